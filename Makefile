@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint soak sketch model_repository
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# Only diffusers' OmniGen pipeline, our reference, needs torchvision. See omni_backend/bench/reference.py.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/reference torchvision==0.28.0
+	touch $@
+
+demo: install
+	$(BIN)/omni generate "a red circle on the left" --output demo.png
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: install
+	$(BIN)/pytest -m long -s tests/e2e/test_soak.py
+
+sketch: install
+	$(BIN)/python -m training.train_sketch omni_backend/models/sketch/weights.safetensors
+
+model_repository: install
+	$(BIN)/omni export image --output model_repository

@@ -1,0 +1,136 @@
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
+from typing import Any, Self
+
+import aiohttp
+import tritonclient.grpc.aio as triton_grpc
+import tritonclient.http.aio as triton_http
+
+from omni_client import _wire
+from omni_client._types import Result
+from omni_client._wire import Picture, Prompt, Request
+
+
+class _Grpc:
+    def __init__(self, address: str) -> None:
+        self._client = triton_grpc.InferenceServerClient(address)
+
+    async def metadata(self, model: str, timeout: float) -> Any:
+        return await self._client.get_model_metadata(model, as_json=True, client_timeout=timeout)
+
+    async def infer(self, request: Request) -> Any:
+        return await self._client.infer(request.model, request.tensors(triton_grpc), client_timeout=request.timeout)
+
+    async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
+        async def requests() -> AsyncIterator[dict[str, Any]]:
+            yield {"model_name": request.model, "inputs": request.tensors(triton_grpc)}
+
+        # Without this header an error has no code.
+        responses = self._client.stream_infer(requests(), request.timeout, {"triton_grpc_error": "true"})
+        try:
+            async for response, error in responses:
+                if error:
+                    raise error
+                yield _wire.from_tensors(response)
+        finally:
+            responses.cancel()
+
+    async def close(self) -> None:
+        await self._client.close()
+
+
+class _Http:
+    """Not through tritonclient's own session, which cannot stream and has one timeout for all requests."""
+
+    def __init__(self, address: str) -> None:
+        self._session = aiohttp.ClientSession(f"http://{address}", connector=aiohttp.TCPConnector(limit=0))
+
+    async def metadata(self, model: str, timeout: float) -> Any:
+        async with self._session.get(_wire.model_path(model), timeout=aiohttp.ClientTimeout(timeout)) as response:
+            _wire.check_status(response.status, await response.read())
+            return await response.json()
+
+    async def infer(self, request: Request) -> Any:
+        body, size = triton_http.InferenceServerClient.generate_request_body(request.tensors(triton_http))
+        async with self._session.post(
+            f"{_wire.model_path(request.model)}/infer",
+            data=body,
+            headers={_wire.HEADER_LENGTH: str(size)},
+            timeout=aiohttp.ClientTimeout(request.timeout),
+        ) as response:
+            return _wire.parse_infer(response.status, await response.read(), response.headers.get(_wire.HEADER_LENGTH))
+
+    async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
+        path, timeout = f"{_wire.model_path(request.model)}/generate_stream", aiohttp.ClientTimeout(request.timeout)
+        async with self._session.post(path, data=request.json, timeout=timeout) as response:
+            line = bytearray()  # one with a picture in it is too long for aiohttp's own line reader
+            async for chunk in response.content.iter_any():
+                *ends, rest = chunk.split(b"\n")
+                for end in ends:
+                    if event := _wire.from_line(bytes(line + end), response.status):
+                        yield event
+                    line.clear()
+                line += rest
+            if event := _wire.from_line(bytes(line), response.status):
+                yield event
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+class AsyncClient:
+    """Keyword arguments are sampling parameters. Failures raise OmniError."""
+
+    def __init__(self, url: str = "grpc://localhost:8001", *, timeout: float = _wire.DEFAULT_TIMEOUT) -> None:
+        self._scheme, self._address = _wire.split_url(url)
+        self._timeout = timeout
+        self._opened: _Grpc | _Http | None = None
+        self._writes_text: dict[str, bool] = {}
+
+    async def image(
+        self, prompt: str, *, images: Sequence[Picture] = (), model: str = "image", **parameters: Any
+    ) -> Result:
+        return await self._infer(_wire.build(model, prompt, images, parameters, False, self._timeout))
+
+    async def text(self, prompt: Prompt, *, model: str = "text", **parameters: Any) -> Result:
+        """`prompt` is text, or a list of messages. The result has only what the model wrote."""
+        return await self._infer(_wire.build(model, prompt, (), parameters, True, self._timeout))
+
+    async def stream(
+        self, model: str, prompt: Prompt, *, images: Sequence[Picture] = (), **parameters: Any
+    ) -> AsyncGenerator[Result, None]:
+        """Leaving early cancels the request."""
+        model = _wire.stream_model(model)
+        if model not in self._writes_text:
+            with _wire.translated(aiohttp.ClientError):
+                self._writes_text[model] = _wire.writes_text(await self._transport.metadata(model, self._timeout))
+        request = _wire.build(model, prompt, images, parameters, self._writes_text[model], self._timeout)
+        finished = False
+        with _wire.translated(aiohttp.ClientError):
+            async with aclosing(self._transport.stream(request)) as events:
+                async for event in events:
+                    finished = event.stats is not None
+                    yield event
+        if not finished:
+            raise _wire.cut_short()
+
+    async def close(self) -> None:
+        opened, self._opened = self._opened, None
+        if opened:
+            await opened.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    @property
+    def _transport(self) -> _Grpc | _Http:
+        if self._opened is None:  # both must be made inside the event loop
+            self._opened = _Grpc(self._address) if self._scheme == "grpc" else _Http(self._address)
+        return self._opened
+
+    async def _infer(self, request: Request) -> Result:
+        with _wire.translated(aiohttp.ClientError):
+            return _wire.from_tensors(await self._transport.infer(request))

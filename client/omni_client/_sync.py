@@ -1,0 +1,154 @@
+import http.client
+import json
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, Self
+
+import grpc
+import tritonclient.grpc as triton_grpc
+import tritonclient.http as triton_http
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import InferenceServerException, serialize_byte_tensor
+
+from omni_client import _wire
+from omni_client._types import Result
+from omni_client._wire import Picture, Prompt, Request
+
+
+class _Grpc:
+    """Through tritonclient's stubs: its own client allows only one stream at a time."""
+
+    def __init__(self, address: str) -> None:
+        limits = [(f"grpc.max_{way}_message_length", triton_grpc.MAX_GRPC_MESSAGE_SIZE) for way in ("send", "receive")]
+        self._channel = grpc.insecure_channel(address, limits)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def metadata(self, model: str, timeout: float) -> Any:
+        with _as_tritonclient():
+            found = self._stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=model), timeout=timeout)
+        return {"outputs": [{"name": output.name} for output in found.outputs]}
+
+    def infer(self, request: Request) -> Any:
+        with _as_tritonclient():
+            call = self._stub.ModelInfer.future(_message(request), timeout=request.timeout)
+            try:
+                return triton_grpc.InferResult(call.result())
+            finally:
+                call.cancel()  # after Ctrl-C
+
+    def stream(self, request: Request) -> Generator[Result, None, None]:
+        header = [("triton_grpc_error", "true")]  # without it an error has no code
+        call = self._stub.ModelStreamInfer(iter([_message(request)]), timeout=request.timeout, metadata=header)
+        try:
+            with _as_tritonclient():
+                for response in call:
+                    if response.error_message:
+                        raise InferenceServerException(response.error_message)
+                    yield _wire.from_tensors(triton_grpc.InferResult(response.infer_response))
+        finally:
+            call.cancel()
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def _message(request: Request) -> Any:
+    message = service_pb2.ModelInferRequest(model_name=request.model)
+    for name, kind, array in request.arrays():
+        message.inputs.add(name=name, datatype=kind, shape=array.shape)
+        message.raw_input_contents.append(array.tobytes() if kind == "BOOL" else serialize_byte_tensor(array).item())
+    return message
+
+
+@contextmanager
+def _as_tritonclient() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise InferenceServerException(error.details(), str(error.code())) from None
+
+
+class _Http:
+    """A connection for each request: tritonclient's own cannot stream, and belong to one thread."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    def metadata(self, model: str, timeout: float) -> Any:
+        with self._open(_wire.model_path(model), None, {}, timeout) as response:
+            content = response.read()
+        _wire.check_status(response.status, content)
+        return json.loads(content)
+
+    def infer(self, request: Request) -> Any:
+        body, size = triton_http.InferenceServerClient.generate_request_body(request.tensors(triton_http))
+        path = f"{_wire.model_path(request.model)}/infer"
+        with self._open(path, body, {_wire.HEADER_LENGTH: str(size)}, request.timeout) as response:
+            return _wire.parse_infer(response.status, response.read(), response.getheader(_wire.HEADER_LENGTH))
+
+    def stream(self, request: Request) -> Generator[Result, None, None]:
+        with self._open(
+            f"{_wire.model_path(request.model)}/generate_stream", request.json, {}, request.timeout
+        ) as response:
+            for line in response:
+                if event := _wire.from_line(line, response.status):
+                    yield event
+
+    def close(self) -> None:
+        pass
+
+    @contextmanager
+    def _open(
+        self, path: str, body: bytes | None, headers: dict[str, str], timeout: float
+    ) -> Iterator[http.client.HTTPResponse]:
+        with closing(http.client.HTTPConnection(self._address, timeout=timeout)) as connection:
+            connection.request("POST" if body else "GET", path, body, headers)
+            with connection.getresponse() as response:
+                yield response
+
+
+class Client:
+    """Keyword arguments are sampling parameters. Failures raise OmniError. Threads may share a client."""
+
+    def __init__(self, url: str = "grpc://localhost:8001", *, timeout: float = _wire.DEFAULT_TIMEOUT) -> None:
+        scheme, address = _wire.split_url(url)
+        self._transport = _Grpc(address) if scheme == "grpc" else _Http(address)
+        self._timeout = timeout
+        self._writes_text: dict[str, bool] = {}
+
+    def image(self, prompt: str, *, images: Sequence[Picture] = (), model: str = "image", **parameters: Any) -> Result:
+        return self._infer(_wire.build(model, prompt, images, parameters, False, self._timeout))
+
+    def text(self, prompt: Prompt, *, model: str = "text", **parameters: Any) -> Result:
+        """`prompt` is text, or a list of messages. The result has only what the model wrote."""
+        return self._infer(_wire.build(model, prompt, (), parameters, True, self._timeout))
+
+    def stream(
+        self, model: str, prompt: Prompt, *, images: Sequence[Picture] = (), **parameters: Any
+    ) -> Generator[Result, None, None]:
+        """Leaving early cancels the request."""
+        model = _wire.stream_model(model)
+        if model not in self._writes_text:
+            with _wire.translated(http.client.HTTPException):
+                self._writes_text[model] = _wire.writes_text(self._transport.metadata(model, self._timeout))
+        request = _wire.build(model, prompt, images, parameters, self._writes_text[model], self._timeout)
+        finished = False
+        with _wire.translated(http.client.HTTPException), closing(self._transport.stream(request)) as events:
+            for event in events:
+                finished = event.stats is not None
+                yield event
+        if not finished:
+            raise _wire.cut_short()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _infer(self, request: Request) -> Result:
+        with _wire.translated(http.client.HTTPException):
+            return _wire.from_tensors(self._transport.infer(request))

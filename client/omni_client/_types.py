@@ -1,0 +1,48 @@
+import io
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from PIL import Image
+
+
+class OmniError(Exception):
+    """`code` is INVALID_ARG, UNAVAILABLE, CANCELLED, NOT_FOUND or INTERNAL.
+
+    It is None where Triton does not tell: for an error inside an HTTP stream.
+    """
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str
+    step: int
+    steps: int
+    index: int = 0  # which of `n`
+    preview: Image.Image | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A whole answer, or one event of a stream. Lists have an element for each of `n`."""
+
+    texts: list[str] = field(default_factory=list)
+    image_files: list[bytes] = field(default_factory=list, repr=False)
+    finish_reasons: list[str | None] = field(default_factory=list)
+    logprobs: list[Any] = field(default_factory=list)
+    num_input_tokens: int | None = None
+    num_output_tokens: list[int] = field(default_factory=list)
+    progress: Progress | None = None
+    stats: dict[str, Any] | None = None  # in the last response only
+
+    @property
+    def text(self) -> str:
+        return self.texts[0] if self.texts else ""
+
+    @cached_property
+    def images(self) -> list[Image.Image]:
+        return [Image.open(io.BytesIO(file)) for file in self.image_files]

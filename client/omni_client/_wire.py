@@ -1,0 +1,166 @@
+"""Requests and responses as tensors, whatever carries them."""
+
+import base64
+import io
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import numpy as np
+from PIL import Image
+from tritonclient.http import InferResult
+from tritonclient.utils import InferenceServerException
+
+from omni_client._types import OmniError, Progress, Result
+
+Picture = Image.Image | bytes | str | os.PathLike[str]
+Prompt = str | Sequence[Mapping[str, str]]  # text, or a chat
+
+DEFAULT_TIMEOUT = 610.0  # a little more than the server's, whose error says more
+HEADER_LENGTH = "Inference-Header-Content-Length"
+_GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "DEADLINE_EXCEEDED": "UNAVAILABLE", "UNKNOWN": "INTERNAL"}
+_HTTP_CODES = {400: "INVALID_ARG", 404: "NOT_FOUND", 503: "UNAVAILABLE"}
+
+
+def split_url(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    if parts.scheme not in ("grpc", "http") or not parts.hostname or parts.path.strip("/"):
+        raise ValueError(f"url: must be grpc://HOST:PORT or http://HOST:PORT, not {url!r}")
+    return parts.scheme, parts.netloc if parts.port else f"{parts.netloc}:{8001 if parts.scheme == 'grpc' else 8000}"
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    inputs: dict[str, list[str] | list[bool]]
+    timeout: float
+
+    def arrays(self) -> Iterator[tuple[str, str, Any]]:
+        for name, values in self.inputs.items():
+            if isinstance(values[0], bool):
+                yield name, "BOOL", np.array(values, bool)
+            else:
+                yield name, "BYTES", np.array([str(value).encode() for value in values], object)
+
+    def tensors(self, module: Any) -> list[Any]:
+        """As the InferInputs of one of tritonclient's modules."""
+        return [
+            module.InferInput(name, [len(array)], kind).set_data_from_numpy(array)
+            for name, kind, array in self.arrays()
+        ]
+
+    @property
+    def json(self) -> bytes:
+        return json.dumps({name: v if name == "image" else v[0] for name, v in self.inputs.items()}).encode()
+
+
+def build(
+    model: str, prompt: Prompt, images: Sequence[Picture], parameters: Mapping[str, Any], text: bool, timeout: float
+) -> Request:
+    inputs: dict[str, list[str] | list[bool]] = {"sampling_parameters": [json.dumps(parameters)]}
+    inputs |= {"text_input": [prompt]} if isinstance(prompt, str) else {"messages": [json.dumps(list(prompt))]}
+    if images:
+        inputs["image"] = [base64.b64encode(_file(image)).decode() for image in images]
+    if text:
+        flags = [
+            "exclude_input_in_output",
+            "return_finish_reason",
+            "return_num_input_tokens",
+            "return_num_output_tokens",
+        ]
+        inputs |= {name: [True] for name in flags + ["return_logprobs"] * (parameters.get("logprobs") is not None)}
+    asked = parameters.get("timeout")
+    return Request(
+        model, inputs, max(timeout, asked + 10) if isinstance(asked, int | float) and asked < 1e6 else timeout
+    )
+
+
+def model_path(model: str) -> str:
+    return f"/v2/models/{quote(model, safe='')}"
+
+
+def check_status(status: int, body: bytes) -> None:
+    if status != 200:
+        try:
+            message = json.loads(body)["error"]
+        except (ValueError, KeyError, TypeError):
+            message = f"the server answered with status {status}"
+        raise OmniError(message, _HTTP_CODES.get(status, "INTERNAL"))
+
+
+def parse_infer(status: int, body: bytes, header_length: str | None) -> Any:
+    check_status(status, body)
+    return InferResult.from_response_body(body, header_length=header_length and int(header_length))
+
+
+def stream_model(model: str) -> str:
+    return model if model.endswith("_stream") else f"{model}_stream"
+
+
+def writes_text(metadata: Mapping[str, Any]) -> bool:
+    return any(output["name"] == "text_output" for output in metadata["outputs"])
+
+
+def _file(image: Picture) -> bytes:
+    if isinstance(image, Image.Image):
+        file = io.BytesIO()
+        (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(file, "PNG", exif=image.getexif())
+        return file.getvalue()
+    return image if isinstance(image, bytes) else Path(image).read_bytes()
+
+
+def _result(output: Callable[[str], Sequence[Any]]) -> Result:
+    def strings(name: str) -> list[str]:
+        return [value.decode() if isinstance(value, bytes) else value for value in output(name)]
+
+    progress = None
+    for fields in map(json.loads, strings("progress")):
+        preview = Image.open(io.BytesIO(base64.b64decode(fields["preview"]))) if "preview" in fields else None
+        progress = Progress(fields["stage"], fields["step"], fields["steps"], fields["index"], preview)
+    return Result(
+        texts=strings("text_output"),
+        image_files=[base64.b64decode(file) for file in output("image_output")],
+        finish_reasons=[None if reason == "None" else reason for reason in strings("finish_reason")],
+        logprobs=list(map(json.loads, strings("logprobs"))),
+        num_input_tokens=next(map(int, output("num_input_tokens")), None),
+        num_output_tokens=list(map(int, output("num_output_tokens"))),
+        progress=progress,
+        stats=next(map(json.loads, strings("stats")), None),
+    )
+
+
+def from_tensors(response: Any) -> Result:
+    return _result(lambda name: () if (tensor := response.as_numpy(name)) is None else tensor)
+
+
+def from_line(line: bytes, status: int) -> Result | None:
+    """One line of server-sent events, or the body of a refusal."""
+    if not line.strip():
+        return None
+    try:
+        fields = json.loads(line.removeprefix(b"data:"))
+    except ValueError:
+        raise OmniError(f"the server's answer, with status {status}, is not Triton's", "UNAVAILABLE") from None
+    if "error" in fields:
+        raise OmniError(fields["error"], None if status in (200, 400) else _HTTP_CODES.get(status, "INTERNAL"))
+    return _result(lambda name: value if isinstance(value := fields.get(name, []), list) else [value])
+
+
+def cut_short() -> OmniError:
+    return OmniError("the stream ended before its last response", "UNAVAILABLE")
+
+
+@contextmanager
+def translated(*transport_errors: type[BaseException]) -> Iterator[None]:
+    try:
+        yield
+    except InferenceServerException as error:
+        status = str(error.status() or "INTERNAL").removeprefix("StatusCode.")
+        raise OmniError(error.message(), _GRPC_CODES.get(status, status)) from None
+    except (OSError, *transport_errors) as error:
+        raise OmniError(f"the server cannot be reached: {error!r}", "UNAVAILABLE") from None

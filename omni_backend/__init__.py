@@ -1,0 +1,1 @@
+"""Serves multi-stage generative models on NVIDIA Triton Inference Server."""

@@ -1,0 +1,1 @@
+"""Benchmarks through the real server, beside their peers."""

@@ -1,0 +1,94 @@
+"""A whole pipeline in this process: the same router, engines and connectors, without Triton."""
+
+import json
+import queue
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.engine.build import build_stage
+from omni_backend.engine.engine import Engine
+from omni_backend.errors import RequestError
+from omni_backend.messages import Call, Reply
+from omni_backend.metrics import Metric
+from omni_backend.pipeline.answer import Tensors
+from omni_backend.pipeline.front import Front
+
+
+class _Stage:
+    def __init__(self, pipeline: PipelineConfig, name: str) -> None:
+        self.parts = build_stage(pipeline, name)
+        self.totals: Counter[str] = Counter()
+        self.deaths: list[str] = []
+        self.engine = Engine(self.parts, self._record, self.deaths.append)
+        self.engine.start()
+
+    def call(self, call: Call) -> Reply:
+        replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
+        self.engine.call(call, replies.put)
+        return replies.get(timeout=30)
+
+    def expected_back(self) -> bool:
+        return False
+
+    def stalled(self) -> None:
+        pass
+
+    def _record(self, metric: Metric, value: float, **labels: str) -> None:
+        if metric.kind == "COUNTER":
+            self.totals[metric.name] += int(value)
+
+
+class Responses:
+    """One request's responses, as they come."""
+
+    def __init__(self, timeout: float) -> None:
+        self._queue: queue.SimpleQueue[tuple[Tensors, bool] | RequestError] = queue.SimpleQueue()
+        self._timeout = timeout
+        self.leaving = False  # set it to cancel
+
+    def cancelled(self) -> bool:
+        return self.leaving
+
+    def send(self, tensors: Tensors, last: bool) -> None:
+        self._queue.put((tensors, last))
+
+    def fail(self, error: RequestError) -> None:
+        self._queue.put(error)
+
+    def __iter__(self) -> Iterator[Tensors]:
+        last = False
+        while not last:
+            response = self._queue.get(timeout=self._timeout)
+            if isinstance(response, RequestError):
+                raise response
+            tensors, last = response
+            yield tensors
+
+    def last(self) -> Any:
+        return list(self)[-1]
+
+
+class LocalPipeline:
+    def __init__(self, pipeline: PipelineConfig) -> None:
+        self.stages = {name: _Stage(pipeline, name) for name in pipeline.stages}
+        self._timeout = pipeline.request_timeout + 1
+        stages = list(self.stages.values())
+        self._front = Front(pipeline, True, stages, lambda metric, value, **labels: None, lambda busy: None, bool)
+
+    def submit(self, prompt: str, images: Sequence[bytes] = (), stream: bool = False, **parameters: Any) -> Responses:
+        """`images` are in base64."""
+        flags = ("exclude_input_in_output", "return_logprobs", "return_finish_reason", "return_num_output_tokens")
+        tensors = {"text_input": [prompt.encode()], "image": images, "stream": [stream]} | {f: [True] for f in flags}
+        responses = Responses(self._timeout)
+        self._front.take(tensors, json.dumps(parameters), responses)
+        return responses
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._front.close()
+        for stage in self.stages.values():
+            stage.engine.close()

@@ -1,0 +1,1 @@
+"""Pipeline files and request parameters, parsed into frozen types."""

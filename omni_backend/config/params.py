@@ -1,0 +1,54 @@
+"""Sampling parameters, with their limits. None leaves the choice to the model family."""
+
+from typing import Annotated
+
+from msgspec import Struct
+
+from omni_backend.config.fields import boolean, choice, integer, number, only, text
+
+MAX_PROMPT_BYTES = 1 << 20
+MAX_TIMEOUT = 86_400
+
+
+def _stop_strings(value: object) -> tuple[str, ...]:
+    strings = value if isinstance(value, list) else [value]
+    if len(strings) > 16 or "" in strings:
+        raise ValueError("must be a string or a list of at most 16 strings, none of them empty")
+    return tuple(map(text(256), strings))
+
+
+class CommonParams(Struct, frozen=True, tag=True, omit_defaults=True):
+    seed: Annotated[int | None, integer(0, 2**64 - 1)] = None
+    n: Annotated[int, integer(1, 16)] = 1
+    priority: Annotated[int, integer(-(2**31), 2**31 - 1)] = 0
+    timeout: Annotated[float | None, number(0, MAX_TIMEOUT, above=True)] = None
+    cache_salt: Annotated[str, text(1024)] = ""
+    lora: Annotated[None, only(None, "this version loads no adapters")] = None
+
+
+class TextParams(CommonParams, frozen=True):
+    max_tokens: Annotated[int, integer(1, 1 << 20)] = 16
+    min_tokens: Annotated[int, integer(0, 1 << 20)] = 0
+    temperature: Annotated[float, number(0, 100)] = 1.0
+    top_p: Annotated[float, number(0, 1, above=True)] = 1.0
+    top_k: Annotated[int, integer(-1, 2**31 - 1)] = 0
+    min_p: Annotated[float, number(0, 1)] = 0.0
+    stop: Annotated[tuple[str, ...], _stop_strings] = ()
+    ignore_eos: Annotated[bool, boolean] = False
+    logprobs: Annotated[int | None, integer(0, 20)] = None
+    presence_penalty: Annotated[float, number(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, number(-2, 2)] = 0.0
+    repetition_penalty: Annotated[float, number(0.01, 100)] = 1.0
+
+
+class ImageParams(CommonParams, frozen=True):
+    height: Annotated[int | None, integer(16, 2048)] = None
+    width: Annotated[int | None, integer(16, 2048)] = None
+    num_inference_steps: Annotated[int | None, integer(1, 1000)] = None
+    guidance_scale: Annotated[float | None, number(0, 100)] = None
+    img_guidance_scale: Annotated[float | None, number(0, 100)] = None
+    negative_prompt: Annotated[str | None, text(MAX_PROMPT_BYTES)] = None
+    max_input_image_size: Annotated[int | None, integer(16, 1024)] = None
+    think: Annotated[bool, only(False, "no model family of this version thinks before it draws")] = False
+    preview_every: Annotated[int, integer(0, 1000)] = 0
+    output_format: Annotated[str, choice("png", "jpeg", "webp")] = "png"

@@ -1,0 +1,108 @@
+"""A pipeline's settings, with their defaults and limits. None leaves the choice to the stage."""
+
+from enum import Enum
+from typing import Annotated
+
+from msgspec import Struct
+
+from omni_backend.config.fields import boolean, byte_size, choice, integer, matching, number, only
+from omni_backend.config.params import MAX_TIMEOUT, ImageParams, TextParams
+
+FORMAT_VERSION = 1
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHOLE_CHECKPOINT = -1  # as max_model_len
+
+
+class Role(Enum):
+    GENERATE = "generate"  # reads the prompt and writes text
+    PREFILL = "prefill"  # reads the prompt and hands its pages on
+    DECODE = "decode"  # takes pages and writes text
+    DENOISE = "denoise"  # takes pages and draws
+
+    @property
+    def produces(self) -> bool:
+        return self is Role.PREFILL
+
+    @property
+    def consumes(self) -> bool:
+        return self in (Role.DECODE, Role.DENOISE)
+
+
+# Each kind of pipeline, with its stages in order. A KV edge joins neighbours.
+KINDS = {
+    "image": {"ar": Role.PREFILL, "diffusion": Role.DENOISE},
+    "text": {"ar": Role.GENERATE},
+    "text-split": {"prefill": Role.PREFILL, "decode": Role.DECODE},
+}
+
+
+def _model_len(value: object) -> int:
+    return WHOLE_CHECKPOINT if str(value) in ("auto", "-1") else int(integer(1, 1 << 24)(value))
+
+
+_one_rank = only(1, "this version runs each stage on one device")
+
+
+class StageConfig(Struct, frozen=True, omit_defaults=True):
+    devices: Annotated[str, matching(r"auto|cpu|\d{1,3}", "auto, cpu, or the number of one GPU")] = "auto"
+    cpu_threads: Annotated[int | None, integer(1, 1024)] = None
+    dtype: Annotated[str, choice("auto", "float32", "bfloat16", "float16")] = "auto"
+    block_size: Annotated[int, integer(1, 1024)] = 16
+    max_num_seqs: Annotated[int, integer(1, 4096)] = 64
+    max_num_batched_tokens: Annotated[int | None, integer(1, 1 << 20)] = None
+    max_model_len: Annotated[int | None, _model_len] = None
+    max_queue_size: Annotated[int, integer(0, 100_000)] = 256
+    max_rows_per_request: Annotated[int | None, integer(1, 8)] = None
+    gpu_memory_utilization: Annotated[float | None, number(0, 1, above=True)] = None
+    kv_cache_memory_bytes: Annotated[int | None, byte_size] = None
+    enable_prefix_caching: Annotated[bool, boolean] = True
+    admission_wait_ms: Annotated[float, number(0, 60_000)] = 0.0
+    step_execution: Annotated[bool, boolean] = True
+    scheduler_cls: Annotated[str | None, matching(r"\w+([.:]\w+)+", "a name such as package.module.Class")] = None
+    enforce_eager: Annotated[bool, only(True, "this version always runs eagerly")] = True
+    num_replicas: Annotated[int, only(1, "this version runs one replica of each stage")] = 1
+    active_stream_window: Annotated[int, only(0, "no pipeline of this version streams between stages")] = 0
+    quantization: Annotated[None, only(None, "this version does not quantize")] = None
+    lora_modules: Annotated[None, only(None, "this version loads no adapters")] = None
+    profiler: Annotated[bool, only(False, "this version has no profiler")] = False
+    tensor_parallel_size: Annotated[int, _one_rank] = 1
+    cfg_parallel_size: Annotated[int, _one_rank] = 1
+    sequence_parallel_size: Annotated[int, _one_rank] = 1
+    pipeline_parallel_size: Annotated[int, _one_rank] = 1
+    expert_parallel_size: Annotated[int, _one_rank] = 1
+
+
+class ConnectorConfig(Struct, frozen=True, omit_defaults=True):
+    transport: Annotated[str, choice("auto", "tcp")] = "auto"
+    net_devices: Annotated[str | None, matching(r"[\w:.,-]{1,256}", "network devices such as eth0 or mlx5_0:1")] = None
+
+
+class TransferConfig(Struct, frozen=True, omit_defaults=True):
+    kv_connector: Annotated[str, choice("nixl", "inline")] = "nixl"
+    transfer_timeout: Annotated[float, number(0.1, 3600)] = 60.0
+    kv_lease_duration: Annotated[float, number(1, 3600)] = 30.0
+    kv_connector_extra_config: ConnectorConfig = ConnectorConfig()
+
+
+class PipelineConfig(Struct, frozen=True, omit_defaults=True):
+    version: Annotated[int, only(FORMAT_VERSION, f"this release reads format version {FORMAT_VERSION}")]
+    name: Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digits, _ and -")]
+    kind: Annotated[str, choice(*KINDS)]
+    model: Annotated[str, matching(r"[^\x00-\x1f]{1,4096}", "a hub id or a folder")]
+    stages: dict[str, StageConfig]
+    request_timeout: Annotated[float, number(0, MAX_TIMEOUT, above=True)] = 600.0
+    kv_transfer_config: TransferConfig = TransferConfig()
+
+    @property
+    def params(self) -> type[TextParams] | type[ImageParams]:
+        return ImageParams if self.kind == "image" else TextParams
+
+    @property
+    def public_models(self) -> tuple[str, str]:
+        return self.name, f"{self.name}_stream"
+
+    def stage_model(self, stage: str) -> str:
+        return f"{self.name}_{stage}"
+
+    def role(self, stage: str) -> Role:
+        return KINDS[self.kind][stage]

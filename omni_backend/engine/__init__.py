@@ -1,0 +1,1 @@
+"""A stage: joins scheduler, worker and connector."""

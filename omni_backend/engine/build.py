@@ -1,0 +1,58 @@
+"""Loads a stage from its settings."""
+
+import hashlib
+import logging
+import time
+from pkgutil import resolve_name
+
+from omni_backend.config.settings import PipelineConfig, StageConfig
+from omni_backend.engine.core import Entry, Identity
+from omni_backend.engine.engine import Parts
+from omni_backend.engine.sizing import size_stage
+from omni_backend.errors import StartError
+from omni_backend.kv.layout import Layout
+from omni_backend.kv.pool import PagePool
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.registry import load_runner
+from omni_backend.scheduler.scheduler import Scheduler
+from omni_backend.transfer.registry import make_connector
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.device import choose_placement
+from omni_backend.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+def build_stage(pipeline: PipelineConfig, stage: str) -> Parts:
+    config, role, transfer = pipeline.stages[stage], pipeline.role(stage), pipeline.kv_transfer_config
+    scheduler_class = _scheduler_class(config)
+    placement = choose_placement(pipeline, stage)
+    checkpoint = Checkpoint.locate(pipeline.model)
+    runner = load_runner(checkpoint, pipeline.kind, role, placement)
+    layout = Layout(runner.layers, runner.heads, runner.head_dim, config.block_size, placement.dtype_name)
+    pages, limits = size_stage(pipeline, stage, runner, layout, placement)
+    log.info("%s: %d pages of %d bytes, %s, on %s", stage, pages, layout.page_bytes, limits, placement)
+
+    cache = KVCache(layout, pages, placement)
+    # The layers are left out: a consumer may keep fewer than its producer.
+    facts = (checkpoint.digest(), layout.heads, layout.head_dim, layout.block_size, layout.dtype, transfer.kv_connector)
+    fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return Parts(
+        Identity(pipeline.stage_model(stage), time.monotonic_ns(), role, fingerprint, layout),
+        scheduler_class(PagePool(pages), limits),
+        Worker(runner, cache, placement),
+        make_connector(transfer, cache.memory, layout),
+        transfer,
+    )
+
+
+def _scheduler_class(config: StageConfig) -> type[Scheduler[Entry]]:
+    if config.scheduler_cls is None:
+        return Scheduler
+    try:
+        found = resolve_name(config.scheduler_cls)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise StartError(f"scheduler_cls: cannot import {config.scheduler_cls}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Scheduler)):
+        raise StartError(f"scheduler_cls: {config.scheduler_cls} is not a subclass of omni_backend.scheduler.Scheduler")
+    return found

@@ -1,0 +1,262 @@
+"""A stage's decisions: joins the scheduler to both sides of the handoff. Pure, so that it can be simulated."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from omni_backend import metrics
+from omni_backend.config.settings import Role, TransferConfig
+from omni_backend.errors import Code, RequestError
+from omni_backend.kv.layout import Layout, pages_for
+from omni_backend.kv.rows import extend_hashes
+from omni_backend.messages import Accepted, Add, Event, Failed, Handoff, Retry, Stats
+from omni_backend.scheduler.plan import Work
+from omni_backend.scheduler.request import Job, Request, State
+from omni_backend.scheduler.scheduler import Plan, Scheduler
+from omni_backend.transfer.connector import Connector
+from omni_backend.transfer.holds import Holds
+from omni_backend.transfer.imports import Imports
+from omni_backend.transfer.notes import Ack, Answer, Note, Renew
+from omni_backend.transfer.ticket import BadTicket, Shard, Ticket, TicketRow, check_ticket
+from omni_backend.worker.result import Render, Result
+
+
+@dataclass(frozen=True)
+class Identity:
+    engine_id: str
+    incarnation: int
+    role: Role
+    fingerprint: str
+    layout: Layout
+
+
+@dataclass(eq=False, kw_only=True)
+class Entry(Request):
+    caller: str
+    add: Add
+    accepted_at: float
+    task: object = None  # the runner's
+    stats: Stats = field(default_factory=Stats)
+    started: bool = False
+    load_started_at: float = 0.0
+    load_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """An output that is yet to be rendered and sent."""
+
+    entry: Entry
+    output: Render
+    stats: Stats | None
+
+
+class StageCore:
+    def __init__(
+        self,
+        identity: Identity,
+        scheduler: Scheduler[Entry],
+        connector: Connector,
+        transfer: TransferConfig,
+        post: Callable[[str, Event], None],
+        record: metrics.Recorder,
+        mint: Callable[[], str],
+    ) -> None:
+        self.identity = identity
+        self.scheduler = scheduler
+        self.holds = Holds(scheduler.pool, transfer.kv_lease_duration)
+        self.imports = Imports(connector, self, transfer.transfer_timeout, mint)
+        self._connector = connector
+        self._transfer = transfer
+        self._post = post
+        self._record = record
+        self._step_started_at = 0.0
+
+    # Requests come and go.
+
+    def accept(self, caller: str, add: Add, now: float) -> Entry | None:
+        """The entry to prepare, unless the request was refused."""
+        entry = Entry(add.id, add.query.params.priority, add.arrival, caller=caller, add=add, accepted_at=now)
+        try:
+            self.scheduler.accept(entry)
+        except RequestError as error:
+            self._post(caller, Failed(add.id, error.code, error.message))
+            return None
+        try:
+            if (add.ticket is not None) != self.identity.role.consumes:
+                raise BadTicket("this stage takes none" if add.ticket else "there is none")
+            if add.ticket:
+                self.imports.register(add.id, add.ticket)
+                self._post(caller, Accepted(add.id))
+        except BadTicket as error:
+            self.import_lost(add.id, f"the ticket was refused: {error}", now)
+            return None
+        return entry
+
+    def prepared(self, entry: Entry, job: Job, task: object, now: float) -> None:
+        if entry.state is not State.PREPARING:
+            return
+        try:
+            if entry.add.ticket:
+                own = self.identity
+                check_ticket(entry.add.ticket, own.fingerprint, own.layout, job.rows, job.imported or ())
+            self.scheduler.enqueue(entry, job, now)
+        except BadTicket as error:
+            self.import_lost(entry.id, f"the ticket was refused: {error}", now)
+        except RequestError as error:
+            self.fail(entry, error, now)
+        else:
+            entry.task = task
+            self._start_loads(now)
+
+    def fail(self, entry: Entry, error: RequestError, now: float, retry: Retry | None = None) -> None:
+        if self._end(entry, now):
+            self._post(entry.caller, Failed(entry.id, error.code, error.message, retry))
+
+    def abort(self, request_id: str, now: float) -> None:
+        if entry := self.scheduler.requests.get(request_id):
+            self._end(entry, now)
+
+    def abort_caller(self, caller: str, now: float) -> None:
+        for entry in [entry for entry in self.scheduler.requests.values() if entry.caller == caller]:
+            self._end(entry, now)
+
+    def _end(self, entry: Entry, now: float) -> bool:
+        if entry.state in (State.DRAINING, State.FINISHED):
+            return False
+        ticket = entry.add.ticket
+        reading = ticket is not None and self.imports.leave(entry.id, ticket.transfer_id, now)
+        if reading or entry.in_step:
+            self.scheduler.drain(entry, now)
+        else:
+            self.scheduler.finish(entry)
+        self._start_loads(now)
+        return True
+
+    # Steps.
+
+    def plan(self, now: float) -> Plan[Entry]:
+        plan = self.scheduler.plan(now, admit=not self.holds.full)
+        self._step_started_at = now
+        for entry in plan.preempted:
+            self._record(metrics.PREEMPTIONS, 1)
+            if entry.state is State.FINISHED:
+                self._post(entry.caller, Failed(entry.id, Code.UNAVAILABLE, "preempted", Retry.PREEMPTED))
+        for work in plan.work:
+            entry = self.scheduler.requests[work.request_id]
+            if not entry.started:
+                entry.started = True
+                entry.stats.queue_ms = (now - entry.accepted_at) * 1000 - entry.stats.transfer_ms
+                entry.stats.cached_tokens = entry.cached_tokens
+                self._record(metrics.QUEUE_SECONDS, entry.stats.queue_ms / 1000)
+                self._record(metrics.HIT_TOKENS, entry.cached_tokens)
+        if plan.preempted:
+            self._start_loads(now)
+        return plan
+
+    def complete(self, step: Sequence[Work], results: Sequence[Result], now: float) -> list[Delivery]:
+        seconds = now - self._step_started_at
+        self._record(metrics.STEP_SECONDS, seconds)
+        self._record(metrics.BATCH_SIZE, len(step))
+        deliveries = []
+        for work, result in zip(step, results, strict=True):
+            entry = self.scheduler.requests[work.request_id]
+            self.scheduler.complete(entry, work, result.token, failed=result.error is not None)
+            if entry.state is State.FINISHED:  # it was aborted during the step
+                continue
+            entry.stats.compute_ms += seconds * 1000
+            if result.output is not None:
+                deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None))
+            if result.error is not None:
+                self.fail(entry, result.error, now)
+            elif result.done and self.identity.role.produces:
+                self._hand_over(entry, now)
+            elif result.done:
+                self.scheduler.finish(entry)
+        self._start_loads(now)
+        return deliveries
+
+    # The handoff.
+
+    def _hand_over(self, entry: Entry, now: float) -> None:
+        own, layout = self.identity, self.identity.layout
+        shard = Shard(0, layout.layers, (0, layout.heads), self.scheduler.pool.size, self._connector.address)
+        rows = tuple(
+            TicketRow(
+                tuple(pages), tuple(extend_hashes(row.hashes, row.spec, row.tokens, layout.block_size)), row.computed
+            )
+            for row, pages in zip(entry.rows, entry.pages, strict=True)
+        )
+        lease = self._transfer.kv_lease_duration
+        try:
+            ticket = self._connector.export(
+                Ticket(entry.add.transfer_id, own.engine_id, own.incarnation, own.fingerprint, lease, (shard,), rows)
+            )
+        except RequestError as error:
+            self.fail(entry, error, now)
+            return
+        if self._connector.carries_pages:
+            self.scheduler.finish(entry)
+        else:
+            self.holds.hold(ticket.transfer_id, self.scheduler.hand_over(entry), now)
+        self._post(entry.caller, Handoff(entry.id, entry.job.rows, ticket, entry.stats))
+
+    def _start_loads(self, now: float) -> None:
+        if not self.identity.role.consumes:
+            return
+        size = self.identity.layout.block_size
+        for entry in self.scheduler.start_loads():
+            ticket = entry.add.ticket
+            assert ticket is not None and entry.job.imported is not None
+            pairs = [
+                (theirs.pages[page], ours[page])
+                for theirs, ours, row, tokens in zip(
+                    ticket.rows, entry.pages, entry.rows, entry.job.imported, strict=True
+                )
+                for page in range(row.computed // size, pages_for(tokens, size))
+            ]
+            entry.load_started_at, entry.load_bytes = now, len(pairs) * self.identity.layout.page_bytes
+            self.imports.start(ticket.transfer_id, pairs, now)
+
+    def import_loaded(self, request_id: str, now: float) -> None:
+        entry = self.scheduler.requests[request_id]
+        self.scheduler.loaded(entry, now)
+        entry.stats.transfer_ms = (now - entry.load_started_at) * 1000
+        self._record(metrics.TRANSFER_BYTES, entry.load_bytes, connector=self._transfer.kv_connector)
+        self._record(metrics.TRANSFER_SECONDS, now - entry.load_started_at, connector=self._transfer.kv_connector)
+
+    def import_lost(self, request_id: str, cause: str, now: float) -> None:
+        error = RequestError(Code.UNAVAILABLE, f"the handoff was lost: {cause}")
+        self.fail(self.scheduler.requests[request_id], error, now, Retry.LOST)
+
+    def import_drained(self, request_id: str, now: float) -> None:
+        self.scheduler.finish(self.scheduler.requests[request_id])
+        self._start_loads(now)
+
+    def note_received(self, sender: bytes, note: Note, now: float) -> None:
+        match note:
+            case Ack():
+                self._connector.send(sender, self.holds.acknowledge(note, now))
+            case Renew():
+                for transfer_id in note.transfer_ids:
+                    self.holds.renew(transfer_id, now)
+            case Answer():
+                self.imports.answered(note, now)
+
+    # Time.
+
+    def tick(self, now: float) -> None:
+        self.holds.expire(now)
+        self.imports.tick(now)
+
+    def choked(self, now: float) -> bool:
+        """Only a restart can take pages back from a read that never ends."""
+        return self.scheduler.choked(before=now - self._transfer.transfer_timeout)
+
+    def report(self) -> None:
+        for name, pages in self.scheduler.pool.counts().items():
+            self._record(metrics.PAGES, pages, state=name)
+        states = Counter(entry.state for entry in self.scheduler.requests.values())
+        for state in State:
+            if state is not State.FINISHED:
+                self._record(metrics.REQUESTS, states[state], state=state.value)

@@ -1,0 +1,77 @@
+"""Each caller's numbered queue of events. Pure: it says which polls to answer, and answers none itself."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from omni_backend.messages import Commands, Event, Poll, Reply
+
+POLL_SECONDS = 0.75  # with the engine's tick on top, a poll returns within a second
+SILENCE_SECONDS = 10.0  # a caller that has not polled for so long is given up, which bounds its queue
+MAX_EVENTS_PER_REPLY = 1024
+
+Respond = Callable[[Reply], None]
+
+
+@dataclass
+class _Box:
+    last_heard: float
+    events: deque[Event] = field(default_factory=deque)
+    acknowledged: int = 0
+    urgent: bool = False
+    next_commands: int = 0
+    respond: Respond | None = None
+
+
+class Mailboxes:
+    def __init__(self, incarnation: int) -> None:
+        self._incarnation = incarnation
+        self._boxes: dict[str, _Box] = {}
+        self._due: list[tuple[Respond, Reply]] = []
+
+    def post(self, caller: str, event: Event, urgent: bool) -> None:
+        """An event that is not urgent waits for one that is, or for the poll's time to run out."""
+        if box := self._boxes.get(caller):
+            box.events.append(event)
+            box.urgent |= urgent
+
+    def receive(self, call: Commands, respond: Respond) -> bool:
+        """Whether to carry these commands out: not if they are a repeat, or from a caller that was given up."""
+        box = self._boxes.get(call.caller)
+        self._due.append((respond, Reply(self._incarnation, known=box is not None)))
+        if box is None or call.number < box.next_commands:
+            return False
+        box.next_commands = call.number + 1
+        return True
+
+    def poll(self, call: Poll, respond: Respond, now: float) -> None:
+        if call.opening:
+            self._boxes.setdefault(call.caller, _Box(now))
+        box = self._boxes.get(call.caller)
+        if box is None or call.opening or call.received < box.acknowledged:
+            self._due.append((respond, Reply(self._incarnation, known=box is not None)))
+            return
+        if box.respond:  # an earlier poll, which its caller has abandoned
+            self._due.append((box.respond, Reply(self._incarnation, known=True)))
+        while box.events and box.acknowledged < call.received:
+            box.events.popleft()
+            box.acknowledged += 1
+        box.urgent &= bool(box.events)
+        box.respond, box.last_heard = respond, now
+
+    def due(self, now: float) -> list[tuple[Respond, Reply]]:
+        for box in self._boxes.values():
+            if box.respond and (box.urgent or now >= box.last_heard + POLL_SECONDS):
+                events = [event for event, _ in zip(box.events, range(MAX_EVENTS_PER_REPLY), strict=False)]
+                self._due.append((box.respond, Reply(self._incarnation, True, events)))
+                box.respond, box.last_heard = None, now
+        due, self._due = self._due, []
+        return due
+
+    def drop_silent(self, now: float) -> list[str]:
+        silent = [
+            name for name, box in self._boxes.items() if not box.respond and now > box.last_heard + SILENCE_SECONDS
+        ]
+        for name in silent:
+            del self._boxes[name]
+        return silent

@@ -1,0 +1,84 @@
+"""Chooses the size of a stage's pool, and the limits that its settings leave open."""
+
+from typing import Any
+
+import torch
+
+from omni_backend.config.query import Query
+from omni_backend.config.settings import WHOLE_CHECKPOINT, PipelineConfig
+from omni_backend.errors import StartError
+from omni_backend.kv.layout import Layout, pages_for
+from omni_backend.kv.rows import RowSpec
+from omni_backend.messages import Add
+from omni_backend.scheduler.limits import Limits
+from omni_backend.scheduler.plan import Piece, Work
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.device import Placement, device_of
+from omni_backend.worker.runner import Runner
+
+MIN_CPU_POOL_BYTES = 1 << 30
+GPU_MEMORY_UTILIZATION = 0.9
+
+
+def size_stage(
+    pipeline: PipelineConfig, stage: str, runner: Runner[Any], layout: Layout, placement: Placement
+) -> tuple[int, Limits]:
+    """The number of pages, and the limits."""
+    config = pipeline.stages[stage]
+    rows = min(config.max_rows_per_request or runner.max_rows, runner.max_rows)
+    budget = config.max_num_batched_tokens or runner.max_num_batched_tokens
+    length = runner.max_model_len if config.max_model_len in (None, WHOLE_CHECKPOINT) else config.max_model_len
+    if length > runner.max_model_len:
+        raise StartError(f"max_model_len: {length} is more than the {runner.max_model_len} that this model can take")
+    if config.gpu_memory_utilization is not None and (placement.device.type == "cpu" or config.kv_cache_memory_bytes):
+        raise StartError("gpu_memory_utilization: has no effect on a CPU, or beside kv_cache_memory_bytes")
+
+    if config.kv_cache_memory_bytes is not None:
+        memory = config.kv_cache_memory_bytes
+    elif placement.device.type == "cpu":
+        memory = max(MIN_CPU_POOL_BYTES, runner.weight_bytes)
+    else:
+        rehearse(pipeline, runner, KVCache(layout, 1, placement), rows, length, budget)
+        neighbours = sum(device_of(other) == placement.device for other in pipeline.stages.values())
+        share = (config.gpu_memory_utilization or GPU_MEMORY_UTILIZATION) / neighbours
+        peak = torch.cuda.max_memory_reserved(placement.device)
+        memory = int(share * torch.cuda.mem_get_info(placement.device)[1]) - peak
+
+    pages = max(memory, 0) // layout.page_bytes
+    fits = pages // rows * layout.block_size
+    if config.max_model_len is None and config.kv_cache_memory_bytes is None and fits:
+        length = min(length, fits)
+    if length > fits:
+        needed = rows * pages_for(length, layout.block_size) * layout.page_bytes
+        raise StartError(
+            f"kv_cache_memory_bytes: a pool of {memory} bytes cannot hold one request of {length} tokens in {rows} "
+            f"row(s); raise it to {needed}" + (f", or lower max_model_len to {fits}" if fits else "")
+        )
+    return pages, Limits(
+        block_size=layout.block_size,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=budget,
+        max_model_len=length,
+        max_queue_size=config.max_queue_size,
+        max_rows_per_request=rows,
+        enable_prefix_caching=config.enable_prefix_caching,
+        admission_wait=config.admission_wait_ms / 1000,
+        step_execution=config.step_execution,
+    )
+
+
+@torch.inference_mode()
+def rehearse(pipeline: PipelineConfig, runner: Runner[Any], cache: KVCache, rows: int, length: int, budget: int) -> int:
+    """Runs a full step and renders an output, so that their peak memory can be read. Returns the step's cost."""
+    length = min(length, max(budget // rows, 1))
+    row = RowSpec((0,) * length)
+    job, task = runner.prepare(Add("rehearsal", Query(pipeline.params(), seed=0), 0.0, rows=(row,) * min(rows, 2)))
+    pages = (0,) * pages_for(length, cache.layout.block_size)
+    start, tokens = (length, ()) if job.step_tokens else (0, row.tokens)
+    pieces = tuple(Piece(index, pages, start, tokens) for index in range(len(job.rows)))
+    work = Work("rehearsal", pieces, job.step_tokens or length * len(pieces), catches_up=True)
+    copies = max(budget // work.cost, 1)
+    cache.memory.zero_()
+    runner.forward([(work, task)] * copies, cache)
+    runner.rehearse_output(task)
+    return copies * work.cost

@@ -1,0 +1,1 @@
+"""Pages, the prefix cache and reservations: numbers only, no tensors."""

@@ -1,0 +1,28 @@
+"""How a pool's bytes are laid out: [page, layer, key or value, slot, head, channel].
+
+A page's layers lie together, so adjacent pages move as one descriptor.
+"""
+
+from msgspec import Struct
+
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+class Layout(Struct, frozen=True):
+    layers: tuple[int, ...]  # the model's layers that this pool keeps
+    heads: int
+    head_dim: int
+    block_size: int
+    dtype: str
+
+    @property
+    def layer_bytes(self) -> int:
+        return 2 * self.block_size * self.heads * self.head_dim * ITEM_BYTES[self.dtype]
+
+    @property
+    def page_bytes(self) -> int:
+        return len(self.layers) * self.layer_bytes
+
+
+def pages_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)

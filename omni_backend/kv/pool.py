@@ -1,0 +1,108 @@
+"""The page pool and its prefix cache. Pages leave the pool only inside a reservation."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import count, takewhile
+
+
+class Use(Enum):
+    """A page that several reservations share counts under the first of their uses."""
+
+    IN_USE = "in_use"
+    HELD = "held"  # for a consumer to read
+    QUARANTINED = "quarantined"  # a read that nobody wants may still write here
+
+
+@dataclass(eq=False)
+class Reservation:
+    generation: int
+    rows: list[list[int]]
+    use: Use = Use.IN_USE
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.rows))
+
+
+class PagePool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._free = list(reversed(range(size)))  # a stack, so that warm pages are used again first
+        self._cached: OrderedDict[int, None] = OrderedDict()  # unreferenced, in the order of eviction
+        self._references = [0] * size
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._live: dict[int, Reservation] = {}
+        self._generations = count()
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def lookup(self, hashes: Sequence[bytes]) -> list[int]:
+        """The pages of the longest known prefix."""
+        return [self._page_of[known] for known in takewhile(self._page_of.__contains__, hashes)]
+
+    def reserve(self, shared: Sequence[list[int]], sizes: Sequence[int], spare: int = 0) -> Reservation | None:
+        """Every row at its size, starting with its shared pages; or None, unless `spare` pages would remain."""
+        revived = {page for row in shared for page in row if page in self._cached}
+        if sum(sizes) - sum(map(len, shared)) + len(revived) + spare > self.available:
+            return None
+        for page in revived:
+            del self._cached[page]
+        for row in shared:
+            for page in row:
+                self._references[page] += 1
+        rows = [row + self._take(size - len(row)) for row, size in zip(shared, sizes, strict=True)]
+        reservation = Reservation(next(self._generations), rows)
+        self._live[reservation.generation] = reservation
+        return reservation
+
+    def grow(self, reservation: Reservation, sizes: Sequence[int]) -> bool:
+        if sum(sizes) - reservation.size > self.available:
+            return False
+        for row, size in zip(reservation.rows, sizes, strict=True):
+            row += self._take(size - len(row))
+        return True
+
+    def publish(self, page: int, content: bytes) -> None:
+        """Offers a full page, which nobody will write again, to later requests."""
+        if content not in self._page_of:
+            self._page_of[content] = page
+            self._hash_of[page] = content
+
+    def release(self, reservation: Reservation) -> None:
+        if self._live.pop(reservation.generation, None) is None:
+            return  # a late second clean-up: these pages may be somebody else's by now
+        for row in reversed(reservation.rows):
+            for page in reversed(row):  # a prefix is then evicted after its tail
+                self._references[page] -= 1
+                if self._references[page]:
+                    continue
+                if page in self._hash_of:
+                    self._cached[page] = None
+                else:
+                    self._free.append(page)
+
+    def counts(self) -> dict[str, int]:
+        counts = {"free": len(self._free), "cached": len(self._cached)}
+        seen: set[int] = set()
+        for use in Use:
+            before = len(seen)
+            seen.update(*(row for owner in self._live.values() if owner.use is use for row in owner.rows))
+            counts[use.value] = len(seen) - before
+        return counts
+
+    def _take(self, amount: int) -> list[int]:
+        pages = []
+        for _ in range(amount):
+            if self._free:
+                page = self._free.pop()
+            else:
+                page, _ = self._cached.popitem(last=False)
+                del self._page_of[self._hash_of.pop(page)]
+            self._references[page] = 1
+            pages.append(page)
+        return sorted(pages)  # adjacent pages move as one

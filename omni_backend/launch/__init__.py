@@ -1,0 +1,1 @@
+"""The command line, export, and starting and watching tritonserver."""

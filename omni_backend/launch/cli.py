@@ -1,0 +1,174 @@
+"""The `omni` command."""
+
+import argparse
+import json
+import logging
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.config.settings import DEFAULT_MODEL, KINDS, PipelineConfig
+from omni_backend.errors import StartError, shown
+from omni_backend.launch.export import export
+from omni_backend.launch.server import Addresses, probe
+from omni_backend.launch.supervisor import Supervisor
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.registry import FAMILIES
+
+PIPELINE_HELP = f"{', '.join(KINDS)} or a YAML file (default: image, or text if --model is a language model)"
+
+
+def _port(value: str) -> int:
+    if not value.isdecimal() or not 0 < int(value) < 65536:
+        raise argparse.ArgumentTypeError(f"must be from 1 to 65535, not {shown(value)}")
+    return int(value)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="omni", description="Multi-stage generative models on Triton.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    settings = argparse.ArgumentParser(add_help=False)
+    settings.add_argument("--model", metavar="ID_OR_FOLDER", help="the checkpoint; its family is detected")
+    settings.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="a setting, by its dotted key"
+    )
+
+    serve = commands.add_parser("serve", parents=[settings], help="serve in the foreground")
+    serve.add_argument("pipelines", nargs="*", metavar="PIPELINE", help=PIPELINE_HELP)
+    serve.add_argument("--host", default=Addresses.host, help="default: %(default)s")
+    for service in ("http", "grpc", "metrics"):
+        serve.add_argument(
+            f"--{service}-port", type=_port, default=getattr(Addresses, service), help="default: %(default)s"
+        )
+    serve.set_defaults(run=_serve)
+
+    write = commands.add_parser("export", parents=[settings], help="write a plain Triton model repository")
+    write.add_argument("pipelines", nargs="*", metavar="PIPELINE", help=PIPELINE_HELP)
+    write.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+    write.set_defaults(run=lambda args: export(_pipelines(args, args.pipelines), args.output))
+
+    generate = commands.add_parser("generate", parents=[settings], help="make one picture or text")
+    generate.add_argument("prompt")
+    generate.add_argument("-o", "--output", type=Path, metavar="FILE", help="default for a picture: output.png")
+    generate.add_argument("--pipeline", help=PIPELINE_HELP)
+    generate.add_argument("--url", help="a running server, as grpc://HOST:PORT or http://HOST:PORT")
+    generate.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help="an input image")
+    generate.add_argument("-p", "--param", action="append", default=[], metavar="KEY=VALUE", help="such as seed=1")
+    generate.set_defaults(run=_generate)
+
+    health = commands.add_parser("health", help="exit 0 if a server's models and all their stages answer")
+    health.add_argument("names", nargs="*", default=["image"], metavar="NAME", help="pipelines (default: image)")
+    health.add_argument("--url", default=Addresses().url("http"), help="default: %(default)s")
+    health.set_defaults(run=_health)
+
+    bench = commands.add_parser("bench", help="run a benchmark beside its peers")
+    bench.add_argument("arguments", nargs=argparse.REMAINDER, metavar="SUITE ...", help="see: omni bench image --help")
+    bench.set_defaults(run=_bench)
+    return parser
+
+
+def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[PipelineConfig]:
+    if len(sources) > 1 and args.model:
+        raise StartError("--model: with several pipelines, name each one's model in its file")
+    if not sources:
+        language_model = args.model not in (None, DEFAULT_MODEL) and (
+            Checkpoint.locate(args.model).architecture in FAMILIES["text"]
+        )
+        sources = ["text" if language_model else "image"]
+    return [load_pipeline(source, args.model, args.set) for source in sources]
+
+
+def _serve(args: argparse.Namespace) -> None:
+    pipelines = _pipelines(args, args.pipelines)
+    addresses = Addresses(args.host, args.http_port, args.grpc_port, args.metrics_port)
+    supervisor = Supervisor(pipelines, addresses)
+    with supervisor:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # the first drains, the second does not wait
+            signal.signal(number, lambda *_: (supervisor.hurry if supervisor.stop.is_set() else supervisor.stop).set())
+        names = ", ".join(pipeline.name for pipeline in pipelines)
+        urls = f"{addresses.url('http')} {addresses.url('grpc')} metrics {addresses.url('metrics')}/metrics"
+        print(f"omni: serving {names} at {urls}", flush=True)
+        supervisor.watch()
+
+
+@contextmanager
+def _own_server(pipeline: PipelineConfig) -> Iterator[str]:
+    print(f"omni: starting Triton with {pipeline.model}", file=sys.stderr)
+    with tempfile.TemporaryFile() as log:
+        try:
+            with Supervisor([pipeline], Addresses.unused(), log) as supervisor:
+                yield supervisor.addresses.url("grpc")
+        except StartError as error:
+            if str(error).startswith("tritonserver"):  # only its log knows why
+                log.seek(0)
+                sys.stderr.write(log.read()[-4000:].decode(errors="replace"))
+            raise
+
+
+def _generate(args: argparse.Namespace) -> None:
+    from contextlib import nullcontext
+
+    from omni_backend.launch import generate
+    from omni_client import Client, OmniError
+
+    if args.url and (args.model or args.set):
+        raise StartError("--url: a running server has its own --model and --set")
+    (pipeline,) = _pipelines(args, [args.pipeline] if args.pipeline else [])
+    picture = pipeline.kind == "image"
+    if args.image and not picture:
+        raise StartError("--image: a text pipeline reads only text")
+    generate.check_output(args.output, picture)
+    parameters = dict(map(_parameter, args.param))
+    try:
+        images = [path.read_bytes() for path in args.image]
+        with nullcontext(args.url) if args.url else _own_server(pipeline) as url, Client(url) as client:
+            if picture:
+                generate.draw(client, pipeline.name, args.prompt, images, parameters, args.output or Path("output.png"))
+            else:
+                generate.write(client, pipeline.name, args.prompt, parameters, args.output)
+    except (OmniError, OSError, ValueError) as error:
+        raise StartError(str(error)) from None
+
+
+def _parameter(pair: str) -> tuple[str, object]:
+    key, equals, value = pair.partition("=")
+    if not equals or key in ("model", "prompt", "images", "messages"):
+        raise StartError(f"--param: expected a sampling parameter as key=value, not {shown(pair)}")
+    try:  # the server reads numbers and booleans from strings, so only a list needs parsing
+        return key, json.loads(value) if key == "stop" and value.startswith("[") else value
+    except ValueError:
+        return key, value
+
+
+def _health(args: argparse.Namespace) -> None:
+    if not args.url.startswith(("http://", "https://")):
+        raise StartError(f"--url: must be the server's HTTP address, not {shown(args.url)}")
+    for name in args.names:
+        if not name.replace("-", "_").isidentifier() and not name.isalnum():
+            raise StartError(f"NAME: {shown(name)} is not a pipeline's name")
+        for model in (name, f"{name}_stream"):
+            if trouble := probe(args.url.rstrip("/"), model):
+                raise StartError(f"{model}: {trouble}")
+    print("healthy")
+
+
+def _bench(args: argparse.Namespace) -> None:
+    from omni_backend.bench.cli import main
+
+    main(args.arguments)
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    logging.basicConfig(format="omni: %(message)s")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server that is starting is stopped too
+    try:
+        args.run(args)
+    except StartError as error:
+        sys.exit(f"omni: {error}")
+    except KeyboardInterrupt:
+        sys.exit(0 if args.run is _serve else 130)

@@ -1,0 +1,96 @@
+"""Writes a pipeline as a plain Triton model repository."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from omni_backend.config.pipeline_file import FILE_NAME, dump_pipeline
+from omni_backend.config.query import RETURNS
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.errors import StartError
+
+Tensor = tuple[str, str, int]  # name, type, length
+MARK = "# Written by omni export."
+
+_INPUTS: list[Tensor] = [
+    ("text_input", "STRING", 1),
+    ("sampling_parameters", "STRING", 1),
+    ("image", "STRING", -1),
+    ("stream", "BOOL", 1),
+    ("health_check", "BOOL", 1),
+]
+_TEXT_INPUTS: list[Tensor] = [
+    ("messages", "STRING", 1),
+    ("exclude_input_in_output", "BOOL", 1),
+    *((f"return_{name}", "BOOL", 1) for name in RETURNS),
+]
+_TEXT_OUTPUTS: list[Tensor] = [
+    ("text_output", "STRING", -1),
+    ("finish_reason", "STRING", -1),
+    ("cumulative_logprob", "FP32", -1),
+    ("logprobs", "STRING", -1),
+    ("num_input_tokens", "UINT32", 1),
+    ("num_output_tokens", "UINT32", -1),
+]
+
+
+def repository_files(pipelines: Sequence[PipelineConfig]) -> dict[str, str]:
+    """The content of each file, by its path in the repository."""
+    files: dict[str, str] = {}
+
+    def add(model: str, module: str, config: str) -> None:
+        if f"{model}/config.pbtxt" in files:
+            raise StartError(f"name: two pipelines would both have a model named {model}")
+        files[f"{model}/config.pbtxt"] = config
+        files[f"{model}/1/model.py"] = f"from omni_backend.triton.{module} import TritonPythonModel  # noqa: F401\n"
+
+    for pipeline in pipelines:
+        if Path(pipeline.model).is_dir():  # the server may run in another folder
+            pipeline = replace(pipeline, model=str(Path(pipeline.model).resolve()))
+        image = pipeline.kind == "image"
+        for model in pipeline.public_models:
+            stream = model != pipeline.name
+            outputs = (
+                [("image_output", "STRING", -1), *[("progress", "STRING", 1)] * stream] if image else _TEXT_OUTPUTS
+            )
+            inputs = _INPUTS if image else _INPUTS + _TEXT_INPUTS
+            add(model, "public", _config(pipeline, inputs, [*outputs, ("stats", "STRING", 1)], None, stream))
+        for stage in pipeline.stages:
+            inputs = [("secret", "STRING", 1), ("call", "STRING", 1)]
+            add(pipeline.stage_model(stage), "stage", _config(pipeline, inputs, [("reply", "STRING", 1)], stage, False))
+        files[f"{pipeline.name}/{FILE_NAME}"] = dump_pipeline(pipeline)
+    return files
+
+
+def export(pipelines: Sequence[PipelineConfig], folder: Path) -> None:
+    """Other models in the folder stay, and only an earlier export is written over."""
+    files = repository_files(pipelines)
+    try:
+        for model in {Path(name).parts[0] for name in files}:
+            config = folder / model / "config.pbtxt"
+            if config.parent.exists() and not (config.exists() and config.read_bytes().startswith(MARK.encode())):
+                raise StartError(f"--output: {config.parent} exists, and omni export did not write it")
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise StartError(f"--output: {error}") from None
+
+
+def _config(
+    pipeline: PipelineConfig, inputs: Sequence[Tensor], outputs: Sequence[Tensor], stage: str | None, decoupled: bool
+) -> str:
+    optional = "" if stage else " optional: true"
+    parameters = {"pipeline": pipeline.name} | ({"stage": stage} if stage else {})
+    lines = [
+        f"{MARK} The settings are in {pipeline.name}/{FILE_NAME}.",
+        'backend: "python"',
+        "max_batch_size: 0",
+        "instance_group { kind: KIND_MODEL count: 1 }",
+        *["model_transaction_policy { decoupled: true }"] * decoupled,
+        *(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}' for key, value in parameters.items()),
+        *(f'input {{ name: "{name}" data_type: TYPE_{kind} dims: {size}{optional} }}' for name, kind, size in inputs),
+        *(f'output {{ name: "{name}" data_type: TYPE_{kind} dims: {size} }}' for name, kind, size in outputs),
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,52 @@
+"""`omni generate`: one request, with a progress bar."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from omni_backend.errors import StartError
+from omni_client import Client
+
+FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
+
+
+def check_output(path: Path | None, picture: bool) -> None:
+    """Before the work, so that none is lost."""
+    if path is None:
+        return
+    if picture and path.suffix.lower() not in FORMATS:
+        raise StartError(f"--output: the name must end in one of {', '.join(FORMATS)}")
+    if path.is_dir() or not path.parent.is_dir():
+        raise StartError(
+            f"--output: {path} is a folder" if path.is_dir() else f"--output: there is no folder {path.parent}"
+        )
+
+
+def draw(
+    client: Client, model: str, prompt: str, images: Sequence[bytes], parameters: Mapping[str, object], path: Path
+) -> None:
+    files: Sequence[bytes] = ()
+    options = {"output_format": FORMATS[path.suffix.lower()], **parameters}
+    with tqdm(desc="drawing", unit="step", file=sys.stderr, leave=False) as bar:
+        for event in client.stream(model, prompt, images=images, **options):  # type: ignore[arg-type]
+            if event.progress:
+                bar.total = event.progress.steps
+                bar.update(max(event.progress.step - bar.n, 0))
+            files = event.image_files or files
+    for index, file in enumerate(files):
+        target = path.with_stem(f"{path.stem}-{index + 1}") if index else path
+        target.write_bytes(file)
+        print(target.resolve())
+
+
+def write(client: Client, model: str, prompt: str, parameters: Mapping[str, object], path: Path | None) -> None:
+    texts: dict[int, str] = {}
+    for event in client.stream(model, prompt, **{"max_tokens": 128, **parameters}):  # type: ignore[arg-type]
+        print(event.text, end="", flush=True)
+        for index, text in enumerate(event.texts):
+            texts[index] = texts.get(index, "") + text
+    print("", *list(texts.values())[1:], sep="\n\n" if len(texts) > 1 else "")
+    if path is not None:
+        path.write_text("\n\n".join(texts.values()), encoding="utf-8")

@@ -1,0 +1,169 @@
+"""Starts one tritonserver, and stops it so that nothing stays behind."""
+
+import ctypes
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from omni_backend.errors import StartError, shown
+from omni_backend.launch.tritonserver import command
+from omni_backend.rundir import Resident, RunDir
+
+START_SECONDS = 3600.0
+EXIT_SECONDS = 3  # Triton waits this long for idle keep-alive connections, after we have drained
+LOOK_SECONDS = 0.1  # Triton's readiness can only be polled
+# Each death of a stage leaves up to two of a public model's threads waiting for ever.
+BLS_THREADS = 256
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Addresses:
+    host: str = "127.0.0.1"
+    http: int = 8000
+    grpc: int = 8001
+    metrics: int = 8002
+
+    @classmethod
+    def unused(cls) -> "Addresses":
+        with ExitStack() as stack:
+            ports = [stack.enter_context(socket.create_server((cls.host, 0))).getsockname()[1] for _ in range(3)]
+        return cls(cls.host, *ports)
+
+    def url(self, service: str) -> str:
+        host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
+        return f"{'grpc' if service == 'grpc' else 'http'}://{host}:{getattr(self, service)}"
+
+    def check_free(self) -> None:
+        """Triton would find out only after loading the models, and gRPC would share a port in silence."""
+        try:
+            socket.create_server((self.host, 0)).close()
+        except (OSError, ValueError, TypeError) as error:
+            raise StartError(f"--host: cannot listen on {shown(self.host)}: {error}") from None
+        with ExitStack() as stack:
+            for service in ("http", "grpc", "metrics"):
+                port = getattr(self, service)
+                try:
+                    stack.enter_context(socket.create_server((self.host, port)))
+                except OSError as error:
+                    raise StartError(
+                        f"--{service}-port: cannot listen on {port}: {os.strerror(error.errno or 0)}"
+                    ) from None
+
+
+def probe(url: str, model: str, timeout: float = 5.0) -> str | None:
+    """None if the model and all its stages answer, or else what is wrong."""
+    route = "generate_stream" if model.endswith("_stream") else "generate"
+    request = urllib.request.Request(f"{url}/v2/models/{model}/{route}", b'{"health_check": true}')
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as response:
+            body = response.read()
+    except urllib.error.HTTPError as error:
+        with error:
+            body = error.read()
+    except OSError as error:
+        return f"no answer: {error}"
+    try:
+        answer = json.loads(body.removeprefix(b"data:"))
+    except ValueError:
+        return f"not an answer of Triton's: {shown(body)}"
+    return None if "stats" in answer else str(answer.get("error", answer))
+
+
+class Server:
+    def __init__(self, repository: Path, models: Sequence[str], addresses: Addresses, log: IO[bytes] | None) -> None:
+        """`models` are the public ones. Call it from a thread that outlives the server, which dies with it."""
+        addresses.check_free()
+        self.addresses = addresses
+        self.models = models
+        # Stages are restarted through the model-loading API. No header can hold a newline, so no client can use it.
+        lock = f"model-repository:omni-key={secrets.token_hex(8)}\n{secrets.token_hex(8)}"
+        arguments, environment = command(
+            [
+                f"--model-repository={repository}",
+                *(f"--{service}-address={addresses.host}" for service in ("http", "grpc", "metrics")),
+                *(f"--{service}-port={getattr(addresses, service)}" for service in ("http", "grpc", "metrics")),
+                "--model-control-mode=explicit",
+                "--load-model=*",
+                f"--http-restricted-api={lock}",
+                f"--grpc-restricted-protocol={lock}",
+                f"--backend-config=python,thread-pool-size={BLS_THREADS}",
+                "--disable-auto-complete-config",
+                f"--exit-timeout-secs={EXIT_SECONDS}",
+                "--log-info=false",
+            ]
+        )
+        prctl = ctypes.CDLL(None).prctl
+        self.process = subprocess.Popen(
+            arguments,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log or 2,  # our standard output is for the ready line
+            stderr=log,
+            start_new_session=True,  # so that Ctrl-C reaches only us, and we can drain first
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        self.run = RunDir(self.process.pid)
+        self.run.mark("supervised")
+
+    def wait_until_ready(self, stop: threading.Event) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not stop.wait(LOOK_SECONDS):
+            exited = self.process.poll() is not None
+            if errors := [error for error in self.run.marks("*.error") if error]:
+                raise StartError(errors[0])
+            if exited:
+                raise StartError(f"tritonserver exited with status {self.process.returncode} while starting")
+            if time.monotonic() > deadline:
+                raise StartError(f"tritonserver was not ready after {START_SECONDS:g} s")
+            if not any(probe(self.addresses.url("http"), model) for model in self.models):
+                return
+
+    def states(self) -> list[tuple[bool, bool]]:
+        """Whether each public model is alive, and whether it has requests."""
+        states = []
+        for model in self.models:
+            if presence := self.run.find(model):
+                with closing(presence):
+                    states.append((presence.alive(), presence.busy))
+        return states
+
+    def drain(self, hurry: threading.Event) -> None:
+        """Refuses new requests, and waits for the others. Each of those has a deadline."""
+        self.run.mark("draining")
+        while self.process.poll() is None and (True, True) in self.states() and not hurry.wait(LOOK_SECONDS):
+            pass
+
+    def stop(self, gently: bool = True) -> None:
+        residents = self._residents()
+        if gently and self.process.poll() is None:
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(2 * EXIT_SECONDS + 5)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # its group holds only it and its models
+        self.process.wait()
+        for resident in residents:
+            resident.remove_shared_memory()
+        self.run.remove()
+
+    def _residents(self) -> list[Resident]:
+        """Every process in the server's group, including models that are still loading."""
+        found = []
+        for entry in os.listdir("/proc"):
+            with suppress(ProcessLookupError):
+                if entry.isdigit() and os.getpgid(int(entry)) == self.process.pid:
+                    found.append(Resident.of(int(entry)))
+        return found

@@ -1,0 +1,103 @@
+"""Keeps a tritonserver serving some pipelines: what `omni serve` does."""
+
+import logging
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Self
+
+from msgspec.structs import replace
+
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.errors import StartError
+from omni_backend.launch.export import export
+from omni_backend.launch.server import BLS_THREADS, LOOK_SECONDS, Addresses, Server
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.registry import family_of
+
+log = logging.getLogger(__name__)
+
+RELOAD_SECONDS = 15.0  # for a public model to be loaded again by its sibling
+MAX_DEATHS = BLS_THREADS // 2 - 16
+MAX_FAILED_STARTS = 5
+
+
+class Supervisor:
+    """Entering starts the server and waits until it is ready. Leaving drains and stops it."""
+
+    def __init__(self, pipelines: Sequence[PipelineConfig], addresses: Addresses, log: IO[bytes] | None = None) -> None:
+        self.addresses = addresses
+        self.stop = threading.Event()
+        self.hurry = threading.Event()  # cuts the drain short
+        self._pipelines = pipelines
+        self._log = log
+
+    def __enter__(self) -> Self:
+        self.addresses.check_free()
+        pinned = []
+        for pipeline in self._pipelines:  # download once, and keep to that revision through restarts
+            checkpoint = Checkpoint.locate(pipeline.model)
+            family_of(checkpoint, pipeline.kind)
+            pinned.append(replace(pipeline, model=str(checkpoint.folder)))
+        self._repository = tempfile.TemporaryDirectory(prefix="omni-repository-")
+        try:
+            export(pinned, Path(self._repository.name))
+            self._start()
+        except BaseException:
+            self._repository.cleanup()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self.server.drain(self.hurry)
+        finally:
+            self.server.stop(gently=not self.hurry.is_set())
+            self._repository.cleanup()
+
+    def watch(self) -> None:
+        """Until `stop` is set. The public models restart the stages and each other; the rest is left to us."""
+        whole_at = time.monotonic()
+        while not self.stop.wait(2 * LOOK_SECONDS):
+            states = self.server.states()
+            if all(alive for alive, _ in states):
+                whole_at = time.monotonic()
+            if self.server.process.poll() is not None:
+                self._restart(f"it exited with status {self.server.process.returncode}")
+            elif (False, True) in states:
+                self._restart("a public model died with requests, which only a closed connection can end")
+            elif time.monotonic() - whole_at > RELOAD_SECONDS:
+                self._restart("a public model died, and did not come back")
+            elif len(self.server.run.marks("*.death")) > MAX_DEATHS:
+                self.server.drain(self.stop)
+                self._restart("dead stages have left it too few threads")
+            else:
+                continue
+            whole_at = time.monotonic()
+
+    def _start(self) -> None:
+        models = [model for pipeline in self._pipelines for model in pipeline.public_models]
+        self.server = Server(Path(self._repository.name), models, self.addresses, self._log)
+        try:
+            self.server.wait_until_ready(self.stop)
+        except BaseException:
+            self.server.stop(gently=False)
+            raise
+        if self.stop.is_set():
+            self.hurry.set()
+
+    def _restart(self, cause: str) -> None:
+        log.error("restarting tritonserver: %s", cause)
+        self.server.stop(gently=False)
+        for attempt in range(1, MAX_FAILED_STARTS + 1):
+            try:
+                self._start()
+                return
+            except StartError as error:
+                if attempt == MAX_FAILED_STARTS:
+                    raise
+                log.error("it did not start: %s", error)
+                if self.stop.wait(attempt):
+                    return

@@ -1,0 +1,84 @@
+"""The `tritonserver` console script: runs an installed Triton, or else the one in the nvidia-pytriton wheel."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from omni_backend.errors import StartError
+
+INSTALLED = "/opt/tritonserver/bin"  # in NVIDIA's container
+
+
+def command(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """What to run, and in which environment."""
+    given = {argument.partition("=")[0] for argument in arguments}
+    # Triton would listen everywhere. Its metrics follow the HTTP address unless they are given their own.
+    defaults = [f"{flag}=127.0.0.1" for flag in ("--http-address", "--grpc-address") if flag not in given]
+    if not given & {"--http-address", "--metrics-address"}:
+        defaults.append("--metrics-address=127.0.0.1")
+    # A model's process takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
+    environment = dict(os.environ, PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]))
+    if installed := _installed():
+        return [installed, *defaults, *arguments], environment
+
+    spec = importlib.util.find_spec("pytriton")
+    if spec is None or spec.origin is None:
+        raise StartError("there is no tritonserver on PATH, and nvidia-pytriton is not installed")
+    package = Path(spec.origin).parent
+    folder = _runtime_folder(package / "tritonserver")
+    if "--backend-directory" not in given:
+        defaults.append(f"--backend-directory={folder}")
+    libraries = [sysconfig.get_config_var("LIBDIR"), package.parent / "nvidia_pytriton.libs"]
+    environment["LD_LIBRARY_PATH"] = os.pathsep.join(map(str, filter(None, [*libraries, os.getenv("LD_LIBRARY_PATH")])))
+    binary = package / "tritonserver/bin/tritonserver"
+    if not os.access(binary, os.X_OK):
+        binary.chmod(0o755)
+    return [str(binary), *defaults, *arguments], environment
+
+
+def _installed() -> str | None:
+    for folder in [*os.get_exec_path(), INSTALLED]:
+        if found := shutil.which("tritonserver", path=folder):
+            with open(found, "rb") as file:
+                if file.read(4) == b"\x7fELF":  # not this script, from any environment
+                    return found
+    return None
+
+
+def _runtime_folder(wheel: Path) -> Path:
+    """The wheel keeps the Python backend and its stub apart, and Triton needs them together."""
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    stub = wheel / "python_backend_stubs" / version / "triton_python_backend_stub"
+    if not stub.exists():
+        raise StartError(f"nvidia-pytriton has no Python backend for Python {version}")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-backend")
+    folder = cache / f"backends-{hashlib.sha256(repr((stub, stub.stat().st_size)).encode()).hexdigest()[:16]}"
+    if folder.exists():
+        return folder
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            draft = Path(scratch, "backends/python")
+            draft.mkdir(parents=True)
+            for name in ("libtriton_python.so", "triton_python_backend_utils.py"):
+                shutil.copy(wheel / "backends/python" / name, draft)
+            Path(shutil.copy(stub, draft)).chmod(0o755)
+            draft.parent.rename(folder)
+    except OSError as error:
+        if not folder.exists():  # else another server was quicker
+            raise StartError(f"cannot write to {cache}; set XDG_CACHE_HOME to a folder that can be: {error}") from None
+    return folder
+
+
+def main() -> None:
+    try:
+        arguments, environment = command(sys.argv[1:])
+    except StartError as error:
+        sys.exit(f"tritonserver: {error}")
+    os.execve(arguments[0], arguments, environment)

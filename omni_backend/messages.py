@@ -1,0 +1,131 @@
+"""What passes between a public model and a stage: commands one way, events the other."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from omni_backend.config.query import Query
+from omni_backend.errors import Code
+from omni_backend.kv.rows import RowSpec
+from omni_backend.transfer.ticket import Ticket
+
+
+class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Add(_Message, frozen=True):
+    id: str  # new for each attempt
+    query: Query
+    arrival: float
+    index: int = 0  # which of the query's `n`
+    delivered: tuple[int, ...] = ()  # tokens from earlier attempts, which this one goes on from
+    transfer_id: str = ""  # for a producer
+    rows: tuple[RowSpec, ...] = ()  # for a consumer, with the ticket
+    ticket: Ticket | None = None
+
+
+class Abort(_Message, frozen=True):
+    id: str
+
+
+class Extend(_Message, frozen=True):
+    """Renews the lease of a ticket that no consumer has accepted."""
+
+    transfer_id: str
+
+
+class Release(_Message, frozen=True):
+    transfer_id: str
+
+
+Command = Add | Abort | Extend | Release
+
+
+class Stats(Struct):
+    queue_ms: float = 0.0
+    transfer_ms: float = 0.0
+    compute_ms: float = 0.0
+    cached_tokens: int = 0
+
+
+class Logprob(Struct, frozen=True):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+class Token(_Message, frozen=True):
+    token: int
+    text: str  # what is new, in whole characters
+    prompt_tokens: int
+    finish_reason: str | None = None
+    logprobs: dict[int, Logprob] | None = None
+
+
+class Progress(_Message, frozen=True):
+    step: int
+    steps: int
+    preview: bytes | None = None
+
+
+class Picture(_Message, frozen=True):
+    file: bytes
+
+
+Payload = Token | Progress | Picture
+
+
+class Output(_Message, frozen=True):
+    id: str
+    payload: Payload
+    stats: Stats | None = None  # marks the last one
+
+
+class Handoff(_Message, frozen=True):
+    id: str
+    rows: tuple[RowSpec, ...]
+    ticket: Ticket
+    stats: Stats
+
+
+class Accepted(_Message, frozen=True):
+    """The consumer has taken over the ticket."""
+
+    id: str
+
+
+class Retry(Enum):
+    LOST = "lost"
+    PREEMPTED = "preempted"
+
+
+class Failed(_Message, frozen=True):
+    id: str
+    code: Code
+    message: str
+    retry: Retry | None = None  # why it may help to start again at the producer
+
+
+Event = Output | Handoff | Accepted | Failed
+
+
+class Commands(_Message, frozen=True):
+    caller: str
+    number: int
+    commands: list[Command]
+
+
+class Poll(_Message, frozen=True):
+    caller: str
+    received: int  # how many events the caller has had
+    opening: bool = False
+
+
+Call = Commands | Poll
+
+
+class Reply(Struct, frozen=True):
+    incarnation: int
+    known: bool  # False if the stage has restarted, or has given this caller up
+    events: list[Event] = []

@@ -1,0 +1,62 @@
+"""Finds a checkpoint, on disk or on the hub. Only JSON, tokenizer files and safetensors are ever read."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omni_backend.errors import StartError, shown
+
+PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*tokenizer.model"]
+SKIPPED = ["onnx/*", "original/*", "consolidated*", "*.fp16.*"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    @classmethod
+    def locate(cls, model: str) -> "Checkpoint":
+        """`model` is a folder or a hub id."""
+        if Path(model).is_dir():
+            return cls(Path(model).resolve())
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+            raise StartError(f"model: there is no folder {shown(model)}")
+        from huggingface_hub import snapshot_download
+
+        try:
+            return cls(Path(snapshot_download(model, allow_patterns=PATTERNS, ignore_patterns=SKIPPED)))
+        except Exception as error:  # the hub's errors share no base class
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise StartError(f"model: {shown(model)} is not a folder, and the hub did not give it: {cause}") from None
+
+    @property
+    def architecture(self) -> str:
+        """A diffusers pipeline's class, or a transformers model's type."""
+        if (self.folder / "model_index.json").exists():
+            return str(self.read_json("model_index.json").get("_class_name"))
+        return str(self.read_json("config.json").get("model_type"))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise StartError(f"model: cannot read {self.folder / name}: {error}") from None
+        if not isinstance(content, dict):
+            raise StartError(f"model: {self.folder / name} is not a JSON object")
+        return content
+
+    def digest(self) -> str:
+        """Tells checkpoints apart by their configs and by samples from all over their weights."""
+        digest = hashlib.sha256()
+        for path in sorted(self.folder.rglob("config.json")):
+            digest.update(path.read_bytes())
+        for path in sorted(self.folder.rglob("*.safetensors")):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // 256, 4096)):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()

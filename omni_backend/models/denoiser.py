@@ -1,0 +1,108 @@
+"""What the denoising stages of all image families share."""
+
+import copy
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_backend.config.params import ImageParams
+from omni_backend.kv.rows import RowSpec
+from omni_backend.messages import Add, Picture, Progress
+from omni_backend.models.pictures import encode_picture
+from omni_backend.scheduler.request import Job
+from omni_backend.worker.device import Placement
+from omni_backend.worker.result import Result
+from omni_backend.worker.runner import Runner
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """A request's image parameters, with its family's defaults filled in."""
+
+    latent_shape: tuple[int, int, int]
+    tokens: int  # in each row, at each step
+    steps: int
+    weights: tuple[float, ...]  # of each row's prediction in the guided one
+
+
+@dataclass
+class Drawing:
+    params: ImageParams
+    canvas: Canvas
+    rows: tuple[RowSpec, ...]
+    stream: bool
+    latents: Tensor
+    schedule: Any  # a diffusers scheduler of its own, because they keep state
+    step: int = 0
+
+    @property
+    def timestep(self) -> float:
+        return float(self.schedule.timesteps[self.step])
+
+    @property
+    def sigma(self) -> float:
+        return float(self.schedule.sigmas[self.step])
+
+
+class Denoiser(Runner[Drawing]):
+    """`forward` gives each request [rows, *latent_shape]."""
+
+    max_num_batched_tokens = 16_384
+
+    def __init__(self, schedule: Any, placement: Placement) -> None:
+        self._schedule = schedule
+        self.device, self.dtype = placement.device, placement.dtype
+
+    @abstractmethod
+    def canvas(self, add: Add) -> Canvas: ...
+
+    @abstractmethod
+    def decode(self, latents: Tensor) -> Tensor:
+        """The pixels, as [3, height, width] from -1 to 1."""
+
+    def velocity(self, task: Drawing, guided: Tensor) -> Tensor:
+        """What the noise scheduler takes, from what the model predicts."""
+        return guided
+
+    def prepare(self, add: Add) -> tuple[Job, Drawing]:
+        params, canvas = add.query.params, self.canvas(add)
+        assert isinstance(params, ImageParams)
+        if len(canvas.weights) != len(add.rows):
+            raise ValueError(f"guidance needs {len(canvas.weights)} rows, and {len(add.rows)} came")
+        # All `n` are drawn together, as diffusers draws them.
+        noise = torch.randn((params.n, *canvas.latent_shape), generator=torch.Generator().manual_seed(add.query.seed))
+        schedule = copy.deepcopy(self._schedule)
+        schedule.set_timesteps(sigmas=np.linspace(1, 0, canvas.steps + 1)[:-1])
+        schedule.set_begin_index(0)
+        task = Drawing(
+            params, canvas, add.rows, add.query.stream, noise[add.index].to(self.device, copy=True), schedule
+        )
+        lengths = tuple(len(row.tokens) for row in add.rows)
+        return Job(add.rows, imported=lengths, step_tokens=canvas.tokens * len(add.rows)), task
+
+    def advance(self, task: Drawing, output: Tensor | None) -> Result:
+        assert output is not None
+        guided = torch.tensordot(torch.tensor(task.canvas.weights, device=self.device), output.float(), 1)
+        velocity, schedule = self.velocity(task, guided), task.schedule
+        task.latents = schedule.step(velocity, schedule.timesteps[task.step], task.latents, return_dict=False)[0]
+        task.step += 1
+        step, steps, every, latents = task.step, task.canvas.steps, task.params.preview_every, task.latents
+        if step == steps:
+            return Result(done=True, output=lambda: Picture(self._file(task, latents)))
+        if not task.stream:
+            return Result()
+        if every and step % every == 0:  # where the present course would end, which shows more than the noise does
+            clean = latents + (schedule.sigmas[-1] - schedule.sigmas[step]) * velocity
+            return Result(output=lambda: Progress(step, steps, self._file(task, clean)))
+        # Progress takes the renderer's way too, so that it cannot overtake a preview.
+        return Result(output=(lambda: Progress(step, steps)) if every else Progress(step, steps))
+
+    def rehearse_output(self, task: Drawing) -> None:
+        self.decode(task.latents)
+
+    def _file(self, task: Drawing, latents: Tensor) -> bytes:
+        return encode_picture(self.decode(latents), task.params.output_format)

@@ -1,0 +1,1 @@
+"""OmniGen, split into a prompt stage and a denoising stage."""

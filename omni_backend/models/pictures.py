@@ -1,0 +1,47 @@
+"""Picture files, in and out."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from omni_backend.errors import Code, RequestError, invalid
+
+MAX_PIXELS = 50_000_000
+MAX_ASPECT_RATIO = 64
+
+
+def open_picture(field: str, file: bytes) -> Image.Image:
+    """As a viewer shows it: upright, in RGB, and on white where it is transparent."""
+    try:
+        picture: Image.Image = Image.open(io.BytesIO(file), formats=("PNG", "JPEG", "WEBP"))
+        width, height = picture.size
+        if width * height > MAX_PIXELS:
+            raise invalid(field, f"is {width}x{height}, and the limit is {MAX_PIXELS} pixels")
+        if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+            raise invalid(field, f"is {width}x{height}, and one side may be at most {MAX_ASPECT_RATIO} times the other")
+        picture = ImageOps.exif_transpose(picture)
+        if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        if picture.has_transparency_data:
+            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        return picture.convert("RGB")
+    except RequestError:
+        raise
+    except UnidentifiedImageError:
+        raise invalid(field, "is not a PNG, JPEG or WebP file") from None
+    except Image.DecompressionBombError:
+        raise invalid(field, f"has more than the limit of {MAX_PIXELS} pixels") from None
+    except Exception as error:  # Pillow's decoders raise errors of many kinds
+        raise invalid(field, f"is corrupt: {error}") from None
+
+
+def encode_picture(pixels: Tensor, file_format: str) -> bytes:
+    """`pixels` is [3, height, width], from -1 to 1."""
+    if not pixels.isfinite().all():
+        raise RequestError(Code.INTERNAL, "the picture is not finite; try dtype float32 or a lower guidance_scale")
+    values = (pixels.float() * 0.5 + 0.5).clamp(0, 1).mul(255).round().byte()
+    file = io.BytesIO()
+    Image.fromarray(values.permute(1, 2, 0).cpu().numpy()).save(file, file_format, quality=95, compress_level=1)
+    return file.getvalue()

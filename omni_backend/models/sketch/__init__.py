@@ -1,0 +1,1 @@
+"""The embedded demonstration model, which draws one coloured shape."""

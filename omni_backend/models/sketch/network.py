@@ -1,0 +1,94 @@
+"""The sketch model's network: a small diffusion transformer that predicts the clean picture.
+
+It sees the prompt only through `attend`, which reads a frozen language model's keys and values.
+"""
+
+from collections.abc import Callable
+
+import torch
+from diffusers.models.embeddings import get_timestep_embedding
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYERS = (2, 5, 8, 11)  # the encoder's layers that are read
+KV_HEADS, HEAD_DIM = 3, 64
+QUERIES = 4  # for each row and layer
+SIZE, PATCH, WIDTH, DEPTH, HEADS = 64, 8, 192, 4, 4
+GRID = SIZE // PATCH
+
+# (index into LAYERS, queries as [rows * QUERIES, KV_HEADS, HEAD_DIM]) -> values in the same shape
+Attend = Callable[[int, Tensor], Tensor]
+
+
+def prompt_tokens(encode: Callable[[str], list[int]], bos: int, prompt: str) -> list[int]:
+    """The first token soaks up attention and says little, so it must not be one of the prompt's."""
+    prompt = prompt.strip()
+    return [bos, *encode(" " + prompt)] if prompt else [bos]
+
+
+class Reader(nn.Module):
+    """Attends to one layer of the encoder, and adds what it finds to the condition."""
+
+    key_scale: Tensor
+    value_mean: Tensor
+    value_scale: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.query = nn.Linear(WIDTH, QUERIES * KV_HEADS * HEAD_DIM)
+        self.out = nn.Sequential(nn.Linear(QUERIES * KV_HEADS * HEAD_DIM, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
+        # The encoder's channels differ a hundredfold in size. Training measures them once.
+        self.register_buffer("key_scale", torch.ones(KV_HEADS, HEAD_DIM))
+        self.register_buffer("value_mean", torch.zeros(KV_HEADS, HEAD_DIM))
+        self.register_buffer("value_scale", torch.ones(KV_HEADS, HEAD_DIM))
+
+    def forward(self, condition: Tensor, layer: int, attend: Attend) -> Tensor:
+        query = self.query(F.layer_norm(condition, (WIDTH,))).view(-1, KV_HEADS, HEAD_DIM)
+        found = (attend(layer, query / self.key_scale) - self.value_mean) / self.value_scale
+        return condition + self.out(found.reshape(len(condition), -1))
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.modulation = nn.Linear(WIDTH, 4 * WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 3 * WIDTH), nn.GELU(), nn.Linear(3 * WIDTH, WIDTH))
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        shift1, scale1, shift2, scale2 = self.modulation(condition)[:, None].chunk(4, dim=-1)
+        qkv = self.qkv(F.layer_norm(x, (WIDTH,)) * (1 + scale1) + shift1)
+        q, k, v = qkv.view(len(x), GRID * GRID, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.mlp(F.layer_norm(x, (WIDTH,)) * (1 + scale2) + shift2)
+
+
+class SketchNetwork(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.start = nn.Parameter(torch.randn(WIDTH))
+        self.readers = nn.ModuleList(Reader() for _ in LAYERS)
+        self.time = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.SiLU(), nn.Linear(WIDTH, WIDTH))
+        self.mix = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.SiLU())
+        self.patch_in = nn.Linear(3 * PATCH * PATCH, WIDTH)
+        self.position = nn.Parameter(torch.randn(GRID * GRID, WIDTH) * 0.5)
+        self.blocks = nn.ModuleList(Block() for _ in range(DEPTH))
+        self.patch_out = nn.Linear(WIDTH, 3 * PATCH * PATCH)
+
+    def read(self, rows: int, attend: Attend) -> Tensor:
+        """What each row's prompt asks for, as [rows, WIDTH]."""
+        condition = self.start.expand(rows, -1)
+        for layer, reader in enumerate(self.readers):
+            condition = reader(condition, layer, attend)
+        return F.layer_norm(condition, (WIDTH,))
+
+    def forward(self, noisy: Tensor, sigma: Tensor, prompt: Tensor) -> Tensor:
+        """`noisy` is [rows, 3, SIZE, SIZE], with a share `sigma` of noise in it."""
+        condition = self.mix(prompt + self.time(get_timestep_embedding(sigma * 1000, WIDTH).to(prompt.dtype)))
+        x = self.patch_in(F.pixel_unshuffle(noisy, PATCH).flatten(2).transpose(1, 2)) + self.position
+        for block in self.blocks:
+            x = block(x, condition)
+        patches = self.patch_out(F.layer_norm(x, (WIDTH,)))
+        return F.pixel_shuffle(patches.transpose(1, 2).unflatten(2, (GRID, GRID)), PATCH)

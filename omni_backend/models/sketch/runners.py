@@ -1,0 +1,123 @@
+"""The sketch model's two stages: SmolLM2 reads the prompt, and the network draws from its pages."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from safetensors.torch import load_file
+from torch import Tensor
+
+from omni_backend.config.params import ImageParams
+from omni_backend.config.query import Query
+from omni_backend.config.settings import Role
+from omni_backend.errors import StartError, invalid
+from omni_backend.kv.rows import RowSpec
+from omni_backend.messages import Add
+from omni_backend.models.causal_lm.decoder import Decoder
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.denoiser import Canvas, Denoiser, Drawing
+from omni_backend.models.sketch import network
+from omni_backend.scheduler.request import Job
+from omni_backend.worker.attention import Keys, PagedAttention, Segment
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.device import Placement
+from omni_backend.worker.runner import Batch, Runner, weight_bytes
+
+WEIGHTS = Path(__file__).with_name("weights.safetensors")
+STEPS, GUIDANCE = 8, 1.5
+# Of the last key projection that the network reads, in bfloat16. Another model's keys would mean nothing to it.
+ENCODER_DIGEST = "02624f68a3f39e96844b93697e695413f8f52eab350e040c01c173028f605c20"
+
+
+def _canvas(query: Query) -> Canvas:
+    params = query.params
+    assert isinstance(params, ImageParams)
+    for field, side in (("height", params.height), ("width", params.width)):
+        if side not in (None, network.SIZE):
+            raise invalid(field, f"the sketch model draws only at {network.SIZE}x{network.SIZE}, not {side}")
+    for field, value in (
+        ("image", query.images or None),
+        ("img_guidance_scale", params.img_guidance_scale),
+        ("max_input_image_size", params.max_input_image_size),
+    ):
+        if value is not None:
+            raise invalid(field, "the sketch model takes no input images")
+    scale = GUIDANCE if params.guidance_scale is None else params.guidance_scale
+    shape = (3, network.SIZE, network.SIZE)
+    return Canvas(shape, network.GRID**2, params.num_inference_steps or STEPS, (scale, 1 - scale))
+
+
+class SketchPrompt(Runner[None]):
+    max_rows = 2
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        self._decoder = decoder = Decoder(checkpoint, placement, layers=max(network.LAYERS) + 1)
+        self.layers, self.heads, self.head_dim = decoder.layers, decoder.heads, decoder.head_dim
+        self.max_model_len = decoder.max_len
+        self.weight_bytes = weight_bytes(decoder.model)
+
+    def prepare(self, add: Add) -> tuple[Job, None]:
+        _canvas(add.query)
+        params, tokenizer = add.query.params, self._decoder.tokenizer
+        assert isinstance(params, ImageParams)
+
+        def row(prompt: str) -> RowSpec:
+            tokens = network.prompt_tokens(
+                lambda text: tokenizer.encode(text, verbose=False), tokenizer.bos_token_id, prompt
+            )
+            return RowSpec(tuple(tokens), salt=params.cache_salt)
+
+        return Job(add.rows or (row(add.query.prompt), row(params.negative_prompt or ""))), None
+
+    def forward(self, batch: Batch[None], cache: KVCache) -> Sequence[None]:
+        self._decoder.run([piece for work, _ in batch for piece in work.pieces], cache)
+        return [None] * len(batch)
+
+
+class SketchDenoiser(Denoiser):
+    layers, heads, head_dim, max_rows = network.LAYERS, network.KV_HEADS, network.HEAD_DIM, 2
+    max_num_batched_tokens = 4096
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        super().__init__(FlowMatchEulerDiscreteScheduler(), placement)
+        self._network = network.SketchNetwork()
+        self._network.load_state_dict(load_file(WEIGHTS))
+        self._network.to(self.device, self.dtype).eval()
+        self.max_model_len = checkpoint.read_json("config.json")["max_position_embeddings"]
+        self.weight_bytes = weight_bytes(self._network)
+
+    def canvas(self, add: Add) -> Canvas:
+        return _canvas(add.query)
+
+    def forward(self, batch: Batch[Drawing], cache: KVCache) -> Sequence[Tensor]:
+        rows = [(piece, task) for work, task in batch for piece in work.pieces]
+        segments = [Segment(piece.pages, piece.start, np.full(network.QUERIES, piece.start)) for piece, _ in rows]
+        prompt = self._network.read(len(rows), PagedAttention(cache, segments, Keys.NONE))
+        noisy = torch.stack([task.latents for _, task in rows]).to(self.dtype)
+        sigma = torch.tensor([task.sigma for _, task in rows], device=self.device)
+        clean: Tensor = self._network(noisy, sigma, prompt)
+        return clean.split([len(work.pieces) for work, _ in batch])
+
+    def velocity(self, task: Drawing, guided: Tensor) -> Tensor:
+        return (task.latents - guided.clamp(-1, 1)) / task.sigma
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return latents
+
+
+def _is_the_encoder(checkpoint: Checkpoint) -> bool:
+    name = f"model.layers.{max(network.LAYERS)}.self_attn.k_proj.weight"
+    for path in checkpoint.folder.glob("*.safetensors"):
+        if (weight := load_file(path).get(name)) is not None:  # mapped, not read
+            return hashlib.sha256(weight.bfloat16().view(torch.uint8).numpy().tobytes()).hexdigest() == ENCODER_DIGEST
+    return False
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement) -> Runner[Any]:
+    if not _is_the_encoder(checkpoint):
+        raise StartError(f"model: the sketch model reads only {network.ENCODER}; other language models serve `text`")
+    return SketchPrompt(checkpoint, placement) if role.produces else SketchDenoiser(checkpoint, placement)

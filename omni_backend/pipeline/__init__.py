@@ -1,0 +1,1 @@
+"""A request's way through the stages: routing, retry and cancel."""

@@ -1,0 +1,208 @@
+"""A public model's threads and clients, around the router. One lock guards the router."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from omni_backend import metrics
+from omni_backend.config.query import Query, parse_query
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.errors import Code, RequestError
+from omni_backend.messages import Command, Event, Payload, Stats
+from omni_backend.pipeline.answer import Answer, Tensors, strings
+from omni_backend.pipeline.link import Link, StageEnd
+from omni_backend.pipeline.router import Flight, Router
+
+log = logging.getLogger(__name__)
+
+# Triton does not announce a cancel, so we ask: before each response, and at this interval.
+TICK_SECONDS = 0.05
+CONNECT_SECONDS = 2.0
+CANCELLED = RequestError(Code.CANCELLED, "the request was cancelled")
+
+
+class Client(Protocol):
+    def cancelled(self) -> bool: ...
+
+    def send(self, tensors: Tensors, last: bool) -> None: ...
+
+    def fail(self, error: RequestError) -> None: ...
+
+
+class _Exchange:
+    """The router's sink for one client."""
+
+    flight: Flight
+
+    def __init__(self, front: "Front", query: Query, client: Client, now: float) -> None:
+        self.client = client
+        self.cancelled = False
+        self._front = front
+        self._answer = Answer(query)
+        self._started = now
+        self._answered = False
+
+    def output(self, index: int, stage: str, payload: Payload, last: bool) -> None:
+        if tensors := self._answer.add(index, stage, payload, last):
+            self._send(tensors, last=False)
+
+    def finish(self, stats: dict[str, Stats]) -> None:
+        if self._send(self._answer.finish(stats), last=True):
+            self._front.record(metrics.REQUEST_SECONDS, time.monotonic() - self._started)
+            self._front.ended(self, "completed")
+        else:
+            self.fail(CANCELLED)
+
+    def fail(self, error: RequestError) -> None:
+        error = CANCELLED if self.check_cancelled() else error
+        self.client.fail(error)
+        self._front.ended(self, _outcome(error))
+
+    def check_cancelled(self) -> bool:
+        self.cancelled = self.cancelled or self.client.cancelled()
+        return self.cancelled
+
+    def _send(self, tensors: Tensors, last: bool) -> bool:
+        if self.check_cancelled():
+            return False
+        self.client.send(tensors, last)
+        if not self._answered:
+            self._answered = True
+            self._front.record(metrics.FIRST_OUTPUT_SECONDS, time.monotonic() - self._started)
+        return True
+
+
+def _outcome(error: RequestError) -> str:
+    if error.code is Code.CANCELLED:
+        return "aborted"
+    return "rejected" if error.code is Code.INVALID_ARG or error.message.startswith("the queue is full") else "error"
+
+
+class Front:
+    def __init__(
+        self,
+        pipeline: PipelineConfig,
+        decoupled: bool,
+        stages: Sequence[StageEnd],
+        record: metrics.Recorder,
+        set_busy: Callable[[bool], None],
+        draining: Callable[[], bool],
+    ) -> None:
+        self.record = record
+        self.links = [Link(index, stage, self) for index, stage in enumerate(stages)]
+        self._pipeline = pipeline
+        self._decoupled = decoupled
+        self._set_busy = set_busy
+        self._draining = draining
+        capacity = min(stage.max_num_seqs + stage.max_queue_size for stage in pipeline.stages.values())
+        self._router = Router(
+            list(pipeline.stages), capacity, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16)
+        )
+        self._exchanges: set[_Exchange] = set()
+        self._lock = threading.Condition(threading.Lock())
+        self._closed = threading.Event()
+        self._clock = threading.Thread(target=self._run_clock, name="omni-clock", daemon=True)
+        for outcome in ("completed", "aborted", "rejected", "error"):
+            record(metrics.OUTCOMES, 0, outcome=outcome)
+
+    def take(self, tensors: Mapping[str, Any], parameters: str, client: Client) -> None:
+        """Returns at once. The client gets exactly one last response."""
+        if self._clock.ident is None:
+            self._connect()
+        if tensors.get("health_check", [False])[0]:
+            self._report_health(client)
+            return
+        try:
+            query = parse_query(self._pipeline.params, tensors, parameters, self._decoupled)
+            with self._lock:
+                self._submit(query, client)
+        except RequestError as error:
+            client.fail(CANCELLED if client.cancelled() else error)
+            self.record(metrics.OUTCOMES, 1, outcome="rejected")
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._lock:
+            for exchange in list(self._exchanges):
+                self._router.fail(exchange.flight, RequestError(Code.UNAVAILABLE, "the server is shutting down"))
+            self._lock.notify_all()
+        for link in self.links:
+            link.close()
+
+    def ended(self, exchange: _Exchange, outcome: str) -> None:
+        self.record(metrics.OUTCOMES, 1, outcome=outcome)
+        self._exchanges.remove(exchange)
+        if not self._exchanges:
+            self._set_busy(False)
+
+    # The links' listener.
+
+    def stage_up(self, stage: int) -> None:
+        with self._lock:
+            self._router.stage_up(stage)
+            self._lock.notify_all()
+
+    def stage_down(self, stage: int) -> None:
+        with self._lock:
+            self._router.stage_down(stage)
+
+    def stage_gone(self, stage: int, cause: str) -> None:
+        with self._lock:
+            self._router.stage_gone(stage, cause)
+
+    def on_events(self, stage: int, events: list[Event]) -> None:
+        for event in events:
+            with self._lock:
+                leg = self._router.legs.get(event.id)
+                self._router.on_event(stage, event, time.monotonic())
+                if leg and isinstance(leg.flight.sink, _Exchange) and leg.flight.sink.cancelled:
+                    self._router.fail(leg.flight, CANCELLED)
+
+    def _connect(self) -> None:
+        """Not before the first request: until all models have loaded, Triton refuses calls between them."""
+        self._clock.start()
+        for link in self.links:
+            link.start()
+        with self._lock:
+            self._lock.wait_for(lambda: self._router.trouble() is None, CONNECT_SECONDS)
+
+    def _submit(self, query: Query, client: Client) -> None:
+        # Busy is set before draining is read, and the other side does the reverse, so a drain misses nobody.
+        self._set_busy(True)
+        try:
+            if self._draining() or self._closed.is_set():
+                raise RequestError(Code.UNAVAILABLE, "the server is shutting down")
+            now = time.monotonic()
+            exchange = _Exchange(self, query, client, now)
+            exchange.flight = self._router.submit(query, exchange, now)
+            self._exchanges.add(exchange)
+            self._lock.notify_all()
+        finally:
+            if not self._exchanges:
+                self._set_busy(False)
+
+    def _report_health(self, client: Client) -> None:
+        with self._lock:
+            trouble = "the server is shutting down" if self._draining() else self._router.trouble()
+        if trouble:
+            client.fail(RequestError(Code.UNAVAILABLE, trouble))
+        else:
+            client.send({"stats": strings("{}")}, last=True)
+
+    def _send(self, stage: int, command: Command) -> None:
+        self.links[stage].send(command)
+
+    def _run_clock(self) -> None:
+        while not self._closed.wait(TICK_SECONDS):
+            with self._lock:
+                self._lock.wait_for(lambda: self._exchanges or self._closed.is_set())
+                self._router.tick(time.monotonic())
+                exchanges = list(self._exchanges)
+            for exchange in exchanges:
+                with self._lock:  # a sender must not be asked once it has sent its last response
+                    if exchange in self._exchanges and exchange.check_cancelled():
+                        self._router.fail(exchange.flight, CANCELLED)
+            exchanges.clear()

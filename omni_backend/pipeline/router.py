@@ -1,0 +1,244 @@
+"""Takes each request through the stages, and starts it again when a stage or a handoff fails. Pure."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from omni_backend.config.query import Query
+from omni_backend.errors import Code, RequestError
+from omni_backend.messages import (
+    Abort,
+    Accepted,
+    Add,
+    Command,
+    Event,
+    Extend,
+    Failed,
+    Handoff,
+    Output,
+    Payload,
+    Release,
+    Retry,
+    Stats,
+    Token,
+)
+from omni_backend.transfer.imports import RENEWALS_PER_LEASE
+
+MAX_DEATHS = 3  # a request that was present at so many may be their cause
+MAX_LOST_HANDOFFS = 2
+
+
+class Sink(Protocol):
+    """Where a request's answer goes. It gets exactly one `finish` or `fail`, and nothing afterwards."""
+
+    def output(self, index: int, stage: str, payload: Payload, last: bool) -> None:
+        """`last` says that `finish` comes next."""
+
+    def finish(self, stats: dict[str, Stats]) -> None: ...
+
+    def fail(self, error: RequestError) -> None: ...
+
+
+@dataclass(eq=False)
+class Flight:
+    """A client's request."""
+
+    query: Query
+    sink: Sink
+    arrival: float
+    timeout: float
+    legs: list["Leg"] = field(default_factory=list)  # those that have not finished
+    stats: dict[str, Stats] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Leg:
+    """One of a flight's `n` outputs."""
+
+    flight: Flight
+    index: int
+    id: str = ""  # of the present attempt
+    stage: int = 0
+    sent: bool = False  # False while its stage is down
+    transfer_id: str = ""
+    handoff: Handoff | None = None
+    renew_at: float | None = None  # set while the ticket is ours
+    producer_died: bool = False
+    delivered: list[int] = field(default_factory=list)
+    deaths: int = 0
+    lost_handoffs: int = 0
+
+
+@dataclass
+class _Stage:
+    name: str
+    up: bool = False
+    gone: str | None = None  # why it is not expected back
+
+
+class Router:
+    def __init__(
+        self,
+        stages: Sequence[str],
+        capacity: int,
+        default_timeout: float,
+        send: Callable[[int, Command], None],
+        mint: Callable[[], str],
+    ) -> None:
+        """`send` is used only for a stage that is up. What `mint` gives must be unguessable."""
+        self._stages = [_Stage(name) for name in stages]
+        self._capacity = capacity
+        self._default_timeout = default_timeout
+        self._send = send
+        self._mint = mint
+        self.legs: dict[str, Leg] = {}
+
+    def trouble(self) -> str | None:
+        """Names a stage that is not answering."""
+        return next((f"stage {stage.name} {stage.gone or 'is down'}" for stage in self._stages if not stage.up), None)
+
+    def submit(self, query: Query, sink: Sink, now: float) -> Flight:
+        """Raises if the request is refused, and then never uses `sink`."""
+        for stage in self._stages:
+            if stage.gone:
+                raise RequestError(Code.UNAVAILABLE, f"stage {stage.name} {stage.gone}")
+        if query.params.n > self._capacity:
+            raise RequestError(
+                Code.INVALID_ARG, f"n: is more than max_num_seqs and max_queue_size, {self._capacity} in all"
+            )
+        # Refusing here, rather than at the last stage's queue, wastes no earlier stage's work.
+        if len(self.legs) + query.params.n > self._capacity:
+            raise RequestError(Code.UNAVAILABLE, "the queue is full; try again later, or raise max_queue_size")
+        flight = Flight(query, sink, now, query.params.timeout or self._default_timeout)
+        flight.legs = [Leg(flight, index) for index in range(query.params.n)]
+        for leg in flight.legs:
+            self._start(leg)
+        return flight
+
+    def fail(self, flight: Flight, error: RequestError) -> None:
+        legs, flight.legs = flight.legs, []
+        for leg in legs:
+            self._withdraw(leg)
+        if legs:
+            flight.sink.fail(error)
+
+    def on_event(self, stage: int, event: Event, now: float) -> None:
+        leg = self.legs.get(event.id)
+        if leg is None or leg.stage != stage:
+            if isinstance(event, Handoff):  # it crossed our abort
+                self._tell(stage, Release(event.ticket.transfer_id))
+            return
+        match event:
+            case Handoff():
+                self._add_stats(leg, event.stats)
+                leg.stage, leg.handoff = stage + 1, event
+                leg.renew_at = now + event.ticket.lease / RENEWALS_PER_LEASE
+                self._dispatch(leg)
+            case Accepted():
+                leg.renew_at = None
+            case Output():
+                self._deliver(leg, event)
+            case Failed():
+                leg.sent = False
+                if event.retry is Retry.LOST and not leg.producer_died:
+                    leg.lost_handoffs += 1
+                if event.retry is None or leg.lost_handoffs >= MAX_LOST_HANDOFFS:
+                    self.fail(leg.flight, RequestError(event.code, event.message))
+                else:
+                    self._restart(leg, death=event.retry is Retry.LOST and leg.producer_died)
+
+    def stage_up(self, stage: int) -> None:
+        self._stages[stage].up, self._stages[stage].gone = True, None
+        for leg in self.legs.values():
+            if leg.stage == stage and not leg.sent:
+                self._dispatch(leg)
+
+    def stage_down(self, stage: int) -> None:
+        """The stage has forgotten, or will forget, all that we sent it."""
+        self._stages[stage].up = False
+        for leg in list(self.legs.values()):
+            if not leg.flight.legs:  # a sibling has just failed it
+                continue
+            if leg.stage == stage and leg.sent:
+                leg.renew_at = 0.0  # nobody else will release its ticket now
+                self._restart(leg, death=True)
+            elif leg.stage == stage + 1 and leg.sent:
+                leg.producer_died = True  # the consumer knows whether it got the pages in time
+            elif leg.stage == stage + 1:
+                self._restart(leg, death=False)
+
+    def stage_gone(self, stage: int, cause: str) -> None:
+        self._stages[stage].gone = cause
+        error = RequestError(Code.UNAVAILABLE, f"stage {self._stages[stage].name} {cause}")
+        for leg in [leg for leg in self.legs.values() if leg.stage <= stage]:
+            self.fail(leg.flight, error)
+
+    def tick(self, now: float) -> None:
+        for leg in list(self.legs.values()):
+            flight = leg.flight
+            if now >= flight.arrival + flight.timeout:
+                where = self._stages[leg.stage].name
+                self.fail(
+                    flight, RequestError(Code.UNAVAILABLE, f"timeout: {flight.timeout:g} s ran out in stage {where}")
+                )
+            elif flight.legs and leg.handoff and leg.renew_at is not None and now >= leg.renew_at:
+                leg.renew_at = now + leg.handoff.ticket.lease / RENEWALS_PER_LEASE
+                self._tell(leg.stage - 1, Extend(leg.transfer_id))
+
+    def _start(self, leg: Leg) -> None:
+        leg.id, leg.transfer_id = self._mint(), self._mint()
+        leg.stage, leg.handoff, leg.renew_at, leg.producer_died = 0, None, None, False
+        self.legs[leg.id] = leg
+        self._dispatch(leg)
+
+    def _restart(self, leg: Leg, death: bool) -> None:
+        leg.deaths += death
+        gone = next((stage for stage in self._stages if stage.gone), None)
+        if leg.deaths >= MAX_DEATHS:
+            self.fail(leg.flight, RequestError(Code.UNAVAILABLE, f"a stage died {MAX_DEATHS} times under this request"))
+        elif gone:
+            self.fail(leg.flight, RequestError(Code.UNAVAILABLE, f"stage {gone.name} {gone.gone}"))
+        else:
+            self._withdraw(leg)
+            self._start(leg)
+
+    def _dispatch(self, leg: Leg) -> None:
+        leg.sent = self._stages[leg.stage].up
+        flight, handoff, delivered = leg.flight, leg.handoff, tuple(leg.delivered)
+        if handoff is None:
+            add = Add(leg.id, flight.query, flight.arrival, leg.index, delivered, transfer_id=leg.transfer_id)
+        else:  # a consumer gets the prompt as rows and pages, and in no other way
+            query = replace(flight.query, prompt="", messages=(), images=())
+            add = Add(leg.id, query, flight.arrival, leg.index, delivered, rows=handoff.rows, ticket=handoff.ticket)
+        self._tell(leg.stage, add)
+
+    def _deliver(self, leg: Leg, event: Output) -> None:
+        flight = leg.flight
+        if isinstance(event.payload, Token):
+            leg.delivered.append(event.payload.token)
+        if event.stats is not None:
+            self._add_stats(leg, event.stats)
+            flight.legs.remove(leg)
+            del self.legs[leg.id]
+        flight.sink.output(leg.index, self._stages[leg.stage].name, event.payload, last=not flight.legs)
+        if not flight.legs:
+            flight.sink.finish(flight.stats)
+
+    def _withdraw(self, leg: Leg) -> None:
+        del self.legs[leg.id]
+        if leg.sent:
+            self._tell(leg.stage, Abort(leg.id))
+        if leg.handoff and leg.renew_at is not None:
+            self._tell(leg.stage - 1, Release(leg.transfer_id))
+
+    def _tell(self, stage: int, command: Command) -> None:
+        if self._stages[stage].up:
+            self._send(stage, command)
+
+    def _add_stats(self, leg: Leg, stats: Stats) -> None:
+        """With several outputs or attempts, a flight reports the longest times and the most cached tokens."""
+        total = leg.flight.stats.setdefault(self._stages[leg.stage].name, Stats())
+        for name in Stats.__struct_fields__:
+            setattr(total, name, max(getattr(total, name), round(getattr(stats, name), 3)))

@@ -1,0 +1,49 @@
+"""A stage's limits, and the refusal of work that could never run within them."""
+
+from dataclasses import dataclass
+
+from omni_backend.errors import invalid
+from omni_backend.kv.layout import pages_for
+from omni_backend.scheduler.request import Job
+
+
+@dataclass(frozen=True)
+class Limits:
+    block_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int
+    max_queue_size: int
+    max_rows_per_request: int
+    enable_prefix_caching: bool = True
+    admission_wait: float = 0.0  # seconds
+    step_execution: bool = True
+
+    def final_pages(self, job: Job) -> int:
+        growth = max(job.max_new_tokens - 1, 0)  # the last token is never computed
+        return sum(pages_for(len(row.tokens) + growth, self.block_size) for row in job.rows)
+
+    def check(self, job: Job, pool_size: int) -> None:
+        if len(job.rows) > self.max_rows_per_request:
+            raise invalid(
+                "max_rows_per_request", f"is {self.max_rows_per_request}, and this request needs {len(job.rows)} rows"
+            )
+        budget = f"max_num_batched_tokens is {self.max_num_batched_tokens}"
+        for index, row in enumerate(job.rows):
+            field, length = "negative_prompt" if index == 1 else "text_input", len(row.tokens)
+            if not length:
+                raise invalid(field, "is empty")
+            if length > self.max_model_len:
+                raise invalid(field, f"has {length} tokens, and max_model_len is {self.max_model_len}")
+            if length + job.max_new_tokens > self.max_model_len:
+                raise invalid(
+                    "max_tokens",
+                    f"{job.max_new_tokens} and the prompt's {length} exceed the max_model_len of {self.max_model_len}",
+                )
+            longest = max((span.end - span.start for span in row.spans), default=0)
+            if job.imported is None and longest > self.max_num_batched_tokens:
+                raise invalid("image", f"takes {longest} tokens in one step, and {budget}")
+        if job.step_tokens > self.max_num_batched_tokens:
+            raise invalid("height and width", f"a step at this size takes {job.step_tokens} tokens, and {budget}")
+        if self.final_pages(job) > pool_size:
+            raise invalid("text_input", f"needs {self.final_pages(job)} pages, and the whole pool has {pool_size}")

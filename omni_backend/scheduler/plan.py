@@ -1,0 +1,35 @@
+"""What one step computes. Plain data, so that it can be sent to another process."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from omni_backend.scheduler.request import Row
+
+
+class Piece(Struct, frozen=True):
+    """Of one row: the tokens to compute, after the `start` that its pages hold. Denoising has none."""
+
+    row: int
+    pages: tuple[int, ...]
+    start: int
+    tokens: tuple[int, ...]
+
+
+class Work(Struct, frozen=True):
+    request_id: str
+    pieces: tuple[Piece, ...]
+    cost: int
+    catches_up: bool  # every token is computed after this step, so the request gets a result
+
+
+def chunk_ends(rows: Sequence[Row], budget: int) -> list[int]:
+    """How far each row gets with `budget` tokens. A chunk never ends inside a span."""
+    ends = []
+    for row in rows:
+        end = min(len(row.tokens), row.computed + budget)
+        if span := row.spec.span_around(end):
+            end = span.start
+        ends.append(end)
+        budget -= end - row.computed
+    return ends

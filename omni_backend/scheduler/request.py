@@ -1,0 +1,79 @@
+"""A request inside one stage: one object, in one state."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from omni_backend.kv.pool import Reservation
+from omni_backend.kv.rows import RowSpec
+
+
+class State(Enum):
+    PREPARING = "preparing"  # being tokenized
+    WAITING = "waiting"
+    LOADING = "loading"  # has pages, which a read is filling
+    READY = "ready"  # has loaded, and waits for a place in the batch
+    RUNNING = "running"
+    PREEMPTED = "preempted"
+    DRAINING = "draining"  # has ended, but a step or a read still touches its pages
+    FINISHED = "finished"
+
+
+TRANSITIONS = {
+    State.PREPARING: {State.WAITING, State.FINISHED},
+    State.WAITING: {State.LOADING, State.RUNNING, State.FINISHED},
+    State.LOADING: {State.READY, State.DRAINING, State.FINISHED},
+    State.READY: {State.RUNNING, State.FINISHED},
+    State.RUNNING: {State.PREEMPTED, State.DRAINING, State.FINISHED},
+    State.PREEMPTED: {State.RUNNING, State.FINISHED},
+    State.DRAINING: {State.FINISHED},
+    State.FINISHED: set[State](),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that the scheduler knows of a request's work, whatever the kind of stage."""
+
+    rows: tuple[RowSpec, ...]
+    imported: tuple[int, ...] | None = None  # for each row, the tokens that a handoff brings
+    max_new_tokens: int = 0
+    step_tokens: int = 0  # what a step costs once every token is computed, as in denoising
+    batch_key: str = ""  # requests share a step only if theirs are equal
+
+
+@dataclass(eq=False)
+class Row:
+    spec: RowSpec
+    tokens: list[int]
+    hashes: list[bytes] = field(default_factory=list)
+    computed: int = 0
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    priority: int
+    arrival: float  # at the pipeline's door, so that a request which starts again keeps its place
+    state: State = State.PREPARING
+    job: Job = Job(())
+    rows: list[Row] = field(default_factory=list)
+    reservation: Reservation | None = None
+    in_step: bool = False
+    since: float = 0.0  # when it began to wait for the batch, or to drain
+    passed_over: int = 0
+    cached_tokens: int = 0
+
+    @property
+    def pages(self) -> list[list[int]]:
+        assert self.reservation is not None
+        return self.reservation.rows
+
+    @property
+    def uncomputed(self) -> int:
+        return sum(len(row.tokens) - row.computed for row in self.rows)
+
+    def move(self, state: State) -> None:
+        if state not in TRANSITIONS[self.state]:
+            raise RuntimeError(f"request {self.id} cannot go from {self.state.value} to {state.value}")
+        self.state = state
+        self.passed_over = 0

@@ -1,0 +1,274 @@
+"""Decides which requests get pages and what each step computes."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from omni_backend.errors import Code, RequestError, invalid
+from omni_backend.kv.layout import pages_for
+from omni_backend.kv.pool import PagePool, Reservation, Use
+from omni_backend.kv.rows import extend_hashes
+from omni_backend.scheduler.limits import Limits
+from omni_backend.scheduler.plan import Piece, Work, chunk_ends
+from omni_backend.scheduler.request import Job, Request, Row, State
+
+LOOKAHEAD = 16  # how many requests that cannot run are looked past
+PATIENCE = 8  # how often a request is passed over before the line stops behind it
+
+R = TypeVar("R", bound=Request)
+
+
+@dataclass
+class Plan(Generic[R]):
+    budget: int
+    work: list[Work]
+    preempted: list[R]  # those that had imported their pages have finished here
+    retry_at: float | None = None  # when the admission wait is over
+
+
+class Scheduler(Generic[R]):
+    def __init__(self, pool: PagePool, limits: Limits) -> None:
+        self.pool = pool
+        self.limits = limits
+        self.requests: dict[str, R] = {}
+        # Each line is sorted by `order`.
+        self._queue: list[R] = []  # WAITING and PREEMPTED
+        self._ready: list[R] = []
+        self._running: list[R] = []
+        self._loading: list[R] = []
+        self._lines = {
+            State.WAITING: self._queue,
+            State.PREEMPTED: self._queue,
+            State.LOADING: self._loading,
+            State.READY: self._ready,
+            State.RUNNING: self._running,
+        }
+
+    def order(self, request: Request) -> tuple[float, ...]:
+        """The lowest runs first and is preempted last. It must not change while a request is here."""
+        return request.priority, request.arrival
+
+    def accept(self, request: R) -> None:
+        if request.id in self.requests:
+            raise invalid("id", "is still in use")
+        if len(self.requests) >= self.limits.max_num_seqs + self.limits.max_queue_size:
+            raise RequestError(Code.UNAVAILABLE, f"the queue is full (max_queue_size is {self.limits.max_queue_size})")
+        self.requests[request.id] = request
+
+    def enqueue(self, request: R, job: Job, now: float) -> None:
+        self.limits.check(job, self.pool.size)
+        request.job, request.since = job, now
+        request.rows = [Row(spec, list(spec.tokens)) for spec in job.rows]
+        self._move(request, State.WAITING)
+
+    def start_loads(self) -> list[R]:
+        """Gives pages to requests that import theirs, up to a batch ahead of those that run."""
+        started = []
+
+        def load(request: R) -> bool:
+            if request.job.imported is None or self._admitted >= 2 * self.limits.max_num_seqs:
+                return False
+            if not self._reserve(request, prefetch=self._admitted >= self.limits.max_num_seqs):
+                return False
+            self._move(request, State.LOADING)
+            started.append(request)
+            return True
+
+        self._serve(self._queue, load)
+        return started
+
+    def loaded(self, request: R, now: float) -> None:
+        assert request.job.imported is not None
+        for index, tokens in enumerate(request.job.imported):
+            self._advance(request, index, tokens)
+        request.since = now
+        self._move(request, State.READY)
+
+    def plan(self, now: float, admit: bool = True) -> Plan[R]:
+        """The next step. The one before must be complete."""
+        plan = Plan[R](self.limits.max_num_batched_tokens, [], [])
+        growing = [request for request in list(self._running) if self._make_room(request, plan)]
+        # Decodes go first, so that a long prompt cannot take the whole budget from them.
+        for request in sorted(growing, key=lambda request: request.uncomputed > 1):
+            self._schedule(request, plan)
+        if admit and not plan.preempted and (self.limits.step_execution or not self._running):
+            self._admit(plan, now)
+        return plan
+
+    def complete(self, request: R, work: Work, token: int | None = None, failed: bool = False) -> None:
+        """Takes in a request's part of a step, and the token that it sampled."""
+        request.in_step = False
+        if request.state is State.DRAINING:
+            self.finish(request)
+        elif not failed:
+            for piece in work.pieces:
+                self._advance(request, piece.row, piece.start + len(piece.tokens))
+            if token is not None:
+                request.rows[0].tokens.append(token)
+
+    def drain(self, request: R, now: float) -> None:
+        """Ends a request whose pages a step or a read still touches. `finish` frees them when that is over."""
+        assert request.reservation is not None
+        if request.state is State.LOADING:
+            request.reservation.use = Use.QUARANTINED
+        request.since = now
+        self._move(request, State.DRAINING)
+
+    def finish(self, request: R) -> None:
+        """The one way out."""
+        self._move(request, State.FINISHED)
+        self._release(request)
+        del self.requests[request.id]
+
+    def hand_over(self, request: R) -> Reservation:
+        """Finishes a request and keeps its pages, which the caller must release."""
+        reservation, request.reservation = request.reservation, None
+        assert reservation is not None
+        reservation.use = Use.HELD
+        self.finish(request)
+        return reservation
+
+    def choked(self, before: float) -> bool:
+        """Whether pages in quarantine since `before` leave the first in line no room, even alone."""
+        if not self._queue:
+            return False
+        stuck = sum(
+            request.reservation.size
+            for request in self.requests.values()
+            if request.state is State.DRAINING
+            and request.reservation
+            and not request.in_step
+            and request.since < before
+        )
+        return self.limits.final_pages(self._queue[0].job) > self.pool.size - stuck
+
+    @property
+    def _admitted(self) -> int:
+        return len(self._running) + len(self._ready) + len(self._loading)
+
+    def _key(self, request: Request) -> tuple[Any, ...]:
+        return *self.order(request), request.id
+
+    def _move(self, request: R, state: State) -> None:
+        before = self._lines.get(request.state)
+        request.move(state)
+        if before is not None:
+            del before[bisect_left(before, self._key(request), key=self._key)]
+        if state in self._lines:
+            insort(self._lines[state], request, key=self._key)
+
+    def _serve(self, line: list[R], take: Callable[[R], bool]) -> None:
+        """Offers `take` the line in order. One that it leaves blocks nobody, until it would starve."""
+        skipped = 0
+        while skipped < min(len(line), LOOKAHEAD):
+            if take(line[skipped]):
+                for request in line[:skipped]:
+                    request.passed_over += 1
+            else:
+                skipped += 1
+            if any(request.passed_over >= PATIENCE for request in line[:skipped]):
+                return
+
+    def _admit(self, plan: Plan[R], now: float) -> None:
+        imports = bool(self._queue) and self._queue[0].job.imported is not None
+        line = self._ready if self._ready or imports else self._queue
+        if line and not self._running and len(line) < self.limits.max_num_seqs and self.limits.admission_wait:
+            full_at = min(request.since for request in line) + self.limits.admission_wait
+            if now < full_at:
+                plan.retry_at = full_at
+                return
+
+        def run(request: R) -> bool:
+            if len(self._running) >= self.limits.max_num_seqs or plan.budget <= 0:
+                return False
+            if self._running and self._running[0].job.batch_key != request.job.batch_key:
+                return False
+            if request.state is not State.READY and not self._reserve(request):
+                return False
+            if not self._schedule(request, plan):
+                if request.state is not State.READY:
+                    self._release(request)
+                return False
+            self._move(request, State.RUNNING)
+            return True
+
+        self._serve(line, run)
+
+    def _sizes(self, request: R) -> list[int]:
+        return [pages_for(len(row.tokens), self.limits.block_size) for row in request.rows]
+
+    def _reserve(self, request: R, prefetch: bool = False) -> bool:
+        # A prefetch leaves the others every page that they may need. An admission leaves them their next one.
+        spare = 0
+        for other in (*self._running, *self._ready, *self._loading):
+            if other.job.max_new_tokens:
+                growth = self.limits.final_pages(other.job) - sum(map(len, other.pages))
+                spare += growth if prefetch else min(growth, 1)
+        # A stage that computes a row needs at least its last token's output.
+        usable = request.job.imported or [len(row.tokens) - 1 for row in request.rows]
+        shared = [self._cached_prefix(row, tokens) for row, tokens in zip(request.rows, usable, strict=True)]
+        request.reservation = self.pool.reserve(shared, self._sizes(request), spare)
+        if request.reservation is None:
+            return False
+        for row, pages in zip(request.rows, shared, strict=True):
+            row.computed = len(pages) * self.limits.block_size
+        if request.state is State.WAITING:
+            request.cached_tokens = sum(row.computed for row in request.rows)
+        return True
+
+    def _cached_prefix(self, row: Row, tokens: int) -> list[int]:
+        if not self.limits.enable_prefix_caching:
+            return []
+        size = self.limits.block_size
+        pages = self.pool.lookup(extend_hashes(row.hashes, row.spec, row.tokens, size)[: tokens // size])
+        while span := row.spec.span_around(len(pages) * size):
+            del pages[span.start // size :]
+        return pages
+
+    def _advance(self, request: R, index: int, computed: int) -> None:
+        row, size = request.rows[index], self.limits.block_size
+        if self.limits.enable_prefix_caching:
+            for page in range(row.computed // size, computed // size):
+                hashes = extend_hashes(row.hashes, row.spec, row.tokens, size)
+                self.pool.publish(request.pages[index][page], hashes[page])
+        row.computed = computed
+
+    def _release(self, request: R) -> None:
+        if request.reservation is not None:
+            self.pool.release(request.reservation)
+            request.reservation = None
+
+    def _make_room(self, request: R, plan: Plan[R]) -> bool:
+        """Finds pages for a running request's new token. Called in `order`, so no victim has been given any."""
+        while request.state is State.RUNNING:
+            assert request.reservation is not None
+            if self.pool.grow(request.reservation, self._sizes(request)):
+                return True
+            victim = max((*self._running[-1:], *self._ready[-1:]), key=self._key)
+            if victim is request and self._loading and self._key(self._loading[-1]) > self._key(request):
+                break  # the right victim is still loading, and a read cannot be stopped
+            plan.preempted.append(victim)
+            if victim.job.imported is None:
+                self._release(victim)
+                self._move(victim, State.PREEMPTED)
+            else:
+                self.finish(victim)
+        return False
+
+    def _schedule(self, request: R, plan: Plan[R]) -> bool:
+        uncomputed = request.uncomputed
+        ends = chunk_ends(request.rows, plan.budget)
+        pieces = tuple(
+            Piece(index, tuple(pages), row.computed, tuple(row.tokens[row.computed : end]))
+            for index, (row, pages, end) in enumerate(zip(request.rows, request.pages, ends, strict=True))
+            if end > row.computed or not uncomputed
+        )
+        computes = sum(len(piece.tokens) for piece in pieces)
+        cost = computes if uncomputed else request.job.step_tokens
+        if not 0 < cost <= plan.budget:
+            return False
+        plan.budget -= cost
+        plan.work.append(Work(request.id, pieces, cost, computes == uncomputed))
+        request.in_step = True
+        return True

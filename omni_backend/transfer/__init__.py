@@ -1,0 +1,1 @@
+"""The handoff of pages between stages: tickets, leases, and one file for each connector."""

@@ -1,0 +1,42 @@
+"""What a transport must do. `Holds` and `Imports` are the scheduler's side of every connector."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from omni_backend.transfer.notes import Note
+from omni_backend.transfer.ticket import Ticket
+
+PagePairs = Sequence[tuple[int, int]]  # the producer's page, and ours
+
+
+class Listener(Protocol):
+    """Called from the connector's own threads, never from inside a call to the connector."""
+
+    def read_ended(self, transfer_id: str, error: str | None) -> None:
+        """The transport will not write to this read's pages again."""
+
+    def note_received(self, sender: bytes, note: Note) -> None: ...
+
+    def peer_lost(self, address: bytes) -> None:
+        """A note could not be sent."""
+
+    def expects_notes(self) -> bool: ...
+
+
+class Connector(Protocol):
+    """The worker's side. Only `start` and `close` may block, and both may be called twice."""
+
+    address: bytes
+    carries_pages: bool  # in the ticket itself
+
+    def start(self, listener: Listener) -> None: ...
+
+    def export(self, ticket: Ticket) -> Ticket:
+        """Readies a ticket's pages for reading."""
+
+    def read(self, ticket: Ticket, pages: PagePairs) -> None: ...
+
+    def send(self, address: bytes, note: Note) -> None:
+        """A note may be lost, repeated or overtaken."""
+
+    def close(self) -> None: ...

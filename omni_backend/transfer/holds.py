@@ -1,0 +1,76 @@
+"""The producer's side of a handoff: pages are held until all is acknowledged, or their lease runs out."""
+
+from dataclasses import dataclass, field
+
+from omni_backend.kv.pool import PagePool, Reservation
+from omni_backend.transfer.notes import Ack, Answer
+
+MAX_HELD_SHARE = 0.75  # of the pool; the rest stays for the prefix cache and for prompts under way
+
+
+@dataclass
+class _Hold:
+    reservation: Reservation
+    expires: float
+    ranks: int | None = None
+    acknowledged: set[tuple[int, int]] = field(default_factory=set)  # rank and row
+
+
+class Holds:
+    def __init__(self, pool: PagePool, lease: float) -> None:
+        self._pool = pool
+        self._lease = lease
+        self._holds: dict[str, _Hold] = {}
+        self._pages = 0
+        # Reads that counted, oldest first, with when to forget them: a lost answer is asked for again.
+        self._counted: dict[tuple[str, str], float] = {}
+
+    def __len__(self) -> int:
+        return len(self._holds)
+
+    def __contains__(self, transfer_id: str) -> bool:
+        return transfer_id in self._holds
+
+    @property
+    def full(self) -> bool:
+        return self._pages > MAX_HELD_SHARE * self._pool.size
+
+    def hold(self, transfer_id: str, reservation: Reservation, now: float) -> None:
+        self.release(transfer_id)
+        self._holds[transfer_id] = _Hold(reservation, now + self._lease)
+        self._pages += reservation.size
+
+    def renew(self, transfer_id: str, now: float) -> None:
+        if hold := self._holds.get(transfer_id):
+            hold.expires = now + self._lease
+
+    def release(self, transfer_id: str) -> None:
+        if hold := self._holds.pop(transfer_id, None):
+            self._pages -= hold.reservation.size
+            self._pool.release(hold.reservation)
+
+    def acknowledge(self, ack: Ack, now: float) -> Answer:
+        read = (ack.transfer_id, ack.read_id)
+        hold = self._holds.get(ack.transfer_id)
+        if hold and self._agrees(hold, ack):
+            self._counted.setdefault(read, now + self._lease)
+            hold.ranks = ack.ranks
+            hold.acknowledged.update((ack.rank, row) for row in ack.rows)
+            if len(hold.acknowledged) == ack.ranks * ack.row_count:
+                self.release(ack.transfer_id)
+        return Answer(ack.transfer_id, ack.read_id, held=read in self._counted)
+
+    def expire(self, now: float) -> None:
+        for transfer_id in [key for key, hold in self._holds.items() if hold.expires <= now]:
+            self.release(transfer_id)
+        while self._counted and self._counted[oldest := next(iter(self._counted))] <= now:
+            del self._counted[oldest]
+
+    @staticmethod
+    def _agrees(hold: _Hold, ack: Ack) -> bool:
+        return (
+            ack.row_count == len(hold.reservation.rows)
+            and hold.ranks in (None, ack.ranks)
+            and 0 <= ack.rank < ack.ranks
+            and all(0 <= row < ack.row_count for row in ack.rows)
+        )

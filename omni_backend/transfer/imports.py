@@ -1,0 +1,144 @@
+"""The consumer's side of a handoff: renew, read, acknowledge, and trust a read only once it is confirmed."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from omni_backend.transfer.connector import Connector, PagePairs
+from omni_backend.transfer.notes import Ack, Answer, Renew
+from omni_backend.transfer.ticket import BadTicket, Ticket
+
+RESEND_SECONDS = 0.5
+RENEWALS_PER_LEASE = 4
+
+
+class Phase(Enum):
+    QUEUED = auto()
+    READING = auto()
+    CONFIRMING = auto()  # has read and acknowledged, and waits to hear that the pages were still held
+    LEAVING = auto()  # nobody wants the pages, and the producer is being told
+
+
+@dataclass(eq=False)
+class _Import:
+    ticket: Ticket
+    request_id: str
+    read_id: str
+    phase: Phase = Phase.QUEUED
+    deadline: float = float("inf")
+    next_note: float = 0.0
+
+    @property
+    def producer(self) -> bytes:
+        return self.ticket.shards[0].address
+
+
+class Owner(Protocol):
+    def import_loaded(self, request_id: str, now: float) -> None: ...
+
+    def import_lost(self, request_id: str, cause: str, now: float) -> None:
+        """Must call `leave`."""
+
+    def import_drained(self, request_id: str, now: float) -> None:
+        """A read that went on after `leave` is over."""
+
+
+class Imports:
+    def __init__(self, connector: Connector, owner: Owner, timeout: float, mint: Callable[[], str]) -> None:
+        self._connector = connector
+        self._owner = owner
+        self._timeout = timeout
+        self._mint = mint
+        self._imports: dict[str, _Import] = {}
+        self._in_flight: dict[str, str] = {}  # the transport's reads, to their requests; may outlive the import
+        self._incarnations: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._imports.keys() | self._in_flight.keys())
+
+    @property
+    def expects_answers(self) -> bool:
+        return any(item.phase in (Phase.CONFIRMING, Phase.LEAVING) for item in self._imports.values())
+
+    def register(self, request_id: str, ticket: Ticket) -> None:
+        """From here on, `leave` must be called unless the import loads. That holds also when this raises."""
+        if ticket.transfer_id in self._imports or ticket.transfer_id in self._in_flight:
+            raise BadTicket("its transfer id is in use")
+        if not ticket.shards:
+            raise BadTicket("it names no producer")
+        self._imports[ticket.transfer_id] = _Import(ticket, request_id, self._mint())
+        if (ticket.payload is not None) != self._connector.carries_pages:
+            raise BadTicket("it carries KV that should move out of band" if ticket.payload else "it carries no pages")
+        if ticket.incarnation < self._incarnations.get(ticket.engine_id, 0):
+            raise BadTicket("it is from before its producer's restart")
+        self._incarnations[ticket.engine_id] = ticket.incarnation
+
+    def start(self, transfer_id: str, pages: PagePairs, now: float) -> None:
+        item = self._imports[transfer_id]
+        item.deadline = now + self._timeout
+        if pages:
+            item.phase = Phase.READING
+            self._in_flight[transfer_id] = item.request_id
+            self._connector.read(item.ticket, pages)
+        else:
+            self._acknowledge(item, Phase.CONFIRMING, now)
+
+    def leave(self, request_id: str, transfer_id: str, now: float) -> bool:
+        """Gives up an import. True if the transport may still write to its pages."""
+        item = self._imports.get(transfer_id)
+        if item and item.request_id == request_id and item.phase is not Phase.LEAVING:
+            item.deadline = now + min(item.ticket.lease, self._timeout)
+            self._acknowledge(item, Phase.LEAVING, now)
+        return self._in_flight.get(transfer_id) == request_id
+
+    def read_ended(self, transfer_id: str, error: str | None, now: float) -> None:
+        request_id = self._in_flight.pop(transfer_id, None)
+        if request_id is None:
+            return
+        item = self._imports.get(transfer_id)
+        if item is None or item.phase is not Phase.READING:
+            self._owner.import_drained(request_id, now)
+        elif error is None:
+            self._acknowledge(item, Phase.CONFIRMING, now)
+        else:
+            self._owner.import_lost(request_id, f"the read failed: {error}", now)
+
+    def answered(self, answer: Answer, now: float) -> None:
+        item = self._imports.get(answer.transfer_id)
+        if item is None or item.read_id != answer.read_id:
+            return
+        del self._imports[answer.transfer_id]
+        if item.phase is Phase.LEAVING:
+            return
+        if answer.held:
+            self._owner.import_loaded(item.request_id, now)
+        else:
+            self._owner.import_lost(item.request_id, "the producer no longer held the pages", now)
+
+    def peer_lost(self, address: bytes, now: float) -> None:
+        for item in [item for item in self._imports.values() if item.producer == address]:
+            del self._imports[item.ticket.transfer_id]
+            if item.phase is not Phase.LEAVING:
+                self._owner.import_lost(item.request_id, "the producer cannot be reached", now)
+
+    def tick(self, now: float) -> None:
+        renewals = defaultdict(list)
+        for transfer_id, item in list(self._imports.items()):
+            if now >= item.deadline and item.phase is Phase.LEAVING:
+                del self._imports[transfer_id]  # the lease will free the pages
+            elif now >= item.deadline:
+                self._owner.import_lost(item.request_id, f"transfer_timeout of {self._timeout:g} s ran out", now)
+            elif now >= item.next_note and item.phase in (Phase.QUEUED, Phase.READING):
+                item.next_note = now + item.ticket.lease / RENEWALS_PER_LEASE
+                renewals[item.producer].append(transfer_id)
+            elif now >= item.next_note:
+                self._acknowledge(item, item.phase, now)
+        for producer, transfer_ids in renewals.items():
+            self._connector.send(producer, Renew(tuple(transfer_ids)))
+
+    def _acknowledge(self, item: _Import, phase: Phase, now: float) -> None:
+        item.phase, item.next_note = phase, now + RESEND_SECONDS
+        rows = len(item.ticket.rows)
+        self._connector.send(item.producer, Ack(item.ticket.transfer_id, item.read_id, tuple(range(rows)), rows))

@@ -1,0 +1,27 @@
+"""The small messages that pass between a consumer and a producer, outside Triton."""
+
+from msgspec import Struct
+
+
+class Renew(Struct, frozen=True, tag=True):
+    transfer_ids: tuple[str, ...]
+
+
+class Ack(Struct, frozen=True, tag=True):
+    """One rank will not read these rows again."""
+
+    transfer_id: str
+    read_id: str  # unique, so that an answer is never taken for another read of the same ticket
+    rows: tuple[int, ...]
+    row_count: int
+    rank: int = 0
+    ranks: int = 1
+
+
+class Answer(Struct, frozen=True, tag=True):
+    transfer_id: str
+    read_id: str
+    held: bool  # the pages were still held when the acknowledgement came, so the read counts
+
+
+Note = Renew | Ack | Answer

@@ -1,0 +1,63 @@
+"""The ticket that a producer gives for its held pages, and a consumer's check of it."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from omni_backend.kv.layout import Layout, pages_for
+from omni_backend.kv.rows import RowSpec, extend_hashes
+
+
+class Shard(Struct, frozen=True):
+    """One rank's pool."""
+
+    rank: int
+    layers: tuple[int, ...]
+    heads: tuple[int, int]  # the first, and one past the last
+    num_pages: int
+    address: bytes  # only the connector can read it
+
+
+class TicketRow(Struct, frozen=True):
+    pages: tuple[int, ...]
+    hashes: tuple[bytes, ...]
+    num_tokens: int
+
+
+class Ticket(Struct, frozen=True):
+    transfer_id: str
+    engine_id: str
+    incarnation: int  # grows with each start of the engine
+    fingerprint: str  # of the model, the page layout and the connector
+    lease: float  # seconds
+    shards: tuple[Shard, ...]
+    rows: tuple[TicketRow, ...]
+    payload: bytes | None = None  # the pages themselves, with the inline connector
+
+
+class BadTicket(Exception):
+    pass
+
+
+def check_ticket(
+    ticket: Ticket, fingerprint: str, layout: Layout, rows: Sequence[RowSpec], reusable: Sequence[int]
+) -> None:
+    """Raises unless the ticket brings the first `reusable` tokens of each of `rows`, in a form that fits."""
+    if ticket.fingerprint != fingerprint:
+        raise BadTicket("its fingerprint differs: the stages have different weights, dtypes, pages or connectors")
+    if len(ticket.rows) != len(rows):
+        raise BadTicket(f"it has {len(ticket.rows)} rows, and the request has {len(rows)}")
+    if [shard.heads for shard in ticket.shards] != [(0, layout.heads)]:
+        raise BadTicket("it does not have all heads in one shard")
+    shard = ticket.shards[0]
+    if not set(layout.layers) <= set(shard.layers):
+        raise BadTicket("it lacks layers that this stage reads")
+    for index, (row, spec, tokens) in enumerate(zip(ticket.rows, rows, reusable, strict=True)):
+        if not 0 <= tokens <= row.num_tokens or pages_for(row.num_tokens, layout.block_size) > len(row.pages):
+            raise BadTicket(
+                f"row {index} has {row.num_tokens} tokens in {len(row.pages)} pages, and {tokens} are needed"
+            )
+        if not all(0 <= page < shard.num_pages for page in row.pages):
+            raise BadTicket(f"row {index} names a page outside the producer's pool")
+        if list(row.hashes) != extend_hashes([], spec, spec.tokens, layout.block_size):
+            raise BadTicket(f"row {index} holds other tokens than the request's")

@@ -1,0 +1,49 @@
+"""Everything that works around Triton 2.51, the version in the wheel. All of it is harmless on a newer one."""
+
+import logging
+import queue
+import threading
+import time
+from typing import Any
+
+import triton_python_backend_utils as pb
+
+from omni_backend.errors import Code, RequestError
+
+log = logging.getLogger(__name__)
+
+# The server crashes if a cancelled gRPC stream gets its last response while the cancel is still being handled.
+CANCEL_GRACE_SECONDS = 0.5
+
+
+def send(sender: Any, response: Any, last: bool) -> None:
+    try:
+        sender.send(response, flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0)
+    except Exception:  # a client that has gone must not take the sending thread with it
+        log.warning("a response could not be sent", exc_info=True)
+
+
+def error_response(error: RequestError) -> Any:
+    return pb.InferenceResponse(error=pb.TritonError(error.message, getattr(pb.TritonError, error.code.value)))
+
+
+class LateCloser:
+    """Ends cancelled requests after the grace time."""
+
+    def __init__(self) -> None:
+        self._due: queue.SimpleQueue[tuple[float, Any] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="omni-closer", daemon=True)
+        self._thread.start()
+
+    def end(self, sender: Any) -> None:
+        self._due.put((time.monotonic() + CANCEL_GRACE_SECONDS, sender))
+
+    def close(self) -> None:
+        self._due.put(None)
+        self._thread.join(2 * CANCEL_GRACE_SECONDS + 1)
+
+    def _run(self) -> None:
+        while item := self._due.get():
+            time.sleep(max(item[0] - time.monotonic(), 0))
+            send(item[1], error_response(RequestError(Code.CANCELLED, "the request was cancelled")), last=True)
+            del item  # Triton counts the request as live until its sender is dropped

@@ -1,0 +1,54 @@
+"""What a model learns from Triton when it starts."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import triton_python_backend_utils as pb
+
+from omni_backend import rundir
+from omni_backend.config.pipeline_file import FILE_NAME, load_pipeline
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.errors import StartError
+
+
+@dataclass(frozen=True)
+class Context:
+    model: str
+    pipeline: PipelineConfig
+    parameters: dict[str, str]
+    run: rundir.RunDir
+
+
+@contextmanager
+def starting(args: dict[str, str]) -> Iterator[Context]:
+    """A StartError in here reaches Triton's log, and `omni serve`, as one plain line."""
+    logging.basicConfig(format=f"%(levelname).1s %(asctime)s {args['model_name']}] %(message)s")
+    logging.getLogger("omni_backend").setLevel(logging.INFO)
+    rundir.remove_stale()
+    run = rundir.RunDir(os.getppid())
+    try:
+        config = json.loads(args["model_config"])
+        parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
+        if sum(group["count"] for group in config["instance_group"]) != 1:
+            raise StartError("instance_group: must have a count of 1, because a caller cannot choose an instance")
+        path = Path(args["model_repository"]).parent / parameters["pipeline"] / FILE_NAME
+        pipeline = load_pipeline(str(path))
+        if args["model_name"] not in (*pipeline.public_models, *map(pipeline.stage_model, pipeline.stages)):
+            raise StartError(
+                f"name: {path} has no model {args['model_name']}; export again after changing name or kind"
+            )
+        yield Context(args["model_name"], pipeline, parameters, run)
+    except StartError as error:
+        run.mark(f"{args['model_name']}.error", str(error))
+        raise pb.TritonModelException(str(error)) from None
+
+
+def leave(context: Context, presence: rundir.Presence) -> None:
+    presence.leave()
+    if not context.run.models() and not context.run.marked("supervised"):
+        context.run.remove()

@@ -1,0 +1,81 @@
+"""Notices that a model's process has died, and loads the model again if the server allows that."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import closing
+
+import triton_python_backend_utils as pb
+
+from omni_backend.rundir import Presence, RunDir, command_line
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE, LAST_PAUSE = 1.0, 30.0
+
+
+class Watcher:
+    """Both public models watch every other model of their pipeline. The first to notice a death acts on it."""
+
+    def __init__(self, run: RunDir, model: str, died: Callable[[], None], restarted: Callable[[], None]) -> None:
+        self._run = run
+        self._model = model
+        self._died = died
+        self._restarted = restarted
+        self._can_load = any(word.lower().endswith("explicit") for word in command_line(run.server_pid))
+        self._closed = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, name="omni-watch", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def expected_back(self) -> bool:
+        """Whether requests should wait for a model that does not answer."""
+        presence = self._run.find(self._model)
+        if presence is None:  # it was unloaded
+            return False
+        presence.close()
+        return self._can_load and not self._run.marked(f"{self._model}.failing")
+
+    def stalled(self) -> None:
+        if self._can_load and (presence := self._run.find(self._model)):
+            with closing(presence):
+                log.error("%s does not answer; killing it, so that it is loaded again", self._model)
+                presence.resident.signal(signal.SIGKILL)
+
+    def _watch(self) -> None:
+        while not self._closed.is_set():
+            if presence := self._run.find(self._model):
+                with closing(presence):
+                    presence.alive(wait=True)
+                    if presence.current and not self._closed.is_set():
+                        self._bury(presence)
+            self._closed.wait(0.1)  # there is nothing to wait on until the model has started
+
+    def _bury(self, presence: Presence) -> None:
+        log.error("the process of %s has died", self._model)
+        self._died()
+        resident = presence.resident
+        resident.remove_shared_memory()
+        pause = FIRST_PAUSE
+        # The other public model waits here, and takes over if this one dies in the middle.
+        with self._run.turn(self._model):
+            while presence.current and self._can_load and not self._closed.is_set():
+                self._run.mark(f"{self._model}.{resident.pid}.death")
+                try:
+                    pb.load_model(self._model)
+                except Exception as error:
+                    log.error("%s did not load; trying again in %g s: %s", self._model, pause, error)
+                    if pause > FIRST_PAUSE:
+                        self._run.mark(f"{self._model}.failing")
+                    self._closed.wait(pause)
+                    pause = min(2 * pause, LAST_PAUSE)
+                else:
+                    self._run.unmark(f"{self._model}.failing")
+                    self._restarted()
+                    break
+        while presence.current and not self._closed.wait(1):
+            pass

@@ -1,0 +1,73 @@
+"""The Triton model of one stage. Exported repositories import this class by name."""
+
+import hmac
+import logging
+import os
+from functools import partial
+from typing import Any
+
+import msgspec
+import triton_python_backend_utils as pb
+
+from omni_backend.errors import RequestError, invalid
+from omni_backend.messages import Call, Reply
+from omni_backend.pipeline.answer import strings
+from omni_backend.triton import compat
+from omni_backend.triton.context import leave, starting
+from omni_backend.triton.recorder import TritonRecorder
+
+log = logging.getLogger(__name__)
+
+_decode_call = msgspec.msgpack.Decoder(Call).decode
+
+
+def _die(cause: str) -> None:
+    log.critical("stopping this stage, so that it can be restarted: %s", cause)
+    os._exit(1)
+
+
+def _respond(sender: Any, reply: Reply) -> None:
+    compat.send(sender, pb.InferenceResponse([pb.Tensor("reply", strings(msgspec.msgpack.encode(reply)))]), last=True)
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        with starting(args) as context:
+            # OpenMP's idle threads would spin for milliseconds, on cores that the next stage needs.
+            os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+            from omni_backend.engine.build import build_stage
+            from omni_backend.engine.engine import Engine
+
+            stage = context.parameters["stage"]
+            parts = build_stage(context.pipeline, stage)
+            self._context = context
+            self._secret = context.run.secret()
+            self._recorder = TritonRecorder(pipeline=context.pipeline.name, stage=stage, replica="0")
+            self._engine = Engine(parts, self._recorder, _die)
+            self._engine.start()
+            self._presence = context.run.enter(context.model)
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            sender = request.get_response_sender()
+            try:
+                call = self._read(request)
+            except RequestError as error:
+                compat.send(sender, compat.error_response(error), last=True)
+            else:
+                self._engine.call(call, partial(_respond, sender))
+
+    def finalize(self) -> None:
+        self._engine.close()
+        self._recorder.close()
+        leave(self._context, self._presence)
+
+    def _read(self, request: Any) -> Call:
+        if not hmac.compare_digest(pb.get_input_tensor_by_name(request, "secret").as_numpy()[0], self._secret):
+            raise invalid("secret", f"is wrong; only the model {self._context.pipeline.name} may call this stage")
+        try:
+            call: Call = _decode_call(pb.get_input_tensor_by_name(request, "call").as_numpy()[0])
+        except msgspec.DecodeError as error:
+            raise invalid("call", str(error)) from None
+        return call

@@ -1,0 +1,1 @@
+"""What runs a step: KV tensors, paged attention and sampling."""

@@ -1,0 +1,18 @@
+"""What a step gave one request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from omni_backend.errors import RequestError
+from omni_backend.messages import Payload
+
+# A function stands for slow work, such as decoding a picture, which is done off the engine's thread.
+Render = Payload | Callable[[], Payload]
+
+
+@dataclass(frozen=True)
+class Result:
+    token: int | None = None
+    done: bool = False
+    output: Render | None = None
+    error: RequestError | None = None

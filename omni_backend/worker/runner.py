@@ -1,0 +1,46 @@
+"""What a model family provides for one stage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import chain
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+from omni_backend.messages import Add
+from omni_backend.scheduler.plan import Work
+from omni_backend.scheduler.request import Job
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.result import Result
+
+Task = TypeVar("Task")  # the family's own record of one request
+Batch = Sequence[tuple[Work, Task]]
+
+
+class Runner(ABC, Generic[Task]):
+    layers: tuple[int, ...]  # whose keys and values this stage keeps
+    heads: int
+    head_dim: int
+    max_model_len: int
+    weight_bytes: int
+    max_rows = 1
+    max_num_batched_tokens = 2048  # the default
+
+    @abstractmethod
+    def prepare(self, add: Add) -> tuple[Job, Task]:
+        """Checks and tokenizes a request. Several threads may be in here, also during a step."""
+
+    @abstractmethod
+    def forward(self, batch: Batch[Task], cache: KVCache) -> Sequence[Tensor | None]:
+        """One packed pass, with an output for each request. After a fault it is run again, so it advances nothing."""
+
+    def advance(self, task: Task, output: Tensor | None) -> Result:
+        """Takes in the output of a request whose tokens are all computed. A producer is then done."""
+        return Result(done=True)
+
+    def rehearse_output(self, task: Task) -> None:
+        """Does whatever takes much memory outside `forward`, so that the pool leaves room for it."""
+
+
+def weight_bytes(*modules: nn.Module) -> int:
+    return sum(weight.nbytes for weight in chain.from_iterable(module.parameters() for module in modules))

@@ -1,0 +1,62 @@
+"""Runs steps, and keeps one request's fault from its neighbours."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from omni_backend.errors import Code, RequestError
+from omni_backend.messages import Payload
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.device import Placement
+from omni_backend.worker.result import Result
+from omni_backend.worker.runner import Batch, Runner
+
+log = logging.getLogger(__name__)
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("a request failed", exc_info=error)
+    return RequestError(Code.INTERNAL, f"the model failed with {type(error).__name__}; the server's log has more")
+
+
+class Worker:
+    def __init__(self, runner: Runner[Any], cache: KVCache, placement: Placement) -> None:
+        self.runner = runner
+        self.cache = cache
+        self._placement = placement
+
+    def adopt_thread(self) -> None:
+        torch.set_num_threads(self._placement.threads)
+        if self._placement.device.type == "cuda":
+            torch.cuda.set_device(self._placement.device)
+
+    @torch.inference_mode()
+    def step(self, batch: Batch[Any]) -> list[Result]:
+        try:
+            outputs = self.runner.forward(batch, self.cache)
+        except Exception as error:
+            if len(batch) == 1:
+                return [Result(error=as_request_error(error))]
+        else:
+            if self._placement.device.type == "cuda":  # a peer may read these pages as soon as we return
+                torch.cuda.current_stream(self._placement.device).synchronize()
+            return [
+                self._advance(task, output) if work.catches_up else Result()
+                for (work, task), output in zip(batch, outputs, strict=True)
+            ]
+        half = len(batch) // 2  # the culprit is found by halving
+        return self.step(batch[:half]) + self.step(batch[half:])
+
+    @torch.inference_mode()
+    def render(self, output: Callable[[], Payload]) -> Payload:
+        return output()
+
+    def _advance(self, task: object, output: torch.Tensor | None) -> Result:
+        try:
+            return self.runner.advance(task, output)
+        except Exception as error:
+            return Result(error=as_request_error(error))
