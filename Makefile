@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint soak sketch model_repository
+.PHONY: install demo test lint soak faults simulate sketch model_repository
 
 install: .venv/.installed
 
@@ -26,6 +26,12 @@ lint: install
 
 soak: install
 	$(BIN)/pytest -m long -s tests/e2e/test_soak.py
+
+faults: install
+	$(BIN)/pytest -m long -s tests/e2e/test_recovery.py tests/e2e/test_pressure.py
+
+simulate: install
+	$(BIN)/python -m tests.simulation.schedules --count 100000
 
 sketch: install
 	$(BIN)/python -m training.train_sketch omni_backend/models/sketch/weights.safetensors

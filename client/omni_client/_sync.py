@@ -24,27 +24,24 @@ class _Grpc:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def metadata(self, model: str, timeout: float) -> Any:
-        with _as_tritonclient():
-            found = self._stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=model), timeout=timeout)
+        found = self._stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=model), timeout=timeout)
         return {"outputs": [{"name": output.name} for output in found.outputs]}
 
     def infer(self, request: Request) -> Any:
-        with _as_tritonclient():
-            call = self._stub.ModelInfer.future(_message(request), timeout=request.timeout)
-            try:
-                return triton_grpc.InferResult(call.result())
-            finally:
-                call.cancel()  # after Ctrl-C
+        call = self._stub.ModelInfer.future(_message(request), timeout=request.timeout)
+        try:
+            return triton_grpc.InferResult(call.result())
+        finally:
+            call.cancel()  # after Ctrl-C
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
         header = [("triton_grpc_error", "true")]  # without it an error has no code
         call = self._stub.ModelStreamInfer(iter([_message(request)]), timeout=request.timeout, metadata=header)
         try:
-            with _as_tritonclient():
-                for response in call:
-                    if response.error_message:
-                        raise InferenceServerException(response.error_message)
-                    yield _wire.from_tensors(triton_grpc.InferResult(response.infer_response))
+            for response in call:
+                if response.error_message:
+                    raise InferenceServerException(response.error_message)
+                yield _wire.from_tensors(triton_grpc.InferResult(response.infer_response))
         finally:
             call.cancel()
 
@@ -58,14 +55,6 @@ def _message(request: Request) -> Any:
         message.inputs.add(name=name, datatype=kind, shape=array.shape)
         message.raw_input_contents.append(array.tobytes() if kind == "BOOL" else serialize_byte_tensor(array).item())
     return message
-
-
-@contextmanager
-def _as_tritonclient() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise InferenceServerException(error.details(), str(error.code())) from None
 
 
 class _Http:

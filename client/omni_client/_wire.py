@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+import grpc
 import numpy as np
 from PIL import Image
 from tritonclient.http import InferResult
@@ -156,11 +157,13 @@ def cut_short() -> OmniError:
 
 
 @contextmanager
-def translated(*transport_errors: type[BaseException]) -> Iterator[None]:
+def translated(transport_error: type[Exception]) -> Iterator[None]:
     try:
         yield
+    except grpc.RpcError as error:
+        raise OmniError(error.details(), _GRPC_CODES.get(error.code().name, error.code().name)) from None
     except InferenceServerException as error:
         status = str(error.status() or "INTERNAL").removeprefix("StatusCode.")
         raise OmniError(error.message(), _GRPC_CODES.get(status, status)) from None
-    except (OSError, *transport_errors) as error:
+    except (OSError, transport_error) as error:
         raise OmniError(f"the server cannot be reached: {error!r}", "UNAVAILABLE") from None

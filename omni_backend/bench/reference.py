@@ -70,7 +70,7 @@ class StockOmniGen:
     def __init__(self, folder: Path, dtype: str = "float32", device: str = "cpu") -> None:
         from diffusers import OmniGenPipeline
 
-        self.pipeline = OmniGenPipeline.from_pretrained(folder, torch_dtype=getattr(torch, dtype)).to(device)
+        self.pipeline = OmniGenPipeline.from_pretrained(folder, dtype=getattr(torch, dtype)).to(device)
         self.pipeline.set_progress_bar_config(disable=True)
 
     def __call__(self, prompt: str, seed: int, images: Sequence[bytes] = (), n: int = 1, **options: Any) -> Any:

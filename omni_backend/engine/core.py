@@ -9,7 +9,7 @@ from omni_backend.config.settings import Role, TransferConfig
 from omni_backend.errors import Code, RequestError
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.kv.rows import extend_hashes
-from omni_backend.messages import Accepted, Add, Event, Failed, Handoff, Retry, Stats
+from omni_backend.messages import Abort, Accepted, Add, Command, Event, Extend, Failed, Handoff, Release, Retry, Stats
 from omni_backend.scheduler.plan import Work
 from omni_backend.scheduler.request import Job, Request, State
 from omni_backend.scheduler.scheduler import Plan, Scheduler
@@ -74,8 +74,20 @@ class StageCore:
 
     # Requests come and go.
 
+    def obey(self, caller: str, command: Command, now: float) -> Entry | None:
+        """An entry to prepare, if the command brought one."""
+        match command:
+            case Add():
+                return self.accept(caller, command, now)
+            case Abort():
+                self.abort(command.id, now)
+            case Extend():
+                self.holds.renew(command.transfer_id, now)
+            case Release():
+                self.holds.release(command.transfer_id)
+        return None
+
     def accept(self, caller: str, add: Add, now: float) -> Entry | None:
-        """The entry to prepare, unless the request was refused."""
         entry = Entry(add.id, add.query.params.priority, add.arrival, caller=caller, add=add, accepted_at=now)
         try:
             self.scheduler.accept(entry)

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from omni_backend import metrics
 from omni_backend.config.settings import TransferConfig
 from omni_backend.engine.core import Delivery, Entry, Identity, StageCore
 from omni_backend.engine.mailbox import Mailboxes, Respond
-from omni_backend.messages import Abort, Accepted, Add, Call, Command, Event, Extend, Failed, Output, Poll, Release
+from omni_backend.messages import Accepted, Call, Event, Failed, Output, Poll
 from omni_backend.scheduler.request import State
 from omni_backend.scheduler.scheduler import Scheduler
 from omni_backend.transfer.connector import Connector
@@ -78,9 +77,10 @@ class Engine:
         with self._changing(wake=not isinstance(call, Poll)) as now:
             if isinstance(call, Poll):
                 self._mailboxes.poll(call, respond, now)
-            elif self._mailboxes.receive(call, respond):
+            elif self._mailboxes.receive(call, respond) and not self._closed.is_set():
                 for command in call.commands:
-                    self._obey(call.caller, command, now)
+                    if entry := self.core.obey(call.caller, command, now):
+                        self._preparers.submit(self._prepare, entry)
 
     # The connector's listener.
 
@@ -127,18 +127,6 @@ class Engine:
     def _post(self, caller: str, event: Event) -> None:
         self._mailboxes.post(caller, event, urgent=not isinstance(event, Accepted))
 
-    def _obey(self, caller: str, command: Command, now: float) -> None:
-        match command:
-            case Add():
-                if not self._closed.is_set() and (entry := self.core.accept(caller, command, now)):
-                    self._preparers.submit(self._prepare, entry)
-            case Abort():
-                self.core.abort(command.id, now)
-            case Extend():
-                self.core.holds.renew(command.transfer_id, now)
-            case Release():
-                self.core.holds.release(command.transfer_id)
-
     def _prepare(self, entry: Entry) -> None:
         if entry.state is not State.PREPARING:
             return
@@ -155,7 +143,6 @@ class Engine:
     def _run_steps(self) -> None:
         self._worker.adopt_thread()
         while not self._closed.is_set():
-            batch: list[Any] = []
             with self._changing(wake=False) as now:
                 plan = self.core.plan(now)
                 batch = [(work, self.core.scheduler.requests[work.request_id].task) for work in plan.work]

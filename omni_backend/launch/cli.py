@@ -7,9 +7,10 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from omni_backend.config.fields import checks_of, parse_fields
 from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.config.settings import DEFAULT_MODEL, KINDS, PipelineConfig
 from omni_backend.errors import StartError, shown
@@ -110,8 +111,6 @@ def _own_server(pipeline: PipelineConfig) -> Iterator[str]:
 
 
 def _generate(args: argparse.Namespace) -> None:
-    from contextlib import nullcontext
-
     from omni_backend.launch import generate
     from omni_client import Client, OmniError
 
@@ -123,7 +122,8 @@ def _generate(args: argparse.Namespace) -> None:
         raise StartError("--image: a text pipeline reads only text")
     generate.check_output(args.output, picture)
     parameters = dict(map(_parameter, args.param))
-    try:
+    try:  # a mistake should not cost a server's start
+        parse_fields(checks_of(pipeline.params), parameters)
         images = [path.read_bytes() for path in args.image]
         with nullcontext(args.url) if args.url else _own_server(pipeline) as url, Client(url) as client:
             if picture:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -25,12 +26,12 @@ def check_output(path: Path | None, picture: bool) -> None:
 
 
 def draw(
-    client: Client, model: str, prompt: str, images: Sequence[bytes], parameters: Mapping[str, object], path: Path
+    client: Client, model: str, prompt: str, images: Sequence[bytes], parameters: Mapping[str, Any], path: Path
 ) -> None:
     files: Sequence[bytes] = ()
     options = {"output_format": FORMATS[path.suffix.lower()], **parameters}
     with tqdm(desc="drawing", unit="step", file=sys.stderr, leave=False) as bar:
-        for event in client.stream(model, prompt, images=images, **options):  # type: ignore[arg-type]
+        for event in client.stream(model, prompt, images=images, **options):
             if event.progress:
                 bar.total = event.progress.steps
                 bar.update(max(event.progress.step - bar.n, 0))
@@ -41,9 +42,9 @@ def draw(
         print(target.resolve())
 
 
-def write(client: Client, model: str, prompt: str, parameters: Mapping[str, object], path: Path | None) -> None:
+def write(client: Client, model: str, prompt: str, parameters: Mapping[str, Any], path: Path | None) -> None:
     texts: dict[int, str] = {}
-    for event in client.stream(model, prompt, **{"max_tokens": 128, **parameters}):  # type: ignore[arg-type]
+    for event in client.stream(model, prompt, **{"max_tokens": 128, **parameters}):
         print(event.text, end="", flush=True)
         for index, text in enumerate(event.texts):
             texts[index] = texts.get(index, "") + text

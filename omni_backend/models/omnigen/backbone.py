@@ -40,11 +40,11 @@ class _Processor:
 class Backbone:
     def __init__(self, checkpoint: Checkpoint, placement: Placement, draws: bool) -> None:
         self.model = model = load_module(
-            OmniGenTransformer2DModel, checkpoint.folder / "transformer", torch_dtype=placement.dtype
+            OmniGenTransformer2DModel, checkpoint.folder / "transformer", dtype=placement.dtype
         )
         # SDXL's VAE overflows in float16.
         vae_dtype = torch.float32 if placement.dtype is torch.float16 else placement.dtype
-        self.vae = load_module(AutoencoderKL, checkpoint.folder / "vae", torch_dtype=vae_dtype)
+        self.vae = load_module(AutoencoderKL, checkpoint.folder / "vae", dtype=vae_dtype)
         self.vae_dtype, self.config = vae_dtype, model.config
         if self.config.patch_size != PATCH or 2 ** (len(self.vae.config.block_out_channels) - 1) != VAE_SCALE:
             raise StartError(f"model: OmniGen needs a patch_size of {PATCH} and a VAE that scales by {VAE_SCALE}")

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from omni_backend.bench.reference import StockOmniGen, enable_torchvision, save_random_omnigen
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+HAS_TORCHVISION = enable_torchvision()
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def omnigen_folder(tmp_path_factory):
+    """Its RoPE turns long at 200 positions, so that small requests reach both variants."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    assert HAS_TORCHVISION, "the reference needs torchvision: run `make install`"
+    folder = tmp_path_factory.mktemp("omnigen")
+    save_random_omnigen(folder, width=64, layers=2, heads=4, short_rope_limit=200)
+    # Freshly initialised attention is nearly uniform, and would hide a wrong position or mask.
+    path = folder / "transformer/diffusion_pytorch_model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(path).items()}
+    for name, weight in weights.items():
+        if ".self_attn." in name:
+            weight *= 3
+        elif "layernorm" in name:
+            weight += 0.2 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name)))
+    save_file(weights, path, {"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def stock_omnigen(omnigen_folder):
+    return StockOmniGen(omnigen_folder)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from tests.support.text import Reference
+
+    return Reference()

@@ -1,0 +1,50 @@
+import pytest
+
+from omni_backend.engine.mailbox import POLL_SECONDS, SILENCE_SECONDS, Mailboxes
+from omni_backend.messages import Accepted, Commands, Poll
+
+
+@pytest.fixture
+def boxes():
+    boxes = Mailboxes(incarnation=7)
+    for caller in "ab":
+        assert poll(boxes, Poll(caller, 0, opening=True)).incarnation == 7
+    return boxes
+
+
+def poll(boxes, call, now=0.0):
+    boxes.poll(call, "respond", now)
+    due = boxes.due(now)
+    return due[-1][1] if due else None
+
+
+def test_events_come_again_until_they_are_acknowledged_and_only_to_their_caller(boxes):
+    boxes.post("a", Accepted("1"), urgent=True)
+    assert poll(boxes, Poll("a", 0)).events == poll(boxes, Poll("a", 0)).events == [Accepted("1")]
+    boxes.post("a", Accepted("2"), urgent=True)
+    assert poll(boxes, Poll("a", 1)).events == [Accepted("2")]
+    assert poll(boxes, Poll("b", 0)) is None
+
+
+def test_a_poll_returns_in_time_with_whatever_was_not_urgent(boxes):
+    boxes.post("a", Accepted("1"), urgent=False)
+    assert poll(boxes, Poll("a", 0)) is None
+    ((_, reply),) = boxes.due(POLL_SECONDS)
+    assert reply.events == [Accepted("1")]
+
+
+def test_repeated_commands_are_answered_but_not_carried_out(boxes):
+    assert [boxes.receive(Commands("a", number, []), "respond") for number in (0, 0, 1, 0)] == [
+        True,
+        False,
+        True,
+        False,
+    ]
+    assert len(boxes.due(0)) == 4
+
+
+def test_a_caller_that_stops_polling_is_given_up_and_told_so(boxes):
+    poll(boxes, Poll("b", 0), SILENCE_SECONDS)
+    assert boxes.drop_silent(SILENCE_SECONDS + 0.1) == ["a"]
+    assert not poll(boxes, Poll("a", 0)).known
+    assert not boxes.receive(Commands("a", 0, []), "respond")

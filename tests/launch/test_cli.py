@@ -1,0 +1,114 @@
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from PIL import Image
+
+from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.launch.export import repository_files
+from omni_backend.launch.server import Addresses
+from omni_backend.launch.tritonserver import command
+from tests.support.pictures import judge
+from tests.support.server import BIN, ROOT, omni
+
+
+def free_ports():
+    addresses = Addresses.unused()
+    return [f"--{service}-port={getattr(addresses, service)}" for service in ("http", "grpc", "metrics")]
+
+
+def test_the_checked_in_repository_is_the_export_of_image():
+    folder = ROOT / "model_repository"
+    paths = [path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    assert {str(path.relative_to(folder)): path.read_text() for path in paths} == repository_files(
+        [load_pipeline("image")]
+    )
+
+
+def test_export_keeps_the_settings_and_writes_over_nothing_but_an_export(tmp_path):
+    for _ in range(2):
+        assert omni("export", "text", "image", "--set", "max_num_seqs=3", "--output", tmp_path).returncode == 0
+    assert load_pipeline(str(tmp_path / "text/pipeline.yaml")) == load_pipeline("text", None, ["max_num_seqs=3"])
+    (tmp_path / "text/config.pbtxt").write_text("somebody's own")
+    assert "omni export did not write it" in omni("export", "text", "--output", tmp_path).stderr
+    assert (tmp_path / "text/config.pbtxt").read_text() == "somebody's own"
+
+
+def test_a_language_model_chooses_the_text_pipeline(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3"}))
+    assert omni("export", "--model", ".", "--output", "out", cwd=tmp_path).returncode == 0
+    assert load_pipeline(str(tmp_path / "out/text/pipeline.yaml")).model == str(tmp_path)
+
+
+@pytest.mark.parametrize("service", ["http", "grpc", "metrics"])
+def test_a_port_in_use_is_named(service):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        done = omni("serve", *free_ports(), f"--{service}-port={port}")
+    assert (done.returncode, done.stderr) == (
+        1,
+        f"omni: --{service}-port: cannot listen on {port}: Address already in use\n",
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["serve", "image", "--model", "/no/such/folder"], "omni: model: there is no folder '/no/such/folder'"),
+        (["serve", "speech.yaml"], "omni: pipeline: not one of image, text, text-split"),
+        (["serve", "--set", "block_size=0"], "omni: block_size: must be an integer"),
+        (["serve", "text", "text-split"], "omni: name: two pipelines would both have a model named text"),
+        (
+            ["serve", "text", "--set", "kv_cache_memory_bytes=1MB"],
+            "omni: kv_cache_memory_bytes: a pool of 1000000 bytes",
+        ),
+        (["generate", "x", "-o", "/no/such/folder/a.png"], "omni: --output: there is no folder"),
+        (["generate", "x", "-p", "sed=1"], "omni: sed: unknown name; did you mean seed?"),
+        (["generate", "x", "--url", "localhost"], "omni: url: must be grpc://HOST:PORT"),
+    ],
+    ids=range(8),
+)
+def test_a_mistake_ends_in_one_line_that_names_it(arguments, message):
+    done = omni(*arguments, *(free_ports() if arguments[0] == "serve" else []))
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith(message)
+
+
+def test_the_console_script_hands_over_to_an_installed_triton(tmp_path, monkeypatch):
+    shutil.copy(shutil.which("true"), tmp_path / "tritonserver")
+    monkeypatch.setenv("PATH", f"{BIN}:{tmp_path}")
+    arguments, _ = command(["--http-address", "0.0.0.0"])
+    assert arguments == [str(tmp_path / "tritonserver"), "--grpc-address=127.0.0.1", "--http-address", "0.0.0.0"]
+
+
+def test_from_a_wheel_outside_the_checkout_generate_draws_the_prompt(tmp_path):
+    """The wheel goes into a new environment, which borrows only our dependencies from this one."""
+    source, venv = tmp_path / "source", tmp_path / "venv"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "tests"))
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source],
+        check=True,
+        capture_output=True,
+    )
+    shutil.rmtree(source)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (site,) = venv.glob("lib/*/site-packages")
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    (site / "borrowed.pth").write_text(str(next(BIN.parent.glob("lib/*/site-packages"))))
+
+    program = "from omni_backend.launch.cli import main; main()"
+    done = subprocess.run(
+        [venv / "bin/python", "-c", program, "generate", "a blue triangle at the top", "-p", "seed=1"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
+    assert done.stdout.strip() == str(tmp_path / "output.png"), done.stderr
+    with Image.open(tmp_path / "output.png") as picture:
+        assert judge(picture) == ("blue", "triangle", "top")

@@ -1,0 +1,35 @@
+import json
+
+from omni_backend.bench.local import LocalPipeline
+from omni_backend.config.pipeline_file import load_pipeline
+from tests.support.pictures import from_base64
+from tests.support.server import eventually
+from tests.support.text import tokens_in
+
+
+def local(kind, model=None, *settings):
+    return LocalPipeline(load_pipeline(kind, model and str(model), ["dtype=float32", "devices=cpu", *settings]))
+
+
+def picture(responses):
+    return from_base64(responses.last()["image_output"][0])
+
+
+def greedy(pipeline, prompt, count, **options):
+    return pipeline.submit(prompt, max_tokens=count, temperature=0, logprobs=0, **options)
+
+
+def tokens(responses):
+    return tokens_in(json.loads(responses.last()["logprobs"][0]))
+
+
+def cached_tokens(response, stage):
+    return json.loads(response["stats"][0])["stages"][stage]["cached_tokens"]
+
+
+def assert_nothing_leaks(pipeline):
+    for stage in pipeline.stages.values():
+        core = stage.engine.core
+        eventually(lambda core=core: not (core.scheduler.requests or core.holds or core.imports))
+        assert core.scheduler.pool.available == core.scheduler.pool.size
+        assert not stage.deaths

@@ -1,0 +1,105 @@
+"""Real servers, started the way users start them."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from omni_backend.launch.server import Addresses, probe
+from omni_client import Client
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+def omni(*arguments, **options):
+    return subprocess.run([BIN / "omni", *map(str, arguments)], capture_output=True, text=True, timeout=180, **options)
+
+
+class Served:
+    """`omni serve ARGUMENTS`, or with `plain`, `tritonserver ARGUMENTS`."""
+
+    def __init__(self, *arguments, plain=False, name="image"):
+        self.addresses = addresses = Addresses.unused()
+        self.http, self.grpc = addresses.url("http"), addresses.url("grpc")
+        self.name = name
+        ports = [f"--{service}-port={getattr(addresses, service)}" for service in ("http", "grpc", "metrics")]
+        program = [BIN / "tritonserver", "--exit-timeout-secs=3"] if plain else [BIN / "omni", "serve"]
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen([*program, *ports, *map(str, arguments)], stdout=self._log, stderr=self._log)
+        self.client = Client(self.grpc)
+
+    def __enter__(self):
+        try:
+            eventually(lambda: self.process.poll() is not None or self.healthy(), 180)
+            assert self.process.poll() is None
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error):
+        self.client.close()
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+            print(self.log[-6000:])
+            self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def healthy(self):
+        return not any(probe(self.http, model) for model in (self.name, f"{self.name}_stream"))
+
+    def processes(self):
+        """The server's and its models' live processes, by `tritonserver` or the model's name."""
+        found, top = {}, psutil.Process(self.process.pid)
+        for process in [top, *top.children(recursive=True)]:
+            with suppress(psutil.Error):
+                words = process.cmdline()
+                if words and words[0].endswith("triton_python_backend_stub"):
+                    found[Path(words[1]).parts[-3]] = process
+                elif words and words[0].endswith("tritonserver"):
+                    found["tritonserver"] = process
+        return found
+
+    def signal(self, model, number=signal.SIGKILL):
+        pid = self.processes()[model].pid
+        os.kill(pid, number)
+        return pid
+
+    def metric(self, name, **labels):
+        """The sum over the series that have these labels, of which there must be one at least."""
+        with urllib.request.urlopen(f"{self.addresses.url('metrics')}/metrics", timeout=10) as response:
+            series = re.findall(rf"^{name}{{(.*)}} (\S+)$", response.read().decode(), re.MULTILINE)
+        values = [float(value) for found, value in series if all(f'{k}="{v}"' in found for k, v in labels.items())]
+        assert values, f"no {name} with {labels}"
+        return sum(values)
+
+    def assert_nothing_leaks(self, seconds=10):
+        def idle():
+            pages = [self.metric("omni_kv_pages", state=state) for state in ("in_use", "held", "quarantined")]
+            return not any(pages) and not self.metric("omni_requests")
+
+        time.sleep(0.3)  # the gauges lag by up to a tick
+        eventually(idle, seconds)
