@@ -1,0 +1,88 @@
+"""Random schedules: python -m tests.simulation.schedules [--first SEED] [--count N]."""
+
+import argparse
+import multiprocessing
+import random
+import re
+from collections import Counter
+
+from omni_backend.config.params import ImageParams, TextParams
+from omni_backend.config.query import Query
+from tests.simulation.world import Weather, World
+
+
+def random_query(rng, kind, timeout):
+    def row(alphabet):  # few stems, so that requests share pages
+        return rng.choice(("1", "1212", "121221", "22")) + "".join(rng.choices(alphabet, k=rng.randrange(3)))
+
+    common = {"n": rng.choice((1, 1, 1, 2)), "priority": rng.choice((0, 0, 1)), "cache_salt": rng.choice(("", "", "s"))}
+    if kind != "image":
+        return Query(TextParams(max_tokens=rng.randint(1, 8), timeout=timeout, **common), rng.randrange(9), row("12"))
+    # Here the height is a step's cost, and the format is the batch key.
+    drawing = {
+        "height": rng.randint(1, 4),
+        "output_format": rng.choice("aab"),
+        "num_inference_steps": rng.randint(1, 3),
+    }
+    prompt = ",".join(row("12ab") for _ in range(rng.randint(1, 3)))
+    return Query(ImageParams(timeout=timeout, **common, **drawing), rng.randrange(9), prompt)
+
+
+def play(seed):
+    """A third are calm, where all must succeed; a third have one death, where all must too; a third have anything."""
+    rng, stormy = random.Random(seed), seed % 3 == 2
+    kind, size = rng.choice(("image", "image", "text", "text-split", "text-split")), rng.choice((2, 3))
+    largest = 3 * -(-12 // size) if kind == "image" else -(-15 // size)
+    faults = [rng.choice((0, 0.03, 0.2)) for _ in range(5)] + [rng.choice((0, 0.02))] if stormy else []
+    world = World(
+        kind,
+        seed,
+        pages=[rng.randint(largest // 2 if stormy else largest, largest * 3 // 2) for _ in range(2)],
+        weather=Weather(*faults),
+        block_size=size,
+        max_num_seqs=rng.randint(1, 4),
+        max_num_batched_tokens=rng.randint(4, 12),
+        max_queue_size=rng.choice((2, 99)) if stormy else 99,
+        enable_prefix_caching=rng.random() < 0.8,
+        admission_wait=rng.choice((0, 0, 0.05)),
+        step_execution=rng.random() < 0.8,
+    )
+
+    def arrive():
+        call = world.submit(random_query(rng, kind, rng.choice((0.2, 5, 12)) if stormy else None))
+        if rng.random() < 0.2:
+            world.later(rng.uniform(0, 0.3), call.cancel)
+
+    def freeze(index):
+        world.stages[index].frozen_until = world.now + rng.uniform(0, 5)
+
+    span = rng.choice((0.05, 0.5, 4 if stormy else 0.5))
+    for _ in range(rng.randint(2, 7)):
+        world.later(rng.uniform(0, span), arrive)
+    for _ in range(rng.randrange(4) if stormy else seed % 3):
+        mishap = rng.choice((world.kill, freeze)) if stormy else world.kill
+        world.later(rng.uniform(0, span + 0.3), mishap, rng.randrange(len(world.stages)))
+    world.run_for(span + 0.3)
+    world.settle()
+    outcomes = Counter(re.sub(r"[\d.]+", "N", call.outcome) for call in world.calls)
+    assert stormy or outcomes.keys() <= {"completed", "cancelled"}, f"requests were lost: {outcomes}"
+    return outcomes + Counter({name: world.seen[name] for name in ("choked", "omni_preemptions_total")})
+
+
+def play_or_name_the_seed(seed):
+    try:
+        return play(seed)
+    except Exception as error:
+        raise AssertionError(f"seed {seed}: {error!r}; repeat it with --first {seed} --count 1") from error
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--count", type=int, default=100_000)
+    args = parser.parse_args()
+    with multiprocessing.Pool() as pool:
+        totals = sum(
+            pool.imap_unordered(play_or_name_the_seed, range(args.first, args.first + args.count), 100), Counter()
+        )
+    print(*(f"{count:8} {name}" for name, count in totals.most_common()), f"{args.count} schedules passed", sep="\n")

@@ -1,0 +1,319 @@
+"""The real router, mailboxes, schedulers, pools and handoff, on a virtual clock with a fake transport and model."""
+
+import heapq
+import random
+from collections import Counter
+from dataclasses import dataclass
+from itertools import count
+
+from omni_backend.config.settings import KINDS, TransferConfig
+from omni_backend.engine.core import Entry, Identity, StageCore
+from omni_backend.engine.mailbox import Mailboxes
+from omni_backend.errors import Code, RequestError
+from omni_backend.kv.layout import Layout
+from omni_backend.kv.pool import PagePool
+from omni_backend.messages import Commands, Output, Picture, Poll, Token
+from omni_backend.pipeline.router import Router
+from omni_backend.scheduler import Scheduler
+from omni_backend.scheduler.limits import Limits
+from omni_backend.worker.result import Result
+from tests.simulation.model import Task, expected
+
+TICK = 0.25
+TRANSFER = TransferConfig(transfer_timeout=3, kv_lease_duration=2)
+LIMITS = {"block_size": 2, "max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 99}
+
+
+@dataclass
+class Weather:
+    """How likely each fault is, for one message or read."""
+
+    drop: float = 0
+    repeat: float = 0
+    delay: float = 0  # for longer than a lease or a timeout, at worst
+    read_error: float = 0
+    stuck_read: float = 0
+    model_error: float = 0
+
+
+class Stage:
+    """One life of a stage's process. It is its own connector."""
+
+    carries_pages = False
+
+    def __init__(self, world, index, name, role):
+        self.world, self.index, self.role, self.alive = world, index, role, True
+        incarnation, self.size = next(world.numbers), world.limits.block_size
+        self.address = f"{name} {incarnation}".encode()
+        self.memory = [[None] * self.size for _ in range(world.pages[index])]
+        self.pool, self.mailboxes = PagePool(len(self.memory)), Mailboxes(incarnation)
+        identity = Identity(name, incarnation, role, "print", Layout((0,), 1, 1, self.size, "float32"))
+        scheduler = Scheduler[Entry](self.pool, world.limits)
+        self.core = StageCore(identity, scheduler, self, TRANSFER, self._post, world.record, world.mint)
+        self.writers = {}  # the pages that each step and read under way may write to
+        self.pages_read = 0
+        self.frozen_until = 0
+        self._received, self._commands, self._outbox = 0, count(), []
+        self._wake_at = None
+        world.peers[self.address] = self
+        self.mailboxes.poll(Poll("router", 0, opening=True), lambda reply: self._poll(), world.now)
+        self.later(0, self._tick)
+
+    def later(self, delay, action, *arguments):
+        """Something that happens in this process, if it is still there and once it is not frozen."""
+
+        def happen():
+            if self.alive and self.world.now < self.frozen_until:
+                self.world.later(self.frozen_until - self.world.now, happen)
+            elif self.alive:
+                action(*arguments)
+                self._carry_on()
+                self.check()
+
+        self.world.later(delay, happen)
+
+    def check(self):
+        assert sum(self.pool.counts().values()) == self.pool.size, "the pages do not add up"
+        written = [page for pages in self.writers.values() for page in pages]
+        assert len(written) == len(set(written)), "a page has two writers"
+        for page in written:
+            assert self.pool._references[page] == 1, "a page that is being written is free or shared"
+            assert page not in self.pool._hash_of, "a page that is being written is in the cache"
+
+    @property
+    def idle(self):
+        return not (self.core.scheduler.requests or self.core.holds or self.core.imports or self._outbox)
+
+    # The link to the router. It may repeat commands and lose replies, but keeps their order.
+
+    def command(self, command):
+        self._outbox.append(command)
+        if len(self._outbox) == 1:
+            self.later(self.world.latency(), self._receive)
+
+    def _receive(self):
+        call, self._outbox = Commands("router", next(self._commands), self._outbox), []
+        self._obey(call)
+        if self.world.chance("repeat"):
+            self.later(self.world.latency(), self._obey, call)
+
+    def _obey(self, call):
+        if self.mailboxes.receive(call, lambda reply: None):
+            for command in call.commands:
+                if entry := self.core.obey("router", command, self.world.now):
+                    self.later(self.world.quick(), self._prepare, entry)
+
+    def _post(self, caller, event):
+        self.mailboxes.post(caller, event, urgent=True)
+
+    def _poll(self):
+        def respond(reply):
+            self.world.later(self.world.latency(), arrive, reply)
+
+        def arrive(reply):
+            if self.world.connected[self.index] is self and not self.world.chance("drop"):
+                self._received += len(reply.events)
+                for event in reply.events:
+                    self.world.router.on_event(self.index, event, self.world.now)
+            self._poll()
+
+        self.later(0, lambda: self.mailboxes.poll(Poll("router", self._received), respond, self.world.now))
+
+    # What the engine's threads do.
+
+    def _prepare(self, entry):
+        self.core.prepared(entry, *Task.prepare(entry.add, self.role), self.world.now)
+
+    def _tick(self):
+        self.core.tick(self.world.now)
+        if self.core.choked(self.world.now):
+            self.world.seen["choked"] += 1
+            self.world.kill(self.index)
+        self.later(TICK, self._tick)
+
+    def _carry_on(self):
+        if self.alive and "step" not in self.writers:
+            plan = self.core.plan(self.world.now)
+            assert sum(work.cost for work in plan.work) <= self.world.limits.max_num_batched_tokens
+            assert len(plan.work) <= self.world.limits.max_num_seqs
+            if plan.work:
+                self.writers["step"] = [
+                    piece.pages[page]
+                    for work in plan.work
+                    for piece in work.pieces
+                    for page in {at // self.size for at in range(piece.start, piece.start + len(piece.tokens))}
+                ]
+                self.later(self.world.step_seconds(), self._finish_step, plan.work)
+            elif plan.retry_at not in (None, self._wake_at):
+                self._wake_at = plan.retry_at
+                self.later(plan.retry_at - self.world.now + 1e-9, bool)
+        for respond, reply in self.mailboxes.due(self.world.now):
+            respond(reply)
+
+    def _finish_step(self, step):
+
+        results = [
+            Result(error=RequestError(Code.INTERNAL, "the model failed"))
+            if self.world.chance("model_error")
+            else self.core.scheduler.requests[work.request_id].task.run(work, self.memory, self.size)
+            for work in step
+        ]
+        del self.writers["step"]
+        for delivery in self.core.complete(step, results, self.world.now):
+            self._post("router", Output(delivery.entry.id, delivery.output, delivery.stats))
+
+    # The connector.
+
+    def export(self, ticket):
+        return self.world.tamper(ticket)
+
+    def send(self, address, note):
+        peer, world = self.world.peers[address], self.world
+        if not peer.alive and world.rng.random() < 0.5:  # a transport does not always notice
+            self.later(world.quick(), lambda: self.core.imports.peer_lost(address, world.now))
+        for _ in range((not world.chance("drop") and not world.intercept(note)) + world.chance("repeat")):
+            peer.later(world.latency(), lambda: peer.core.note_received(self.address, note, world.now))
+
+    def read(self, ticket, pages):
+        """Pages land one by one, whatever has become of them or of their request in the meantime."""
+        peer, world, pages = self.world.peers[ticket.shards[0].address], self.world, list(pages)
+        self.writers[ticket.transfer_id] = [ours for _, ours in pages]
+
+        def land():
+            failed = not peer.alive or world.chance("read_error")
+            theirs, ours = pages.pop()
+            self.memory[ours] = ["junk"] * self.size if failed else list(peer.memory[theirs])
+            self.pages_read += 1
+            if pages and not failed:
+                self.later(world.quick(), land)
+            else:
+                del self.writers[ticket.transfer_id]
+                self.core.imports.read_ended(ticket.transfer_id, "broken" if failed else None, world.now)
+
+        self.later(world.read_seconds(), land)
+
+
+class Call:
+    """A client. It checks what it gets."""
+
+    def __init__(self, world, query):
+        self.world, self.query, self.started = world, query, world.now
+        self.outputs = [[] for _ in range(query.params.n)]
+        self.outcome = self.flight = None
+
+    def output(self, index, stage, payload, last):
+        assert self.outcome is None, "an output came after the end"
+        if isinstance(payload, Token | Picture):
+            self.outputs[index].append(payload.token if isinstance(payload, Token) else payload.file)
+
+    def finish(self, stats):
+        self.stats = stats
+        self._end("completed")
+        assert self.outputs == [expected(self.query, index) for index in range(len(self.outputs))], "a wrong answer"
+
+    def fail(self, error):
+        self._end(error.message)
+        for index, outputs in enumerate(self.outputs):
+            assert outputs == expected(self.query, index)[: len(outputs)], "a wrong part of an answer"
+
+    def cancel(self):
+        if self.flight:
+            self.world.router.fail(self.flight, RequestError(Code.CANCELLED, "cancelled"))
+
+    def _end(self, outcome):
+        assert self.outcome is None, "a request ended twice"
+        assert self.world.now <= self.started + (self.query.params.timeout or 60) + TICK + 1e-6, "a deadline was missed"
+        self.outcome, self.ended = outcome, self.world.now
+
+
+class World:
+    def __init__(self, kind="image", seed=0, pages=(32, 32), weather=None, **limits):
+        self.rng, self.weather, self.now = random.Random(seed), weather or Weather(), 0.0
+        self.limits = Limits(**LIMITS | {"max_queue_size": 99, "max_rows_per_request": 3} | limits)
+        self.pages, self.numbers, self.peers, self.calls, self.seen = pages, count(1), {}, [], Counter()
+        self._agenda, self._roles = [], list(KINDS[kind].items())
+        capacity = self.limits.max_num_seqs + self.limits.max_queue_size
+        self.router = Router(
+            list(KINDS[kind]), capacity, 60, lambda at, command: self.connected[at].command(command), self.mint
+        )
+        self.stages, self.connected = [None] * len(self._roles), [None] * len(self._roles)
+        for index in range(len(self._roles)):
+            self._start(index)
+        self._tick()
+
+    # A test may replace these five.
+
+    def step_seconds(self):
+        return self.rng.uniform(0.001, 0.05)
+
+    def read_seconds(self):
+        return self.rng.uniform(5, 20) if self.chance("stuck_read") else self.latency()
+
+    def tamper(self, ticket):
+        return ticket
+
+    def intercept(self, note):
+        """True loses the note."""
+        return False
+
+    def latency(self):
+        return self.rng.uniform(0, self.rng.choice((0.5, 4, 9))) if self.chance("delay") else self.quick()
+
+    def quick(self):
+        return self.rng.random() * 0.01
+
+    def chance(self, fault):
+        return self.rng.random() < getattr(self.weather, fault)
+
+    def mint(self):
+        return f"id{next(self.numbers)}"
+
+    def record(self, metric, value, **labels):
+        self.seen[metric.name] += value
+
+    def later(self, delay, action, *arguments):
+        heapq.heappush(self._agenda, (self.now + delay, next(self.numbers), action, arguments))
+
+    def submit(self, query):
+        call = Call(self, query)
+        self.calls.append(call)
+        try:
+            call.flight = self.router.submit(query, call, self.now)
+        except RequestError as error:
+            call.fail(error)
+        return call
+
+    def kill(self, index, down_for=0.5):
+        if self.stages[index].alive:
+            self.stages[index].alive = False
+            self.later(self.quick(), self._notice, index, down_for)
+
+    def run_until(self, condition, seconds=100):
+        deadline = self.now + seconds
+        while not condition():
+            self.now, _, action, arguments = heapq.heappop(self._agenda)
+            assert self.now <= deadline, "something hangs or leaks"
+            action(*arguments)
+
+    def run_for(self, seconds):
+        end = self.now + seconds
+        self.run_until(lambda: self._agenda[0][0] > end, seconds)
+
+    def settle(self, seconds=100):
+        """Runs until every request has ended and nothing is left of any."""
+        self.run_until(lambda: not self.router.legs and all(s.alive and s.idle for s in self.stages), seconds)
+        assert all(call.outcome for call in self.calls), "a request never ended"
+        assert all(stage.pool.available == stage.pool.size for stage in self.stages), "pages leaked"
+
+    def _notice(self, index, down_for):
+        self.connected[index] = None
+        self.router.stage_down(index)
+        self.later(down_for, self._start, index)
+
+    def _start(self, index):
+        self.stages[index] = self.connected[index] = Stage(self, index, *self._roles[index])
+        self.router.stage_up(index)
+
+    def _tick(self):
+        self.router.tick(self.now)
+        self.later(TICK, self._tick)
