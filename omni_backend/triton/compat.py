@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 # The server crashes if a cancelled gRPC stream gets its last response while the cancel is still being handled.
 CANCEL_GRACE_SECONDS = 0.5
+EXIT_SECONDS = 60.0
 
 
 def send(sender: Any, response: Any, last: bool) -> None:
@@ -25,6 +26,23 @@ def send(sender: Any, response: Any, last: bool) -> None:
 
 def error_response(error: RequestError) -> Any:
     return pb.InferenceResponse(error=pb.TritonError(error.message, getattr(pb.TritonError, error.code.value)))
+
+
+class Caller:
+    """Makes BLS calls until the server starts to exit. One that arrives as its model unloads crashes the server."""
+
+    def __init__(self) -> None:
+        self._refusal: Any = None
+        self._quiet_until = 0.0
+
+    def call(self, request: Any) -> Any:
+        if time.monotonic() < self._quiet_until:
+            return self._refusal
+        response = request.exec()
+        if response.has_error() and "Server not ready" in response.error().message():
+            self._refusal = pb.InferenceResponse(error=pb.TritonError("the server is shutting down"))
+            self._quiet_until = time.monotonic() + EXIT_SECONDS
+        return response
 
 
 class LateCloser:

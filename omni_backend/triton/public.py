@@ -26,12 +26,14 @@ class _Stage:
     def __init__(self, model: str, secret: bytes, watcher: Watcher) -> None:
         self._model = model
         self._secret = secret
+        self._caller = compat.Caller()
         self.expected_back = watcher.expected_back
         self.stalled = watcher.stalled
 
     def call(self, call: Call) -> Reply:
         inputs = [pb.Tensor("secret", strings(self._secret)), pb.Tensor("call", strings(msgspec.msgpack.encode(call)))]
-        response = pb.InferenceRequest(model_name=self._model, inputs=inputs, requested_output_names=["reply"]).exec()
+        request = pb.InferenceRequest(model_name=self._model, inputs=inputs, requested_output_names=["reply"])
+        response = self._caller.call(request)
         if response.has_error():
             raise CallFailed(response.error().message())
         return _decode_reply(pb.get_output_tensor_by_name(response, "reply").as_numpy()[0])

@@ -59,6 +59,7 @@ class Served:
         self.process.terminate()
         try:
             self.process.wait(30)
+            assert "Signal (11)" not in self.log, "tritonserver crashed"
         finally:
             self.process.kill()
             print(self.log[-6000:])
