@@ -71,6 +71,10 @@ class Presence:
     def busy(self) -> bool:
         return os.pread(self._descriptor, 1, 0) == b"1"
 
+    @property
+    def modified(self) -> float:
+        return os.fstat(self._descriptor).st_mtime
+
     def set_busy(self, busy: bool) -> None:
         os.pwrite(self._descriptor, b"1" if busy else b"0", 0)
 

@@ -28,6 +28,14 @@ def error_response(error: RequestError) -> Any:
     return pb.InferenceResponse(error=pb.TritonError(error.message, getattr(pb.TritonError, error.code.value)))
 
 
+def gave_up_on(message: str) -> bool:
+    """Whether a call failed because its model stood still for a second.
+
+    Triton has then freed the call's memory. If the model woke up and used it, the whole server would crash.
+    """
+    return "is not healthy" in message or "health mutex" in message
+
+
 class Caller:
     """Makes BLS calls until the server starts to exit. One that arrives as its model unloads crashes the server."""
 

@@ -42,6 +42,7 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
             raise StartError(
                 f"name: {path} has no model {args['model_name']}; export again after changing name or kind"
             )
+        run.mark(f"{args['model_name']}.config", args["model_config"])
         yield Context(args["model_name"], pipeline, parameters, run)
     except StartError as error:
         run.mark(f"{args['model_name']}.error", str(error))

@@ -29,12 +29,15 @@ class _Stage:
         self._caller = compat.Caller()
         self.expected_back = watcher.expected_back
         self.stalled = watcher.stalled
+        self._kill = watcher.kill
 
     def call(self, call: Call) -> Reply:
         inputs = [pb.Tensor("secret", strings(self._secret)), pb.Tensor("call", strings(msgspec.msgpack.encode(call)))]
         request = pb.InferenceRequest(model_name=self._model, inputs=inputs, requested_output_names=["reply"])
         response = self._caller.call(request)
         if response.has_error():
+            if compat.gave_up_on(response.error().message()):
+                self._kill()
             raise CallFailed(response.error().message())
         return _decode_reply(pb.get_output_tensor_by_name(response, "reply").as_numpy()[0])
 

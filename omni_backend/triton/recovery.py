@@ -1,8 +1,10 @@
 """Notices that a model's process has died, and loads the model again if the server allows that."""
 
+import json
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing
 
@@ -12,7 +14,9 @@ from omni_backend.rundir import Presence, RunDir, command_line
 
 log = logging.getLogger(__name__)
 
+PREDECESSOR = "predecessor"  # a parameter in the config of a model that is being restarted
 FIRST_PAUSE, LAST_PAUSE = 1.0, 30.0
+SUCCESSION_SECONDS = 5.0  # in which a failed call may still have gone to a model's predecessor
 
 
 class Watcher:
@@ -41,10 +45,15 @@ class Watcher:
         return self._can_load and not self._run.marked(f"{self._model}.failing")
 
     def stalled(self) -> None:
-        if self._can_load and (presence := self._run.find(self._model)):
+        if self._can_load:
+            self.kill()
+
+    def kill(self) -> None:
+        if presence := self._run.find(self._model):
             with closing(presence):
-                log.error("%s does not answer; killing it, so that it is loaded again", self._model)
-                presence.resident.signal(signal.SIGKILL)
+                if presence.alive() and time.time() > presence.modified + SUCCESSION_SECONDS:
+                    log.error("%s does not answer; killing it", self._model)
+                    presence.resident.signal(signal.SIGKILL)
 
     def _watch(self) -> None:
         while not self._closed.is_set():
@@ -66,7 +75,7 @@ class Watcher:
             while presence.current and self._can_load and not self._closed.is_set():
                 self._run.mark(f"{self._model}.{resident.pid}.death")
                 try:
-                    pb.load_model(self._model)
+                    pb.load_model(self._model, config=self._changed_config(resident.pid))
                 except Exception as error:
                     log.error("%s did not load; trying again in %g s: %s", self._model, pause, error)
                     if pause > FIRST_PAUSE:
@@ -74,8 +83,13 @@ class Watcher:
                     self._closed.wait(pause)
                     pause = min(2 * pause, LAST_PAUSE)
                 else:
-                    self._run.unmark(f"{self._model}.failing")
                     self._restarted()
                     break
         while presence.current and not self._closed.wait(1):
             pass
+
+    def _changed_config(self, predecessor: int) -> str:
+        """Triton does not load a model again if neither its files nor its config have changed."""
+        config = json.loads(self._run.marks(f"{self._model}.config")[0])
+        config["parameters"][PREDECESSOR] = {"string_value": str(predecessor)}
+        return json.dumps(config)

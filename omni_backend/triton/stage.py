@@ -3,20 +3,28 @@
 import hmac
 import logging
 import os
+import threading
+import time
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import triton_python_backend_utils as pb
 
-from omni_backend.errors import RequestError, invalid
+from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.messages import Call, Reply
 from omni_backend.pipeline.answer import strings
 from omni_backend.triton import compat
 from omni_backend.triton.context import leave, starting
 from omni_backend.triton.recorder import TritonRecorder
+from omni_backend.triton.recovery import PREDECESSOR
+
+if TYPE_CHECKING:
+    from omni_backend.engine.engine import Engine
 
 log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 10.0
 
 _decode_call = msgspec.msgpack.Decoder(Call).decode
 
@@ -33,19 +41,18 @@ def _respond(sender: Any, reply: Reply) -> None:
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with starting(args) as context:
-            # OpenMP's idle threads would spin for milliseconds, on cores that the next stage needs.
-            os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-            from omni_backend.engine.build import build_stage
-            from omni_backend.engine.engine import Engine
-
-            stage = context.parameters["stage"]
-            parts = build_stage(context.pipeline, stage)
             self._context = context
             self._secret = context.run.secret()
-            self._recorder = TritonRecorder(pipeline=context.pipeline.name, stage=stage, replica="0")
-            self._engine = Engine(parts, self._recorder, _die)
-            self._engine.start()
+            self._recorder = TritonRecorder(
+                pipeline=context.pipeline.name, stage=context.parameters["stage"], replica="0"
+            )
+            self._engine: Engine | None = None
+            self._reloader = threading.Thread(target=self._reload, name="omni-reload", daemon=True)
+            # The public model that asked for a restart can answer none of its clients until this returns.
+            if PREDECESSOR in context.parameters:
+                self._reloader.start()
+            else:
+                self._load()
             self._presence = context.run.enter(context.model)
 
     def execute(self, requests: list[Any]) -> None:
@@ -53,15 +60,42 @@ class TritonPythonModel:
             sender = request.get_response_sender()
             try:
                 call = self._read(request)
+                if self._engine is None:
+                    raise RequestError(Code.UNAVAILABLE, "it is still loading")
             except RequestError as error:
                 compat.send(sender, compat.error_response(error), last=True)
             else:
                 self._engine.call(call, partial(_respond, sender))
 
     def finalize(self) -> None:
-        self._engine.close()
+        if self._reloader.is_alive():
+            self._reloader.join(30)
+        if self._engine:
+            self._engine.close()
         self._recorder.close()
         leave(self._context, self._presence)
+
+    def _load(self) -> None:
+        # OpenMP's idle threads would spin for milliseconds, on cores that the next stage needs.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        from omni_backend.engine.build import build_stage
+        from omni_backend.engine.engine import Engine
+
+        engine = Engine(build_stage(self._context.pipeline, self._context.parameters["stage"]), self._recorder, _die)
+        engine.start()
+        self._engine = engine
+
+    def _reload(self) -> None:
+        run, failing = self._context.run, f"{self._context.model}.failing"
+        try:
+            self._load()
+        except Exception as error:
+            run.mark(failing)
+            log.error("this stage did not load; trying again in %g s: %s", RETRY_SECONDS, error)
+            time.sleep(RETRY_SECONDS)
+            _die("it did not load")
+        run.unmark(failing)
 
     def _read(self, request: Any) -> Call:
         if not hmac.compare_digest(pb.get_input_tensor_by_name(request, "secret").as_numpy()[0], self._secret):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import time
 import urllib.error
@@ -126,26 +127,44 @@ def test_with_a_stage_frozen_every_request_is_answered_by_its_deadline_and_the_s
         server.assert_nothing_leaks()
 
 
-def test_over_tcp_timed_out_pages_stay_quarantined_until_the_read_ends():
-    settings = ["kv_connector_extra_config.transport=tcp", "transfer_timeout=1"]
+@pytest.mark.parametrize("ending", ["cancel", "timeout"])
+def test_over_tcp_pages_stay_quarantined_until_their_read_ends(ending):
+    def quarantined():
+        return server.metric("omni_kv_pages", stage="diffusion", state="quarantined")
+
+    settings = ["kv_connector_extra_config.transport=tcp", f"transfer_timeout={60 if ending == 'cancel' else 1}"]
     settings = [f"--set=kv_transfer_config.{each}" for each in settings] + ["--set=stages.diffusion.max_num_seqs=1"]
     with leaving_nothing("--set=dtype=float32", *settings) as server, ThreadPoolExecutor(1) as pool:
         expected = server.client.image(PROMPT, seed=1).images[0]
         # One request runs and one is prefetched, so the third has its ticket but has not started to read.
-        blockers = [server.client.stream("image", "a square", num_inference_steps=1000, n=2)]
-        next(blockers[0])
-        third = pool.submit(server.client.image, PROMPT, seed=1)
+        blocker = server.client.stream("image", "a square", num_inference_steps=1000, n=2)
+        next(blocker)
+        third = pool.submit(server.client.image, PROMPT, seed=1, timeout=3 if ending == "cancel" else 60)
         eventually(lambda: server.metric("omni_requests", stage="diffusion", state="waiting") == 1)
         server.signal("image_ar", signal.SIGSTOP)
-        blockers.pop().close()
+        blocker.close()
 
-        eventually(lambda: server.metric("omni_kv_pages", stage="diffusion", state="quarantined") == 2)
-        time.sleep(2)
-        assert server.metric("omni_kv_pages", stage="diffusion", state="quarantined") == 2
-        assert not third.done()
-        server.signal("image_ar", signal.SIGCONT)
-        assert largest_error(third.result(30).images[0], expected) <= 1
+        eventually(lambda: quarantined() == 2)
+        if ending == "cancel":  # by its deadline
+            assert "timeout: 3 s" in str(third.exception(5))
+            time.sleep(2)
+            assert quarantined() == 2
+            server.signal("image_ar", signal.SIGCONT)
+        else:  # the second attempt finds the producer frozen, and its replacement ends the read
+            assert largest_error(third.result(60).images[0], expected) <= 1
         server.assert_nothing_leaks()
+
+
+def test_while_a_stage_cannot_be_loaded_again_requests_fail_at_once_and_it_is_back_when_it_can(tmp_path):
+    weights = save_random_model(tmp_path, "llama") / "model.safetensors"
+    with leaving_nothing("--model", tmp_path, name="text") as server:
+        hidden = weights.rename(tmp_path / "hidden")
+        server.signal("text_ar")
+        with pytest.raises(OmniError, match="^stage ar cannot be reached"):  # and not the timeout
+            server.client.text("Once", timeout=60)
+        hidden.rename(weights)
+        eventually(server.healthy, 60)
+        assert server.client.text("Once", max_tokens=3, ignore_eos=True).num_output_tokens == [3]
 
 
 def test_public_models_and_the_server_itself_come_back_and_no_client_can_unload_a_model():
@@ -177,7 +196,7 @@ def assert_model_control_is_closed(server):
         )
         with pytest.raises(urllib.error.HTTPError) as refusal:
             urllib.request.urlopen(request, timeout=10)
-        assert any(word in json.load(refusal.value)["error"] for word in ("restricted", "not allowed"))
+        assert re.search("restricted|not allowed", json.load(refusal.value)["error"])
     with tritonclient.grpc.InferenceServerClient(server.grpc.partition("//")[2]) as client:
         for action in (client.load_model, client.unload_model):
             with pytest.raises(InferenceServerException, match="restricted|not allowed"):

@@ -78,7 +78,7 @@ class Served:
         for process in [top, *top.children(recursive=True)]:
             with suppress(psutil.Error):
                 words = process.cmdline()
-                if words and words[0].endswith("triton_python_backend_stub"):
+                if words and words[0].endswith("triton_python_backend_stub") and words[1].endswith("model.py"):
                     found[Path(words[1]).parts[-3]] = process
                 elif words and words[0].endswith("tritonserver"):
                     found["tritonserver"] = process
