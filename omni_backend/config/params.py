@@ -23,6 +23,7 @@ class CommonParams(Struct, frozen=True, tag=True, omit_defaults=True):
     priority: Annotated[int, integer(-(2**31), 2**31 - 1)] = 0
     timeout: Annotated[float | None, number(0, MAX_TIMEOUT, above=True)] = None
     cache_salt: Annotated[str, text(1024)] = ""
+    profile: Annotated[bool, boolean] = False
     lora: Annotated[None, only(None, "this version loads no adapters")] = None
 
 
@@ -49,6 +50,7 @@ class ImageParams(CommonParams, frozen=True):
     img_guidance_scale: Annotated[float | None, number(0, 100)] = None
     negative_prompt: Annotated[str | None, text(MAX_PROMPT_BYTES)] = None
     max_input_image_size: Annotated[int | None, integer(16, 1024)] = None
+    step_cache_threshold: Annotated[float, number(0, 1)] = 0.0
     think: Annotated[bool, only(False, "no model family of this version thinks before it draws")] = False
     preview_every: Annotated[int, integer(0, 1000)] = 0
     output_format: Annotated[str, choice("png", "jpeg", "webp")] = "png"

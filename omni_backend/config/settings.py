@@ -47,7 +47,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     devices: Annotated[str, matching(r"auto|cpu|\d{1,3}", "auto, cpu, or the number of one GPU")] = "auto"
     cpu_threads: Annotated[int | None, integer(1, 1024)] = None
     dtype: Annotated[str, choice("auto", "float32", "bfloat16", "float16")] = "auto"
-    block_size: Annotated[int, integer(1, 1024)] = 16
+    block_size: Annotated[int | None, integer(1, 1024)] = None
     max_num_seqs: Annotated[int, integer(1, 4096)] = 64
     max_num_batched_tokens: Annotated[int | None, integer(1, 1 << 20)] = None
     max_model_len: Annotated[int | None, _model_len] = None
@@ -59,12 +59,12 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     admission_wait_ms: Annotated[float, number(0, 60_000)] = 0.0
     step_execution: Annotated[bool, boolean] = True
     scheduler_cls: Annotated[str | None, matching(r"\w+([.:]\w+)+", "a name such as package.module.Class")] = None
-    enforce_eager: Annotated[bool, only(True, "this version always runs eagerly")] = True
+    enforce_eager: Annotated[bool, boolean] = False
     num_replicas: Annotated[int, only(1, "this version runs one replica of each stage")] = 1
     active_stream_window: Annotated[int, only(0, "no pipeline of this version streams between stages")] = 0
-    quantization: Annotated[None, only(None, "this version does not quantize")] = None
+    quantization: Annotated[str | None, choice("int8", "fp8")] = None
     lora_modules: Annotated[None, only(None, "this version loads no adapters")] = None
-    profiler: Annotated[bool, only(False, "this version has no profiler")] = False
+    profiler: Annotated[str | None, matching(r"/[^\x00-\x1f]{1,4000}", "the absolute path of a folder")] = None
     tensor_parallel_size: Annotated[int, _one_rank] = 1
     cfg_parallel_size: Annotated[int, _one_rank] = 1
     sequence_parallel_size: Annotated[int, _one_rank] = 1

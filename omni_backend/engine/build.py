@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import time
+from pathlib import Path
 from pkgutil import resolve_name
 
 from omni_backend.config.settings import PipelineConfig, StageConfig
@@ -17,7 +18,8 @@ from omni_backend.models.registry import load_runner
 from omni_backend.scheduler.scheduler import Scheduler
 from omni_backend.transfer.registry import make_connector
 from omni_backend.worker.cache import KVCache
-from omni_backend.worker.device import choose_placement
+from omni_backend.worker.device import choose_block_size, choose_placement
+from omni_backend.worker.profiler import Profiler
 from omni_backend.worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -27,9 +29,12 @@ def build_stage(pipeline: PipelineConfig, stage: str) -> Parts:
     config, role, transfer = pipeline.stages[stage], pipeline.role(stage), pipeline.kv_transfer_config
     scheduler_class = _scheduler_class(config)
     placement = choose_placement(pipeline, stage)
+    profiler = Profiler(Path(config.profiler), pipeline.stage_model(stage)) if config.profiler else None
     checkpoint = Checkpoint.locate(pipeline.model)
     runner = load_runner(checkpoint, pipeline.kind, role, placement)
-    layout = Layout(runner.layers, runner.heads, runner.head_dim, config.block_size, placement.dtype_name)
+    layout = Layout(
+        runner.layers, runner.heads, runner.head_dim, choose_block_size(pipeline, stage), placement.dtype_name
+    )
     pages, limits = size_stage(pipeline, stage, runner, layout, placement)
     log.info("%s: %d pages of %d bytes, %s, on %s", stage, pages, layout.page_bytes, limits, placement)
 
@@ -43,6 +48,7 @@ def build_stage(pipeline: PipelineConfig, stage: str) -> Parts:
         Worker(runner, cache, placement),
         make_connector(transfer, cache.memory, layout),
         transfer,
+        profiler,
     )
 
 

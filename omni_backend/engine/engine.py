@@ -18,6 +18,7 @@ from omni_backend.scheduler.request import State
 from omni_backend.scheduler.scheduler import Scheduler
 from omni_backend.transfer.connector import Connector
 from omni_backend.transfer.notes import Note
+from omni_backend.worker.profiler import Profiler
 from omni_backend.worker.worker import Worker, as_request_error
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Parts:
     worker: Worker
     connector: Connector
     transfer: TransferConfig
+    profiler: Profiler | None
 
 
 class Engine:
@@ -39,6 +41,7 @@ class Engine:
         """`die` is called when only a new process can put things right."""
         self._worker = parts.worker
         self._connector = parts.connector
+        self._profiler = parts.profiler
         self._die = die
         self._mailboxes = Mailboxes(parts.identity.incarnation)
         self.core = StageCore(
@@ -145,9 +148,12 @@ class Engine:
         while not self._closed.is_set():
             with self._changing(wake=False) as now:
                 plan = self.core.plan(now)
-                batch = [(work, self.core.scheduler.requests[work.request_id].task) for work in plan.work]
+                entries = [self.core.scheduler.requests[work.request_id] for work in plan.work]
+                batch = [(work, entry.task) for work, entry in zip(plan.work, entries, strict=True)]
                 if not batch and not plan.preempted and not self._closed.is_set():
                     self._lock.wait(None if plan.retry_at is None else plan.retry_at - now)
+            if self._profiler:
+                self._profiler.follow(any(entry.add.query.params.profile for entry in entries))
             if batch:
                 results = self._worker.step(batch)
                 with self._changing(wake=False) as now:

@@ -64,6 +64,7 @@ def size_stage(
         enable_prefix_caching=config.enable_prefix_caching,
         admission_wait=config.admission_wait_ms / 1000,
         step_execution=config.step_execution,
+        saturation=runner.saturation,
     )
 
 

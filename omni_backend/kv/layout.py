@@ -3,12 +3,13 @@
 A page's layers lie together, so adjacent pages move as one descriptor.
 """
 
-from msgspec import Struct
+from dataclasses import dataclass
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
-class Layout(Struct, frozen=True):
+@dataclass(frozen=True)
+class Layout:
     layers: tuple[int, ...]  # the model's layers that this pool keeps
     heads: int
     head_dim: int

@@ -13,8 +13,9 @@ from omni_backend.config.params import ImageParams
 from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add, Picture, Progress
 from omni_backend.models.pictures import encode_picture
+from omni_backend.models.step_cache import StepCache
 from omni_backend.scheduler.request import Job
-from omni_backend.worker.device import Placement
+from omni_backend.worker.device import Placement, upload
 from omni_backend.worker.result import Result
 from omni_backend.worker.runner import Runner
 
@@ -37,7 +38,9 @@ class Drawing:
     stream: bool
     latents: Tensor
     schedule: Any  # a diffusers scheduler of its own, because they keep state
+    step_cache: StepCache
     step: int = 0
+    constants: Any = None  # whatever the family computes once for all steps
 
     @property
     def timestep(self) -> float:
@@ -48,8 +51,14 @@ class Drawing:
         return float(self.schedule.sigmas[self.step])
 
 
+@dataclass(frozen=True)
+class Prediction:
+    rows: Tensor  # [rows, *latent_shape]
+    step_cache: StepCache
+
+
 class Denoiser(Runner[Drawing]):
-    """`forward` gives each request [rows, *latent_shape]."""
+    """`forward` gives each request a Prediction."""
 
     max_num_batched_tokens = 16_384
 
@@ -78,15 +87,16 @@ class Denoiser(Runner[Drawing]):
         schedule = copy.deepcopy(self._schedule)
         schedule.set_timesteps(sigmas=np.linspace(1, 0, canvas.steps + 1)[:-1])
         schedule.set_begin_index(0)
+        latents = upload(noise[add.index].clone(), self.device)
         task = Drawing(
-            params, canvas, add.rows, add.query.stream, noise[add.index].to(self.device, copy=True), schedule
+            params, canvas, add.rows, add.query.stream, latents, schedule, StepCache(params.step_cache_threshold)
         )
         lengths = tuple(len(row.tokens) for row in add.rows)
-        return Job(add.rows, imported=lengths, step_tokens=canvas.tokens * len(add.rows)), task
+        return Job(add.rows, imported=lengths, step_tokens=canvas.tokens * len(add.rows), steps=canvas.steps), task
 
-    def advance(self, task: Drawing, output: Tensor | None) -> Result:
-        assert output is not None
-        guided = torch.tensordot(torch.tensor(task.canvas.weights, device=self.device), output.float(), 1)
+    def advance(self, task: Drawing, output: Prediction) -> Result:
+        task.step_cache = output.step_cache
+        guided = torch.tensordot(upload(task.canvas.weights, self.device), output.rows.float(), 1)
         velocity, schedule = self.velocity(task, guided), task.schedule
         task.latents = schedule.step(velocity, schedule.timesteps[task.step], task.latents, return_dict=False)[0]
         task.step += 1

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from omni_backend import metrics
 from omni_backend.config.query import Query, parse_query
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.errors import Code, RequestError
+from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.messages import Command, Event, Payload, Stats
 from omni_backend.pipeline.answer import Answer, Tensors, strings
 from omni_backend.pipeline.link import Link, StageEnd
@@ -117,6 +117,8 @@ class Front:
             return
         try:
             query = parse_query(self._pipeline.params, tensors, parameters, self._decoupled)
+            if query.params.profile and not any(stage.profiler for stage in self._pipeline.stages.values()):
+                raise invalid("profile", "no stage of this server has the profiler setting")
             with self._lock:
                 self._submit(query, client)
         except RequestError as error:

@@ -18,6 +18,7 @@ class Limits:
     enable_prefix_caching: bool = True
     admission_wait: float = 0.0  # seconds
     step_execution: bool = True
+    saturation: int | None = None  # tokens beyond which a denoising step gets no faster for each
 
     def final_pages(self, job: Job) -> int:
         growth = max(job.max_new_tokens - 1, 0)  # the last token is never computed

@@ -38,6 +38,7 @@ class Job:
     imported: tuple[int, ...] | None = None  # for each row, the tokens that a handoff brings
     max_new_tokens: int = 0
     step_tokens: int = 0  # what a step costs once every token is computed, as in denoising
+    steps: int = 0  # how many of those it takes
     batch_key: str = ""  # requests share a step only if theirs are equal
 
 
@@ -61,6 +62,7 @@ class Request:
     in_step: bool = False
     since: float = 0.0  # when it began to wait for the batch, or to drain
     passed_over: int = 0
+    rank: float = 0.0  # the denoising tokens that it has left, less a credit for waiting
     cached_tokens: int = 0
 
     @property

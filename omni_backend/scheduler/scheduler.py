@@ -15,6 +15,7 @@ from omni_backend.scheduler.request import Job, Request, Row, State
 
 LOOKAHEAD = 16  # how many requests that cannot run are looked past
 PATIENCE = 8  # how often a request is passed over before the line stops behind it
+CREDIT = 0.05  # for each token that goes first. So a drawing waits for at most twenty times its own work.
 
 R = TypeVar("R", bound=Request)
 
@@ -59,6 +60,7 @@ class Scheduler(Generic[R]):
     def enqueue(self, request: R, job: Job, now: float) -> None:
         self.limits.check(job, self.pool.size)
         request.job, request.since = job, now
+        request.rank = job.steps * job.step_tokens
         request.rows = [Row(spec, list(spec.tokens)) for spec in job.rows]
         self._move(request, State.WAITING)
 
@@ -89,11 +91,17 @@ class Scheduler(Generic[R]):
         """The next step. The one before must be complete."""
         plan = Plan[R](self.limits.max_num_batched_tokens, [], [])
         growing = [request for request in list(self._running) if self._make_room(request, plan)]
+        admit = admit and not plan.preempted and (self.limits.step_execution or not self._running)
+        if self.limits.saturation:
+            if admit:
+                self._admit(plan, now, start=lambda request: True)
+            self._shortest_first(plan, self.limits.saturation)
+            return plan
         # Decodes go first, so that a long prompt cannot take the whole budget from them.
         for request in sorted(growing, key=lambda request: request.uncomputed > 1):
             self._schedule(request, plan)
-        if admit and not plan.preempted and (self.limits.step_execution or not self._running):
-            self._admit(plan, now)
+        if admit:
+            self._admit(plan, now, start=lambda request: self._schedule(request, plan))
         return plan
 
     def complete(self, request: R, work: Work, token: int | None = None, failed: bool = False) -> None:
@@ -170,7 +178,7 @@ class Scheduler(Generic[R]):
             if any(request.passed_over >= PATIENCE for request in line[:skipped]):
                 return
 
-    def _admit(self, plan: Plan[R], now: float) -> None:
+    def _admit(self, plan: Plan[R], now: float, start: Callable[[R], bool]) -> None:
         imports = bool(self._queue) and self._queue[0].job.imported is not None
         line = self._ready if self._ready or imports else self._queue
         if line and not self._running and len(line) < self.limits.max_num_seqs and self.limits.admission_wait:
@@ -186,7 +194,7 @@ class Scheduler(Generic[R]):
                 return False
             if request.state is not State.READY and not self._reserve(request):
                 return False
-            if not self._schedule(request, plan):
+            if not start(request):
                 if request.state is not State.READY:
                     self._release(request)
                 return False
@@ -194,6 +202,17 @@ class Scheduler(Generic[R]):
             return True
 
         self._serve(line, run)
+
+    def _shortest_first(self, plan: Plan[R], saturation: int) -> None:
+        """A step beyond saturation only makes everybody in it wait, so the drawings nearest their end go alone."""
+        spent = 0
+        for request in sorted(self._running, key=lambda request: (request.priority, request.rank)):
+            cost = request.job.step_tokens
+            # One that would more than fill the step waits, or it would hold up those that are shorter.
+            if (not spent or spent + cost < 1.5 * saturation) and spent < saturation and self._schedule(request, plan):
+                spent += cost
+        for request in self._running:
+            request.rank -= request.job.step_tokens if request.in_step else CREDIT * spent
 
     def _sizes(self, request: R) -> list[int]:
         return [pages_for(len(row.tokens), self.limits.block_size) for row in request.rows]

@@ -4,10 +4,13 @@ Every mask is a prefix: a query sees the first `reach` keys of its row. That cov
 images whose tokens attend both ways, and cross-attention.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,10 +18,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.kv.rows import Span
-from omni_backend.scheduler.plan import Piece
 from omni_backend.worker.cache import KVCache
+from omni_backend.worker.device import upload
 
+if TYPE_CHECKING:
+    from omni_backend.kv.rows import Span
+    from omni_backend.scheduler.plan import Piece
+
+Attention = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]  # as PagedAttention is called
 Ints = NDArray[np.int64]
 NEVER = 1 << 40
 
@@ -67,7 +74,7 @@ class _Group:
 
 
 class PagedAttention:
-    """Made once for a step, and called for each layer."""
+    """Gathers the pages for torch's attention. Made once for a step, and called for each layer."""
 
     def __init__(self, cache: KVCache, segments: Sequence[Segment], keys: Keys) -> None:
         self._cache = cache
@@ -135,7 +142,7 @@ class PagedAttention:
         )
 
     def _tensor(self, array: Ints) -> Tensor:
-        return torch.from_numpy(array).to(self._cache.tensor.device)
+        return upload(array, self._cache.tensor.device)
 
 
 def _pick(tokens: Tensor, places: Tensor) -> Tensor:

@@ -1,12 +1,20 @@
 """Where a stage runs, and in which precision."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from omni_backend.config.settings import PipelineConfig, StageConfig
 from omni_backend.errors import StartError
+
+if TYPE_CHECKING:  # what runs on a GPU imports only torch and numpy, so that it can be tested wherever there is one
+    from omni_backend.config.settings import PipelineConfig, StageConfig
+
+CPU_BLOCK_SIZE = 16
+FLASH_BLOCK_SIZE = 256  # FlashAttention reads only pages of a multiple of this
 
 
 @dataclass(frozen=True)
@@ -14,10 +22,18 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     threads: int
+    eager: bool = False
+    quantization: str | None = None
 
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+
+def upload(values: Any, device: torch.device) -> torch.Tensor:
+    """A list, an array or a tensor. A copy from memory that is not pinned would wait for the GPU."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def device_of(config: StageConfig) -> torch.device:
@@ -35,21 +51,35 @@ def choose_placement(pipeline: PipelineConfig, stage: str) -> Placement:
     if name == "auto":  # pages move between the stages, so all must come to the same choice
         fast = all(_runs_bfloat16(device_of(other)) for other in pipeline.stages.values())
         name = "bfloat16" if fast else "float32"
-    return Placement(device_of(config), getattr(torch, name), config.cpu_threads or _cores())
+    device = device_of(config)
+    if config.quantization == "int8" and device.type != "cpu":
+        raise StartError("quantization: int8 is for a CPU; on a GPU, use fp8")
+    if config.quantization == "fp8" and not (name == "bfloat16" and _capability(device) >= (8, 9)):
+        raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; on a CPU, use int8")
+    return Placement(
+        device, getattr(torch, name), config.cpu_threads or cores(), config.enforce_eager, config.quantization
+    )
+
+
+def choose_block_size(pipeline: PipelineConfig, stage: str) -> int:
+    on_gpu = any(device_of(other).type == "cuda" for other in pipeline.stages.values())
+    return pipeline.stages[stage].block_size or (FLASH_BLOCK_SIZE if on_gpu else CPU_BLOCK_SIZE)
+
+
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
 def _runs_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return _capability(device) >= (8, 0) if device.type == "cuda" else bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def _cores() -> int:
+def cores() -> int:
     """A container sees all of its host's cores, and threads beyond its quota only wait for each other."""
-    cores = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
+    seen = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
     try:
         with open("/sys/fs/cgroup/cpu.max") as file:
             quota, period = map(int, file.read().split())
     except (OSError, ValueError):
-        return cores
-    return max(min(cores, quota // period), 1)
+        return seen
+    return max(min(seen, quota // period), 1)

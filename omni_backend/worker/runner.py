@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import chain
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from omni_backend.messages import Add
 from omni_backend.scheduler.plan import Work
@@ -25,16 +25,17 @@ class Runner(ABC, Generic[Task]):
     weight_bytes: int
     max_rows = 1
     max_num_batched_tokens = 2048  # the default
+    saturation: int | None = None  # tokens beyond which a step gets no faster for each
 
     @abstractmethod
     def prepare(self, add: Add) -> tuple[Job, Task]:
         """Checks and tokenizes a request. Several threads may be in here, also during a step."""
 
     @abstractmethod
-    def forward(self, batch: Batch[Task], cache: KVCache) -> Sequence[Tensor | None]:
+    def forward(self, batch: Batch[Task], cache: KVCache) -> Sequence[Any]:
         """One packed pass, with an output for each request. After a fault it is run again, so it advances nothing."""
 
-    def advance(self, task: Task, output: Tensor | None) -> Result:
+    def advance(self, task: Task, output: Any) -> Result:
         """Takes in the output of a request whose tokens are all computed. A producer is then done."""
         return Result(done=True)
 

@@ -1,65 +1,77 @@
-"""Chooses a request's next token."""
+"""Chooses each request's next token. The host waits for the device once, for all of them."""
 
 import hashlib
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from omni_backend.config.params import TextParams
-from omni_backend.errors import Code, RequestError
+from omni_backend.worker.device import upload
 
 GREEDY_BELOW = 1e-5
 
 
-def sample(
-    logits: Tensor,
-    params: TextParams,
-    stream: tuple[int, int],
-    prompt: Sequence[int],
-    written: Sequence[int],
-    eos: Collection[int],
-) -> int:
-    """`stream` is the seed and which of `n` this is.
+@dataclass(frozen=True)
+class Draw:
+    """A draw depends only on these, so a request that is preempted or restarted goes on as it would have."""
 
-    The draw depends only on that and on the token's place, so a request that is preempted or
-    restarted goes on as it would have.
-    """
-    if not logits.max().isfinite():
-        raise RequestError(Code.INTERNAL, "the model's output is not finite; try dtype float32")
-    logits = _penalised(logits, params, prompt, written)
-    if len(written) < params.min_tokens and eos:
-        logits = logits.index_fill(0, torch.tensor(list(eos), device=logits.device), -torch.inf)
-    if params.temperature < GREEDY_BELOW:
-        return int(logits.argmax())
-    digest = hashlib.sha256(repr((stream, len(written))).encode()).digest()
-    generator = torch.Generator(logits.device).manual_seed(int.from_bytes(digest[:8], "little"))
-    # A race of exponentials. Unlike a walk along the cumulative sum, rounding hardly ever changes its winner.
-    race = -torch.rand(logits.shape, generator=generator, device=logits.device).clamp_(min=1e-30).log_()
-    return int((filtered(logits / params.temperature, params) / race).argmax())
+    params: TextParams
+    stream: tuple[int, int]  # the seed, and which of `n` this is
+    prompt: Sequence[int]
+    written: list[int]
+
+
+def sample(logits: Tensor, draws: Sequence[Draw], eos: Collection[int]) -> list[int | None]:
+    """None where the logits are not finite."""
+    scores = [_scores(row, draw, eos) for row, draw in zip(logits, draws, strict=True)]
+    if logits.is_cuda:
+        best, tokens = torch.stack(scores).max(1)
+        return [None if token < 0 else token for token in tokens.where(best.isfinite(), -1).tolist()]
+    rows = [row.numpy() for row in scores]  # numpy's argmax is many times quicker than torch's
+    return [token if np.isfinite(row[token := int(row.argmax())]) else None for row in rows]
 
 
 def filtered(logits: Tensor, params: TextParams) -> Tensor:
     """Probabilities, with zero for the tokens that top_k, top_p and min_p rule out, in that order."""
     if 0 < params.top_k < len(logits):
         logits = logits.masked_fill(logits < logits.topk(params.top_k).values[-1], -torch.inf)
-    probabilities = logits.softmax(0)
+    probabilities = likely = logits.softmax(0)
     if params.top_p < 1:
-        # The tokens below this floor are together lighter than what top_p cuts, so they need no sorting.
-        ranked = probabilities[probabilities >= (1 - params.top_p) / len(logits) / 2].sort(descending=True).values
-        kept = ranked[ranked.cumsum(0) - ranked < params.top_p]
-        probabilities = probabilities * (probabilities >= (kept[-1] if len(kept) else ranked[0]))
+        if not logits.is_cuda:  # tokens below this floor are together lighter than what top_p cuts
+            likely = probabilities[~(probabilities < (1 - params.top_p) / len(logits) / 2)]
+        ranked = likely.sort(descending=True).values
+        least = ranked.where(ranked.cumsum(0) - ranked < params.top_p, ranked[0]).min()
+        probabilities = probabilities * (probabilities >= least)
     if params.min_p:
         probabilities = probabilities * (probabilities >= params.min_p * probabilities.max())
     return probabilities
 
 
+def _scores(logits: Tensor, draw: Draw, eos: Collection[int]) -> Tensor:
+    """The highest wins."""
+    params = draw.params
+    logits = _penalised(logits, params, draw.prompt, draw.written)
+    if len(draw.written) < params.min_tokens and eos:
+        logits = logits.index_fill(0, upload(list(eos), logits.device), -torch.inf)
+    if params.temperature < GREEDY_BELOW:
+        return logits
+    digest = hashlib.sha256(repr((draw.stream, len(draw.written))).encode()).digest()
+    generator = torch.Generator(logits.device).manual_seed(int.from_bytes(digest[:8], "little"))
+    # A race of exponentials. Unlike a walk along the cumulative sum, rounding hardly ever changes its winner.
+    race = -torch.rand(logits.shape, generator=generator, device=logits.device).clamp_(min=1e-30).log_()
+    return filtered(logits / params.temperature, params) / race
+
+
 def _penalised(logits: Tensor, params: TextParams, prompt: Sequence[int], written: Sequence[int]) -> Tensor:
     if params.repetition_penalty != 1:
-        seen = torch.tensor(list({*prompt, *written}), device=logits.device)
+        seen = upload(list({*prompt, *written}), logits.device)
         scores, penalty = logits[seen], params.repetition_penalty
-        logits = logits.index_put((seen,), torch.where(scores > 0, scores / penalty, scores * penalty))
+        logits = logits.scatter(0, seen, torch.where(scores > 0, scores / penalty, scores * penalty))
     if written and (params.presence_penalty or params.frequency_penalty):
-        counts = torch.tensor(written, device=logits.device).bincount(minlength=len(logits))
-        logits = logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+        tokens, counts = np.unique(written, return_counts=True)
+        penalties = (params.frequency_penalty * counts + params.presence_penalty).astype(np.float32)
+        logits = logits.index_add(0, upload(tokens, logits.device), upload(-penalties, logits.device))
     return logits

@@ -42,7 +42,8 @@ class Worker:
             if len(batch) == 1:
                 return [Result(error=as_request_error(error))]
         else:
-            if self._placement.device.type == "cuda":  # a peer may read these pages as soon as we return
+            # NIXL knows no streams. Once we return, a peer may read these pages, or a read may fill them again.
+            if self._placement.device.type == "cuda":
                 torch.cuda.current_stream(self._placement.device).synchronize()
             return [
                 self._advance(task, output) if work.catches_up else Result()
@@ -55,7 +56,7 @@ class Worker:
     def render(self, output: Callable[[], Payload]) -> Payload:
         return output()
 
-    def _advance(self, task: object, output: torch.Tensor | None) -> Result:
+    def _advance(self, task: object, output: object) -> Result:
         try:
             return self.runner.advance(task, output)
         except Exception as error:

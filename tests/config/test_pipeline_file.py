@@ -26,7 +26,7 @@ def load(tmp_path):
 
 
 def test_a_setting_at_the_top_is_each_stages_default(load):
-    config = load(FILE, "stages.ar.block_size=16", "kv_transfer_config.transfer_timeout=7")
+    config = load(FILE, "stages.ar.dtype=bfloat16", "kv_transfer_config.transfer_timeout=7")
     assert [(s.dtype, s.max_num_seqs, s.devices) for s in config.stages.values()] == [
         ("bfloat16", 64, "0"),
         ("bfloat16", 8, "1"),

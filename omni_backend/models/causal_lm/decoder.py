@@ -1,34 +1,45 @@
-"""A transformers decoder, with paged attention plugged in."""
+"""A transformers decoder, whose blocks run in our stack."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omni_backend.errors import StartError
 from omni_backend.models.checkpoint import Checkpoint
 from omni_backend.models.weights import load_module
 from omni_backend.scheduler.plan import Piece
-from omni_backend.worker.attention import Keys, PagedAttention, prompt_segment
+from omni_backend.worker.attention import Keys, prompt_segment
 from omni_backend.worker.cache import KVCache
-from omni_backend.worker.device import Placement
+from omni_backend.worker.device import Placement, upload
+from omni_backend.worker.stack import Block, Linear, Pass, Shape
+from omni_backend.worker.stacks import make_stack
 
 
-def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, paged: PagedAttention, **options: Any
-) -> tuple[Tensor, None]:
-    q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
-    return paged(module.layer_idx, q, k, v, options.get("sliding_window"))[None], None
-
-
-AttentionInterface.register("omni_paged", _attend)
+def _take_blocks(layers: list[Any], config: Any) -> Iterator[Block]:
+    while layers:
+        layer = layers.pop(0)
+        attention, mlp, fused = layer.self_attn, layer.mlp, config.model_type == "phi3"
+        window = config.sliding_window if config.model_type in ("mistral", "phi3") else None
+        yield Block(
+            layer.input_layernorm.weight,
+            Linear.of(attention.qkv_proj) if fused else Linear.of(attention.q_proj, attention.k_proj, attention.v_proj),
+            Linear.of(attention.o_proj),
+            layer.post_attention_layernorm.weight,
+            Linear.of(mlp.gate_up_proj) if fused else Linear.of(mlp.gate_proj, mlp.up_proj),
+            Linear.of(mlp.down_proj),
+            *((attention.q_norm.weight, attention.k_norm.weight) if hasattr(attention, "q_norm") else (None, None)),
+            window=getattr(attention, "sliding_window", window),
+        )
 
 
 class Decoder:
-    def __init__(self, checkpoint: Checkpoint, placement: Placement, layers: int | None = None) -> None:
-        """With `layers`, only so many are kept, and no logits can be had."""
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, writes: bool, layers: int | None = None) -> None:
+        """Unless it `writes`, it only stores keys and values. With `layers`, only so many are kept."""
         settings = checkpoint.read_json("config.json")
         if "quantization_config" in settings:
             raise StartError("model: quantized checkpoints are not supported")
@@ -36,37 +47,43 @@ class Decoder:
             raise StartError(f"model: {settings['architectures']} is not a causal language model")
         if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
             raise StartError("model: its tokens attend both ways, which paged attention would get wrong")
-        self.model = load_module(
-            AutoModelForCausalLM, checkpoint.folder, dtype=placement.dtype, attn_implementation="omni_paged"
-        )
-        if layers is not None:
-            del self.model.model.layers[layers:], self.model.lm_head
-        self.model.to(placement.device)
+        model = load_module(AutoModelForCausalLM, checkpoint.folder, dtype=placement.dtype)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        self.device = placement.device
-        config = self.model.config
-        self.layers = tuple(range(len(self.model.model.layers)))
+        self.config, self.generation_config, self.device = model.config, model.generation_config, placement.device
+        config, core = model.config, model.model
+        modules, mlp = list(core.layers[:layers]), core.layers[0].mlp
+        del core.layers
+        self.layers = tuple(range(len(modules)))
         self.heads: int = config.num_key_value_heads
-        self.head_dim: int = self.model.model.layers[0].self_attn.head_dim
+        self.head_dim: int = modules[0].self_attn.head_dim
+        activation = F.silu if config.hidden_act == "silu" else getattr(mlp, "act_fn", None) or mlp.activation_fn
+        sizes = (config.hidden_size, config.intermediate_size, config.num_attention_heads, self.heads, self.head_dim)
+        shape = Shape(len(modules), *sizes, config.rms_norm_eps, activation)
+        self._stack = make_stack(shape, _take_blocks(modules, config), placement)
+        # A copy, or else the whole checkpoint would stay mapped.
+        self._embeddings = core.embed_tokens.weight.to(self.device, copy=True)
+        head = self._embeddings if model.lm_head.weight is core.embed_tokens.weight else model.lm_head.weight
+        self._logits = self._stack.projection(core.norm.weight, Linear(head)) if writes else None
+        self.weight_bytes = self._stack.weight_bytes + self._embeddings.nbytes
+        self._frequencies: Tensor = core.rotary_emb.inv_freq.to(self.device, torch.float32)
+        self._rope_scale: float = core.rotary_emb.attention_scaling
         self.max_len: int = config.max_position_embeddings
         if config.rope_parameters["rope_type"] == "longrope":
             # Beyond this length transformers switches every position to other frequencies, and with them
             # the keys that are already in the pages. Dynamic RoPE does so beyond max_position_embeddings.
             self.max_len = config.rope_parameters["original_max_position_embeddings"]
 
-    def run(self, pieces: Sequence[Piece], cache: KVCache) -> Tensor:
-        """Stores the pieces' keys and values, and returns the hidden state of each one's last token."""
-        core = self.model.model
-        tokens = torch.tensor([[token for piece in pieces for token in piece.tokens]], device=self.device)
-        positions = [piece.start + offset for piece in pieces for offset in range(len(piece.tokens))]
-        attention = PagedAttention(cache, [prompt_segment(piece) for piece in pieces], Keys.STORED)
-        hidden = core.embed_tokens(tokens)
-        rotation = core.rotary_emb(hidden, torch.tensor([positions], device=self.device))
-        for layer in core.layers:
-            hidden = layer(hidden, position_embeddings=rotation, paged=attention)
-        last: Tensor = hidden[0, torch.tensor([len(piece.tokens) for piece in pieces]).cumsum(0) - 1]
-        return last
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.model.lm_head(self.model.model.norm(hidden))
-        return logits.float()
+    def run(self, pieces: Sequence[Piece], cache: KVCache, wanted: Sequence[int] = ()) -> Tensor | None:
+        """Stores the pieces' keys and values, and returns the logits that follow each of those `wanted`, if any is."""
+        tokens = np.array([token for piece in pieces for token in piece.tokens])
+        segments = [prompt_segment(piece) for piece in pieces]
+        positions = np.concatenate([segment.reach for segment in segments]) - 1
+        angles = upload(positions, self.device)[:, None] * self._frequencies
+        cos, sin = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
+        step = Pass(cache, segments, Keys.STORED, cos, sin, keys_only=not wanted)
+        hidden = self._stack.run(F.embedding(upload(tokens, self.device), self._embeddings), step)
+        if not wanted:
+            return None
+        assert self._logits is not None
+        last = np.cumsum([len(piece.tokens) for piece in pieces])[list(wanted)] - 1
+        return self._logits(hidden.index_select(0, upload(last, self.device)))

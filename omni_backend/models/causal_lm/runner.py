@@ -1,7 +1,7 @@
 """Text generation, as one stage or as prefill and decode."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 from jinja2 import TemplateError
@@ -10,7 +10,7 @@ from torch import Tensor
 from omni_backend.config.params import TextParams
 from omni_backend.config.query import Query
 from omni_backend.config.settings import Role
-from omni_backend.errors import invalid, shown
+from omni_backend.errors import Code, RequestError, invalid, shown
 from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add, Logprob, Token
 from omni_backend.models.causal_lm.decoder import Decoder
@@ -20,18 +20,17 @@ from omni_backend.scheduler.request import Job
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.device import Placement
 from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, Runner, weight_bytes
-from omni_backend.worker.sampling import sample
+from omni_backend.worker.runner import Batch, Runner
+from omni_backend.worker.sampling import Draw, sample
 
 
-@dataclass
-class Writing:
-    params: TextParams
-    stream: tuple[int, int]
-    prompt: tuple[int, ...]
+@dataclass(frozen=True)
+class Writing(Draw):
     detokenizer: Detokenizer
     logprobs: int | None  # how many to give beside the chosen token's
-    written: list[int] = field(default_factory=list)
+
+
+Choice = tuple[int | None, Tensor]  # a token, and the logits that it was drawn from
 
 
 class TextRunner(Runner[Writing]):
@@ -40,9 +39,9 @@ class TextRunner(Runner[Writing]):
         self._role = role
         self.layers, self.heads, self.head_dim = decoder.layers, decoder.heads, decoder.head_dim
         self.max_model_len = decoder.max_len
-        self.weight_bytes = weight_bytes(decoder.model)
-        self._vocabulary: int = decoder.model.config.vocab_size
-        named = decoder.model.generation_config.eos_token_id
+        self.weight_bytes = decoder.weight_bytes
+        self._vocabulary: int = decoder.config.vocab_size
+        named = decoder.generation_config.eos_token_id
         named = [*(named if isinstance(named, list) else [named]), decoder.tokenizer.eos_token_id]
         self._eos = frozenset(token for token in named if token is not None and token < self._vocabulary)
 
@@ -53,7 +52,7 @@ class TextRunner(Runner[Writing]):
         prompt = tokens[: len(tokens) - len(add.delivered)]
         logprobs = 0 if params.logprobs is None and "cumulative_logprob" in add.query.returns else params.logprobs
         task = Writing(
-            params, (add.query.seed, add.index), prompt, Detokenizer(self._text, prompt, params.stop), logprobs
+            params, (add.query.seed, add.index), prompt, [], Detokenizer(self._text, prompt, params.stop), logprobs
         )
         for token in add.delivered:
             self._write(task, token)
@@ -65,19 +64,24 @@ class TextRunner(Runner[Writing]):
         )
         return job, task
 
-    def forward(self, batch: Batch[Writing], cache: KVCache) -> Sequence[Tensor | None]:
-        hidden = self._decoder.run([work.pieces[0] for work, _ in batch], cache)
-        if self._role.produces:
-            return [None] * len(batch)
-        logits = iter(self._decoder.logits(hidden[[i for i, (work, _) in enumerate(batch) if work.catches_up]]))
-        return [next(logits) if work.catches_up else None for work, _ in batch]
+    def forward(self, batch: Batch[Writing], cache: KVCache) -> Sequence[Choice | None]:
+        wanted = [index for index, (work, _) in enumerate(batch) if work.catches_up and not self._role.produces]
+        logits = self._decoder.run([work.pieces[0] for work, _ in batch], cache, wanted)
+        choices: list[Choice | None] = [None] * len(batch)
+        if logits is not None:
+            tokens = sample(logits, [batch[index][1] for index in wanted], self._eos)
+            for index, token, row in zip(wanted, tokens, logits, strict=True):
+                choices[index] = token, row
+        return choices
 
-    def advance(self, task: Writing, output: Tensor | None) -> Result:
+    def advance(self, task: Writing, output: Choice | None) -> Result:
         if output is None:
             return Result(done=True)
-        token = sample(output, task.params, task.stream, task.prompt, task.written, self._eos)
+        token, logits = output
+        if token is None:
+            raise RequestError(Code.INTERNAL, "the model's output is not finite; try dtype float32")
         text, reason = self._write(task, token)
-        logprobs = None if task.logprobs is None else self._logprobs(output, token, task.logprobs)
+        logprobs = None if task.logprobs is None else self._logprobs(logits, token, task.logprobs)
         return Result(token, reason is not None, Token(token, text, len(task.prompt), reason, logprobs))
 
     def _write(self, task: Writing, token: int) -> tuple[str, str | None]:
@@ -120,4 +124,4 @@ class TextRunner(Runner[Writing]):
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement) -> TextRunner:
-    return TextRunner(Decoder(checkpoint, placement), role)
+    return TextRunner(Decoder(checkpoint, placement, writes=not role.produces), role)

@@ -1,6 +1,7 @@
-"""diffusers' OmniGen transformer, with paged attention plugged in."""
+"""diffusers' OmniGen transformer, whose blocks run in our stack."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,30 +12,23 @@ from omni_backend.errors import StartError
 from omni_backend.models.checkpoint import Checkpoint
 from omni_backend.models.omnigen.prompt import LONG_ROPE, PATCH, VAE_SCALE
 from omni_backend.models.weights import load_module
-from omni_backend.worker.attention import PagedAttention
-from omni_backend.worker.device import Placement
+from omni_backend.worker.device import Placement, upload
+from omni_backend.worker.stack import Block, Linear, Shape
+from omni_backend.worker.stacks import make_stack
 
 
-class _Processor:
-    """A block passes on only a mask and a rotation, so the step's attention comes in the mask's place."""
-
-    def __init__(self, layer: int) -> None:
-        self._layer = layer
-
-    def __call__(
-        self,
-        attn: Any,
-        hidden_states: Tensor,
-        encoder_hidden_states: Tensor,
-        attention_mask: PagedAttention,
-        image_rotary_emb: tuple[Tensor, Tensor],
-    ) -> Any:
-        cos, sin = image_rotary_emb
-        q, k, v = (
-            project(hidden_states).unflatten(1, (-1, cos.shape[-1])) for project in (attn.to_q, attn.to_k, attn.to_v)
+def _take_blocks(layers: list[Any]) -> Iterator[Block]:
+    while layers:
+        layer = layers.pop(0)
+        attention = layer.self_attn
+        yield Block(
+            layer.input_layernorm.weight,
+            Linear.of(attention.to_q, attention.to_k, attention.to_v),
+            Linear.of(attention.to_out[0]),
+            layer.post_attention_layernorm.weight,
+            Linear.of(layer.mlp.gate_up_proj),
+            Linear.of(layer.mlp.down_proj),
         )
-        q, k = ((x * cos + x.roll(x.shape[-1] // 2, -1) * sin).to(x.dtype) for x in (q, k))
-        return attn.to_out[0](attention_mask(self._layer, q, k, v).flatten(1))
 
 
 class Backbone:
@@ -52,26 +46,24 @@ class Backbone:
             del model.embed_tokens, model.patch_embedding.input_image_proj, self.vae.encoder
         else:
             del model.time_token, model.t_embedder, model.norm_out, model.proj_out, self.vae.decoder
+        config, modules = self.config, list(model.layers)
+        del model.layers
+        heads = (
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            config.hidden_size // config.num_attention_heads,
+        )
+        shape = Shape(len(modules), config.hidden_size, config.intermediate_size, *heads, config.rms_norm_eps)
+        self.stack = make_stack(shape, _take_blocks(modules), placement)
         model.to(placement.device)
-        self.vae.to(placement.device)
+        self.vae.to(placement.device, memory_format=torch.channels_last)
         self.device, self.dtype = placement.device, placement.dtype
-        for layer, block in enumerate(model.layers):
-            block.self_attn.set_processor(_Processor(layer))
+        self._rope_lock = threading.Lock()  # the module keeps its last frequencies in itself
 
-    def run(
-        self, hidden: Tensor, positions: Sequence[Tensor], variants: Sequence[int], attention: PagedAttention
-    ) -> Tensor:
-        """`hidden` is [tokens, width]. Each row has its positions, and its variant of RoPE."""
-        flat = torch.cat(list(positions)).to(self.device)
-        long = torch.tensor(variants).repeat_interleave(torch.tensor([len(row) for row in positions])) == LONG_ROPE
-        long = long.to(self.device)
+    def rotation(self, positions: Tensor, variant: int) -> Tensor:
+        """The cosines and sines, as [2, tokens, pairs]."""
         # diffusers chooses the variant by the largest position, so we add one that makes the choice.
-        limit = self.config.original_max_position_embeddings
-        short_cos, short_sin = self.model.rope(hidden, flat.masked_fill(long, 0)[None])
-        long_cos, long_sin = self.model.rope(hidden, torch.cat([flat, flat.new_tensor([limit])])[None])
-        cos = torch.where(long[:, None], long_cos[:-1], short_cos)[:, None]
-        sin = torch.where(long[:, None], long_sin[:-1], short_sin)[:, None]
-        sin[..., : sin.shape[-1] // 2] *= -1
-        for block in self.model.layers:
-            hidden = block(hidden, attention, (cos, sin))
-        return hidden
+        choice = self.config.original_max_position_embeddings * (variant == LONG_ROPE)
+        with self._rope_lock:
+            both = self.model.rope(positions, torch.cat([positions, positions.new_tensor([choice])])[None])
+        return upload(torch.stack(both)[:, :-1, : self.stack.shape.channels // 2].contiguous(), self.device)

@@ -15,14 +15,16 @@ from omni_backend.errors import StartError
 from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add
 from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.denoiser import Canvas, Denoiser, Drawing
+from omni_backend.models.denoiser import Canvas, Denoiser, Drawing, Prediction
 from omni_backend.models.omnigen.backbone import Backbone
 from omni_backend.models.omnigen.prompt import MAX_INPUT_SIDE, PATCH, InputImage, Prompter, canvas_of
+from omni_backend.models.step_cache import run_or_reuse
 from omni_backend.scheduler.request import Job
-from omni_backend.worker.attention import Keys, PagedAttention, Segment, prompt_segment
+from omni_backend.worker.attention import Keys, Segment, prompt_segment
 from omni_backend.worker.cache import KVCache
-from omni_backend.worker.device import Placement
+from omni_backend.worker.device import Placement, upload
 from omni_backend.worker.runner import Batch, Runner, weight_bytes
+from omni_backend.worker.stack import Pass
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def _describe(runner: Runner[Any], backbone: Backbone) -> None:
     runner.layers = tuple(range(config.num_layers))
     runner.heads, runner.head_dim = config.num_key_value_heads, config.hidden_size // config.num_attention_heads
     runner.max_model_len, runner.max_rows = config.max_position_embeddings, 3
-    runner.weight_bytes = weight_bytes(backbone.model, backbone.vae)
+    runner.weight_bytes = weight_bytes(backbone.model, backbone.vae) + backbone.stack.weight_bytes
 
 
 class OmniGenPrompt(Runner[Prompt]):
@@ -55,20 +57,22 @@ class OmniGenPrompt(Runner[Prompt]):
     def forward(self, batch: Batch[Prompt], cache: KVCache) -> Sequence[None]:
         backbone = self._backbone
         pieces = [(piece, task.rows[piece.row], task) for work, task in batch for piece in work.pieces]
-        tokens = torch.tensor([token for piece, _, _ in pieces for token in piece.tokens], device=backbone.device)
+        tokens = upload([token for piece, _, _ in pieces for token in piece.tokens], backbone.device)
         hidden = backbone.model.embed_tokens(tokens)
         posteriors: dict[int, Any] = {}  # an image stands in two rows
-        positions, first = [], 0
+        rotations, first = [], 0
         for piece, row, task in pieces:
             end = piece.start + len(piece.tokens)
             for span in row.spans:
                 if piece.start <= span.start < end:
                     at = first + span.start - piece.start
                     hidden[at : at + span.end - span.start] = self._embed(task.images[span.digest], posteriors)
-            positions.append((torch.arange(piece.start, end) + row.first_position).clamp(min=0))
+            positions = (torch.arange(piece.start, end) + row.first_position).clamp(min=0)
+            rotations.append(backbone.rotation(positions, row.variant))
             first += len(piece.tokens)
-        attention = PagedAttention(cache, [prompt_segment(piece, row.spans) for piece, row, _ in pieces], Keys.STORED)
-        backbone.run(hidden, positions, [row.variant for _, row, _ in pieces], attention)
+        segments = [prompt_segment(piece, row.spans) for piece, row, _ in pieces]
+        cos, sin = torch.cat(rotations, dim=1)
+        backbone.stack.run(hidden, Pass(cache, segments, Keys.STORED, cos, sin, keys_only=True))
         return [None] * len(batch)
 
     def rehearse_output(self, task: Prompt) -> None:
@@ -77,7 +81,7 @@ class OmniGenPrompt(Runner[Prompt]):
     def _posterior(self, pixels: Tensor) -> Any:
         backbone = self._backbone
         return backbone.vae.encode(
-            ((pixels[None] / 255 - 0.5) / 0.5).to(backbone.device, backbone.vae_dtype)
+            upload((pixels[None] / 255 - 0.5) / 0.5, backbone.device).to(backbone.vae_dtype)
         ).latent_dist
 
     def _embed(self, image: InputImage, posteriors: dict[int, Any]) -> Any:
@@ -86,7 +90,7 @@ class OmniGenPrompt(Runner[Prompt]):
             posteriors[id(image.pixels)] = self._posterior(image.pixels)
         posterior = posteriors[id(image.pixels)]
         latents = (
-            posterior.mean + posterior.std * image.noise.to(backbone.device)
+            posterior.mean + posterior.std * upload(image.noise, backbone.device)
         ) * backbone.vae.config.scaling_factor
         return backbone.model.patch_embedding(latents.to(backbone.dtype), is_input_image=True)[0]
 
@@ -98,34 +102,47 @@ class OmniGenDenoiser(Denoiser):
             raise StartError("model: OmniGen needs a FlowMatchEulerDiscreteScheduler without stochastic_sampling")
         super().__init__(FlowMatchEulerDiscreteScheduler.from_config(settings), placement)
         self._backbone = Backbone(checkpoint, placement, draws=True)
+        self.saturation = self._backbone.stack.saturation
         _describe(self, self._backbone)
 
     def canvas(self, add: Add) -> Canvas:
         return canvas_of(add.query, self._backbone.config, with_images=any(row.spans for row in add.rows))
 
-    def forward(self, batch: Batch[Drawing], cache: KVCache) -> Sequence[Tensor]:
-        model = self._backbone.model
-        time = model.time_proj(torch.tensor([task.timestep for _, task in batch], device=self.device)).to(self.dtype)
-        inputs, segments, positions, variants = [], [], [], []
-        for (work, task), time_token in zip(batch, model.time_token(time), strict=True):
+    def forward(self, batch: Batch[Drawing], cache: KVCache) -> Sequence[Prediction]:
+        model, tasks = self._backbone.model, [task for _, task in batch]
+        time = model.time_proj(upload([task.timestep for task in tasks], self.device)).to(self.dtype)
+        inputs = []
+        for task, time_token in zip(tasks, model.time_token(time), strict=True):
             patches = model.patch_embedding(task.latents[None].to(self.dtype), is_input_image=False)[0]
+            inputs += [time_token[None], patches] * len(task.rows)
+
+        def run(hidden: Tensor, chosen: Sequence[int], layers: range) -> Tensor:
+            return self._backbone.stack.run(hidden, self._pass([batch[index] for index in chosen], cache), layers)
+
+        sizes = [work.cost for work, _ in batch]
+        caches = [task.step_cache for task in tasks]
+        hidden, caches = run_or_reuse(torch.cat(inputs), sizes, caches, len(self.layers), run)
+
+        # The model's `norm_out`, whose shift and scale differ from request to request.
+        modulations = model.norm_out.linear(model.norm_out.silu(model.t_embedder(time))).unflatten(1, (2, -1))
+        normed = model.norm_out.norm(model.norm(hidden)).split(sizes)
+        modulated = [shift.addcmul(rows, 1 + scale) for rows, (shift, scale) in zip(normed, modulations, strict=True)]
+        predictions = zip(model.proj_out(torch.cat(modulated)).split(sizes), tasks, caches, strict=True)
+        return [Prediction(_unpatch(rows, task.canvas), kept) for rows, task, kept in predictions]
+
+    def _pass(self, batch: Batch[Drawing], cache: KVCache) -> Pass:
+        segments = []
+        for work, task in batch:
             count = task.canvas.tokens
-            for piece, row in zip(work.pieces, task.rows, strict=True):
-                inputs += [time_token[None], patches]
+            for piece in work.pieces:
                 reach = np.full(count, piece.start + count)
                 reach[0] = piece.start + 1  # the time token does not see the picture
                 segments.append(Segment(piece.pages, piece.start, reach))
-                positions.append(torch.arange(count) + piece.start + row.first_position)
-                variants.append(row.variant)
-        attention = PagedAttention(cache, segments, Keys.PASSING)
-        hidden = model.norm(self._backbone.run(torch.cat(inputs), positions, variants, attention))
-
-        # The model's `norm_out`, whose shift and scale differ from request to request.
-        sizes = [work.cost for work, _ in batch]
-        modulation = model.norm_out.linear(model.norm_out.silu(model.t_embedder(time)))
-        shift, scale = modulation.repeat_interleave(torch.tensor(sizes, device=self.device), dim=0).chunk(2, dim=1)
-        predictions = model.proj_out(model.norm_out.norm(hidden) * (1 + scale) + shift).split(sizes)
-        return [_unpatch(rows, task.canvas) for rows, (_, task) in zip(predictions, batch, strict=True)]
+            if task.constants is None:
+                starts = [(len(row.tokens) + row.first_position, row.variant) for row in task.rows]
+                task.constants = torch.cat([self._backbone.rotation(torch.arange(count) + s, v) for s, v in starts], 1)
+        cos, sin = torch.cat([task.constants for _, task in batch], dim=1)
+        return Pass(cache, segments, Keys.PASSING, cos, sin)
 
     def decode(self, latents: Tensor) -> Tensor:
         vae = self._backbone.vae

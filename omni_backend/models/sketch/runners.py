@@ -19,12 +19,12 @@ from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add
 from omni_backend.models.causal_lm.decoder import Decoder
 from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.denoiser import Canvas, Denoiser, Drawing
+from omni_backend.models.denoiser import Canvas, Denoiser, Drawing, Prediction
 from omni_backend.models.sketch import network
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.attention import Keys, PagedAttention, Segment
 from omni_backend.worker.cache import KVCache
-from omni_backend.worker.device import Placement
+from omni_backend.worker.device import Placement, upload
 from omni_backend.worker.runner import Batch, Runner, weight_bytes
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
@@ -46,6 +46,8 @@ def _canvas(query: Query) -> Canvas:
     ):
         if value is not None:
             raise invalid(field, "the sketch model takes no input images")
+    if params.step_cache_threshold:
+        raise invalid("step_cache_threshold", "the sketch model reuses no steps")
     scale = GUIDANCE if params.guidance_scale is None else params.guidance_scale
     shape = (3, network.SIZE, network.SIZE)
     return Canvas(shape, network.GRID**2, params.num_inference_steps or STEPS, (scale, 1 - scale))
@@ -55,10 +57,10 @@ class SketchPrompt(Runner[None]):
     max_rows = 2
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
-        self._decoder = decoder = Decoder(checkpoint, placement, layers=max(network.LAYERS) + 1)
+        self._decoder = decoder = Decoder(checkpoint, placement, writes=False, layers=max(network.LAYERS) + 1)
         self.layers, self.heads, self.head_dim = decoder.layers, decoder.heads, decoder.head_dim
         self.max_model_len = decoder.max_len
-        self.weight_bytes = weight_bytes(decoder.model)
+        self.weight_bytes = decoder.weight_bytes
 
     def prepare(self, add: Add) -> tuple[Job, None]:
         _canvas(add.query)
@@ -83,6 +85,8 @@ class SketchDenoiser(Denoiser):
     max_num_batched_tokens = 4096
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        if placement.quantization:
+            raise StartError("quantization: the sketch network is too small to gain by it; set stages.ar.quantization")
         super().__init__(FlowMatchEulerDiscreteScheduler(), placement)
         self._network = network.SketchNetwork()
         self._network.load_state_dict(load_file(WEIGHTS))
@@ -93,14 +97,14 @@ class SketchDenoiser(Denoiser):
     def canvas(self, add: Add) -> Canvas:
         return _canvas(add.query)
 
-    def forward(self, batch: Batch[Drawing], cache: KVCache) -> Sequence[Tensor]:
+    def forward(self, batch: Batch[Drawing], cache: KVCache) -> Sequence[Prediction]:
         rows = [(piece, task) for work, task in batch for piece in work.pieces]
         segments = [Segment(piece.pages, piece.start, np.full(network.QUERIES, piece.start)) for piece, _ in rows]
         prompt = self._network.read(len(rows), PagedAttention(cache, segments, Keys.NONE))
         noisy = torch.stack([task.latents for _, task in rows]).to(self.dtype)
-        sigma = torch.tensor([task.sigma for _, task in rows], device=self.device)
-        clean: Tensor = self._network(noisy, sigma, prompt)
-        return clean.split([len(work.pieces) for work, _ in batch])
+        sigma = upload([task.sigma for _, task in rows], self.device)
+        clean = self._network(noisy, sigma, prompt).split([len(work.pieces) for work, _ in batch])
+        return [Prediction(each, task.step_cache) for each, (_, task) in zip(clean, batch, strict=True)]
 
     def velocity(self, task: Drawing, guided: Tensor) -> Tensor:
         return (task.latents - guided.clamp(-1, 1)) / task.sigma

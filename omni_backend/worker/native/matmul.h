@@ -1,0 +1,125 @@
+// y = x W, with the norm before it and the activation or residual after it.
+//
+// W is packed into panels of two vectors' worth of outputs: [panel][input / PACK][2][LANES][PACK].
+// While one panel is multiplied the next is fetched, so that a small batch costs the longer of its arithmetic and
+// its memory traffic, and not their sum.
+#pragma once
+#include "team.h"
+
+#define PACK (32 / WEIGHT_BITS)  // weights in one lane
+#define PANEL (2 * LANES)
+#define TILE (REGISTERS == 32 ? 12 : 6)  // rows whose sums stay in registers
+#define BLOCK_BYTES (320 << 10)          // of x, which stay in L2 while all panels pass
+
+#if WEIGHT_BITS == 16 && defined(__AVX512BF16__)
+#include <immintrin.h>
+#define PAIRS 1  // x is rounded to bfloat16, and multiplied two inputs at a time
+#else
+#define PAIRS 0
+#endif
+#define CHUNK (LANES << PAIRS)  // inputs in one vector of x
+
+struct matrix {
+  const uvec *panels;
+  const float *scale, *bias;  // for each output, or NULL
+  long inputs, outputs;
+};
+
+enum finish { STORE, ADD, SWIGLU };  // for SWIGLU, a panel has a vector of gates and a vector of values
+
+INLINE vec unpack(uvec lane, int index) {
+  if (PACK == 4) return __builtin_convertvector((ivec)(lane << (24 - 8 * index)) >> 24, vec);
+  if (PACK == 2) return index ? (vec)(lane & 0xffff0000) : (vec)(lane << 16);
+  return (vec)lane;
+}
+
+// `x` is a tile, as [chunk][TILE] vectors. At each chunk, `lines` cache lines from `ahead` on are fetched.
+INLINE void sum_tile(int rows, const vec *x, const uvec *w, long chunks, vec *sums, const char *ahead, long lines) {
+  vec left[TILE] = {}, right[TILE] = {};
+  for (; chunks--; x += TILE) {
+    for (long line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+    _Pragma("GCC unroll 2") for (int at = 0; at < LANES; at += PAIRS ? 1 : PACK, w += 2) {
+#if PAIRS
+      UNROLL for (int row = 0; row < rows; row++) {
+        __m512bh pair = (__m512bh)splat(((const float *)(x + row))[at]);
+        left[row] = _mm512_dpbf16_ps(left[row], (__m512bh)w[0], pair);
+        right[row] = _mm512_dpbf16_ps(right[row], (__m512bh)w[1], pair);
+      }
+#else
+      UNROLL for (int index = 0; index < PACK; index++) {
+        vec first = unpack(w[0], index), second = unpack(w[1], index);
+        UNROLL for (int row = 0; row < rows; row++) {
+          float value = ((const float *)(x + row))[at + index];
+          left[row] += first * value;
+          right[row] += second * value;
+        }
+      }
+#endif
+    }
+  }
+  UNROLL for (int row = 0; row < rows; row++) sums[2 * row] = left[row], sums[2 * row + 1] = right[row];
+}
+
+__attribute__((noinline)) static void sum_any_tile(int rows, const vec *x, const uvec *w, long chunks, vec *sums,
+                                                   const char *ahead, long lines) {
+#define CASE(n) \
+  if (n <= TILE && rows == n) return sum_tile(n, x, w, chunks, sums, ahead, lines);
+  CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+}
+
+INLINE void finish_tile(const struct matrix *w, long panel, const vec *sums, int rows, enum finish finish, float *y) {
+  for (int row = 0; row < rows; row++) {
+    vec pair[2] = {sums[2 * row], sums[2 * row + 1]};
+    UNROLL for (int half = 0; half < 2; half++) {
+      if (w->scale) pair[half] *= ((const vec *)w->scale)[2 * panel + half];
+      if (w->bias) pair[half] += ((const vec *)w->bias)[2 * panel + half];
+      if (finish == SWIGLU) continue;
+      vec *out = (vec *)(y + row * w->outputs) + 2 * panel + half;
+      if (finish == ADD) pair[half] += *out;
+      *out = pair[half];
+    }
+    if (finish == SWIGLU) ((vec *)(y + row * w->outputs / 2))[panel] = pair[0] / (1 + exponential(-pair[0])) * pair[1];
+  }
+}
+
+INLINE void pack_row(const float *x, long inputs, const float *norm, float epsilon, vec *tile) {
+  float factor = norm ? inverse_rms(x, inputs, epsilon) : 1;
+  for (long i = 0; i < inputs / LANES; i++) {
+    vec value = ((const vec *)x)[i];
+    if (norm) value = value * factor * ((const vec *)norm)[i];
+    if (PAIRS)
+      ((hvec *)(tile + i / 2 * TILE))[i % 2] = narrow(value);
+    else
+      tile[i * TILE] = value;
+  }
+}
+
+// `packed` has room for `rows` rows of x, rounded up to whole tiles.
+static void multiply(struct member *me, const float *x, long rows, const float *norm, float epsilon,
+                     const struct matrix *w, enum finish finish, float *y, vec *packed) {
+  long tiles = PARTS(rows, TILE), chunks = w->inputs / CHUNK, panels = w->outputs / PANEL;
+  long panel_size = w->inputs / PACK * 2, chunk_lines = PARTS(CHUNK / PACK * 2 * (long)sizeof(vec), 64);
+  long blocks = PARTS(tiles, MAX(BLOCK_BYTES / (chunks * TILE * (long)sizeof(vec)), 8));
+#define FIRST_ROW(tile) ((tile) * rows / tiles)
+
+  FOR_TASKS(tile, me, tiles)
+  for (long row = FIRST_ROW(tile); row < FIRST_ROW(tile + 1); row++)
+    pack_row(x + row * w->inputs, w->inputs, norm, epsilon, packed + tile * chunks * TILE + row - FIRST_ROW(tile));
+
+  open_phase(me, blocks * panels);
+  for (long task = claim(me), next; task >= 0; task = next < 0 ? claim(me) : next) {
+    next = task + 2 * me->threads <= me->count ? claim(me) : -1;  // the last few are left to whoever is free
+    long block = task / panels, panel = task % panels;
+    long first = block * tiles / blocks, end = (block + 1) * tiles / blocks;
+    long lines = next < 0 ? 0 : PARTS(chunk_lines, end - first), fetched = 0;
+    const char *ahead = (const char *)(w->panels + MAX(next, 0) % panels * panel_size);
+    for (long tile = first; tile < end; tile++, fetched += lines) {
+      vec sums[2 * TILE];
+      int height = FIRST_ROW(tile + 1) - FIRST_ROW(tile);
+      sum_any_tile(height, packed + tile * chunks * TILE, w->panels + panel * panel_size, chunks, sums,
+                   ahead + fetched * chunks * 64, MIN(lines, chunk_lines - fetched));
+      finish_tile(w, panel, sums, height, finish, y + FIRST_ROW(tile) * (w->outputs >> (finish == SWIGLU)));
+    }
+  }
+  close_phase(me);
+}

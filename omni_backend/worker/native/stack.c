@@ -1,0 +1,125 @@
+// A step through a stack of transformer blocks, in one call. stack.py mirrors these structures.
+// Built with -DWEIGHT_BITS=32, 16 or 8, and -DKV_BITS=32 or 16.
+#include "attention.h"
+#include "matmul.h"
+
+struct block {
+  const float *attention_norm, *q_norm, *k_norm, *mlp_norm;
+  struct matrix qkv, out, gate_up, down;
+  long window;
+};
+
+struct segment {
+  long first, count;  // among the step's tokens
+  long context, first_page;
+};
+
+struct step {
+  long threads, tokens, heads, kv_heads, channels, rotary, block_size, pool_layers;
+  long stores;  // the step's keys go into the pages; else they are attended to and dropped
+  long keys_only;  // of the last block, nothing else is needed
+  float epsilon;
+  stored *pool;
+  const struct segment *segments;
+  long segment_count;
+  const long *pages, *reach;
+  const float *cos, *sin;  // [token][rotary]
+  float *hidden, *qkv, *inner;
+  vec *packed;
+};
+
+const long lanes = LANES, max_channels = MAX_CHANNELS;
+
+INLINE struct row row_of(const struct step *s, const struct segment *segment, long layer, long head) {
+  long slot_stride = s->kv_heads * s->channels, layer_stride = 2 * s->block_size * slot_stride;
+  long own_stride = s->heads * s->channels + 2 * slot_stride;
+  return (struct row){
+      .pool = s->pool + layer * layer_stride + head * s->channels,
+      .pages = s->pages + segment->first_page,
+      .paged = segment->context + (s->stores ? segment->count : 0),
+      .block_size = s->block_size,
+      .channels = s->channels,
+      .page_stride = s->pool_layers * layer_stride,
+      .slot_stride = slot_stride,
+      .own = s->qkv + segment->first * own_stride + (s->heads + head) * s->channels,
+      .own_stride = own_stride,
+  };
+}
+
+INLINE void rotate(float *restrict low, float *restrict high, const float *cos, const float *sin, long pairs) {
+  for (long i = 0; i < pairs; i++) {
+    float x = low[i], y = high[i];
+    low[i] = x * cos[i] - y * sin[i], high[i] = y * cos[i] + x * sin[i];
+  }
+}
+
+static void place_tokens(struct member *me, const struct step *s, const struct block *block, long layer) {
+  const struct segment *segment = s->segments;
+  FOR_TASKS(task, me, PARTS(s->tokens, 8))
+  for (long token = 8 * task; token < MIN(8 * task + 8, s->tokens); token++) {
+    for (long head = 0; head < s->heads + s->kv_heads; head++) {
+      float *x = s->qkv + token * block->qkv.outputs + head * s->channels;
+      const float *norm = head < s->heads ? block->q_norm : block->k_norm;
+      if (norm) {
+        float factor = inverse_rms(x, s->channels, s->epsilon);
+        for (long c = 0; c < s->channels; c++) x[c] *= factor * norm[c];
+      }
+      rotate(x, x + s->rotary, s->cos + token * s->rotary, s->sin + token * s->rotary, s->rotary);
+    }
+    if (!s->stores) continue;
+    while (token >= segment->first + segment->count) segment++;
+    struct row row = row_of(s, segment, layer, 0);
+    long index = token - segment->first;
+    const float *own = row.own + index * row.own_stride;
+    stored *key = key_at(&row, segment->context + index), *value = value_at(&row, segment->context + index);
+    for (long c = 0; c < row.slot_stride; c += LANES)
+      store(key + c, *(const vec *)(own + c)), store(value + c, *(const vec *)(own + row.slot_stride + c));
+  }
+}
+
+static void attend_all(struct member *me, const struct step *s, const struct block *block, long layer) {
+  long sharing = s->heads / s->kv_heads, tasks = 0, passed = 0;
+#define PIECES(segment) PARTS((segment)->count * sharing, QUERIES)
+  const struct segment *segment = s->segments;
+  for (long i = 0; i < s->segment_count; i++) tasks += s->kv_heads * PIECES(segment + i);
+  FOR_TASKS(task, me, tasks) {
+    while (task >= passed + s->kv_heads * PIECES(segment)) passed += s->kv_heads * PIECES(segment), segment++;
+    long kv_head = (task - passed) / PIECES(segment), first = (task - passed) % PIECES(segment) * QUERIES;
+    long count = MIN(QUERIES, segment->count * sharing - first), reach[QUERIES];
+    const float *queries[QUERIES];
+    float *found[QUERIES];
+    for (long i = 0; i < count; i++) {
+      long token = segment->first + (first + i) / sharing, head = kv_head * sharing + (first + i) % sharing;
+      queries[i] = s->qkv + token * block->qkv.outputs + head * s->channels;
+      found[i] = s->inner + (token * s->heads + head) * s->channels;
+      reach[i] = s->reach[token];
+    }
+    struct row row = row_of(s, segment, layer, kv_head);
+    attend(&row, count, queries, reach, block->window, found);
+  }
+}
+
+void run_blocks(const struct step *s, const struct block *blocks, long first, long end) {
+  struct team team = {};
+#pragma omp parallel num_threads(s->threads)
+  {
+    struct member me = {&team, s->threads};
+    for (long layer = first; layer < end; layer++) {
+      const struct block *b = blocks + layer;
+      multiply(&me, s->hidden, s->tokens, b->attention_norm, s->epsilon, &b->qkv, STORE, s->qkv, s->packed);
+      place_tokens(&me, s, b, layer);
+      if (s->keys_only && layer == end - 1) break;
+      attend_all(&me, s, b, layer);
+      multiply(&me, s->inner, s->tokens, NULL, 0, &b->out, ADD, s->hidden, s->packed);
+      multiply(&me, s->hidden, s->tokens, b->mlp_norm, s->epsilon, &b->gate_up, SWIGLU, s->inner, s->packed);
+      multiply(&me, s->inner, s->tokens, NULL, 0, &b->down, ADD, s->hidden, s->packed);
+    }
+  }
+}
+
+void project(const struct matrix *w, const float *norm, float epsilon, const float *x, long rows, float *y,
+             vec *packed, long threads) {
+  struct team team = {};
+#pragma omp parallel num_threads(threads)
+  multiply(&(struct member){&team, threads}, x, rows, norm, epsilon, w, STORE, y, packed);
+}

@@ -1,0 +1,29 @@
+"""Quantizes weights with torchao, with one scale for each output."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from omni_backend.errors import StartError
+
+
+def quantized(weight: Tensor, kind: str) -> Any:
+    """A tensor that `linear` takes in the weight's place. int8 rounds only the weights; fp8 the inputs too."""
+    try:
+        from torchao import quantization as ao
+    except ImportError:
+        raise StartError("quantization: needs torchao; install omni-backend[quantization]") from None
+    if kind == "int8":
+        config = ao.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
+    else:
+        config = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow(), set_inductor_config=False)
+    holder = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    holder.weight = nn.Parameter(weight, requires_grad=False)
+    ao.quantize_(holder, config)
+    return holder.weight
+
+
+def int8_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The integers, and the scales."""
+    found = quantized(weight, "int8")
+    return found.qdata, found.scale.flatten()

@@ -1,0 +1,88 @@
+"""The transformer blocks that the families share: RMS norm, attention with RoPE, and a gated MLP.
+
+A family reads its weights out of transformers' or diffusers' modules. Those modules are not run: they project queries,
+keys and values apart, and on a CPU they spend more time between operations than a decode step has.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from omni_backend.worker.attention import Keys, Segment
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.device import Placement
+
+
+@dataclass(frozen=True)
+class Shape:
+    depth: int
+    width: int
+    inner: int  # the MLP's width
+    heads: int
+    kv_heads: int
+    channels: int  # in a head
+    epsilon: float
+    activation: Callable[[Tensor], Tensor] = F.silu
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None = None
+
+    @classmethod
+    def of(cls, *modules: nn.Linear) -> "Linear":
+        """One that gives all their outputs, side by side."""
+        if len(modules) == 1:
+            return cls(modules[0].weight, modules[0].bias)
+        bias = None if modules[0].bias is None else torch.cat([module.bias for module in modules])
+        return cls(torch.cat([module.weight for module in modules]), bias)
+
+
+@dataclass(frozen=True)
+class Block:
+    attention_norm: Tensor
+    qkv: Linear
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+    q_norm: Tensor | None = None  # over each head
+    k_norm: Tensor | None = None
+    window: int | None = None  # how many keys a query sees
+
+
+@dataclass(frozen=True)
+class Pass:
+    """All that the blocks need to know of a step, beside its hidden states."""
+
+    cache: KVCache
+    segments: Sequence[Segment]
+    keys: Keys
+    # [tokens, pairs], in float32. Channel i turns with channel i + pairs, and any beyond those stay.
+    cos: Tensor
+    sin: Tensor
+    keys_only: bool = False  # the hidden states are not wanted, so the last block may stop at its keys and values
+
+
+class Stack(ABC):
+    """For one thread at a time."""
+
+    saturation: int | None = None  # tokens beyond which a step gets no faster for each, if that is known
+
+    def __init__(self, shape: Shape, placement: Placement) -> None:
+        self.shape = shape
+        self.placement = placement
+        self.weight_bytes = 0
+
+    @abstractmethod
+    def run(self, hidden: Tensor, step: Pass, layers: range | None = None) -> Tensor:
+        """`hidden` is [tokens, width], and is left as it is."""
+
+    @abstractmethod
+    def projection(self, norm: Tensor | None, linear: Linear) -> Callable[[Tensor], Tensor]:
+        """An RMS norm and a linear layer, such as those that give logits. The result is in float32."""
