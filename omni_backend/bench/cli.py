@@ -6,50 +6,73 @@ import json
 import os
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
+from typing import Any
 
-from omni_backend.bench.contest import OURS, Disagreement, Figure
+from omni_backend.bench.contest import Disagreement, table
 from omni_backend.bench.options import Options
 from omni_backend.config.fields import integer
-from omni_backend.errors import StartError
-from omni_client import OmniError
+from omni_backend.errors import StartError, shown
 
-SUITES = ("image",)
+_IMAGE, _TEXT = {"model", "clients", "size", "steps"}, {"model", "clients", "tokens"}
+_SERVER = {"dtype", "device", "settings", "rounds"}
+# Each suite's parts, and the options that it honours.
+SUITES = {
+    "image": (("throughput", "latency", "mixed"), _SERVER | _IMAGE),
+    "text": (("throughput", "latency"), _SERVER | _TEXT),
+    "handoff": (("1", "16", "128", "1000"), {"rounds", "settings"}),
+    "overhead": (("image", "text"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
+    "scheduler": ((), {"rounds"}),
+    "load": ((), _SERVER | _IMAGE | {"plot"}),
+    "overload": (("image", "text", "sketch"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
+    "scaling": (("prompt", "area", "concurrency", "idle"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
+    "quality": (("quantization", "steps"), {"dtype", "device", "rounds", "size", "steps", "tokens"}),
+    "worker": ((), {"dtype", "device", "rounds", "clients", "tokens"}),
+}
+
+
+def _parse(arguments: Sequence[str]) -> tuple[str, Options]:
+    count = integer(1, 10_000)
+    count.__name__ = "count"  # for argparse's error message
+    parts = "; ".join(f"{suite}: {', '.join(names)}" for suite, (names, _) in SUITES.items() if names)
+    parser = argparse.ArgumentParser(prog="omni bench", argument_default=argparse.SUPPRESS)
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="worker", help="default: worker")
+    parser.add_argument("--part", dest="parts", action="append", help=f"run only this part of a suite ({parts})")
+    parser.add_argument("--model", help="a checkpoint in place of the suite's own")
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="for us and the peers (default: cpu)")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="the same (default: float32)")
+    parser.add_argument("--set", dest="settings", action="append", metavar="KEY=VALUE", help="a setting of our server")
+    parser.add_argument("--plot", metavar="FILE", help="where the load suite draws its plot")
+    for name, meaning in (
+        ("rounds", "timed rounds, whose median counts"),
+        ("clients", "requests at once"),
+        ("size", "a picture's side"),
+        ("steps", "denoising steps"),
+        ("tokens", "tokens in, and tokens out"),
+    ):
+        parser.add_argument(f"--{name}", type=count, help=f"{meaning} (default: {getattr(Options, name)})")
+    given: dict[str, Any] = vars(parser.parse_args(arguments))
+    suite, chosen = given.pop("suite"), tuple(given.pop("parts", ()))
+    known, honoured = SUITES[suite]
+    for name in sorted(given.keys() - honoured):
+        parser.error(f"--{name.removesuffix('tings')}: has no effect on the {suite} suite")
+    for part in sorted(set(chosen) - set(known)):
+        parser.error(f"--part: the {suite} suite has {', '.join(known) or 'none'}, not {shown(part)}")
+    return suite, Options(**given | {"settings": tuple(given.get("settings", ())), "parts": chosen or known})
 
 
 def main(arguments: Sequence[str]) -> None:
-    count = integer(1, 10_000)
-    count.__name__ = "count"  # for argparse's error message
-    parser = argparse.ArgumentParser(prog="omni bench", formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("--model", help="a checkpoint in place of the suite's own")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="for us and the peers")
-    parser.add_argument("--rounds", type=count, default=5, help="timed rounds, whose median counts")
-    parser.add_argument("--clients", type=count, default=16, help="requests at once")
-    parser.add_argument("--size", type=count, default=128, help="a picture's side")
-    parser.add_argument("--steps", type=count, default=20, help="denoising steps")
-    args = vars(parser.parse_args(arguments))
-    suite = import_module(f"omni_backend.bench.{args.pop('suite')}")
-    options = Options(**args)
+    suite, options = _parse(arguments)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if suite == "overhead":  # as in a stage's process
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    from omni_backend.bench.machine import check_device, measure_machine
+
+    check_device(options)
     try:
-        figures = list(suite.run(options))
-    except (Disagreement, OmniError) as error:
+        figures = list(import_module(f"omni_backend.bench.{suite}").run(options))
+    except Disagreement as error:
         raise StartError(str(error)) from None
-    print(f"{_machine()}; {options.dtype}; median of {options.rounds}\n\n{table(figures)}\n")
-    print(json.dumps({"machine": _machine(), **args, "figures": [dataclasses.asdict(figure) for figure in figures]}))
-
-
-def table(figures: Sequence[Figure]) -> str:
-    lines = ["| Suite | Work | Ours | Peer | Theirs | Ratio | Outputs |", "|---" * 7 + "|"]
-    for figure in figures:
-        for peer, rate in figure.rates.items():
-            if peer != OURS:
-                ours, ratio = f"{figure.rates[OURS]:.3g} {figure.unit}", figure.ratio(peer)
-                theirs = f"{rate:.3g} | {ratio:.2f}" if rate else "missing | "
-                lines.append(f"| {figure.suite} | {figure.work} | {ours} | {peer} | {theirs} | {figure.agreement} |")
-    return "\n".join(lines)
-
-
-def _machine() -> str:
-    names = [line.partition(": ")[2] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
-    return f"{names[0] if names else os.uname().machine}, {len(os.sched_getaffinity(0))} cores"
+    machine = measure_machine(options)
+    print(f"{machine}; {options.dtype}; median of {options.rounds}\n\n{table(figures, machine)}\n")
+    report = {"machine": machine, "options": options, "figures": figures}
+    print(json.dumps(report, default=dataclasses.asdict))

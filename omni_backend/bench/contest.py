@@ -3,25 +3,60 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 OURS = "omni"
+TIME_UNITS = {"s": 1, "ms": 1e3}  # a figure in these is shown as a time, and not as a rate
 
 
 @dataclass(frozen=True)
+class Cost:
+    """What one unit of work cannot do without."""
+
+    flops: float = 0.0
+    bytes: float = 0.0  # read from memory
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    flops: float  # a second, in the quickest matrix product at hand
+    bytes: float
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.flops / 1e9:.0f} GFLOP/s, {self.bytes / 1e9:.0f} GB/s"
+
+    def share(self, cost: Cost | None, rate: float) -> str:
+        if cost is None:
+            return ""
+        share, limit = max((cost.flops * rate / self.flops, "matrix"), (cost.bytes * rate / self.bytes, "memory"))
+        return f" ({share:.0%} of {limit})"
+
+
+@dataclass
 class Figure:
     suite: str
     work: str
     unit: str
     rates: dict[str, float | None]  # None for a peer that is not installed
     spread: dict[str, tuple[float, float]] = field(default_factory=dict)
-    agreement: str = ""
+    remarks: dict[str, str] = field(default_factory=dict)  # for each peer, such as how the outputs agree
+    costs: dict[str, Cost] = field(default_factory=dict)
 
     def ratio(self, peer: str) -> float | None:
+        """Above 1, we are the quicker."""
         ours, theirs = self.rates[OURS], self.rates[peer]
         return ours / theirs if ours and theirs else None
+
+
+@dataclass(frozen=True)
+class Timed:
+    """From a runner whose time is not that of its whole call."""
+
+    seconds: float
+    output: Any = None
 
 
 class Disagreement(Exception):
@@ -34,24 +69,48 @@ def contest(
     unit: str,
     amount: float,
     runners: Mapping[str, Callable[[int], Any] | None],
-    compare: Callable[[Any, Any], str],
+    compare: Callable[[list[Any], list[Any]], str],
     rounds: int,
+    costs: Mapping[str, Cost] | None = None,
 ) -> Figure:
-    """Each runner does `amount` of work for a round's number. Round 0 warms up, and may do less."""
-    rates: dict[str, list[float]] = {name: [] for name, run in runners.items() if run}
-    agreement = set()
+    """Each runner does `amount` of work for a round's number. Round 0 warms up, and may do less.
+
+    `compare` gets our outputs and a peer's, one for each round so far.
+    """
+    present = {name: run for name, run in runners.items() if run}
+    rates: dict[str, list[float]] = {name: [] for name in present}
+    outputs: dict[str, list[Any]] = {name: [] for name in present}
+    remarks = {}
     for number in range(rounds + 1):
-        outputs = {}
-        for name in list(rates)[:: 1 if number % 2 else -1]:
-            run = runners[name]
-            assert run is not None
+        for name in list(present)[:: 1 if number % 2 else -1]:
             started = time.perf_counter()
-            outputs[name] = run(number)
+            output = present[name](number)
+            timed = output if isinstance(output, Timed) else Timed(time.perf_counter() - started, output)
             if number:
-                rates[name].append(amount / (time.perf_counter() - started))
-                print(f"{work}, round {number}: {name} {rates[name][-1]:.4g} {unit}", file=sys.stderr)
+                rates[name].append(amount / timed.seconds)
+                outputs[name].append(timed.output)
+                print(f"{work}, round {number}: {name} {_shown(rates[name][-1], unit)}", file=sys.stderr)
         if number:
-            agreement |= {compare(outputs[OURS], output) for name, output in outputs.items() if name != OURS}
+            remarks = {name: compare(outputs[OURS], theirs) for name, theirs in outputs.items() if name != OURS}
     medians = {name: statistics.median(rates[name]) if name in rates else None for name in runners}
     spread = {name: (min(values), max(values)) for name, values in rates.items()}
-    return Figure(suite, work, unit, medians, spread, max(agreement, default=""))
+    return Figure(suite, work, unit, medians, spread, remarks, dict(costs or {}))
+
+
+def table(figures: Sequence[Figure], machine: Machine) -> str:
+    lines = ["| Suite | Work | Ours | Peer | Theirs | Ratio | Remarks |", "|---" * 7 + "|"]
+    for figure in figures:
+        cells = {
+            name: _shown(rate, figure.unit) + machine.share(figure.costs.get(name), rate) if rate else "missing"
+            for name, rate in figure.rates.items()
+        }
+        for peer in [name for name in cells if name != OURS]:
+            ratio = f"{figure.ratio(peer):.2f}" if figure.ratio(peer) else ""
+            row = (figure.suite, figure.work, cells[OURS], peer, cells[peer], ratio, figure.remarks.get(peer, ""))
+            lines.append(f"| {' | '.join(row)} |")
+    return "\n".join(lines)
+
+
+def _shown(rate: float, unit: str) -> str:
+    value = TIME_UNITS[unit] / rate if unit in TIME_UNITS else rate
+    return f"{value:.3g} {unit}" if value < 999 else f"{value:.0f} {unit}"

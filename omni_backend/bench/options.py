@@ -1,27 +1,23 @@
-"""What all suites share: their options, and the server that they measure."""
+"""The options of all suites."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-
-from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.launch.server import Addresses
-from omni_backend.launch.supervisor import Supervisor
-from omni_client import Client
 
 
 @dataclass(frozen=True)
 class Options:
-    model: str | None
-    dtype: str
-    rounds: int
-    clients: int
-    size: int
-    steps: int
+    model: str | None = None
+    dtype: str = "float32"
+    rounds: int = 5
+    clients: int = 16
+    size: int = 128
+    steps: int = 20
+    tokens: int = 128
+    device: str = "cpu"
+    settings: tuple[str, ...] = ()
+    parts: tuple[str, ...] = ()
+    plot: str | None = None
 
-
-@contextmanager
-def serving(kind: str, model: str, options: Options, *settings: str) -> Iterator[Client]:
-    pipeline = load_pipeline(kind, model, [f"dtype={options.dtype}", "devices=cpu", *settings])
-    with Supervisor([pipeline], Addresses.unused()) as supervisor, Client(supervisor.addresses.url("grpc")) as client:
-        yield client
+    @property
+    def exact(self) -> bool:
+        """Whether outputs must agree. Otherwise their difference is only reported."""
+        return self.dtype == "float32" and not any("quantization" in setting for setting in self.settings)

@@ -66,9 +66,8 @@ def _parser() -> argparse.ArgumentParser:
     health.add_argument("--url", default=Addresses().url("http"), help="default: %(default)s")
     health.set_defaults(run=_health)
 
-    bench = commands.add_parser("bench", help="run a benchmark beside its peers")
-    bench.add_argument("arguments", nargs=argparse.REMAINDER, metavar="SUITE ...", help="see: omni bench image --help")
-    bench.set_defaults(run=_bench)
+    # It has a parser of its own, which gets all that follows.
+    commands.add_parser("bench", add_help=False, help="run a benchmark beside its peers").set_defaults(run=_bench)
     return parser
 
 
@@ -159,11 +158,11 @@ def _health(args: argparse.Namespace) -> None:
 def _bench(args: argparse.Namespace) -> None:
     from omni_backend.bench.cli import main
 
-    main(args.arguments)
+    main(sys.argv[2:])
 
 
 def main() -> None:
-    args = _parser().parse_args()
+    args = _parser().parse_args(["bench"] if sys.argv[1:2] == ["bench"] else None)
     logging.basicConfig(format="omni: %(message)s")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server that is starting is stopped too
     try:

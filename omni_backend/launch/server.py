@@ -147,7 +147,7 @@ class Server:
             pass
 
     def stop(self, gently: bool = True) -> None:
-        residents = self._residents()
+        residents = list(map(Resident.of, self.pids()))
         if gently and self.process.poll() is None:
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -159,11 +159,11 @@ class Server:
             resident.remove_shared_memory()
         self.run.remove()
 
-    def _residents(self) -> list[Resident]:
+    def pids(self) -> list[int]:
         """Every process in the server's group, including models that are still loading."""
         found = []
         for entry in os.listdir("/proc"):
             with suppress(ProcessLookupError):
                 if entry.isdigit() and os.getpgid(int(entry)) == self.process.pid:
-                    found.append(Resident.of(int(entry)))
+                    found.append(int(entry))
         return found

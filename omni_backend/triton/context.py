@@ -50,6 +50,7 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
 
 
 def leave(context: Context, presence: rundir.Presence) -> None:
+    presence.resident.remove_shared_memory()  # Triton does not, if its exit timeout runs out
     presence.leave()
     if not context.run.models() and not context.run.marked("supervised"):
         context.run.remove()

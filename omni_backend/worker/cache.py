@@ -4,19 +4,21 @@ import torch
 
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
-from omni_backend.worker.device import Placement
+from omni_backend.worker.device import Placement, huge_pages
 
 
 class KVCache:
     def __init__(self, layout: Layout, pages: int, placement: Placement) -> None:
         self.layout = layout
         shape = (pages, len(layout.layers), 2, layout.block_size, layout.heads, layout.head_dim)
-        try:
-            # Not zeroed: attention never reads a slot that was not written, and untouched pages cost no RAM.
-            self.tensor = torch.empty(shape, dtype=placement.dtype, device=placement.device)
-        except RuntimeError as error:
-            raise StartError(f"kv_cache_memory_bytes: cannot allocate {pages * layout.page_bytes} bytes") from error
-        self.memory = self.tensor.view(-1).view(torch.uint8)
+        size, device = pages * layout.page_bytes, placement.device
+        try:  # not zeroed: attention never reads a slot that was not written
+            self.memory = (
+                huge_pages(size) if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
+            )
+        except (RuntimeError, OSError, OverflowError) as error:
+            raise StartError(f"kv_cache_memory_bytes: cannot allocate {size} bytes") from error
+        self.tensor = self.memory.view(placement.dtype).view(shape)
         self.page_stride = 2 * len(layout.layers) * layout.block_size  # in slots
 
     def slots(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +36,14 @@ def upload(values: Any, device: torch.device) -> torch.Tensor:
     """A list, an array or a tensor. A copy from memory that is not pinned would wait for the GPU."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def huge_pages(size: int) -> torch.Tensor:
+    """Bytes that cost no RAM until they are touched. In small pages, a step would miss the TLB throughout."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # a system without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def device_of(config: StageConfig) -> torch.device:

@@ -74,11 +74,13 @@ class Served:
 
     def processes(self):
         """The server's and its models' live processes, by `tritonserver` or the model's name."""
+        if self.process.poll() is not None:
+            return {}
         found, top = {}, psutil.Process(self.process.pid)
         for process in [top, *top.children(recursive=True)]:
             with suppress(psutil.Error):
                 words = process.cmdline()
-                if words and words[0].endswith("triton_python_backend_stub") and words[1].endswith("model.py"):
+                if words[1:] and words[0].endswith("triton_python_backend_stub") and words[1].endswith("model.py"):
                     found[Path(words[1]).parts[-3]] = process
                 elif words and words[0].endswith("tritonserver"):
                     found["tritonserver"] = process

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -65,7 +64,7 @@ class Decoder:
         head = self._embeddings if model.lm_head.weight is core.embed_tokens.weight else model.lm_head.weight
         self._logits = self._stack.projection(core.norm.weight, Linear(head)) if writes else None
         self.weight_bytes = self._stack.weight_bytes + self._embeddings.nbytes
-        self._frequencies: Tensor = core.rotary_emb.inv_freq.to(self.device, torch.float32)
+        self._frequencies = core.rotary_emb.inv_freq.float().numpy()
         self._rope_scale: float = core.rotary_emb.attention_scaling
         self.max_len: int = config.max_position_embeddings
         if config.rope_parameters["rope_type"] == "longrope":
@@ -77,13 +76,17 @@ class Decoder:
         """Stores the pieces' keys and values, and returns the logits that follow each of those `wanted`, if any is."""
         tokens = np.array([token for piece in pieces for token in piece.tokens])
         segments = [prompt_segment(piece) for piece in pieces]
-        positions = np.concatenate([segment.reach for segment in segments]) - 1
-        angles = upload(positions, self.device)[:, None] * self._frequencies
-        cos, sin = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
+        # In numpy: the weights flush the caches at each step, after which torch takes 30 µs for any operation.
+        angles = (np.concatenate([segment.reach for segment in segments]) - 1).astype(np.float32)[
+            :, None
+        ] * self._frequencies
+        cos, sin = (upload(turn(angles) * self._rope_scale, self.device) for turn in (np.cos, np.sin))
         step = Pass(cache, segments, Keys.STORED, cos, sin, keys_only=not wanted)
         hidden = self._stack.run(F.embedding(upload(tokens, self.device), self._embeddings), step)
         if not wanted:
             return None
         assert self._logits is not None
-        last = np.cumsum([len(piece.tokens) for piece in pieces])[list(wanted)] - 1
-        return self._logits(hidden.index_select(0, upload(last, self.device)))
+        if len(wanted) < len(tokens):
+            last = np.cumsum([len(piece.tokens) for piece in pieces])[list(wanted)] - 1
+            hidden = hidden.index_select(0, upload(last, self.device))
+        return self._logits(hidden)

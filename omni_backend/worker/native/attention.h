@@ -1,82 +1,20 @@
-// Attention over keys and values where they lie, in pages.
+// Attention with a running softmax. Query i sees the keys below reach[i], and at most `sliding` of them.
 //
-// Each lane has one query. So keys and values are only ever broadcast, the softmax never crosses lanes, and
-// a mask is one comparison.
+// With many queries, each has a lane: keys and values are only ever broadcast, and the softmax never crosses lanes.
+// With few, as in decoding, that would leave most lanes empty, so the lanes go to channels.
 #pragma once
-#include "vectors.h"
+#include "pages.h"
 
-#define MAX_CHANNELS 256
-#define STRIDE (MAX_CHANNELS + 16)  // not a power of two, which would put all keys into the same cache sets
-#define KEYS 32                     // at a time
-#define QUERIES 128                 // in one task
-#define BAND (REGISTERS / 4)        // keys or channels whose sums stay in registers
-
-#if KV_BITS == 16
-typedef uint16_t stored;
-#else
-typedef float stored;
-#endif
-
-INLINE vec load_stored(const stored *at) {
-  if (KV_BITS == 16) return widen(*(const hvec *)at);
-  return *(const vec *)at;
-}
-
-INLINE void store(stored *at, vec value) {
-  if (KV_BITS == 16)
-    *(hvec *)at = narrow(value);
-  else
-    *(vec *)at = value;
-}
-
-// One head of one row: `paged` keys in pages, and then those of the step's own tokens.
-struct row {
-  stored *pool;  // this layer's and head's key, in slot 0 of page 0
-  const long *pages;
-  long paged, block_size, channels;
-  long page_stride, slot_stride;
-  const float *own;
-  long own_stride;
-};
-
-INLINE stored *key_at(const struct row *row, uint32_t key) {
-  uint32_t size = row->block_size;
-  return row->pool + row->pages[key / size] * row->page_stride + key % size * row->slot_stride;
-}
-
-INLINE stored *value_at(const struct row *row, uint32_t key) {
-  return key_at(row, key) + row->block_size * row->slot_stride;
-}
-
-struct window {  // on a row's keys and values
-  long first, count, end;
-  float keys[KEYS][STRIDE] __attribute__((aligned(64))), values[KEYS][STRIDE];
-};
+#define QUERIES 128           // in one task
+#define FEW (LANES / 2)       // queries
+#define VECTORS (CHANNELS / LANES)
+#define BAND (REGISTERS / 4)  // keys or channels whose sums stay in registers
 
 struct group {  // of up to two vectors of queries
-  vec queries[MAX_CHANNELS][2] __attribute__((aligned(64))), found[MAX_CHANNELS][2], peak[2], total[2];
+  vec queries[CHANNELS][2] __attribute__((aligned(64))), found[CHANNELS][2], peak[2], total[2];
   ivec from[2], reach[2];
   long end;
 };
-
-INLINE void fill_window(const struct row *row, struct window *window) {
-  for (long i = 0; i < window->count; i++) {
-    long key = window->first + i;
-    if (key < row->paged) {
-      const stored *k = key_at(row, key), *v = value_at(row, key);
-      for (long c = 0; c < row->channels; c += LANES)
-        *(vec *)&window->keys[i][c] = load_stored(k + c), *(vec *)&window->values[i][c] = load_stored(v + c);
-    } else {
-      const float *k = row->own + (key - row->paged) * row->own_stride, *v = k + row->slot_stride;
-      for (long c = 0; c < row->channels; c += LANES)
-        *(vec *)&window->keys[i][c] = *(const vec *)(k + c), *(vec *)&window->values[i][c] = *(const vec *)(v + c);
-    }
-  }
-}
-
-INLINE void fetch(const stored *at, long channels) {
-  for (long c = 0; c < channels; c += 64 / sizeof(stored)) __builtin_prefetch(at + c, 0, 2);
-}
 
 INLINE void sum_band(int width, vec sums[BAND][2], const float *x, int across, int along, vec (*w)[2], long depth) {
   for (; depth--; x += along, w++)
@@ -89,9 +27,9 @@ INLINE void absorb(int width, struct group *group, const struct row *row, const 
   long count = MIN(window->count, group->end - window->first), next = window->first + KEYS;
   vec scores[KEYS][2], fade[2];
   for (long key = 0; key < count; key += BAND) {
-    for (long i = next + key; i < MIN(next + key + BAND, fetch_end); i++) fetch(key_at(row, i), row->channels);
+    for (long i = next + key; i < MIN(next + key + BAND, fetch_end); i++) fetch(key_at(row, i));
     vec sums[BAND][2] = {};
-    sum_band(width, sums, window->keys[key], STRIDE, 1, group->queries, row->channels);
+    sum_band(width, sums, window->keys[key], CHANNELS, 1, group->queries, CHANNELS);
     UNROLL for (int i = 0; i < BAND; i++)
       UNROLL for (int half = 0; half < width; half++) scores[key + i][half] = sums[i][half];
   }
@@ -101,40 +39,39 @@ INLINE void absorb(int width, struct group *group, const struct row *row, const 
     for (int key = 0; key < count; key++)
       peak = pick((key >= from) & (key < reach) & (scores[key][half] > peak), scores[key][half], peak);
     for (int key = 0; key < count; key++) {
-      if (!half && next + key < fetch_end) fetch(value_at(row, next + key), row->channels);
+      if (!half && next + key < fetch_end) fetch(value_at(row, next + key));
       total += scores[key][half] = pick((key >= from) & (key < reach), exponential(scores[key][half] - peak), (vec){});
     }
     fade[half] = exponential(group->peak[half] - peak);
     group->total[half] = group->total[half] * fade[half] + total;
     group->peak[half] = peak;
   }
-  for (long c = 0; c < row->channels; c += BAND) {
+  for (long c = 0; c < CHANNELS; c += BAND) {
     vec sums[BAND][2];
     UNROLL for (int i = 0; i < BAND; i++)
       UNROLL for (int half = 0; half < width; half++) sums[i][half] = group->found[c + i][half] * fade[half];
-    sum_band(width, sums, &window->values[0][c], 1, STRIDE, scores, count);
+    sum_band(width, sums, &window->values[0][c], 1, CHANNELS, scores, count);
     UNROLL for (int i = 0; i < BAND; i++)
       UNROLL for (int half = 0; half < width; half++) group->found[c + i][half] = sums[i][half];
   }
 }
 
-// Query i sees the keys below reach[i], and at most `sliding` of them.
-__attribute__((noinline)) static void attend(const struct row *row, long count, const float **queries,
-                                             const long *reach, long sliding, float **found) {
+__attribute__((noinline)) static void attend_many(const struct row *restrict row, long count, const float **queries,
+                                                  const long *reach, long sliding, float **found) {
   struct group groups[QUERIES / (2 * LANES)];
   struct window window;
   window.first = INT32_MAX, window.end = 0;
-  float scale = 1 / __builtin_sqrtf(row->channels);
+  float scale = 1 / __builtin_sqrtf(CHANNELS);
   for (long i = 0; i < count; i++) {
     struct group *group = &groups[i / (2 * LANES)];
     int half = i / LANES % 2, lane = i % LANES;
     if (!lane) {
-      for (long c = 0; c < row->channels; c++) group->queries[c][half] = group->found[c][half] = (vec){};
+      for (long c = 0; c < CHANNELS; c++) group->queries[c][half] = group->found[c][half] = (vec){};
       group->peak[half] = splat(-1e30f), group->total[half] = (vec){};
       group->from[half] = group->reach[half] = (ivec){};
       if (!half) group->end = 0;
     }
-    for (long c = 0; c < row->channels; c++) ((float *)&group->queries[c][half])[lane] = queries[i][c] * scale;
+    for (long c = 0; c < CHANNELS; c++) ((float *)&group->queries[c][half])[lane] = queries[i][c] * scale;
     long from = MAX(reach[i] - sliding, 0);
     group->from[half][lane] = from, group->reach[half][lane] = reach[i];
     group->end = MAX(group->end, reach[i]);
@@ -157,6 +94,64 @@ __attribute__((noinline)) static void attend(const struct row *row, long count, 
     const struct group *group = &groups[i / (2 * LANES)];
     int half = i / LANES % 2, lane = i % LANES;
     float share = 1 / group->total[half][lane];
-    for (long c = 0; c < row->channels; c++) found[i][c] = ((const float *)&group->found[c][half])[lane] * share;
+    for (long c = 0; c < CHANNELS; c++) found[i][c] = ((const float *)&group->found[c][half])[lane] * share;
   }
+}
+
+// The scores of one query against LANES keys.
+INLINE vec score_keys(const vec *query, const float (*keys)[CHANNELS]) {
+  vec sums[2 * LANES];  // a tree, whose root is at 1
+  UNROLL for (int key = 0; key < LANES; key++) {
+    sums[LANES + key] = (vec){};
+    UNROLL for (int c = 0; c < VECTORS; c++) sums[LANES + key] += query[c] * ((const vec *)keys[key])[c];
+  }
+  UNROLL for (int i = LANES - 1; i; i--) sums[i] = fold(sums[2 * i], sums[2 * i + 1]);
+  return sums[1];
+}
+
+__attribute__((noinline)) static void attend_few(const struct row *restrict row, long count, const float **queries,
+                                                 const long *reach, long sliding, float **found) {
+  struct window window;
+  vec peaks[FEW], totals[FEW] = {};
+  window.first = INT32_MAX, window.end = 0;
+  for (long i = 0; i < count; i++) {
+    window.first = MIN(window.first, MAX(reach[i] - sliding, 0)), window.end = MAX(window.end, reach[i]);
+    peaks[i] = splat(-1e30f);
+    memset(found[i], 0, CHANNELS * sizeof(float));
+  }
+  for (; window.first < window.end; window.first += KEYS) {
+    window.count = MIN(KEYS, window.end - window.first);
+    fill_window(row, &window);
+    for (long i = 0; i < count; i++) {
+      long next = window.first + KEYS, end = MIN(next + KEYS * (i + 1) / count, MIN(window.end, row->paged));
+      for (long key = next + KEYS * i / count; key < end; key++)
+        fetch(key_at(row, key)), fetch(value_at(row, key));
+      vec scores[KEYS / LANES], peak = peaks[i];
+      ivec seen[KEYS / LANES];
+      for (int part = 0; part < KEYS / LANES; part++) {
+        ivec keys = (ivec){EVERY_OTHER(0)} / 2 + (int)window.first + part * LANES;
+        seen[part] = (keys < (int)reach[i]) & (keys >= (int)MAX(reach[i] - sliding, 0));
+        scores[part] = score_keys((const vec *)queries[i], window.keys + part * LANES);
+        scores[part] *= 1 / __builtin_sqrtf(CHANNELS);
+        peak = larger(pick(seen[part], scores[part], peak), peak);
+      }
+      UNROLL for (int left = LANES; left > 1; left /= 2) peak = larger(ALTERNATE(peak, peak, 0), ALTERNATE(peak, peak, 1));
+      vec fade = exponential(peaks[i] - peak);
+      peaks[i] = peak, totals[i] *= fade;
+      for (int part = 0; part < KEYS / LANES; part++)
+        totals[i] += scores[part] = pick(seen[part], exponential(scores[part] - peak), (vec){});
+      vec sums[VECTORS];
+      UNROLL for (int c = 0; c < VECTORS; c++) sums[c] = ((vec *)found[i])[c] * fade;
+      for (long key = 0; key < window.count; key++)
+        UNROLL for (int c = 0; c < VECTORS; c++) sums[c] += ((vec *)window.values[key])[c] * ((float *)scores)[key];
+      UNROLL for (int c = 0; c < VECTORS; c++) ((vec *)found[i])[c] = sums[c];
+    }
+  }
+  for (long i = 0; i < count; i++)
+    for (long c = 0; c < VECTORS; c++) ((vec *)found[i])[c] /= sum_lanes(totals[i]);
+}
+
+INLINE void attend(const struct row *row, long count, const float **queries, const long *reach, long sliding,
+                   float **found) {
+  (count <= FEW ? attend_few : attend_many)(row, count, queries, reach, sliding, found);
 }

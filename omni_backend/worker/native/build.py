@@ -20,10 +20,11 @@ class Unavailable(Exception):
     """The kernel cannot run this model here."""
 
 
-def load_kernel(weight_bits: int, kv_bits: int) -> ctypes.CDLL:
+def load_kernel(weight_bits: int, kv_bits: int, channels: int) -> ctypes.CDLL:
     compiler, flags = shlex.split(os.environ.get("CC") or "cc"), shlex.split(os.environ.get("CFLAGS", ""))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-backend")
-    return _load((*compiler, *FLAGS, *flags, f"-DWEIGHT_BITS={weight_bits}", f"-DKV_BITS={kv_bits}"), cache)
+    sizes = (f"-DWEIGHT_BITS={weight_bits}", f"-DKV_BITS={kv_bits}", f"-DCHANNELS={channels}")
+    return _load((*compiler, *FLAGS, *flags, *sizes), cache)
 
 
 @functools.cache

@@ -33,17 +33,22 @@ INLINE vec unpack(uvec lane, int index) {
   return (vec)lane;
 }
 
-// `x` is a tile, as [chunk][TILE] vectors. At each chunk, `lines` cache lines from `ahead` on are fetched.
-INLINE void sum_tile(int rows, const vec *x, const uvec *w, long chunks, vec *sums, const char *ahead, long lines) {
+// `x` is a tile, as [chunk][TILE] vectors. For each two vectors of `w`, `pace` bytes from `ahead` on are fetched.
+INLINE void sum_tile(int rows, const vec *x, const uvec *w, long chunks, vec *sums, const char *ahead, long pace) {
   vec left[TILE] = {}, right[TILE] = {};
   for (; chunks--; x += TILE) {
-    for (long line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
     _Pragma("GCC unroll 2") for (int at = 0; at < LANES; at += PAIRS ? 1 : PACK, w += 2) {
+      __builtin_prefetch(ahead, 0, 2);
+      if (pace > 64) __builtin_prefetch(ahead + 64, 0, 2);
+      ahead += pace;
 #if PAIRS
+      __m512bh first = (__m512bh)w[0], second = (__m512bh)w[1];
       UNROLL for (int row = 0; row < rows; row++) {
         __m512bh pair = (__m512bh)splat(((const float *)(x + row))[at]);
-        left[row] = _mm512_dpbf16_ps(left[row], (__m512bh)w[0], pair);
-        right[row] = _mm512_dpbf16_ps(right[row], (__m512bh)w[1], pair);
+        left[row] = _mm512_dpbf16_ps(left[row], first, pair);
+        right[row] = _mm512_dpbf16_ps(right[row], second, pair);
+        SETTLE(left[row]);
+        SETTLE(right[row]);
       }
 #else
       UNROLL for (int index = 0; index < PACK; index++) {
@@ -52,6 +57,8 @@ INLINE void sum_tile(int rows, const vec *x, const uvec *w, long chunks, vec *su
           float value = ((const float *)(x + row))[at + index];
           left[row] += first * value;
           right[row] += second * value;
+          SETTLE(left[row]);
+          SETTLE(right[row]);
         }
       }
 #endif
@@ -61,9 +68,9 @@ INLINE void sum_tile(int rows, const vec *x, const uvec *w, long chunks, vec *su
 }
 
 __attribute__((noinline)) static void sum_any_tile(int rows, const vec *x, const uvec *w, long chunks, vec *sums,
-                                                   const char *ahead, long lines) {
+                                                   const char *ahead, long pace) {
 #define CASE(n) \
-  if (n <= TILE && rows == n) return sum_tile(n, x, w, chunks, sums, ahead, lines);
+  if (n <= TILE && rows == n) return sum_tile(n, x, w, chunks, sums, ahead, pace);
   CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
 }
 
@@ -98,7 +105,7 @@ INLINE void pack_row(const float *x, long inputs, const float *norm, float epsil
 static void multiply(struct member *me, const float *x, long rows, const float *norm, float epsilon,
                      const struct matrix *w, enum finish finish, float *y, vec *packed) {
   long tiles = PARTS(rows, TILE), chunks = w->inputs / CHUNK, panels = w->outputs / PANEL;
-  long panel_size = w->inputs / PACK * 2, chunk_lines = PARTS(CHUNK / PACK * 2 * (long)sizeof(vec), 64);
+  long panel_size = w->inputs / PACK * 2;
   long blocks = PARTS(tiles, MAX(BLOCK_BYTES / (chunks * TILE * (long)sizeof(vec)), 8));
 #define FIRST_ROW(tile) ((tile) * rows / tiles)
 
@@ -111,13 +118,12 @@ static void multiply(struct member *me, const float *x, long rows, const float *
     next = task + 2 * me->threads <= me->count ? claim(me) : -1;  // the last few are left to whoever is free
     long block = task / panels, panel = task % panels;
     long first = block * tiles / blocks, end = (block + 1) * tiles / blocks;
-    long lines = next < 0 ? 0 : PARTS(chunk_lines, end - first), fetched = 0;
+    long pace = next < 0 ? 0 : PARTS(2 * (long)sizeof(vec), end - first);
     const char *ahead = (const char *)(w->panels + MAX(next, 0) % panels * panel_size);
-    for (long tile = first; tile < end; tile++, fetched += lines) {
+    for (long tile = first; tile < end; tile++, ahead += pace * panel_size / 2) {
       vec sums[2 * TILE];
       int height = FIRST_ROW(tile + 1) - FIRST_ROW(tile);
-      sum_any_tile(height, packed + tile * chunks * TILE, w->panels + panel * panel_size, chunks, sums,
-                   ahead + fetched * chunks * 64, MIN(lines, chunk_lines - fetched));
+      sum_any_tile(height, packed + tile * chunks * TILE, w->panels + panel * panel_size, chunks, sums, ahead, pace);
       finish_tile(w, panel, sums, height, finish, y + FIRST_ROW(tile) * (w->outputs >> (finish == SWIGLU)));
     }
   }

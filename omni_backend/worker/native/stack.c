@@ -1,5 +1,5 @@
 // A step through a stack of transformer blocks, in one call. stack.py mirrors these structures.
-// Built with -DWEIGHT_BITS=32, 16 or 8, and -DKV_BITS=32 or 16.
+// Built with -DWEIGHT_BITS=32, 16 or 8, -DKV_BITS=32 or 16, and -DCHANNELS for a head's size.
 #include "attention.h"
 #include "matmul.h"
 
@@ -15,7 +15,7 @@ struct segment {
 };
 
 struct step {
-  long threads, tokens, heads, kv_heads, channels, rotary, block_size, pool_layers;
+  long threads, tokens, heads, kv_heads, rotary, block_size, pool_layers;
   long stores;  // the step's keys go into the pages; else they are attended to and dropped
   long keys_only;  // of the last block, nothing else is needed
   float epsilon;
@@ -28,20 +28,19 @@ struct step {
   vec *packed;
 };
 
-const long lanes = LANES, max_channels = MAX_CHANNELS;
+const long lanes = LANES;
 
 INLINE struct row row_of(const struct step *s, const struct segment *segment, long layer, long head) {
-  long slot_stride = s->kv_heads * s->channels, layer_stride = 2 * s->block_size * slot_stride;
-  long own_stride = s->heads * s->channels + 2 * slot_stride;
+  long slot_stride = s->kv_heads * CHANNELS, layer_stride = 2 * s->block_size * slot_stride;
+  long own_stride = s->heads * CHANNELS + 2 * slot_stride;
   return (struct row){
-      .pool = s->pool + layer * layer_stride + head * s->channels,
+      .pool = s->pool + layer * layer_stride + head * CHANNELS,
       .pages = s->pages + segment->first_page,
       .paged = segment->context + (s->stores ? segment->count : 0),
       .block_size = s->block_size,
-      .channels = s->channels,
       .page_stride = s->pool_layers * layer_stride,
       .slot_stride = slot_stride,
-      .own = s->qkv + segment->first * own_stride + (s->heads + head) * s->channels,
+      .own = s->qkv + segment->first * own_stride + (s->heads + head) * CHANNELS,
       .own_stride = own_stride,
   };
 }
@@ -58,11 +57,11 @@ static void place_tokens(struct member *me, const struct step *s, const struct b
   FOR_TASKS(task, me, PARTS(s->tokens, 8))
   for (long token = 8 * task; token < MIN(8 * task + 8, s->tokens); token++) {
     for (long head = 0; head < s->heads + s->kv_heads; head++) {
-      float *x = s->qkv + token * block->qkv.outputs + head * s->channels;
+      float *x = s->qkv + token * block->qkv.outputs + head * CHANNELS;
       const float *norm = head < s->heads ? block->q_norm : block->k_norm;
       if (norm) {
-        float factor = inverse_rms(x, s->channels, s->epsilon);
-        for (long c = 0; c < s->channels; c++) x[c] *= factor * norm[c];
+        float factor = inverse_rms(x, CHANNELS, s->epsilon);
+        for (long c = 0; c < CHANNELS; c++) x[c] *= factor * norm[c];
       }
       rotate(x, x + s->rotary, s->cos + token * s->rotary, s->sin + token * s->rotary, s->rotary);
     }
@@ -77,25 +76,32 @@ static void place_tokens(struct member *me, const struct step *s, const struct b
   }
 }
 
+// From query `first` on, among those of a segment that share one head of keys.
+static void attend_piece(const struct step *s, const struct block *block, long layer, const struct segment *segment,
+                         long kv_head, long first) {
+  long sharing = s->heads / s->kv_heads, count = MIN(QUERIES, segment->count * sharing - first), reach[QUERIES];
+  const float *queries[QUERIES];
+  float *found[QUERIES];
+  for (long i = 0; i < count; i++) {
+    long token = segment->first + (first + i) / sharing, head = kv_head * sharing + (first + i) % sharing;
+    queries[i] = s->qkv + token * block->qkv.outputs + head * CHANNELS;
+    found[i] = s->inner + (token * s->heads + head) * CHANNELS;
+    reach[i] = s->reach[token];
+  }
+  struct row row = row_of(s, segment, layer, kv_head);
+  attend(&row, count, queries, reach, block->window, found);
+}
+
 static void attend_all(struct member *me, const struct step *s, const struct block *block, long layer) {
-  long sharing = s->heads / s->kv_heads, tasks = 0, passed = 0;
-#define PIECES(segment) PARTS((segment)->count * sharing, QUERIES)
+  long tasks = 0, passed = 0;
+#define PIECES(segment) PARTS((segment)->count * s->heads / s->kv_heads, QUERIES)
+#define TASKS(segment) (s->kv_heads * PIECES(segment))
   const struct segment *segment = s->segments;
-  for (long i = 0; i < s->segment_count; i++) tasks += s->kv_heads * PIECES(segment + i);
+  for (long i = 0; i < s->segment_count; i++) tasks += TASKS(segment + i);
   FOR_TASKS(task, me, tasks) {
-    while (task >= passed + s->kv_heads * PIECES(segment)) passed += s->kv_heads * PIECES(segment), segment++;
+    while (task >= passed + TASKS(segment)) passed += TASKS(segment), segment++;
     long kv_head = (task - passed) / PIECES(segment), first = (task - passed) % PIECES(segment) * QUERIES;
-    long count = MIN(QUERIES, segment->count * sharing - first), reach[QUERIES];
-    const float *queries[QUERIES];
-    float *found[QUERIES];
-    for (long i = 0; i < count; i++) {
-      long token = segment->first + (first + i) / sharing, head = kv_head * sharing + (first + i) % sharing;
-      queries[i] = s->qkv + token * block->qkv.outputs + head * s->channels;
-      found[i] = s->inner + (token * s->heads + head) * s->channels;
-      reach[i] = s->reach[token];
-    }
-    struct row row = row_of(s, segment, layer, kv_head);
-    attend(&row, count, queries, reach, block->window, found);
+    attend_piece(s, block, layer, segment, kv_head, first);
   }
 }
 

@@ -1,11 +1,10 @@
 """Packs a model's weights for the kernel, and calls it. The structures mirror those in the C files."""
 
 import ctypes
-import mmap
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from array import array
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from ctypes import byref, c_float, c_long, c_void_p
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.worker.attention import NEVER, Keys
-from omni_backend.worker.device import Placement
+from omni_backend.worker.attention import NEVER, Ints, Keys
+from omni_backend.worker.device import Placement, huge_pages
 from omni_backend.worker.native.build import Unavailable, load_kernel
 from omni_backend.worker.quantize import int8_weights
 from omni_backend.worker.stack import Block, Linear, Pass, Shape, Stack
 
 TILE = 12  # the most rows in one
+ARENA_BYTES = 128 << 20  # matrices share these, since most are smaller than a few huge pages
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -40,7 +40,7 @@ class _Block(ctypes.Structure):
 
 class _Step(ctypes.Structure):
     _fields_ = [
-        *_fields(c_long, "threads tokens heads kv_heads channels rotary block_size pool_layers stores keys_only"),
+        *_fields(c_long, "threads tokens heads kv_heads rotary block_size pool_layers stores keys_only"),
         ("epsilon", c_float),
         *_fields(c_void_p, "pool segments"),
         ("segment_count", c_long),
@@ -48,12 +48,8 @@ class _Step(ctypes.Structure):
     ]
 
 
-def _huge(size: int, dtype: torch.dtype) -> Tensor:
-    """In huge pages where the system has them: a step reads every weight, and would miss the TLB throughout."""
-    memory = mmap.mmap(-1, size * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype)
+def _traced(name: str) -> AbstractContextManager[object]:
+    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else nullcontext()
 
 
 class NativeStack(Stack):
@@ -65,12 +61,12 @@ class NativeStack(Stack):
         if shape.activation is not F.silu:
             raise Unavailable("it has no activation but SiLU")
         bits = 8 * placement.dtype.itemsize
-        self._kernel = load_kernel(8 if placement.quantization else bits, bits)
+        self._kernel = load_kernel(8 if placement.quantization else bits, bits, shape.channels)
         self._lanes = lanes = c_long.in_dll(self._kernel, "lanes").value
         sizes = (shape.width, shape.inner, shape.heads * shape.channels)
-        most = c_long.in_dll(self._kernel, "max_channels").value
-        if any(size % (2 * lanes) for size in sizes) or shape.channels % max(lanes, 8) or shape.channels > most:
+        if any(size % (2 * lanes) for size in sizes) or shape.channels % max(lanes, 8):
             raise Unavailable(f"this model's sizes do not fill its vectors of {lanes}")
+        self._arena = torch.empty(0)
         self._kept: list[Tensor] = []  # whatever the structures point to
         self._blocks = (_Block * shape.depth)(*map(self._block, blocks))
         self._scratch = torch.empty(0)
@@ -96,12 +92,12 @@ class NativeStack(Stack):
         qkv = (shape.heads + 2 * shape.kv_heads) * shape.channels
         scratch = self._room(tokens * qkv, tokens * inner, (tokens + TILE) * max(inner, shape.width))
         arguments = _Step(
-            *(self.placement.threads, tokens, shape.heads, shape.kv_heads, shape.channels, cos.shape[1]),
+            *(self.placement.threads, tokens, shape.heads, shape.kv_heads, cos.shape[1]),
             *(layout.block_size, shape.depth, stores, step.keys_only, shape.epsilon, step.cache.tensor.data_ptr()),
-            *(table.ctypes.data, len(table), pages.ctypes.data, reach.ctypes.data),
+            *(table.buffer_info()[0], len(step.segments), pages.buffer_info()[0], reach.ctypes.data),
             *(cos.data_ptr(), sin.data_ptr(), state.data_ptr(), *scratch),
         )
-        with torch.profiler.record_function("omni::blocks"):
+        with _traced("omni::blocks"):
             self._kernel.run_blocks(byref(arguments), self._blocks, c_long(layers.start), c_long(layers.stop))
         return state.to(hidden.dtype)
 
@@ -114,7 +110,7 @@ class NativeStack(Stack):
             x, y = hidden.float().reshape(rows, matrix.inputs).contiguous(), torch.empty(rows, matrix.outputs)
             (packed,) = self._room((rows + TILE) * matrix.inputs)
             operands = (c_void_p(x.data_ptr()), c_long(rows), c_void_p(y.data_ptr()), c_void_p(packed))
-            with torch.profiler.record_function("omni::projection"):
+            with _traced("omni::projection"):
                 self._kernel.project(byref(matrix), scale, epsilon, *operands, threads)
             return y[:, :outputs]
 
@@ -123,7 +119,7 @@ class NativeStack(Stack):
     def _room(self, *sizes: int) -> list[int]:
         """Addresses for so many floats each, good until the next call. Fresh memory would fault at each step."""
         if len(self._scratch) < sum(sizes):
-            self._scratch = _huge(2 * sum(sizes), torch.float32)
+            self._scratch = huge_pages(8 * sum(sizes)).view(torch.float32)
         return [self._scratch.data_ptr() + 4 * sum(sizes[:index]) for index in range(len(sizes))]
 
     def _block(self, block: Block) -> _Block:
@@ -143,9 +139,15 @@ class NativeStack(Stack):
             weight, scale = int8_weights(weight)
         weight, pack = in_panels(weight), 4 // weight.itemsize
         lanes = weight.reshape(-1, 2 * self._lanes, weight.shape[1] // pack, pack).transpose(1, 2)
-        panels = _huge(weight.numel(), weight.dtype).view(lanes.shape).copy_(lanes)
+        panels = self._take(weight.nbytes).view(weight.dtype).view(lanes.shape).copy_(lanes)
         extras = (self._floats(None if each is None else in_panels(each)) for each in (scale, linear.bias))
         return _Matrix(self._keep(panels), *extras, weight.shape[1], len(weight))
+
+    def _take(self, size: int) -> Tensor:
+        if len(self._arena) < size:
+            self._arena = huge_pages(max(size, ARENA_BYTES))
+        taken, self._arena = self._arena[:size], self._arena[size:]
+        return taken
 
     def _floats(self, values: Tensor | None) -> int | None:
         return None if values is None else self._keep(values.to(torch.float32, copy=True).contiguous())
@@ -156,19 +158,17 @@ class NativeStack(Stack):
         return tensor.data_ptr()
 
 
-def _tables(step: Pass, tokens: int) -> Sequence[Any]:
+def _tables(step: Pass, tokens: int) -> tuple["array[int]", "array[int]", Ints]:
     """The segments, their pages and each token's reach, checked to lie within the pool and the step."""
-    segments = step.segments
-    counts, contexts, sizes = np.array([(len(s.reach), s.context, len(s.pages)) for s in segments], np.int64).T
-    pages = np.fromiter(chain.from_iterable(segment.pages for segment in segments), np.int64)
-    reach = np.concatenate([segment.reach for segment in segments], dtype=np.int64)
-    if (
-        step.keys is Keys.NONE
-        or len(reach) != tokens
-        or (contexts + counts * (step.keys is Keys.STORED) > sizes * step.cache.layout.block_size).any()
-        or (reach > (contexts + counts).repeat(counts)).any()
-        or min(contexts.min(), pages.min(initial=0)) < 0
-        or pages.max(initial=0) >= len(step.cache.tensor)
-    ):
+    table, pages, first, size = array("l"), array("l"), 0, step.cache.layout.block_size
+    for segment in step.segments:
+        context, count = segment.context, len(segment.reach)
+        paged = context + count * (step.keys is Keys.STORED)
+        if not 0 <= context <= paged <= len(segment.pages) * size or max(segment.reach.tolist()) > context + count:
+            raise ValueError("this step reaches outside its pages")
+        table.extend((first, count, context, len(pages)))
+        pages.extend(segment.pages)
+        first += count
+    if step.keys is Keys.NONE or first != tokens or not 0 <= min(pages) <= max(pages) < len(step.cache.tensor):
         raise ValueError("this step reaches outside its pages")
-    return np.stack([counts.cumsum() - counts, counts, contexts, sizes.cumsum() - sizes], axis=1), pages, reach
+    return table, pages, np.concatenate([segment.reach for segment in step.segments], dtype=np.int64)

@@ -5,10 +5,19 @@
 
 #if defined(__AVX512F__)
 #define LANES 16
+#define EVERY_OTHER(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14, i + 16, i + 18, i + 20, i + 22, \
+                       i + 24, i + 26, i + 28, i + 30
 #elif defined(__AVX__)
 #define LANES 8
+#define EVERY_OTHER(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14
 #else
 #define LANES 4
+#define EVERY_OTHER(i) i, i + 2, i + 4, i + 6
+#endif
+#if defined(__clang__)
+#define ALTERNATE(a, b, i) __builtin_shufflevector(a, b, EVERY_OTHER(i))
+#else
+#define ALTERNATE(a, b, i) __builtin_shuffle(a, b, (ivec){EVERY_OTHER(i)})
 #endif
 #if defined(__AVX512F__) || defined(__aarch64__)
 #define REGISTERS 32
@@ -18,6 +27,12 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+// Without it the compiler loads all of a tile's operands first, and runs out of registers.
+#if defined(__x86_64__)
+#define SETTLE(sum) __asm__ volatile("" : "+v"(sum) : : "memory")
+#else
+#define SETTLE(sum)
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define PARTS(total, size) (((total) + (size) - 1) / (size))
@@ -30,6 +45,14 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES), aligned(2), may_ali
 INLINE vec splat(float x) { return x - (vec){}; }
 INLINE vec pick(ivec mask, vec yes, vec no) { return (vec)(((ivec)yes & mask) | ((ivec)no & ~mask)); }
 INLINE vec widen(hvec x) { return (vec)(__builtin_convertvector(x, uvec) << 16); }
+
+INLINE vec larger(vec a, vec b) { return pick(a > b, a, b); }
+INLINE vec fold(vec a, vec b) { return ALTERNATE(a, b, 0) + ALTERNATE(a, b, 1); }  // the sums of neighbours
+
+INLINE float sum_lanes(vec x) {
+  UNROLL for (int left = LANES; left > 1; left /= 2) x = fold(x, x);
+  return x[0];
+}
 
 INLINE hvec narrow(vec x) {
   uvec bits = (uvec)x, nearest = (uvec)pick(x == x, (vec)(bits + 0x7fff + (bits >> 16 & 1)), x);
@@ -49,7 +72,5 @@ INLINE vec exponential(vec x) {
 INLINE float inverse_rms(const float *x, long size, float epsilon) {
   vec squares = {};
   for (long i = 0; i < size; i += LANES) squares += *(vec *)(x + i) * *(vec *)(x + i);
-  float total = 0;
-  for (int lane = 0; lane < LANES; lane++) total += squares[lane];
-  return 1 / __builtin_sqrtf(total / size + epsilon);
+  return 1 / __builtin_sqrtf(sum_lanes(squares) / size + epsilon);
 }

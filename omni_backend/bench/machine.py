@@ -1,0 +1,70 @@
+"""Measures what the machine can do at best, and works out what a model needs at least."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn import functional as F
+
+from omni_backend.bench.contest import Machine
+from omni_backend.bench.options import Options
+from omni_backend.errors import StartError
+from omni_backend.worker.device import Placement, cores
+from omni_backend.worker.stack import Linear, Shape
+from omni_backend.worker.stacks import make_stack
+
+
+def check_device(options: Options) -> None:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise StartError("--device: torch sees no GPU")
+
+
+def placement_of(options: Options) -> Placement:
+    device = torch.device("cuda", 0) if options.device == "cuda" else torch.device("cpu")
+    return Placement(device, getattr(torch, options.dtype), cores())
+
+
+def block_weights(shape: Shape) -> int:
+    attention = 2 * (shape.heads + shape.kv_heads) * shape.channels
+    return shape.depth * shape.width * (attention + 3 * shape.inner)
+
+
+def flops(shape: Shape, tokens: float, keys: float) -> float:
+    """Of so many tokens, each of which attends to `keys`."""
+    return tokens * (2 * block_weights(shape) + 4 * keys * shape.depth * shape.heads * shape.channels)
+
+
+@torch.inference_mode()
+def measure_machine(options: Options) -> Machine:
+    """The best of torch's, oneDNN's and our own kernel, so that no share is flattered by a slow yardstick."""
+    placement = placement_of(options)
+    on_gpu = placement.device.type == "cuda"
+
+    def least(rows: int, inputs: int, outputs: int) -> float:
+        x, weight = (torch.ones(n, inputs, dtype=placement.dtype, device=placement.device) for n in (rows, outputs))
+        ways: list[Callable[[], object]] = [partial(F.linear, x, weight)]
+        if not on_gpu:
+            stack = make_stack(Shape(0, inputs, inputs, 1, 1, 64, 0), [], placement)
+            ways.append(partial(stack.projection(None, Linear(weight)), x))
+            with suppress(RuntimeError, AttributeError):
+                packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+                ways.append(partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""))
+        return min(_seconds(way, on_gpu) for _ in range(12) for way in ways)
+
+    size = 8192 if on_gpu else 1024
+    rate, bandwidth = 2 * size**3 / least(size, size, size), 2**27 * placement.dtype.itemsize / least(1, 1024, 2**17)
+    names = [line.partition(": ")[2] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    cpu = f"{names[0] if names else os.uname().machine}, {placement.threads} cores"
+    return Machine(torch.cuda.get_device_name() if on_gpu else cpu, rate, bandwidth)
+
+
+def _seconds(action: Callable[[], object], on_gpu: bool) -> float:
+    started = time.perf_counter()
+    action()
+    if on_gpu:
+        torch.cuda.synchronize()
+    return time.perf_counter() - started

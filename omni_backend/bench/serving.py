@@ -1,0 +1,43 @@
+"""The server that a suite measures."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from omni_backend.bench.options import Options
+from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.errors import StartError
+from omni_backend.launch.server import Addresses, Server
+from omni_backend.launch.supervisor import Supervisor
+from omni_client import Client, OmniError
+
+
+@dataclass(frozen=True)
+class Serving:
+    client: Client
+    server: Server
+
+
+def pipeline_for(kind: str, model: object, options: Options, *settings: str) -> PipelineConfig:
+    common = [f"dtype={options.dtype}", f"devices={0 if options.device == 'cuda' else 'cpu'}", *options.settings]
+    return load_pipeline(kind, str(model), [*common, *settings])
+
+
+@contextmanager
+def serving(kind: str, model: object, options: Options, *settings: str) -> Iterator[Serving]:
+    with (
+        Supervisor([pipeline_for(kind, model, options, *settings)], Addresses.unused()) as supervisor,
+        Client(supervisor.addresses.url("grpc")) as client,
+    ):
+        try:
+            yield Serving(client, supervisor.server)
+        except OmniError as error:
+            raise StartError(f"a request failed: {error}") from None
+
+
+def from_clients(clients: int, ask: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    with ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(ask, items))

@@ -1,0 +1,110 @@
+"""The requests that the suites share, what they cost, and how their outputs are compared."""
+
+import random
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from omni_backend.bench.contest import Cost, Disagreement
+from omni_backend.bench.machine import block_weights, flops
+from omni_backend.bench.options import Options
+from omni_backend.bench.reference import enable_torchvision, save_random_omnigen
+from omni_backend.errors import StartError
+from omni_backend.kv.layout import ITEM_BYTES
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.worker.stack import Shape
+
+# Each is one token.
+WORDS = ("a", "red", "cat", "dog", "on", "the", "old", "blue", "house", "by", "green", "tree", "in", "light", "rain")
+MAX_PIXEL_ERROR = 2
+TEMPLATE_TOKENS, NEGATIVE_TOKENS = 17, 98  # OmniGen's, in SmolLM2's vocabulary
+
+
+def prompts(number: int, lengths: Sequence[int]) -> list[str]:
+    """New ones in each round, so that the prefix cache helps only as it would in service."""
+    rng = random.Random(f"{number} {lengths}")
+    return [" ".join(rng.choices(WORDS, k=length)) for length in lengths[: None if number else 2]]
+
+
+def image_lengths(options: Options) -> dict[str, list[int]]:
+    return {"throughput": np.linspace(20, 500, options.clients).astype(int).tolist(), "latency": [20] * 2}
+
+
+def drawing(size: int, steps: int) -> dict[str, Any]:
+    return {"height": size, "width": size, "num_inference_steps": steps}
+
+
+def writing(tokens: int) -> dict[str, Any]:
+    return {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+
+
+@contextmanager
+def omnigen(options: Options) -> Iterator[Path]:
+    can_build = enable_torchvision()
+    if options.model:
+        yield Checkpoint.locate(options.model).folder
+        return
+    if not can_build:
+        raise StartError("diffusers needs torchvision to build the benchmark's checkpoint; install it, or give --model")
+    with tempfile.TemporaryDirectory() as scratch:
+        save_random_omnigen(Path(scratch), width=512, layers=8, heads=8)
+        yield Path(scratch)
+
+
+def _shape(config: dict[str, Any]) -> Shape:
+    width, heads = config["hidden_size"], config["num_attention_heads"]
+    sizes = (
+        config["intermediate_size"],
+        heads,
+        config["num_key_value_heads"],
+        config.get("head_dim") or width // heads,
+    )
+    return Shape(config.get("num_layers") or config["num_hidden_layers"], width, *sizes, 0)
+
+
+def picture_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, prompt_once: bool = True) -> Cost:
+    """The transformer's arithmetic for the mean picture. The VAE's is left out."""
+    shape, canvas, total = _shape(Checkpoint(folder).read_json("transformer/config.json")), 1 + size**2 // 256, 0.0
+    for prompt in (length + TEMPLATE_TOKENS for length in lengths):
+        if prompt_once:
+            total += flops(shape, prompt, prompt / 2)
+            total += steps * sum(flops(shape, canvas, canvas + row) for row in (prompt, NEGATIVE_TOKENS))
+        else:  # both rows, padded to the longer
+            row = max(prompt, NEGATIVE_TOKENS) + canvas
+            total += 2 * steps * flops(shape, row, row)
+    return Cost(total / len(lengths))
+
+
+def token_cost(folder: Path, clients: int, prompt: int, written: int, options: Options) -> Cost:
+    """For each token that is written, with its share of the prompt."""
+    config = Checkpoint(folder).read_json("config.json")
+    shape, head, keys = _shape(config), config["vocab_size"] * config["hidden_size"], prompt + written / 2
+    item = ITEM_BYTES[options.dtype]
+    weights = (block_weights(shape) + head) * (1 if any("quantization" in each for each in options.settings) else item)
+    read = weights / clients + keys * 2 * shape.depth * shape.kv_heads * shape.channels * item
+    return Cost(flops(shape, prompt, prompt / 2) / written + flops(shape, 1, keys) + 2 * head, read)
+
+
+def pixel_errors(ours: list[list[Any]], theirs: list[list[Any]]) -> list[Any]:
+    pairs = zip(chain(*ours), chain(*theirs), strict=True)
+    return [np.abs(np.asarray(one, int) - np.asarray(other, int)) for one, other in pairs]
+
+
+def compare_pictures(options: Options, ours: list[list[Any]], theirs: list[list[Any]]) -> str:
+    error = max(each.max() for each in pixel_errors(ours, theirs))
+    if options.exact and error > MAX_PIXEL_ERROR:
+        raise Disagreement(f"a pixel differs by {error} of 255")
+    return f"largest pixel error {error} of 255"
+
+
+def compare_texts(options: Options, ours: list[list[str]], theirs: list[list[str]]) -> str:
+    """After one near tie all that follows differs, and llama.cpp keeps its KV in float16. So a few may part ways."""
+    same = [one == other for one, other in zip(chain(*ours), chain(*theirs), strict=True)]
+    if options.exact and same.count(False) > max(len(same) // 4, 1) - (len(same) == 1):
+        raise Disagreement(f"only {sum(same)} of {len(same)} texts are the same")
+    return f"{sum(same)} of {len(same)} texts the same"

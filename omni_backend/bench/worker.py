@@ -1,0 +1,72 @@
+"""The worker suite: single steps of a model with random weights, beside enforce_eager. It needs only torch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_backend.bench.contest import OURS, Cost, Disagreement, Figure, contest
+from omni_backend.bench.machine import block_weights, flops, placement_of
+from omni_backend.bench.options import Options
+from omni_backend.kv.layout import Layout, pages_for
+from omni_backend.worker.attention import Keys, Segment
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.device import CPU_BLOCK_SIZE, FLASH_BLOCK_SIZE
+from omni_backend.worker.stack import Block, Linear, Pass, Shape, Stack
+from omni_backend.worker.stacks import make_stack
+
+SHAPES = {"cpu": Shape(30, 576, 1536, 9, 3, 64, 1e-5), "cuda": Shape(16, 2048, 8192, 32, 8, 64, 1e-5)}
+STEPS = 8  # in a round
+
+
+def random_blocks(shape: Shape) -> Iterator[Block]:
+    generator = torch.Generator().manual_seed(0)
+
+    def linear(outputs: int, inputs: int) -> Linear:
+        return Linear(torch.randn(outputs, inputs, generator=generator) / inputs**0.5)
+
+    for _ in range(shape.depth):
+        qkv = linear((shape.heads + 2 * shape.kv_heads) * shape.channels, shape.width)
+        out, norm = linear(shape.width, shape.heads * shape.channels), torch.ones(shape.width)
+        yield Block(norm, qkv, out, norm, linear(2 * shape.inner, shape.width), linear(shape.width, shape.inner))
+
+
+@torch.inference_mode()
+def run(options: Options) -> Iterator[Figure]:
+    placement, shape, length = placement_of(options), SHAPES[options.device], options.tokens
+    size = FLASH_BLOCK_SIZE if options.device == "cuda" else CPU_BLOCK_SIZE
+    stacks = {
+        name: make_stack(shape, random_blocks(shape), replace(placement, eager=name != OURS))
+        for name in (OURS, "enforce_eager")
+    }
+    pages = pages_for(length + 1, size)
+    layout = Layout(tuple(range(shape.depth)), shape.kv_heads, shape.channels, size, options.dtype)
+    cache = KVCache(layout, options.clients * pages, placement)
+    cache.tensor.normal_()
+
+    def steps(stack: Stack, hidden: Tensor, step: Pass, number: int) -> Tensor:
+        return [stack.run(hidden, step) for _ in range(STEPS)][-1].float().cpu()
+
+    def compare(ours: list[Tensor], theirs: list[Tensor]) -> str:
+        error = float((ours[-1] - theirs[-1]).norm() / theirs[-1].norm())
+        if not error < (1e-3 if options.exact else 0.1):
+            raise Disagreement(f"the hidden states differ by {error:.1e}")
+        return f"relative error {error:.0e}"
+
+    for work, rows, context, tokens in (
+        ("decode, 1 request", 1, length, 1),
+        (f"decode, {options.clients} requests", options.clients, length, 1),
+        (f"prefill, {length} tokens", 1, 0, length),
+    ):
+        reach = context + 1 + np.arange(tokens)
+        segments = [Segment(range(row * pages, (row + 1) * pages), context, reach) for row in range(rows)]
+        angles = torch.rand(rows * tokens, shape.channels // 2, device=placement.device)
+        hidden = torch.randn(rows * tokens, shape.width, device=placement.device, dtype=placement.dtype)
+        step = Pass(cache, segments, Keys.STORED, angles.cos(), angles.sin())
+        read = block_weights(shape) * placement.dtype.itemsize + rows * context * layout.page_bytes / size
+        costs = dict.fromkeys(stacks, Cost(flops(shape, rows * tokens, float(reach.mean())), read))
+        runners = {name: partial(steps, stack, hidden, step) for name, stack in stacks.items()}
+        yield contest("worker", work, "ms", STEPS, runners, compare, options.rounds, costs)
