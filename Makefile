@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint soak faults simulate sketch model_repository
+.PHONY: install demo test lint soak faults bench long simulate sketch model_repository
 
 install: .venv/.installed
 
@@ -29,6 +29,13 @@ soak: install
 
 faults: install
 	$(BIN)/pytest -m long -s tests/e2e/test_recovery.py tests/e2e/test_pressure.py
+
+bench: install
+	for suite in image text handoff overhead scheduler overload scaling quality; do $(BIN)/omni bench $$suite || exit; done
+	$(BIN)/omni bench load --plot docs/latency.svg
+
+long: install
+	$(BIN)/pytest -m long
 
 simulate: install
 	$(BIN)/python -m tests.simulation.schedules --count 100000

@@ -57,7 +57,8 @@ def _parse(arguments: Sequence[str]) -> tuple[str, Options]:
         parser.error(f"--{name.removesuffix('tings')}: has no effect on the {suite} suite")
     for part in sorted(set(chosen) - set(known)):
         parser.error(f"--part: the {suite} suite has {', '.join(known) or 'none'}, not {shown(part)}")
-    return suite, Options(**given | {"settings": tuple(given.get("settings", ())), "parts": chosen or known})
+    given.update(settings=tuple(given.get("settings", ())), parts=chosen or known)
+    return suite, Options(**given)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -23,8 +23,12 @@ def run(options: Options) -> Iterator[Figure]:
             yield from load.latencies("image", folder, [0.7], options)
 
 
+def _size(options: Options, number: int) -> dict[str, Any]:
+    return drawing(options.size, options.steps if number else 2)
+
+
 def draw(client: Client, lengths: list[int], clients: int, options: Options, number: int, **more: Any) -> list[Any]:
-    size = drawing(options.size, options.steps) | more
+    size = _size(options, number) | more
     return from_clients(
         clients, lambda text: client.image(text, seed=number, **size).images[0], prompts(number, lengths)
     )
@@ -35,7 +39,7 @@ def _beside_diffusers(parts: list[str], folder: Path, options: Options) -> Itera
 
     def theirs(lengths: list[int], number: int) -> list[Any]:
         assert stock is not None
-        return [stock(text, number, **drawing(options.size, options.steps))[0] for text in prompts(number, lengths)]
+        return [stock(text, number, **_size(options, number))[0] for text in prompts(number, lengths)]
 
     with ExitStack() as servers:
         ours = servers.enter_context(serving("image", folder, options)).client

@@ -51,7 +51,10 @@ def run(options: Options) -> Iterator[Figure]:
     if "idle" in options.parts:
         with serving("image", folder, options) as ours:
             ours.client.image("a red circle")
-            runners = {OURS: partial(_idle, ours), "2% of a core": lambda _: Timed(IDLE_GOAL)}
+            runners: dict[str, Callable[[int], Timed]] = {
+                OURS: partial(_idle, ours),
+                "2% of a core": lambda _: Timed(IDLE_GOAL),
+            }
             yield contest("scaling", "idle; CPU time a second", "ms", 1, runners, lambda *_: "", options.rounds)
 
 

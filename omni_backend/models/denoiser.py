@@ -43,10 +43,6 @@ class Drawing:
     constants: Any = None  # whatever the family computes once for all steps
 
     @property
-    def timestep(self) -> float:
-        return float(self.schedule.timesteps[self.step])
-
-    @property
     def sigma(self) -> float:
         return float(self.schedule.sigmas[self.step])
 

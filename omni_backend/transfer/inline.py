@@ -63,6 +63,6 @@ class InlineConnector:
         if not ticket.payload or len(ticket.payload) != shard.num_pages * len(shard.layers) * self._layout.layer_bytes:
             return "the payload is not whole pages"
         payload = torch.frombuffer(bytearray(ticket.payload), dtype=torch.uint8)
-        for source, target, length in extents(pages, shard.layers, self._layout).tolist():
+        for source, target, length in extents(pages, shard.layers, self._layout):
             self._memory[target : target + length] = payload[source : source + length]
         return None

@@ -43,7 +43,7 @@ class Profiler:
 
     def _save(self, trace: torch.profiler.profile) -> None:
         path = self._folder / f"{self._name}.{time.time_ns()}.trace.json"
+        for old in sorted(self._folder.glob(f"{self._name}.*.trace.json"), reverse=True)[MAX_TRACES - 1 :]:
+            old.unlink()
         trace.export_chrome_trace(str(path))
         log.info("wrote %s", path)
-        for old in sorted(self._folder.glob(f"{self._name}.*.trace.json"))[:-MAX_TRACES]:
-            old.unlink()

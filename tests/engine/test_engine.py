@@ -1,5 +1,6 @@
 """Real engines and models, without Triton."""
 
+import json
 import threading
 
 import pytest
@@ -12,6 +13,7 @@ from omni_backend.engine.sizing import rehearse
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.messages import Add, Commands, Poll
 from omni_backend.scheduler import Scheduler
+from omni_backend.worker import profiler
 from tests.support.local import assert_nothing_leaks, greedy, local, picture, tokens
 from tests.support.pictures import largest_error
 from tests.support.server import eventually
@@ -56,6 +58,10 @@ def test_with_neither_set_the_length_follows_the_default_pool(tmp_path):
     [
         ("devices=99", "devices: there is no GPU 99"),
         ("gpu_memory_utilization=0.5", "gpu_memory_utilization: has no effect on a CPU"),
+        ("quantization=fp8", "quantization: fp8 needs bfloat16 and a GPU"),
+        ("profiler=/dev/null/traces", "profiler: .*Not a directory"),
+        ("profiler=true", "profiler: must be the absolute path of a folder"),
+        ("kv_cache_memory_bytes=1e17", "kv_cache_memory_bytes: cannot allocate"),
         ("scheduler_cls=no.such.Class", "scheduler_cls: cannot import"),
         ("scheduler_cls=pathlib.Path", "scheduler_cls: pathlib.Path is not a subclass"),
     ],
@@ -152,3 +158,23 @@ def test_a_caller_that_stops_polling_has_its_requests_aborted(folder, monkeypatc
         stage.call(Commands("quitter", 0, [Add("a", Query(TextParams(), 0, "Once"), 0.0)]))
         assert list(stage.engine.core.scheduler.requests) == ["a"]
         assert_nothing_leaks(pipeline)
+
+
+def test_a_request_that_asks_for_a_profile_gets_its_steps_traced(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(profiler, "MAX_TRACES", 2)
+    monkeypatch.setattr(profiler, "MAX_STEPS", 5)
+    written = []
+    with local("text", folder, f"profiler={tmp_path}") as pipeline:
+        greedy(pipeline, "Once", 4).last()
+        assert not list(tmp_path.iterdir())
+        for count in (2, 3, 9):
+            greedy(pipeline, "Once", count, profile=True).last()
+            written.extend(eventually(lambda: set(tmp_path.glob("*.trace.json")) - set(written)))
+    assert sorted(tmp_path.iterdir()) == written[1:]
+    traces = [json.loads(path.read_text())["traceEvents"] for path in written[1:]]
+    assert [[event["name"] for event in trace].count("omni::blocks") for trace in traces] == [3, 5]
+
+
+def test_a_profile_is_refused_without_the_setting(folder):
+    with local("text", folder) as pipeline, pytest.raises(RequestError, match="profile: no stage"):
+        greedy(pipeline, "Once", 1, profile=True).last()

@@ -1,33 +1,86 @@
+"""Each suite at a toy size. They are checked for running and for comparing outputs, never for their speed."""
+
 import json
 
 import pytest
 
-from omni_backend.bench.cli import table
-from omni_backend.bench.contest import Disagreement, contest
+from omni_backend.bench.contest import Cost, Disagreement, Machine, Timed, contest, table
+from omni_backend.bench.options import Options
+from omni_backend.bench.work import compare_pictures, compare_texts
 from tests.support.server import omni
+from tests.support.text import save_random_model
+
+MACHINE = Machine("a machine", flops=100, bytes=10)
+SMALL = ["--clients=2", "--size=32", "--steps=2"]
 
 
-def test_the_image_suite_reports_both_sides_and_their_agreement(omnigen_folder):
-    done = omni("bench", "image", "--model", omnigen_folder, "--rounds=1", "--clients=2", "--size=32", "--steps=2")
+def remarks(*arguments):
+    done = omni("bench", *arguments, "--rounds=1")
     assert done.returncode == 0, done.stderr
     figures = json.loads(done.stdout.splitlines()[-1])["figures"]
-    assert [list(figure["rates"]) for figure in figures] == [["omni", "diffusers"]] * 2
-    assert all("largest pixel error" in figure["agreement"] for figure in figures)
+    assert all(figure["rates"]["omni"] > 0 for figure in figures)
+    return [figure["remarks"] for figure in figures]
 
 
-def test_a_missing_peer_is_reported_as_missing():
-    assert "| peer | missing |" in table([contest("suite", "work", "1/s", 1, {"omni": str, "peer": None}, max, 1)])
+def test_the_image_suite_reports_each_peer_and_its_agreement(omnigen_folder):
+    found = remarks("image", "--model", omnigen_folder, "--part=throughput", *SMALL)
+    assert list(map(list, found)) == [["diffusers", "enforce_eager"]]
+    assert all("largest pixel error" in remark for remark in found[0].values())
+
+
+def test_the_text_suite_reports_its_agreement(tmp_path):
+    found = remarks("text", "--model", save_random_model(tmp_path, "llama"), "--clients=2", "--tokens=4")
+    assert [figure["transformers"] for figure in found] == ["2 of 2 texts the same", "1 of 1 texts the same"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "peers"),
+    [
+        (["scheduler"], ["100 waiting"]),
+        (["--clients=2", "--tokens=4"], ["enforce_eager"] * 3),
+        *(
+            pytest.param(arguments, peers, marks=pytest.mark.long)
+            for arguments, peers in [
+                (["handoff", "--part=1"], ["one NIXL READ", "inline"]),
+                (["overhead", *SMALL, "--tokens=4"], ["without Triton"] * 4),
+                (["load", *SMALL], ["step_execution: false"] * 4),
+                (["overload", *SMALL, "--tokens=4"], ["kept full"] * 3),
+                (["scaling", *SMALL, "--tokens=4"], ["a tenth of it"] * 3 + ["2% of a core"]),
+                (["quality", *SMALL[1:], "--tokens=4"], ["without"] * 4),
+            ]
+        ),
+    ],
+)
+def test_the_other_suites_run(arguments, peers):
+    assert [peer for figure in remarks(*arguments) for peer in figure] == peers
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["scheduler", "--size=64"], "--size: has no effect on the scheduler suite"),
+        (["worker", "--set=a=b"], "--set: has no effect"),
+        (["text", "--part=mixed"], "--part: the text suite has throughput, latency, not 'mixed'"),
+    ],
+)
+def test_an_option_that_a_suite_would_ignore_is_refused(arguments, message):
+    done = omni("bench", *arguments)
+    assert (done.returncode, message in done.stderr) == (2, True)
+
+
+def test_the_table_has_medians_shares_and_missing_peers():
+    runners = {"omni": lambda number: Timed([99, 1, 4, 2][number]), "slow": lambda _: Timed(8), "absent": None}
+    figure = contest("suite", "work", "s", 1, runners, lambda *_: "fine", 3, {"omni": Cost(100), "slow": Cost(100, 20)})
+    assert table([figure], MACHINE).splitlines()[2:] == [
+        "| suite | work | 2 s (50% of matrix) | slow | 8 s (25% of memory) | 4.00 | fine |",
+        "| suite | work | 2 s (50% of matrix) | absent | missing |  |  |",
+    ]
 
 
 def test_outputs_that_differ_stop_the_benchmark():
-    from omni_backend.bench import image
-    from omni_backend.bench.options import Options
-
-    class Black:
-        images = [[0]]
-
-        def image(self, *arguments, **options):
-            return self
-
     with pytest.raises(Disagreement, match="differs by 3 of 255"):
-        image._contest("work", [1], False, Black(), lambda *_, **__: [[3]], Options(None, "float32", 1, 1, 16, 1))
+        compare_pictures(Options(), [[[0]]], [[[3]]])
+    with pytest.raises(Disagreement, match="only 2 of 4"):
+        compare_texts(Options(), [list("abcd")], [list("abxx")])
+    with pytest.raises(Disagreement, match="only 0 of 1"):
+        compare_texts(Options(), [["a"]], [["b"]])

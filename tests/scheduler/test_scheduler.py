@@ -214,3 +214,26 @@ def test_neither_a_chunk_nor_a_cache_hit_ends_inside_a_span():
     assert [desk.step(), desk.step()] == [{"a": 6}, {"a": 14}]
     again = desk.add("b", 20, spans=spans, salt="same")  # 16 tokens are cached, and 4 lie before the span
     assert (desk.step(), again.cached_tokens) == ({"b": 16}, 4)
+
+
+def test_beyond_saturation_the_drawings_nearest_their_end_go_first_unless_priority_says_otherwise():
+    desk = Desk(saturation=4)
+    desk.drawing("long", 8, steps=9)
+    assert desk.step() == {"long": 8}
+    desk.drawing("short", 2, steps=3)
+    assert desk.step() == {"short": 2}
+    desk.drawing("another", 3, steps=3)
+    assert desk.step() == {"short": 2, "another": 3}
+    desk.drawing("urgent", 8, steps=99, priority=-1)
+    assert desk.step() == {"urgent": 8}
+
+
+def test_a_long_drawing_does_not_starve_behind_short_ones():
+    desk = Desk(saturation=4)
+    desk.drawing("long", 4, steps=10)
+    for number in range(20 * 10):
+        short = desk.drawing(str(number), 4, steps=1)
+        if "long" in desk.step():
+            break
+        desk.scheduler.finish(short)
+    assert desk.plan.work[0].request_id == "long"

@@ -66,7 +66,11 @@ class Task:
             rows = (RowSpec(rows[0].tokens + add.delivered, rows[0].spans, rows[0].salt),)
         if role is Role.DENOISE:
             job = Job(
-                rows, tuple(len(row.tokens) for row in rows), step_tokens=params.height, batch_key=params.output_format
+                rows,
+                tuple(len(row.tokens) for row in rows),
+                step_tokens=params.height,
+                steps=params.num_inference_steps,
+                batch_key=params.output_format,
             )
         elif role is Role.PREFILL:
             job = Job(rows)

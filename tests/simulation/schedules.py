@@ -46,6 +46,7 @@ def play(seed):
         enable_prefix_caching=rng.random() < 0.8,
         admission_wait=rng.choice((0, 0, 0.05)),
         step_execution=rng.random() < 0.8,
+        saturation=rng.choice((None, 3)) if kind == "image" else None,
     )
 
     def arrive():

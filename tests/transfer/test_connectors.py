@@ -125,3 +125,15 @@ def test_a_stuck_peer_blocks_no_other_and_a_dead_one_is_an_error(producers, cons
     assert consumer.heard.get(timeout=10)[1] is not None
     consumer.connector.send(prompt.shards[0].address, Ack("t", "r", (0,), 1))
     assert consumer.heard.get(timeout=10) == "lost"
+
+
+@pytest.mark.parametrize("consumer", ["nixl", "nixl over tcp"], indirect=True)
+def test_a_read_that_is_split_over_threads_ends_once_when_all_has_landed(producers, consumer, monkeypatch):
+    monkeypatch.setattr("omni_backend.transfer.nixl.SPLIT_BYTES", 1)
+    _, ticket = producers(consumer.transport)
+    for _ in range(50):
+        consumer.memory.zero_()
+        read(consumer, ticket, [9, 10, 0, 31])
+        assert consumer.heard.get(timeout=10) == (ticket.transfer_id, None)
+        assert has_landed(consumer, [9, 10, 0, 31])
+    assert consumer.heard.empty()

@@ -38,7 +38,7 @@ def test_every_part_of_a_ticket_is_checked(change, cause):
 
 def test_adjacent_pages_share_a_descriptor():
     size = LAYOUT.page_bytes
-    assert extents([(4, 0), (5, 1), (6, 2), (7, 9)], (1, 2), LAYOUT).tolist() == [
+    assert extents([(4, 0), (5, 1), (6, 2), (7, 9)], (1, 2), LAYOUT) == [
         [4 * size, 0, 3 * size],
         [7 * size, 9 * size, size],
     ]
@@ -53,6 +53,6 @@ def test_extents_move_just_the_wanted_layers_to_the_right_places(theirs, ours, t
     pairs, unit = list(zip(theirs, ours, strict=False)), LAYOUT.layer_bytes
     source = [(page, layer) for page in range(10) for layer in their_layers]
     moved = {}
-    for start, target, length in (extents(pairs, their_layers, LAYOUT) // unit).tolist():
+    for start, target, length in ([n // unit for n in extent] for extent in extents(pairs, their_layers, LAYOUT)):
         moved |= {target + i: source[start + i] for i in range(length)}
     assert moved == {2 * our + i: (their, layer) for their, our in pairs for i, layer in enumerate(LAYOUT.layers)}

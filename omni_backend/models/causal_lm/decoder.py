@@ -31,7 +31,8 @@ def _take_blocks(layers: list[Any], config: Any) -> Iterator[Block]:
             layer.post_attention_layernorm.weight,
             Linear.of(mlp.gate_up_proj) if fused else Linear.of(mlp.gate_proj, mlp.up_proj),
             Linear.of(mlp.down_proj),
-            *((attention.q_norm.weight, attention.k_norm.weight) if hasattr(attention, "q_norm") else (None, None)),
+            q_norm=attention.q_norm.weight if hasattr(attention, "q_norm") else None,
+            k_norm=attention.k_norm.weight if hasattr(attention, "k_norm") else None,
             window=getattr(attention, "sliding_window", window),
         )
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import AutoTokenizer
 
 from omni_backend.config.settings import Role
@@ -31,6 +32,15 @@ from omni_backend.worker.stack import Pass
 class Prompt:
     rows: tuple[RowSpec, ...]
     images: dict[bytes, InputImage]
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What a drawing's steps need and its latents do not change."""
+
+    rotation: Tensor  # [2, tokens of all rows, pairs]
+    time_tokens: Tensor  # [steps, 1, width]
+    modulations: Tensor  # [steps, 2, width]: the shift and scale of the model's `norm_out`
 
 
 def _describe(runner: Runner[Any], backbone: Backbone) -> None:
@@ -110,11 +120,11 @@ class OmniGenDenoiser(Denoiser):
 
     def forward(self, batch: Batch[Drawing], cache: KVCache) -> Sequence[Prediction]:
         model, tasks = self._backbone.model, [task for _, task in batch]
-        time = model.time_proj(upload([task.timestep for task in tasks], self.device)).to(self.dtype)
         inputs = []
-        for task, time_token in zip(tasks, model.time_token(time), strict=True):
+        for task in tasks:
+            task.constants = task.constants or self._constants(task)
             patches = model.patch_embedding(task.latents[None].to(self.dtype), is_input_image=False)[0]
-            inputs += [time_token[None], patches] * len(task.rows)
+            inputs += [task.constants.time_tokens[task.step], patches] * len(task.rows)
 
         def run(hidden: Tensor, chosen: Sequence[int], layers: range) -> Tensor:
             return self._backbone.stack.run(hidden, self._pass([batch[index] for index in chosen], cache), layers)
@@ -123,12 +133,21 @@ class OmniGenDenoiser(Denoiser):
         caches = [task.step_cache for task in tasks]
         hidden, caches = run_or_reuse(torch.cat(inputs), sizes, caches, len(self.layers), run)
 
-        # The model's `norm_out`, whose shift and scale differ from request to request.
-        modulations = model.norm_out.linear(model.norm_out.silu(model.t_embedder(time))).unflatten(1, (2, -1))
-        normed = model.norm_out.norm(model.norm(hidden)).split(sizes)
-        modulated = [shift.addcmul(rows, 1 + scale) for rows, (shift, scale) in zip(normed, modulations, strict=True)]
+        normed = model.norm_out.norm(F.rms_norm(hidden, hidden.shape[1:], model.norm.weight, model.norm.eps))
+        modulations = (task.constants.modulations[task.step] for task in tasks)
+        modulated = [
+            shift.addcmul(rows, 1 + scale)
+            for rows, (shift, scale) in zip(normed.split(sizes), modulations, strict=True)
+        ]
         predictions = zip(model.proj_out(torch.cat(modulated)).split(sizes), tasks, caches, strict=True)
         return [Prediction(_unpatch(rows, task.canvas), kept) for rows, task, kept in predictions]
+
+    def _constants(self, task: Drawing) -> Constants:
+        model, places = self._backbone.model, torch.arange(task.canvas.tokens)
+        rotations = [self._backbone.rotation(places + len(r.tokens) + r.first_position, r.variant) for r in task.rows]
+        time = model.time_proj(upload(task.schedule.timesteps, self.device)).to(self.dtype)
+        modulations = model.norm_out.linear(model.norm_out.silu(model.t_embedder(time))).unflatten(1, (2, -1))
+        return Constants(torch.cat(rotations, dim=1), model.time_token(time)[:, None], modulations)
 
     def _pass(self, batch: Batch[Drawing], cache: KVCache) -> Pass:
         segments = []
@@ -138,10 +157,7 @@ class OmniGenDenoiser(Denoiser):
                 reach = np.full(count, piece.start + count)
                 reach[0] = piece.start + 1  # the time token does not see the picture
                 segments.append(Segment(piece.pages, piece.start, reach))
-            if task.constants is None:
-                starts = [(len(row.tokens) + row.first_position, row.variant) for row in task.rows]
-                task.constants = torch.cat([self._backbone.rotation(torch.arange(count) + s, v) for s, v in starts], 1)
-        cos, sin = torch.cat([task.constants for _, task in batch], dim=1)
+        cos, sin = torch.cat([task.constants.rotation for _, task in batch], dim=1)
         return Pass(cache, segments, Keys.PASSING, cos, sin)
 
     def decode(self, latents: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class _Step(ctypes.Structure):
 
 
 def _traced(name: str) -> AbstractContextManager[object]:
-    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else nullcontext()
+    return torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else nullcontext()
 
 
 class NativeStack(Stack):
