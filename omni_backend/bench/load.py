@@ -57,7 +57,7 @@ def latencies(suite: str, folder: Path, loads: Sequence[float], options: Options
     with serving("image", folder, options) as ours, serving("image", folder, options, "step_execution=false") as whole:
         play(ours.client, 0, 0)
         started = time.perf_counter()
-        play(ours.client, 0, -1)
+        play(ours.client, 0, options.rounds + 1)
         busy = time.perf_counter() - started
         for load in loads:
             work = f"{len(kinds)} mixed pictures at {load:.0%} of {len(kinds) / busy:.2f} a second; mean latency"

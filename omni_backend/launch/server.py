@@ -22,7 +22,7 @@ from omni_backend.launch.tritonserver import command
 from omni_backend.rundir import Resident, RunDir
 
 START_SECONDS = 3600.0
-EXIT_SECONDS = 3  # Triton waits this long for idle keep-alive connections, after we have drained
+EXIT_SECONDS = 8  # Triton waits this long for idle keep-alive connections, after we have drained
 LOOK_SECONDS = 0.1  # Triton's readiness can only be polled
 # Each death of a stage leaves up to two of a public model's threads waiting for ever.
 BLS_THREADS = 256
