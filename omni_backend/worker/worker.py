@@ -39,12 +39,11 @@ class Worker:
         try:
             outputs = self.runner.forward(batch, self.cache)
         except Exception as error:
+            self._wait_for_device()  # raises if the fault has broken the GPU's context, which only a restart mends
             if len(batch) == 1:
                 return [Result(error=as_request_error(error))]
         else:
-            # NIXL knows no streams. Once we return, a peer may read these pages, or a read may fill them again.
-            if self._placement.device.type == "cuda":
-                torch.cuda.current_stream(self._placement.device).synchronize()
+            self._wait_for_device()
             return [
                 self._advance(task, output) if work.catches_up else Result()
                 for (work, task), output in zip(batch, outputs, strict=True)
@@ -55,6 +54,11 @@ class Worker:
     @torch.inference_mode()
     def render(self, output: Callable[[], Payload]) -> Payload:
         return output()
+
+    def _wait_for_device(self) -> None:
+        """NIXL knows no streams. After a step, a peer may read its pages, or a read may fill them again."""
+        if self._placement.device.type == "cuda":
+            torch.cuda.current_stream(self._placement.device).synchronize()
 
     def _advance(self, task: object, output: object) -> Result:
         try:
