@@ -97,10 +97,12 @@ def test_a_negative_prompt_equals_diffusers_with_that_prompt(server, stock_omnig
 
 
 def test_another_image_of_the_same_size_hits_no_page_of_the_first(server, stock_omnigen):
+    prompt = EDIT + words(20)  # a hit cannot end inside the image, so a page must end after it
+
     def edit(number):
         options = {"images": [noise_png(96, 96, number)], "seed": 1, **SMALL}
-        result = server.client.image(EDIT, cache_salt="images", **options)
-        assert largest_error(result.images[0], stock_omnigen(EDIT, **options)[0]) <= 2
+        result = server.client.image(prompt, cache_salt="images", **options)
+        assert largest_error(result.images[0], stock_omnigen(prompt, **options)[0]) <= 2
         return [stage["cached_tokens"] for stage in result.stats["stages"].values()]
 
     first, other, again = edit(10), edit(11), edit(11)
