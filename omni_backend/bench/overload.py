@@ -62,7 +62,8 @@ def _contest(kind: str, name: str, model: object, ask: Ask, length: int, amount:
                 start(call(False))
 
         async with AsyncClient(url) as client, asyncio.timeout(PATIENCE):
-            await ask(client, "a")  # after what the last round left
+            await asyncio.sleep(1)  # for the last round's cancels
+            await ask(client, "a")
             started = time.perf_counter()
             for _ in range(2 * options.clients):
                 start(call(rate is None))

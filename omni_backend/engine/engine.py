@@ -24,6 +24,7 @@ from omni_backend.worker.worker import Worker, as_request_error
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
+IDLE_SECONDS = 0.9  # between answers to the polls of an idle stage
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Engine:
         )
         self._lock = threading.Condition(threading.Lock())
         self._closed = threading.Event()
+        self._stirred = threading.Event()  # set from a command until the stage has nothing left
         self._preparers = ThreadPoolExecutor(2, "omni-prepare")
         self._renderer = ThreadPoolExecutor(1, "omni-render")
         self._render_slots = threading.Semaphore(2 * parts.scheduler.limits.max_num_seqs)
@@ -67,6 +69,7 @@ class Engine:
     def close(self) -> None:
         with self._changing():
             self._closed.set()
+            self._stirred.set()
         for thread in self._threads:
             thread.join(30)
         self._preparers.shutdown(cancel_futures=True)
@@ -81,6 +84,7 @@ class Engine:
             if isinstance(call, Poll):
                 self._mailboxes.poll(call, respond, now)
             elif self._mailboxes.receive(call, respond) and not self._closed.is_set():
+                self._stirred.set()
                 for command in call.commands:
                     if entry := self.core.obey(call.caller, command, now):
                         self._preparers.submit(self._prepare, entry)
@@ -192,12 +196,24 @@ class Engine:
         self._render_slots.release()
 
     def _run_clock(self) -> None:
-        while not self._closed.wait(TICK_SECONDS):
-            with self._changing() as now:
-                self.core.tick(now)
-                for caller in self._mailboxes.drop_silent(now):
-                    self.core.abort_caller(caller, now)
-                self.core.report()
-                choked = self.core.choked(now)
-            if choked:
-                self._die("reads that never ended have left no room in the pool")
+        while not self._closed.is_set():
+            if self._stirred.wait(IDLE_SECONDS):
+                self._tick()
+                self._closed.wait(TICK_SECONDS)
+            else:
+                with self._changing(wake=False) as now:
+                    self._mailboxes.drop_silent(now)
+                    self._mailboxes.hurry()
+
+    def _tick(self) -> None:
+        with self._changing() as now:
+            self.core.tick(now)
+            for caller in self._mailboxes.drop_silent(now):
+                self.core.abort_caller(caller, now)
+            self.core.report()
+            choked = self.core.choked(now)
+            if not (self.core.scheduler.requests or self.core.holds or self.core.imports):
+                self._stirred.clear()
+                self._mailboxes.hurry()
+        if choked:
+            self._die("reads that never ended have left no room in the pool")

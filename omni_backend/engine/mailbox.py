@@ -59,6 +59,11 @@ class Mailboxes:
         box.urgent &= bool(box.events)
         box.respond, box.last_heard = respond, now
 
+    def hurry(self) -> None:
+        """Makes every open poll due."""
+        for box in self._boxes.values():
+            box.urgent |= box.respond is not None
+
     def due(self, now: float) -> list[tuple[Respond, Reply]]:
         for box in self._boxes.values():
             if box.respond and (box.urgent or now >= box.last_heard + POLL_SECONDS):

@@ -30,7 +30,7 @@ from omni_backend.transfer.ticket import Ticket
 log = logging.getLogger(__name__)
 
 # NIXL has nothing to wait on, for a read or a notification. So we look again, ever more slowly.
-FIRST_LOOK, LAST_LOOK, IDLE_LOOK = 0.00002, 0.005, 0.25
+FIRST_LOOK, LAST_LOOK, IDLE_LOOK = 0.00002, 0.005, 1.0
 RUNG_SECONDS = 0.002  # after a ring, in which its note is about to arrive
 MAX_UNSENT_NOTES = 10_000
 # Within a host a read is a copy by the calling thread, and one core cannot keep the memory busy.
@@ -103,7 +103,7 @@ class NixlConnector:
             os.environ["UCX_TLS"] = "tcp,cuda_copy" if self._memory.is_cuda else "tcp"
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
-        config.pthrDelay = 100_000  # microseconds of sleep, which traffic cuts short
+        config.pthrDelay = 250_000  # microseconds of sleep, which traffic cuts short
         config.syncMode = nixl.NIXL_THREAD_SYNC_RW
         gpu = self._memory.device.index if self._memory.is_cuda else None
         region = (self._memory.data_ptr(), self._memory.numel(), gpu or 0, "")

@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import aclosing, suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from omni_client import AsyncClient
@@ -20,6 +21,13 @@ async def soak(server, count, cancelled_share):
     """Half are streams; a third of all goes over HTTP."""
     outcomes, numbers = Counter(), iter(range(count))
 
+    async def verdict(client, picture, subject, prompt, options):
+        """In two steps the model sometimes misses. It must then miss alike from pages of its own."""
+        if judge(picture) == subject:
+            return "right"
+        again = (await client.image(prompt, cache_salt=str(options["seed"]), **options)).images[0]
+        return "missed by the model" if np.abs(np.asarray(picture, int) - np.asarray(again)).mean() < 1 else "wrong"
+
     async def one(client, number):
         rng = random.Random(number)
         subject = rng.choice(SUBJECTS)
@@ -28,7 +36,7 @@ async def soak(server, count, cancelled_share):
             {"seed": number, "num_inference_steps": 2, "timeout": 60},
         )
         if number % 2:
-            return "right" if judge((await client.image(prompt, **options)).images[0]) == subject else "wrong"
+            return await verdict(client, (await client.image(prompt, **options)).images[0], subject, prompt, options)
         with suppress(TimeoutError):
             async with aclosing(client.stream("image", prompt, **options)) as events:
                 cancel = rng.random() < cancelled_share
@@ -38,9 +46,9 @@ async def soak(server, count, cancelled_share):
                         if cancel:
                             break
                         if event.images:
-                            outcome = "right" if judge(event.images[0]) == subject else "wrong"
+                            picture = event.images[0]
                 if not cancel:
-                    return outcome
+                    return await verdict(client, picture, subject, prompt, options)
         return "cancelled"
 
     async def caller(grpc, http):
@@ -75,7 +83,8 @@ def test_nothing_crashes_hangs_or_grows(count, cancelled_share):
         after = footprint(server)
         print(f"{dict(outcomes)} in {seconds:.0f} s; MB of memory and shared memory: {before} to {after}")
         assert outcomes.total() == count
-        assert outcomes["wrong"] <= 0.01 * count
+        assert outcomes["wrong"] == 0
+        assert outcomes["missed by the model"] <= 0.01 * count
         assert server.metric("omni_requests_total", outcome="error") == 0
         assert server.metric("omni_requests_total", outcome="aborted") > 0
         assert {name: process.pid for name, process in server.processes().items()} == pids
