@@ -199,7 +199,7 @@ class Engine:
         while not self._closed.is_set():
             if self._stirred.wait(IDLE_SECONDS):
                 self._tick()
-                self._closed.wait(TICK_SECONDS)
+                self._closed.wait(TICK_SECONDS * self._stirred.is_set())
             else:
                 with self._changing(wake=False) as now:
                     self._mailboxes.drop_silent(now)
