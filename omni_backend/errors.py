@@ -1,6 +1,9 @@
 """The errors that users see."""
 
+import logging
 from enum import Enum
+
+log = logging.getLogger(__name__)
 
 
 class Code(Enum):
@@ -30,6 +33,13 @@ class StartError(Exception):
 
 def invalid(field: str, cause: str) -> RequestError:
     return RequestError(Code.INVALID_ARG, f"{field}: {cause}")
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("a request failed", exc_info=error)
+    return RequestError(Code.INTERNAL, f"the model failed with {type(error).__name__}; the server's log has more")
 
 
 def shown(value: object) -> str:

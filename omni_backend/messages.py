@@ -23,6 +23,9 @@ class Add(_Message, frozen=True):
     transfer_id: str = ""  # for a producer
     rows: tuple[RowSpec, ...] = ()  # for a consumer, with the ticket
     ticket: Ticket | None = None
+    streams: bool = False  # the next stage wants its chunks
+    source: bytes | None = None  # the address of the stage whose chunks it takes
+    spoken: tuple[bytes, ...] = ()  # the codes of each sound that earlier attempts delivered
 
 
 class Abort(_Message, frozen=True):
@@ -39,7 +42,13 @@ class Release(_Message, frozen=True):
     transfer_id: str
 
 
-Command = Add | Abort | Extend | Release
+class Detach(_Message, frozen=True):
+    """The next stage has finished, and takes no more chunks."""
+
+    id: str
+
+
+Command = Add | Abort | Detach | Extend | Release
 
 
 class Stats(Struct):
@@ -73,13 +82,25 @@ class Picture(_Message, frozen=True):
     file: bytes
 
 
-Payload = Token | Progress | Picture
+class Sound(_Message, frozen=True):
+    """There is one for each chunk that has data, so that a new attempt knows how many to leave out."""
+
+    samples: bytes  # 16-bit, mono
+    rate: int
+    codes: bytes = b""  # what it was decoded from
+
+
+class Transcript(_Message, frozen=True):
+    texts: tuple[str, ...]  # for each message that has audio
+
+
+Payload = Token | Progress | Picture | Sound | Transcript
 
 
 class Output(_Message, frozen=True):
     id: str
-    payload: Payload
-    stats: Stats | None = None  # marks the last one
+    payload: Payload | None
+    stats: Stats | None = None  # marks a stage's last one
 
 
 class Handoff(_Message, frozen=True):
@@ -95,6 +116,13 @@ class Accepted(_Message, frozen=True):
     id: str
 
 
+class Opened(_Message, frozen=True):
+    """The producer is ready to be asked for its chunks."""
+
+    id: str
+    address: bytes
+
+
 class Retry(Enum):
     LOST = "lost"
     PREEMPTED = "preempted"
@@ -107,7 +135,7 @@ class Failed(_Message, frozen=True):
     retry: Retry | None = None  # why it may help to start again at the producer
 
 
-Event = Output | Handoff | Accepted | Failed
+Event = Output | Handoff | Accepted | Opened | Failed
 
 
 class Commands(_Message, frozen=True):

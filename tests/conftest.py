@@ -43,3 +43,17 @@ def smollm():
     from tests.support.text import Reference
 
     return Reference()
+
+
+@pytest.fixture(scope="session")
+def qwen_folder(tmp_path_factory):
+    from tests.support.qwen import save_random_qwen
+
+    return save_random_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def stock_qwen(qwen_folder):
+    from tests.support.qwen import StockQwen
+
+    return StockQwen(qwen_folder)

@@ -1,7 +1,8 @@
 """A client for omni-backend, over gRPC or HTTP."""
 
 from omni_client._async import AsyncClient
+from omni_client._conversation import Conversation
 from omni_client._sync import Client
 from omni_client._types import OmniError, Progress, Result
 
-__all__ = ["AsyncClient", "Client", "OmniError", "Progress", "Result"]
+__all__ = ["AsyncClient", "Client", "Conversation", "OmniError", "Progress", "Result"]

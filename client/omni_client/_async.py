@@ -96,8 +96,14 @@ class AsyncClient:
         """`prompt` is text, or a list of messages. The result has only what the model wrote."""
         return await self._infer(_wire.build(model, prompt, (), parameters, True, self._timeout))
 
+    async def speech(
+        self, prompt: Prompt = "", *, images: Sequence[Picture] = (), model: str = "speech", **parameters: Any
+    ) -> Result:
+        """`audio` is a file's content or path, or a list of them."""
+        return await self._infer(_wire.build(model, prompt, images, parameters, True, self._timeout))
+
     async def stream(
-        self, model: str, prompt: Prompt, *, images: Sequence[Picture] = (), **parameters: Any
+        self, model: str, prompt: Prompt = "", *, images: Sequence[Picture] = (), **parameters: Any
     ) -> AsyncGenerator[Result, None]:
         """Leaving early cancels the request."""
         model = _wire.stream_model(model)

@@ -11,6 +11,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 
 from omni_client import _wire
+from omni_client._conversation import Conversation
 from omni_client._types import Result
 from omni_client._wire import Picture, Prompt, Request
 
@@ -44,6 +45,10 @@ class _Grpc:
                 yield _wire.from_tensors(triton_grpc.InferResult(response.infer_response))
         finally:
             call.cancel()
+
+    def open_stream(self, requests: Iterator[Request]) -> Any:
+        """Without the header for error codes, with which an error would close the stream."""
+        return self._stub.ModelStreamInfer(map(_message, requests))
 
     def close(self) -> None:
         self._channel.close()
@@ -112,8 +117,19 @@ class Client:
         """`prompt` is text, or a list of messages. The result has only what the model wrote."""
         return self._infer(_wire.build(model, prompt, (), parameters, True, self._timeout))
 
+    def speech(
+        self, prompt: Prompt = "", *, images: Sequence[Picture] = (), model: str = "speech", **parameters: Any
+    ) -> Result:
+        """`audio` is a file's content or path, or a list of them."""
+        return self._infer(_wire.build(model, prompt, images, parameters, True, self._timeout))
+
+    def conversation(self, model: str = "speech", **parameters: Any) -> Conversation:
+        if not isinstance(self._transport, _Grpc):
+            raise ValueError("url: a conversation needs grpc://; over HTTP, give stream() a session_id")
+        return Conversation(self._transport.open_stream, model, parameters, self._timeout)
+
     def stream(
-        self, model: str, prompt: Prompt, *, images: Sequence[Picture] = (), **parameters: Any
+        self, model: str, prompt: Prompt = "", *, images: Sequence[Picture] = (), **parameters: Any
     ) -> Generator[Result, None, None]:
         """Leaving early cancels the request."""
         model = _wire.stream_model(model)

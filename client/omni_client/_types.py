@@ -1,8 +1,11 @@
 import io
+import wave
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 
@@ -38,6 +41,8 @@ class Result:
     num_output_tokens: list[int] = field(default_factory=list)
     progress: Progress | None = None
     stats: dict[str, Any] | None = None  # in the last response only
+    audio_files: list[bytes] = field(default_factory=list, repr=False)  # WAV
+    transcript: str | None = None
 
     @property
     def text(self) -> str:
@@ -46,3 +51,18 @@ class Result:
     @cached_property
     def images(self) -> list[Image.Image]:
         return [Image.open(io.BytesIO(file)) for file in self.image_files]
+
+    @cached_property
+    def samples(self) -> NDArray[np.int16]:
+        """Of the first audio file; empty if there is none."""
+        if not self.audio_files:
+            return np.zeros(0, np.int16)
+        with wave.open(io.BytesIO(self.audio_files[0])) as file:
+            return np.frombuffer(file.readframes(file.getnframes()), "<i2")
+
+    @cached_property
+    def sample_rate(self) -> int | None:
+        if not self.audio_files:
+            return None
+        with wave.open(io.BytesIO(self.audio_files[0])) as file:
+            return file.getframerate()

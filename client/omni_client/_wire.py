@@ -19,8 +19,9 @@ from tritonclient.utils import InferenceServerException
 
 from omni_client._types import OmniError, Progress, Result
 
-Picture = Image.Image | bytes | str | os.PathLike[str]
-Prompt = str | Sequence[Mapping[str, str]]  # text, or a chat
+File = bytes | str | os.PathLike[str]  # its content, or its path
+Picture = Image.Image | File
+Prompt = str | Sequence[Mapping[str, Any]]  # text, or a chat
 
 DEFAULT_TIMEOUT = 610.0  # a little more than the server's, whose error says more
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -57,13 +58,20 @@ class Request:
 
     @property
     def json(self) -> bytes:
-        return json.dumps({name: v if name == "image" else v[0] for name, v in self.inputs.items()}).encode()
+        return json.dumps({name: v if name in ("image", "audio") else v[0] for name, v in self.inputs.items()}).encode()
 
 
 def build(
     model: str, prompt: Prompt, images: Sequence[Picture], parameters: Mapping[str, Any], text: bool, timeout: float
 ) -> Request:
-    inputs: dict[str, list[str] | list[bool]] = {"sampling_parameters": [json.dumps(parameters)]}
+    parameters = dict(parameters)
+    audio = parameters.pop("audio", ())
+    inputs: dict[str, list[str] | list[bool]] = {
+        name: [parameters.pop(name)] for name in ("session_id", "end_of_segment") if name in parameters
+    }
+    inputs["sampling_parameters"] = [json.dumps(parameters)]
+    if files := [audio] if isinstance(audio, bytes | str | os.PathLike) else audio:
+        inputs["audio"] = [base64.b64encode(_file(file)).decode() for file in files]
     inputs |= {"text_input": [prompt]} if isinstance(prompt, str) else {"messages": [json.dumps(list(prompt))]}
     if images:
         inputs["image"] = [base64.b64encode(_file(image)).decode() for image in images]
@@ -126,6 +134,8 @@ def _result(output: Callable[[str], Sequence[Any]]) -> Result:
     return Result(
         texts=strings("text_output"),
         image_files=[base64.b64decode(file) for file in output("image_output")],
+        audio_files=[base64.b64decode(file) for file in output("audio_output")],
+        transcript=next(iter(strings("transcript")), None),
         finish_reasons=[None if reason == "None" else reason for reason in strings("finish_reason")],
         logprobs=list(map(json.loads, strings("logprobs"))),
         num_input_tokens=next(map(int, output("num_input_tokens")), None),

@@ -19,6 +19,7 @@ _SERVER = {"dtype", "device", "settings", "rounds"}
 SUITES = {
     "image": (("throughput", "latency", "mixed"), _SERVER | _IMAGE),
     "text": (("throughput", "latency"), _SERVER | _TEXT),
+    "speech": (("first", "callers"), _SERVER | {"model", "clients"}),
     "handoff": (("1", "16", "128", "1000"), {"rounds", "settings"}),
     "overhead": (("image", "text"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
     "scheduler": ((), {"rounds"}),

@@ -3,7 +3,7 @@
 import json
 import queue
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from omni_backend.config.settings import PipelineConfig
@@ -77,12 +77,20 @@ class LocalPipeline:
         stages = list(self.stages.values())
         self._front = Front(pipeline, True, stages, lambda metric, value, **labels: None, lambda busy: None, bool)
 
-    def submit(self, prompt: str, images: Sequence[bytes] = (), stream: bool = False, **parameters: Any) -> Responses:
-        """`images` are in base64."""
+    def submit(
+        self,
+        prompt: str,
+        images: Sequence[bytes] = (),
+        stream: bool = False,
+        tensors: Mapping[str, Sequence[object]] | None = None,
+        **parameters: Any,
+    ) -> Responses:
+        """`images` are in base64. `tensors` are further inputs, and an empty one takes an input away."""
         flags = ("exclude_input_in_output", "return_logprobs", "return_finish_reason", "return_num_output_tokens")
-        tensors = {"text_input": [prompt.encode()], "image": images, "stream": [stream]} | {f: [True] for f in flags}
+        inputs = {"text_input": [prompt.encode()], "image": images, "stream": [stream]} | {f: [True] for f in flags}
         responses = Responses(self._timeout)
-        self._front.take(tensors, json.dumps(parameters), responses)
+        given = {name: values for name, values in {**inputs, **(tensors or {})}.items() if values}
+        self._front.take(given, json.dumps(parameters), responses)
         return responses
 
     def __enter__(self) -> Self:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_backend.bench.options import Options
-from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.launch.server import Addresses, Server
 from omni_backend.launch.supervisor import Supervisor
+from omni_backend.models.registry import open_pipeline
 from omni_client import Client, OmniError
 
 
@@ -23,7 +23,7 @@ class Serving:
 
 def pipeline_for(kind: str, model: object, options: Options, *settings: str) -> PipelineConfig:
     common = [f"dtype={options.dtype}", f"devices={0 if options.device == 'cuda' else 'cpu'}", *options.settings]
-    return load_pipeline(kind, str(model), [*common, *settings])
+    return open_pipeline(kind, str(model), [*common, *settings])
 
 
 @contextmanager

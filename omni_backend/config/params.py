@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Struct
 
 from omni_backend.config.fields import boolean, choice, integer, number, only, text
+from omni_backend.errors import shown
 
 MAX_PROMPT_BYTES = 1 << 20
 MAX_TIMEOUT = 86_400
@@ -54,3 +55,22 @@ class ImageParams(CommonParams, frozen=True):
     think: Annotated[bool, only(False, "no model family of this version thinks before it draws")] = False
     preview_every: Annotated[int, integer(0, 1000)] = 0
     output_format: Annotated[str, choice("png", "jpeg", "webp")] = "png"
+
+
+def _modalities(value: object) -> tuple[str, ...]:
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list) or not names or any(name not in ("text", "audio") for name in names):
+        raise ValueError(f"must be a list of text, audio or both, not {shown(value)}")
+    return tuple(names)
+
+
+class SpeechParams(TextParams, frozen=True):
+    max_tokens: Annotated[int, integer(1, 1 << 20)] = 256
+    voice: Annotated[str | None, text(64)] = None
+    speed: Annotated[float, number(0.25, 4)] = 1.0
+    voice_temperature: Annotated[float | None, number(0, 2)] = None
+    max_audio_tokens: Annotated[int | None, integer(1, 1 << 20)] = None
+    verbatim: Annotated[bool, boolean] = False
+    transcribe: Annotated[bool, boolean] = False
+    language: Annotated[str | None, text(64)] = None
+    modalities: Annotated[tuple[str, ...], _modalities] = ("text", "audio")

@@ -1,108 +1,56 @@
 """Reads and writes pipeline files. An error names the key, and the line or option that gave it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import yaml
 
-from omni_backend.config.fields import Check, FieldError, checks_of, parse_fields, unknown
+from omni_backend.config.document import Document, Key
+from omni_backend.config.fields import FieldError, checks_of, unknown
+from omni_backend.config.graph import chain
+from omni_backend.config.roles import CHUNKS, KINDS, KV, OMNI_STAGES, Role, kind_of
 from omni_backend.config.settings import (
     DEFAULT_MODEL,
     FORMAT_VERSION,
-    KINDS,
+    ROLE_MODELS,
     ConnectorConfig,
+    Edge,
     PipelineConfig,
     StageConfig,
     TransferConfig,
+    plain_name,
 )
 from omni_backend.errors import StartError, shown
 
 FILE_NAME = "pipeline.yaml"  # in an exported repository, inside the folder of the model NAME
 MAX_FILE_BYTES = 1 << 20
-MAX_DEPTH = 4
-HINTS = {
-    "data_parallel_size": "num_replicas",
-    "max_batch_size": "max_num_seqs",
-    "device": "devices",
-    "torch_dtype": "dtype",
-    "timeout": "request_timeout",
+_POOL_SETTINGS = {
+    "block_size",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_rows_per_request",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "enable_prefix_caching",
+    "quantization",
+    "enforce_eager",
 }
-Key = tuple[str, ...]
 
 
-class _Document:
-    """A tree of settings that remembers where each came from."""
+def load_pipeline(
+    source: str,
+    model: str | None = None,
+    overrides: Sequence[str] = (),
+    architecture_of: Callable[[str], str] = lambda model: "",
+) -> PipelineConfig:
+    """`source` is a kind of pipeline or the path of a file; each override is `dotted.key=value`.
 
-    def __init__(self) -> None:
-        self.tree: dict[str, Any] = {}
-        self.origins: dict[Key, str] = {}
-
-    def error(self, key: Key, cause: str) -> StartError:
-        origin = f" ({self.origins[key]})" if key in self.origins else ""
-        return StartError(f"{'.'.join(key)}: {cause}{origin}")
-
-    def put(self, key: Key, value: object, origin: str) -> None:
-        node = self.tree
-        for depth, part in enumerate(key[:-1], 1):
-            if not isinstance(node.get(part), dict):
-                node[part] = {}
-                self.origins[key[:depth]] = origin
-            node = node[part]
-        node[key[-1]] = value
-        self.origins[key] = origin
-
-    def merge(self, source: str | bytes, at: Key, name: str, lines: bool) -> None:
-        try:
-            loader = yaml.SafeLoader(source)
-            self._merge(loader, loader.get_single_node(), at, name, name, lines)
-        except (yaml.YAMLError, RecursionError, ValueError) as error:
-            raise StartError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
-
-    def _merge(
-        self, loader: yaml.SafeLoader, node: yaml.Node | None, at: Key, name: str, origin: str, lines: bool
-    ) -> None:
-        if len(at) > MAX_DEPTH or len(self.origins) > 1000:  # aliases can make a small file endless
-            raise StartError(f"{name} is nested too deeply, or has too many keys")
-        if not isinstance(node, yaml.MappingNode):
-            if not at:
-                raise StartError(f"{name} must hold a mapping of settings")
-            if isinstance(node, yaml.SequenceNode):
-                raise StartError(f"{'.'.join(at)}: no setting takes a list ({origin})")
-            self.put(at, loader.construct_object(node) if node else None, origin)
-            return
-        own = [str(key.value) for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if own[index] in own[:index]:
-                raise StartError(f"{own[index]}: is given twice ({name}, line {key.start_mark.line + 1})")
-        merged = yaml.MappingNode(node.tag, list(node.value))  # flattening `<<` changes the node
-        loader.flatten_mapping(merged)
-        if at and not self.origins.get(at):
-            self.put(at, {}, origin)
-        for key, value in merged.value:
-            origin = f"{name}, line {key.start_mark.line + 1}" if lines else name
-            self._merge(loader, value, (*at, str(key.value)), name, origin, lines)
-
-    def section(self, at: Key) -> dict[str, Any]:
-        node = self.tree
-        for part in at:
-            node = {} if node.get(part) is None else node[part]
-            if not isinstance(node, dict):
-                raise self.error(at, f"must be a mapping, not {shown(node)}")
-        return node
-
-    def parse(self, at: Key, checks: Mapping[str, Check], *sections: str) -> dict[str, Any]:
-        try:
-            values = parse_fields({**checks, **dict.fromkeys(sections, bool)}, self.section(at), HINTS)
-        except FieldError as error:
-            raise self.error((*at, error.field), error.cause) from None
-        return {key: value for key, value in values.items() if key not in sections}
-
-
-def load_pipeline(source: str, model: str | None = None, overrides: Sequence[str] = ()) -> PipelineConfig:
-    """`source` is a kind of pipeline or the path of a file; each override is `dotted.key=value`."""
-    document = _Document()
+    `architecture_of` looks into a checkpoint, where a speech pipeline leaves its stages to the model.
+    """
+    document = Document()
     if source in KINDS:
         document.tree.update(kind=source)
     else:
@@ -114,14 +62,20 @@ def load_pipeline(source: str, model: str | None = None, overrides: Sequence[str
         if not equals or not key:
             raise StartError(f"--set: expected dotted.key=value, not {shown(override)}")
         document.merge(value, tuple(key.strip().split(".")), "--set", lines=False)
-    return _build(document)
+    try:
+        return _build(document, architecture_of)
+    except FieldError as error:
+        raise document.error(tuple(error.field.split(".")), error.cause) from None
 
 
 def dump_pipeline(config: PipelineConfig) -> str:
-    return yaml.safe_dump(msgspec.to_builtins(config), sort_keys=False)
+    tree = msgspec.to_builtins(config)
+    if not any(stage.role for stage in config.stages.values()):  # they follow from the kind
+        tree.pop("edges", None)
+    return yaml.safe_dump(tree, sort_keys=False)
 
 
-def _read(document: _Document, path: Path) -> None:
+def _read(document: Document, path: Path) -> None:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -130,41 +84,117 @@ def _read(document: _Document, path: Path) -> None:
     if len(content) > MAX_FILE_BYTES:
         raise StartError(f"pipeline: {path} is larger than {MAX_FILE_BYTES} bytes")
     document.merge(content, (), str(path), lines=True)
-    model = document.tree.get("model")
-    if isinstance(model, str) and model and (path.parent / model).is_dir():
-        document.tree["model"] = str((path.parent / model).resolve())
+    stages = document.section(("stages",))
+    for section in (document.tree, *(stage for stage in stages.values() if isinstance(stage, dict))):
+        model = section.get("model")
+        if isinstance(model, str) and model and (path.parent / model).is_dir():
+            section["model"] = str((path.parent / model).resolve())
 
 
-def _build(document: _Document) -> PipelineConfig:
+def _build(document: Document, architecture_of: Callable[[str], str]) -> PipelineConfig:
     stage_checks = checks_of(StageConfig)
-    top = document.parse((), checks_of(PipelineConfig) | stage_checks, "stages", "kv_transfer_config")
-    shared = {key: top.pop(key) for key in stage_checks if key in top}
-    named = document.section(("stages",))
-    kind = top.setdefault("kind", _infer_kind(top.get("name"), set(named)))
-    for stage in named:
-        if stage not in KINDS[kind]:
-            raise document.error(("stages", stage), unknown(stage, KINDS[kind]).cause)
-    stages = {stage: StageConfig(**shared | document.parse(("stages", stage), stage_checks)) for stage in KINDS[kind]}
-    for setting in ("dtype", "block_size"):
-        if len({getattr(stage, setting) for stage in stages.values()}) > 1:
-            raise StartError(f"{setting}: pages move between the stages, so all need the same; set it at the top")
+    shared_checks = {key: check for key, check in stage_checks.items() if key not in ("role", "model")}
+    top = document.parse((), checks_of(PipelineConfig) | shared_checks, "stages", "edges", "kv_transfer_config")
+    shared = {key: top.pop(key) for key in shared_checks if key in top}
+    own = {stage: document.parse(("stages", stage), stage_checks) for stage in document.section(("stages",))}
+    roles = _roles(top, own, architecture_of)
+    order, edges = chain(roles, _edges(document) if "edges" in document.tree else None)
+    kind = top.setdefault("kind", kind_of(list(roles.values())))
+    if kind != kind_of(list(roles.values())):
+        raise FieldError("kind", f"these stages make a pipeline of the kind {kind_of(list(roles.values()))}")
+    if kind == "image" and (given := sorted(top.keys() & {"session_timeout", "max_sessions"})):
+        raise FieldError(given[0], "a pipeline that draws has no conversations")
 
-    at = ("kv_transfer_config",)
+    stages, unused = {}, set(shared)
+    for stage in order:
+        idle = _without_effect(stage, roles[stage], edges)
+        if refused := _changed(idle, own.get(stage, {})):
+            raise FieldError(f"stages.{stage}.{refused[0]}", f"has no effect on this {roles[stage].value} stage")
+        unused &= idle
+        values = {key: value for key, value in shared.items() if key not in idle} | own.get(stage, {})
+        if kind == "speech":  # an export must not need the checkpoint to know its stages
+            values["role"] = roles[stage].value
+        stages[stage] = StageConfig(**values)
+    if refused := _changed(unused, shared):
+        raise FieldError(refused[0], "has no effect on any stage of this pipeline")
+    takers = [stage for stage in order if not stages[stage].model and roles[stage] not in ROLE_MODELS]
+    if top.get("model", DEFAULT_MODEL) != DEFAULT_MODEL and not takers:
+        raise FieldError("model", "no stage takes it; give it as the stage's own model")
+    for before, after in pairwise(order):
+        for setting in ("dtype", "block_size") if roles[before].produces else ():
+            if getattr(stages[before], setting) != getattr(stages[after], setting):
+                raise StartError(f"{setting}: pages move between the stages, so all need the same; set it at the top")
+
+    defaults: dict[str, Any] = {"version": FORMAT_VERSION, "name": kind.partition("-")[0], "model": DEFAULT_MODEL}
+    return PipelineConfig(**defaults | top, stages=stages, edges=edges, kv_transfer_config=_transfer(document, edges))
+
+
+def _roles(
+    top: dict[str, Any], own: Mapping[str, Mapping[str, Any]], architecture_of: Callable[[str], str]
+) -> dict[str, Role]:
+    if any("role" in values for values in own.values()):
+        for stage, values in own.items():
+            if "role" not in values:
+                raise FieldError(f"stages.{stage}", "needs a role, since another stage has one")
+            try:
+                plain_name(stage)
+            except ValueError as error:
+                raise FieldError("stages", f"a stage's name {error}") from None
+        return {stage: Role(values["role"]) for stage, values in own.items()}
+    kind = top.setdefault("kind", _infer_kind(top.get("name"), set(own)))
+    roles = KINDS[kind]
+    if kind == "speech" and top.get("model", DEFAULT_MODEL) != DEFAULT_MODEL:
+        roles = OMNI_STAGES.get(architecture_of(top["model"]), roles)
+    for stage in own:
+        if stage not in roles:
+            raise FieldError(f"stages.{stage}", unknown(stage, roles).cause)
+    return roles
+
+
+def _edges(document: Document) -> list[Edge]:
+    names = {"from": "source", "to": "target", "type": "type", "processor": "processor"}
+    checks = {key: checks_of(Edge)[name] for key, name in names.items()}
+    edges = []
+    for index in document.section(("edges",)):
+        values = document.parse(("edges", index), checks)
+        if not {"from", "to"} <= values.keys():
+            raise document.error(("edges", index), "the edge dangles: it needs both from and to")
+        edges.append(Edge(**{names[key]: value for key, value in values.items()}))
+    return edges
+
+
+def _without_effect(stage: str, role: Role, edges: Sequence[Edge]) -> set[str]:
+    streams = [edge for edge in edges if edge.type == CHUNKS and stage in (edge.source, edge.target)]
+    idle = set() if role.paged else set(_POOL_SETTINGS)
+    idle |= {"devices", "dtype"} if role is Role.SPEAK else {"voices"}
+    if not streams and role is not Role.SPEAK:
+        idle.add("active_stream_window")
+    if not any(edge.source == stage for edge in streams) and role is not Role.SPEAK:
+        idle |= {"first_chunk_size", "chunk_size"}
+    return idle
+
+
+def _changed(keys: set[str], values: Mapping[str, Any]) -> list[str]:
+    return sorted(key for key in keys & values.keys() if values[key] != getattr(StageConfig(), key))
+
+
+def _transfer(document: Document, edges: Sequence[Edge]) -> TransferConfig:
+    at: Key = ("kv_transfer_config",)
     extra = document.parse((*at, "kv_connector_extra_config"), checks_of(ConnectorConfig))
     transfer = document.parse(at, checks_of(TransferConfig), "kv_connector_extra_config")
-    if len(stages) == 1 and (transfer or extra):
-        raise document.error(at, "this pipeline has one stage, and moves no pages")
+    types = {edge.type for edge in edges}
+    if KV not in types and (transfer.keys() - {"kv_connector"} or (CHUNKS not in types and (transfer or extra))):
+        raise document.error(at, f"this pipeline {'' if edges else 'has one stage, and '}moves no pages")
     if transfer.get("kv_connector") == "inline" and (extra or "kv_lease_duration" in transfer):
         raise document.error(at, "the inline connector has no lease and no kv_connector_extra_config")
-    defaults: dict[str, Any] = {"version": FORMAT_VERSION, "name": kind.partition("-")[0], "model": DEFAULT_MODEL}
-    return PipelineConfig(
-        **defaults | top,
-        stages=stages,
-        kv_transfer_config=TransferConfig(**transfer, kv_connector_extra_config=ConnectorConfig(**extra)),
-    )
+    if transfer.get("kv_connector") == "inline" and CHUNKS in types:
+        raise document.error(at, "the inline connector carries no chunks")
+    return TransferConfig(**transfer, kv_connector_extra_config=ConnectorConfig(**extra))
 
 
 def _infer_kind(name: str | None, stages: set[str]) -> str:
     if stages & KINDS["text-split"].keys():
         return "text-split"
+    if stages & {"asr", "tts", *(stage for names in OMNI_STAGES.values() for stage in names)}:
+        return "speech"
     return name if name in KINDS and "diffusion" not in stages else "image"

@@ -7,19 +7,27 @@ import secrets
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from omni_backend.config.fields import FieldError, boolean, checks_of, parse_fields, parse_json, text
-from omni_backend.config.params import MAX_PROMPT_BYTES, ImageParams, TextParams
+from omni_backend.config.params import MAX_PROMPT_BYTES, ImageParams, SpeechParams, TextParams
 from omni_backend.errors import invalid, shown
 
-MAX_IMAGES = 8
-MAX_IMAGE_BYTES = 32 << 20
+MAX_FILES = 8  # of each kind
+MAX_FILE_BYTES = 32 << 20
+MAX_VERBATIM_CHARACTERS = 4096
 RETURNS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
 
 
-class Message(Struct, frozen=True):
+class Message(Struct, frozen=True, omit_defaults=True):
     role: str
     content: str
+    images: tuple[bytes, ...] = ()
+    audio: tuple[bytes, ...] = ()  # the pieces of one recording
+
+    @property
+    def size(self) -> int:
+        return len(self.content) + sum(map(len, self.images + self.audio))
 
 
 class Query(Struct, frozen=True, omit_defaults=True):
@@ -31,6 +39,12 @@ class Query(Struct, frozen=True, omit_defaults=True):
     stream: bool = False
     echo: bool = False  # the answer starts with the prompt
     returns: tuple[str, ...] = ()
+    session: str = ""
+    end_of_segment: bool = True
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + sum(map(len, self.images)) + sum(message.size for message in self.messages)
 
 
 def parse_query(
@@ -64,24 +78,66 @@ def _parse(
     if isinstance(params, ImageParams) and params.preview_every and not stream:
         raise FieldError("preview_every", "previews need a streamed request")
 
-    if ("text_input" in tensors) == ("messages" in tensors):
-        raise FieldError("text_input", "give it or messages, not both" if "messages" in tensors else "is required")
-    exclude = tensors.get("exclude_input_in_output", [stream or "messages" in tensors])[0]
-    if not exclude and (stream or "messages" in tensors):
+    session = _session(tensors, params, decoupled)
+    chat = "messages" in tensors or bool(session) or isinstance(params, SpeechParams)
+    if "text_input" in tensors and "messages" in tensors:
+        raise FieldError("text_input", "give it or messages, not both")
+    images, audio = _files(tensors, "image"), _files(tensors, "audio")
+    if not ("text_input" in tensors or "messages" in tensors or audio or session):
+        raise FieldError("text_input", "is required")
+    exclude = tensors.get("exclude_input_in_output", [stream or chat])[0]
+    if not exclude and (stream or chat):
         raise FieldError("exclude_input_in_output", "cannot be false in a stream or with messages")
-    images = tensors.get("image", ())
-    if len(images) > MAX_IMAGES:
-        raise FieldError("image", f"there are {len(images)}, and the limit is {MAX_IMAGES}")
+    prompt = _string(tensors, "text_input") if "text_input" in tensors else ""
+    messages: tuple[Message, ...] = ()
+    if "messages" in tensors:
+        messages = _messages(_string(tensors, "messages"), images, audio)
+    elif chat:
+        messages = (Message("user", prompt, images, audio),)
+    if isinstance(params, SpeechParams):
+        _check_speech(params, messages, session)
     return Query(
         params,
         seed=secrets.randbits(32) if params.seed is None else params.seed,
-        prompt=_string(tensors, "text_input") if "text_input" in tensors else "",
-        messages=_messages(_string(tensors, "messages")) if "messages" in tensors else (),
-        images=tuple(_file(f"image[{i}]", image) for i, image in enumerate(images)),
+        prompt="" if chat else prompt,
+        messages=messages,
+        images=() if chat else images,
         stream=stream,
         echo=not exclude,
         returns=tuple(name for name in RETURNS if tensors.get(f"return_{name}", [False])[0]),
+        session=session,
+        end_of_segment=bool(tensors.get("end_of_segment", [True])[0]),
     )
+
+
+def _session(tensors: Mapping[str, Sequence[object]], params: TextParams | ImageParams, decoupled: bool) -> str:
+    if "session_id" not in tensors:
+        if "end_of_segment" in tensors:
+            raise FieldError("end_of_segment", "needs a session_id")
+        return ""
+    session = _string(tensors, "session_id")
+    if not 0 < len(session) <= 256:
+        raise FieldError("session_id", "must have 1 to 256 characters")
+    if not decoupled:
+        raise FieldError("session_id", "conversations are held by the model whose name ends in _stream")
+    if params.n > 1:
+        raise FieldError("n", "a turn of a conversation has one answer")
+    return session
+
+
+def _check_speech(params: SpeechParams, messages: Sequence[Message], session: str) -> None:
+    first = messages[0]
+    if params.verbatim and (params.transcribe or session or "audio" not in params.modalities):
+        raise FieldError("verbatim", "cannot go with transcribe, a session_id, or modalities without audio")
+    if params.verbatim and (len(messages) > 1 or first.images or first.audio):
+        raise FieldError("verbatim", "speaks text_input, and takes no chat, image or audio")
+    if params.verbatim and len(first.content) > MAX_VERBATIM_CHARACTERS:
+        limit = f"the limit for verbatim is {MAX_VERBATIM_CHARACTERS}"
+        raise FieldError("text_input", f"has {len(first.content)} characters, and {limit}")
+    if params.transcribe and (len(messages) > 1 or first.content or first.images or not first.audio or session):
+        raise FieldError("transcribe", "needs audio, and takes no text, image or session_id")
+    if not session and len(messages) == 1 and not (first.content.strip() or first.images or first.audio):
+        raise FieldError("text_input", "is empty")
 
 
 def _values(tensors: Mapping[str, Sequence[object]], parameters: str) -> dict[str, object]:
@@ -109,26 +165,51 @@ def _string(tensors: Mapping[str, Sequence[object]], name: str) -> str:
         raise FieldError(name, f"is not UTF-8: {error.reason} at byte {error.start}") from None
 
 
-def _messages(source: str) -> tuple[Message, ...]:
+def _messages(source: str, images: Sequence[bytes], audio: Sequence[bytes]) -> tuple[Message, ...]:
+    """A part of the type image or audio takes the next of those files. The last message takes any that are left."""
     chat = parse_json("messages", source)
     if not isinstance(chat, list) or not chat:
         raise FieldError("messages", "must be a JSON list of at least one message")
-    messages = []
+    messages, left = [], {"image": list(images), "audio": list(audio)}
     for i, item in enumerate(chat):
         if not isinstance(item, dict) or item.keys() != {"role", "content"} or None in item.values():
             raise FieldError(f"messages[{i}]", "must be an object with role and content, and nothing else")
+        taken: dict[str, list[bytes]] = {"image": [], "audio": []}
         try:
-            messages.append(Message(**parse_fields({"role": text(64), "content": text(MAX_PROMPT_BYTES)}, item)))
+            if isinstance(item["content"], list):
+                item["content"] = "".join(_part(part, left, taken) for part in item["content"])
+            fields = parse_fields({"role": text(64), "content": text(MAX_PROMPT_BYTES)}, item)
         except FieldError as error:
             raise FieldError(f"messages[{i}].{error.field}", error.cause) from None
-    return tuple(messages)
+        messages.append(Message(**fields, images=tuple(taken["image"]), audio=tuple(taken["audio"])))
+    last = messages.pop()
+    return *messages, replace(last, images=(*last.images, *left["image"]), audio=(*last.audio, *left["audio"]))
+
+
+def _part(part: object, left: dict[str, list[bytes]], taken: dict[str, list[bytes]]) -> str:
+    match part:
+        case {"type": "text", "text": str(words), **rest} if not rest:
+            return words
+        case {"type": "image" | "audio" as kind, **rest} if not rest:
+            if not left[kind]:
+                raise FieldError("content", f"has more parts of the type {kind} than that tensor has files")
+            taken[kind].append(left[kind].pop(0))
+            return ""
+    raise FieldError("content", f"must be a string, or a list of text, image and audio parts; it has {shown(part)}")
+
+
+def _files(tensors: Mapping[str, Sequence[object]], name: str) -> tuple[bytes, ...]:
+    values = tensors.get(name, ())
+    if len(values) > MAX_FILES:
+        raise FieldError(name, f"there are {len(values)}, and the limit is {MAX_FILES}")
+    return tuple(_file(f"{name}[{i}]", value) for i, value in enumerate(values))
 
 
 def _file(field: str, value: object) -> bytes:
     assert isinstance(value, bytes)
-    if len(value) > MAX_IMAGE_BYTES:
-        raise FieldError(field, f"has {len(value)} bytes, and the limit is {MAX_IMAGE_BYTES}")
-    encoded = re.sub(rb"\Adata:[\w/+.-]{0,64};base64,", b"", value).translate(None, b" \t\r\n")
+    if len(value) > MAX_FILE_BYTES:
+        raise FieldError(field, f"has {len(value)} bytes, and the limit is {MAX_FILE_BYTES}")
+    encoded = re.sub(rb"\Adata:[\w/+.=; -]{0,64};base64,", b"", value).translate(None, b" \t\r\n")
     try:
         return base64.b64decode(encoded, validate=True)
     except binascii.Error as error:

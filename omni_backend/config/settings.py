@@ -1,39 +1,17 @@
 """A pipeline's settings, with their defaults and limits. None leaves the choice to the stage."""
 
-from enum import Enum
 from typing import Annotated
 
 from msgspec import Struct
 
 from omni_backend.config.fields import boolean, byte_size, choice, integer, matching, number, only
-from omni_backend.config.params import MAX_TIMEOUT, ImageParams, TextParams
+from omni_backend.config.params import MAX_TIMEOUT, ImageParams, SpeechParams, TextParams
+from omni_backend.config.roles import CHUNKS, KINDS, Role
 
 FORMAT_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROLE_MODELS = {Role.TRANSCRIBE: "openai/whisper-tiny", Role.SPEAK: "rhasspy/piper-voices"}  # in place of `model`
 WHOLE_CHECKPOINT = -1  # as max_model_len
-
-
-class Role(Enum):
-    GENERATE = "generate"  # reads the prompt and writes text
-    PREFILL = "prefill"  # reads the prompt and hands its pages on
-    DECODE = "decode"  # takes pages and writes text
-    DENOISE = "denoise"  # takes pages and draws
-
-    @property
-    def produces(self) -> bool:
-        return self is Role.PREFILL
-
-    @property
-    def consumes(self) -> bool:
-        return self in (Role.DECODE, Role.DENOISE)
-
-
-# Each kind of pipeline, with its stages in order. A KV edge joins neighbours.
-KINDS = {
-    "image": {"ar": Role.PREFILL, "diffusion": Role.DENOISE},
-    "text": {"ar": Role.GENERATE},
-    "text-split": {"prefill": Role.PREFILL, "decode": Role.DECODE},
-}
 
 
 def _model_len(value: object) -> int:
@@ -41,9 +19,14 @@ def _model_len(value: object) -> int:
 
 
 _one_rank = only(1, "this version runs each stage on one device")
+_checkpoint = matching(r"[^\x00-\x1f]{1,4096}", "a hub id or a folder")
+_python_name = matching(r"\w+([.:]\w+)+", "a name such as package.module.name")
+plain_name = matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digits, _ and -")
 
 
 class StageConfig(Struct, frozen=True, omit_defaults=True):
+    role: Annotated[str | None, choice(*(role.value for role in Role))] = None  # None is the kind's
+    model: Annotated[str | None, _checkpoint] = None
     devices: Annotated[str, matching(r"auto|cpu|\d{1,3}", "auto, cpu, or the number of one GPU")] = "auto"
     cpu_threads: Annotated[int | None, integer(1, 1024)] = None
     dtype: Annotated[str, choice("auto", "float32", "bfloat16", "float16")] = "auto"
@@ -58,10 +41,15 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     enable_prefix_caching: Annotated[bool, boolean] = True
     admission_wait_ms: Annotated[float, number(0, 60_000)] = 0.0
     step_execution: Annotated[bool, boolean] = True
-    scheduler_cls: Annotated[str | None, matching(r"\w+([.:]\w+)+", "a name such as package.module.Class")] = None
+    scheduler_cls: Annotated[str | None, _python_name] = None
     enforce_eager: Annotated[bool, boolean] = False
     num_replicas: Annotated[int, only(1, "this version runs one replica of each stage")] = 1
-    active_stream_window: Annotated[int, only(0, "no pipeline of this version streams between stages")] = 0
+    active_stream_window: Annotated[int, integer(0, 4096)] = 0
+    first_chunk_size: Annotated[int | None, integer(1, 4096)] = None
+    chunk_size: Annotated[int | None, integer(1, 4096)] = None
+    voices: Annotated[str | None, matching(r"\w[\w-]{0,63}(, ?\w[\w-]{0,63}){0,63}", "names with commas between")] = (
+        None
+    )
     quantization: Annotated[str | None, choice("int8", "fp8")] = None
     lora_modules: Annotated[None, only(None, "this version loads no adapters")] = None
     profiler: Annotated[str | None, matching(r"/[^\x00-\x1f]{1,4000}", "the absolute path of a folder")] = None
@@ -70,6 +58,13 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     sequence_parallel_size: Annotated[int, _one_rank] = 1
     pipeline_parallel_size: Annotated[int, _one_rank] = 1
     expert_parallel_size: Annotated[int, _one_rank] = 1
+
+
+class Edge(Struct, frozen=True, omit_defaults=True, rename={"source": "from", "target": "to"}):
+    source: Annotated[str, plain_name]
+    target: Annotated[str, plain_name]
+    type: Annotated[str | None, choice("kv", "chunks", "text")] = None
+    processor: Annotated[str | None, _python_name] = None
 
 
 class ConnectorConfig(Struct, frozen=True, omit_defaults=True):
@@ -86,16 +81,19 @@ class TransferConfig(Struct, frozen=True, omit_defaults=True):
 
 class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     version: Annotated[int, only(FORMAT_VERSION, f"this release reads format version {FORMAT_VERSION}")]
-    name: Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digits, _ and -")]
+    name: Annotated[str, plain_name]
     kind: Annotated[str, choice(*KINDS)]
-    model: Annotated[str, matching(r"[^\x00-\x1f]{1,4096}", "a hub id or a folder")]
-    stages: dict[str, StageConfig]
+    model: Annotated[str, _checkpoint]
+    stages: dict[str, StageConfig]  # in order
+    edges: tuple[Edge, ...] = ()
     request_timeout: Annotated[float, number(0, MAX_TIMEOUT, above=True)] = 600.0
+    session_timeout: Annotated[float, number(0.1, MAX_TIMEOUT)] = 300.0
+    max_sessions: Annotated[int, integer(1, 100_000)] = 256
     kv_transfer_config: TransferConfig = TransferConfig()
 
     @property
     def params(self) -> type[TextParams] | type[ImageParams]:
-        return ImageParams if self.kind == "image" else TextParams
+        return ImageParams if self.kind == "image" else SpeechParams if self.kind == "speech" else TextParams
 
     @property
     def public_models(self) -> tuple[str, str]:
@@ -105,4 +103,11 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
         return f"{self.name}_{stage}"
 
     def role(self, stage: str) -> Role:
-        return KINDS[self.kind][stage]
+        return Role(self.stages[stage].role or KINDS[self.kind][stage])
+
+    def model_of(self, stage: str) -> str:
+        return self.stages[stage].model or ROLE_MODELS.get(self.role(stage), self.model)
+
+    def outlet(self, stage: str) -> Edge | None:
+        """The edge on which a stage sends chunks."""
+        return next((edge for edge in self.edges if edge.source == stage and edge.type == CHUNKS), None)

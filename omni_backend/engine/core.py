@@ -1,22 +1,40 @@
-"""A stage's decisions: joins the scheduler to both sides of the handoff. Pure, so that it can be simulated."""
+"""A stage's decisions: joins the scheduler to handoffs and chunk streams. Pure, so that it can be simulated."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from omni_backend import metrics
-from omni_backend.config.settings import Role, TransferConfig
-from omni_backend.errors import Code, RequestError
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import TransferConfig
+from omni_backend.errors import Code, RequestError, as_request_error
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.kv.rows import extend_hashes
-from omni_backend.messages import Abort, Accepted, Add, Command, Event, Extend, Failed, Handoff, Release, Retry, Stats
+from omni_backend.messages import (
+    Abort,
+    Accepted,
+    Add,
+    Command,
+    Detach,
+    Event,
+    Extend,
+    Failed,
+    Handoff,
+    Opened,
+    Release,
+    Retry,
+    Sound,
+    Stats,
+)
 from omni_backend.scheduler.plan import Work
 from omni_backend.scheduler.request import Job, Request, State
 from omni_backend.scheduler.scheduler import Plan, Scheduler
 from omni_backend.transfer.connector import Connector
 from omni_backend.transfer.holds import Holds
 from omni_backend.transfer.imports import Imports
-from omni_backend.transfer.notes import Ack, Answer, Note, Renew
+from omni_backend.transfer.notes import Ack, Answer, Chunk, Note, Renew, Want
+from omni_backend.transfer.streams import Inboxes, Outboxes
 from omni_backend.transfer.ticket import BadTicket, Shard, Ticket, TicketRow, check_ticket
 from omni_backend.worker.result import Render, Result
 
@@ -35,7 +53,7 @@ class Entry(Request):
     caller: str
     add: Add
     accepted_at: float
-    task: object = None  # the runner's
+    task: Any = None  # the runner's; an Intake, if the request takes chunks
     stats: Stats = field(default_factory=Stats)
     started: bool = False
     load_started_at: float = 0.0
@@ -47,7 +65,7 @@ class Delivery:
     """An output that is yet to be rendered and sent."""
 
     entry: Entry
-    output: Render
+    output: Render | None
     stats: Stats | None
 
 
@@ -66,11 +84,20 @@ class StageCore:
         self.scheduler = scheduler
         self.holds = Holds(scheduler.pool, transfer.kv_lease_duration)
         self.imports = Imports(connector, self, transfer.transfer_timeout, mint)
+        self.outboxes, self.inboxes = Outboxes(connector), Inboxes(connector)
         self._connector = connector
         self._transfer = transfer
         self._post = post
         self._record = record
         self._step_started_at = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return not (self.scheduler.requests or self.holds or self.imports or self.outboxes or self.inboxes)
+
+    @property
+    def expects_notes(self) -> bool:
+        return bool(self.holds or self.imports.expects_answers or self.outboxes or self.inboxes)
 
     # Requests come and go.
 
@@ -81,6 +108,9 @@ class StageCore:
                 return self.accept(caller, command, now)
             case Abort():
                 self.abort(command.id, now)
+            case Detach():
+                self.outboxes.close(command.id)
+                self._pump(self.scheduler.requests.get(command.id), now)
             case Extend():
                 self.holds.renew(command.transfer_id, now)
             case Release():
@@ -103,6 +133,11 @@ class StageCore:
         except BadTicket as error:
             self.import_lost(add.id, f"the ticket was refused: {error}", now)
             return None
+        if add.source is not None:
+            self.inboxes.open(add.id, add.source, now)
+        if add.streams:
+            self.outboxes.open(add.id, caller)
+            self._post(caller, Opened(add.id, self._connector.address))
         return entry
 
     def prepared(self, entry: Entry, job: Job, task: object, now: float) -> None:
@@ -119,6 +154,7 @@ class StageCore:
             self.fail(entry, error, now)
         else:
             entry.task = task
+            self._pump(entry, now)
             self._start_loads(now)
 
     def fail(self, entry: Entry, error: RequestError, now: float, retry: Retry | None = None) -> None:
@@ -126,16 +162,20 @@ class StageCore:
             self._post(entry.caller, Failed(entry.id, error.code, error.message, retry))
 
     def abort(self, request_id: str, now: float) -> None:
+        self.outboxes.close(request_id)
         if entry := self.scheduler.requests.get(request_id):
             self._end(entry, now)
 
     def abort_caller(self, caller: str, now: float) -> None:
+        self.outboxes.close_all_of(caller)
         for entry in [entry for entry in self.scheduler.requests.values() if entry.caller == caller]:
             self._end(entry, now)
 
     def _end(self, entry: Entry, now: float) -> bool:
         if entry.state in (State.DRAINING, State.FINISHED):
             return False
+        self.outboxes.close(entry.id)
+        self.inboxes.close(entry.id)
         ticket = entry.add.ticket
         reading = ticket is not None and self.imports.leave(entry.id, ticket.transfer_id, now)
         if reading or entry.in_step:
@@ -153,6 +193,7 @@ class StageCore:
         for entry in plan.preempted:
             self._record(metrics.PREEMPTIONS, 1)
             if entry.state is State.FINISHED:
+                self.outboxes.close(entry.id)
                 self._post(entry.caller, Failed(entry.id, Code.UNAVAILABLE, "preempted", Retry.PREEMPTED))
         for work in plan.work:
             entry = self.scheduler.requests[work.request_id]
@@ -177,16 +218,41 @@ class StageCore:
             if entry.state is State.FINISHED:  # it was aborted during the step
                 continue
             entry.stats.compute_ms += seconds * 1000
-            if result.output is not None:
+            if result.output is not None or (result.done and not self.identity.role.produces):
                 deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None))
+            if isinstance(result.output, Sound):
+                entry.due = max(entry.due, now) + len(result.output.samples) / 2 / result.output.rate
+            if result.chunks or result.done:
+                self.outboxes.put(entry.id, result.chunks, last=result.done)
             if result.error is not None:
                 self.fail(entry, result.error, now)
             elif result.done and self.identity.role.produces:
                 self._hand_over(entry, now)
             elif result.done:
+                self.inboxes.close(entry.id)
                 self.scheduler.finish(entry)
+            else:
+                self._pump(entry, now)
         self._start_loads(now)
         return deliveries
+
+    # Chunk streams.
+
+    def _pump(self, entry: Entry | None, now: float) -> None:
+        """Feeds a request only what its next step needs, and holds it while it lacks chunks or has too many to send."""
+        if entry is None or entry.task is None or entry.in_step or entry.state is State.DRAINING:
+            return
+        takes = entry.add.source is not None
+        try:
+            while takes and entry.task.hungry and (chunk := self.inboxes.take(entry.id)):
+                self.scheduler.extend(entry, entry.task.feed(chunk.data, chunk.last))
+        except Exception as error:
+            self.fail(entry, as_request_error(error), now)
+            return
+        if self.outboxes.full(entry.id):
+            self.scheduler.hold(entry, State.BLOCKED)
+        else:
+            self.scheduler.hold(entry, State.WAITING_FOR_CHUNK if takes and entry.task.hungry else None)
 
     # The handoff.
 
@@ -254,12 +320,19 @@ class StageCore:
                     self.holds.renew(transfer_id, now)
             case Answer():
                 self.imports.answered(note, now)
+            case Want():
+                self.outboxes.wanted(sender, note)
+                self._pump(self.scheduler.requests.get(note.stream), now)
+            case Chunk():
+                self.inboxes.receive(note, now)
+                self._pump(self.scheduler.requests.get(note.stream), now)
 
     # Time.
 
     def tick(self, now: float) -> None:
         self.holds.expire(now)
         self.imports.tick(now)
+        self.inboxes.tick(now)
 
     def choked(self, now: float) -> bool:
         """Only a restart can take pages back from a read that never ends."""

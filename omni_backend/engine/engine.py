@@ -13,13 +13,14 @@ from omni_backend import metrics
 from omni_backend.config.settings import TransferConfig
 from omni_backend.engine.core import Delivery, Entry, Identity, StageCore
 from omni_backend.engine.mailbox import Mailboxes, Respond
+from omni_backend.errors import as_request_error
 from omni_backend.messages import Accepted, Call, Event, Failed, Output, Poll
 from omni_backend.scheduler.request import State
 from omni_backend.scheduler.scheduler import Scheduler
 from omni_backend.transfer.connector import Connector
 from omni_backend.transfer.notes import Note
 from omni_backend.worker.profiler import Profiler
-from omni_backend.worker.worker import Worker, as_request_error
+from omni_backend.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Parts:
     connector: Connector
     transfer: TransferConfig
     profiler: Profiler | None
+    connects: bool  # an edge of pages or chunks touches the stage
 
 
 class Engine:
@@ -42,6 +44,7 @@ class Engine:
         """`die` is called when only a new process can put things right."""
         self._worker = parts.worker
         self._connector = parts.connector
+        self._connects = parts.connects
         self._profiler = parts.profiler
         self._die = die
         self._mailboxes = Mailboxes(parts.identity.incarnation)
@@ -60,7 +63,7 @@ class Engine:
         ]
 
     def start(self) -> None:
-        if self.core.identity.role.produces or self.core.identity.role.consumes:
+        if self._connects:
             self._connector.start(self)
         self.core.report()
         for thread in self._threads:
@@ -105,7 +108,7 @@ class Engine:
 
     def expects_notes(self) -> bool:
         with self._lock:
-            return len(self.core.holds) > 0 or self.core.imports.expects_answers
+            return self.core.expects_notes
 
     @contextmanager
     def _changing(self, wake: bool = True) -> Iterator[float]:
@@ -200,7 +203,7 @@ class Engine:
             if self._stirred.wait(IDLE_SECONDS):
                 self._tick()
                 self._closed.wait(TICK_SECONDS * self._stirred.is_set())
-            else:
+            else:  # a whole tick would wake the steps' thread, and count the pages
                 with self._changing(wake=False) as now:
                     self._mailboxes.drop_silent(now)
                     self._mailboxes.hurry()
@@ -212,7 +215,7 @@ class Engine:
                 self.core.abort_caller(caller, now)
             self.core.report()
             choked = self.core.choked(now)
-            if not (self.core.scheduler.requests or self.core.holds or self.core.imports):
+            if self.core.idle:
                 self._stirred.clear()
                 self._mailboxes.hurry()
         if choked:

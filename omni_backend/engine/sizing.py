@@ -27,6 +27,33 @@ def size_stage(
     config = pipeline.stages[stage]
     rows = min(config.max_rows_per_request or runner.max_rows, runner.max_rows)
     budget = config.max_num_batched_tokens or runner.max_num_batched_tokens
+    pages, length = _size_pool(pipeline, stage, runner, layout, placement, rows, budget) if layout.layers else (0, 0)
+    return pages, Limits(
+        block_size=layout.block_size,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=budget,
+        max_model_len=length,
+        max_queue_size=config.max_queue_size,
+        max_rows_per_request=rows,
+        enable_prefix_caching=config.enable_prefix_caching,
+        admission_wait=config.admission_wait_ms / 1000,
+        step_execution=config.step_execution,
+        active_stream_window=config.active_stream_window,
+        saturation=runner.saturation,
+    )
+
+
+def _size_pool(
+    pipeline: PipelineConfig,
+    stage: str,
+    runner: Runner[Any],
+    layout: Layout,
+    placement: Placement,
+    rows: int,
+    budget: int,
+) -> tuple[int, int]:
+    """The number of pages, and the length of a row."""
+    config = pipeline.stages[stage]
     length = runner.max_model_len if config.max_model_len in (None, WHOLE_CHECKPOINT) else config.max_model_len
     if length > runner.max_model_len:
         raise StartError(f"max_model_len: {length} is more than the {runner.max_model_len} that this model can take")
@@ -39,7 +66,7 @@ def size_stage(
         memory = max(MIN_CPU_POOL_BYTES, runner.weight_bytes)
     else:
         rehearse(pipeline, runner, KVCache(layout, 1, placement), rows, length, budget)
-        neighbours = sum(device_of(other) == placement.device for other in pipeline.stages.values())
+        neighbours = sum(device_of(pipeline, other) == placement.device for other in pipeline.stages)
         share = (config.gpu_memory_utilization or GPU_MEMORY_UTILIZATION) / neighbours
         peak = torch.cuda.max_memory_reserved(placement.device)
         memory = int(share * torch.cuda.mem_get_info(placement.device)[1]) - peak
@@ -54,18 +81,7 @@ def size_stage(
             f"kv_cache_memory_bytes: a pool of {memory} bytes cannot hold one request of {length} tokens in {rows} "
             f"row(s); raise it to {needed}" + (f", or lower max_model_len to {fits}" if fits else "")
         )
-    return pages, Limits(
-        block_size=layout.block_size,
-        max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=budget,
-        max_model_len=length,
-        max_queue_size=config.max_queue_size,
-        max_rows_per_request=rows,
-        enable_prefix_caching=config.enable_prefix_caching,
-        admission_wait=config.admission_wait_ms / 1000,
-        step_execution=config.step_execution,
-        saturation=runner.saturation,
-    )
+    return pages, length
 
 
 @torch.inference_mode()

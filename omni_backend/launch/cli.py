@@ -11,16 +11,16 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from omni_backend.config.fields import checks_of, parse_fields
-from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.config.settings import DEFAULT_MODEL, KINDS, PipelineConfig
+from omni_backend.config.roles import KINDS
+from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.launch.export import export
 from omni_backend.launch.server import Addresses, probe
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.registry import FAMILIES
+from omni_backend.models.registry import FAMILIES, open_pipeline
 
-PIPELINE_HELP = f"{', '.join(KINDS)} or a YAML file (default: image, or text if --model is a language model)"
+PIPELINE_HELP = f"{', '.join(KINDS)} or a YAML file (default: image, or the one that --model belongs in)"
 
 
 def _port(value: str) -> int:
@@ -52,12 +52,13 @@ def _parser() -> argparse.ArgumentParser:
     write.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
     write.set_defaults(run=lambda args: export(_pipelines(args, args.pipelines), args.output))
 
-    generate = commands.add_parser("generate", parents=[settings], help="make one picture or text")
-    generate.add_argument("prompt")
-    generate.add_argument("-o", "--output", type=Path, metavar="FILE", help="default for a picture: output.png")
+    generate = commands.add_parser("generate", parents=[settings], help="make one picture, text or speech")
+    generate.add_argument("prompt", nargs="?", default="")
+    generate.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: output.png, or output.wav")
     generate.add_argument("--pipeline", help=PIPELINE_HELP)
     generate.add_argument("--url", help="a running server, as grpc://HOST:PORT or http://HOST:PORT")
     generate.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help="an input image")
+    generate.add_argument("--audio", type=Path, action="append", default=[], metavar="FILE", help="a recording")
     generate.add_argument("-p", "--param", action="append", default=[], metavar="KEY=VALUE", help="such as seed=1")
     generate.set_defaults(run=_generate)
 
@@ -75,11 +76,9 @@ def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[Pipelin
     if len(sources) > 1 and args.model:
         raise StartError("--model: with several pipelines, name each one's model in its file")
     if not sources:
-        language_model = args.model not in (None, DEFAULT_MODEL) and (
-            Checkpoint.locate(args.model).architecture in FAMILIES["text"]
-        )
-        sources = ["text" if language_model else "image"]
-    return [load_pipeline(source, args.model, args.set) for source in sources]
+        architecture = None if args.model in (None, DEFAULT_MODEL) else Checkpoint.locate(args.model).architecture
+        sources = [next((kind for kind in ("text", "speech") if architecture in FAMILIES[kind]), "image")]
+    return [open_pipeline(source, args.model, args.set) for source in sources]
 
 
 def _serve(args: argparse.Namespace) -> None:
@@ -116,16 +115,23 @@ def _generate(args: argparse.Namespace) -> None:
     if args.url and (args.model or args.set):
         raise StartError("--url: a running server has its own --model and --set")
     (pipeline,) = _pipelines(args, [args.pipeline] if args.pipeline else [])
-    picture = pipeline.kind == "image"
-    if args.image and not picture:
+    kind = pipeline.kind
+    if args.image and kind.startswith("text"):
         raise StartError("--image: a text pipeline reads only text")
-    generate.check_output(args.output, picture)
+    if args.audio and kind != "speech":
+        raise StartError("--audio: only a speech pipeline hears; give --pipeline speech")
+    if not (args.prompt or args.audio):
+        raise StartError("PROMPT: is required" + ", unless there is --audio" * (kind == "speech"))
+    generate.check_output(args.output, kind)
     parameters = dict(map(_parameter, args.param))
     try:  # a mistake should not cost a server's start
         parse_fields(checks_of(pipeline.params), parameters)
         images = [path.read_bytes() for path in args.image]
+        inputs = {"images": images, "audio": [path.read_bytes() for path in args.audio], **parameters}
         with nullcontext(args.url) if args.url else _own_server(pipeline) as url, Client(url) as client:
-            if picture:
+            if kind == "speech":
+                generate.speak(client, pipeline.name, args.prompt, inputs, args.output or Path("output.wav"))
+            elif kind == "image":
                 generate.draw(client, pipeline.name, args.prompt, images, parameters, args.output or Path("output.png"))
             else:
                 generate.write(client, pipeline.name, args.prompt, parameters, args.output)
@@ -135,7 +141,7 @@ def _generate(args: argparse.Namespace) -> None:
 
 def _parameter(pair: str) -> tuple[str, object]:
     key, equals, value = pair.partition("=")
-    if not equals or key in ("model", "prompt", "images", "messages"):
+    if not equals or key in ("model", "prompt", "images", "audio", "messages"):
         raise StartError(f"--param: expected a sampling parameter as key=value, not {shown(pair)}")
     try:  # the server reads numbers and booleans from strings, so only a list needs parsing
         return key, json.loads(value) if key == "stop" and value.startswith("[") else value

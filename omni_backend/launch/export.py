@@ -22,6 +22,8 @@ _INPUTS: list[Tensor] = [
 ]
 _TEXT_INPUTS: list[Tensor] = [
     ("messages", "STRING", 1),
+    ("session_id", "STRING", 1),
+    ("end_of_segment", "BOOL", 1),
     ("exclude_input_in_output", "BOOL", 1),
     *((f"return_{name}", "BOOL", 1) for name in RETURNS),
 ]
@@ -46,8 +48,12 @@ def repository_files(pipelines: Sequence[PipelineConfig]) -> dict[str, str]:
         files[f"{model}/1/model.py"] = f"from omni_backend.triton.{module} import TritonPythonModel  # noqa: F401\n"
 
     for pipeline in pipelines:
-        if Path(pipeline.model).is_dir():  # the server may run in another folder
-            pipeline = replace(pipeline, model=str(Path(pipeline.model).resolve()))
+        # The server may run in another folder.
+        stages = {
+            name: replace(stage, model=stage.model and _absolute(stage.model))
+            for name, stage in pipeline.stages.items()
+        }
+        pipeline = replace(pipeline, model=_absolute(pipeline.model), stages=stages)
         image = pipeline.kind == "image"
         for model in pipeline.public_models:
             stream = model != pipeline.name
@@ -55,6 +61,9 @@ def repository_files(pipelines: Sequence[PipelineConfig]) -> dict[str, str]:
                 [("image_output", "STRING", -1), *[("progress", "STRING", 1)] * stream] if image else _TEXT_OUTPUTS
             )
             inputs = _INPUTS if image else _INPUTS + _TEXT_INPUTS
+            if pipeline.kind == "speech":
+                inputs = [*inputs, ("audio", "STRING", -1)]
+                outputs = [*outputs, ("audio_output", "STRING", -1), ("transcript", "STRING", 1)]
             add(model, "public", _config(pipeline, inputs, [*outputs, ("stats", "STRING", 1)], None, stream))
         for stage in pipeline.stages:
             inputs = [("secret", "STRING", 1), ("call", "STRING", 1)]
@@ -76,6 +85,10 @@ def export(pipelines: Sequence[PipelineConfig], folder: Path) -> None:
             (folder / name).write_text(content, encoding="utf-8")
     except OSError as error:
         raise StartError(f"--output: {error}") from None
+
+
+def _absolute(model: str) -> str:
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
 
 
 def _config(

@@ -1,6 +1,7 @@
 """`omni generate`: one request, with a progress bar."""
 
 import sys
+import wave
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from omni_client import Client
 FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 
 
-def check_output(path: Path | None, picture: bool) -> None:
+def check_output(path: Path | None, kind: str) -> None:
     """Before the work, so that none is lost."""
     if path is None:
         return
-    if picture and path.suffix.lower() not in FORMATS:
+    if kind == "speech" and path.suffix.lower() != ".wav":
+        raise StartError("--output: the name must end in .wav")
+    if kind == "image" and path.suffix.lower() not in FORMATS:
         raise StartError(f"--output: the name must end in one of {', '.join(FORMATS)}")
     if path.is_dir() or not path.parent.is_dir():
         raise StartError(
@@ -51,3 +54,20 @@ def write(client: Client, model: str, prompt: str, parameters: Mapping[str, Any]
     print("", *list(texts.values())[1:], sep="\n\n" if len(texts) > 1 else "")
     if path is not None:
         path.write_text("\n\n".join(texts.values()), encoding="utf-8")
+
+
+def speak(client: Client, model: str, prompt: str, inputs: Mapping[str, Any], path: Path) -> None:
+    if str(inputs.get("n", 1)) != "1":
+        raise StartError("n: omni generate writes one sound")
+    sounds = []
+    for event in client.stream(model, prompt, **inputs):
+        if event.transcript is not None:
+            print(f"> {event.transcript}")
+        print(event.text, end="", flush=True)
+        sounds += [event] * bool(event.audio_files)
+    print()
+    if sounds:
+        with wave.open(str(path), "wb") as file:
+            file.setparams((1, 2, sounds[0].sample_rate or 0, 0, "NONE", ""))
+            file.writeframes(b"".join(event.samples.tobytes() for event in sounds))
+        print(path.resolve())

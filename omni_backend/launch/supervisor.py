@@ -14,8 +14,7 @@ from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.launch.export import export
 from omni_backend.launch.server import BLS_THREADS, LOOK_SECONDS, Addresses, Server
-from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.registry import family_of
+from omni_backend.models.registry import family_of, locate
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +37,12 @@ class Supervisor:
         self.addresses.check_free()
         pinned = []
         for pipeline in self._pipelines:  # download once, and keep to that revision through restarts
-            checkpoint = Checkpoint.locate(pipeline.model)
-            family_of(checkpoint, pipeline.kind)
-            pinned.append(replace(pipeline, model=str(checkpoint.folder)))
+            stages = {}
+            for name, stage in pipeline.stages.items():
+                checkpoint = locate(pipeline, name)
+                family_of(checkpoint, pipeline, name)
+                stages[name] = replace(stage, model=str(checkpoint.folder))
+            pinned.append(replace(pipeline, stages=stages))
         self._repository = tempfile.TemporaryDirectory(prefix="omni-repository-")
         try:
             export(pinned, Path(self._repository.name))

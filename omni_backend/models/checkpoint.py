@@ -1,4 +1,4 @@
-"""Finds a checkpoint, on disk or on the hub. Only JSON, tokenizer files and safetensors are ever read."""
+"""Finds a checkpoint, on disk or on the hub. No code and no pickle in it is ever read."""
 
 import hashlib
 import json
@@ -13,6 +13,15 @@ PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*tokenizer.model"]
 SKIPPED = ["onnx/*", "original/*", "consolidated*", "*.fp16.*"]
 
 
+def check_hub_id(model: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        raise StartError(f"model: there is no folder {shown(model)}")
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
@@ -22,15 +31,15 @@ class Checkpoint:
         """`model` is a folder or a hub id."""
         if Path(model).is_dir():
             return cls(Path(model).resolve())
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
-            raise StartError(f"model: there is no folder {shown(model)}")
+        check_hub_id(model)
         from huggingface_hub import snapshot_download
 
         try:
             return cls(Path(snapshot_download(model, allow_patterns=PATTERNS, ignore_patterns=SKIPPED)))
         except Exception as error:  # the hub's errors share no base class
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise StartError(f"model: {shown(model)} is not a folder, and the hub did not give it: {cause}") from None
+            raise StartError(
+                f"model: {shown(model)} is not a folder, and the hub did not give it: {first_line(error)}"
+            ) from None
 
     @property
     def architecture(self) -> str:

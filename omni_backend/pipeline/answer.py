@@ -1,15 +1,17 @@
 """Collects a request's outputs into the tensors of its responses."""
 
 import base64
+import io
 import json
+import wave
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_backend.config.params import ImageParams, TextParams
+from omni_backend.config.params import ImageParams, SpeechParams, TextParams
 from omni_backend.config.query import Query
-from omni_backend.messages import Payload, Picture, Progress, Stats, Token
+from omni_backend.messages import Payload, Picture, Progress, Sound, Stats, Token, Transcript
 
 Tensors = dict[str, NDArray[np.generic]]
 
@@ -58,6 +60,9 @@ class _Texts:
             self._totals[index] += payload.logprobs[payload.token].logprob
         return self.rest() if send else None
 
+    def interrupt(self) -> None:
+        self._reasons = ["abort"] * len(self._reasons)
+
     def rest(self) -> Tensors:
         unsent, self._unsent = self._unsent, [[] for _ in self._unsent]
         start = self._query.prompt if self._query.echo else ""
@@ -78,14 +83,61 @@ class _Texts:
         return tensors
 
 
+class _Speech(_Texts):
+    """In a stream, a response has text or sound, and each sound is a WAV file of its own."""
+
+    def __init__(self, query: Query) -> None:
+        super().__init__(query)
+        self._samples = [bytearray() for _ in range(query.params.n)]
+        self._rate = 0
+        self._transcript: str | None = None  # until it is sent
+        self._heard = False
+
+    def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
+        if isinstance(payload, Token):
+            return super().add(index, stage, payload, send)
+        if isinstance(payload, Sound):
+            self._samples[index] += payload.samples
+            self._rate = payload.rate
+        elif isinstance(payload, Transcript) and not self._heard:
+            self._transcript, self._heard = payload.texts[-1], True
+        return (self._heard_and_spoken() or None) if send else None
+
+    def rest(self) -> Tensors:
+        return super().rest() | self._heard_and_spoken()
+
+    def _heard_and_spoken(self) -> Tensors:
+        tensors: Tensors = {}
+        if self._transcript is not None:
+            tensors["transcript"], self._transcript = strings(self._transcript), None
+        if any(self._samples) or (self._rate and not self._query.stream):
+            tensors["audio_output"] = strings(*(base64.b64encode(_wav(each, self._rate)) for each in self._samples))
+            self._samples = [bytearray() for _ in self._samples]
+        return tensors
+
+
+def _wav(samples: bytearray, rate: int) -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, rate, 0, "NONE", ""))
+        writer.writeframes(samples)
+    return file.getvalue()
+
+
 class Answer:
     def __init__(self, query: Query) -> None:
         self._query = query
-        self._parts = _Pictures(query) if isinstance(query.params, ImageParams) else _Texts(query)
+        kind = {ImageParams: _Pictures, SpeechParams: _Speech}.get(type(query.params), _Texts)
+        self._parts: _Pictures | _Texts = kind(query)
 
     def add(self, index: int, stage: str, payload: Payload, last: bool) -> Tensors | None:
         """A response to send now, if there is one."""
         return self._parts.add(index, stage, payload, send=self._query.stream and not last)
 
-    def finish(self, stats: dict[str, Stats]) -> Tensors:
-        return self._parts.rest() | {"stats": strings(msgspec.json.encode({"seed": self._query.seed, "stages": stats}))}
+    def interrupt(self) -> None:
+        assert isinstance(self._parts, _Texts)
+        self._parts.interrupt()
+
+    def finish(self, stats: dict[str, Stats], **more: object) -> Tensors:
+        report = {"seed": self._query.seed, "stages": stats, **more}
+        return self._parts.rest() | {"stats": strings(msgspec.json.encode(report))}

@@ -13,6 +13,7 @@ from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.messages import Command, Event, Payload, Stats
 from omni_backend.pipeline.answer import Answer, Tensors, strings
+from omni_backend.pipeline.conversations import Conversations, Turn
 from omni_backend.pipeline.link import Link, StageEnd
 from omni_backend.pipeline.router import Flight, Router
 
@@ -37,8 +38,9 @@ class _Exchange:
 
     flight: Flight
 
-    def __init__(self, front: "Front", query: Query, client: Client, now: float) -> None:
+    def __init__(self, front: "Front", query: Query, client: Client, now: float, turn: Turn | None) -> None:
         self.client = client
+        self.turn = turn
         self.cancelled = False
         self._front = front
         self._answer = Answer(query)
@@ -46,11 +48,14 @@ class _Exchange:
         self._answered = False
 
     def output(self, index: int, stage: str, payload: Payload, last: bool) -> None:
+        if self.turn:
+            self.turn.note(payload)
         if tensors := self._answer.add(index, stage, payload, last):
             self._send(tensors, last=False)
 
     def finish(self, stats: dict[str, Stats]) -> None:
-        if self._send(self._answer.finish(stats), last=True):
+        more = {"turn": self.turn.number} if self.turn else {}
+        if self._send(self._answer.finish(stats, **more), last=True):
             self._front.record(metrics.REQUEST_SECONDS, time.monotonic() - self._started)
             self._front.ended(self, "completed")
         else:
@@ -60,6 +65,11 @@ class _Exchange:
         error = CANCELLED if self.check_cancelled() else error
         self.client.fail(error)
         self._front.ended(self, _outcome(error))
+
+    def interrupt(self) -> None:
+        """Its work has been stopped. An error would end the client's whole gRPC stream."""
+        self._answer.interrupt()
+        self.finish(self.flight.stats)
 
     def check_cancelled(self) -> bool:
         self.cancelled = self.cancelled or self.client.cancelled()
@@ -98,10 +108,12 @@ class Front:
         self._set_busy = set_busy
         self._draining = draining
         capacity = min(stage.max_num_seqs + stage.max_queue_size for stage in pipeline.stages.values())
-        self._router = Router(
-            list(pipeline.stages), capacity, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16)
-        )
+        roles = {stage: pipeline.role(stage) for stage in pipeline.stages}
+        self._router = Router(roles, capacity, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16))
+        self._conversations = Conversations(pipeline.max_sessions, pipeline.session_timeout)
+        self._turns: dict[str, _Exchange] = {}  # that are under way, by session
         self._exchanges: set[_Exchange] = set()
+        self._submitting = False
         self._lock = threading.Condition(threading.Lock())
         self._closed = threading.Event()
         self._clock = threading.Thread(target=self._run_clock, name="omni-clock", daemon=True)
@@ -137,7 +149,10 @@ class Front:
     def ended(self, exchange: _Exchange, outcome: str) -> None:
         self.record(metrics.OUTCOMES, 1, outcome=outcome)
         self._exchanges.remove(exchange)
-        if not self._exchanges:
+        if exchange.turn:
+            del self._turns[exchange.turn.session]
+            self._conversations.end(exchange.turn, outcome in ("completed", "aborted"), time.monotonic())
+        if not self._exchanges and not self._submitting:
             self._set_busy(False)
 
     # The links' listener.
@@ -174,17 +189,35 @@ class Front:
     def _submit(self, query: Query, client: Client) -> None:
         # Busy is set before draining is read, and the other side does the reverse, so a drain misses nobody.
         self._set_busy(True)
+        self._submitting = True
         try:
             if self._draining() or self._closed.is_set():
                 raise RequestError(Code.UNAVAILABLE, "the server is shutting down")
             now = time.monotonic()
-            exchange = _Exchange(self, query, client, now)
+            self._lock.notify_all()
+            turn = None
+            if query.session:
+                turn = self._take_segment(query, now)
+                if turn is None:
+                    client.send({"stats": strings("{}")}, last=True)
+                    return
+                query = turn.query
+            exchange = _Exchange(self, query, client, now, turn)
             exchange.flight = self._router.submit(query, exchange, now)
             self._exchanges.add(exchange)
-            self._lock.notify_all()
+            if turn:
+                self._conversations.begin(turn)
+                self._turns[turn.session] = exchange
         finally:
+            self._submitting = False
             if not self._exchanges:
                 self._set_busy(False)
+
+    def _take_segment(self, query: Query, now: float) -> Turn | None:
+        """Whoever speaks interrupts the answer that is under way."""
+        if (running := self._turns.get(query.session)) and self._router.stop(running.flight):
+            running.interrupt()
+        return self._conversations.take(query, now)
 
     def _report_health(self, client: Client) -> None:
         with self._lock:
@@ -200,7 +233,9 @@ class Front:
     def _run_clock(self) -> None:
         while not self._closed.wait(TICK_SECONDS):
             with self._lock:
-                self._lock.wait_for(lambda: self._exchanges or self._closed.is_set())
+                while not (self._exchanges or self._closed.is_set()):
+                    self._lock.wait(self._conversations.expire(time.monotonic()))
+                self._conversations.expire(time.monotonic())
                 self._router.tick(time.monotonic())
                 exchanges = list(self._exchanges)
             for exchange in exchanges:

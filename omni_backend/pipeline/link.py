@@ -151,7 +151,7 @@ def _take_batch(outbox: list[Command]) -> list[Command]:
     count = size = 0
     while count < len(outbox) and size < MAX_BATCH_BYTES:
         if isinstance(add := outbox[count], Add):
-            size += len(add.query.prompt) + sum(map(len, add.query.images))
+            size += add.query.size
             size += len(add.ticket.payload or b"") if add.ticket else 0
         count += 1
     batch = outbox[:count]

@@ -1,29 +1,35 @@
 """Takes each request through the stages, and starts it again when a stage or a handoff fails. Pure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from omni_backend.config.query import Query
+from omni_backend.config.roles import CHUNKS, EDGE_TYPES, Role
 from omni_backend.errors import Code, RequestError
 from omni_backend.messages import (
     Abort,
     Accepted,
     Add,
     Command,
+    Detach,
     Event,
     Extend,
     Failed,
     Handoff,
+    Opened,
     Output,
     Payload,
     Release,
     Retry,
+    Sound,
     Stats,
     Token,
+    Transcript,
 )
+from omni_backend.pipeline.routes import route, with_transcripts
 from omni_backend.transfer.imports import RENEWALS_PER_LEASE
 
 MAX_DEATHS = 3  # a request that was present at so many may be their cause
@@ -59,14 +65,19 @@ class Leg:
 
     flight: Flight
     index: int
+    query: Query  # the flight's, with words in place of its audio once that is transcribed
+    route: list[int]  # the stages that an attempt goes through
     id: str = ""  # of the present attempt
-    stage: int = 0
-    sent: bool = False  # False while its stage is down
+    stage: int = 0  # the one that it has reached. Those that take its chunks work at the same time.
+    sent: set[int] = field(default_factory=set)  # the stages that have the attempt, or chunks of it
+    unsent: dict[int, Add] = field(default_factory=dict)  # for stages that are down
+    unfinished: set[int] = field(default_factory=set)
     transfer_id: str = ""
     handoff: Handoff | None = None
     renew_at: float | None = None  # set while the ticket is ours
     producer_died: bool = False
     delivered: list[int] = field(default_factory=list)
+    spoken: list[bytes] = field(default_factory=list)
     deaths: int = 0
     lost_handoffs: int = 0
 
@@ -74,6 +85,7 @@ class Leg:
 @dataclass
 class _Stage:
     name: str
+    role: Role
     up: bool = False
     gone: str | None = None  # why it is not expected back
 
@@ -81,14 +93,14 @@ class _Stage:
 class Router:
     def __init__(
         self,
-        stages: Sequence[str],
+        stages: Mapping[str, Role],
         capacity: int,
         default_timeout: float,
         send: Callable[[int, Command], None],
         mint: Callable[[], str],
     ) -> None:
         """`send` is used only for a stage that is up. What `mint` gives must be unguessable."""
-        self._stages = [_Stage(name) for name in stages]
+        self._stages = [_Stage(name, role) for name, role in stages.items()]
         self._capacity = capacity
         self._default_timeout = default_timeout
         self._send = send
@@ -101,9 +113,9 @@ class Router:
 
     def submit(self, query: Query, sink: Sink, now: float) -> Flight:
         """Raises if the request is refused, and then never uses `sink`."""
-        for stage in self._stages:
-            if stage.gone:
-                raise RequestError(Code.UNAVAILABLE, f"stage {stage.name} {stage.gone}")
+        stages = route([stage.role for stage in self._stages], query)
+        if error := self._gone(stages):
+            raise error
         if query.params.n > self._capacity:
             raise RequestError(
                 Code.INVALID_ARG, f"n: is more than max_num_seqs and max_queue_size, {self._capacity} in all"
@@ -112,36 +124,44 @@ class Router:
         if len(self.legs) + query.params.n > self._capacity:
             raise RequestError(Code.UNAVAILABLE, "the queue is full; try again later, or raise max_queue_size")
         flight = Flight(query, sink, now, query.params.timeout or self._default_timeout)
-        flight.legs = [Leg(flight, index) for index in range(query.params.n)]
+        flight.legs = [Leg(flight, index, query, stages) for index in range(query.params.n)]
         for leg in flight.legs:
             self._start(leg)
         return flight
 
     def fail(self, flight: Flight, error: RequestError) -> None:
+        if self.stop(flight):
+            flight.sink.fail(error)
+
+    def stop(self, flight: Flight) -> bool:
+        """Ends the work, and tells the sink nothing. False if it had ended already."""
         legs, flight.legs = flight.legs, []
         for leg in legs:
             self._withdraw(leg)
-        if legs:
-            flight.sink.fail(error)
+        return bool(legs)
 
     def on_event(self, stage: int, event: Event, now: float) -> None:
         leg = self.legs.get(event.id)
-        if leg is None or leg.stage != stage:
+        if leg is None or stage not in leg.sent:
             if isinstance(event, Handoff):  # it crossed our abort
                 self._tell(stage, Release(event.ticket.transfer_id))
             return
         match event:
             case Handoff():
-                self._add_stats(leg, event.stats)
+                self._add_stats(leg, stage, event.stats)
+                leg.sent.remove(stage)
+                leg.unfinished.remove(stage)
                 leg.stage, leg.handoff = stage + 1, event
                 leg.renew_at = now + event.ticket.lease / RENEWALS_PER_LEASE
-                self._dispatch(leg)
+                self._dispatch(leg, stage + 1, rows=event.rows, ticket=event.ticket)
+            case Opened():
+                self._dispatch(leg, stage + 1, source=event.address)
             case Accepted():
                 leg.renew_at = None
             case Output():
-                self._deliver(leg, event)
+                self._deliver(leg, stage, event)
             case Failed():
-                leg.sent = False
+                leg.sent.remove(stage)
                 if event.retry is Retry.LOST and not leg.producer_died:
                     leg.lost_handoffs += 1
                 if event.retry is None or leg.lost_handoffs >= MAX_LOST_HANDOFFS:
@@ -152,8 +172,9 @@ class Router:
     def stage_up(self, stage: int) -> None:
         self._stages[stage].up, self._stages[stage].gone = True, None
         for leg in self.legs.values():
-            if leg.stage == stage and not leg.sent:
-                self._dispatch(leg)
+            if stage in leg.unsent:
+                leg.sent.add(stage)
+                self._send(stage, leg.unsent.pop(stage))
 
     def stage_down(self, stage: int) -> None:
         """The stage has forgotten, or will forget, all that we sent it."""
@@ -161,25 +182,26 @@ class Router:
         for leg in list(self.legs.values()):
             if not leg.flight.legs:  # a sibling has just failed it
                 continue
-            if leg.stage == stage and leg.sent:
-                leg.renew_at = 0.0  # nobody else will release its ticket now
+            if stage in leg.sent:
+                if stage == leg.stage:
+                    leg.renew_at = 0.0  # nobody else will release its ticket now
                 self._restart(leg, death=True)
-            elif leg.stage == stage + 1 and leg.sent:
+            elif leg.handoff and leg.stage == stage + 1 and leg.stage in leg.sent:
                 leg.producer_died = True  # the consumer knows whether it got the pages in time
-            elif leg.stage == stage + 1:
+            elif leg.handoff and leg.stage == stage + 1:
                 self._restart(leg, death=False)
 
     def stage_gone(self, stage: int, cause: str) -> None:
         self._stages[stage].gone = cause
         error = RequestError(Code.UNAVAILABLE, f"stage {self._stages[stage].name} {cause}")
-        for leg in [leg for leg in self.legs.values() if leg.stage <= stage]:
+        for leg in [leg for leg in self.legs.values() if stage in leg.unfinished]:
             self.fail(leg.flight, error)
 
     def tick(self, now: float) -> None:
         for leg in list(self.legs.values()):
             flight = leg.flight
             if now >= flight.arrival + flight.timeout:
-                where = self._stages[leg.stage].name
+                where = self._stages[min(leg.unfinished, default=leg.stage)].name
                 self.fail(
                     flight, RequestError(Code.UNAVAILABLE, f"timeout: {flight.timeout:g} s ran out in stage {where}")
                 )
@@ -187,49 +209,70 @@ class Router:
                 leg.renew_at = now + leg.handoff.ticket.lease / RENEWALS_PER_LEASE
                 self._tell(leg.stage - 1, Extend(leg.transfer_id))
 
+    def _gone(self, stages: list[int]) -> RequestError | None:
+        gone = next((self._stages[stage] for stage in stages if self._stages[stage].gone), None)
+        return gone and RequestError(Code.UNAVAILABLE, f"stage {gone.name} {gone.gone}")
+
     def _start(self, leg: Leg) -> None:
         leg.id, leg.transfer_id = self._mint(), self._mint()
-        leg.stage, leg.handoff, leg.renew_at, leg.producer_died = 0, None, None, False
+        leg.stage, leg.handoff, leg.renew_at, leg.producer_died = leg.route[0], None, None, False
+        leg.sent, leg.unsent, leg.unfinished = set(), {}, set(leg.route)
         self.legs[leg.id] = leg
-        self._dispatch(leg)
+        self._dispatch(leg, leg.stage, transfer_id=leg.transfer_id)
 
     def _restart(self, leg: Leg, death: bool) -> None:
         leg.deaths += death
-        gone = next((stage for stage in self._stages if stage.gone), None)
         if leg.deaths >= MAX_DEATHS:
             self.fail(leg.flight, RequestError(Code.UNAVAILABLE, f"a stage died {MAX_DEATHS} times under this request"))
-        elif gone:
-            self.fail(leg.flight, RequestError(Code.UNAVAILABLE, f"stage {gone.name} {gone.gone}"))
+        elif error := self._gone(leg.route):
+            self.fail(leg.flight, error)
         else:
             self._withdraw(leg)
             self._start(leg)
 
-    def _dispatch(self, leg: Leg) -> None:
-        leg.sent = self._stages[leg.stage].up
-        flight, handoff, delivered = leg.flight, leg.handoff, tuple(leg.delivered)
-        if handoff is None:
-            add = Add(leg.id, flight.query, flight.arrival, leg.index, delivered, transfer_id=leg.transfer_id)
-        else:  # a consumer gets the prompt as rows and pages, and in no other way
-            query = replace(flight.query, prompt="", messages=(), images=())
-            add = Add(leg.id, query, flight.arrival, leg.index, delivered, rows=handoff.rows, ticket=handoff.ticket)
-        self._tell(leg.stage, add)
+    def _streams(self, leg: Leg, stage: int) -> bool:
+        return stage + 1 in leg.route and EDGE_TYPES[self._stages[stage].role, self._stages[stage + 1].role] == CHUNKS
 
-    def _deliver(self, leg: Leg, event: Output) -> None:
-        flight = leg.flight
-        if isinstance(event.payload, Token):
-            leg.delivered.append(event.payload.token)
+    def _dispatch(self, leg: Leg, stage: int, **fields: Any) -> None:
+        # A later stage gets the prompt as pages or chunks, and in no other way.
+        query = leg.query if stage == leg.route[0] else replace(leg.query, prompt="", messages=(), images=())
+        fields.update(streams=self._streams(leg, stage), spoken=tuple(leg.spoken))
+        add = Add(leg.id, query, leg.flight.arrival, leg.index, tuple(leg.delivered), **fields)
+        if self._stages[stage].up:
+            leg.sent.add(stage)
+            self._send(stage, add)
+        else:
+            leg.unsent[stage] = add
+
+    def _deliver(self, leg: Leg, stage: int, event: Output) -> None:
+        flight, payload = leg.flight, event.payload
+        if isinstance(payload, Token):
+            leg.delivered.append(payload.token)
+        elif isinstance(payload, Sound):
+            leg.spoken.append(payload.codes)
         if event.stats is not None:
-            self._add_stats(leg, event.stats)
+            self._add_stats(leg, stage, event.stats)
+            leg.unfinished.remove(stage)
+            if not self._streams(leg, stage):
+                leg.sent.remove(stage)
+            if stage - 1 in leg.unfinished:
+                self._tell(stage - 1, Detach(leg.id))
+        if not leg.unfinished:
             flight.legs.remove(leg)
+            self._withdraw(leg)  # in case a producer has missed the word that its last chunk arrived
+        elif isinstance(payload, Transcript):
             del self.legs[leg.id]
-        flight.sink.output(leg.index, self._stages[leg.stage].name, event.payload, last=not flight.legs)
+            leg.query, leg.route = with_transcripts(leg.query, payload.texts), leg.route[1:]
+            self._start(leg)
+        if payload is not None:
+            flight.sink.output(leg.index, self._stages[stage].name, payload, last=not flight.legs)
         if not flight.legs:
             flight.sink.finish(flight.stats)
 
     def _withdraw(self, leg: Leg) -> None:
         del self.legs[leg.id]
-        if leg.sent:
-            self._tell(leg.stage, Abort(leg.id))
+        for stage in sorted(leg.sent):
+            self._tell(stage, Abort(leg.id))
         if leg.handoff and leg.renew_at is not None:
             self._tell(leg.stage - 1, Release(leg.transfer_id))
 
@@ -237,8 +280,8 @@ class Router:
         if self._stages[stage].up:
             self._send(stage, command)
 
-    def _add_stats(self, leg: Leg, stats: Stats) -> None:
+    def _add_stats(self, leg: Leg, stage: int, stats: Stats) -> None:
         """With several outputs or attempts, a flight reports the longest times and the most cached tokens."""
-        total = leg.flight.stats.setdefault(self._stages[leg.stage].name, Stats())
+        total = leg.flight.stats.setdefault(self._stages[stage].name, Stats())
         for name in Stats.__struct_fields__:
             setattr(total, name, max(getattr(total, name), round(getattr(stats, name), 3)))

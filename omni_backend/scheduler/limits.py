@@ -18,7 +18,13 @@ class Limits:
     enable_prefix_caching: bool = True
     admission_wait: float = 0.0  # seconds
     step_execution: bool = True
+    active_stream_window: int = 0
     saturation: int | None = None  # tokens beyond which a denoising step gets no faster for each
+
+    @property
+    def places(self) -> int:
+        """How many requests the stage works on at once."""
+        return min(self.max_num_seqs, self.active_stream_window or self.max_num_seqs)
 
     def final_pages(self, job: Job) -> int:
         growth = max(job.max_new_tokens - 1, 0)  # the last token is never computed
@@ -32,7 +38,7 @@ class Limits:
         budget = f"max_num_batched_tokens is {self.max_num_batched_tokens}"
         for index, row in enumerate(job.rows):
             field, length = "negative_prompt" if index == 1 else "text_input", len(row.tokens)
-            if not length:
+            if not length and not job.grows:
                 raise invalid(field, "is empty")
             if length > self.max_model_len:
                 raise invalid(field, f"has {length} tokens, and max_model_len is {self.max_model_len}")

@@ -11,8 +11,10 @@ class State(Enum):
     PREPARING = "preparing"  # being tokenized
     WAITING = "waiting"
     LOADING = "loading"  # has pages, which a read is filling
-    READY = "ready"  # has loaded, and waits for a place in the batch
+    READY = "ready"  # has its pages, and waits for a place in the batch
     RUNNING = "running"
+    WAITING_FOR_CHUNK = "waiting_for_chunk"  # keeps its place in the batch, if it had one
+    BLOCKED = "blocked"  # the next stage has not taken its chunks
     PREEMPTED = "preempted"
     DRAINING = "draining"  # has ended, but a step or a read still touches its pages
     FINISHED = "finished"
@@ -20,10 +22,12 @@ class State(Enum):
 
 TRANSITIONS = {
     State.PREPARING: {State.WAITING, State.FINISHED},
-    State.WAITING: {State.LOADING, State.RUNNING, State.FINISHED},
+    State.WAITING: {State.LOADING, State.RUNNING, State.WAITING_FOR_CHUNK, State.FINISHED},
     State.LOADING: {State.READY, State.DRAINING, State.FINISHED},
-    State.READY: {State.RUNNING, State.FINISHED},
-    State.RUNNING: {State.PREEMPTED, State.DRAINING, State.FINISHED},
+    State.READY: {State.RUNNING, State.PREEMPTED, State.FINISHED},
+    State.RUNNING: {State.WAITING_FOR_CHUNK, State.BLOCKED, State.PREEMPTED, State.DRAINING, State.FINISHED},
+    State.WAITING_FOR_CHUNK: {State.WAITING, State.RUNNING, State.FINISHED},
+    State.BLOCKED: {State.WAITING, State.READY, State.FINISHED},
     State.PREEMPTED: {State.RUNNING, State.FINISHED},
     State.DRAINING: {State.FINISHED},
     State.FINISHED: set[State](),
@@ -40,6 +44,7 @@ class Job:
     step_tokens: int = 0  # what a step costs once every token is computed, as in denoising
     steps: int = 0  # how many of those it takes
     batch_key: str = ""  # requests share a step only if theirs are equal
+    grows: bool = False  # its row starts empty, and chunks bring the tokens
 
 
 @dataclass(eq=False)
@@ -63,6 +68,7 @@ class Request:
     since: float = 0.0  # when it began to wait for the batch, or to drain
     passed_over: int = 0
     rank: float = 0.0  # the denoising tokens that it has left, less a credit for waiting
+    due: float = 0.0  # when its listener will have played all its sound so far
     cached_tokens: int = 0
 
     @property

@@ -1,7 +1,7 @@
 """Decides which requests get pages and what each step computes."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -38,12 +38,16 @@ class Scheduler(Generic[R]):
         self._ready: list[R] = []
         self._running: list[R] = []
         self._loading: list[R] = []
+        self._hungry: list[R] = []
+        self._blocked: list[R] = []
         self._lines = {
             State.WAITING: self._queue,
             State.PREEMPTED: self._queue,
             State.LOADING: self._loading,
             State.READY: self._ready,
             State.RUNNING: self._running,
+            State.WAITING_FOR_CHUNK: self._hungry,
+            State.BLOCKED: self._blocked,
         }
 
     def order(self, request: Request) -> tuple[float, ...]:
@@ -60,7 +64,7 @@ class Scheduler(Generic[R]):
     def enqueue(self, request: R, job: Job, now: float) -> None:
         self.limits.check(job, self.pool.size)
         request.job, request.since = job, now
-        request.rank = job.steps * job.step_tokens
+        request.rank, request.due = job.steps * job.step_tokens, 0.0 if job.rows else now
         request.rows = [Row(spec, list(spec.tokens)) for spec in job.rows]
         self._move(request, State.WAITING)
 
@@ -87,6 +91,25 @@ class Scheduler(Generic[R]):
         request.since = now
         self._move(request, State.READY)
 
+    def extend(self, request: R, tokens: Sequence[int]) -> None:
+        """Appends the tokens that a chunk has brought."""
+        if tokens:
+            request.rows[0].tokens += tokens
+            if len(request.rows[0].tokens) > self.limits.max_model_len:
+                raise invalid(
+                    "text_input", f"is too long for a later stage's max_model_len, {self.limits.max_model_len}"
+                )
+
+    def hold(self, request: R, reason: State | None) -> None:
+        """Between steps: keeps a request out of them while it is BLOCKED or WAITING_FOR_CHUNK, or lets it go on."""
+        if reason is not None:
+            if request.state in (State.WAITING, State.RUNNING):
+                self._move(request, reason)
+        elif request.state is State.WAITING_FOR_CHUNK:
+            self._move(request, State.RUNNING if request.reservation else State.WAITING)
+        elif request.state is State.BLOCKED:
+            self._move(request, State.READY if request.reservation else State.WAITING)
+
     def plan(self, now: float, admit: bool = True) -> Plan[R]:
         """The next step. The one before must be complete."""
         plan = Plan[R](self.limits.max_num_batched_tokens, [], [])
@@ -95,7 +118,7 @@ class Scheduler(Generic[R]):
         if self.limits.saturation:
             if admit:
                 self._admit(plan, now, start=lambda request: True)
-            self._shortest_first(plan, self.limits.saturation)
+            self._most_urgent_first(plan, self.limits.saturation)
             return plan
         # Decodes go first, so that a long prompt cannot take the whole budget from them.
         for request in sorted(growing, key=lambda request: request.uncomputed > 1):
@@ -181,6 +204,7 @@ class Scheduler(Generic[R]):
     def _admit(self, plan: Plan[R], now: float, start: Callable[[R], bool]) -> None:
         imports = bool(self._queue) and self._queue[0].job.imported is not None
         line = self._ready if self._ready or imports else self._queue
+        places = self.limits.places - sum(request.reservation is not None for request in self._hungry)
         if line and not self._running and len(line) < self.limits.max_num_seqs and self.limits.admission_wait:
             full_at = min(request.since for request in line) + self.limits.admission_wait
             if now < full_at:
@@ -188,11 +212,11 @@ class Scheduler(Generic[R]):
                 return
 
         def run(request: R) -> bool:
-            if len(self._running) >= self.limits.max_num_seqs or plan.budget <= 0:
+            if len(self._running) >= places or plan.budget <= 0:
                 return False
             if self._running and self._running[0].job.batch_key != request.job.batch_key:
                 return False
-            if request.state is not State.READY and not self._reserve(request):
+            if not self._find_pages(request, plan):
                 return False
             if not start(request):
                 if request.state is not State.READY:
@@ -201,12 +225,29 @@ class Scheduler(Generic[R]):
             self._move(request, State.RUNNING)
             return True
 
-        self._serve(line, run)
+        self._serve(self._ready, run)
+        if not imports and not self._ready:
+            self._serve(self._queue, run)
 
-    def _shortest_first(self, plan: Plan[R], saturation: int) -> None:
-        """A step beyond saturation only makes everybody in it wait, so the drawings nearest their end go alone."""
+    def _find_pages(self, request: R, plan: Plan[R]) -> bool:
+        """If nothing runs, no page will come back by itself, and a blocked stream may be waiting for this very one."""
+        while not (
+            self.pool.grow(request.reservation, self._sizes(request)) if request.reservation else self._reserve(request)
+        ):
+            later = [other for other in (*self._ready, *self._hungry) if self._key(other) > self._key(request)]
+            holders = [other for other in (*later, *self._blocked) if other.reservation]
+            if self._running or not holders:
+                return False
+            self._preempt(max(holders, key=self._key), plan)
+        return True
+
+    def _most_urgent_first(self, plan: Plan[R], saturation: int) -> None:
+        """A step beyond saturation only makes everybody in it wait.
+
+        So the drawings nearest their end go alone, and the sounds whose listeners will run out first.
+        """
         spent = 0
-        for request in sorted(self._running, key=lambda request: (request.priority, request.rank)):
+        for request in sorted(self._running, key=lambda request: (request.priority, request.due, request.rank)):
             cost = request.job.step_tokens
             # One that would more than fill the step waits, or it would hold up those that are shorter.
             if (not spent or spent + cost < 1.5 * saturation) and spent < saturation and self._schedule(request, plan):
@@ -264,16 +305,21 @@ class Scheduler(Generic[R]):
             assert request.reservation is not None
             if self.pool.grow(request.reservation, self._sizes(request)):
                 return True
-            victim = max((*self._running[-1:], *self._ready[-1:]), key=self._key)
+            paused = [other for other in (*self._hungry, *self._blocked) if other.reservation]
+            victim = max((*self._running[-1:], *self._ready[-1:], *paused), key=self._key)
             if victim is request and self._loading and self._key(self._loading[-1]) > self._key(request):
                 break  # the right victim is still loading, and a read cannot be stopped
-            plan.preempted.append(victim)
-            if victim.job.imported is None:
-                self._release(victim)
-                self._move(victim, State.PREEMPTED)
-            else:
-                self.finish(victim)
+            self._preempt(victim, plan)
         return False
+
+    def _preempt(self, victim: R, plan: Plan[R]) -> None:
+        plan.preempted.append(victim)
+        if victim.job.imported is not None:
+            self.finish(victim)
+            return
+        self._release(victim)
+        if victim.state in (State.RUNNING, State.READY):  # any other goes on waiting
+            self._move(victim, State.PREEMPTED)
 
     def _schedule(self, request: R, plan: Plan[R]) -> bool:
         uncomputed = request.uncomputed

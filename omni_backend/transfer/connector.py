@@ -34,6 +34,9 @@ class Connector(Protocol):
     def export(self, ticket: Ticket) -> Ticket:
         """Readies a ticket's pages for reading."""
 
+    def expect_notes(self) -> None:
+        """The listener's `expects_notes` has become true."""
+
     def read(self, ticket: Ticket, pages: PagePairs) -> None: ...
 
     def send(self, address: bytes, note: Note) -> None:

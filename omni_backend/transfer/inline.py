@@ -24,7 +24,7 @@ class InlineConnector:
     carries_pages = True
     _listener: Listener
 
-    def __init__(self, memory: torch.Tensor, layout: Layout, config: ConnectorConfig) -> None:
+    def __init__(self, memory: torch.Tensor, layout: Layout, config: ConnectorConfig, reads: bool = True) -> None:
         self._memory = memory
         self._layout = layout
         self._thread = ThreadPoolExecutor(1, "omni-inline")
@@ -43,6 +43,9 @@ class InlineConnector:
             rows=tuple(replace(row, pages=tuple(next(numbers) for _ in row.pages)) for row in ticket.rows),
             payload=self._memory.view(-1, self._layout.page_bytes)[pages].cpu().numpy().tobytes(),
         )
+
+    def expect_notes(self) -> None:
+        pass
 
     def read(self, ticket: Ticket, pages: PagePairs) -> None:
         self._later(lambda: self._listener.read_ended(ticket.transfer_id, self._copy(ticket, pages)))

@@ -82,7 +82,8 @@ class NixlConnector:
     carries_pages = False
     _listener: Listener
 
-    def __init__(self, memory: torch.Tensor, layout: Layout, config: ConnectorConfig) -> None:
+    def __init__(self, memory: torch.Tensor, layout: Layout, config: ConnectorConfig, reads: bool = True) -> None:
+        self._reads = reads
         self.address = b""
         self._memory = memory
         self._layout = layout
@@ -101,6 +102,11 @@ class NixlConnector:
         os.environ["UCX_NET_DEVICES"] = self._config.net_devices or os.environ.get("UCX_NET_DEVICES", "lo")
         if self._config.transport == "tcp":
             os.environ["UCX_TLS"] = "tcp,cuda_copy" if self._memory.is_cuda else "tcp"
+        # This lets notes use UCX's shared memory. Reads would use it too, and be slow to notice a dead peer.
+        # Peers that differ in it cannot connect.
+        os.environ["UCX_MM_ERROR_HANDLING"] = "n" if self._reads else "y"
+        if not self._memory.numel():  # an agent needs a region
+            self._memory = torch.zeros(64, dtype=torch.uint8)
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = 250_000  # microseconds of sleep, which traffic cuts short
@@ -123,7 +129,7 @@ class NixlConnector:
         self._mail.start()
 
     def export(self, ticket: Ticket) -> Ticket:
-        self._expect_notes()
+        self.expect_notes()
         return ticket
 
     def read(self, ticket: Ticket, pages: PagePairs) -> None:
@@ -174,7 +180,7 @@ class NixlConnector:
                 thread.start()
         return self._peers[address]
 
-    def _expect_notes(self) -> None:
+    def expect_notes(self) -> None:
         """A peer on another host cannot ring."""
         if self._dozing:
             self._dozing = False
@@ -190,7 +196,7 @@ class NixlConnector:
             if time.monotonic() < rung_until:
                 time.sleep(FIRST_LOOK)
                 continue
-            self._dozing = True  # before asking, so that no `_expect_notes` is missed
+            self._dozing = True  # before asking, so that no `expect_notes` is missed
             if self._listener.expects_notes():
                 self._dozing = False
             if self._bell.wait(IDLE_LOOK if self._dozing else LAST_LOOK):
@@ -227,7 +233,7 @@ class NixlConnector:
                 peer.broken = True
                 peer.notes.clear()
                 self._listener.peer_lost(peer.address)
-            self._expect_notes()
+            self.expect_notes()
 
     def _read_from(self, peer: _Peer) -> None:
         while (part := peer.parts.get()) and not self._closed:

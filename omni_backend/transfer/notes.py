@@ -24,4 +24,20 @@ class Answer(Struct, frozen=True, tag=True):
     held: bool  # the pages were still held when the acknowledgement came, so the read counts
 
 
-Note = Renew | Ack | Answer
+class Want(Struct, frozen=True, tag=True):
+    """The consumer has the chunks before `received`, and room for those before `limit`."""
+
+    stream: str
+    received: int
+    limit: int
+    again: bool = False  # it has waited in vain, so whatever was sent may be lost
+
+
+class Chunk(Struct, frozen=True, tag=True):
+    stream: str
+    number: int
+    data: bytes
+    last: bool
+
+
+Note = Renew | Ack | Answer | Want | Chunk

@@ -3,6 +3,9 @@
 import json
 import logging
 import os
+import select
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,6 +34,7 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
     logging.getLogger("omni_backend").setLevel(logging.INFO)
     rundir.remove_stale()
     run = rundir.RunDir(os.getppid())
+    threading.Thread(target=_follow_server, args=(run,), name="omni-orphan", daemon=True).start()
     try:
         config = json.loads(args["model_config"])
         parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
@@ -47,6 +51,17 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
     except StartError as error:
         run.mark(f"{args['model_name']}.error", str(error))
         raise pb.TritonModelException(str(error)) from None
+
+
+def _follow_server(run: rundir.RunDir) -> None:
+    """Triton's own watch ends an orphan in good order, which never finishes if a call to a dead stage is pending."""
+    try:
+        select.select([os.pidfd_open(run.server_pid)], [], [])
+    except (OSError, ValueError):  # an old kernel
+        while os.getppid() == run.server_pid:
+            time.sleep(0.2)
+    rundir.Resident.of(os.getpid()).remove_shared_memory()
+    os._exit(1)
 
 
 def leave(context: Context, presence: rundir.Presence) -> None:

@@ -1,5 +1,6 @@
 """The Triton model of one stage. Exported repositories import this class by name."""
 
+import gc
 import hmac
 import logging
 import os
@@ -79,10 +80,14 @@ class TritonPythonModel:
         # OpenMP's idle threads would spin for milliseconds, on cores that the next stage needs.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        gc.disable()  # the imports make millions of objects that all stay
         from omni_backend.engine.build import build_stage
         from omni_backend.engine.engine import Engine
 
         engine = Engine(build_stage(self._context.pipeline, self._context.parameters["stage"]), self._recorder, _die)
+        gc.collect()
+        gc.freeze()  # else each full collection would hold up a step for a third of a second
+        gc.enable()
         engine.start()
         self._engine = engine
 

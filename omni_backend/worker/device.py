@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from omni_backend.config.roles import KV, Role
 from omni_backend.errors import StartError
 
 if TYPE_CHECKING:  # what runs on a GPU imports only torch and numpy, so that it can be tested wherever there is one
-    from omni_backend.config.settings import PipelineConfig, StageConfig
+    from omni_backend.config.settings import PipelineConfig
 
 CPU_BLOCK_SIZE = 16
 FLASH_BLOCK_SIZE = 256  # FlashAttention reads only pages of a multiple of this
@@ -40,14 +41,21 @@ def upload(values: Any, device: torch.device) -> torch.Tensor:
 
 def huge_pages(size: int) -> torch.Tensor:
     """Bytes that cost no RAM until they are touched. In small pages, a step would miss the TLB throughout."""
+    if not size:
+        return torch.empty(0, dtype=torch.uint8)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):  # a system without them
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def device_of(config: StageConfig) -> torch.device:
-    if config.devices == "cpu" or (config.devices == "auto" and not torch.cuda.is_available()):
+def device_of(pipeline: PipelineConfig, stage: str) -> torch.device:
+    config = pipeline.stages[stage]
+    if (
+        config.devices == "cpu"
+        or pipeline.role(stage) is Role.SPEAK
+        or (config.devices == "auto" and not torch.cuda.is_available())
+    ):
         return torch.device("cpu")
     index = 0 if config.devices == "auto" else int(config.devices)
     if index >= torch.cuda.device_count():
@@ -59,12 +67,12 @@ def choose_placement(pipeline: PipelineConfig, stage: str) -> Placement:
     config = pipeline.stages[stage]
     name = config.dtype
     if name == "auto":  # pages move between the stages, so all must come to the same choice
-        fast = all(_runs_bfloat16(device_of(other)) for other in pipeline.stages.values())
+        fast = all(_runs_bfloat16(device_of(pipeline, other)) for other in _sharing_pages(pipeline, stage))
         name = "bfloat16" if fast else "float32"
-    device = device_of(config)
+    device = device_of(pipeline, stage)
     if config.quantization == "int8" and device.type != "cpu":
         raise StartError("quantization: int8 is for a CPU; on a GPU, use fp8")
-    if config.quantization == "fp8" and not (name == "bfloat16" and _capability(device) >= (8, 9)):
+    if config.quantization == "fp8" and not (name == "bfloat16" and capability(device) >= (8, 9)):
         raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; on a CPU, use int8")
     return Placement(
         device, getattr(torch, name), config.cpu_threads or cores(), config.enforce_eager, config.quantization
@@ -72,16 +80,21 @@ def choose_placement(pipeline: PipelineConfig, stage: str) -> Placement:
 
 
 def choose_block_size(pipeline: PipelineConfig, stage: str) -> int:
-    on_gpu = any(device_of(other).type == "cuda" for other in pipeline.stages.values())
+    on_gpu = any(device_of(pipeline, other).type == "cuda" for other in _sharing_pages(pipeline, stage))
     return pipeline.stages[stage].block_size or (FLASH_BLOCK_SIZE if on_gpu else CPU_BLOCK_SIZE)
 
 
-def _capability(device: torch.device) -> tuple[int, int]:
+def _sharing_pages(pipeline: PipelineConfig, stage: str) -> tuple[str, ...]:
+    pairs = [(edge.source, edge.target) for edge in pipeline.edges if edge.type == KV]
+    return next((pair for pair in pairs if stage in pair), (stage,))
+
+
+def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
 def _runs_bfloat16(device: torch.device) -> bool:
-    return _capability(device) >= (8, 0) if device.type == "cuda" else bool(torch.cpu._is_avx512_bf16_supported())
+    return capability(device) >= (8, 0) if device.type == "cuda" else bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def cores() -> int:

@@ -1,7 +1,8 @@
 """What a step gave one request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from omni_backend.errors import RequestError
 from omni_backend.messages import Payload
@@ -16,3 +17,4 @@ class Result:
     done: bool = False
     output: Render | None = None
     error: RequestError | None = None
+    chunks: Sequence[Any] = ()  # for the next stage: text or arrays from a runner, and bytes from the worker

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch import nn
 
@@ -17,12 +17,22 @@ Task = TypeVar("Task")  # the family's own record of one request
 Batch = Sequence[tuple[Work, Task]]
 
 
+class Intake(Protocol):
+    """The task of a request that takes chunks. Both run between its steps, under the stage's lock."""
+
+    @property
+    def hungry(self) -> bool:
+        """Whether its next step needs another chunk. Never after the last."""
+
+    def feed(self, data: bytes, last: bool) -> Sequence[int]:
+        """Returns the tokens by which its row grows."""
+
+
 class Runner(ABC, Generic[Task]):
-    layers: tuple[int, ...]  # whose keys and values this stage keeps
-    heads: int
-    head_dim: int
-    max_model_len: int
-    weight_bytes: int
+    layers: tuple[int, ...] = ()  # whose keys and values this stage keeps
+    heads = head_dim = 0
+    max_model_len = 0  # the model's, and once the stage has started, the stage's
+    weight_bytes = 0
     max_rows = 1
     max_num_batched_tokens = 2048  # the default
     saturation: int | None = None  # tokens beyond which a step gets no faster for each
@@ -38,6 +48,10 @@ class Runner(ABC, Generic[Task]):
     def advance(self, task: Task, output: Any) -> Result:
         """Takes in the output of a request whose tokens are all computed. A producer is then done."""
         return Result(done=True)
+
+    def process(self, chunk: Any) -> Any:
+        """Turns a chunk into the next stage's input, unless the edge names a processor."""
+        return chunk
 
     def rehearse_output(self, task: Task) -> None:
         """Does whatever takes much memory outside `forward`, so that the pool leaves room for it."""

@@ -14,12 +14,12 @@ from omni_backend.worker.device import upload
 GREEDY_BELOW = 1e-5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Draw:
     """A draw depends only on these, so a request that is preempted or restarted goes on as it would have."""
 
     params: TextParams
-    stream: tuple[int, int]  # the seed, and which of `n` this is
+    stream: tuple[int, ...]  # the seed, which of `n` this is, and whatever else tells draws apart
     prompt: Sequence[int]
     written: list[int]
 
@@ -66,7 +66,7 @@ def _scores(logits: Tensor, draw: Draw, eos: Collection[int]) -> Tensor:
 
 
 def _penalised(logits: Tensor, params: TextParams, prompt: Sequence[int], written: Sequence[int]) -> Tensor:
-    if params.repetition_penalty != 1:
+    if params.repetition_penalty != 1 and (prompt or written):
         seen = upload(list({*prompt, *written}), logits.device)
         scores, penalty = logits[seen], params.repetition_penalty
         logits = logits.scatter(0, seen, torch.where(scores > 0, scores / penalty, scores * penalty))

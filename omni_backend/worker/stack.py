@@ -54,6 +54,7 @@ class Block:
     q_norm: Tensor | None = None  # over each head
     k_norm: Tensor | None = None
     window: int | None = None  # how many keys a query sees
+    mlp: Callable[[Tensor], Tensor] | None = None  # in place of gate_up and down, in torch only: a mixture of experts
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.nn.attention import varlen
 
 from omni_backend.worker.attention import Ints, Keys, Segment
 from omni_backend.worker.cache import KVCache
-from omni_backend.worker.device import FLASH_BLOCK_SIZE, upload
+from omni_backend.worker.device import FLASH_BLOCK_SIZE, capability, upload
 
 
 def is_causal(segments: Sequence[Segment], keys: Keys) -> bool:
@@ -25,7 +25,7 @@ def is_causal(segments: Sequence[Segment], keys: Keys) -> bool:
 @functools.cache
 def _flash_reads_pages(device: torch.device) -> bool:
     paged = "block_table" in inspect.signature(varlen.varlen_attn).parameters
-    return paged and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return paged and capability(device) >= (8, 0)
 
 
 def has_flash(cache: KVCache) -> bool:

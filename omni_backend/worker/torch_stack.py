@@ -52,8 +52,12 @@ class TorchStack(Stack):
             high.copy_(torch.addcmul(high * cos, low, sin))
             low.copy_(turned)
             hidden = hidden + _apply(block.out, attention(layer, q, k, v, block.window).flatten(1))
-            gate, up = _apply(block.gate_up, self._norm(hidden, block.mlp_norm)).chunk(2, dim=1)
-            hidden = hidden + _apply(block.down, shape.activation(gate) * up)
+            normed = self._norm(hidden, block.mlp_norm)
+            if block.mlp is None:
+                gate, up = _apply(block.gate_up, normed).chunk(2, dim=1)
+                hidden = hidden + _apply(block.down, shape.activation(gate) * up)
+            else:
+                hidden = hidden + block.mlp(normed[None])[0]
         return hidden
 
     def projection(self, norm: Tensor | None, linear: Linear) -> Callable[[Tensor], Tensor]:

@@ -1,30 +1,26 @@
 """Runs steps, and keeps one request's fault from its neighbours."""
 
-import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from omni_backend.errors import Code, RequestError
+from omni_backend.errors import as_request_error
 from omni_backend.messages import Payload
 from omni_backend.worker.cache import KVCache
+from omni_backend.worker.chunks import Processor, pack
 from omni_backend.worker.device import Placement
 from omni_backend.worker.result import Result
 from omni_backend.worker.runner import Batch, Runner
 
-log = logging.getLogger(__name__)
-
-
-def as_request_error(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    log.error("a request failed", exc_info=error)
-    return RequestError(Code.INTERNAL, f"the model failed with {type(error).__name__}; the server's log has more")
-
 
 class Worker:
-    def __init__(self, runner: Runner[Any], cache: KVCache, placement: Placement) -> None:
+    def __init__(
+        self, runner: Runner[Any], cache: KVCache, placement: Placement, processor: Processor | None = None
+    ) -> None:
+        """`processor` takes the place of the runner's own."""
+        self._processor = processor or runner.process
         self.runner = runner
         self.cache = cache
         self._placement = placement
@@ -62,6 +58,9 @@ class Worker:
 
     def _advance(self, task: object, output: object) -> Result:
         try:
-            return self.runner.advance(task, output)
+            result = self.runner.advance(task, output)
+            if result.chunks:
+                return replace(result, chunks=[pack(self._processor, chunk) for chunk in result.chunks])
+            return result
         except Exception as error:
             return Result(error=as_request_error(error))

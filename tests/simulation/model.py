@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from omni_backend.config.params import TextParams
-from omni_backend.config.settings import Role
+from omni_backend.config.roles import Role
 from omni_backend.kv.rows import RowSpec, Span
 from omni_backend.messages import Picture, Progress, Token
 from omni_backend.scheduler.request import Job

@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 
-from omni_backend.config.settings import KINDS, TransferConfig
+from omni_backend.config.roles import KINDS
+from omni_backend.config.settings import TransferConfig
 from omni_backend.engine.core import Entry, Identity, StageCore
 from omni_backend.engine.mailbox import Mailboxes
 from omni_backend.errors import Code, RequestError

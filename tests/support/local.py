@@ -1,14 +1,14 @@
 import json
 
 from omni_backend.bench.local import LocalPipeline
-from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.models.registry import open_pipeline
 from tests.support.pictures import from_base64
 from tests.support.server import eventually
 from tests.support.text import tokens_in
 
 
 def local(kind, model=None, *settings):
-    return LocalPipeline(load_pipeline(kind, model and str(model), ["dtype=float32", "devices=cpu", *settings]))
+    return LocalPipeline(open_pipeline(kind, model and str(model), ["dtype=float32", "devices=cpu", *settings]))
 
 
 def picture(responses):
@@ -30,6 +30,6 @@ def cached_tokens(response, stage):
 def assert_nothing_leaks(pipeline):
     for stage in pipeline.stages.values():
         core = stage.engine.core
-        eventually(lambda core=core: not (core.scheduler.requests or core.holds or core.imports))
+        eventually(lambda core=core: core.idle)
         assert core.scheduler.pool.available == core.scheduler.pool.size
         assert not stage.deaths

@@ -78,9 +78,8 @@ class Decoder:
         tokens = np.array([token for piece in pieces for token in piece.tokens])
         segments = [prompt_segment(piece) for piece in pieces]
         # In numpy: the weights flush the caches at each step, after which torch takes 30 µs for any operation.
-        angles = (np.concatenate([segment.reach for segment in segments]) - 1).astype(np.float32)[
-            :, None
-        ] * self._frequencies
+        positions = np.concatenate([segment.reach for segment in segments]) - 1
+        angles = positions.astype(np.float32)[:, None] * self._frequencies
         cos, sin = (upload(turn(angles) * self._rope_scale, self.device) for turn in (np.cos, np.sin))
         step = Pass(cache, segments, Keys.STORED, cos, sin, keys_only=not wanted)
         hidden = self._stack.run(F.embedding(upload(tokens, self.device), self._embeddings), step)

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoTokenizer
 
-from omni_backend.config.settings import Role
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError
 from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add
@@ -174,5 +175,5 @@ def _unpatch(rows: Tensor, canvas: Canvas) -> Tensor:
     return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, channels, height, width)
 
 
-def load(checkpoint: Checkpoint, role: Role, placement: Placement) -> Runner[Any]:
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Runner[Any]:
     return OmniGenPrompt(checkpoint, placement) if role.produces else OmniGenDenoiser(checkpoint, placement)

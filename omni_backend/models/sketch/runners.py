@@ -13,7 +13,8 @@ from torch import Tensor
 
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
-from omni_backend.config.settings import Role
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError, invalid
 from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add
@@ -121,7 +122,7 @@ def _is_the_encoder(checkpoint: Checkpoint) -> bool:
     return False
 
 
-def load(checkpoint: Checkpoint, role: Role, placement: Placement) -> Runner[Any]:
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Runner[Any]:
     if not _is_the_encoder(checkpoint):
         raise StartError(f"model: the sketch model reads only {network.ENCODER}; other language models serve `text`")
     return SketchPrompt(checkpoint, placement) if role.produces else SketchDenoiser(checkpoint, placement)

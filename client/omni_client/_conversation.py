@@ -1,0 +1,62 @@
+import queue
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from tritonclient.grpc import InferResult
+
+from omni_client import _wire
+from omni_client._types import OmniError, Result
+from omni_client._wire import Picture, Prompt, Request
+
+
+class Conversation:
+    """Turns on one gRPC stream. One thread may send while another reads."""
+
+    def __init__(
+        self, open_stream: Callable[[Iterator[Request]], Any], model: str, parameters: Mapping[str, Any], timeout: float
+    ) -> None:
+        self._model = _wire.stream_model(model)
+        self._parameters = {"session_id": secrets.token_hex(16), **parameters}
+        self._timeout = timeout
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._call = open_stream(iter(self._requests.get, None))
+
+    def send(self, prompt: Prompt = "", *, images: Sequence[Picture] = (), end: bool = True, **parameters: Any) -> None:
+        """A segment, which may have `audio`. It interrupts any answer under way, and with `end` asks for the next."""
+        parameters = {**self._parameters, **parameters, "end_of_segment": end}
+        self._requests.put(_wire.build(self._model, prompt, images, parameters, True, self._timeout))
+
+    def interrupt(self) -> None:
+        self.send(end=False)
+
+    def answer(self) -> Iterator[Result]:
+        """The events of the next answer. An interrupted one ends with the finish reason `abort`."""
+        while True:
+            deadline = threading.Timer(self._timeout, self._call.cancel)
+            deadline.start()
+            try:
+                with _wire.translated(OSError):
+                    response = next(self._call, None)
+            finally:
+                deadline.cancel()
+            if response is None:
+                raise _wire.cut_short()
+            if response.error_message:
+                raise OmniError(response.error_message)
+            event = _wire.from_tensors(InferResult(response.infer_response))
+            if event.stats != {}:  # a segment's receipt
+                yield event
+            if event.stats:
+                return
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self._call.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

@@ -1,0 +1,49 @@
+"""locust -f load_tests/locust_speech.py --headless --users 4 --run-time 1m
+
+Each user listens to streamed answers. The time is that to the first sound, and a gap in playback is reported apart.
+"""
+
+import random
+import time
+
+from grpc.experimental.gevent import init_gevent
+from locust import User, task
+
+from omni_client import Client
+
+init_gevent()  # else one user's call would block all the others
+
+QUESTIONS = ("What is the capital of France?", "Why is the sky blue?", "How is bread made?", "What do bees eat?")
+
+
+class Listener(User):
+    host = "grpc://127.0.0.1:8001"
+
+    def on_start(self) -> None:
+        self.omni = Client(self.host, timeout=60)
+
+    def on_stop(self) -> None:
+        self.omni.close()
+
+    @task
+    def listen(self) -> None:
+        started = time.perf_counter()
+        played_at = None
+        try:
+            for event in self.omni.stream("speech", random.choice(QUESTIONS), min_tokens=8, max_tokens=48):
+                if event.audio_files:
+                    now = time.perf_counter()
+                    if played_at is None or now > played_at:
+                        self._report("gap" if played_at else "first sound", now - (played_at or started))
+                    played_at = max(played_at or now, now) + len(event.samples) / event.sample_rate
+            if played_at is None:
+                raise ValueError("the answer had no sound")
+        except Exception as error:
+            self._report("first sound", time.perf_counter() - started, error)
+        else:
+            time.sleep(max(played_at - time.perf_counter(), 0))
+
+    def _report(self, name: str, seconds: float, failure: Exception | None = None) -> None:
+        self.environment.events.request.fire(
+            request_type="grpc", name=name, response_time=seconds * 1000, response_length=0, exception=failure
+        )

@@ -1,0 +1,94 @@
+"""The speech suite: how soon sound starts, and how many callers can play theirs without a gap."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from omni_backend.bench.contest import OURS, Disagreement, Figure, Timed, contest
+from omni_backend.bench.options import Options
+from omni_backend.bench.serving import from_clients, serving
+from omni_backend.config.settings import DEFAULT_MODEL
+from omni_client import Client
+
+TOKENS = 100
+TOPICS = ("the sea", "bread", "the moon", "trains", "bees", "winter", "music", "rivers", "chess", "coffee", "maps")
+
+
+@dataclass(frozen=True)
+class Heard:
+    first: float  # seconds to the first sound
+    gaps: float  # seconds of silence for a player that starts then
+    samples: Any
+
+
+def _asking(number: int) -> dict[str, Any]:
+    """With a new salt each time, so that no prompt is cached."""
+    prompt = f"Tell me about {TOPICS[number % len(TOPICS)]}."
+    return {
+        "prompt": prompt,
+        "temperature": 0,
+        "min_tokens": TOKENS,
+        "max_tokens": TOKENS,
+        "cache_salt": str(time.time()),
+    }
+
+
+def listen(client: Client, number: int) -> Heard:
+    started, first, gaps, played_at, sounds = time.perf_counter(), 0.0, 0.0, 0.0, []
+    for event in client.stream("speech", **_asking(number)):
+        if event.sample_rate:
+            now = time.perf_counter() - started
+            first = first or now
+            gaps += max(now - played_at, 0) if sounds else 0
+            played_at = max(played_at, now) + len(event.samples) / event.sample_rate
+            sounds.append(event.samples)
+    if not sounds:
+        raise Disagreement("an answer had no sound")
+    return Heard(first, gaps, np.concatenate(sounds))
+
+
+def _first_sound(client: Client, rounds: int) -> Figure:
+    def streamed(number: int) -> Timed:
+        heard = listen(client, number)
+        return Timed(heard.first, heard)
+
+    def compare(ours: list[Heard], whole: list[Any]) -> str:
+        if not all(np.array_equal(heard.samples, samples) for heard, samples in zip(ours, whole, strict=True)):
+            raise Disagreement("the streamed sound differs from the whole one")
+        return f"the same samples; gaps in playback: {sum(heard.gaps for heard in ours):.2f} s in all"
+
+    runners = {OURS: streamed, "unstreamed": lambda number: client.speech(**_asking(number)).samples}
+    return contest("speech", f"first sound of {TOKENS} tokens, 1 caller", "ms", 1, runners, compare, rounds)
+
+
+def _callers(client: Client, options: Options) -> Figure:
+    """The most for which no caller has a gap in any round."""
+    most, remark = 0, "not even one"
+    while most < options.clients:
+        callers, firsts = most + 1, list[float]()
+        for number in range(options.rounds):
+            heard = from_clients(callers, partial(listen, client), range(number * callers, (number + 1) * callers))
+            if gap := max(each.gaps for each in heard):
+                remark += f"; with {callers}, one had {gap:.2f} s of gaps"
+                return _callers_figure(most, remark)
+            firsts += [each.first for each in heard]
+        most, remark = callers, f"their first sounds came within {max(firsts):.2f} s"
+    return _callers_figure(most, f"{remark}; more were not tried")
+
+
+def _callers_figure(callers: int, remark: str) -> Figure:
+    work = "callers who start together and play without a gap"
+    return Figure("speech", work, "callers", {OURS: callers, "one caller": 1}, remarks={"one caller": remark})
+
+
+def run(options: Options) -> Iterator[Figure]:
+    with serving("speech", options.model or DEFAULT_MODEL, options) as ours:
+        listen(ours.client, 0)
+        if "first" in options.parts:
+            yield _first_sound(ours.client, options.rounds)
+        if "callers" in options.parts:
+            yield _callers(ours.client, options)

@@ -1,0 +1,1 @@
+"""Qwen3-Omni: a thinker that writes, a talker that turns its words into codes, and a codec."""

@@ -1,0 +1,193 @@
+"""The talker. Each step reads the frame of codes before it and one more token of the thinker's, and writes a frame."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import DynamicCache
+
+from omni_backend.config.params import SpeechParams, TextParams
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.errors import Code, RequestError, invalid
+from omni_backend.kv.rows import RowSpec
+from omni_backend.messages import Add
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, last_of, load_part, positions_of
+from omni_backend.models.qwen3_omni.prompt import key_of
+from omni_backend.models.voices import choose_voice
+from omni_backend.scheduler.request import Job
+from omni_backend.worker.attention import Ints
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.chunks import unpack_arrays
+from omni_backend.worker.device import Placement, upload
+from omni_backend.worker.result import Result
+from omni_backend.worker.runner import Batch, Runner, weight_bytes
+from omni_backend.worker.sampling import GREEDY_BELOW, Draw, sample
+
+FIRST_FRAMES, FRAMES = 4, 25  # in a chunk; a frame lasts 80 ms
+MAX_FRAMES = 4095
+SPECIAL_CODES = 1024  # at the vocabulary's end
+OPENING = 4  # the thinker's tokens in the prompt: three that open the assistant's turn, and its first
+
+
+class Input(NamedTuple):
+    embedding: Any  # the thinker's
+    media: bool = False
+    codes: Sequence[int] = ()
+
+
+@dataclass
+class Talking:
+    first: Draw  # of each frame's first code
+    others: TextParams
+    preamble: list[int]  # the codes that choose the voice
+    max_frames: int
+    given: list[list[int]]  # frames that an earlier attempt has had played
+    prompt: list[Input] = field(default_factory=list)
+    positions: Ints = field(default_factory=lambda: np.zeros((3, 0), np.int64))
+    marks: Any = None  # the embeddings for the text's start, its end, and what follows that
+    text: list[Any] = field(default_factory=list)
+    opened: bool = False
+    ended: bool = False
+    key: int = 0  # of the prompt so far
+    frames: list[list[int]] = field(default_factory=list)
+    sent: int = 0
+
+    @property
+    def hungry(self) -> bool:
+        return not self.ended and len(self.text) < OPENING + len(self.frames)
+
+    def feed(self, data: bytes, last: bool) -> Sequence[int]:
+        arrays, keys = unpack_arrays(data), []
+        if "prompt" in arrays:
+            self.prompt += map(Input, arrays["prompt"], arrays["media"])
+            self.positions = np.hstack([self.positions, arrays["positions"]])
+            keys = arrays["keys"].tolist()
+            self.key = keys[-1]
+        self.marks = arrays.get("marks", self.marks)
+        self.text.extend(arrays.get("text", ()))
+        self.ended = last
+        if not self.opened and (last or len(self.text) >= OPENING):
+            start, _, pad = self.marks
+            self.opened = True
+            if len(self.text) < OPENING:  # there is nothing to say, which takes one step to report
+                self.text, self.max_frames = [pad] * OPENING, 0
+            texts = [*self.text[:3], pad, pad, pad, pad, start, self.text[3]]
+            for text, codes in zip(texts, [[], [], [], *([code] for code in self.preamble)], strict=True):
+                self.prompt.append(Input(text, codes=codes))
+                self.key = key_of(self.key, text.tobytes(), codes)
+                keys.append(self.key)
+        return keys
+
+    def input_at(self, place: int) -> Input:
+        if (step := place - len(self.prompt)) < 0:
+            return self.prompt[place]
+        beyond = OPENING + step - len(self.text)
+        return Input(
+            self.text[OPENING + step] if beyond < 0 else self.marks[2 if beyond else 1], False, self.frames[step]
+        )
+
+
+class Talker(Runner[Talking]):
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, settings: StageConfig) -> None:
+        self._talker, _ = load_part(checkpoint, "talker", placement)
+        self._config, self._settings, self._placement = self._talker.config, settings, placement
+        self.weight_bytes = weight_bytes(self._talker)
+        self._tower = tower = Tower(self._talker.model, placement)
+        self.layers, self.heads, self.head_dim = tuple(range(tower.depth)), tower.heads, tower.head_dim
+        self.max_model_len = self._config.text_config.max_position_embeddings
+        self._predictor = self._talker.code_predictor
+        tables = [self._talker.model.codec_embedding, *self._predictor.model.codec_embedding]
+        # One table for all groups of codes, which starts with a row of zeros for a code that is not there.
+        self._table = F.pad(torch.cat([table.weight for table in tables]), (0, 0, 1, 0))
+        self._offsets = np.cumsum([1, *(len(table.weight) for table in tables[:-1])])
+        self._forbidden = torch.zeros(len(tables[0].weight), device=placement.device)
+        self._forbidden[-SPECIAL_CODES:] = -torch.inf
+        self._forbidden[self._config.codec_eos_token_id] = 0
+        self._voices = sorted(self._config.speaker_id, key=lambda name: name != "ethan")  # transformers' default
+
+    def prepare(self, add: Add) -> tuple[Job, Talking]:
+        params, config = add.query.params, self._config
+        assert isinstance(params, SpeechParams)
+        if params.speed != 1:
+            raise invalid("speed", "this model speaks at one speed")
+        heat = params.voice_temperature
+        if heat is None:
+            heat = 0.0 if params.temperature < GREEDY_BELOW else 0.9
+        voice = config.speaker_id[choose_voice(params.voice, self._voices)]
+        thinking = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]
+        task = Talking(
+            Draw(
+                TextParams(temperature=heat, top_k=50, repetition_penalty=1.05), (add.query.seed, add.index, 0), (), []
+            ),
+            TextParams(temperature=float(heat >= GREEDY_BELOW), top_k=50, top_p=0.8),
+            [*thinking, voice, config.codec_pad_id, config.codec_bos_id],
+            params.max_audio_tokens or MAX_FRAMES,
+            np.frombuffer(b"".join(add.spoken), np.int64).reshape(-1, len(self._offsets)).tolist(),
+        )
+        if add.rows:  # a rehearsal
+            task.prompt = [Input(np.zeros(config.thinker_hidden_size, np.float32))] * len(add.rows[0].tokens)
+        return Job((RowSpec((), salt=params.cache_salt),), grows=True), task
+
+    def forward(self, batch: Batch[Talking], cache: KVCache) -> Sequence[list[int | None] | None]:
+        pieces, tasks = [work.pieces[0] for work, _ in batch], [task for _, task in batch]
+        pairs = list(zip(tasks, pieces, strict=True))
+        inputs = [task.input_at(piece.start + at) for task, piece in pairs for at in range(len(piece.tokens))]
+        step = self._tower.begin(pieces, [positions_of(task.positions, piece) for task, piece in pairs], cache)
+        hidden = self._tower.stack.run(self._embed(inputs), step)
+        frames: list[list[int | None] | None] = [None] * len(batch)
+        if wanted := [index for index, (work, _) in enumerate(batch) if work.catches_up]:
+            hidden = self._talker.model.norm(last_of(pieces, wanted, hidden))
+            for index, frame in zip(wanted, self._frames(hidden, [tasks[index] for index in wanted]), strict=True):
+                frames[index] = frame
+        return frames
+
+    def advance(self, task: Talking, output: list[int]) -> Result:
+        if None in output:
+            raise RequestError(Code.INTERNAL, "the talker's output is not finite; try dtype float32")
+        frame = task.given[len(task.frames)] if len(task.frames) < len(task.given) else output
+        done = frame[0] == self._config.codec_eos_token_id or not task.max_frames
+        if not done:
+            task.frames.append(frame)
+            task.first.written.append(frame[0])
+            done = len(task.frames) >= min(task.max_frames, self.max_model_len - len(task.prompt))
+        unsent, chunks = task.frames[task.sent :], []
+        if unsent and (done or len(unsent) >= chunk_size(self._settings, FIRST_FRAMES, FRAMES, task.sent)):
+            chunks, task.sent = [{"codes": np.array(unsent, np.int64)}], len(task.frames)
+        # The next input also holds text that may not have come yet, so its page is nobody else's to use.
+        return Result(-1 - secrets.randbits(62), done, chunks=chunks)
+
+    def _embed(self, inputs: Sequence[Input]) -> Tensor:
+        device = self._placement.device
+        given = upload(np.stack([each.embedding for each in inputs]), device).to(self._placement.dtype)
+        hidden = self._talker.text_projection(given)
+        if media := [index for index, each in enumerate(inputs) if each.media]:
+            hidden[media] = self._talker.hidden_projection(given[media])
+        rows = np.zeros((len(inputs), len(self._offsets)), np.int64)
+        for row, each in zip(rows, inputs, strict=True):
+            row[: len(each.codes)] = self._offsets[: len(each.codes)] + each.codes
+        return F.embedding(upload(rows, device), self._table).sum(1) + hidden
+
+    def _frames(self, hidden: Tensor, tasks: Sequence[Talking]) -> list[list[int | None]]:
+        """The talker gives each frame's first code. A small model then gives the others, in turn, for all at once."""
+        logits = self._talker.codec_head(hidden).float() + self._forbidden
+        groups = [sample(logits, [task.first for task in tasks], ())]
+        inputs, cache = hidden[:, None], DynamicCache(config=self._predictor.config)
+        for group, head in enumerate(self._predictor.lm_head):
+            codes = upload([self._offsets[group] + (code or 0) for code in groups[-1]], hidden.device)
+            latest = F.embedding(codes, self._table)[:, None]
+            inputs = latest if group else torch.cat([inputs, latest], 1)
+            state = self._predictor.model(inputs_embeds=inputs, cache=cache, use_cache=True).last_hidden_state
+            draws = [Draw(task.others, (*task.first.stream, group), (), task.first.written) for task in tasks]
+            groups.append(sample(head(state[:, -1]).float(), draws, ()))
+        return [list(frame) for frame in zip(*groups, strict=True)]
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Talker:
+    return Talker(checkpoint, placement, config)

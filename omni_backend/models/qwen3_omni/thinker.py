@@ -1,0 +1,215 @@
+"""The thinker writes the answer, and sends the talker the embeddings of the user's turns and of each new token."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AutoTokenizer
+
+from omni_backend.config.params import SpeechParams
+from omni_backend.config.query import Message
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.errors import invalid
+from omni_backend.kv.rows import RowSpec
+from omni_backend.messages import Add
+from omni_backend.models.causal_lm.writer import Choice, Writer, Writing
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, last_of, load_part, positions_of
+from omni_backend.models.qwen3_omni.prompt import Media, Prompt, Senses, key_of
+from omni_backend.scheduler.plan import Piece
+from omni_backend.scheduler.request import Job
+from omni_backend.worker.attention import Ints
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.chunks import Arrays
+from omni_backend.worker.device import Placement, upload
+from omni_backend.worker.runner import Batch, weight_bytes
+
+FIRST_TOKENS, TOKENS = 1, 8  # in a chunk
+PROMPT_TOKENS = 256  # in a chunk of the user's turns
+READ_ALOUD = "Read this aloud, word for word: "
+
+
+@dataclass
+class Thought:
+    prompt: Prompt
+    positions: Ints
+    streams: bool
+    script: Sequence[int] = ()  # the tokens to write, for verbatim
+    heard: Tensor | None = None  # the hidden states of the prompt's media, until the talker has been sent them
+    opened: bool = False
+    unsent: list[int] = field(default_factory=list)
+    sent: int = 0
+
+
+class Thinker(Writer):
+    """The talker reads media from the hidden states of one layer. Those lie in the pages too, in layers after the
+    model's own, so a prefix hit has them.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, settings: StageConfig) -> None:
+        thinker, self._config = load_part(checkpoint, "thinker", placement)
+        tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = checkpoint.read_json("chat_template.json")["chat_template"]
+        text = thinker.config.text_config
+        super().__init__(tokenizer, text.vocab_size, [self._config.im_end_token_id])
+        self.weight_bytes = weight_bytes(thinker)
+        self._settings, self._placement = settings, placement
+        self._model, self._language, self._head = thinker.model, thinker.model.language_model, thinker.lm_head
+        self._senses = Senses(checkpoint, tokenizer, thinker.config)
+        self._tower = tower = Tower(self._language, placement)
+        self._width, self._tapped = text.hidden_size, self._config.talker_config.accept_hidden_layer
+        self.heads, self.head_dim, self.max_model_len = tower.heads, tower.head_dim, text.max_position_embeddings
+        self.layers = tuple(range(tower.depth + -(-self._width // (2 * self.heads * self.head_dim))))
+
+    def prepare(self, add: Add) -> tuple[Job, Writing]:
+        params, messages = add.query.params, add.query.messages
+        assert isinstance(params, SpeechParams)
+        script = []
+        if params.verbatim:
+            words = messages[0].content
+            plain = self.tokenizer.decode(self.encode(words, add_special_tokens=False), skip_special_tokens=True)
+            script = [*self.encode(plain, add_special_tokens=False), self._config.im_end_token_id]
+            params = replace(params, max_tokens=len(script), stop=(), ignore_eos=False)
+            messages = (Message("user", READ_ALOUD + plain),)
+        if add.rows:  # a rehearsal
+            prompt = Prompt(list(add.rows[0].tokens), [])
+        else:
+            tokens = self.encode(self.chat([*map(self._senses.marked, messages)]), add_special_tokens=False)
+            prompt = self._senses.expand(tokens, messages, self.max_model_len)
+        task = self.begin(add, params, prompt.tokens)
+        task.family = Thought(prompt, prompt.positions(np.arange(len(prompt.tokens))), add.streams, script)
+        row = RowSpec((*prompt.row, *add.delivered), salt=params.cache_salt)
+        return Job((row,), max_new_tokens=task.tokens_left), task
+
+    def forward(self, batch: Batch[Writing], cache: KVCache) -> Sequence[Choice | None]:
+        pieces, tasks = [work.pieces[0] for work, _ in batch], [task for _, task in batch]
+        positions = [positions_of(task.family.positions, piece) for task, piece in zip(tasks, pieces, strict=True)]
+        step = self._tower.begin(pieces, positions, cache)
+        hidden = self._embed([max(token, 0) for piece in pieces for token in piece.tokens])
+        spans = list(self._media_in(pieces, tasks))
+        for _, _, where, encoded in spans:
+            hidden[where] = encoded[0]
+        deep = max((len(encoded) - 1 for *_, encoded in spans), default=0)
+        depth, tapped = self._tower.depth, hidden
+        cuts = sorted({*range(min(deep, depth) + 1), self._tapped if spans else 0, depth})
+        for first, end in pairwise(cuts):
+            hidden = self._tower.stack.run(hidden, step, range(first, end))
+            if end == self._tapped and spans:
+                tapped = self._language.norm(hidden) if end == depth else hidden.clone()
+            for _, _, where, encoded in spans:
+                if end < len(encoded):
+                    hidden[where] += encoded[end]
+        for piece, places, where, _ in spans:
+            self._store(cache, piece, places, tapped[where])
+
+        wanted = [index for index, (work, _) in enumerate(batch) if work.catches_up]
+        logits = self._head(self._language.norm(last_of(pieces, wanted, hidden))).float() if wanted else None
+        choices = self.choose(logits, tasks, wanted)
+        for index in wanted:
+            thought, choice = tasks[index].family, choices[index]
+            if thought.streams and not thought.opened:
+                thought.heard = self._fetch(cache, pieces[index], _places(thought.prompt.media))
+            if choice and thought.script and tasks[index].tokens_left:
+                choices[index] = thought.script[len(tasks[index].written)], choice[1]
+        return choices
+
+    def chunks(self, task: Writing, fresh: list[tuple[int, str]]) -> Sequence[Arrays]:
+        thought: Thought = task.family
+        if not thought.streams:
+            return ()
+        chunks = [] if thought.opened else list(self._opening(thought))
+        done = task.finish_reason is not None
+        # The last token ends the text and is not spoken, as in transformers.
+        thought.unsent += [token for token, _ in (fresh[:-1] if done else fresh)]
+        while thought.unsent:
+            size = chunk_size(self._settings, FIRST_TOKENS, TOKENS, thought.sent)
+            if len(thought.unsent) < size and not done:
+                break
+            chunks.append({"text": _array(self._embed(thought.unsent[:size]))})
+            thought.unsent, thought.sent = thought.unsent[size:], thought.sent + size
+        return chunks
+
+    def _opening(self, thought: Thought) -> Iterator[Arrays]:
+        config, prompt = self._config, thought.prompt
+        tokens = np.array(prompt.tokens)
+        starts = np.flatnonzero(tokens[:-1] == config.im_start_token_id)
+        answers = starts[tokens[starts + 1] == config.assistant_token_id]
+        if not len(answers):
+            raise invalid("messages", "the model's chat template did not open the assistant's turn")
+        roles = tokens[starts[np.maximum(np.searchsorted(starts, np.arange(len(tokens)), "right") - 1, 0)] + 1]
+        kept, places = np.flatnonzero(roles == config.user_token_id), _places(prompt.media)
+        embeddings = self._embed(prompt.tokens)
+        assert thought.heard is not None
+        embeddings[upload(places, embeddings.device)] = thought.heard
+        thought.heard, thought.opened = None, True
+        # A medium's hidden state depends on all before it, so each key does.
+        keys = np.array(list(accumulate(prompt.row, key_of, initial=0))[1:], np.int64)
+        positions, values = prompt.positions(kept), _array(embeddings)
+        for at in range(0, len(kept), PROMPT_TOKENS):
+            part = kept[at : at + PROMPT_TOKENS]
+            where = positions[:, at : at + PROMPT_TOKENS]
+            yield {"prompt": values[part], "media": np.isin(part, places), "positions": where, "keys": keys[part]}
+        marks = self._embed([config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id])
+        yield {"marks": _array(marks), "text": values[answers[-1] :]}
+
+    def _embed(self, tokens: Sequence[int]) -> Tensor:
+        return self._language.embed_tokens(upload(list(tokens), self._placement.device))
+
+    def _media_in(
+        self, pieces: Sequence[Piece], tasks: Sequence[Writing]
+    ) -> Iterator[tuple[Piece, Ints, slice, list[Tensor]]]:
+        """For each medium in the step: its piece, its places in the row and in the step, and its embeddings there."""
+        offset = 0
+        for piece, task in zip(pieces, tasks, strict=True):
+            for media in task.family.prompt.media:
+                first, end = max(media.start, piece.start), min(media.end, piece.start + len(piece.tokens))
+                if first < end:
+                    where = slice(offset + first - piece.start, offset + end - piece.start)
+                    encoded = media.encoded or self._encode(media)
+                    media.encoded = encoded if end < media.end else ()
+                    parts = [each[first - media.start : end - media.start] for each in encoded]
+                    yield piece, np.arange(first, end), where, parts
+            offset += len(piece.tokens)
+
+    def _encode(self, media: Media) -> list[Tensor]:
+        """Only here, in a step, so that what the prefix cache has is never encoded."""
+        device = self._placement.device
+        features = media.features.to(device, self._placement.dtype)
+        if media.grid is None:
+            frames = torch.tensor([features.shape[1]], device=device)
+            return [self._model.audio_tower(features, feature_lens=frames).last_hidden_state]
+        seen = self._model.visual(features, grid_thw=media.grid.to(device))
+        return [seen.pooler_output, *seen.deepstack_features]
+
+    def _slots(self, cache: KVCache, piece: Piece, places: Ints) -> tuple[Any, ...]:
+        pages, slots = np.divmod(places, cache.layout.block_size)
+        pages, device = np.array(piece.pages)[pages], self._placement.device
+        return upload(pages, device), slice(self._tower.depth, None), slice(None), upload(slots, device)
+
+    def _store(self, cache: KVCache, piece: Piece, places: Ints, hidden: Tensor) -> None:
+        shape = (len(self.layers) - self._tower.depth, 2, self.heads, self.head_dim)
+        padded = F.pad(hidden, (0, int(np.prod(shape)) - self._width))
+        cache.tensor[self._slots(cache, piece, places)] = padded.unflatten(1, shape)
+
+    def _fetch(self, cache: KVCache, piece: Piece, places: Ints) -> Tensor:
+        return cache.tensor[self._slots(cache, piece, places)].flatten(1)[:, : self._width]
+
+
+def _places(media: Sequence[Media]) -> Ints:
+    return np.array([place for each in media for place in range(each.start, each.end)], np.int64)
+
+
+def _array(tensor: Tensor) -> Any:
+    return tensor.float().cpu().numpy()
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Thinker:
+    return Thinker(checkpoint, placement, config)

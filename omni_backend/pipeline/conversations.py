@@ -1,0 +1,119 @@
+"""Conversations whose input arrives in segments. Pure.
+
+Between turns a conversation is only its messages. Its pages wait in the stages' prefix caches, so it pins none of
+them, and it outlives a stage's restart.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from omni_backend.config.query import Message, Query
+from omni_backend.errors import Code, RequestError, invalid
+from omni_backend.messages import Payload, Token, Transcript
+from omni_backend.pipeline.routes import with_transcripts
+
+MAX_BYTES = 32 << 20  # in one conversation
+MAX_SEGMENTS = 8192  # between two answers
+
+
+@dataclass
+class _Conversation:
+    active_at: float
+    history: tuple[Message, ...] = ()
+    pending: list[Message] = field(default_factory=list)
+    size: int = 0
+    segments: int = 0
+    turns: int = 0
+    answering: bool = False
+
+
+@dataclass
+class Turn:
+    session: str
+    number: int
+    query: Query  # with the whole conversation
+    text: str = ""
+
+    def note(self, payload: Payload) -> None:
+        if isinstance(payload, Token):
+            self.text += payload.text
+        elif isinstance(payload, Transcript):
+            self.query = with_transcripts(self.query, payload.texts)
+
+
+class Conversations:
+    def __init__(self, capacity: int, timeout: float) -> None:
+        self._capacity = capacity
+        self._timeout = timeout
+        self._all: OrderedDict[str, _Conversation] = OrderedDict()  # the longest idle first
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def take(self, query: Query, now: float) -> Turn | None:
+        """A turn to answer, if this segment ends one. A turn that is refused, or fails, is forgotten."""
+        self.expire(now)
+        if query.session not in self._all and len(self._all) >= self._capacity:
+            raise RequestError(Code.UNAVAILABLE, f"session_id: all of max_sessions, {self._capacity}, are in use")
+        conversation = self._all.setdefault(query.session, _Conversation(now))
+        self._touch(query.session, now)
+        for message in query.messages:
+            self._append(conversation, message)
+        if not query.end_of_segment:
+            return None
+        pending = conversation.pending
+        self._settle(conversation, conversation.history)
+        if not pending:
+            raise invalid("text_input", "the turn has ended, and none of its segments had any input")
+        return Turn(query.session, conversation.turns + 1, replace(query, messages=(*conversation.history, *pending)))
+
+    def begin(self, turn: Turn) -> None:
+        self._all[turn.session].answering = True
+
+    def end(self, turn: Turn, counts: bool, now: float) -> None:
+        conversation = self._all[turn.session]
+        conversation.answering = False
+        self._touch(turn.session, now)
+        if counts:
+            conversation.turns = turn.number
+            self._settle(conversation, (*turn.query.messages, Message("assistant", turn.text)))
+
+    def expire(self, now: float) -> float | None:
+        """Returns the seconds until the next one may be due."""
+        while self._all:
+            session, oldest = next(iter(self._all.items()))
+            if now < oldest.active_at + self._timeout:
+                return oldest.active_at + self._timeout - now
+            if oldest.answering:
+                self._touch(session, now)
+            else:
+                del self._all[session]
+        return None
+
+    def _touch(self, session: str, now: float) -> None:
+        self._all[session].active_at = now
+        self._all.move_to_end(session)
+
+    @staticmethod
+    def _settle(conversation: _Conversation, history: tuple[Message, ...]) -> None:
+        conversation.history, conversation.pending, conversation.segments = history, [], 0
+        conversation.size = sum(message.size for message in history)
+
+    def _append(self, conversation: _Conversation, message: Message) -> None:
+        if not message.size:
+            return
+        conversation.size += message.size
+        conversation.segments += 1
+        if conversation.size > MAX_BYTES or conversation.segments > MAX_SEGMENTS:
+            self._settle(conversation, conversation.history)
+            limits = f"{MAX_BYTES} bytes in all, or {MAX_SEGMENTS} segments in a turn"
+            raise invalid("session_id", f"the conversation is over its limit of {limits}; this turn is dropped")
+        pending = conversation.pending
+        if pending and pending[-1].role == message.role == "user":
+            last = pending.pop()
+            message = Message(
+                "user", last.content + message.content, last.images + message.images, last.audio + message.audio
+            )
+        pending.append(message)

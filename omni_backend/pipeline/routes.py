@@ -1,0 +1,49 @@
+"""Which stages a request needs."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from omni_backend.config.params import SpeechParams
+from omni_backend.config.query import Query
+from omni_backend.config.roles import Role
+from omni_backend.errors import invalid
+
+_SOUND = (Role.SPEAK, Role.TALK, Role.VOCODE)
+_WRITES = (Role.GENERATE, Role.PREFILL, Role.DECODE)
+
+
+def route(roles: Sequence[Role], query: Query) -> list[int]:
+    """Neighbours, in order. Raises if the request asks for what none of them does."""
+    params = query.params
+    if not isinstance(params, SpeechParams):
+        return list(range(len(roles)))
+    wanted = set(roles)
+    if params.transcribe:
+        if Role.TRANSCRIBE not in roles:
+            raise invalid("transcribe", "this pipeline has no stage that transcribes")
+        wanted = {Role.TRANSCRIBE}
+    elif params.verbatim:
+        if roles[-1] not in _SOUND:
+            raise invalid("verbatim", "this pipeline has no stage that speaks")
+        wanted = {Role.SPEAK} if Role.SPEAK in roles else wanted
+    elif not wanted & set(_WRITES):
+        raise invalid("verbatim" if Role.SPEAK in roles else "transcribe", "must be true: no stage writes an answer")
+    if not any(message.audio for message in query.messages):
+        wanted.discard(Role.TRANSCRIBE)
+    if "audio" not in params.modalities:
+        wanted -= set(_SOUND)
+    if wanted.isdisjoint(_WRITES) and any(message.images for message in query.messages):
+        raise invalid("image", "this model reads no pictures")
+    if params.language and Role.TRANSCRIBE not in roles:
+        raise invalid("language", "this pipeline has no stage that transcribes")
+    return [index for index, role in enumerate(roles) if role in wanted]
+
+
+def with_transcripts(query: Query, texts: Sequence[str]) -> Query:
+    heard = iter(texts)
+    messages = [
+        replace(message, content=f"{next(heard)}\n{message.content}".strip(), audio=()) if message.audio else message
+        for message in query.messages
+    ]
+    return replace(query, messages=tuple(messages))

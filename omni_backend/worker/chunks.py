@@ -1,0 +1,34 @@
+"""What a chunk holds: text, or named numpy arrays."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from omni_backend.errors import Code, RequestError
+
+log = logging.getLogger(__name__)
+
+Arrays = dict[str, NDArray[Any]]
+Processor = Callable[[Any], Any]
+
+
+def pack(processor: Processor, chunk: str | Arrays) -> bytes:
+    try:
+        result = processor(chunk)
+        if not isinstance(result, type(chunk)):
+            raise TypeError(f"it gave {type(result).__name__} for {type(chunk).__name__}")
+        if isinstance(result, str):
+            return result.encode()
+        return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in result.items()})
+    except Exception as error:
+        log.exception("a processor failed")
+        cause = f"failed with {type(error).__name__}; the server's log has more"
+        raise RequestError(Code.INTERNAL, f"processor: {getattr(processor, '__name__', 'it')} {cause}") from None
+
+
+def unpack_arrays(data: bytes) -> Arrays:
+    return safetensors.numpy.load(data) if data else {}
