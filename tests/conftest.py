@@ -57,3 +57,16 @@ def stock_qwen(qwen_folder):
     from tests.support.qwen import StockQwen
 
     return StockQwen(qwen_folder)
+
+
+@pytest.fixture(scope="session")
+def hear():
+    """What transformers' Whisper hears in an audio file."""
+    import io
+
+    import soundfile
+    import soxr
+    from transformers import pipeline
+
+    whisper = pipeline("automatic-speech-recognition", "openai/whisper-tiny")
+    return lambda file: whisper(soxr.resample(*soundfile.read(io.BytesIO(file), dtype="float32"), 16000))["text"]

@@ -101,7 +101,9 @@ def table(figures: Sequence[Figure], machine: Machine) -> str:
     lines = ["| Suite | Work | Ours | Peer | Theirs | Ratio | Remarks |", "|---" * 7 + "|"]
     for figure in figures:
         cells = {
-            name: _shown(rate, figure.unit) + machine.share(figure.costs.get(name), rate) if rate else "missing"
+            name: _shown(rate, figure.unit) + machine.share(figure.costs.get(name), rate)
+            if rate is not None
+            else "missing"
             for name, rate in figure.rates.items()
         }
         for peer in [name for name in cells if name != OURS]:

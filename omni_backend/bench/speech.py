@@ -38,7 +38,7 @@ def _asking(number: int) -> dict[str, Any]:
 
 
 def listen(client: Client, number: int) -> Heard:
-    started, first, gaps, played_at, sounds = time.perf_counter(), 0.0, 0.0, 0.0, []
+    started, first, gaps, played_at, sounds = time.perf_counter(), 0.0, 0.0, 0.0, list[Any]()
     for event in client.stream("speech", **_asking(number)):
         if event.sample_rate:
             now = time.perf_counter() - started

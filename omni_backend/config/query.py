@@ -31,7 +31,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 
 class Query(Struct, frozen=True, omit_defaults=True):
-    params: TextParams | ImageParams
+    params: TextParams | SpeechParams | ImageParams
     seed: int  # the one in `params`, or else a random one
     prompt: str = ""
     messages: tuple[Message, ...] = ()

@@ -7,7 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from omni_backend.config.roles import KV, TEXT
+from omni_backend.config.roles import TEXT
 from omni_backend.config.settings import PipelineConfig, StageConfig
 from omni_backend.engine.core import Entry, Identity
 from omni_backend.engine.engine import Parts
@@ -51,7 +51,7 @@ def build_stage(pipeline: PipelineConfig, stage: str) -> Parts:
         Identity(pipeline.stage_model(stage), time.monotonic_ns(), role, fingerprint, layout),
         scheduler_class(PagePool(pages), limits),
         Worker(runner, cache, placement, processor),
-        make_connector(transfer, cache.memory, layout, reads=any(edge.type == KV for edge in pipeline.edges)),
+        make_connector(transfer, cache.memory, layout),
         transfer,
         profiler,
         connects=any(stage in (edge.source, edge.target) and edge.type != TEXT for edge in pipeline.edges),

@@ -10,7 +10,7 @@ from typing import IO, Self
 
 from msgspec.structs import replace
 
-from omni_backend.config.settings import PipelineConfig
+from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.launch.export import export
 from omni_backend.launch.server import BLS_THREADS, LOOK_SECONDS, Addresses, Server
@@ -42,7 +42,7 @@ class Supervisor:
                 checkpoint = locate(pipeline, name)
                 family_of(checkpoint, pipeline, name)
                 stages[name] = replace(stage, model=str(checkpoint.folder))
-            pinned.append(replace(pipeline, stages=stages))
+            pinned.append(replace(pipeline, model=DEFAULT_MODEL, stages=stages))
         self._repository = tempfile.TemporaryDirectory(prefix="omni-repository-")
         try:
             export(pinned, Path(self._repository.name))

@@ -38,12 +38,14 @@ class Clauses:
         return pieces
 
     def _ends_piece(self, word: str, following: str) -> bool:
-        # A piece must be ready before those that went ahead of it have been played, so the limit grows with them.
-        if self._words >= (min(self._first + 2 * self._given, self._most) if self._given else self._first):
+        # A piece must be ready before those ahead of it have been played, so it is no longer than they are together.
+        if self._words >= (min(max(self._first, self._given), self._most) if self._given else self._first):
             return True
+        if self._given + self._words < self._first / 2:  # too short to play while the next is made
+            return False
         if following == "\n" or (_SENTENCE_END.search(word) and not _ABBREVIATION.fullmatch(word)):
             return True
-        return bool(_CLAUSE_END.search(word)) and (not self._given or self._words >= self._first)
+        return bool(_CLAUSE_END.search(word)) and self._words >= self._first / 2
 
 
 def speakable(text: str) -> str:

@@ -46,6 +46,7 @@ def locate(pipeline: PipelineConfig, stage: str) -> Checkpoint:
 
 def family_of(checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str) -> str:
     role, outlet = pipeline.role(stage), pipeline.outlet(stage)
+    job: str
     if role.value in FAMILIES:
         job, asker = role.value, f"a {role.value} stage"
     elif outlet and pipeline.role(outlet.target) is Role.TALK:

@@ -127,8 +127,8 @@ def _wav(samples: bytearray, rate: int) -> bytes:
 class Answer:
     def __init__(self, query: Query) -> None:
         self._query = query
-        kind = {ImageParams: _Pictures, SpeechParams: _Speech}.get(type(query.params), _Texts)
-        self._parts: _Pictures | _Texts = kind(query)
+        texts = _Speech if isinstance(query.params, SpeechParams) else _Texts
+        self._parts = _Pictures(query) if isinstance(query.params, ImageParams) else texts(query)
 
     def add(self, index: int, stage: str, payload: Payload, last: bool) -> Tensors | None:
         """A response to send now, if there is one."""

@@ -1,5 +1,6 @@
 """A public model's line to one stage: one thread sends commands, another polls for events."""
 
+import logging
 import secrets
 import threading
 import time
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from omni_backend.messages import Add, Call, Command, Commands, Event, Poll, Reply
+
+log = logging.getLogger(__name__)
 
 STALL_SECONDS = 20.0  # a poll returns within one, so a stage that takes this long is frozen
 RECONNECT_SECONDS = 0.1
@@ -90,6 +93,8 @@ class Link:
                 patience = STALL_SECONDS
                 self._listener.stage_up(self._stage)
                 self._converse(connection)
+                if not self._closed.is_set():
+                    log.warning("stage %d %s", self._stage + 1, connection.broken)
                 self._listener.stage_down(self._stage)
             elif time.monotonic() - started >= patience:
                 patience *= 2  # each abandoned call keeps one of Triton's threads

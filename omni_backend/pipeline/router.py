@@ -211,7 +211,7 @@ class Router:
 
     def _gone(self, stages: list[int]) -> RequestError | None:
         gone = next((self._stages[stage] for stage in stages if self._stages[stage].gone), None)
-        return gone and RequestError(Code.UNAVAILABLE, f"stage {gone.name} {gone.gone}")
+        return RequestError(Code.UNAVAILABLE, f"stage {gone.name} {gone.gone}") if gone else None
 
     def _start(self, leg: Leg) -> None:
         leg.id, leg.transfer_id = self._mint(), self._mint()

@@ -1,8 +1,10 @@
-"""Wakes a thread in this process, or in another on this host. A ring says only "look now", and may be lost."""
+"""Wakes a thread in this process or in another on this host, and can hand it a letter."""
 
+import os
 import secrets
 import select
 import socket
+from array import array
 from contextlib import suppress
 
 
@@ -13,18 +15,39 @@ class Doorbell:
         self._socket.bind(f"\0{self.name}")  # abstract, so it leaves no file behind
 
     def ring(self, name: str) -> None:
+        """Says only "look now", and may be lost."""
         with suppress(OSError):
             self._socket.sendto(b"", f"\0{name}")
 
-    def wait(self, seconds: float) -> bool:
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        if not poll.poll(seconds * 1000):
+    def hand_in(self, name: str, letter: bytes) -> bool:
+        """In shared memory that has no name, so that no death can leave it behind. False if nobody here takes it."""
+        try:
+            with open(os.memfd_create("omni-chunk"), "wb") as memory:
+                memory.write(letter)
+                memory.flush()
+                rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [memory.fileno()]))
+                self._socket.sendmsg([b""], [rights], 0, f"\0{name}")
+        except OSError:
             return False
-        with suppress(OSError):
-            for _ in range(64):
-                self._socket.recv(1)
         return True
+
+    def wait(self, seconds: float) -> list[bytes]:
+        """The letters that have come, with an empty one for each ring."""
+        poll, letters = select.poll(), []
+        poll.register(self._socket, select.POLLIN)
+        with suppress(OSError):
+            for _ in range(64 * len(poll.poll(seconds * 1000))):
+                descriptors = socket.recv_fds(self._socket, 1, 1)[1]
+                letters += [_read(descriptor) for descriptor in descriptors] or [b""]
+        return letters
 
     def close(self) -> None:
         self._socket.close()
+
+
+def _read(descriptor: int) -> bytes:
+    try:
+        status = os.fstat(descriptor)  # any user of this host can ring
+        return os.pread(descriptor, status.st_size, 0) if status.st_uid == os.getuid() else b""
+    finally:
+        os.close(descriptor)

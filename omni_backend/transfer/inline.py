@@ -24,7 +24,7 @@ class InlineConnector:
     carries_pages = True
     _listener: Listener
 
-    def __init__(self, memory: torch.Tensor, layout: Layout, config: ConnectorConfig, reads: bool = True) -> None:
+    def __init__(self, memory: torch.Tensor, layout: Layout, config: ConnectorConfig) -> None:
         self._memory = memory
         self._layout = layout
         self._thread = ThreadPoolExecutor(1, "omni-inline")

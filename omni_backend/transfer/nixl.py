@@ -1,4 +1,4 @@
-"""Moves pages with NIXL READs, and carries notes in NIXL's notifications."""
+"""Moves pages with NIXL READs, and carries notes in NIXL's notifications, or chunks in shared memory on one host."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ from omni_backend.kv.layout import Layout
 from omni_backend.transfer.connector import Listener, PagePairs
 from omni_backend.transfer.doorbell import Doorbell
 from omni_backend.transfer.extents import Extent, extents
-from omni_backend.transfer.notes import Note
+from omni_backend.transfer.notes import Chunk, Note, Want
 from omni_backend.transfer.ticket import Ticket
 
 log = logging.getLogger(__name__)
@@ -82,8 +82,7 @@ class NixlConnector:
     carries_pages = False
     _listener: Listener
 
-    def __init__(self, memory: torch.Tensor, layout: Layout, config: ConnectorConfig, reads: bool = True) -> None:
-        self._reads = reads
+    def __init__(self, memory: torch.Tensor, layout: Layout, config: ConnectorConfig) -> None:
         self.address = b""
         self._memory = memory
         self._layout = layout
@@ -102,9 +101,6 @@ class NixlConnector:
         os.environ["UCX_NET_DEVICES"] = self._config.net_devices or os.environ.get("UCX_NET_DEVICES", "lo")
         if self._config.transport == "tcp":
             os.environ["UCX_TLS"] = "tcp,cuda_copy" if self._memory.is_cuda else "tcp"
-        # This lets notes use UCX's shared memory. Reads would use it too, and be slow to notice a dead peer.
-        # Peers that differ in it cannot connect.
-        os.environ["UCX_MM_ERROR_HANDLING"] = "n" if self._reads else "y"
         if not self._memory.numel():  # an agent needs a region
             self._memory = torch.zeros(64, dtype=torch.uint8)
         config = nixl.nixlAgentConfig()
@@ -191,16 +187,22 @@ class NixlConnector:
         while not self._closed:
             for letter in [letter for batch in self._agent.getNotifs({}, []).values() for letter in batch]:
                 rung_until = 0.0
-                with suppress(msgspec.DecodeError):
-                    self._listener.note_received(*_decode_letter(letter))
+                self._open(letter)
             if time.monotonic() < rung_until:
                 time.sleep(FIRST_LOOK)
                 continue
             self._dozing = True  # before asking, so that no `expect_notes` is missed
             if self._listener.expects_notes():
                 self._dozing = False
-            if self._bell.wait(IDLE_LOOK if self._dozing else LAST_LOOK):
-                rung_until = time.monotonic() + RUNG_SECONDS
+            for letter in self._bell.wait(IDLE_LOOK if self._dozing else LAST_LOOK):
+                if letter:
+                    self._open(letter)
+                else:
+                    rung_until = time.monotonic() + RUNG_SECONDS
+
+    def _open(self, letter: bytes) -> None:
+        with suppress(msgspec.DecodeError):
+            self._listener.note_received(*_decode_letter(letter))
 
     def _write_to(self, peer: _Peer) -> None:
         while not self._closed:
@@ -227,8 +229,13 @@ class NixlConnector:
     def _send_notes(self, peer: _Peer) -> None:
         while peer.notes:
             try:
-                self._agent.genNotif(self._connect(peer), msgspec.msgpack.encode((self.address, peer.notes.popleft())))
-                self._bell.ring(_decode_address(peer.address).doorbell)
+                note, doorbell = peer.notes.popleft(), _decode_address(peer.address).doorbell
+                letter = msgspec.msgpack.encode((self.address, note))
+                # Not UCX's own shared memory: with that, a dead peer's segments stay mapped for good.
+                nearby = isinstance(note, Chunk | Want) and self._config.transport == "auto"
+                if not (nearby and self._bell.hand_in(doorbell, letter)):
+                    self._agent.genNotif(self._connect(peer), letter)
+                    self._bell.ring(doorbell)
             except Exception:  # NIXL's errors have no base class of their own
                 peer.broken = True
                 peer.notes.clear()

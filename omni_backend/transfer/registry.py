@@ -14,9 +14,9 @@ CONNECTORS = {
 }
 
 
-def make_connector(config: TransferConfig, memory: torch.Tensor, layout: Layout, reads: bool = True) -> Connector:
-    """`memory` is the whole pool, as bytes. `reads` says whether any stage of the pipeline reads pages."""
+def make_connector(config: TransferConfig, memory: torch.Tensor, layout: Layout) -> Connector:
+    """`memory` is the whole pool, as bytes."""
     connector: Connector = resolve_name(CONNECTORS[config.kv_connector])(
-        memory, layout, config.kv_connector_extra_config, reads
+        memory, layout, config.kv_connector_extra_config
     )
     return connector

@@ -85,7 +85,7 @@ def test_a_model_folder_is_found_beside_the_file(load, tmp_path):
         (FILE.replace("nixl", "mooncake"), "kv_connector: must be one of nixl, inline"),
         ("name: text\nkv_transfer_config: {transfer_timeout: 1}", "has one stage, and moves no pages"),
         ("stages: 3", "stages: must be a mapping"),
-        ("stages: [ar]", "no setting takes a list"),
+        ("stages: [ar]", "this setting takes no list"),
         ("", "must hold a mapping"),
         ("a: [", "is not valid YAML"),
         ("a: &a {b: *a}", "nested too deeply"),

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from omni_backend.config.params import TextParams
+from omni_backend.config.params import SpeechParams, TextParams
 from omni_backend.config.roles import Role
 from omni_backend.kv.rows import RowSpec, Span
-from omni_backend.messages import Picture, Progress, Token
+from omni_backend.messages import Picture, Progress, Sound, Token
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.result import Result
 
@@ -51,6 +51,92 @@ def expected(query, index):
     return tokens[len(rows[0].tokens) :]
 
 
+def expected_sounds(query, index, talks):
+    """Every token but 0 is a chunk. A talker writes two codes after each, and stops at max_audio_tokens."""
+    if not isinstance(query.params, SpeechParams):
+        return []
+    spoken = [token for token in expected(query, index) if token]
+    if not talks:
+        return [b"%d" % token for token in spoken]
+    row, codes = [], []
+    for token in spoken:
+        row.append(token)
+        for _ in range(2):
+            codes.append(next_token(slot_values(RowSpec(()), row)[-1], query.seed, index))
+            row.append(codes[-1])
+    return [b"%d" % code for code in codes[: query.params.max_audio_tokens]]
+
+
+@dataclass
+class Voice:
+    """Takes chunks, and has no pages."""
+
+    skip: int
+    fresh: bytes = b""
+    ended: bool = False
+
+    @property
+    def hungry(self):
+        return not (self.fresh or self.ended)
+
+    def feed(self, data, last):
+        assert self.hungry and (data or last)
+        self.fresh, self.ended = b"" if self.skip else data, last
+        self.skip -= bool(self.skip and data)
+        return ()
+
+    def run(self, work, memory, size):
+        assert not self.hungry
+        fresh, self.fresh = self.fresh, b""
+        return Result(done=self.ended, output=Sound(fresh, 10) if fresh else None)
+
+
+@dataclass
+class Talker:
+    """Its row grows with each chunk."""
+
+    add: object
+    row: list = field(default_factory=list)
+    owed: int = 0
+    made: int = 0
+    ended: bool = False
+
+    @property
+    def hungry(self):
+        return not (self.owed or self.ended)
+
+    def feed(self, data, last):
+        assert self.hungry and (data or last)
+        tokens = [int(data)] if data else [] if self.row else [0]
+        self.row += tokens
+        self.owed, self.ended = 2 * bool(data), last
+        return tokens
+
+    def run(self, work, memory, size):
+        assert not self.hungry
+        values = compute(work.pieces[0], RowSpec(()), self.row, memory, size)
+        if not work.catches_up:
+            return Result()
+        if not self.owed:
+            return Result(done=True)
+        self.row.append(code := next_token(values[-1], self.add.query.seed, self.add.index))
+        self.owed, self.made = self.owed - 1, self.made + 1
+        done = (self.ended and not self.owed) or self.made == self.add.query.params.max_audio_tokens
+        return Result(code, done, chunks=[b"%d" % code])
+
+
+def compute(piece, spec, tokens, memory, size):
+    end = piece.start + len(piece.tokens)
+    right = slot_values(spec, tokens[:end])
+    assert list(piece.tokens) == tokens[piece.start : end]
+    assert not spec.span_around(piece.start) and not spec.span_around(end), "a step cut an image in two"
+    for at in range(piece.start, end):
+        memory[piece.pages[at // size]][at % size] = right[at]
+    seen = [memory[piece.pages[at // size]][at % size] for at in range(end)]
+    assert seen == right, "a request read what its producer did not write"
+    return seen
+
+
 @dataclass
 class Task:
     add: object
@@ -61,6 +147,10 @@ class Task:
 
     @classmethod
     def prepare(cls, add, role):
+        if role is Role.TALK:
+            return Job((RowSpec(()),), grows=True), Talker(add)
+        if not role.paged:
+            return Job((), step_tokens=1), Voice(len(add.spoken))
         params, rows = add.query.params, add.rows or rows_of(add.query)
         if not add.rows and add.delivered:
             rows = (RowSpec(rows[0].tokens + add.delivered, rows[0].spans, rows[0].salt),)
@@ -80,17 +170,10 @@ class Task:
         return job, cls(add, role, rows)
 
     def run(self, work, memory, size):
-        seen = []
-        for piece in work.pieces:
-            spec, end = self.rows[piece.row], piece.start + len(piece.tokens)
-            tokens = [*spec.tokens, *self.written]
-            right = slot_values(spec, tokens[:end])
-            assert list(piece.tokens) == tokens[piece.start : end]
-            assert not spec.span_around(piece.start) and not spec.span_around(end), "a step cut an image in two"
-            for at in range(piece.start, end):
-                memory[piece.pages[at // size]][at % size] = right[at]
-            seen.append([memory[piece.pages[at // size]][at % size] for at in range(end)])
-            assert seen[-1] == right, "a request read what its producer did not write"
+        specs = [self.rows[piece.row] for piece in work.pieces]
+        seen = [
+            compute(p, s, [*s.tokens, *self.written], memory, size) for p, s in zip(work.pieces, specs, strict=True)
+        ]
         if not work.catches_up:
             return Result()
         query, index = self.add.query, self.add.index
@@ -102,8 +185,10 @@ class Task:
             return Result(
                 done=done, output=Picture(picture_of(seen, query.seed, index)) if done else Progress(self.steps, 0)
             )
+        unspoken, output = [] if self.written else list(self.add.delivered), None
         token = next_token(seen[0][-1], query.seed, index)
-        self.written.append(token)
-        return Result(
-            token, len(self.add.delivered) + len(self.written) == query.params.max_tokens, Token(token, "", 0)
-        )
+        if len(self.add.delivered) < query.params.max_tokens:
+            self.written.append(token)
+            unspoken, output = [*unspoken, token], Token(token, "", 0)
+        done = len(self.add.delivered) + len(self.written) == query.params.max_tokens
+        return Result(token, done, output, chunks=[b"%d" % each if each else b"" for each in unspoken])

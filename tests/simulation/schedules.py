@@ -6,9 +6,11 @@ import random
 import re
 from collections import Counter
 
-from omni_backend.config.params import ImageParams, TextParams
+from omni_backend.config.params import ImageParams, SpeechParams, TextParams
 from omni_backend.config.query import Query
 from tests.simulation.world import Weather, World
+
+SPEAKING = ("speech", "speech-split", "omni")
 
 
 def random_query(rng, kind, timeout):
@@ -16,6 +18,9 @@ def random_query(rng, kind, timeout):
         return rng.choice(("1", "1212", "121221", "22")) + "".join(rng.choices(alphabet, k=rng.randrange(3)))
 
     common = {"n": rng.choice((1, 1, 1, 2)), "priority": rng.choice((0, 0, 1)), "cache_salt": rng.choice(("", "", "s"))}
+    if kind in SPEAKING:
+        sizes = {"max_tokens": rng.randint(1, 8), "max_audio_tokens": rng.choice((None, None, 3))}
+        return Query(SpeechParams(timeout=timeout, **sizes, **common), rng.randrange(9), row("12"))
     if kind != "image":
         return Query(TextParams(max_tokens=rng.randint(1, 8), timeout=timeout, **common), rng.randrange(9), row("12"))
     # Here the height is a step's cost, and the format is the batch key.
@@ -32,18 +37,21 @@ def play(seed):
     """A third are calm, where all must succeed; a third have one death, where all must too; a third have anything."""
     rng, stormy = random.Random(seed), seed % 3 == 2
     kind, size = rng.choice(("image", "image", "text", "text-split", "text-split")), rng.choice((2, 3))
-    largest = 3 * -(-12 // size) if kind == "image" else -(-15 // size)
+    if seed % 4 == 3:
+        kind = rng.choice((*SPEAKING, "omni"))
+    largest = 3 * -(-12 // size) if kind == "image" else -(-(24 if kind == "omni" else 15 + (kind in SPEAKING)) // size)
     faults = [rng.choice((0, 0.03, 0.2)) for _ in range(5)] + [rng.choice((0, 0.02))] if stormy else []
     world = World(
         kind,
         seed,
-        pages=[rng.randint(largest // 2 if stormy else largest, largest * 3 // 2) for _ in range(2)],
+        pages=[rng.randint(largest // 2 if stormy and kind != "omni" else largest, largest * 3 // 2) for _ in range(2)],
         weather=Weather(*faults),
         block_size=size,
         max_num_seqs=rng.randint(1, 4),
         max_num_batched_tokens=rng.randint(4, 12),
         max_queue_size=rng.choice((2, 99)) if stormy else 99,
         enable_prefix_caching=rng.random() < 0.8,
+        active_stream_window=rng.choice((0, 1, 2)) if kind in SPEAKING else 0,
         admission_wait=rng.choice((0, 0, 0.05)),
         step_execution=rng.random() < 0.8,
         saturation=rng.choice((None, 3)) if kind == "image" else None,

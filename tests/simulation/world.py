@@ -6,22 +6,28 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 
-from omni_backend.config.roles import KINDS
+from omni_backend.config.roles import KINDS, Role
 from omni_backend.config.settings import TransferConfig
 from omni_backend.engine.core import Entry, Identity, StageCore
 from omni_backend.engine.mailbox import Mailboxes
 from omni_backend.errors import Code, RequestError
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
-from omni_backend.messages import Commands, Output, Picture, Poll, Token
+from omni_backend.messages import Commands, Output, Picture, Poll, Sound, Token
 from omni_backend.pipeline.router import Router
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.limits import Limits
+from omni_backend.transfer.streams import WINDOW
 from omni_backend.worker.result import Result
-from tests.simulation.model import Task, expected
+from tests.simulation.model import Task, expected, expected_sounds
 
 TICK = 0.25
 TRANSFER = TransferConfig(transfer_timeout=3, kv_lease_duration=2)
+PIPELINES = KINDS | {
+    "speech": {"ar": Role.GENERATE, "tts": Role.SPEAK},
+    "speech-split": {"prefill": Role.PREFILL, "decode": Role.DECODE, "tts": Role.SPEAK},
+    "omni": {"thinker": Role.GENERATE, "talker": Role.TALK, "code2wav": Role.VOCODE},
+}
 LIMITS = {"block_size": 2, "max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 99}
 
 
@@ -46,7 +52,7 @@ class Stage:
         self.world, self.index, self.role, self.alive = world, index, role, True
         incarnation, self.size = next(world.numbers), world.limits.block_size
         self.address = f"{name} {incarnation}".encode()
-        self.memory = [[None] * self.size for _ in range(world.pages[index])]
+        self.memory = [[None] * self.size for _ in range(world.pages[index] if role.paged else 0)]
         self.pool, self.mailboxes = PagePool(len(self.memory)), Mailboxes(incarnation)
         identity = Identity(name, incarnation, role, "print", Layout((0,), 1, 1, self.size, "float32"))
         scheduler = Scheduler[Entry](self.pool, world.limits)
@@ -75,6 +81,11 @@ class Stage:
 
     def check(self):
         assert sum(self.pool.counts().values()) == self.pool.size, "the pages do not add up"
+        for stream, box in self.core.outboxes._boxes.items():
+            # An attempt that goes on from delivered tokens makes all their chunks in its first step.
+            entry = self.core.scheduler.requests.get(stream)
+            assert not entry or len(box.chunks) <= WINDOW + len(entry.add.delivered), "a buffer grows"
+        assert all(len(box.chunks) <= WINDOW for box in self.core.inboxes._boxes.values()), "a buffer grows"
         written = [page for pages in self.writers.values() for page in pages]
         assert len(written) == len(set(written)), "a page has two writers"
         for page in written:
@@ -83,7 +94,7 @@ class Stage:
 
     @property
     def idle(self):
-        return not (self.core.scheduler.requests or self.core.holds or self.core.imports or self._outbox)
+        return self.core.idle and not self._outbox
 
     # The link to the router. It may repeat commands and lose replies, but keeps their order.
 
@@ -136,7 +147,7 @@ class Stage:
         if self.alive and "step" not in self.writers:
             plan = self.core.plan(self.world.now)
             assert sum(work.cost for work in plan.work) <= self.world.limits.max_num_batched_tokens
-            assert len(plan.work) <= self.world.limits.max_num_seqs
+            assert len(plan.work) <= self.world.limits.places
             if plan.work:
                 self.writers["step"] = [
                     piece.pages[page]
@@ -145,6 +156,8 @@ class Stage:
                     for page in {at // self.size for at in range(piece.start, piece.start + len(piece.tokens))}
                 ]
                 self.later(self.world.step_seconds(), self._finish_step, plan.work)
+            elif plan.preempted:
+                self.later(0, bool)
             elif plan.retry_at not in (None, self._wake_at):
                 self._wake_at = plan.retry_at
                 self.later(plan.retry_at - self.world.now + 1e-9, bool)
@@ -167,6 +180,9 @@ class Stage:
 
     def export(self, ticket):
         return self.world.tamper(ticket)
+
+    def expect_notes(self):
+        pass
 
     def send(self, address, note):
         peer, world = self.world.peers[address], self.world
@@ -200,17 +216,24 @@ class Call:
     def __init__(self, world, query):
         self.world, self.query, self.started = world, query, world.now
         self.outputs = [[] for _ in range(query.params.n)]
+        self.sounds = [[] for _ in range(query.params.n)]
         self.outcome = self.flight = None
 
     def output(self, index, stage, payload, last):
         assert self.outcome is None, "an output came after the end"
         if isinstance(payload, Token | Picture):
             self.outputs[index].append(payload.token if isinstance(payload, Token) else payload.file)
+        elif isinstance(payload, Sound):
+            self.sounds[index].append(payload.samples)
+            right = expected_sounds(self.query, index, self.world.talks)
+            assert self.sounds[index] == right[: len(self.sounds[index])], "a sound is wrong, lost or repeated"
 
     def finish(self, stats):
         self.stats = stats
         self._end("completed")
         assert self.outputs == [expected(self.query, index) for index in range(len(self.outputs))], "a wrong answer"
+        for index, sounds in enumerate(self.sounds):
+            assert sounds == expected_sounds(self.query, index, self.world.talks), "the sound was cut short"
 
     def fail(self, error):
         self._end(error.message)
@@ -232,10 +255,11 @@ class World:
         self.rng, self.weather, self.now = random.Random(seed), weather or Weather(), 0.0
         self.limits = Limits(**LIMITS | {"max_queue_size": 99, "max_rows_per_request": 3} | limits)
         self.pages, self.numbers, self.peers, self.calls, self.seen = pages, count(1), {}, [], Counter()
-        self._agenda, self._roles = [], list(KINDS[kind].items())
+        self._agenda, self._roles = [], list(PIPELINES[kind].items())
+        self.talks = kind == "omni"
         capacity = self.limits.max_num_seqs + self.limits.max_queue_size
         self.router = Router(
-            list(KINDS[kind]), capacity, 60, lambda at, command: self.connected[at].command(command), self.mint
+            PIPELINES[kind], capacity, 60, lambda at, command: self.connected[at].command(command), self.mint
         )
         self.stages, self.connected = [None] * len(self._roles), [None] * len(self._roles)
         for index in range(len(self._roles)):

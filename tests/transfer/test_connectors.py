@@ -10,7 +10,7 @@ import torch
 
 from omni_backend.config.settings import ConnectorConfig, TransferConfig
 from omni_backend.kv.layout import Layout
-from omni_backend.transfer.notes import Ack, Answer
+from omni_backend.transfer.notes import Ack, Answer, Chunk
 from omni_backend.transfer.registry import make_connector
 from omni_backend.transfer.ticket import Shard, Ticket, TicketRow
 
@@ -137,3 +137,14 @@ def test_a_read_that_is_split_over_threads_ends_once_when_all_has_landed(produce
         assert consumer.heard.get(timeout=10) == (ticket.transfer_id, None)
         assert has_landed(consumer, [9, 10, 0, 31])
     assert consumer.heard.empty()
+
+
+@pytest.mark.parametrize(("transport", "through_nixl"), [("nixl", False), ("nixl over tcp", True)])
+def test_a_chunk_goes_through_shared_memory_on_one_host_and_else_through_nixl(transport, through_nixl):
+    sender, receiver = (End(transport, torch.empty(0, dtype=torch.uint8), OURS) for _ in range(2))
+    chunk = Chunk("stream", 0, os.urandom(3 << 20), True)
+    sender.connector.send(receiver.connector.address, chunk)
+    assert receiver.heard.get(timeout=10) == chunk
+    assert [peer.name is not None for peer in sender.connector._peers.values()] == [through_nixl]
+    for end in (sender, receiver):
+        end.connector.close()

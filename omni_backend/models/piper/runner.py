@@ -58,6 +58,7 @@ class Speaker(Runner[Speaking]):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the language model needs the cores
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")
         self._voices = {
             name: PiperVoice(
                 onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"]),
@@ -65,8 +66,8 @@ class Speaker(Runner[Speaking]):
             )
             for name, path in files.items()
         }
-        for voice in self._voices.values():  # loads the phonemizer, and fails now if a voice cannot work
-            voice.phonemize("a")
+        for voice in self._voices.values():  # warms up, and fails now if a voice cannot work
+            voice.phoneme_ids_to_audio(voice.phonemes_to_ids(voice.phonemize("a")[0]))
 
     def prepare(self, add: Add) -> tuple[Job, Speaking]:
         params = add.query.params
