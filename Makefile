@@ -31,7 +31,7 @@ faults: install
 	$(BIN)/pytest -m long -s tests/e2e/test_recovery.py tests/e2e/test_pressure.py
 
 bench: install
-	for suite in image text speech handoff overhead scheduler overload scaling quality; do $(BIN)/omni bench $$suite || exit; done
+	for suite in image text speech handoff overhead gateway scheduler overload scaling quality; do $(BIN)/omni bench $$suite || exit; done
 	$(BIN)/omni bench load --plot docs/latency.svg
 
 long: install

@@ -56,6 +56,7 @@ class Stats(Struct):
     transfer_ms: float = 0.0
     compute_ms: float = 0.0
     cached_tokens: int = 0
+    total_ms: float = 0.0  # from its arrival at the stage to its last output
 
 
 class Logprob(Struct, frozen=True):

@@ -13,20 +13,28 @@ from omni_client._wire import Picture, Prompt, Request
 
 class _Grpc:
     def __init__(self, address: str) -> None:
-        self._client = triton_grpc.InferenceServerClient(address)
+        self._client = triton_grpc.InferenceServerClient(address, channel_args=_wire.CHANNEL_OPTIONS)
 
     async def metadata(self, model: str, timeout: float) -> Any:
         return await self._client.get_model_metadata(model, as_json=True, client_timeout=timeout)
 
     async def infer(self, request: Request) -> Any:
-        return await self._client.infer(request.model, request.tensors(triton_grpc), client_timeout=request.timeout)
+        return await self._client.infer(
+            request.model,
+            request.tensors(triton_grpc),
+            request_id=request.id,
+            client_timeout=request.timeout,
+            headers=dict(request.headers),
+        )
 
     async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
         async def requests() -> AsyncIterator[dict[str, Any]]:
-            yield {"model_name": request.model, "inputs": request.tensors(triton_grpc)}
+            yield {"model_name": request.model, "inputs": request.tensors(triton_grpc), "request_id": request.id}
 
         # Without this header an error has no code.
-        responses = self._client.stream_infer(requests(), request.timeout, {"triton_grpc_error": "true"})
+        responses = self._client.stream_infer(
+            requests(), request.timeout, {"triton_grpc_error": "true", **request.headers}
+        )
         try:
             async for response, error in responses:
                 if error:
@@ -51,18 +59,20 @@ class _Http:
             return await response.json()
 
     async def infer(self, request: Request) -> Any:
-        body, size = triton_http.InferenceServerClient.generate_request_body(request.tensors(triton_http))
+        body, size = triton_http.InferenceServerClient.generate_request_body(
+            request.tensors(triton_http), request_id=request.id
+        )
         async with self._session.post(
             f"{_wire.model_path(request.model)}/infer",
             data=body,
-            headers={_wire.HEADER_LENGTH: str(size)},
+            headers={_wire.HEADER_LENGTH: str(size), **request.headers},
             timeout=aiohttp.ClientTimeout(request.timeout),
         ) as response:
             return _wire.parse_infer(response.status, await response.read(), response.headers.get(_wire.HEADER_LENGTH))
 
     async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
         path, timeout = f"{_wire.model_path(request.model)}/generate_stream", aiohttp.ClientTimeout(request.timeout)
-        async with self._session.post(path, data=request.json, timeout=timeout) as response:
+        async with self._session.post(path, data=request.json, headers=request.headers, timeout=timeout) as response:
             line = bytearray()  # one with a picture in it is too long for aiohttp's own line reader
             async for chunk in response.content.iter_any():
                 *ends, rest = chunk.split(b"\n")

@@ -20,8 +20,7 @@ class _Grpc:
     """Through tritonclient's stubs: its own client allows only one stream at a time."""
 
     def __init__(self, address: str) -> None:
-        limits = [(f"grpc.max_{way}_message_length", triton_grpc.MAX_GRPC_MESSAGE_SIZE) for way in ("send", "receive")]
-        self._channel = grpc.insecure_channel(address, limits)
+        self._channel = grpc.insecure_channel(address, _wire.CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def metadata(self, model: str, timeout: float) -> Any:
@@ -29,14 +28,16 @@ class _Grpc:
         return {"outputs": [{"name": output.name} for output in found.outputs]}
 
     def infer(self, request: Request) -> Any:
-        call = self._stub.ModelInfer.future(_message(request), timeout=request.timeout)
+        call = self._stub.ModelInfer.future(
+            _message(request), timeout=request.timeout, metadata=[*request.headers.items()]
+        )
         try:
             return triton_grpc.InferResult(call.result())
         finally:
             call.cancel()  # after Ctrl-C
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
-        header = [("triton_grpc_error", "true")]  # without it an error has no code
+        header = [("triton_grpc_error", "true"), *request.headers.items()]  # without it an error has no code
         call = self._stub.ModelStreamInfer(iter([_message(request)]), timeout=request.timeout, metadata=header)
         try:
             for response in call:
@@ -55,7 +56,7 @@ class _Grpc:
 
 
 def _message(request: Request) -> Any:
-    message = service_pb2.ModelInferRequest(model_name=request.model)
+    message = service_pb2.ModelInferRequest(model_name=request.model, id=request.id)
     for name, kind, array in request.arrays():
         message.inputs.add(name=name, datatype=kind, shape=array.shape)
         message.raw_input_contents.append(array.tobytes() if kind == "BOOL" else serialize_byte_tensor(array).item())
@@ -75,14 +76,16 @@ class _Http:
         return json.loads(content)
 
     def infer(self, request: Request) -> Any:
-        body, size = triton_http.InferenceServerClient.generate_request_body(request.tensors(triton_http))
+        body, size = triton_http.InferenceServerClient.generate_request_body(
+            request.tensors(triton_http), request_id=request.id
+        )
         path = f"{_wire.model_path(request.model)}/infer"
-        with self._open(path, body, {_wire.HEADER_LENGTH: str(size)}, request.timeout) as response:
+        with self._open(path, body, {_wire.HEADER_LENGTH: str(size), **request.headers}, request.timeout) as response:
             return _wire.parse_infer(response.status, response.read(), response.getheader(_wire.HEADER_LENGTH))
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
         with self._open(
-            f"{_wire.model_path(request.model)}/generate_stream", request.json, {}, request.timeout
+            f"{_wire.model_path(request.model)}/generate_stream", request.json, dict(request.headers), request.timeout
         ) as response:
             for line in response:
                 if event := _wire.from_line(line, response.status):

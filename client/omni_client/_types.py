@@ -27,6 +27,7 @@ class Progress:
     steps: int
     index: int = 0  # which of `n`
     preview: Image.Image | None = None
+    preview_file: bytes | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -25,6 +25,11 @@ Prompt = str | Sequence[Mapping[str, Any]]  # text, or a chat
 
 DEFAULT_TIMEOUT = 610.0  # a little more than the server's, whose error says more
 HEADER_LENGTH = "Inference-Header-Content-Length"
+# gRPC would wait up to two minutes before it tries a restarted server again.
+CHANNEL_OPTIONS = [
+    *((f"grpc.max_{way}_message_length", 2**31 - 1) for way in ("send", "receive")),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
 _GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "DEADLINE_EXCEEDED": "UNAVAILABLE", "UNKNOWN": "INTERNAL"}
 _HTTP_CODES = {400: "INVALID_ARG", 404: "NOT_FOUND", 503: "UNAVAILABLE"}
 
@@ -41,6 +46,8 @@ class Request:
     model: str
     inputs: dict[str, list[str] | list[bool]]
     timeout: float
+    id: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     def arrays(self) -> Iterator[tuple[str, str, Any]]:
         for name, values in self.inputs.items():
@@ -58,16 +65,18 @@ class Request:
 
     @property
     def json(self) -> bytes:
-        return json.dumps({name: v if name in ("image", "audio") else v[0] for name, v in self.inputs.items()}).encode()
+        fields = {name: v if name in ("image", "audio") else v[0] for name, v in self.inputs.items()}
+        return json.dumps(fields | ({"id": self.id} if self.id else {})).encode()
 
 
 def build(
     model: str, prompt: Prompt, images: Sequence[Picture], parameters: Mapping[str, Any], text: bool, timeout: float
 ) -> Request:
     parameters = dict(parameters)
-    audio = parameters.pop("audio", ())
+    audio, request_id = parameters.pop("audio", ()), parameters.pop("request_id", "")
+    headers = {"traceparent": parameters.pop("traceparent")} if "traceparent" in parameters else {}
     inputs: dict[str, list[str] | list[bool]] = {
-        name: [parameters.pop(name)] for name in ("session_id", "end_of_segment") if name in parameters
+        name: [parameters.pop(name)] for name in ("session_id", "end_of_segment", "health_check") if name in parameters
     }
     inputs["sampling_parameters"] = [json.dumps(parameters)]
     if files := [audio] if isinstance(audio, bytes | str | os.PathLike) else audio:
@@ -84,9 +93,8 @@ def build(
         ]
         inputs |= {name: [True] for name in flags + ["return_logprobs"] * (parameters.get("logprobs") is not None)}
     asked = parameters.get("timeout")
-    return Request(
-        model, inputs, max(timeout, asked + 10) if isinstance(asked, int | float) and asked < 1e6 else timeout
-    )
+    timeout = max(timeout, asked + 10) if isinstance(asked, int | float) and asked < 1e6 else timeout
+    return Request(model, inputs, timeout, request_id, headers)
 
 
 def model_path(model: str) -> str:
@@ -129,8 +137,9 @@ def _result(output: Callable[[str], Sequence[Any]]) -> Result:
 
     progress = None
     for fields in map(json.loads, strings("progress")):
-        preview = Image.open(io.BytesIO(base64.b64decode(fields["preview"]))) if "preview" in fields else None
-        progress = Progress(fields["stage"], fields["step"], fields["steps"], fields["index"], preview)
+        file = base64.b64decode(fields["preview"]) if "preview" in fields else None
+        preview = Image.open(io.BytesIO(file)) if file else None
+        progress = Progress(fields["stage"], fields["step"], fields["steps"], fields["index"], preview, file)
     return Result(
         texts=strings("text_output"),
         image_files=[base64.b64decode(file) for file in output("image_output")],

@@ -22,6 +22,7 @@ SUITES = {
     "speech": (("first", "callers"), _SERVER | {"model", "clients"}),
     "handoff": (("1", "16", "128", "1000"), {"rounds", "settings"}),
     "overhead": (("image", "text"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
+    "gateway": (("image", "text"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
     "scheduler": ((), {"rounds"}),
     "load": ((), _SERVER | _IMAGE | {"plot"}),
     "overload": (("image", "text", "sketch"), _SERVER | (_IMAGE | _TEXT) - {"model"}),

@@ -9,6 +9,7 @@ from typing import Any
 from omni_backend.bench.options import Options
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
+from omni_backend.launch.gateway import GatewayProcess
 from omni_backend.launch.server import Addresses, Server
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.models.registry import open_pipeline
@@ -27,11 +28,10 @@ def pipeline_for(kind: str, model: object, options: Options, *settings: str) -> 
 
 
 @contextmanager
-def serving(kind: str, model: object, options: Options, *settings: str) -> Iterator[Serving]:
-    with (
-        Supervisor([pipeline_for(kind, model, options, *settings)], Addresses.unused()) as supervisor,
-        Client(supervisor.addresses.url("grpc")) as client,
-    ):
+def serving(kind: str, model: object, options: Options, *settings: str, gateway: bool = False) -> Iterator[Serving]:
+    pipelines, addresses = [pipeline_for(kind, model, options, *settings)], Addresses.unused(openai=gateway)
+    door = GatewayProcess(addresses, pipelines, None, 1 << 20) if gateway else None
+    with Supervisor(pipelines, addresses, gateway=door) as supervisor, Client(addresses.url("grpc")) as client:
         try:
             yield Serving(client, supervisor.server)
         except OmniError as error:

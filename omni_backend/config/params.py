@@ -30,6 +30,7 @@ class CommonParams(Struct, frozen=True, tag=True, omit_defaults=True):
 
 class TextParams(CommonParams, frozen=True):
     max_tokens: Annotated[int, integer(1, 1 << 20)] = 16
+    fit_max_tokens: Annotated[bool, boolean] = False
     min_tokens: Annotated[int, integer(0, 1 << 20)] = 0
     temperature: Annotated[float, number(0, 100)] = 1.0
     top_p: Annotated[float, number(0, 1, above=True)] = 1.0
@@ -51,9 +52,11 @@ class ImageParams(CommonParams, frozen=True):
     img_guidance_scale: Annotated[float | None, number(0, 100)] = None
     negative_prompt: Annotated[str | None, text(MAX_PROMPT_BYTES)] = None
     max_input_image_size: Annotated[int | None, integer(16, 1024)] = None
+    place_images: Annotated[bool, boolean] = False
     step_cache_threshold: Annotated[float, number(0, 1)] = 0.0
     think: Annotated[bool, only(False, "no model family of this version thinks before it draws")] = False
     preview_every: Annotated[int, integer(0, 1000)] = 0
+    num_previews: Annotated[int, integer(0, 16)] = 0
     output_format: Annotated[str, choice("png", "jpeg", "webp")] = "png"
 
 

@@ -13,7 +13,7 @@ from omni_backend.config.fields import FieldError, boolean, checks_of, parse_fie
 from omni_backend.config.params import MAX_PROMPT_BYTES, ImageParams, SpeechParams, TextParams
 from omni_backend.errors import invalid, shown
 
-MAX_FILES = 8  # of each kind
+MAX_FILES = {"image": 8, "audio": 64}
 MAX_FILE_BYTES = 32 << 20
 MAX_VERBATIM_CHARACTERS = 4096
 RETURNS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
@@ -39,6 +39,7 @@ class Query(Struct, frozen=True, omit_defaults=True):
     stream: bool = False
     echo: bool = False  # the answer starts with the prompt
     returns: tuple[str, ...] = ()
+    id: str = ""  # for logs and traces
     session: str = ""
     end_of_segment: bool = True
 
@@ -75,8 +76,10 @@ def _parse(
     params = kind(**parse_fields(checks_of(kind), values))
     if isinstance(params, TextParams) and params.min_tokens > params.max_tokens:
         raise FieldError("min_tokens", f"{params.min_tokens} is more than max_tokens, which is {params.max_tokens}")
-    if isinstance(params, ImageParams) and params.preview_every and not stream:
-        raise FieldError("preview_every", "previews need a streamed request")
+    if isinstance(params, ImageParams) and params.preview_every and params.num_previews:
+        raise FieldError("num_previews", "give it or preview_every, not both")
+    if isinstance(params, ImageParams) and (params.preview_every or params.num_previews) and not stream:
+        raise FieldError("num_previews" if params.num_previews else "preview_every", "previews need a streamed request")
 
     session = _session(tensors, params, decoupled)
     chat = "messages" in tensors or bool(session) or isinstance(params, SpeechParams)
@@ -200,8 +203,8 @@ def _part(part: object, left: dict[str, list[bytes]], taken: dict[str, list[byte
 
 def _files(tensors: Mapping[str, Sequence[object]], name: str) -> tuple[bytes, ...]:
     values = tensors.get(name, ())
-    if len(values) > MAX_FILES:
-        raise FieldError(name, f"there are {len(values)}, and the limit is {MAX_FILES}")
+    if len(values) > MAX_FILES[name]:
+        raise FieldError(name, f"there are {len(values)}, and the limit is {MAX_FILES[name]}")
     return tuple(_file(f"{name}[{i}]", value) for i, value in enumerate(values))
 
 

@@ -1,5 +1,6 @@
 """A stage's decisions: joins the scheduler to handoffs and chunk streams. Pure, so that it can be simulated."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +38,8 @@ from omni_backend.transfer.notes import Ack, Answer, Chunk, Note, Renew, Want
 from omni_backend.transfer.streams import Inboxes, Outboxes
 from omni_backend.transfer.ticket import BadTicket, Shard, Ticket, TicketRow, check_ticket
 from omni_backend.worker.result import Render, Result
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,8 @@ class StageCore:
 
     def fail(self, entry: Entry, error: RequestError, now: float, retry: Retry | None = None) -> None:
         if self._end(entry, now):
+            if error.code is Code.INTERNAL:
+                log.error("request %s: %s", entry.add.query.id, error.message)
             self._post(entry.caller, Failed(entry.id, error.code, error.message, retry))
 
     def abort(self, request_id: str, now: float) -> None:
@@ -218,6 +223,7 @@ class StageCore:
             if entry.state is State.FINISHED:  # it was aborted during the step
                 continue
             entry.stats.compute_ms += seconds * 1000
+            entry.stats.total_ms = (now - entry.accepted_at) * 1000
             if result.output is not None or (result.done and not self.identity.role.produces):
                 deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None))
             if isinstance(result.output, Sound):

@@ -193,6 +193,7 @@ class Engine:
             event = Failed(entry.id, failure.code, failure.message)
         with self._changing() as now:
             entry.stats.compute_ms += (now - started) * 1000
+            entry.stats.total_ms = (now - entry.accepted_at) * 1000
             if isinstance(event, Failed):
                 self.core.abort(entry.id, now)
             self._post(entry.caller, event)

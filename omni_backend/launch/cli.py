@@ -14,8 +14,9 @@ from omni_backend.config.fields import checks_of, parse_fields
 from omni_backend.config.roles import KINDS
 from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
 from omni_backend.errors import StartError, shown
+from omni_backend.launch import gateway
 from omni_backend.launch.export import export
-from omni_backend.launch.server import Addresses, probe
+from omni_backend.launch.server import Addresses, probe, tracing_flags
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.models.checkpoint import Checkpoint
 from omni_backend.models.registry import FAMILIES, open_pipeline
@@ -38,14 +39,25 @@ def _parser() -> argparse.ArgumentParser:
         "--set", action="append", default=[], metavar="KEY=VALUE", help="a setting, by its dotted key"
     )
 
-    serve = commands.add_parser("serve", parents=[settings], help="serve in the foreground")
+    serve = commands.add_parser("serve", parents=[settings, gateway.options_parser()], help="serve in the foreground")
     serve.add_argument("pipelines", nargs="*", metavar="PIPELINE", help=PIPELINE_HELP)
     serve.add_argument("--host", default=Addresses.host, help="default: %(default)s")
     for service in ("http", "grpc", "metrics"):
         serve.add_argument(
             f"--{service}-port", type=_port, default=getattr(Addresses, service), help="default: %(default)s"
         )
+    serve.add_argument("--openai-port", type=_port, help="for OpenAI's routes and the playground (default: off)")
+    serve.add_argument("--otlp-traces-endpoint", metavar="URL", help="where traces go, by OTLP over HTTP")
+    serve.add_argument("--trace-rate", type=int, metavar="N", help="trace one request in N (default: 1)")
     serve.set_defaults(run=_serve)
+
+    door = commands.add_parser("gateway", parents=[gateway.options_parser()], help="serve OpenAI's routes for a Triton")
+    door.add_argument("--url", default=Addresses().url("grpc"), help="Triton's (default: %(default)s)")
+    door.add_argument("--metrics-url", metavar="URL", help="Triton's, for the playground's pools")
+    door.add_argument("--host", default=Addresses.host, help="default: %(default)s")
+    door.add_argument("--port", "--openai-port", type=_port, default=9000, help="default: %(default)s")
+    door.add_argument("--alias", action="append", default=[], metavar="NAME=PIPELINE", help="another name for a model")
+    door.set_defaults(run=gateway.run)
 
     write = commands.add_parser("export", parents=[settings], help="write a plain Triton model repository")
     write.add_argument("pipelines", nargs="*", metavar="PIPELINE", help=PIPELINE_HELP)
@@ -83,13 +95,20 @@ def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[Pipelin
 
 def _serve(args: argparse.Namespace) -> None:
     pipelines = _pipelines(args, args.pipelines)
-    addresses = Addresses(args.host, args.http_port, args.grpc_port, args.metrics_port)
-    supervisor = Supervisor(pipelines, addresses)
+    addresses = Addresses(args.host, args.http_port, args.grpc_port, args.metrics_port, args.openai_port)
+    if not args.openai_port and (args.api_key is not None or args.max_body_size):
+        raise StartError(f"{'--max-body-size' if args.api_key is None else '--api-key'}: needs --openai-port")
+    if args.trace_rate is not None and not (args.otlp_traces_endpoint and 0 < args.trace_rate < 2**31):
+        raise StartError("--trace-rate: must be at least 1, and needs --otlp-traces-endpoint")
+    door = gateway.GatewayProcess(addresses, pipelines, *gateway.checked(args)) if args.openai_port else None
+    flags = tracing_flags(args.otlp_traces_endpoint, args.trace_rate or 1) if args.otlp_traces_endpoint else []
+    supervisor = Supervisor(pipelines, addresses, gateway=door, flags=flags)
     with supervisor:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # the first drains, the second does not wait
             signal.signal(number, lambda *_: (supervisor.hurry if supervisor.stop.is_set() else supervisor.stop).set())
         names = ", ".join(pipeline.name for pipeline in pipelines)
         urls = f"{addresses.url('http')} {addresses.url('grpc')} metrics {addresses.url('metrics')}/metrics"
+        urls += f" openai {addresses.url('openai')}/v1" if door else ""
         print(f"omni: serving {names} at {urls}", flush=True)
         supervisor.watch()
 
@@ -176,4 +195,4 @@ def main() -> None:
     except StartError as error:
         sys.exit(f"omni: {error}")
     except KeyboardInterrupt:
-        sys.exit(0 if args.run is _serve else 130)
+        sys.exit(0 if args.run in (_serve, gateway.run) else 130)

@@ -11,7 +11,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,32 +35,52 @@ class Addresses:
     http: int = 8000
     grpc: int = 8001
     metrics: int = 8002
+    openai: int | None = None
 
     @classmethod
-    def unused(cls) -> "Addresses":
+    def unused(cls, openai: bool = False) -> "Addresses":
         with ExitStack() as stack:
-            ports = [stack.enter_context(socket.create_server((cls.host, 0))).getsockname()[1] for _ in range(3)]
+            ports = [
+                stack.enter_context(socket.create_server((cls.host, 0))).getsockname()[1] for _ in range(3 + openai)
+            ]
         return cls(cls.host, *ports)
 
     def url(self, service: str) -> str:
         host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
         return f"{'grpc' if service == 'grpc' else 'http'}://{host}:{getattr(self, service)}"
 
-    def check_free(self) -> None:
-        """Triton would find out only after loading the models, and gRPC would share a port in silence."""
-        try:
-            socket.create_server((self.host, 0)).close()
-        except (OSError, ValueError, TypeError) as error:
-            raise StartError(f"--host: cannot listen on {shown(self.host)}: {error}") from None
-        with ExitStack() as stack:
-            for service in ("http", "grpc", "metrics"):
-                port = getattr(self, service)
-                try:
-                    stack.enter_context(socket.create_server((self.host, port)))
-                except OSError as error:
-                    raise StartError(
-                        f"--{service}-port: cannot listen on {port}: {os.strerror(error.errno or 0)}"
-                    ) from None
+    def check_free(self, openai: bool = False) -> None:
+        services = ["http", "grpc", "metrics", *["openai"] * openai]
+        check_ports(self.host, {f"--{service}-port": getattr(self, service) for service in services})
+
+
+def check_ports(host: str, ports: Mapping[str, int]) -> None:
+    """Triton would find out only after loading the models, and gRPC would share a port in silence."""
+    try:
+        socket.create_server((host, 0)).close()
+    except (OSError, ValueError, TypeError) as error:
+        raise StartError(f"--host: cannot listen on {shown(host)}: {error}") from None
+    with ExitStack() as stack:
+        for option, port in ports.items():
+            try:
+                stack.enter_context(socket.create_server((host, port)))
+            except OSError as error:
+                raise StartError(f"{option}: cannot listen on {port}: {os.strerror(error.errno or 0)}") from None
+
+
+def die_with_parent() -> Callable[[], None]:
+    """A `preexec_fn`."""
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def tracing_flags(endpoint: str, rate: int) -> list[str]:
+    if not endpoint.startswith(("http://", "https://")):
+        raise StartError(
+            f"--otlp-traces-endpoint: must be such as http://localhost:4318/v1/traces, not {shown(endpoint)}"
+        )
+    settings = ("mode=opentelemetry", f"opentelemetry,url={endpoint}", "level=TIMESTAMPS", f"rate={rate}")
+    return [f"--trace-config={setting}" for setting in settings]
 
 
 def probe(url: str, model: str, timeout: float = 5.0) -> str | None:
@@ -83,7 +103,14 @@ def probe(url: str, model: str, timeout: float = 5.0) -> str | None:
 
 
 class Server:
-    def __init__(self, repository: Path, models: Sequence[str], addresses: Addresses, log: IO[bytes] | None) -> None:
+    def __init__(
+        self,
+        repository: Path,
+        models: Sequence[str],
+        addresses: Addresses,
+        log: IO[bytes] | None,
+        flags: Sequence[str] = (),
+    ) -> None:
         """`models` are the public ones. Call it from a thread that outlives the server, which dies with it."""
         addresses.check_free()
         self.addresses = addresses
@@ -103,9 +130,9 @@ class Server:
                 "--disable-auto-complete-config",
                 f"--exit-timeout-secs={EXIT_SECONDS}",
                 "--log-info=false",
+                *flags,
             ]
         )
-        prctl = ctypes.CDLL(None).prctl
         self.process = subprocess.Popen(
             arguments,
             env=environment,
@@ -113,7 +140,7 @@ class Server:
             stdout=log or 2,  # our standard output is for the ready line
             stderr=log,
             start_new_session=True,  # so that Ctrl-C reaches only us, and we can drain first
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            preexec_fn=die_with_parent(),
         )
         self.run = RunDir(self.process.pid)
         self.run.mark("supervised")

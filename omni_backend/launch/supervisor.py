@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.launch.export import export
+from omni_backend.launch.gateway import GatewayProcess
 from omni_backend.launch.server import BLS_THREADS, LOOK_SECONDS, Addresses, Server
 from omni_backend.models.registry import family_of, locate
 
@@ -26,15 +27,25 @@ MAX_FAILED_STARTS = 5
 class Supervisor:
     """Entering starts the server and waits until it is ready. Leaving drains and stops it."""
 
-    def __init__(self, pipelines: Sequence[PipelineConfig], addresses: Addresses, log: IO[bytes] | None = None) -> None:
+    def __init__(
+        self,
+        pipelines: Sequence[PipelineConfig],
+        addresses: Addresses,
+        log: IO[bytes] | None = None,
+        gateway: GatewayProcess | None = None,
+        flags: Sequence[str] = (),
+    ) -> None:
+        """`flags` are for tritonserver."""
         self.addresses = addresses
         self.stop = threading.Event()
         self.hurry = threading.Event()  # cuts the drain short
         self._pipelines = pipelines
         self._log = log
+        self._gateway = gateway
+        self._flags = flags
 
     def __enter__(self) -> Self:
-        self.addresses.check_free()
+        self.addresses.check_free(openai=self._gateway is not None)
         pinned = []
         for pipeline in self._pipelines:  # download once, and keep to that revision through restarts
             stages = {}
@@ -50,12 +61,22 @@ class Supervisor:
         except BaseException:
             self._repository.cleanup()
             raise
+        if self._gateway:
+            try:
+                self._gateway.keep_running()
+                self._gateway.wait_until_ready(self.stop)
+            except BaseException:
+                self.hurry.set()
+                self.__exit__()
+                raise
         return self
 
     def __exit__(self, *error: object) -> None:
         try:
             self.server.drain(self.hurry)
         finally:
+            if self._gateway:
+                self._gateway.stop(gently=not self.hurry.is_set())
             self.server.stop(gently=not self.hurry.is_set())
             self._repository.cleanup()
 
@@ -63,6 +84,8 @@ class Supervisor:
         """Until `stop` is set. The public models restart the stages and each other; the rest is left to us."""
         whole_at = time.monotonic()
         while not self.stop.wait(2 * LOOK_SECONDS):
+            if self._gateway:
+                self._gateway.keep_running()
             states = self.server.states()
             if all(alive for alive, _ in states):
                 whole_at = time.monotonic()
@@ -81,7 +104,7 @@ class Supervisor:
 
     def _start(self) -> None:
         models = [model for pipeline in self._pipelines for model in pipeline.public_models]
-        self.server = Server(Path(self._repository.name), models, self.addresses, self._log)
+        self.server = Server(Path(self._repository.name), models, self.addresses, self._log, self._flags)
         try:
             self.server.wait_until_ready(self.stop)
         except BaseException:

@@ -101,11 +101,13 @@ class Denoiser(Runner[Drawing]):
             return Result(done=True, output=lambda: Picture(self._file(task, latents)))
         if not task.stream:
             return Result()
-        if every and step % every == 0:  # where the present course would end, which shows more than the noise does
+        parts = task.params.num_previews + 1  # into which the previews cut the way
+        if step % every == 0 if every else step * parts // steps > (step - 1) * parts // steps:
+            # Where the present course would end, which shows more than the noise does.
             clean = latents + (schedule.sigmas[-1] - schedule.sigmas[step]) * velocity
             return Result(output=lambda: Progress(step, steps, self._file(task, clean)))
         # Progress takes the renderer's way too, so that it cannot overtake a preview.
-        return Result(output=(lambda: Progress(step, steps)) if every else Progress(step, steps))
+        return Result(output=(lambda: Progress(step, steps)) if every or parts > 1 else Progress(step, steps))
 
     def rehearse_output(self, task: Drawing) -> None:
         self.decode(task.latents)

@@ -1,11 +1,14 @@
 """A public model's threads and clients, around the router. One lock guards the router."""
 
 import logging
+import re
 import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from omni_backend import metrics
 from omni_backend.config.query import Query, parse_query
@@ -15,7 +18,7 @@ from omni_backend.messages import Command, Event, Payload, Stats
 from omni_backend.pipeline.answer import Answer, Tensors, strings
 from omni_backend.pipeline.conversations import Conversations, Turn
 from omni_backend.pipeline.link import Link, StageEnd
-from omni_backend.pipeline.router import Flight, Router
+from omni_backend.pipeline.router import Flight, Router, Visit
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,8 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.05
 CONNECT_SECONDS = 2.0
 CANCELLED = RequestError(Code.CANCELLED, "the request was cancelled")
+
+Trace = Callable[[str, Sequence[Visit]], None]  # gets a request's id and its time in each stage
 
 
 class Client(Protocol):
@@ -38,9 +43,12 @@ class _Exchange:
 
     flight: Flight
 
-    def __init__(self, front: "Front", query: Query, client: Client, now: float, turn: Turn | None) -> None:
+    def __init__(
+        self, front: "Front", query: Query, client: Client, now: float, turn: Turn | None, trace: Trace | None
+    ) -> None:
         self.client = client
         self.turn = turn
+        self.trace = trace
         self.cancelled = False
         self._front = front
         self._answer = Answer(query)
@@ -54,7 +62,7 @@ class _Exchange:
             self._send(tensors, last=False)
 
     def finish(self, stats: dict[str, Stats]) -> None:
-        more = {"turn": self.turn.number} if self.turn else {}
+        more = {"id": self.flight.query.id} | ({"turn": self.turn.number} if self.turn else {})
         if self._send(self._answer.finish(stats, **more), last=True):
             self._front.record(metrics.REQUEST_SECONDS, time.monotonic() - self._started)
             self._front.ended(self, "completed")
@@ -64,7 +72,7 @@ class _Exchange:
     def fail(self, error: RequestError) -> None:
         error = CANCELLED if self.check_cancelled() else error
         self.client.fail(error)
-        self._front.ended(self, _outcome(error))
+        self._front.ended(self, _outcome(error), error)
 
     def interrupt(self) -> None:
         """Its work has been stopped. An error would end the client's whole gRPC stream."""
@@ -89,6 +97,11 @@ def _outcome(error: RequestError) -> str:
     if error.code is Code.CANCELLED:
         return "aborted"
     return "rejected" if error.code is Code.INVALID_ARG or error.message.startswith("the queue is full") else "error"
+
+
+def _for_log(error: RequestError) -> str:
+    """A refusal may quote the request, so only its code is logged."""
+    return error.code.value if error.code is Code.INVALID_ARG else error.message
 
 
 class Front:
@@ -120,22 +133,31 @@ class Front:
         for outcome in ("completed", "aborted", "rejected", "error"):
             record(metrics.OUTCOMES, 0, outcome=outcome)
 
-    def take(self, tensors: Mapping[str, Any], parameters: str, client: Client) -> None:
+    def take(
+        self,
+        tensors: Mapping[str, Any],
+        parameters: str,
+        client: Client,
+        request_id: str = "",
+        trace: Trace | None = None,
+    ) -> None:
         """Returns at once. The client gets exactly one last response."""
         if self._clock.ident is None:
             self._connect()
         if tensors.get("health_check", [False])[0]:
             self._report_health(client)
             return
+        request_id = re.sub(r"[^\w.:-]", "?", request_id[:128], flags=re.A) or secrets.token_hex(12)
         try:
-            query = parse_query(self._pipeline.params, tensors, parameters, self._decoupled)
+            query = replace(parse_query(self._pipeline.params, tensors, parameters, self._decoupled), id=request_id)
             if query.params.profile and not any(stage.profiler for stage in self._pipeline.stages.values()):
                 raise invalid("profile", "no stage of this server has the profiler setting")
             with self._lock:
-                self._submit(query, client)
+                self._submit(query, client, trace)
         except RequestError as error:
             client.fail(CANCELLED if client.cancelled() else error)
             self.record(metrics.OUTCOMES, 1, outcome="rejected")
+            log.info("request %s rejected: %s", request_id, _for_log(error))
 
     def close(self) -> None:
         self._closed.set()
@@ -146,8 +168,13 @@ class Front:
         for link in self.links:
             link.close()
 
-    def ended(self, exchange: _Exchange, outcome: str) -> None:
+    def ended(self, exchange: _Exchange, outcome: str, error: RequestError | None = None) -> None:
+        flight = exchange.flight
         self.record(metrics.OUTCOMES, 1, outcome=outcome)
+        cause = f": {_for_log(error)}" if error else ""
+        log.info("request %s %s after %.3f s%s", flight.query.id, outcome, time.monotonic() - flight.arrival, cause)
+        if exchange.trace:
+            exchange.trace(flight.query.id, flight.visits)
         self._exchanges.remove(exchange)
         if exchange.turn:
             del self._turns[exchange.turn.session]
@@ -186,7 +213,7 @@ class Front:
         with self._lock:
             self._lock.wait_for(lambda: self._router.trouble() is None, CONNECT_SECONDS)
 
-    def _submit(self, query: Query, client: Client) -> None:
+    def _submit(self, query: Query, client: Client, trace: Trace | None) -> None:
         # Busy is set before draining is read, and the other side does the reverse, so a drain misses nobody.
         self._set_busy(True)
         self._submitting = True
@@ -202,7 +229,7 @@ class Front:
                     client.send({"stats": strings("{}")}, last=True)
                     return
                 query = turn.query
-            exchange = _Exchange(self, query, client, now, turn)
+            exchange = _Exchange(self, query, client, now, turn, trace)
             exchange.flight = self._router.submit(query, exchange, now)
             self._exchanges.add(exchange)
             if turn:

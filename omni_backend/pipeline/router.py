@@ -47,6 +47,13 @@ class Sink(Protocol):
     def fail(self, error: RequestError) -> None: ...
 
 
+@dataclass(frozen=True)
+class Visit:
+    stage: str
+    ended: float
+    stats: Stats
+
+
 @dataclass(eq=False)
 class Flight:
     """A client's request."""
@@ -57,6 +64,7 @@ class Flight:
     timeout: float
     legs: list["Leg"] = field(default_factory=list)  # those that have not finished
     stats: dict[str, Stats] = field(default_factory=dict)
+    visits: list[Visit] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -148,7 +156,7 @@ class Router:
             return
         match event:
             case Handoff():
-                self._add_stats(leg, stage, event.stats)
+                self._add_stats(leg, stage, event.stats, now)
                 leg.sent.remove(stage)
                 leg.unfinished.remove(stage)
                 leg.stage, leg.handoff = stage + 1, event
@@ -159,7 +167,7 @@ class Router:
             case Accepted():
                 leg.renew_at = None
             case Output():
-                self._deliver(leg, stage, event)
+                self._deliver(leg, stage, event, now)
             case Failed():
                 leg.sent.remove(stage)
                 if event.retry is Retry.LOST and not leg.producer_died:
@@ -244,14 +252,14 @@ class Router:
         else:
             leg.unsent[stage] = add
 
-    def _deliver(self, leg: Leg, stage: int, event: Output) -> None:
+    def _deliver(self, leg: Leg, stage: int, event: Output, now: float) -> None:
         flight, payload = leg.flight, event.payload
         if isinstance(payload, Token):
             leg.delivered.append(payload.token)
         elif isinstance(payload, Sound):
             leg.spoken.append(payload.codes)
         if event.stats is not None:
-            self._add_stats(leg, stage, event.stats)
+            self._add_stats(leg, stage, event.stats, now)
             leg.unfinished.remove(stage)
             if not self._streams(leg, stage):
                 leg.sent.remove(stage)
@@ -280,8 +288,9 @@ class Router:
         if self._stages[stage].up:
             self._send(stage, command)
 
-    def _add_stats(self, leg: Leg, stage: int, stats: Stats) -> None:
+    def _add_stats(self, leg: Leg, stage: int, stats: Stats, now: float) -> None:
         """With several outputs or attempts, a flight reports the longest times and the most cached tokens."""
+        leg.flight.visits.append(Visit(self._stages[stage].name, now, stats))
         total = leg.flight.stats.setdefault(self._stages[stage].name, Stats())
         for name in Stats.__struct_fields__:
             setattr(total, name, max(getattr(total, name), round(getattr(stats, name), 3)))

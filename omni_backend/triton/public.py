@@ -16,6 +16,7 @@ from omni_backend.triton import compat
 from omni_backend.triton.context import leave, starting
 from omni_backend.triton.recorder import TritonRecorder
 from omni_backend.triton.recovery import Watcher
+from omni_backend.triton.tracing import Tracer
 
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
@@ -66,6 +67,7 @@ class TritonPythonModel:
             self._context = context
             pipeline, run = context.pipeline, context.run
             self._recorder = TritonRecorder()
+            self._tracer = Tracer(run.server_pid, pipeline.name)
             self._closer = compat.LateCloser()
             self._presence = run.enter(context.model)
             sibling = next(model for model in pipeline.public_models if model != context.model)
@@ -91,13 +93,15 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-            self._front.take(tensors, request.parameters(), _Client(request.get_response_sender(), self._closer))
+            client = _Client(request.get_response_sender(), self._closer)
+            self._front.take(tensors, request.parameters(), client, request.request_id(), self._tracer.of(request))
 
     def finalize(self) -> None:
         for watcher in self._watchers:
             watcher.close()
         self._front.close()
         self._closer.close()
+        self._tracer.close()
         self._recorder.close()
         leave(self._context, self._presence)
 

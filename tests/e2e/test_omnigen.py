@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from omni_backend.gateway.images import data_url
 from omni_backend.models.omnigen.prompt import NEGATIVE_PROMPT
 from omni_client import OmniError
-from tests.support.pictures import largest_error, noise_png
+from tests.support.pictures import from_base64, largest_error, noise_png
 from tests.support.server import Served
 from tests.support.text import words
 
@@ -35,7 +36,9 @@ CASES = {
 @pytest.fixture(scope="module")
 def server(omnigen_folder):
     budgets = ["stages.ar.max_num_batched_tokens=48", "stages.diffusion.max_num_batched_tokens=1000"]
-    with Served("--model", omnigen_folder, *(f"--set={each}" for each in ["dtype=float32", *budgets])) as server:
+    with Served(
+        "--model", omnigen_folder, *(f"--set={each}" for each in ["dtype=float32", *budgets]), openai=True
+    ) as server:
         yield server
         server.assert_nothing_leaks()
 
@@ -138,3 +141,19 @@ def test_bad_requests_are_refused(server, prompt, options, message):
     with pytest.raises(OmniError, match=message) as error:
         server.client.image(prompt, **SMALL | options)
     assert error.value.code == "INVALID_ARG"
+
+
+def test_openais_edits_place_the_picture_and_equal_diffusers(server, api, stock_omnigen):
+    file, size = noise_png(32, 48, 5), {"height": 32, "width": 64, "num_inference_steps": 3}
+    (expected,) = stock_omnigen("<img><|image_1|></img> in winter", seed=1, images=[file], **size)
+    options = {"prompt": "in winter", "size": "64x32", "extra_body": {"seed": 1, "num_inference_steps": 3}}
+    whole = api.images.edit(image=("a.png", file), model="image", **options)
+    api._strict_response_validation = False  # a picture has no `usage` in tokens
+    events = list(api.images.edit(image=[("a.png", file)], stream=True, partial_images=2, **options))
+    parts = [{"type": "text", "text": "in winter"}, {"type": "image_url", "image_url": {"url": data_url(file, "png")}}]
+    chat = api.chat.completions.create(
+        model="image", messages=[{"role": "user", "content": parts}], seed=1, extra_body=size
+    )
+    assert [event.type for event in events] == ["image_edit.partial_image"] * 2 + ["image_edit.completed"]
+    for ours in (whole.data[0].b64_json, events[-1].b64_json, chat.choices[0].message.content[0]["image_url"]["url"]):
+        assert largest_error(from_base64(ours.rpartition(",")[2]), expected) <= 2

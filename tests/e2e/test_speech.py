@@ -21,17 +21,6 @@ QUESTION = "What is the capital of France?"
 LONG = {"prompt": "Tell me about the sea.", "temperature": 0, "min_tokens": 40, "max_tokens": 40}
 
 
-@pytest.fixture(scope="module")
-def server(full_server):
-    yield full_server
-    full_server.assert_nothing_leaks()
-
-
-@pytest.fixture(scope="module")
-def question(server):
-    return server.client.speech(QUESTION, verbatim=True, voice="john")
-
-
 def joined(events):
     return np.concatenate([event.samples for event in events])
 

@@ -14,13 +14,6 @@ from tests.support.text import PROMPTS, tokens_in
 LONG = {"max_tokens": 4000, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-def server():
-    with Served("text", "--set", "dtype=float32", name="text") as server:
-        yield server
-        server.assert_nothing_leaks()
-
-
 def greedy(client, prompt, count=20):
     return tokens_in(client.text(prompt, max_tokens=count, temperature=0, logprobs=0).logprobs[0])
 

@@ -42,6 +42,7 @@ def test_the_text_suite_reports_its_agreement(tmp_path):
             pytest.param(arguments, peers, marks=pytest.mark.long)
             for arguments, peers in [
                 (["speech", "--clients=1"], ["unstreamed", "one caller"]),
+                (["gateway", *SMALL, "--tokens=4"], ["gRPC"] * 6),
                 (["handoff", "--part=1"], ["one NIXL READ", "inline"]),
                 (["overhead", *SMALL, "--tokens=4"], ["without Triton"] * 4),
                 (["load", *SMALL], ["step_execution: false"] * 4),

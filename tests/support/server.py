@@ -35,11 +35,13 @@ def omni(*arguments, **options):
 class Served:
     """`omni serve ARGUMENTS`, or with `plain`, `tritonserver ARGUMENTS`."""
 
-    def __init__(self, *arguments, plain=False, name="image"):
-        self.addresses = addresses = Addresses.unused()
+    def __init__(self, *arguments, plain=False, name="image", openai=False):
+        self.addresses = addresses = Addresses.unused(openai)
         self.http, self.grpc = addresses.url("http"), addresses.url("grpc")
         self.name = name
         ports = [f"--{service}-port={getattr(addresses, service)}" for service in ("http", "grpc", "metrics")]
+        ports += [f"--openai-port={addresses.openai}"] * openai
+        self.gateway = addresses.url("openai") if openai else None
         program = [BIN / "tritonserver", "--exit-timeout-secs=3"] if plain else [BIN / "omni", "serve"]
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen([*program, *ports, *map(str, arguments)], stdout=self._log, stderr=self._log)
@@ -47,7 +49,7 @@ class Served:
 
     def __enter__(self):
         try:
-            eventually(lambda: self.process.poll() is not None or self.healthy(), 180)
+            eventually(lambda: self.process.poll() is not None or self._ready(), 240)
             assert self.process.poll() is None
         except BaseException:
             self.__exit__()
@@ -68,6 +70,9 @@ class Served:
     @property
     def log(self):
         return Path(self._log.name).read_text(errors="replace")
+
+    def _ready(self):
+        return "omni: serving" in self.log if self.gateway else self.healthy()
 
     def healthy(self):
         return not any(probe(self.http, model) for model in (self.name, f"{self.name}_stream"))

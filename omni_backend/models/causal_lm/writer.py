@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jinja2 import TemplateError
+from msgspec.structs import replace
 from torch import Tensor
 
 from omni_backend.config.params import TextParams
@@ -38,6 +39,8 @@ class Writer(Runner[Writing]):
         self._eos = frozenset(token for token in eos if token is not None and token < vocabulary)
 
     def begin(self, add: Add, params: TextParams, prompt: Sequence[int]) -> Writing:
+        if params.fit_max_tokens:
+            params = replace(params, max_tokens=max(min(params.max_tokens, self.max_model_len - len(prompt)), 1))
         logprobs = 0 if params.logprobs is None and "cumulative_logprob" in add.query.returns else params.logprobs
         detokenizer = Detokenizer(self._text, prompt, params.stop)
         task = Writing(params, (add.query.seed, add.index), prompt, [], detokenizer, logprobs)

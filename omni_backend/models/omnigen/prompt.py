@@ -69,14 +69,16 @@ class Prompter(OmniGenMultiModalProcessor):
         assert isinstance(params, ImageParams)
         canvas = canvas_of(query, self._config, bool(query.images))
         negative = NEGATIVE_PROMPT if params.negative_prompt is None else params.negative_prompt
-        _check_placeholders(query.prompt, len(query.images))
+        prompt, only_images = query.prompt, " ".join(f"<img><|image_{i + 1}|></img>" for i in range(len(query.images)))
+        if params.place_images and only_images and "<|image_" not in prompt:
+            prompt = f"{only_images} {prompt}"
+        _check_placeholders(prompt, len(query.images))
         pictures = [self._pixels(f"image[{i}]", file, params) for i, file in enumerate(query.images)]
         parts = [
-            self.process_multi_modal_prompt(query.prompt, pictures),
+            self.process_multi_modal_prompt(prompt, pictures),
             self.process_multi_modal_prompt(negative, None),
         ]
         if pictures:
-            only_images = " ".join(f"<img><|image_{i + 1}|></img>" for i in range(len(pictures)))
             parts.append(self.process_multi_modal_prompt(only_images, pictures))
 
         length = len(parts[0]["input_ids"])

@@ -1,0 +1,19 @@
+# This file has never been built or run. From the repository's root:
+#   docker build -f deploy/Dockerfile -t omni-backend .
+ARG TRITON=25.10
+FROM nvcr.io/nvidia/tritonserver:${TRITON}-py3
+
+# Every dependency but nvidia-pytriton: the image has its own Triton.
+COPY pyproject.toml /src/
+RUN python3 -c "import tomllib; p = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
+extras = [d for e in ('gateway', 'speech', 'tracing') for d in p['optional-dependencies'][e]]; \
+print(*(d for d in p['dependencies'] + extras if 'pytriton' not in d), sep='\n')" > /src/requirements.txt \
+    && pip install --no-cache-dir -r /src/requirements.txt
+COPY README.md LICENSE /src/
+COPY client /src/client
+COPY omni_backend /src/omni_backend
+RUN pip install --no-cache-dir --no-deps /src && rm -r /src
+
+EXPOSE 8000 8001 8002 9000
+HEALTHCHECK --start-period=30m CMD ["python3", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:9000/health')"]
+ENTRYPOINT ["omni", "serve", "--host=0.0.0.0", "--openai-port=9000"]

@@ -1,0 +1,1 @@
+"""OpenAI's routes and the playground, as a client of Triton."""

@@ -1,0 +1,115 @@
+"""The gateway's application, and its server."""
+
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.resources import files
+
+import uvicorn
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from omni_backend.gateway import audio, chat, completions, images, realtime, wire
+from omni_backend.gateway.backend import Backend, Triton
+from omni_backend.gateway.door import Door
+from omni_backend.gateway.errors import ApiError, from_validation
+
+MAX_CONNECTIONS = 1024
+DRAIN_SECONDS = 10
+_STARTED = int(time.time())
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'"
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/app.js": ("app.js", "text/javascript"),
+    "/style.css": ("style.css", "text/css"),
+}
+
+router = APIRouter()
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    url: str
+    max_body: int
+    metrics_url: str | None = None
+    api_key: str | None = None
+    aliases: Sequence[tuple[str, str]] = ()  # another name, and the pipeline that it stands for
+
+
+def _described(name: str, kind: str) -> dict[str, object]:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "omni-backend", "kind": kind}
+
+
+@router.get("/v1/models")
+async def models(triton: Triton) -> Response:
+    return wire.as_json({"object": "list", "data": [_described(*each) for each in (await triton.pipelines()).items()]})
+
+
+@router.get("/v1/models/{model:path}")
+async def one_model(model: str, triton: Triton) -> Response:
+    return wire.as_json(_described(*await triton.choose(model, "text", "speech", "image")))
+
+
+@router.get("/health")
+async def health(triton: Triton) -> Response:
+    await triton.check()
+    return wire.as_json({"status": "healthy"})
+
+
+@router.get("/pools", include_in_schema=False)
+async def pools(triton: Triton) -> Response:
+    return wire.as_json(await triton.pools())
+
+
+async def _page(request: Request) -> Response:
+    name, media_type = _PAGE_FILES[request.scope["route"].path]
+    content = files(__package__).joinpath("playground", name).read_bytes()
+    return Response(content, headers={"Content-Security-Policy": _PAGE_POLICY}, media_type=media_type)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = from_validation(error.errors())
+    if isinstance(error, HTTPException):
+        response = ApiError(error.status_code, error.detail).response()
+        response.headers.update(error.headers or {})
+        return response
+    return (error if isinstance(error, ApiError) else ApiError(500, "the gateway failed; its log has more")).response()
+
+
+def make_app(options: GatewayOptions) -> Door:
+    @asynccontextmanager
+    async def connected(app: FastAPI) -> AsyncIterator[None]:
+        app.state.backend = Backend(options.url, options.metrics_url, options.aliases)
+        yield
+        await app.state.backend.close()
+
+    # FastAPI's pages for the description load their scripts from elsewhere.
+    app = FastAPI(
+        title="omni-backend", version=version("omni-backend"), lifespan=connected, docs_url=None, redoc_url=None
+    )
+    for routes in (router, completions.router, chat.router, images.router, audio.router, realtime.router):
+        app.include_router(routes)
+    for path in _PAGE_FILES:
+        app.add_api_route(path, _page, include_in_schema=False)
+    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _refuse)
+    return Door(app, options.api_key, options.max_body)
+
+
+def serve(options: GatewayOptions, host: str, port: int) -> None:
+    uvicorn.run(
+        make_app(options),
+        host=host,
+        port=port,
+        log_level="warning",
+        limit_concurrency=MAX_CONNECTIONS,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+        timeout_keep_alive=75,
+        ws_max_size=options.max_body,
+        ws_per_message_deflate=False,
+    )

@@ -1,0 +1,105 @@
+"""What every request passes first: the API key, the limit on its body, and a watch for its client's going away."""
+
+import asyncio
+import hmac
+import logging
+import re
+import secrets
+from contextvars import ContextVar
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omni_backend.gateway.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+BODY_SECONDS = 120.0
+STALL_SECONDS = 60.0  # for a client to take the next part of its answer
+# What Triton is told of the request under way.
+CALL: ContextVar[dict[str, str]] = ContextVar("call")
+
+
+class Door:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_body: int) -> None:
+        self._app = app
+        self._key = api_key
+        self._max_body = max_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        given, parent = headers.get("x-request-id", ""), headers.get("traceparent", "")
+        call = {"request_id": given if re.fullmatch(r"[\w.:-]{1,128}", given, re.A) else secrets.token_hex(12)}
+        if re.fullmatch(r"[\da-f-]{55}", parent, re.A):
+            call["traceparent"] = parent
+        CALL.set(call)
+
+        async def send_in_time(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                own = [(b"x-request-id", call["request_id"].encode()), (b"x-content-type-options", b"nosniff")]
+                message["headers"] = [*message["headers"], *own]
+            async with asyncio.timeout(STALL_SECONDS):
+                await send(message)
+
+        try:
+            self._admit(scope["path"], headers)
+            if scope["type"] == "websocket":
+                return await self._app(scope, receive, send_in_time)
+            body = await self._read(headers, receive)
+        except ApiError as error:
+            return await error.response()(scope, receive, send_in_time)
+        if body is not None:
+            await self._answer(scope, body, receive, send_in_time)
+
+    def _admit(self, path: str, headers: Headers) -> None:
+        if not path.startswith(("/v1", "/pools")):
+            return
+        if self._key:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), self._key.encode()):
+                raise ApiError(401, "the API key is missing or wrong; send it as Authorization: Bearer KEY")
+        elif "origin" in headers and _host_of(headers["origin"]) != headers.get("host"):
+            raise ApiError(403, "without an API key, a page from another site may not call this server")
+
+    async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
+        """None if the client has gone."""
+        too_large = ApiError(413, f"the body is larger than the limit of {self._max_body} bytes")
+        if int(headers.get("content-length", 0)) > self._max_body:
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while (message := await receive())["type"] == "http.request":
+                    body += message.get("body", b"")
+                    if len(body) > self._max_body:
+                        raise too_large
+                    if not message.get("more_body"):
+                        return bytes(body)
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {BODY_SECONDS:g} s") from None
+        return None
+
+    async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        unread: asyncio.Queue[Message] = asyncio.Queue()
+        unread.put_nowait({"type": "http.request", "body": body})
+        work, gone = asyncio.ensure_future(self._app(scope, unread.get, send)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            gone.cancel()
+        await asyncio.wait([work])
+        if not work.cancelled() and (error := work.exception()):
+            if not isinstance(error, TimeoutError):
+                raise error
+            log.warning("request %s: its client has stopped reading", CALL.get()["request_id"])
+
+
+def _host_of(origin: str) -> str | None:
+    try:
+        return urlsplit(origin).netloc
+    except ValueError:
+        return None

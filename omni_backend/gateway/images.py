@@ -1,0 +1,113 @@
+"""/v1/images/generations and /v1/images/edits."""
+
+import io
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from itertools import count
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from PIL import Image
+from pydantic import BaseModel, Field
+from starlette.responses import Response
+
+from omni_backend.gateway import wire
+from omni_backend.gateway.backend import Backend, Triton
+from omni_backend.gateway.errors import bad
+
+router = APIRouter()
+
+
+class Drawing(BaseModel):
+    """What the server knows by the same names."""
+
+    n: int | None = None
+    height: int | None = None
+    width: int | None = None
+    negative_prompt: str | None = None
+    num_inference_steps: int | None = None
+    guidance_scale: float | None = None
+    img_guidance_scale: float | None = None
+    max_input_image_size: int | None = None
+    step_cache_threshold: float | None = None
+    output_format: Literal["png", "jpeg", "webp"] | None = None
+
+
+class DrawingBody(wire.Body, Drawing):
+    size: str | None = Field(default=None, pattern=r"^(auto|[0-9]{1,5}[xX][0-9]{1,5})$")
+
+    def drawing(self) -> dict[str, Any]:
+        parameters = self.parameters(Drawing)
+        if self.size not in (None, "auto"):
+            if self.height or self.width:
+                raise bad("size", "give it, or height and width, but not both")
+            parameters["width"], parameters["height"] = map(int, str(self.size).lower().split("x"))
+        return parameters
+
+
+class ImageBody(DrawingBody):
+    prompt: str
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    stream: bool = False
+    partial_images: int | None = None
+    quality: Literal["auto", "standard"] = "auto"
+    background: Literal["auto", "opaque"] = "auto"
+
+
+def data_url(file: bytes, file_format: str | None) -> str:
+    return f"data:image/{file_format or 'png'};base64,{wire.encoded(file)}"
+
+
+@router.post("/v1/images/generations")
+async def generations(body: ImageBody, triton: Triton) -> Response:
+    return await _draw(triton, body, (), "image_generation")
+
+
+@router.post("/v1/images/edits", openapi_extra=wire.form_schema(ImageBody, "image"))
+async def edits(request: Request, triton: Triton) -> Response:
+    body, files = await wire.read_form(request, ImageBody, "image")
+    return await _draw(triton, body, files, "image_edit")
+
+
+async def _draw(triton: Backend, body: ImageBody, files: Sequence[bytes], event_name: str) -> Response:
+    model, _ = await triton.choose(body.model, "image")
+    options = {"images": files, "place_images": True, "num_previews": body.partial_images, **body.drawing()}
+
+    def facts(file: bytes) -> dict[str, Any]:
+        with Image.open(io.BytesIO(file)) as picture:
+            return {"size": f"{picture.width}x{picture.height}", "output_format": body.output_format or "png"}
+
+    def event(kind: str, file: bytes, **more: Any) -> dict[str, Any]:
+        fixed = {
+            "type": f"{event_name}.{kind}",
+            "created_at": int(time.time()),
+            "background": "opaque",
+            "quality": "auto",
+        }
+        return {**fixed, "b64_json": wire.encoded(file), **facts(file), **more}
+
+    async def events() -> AsyncGenerator[dict[str, Any] | None, None]:
+        numbers = count()
+        async with aclosing(triton.events(model, body.prompt, "prompt", **options)) as results:
+            async for result in results:
+                if (step := result.progress) and step.preview_file:
+                    place = {"index": step.index, "step": step.step, "steps": step.steps}
+                    yield event("partial_image", step.preview_file, partial_image_index=next(numbers), **place)
+                elif step:
+                    yield None
+                for index, file in enumerate(result.image_files):
+                    yield event("completed", file, index=index, stats=result.stats)
+
+    if body.stream:
+        return await wire.server_sent(events())
+    result = await triton.answer(model, body.prompt, "prompt", **options)
+    data = [
+        {"url": data_url(file, body.output_format)}
+        if body.response_format == "url"
+        else {"b64_json": wire.encoded(file)}
+        for file in result.image_files
+    ]
+    return wire.as_json(
+        {"created": int(time.time()), "data": data, **facts(result.image_files[0]), "stats": result.stats}
+    )

@@ -1,0 +1,144 @@
+"""How requests and answers look on the wire, whatever the route."""
+
+import base64
+import binascii
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from starlette.datastructures import UploadFile
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from omni_backend.gateway.errors import ApiError, bad, from_validation
+
+T = TypeVar("T")
+B = TypeVar("B", bound=BaseModel)
+
+
+class Strict(BaseModel):
+    """A field that would be ignored is refused. A null stands for the default."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        return (
+            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class Body(Strict):
+    model: str | None = None
+    user: str | None = None  # this and the next only label a request
+    safety_identifier: str | None = None
+    seed: int | None = None
+    priority: int | None = None
+    timeout: float | None = None
+    cache_salt: str | None = None
+    lora: Any = None
+
+    def parameters(self, *models: type[BaseModel]) -> dict[str, Any]:
+        """The fields of these models, and the common ones, all of which the server knows by the same name."""
+        names = [
+            "seed",
+            "priority",
+            "timeout",
+            "cache_salt",
+            "lora",
+            *(n for model in models for n in model.model_fields),
+        ]
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+def inline_file(field: str, text: str) -> bytes:
+    """Base64, bare or in a data URL."""
+    if text[:5].lower() == "data:":
+        text = text.partition(",")[2]
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise bad(field, "must be base64 or a data: URL; this server fetches no URL and opens no path") from None
+
+
+def encoded(file: bytes) -> str:
+    return base64.b64encode(file).decode()
+
+
+async def read_form(request: Request, model: type[B], file_field: str) -> tuple[B, list[bytes]]:
+    if not request.headers.get("content-type", "").startswith("multipart/form-data"):
+        raise bad(file_field, "must be sent as multipart/form-data")
+    fields, files = {}, []
+    async with request.form(max_files=16, max_fields=64) as form:
+        for key, value in form.multi_items():
+            if key.removesuffix("[]") != file_field:
+                fields[key.removesuffix("[]")] = value
+            elif isinstance(value, UploadFile):
+                files.append(await value.read())
+            else:
+                files.append(inline_file(file_field, value))
+    if not files:
+        raise bad(file_field, "is required")
+    try:
+        return model.model_validate(fields), files
+    except ValidationError as error:
+        raise from_validation(error.errors()) from None
+
+
+def form_schema(model: type[BaseModel], file_field: str) -> dict[str, Any]:
+    """For the OpenAPI description of a route that uses `read_form`."""
+    schema = model.model_json_schema()
+    schema["properties"][file_field] = {"type": "string", "format": "binary"}
+    schema["required"] = [*schema.get("required", ()), file_field]
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
+
+
+def as_json(content: object) -> Response:
+    return Response(json.dumps(content), media_type="application/json")
+
+
+class _Streamed(StreamingResponse):
+    def __init__(self, parts: AsyncIterator[bytes], source: AsyncGenerator[Any, None], media_type: str) -> None:
+        super().__init__(parts, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type=media_type)
+        self._source = source
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._source):  # which cancels the work at once, however the answer ends
+            await self.stream_response(send)
+
+
+async def streamed(parts: AsyncGenerator[bytes, None], media_type: str) -> Response:
+    """Waits for the first part, so that a refusal gets its status. A later error cuts the connection."""
+    first = await anext(parts, b"")
+
+    async def whole() -> AsyncIterator[bytes]:
+        yield first
+        async for part in parts:
+            yield part
+
+    return _Streamed(whole(), parts, media_type)
+
+
+async def server_sent(events: AsyncGenerator[dict[str, Any] | None, None], done: bool = False) -> Response:
+    """None says only that the work has started. An error after that is sent as an event."""
+
+    async def lines() -> AsyncGenerator[bytes, None]:
+        started = False
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    started = True
+                    name = f"event: {event['type']}\n" if event and "type" in event else ""
+                    yield f"{name}data: {json.dumps(event)}\n\n".encode() if event else b""
+        except ApiError as error:
+            if not started:
+                raise
+            yield f"data: {json.dumps({'type': 'error', 'error': error.body})}\n\n".encode()
+        else:
+            yield b"data: [DONE]\n\n" * done
+
+    return await streamed(lines(), "text/event-stream")

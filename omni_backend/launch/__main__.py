@@ -1,0 +1,3 @@
+from omni_backend.launch.cli import main
+
+main()

@@ -1,0 +1,119 @@
+"""The gateway's options, and its process under `omni serve`."""
+
+import argparse
+import importlib.util
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from collections.abc import Sequence
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from omni_backend.config.fields import byte_size
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.errors import StartError, shown
+from omni_backend.launch.server import LOOK_SECONDS, Addresses, check_ports, die_with_parent
+
+log = logging.getLogger(__name__)
+
+KEY_VARIABLE = "OMNI_API_KEY"
+MAX_BODY = "32MiB"
+START_SECONDS, STOP_SECONDS = 60.0, 15.0
+_MODULES = ("fastapi", "uvicorn", "websockets", "python_multipart", "soundfile", "soxr")
+
+
+def options_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--api-key", help=f"what the gateway's clients must send (default: ${KEY_VARIABLE}, or none)")
+    parser.add_argument("--max-body-size", metavar="SIZE", help=f"of a request to the gateway (default: {MAX_BODY})")
+    return parser
+
+
+def checked(args: argparse.Namespace) -> tuple[str | None, int]:
+    """The API key, and the limit on a body."""
+    if missing := [name for name in _MODULES if importlib.util.find_spec(name) is None]:
+        raise StartError(f"the gateway needs {missing[0]}; install omni-backend[gateway]")
+    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise StartError(f"--api-key or {KEY_VARIABLE}: must be ASCII without spaces, and not empty")
+    try:
+        return key, byte_size(args.max_body_size or MAX_BODY)
+    except ValueError as error:
+        raise StartError(f"--max-body-size: {error}") from None
+
+
+def run(args: argparse.Namespace) -> None:
+    """`omni gateway`."""
+    key, max_body = checked(args)
+    try:
+        parts = urlsplit(args.url)
+        usable = parts.scheme == "grpc" and parts.hostname and parts.port and not parts.path.strip("/")
+    except ValueError:
+        usable = False
+    if not usable:
+        raise StartError(f"--url: must be Triton's gRPC address, as grpc://HOST:PORT, not {shown(args.url)}")
+    if args.metrics_url and not args.metrics_url.startswith(("http://", "https://")):
+        raise StartError(f"--metrics-url: must be such as http://localhost:8002/metrics, not {shown(args.metrics_url)}")
+    aliases = [pair.rpartition("=")[::2] for pair in args.alias]
+    if not all(map(all, aliases)):
+        raise StartError("--alias: expected NAME=PIPELINE")
+    check_ports(args.host, {"--port": args.port})
+    from omni_backend.gateway.app import GatewayOptions, serve
+
+    print(f"omni: gateway at http://{args.host}:{args.port}", flush=True)
+    serve(GatewayOptions(args.url, max_body, args.metrics_url, key, aliases), args.host, args.port)
+
+
+class GatewayProcess:
+    """A process of its own, because gRPC's threads would make it unsafe for ours to fork a new Triton."""
+
+    def __init__(
+        self, addresses: Addresses, pipelines: Sequence[PipelineConfig], key: str | None, max_body: int
+    ) -> None:
+        self._url = addresses.url("openai")
+        self._environment = os.environ | ({KEY_VARIABLE: key} if key else {})
+        self._command = [
+            *(sys.executable, "-P", "-m", "omni_backend.launch", "gateway", f"--url={addresses.url('grpc')}"),
+            *(f"--host={addresses.host}", f"--port={addresses.openai}", f"--max-body-size={max_body}"),
+            f"--metrics-url={addresses.url('metrics')}/metrics",
+            *(f"--alias={pipeline.model}={pipeline.name}" for pipeline in pipelines),
+        ]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started_at = 0.0
+
+    def keep_running(self) -> None:
+        if self._process is not None:
+            if self._process.poll() is None or time.monotonic() < self._started_at + 2:
+                return
+            log.error("restarting the gateway: it exited with status %s", self._process.returncode)
+        self._started_at = time.monotonic()
+        self._process = subprocess.Popen(
+            self._command,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=die_with_parent(),
+        )
+
+    def wait_until_ready(self, stop: threading.Event) -> None:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + START_SECONDS
+        while self._process and self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError), opener.open(f"{self._url}/health", timeout=5):
+                return
+            if stop.wait(LOOK_SECONDS):
+                return
+        raise StartError("the gateway did not start")
+
+    def stop(self, gently: bool) -> None:
+        if self._process is not None:
+            self._process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(STOP_SECONDS * gently)
+            self._process.kill()
+            self._process.wait()

@@ -1,0 +1,94 @@
+"""The manual's examples. Those that call a server run against one; those that start one are taken as far as that."""
+
+import importlib.metadata
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from omni_backend.bench.cli import _parse as parse_bench
+from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.launch import cli
+from tests.support.server import BIN, ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    found = [
+        (page, text)
+        for page in PAGES
+        for text in re.findall(f"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+    ]
+    return [pytest.param(text, id=f"{page.stem}-{number}") for number, (page, text) in enumerate(found)]
+
+
+def run(server, folder, *command):
+    """With the server's ports in place of the default ones."""
+    ports = dict(zip(("8000", "8001", "8002", "9000"), list(vars(server.addresses).values())[1:], strict=True))
+    text = re.sub(r"localhost:(800[012]|9000)", lambda found: f"127.0.0.1:{ports[found[1]]}", command[-1])
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "no_proxy": "*"}
+    done = subprocess.run(
+        [*command[:-1], text], cwd=folder, env=environment, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python(server, tmp_path, code):
+    run(server, tmp_path, sys.executable, "-c", code)
+
+
+@pytest.mark.parametrize("content", blocks("yaml"))
+def test_pipeline_files(tmp_path, content):
+    (tmp_path / "p.yaml").write_text(content)
+    assert f"name: {load_pipeline(str(tmp_path / 'p.yaml')).name}\n" in content
+
+
+@pytest.mark.parametrize("script", blocks("sh"))
+def test_commands(server, tmp_path, monkeypatch, omnigen_folder, qwen_folder, script):
+    script = script.replace("Shitao/OmniGen-v1-diffusers", str(omnigen_folder))
+    script = script.replace("Qwen/Qwen3-Omni-30B-A3B-Instruct", str(qwen_folder))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pipeline.yaml").write_text("name: image")
+    for line in filter(None, script.replace("\\\n", " ").replace("|\n", "|").splitlines()):
+        match words := shlex.split(line, comments=True):
+            case ["omni", "serve", *_]:
+                arguments = cli._parser().parse_args(words[1:])
+                assert cli._pipelines(arguments, arguments.pipelines)
+            case ["omni", "gateway", *_] | ["omni", "generate", _, _, "--image", *_]:  # this server edits no pictures
+                cli._parser().parse_args(words[1:])
+            case ["omni", "generate", *_] if "--url" not in words:
+                run(server, tmp_path, "sh", "-c", f"{line} --url grpc://localhost:8001 -p max_tokens=4")
+            case ["omni" | "curl", *_]:
+                run(server, tmp_path, "bash", "-o", "pipefail", "-c", line)
+            case ["python", "-m", "omni_backend.bench", *options]:
+                parse_bench(options)
+            case ["make", target]:
+                run(server, ROOT, "make", "--dry-run", target)
+            case ["pip", "install", what]:
+                assert set(re.findall(r"\w+", what)) <= set(
+                    importlib.metadata.metadata("omni-backend").get_all("Provides-Extra")
+                )
+            case ["tritonserver", *_]:
+                flags = subprocess.run([BIN / "tritonserver", "--help"], capture_output=True, text=True).stderr
+                assert all(f"{word.partition('=')[0]}" in flags for word in words if word.startswith("--"))
+            case ["locust" | "docker" | "python", *_]:
+                assert all(
+                    (ROOT / word).exists() for word in words if word.startswith(("load_tests/", "deploy/", "tests/"))
+                )
+            case _:
+                assert words[0].startswith("KEY="), f"no way to check {line}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,114 @@
+"""/v1/realtime, with the official `openai` package."""
+
+import base64
+import json
+
+import numpy as np
+import pytest
+import soxr
+from openai.types.realtime import RealtimeServerEvent
+from pydantic import TypeAdapter
+
+from tests.support.sound import audio_file
+
+validate = TypeAdapter(RealtimeServerEvent).validate_python
+MANUAL = {"type": "realtime", "temperature": 0, "audio": {"input": {"turn_detection": None}}}
+
+
+def until(line, kind):
+    """Each event is checked against the client's own types."""
+    events = []
+    while not events or events[-1].type != kind:
+        events.append(validate(json.loads(line.recv_bytes())))
+        assert kind == "error" or events[-1].type != "error", events[-1]
+    return events
+
+
+def joined(events, kind):
+    return [event.delta for event in events if event.type == f"response.{kind}.delta"]
+
+
+def say(line, text):
+    line.conversation.item.create(
+        item={"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+    )
+
+
+def speak(line, samples):
+    for part in np.array_split(samples, 20):
+        line.input_audio_buffer.append(audio=base64.b64encode(part.tobytes()).decode())
+
+
+@pytest.fixture(scope="module")
+def spoken(question):
+    return soxr.resample(question.samples, question.sample_rate, 24000)
+
+
+def test_a_spoken_question_is_answered_aloud_and_remembered(api, spoken, hear):
+    with api.realtime.connect(model="speech") as line:
+        line.session.update(session=MANUAL)
+        assert until(line, "session.updated")[-1].session.audio.input.turn_detection is None
+        speak(line, spoken)
+        line.input_audio_buffer.commit()
+        line.response.create()
+        events = until(line, "response.done")
+        assert "What is the capital of France?" in [getattr(event, "transcript", None) for event in events]
+        assert events[-1].response.status == "completed"
+        assert "".join(joined(events, "output_audio_transcript")) == events[-1].response.output[0].content[0].transcript
+        sound = b"".join(map(base64.b64decode, joined(events, "output_audio")))
+        assert "Paris" in hear(audio_file(np.frombuffer(sound, "<i2"), 24000))
+
+        say(line, "And of Italy?")
+        line.response.create(response={"output_modalities": ["text"]})
+        events = until(line, "response.done")
+        assert "Rome" in "".join(joined(events, "output_text")) and not joined(events, "output_audio")
+
+
+def test_the_server_finds_the_turns_and_speech_interrupts_an_answer(server, api, spoken):
+    silence = np.zeros(18_000, np.int16)
+    with api.realtime.connect(model="speech") as line:
+        line.session.update(session={"type": "realtime", "temperature": 0})
+        say(line, "Write a long story about the sea.")
+        line.response.create()
+        first = until(line, "response.output_audio.delta")[-1]
+        speak(line, np.concatenate([silence, spoken, silence]))
+        events = until(line, "response.done")
+        assert events[-1].response.status_details.reason == "turn_detected"
+        (started,) = (event for event in events if event.type == "input_audio_buffer.speech_started")
+        assert 400 <= started.audio_start_ms <= 700
+        kinds = [event.type for event in until(line, "response.created")]
+        assert kinds[:2] == ["input_audio_buffer.speech_stopped", "input_audio_buffer.committed"]
+        line.response.cancel()
+        assert until(line, "response.done")[-1].response.status == "cancelled"
+
+        line.conversation.item.truncate(item_id=first.item_id, content_index=0, audio_end_ms=400)
+        line.conversation.item.retrieve(item_id=first.item_id)
+        until(line, "conversation.item.truncated")
+        assert len(json.loads(line.recv_bytes())["item"]["content"][0]["transcript"]) == 6
+        line.response.create()
+        until(line, "response.output_audio_transcript.delta")
+    server.assert_nothing_leaks(5)  # closing has cancelled the last one
+
+
+def test_mistakes_are_error_events_and_the_session_goes_on(api):
+    mistakes = {
+        "{": "not valid JSON",
+        '{"type": "nonsense"}': "does not match any of the expected tags",
+        '{"type": "input_audio_buffer.commit"}': "there are 0 ms of audio",
+        '{"type": "input_audio_buffer.append", "audio": "?"}': "audio: must be base64",
+        '{"type": "session.update", "session": {"tools": [1]}}': "tools: ",
+        '{"type": "session.update", "session": {"model": "text"}}': "model: cannot change",
+        '{"type": "conversation.item.delete", "item_id": "x"}': "item_id: ",
+        '{"type": "response.cancel"}': "no response is under way",
+    }
+    with api.realtime.connect(model="speech") as line:
+        for event, message in mistakes.items():
+            line.send_raw(event)
+            assert message in until(line, "error")[-1].error.message
+        say(line, "Hi")
+        line.response.create(response={"audio": {"output": {"voice": "bob"}}})
+        assert until(line, "response.done")[-1].response.status_details.error.message.startswith("voice: ")
+        line.response.create(response={"max_output_tokens": 1, "output_modalities": ["text"]})
+        assert until(line, "response.done")[-1].response.status == "incomplete"
+    with pytest.raises(Exception, match="404"):
+        api.realtime.connect(model="nothing").enter()
