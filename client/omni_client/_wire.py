@@ -72,6 +72,8 @@ class Request:
 def build(
     model: str, prompt: Prompt, images: Sequence[Picture], parameters: Mapping[str, Any], text: bool, timeout: float
 ) -> Request:
+    if isinstance(prompt, str):
+        prompt.encode()  # raises here, where gRPC would only cancel the call
     parameters = dict(parameters)
     audio, request_id = parameters.pop("audio", ()), parameters.pop("request_id", "")
     headers = {"traceparent": parameters.pop("traceparent")} if "traceparent" in parameters else {}

@@ -93,6 +93,10 @@ class StageCore:
         self._post = post
         self._record = record
         self._step_started_at = 0.0
+        for counter in (metrics.PREEMPTIONS, metrics.HIT_TOKENS):  # so that a scraper sees the first increase
+            record(counter, 0)
+        if identity.role.consumes:
+            record(metrics.TRANSFER_BYTES, 0, connector=transfer.kv_connector)
 
     @property
     def idle(self) -> bool:

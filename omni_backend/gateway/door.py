@@ -8,7 +8,7 @@ import secrets
 from contextvars import ContextVar
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_backend.gateway.errors import ApiError
@@ -51,6 +51,8 @@ class Door:
             body = await self._read(headers, receive)
         except ApiError as error:
             return await error.response()(scope, receive, send_in_time)
+        if body and not headers.get("content-type", "").startswith("multipart/"):  # curl's default is a form's
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
         if body is not None:
             await self._answer(scope, body, receive, send_in_time)
 

@@ -17,6 +17,12 @@ FORMATS = {"WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG"}
 RATES = range(4000, 384_001)
 
 
+class _Reader(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """Else each read ends in a seek, which fails in a FLAC file that was written to a pipe."""
+        return False
+
+
 def open_recording(files: Sequence[bytes], rate: int) -> Samples:
     """The files one after another, in mono at `rate`."""
     pieces, seconds = [], 0.0
@@ -34,7 +40,7 @@ def _decode(field: str, file: bytes, seconds: float) -> tuple[Samples, int]:
     """A header's length may be missing or false, so the samples are counted as they come."""
     blocks, length = [np.zeros(0, np.float32)], 0
     try:
-        reader = soundfile.SoundFile(io.BytesIO(file))
+        reader = _Reader(io.BytesIO(file))
     except soundfile.SoundFileError:
         raise invalid(field, "is not a WAV, FLAC, MP3 or Ogg file, or its header is corrupt") from None
     with reader:

@@ -216,6 +216,9 @@ def test_broken_bodies_unknown_routes_and_other_sites(server):
         "the body is not valid JSON"
     )
     assert fetch(server.gateway, "POST", "/v1/completions", '{"prompt": "\\ud800"}')[0] == 400
+    assert (
+        fetch(server.gateway, "POST", "/v1/completions", '{"prompt": "a"}', **{"Content-Type": "text/plain"})[0] == 200
+    )
     assert fetch(server.gateway, "GET", "/v1/embeddings")[1]["error"]["type"] == "invalid_request_error"
     assert fetch(server.gateway, "GET", "/v1/models", Origin="http://elsewhere.example")[0] == 403
 
@@ -274,7 +277,7 @@ def test_without_its_triton_a_gateway_answers_503():
         assert [fetch(url, "GET", path)[0] for path in ("/health", "/v1/models")] == [503, 503]
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(300, marks=[pytest.mark.long, pytest.mark.timeout(1800)])])
+@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=[pytest.mark.long, pytest.mark.timeout(1800)])])
 def test_schemathesis_finds_no_server_error(server, tmp_path, examples):
     options = ["--checks=not_a_server_error", f"--max-examples={examples}", "--seed=1", "--generation-database=none"]
     phases = ["--phases=fuzzing"] if examples < 100 else []

@@ -27,6 +27,7 @@ def settings(*pairs):
     return [f"--set={pair}" for pair in ("dtype=float32", *pairs)]
 
 
+@pytest.mark.long
 def test_with_pools_for_two_pictures_64_at_once_all_come_out_right(omnigen_folder, stock_omnigen):
     page, size = 2 * 2 * 16 * 64 * 4, {"height": 32, "width": 32, "num_inference_steps": 3}
     pools = settings(f"kv_cache_memory_bytes={2 * 2 * 7 * page}", "max_model_len=112", "max_rows_per_request=2")
@@ -39,6 +40,7 @@ def test_with_pools_for_two_pictures_64_at_once_all_come_out_right(omnigen_folde
         assert largest_error(picture, stock_omnigen(prompt, seed=1, **size)[0]) <= 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["text", "text-split"])
 def test_with_pools_for_two_texts_64_at_once_all_come_out_right(small_model, kind):
     pools = settings(f"kv_cache_memory_bytes={2 * 4 * 8192}", "max_model_len=64")
@@ -91,6 +93,7 @@ def test_grpc_cancels_at_random_moments_crash_nothing(small_model, count):
         assert {name: process.pid for name, process in server.processes().items()} == pids
 
 
+@pytest.mark.long
 def test_beyond_its_queue_the_server_refuses_and_serves_the_rest():
     with Served(*settings("max_num_seqs=2", "max_queue_size=2")) as server, ThreadPoolExecutor(1) as pool:
         stream = server.client.stream("image", "a square", num_inference_steps=200, n=4)

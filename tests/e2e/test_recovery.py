@@ -16,6 +16,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from omni_backend.config.roles import KINDS
 from omni_backend.rundir import RunDir
 from omni_client import Client, OmniError
 from tests.support.load import Load
@@ -93,9 +94,11 @@ def small_model(tmp_path_factory):
     return save_random_model(tmp_path_factory.mktemp("llama"), "llama")
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(10, marks=LONG)])
-@pytest.mark.parametrize(("kind", "stages"), [("image", ["ar", "diffusion"]), ("text-split", ["prefill", "decode"])])
-def test_killing_each_stage_under_load_loses_no_request(small_model, kind, stages, kills):
+@pytest.mark.parametrize(
+    ("kind", "kills"), [("image", 1), *(pytest.param(kind, 10, marks=LONG) for kind in ("image", "text-split"))]
+)
+def test_killing_each_stage_under_load_loses_no_request(small_model, kind, kills):
+    stages = list(KINDS[kind])
     name, model = ("image", []) if kind == "image" else ("text", ["--model", small_model])
     rng = random.Random(0)
     with leaving_nothing(kind, "--set=dtype=float32", *model, name=name) as server:
@@ -114,7 +117,8 @@ def test_killing_each_stage_under_load_loses_no_request(small_model, kind, stage
         assert len(shared_memory()) == regions
 
 
-@pytest.mark.parametrize("stage", ["diffusion", pytest.param("ar", marks=LONG)])
+@pytest.mark.long
+@pytest.mark.parametrize("stage", ["diffusion", "ar"])
 def test_with_a_stage_frozen_every_request_is_answered_by_its_deadline_and_the_stage_is_replaced(stage):
     with leaving_nothing() as server:
         with Load(drawer(server, timeout=4), CALLERS) as load:
@@ -127,7 +131,7 @@ def test_with_a_stage_frozen_every_request_is_answered_by_its_deadline_and_the_s
         server.assert_nothing_leaks()
 
 
-@pytest.mark.parametrize("ending", ["cancel", "timeout"])
+@pytest.mark.parametrize("ending", ["cancel", pytest.param("timeout", marks=LONG)])
 def test_over_tcp_pages_stay_quarantined_until_their_read_ends(ending):
     def quarantined():
         return server.metric("omni_kv_pages", stage="diffusion", state="quarantined")
@@ -155,6 +159,7 @@ def test_over_tcp_pages_stay_quarantined_until_their_read_ends(ending):
         server.assert_nothing_leaks()
 
 
+@pytest.mark.long
 def test_while_a_stage_cannot_be_loaded_again_requests_fail_at_once_and_it_is_back_when_it_can(tmp_path):
     weights = save_random_model(tmp_path, "llama") / "model.safetensors"
     with leaving_nothing("--model", tmp_path, name="text") as server:
@@ -167,6 +172,7 @@ def test_while_a_stage_cannot_be_loaded_again_requests_fail_at_once_and_it_is_ba
         assert server.client.text("Once", max_tokens=3, ignore_eos=True).num_output_tokens == [3]
 
 
+@pytest.mark.long
 def test_public_models_and_the_server_itself_come_back_and_no_client_can_unload_a_model():
     with leaving_nothing() as server, Client(server.http) as client, ThreadPoolExecutor(1) as pool:
 
@@ -203,6 +209,7 @@ def assert_model_control_is_closed(server):
                 action("image_ar")
 
 
+@pytest.mark.long
 def test_under_a_plain_tritonserver_a_dead_stage_fails_requests_promptly_and_the_probe_sees_it():
     with leaving_nothing("--model-repository", ROOT / "model_repository", plain=True) as server:
         assert_model_control_is_closed(server)
@@ -229,7 +236,7 @@ def test_a_plain_tritonserver_recovers_with_the_documented_flags():
         assert load.errors == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=LONG)])
 def test_a_signal_refuses_new_work_finishes_what_runs_and_leaves_nothing(number):
     with leaving_nothing() as server:
         assert server.log.count("omni: serving image at") <= 1

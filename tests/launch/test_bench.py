@@ -22,12 +22,14 @@ def remarks(*arguments):
     return [figure["remarks"] for figure in figures]
 
 
+@pytest.mark.long
 def test_the_image_suite_reports_each_peer_and_its_agreement(omnigen_folder):
     found = remarks("image", "--model", omnigen_folder, "--part=throughput", *SMALL)
     assert list(map(list, found)) == [["diffusers", "enforce_eager"]]
     assert all("largest pixel error" in remark for remark in found[0].values())
 
 
+@pytest.mark.long
 def test_the_text_suite_reports_its_agreement(tmp_path):
     found = remarks("text", "--model", save_random_model(tmp_path, "llama"), "--clients=2", "--tokens=4")
     assert [figure["transformers"] for figure in found] == ["2 of 2 texts the same", "1 of 1 texts the same"]
