@@ -22,6 +22,11 @@ from omni_backend.errors import StartError
 _PREFIX = f"omni-backend-{os.getuid()}-"
 
 
+def cache_folder() -> Path:
+    """For what outlives a server: the compiled kernel, and the wheel's backend."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-backend")
+
+
 def _start_time(pid: int) -> str | None:
     """With the pid, this names a process for good."""
     try:

@@ -121,7 +121,7 @@ def _build(document: Document, architecture_of: Callable[[str], str]) -> Pipelin
     if top.get("model", DEFAULT_MODEL) != DEFAULT_MODEL and not takers:
         raise FieldError("model", "no stage takes it; give it as the stage's own model")
     for before, after in pairwise(order):
-        for setting in ("dtype", "block_size") if roles[before].produces else ():
+        for setting in ("dtype", "block_size", "model") if roles[before].produces else ():
             if getattr(stages[before], setting) != getattr(stages[after], setting):
                 raise StartError(f"{setting}: pages move between the stages, so all need the same; set it at the top")
 

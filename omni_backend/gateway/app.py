@@ -13,10 +13,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from omni_backend.gateway import audio, chat, completions, images, realtime, wire
+from omni_backend.gateway import audio, chat, completions, images, wire
 from omni_backend.gateway.backend import Backend, Triton
 from omni_backend.gateway.door import Door
 from omni_backend.gateway.errors import ApiError, from_validation
+from omni_backend.gateway.realtime import session
 
 MAX_CONNECTIONS = 1024
 DRAIN_SECONDS = 10
@@ -92,7 +93,7 @@ def make_app(options: GatewayOptions) -> Door:
     app = FastAPI(
         title="omni-backend", version=version("omni-backend"), lifespan=connected, docs_url=None, redoc_url=None
     )
-    for routes in (router, completions.router, chat.router, images.router, audio.router, realtime.router):
+    for routes in (router, completions.router, chat.router, images.router, audio.router, session.router):
         app.include_router(routes)
     for path in _PAGE_FILES:
         app.add_api_route(path, _page, include_in_schema=False)

@@ -79,6 +79,8 @@ class Backend:
                 async for event in events:
                     yield event
         except OmniError as error:
+            if "timeout" in given and error.code == "UNAVAILABLE" and str(error).startswith("timeout: "):
+                raise ApiError(408, str(error), "timeout") from None  # the client's own limit, not a fault
             raise from_triton(error, prompt_field) from None
         except UnicodeEncodeError:
             raise bad(prompt_field, "is not valid Unicode") from None

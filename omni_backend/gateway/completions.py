@@ -1,7 +1,7 @@
 """/v1/completions, and what it shares with the chat route."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -73,8 +73,8 @@ class Tally:
         usage: Json = {"prompt_tokens": self._read, "completion_tokens": self._written}
         usage["total_tokens"] = self._read + self._written
         if self._stats:
-            stages = [stage for name, stage in self._stats["stages"].items() if name != "asr"]
-            usage["prompt_tokens_details"] = {"cached_tokens": min(stages[0]["cached_tokens"], self._read)}
+            cached = max(stage["cached_tokens"] for stage in self._stats["stages"].values())
+            usage["prompt_tokens_details"] = {"cached_tokens": min(cached, self._read)}
         return usage
 
     def body(self, kind: str, choices: list[Json], usage: bool) -> Json:
@@ -82,9 +82,8 @@ class Tally:
         return body | ({"usage": self.usage} if usage else {}) | ({"stats": self._stats} if self._stats else {})
 
     async def chunks(
-        self, kind: str, events: Events, choices: Callable[[Result], Any], options: StreamOptions
+        self, kind: str, events: Events, choices: Callable[[Result], Awaitable[list[Json]]], options: StreamOptions
     ) -> AsyncGenerator[Json, None]:
-        """`choices` is a coroutine function."""
         async with aclosing(events):
             async for event in events:
                 self.count(event)

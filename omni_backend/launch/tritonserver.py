@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from omni_backend.errors import StartError
+from omni_backend.rundir import cache_folder
 
 INSTALLED = "/opt/tritonserver/bin"  # in NVIDIA's container
 
@@ -57,7 +58,7 @@ def _runtime_folder(wheel: Path) -> Path:
     stub = wheel / "python_backend_stubs" / version / "triton_python_backend_stub"
     if not stub.exists():
         raise StartError(f"nvidia-pytriton has no Python backend for Python {version}")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-backend")
+    cache = cache_folder()
     folder = cache / f"backends-{hashlib.sha256(repr((stub, stub.stat().st_size)).encode()).hexdigest()[:16]}"
     if folder.exists():
         return folder

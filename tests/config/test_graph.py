@@ -54,6 +54,7 @@ def test_the_checkpoint_chooses_a_speech_pipelines_stages_and_an_export_remember
         ("stages: {../a: {role: generate}}", "stages: a stage's name must be"),
         ("kind: image\nstages: {a: {role: generate}}", "kind: these stages make a pipeline of the kind text"),
         ("name: speech\nstages: {tts: {block_size: 8}}", "stages.tts.block_size: has no effect"),
+        ("name: image\nstages: {ar: {model: a/b}}", "model: pages move between the stages"),
         ("name: text\nchunk_size: 8", "chunk_size: has no effect on any stage"),
         ("name: image\nsession_timeout: 8", "session_timeout: "),
         ("name: speech\nkv_transfer_config: {kv_connector: inline}", "kv_transfer_config: the inline connector"),

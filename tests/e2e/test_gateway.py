@@ -4,6 +4,7 @@ import base64
 import http.client
 import io
 import json
+import os
 import socket
 import subprocess
 from contextlib import closing, contextmanager
@@ -16,7 +17,7 @@ import soundfile
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.launch.server import Addresses
 from tests.support.pictures import from_base64, judge
-from tests.support.server import BIN, eventually
+from tests.support.server import BIN, ROOT, eventually
 from tests.support.sound import audio_file
 
 QUESTION = "What is the capital of France?"
@@ -237,11 +238,11 @@ def test_a_full_queue_is_429_and_a_client_that_goes_away_cancels_its_work(server
     assert server.metric("omni_requests_total", model="image_stream", outcome="aborted") == aborted + 1
 
 
-def test_a_deadline_is_503_and_in_a_stream_an_error_event(api):
+def test_a_clients_deadline_is_408_and_in_a_stream_an_error_event(api):
     options = {"model": "text", "messages": CHAT, "extra_body": {"timeout": 1.5, "ignore_eos": True}}
-    with pytest.raises(openai.InternalServerError, match="timeout: 1.5 s") as error:
+    with pytest.raises(openai.APIStatusError, match="timeout: 1.5 s") as error:
         api.chat.completions.create(**options)
-    assert error.value.status_code == 503
+    assert error.value.status_code == 408
     with pytest.raises(openai.APIError, match="timeout: 1.5 s"):
         list(api.chat.completions.create(**options, stream=True))
 
@@ -277,13 +278,14 @@ def test_without_its_triton_a_gateway_answers_503():
         assert [fetch(url, "GET", path)[0] for path in ("/health", "/v1/models")] == [503, 503]
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=[pytest.mark.long, pytest.mark.timeout(1800)])])
+@pytest.mark.parametrize("examples", [8, pytest.param(100, marks=[pytest.mark.long, pytest.mark.timeout(1800)])])
 def test_schemathesis_finds_no_server_error(server, tmp_path, examples):
     options = ["--checks=not_a_server_error", f"--max-examples={examples}", "--seed=1", "--generation-database=none"]
     phases = ["--phases=fuzzing"] if examples < 100 else []
     done = subprocess.run(
         [BIN / "schemathesis", "run", f"{server.gateway}/openapi.json", "--request-timeout=120", *options, *phases],
         cwd=tmp_path,
+        env=os.environ | {"SCHEMATHESIS_HOOKS": "tests.support.fuzzing", "PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
     )

@@ -53,6 +53,10 @@ def test_a_picture_forms_and_the_stages_and_pools_are_shown(page, tmp_path):
 
 
 def test_an_answer_is_played(page):
+    short = {"max_tokens": 24, "min_tokens": 24}
+    page.route(
+        "**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | short), times=1
+    )
     run(page, "speech", "Say yes.", outcome="Working")
     expect(page.locator("#pools tr:has-text('speech ar') td:nth-child(2)")).not_to_have_text("0")
     expect(page.get_by_role("status")).to_contain_text("s of speech", timeout=120_000)

@@ -131,7 +131,8 @@ def test_with_a_stage_frozen_every_request_is_answered_by_its_deadline_and_the_s
         server.assert_nothing_leaks()
 
 
-@pytest.mark.parametrize("ending", ["cancel", pytest.param("timeout", marks=LONG)])
+@pytest.mark.long
+@pytest.mark.parametrize("ending", ["cancel", "timeout"])
 def test_over_tcp_pages_stay_quarantined_until_their_read_ends(ending):
     def quarantined():
         return server.metric("omni_kv_pages", stage="diffusion", state="quarantined")

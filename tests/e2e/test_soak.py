@@ -68,10 +68,9 @@ def footprint(server):
     return sum(each.memory_info().rss for each in processes) >> 20, sum(path.stat().st_size for path in regions) >> 20
 
 
-@pytest.mark.parametrize(
-    ("count", "cancelled_share"),
-    [(2000, 1.0), pytest.param(20_000, 0.25, marks=[pytest.mark.long, pytest.mark.timeout(3600)])],
-)
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(("count", "cancelled_share"), [(2000, 1.0), (20_000, 0.25)])
 def test_nothing_crashes_hangs_or_grows(count, cancelled_share):
     with Served(*SMALL_POOLS) as server:
         pids = {name: process.pid for name, process in server.processes().items()}

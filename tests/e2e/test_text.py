@@ -36,6 +36,7 @@ def test_sixteen_at_a_time_greedy_text_equals_transformers(server, smollm):
     assert server.metric("omni_batch_size_count") > server.metric("omni_batch_size_bucket", le="8")
 
 
+@pytest.mark.long
 def test_split_into_two_stages_it_gives_the_same_tokens(smollm):
     with Served("text-split", "--set", "dtype=float32", name="text") as split, ThreadPoolExecutor(16) as pool:
         assert list(pool.map(lambda p: greedy(split.client, p), PROMPTS)) == [smollm.greedy(p, 20) for p in PROMPTS]

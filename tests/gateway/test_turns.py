@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_backend.gateway.errors import ApiError
-from omni_backend.gateway.turns import BYTES_PER_MS, MAX_BYTES, Detection, Listening
+from omni_backend.gateway.realtime.turns import BYTES_PER_MS, MAX_BYTES, Detection, Listening
 
 
 def sound(*spans):

@@ -39,11 +39,11 @@ def test_the_text_suite_reports_its_agreement(tmp_path):
     ("arguments", "peers"),
     [
         (["scheduler"], ["100 waiting"]),
-        (["--clients=2", "--tokens=4"], ["enforce_eager"] * 3),
         *(
             pytest.param(arguments, peers, marks=pytest.mark.long)
             for arguments, peers in [
                 (["speech", "--clients=1"], ["unstreamed", "one caller"]),
+                (["--clients=2", "--tokens=4"], ["enforce_eager"] * 3),
                 (["gateway", *SMALL, "--tokens=4"], ["gRPC"] * 6),
                 (["handoff", "--part=1"], ["one NIXL READ", "inline"]),
                 (["overhead", *SMALL, "--tokens=4"], ["without Triton"] * 4),

@@ -10,6 +10,7 @@ from PIL import Image
 from omni_backend.engine.sizing import rehearse
 from omni_backend.errors import RequestError
 from omni_backend.models.registry import open_pipeline
+from omni_backend.worker.cache import KVCache
 from tests.support.local import assert_nothing_leaks, cached_tokens, local
 from tests.support.qwen import VOICES
 from tests.support.sound import audio_file, samples_of, sounds_in
@@ -181,8 +182,12 @@ def test_what_the_model_cannot_do_is_refused(pipeline, text, options, message):
 
 @pytest.mark.parametrize("name", ["thinker", "talker"])
 def test_a_full_step_can_be_rehearsed(pipeline, qwen_folder, name):
-    from omni_backend.worker.cache import KVCache
-
     worker = pipeline.stages[name].parts.worker
     cache = KVCache(worker.cache.layout, 1, worker._placement)
     assert rehearse(open_pipeline("speech", str(qwen_folder)), worker.runner, cache, 1, 16, 64) == 64
+
+
+def test_in_bfloat16_it_speaks_of_a_picture_and_a_recording(qwen_folder):
+    with local("speech", qwen_folder, "dtype=bfloat16") as pipeline:
+        responses = Ask("both", frames=6, picture=(1, 32, 32), seconds=1).submit(pipeline)
+        assert 0.02 < np.std(samples_of(*sounds_in(responses))) < 1

@@ -1,6 +1,5 @@
 """diffusers' OmniGen transformer, whose blocks run in our stack."""
 
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,12 +57,10 @@ class Backbone:
         model.to(placement.device)
         self.vae.to(placement.device, memory_format=torch.channels_last)
         self.device, self.dtype = placement.device, placement.dtype
-        self._rope_lock = threading.Lock()  # the module keeps its last frequencies in itself
 
     def rotation(self, positions: Tensor, variant: int) -> Tensor:
         """The cosines and sines, as [2, tokens, pairs]."""
         # diffusers chooses the variant by the largest position, so we add one that makes the choice.
         choice = self.config.original_max_position_embeddings * (variant == LONG_ROPE)
-        with self._rope_lock:
-            both = self.model.rope(positions, torch.cat([positions, positions.new_tensor([choice])])[None])
+        both = self.model.rope(positions, torch.cat([positions, positions.new_tensor([choice])])[None])
         return upload(torch.stack(both)[:, :-1, : self.stack.shape.channels // 2].contiguous(), self.device)

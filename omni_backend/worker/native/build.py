@@ -11,6 +11,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from omni_backend.rundir import cache_folder
+
 SOURCES = Path(__file__).parent
 FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-shared", "-fPIC"]
 COMPILE_SECONDS = 120
@@ -22,9 +24,8 @@ class Unavailable(Exception):
 
 def load_kernel(weight_bits: int, kv_bits: int, channels: int) -> ctypes.CDLL:
     compiler, flags = shlex.split(os.environ.get("CC") or "cc"), shlex.split(os.environ.get("CFLAGS", ""))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-backend")
     sizes = (f"-DWEIGHT_BITS={weight_bits}", f"-DKV_BITS={kv_bits}", f"-DCHANNELS={channels}")
-    return _load((*compiler, *FLAGS, *flags, *sizes), cache)
+    return _load((*compiler, *FLAGS, *flags, *sizes), cache_folder())
 
 
 @functools.cache

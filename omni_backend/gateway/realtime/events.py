@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter, model_validator
 from omni_backend.gateway import wire
 from omni_backend.gateway.audio import VoiceId
 from omni_backend.gateway.chat import Empty
-from omni_backend.gateway.turns import Detection
+from omni_backend.gateway.realtime.turns import Detection
 
 Id = Annotated[str, Field(min_length=1, max_length=128)]
 

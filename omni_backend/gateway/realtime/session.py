@@ -1,0 +1,212 @@
+"""One WebSocket's session: takes its events, and hears its audio."""
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from pydantic import ValidationError
+
+from omni_backend.gateway import wire
+from omni_backend.gateway.backend import Backend, Triton
+from omni_backend.gateway.completions import Json
+from omni_backend.gateway.errors import ApiError, bad, from_validation
+from omni_backend.gateway.realtime import events
+from omni_backend.gateway.realtime.items import Item, Items, new_id
+from omni_backend.gateway.realtime.response import Response
+from omni_backend.gateway.realtime.turns import BYTES_PER_MS, Listening
+from omni_backend.gateway.sound import wav_header
+
+router = APIRouter()
+IDLE_SECONDS = 600.0
+MIN_SPEECH_MS = 100
+
+
+class Session:
+    def __init__(self, socket: WebSocket, triton: Backend, model: str, kind: str) -> None:
+        self._socket, self._triton, self._model, self._speaks = socket, triton, model, kind == "speech"
+        self._id = new_id("sess")
+        self._settings = events.Settings(model=model, output_modalities=["audio" if self._speaks else "text"])
+        self._items = Items()
+        self._listening = Listening()
+        self._heard_id = new_id("item")  # of the item that the buffer will become
+        self._transcribes = self._speaks
+        self._response: Response | None = None
+
+    async def run(self) -> None:
+        await self._send("session.created", session=self._described())
+        try:
+            while True:
+                async with asyncio.timeout(IDLE_SECONDS):
+                    message = await self._socket.receive()
+                if message["type"] == "websocket.disconnect":
+                    return
+                await self._take(message.get("text") or message.get("bytes") or "")
+        finally:
+            await self._cancel("client_cancelled")
+
+    async def _take(self, message: str | bytes) -> None:
+        fields = None
+        try:
+            try:
+                fields = json.loads(message)
+            except (ValueError, RecursionError):
+                raise ApiError(400, "the event is not valid JSON") from None
+            try:
+                await self._obey(events.parse_event(fields))
+            except ValidationError as error:
+                raise from_validation(error.errors()) from None
+        except ApiError as error:
+            event_id = fields.get("event_id") if isinstance(fields, dict) else None
+            await self._send("error", error=error.body | {"event_id": event_id if isinstance(event_id, str) else None})
+
+    async def _obey(self, event: events.Event) -> None:
+        match event:
+            case events.SessionUpdate():
+                self._settings = await self._checked(event.session)
+                await self._send("session.updated", session=self._described())
+            case events.Append():
+                await self._append(wire.inline_file("audio", event.audio))
+            case events.BufferEvent(type="input_audio_buffer.commit"):
+                await self._commit(self._listening.take_all())
+            case events.BufferEvent():
+                self._listening.take_all()
+                await self._send("input_audio_buffer.cleared")
+            case events.ItemCreate():
+                await self._create(event)
+            case events.ItemEvent(type="conversation.item.retrieve"):
+                await self._send("conversation.item.retrieved", item=self._items.find(event.item_id).shown())
+            case events.ItemEvent():
+                self._items.remove(self._items.find(event.item_id))
+                await self._send("conversation.item.deleted", item_id=event.item_id)
+            case events.Truncate():
+                await self._truncate(event)
+            case events.ResponseCreate():
+                await self._respond(await self._checked(event.response))
+            case events.ResponseCancel():
+                if not await self._cancel("client_cancelled"):
+                    raise ApiError(400, "no response is under way", code="response_cancel_not_active")
+
+    async def _checked(self, changes: Json) -> events.Settings:
+        settings = self._settings.updated(changes)
+        if (await self._triton.choose(settings.model, "speech", "text"))[0] != self._model:
+            raise bad("model", "cannot change within a session")
+        if "audio" in settings.output_modalities and not self._speaks:
+            raise bad("output_modalities", "this model gives only text")
+        return settings
+
+    def _described(self) -> Json:
+        settings = self._settings.model_dump(exclude_none=True)
+        settings["audio"]["input"]["turn_detection"] = settings["audio"]["input"]["turn_detection"] or None
+        return {"id": self._id, "object": "realtime.session", **settings}
+
+    async def _send(self, kind: str, **fields: Any) -> None:
+        await self._socket.send_text(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
+
+    # The conversation.
+
+    async def _create(self, event: events.ItemCreate) -> None:
+        parts = event.item.content
+        item = Item(event.item.id or new_id("item"), event.item.role, "\n".join(p.text for p in parts if p.text))
+        item.images = [wire.inline_file("image_url", part.image_url) for part in parts if part.type == "input_image"]
+        item.audio = [self._wav(wire.inline_file("audio", part.audio)) for part in parts if part.type == "input_audio"]
+        item.spoken = bool(item.audio)
+        await self._announce(item, self._items.insert(item, event.previous_item_id))
+
+    async def _announce(self, item: Item, previous: str | None) -> None:
+        await self._send("conversation.item.added", item=item.shown(), previous_item_id=previous)
+        if item.audio and self._transcribes:
+            await self._transcribe(item)
+        await self._send("conversation.item.done", item=item.shown(), previous_item_id=previous)
+
+    async def _transcribe(self, item: Item) -> None:
+        about = {"item_id": item.id, "content_index": 0}
+        options = {
+            "audio": item.audio,
+            "transcribe": True,
+            "language": self._settings.audio.input.transcription.language,
+        }
+        try:
+            heard = (await self._triton.answer(self._model, "", "audio", **options)).transcript or ""
+        except ApiError as error:
+            if error.body["param"] == "transcribe":  # the model hears the audio itself
+                self._transcribes = False
+            else:
+                await self._send("conversation.item.input_audio_transcription.failed", **about, error=error.body)
+            return
+        usage = {"type": "duration", "seconds": sum(map(len, item.audio)) / BYTES_PER_MS / 1000}
+        item.text, item.audio = f"{heard}\n{item.text}".strip(), []
+        await self._send(
+            "conversation.item.input_audio_transcription.completed", **about, transcript=heard, usage=usage
+        )
+
+    async def _truncate(self, event: events.Truncate) -> None:
+        item = self._items.find(event.item_id)
+        if item.role != "assistant" or event.audio_end_ms > item.milliseconds:
+            raise bad("audio_end_ms", f"is beyond the {item.milliseconds} ms of sound that the item has")
+        if item.status == "in_progress":
+            await self._cancel("client_cancelled")
+        item.cut(event.audio_end_ms)
+        await self._send(
+            "conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=event.audio_end_ms
+        )
+
+    # Audio in.
+
+    def _wav(self, audio: bytes) -> bytes:
+        if not self._speaks:
+            raise bad("audio", "this model reads only text")
+        if len(audio) < MIN_SPEECH_MS * BYTES_PER_MS:
+            cause = f"there are {len(audio) // BYTES_PER_MS} ms of audio, and {MIN_SPEECH_MS} are needed"
+            raise ApiError(400, cause, "audio", "input_audio_buffer_commit_empty")
+        return wav_header(len(audio)) + audio
+
+    async def _append(self, audio: bytes) -> None:
+        detection = self._settings.audio.input.turn_detection or None
+        for at, speech in list(self._listening.append(audio, detection)):
+            assert detection is not None
+            if speech is None:
+                await self._send("input_audio_buffer.speech_started", audio_start_ms=at, item_id=self._heard_id)
+                if detection.interrupt_response:
+                    await self._cancel("turn_detected")
+            else:
+                await self._send("input_audio_buffer.speech_stopped", audio_end_ms=at, item_id=self._heard_id)
+                await self._commit(speech)
+                if detection.create_response:
+                    await self._respond(self._settings)
+
+    async def _commit(self, audio: bytes) -> None:
+        item = Item(self._heard_id, "user", audio=[self._wav(audio)], spoken=True)
+        previous, self._heard_id = self._items.insert(item), new_id("item")
+        await self._send("input_audio_buffer.committed", item_id=item.id, previous_item_id=previous)
+        await self._announce(item, previous)
+
+    # Responses.
+
+    async def _respond(self, settings: events.Settings) -> None:
+        if self._response and self._response.active:
+            raise ApiError(400, "a response is under way", code="conversation_already_has_active_response")
+        await self._cancel("")  # the one before may still be sending its last events
+        response = Response(self._send, settings)
+        await response.start(self._triton, self._model, self._speaks, self._items)
+        self._response = response
+
+    async def _cancel(self, reason: str) -> bool:
+        """Whether there was one to cancel."""
+        response, self._response = self._response, None
+        active = response is not None and response.active
+        if response:
+            await response.cancel(reason)
+        return active
+
+
+@router.websocket("/v1/realtime")
+async def realtime(socket: WebSocket, triton: Triton, model: str | None = None) -> None:
+    try:
+        chosen = await triton.choose(model, "speech", "text")
+    except ApiError as error:
+        return await socket.send_denial_response(error.response())
+    await socket.accept()
+    with suppress(WebSocketDisconnect, TimeoutError):
+        await Session(socket, triton, *chosen).run()
