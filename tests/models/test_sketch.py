@@ -57,8 +57,9 @@ def test_the_unseen_wordings_were_not_trained_on():
         assert not any(unseen in text for text in trained)
 
 
-def test_unseen_wordings_give_the_right_colour_shape_and_place(sketch):
-    share = accuracy(sketch, UNSEEN_WORDINGS)
+@pytest.mark.parametrize("forms", [UNSEEN_WORDINGS[:2], pytest.param(UNSEEN_WORDINGS, marks=pytest.mark.long)])
+def test_unseen_wordings_give_the_right_colour_shape_and_place(sketch, forms):
+    share = accuracy(sketch, forms)
     print(f"right in all three: {share:.3f}")
     assert share >= 0.9
     assert_nothing_leaks(sketch)
