@@ -29,17 +29,19 @@ class _Grpc:
 
     async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
         async def requests() -> AsyncIterator[dict[str, Any]]:
-            yield {"model_name": request.model, "inputs": request.tensors(triton_grpc), "request_id": request.id}
+            heading = {"model_name": request.model, "request_id": request.id, "parameters": {_wire.CODE_IN_ERROR: True}}
+            yield heading | {"inputs": request.tensors(triton_grpc)}
 
-        # Without this header an error has no code.
-        responses = self._client.stream_infer(
-            requests(), request.timeout, {"triton_grpc_error": "true", **request.headers}
-        )
+        responses = self._client.stream_infer(requests(), request.timeout, dict(request.headers))
         try:
             async for response, error in responses:
-                if error:
-                    raise error
-                yield _wire.from_tensors(response)
+                event = None if error else _wire.from_tensors(response)
+                if event is None or event.stats is not None:
+                    async for _ in responses:  # a cancel that meets the stream's end can crash Triton 2.51
+                        pass
+                if event is None:
+                    raise _wire.stream_error(error.message())
+                yield event
         finally:
             responses.cancel()
 

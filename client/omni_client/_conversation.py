@@ -7,7 +7,7 @@ from typing import Any, Self
 from tritonclient.grpc import InferResult
 
 from omni_client import _wire
-from omni_client._types import OmniError, Result
+from omni_client._types import Result
 from omni_client._wire import Picture, Prompt, Request
 
 
@@ -44,7 +44,7 @@ class Conversation:
             if response is None:
                 raise _wire.cut_short()
             if response.error_message:
-                raise OmniError(response.error_message)
+                raise _wire.stream_error(response.error_message)
             event = _wire.from_tensors(InferResult(response.infer_response))
             if event.stats != {}:  # a segment's receipt
                 yield event

@@ -8,7 +8,7 @@ import grpc
 import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
 from tritonclient.grpc import service_pb2, service_pb2_grpc
-from tritonclient.utils import InferenceServerException, serialize_byte_tensor
+from tritonclient.utils import serialize_byte_tensor
 
 from omni_client import _wire
 from omni_client._conversation import Conversation
@@ -37,26 +37,35 @@ class _Grpc:
             call.cancel()  # after Ctrl-C
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
-        header = [("triton_grpc_error", "true"), *request.headers.items()]  # without it an error has no code
-        call = self._stub.ModelStreamInfer(iter([_message(request)]), timeout=request.timeout, metadata=header)
+        call = self._stub.ModelStreamInfer(
+            iter([_message(request, in_stream=True)]), timeout=request.timeout, metadata=[*request.headers.items()]
+        )
         try:
             for response in call:
-                if response.error_message:
-                    raise InferenceServerException(response.error_message)
-                yield _wire.from_tensors(triton_grpc.InferResult(response.infer_response))
+                event = (
+                    None
+                    if response.error_message
+                    else _wire.from_tensors(triton_grpc.InferResult(response.infer_response))
+                )
+                if event is None or event.stats is not None:
+                    list(call)  # a cancel that meets the stream's end can crash Triton 2.51
+                if event is None:
+                    raise _wire.stream_error(response.error_message)
+                yield event
         finally:
             call.cancel()
 
     def open_stream(self, requests: Iterator[Request]) -> Any:
-        """Without the header for error codes, with which an error would close the stream."""
-        return self._stub.ModelStreamInfer(map(_message, requests))
+        return self._stub.ModelStreamInfer(_message(request, in_stream=True) for request in requests)
 
     def close(self) -> None:
         self._channel.close()
 
 
-def _message(request: Request) -> Any:
+def _message(request: Request, in_stream: bool = False) -> Any:
     message = service_pb2.ModelInferRequest(model_name=request.model, id=request.id)
+    if in_stream:
+        message.parameters[_wire.CODE_IN_ERROR].bool_param = True
     for name, kind, array in request.arrays():
         message.inputs.add(name=name, datatype=kind, shape=array.shape)
         message.raw_input_contents.append(array.tobytes() if kind == "BOOL" else serialize_byte_tensor(array).item())

@@ -30,6 +30,8 @@ CHANNEL_OPTIONS = [
     *((f"grpc.max_{way}_message_length", 2**31 - 1) for way in ("send", "receive")),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
+# Asks for an error's code at the start of its message. Triton's own way, the header triton_grpc_error, crashes 2.51.
+CODE_IN_ERROR = "code_in_error"
 _GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "DEADLINE_EXCEEDED": "UNAVAILABLE", "UNKNOWN": "INTERNAL"}
 _HTTP_CODES = {400: "INVALID_ARG", 404: "NOT_FOUND", 503: "UNAVAILABLE"}
 
@@ -171,6 +173,13 @@ def from_line(line: bytes, status: int) -> Result | None:
     if "error" in fields:
         raise OmniError(fields["error"], None if status in (200, 400) else _HTTP_CODES.get(status, "INTERNAL"))
     return _result(lambda name: value if isinstance(value := fields.get(name, []), list) else [value])
+
+
+def stream_error(message: str) -> OmniError:
+    code, _, rest = message.partition(" ")
+    if code in ("INVALID_ARG", "UNAVAILABLE", "CANCELLED", "INTERNAL"):
+        return OmniError(rest, code)
+    return OmniError(message, "INVALID_ARG" if "input" in message else "UNAVAILABLE")  # one of Triton's own
 
 
 def cut_short() -> OmniError:

@@ -14,6 +14,7 @@ from omni_backend.config.params import MAX_PROMPT_BYTES, ImageParams, SpeechPara
 from omni_backend.errors import invalid, shown
 
 MAX_FILES = {"image": 8, "audio": 64}
+CODE_IN_ERROR = "code_in_error"  # among a request's own parameters; the Triton model acts on it
 MAX_FILE_BYTES = 32 << 20
 MAX_VERBATIM_CHARACTERS = 4096
 RETURNS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
@@ -145,6 +146,7 @@ def _check_speech(params: SpeechParams, messages: Sequence[Message], session: st
 
 def _values(tensors: Mapping[str, Sequence[object]], parameters: str) -> dict[str, object]:
     own = {k: v for k, v in _object("parameters", parameters or "{}").items() if not k.startswith("triton_")}
+    own.pop(CODE_IN_ERROR, None)
     if "sampling_parameters" not in tensors:
         return own
     return own | _object("sampling_parameters", _string(tensors, "sampling_parameters"))

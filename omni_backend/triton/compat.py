@@ -1,13 +1,16 @@
 """Everything that works around Triton 2.51, the version in the wheel. All of it is harmless on a newer one."""
 
+import json
 import logging
 import queue
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import triton_python_backend_utils as pb
 
+from omni_backend.config.query import CODE_IN_ERROR
 from omni_backend.errors import Code, RequestError
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,14 @@ def send(sender: Any, response: Any, last: bool) -> None:
 
 def error_response(error: RequestError) -> Any:
     return pb.InferenceResponse(error=pb.TritonError(error.message, getattr(pb.TritonError, error.code.value)))
+
+
+def as_asked(error: RequestError, parameters: str) -> RequestError:
+    """A gRPC stream shows codes only with the header triton_grpc_error, and with it a few errors crash the server."""
+    with suppress(ValueError):
+        if json.loads(parameters).get(CODE_IN_ERROR) is True:
+            return RequestError(error.code, f"{error.code.value} {error.message}")
+    return error
 
 
 def gave_up_on(message: str) -> bool:

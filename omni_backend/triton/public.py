@@ -44,7 +44,8 @@ class _Stage:
 
 
 class _Client:
-    def __init__(self, sender: Any, closer: compat.LateCloser) -> None:
+    def __init__(self, sender: Any, closer: compat.LateCloser, parameters: str) -> None:
+        self._parameters = parameters
         self._sender = sender
         self._closer = closer
 
@@ -58,7 +59,7 @@ class _Client:
         if error.code is Code.CANCELLED:
             self._closer.end(self._sender)
         else:
-            compat.send(self._sender, compat.error_response(error), last=True)
+            compat.send(self._sender, compat.error_response(compat.as_asked(error, self._parameters)), last=True)
 
 
 class TritonPythonModel:
@@ -93,7 +94,7 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-            client = _Client(request.get_response_sender(), self._closer)
+            client = _Client(request.get_response_sender(), self._closer, request.parameters())
             self._front.take(tensors, request.parameters(), client, request.request_id(), self._tracer.of(request))
 
     def finalize(self) -> None:

@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -16,6 +17,7 @@ import soundfile
 
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.launch.server import Addresses
+from omni_client import OmniError
 from tests.support.pictures import from_base64, judge
 from tests.support.server import BIN, ROOT, eventually
 from tests.support.sound import audio_file
@@ -199,6 +201,22 @@ def test_a_mistake_gets_openais_error_with_its_field(api, ask, status, param):
         ask(api)
     assert (error.value.status_code, error.value.param) == (status, param)
     assert error.value.body["message"].startswith(f"{param}: ") and error.value.request_id
+
+
+def test_a_thousand_refusals_crash_nothing(server):
+    def refused(number):
+        if number % 4:  # at the door, and in a stage
+            return (
+                fetch(server.gateway, "POST", "/v1/completions", json.dumps({"prompt": "", "n": number % 2}))[0] == 400
+            )
+        with pytest.raises(OmniError) as error:
+            next(server.client.stream("text", "a", n=0))
+        return error.value.code == "INVALID_ARG"
+
+    pid = server.processes()["tritonserver"].pid
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(refused, range(1000)))
+    assert server.processes()["tritonserver"].pid == pid
 
 
 def test_a_url_in_a_request_is_not_fetched(api):
