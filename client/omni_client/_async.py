@@ -29,7 +29,11 @@ class _Grpc:
 
     async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
         async def requests() -> AsyncIterator[dict[str, Any]]:
-            heading = {"model_name": request.model, "request_id": request.id, "parameters": {_wire.CODE_IN_ERROR: True}}
+            heading = {
+                "model_name": request.model,
+                "request_id": request.id,
+                "parameters": {_wire.CODE_IN_ERROR: True, **request.headers},
+            }
             yield heading | {"inputs": request.tensors(triton_grpc)}
 
         responses = self._client.stream_infer(requests(), request.timeout, dict(request.headers))

@@ -64,6 +64,8 @@ class _Grpc:
 
 def _message(request: Request, in_stream: bool = False) -> Any:
     message = service_pb2.ModelInferRequest(model_name=request.model, id=request.id)
+    for name, value in request.headers.items():  # Triton 2.51 loses some traceparent headers
+        message.parameters[name].string_param = value
     if in_stream:
         message.parameters[_wire.CODE_IN_ERROR].bool_param = True
     for name, kind, array in request.arrays():

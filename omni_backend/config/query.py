@@ -147,6 +147,7 @@ def _check_speech(params: SpeechParams, messages: Sequence[Message], session: st
 def _values(tensors: Mapping[str, Sequence[object]], parameters: str) -> dict[str, object]:
     own = {k: v for k, v in _object("parameters", parameters or "{}").items() if not k.startswith("triton_")}
     own.pop(CODE_IN_ERROR, None)
+    own.pop("traceparent", None)  # the Triton model acts on this too
     if "sampling_parameters" not in tensors:
         return own
     return own | _object("sampling_parameters", _string(tensors, "sampling_parameters"))

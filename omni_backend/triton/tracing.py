@@ -46,8 +46,14 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=1000))
 
     def of(self, request: Any) -> Trace | None:
-        context = request.trace().get_context() if self._provider else None
-        return partial(self._report, json.loads(context)) if context else None
+        if self._provider is None:
+            return None
+        carrier = json.loads(request.trace().get_context() or "{}")
+        # Over gRPC, Triton 2.51 loses about one traceparent header in ten, so clients may give it as a parameter too.
+        given = re.search(r'"traceparent": ?"(00-([\da-f]{32})-[\da-f]{16}-[\da-f]{2})"', request.parameters())
+        if given and given[2] not in carrier.get("traceparent", ""):
+            carrier = {"traceparent": given[1]}
+        return partial(self._report, carrier) if carrier else None
 
     def close(self) -> None:
         if self._provider:
