@@ -23,6 +23,7 @@ from omni_backend.config.settings import (
     TransferConfig,
     plain_name,
 )
+from omni_backend.config.split import KINDS_OF_SPLIT
 from omni_backend.errors import StartError, shown
 
 FILE_NAME = "pipeline.yaml"  # in an exported repository, inside the folder of the model NAME
@@ -37,6 +38,7 @@ _POOL_SETTINGS = {
     "enable_prefix_caching",
     "quantization",
     "enforce_eager",
+    *(f"{kind}_parallel_size" for kind in KINDS_OF_SPLIT),
 }
 
 
@@ -115,6 +117,7 @@ def _build(document: Document, architecture_of: Callable[[str], str]) -> Pipelin
         if kind == "speech":  # an export must not need the checkpoint to know its stages
             values["role"] = roles[stage].value
         stages[stage] = StageConfig(**values)
+        _check_devices(stages[stage], f"stages.{stage}." * ("devices" in own.get(stage, {})) + "devices")
     if refused := _changed(unused, shared):
         raise FieldError(refused[0], "has no effect on any stage of this pipeline")
     takers = [stage for stage in order if not stages[stage].model and roles[stage] not in ROLE_MODELS]
@@ -126,7 +129,18 @@ def _build(document: Document, architecture_of: Callable[[str], str]) -> Pipelin
                 raise StartError(f"{setting}: pages move between the stages, so all need the same; set it at the top")
 
     defaults: dict[str, Any] = {"version": FORMAT_VERSION, "name": kind.partition("-")[0], "model": DEFAULT_MODEL}
-    return PipelineConfig(**defaults | top, stages=stages, edges=edges, kv_transfer_config=_transfer(document, edges))
+    transfer = _transfer(document, edges)
+    if transfer.kv_connector == "inline" and any(stage.split.ranks > 1 for stage in stages.values()):
+        raise FieldError("kv_transfer_config.kv_connector", "inline cannot reach a stage's further ranks")
+    return PipelineConfig(**defaults | top, stages=stages, edges=edges, kv_transfer_config=transfer)
+
+
+def _check_devices(stage: StageConfig, field: str) -> None:
+    gpus, ranks = stage.gpus, stage.split.ranks
+    if len(gpus) % ranks:
+        raise FieldError(field, f"names {len(gpus)} GPU(s), and each replica takes {ranks}, one for each rank")
+    if any(len(set(gpus[first : first + ranks])) < ranks for first in range(0, len(gpus), ranks)):
+        raise FieldError(field, "gives one GPU to two ranks of a replica")
 
 
 def _roles(
@@ -167,6 +181,8 @@ def _without_effect(stage: str, role: Role, edges: Sequence[Edge]) -> set[str]:
     streams = [edge for edge in edges if edge.type == CHUNKS and stage in (edge.source, edge.target)]
     idle = set() if role.paged else set(_POOL_SETTINGS)
     idle |= {"devices", "dtype"} if role is Role.SPEAK else {"voices"}
+    if role is not Role.DENOISE:
+        idle.add("cfg_parallel_size")
     if not streams and role is not Role.SPEAK:
         idle.add("active_stream_window")
     if not any(edge.source == stage for edge in streams) and role is not Role.SPEAK:

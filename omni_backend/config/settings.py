@@ -7,10 +7,12 @@ from msgspec import Struct
 from omni_backend.config.fields import boolean, byte_size, choice, integer, matching, number, only
 from omni_backend.config.params import MAX_TIMEOUT, ImageParams, SpeechParams, TextParams
 from omni_backend.config.roles import CHUNKS, KINDS, Role
+from omni_backend.config.split import KINDS_OF_SPLIT, Split
 
 FORMAT_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLE_MODELS = {Role.TRANSCRIBE: "openai/whisper-tiny", Role.SPEAK: "rhasspy/piper-voices"}  # in place of `model`
+MAX_REPLICAS = 1024
 WHOLE_CHECKPOINT = -1  # as max_model_len
 
 
@@ -18,7 +20,7 @@ def _model_len(value: object) -> int:
     return WHOLE_CHECKPOINT if str(value) in ("auto", "-1") else int(integer(1, 1 << 24)(value))
 
 
-_one_rank = only(1, "this version runs each stage on one device")
+_ranks = integer(1, 64)
 _checkpoint = matching(r"[^\x00-\x1f]{1,4096}", "a hub id or a folder")
 _python_name = matching(r"\w+([.:]\w+)+", "a name such as package.module.name")
 plain_name = matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digits, _ and -")
@@ -27,7 +29,9 @@ plain_name = matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digi
 class StageConfig(Struct, frozen=True, omit_defaults=True):
     role: Annotated[str | None, choice(*(role.value for role in Role))] = None  # None is the kind's
     model: Annotated[str | None, _checkpoint] = None
-    devices: Annotated[str, matching(r"auto|cpu|\d{1,3}", "auto, cpu, or the number of one GPU")] = "auto"
+    devices: Annotated[str, matching(r"auto|cpu|\d{1,3}(, ?\d{1,3}){0,255}", 'auto, cpu, or GPUs such as "0,1"')] = (
+        "auto"
+    )
     cpu_threads: Annotated[int | None, integer(1, 1024)] = None
     dtype: Annotated[str, choice("auto", "float32", "bfloat16", "float16")] = "auto"
     block_size: Annotated[int | None, integer(1, 1024)] = None
@@ -43,7 +47,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     step_execution: Annotated[bool, boolean] = True
     scheduler_cls: Annotated[str | None, _python_name] = None
     enforce_eager: Annotated[bool, boolean] = False
-    num_replicas: Annotated[int, only(1, "this version runs one replica of each stage")] = 1
+    num_replicas: Annotated[int, integer(1, MAX_REPLICAS)] = 1
     active_stream_window: Annotated[int, integer(0, 4096)] = 0
     first_chunk_size: Annotated[int | None, integer(1, 4096)] = None
     chunk_size: Annotated[int | None, integer(1, 4096)] = None
@@ -53,11 +57,20 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     quantization: Annotated[str | None, choice("int8", "fp8")] = None
     lora_modules: Annotated[None, only(None, "this version loads no adapters")] = None
     profiler: Annotated[str | None, matching(r"/[^\x00-\x1f]{1,4000}", "the absolute path of a folder")] = None
-    tensor_parallel_size: Annotated[int, _one_rank] = 1
-    cfg_parallel_size: Annotated[int, _one_rank] = 1
-    sequence_parallel_size: Annotated[int, _one_rank] = 1
-    pipeline_parallel_size: Annotated[int, _one_rank] = 1
-    expert_parallel_size: Annotated[int, _one_rank] = 1
+    tensor_parallel_size: Annotated[int, _ranks] = 1
+    cfg_parallel_size: Annotated[int, _ranks] = 1
+    sequence_parallel_size: Annotated[int, _ranks] = 1
+    pipeline_parallel_size: Annotated[int, _ranks] = 1
+    expert_parallel_size: Annotated[int, _ranks] = 1
+
+    @property
+    def gpus(self) -> list[int]:
+        """Those that `devices` names."""
+        return [] if self.devices in ("auto", "cpu") else list(map(int, self.devices.split(",")))
+
+    @property
+    def split(self) -> Split:
+        return Split(**{kind: getattr(self, f"{kind}_parallel_size") for kind in KINDS_OF_SPLIT})
 
 
 class Edge(Struct, frozen=True, omit_defaults=True, rename={"source": "from", "target": "to"}):
@@ -73,7 +86,7 @@ class ConnectorConfig(Struct, frozen=True, omit_defaults=True):
 
 
 class TransferConfig(Struct, frozen=True, omit_defaults=True):
-    kv_connector: Annotated[str, choice("nixl", "inline")] = "nixl"
+    kv_connector: Annotated[str, choice("nixl", "mooncake", "inline")] = "nixl"
     transfer_timeout: Annotated[float, number(0.1, 3600)] = 60.0
     kv_lease_duration: Annotated[float, number(1, 3600)] = 30.0
     kv_connector_extra_config: ConnectorConfig = ConnectorConfig()
@@ -89,6 +102,7 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     request_timeout: Annotated[float, number(0, MAX_TIMEOUT, above=True)] = 600.0
     session_timeout: Annotated[float, number(0.1, MAX_TIMEOUT)] = 300.0
     max_sessions: Annotated[int, integer(1, 100_000)] = 256
+    routing: Annotated[str, choice("cache", "round_robin")] = "cache"
     kv_transfer_config: TransferConfig = TransferConfig()
 
     @property
@@ -99,8 +113,8 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     def public_models(self) -> tuple[str, str]:
         return self.name, f"{self.name}_stream"
 
-    def stage_model(self, stage: str) -> str:
-        return f"{self.name}_{stage}"
+    def stage_model(self, stage: str, replica: int = 0) -> str:
+        return f"{self.name}_{stage}_{replica}" if replica else f"{self.name}_{stage}"
 
     def role(self, stage: str) -> Role:
         return Role(self.stages[stage].role or KINDS[self.kind][stage])

@@ -31,7 +31,7 @@ from omni_backend.messages import (
 from omni_backend.scheduler.plan import Work
 from omni_backend.scheduler.request import Job, Request, State
 from omni_backend.scheduler.scheduler import Plan, Scheduler
-from omni_backend.transfer.connector import Connector
+from omni_backend.transfer.connector import Connector, Move
 from omni_backend.transfer.holds import Holds
 from omni_backend.transfer.imports import Imports
 from omni_backend.transfer.notes import Ack, Answer, Chunk, Note, Renew, Want
@@ -297,9 +297,9 @@ class StageCore:
             ticket = entry.add.ticket
             assert ticket is not None and entry.job.imported is not None
             pairs = [
-                (theirs.pages[page], ours[page])
-                for theirs, ours, row, tokens in zip(
-                    ticket.rows, entry.pages, entry.rows, entry.job.imported, strict=True
+                Move(theirs.pages[page], ours[page], index)
+                for index, (theirs, ours, row, tokens) in enumerate(
+                    zip(ticket.rows, entry.pages, entry.rows, entry.job.imported, strict=True)
                 )
                 for page in range(row.computed // size, pages_for(tokens, size))
             ]

@@ -15,6 +15,7 @@ class Layout:
     head_dim: int
     block_size: int
     dtype: str
+    first_head: int = 0  # among the model's, where a rank keeps only some
 
     @property
     def layer_bytes(self) -> int:

@@ -1,12 +1,21 @@
 """What a transport must do. `Holds` and `Imports` are the scheduler's side of every connector."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from omni_backend.transfer.notes import Note
 from omni_backend.transfer.ticket import Ticket
 
-PagePairs = Sequence[tuple[int, int]]  # the producer's page, and ours
+
+class Move(NamedTuple):
+    """One page of a read."""
+
+    theirs: int
+    ours: int
+    row: int = 0
+
+
+Moves = Sequence[Move]
 
 
 class Listener(Protocol):
@@ -37,7 +46,8 @@ class Connector(Protocol):
     def expect_notes(self) -> None:
         """The listener's `expects_notes` has become true."""
 
-    def read(self, ticket: Ticket, pages: PagePairs) -> None: ...
+    def read(self, ticket: Ticket, pages: Moves) -> None:
+        """Of at least one page, from whichever shards have our layers and heads."""
 
     def send(self, address: bytes, note: Note) -> None:
         """A note may be lost, repeated or overtaken."""

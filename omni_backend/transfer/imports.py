@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from omni_backend.transfer.connector import Connector, PagePairs
+from omni_backend.transfer.connector import Connector, Moves
 from omni_backend.transfer.notes import Ack, Answer, Renew
 from omni_backend.transfer.ticket import BadTicket, Ticket
 
@@ -75,7 +75,7 @@ class Imports:
             raise BadTicket("it is from before its producer's restart")
         self._incarnations[ticket.engine_id] = ticket.incarnation
 
-    def start(self, transfer_id: str, pages: PagePairs, now: float) -> None:
+    def start(self, transfer_id: str, pages: Moves, now: float) -> None:
         item = self._imports[transfer_id]
         item.deadline = now + self._timeout
         if pages:

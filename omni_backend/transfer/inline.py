@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from omni_backend.config.settings import ConnectorConfig
 from omni_backend.errors import invalid
 from omni_backend.kv.layout import Layout
-from omni_backend.transfer.connector import Listener, PagePairs
+from omni_backend.transfer.connector import Listener, Moves
 from omni_backend.transfer.extents import extents
 from omni_backend.transfer.notes import Ack, Answer, Note
 from omni_backend.transfer.ticket import Ticket
@@ -47,7 +47,7 @@ class InlineConnector:
     def expect_notes(self) -> None:
         pass
 
-    def read(self, ticket: Ticket, pages: PagePairs) -> None:
+    def read(self, ticket: Ticket, pages: Moves) -> None:
         self._later(lambda: self._listener.read_ended(ticket.transfer_id, self._copy(ticket, pages)))
 
     def send(self, address: bytes, note: Note) -> None:
@@ -61,11 +61,11 @@ class InlineConnector:
         with suppress(RuntimeError):  # closed
             self._thread.submit(action)
 
-    def _copy(self, ticket: Ticket, pages: PagePairs) -> str | None:
+    def _copy(self, ticket: Ticket, pages: Moves) -> str | None:
         shard = ticket.shards[0]
         if not ticket.payload or len(ticket.payload) != shard.num_pages * len(shard.layers) * self._layout.layer_bytes:
             return "the payload is not whole pages"
         payload = torch.frombuffer(bytearray(ticket.payload), dtype=torch.uint8)
-        for source, target, length in extents(pages, shard.layers, self._layout):
+        for source, target, length in extents(pages, [shard], self._layout)[shard].tolist():
             self._memory[target : target + length] = payload[source : source + length]
         return None

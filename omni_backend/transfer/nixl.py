@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 # The bindings rather than `_api`, whose agent has a progress thread that spins while idle.
@@ -21,9 +22,9 @@ from nixl_cu12 import _bindings as nixl
 from omni_backend.config.settings import ConnectorConfig
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
-from omni_backend.transfer.connector import Listener, PagePairs
+from omni_backend.transfer.connector import Listener, Moves
 from omni_backend.transfer.doorbell import Doorbell
-from omni_backend.transfer.extents import Extent, extents
+from omni_backend.transfer.extents import Extents, extents
 from omni_backend.transfer.notes import Chunk, Note, Want
 from omni_backend.transfer.ticket import Ticket
 
@@ -48,8 +49,8 @@ _decode_address = msgspec.msgpack.Decoder(_Address).decode
 _decode_letter = msgspec.msgpack.Decoder(tuple[bytes, Note]).decode
 
 
-def _descriptors(at: _Address, found: list[Extent], side: int) -> Any:
-    rows = [(at.base + extent[side], extent[2], at.gpu or 0) for extent in found]
+def _descriptors(at: _Address, found: Extents, side: int) -> Any:
+    rows = np.column_stack([at.base + found[:, side], found[:, 2], np.full(len(found), at.gpu or 0)]).astype(np.uint64)
     return nixl.nixlXferDList(nixl.DRAM_SEG if at.gpu is None else nixl.VRAM_SEG, rows)
 
 
@@ -68,8 +69,8 @@ class _Peer:
         self.connecting = threading.Lock()
         self.name: bytes | None = None  # its agent's, once connected
         self.notes: deque[Note] = deque(maxlen=MAX_UNSENT_NOTES)
-        self.parts: queue.SimpleQueue[tuple[_Read, PagePairs] | None] = queue.SimpleQueue()
-        self.reads = 0  # that have not ended
+        self.parts: queue.SimpleQueue[tuple[_Read, Extents] | None] = queue.SimpleQueue()
+        self.reads = 0  # parts that have not ended
         self.broken = False
         self.wake = threading.Event()
         self.threads = [
@@ -128,15 +129,16 @@ class NixlConnector:
         self.expect_notes()
         return ticket
 
-    def read(self, ticket: Ticket, pages: PagePairs) -> None:
+    def read(self, ticket: Ticket, pages: Moves) -> None:
         size = -(-len(pages) // LANES) if len(pages) * self._layout.page_bytes >= SPLIT_BYTES else len(pages)
-        parts = [pages[first : first + size] for first in range(0, len(pages), size)]
+        lanes = [pages[first : first + size] for first in range(0, len(pages), size)]
+        parts = [part for lane in lanes for part in extents(lane, ticket.shards, self._layout).items()]
         read = _Read(ticket, len(parts))
         with self._lock:
-            if peer := self._peer(ticket.shards[0].address):
-                peer.reads += 1
-                for part in parts:
-                    peer.parts.put((read, part))
+            for shard, found in parts:
+                if peer := self._peer(shard.address):
+                    peer.reads += 1
+                    peer.parts.put((read, found))
 
     def send(self, address: bytes, note: Note) -> None:
         with self._lock:
@@ -244,21 +246,20 @@ class NixlConnector:
 
     def _read_from(self, peer: _Peer) -> None:
         while (part := peer.parts.get()) and not self._closed:
-            read, pages = part
+            read, found = part
             try:
-                self._transfer(peer, read.ticket, pages)
+                self._transfer(peer, found)
             except Exception as error:
                 peer.broken, read.failure = True, str(error)
             with self._lock:
                 read.parts_left -= 1
                 ended = not read.parts_left
-                peer.reads -= ended
+                peer.reads -= 1
             if ended:
                 self._listener.read_ended(read.ticket.transfer_id, read.failure)
 
-    def _transfer(self, peer: _Peer, ticket: Ticket, pages: PagePairs) -> None:
+    def _transfer(self, peer: _Peer, found: Extents) -> None:
         """Releasing a handle in flight does not stop its data, so this returns only when NIXL says that it is over."""
-        found = extents(pages, ticket.shards[0].layers, self._layout)
         remote, local = _descriptors(_decode_address(peer.address), found, 0), _descriptors(self._self, found, 1)
         handle = self._agent.createXferReq(nixl.NIXL_READ, local, remote, self._connect(peer), b"", [])
         try:

@@ -30,13 +30,30 @@ class Ticket(Struct, frozen=True):
     incarnation: int  # grows with each start of the engine
     fingerprint: str  # of the model, the page layout and the connector
     lease: float  # seconds
-    shards: tuple[Shard, ...]
+    shards: tuple[Shard, ...]  # notes go to the first
     rows: tuple[TicketRow, ...]
     payload: bytes | None = None  # the pages themselves, with the inline connector
 
 
 class BadTicket(Exception):
     pass
+
+
+def sources(shards: Sequence[Shard], layout: Layout) -> list[tuple[Shard, int, range]]:
+    """Where each of the layout's layers and heads comes from. Of shards that have the same, the first is taken."""
+    found = []
+    for layer in layout.layers:
+        holders = [shard for shard in shards if layer in shard.layers]
+        if not holders:
+            raise BadTicket("it lacks layers that this stage reads")
+        head, end = layout.first_head, layout.first_head + layout.heads
+        while head < end:
+            shard = next((shard for shard in holders if shard.heads[0] <= head < shard.heads[1]), None)
+            if shard is None:
+                raise BadTicket("it does not have all heads that this stage reads")
+            found.append((shard, layer, range(head, min(shard.heads[1], end))))
+            head = shard.heads[1]
+    return found
 
 
 def check_ticket(
@@ -47,17 +64,14 @@ def check_ticket(
         raise BadTicket("its fingerprint differs: the stages have different weights, dtypes, pages or connectors")
     if len(ticket.rows) != len(rows):
         raise BadTicket(f"it has {len(ticket.rows)} rows, and the request has {len(rows)}")
-    if [shard.heads for shard in ticket.shards] != [(0, layout.heads)]:
-        raise BadTicket("it does not have all heads in one shard")
-    shard = ticket.shards[0]
-    if not set(layout.layers) <= set(shard.layers):
-        raise BadTicket("it lacks layers that this stage reads")
+    sources(ticket.shards, layout)
+    num_pages = min(shard.num_pages for shard in ticket.shards)
     for index, (row, spec, tokens) in enumerate(zip(ticket.rows, rows, reusable, strict=True)):
         if not 0 <= tokens <= row.num_tokens or pages_for(row.num_tokens, layout.block_size) > len(row.pages):
             raise BadTicket(
                 f"row {index} has {row.num_tokens} tokens in {len(row.pages)} pages, and {tokens} are needed"
             )
-        if not all(0 <= page < shard.num_pages for page in row.pages):
+        if not all(0 <= page < num_pages for page in row.pages):
             raise BadTicket(f"row {index} names a page outside the producer's pool")
         if list(row.hashes) != extend_hashes([], spec, spec.tokens, layout.block_size):
             raise BadTicket(f"row {index} holds other tokens than the request's")

@@ -194,11 +194,11 @@ class Stage:
     def read(self, ticket, pages):
         """Pages land one by one, whatever has become of them or of their request in the meantime."""
         peer, world, pages = self.world.peers[ticket.shards[0].address], self.world, list(pages)
-        self.writers[ticket.transfer_id] = [ours for _, ours in pages]
+        self.writers[ticket.transfer_id] = [move.ours for move in pages]
 
         def land():
             failed = not peer.alive or world.chance("read_error")
-            theirs, ours = pages.pop()
+            theirs, ours, _ = pages.pop()
             self.memory[ours] = ["junk"] * self.size if failed else list(peer.memory[theirs])
             self.pages_read += 1
             if pages and not failed:

@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -37,8 +39,8 @@ def test_every_part_of_a_ticket_is_checked(change, cause):
 
 
 def test_adjacent_pages_share_a_descriptor():
-    size = LAYOUT.page_bytes
-    assert extents([(4, 0), (5, 1), (6, 2), (7, 9)], (1, 2), LAYOUT) == [
+    size, shard = LAYOUT.page_bytes, replace(SHARD, layers=(1, 2))
+    assert extents([(4, 0), (5, 1), (6, 2), (7, 9)], [shard], LAYOUT)[shard].tolist() == [
         [4 * size, 0, 3 * size],
         [7 * size, 9 * size, size],
     ]
@@ -47,12 +49,18 @@ def test_adjacent_pages_share_a_descriptor():
 @given(
     st.lists(st.integers(0, 9), min_size=1, max_size=6),
     st.permutations(range(6)),
-    st.sampled_from([(1, 2), (0, 1, 2, 3)]),
+    st.sampled_from([[(1, 2)], [(0, 1, 2, 3)], [(0, 1), (2, 3)]]),
+    st.sampled_from([[(0, 6)], [(0, 3), (3, 6)], [(0, 2), (0, 2), (2, 4), (4, 6)]]),
+    st.sampled_from([(0, 6), (0, 3), (3, 3), (2, 2), (5, 1)]),
 )
-def test_extents_move_just_the_wanted_layers_to_the_right_places(theirs, ours, their_layers):
-    pairs, unit = list(zip(theirs, ours, strict=False)), LAYOUT.layer_bytes
-    source = [(page, layer) for page in range(10) for layer in their_layers]
-    moved = {}
-    for start, target, length in ([n // unit for n in extent] for extent in extents(pairs, their_layers, LAYOUT)):
-        moved |= {target + i: source[start + i] for i in range(length)}
-    assert moved == {2 * our + i: (their, layer) for their, our in pairs for i, layer in enumerate(LAYOUT.layers)}
+def test_extents_move_just_the_wanted_layers_and_heads_to_the_right_places(theirs, ours, layers, heads, own):
+    layout = Layout((1, 2), own[1], head_dim=1, block_size=2, dtype="float32", first_head=own[0])
+    shards = [Shard(rank, *part, 10, b"") for rank, part in enumerate(product(layers, heads))]
+    pairs, moved = list(zip(theirs, ours, strict=False)), []
+    for shard, found in extents(pairs, shards, layout).items():
+        source = list(product(range(10), shard.layers, range(4), range(*shard.heads)))
+        moved += [(target + i, source[start + i]) for start, target, length in found // 4 for i in range(length)]
+    page = list(product(layout.layers, range(4), range(own[0], sum(own))))
+    assert sorted(moved) == sorted(
+        (our * len(page) + i, (their, *at)) for their, our in pairs for i, at in enumerate(page)
+    )
