@@ -158,3 +158,5 @@ class Reply(Struct, frozen=True):
     incarnation: int
     known: bool  # False if the stage has restarted, or has given this caller up
     events: list[Event] = []
+    requests: int = 0  # that the stage has, from all callers
+    cache_tokens: int = 0  # the most that its prefix cache can hold

@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from omni_backend.errors import StartError
@@ -40,6 +41,16 @@ def command_line(pid: int) -> list[str]:
         return Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="replace").split("\0")
     except OSError:
         return []
+
+
+def flag(pid: int, name: str) -> str | None:
+    """The value that a process was given for a flag, as `name=value` or as `name value`."""
+    words = [part for word in command_line(pid) for part in word.split("=", 1)]
+    return next((value for key, value in reversed(list(pairwise(words))) if key == name), None)
+
+
+def loads_models(server_pid: int) -> bool:
+    return (flag(server_pid, "--model-control-mode") or "").lower() == "explicit"
 
 
 @dataclass(frozen=True)
@@ -117,6 +128,10 @@ class RunDir:
         if not _is_private(self.path):
             raise StartError(f"{self.path} is not a folder that only this user can open")
 
+    @property
+    def alive(self) -> bool:
+        return self.path.name.endswith(f"-{_start_time(self.server_pid)}")
+
     def secret(self) -> bytes:
         """The first to ask makes it."""
         path = self.path / "secret"
@@ -160,6 +175,13 @@ class RunDir:
             return False
         return True
 
+    def put(self, name: str, text: str) -> None:
+        """Leaves a note in place of the last. Nobody sees half of one."""
+        descriptor, draft = tempfile.mkstemp(dir=self.path)
+        with open(descriptor, "w") as file:
+            file.write(text)
+        os.rename(draft, self.path / name)
+
     def marks(self, pattern: str) -> list[str]:
         found = []
         for path in sorted(self.path.glob(pattern)):
@@ -177,11 +199,21 @@ class RunDir:
         _remove(self.path)
 
 
+def _folders() -> Iterator[tuple[Path, int, bool]]:
+    """Each of this user's, with its server's pid, and whether that still runs."""
+    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        if (match := re.fullmatch(r"(\d+)-(\d+)", path.name.removeprefix(_PREFIX))) and _is_private(path):
+            yield path, int(match[1]), _start_time(int(match[1])) == match[2]
+
+
+def running() -> list[RunDir]:
+    return [RunDir(pid) for _, pid, alive in _folders() if alive]
+
+
 def remove_stale() -> None:
     """Cleans up after servers that were killed."""
-    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        match = re.fullmatch(r"(\d+)-(\d+)", path.name.removeprefix(_PREFIX))
-        if match and _start_time(int(match[1])) != match[2] and _is_private(path) and not _inhabited(path):
+    for path, _, alive in _folders():
+        if not alive and not _inhabited(path):
             _remove(path)
 
 

@@ -14,11 +14,12 @@ from omni_backend.messages import Call, Reply
 from omni_backend.metrics import Metric
 from omni_backend.pipeline.answer import Tensors
 from omni_backend.pipeline.front import Front
+from omni_backend.pipeline.replicas import Seat
 
 
 class _Stage:
-    def __init__(self, pipeline: PipelineConfig, name: str) -> None:
-        self.parts = build_stage(pipeline, name)
+    def __init__(self, pipeline: PipelineConfig, name: str, replica: int) -> None:
+        self.parts = build_stage(pipeline, name, replica)
         self.totals: Counter[str] = Counter()
         self.deaths: list[str] = []
         self.engine = Engine(self.parts, self._record, self.deaths.append)
@@ -72,10 +73,13 @@ class Responses:
 
 class LocalPipeline:
     def __init__(self, pipeline: PipelineConfig) -> None:
-        self.stages = {name: _Stage(pipeline, name) for name in pipeline.stages}
+        self.stages: dict[str, _Stage] = {}  # a further replica's name ends in its number
         self._timeout = pipeline.request_timeout + 1
-        stages = list(self.stages.values())
-        self._front = Front(pipeline, True, stages, lambda metric, value, **labels: None, lambda busy: None, bool)
+        self._front = Front(pipeline, True, lambda metric, value, **labels: None, lambda busy: None, bool)
+        for index, (name, config) in enumerate(pipeline.stages.items()):
+            for replica in range(config.num_replicas):
+                self.stages[f"{name}{replica or ''}"] = stage = _Stage(pipeline, name, replica)
+                self._front.add(Seat(index, replica), stage)
 
     def submit(
         self,

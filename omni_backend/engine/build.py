@@ -27,11 +27,11 @@ from omni_backend.worker.worker import Worker
 log = logging.getLogger(__name__)
 
 
-def build_stage(pipeline: PipelineConfig, stage: str) -> Parts:
+def build_stage(pipeline: PipelineConfig, stage: str, replica: int = 0) -> Parts:
     config, role, transfer = pipeline.stages[stage], pipeline.role(stage), pipeline.kv_transfer_config
     scheduler_class = _scheduler_class(config)
-    placement = choose_placement(pipeline, stage)
-    profiler = Profiler(Path(config.profiler), pipeline.stage_model(stage)) if config.profiler else None
+    placement = choose_placement(pipeline, stage, replica)
+    profiler = Profiler(Path(config.profiler), pipeline.stage_model(stage, replica)) if config.profiler else None
     outlet = pipeline.outlet(stage)
     processor = _processor(outlet.processor) if outlet and outlet.processor else None
     checkpoint = locate(pipeline, stage)
@@ -48,7 +48,7 @@ def build_stage(pipeline: PipelineConfig, stage: str) -> Parts:
     facts = (checkpoint.digest(), layout.heads, layout.head_dim, layout.block_size, layout.dtype, transfer.kv_connector)
     fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     return Parts(
-        Identity(pipeline.stage_model(stage), time.monotonic_ns(), role, fingerprint, layout),
+        Identity(pipeline.stage_model(stage, replica), time.time_ns(), role, fingerprint, layout),
         scheduler_class(PagePool(pages), limits),
         Worker(runner, cache, placement, processor),
         make_connector(transfer, cache.memory, layout),

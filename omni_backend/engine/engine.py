@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from omni_backend import metrics
 from omni_backend.config.settings import TransferConfig
 from omni_backend.engine.core import Delivery, Entry, Identity, StageCore
@@ -124,8 +126,9 @@ class Engine:
             if wake:
                 self._lock.notify()
             due = self._mailboxes.due(float("inf") if self._closed.is_set() else now)
+            requests = len(self.core.scheduler.requests)
         for respond, reply in due:
-            respond(reply)
+            respond(replace(reply, requests=requests, cache_tokens=self.core.scheduler.cache_tokens))
 
     def _guarded(self, loop: Callable[[], None]) -> None:
         try:

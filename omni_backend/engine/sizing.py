@@ -13,7 +13,7 @@ from omni_backend.messages import Add
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.plan import Piece, Work
 from omni_backend.worker.cache import KVCache
-from omni_backend.worker.device import Placement, device_of
+from omni_backend.worker.device import Placement, tenants
 from omni_backend.worker.runner import Runner
 
 MIN_CPU_POOL_BYTES = 1 << 30
@@ -66,8 +66,7 @@ def _size_pool(
         memory = max(MIN_CPU_POOL_BYTES, runner.weight_bytes)
     else:
         rehearse(pipeline, runner, KVCache(layout, 1, placement), rows, length, budget)
-        neighbours = sum(device_of(pipeline, other) == placement.device for other in pipeline.stages)
-        share = (config.gpu_memory_utilization or GPU_MEMORY_UTILIZATION) / neighbours
+        share = (config.gpu_memory_utilization or GPU_MEMORY_UTILIZATION) / max(tenants(pipeline, placement.device), 1)
         peak = torch.cuda.max_memory_reserved(placement.device)
         memory = int(share * torch.cuda.mem_get_info(placement.device)[1]) - peak
 

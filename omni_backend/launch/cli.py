@@ -14,7 +14,7 @@ from omni_backend.config.fields import checks_of, parse_fields
 from omni_backend.config.roles import KINDS
 from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
 from omni_backend.errors import StartError, shown
-from omni_backend.launch import gateway
+from omni_backend.launch import gateway, replicas
 from omni_backend.launch.export import export
 from omni_backend.launch.server import Addresses, probe, tracing_flags
 from omni_backend.launch.supervisor import Supervisor
@@ -78,6 +78,19 @@ def _parser() -> argparse.ArgumentParser:
     health.add_argument("names", nargs="*", default=["image"], metavar="NAME", help="pipelines (default: image)")
     health.add_argument("--url", default=Addresses().url("http"), help="default: %(default)s")
     health.set_defaults(run=_health)
+
+    running = argparse.ArgumentParser(add_help=False)
+    running.add_argument("--pipeline", default="image", metavar="NAME", help="default: %(default)s")
+    running.add_argument("--http-port", type=_port, default=Addresses.http, help="the server's (default: %(default)s)")
+    actions = commands.add_parser("replicas", help="list, add or drain a running server's replicas")
+    action = actions.add_subparsers(required=True, metavar="ACTION").add_parser
+    action("list", parents=[running], help="each replica and its state").set_defaults(run=replicas.show)
+    add = action("add", parents=[running], help="start one more, and wait until it serves")
+    drain = action("drain", parents=[running], help="let one finish its requests, and stop it")
+    for each, run in ((add, replicas.add), (drain, replicas.drain)):
+        each.add_argument("stage", metavar="STAGE")
+        each.set_defaults(run=run)
+    drain.add_argument("replica", nargs="?", type=int, metavar="REPLICA", help="default: the highest number")
 
     # It has a parser of its own, which gets all that follows.
     commands.add_parser("bench", add_help=False, help="run a benchmark beside its peers").set_defaults(run=_bench)

@@ -1,6 +1,6 @@
 """Writes a pipeline as a plain Triton model repository."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -64,10 +64,12 @@ def repository_files(pipelines: Sequence[PipelineConfig]) -> dict[str, str]:
             if pipeline.kind == "speech":
                 inputs = [*inputs, ("audio", "STRING", -1)]
                 outputs = [*outputs, ("audio_output", "STRING", -1), ("transcript", "STRING", 1)]
-            add(model, "public", _config(pipeline, inputs, [*outputs, ("stats", "STRING", 1)], None, stream))
-        for stage in pipeline.stages:
-            inputs = [("secret", "STRING", 1), ("call", "STRING", 1)]
-            add(pipeline.stage_model(stage), "stage", _config(pipeline, inputs, [("reply", "STRING", 1)], stage, False))
+            add(model, "public", _config(pipeline, inputs, [*outputs, ("stats", "STRING", 1)], {}, stream))
+        for name, stage in pipeline.stages.items():
+            inputs, outputs = [("secret", "STRING", 1), ("call", "STRING", 1)], [("reply", "STRING", 1)]
+            for replica in range(stage.num_replicas):
+                seat = {"stage": name} | ({"replica": str(replica)} if replica else {})
+                add(pipeline.stage_model(name, replica), "stage", _config(pipeline, inputs, outputs, seat, False))
         files[f"{pipeline.name}/{FILE_NAME}"] = dump_pipeline(pipeline)
     return files
 
@@ -92,10 +94,14 @@ def _absolute(model: str) -> str:
 
 
 def _config(
-    pipeline: PipelineConfig, inputs: Sequence[Tensor], outputs: Sequence[Tensor], stage: str | None, decoupled: bool
+    pipeline: PipelineConfig,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    stage: Mapping[str, str],
+    decoupled: bool,
 ) -> str:
     optional = "" if stage else " optional: true"
-    parameters = {"pipeline": pipeline.name} | ({"stage": stage} if stage else {})
+    parameters = {"pipeline": pipeline.name} | dict(stage)
     lines = [
         f"{MARK} The settings are in {pipeline.name}/{FILE_NAME}.",
         'backend: "python"',

@@ -16,6 +16,7 @@ from omni_backend.launch.export import export
 from omni_backend.launch.gateway import GatewayProcess
 from omni_backend.launch.server import BLS_THREADS, LOOK_SECONDS, Addresses, Server
 from omni_backend.models.registry import family_of, locate
+from omni_backend.pipeline.roster import Members, Roster
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Supervisor:
         self._log = log
         self._gateway = gateway
         self._flags = flags
+        self._rosters: dict[str, Members] = {}  # of the last server, so that a restart keeps its replicas
 
     def __enter__(self) -> Self:
         self.addresses.check_free(openai=self._gateway is not None)
@@ -106,6 +108,9 @@ class Supervisor:
         models = [model for pipeline in self._pipelines for model in pipeline.public_models]
         self.server = Server(Path(self._repository.name), models, self.addresses, self._log, self._flags)
         try:
+            for name, members in self._rosters.items():
+                with Roster(self.server.run, name).changing() as fresh:
+                    fresh.update(members)
             self.server.wait_until_ready(self.stop)
         except BaseException:
             self.server.stop(gently=False)
@@ -115,6 +120,7 @@ class Supervisor:
 
     def _restart(self, cause: str) -> None:
         log.error("restarting tritonserver: %s", cause)
+        self._rosters = {each.name: Roster(self.server.run, each.name).read() for each in self._pipelines}
         self.server.stop(gently=False)
         for attempt in range(1, MAX_FAILED_STARTS + 1):
             try:

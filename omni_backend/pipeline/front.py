@@ -14,10 +14,12 @@ from omni_backend import metrics
 from omni_backend.config.query import Query, parse_query
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import Code, RequestError, invalid
-from omni_backend.messages import Command, Event, Payload, Stats
+from omni_backend.messages import Command, Payload, Reply, Stats
 from omni_backend.pipeline.answer import Answer, Tensors, strings
 from omni_backend.pipeline.conversations import Conversations, Turn
 from omni_backend.pipeline.link import Link, StageEnd
+from omni_backend.pipeline.replicas import Replica, Replicas, Seat
+from omni_backend.pipeline.roster import DOWN, DRAINING, UP
 from omni_backend.pipeline.router import Flight, Router, Visit
 
 log = logging.getLogger(__name__)
@@ -109,20 +111,22 @@ class Front:
         self,
         pipeline: PipelineConfig,
         decoupled: bool,
-        stages: Sequence[StageEnd],
         record: metrics.Recorder,
         set_busy: Callable[[bool], None],
         draining: Callable[[], bool],
     ) -> None:
         self.record = record
-        self.links = [Link(index, stage, self) for index, stage in enumerate(stages)]
+        self.connected = False
+        self._links: dict[Seat, Link] = {}
         self._pipeline = pipeline
         self._decoupled = decoupled
         self._set_busy = set_busy
         self._draining = draining
-        capacity = min(stage.max_num_seqs + stage.max_queue_size for stage in pipeline.stages.values())
-        roles = {stage: pipeline.role(stage) for stage in pipeline.stages}
-        self._router = Router(roles, capacity, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16))
+        self._stages = [
+            Replicas(name, pipeline.role(name), stage.max_num_seqs + stage.max_queue_size, pipeline.routing == "cache")
+            for name, stage in pipeline.stages.items()
+        ]
+        self._router = Router(self._stages, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16))
         self._conversations = Conversations(pipeline.max_sessions, pipeline.session_timeout)
         self._turns: dict[str, _Exchange] = {}  # that are under way, by session
         self._exchanges: set[_Exchange] = set()
@@ -142,7 +146,7 @@ class Front:
         trace: Trace | None = None,
     ) -> None:
         """Returns at once. The client gets exactly one last response."""
-        if self._clock.ident is None:
+        if not self.connected:
             self._connect()
         if tensors.get("health_check", [False])[0]:
             self._report_health(client)
@@ -165,8 +169,35 @@ class Front:
             for exchange in list(self._exchanges):
                 self._router.fail(exchange.flight, RequestError(Code.UNAVAILABLE, "the server is shutting down"))
             self._lock.notify_all()
-        for link in self.links:
+        for link in list(self._links.values()):
             link.close()
+
+    def add(self, seat: Seat, end: StageEnd) -> None:
+        with self._lock:
+            self._stages[seat.stage].members[seat.replica] = Replica()
+            self._links[seat] = Link(seat, end, self)
+            if self.connected:
+                self._links[seat].start()
+
+    def drain(self, seat: Seat, draining: bool = True) -> bool:
+        """Sends a replica no new requests, or sends it some again. True if it had none left, and has been let go."""
+        with self._lock:
+            self._router.replica(seat).draining = draining
+            if not draining or self._router.uses(seat):
+                return False
+        self._links[seat].finish()
+        with self._lock:
+            del self._links[seat], self._stages[seat.stage].members[seat.replica]
+        return True
+
+    def interrupt(self, seat: Seat, cause: str) -> None:
+        if link := self._links.get(seat):
+            link.interrupt(cause)
+
+    def states(self) -> dict[Seat, str]:
+        with self._lock:
+            replicas = {seat: self._router.replica(seat) for seat in self._links}
+        return {seat: DRAINING if each.draining else UP if each.up else DOWN for seat, each in replicas.items()}
 
     def ended(self, exchange: _Exchange, outcome: str, error: RequestError | None = None) -> None:
         flight = exchange.flight
@@ -184,34 +215,42 @@ class Front:
 
     # The links' listener.
 
-    def stage_up(self, stage: int) -> None:
+    def stage_up(self, seat: Seat) -> None:
         with self._lock:
-            self._router.stage_up(stage)
-            self._lock.notify_all()
+            if seat in self._links:
+                self._router.stage_up(seat)
+                self._lock.notify_all()
 
-    def stage_down(self, stage: int) -> None:
+    def stage_down(self, seat: Seat) -> None:
         with self._lock:
-            self._router.stage_down(stage)
+            if seat in self._links:
+                self._router.stage_down(seat)
 
-    def stage_gone(self, stage: int, cause: str) -> None:
+    def stage_gone(self, seat: Seat, cause: str) -> None:
         with self._lock:
-            self._router.stage_gone(stage, cause)
+            if seat in self._links:
+                self._router.stage_gone(seat, cause)
 
-    def on_events(self, stage: int, events: list[Event]) -> None:
-        for event in events:
+    def on_reply(self, seat: Seat, reply: Reply) -> None:
+        for event in reply.events:
             with self._lock:
                 leg = self._router.legs.get(event.id)
-                self._router.on_event(stage, event, time.monotonic())
+                if seat in self._links:
+                    self._router.on_event(seat, event, time.monotonic())
                 if leg and isinstance(leg.flight.sink, _Exchange) and leg.flight.sink.cancelled:
                     self._router.fail(leg.flight, CANCELLED)
+        with self._lock:
+            if seat in self._links:
+                self._router.on_load(seat, reply.requests, reply.cache_tokens)
 
     def _connect(self) -> None:
         """Not before the first request: until all models have loaded, Triton refuses calls between them."""
         self._clock.start()
-        for link in self.links:
-            link.start()
         with self._lock:
-            self._lock.wait_for(lambda: self._router.trouble() is None, CONNECT_SECONDS)
+            self.connected = True
+            for link in self._links.values():
+                link.start()
+            self._lock.wait_for(lambda: all(self._router.replica(seat).up for seat in self._links), CONNECT_SECONDS)
 
     def _submit(self, query: Query, client: Client, trace: Trace | None) -> None:
         # Busy is set before draining is read, and the other side does the reverse, so a drain misses nobody.
@@ -254,8 +293,8 @@ class Front:
         else:
             client.send({"stats": strings("{}")}, last=True)
 
-    def _send(self, stage: int, command: Command) -> None:
-        self.links[stage].send(command)
+    def _send(self, seat: Seat, command: Command) -> None:
+        self._links[seat].send(command)
 
     def _run_clock(self) -> None:
         while not self._closed.wait(TICK_SECONDS):

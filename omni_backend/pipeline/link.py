@@ -1,4 +1,4 @@
-"""A public model's line to one stage: one thread sends commands, another polls for events."""
+"""A public model's line to one replica: one thread sends commands, another polls for events."""
 
 import logging
 import secrets
@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from omni_backend.messages import Add, Call, Command, Commands, Event, Poll, Reply
+from omni_backend.messages import Add, Call, Command, Commands, Poll, Reply
+from omni_backend.pipeline.replicas import Seat
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +34,13 @@ class StageEnd(Protocol):
 
 
 class Listener(Protocol):
-    def stage_up(self, stage: int) -> None: ...
+    def stage_up(self, seat: Seat) -> None: ...
 
-    def stage_down(self, stage: int) -> None: ...
+    def stage_down(self, seat: Seat) -> None: ...
 
-    def stage_gone(self, stage: int, cause: str) -> None: ...
+    def stage_gone(self, seat: Seat, cause: str) -> None: ...
 
-    def on_events(self, stage: int, events: list[Event]) -> None: ...
+    def on_reply(self, seat: Seat, reply: Reply) -> None: ...
 
 
 @dataclass
@@ -52,13 +53,14 @@ class _Connection:
 
 
 class Link:
-    def __init__(self, stage: int, end: StageEnd, listener: Listener) -> None:
-        self._stage = stage
+    def __init__(self, seat: Seat, end: StageEnd, listener: Listener) -> None:
+        self._seat = seat
         self._end = end
         self._listener = listener
         self._changed = threading.Condition()
         self._connection = _Connection("", [], "has not been reached yet")
         self._closed = threading.Event()
+        self._calls = 0  # under way
         self._thread = threading.Thread(target=self._run, name="omni-events", daemon=True)
 
     def start(self) -> None:
@@ -69,6 +71,12 @@ class Link:
         self.interrupt("is shutting down")
         if self._thread.is_alive():
             self._thread.join(2)
+
+    def finish(self) -> None:
+        """Closes, and waits a little for the last call to return."""
+        self.close()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._calls, 2)
 
     def send(self, command: Command) -> None:
         with self._changed:
@@ -89,17 +97,18 @@ class Link:
         while not self._closed.is_set():
             connection = self._connection = _Connection(secrets.token_hex(8), [])
             started = time.monotonic()
-            if self._call(connection, Poll(connection.caller, 0, opening=True), patience):
+            if reply := self._call(connection, Poll(connection.caller, 0, opening=True), patience):
                 patience = STALL_SECONDS
-                self._listener.stage_up(self._stage)
+                self._listener.on_reply(self._seat, reply)
+                self._listener.stage_up(self._seat)
                 self._converse(connection)
                 if not self._closed.is_set():
-                    log.warning("stage %d %s", self._stage + 1, connection.broken)
-                self._listener.stage_down(self._stage)
+                    log.warning("stage %d, replica %d %s", self._seat.stage + 1, self._seat.replica, connection.broken)
+                self._listener.stage_down(self._seat)
             elif time.monotonic() - started >= patience:
                 patience *= 2  # each abandoned call keeps one of Triton's threads
             if connection.broken != "has restarted" and not self._end.expected_back():
-                self._listener.stage_gone(self._stage, connection.broken or "is down")
+                self._listener.stage_gone(self._seat, connection.broken or "is down")
             self._closed.wait(RECONNECT_SECONDS)  # Triton does not announce that a model has loaded
 
     def _converse(self, connection: _Connection) -> None:
@@ -107,8 +116,7 @@ class Link:
         received = 0
         while reply := self._call(connection, Poll(connection.caller, received), STALL_SECONDS):
             received += len(reply.events)
-            if reply.events:
-                self._listener.on_events(self._stage, reply.events)
+            self._listener.on_reply(self._seat, reply)
 
     def _send_commands(self, connection: _Connection) -> None:
         number = 0
@@ -126,17 +134,18 @@ class Link:
 
         def make_call() -> None:
             try:
-                reply = self._end.call(call)
+                replies.append(self._end.call(call))
             except Exception as error:
                 self._break(connection, f"cannot be reached: {error}")
-                return
             with self._changed:
-                replies.append(reply)
+                self._calls -= 1
                 self._changed.notify_all()
 
         if connection.broken or self._closed.is_set():
             self._break(connection, "is shutting down")
             return None
+        with self._changed:
+            self._calls += 1
         _in_background(make_call)
         with self._changed:
             answered = self._changed.wait_for(lambda: replies or connection.broken, patience)

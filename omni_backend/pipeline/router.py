@@ -1,13 +1,13 @@
 """Takes each request through the stages, and starts it again when a stage or a handoff fails. Pure."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from omni_backend.config.query import Query
-from omni_backend.config.roles import CHUNKS, EDGE_TYPES, Role
+from omni_backend.config.roles import CHUNKS, EDGE_TYPES
 from omni_backend.errors import Code, RequestError
 from omni_backend.messages import (
     Abort,
@@ -29,6 +29,7 @@ from omni_backend.messages import (
     Token,
     Transcript,
 )
+from omni_backend.pipeline.replicas import Replica, Replicas, Seat
 from omni_backend.pipeline.routes import route, with_transcripts
 from omni_backend.transfer.imports import RENEWALS_PER_LEASE
 
@@ -78,7 +79,7 @@ class Leg:
     id: str = ""  # of the present attempt
     stage: int = 0  # the one that it has reached. Those that take its chunks work at the same time.
     sent: set[int] = field(default_factory=set)  # the stages that have the attempt, or chunks of it
-    unsent: dict[int, Add] = field(default_factory=dict)  # for stages that are down
+    seats: dict[int, Seat] = field(default_factory=dict)  # the replica that it was sent to, in each stage
     unfinished: set[int] = field(default_factory=set)
     transfer_id: str = ""
     handoff: Handoff | None = None
@@ -90,51 +91,49 @@ class Leg:
     lost_handoffs: int = 0
 
 
-@dataclass
-class _Stage:
-    name: str
-    role: Role
-    up: bool = False
-    gone: str | None = None  # why it is not expected back
-
-
 class Router:
     def __init__(
         self,
-        stages: Mapping[str, Role],
-        capacity: int,
+        stages: Sequence[Replicas],
         default_timeout: float,
-        send: Callable[[int, Command], None],
+        send: Callable[[Seat, Command], None],
         mint: Callable[[], str],
     ) -> None:
-        """`send` is used only for a stage that is up. What `mint` gives must be unguessable."""
-        self._stages = [_Stage(name, role) for name, role in stages.items()]
-        self._capacity = capacity
+        """`send` is used only for a replica that is up. What `mint` gives must be unguessable."""
+        self._stages = stages
+        self._unsent: list[dict[str, Add]] = [{} for _ in stages]  # until a replica is up and has room
         self._default_timeout = default_timeout
         self._send = send
         self._mint = mint
         self.legs: dict[str, Leg] = {}
 
+    def replica(self, seat: Seat) -> Replica:
+        return self._stages[seat.stage].members[seat.replica]
+
+    def uses(self, seat: Seat) -> bool:
+        return any(leg.seats.get(seat.stage) == seat for leg in self.legs.values())
+
     def trouble(self) -> str | None:
-        """Names a stage that is not answering."""
-        return next((f"stage {stage.name} {stage.gone or 'is down'}" for stage in self._stages if not stage.up), None)
+        """Names a stage of which no replica answers."""
+        down = (stage for stage in self._stages if not any(replica.up for replica in stage.serving))
+        return next((f"stage {stage.name} {stage.gone or 'is down'}" for stage in down), None)
 
     def submit(self, query: Query, sink: Sink, now: float) -> Flight:
         """Raises if the request is refused, and then never uses `sink`."""
         stages = route([stage.role for stage in self._stages], query)
         if error := self._gone(stages):
             raise error
-        if query.params.n > self._capacity:
-            raise RequestError(
-                Code.INVALID_ARG, f"n: is more than max_num_seqs and max_queue_size, {self._capacity} in all"
-            )
+        capacity = min(stage.room * len(stage.serving) for stage in self._stages)
+        if query.params.n > capacity:
+            raise RequestError(Code.INVALID_ARG, f"n: is more than max_num_seqs and max_queue_size, {capacity} in all")
         # Refusing here, rather than at the last stage's queue, wastes no earlier stage's work.
-        if len(self.legs) + query.params.n > self._capacity:
+        if len(self.legs) + query.params.n > capacity:
             raise RequestError(Code.UNAVAILABLE, "the queue is full; try again later, or raise max_queue_size")
         flight = Flight(query, sink, now, query.params.timeout or self._default_timeout)
         flight.legs = [Leg(flight, index, query, stages) for index in range(query.params.n)]
         for leg in flight.legs:
             self._start(leg)
+        self._flush()
         return flight
 
     def fail(self, flight: Flight, error: RequestError) -> None:
@@ -146,18 +145,23 @@ class Router:
         legs, flight.legs = flight.legs, []
         for leg in legs:
             self._withdraw(leg)
+        self._flush()
         return bool(legs)
 
-    def on_event(self, stage: int, event: Event, now: float) -> None:
-        leg = self.legs.get(event.id)
+    def on_load(self, seat: Seat, requests: int, cache_tokens: int) -> None:
+        replica = self.replica(seat)
+        replica.others, replica.cache_tokens = max(requests - replica.own, 0), cache_tokens
+
+    def on_event(self, seat: Seat, event: Event, now: float) -> None:
+        leg, stage = self.legs.get(event.id), seat.stage
         if leg is None or stage not in leg.sent:
             if isinstance(event, Handoff):  # it crossed our abort
-                self._tell(stage, Release(event.ticket.transfer_id))
+                self._tell(seat, Release(event.ticket.transfer_id))
             return
         match event:
             case Handoff():
                 self._add_stats(leg, stage, event.stats, now)
-                leg.sent.remove(stage)
+                self._leave(leg, stage)
                 leg.unfinished.remove(stage)
                 leg.stage, leg.handoff = stage + 1, event
                 leg.renew_at = now + event.ticket.lease / RENEWALS_PER_LEASE
@@ -169,26 +173,27 @@ class Router:
             case Output():
                 self._deliver(leg, stage, event, now)
             case Failed():
-                leg.sent.remove(stage)
+                self._leave(leg, stage)
                 if event.retry is Retry.LOST and not leg.producer_died:
                     leg.lost_handoffs += 1
                 if event.retry is None or leg.lost_handoffs >= MAX_LOST_HANDOFFS:
                     self.fail(leg.flight, RequestError(event.code, event.message))
                 else:
                     self._restart(leg, death=event.retry is Retry.LOST and leg.producer_died)
+        self._flush()
 
-    def stage_up(self, stage: int) -> None:
-        self._stages[stage].up, self._stages[stage].gone = True, None
-        for leg in self.legs.values():
-            if stage in leg.unsent:
-                leg.sent.add(stage)
-                self._send(stage, leg.unsent.pop(stage))
+    def stage_up(self, seat: Seat) -> None:
+        replica = self.replica(seat)
+        replica.up, replica.gone = True, None
+        self._flush()
 
-    def stage_down(self, stage: int) -> None:
-        """The stage has forgotten, or will forget, all that we sent it."""
-        self._stages[stage].up = False
+    def stage_down(self, seat: Seat) -> None:
+        """The replica has forgotten, or will forget, all that we sent it."""
+        stage, replica = seat.stage, self.replica(seat)
+        replica.up = False
+        replica.seen.clear()
         for leg in list(self.legs.values()):
-            if not leg.flight.legs:  # a sibling has just failed it
+            if not leg.flight.legs or leg.seats.get(stage) != seat:  # a sibling may just have failed it
                 continue
             if stage in leg.sent:
                 if stage == leg.stage:
@@ -198,12 +203,13 @@ class Router:
                 leg.producer_died = True  # the consumer knows whether it got the pages in time
             elif leg.handoff and leg.stage == stage + 1:
                 self._restart(leg, death=False)
+        self._flush()
 
-    def stage_gone(self, stage: int, cause: str) -> None:
-        self._stages[stage].gone = cause
-        error = RequestError(Code.UNAVAILABLE, f"stage {self._stages[stage].name} {cause}")
-        for leg in [leg for leg in self.legs.values() if stage in leg.unfinished]:
-            self.fail(leg.flight, error)
+    def stage_gone(self, seat: Seat, cause: str) -> None:
+        self.replica(seat).gone = cause
+        if error := self._gone([seat.stage]):
+            for leg in [leg for leg in self.legs.values() if seat.stage in leg.unfinished - leg.sent]:
+                self.fail(leg.flight, error)
 
     def tick(self, now: float) -> None:
         for leg in list(self.legs.values()):
@@ -215,7 +221,7 @@ class Router:
                 )
             elif flight.legs and leg.handoff and leg.renew_at is not None and now >= leg.renew_at:
                 leg.renew_at = now + leg.handoff.ticket.lease / RENEWALS_PER_LEASE
-                self._tell(leg.stage - 1, Extend(leg.transfer_id))
+                self._tell(leg.seats[leg.stage - 1], Extend(leg.transfer_id))
 
     def _gone(self, stages: list[int]) -> RequestError | None:
         gone = next((self._stages[stage] for stage in stages if self._stages[stage].gone), None)
@@ -224,7 +230,7 @@ class Router:
     def _start(self, leg: Leg) -> None:
         leg.id, leg.transfer_id = self._mint(), self._mint()
         leg.stage, leg.handoff, leg.renew_at, leg.producer_died = leg.route[0], None, None, False
-        leg.sent, leg.unsent, leg.unfinished = set(), {}, set(leg.route)
+        leg.sent, leg.seats, leg.unfinished = set(), {}, set(leg.route)
         self.legs[leg.id] = leg
         self._dispatch(leg, leg.stage, transfer_id=leg.transfer_id)
 
@@ -245,12 +251,23 @@ class Router:
         # A later stage gets the prompt as pages or chunks, and in no other way.
         query = leg.query if stage == leg.route[0] else replace(leg.query, prompt="", messages=(), images=())
         fields.update(streams=self._streams(leg, stage), spoken=tuple(leg.spoken))
-        add = Add(leg.id, query, leg.flight.arrival, leg.index, tuple(leg.delivered), **fields)
-        if self._stages[stage].up:
-            leg.sent.add(stage)
-            self._send(stage, add)
-        else:
-            leg.unsent[stage] = add
+        self._unsent[stage][leg.id] = Add(leg.id, query, leg.flight.arrival, leg.index, tuple(leg.delivered), **fields)
+
+    def _flush(self) -> None:
+        """Last in whatever may have made a request ready for a stage, or room for one."""
+        for stage, unsent in enumerate(self._unsent):
+            while unsent:
+                leg = self.legs[next(iter(unsent))]
+                if (number := self._stages[stage].choose(leg.query)) is None:
+                    break
+                leg.seats[stage] = seat = Seat(stage, number)
+                leg.sent.add(stage)
+                self.replica(seat).own += 1
+                self._send(seat, unsent.pop(leg.id))
+
+    def _leave(self, leg: Leg, stage: int) -> None:
+        leg.sent.remove(stage)
+        self.replica(leg.seats[stage]).own -= 1
 
     def _deliver(self, leg: Leg, stage: int, event: Output, now: float) -> None:
         flight, payload = leg.flight, event.payload
@@ -262,9 +279,9 @@ class Router:
             self._add_stats(leg, stage, event.stats, now)
             leg.unfinished.remove(stage)
             if not self._streams(leg, stage):
-                leg.sent.remove(stage)
+                self._leave(leg, stage)
             if stage - 1 in leg.unfinished:
-                self._tell(stage - 1, Detach(leg.id))
+                self._tell(leg.seats[stage - 1], Detach(leg.id))
         if not leg.unfinished:
             flight.legs.remove(leg)
             self._withdraw(leg)  # in case a producer has missed the word that its last chunk arrived
@@ -279,14 +296,17 @@ class Router:
 
     def _withdraw(self, leg: Leg) -> None:
         del self.legs[leg.id]
+        for unsent in self._unsent:
+            unsent.pop(leg.id, None)
         for stage in sorted(leg.sent):
-            self._tell(stage, Abort(leg.id))
+            self._leave(leg, stage)
+            self._tell(leg.seats[stage], Abort(leg.id))
         if leg.handoff and leg.renew_at is not None:
-            self._tell(leg.stage - 1, Release(leg.transfer_id))
+            self._tell(leg.seats[leg.stage - 1], Release(leg.transfer_id))
 
-    def _tell(self, stage: int, command: Command) -> None:
-        if self._stages[stage].up:
-            self._send(stage, command)
+    def _tell(self, seat: Seat, command: Command) -> None:
+        if self.replica(seat).up:
+            self._send(seat, command)
 
     def _add_stats(self, leg: Leg, stage: int, stats: Stats, now: float) -> None:
         """With several outputs or attempts, a flight reports the longest times and the most cached tokens."""

@@ -54,6 +54,10 @@ class Scheduler(Generic[R]):
         """The lowest runs first and is preempted last. It must not change while a request is here."""
         return request.priority, request.arrival
 
+    @property
+    def cache_tokens(self) -> int:
+        return self.pool.size * self.limits.block_size * self.limits.enable_prefix_caching
+
     def accept(self, request: R) -> None:
         if request.id in self.requests:
             raise invalid("id", "is still in use")

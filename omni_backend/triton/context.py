@@ -25,6 +25,16 @@ class Context:
     pipeline: PipelineConfig
     parameters: dict[str, str]
     run: rundir.RunDir
+    repository: Path
+
+    @property
+    def replica(self) -> int:
+        return int(self.parameters.get("replica", 0))
+
+    @property
+    def sibling(self) -> str:
+        """A public model's."""
+        return next(model for model in self.pipeline.public_models if model != self.model)
 
 
 @contextmanager
@@ -40,14 +50,17 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
         parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
         if sum(group["count"] for group in config["instance_group"]) != 1:
             raise StartError("instance_group: must have a count of 1, because a caller cannot choose an instance")
-        path = Path(args["model_repository"]).parent / parameters["pipeline"] / FILE_NAME
+        repository = Path(parameters.get("repository") or Path(args["model_repository"]).parent)
+        path = repository / parameters["pipeline"] / FILE_NAME
         pipeline = load_pipeline(str(path))
-        if args["model_name"] not in (*pipeline.public_models, *map(pipeline.stage_model, pipeline.stages)):
+        context = Context(args["model_name"], pipeline, parameters, run, repository)
+        stages = (pipeline.stage_model(stage, context.replica) for stage in pipeline.stages)
+        if context.model not in (*pipeline.public_models, *stages):
             raise StartError(
                 f"name: {path} has no model {args['model_name']}; export again after changing name or kind"
             )
         run.mark(f"{args['model_name']}.config", args["model_config"])
-        yield Context(args["model_name"], pipeline, parameters, run)
+        yield context
     except StartError as error:
         run.mark(f"{args['model_name']}.error", str(error))
         raise pb.TritonModelException(str(error)) from None

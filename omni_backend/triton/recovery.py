@@ -2,21 +2,32 @@
 
 import json
 import logging
+import secrets
 import signal
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
+from typing import Any
 
 import triton_python_backend_utils as pb
 
-from omni_backend.rundir import Presence, RunDir, command_line
+from omni_backend.rundir import Presence, RunDir, loads_models
 
 log = logging.getLogger(__name__)
 
-PREDECESSOR = "predecessor"  # a parameter in the config of a model that is being restarted
+LOAD = "load"  # a parameter in the config of a model that is loaded while the server runs
 FIRST_PAUSE, LAST_PAUSE = 1.0, 30.0
 SUCCESSION_SECONDS = 5.0  # in which a failed call may still have gone to a model's predecessor
+
+
+def load(config: dict[str, Any], **parameters: str) -> None:
+    """A model with the parameter `repository` is a stage that has no folder there."""
+    parameters[LOAD] = secrets.token_hex(8)  # Triton does not load a model again if nothing in it has changed
+    config["parameters"].update({key: {"string_value": value} for key, value in parameters.items()})
+    source = b"from omni_backend.triton.stage import TritonPythonModel\n"
+    files = {"files": {"file:1/model.py": source}} if "repository" in config["parameters"] else {}
+    pb.load_model(config["name"], config=json.dumps(config), **files)
 
 
 class Watcher:
@@ -27,7 +38,7 @@ class Watcher:
         self._model = model
         self._died = died
         self._restarted = restarted
-        self._can_load = any(word.lower().endswith("explicit") for word in command_line(run.server_pid))
+        self._can_load = loads_models(run.server_pid)
         self._closed = threading.Event()
 
     def start(self) -> None:
@@ -75,11 +86,11 @@ class Watcher:
             while presence.current and self._can_load and not self._closed.is_set():
                 self._run.mark(f"{self._model}.{resident.pid}.death")
                 try:
-                    pb.load_model(self._model, config=self._changed_config(resident.pid))
+                    load(json.loads(self._run.marks(f"{self._model}.config")[0]))
                 except Exception as error:
                     log.error("%s did not load; trying again in %g s: %s", self._model, pause, error)
                     if pause > FIRST_PAUSE:
-                        self._run.mark(f"{self._model}.failing")
+                        self._run.put(f"{self._model}.failing", str(error))
                     self._closed.wait(pause)
                     pause = min(2 * pause, LAST_PAUSE)
                 else:
@@ -87,9 +98,3 @@ class Watcher:
                     break
         while presence.current and not self._closed.wait(1):
             pass
-
-    def _changed_config(self, predecessor: int) -> str:
-        """Triton does not load a model again if neither its files nor its config have changed."""
-        config = json.loads(self._run.marks(f"{self._model}.config")[0])
-        config["parameters"][PREDECESSOR] = {"string_value": str(predecessor)}
-        return json.dumps(config)

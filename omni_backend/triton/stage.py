@@ -18,7 +18,7 @@ from omni_backend.pipeline.answer import strings
 from omni_backend.triton import compat
 from omni_backend.triton.context import leave, starting
 from omni_backend.triton.recorder import TritonRecorder
-from omni_backend.triton.recovery import PREDECESSOR
+from omni_backend.triton.recovery import LOAD
 
 if TYPE_CHECKING:
     from omni_backend.engine.engine import Engine
@@ -45,12 +45,12 @@ class TritonPythonModel:
             self._context = context
             self._secret = context.run.secret()
             self._recorder = TritonRecorder(
-                pipeline=context.pipeline.name, stage=context.parameters["stage"], replica="0"
+                pipeline=context.pipeline.name, stage=context.parameters["stage"], replica=str(context.replica)
             )
             self._engine: Engine | None = None
             self._reloader = threading.Thread(target=self._reload, name="omni-reload", daemon=True)
-            # The public model that asked for a restart can answer none of its clients until this returns.
-            if PREDECESSOR in context.parameters:
+            # The public model that asked for this load can answer none of its clients until this returns.
+            if LOAD in context.parameters:
                 self._reloader.start()
             else:
                 self._load()
@@ -84,7 +84,10 @@ class TritonPythonModel:
         from omni_backend.engine.build import build_stage
         from omni_backend.engine.engine import Engine
 
-        engine = Engine(build_stage(self._context.pipeline, self._context.parameters["stage"]), self._recorder, _die)
+        context = self._context
+        engine = Engine(
+            build_stage(context.pipeline, context.parameters["stage"], context.replica), self._recorder, _die
+        )
         gc.collect()
         gc.freeze()  # else each full collection would hold up a step for a third of a second
         gc.enable()
@@ -96,7 +99,7 @@ class TritonPythonModel:
         try:
             self._load()
         except Exception as error:
-            run.mark(failing)
+            run.put(failing, str(error))
             log.error("this stage did not load; trying again in %g s: %s", RETRY_SECONDS, error)
             time.sleep(RETRY_SECONDS)
             _die("it did not load")

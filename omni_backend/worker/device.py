@@ -6,6 +6,7 @@ import mmap
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -49,34 +50,42 @@ def huge_pages(size: int) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def device_of(pipeline: PipelineConfig, stage: str) -> torch.device:
-    config = pipeline.stages[stage]
-    if (
-        config.devices == "cpu"
-        or pipeline.role(stage) is Role.SPEAK
-        or (config.devices == "auto" and not torch.cuda.is_available())
-    ):
+def device_of(pipeline: PipelineConfig, stage: str, replica: int = 0, rank: int = 0) -> torch.device:
+    """The GPUs are dealt out to the replicas' ranks in turn, and again from the first if there are too few."""
+    config, present = pipeline.stages[stage], torch.cuda.device_count()
+    if config.devices == "cpu" or pipeline.role(stage) is Role.SPEAK or (config.devices == "auto" and not present):
         return torch.device("cpu")
-    index = 0 if config.devices == "auto" else int(config.devices)
-    if index >= torch.cuda.device_count():
-        raise StartError(f"devices: there is no GPU {index}; torch sees {torch.cuda.device_count()}")
+    gpus, ranks = config.gpus or range(present), config.split.ranks
+    if len(gpus) < ranks:
+        raise StartError(f"devices: the stage has {ranks} ranks, and torch sees {present} GPU(s)")
+    index = gpus[(replica * ranks + rank) % len(gpus)]
+    if index >= present:
+        raise StartError(f"devices: there is no GPU {index}; torch sees {present}")
     return torch.device("cuda", index)
 
 
-def choose_placement(pipeline: PipelineConfig, stage: str) -> Placement:
+def tenants(pipeline: PipelineConfig, device: torch.device) -> int:
+    """How many of the pipeline's ranks start on a device."""
+    return sum(
+        device_of(pipeline, name, replica, rank) == device
+        for name, stage in pipeline.stages.items()
+        for replica, rank in product(range(stage.num_replicas), range(stage.split.ranks))
+    )
+
+
+def choose_placement(pipeline: PipelineConfig, stage: str, replica: int = 0, rank: int = 0) -> Placement:
     config = pipeline.stages[stage]
     name = config.dtype
     if name == "auto":  # pages move between the stages, so all must come to the same choice
         fast = all(_runs_bfloat16(device_of(pipeline, other)) for other in _sharing_pages(pipeline, stage))
         name = "bfloat16" if fast else "float32"
-    device = device_of(pipeline, stage)
+    device = device_of(pipeline, stage, replica, rank)
     if config.quantization == "int8" and device.type != "cpu":
         raise StartError("quantization: int8 is for a CPU; on a GPU, use fp8")
     if config.quantization == "fp8" and not (name == "bfloat16" and capability(device) >= (8, 9)):
         raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; on a CPU, use int8")
-    return Placement(
-        device, getattr(torch, name), config.cpu_threads or cores(), config.enforce_eager, config.quantization
-    )
+    threads = config.cpu_threads or max(cores() // (config.num_replicas * config.split.ranks), 1)
+    return Placement(device, getattr(torch, name), threads, config.enforce_eager, config.quantization)
 
 
 def choose_block_size(pipeline: PipelineConfig, stage: str) -> int:

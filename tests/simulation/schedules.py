@@ -46,6 +46,7 @@ def play(seed):
         seed,
         pages=[rng.randint(largest // 2 if stormy and kind != "omni" else largest, largest * 3 // 2) for _ in range(2)],
         weather=Weather(*faults),
+        replicas=[rng.choice((1, 2, 3)) if seed % 5 < 2 else 1 for _ in range(3)],
         block_size=size,
         max_num_seqs=rng.randint(1, 4),
         max_num_batched_tokens=rng.randint(4, 12),
@@ -65,12 +66,16 @@ def play(seed):
     def freeze(index):
         world.stages[index].frozen_until = world.now + rng.uniform(0, 5)
 
+    def drain(index):
+        world.router.replica(world.seats[index]).draining = bool(world.seats[index].replica)
+
     span = rng.choice((0.05, 0.5, 4 if stormy else 0.5))
     for _ in range(rng.randint(2, 7)):
         world.later(rng.uniform(0, span), arrive)
     for _ in range(rng.randrange(4) if stormy else seed % 3):
         mishap = rng.choice((world.kill, freeze)) if stormy else world.kill
         world.later(rng.uniform(0, span + 0.3), mishap, rng.randrange(len(world.stages)))
+    world.later(rng.uniform(0, span + 1), drain, rng.randrange(len(world.stages)))
     world.run_for(span + 0.3)
     world.settle()
     outcomes = Counter(re.sub(r"[\d.]+", "N", call.outcome) for call in world.calls)

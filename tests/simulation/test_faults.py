@@ -265,7 +265,7 @@ def test_a_stage_that_will_not_come_back_fails_its_requests_and_refuses_new_ones
     world.run_for(AT_ONCE)
     world.kill(1, down_for=5)
     world.run_for(AT_ONCE)
-    world.router.stage_gone(1, "has died")
+    world.router.stage_gone(world.seats[1], "has died")
     assert waiting.outcome == world.submit(drawing()).outcome == "stage diffusion has died"
     world.settle()
     later = world.submit(drawing())

@@ -14,6 +14,7 @@ from omni_backend.errors import Code, RequestError
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
 from omni_backend.messages import Commands, Output, Picture, Poll, Sound, Token
+from omni_backend.pipeline.replicas import Replica, Replicas, Seat
 from omni_backend.pipeline.router import Router
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.limits import Limits
@@ -49,12 +50,12 @@ class Stage:
     carries_pages = False
 
     def __init__(self, world, index, name, role):
-        self.world, self.index, self.role, self.alive = world, index, role, True
+        self.world, self.index, self.seat, self.role, self.alive = world, index, world.seats[index], role, True
         incarnation, self.size = next(world.numbers), world.limits.block_size
         self.address = f"{name} {incarnation}".encode()
-        self.memory = [[None] * self.size for _ in range(world.pages[index] if role.paged else 0)]
+        self.memory = [[None] * self.size for _ in range(world.pages[self.seat.stage] if role.paged else 0)]
         self.pool, self.mailboxes = PagePool(len(self.memory)), Mailboxes(incarnation)
-        identity = Identity(name, incarnation, role, "print", Layout((0,), 1, 1, self.size, "float32"))
+        identity = Identity(f"{name} {index}", incarnation, role, "print", Layout((0,), 1, 1, self.size, "float32"))
         scheduler = Scheduler[Entry](self.pool, world.limits)
         self.core = StageCore(identity, scheduler, self, TRANSFER, self._post, world.record, world.mint)
         self.writers = {}  # the pages that each step and read under way may write to
@@ -126,7 +127,10 @@ class Stage:
             if self.world.connected[self.index] is self and not self.world.chance("drop"):
                 self._received += len(reply.events)
                 for event in reply.events:
-                    self.world.router.on_event(self.index, event, self.world.now)
+                    self.world.router.on_event(self.seat, event, self.world.now)
+                self.world.router.on_load(
+                    self.seat, len(self.core.scheduler.requests), self.core.scheduler.cache_tokens
+                )
             self._poll()
 
         self.later(0, lambda: self.mailboxes.poll(Poll("router", self._received), respond, self.world.now))
@@ -251,18 +255,21 @@ class Call:
 
 
 class World:
-    def __init__(self, kind="image", seed=0, pages=(32, 32), weather=None, **limits):
+    def __init__(self, kind="image", seed=0, pages=(32, 32), weather=None, replicas=(1, 1, 1), **limits):
+        """`stages` has each stage's first replica, and then the others."""
         self.rng, self.weather, self.now = random.Random(seed), weather or Weather(), 0.0
         self.limits = Limits(**LIMITS | {"max_queue_size": 99, "max_rows_per_request": 3} | limits)
         self.pages, self.numbers, self.peers, self.calls, self.seen = pages, count(1), {}, [], Counter()
         self._agenda, self._roles = [], list(PIPELINES[kind].items())
         self.talks = kind == "omni"
-        capacity = self.limits.max_num_seqs + self.limits.max_queue_size
+        stages = [Replicas(*role, self.limits.max_num_seqs + self.limits.max_queue_size) for role in self._roles]
+        self.seats = [Seat(at, n) for n in range(max(replicas)) for at in range(len(stages)) if n < replicas[at]]
         self.router = Router(
-            PIPELINES[kind], capacity, 60, lambda at, command: self.connected[at].command(command), self.mint
+            stages, 60, lambda seat, command: self.connected[self.seats.index(seat)].command(command), self.mint
         )
-        self.stages, self.connected = [None] * len(self._roles), [None] * len(self._roles)
-        for index in range(len(self._roles)):
+        self.stages, self.connected = [None] * len(self.seats), [None] * len(self.seats)
+        for index, seat in enumerate(self.seats):
+            stages[seat.stage].members[seat.replica] = Replica()
             self._start(index)
         self._tick()
 
@@ -329,15 +336,16 @@ class World:
         self.run_until(lambda: not self.router.legs and all(s.alive and s.idle for s in self.stages), seconds)
         assert all(call.outcome for call in self.calls), "a request never ended"
         assert all(stage.pool.available == stage.pool.size for stage in self.stages), "pages leaked"
+        assert not any(self.router.replica(seat).own for seat in self.seats), "the router has lost count"
 
     def _notice(self, index, down_for):
         self.connected[index] = None
-        self.router.stage_down(index)
+        self.router.stage_down(self.seats[index])
         self.later(down_for, self._start, index)
 
     def _start(self, index):
-        self.stages[index] = self.connected[index] = Stage(self, index, *self._roles[index])
-        self.router.stage_up(index)
+        self.stages[index] = self.connected[index] = Stage(self, index, *self._roles[self.seats[index].stage])
+        self.router.stage_up(self.seats[index])
 
     def _tick(self):
         self.router.tick(self.now)

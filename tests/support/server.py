@@ -86,7 +86,7 @@ class Served:
             with suppress(psutil.Error):
                 words = process.cmdline()
                 if words[1:] and words[0].endswith("triton_python_backend_stub") and words[1].endswith("model.py"):
-                    found[Path(words[1]).parts[-3]] = process
+                    found[words[-2].removesuffix("_0_0")] = process  # the name of its instance
                 elif words and words[0].endswith("tritonserver"):
                     found["tritonserver"] = process
         return found

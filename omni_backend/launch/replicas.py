@@ -1,0 +1,94 @@
+"""`omni replicas`: lists, adds and drains the replicas of a server that this user runs on this host."""
+
+import argparse
+import time
+from collections.abc import Callable
+from itertools import count
+
+from omni_backend import rundir
+from omni_backend.config.fields import unknown
+from omni_backend.config.settings import MAX_REPLICAS
+from omni_backend.errors import StartError, shown
+from omni_backend.launch.server import LOOK_SECONDS, START_SECONDS, Addresses, probe
+from omni_backend.pipeline.roster import HERE, UP, Members, Roster
+
+
+class _Running:
+    def __init__(self, name: str, port: int) -> None:
+        self.name, self.models = name, (name, f"{name}_stream")
+        self.run = next((run for run in rundir.running() if _http_port(run) == str(port)), None) or _no_server(port)
+        self.roster = Roster(self.run, name)
+        if not (name.replace("-", "_").isidentifier() or name.isalnum()) or not self.roster.read():
+            raise StartError(f"--pipeline: the server on port {port} has no pipeline {shown(name)}")
+        host = rundir.flag(self.run.server_pid, "--http-address") or Addresses.host
+        for model in self.models:  # they follow the roster from their first call on
+            probe(Addresses(host, port).url("http"), model)
+
+    def states(self, stage: str, number: int) -> set[str | None]:
+        return {self.roster.states(model).get(stage, {}).get(number) for model in self.models}
+
+    def replicas(self, members: Members, stage: str) -> dict[int, str]:
+        if not rundir.loads_models(self.run.server_pid):
+            raise StartError("this tritonserver cannot load models; start it with --model-control-mode=explicit")
+        if stage not in members:
+            raise StartError(f"STAGE: {unknown(stage, members)}")
+        return members[stage]
+
+    def wait(self, what: str, done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not done():
+            if not self.run.alive or time.monotonic() > deadline:
+                raise StartError(f"{what}: " + ("is taking too long" if self.run.alive else "the server has stopped"))
+            time.sleep(LOOK_SECONDS)
+
+
+def _http_port(run: rundir.RunDir) -> str:
+    return rundir.flag(run.server_pid, "--http-port") or str(Addresses.http)
+
+
+def _no_server(port: int) -> rundir.RunDir:
+    raise StartError(f"--http-port: this user runs no server on port {port} of this host")
+
+
+def show(args: argparse.Namespace) -> None:
+    server = _Running(args.pipeline, args.http_port)
+    members, known = server.roster.read(), server.roster.states(server.name)
+    for stage, replicas in members.items():
+        for number in sorted({*replicas, *known.get(stage, ())}):
+            print(stage, number, known.get(stage, {}).get(number, "starting"), *filter(None, [replicas.get(number)]))
+
+
+def add(args: argparse.Namespace) -> None:
+    server, stage = _Running(args.pipeline, args.http_port), args.stage
+    with server.roster.changing() as members:
+        replicas = server.replicas(members, stage)
+        if len(replicas) >= MAX_REPLICAS:
+            raise StartError(f"STAGE: has {MAX_REPLICAS} replicas, which is the limit")
+        number = next(n for n in count() if n not in replicas and server.states(stage, n) == {None})
+        model = f"{server.name}_{stage}" + f"_{number}" * bool(number)
+        server.run.unmark(f"{model}.failing")
+        replicas[number] = HERE
+
+    def up() -> bool:
+        if cause := server.run.marks(f"{model}.failing"):
+            with server.roster.changing() as members:
+                members[stage].pop(number, None)
+            raise StartError(f"{stage} {number} did not start: {cause[0]}")
+        return server.states(stage, number) == {UP}
+
+    server.wait(f"{stage} {number}", up)
+    print(stage, number, UP)
+
+
+def drain(args: argparse.Namespace) -> None:
+    server, stage = _Running(args.pipeline, args.http_port), args.stage
+    with server.roster.changing() as members:
+        replicas = server.replicas(members, stage)
+        number = max(replicas) if args.replica is None else args.replica
+        if number not in replicas:
+            raise StartError(f"REPLICA: {stage} has {', '.join(map(str, replicas))}, and no {number}")
+        if len(replicas) == 1:
+            raise StartError(f"REPLICA: {number} is the last of {stage}; add another first")
+        del replicas[number]
+    server.wait(f"{stage} {number}", lambda: server.states(stage, number) == {None})
+    print(stage, number, "drained")

@@ -1,0 +1,90 @@
+"""Chooses among a stage's replicas, by their load and by the prompts that each has seen. Pure."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, count, takewhile
+from typing import NamedTuple
+
+from omni_backend.config.query import Query
+from omni_backend.config.roles import Role
+
+# A public model has no tokenizer, so it compares prompts as text, in blocks of about a page.
+BLOCK_CHARACTERS, BLOCK_TOKENS, MAX_BLOCKS = 64, 16, 256
+FULL_WORTH = 8  # blocks, below which a hit saves little even if it is the whole prompt
+
+
+class Seat(NamedTuple):
+    stage: int
+    replica: int = 0
+
+
+@dataclass(eq=False)
+class Replica:
+    up: bool = False
+    gone: str | None = None  # why it is not expected back
+    draining: bool = False
+    own: int = 0  # requests from this router
+    others: int = 0
+    cache_tokens: int = 0
+    seen: OrderedDict[int, None] = field(default_factory=OrderedDict)  # blocks, in the order of their eviction
+    chosen: int = -1  # when it last was
+
+    @property
+    def load(self) -> int:
+        return self.own + self.others
+
+    def remember(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):
+            self.seen[block] = None
+            self.seen.move_to_end(block)
+        while len(self.seen) > self.cache_tokens // BLOCK_TOKENS:
+            self.seen.popitem(last=False)
+
+
+def blocks_of(query: Query) -> list[int]:
+    """Each stands for the prompt up to its end."""
+    chat = (f"{message.role}{hash(message.images + message.audio)}{message.content}" for message in query.messages)
+    text = (query.prompt or "".join(chat))[: MAX_BLOCKS * BLOCK_CHARACTERS]
+    parts = (text[end - BLOCK_CHARACTERS : end] for end in range(BLOCK_CHARACTERS, len(text) + 1, BLOCK_CHARACTERS))
+    root = hash((query.params.cache_salt, query.params.lora, query.images))
+    return list(accumulate(parts, lambda parent, part: hash((parent, part)), initial=root))[1:]
+
+
+class Replicas:
+    def __init__(self, name: str, role: Role, room: int, by_cache: bool = True) -> None:
+        """`room` is for requests, in each replica. Unless `by_cache`, they are taken in turn."""
+        self.name, self.role, self.room = name, role, room
+        self.members: dict[int, Replica] = {}
+        self._by_cache = by_cache
+        self._turns = count()
+
+    @property
+    def serving(self) -> list[Replica]:
+        """Those that take new requests, or will once they are up."""
+        return [replica for replica in self.members.values() if not replica.draining]
+
+    @property
+    def gone(self) -> str | None:
+        causes = [replica.gone for replica in self.serving] or ["has no replica"]
+        return causes[0] if all(causes) else None
+
+    def choose(self, query: Query) -> int | None:
+        """None while no replica is up and has room."""
+        members = self.members
+        free = [n for n, each in members.items() if each.up and not each.draining and each.own < self.room]
+        if len(members) == 1 or not free:
+            return free[0] if free else None
+        blocks = blocks_of(query) if self._by_cache else []
+        # How many requests a whole hit is worth. A consumer saves only a read by it, so there it only breaks a tie.
+        worth = 0.9 if self.role.consumes else 3 + min(members[number].load for number in free) / 4
+
+        def cost(number: int) -> tuple[float, int]:
+            replica = members[number]
+            hits = sum(1 for _ in takewhile(replica.seen.__contains__, blocks))
+            return self._by_cache * replica.load - worth * hits / max(len(blocks), FULL_WORTH), replica.chosen
+
+        best = min(free, key=cost)
+        members[best].chosen = next(self._turns)
+        members[best].remember(blocks)
+        return best
