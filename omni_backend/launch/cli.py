@@ -92,8 +92,11 @@ def _parser() -> argparse.ArgumentParser:
         each.set_defaults(run=run)
     drain.add_argument("replica", nargs="?", type=int, metavar="REPLICA", help="default: the highest number")
 
-    # It has a parser of its own, which gets all that follows.
+    # These have parsers of their own, which get all that follows.
     commands.add_parser("bench", add_help=False, help="run a benchmark beside its peers").set_defaults(run=_bench)
+    commands.add_parser("plan", add_help=False, help="suggest replicas and bandwidth for a load").set_defaults(
+        run=_plan
+    )
     return parser
 
 
@@ -199,8 +202,14 @@ def _bench(args: argparse.Namespace) -> None:
     main(sys.argv[2:])
 
 
+def _plan(args: argparse.Namespace) -> None:
+    from omni_backend.plan.cli import main
+
+    main(sys.argv[2:])
+
+
 def main() -> None:
-    args = _parser().parse_args(["bench"] if sys.argv[1:2] == ["bench"] else None)
+    args = _parser().parse_args(sys.argv[1:2] if sys.argv[1:2] in (["bench"], ["plan"]) else None)
     logging.basicConfig(format="omni: %(message)s")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server that is starting is stopped too
     try:
