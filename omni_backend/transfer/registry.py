@@ -10,6 +10,7 @@ from omni_backend.transfer.connector import Connector
 
 CONNECTORS = {
     "nixl": "omni_backend.transfer.nixl:NixlConnector",
+    "mooncake": "omni_backend.transfer.mooncake:MooncakeConnector",
     "inline": "omni_backend.transfer.inline:InlineConnector",
 }
 

@@ -4,34 +4,55 @@ import multiprocessing
 import os
 import queue
 import signal
+import socket
+import sys
+import time
+from dataclasses import replace
+from types import SimpleNamespace
 
+import msgspec
+import psutil
 import pytest
 import torch
 
 from omni_backend.config.settings import ConnectorConfig, TransferConfig
+from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
+from omni_backend.transfer.letterbox import MAX_LETTER_BYTES, Letterbox
 from omni_backend.transfer.notes import Ack, Answer, Chunk
 from omni_backend.transfer.registry import make_connector
 from omni_backend.transfer.ticket import Shard, Ticket, TicketRow
 
-THEIRS = Layout((0, 1, 2), heads=2, head_dim=32, block_size=16, dtype="float32")
-OURS = Layout((0, 2), heads=2, head_dim=32, block_size=16, dtype="float32")
-PAGES = 32
-TRANSPORTS = {"nixl": ("nixl", "auto"), "nixl over tcp": ("nixl", "tcp"), "inline": ("inline", "auto")}
+THEIRS = Layout((0, 1, 2), heads=4, head_dim=32, block_size=16, dtype="float32")
+OURS = replace(THEIRS, layers=(0, 2))
+HALVES = [replace(THEIRS, heads=2, first_head=first) for first in (0, 2)]
+PAGES, HELD = 256, (5, 6, 30, 2)
+MANY = tuple(page for page in reversed(range(PAGES)) if page % 8)  # 14,336 ranges from each of the halves
+TRANSPORTS = {
+    "nixl": ("nixl", "auto"),
+    "nixl over tcp": ("nixl", "tcp"),
+    "mooncake": ("mooncake", "auto"),
+    "inline": ("inline", "auto"),
+}
+ACK, ANSWER = Ack("t", "r", (0,), 1), Answer("t", "r", True)
+
+out_of_band = pytest.mark.parametrize("transport", [name for name in TRANSPORTS if name != "inline"])
+on_mooncake = pytest.mark.parametrize("transport", ["mooncake"])
 
 
-def content():
-    return torch.randint(
-        1, 256, (PAGES, 3, THEIRS.layer_bytes), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
-    )
+def content(layout):
+    """A layout's part of one model's KV, in which no two words are the same and none is zero."""
+    shape = (PAGES, len(THEIRS.layers), 2 * THEIRS.block_size, THEIRS.heads, THEIRS.head_dim)
+    whole = torch.arange(1, torch.Size(shape).numel() + 1, dtype=torch.int32).view(shape)
+    return whole[:, list(layout.layers), :, layout.first_head : layout.first_head + layout.heads].contiguous()
 
 
 class End:
-    def __init__(self, transport, memory, layout):
+    def __init__(self, transport, memory, layout, net_devices=None):
         name, kind = TRANSPORTS[transport]
-        self.memory, self.heard = memory, queue.SimpleQueue()
-        config = TransferConfig(name, kv_connector_extra_config=ConnectorConfig(kind))
-        self.connector = make_connector(config, memory.view(-1), layout)
+        self.memory, self.layout, self.heard = memory, layout, queue.SimpleQueue()
+        config = TransferConfig(name, kv_connector_extra_config=ConnectorConfig(kind, net_devices))
+        self.connector = make_connector(config, memory.view(-1).view(torch.uint8), layout)
         self.connector.start(self)
         self.connector.start(self)  # harmless
 
@@ -49,102 +70,264 @@ class End:
     def expects_notes(self):
         return True
 
+    def read(self, ticket, targets):
+        self.connector.read(ticket, list(zip(ticket.rows[0].pages, targets, strict=True)))
 
-def produce(transport, pipe):
-    end = End(transport, content(), THEIRS)
-    shard = Shard(0, THEIRS.layers, (0, 2), PAGES, end.connector.address)
-    rows = (TicketRow((5, 6, 30, 2), (), 64),)
+    def next(self):
+        return self.heard.get(timeout=10)
+
+    def has(self, targets, pages=HELD):
+        return torch.equal(self.memory[targets], content(self.layout)[list(pages)])
+
+    def pages_written(self):
+        return self.memory.flatten(1).any(1).sum()
+
+
+def produce(transport, layout, pages, pipe):
+    end = End(transport, content(layout), layout)
+    heads = (layout.first_head, layout.first_head + layout.heads)
+    shard, rows = Shard(0, layout.layers, heads, PAGES, end.connector.address), (TicketRow(pages, (), 64),)
     pipe.send(end.connector.export(Ticket(f"from {os.getpid()}", "engine", 1, "", 30, (shard,), rows)))
-    pipe.poll(120)
+    pipe.poll(600)
 
 
-@pytest.fixture
-def producers():
-    context, started = multiprocessing.get_context("spawn"), []
-
-    def start(transport):
-        ours, theirs = context.Pipe()
-        process = context.Process(target=produce, args=(transport, theirs), daemon=True)
-        process.start()
-        started.append((process, ours))
-        assert ours.poll(60)
-        return process, ours.recv()
-
-    yield start
-    for process, _ in started:
+@pytest.fixture(scope="module")
+def running():
+    """Producers that an earlier test left alive serve again, as NIXL is slow to start."""
+    started = {}
+    yield started
+    for process, *_ in started.values():
         process.kill()
         process.join()
 
 
 @pytest.fixture
-def consumer(request, monkeypatch):
+def producers(transport, running):
+    context, taken = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["psutil", "pytest", "omni_backend.transfer.registry"])  # torch is imported once
+
+    def start(layout=THEIRS, pages=HELD):
+        key = (transport, layout, pages, taken.count((layout, pages)))
+        taken.append((layout, pages))
+        if key not in running or not running[key][0].is_alive():
+            ours, theirs = context.Pipe()
+            process = context.Process(target=produce, args=(transport, layout, pages, theirs), daemon=True)
+            process.start()
+            assert ours.poll(60)
+            running[key] = process, ours.recv(), ours
+        os.kill(running[key][0].pid, signal.SIGCONT)
+        return running[key][:2]
+
+    return start
+
+
+@pytest.fixture
+def ends(transport, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "all")  # restored afterwards, whatever the connector makes of it
-    end = End(request.param, torch.zeros(PAGES, 2, OURS.layer_bytes, dtype=torch.uint8), OURS)
-    end.transport = request.param
-    yield end
-    end.connector.close()
-    end.connector.close()  # harmless
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    started = []
+
+    def start(layout=OURS, pages=PAGES, **options):
+        started.append(End(transport, torch.zeros_like(content(layout)[:pages]), layout, **options))
+        return started[-1]
+
+    yield start
+    for end in started:
+        end.connector.close()
+        end.connector.close()  # harmless
 
 
-def read(consumer, ticket, targets):
-    consumer.connector.read(ticket, list(zip(ticket.rows[0].pages, targets, strict=True)))
+@pytest.fixture
+def consumer(ends):
+    return ends()
 
 
-def has_landed(consumer, targets):
-    return torch.equal(consumer.memory[targets], content()[[5, 6, 30, 2]][:, [0, 2]])
+def freeze(process):
+    os.kill(process.pid, signal.SIGSTOP)
+    while any(psutil.Process(thread.id).status() != "stopped" for thread in psutil.Process(process.pid).threads()):
+        time.sleep(0.001)
 
 
-@pytest.mark.parametrize("consumer", TRANSPORTS, indirect=True)
+def joined(*tickets):
+    shards = tuple(msgspec.structs.replace(ticket.shards[0], rank=rank) for rank, ticket in enumerate(tickets))
+    return msgspec.structs.replace(tickets[0], shards=shards)
+
+
+def listening():
+    return {each for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN}
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_read_is_bit_exact_touches_no_other_page_and_its_acknowledgement_is_answered(producers, consumer):
-    _, ticket = producers(consumer.transport)
-    read(consumer, ticket, [9, 10, 0, 31])
-    assert consumer.heard.get(timeout=10) == (ticket.transfer_id, None)
-    assert has_landed(consumer, [9, 10, 0, 31])
-    assert consumer.memory.flatten(1).any(1).sum() == 4
-    consumer.connector.send(ticket.shards[0].address, Ack("t", "r", (0,), 1))
-    assert consumer.heard.get(timeout=10) == Answer("t", "r", True)
+    _, ticket = producers()
+    consumer.read(ticket, [9, 10, 0, 255])
+    assert consumer.next() == (ticket.transfer_id, None)
+    assert consumer.has([9, 10, 0, 255])
+    assert consumer.pages_written() == 4
+    consumer.connector.send(ticket.shards[0].address, ACK)
+    assert consumer.next() == ANSWER
 
 
-@pytest.mark.parametrize("consumer", ["nixl", "nixl over tcp"], indirect=True)
-def test_a_stuck_peer_blocks_no_other_and_a_dead_one_is_an_error(producers, consumer):
-    (stuck, late), (other, prompt) = producers(consumer.transport), producers(consumer.transport)
-    os.kill(stuck.pid, signal.SIGSTOP)
-    os.waitpid(stuck.pid, os.WUNTRACED)
-    read(consumer, late, [0, 1, 2, 3])
-    read(consumer, prompt, [4, 5, 6, 7])
-    assert consumer.heard.get(timeout=10) == (prompt.transfer_id, None)
+@out_of_band
+def test_a_rank_reads_only_its_own_heads(producers, ends):
+    (_, ticket), consumer = producers(), ends(replace(OURS, heads=2, first_head=1))
+    consumer.read(ticket, [9, 10, 0, 255])
+    assert consumer.next() == (ticket.transfer_id, None)
+    assert consumer.has([9, 10, 0, 255])
+    assert consumer.pages_written() == 4
+
+
+@out_of_band
+def test_a_read_from_two_ranks_that_each_have_half_the_heads_ends_once(producers, ends):
+    ticket, targets = joined(*(producers(half, MANY)[1] for half in HALVES)), list(range(len(MANY)))
+    for consumer in (ends(), ends(replace(OURS, heads=2, first_head=1))):
+        consumer.read(ticket, targets)
+        assert consumer.next() == (ticket.transfer_id, None)
+        assert consumer.has(targets, MANY)
+        assert consumer.pages_written() == len(MANY)
+        assert consumer.heard.empty()
+
+
+@out_of_band
+def test_a_read_from_a_dead_rank_fails_only_when_the_stuck_one_is_over_too(producers, consumer):
+    (dead, first), (stuck, second) = (producers(half, MANY) for half in HALVES)
+    dead.kill()
+    dead.join()
+    freeze(stuck)
+    consumer.read(joined(first, second), range(len(MANY)))
+    with pytest.raises(queue.Empty):
+        consumer.heard.get(timeout=0.3)
+    os.kill(stuck.pid, signal.SIGCONT)
+    assert consumer.next()[1] is not None
+
+
+@out_of_band
+def test_a_stuck_peer_blocks_no_other_a_dead_one_is_an_error_and_a_restarted_one_works(producers, consumer):
+    (stuck, late), (other, prompt) = producers(), producers()
+    freeze(stuck)
+    consumer.read(late, [0, 1, 2, 3])
+    time.sleep(0.05)  # until it is stuck in its greeting
+    consumer.read(prompt, [4, 5, 6, 7])
+    assert consumer.next() == (prompt.transfer_id, None)
     with pytest.raises(queue.Empty):
         consumer.heard.get(timeout=0.5)
     os.kill(stuck.pid, signal.SIGCONT)
-    assert consumer.heard.get(timeout=10) == (late.transfer_id, None)
-    assert has_landed(consumer, [0, 1, 2, 3])
+    assert consumer.next() == (late.transfer_id, None)
+    assert consumer.has([0, 1, 2, 3])
 
     other.kill()
     other.join()
-    read(consumer, prompt, [8, 9, 10, 11])
-    assert consumer.heard.get(timeout=10)[1] is not None
-    consumer.connector.send(prompt.shards[0].address, Ack("t", "r", (0,), 1))
-    assert consumer.heard.get(timeout=10) == "lost"
+    consumer.read(prompt, [8, 9, 10, 11])
+    assert consumer.next()[1] is not None
+    consumer.connector.send(prompt.shards[0].address, ACK)
+    assert consumer.next() == "lost"
+
+    _, again = producers()
+    consumer.read(again, [8, 9, 10, 11])
+    assert consumer.next() == (again.transfer_id, None)
+    assert consumer.has([8, 9, 10, 11])
+    consumer.connector.send(again.shards[0].address, ACK)
+    assert consumer.next() == ANSWER
 
 
-@pytest.mark.parametrize("consumer", ["nixl", "nixl over tcp"], indirect=True)
+@out_of_band
 def test_a_read_that_is_split_over_threads_ends_once_when_all_has_landed(producers, consumer, monkeypatch):
-    monkeypatch.setattr("omni_backend.transfer.nixl.SPLIT_BYTES", 1)
-    _, ticket = producers(consumer.transport)
+    monkeypatch.setattr("omni_backend.transfer.peers.SPLIT_BYTES", 1)
+    (_, ticket), expected = producers(), content(OURS)[list(HELD)]
     for _ in range(50):
-        consumer.memory.zero_()
-        read(consumer, ticket, [9, 10, 0, 31])
-        assert consumer.heard.get(timeout=10) == (ticket.transfer_id, None)
-        assert has_landed(consumer, [9, 10, 0, 31])
+        consumer.memory[:32] = 0
+        consumer.read(ticket, [9, 10, 0, 31])
+        assert consumer.next() == (ticket.transfer_id, None)
+        assert torch.equal(consumer.memory[[9, 10, 0, 31]], expected)
     assert consumer.heard.empty()
 
 
-@pytest.mark.parametrize(("transport", "through_nixl"), [("nixl", False), ("nixl over tcp", True)])
-def test_a_chunk_goes_through_shared_memory_on_one_host_and_else_through_nixl(transport, through_nixl):
-    sender, receiver = (End(transport, torch.empty(0, dtype=torch.uint8), OURS) for _ in range(2))
+@out_of_band
+def test_a_forgotten_peer_leaves_no_port_and_can_be_read_again(producers, consumer, monkeypatch):
+    monkeypatch.setattr("omni_backend.transfer.peers.IDLE_SECONDS", 0.1)
+    (_, ticket), before = producers(), listening()
+    for targets in ([0, 1, 2, 3], [4, 5, 6, 7]):
+        consumer.read(ticket, targets)
+        (peer,) = consumer.connector._peers.values()
+        assert consumer.next() == (ticket.transfer_id, None)
+        assert consumer.has(targets)
+        peer.thread.join(10)
+        assert not consumer.connector._peers
+        assert listening() == before
+
+
+@out_of_band
+def test_stages_without_pages_pass_chunks_which_go_through_shared_memory_only_with_nixl(transport, ends):
+    sender, receiver = ends(pages=0), ends(pages=0)
     chunk = Chunk("stream", 0, os.urandom(3 << 20), True)
     sender.connector.send(receiver.connector.address, chunk)
-    assert receiver.heard.get(timeout=10) == chunk
-    assert [peer.name is not None for peer in sender.connector._peers.values()] == [through_nixl]
-    for end in (sender, receiver):
-        end.connector.close()
+    assert receiver.next() == chunk
+    assert [peer.link is not None for peer in sender.connector._peers.values()] == [transport == "nixl over tcp"]
+
+
+@out_of_band
+def test_an_unknown_device_is_refused(ends):
+    with pytest.raises(StartError, match="net_devices.*nowhere0"):
+        ends(net_devices="nowhere0")
+
+
+@on_mooncake
+def test_nothing_lands_after_mooncake_gives_up_on_a_frozen_peer(producers, consumer, monkeypatch):
+    monkeypatch.setenv("MC_TCP_STATUS_TIMEOUT_SEC", "1")
+    process, ticket = producers()  # more ranges than Mooncake has connections, so they fail one after another
+    consumer.read(ticket, [0, 2, 4, 6])
+    assert consumer.next() == (ticket.transfer_id, None)
+    consumer.memory.zero_()
+    freeze(process)
+    consumer.read(ticket, [0, 2, 4, 6])
+    spent = time.process_time()
+    assert consumer.next()[1] is not None
+    assert time.process_time() - spent < 0.5
+    os.kill(process.pid, signal.SIGCONT)
+    consumer.read(ticket, [10, 12, 14, 16])
+    assert consumer.next() == (ticket.transfer_id, None)
+    assert consumer.pages_written() == 4
+
+
+@on_mooncake
+def test_mooncake_listens_on_one_device_and_not_after_closing(producers, ends):
+    (_, ticket), before = producers(), listening()
+    consumer = ends()
+    consumer.read(ticket, [0, 1, 2, 3])
+    assert consumer.next() == (ticket.transfer_id, None)
+    devices = []
+    for each in listening() - before:
+        with socket.fromfd(each.fd, each.family, each.type) as port:
+            devices.append(port.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16) or each.laddr.ip.encode())
+    assert sorted(devices) == [b"127.0.0.1", *[b"lo\0"] * 4]
+    consumer.connector.close()
+    assert listening() == before
+
+
+def test_mooncake_refuses_a_gpu_and_names_its_extra(monkeypatch):
+    config = TransferConfig("mooncake")
+    with pytest.raises(StartError, match="kv_connector: .* CPU memory"):
+        make_connector(config, SimpleNamespace(is_cuda=True, numel=lambda: 1), OURS).start(None)
+    monkeypatch.delitem(sys.modules, "omni_backend.transfer.mooncake")
+    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
+    with pytest.raises(StartError, match=r"kv_connector: .*omni-backend\[mooncake\]"):
+        make_connector(config, torch.empty(0), OURS)
+
+
+def test_a_letterbox_takes_only_whole_letters_of_bounded_size_from_those_who_know_its_secret():
+    heard = queue.SimpleQueue()
+    letters = Letterbox("127.0.0.1", heard.put)
+    with pytest.raises(ConnectionError):
+        letters.send("stranger", letters.box._replace(secret=bytes(16)), b"forged")
+    for size in (MAX_LETTER_BYTES + 1, 100):
+        with socket.create_connection(letters.box[:2], 10) as connection:
+            connection.sendall(letters.box.secret + size.to_bytes(4) + b"cut short")
+            if size == 100:
+                connection.shutdown(socket.SHUT_WR)
+            assert [connection.recv(1), connection.recv(1)] == [b"\1", b""]
+    letters.send("friend", letters.box, b"whole")
+    assert heard.get(timeout=10) == b"whole"
+    letters.close()
+    letters.hang_up("friend")
+    letters.thread.join(10)
+    assert heard.empty() and not letters.thread.is_alive()

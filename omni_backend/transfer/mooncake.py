@@ -1,0 +1,208 @@
+"""Moves pages with the Mooncake transfer engine over TCP. Its notifications cannot be waited on, hence a letterbox."""
+
+import fcntl
+import os
+import socket
+import struct
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from omni_backend.errors import StartError
+from omni_backend.transfer.extents import Extents
+from omni_backend.transfer.letterbox import Box, Letterbox
+from omni_backend.transfer.notes import Note
+from omni_backend.transfer.peers import Peer, PeerConnector, pauses
+
+os.environ.setdefault("MC_LOG_LEVEL", "ERROR")  # read at the import
+try:
+    from mooncake.engine import TransferEngine
+except ImportError as error:
+    raise StartError(
+        f"kv_connector: mooncake needs `pip install 'omni-backend[mooncake]'` and the system's libibverbs1: {error}"
+    ) from error
+
+IN_FLIGHT = 32  # ranges of one thread; Mooncake fails what its queue has no room for
+# Each range costs a round trip. So small ones are fetched with the gaps between them, and put in place from a buffer.
+SMALL_BYTES, SMALL_RANGES = 16 << 10, 2048
+COMPLETED, FAILED = 1, -1
+SIOCGIFADDR = 0x8915
+
+_starting = threading.Lock()
+
+
+class _Address(msgspec.Struct, frozen=True, array_like=True):
+    segment: str
+    base: int
+    box: Box
+
+
+_decode_address = msgspec.msgpack.Decoder(_Address).decode
+
+
+def _host_of(device: str) -> str:
+    try:
+        socket.if_nametoindex(device)
+        with socket.socket() as probe:
+            return socket.inet_ntoa(fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("40s", device.encode()))[20:24])
+    except OSError as error:
+        raise StartError(f"net_devices: mooncake needs one interface with an IPv4 address, not {device}") from error
+
+
+def _open_listeners() -> dict[int, socket.socket]:
+    """Copies of this process's sockets that listen on every interface, by inode."""
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                # The flag only keeps Python from imposing its default timeout on the original.
+                each = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=os.dup(int(name)))
+                if (
+                    each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                    and each.family in (socket.AF_INET, socket.AF_INET6)
+                    and each.getsockname()[0] in ("0.0.0.0", "::")
+                ):
+                    found[os.fstat(each.fileno()).st_ino] = each
+                else:
+                    each.close()
+    return found
+
+
+class _Engine:
+    """Mooncake listens on every interface, and lets anyone read and write. So we tie its two ports to one device."""
+
+    def __init__(self, device: str, host: str) -> None:
+        with _starting:
+            before = _open_listeners()
+            self._engine = TransferEngine()
+            failed = self._engine.initialize(host, "P2PHANDSHAKE", "tcp", "")
+            after = _open_listeners()
+        self._ports = [after.pop(inode) for inode in after.keys() - before.keys()]
+        for other in [*before.values(), *after.values()]:
+            other.close()
+        if failed or len(self._ports) != 2:
+            raise RuntimeError(f"its engine returned {failed}, and opened {len(self._ports)} ports of 2")
+        for port in self._ports:
+            port.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, device.encode())
+        self.segment = f"{host}:{self._engine.get_rpc_port()}"
+
+    def serve(self, base: int, size: int) -> None:
+        if self._engine.register_memory(base, size):
+            raise RuntimeError("its engine refused the pool")
+
+    def read(self, at: _Address, base: int, found: Extents) -> None:
+        """A batch for each range, as no other status means that all is over.
+
+        The blocking calls spin, and give up at a timeout or a batch's first failure while data still lands.
+        """
+        waiting, failed = deque(found.tolist()), False
+        batches: deque[int] = deque()
+        while batches or (waiting and not failed):
+            while waiting and not failed and len(batches) < IN_FLIGHT:
+                theirs, ours, size = waiting.popleft()
+                if batch := self._engine.batch_transfer_async_read(
+                    at.segment, [base + ours], [at.base + theirs], [size]
+                ):
+                    batches.append(batch)
+                else:
+                    failed = True
+            if batches:
+                batch, pause = batches.popleft(), pauses()
+                while (status := self._engine.transfer_check_status(batch)) not in (COMPLETED, FAILED):
+                    time.sleep(next(pause))
+                failed |= status == FAILED
+        if failed:
+            raise RuntimeError(f"Mooncake could not read from {at.segment}")
+
+    def close(self) -> None:
+        """The destructor holds the GIL until `accept` times out. So that gets a millisecond, in place of a second."""
+        for port in self._ports:
+            port.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))
+            port.close()
+        self._engine.send_probe(self.segment)
+        del self._engine
+
+
+class MooncakeConnector(PeerConnector[list[_Engine]]):
+    """One engine serves. Others read, each from one peer until it fails; a link is those of a peer that are free.
+
+    An engine greets a peer under a lock that all its reads need, never forgets what it learnt of a host and port, and
+    after a timeout may fail a read from a peer that is well again.
+    """
+
+    _server: _Engine | None = None
+
+    def _start(self) -> None:
+        if self._memory.is_cuda and self._memory.numel():
+            raise StartError("kv_connector: mooncake moves pages only in CPU memory; use nixl for a stage on a GPU")
+        self._device = self._config.net_devices or os.environ.get("UCX_NET_DEVICES", "lo")
+        self._host = _host_of(self._device)
+        os.environ.update(MC_FORCE_TCP="1", MC_TCP_ENABLE_CONNECTION_POOL="1")
+        try:
+            if self._memory.numel():
+                self._server = _Engine(self._device, self._host)
+                self._server.serve(self._memory.data_ptr(), self._memory.numel())
+            self._letters = Letterbox(self._host, self._open)
+        except (OSError, RuntimeError) as error:
+            raise StartError(f"kv_connector: Mooncake did not start on net_devices {self._device}: {error}") from error
+        segment = self._server.segment if self._server else ""
+        self.address = msgspec.msgpack.encode(_Address(segment, self._memory.data_ptr(), self._letters.box))
+
+    def _stop_notes(self) -> threading.Thread:
+        self._letters.close()
+        return self._letters.thread
+
+    def _stop(self) -> None:
+        if self._server:
+            self._server.close()
+
+    def _connect(self, address: bytes) -> list[_Engine]:
+        return []
+
+    def _disconnect(self, peer: Peer[list[_Engine]]) -> None:
+        self._letters.hang_up(peer)
+        for engine in peer.link or ():
+            engine.close()
+
+    def _deliver(self, peer: Peer[list[_Engine]], note: Note, letter: bytes) -> None:
+        self._letters.send(peer, _decode_address(peer.address).box, letter)
+
+    def _transfer(self, peer: Peer[list[_Engine]], found: Extents) -> None:
+        at = _decode_address(peer.address)
+        if not at.segment:
+            raise RuntimeError("the peer has no pages")
+        free = self._link(peer)
+        with peer.connecting:
+            engine = free.pop() if free else _Engine(self._device, self._host)
+        small = found[found[:, 2] < SMALL_BYTES]
+        small = small[small[:, 0].argsort()]
+        try:
+            engine.read(at, self._memory.data_ptr(), found[found[:, 2] >= SMALL_BYTES])
+            for first in range(0, len(small), SMALL_RANGES):
+                self._gather(engine, at, small[first : first + SMALL_RANGES])
+        except Exception:
+            engine.close()
+            raise
+        free.append(engine)
+
+    def _gather(self, engine: _Engine, at: _Address, found: Extents) -> None:
+        """Small ranges, in the order of the peer's memory."""
+        theirs, ours, sizes = found.T
+        ends = np.maximum.accumulate(theirs + sizes)
+        gaps = theirs - np.concatenate([[0], ends[:-1]])
+        opens = gaps > SMALL_BYTES
+        opens[0] = True
+        buffered = theirs - np.cumsum(gaps * opens)
+        buffer = np.empty((buffered + sizes).max(), np.uint8)
+        starts = buffered[opens]
+        engine.read(
+            at, buffer.ctypes.data, np.column_stack([theirs[opens], starts, np.diff(starts, append=len(buffer))])
+        )
+        for size in np.unique(sizes):
+            these, pool = sizes == size, sliding_window_view(self._memory.numpy(), size, writeable=True)
+            pool[ours[these]] = sliding_window_view(buffer, size)[buffered[these]]
