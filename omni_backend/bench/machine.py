@@ -15,7 +15,7 @@ from omni_backend.bench.options import Options
 from omni_backend.errors import StartError
 from omni_backend.worker.device import Placement, cores
 from omni_backend.worker.stack import Linear, Shape
-from omni_backend.worker.stacks import make_stack
+from omni_backend.worker.stacks import stack_of
 
 
 def check_device(options: Options) -> None:
@@ -48,7 +48,7 @@ def measure_machine(options: Options) -> Machine:
         x, weight = (torch.ones(n, inputs, dtype=placement.dtype, device=placement.device) for n in (rows, outputs))
         ways: list[Callable[[], object]] = [partial(F.linear, x, weight)]
         if not on_gpu:
-            stack = make_stack(Shape(0, inputs, inputs, 1, 1, 64, 0), [], placement)
+            stack = stack_of(Shape(0, inputs, inputs, 1, 1, 64, 0), [], placement)
             ways.append(partial(stack.projection(None, Linear(weight)), x))
             with suppress(RuntimeError, AttributeError):
                 packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)

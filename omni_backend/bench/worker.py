@@ -16,7 +16,7 @@ from omni_backend.worker.attention import Keys, Segment
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.device import CPU_BLOCK_SIZE, FLASH_BLOCK_SIZE
 from omni_backend.worker.stack import Block, Linear, Pass, Shape, Stack
-from omni_backend.worker.stacks import make_stack
+from omni_backend.worker.stacks import stack_of
 
 SHAPES = {"cpu": Shape(30, 576, 1536, 9, 3, 64, 1e-5), "cuda": Shape(16, 2048, 8192, 32, 8, 64, 1e-5)}
 STEPS = 8  # in a round
@@ -39,7 +39,7 @@ def run(options: Options) -> Iterator[Figure]:
     placement, shape, length = placement_of(options), SHAPES[options.device], options.tokens
     size = FLASH_BLOCK_SIZE if options.device == "cuda" else CPU_BLOCK_SIZE
     stacks = {
-        name: make_stack(shape, random_blocks(shape), replace(placement, eager=name != OURS))
+        name: stack_of(shape, random_blocks(shape), replace(placement, eager=name != OURS))
         for name in (OURS, "enforce_eager")
     }
     pages = pages_for(length + 1, size)

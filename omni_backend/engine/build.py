@@ -7,20 +7,20 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from omni_backend.config.roles import TEXT
+from omni_backend.config.roles import KV, TEXT
 from omni_backend.config.settings import PipelineConfig, StageConfig
 from omni_backend.engine.core import Entry, Identity
 from omni_backend.engine.engine import Parts
+from omni_backend.engine.followers import Followers, RanksConnector
+from omni_backend.engine.load import load_rank
 from omni_backend.engine.sizing import size_stage
 from omni_backend.errors import StartError
-from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
-from omni_backend.models.registry import load_runner, locate
+from omni_backend.models.registry import locate
 from omni_backend.scheduler.scheduler import Scheduler
 from omni_backend.transfer.registry import make_connector
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.chunks import Processor
-from omni_backend.worker.device import choose_block_size, choose_placement
 from omni_backend.worker.profiler import Profiler
 from omni_backend.worker.worker import Worker
 
@@ -28,33 +28,45 @@ log = logging.getLogger(__name__)
 
 
 def build_stage(pipeline: PipelineConfig, stage: str, replica: int = 0) -> Parts:
-    config, role, transfer = pipeline.stages[stage], pipeline.role(stage), pipeline.kv_transfer_config
+    followers = Followers(pipeline, stage, replica) if pipeline.stages[stage].split.ranks > 1 else None
+    try:
+        return _build(pipeline, stage, replica, followers)
+    except BaseException:
+        if followers:
+            followers.close()
+        raise
+
+
+def _build(pipeline: PipelineConfig, stage: str, replica: int, followers: Followers | None) -> Parts:
+    config, transfer, model = pipeline.stages[stage], pipeline.kv_transfer_config, pipeline.stage_model(stage, replica)
     scheduler_class = _scheduler_class(config)
-    placement = choose_placement(pipeline, stage, replica)
-    profiler = Profiler(Path(config.profiler), pipeline.stage_model(stage, replica)) if config.profiler else None
+    profiler = Profiler(Path(config.profiler), model) if config.profiler else None
     outlet = pipeline.outlet(stage)
     processor = _processor(outlet.processor) if outlet and outlet.processor else None
-    checkpoint = locate(pipeline, stage)
-    runner = load_runner(checkpoint, pipeline, stage, placement)
-    layout = Layout(
-        runner.layers, runner.heads, runner.head_dim, choose_block_size(pipeline, stage), placement.dtype_name
-    )
-    pages, limits = size_stage(pipeline, stage, runner, layout, placement)
+    runner, placement, whole, layout = load_rank(pipeline, stage, replica, 0)
+    if followers:
+        followers.join(placement)
+    pages, limits = size_stage(pipeline, stage, runner, layout, placement, followers.room if followers else None)
     runner.max_model_len = limits.max_model_len
     log.info("%s: %d pages of %d bytes, %s, on %s", stage, pages, layout.page_bytes, limits, placement)
 
     cache = KVCache(layout, pages, placement)
+    connector = make_connector(transfer, cache.memory, layout)
+    edges = [edge.type for edge in pipeline.edges if stage in (edge.source, edge.target)]
+    if followers:
+        connector = RanksConnector(connector, layout, pages, followers, connects=KV in edges)
     # The layers are left out: a consumer may keep fewer than its producer.
-    facts = (checkpoint.digest(), layout.heads, layout.head_dim, layout.block_size, layout.dtype, transfer.kv_connector)
-    fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    facts = (whole.heads, whole.head_dim, whole.block_size, whole.dtype, transfer.kv_connector)
+    fingerprint = hashlib.sha256(repr((locate(pipeline, stage).digest(), *facts)).encode()).hexdigest()[:32]
     return Parts(
-        Identity(pipeline.stage_model(stage, replica), time.time_ns(), role, fingerprint, layout),
+        Identity(model, time.time_ns(), pipeline.role(stage), fingerprint, whole),
         scheduler_class(PagePool(pages), limits),
         Worker(runner, cache, placement, processor),
-        make_connector(transfer, cache.memory, layout),
+        connector,
         transfer,
         profiler,
-        connects=any(stage in (edge.source, edge.target) and edge.type != TEXT for edge in pipeline.edges),
+        connects=any(kind != TEXT for kind in edges),
+        followers=followers,
     )
 
 

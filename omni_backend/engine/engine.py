@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from omni_backend import metrics
 from omni_backend.config.settings import TransferConfig
 from omni_backend.engine.core import Delivery, Entry, Identity, StageCore
+from omni_backend.engine.followers import Followers
 from omni_backend.engine.mailbox import Mailboxes, Respond
 from omni_backend.errors import as_request_error
 from omni_backend.messages import Accepted, Call, Event, Failed, Output, Poll
@@ -39,6 +40,7 @@ class Parts:
     transfer: TransferConfig
     profiler: Profiler | None
     connects: bool  # an edge of pages or chunks touches the stage
+    followers: Followers | None = None
 
 
 class Engine:
@@ -48,6 +50,7 @@ class Engine:
         self._connector = parts.connector
         self._connects = parts.connects
         self._profiler = parts.profiler
+        self._followers = parts.followers
         self._die = die
         self._mailboxes = Mailboxes(parts.identity.incarnation)
         self.core = StageCore(
@@ -67,6 +70,8 @@ class Engine:
     def start(self) -> None:
         if self._connects:
             self._connector.start(self)
+        if self._followers:
+            self._followers.watch(self._die)
         self.core.report()
         for thread in self._threads:
             thread.start()
@@ -80,6 +85,8 @@ class Engine:
         self._preparers.shutdown(cancel_futures=True)
         self._renderer.shutdown(cancel_futures=True)
         self._connector.close()
+        if self._followers:
+            self._followers.close()
         with self._changing():
             pass  # answers the polls that are still open
 

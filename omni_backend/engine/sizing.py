@@ -1,11 +1,12 @@
 """Chooses the size of a stage's pool, and the limits that its settings leave open."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from omni_backend.config.query import Query
-from omni_backend.config.settings import WHOLE_CHECKPOINT, PipelineConfig
+from omni_backend.config.settings import WHOLE_CHECKPOINT, PipelineConfig, StageConfig
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.kv.rows import RowSpec
@@ -21,13 +22,25 @@ GPU_MEMORY_UTILIZATION = 0.9
 
 
 def size_stage(
-    pipeline: PipelineConfig, stage: str, runner: Runner[Any], layout: Layout, placement: Placement
+    pipeline: PipelineConfig,
+    stage: str,
+    runner: Runner[Any],
+    layout: Layout,
+    placement: Placement,
+    others_room: Callable[[], int] | None = None,
 ) -> tuple[int, Limits]:
-    """The number of pages, and the limits."""
+    """The number of pages, and the limits. All ranks have as many pages as fit in the fullest."""
     config = pipeline.stages[stage]
     rows = min(config.max_rows_per_request or runner.max_rows, runner.max_rows)
     budget = config.max_num_batched_tokens or runner.max_num_batched_tokens
-    pages, length = _size_pool(pipeline, stage, runner, layout, placement, rows, budget) if layout.layers else (0, 0)
+    pages = length = 0
+    if layout.layers:
+        length = _asked_length(config, runner, placement)
+        if placement.device.type == "cuda" and config.kv_cache_memory_bytes is None:
+            rehearse(pipeline, runner, KVCache(layout, 1, placement), rows, length, budget)
+        memory = pool_bytes(pipeline, stage, placement, runner.weight_bytes)
+        pages = min(memory // layout.page_bytes, others_room() if others_room else memory)
+        length = _fitting_length(config, layout, memory, pages, rows, length)
     return pages, Limits(
         block_size=layout.block_size,
         max_num_seqs=config.max_num_seqs,
@@ -40,47 +53,42 @@ def size_stage(
         step_execution=config.step_execution,
         active_stream_window=config.active_stream_window,
         saturation=runner.saturation,
+        lanes=config.cfg_parallel_size,
     )
 
 
-def _size_pool(
-    pipeline: PipelineConfig,
-    stage: str,
-    runner: Runner[Any],
-    layout: Layout,
-    placement: Placement,
-    rows: int,
-    budget: int,
-) -> tuple[int, int]:
-    """The number of pages, and the length of a row."""
+def pool_bytes(pipeline: PipelineConfig, stage: str, placement: Placement, weight_bytes: int) -> int:
+    """In one rank. On a GPU, ask after a rehearsal."""
     config = pipeline.stages[stage]
+    if config.kv_cache_memory_bytes is not None:
+        return config.kv_cache_memory_bytes
+    if placement.device.type == "cpu":
+        return max(MIN_CPU_POOL_BYTES, weight_bytes)
+    share = (config.gpu_memory_utilization or GPU_MEMORY_UTILIZATION) / max(tenants(pipeline, placement.device), 1)
+    peak = torch.cuda.max_memory_reserved(placement.device)
+    return max(int(share * torch.cuda.mem_get_info(placement.device)[1]) - peak, 0)
+
+
+def _asked_length(config: StageConfig, runner: Runner[Any], placement: Placement) -> int:
     length = runner.max_model_len if config.max_model_len in (None, WHOLE_CHECKPOINT) else config.max_model_len
     if length > runner.max_model_len:
         raise StartError(f"max_model_len: {length} is more than the {runner.max_model_len} that this model can take")
     if config.gpu_memory_utilization is not None and (placement.device.type == "cpu" or config.kv_cache_memory_bytes):
         raise StartError("gpu_memory_utilization: has no effect on a CPU, or beside kv_cache_memory_bytes")
+    return length
 
-    if config.kv_cache_memory_bytes is not None:
-        memory = config.kv_cache_memory_bytes
-    elif placement.device.type == "cpu":
-        memory = max(MIN_CPU_POOL_BYTES, runner.weight_bytes)
-    else:
-        rehearse(pipeline, runner, KVCache(layout, 1, placement), rows, length, budget)
-        share = (config.gpu_memory_utilization or GPU_MEMORY_UTILIZATION) / max(tenants(pipeline, placement.device), 1)
-        peak = torch.cuda.max_memory_reserved(placement.device)
-        memory = int(share * torch.cuda.mem_get_info(placement.device)[1]) - peak
 
-    pages = max(memory, 0) // layout.page_bytes
+def _fitting_length(config: StageConfig, layout: Layout, memory: int, pages: int, rows: int, length: int) -> int:
     fits = pages // rows * layout.block_size
     if config.max_model_len is None and config.kv_cache_memory_bytes is None and fits:
         length = min(length, fits)
     if length > fits:
-        needed = rows * pages_for(length, layout.block_size) * layout.page_bytes
+        needed = rows * pages_for(length, layout.block_size) * max(layout.page_bytes, memory // (pages + 1) + 1)
         raise StartError(
             f"kv_cache_memory_bytes: a pool of {memory} bytes cannot hold one request of {length} tokens in {rows} "
             f"row(s); raise it to {needed}" + (f", or lower max_model_len to {fits}" if fits else "")
         )
-    return pages, length
+    return length
 
 
 @torch.inference_mode()

@@ -3,7 +3,7 @@
 A page's layers lie together, so adjacent pages move as one descriptor.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -24,6 +24,13 @@ class Layout:
     @property
     def page_bytes(self) -> int:
         return len(self.layers) * self.layer_bytes
+
+    def side_layers(self, width: int) -> int:
+        """How many further layers would hold `width` values for each token."""
+        return -(-width // (2 * self.heads * self.head_dim)) if width else 0
+
+    def widened(self, width: int) -> "Layout":
+        return replace(self, layers=self.layers + (-1,) * self.side_layers(width))
 
 
 def pages_for(tokens: int, block_size: int) -> int:

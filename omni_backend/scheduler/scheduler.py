@@ -271,7 +271,7 @@ class Scheduler(Generic[R]):
                 spare += growth if prefetch else min(growth, 1)
         # A stage that computes a row needs at least its last token's output.
         usable = request.job.imported or [len(row.tokens) - 1 for row in request.rows]
-        shared = [self._cached_prefix(row, tokens) for row, tokens in zip(request.rows, usable, strict=True)]
+        shared = [self._cached_prefix(request, index, tokens) for index, tokens in enumerate(usable)]
         request.reservation = self.pool.reserve(shared, self._sizes(request), spare)
         if request.reservation is None:
             return False
@@ -281,21 +281,27 @@ class Scheduler(Generic[R]):
             request.cached_tokens = sum(row.computed for row in request.rows)
         return True
 
-    def _cached_prefix(self, row: Row, tokens: int) -> list[int]:
+    def _contents(self, request: R, index: int, pages: slice) -> list[bytes]:
+        """What the prefix cache knows these full pages of a row by."""
+        row, lane = request.rows[index], index % self.limits.lanes
+        hashes = extend_hashes(row.hashes, row.spec, row.tokens, self.limits.block_size)[pages]
+        return [content + bytes([lane]) for content in hashes] if lane else hashes
+
+    def _cached_prefix(self, request: R, index: int, tokens: int) -> list[int]:
         if not self.limits.enable_prefix_caching:
             return []
-        size = self.limits.block_size
-        pages = self.pool.lookup(extend_hashes(row.hashes, row.spec, row.tokens, size)[: tokens // size])
+        row, size = request.rows[index], self.limits.block_size
+        pages = self.pool.lookup(self._contents(request, index, slice(tokens // size)))
         while span := row.spec.span_around(len(pages) * size):
             del pages[span.start // size :]
         return pages
 
     def _advance(self, request: R, index: int, computed: int) -> None:
         row, size = request.rows[index], self.limits.block_size
-        if self.limits.enable_prefix_caching:
-            for page in range(row.computed // size, computed // size):
-                hashes = extend_hashes(row.hashes, row.spec, row.tokens, size)
-                self.pool.publish(request.pages[index][page], hashes[page])
+        filled = slice(row.computed // size, computed // size)
+        if self.limits.enable_prefix_caching and filled.start < filled.stop:
+            for page, content in zip(request.pages[index][filled], self._contents(request, index, filled), strict=True):
+                self.pool.publish(page, content)
         row.computed = computed
 
     def _release(self, request: R) -> None:

@@ -45,13 +45,22 @@ class Segment:
     pages: Sequence[int]
     context: int  # tokens that the pages hold before this step
     reach: Ints  # for each query
+    row: int = 0  # among its request's
 
 
 def prompt_segment(piece: Piece, spans: Sequence[Span] = ()) -> Segment:
     reach = np.arange(piece.start + 1, piece.start + len(piece.tokens) + 1)
     for span in spans:
         reach[(reach > span.start) & (reach <= span.end)] = span.end
-    return Segment(piece.pages, piece.start, reach)
+    return Segment(piece.pages, piece.start, reach, piece.row)
+
+
+def last_of(pieces: Sequence[Piece], wanted: Sequence[int], hidden: Tensor) -> Tensor:
+    """The hidden state of each wanted piece's last token."""
+    if len(wanted) == len(hidden):
+        return hidden
+    last = np.cumsum([len(piece.tokens) for piece in pieces])[list(wanted)] - 1
+    return hidden.index_select(0, upload(last, hidden.device))
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from omni_backend.errors import StartError
 
 if TYPE_CHECKING:  # what runs on a GPU imports only torch and numpy, so that it can be tested wherever there is one
     from omni_backend.config.settings import PipelineConfig
+    from omni_backend.worker.ranks import Rank
 
 CPU_BLOCK_SIZE = 16
 FLASH_BLOCK_SIZE = 256  # FlashAttention reads only pages of a multiple of this
@@ -28,10 +29,16 @@ class Placement:
     threads: int
     eager: bool = False
     quantization: str | None = None
+    rank: Rank | None = field(default=None, repr=False)  # if the stage has several
 
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    def adopt_thread(self) -> None:
+        torch.set_num_threads(self.threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
 
 def upload(values: Any, device: torch.device) -> torch.Tensor:

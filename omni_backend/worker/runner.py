@@ -31,6 +31,7 @@ class Intake(Protocol):
 class Runner(ABC, Generic[Task]):
     layers: tuple[int, ...] = ()  # whose keys and values this stage keeps
     heads = head_dim = 0
+    side_width = 0  # further values that it keeps for each token, in the last layers of the first rank's pool
     max_model_len = 0  # the model's, and once the stage has started, the stage's
     weight_bytes = 0
     max_rows = 1

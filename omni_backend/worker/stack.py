@@ -8,13 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from omni_backend.worker.attention import Keys, Segment
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.device import Placement
+from omni_backend.worker.experts import Experts
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Shape:
     channels: int  # in a head
     epsilon: float
     activation: Callable[[Tensor], Tensor] = F.silu
+    experts: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,13 @@ class Linear:
     bias: Tensor | None = None
 
     @classmethod
-    def of(cls, *modules: nn.Linear) -> "Linear":
-        """One that gives all their outputs, side by side."""
-        if len(modules) == 1:
-            return cls(modules[0].weight, modules[0].bias)
-        bias = None if modules[0].bias is None else torch.cat([module.bias for module in modules])
-        return cls(torch.cat([module.weight for module in modules]), bias)
+    def of(cls, module: nn.Linear) -> "Linear":
+        return cls(module.weight, module.bias)
+
+    def split(self, *sizes: int) -> list["Linear"]:
+        """By its outputs."""
+        biases = [None] * len(sizes) if self.bias is None else self.bias.split(sizes)
+        return [Linear(*part) for part in zip(self.weight.split(sizes), biases, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class Block:
     q_norm: Tensor | None = None  # over each head
     k_norm: Tensor | None = None
     window: int | None = None  # how many keys a query sees
-    mlp: Callable[[Tensor], Tensor] | None = None  # in place of gate_up and down, in torch only: a mixture of experts
+    experts: Experts | None = None  # beside the MLP, which may then be empty
+    shared_gate: Tensor | None = None  # scales the MLP's output
 
 
 @dataclass(frozen=True)

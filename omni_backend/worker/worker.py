@@ -24,11 +24,7 @@ class Worker:
         self.runner = runner
         self.cache = cache
         self._placement = placement
-
-    def adopt_thread(self) -> None:
-        torch.set_num_threads(self._placement.threads)
-        if self._placement.device.type == "cuda":
-            torch.cuda.set_device(self._placement.device)
+        self.adopt_thread = placement.adopt_thread
 
     @torch.inference_mode()
     def step(self, batch: Batch[Any]) -> list[Result]:

@@ -49,6 +49,7 @@ def test_a_replica_is_drained_and_another_added_and_one_killed_and_no_request_is
         killed = time.monotonic()
         eventually(lambda: load.successes_since(killed) > 3)
         assert server.healthy() and steps(server, "ar", 1)
+    eventually(lambda: "ar 0 up" in replicas(server, "list"), 120)  # until then, its gauges stand as it left them
     assert_none_lost(server, load)
 
 

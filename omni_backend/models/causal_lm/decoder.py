@@ -1,40 +1,63 @@
 """A transformers decoder, whose blocks run in our stack."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from omni_backend.errors import StartError
 from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.weights import load_module
+from omni_backend.models.weights import Weights
 from omni_backend.scheduler.plan import Piece
-from omni_backend.worker.attention import Keys, prompt_segment
+from omni_backend.worker.attention import Keys, last_of, prompt_segment
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.device import Placement, upload
-from omni_backend.worker.stack import Block, Linear, Pass, Shape
+from omni_backend.worker.layer import Layer, Mlp
+from omni_backend.worker.stack import Linear, Pass, Shape
 from omni_backend.worker.stacks import make_stack
 
 
-def _take_blocks(layers: list[Any], config: Any) -> Iterator[Block]:
-    while layers:
-        layer = layers.pop(0)
-        attention, mlp, fused = layer.self_attn, layer.mlp, config.model_type == "phi3"
-        window = config.sliding_window if config.model_type in ("mistral", "phi3") else None
-        yield Block(
-            layer.input_layernorm.weight,
-            Linear.of(attention.qkv_proj) if fused else Linear.of(attention.q_proj, attention.k_proj, attention.v_proj),
-            Linear.of(attention.o_proj),
-            layer.post_attention_layernorm.weight,
-            Linear.of(mlp.gate_up_proj) if fused else Linear.of(mlp.gate_proj, mlp.up_proj),
-            Linear.of(mlp.down_proj),
-            q_norm=attention.q_norm.weight if hasattr(attention, "q_norm") else None,
-            k_norm=attention.k_norm.weight if hasattr(attention, "k_norm") else None,
-            window=getattr(attention, "sliding_window", window),
+def _layer(layer: Any, config: Any, shape: Shape) -> Layer:
+    attention, mlp = layer.self_attn, layer.mlp
+    if config.model_type == "phi3":
+        q, k, v = Linear.of(attention.qkv_proj).split(
+            *(n * shape.channels for n in (shape.heads, *[shape.kv_heads] * 2))
         )
+        gate, up = Linear.of(mlp.gate_up_proj).split(shape.inner, shape.inner)
+    else:
+        q, k, v, gate, up = map(
+            Linear.of, (attention.q_proj, attention.k_proj, attention.v_proj, mlp.gate_proj, mlp.up_proj)
+        )
+    window = config.sliding_window if config.model_type in ("mistral", "phi3") else None
+    return Layer(
+        layer.input_layernorm.weight,
+        q,
+        k,
+        v,
+        Linear.of(attention.o_proj),
+        layer.post_attention_layernorm.weight,
+        Mlp(gate, up, Linear.of(mlp.down_proj)),
+        q_norm=attention.q_norm.weight if hasattr(attention, "q_norm") else None,
+        k_norm=attention.k_norm.weight if hasattr(attention, "k_norm") else None,
+        window=getattr(attention, "sliding_window", window),
+    )
+
+
+def _mapped(checkpoint: Checkpoint) -> tuple[Any, bool]:
+    """The model, and whether its head is its embeddings."""
+    config, weights = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False), Weights(checkpoint.folder)
+    aliases = {f"model.{name}": name for name in weights.names}  # some are saved without the prefix
+    head, embeddings = "lm_head.weight", aliases.get("model.embed_tokens.weight", "model.embed_tokens.weight")
+    tied = config.tie_word_embeddings and not (head in weights and embeddings in weights)
+    if tied:
+        aliases |= dict.fromkeys((head, "model.embed_tokens.weight"), head if head in weights else embeddings)
+    model = weights.module(lambda: AutoModelForCausalLM.from_config(config), aliases=aliases)
+    if (checkpoint.folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
+    return model, tied
 
 
 class Decoder:
@@ -47,22 +70,21 @@ class Decoder:
             raise StartError(f"model: {settings['architectures']} is not a causal language model")
         if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
             raise StartError("model: its tokens attend both ways, which paged attention would get wrong")
-        model = load_module(AutoModelForCausalLM, checkpoint.folder, dtype=placement.dtype)
+        model, tied = _mapped(checkpoint)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self.config, self.generation_config, self.device = model.config, model.generation_config, placement.device
         config, core = model.config, model.model
         modules, mlp = list(core.layers[:layers]), core.layers[0].mlp
-        del core.layers
         self.layers = tuple(range(len(modules)))
         self.heads: int = config.num_key_value_heads
         self.head_dim: int = modules[0].self_attn.head_dim
         activation = F.silu if config.hidden_act == "silu" else getattr(mlp, "act_fn", None) or mlp.activation_fn
         sizes = (config.hidden_size, config.intermediate_size, config.num_attention_heads, self.heads, self.head_dim)
         shape = Shape(len(modules), *sizes, config.rms_norm_eps, activation)
-        self._stack = make_stack(shape, _take_blocks(modules, config), placement)
+        self._stack = make_stack(shape, lambda index: _layer(modules[index], config, shape), placement)
         # A copy, or else the whole checkpoint would stay mapped.
-        self._embeddings = core.embed_tokens.weight.to(self.device, copy=True)
-        head = self._embeddings if model.lm_head.weight is core.embed_tokens.weight else model.lm_head.weight
+        self._embeddings = core.embed_tokens.weight.to(self.device, placement.dtype, copy=True)
+        head = self._embeddings if tied else model.lm_head.weight
         self._logits = self._stack.projection(core.norm.weight, Linear(head)) if writes else None
         self.weight_bytes = self._stack.weight_bytes + self._embeddings.nbytes
         self._frequencies = core.rotary_emb.inv_freq.float().numpy()
@@ -86,7 +108,4 @@ class Decoder:
         if not wanted:
             return None
         assert self._logits is not None
-        if len(wanted) < len(tokens):
-            last = np.cumsum([len(piece.tokens) for piece in pieces])[list(wanted)] - 1
-            hidden = hidden.index_select(0, upload(last, self.device))
-        return self._logits(hidden)
+        return self._logits(last_of(pieces, wanted, hidden))

@@ -1,6 +1,5 @@
 """diffusers' OmniGen transformer, whose blocks run in our stack."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,31 +9,28 @@ from torch import Tensor
 from omni_backend.errors import StartError
 from omni_backend.models.checkpoint import Checkpoint
 from omni_backend.models.omnigen.prompt import LONG_ROPE, PATCH, VAE_SCALE
-from omni_backend.models.weights import load_module
+from omni_backend.models.weights import DIFFUSERS, Weights, load_module, placed
 from omni_backend.worker.device import Placement, upload
-from omni_backend.worker.stack import Block, Linear, Shape
+from omni_backend.worker.layer import Layer, Mlp
+from omni_backend.worker.stack import Linear, Shape
 from omni_backend.worker.stacks import make_stack
 
 
-def _take_blocks(layers: list[Any]) -> Iterator[Block]:
-    while layers:
-        layer = layers.pop(0)
-        attention = layer.self_attn
-        yield Block(
-            layer.input_layernorm.weight,
-            Linear.of(attention.to_q, attention.to_k, attention.to_v),
-            Linear.of(attention.to_out[0]),
-            layer.post_attention_layernorm.weight,
-            Linear.of(layer.mlp.gate_up_proj),
-            Linear.of(layer.mlp.down_proj),
-        )
+def _layer(layer: Any, inner: int) -> Layer:
+    attention = layer.self_attn
+    q, k, v, out = map(Linear.of, (attention.to_q, attention.to_k, attention.to_v, attention.to_out[0]))
+    gate, up = Linear.of(layer.mlp.gate_up_proj).split(inner, inner)
+    mlp = Mlp(gate, up, Linear.of(layer.mlp.down_proj))
+    return Layer(layer.input_layernorm.weight, q, k, v, out, layer.post_attention_layernorm.weight, mlp)
 
 
 class Backbone:
     def __init__(self, checkpoint: Checkpoint, placement: Placement, draws: bool) -> None:
-        self.model = model = load_module(
-            OmniGenTransformer2DModel, checkpoint.folder / "transformer", dtype=placement.dtype
+        weights, settings = (
+            Weights(checkpoint.folder / "transformer", DIFFUSERS),
+            checkpoint.read_json("transformer/config.json"),
         )
+        self.model = model = weights.module(lambda: OmniGenTransformer2DModel.from_config(settings))
         # SDXL's VAE overflows in float16.
         vae_dtype = torch.float32 if placement.dtype is torch.float16 else placement.dtype
         self.vae = load_module(AutoencoderKL, checkpoint.folder / "vae", dtype=vae_dtype)
@@ -53,8 +49,8 @@ class Backbone:
             config.hidden_size // config.num_attention_heads,
         )
         shape = Shape(len(modules), config.hidden_size, config.intermediate_size, *heads, config.rms_norm_eps)
-        self.stack = make_stack(shape, _take_blocks(modules), placement)
-        model.to(placement.device)
+        self.stack = make_stack(shape, lambda index: _layer(modules[index], shape.inner), placement)
+        placed(model, placement.device, placement.dtype)
         self.vae.to(placement.device, memory_format=torch.channels_last)
         self.device, self.dtype = placement.device, placement.dtype
 

@@ -157,7 +157,7 @@ class OmniGenDenoiser(Denoiser):
             for piece in work.pieces:
                 reach = np.full(count, piece.start + count)
                 reach[0] = piece.start + 1  # the time token does not see the picture
-                segments.append(Segment(piece.pages, piece.start, reach))
+                segments.append(Segment(piece.pages, piece.start, reach, piece.row))
         cos, sin = torch.cat([task.constants.rotation for _, task in batch], dim=1)
         return Pass(cache, segments, Keys.PASSING, cos, sin)
 

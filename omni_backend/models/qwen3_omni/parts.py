@@ -1,24 +1,23 @@
 """Loads one part of the checkpoint, and runs the thinker's or the talker's blocks over pages."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import Qwen3OmniMoeForConditionalGeneration
 
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError
 from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.weights import load_module
+from omni_backend.models.weights import Weights, load_module
 from omni_backend.scheduler.plan import Piece
 from omni_backend.worker.attention import Ints, Keys, prompt_segment
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.device import Placement, upload
-from omni_backend.worker.stack import Block, Linear, Pass, Shape
-from omni_backend.worker.torch_stack import TorchStack
+from omni_backend.worker.layer import Layer, Mixture, Mlp
+from omni_backend.worker.stack import Linear, Pass, Shape
+from omni_backend.worker.stacks import make_stack
 
 PARTS = ("thinker", "talker", "code2wav")
 
@@ -33,11 +32,13 @@ def load_part(checkpoint: Checkpoint, part: str, placement: Placement) -> tuple[
     others = [other for other in PARTS if other != part]
 
     class OnePart(Qwen3OmniMoeForConditionalGeneration):
-        _keys_to_ignore_on_load_unexpected = [rf"^{other}\." for other in others]
+        _keys_to_ignore_on_load_unexpected = [*(rf"^{other}\." for other in others), r"model\.layers\."]
 
         def post_init(self) -> None:
             for other in others:
                 delattr(self, other)
+            if part != "code2wav":  # a Tower reads these
+                del (self.talker.model if part == "talker" else self.thinker.model.language_model).layers[:]
             super().post_init()
 
     # transformers converts old weight names only for its own classes.
@@ -52,30 +53,44 @@ def chunk_size(config: StageConfig, first: int, most: int, sent: int) -> int:
     return min(max(first, sent), config.chunk_size or most) if sent else first
 
 
-class Tower:
-    """Attention is ours. The experts are transformers' modules, which group a step's tokens by expert."""
+def _layer(weights: Weights, name: str, config: Any) -> Layer:
+    attention, mlp, mixture = f"{name}.self_attn", f"{name}.mlp", None
+    if f"{mlp}.gate.weight" in weights:
+        experts = [_expert(weights, f"{mlp}.experts", number) for number in range(config.num_experts)]
+        shared_gate = weights.get(f"{mlp}.shared_expert_gate.weight")
+        router, top_k = weights[f"{mlp}.gate.weight"], config.num_experts_per_tok
+        mixture, mlp = Mixture(router, experts, top_k, config.norm_topk_prob, shared_gate), f"{mlp}.shared_expert"
+    q, k, v, out = (weights.linear(f"{attention}.{part}_proj") for part in "qkvo")
+    return Layer(
+        weights[f"{name}.input_layernorm.weight"],
+        q,
+        k,
+        v,
+        out,
+        weights[f"{name}.post_attention_layernorm.weight"],
+        weights.mlp(mlp) if mixture is None or name.startswith("talker") else None,
+        weights[f"{attention}.q_norm.weight"],
+        weights[f"{attention}.k_norm.weight"],
+        mixture=mixture,
+    )
 
-    def __init__(self, model: Any, placement: Placement) -> None:
-        config, layers, none = model.config, list(model.layers), Linear(torch.empty(0, 0))
-        del model.layers
-        self.depth, self.heads, self.head_dim = len(layers), config.num_key_value_heads, layers[0].self_attn.head_dim
-        blocks = (
-            Block(
-                layer.input_layernorm.weight,
-                Linear.of(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
-                Linear.of(layer.self_attn.o_proj),
-                layer.post_attention_layernorm.weight,
-                none,
-                none,
-                layer.self_attn.q_norm.weight,
-                layer.self_attn.k_norm.weight,
-                mlp=layer.mlp,
-            )
-            for layer in layers
-        )
+
+def _expert(weights: Weights, name: str, number: int) -> Mlp:
+    if f"{name}.gate_up_proj" not in weights:
+        return weights.mlp(f"{name}.{number}")
+    gate, up = weights[f"{name}.gate_up_proj"][number].chunk(2)  # as transformers keeps them in memory
+    return Mlp(Linear(gate), Linear(up), Linear(weights[f"{name}.down_proj"][number]))
+
+
+class Tower:
+    def __init__(self, checkpoint: Checkpoint, part: str, model: Any, placement: Placement) -> None:
+        config, weights = model.config, Weights(checkpoint.folder)
+        self.depth, self.heads = config.num_hidden_layers, config.num_key_value_heads
+        self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         sizes = (config.hidden_size, 0, config.num_attention_heads, self.heads, self.head_dim)
-        # No CUDA graphs: which experts run is decided on the host.
-        self.stack = TorchStack(Shape(self.depth, *sizes, config.rms_norm_eps), blocks, replace(placement, eager=True))
+        shape = Shape(self.depth, *sizes, config.rms_norm_eps, experts=config.num_experts)
+        name = f"{part}.model" if f"{part}.model.norm.weight" in weights else f"{part}.model.language_model"
+        self.stack = make_stack(shape, lambda index: _layer(weights, f"{name}.layers.{index}", config), placement)
         self._rotary = model.rotary_emb
         self._device = placement.device
 
@@ -92,7 +107,3 @@ def positions_of(known: Ints, piece: Piece) -> Ints:
     end, length = piece.start + len(piece.tokens), known.shape[1]
     later = np.arange(max(piece.start, length), end) - length + (known[:, -1].max() + 1 if length else 0)
     return np.hstack([known[:, piece.start : end], np.tile(later, (3, 1))])
-
-
-def last_of(pieces: Sequence[Piece], wanted: Sequence[int], hidden: Tensor) -> Tensor:
-    return hidden[upload(np.cumsum([len(piece.tokens) for piece in pieces])[list(wanted)] - 1, hidden.device)]

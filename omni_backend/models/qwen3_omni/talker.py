@@ -18,11 +18,11 @@ from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add
 from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, last_of, load_part, positions_of
+from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part, positions_of
 from omni_backend.models.qwen3_omni.prompt import key_of
 from omni_backend.models.voices import choose_voice
 from omni_backend.scheduler.request import Job
-from omni_backend.worker.attention import Ints
+from omni_backend.worker.attention import Ints, last_of
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.chunks import unpack_arrays
 from omni_backend.worker.device import Placement, upload
@@ -98,8 +98,8 @@ class Talker(Runner[Talking]):
     def __init__(self, checkpoint: Checkpoint, placement: Placement, settings: StageConfig) -> None:
         self._talker, _ = load_part(checkpoint, "talker", placement)
         self._config, self._settings, self._placement = self._talker.config, settings, placement
-        self.weight_bytes = weight_bytes(self._talker)
-        self._tower = tower = Tower(self._talker.model, placement)
+        self._tower = tower = Tower(checkpoint, "talker", self._talker.model, placement)
+        self.weight_bytes = weight_bytes(self._talker) + tower.stack.weight_bytes
         self.layers, self.heads, self.head_dim = tuple(range(tower.depth)), tower.heads, tower.head_dim
         self.max_model_len = self._config.text_config.max_position_embeddings
         self._predictor = self._talker.code_predictor

@@ -21,11 +21,11 @@ from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add
 from omni_backend.models.causal_lm.writer import Choice, Writer, Writing
 from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, last_of, load_part, positions_of
+from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part, positions_of
 from omni_backend.models.qwen3_omni.prompt import Media, Prompt, Senses, key_of
 from omni_backend.scheduler.plan import Piece
 from omni_backend.scheduler.request import Job
-from omni_backend.worker.attention import Ints
+from omni_backend.worker.attention import Ints, last_of
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.chunks import Arrays
 from omni_backend.worker.device import Placement, upload
@@ -60,14 +60,14 @@ class Thinker(Writer):
             tokenizer.chat_template = checkpoint.read_json("chat_template.json")["chat_template"]
         text = thinker.config.text_config
         super().__init__(tokenizer, text.vocab_size, [self._config.im_end_token_id])
-        self.weight_bytes = weight_bytes(thinker)
         self._settings, self._placement = settings, placement
         self._model, self._language, self._head = thinker.model, thinker.model.language_model, thinker.lm_head
         self._senses = Senses(checkpoint, tokenizer, thinker.config)
-        self._tower = tower = Tower(self._language, placement)
-        self._width, self._tapped = text.hidden_size, self._config.talker_config.accept_hidden_layer
+        self._tower = tower = Tower(checkpoint, "thinker", self._language, placement)
+        self.weight_bytes = weight_bytes(thinker) + tower.stack.weight_bytes
+        self.side_width, self._tapped = text.hidden_size, self._config.talker_config.accept_hidden_layer
         self.heads, self.head_dim, self.max_model_len = tower.heads, tower.head_dim, text.max_position_embeddings
-        self.layers = tuple(range(tower.depth + -(-self._width // (2 * self.heads * self.head_dim))))
+        self.layers = tuple(range(tower.depth))
 
     def prepare(self, add: Add) -> tuple[Job, Writing]:
         params, messages = add.query.params, add.query.messages
@@ -192,15 +192,16 @@ class Thinker(Writer):
     def _slots(self, cache: KVCache, piece: Piece, places: Ints) -> tuple[Any, ...]:
         pages, slots = np.divmod(places, cache.layout.block_size)
         pages, device = np.array(piece.pages)[pages], self._placement.device
-        return upload(pages, device), slice(self._tower.depth, None), slice(None), upload(slots, device)
+        side = slice(-cache.layout.side_layers(self.side_width), None)
+        return upload(pages, device), side, slice(None), upload(slots, device)
 
     def _store(self, cache: KVCache, piece: Piece, places: Ints, hidden: Tensor) -> None:
-        shape = (len(self.layers) - self._tower.depth, 2, self.heads, self.head_dim)
-        padded = F.pad(hidden, (0, int(np.prod(shape)) - self._width))
+        shape = (cache.layout.side_layers(self.side_width), 2, cache.layout.heads, self.head_dim)
+        padded = F.pad(hidden, (0, int(np.prod(shape)) - self.side_width))
         cache.tensor[self._slots(cache, piece, places)] = padded.unflatten(1, shape)
 
     def _fetch(self, cache: KVCache, piece: Piece, places: Ints) -> Tensor:
-        return cache.tensor[self._slots(cache, piece, places)].flatten(1)[:, : self._width]
+        return cache.tensor[self._slots(cache, piece, places)].flatten(1)[:, : self.side_width]
 
 
 def _places(media: Sequence[Media]) -> Ints:

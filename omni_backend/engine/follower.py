@@ -1,0 +1,163 @@
+"""The process of a further rank. It has its cut of the blocks and of the pool, and does what the first rank says."""
+
+import logging
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.engine.load import load_rank
+from omni_backend.engine.sizing import pool_bytes
+from omni_backend.errors import StartError
+from omni_backend.transfer.connector import Connector, Moves
+from omni_backend.transfer.notes import Note
+from omni_backend.transfer.registry import make_connector
+from omni_backend.transfer.ticket import Ticket
+from omni_backend.worker.cache import KVCache
+from omni_backend.worker.ranks import Order, Rank
+
+log = logging.getLogger(__name__)
+
+BEAT_SECONDS = 1.0
+
+
+# What it is asked to do, in this order, with passes and reads after Join. It answers the first four.
+@dataclass(frozen=True)
+class Load:
+    pipeline: PipelineConfig
+    stage: str
+    replica: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Join:
+    store: str
+
+
+@dataclass(frozen=True)
+class Measure:
+    """How many pages it has room for."""
+
+
+@dataclass(frozen=True)
+class Allocate:
+    pages: int
+    connects: bool
+
+
+@dataclass(frozen=True)
+class Read:
+    ticket: Ticket
+    pages: Moves
+
+
+@dataclass(frozen=True)
+class ReadEnded:
+    transfer_id: str
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Beat:
+    pass
+
+
+class _Follower:
+    _connector: Connector
+
+    def __init__(self, line: Connection) -> None:
+        self._line = line
+        self._sending = threading.Lock()
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()  # the first rank waits for each
+
+    def run(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            self._serve()
+        except Exception as error:
+            if not isinstance(error, StartError):
+                log.exception("this rank failed")
+            self._send(StartError(str(error) or repr(error)))
+        os._exit(1)
+
+    @torch.inference_mode()
+    def _serve(self) -> None:
+        load: Load = self._requests.get()
+        runner, placement, _, layout = load_rank(load.pipeline, load.stage, load.replica, load.rank)
+        rank, weight_bytes = placement.rank, runner.weight_bytes
+        assert isinstance(rank, Rank) and rank.stack is not None
+        del runner
+        placement.adopt_thread()
+        torch.cuda.empty_cache()
+        cache = KVCache(layout, 1, placement)  # for a rehearsal
+        cache.memory.zero_()
+        self._send(layout)
+        while True:
+            match request := self._requests.get():
+                case Order():
+                    rank.stack.follow(request, cache)
+                case Join():
+                    rank.join(request.store, placement.device)
+                    self._send(None)
+                case Measure():
+                    self._send(pool_bytes(load.pipeline, load.stage, placement, weight_bytes) // layout.page_bytes)
+                case Allocate():
+                    cache = KVCache(layout, request.pages, placement)
+                    self._connector = make_connector(load.pipeline.kv_transfer_config, cache.memory, layout)
+                    if request.connects:
+                        self._connector.start(self)
+                    self._send(self._connector.address)
+                    threading.Thread(target=self._beat, daemon=True).start()
+
+    def _listen(self) -> None:
+        """Reads start from here, beside the passes."""
+        try:
+            while True:
+                if isinstance(request := self._line.recv(), Read):
+                    self._connector.read(request.ticket, request.pages)
+                else:
+                    self._requests.put(request)
+        except (EOFError, OSError):  # the first rank has gone
+            pass
+        except Exception:
+            log.exception("this rank failed")
+        os._exit(0)
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(BEAT_SECONDS)
+            self._send(Beat())
+
+    def _send(self, message: object) -> None:
+        with self._sending:
+            self._line.send(message)
+
+    # The connector's listener. Notes are the first rank's business.
+
+    def read_ended(self, transfer_id: str, error: str | None) -> None:
+        self._send(ReadEnded(transfer_id, error))
+
+    def note_received(self, sender: bytes, note: Note) -> None:
+        pass
+
+    def peer_lost(self, address: bytes) -> None:
+        pass
+
+    def expects_notes(self) -> bool:
+        return False
+
+
+def main() -> None:
+    model, rank, descriptor = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then drains
+    logging.basicConfig(format=f"%(levelname).1s %(asctime)s {model} rank {rank}] %(message)s")
+    _Follower(Connection(int(descriptor))).run()

@@ -1,0 +1,115 @@
+"""A block as a checkpoint has it, and the cut that one rank takes. Until then its tensors are mapped, and not read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from omni_backend.config.split import KINDS_OF_SPLIT, Split
+from omni_backend.errors import StartError
+from omni_backend.worker.experts import Experts
+from omni_backend.worker.stack import Block, Linear, Shape
+
+WHOLE, FIRST = Split(), Split().place(0)
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Mixture:
+    router: Tensor
+    experts: Sequence[Mlp]
+    top_k: int
+    normalised: bool  # the chosen experts' weights add up to 1
+    shared_gate: Tensor | None = None  # scales the layer's own MLP
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    q: Linear
+    k: Linear
+    v: Linear
+    out: Linear
+    mlp_norm: Tensor
+    mlp: Mlp | None  # beside a mixture, the expert that all tokens share
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    window: int | None = None
+    mixture: Mixture | None = None
+
+
+def share(count: int, index: int, parts: int) -> range:
+    """Where there are more parts than things, neighbours get the same one."""
+    first = index * count // parts
+    return range(first, max((index + 1) * count // parts, first + 1))
+
+
+def check_split(shape: Shape, split: Split, rows: int) -> None:
+    def fits(split: Split) -> bool:
+        head_parts = (split.tensor * split.expert, split.tensor * split.expert * split.sequence)
+        even = all(shape.heads % n == 0 and 0 in (shape.kv_heads % n, n % shape.kv_heads) for n in head_parts)
+        return even and split.expert <= max(shape.experts, 1) and split.pipeline <= shape.depth and split.cfg <= rows
+
+    so_far = WHOLE
+    for kind in reversed(KINDS_OF_SPLIT):
+        sizes = [size for size in range(1, 65) if fits(replace(so_far, **{kind: size}))]
+        if (size := getattr(split, kind)) not in sizes:
+            facts = {
+                "cfg": f"a request has at most {rows} rows",
+                "pipeline": f"this model has {shape.depth} layers",
+            }.get(kind, f"this model has {shape.heads} heads, {shape.kv_heads} for keys, and {shape.experts} experts")
+            can = f"1 to {len(sizes)}" if 3 < len(sizes) == sizes[-1] else ", ".join(map(str, sizes))
+            beside = " beside the other sizes" * (so_far != WHOLE)
+            raise StartError(f"{kind}_parallel_size: cannot be {size}; {facts}, so{beside} it can be {can}")
+        so_far = replace(so_far, **{kind: size})
+
+
+def cut(layer: Layer, shape: Shape, split: Split = WHOLE, place: Split = FIRST) -> Block:
+    """Attention and the dense MLP are shared out over the tensor and the expert ranks alike, so one sum joins all."""
+    index, parts = place.expert * split.tensor + place.tensor, split.expert * split.tensor
+    heads, kv_heads = (share(count, index, parts) for count in (shape.heads, shape.kv_heads))
+    q, kv = (slice(part.start * shape.channels, part.stop * shape.channels) for part in (heads, kv_heads))
+    none = Linear(torch.empty(0, 0))
+    gate_up, down = _cut_mlp(layer.mlp, index, parts) if layer.mlp else (none, none)
+    experts = None
+    if mixture := layer.mixture:
+        own = share(len(mixture.experts), place.expert, split.expert)
+        cuts = [_cut_mlp(mixture.experts[number], place.tensor, split.tensor) for number in own]
+        experts = Experts.of(mixture.router, own, cuts, mixture.top_k, mixture.normalised)
+    return Block(
+        layer.attention_norm,
+        _outputs((layer.q, q), (layer.k, kv), (layer.v, kv)),
+        _inputs(layer.out, q),
+        layer.mlp_norm,
+        gate_up,
+        down,
+        layer.q_norm,
+        layer.k_norm,
+        layer.window,
+        experts,
+        mixture.shared_gate if mixture else None,
+    )
+
+
+def _cut_mlp(mlp: Mlp, index: int, parts: int) -> tuple[Linear, Linear]:
+    inner = len(mlp.gate.weight)
+    part = slice(index * inner // parts, (index + 1) * inner // parts)
+    return _outputs((mlp.gate, part), (mlp.up, part)), _inputs(mlp.down, part)
+
+
+def _outputs(*parts: tuple[Linear, slice]) -> Linear:
+    """One layer that gives these outputs, side by side."""
+    biases = [linear.bias[part] for linear, part in parts if linear.bias is not None]
+    return Linear(torch.cat([linear.weight[part] for linear, part in parts]), torch.cat(biases) if biases else None)
+
+
+def _inputs(linear: Linear, part: slice) -> Linear:
+    """The parts' results are added up, so only the first has the bias."""
+    return Linear(linear.weight[:, part].contiguous(), None if part.start else linear.bias)
