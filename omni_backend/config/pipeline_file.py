@@ -77,6 +77,14 @@ def dump_pipeline(config: PipelineConfig) -> str:
     return yaml.safe_dump(tree, sort_keys=False)
 
 
+def check_placement(config: PipelineConfig, on_ray: bool) -> None:
+    for name, stage in config.stages.items():
+        if stage.resources and not on_ray:
+            raise StartError(f"stages.{name}.resources: needs omni serve --ray-address")
+        if stage.gpus and on_ray:
+            raise StartError(f"stages.{name}.devices: with --ray-address Ray chooses the GPUs, so give auto or cpu")
+
+
 def _read(document: Document, path: Path) -> None:
     try:
         with path.open("rb") as file:

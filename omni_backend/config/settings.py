@@ -20,6 +20,18 @@ def _model_len(value: object) -> int:
     return WHOLE_CHECKPOINT if str(value) in ("auto", "-1") else int(integer(1, 1 << 24)(value))
 
 
+def _resources(value: object) -> dict[str, float]:
+    if not isinstance(value, dict) or not value:
+        raise ValueError("must map names of Ray's custom resources to amounts")
+    if own := sorted(value.keys() & {"CPU", "GPU", "memory", "object_store_memory", "bundle"}):
+        raise ValueError(f"{own[0]} is not a custom resource; cores follow from cpu_threads, and GPUs from the ranks")
+    name = matching(r"[\w:./-]{1,128}", "named with letters, digits and _:./-")
+    amounts = {name(key): number(0.0001, 1e9)(amount) for key, amount in value.items()}
+    if any(amount > 1 and amount % 1 for amount in amounts.values()):
+        raise ValueError("an amount above 1 must be whole")
+    return amounts
+
+
 _ranks = integer(1, 64)
 _checkpoint = matching(r"[^\x00-\x1f]{1,4096}", "a hub id or a folder")
 _python_name = matching(r"\w+([.:]\w+)+", "a name such as package.module.name")
@@ -48,6 +60,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     scheduler_cls: Annotated[str | None, _python_name] = None
     enforce_eager: Annotated[bool, boolean] = False
     num_replicas: Annotated[int, integer(1, MAX_REPLICAS)] = 1
+    resources: Annotated[dict[str, float] | None, _resources] = None
     active_stream_window: Annotated[int, integer(0, 4096)] = 0
     first_chunk_size: Annotated[int | None, integer(1, 4096)] = None
     chunk_size: Annotated[int | None, integer(1, 4096)] = None

@@ -1,16 +1,21 @@
 """The `omni` command."""
 
 import argparse
+import importlib.util
 import json
 import logging
+import re
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from omni_backend.config.fields import checks_of, parse_fields
+from omni_backend.config.pipeline_file import check_placement
 from omni_backend.config.roles import KINDS
 from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
 from omni_backend.errors import StartError, shown
@@ -20,6 +25,9 @@ from omni_backend.launch.server import Addresses, probe, tracing_flags
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.models.checkpoint import Checkpoint
 from omni_backend.models.registry import FAMILIES, open_pipeline
+
+if TYPE_CHECKING:
+    from omni_backend.launch.cluster import Cluster
 
 PIPELINE_HELP = f"{', '.join(KINDS)} or a YAML file (default: image, or the one that --model belongs in)"
 
@@ -49,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--openai-port", type=_port, help="for OpenAI's routes and the playground (default: off)")
     serve.add_argument("--otlp-traces-endpoint", metavar="URL", help="where traces go, by OTLP over HTTP")
     serve.add_argument("--trace-rate", type=int, metavar="N", help="trace one request in N (default: 1)")
+    serve.add_argument("--ray-address", metavar="HOST:PORT", help="run the stages on this Ray cluster")
     serve.set_defaults(run=_serve)
 
     door = commands.add_parser("gateway", parents=[gateway.options_parser()], help="serve OpenAI's routes for a Triton")
@@ -106,7 +115,24 @@ def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[Pipelin
     if not sources:
         architecture = None if args.model in (None, DEFAULT_MODEL) else Checkpoint.locate(args.model).architecture
         sources = [next((kind for kind in ("text", "speech") if architecture in FAMILIES[kind]), "image")]
-    return [open_pipeline(source, args.model, args.set) for source in sources]
+    pipelines = [open_pipeline(source, args.model, args.set) for source in sources]
+    for pipeline in pipelines:
+        check_placement(pipeline, on_ray=getattr(args, "ray_address", None) is not None)
+    return pipelines
+
+
+def _join(address: str) -> "Cluster":
+    if not (parts := re.fullmatch(r"([\w.-]+):(\d{1,5})", address)) or not 0 < int(parts[2]) < 65536:
+        raise StartError(f"--ray-address: must be the head's HOST:PORT, not {shown(address)}")
+    if importlib.util.find_spec("ray") is None:
+        raise StartError("--ray-address: needs ray; install omni-backend[cluster]")
+    try:  # Ray would try for many minutes
+        socket.create_connection((parts[1], int(parts[2])), 10).close()
+    except (OSError, ValueError) as error:
+        raise StartError(f"--ray-address: cannot reach {address}: {error}") from None
+    from omni_backend.launch.cluster import Cluster
+
+    return Cluster(address)
 
 
 def _serve(args: argparse.Namespace) -> None:
@@ -118,8 +144,10 @@ def _serve(args: argparse.Namespace) -> None:
         raise StartError("--trace-rate: must be at least 1, and needs --otlp-traces-endpoint")
     door = gateway.GatewayProcess(addresses, pipelines, *gateway.checked(args)) if args.openai_port else None
     flags = tracing_flags(args.otlp_traces_endpoint, args.trace_rate or 1) if args.otlp_traces_endpoint else []
-    supervisor = Supervisor(pipelines, addresses, gateway=door, flags=flags)
-    with supervisor:
+    with (
+        nullcontext() if args.ray_address is None else closing(_join(args.ray_address)) as cluster,
+        Supervisor(pipelines, addresses, gateway=door, flags=flags, cluster=cluster) as supervisor,
+    ):
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # the first drains, the second does not wait
             signal.signal(number, lambda *_: (supervisor.hurry if supervisor.stop.is_set() else supervisor.stop).set())
         names = ", ".join(pipeline.name for pipeline in pipelines)

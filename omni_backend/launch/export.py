@@ -37,8 +37,8 @@ _TEXT_OUTPUTS: list[Tensor] = [
 ]
 
 
-def repository_files(pipelines: Sequence[PipelineConfig]) -> dict[str, str]:
-    """The content of each file, by its path in the repository."""
+def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dict[str, str]:
+    """The content of each file, by its path in the repository. Replicas are numbered from `first`."""
     files: dict[str, str] = {}
 
     def add(model: str, module: str, config: str) -> None:
@@ -67,16 +67,16 @@ def repository_files(pipelines: Sequence[PipelineConfig]) -> dict[str, str]:
             add(model, "public", _config(pipeline, inputs, [*outputs, ("stats", "STRING", 1)], {}, stream))
         for name, stage in pipeline.stages.items():
             inputs, outputs = [("secret", "STRING", 1), ("call", "STRING", 1)], [("reply", "STRING", 1)]
-            for replica in range(stage.num_replicas):
+            for replica in range(first, first + stage.num_replicas):
                 seat = {"stage": name} | ({"replica": str(replica)} if replica else {})
                 add(pipeline.stage_model(name, replica), "stage", _config(pipeline, inputs, outputs, seat, False))
         files[f"{pipeline.name}/{FILE_NAME}"] = dump_pipeline(pipeline)
     return files
 
 
-def export(pipelines: Sequence[PipelineConfig], folder: Path) -> None:
+def export(pipelines: Sequence[PipelineConfig], folder: Path, first: int = 0) -> None:
     """Other models in the folder stay, and only an earlier export is written over."""
-    files = repository_files(pipelines)
+    files = repository_files(pipelines, first)
     try:
         for model in {Path(name).parts[0] for name in files}:
             config = folder / model / "config.pbtxt"

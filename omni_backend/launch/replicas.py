@@ -10,7 +10,7 @@ from omni_backend.config.fields import unknown
 from omni_backend.config.settings import MAX_REPLICAS
 from omni_backend.errors import StartError, shown
 from omni_backend.launch.server import LOOK_SECONDS, START_SECONDS, Addresses, probe
-from omni_backend.pipeline.roster import HERE, UP, Members, Roster
+from omni_backend.pipeline.roster import UP, Members, Post, Roster
 
 
 class _Running:
@@ -26,6 +26,9 @@ class _Running:
 
     def states(self, stage: str, number: int) -> set[str | None]:
         return {self.roster.states(model).get(stage, {}).get(number) for model in self.models}
+
+    def gone(self, stage: str, number: int) -> bool:
+        return self.states(stage, number) == {None} and self.roster.post(stage, number) is None
 
     def replicas(self, members: Members, stage: str) -> dict[int, str]:
         if not rundir.loads_models(self.run.server_pid):
@@ -55,7 +58,8 @@ def show(args: argparse.Namespace) -> None:
     members, known = server.roster.read(), server.roster.states(server.name)
     for stage, replicas in members.items():
         for number in sorted({*replicas, *known.get(stage, ())}):
-            print(stage, number, known.get(stage, {}).get(number, "starting"), *filter(None, [replicas.get(number)]))
+            post, state = server.roster.post(stage, number) or Post(), known.get(stage, {}).get(number, "starting")
+            print(stage, number, state, *filter(None, [post.address, post.metrics, post.error]))
 
 
 def add(args: argparse.Namespace) -> None:
@@ -64,16 +68,17 @@ def add(args: argparse.Namespace) -> None:
         replicas = server.replicas(members, stage)
         if len(replicas) >= MAX_REPLICAS:
             raise StartError(f"STAGE: has {MAX_REPLICAS} replicas, which is the limit")
-        number = next(n for n in count() if n not in replicas and server.states(stage, n) == {None})
+        number = next(n for n in count() if n not in replicas and server.gone(stage, n))
         model = f"{server.name}_{stage}" + f"_{number}" * bool(number)
         server.run.unmark(f"{model}.failing")
-        replicas[number] = HERE
+        replicas[number] = next(iter(replicas.values()))  # here or on Ray, as the others
 
     def up() -> bool:
-        if cause := server.run.marks(f"{model}.failing"):
+        post = server.roster.post(stage, number) or Post()
+        if cause := post.error or "".join(server.run.marks(f"{model}.failing")):
             with server.roster.changing() as members:
                 members[stage].pop(number, None)
-            raise StartError(f"{stage} {number} did not start: {cause[0]}")
+            raise StartError(f"{stage} {number} did not start: {cause}")
         return server.states(stage, number) == {UP}
 
     server.wait(f"{stage} {number}", up)
@@ -90,5 +95,5 @@ def drain(args: argparse.Namespace) -> None:
         if len(replicas) == 1:
             raise StartError(f"REPLICA: {number} is the last of {stage}; add another first")
         del replicas[number]
-    server.wait(f"{stage} {number}", lambda: server.states(stage, number) == {None})
+    server.wait(f"{stage} {number}", lambda: server.gone(stage, number))
     print(stage, number, "drained")

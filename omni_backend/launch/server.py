@@ -38,12 +38,10 @@ class Addresses:
     openai: int | None = None
 
     @classmethod
-    def unused(cls, openai: bool = False) -> "Addresses":
+    def unused(cls, openai: bool = False, host: str = host) -> "Addresses":
         with ExitStack() as stack:
-            ports = [
-                stack.enter_context(socket.create_server((cls.host, 0))).getsockname()[1] for _ in range(3 + openai)
-            ]
-        return cls(cls.host, *ports)
+            ports = [stack.enter_context(socket.create_server((host, 0))).getsockname()[1] for _ in range(3 + openai)]
+        return cls(host, *ports)
 
     def url(self, service: str) -> str:
         host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
@@ -110,8 +108,13 @@ class Server:
         addresses: Addresses,
         log: IO[bytes] | None,
         flags: Sequence[str] = (),
+        notes: Mapping[str, str] | None = None,
+        only: bool = False,
     ) -> None:
-        """`models` are the public ones. Call it from a thread that outlives the server, which dies with it."""
+        """Call it from a thread that outlives the server, which dies with it.
+
+        `models` are watched, and with `only` no others are loaded. `notes` are in its folder before it starts.
+        """
         addresses.check_free()
         self.addresses = addresses
         self.models = models
@@ -123,7 +126,7 @@ class Server:
                 *(f"--{service}-address={addresses.host}" for service in ("http", "grpc", "metrics")),
                 *(f"--{service}-port={getattr(addresses, service)}" for service in ("http", "grpc", "metrics")),
                 "--model-control-mode=explicit",
-                "--load-model=*",
+                *(f"--load-model={model}" for model in (models if only else ["*"])),
                 f"--http-restricted-api={lock}",
                 f"--grpc-restricted-protocol={lock}",
                 f"--backend-config=python,thread-pool-size={BLS_THREADS}",
@@ -134,18 +137,22 @@ class Server:
             ]
         )
         self.process = subprocess.Popen(
-            arguments,
+            ["/bin/sh", "-c", 'read -r _ && exec "$@"', "sh", *arguments],  # its folder is named after its pid
             env=environment,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=log or 2,  # our standard output is for the ready line
             stderr=log,
             start_new_session=True,  # so that Ctrl-C reaches only us, and we can drain first
             preexec_fn=die_with_parent(),
         )
         self.run = RunDir(self.process.pid)
-        self.run.mark("supervised")
+        for name, text in {"supervised": "", **(notes or {})}.items():
+            self.run.put(name, text)
+        assert self.process.stdin
+        with self.process.stdin as gate:
+            gate.write(b"\n")
 
-    def wait_until_ready(self, stop: threading.Event) -> None:
+    def wait_until_ready(self, stop: threading.Event, ready: Callable[[], bool] | None = None) -> None:
         deadline = time.monotonic() + START_SECONDS
         while not stop.wait(LOOK_SECONDS):
             exited = self.process.poll() is not None
@@ -155,11 +162,11 @@ class Server:
                 raise StartError(f"tritonserver exited with status {self.process.returncode} while starting")
             if time.monotonic() > deadline:
                 raise StartError(f"tritonserver was not ready after {START_SECONDS:g} s")
-            if not any(probe(self.addresses.url("http"), model) for model in self.models):
+            if ready() if ready else not any(probe(self.addresses.url("http"), model) for model in self.models):
                 return
 
     def states(self) -> list[tuple[bool, bool]]:
-        """Whether each public model is alive, and whether it has requests."""
+        """Whether each watched model is alive, and whether it has requests."""
         states = []
         for model in self.models:
             if presence := self.run.find(model):

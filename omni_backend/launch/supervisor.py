@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
@@ -16,7 +16,10 @@ from omni_backend.launch.export import export
 from omni_backend.launch.gateway import GatewayProcess
 from omni_backend.launch.server import BLS_THREADS, LOOK_SECONDS, Addresses, Server
 from omni_backend.models.registry import family_of, locate
-from omni_backend.pipeline.roster import Members, Roster
+from omni_backend.pipeline.roster import RAY, Members, Roster, as_notes, configured
+
+if TYPE_CHECKING:
+    from omni_backend.launch.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +38,9 @@ class Supervisor:
         log: IO[bytes] | None = None,
         gateway: GatewayProcess | None = None,
         flags: Sequence[str] = (),
+        cluster: "Cluster | None" = None,
     ) -> None:
-        """`flags` are for tritonserver."""
+        """`flags` are for tritonserver. With a `cluster`, that has only the public models."""
         self.addresses = addresses
         self.stop = threading.Event()
         self.hurry = threading.Event()  # cuts the drain short
@@ -44,6 +48,7 @@ class Supervisor:
         self._log = log
         self._gateway = gateway
         self._flags = flags
+        self._cluster = cluster
         self._rosters: dict[str, Members] = {}  # of the last server, so that a restart keeps its replicas
 
     def __enter__(self) -> Self:
@@ -54,11 +59,14 @@ class Supervisor:
             for name, stage in pipeline.stages.items():
                 checkpoint = locate(pipeline, name)
                 family_of(checkpoint, pipeline, name)
-                stages[name] = replace(stage, model=str(checkpoint.folder))
+                stages[name] = replace(stage, model=str(checkpoint.folder), resources=None)
             pinned.append(replace(pipeline, model=DEFAULT_MODEL, stages=stages))
         self._repository = tempfile.TemporaryDirectory(prefix="omni-repository-")
         try:
             export(pinned, Path(self._repository.name))
+            if self._cluster:
+                self._rosters = {pipeline.name: configured(pipeline, RAY) for pipeline in pinned}
+                self._cluster.start(self._pipelines, pinned)
             self._start()
         except BaseException:
             self._repository.cleanup()
@@ -106,11 +114,12 @@ class Supervisor:
 
     def _start(self) -> None:
         models = [model for pipeline in self._pipelines for model in pipeline.public_models]
-        self.server = Server(Path(self._repository.name), models, self.addresses, self._log, self._flags)
+        cluster, repository = self._cluster, Path(self._repository.name)
+        notes = as_notes(self._rosters) | ({"secret": cluster.secret.decode()} if cluster else {})
+        self.server = Server(repository, models, self.addresses, self._log, self._flags, notes, only=bool(cluster))
+        if cluster:
+            cluster.run = self.server.run
         try:
-            for name, members in self._rosters.items():
-                with Roster(self.server.run, name).changing() as fresh:
-                    fresh.update(members)
             self.server.wait_until_ready(self.stop)
         except BaseException:
             self.server.stop(gently=False)

@@ -1,19 +1,36 @@
 """Which replicas a running pipeline should have, and which it has. Both lie in the server's private folder."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+
+import msgspec
 
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.rundir import RunDir
 
-HERE = ""  # as an address: in the same Triton as the public models
+HERE, RAY = "", "ray"  # a replica's place: in the same Triton as the public models, or wherever Ray puts it
 Members = dict[str, dict[int, str]]  # for each stage, and the number of each of its replicas
 UP, DOWN, DRAINING = "up", "down", "draining"
 
 
-def configured(pipeline: PipelineConfig) -> Members:
-    return {name: dict.fromkeys(range(stage.num_replicas), HERE) for name, stage in pipeline.stages.items()}
+class Post(msgspec.Struct, frozen=True):
+    """The last word of a replica on Ray."""
+
+    address: str = ""  # for gRPC; none while it starts
+    metrics: str = ""
+    restarts: int = 0
+    starting_at: float = 0.0  # when it was last heard to be starting, by this host's monotonic clock
+    error: str = ""  # why it does not start
+
+
+def configured(pipeline: PipelineConfig, place: str = HERE) -> Members:
+    return {name: dict.fromkeys(range(stage.num_replicas), place) for name, stage in pipeline.stages.items()}
+
+
+def as_notes(rosters: Mapping[str, Members]) -> dict[str, str]:
+    """For the folder of a server that is about to start, from each pipeline's members."""
+    return {f"{pipeline}.roster": json.dumps(members) for pipeline, members in rosters.items()}
 
 
 class Roster:
@@ -24,7 +41,7 @@ class Roster:
         self._name = f"{pipeline}.roster"
 
     def read(self) -> Members:
-        """Each replica's address."""
+        """Each replica's place."""
         return _decode(self._run.marks(self._name))
 
     @contextmanager
@@ -33,6 +50,16 @@ class Roster:
             members = self.read()
             yield members
             self._run.put(self._name, json.dumps(members))
+
+    def post(self, stage: str, replica: int) -> Post | None:
+        found = self._run.marks(f"{self._name}.{stage}.{replica}")
+        return msgspec.json.decode(found[0], type=Post) if found else None
+
+    def set_post(self, stage: str, replica: int, post: Post | None) -> None:
+        if post:
+            self._run.put(f"{self._name}.{stage}.{replica}", msgspec.json.encode(post).decode())
+        else:
+            self._run.unmark(f"{self._name}.{stage}.{replica}")
 
     def report(self, public_model: str, states: Members) -> None:
         self._run.put(f"{public_model}.replicas", json.dumps(states))

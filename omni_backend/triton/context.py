@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import select
+import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from pathlib import Path
 import triton_python_backend_utils as pb
 
 from omni_backend import rundir
-from omni_backend.config.pipeline_file import FILE_NAME, load_pipeline
+from omni_backend.config.pipeline_file import FILE_NAME, check_placement, load_pipeline
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 
@@ -53,6 +54,7 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
         repository = Path(parameters.get("repository") or Path(args["model_repository"]).parent)
         path = repository / parameters["pipeline"] / FILE_NAME
         pipeline = load_pipeline(str(path))
+        check_placement(pipeline, on_ray=False)  # `omni serve` keeps to itself what is for Ray
         context = Context(args["model_name"], pipeline, parameters, run, repository)
         stages = (pipeline.stage_model(stage, context.replica) for stage in pipeline.stages)
         if context.model not in (*pipeline.public_models, *stages):
@@ -74,6 +76,9 @@ def _follow_server(run: rundir.RunDir) -> None:
         while os.getppid() == run.server_pid:
             time.sleep(0.2)
     rundir.Resident.of(os.getpid()).remove_shared_memory()
+    for repository in run.marks("disposable"):  # an actor's, which Ray kills without warning
+        shutil.rmtree(repository, ignore_errors=True)
+        run.remove()
     os._exit(1)
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 import triton_python_backend_utils as pb
@@ -16,10 +17,13 @@ from omni_backend.pipeline.answer import strings
 from omni_backend.pipeline.front import Front
 from omni_backend.pipeline.link import CallFailed
 from omni_backend.pipeline.replicas import Seat
-from omni_backend.pipeline.roster import Members, Roster, configured
+from omni_backend.pipeline.roster import HERE, RAY, Members, Roster, configured
 from omni_backend.triton import compat
 from omni_backend.triton.context import Context
 from omni_backend.triton.recovery import Watcher, load
+
+if TYPE_CHECKING:
+    from omni_backend.triton.remote import Remote
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +59,15 @@ class Crew:
         self._context, self._front, self._record = context, front, record
         self._stages = list(context.pipeline.stages)
         self._roster = Roster(context.run, context.pipeline.name)
-        self._ends: dict[Seat, _Neighbour] = {}
+        self._ends: dict[Seat, _Neighbour | Remote] = {}
         self._reported: Members = {}
         self._closed = threading.Event()
         first = configured(context.pipeline)  # Triton loads these by itself
         with self._roster.changing() as members:
             members.update(first | members)
-        for seat in self._seats(first):
-            self._join(seat)
+        seats = self._seats(members)
+        for seat, place in (seats if RAY in seats.values() else self._seats(first)).items():
+            self._join(seat, place)
         self._report()
         self._thread = threading.Thread(target=self._follow, name="omni-roster", daemon=True)
         self._thread.start()
@@ -75,9 +80,9 @@ class Crew:
 
     def _seats(self, members: Members) -> dict[Seat, str]:
         return {
-            Seat(index, number): address
+            Seat(index, number): place
             for index, stage in enumerate(self._stages)
-            for number, address in members.get(stage, {}).items()
+            for number, place in members.get(stage, {}).items()
         }
 
     def _model(self, seat: Seat) -> str:
@@ -96,21 +101,35 @@ class Crew:
 
     def _muster(self, wanted: dict[Seat, str]) -> None:
         for seat in wanted.keys() - self._ends.keys():
-            self._load(seat)
-            self._join(seat)
-        for seat in list(self._ends):
+            if wanted[seat] == HERE:
+                self._load(seat)
+            self._join(seat, wanted[seat])
+        for seat, end in list(self._ends.items()):
             if self._front.drain(seat, seat not in wanted):
                 self._ends.pop(seat).close()
-                self._unload(seat)
+                if isinstance(end, _Neighbour):
+                    self._unload(seat)
+            elif not isinstance(end, _Neighbour) and self._context.model == self._context.pipeline.name:
+                self._count_restarts(seat, end.new_restarts())  # both public models add to one series
         self._report()
 
-    def _join(self, seat: Seat) -> None:
-        name, stage = self._context.pipeline.name, self._stages[seat.stage]
-        restarts = partial(self._record, metrics.RESTARTS, pipeline=name, stage=stage, replica=str(seat.replica))
-        restarts(0)
-        died = partial(self._front.interrupt, seat, "has died")
-        self._ends[seat] = _Neighbour(self._context, self._model(seat), died, partial(restarts, 1))
+    def _join(self, seat: Seat, place: str) -> None:
+        context, model = self._context, self._model(seat)
+        self._count_restarts(seat, 0)
+        if place == HERE:
+            died = partial(self._front.interrupt, seat, "has died")
+            self._ends[seat] = _Neighbour(context, model, died, partial(self._count_restarts, seat, 1))
+        else:
+            from omni_backend.triton.remote import Remote  # one host needs no gRPC
+
+            post = partial(self._roster.post, self._stages[seat.stage], seat.replica)
+            patience = context.pipeline.kv_transfer_config.transfer_timeout
+            self._ends[seat] = Remote(model, context.run.secret(), post, patience)
         self._front.add(seat, self._ends[seat])
+
+    def _count_restarts(self, seat: Seat, count: int) -> None:
+        name, stage = self._context.pipeline.name, self._stages[seat.stage]
+        self._record(metrics.RESTARTS, count, pipeline=name, stage=stage, replica=str(seat.replica))
 
     def _report(self) -> None:
         states: Members = {stage: {} for stage in self._stages}

@@ -1,0 +1,127 @@
+"""A Ray actor: runs one replica of a stage in a Triton of its own, and dies with it so that Ray restarts both."""
+
+import fcntl
+import logging
+import os
+import secrets
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import ray
+
+from omni_backend.errors import StartError
+from omni_backend.launch.export import export
+from omni_backend.launch.order import Order
+from omni_backend.launch.server import LOOK_SECONDS, Addresses, Server
+from omni_backend.messages import Poll
+from omni_backend.models.checkpoint import first_line
+from omni_backend.pipeline.link import STALL_SECONDS, CallFailed
+from omni_backend.triton.remote import Line
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS, PULSE_SECONDS, CHOOSE_SECONDS = 10.0, 1.0, 300.0
+_SIOCGIFADDR = 0x8915
+_CHOOSE = """
+import sys
+from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.worker.device import choose_block_size, choose_placement
+pipeline = load_pipeline("image", None, ["devices=" + sys.argv[1]])
+print(choose_placement(pipeline, "ar").dtype_name, choose_block_size(pipeline, "ar"))
+"""
+
+
+@dataclass(frozen=True)
+class Report:
+    life: str  # new at each restart
+    host: str
+    addresses: Addresses | None = None  # once it serves
+    error: str = ""
+
+
+class StageActor:
+    def __init__(self) -> None:
+        self._report = Report(secrets.token_hex(8), ray.util.get_node_ip_address())
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+        os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it, to 1 for an actor that reserves no core
+
+    def choose(self, devices: str) -> tuple[str, int]:
+        """The dtype and block size that this host would take. In another process, so that torch does not stay."""
+        command = [sys.executable, "-P", "-c", _CHOOSE, devices]
+        dtype, block_size = subprocess.check_output(command, text=True, timeout=CHOOSE_SECONDS).split()[-2:]
+        return dtype, int(block_size)
+
+    def attend(self, order: Order | None) -> Report:
+        """Starts at the first order."""
+        if order and not self._thread:
+            self._thread = threading.Thread(target=self._live, args=(order,), name="omni-stage", daemon=True)
+            self._thread.start()
+        return self._report
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread:
+            self._thread.join(STALL_SECONDS)
+
+    def _live(self, order: Order) -> None:
+        try:
+            with tempfile.TemporaryDirectory(prefix="omni-repository-") as repository:
+                self._serve(order, Path(repository))
+        except Exception as error:
+            self._report = replace(self._report, addresses=None, error=first_line(error))
+            self._stop.wait(RETRY_SECONDS)
+        if not self._stop.is_set():
+            os._exit(1)
+
+    def _serve(self, order: Order, repository: Path) -> None:
+        host, model = self._report.host, order.model
+        if not order.pipeline.kv_transfer_config.kv_connector_extra_config.net_devices:
+            os.environ["UCX_NET_DEVICES"] = os.environ.get("UCX_NET_DEVICES") or interface_of(host)
+        export([order.on_this_host()], repository, order.replica)
+        addresses = Addresses.unused(host=host)
+        notes = {"secret": order.secret.decode(), "disposable": str(repository)}
+        server = Server(repository, [model], addresses, None, ["--allow-http=false"], notes, only=True)
+        address = f"{host}:{addresses.grpc}"
+
+        def silence() -> str | None:
+            with closing(Line(address, model, order.secret)) as line:
+                try:
+                    line.call(Poll("", 0), STALL_SECONDS)  # a stranger's, which is answered at once
+                except CallFailed as error:
+                    return str(error)
+            return None
+
+        def kill_when_frozen() -> None:
+            while not (cause := silence()):
+                time.sleep(PULSE_SECONDS)
+            if server.process.poll() is None and not self._stop.is_set():
+                log.error("%s does not answer; killing it: %s", model, cause)
+                server.process.kill()
+
+        try:
+            server.wait_until_ready(self._stop, lambda: bool(server.states()) and not silence())
+            self._report = replace(self._report, addresses=addresses)
+            threading.Thread(target=kill_when_frozen, name="omni-pulse", daemon=True).start()
+            while server.process.poll() is None and server.states() == [(True, False)]:
+                if self._stop.wait(LOOK_SECONDS):
+                    break
+        finally:
+            server.stop(gently=False)
+
+
+def interface_of(host: str) -> str:
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):  # it has no address
+                if socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))[20:24]) == host:
+                    return name
+    raise StartError(f"net_devices: no interface has {host} as its first IPv4 address, so name one")
