@@ -136,6 +136,30 @@ def test_eight_at_once_with_preemption_in_both_paged_stages(qwen_folder, expecte
         assert_nothing_leaks(pipeline)
 
 
+@pytest.mark.parametrize(
+    "splits",
+    [
+        ["thinker.expert_parallel_size=2"],
+        *(
+            pytest.param(splits, marks=pytest.mark.long)
+            for splits in (
+                ["talker.expert_parallel_size=2"],
+                ["talker.tensor_parallel_size=2"],
+                ["thinker.pipeline_parallel_size=2"],
+                ["thinker.expert_parallel_size=2", "thinker.tensor_parallel_size=2"],
+            )
+        ),
+    ],
+    ids=" ".join,
+)
+def test_split_over_ranks_it_gives_the_same(qwen_folder, expected, splits):
+    with local("speech", qwen_folder, *(f"stages.{each}" for each in splits)) as pipeline:
+        for _ in ("cold", "cached"):
+            for responses, answer in zip([ask.submit(pipeline) for ask in ASKS[:2]], expected, strict=False):
+                check(responses, answer)
+        assert_nothing_leaks(pipeline)
+
+
 def test_a_chat_of_several_turns_gives_the_talker_only_the_users(pipeline, stock_qwen):
     ask = ASKS[1]
     chat = [

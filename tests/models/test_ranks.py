@@ -7,11 +7,13 @@ import signal
 import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from omni_backend.config.split import Split
 from omni_backend.engine.build import build_stage
 from omni_backend.errors import StartError
 from omni_backend.models.registry import open_pipeline
+from omni_backend.models.weights import Weights
 from omni_backend.worker.layer import check_split
 from omni_backend.worker.stack import Shape
 from tests.support.local import assert_nothing_leaks, cached_tokens, greedy, local, picture, tokens
@@ -63,7 +65,7 @@ def test_greedy_tokens_equal_transformers(folder, kind, stage, sizes):
     ("stage", "sizes"),
     [
         ("diffusion", "tensor=2 cfg=2"),
-        ("diffusion", "sequence=2 pipeline=2"),
+        pytest.param("diffusion", "sequence=2 pipeline=2", marks=long),
         *(pytest.param("diffusion", f"{kind}=2", marks=long) for kind in ("tensor", "cfg", "sequence", "pipeline")),
         *(pytest.param("ar", f"{kind}=2", marks=long) for kind in ("tensor", "sequence", "pipeline")),
     ],
@@ -123,3 +125,12 @@ def test_such_a_stage_does_not_start_and_leaves_no_process(stage, message):
     with pytest.raises(StartError, match=message):
         build_stage(open_pipeline("image", None, split(stage, "tensor=2")), stage)
     assert psutil.Process().children() == before
+
+
+def test_a_rank_reads_only_its_own_cut_of_a_checkpoint(tmp_path):
+    rows = 1 << 14  # of 4 KiB each
+    save_file({"weight": torch.ones(rows, 2048, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
+    whole = Weights(tmp_path)["weight"]
+    assert whole[: rows // 8].float().sum() == rows // 8 * 2048
+    (mapped,) = {each.rss for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path))}
+    assert whole.nbytes / 8 <= mapped < whole.nbytes / 4
