@@ -1,0 +1,173 @@
+"""Predictions from a times file, against what can be worked out by hand."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.config.settings import DEFAULT_MODEL
+from omni_backend.errors import StartError
+from omni_backend.plan.cli import main
+from omni_backend.plan.search import Planner
+from omni_backend.plan.times import read_times, seconds_at
+
+ROOT = Path(__file__).parents[2]
+PREFILL = {"prefill": [[1, 0.002], [50, 0.1]]}  # 2 ms a token, so 64 ms a prompt
+DECODE = {"step": [[1, 0.01], [8, 0.024]]}
+STAGES = {
+    "image": {"ar": PREFILL, "diffusion": {"step": [[1, 0.4]], "render_seconds": 0.2, "saturation": 10}},
+    "text": {"ar": PREFILL | DECODE},
+    "text-split": {"prefill": PREFILL, "decode": DECODE},
+}
+
+
+def times_of(kind, **changes):
+    """A picture takes 1 s in its second stage."""
+    common = {"model": DEFAULT_MODEL, "pages": 999, "page_bytes": 1000, "max_num_batched_tokens": 512}
+    stages = [{"name": name, **common, **own} for name, own in STAGES[kind].items()]
+    work = {"steps": 2, "step_tokens": 10} if kind == "image" else {"steps": 101}
+    head = {"version": 1, "source": "made up", "request": "one", "block_size": 16, "rows": [{"shared": 0, "own": 32}]}
+    return head | work | {"stages": stages} | changes
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content):
+        (tmp_path / "times.json").write_text(content if isinstance(content, str) else json.dumps(content))
+        return tmp_path / "times.json"
+
+    return write
+
+
+@pytest.fixture
+def planner(file):
+    def make(kind, *settings, times=None):
+        pipeline = load_pipeline(kind, None, ["max_num_seqs=8", *settings])
+        return Planner(pipeline, read_times(file(times or times_of(kind)), pipeline))
+
+    return make
+
+
+def test_a_curve_is_level_then_straight_then_proportional():
+    assert [seconds_at(((2, 1.0), (4, 2.0), (8, 3.0)), size) for size in (1, 2, 3, 6, 8, 16)] == [1, 1, 1.5, 2.5, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("kind", "clients", "settings", "rate"),
+    [
+        ("image", 1, [], 1 / 1.064),
+        ("image", 12, ["stages.diffusion.num_replicas=3"], 3),
+        ("text", 1, [], 1 / (0.064 + 100 * 0.01)),
+        ("text", 8, [], 8 / (8 * 0.064 + 100 * 0.024)),
+        ("text", 16, ["num_replicas=2"], 16 / (8 * 0.064 + 100 * 0.024)),
+        ("text", 1, ["admission_wait_ms=500"], 1 / (0.5 + 0.064 + 100 * 0.01)),
+        ("text-split", 1, [], 1 / (0.064 + 101 * 0.01)),
+        ("text-split", 24, [], 8 / (101 * 0.024)),
+    ],
+)
+def test_throughput_is_what_the_steps_add_up_to(planner, kind, clients, settings, rate):
+    forecast = planner(kind, *settings).with_clients(clients)
+    assert (forecast.rate, forecast.mean) == pytest.approx((rate, clients / rate), rel=0.01)
+
+
+def test_a_small_pool_bounds_the_batch(planner):
+    times = times_of("text-split")
+    times["stages"][1]["pages"] = 9  # one whole answer
+    assert planner("text-split", times=times).capacities[1] < 0.5 * planner("text-split").capacities[1]
+
+
+def test_one_replica_queues_as_an_md1_queue_does(planner):
+    assert planner("image").at_rate([1, 1], 0.5).mean == pytest.approx(0.064 + 1 + 0.5 / (2 * (1 - 0.5)), rel=0.1)
+
+
+def test_a_rate_gets_the_fewest_replicas_and_its_bandwidth_leaves_out_cached_pages(planner):
+    times = times_of("image", rows=[{"shared": 0, "own": 32}, {"shared": 48, "own": 0}])
+    forecast = planner("image", times=times).for_rate(100, 0.8, 600)
+    prefill = (32 + 16) * 0.002  # a producer computes the last page of a cached row again
+    assert (forecast.replicas, forecast.kv_bytes) == ((100 * prefill / 0.8, 100 / 0.8), 2 * 1000)
+
+
+def test_a_latency_goal_adds_no_more_replicas_than_it_needs(planner):
+    plans = planner("image")
+    ar, diffusion = plans.for_rate(1.5, 0.8, 1.5).replicas
+    assert ar == 1 and diffusion > 2
+    assert plans.at_rate([1, diffusion], 1.5).p95 <= 1.5 < plans.at_rate([1, diffusion - 1], 1.5).p95
+
+
+def test_devices_are_counted_by_rank_and_the_printed_settings_load(file, capsys):
+    times, split = times_of("image"), "--set=stages.diffusion.tensor_parallel_size=2"
+    times["stages"][1]["settings"] = {"tensor_parallel_size": 2}
+    main(["image", split, "--times", str(file(times)), "--devices=33", "--utilization=0.5"])
+    output = capsys.readouterr().out
+    assert "| ar | 1 | 1 | 50% |" in output and "| diffusion | 16 | 32 | 49% |" in output
+    pipeline = load_pipeline("image", None, output.splitlines()[-1].split()[1::2])
+    assert [stage.num_replicas for stage in pipeline.stages.values()] == [1, 16]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1,', '"version": 1', "is not valid JSON"),
+        ('"steps": 2,', '"steps": 2, "steps": 3,', "'steps' is given twice"),
+        ('"steps": 2,', "", "missing required field `steps`"),
+        ('"render_seconds"', '"render"', r"unknown field `render` - at `\$.stages\[1\]`"),
+        ("0.4", "NaN", r"stages\[1\].step\[0\]\[1\]"),
+        ("0.4", "-1", r"stages\[1\].step\[0\]\[1\]"),
+        ("[50,", "[1,", r"stages\[0\].prefill: its sizes must rise"),
+        ("[[1, 0.4]]", "[]", r"stages\[1\].step: is required"),
+        ('"diffusion"', '"decode"', "stages: are"),
+        ('"saturation": 10', '"settings": {"dtype": "float16"}', "its dtype is 'float16', and the pipeline's is the"),
+        (DEFAULT_MODEL, "other", "its model is 'other'"),
+        ('"pages": 999', '"pages": 1', "stage ar cannot take the request: .* needs 2 pages"),
+    ],
+)
+def test_a_bad_file_is_refused_by_its_field(file, old, new, message):
+    with pytest.raises(StartError, match=message):
+        main(["image", "--rate=1", "--times", str(file(json.dumps(times_of("image")).replace(old, new)))])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("speech --rate=1", "speech cannot be planned"),
+        ("text --rate=1 -p n=2", "'n' is not simulated"),
+        ("text --rate=1 -p height=64", "height: unknown name"),
+        ("text --rate=1 --set scheduler_cls=my.Scheduler", "only the built-in scheduler"),
+        ("text", "give --rate"),
+        ("text --rate=nan", "--rate: must be a number"),
+        ("text --clients=1 --latency=1", "--latency: needs --rate or --devices"),
+        ("text --rate=1 --set num_replicas=2", "choose num_replicas"),
+        ("image --times=FILE --rate=1 --prompt-tokens=9", "--times has its own request"),
+        ("image --times=FILE --rate=1 --latency=1", "a request alone takes 1.06 s"),
+        ("image --times=FILE --rate=1000", "more than a stage's 1024 replicas"),
+        ("image --times=FILE --devices=1", "one replica of each stage takes 2"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(file, capsys, arguments, message):
+    with pytest.raises((StartError, SystemExit)) as refusal:
+        main(arguments.replace("FILE", str(file(times_of("image")))).split())
+    assert message in f"{refusal.value}{capsys.readouterr().err}"
+
+
+def test_the_manual_shows_what_the_command_prints(capsys, monkeypatch):
+    command, shown = re.search(
+        r"```console\n\$ (.*?)\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.S
+    ).groups()
+    monkeypatch.chdir(ROOT)
+    main(shlex.split(command)[2:])
+    assert capsys.readouterr().out == shown
+
+
+def test_the_manuals_times_follow_from_its_arithmetic():
+    def seconds(tokens, keys):
+        weights = 32 * 3072 * (4 * 3072 + 3 * 8192)
+        return pytest.approx(max(tokens * (2 * weights + 4 * 32 * 3072 * keys) / 400e12, 2 * weights / 3e12), abs=1e-6)
+
+    ar, diffusion = json.loads((ROOT / "docs/omnigen-gpu-times.json").read_text())["stages"]
+    assert ar["prefill"] == [[tokens, seconds(tokens, 512 / 2)] for tokens in (1, 128, 512, 4096)]
+    assert diffusion["step"] == [[1, seconds(2 * 4097, 4097 + (512 + 98) / 2)]]
+    page = 256 * 32 * 2 * 3072 * 2
+    assert {(stage["page_bytes"], stage["pages"]) for stage in (ar, diffusion)} == {(page, 60e9 // page)}
