@@ -108,7 +108,8 @@ class Backend:
         pools: dict[tuple[str, ...], dict[str, int]] = {}
         for labels, value in re.findall(r"^omni_kv_pages\{(.*)\} (\S+)$", text, re.M):
             found = json.loads("{" + re.sub(r'(\w+)=(?=")', r'"\1":', labels) + "}")
-            pools.setdefault((found["pipeline"], found["stage"]), {})[found["state"]] = int(float(value))
+            pages = pools.setdefault((found["pipeline"], found["stage"]), {})
+            pages[found["state"]] = pages.get(found["state"], 0) + int(float(value))  # over the replicas
         return [{"pipeline": key[0], "stage": key[1], "pages": pages} for key, pages in sorted(pools.items())]
 
 
