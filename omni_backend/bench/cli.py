@@ -27,9 +27,12 @@ SUITES = {
     "load": ((), _SERVER | _IMAGE | {"plot"}),
     "overload": (("image", "text", "sketch"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
     "scaling": (("prompt", "area", "concurrency", "idle"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
+    "replicas": (("scaling", "routing", "plan"), _SERVER - {"device"} | (_IMAGE | _TEXT) - {"model"}),
     "quality": (("quantization", "steps"), {"dtype", "device", "rounds", "size", "steps", "tokens"}),
     "worker": ((), {"dtype", "device", "rounds", "clients", "tokens"}),
 }
+# A replica there has only one core.
+OWN_DEFAULTS: dict[str, dict[str, Any]] = {"replicas": {"rounds": 3, "steps": 10, "tokens": 32}}
 
 
 def _parse(arguments: Sequence[str]) -> tuple[str, Options]:
@@ -51,7 +54,8 @@ def _parse(arguments: Sequence[str]) -> tuple[str, Options]:
         ("steps", "denoising steps"),
         ("tokens", "tokens in, and tokens out"),
     ):
-        parser.add_argument(f"--{name}", type=count, help=f"{meaning} (default: {getattr(Options, name)})")
+        own = "".join(f"; {suite}: {values[name]}" for suite, values in OWN_DEFAULTS.items() if name in values)
+        parser.add_argument(f"--{name}", type=count, help=f"{meaning} (default: {getattr(Options, name)}{own})")
     given: dict[str, Any] = vars(parser.parse_args(arguments))
     suite, chosen = given.pop("suite"), tuple(given.pop("parts", ()))
     known, honoured = SUITES[suite]
@@ -60,7 +64,7 @@ def _parse(arguments: Sequence[str]) -> tuple[str, Options]:
     for part in sorted(set(chosen) - set(known)):
         parser.error(f"--part: the {suite} suite has {', '.join(known) or 'none'}, not {shown(part)}")
     given.update(settings=tuple(given.get("settings", ())), parts=chosen or known)
-    return suite, Options(**given)
+    return suite, Options(**OWN_DEFAULTS.get(suite, {}) | given)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -87,7 +87,7 @@ def test_a_rate_gets_the_fewest_replicas_and_its_bandwidth_leaves_out_cached_pag
     times = times_of("image", rows=[{"shared": 0, "own": 32}, {"shared": 48, "own": 0}])
     forecast = planner("image", times=times).for_rate(100, 0.8, 600)
     prefill = (32 + 16) * 0.002  # a producer computes the last page of a cached row again
-    assert (forecast.replicas, forecast.kv_bytes) == ((100 * prefill / 0.8, 100 / 0.8), 2 * 1000)
+    assert (forecast.replicas, forecast.kv_bytes) == (pytest.approx((100 * prefill / 0.8, 100 / 0.8)), 2 * 1000)
 
 
 def test_a_latency_goal_adds_no_more_replicas_than_it_needs(planner):

@@ -1,0 +1,105 @@
+"""The replicas suite: what a second replica gains, what routing by cache gains, and whether `omni plan` is right."""
+
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from omni_backend.bench.contest import OURS, Figure, contest
+from omni_backend.bench.image import draw
+from omni_backend.bench.options import Options
+from omni_backend.bench.serving import from_clients, pipeline_for, serving
+from omni_backend.bench.text import write
+from omni_backend.bench.work import WORDS, compare_pictures, compare_texts, drawing, omnigen, prompts, writing
+from omni_backend.config.settings import DEFAULT_MODEL
+from omni_backend.kv.layout import Layout
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.plan.measure import measure
+from omni_backend.plan.search import Planner
+from omni_client import Client
+
+ONE, ONE_THREAD = "one replica", "cpu_threads=1"
+PICTURE_PROMPT = 20  # tokens
+# The shared prompts take one and a half pools, so they fit in two replicas and not in one.
+SHARED_PROMPTS, POOL_PROMPTS, ASKED, ROUTING_CLIENTS, BLOCK_SIZE = 12, 8, 3, 4, 16
+
+
+def run(options: Options) -> Iterator[Figure]:
+    folder = Checkpoint.locate(DEFAULT_MODEL).folder
+    if {"scaling", "plan"} & set(options.parts):
+        with omnigen(options) as pictures:
+            yield from _doubled("image", pictures, options)
+        yield from _doubled("text", folder, options)
+    if "routing" in options.parts:
+        yield _routing(folder, options)
+
+
+def _doubled(kind: str, folder: Path, options: Options) -> Iterator[Figure]:
+    """Both servers get the same requests from as many clients. The plan is compared with those very rounds."""
+    ask: Callable[..., Any]
+    compare: Callable[..., str]
+    given: tuple[Any, ...]
+    if kind == "image":
+        stage, clients, length, each = "diffusion", options.clients, PICTURE_PROMPT, 1
+        parameters, unit, compare = drawing(options.size, options.steps), "pictures/s", compare_pictures
+        work = f"{options.size}x{options.size} in {options.steps} steps, {clients} clients"
+        ask, given = draw, ([length] * clients, clients, options)
+    else:
+        stage, clients, length, each = "ar", 2 * options.clients, options.tokens, options.tokens
+        parameters, unit, compare = writing(options.tokens), "tokens/s", compare_texts
+        work = f"{options.tokens} tokens in and out, {clients} clients"
+        ask, given = write, (clients, options)
+    settings = {OURS: (ONE_THREAD, f"stages.{stage}.num_replicas=2"), ONE: (ONE_THREAD,)}
+    with serving(kind, folder, options, *settings[OURS]) as two, serving(kind, folder, options, *settings[ONE]) as one:
+        runners = {OURS: partial(ask, two.client, *given), ONE: partial(ask, one.client, *given)}
+        label, agree = f"{work}, two replicas", partial(compare, options)
+        figure = contest("replicas", label, unit, clients * each, runners, agree, options.rounds)
+    if "scaling" in options.parts:
+        yield figure
+    if "plan" in options.parts:
+        batches = f"max_num_seqs={clients}"  # no larger one is needed, and timing it would take long
+        times = measure(pipeline_for(kind, folder, options, ONE_THREAD, batches), length, parameters)
+        for name, label in ((ONE, ONE), (OURS, "two replicas")):
+            planner = Planner(pipeline_for(kind, folder, options, *settings[name]), times)
+            predicted, measured = planner.with_clients(clients).rate * each, figure.rates[name]
+            assert measured is not None
+            rates: dict[str, float | None] = {OURS: measured, "omni plan": predicted}
+            remarks = {"omni plan": f"the prediction is off by {predicted / measured - 1:+.0%}"}
+            yield Figure("replicas", f"{work}, {label}", unit, rates, {OURS: figure.spread[name]}, remarks)
+
+
+def _routing(folder: Path, options: Options) -> Figure:
+    """Each request is one of the shared prompts, at random, and a few words of its own. Round 0 fills the pools."""
+    config, length = Checkpoint(folder).read_json("config.json"), 4 * options.tokens
+    heads, channels = config["num_key_value_heads"], config["hidden_size"] // config["num_attention_heads"]
+    layout = Layout(tuple(range(config["num_hidden_layers"])), heads, channels, BLOCK_SIZE, options.dtype)
+    pages = POOL_PROMPTS * (length // BLOCK_SIZE + 1)
+    pool = (f"kv_cache_memory_bytes={pages * layout.page_bytes}", f"max_model_len={length + BLOCK_SIZE}")
+    settings = (*pool, f"block_size={BLOCK_SIZE}", ONE_THREAD, "num_replicas=2")
+    shared, hits = prompts(1, [length] * SHARED_PROMPTS), dict[str, list[int]]()
+
+    def ask(name: str, client: Client, number: int) -> list[str]:
+        rng = random.Random(number)
+        chosen = rng.choices(shared, k=ASKED * len(shared)) if number else shared
+        texts = [" ".join([prompt, *rng.choices(WORDS, k=4)]) for prompt in chosen]
+        results = from_clients(ROUTING_CLIENTS, lambda text: client.text(text, **writing(2)), texts)
+        if number:
+            hits.setdefault(name, []).append(sum(result.stats["ar"]["cached_tokens"] for result in results))
+        return [result.text for result in results]
+
+    with (
+        serving("text", folder, options, *settings, "routing=cache") as ours,
+        serving("text", folder, options, *settings, "routing=round_robin") as theirs,
+    ):
+        runners = {name: partial(ask, name, each.client) for name, each in ((OURS, ours), ("round robin", theirs))}
+        work = (
+            f"{SHARED_PROMPTS} shared prompts of {length} tokens, pools for {POOL_PROMPTS}, {ROUTING_CLIENTS} clients"
+        )
+        amount, compare = ASKED * SHARED_PROMPTS, partial(compare_texts, options)
+        timed = contest("replicas", work, "requests/s", amount, runners, compare, options.rounds)
+    remark = f"{timed.remarks['round robin']}; {timed.ratio('round robin'):.2f} times the requests a second"
+    medians: dict[str, float | None] = {name: statistics.median(hits[name]) for name in runners}
+    spread: dict[str, tuple[float, float]] = {name: (min(each), max(each)) for name, each in hits.items()}
+    return Figure("replicas", work, "hit tokens", medians, spread, {"round robin": remark})
