@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint soak faults bench long simulate sketch model_repository
+.PHONY: install demo test lint soak faults cluster bench long simulate sketch model_repository
 
 install: .venv/.installed
 
@@ -30,8 +30,11 @@ soak: install
 faults: install
 	$(BIN)/pytest -m long -s tests/e2e/test_recovery.py tests/e2e/test_pressure.py
 
+cluster: install
+	$(BIN)/pytest -m long -s tests/e2e/test_cluster.py
+
 bench: install
-	for suite in image text speech handoff overhead gateway scheduler overload scaling quality; do $(BIN)/omni bench $$suite || exit; done
+	for suite in image text speech handoff overhead gateway replicas scheduler overload scaling quality; do $(BIN)/omni bench $$suite || exit; done
 	$(BIN)/omni bench load --plot docs/latency.svg
 
 long: install

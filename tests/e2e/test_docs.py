@@ -76,6 +76,9 @@ def test_commands(server, tmp_path, monkeypatch, omnigen_folder, qwen_folder, sc
             case ["tritonserver", *_]:
                 flags = subprocess.run([BIN / "tritonserver", "--help"], capture_output=True, text=True).stderr
                 assert all(f"{word.partition('=')[0]}" in flags for word in words if word.startswith("--"))
+            case ["ray", "start", *_]:
+                flags = subprocess.run([BIN / "ray", "start", "--help"], capture_output=True, text=True).stdout.split()
+                assert all(word.partition("=")[0] in flags for word in words if word.startswith("--"))
             case ["locust" | "docker" | "python", *_]:
                 assert all(
                     (ROOT / word).exists() for word in words if word.startswith(("load_tests/", "deploy/", "tests/"))

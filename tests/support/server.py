@@ -81,8 +81,8 @@ class Served:
         """The server's and its models' live processes, by `tritonserver` or the model's name."""
         if self.process.poll() is not None:
             return {}
-        found, top = {}, psutil.Process(self.process.pid)
-        for process in [top, *top.children(recursive=True)]:
+        found = {}
+        for process in self._candidates():
             with suppress(psutil.Error):
                 words = process.cmdline()
                 if words[1:] and words[0].endswith("triton_python_backend_stub") and words[1].endswith("model.py"):
@@ -91,15 +91,24 @@ class Served:
                     found["tritonserver"] = process
         return found
 
+    def _candidates(self):
+        top = psutil.Process(self.process.pid)
+        return [top, *top.children(recursive=True)]
+
     def signal(self, model, number=signal.SIGKILL):
         pid = self.processes()[model].pid
         os.kill(pid, number)
         return pid
 
+    def metrics_urls(self, metric):
+        return [f"{self.addresses.url('metrics')}/metrics"]
+
     def metric(self, name, **labels):
         """The sum over the series that have these labels, of which there must be one at least."""
-        with urllib.request.urlopen(f"{self.addresses.url('metrics')}/metrics", timeout=10) as response:
-            series = re.findall(rf"^{name}{{(.*)}} (\S+)$", response.read().decode(), re.MULTILINE)
+        series = []
+        for url in self.metrics_urls(name):
+            with urllib.request.urlopen(url, timeout=10) as response:
+                series += re.findall(rf"^{name}{{(.*)}} (\S+)$", response.read().decode(), re.MULTILINE)
         values = [float(value) for found, value in series if all(f'{k}="{v}"' in found for k, v in labels.items())]
         assert values, f"no {name} with {labels}"
         return sum(values)
