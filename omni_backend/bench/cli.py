@@ -32,7 +32,7 @@ SUITES = {
     "worker": ((), {"dtype", "device", "rounds", "clients", "tokens"}),
 }
 # A replica there has only one core.
-OWN_DEFAULTS: dict[str, dict[str, Any]] = {"replicas": {"rounds": 3, "steps": 10, "tokens": 32}}
+OWN_DEFAULTS: dict[str, dict[str, Any]] = {"replicas": {"rounds": 2, "clients": 4, "steps": 10, "tokens": 32}}
 
 
 def _parse(arguments: Sequence[str]) -> tuple[str, Options]:

@@ -22,6 +22,7 @@ from omni_client import Client
 
 ONE, ONE_THREAD = "one replica", "cpu_threads=1"
 PICTURE_PROMPT = 20  # tokens
+WRITERS = 4  # text clients for each of --clients, since it takes a batch of texts to fill a core
 # The shared prompts take one and a half pools, so they fit in two replicas and not in one.
 SHARED_PROMPTS, POOL_PROMPTS, ASKED, ROUTING_CLIENTS, BLOCK_SIZE = 12, 8, 3, 4, 16
 
@@ -47,7 +48,7 @@ def _doubled(kind: str, folder: Path, options: Options) -> Iterator[Figure]:
         work = f"{options.size}x{options.size} in {options.steps} steps, {clients} clients"
         ask, given = draw, ([length] * clients, clients, options)
     else:
-        stage, clients, length, each = "ar", 2 * options.clients, options.tokens, options.tokens
+        stage, clients, length, each = "ar", WRITERS * options.clients, options.tokens, options.tokens
         parameters, unit, compare = writing(options.tokens), "tokens/s", compare_texts
         work = f"{options.tokens} tokens in and out, {clients} clients"
         ask, given = write, (clients, options)
@@ -86,7 +87,7 @@ def _routing(folder: Path, options: Options) -> Figure:
         texts = [" ".join([prompt, *rng.choices(WORDS, k=4)]) for prompt in chosen]
         results = from_clients(ROUTING_CLIENTS, lambda text: client.text(text, **writing(2)), texts)
         if number:
-            hits.setdefault(name, []).append(sum(result.stats["ar"]["cached_tokens"] for result in results))
+            hits.setdefault(name, []).append(sum(result.stats["stages"]["ar"]["cached_tokens"] for result in results))
         return [result.text for result in results]
 
     with (

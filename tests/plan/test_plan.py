@@ -51,6 +51,12 @@ def planner(file):
     return make
 
 
+@pytest.fixture
+def brief(monkeypatch):
+    """For a test that needs no accurate latency."""
+    monkeypatch.setattr("omni_backend.plan.cell.ARRIVALS", 90)
+
+
 def test_a_curve_is_level_then_straight_then_proportional():
     assert [seconds_at(((2, 1.0), (4, 2.0), (8, 3.0)), size) for size in (1, 2, 3, 6, 8, 16)] == [1, 1, 1.5, 2.5, 3, 6]
 
@@ -83,21 +89,21 @@ def test_one_replica_queues_as_an_md1_queue_does(planner):
     assert planner("image").at_rate([1, 1], 0.5).mean == pytest.approx(0.064 + 1 + 0.5 / (2 * (1 - 0.5)), rel=0.1)
 
 
-def test_a_rate_gets_the_fewest_replicas_and_its_bandwidth_leaves_out_cached_pages(planner):
+def test_a_rate_gets_the_fewest_replicas_and_its_bandwidth_leaves_out_cached_pages(planner, brief):
     times = times_of("image", rows=[{"shared": 0, "own": 32}, {"shared": 48, "own": 0}])
     forecast = planner("image", times=times).for_rate(100, 0.8, 600)
     prefill = (32 + 16) * 0.002  # a producer computes the last page of a cached row again
     assert (forecast.replicas, forecast.kv_bytes) == (pytest.approx((100 * prefill / 0.8, 100 / 0.8)), 2 * 1000)
 
 
-def test_a_latency_goal_adds_no_more_replicas_than_it_needs(planner):
+def test_a_latency_goal_adds_no_more_replicas_than_it_needs(planner, brief):
     plans = planner("image")
     ar, diffusion = plans.for_rate(1.5, 0.8, 1.5).replicas
     assert ar == 1 and diffusion > 2
     assert plans.at_rate([1, diffusion], 1.5).p95 <= 1.5 < plans.at_rate([1, diffusion - 1], 1.5).p95
 
 
-def test_devices_are_counted_by_rank_and_the_printed_settings_load(file, capsys):
+def test_devices_are_counted_by_rank_and_the_printed_settings_load(file, capsys, brief):
     times, split = times_of("image"), "--set=stages.diffusion.tensor_parallel_size=2"
     times["stages"][1]["settings"] = {"tensor_parallel_size": 2}
     main(["image", split, "--times", str(file(times)), "--devices=33", "--utilization=0.5"])
