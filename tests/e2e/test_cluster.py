@@ -150,7 +150,7 @@ class TestPictures:
                 if seconds:
                     time.sleep(max(cut + seconds - time.monotonic(), 0))
                 else:  # Ray gives up on the host, whose node then exits
-                    hosts.nodes["worker"].wait(300)
+                    hosts.nodes["worker"].wait(420)  # it has taken two to four minutes
                 print(f"cut for {time.monotonic() - cut:.0f} s, with errors after {first_error:.1f} s")
             if not seconds:
                 eventually(lambda: "image_diffusion" not in server.processes(), 60)

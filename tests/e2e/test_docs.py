@@ -1,11 +1,11 @@
 """The manual's examples. Those that call a server run against one; those that start one are taken as far as that."""
 
-import importlib.metadata
 import os
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -70,9 +70,8 @@ def test_commands(server, tmp_path, monkeypatch, omnigen_folder, qwen_folder, sc
             case ["make", target]:
                 run(server, ROOT, "make", "--dry-run", target)
             case ["pip", "install", what]:
-                assert set(re.findall(r"\w+", what)) <= set(
-                    importlib.metadata.metadata("omni-backend").get_all("Provides-Extra")
-                )
+                extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+                assert set(re.findall(r"\w+", what)) <= set(extras)
             case ["tritonserver", *_]:
                 flags = subprocess.run([BIN / "tritonserver", "--help"], capture_output=True, text=True).stderr
                 assert all(f"{word.partition('=')[0]}" in flags for word in words if word.startswith("--"))
