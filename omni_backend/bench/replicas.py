@@ -1,8 +1,10 @@
 """The replicas suite: what a second replica gains, what routing by cache gains, and whether `omni plan` is right."""
 
+import os
 import random
 import statistics
 from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 from omni_backend.bench.contest import OURS, Figure, contest
 from omni_backend.bench.image import draw
 from omni_backend.bench.options import Options
-from omni_backend.bench.serving import from_clients, pipeline_for, serving
+from omni_backend.bench.serving import Serving, from_clients, pipeline_for, serving
 from omni_backend.bench.text import write
 from omni_backend.bench.work import WORDS, compare_pictures, compare_texts, drawing, omnigen, prompts, writing
 from omni_backend.config.settings import DEFAULT_MODEL
@@ -54,6 +56,8 @@ def _doubled(kind: str, folder: Path, options: Options) -> Iterator[Figure]:
         ask, given = write, (clients, options)
     settings = {OURS: (ONE_THREAD, f"stages.{stage}.num_replicas=2"), ONE: (ONE_THREAD,)}
     with serving(kind, folder, options, *settings[OURS]) as two, serving(kind, folder, options, *settings[ONE]) as one:
+        _pin(two, f"{kind}_{stage}")
+        _pin(one, f"{kind}_{stage}")
         runners = {OURS: partial(ask, two.client, *given), ONE: partial(ask, one.client, *given)}
         label, agree = f"{work}, two replicas", partial(compare, options)
         figure = contest("replicas", label, unit, clients * each, runners, agree, options.rounds)
@@ -69,6 +73,18 @@ def _doubled(kind: str, folder: Path, options: Options) -> Iterator[Figure]:
             rates: dict[str, float | None] = {OURS: measured, "omni plan": predicted}
             remarks = {"omni plan": f"the prediction is off by {predicted / measured - 1:+.0%}"}
             yield Figure("replicas", f"{work}, {label}", unit, rates, {OURS: figure.spread[name]}, remarks)
+
+
+def _pin(served: Serving, model: str) -> None:
+    """Gives each replica one core. `cpu_threads` alone would leave its VAE another."""
+    cores = sorted(os.sched_getaffinity(0))
+    for index, name in enumerate(sorted(name for name in served.server.run.models() if name.startswith(model))):
+        presence = served.server.run.find(name)
+        assert presence is not None
+        with closing(presence):
+            for thread in os.listdir(f"/proc/{presence.resident.pid}/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), {cores[index % len(cores)]})
 
 
 def _routing(folder: Path, options: Options) -> Figure:
