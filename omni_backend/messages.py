@@ -20,9 +20,10 @@ class Add(_Message, frozen=True):
     arrival: float
     index: int = 0  # which of the query's `n`
     delivered: tuple[int, ...] = ()  # tokens from earlier attempts, which this one goes on from
-    transfer_id: str = ""  # for a producer
+    transfer_id: str = ""  # for a producer, unless the request ends there
     rows: tuple[RowSpec, ...] = ()  # for a consumer, with the ticket
     ticket: Ticket | None = None
+    facts: dict[str, int] = {}  # what else the producer's family tells it
     streams: bool = False  # the next stage wants its chunks
     source: bytes | None = None  # the address of the stage whose chunks it takes
     spoken: tuple[bytes, ...] = ()  # the codes of each sound that earlier attempts delivered
@@ -109,6 +110,7 @@ class Handoff(_Message, frozen=True):
     rows: tuple[RowSpec, ...]
     ticket: Ticket
     stats: Stats
+    facts: dict[str, int] = {}
 
 
 class Accepted(_Message, frozen=True):

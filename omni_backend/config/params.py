@@ -4,11 +4,12 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from omni_backend.config.fields import boolean, choice, integer, number, only, text
+from omni_backend.config.fields import Check, boolean, choice, integer, number, text
 from omni_backend.errors import shown
 
 MAX_PROMPT_BYTES = 1 << 20
 MAX_TIMEOUT = 86_400
+FOR_WRITING = ("max_tokens", "temperature", "top_p", "top_k", "logprobs")  # among a picture's
 
 
 def _stop_strings(value: object) -> tuple[str, ...]:
@@ -18,6 +19,16 @@ def _stop_strings(value: object) -> tuple[str, ...]:
     return tuple(map(text(256), strings))
 
 
+def _modalities(*known: str) -> Check:
+    def check(value: object) -> tuple[str, ...]:
+        names = value.split(",") if isinstance(value, str) else value
+        if not isinstance(names, list) or not names or any(name not in known for name in names):
+            raise ValueError(f"must be a list of {', '.join(known)} or both, not {shown(value)}")
+        return tuple(names)
+
+    return check
+
+
 class CommonParams(Struct, frozen=True, tag=True, omit_defaults=True):
     seed: Annotated[int | None, integer(0, 2**64 - 1)] = None
     n: Annotated[int, integer(1, 16)] = 1
@@ -25,7 +36,7 @@ class CommonParams(Struct, frozen=True, tag=True, omit_defaults=True):
     timeout: Annotated[float | None, number(0, MAX_TIMEOUT, above=True)] = None
     cache_salt: Annotated[str, text(1024)] = ""
     profile: Annotated[bool, boolean] = False
-    lora: Annotated[None, only(None, "this version loads no adapters")] = None
+    lora: Annotated[str | None, text(64)] = None
 
 
 class TextParams(CommonParams, frozen=True):
@@ -54,17 +65,28 @@ class ImageParams(CommonParams, frozen=True):
     max_input_image_size: Annotated[int | None, integer(16, 1024)] = None
     place_images: Annotated[bool, boolean] = False
     step_cache_threshold: Annotated[float, number(0, 1)] = 0.0
-    think: Annotated[bool, only(False, "no model family of this version thinks before it draws")] = False
+    think: Annotated[bool, boolean] = False
+    recaption: Annotated[bool, boolean] = False
+    modalities: Annotated[tuple[str, ...], _modalities("image", "text")] = ("image",)
+    system_prompt: Annotated[str | None, text(MAX_PROMPT_BYTES)] = None
+    max_tokens: Annotated[int | None, integer(1, 1 << 20)] = None
+    temperature: Annotated[float | None, number(0, 100)] = None
+    top_p: Annotated[float | None, number(0, 1, above=True)] = None
+    top_k: Annotated[int | None, integer(-1, 2**31 - 1)] = None
+    logprobs: Annotated[int | None, integer(0, 20)] = None
+    flow_shift: Annotated[float | None, number(0, 100, above=True)] = None
     preview_every: Annotated[int, integer(0, 1000)] = 0
     num_previews: Annotated[int, integer(0, 16)] = 0
     output_format: Annotated[str, choice("png", "jpeg", "webp")] = "png"
 
+    @property
+    def answers(self) -> bool:
+        """With text, and no picture."""
+        return "image" not in self.modalities
 
-def _modalities(value: object) -> tuple[str, ...]:
-    names = value.split(",") if isinstance(value, str) else value
-    if not isinstance(names, list) or not names or any(name not in ("text", "audio") for name in names):
-        raise ValueError(f"must be a list of text, audio or both, not {shown(value)}")
-    return tuple(names)
+    @property
+    def writes(self) -> bool:
+        return self.think or self.recaption or self.answers
 
 
 class SpeechParams(TextParams, frozen=True):
@@ -76,4 +98,4 @@ class SpeechParams(TextParams, frozen=True):
     verbatim: Annotated[bool, boolean] = False
     transcribe: Annotated[bool, boolean] = False
     language: Annotated[str | None, text(64)] = None
-    modalities: Annotated[tuple[str, ...], _modalities] = ("text", "audio")
+    modalities: Annotated[tuple[str, ...], _modalities("text", "audio")] = ("text", "audio")

@@ -11,7 +11,7 @@ import yaml
 from omni_backend.config.document import Document, Key
 from omni_backend.config.fields import FieldError, checks_of, unknown
 from omni_backend.config.graph import chain
-from omni_backend.config.roles import CHUNKS, KINDS, KV, OMNI_STAGES, Role, kind_of
+from omni_backend.config.roles import CHUNKS, KINDS, KV, OWN_STAGES, Role, kind_of
 from omni_backend.config.settings import (
     DEFAULT_MODEL,
     FORMAT_VERSION,
@@ -46,11 +46,11 @@ def load_pipeline(
     source: str,
     model: str | None = None,
     overrides: Sequence[str] = (),
-    architecture_of: Callable[[str], str] = lambda model: "",
+    architecture_of: Callable[[str, str], str] = lambda model, kind: "",
 ) -> PipelineConfig:
     """`source` is a kind of pipeline or the path of a file; each override is `dotted.key=value`.
 
-    `architecture_of` looks into a checkpoint, where a speech pipeline leaves its stages to the model.
+    `architecture_of` looks into a checkpoint, where a kind of pipeline leaves its stages to the model.
     """
     document = Document()
     if source in KINDS:
@@ -96,12 +96,13 @@ def _read(document: Document, path: Path) -> None:
     document.merge(content, (), str(path), lines=True)
     stages = document.section(("stages",))
     for section in (document.tree, *(stage for stage in stages.values() if isinstance(stage, dict))):
-        model = section.get("model")
-        if isinstance(model, str) and model and (path.parent / model).is_dir():
-            section["model"] = str((path.parent / model).resolve())
+        adapters = section["lora_modules"] if isinstance(section.get("lora_modules"), dict) else {}
+        for holder, key in ((section, "model"), *((adapters, name) for name in adapters)):
+            if isinstance(place := holder.get(key), str) and place and (path.parent / place).is_dir():
+                holder[key] = str((path.parent / place).resolve())
 
 
-def _build(document: Document, architecture_of: Callable[[str], str]) -> PipelineConfig:
+def _build(document: Document, architecture_of: Callable[[str, str], str]) -> PipelineConfig:
     stage_checks = checks_of(StageConfig)
     shared_checks = {key: check for key, check in stage_checks.items() if key not in ("role", "model")}
     top = document.parse((), checks_of(PipelineConfig) | shared_checks, "stages", "edges", "kv_transfer_config")
@@ -122,7 +123,7 @@ def _build(document: Document, architecture_of: Callable[[str], str]) -> Pipelin
             raise FieldError(f"stages.{stage}.{refused[0]}", f"has no effect on this {roles[stage].value} stage")
         unused &= idle
         values = {key: value for key, value in shared.items() if key not in idle} | own.get(stage, {})
-        if kind == "speech":  # an export must not need the checkpoint to know its stages
+        if kind == "speech" or Role.DRAW in roles.values():  # an export must not need the checkpoint to know its stages
             values["role"] = roles[stage].value
         stages[stage] = StageConfig(**values)
         _check_devices(stages[stage], f"stages.{stage}." * ("devices" in own.get(stage, {})) + "devices")
@@ -132,7 +133,7 @@ def _build(document: Document, architecture_of: Callable[[str], str]) -> Pipelin
     if top.get("model", DEFAULT_MODEL) != DEFAULT_MODEL and not takers:
         raise FieldError("model", "no stage takes it; give it as the stage's own model")
     for before, after in pairwise(order):
-        for setting in ("dtype", "block_size", "model") if roles[before].produces else ():
+        for setting in ("dtype", "block_size", "model", "lora_modules") if roles[before].produces else ():
             if getattr(stages[before], setting) != getattr(stages[after], setting):
                 raise StartError(f"{setting}: pages move between the stages, so all need the same; set it at the top")
 
@@ -152,7 +153,7 @@ def _check_devices(stage: StageConfig, field: str) -> None:
 
 
 def _roles(
-    top: dict[str, Any], own: Mapping[str, Mapping[str, Any]], architecture_of: Callable[[str], str]
+    top: dict[str, Any], own: Mapping[str, Mapping[str, Any]], architecture_of: Callable[[str, str], str]
 ) -> dict[str, Role]:
     if any("role" in values for values in own.values()):
         for stage, values in own.items():
@@ -165,8 +166,8 @@ def _roles(
         return {stage: Role(values["role"]) for stage, values in own.items()}
     kind = top.setdefault("kind", _infer_kind(top.get("name"), set(own)))
     roles = KINDS[kind]
-    if kind == "speech" and top.get("model", DEFAULT_MODEL) != DEFAULT_MODEL:
-        roles = OMNI_STAGES.get(architecture_of(top["model"]), roles)
+    if kind in OWN_STAGES and top.get("model", DEFAULT_MODEL) != DEFAULT_MODEL:
+        roles = OWN_STAGES[kind].get(architecture_of(top["model"], kind), roles)
     for stage in own:
         if stage not in roles:
             raise FieldError(f"stages.{stage}", unknown(stage, roles).cause)
@@ -189,6 +190,10 @@ def _without_effect(stage: str, role: Role, edges: Sequence[Edge]) -> set[str]:
     streams = [edge for edge in edges if edge.type == CHUNKS and stage in (edge.source, edge.target)]
     idle = set() if role.paged else set(_POOL_SETTINGS)
     idle |= {"devices", "dtype"} if role is Role.SPEAK else {"voices"}
+    if not role.paged or role is Role.TALK:
+        idle.add("lora_modules")
+    if role is Role.DRAW:
+        idle.add("step_execution")
     if role is not Role.DENOISE:
         idle.add("cfg_parallel_size")
     if not streams and role is not Role.SPEAK:
@@ -219,6 +224,6 @@ def _transfer(document: Document, edges: Sequence[Edge]) -> TransferConfig:
 def _infer_kind(name: str | None, stages: set[str]) -> str:
     if stages & KINDS["text-split"].keys():
         return "text-split"
-    if stages & {"asr", "tts", *(stage for names in OMNI_STAGES.values() for stage in names)}:
+    if stages & {"asr", "tts", *(stage for names in OWN_STAGES["speech"].values() for stage in names)}:
         return "speech"
     return name if name in KINDS and "diffusion" not in stages else "image"

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from omni_backend.config.fields import FieldError, boolean, checks_of, parse_fields, parse_json, text
-from omni_backend.config.params import MAX_PROMPT_BYTES, ImageParams, SpeechParams, TextParams
+from omni_backend.config.params import FOR_WRITING, MAX_PROMPT_BYTES, ImageParams, SpeechParams, TextParams
 from omni_backend.errors import invalid, shown
 
 MAX_FILES = {"image": 8, "audio": 64}
@@ -18,6 +18,10 @@ CODE_IN_ERROR = "code_in_error"  # among a request's own parameters; the Triton 
 MAX_FILE_BYTES = 32 << 20
 MAX_VERBATIM_CHARACTERS = 4096
 RETURNS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
+_FOR_DRAWING = (
+    *("height", "width", "num_inference_steps", "guidance_scale", "img_guidance_scale", "negative_prompt"),
+    *("flow_shift", "recaption", "step_cache_threshold", "preview_every", "num_previews", "output_format"),
+)
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -77,10 +81,8 @@ def _parse(
     params = kind(**parse_fields(checks_of(kind), values))
     if isinstance(params, TextParams) and params.min_tokens > params.max_tokens:
         raise FieldError("min_tokens", f"{params.min_tokens} is more than max_tokens, which is {params.max_tokens}")
-    if isinstance(params, ImageParams) and params.preview_every and params.num_previews:
-        raise FieldError("num_previews", "give it or preview_every, not both")
-    if isinstance(params, ImageParams) and (params.preview_every or params.num_previews) and not stream:
-        raise FieldError("num_previews" if params.num_previews else "preview_every", "previews need a streamed request")
+    if isinstance(params, ImageParams):
+        _check_image(params, stream)
 
     session = _session(tensors, params, decoupled)
     chat = "messages" in tensors or bool(session) or isinstance(params, SpeechParams)
@@ -107,7 +109,7 @@ def _parse(
         messages=messages,
         images=() if chat else images,
         stream=stream,
-        echo=not exclude,
+        echo=not exclude and not isinstance(params, ImageParams),
         returns=tuple(name for name in RETURNS if tensors.get(f"return_{name}", [False])[0]),
         session=session,
         end_of_segment=bool(tensors.get("end_of_segment", [True])[0]),
@@ -127,6 +129,21 @@ def _session(tensors: Mapping[str, Sequence[object]], params: TextParams | Image
     if params.n > 1:
         raise FieldError("n", "a turn of a conversation has one answer")
     return session
+
+
+def _check_image(params: ImageParams, stream: bool) -> None:
+    if params.preview_every and params.num_previews:
+        raise FieldError("num_previews", "give it or preview_every, not both")
+    if (params.preview_every or params.num_previews) and not stream:
+        raise FieldError("num_previews" if params.num_previews else "preview_every", "previews need a streamed request")
+    if params.think and params.recaption:
+        raise FieldError("recaption", "give it or think, not both")
+    for name in () if params.writes else FOR_WRITING:
+        if getattr(params, name) is not None:
+            raise FieldError(name, "has no effect without think, recaption, or text alone as the modalities")
+    for name in _FOR_DRAWING if params.answers else ():
+        if getattr(params, name) != getattr(ImageParams(), name):
+            raise FieldError(name, "has no effect with text alone as the modalities")
 
 
 def _check_speech(params: SpeechParams, messages: Sequence[Message], session: str) -> None:

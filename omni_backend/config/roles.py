@@ -8,6 +8,7 @@ class Role(Enum):
     PREFILL = "prefill"  # reads the prompt and hands its pages on
     DECODE = "decode"  # takes pages and writes text
     DENOISE = "denoise"  # takes pages and draws
+    DRAW = "draw"  # reads the prompt and draws, without pages
     TRANSCRIBE = "transcribe"  # hears audio, and gives its words
     SPEAK = "speak"  # takes text and gives sound
     TALK = "talk"  # takes a language model's embeddings and writes a codec's codes
@@ -24,7 +25,7 @@ class Role(Enum):
 
     @property
     def paged(self) -> bool:
-        return self not in (Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE)
+        return self not in (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE)
 
 
 KV, CHUNKS, TEXT = "kv", "chunks", "text"
@@ -38,8 +39,8 @@ EDGE_TYPES = {
     (Role.GENERATE, Role.TALK): CHUNKS,
     (Role.TALK, Role.VOCODE): CHUNKS,
 }
-FIRST = (Role.GENERATE, Role.PREFILL, Role.TRANSCRIBE, Role.SPEAK)
-LAST = (Role.GENERATE, Role.DECODE, Role.DENOISE, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE)
+FIRST = (Role.DRAW, Role.GENERATE, Role.PREFILL, Role.TRANSCRIBE, Role.SPEAK)
+LAST = (Role.DRAW, Role.GENERATE, Role.DECODE, Role.DENOISE, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE)
 
 # Each kind of pipeline, with the stages that it has unless a file names its own.
 KINDS = {
@@ -48,12 +49,16 @@ KINDS = {
     "text-split": {"prefill": Role.PREFILL, "decode": Role.DECODE},
     "speech": {"asr": Role.TRANSCRIBE, "ar": Role.GENERATE, "tts": Role.SPEAK},
 }
-# Architectures that hear and speak by themselves, and their stages in a speech pipeline.
-OMNI_STAGES = {"qwen3_omni_moe": {"thinker": Role.GENERATE, "talker": Role.TALK, "code2wav": Role.VOCODE}}
+ANY_DIFFUSERS = "DiffusionPipeline"  # stands for a pipeline class that has no family of its own
+# Architectures that have other stages than their kind's.
+OWN_STAGES = {
+    "speech": {"qwen3_omni_moe": {"thinker": Role.GENERATE, "talker": Role.TALK, "code2wav": Role.VOCODE}},
+    "image": {ANY_DIFFUSERS: {"diffusion": Role.DRAW}},
+}
 
 
 def kind_of(roles: list[Role]) -> str:
-    if Role.DENOISE in roles:
+    if Role.DENOISE in roles or Role.DRAW in roles:
         return "image"
     if {Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE} & set(roles):
         return "speech"

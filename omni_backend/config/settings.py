@@ -8,11 +8,13 @@ from omni_backend.config.fields import boolean, byte_size, choice, integer, matc
 from omni_backend.config.params import MAX_TIMEOUT, ImageParams, SpeechParams, TextParams
 from omni_backend.config.roles import CHUNKS, KINDS, Role
 from omni_backend.config.split import KINDS_OF_SPLIT, Split
+from omni_backend.errors import shown
 
 FORMAT_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLE_MODELS = {Role.TRANSCRIBE: "openai/whisper-tiny", Role.SPEAK: "rhasspy/piper-voices"}  # in place of `model`
 MAX_REPLICAS = 1024
+MAX_ADAPTERS = 256
 WHOLE_CHECKPOINT = -1  # as max_model_len
 
 
@@ -36,6 +38,12 @@ _ranks = integer(1, 64)
 _checkpoint = matching(r"[^\x00-\x1f]{1,4096}", "a hub id or a folder")
 _python_name = matching(r"\w+([.:]\w+)+", "a name such as package.module.name")
 plain_name = matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digits, _ and -")
+
+
+def _adapters(value: object) -> dict[str, str] | None:
+    if not isinstance(value, dict) or len(value) > MAX_ADAPTERS:
+        raise ValueError(f"must map up to {MAX_ADAPTERS} names to folders or hub ids, not {shown(value)}")
+    return {plain_name(name): _checkpoint(place) for name, place in value.items()} or None
 
 
 class StageConfig(Struct, frozen=True, omit_defaults=True):
@@ -68,7 +76,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
         None
     )
     quantization: Annotated[str | None, choice("int8", "fp8")] = None
-    lora_modules: Annotated[None, only(None, "this version loads no adapters")] = None
+    lora_modules: Annotated[dict[str, str] | None, _adapters] = None
     profiler: Annotated[str | None, matching(r"/[^\x00-\x1f]{1,4000}", "the absolute path of a folder")] = None
     tensor_parallel_size: Annotated[int, _ranks] = 1
     cfg_parallel_size: Annotated[int, _ranks] = 1
@@ -125,6 +133,10 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     @property
     def public_models(self) -> tuple[str, str]:
         return self.name, f"{self.name}_stream"
+
+    @property
+    def adapters(self) -> list[str]:
+        return sorted({name for stage in self.stages.values() for name in stage.lora_modules or ()})
 
     def stage_model(self, stage: str, replica: int = 0) -> str:
         return f"{self.name}_{stage}_{replica}" if replica else f"{self.name}_{stage}"

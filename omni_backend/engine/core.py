@@ -3,8 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import structs
 
 from omni_backend import metrics
 from omni_backend.config.roles import Role
@@ -70,6 +72,12 @@ class Delivery:
     entry: Entry
     output: Render | None
     stats: Stats | None
+
+
+def _adapted(job: Job, add: Add) -> Job:
+    """Here, so that no family can let two adapters share a page."""
+    name = add.query.params.lora
+    return replace(job, rows=tuple(structs.replace(row, adapter=name) for row in job.rows)) if name else job
 
 
 class StageCore:
@@ -150,6 +158,7 @@ class StageCore:
     def prepared(self, entry: Entry, job: Job, task: object, now: float) -> None:
         if entry.state is not State.PREPARING:
             return
+        job = _adapted(job, entry.add)
         try:
             if entry.add.ticket:
                 own = self.identity
@@ -228,7 +237,8 @@ class StageCore:
                 continue
             entry.stats.compute_ms += seconds * 1000
             entry.stats.total_ms = (now - entry.accepted_at) * 1000
-            if result.output is not None or (result.done and not self.identity.role.produces):
+            hands_over = self.identity.role.produces and entry.add.transfer_id
+            if result.output is not None or (result.done and not hands_over):
                 deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None))
             if isinstance(result.output, Sound):
                 entry.due = max(entry.due, now) + len(result.output.samples) / 2 / result.output.rate
@@ -236,7 +246,9 @@ class StageCore:
                 self.outboxes.put(entry.id, result.chunks, last=result.done)
             if result.error is not None:
                 self.fail(entry, result.error, now)
-            elif result.done and self.identity.role.produces:
+            elif result.then:
+                self._go_on(entry, result.then, now)
+            elif result.done and hands_over:
                 self._hand_over(entry, now)
             elif result.done:
                 self.inboxes.close(entry.id)
@@ -245,6 +257,12 @@ class StageCore:
                 self._pump(entry, now)
         self._start_loads(now)
         return deliveries
+
+    def _go_on(self, entry: Entry, job: Job, now: float) -> None:
+        try:
+            self.scheduler.enqueue(entry, _adapted(job, entry.add), now)
+        except RequestError as error:
+            self.fail(entry, error, now)
 
     # Chunk streams.
 
@@ -287,7 +305,7 @@ class StageCore:
             self.scheduler.finish(entry)
         else:
             self.holds.hold(ticket.transfer_id, self.scheduler.hand_over(entry), now)
-        self._post(entry.caller, Handoff(entry.id, entry.job.rows, ticket, entry.stats))
+        self._post(entry.caller, Handoff(entry.id, entry.job.rows, ticket, entry.stats, entry.job.facts))
 
     def _start_loads(self, now: float) -> None:
         if not self.identity.role.consumes:

@@ -50,7 +50,7 @@ def size_stage(
         max_rows_per_request=rows,
         enable_prefix_caching=config.enable_prefix_caching,
         admission_wait=config.admission_wait_ms / 1000,
-        step_execution=config.step_execution,
+        step_execution=config.step_execution and not runner.whole_batches,
         active_stream_window=config.active_stream_window,
         saturation=runner.saturation,
         lanes=config.cfg_parallel_size,

@@ -45,17 +45,28 @@ class PagePool:
         """The pages of the longest known prefix."""
         return [self._page_of[known] for known in takewhile(self._page_of.__contains__, hashes)]
 
-    def reserve(self, shared: Sequence[list[int]], sizes: Sequence[int], spare: int = 0) -> Reservation | None:
-        """Every row at its size, starting with its shared pages; or None, unless `spare` pages would remain."""
+    def reserve(
+        self, shared: Sequence[list[int]], sizes: Sequence[int], spare: int = 0, common: Sequence[int] = ()
+    ) -> Reservation | None:
+        """Every row at its size, starting with its shared pages; or None, unless `spare` pages would remain.
+
+        Up to its number in `common`, a row goes on with the first row's pages.
+        """
         revived = {page for row in shared for page in row if page in self._cached}
-        if sum(sizes) - sum(map(len, shared)) + len(revived) + spare > self.available:
+        given = list(map(max, map(len, shared), common or [0] * len(shared)))
+        if sum(sizes) - sum(given) + len(revived) + spare > self.available:
             return None
         for page in revived:
             del self._cached[page]
         for row in shared:
             for page in row:
                 self._references[page] += 1
-        rows = [row + self._take(size - len(row)) for row, size in zip(shared, sizes, strict=True)]
+        rows: list[list[int]] = []
+        for row, pages, size in zip(shared, given, sizes, strict=True):
+            borrowed = rows[0][len(row) : pages] if rows else []
+            for page in borrowed:
+                self._references[page] += 1
+            rows.append(row + borrowed + self._take(size - pages))
         reservation = Reservation(next(self._generations), rows)
         self._live[reservation.generation] = reservation
         return reservation

@@ -21,6 +21,7 @@ class RowSpec(Struct, frozen=True, omit_defaults=True):
     spans: tuple[Span, ...] = ()
     salt: str = ""
     first_position: int = 0  # a position below 0 counts as 0
+    adapter: str = ""  # set by the engine
     variant: int = 0  # the family's number for anything else that changes the KV, such as a kind of RoPE
 
     def span_around(self, boundary: int) -> Span | None:
@@ -32,7 +33,11 @@ def extend_hashes(hashes: list[bytes], spec: RowSpec, tokens: Sequence[int], blo
     """Appends the hashes of the full pages that `hashes` lacks. `tokens` may go on past the spec's."""
     for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
         end = start + block_size
-        parent = hashes[-1] if hashes else sha256(_encode((spec.salt, spec.first_position, spec.variant))).digest()
+        parent = (
+            hashes[-1]
+            if hashes
+            else sha256(_encode((spec.salt, spec.adapter, spec.first_position, spec.variant))).digest()
+        )
         spans = [span for span in spec.spans if span.start < end and span.end > start]
         hashes.append(sha256(parent + array("q", tokens[start:end]).tobytes() + _encode(spans)).digest())
     return hashes

@@ -24,7 +24,7 @@ from omni_backend.launch.export import export
 from omni_backend.launch.server import Addresses, probe, tracing_flags
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.registry import FAMILIES, open_pipeline
+from omni_backend.models.registry import families, open_pipeline
 
 if TYPE_CHECKING:
     from omni_backend.launch.cluster import Cluster
@@ -114,7 +114,7 @@ def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[Pipelin
         raise StartError("--model: with several pipelines, name each one's model in its file")
     if not sources:
         architecture = None if args.model in (None, DEFAULT_MODEL) else Checkpoint.locate(args.model).architecture
-        sources = [next((kind for kind in ("text", "speech") if architecture in FAMILIES[kind]), "image")]
+        sources = [next((kind for kind in ("text", "speech") if architecture in families(kind)), "image")]
     pipelines = [open_pipeline(source, args.model, args.set) for source in sources]
     for pipeline in pipelines:
         check_placement(pipeline, on_ray=getattr(args, "ray_address", None) is not None)

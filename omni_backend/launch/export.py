@@ -19,14 +19,10 @@ _INPUTS: list[Tensor] = [
     ("image", "STRING", -1),
     ("stream", "BOOL", 1),
     ("health_check", "BOOL", 1),
-]
-_TEXT_INPUTS: list[Tensor] = [
-    ("messages", "STRING", 1),
-    ("session_id", "STRING", 1),
-    ("end_of_segment", "BOOL", 1),
     ("exclude_input_in_output", "BOOL", 1),
     *((f"return_{name}", "BOOL", 1) for name in RETURNS),
 ]
+_TEXT_INPUTS: list[Tensor] = [("messages", "STRING", 1), ("session_id", "STRING", 1), ("end_of_segment", "BOOL", 1)]
 _TEXT_OUTPUTS: list[Tensor] = [
     ("text_output", "STRING", -1),
     ("finish_reason", "STRING", -1),
@@ -50,16 +46,18 @@ def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dic
     for pipeline in pipelines:
         # The server may run in another folder.
         stages = {
-            name: replace(stage, model=stage.model and _absolute(stage.model))
+            name: replace(
+                stage,
+                model=stage.model and _absolute(stage.model),
+                lora_modules=stage.lora_modules and {key: _absolute(at) for key, at in stage.lora_modules.items()},
+            )
             for name, stage in pipeline.stages.items()
         }
         pipeline = replace(pipeline, model=_absolute(pipeline.model), stages=stages)
         image = pipeline.kind == "image"
         for model in pipeline.public_models:
             stream = model != pipeline.name
-            outputs = (
-                [("image_output", "STRING", -1), *[("progress", "STRING", 1)] * stream] if image else _TEXT_OUTPUTS
-            )
+            outputs = [("image_output", "STRING", -1), *[("progress", "STRING", 1)] * stream] * image + _TEXT_OUTPUTS
             inputs = _INPUTS if image else _INPUTS + _TEXT_INPUTS
             if pipeline.kind == "speech":
                 inputs = [*inputs, ("audio", "STRING", -1)]

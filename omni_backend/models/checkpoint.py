@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ def first_line(error: Exception) -> str:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # whoever applies them takes them out
 
     @classmethod
-    def locate(cls, model: str) -> "Checkpoint":
+    def locate(cls, model: str, patterns: Sequence[str] = PATTERNS) -> "Checkpoint":
         """`model` is a folder or a hub id."""
         if Path(model).is_dir():
             return cls(Path(model).resolve())
@@ -35,7 +37,7 @@ class Checkpoint:
         from huggingface_hub import snapshot_download
 
         try:
-            return cls(Path(snapshot_download(model, allow_patterns=PATTERNS, ignore_patterns=SKIPPED)))
+            return cls(Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=SKIPPED)))
         except Exception as error:  # the hub's errors share no base class
             raise StartError(
                 f"model: {shown(model)} is not a folder, and the hub did not give it: {first_line(error)}"
@@ -59,8 +61,8 @@ class Checkpoint:
 
     def digest(self) -> str:
         """Tells checkpoints apart by their configs and by samples from all over their weights."""
-        digest = hashlib.sha256()
-        for path in sorted(self.folder.rglob("config.json")):
+        digest = hashlib.sha256(repr({name: each.digest() for name, each in sorted(self.adapters.items())}).encode())
+        for path in sorted([*self.folder.rglob("config.json"), *self.folder.glob("adapter_config.json")]):
             digest.update(path.read_bytes())
         for path in sorted(self.folder.rglob("*.safetensors")):
             size = path.stat().st_size

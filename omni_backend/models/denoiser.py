@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from omni_backend.config.params import ImageParams
+from omni_backend.config.query import Query
+from omni_backend.errors import invalid
 from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add, Picture, Progress
 from omni_backend.models.pictures import encode_picture
@@ -19,15 +21,30 @@ from omni_backend.worker.device import Placement, upload
 from omni_backend.worker.result import Result
 from omni_backend.worker.runner import Runner
 
+# What not every family has, and why it is refused.
+OPTIONAL = {
+    "image": "takes no input images",
+    "img_guidance_scale": "has no guidance by input images",
+    "max_input_image_size": "chooses the size of its input images, if it takes any",
+    "negative_prompt": "takes none",
+    "system_prompt": "takes none",
+    "think": "does not think before it draws",
+    "recaption": "does not rewrite its prompt",
+    "modalities": "only draws",
+    "flow_shift": "has a fixed noise schedule",
+    "step_cache_threshold": "reuses no steps",
+}
+
 
 @dataclass(frozen=True)
 class Canvas:
     """A request's image parameters, with its family's defaults filled in."""
 
-    latent_shape: tuple[int, int, int]
+    latent_shape: tuple[int, ...]
     tokens: int  # in each row, at each step
     steps: int
     weights: tuple[float, ...]  # of each row's prediction in the guided one
+    family: Any = None
 
 
 @dataclass
@@ -53,6 +70,17 @@ class Prediction:
     step_cache: StepCache
 
 
+def honour_only(query: Query, *honoured: str) -> ImageParams:
+    """Refuses whatever else of the OPTIONAL the request has."""
+    params = query.params
+    assert isinstance(params, ImageParams)
+    for name in OPTIONAL:
+        given = query.images if name == "image" else getattr(params, name) != getattr(ImageParams(), name)
+        if given and name not in honoured and (name != "modalities" or params.answers):
+            raise invalid(name, f"this model {OPTIONAL[name]}")
+    return params
+
+
 class Denoiser(Runner[Drawing]):
     """`forward` gives each request a Prediction."""
 
@@ -69,6 +97,18 @@ class Denoiser(Runner[Drawing]):
     def decode(self, latents: Tensor) -> Tensor:
         """The pixels, as [3, height, width] from -1 to 1."""
 
+    def noise(self, add: Add, canvas: Canvas) -> Tensor:
+        """All `n` are drawn together, as diffusers draws them."""
+        generator = torch.Generator().manual_seed(add.query.seed)
+        return torch.randn((add.query.params.n, *canvas.latent_shape), generator=generator)[add.index].clone()
+
+    def set_steps(self, schedule: Any, params: ImageParams, canvas: Canvas) -> None:
+        """On the request's own copy of the noise scheduler."""
+        schedule.set_timesteps(sigmas=np.linspace(1, 0, canvas.steps + 1)[:-1])
+
+    def guide(self, task: Drawing, rows: Tensor) -> Tensor:
+        return torch.tensordot(upload(task.canvas.weights, self.device), rows, 1)
+
     def velocity(self, task: Drawing, guided: Tensor) -> Tensor:
         """What the noise scheduler takes, from what the model predicts."""
         return guided
@@ -78,12 +118,10 @@ class Denoiser(Runner[Drawing]):
         assert isinstance(params, ImageParams)
         if len(canvas.weights) != len(add.rows):
             raise ValueError(f"guidance needs {len(canvas.weights)} rows, and {len(add.rows)} came")
-        # All `n` are drawn together, as diffusers draws them.
-        noise = torch.randn((params.n, *canvas.latent_shape), generator=torch.Generator().manual_seed(add.query.seed))
         schedule = copy.deepcopy(self._schedule)
-        schedule.set_timesteps(sigmas=np.linspace(1, 0, canvas.steps + 1)[:-1])
+        self.set_steps(schedule, params, canvas)
         schedule.set_begin_index(0)
-        latents = upload(noise[add.index].clone(), self.device)
+        latents = upload(self.noise(add, canvas), self.device)
         task = Drawing(
             params, canvas, add.rows, add.query.stream, latents, schedule, StepCache(params.step_cache_threshold)
         )
@@ -92,8 +130,7 @@ class Denoiser(Runner[Drawing]):
 
     def advance(self, task: Drawing, output: Prediction) -> Result:
         task.step_cache = output.step_cache
-        guided = torch.tensordot(upload(task.canvas.weights, self.device), output.rows.float(), 1)
-        velocity, schedule = self.velocity(task, guided), task.schedule
+        velocity, schedule = self.velocity(task, self.guide(task, output.rows.float())), task.schedule
         task.latents = schedule.step(velocity, schedule.timesteps[task.step], task.latents, return_dict=False)[0]
         task.step += 1
         step, steps, every, latents = task.step, task.canvas.steps, task.params.preview_every, task.latents

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.config.roles import KINDS, Role
+from omni_backend.config.roles import ANY_DIFFUSERS, KINDS, Role
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.models.checkpoint import Checkpoint
@@ -20,11 +22,20 @@ if TYPE_CHECKING:  # the command line checks a checkpoint without importing torc
 # Only architectures whose attention is plain softmax over a prefix or a window. Others add biases, caps, sinks
 # or recurrent state, which paged attention would silently leave out.
 LANGUAGE_MODELS = dict.fromkeys(("llama", "qwen2", "qwen3", "mistral", "phi3"), "causal_lm.runner")
+ENTRY_POINTS = "omni_backend.families"
 _OMNI = "qwen3_omni_moe"
 # For each job, the module that has the `load` of each architecture.
 FAMILIES = {
     "text": LANGUAGE_MODELS,
-    "image": {"OmniGenPipeline": "omnigen.runners", "llama": "sketch.runners"},
+    "image": {
+        "llama": "sketch.runners",
+        "OmniGenPipeline": "omnigen.runners",
+        "hunyuan_image_3_moe": "hunyuan_image3.runners",
+        "bagel": "bagel.runners",
+        "neo_chat": "sensenova.runners",
+        "Cosmos3OmniPipeline": "cosmos3.runners",
+    },
+    Role.DRAW.value: {ANY_DIFFUSERS: "whole.runner"},
     "speech": {_OMNI: "qwen3_omni.thinker"},
     Role.TRANSCRIBE.value: {"whisper": "whisper.runner"},
     Role.SPEAK.value: {"piper": "piper.runner"},
@@ -33,15 +44,38 @@ FAMILIES = {
 }
 
 
+def families(job: str) -> dict[str, str]:
+    """Ours, and those of other packages: entry points named JOB.ARCHITECTURE, whose value is a module."""
+    found = {name: f"omni_backend.models.{module}" for name, module in FAMILIES.get(job, {}).items()}
+    points = [point for point in entry_points(group=ENTRY_POINTS) if point.name.startswith(f"{job}.")]
+    return found | {point.name.removeprefix(f"{job}."): point.value for point in points}
+
+
 def open_pipeline(source: str, model: str | None = None, overrides: Sequence[str] = ()) -> PipelineConfig:
-    """As `load_pipeline`, with a speech pipeline's stages chosen by its checkpoint."""
-    return load_pipeline(source, model, overrides, lambda name: Checkpoint.locate(name).architecture)
+    """As `load_pipeline`, with the stages chosen by the checkpoint."""
+    return load_pipeline(source, model, overrides, _architecture_of)
+
+
+def _architecture_of(model: str, kind: str) -> str:
+    if kind != "image":
+        return Checkpoint.locate(model).architecture
+    try:
+        name = Checkpoint.locate(model, ["model_index.json"]).read_json("model_index.json").get("_class_name")
+    except StartError:  # the stages will say so; an export does not need the checkpoint
+        return ""
+    return "" if str(name) in families(kind) else ANY_DIFFUSERS
 
 
 def locate(pipeline: PipelineConfig, stage: str) -> Checkpoint:
     if pipeline.role(stage) is Role.SPEAK:
         return locate_voices(pipeline.model_of(stage), pipeline.stages[stage].voices)
-    return Checkpoint.locate(pipeline.model_of(stage))
+    adapters = {}
+    for name, place in (pipeline.stages[stage].lora_modules or {}).items():
+        try:
+            adapters[name] = Checkpoint.locate(place)
+        except StartError as error:
+            raise StartError(f"lora_modules.{name}{str(error).removeprefix('model')}") from None
+    return replace(Checkpoint.locate(pipeline.model_of(stage)), adapters=adapters)
 
 
 def family_of(checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str) -> str:
@@ -54,17 +88,19 @@ def family_of(checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str) -> s
     else:
         job, asker = "image" if pipeline.kind == "image" else "text", f"the {pipeline.kind} pipeline"
     architecture = "piper" if role is Role.SPEAK else checkpoint.architecture
-    if architecture not in FAMILIES[job]:
-        other = next((kind for kind in KINDS if kind != job and architecture in FAMILIES.get(kind, ())), None)
-        advice = f"it belongs in the {other} pipeline" if other else f"it serves {', '.join(FAMILIES[job])}"
+    if role is Role.DRAW and architecture not in families(job) and (checkpoint.folder / "model_index.json").exists():
+        architecture = ANY_DIFFUSERS
+    if architecture not in families(job):
+        other = next((kind for kind in KINDS if kind != job and architecture in families(kind)), None)
+        advice = f"it belongs in the {other} pipeline" if other else f"it serves {', '.join(families(job))}"
         raise StartError(f"model: {asker} cannot serve the architecture {shown(architecture)}; {advice}")
-    return FAMILIES[job][architecture]
+    return families(job)[architecture]
 
 
 def load_runner(checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str, placement: Placement) -> Runner[Any]:
     family = family_of(checkpoint, pipeline, stage)
     try:
-        load = import_module(f"omni_backend.models.{family}").load
+        load = import_module(family).load
         runner: Runner[Any] = load(checkpoint, pipeline.role(stage), placement, pipeline.stages[stage])
     except StartError:
         raise
@@ -72,4 +108,6 @@ def load_runner(checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str, pl
         if isinstance(error, ModuleNotFoundError) and pipeline.kind == "speech":
             raise StartError(f"stage {stage} needs {error.name}; install omni-backend[speech]") from None
         raise StartError(f"model: cannot load {checkpoint.folder}: {type(error).__name__}: {error}") from error
+    if checkpoint.adapters:
+        raise StartError(f"lora_modules: stage {stage} of this model takes no adapters")
     return runner

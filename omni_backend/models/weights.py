@@ -10,9 +10,10 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from omni_backend.errors import StartError, shown
+from omni_backend.models.adapters import read_adapters
 from omni_backend.models.checkpoint import Checkpoint
 from omni_backend.worker.layer import Mlp
-from omni_backend.worker.stack import Linear
+from omni_backend.worker.stack import Linear, Lora
 
 M = TypeVar("M", bound=nn.Module)
 DIFFUSERS = "diffusion_pytorch_model"  # the stem of its files
@@ -36,6 +37,7 @@ class Weights:
     """
 
     def __init__(self, folder: Path, stem: str = "model") -> None:
+        self._adapters: dict[str, dict[str, Lora]] = {}
         self.folder, names, index = folder, {f"{stem}.safetensors"}, f"{stem}.safetensors.index.json"
         if not (folder / f"{stem}.safetensors").exists() and (folder / index).exists():
             names = set(Checkpoint(folder).read_json(index)["weight_map"].values())
@@ -45,6 +47,14 @@ class Weights:
                 raise StartError(f"model: {folder} has no file {shown(name)}; only safetensors are read")
             file = safe_open(folder / name, "pt")
             self._files |= dict.fromkeys(file.keys(), file)
+
+    def adapt(self, checkpoint: Checkpoint, adaptable: str) -> bool:
+        """From now on the linear layers have the checkpoint's adapters. `adaptable` matches the names of those that
+        go into a stack, in any stage. True if there are any.
+        """
+        self._adapters = read_adapters(checkpoint.adapters, adaptable, self.get)
+        checkpoint.adapters.clear()
+        return bool(self._adapters)
 
     @property
     def names(self) -> list[str]:
@@ -62,7 +72,7 @@ class Weights:
         return self[name] if name in self._files else None
 
     def linear(self, name: str) -> Linear:
-        return Linear(self[f"{name}.weight"], self.get(f"{name}.bias"))
+        return Linear(self[f"{name}.weight"], self.get(f"{name}.bias"), self._adapters.get(name, {}))
 
     def mlp(self, name: str) -> Mlp:
         return Mlp(*(self.linear(f"{name}.{part}_proj") for part in ("gate", "up", "down")))
@@ -76,6 +86,9 @@ class Weights:
         if missing := sorted(name for name in names.values() if name not in self):
             raise _lacks(self.folder, missing)
         module.requires_grad_(False).load_state_dict({own: self[name] for own, name in names.items()}, assign=True)
+        for name, part in module.named_modules():
+            if prefix + name in self._adapters:
+                vars(part)["adapters"] = self._adapters[prefix + name]
         return module.eval()
 
 

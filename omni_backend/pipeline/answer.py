@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_backend.config.params import ImageParams, SpeechParams, TextParams
+from omni_backend.config.params import ImageParams, SpeechParams
 from omni_backend.config.query import Query
 from omni_backend.messages import Payload, Picture, Progress, Sound, Stats, Token, Transcript
 
@@ -24,8 +24,12 @@ class _Pictures:
     def __init__(self, query: Query) -> None:
         self._files = [b""] * query.params.n
         self._steps = [0] * query.params.n
+        assert isinstance(query.params, ImageParams)
+        self._texts = _Texts(query) if query.params.writes else None
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
+        if isinstance(payload, Token) and self._texts:
+            return self._texts.add(index, stage, payload, send)
         if isinstance(payload, Picture):
             self._files[index] = base64.b64encode(payload.file)
         elif isinstance(payload, Progress) and send and payload.step > self._steps[index]:  # not again after a restart
@@ -37,7 +41,8 @@ class _Pictures:
         return None
 
     def rest(self) -> Tensors:
-        return {"image_output": strings(*self._files)}
+        texts = self._texts.rest() if self._texts else {}
+        return texts | {"image_output": strings(*self._files)} if any(self._files) else texts
 
 
 class _Texts:
@@ -49,7 +54,6 @@ class _Texts:
         self._reasons: list[str | None] = [None] * query.params.n
         self._totals = [0.0] * query.params.n
         self._prompt_tokens = 0
-        assert isinstance(query.params, TextParams)
         self._has_logprobs = query.params.logprobs is not None
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:

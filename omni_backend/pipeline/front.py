@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from omni_backend import metrics
 from omni_backend.config.query import Query, parse_query
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.errors import Code, RequestError, invalid
+from omni_backend.errors import Code, RequestError, invalid, shown
 from omni_backend.messages import Command, Payload, Reply, Stats
 from omni_backend.pipeline.answer import Answer, Tensors, strings
 from omni_backend.pipeline.conversations import Conversations, Turn
@@ -156,6 +156,9 @@ class Front:
             query = replace(parse_query(self._pipeline.params, tensors, parameters, self._decoupled), id=request_id)
             if query.params.profile and not any(stage.profiler for stage in self._pipeline.stages.values()):
                 raise invalid("profile", "no stage of this server has the profiler setting")
+            if query.params.lora and query.params.lora not in self._pipeline.adapters:
+                known = ", ".join(self._pipeline.adapters) or "none"
+                raise invalid("lora", f"there is no adapter {shown(query.params.lora)}; lora_modules has {known}")
             with self._lock:
                 self._submit(query, client, trace)
         except RequestError as error:

@@ -165,7 +165,7 @@ class Router:
                 leg.unfinished.remove(stage)
                 leg.stage, leg.handoff = stage + 1, event
                 leg.renew_at = now + event.ticket.lease / RENEWALS_PER_LEASE
-                self._dispatch(leg, stage + 1, rows=event.rows, ticket=event.ticket)
+                self._dispatch(leg, stage + 1, rows=event.rows, ticket=event.ticket, facts=event.facts)
             case Opened():
                 self._dispatch(leg, stage + 1, source=event.address)
             case Accepted():
@@ -232,7 +232,7 @@ class Router:
         leg.stage, leg.handoff, leg.renew_at, leg.producer_died = leg.route[0], None, None, False
         leg.sent, leg.seats, leg.unfinished = set(), {}, set(leg.route)
         self.legs[leg.id] = leg
-        self._dispatch(leg, leg.stage, transfer_id=leg.transfer_id)
+        self._dispatch(leg, leg.stage, transfer_id=leg.transfer_id if len(leg.route) > 1 else "")
 
     def _restart(self, leg: Leg, death: bool) -> None:
         leg.deaths += death

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from omni_backend.config.params import SpeechParams
+from omni_backend.config.params import ImageParams, SpeechParams
 from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
 from omni_backend.errors import invalid
@@ -16,6 +16,8 @@ _WRITES = (Role.GENERATE, Role.PREFILL, Role.DECODE)
 def route(roles: Sequence[Role], query: Query) -> list[int]:
     """Neighbours, in order. Raises if the request asks for what none of them does."""
     params = query.params
+    if isinstance(params, ImageParams) and params.answers:
+        return [0]
     if not isinstance(params, SpeechParams):
         return list(range(len(roles)))
     wanted = set(roles)

@@ -39,7 +39,7 @@ class Limits:
         budget = f"max_num_batched_tokens is {self.max_num_batched_tokens}"
         for index, row in enumerate(job.rows):
             field, length = "negative_prompt" if index == 1 else "text_input", len(row.tokens)
-            if not length and not job.grows:
+            if not (length or index or job.grows):  # an unguided row may be empty
                 raise invalid(field, "is empty")
             if length > self.max_model_len:
                 raise invalid(field, f"has {length} tokens, and max_model_len is {self.max_model_len}")

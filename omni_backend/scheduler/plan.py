@@ -14,6 +14,7 @@ class Piece(Struct, frozen=True):
     pages: tuple[int, ...]
     start: int
     tokens: tuple[int, ...]
+    adapter: str = ""
 
 
 class Work(Struct, frozen=True):
@@ -31,5 +32,6 @@ def chunk_ends(rows: Sequence[Row], budget: int) -> list[int]:
         if span := row.spec.span_around(end):
             end = span.start
         ends.append(end)
-        budget -= end - row.computed
+        # A later row may share the pages that this one has yet to fill.
+        budget = budget - (end - row.computed) if end == len(row.tokens) else 0
     return ends

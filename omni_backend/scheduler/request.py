@@ -25,7 +25,14 @@ TRANSITIONS = {
     State.WAITING: {State.LOADING, State.RUNNING, State.WAITING_FOR_CHUNK, State.FINISHED},
     State.LOADING: {State.READY, State.DRAINING, State.FINISHED},
     State.READY: {State.RUNNING, State.PREEMPTED, State.FINISHED},
-    State.RUNNING: {State.WAITING_FOR_CHUNK, State.BLOCKED, State.PREEMPTED, State.DRAINING, State.FINISHED},
+    State.RUNNING: {
+        State.WAITING_FOR_CHUNK,
+        State.BLOCKED,
+        State.PREEMPTED,
+        State.WAITING,
+        State.DRAINING,
+        State.FINISHED,
+    },
     State.WAITING_FOR_CHUNK: {State.WAITING, State.RUNNING, State.FINISHED},
     State.BLOCKED: {State.WAITING, State.READY, State.FINISHED},
     State.PREEMPTED: {State.RUNNING, State.FINISHED},
@@ -44,6 +51,7 @@ class Job:
     step_tokens: int = 0  # what a step costs once every token is computed, as in denoising
     steps: int = 0  # how many of those it takes
     batch_key: str = ""  # requests share a step only if theirs are equal
+    facts: dict[str, int] = field(default_factory=dict)  # that go with a handoff
     grows: bool = False  # its row starts empty, and chunks bring the tokens
 
 

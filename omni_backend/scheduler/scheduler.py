@@ -66,7 +66,9 @@ class Scheduler(Generic[R]):
         self.requests[request.id] = request
 
     def enqueue(self, request: R, job: Job, now: float) -> None:
+        """Also for a request that runs, which then gives up its pages and waits again."""
         self.limits.check(job, self.pool.size)
+        self._release(request)
         request.job, request.since = job, now
         request.rank, request.due = job.steps * job.step_tokens, 0.0 if job.rows else now
         request.rows = [Row(spec, list(spec.tokens)) for spec in job.rows]
@@ -270,16 +272,28 @@ class Scheduler(Generic[R]):
                 growth = self.limits.final_pages(other.job) - sum(map(len, other.pages))
                 spare += growth if prefetch else min(growth, 1)
         # A stage that computes a row needs at least its last token's output.
-        usable = request.job.imported or [len(row.tokens) - 1 for row in request.rows]
+        usable = request.job.imported or [max(len(row.tokens) - 1, 0) for row in request.rows]
         shared = [self._cached_prefix(request, index, tokens) for index, tokens in enumerate(usable)]
-        request.reservation = self.pool.reserve(shared, self._sizes(request), spare)
+        common = [self._common_prefix(request, index, tokens) for index, tokens in enumerate(usable)]
+        request.reservation = self.pool.reserve(shared, self._sizes(request), spare, common)
         if request.reservation is None:
             return False
-        for row, pages in zip(request.rows, shared, strict=True):
-            row.computed = len(pages) * self.limits.block_size
+        for row, pages, borrowed in zip(request.rows, shared, common, strict=True):
+            row.computed = max(len(pages), borrowed) * self.limits.block_size
         if request.state is State.WAITING:
-            request.cached_tokens = sum(row.computed for row in request.rows)
+            request.cached_tokens = sum(map(len, shared)) * self.limits.block_size
         return True
+
+    def _common_prefix(self, request: R, index: int, tokens: int) -> int:
+        """How many of the first row's pages a later row can use. They are filled before it needs them."""
+        if not index:
+            return 0
+        row, size = request.rows[index], self.limits.block_size
+        pairs = zip(*(self._contents(request, at, slice(tokens // size)) for at in (0, index)), strict=False)
+        pages = sum(first == own for first, own in pairs)  # a hash covers all before it
+        while span := row.spec.span_around(pages * size):
+            pages = span.start // size
+        return pages
 
     def _contents(self, request: R, index: int, pages: slice) -> list[bytes]:
         """What the prefix cache knows these full pages of a row by."""
@@ -335,7 +349,7 @@ class Scheduler(Generic[R]):
         uncomputed = request.uncomputed
         ends = chunk_ends(request.rows, plan.budget)
         pieces = tuple(
-            Piece(index, tuple(pages), row.computed, tuple(row.tokens[row.computed : end]))
+            Piece(index, tuple(pages), row.computed, tuple(row.tokens[row.computed : end]), row.spec.adapter)
             for index, (row, pages, end) in enumerate(zip(request.rows, request.pages, ends, strict=True))
             if end > row.computed or not uncomputed
         )

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Attention = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]  # as PagedAttention is called
 Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 NEVER = 1 << 40
 
 
@@ -46,13 +47,15 @@ class Segment:
     context: int  # tokens that the pages hold before this step
     reach: Ints  # for each query
     row: int = 0  # among its request's
+    adapter: str = ""
+    twin: Flags | None = None  # for each query: whether it takes the blocks' second set of weights
 
 
 def prompt_segment(piece: Piece, spans: Sequence[Span] = ()) -> Segment:
     reach = np.arange(piece.start + 1, piece.start + len(piece.tokens) + 1)
     for span in spans:
         reach[(reach > span.start) & (reach <= span.end)] = span.end
-    return Segment(piece.pages, piece.start, reach, piece.row)
+    return Segment(piece.pages, piece.start, reach, piece.row, piece.adapter)
 
 
 def last_of(pieces: Sequence[Piece], wanted: Sequence[int], hidden: Tensor) -> Tensor:
@@ -95,7 +98,7 @@ class PagedAttention:
             length = len(segment.reach)
             slots = self._slots(segment.pages, segment.context + length * (keys is Keys.STORED))
             written.append(slots[segment.context :])
-            members[length, (segment.context + length).bit_length()].append((first, segment, slots))
+            members[length, (segment.context + length).bit_length(), not len(slots)].append((first, segment, slots))
             first += length
         self._written = self._tensor(np.concatenate(written))
         self._groups = [self._group(group) for group in members.values()]

@@ -9,7 +9,7 @@ from torch import Tensor
 from omni_backend.config.split import KINDS_OF_SPLIT, Split
 from omni_backend.errors import StartError
 from omni_backend.worker.experts import Experts
-from omni_backend.worker.stack import Block, Linear, Shape
+from omni_backend.worker.stack import Block, Linear, Lora, Shape
 
 WHOLE, FIRST = Split(), Split().place(0)
 
@@ -43,6 +43,7 @@ class Layer:
     k_norm: Tensor | None = None
     window: int | None = None
     mixture: Mixture | None = None
+    twin: "Layer | None" = None
 
 
 def share(count: int, index: int, parts: int) -> range:
@@ -95,6 +96,7 @@ def cut(layer: Layer, shape: Shape, split: Split = WHOLE, place: Split = FIRST) 
         layer.window,
         experts,
         mixture.shared_gate if mixture else None,
+        cut(layer.twin, shape, split, place) if layer.twin else None,
     )
 
 
@@ -106,10 +108,18 @@ def _cut_mlp(mlp: Mlp, index: int, parts: int) -> tuple[Linear, Linear]:
 
 def _outputs(*parts: tuple[Linear, slice]) -> Linear:
     """One layer that gives these outputs, side by side."""
-    biases = [linear.bias[part] for linear, part in parts if linear.bias is not None]
-    return Linear(torch.cat([linear.weight[part] for linear, part in parts]), torch.cat(biases) if biases else None)
+    linears = [linear.pick(part) for linear, part in parts]
+    biases, adapters = [linear.bias for linear in linears if linear.bias is not None], {}
+    for name in {name for linear in linears for name in linear.adapters}:
+        loras = [
+            each.adapters.get(name) or Lora(torch.empty(0, each.weight.shape[1]), torch.empty(len(each.weight), 0))
+            for each in linears
+        ]
+        adapters[name] = Lora(torch.cat([each.down for each in loras]), torch.block_diag(*(each.up for each in loras)))
+    return Linear(torch.cat([linear.weight for linear in linears]), torch.cat(biases) if biases else None, adapters)
 
 
 def _inputs(linear: Linear, part: slice) -> Linear:
     """The parts' results are added up, so only the first has the bias."""
-    return Linear(linear.weight[:, part].contiguous(), None if part.start else linear.bias)
+    adapters = {name: Lora(lora.down[:, part].contiguous(), lora.up) for name, lora in linear.adapters.items()}
+    return Linear(linear.weight[:, part].contiguous(), None if part.start else linear.bias, adapters)

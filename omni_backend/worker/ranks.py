@@ -22,6 +22,7 @@ from omni_backend.kv.layout import Layout
 from omni_backend.worker.attention import Attention, Keys, Segment
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.device import Placement, upload
+from omni_backend.worker.kinds import Kinds
 from omni_backend.worker.layer import Layer, check_split, cut, share
 from omni_backend.worker.stack import Block, Linear, Pass, Shape, Stack
 from omni_backend.worker.torch_stack import TorchStack
@@ -161,11 +162,17 @@ class _Cooperating(TorchStack):
         return x
 
     def through(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention, layers: range | None = None
+        self,
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        attention: Attention,
+        layers: range | None = None,
+        kinds: Kinds | None = None,
     ) -> Tensor:
         ranks, tokens, group = self._rank.split.sequence, len(hidden), self._rank.mesh.get_group("sequence")
         if ranks == 1:
-            return super().through(hidden, cos, sin, attention, layers)
+            return super().through(hidden, cos, sin, attention, layers, kinds)
 
         def by_rank(x: Tensor) -> Tensor:
             return F.pad(x, (0, 0) * (x.ndim - 1) + (0, -tokens % ranks)).unflatten(0, (ranks, -1))
@@ -181,6 +188,8 @@ class _Cooperating(TorchStack):
             return swapped(by_rank(attention(layer, q, k, v, window))).transpose(0, 1).flatten(1, 2)
 
         hidden, cos, sin = (by_rank(x)[self._rank.place.sequence] for x in (hidden, cos, sin))
-        own = super().through(hidden, cos, sin, attend, layers)
+        if kinds:
+            kinds = replace(kinds, marks=by_rank(torch.from_numpy(kinds.marks))[self._rank.place.sequence].numpy())
+        own = super().through(hidden, cos, sin, attend, layers, kinds)
         dist.all_gather(parts := [torch.empty_like(own) for _ in range(ranks)], own, group=group)
         return torch.cat(parts)[:tokens]

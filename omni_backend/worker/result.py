@@ -6,6 +6,7 @@ from typing import Any
 
 from omni_backend.errors import RequestError
 from omni_backend.messages import Payload
+from omni_backend.scheduler.request import Job
 
 # A function stands for slow work, such as decoding a picture, which is done off the engine's thread.
 Render = Payload | Callable[[], Payload]
@@ -17,4 +18,5 @@ class Result:
     done: bool = False
     output: Render | None = None
     error: RequestError | None = None
+    then: Job | None = None  # the request goes on as this, with new rows
     chunks: Sequence[Any] = ()  # for the next stage: text or arrays from a runner, and bytes from the worker

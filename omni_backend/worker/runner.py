@@ -12,6 +12,7 @@ from omni_backend.scheduler.plan import Work
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.result import Result
+from omni_backend.worker.stack import Stack
 
 Task = TypeVar("Task")  # the family's own record of one request
 Batch = Sequence[tuple[Work, Task]]
@@ -36,6 +37,7 @@ class Runner(ABC, Generic[Task]):
     weight_bytes = 0
     max_rows = 1
     max_num_batched_tokens = 2048  # the default
+    whole_batches = False  # no request can join a batch that has begun
     saturation: int | None = None  # tokens beyond which a step gets no faster for each
 
     @abstractmethod
@@ -56,6 +58,12 @@ class Runner(ABC, Generic[Task]):
 
     def rehearse_output(self, task: Task) -> None:
         """Does whatever takes much memory outside `forward`, so that the pool leaves room for it."""
+
+    def describe(self, stack: Stack, *modules: nn.Module) -> None:
+        """Takes the pages' shape from the stack, and counts its weights and those of the modules."""
+        shape = stack.shape
+        self.layers, self.heads, self.head_dim = tuple(range(shape.depth)), shape.kv_heads, shape.channels
+        self.weight_bytes = stack.weight_bytes + weight_bytes(*modules)
 
 
 def weight_bytes(*modules: nn.Module) -> int:

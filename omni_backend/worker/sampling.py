@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -22,11 +22,12 @@ class Draw:
     stream: tuple[int, ...]  # the seed, which of `n` this is, and whatever else tells draws apart
     prompt: Sequence[int]
     written: list[int]
+    ends: Collection[int] = field(default=(), kw_only=True)  # the tokens that end it
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], eos: Collection[int]) -> list[int | None]:
+def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
     """None where the logits are not finite."""
-    scores = [_scores(row, draw, eos) for row, draw in zip(logits, draws, strict=True)]
+    scores = [_scores(row, draw) for row, draw in zip(logits, draws, strict=True)]
     if logits.is_cuda:
         best, tokens = torch.stack(scores).max(1)
         return [None if token < 0 else token for token in tokens.where(best.isfinite(), -1).tolist()]
@@ -50,12 +51,12 @@ def filtered(logits: Tensor, params: TextParams) -> Tensor:
     return probabilities
 
 
-def _scores(logits: Tensor, draw: Draw, eos: Collection[int]) -> Tensor:
+def _scores(logits: Tensor, draw: Draw) -> Tensor:
     """The highest wins."""
     params = draw.params
     logits = _penalised(logits, params, draw.prompt, draw.written)
-    if len(draw.written) < params.min_tokens and eos:
-        logits = logits.index_fill(0, upload(list(eos), logits.device), -torch.inf)
+    if len(draw.written) < params.min_tokens and draw.ends:
+        logits = logits.index_fill(0, upload(list(draw.ends), logits.device), -torch.inf)
     if params.temperature < GREEDY_BELOW:
         return logits
     digest = hashlib.sha256(repr((draw.stream, len(draw.written))).encode()).digest()

@@ -5,8 +5,8 @@ keys and values apart, and on a CPU they spend more time between operations than
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -28,21 +28,38 @@ class Shape:
     epsilon: float
     activation: Callable[[Tensor], Tensor] = F.silu
     experts: int = 0
+    extras: bool = False  # some block has a twin or an adapter
+    norm_after_rope: bool = False  # that of the queries and keys
+    head_norm: Callable[[Tensor, Tensor], Tensor] | None = None  # in its place; gets [tokens, heads, channels]
+
+    @property
+    def plain(self) -> bool:
+        return not (self.experts or self.extras or self.norm_after_rope or self.head_norm)
+
+
+@dataclass(frozen=True)
+class Lora:
+    down: Tensor
+    up: Tensor  # with the adapter's scale in it
 
 
 @dataclass(frozen=True)
 class Linear:
     weight: Tensor
     bias: Tensor | None = None
+    adapters: Mapping[str, Lora] = field(default_factory=dict)
 
     @classmethod
     def of(cls, module: nn.Linear) -> "Linear":
-        return cls(module.weight, module.bias)
+        return cls(module.weight, module.bias, getattr(module, "adapters", {}))
+
+    def pick(self, outputs: slice | Tensor) -> "Linear":
+        adapters = {name: Lora(lora.down, lora.up[outputs]) for name, lora in self.adapters.items()}
+        return Linear(self.weight[outputs], None if self.bias is None else self.bias[outputs], adapters)
 
     def split(self, *sizes: int) -> list["Linear"]:
         """By its outputs."""
-        biases = [None] * len(sizes) if self.bias is None else self.bias.split(sizes)
-        return [Linear(*part) for part in zip(self.weight.split(sizes), biases, strict=True)]
+        return [self.pick(slice(sum(sizes[:index]), sum(sizes[: index + 1]))) for index in range(len(sizes))]
 
 
 @dataclass(frozen=True)
@@ -58,6 +75,7 @@ class Block:
     window: int | None = None  # how many keys a query sees
     experts: Experts | None = None  # beside the MLP, which may then be empty
     shared_gate: Tensor | None = None  # scales the MLP's output
+    twin: "Block | None" = None  # other weights for some tokens, as in a mixture of transformers
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def make_stack(shape: Shape, read: Callable[[int], Layer], placement: Placement)
 
 def stack_of(shape: Shape, blocks: Iterable[Block], placement: Placement) -> Stack:
     """If `blocks` makes each as it is taken, the weights are never in memory twice."""
-    if placement.device.type == "cpu" and not placement.eager and not shape.experts:
+    if placement.device.type == "cpu" and not placement.eager and shape.plain:
         try:
             return NativeStack(shape, blocks, placement)
         except Unavailable as cause:

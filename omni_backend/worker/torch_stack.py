@@ -1,6 +1,6 @@
 """The blocks in torch's operations: on a GPU, and on a CPU without the kernel."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -13,9 +13,12 @@ from omni_backend.worker.attention import Attention, PagedAttention
 from omni_backend.worker.device import Placement
 from omni_backend.worker.experts import Experts
 from omni_backend.worker.graphs import DecodeGraphs
+from omni_backend.worker.kinds import Group, Kinds
 from omni_backend.worker.quantize import quantized
-from omni_backend.worker.stack import Block, Linear, Pass, Shape, Stack
+from omni_backend.worker.stack import Block, Linear, Lora, Pass, Shape, Stack
 from omni_backend.worker.table_attention import TableAttention, has_flash, is_causal
+
+_ALL = Group()
 
 
 class TorchStack(Stack):
@@ -28,52 +31,66 @@ class TorchStack(Stack):
         self._graphs = DecodeGraphs(self.through) if graphs else None
 
     def run(self, hidden: Tensor, step: Pass, layers: range | None = None) -> Tensor:
-        causal = hidden.is_cuda and is_causal(step.segments, step.keys)
-        if self._graphs and causal and len(hidden) == len(step.segments) and layers in (None, range(self.shape.depth)):
+        causal, kinds = hidden.is_cuda and is_causal(step.segments, step.keys), Kinds.of(step.segments)
+        plain = kinds is None and layers in (None, range(self.shape.depth))
+        if self._graphs and causal and plain and len(hidden) == len(step.segments):
             return self._graphs.run(hidden, step)
         attention: Attention
         if causal and has_flash(step.cache):
             attention = TableAttention.of(step.cache, step.segments)
         else:
             attention = PagedAttention(step.cache, step.segments, step.keys)
-        return self.through(hidden, step.cos, step.sin, attention, layers)
+        return self.through(hidden, step.cos, step.sin, attention, layers, kinds)
 
     def through(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention, layers: range | None = None
+        self,
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        attention: Attention,
+        layers: range | None = None,
+        kinds: Kinds | None = None,
     ) -> Tensor:
-        shape, pairs, cos, sin = self.shape, cos.shape[1], cos[:, None], sin[:, None]
+        shape, groups = self.shape, kinds.groups(hidden.device) if kinds else [_ALL]
         for layer in layers or range(shape.depth):
             block = self._blocks[layer]
-            qkv = _apply(block.qkv, self._norm(hidden, block.attention_norm)).unflatten(1, (-1, shape.channels))
+            qkv = _by_group(self._heads, block, groups, hidden, cos[:, None], sin[:, None])
             q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-            for x, norm in ((q, block.q_norm), (k, block.k_norm)):
-                if norm is not None:
-                    x.copy_(self._norm(x, norm))
-            low, high = qkv[:, : shape.heads + shape.kv_heads, : 2 * pairs].chunk(2, dim=2)
-            turned = torch.addcmul(low * cos, high, sin, value=-1)
-            high.copy_(torch.addcmul(high * cos, low, sin))
-            low.copy_(turned)
-            hidden = hidden + self.summed(_apply(block.out, attention(layer, q, k, v, block.window).flatten(1)))
-            hidden = hidden + self.summed(self._mlp(block, self._norm(hidden, block.mlp_norm)))
+            found = attention(layer, q, k, v, block.window).flatten(1)
+            hidden = hidden + self.summed(_by_group(_out, block, groups, found))
+            hidden = hidden + self.summed(_by_group(self._mlp, block, groups, hidden))
         return hidden
 
     def summed(self, x: Tensor) -> Tensor:
         """Over the ranks that each have a part of a layer."""
         return x
 
-    def _mlp(self, block: Block, x: Tensor) -> Tensor:
-        activation = self.shape.activation
+    def projection(self, norm: Tensor | None, linear: Linear) -> Callable[[Tensor], Tensor]:
+        norm, linear = self._placed(norm), self._placed(linear)
+        return lambda hidden: _apply(linear, _ALL, self._norm(hidden, norm)).float()
+
+    def _heads(self, block: Block, group: Group, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        shape = self.shape
+        qkv = _apply(block.qkv, group, self._norm(hidden, block.attention_norm)).unflatten(1, (-1, shape.channels))
+        turning = qkv[:, : shape.heads + shape.kv_heads]
+        if shape.norm_after_rope:
+            _turn(turning, cos, sin)
+        for x, norm in zip(turning.split([shape.heads, shape.kv_heads], 1), (block.q_norm, block.k_norm), strict=True):
+            if norm is not None:
+                x.copy_((shape.head_norm or self._norm)(x, norm))
+        if not shape.norm_after_rope:
+            _turn(turning, cos, sin)
+        return qkv
+
+    def _mlp(self, block: Block, group: Group, hidden: Tensor) -> Tensor:
+        x, activation = self._norm(hidden, block.mlp_norm), self.shape.activation
         if block.experts and not block.down.weight.numel():
             return block.experts(x, activation)
-        gate, up = _apply(block.gate_up, x).chunk(2, dim=1)
-        dense = _apply(block.down, activation(gate) * up)
+        gate, up = _apply(block.gate_up, group, x).chunk(2, dim=1)
+        dense = _apply(block.down, group, activation(gate) * up)
         if block.shared_gate is not None:
             dense = dense * F.linear(x, block.shared_gate).sigmoid()
         return dense + block.experts(x, activation) if block.experts else dense
-
-    def projection(self, norm: Tensor | None, linear: Linear) -> Callable[[Tensor], Tensor]:
-        norm, linear = self._placed(norm), self._placed(linear)
-        return lambda hidden: _apply(linear, self._norm(hidden, norm)).float()
 
     def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return x if weight is None else F.rms_norm(x, weight.shape, weight, self.shape.epsilon)
@@ -82,15 +99,46 @@ class TorchStack(Stack):
         placement = self.placement
         if isinstance(value, Linear) and placement.quantization:
             self.weight_bytes += value.weight.numel()
-            weight = value.weight.to(placement.device, placement.dtype)
-            return Linear(quantized(weight, placement.quantization), self._placed(value.bias))
-        if isinstance(value, Block | Experts | Linear):
+            weight = quantized(value.weight.to(placement.device, placement.dtype), placement.quantization)
+            return Linear(weight, self._placed(value.bias), self._placed(value.adapters))
+        if isinstance(value, Block | Experts | Linear | Lora):
             return replace(value, **{field.name: self._placed(getattr(value, field.name)) for field in fields(value)})
+        if isinstance(value, dict):
+            return {name: self._placed(each) for name, each in value.items()}
         if isinstance(value, Tensor):
             value = value.detach().to(placement.device, placement.dtype)
             self.weight_bytes += value.nbytes
         return value
 
 
-def _apply(linear: Linear, x: Tensor) -> Tensor:
-    return F.linear(x, linear.weight, linear.bias)
+def _by_group(compute: Callable[..., Tensor], block: Block, groups: Sequence[Group], *inputs: Tensor) -> Tensor:
+    """Something that is done to each token alone, with the weights of its group."""
+    results = []
+    for group in groups:
+        own = inputs if group.tokens is None else [x.index_select(0, group.tokens) for x in inputs]
+        results.append(compute(block.twin if group.twin else block, group, *own))
+    if len(groups) == 1:
+        return results[0]
+    joined = results[0].new_empty(len(inputs[0]), *results[0].shape[1:])
+    for group, result in zip(groups, results, strict=True):
+        joined[group.tokens] = result
+    return joined
+
+
+def _turn(heads: Tensor, cos: Tensor, sin: Tensor) -> None:
+    low, high = heads[..., : 2 * cos.shape[2]].chunk(2, dim=2)
+    turned = torch.addcmul(low * cos, high, sin, value=-1)
+    high.copy_(torch.addcmul(high * cos, low, sin))
+    low.copy_(turned)
+
+
+def _out(block: Block, group: Group, found: Tensor) -> Tensor:
+    return _apply(block.out, group, found)
+
+
+def _apply(linear: Linear, group: Group, x: Tensor) -> Tensor:
+    y = F.linear(x, linear.weight, linear.bias)
+    for name, tokens in group.adapters.items():
+        if lora := linear.adapters.get(name):
+            y.index_add_(0, tokens, F.linear(F.linear(x.index_select(0, tokens), lora.down), lora.up))
+    return y

@@ -90,7 +90,8 @@ class Stage:
         written = [page for pages in self.writers.values() for page in pages]
         assert len(written) == len(set(written)), "a page has two writers"
         for page in written:
-            assert self.pool._references[page] == 1, "a page that is being written is free or shared"
+            owners = [each for each in self.pool._live.values() if any(page in row for row in each.rows)]
+            assert len(owners) == 1, "a page that is being written is free, or another request has it"
             assert page not in self.pool._hash_of, "a page that is being written is in the cache"
 
     @property

@@ -46,9 +46,9 @@ def _layer(layer: Any, config: Any, shape: Shape) -> Layer:
     )
 
 
-def _mapped(checkpoint: Checkpoint) -> tuple[Any, bool]:
+def _mapped(checkpoint: Checkpoint, weights: Weights) -> tuple[Any, bool]:
     """The model, and whether its head is its embeddings."""
-    config, weights = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False), Weights(checkpoint.folder)
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     aliases = {f"model.{name}": name for name in weights.names}  # some are saved without the prefix
     head, embeddings = "lm_head.weight", aliases.get("model.embed_tokens.weight", "model.embed_tokens.weight")
     tied = config.tie_word_embeddings and not (head in weights and embeddings in weights)
@@ -70,7 +70,9 @@ class Decoder:
             raise StartError(f"model: {settings['architectures']} is not a causal language model")
         if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
             raise StartError("model: its tokens attend both ways, which paged attention would get wrong")
-        model, tied = _mapped(checkpoint)
+        weights = Weights(checkpoint.folder)
+        adapted = weights.adapt(checkpoint, r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj")
+        model, tied = _mapped(checkpoint, weights)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self.config, self.generation_config, self.device = model.config, model.generation_config, placement.device
         config, core = model.config, model.model
@@ -80,7 +82,7 @@ class Decoder:
         self.head_dim: int = modules[0].self_attn.head_dim
         activation = F.silu if config.hidden_act == "silu" else getattr(mlp, "act_fn", None) or mlp.activation_fn
         sizes = (config.hidden_size, config.intermediate_size, config.num_attention_heads, self.heads, self.head_dim)
-        shape = Shape(len(modules), *sizes, config.rms_norm_eps, activation)
+        shape = Shape(len(modules), *sizes, config.rms_norm_eps, activation, extras=adapted)
         self._stack = make_stack(shape, lambda index: _layer(modules[index], config, shape), placement)
         # A copy, or else the whole checkpoint would stay mapped.
         self._embeddings = core.embed_tokens.weight.to(self.device, placement.dtype, copy=True)

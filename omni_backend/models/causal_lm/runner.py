@@ -16,10 +16,10 @@ from omni_backend.models.clauses import Clauses, speakable
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.device import Placement
-from omni_backend.worker.runner import Batch
+from omni_backend.worker.runner import Batch, Runner
 
 
-class TextRunner(Writer):
+class TextRunner(Writer, Runner[Writing]):
     def __init__(self, decoder: Decoder, role: Role, config: StageConfig) -> None:
         eos = decoder.generation_config.eos_token_id
         eos = [*(eos if isinstance(eos, list) else [eos]), decoder.tokenizer.eos_token_id]
@@ -35,7 +35,7 @@ class TextRunner(Writer):
         params = add.query.params
         assert isinstance(params, TextParams)
         tokens = add.rows[0].tokens if add.rows else (*self._tokenize(add.query), *add.delivered)
-        task = self.begin(add, params, tokens[: len(tokens) - len(add.delivered)])
+        task = self.begin(add, params, tokens[: len(tokens) - len(add.delivered)], self.max_model_len)
         task.family = Clauses(self._config) if add.streams else None
         job = Job(
             (RowSpec(tokens, salt=params.cache_salt),),

@@ -13,7 +13,6 @@ from omni_backend.errors import Code, RequestError, invalid, shown
 from omni_backend.messages import Add, Logprob, Token
 from omni_backend.models.causal_lm.detokenizer import Detokenizer
 from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Runner
 from omni_backend.worker.sampling import Draw, sample
 
 Choice = tuple[int | None, Tensor]  # a token, and the logits that it was drawn from
@@ -32,18 +31,21 @@ class Writing(Draw):
         return 0 if self.finish_reason else self.params.max_tokens - len(self.written)
 
 
-class Writer(Runner[Writing]):
-    def __init__(self, tokenizer: Any, vocabulary: int, eos: Collection[int | None]) -> None:
+class Writer:
+    def __init__(self, tokenizer: Any, vocabulary: int, eos: Collection[int | None] = ()) -> None:
         self.tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._eos = frozenset(token for token in eos if token is not None and token < vocabulary)
 
-    def begin(self, add: Add, params: TextParams, prompt: Sequence[int]) -> Writing:
+    def begin(
+        self, add: Add, params: TextParams, prompt: Sequence[int], longest: int, ends: Collection[int] = ()
+    ) -> Writing:
+        """`longest` is the stage's max_model_len. `ends` take the place of the model's own."""
         if params.fit_max_tokens:
-            params = replace(params, max_tokens=max(min(params.max_tokens, self.max_model_len - len(prompt)), 1))
+            params = replace(params, max_tokens=max(min(params.max_tokens, longest - len(prompt)), 1))
         logprobs = 0 if params.logprobs is None and "cumulative_logprob" in add.query.returns else params.logprobs
         detokenizer = Detokenizer(self._text, prompt, params.stop)
-        task = Writing(params, (add.query.seed, add.index), prompt, [], detokenizer, logprobs)
+        task = Writing(params, (add.query.seed, add.index), prompt, [], detokenizer, logprobs, ends=ends or self._eos)
         for token in add.delivered:
             self._write(task, token)
         return task
@@ -52,7 +54,7 @@ class Writer(Runner[Writing]):
         """`logits` are those of the tasks that are `wanted`."""
         choices: list[Choice | None] = [None] * len(tasks)
         if logits is not None:
-            tokens = sample(logits, [tasks[index] for index in wanted], self._eos)
+            tokens = sample(logits, [tasks[index] for index in wanted])
             for index, token, row in zip(wanted, tokens, logits, strict=True):
                 choices[index] = token, row
         return choices
@@ -91,7 +93,7 @@ class Writer(Runner[Writing]):
 
     def _write(self, task: Writing, token: int) -> str:
         task.written.append(token)
-        ended = token in self._eos and not task.params.ignore_eos
+        ended = token in task.ends and not task.params.ignore_eos
         full = len(task.written) >= task.params.max_tokens
         text = task.detokenizer.push(
             None if ended else token, ended or full, len(task.written) > task.params.min_tokens

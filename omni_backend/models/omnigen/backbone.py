@@ -30,6 +30,7 @@ class Backbone:
             Weights(checkpoint.folder / "transformer", DIFFUSERS),
             checkpoint.read_json("transformer/config.json"),
         )
+        adapted = weights.adapt(checkpoint, r"layers\.\d+\.(self_attn\.to_([qkv]|out\.0)|mlp\.\w+_proj)")
         self.model = model = weights.module(lambda: OmniGenTransformer2DModel.from_config(settings))
         # SDXL's VAE overflows in float16.
         vae_dtype = torch.float32 if placement.dtype is torch.float16 else placement.dtype
@@ -48,7 +49,9 @@ class Backbone:
             config.num_key_value_heads,
             config.hidden_size // config.num_attention_heads,
         )
-        shape = Shape(len(modules), config.hidden_size, config.intermediate_size, *heads, config.rms_norm_eps)
+        shape = Shape(
+            len(modules), config.hidden_size, config.intermediate_size, *heads, config.rms_norm_eps, extras=adapted
+        )
         self.stack = make_stack(shape, lambda index: _layer(modules[index], shape.inner), placement)
         placed(model, placement.device, placement.dtype)
         self.vae.to(placement.device, memory_format=torch.channels_last)

@@ -16,7 +16,7 @@ from omni_backend.config.query import Query
 from omni_backend.errors import invalid
 from omni_backend.kv.rows import RowSpec, Span
 from omni_backend.messages import Add
-from omni_backend.models.denoiser import Canvas
+from omni_backend.models.denoiser import Canvas, honour_only
 from omni_backend.models.pictures import open_picture
 
 VAE_SCALE, PATCH = 8, 2
@@ -34,8 +34,9 @@ class InputImage:
 
 
 def canvas_of(query: Query, config: Any, with_images: bool) -> Canvas:
-    params = query.params
-    assert isinstance(params, ImageParams)
+    params = honour_only(
+        query, "image", "img_guidance_scale", "max_input_image_size", "negative_prompt", "step_cache_threshold"
+    )
     height, width, largest = params.height or SIDE, params.width or SIDE, config.pos_embed_max_size * CELL
     for field, side in (("height", height), ("width", width)):
         if side % CELL or side > largest:
@@ -57,7 +58,7 @@ def canvas_of(query: Query, config: Any, with_images: bool) -> Canvas:
     )
 
 
-class Prompter(OmniGenMultiModalProcessor):
+class Templates(OmniGenMultiModalProcessor):
     def __init__(self, tokenizer: Any, config: Any) -> None:
         # Not the base class's constructor, which needs torchvision only to scale pixels.
         self.text_tokenizer = lambda text: tokenizer(text, verbose=False)

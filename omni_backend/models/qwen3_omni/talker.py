@@ -177,7 +177,7 @@ class Talker(Runner[Talking]):
     def _frames(self, hidden: Tensor, tasks: Sequence[Talking]) -> list[list[int | None]]:
         """The talker gives each frame's first code. A small model then gives the others, in turn, for all at once."""
         logits = self._talker.codec_head(hidden).float() + self._forbidden
-        groups = [sample(logits, [task.first for task in tasks], ())]
+        groups = [sample(logits, [task.first for task in tasks])]
         inputs, cache = hidden[:, None], DynamicCache(config=self._predictor.config)
         for group, head in enumerate(self._predictor.lm_head):
             codes = upload([self._offsets[group] + (code or 0) for code in groups[-1]], hidden.device)
@@ -185,7 +185,7 @@ class Talker(Runner[Talking]):
             inputs = latest if group else torch.cat([inputs, latest], 1)
             state = self._predictor.model(inputs_embeds=inputs, cache=cache, use_cache=True).last_hidden_state
             draws = [Draw(task.others, (*task.first.stream, group), (), task.first.written) for task in tasks]
-            groups.append(sample(head(state[:, -1]).float(), draws, ()))
+            groups.append(sample(head(state[:, -1]).float(), draws))
         return [list(frame) for frame in zip(*groups, strict=True)]
 
 

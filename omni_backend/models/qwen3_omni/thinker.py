@@ -29,7 +29,7 @@ from omni_backend.worker.attention import Ints, last_of
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.chunks import Arrays
 from omni_backend.worker.device import Placement, upload
-from omni_backend.worker.runner import Batch, weight_bytes
+from omni_backend.worker.runner import Batch, Runner, weight_bytes
 
 FIRST_TOKENS, TOKENS = 1, 8  # in a chunk
 PROMPT_TOKENS = 256  # in a chunk of the user's turns
@@ -48,7 +48,7 @@ class Thought:
     sent: int = 0
 
 
-class Thinker(Writer):
+class Thinker(Writer, Runner[Writing]):
     """The talker reads media from the hidden states of one layer. Those lie in the pages too, in layers after the
     model's own, so a prefix hit has them.
     """
@@ -84,7 +84,7 @@ class Thinker(Writer):
         else:
             tokens = self.encode(self.chat([*map(self._senses.marked, messages)]), add_special_tokens=False)
             prompt = self._senses.expand(tokens, messages, self.max_model_len)
-        task = self.begin(add, params, prompt.tokens)
+        task = self.begin(add, params, prompt.tokens, self.max_model_len)
         task.family = Thought(prompt, prompt.positions(np.arange(len(prompt.tokens))), add.streams, script)
         row = RowSpec((*prompt.row, *add.delivered), salt=params.cache_salt)
         return Job((row,), max_new_tokens=task.tokens_left), task

@@ -20,7 +20,7 @@ from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add
 from omni_backend.models.causal_lm.decoder import Decoder
 from omni_backend.models.checkpoint import Checkpoint
-from omni_backend.models.denoiser import Canvas, Denoiser, Drawing, Prediction
+from omni_backend.models.denoiser import Canvas, Denoiser, Drawing, Prediction, honour_only
 from omni_backend.models.sketch import network
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.attention import Keys, PagedAttention, Segment
@@ -35,20 +35,10 @@ ENCODER_DIGEST = "02624f68a3f39e96844b93697e695413f8f52eab350e040c01c173028f605c
 
 
 def _canvas(query: Query) -> Canvas:
-    params = query.params
-    assert isinstance(params, ImageParams)
+    params = honour_only(query, "negative_prompt")
     for field, side in (("height", params.height), ("width", params.width)):
         if side not in (None, network.SIZE):
             raise invalid(field, f"the sketch model draws only at {network.SIZE}x{network.SIZE}, not {side}")
-    for field, value in (
-        ("image", query.images or None),
-        ("img_guidance_scale", params.img_guidance_scale),
-        ("max_input_image_size", params.max_input_image_size),
-    ):
-        if value is not None:
-            raise invalid(field, "the sketch model takes no input images")
-    if params.step_cache_threshold:
-        raise invalid("step_cache_threshold", "the sketch model reuses no steps")
     scale = GUIDANCE if params.guidance_scale is None else params.guidance_scale
     shape = (3, network.SIZE, network.SIZE)
     return Canvas(shape, network.GRID**2, params.num_inference_steps or STEPS, (scale, 1 - scale))

@@ -169,6 +169,10 @@ def _tables(step: Pass, tokens: int) -> tuple["array[int]", "array[int]", Ints]:
         table.extend((first, count, context, len(pages)))
         pages.extend(segment.pages)
         first += count
-    if step.keys is Keys.NONE or first != tokens or not 0 <= min(pages) <= max(pages) < len(step.cache.tensor):
+    if (
+        step.keys is Keys.NONE
+        or first != tokens
+        or not 0 <= min(pages, default=0) <= max(pages, default=0) < len(step.cache.tensor)
+    ):
         raise ValueError("this step reaches outside its pages")
     return table, pages, np.concatenate([segment.reach for segment in step.segments], dtype=np.int64)
