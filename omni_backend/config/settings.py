@@ -1,5 +1,6 @@
 """A pipeline's settings, with their defaults and limits. None leaves the choice to the stage."""
 
+import os
 from typing import Annotated
 
 from msgspec import Struct
@@ -43,7 +44,8 @@ plain_name = matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digi
 def _adapters(value: object) -> dict[str, str] | None:
     if not isinstance(value, dict) or len(value) > MAX_ADAPTERS:
         raise ValueError(f"must map up to {MAX_ADAPTERS} names to folders or hub ids, not {shown(value)}")
-    return {plain_name(name): _checkpoint(place) for name, place in value.items()} or None
+    places = {plain_name(name): _checkpoint(place) for name, place in value.items()}
+    return {name: os.path.realpath(at) if os.path.isdir(at) else at for name, at in places.items()} or None
 
 
 class StageConfig(Struct, frozen=True, omit_defaults=True):

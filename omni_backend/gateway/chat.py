@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
@@ -148,22 +149,27 @@ async def chat_completions(body: ChatBody, triton: Triton) -> Response:
     options |= {"logprobs": body.top_logprobs or 0} if body.logprobs else {}
     options |= {} if body.max_completion_tokens is None else {"max_tokens": body.max_completion_tokens}
     tally = Tally("chatcmpl", body.model or model)
+    prompt: Any
     if kind == "image":
-        return await _draw(triton, model, body, options, tally)
-
-    chat = Chat()
-    for at, message in enumerate(body.messages):
-        chat.add("system" if message.role == "developer" else message.role, *_contents(at, message))
-    if chat.audio and kind == "text":
-        raise bad("messages", "this model reads only text; audio needs a speech pipeline")
-    options = ({} if "max_tokens" in options else UNLIMITED) | options | {"images": chat.images, "audio": chat.audio}
-    options |= {"modalities": body.modalities} if kind == "speech" else {}
+        prompt, images = _last_turn(body)
+        options |= {"images": images, "place_images": True}
+        if body.modalities != ["text"]:
+            return await _draw(triton, model, prompt, body, options, tally)
+    else:
+        chat = Chat()
+        for at, message in enumerate(body.messages):
+            chat.add("system" if message.role == "developer" else message.role, *_contents(at, message))
+        if chat.audio and kind == "text":
+            raise bad("messages", "this model reads only text; audio needs a speech pipeline")
+        prompt, options = chat.messages, ({} if "max_tokens" in options else UNLIMITED) | options
+        options |= {"images": chat.images, "audio": chat.audio}
+    options |= {} if kind == "text" else {"modalities": body.modalities}
     choices = _Choices(body, tally.id)
     if body.stream:
-        events = triton.events(model, chat.messages, "messages", **options)
+        events = triton.events(model, prompt, "messages", **options)
         chunks = tally.chunks("chat.completion.chunk", events, choices.deltas, body.stream_options)
         return await wire.server_sent(chunks, done=True)
-    tally.count(result := await triton.answer(model, chat.messages, "messages", **options))
+    tally.count(result := await triton.answer(model, prompt, "messages", **options))
     return wire.as_json(tally.body("chat.completion", await choices.whole(result), usage=True))
 
 
@@ -221,25 +227,38 @@ class _Choices:
         return {"index": index, **content, "logprobs": {"content": found} if found else None, "finish_reason": reason}
 
 
-async def _draw(triton: Backend, model: str, body: ChatBody, options: Json, tally: Tally) -> Response:
-    """As vLLM-Omni answers: the content is a list of pictures."""
+def _last_turn(body: ChatBody) -> tuple[str, list[bytes]]:
     contents = [_contents(at, message) for at, message in enumerate(body.messages)]
     if any(audio for *_, audio in contents):
         raise bad("messages", "this model hears no audio")
     asked = [content for content, message in zip(contents, body.messages, strict=True) if message.role == "user"]
     if not asked:
         raise bad("messages", "must have one from the user, which is the prompt")
-    result = await triton.answer(model, asked[-1][0], "messages", images=asked[-1][1], place_images=True, **options)
-    tally.count(result)
-    parts = [
-        {"type": "image_url", "image_url": {"url": data_url(file, body.output_format)}} for file in result.image_files
-    ]
-    message = {"role": "assistant", "content": parts}
-    choice = {"index": 0, "delta" if body.stream else "message": message, "logprobs": None, "finish_reason": "stop"}
+    return asked[-1][:2]
 
-    async def chunks() -> AsyncGenerator[Json, None]:
-        yield tally.body("chat.completion.chunk", [choice], body.stream_options.include_usage)
+
+async def _draw(triton: Backend, model: str, prompt: str, body: ChatBody, options: Json, tally: Tally) -> Response:
+    """As vLLM-Omni answers: the content is a list of pictures."""
+    if body.logprobs:
+        raise bad("logprobs", "a picture has none")
+    if (body.think or body.recaption) and (body.n or 1) > 1:
+        raise bad("n", "an answer has room for one thought; use /v1/images/generations")
+
+    def choice(result: Result) -> Json:
+        urls = [data_url(file, body.output_format) for file in result.image_files]
+        message: Json = {"role": "assistant"} | ({"reasoning_content": result.text} if result.texts else {})
+        message |= {"content": [{"type": "image_url", "image_url": {"url": url}} for url in urls]} if urls else {}
+        reason = "stop" if urls else None
+        return {"index": 0, "delta" if body.stream else "message": message, "logprobs": None, "finish_reason": reason}
+
+    async def chunks() -> AsyncGenerator[Json | None, None]:
+        async with aclosing(triton.events(model, prompt, "messages", **options)) as events:
+            async for event in events:
+                tally.count(event)
+                usage = bool(event.image_files) and body.stream_options.include_usage
+                yield None if event.progress else tally.body("chat.completion.chunk", [choice(event)], usage)
 
     if body.stream:
         return await wire.server_sent(chunks(), done=True)
-    return wire.as_json(tally.body("chat.completion", [choice], usage=True))
+    tally.count(result := await triton.answer(model, prompt, "messages", **options))
+    return wire.as_json(tally.body("chat.completion", [choice(result)], usage=True))

@@ -31,6 +31,10 @@ class Drawing(BaseModel):
     img_guidance_scale: float | None = None
     max_input_image_size: int | None = None
     step_cache_threshold: float | None = None
+    flow_shift: float | None = None
+    think: bool | None = None
+    recaption: bool | None = None
+    system_prompt: str | None = None
     output_format: Literal["png", "jpeg", "webp"] | None = None
 
 
@@ -46,7 +50,14 @@ class DrawingBody(wire.Body, Drawing):
         return parameters
 
 
-class ImageBody(DrawingBody):
+class Thinking(BaseModel):
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+
+class ImageBody(DrawingBody, Thinking):
     prompt: str
     response_format: Literal["b64_json", "url"] = "b64_json"
     stream: bool = False
@@ -73,6 +84,7 @@ async def edits(request: Request, triton: Triton) -> Response:
 async def _draw(triton: Backend, body: ImageBody, files: Sequence[bytes], event_name: str) -> Response:
     model, _ = await triton.choose(body.model, "image")
     options = {"images": files, "place_images": True, "num_previews": body.partial_images, **body.drawing()}
+    options |= body.parameters(Thinking)
 
     def facts(file: bytes) -> dict[str, Any]:
         with Image.open(io.BytesIO(file)) as picture:
@@ -96,6 +108,8 @@ async def _draw(triton: Backend, body: ImageBody, files: Sequence[bytes], event_
                     yield event("partial_image", step.preview_file, partial_image_index=next(numbers), **place)
                 elif step:
                     yield None
+                for index, text in enumerate(result.texts):
+                    yield {"type": f"{event_name}.thought", "index": index, "delta": text} if text else None
                 for index, file in enumerate(result.image_files):
                     yield event("completed", file, index=index, stats=result.stats)
 
@@ -108,6 +122,8 @@ async def _draw(triton: Backend, body: ImageBody, files: Sequence[bytes], event_
         else {"b64_json": wire.encoded(file)}
         for file in result.image_files
     ]
+    for picture, thought in zip(data, result.texts, strict=False):
+        picture["revised_prompt"] = thought
     return wire.as_json(
         {"created": int(time.time()), "data": data, **facts(result.image_files[0]), "stats": result.stats}
     )

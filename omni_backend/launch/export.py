@@ -46,11 +46,7 @@ def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dic
     for pipeline in pipelines:
         # The server may run in another folder.
         stages = {
-            name: replace(
-                stage,
-                model=stage.model and _absolute(stage.model),
-                lora_modules=stage.lora_modules and {key: _absolute(at) for key, at in stage.lora_modules.items()},
-            )
+            name: replace(stage, model=stage.model and _absolute(stage.model))
             for name, stage in pipeline.stages.items()
         }
         pipeline = replace(pipeline, model=_absolute(pipeline.model), stages=stages)

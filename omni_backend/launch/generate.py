@@ -3,6 +3,7 @@
 import sys
 import wave
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,22 @@ def draw(
     client: Client, model: str, prompt: str, images: Sequence[bytes], parameters: Mapping[str, Any], path: Path
 ) -> None:
     files: Sequence[bytes] = ()
-    options = {"output_format": FORMATS[path.suffix.lower()], **parameters}
-    with tqdm(desc="drawing", unit="step", file=sys.stderr, leave=False) as bar:
+    answers, wrote = parameters.get("modalities") == "text", False
+    options = {**parameters} if answers else {"output_format": FORMATS[path.suffix.lower()], **parameters}
+    with ExitStack() as stack:
+        bar = None
         for event in client.stream(model, prompt, images=images, **options):
+            if event.text:  # an answer, or else a thought; standard output is for the files' names
+                print(event.text, end="", file=sys.stdout if answers else sys.stderr, flush=True)
+                wrote = True
             if event.progress:
+                if bar is None:
+                    print(end="\n" * wrote, file=sys.stderr)
+                    bar = stack.enter_context(tqdm(desc="drawing", unit="step", file=sys.stderr, leave=False))
                 bar.total = event.progress.steps
                 bar.update(max(event.progress.step - bar.n, 0))
             files = event.image_files or files
+    print(end="\n" * answers)
     for index, file in enumerate(files):
         target = path.with_stem(f"{path.stem}-{index + 1}") if index else path
         target.write_bytes(file)

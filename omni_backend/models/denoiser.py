@@ -70,14 +70,14 @@ class Prediction:
     step_cache: StepCache
 
 
-def honour_only(query: Query, *honoured: str) -> ImageParams:
+def honour_only(query: Query, *honoured: str, model: str = "this model") -> ImageParams:
     """Refuses whatever else of the OPTIONAL the request has."""
     params = query.params
     assert isinstance(params, ImageParams)
     for name in OPTIONAL:
         given = query.images if name == "image" else getattr(params, name) != getattr(ImageParams(), name)
         if given and name not in honoured and (name != "modalities" or params.answers):
-            raise invalid(name, f"this model {OPTIONAL[name]}")
+            raise invalid(name, f"{model} {OPTIONAL[name]}")
     return params
 
 

@@ -34,6 +34,7 @@ FAMILIES = {
         "bagel": "bagel.runners",
         "neo_chat": "sensenova.runners",
         "Cosmos3OmniPipeline": "cosmos3.runners",
+        "Cosmos3OmniDiffusersPipeline": "cosmos3.runners",  # as Cosmos3-Nano names it
     },
     Role.DRAW.value: {ANY_DIFFUSERS: "whole.runner"},
     "speech": {_OMNI: "qwen3_omni.thinker"},

@@ -27,7 +27,9 @@ def test_without_edges_neighbours_are_joined(tmp_path):
 
 
 def test_the_checkpoint_chooses_a_speech_pipelines_stages_and_an_export_remembers_them(tmp_path):
-    pipeline = load_pipeline("speech", "some/omni", ["stages.talker.chunk_size=9"], lambda model: "qwen3_omni_moe")
+    pipeline = load_pipeline(
+        "speech", "some/omni", ["stages.talker.chunk_size=9"], lambda model, kind: "qwen3_omni_moe"
+    )
     assert list(pipeline.stages) == ["thinker", "talker", "code2wav"]
     assert load(tmp_path, dump_pipeline(pipeline)) == pipeline
 

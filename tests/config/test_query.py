@@ -55,7 +55,7 @@ def test_an_image_may_have_a_data_prefix_and_line_breaks():
         ({"own": '{"stop": ["\\ud800"]}'}, "stop: is not valid Unicode"),
         ({"own": '{"stop": ""}'}, "stop: .* none of them empty"),
         ({"own": '{"min_tokens": 17}'}, "min_tokens: 17 is more than max_tokens"),
-        ({"own": '{"lora": "x"}'}, "lora: 'x' is refused"),
+        ({"own": '{"lora": {"path": "/x"}}'}, "lora: must be a string"),
         ({"own": '{"transfer_id": "x"}'}, "transfer_id: unknown name"),
         ({"own": '{"a\\nb": 1}'}, r"^'a\\nb': unknown name"),
         ({"stream": True}, "stream: this model gives one response"),
@@ -68,10 +68,12 @@ def test_an_image_may_have_a_data_prefix_and_line_breaks():
         ),
         ({"image": [b""] * 9}, "image: there are 9"),
         ({"image": b"http://example.com/a.png"}, "URLs and paths are not accepted"),
-        ({"kind": ImageParams, "own": '{"think": true}'}, "think: True is refused"),
+        ({"kind": ImageParams, "own": '{"think": true, "recaption": true}'}, "recaption: give it or think"),
+        ({"kind": ImageParams, "own": '{"temperature": 1}'}, "temperature: has no effect without think"),
+        ({"kind": ImageParams, "own": '{"modalities": "text", "width": 64}'}, "width: has no effect with text alone"),
         ({"kind": ImageParams, "own": '{"preview_every": 1}'}, "preview_every: previews need a streamed request"),
     ],
-    ids=range(22),
+    ids=range(24),
 )
 def test_bad_input_names_field_and_cause(arguments, message):
     with pytest.raises(RequestError, match=message) as error:

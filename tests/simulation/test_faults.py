@@ -158,7 +158,7 @@ def test_a_read_of_pages_whose_lease_ran_out_does_not_count():
     world = World(pages=(4, 32), enable_prefix_caching=False)
     world.intercept = lambda note: not isinstance(note, Ack | Answer)  # no renewal arrives
     world.read_seconds = first_then([LEASE + 0.7], 0.01)
-    late, usurper = world.submit(drawing("11111,11")), world.submit(drawing("22222,22"))
+    late, usurper = world.submit(drawing("11111,33")), world.submit(drawing("22222,44"))
     world.settle()
     assert (late.outcome, usurper.outcome) == ("completed", "completed")
     assert world.stages[1].pages_read == 12  # one of them twice

@@ -35,7 +35,7 @@ ENCODER_DIGEST = "02624f68a3f39e96844b93697e695413f8f52eab350e040c01c173028f605c
 
 
 def _canvas(query: Query) -> Canvas:
-    params = honour_only(query, "negative_prompt")
+    params = honour_only(query, "negative_prompt", model="the sketch model")
     for field, side in (("height", params.height), ("width", params.width)):
         if side not in (None, network.SIZE):
             raise invalid(field, f"the sketch model draws only at {network.SIZE}x{network.SIZE}, not {side}")

@@ -1,0 +1,73 @@
+"""The image families with a handoff through Triton, whole and split over ranks, against their references."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from omni_backend.gateway.images import data_url
+from tests.support.families import PAGED, Answer, Family
+from tests.support.pictures import from_base64
+from tests.support.server import Served
+from tests.support.text import tokens_in
+
+pytestmark = pytest.mark.long
+SETTINGS = ["dtype=float32", "block_size=4", "kv_cache_memory_bytes=64MiB", "max_model_len=2048"]
+SPLITS = [(name, split) for name in PAGED for split in ("tensor=1", "tensor=2")] + [("hunyuan_image3", "expert=2")]
+
+
+def ask(server, case, **more):
+    """The answer, and the responses that it came in."""
+    events = list(server.client.stream("image", case.prompt, images=case.images, **case.options | more))
+    written = [token for event in events for each in event.logprobs for token in tokens_in(each)]
+    return Answer(events[-1].images, written), events
+
+
+@pytest.mark.parametrize(("name", "split"), SPLITS)
+def test_it_equals_its_reference_alone_on_a_prefix_hit_and_in_a_mixed_batch(tmp_path, name, split):
+    family, settings = Family(name, tmp_path), [*SETTINGS, split.replace("=", "_parallel_size=")]
+    gateway = (name, split) == ("bagel", "tensor=1")
+    with Served("--model", tmp_path, *(f"--set={each}" for each in settings), openai=gateway) as server:
+        for label, case in family.cases.items():
+            for hit in (False, True):
+                answer, events = ask(server, case, cache_salt=label)
+                answer.assert_equals(family.expected(label))
+                assert (events[-1].stats["stages"]["ar"]["cached_tokens"] > 0) == hit
+            if answer.tokens and answer.pictures:  # the thought comes token by token, before the drawing starts
+                kinds = ["step" if event.progress else "token" for event in events[:-1]]
+                assert kinds == ["token"] * len(answer.tokens) + ["step"] * kinds.count("step")
+        labels = [*family.cases] * 2
+        with ThreadPoolExecutor(len(labels)) as pool:
+            for label, (answer, _) in zip(
+                labels, pool.map(lambda x: ask(server, family.cases[x]), labels), strict=True
+            ):
+                answer.assert_equals(family.expected(label))
+        assert server.metric("omni_batch_size_sum") > server.metric("omni_batch_size_count")
+        if gateway:
+            check_gateway(server, family)
+        server.assert_nothing_leaks()
+
+
+def check_gateway(server, family):
+    thinking = next(name for name, case in family.cases.items() if case.params.get("think") and not case.images)
+    asking = next(case for case in family.cases.values() if "modalities" in case.params)
+    case, picture = family.cases[thinking], Answer(family.expected(thinking).pictures)
+    thought, answer = ("".join(event.text for event in ask(server, each)[1]) for each in (case, asking))
+    assert thought and answer
+    with openai.OpenAI(base_url=f"{server.gateway}/v1", api_key="unused", max_retries=0) as api:
+        (drawn,) = api.images.generate(prompt=case.prompt, extra_body=case.params).data
+        Answer([from_base64(drawn.b64_json)]).assert_equals(picture)
+        assert drawn.revised_prompt == thought
+        *deltas, last = api.images.generate(prompt=case.prompt, stream=True, extra_body=case.params)
+        assert ("".join(event.delta for event in deltas), last.type) == (thought, "image_generation.completed")
+
+        def chat(case, **options):
+            parts = [{"type": "image_url", "image_url": {"url": data_url(file, None)}} for file in case.images]
+            messages = [{"role": "user", "content": [*parts, {"type": "text", "text": case.prompt}]}]
+            return api.chat.completions.create(model="image", messages=messages, extra_body=case.params, **options)
+
+        assert chat(case).choices[0].message.reasoning_content == thought
+        *deltas, last = (chunk.choices[0].delta for chunk in chat(case, stream=True))
+        assert "".join(delta.reasoning_content for delta in deltas) == thought and last.content[0]["image_url"]
+        assert chat(asking).choices[0].message.content == answer
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chat(asking, stream=True)) == answer
