@@ -59,7 +59,14 @@ def test_commands(server, tmp_path, monkeypatch, omnigen_folder, qwen_folder, sc
             case ["omni", "serve", *_]:
                 arguments = cli._parser().parse_args(words[1:])
                 assert cli._pipelines(arguments, arguments.pipelines)
-            case ["omni", "gateway", *_] | ["omni", "generate", _, _, "--image", *_]:  # this server edits no pictures
+            case ["omni", "gateway" | "replicas", *_] | [
+                "omni",
+                "generate",
+                _,
+                _,
+                "--image",
+                *_,
+            ]:  # not for this server
                 cli._parser().parse_args(words[1:])
             case ["omni", "generate", *_] if "--url" not in words:
                 run(server, tmp_path, "sh", "-c", f"{line} --url grpc://localhost:8001 -p max_tokens=4")

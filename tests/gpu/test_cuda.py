@@ -17,6 +17,7 @@ from omni_backend.kv.layout import Layout
 from omni_backend.worker.attention import Keys, Segment
 from omni_backend.worker.cache import KVCache
 from omni_backend.worker.device import Placement
+from omni_backend.worker.experts import Experts
 from omni_backend.worker.graphs import padded
 from omni_backend.worker.stack import Pass, Shape
 from omni_backend.worker.table_attention import TableAttention, is_causal
@@ -122,3 +123,14 @@ def test_fp8_stays_near_float32():
     loss = error(play(replace(CUDA, quantization="fp8"), 256), play(CPU, 256))
     print(f"relative error {loss:.3f}")
     assert error(play(CUDA, 256), play(CPU, 256)) < loss < 0.15
+
+
+@gpu
+@pytest.mark.parametrize("own", [range(8), range(4, 8)], ids=str)
+def test_experts_give_what_they_give_on_the_cpu(own):
+    torch.manual_seed(0)
+    weights = torch.randn(8, 64), torch.randn(len(own), 48, 64) / 8, torch.randn(len(own), 64, 24) / 5
+    x, (router, gate_up, down) = torch.randn(37, 64).bfloat16(), (each.bfloat16() for each in weights)
+    expected = Experts(router, own, gate_up.float(), down.float(), 2, True)(x.float(), torch.nn.functional.silu)
+    found = Experts(router.cuda(), own, gate_up.cuda(), down.cuda(), 2, True)(x.cuda(), torch.nn.functional.silu)
+    assert (found.cpu() - expected).norm() < 0.02 * expected.norm()

@@ -43,12 +43,17 @@ def picture_of(rows_of_values, seed, index):
 def expected(query, index):
     """What an undisturbed run gives."""
     rows = rows_of(query)
-    if not isinstance(query.params, TextParams):
-        return [picture_of([slot_values(row, row.tokens) for row in rows], query.seed, index)]
     tokens = list(rows[0].tokens)
-    for _ in range(query.params.max_tokens):
+    for _ in range(query.params.max_tokens or 0):  # a picture has them if it thinks
         tokens.append(next_token(slot_values(rows[0], tokens)[-1], query.seed, index))
-    return tokens[len(rows[0].tokens) :]
+    written = tokens[len(rows[0].tokens) :]
+    if isinstance(query.params, TextParams):
+        return written
+    return [*written, picture_of([slot_values(row, row.tokens) for row in after(rows, written)], query.seed, index)]
+
+
+def after(rows, written):
+    return RowSpec((*rows[0].tokens, *written), rows[0].spans, rows[0].salt), *rows[1:]
 
 
 def expected_sounds(query, index, talks):
@@ -142,6 +147,7 @@ class Task:
     add: object
     role: Role
     rows: tuple
+    thinks: bool
     written: list = field(default_factory=list)  # in this attempt
     steps: int = 0
 
@@ -152,8 +158,9 @@ class Task:
         if not role.paged:
             return Job((), step_tokens=1), Voice(len(add.spoken))
         params, rows = add.query.params, add.rows or rows_of(add.query)
-        if not add.rows and add.delivered:
-            rows = (RowSpec(rows[0].tokens + add.delivered, rows[0].spans, rows[0].salt),)
+        thinks = role is Role.PREFILL and getattr(params, "think", False)
+        if not add.rows and (add.delivered or thinks):
+            rows = after(rows, add.delivered)[:1]
         if role is Role.DENOISE:
             job = Job(
                 rows,
@@ -162,12 +169,12 @@ class Task:
                 steps=params.num_inference_steps,
                 batch_key=params.output_format,
             )
-        elif role is Role.PREFILL:
+        elif role is Role.PREFILL and not thinks:
             job = Job(rows)
         else:
             imported = (len(rows[0].tokens) - 1,) if role is Role.DECODE else None
             job = Job(rows, imported, params.max_tokens - len(add.delivered))
-        return job, cls(add, role, rows)
+        return job, cls(add, role, rows, thinks)
 
     def run(self, work, memory, size):
         specs = [self.rows[piece.row] for piece in work.pieces]
@@ -177,7 +184,7 @@ class Task:
         if not work.catches_up:
             return Result()
         query, index = self.add.query, self.add.index
-        if self.role is Role.PREFILL:
+        if self.role is Role.PREFILL and not self.thinks:
             return Result(done=True)
         if self.role is Role.DENOISE:
             self.steps += 1
@@ -191,4 +198,11 @@ class Task:
             self.written.append(token)
             unspoken, output = [*unspoken, token], Token(token, "", 0)
         done = len(self.add.delivered) + len(self.written) == query.params.max_tokens
+        if done and self.thinks:
+            self.rows, self.written, self.thinks = (
+                after(rows_of(query), [*self.add.delivered, *self.written]),
+                [],
+                False,
+            )
+            return Result(token, False, output, then=Job(self.rows))
         return Result(token, done, output, chunks=[b"%d" % each if each else b"" for each in unspoken])

@@ -29,6 +29,8 @@ def random_query(rng, kind, timeout):
         "output_format": rng.choice("aab"),
         "num_inference_steps": rng.randint(1, 3),
     }
+    if rng.random() < 0.3:
+        drawing |= {"think": True, "max_tokens": rng.randint(1, 3)}
     prompt = ",".join(row("12ab") for _ in range(rng.randint(1, 3)))
     return Query(ImageParams(timeout=timeout, **common, **drawing), rng.randrange(9), prompt)
 
@@ -39,7 +41,9 @@ def play(seed):
     kind, size = rng.choice(("image", "image", "text", "text-split", "text-split")), rng.choice((2, 3))
     if seed % 4 == 3:
         kind = rng.choice((*SPEAKING, "omni"))
-    largest = 3 * -(-12 // size) if kind == "image" else -(-(24 if kind == "omni" else 15 + (kind in SPEAKING)) // size)
+    largest = (
+        3 * -(-12 // size) + 2 if kind == "image" else -(-(24 if kind == "omni" else 15 + (kind in SPEAKING)) // size)
+    )
     faults = [rng.choice((0, 0.03, 0.2)) for _ in range(5)] + [rng.choice((0, 0.02))] if stormy else []
     world = World(
         kind,
