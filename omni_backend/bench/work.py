@@ -56,7 +56,7 @@ def omnigen(options: Options) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _shape(config: dict[str, Any]) -> Shape:
+def shape_of(config: dict[str, Any]) -> Shape:
     width, heads = config["hidden_size"], config["num_attention_heads"]
     sizes = (
         config["intermediate_size"],
@@ -69,7 +69,7 @@ def _shape(config: dict[str, Any]) -> Shape:
 
 def picture_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, prompt_once: bool = True) -> Cost:
     """The transformer's arithmetic for the mean picture. The VAE's is left out."""
-    shape, canvas, total = _shape(Checkpoint(folder).read_json("transformer/config.json")), 1 + size**2 // 256, 0.0
+    shape, canvas, total = shape_of(Checkpoint(folder).read_json("transformer/config.json")), 1 + size**2 // 256, 0.0
     for prompt in (length + TEMPLATE_TOKENS for length in lengths):
         if prompt_once:
             total += flops(shape, prompt, prompt / 2)
@@ -83,7 +83,7 @@ def picture_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, pr
 def token_cost(folder: Path, clients: int, prompt: int, written: int, options: Options) -> Cost:
     """For each token that is written, with its share of the prompt."""
     config = Checkpoint(folder).read_json("config.json")
-    shape, head, keys = _shape(config), config["vocab_size"] * config["hidden_size"], prompt + written / 2
+    shape, head, keys = shape_of(config), config["vocab_size"] * config["hidden_size"], prompt + written / 2
     item = ITEM_BYTES[options.dtype]
     weights = (block_weights(shape) + head) * (1 if any("quantization" in each for each in options.settings) else item)
     read = weights / clients + keys * 2 * shape.depth * shape.kv_heads * shape.channels * item

@@ -1,0 +1,91 @@
+"""diffusers' Cosmos3 pipeline as a reference, and small random checkpoints for it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from omni_backend.bench.contest import Cost
+from omni_backend.bench.machine import flops
+from omni_backend.bench.work import shape_of
+from omni_backend.config.settings import DEFAULT_MODEL
+from omni_backend.models.checkpoint import Checkpoint
+
+TEMPLATE_TOKENS = 49  # in SmolLM2's vocabulary; the negative row has only these
+LATENT_CHANNELS = 48
+
+
+def save_random_cosmos3(folder: Path, width: int, layers: int, heads: int, **settings: Any) -> None:
+    """In Cosmos3-Nano's layout and proportions, with a small VAE and SmolLM2's vocabulary."""
+    from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer, UniPCMultistepScheduler
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer.add_tokens(["<|vision_start|>"], special_tokens=True)
+    pairs = width // heads // 2
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": max(heads // 4, 2),
+        "head_dim": 2 * pairs,
+        "vocab_size": len(tokenizer),
+        "rope_scaling": {"mrope_section": [pairs - 2 * (pairs * 5 // 16), *[pairs * 5 // 16] * 2]},
+    }
+    transformer = Cosmos3OmniTransformer(**sizes | settings)
+    vae = AutoencoderKLWan(
+        base_dim=8,
+        z_dim=LATENT_CHANNELS,
+        num_res_blocks=1,
+        latents_mean=torch.linspace(-0.5, 0.5, LATENT_CHANNELS).tolist(),
+        latents_std=torch.linspace(0.4, 1.2, LATENT_CHANNELS).tolist(),
+        is_residual=True,
+        in_channels=12,
+        out_channels=12,
+        patch_size=2,
+        scale_factor_spatial=16,
+    )
+    # Freshly initialised attention is nearly uniform, and would hide a wrong position or mask.
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in [*transformer.named_parameters(), *vae.named_parameters()]:
+        weight.data.normal_(generator=generator)
+        if "norm" in name:
+            weight.data.mul_(0.2).add_(1.5 if ".self_attn." in name else 1)
+        elif "embed_tokens" not in name:
+            weight.data.mul_(0.1 if weight.ndim == 1 else weight[0].numel() ** -0.5)
+    scheduler = UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, use_karras_sigmas=True, sigma_min=0.147, sigma_max=200
+    )
+    pipeline = Cosmos3OmniPipeline(transformer, tokenizer, vae, scheduler, enable_safety_checker=False)
+    pipeline.save_pretrained(folder, max_shard_size=transformer.num_parameters() * 2)
+
+
+class StockCosmos3:
+    def __init__(self, folder: Path, dtype: str = "float32", device: str = "cpu") -> None:
+        from diffusers import Cosmos3OmniPipeline
+
+        self.pipeline = Cosmos3OmniPipeline.from_pretrained(
+            folder, dtype=getattr(torch, dtype), enable_safety_checker=False, sound_tokenizer=None, use_safetensors=True
+        ).to(device)
+        self.pipeline.set_progress_bar_config(disable=True)
+        self._scheduler = self.pipeline.scheduler
+
+    def __call__(self, prompt: str, seed: int, n: int = 1, flow_shift: float | None = None, **options: Any) -> Any:
+        """It draws one picture a call, so `n` of them share a generator."""
+        shifted = {"flow_shift": flow_shift, "use_karras_sigmas": False} if flow_shift else {}
+        self.pipeline.scheduler = self._scheduler.from_config(self._scheduler.config, **shifted)
+        generator = torch.Generator("cpu").manual_seed(seed)
+        return [self.pipeline(prompt, num_frames=1, generator=generator, **options).video[0] for _ in range(n)]
+
+
+def cosmos3_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, prompt_once: bool = True) -> Cost:
+    """As `picture_cost`."""
+    shape, canvas = shape_of(Checkpoint(folder).read_json("transformer/config.json")), (-(-size // 32)) ** 2
+    total = 0.0
+    for prompt in (length + TEMPLATE_TOKENS for length in lengths):
+        rows = (prompt, TEMPLATE_TOKENS)
+        total += steps * sum(flops(shape, canvas, canvas + row) for row in rows)
+        total += flops(shape, prompt, prompt / 2) if prompt_once else steps * sum(flops(shape, n, n / 2) for n in rows)
+    return Cost(total / len(lengths))

@@ -1,0 +1,98 @@
+"""Cosmos3's variants and refusals. test_families.py compares the usual kind with diffusers."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from omni_backend.engine.load import load_rank
+from omni_backend.errors import Code, RequestError, StartError
+from omni_backend.models.cosmos3.tower import ADAPTABLE
+from omni_backend.models.registry import open_pipeline
+from tests.families import cosmos3
+from tests.support.families import Answer, answer_in, submit
+from tests.support.local import local, picture
+from tests.support.pictures import largest_error
+
+SMALL = ("kv_cache_memory_bytes=8MiB", "max_model_len=512")
+PLAIN = cosmos3.CASES["plain"]
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    cosmos3.save(folder := tmp_path_factory.mktemp("cosmos3"))
+    edit(folder / "model_index.json", _class_name="Cosmos3OmniDiffusersPipeline")  # as in Cosmos3-Nano
+    return folder
+
+
+def test_the_other_options_of_a_checkpoint_and_n_equal_diffusers(tmp_path):
+    options = {"qk_norm_for_text": False, "attention_bias": True, "unified_3d_mrope_reset_spatial_ids": False}
+    cosmos3.save(tmp_path, hidden_act="relu2", action_gen=True, action_dim=4, sound_gen=True, sound_dim=4, **options)
+    edit(tmp_path / "model_index.json", default_use_system_prompt=False, use_native_flow_schedule=True)
+    edit(tmp_path / "scheduler/scheduler_config.json", use_karras_sigmas=False, flow_shift=2.0)
+    with local("image", tmp_path, *SMALL) as pipeline:
+        ours = answer_in(submit(pipeline, PLAIN, n=2).last())
+    ours.assert_equals(Answer(cosmos3.stock(tmp_path)(PLAIN.prompt, n=2, **PLAIN.params)))
+
+
+def test_bfloat16_is_near_the_reference(folder):
+    with local("image", folder, *SMALL, "dtype=bfloat16") as pipeline:
+        ours = picture(submit(pipeline, PLAIN, guidance_scale=1))
+    (theirs,) = cosmos3.stock(folder)(PLAIN.prompt, **PLAIN.params, guidance_scale=1)
+    assert largest_error(ours, theirs) <= 20 < np.asarray(theirs).std()
+
+
+def test_requests_that_it_cannot_honour_are_refused(folder):
+    with local("image", folder, *SMALL) as pipeline:
+        for options, message in [
+            ({"height": 40}, "height: must be a multiple of 16"),
+            ({"negative_prompt": "dark", "guidance_scale": 1}, "negative_prompt: has no effect"),
+            ({"negative_prompt": "dark " * 600}, "negative_prompt: has 6.. tokens"),
+            ({"think": True}, "think: this model does not"),
+            ({"system_prompt": "Draw."}, "system_prompt: this model takes none"),
+        ]:
+            with pytest.raises(RequestError, match=message) as caught:
+                submit(pipeline, PLAIN, **options).last()
+            assert caught.value.code is Code.INVALID_ARG
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("transformer/config.json", {"use_und_k_norm_for_gen": True, "qk_norm_for_text": False}, "use_und_k_norm"),
+        ("transformer/config.json", {"quantization_config": {"quant_method": "modelopt"}}, "a quantized Cosmos3"),
+        ("transformer/config.json", {"num_hidden_layers": 3}, "lacks 22 of its weights"),
+        ("scheduler/scheduler_config.json", {"_class_name": "FlowMatchEulerDiscreteScheduler"}, "needs a UniPC"),
+    ],
+)
+def test_checkpoints_that_it_cannot_compute_are_refused(folder, tmp_path, file, changes, message):
+    edit(shutil.copytree(folder, tmp_path / "copy") / file, **changes)
+    pipeline = open_pipeline("image", str(tmp_path / "copy"), ["devices=cpu"])
+    with pytest.raises(StartError, match=message):
+        load_rank(pipeline, "diffusion", 0, 0)
+
+
+def test_an_adapter_equals_its_merged_weights(folder, tmp_path):
+    merged, halves, generator = shutil.copytree(folder, tmp_path / "merged"), {}, torch.Generator().manual_seed(0)
+    for path in merged.glob("transformer/*.safetensors"):
+        weights = {name: weight.clone() for name, weight in load_file(path).items()}
+        for name, weight in weights.items():
+            if re.fullmatch(ADAPTABLE, layer := name.removesuffix(".weight")):
+                up, down = (torch.randn(size, 2, generator=generator) / 6 for size in weight.shape)
+                halves |= {f"base_model.model.{layer}.lora_{k}.weight": x for k, x in (("A", down.T), ("B", up))}
+                weight += up @ down.T
+        save_file(weights, path, {"format": "pt"})
+    save_file({name: half.contiguous() for name, half in halves.items()}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    with local("image", folder, *SMALL, f"lora_modules={{style: {tmp_path}}}") as pipeline:
+        adapted, plain = submit(pipeline, PLAIN, lora="style"), submit(pipeline, PLAIN)
+        answer_in(adapted.last()).assert_equals(cosmos3.expected(merged, "plain"))
+        answer_in(plain.last()).assert_equals(cosmos3.expected(folder, "plain"))
