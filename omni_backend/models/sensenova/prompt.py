@@ -1,0 +1,176 @@
+"""Turns a SenseNova request into rows, with the defaults of its authors' scripts."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from omni_backend.config.params import ImageParams
+from omni_backend.config.query import Query
+from omni_backend.errors import StartError, invalid
+from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.models.causal_lm.writer import Writer
+from omni_backend.models.denoiser import honour_only
+from omni_backend.models.pictures import open_picture
+from omni_backend.models.prompter import Prompt, text_params
+
+SIDE, STEPS, GUIDANCE, IMAGE_GUIDANCE, SHIFT, MAX_TOKENS = 2048, 50, 4.0, 1.0, 3.0, 1024
+LEAST_TO_EDIT, LEAST_TO_ANSWER = 512, 256  # an input image is enlarged to the area of such a square
+PLACE, OPEN, PATCH, CLOSE = "<image>", "<img>", "<IMG_CONTEXT>", "</img>"
+END, THOUGHT_END = "<|im_end|>", "</think>"
+# What the model was trained with: SYSTEM_MESSAGE_FOR_GEN of OpenSenseNova/SenseNova-U1, under the Apache License 2.0.
+SYSTEM_PROMPT = """\
+You are an image generation and editing assistant that accurately understands and executes user intent.
+
+You support two modes:
+
+1. Think Mode:
+If the task requires reasoning, you MUST start with a <think></think> block. Put all reasoning inside the block using \
+plain text. DO NOT include any image tags. Keep it reasonable and directly useful for producing the final image.
+
+2. Non-Think Mode:
+If no reasoning is needed, directly produce the final image.
+
+Task Types:
+
+A. Text-to-Image Generation:
+- Generate a high-quality image based on the user's description.
+- Ensure visual clarity, semantic consistency, and completeness.
+- DO NOT introduce elements that contradict or override the user's intent.
+
+B. Image Editing:
+- Use the provided image(s) as input or reference for modification or transformation.
+- The result can be an edited image or a new image based on the reference(s).
+- Preserve all unspecified attributes unless explicitly changed.
+
+General Rules:
+- For any visible text in the image, follow the language specified for the rendered text in the user's description, \
+not the language of the prompt. If no language is specified, use the user's input language."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    pixels: Mapping[bytes, Tensor]  # behind each span's digest, as [3, height, width] in bytes
+    others: tuple[RowSpec, ...] = ()  # the rows that guide, which wait for the thought
+
+
+def guidance(params: ImageParams, with_images: bool) -> tuple[float, float, float]:
+    """The weights of the prompt, of the images alone, and of an empty prompt. A later row with none is left out."""
+    text = GUIDANCE if params.guidance_scale is None else params.guidance_scale
+    image = IMAGE_GUIDANCE if params.img_guidance_scale is None else params.img_guidance_scale
+    if not with_images:
+        text = image = max(text, 1.0)
+    return text, image - text, 1 - image
+
+
+class Templates:
+    def __init__(self, writer: Writer, cell: int) -> None:
+        self._writer, self._cell = writer, cell
+        known = writer.tokenizer.get_added_vocab()
+        if missing := [token for token in (OPEN, PATCH, CLOSE, END, THOUGHT_END) if token not in known]:
+            raise StartError(f"model: SenseNova's tokenizer lacks {missing[0]}")
+        self._patch, self._end, self._thought_end = known[PATCH], known[END], known[THOUGHT_END]
+        self._after_thought = tuple(writer.encode(f"\n\n{OPEN}", add_special_tokens=False))
+
+    def first(self, query: Query, max_model_len: int) -> Prompt:
+        params, count = self._checked(query), len(query.images)
+        pictures = [open_picture(f"image[{index}]", file) for index, file in enumerate(query.images)]
+        if not params.answers:
+            area = (params.max_input_image_size or SIDE) ** 2
+            area = 2 * area // count if count > 2 and not params.max_input_image_size else area
+            pictures = [each.resize(self._fit(each, area, area), Image.Resampling.LANCZOS) for each in pictures]
+        images = [self._image(picture, params.answers, count) for picture in pictures]
+        text, salt = _with_places(query.prompt, count), params.cache_salt
+        if params.answers:
+            row = self._row(_chat(params.system_prompt or "", text), images, salt)
+            writes = text_params(params, max_tokens=MAX_TOKENS, temperature=0.0)
+            return Prompt((row,), Inputs(dict(images)), writes=writes, ends={self._end})
+
+        system = SYSTEM_PROMPT if params.system_prompt is None else params.system_prompt
+        opening = "<think>\n" if params.think else f"<think>\n\n{THOUGHT_END}\n\n{OPEN}"
+        row = self._row(_chat(system, text) + opening, images, salt)
+        others = tuple(
+            self._row(_chat("", PLACE * len(shown)) + OPEN, shown, salt)
+            for shown, weight in zip((images, []), guidance(params, bool(images))[1:], strict=True)
+            if weight
+        )
+        width, height = self._fit(pictures[0], SIDE**2, SIDE**2) if pictures else (SIDE, SIDE)
+        prompt = Prompt((row, *others), Inputs(dict(images), others), {"height": height, "width": width})
+        if not params.think:
+            return prompt
+        room = max_model_len - len(row.tokens) - len(self._after_thought)
+        if room < (params.max_tokens or 1):
+            field = "max_tokens" if room > 0 else "text_input"
+            raise invalid(field, f"there is room for a thought of {max(room, 0)} tokens in a row of {max_model_len}")
+        writes = text_params(params, max_tokens=min(MAX_TOKENS, room), temperature=0.0)
+        return replace(prompt, rows=(row,), writes=writes, ends={self._end, self._thought_end})
+
+    def after_thought(self, prompt: Prompt, written: Sequence[int]) -> Prompt:
+        (row,), thought = prompt.rows, written[:-1] if written[-1] == self._end else written
+        row = RowSpec((*row.tokens, *thought, *self._after_thought), row.spans, row.salt)
+        return Prompt((row, *prompt.family.others), prompt.family, prompt.facts)
+
+    def _checked(self, query: Query) -> ImageParams:
+        params = honour_only(
+            query,
+            *("image", "img_guidance_scale", "max_input_image_size", "system_prompt", "think", "modalities"),
+            *("flow_shift", "step_cache_threshold"),
+        )
+        for field in ("height", "width"):
+            if (side := getattr(params, field)) and side % self._cell:
+                raise invalid(field, f"must be a multiple of {self._cell}, not {side}")
+        for field in ("img_guidance_scale", "max_input_image_size"):
+            if getattr(params, field) is not None and not query.images:
+                raise invalid(field, "has no effect without an input image")
+        for field in ("think", "max_input_image_size"):
+            if getattr(params, field) and params.answers:
+                raise invalid(field, "has no effect on this model with text alone as the modalities")
+        if (params.max_input_image_size or SIDE) < LEAST_TO_EDIT:
+            raise invalid("max_input_image_size", f"must be at least {LEAST_TO_EDIT} for this model")
+        for field, text, more in (("text_input", query.prompt, ()), ("system_prompt", params.system_prompt, (PLACE,))):
+            for token in (OPEN, PATCH, *more):
+                if token in (text or ""):
+                    raise invalid(field, f"must not have {token}, which this model keeps for images")
+        return params
+
+    def _fit(self, picture: Image.Image, least: int, most: int) -> tuple[int, int]:
+        height, width = smart_resize(picture.height, picture.width, self._cell, least, most)
+        return width, height
+
+    def _image(self, picture: Image.Image, answers: bool, count: int) -> tuple[bytes, Tensor]:
+        areas = (LEAST_TO_ANSWER**2, SIDE**2) if answers else (LEAST_TO_EDIT**2, 4 * SIDE**2 // max(count, 4))
+        pixels = np.array(picture.resize(self._fit(picture, *areas), Image.Resampling.BICUBIC))
+        digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()
+        return digest, torch.from_numpy(pixels).permute(2, 0, 1)
+
+    def _row(self, text: str, images: Sequence[tuple[bytes, Tensor]], salt: str) -> RowSpec:
+        tokens: list[int] = []
+        spans: list[Span] = []
+        for token in self._writer.encode(text.replace(PLACE, OPEN + PATCH + CLOSE, len(images))):
+            length = 1
+            if token == self._patch:
+                digest, pixels = images[len(spans)]
+                length = pixels[0].numel() // self._cell**2
+                spans.append(Span(len(tokens), len(tokens) + length, digest))
+            tokens += [token] * length
+        return RowSpec(tuple(tokens), tuple(spans), salt)
+
+
+def _chat(system: str, user: str) -> str:
+    opening = f"<|im_start|>system\n{system}{END}\n" if system else ""
+    return f"{opening}<|im_start|>user\n{user}{END}\n<|im_start|>assistant\n"
+
+
+def _with_places(prompt: str, images: int) -> str:
+    """Images that the prompt does not place go before it."""
+    placed = prompt.count(PLACE)
+    if 0 < images < placed:
+        raise invalid("text_input", f"has {PLACE} {placed} times, for {images} image(s)")
+    if images > 1 and not placed:
+        return "".join(f"Image-{number + 1}:{PLACE}\n" for number in range(images)) + prompt
+    return f"{PLACE}\n" * (images - placed) + prompt

@@ -1,0 +1,177 @@
+"""SenseNova's two stages. Each has one tower, and the second denoises the pixels themselves."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers.models.embeddings import get_timestep_embedding
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import Qwen2Tokenizer
+
+from omni_backend.config.params import ImageParams
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.kv.rows import RowSpec
+from omni_backend.messages import Add
+from omni_backend.models.causal_lm.writer import Writer
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.denoiser import Canvas, Drawing
+from omni_backend.models.prompter import Prompt, Prompter, Reading, Tokens, spans_in
+from omni_backend.models.sensenova.pixels import ConvolutionHead, Patches, TokenHead, cell_of
+from omni_backend.models.sensenova.prompt import SHIFT, SIDE, STEPS, Templates, guidance
+from omni_backend.models.sensenova.tower import MODEL, Tower, grid, read_config
+from omni_backend.models.stack_denoiser import Frame, StackDenoiser
+from omni_backend.models.weights import Weights, placed
+from omni_backend.scheduler.plan import Piece
+from omni_backend.worker.device import Placement, upload
+from omni_backend.worker.runner import Runner
+from omni_backend.worker.stack import Linear
+
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, for input images
+WAVES = 256  # in the embedding of a number
+LEAST_SIGMA = 0.02  # by which a velocity is divided
+
+
+def _times(row: RowSpec, indices: Tensor) -> Tensor:
+    """All of an image's tokens are at one time."""
+    times = indices.clone()
+    for span in row.spans:
+        times -= (indices - span.start).clamp(0, span.end - span.start - 1)
+    return times
+
+
+class SenseNovaPrompt(Prompter):
+    max_num_batched_tokens = 8192  # twice the largest input image
+    max_rows = 3
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        config, weights = read_config(checkpoint), Weights(checkpoint.folder)
+        llm, self._cell, self._placement = config["llm_config"], cell_of(config), placement
+        self._tower = Tower(checkpoint, weights, llm, placement, draws=False)
+        self.stack, self.max_model_len = self._tower.stack, llm["max_position_embeddings"]
+        self._words = weights.module(
+            lambda: nn.Embedding(llm["vocab_size"], llm["hidden_size"]), f"{MODEL}.embed_tokens."
+        )
+        self._patches = weights.module(lambda: Patches(config), "vision_model.embeddings.")
+        head = f"{MODEL}.embed_tokens" if llm.get("tie_word_embeddings") else "language_model.lm_head"
+        norm, linear = weights[f"{MODEL}.norm.weight"].clone(), Linear(weights[f"{head}.weight"].clone())
+        self._logits = self.stack.projection(norm, linear)
+        self.writer = Writer(Qwen2Tokenizer.from_pretrained(checkpoint.folder), llm["vocab_size"])
+        self._templates = Templates(self.writer, self._cell)
+        modules = nn.ModuleList([self._words, self._patches])
+        self.describe(self.stack, placed(modules, placement.device, placement.dtype))
+
+    def first(self, add: Add) -> Prompt:
+        return self._templates.first(add.query, self.max_model_len)
+
+    def then(self, add: Add, prompt: Prompt, written: Sequence[int]) -> Prompt:
+        return self._templates.after_thought(prompt, written)
+
+    def embed(self, prompt: Prompt, piece: Piece) -> Tokens:
+        row, hidden = prompt.rows[piece.row], self._words(upload(piece.tokens, self._placement.device))
+        positions = F.pad(_times(row, torch.arange(len(piece.tokens)) + piece.start)[:, None], (0, 2))
+        for span, place in spans_in(piece, row):
+            pixels = prompt.family.pixels[span.digest]
+            hidden[place] = self._see(pixels)
+            positions[place, 1:] = grid(*(side // self._cell for side in pixels.shape[1:]))
+        return Tokens(hidden, self._tower.rotation(positions))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._logits(hidden)
+
+    def rehearse_output(self, task: Reading) -> None:
+        self._see(torch.zeros(3, SIDE, SIDE))
+
+    def _see(self, pixels: Tensor) -> Any:
+        device = self._placement.device
+        mean, deviation = upload([MEAN, DEVIATION], device)[..., None, None]
+        return self._patches(((upload(pixels, device) / 255 - mean) / deviation).to(self._placement.dtype))
+
+
+class SenseNovaDenoiser(StackDenoiser):
+    max_rows = 3
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        super().__init__(FlowMatchEulerDiscreteScheduler(), placement)
+        config, weights = read_config(checkpoint), Weights(checkpoint.folder)
+        self._config, self._cell, llm = config, cell_of(config), config["llm_config"]
+        self._tower = Tower(checkpoint, weights, llm, placement, draws=True)
+        self.stack, self.max_model_len = self._tower.stack, llm["max_position_embeddings"]
+        self.saturation, width = self.stack.saturation, llm["hidden_size"]
+
+        def embedder(name: str) -> nn.Module:
+            return weights.module(
+                lambda: nn.Sequential(nn.Linear(WAVES, width), nn.SiLU(), nn.Linear(width, width)),
+                f"fm_modules.{name}_embedder.mlp.",
+            )
+
+        head = ConvolutionHead if config["use_pixel_head"] else TokenHead
+        self._parts = nn.ModuleDict(
+            {
+                "patches": weights.module(lambda: Patches(config), "fm_modules.vision_model_mot_gen.embeddings."),
+                "time": embedder("timestep"),
+                "norm": weights.module(lambda: nn.RMSNorm(width, llm["rms_norm_eps"]), f"{MODEL}.norm_mot_gen."),
+                "head": weights.module(lambda: head(width, self._cell), "fm_modules.fm_head."),
+            }
+        )
+        if config["add_noise_scale_embedding"]:
+            self._parts["noise"] = embedder("noise_scale")
+        self.describe(self.stack, placed(self._parts, self.device, self.dtype))
+
+    def canvas(self, add: Add) -> Canvas:
+        params = add.query.params
+        assert isinstance(params, ImageParams)
+        height, width = (getattr(params, side) or add.facts.get(side, SIDE) for side in ("height", "width"))
+        own, *others = guidance(params, with_images=bool(add.rows[0].spans))
+        tokens, steps = height * width // self._cell**2, params.num_inference_steps or STEPS
+        return Canvas((3, height, width), tokens, steps, (own, *filter(None, others)))
+
+    def noise(self, add: Add, canvas: Canvas) -> Tensor:
+        return super().noise(add, canvas) * self._noise_scale(canvas)
+
+    def set_steps(self, schedule: Any, params: ImageParams, canvas: Canvas) -> None:
+        schedule.set_shift(params.flow_shift or SHIFT)
+        super().set_steps(schedule, params, canvas)
+
+    def frame(self, task: Drawing) -> Frame:
+        times = self._embed_numbers("time", 1 - task.schedule.sigmas[:-1])
+        if "noise" in self._parts:
+            scale = self._noise_scale(task.canvas) / self._config["noise_scale_max_value"]
+            times = times + self._embed_numbers("noise", torch.tensor([scale]))
+        places = grid(*(side // self._cell for side in task.canvas.latent_shape[1:]))
+        positions = [F.pad(places, (1, 0), value=int(_times(row, torch.tensor(len(row.tokens))))) for row in task.rows]
+        return Frame(self._tower.rotation(torch.cat(positions)), times)
+
+    def embed(self, task: Drawing) -> Tensor:
+        tokens: Tensor = self._parts["patches"](task.latents.to(self.dtype)) + task.constants.family[task.step]
+        return tokens
+
+    def predict(self, task: Drawing, hidden: Tensor) -> Tensor:
+        """The clean picture."""
+        normed = self._parts["norm"](hidden).unflatten(1, (task.canvas.latent_shape[1] // self._cell, -1))
+        pixels: Tensor = self._parts["head"](normed)
+        return pixels
+
+    def velocity(self, task: Drawing, guided: Tensor) -> Tensor:
+        return (task.latents - guided) / max(task.sigma, LEAST_SIGMA)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return latents
+
+    def _noise_scale(self, canvas: Canvas) -> float:
+        config = self._config
+        scale, mode = config["noise_scale"], config["noise_scale_mode"]
+        if mode in ("resolution", "dynamic", "dynamic_sqrt"):
+            scale *= math.sqrt(canvas.tokens / config["noise_scale_base_image_seq_len"])
+        return float(min(math.sqrt(scale) if mode == "dynamic_sqrt" else scale, config["noise_scale_max_value"]))
+
+    def _embed_numbers(self, part: str, numbers: Tensor) -> Any:
+        waves = get_timestep_embedding(numbers, WAVES, flip_sin_to_cos=True, downscale_freq_shift=0)
+        return self._parts[part](upload(waves, self.device).to(self.dtype))
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Runner[Any]:
+    return SenseNovaPrompt(checkpoint, placement) if role.produces else SenseNovaDenoiser(checkpoint, placement)
