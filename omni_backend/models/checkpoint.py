@@ -48,6 +48,8 @@ class Checkpoint:
         """A diffusers pipeline's class, or a transformers model's type."""
         if (self.folder / "model_index.json").exists():
             return str(self.read_json("model_index.json").get("_class_name"))
+        if all((self.folder / name).exists() for name in ("ema.safetensors", "ae.safetensors", "llm_config.json")):
+            return "bagel"  # its config.json first held only a name, and was not valid JSON
         return str(self.read_json("config.json").get("model_type"))
 
     def read_json(self, name: str) -> dict[str, Any]:
