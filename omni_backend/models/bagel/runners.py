@@ -1,0 +1,151 @@
+"""BAGEL's two stages. The first reads, thinks and answers; the second draws."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from torch import Tensor, nn
+
+from omni_backend.config.params import ImageParams
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.messages import Add
+from omni_backend.models.bagel.backbone import MODEL, PATCH_VALUES, TWIN, Backbone, LatentEmbedding
+from omni_backend.models.bagel.guidance import STEPS, Guidance, sigmas
+from omni_backend.models.bagel.prompt import InputImage, Templates, positions
+from omni_backend.models.bagel.vision import CELL, Vae, Vit
+from omni_backend.models.causal_lm.writer import Writer
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.denoiser import Canvas, Drawing
+from omni_backend.models.prompter import Prompt, Prompter, Reading, Tokens, spans_in
+from omni_backend.models.stack_denoiser import Frame, StackDenoiser
+from omni_backend.models.weights import M, Weights, placed
+from omni_backend.scheduler.plan import Piece
+from omni_backend.worker.device import Placement, upload
+from omni_backend.worker.runner import Runner
+
+
+def _read(weights: Weights, placement: Placement, build: Callable[[], M], prefix: str = "") -> M:
+    return placed(weights.module(build, prefix), placement.device, placement.dtype)
+
+
+class BagelPrompt(Prompter):
+    max_rows = 3
+    max_num_batched_tokens = 8192  # the largest input image has 4902 tokens in one span
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        weights = Weights(checkpoint.folder, "ema")
+        self._backbone = backbone = Backbone(checkpoint, weights, placement)
+        self.stack, self.max_model_len = backbone.stack, backbone.longest
+        vocabulary, width = weights[f"{MODEL}.embed_tokens.weight"].shape
+        self._words = _read(weights, placement, lambda: nn.Embedding(vocabulary, width), f"{MODEL}.embed_tokens.")
+        self._head = self.stack.projection(weights[f"{MODEL}.norm.weight"], weights.linear("language_model.lm_head"))
+        self._latents = _read(weights, placement, lambda: LatentEmbedding(weights))
+        self._vit = _read(weights, placement, lambda: Vit(checkpoint, weights))
+        self._vae = Vae(checkpoint, "encoder", placement)
+        self.writer = Writer(backbone.tokenizer, vocabulary)
+        self._templates = Templates(backbone, self.writer, self._latents.side, self._vit.side, self._vit.patch)
+        self.describe(self.stack, self._words, self._latents, self._vit, self._vae)
+
+    def first(self, add: Add) -> Prompt:
+        return self._templates.first(add.query)
+
+    def then(self, add: Add, prompt: Prompt, written: Sequence[int]) -> Prompt:
+        assert isinstance(add.query.params, ImageParams)
+        return self._templates.then(add.query.params, prompt, written)
+
+    def embed(self, prompt: Prompt, piece: Piece) -> Tokens:
+        row, twin = prompt.rows[piece.row], np.zeros(len(piece.tokens), bool)
+        hidden = self._words(upload(piece.tokens, self._backbone.device))
+        for span, place in spans_in(piece, row):
+            image = next(image for image in prompt.family.images if image.digest == span.digest)
+            if image.hidden is None:
+                image.hidden = self._encode(image)
+            inside = slice(place.start + 1, place.stop - 1)
+            hidden[inside], twin[inside] = image.hidden, image.noise is not None
+        rotation = self._backbone.rotation(positions(row, torch.arange(len(piece.tokens)) + piece.start))
+        return Tokens(hidden, rotation, twin if twin.any() else None)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
+
+    def rehearse_output(self, task: Reading) -> None:
+        side, vit_side = self._latents.side * CELL, self._vit.side * self._vit.patch
+        self._encode(InputImage(torch.zeros(3, side, side), CELL, noise=torch.zeros(1)))
+        self._encode(InputImage(torch.zeros(3, vit_side, vit_side), self._vit.patch))
+
+    def _encode(self, image: InputImage) -> Any:
+        device = self._backbone.device
+        pixels = (upload(image.pixels, device) / 255 - 0.5) / 0.5
+        if image.noise is None:
+            return self._vit(pixels)
+        return self._latents(self._vae.encode(pixels, upload(image.noise, device)), self._latents.times(torch.zeros(1)))
+
+
+class BagelDenoiser(StackDenoiser):
+    """Its latents are patches, as [rows, columns, values]."""
+
+    max_rows = 3
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        super().__init__(FlowMatchEulerDiscreteScheduler(), placement)
+        weights = Weights(checkpoint.folder, "ema")
+        self._backbone = backbone = Backbone(checkpoint, weights, placement)
+        self.stack, self.max_model_len, self.saturation = backbone.stack, backbone.longest, backbone.stack.saturation
+        width, epsilon = self.stack.shape.width, self.stack.shape.epsilon
+        self._marks = weights[f"{MODEL}.embed_tokens.weight"][backbone.image_marks].to(self.device, self.dtype)
+        self._latents = _read(weights, placement, lambda: LatentEmbedding(weights))
+        self._head = nn.Sequential(
+            _read(weights, placement, lambda: nn.RMSNorm(width, epsilon), f"{MODEL}.norm{TWIN}."),
+            _read(weights, placement, lambda: nn.Linear(width, PATCH_VALUES), "llm2vae."),
+        )
+        self._vae = Vae(checkpoint, "decoder", placement)
+        self.describe(self.stack, self._latents, self._head, self._vae)
+
+    def canvas(self, add: Add) -> Canvas:
+        params = add.query.params
+        assert isinstance(params, ImageParams)
+        rows, columns = (add.facts.get(name, self._latents.side * CELL) // CELL for name in ("height", "width"))
+        return Canvas(
+            (rows, columns, PATCH_VALUES),
+            tokens=rows * columns + 2,  # with a mark at each end
+            steps=params.num_inference_steps or STEPS,
+            weights=(1.0,) * len(add.rows),  # only counted, since the guidance is not linear
+            family=Guidance.of(params, edits=bool(add.rows[0].spans)),
+        )
+
+    def noise(self, add: Add, canvas: Canvas) -> Tensor:
+        """The reference draws it from the generator that has sampled the input images' latents."""
+        generator = torch.Generator().manual_seed(add.query.seed)
+        torch.randn(add.facts.get("drawn", 0), generator=generator)
+        return torch.randn((add.index + 1, *canvas.latent_shape), generator=generator)[-1].clone()
+
+    def set_steps(self, schedule: Any, params: ImageParams, canvas: Canvas) -> None:
+        schedule.set_timesteps(sigmas=sigmas(params).tolist())
+
+    def frame(self, task: Drawing) -> Frame:
+        after = torch.cat([positions(row, torch.tensor([len(row.tokens)])) for row in task.rows])
+        rotation = self._backbone.rotation(after).repeat_interleave(task.canvas.tokens, dim=1)
+        twin = np.pad(np.ones(task.canvas.tokens - 2, bool), 1)
+        return Frame(rotation, self._latents.times(task.schedule.sigmas[:-1]), twin=twin)
+
+    def embed(self, task: Drawing) -> Tensor:
+        patches = self._latents(task.latents, task.constants.family[task.step])
+        return torch.cat([self._marks[:1], patches, self._marks[1:]])
+
+    def predict(self, task: Drawing, hidden: Tensor) -> Tensor:
+        patches: Tensor = self._head(hidden[:, 1:-1])
+        return patches.reshape(-1, *task.canvas.latent_shape)
+
+    def guide(self, task: Drawing, rows: Tensor) -> Tensor:
+        guidance: Guidance = task.canvas.family
+        return guidance.apply(rows, task.schedule.sigmas[task.step])
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self._vae.decode(latents)
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Runner[Any]:
+    return BagelPrompt(checkpoint, placement) if role.produces else BagelDenoiser(checkpoint, placement)
