@@ -1,0 +1,81 @@
+"""The blocks, which both stages run, and their two-dimensional RoPE."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni_backend.errors import StartError
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.weights import Weights
+from omni_backend.worker.device import Placement, upload
+from omni_backend.worker.layer import Layer, Mixture, Mlp
+from omni_backend.worker.stack import Shape, Stack
+from omni_backend.worker.stacks import make_stack
+
+ADAPTABLE = r"model\.layers\.\d+\.(self_attn\.(qkv|o)_proj|mlp\.shared_mlp\.\w+_proj)"
+
+
+def load_stack(checkpoint: Checkpoint, weights: Weights, config: dict[str, Any], placement: Placement) -> Stack:
+    depth, width, heads = config["num_hidden_layers"], config["hidden_size"], config["num_attention_heads"]
+    experts, top_k = (v if isinstance(v, list) else [v] * depth for v in (config["num_experts"], config["moe_topk"]))
+    if min(top_k) < 2:
+        raise StartError("model: HunyuanImage-3 is not served with a moe_topk below 2")
+    shape = Shape(
+        depth,
+        width,
+        config["intermediate_size"],
+        heads,
+        config.get("num_key_value_heads") or heads,
+        config.get("attention_head_dim") or width // heads,
+        config["rms_norm_eps"],
+        experts=min(experts),
+        extras=weights.adapt(checkpoint, ADAPTABLE),
+        norm_after_rope=True,
+    )
+    return make_stack(shape, lambda at: _layer(weights, f"model.layers.{at}", shape, experts[at], top_k[at]), placement)
+
+
+def _layer(weights: Weights, name: str, shape: Shape, experts: int, top_k: int) -> Layer:
+    # Each key head lies with its queries before it, and its values after it.
+    qkv = weights.linear(f"{name}.self_attn.qkv_proj")
+    outputs = torch.arange(len(qkv.weight)).view(shape.kv_heads, -1, shape.channels)
+    q, k, v = (qkv.pick(part.flatten()) for part in outputs.split([shape.heads // shape.kv_heads, 1, 1], dim=1))
+    mlps = [_mlp(weights, f"{name}.mlp.experts.{index}") for index in range(experts)]
+    return Layer(
+        weights[f"{name}.input_layernorm.weight"],
+        q,
+        k,
+        v,
+        weights.linear(f"{name}.self_attn.o_proj"),
+        weights[f"{name}.post_attention_layernorm.weight"],
+        _mlp(weights, f"{name}.mlp.shared_mlp"),
+        weights[f"{name}.self_attn.query_layernorm.weight"],
+        weights[f"{name}.self_attn.key_layernorm.weight"],
+        mixture=Mixture(weights[f"{name}.mlp.gate.wg.weight"], mlps, top_k, normalised=True),
+    )
+
+
+def _mlp(weights: Weights, name: str) -> Mlp:
+    both = weights.linear(f"{name}.gate_and_up_proj")
+    up, gate = both.split(*[len(both.weight) // 2] * 2)  # in spite of the name
+    return Mlp(gate, up, weights.linear(f"{name}.down_proj"))
+
+
+def text_positions(start: int, count: int) -> Tensor:
+    """As [tokens, 2]: the row and the column."""
+    return torch.arange(start, start + count)[:, None].repeat(1, 2)
+
+
+def grid_positions(start: int, height: int, width: int) -> Tensor:
+    """A picture lies in the middle of the positions that as many text tokens would take."""
+    axes = [start + (height * width - side) // 2 + torch.arange(side) for side in (height, width)]
+    return torch.cartesian_prod(*axes)
+
+
+def rotation(positions: Tensor, theta: float, stack: Stack) -> Tensor:
+    """The pairs of channels turn with the row and with the column alternately."""
+    channels = stack.shape.channels
+    speeds = 1 / theta ** (torch.arange(0, channels, 2) / channels)
+    angles = positions.repeat(1, channels // 4) * speeds
+    return upload(torch.stack([angles.cos(), angles.sin()]), stack.placement.device)

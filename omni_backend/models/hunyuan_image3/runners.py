@@ -1,0 +1,182 @@
+"""The two stages. The first may write twice before it hands over: its thought, and then the picture's ratio."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from msgspec import structs
+from PIL import Image
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast
+
+from omni_backend.config.params import ImageParams
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.errors import invalid
+from omni_backend.messages import Add
+from omni_backend.models.causal_lm.writer import Writer
+from omni_backend.models.checkpoint import Checkpoint
+from omni_backend.models.denoiser import Canvas, Drawing, honour_only
+from omni_backend.models.hunyuan_image3.backbone import grid_positions, load_stack, rotation, text_positions
+from omni_backend.models.hunyuan_image3.patches import Patches
+from omni_backend.models.hunyuan_image3.prompt import TIME, Rows, Template
+from omni_backend.models.hunyuan_image3.settings import SQUARE, Settings
+from omni_backend.models.hunyuan_image3.vae import Decoder
+from omni_backend.models.hunyuan_image3.vision import Reference, Vision
+from omni_backend.models.pictures import open_picture
+from omni_backend.models.prompter import Prompt, Prompter, Reading, Tokens, spans_in, text_params
+from omni_backend.models.stack_denoiser import Frame, StackDenoiser
+from omni_backend.models.weights import Weights, placed
+from omni_backend.scheduler.plan import Piece
+from omni_backend.worker.device import Placement, upload
+from omni_backend.worker.runner import Runner
+
+HONOURED = ("image", "system_prompt", "think", "recaption", "flow_shift", "step_cache_threshold")
+MAX_THOUGHT = 8192
+
+
+@dataclass(frozen=True)
+class Draft:
+    params: ImageParams
+    rows: Rows  # before the answer
+    images: dict[bytes, Reference]
+    embedded: dict[bytes, Tensor]  # an image may stand in several jobs and rows, and is encoded once
+
+
+class HunyuanPrompt(Prompter):
+    max_num_batched_tokens = 6144  # a reference image takes up to 5121
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        self._settings = settings = Settings(checkpoint)
+        weights, where, vocabulary = (
+            Weights(checkpoint.folder),
+            (placement.device, placement.dtype),
+            settings.model["vocab_size"],
+        )
+        self.writer = Writer(PreTrainedTokenizerFast.from_pretrained(checkpoint.folder), vocabulary)
+        self._template = Template(checkpoint.folder, settings, self.writer)
+        self._words = placed(weights.module(lambda: nn.Embedding(vocabulary, settings.width), "model.wte."), *where)
+        self._patches = placed(weights.module(lambda: Patches(settings, draws=False)), *where)
+        self._vision = placed(weights.module(lambda: Vision(settings)), *where)
+        self.stack = load_stack(checkpoint, weights, settings.model, placement)
+        self._head = self.stack.projection(weights["model.ln_f.weight"], weights.linear("lm_head"))
+        self.describe(self.stack, self._words, self._patches, self._vision)
+        self.max_model_len, self.max_rows = settings.model["max_position_embeddings"], 2
+
+    def first(self, add: Add) -> Prompt:
+        query, params, template = add.query, honour_only(add.query, *HONOURED), self._template
+        ratio, _ = self._settings.asked_ratio(params), self._settings.guidance(params)
+        generator = torch.Generator().manual_seed(query.seed)
+        images = [
+            self._vision.read(open_picture(f"image[{i}]", file), generator) for i, file in enumerate(query.images)
+        ]
+        rows = template.question(query.prompt, params, images)
+        digests = [span.digest for span in rows.spans if span.digest != TIME]
+        draft = Draft(params, rows, dict(zip(digests, images, strict=True)), {})
+        length = len(template.answer(rows, SQUARE).guided) + params.writes
+        if (room := self.max_model_len - length) < params.writes:
+            raise invalid("text_input", f"has {length} tokens, and max_model_len is {self.max_model_len}")
+        if not params.writes:
+            return self._answer(draft, ratio)
+        if (params.max_tokens or 0) > room:
+            raise invalid("max_tokens", f"can be at most {room} with this prompt and max_model_len")
+        writes = text_params(params, max_tokens=min(MAX_THOUGHT, room), **self._settings.sampling)
+        row = rows.plus([template.ids["think" if params.think else "recaption"]]).specs(params.cache_salt)[:1]
+        return Prompt(row, draft, writes=writes, ends=template.ends)
+
+    def then(self, add: Add, prompt: Prompt, written: Sequence[int]) -> Prompt:
+        draft: Draft = prompt.family
+        if prompt.silent:
+            return self._answer(draft, self._template.ratio_of(written[-1]))
+        rows = self._template.thought(draft.rows, [prompt.rows[0].tokens[-1], *written])
+        return self._answer(replace(draft, rows=rows), self._settings.asked_ratio(draft.params))
+
+    def embed(self, prompt: Prompt, piece: Piece) -> Tokens:
+        hidden = self._words(upload(piece.tokens, self.stack.placement.device))
+        positions, row = text_positions(piece.start, len(piece.tokens)), prompt.rows[piece.row]
+        for span, place in spans_in(piece, row):
+            draft: Draft = prompt.family
+            if span.digest == TIME:
+                hidden[place] = self._patches.timestep_emb(torch.zeros(1, device=hidden.device), hidden.dtype)
+                continue
+            image = draft.images[span.digest]
+            if span.digest not in draft.embedded:
+                draft.embedded[span.digest] = self._image_tokens(image)
+            hidden[place], positions[place] = draft.embedded[span.digest], image.positions(span.start)
+        return Tokens(hidden, rotation(positions, self._settings.model["rope_theta"], self.stack))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
+
+    def rehearse_output(self, task: Reading) -> None:
+        self._image_tokens(self._vision.read(Image.new("RGB", (64, 64)), torch.Generator()))
+
+    def _image_tokens(self, image: Reference) -> Tensor:
+        separator = self._words.weight[self._template.ids["joint_img_sep"], None]
+        return self._vision.tokens(image, self._patches, separator, self.stack.placement)
+
+    def _answer(self, draft: Draft, ratio: int | None) -> Prompt:
+        params = draft.params
+        rows = self._template.answer(draft.rows, ratio).specs(params.cache_salt)
+        if ratio is None:
+            writes = structs.replace(text_params(params, **self._settings.sampling), max_tokens=1, logprobs=None)
+            return Prompt(rows[:1], draft, writes=writes, silent=True)
+        return Prompt(rows if self._settings.guidance(params) > 1 else rows[:1], draft, {"ratio": ratio})
+
+
+class HunyuanDenoiser(StackDenoiser):
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        super().__init__(FlowMatchEulerDiscreteScheduler(), placement)
+        self._settings = settings = Settings(checkpoint)
+        weights, where = Weights(checkpoint.folder), (placement.device, placement.dtype)
+        self._steps, self._shift = settings.generation["diff_infer_steps"], settings.generation["flow_shift"]
+        self._patches = placed(weights.module(lambda: Patches(settings, draws=True)), *where)
+        self._decoder = placed(weights.module(lambda: Decoder(settings.vae), "vae.decoder."), *where)
+        self.stack = load_stack(checkpoint, weights, settings.model, placement)
+        self.saturation = self.stack.saturation
+        self.describe(self.stack, self._patches, self._decoder)
+        self.max_model_len, self.max_rows = settings.model["max_position_embeddings"], 2
+
+    def canvas(self, add: Add) -> Canvas:
+        params, settings = honour_only(add.query, *HONOURED), self._settings
+        (height, width), guidance = settings.grid(add.facts.get("ratio", SQUARE)), settings.guidance(params)
+        return Canvas(
+            (settings.vae["latent_channels"], height, width),
+            tokens=1 + height * width,  # the first is the time
+            steps=params.num_inference_steps or self._steps,
+            weights=(guidance, 1 - guidance) if len(add.rows) > 1 else (1.0,),
+        )
+
+    def noise(self, add: Add, canvas: Canvas) -> Tensor:
+        """The reference draws it in bfloat16."""
+        shape, generator = (add.query.params.n, *canvas.latent_shape), torch.Generator().manual_seed(add.query.seed)
+        return torch.randn(shape, generator=generator, dtype=torch.bfloat16)[add.index].float()
+
+    def set_steps(self, schedule: Any, params: ImageParams, canvas: Canvas) -> None:
+        schedule.set_shift(params.flow_shift or self._shift)
+        super().set_steps(schedule, params, canvas)
+
+    def frame(self, task: Drawing) -> Frame:
+        positions = []
+        for start in (len(row.tokens) for row in task.rows):
+            positions += [text_positions(start, 1), grid_positions(start + 1, *task.canvas.latent_shape[1:])]
+        turns = rotation(torch.cat(positions), self._settings.model["rope_theta"], self.stack)
+        return Frame(turns, upload(task.schedule.timesteps[:, None], self.device), causal=1)
+
+    def embed(self, task: Drawing) -> Tensor:
+        time = task.constants.family[task.step]
+        return torch.cat(
+            [self._patches.timestep_emb(time, self.dtype), self._patches.tokens(task.latents.to(self.dtype), time)]
+        )
+
+    def predict(self, task: Drawing, hidden: Tensor) -> Tensor:
+        return self._patches.latents(hidden[:, 1:], task.constants.family[task.step], task.canvas.latent_shape[1:])
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self._decoder(latents.to(self.dtype))
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Runner[Any]:
+    return HunyuanPrompt(checkpoint, placement) if role.produces else HunyuanDenoiser(checkpoint, placement)
