@@ -1,0 +1,62 @@
+"""diffusers pipelines that run whole, through Triton and the gateway, against their stock pipelines."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import openai
+import pytest
+
+from omni_client import OmniError
+from tests.families import whole
+from tests.support.pictures import from_base64, largest_error
+from tests.support.server import Served
+
+pytestmark = pytest.mark.long
+
+SMALL = {"height": 64, "width": 64, "num_inference_steps": 3}
+PROMPTS = ["a cat", "a red house by the old green tree", "a dog", "rain"]
+
+
+@pytest.fixture(scope="module", params=["flux", "sd"])
+def server(request, tmp_path_factory):
+    folder = whole.save(tmp_path_factory.mktemp(request.param), request.param)
+    settings = ["dtype=float32", f"max_num_seqs={len(PROMPTS)}", "admission_wait_ms=500"]
+    with Served("--model", folder, *(f"--set={each}" for each in settings), openai=True) as server:
+        server.error_of = lambda picture, prompt: largest_error(picture, whole.expected(folder, prompt, 7, **SMALL))
+        yield server
+        server.assert_nothing_leaks()
+
+
+def test_alone_and_in_a_batch_it_equals_the_stock_pipeline(server):
+    def draw(prompt):
+        return server.client.image(prompt, seed=7, **SMALL).images[0]
+
+    assert server.error_of(draw("a bird"), "a bird") <= 2
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        assert max(map(server.error_of, list(pool.map(draw, PROMPTS)), PROMPTS)) <= 2
+    alone, steps = (server.metric("omni_batch_size_bucket", stage="diffusion", le=le) for le in ("1", "+Inf"))
+    assert alone < steps
+
+
+def test_the_gateway_draws_the_same(server):
+    with openai.OpenAI(base_url=f"{server.gateway}/v1", api_key="unused", max_retries=0) as api:
+        more = {"seed": 7, "num_inference_steps": SMALL["num_inference_steps"]}
+        answer = api.images.generate(model="image", prompt="a cat", size="64x64", extra_body=more)
+    assert server.error_of(from_base64(answer.data[0].b64_json), "a cat") <= 2
+
+
+def test_a_stream_has_progress_and_a_client_that_leaves_stops_the_call(server):
+    def steps():
+        return server.metric("omni_batch_size_bucket", stage="diffusion", le="+Inf")
+
+    server.client.image("a cat", **SMALL)
+    before = steps()
+    with closing(server.client.stream("image", "a cat", height=256, width=256, num_inference_steps=900)) as stream:
+        assert [next(stream).progress.step for _ in range(2)] == [1, 2]
+    server.assert_nothing_leaks()
+    assert steps() - before < 800
+
+
+def test_a_size_that_it_would_round_is_refused(server):
+    with pytest.raises(OmniError, match="height: must be a multiple of"):
+        server.client.image("a cat", **SMALL | {"height": 36})

@@ -1,0 +1,308 @@
+"""diffusers pipelines that run whole, against their stock pipelines."""
+
+import copy
+import functools
+import gc
+import json
+import shutil
+import threading
+import weakref
+from contextlib import ExitStack
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from omni_backend.config.params import ImageParams
+from omni_backend.config.query import Query
+from omni_backend.engine.load import load_rank
+from omni_backend.errors import Code, RequestError, StartError
+from omni_backend.models.registry import open_pipeline
+from omni_backend.models.whole.call import THREAD
+from omni_backend.models.whole.options import Options
+from tests.families import whole
+from tests.support.local import assert_nothing_leaks, local, picture
+from tests.support.pictures import from_base64, largest_error
+from tests.support.server import eventually
+
+SMALL = {"height": 32, "width": 48, "num_inference_steps": 3}
+PROMPTS = ["a cat", "a red house by the old green tree, in the rain", ""]
+
+
+class Running:
+    def __init__(self, folder, pipeline):
+        self.folder, self.pipeline = folder, pipeline
+        self.stage = pipeline.stages["diffusion"]
+        self.parts = self.stage.parts.worker.runner._pipeline.components
+        self.model = self.parts.get("unet") or self.parts["transformer"]
+
+    def submit(self, prompt, seed=0, **options):
+        return self.pipeline.submit(prompt, seed=seed, **SMALL | options)
+
+    def together(self, *requests):
+        """All are in the queue before any is admitted."""
+        scheduler = self.stage.engine.core.scheduler
+        plan = scheduler.plan
+        scheduler.plan = lambda now, admit: plan(now, admit=False)
+        asked = [self.submit(prompt, **options) for prompt, options in requests]
+        pictures = sum(options.get("n", 1) for _, options in requests)
+        eventually(lambda: sum(each.task is not None for each in list(scheduler.requests.values())) == pictures)
+        del scheduler.plan
+        return asked
+
+    def expected(self, prompt, seed=0, **options):
+        return whole.expected(self.folder, prompt, seed, **SMALL | options)
+
+    def check(self, responses, prompt, **options):
+        assert largest_error(picture(responses), self.expected(prompt, **options)) <= 2
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda name: whole.save(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="module")
+def running(folder_of):
+    with ExitStack() as stack:
+
+        @functools.cache
+        def start(name):
+            pipeline = stack.enter_context(local("image", folder_of(name)))
+            stack.callback(assert_nothing_leaks, pipeline)
+            return Running(folder_of(name), pipeline)
+
+        yield start
+
+
+@pytest.fixture
+def watch():
+    """Has a function called with the model's output at each pass, and gives the sizes of the batches."""
+    with ExitStack() as hooks:
+
+        def add(served, then=lambda output: None):
+            sizes = []
+
+            def hook(module, inputs, output):
+                sizes.append(len(output[0]))
+                then(output[0])
+
+            hooks.enter_context(served.model.register_forward_hook(hook))
+            return sizes
+
+        yield add
+
+
+def calls():
+    return [thread for thread in threading.enumerate() if thread.name == THREAD]
+
+
+def progress(responses):
+    found = [json.loads(response["progress"][0]) for response in responses if "progress" in response]
+    return [(each["step"], each["steps"]) for each in found]
+
+
+@pytest.mark.parametrize(("name", "rows"), [("sd", 2), ("sdxl", 2), ("flux", 1), ("qwen", 1)])
+def test_alone_and_in_one_call_it_equals_the_stock_pipeline(running, watch, name, rows):
+    served = running(name)
+    requests = [
+        (prompt, {"seed": seed, "guidance_scale": 3} | ({} if name == "flux" else {"negative_prompt": "dark " * seed}))
+        for seed, prompt in enumerate(PROMPTS)
+    ]
+    served.check(served.submit(PROMPTS[0]), PROMPTS[0])
+    sizes = watch(served)
+    for responses, (prompt, options) in zip(served.together(*requests), requests, strict=True):
+        served.check(responses, prompt, **options)
+    assert set(sizes) == {3 * rows}
+    assert largest_error(*(served.expected(prompt, **requests[0][1]) for prompt in PROMPTS[:2])) > 4
+
+
+@pytest.mark.parametrize(("name", "other"), [("flux", {"guidance_scale": 9}), ("sdxl", {"negative_prompt": ""})])
+def test_requests_with_other_options_do_not_share_a_call(running, name, other):
+    served, requests = running(name), [("a cat", {}), ("a cat", other), ("a cat", {"num_inference_steps": 2})]
+    for responses, (prompt, options) in zip(served.together(*requests), requests, strict=True):
+        served.check(responses, prompt, **options)
+    assert largest_error(served.expected("a cat"), served.expected("a cat", **other)) > 4
+
+
+def test_each_of_n_pictures_has_the_next_seed(running):
+    served = running("sdxl")
+    files = served.submit("a cat", seed=5, n=2).last()["image_output"]
+    for seed, file in zip((5, 6), files, strict=True):
+        assert largest_error(from_base64(file), served.expected("a cat", seed)) <= 2
+
+
+def test_a_side_that_is_left_out_is_the_default(running):
+    assert picture(running("sd").pipeline.submit("a cat", height=48, num_inference_steps=2)).size == (32, 48)
+
+
+def test_a_class_that_is_not_known_to_batch_runs_each_request_alone(running, watch):
+    served, options = running("pixart"), {"num_inference_steps": 2, "height": 32, "width": 32}
+    sizes = watch(served)
+    first, second = served.together(("a cat", options), ("a dog", options | {"stream": True}))
+    served.check(first, "a cat", **options)
+    assert (progress(second), sizes) == ([(1, 2)], [2] * 4)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("flux", 3), ("sd", 4)])
+def test_progress_counts_the_steps_that_the_scheduler_takes(running, name, steps):
+    assert progress(running(name).submit("a cat", stream=True)) == [(step, steps) for step in range(1, steps)]
+
+
+def hold_at_the_second_pass(served, watch, then=lambda output: None):
+    reached, go, outputs = threading.Event(), threading.Event(), []
+
+    def hold(output):
+        outputs.append(weakref.ref(output))
+        if len(outputs) == 2:
+            reached.set()
+            assert go.wait(10)
+        then(output)
+
+    return watch(served, hold), reached, go, outputs
+
+
+def leave(served, responses, staying):
+    responses.leaving = True
+    requests = served.stage.engine.core.scheduler.requests
+    eventually(lambda: sum(each.state.value == "running" for each in list(requests.values())) == staying)
+
+
+def test_when_all_have_left_the_call_stops_in_that_step_and_frees_its_tensors(running, watch):
+    served = running("flux")
+    sizes, reached, go, outputs = hold_at_the_second_pass(served, watch)
+    responses = served.submit("a cat", num_inference_steps=50, stream=True)
+    assert reached.wait(10)
+    gc.disable()  # it must not wait for a collection
+    try:
+        leave(served, responses, 0)
+        go.set()
+        eventually(lambda: not calls() and not any(output() is not None for output in outputs))
+    finally:
+        gc.enable()
+    assert sizes == [1, 1]
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_one_that_leaves_harms_nobody_and_a_latecomer_waits(running, watch, faulty):
+    def fail(output):
+        assert not (faulty and len(sizes) == 3)
+
+    served = running("flux")
+    sizes, reached, go, _ = hold_at_the_second_pass(served, watch, fail)
+    leaving, staying = served.together(("a cat", {"stream": True}), ("a dog", {}))
+    assert reached.wait(10)
+    late = served.submit("a bird")
+    leave(served, leaving, 1)
+    go.set()
+    served.check(staying, "a dog")
+    served.check(late, "a bird")
+    assert sizes == [2] * 3 + [1] * (6 if faulty else 3)
+
+
+def test_one_request_s_fault_is_its_own(running):
+    def fail(module, inputs):
+        assert not (inputs[0] == served.parts["tokenizer_2"].convert_tokens_to_ids("z")).any()
+
+    served = running("flux")
+    with served.parts["text_encoder_2"].register_forward_pre_hook(fail):
+        cat, zebra, dog = served.together(("a cat", {}), ("a zebra", {}), ("a dog", {}))
+        served.check(cat, "a cat")
+        served.check(dog, "a dog")
+        with pytest.raises(RequestError, match="the model failed with AssertionError"):
+            zebra.last()
+    eventually(lambda: not calls())
+
+
+def test_a_picture_that_the_safety_checker_blanks_is_an_error_for_its_request_only(running):
+    served = running("sd")
+    checker = served.parts["safety_checker"]
+
+    def resemble(module, inputs, output):  # the first picture, a forbidden concept; the second, its opposite
+        output[0], output[1] = checker.concept_embeds[0], -checker.concept_embeds[0]
+
+    checker.concept_embeds_weights.fill_(0.99)
+    with checker.visual_projection.register_forward_hook(resemble):
+        blanked, passed = served.together(("a cat", {}), ("a dog", {}))
+        with pytest.raises(RequestError, match="safety checker blanked the picture"):
+            blanked.last()
+        served.check(passed, "a dog")
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "options", "message"),
+    [
+        ("flux", "a cat", {"negative_prompt": "dark"}, "negative_prompt: this model takes none"),
+        ("flux", "a cat", {"height": 40}, "height: must be a multiple of 16"),
+        ("flux", "a cat", {"stream": True, "preview_every": 1}, "preview_every: this model gives no previews"),
+        ("flux", "a cat", {"flow_shift": 2}, "flow_shift: this model"),
+        ("flux", "a" * 511, {}, "text_input: has 513 tokens, and this model reads only 512"),
+        ("sd", "a" * 76, {}, "text_input: has 78 tokens, and this model reads only 77"),
+        ("sd", "a cat", {"negative_prompt": "a" * 76}, "negative_prompt: has 78 tokens"),
+        ("sd", "a cat", {"negative_prompt": "dark", "guidance_scale": 1}, "negative_prompt: has no effect"),
+        ("sd", "a cat", {"width": 36}, "width: must be a multiple of 8"),
+        ("sd", "a cat", {"num_inference_steps": 1000}, "num_inference_steps: this model's PNDMScheduler cannot"),
+        ("qwen", "a cat", {"guidance_scale": 4}, "guidance_scale: this model is guided only with a negative_prompt"),
+        ("qwen", "a" * 500, {}, "text_input: has ... tokens, and this model reads only 512"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_the_pipeline_would_ignore_round_or_cut_off_is_refused(running, name, prompt, options, message):
+    with pytest.raises(RequestError, match=message) as caught:
+        running(name).submit(prompt, **options).last()
+    assert caught.value.code is Code.INVALID_ARG
+
+
+def test_flux_takes_a_prompt_that_only_its_t5_reads_to_the_end(running):
+    running("flux").check(running("flux").submit("a" * 510), "a" * 510)
+
+
+def test_flux_without_a_guidance_embedding_refuses_a_guidance_scale(running):
+    pipeline = copy.copy(running("flux").stage.parts.worker.runner._pipeline)
+    vars(pipeline)["transformer"] = pipeline.transformer.from_config(pipeline.transformer.config, guidance_embeds=False)
+    with pytest.raises(RequestError, match="guidance_scale: this model has no guidance"):
+        Options(pipeline).of(Query(ImageParams(guidance_scale=3), seed=0))
+
+
+def start(folder, *settings):
+    return load_rank(open_pipeline("image", str(folder), ["devices=cpu", *settings]), "diffusion", 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"_class_name": "StableDiffusionImg2ImgPipeline"}, "is not a text-to-image pipeline"),
+        ({"_class_name": "StableDiffusionControlNetPipeline"}, "is not a text-to-image pipeline"),
+        ({"_class_name": "WanPipeline"}, "is not a text-to-image pipeline"),
+        ({"_class_name": "StableCascadePriorPipeline"}, "is not a text-to-image pipeline"),
+        ({"_class_name": ["own", "OwnPipeline"]}, "only the installed"),
+        ({"vae": ["own", "OwnVae"]}, "only the installed"),
+        ({"vae": ["diffusers", "DiffusionPipeline"]}, "only the installed"),
+        ({"vae": [None, None]}, "names no vae"),
+    ],
+)
+def test_an_index_that_names_anything_else_is_refused(folder_of, tmp_path, changes, message):
+    folder = shutil.copytree(folder_of("sd"), tmp_path / "copy")
+    index = folder / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | changes))
+    for place in (folder, folder / "vae"):
+        (place / "own.py").write_text("raise SystemExit('it was run')")
+    with pytest.raises(StartError, match=message):
+        start(folder)
+
+
+@pytest.mark.parametrize("part", ["vae", "text_encoder"])
+def test_missing_weights_and_other_formats_are_refused(folder_of, tmp_path, part):
+    folder = shutil.copytree(folder_of("sd"), tmp_path / "copy")
+    (file,) = (folder / part).glob("*.safetensors")
+    save_file({name: weight.clone() for name, weight in sorted(load_file(file).items())[1:]}, file, {"format": "pt"})
+    with pytest.raises(StartError, match="lacks 1 of its weights"):
+        start(folder)
+    file.rename(file.with_suffix(".bin"))
+    with pytest.raises(StartError, match="only safetensors are read"):
+        start(folder)
+
+
+@pytest.mark.parametrize("setting", ["quantization=int8", "tensor_parallel_size=2"])
+def test_settings_that_it_cannot_honour_are_refused(folder_of, setting):
+    with pytest.raises(StartError, match=setting.partition("=")[0]):
+        start(folder_of("sd"), setting)
