@@ -25,8 +25,8 @@ from omni_client import Client
 ONE, ONE_THREAD = "one replica", "cpu_threads=1"
 PICTURE_PROMPT = 20  # tokens
 WRITERS = 4  # text clients for each of --clients, since it takes a batch of texts to fill a core
-# The shared prompts take one and a half pools, so they fit in two replicas and not in one.
-SHARED_PROMPTS, POOL_PROMPTS, ASKED, ROUTING_CLIENTS, BLOCK_SIZE = 12, 8, 3, 4, 16
+# The shared prompts take one and a half pools, or two. So they fit in two replicas and not in one.
+SHARED_PROMPTS, POOL_PROMPTS, ASKED, ROUTING_CLIENTS, BLOCK_SIZE = (12, 16), 8, 3, 4, 16
 
 
 def run(options: Options) -> Iterator[Figure]:
@@ -36,7 +36,7 @@ def run(options: Options) -> Iterator[Figure]:
             yield from _doubled("image", pictures, options)
         yield from _doubled("text", folder, options)
     if "routing" in options.parts:
-        yield _routing(folder, options)
+        yield from (_routing(folder, count, options) for count in SHARED_PROMPTS)
 
 
 def _doubled(kind: str, folder: Path, options: Options) -> Iterator[Figure]:
@@ -87,7 +87,7 @@ def _pin(served: Serving, model: str) -> None:
                     os.sched_setaffinity(int(thread), {cores[index % len(cores)]})
 
 
-def _routing(folder: Path, options: Options) -> Figure:
+def _routing(folder: Path, count: int, options: Options) -> Figure:
     """Each request is one of the shared prompts, at random, and a few words of its own. Round 0 fills the pools."""
     config, length = Checkpoint(folder).read_json("config.json"), 4 * options.tokens
     heads, channels = config["num_key_value_heads"], config["hidden_size"] // config["num_attention_heads"]
@@ -95,7 +95,7 @@ def _routing(folder: Path, options: Options) -> Figure:
     pages = POOL_PROMPTS * (length // BLOCK_SIZE + 1)
     pool = (f"kv_cache_memory_bytes={pages * layout.page_bytes}", f"max_model_len={length + BLOCK_SIZE}")
     settings = (*pool, f"block_size={BLOCK_SIZE}", ONE_THREAD, "num_replicas=2")
-    shared, hits = prompts(1, [length] * SHARED_PROMPTS), dict[str, list[int]]()
+    shared, hits = prompts(1, [length] * count), dict[str, list[int]]()
 
     def ask(name: str, client: Client, number: int) -> list[str]:
         rng = random.Random(number)
@@ -111,10 +111,8 @@ def _routing(folder: Path, options: Options) -> Figure:
         serving("text", folder, options, *settings, "routing=round_robin") as theirs,
     ):
         runners = {name: partial(ask, name, each.client) for name, each in ((OURS, ours), ("round robin", theirs))}
-        work = (
-            f"{SHARED_PROMPTS} shared prompts of {length} tokens, pools for {POOL_PROMPTS}, {ROUTING_CLIENTS} clients"
-        )
-        amount, compare = ASKED * SHARED_PROMPTS, partial(compare_texts, options)
+        work = f"{count} shared prompts of {length} tokens, pools for {POOL_PROMPTS}, {ROUTING_CLIENTS} clients"
+        amount, compare = ASKED * count, partial(compare_texts, options)
         timed = contest("replicas", work, "requests/s", amount, runners, compare, options.rounds)
     remark = f"{timed.remarks['round robin']}; {timed.ratio('round robin'):.2f} times the requests a second"
     medians: dict[str, float | None] = {name: statistics.median(hits[name]) for name in runners}

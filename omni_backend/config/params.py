@@ -56,8 +56,8 @@ class TextParams(CommonParams, frozen=True):
 
 
 class ImageParams(CommonParams, frozen=True):
-    height: Annotated[int | None, integer(16, 2048)] = None
-    width: Annotated[int | None, integer(16, 2048)] = None
+    height: Annotated[int | None, integer(16, 4096)] = None
+    width: Annotated[int | None, integer(16, 4096)] = None
     num_inference_steps: Annotated[int | None, integer(1, 1000)] = None
     guidance_scale: Annotated[float | None, number(0, 100)] = None
     img_guidance_scale: Annotated[float | None, number(0, 100)] = None

@@ -21,8 +21,8 @@ class RowSpec(Struct, frozen=True, omit_defaults=True):
     spans: tuple[Span, ...] = ()
     salt: str = ""
     first_position: int = 0  # a position below 0 counts as 0
-    adapter: str = ""  # set by the engine
     variant: int = 0  # the family's number for anything else that changes the KV, such as a kind of RoPE
+    adapter: str = ""  # set by the engine
 
     def span_around(self, boundary: int) -> Span | None:
         """The span that a cut before token `boundary` would split."""

@@ -10,7 +10,14 @@ from typing import Any
 
 from omni_backend.errors import StartError, shown
 
-PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*tokenizer.model"]
+PATTERNS = [
+    "*.json",
+    "*.safetensors",
+    "*.txt",
+    "*.jinja",
+    "*tokenizer.model",
+    "system_prompt.py",
+]  # that is parsed, and not run
 SKIPPED = ["onnx/*", "original/*", "consolidated*", "*.fp16.*"]
 
 

@@ -44,6 +44,6 @@ def test_the_replicas_suite_runs():
     done = omni("bench", "replicas", "--rounds=1", "--clients=1", "--size=32", "--steps=2", "--tokens=8")
     assert done.returncode == 0, done.stderr
     figures = json.loads(done.stdout.splitlines()[-1])["figures"]
-    peers = ["one replica", "omni plan", "omni plan"] * 2 + ["round robin"]
+    peers = ["one replica", "omni plan", "omni plan"] * 2 + ["round robin"] * 2
     assert [peer for figure in figures for peer in figure["remarks"]] == peers
     assert all(rate > 0 for figure in figures for rate in figure["rates"].values())
