@@ -32,7 +32,7 @@ def load_pipeline(checkpoint: Checkpoint, placement: Placement) -> Any:
     index = checkpoint.read_json("model_index.json")
     cls = _class("diffusers", index.get("_class_name"), diffusers.DiffusionPipeline)
     _check_draws(cls)
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, parameter in inspect.signature(cls).parameters.items():
         match index.get(name):
             case [None, None] | None:
