@@ -17,7 +17,7 @@ _IMAGE, _TEXT = {"model", "clients", "size", "steps"}, {"model", "clients", "tok
 _SERVER = {"dtype", "device", "settings", "rounds"}
 # Each suite's parts, and the options that it honours.
 SUITES = {
-    "image": (("throughput", "latency", "mixed"), _SERVER | _IMAGE),
+    "image": (("throughput", "latency", "mixed", "cosmos3"), _SERVER | _IMAGE),
     "text": (("throughput", "latency"), _SERVER | _TEXT),
     "speech": (("first", "callers"), _SERVER | {"model", "clients"}),
     "handoff": (("1", "16", "128", "1000"), {"rounds", "settings"}),

@@ -12,7 +12,7 @@ from omni_backend.bench.work import shape_of
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.models.checkpoint import Checkpoint
 
-TEMPLATE_TOKENS = 49  # in SmolLM2's vocabulary; the negative row has only these
+TEMPLATE_TOKENS = 45  # in SmolLM2's vocabulary; the negative row has only these
 LATENT_CHANNELS = 48
 
 

@@ -1,6 +1,7 @@
-"""The image suite: OmniGen through the real server, beside diffusers on the same checkpoint."""
+"""The image suite: OmniGen and Cosmos3 through the real server, beside diffusers on the same checkpoint."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -8,19 +9,41 @@ from typing import Any
 
 from omni_backend.bench import load
 from omni_backend.bench.contest import OURS, Figure, contest
+from omni_backend.bench.cosmos3 import StockCosmos3, cosmos3_cost, save_random_cosmos3
 from omni_backend.bench.options import Options
 from omni_backend.bench.reference import StockOmniGen, enable_torchvision
 from omni_backend.bench.serving import from_clients, serving
 from omni_backend.bench.work import compare_pictures, drawing, image_lengths, omnigen, picture_cost, prompts
+from omni_backend.errors import StartError
+from omni_backend.models.checkpoint import Checkpoint
 from omni_client import Client
+
+BESIDE = ("throughput", "latency")
 
 
 def run(options: Options) -> Iterator[Figure]:
-    with omnigen(options) as folder:
-        if parts := [part for part in options.parts if part != "mixed"]:
-            yield from _beside_diffusers(parts, folder, options)
-        if "mixed" in options.parts:
-            yield from load.latencies("image", folder, [0.7], options)
+    """The part cosmos3 is the first two on a Cosmos3 checkpoint."""
+    enable_torchvision()
+    parts = set(options.parts)
+    if options.model and "cosmos3" in parts:
+        if _is_cosmos3(Checkpoint.locate(options.model).folder):
+            parts |= set(BESIDE)
+        elif len(parts) == 1:
+            raise StartError("--model: the part cosmos3 needs a Cosmos3 checkpoint")
+    if parts - {"cosmos3"}:
+        with omnigen(options) as folder:
+            if beside := [part for part in BESIDE if part in parts]:
+                yield from _beside_diffusers(beside, folder, options)
+            if "mixed" in parts:
+                yield from load.latencies("image", folder, [0.7], options)
+    if "cosmos3" in parts and not options.model:
+        with tempfile.TemporaryDirectory() as scratch:
+            save_random_cosmos3(Path(scratch), width=512, layers=8, heads=8)
+            yield from _beside_diffusers(BESIDE, Path(scratch), options)
+
+
+def _is_cosmos3(folder: Path) -> bool:
+    return Checkpoint(folder).architecture.startswith("Cosmos3")
 
 
 def _size(options: Options, number: int) -> dict[str, Any]:
@@ -34,8 +57,10 @@ def draw(client: Client, lengths: list[int], clients: int, options: Options, num
     )
 
 
-def _beside_diffusers(parts: list[str], folder: Path, options: Options) -> Iterator[Figure]:
-    stock = StockOmniGen(folder, options.dtype, options.device) if enable_torchvision() else None
+def _beside_diffusers(parts: Sequence[str], folder: Path, options: Options) -> Iterator[Figure]:
+    cosmos3 = _is_cosmos3(folder)
+    label, peer, cost = ("Cosmos3, ", StockCosmos3, cosmos3_cost) if cosmos3 else ("", StockOmniGen, picture_cost)
+    stock = peer(folder, options.dtype, options.device) if cosmos3 or enable_torchvision() else None
 
     def theirs(lengths: list[int], number: int) -> list[Any]:
         assert stock is not None
@@ -44,7 +69,7 @@ def _beside_diffusers(parts: list[str], folder: Path, options: Options) -> Itera
     with ExitStack() as servers:
         ours = servers.enter_context(serving("image", folder, options)).client
         # It has diffusers' kernels, so it shows what the design gains without ours.
-        eager = servers.enter_context(serving("image", folder, options, "enforce_eager=true")).client
+        eager = None if cosmos3 else servers.enter_context(serving("image", folder, options, "enforce_eager=true"))
         for part in parts:
             lengths = image_lengths(options)[part]
             clients = len(lengths) if part == "throughput" else 1
@@ -52,11 +77,9 @@ def _beside_diffusers(parts: list[str], folder: Path, options: Options) -> Itera
             runners = {
                 OURS: partial(draw, ours, lengths, clients, options),
                 "diffusers": partial(theirs, lengths) if stock else None,
-                "enforce_eager": partial(draw, eager, lengths, clients, options),
             }
-            costs = {
-                name: picture_cost(folder, lengths, options.size, options.steps, name != "diffusers")
-                for name in runners
-            }
-            work, compare = f"{options.size}x{options.size}, {work}", partial(compare_pictures, options)
+            if eager:
+                runners["enforce_eager"] = partial(draw, eager.client, lengths, clients, options)
+            costs = {name: cost(folder, lengths, options.size, options.steps, name != "diffusers") for name in runners}
+            work, compare = f"{label}{options.size}x{options.size}, {work}", partial(compare_pictures, options)
             yield contest("image", work, "pictures/s", len(lengths), runners, compare, options.rounds, costs)
