@@ -1,4 +1,4 @@
-"""Finds a checkpoint, on disk or on the hub. No code and no pickle in it is ever read."""
+"""Finds a checkpoint, on disk or on the hub. No code in it is ever run, and no pickle read."""
 
 import hashlib
 import json
@@ -10,15 +10,9 @@ from typing import Any
 
 from omni_backend.errors import StartError, shown
 
-PATTERNS = [
-    "*.json",
-    "*.safetensors",
-    "*.txt",
-    "*.jinja",
-    "*tokenizer.model",
-    "system_prompt.py",
-]  # that is parsed, and not run
-SKIPPED = ["onnx/*", "original/*", "consolidated*", "*.fp16.*"]
+# system_prompt.py is parsed, and never run.
+PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*tokenizer.model", "*spiece.model", "system_prompt.py"]
+SKIPPED = ["onnx/*", "original/*", "consolidated*", "*.fp16.*", "*.non_ema.*"]
 
 
 def check_hub_id(model: str) -> None:
@@ -43,8 +37,14 @@ class Checkpoint:
         check_hub_id(model)
         from huggingface_hub import snapshot_download
 
+        def download(wanted: list[str]) -> Path:
+            return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=SKIPPED))
+
         try:
-            return cls(Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=SKIPPED)))
+            folder = download([pattern for pattern in patterns if pattern != "*.safetensors"])
+            if "*.safetensors" in patterns:  # beside a diffusers pipeline's folders, there are copies in one file
+                folder = download(["*/" * (folder / "model_index.json").exists() + "*.safetensors"])
+            return cls(folder)
         except Exception as error:  # the hub's errors share no base class
             raise StartError(
                 f"model: {shown(model)} is not a folder, and the hub did not give it: {first_line(error)}"
