@@ -15,8 +15,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/omni generate "a red circle on the left" --output demo.png
 
+# Two workers, with one thread each: see tests/conftest.py.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
 lint: install
 	$(BIN)/ruff check .

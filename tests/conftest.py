@@ -12,6 +12,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that start a server stay in one worker, since some count all of /dev/shm."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("servers" if item.path.parent.name in ("e2e", "launch") else "others"))
+
+
 @pytest.fixture(scope="session")
 def omnigen_folder(tmp_path_factory):
     """Its RoPE turns long at 200 positions, so that small requests reach both variants."""

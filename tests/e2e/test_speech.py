@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import soxr
 
@@ -160,7 +161,9 @@ def shared_memory(server):
     """Files, System V segments, and the nameless memory that chunks travel in."""
     descriptors = [path for each in server.processes().values() for path in Path(f"/proc/{each.pid}/fd").iterdir()]
     chunks = sum("omni-chunk" in os.path.realpath(path) for path in descriptors)
-    return len(list(Path("/dev/shm").iterdir())), len(Path("/proc/sysvipc/shm").read_text().splitlines()), chunks
+    makers = [int(line.split()[4]) for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+    others = set(psutil.pids()) - {each.pid for each in server.processes().values()}  # such as other tests
+    return len(list(Path("/dev/shm").iterdir())), sum(maker not in others for maker in makers), chunks
 
 
 def test_a_cancel_in_mid_stream_leaks_nothing(server):
