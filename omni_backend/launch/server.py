@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import random
 import secrets
 import signal
 import socket
@@ -12,7 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -26,6 +27,7 @@ EXIT_SECONDS = 8  # Triton waits this long for idle keep-alive connections, afte
 LOOK_SECONDS = 0.1  # Triton's readiness can only be polled
 # Each death of a stage leaves up to two of a public model's threads waiting for ever.
 BLS_THREADS = 256
+FIRST_PORT = 20_000  # of those that we choose; Ray's and Mooncake's lie below
 _PR_SET_PDEATHSIG = 1
 
 
@@ -39,8 +41,15 @@ class Addresses:
 
     @classmethod
     def unused(cls, openai: bool = False, host: str = host) -> "Addresses":
+        """Not the kernel's choice: that could give a port to someone else while the models load."""
+        first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+        outside = [port for port in range(FIRST_PORT, 1 << 16) if not first <= port <= last]
+        ports: list[int] = []
         with ExitStack() as stack:
-            ports = [stack.enter_context(socket.create_server((host, 0))).getsockname()[1] for _ in range(3 + openai)]
+            for port in [*random.SystemRandom().sample(outside, min(len(outside), 64)), 0, 0, 0, 0]:
+                with suppress(OSError) if port else nullcontext():
+                    if len(ports) < 3 + openai:
+                        ports.append(stack.enter_context(socket.create_server((host, port))).getsockname()[1])
         return cls(host, *ports)
 
     def url(self, service: str) -> str:

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -112,3 +113,11 @@ def test_from_a_wheel_outside_the_checkout_generate_draws_the_prompt(tmp_path):
     assert done.stdout.strip() == str(tmp_path / "output.png"), done.stderr
     with Image.open(tmp_path / "output.png") as picture:
         assert judge(picture) == ("blue", "triangle", "top")
+
+
+def test_ports_that_we_choose_are_none_that_the_kernel_hands_out():
+    first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    if first <= 20_000 and last == 65_535:
+        pytest.skip("it hands out all")
+    _, *ports = vars(Addresses.unused(openai=True)).values()
+    assert len(set(ports)) == 4 and not any(first <= port <= last for port in ports)
