@@ -130,9 +130,14 @@ def test_eight_at_once_with_preemption_in_both_paged_stages(qwen_folder, expecte
     pools = ["stages.thinker.kv_cache_memory_bytes=0.25MB", "stages.talker.kv_cache_memory_bytes=0.09MB"]
     settings = [*pools, "max_model_len=160", "block_size=4", "stages.talker.chunk_size=3"]
     with local("speech", qwen_folder, *settings, f"active_stream_window={window}") as pipeline:
-        for responses, answer in zip([ask.submit(pipeline) for ask in ASKS], expected, strict=True):
-            check(responses, answer)
-        assert window or all(pipeline.stages[name].totals["omni_preemptions_total"] for name in ("thinker", "talker"))
+        totals = [pipeline.stages[name].totals for name in ("thinker", "talker")]
+        for number in range(4):  # on a busy machine, a round's requests may overlap too little to fill a pool
+            asked = [ask.submit(pipeline, cache_salt=f"{number} {at}") for at, ask in enumerate(ASKS * (1 + number))]
+            for responses, answer in zip(asked, expected * (1 + number), strict=True):
+                check(responses, answer)
+            if enough := window or all(each["omni_preemptions_total"] for each in totals):
+                break
+        assert enough
         assert_nothing_leaks(pipeline)
 
 
