@@ -124,3 +124,8 @@ def spans_in(piece: Piece, row: RowSpec) -> Iterator[tuple[Span, slice]]:
     for span in row.spans:
         if piece.start <= span.start < piece.start + len(piece.tokens):
             yield span, slice(span.start - piece.start, span.end - piece.start)
+
+
+def positions_by_span(row: RowSpec, places: Tensor) -> Tensor:
+    """For a family in which all the tokens of an image share one."""
+    return places - sum((places - span.start).clamp(0, span.end - span.start - 1) for span in row.spans)

@@ -88,14 +88,14 @@ def family_of(checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str) -> s
         job, asker = "speech", "the stage before a talk stage"
     else:
         job, asker = "image" if pipeline.kind == "image" else "text", f"the {pipeline.kind} pipeline"
-    architecture = "piper" if role is Role.SPEAK else checkpoint.architecture
-    if role is Role.DRAW and architecture not in families(job) and (checkpoint.folder / "model_index.json").exists():
+    architecture, known = "piper" if role is Role.SPEAK else checkpoint.architecture, families(job)
+    if role is Role.DRAW and architecture not in known and (checkpoint.folder / "model_index.json").exists():
         architecture = ANY_DIFFUSERS
-    if architecture not in families(job):
+    if architecture not in known:
         other = next((kind for kind in KINDS if kind != job and architecture in families(kind)), None)
-        advice = f"it belongs in the {other} pipeline" if other else f"it serves {', '.join(families(job))}"
+        advice = f"it belongs in the {other} pipeline" if other else f"it serves {', '.join(known)}"
         raise StartError(f"model: {asker} cannot serve the architecture {shown(architecture)}; {advice}")
-    return families(job)[architecture]
+    return known[architecture]
 
 
 def load_runner(checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str, placement: Placement) -> Runner[Any]:

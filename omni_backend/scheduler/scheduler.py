@@ -291,9 +291,7 @@ class Scheduler(Generic[R]):
         row, size = request.rows[index], self.limits.block_size
         pairs = zip(*(self._contents(request, at, slice(tokens // size)) for at in (0, index)), strict=False)
         pages = sum(first == own for first, own in pairs)  # a hash covers all before it
-        while span := row.spec.span_around(pages * size):
-            pages = span.start // size
-        return pages
+        return row.spec.shareable(pages, size)
 
     def _contents(self, request: R, index: int, pages: slice) -> list[bytes]:
         """What the prefix cache knows these full pages of a row by."""
@@ -306,9 +304,7 @@ class Scheduler(Generic[R]):
             return []
         row, size = request.rows[index], self.limits.block_size
         pages = self.pool.lookup(self._contents(request, index, slice(tokens // size)))
-        while span := row.spec.span_around(len(pages) * size):
-            del pages[span.start // size :]
-        return pages
+        return pages[: row.spec.shareable(len(pages), size)]
 
     def _advance(self, request: R, index: int, computed: int) -> None:
         row, size = request.rows[index], self.limits.block_size

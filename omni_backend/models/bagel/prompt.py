@@ -76,11 +76,6 @@ def fitted(size: tuple[int, int], least: int, most: int, cell: int) -> tuple[int
     return scaled(most / max(size)) if max(size) > most else size
 
 
-def positions(row: RowSpec, places: Tensor) -> Tensor:
-    """All the tokens of an image share one."""
-    return places - sum((places - span.start).clamp(0, span.end - span.start - 1) for span in row.spans)
-
-
 class Templates:
     def __init__(self, backbone: Backbone, writer: Writer, cells: int, vit_cells: int, vit_cell: int) -> None:
         self._text_marks, self._image_marks, self._writer = backbone.text_marks, backbone.image_marks, writer

@@ -14,12 +14,12 @@ from omni_backend.config.settings import StageConfig
 from omni_backend.messages import Add
 from omni_backend.models.bagel.backbone import MODEL, PATCH_VALUES, TWIN, Backbone, LatentEmbedding
 from omni_backend.models.bagel.guidance import STEPS, Guidance, sigmas
-from omni_backend.models.bagel.prompt import InputImage, Templates, positions
+from omni_backend.models.bagel.prompt import InputImage, Templates
 from omni_backend.models.bagel.vision import CELL, Vae, Vit
 from omni_backend.models.causal_lm.writer import Writer
 from omni_backend.models.checkpoint import Checkpoint
 from omni_backend.models.denoiser import Canvas, Drawing
-from omni_backend.models.prompter import Prompt, Prompter, Reading, Tokens, spans_in
+from omni_backend.models.prompter import Prompt, Prompter, Reading, Tokens, positions_by_span, spans_in
 from omni_backend.models.stack_denoiser import Frame, StackDenoiser
 from omni_backend.models.weights import M, Weights, placed
 from omni_backend.scheduler.plan import Piece
@@ -65,7 +65,7 @@ class BagelPrompt(Prompter):
                 image.hidden = self._encode(image)
             inside = slice(place.start + 1, place.stop - 1)
             hidden[inside], twin[inside] = image.hidden, image.noise is not None
-        rotation = self._backbone.rotation(positions(row, torch.arange(len(piece.tokens)) + piece.start))
+        rotation = self._backbone.rotation(positions_by_span(row, torch.arange(len(piece.tokens)) + piece.start))
         return Tokens(hidden, rotation, twin if twin.any() else None)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class BagelDenoiser(StackDenoiser):
         schedule.set_timesteps(sigmas=sigmas(params).tolist())
 
     def frame(self, task: Drawing) -> Frame:
-        after = torch.cat([positions(row, torch.tensor([len(row.tokens)])) for row in task.rows])
+        after = torch.cat([positions_by_span(row, torch.tensor([len(row.tokens)])) for row in task.rows])
         rotation = self._backbone.rotation(after).repeat_interleave(task.canvas.tokens, dim=1)
         twin = np.pad(np.ones(task.canvas.tokens - 2, bool), 1)
         return Frame(rotation, self._latents.times(task.schedule.sigmas[:-1]), twin=twin)

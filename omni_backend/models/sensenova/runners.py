@@ -14,12 +14,11 @@ from transformers import Qwen2Tokenizer
 from omni_backend.config.params import ImageParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
-from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add
 from omni_backend.models.causal_lm.writer import Writer
 from omni_backend.models.checkpoint import Checkpoint
 from omni_backend.models.denoiser import Canvas, Drawing
-from omni_backend.models.prompter import Prompt, Prompter, Reading, Tokens, spans_in
+from omni_backend.models.prompter import Prompt, Prompter, Reading, Tokens, positions_by_span, spans_in
 from omni_backend.models.sensenova.pixels import ConvolutionHead, Patches, TokenHead, cell_of
 from omni_backend.models.sensenova.prompt import SHIFT, SIDE, STEPS, Templates, guidance
 from omni_backend.models.sensenova.tower import MODEL, Tower, grid, read_config
@@ -33,14 +32,6 @@ from omni_backend.worker.stack import Linear
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, for input images
 WAVES = 256  # in the embedding of a number
 LEAST_SIGMA = 0.02  # by which a velocity is divided
-
-
-def _times(row: RowSpec, indices: Tensor) -> Tensor:
-    """All of an image's tokens are at one time."""
-    times = indices.clone()
-    for span in row.spans:
-        times -= (indices - span.start).clamp(0, span.end - span.start - 1)
-    return times
 
 
 class SenseNovaPrompt(Prompter):
@@ -72,7 +63,7 @@ class SenseNovaPrompt(Prompter):
 
     def embed(self, prompt: Prompt, piece: Piece) -> Tokens:
         row, hidden = prompt.rows[piece.row], self._words(upload(piece.tokens, self._placement.device))
-        positions = F.pad(_times(row, torch.arange(len(piece.tokens)) + piece.start)[:, None], (0, 2))
+        positions = F.pad(positions_by_span(row, torch.arange(len(piece.tokens)) + piece.start)[:, None], (0, 2))
         for span, place in spans_in(piece, row):
             pixels = prompt.family.pixels[span.digest]
             hidden[place] = self._see(pixels)
@@ -142,7 +133,9 @@ class SenseNovaDenoiser(StackDenoiser):
             scale = self._noise_scale(task.canvas) / self._config["noise_scale_max_value"]
             times = times + self._embed_numbers("noise", torch.tensor([scale]))
         places = grid(*(side // self._cell for side in task.canvas.latent_shape[1:]))
-        positions = [F.pad(places, (1, 0), value=int(_times(row, torch.tensor(len(row.tokens))))) for row in task.rows]
+        positions = [
+            F.pad(places, (1, 0), value=int(positions_by_span(row, torch.tensor(len(row.tokens))))) for row in task.rows
+        ]
         return Frame(self._tower.rotation(torch.cat(positions)), times)
 
     def embed(self, task: Drawing) -> Tensor:
