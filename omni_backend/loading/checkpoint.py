@@ -5,10 +5,12 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from omni_backend.errors import StartError, shown
+from omni_backend.loading.hub import download_folder
 
 CONFIGS = ("*.json", "*.txt", "*.jinja", "*tokenizer.model", "*spiece.model")
 WEIGHTS = ("*.safetensors",)
@@ -36,11 +38,7 @@ class Checkpoint:
         if Path(model).is_dir():
             return cls(Path(model).resolve())
         check_hub_id(model)
-        from huggingface_hub import snapshot_download
-
-        def download(wanted: list[str]) -> Path:
-            return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=SKIPPED))
-
+        download = partial(download_folder, model, skipped=SKIPPED)
         try:
             folder = download([pattern for pattern in patterns if pattern != "*.safetensors"])
             if "*.safetensors" in patterns:  # beside a diffusers pipeline's folders, there are copies in one file

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from omni_backend.errors import StartError, shown
 from omni_backend.loading.checkpoint import Checkpoint, check_hub_id, first_line
+from omni_backend.loading.hub import download_file
 
 DEFAULT_VOICES = "en_US-ljspeech-medium,en_US-john-medium,en_GB-cori-high"
 
@@ -15,14 +16,12 @@ def locate_voices(model: str, voices: str | None) -> Checkpoint:
         voice_files(checkpoint, voices)
         return checkpoint
     check_hub_id(model)
-    from huggingface_hub import hf_hub_download
-
     for voice in _names(voices or DEFAULT_VOICES):
         if not (parts := re.fullmatch(r"(([a-z]+)_\w+)-(\w+)-(\w+)", voice)):
             raise StartError(f"voices: {shown(voice)} is not a name such as en_US-john-medium")
         stem = f"{parts[2]}/{parts[1]}/{parts[3]}/{parts[4]}/{voice}"
         try:
-            paths = [Path(hf_hub_download(model, stem + suffix)) for suffix in (".onnx", ".onnx.json")]
+            paths = [download_file(model, stem + suffix) for suffix in (".onnx", ".onnx.json")]
         except Exception as error:  # the hub's errors share no base class
             raise StartError(f"voices: the hub did not give {voice} of {shown(model)}: {first_line(error)}") from None
     return Checkpoint(paths[0].parents[4])

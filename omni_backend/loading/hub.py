@@ -1,0 +1,50 @@
+"""Files from the hub. A server keeps to the revision that it first saw of each repository, through every restart."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+PINS_VARIABLE = "OMNI_HUB_PINS"  # a folder that a server's processes share, with a link for each repository
+_NAMING = ("config.json", "model_index.json", "adapter_config.json")
+
+
+def download_file(model: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    path = Path(hf_hub_download(model, name, revision=_pinned(model)))
+    revision = path.parents[name.count("/")].name
+    return path if _pin(model, revision) == revision else download_file(model, name)
+
+
+def download_folder(model: str, patterns: Sequence[str], skipped: Sequence[str]) -> Path:
+    """As in transformers, the revision is that of the config. A mirror may list a newer one than it has files of."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    revision = _pinned(model)
+    for name in _NAMING:
+        with suppress(EntryNotFoundError):
+            revision = revision or download_file(model, name).parent.name
+    return Path(
+        snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=list(skipped))
+    )
+
+
+def _link(model: str) -> Path | None:
+    folder = os.environ.get(PINS_VARIABLE)
+    return Path(folder, f"{quote(model, safe='')}.revision") if folder else None
+
+
+def _pinned(model: str) -> str | None:
+    link = _link(model)
+    return os.readlink(link) if link and link.is_symlink() else None
+
+
+def _pin(model: str, revision: str) -> str:
+    """The first process to pin one wins."""
+    if link := _link(model):
+        with suppress(FileExistsError):
+            link.symlink_to(revision)
+    return _pinned(model) or revision
