@@ -32,7 +32,7 @@ gpu: install
 # Python 3.12 and torch from conda-forge, as a user installs the package there. It needs micromamba.
 conda:
 	test -d .conda || micromamba create --quiet --yes --prefix ./.conda --channel conda-forge python=3.12 pip pytorch-cpu=2.13 'numpy<2'
-	.conda/bin/pip install --quiet --constraint constraints.txt . psutil pytest pytest-timeout
+	.conda/bin/pip install --quiet --constraint constraints.txt . pytest pytest-timeout
 	OMP_NUM_THREADS=1 .conda/bin/pytest --noconftest -m long tests/e2e/test_conda.py
 
 lint: install
@@ -45,7 +45,7 @@ soak: install
 	$(BIN)/pytest -m long -s tests/e2e/test_soak.py
 
 faults: install
-	$(BIN)/pytest -m long -s tests/e2e/test_recovery.py tests/e2e/test_pressure.py
+	$(BIN)/pytest -m long -s $(addprefix tests/e2e/test_,workers.py reload.py ranks.py recovery.py pressure.py)
 
 cluster: install
 	$(BIN)/pytest -m long -s tests/e2e/test_cluster.py

@@ -103,6 +103,7 @@ class Output(_Message, frozen=True):
     id: str
     payload: Payload | None
     stats: Stats | None = None  # marks a stage's last one
+    gap: float = 0.0  # of a token: the seconds since the one before
 
 
 class Handoff(_Message, frozen=True):
@@ -151,14 +152,35 @@ class Poll(_Message, frozen=True):
     caller: str
     received: int  # how many events the caller has had
     opening: bool = False
+    hurried: bool = False  # it is answered at once
 
 
 Call = Commands | Poll
 
 
-class Reply(Struct, frozen=True):
+class Status(Enum):
+    SERVING = "serving"
+    RETIRING = "retiring"  # it finishes what it has, to make room for its successor
+    STARTING = "starting"
+    FAILING = "failing"  # its worker has failed to start several times
+
+
+class Reply(_Message, frozen=True):
     incarnation: int
-    known: bool  # False if the stage has restarted, or has given this caller up
+    known: bool  # False if this is another life than the caller's, or has given the caller up
     events: list[Event] = []
+    status: Status = Status.SERVING
+    died: bool = False  # while it had requests of this caller's
     requests: int = 0  # that the stage has, from all callers
+    room: int = 0  # the most that it takes
     cache_tokens: int = 0  # the most that its prefix cache can hold
+    fingerprint: str = ""
+
+
+class Piece(_Message, frozen=True):
+    """Part of a large call or reply. One without data asks for the part that starts at `offset`."""
+
+    id: str
+    offset: int = 0
+    size: int = 0  # of the whole
+    data: bytes = b""

@@ -27,6 +27,9 @@ STEP_SECONDS = Metric("omni_step_seconds", "HISTOGRAM", "The time of one step")
 BATCH_SIZE = Metric("omni_batch_size", "HISTOGRAM", "Requests in one step", (1, 2, 4, 8, 16, 32, 64, 128, 256))
 FIRST_OUTPUT_SECONDS = Metric("omni_first_output_seconds", "HISTOGRAM", "From a request to its first response")
 REQUEST_SECONDS = Metric("omni_request_seconds", "HISTOGRAM", "From a request to its last response")
+PROMPT_TOKENS = Metric("omni_prompt_tokens_total", "COUNTER", "Prompt tokens of the requests that wrote text")
+GENERATION_TOKENS = Metric("omni_generation_tokens_total", "COUNTER", "Tokens of text that were written")
+INTER_TOKEN_SECONDS = Metric("omni_inter_token_seconds", "HISTOGRAM", "From one token of an output to its next")
 
 
 class Recorder(Protocol):

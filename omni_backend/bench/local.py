@@ -10,21 +10,25 @@ from omni_backend.config.settings import PipelineConfig
 from omni_backend.engine.build import build_stage
 from omni_backend.engine.engine import Engine
 from omni_backend.engine.estimate import plan_pipelines
+from omni_backend.engine.local_executor import LocalExecutor
 from omni_backend.errors import RequestError
 from omni_backend.messages import Call, Reply
 from omni_backend.metrics import Metric
-from omni_backend.pipeline.frontend import Frontend
+from omni_backend.pipeline.frontend import Alone, Frontend
 from omni_backend.pipeline.replicas import ReplicaId
 from omni_backend.pipeline.responses import Tensors
 from omni_backend.worker.memory_plan import MemoryPlan
 
 
 class _Stage:
+    rests = True
+
     def __init__(self, pipeline: PipelineConfig, name: str, replica: int, plan: MemoryPlan) -> None:
         self.parts = build_stage(pipeline, name, replica, plan.get(pipeline.stage_model(name, replica), ()))
+        self.executor = LocalExecutor(self.parts)
         self.totals: Counter[str] = Counter()
         self.deaths: list[str] = []
-        self.engine = Engine(self.parts, self._record, self.deaths.append)
+        self.engine = Engine(pipeline, name, self.executor, self._record, self.deaths.append)
         self.engine.start()
 
     def call(self, call: Call) -> Reply:
@@ -35,7 +39,7 @@ class _Stage:
     def expected_back(self) -> bool:
         return False
 
-    def stalled(self) -> None:
+    def stalled(self, since: float) -> None:
         pass
 
     def _record(self, metric: Metric, value: float, **labels: str) -> None:
@@ -77,7 +81,7 @@ class LocalPipeline:
     def __init__(self, pipeline: PipelineConfig) -> None:
         self.stages: dict[str, _Stage] = {}  # a further replica's name ends in its number
         self._timeout = pipeline.request_timeout + 1
-        self._frontend = Frontend(pipeline, True, lambda metric, value, **labels: None, lambda busy: None, bool)
+        self._frontend = Frontend(pipeline, True, lambda metric, value, **labels: None, Alone())
         plan = plan_pipelines([pipeline])
         for index, (name, config) in enumerate(pipeline.stages.items()):
             for replica in range(config.num_replicas):
@@ -106,4 +110,6 @@ class LocalPipeline:
     def __exit__(self, *error: object) -> None:
         self._frontend.close()
         for stage in self.stages.values():
-            stage.engine.close()
+            stage.engine.stop()
+            stage.engine.join()
+            stage.executor.close()

@@ -4,10 +4,12 @@ import os
 import random
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from omni_backend.bench.contest import OURS, Figure, contest
 from omni_backend.bench.image import draw
@@ -86,13 +88,12 @@ def _doubled(kind: str, folder: Path, options: Options) -> Iterator[Figure]:
 def _pin(served: Serving, model: str) -> None:
     """Gives each replica one core. `cpu_threads` alone would leave its VAE another."""
     cores = sorted(os.sched_getaffinity(0))
-    for index, name in enumerate(sorted(name for name in served.server.run.models() if name.startswith(model))):
-        presence = served.server.run.find(name)
-        assert presence is not None
-        with closing(presence):
-            for thread in os.listdir(f"/proc/{presence.resident.pid}/task"):
-                with suppress(ProcessLookupError):
-                    os.sched_setaffinity(int(thread), {cores[index % len(cores)]})
+    with served.server.run.lives() as lives:
+        stubs = [psutil.Process(life.resident.pid) for life in lives if life.model.startswith(model)]
+    for index, stub in enumerate(stubs):
+        for thread in (thread for process in (stub, *stub.children(recursive=True)) for thread in process.threads()):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, {cores[index % len(cores)]})
 
 
 def _routing(folder: Path, count: int, options: Options) -> Figure:

@@ -1,6 +1,7 @@
 """A pipeline's settings, with their defaults and limits. None leaves the choice to the stage."""
 
 import os
+from importlib.metadata import entry_points
 from typing import Annotated
 
 from msgspec import Struct
@@ -8,13 +9,14 @@ from msgspec import Struct
 from omni_backend.config.fields import boolean, byte_size, choice, integer, matching, number, only
 from omni_backend.config.parallel import PARALLEL_KINDS, ParallelConfig
 from omni_backend.config.params import MAX_TIMEOUT, ImageParams, SpeechParams, TextParams
-from omni_backend.config.roles import CHUNKS, KINDS, Role
+from omni_backend.config.roles import CHUNKS, KINDS, KV, Role
 from omni_backend.errors import shown
 
 FORMAT_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLE_MODELS = {Role.TRANSCRIBE: "openai/whisper-tiny", Role.SPEAK: "rhasspy/piper-voices"}  # in place of `model`
 BLOCK_SIZE = 16
+CONNECTOR_GROUP = "omni_backend.connectors"  # of entry points
 MAX_REPLICAS = 1024
 MAX_ADAPTERS = 256
 WHOLE_CHECKPOINT = -1  # as max_model_len
@@ -34,6 +36,11 @@ def _resources(value: object) -> dict[str, float]:
     if any(amount > 1 and amount % 1 for amount in amounts.values()):
         raise ValueError("an amount above 1 must be whole")
     return amounts
+
+
+def _connector(value: object) -> object:
+    own = ("nixl", "mooncake", "inline")
+    return value if value in own else choice(*own, *sorted(entry_points(group=CONNECTOR_GROUP).names))(value)
 
 
 _ranks = integer(1, 64)
@@ -68,6 +75,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     enable_prefix_caching: Annotated[bool, boolean] = True
     admission_wait_ms: Annotated[float, number(0, 60_000)] = 0.0
     step_execution: Annotated[bool, boolean] = True
+    step_timeout: Annotated[float, number(0.1, MAX_TIMEOUT)] = 300.0
     scheduler_cls: Annotated[str | None, _python_name] = None
     load_format: Annotated[str, choice("auto", "dummy")] = "auto"
     kernels: Annotated[str, choice("auto", "triton", "native", "torch")] = "auto"
@@ -112,7 +120,7 @@ class ConnectorConfig(Struct, frozen=True, omit_defaults=True):
 
 
 class TransferConfig(Struct, frozen=True, omit_defaults=True):
-    kv_connector: Annotated[str, choice("nixl", "mooncake", "inline")] = "nixl"
+    kv_connector: Annotated[str, _connector] = "nixl"
     transfer_timeout: Annotated[float, number(0.1, 3600)] = 60.0
     kv_lease_duration: Annotated[float, number(1, 3600)] = 30.0
     kv_connector_extra_config: ConnectorConfig = ConnectorConfig()
@@ -145,7 +153,7 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
 
     @property
     def uses_nixl(self) -> bool:
-        return self.kv_transfer_config.kv_connector == "nixl"
+        return self.kv_transfer_config.kv_connector == "nixl" and any(edge.type == KV for edge in self.edges)
 
     def stage_model(self, stage: str, replica: int = 0) -> str:
         return f"{self.name}_{stage}_{replica}" if replica else f"{self.name}_{stage}"
@@ -155,6 +163,9 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
 
     def model_of(self, stage: str) -> str:
         return self.stages[stage].model or ROLE_MODELS.get(self.role(stage), self.model)
+
+    def edge_types(self, stage: str) -> set[str | None]:
+        return {edge.type for edge in self.edges if stage in (edge.source, edge.target)}
 
     def outlet(self, stage: str) -> Edge | None:
         """The edge on which a stage sends chunks."""

@@ -41,6 +41,11 @@ class Read:
 
 
 @dataclass(frozen=True)
+class Disconnect:
+    address: bytes
+
+
+@dataclass(frozen=True)
 class ReadEnded:
     transfer_id: str
     error: str | None

@@ -3,12 +3,10 @@
 import threading
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
-from omni_backend.distributed.commands import Read
+from omni_backend.distributed.commands import Disconnect, Read
 from omni_backend.distributed.followers import Followers
 from omni_backend.kv.layout import Layout
-from omni_backend.transfer.connector import Connector, Listener, Moves
+from omni_backend.transfer.connector import Connector, Moves, ReadEnded
 from omni_backend.transfer.ticket import Shard, Ticket
 
 
@@ -22,28 +20,27 @@ class RanksConnector:
     """All ranks' connectors as one. A read ends, and so is acknowledged, only when it has ended in every rank."""
 
     carries_pages = False
-    _listener: Listener
 
     def __init__(self, own: Connector, layout: Layout, pages: int, followers: Followers, connects: bool) -> None:
         self._own, self._pages, self._followers = own, pages, followers
         self._layouts, self._addresses = [layout, *followers.layouts], followers.allocate(pages, connects)
         self._readings: dict[str, _Reading] = {}
         self._lock = threading.Lock()
-        self.address, self.send, self.expect_messages, self.close = b"", own.send, own.expect_messages, own.close
+        self.address, self.export, self.close = b"", own.export, own.close
 
-    def start(self, listener: Listener) -> None:
-        self._listener, self._followers.read_ended = listener, self.read_ended
-        self.message_received, self.peer_lost = listener.message_received, listener.peer_lost
-        self.expects_messages = listener.expects_messages
-        self._own.start(self)
+    @property
+    def shards(self) -> tuple[Shard, ...]:
+        pools = enumerate(zip(self._layouts, [self.address, *self._addresses], strict=True))
+        return tuple(Shard.of(rank, layout, self._pages, address) for rank, (layout, address) in pools)
+
+    def start(self, read_ended: ReadEnded) -> None:
+        self._read_ended, self._followers.read_ended = read_ended, self.read_ended
+        self._own.start(self.read_ended)
         self.address = self._own.address
 
-    def export(self, ticket: Ticket) -> Ticket:
-        shards = (
-            Shard(rank, layout.layers, (layout.first_head, layout.first_head + layout.heads), self._pages, address)
-            for rank, (layout, address) in enumerate(zip(self._layouts, [self.address, *self._addresses], strict=True))
-        )
-        return self._own.export(replace(ticket, shards=tuple(shards)))
+    def disconnect(self, address: bytes) -> None:
+        self._own.disconnect(address)
+        self._followers.tell(Disconnect(address))
 
     def read(self, ticket: Ticket, pages: Moves) -> None:
         parallel = self._followers.parallel
@@ -64,4 +61,4 @@ class RanksConnector:
             if reading.ranks_left:
                 return
             del self._readings[transfer_id]
-        self._listener.read_ended(transfer_id, reading.error)
+        self._read_ended(transfer_id, reading.error)

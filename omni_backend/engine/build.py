@@ -1,34 +1,54 @@
-"""Loads a stage from its settings."""
+"""Loads a stage's worker from its settings."""
 
 import hashlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.config.roles import KV, TEXT
-from omni_backend.config.settings import PipelineConfig, StageConfig
+from omni_backend.config.roles import KV
+from omni_backend.config.settings import PipelineConfig
 from omni_backend.distributed.connector import RanksConnector
 from omni_backend.distributed.followers import Followers
-from omni_backend.engine.core import Entry, Identity
-from omni_backend.engine.engine import Parts
+from omni_backend.engine.core import Identity
 from omni_backend.engine.estimate import plan_pipelines
+from omni_backend.engine.executor import WorkerInfo
+from omni_backend.engine.extensions import processor_named
 from omni_backend.engine.load import load_rank
 from omni_backend.engine.sizing import capture_graphs, held_before_loading, size_stage
-from omni_backend.errors import StartError
-from omni_backend.kv.pool import PagePool
 from omni_backend.ops.registry import KERNELS
-from omni_backend.scheduler.scheduler import Scheduler
+from omni_backend.scheduler.limits import Limits
+from omni_backend.transfer.connector import Connector
 from omni_backend.transfer.registry import make_connector
-from omni_backend.worker.chunks import Processor
+from omni_backend.transfer.ticket import Shard
 from omni_backend.worker.memory_plan import Allotment
 from omni_backend.worker.profiler import Profiler
 from omni_backend.worker.worker import Worker
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parts:
+    identity: Identity
+    pages: int
+    limits: Limits
+    worker: Worker
+    connector: Connector
+    profiler: Profiler | None
+    followers: Followers | None
+    fallbacks: Mapping[str, bool]
+
+    def describe(self) -> WorkerInfo:
+        """Once the connector has started."""
+        connector, placement, kernels = self.connector, self.worker.placement, self.worker.runner.kernels
+        own = Shard.of(0, self.identity.layout, self.pages, connector.address)
+        identity = replace(self.identity, shards=connector.shards if isinstance(connector, RanksConnector) else (own,))
+        labels = {"device": str(placement.device), "dtype": placement.dtype_name}
+        labels["kernels"] = kernels.name if kernels else "torch"
+        return WorkerInfo(identity, self.pages, self.limits, labels, self.fallbacks)
 
 
 def build_stage(
@@ -51,10 +71,9 @@ def _build(
     pipeline: PipelineConfig, stage: str, replica: int, allotment: Allotment | None, followers: Followers | None
 ) -> Parts:
     config, transfer, model = pipeline.stages[stage], pipeline.kv_transfer_config, pipeline.stage_model(stage, replica)
-    scheduler_class = _scheduler_class(config)
     profiler = Profiler(Path(config.profiler), model) if config.profiler else None
     outlet = pipeline.outlet(stage)
-    processor = _processor(outlet.processor) if outlet and outlet.processor else None
+    processor = processor_named(outlet.processor) if outlet and outlet.processor else None
     gpu, budget = (allotment.gpu, allotment.budget + held_before_loading(allotment.gpu)) if allotment else (None, None)
     loaded = load_rank(pipeline, stage, 0, gpu)
     runner, placement, fallbacks = loaded.runner, loaded.placement, loaded.fallbacks
@@ -73,43 +92,19 @@ def _build(
 
     cache = KVCache(layout, pages, placement)
     connector = make_connector(transfer, cache.memory, layout)
-    edges = [edge.type for edge in pipeline.edges if stage in (edge.source, edge.target)]
     if followers:
-        connector = RanksConnector(connector, layout, pages, followers, connects=KV in edges)
+        connector = RanksConnector(connector, layout, pages, followers, connects=KV in pipeline.edge_types(stage))
     capture_graphs(runner, cache, pipeline.role(stage), limits)
     # The layers are left out: a consumer may keep fewer than its producer.
     facts = (whole.heads, whole.head_dim, whole.block_size, whole.dtype, transfer.kv_connector)
     fingerprint = hashlib.sha256(repr((loaded.digest, *facts)).encode()).hexdigest()[:32]
     return Parts(
         Identity(model, time.time_ns(), pipeline.role(stage), fingerprint, whole),
-        scheduler_class(PagePool(pages), limits),
+        pages,
+        limits,
         Worker(runner, cache, placement, processor),
         connector,
-        transfer,
         profiler,
-        connects=any(kind != TEXT for kind in edges),
         followers=followers,
         fallbacks={op: op in fallbacks for op in (*KERNELS, *loaded.checks, *fallbacks)},
     )
-
-
-def _imported(setting: str, name: str) -> Any:
-    try:
-        return resolve_name(name)
-    except Exception as error:  # importing runs the module
-        raise StartError(f"{setting}: cannot import {name}: {error}") from None
-
-
-def _processor(name: str) -> Processor:
-    if not callable(found := _imported("processor", name)):
-        raise StartError(f"processor: {name} is not a function")
-    return found
-
-
-def _scheduler_class(config: StageConfig) -> type[Scheduler[Entry]]:
-    if config.scheduler_cls is None:
-        return Scheduler
-    found = _imported("scheduler_cls", config.scheduler_cls)
-    if not (isinstance(found, type) and issubclass(found, Scheduler)):
-        raise StartError(f"scheduler_cls: {config.scheduler_cls} is not a subclass of omni_backend.scheduler.Scheduler")
-    return found

@@ -33,13 +33,13 @@ from omni_backend.messages import (
 from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.scheduler.request import Job, Request, State
 from omni_backend.scheduler.scheduler import Plan, Scheduler
-from omni_backend.transfer.connector import Connector, Move
-from omni_backend.transfer.control import Ack, AckReply, Chunk, ControlMessage, Renew, Want
+from omni_backend.transfer.connector import Move, PageMover
+from omni_backend.transfer.control import Ack, AckReply, Channel, Chunk, ControlMessage, Renew, Want
 from omni_backend.transfer.holds import Holds
 from omni_backend.transfer.imports import Imports
 from omni_backend.transfer.streams import Inboxes, Outboxes
 from omni_backend.transfer.ticket import BadTicket, Shard, Ticket, TicketRow, check_ticket
-from omni_backend.worker.result import Render, Result
+from omni_backend.worker.result import Deferred, Render, Result
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,7 @@ class Identity:
     role: Role
     fingerprint: str
     layout: Layout
+    shards: tuple[Shard, ...] = ()  # its ranks' pools
 
 
 @dataclass(eq=False, kw_only=True)
@@ -58,11 +59,12 @@ class Entry(Request):
     caller: str
     add: Add
     accepted_at: float
-    task: Any = None  # the runner's; an Intake, if the request takes chunks
+    task: Any = None  # an Intake, if the request takes chunks
     stats: Stats = field(default_factory=Stats)
     started: bool = False
     load_started_at: float = 0.0
     load_bytes: int = 0
+    token_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,9 @@ class Delivery:
     """An output that is yet to be rendered and sent."""
 
     entry: Entry
-    output: Render | None
+    output: Render | Deferred | None
     stats: Stats | None
+    gap: float = 0.0  # the seconds since its last token
 
 
 def _adapted(job: Job, add: Add) -> Job:
@@ -85,7 +88,8 @@ class StageCore:
         self,
         identity: Identity,
         scheduler: Scheduler[Entry],
-        connector: Connector,
+        connector: PageMover,
+        channel: Channel,
         transfer: TransferConfig,
         post: Callable[[str, Event], None],
         record: metrics.Recorder,
@@ -94,8 +98,9 @@ class StageCore:
         self.identity = identity
         self.scheduler = scheduler
         self.holds = Holds(scheduler.pool, transfer.kv_lease_duration)
-        self.imports = Imports(connector, self, transfer.transfer_timeout, mint)
-        self.outboxes, self.inboxes = Outboxes(connector), Inboxes(connector)
+        self.imports = Imports(connector, channel, self, transfer.transfer_timeout, mint)
+        self.outboxes, self.inboxes = Outboxes(channel), Inboxes(channel)
+        self._channel = channel
         self._connector = connector
         self._transfer = transfer
         self._post = post
@@ -111,8 +116,9 @@ class StageCore:
         return not (self.scheduler.requests or self.holds or self.imports or self.outboxes or self.inboxes)
 
     @property
-    def expects_messages(self) -> bool:
-        return bool(self.holds or self.imports.expects_replies or self.outboxes or self.inboxes)
+    def callers(self) -> set[str]:
+        """Those that have something here."""
+        return {entry.caller for entry in self.scheduler.requests.values()} | self.outboxes.callers
 
     # Requests come and go.
 
@@ -152,7 +158,7 @@ class StageCore:
             self.inboxes.open(add.id, add.source, now)
         if add.streams:
             self.outboxes.open(add.id, caller)
-            self._post(caller, Opened(add.id, self._connector.address))
+            self._post(caller, Opened(add.id, self._channel.address))
         return entry
 
     def prepared(self, entry: Entry, job: Job, task: object, now: float) -> None:
@@ -239,7 +245,10 @@ class StageCore:
             entry.stats.total_ms = (now - entry.accepted_at) * 1000
             hands_over = self.identity.role.produces and entry.add.transfer_id
             if result.output is not None or (result.done and not hands_over):
-                deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None))
+                gap = 0.0 if result.token is None or entry.token_at is None else now - entry.token_at
+                deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None, gap))
+            if result.token is not None:
+                entry.token_at = now
             if isinstance(result.output, AudioOutput):
                 entry.due = max(entry.due, now) + len(result.output.samples) / 2 / result.output.rate
             if result.chunks or result.done:
@@ -286,7 +295,6 @@ class StageCore:
 
     def _hand_over(self, entry: Entry, now: float) -> None:
         own, layout = self.identity, self.identity.layout
-        shard = Shard(0, layout.layers, (0, layout.heads), self.scheduler.pool.size, self._connector.address)
         rows = tuple(
             TicketRow(
                 tuple(pages), tuple(extend_hashes(row.hashes, row.spec, row.tokens, layout.block_size)), row.computed
@@ -294,16 +302,16 @@ class StageCore:
             for row, pages in zip(entry.rows, entry.pages, strict=True)
         )
         lease = self._transfer.kv_lease_duration
+        ticket = Ticket(entry.add.transfer_id, own.engine_id, own.incarnation, own.fingerprint, lease, own.shards, rows)
         try:
-            ticket = self._connector.export(
-                Ticket(entry.add.transfer_id, own.engine_id, own.incarnation, own.fingerprint, lease, (shard,), rows)
-            )
+            ticket = self._connector.export(ticket)
         except RequestError as error:
             self.fail(entry, error, now)
             return
         if self._connector.carries_pages:
             self.scheduler.finish(entry)
         else:
+            ticket = structs.replace(ticket, producer=self._channel.address)
             self.holds.hold(ticket.transfer_id, self.scheduler.hand_over(entry), now)
         self._post(entry.caller, Handoff(entry.id, entry.job.rows, ticket, entry.stats, entry.job.facts))
 
@@ -342,7 +350,7 @@ class StageCore:
     def message_received(self, sender: bytes, message: ControlMessage, now: float) -> None:
         match message:
             case Ack():
-                self._connector.send(sender, self.holds.acknowledge(message, now))
+                self._channel.send(sender, self.holds.acknowledge(message, now))
             case Renew():
                 for transfer_id in message.transfer_ids:
                     self.holds.renew(transfer_id, now)

@@ -1,117 +1,162 @@
-"""The threads around a stage's core. One lock guards the core, and nobody holds it during slow work."""
+"""One life of a stage: the threads around its core. One lock guards the core, and nobody holds it during a step."""
 
 import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
 from omni_backend import metrics
-from omni_backend.config.settings import TransferConfig
-from omni_backend.distributed.followers import Followers
-from omni_backend.engine.core import Delivery, Entry, Identity, StageCore
+from omni_backend.config.roles import CHUNKS, KV
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.engine.core import Delivery, StageCore
+from omni_backend.engine.executor import Executor, Prepared, WorkerLost
+from omni_backend.engine.extensions import scheduler_class_of
 from omni_backend.engine.mailbox import Mailboxes, Respond
-from omni_backend.errors import as_request_error
-from omni_backend.messages import Accepted, Call, Event, Failed, Output, Poll
-from omni_backend.scheduler.request import State
-from omni_backend.scheduler.scheduler import Scheduler
-from omni_backend.transfer.connector import Connector
+from omni_backend.errors import RequestError
+from omni_backend.host.network import ipv4_addresses
+from omni_backend.kv.pool import PagePool
+from omni_backend.messages import Abort, Accepted, Call, Commands, Event, Failed, Output, Payload, Poll, Reply, Status
+from omni_backend.transfer.channel import ControlChannel
 from omni_backend.transfer.control import ControlMessage
-from omni_backend.worker.profiler import Profiler
-from omni_backend.worker.worker import Worker
+from omni_backend.worker.result import Deferred
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
 IDLE_SECONDS = 0.9  # between answers to the polls of an idle stage
+LOOPBACK = "127.0.0.1"
 
 
-@dataclass(frozen=True)
-class Parts:
-    identity: Identity
-    scheduler: Scheduler[Entry]
-    worker: Worker
-    connector: Connector
-    transfer: TransferConfig
-    profiler: Profiler | None
-    connects: bool  # an edge of pages or chunks touches the stage
-    followers: Followers | None = None
-    fallbacks: Mapping[str, bool] = field(default_factory=dict)  # for each kernel: whether it was left out
+@dataclass
+class _Intake:
+    """Stands for the worker's task."""
+
+    executor: Executor
+    request_id: str
+    needs_input: bool
+
+    def feed(self, data: bytes, last: bool) -> Sequence[int]:
+        tokens, self.needs_input = self.executor.feed(self.request_id, data, last)
+        return tokens
+
+
+class _NoChannel:
+    address = b""
+
+    def send(self, address: bytes, message: ControlMessage) -> None:
+        raise RuntimeError("this stage has no peers")
 
 
 class Engine:
-    def __init__(self, parts: Parts, record: metrics.Recorder, die: Callable[[str], None]) -> None:
-        """`die` is called when only a new process can put things right."""
-        self._worker = parts.worker
-        self._connector = parts.connector
-        self._connects = parts.connects
-        self._profiler = parts.profiler
-        self._followers = parts.followers
-        self._die = die
-        self._mailboxes = Mailboxes(parts.identity.incarnation)
+    def __init__(
+        self,
+        pipeline: PipelineConfig,
+        stage: str,
+        executor: Executor,
+        record: metrics.Recorder,
+        failed: Callable[[str], None],
+        host: str = LOOPBACK,
+    ) -> None:
+        """`failed` is told when only a new life can put things right. Its peers reach it at `host`."""
+        config, transfer, info = pipeline.stages[stage], pipeline.kv_transfer_config, executor.info
+        self.retiring = False
+        self._executor = executor
+        self._failed = failed
+        self._profiles = bool(config.profiler)
+        self._mailboxes = Mailboxes(info.identity.incarnation)
+        scheduler = scheduler_class_of(config)(PagePool(info.pages), info.limits)
+        edges, device = pipeline.edge_types(stage), transfer.kv_connector_extra_config.net_devices
+        has_peers = CHUNKS in edges or (KV in edges and not executor.carries_pages)
+        self._channel = ControlChannel(ipv4_addresses().get(device or "", host)) if has_peers else None
+        channel = self._channel or _NoChannel()
         self.core = StageCore(
-            parts.identity, parts.scheduler, parts.connector, parts.transfer, self._post, record, secrets.token_hex
+            info.identity, scheduler, executor, channel, transfer, self._post, record, secrets.token_hex
         )
-        placement, kernels = parts.worker.placement, parts.worker.runner.kernels
-        name = kernels.name if kernels else "torch"
-        record(metrics.STAGE_INFO, 1, device=str(placement.device), dtype=placement.dtype_name, kernels=name)
-        for op, failed in parts.fallbacks.items():
-            record(metrics.KERNEL_FALLBACKS, failed, op=op)
+        self._in_worker: set[str] = set()
+        self._rendering: dict[str, deque[Delivery]] = {}
+        self._pools: dict[bytes, set[bytes]] = {}  # of each producer: its ranks' addresses
         self._lock = threading.Condition(threading.Lock())
-        self._closed = threading.Event()
+        self._ended = threading.Event()
         self._stirred = threading.Event()  # set from a command until the stage has nothing left
-        self._preparers = ThreadPoolExecutor(2, "omni-prepare")
-        self._renderer = ThreadPoolExecutor(1, "omni-render")
-        self._render_slots = threading.Semaphore(2 * parts.scheduler.limits.max_num_seqs)
+        loops = {"omni-steps": self._run_steps, "omni-clock": self._run_clock}
+        if self._channel:
+            loops["omni-control"] = partial(self._channel.run, self)
         self._threads = [
-            threading.Thread(target=self._guarded, args=(loop,), name=name, daemon=True)
-            for name, loop in (("omni-steps", self._run_steps), ("omni-clock", self._run_clock))
+            threading.Thread(target=self._guarded, args=(loop,), name=name, daemon=True) for name, loop in loops.items()
         ]
 
+    @property
+    def idle(self) -> bool:
+        """Without the lock, so that the watchdog never waits for it."""
+        return self.core.idle and not self._rendering and not self._mailboxes.has_events
+
     def start(self) -> None:
-        if self._connects:
-            self._connector.start(self)
-        if self._followers:
-            self._followers.watch(self._die)
+        self._executor.start(self)
         self.core.report()
         for thread in self._threads:
             thread.start()
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """From now on it knows no caller. They go on in the next life, and count no death."""
         with self._changing():
-            self._closed.set()
-            self._stirred.set()
+            self._end()
+
+    def join(self) -> None:
+        """After `stop`. A step under way ends first, or with its worker."""
         for thread in self._threads:
             thread.join(30)
-        self._preparers.shutdown(cancel_futures=True)
-        self._renderer.shutdown(cancel_futures=True)
-        self._connector.close()
-        if self._followers:
-            self._followers.close()
-        with self._changing():
-            pass  # answers the polls that are still open
 
     def call(self, call: Call, respond: Respond) -> None:
         """Returns at once. `respond` is called once, from any thread."""
         with self._changing(wake=not isinstance(call, Poll)) as now:
             if isinstance(call, Poll):
                 self._mailboxes.poll(call, respond, now)
-            elif self._mailboxes.receive(call, respond) and not self._closed.is_set():
-                self._stirred.set()
-                for command in call.commands:
-                    if entry := self.core.obey(call.caller, command, now):
-                        self._preparers.submit(self._prepare, entry)
+            elif self._mailboxes.receive(call, respond):
+                self._obey(call, now)
 
-    # The connector's listener.
+    # The executor's listener.
+
+    def prepared(self, request_id: str, outcome: Prepared | RequestError) -> None:
+        with self._changing() as now:
+            if (entry := self.core.scheduler.requests.get(request_id)) and isinstance(outcome, Prepared):
+                self.core.prepared(entry, outcome.job, _Intake(self._executor, request_id, outcome.needs_input), now)
+            elif entry and isinstance(outcome, RequestError):
+                self.core.fail(entry, outcome, now)
+
+    def rendered(self, request_id: str, outcome: Payload | RequestError, seconds: float) -> None:
+        with self._changing() as now:
+            if request_id not in self._rendering:  # it was aborted
+                return
+            delivery = self._rendering[request_id].popleft()
+            entry = delivery.entry
+            if not self._rendering[request_id]:
+                del self._rendering[request_id]
+            if isinstance(outcome, RequestError):
+                self._drop_renders(request_id)
+                self.core.abort(request_id, now)
+                self._post(entry.caller, Failed(request_id, outcome.code, outcome.message))
+                return
+            if delivery.stats:  # a preview is rendered beside the steps, whose time is counted already
+                entry.stats.compute_ms += seconds * 1000
+                entry.stats.total_ms = (now - entry.accepted_at) * 1000
+            self._post(entry.caller, Output(request_id, outcome, delivery.stats))
 
     def read_ended(self, transfer_id: str, error: str | None) -> None:
         with self._changing() as now:
             self.core.imports.read_ended(transfer_id, error, now)
+
+    def fail(self, cause: str) -> None:
+        with self._changing():
+            self._end(cause)
+
+    # The channel's listener.
 
     def message_received(self, sender: bytes, message: ControlMessage) -> None:
         with self._changing() as now:
@@ -120,120 +165,132 @@ class Engine:
     def peer_lost(self, address: bytes) -> None:
         with self._changing() as now:
             self.core.imports.peer_lost(address, now)
-
-    def expects_messages(self) -> bool:
-        with self._lock:
-            return self.core.expects_messages
+            for pool in self._pools.pop(address, ()):
+                self._executor.disconnect(pool)
 
     @contextmanager
     def _changing(self, wake: bool = True) -> Iterator[float]:
         """Gives the core and the time to the caller, then sends the replies that have become due."""
         with self._lock:
-            now = time.monotonic()
+            now, scheduler = time.monotonic(), self.core.scheduler
             try:
                 yield now
+                if len(self._in_worker) > len(scheduler.requests) and not self._ended.is_set():
+                    self._executor.forget(gone := list(self._in_worker - scheduler.requests.keys()))
+                    self._in_worker.difference_update(gone)
+            except WorkerLost as error:
+                self._end(str(error))
             except Exception as error:
                 log.exception("the stage's bookkeeping failed")
-                self._die(repr(error))
-                raise
+                self._end(repr(error))
             if wake:
-                self._lock.notify()
-            due = self._mailboxes.due(float("inf") if self._closed.is_set() else now)
-            requests = len(self.core.scheduler.requests)
+                self._lock.notify_all()
+            due = [(respond, self._with_news(reply)) for respond, reply in self._mailboxes.due(now)]
         for respond, reply in due:
-            respond(replace(reply, requests=requests, cache_tokens=self.core.scheduler.cache_tokens))
+            respond(reply)
+
+    def _with_news(self, reply: Reply) -> Reply:
+        if reply.status is not Status.SERVING:
+            return reply
+        scheduler = self.core.scheduler
+        return replace(
+            reply,
+            status=Status.RETIRING if self.retiring else Status.SERVING,
+            requests=len(scheduler.requests),
+            room=scheduler.limits.max_num_seqs + scheduler.limits.max_queue_size,
+            cache_tokens=scheduler.cache_tokens,
+            fingerprint=self.core.identity.fingerprint,
+        )
+
+    def _end(self, failure: str | None = None) -> None:
+        if self._ended.is_set():
+            return
+        rendering = {deliveries[0].entry.caller for deliveries in self._rendering.values()}
+        self._mailboxes.close(bereaved=self.core.callers | rendering if failure else ())
+        self._ended.set()
+        self._stirred.set()
+        self._lock.notify_all()
+        if self._channel:
+            self._channel.close()
+        if failure:
+            self._failed(failure)
 
     def _guarded(self, loop: Callable[[], None]) -> None:
         try:
             loop()
+        except WorkerLost as error:
+            self.fail(str(error))
         except Exception as error:
             log.exception("a thread of the stage failed")
-            self._die(repr(error))
+            self.fail(repr(error))
 
     def _post(self, caller: str, event: Event) -> None:
         self._mailboxes.post(caller, event, urgent=not isinstance(event, Accepted))
 
-    def _prepare(self, entry: Entry) -> None:
-        if entry.state is not State.PREPARING:
-            return
-        try:
-            job, task = self._worker.runner.prepare(entry.add)
-        except Exception as error:
-            failure = as_request_error(error)
-            with self._changing() as now:
-                self.core.fail(entry, failure, now)
-        else:
-            with self._changing() as now:
-                self.core.prepared(entry, job, task, now)
+    def _obey(self, call: Commands, now: float) -> None:
+        self._stirred.set()
+        for command in call.commands:
+            if entry := self.core.obey(call.caller, command, now):
+                self._in_worker.add(entry.id)
+                self._executor.prepare(entry.add)
+                if (ticket := entry.add.ticket) and ticket.producer:
+                    self._pools[ticket.producer] = {shard.address for shard in ticket.shards}
+            elif isinstance(command, Abort):
+                self._drop_renders(command.id)
+
+    def _drop_renders(self, request_id: str) -> None:
+        if self._rendering.pop(request_id, None):
+            self._executor.drop_renders(request_id)
 
     def _run_steps(self) -> None:
-        self._worker.adopt_thread()
-        while not self._closed.is_set():
+        self._executor.adopt_thread()
+        owes_pause, most = False, 2 * self.core.scheduler.limits.max_num_seqs
+        while not self._ended.is_set():
+            with self._changing(wake=False):  # a slow renderer slows the steps
+                self._lock.wait_for(lambda: sum(map(len, self._rendering.values())) < most or self._ended.is_set())
             with self._changing(wake=False) as now:
                 plan = self.core.plan(now)
-                entries = [self.core.scheduler.requests[scheduled.request_id] for scheduled in plan.scheduled]
-                batch = [(scheduled, entry.task) for scheduled, entry in zip(plan.scheduled, entries, strict=True)]
-                if not batch and not plan.preempted and not self._closed.is_set():
+                if not (plan.scheduled or plan.preempted or owes_pause or self._ended.is_set()):
                     self._lock.wait(None if plan.retry_at is None else plan.retry_at - now)
-            if self._profiler:
-                self._profiler.follow(any(entry.add.query.params.profile for entry in entries))
-            if batch:
-                results = self._worker.step(batch)
-                with self._changing(wake=False) as now:
-                    deliveries = self.core.complete(plan.scheduled, results, now)
-                    # Tokens need no rendering, and go out together. The rest keep their order on one thread.
-                    slow = [delivery for delivery in deliveries if not self._send_if_quick(delivery)]
-                for delivery in slow:
-                    while not self._closed.is_set():  # a slow renderer slows the steps
-                        if self._render_slots.acquire(timeout=TICK_SECONDS):
-                            self._renderer.submit(self._render, delivery)
-                            break
-                del results, deliveries, slow
+            if self._ended.is_set() or not (plan.scheduled or owes_pause):
+                continue
+            results, owes_pause = self._executor.step(plan.scheduled), self._profiles and bool(plan.scheduled)
+            with self._changing(wake=False) as now:
+                for scheduled, result in zip(plan.scheduled, results, strict=True):
+                    self.core.scheduler.requests[scheduled.request_id].task.needs_input = result.needs_input
+                for delivery in self.core.complete(plan.scheduled, results, now) if results else ():
+                    self._deliver(delivery)
 
-    def _send_if_quick(self, delivery: Delivery) -> bool:
-        if callable(delivery.output):
-            return False
-        entry = delivery.entry
-        urgent = entry.add.query.stream or delivery.stats is not None
-        self._mailboxes.post(entry.caller, Output(entry.id, delivery.output, delivery.stats), urgent)
-        return True
-
-    def _render(self, delivery: Delivery) -> None:
-        assert callable(delivery.output)
-        entry, started = delivery.entry, time.monotonic()
-        event: Event
-        try:
-            event = Output(entry.id, self._worker.render(delivery.output), delivery.stats)
-        except Exception as error:
-            failure = as_request_error(error)
-            event = Failed(entry.id, failure.code, failure.message)
-        with self._changing() as now:
-            entry.stats.compute_ms += (now - started) * 1000
-            entry.stats.total_ms = (now - entry.accepted_at) * 1000
-            if isinstance(event, Failed):
-                self.core.abort(entry.id, now)
-            self._post(entry.caller, event)
-        self._render_slots.release()
+    def _deliver(self, delivery: Delivery) -> None:
+        entry, output = delivery.entry, delivery.output
+        if isinstance(output, Deferred):
+            self._rendering.setdefault(entry.id, deque()).append(delivery)
+            self._executor.render(entry.id)
+        else:
+            assert not callable(output)
+            urgent = entry.add.query.stream or delivery.stats is not None
+            self._mailboxes.post(entry.caller, Output(entry.id, output, delivery.stats, delivery.gap), urgent)
 
     def _run_clock(self) -> None:
-        while not self._closed.is_set():
+        while not self._ended.is_set():
             if self._stirred.wait(IDLE_SECONDS):
                 self._tick()
-                self._closed.wait(TICK_SECONDS * self._stirred.is_set())
+                self._ended.wait(TICK_SECONDS * self._stirred.is_set())
             else:  # a whole tick would wake the steps' thread, and count the pages
                 with self._changing(wake=False) as now:
-                    self._mailboxes.drop_silent(now)
+                    self._mailboxes.drop_silent(now, set)
                     self._mailboxes.hurry()
 
     def _tick(self) -> None:
         with self._changing() as now:
+            if self._ended.is_set():
+                return
             self.core.tick(now)
-            for caller in self._mailboxes.drop_silent(now):
+            for caller in self._mailboxes.drop_silent(now, lambda: self.core.callers):
                 self.core.abort_caller(caller, now)
             self.core.report()
-            choked = self.core.choked(now)
-            if self.core.idle:
+            if self.core.choked(now):
+                self._end("reads that never ended have left no room in the pool")
+            elif self.core.idle:
                 self._stirred.clear()
                 self._mailboxes.hurry()
-        if choked:
-            self._die("reads that never ended have left no room in the pool")

@@ -2,9 +2,7 @@
 
 import gc
 import logging
-import os
 import queue
-import signal
 import sys
 import threading
 import time
@@ -14,12 +12,13 @@ from typing import Any
 import torch
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.distributed.commands import Allocate, Beat, Join, Load, Measure, Read, ReadEnded
+from omni_backend.distributed.commands import Allocate, Beat, Disconnect, Join, Load, Measure, Read, ReadEnded
 from omni_backend.engine.load import load_rank
 from omni_backend.engine.sizing import pool_bytes
 from omni_backend.errors import StartError
+from omni_backend.host.child import become_child, exit_now
 from omni_backend.ops.device import MemoryMeter
-from omni_backend.transfer.connector import Connector, ReadListener
+from omni_backend.transfer.connector import Connector
 from omni_backend.transfer.registry import make_connector
 from omni_backend.worker.profile_run import with_fragmentation
 from omni_backend.worker.rank_stack import Capture, RankStack
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 BEAT_SECONDS = 1.0
 
 
-class _Follower(ReadListener):
+class _Follower:
     _connector: Connector
 
     def __init__(self, line: Connection) -> None:
@@ -45,7 +44,7 @@ class _Follower(ReadListener):
             if not isinstance(error, StartError):
                 log.exception("this rank failed")
             self._send(StartError(str(error) or repr(error)))
-        os._exit(1)
+        exit_now(1)
 
     @torch.inference_mode()
     def _serve(self) -> None:
@@ -81,7 +80,7 @@ class _Follower(ReadListener):
                     cache = KVCache(layout, request.pages, placement)
                     self._connector = make_connector(load.pipeline.kv_transfer_config, cache.memory, layout)
                     if request.connects:
-                        self._connector.start(self)
+                        self._connector.start(self.read_ended)
                     self._send(self._connector.address)
                     threading.Thread(target=self._beat, daemon=True).start()
 
@@ -91,13 +90,15 @@ class _Follower(ReadListener):
             while True:
                 if isinstance(request := self._line.recv(), Read):
                     self._connector.read(request.ticket, request.pages)
+                elif isinstance(request, Disconnect):
+                    self._connector.disconnect(request.address)
                 else:
                     self._requests.put(request)
         except (EOFError, OSError):  # the first rank has gone
             pass
         except Exception:
             log.exception("this rank failed")
-        os._exit(0)
+        exit_now(0)
 
     def _beat(self) -> None:
         while True:
@@ -114,6 +115,5 @@ class _Follower(ReadListener):
 
 def main() -> None:
     model, rank, descriptor = sys.argv[1:]
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then drains
-    logging.basicConfig(format=f"%(levelname).1s %(asctime)s {model} rank {rank}] %(message)s")
+    become_child(f"{model} rank {rank}")
     _Follower(Connection(int(descriptor))).run()

@@ -39,11 +39,22 @@ def allotments_in(
     model = pipeline.stage_model(stage, replica)
     with run.turn("memory-plan"):
         plan = msgspec.json.decode("".join(run.marks(_FILE)) or "{}", type=MemoryPlan)
+        if run.marks(f"{model}.planned") != [_settings(pipeline, stage)]:  # a reload has changed them
+            plan.pop(model, None)
         if model not in plan:
             others = _unplanned(repository, flags(run.server_pid, "--load-model"), {*plan, model})
-            plan |= _planned([(pipeline, stage, [replica]), *others], plan)
-            run.put(_FILE, msgspec.json.encode(plan).decode())
+            plan |= _planned(wanted := [(pipeline, stage, [replica]), *others], plan)
+            run.put(_FILE, msgspec.json.encode(plan))
+            for its_pipeline, its_stage, replicas in wanted:
+                for number in replicas:
+                    run.put(
+                        f"{its_pipeline.stage_model(its_stage, number)}.planned", _settings(its_pipeline, its_stage)
+                    )
     return plan[model]
+
+
+def _settings(pipeline: PipelineConfig, stage: str) -> str:
+    return repr((pipeline.model_of(stage), pipeline.stages[stage]))
 
 
 def check_memory(pipelines: Sequence[PipelineConfig]) -> None:

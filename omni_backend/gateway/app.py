@@ -1,5 +1,6 @@
 """The gateway's application, and its server."""
 
+import resource
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.resources import files
 
+import prometheus_client
 import uvicorn
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -15,11 +17,11 @@ from starlette.responses import Response
 
 from omni_backend.gateway import audio, chat, completions, images, wire
 from omni_backend.gateway.backend import Backend, Triton
+from omni_backend.gateway.connections import MAX_CONNECTIONS, Connection
 from omni_backend.gateway.errors import ApiError, from_validation
-from omni_backend.gateway.middleware import RequestGuard
+from omni_backend.gateway.middleware import METRICS, RequestGuard
 from omni_backend.gateway.realtime import session
 
-MAX_CONNECTIONS = 1024
 DRAIN_SECONDS = 10
 _STARTED = int(time.time())
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'"
@@ -61,6 +63,17 @@ async def health(triton: Triton) -> Response:
     return wire.as_json({"status": "healthy"})
 
 
+@router.get("/health/live")
+async def live() -> Response:
+    """Asks nothing of Triton, which may be restarting."""
+    return wire.as_json({"status": "live"})
+
+
+@router.get("/metrics", include_in_schema=False)
+async def metrics() -> Response:
+    return Response(prometheus_client.generate_latest(METRICS), media_type="text/plain; version=0.0.4")
+
+
 @router.get("/pools", include_in_schema=False)
 async def pools(triton: Triton) -> Response:
     return wire.as_json(await triton.pools())
@@ -70,6 +83,10 @@ async def _page(request: Request) -> Response:
     name, media_type = _PAGE_FILES[request.scope["route"].path]
     content = files(__package__).joinpath("playground", name).read_bytes()
     return Response(content, headers={"Content-Security-Policy": _PAGE_POLICY}, media_type=media_type)
+
+
+for _path in _PAGE_FILES:
+    router.add_api_route(_path, _page, include_in_schema=False)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -93,21 +110,26 @@ def make_app(options: GatewayOptions) -> RequestGuard:
     app = FastAPI(
         title="omni-backend", version=version("omni-backend"), lifespan=connected, docs_url=None, redoc_url=None
     )
-    for routes in (router, completions.router, chat.router, images.router, audio.router, session.router):
-        app.include_router(routes)
-    for path in _PAGE_FILES:
-        app.add_api_route(path, _page, include_in_schema=False)
+    routers = (router, completions.router, chat.router, images.router, audio.router, session.router)
+    for each in routers:
+        app.include_router(each)
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    return RequestGuard(app, options.api_key, options.max_body)
+    return RequestGuard(app, options.api_key, options.max_body, [route for each in routers for route in each.routes])
 
 
 def serve(options: GatewayOptions, host: str, port: int) -> None:
+    prometheus_client.disable_created_metrics()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the usual 1,024 would run out before the connections
     uvicorn.run(
         make_app(options),
         host=host,
         port=port,
+        http=Connection,
+        log_config=None,  # ours never blocks
         log_level="warning",
+        access_log=False,
         limit_concurrency=MAX_CONNECTIONS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
         timeout_keep_alive=75,

@@ -1,6 +1,8 @@
 """The Triton behind the gateway: which pipelines it has, and calls to them."""
 
+import asyncio
 import json
+import math
 import re
 import time
 from collections.abc import AsyncGenerator, Sequence
@@ -21,6 +23,7 @@ from omni_client._wire import CHANNEL_OPTIONS
 
 ASK_SECONDS = 5.0
 FRESH_SECONDS = 1.0  # for which a name that was not found is not looked for again
+RESTART_SECONDS = 120.0  # for which requests wait for a Triton that has gone away
 LONGEST = 86_410.0  # the server has a deadline for each request, and this is beyond any
 _KINDS = {"image_output": "image", "audio_output": "speech", "text_output": "text"}
 
@@ -38,6 +41,7 @@ class Backend:
         self._aliases = aliases
         self._kinds: dict[str, str] = {}
         self._asked_at = -FRESH_SECONDS
+        self._down_since = math.inf
 
     async def close(self) -> None:
         for each in (self._client, self._triton, self._http):
@@ -61,7 +65,11 @@ class Backend:
 
     async def choose(self, model: str | None, *kinds: str) -> tuple[str, str]:
         """The pipeline that a request means, and its kind. Where several could serve, the earlier kind wins."""
-        known = self._kinds if model in self._kinds else await self.pipelines()
+        try:
+            known = self._kinds if model in self._kinds else await self.pipelines()
+        except ApiError:
+            if not (known := self._kinds):  # else Triton may be restarting
+                raise
         aliased = [name for alias, name in self._aliases if alias == model and name in known]
         names = list(known) if model is None else [model] if model in known else aliased
         if fitting := [(name, kind) for kind in kinds for name in names if known[name] == kind]:
@@ -75,7 +83,7 @@ class Backend:
         """Always from the decoupled model, because only there does Triton notice a cancel."""
         given = {name: value for name, value in parameters.items() if value is not None} | CALL.get({})
         try:
-            async with aclosing(self._client.stream(f"{model}_stream", prompt, **given)) as events:
+            async with aclosing(self._across_restarts(f"{model}_stream", prompt, given)) as events:
                 async for event in events:
                     yield event
         except OmniError as error:
@@ -84,6 +92,42 @@ class Backend:
             raise from_triton(error, prompt_field) from None
         except UnicodeEncodeError:
             raise bad(prompt_field, "is not valid Unicode") from None
+
+    async def _across_restarts(self, model: str, prompt: Any, parameters: dict[str, Any]) -> Events:
+        """A request that has had nothing yet is sent again once Triton is back. Only once: it may be the cause."""
+        may_repeat = "health_check" not in parameters
+        deadline = time.monotonic() + parameters.get("timeout", math.inf)
+        while True:
+            try:
+                async with aclosing(self._client.stream(model, prompt, **parameters)) as events:
+                    async for event in events:
+                        may_repeat, self._down_since = False, math.inf
+                        yield event
+                return
+            except OmniError as error:
+                refused = error.code == "INVALID_ARG" or str(error).startswith(("the queue is full", "timeout: "))
+                if refused or not (may_repeat and await self._came_back(deadline)):
+                    raise
+            may_repeat = False
+            if "timeout" in parameters:
+                parameters = parameters | {"timeout": max(deadline - time.monotonic(), 0.01)}
+
+    async def _came_back(self, deadline: float) -> bool:
+        """False if Triton was not away, or stays away."""
+        was_away = False
+        while not await self._is_live():
+            was_away, self._down_since = True, min(self._down_since, time.monotonic())
+            if time.monotonic() > min(deadline, self._down_since + RESTART_SECONDS):
+                return False
+            await asyncio.sleep(FRESH_SECONDS / 2)
+        self._down_since = math.inf
+        return was_away
+
+    async def _is_live(self) -> bool:
+        try:
+            return await self._triton.is_server_live(client_timeout=ASK_SECONDS)
+        except InferenceServerException:
+            return False
 
     async def answer(self, model: str, prompt: Any, prompt_field: str, **parameters: Any) -> Result:
         (result,) = [event async for event in self.events(model, prompt, prompt_field, stream=False, **parameters)]

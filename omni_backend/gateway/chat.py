@@ -61,7 +61,7 @@ Empty = Annotated[list[Any], Field(max_length=0)]
 
 class ChatMessage(wire.Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part]
+    content: str | wire.Items[Part]
     # Clients send an answer back as they got it.
     name: str | None = None
     audio: Json | None = None
@@ -79,11 +79,11 @@ class TextFormat(wire.Strict):
 
 
 class ChatBody(TextGenerationBody, ImageGenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: wire.Items[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
-    modalities: list[Literal["text", "audio", "image"]] | None = None
+    modalities: wire.Items[Literal["text", "audio", "image"]] | None = None
     audio: AudioOptions | None = None
     speed: float | None = None
     voice_temperature: float | None = None

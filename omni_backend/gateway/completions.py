@@ -29,7 +29,7 @@ class Sampling(BaseModel):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    stop: str | list[str] | None = None
+    stop: str | wire.Items[str] | None = None
     ignore_eos: bool | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None

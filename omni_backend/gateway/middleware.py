@@ -5,13 +5,17 @@ import hmac
 import logging
 import re
 import secrets
+from collections.abc import Sequence
 from contextvars import ContextVar
+from typing import Any
 from urllib.parse import urlsplit
 
+from prometheus_client import CollectorRegistry, Counter
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_backend.gateway.errors import ApiError
+from omni_backend.gateway.wire import check_count
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +23,21 @@ BODY_SECONDS = 120.0
 STALL_SECONDS = 60.0  # for a client to take the next part of its answer
 # What Triton is told of the request under way.
 CALL: ContextVar[dict[str, str]] = ContextVar("call")
+MAX_ARRIVING = 512 << 20
+CLIENT_LEFT = 499  # as in nginx
+METRICS = CollectorRegistry()
+REQUESTS = Counter(
+    "omni_http_requests", "Requests to the gateway that have ended", ["route", "status"], registry=METRICS
+)
 
 
 class RequestGuard:
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body: int) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_body: int, routes: Sequence[Any] = ()) -> None:
         self._app = app
         self._key = api_key
         self._max_body = max_body
+        self._routes = routes
+        self._arriving = 0  # bytes of the bodies that are being read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -36,25 +48,37 @@ class RequestGuard:
         if re.fullmatch(r"[\da-f-]{55}", parent, re.A):
             call["traceparent"] = parent
         CALL.set(call)
+        status = CLIENT_LEFT
 
         async def send_in_time(message: Message) -> None:
+            nonlocal status
+            status = 101 if message["type"] == "websocket.accept" else message.get("status", status)
             if message["type"] == "http.response.start":
                 own = [(b"x-request-id", call["request_id"].encode()), (b"x-content-type-options", b"nosniff")]
                 message["headers"] = [*message["headers"], *own]
             async with asyncio.timeout(STALL_SECONDS):
                 await send(message)
 
+        route = next((route for route in self._routes if route.path_regex.match(scope["path"])), None)
+        try:
+            await self._serve(scope, route, headers, receive, send_in_time)
+        finally:
+            REQUESTS.labels(route.path_format if route else "other", status).inc()
+
+    async def _serve(self, scope: Scope, route: Any, headers: Headers, receive: Receive, send: Send) -> None:
         try:
             self._admit(scope["path"], headers)
             if scope["type"] == "websocket":
-                return await self._app(scope, receive, send_in_time)
-            body = await self._read(headers, receive)
+                return await self._app(scope, receive, send)
+            takes_body = scope["method"] == "POST" and "POST" in getattr(route, "methods", ())
+            body = await self._read(headers, receive) if takes_body else b""
+            if body and not headers.get("content-type", "").startswith("multipart/"):
+                check_count(body)
+                MutableHeaders(scope=scope)["content-type"] = "application/json"  # curl's default is a form's
         except ApiError as error:
-            return await error.response()(scope, receive, send_in_time)
-        if body and not headers.get("content-type", "").startswith("multipart/"):  # curl's default is a form's
-            MutableHeaders(scope=scope)["content-type"] = "application/json"
+            return await error.response()(scope, receive, send)
         if body is not None:
-            await self._answer(scope, body, receive, send_in_time)
+            await self._answer(scope, body, receive, send)
 
     def _admit(self, path: str, headers: Headers) -> None:
         if not path.startswith(("/v1", "/pools")):
@@ -75,19 +99,24 @@ class RequestGuard:
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while (message := await receive())["type"] == "http.request":
-                    body += message.get("body", b"")
+                    body += (part := message.get("body", b""))
+                    self._arriving += len(part)
                     if len(body) > self._max_body:
                         raise too_large
+                    if message.get("more_body") and self._arriving > max(MAX_ARRIVING, 2 * self._max_body):
+                        raise ApiError(429, "too many uploads are under way; try again later")
                     if not message.get("more_body"):
                         return bytes(body)
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {BODY_SECONDS:g} s") from None
+        finally:
+            self._arriving -= len(body)
         return None
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread: asyncio.Queue[Message] = asyncio.Queue()
         unread.put_nowait({"type": "http.request", "body": body})
-        work, gone = asyncio.ensure_future(self._app(scope, unread.get, send)), asyncio.ensure_future(receive())
+        work, gone = asyncio.ensure_future(self._app(scope, unread.get, send)), asyncio.ensure_future(_left(receive))
         try:
             await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -98,6 +127,11 @@ class RequestGuard:
             if not isinstance(error, TimeoutError):
                 raise error
             log.warning("request %s: its client has stopped reading", CALL.get()["request_id"])
+
+
+async def _left(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _host_of(origin: str) -> str | None:

@@ -5,10 +5,10 @@ import binascii
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, model_validator
 from starlette.datastructures import UploadFile
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -17,6 +17,9 @@ from omni_backend.gateway.errors import ApiError, bad, from_validation
 
 T = TypeVar("T")
 B = TypeVar("B", bound=BaseModel)
+Items = Annotated[list[T], FailFast()]  # a complaint about each item would take long
+
+MAX_VALUES = 200_000
 
 
 class Strict(BaseModel):
@@ -53,6 +56,21 @@ class Body(Strict):
             *(n for model in models for n in model.model_fields),
         ]
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+def check_count(document: bytes) -> None:
+    """Of a JSON document's values, before it is parsed. Each costs hundreds of times its size."""
+
+    def marks(text: bytes) -> int:
+        return sum(map(text.count, (b",", b"[", b"{")))
+
+    if marks(document) <= MAX_VALUES:
+        return
+    if b"\0" not in document:  # it is UTF-8, so those inside its strings can be left out
+        parts = document.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_VALUES)
+        if len(parts) <= 2 * MAX_VALUES and marks(b"".join(parts[::2])) <= MAX_VALUES:
+            return
+    raise ApiError(413, f"the JSON has more than the limit of {MAX_VALUES} values")
 
 
 def inline_file(field: str, text: str) -> bytes:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+POOL_THREADS = 32  # Triton's default
+SPARE_THREADS = 8  # of those, for responses and commands
 SYS_PIDFD_OPEN = 434  # by number, since conda-forge's Python is built without os.pidfd_open
 
 
@@ -23,11 +25,12 @@ def wait_for_parent(pid: int) -> None:
 
 
 def start_time_of(pid: int) -> str | None:
-    """With the pid, this names a process for good."""
+    """With the pid, this names a process for good. None once it has ended."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
+    return None if fields[0] == "Z" and fields[17] == "1" else fields[19]  # a zombie's threads may still be ending
 
 
 def command_line(pid: int) -> list[str]:
@@ -51,9 +54,15 @@ def loads_models(server_pid: int) -> bool:
     return (flag(server_pid, "--model-control-mode") or "").lower() == "explicit"
 
 
+def pool_threads(server_pid: int) -> int:
+    """How many calls and responses each Python model can have under way."""
+    sizes = re.findall(r"python,thread-pool-size=(\d+)", " ".join(command_line(server_pid)))
+    return int(sizes[-1]) if sizes else POOL_THREADS
+
+
 @dataclass(frozen=True)
 class Resident:
-    """A model's process."""
+    """A process of a server."""
 
     pid: int
     start_time: str | None
@@ -64,8 +73,12 @@ class Resident:
         regions = [word for word in command_line(pid) if re.fullmatch(r"triton_python_backend_shm_region_[\w-]+", word)]
         return cls(pid, start_time_of(pid), regions)
 
+    @property
+    def alive(self) -> bool:
+        return self.start_time is not None and start_time_of(self.pid) == self.start_time
+
     def signal(self, number: int) -> None:
-        if self.start_time is not None and start_time_of(self.pid) == self.start_time:
+        if self.alive:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 

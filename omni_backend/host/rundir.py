@@ -1,7 +1,6 @@
 """A private folder that the processes of one tritonserver share: its secret, and who is alive."""
 
 import fcntl
-import json
 import os
 import re
 import secrets
@@ -9,28 +8,28 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from omni_backend.errors import StartError
 from omni_backend.host.presence import Presence
-from omni_backend.host.processes import Resident, start_time_of
+from omni_backend.host.processes import start_time_of
 
+ROOT = Path("/dev/shm")  # where Triton's own files are. Cleaners empty TMPDIR.
+AMPLE_BYTES = 256 << 20  # free in it
+OWNER = "+owner"  # the process that started the server, if that is ours. No model can have this name.
 _PREFIX = f"omni-backend-{os.getuid()}-"
 
 
 class RunDir:
     def __init__(self, server_pid: int) -> None:
         self.server_pid = server_pid
-        self.path = Path(tempfile.gettempdir(), f"{_PREFIX}{server_pid}-{start_time_of(server_pid)}")
-        self.path.mkdir(mode=0o700, exist_ok=True)
-        if not _is_private(self.path):
-            raise StartError(f"{self.path} is not a folder that only this user can open")
+        self.path = ROOT / _name_for(server_pid)
+        self._make()
 
     @property
     def alive(self) -> bool:
-        return self.path.name.endswith(f"-{start_time_of(self.server_pid)}")
+        return self.path.name == _name_for(self.server_pid)
 
     def secret(self) -> bytes:
         """The first to ask makes it."""
@@ -42,25 +41,35 @@ class RunDir:
         return path.read_bytes()
 
     def enter(self, model: str) -> Presence:
-        descriptor, draft = tempfile.mkstemp(dir=self.path)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        os.write(descriptor, b"0" + json.dumps(asdict(Resident.of(os.getpid()))).encode())
-        os.rename(draft, self.path / f"{model}.presence")
-        return Presence(self.path / f"{model}.presence", descriptor)
+        while True:
+            self._make()
+            with suppress(FileNotFoundError), self.turn("door"):  # the last model may have left just now
+                return Presence.enter(self.path, model)
 
-    def find(self, model: str) -> Presence | None:
-        """The caller must close it."""
-        path = self.path / f"{model}.presence"
-        try:
-            return Presence(path, os.open(path, os.O_RDONLY))
-        except FileNotFoundError:
-            return None
+    def leave(self, presence: Presence) -> None:
+        """The last to leave removes the folder."""
+        self.bury(presence.model)
+        with suppress(FileNotFoundError), self.turn("door"):
+            presence.remove()
+            if not _inhabited(self.path):
+                self.remove()
+        presence.close()
 
-    def models(self) -> list[str]:
-        return [path.stem for path in self.path.glob("*.presence")]
+    def bury(self, model: str) -> None:
+        """Removes what its dead lives have left."""
+        with self.lives(model) as lives:
+            for life in lives:
+                if not life.alive():
+                    life.resident.remove_shared_memory()
+                    life.remove()
 
-    def residents(self) -> Iterator[Resident]:
-        return _residents(self.path)
+    def lives(self, model: str = "*") -> AbstractContextManager[list[Presence]]:
+        """The oldest first. Two overlap while Triton reloads a model."""
+        return _lives(self.path, model)
+
+    def has(self, model: str) -> bool:
+        """Whether a life of it starts or serves."""
+        return _inhabited(self.path, model)
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
@@ -78,12 +87,13 @@ class RunDir:
             return False
         return True
 
-    def put(self, name: str, text: str) -> None:
+    def put(self, name: str, content: str | bytes) -> None:
         """Leaves a note in place of the last. Nobody sees half of one."""
-        descriptor, draft = tempfile.mkstemp(dir=self.path)
-        with open(descriptor, "w") as file:
-            file.write(text)
-        os.rename(draft, self.path / name)
+        with tempfile.NamedTemporaryFile(dir=self.path) as draft:
+            draft.write(content.encode() if isinstance(content, str) else content)
+            draft.flush()
+            os.link(draft.name, whole := f"{draft.name}.whole")
+        os.rename(whole, self.path / name)
 
     def marks(self, pattern: str) -> list[str]:
         found = []
@@ -101,23 +111,43 @@ class RunDir:
     def remove(self) -> None:
         _remove(self.path)
 
+    def _make(self) -> None:
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        if not _is_private(self.path):
+            raise StartError(f"{self.path} is not a folder that only this user can open")
 
-def _folders() -> Iterator[tuple[Path, int, bool]]:
-    """Each of this user's, with its server's pid, and whether that still runs."""
-    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        if (match := re.fullmatch(r"(\d+)-(\d+)", path.name.removeprefix(_PREFIX))) and _is_private(path):
-            yield path, int(match[1]), start_time_of(int(match[1])) == match[2]
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """For what outlives one server. If this process is killed, `remove_stale` removes it."""
+    with (
+        tempfile.TemporaryDirectory(prefix=f"{_name_for(os.getpid())}-", dir=ROOT) as folder,
+        closing(Presence.enter(Path(folder), OWNER)),
+    ):
+        yield Path(folder)
 
 
 def running() -> list[RunDir]:
-    return [RunDir(pid) for _, pid, alive in _folders() if alive]
+    return [RunDir(pid) for path, pid, _ in _folders() if path.name == _name_for(pid)]
 
 
 def remove_stale() -> None:
-    """Cleans up after servers that were killed."""
+    """Cleans up after processes that were killed."""
     for path, _, alive in _folders():
+        # A server in another container may share ROOT, though we cannot see its processes.
         if not alive and not _inhabited(path):
             _remove(path)
+
+
+def _name_for(pid: int) -> str:
+    return f"{_PREFIX}{pid}-{start_time_of(pid)}"
+
+
+def _folders() -> Iterator[tuple[Path, int, bool]]:
+    """Each of this user's, with its process, and whether that still runs."""
+    for path in ROOT.glob(f"{_PREFIX}*"):
+        if (match := re.fullmatch(r"(\d+)-(\w+)(-\w+)?", path.name.removeprefix(_PREFIX))) and _is_private(path):
+            yield path, int(match[1]), start_time_of(int(match[1])) == match[2]
 
 
 def _is_private(path: Path) -> bool:
@@ -128,30 +158,27 @@ def _is_private(path: Path) -> bool:
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077
 
 
-def _presences(folder: Path) -> list[Presence]:
-    found = []
-    for path in folder.glob("*.presence"):
+@contextmanager
+def _lives(folder: Path, model: str) -> Iterator[list[Presence]]:
+    with ExitStack() as stack:
+        found, names = [], []
         with suppress(FileNotFoundError):
-            found.append(Presence(path, os.open(path, os.O_RDONLY)))
-    return found
+            names = sorted(name for name in os.listdir(folder) if name.endswith(".presence"))
+        for name in names:
+            if model in ("*", name.rsplit(".", 2)[0]):
+                with suppress(FileNotFoundError):
+                    presence = Presence(folder / name, os.open(folder / name, os.O_RDONLY))
+                    found.append(stack.enter_context(closing(presence)))
+        yield found
 
 
-def _inhabited(folder: Path) -> bool:
-    """A server in another container may share this folder's parent, though we cannot see its processes."""
-    presences = _presences(folder)
-    alive = any(presence.alive() for presence in presences)
-    for presence in presences:
-        presence.close()
-    return alive
-
-
-def _residents(folder: Path) -> Iterator[Resident]:
-    for presence in _presences(folder):
-        with closing(presence):
-            yield presence.resident
+def _inhabited(folder: Path, model: str = "*") -> bool:
+    with _lives(folder, model) as lives:
+        return any(life.alive() for life in lives)
 
 
 def _remove(folder: Path) -> None:
-    for resident in _residents(folder):
-        resident.remove_shared_memory()
+    with _lives(folder, "*") as lives:
+        for life in lives:
+            life.resident.remove_shared_memory()
     shutil.rmtree(folder, ignore_errors=True)

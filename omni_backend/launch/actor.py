@@ -1,27 +1,26 @@
 """A Ray actor: runs one replica of a stage in a Triton of its own, and dies with it so that Ray restarts both."""
 
-import fcntl
 import logging
 import os
 import secrets
-import socket
-import struct
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ray
 
 from omni_backend.errors import StartError
+from omni_backend.host.network import ipv4_addresses
+from omni_backend.host.rundir import scratch_folder
 from omni_backend.launch.export import export
 from omni_backend.launch.replica_spec import ReplicaSpec
 from omni_backend.launch.server import LOOK_SECONDS, Addresses, Server
 from omni_backend.loading.checkpoint import first_line
+from omni_backend.loading.hub import write_pins
 from omni_backend.messages import Poll
 from omni_backend.pipeline.link import STALL_SECONDS, CallFailed
 from omni_backend.triton.remote import Line
@@ -29,7 +28,6 @@ from omni_backend.triton.remote import Line
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS, PULSE_SECONDS, CHOOSE_SECONDS = 10.0, 1.0, 300.0
-_SIOCGIFADDR = 0x8915
 _CHOOSE = """
 import sys
 from omni_backend.config.pipeline_file import load_pipeline
@@ -73,22 +71,23 @@ class StageActor:
 
     def _live(self, spec: ReplicaSpec) -> None:
         try:
-            with tempfile.TemporaryDirectory(prefix="omni-repository-") as repository:
-                self._serve(spec, Path(repository))
+            with scratch_folder() as folder:
+                self._serve(spec, folder)
         except Exception as error:
             self._report = replace(self._report, addresses=None, error=first_line(error))
             self._stop.wait(RETRY_SECONDS)
         if not self._stop.is_set():
             os._exit(1)
 
-    def _serve(self, spec: ReplicaSpec, repository: Path) -> None:
-        host, model = self._report.host, spec.model
+    def _serve(self, spec: ReplicaSpec, folder: Path) -> None:
+        host, model, repository = self._report.host, spec.model, folder / "repository"
+        write_pins(folder, spec.pins)
         if not spec.pipeline.kv_transfer_config.kv_connector_extra_config.net_devices:
             os.environ["UCX_NET_DEVICES"] = os.environ.get("UCX_NET_DEVICES") or interface_of(host)
         export([spec.on_this_host()], repository, spec.replica)
         addresses = Addresses.unused(host=host)
-        notes = {"secret": spec.secret.decode(), "disposable": str(repository)}
-        server = Server(repository, [model], addresses, None, ["--allow-http=false"], notes, only=True)
+        notes = {"secret": spec.secret.decode(), "host": host}
+        server = Server(repository, [model], addresses, None, ["--allow-http=false"], notes, only=True, pins=folder)
         address = f"{host}:{addresses.grpc}"
 
         def silence() -> str | None:
@@ -118,9 +117,7 @@ class StageActor:
 
 
 def interface_of(host: str) -> str:
-    with socket.socket() as probe:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):  # it has no address
-                if socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))[20:24]) == host:
-                    return name
+    for name, address in ipv4_addresses().items():
+        if address == host:
+            return name
     raise StartError(f"net_devices: no interface has {host} as its first IPv4 address, so name one")

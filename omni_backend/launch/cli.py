@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from omni_backend.config.pipeline_file import check_placement
 from omni_backend.config.roles import KINDS
 from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
 from omni_backend.errors import StartError, shown
+from omni_backend.host import logs
 from omni_backend.launch import gateway, replicas
 from omni_backend.launch.export import export
 from omni_backend.launch.server import Addresses, probe, tracing_flags
@@ -41,6 +43,7 @@ def _port(value: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="omni", description="Multi-stage generative models on Triton.")
+    parser.add_argument("--version", action="version", version=f"omni-backend {version('omni-backend')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     settings = argparse.ArgumentParser(add_help=False)
     settings.add_argument("--model", metavar="ID_OR_FOLDER", help="the checkpoint; its family is detected")
@@ -256,7 +259,7 @@ def _plan(args: argparse.Namespace) -> None:
 
 def main() -> None:
     args = _parser().parse_args(sys.argv[1:2] if sys.argv[1:2] in (["bench"], ["plan"]) else None)
-    logging.basicConfig(format="omni: %(message)s")
+    logs.start("omni: %(message)s", logging.WARNING)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server that is starting is stopped too
     try:
         args.run(args)

@@ -115,6 +115,7 @@ class Cluster:
         self._sources: dict[tuple[str, str], Source] = {}
         self._needs: dict[tuple[str, str], dict[str, float]] = {}
         self._replicas: dict[_Key, _Replica] = {}
+        self._pins: dict[str, str] = {}
         self._settled = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="omni-cluster", daemon=True)
@@ -129,8 +130,9 @@ class Cluster:
         finally:
             signal.signal(signal.SIGTERM, handler)
 
-    def start(self, given: Sequence[PipelineConfig], pinned: Sequence[PipelineConfig]) -> None:
+    def start(self, given: Sequence[PipelineConfig], pinned: Sequence[PipelineConfig], pins: dict[str, str]) -> None:
         """Returns when every replica serves. `pinned` are the same pipelines, with folders as their models."""
+        self._pins = pins
         for pipeline, found in zip(given, pinned, strict=True):
             self._pipelines[pipeline.name] = found
             for stage in pipeline.stages:
@@ -163,7 +165,7 @@ class Cluster:
     def _attend(self, key: _Key) -> None:
         pipeline, source = self._pipelines[key.pipeline], self._sources[key[:2]]
         spec = ReplicaSpec(
-            msgspec.json.encode(pipeline), key.stage, key.replica, source, self._devices(key), self.secret
+            msgspec.json.encode(pipeline), key.stage, key.replica, source, self._devices(key), self.secret, self._pins
         )
         self._replicas[key].attend(spec if self._settled else None)
 

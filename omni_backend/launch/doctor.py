@@ -20,6 +20,7 @@ from omni_backend.engine.load import LoadedRank
 from omni_backend.engine.runner import load_on_meta
 from omni_backend.engine.sizing import size_stage
 from omni_backend.errors import StartError
+from omni_backend.host import rundir
 from omni_backend.kv.layout import Layout
 from omni_backend.launch.tritonserver import command
 from omni_backend.layers.block import Shape
@@ -34,7 +35,6 @@ from omni_backend.transfer.probe import measure_rate
 from omni_backend.worker.memory_plan import MemoryPlan, gigabytes
 from omni_backend.worker.placement import choose_placement, wants_gpu
 
-SMALL_SHM = 256 << 20
 TOKENS = 19
 
 
@@ -87,11 +87,11 @@ def _triton() -> Iterator[str]:
 
 def _shared_memory() -> Iterator[str]:
     try:
-        usage = shutil.disk_usage("/dev/shm")
+        usage = shutil.disk_usage(rundir.ROOT)
     except OSError as error:
         raise StartError(f"Triton's Python backend needs it: {error}") from None
     yield f"{usage.free >> 20} MiB free of {usage.total >> 20}"
-    if usage.free < SMALL_SHM:
+    if usage.free < rundir.AMPLE_BYTES:
         yield "warning: requests and responses pass through it, so large ones may fail; give Docker --shm-size=1g"
 
 

@@ -1,6 +1,9 @@
 """Writes a pipeline as a plain Triton model repository."""
 
+import logging
+import shutil
 from collections.abc import Mapping, Sequence
+from itertools import count
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,6 +12,8 @@ from omni_backend.config.pipeline_file import FILE_NAME, dump_pipeline
 from omni_backend.config.query import RETURNS
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
+
+log = logging.getLogger(__name__)
 
 Tensor = tuple[str, str, int]  # name, type, length
 MARK = "# Written by omni export."
@@ -69,7 +74,7 @@ def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dic
 
 
 def export(pipelines: Sequence[PipelineConfig], folder: Path, first: int = 0) -> None:
-    """Other models in the folder stay, and only an earlier export is written over."""
+    """Other models in the folder stay. A file of an earlier export that would change is saved beside the new one."""
     files = repository_files(pipelines, first)
     try:
         for model in {Path(name).parts[0] for name in files}:
@@ -77,10 +82,18 @@ def export(pipelines: Sequence[PipelineConfig], folder: Path, first: int = 0) ->
             if config.parent.exists() and not (config.exists() and config.read_bytes().startswith(MARK.encode())):
                 raise StartError(f"--output: {config.parent} exists, and omni export did not write it")
         for name, content in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(content, encoding="utf-8")
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.exists() and path.read_bytes() != content.encode():
+                log.warning("%s was different, and is saved as %s", path, _save(path).name)
+            path.write_text(content, encoding="utf-8")
     except OSError as error:
         raise StartError(f"--output: {error}") from None
+
+
+def _save(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+    return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
 
 
 def _absolute(model: str) -> str:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from omni_backend.config.fields import byte_size
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
+from omni_backend.launch.pulse import FROZEN_SECONDS, HttpPulse
 from omni_backend.launch.server import LOOK_SECONDS, Addresses, check_ports, die_with_parent
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,8 @@ def run(args: argparse.Namespace) -> None:
 class GatewayProcess:
     """A process of its own, because gRPC's threads would make it unsafe for ours to fork a new Triton."""
 
+    _pulse: HttpPulse
+
     def __init__(
         self, addresses: Addresses, pipelines: Sequence[PipelineConfig], key: str | None, max_body: int
     ) -> None:
@@ -87,10 +90,14 @@ class GatewayProcess:
 
     def keep_running(self) -> None:
         if self._process is not None:
+            if self._pulse.has_stopped() and self._process.poll() is None:
+                log.error("the gateway has not answered for %g s; killing it", FROZEN_SECONDS)
+                self._process.kill()
             if self._process.poll() is None or time.monotonic() < self._started_at + 2:
                 return
+            self._pulse.close()
             log.error("restarting the gateway: it exited with status %s", self._process.returncode)
-        self._started_at = time.monotonic()
+        self._started_at, self._pulse = time.monotonic(), HttpPulse(f"{self._url}/health/live")
         self._process = subprocess.Popen(
             self._command,
             env=self._environment,
@@ -112,6 +119,7 @@ class GatewayProcess:
 
     def stop(self, gently: bool) -> None:
         if self._process is not None:
+            self._pulse.close()
             self._process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(STOP_SECONDS * gently)

@@ -56,6 +56,7 @@ class ReplicaSpec:
     source: Source
     devices: str
     secret: bytes = field(repr=False)
+    pins: dict[str, str] = field(default_factory=dict)  # the revisions that the driver has from the hub
 
     @cached_property
     def pipeline(self) -> PipelineConfig:

@@ -10,7 +10,7 @@ from omni_backend.config.settings import MAX_REPLICAS
 from omni_backend.errors import StartError, shown
 from omni_backend.host import processes, rundir
 from omni_backend.launch.server import LOOK_SECONDS, START_SECONDS, Addresses, probe
-from omni_backend.pipeline.roster import UP, Members, Post, Roster
+from omni_backend.pipeline.roster import FOLLOW_SECONDS, HERE, UP, Members, Post, Roster
 
 
 class _Running:
@@ -20,9 +20,13 @@ class _Running:
         self.roster = Roster(self.run, name)
         if not (name.replace("-", "_").isidentifier() or name.isalnum()) or not self.roster.read():
             raise StartError(f"--pipeline: the server on port {port} has no pipeline {shown(name)}")
-        host = processes.flag(self.run.server_pid, "--http-address") or Addresses.host
-        for model in self.models:  # they follow the roster from their first call on
-            probe(Addresses(host, port).url("http"), model)
+        self._url = Addresses(processes.flag(self.run.server_pid, "--http-address") or Addresses.host, port).url("http")
+        self.wake()
+
+    def wake(self) -> None:
+        """The public models look at their replicas only while they have requests."""
+        for model in self.models:
+            probe(self._url, model)
 
     def states(self, stage: str, number: int) -> set[str | None]:
         return {self.roster.states(model).get(stage, {}).get(number) for model in self.models}
@@ -42,7 +46,8 @@ class _Running:
         while not done():
             if not self.run.alive or time.monotonic() > deadline:
                 raise StartError(f"{what}: " + ("is taking too long" if self.run.alive else "the server has stopped"))
-            time.sleep(LOOK_SECONDS)
+            time.sleep(2 * LOOK_SECONDS)
+            self.wake()
 
 
 def _http_port(run: rundir.RunDir) -> str:
@@ -55,6 +60,7 @@ def _no_server(port: int) -> rundir.RunDir:
 
 def show(args: argparse.Namespace) -> None:
     server = _Running(args.pipeline, args.http_port)
+    time.sleep(2 * FOLLOW_SECONDS)
     members, known = server.roster.read(), server.roster.states(server.name)
     for stage, replicas in members.items():
         for number in sorted({*replicas, *known.get(stage, ())}):
@@ -68,6 +74,9 @@ def add(args: argparse.Namespace) -> None:
         replicas = server.replicas(members, stage)
         if len(replicas) >= MAX_REPLICAS:
             raise StartError(f"STAGE: has {MAX_REPLICAS} replicas, which is the limit")
+        most = processes.pool_threads(server.run.server_pid) - processes.SPARE_THREADS
+        if HERE in replicas.values() and sum(map(len, members.values())) >= most:
+            raise StartError(f"STAGE: this server has threads for {most} replicas; start it with a larger num_replicas")
         number = next(n for n in count() if n not in replicas and server.gone(stage, n))
         model = f"{server.name}_{stage}" + f"_{number}" * bool(number)
         server.run.unmark(f"{model}.failing")

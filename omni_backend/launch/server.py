@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import logging
 import os
 import random
 import secrets
@@ -20,14 +21,17 @@ from typing import IO
 
 from omni_backend.errors import StartError, shown
 from omni_backend.host.processes import Resident
-from omni_backend.host.rundir import RunDir
+from omni_backend.host.rundir import OWNER, RunDir
+from omni_backend.launch.pulse import FROZEN_SECONDS, Pulse
 from omni_backend.launch.tritonserver import command
+from omni_backend.loading.hub import PINS_VARIABLE
+from omni_backend.pipeline.router import MISMATCH
+
+log = logging.getLogger(__name__)
 
 START_SECONDS = 3600.0
 EXIT_SECONDS = 8  # Triton waits this long for idle keep-alive connections, after we have drained
 LOOK_SECONDS = 0.1  # Triton's readiness can only be polled
-# Each death of a stage leaves up to two of a public model's threads waiting for ever.
-BLS_THREADS = 256
 FIRST_PORT = 20_000  # of those that we choose; Ray's and Mooncake's lie below
 _PR_SET_PDEATHSIG = 1
 
@@ -120,15 +124,19 @@ class Server:
         flags: Sequence[str] = (),
         notes: Mapping[str, str] | None = None,
         only: bool = False,
+        pins: Path | None = None,
     ) -> None:
         """Call it from a thread that outlives the server, which dies with it.
 
         `models` are watched, and with `only` no others are loaded. `notes` are in its folder before it starts.
+        `pins` is a folder for the revisions from the hub, if they are to outlive it.
         """
         addresses.check_free()
         self.addresses = addresses
         self.models = models
-        # Stages are restarted through the model-loading API. No header can hold a newline, so no client can use it.
+        self._pulses: dict[str, Pulse] = {}
+        self._held = ExitStack()
+        # Replicas are added through the model-loading API. No header can hold a newline, so no client can use it.
         lock = f"model-repository:omni-key={secrets.token_hex(8)}\n{secrets.token_hex(8)}"
         arguments, environment = command(
             [
@@ -139,7 +147,6 @@ class Server:
                 *(f"--load-model={model}" for model in (models if only else ["*"])),
                 f"--http-restricted-api={lock}",
                 f"--grpc-restricted-protocol={lock}",
-                f"--backend-config=python,thread-pool-size={BLS_THREADS}",
                 "--disable-auto-complete-config",
                 f"--exit-timeout-secs={EXIT_SECONDS}",
                 "--log-info=false",
@@ -148,7 +155,7 @@ class Server:
         )
         self.process = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r _ && exec "$@"', "sh", *arguments],  # its folder is named after its pid
-            env=environment,
+            env=environment | ({PINS_VARIABLE: str(pins)} if pins else {}),
             stdin=subprocess.PIPE,
             stdout=log or 2,  # our standard output is for the ready line
             stderr=log,
@@ -156,7 +163,8 @@ class Server:
             preexec_fn=die_with_parent(),
         )
         self.run = RunDir(self.process.pid)
-        for name, text in {"supervised": "", **(notes or {})}.items():
+        self._held.enter_context(closing(self.run.enter(OWNER)))
+        for name, text in (notes or {}).items():
             self.run.put(name, text)
         assert self.process.stdin
         with self.process.stdin as gate:
@@ -172,23 +180,29 @@ class Server:
                 raise StartError(f"tritonserver exited with status {self.process.returncode} while starting")
             if time.monotonic() > deadline:
                 raise StartError(f"tritonserver was not ready after {START_SECONDS:g} s")
-            if ready() if ready else not any(probe(self.addresses.url("http"), model) for model in self.models):
+            if ready() if ready else self._answers():
                 return
 
     def states(self) -> list[tuple[bool, bool]]:
-        """Whether each watched model is alive, and whether it has requests."""
-        states = []
-        for model in self.models:
-            if presence := self.run.find(model):
-                with closing(presence):
-                    states.append((presence.alive(), presence.busy))
-        return states
+        """For each life of a watched model: whether it is alive, and whether it has requests."""
+        with self.run.lives() as lives:
+            return [(life.alive(), life.busy) for life in lives if life.model in self.models and life.serving_since]
+
+    def kill_frozen(self) -> None:
+        """Its public models that have stood still for FROZEN_SECONDS. Call it at intervals."""
+        with self.run.lives() as lives:
+            watched = [life for life in lives if life.model in self.models and life.serving_since and life.alive()]
+            self._pulses = {life.name: self._pulses.get(life.name) or Pulse() for life in watched}
+            for life in watched:
+                if self._pulses[life.name].has_stopped(life.beats):
+                    log.error("%s has stood still for %g s; killing it", life.model, FROZEN_SECONDS)
+                    life.resident.signal(signal.SIGKILL)
 
     def drain(self, hurry: threading.Event) -> None:
         """Refuses new requests, and waits for the others. Each of those has a deadline."""
         self.run.mark("draining")
         while self.process.poll() is None and (True, True) in self.states() and not hurry.wait(LOOK_SECONDS):
-            pass
+            self.kill_frozen()
 
     def stop(self, gently: bool = True) -> None:
         residents = list(map(Resident.of, self.pids()))
@@ -202,6 +216,13 @@ class Server:
         for resident in residents:
             resident.remove_shared_memory()
         self.run.remove()
+        self._held.close()
+
+    def _answers(self) -> bool:
+        trouble = next(filter(None, (probe(self.addresses.url("http"), model) for model in self.models)), "")
+        if MISMATCH in trouble:  # which no wait would mend
+            raise StartError(trouble)
+        return not trouble
 
     def pids(self) -> list[int]:
         """Every process in the server's group, including models that are still loading."""

@@ -1,11 +1,10 @@
 """Keeps a tritonserver serving some pipelines: what `omni serve` does."""
 
 import logging
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import ExitStack, closing
 from typing import IO, TYPE_CHECKING, Self
 
 from msgspec.structs import replace
@@ -13,9 +12,13 @@ from msgspec.structs import replace
 from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
 from omni_backend.engine.checkpoints import lacks_weights, locate
 from omni_backend.errors import StartError
+from omni_backend.host.processes import POOL_THREADS, SPARE_THREADS
+from omni_backend.host.rundir import scratch_folder
 from omni_backend.launch.export import export
 from omni_backend.launch.gateway import GatewayProcess
-from omni_backend.launch.server import BLS_THREADS, LOOK_SECONDS, Addresses, Server
+from omni_backend.launch.pulse import FROZEN_SECONDS, HttpPulse
+from omni_backend.launch.server import LOOK_SECONDS, Addresses, Server
+from omni_backend.loading.hub import pinning, read_pins
 from omni_backend.pipeline.roster import RAY, Members, Roster, as_notes, configured
 
 if TYPE_CHECKING:
@@ -24,7 +27,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RELOAD_SECONDS = 15.0  # for a public model to be loaded again by its sibling
-MAX_DEATHS = BLS_THREADS // 2 - 16
 MAX_FAILED_STARTS = 5
 
 
@@ -57,23 +59,16 @@ class Supervisor:
             from omni_backend.engine.server_plan import check_memory  # it needs torch
 
             check_memory(self._pipelines)
-        pinned = []
-        for pipeline in self._pipelines:  # download once, and keep to that revision through restarts
-            stages = {}
-            for name, stage in pipeline.stages.items():
-                _, checkpoint = locate(pipeline, name)
-                stages[name] = replace(stage, model=str(checkpoint.folder), resources=None)
-            pinned.append(replace(pipeline, model=DEFAULT_MODEL, stages=stages))
-        self._repository = tempfile.TemporaryDirectory(prefix="omni-repository-")
-        try:
-            export(pinned, Path(self._repository.name))
+        with ExitStack() as stack:
+            self._folder = stack.enter_context(scratch_folder())
+            with pinning(self._folder):
+                pinned = list(map(_located, self._pipelines))
+            export(pinned, self._folder / "repository")
             if self._cluster:
                 self._rosters = {pipeline.name: configured(pipeline, RAY) for pipeline in pinned}
-                self._cluster.start(self._pipelines, pinned)
+                self._cluster.start(self._pipelines, pinned, read_pins(self._folder))
             self._start()
-        except BaseException:
-            self._repository.cleanup()
-            raise
+            self._held = stack.pop_all()
         if self._gateway:
             try:
                 self._gateway.keep_running()
@@ -91,35 +86,42 @@ class Supervisor:
             if self._gateway:
                 self._gateway.stop(gently=not self.hurry.is_set())
             self.server.stop(gently=not self.hurry.is_set())
-            self._repository.cleanup()
+            self._held.close()
 
     def watch(self) -> None:
-        """Until `stop` is set. The public models restart the stages and each other; the rest is left to us."""
+        """Until `stop` is set. Stages restart their workers, and public models the other models. We do the rest."""
+        while not self.stop.is_set():
+            with closing(HttpPulse(f"{self.addresses.url('http')}/v2/health/live")) as pulse:
+                cause = self._watch_server(pulse)
+            if cause:
+                self._restart(cause)
+
+    def _watch_server(self, pulse: HttpPulse) -> str | None:
+        """Returns why it must be restarted, or None once `stop` is set."""
         whole_at = time.monotonic()
         while not self.stop.wait(2 * LOOK_SECONDS):
             if self._gateway:
                 self._gateway.keep_running()
+            self.server.kill_frozen()
             states = self.server.states()
             if all(alive for alive, _ in states):
                 whole_at = time.monotonic()
             if self.server.process.poll() is not None:
-                self._restart(f"it exited with status {self.server.process.returncode}")
-            elif (False, True) in states:
-                self._restart("a public model died with requests, which only a closed connection can end")
-            elif time.monotonic() - whole_at > RELOAD_SECONDS:
-                self._restart("a public model died, and did not come back")
-            elif len(self.server.run.marks("*.death")) > MAX_DEATHS:
-                self.server.drain(self.stop)
-                self._restart("dead stages have left it too few threads")
-            else:
-                continue
-            whole_at = time.monotonic()
+                return f"it exited with status {self.server.process.returncode}"
+            if pulse.has_stopped():
+                return f"it has not answered for {FROZEN_SECONDS:g} s"
+            if (False, True) in states:
+                return "a public model died with requests, which only a closed connection can end"
+            if time.monotonic() - whole_at > RELOAD_SECONDS:
+                return "a public model died, and did not come back"
+        return None
 
     def _start(self) -> None:
         models = [model for pipeline in self._pipelines for model in pipeline.public_models]
-        cluster, repository = self._cluster, Path(self._repository.name)
+        cluster, repository = self._cluster, self._folder / "repository"
         notes = as_notes(self._rosters) | ({"secret": cluster.secret.decode()} if cluster else {})
-        self.server = Server(repository, models, self.addresses, self._log, self._flags, notes, only=bool(cluster))
+        flags = [*self._flags, *([] if cluster else self._thread_flags())]
+        self.server = Server(repository, models, self.addresses, self._log, flags, notes, bool(cluster), self._folder)
         if cluster:
             cluster.run = self.server.run
         try:
@@ -129,6 +131,12 @@ class Supervisor:
             raise
         if self.stop.is_set():
             self.hurry.set()
+
+    def _thread_flags(self) -> list[str]:
+        """Each replica keeps a thread of each public model waiting for its events."""
+        rosters = [self._rosters.get(pipeline.name) or configured(pipeline) for pipeline in self._pipelines]
+        threads = SPARE_THREADS + 2 * max(sum(map(len, members.values())) for members in rosters)
+        return [f"--backend-config=python,thread-pool-size={threads}"] * (threads > POOL_THREADS)
 
     def _restart(self, cause: str) -> None:
         log.error("restarting tritonserver: %s", cause)
@@ -144,3 +152,12 @@ class Supervisor:
                 log.error("it did not start: %s", error)
                 if self.stop.wait(attempt):
                     return
+
+
+def _located(pipeline: PipelineConfig) -> PipelineConfig:
+    """With folders as its models, which are downloaded once, here."""
+    stages = {
+        name: replace(stage, model=str(locate(pipeline, name)[1].folder), resources=None)
+        for name, stage in pipeline.stages.items()
+    }
+    return replace(pipeline, model=DEFAULT_MODEL, stages=stages)

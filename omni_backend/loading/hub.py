@@ -1,8 +1,8 @@
 """Files from the hub. A server keeps to the revision that it first saw of each repository, through every restart."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -30,6 +30,26 @@ def download_folder(model: str, patterns: Sequence[str], skipped: Sequence[str])
     return Path(
         snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=list(skipped))
     )
+
+
+@contextmanager
+def pinning(folder: Path) -> Iterator[None]:
+    """For what this process downloads."""
+    os.environ[PINS_VARIABLE] = str(folder)
+    try:
+        yield
+    finally:
+        del os.environ[PINS_VARIABLE]
+
+
+def read_pins(folder: Path) -> dict[str, str]:
+    return {link.name: os.readlink(link) for link in folder.glob("*.revision")}
+
+
+def write_pins(folder: Path, pins: Mapping[str, str]) -> None:
+    """On another host."""
+    for name, revision in pins.items():
+        (folder / name).symlink_to(revision)
 
 
 def _link(model: str) -> Path | None:

@@ -10,6 +10,7 @@ import soxr
 from numpy.typing import NDArray
 
 from omni_backend.errors import Code, RequestError, invalid
+from omni_backend.media.inputs import read_once
 
 Samples = NDArray[np.float32]
 MAX_SECONDS = 120
@@ -21,6 +22,11 @@ class _Reader(soundfile.SoundFile):
     def seekable(self) -> bool:
         """Else each read ends in a seek, which fails in a FLAC file that was written to a pipe."""
         return False
+
+
+def read_recording(files: Sequence[bytes], rate: int) -> Samples:
+    """Once for all of a request's outputs."""
+    return read_once(tuple(files), lambda: open_recording(files, rate))
 
 
 def open_recording(files: Sequence[bytes], rate: int) -> Samples:

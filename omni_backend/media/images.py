@@ -1,6 +1,8 @@
 """Image files, in and out."""
 
 import io
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,9 +10,17 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from omni_backend.errors import Code, RequestError, invalid
+from omni_backend.media.inputs import read_once
+
+T = TypeVar("T")
 
 MAX_PIXELS = 50_000_000
 MAX_ASPECT_RATIO = 64
+
+
+def read_image(index: int, file: bytes, scale: Callable[[Image.Image], T]) -> T:
+    """Of a request's images. It is decoded and scaled once for all outputs, so what this gives must stay unchanged."""
+    return read_once(index, lambda: scale(decode_image(f"image[{index}]", file)))
 
 
 def decode_image(field: str, file: bytes) -> Image.Image:

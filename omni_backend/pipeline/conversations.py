@@ -5,7 +5,9 @@ them, and it outlives a stage's restart.
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -19,7 +21,7 @@ MAX_SEGMENTS = 8192  # between two answers
 
 
 @dataclass
-class _Conversation:
+class Conversation:
     active_at: float
     history: tuple[Message, ...] = ()
     pending: list[Message] = field(default_factory=list)
@@ -43,34 +45,53 @@ class Turn:
             self.query = with_transcripts(self.query, payload.texts)
 
 
+class Shelf(Protocol):
+    """Where a public model's life leaves its conversations for the next."""
+
+    def put(self, session: str, conversation: Conversation) -> None: ...
+
+    def take(self, session: str) -> Conversation | None: ...
+
+
 class Conversations:
     def __init__(self, capacity: int, timeout: float) -> None:
+        self.inherited: Shelf | None = None  # while an earlier life has some
+        self._bequeathed: Shelf | None = None
         self._capacity = capacity
         self._timeout = timeout
-        self._all: OrderedDict[str, _Conversation] = OrderedDict()  # the longest idle first
+        self._all: OrderedDict[str, Conversation] = OrderedDict()  # the longest idle first
 
     def __len__(self) -> int:
         return len(self._all)
 
     def take(self, query: Query, now: float) -> Turn | None:
         """A turn to answer, if this segment ends one. A turn that is refused, or fails, is forgotten."""
+        if self.inherited and query.session not in self._all and (found := self.inherited.take(query.session)):
+            self.adopt(query.session, found, now)
         self.expire(now)
         if query.session not in self._all and len(self._all) >= self._capacity:
             raise RequestError(Code.UNAVAILABLE, f"session_id: all of max_sessions, {self._capacity}, are in use")
-        conversation = self._all.setdefault(query.session, _Conversation(now))
+        conversation = self._all.setdefault(query.session, Conversation(now))
         self._touch(query.session, now)
-        for message in query.messages:
-            self._append(conversation, message)
-        if not query.end_of_segment:
-            return None
-        pending = conversation.pending
-        self._settle(conversation, conversation.history)
+        try:
+            for message in query.messages:
+                self._append(conversation, message)
+            if not query.end_of_segment:
+                return None
+            pending = conversation.pending
+            self._settle(conversation, conversation.history)
+        finally:
+            self._shelve(query.session)
         if not pending:
             raise invalid("text_input", "the turn has ended, and none of its segments had any input")
         return Turn(query.session, conversation.turns + 1, replace(query, messages=(*conversation.history, *pending)))
 
     def begin(self, turn: Turn) -> None:
         self._all[turn.session].answering = True
+        if self._bequeathed:  # as the next life should find it, if its speaker interrupts this answer
+            conversation = Conversation(self._all[turn.session].active_at, turns=turn.number, answering=True)
+            self._settle(conversation, (*turn.query.messages, Message("assistant", turn.text)))
+            self._bequeathed.put(turn.session, conversation)
 
     def end(self, turn: Turn, counts: bool, now: float) -> None:
         conversation = self._all[turn.session]
@@ -79,6 +100,22 @@ class Conversations:
         if counts:
             conversation.turns = turn.number
             self._settle(conversation, (*turn.query.messages, Message("assistant", turn.text)))
+        self._shelve(turn.session)
+
+    def bequeath(self, shelf: Shelf | None, under_way: Iterable[Turn] = ()) -> None:
+        """From now on the shelf has each conversation as it is here."""
+        self._bequeathed = shelf
+        for session in self._all:
+            self._shelve(session)
+        for turn in under_way:
+            self.begin(turn)
+
+    def adopt(self, session: str, conversation: Conversation, now: float) -> None:
+        if session not in self._all and now < conversation.active_at + self._timeout:
+            conversation.answering = False
+            self._all[session] = conversation
+            self._touch(session, now)
+            self._shelve(session)
 
     def expire(self, now: float) -> float | None:
         """Returns the seconds until the next one may be due."""
@@ -92,16 +129,20 @@ class Conversations:
                 del self._all[session]
         return None
 
+    def _shelve(self, session: str) -> None:
+        if self._bequeathed:
+            self._bequeathed.put(session, self._all[session])
+
     def _touch(self, session: str, now: float) -> None:
         self._all[session].active_at = now
         self._all.move_to_end(session)
 
     @staticmethod
-    def _settle(conversation: _Conversation, history: tuple[Message, ...]) -> None:
+    def _settle(conversation: Conversation, history: tuple[Message, ...]) -> None:
         conversation.history, conversation.pending, conversation.segments = history, [], 0
         conversation.size = sum(message.size for message in history)
 
-    def _append(self, conversation: _Conversation, message: Message) -> None:
+    def _append(self, conversation: Conversation, message: Message) -> None:
         if not message.size:
             return
         conversation.size += message.size

@@ -1,11 +1,12 @@
 """A public model's threads and clients, around the router. One lock guards the router."""
 
 import logging
+import math
 import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -14,128 +15,77 @@ from omni_backend import metrics
 from omni_backend.config.query import Query, parse_query
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import Code, RequestError, invalid, shown
-from omni_backend.messages import Command, Payload, Reply, Stats
-from omni_backend.pipeline.conversations import Conversations, Turn
+from omni_backend.host.threads import lasting
+from omni_backend.messages import Command, Output, Reply, Token
+from omni_backend.pipeline.conversations import Conversation, Conversations, Shelf, Turn
+from omni_backend.pipeline.exchange import CANCELLED, OUTCOMES, Client, Exchange, TokenCounter, Trace, for_log
 from omni_backend.pipeline.link import Link, StageEnd
-from omni_backend.pipeline.replicas import Replica, ReplicaId, Replicas
-from omni_backend.pipeline.responses import ResponseBuilder, Tensors, strings
+from omni_backend.pipeline.replicas import ReplicaId, Replicas
+from omni_backend.pipeline.responses import strings
 from omni_backend.pipeline.roster import DOWN, DRAINING, UP
-from omni_backend.pipeline.router import PipelineRequest, Router, Visit
+from omni_backend.pipeline.router import Router
 
 log = logging.getLogger(__name__)
 
 # Triton does not announce a cancel, so we ask: before each response, and at this interval.
 TICK_SECONDS = 0.05
+BEAT_SECONDS = 1.0
 CONNECT_SECONDS = 2.0
-CANCELLED = RequestError(Code.CANCELLED, "the request was cancelled")
-
-Trace = Callable[[str, Sequence[Visit]], None]  # gets a request's id and its time in each stage
-
-
-class Client(Protocol):
-    def cancelled(self) -> bool: ...
-
-    def send(self, tensors: Tensors, last: bool) -> None: ...
-
-    def fail(self, error: RequestError) -> None: ...
+LINGER_SECONDS = 0.4  # after the last response, for the last aborts to leave. See StageEnd.rests.
+STOPPING = "the server is shutting down"
 
 
-class _Exchange:
-    """The router's sink for one client."""
+class Standing(Protocol):
+    """What a public model tells the server's other processes, and hears from them."""
 
-    request: PipelineRequest
+    def set_load(self, busy: bool, admitted: int) -> None: ...
 
-    def __init__(
-        self, frontend: "Frontend", query: Query, client: Client, now: float, turn: Turn | None, trace: Trace | None
-    ) -> None:
-        self.client = client
-        self.turn = turn
-        self.trace = trace
-        self.cancelled = False
-        self._frontend = frontend
-        self._responses = ResponseBuilder(query)
-        self._started = now
-        self._answered = False
+    def admitted_elsewhere(self) -> int: ...
 
-    def output(self, index: int, stage: str, payload: Payload, last: bool) -> None:
-        if self.turn:
-            self.turn.note(payload)
-        if tensors := self._responses.add(index, stage, payload, last):
-            self._send(tensors, last=False)
+    def draining(self) -> bool: ...
 
-    def finish(self, stats: dict[str, Stats]) -> None:
-        more = {"id": self.request.query.id} | ({"turn": self.turn.number} if self.turn else {})
-        if self._send(self._responses.finish(stats, **more), last=True):
-            self._frontend.record(metrics.REQUEST_SECONDS, time.monotonic() - self._started)
-            self._frontend.ended(self, "completed")
-        else:
-            self.fail(CANCELLED)
-
-    def fail(self, error: RequestError) -> None:
-        error = CANCELLED if self.check_cancelled() else error
-        self.client.fail(error)
-        self._frontend.ended(self, _outcome(error), error)
-
-    def interrupt(self) -> None:
-        """Its work has been stopped. An error would end the client's whole gRPC stream."""
-        self._responses.interrupt()
-        self.finish(self.request.stats)
-
-    def check_cancelled(self) -> bool:
-        self.cancelled = self.cancelled or self.client.cancelled()
-        return self.cancelled
-
-    def _send(self, tensors: Tensors, last: bool) -> bool:
-        if self.check_cancelled():
-            return False
-        self.client.send(tensors, last)
-        if not self._answered:
-            self._answered = True
-            self._frontend.record(metrics.FIRST_OUTPUT_SECONDS, time.monotonic() - self._started)
-        return True
+    def beat(self) -> None: ...
 
 
-def _outcome(error: RequestError) -> str:
-    if error.code is Code.CANCELLED:
-        return "aborted"
-    return "rejected" if error.code is Code.INVALID_ARG or error.message.startswith("the queue is full") else "error"
+class Alone:
+    def set_load(self, busy: bool, admitted: int) -> None:
+        pass
 
+    def admitted_elsewhere(self) -> int:
+        return 0
 
-def _for_log(error: RequestError) -> str:
-    """A refusal may quote the request, so only its code is logged."""
-    return error.code.value if error.code is Code.INVALID_ARG else error.message
+    def draining(self) -> bool:
+        return False
+
+    def beat(self) -> None:
+        pass
 
 
 class Frontend:
-    def __init__(
-        self,
-        pipeline: PipelineConfig,
-        decoupled: bool,
-        record: metrics.Recorder,
-        set_busy: Callable[[bool], None],
-        draining: Callable[[], bool],
-    ) -> None:
+    def __init__(self, pipeline: PipelineConfig, decoupled: bool, record: metrics.Recorder, standing: Standing) -> None:
         self.record = record
         self.connected = False
         self._links: dict[ReplicaId, Link] = {}
         self._pipeline = pipeline
         self._decoupled = decoupled
-        self._set_busy = set_busy
-        self._draining = draining
+        self._standing = standing
         self._stages = [
             Replicas(name, pipeline.role(name), stage.max_num_seqs + stage.max_queue_size, pipeline.routing == "cache")
             for name, stage in pipeline.stages.items()
         ]
         self._router = Router(self._stages, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16))
         self._conversations = Conversations(pipeline.max_sessions, pipeline.session_timeout)
-        self._turns: dict[str, _Exchange] = {}  # that are under way, by session
-        self._exchanges: set[_Exchange] = set()
-        self._submitting = False
+        self._turns: dict[str, Exchange] = {}  # that are under way, by session
+        self._exchanges: set[Exchange] = set()
+        self._probes: list[tuple[Client, float]] = []  # each with its deadline
+        self._tokens = TokenCounter(record)
+        self._submitting = 0
+        self._links_wanted_until = 0.0
         self._lock = threading.Condition(threading.Lock())
         self._closed = threading.Event()
-        self._clock = threading.Thread(target=self._run_clock, name="omni-clock", daemon=True)
-        for outcome in ("completed", "aborted", "rejected", "error"):
+        for outcome in OUTCOMES:
             record(metrics.OUTCOMES, 0, outcome=outcome)
+        lasting("omni-clock", self._run_clock).start()
 
     def take(
         self,
@@ -149,7 +99,10 @@ class Frontend:
         if not self.connected:
             self._connect()
         if tensors.get("health_check", [False])[0]:
-            self._report_health(client)
+            with self._lock:
+                self._probes.append((client, time.monotonic() + CONNECT_SECONDS))
+                self._publish()
+                self._answer_probes()
             return
         request_id = re.sub(r"[^\w.:-]", "?", request_id[:128], flags=re.A) or secrets.token_hex(12)
         try:
@@ -164,20 +117,24 @@ class Frontend:
         except RequestError as error:
             client.fail(CANCELLED if client.cancelled() else error)
             self.record(metrics.OUTCOMES, 1, outcome="rejected")
-            log.info("request %s rejected: %s", request_id, _for_log(error))
+            log.info("request %s rejected: %s", request_id, for_log(error))
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """False if a call to a stage has not returned."""
         self._closed.set()
         with self._lock:
             for exchange in list(self._exchanges):
-                self._router.fail(exchange.request, RequestError(Code.UNAVAILABLE, "the server is shutting down"))
+                self._router.fail(exchange.request, RequestError(Code.UNAVAILABLE, STOPPING))
+            self._answer_probes()
             self._lock.notify_all()
-        for link in list(self._links.values()):
-            link.close()
+        returned = [link.close() for link in list(self._links.values())]
+        return all(returned)
+
+    # Replicas come and go.
 
     def add(self, replica_id: ReplicaId, end: StageEnd) -> None:
         with self._lock:
-            self._stages[replica_id.stage].members[replica_id.replica] = Replica()
+            self._stages[replica_id.stage].add(replica_id.replica)
             self._links[replica_id] = Link(replica_id, end, self)
             if self.connected:
                 self._links[replica_id].start()
@@ -188,14 +145,14 @@ class Frontend:
             self._router.replica(replica_id).draining = draining
             if not draining or self._router.uses(replica_id):
                 return False
-        self._links[replica_id].finish()
+        self._links[replica_id].close()
         with self._lock:
             del self._links[replica_id], self._stages[replica_id.stage].members[replica_id.replica]
         return True
 
-    def interrupt(self, replica_id: ReplicaId, cause: str) -> None:
+    def note_death(self, replica_id: ReplicaId) -> None:
         if link := self._links.get(replica_id):
-            link.interrupt(cause)
+            link.note_death()
 
     def states(self) -> dict[ReplicaId, str]:
         with self._lock:
@@ -204,34 +161,48 @@ class Frontend:
             replica_id: DRAINING if each.draining else UP if each.up else DOWN for replica_id, each in replicas.items()
         }
 
-    def ended(self, exchange: _Exchange, outcome: str, error: RequestError | None = None) -> None:
-        request = exchange.request
-        self.record(metrics.OUTCOMES, 1, outcome=outcome)
-        cause = f": {_for_log(error)}" if error else ""
-        log.info("request %s %s after %.3f s%s", request.query.id, outcome, time.monotonic() - request.arrival, cause)
-        if exchange.trace:
-            exchange.trace(request.query.id, request.visits)
+    # Conversations outlive a reload.
+
+    def bequeath(self, shelf: Shelf | None) -> None:
+        with self._lock:
+            self._conversations.bequeath(shelf, [each.turn for each in self._turns.values() if each.turn])
+
+    def inherit(self, shelf: Shelf | None, conversations: Iterable[tuple[str, Conversation]] = ()) -> None:
+        """It takes the `conversations` now, and looks on the `shelf` for any other that it lacks."""
+        with self._lock:
+            self._conversations.inherited = shelf
+            for session, conversation in conversations:
+                self._conversations.adopt(session, conversation, time.monotonic())
+
+    # The exchanges' owner.
+
+    def ending(self) -> None:
+        self._publish()  # its client's next request may go to the other public model
+
+    def ended(self, exchange: Exchange, outcome: str) -> None:
         self._exchanges.remove(exchange)
         if exchange.turn:
             del self._turns[exchange.turn.session]
             self._conversations.end(exchange.turn, outcome in ("completed", "aborted"), time.monotonic())
-        if not self._exchanges and not self._submitting:
-            self._set_busy(False)
+        if not self._exchanges:
+            self._publish()
 
     # The links' listener.
+
+    def wants_links(self) -> bool:
+        return time.monotonic() < self._links_wanted_until
 
     def stage_up(self, replica_id: ReplicaId) -> None:
         with self._lock:
             if replica_id in self._links:
                 self._router.stage_up(replica_id)
-                self._lock.notify_all()
 
-    def stage_down(self, replica_id: ReplicaId) -> None:
+    def stage_down(self, replica_id: ReplicaId, died: bool) -> None:
         with self._lock:
             if replica_id in self._links:
-                self._router.stage_down(replica_id)
+                self._router.stage_down(replica_id, died)
 
-    def stage_gone(self, replica_id: ReplicaId, cause: str) -> None:
+    def stage_gone(self, replica_id: ReplicaId, cause: str | None) -> None:
         with self._lock:
             if replica_id in self._links:
                 self._router.stage_gone(replica_id, cause)
@@ -239,56 +210,67 @@ class Frontend:
     def on_reply(self, replica_id: ReplicaId, reply: Reply) -> None:
         for event in reply.events:
             with self._lock:
-                stage_request = self._router.stage_requests.get(event.id)
-                if replica_id in self._links:
-                    self._router.on_event(replica_id, event, time.monotonic())
-                if (
-                    stage_request
-                    and isinstance(stage_request.request.sink, _Exchange)
-                    and stage_request.request.sink.cancelled
-                ):
-                    self._router.fail(stage_request.request, CANCELLED)
+                if replica_id not in self._links:
+                    return
+                stage_request, now = self._router.stage_requests.get(event.id), time.monotonic()
+                if stage_request and isinstance(event, Output) and isinstance(event.payload, Token):
+                    self._tokens.note(stage_request, event.payload, event.gap, now)
+                self._router.on_event(replica_id, event, now)
+                if stage_request and isinstance(sink := stage_request.request.sink, Exchange) and sink.stopped_by:
+                    self._router.fail(sink.request, sink.stopped_by)
         with self._lock:
             if replica_id in self._links:
-                self._router.on_load(replica_id, reply.requests, reply.cache_tokens)
+                self._router.on_news(replica_id, reply)
 
     def _connect(self) -> None:
         """Not before the first request: until all models have loaded, Triton refuses calls between them."""
-        self._clock.start()
+        deadline = time.monotonic() + CONNECT_SECONDS
         with self._lock:
-            self.connected = True
+            self.connected, self._links_wanted_until = True, deadline
             for link in self._links.values():
                 link.start()
-            self._lock.wait_for(
-                lambda: all(self._router.replica(replica_id).up for replica_id in self._links), CONNECT_SECONDS
-            )
+            while not self._knows_stages and time.monotonic() < deadline:
+                self._lock.wait(0.005)
+            self._publish()
+
+    @property
+    def _knows_stages(self) -> bool:
+        return all(link.fresh for link in self._links.values())
+
+    def _publish(self) -> None:
+        """Tells the other processes, the links and the clock whether there is work."""
+        busy, now = bool(self._exchanges or self._submitting), time.monotonic()
+        self._standing.set_load(busy, len(self._router.stage_requests) + self._submitting)
+        before = self._links_wanted_until
+        self._links_wanted_until = math.inf if busy or self._probes else min(before, now + LINGER_SECONDS)
+        if self._links_wanted_until > before:
+            self._lock.notify_all()
+            for link in self._links.values() if before <= time.monotonic() else ():
+                link.wake()
 
     def _submit(self, query: Query, client: Client, trace: Trace | None) -> None:
-        # Busy is set before draining is read, and the other side does the reverse, so a drain misses nobody.
-        self._set_busy(True)
-        self._submitting = True
+        # We write before we read, and so does whoever drains or admits elsewhere. So neither misses the other.
+        self._submitting = query.params.n
         try:
-            if self._draining() or self._closed.is_set():
-                raise RequestError(Code.UNAVAILABLE, "the server is shutting down")
-            now = time.monotonic()
-            self._lock.notify_all()
-            turn = None
+            self._publish()
+            if self._standing.draining() or self._closed.is_set():
+                raise RequestError(Code.UNAVAILABLE, STOPPING)
+            now, turn = time.monotonic(), None
             if query.session:
                 turn = self._take_segment(query, now)
                 if turn is None:
                     client.send({"stats": strings("{}")}, last=True)
                     return
                 query = turn.query
-            exchange = _Exchange(self, query, client, now, turn, trace)
-            exchange.request = self._router.submit(query, exchange, now)
+            exchange = Exchange(self, query, client, turn, trace)
+            exchange.request = self._router.submit(query, exchange, now, self._standing.admitted_elsewhere())
             self._exchanges.add(exchange)
             if turn:
                 self._conversations.begin(turn)
                 self._turns[turn.session] = exchange
         finally:
-            self._submitting = False
-            if not self._exchanges:
-                self._set_busy(False)
+            self._submitting = 0
+            self._publish()
 
     def _take_segment(self, query: Query, now: float) -> Turn | None:
         """Whoever speaks interrupts the answer that is under way."""
@@ -296,27 +278,42 @@ class Frontend:
             running.interrupt()
         return self._conversations.take(query, now)
 
-    def _report_health(self, client: Client) -> None:
-        with self._lock:
-            trouble = "the server is shutting down" if self._draining() else self._router.trouble()
-        if trouble:
-            client.fail(RequestError(Code.UNAVAILABLE, trouble))
-        else:
-            client.send({"stats": strings("{}")}, last=True)
+    def _answer_probes(self) -> None:
+        """Links that have rested ask their stages first."""
+        stopping = self._closed.is_set() or self._standing.draining()
+        while self._probes and (stopping or self._knows_stages or time.monotonic() > self._probes[0][1]):
+            client, _ = self._probes.pop(0)
+            heard = {at.stage for at, link in self._links.items() if link.fresh}
+            silent = [f"stage {each.name} does not answer" for at, each in enumerate(self._stages) if at not in heard]
+            if trouble := STOPPING if stopping else self._router.trouble() or next(iter(silent), None):
+                client.fail(RequestError(Code.UNAVAILABLE, trouble))
+            else:
+                client.send({"stats": strings("{}")}, last=True)
+            self._publish()
 
     def _send(self, replica_id: ReplicaId, command: Command) -> None:
         self._links[replica_id].send(command)
 
     def _run_clock(self) -> None:
+        beat_at = 0.0
         while not self._closed.wait(TICK_SECONDS):
             with self._lock:
-                while not (self._exchanges or self._closed.is_set()):
-                    self._lock.wait(self._conversations.expire(time.monotonic()))
-                self._conversations.expire(time.monotonic())
-                self._router.tick(time.monotonic())
+                if not (self._exchanges or self._probes):
+                    self._lock.wait(BEAT_SECONDS)
+                if self._closed.is_set():
+                    return
+                if (now := time.monotonic()) >= beat_at:  # under the lock, which a send that is stuck would hold
+                    self._standing.beat()
+                    beat_at = now + BEAT_SECONDS / 2
+                self._conversations.expire(now)
+                self._router.tick(now)
+                if self._probes:
+                    self._answer_probes()
                 exchanges = list(self._exchanges)
-            for exchange in exchanges:
-                with self._lock:  # a sender must not be asked once it has sent its last response
-                    if exchange in self._exchanges and exchange.check_cancelled():
-                        self._router.fail(exchange.request, CANCELLED)
-            exchanges.clear()
+            while exchanges:  # none stays in a variable: Triton counts a request as live until its sender is dropped
+                self._check(exchanges.pop())
+
+    def _check(self, exchange: Exchange) -> None:
+        with self._lock:  # a sender must not be asked once it has sent its last response
+            if exchange in self._exchanges and (error := exchange.check()):
+                self._router.fail(exchange.request, error)

@@ -1,7 +1,7 @@
 """Chooses among a stage's replicas, by their load and by the prompts that each has seen. Pure."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, count, takewhile
 from typing import NamedTuple
@@ -21,7 +21,10 @@ class ReplicaId(NamedTuple):
 
 @dataclass(eq=False)
 class Replica:
+    room: int  # for requests
     up: bool = False
+    retiring: bool = False  # it is making room for its next life
+    fingerprint: str = ""
     gone: str | None = None  # why it is not expected back
     draining: bool = False
     own: int = 0  # requests from this router
@@ -53,11 +56,24 @@ def blocks_of(query: Query) -> list[int]:
 
 class Replicas:
     def __init__(self, name: str, role: Role, room: int, by_cache: bool = True) -> None:
-        """`room` is for requests, in each replica. Unless `by_cache`, they are taken in turn."""
-        self.name, self.role, self.room = name, role, room
+        """`room` is a replica's, until it says otherwise. Unless `by_cache`, they are taken in turn."""
+        self.name, self.role, self._room = name, role, room
         self.members: dict[int, Replica] = {}
         self._by_cache = by_cache
         self._turns = count()
+
+    def add(self, number: int) -> Replica:
+        self.members[number] = Replica(self._room)
+        return self.members[number]
+
+    @property
+    def capacity(self) -> int:
+        return sum(replica.room for replica in self.serving)
+
+    @property
+    def fingerprints(self) -> set[str]:
+        """Of those that are up."""
+        return {replica.fingerprint for replica in self.serving if replica.up and not replica.retiring}
 
     @property
     def serving(self) -> list[Replica]:
@@ -69,12 +85,18 @@ class Replicas:
         causes = [replica.gone for replica in self.serving] or ["has no replica"]
         return causes[0] if all(causes) else None
 
-    def choose(self, query: Query) -> int | None:
-        """None while no replica is up and has room."""
+    def choose(self, query: Query, fingerprints: Collection[str] = ()) -> int | None:
+        """None while no replica is up, has room, and has one of the `fingerprints`, if there are any."""
         members = self.members
-        free = [n for n, each in members.items() if each.up and not each.draining and each.own < self.room]
+        free = [
+            number
+            for number, each in members.items()
+            if each.up and not (each.draining or each.retiring) and each.own < each.room
+            if not fingerprints or each.fingerprint in fingerprints
+        ]
         if len(members) == 1 or not free:
             return free[0] if free else None
+        free = [number for number in free if members[number].load < members[number].room] or free
         blocks = blocks_of(query) if self._by_cache else []
         # How many requests a whole hit is worth. A consumer saves only a read by it, so there it only breaks a tie.
         worth = 0.9 if self.role.consumes else 3 + min(members[number].load for number in free) / 4

@@ -11,6 +11,7 @@ from omni_backend.host.rundir import RunDir
 
 HERE, RAY = "", "ray"  # a replica's place: in the same Triton as the public models, or wherever Ray puts it
 Members = dict[str, dict[int, str]]  # for each stage, and the number of each of its replicas
+FOLLOW_SECONDS = 0.5  # between a public model's looks at the roster
 UP, DOWN, DRAINING = "up", "down", "draining"
 
 
@@ -50,6 +51,15 @@ class Roster:
             members = self.read()
             yield members
             self._run.put(self._name, json.dumps(members))
+
+    def take_up(self, pipeline: PipelineConfig) -> Members:
+        """A stage keeps the replicas that were added and drained, unless a reload has changed its num_replicas."""
+        now = configured(pipeline)
+        with self.changing() as members:
+            before = _decode(self._run.marks(f"{self._name}.configured")) or now
+            self._run.put(f"{self._name}.configured", json.dumps(now))
+            members |= {name: each for name, each in now.items() if name not in members or each != before.get(name)}
+        return members
 
     def post(self, stage: str, replica: int) -> Post | None:
         found = self._run.marks(f"{self._name}.{stage}.{replica}")

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Protocol
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from omni_backend.config.query import Query
 from omni_backend.config.roles import CHUNKS, EDGE_TYPES
@@ -24,8 +25,10 @@ from omni_backend.messages import (
     Output,
     Payload,
     Release,
+    Reply,
     Retry,
     Stats,
+    Status,
     Token,
     Transcript,
 )
@@ -35,6 +38,7 @@ from omni_backend.transfer.imports import RENEWALS_PER_LEASE
 
 MAX_DEATHS = 3  # a request that was present at so many may be their cause
 MAX_LOST_HANDOFFS = 2
+MISMATCH = "differ in their checkpoint, adapters, dtype, block_size or connector"
 
 
 class Sink(Protocol):
@@ -84,6 +88,7 @@ class StageRequest:
     transfer_id: str = ""
     handoff: Handoff | None = None
     renew_at: float | None = None  # set while the ticket is ours
+    producer_left: bool = False
     producer_died: bool = False
     delivered: list[int] = field(default_factory=list)
     spoken: list[bytes] = field(default_factory=list)
@@ -117,20 +122,25 @@ class Router:
         )
 
     def trouble(self) -> str | None:
-        """Names a stage of which no replica answers."""
-        down = (stage for stage in self._stages if not any(replica.up for replica in stage.serving))
-        return next((f"stage {stage.name} {stage.gone or 'is down'}" for stage in down), None)
+        """Why a request would have to wait."""
+        for stage in self._stages:
+            if not stage.fingerprints:
+                return f"stage {stage.name} {stage.gone or 'is down'}"
+        for producer, consumer in pairwise(self._stages):
+            if consumer.role.consumes and producer.fingerprints.isdisjoint(consumer.fingerprints):
+                return f"stages {producer.name} and {consumer.name} {MISMATCH}"
+        return None
 
-    def submit(self, query: Query, sink: Sink, now: float) -> PipelineRequest:
-        """Raises if the request is refused, and then never uses `sink`."""
+    def submit(self, query: Query, sink: Sink, now: float, elsewhere: int = 0) -> PipelineRequest:
+        """`elsewhere` is what other routers have admitted. Raises if it is refused, and then never uses `sink`."""
         stages = route([stage.role for stage in self._stages], query)
         if error := self._gone(stages):
             raise error
-        capacity = min(stage.room * len(stage.serving) for stage in self._stages)
+        capacity = min(stage.capacity for stage in self._stages)
         if query.params.n > capacity:
             raise RequestError(Code.INVALID_ARG, f"n: is more than max_num_seqs and max_queue_size, {capacity} in all")
         # Refusing here, rather than at the last stage's queue, wastes no earlier stage's work.
-        if len(self.stage_requests) + query.params.n > capacity:
+        if elsewhere + len(self.stage_requests) + query.params.n > capacity:
             raise RequestError(Code.UNAVAILABLE, "the queue is full; try again later, or raise max_queue_size")
         request = PipelineRequest(query, sink, now, query.params.timeout or self._default_timeout)
         request.stage_requests = [StageRequest(request, index, query, stages) for index in range(query.params.n)]
@@ -151,9 +161,13 @@ class Router:
         self._flush()
         return bool(stage_requests)
 
-    def on_load(self, replica_id: ReplicaId, requests: int, cache_tokens: int) -> None:
+    def on_news(self, replica_id: ReplicaId, reply: Reply) -> None:
+        """All but its events."""
         replica = self.replica(replica_id)
-        replica.others, replica.cache_tokens = max(requests - replica.own, 0), cache_tokens
+        replica.others, replica.cache_tokens = max(reply.requests - replica.own, 0), reply.cache_tokens
+        replica.room, replica.fingerprint = reply.room or replica.room, reply.fingerprint or replica.fingerprint
+        replica.retiring = reply.status is Status.RETIRING
+        self._flush()
 
     def on_event(self, replica_id: ReplicaId, event: Event, now: float) -> None:
         stage_request, stage = self.stage_requests.get(event.id), replica_id.stage
@@ -177,7 +191,7 @@ class Router:
                 self._deliver(stage_request, stage, event, now)
             case Failed():
                 self._leave(stage_request, stage)
-                if event.retry is Retry.LOST and not stage_request.producer_died:
+                if event.retry is Retry.LOST and not stage_request.producer_left:
                     stage_request.lost_handoffs += 1
                 if event.retry is None or stage_request.lost_handoffs >= MAX_LOST_HANDOFFS:
                     self.fail(stage_request.request, RequestError(event.code, event.message))
@@ -190,8 +204,8 @@ class Router:
         replica.up, replica.gone = True, None
         self._flush()
 
-    def stage_down(self, replica_id: ReplicaId) -> None:
-        """The replica has forgotten, or will forget, all that we sent it."""
+    def stage_down(self, replica_id: ReplicaId, died: bool = True) -> None:
+        """The replica has forgotten, or will forget, all that we sent it. Unless it `died`, it was reloaded."""
         stage, replica = replica_id.stage, self.replica(replica_id)
         replica.up = False
         replica.seen.clear()
@@ -203,16 +217,17 @@ class Router:
             if stage in stage_request.sent:
                 if stage == stage_request.stage:
                     stage_request.renew_at = 0.0  # nobody else will release its ticket now
-                self._restart(stage_request, death=True)
+                self._restart(stage_request, death=died)
             elif (
                 stage_request.handoff and stage_request.stage == stage + 1 and stage_request.stage in stage_request.sent
             ):
-                stage_request.producer_died = True  # the consumer knows whether it got the pages in time
+                # The consumer knows whether it got the pages in time.
+                stage_request.producer_left, stage_request.producer_died = True, died
             elif stage_request.handoff and stage_request.stage == stage + 1:
                 self._restart(stage_request, death=False)
         self._flush()
 
-    def stage_gone(self, replica_id: ReplicaId, cause: str) -> None:
+    def stage_gone(self, replica_id: ReplicaId, cause: str | None) -> None:
         self.replica(replica_id).gone = cause
         if error := self._gone([replica_id.stage]):
             for stage_request in [
@@ -227,9 +242,8 @@ class Router:
             request = stage_request.request
             if now >= request.arrival + request.timeout:
                 where = self._stages[min(stage_request.unfinished, default=stage_request.stage)].name
-                self.fail(
-                    request, RequestError(Code.UNAVAILABLE, f"timeout: {request.timeout:g} s ran out in stage {where}")
-                )
+                cause = f"timeout: {request.timeout:g} s ran out in stage {where}"
+                self.fail(request, RequestError(Code.UNAVAILABLE, "; ".join(filter(None, [cause, self.trouble()]))))
             elif (
                 request.stage_requests
                 and stage_request.handoff
@@ -245,12 +259,8 @@ class Router:
 
     def _start(self, stage_request: StageRequest) -> None:
         stage_request.id, stage_request.transfer_id = self._mint(), self._mint()
-        stage_request.stage, stage_request.handoff, stage_request.renew_at, stage_request.producer_died = (
-            stage_request.route[0],
-            None,
-            None,
-            False,
-        )
+        stage_request.stage, stage_request.handoff, stage_request.renew_at = stage_request.route[0], None, None
+        stage_request.producer_left = stage_request.producer_died = False
         stage_request.sent, stage_request.replica_ids, stage_request.unfinished = set(), {}, set(stage_request.route)
         self.stage_requests[stage_request.id] = stage_request
         self._dispatch(
@@ -297,15 +307,31 @@ class Router:
 
     def _flush(self) -> None:
         """Last in whatever may have made a request ready for a stage, or room for one."""
+        self._restart_outdated()
         for stage, unsent in enumerate(self._unsent):
             while unsent:
-                stage_request = self.stage_requests[next(iter(unsent))]
-                if (number := self._stages[stage].choose(stage_request.query)) is None:
+                add = next(iter(unsent.values()))
+                stage_request, wanted = self.stage_requests[add.id], self._fingerprints_for(stage, add)
+                if (number := self._stages[stage].choose(stage_request.query, wanted)) is None:
                     break
                 stage_request.replica_ids[stage] = replica_id = ReplicaId(stage, number)
                 stage_request.sent.add(stage)
                 self.replica(replica_id).own += 1
                 self._send(replica_id, unsent.pop(stage_request.id))
+
+    def _fingerprints_for(self, stage: int, add: Add) -> set[str]:
+        """While a new checkpoint is rolled out, pages go only between replicas that have the same."""
+        if add.ticket:
+            return {add.ticket.fingerprint}
+        return self._stages[stage + 1].fingerprints if add.transfer_id and self._stages[stage].role.produces else set()
+
+    def _restart_outdated(self) -> None:
+        """Those whose pages no consumer can use any more."""
+        for stage, unsent in zip(self._stages, self._unsent, strict=True):
+            if unsent and stage.role.consumes and (fingerprints := stage.fingerprints):
+                for add in list(unsent.values()):
+                    if add.id in unsent and add.ticket and add.ticket.fingerprint not in fingerprints:
+                        self._restart(self.stage_requests[add.id], death=False)
 
     def _leave(self, stage_request: StageRequest, stage: int) -> None:
         stage_request.sent.remove(stage)
@@ -354,8 +380,9 @@ class Router:
             self._send(replica_id, command)
 
     def _add_stats(self, stage_request: StageRequest, stage: int, stats: Stats, now: float) -> None:
-        """With several outputs or attempts, a request reports the longest times and the most cached tokens."""
-        stage_request.request.visits.append(Visit(self._stages[stage].name, now, stats))
-        total = stage_request.request.stats.setdefault(self._stages[stage].name, Stats())
-        for name in Stats.__struct_fields__:
-            setattr(total, name, max(getattr(total, name), round(getattr(stats, name), 3)))
+        """With several outputs or attempts, a request reports the times of the slowest, and the most cached tokens."""
+        request, name = stage_request.request, self._stages[stage].name
+        request.visits.append(Visit(name, now, stats))
+        both = Stats(*(round(value, 3) for value in astuple(stats))), request.stats.get(name, Stats())
+        slowest = max(both, key=lambda each: each.total_ms)
+        request.stats[name] = replace(slowest, cached_tokens=max(each.cached_tokens for each in both))

@@ -17,7 +17,7 @@ from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
 from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Command, Output
-from omni_backend.pipeline.replicas import Replica, ReplicaId, Replicas
+from omni_backend.pipeline.replicas import ReplicaId, Replicas
 from omni_backend.pipeline.router import Router
 from omni_backend.plan.times import Times, seconds_at, size_of
 from omni_backend.scheduler import Scheduler
@@ -26,7 +26,7 @@ from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.scheduler.request import Job
 from omni_backend.transfer.connector import Moves
 from omni_backend.transfer.control import ControlMessage
-from omni_backend.transfer.ticket import Ticket
+from omni_backend.transfer.ticket import Shard, Ticket
 from omni_backend.worker.result import Result
 
 MAX_STEPS = 16  # of a request. With more, a simulated step stands for several.
@@ -36,7 +36,7 @@ UNBOUNDED = 1 << 30
 
 
 class _Replica:
-    """It is its own connector, whose reads take no time."""
+    """It is its own channel and connector, whose reads take no time."""
 
     carries_pages = False
 
@@ -67,10 +67,10 @@ class _Replica:
             raise StartError(f"stage {self.times.name} cannot take the request: {error}") from None
         # As many shortened answers fit in the pool as whole ones would.
         pool = PagePool(self.times.pages * limits.final_pages(shortened) // limits.final_pages(whole))
-        identity = Identity(self.address.decode(), 1, self.role, "", Layout((0,), 1, 1, size, "float32"))
-        connector: Any = self
+        layout = Layout((0,), 1, 1, size, "float32")
+        identity = Identity(self.address.decode(), 1, self.role, "", layout, (Shard.of(0, layout, pool.size, b""),))
         self.core = StageCore(
-            identity, Scheduler[Entry](pool, limits), connector, TransferConfig(), self._post, _ignore, cell.mint
+            identity, Scheduler[Entry](pool, limits), self, self, TransferConfig(), self._post, _ignore, cell.mint
         )
         self.stepping, self.wake_at = False, -1.0
 
@@ -177,7 +177,7 @@ class Cell:
         self._seated = {replica_id: _Replica(self, replica_id, replica_id.stage in timed) for replica_id in replica_ids}
         self.peers = {replica.address: replica for replica in self._seated.values()}
         for replica_id in replica_ids:
-            stages[replica_id.stage].members[replica_id.replica] = Replica(up=True)
+            stages[replica_id.stage].add(replica_id.replica).up = True
         self.router = Router(stages, inf, self._send, self.mint)
 
     def mint(self) -> str:

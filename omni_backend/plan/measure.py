@@ -16,8 +16,8 @@ from omni_backend.bench.local import LocalPipeline
 from omni_backend.bench.work import WORDS
 from omni_backend.config.query import Query
 from omni_backend.config.settings import PipelineConfig
+from omni_backend.engine.build import Parts
 from omni_backend.engine.core import StageCore
-from omni_backend.engine.engine import Parts
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.messages import Add
 from omni_backend.plan.times import Curve, RowTokens, StageTimes, Times, fixed_settings, size_of
@@ -33,7 +33,7 @@ class _Stopwatch:
     """Stands between an engine and its worker."""
 
     def __init__(self, parts: Parts, core: StageCore, before: StageCore | None, alone: threading.Lock) -> None:
-        self.parts, self._before, self._alone = parts, before, alone
+        self.parts, self.scheduler, self._before, self._alone = parts, core.scheduler, before, alone
         self.samples: dict[str, list[tuple[int, float]]] = defaultdict(list)
         self.skipping = False
         self._spent: dict[str, float] = {}
@@ -102,7 +102,7 @@ class _Trial:
         job, other = (self._job(" ".join([word] * length)) for word in WORDS[1:3])
         pairs = zip(job.rows, other.rows, strict=True)
         shared = [sum(takewhile(bool, map(eq, one.tokens, two.tokens))) for one, two in pairs]
-        last = self._watches[-1].parts.scheduler
+        last = self._watches[-1].scheduler
         most = min(last.limits.max_num_seqs, last.pool.size // last.limits.final_pages(job))
         (self._draw if job.steps else self._write)(job, length, most)
         self._prefill(length, len(job.rows[0].tokens))
@@ -124,7 +124,7 @@ class _Trial:
         query, job = Query(self._pipeline.params(**self._parameters), 0, prompt), Job(())
         for watch in self._watches:
             job, _ = watch.parts.worker.runner.prepare(Add("trial", query, 0.0, rows=job.rows))
-            watch.parts.scheduler.limits.check(job, watch.parts.scheduler.pool.size)
+            watch.scheduler.limits.check(job, watch.scheduler.pool.size)
         return job
 
     def _burst(self, length: int, changes: Sequence[Mapping[str, Any]]) -> None:
@@ -138,7 +138,7 @@ class _Trial:
                     raise
 
     def _draw(self, job: Job, length: int, most: int) -> None:
-        limits = self._watches[-1].parts.scheduler.limits
+        limits = self._watches[-1].scheduler.limits
         tokens = min(limits.max_num_batched_tokens, int(1.5 * (limits.saturation or limits.max_num_batched_tokens)))
         self._burst(length, [{"num_inference_steps": 1}])
         for size in _doubling(min(most, tokens // job.step_tokens)):
@@ -148,7 +148,7 @@ class _Trial:
 
     def _write(self, job: Job, length: int, most: int) -> None:
         """One burst, whose rows are as long as half way through an answer. Every few steps, half of it ends."""
-        limits, most = self._watches[0].parts.scheduler.limits, max(most, 1)
+        limits, most = self._watches[0].scheduler.limits, max(most, 1)
         middle = length + job.max_new_tokens // 2
         joining = 2 + most * middle // limits.max_num_batched_tokens
         halvings = ((most - 1).bit_length() + 1 - index.bit_length() for index in range(most))
@@ -158,7 +158,7 @@ class _Trial:
 
     def _prefill(self, length: int, tokens: int) -> None:
         first, last = self._watches[0], self._watches[-1]
-        limits, last.skipping = first.parts.scheduler.limits, last is not first
+        limits, last.skipping = first.scheduler.limits, last is not first
         brief = {} if self._pipeline.kind == "image" else {"max_tokens": 1}
         first.samples["prefill"].clear()
         sizes = _doubling(min(limits.max_num_seqs, -(-limits.max_num_batched_tokens // tokens)))
@@ -166,7 +166,7 @@ class _Trial:
             self._burst(words, [brief] * size)  # the first to come runs alone, and the others together
 
     def _stage_times(self, name: str, watch: _Stopwatch) -> StageTimes:
-        config, scheduler, role = self._pipeline.stages[name], watch.parts.scheduler, self._pipeline.role(name)
+        config, scheduler, role = self._pipeline.stages[name], watch.scheduler, self._pipeline.role(name)
         render, followers = fit(watch.samples["render"]), watch.parts.followers
         layouts = [watch.parts.worker.cache.layout, *(followers.layouts if followers else ())]
         return StageTimes(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 from omni_backend.kv.pool import Reservation
 from omni_backend.kv.rows import RowSpec
@@ -74,7 +75,9 @@ class Request:
     reservation: Reservation | None = None
     in_step: bool = False
     since: float = 0.0  # when it began to wait for the batch, or to drain
+    key: tuple[Any, ...] = ()  # its place in the line that it is in
     passed_over: int = 0
+    starved: int = 0  # the steps in a row whose budget had no room for its span
     rank: float = 0.0  # the denoising tokens that it has left, less a credit for waiting
     due: float = 0.0  # when its listener will have played all its audio so far
     cached_tokens: int = 0

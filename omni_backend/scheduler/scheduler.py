@@ -3,7 +3,8 @@
 from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from operator import attrgetter
+from typing import Generic, TypeVar
 
 from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.kv.layout import pages_for
@@ -18,6 +19,7 @@ PATIENCE = 8  # how often a request is passed over before the line stops behind 
 CREDIT = 0.05  # for each token that goes first. So a drawing waits for at most twenty times its own work.
 
 R = TypeVar("R", bound=Request)
+_key = attrgetter("key")
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Scheduler(Generic[R]):
         }
 
     def order(self, request: Request) -> tuple[float, ...]:
-        """The lowest runs first and is preempted last. It must not change while a request is here."""
+        """The lowest runs first and is preempted last. It is asked each time that a request joins a line."""
         return request.priority, request.arrival
 
     @property
@@ -126,8 +128,13 @@ class Scheduler(Generic[R]):
                 self._admit(plan, now, start=lambda request: True)
             self._most_urgent_first(plan, self.limits.saturation)
             return plan
-        # Decodes go first, so that a long prompt cannot take the whole budget from them.
-        for request in sorted(growing, key=lambda request: request.uncomputed > 1):
+        # Decodes go first, so that a long prompt cannot take the whole budget from them. But a span cannot be cut,
+        # so one that they have starved gets a step.
+        if admit and (starved := [request for request in self._queue[:LOOKAHEAD] if request.starved >= PATIENCE]):
+            self._admit(plan, now, start=lambda request: request in starved and self._schedule(request, plan))
+            for request in starved:
+                request.starved = 0
+        for request in sorted(growing, key=lambda request: (request.starved < PATIENCE, request.uncomputed > 1)):
             self._schedule(request, plan)
         if admit:
             self._admit(plan, now, start=lambda request: self._schedule(request, plan))
@@ -184,16 +191,14 @@ class Scheduler(Generic[R]):
     def _admitted(self) -> int:
         return len(self._running) + len(self._ready) + len(self._loading)
 
-    def _key(self, request: Request) -> tuple[Any, ...]:
-        return *self.order(request), request.id
-
     def _move(self, request: R, state: State) -> None:
         before = self._lines.get(request.state)
         request.move(state)
         if before is not None:
-            del before[bisect_left(before, self._key(request), key=self._key)]
+            del before[bisect_left(before, request.key, key=_key)]
         if state in self._lines:
-            insort(self._lines[state], request, key=self._key)
+            request.key = (*self.order(request), request.id)
+            insort(self._lines[state], request, key=_key)
 
     def _serve(self, line: list[R], take: Callable[[R], bool]) -> None:
         """Offers `take` the line in order. One that it leaves blocks nobody, until it would starve."""
@@ -240,13 +245,11 @@ class Scheduler(Generic[R]):
         while not (
             self.pool.grow(request.reservation, self._sizes(request)) if request.reservation else self._reserve(request)
         ):
-            later = [
-                other for other in (*self._ready, *self._waiting_for_chunk) if self._key(other) > self._key(request)
-            ]
+            later = [other for other in (*self._ready, *self._waiting_for_chunk) if other.key > request.key]
             holders = [other for other in (*later, *self._blocked) if other.reservation]
             if self._running or not holders:
                 return False
-            self._preempt(max(holders, key=self._key), plan)
+            self._preempt(max(holders, key=_key), plan)
         return True
 
     def _most_urgent_first(self, plan: Plan[R], saturation: int) -> None:
@@ -326,8 +329,8 @@ class Scheduler(Generic[R]):
             if self.pool.grow(request.reservation, self._sizes(request)):
                 return True
             paused = [other for other in (*self._waiting_for_chunk, *self._blocked) if other.reservation]
-            victim = max((*self._running[-1:], *self._ready[-1:], *paused), key=self._key)
-            if victim is request and self._loading and self._key(self._loading[-1]) > self._key(request):
+            victim = max((*self._running[-1:], *self._ready[-1:], *paused), key=_key)
+            if victim is request and self._loading and self._loading[-1].key > request.key:
                 break  # the right victim is still loading, and a read cannot be stopped
             self._preempt(victim, plan)
         return False
@@ -352,8 +355,10 @@ class Scheduler(Generic[R]):
         computes = sum(len(scheduled_row.tokens) for scheduled_row in scheduled_rows)
         cost = computes if uncomputed else request.job.step_tokens
         if not 0 < cost <= plan.budget:
+            request.starved += uncomputed > plan.budget > 0
             return False
         plan.budget -= cost
+        request.starved = 0
         plan.scheduled.append(ScheduledRequest(request.id, scheduled_rows, cost, computes == uncomputed))
         request.in_step = True
         return True

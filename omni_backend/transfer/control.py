@@ -1,5 +1,7 @@
 """The control messages that pass between a consumer and a producer, outside Triton."""
 
+from typing import Protocol
+
 from msgspec import Struct
 
 
@@ -37,3 +39,10 @@ class Chunk(Struct, frozen=True, tag=True):
 
 
 ControlMessage = Renew | Ack | AckReply | Want | Chunk
+
+
+class Channel(Protocol):
+    address: bytes
+
+    def send(self, address: bytes, message: ControlMessage) -> None:
+        """Never blocks. A message may be lost, repeated or overtaken."""

@@ -1,6 +1,8 @@
 """The producer's side of a handoff: pages are held until their read is acknowledged, or their lease runs out."""
 
+from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 
 from omni_backend.kv.pool import PagePool, Reservation
 from omni_backend.transfer.control import Ack, AckReply
@@ -19,7 +21,7 @@ class Holds:
         self._pool = pool
         self._lease = lease
         self._holds: dict[str, _Hold] = {}
-        self._pages = 0
+        self._pages: Counter[int] = Counter()  # several holds may share one
         # Reads that counted, oldest first, with when to forget them: a lost answer is asked for again.
         self._counted: dict[tuple[str, str], float] = {}
 
@@ -31,12 +33,12 @@ class Holds:
 
     @property
     def full(self) -> bool:
-        return self._pages > MAX_HELD_SHARE * self._pool.size
+        return len(self._pages) > MAX_HELD_SHARE * self._pool.size
 
     def hold(self, transfer_id: str, reservation: Reservation, now: float) -> None:
         self.release(transfer_id)
         self._holds[transfer_id] = _Hold(reservation, now + self._lease)
-        self._pages += reservation.size
+        self._pages.update(chain.from_iterable(reservation.rows))
 
     def renew(self, transfer_id: str, now: float) -> None:
         if hold := self._holds.get(transfer_id):
@@ -44,7 +46,10 @@ class Holds:
 
     def release(self, transfer_id: str) -> None:
         if hold := self._holds.pop(transfer_id, None):
-            self._pages -= hold.reservation.size
+            for page in chain.from_iterable(hold.reservation.rows):
+                self._pages[page] -= 1
+                if not self._pages[page]:
+                    del self._pages[page]
             self._pool.release(hold.reservation)
 
     def acknowledge(self, ack: Ack, now: float) -> AckReply:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from omni_backend.transfer.connector import Connector, Moves
-from omni_backend.transfer.control import Ack, AckReply, Renew
+from omni_backend.transfer.connector import Moves, PageMover
+from omni_backend.transfer.control import Ack, AckReply, Channel, Renew
 from omni_backend.transfer.ticket import BadTicket, Ticket
 
 RESEND_SECONDS = 0.5
@@ -32,7 +32,7 @@ class _Import:
 
     @property
     def producer(self) -> bytes:
-        return self.ticket.shards[0].address
+        return self.ticket.producer
 
 
 class Owner(Protocol):
@@ -46,7 +46,10 @@ class Owner(Protocol):
 
 
 class Imports:
-    def __init__(self, connector: Connector, owner: Owner, timeout: float, mint: Callable[[], str]) -> None:
+    def __init__(
+        self, connector: PageMover, channel: Channel, owner: Owner, timeout: float, mint: Callable[[], str]
+    ) -> None:
+        self._channel = channel
         self._connector = connector
         self._owner = owner
         self._timeout = timeout
@@ -57,10 +60,6 @@ class Imports:
 
     def __len__(self) -> int:
         return len(self._imports.keys() | self._in_flight.keys())
-
-    @property
-    def expects_replies(self) -> bool:
-        return any(item.phase in (Phase.CONFIRMING, Phase.LEAVING) for item in self._imports.values())
 
     def register(self, request_id: str, ticket: Ticket) -> None:
         """From here on, `leave` must be called unless the import loads. That holds also when this raises."""
@@ -136,8 +135,12 @@ class Imports:
             elif now >= item.next_message:
                 self._acknowledge(item, item.phase, now)
         for producer, transfer_ids in renewals.items():
-            self._connector.send(producer, Renew(tuple(transfer_ids)))
+            if producer:
+                self._channel.send(producer, Renew(tuple(transfer_ids)))
 
     def _acknowledge(self, item: _Import, phase: Phase, now: float) -> None:
         item.phase, item.next_message = phase, now + RESEND_SECONDS
-        self._connector.send(item.producer, Ack(item.ticket.transfer_id, item.read_id))
+        if item.producer:
+            self._channel.send(item.producer, Ack(item.ticket.transfer_id, item.read_id))
+        else:  # nobody can have taken the ticket's own copy back
+            self.ack_replied(AckReply(item.ticket.transfer_id, item.read_id, held=True), now)

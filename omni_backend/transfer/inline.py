@@ -1,18 +1,14 @@
 """The baseline connector: pages travel inside the ticket, through Triton's tensors."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import count
 
 import torch
 from msgspec.structs import replace
 
-from omni_backend.config.settings import ConnectorConfig
 from omni_backend.errors import invalid
+from omni_backend.host.work_queue import WorkQueue
 from omni_backend.kv.layout import Layout
-from omni_backend.transfer.connector import Listener, Moves
-from omni_backend.transfer.control import Ack, AckReply, ControlMessage
+from omni_backend.transfer.connector import Moves, ReadEnded
 from omni_backend.transfer.extents import extents
 from omni_backend.transfer.ticket import Ticket
 
@@ -22,15 +18,14 @@ MAX_PAYLOAD_BYTES = 1 << 30  # an element of a Triton string tensor has a 32-bit
 class InlineConnector:
     address = b""
     carries_pages = True
-    _listener: Listener
 
-    def __init__(self, memory: torch.Tensor, layout: Layout, config: ConnectorConfig) -> None:
+    def __init__(self, memory: torch.Tensor, layout: Layout) -> None:
         self._memory = memory
         self._layout = layout
-        self._thread = ThreadPoolExecutor(1, "omni-inline")
+        self._work = WorkQueue("omni-inline", 1)
 
-    def start(self, listener: Listener) -> None:
-        self._listener = listener
+    def start(self, read_ended: ReadEnded) -> None:
+        self._read_ended = read_ended
 
     def export(self, ticket: Ticket) -> Ticket:
         pages = [page for row in ticket.rows for page in row.pages]
@@ -44,24 +39,17 @@ class InlineConnector:
             payload=self._memory.view(-1, self._layout.page_bytes)[pages].cpu().numpy().tobytes(),
         )
 
-    def expect_messages(self) -> None:
+    def read(self, ticket: Ticket, pages: Moves) -> None:
+        def copy() -> None:
+            self._read_ended(ticket.transfer_id, self._copy(ticket, pages))
+
+        self._work.submit(ticket.transfer_id, ticket.transfer_id, copy)
+
+    def disconnect(self, address: bytes) -> None:
         pass
 
-    def read(self, ticket: Ticket, pages: Moves) -> None:
-        self._later(lambda: self._listener.read_ended(ticket.transfer_id, self._copy(ticket, pages)))
-
-    def send(self, address: bytes, message: ControlMessage) -> None:
-        if isinstance(message, Ack):  # the ticket has its own copy, which nobody can have taken back
-            self._later(
-                lambda: self._listener.message_received(address, AckReply(message.transfer_id, message.read_id, True))
-            )
-
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
-
-    def _later(self, action: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # closed
-            self._thread.submit(action)
+        self._work.close()
 
     def _copy(self, ticket: Ticket, pages: Moves) -> str | None:
         shard = ticket.shards[0]

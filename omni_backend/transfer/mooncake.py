@@ -1,6 +1,5 @@
-"""Moves pages with the Mooncake transfer engine over TCP, and control messages on a side channel."""
+"""Moves pages with the Mooncake transfer engine over TCP."""
 
-import fcntl
 import os
 import socket
 import struct
@@ -8,16 +7,19 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from omni_backend.config.settings import ConnectorConfig
 from omni_backend.errors import StartError
-from omni_backend.transfer.control import ControlMessage
+from omni_backend.host.network import ipv4_addresses
 from omni_backend.transfer.extents import Extents
-from omni_backend.transfer.peers import Peer, PeerConnector, pauses
-from omni_backend.transfer.side_channel import Endpoint, SideChannel
+from omni_backend.transfer.peers import pauses
+from omni_backend.transfer.transport import Transport
 
 os.environ.setdefault("MC_LOG_LEVEL", "ERROR")  # read at the import
 try:
@@ -31,7 +33,6 @@ IN_FLIGHT = 32  # ranges of one thread; Mooncake fails what its queue has no roo
 # Each range costs a round trip. So small ones are fetched with the gaps between them, and put in place from a buffer.
 SMALL_BYTES, SMALL_RANGES = 16 << 10, 2048
 COMPLETED, FAILED = 1, -1
-SIOCGIFADDR = 0x8915
 
 _starting = threading.Lock()
 
@@ -39,19 +40,6 @@ _starting = threading.Lock()
 class _Address(msgspec.Struct, frozen=True, array_like=True):
     segment: str
     base: int
-    endpoint: Endpoint
-
-
-_decode_address = msgspec.msgpack.Decoder(_Address).decode
-
-
-def _host_of(device: str) -> str:
-    try:
-        socket.if_nametoindex(device)
-        with socket.socket() as probe:
-            return socket.inet_ntoa(fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("40s", device.encode()))[20:24])
-    except OSError as error:
-        raise StartError(f"net_devices: mooncake needs one interface with an IPv4 address, not {device}") from error
 
 
 def _open_listeners() -> dict[int, socket.socket]:
@@ -128,67 +116,59 @@ class _Engine:
         del self._engine
 
 
-class MooncakeConnector(PeerConnector[list[_Engine]]):
-    """One engine serves. Others read, each from one peer until it fails; a link is those of a peer that are free.
+class _Link(NamedTuple):
+    at: _Address
+    free: deque[_Engine]
+
+
+class MooncakeTransport(Transport[_Link]):
+    """One engine serves. Others read, each from one peer until it fails.
 
     An engine greets a peer under a lock that all its reads need, never forgets what it learnt of a host and port, and
     after a timeout may fail a read from a peer that is well again.
     """
 
-    _server: _Engine | None = None
-
-    def _start(self) -> None:
-        if self._memory.is_cuda and self._memory.numel():
+    def __init__(self, memory: torch.Tensor, config: ConnectorConfig) -> None:
+        if memory.is_cuda:
             raise StartError("kv_connector: mooncake moves pages only in CPU memory; use nixl for a stage on a GPU")
-        self._device = self._config.net_devices or os.environ.get("UCX_NET_DEVICES", "lo")
-        self._host = _host_of(self._device)
+        self._memory = memory
+        self._device = config.net_devices or os.environ.get("UCX_NET_DEVICES", "lo")
+        self._host = ipv4_addresses().get(self._device, "")
+        if not self._host:
+            raise StartError(f"net_devices: mooncake needs one interface with an IPv4 address, not {self._device}")
         os.environ.update(MC_FORCE_TCP="1", MC_TCP_ENABLE_CONNECTION_POOL="1")
         try:
-            if self._memory.numel():
-                self._server = _Engine(self._device, self._host)
-                self._server.serve(self._memory.data_ptr(), self._memory.numel())
-            self._channel = SideChannel(self._host, self._open)
+            self._server = _Engine(self._device, self._host)
+            self._server.serve(memory.data_ptr(), memory.numel())
         except (OSError, RuntimeError) as error:
             raise StartError(f"kv_connector: Mooncake did not start on net_devices {self._device}: {error}") from error
-        segment = self._server.segment if self._server else ""
-        self.address = msgspec.msgpack.encode(_Address(segment, self._memory.data_ptr(), self._channel.endpoint))
+        self.address = msgspec.msgpack.encode(_Address(self._server.segment, memory.data_ptr()))
 
-    def _stop_receiving(self) -> threading.Thread:
-        self._channel.close()
-        return self._channel.thread
+    def connect(self, address: bytes) -> _Link:
+        return _Link(msgspec.msgpack.decode(address, type=_Address), deque())
 
-    def _stop(self) -> None:
-        if self._server:
-            self._server.close()
-
-    def _connect(self, address: bytes) -> list[_Engine]:
-        return []
-
-    def _disconnect(self, peer: Peer[list[_Engine]]) -> None:
-        self._channel.disconnect(peer)
-        for engine in peer.link or ():
-            engine.close()
-
-    def _deliver(self, peer: Peer[list[_Engine]], message: ControlMessage, payload: bytes) -> None:
-        self._channel.send(peer, _decode_address(peer.address).endpoint, payload)
-
-    def _transfer(self, peer: Peer[list[_Engine]], found: Extents) -> None:
-        at = _decode_address(peer.address)
-        if not at.segment:
-            raise RuntimeError("the peer has no pages")
-        free = self._link(peer)
-        with peer.connecting:
-            engine = free.pop() if free else _Engine(self._device, self._host)
-        small = found[found[:, 2] < SMALL_BYTES]
+    def read(self, link: _Link, extents: Extents) -> None:
+        try:
+            engine = link.free.pop()
+        except IndexError:
+            engine = _Engine(self._device, self._host)
+        small = extents[extents[:, 2] < SMALL_BYTES]
         small = small[small[:, 0].argsort()]
         try:
-            engine.read(at, self._memory.data_ptr(), found[found[:, 2] >= SMALL_BYTES])
+            engine.read(link.at, self._memory.data_ptr(), extents[extents[:, 2] >= SMALL_BYTES])
             for first in range(0, len(small), SMALL_RANGES):
-                self._gather(engine, at, small[first : first + SMALL_RANGES])
+                self._gather(engine, link.at, small[first : first + SMALL_RANGES])
         except Exception:
             engine.close()
             raise
-        free.append(engine)
+        link.free.append(engine)
+
+    def disconnect(self, link: _Link) -> None:
+        for engine in link.free:
+            engine.close()
+
+    def close(self) -> None:
+        self._server.close()
 
     def _gather(self, engine: _Engine, at: _Address, found: Extents) -> None:
         """Small ranges, in the order of the peer's memory."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from omni_backend.config.settings import TransferConfig
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
-from omni_backend.transfer.connector import Connector, Move, ReadListener
+from omni_backend.transfer.connector import Connector, Move
 from omni_backend.transfer.nixl_build import load_nixl
 from omni_backend.transfer.ticket import Shard, Ticket
 
@@ -21,7 +21,7 @@ LAYOUT, PAGES = Layout(tuple(range(32)), 8, 128, 16, "bfloat16"), 64  # 128 MiB
 READS, PATIENCE = 4, 120
 
 
-class _End(ReadListener):
+class _End:
     def __init__(self, config: TransferConfig, device: str, value: int) -> None:
         if config.kv_connector == "nixl":
             load_nixl()
@@ -33,7 +33,7 @@ class _End(ReadListener):
         self.memory.sum().item()  # a connector does not wait for the device
         self.ended: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self.connector: Connector = make_connector(config, self.memory, LAYOUT)
-        self.connector.start(self)
+        self.connector.start(self.read_ended)
 
     def read_ended(self, transfer_id: str, error: str | None) -> None:
         self.ended.put(error)

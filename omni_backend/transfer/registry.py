@@ -1,23 +1,39 @@
 """The connectors, by their name in `kv_connector`. Each is imported only when it is used."""
 
+from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 import torch
 
-from omni_backend.config.settings import TransferConfig
+from omni_backend.config.settings import CONNECTOR_GROUP, TransferConfig
+from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
 from omni_backend.transfer.connector import Connector
+from omni_backend.transfer.inline import InlineConnector
+from omni_backend.transfer.peers import PeerConnector
+from omni_backend.transfer.transport import Transport
 
-CONNECTORS = {
-    "nixl": "omni_backend.transfer.nixl:NixlConnector",
-    "mooncake": "omni_backend.transfer.mooncake:MooncakeConnector",
-    "inline": "omni_backend.transfer.inline:InlineConnector",
+TRANSPORTS = {
+    "nixl": "omni_backend.transfer.nixl:NixlTransport",
+    "mooncake": "omni_backend.transfer.mooncake:MooncakeTransport",
 }
 
 
 def make_connector(config: TransferConfig, memory: torch.Tensor, layout: Layout) -> Connector:
     """`memory` is the whole pool, as bytes."""
-    connector: Connector = resolve_name(CONNECTORS[config.kv_connector])(
-        memory, layout, config.kv_connector_extra_config
-    )
-    return connector
+    if config.kv_connector == "inline":
+        return InlineConnector(memory, layout)
+    return PeerConnector(memory, layout, lambda: _find(config.kv_connector)(memory, config.kv_connector_extra_config))
+
+
+def _find(name: str) -> type[Transport[object]]:
+    place = TRANSPORTS.get(name) or entry_points(group=CONNECTOR_GROUP)[name].value
+    try:
+        found = resolve_name(place)
+    except StartError:
+        raise
+    except Exception as error:  # importing runs the module
+        raise StartError(f"kv_connector: cannot import {place}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Transport)):
+        raise StartError(f"kv_connector: {place} is not a subclass of omni_backend.transfer.Transport")
+    return found

@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from omni_backend.transfer.connector import Connector
-from omni_backend.transfer.control import Chunk, Want
+from omni_backend.transfer.control import Channel, Chunk, Want
 
 WINDOW = 4  # chunks, at each end
 FIRST_WAIT, LAST_WAIT = 0.5, 4.0  # before a consumer asks again
@@ -25,16 +24,19 @@ class _Outbox:
 class Outboxes:
     """A stream is here until its last chunk has arrived, which may be after its request has left the stage."""
 
-    def __init__(self, connector: Connector) -> None:
-        self._connector = connector
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._boxes: dict[str, _Outbox] = {}
 
     def __len__(self) -> int:
         return len(self._boxes)
 
+    @property
+    def callers(self) -> set[str]:
+        return {box.caller for box in self._boxes.values()}
+
     def open(self, stream: str, caller: str) -> None:
         self._boxes[stream] = _Outbox(caller)
-        self._connector.expect_messages()
 
     def put(self, stream: str, pieces: Sequence[bytes], last: bool) -> None:
         if (box := self._boxes.get(stream)) is None:
@@ -70,7 +72,7 @@ class Outboxes:
     def _send(self, box: _Outbox) -> None:
         for chunk in box.chunks:
             if box.sent <= chunk.number < box.limit:
-                self._connector.send(box.consumer, chunk)
+                self._channel.send(box.consumer, chunk)
                 box.sent = chunk.number + 1
 
 
@@ -86,8 +88,8 @@ class _Inbox:
 
 
 class Inboxes:
-    def __init__(self, connector: Connector) -> None:
-        self._connector = connector
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._boxes: dict[str, _Inbox] = {}
 
     def __len__(self) -> int:
@@ -130,4 +132,4 @@ class Inboxes:
 
     def _ask(self, stream: str, again: bool = False) -> None:
         box = self._boxes[stream]
-        self._connector.send(box.producer, Want(stream, box.received, box.taken + WINDOW, again))
+        self._channel.send(box.producer, Want(stream, box.received, box.taken + WINDOW, again))

@@ -17,6 +17,10 @@ class Shard(Struct, frozen=True):
     num_pages: int
     address: bytes  # only the connector can read it
 
+    @classmethod
+    def of(cls, rank: int, layout: Layout, num_pages: int, address: bytes) -> "Shard":
+        return cls(rank, layout.layers, (layout.first_head, layout.first_head + layout.heads), num_pages, address)
+
 
 class TicketRow(Struct, frozen=True):
     pages: tuple[int, ...]
@@ -30,9 +34,10 @@ class Ticket(Struct, frozen=True):
     incarnation: int  # grows with each start of the engine
     fingerprint: str  # of the model, the page layout and the connector
     lease: float  # seconds
-    shards: tuple[Shard, ...]  # messages go to the first
+    shards: tuple[Shard, ...]
     rows: tuple[TicketRow, ...]
     payload: bytes | None = None  # the pages themselves, with the inline connector
+    producer: bytes = b""  # its control channel's address; none if the ticket has its own copy of the pages
 
 
 class BadTicket(Exception):

@@ -3,7 +3,6 @@
 import json
 import logging
 import queue
-import threading
 import time
 from contextlib import suppress
 from typing import Any
@@ -12,6 +11,7 @@ import triton_python_backend_utils as pb
 
 from omni_backend.config.query import CODE_IN_ERROR
 from omni_backend.errors import Code, RequestError
+from omni_backend.host.threads import lasting
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,11 @@ def gave_up_on(message: str) -> bool:
     return "is not healthy" in message or "health mutex" in message
 
 
+def refused(message: str) -> bool:
+    """Whether a call failed before it reached a model: that is not loaded, or the server is stopping."""
+    return "is not ready" in message or "shutting down" in message or "Request for unknown model" in message
+
+
 class Caller:
     """Makes BLS calls until the server starts to exit. One that arrives as its model unloads crashes the server."""
 
@@ -54,13 +59,18 @@ class Caller:
         self._refusal: Any = None
         self._quiet_until = 0.0
 
+    @property
+    def exiting(self) -> bool:
+        return time.monotonic() < self._quiet_until
+
     def call(self, request: Any) -> Any:
-        if time.monotonic() < self._quiet_until:
+        if self.exiting:
             return self._refusal
         response = request.exec()
         if response.has_error() and "Server not ready" in response.error().message():
             self._refusal = pb.InferenceResponse(error=pb.TritonError("the server is shutting down"))
             self._quiet_until = time.monotonic() + EXIT_SECONDS
+            return self._refusal
         return response
 
 
@@ -69,7 +79,7 @@ class LateCloser:
 
     def __init__(self) -> None:
         self._due: queue.SimpleQueue[tuple[float, Any] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="omni-closer", daemon=True)
+        self._thread = lasting("omni-closer", self._run)
         self._thread.start()
 
     def end(self, sender: Any) -> None:

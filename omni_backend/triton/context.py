@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,9 +16,13 @@ import triton_python_backend_utils as pb
 from omni_backend.config.pipeline_file import FILE_NAME, check_placement, load_pipeline
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
-from omni_backend.host import rundir
+from omni_backend.host import logs, rundir
 from omni_backend.host.presence import Presence
 from omni_backend.host.processes import Resident, wait_for_parent
+from omni_backend.host.threads import lasting
+from omni_backend.loading.hub import PINS_VARIABLE
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Context:
     parameters: dict[str, str]
     run: rundir.RunDir
     repository: Path
+    life: Presence
 
     @property
     def replica(self) -> int:
@@ -39,36 +43,70 @@ class Context:
         """A public model's."""
         return next(model for model in self.pipeline.public_models if model != self.model)
 
+    def other_lives(self) -> tuple[list[str], list[str]]:
+        """This model's earlier and later ones, of those that have not ended."""
+        with self.run.lives(self.model) as lives:
+            names = [life.name for life in lives if life.alive()]
+        return [name for name in names if name < self.life.name], [name for name in names if name > self.life.name]
+
+    def leave(self) -> None:
+        self.life.resident.remove_shared_memory()  # Triton does not, if its exit timeout runs out
+        self.run.leave(self.life)
+        logs.flush()
+
 
 @contextmanager
 def starting(args: dict[str, str]) -> Iterator[Context]:
     """A StartError in here reaches Triton's log, and `omni serve`, as one plain line."""
-    logging.basicConfig(format=f"%(levelname).1s %(asctime)s {args['model_name']}] %(message)s")
+    model = args["model_name"]
+    logs.start(f"%(levelname).1s %(asctime)s {model}] %(message)s")
     faulthandler.enable()  # a crash in a library then shows where it was called from
-    logging.getLogger("omni_backend").setLevel(logging.INFO)
     rundir.remove_stale()
     run = rundir.RunDir(os.getppid())
-    threading.Thread(target=_follow_server, args=(run,), name="omni-orphan", daemon=True).start()
+    life = run.enter(model)
+    os.environ.setdefault(PINS_VARIABLE, str(run.path))
+    lasting("omni-orphan", lambda: _follow_server(run)).start()
     try:
-        config = json.loads(args["model_config"])
-        parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
-        if sum(group["count"] for group in config["instance_group"]) != 1:
-            raise StartError("instance_group: must have a count of 1, because a caller cannot choose an instance")
-        repository = Path(parameters.get("repository") or Path(args["model_repository"]).parent)
-        path = repository / parameters["pipeline"] / FILE_NAME
-        pipeline = load_pipeline(str(path))
-        check_placement(pipeline, on_ray=False)  # `omni serve` keeps to itself what is for Ray
-        context = Context(args["model_name"], pipeline, parameters, run, repository)
-        stages = (pipeline.stage_model(stage, context.replica) for stage in pipeline.stages)
-        if context.model not in (*pipeline.public_models, *stages):
-            raise StartError(
-                f"name: {path} has no model {args['model_name']}; export again after changing name or kind"
-            )
-        run.mark(f"{args['model_name']}.config", args["model_config"])
-        yield context
-    except StartError as error:
-        run.mark(f"{args['model_name']}.error", str(error))
-        raise pb.TritonModelException(str(error)) from None
+        _check_shared_memory(run)
+        yield _read(args, run, life)
+    except BaseException as error:
+        if isinstance(error, StartError):
+            run.mark(f"{model}.error", str(error))
+        run.leave(life)
+        logs.flush()
+        if isinstance(error, StartError):
+            raise pb.TritonModelException(str(error)) from None
+        raise
+    run.put(f"{model}.config", args["model_config"])
+    life.serve()
+    run.bury(model)
+
+
+def _read(args: dict[str, str], run: rundir.RunDir, life: Presence) -> Context:
+    config = json.loads(args["model_config"])
+    parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
+    if sum(group["count"] for group in config["instance_group"]) != 1:
+        raise StartError("instance_group: must have a count of 1, because a caller cannot choose an instance")
+    repository = Path(parameters.get("repository") or Path(args["model_repository"]).parent)
+    path = repository / parameters["pipeline"] / FILE_NAME
+    pipeline = load_pipeline(str(path))
+    check_placement(pipeline, on_ray=False)  # `omni serve` keeps to itself what is for Ray
+    context = Context(args["model_name"], pipeline, parameters, run, repository, life)
+    stages = (pipeline.stage_model(stage, context.replica) for stage in pipeline.stages)
+    if context.model not in (*pipeline.public_models, *stages):
+        raise StartError(f"name: {path} has no model {context.model}; export again after changing name or kind")
+    return context
+
+
+def _check_shared_memory(run: rundir.RunDir) -> None:
+    free = shutil.disk_usage(rundir.ROOT).free
+    if free < rundir.AMPLE_BYTES and run.mark("short-of-shared-memory"):
+        log.warning(
+            "%s has %d MB free, and Triton passes every request and response through it. Large ones will fail. "
+            "Give it 1 GB: --shm-size=1g in Docker, or an emptyDir with medium: Memory in Kubernetes",
+            rundir.ROOT,
+            free >> 20,
+        )
 
 
 def _follow_server(run: rundir.RunDir) -> None:
@@ -78,20 +116,15 @@ def _follow_server(run: rundir.RunDir) -> None:
     """
     wait_for_parent(run.server_pid)
     try:
-        residents = {each.pid: each for each in (*run.residents(), Resident.of(os.getpid()))}
+        with run.lives() as lives:
+            found = [life.resident for life in lives if life.model != rundir.OWNER]
+        residents = {each.pid: each for each in (*found, Resident.of(os.getpid()))}
         for resident in residents.values():
             resident.remove_shared_memory()
-        for repository in run.marks("disposable"):  # an actor's, which Ray kills without warning
-            shutil.rmtree(repository, ignore_errors=True)
+        if not run.has(rundir.OWNER):
             run.remove()
+        rundir.remove_stale()  # an owner that was killed has left its repository
         for pid in residents.keys() - {os.getpid()}:
             residents[pid].signal(signal.SIGKILL)
     finally:
         os._exit(1)
-
-
-def leave(context: Context, presence: Presence) -> None:
-    presence.resident.remove_shared_memory()  # Triton does not, if its exit timeout runs out
-    presence.leave()
-    if not context.run.models() and not context.run.marked("supervised"):
-        context.run.remove()

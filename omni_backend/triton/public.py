@@ -1,20 +1,35 @@
 """The Triton model that clients call, as NAME and as NAME_stream. Exported repositories import this class by name."""
 
 import gc
+import os
+import shutil
 from functools import partial
 from typing import Any
 
 import triton_python_backend_utils as pb
 
 from omni_backend.errors import Code, RequestError
+from omni_backend.host import rundir
 from omni_backend.pipeline.frontend import Frontend
+from omni_backend.pipeline.pieces import PIECE_BYTES
 from omni_backend.pipeline.responses import Tensors
 from omni_backend.triton import compat
-from omni_backend.triton.context import leave, starting
+from omni_backend.triton.context import starting
 from omni_backend.triton.recorder import TritonRecorder
 from omni_backend.triton.recovery import Watcher
 from omni_backend.triton.replica_manager import ReplicaManager
+from omni_backend.triton.standing import PublicStanding
 from omni_backend.triton.tracing import Tracer
+
+REGION_GROWTH = 2 << 20  # what Triton may add beyond a response's size
+
+
+def _check_room(tensors: Tensors) -> None:
+    """Once Triton has failed to store a last response, it takes no error in its place."""
+    size = sum(len(file) for name in ("image_output", "audio_output", "text_output") for file in tensors.get(name, ()))
+    if size > PIECE_BYTES and (free := shutil.disk_usage(rundir.ROOT).free) < size + REGION_GROWTH:
+        cause = f"the response has {size / 1e6:.1f} MB, and the server's {rundir.ROOT} has {free / 1e6:.1f} MB free"
+        raise RequestError(Code.UNAVAILABLE, cause)
 
 
 class _Client:
@@ -27,6 +42,7 @@ class _Client:
         return bool(self._sender.is_cancelled())
 
     def send(self, tensors: Tensors, last: bool) -> None:
+        _check_room(tensors)
         compat.send(self._sender, pb.InferenceResponse([pb.Tensor(*item) for item in tensors.items()]), last)
 
     def fail(self, error: RequestError) -> None:
@@ -41,18 +57,14 @@ class TritonPythonModel:
         with starting(args) as context:
             self._context = context
             pipeline, run = context.pipeline, context.run
-            self._recorder = TritonRecorder()
+            self._recorder = TritonRecorder(context)
             self._tracer = Tracer(run.server_pid, pipeline.name)
             self._closer = compat.LateCloser()
-            self._presence = run.enter(context.model)
             self._watcher = Watcher(run, context.sibling, died=lambda: None, restarted=lambda: None)
-            self._frontend = Frontend(
-                pipeline,
-                decoupled=context.model != pipeline.name,
-                record=partial(self._recorder, model=context.model),
-                set_busy=self._presence.set_busy,
-                draining=partial(run.marked, "draining"),
-            )
+            self._standing = PublicStanding(context)
+            record = partial(self._recorder, model=context.model)
+            self._frontend = Frontend(pipeline, context.model != pipeline.name, record, self._standing)
+            self._standing.start(self._frontend)
             self._replica_manager = ReplicaManager(context, self._frontend, self._recorder)
             self._watcher.start()
 
@@ -65,10 +77,13 @@ class TritonPythonModel:
     def finalize(self) -> None:
         self._watcher.close()
         self._replica_manager.close()
-        self._frontend.close()
+        self._standing.close()
+        calls_returned = self._frontend.close()
         self._closer.close()
         self._tracer.close()
         self._recorder.close()
-        leave(self._context, self._presence)
+        self._context.leave()
+        if not calls_returned:  # its stage has died, and this process would wait for it for ever
+            os._exit(0)
         vars(self).clear()
         gc.collect()  # a response sender that outlives Triton's stub crashes the process as it exits

@@ -1,13 +1,15 @@
-"""Notices that a model's process has died, and loads the model again if the server allows that."""
+"""Notices that the process which Triton runs for a model has died, and loads the model again if the server allows that.
+
+Those processes hold no weights, so this is rare. A stage's model restarts its worker by itself.
+"""
 
 import json
 import logging
+import math
 import secrets
 import signal
 import threading
-import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import triton_python_backend_utils as pb
@@ -15,6 +17,7 @@ import triton_python_backend_utils as pb
 from omni_backend.host.presence import Presence
 from omni_backend.host.processes import loads_models
 from omni_backend.host.rundir import RunDir
+from omni_backend.host.threads import lasting
 
 log = logging.getLogger(__name__)
 
@@ -44,49 +47,53 @@ class Watcher:
         self._closed = threading.Event()
 
     def start(self) -> None:
-        threading.Thread(target=self._watch, name="omni-watch", daemon=True).start()
+        lasting("omni-watch", self._watch).start()
 
     def close(self) -> None:
         self._closed.set()
 
     def expected_back(self) -> bool:
-        """Whether requests should wait for a model that does not answer."""
-        presence = self._run.find(self._model)
-        if presence is None:  # it was unloaded
-            return False
-        presence.close()
-        return self._can_load and not self._run.marked(f"{self._model}.failing")
+        """Whether requests should wait for a model that does not answer. Not if it was unloaded."""
+        with self._run.lives(self._model) as lives:
+            if any(life.alive() for life in lives):
+                return True
+        return bool(lives) and self._can_load and not self._run.marked(f"{self._model}.failing")
 
-    def stalled(self) -> None:
+    def stalled(self, since: float) -> None:
         if self._can_load:
-            self.kill()
+            self.kill(since)
 
-    def kill(self) -> None:
-        if presence := self._run.find(self._model):
-            with closing(presence):
-                if presence.alive() and time.time() > presence.modified + SUCCESSION_SECONDS:
-                    log.error("%s does not answer; killing it", self._model)
-                    presence.resident.signal(signal.SIGKILL)
+    def kill(self, called_at: float) -> None:
+        """The life that a call went to."""
+        with self._run.lives(self._model) as lives:
+            life = _newest(lives, before=called_at)
+            if life and life.alive() and called_at > life.serving_since + SUCCESSION_SECONDS:
+                log.error("%s does not answer; killing it", self._model)
+                life.resident.signal(signal.SIGKILL)
 
     def _watch(self) -> None:
         while not self._closed.is_set():
-            if presence := self._run.find(self._model):
-                with closing(presence):
-                    presence.alive(wait=True)
-                    if presence.current and not self._closed.is_set():
-                        self._bury(presence)
-            self._closed.wait(0.1)  # there is nothing to wait on until the model has started
+            with self._run.lives(self._model) as lives:
+                if life := _newest(lives):
+                    life.alive(wait=True)
+                    if self._is_in_charge(life):
+                        self._bury(life)
+            self._closed.wait(0.2)  # there is nothing to wait on until the model has started
 
-    def _bury(self, presence: Presence) -> None:
+    def _is_in_charge(self, life: Presence) -> bool:
+        """Whether Triton still sends it the model's requests."""
+        with self._run.lives(self._model) as lives:
+            newest = _newest(lives)
+        return newest is not None and newest.name == life.name and not self._closed.is_set()
+
+    def _bury(self, life: Presence) -> None:
         log.error("the process of %s has died", self._model)
         self._died()
-        resident = presence.resident
-        resident.remove_shared_memory()
+        life.resident.remove_shared_memory()
         pause = FIRST_PAUSE
         # The other public model waits here, and takes over if this one dies in the middle.
         with self._run.turn(self._model):
-            while presence.current and self._can_load and not self._closed.is_set():
-                self._run.mark(f"{self._model}.{resident.pid}.death")
+            while self._can_load and self._is_in_charge(life):
                 try:
                     load(json.loads(self._run.marks(f"{self._model}.config")[0]))
                 except Exception as error:
@@ -98,5 +105,9 @@ class Watcher:
                 else:
                     self._restarted()
                     break
-        while presence.current and not self._closed.wait(1):
-            pass
+        while self._is_in_charge(life):
+            self._closed.wait(1)
+
+
+def _newest(lives: Sequence[Presence], before: float = math.inf) -> Presence | None:
+    return next((life for life in reversed(lives) if 0 < life.serving_since < before), None)

@@ -8,16 +8,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-import msgspec
 import triton_python_backend_utils as pb
 
 from omni_backend import metrics
+from omni_backend.host.threads import lasting
 from omni_backend.messages import Call, Reply
 from omni_backend.pipeline.frontend import Frontend
 from omni_backend.pipeline.link import CallFailed
+from omni_backend.pipeline.pieces import call_in_pieces, piece_bytes
 from omni_backend.pipeline.replicas import ReplicaId
 from omni_backend.pipeline.responses import strings
-from omni_backend.pipeline.roster import HERE, RAY, Members, Roster, configured
+from omni_backend.pipeline.roster import FOLLOW_SECONDS, HERE, RAY, Members, Roster, configured
 from omni_backend.triton import compat
 from omni_backend.triton.context import Context
 from omni_backend.triton.recovery import Watcher, load
@@ -27,31 +28,39 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.5
 UNLOAD_SECONDS = 60.0
-_decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
 class _Neighbour:
     """A replica in this Triton. Only by non-decoupled BLS calls: decoupled ones crash the caller and lose errors."""
 
+    rests = True
+
     def __init__(self, context: Context, model: str, died: Callable[[], None], restarted: Callable[[], None]) -> None:
         self._model = model
         self._secret = context.run.secret()
+        self._piece_bytes = piece_bytes(context.pipeline)
         self._caller = compat.Caller()
         self._watcher = watcher = Watcher(context.run, model, died, restarted)
-        self.expected_back, self.stalled, self.close = watcher.expected_back, watcher.stalled, watcher.close
+        self.stalled, self.close = watcher.stalled, watcher.close
         watcher.start()
 
+    def expected_back(self) -> bool:
+        return not self._caller.exiting and self._watcher.expected_back()
+
     def call(self, call: Call) -> Reply:
-        inputs = [pb.Tensor("secret", strings(self._secret)), pb.Tensor("call", strings(msgspec.msgpack.encode(call)))]
+        return call_in_pieces(self._exchange, call, self._piece_bytes)
+
+    def _exchange(self, data: bytes) -> bytes:
+        inputs = [pb.Tensor("secret", strings(self._secret)), pb.Tensor("call", strings(data))]
         request = pb.InferenceRequest(model_name=self._model, inputs=inputs, requested_output_names=["reply"])
+        called_at = time.monotonic()
         response = self._caller.call(request)
         if response.has_error():
-            if compat.gave_up_on(response.error().message()):
-                self._watcher.kill()
-            raise CallFailed(response.error().message())
-        return _decode_reply(pb.get_output_tensor_by_name(response, "reply").as_numpy()[0])
+            if compat.gave_up_on(message := response.error().message()):
+                self._watcher.kill(called_at)
+            raise CallFailed(message, died=not compat.refused(message))
+        return pb.get_output_tensor_by_name(response, "reply").as_numpy()[0]
 
 
 class ReplicaManager:
@@ -62,14 +71,14 @@ class ReplicaManager:
         self._ends: dict[ReplicaId, _Neighbour | Remote] = {}
         self._reported: Members = {}
         self._closed = threading.Event()
-        first = configured(context.pipeline)  # Triton loads these by itself
-        with self._roster.changing() as members:
-            members.update(first | members)
-        replica_ids = self._seats(members)
-        for replica_id, place in (replica_ids if RAY in replica_ids.values() else self._seats(first)).items():
+        seats = self._seats(self._roster.take_up(context.pipeline))
+        if RAY not in seats.values():  # Triton loads the configured ones by itself
+            added = {replica_id: HERE for replica_id in seats if self._present(self._model(replica_id))}
+            seats = self._seats(configured(context.pipeline)) | added
+        for replica_id, place in seats.items():
             self._join(replica_id, place)
         self._report()
-        self._thread = threading.Thread(target=self._follow, name="omni-roster", daemon=True)
+        self._thread = lasting("omni-roster", self._follow)
         self._thread.start()
 
     def close(self) -> None:
@@ -89,15 +98,18 @@ class ReplicaManager:
         return self._context.pipeline.stage_model(self._stages[replica_id.stage], replica_id.replica)
 
     def _follow(self) -> None:
-        while not self._closed.wait(LOOK_SECONDS):
+        while not self._closed.wait(FOLLOW_SECONDS):
             wanted = self._seats(self._roster.read())
             # Until it has had a call, Triton may still be starting, and would refuse to load.
-            if wanted and self._frontend.connected and not self._context.run.marked("draining"):
+            if wanted and self._frontend.connected and not self._is_leaving():
                 try:
                     self._reconcile(wanted)
                 except Exception:
                     log.exception("the replicas could not be changed")
-                    self._closed.wait(10 * LOOK_SECONDS)
+                    self._closed.wait(10 * FOLLOW_SECONDS)
+
+    def _is_leaving(self) -> bool:
+        return self._context.run.marked("draining") or bool(self._context.other_lives()[1])
 
     def _reconcile(self, wanted: dict[ReplicaId, str]) -> None:
         for replica_id in wanted.keys() - self._ends.keys():
@@ -117,14 +129,14 @@ class ReplicaManager:
         context, model = self._context, self._model(replica_id)
         self._count_restarts(replica_id, 0)
         if place == HERE:
-            died = partial(self._frontend.interrupt, replica_id, "has died")
+            died = partial(self._frontend.note_death, replica_id)
             self._ends[replica_id] = _Neighbour(context, model, died, partial(self._count_restarts, replica_id, 1))
         else:
             from omni_backend.triton.remote import Remote  # one host needs no gRPC
 
             post = partial(self._roster.post, self._stages[replica_id.stage], replica_id.replica)
             patience = context.pipeline.kv_transfer_config.transfer_timeout
-            self._ends[replica_id] = Remote(model, context.run.secret(), post, patience)
+            self._ends[replica_id] = Remote(model, context.run.secret(), post, patience, piece_bytes(context.pipeline))
         self._frontend.add(replica_id, self._ends[replica_id])
 
     def _count_restarts(self, replica_id: ReplicaId, count: int) -> None:
@@ -165,4 +177,4 @@ class ReplicaManager:
             self._report()
 
     def _present(self, model: str) -> bool:
-        return model in self._context.run.models()
+        return self._context.run.has(model)

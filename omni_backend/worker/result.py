@@ -13,10 +13,16 @@ Render = Payload | Callable[[], Payload]
 
 
 @dataclass(frozen=True)
+class Deferred:
+    """What the engine gets in place of such a function."""
+
+
+@dataclass(frozen=True)
 class Result:
     token: int | None = None
     done: bool = False
-    output: Render | None = None
+    output: Render | Deferred | None = None
     error: RequestError | None = None
     then: Job | None = None  # the request goes on as this, with new rows
     chunks: Sequence[Any] = ()  # for the next stage: text or arrays from a runner, and bytes from the worker
+    needs_input: bool = False  # from the worker: its next step needs another chunk

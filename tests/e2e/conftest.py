@@ -3,6 +3,7 @@ import pytest
 
 from tests.support.collector import Collector
 from tests.support.server import Served
+from tests.support.text import save_random_model
 
 SESSION_TIMEOUT = 5
 
@@ -32,6 +33,11 @@ def api(server):
     options = {"max_retries": 0, "timeout": 120, "_strict_response_validation": True}
     with openai.OpenAI(base_url=f"{server.gateway}/v1", api_key="unused", **options) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    return save_random_model(tmp_path_factory.mktemp("llama"), "llama")
 
 
 @pytest.fixture(scope="session")

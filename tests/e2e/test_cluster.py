@@ -94,12 +94,15 @@ class TestPictures:
     def test_stages_listen_on_their_node_alone_and_the_secret_is_not_shown(self, hosts, server):
         for model, host in (("image_ar", "head"), ("image_diffusion", "worker")):
             stub = server.processes()[model]
-            assert hosts.listeners(host, stub.pid) == hosts.listeners(host, stub.ppid()) == {IPS[host]}
-        files = list(hosts.folder.glob("omni-backend-*/secret"))
+            for pid in (stub.ppid(), stub.pid, server.processes()[f"{model} worker"].pid):
+                assert hosts.listeners(host, pid) == {IPS[host]}
+        files = [file for folder in hosts.folders() for file in folder.glob("secret")]
         assert len(files) == 4
         (secret,) = {file.read_bytes() for file in files}
         paths = [Path(f"/proc/{each.pid}", name) for each in hosts.processes() for name in ("cmdline", "environ")]
-        for path in {*paths, *hosts.folder.rglob("*")} - set(files):
+        for path in {*paths, *(path for top in (hosts.folder, *hosts.folders()) for path in top.rglob("*"))} - set(
+            files
+        ):
             with suppress(OSError):
                 assert not path.is_file() or secret not in path.read_bytes(), path
         assert secret.decode() not in server.log
@@ -122,10 +125,11 @@ class TestPictures:
         assert not any(path.exists() for path in memory)
         print(f"{victim}: {len(load.outcomes)} requests, the slowest {max(o.seconds for o in load.outcomes):.1f} s")
 
-    def test_requests_wait_for_the_only_replica_while_ray_restarts_it(self, server):
+    @pytest.mark.parametrize("victim", ["image_ar", "image_ar worker"])
+    def test_requests_wait_for_the_only_replica_while_it_is_restarted(self, server, victim):
         with load_on(server) as load:
             eventually(lambda: len(load.outcomes) > 4, 60)
-            server.signal("image_ar")
+            server.signal(victim)
             killed = time.monotonic()
             eventually(lambda: load.successes_since(killed) > 4, 180)
         assert not load.errors
@@ -210,7 +214,7 @@ def test_text_and_speech_cross_hosts_and_a_killed_driver_leaves_no_stage(hosts, 
         server.process.kill()
         eventually(lambda: not [each for each in hosts.leftovers() if isinstance(each, str)], 60)
         assert not any(path.exists() for path in memory)
-        assert len(list(hosts.folder.glob("omni-backend-*"))) == 1  # the front's, as on one host
+        eventually(lambda: not hosts.folders())
 
 
 @pytest.mark.parametrize(

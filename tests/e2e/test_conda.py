@@ -18,7 +18,7 @@ def test_it_serves_also_over_ranks_and_no_model_outlives_its_server(tmp_path):
     with Served("--model-repository", tmp_path, plain=True) as server:
         assert judge(server.client.image("a blue square at the top", seed=1).images[0]) == ("blue", "square", "top")
         models = psutil.Process(server.process.pid).children(recursive=True)
-        assert len(models) == 5
+        assert len(models) == 7
         server.signal("image_diffusion", signal.SIGSTOP)  # like one whose call to the dead server holds the GIL
         os.kill(server.process.pid, signal.SIGKILL)
         eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in models))

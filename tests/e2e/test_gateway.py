@@ -5,10 +5,14 @@ import http.client
 import io
 import json
 import os
+import re
+import resource
 import socket
 import subprocess
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -291,9 +295,47 @@ def test_a_gateway_of_its_own_with_a_key_a_limit_and_an_alias(server):
             assert fetch(url, "POST", "/v1/completions", body, Authorization="Bearer sesame")[0] == 413
 
 
+def test_strangers_get_no_buffer_and_silent_connections_keep_nobody_out(server):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with own_gateway(server.grpc, "--api-key=sesame") as url, ExitStack() as stack:
+
+        def connect():
+            return stack.enter_context(socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 30))
+
+        for line, status in (("POST /nowhere", 404), ("POST /v1/completions", 401), ("GET /health/live", 200)):
+            (upload := connect()).sendall(f"{line} HTTP/1.1\r\nHost: x\r\nContent-Length: 30000000\r\n\r\n{{".encode())
+            assert int(upload.recv(100).split()[1]) == status
+        silent = [connect() for _ in range(1030)]
+        assert fetch(url, "GET", "/health") == (200, {"status": "healthy"})
+        assert silent[0].recv(1) == b""
+        with urllib.request.urlopen(f"{url}/metrics") as response:
+            counted = re.findall(
+                r'^omni_http_requests_total{route="(.*)",status="(.*)"} 1.0$', response.read().decode(), re.M
+            )
+        assert set(counted) == {
+            ("other", "404"),
+            ("/v1/completions", "401"),
+            ("/health/live", "200"),
+            ("/health", "200"),
+        }
+
+
+@pytest.mark.parametrize(("count", "status", "field"), [(1_000_000, 413, None), (90_000, 400, "messages.0.role")])
+def test_a_chat_of_very_many_messages_is_refused_in_little_memory(server, count, status, field):
+    def peak():
+        return int(
+            re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.processes()['gateway'].pid}/status").read_text())[1]
+        )
+
+    before = peak()
+    answer = fetch(server.gateway, "POST", "/v1/chat/completions", json.dumps({"messages": [{}] * count}))
+    assert (answer[0], answer[1]["error"]["param"]) == (status, field)
+    assert peak() - before < 50_000
+
+
 def test_without_its_triton_a_gateway_answers_503():
     with own_gateway(Addresses.unused().url("grpc")) as url:
-        assert [fetch(url, "GET", path)[0] for path in ("/health", "/v1/models")] == [503, 503]
+        assert [fetch(url, "GET", path)[0] for path in ("/health", "/v1/models", "/health/live")] == [503, 503, 200]
 
 
 @pytest.mark.parametrize("examples", [8, pytest.param(100, marks=[pytest.mark.long, pytest.mark.timeout(1800)])])

@@ -43,8 +43,10 @@ def test_the_picture_is_the_same_as_with_nixl(server, with_nixl):
 def test_killing_the_producer_under_load_loses_no_request(server, with_nixl):
     with Load(lambda number: draw(server, number), CALLERS) as load:
         eventually(lambda: load.successes_since(0) > CALLERS, 60)
-        killed = server.signal("image_ar")
-        eventually(lambda: (new := server.processes().get("image_ar")) and new.pid != killed and server.healthy(), 180)
+        killed = server.signal("image_ar worker")
+        eventually(
+            lambda: (new := server.processes().get("image_ar worker")) and new.pid != killed and server.healthy(), 180
+        )
         back = time.monotonic()
         eventually(lambda: load.successes_since(back) > 2 * CALLERS, 60)
     assert load.errors == []
@@ -57,7 +59,7 @@ def test_killing_the_producer_under_load_loses_no_request(server, with_nixl):
 def test_idle_stages_take_under_two_percent_of_a_core(server):
     draw(server, 0)
     server.assert_nothing_leaks()
-    stages = [server.processes()[f"image_{stage}"] for stage in ("ar", "diffusion")]
+    stages = [server.processes()[f"image_{stage}{part}"] for stage in ("ar", "diffusion") for part in ("", " worker")]
     before = sum(sum(stage.cpu_times()[:2]) for stage in stages)
     time.sleep(10)
     share = (sum(sum(stage.cpu_times()[:2]) for stage in stages) - before) / 10

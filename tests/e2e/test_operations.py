@@ -5,16 +5,22 @@ import os
 import re
 import secrets
 import signal
+import time
 import urllib.request
 
 import openai
 import psutil
 import pytest
+import yaml
 
 from omni_backend import metrics
+from omni_backend.launch import cli
+from omni_client import OmniError
 from tests.support.server import ROOT, eventually
+from tests.support.text import words
 
 ALL = {metric.name for metric in vars(metrics).values() if isinstance(metric, metrics.Metric)}
+GATEWAYS = {"omni_http_requests_total"}
 
 
 def names_in(text):
@@ -23,9 +29,11 @@ def names_in(text):
 
 def test_the_server_the_manual_and_the_dashboard_have_every_metric(server, api):
     api.images.generate(prompt="a red square")
+    api.completions.create(model="text", prompt="Once", max_tokens=3)
     panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
-    assert names_in(" ".join(target["expr"] for panel in panels for target in panel["targets"])) == ALL
-    assert names_in((ROOT / "docs/api.md").read_text()) == ALL
+    assert names_in(" ".join(target["expr"] for panel in panels for target in panel["targets"])) == ALL | GATEWAYS
+    assert names_in((ROOT / "docs/api.md").read_text()) == ALL | GATEWAYS
+    assert names_in(urllib.request.urlopen(f"{server.gateway}/metrics").read().decode()) == GATEWAYS
     eventually(
         lambda: names_in(urllib.request.urlopen(f"{server.addresses.url('metrics')}/metrics").read().decode()) == ALL
     )
@@ -58,6 +66,43 @@ def test_the_log_has_each_requests_id_and_never_its_prompt(server, api):
     lines = ["request mine-1 completed after", f"request {error.value.request_id} rejected", "request a?b completed"]
     eventually(lambda: all(line in server.log for line in lines))
     assert word not in server.log
+    total = answer.stats["stages"]["ar"]["total_ms"]
+    assert re.search(rf"mine-1 completed after .* \(ar: queue .*, compute .*, total {total:.1f} ms\)", server.log)
+
+
+def test_tokens_are_counted(server):
+    def counts():
+        names = ("omni_prompt_tokens_total", "omni_generation_tokens_total", "omni_inter_token_seconds_count")
+        return [server.metric(name, model="text") for name in names]
+
+    server.client.text("Once", max_tokens=2, ignore_eos=True)
+    time.sleep(0.5)
+    before = counts()
+    server.client.text(words(7), n=2, max_tokens=5, ignore_eos=True)
+    eventually(lambda: [now - then for now, then in zip(counts(), before, strict=True)] == [7, 10, 8])
+
+
+def test_a_stages_times_fit_into_its_total(server):
+    for n in (1, 1, 2, 3):
+        *_, last = server.client.stream("image", "a red square", n=n, num_previews=3)
+        for times in last.stats["stages"].values():
+            assert times["queue_ms"] + times["transfer_ms"] + times["compute_ms"] <= times["total_ms"] + 0.01
+
+
+def test_what_one_public_model_has_admitted_counts_against_the_other(server):
+    stream = server.client.stream("image", "a red square", n=16, num_inference_steps=1000)
+    next(stream)
+    with pytest.raises(OmniError, match="the queue is full; try again later"):  # and not a stage's refusal
+        server.client.image("a red square")
+    stream.close()
+    server.assert_nothing_leaks()
+
+
+def test_three_pipelines_need_few_threads_and_tritons_processes_have_no_torch(server):
+    processes = server.processes()
+    assert processes["tritonserver"].num_threads() < 500
+    holders = {name for name, each in processes.items() if any("libtorch" in file.path for file in each.memory_maps())}
+    assert holders == {name for name in processes if name.endswith(" worker")}
 
 
 def test_a_gateway_that_dies_is_started_again(server, api):
@@ -65,3 +110,15 @@ def test_a_gateway_that_dies_is_started_again(server, api):
     os.kill(gateway.pid, signal.SIGKILL)
     eventually(lambda: "restarting the gateway" in server.log)
     assert len(api.with_options(max_retries=8).models.list().data) == 3
+
+
+def test_the_manifest_starts_what_its_probes_ask(server):
+    deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    entry = json.loads(re.search(r"^ENTRYPOINT (.*)", (ROOT / "deploy/Dockerfile").read_text(), re.M)[1])
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    arguments = cli._parser().parse_args([*entry[1:], *container["args"]])
+    assert ports == {"openai": arguments.openai_port, "metrics": arguments.metrics_port}
+    for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+        assert container[probe]["httpGet"]["port"] == "openai"
+        eventually(lambda probe=probe: urllib.request.urlopen(server.gateway + container[probe]["httpGet"]["path"]))

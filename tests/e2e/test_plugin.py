@@ -1,4 +1,4 @@
-"""The manual's plug-in, installed in an environment of its own and served by the real server."""
+"""The manual's plug-ins, each installed in an environment of its own and served by the real server."""
 
 import json
 import re
@@ -12,21 +12,21 @@ import torch
 from transformers import VitsConfig, VitsModel, VitsTokenizer
 
 from tests.support.server import BIN, ROOT, Served
+from tests.support.text import PROMPTS, Reference
 
 
-def install_from_the_manual(venv):
+def install_from_the_manual(venv, page):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     (site,) = venv.glob("lib/*/site-packages")
     (site / "borrowed.pth").write_text(
         f"import site; site.addsitedir({str(next(BIN.parent.glob('lib/*/site-packages')))!r})"
     )
-    files = dict(re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", (ROOT / "docs/families.md").read_text(), re.S | re.M))
+    files = dict(re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M))
     project = tomllib.loads(files.pop("pyproject.toml"))["project"]
     ((group, points),) = project["entry-points"].items()
-    files["omni_vits-1.0.dist-info/METADATA"] = f"Name: {project['name']}\nVersion: {project['version']}\n"
-    files["omni_vits-1.0.dist-info/entry_points.txt"] = f"[{group}]\n" + "".join(
-        f"{k} = {v}\n" for k, v in points.items()
-    )
+    about = f"{project['name'].replace('-', '_')}-{project['version']}.dist-info"
+    files[f"{about}/METADATA"] = f"Name: {project['name']}\nVersion: {project['version']}\n"
+    files[f"{about}/entry_points.txt"] = f"[{group}]\n" + "".join(f"{k} = {v}\n" for k, v in points.items())
     for name, content in files.items():
         (site / name).parent.mkdir(exist_ok=True)
         (site / name).write_text(content)
@@ -50,7 +50,8 @@ def save_random_vits(folder):
 
 
 def test_it_speaks_as_transformers_does_alone_and_after_a_language_model(tmp_path):
-    program, stock = install_from_the_manual(tmp_path / "venv"), save_random_vits(tmp_path / "vits")
+    program = install_from_the_manual(tmp_path / "venv", "docs/families.md")
+    stock = save_random_vits(tmp_path / "vits")
     (tmp_path / "p.yaml").write_text("name: speech\nstages: {ar: {role: generate}, tts: {role: speak, model: vits}}")
     with Served(tmp_path / "p.yaml", name="speech", program=program) as server:
         for speed in (1, 0.5):
@@ -64,3 +65,13 @@ def test_it_speaks_as_transformers_does_alone_and_after_a_language_model(tmp_pat
         server.assert_nothing_leaks()
         server.process.terminate()
         assert server.process.wait(30) == 0 and "Fatal Python error" not in server.log, "a model crashed as it exited"
+
+
+def test_a_connector_of_another_package_moves_the_pages(tmp_path, small_model):
+    program = install_from_the_manual(tmp_path / "venv", "docs/settings.md")
+    settings = ["--set=dtype=float32", "--set=kv_transfer_config.kv_connector=procfs"]
+    with Served("text-split", "--model", small_model, *settings, name="text", program=program) as server:
+        ours = server.client.text(PROMPTS[12], max_tokens=8, temperature=0).text
+        assert ours == Reference(small_model).text(PROMPTS[12], 8)
+        server.assert_nothing_leaks()
+        assert server.metric("omni_kv_transfer_bytes_total", connector="procfs")

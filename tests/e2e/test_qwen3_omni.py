@@ -50,7 +50,7 @@ def test_eight_at_once_equal_transformers_also_when_the_talker_is_killed(qwen_fo
         for event in server.client.stream("speech", ask.text, temperature=0, logprobs=0, **options):
             events.append(event)
             if kill and event.audio_files:
-                kill = not server.signal("speech_talker")
+                kill = not server.signal("speech_talker worker")
         assert [token for event in events for each in event.logprobs for token in tokens_in(each)] == expected[0]
         assert np.abs(samples_of(*(file for event in events for file in event.audio_files)) - expected[2]).max() < 1e-4
 

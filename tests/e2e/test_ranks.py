@@ -33,7 +33,7 @@ def server(omnigen_folder):
     ],
 )
 def test_a_lost_rank_fails_over_like_a_dead_stage(server, stock_omnigen, model, victim, number):
-    expected, first = stock_omnigen(words(40), 1, **SIZE)[0], server.processes()[model]
+    expected, first = stock_omnigen(words(40), 1, **SIZE)[0], server.processes()[f"{model} worker"]
     (follower,) = first.children()
     with Load(lambda _: server.client.image(words(40), seed=1, **SIZE).images[0], 2) as load:
         eventually(lambda: len(load.outcomes) > 2, 60)

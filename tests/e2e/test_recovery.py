@@ -1,124 +1,39 @@
-"""Processes of a real server are killed and frozen under load. `make faults` runs the long ones."""
+"""Processes of a real server are killed, frozen and stopped. `make faults` runs the long ones."""
 
 import json
-import random
 import re
 import signal
+import subprocess
 import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import pytest
-import tritonclient.grpc
-from tritonclient.utils import InferenceServerException
 
-from omni_backend.config.roles import KINDS
-from omni_backend.host.rundir import RunDir
 from omni_client import Client, OmniError
 from tests.support.load import Load
-from tests.support.pictures import SUBJECTS, judge, largest_error
-from tests.support.server import ROOT, Served, eventually, omni
-from tests.support.text import PROMPTS, save_random_model
-
-LONG = [pytest.mark.long, pytest.mark.timeout(1800)]
-CALLERS, KINDS_OF_REQUEST, DEADLINE = 12, 8, 90
-PROMPT, SUBJECT = "a red circle on the left", ("red", "circle", "left")
-
-
-def shared_memory():
-    return set(Path("/dev/shm").iterdir())
-
-
-@contextmanager
-def leaving_nothing(*arguments, **options):
-    before = shared_memory()
-    with Served(*arguments, **options) as server:
-        yield server
-        processes = list(server.processes().values())
-        run = RunDir(server.processes()["tritonserver"].pid).path if "tritonserver" in server.processes() else None
-    if not options.get("plain"):
-        assert server.process.returncode == 0
-        assert not (run and run.exists())
-    eventually(lambda: not any(map(is_running, processes)))
-    eventually(lambda: shared_memory() <= before)
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def drawer(server, timeout=DEADLINE):
-    def ask(number):
-        kind = number % KINDS_OF_REQUEST
-        prompt, options = (
-            "a {} {} at the {}".format(*SUBJECTS[11 * kind]) + ", please" * 3 * kind,
-            {"seed": kind, "timeout": timeout},
-        )
-        if number % 3:
-            return server.client.image(prompt, **options).images[0]
-        *progress, last = server.client.stream("image", prompt, **options)
-        assert [event.progress.step for event in progress] == list(range(1, 8))
-        return last.images[0]
-
-    return ask
-
-
-def text_generator(server, timeout=DEADLINE):
-    def ask(number):
-        kind = number % KINDS_OF_REQUEST
-        options = {"seed": kind, "temperature": kind % 2, "max_tokens": 40, "timeout": timeout}
-        return "".join(event.text for event in server.client.stream("text", PROMPTS[kind], **options))
-
-    return ask
-
-
-def same(ours, theirs):
-    return ours == theirs if isinstance(ours, str) else largest_error(ours, theirs) <= 1  # rounding, in another batch
-
-
-def wait_for_return(server, load, model, old_pid):
-    eventually(lambda: (new := server.processes().get(model)) and new.pid != old_pid and server.healthy(), 120)
-    back = time.monotonic()
-    eventually(lambda: load.successes_since(back) > 2 * CALLERS, 60)
-
-
-@pytest.fixture(scope="module")
-def small_model(tmp_path_factory):
-    return save_random_model(tmp_path_factory.mktemp("llama"), "llama")
-
-
-@pytest.mark.parametrize(
-    ("kind", "kills"), [("image", 1), *(pytest.param(kind, 10, marks=LONG) for kind in ("image", "text-split"))]
+from tests.support.pictures import from_base64, judge, largest_error
+from tests.support.recovery import (
+    CALLERS,
+    LONG,
+    PROMPT,
+    SUBJECT,
+    assert_model_control_is_closed,
+    drawer,
+    is_running,
+    leaving_nothing,
+    post,
+    shared_memory,
+    wait_for_return,
 )
-def test_killing_each_stage_under_load_loses_no_request(small_model, kind, kills):
-    stages = list(KINDS[kind])
-    name, model = ("image", []) if kind == "image" else ("text", ["--model", small_model])
-    rng = random.Random(0)
-    with leaving_nothing(kind, "--set=dtype=float32", *model, name=name) as server:
-        ask = (drawer if kind == "image" else text_generator)(server)
-        undisturbed = [ask(number) for number in range(KINDS_OF_REQUEST)]
-        regions = len(shared_memory())
-        with Load(ask, CALLERS) as load:
-            for stage in stages * kills:
-                time.sleep(rng.uniform(0.3, 0.8))
-                wait_for_return(server, load, f"{name}_{stage}", server.signal(f"{name}_{stage}"))
-        print(f"{len(load.outcomes)} requests; the slowest took {max(o.seconds for o in load.outcomes):.1f} s")
-        assert load.errors == []
-        assert all(same(outcome.result, undisturbed[outcome.number % KINDS_OF_REQUEST]) for outcome in load.outcomes)
-        assert [server.metric("omni_stage_restarts_total", stage=stage) for stage in stages] == [kills, kills]
-        server.assert_nothing_leaks()
-        assert len(shared_memory()) == regions
+from tests.support.server import ROOT, Served, eventually, omni
+from tests.support.text import save_random_model
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("stage", ["diffusion", "ar"])
+@pytest.mark.parametrize("stage", ["diffusion worker", "ar worker", "diffusion"])
 def test_with_a_stage_frozen_every_request_is_answered_by_its_deadline_and_the_stage_is_replaced(stage):
     with leaving_nothing() as server:
         with Load(drawer(server, timeout=4), CALLERS) as load:
@@ -146,7 +61,7 @@ def test_over_tcp_pages_stay_quarantined_until_their_read_ends(ending):
         next(blocker)
         third = pool.submit(server.client.image, PROMPT, seed=1, timeout=3 if ending == "cancel" else 60)
         eventually(lambda: server.metric("omni_requests", stage="diffusion", state="waiting") == 1)
-        server.signal("image_ar", signal.SIGSTOP)
+        server.signal("image_ar worker", signal.SIGSTOP)
         blocker.close()
 
         eventually(lambda: quarantined() == 2)
@@ -154,7 +69,7 @@ def test_over_tcp_pages_stay_quarantined_until_their_read_ends(ending):
             assert "timeout: 3 s" in str(third.exception(5))
             time.sleep(2)
             assert quarantined() == 2
-            server.signal("image_ar", signal.SIGCONT)
+            server.signal("image_ar worker", signal.SIGCONT)
         else:  # the second attempt finds the producer frozen, and its replacement ends the read
             assert largest_error(third.result(60).images[0], expected) <= 1
         server.assert_nothing_leaks()
@@ -165,7 +80,7 @@ def test_while_a_stage_cannot_be_loaded_again_requests_fail_at_once_and_it_is_ba
     weights = save_random_model(tmp_path, "llama") / "model.safetensors"
     with leaving_nothing("--model", tmp_path, name="text") as server:
         hidden = weights.rename(tmp_path / "hidden")
-        server.signal("text_ar")
+        server.signal("text_ar worker")
         with pytest.raises(OmniError, match="^stage ar cannot be reached"):  # and not the timeout
             server.client.text("Once", timeout=60)
         hidden.rename(weights)
@@ -196,22 +111,8 @@ def test_public_models_and_the_server_itself_come_back_and_no_client_can_unload_
         server.assert_nothing_leaks()
 
 
-def assert_model_control_is_closed(server):
-    for action in ("load", "unload"):
-        request = urllib.request.Request(
-            f"{server.http}/v2/repository/models/image_ar/{action}", b"{}", {"omni-key": ""}
-        )
-        with pytest.raises(urllib.error.HTTPError) as refusal:
-            urllib.request.urlopen(request, timeout=10)
-        assert re.search("restricted|not allowed", json.load(refusal.value)["error"])
-    with tritonclient.grpc.InferenceServerClient(server.grpc.partition("//")[2]) as client:
-        for action in (client.load_model, client.unload_model):
-            with pytest.raises(InferenceServerException, match="restricted|not allowed"):
-                action("image_ar")
-
-
 @pytest.mark.long
-def test_under_a_plain_tritonserver_a_dead_stage_fails_requests_promptly_and_the_probe_sees_it():
+def test_under_a_plain_tritonserver_a_dead_stub_fails_requests_promptly_and_the_probe_sees_it():
     with leaving_nothing("--model-repository", ROOT / "model_repository", plain=True) as server:
         assert_model_control_is_closed(server)
         stream = server.client.stream("image", PROMPT, num_inference_steps=1000, timeout=30)
@@ -226,25 +127,47 @@ def test_under_a_plain_tritonserver_a_dead_stage_fails_requests_promptly_and_the
         server.client.close()
 
 
-def test_a_plain_tritonserver_recovers_with_the_documented_flags():
-    block = (ROOT / "docs/faults.md").read_text().partition("tritonserver --model-repository model_repository")[2]
-    flags = block.partition("```")[0].replace("\\", "").replace("'", "").replace("$KEY", "0123456789").split()
+def test_the_manuals_flags_close_tritons_own_routes(tmp_path):
+    block = (ROOT / "docs/operations.md").read_text().partition("rand -hex 16)\ntritonserver")[2].partition("```")[0]
+    flags = block.replace("\\", "").replace("$KEY", "0123").split()[2:]
+    with Served("--model-repository", tmp_path, *flags, plain=True, name=None) as server:
+        assert_model_control_is_closed(server)
+        for path in ("systemsharedmemory/region/mine/register", "logging", "trace/setting"):
+            with pytest.raises(OmniError, match="restricted"):
+                post(server, path, {})
+
+
+def test_with_the_flags_that_were_once_needed_a_worker_comes_back_and_so_does_an_idle_stub():
+    flags = ["--model-control-mode=explicit", "--load-model=*", "--disable-auto-complete-config"]
+    flags += [
+        f"--{flag}=model-repository:omni-key=0123" for flag in ("http-restricted-api", "grpc-restricted-protocol")
+    ]
+    flags += ["--backend-config=python,thread-pool-size=256"]
     with leaving_nothing("--model-repository", ROOT / "model_repository", *flags, plain=True) as server:
         assert_model_control_is_closed(server)
         with Load(drawer(server), CALLERS) as load:
             eventually(lambda: load.successes_since(0))
-            wait_for_return(server, load, "image_diffusion", server.signal("image_diffusion"))
+            wait_for_return(server, load, "image_diffusion worker", server.signal("image_diffusion worker"))
         assert load.errors == []
+        server.assert_nothing_leaks()
+        time.sleep(2)  # until no call is open
+        server.signal("image_ar")
+        assert judge(server.client.image(PROMPT, seed=1, timeout=60).images[0]) == SUBJECT
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=LONG)])
-def test_a_signal_refuses_new_work_finishes_what_runs_and_leaves_nothing(number):
+def test_a_signal_refuses_new_work_finishes_what_runs_and_leaves_nothing(number, tmp_path, monkeypatch):
+    """Also after a cleaner has emptied TMPDIR."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     with leaving_nothing() as server:
+        subprocess.run(["find", tmp_path, "-mindepth", "1", "-delete"], check=True)
+        server.signal("image_ar worker")
         assert server.log.count("omni: serving image at") <= 1
         eventually(lambda: f"omni: serving image at {server.http} {server.grpc}" in server.log)
         processes = list(server.processes().values())
         stream = server.client.stream("image", PROMPT, num_inference_steps=600, seed=1)
         next(stream)
+        said = len(server.log)
         server.process.send_signal(number)
         eventually(lambda: not server.healthy())
         with pytest.raises(OmniError, match="shutting down") as error:
@@ -252,4 +175,53 @@ def test_a_signal_refuses_new_work_finishes_what_runs_and_leaves_nothing(number)
         assert error.value.code == "UNAVAILABLE"
         assert judge(list(stream)[-1].images[0]) == SUBJECT
         assert server.process.wait(30) == 0
+        assert not re.search(r"^[WE]\d* |timeout expired", server.log[said:], re.M)
         assert not any(map(is_running, processes))
+
+
+@pytest.mark.long
+def test_two_stubs_that_die_at_once_are_restarted_once_each():
+    with leaving_nothing() as server:
+        with Load(drawer(server), 1) as load:
+            eventually(lambda: load.successes_since(0))
+            for stage in ("image_ar", "image_diffusion"):
+                server.signal(stage, signal.SIGSTOP)  # so that calls to both are left open
+            killed = [server.signal(stage) for stage in ("image_ar", "image_diffusion")]
+            wait_for_return(server, load, "image_ar", killed[0])
+            successors = server.processes()
+            time.sleep(25)  # until every old call has timed out
+        assert server.processes() == successors and not load.errors
+        assert [server.metric("omni_stage_restarts_total", stage=stage) for stage in ("ar", "diffusion")] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "victims", [["image_stream", "gateway"], pytest.param(["tritonserver"], marks=LONG)], ids=lambda victims: victims[0]
+)
+def test_what_stands_still_is_replaced_and_a_request_to_the_gateway_waits_out_a_restart_of_triton(victims):
+    def gateway(path, body=None):
+        with urllib.request.urlopen(server.gateway + path, body, timeout=150) as response:
+            return json.load(response)
+
+    with leaving_nothing(openai=True) as server, ThreadPoolExecutor(1) as pool:
+        time.sleep(1)
+        old = [server.signal(victim, signal.SIGSTOP) for victim in victims]
+        eventually(lambda: not any(map(psutil.pid_exists, old)), 60)
+        eventually(server.healthy, 120)
+        assert gateway("/health") == {"status": "healthy"}
+
+        body = json.dumps({"prompt": PROMPT, "seed": 1, "num_inference_steps": 300}).encode()
+        cut = pool.submit(gateway, "/v1/images/generations", body)
+        eventually(lambda: server.metric("omni_requests", state="running", stage="diffusion"))
+        server.signal("tritonserver")
+        assert gateway("/health/live") == {"status": "live"}
+        for answer in (gateway("/v1/images/generations", body), cut.result()):
+            assert judge(from_base64(answer["data"][0]["b64_json"])) == SUBJECT
+
+
+@pytest.mark.long
+def test_a_killed_omni_serve_leaves_nothing():
+    before = shared_memory()
+    with Served() as server:
+        processes = list(server.processes().values())
+        server.process.kill()
+        eventually(lambda: not any(map(is_running, processes)) and shared_memory() <= before)

@@ -45,7 +45,7 @@ def test_a_replica_is_drained_and_another_added_and_one_killed_and_no_request_is
         eventually(lambda: "image_diffusion" not in server.processes())
         assert replicas(server, "add", "ar") == ["ar 1 up"]
         assert replicas(server, "list") == ["ar 0 up", "ar 1 up", "diffusion 1 up"]
-        server.signal("image_ar")
+        server.signal("image_ar worker")
         killed = time.monotonic()
         eventually(lambda: load.successes_since(killed) > 3)
         assert server.healthy() and steps(server, "ar", 1)
@@ -67,7 +67,7 @@ def test_an_added_replica_is_restarted_like_any_other_and_outlives_a_restart_of_
     number = replicas(server, "add", "diffusion")[0].split()[1]
     before = eventually(lambda: (found := replicas(server, "list")) and "down" not in str(found) and found, 120)
     with load_on(server) as load:
-        server.signal(f"image_diffusion_{number}")
+        server.signal(f"image_diffusion_{number} worker")
         eventually(lambda: server.metric("omni_stage_restarts_total", stage="diffusion", replica=number), 60)
         eventually(lambda: replicas(server, "list") == before, 120)
     assert_none_lost(server, load)

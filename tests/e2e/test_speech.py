@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import soxr
 
 from omni_backend.models.piper.files import locate_voices, voice_files
 from omni_client import AsyncClient, Client, OmniError
+from tests.support import recovery
 from tests.support.server import BIN, ROOT, eventually, omni
 from tests.support.sound import audio_file, samples_of
 
@@ -158,12 +158,10 @@ def test_a_conversation_takes_segments_keeps_its_cache_is_interrupted_and_expire
 
 
 def shared_memory(server):
-    """Files, System V segments, and the nameless memory that chunks travel in."""
-    descriptors = [path for each in server.processes().values() for path in Path(f"/proc/{each.pid}/fd").iterdir()]
-    chunks = sum("omni-chunk" in os.path.realpath(path) for path in descriptors)
+    """Files, and System V segments."""
     makers = [int(line.split()[4]) for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
     others = set(psutil.pids()) - {each.pid for each in server.processes().values()}  # such as other tests
-    return len(list(Path("/dev/shm").iterdir())), sum(maker not in others for maker in makers), chunks
+    return len(recovery.shared_memory()), sum(maker not in others for maker in makers)
 
 
 def test_a_cancel_in_mid_stream_leaks_nothing(server):
@@ -182,7 +180,7 @@ def test_after_a_stage_is_killed_in_mid_stream_the_sound_goes_on_and_nothing_lea
     events, stream = [], server.client.stream("speech", **LONG)
     while not any(event.audio_files for event in events):
         events.append(next(stream))
-    server.signal(f"speech_{stage}")
+    server.signal(f"speech_{stage} worker")
     events += stream
     assert "".join(event.text for event in events) == whole.text
     assert np.array_equal(joined(events), whole.samples)

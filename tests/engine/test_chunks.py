@@ -60,7 +60,7 @@ def test_a_stalled_reader_of_chunks_stops_the_writer_with_a_few_in_hand(example,
         (entry,) = eventually(lambda: [e for e in list(core.scheduler.requests.values()) if e.state.value == "blocked"])
         eventually(lambda: core.outboxes._boxes[entry.id].made >= 2 * WINDOW)
         assert not go_on.wait(1)
-        assert (entry.state.value, len(entry.task.written) < 60) == ("blocked", True)
+        assert (entry.state.value, len(entry.rows[0].tokens) - len(entry.job.rows[0].tokens) < 60) == ("blocked", True)
     finally:
         go_on.set()
     assert responses.last()["num_output_tokens"][0] == 400

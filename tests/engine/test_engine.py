@@ -36,18 +36,18 @@ def build(folder, *settings, kind="text", stage="ar"):
 
 
 def test_the_pool_is_sized_from_its_setting(folder):
-    assert build(folder, f"kv_cache_memory_bytes={40 * PAGE + 1}").scheduler.pool.size == 40
+    assert build(folder, f"kv_cache_memory_bytes={40 * PAGE + 1}").pages == 40
 
 
 def test_a_pool_too_small_for_one_request_says_what_would_do(folder):
     with pytest.raises(StartError, match=f"raise it to {32 * PAGE}, or lower max_model_len to 160"):
         build(folder, f"kv_cache_memory_bytes={10 * PAGE}")
-    assert build(folder, f"kv_cache_memory_bytes={10 * PAGE}", "max_model_len=160").scheduler.pool.size == 10
+    assert build(folder, f"kv_cache_memory_bytes={10 * PAGE}", "max_model_len=160").pages == 10
 
 
 def test_with_neither_set_the_length_follows_the_default_pool(tmp_path):
     save_random_model(tmp_path, "llama", max_position_embeddings=1 << 23)
-    assert build(tmp_path).scheduler.limits.max_model_len == (1 << 30) // PAGE * 16
+    assert build(tmp_path).limits.max_model_len == (1 << 30) // PAGE * 16
     with pytest.raises(StartError, match="cannot hold one request of 8388608 tokens"):
         build(tmp_path, "max_model_len=auto")
 
@@ -67,13 +67,15 @@ def test_with_neither_set_the_length_follows_the_default_pool(tmp_path):
 )
 def test_a_setting_that_cannot_work_is_refused(folder, setting, message):
     with pytest.raises(StartError, match=message):
-        build(folder, setting)
+        local("text", folder, setting)
 
 
 def test_settings_reach_the_scheduler(folder):
-    parts = build(folder, f"scheduler_cls={__name__}.NewestFirst", "admission_wait_ms=250", "step_execution=false")
-    assert isinstance(parts.scheduler, NewestFirst)
-    assert (parts.scheduler.limits.admission_wait, parts.scheduler.limits.step_execution) == (0.25, False)
+    settings = f"scheduler_cls={__name__}.NewestFirst", "admission_wait_ms=250", "step_execution=false"
+    with local("text", folder, *settings) as pipeline:
+        scheduler = pipeline.stages["ar"].engine.core.scheduler
+    assert isinstance(scheduler, NewestFirst)
+    assert (scheduler.limits.admission_wait, scheduler.limits.step_execution) == (0.25, False)
 
 
 def test_a_step_is_one_pass_and_a_fault_in_it_ends_only_the_request_that_caused_it(folder):

@@ -26,7 +26,9 @@ def test_a_client_that_stops_reading_has_its_work_cancelled(monkeypatch):
         incoming = asyncio.Queue()
         incoming.put_nowait({"type": "http.request"})
         await asyncio.wait_for(
-            middleware.RequestGuard(app, None, 9)({"type": "http", "path": "/", "headers": []}, incoming.get, stalled),
+            middleware.RequestGuard(app, None, 9)(
+                {"type": "http", "method": "GET", "path": "/", "headers": []}, incoming.get, stalled
+            ),
             5,
         )
         assert made == ["part"] * 3 + ["closed"]

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -34,9 +35,18 @@ def test_export_keeps_the_settings_and_writes_over_nothing_but_an_export(tmp_pat
     for _ in range(2):
         assert omni("export", "text", "image", "--set", "max_num_seqs=3", "--output", tmp_path).returncode == 0
     assert load_pipeline(str(tmp_path / "text/pipeline.yaml")) == load_pipeline("text", None, ["max_num_seqs=3"])
+    assert not list(tmp_path.rglob("*.bak"))
+    for number in (1, 2):
+        (tmp_path / "text/pipeline.yaml").write_text(f"edit {number}")
+        assert f"is saved as pipeline.yaml.{number}.bak" in omni("export", "text", "--output", tmp_path).stderr
+    assert [path.read_text() for path in sorted(tmp_path.rglob("*.bak"))] == ["edit 1", "edit 2"]
     (tmp_path / "text/config.pbtxt").write_text("somebody's own")
     assert "omni export did not write it" in omni("export", "text", "--output", tmp_path).stderr
     assert (tmp_path / "text/config.pbtxt").read_text() == "somebody's own"
+
+
+def test_the_version():
+    assert omni("--version").stdout == f"omni-backend {version('omni-backend')}\n"
 
 
 def test_a_language_model_chooses_the_text_pipeline(tmp_path):

@@ -61,7 +61,7 @@ def test_after_a_hit_inside_an_input_image_only_its_last_page_is_computed_and_no
 
 def test_a_hit_that_ends_anywhere_in_an_input_image_gives_the_same(family, pipeline):
     """As when the pool has evicted the rest."""
-    pool, lookup = pipeline.stages["ar"].parts.scheduler.pool, PagePool.lookup
+    pool, lookup = pipeline.stages["ar"].engine.core.scheduler.pool, PagePool.lookup
     for name, case in [(name, case) for name, case in family.cases.items() if case.images][:2]:
         whole = cached_tokens([submit(pipeline, case).last() for _ in range(2)][1], "ar") // 4
         for pages in range(1, whole, max(whole // 9, 1)):

@@ -13,7 +13,7 @@ from tests.simulation.world import World
 
 def stage(role=Role.GENERATE, cache_tokens=4096, **options):
     replicas = Replicas("ar", role, room=100, **options)
-    replicas.members = {number: Replica(up=True, cache_tokens=cache_tokens) for number in range(2)}
+    replicas.members = {number: Replica(replicas._room, up=True, cache_tokens=cache_tokens) for number in range(2)}
     return replicas
 
 

@@ -244,3 +244,29 @@ def test_a_long_drawing_does_not_starve_behind_short_ones():
             break
         desk.scheduler.finish(short)
     assert desk.plan.scheduled[0].request_id == "long"
+
+
+def test_an_order_that_follows_the_job_may_change_when_a_request_goes_on_with_another():
+    class ShortestFirst(Scheduler):
+        def order(self, request):
+            return request.priority, sum(len(row.tokens) for row in request.job.rows), request.arrival
+
+    desk = Desk(cls=ShortestFirst)
+    first, _ = desk.add("first", 2, new=9), desk.add("second", 4, new=9)
+    desk.step()
+    desk.scheduler.enqueue(first, Job((RowSpec(tuple(range(9))),), max_new_tokens=9), 0)
+    desk.step()
+    assert list(desk.step()) == ["second", "first"]
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_a_span_as_large_as_the_budget_gets_its_step_beside_a_steady_flow_of_decodes(start):
+    desk = Desk(pages=64)
+    desk.add("long", 1, new=60)
+    desk.step()
+    desk.add("image", start + 17, new=1, spans=(Span(start, start + 16, b"pixels"),))
+    for number in range(PATIENCE + 4):
+        desk.add(f"short {number}", 1, new=2)
+        if desk.step().get("image") == 16:
+            return
+    raise AssertionError("it starves")

@@ -8,9 +8,17 @@ from collections import Counter
 
 from omni_backend.config.params import ImageParams, SpeechParams, TextParams
 from omni_backend.config.query import Query
+from omni_backend.scheduler import Scheduler
 from tests.simulation.world import Weather, World
 
 SPEAKING = ("speech", "speech-split", "omni")
+
+
+class ShortestFirst(Scheduler):
+    """Its order changes while a request is there: with each new job, and with each token."""
+
+    def order(self, request):
+        return request.priority, sum(len(row.tokens) for row in request.rows or request.job.rows), request.arrival
 
 
 def random_query(rng, kind, timeout):
@@ -36,7 +44,10 @@ def random_query(rng, kind, timeout):
 
 
 def play(seed):
-    """A third are calm, where all must succeed; a third have one death, where all must too; a third have anything."""
+    """A third are calm, where all must succeed; a third have one death, where all must too; a third have anything.
+
+    Half of each have reloads, which must cost no request.
+    """
     rng, stormy = random.Random(seed), seed % 3 == 2
     kind, size = rng.choice(("image", "image", "text", "text-split", "text-split")), rng.choice((2, 3))
     if seed % 4 == 3:
@@ -51,6 +62,7 @@ def play(seed):
         pages=[rng.randint(largest // 2 if stormy and kind != "omni" else largest, largest * 3 // 2) for _ in range(2)],
         weather=Weather(*faults),
         replicas=[rng.choice((1, 2, 3)) if seed % 5 < 2 else 1 for _ in range(3)],
+        order=ShortestFirst if seed % 7 < 2 else Scheduler,
         block_size=size,
         max_num_seqs=rng.randint(1, 4),
         max_num_batched_tokens=rng.randint(4, 12),
@@ -80,11 +92,18 @@ def play(seed):
         mishap = rng.choice((world.kill, freeze)) if stormy else world.kill
         world.later(rng.uniform(0, span + 0.3), mishap, rng.randrange(len(world.stages)))
     world.later(rng.uniform(0, span + 1), drain, rng.randrange(len(world.stages)))
+    for _ in range(rng.choice((0, 0, 0, 1, 3, 6))):
+        reload = rng.choice((world.reload, world.drain_and_reload))
+        world.later(rng.uniform(0, span + 0.3), reload, rng.randrange(len(world.stages)), rng.uniform(0, 2))
+    if rng.random() < 0.1:
+        world.later(rng.uniform(0, span + 0.3), world.roll_out)
     world.run_for(span + 0.3)
     world.settle()
     outcomes = Counter(re.sub(r"[\d.]+", "N", call.outcome) for call in world.calls)
     assert stormy or outcomes.keys() <= {"completed", "cancelled"}, f"requests were lost: {outcomes}"
-    return outcomes + Counter({name: world.seen[name] for name in ("choked", "omni_preemptions_total")})
+    return outcomes + Counter(
+        {name: world.seen[name] for name in ("choked", "omni_preemptions_total", "reloads", "drained reloads")}
+    )
 
 
 def play_or_name_the_seed(seed):

@@ -6,7 +6,7 @@ from tests.simulation.schedules import play, play_or_name_the_seed
 def test_random_schedules_keep_every_invariant_and_meet_every_fault():
     totals = sum(map(play_or_name_the_seed, range(2000)), Counter())
     faults = ["no longer held", "read failed", "transfer_timeout", "queue is full", "timeout: N s", "model failed"]
-    for fault in [*faults, "cancelled", "choked", "preemptions", "whole pool"]:
+    for fault in [*faults, "cancelled", "choked", "preemptions", "whole pool", "reloads", "drained reloads"]:
         assert any(fault in outcome for outcome in totals), fault
 
 

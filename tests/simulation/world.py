@@ -8,17 +8,18 @@ from itertools import count
 
 from omni_backend.config.roles import KINDS, Role
 from omni_backend.config.settings import TransferConfig
-from omni_backend.engine.core import Entry, Identity, StageCore
+from omni_backend.engine.core import Identity, StageCore
 from omni_backend.engine.mailbox import Mailboxes
 from omni_backend.errors import Code, RequestError
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
-from omni_backend.messages import AudioOutput, Commands, ImageOutput, Output, Poll, Token
-from omni_backend.pipeline.replicas import Replica, ReplicaId, Replicas
+from omni_backend.messages import AudioOutput, Commands, ImageOutput, Output, Poll, Reply, Status, Token
+from omni_backend.pipeline.replicas import ReplicaId, Replicas
 from omni_backend.pipeline.router import Router
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.limits import Limits
 from omni_backend.transfer.streams import WINDOW
+from omni_backend.transfer.ticket import Shard
 from omni_backend.worker.result import Result
 from tests.simulation.model import Task, expected, expected_sounds
 
@@ -45,25 +46,22 @@ class Weather:
 
 
 class Stage:
-    """One life of a stage's process. It is its own connector."""
+    """One life of a stage's process. It is its own connector and control channel."""
 
     carries_pages = False
 
     def __init__(self, world, index, name, role):
-        self.world, self.index, self.replica_id, self.role, self.alive = (
-            world,
-            index,
-            world.replica_ids[index],
-            role,
-            True,
-        )
+        self.world, self.index, self.replica_id, self.role = world, index, world.replica_ids[index], role
+        self.alive, self.retiring = True, False
         incarnation, self.size = next(world.numbers), world.limits.block_size
         self.address = f"{name} {incarnation}".encode()
         self.memory = [[None] * self.size for _ in range(world.pages[self.replica_id.stage] if role.paged else 0)]
         self.pool, self.mailboxes = PagePool(len(self.memory)), Mailboxes(incarnation)
-        identity = Identity(f"{name} {index}", incarnation, role, "print", Layout((0,), 1, 1, self.size, "float32"))
-        scheduler = Scheduler[Entry](self.pool, world.limits)
-        self.core = StageCore(identity, scheduler, self, TRANSFER, self._post, world.record, world.mint)
+        layout = Layout((0,), 1, 1, self.size, "float32")
+        shards = (Shard.of(0, layout, len(self.memory), self.address),)
+        identity = Identity(f"{name} {index}", incarnation, role, world.fingerprint, layout, shards)
+        scheduler = world.scheduler_class(self.pool, world.limits)
+        self.core = StageCore(identity, scheduler, self, self, TRANSFER, self._post, world.record, world.mint)
         self.writers = {}  # the pages that each step and read under way may write to
         self.pages_read = 0
         self.frozen_until = 0
@@ -135,12 +133,16 @@ class Stage:
                 self._received += len(reply.events)
                 for event in reply.events:
                     self.world.router.on_event(self.replica_id, event, self.world.now)
-                self.world.router.on_load(
-                    self.replica_id, len(self.core.scheduler.requests), self.core.scheduler.cache_tokens
-                )
+                self.tell_news()
             self._poll()
 
         self.later(0, lambda: self.mailboxes.poll(Poll("router", self._received), respond, self.world.now))
+
+    def tell_news(self):
+        scheduler, status = self.core.scheduler, Status.RETIRING if self.retiring else Status.SERVING
+        news = {"requests": len(scheduler.requests), "cache_tokens": scheduler.cache_tokens}
+        news["fingerprint"] = self.core.identity.fingerprint
+        self.world.router.on_news(self.replica_id, Reply(0, True, status=status, **news))
 
     # What the engine's threads do.
 
@@ -151,7 +153,7 @@ class Stage:
         self.core.tick(self.world.now)
         if self.core.choked(self.world.now):
             self.world.seen["choked"] += 1
-            self.world.kill(self.index)
+            self.world.end(self)
         self.later(TICK, self._tick)
 
     def _carry_on(self):
@@ -194,9 +196,6 @@ class Stage:
 
     def export(self, ticket):
         return self.world.tamper(ticket)
-
-    def expect_messages(self):
-        pass
 
     def send(self, address, message):
         peer, world = self.world.peers[address], self.world
@@ -265,12 +264,15 @@ class Call:
 
 
 class World:
-    def __init__(self, kind="image", seed=0, pages=(32, 32), weather=None, replicas=(1, 1, 1), **limits):
+    def __init__(
+        self, kind="image", seed=0, pages=(32, 32), weather=None, replicas=(1, 1, 1), order=Scheduler, **limits
+    ):
         """`stages` has each stage's first replica, and then the others."""
         self.rng, self.weather, self.now = random.Random(seed), weather or Weather(), 0.0
         self.limits = Limits(**LIMITS | {"max_queue_size": 99, "max_rows_per_request": 3} | limits)
         self.pages, self.numbers, self.peers, self.calls, self.seen = pages, count(1), {}, [], Counter()
         self._agenda, self._roles = [], list(PIPELINES[kind].items())
+        self.scheduler_class, self.fingerprint = order, "print"
         self.talks = kind == "omni"
         stages = [Replicas(*role, self.limits.max_num_seqs + self.limits.max_queue_size) for role in self._roles]
         self.replica_ids = [
@@ -284,7 +286,7 @@ class World:
         )
         self.stages, self.connected = [None] * len(self.replica_ids), [None] * len(self.replica_ids)
         for index, replica_id in enumerate(self.replica_ids):
-            stages[replica_id.stage].members[replica_id.replica] = Replica()
+            stages[replica_id.stage].add(replica_id.replica)
             self._start(index)
         self._tick()
 
@@ -331,9 +333,44 @@ class World:
         return call
 
     def kill(self, index, down_for=0.5):
-        if self.stages[index].alive:
-            self.stages[index].alive = False
-            self.later(self.quick(), self._notice, index, down_for)
+        self.end(self.stages[index], down_for)
+
+    def end(self, stage, down_for=0.5):
+        if stage.alive and stage is self.stages[stage.index]:
+            self.later(self.quick(), self._notice, stage.index, down_for)
+        stage.alive = False
+
+    def reload(self, index, overlap=1.0):
+        """The old life goes on beside the new one, with its requests, its pages and its peers."""
+        if (old := self.stages[index]).alive:
+            self.connected[index] = None
+            self.router.stage_down(self.replica_ids[index], died=False)
+            self._start(index)
+            self.later(overlap, self.end, old)
+            self.seen["reloads"] += 1
+
+    def drain_and_reload(self, index, patience=1.0):
+        """As where two copies do not fit."""
+        old, deadline = self.stages[index], self.now + patience
+
+        def look():
+            if old.alive and old is self.stages[index] and (old.idle or self.now > deadline):
+                old.alive = False
+                self._notice(index, 0.5, died=False)
+                self.seen["drained reloads"] += 1
+            elif old.alive and old is self.stages[index]:
+                self.later(0.05, look)
+
+        if old.alive:
+            old.retiring = True
+            old.tell_news()
+            look()
+
+    def roll_out(self):
+        """A new checkpoint, which the replicas take up in any order."""
+        self.fingerprint = self.mint()
+        for index in range(len(self.stages)):
+            self.later(self.rng.uniform(0, 0.5), self.reload, index, self.rng.uniform(0, 1))
 
     def run_until(self, condition, seconds=100):
         deadline = self.now + seconds
@@ -355,13 +392,14 @@ class World:
             "the router has lost count"
         )
 
-    def _notice(self, index, down_for):
+    def _notice(self, index, down_for, died=True):
         self.connected[index] = None
-        self.router.stage_down(self.replica_ids[index])
+        self.router.stage_down(self.replica_ids[index], died)
         self.later(down_for, self._start, index)
 
     def _start(self, index):
         self.stages[index] = self.connected[index] = Stage(self, index, *self._roles[self.replica_ids[index].stage])
+        self.stages[index].tell_news()
         self.router.stage_up(self.replica_ids[index])
 
     def _tick(self):

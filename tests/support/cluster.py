@@ -15,6 +15,7 @@ import psutil
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from omni_backend.host import rundir
 from omni_backend.host.cache import cache_folder
 from omni_client import Client
 from tests.support.server import BIN, Served, eventually, omni
@@ -47,7 +48,7 @@ class TwoHosts:
 
     def __enter__(self):
         self._names = {host: f"omni-{host}-{secrets.token_hex(4)}" for host in IPS}
-        self.nodes = {}
+        self.nodes, self._folders_before = {}, set(rundir.ROOT.glob("omni-backend-*"))
         with ExitStack() as stack:
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray")))
             self._set_environment(stack.enter_context(pytest.MonkeyPatch.context()))
@@ -114,9 +115,12 @@ class TwoHosts:
         if node := self.nodes.pop(host, None):
             node.wait(10)
 
+    def folders(self):
+        return list(set(rundir.ROOT.glob("omni-backend-*")) - self._folders_before)
+
     def leftovers(self):
         """The processes and folders of servers."""
-        found = [*self.folder.glob("omni-*")]
+        found = self.folders()
         for process in self.processes():
             with suppress(psutil.Error):
                 found += [line for line in [" ".join(process.cmdline())] if "triton" in line or "StageActor" in line]

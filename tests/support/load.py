@@ -24,6 +24,7 @@ class Load:
 
     def __init__(self, ask, callers, pause_after_error=0.05):
         self.outcomes, self._numbers, self._stop = [], count(), threading.Event()
+        self._started = {}
         self._threads = [
             threading.Thread(target=self._call, args=(ask, pause_after_error), daemon=True) for _ in range(callers)
         ]
@@ -48,9 +49,14 @@ class Load:
     def successes_since(self, moment):
         return sum(outcome.started > moment and not outcome.error for outcome in self.outcomes)
 
+    def all_started_after(self, moment):
+        """Whether every earlier request has ended."""
+        return all(self._started.get(thread, 0) > moment for thread in self._threads)
+
     def _call(self, ask, pause_after_error):
         while not self._stop.is_set() and len(self.outcomes) < MAX_REQUESTS:
             outcome = Outcome(next(self._numbers), time.monotonic(), 0)
+            self._started[threading.current_thread()] = outcome.started
             try:
                 outcome.result = ask(outcome.number)
             except OmniError as error:

@@ -75,13 +75,15 @@ class Served:
         return Path(self._log.name).read_text(errors="replace")
 
     def _ready(self):
+        if self.name is None:
+            return "Started Metrics Service" in self.log
         return "omni: serving" in self.log if self.gateway else self.healthy()
 
     def healthy(self):
         return not any(probe(self.http, model) for model in (self.name, f"{self.name}_stream"))
 
     def processes(self):
-        """The server's and its models' live processes, by `tritonserver` or the model's name."""
+        """The server's and its models' live processes, by `tritonserver`, `MODEL` and `MODEL worker`."""
         if self.process.poll() is not None:
             return {}
         found = {}
@@ -89,7 +91,11 @@ class Served:
             with suppress(psutil.Error):
                 words = process.cmdline()
                 if words[1:] and words[0].endswith("triton_python_backend_stub") and words[1].endswith("model.py"):
-                    found[words[-2].removesuffix("_0_0")] = process  # the name of its instance
+                    found[re.sub(r"_0(_0)?$", "", words[-2])] = process
+                elif "omni_backend.engine.worker_main" in words:
+                    found[f"{words[-4]} worker"] = process
+                elif words[-1:] and words[-1].startswith("--alias="):
+                    found["gateway"] = process
                 elif words and words[0].endswith("tritonserver"):
                     found["tritonserver"] = process
         return found

@@ -18,9 +18,7 @@ import torch
 from omni_backend.config.settings import ConnectorConfig, TransferConfig
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
-from omni_backend.transfer.control import Ack, AckReply, Chunk
 from omni_backend.transfer.registry import make_connector
-from omni_backend.transfer.side_channel import MAX_PAYLOAD_BYTES, SideChannel
 from omni_backend.transfer.ticket import Shard, Ticket, TicketRow
 
 THEIRS = Layout((0, 1, 2), heads=4, head_dim=32, block_size=16, dtype="float32")
@@ -34,7 +32,6 @@ TRANSPORTS = {
     "mooncake": ("mooncake", "auto"),
     "inline": ("inline", "auto"),
 }
-ACK, ANSWER = Ack("t", "r"), AckReply("t", "r", True)
 
 out_of_band = pytest.mark.parametrize("transport", [name for name in TRANSPORTS if name != "inline"])
 on_mooncake = pytest.mark.parametrize("transport", ["mooncake"])
@@ -53,22 +50,11 @@ class End:
         self.memory, self.layout, self.heard = memory, layout, queue.SimpleQueue()
         config = TransferConfig(name, kv_connector_extra_config=ConnectorConfig(kind, net_devices))
         self.connector = make_connector(config, memory.view(-1).view(torch.uint8), layout)
-        self.connector.start(self)
-        self.connector.start(self)  # harmless
+        self.connector.start(self.read_ended)
+        self.connector.start(self.read_ended)  # harmless
 
     def read_ended(self, transfer_id, error):
         self.heard.put((transfer_id, error))
-
-    def message_received(self, sender, message):
-        if isinstance(message, Ack):
-            self.connector.send(sender, AckReply(message.transfer_id, message.read_id, True))
-        self.heard.put(message)
-
-    def peer_lost(self, address):
-        self.heard.put("lost")
-
-    def expects_messages(self):
-        return True
 
     def read(self, ticket, targets):
         self.connector.read(ticket, list(zip(ticket.rows[0].pages, targets, strict=True)))
@@ -158,14 +144,12 @@ def listening():
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_read_is_bit_exact_touches_no_other_page_and_its_acknowledgement_is_answered(producers, consumer):
+def test_a_read_is_bit_exact_and_touches_no_other_page(producers, consumer):
     _, ticket = producers()
     consumer.read(ticket, [9, 10, 0, 255])
     assert consumer.next() == (ticket.transfer_id, None)
     assert consumer.has([9, 10, 0, 255])
     assert consumer.pages_written() == 4
-    consumer.connector.send(ticket.shards[0].address, ACK)
-    assert consumer.next() == ANSWER
 
 
 @out_of_band
@@ -219,15 +203,11 @@ def test_a_stuck_peer_blocks_no_other_a_dead_one_is_an_error_and_a_restarted_one
     other.join()
     consumer.read(prompt, [8, 9, 10, 11])
     assert consumer.next()[1] is not None
-    consumer.connector.send(prompt.shards[0].address, ACK)
-    assert consumer.next() == "lost"
 
     _, again = producers()
     consumer.read(again, [8, 9, 10, 11])
     assert consumer.next() == (again.transfer_id, None)
     assert consumer.has([8, 9, 10, 11])
-    consumer.connector.send(again.shards[0].address, ACK)
-    assert consumer.next() == ANSWER
 
 
 @out_of_band
@@ -243,26 +223,17 @@ def test_a_read_that_is_split_over_threads_ends_once_when_all_has_landed(produce
 
 
 @out_of_band
-def test_a_forgotten_peer_leaves_no_port_and_can_be_read_again(producers, consumer, monkeypatch):
-    monkeypatch.setattr("omni_backend.transfer.peers.IDLE_SECONDS", 0.1)
+def test_a_forgotten_peer_leaves_no_port_and_can_be_read_again(producers, consumer):
     (_, ticket), before = producers(), listening()
     for targets in ([0, 1, 2, 3], [4, 5, 6, 7]):
         consumer.read(ticket, targets)
         (peer,) = consumer.connector._peers.values()
         assert consumer.next() == (ticket.transfer_id, None)
         assert consumer.has(targets)
+        consumer.connector.disconnect(ticket.shards[0].address)
         peer.thread.join(10)
         assert not consumer.connector._peers
         assert listening() == before
-
-
-@out_of_band
-def test_stages_without_pages_pass_chunks_which_go_through_shared_memory_only_with_nixl(transport, ends):
-    sender, receiver = ends(pages=0), ends(pages=0)
-    chunk = Chunk("stream", 0, os.urandom(3 << 20), True)
-    sender.connector.send(receiver.connector.address, chunk)
-    assert receiver.next() == chunk
-    assert [peer.link is not None for peer in sender.connector._peers.values()] == [transport == "nixl over tcp"]
 
 
 @out_of_band
@@ -299,7 +270,7 @@ def test_mooncake_listens_on_one_device_and_not_after_closing(producers, ends):
     for each in listening() - before:
         with socket.fromfd(each.fd, each.family, each.type) as port:
             devices.append(port.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16) or each.laddr.ip.encode())
-    assert sorted(devices) == [b"127.0.0.1", *[b"lo\0"] * 4]
+    assert sorted(devices) == [b"lo\0"] * 4
     consumer.connector.close()
     assert listening() == before
 
@@ -312,23 +283,4 @@ def test_mooncake_refuses_a_gpu_and_names_its_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "omni_backend.transfer.mooncake")
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
     with pytest.raises(StartError, match=r"kv_connector: .*omni-backend\[mooncake\]"):
-        make_connector(config, torch.empty(0), OURS)
-
-
-def test_a_letterbox_takes_only_whole_letters_of_bounded_size_from_those_who_know_its_secret():
-    heard = queue.SimpleQueue()
-    payloads = SideChannel("127.0.0.1", heard.put)
-    with pytest.raises(ConnectionError):
-        payloads.send("stranger", payloads.endpoint._replace(secret=bytes(16)), b"forged")
-    for size in (MAX_PAYLOAD_BYTES + 1, 100):
-        with socket.create_connection(payloads.endpoint[:2], 10) as connection:
-            connection.sendall(payloads.endpoint.secret + size.to_bytes(4) + b"cut short")
-            if size == 100:
-                connection.shutdown(socket.SHUT_WR)
-            assert [connection.recv(1), connection.recv(1)] == [b"\1", b""]
-    payloads.send("friend", payloads.endpoint, b"whole")
-    assert heard.get(timeout=10) == b"whole"
-    payloads.close()
-    payloads.disconnect("friend")
-    payloads.thread.join(10)
-    assert heard.empty() and not payloads.thread.is_alive()
+        make_connector(config, torch.empty(0), OURS).start(None)

@@ -43,3 +43,16 @@ def test_a_lease_runs_out_unless_it_is_renewed(holds, pool):
     holds.expire(19)
     assert pool.available == 4
     assert not holds.acknowledge(ack(), 19).held
+
+
+def test_a_page_that_several_tickets_share_counts_once():
+    pool = PagePool(100)
+    holds, first = Holds(pool, lease=10), pool.reserve([[]], [11])
+    prompt = first.rows[0][:10]
+    for number, page in enumerate(prompt):
+        pool.publish(page, bytes([number]))
+    holds.hold("first", first, now=0)
+    for number in range(65):
+        assert not holds.full
+        holds.hold(str(number), pool.reserve([prompt], [11]), now=0)
+    assert holds.full

@@ -176,8 +176,7 @@ def test_the_stages_of_a_repository_get_one_plan_and_a_later_one_what_is_left(pi
     text, image = pipeline("qwen3_8b"), pipeline("bagel", "quantization=fp8")
     broken = open_pipeline("text", str(tmp_path), ["name=broken"])
     export([text, image, broken], tmp_path / "models")
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setattr("tempfile.tempdir", None)
+    monkeypatch.setattr("omni_backend.host.rundir.ROOT", tmp_path)
     run, planned, plans = RunDir(os.getpid()), server_plan._planned, []
     monkeypatch.setattr(server_plan, "_planned", lambda *arguments: plans.append(1) or planned(*arguments))
     asking = [(text, "ar"), (image, "diffusion"), (image, "ar"), (text, "ar")]
@@ -186,6 +185,10 @@ def test_the_stages_of_a_repository_get_one_plan_and_a_later_one_what_is_left(pi
     assert sum(rank.budget for rank in ranks[:3]) == pytest.approx(0.9 * H100, rel=1e-4)
     with pytest.raises(StartError, match="GPU 0 has 4.3 GB for us, and would need .*: text_ar_1 "):
         server_plan.allotments_in(run, tmp_path / "models", text, "ar", 1)
+
+    smaller = pipeline("qwen3_8b", "kv_cache_memory_bytes=8GiB")  # as after a reload
+    (rank,) = server_plan.allotments_in(run, tmp_path / "models", smaller, "ar", 0)
+    assert rank.pool == pytest.approx(8 << 30, rel=1e-3) and rank.pool != ranks[0].pool
 
 
 def test_omni_serve_refuses_what_cannot_fit_before_it_looks_for_weights(pipeline, one_gpu):

@@ -51,7 +51,7 @@ class Settings(wire.Strict):
     type: Literal["realtime"] = "realtime"
     model: str | None = None
     instructions: str = ""
-    output_modalities: list[Literal["text", "audio"]] = Field(default=["audio"], min_length=1)
+    output_modalities: wire.Items[Literal["text", "audio"]] = Field(default=["audio"], min_length=1)
     max_output_tokens: int | Literal["inf"] = "inf"
     temperature: float | None = None
     audio: Audio = Audio()
@@ -78,7 +78,7 @@ class Content(wire.Strict):
 class NewItem(wire.Strict):
     type: Literal["message"]
     role: Literal["system", "user", "assistant"]
-    content: list[Content] = Field(min_length=1)
+    content: wire.Items[Content] = Field(min_length=1)
     id: Id | None = None
     object: Literal["realtime.item"] = "realtime.item"
     status: str | None = None

@@ -50,6 +50,7 @@ class Session:
     async def _take(self, message: str | bytes) -> None:
         fields = None
         try:
+            wire.check_count(message.encode() if isinstance(message, str) else message)
             try:
                 fields = json.loads(message)
             except (ValueError, RecursionError):

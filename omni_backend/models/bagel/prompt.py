@@ -13,7 +13,7 @@ from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.errors import invalid
 from omni_backend.kv.rows import RowSpec, Span
-from omni_backend.media.images import decode_image
+from omni_backend.media.images import read_image
 from omni_backend.models.bagel.backbone import MARKS, Backbone
 from omni_backend.models.bagel.guidance import Guidance, sigmas
 from omni_backend.models.bagel.vision import CELL, CHANNELS, VAE_SCALE
@@ -126,7 +126,7 @@ class Templates:
         side, images, size = params.max_input_image_size or self._side, [], (self._side, self._side)
         sizes, generator = (side // 2, side, CELL), torch.Generator().manual_seed(query.seed)
         for index, file in enumerate(query.images):
-            image = _resized(decode_image(f"image[{index}]", file), *sizes)
+            image = read_image(index, file, lambda image: _resized(image, *sizes))
             size = image.size
             if not params.answers:
                 pixels = _pixels(_resized(image, *sizes))  # once more, which can change a narrow one

@@ -18,7 +18,7 @@ from omni_backend.errors import invalid
 from omni_backend.kv.rows import Span
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import open_weights, placed
-from omni_backend.media.images import decode_image
+from omni_backend.media.images import read_image
 from omni_backend.messages import Add
 from omni_backend.models.hunyuan_image3.backbone import cos_sin, grid_positions, load_stack, text_positions
 from omni_backend.models.hunyuan_image3.patches import Patches
@@ -70,7 +70,7 @@ class HunyuanPrompt(PrefillRunner):
         ratio, _ = self._settings.asked_ratio(params), self._settings.guidance(params)
         generator = torch.Generator().manual_seed(query.seed)
         images = [
-            self._vision.read(decode_image(f"image[{i}]", file), generator) for i, file in enumerate(query.images)
+            self._vision.read(read_image(i, file, self._vision.scale), generator) for i, file in enumerate(query.images)
         ]
         rows = template.question(query.prompt, params, images)
         digests = [span.digest for span in rows.spans if span.digest != TIME]
@@ -114,7 +114,7 @@ class HunyuanPrompt(PrefillRunner):
         return self._head(hidden)
 
     def encode_largest(self, tokens: int) -> None:
-        self._image_tokens(self._vision.read(Image.new("RGB", (64, 64)), torch.Generator()))
+        self._image_tokens(self._vision.read(self._vision.scale(Image.new("RGB", (64, 64))), torch.Generator()))
 
     def _image_tokens(self, image: Reference) -> Tensor:
         separator = self._words.weight[self._template.ids["joint_img_sep"], None]

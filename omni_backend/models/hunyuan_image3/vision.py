@@ -1,6 +1,7 @@
 """A reference image goes into a row twice: as clean latents, and as SigLIP2 sees it."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,8 @@ _TOWER = {
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "hidden_act", "layer_norm_eps"),
     *("num_channels", "num_patches", "patch_size"),
 }
+
+Scaled = tuple[int, Tensor, Mapping[str, Tensor]]  # a ratio, the pixels for the VAE, and those for the vision model
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,16 @@ class Vision(nn.Module):
             layers += [nn.GELU(), nn.Linear(settings.width, settings.width)]
         self.vision_aligner = nn.ModuleDict({"layers": nn.Sequential(*layers)})
 
-    def read(self, image: Image.Image, generator: torch.Generator) -> Reference:
-        settings = self._settings
-        ratio = settings.nearest_ratio(image.height, image.width)
-        pixels = torch.from_numpy(np.array(_covering(image, *settings.size(ratio)))).permute(2, 0, 1)
-        noise = torch.randn(settings.vae["latent_channels"], *settings.grid(ratio), generator=generator)
-        seen = self._processor(image, return_tensors="pt", input_data_format="channels_last")
+    def read(self, scaled: Scaled, generator: torch.Generator) -> Reference:
+        ratio, pixels, seen = scaled
+        noise = torch.randn(self._settings.vae["latent_channels"], *self._settings.grid(ratio), generator=generator)
         height, width = seen["spatial_shapes"][0].tolist()
         return Reference(ratio, pixels, noise, seen["pixel_values"][0], (height, width))
+
+    def scale(self, image: Image.Image) -> Scaled:
+        ratio = self._settings.nearest_ratio(image.height, image.width)
+        pixels = torch.from_numpy(np.array(_covering(image, *self._settings.size(ratio)))).permute(2, 0, 1)
+        return ratio, pixels, self._processor(image, return_tensors="pt", input_data_format="channels_last")
 
     def tokens(self, image: Reference, patches: Patches, separator: Tensor, placement: Placement) -> Tensor:
         device, dtype = placement.device, placement.dtype

@@ -4,18 +4,20 @@ import hashlib
 import inspect
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from diffusers.pipelines.omnigen.processor_omnigen import OmniGenMultiModalProcessor, crop_image
+from PIL import Image
 from torch import Tensor
 
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.errors import invalid
 from omni_backend.kv.rows import RowSpec, Span
-from omni_backend.media.images import decode_image
+from omni_backend.media.images import read_image
 from omni_backend.messages import Add
 from omni_backend.runners.diffusion import LatentSpec, honour_only
 
@@ -74,7 +76,9 @@ class Templates(OmniGenMultiModalProcessor):
         if params.place_images and only_images and "<|image_" not in prompt:
             prompt = f"{only_images} {prompt}"
         _check_placeholders(prompt, len(query.images))
-        inputs = [self._pixels(f"image[{i}]", file, params) for i, file in enumerate(query.images)]
+        inputs = [
+            read_image(i, file, partial(self._pixels, f"image[{i}]", params)) for i, file in enumerate(query.images)
+        ]
         parts = [
             self.process_multi_modal_prompt(prompt, inputs),
             self.process_multi_modal_prompt(negative, None),
@@ -107,8 +111,8 @@ class Templates(OmniGenMultiModalProcessor):
             rows.append(RowSpec(tokens, tuple(spans), params.cache_salt, min(length - len(tokens), 0), variant))
         return tuple(rows), images
 
-    def _pixels(self, field: str, file: bytes, params: ImageParams) -> Tensor:
-        image, side = decode_image(field, file), params.max_input_image_size or MAX_INPUT_SIDE
+    def _pixels(self, field: str, params: ImageParams, image: Image.Image) -> Tensor:
+        side = params.max_input_image_size or MAX_INPUT_SIDE
         if min(image.size) * side < max(image.size):
             raise invalid(field, f"is too narrow to be scaled to a max_input_image_size of {side}")
         image = crop_image(image, side)

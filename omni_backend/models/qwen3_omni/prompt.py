@@ -15,8 +15,8 @@ from omni_backend.attention.batch import Ints
 from omni_backend.config.query import Message
 from omni_backend.errors import invalid
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.media.audio import MAX_SECONDS, open_recording
-from omni_backend.media.images import decode_image
+from omni_backend.media.audio import MAX_SECONDS, read_recording
+from omni_backend.media.images import read_image
 
 
 def key_of(*facts: object) -> int:
@@ -108,13 +108,13 @@ class Senses:
         number = 0
         for message in messages:
             for file in message.images:
-                inputs = self._images(decode_image(f"image[{number}]", file), return_tensors="pt")
+                inputs = read_image(number, file, lambda image: self._images(image, return_tensors="pt"))
                 shape = inputs.image_grid_thw[0].numpy() // (1, self._images.merge_size, self._images.merge_size)
                 yield Media(inputs.pixel_values, inputs.image_grid_thw, np.indices(shape).reshape(3, -1), key_of(file))
                 number += 1
             if message.audio:
                 rate = self._audio.sampling_rate
-                samples = open_recording(message.audio, rate)
+                samples = read_recording(message.audio, rate)
                 inputs = self._audio(
                     samples, sampling_rate=rate, padding=True, truncation=False, return_attention_mask=True
                 )

@@ -14,7 +14,7 @@ from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.errors import StartError, invalid
 from omni_backend.kv.rows import RowSpec, Span
-from omni_backend.media.images import decode_image
+from omni_backend.media.images import read_image
 from omni_backend.runners.autoregressive import TextGenerator
 from omni_backend.runners.diffusion import honour_only
 from omni_backend.runners.prefill import Prompt, text_params
@@ -79,12 +79,16 @@ class Templates:
 
     def first(self, query: Query, max_model_len: int) -> Prompt:
         params, count = self._checked(query), len(query.images)
-        decoded = [decode_image(f"image[{index}]", file) for index, file in enumerate(query.images)]
-        if not params.answers:
-            area = (params.max_input_image_size or SIDE) ** 2
-            area = 2 * area // count if count > 2 and not params.max_input_image_size else area
-            decoded = [each.resize(self._fit(each, area, area), Image.Resampling.LANCZOS) for each in decoded]
-        images = [self._image(image, params.answers, count) for image in decoded]
+        area = (params.max_input_image_size or SIDE) ** 2
+        area = 2 * area // count if count > 2 and not params.max_input_image_size else area
+
+        def scaled(image: Image.Image) -> tuple[tuple[int, int], tuple[bytes, Tensor]]:
+            if not params.answers:
+                image = image.resize(self._fit(image.size, area, area), Image.Resampling.LANCZOS)
+            return image.size, self._image(image, params.answers, count)
+
+        read = [read_image(index, file, scaled) for index, file in enumerate(query.images)]
+        images = [image for _, image in read]
         text, salt = _with_places(query.prompt, count), params.cache_salt
         if params.answers:
             row = self._row(_chat(params.system_prompt or "", text), images, salt)
@@ -99,7 +103,7 @@ class Templates:
             for shown, weight in zip((images, []), guidance(params, bool(images))[1:], strict=True)
             if weight
         )
-        width, height = self._fit(decoded[0], SIDE**2, SIDE**2) if decoded else (SIDE, SIDE)
+        width, height = self._fit(read[0][0], SIDE**2, SIDE**2) if read else (SIDE, SIDE)
         prompt = Prompt((row, *others), Inputs(dict(images), others), {"height": height, "width": width})
         if not params.think:
             return prompt
@@ -138,13 +142,13 @@ class Templates:
                     raise invalid(field, f"must not have {token}, which this model keeps for images")
         return params
 
-    def _fit(self, image: Image.Image, least: int, most: int) -> tuple[int, int]:
-        height, width = smart_resize(image.height, image.width, self._cell, least, most)
+    def _fit(self, size: tuple[int, int], least: int, most: int) -> tuple[int, int]:
+        height, width = smart_resize(size[1], size[0], self._cell, least, most)
         return width, height
 
     def _image(self, image: Image.Image, answers: bool, count: int) -> tuple[bytes, Tensor]:
         areas = (LEAST_TO_ANSWER**2, SIDE**2) if answers else (LEAST_TO_EDIT**2, 4 * SIDE**2 // max(count, 4))
-        pixels = np.array(image.resize(self._fit(image, *areas), Image.Resampling.BICUBIC))
+        pixels = np.array(image.resize(self._fit(image.size, *areas), Image.Resampling.BICUBIC))
         digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()
         return digest, torch.from_numpy(pixels).permute(2, 0, 1)
 

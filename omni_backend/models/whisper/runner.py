@@ -16,7 +16,7 @@ from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid, shown
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.pretrained import load_pretrained
-from omni_backend.media.audio import Samples, open_recording
+from omni_backend.media.audio import Samples, read_recording
 from omni_backend.messages import Add, Transcript
 from omni_backend.ops.device import Placement
 from omni_backend.scheduler.request import Job
@@ -55,7 +55,7 @@ class Transcriber(Runner[TranscriptionState]):
         if language and language not in (self._languages or {"en"}):
             raise invalid("language", f"this model does not know {shown(params.language)}; give a code such as en")
         rate = self._features.sampling_rate
-        recordings = [open_recording(message.audio, rate) for message in add.query.messages if message.audio]
+        recordings = [read_recording(message.audio, rate) for message in add.query.messages if message.audio]
         return Job((), step_tokens=1), TranscriptionState(
             recordings, language if language and self._languages else None
         )

@@ -1,0 +1,76 @@
+"""What an engine asks of its worker, which is in a child process under Triton, and in the same one elsewhere."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from omni_backend.engine.core import Identity
+from omni_backend.errors import RequestError
+from omni_backend.messages import Add, Payload
+from omni_backend.scheduler.limits import Limits
+from omni_backend.scheduler.plan import ScheduledRequest
+from omni_backend.scheduler.request import Job
+from omni_backend.transfer.connector import PageMover
+from omni_backend.worker.result import Result
+
+
+class WorkerLost(BaseException):
+    """Not an Exception, so that nothing takes it for one request's fault."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    identity: Identity
+    pages: int
+    limits: Limits
+    labels: Mapping[str, str]  # its device, dtype and kernels
+    fallbacks: Mapping[str, bool]  # for each kernel: whether it was left out
+
+
+class Prepared(NamedTuple):
+    job: Job
+    needs_input: bool
+
+
+class Listener(Protocol):
+    """Called from the executor's own threads, never from inside a call to it."""
+
+    def prepared(self, request_id: str, outcome: Prepared | RequestError) -> None: ...
+
+    def rendered(self, request_id: str, outcome: Payload | RequestError, seconds: float) -> None: ...
+
+    def read_ended(self, transfer_id: str, error: str | None) -> None: ...
+
+    def fail(self, cause: str) -> None:
+        """Only a new worker can put things right."""
+
+
+class Executor(PageMover, Protocol):
+    """`step`, `feed` and `export` wait for the worker, and may raise WorkerLost. The others return at once."""
+
+    info: WorkerInfo
+
+    def start(self, listener: Listener) -> None: ...
+
+    def adopt_thread(self) -> None:
+        """From the thread that will call `step`."""
+
+    def prepare(self, add: Add) -> None: ...
+
+    def step(self, batch: Sequence[ScheduledRequest]) -> list[Result]:
+        """An empty batch says that there is a pause."""
+
+    def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool]:
+        """The tokens by which its row grows, and whether it needs another chunk."""
+
+    def render(self, request_id: str) -> None:
+        """The oldest of its outputs that a step has deferred."""
+
+    def drop_renders(self, request_id: str) -> None: ...
+
+    def forget(self, request_ids: Sequence[str]) -> None:
+        """They have left the scheduler. What is being rendered for them goes on."""
+
+    def disconnect(self, address: bytes) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,137 @@
+"""The executor that has the worker in its own process: each request's task, and the work beside the steps."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from omni_backend.engine.build import Parts
+from omni_backend.engine.executor import Listener, Prepared
+from omni_backend.errors import Code, RequestError, as_request_error
+from omni_backend.host.work_queue import WorkQueue
+from omni_backend.media.inputs import SharedInputs
+from omni_backend.messages import Add, Payload
+from omni_backend.scheduler.plan import ScheduledRequest
+from omni_backend.worker.result import Deferred, Result
+
+
+@dataclass(eq=False)
+class _Request:
+    add: Add
+    inputs: SharedInputs
+    task: Any = None
+    deferred: deque[Callable[[], Payload]] = field(default_factory=deque)
+
+    @property
+    def group(self) -> Hashable:
+        return _group(self.add)
+
+    @property
+    def needs_input(self) -> bool:
+        return self.add.source is not None and self.task.needs_input
+
+
+def _group(add: Add) -> Hashable:
+    """The same for all `n` outputs of a client's request."""
+    return add.query.id, add.arrival
+
+
+class LocalExecutor:
+    _listener: Listener
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._worker, connector = parts, parts.worker, parts.connector
+        if parts.identity.role.produces or parts.identity.role.consumes:
+            connector.start(lambda transfer_id, error: self._listener.read_ended(transfer_id, error))
+        self.info = parts.describe()
+        self.carries_pages, self.export = connector.carries_pages, connector.export
+        self.read, self.disconnect = connector.read, connector.disconnect
+        self.adopt_thread = parts.worker.adopt_thread
+        self._requests: dict[str, _Request] = {}
+        self._inputs: WeakValueDictionary[Hashable, SharedInputs] = WeakValueDictionary()
+        # Files take long to decode, so requests that have none never wait behind them.
+        self._preparing, self._decoding = WorkQueue("omni-prepare", 2), WorkQueue("omni-decode", 4)
+        self._rendering = WorkQueue("omni-render", 1)
+        self.drop_renders = self._rendering.drop
+
+    @property
+    def longest_wait(self) -> float:
+        """The seconds since the slowest piece of work beside the steps last showed progress."""
+        return max(queue.longest for queue in (self._preparing, self._decoding, self._rendering))
+
+    def start(self, listener: Listener) -> None:
+        self._listener = listener
+        if self._parts.followers:
+            self._parts.followers.watch(listener.fail)
+
+    def prepare(self, add: Add) -> None:
+        query = add.query
+        request = self._requests[add.id] = _Request(add, self._inputs.setdefault(_group(add), SharedInputs()))
+        has_files = query.images or any(message.images or message.audio for message in query.messages)
+        queue = self._decoding if has_files else self._preparing
+        queue.submit(request.group, add.id, partial(self._prepare, add.id, queue))
+
+    def step(self, batch: Sequence[ScheduledRequest]) -> list[Result]:
+        requests = [self._requests[scheduled.request_id] for scheduled in batch]
+        if self._parts.profiler:
+            self._parts.profiler.follow(any(request.add.query.params.profile for request in requests))
+        if not batch:
+            return []
+        results = self._worker.step([(each, request.task) for each, request in zip(batch, requests, strict=True)])
+        for index, (request, result) in enumerate(zip(requests, results, strict=True)):
+            if callable(result.output):
+                request.deferred.append(result.output)
+                results[index] = result = replace(result, output=Deferred())
+            if request.needs_input:
+                results[index] = replace(result, needs_input=True)
+        return results
+
+    def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool]:
+        request = self._requests[request_id]
+        return request.task.feed(data, last), request.needs_input
+
+    def render(self, request_id: str) -> None:
+        request = self._requests[request_id]
+        self._rendering.submit(request.group, request_id, partial(self._render, request_id, request.deferred.popleft()))
+
+    def forget(self, request_ids: Sequence[str]) -> None:
+        for request_id in request_ids:
+            del self._requests[request_id]
+
+    def close(self) -> None:
+        self._requests.clear()
+        for queue in (self._preparing, self._decoding, self._rendering):
+            queue.close()
+        self._parts.connector.close()
+        if self._parts.followers:
+            self._parts.followers.close()
+
+    def _prepare(self, request_id: str, queue: WorkQueue) -> None:
+        if (request := self._requests.get(request_id)) is None:
+            return
+
+        def go_on() -> None:
+            if request_id not in self._requests:
+                raise RequestError(Code.CANCELLED, "the request was cancelled")
+            queue.note_progress(request.group)
+
+        outcome: Prepared | RequestError
+        try:
+            with request.inputs.reading(go_on, request.add.query.params.n):
+                job, request.task = self._worker.runner.prepare(request.add)
+            outcome = Prepared(job, request.needs_input)
+        except Exception as error:
+            outcome = as_request_error(error)
+        self._listener.prepared(request_id, outcome)
+
+    def _render(self, request_id: str, output: Callable[[], Payload]) -> None:
+        started = time.monotonic()
+        outcome: Payload | RequestError
+        try:
+            outcome = self._worker.render(output)
+        except Exception as error:
+            outcome = as_request_error(error)
+        self._listener.rendered(request_id, outcome, time.monotonic() - started)

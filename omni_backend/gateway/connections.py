@@ -1,0 +1,47 @@
+"""Closes connections that bring no request. uvicorn would keep them for ever, and count them against its limit."""
+
+import asyncio
+from typing import ClassVar
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+MAX_CONNECTIONS = 1024
+HEAD_SECONDS = 20.0  # for a request's line and headers
+
+
+class Connection(H11Protocol):
+    _silent: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}  # the oldest first
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        while self._silent and len(self.connections) >= MAX_CONNECTIONS:
+            next(iter(self._silent)).hang_up()
+        self._wait(HEAD_SECONDS)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
+
+    def handle_events(self) -> None:
+        before = self.cycle
+        super().handle_events()
+        if self.cycle is not before or self not in self.connections:  # a WebSocket goes to another protocol
+            self._stop_waiting()
+
+    def on_response_complete(self) -> None:
+        if not self.transport.is_closing():
+            self._wait(self.timeout_keep_alive + HEAD_SECONDS)
+        super().on_response_complete()
+
+    def hang_up(self) -> None:
+        self._stop_waiting()
+        self.connections.discard(self)
+        self.transport.close()
+
+    def _wait(self, seconds: float) -> None:
+        self._stop_waiting()
+        self._silent[self] = self.loop.call_later(seconds, self.hang_up)
+
+    def _stop_waiting(self) -> None:
+        if timer := self._silent.pop(self, None):
+            timer.cancel()

@@ -1,0 +1,34 @@
+"""How a process that holds weights begins and ends."""
+
+import ctypes
+import logging
+import os
+import signal
+import threading
+from typing import NoReturn
+
+from omni_backend.host import logs
+
+log = logging.getLogger(__name__)
+
+PR_SET_PDEATHSIG = 1
+
+
+def become_child(name: str) -> None:
+    """Its parent's death ends it even if it is frozen, and so does that of any of its threads. Signals do not."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # they are for the server, which then drains
+        signal.signal(number, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    logs.start(f"%(levelname).1s %(asctime)s {name}] %(message)s")
+    threading.excepthook = _thread_failed
+
+
+def exit_now(status: int) -> NoReturn:
+    """Without the libraries' clean-up, which may wait for a peer or a device."""
+    logs.flush()
+    os._exit(status)
+
+
+def _thread_failed(failure: threading.ExceptHookArgs) -> None:
+    log.critical("the thread %s failed", failure.thread and failure.thread.name, exc_info=failure.exc_value)
+    exit_now(1)

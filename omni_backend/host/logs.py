@@ -1,0 +1,59 @@
+"""Logging that never blocks. If nobody reads standard error, lines are dropped, and later counted."""
+
+import atexit
+import logging
+import os
+import queue
+import threading
+import time
+from contextlib import suppress
+
+MAX_LINES, FLUSH_SECONDS = 10_000, 1.0
+
+
+class _Handler(logging.Handler):
+    """The standard QueueListener would hold locks while it is stuck, and the interpreter takes those as it exits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: queue.Queue[str] = queue.Queue(MAX_LINES)
+        self._dropped = 0
+        threading.Thread(target=self._write, name="omni-log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        gap = f"{self._dropped} lines of the log were dropped, because it was not read\n" * bool(self._dropped)
+        try:
+            self._lines.put_nowait(f"{gap}{self.format(record)}\n")
+            self._dropped = 0
+        except queue.Full:
+            self._dropped += 1
+        except Exception:  # a library's format may not fit its arguments
+            self.handleError(record)
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + FLUSH_SECONDS
+        while self._lines.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _write(self) -> None:
+        while True:
+            data = self._lines.get().encode(errors="backslashreplace")
+            with suppress(OSError):
+                while data:
+                    data = data[os.write(2, data) :]
+            self._lines.task_done()
+
+
+def start(line_format: str, level: int = logging.INFO) -> None:
+    """`level` is that of our own loggers."""
+    if not logging.root.handlers:
+        logging.basicConfig(format=line_format, handlers=[_Handler()])
+        logging.captureWarnings(True)
+        atexit.register(flush)
+    logging.getLogger("omni_backend").setLevel(level)
+
+
+def flush() -> None:
+    for handler in logging.root.handlers:
+        if isinstance(handler, _Handler):
+            handler.wait()
