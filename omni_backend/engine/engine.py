@@ -118,7 +118,7 @@ class Engine:
         with self._changing(wake=not isinstance(call, Poll)) as now:
             if isinstance(call, Poll):
                 self._mailboxes.poll(call, respond, now)
-            elif self._mailboxes.receive(call, respond):
+            elif self._mailboxes.receive(call, respond, now):
                 self._obey(call, now)
 
     # The executor's listener.

@@ -41,13 +41,15 @@ class Mailboxes:
             box.events.append(event)
             box.urgent |= urgent
 
-    def receive(self, call: Commands, respond: Respond) -> bool:
+    def receive(self, call: Commands, respond: Respond, now: float) -> bool:
         """Whether to carry these commands out: not if they are a repeat, or from a caller that was given up."""
         box = self._boxes.get(call.caller)
         self._due.append((respond, self._at_once(call.caller)))
         if box is None or call.number < box.next_commands:
             return False
         box.next_commands = call.number + 1
+        if not (box.events or box.respond):  # after a rest, its commands may come before its poll
+            box.last_heard = now
         return True
 
     def poll(self, call: Poll, respond: Respond, now: float) -> None:

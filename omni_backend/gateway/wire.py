@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.datastructures import UploadFile
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -17,7 +17,7 @@ from omni_backend.gateway.errors import ApiError, bad, from_validation
 
 T = TypeVar("T")
 B = TypeVar("B", bound=BaseModel)
-Items = Annotated[list[T], FailFast()]  # a complaint about each item would take long
+Items = Annotated[list[T], Field(fail_fast=True)]  # a complaint about each item would take long
 
 MAX_VALUES = 200_000
 

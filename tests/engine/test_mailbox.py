@@ -34,7 +34,7 @@ def test_a_poll_returns_in_time_with_whatever_was_not_urgent(boxes):
 
 
 def test_repeated_commands_are_answered_but_not_carried_out(boxes):
-    assert [boxes.receive(Commands("a", number, []), "respond") for number in (0, 0, 1, 0)] == [
+    assert [boxes.receive(Commands("a", number, []), "respond", 0) for number in (0, 0, 1, 0)] == [
         True,
         False,
         True,
@@ -47,11 +47,13 @@ def test_a_caller_that_stops_polling_is_given_up_and_told_so(boxes):
     poll(boxes, Poll("b", 0), SILENCE_SECONDS)
     assert boxes.drop_silent(SILENCE_SECONDS + 0.1, lambda: {"a", "b"}) == ["a"]
     assert not poll(boxes, Poll("a", 0)).known
-    assert not boxes.receive(Commands("a", 0, []), "respond")
+    assert not boxes.receive(Commands("a", 0, []), "respond", 0)
 
 
 def test_a_caller_that_has_nothing_here_may_rest_and_its_first_poll_is_answered_at_once(boxes):
     assert boxes.drop_silent(100 * SILENCE_SECONDS, set) == []
+    assert boxes.receive(Commands("a", 0, []), "respond", 100 * SILENCE_SECONDS)
+    assert boxes.drop_silent(100 * SILENCE_SECONDS, lambda: {"a"}) == []
     assert poll(boxes, Poll("a", 0, hurried=True), 100 * SILENCE_SECONDS).known
 
 

@@ -116,7 +116,7 @@ class Stage:
             self.later(self.world.latency(), self._obey, call)
 
     def _obey(self, call):
-        if self.mailboxes.receive(call, lambda reply: None):
+        if self.mailboxes.receive(call, lambda reply: None, self.world.now):
             for command in call.commands:
                 if entry := self.core.obey("router", command, self.world.now):
                     self.later(self.world.quick(), self._prepare, entry)

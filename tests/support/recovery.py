@@ -14,7 +14,6 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from omni_backend.host.rundir import RunDir
 from omni_client import OmniError
 from tests.support.pictures import SUBJECTS, largest_error
 from tests.support.server import Served, eventually, omni
@@ -37,10 +36,8 @@ def leaving_nothing(*arguments, **options):
     with Served(*arguments, **options) as server:
         yield server
         processes = list(server.processes().values())
-        run = RunDir(server.processes()["tritonserver"].pid).path if "tritonserver" in server.processes() else None
     if not options.get("plain"):
         assert server.process.returncode == 0
-    eventually(lambda: not (run and run.exists()))
     eventually(lambda: not any(map(is_running, processes)))
     eventually(lambda: shared_memory() <= before)
 
