@@ -16,14 +16,14 @@ from urllib.parse import urlsplit
 from omni_backend.config.fields import byte_size
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
-from omni_backend.launch.pulse import FROZEN_SECONDS, HttpPulse
+from omni_backend.launch.pulse import FROZEN_SECONDS, START_SECONDS, HttpPulse
 from omni_backend.launch.server import LOOK_SECONDS, Addresses, check_ports, die_with_parent
 
 log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "OMNI_API_KEY"
 MAX_BODY = "32MiB"
-START_SECONDS, STOP_SECONDS = 60.0, 15.0
+STOP_SECONDS = 15.0
 _MODULES = ("fastapi", "uvicorn", "websockets", "python_multipart", "soundfile", "soxr")
 
 

@@ -9,7 +9,7 @@ from http.client import HTTPException
 
 from omni_backend.host.threads import lasting
 
-FROZEN_SECONDS = 15.0
+FROZEN_SECONDS, START_SECONDS = 15.0, 60.0
 ASK_SECONDS = 2.0
 
 
@@ -19,15 +19,15 @@ class Pulse:
     def __init__(self) -> None:
         self._beats, self._still, self._looked_at = -1, 0.0, time.monotonic()
 
-    def has_stopped(self, beats: int) -> bool:
+    def has_stopped(self, beats: int, patience: float = FROZEN_SECONDS) -> bool:
         now = time.monotonic()
         self._still = self._still + min(now - self._looked_at, 1.0) if beats == self._beats else 0.0
         self._beats, self._looked_at = beats, now
-        return self._still > FROZEN_SECONDS
+        return self._still > patience
 
 
 class HttpPulse:
-    """Of a server that has answered once. Any answer is a beat."""
+    """Any answer is a beat."""
 
     def __init__(self, url: str) -> None:
         self._url, self._beats, self._pulse = url, 0, Pulse()
@@ -35,14 +35,14 @@ class HttpPulse:
         lasting("omni-pulse", self._ask).start()
 
     def has_stopped(self) -> bool:
-        return self._pulse.has_stopped(self._beats) and self._beats > 0
+        return self._pulse.has_stopped(self._beats, FROZEN_SECONDS if self._beats else START_SECONDS)
 
     def close(self) -> None:
         self._closed.set()
 
     def _ask(self) -> None:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        while not self._closed.wait(ASK_SECONDS * (self._beats > 0) or 0.2):
+        while not self._closed.wait(ASK_SECONDS if self._beats else 0.2):
             with suppress(OSError, HTTPException):
                 try:
                     opener.open(self._url, timeout=FROZEN_SECONDS).close()

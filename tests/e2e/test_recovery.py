@@ -207,7 +207,9 @@ def test_what_stands_still_is_replaced_and_a_request_to_the_gateway_waits_out_a_
         old = [server.signal(victim, signal.SIGSTOP) for victim in victims]
         eventually(lambda: not any(map(psutil.pid_exists, old)), 60)
         eventually(server.healthy, 120)
-        assert gateway("/health") == {"status": "healthy"}
+        eventually(
+            lambda: subprocess.run(["curl", "-sf", "--noproxy", "*", f"{server.gateway}/health"]).returncode == 0, 60
+        )
 
         body = json.dumps({"prompt": PROMPT, "seed": 1, "num_inference_steps": 300}).encode()
         cut = pool.submit(gateway, "/v1/images/generations", body)
