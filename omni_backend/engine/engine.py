@@ -246,9 +246,10 @@ class Engine:
         self._executor.adopt_thread()
         owes_pause, most = False, 2 * self.core.scheduler.limits.max_num_seqs
         while not self._ended.is_set():
-            with self._changing(wake=False):  # a slow renderer slows the steps
-                self._lock.wait_for(lambda: sum(map(len, self._rendering.values())) < most or self._ended.is_set())
             with self._changing(wake=False) as now:
+                if sum(map(len, self._rendering.values())) >= most and not self._ended.is_set():
+                    self._lock.wait()  # a slow renderer slows the steps
+                    continue
                 plan = self.core.plan(now)
                 if not (plan.scheduled or plan.preempted or owes_pause or self._ended.is_set()):
                     self._lock.wait(None if plan.retry_at is None else plan.retry_at - now)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import queue
 import signal
 import socket
@@ -19,6 +20,7 @@ from typing import Any
 
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.engine.executor import Listener, WorkerInfo, WorkerLost
+from omni_backend.engine.step_codec import decode_results, encode_step
 from omni_backend.errors import RequestError, StartError
 from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.transfer.ticket import Ticket
@@ -99,13 +101,13 @@ class ProcessExecutor:
         pass
 
     def step(self, batch: Sequence[ScheduledRequest]) -> list[Result]:
-        return self._ask(self._steps, batch)
+        return decode_results(self._exchange(self._steps, encode_step(batch)))
 
     def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool]:
-        return self._ask(self._questions, ("feed", request_id, data, last))
+        return self._ask("feed", request_id, data, last)
 
     def export(self, ticket: Ticket) -> Ticket:
-        return self._ask(self._questions, ("export", ticket)) if self.carries_pages else ticket
+        return self._ask("export", ticket) if self.carries_pages else ticket
 
     def check(self) -> None:
         """The watchdog: kills a worker that hangs, and tells the listener of one that has died."""
@@ -150,15 +152,18 @@ class ProcessExecutor:
             f"its worker died of {signal.Signals(-status).name}" if status < 0 else f"its worker exited with {status}"
         )
 
-    def _ask(self, line: Connection, question: object) -> Any:
+    def _exchange(self, line: Connection, question: bytes) -> bytes:
         self._asked_at[line] = time.monotonic()
         try:
-            line.send(question)
-            answer = line.recv()
+            line.send_bytes(question)
+            return line.recv_bytes()
         except (EOFError, OSError):
             raise WorkerLost(self._cause()) from None
         finally:
             del self._asked_at[line]
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        answer = pickle.loads(self._exchange(self._questions, pickle.dumps((method, *arguments))))
         if isinstance(answer, RequestError):
             raise answer
         return answer

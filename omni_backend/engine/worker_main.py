@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import logging
 import os
+import pickle
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from omni_backend.engine.process_executor import WorkerSpec
+from omni_backend.engine.step_codec import decode_step, encode_results
 from omni_backend.errors import StartError, as_request_error
 from omni_backend.host.child import become_child, exit_now
 from omni_backend.host.rundir import RunDir
@@ -45,9 +47,9 @@ def _load(spec: WorkerSpec) -> "LocalExecutor":
     return executor
 
 
-def _receive(line: Connection) -> Any:
+def _receive(line: Connection, decode: Callable[[bytes], Any] = pickle.loads) -> Any:
     try:
-        return line.recv()
+        return decode(line.recv_bytes())
     except (EOFError, OSError):  # the stage's model has gone
         exit_now(0)
 
@@ -77,7 +79,7 @@ class _Worker:
         executor.adopt_thread()
         self._steps.send(executor.info)
         while True:
-            self._steps.send(executor.step(_receive(self._steps)))
+            self._steps.send_bytes(encode_results(executor.step(_receive(self._steps, decode_step))))
 
     def _tell(self, method: str, *arguments: Any) -> None:
         try:
