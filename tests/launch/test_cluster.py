@@ -60,7 +60,7 @@ def test_a_folder_that_a_host_lacks_is_named(tmp_path):
 def test_a_silent_replica_is_waited_for_only_while_it_is_heard_to_be_starting(monkeypatch):
     now, post = 1000.0, Post()
     monkeypatch.setattr(remote.time, "monotonic", lambda: now)
-    end = remote.Remote("image_ar", b"", lambda: post, patience=30)
+    end = remote.Remote("image_ar", b"", lambda: post, patience=30, piece_bytes=1 << 20)
     with pytest.raises(CallFailed, match="no host"):
         end.call(Poll("caller", 0, opening=True))
     assert end.expected_back()
