@@ -19,6 +19,7 @@ from omni_backend.errors import StartError
 from omni_backend.host import logs, rundir
 from omni_backend.host.presence import Presence
 from omni_backend.host.processes import Resident, wait_for_parent
+from omni_backend.host.sweep import sweep_after
 from omni_backend.host.threads import lasting
 from omni_backend.loading.hub import PINS_VARIABLE
 
@@ -118,12 +119,15 @@ def _follow_server(run: rundir.RunDir) -> None:
     try:
         with run.lives() as lives:
             found = [life.resident for life in lives if life.model != rundir.OWNER]
+            owners = [life.resident for life in lives if life.model == rundir.OWNER]
         residents = {each.pid: each for each in (*found, Resident.of(os.getpid()))}
         for resident in residents.values():
             resident.remove_shared_memory()
-        if not run.has(rundir.OWNER):
+        if owner := next((each for each in owners if each.alive), None):
+            sweep_after(owner.pid, run.path)
+        else:
             run.remove()
-        rundir.remove_stale()  # an owner that was killed has left its repository
+            rundir.remove_stale()  # an owner that was killed has left its repository
         for pid in residents.keys() - {os.getpid()}:
             residents[pid].signal(signal.SIGKILL)
     finally:

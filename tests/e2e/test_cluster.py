@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -145,6 +146,8 @@ class TestPictures:
         with load_on(server) as load:
             hosts.slow_down()  # so that the cut finds reads under way
             eventually(lambda: len(load.outcomes) > 8, 60)
+            sent = deque(maxlen=2)  # the callers move in step, and read for only a part of the time
+            eventually(lambda: sent.append(hosts.bytes_to_worker()) or sent[-1] - sent[0] > 20_000, 20)
             with hosts.cut():
                 cut = time.monotonic()
                 eventually(quarantined)

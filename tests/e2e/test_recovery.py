@@ -221,9 +221,14 @@ def test_what_stands_still_is_replaced_and_a_request_to_the_gateway_waits_out_a_
 
 
 @pytest.mark.long
-def test_a_killed_omni_serve_leaves_nothing():
+@pytest.mark.parametrize("triton_first", [False, True])
+def test_a_killed_omni_serve_leaves_nothing(triton_first):
     before = shared_memory()
     with Served() as server:
         processes = list(server.processes().values())
+        if triton_first:  # as Ray kills an actor
+            server.process.send_signal(signal.SIGSTOP)
+            server.signal("tritonserver")
+            eventually(lambda: not any(map(is_running, processes)))
         server.process.kill()
         eventually(lambda: not any(map(is_running, processes)) and shared_memory() <= before)
