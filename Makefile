@@ -20,7 +20,8 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
 # With a GPU, these run on it, and not in the interpreter.
-GPU_TESTS := tests/gpu tests/ops/test_kernels.py tests/attention tests/worker/test_graphs.py \
+GPU_TESTS := tests/gpu tests/ops/test_kernels.py tests/ops/test_weights.py tests/worker/test_sampler.py \
+	tests/worker/test_overlap.py tests/models/test_fp8.py tests/attention tests/worker/test_graphs.py \
 	tests/layers/test_launches.py tests/layers/test_triton_kernels.py tests/e2e/test_triton_kernels.py
 
 gpu: install

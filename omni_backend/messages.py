@@ -66,12 +66,30 @@ class Logprob(Struct, frozen=True):
     decoded_token: str
 
 
-class Token(_Message, frozen=True):
-    token: int
+class TextOutput(_Message, frozen=True):
+    """The tokens since the one before."""
+
+    tokens: list[int]
     text: str  # what is new, in whole characters
     prompt_tokens: int
     finish_reason: str | None = None
-    logprobs: dict[int, Logprob] | None = None
+    logprobs: list[dict[int, Logprob]] | None = None  # for each token
+
+    def then(self, later: "TextOutput") -> "TextOutput":
+        logprobs = self.logprobs and later.logprobs and self.logprobs + later.logprobs
+        tokens, text = self.tokens + later.tokens, self.text + later.text
+        return TextOutput(tokens, text, self.prompt_tokens, later.finish_reason, logprobs)
+
+
+def Token(
+    token: int,
+    text: str,
+    prompt_tokens: int,
+    finish_reason: str | None = None,
+    logprobs: dict[int, Logprob] | None = None,
+) -> TextOutput:
+    """Of one token. Other packages' families give this."""
+    return TextOutput([token], text, prompt_tokens, finish_reason, None if logprobs is None else [logprobs])
 
 
 class Progress(_Message, frozen=True):
@@ -96,14 +114,14 @@ class Transcript(_Message, frozen=True):
     texts: tuple[str, ...]  # for each message that has audio
 
 
-Payload = Token | Progress | ImageOutput | AudioOutput | Transcript
+Payload = TextOutput | Progress | ImageOutput | AudioOutput | Transcript
 
 
 class Output(_Message, frozen=True):
     id: str
     payload: Payload | None
     stats: Stats | None = None  # marks a stage's last one
-    gap: float = 0.0  # of a token: the seconds since the one before
+    gaps: list[float] = []  # for each of its tokens, the seconds since the one before
 
 
 class Handoff(_Message, frozen=True):

@@ -70,6 +70,17 @@ class BatchPlan:
             generation = np.concatenate(flags)
         return cls(mode, np.array(lines, np.int64).reshape(-1, 5), pages, kv_lens, generation, tuple(adapters))
 
+    @classmethod
+    def causal(cls, rows: Sequence[ScheduledRow]) -> BatchPlan:
+        """As `of` gives for their `prompt_segment`s, with no array made for each row."""
+        adapters = {name: place for place, name in enumerate(sorted({"", *[row.adapter for row in rows]}))}
+        lines = [(len(r.tokens), r.start, len(r.block_table) // 4, r.index, adapters[r.adapter]) for r in rows]
+        segments = np.fromiter(chain.from_iterable(lines), np.int64, 5 * len(lines)).reshape(-1, 5)
+        pages = np.frombuffer(b"".join([row.block_table for row in rows]), np.int32).astype(np.int64)
+        counts, ends = segments[:, 0], segments[:, 0].cumsum()
+        kv_lens = np.arange(1, ends[-1] + 1) + (segments[:, 1] + counts - ends).repeat(counts)
+        return cls(KVMode.STORED, segments, pages, kv_lens, None, tuple(adapters))
+
     def to_bytes(self) -> bytes:
         generation = np.zeros(0, bool) if self.generation is None else self.generation
         sizes = [self.mode.value, self.segments.size, len(self.pages), len(self.kv_lens), len(generation)]

@@ -19,7 +19,8 @@ _SERVER = {"dtype", "device", "settings", "rounds"}
 SUITES = {
     "image": (("throughput", "latency", "mixed", "cosmos3"), _SERVER | _IMAGE),
     "text": (("throughput", "latency"), _SERVER | _TEXT),
-    "speech": (("first", "callers"), _SERVER | {"model", "clients"}),
+    "speech": (("first", "callers"), _SERVER | {"model", "clients", "peer"}),
+    "host": (("whole", "streamed", "gateway", "busy"), {"settings", "rounds", "clients", "tokens", "peer"}),
     "handoff": (("1", "16", "128", "1000"), {"rounds", "settings"}),
     "overhead": (("image", "text"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
     "gateway": (("image", "text"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
@@ -29,13 +30,14 @@ SUITES = {
     "scaling": (("prompt", "area", "concurrency", "idle"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
     "replicas": (("scaling", "routing", "plan"), _SERVER - {"device"} | (_IMAGE | _TEXT) - {"model"}),
     "quality": (("quantization", "steps"), {"dtype", "device", "rounds", "size", "steps", "tokens"}),
-    "gpu": (("omnigen", "bagel", "cosmos3", "handoff"), {"small", "settings", "rounds"}),
+    "gpu": (("omnigen", "bagel", "cosmos3", "handoff", "dense", "experts", "voice"), {"small", "settings", "rounds"}),
     "worker": ((), {"dtype", "device", "rounds", "clients", "tokens"}),
 }
 # A replica there has only one core, and each part of the gpu suite is to take under five minutes.
 OWN_DEFAULTS: dict[str, dict[str, Any]] = {
     "replicas": {"rounds": 2, "clients": 4, "steps": 10, "tokens": 32},
     "gpu": {"rounds": 3},
+    "host": {"clients": 256, "tokens": 256},
 }
 
 
@@ -51,6 +53,7 @@ def _parse(arguments: Sequence[str]) -> tuple[str, Options]:
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="the same (default: float32)")
     parser.add_argument("--set", dest="settings", action="append", metavar="KEY=VALUE", help="a setting of our server")
     parser.add_argument("--small", action="store_true", help="run the gpu suite in small sizes on a CPU")
+    parser.add_argument("--peer", metavar="OMNI", help="the omni command of another release, to run beside ours")
     parser.add_argument("--plot", metavar="FILE", help="where the load suite draws its plot")
     for name, meaning in (
         ("rounds", "timed rounds, whose median counts"),

@@ -33,6 +33,12 @@ def _post(ours: Serving, route: str, **body: Any) -> bytes:
         return response.read()
 
 
+def complete(ours: Serving, prompt: str, stream: bool, **parameters: Any) -> str:
+    body = _post(ours, "completions", model="text", prompt=prompt, stream=stream, **parameters)
+    parts = [line[6:] for line in body.splitlines() if line.startswith(b"data: {")] if stream else [body]
+    return "".join(json.loads(part)["choices"][0]["text"] for part in parts)
+
+
 def _round(ask: Callable[..., Any], clients: int, lengths: list[int], number: int, **parameters: Any) -> list[Any]:
     asking = partial(ask, seed=number, cache_salt=next(_salts), **parameters)
     return from_clients(clients, asking, work.prompts(number, lengths))
@@ -60,11 +66,7 @@ def _image(options: Options) -> Iterator[Figure]:
 
 def _text(options: Options) -> Iterator[Figure]:
     with serving("text", DEFAULT_MODEL, options, gateway=True) as ours:
-
-        def through(prompt: str, stream: bool, **parameters: Any) -> str:
-            body = _post(ours, "completions", model="text", prompt=prompt, stream=stream, **parameters)
-            parts = [line[6:] for line in body.splitlines() if line.startswith(b"data: {")] if stream else [body]
-            return "".join(json.loads(part)["choices"][0]["text"] for part in parts)
+        through = partial(complete, ours)
 
         def direct(prompt: str, stream: bool, **parameters: Any) -> str:
             if stream:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from omni_backend.bench import published
+from omni_backend.bench import gpu_text, published
 from omni_backend.bench.contest import OURS, Cost, Disagreement, Figure, Timed, contest
 from omni_backend.bench.machine import flops, placement_of
 from omni_backend.bench.options import Options
@@ -37,10 +37,14 @@ HANDOFF_BYTES, HANDOFFS = 400e6, 9
 
 def run(options: Options) -> Iterator[Figure]:
     parts = {"omnigen": _omnigen, "bagel": _bagel, "cosmos3": _cosmos3, "handoff": _handoff}
+    writing = {"dense": gpu_text.dense, "experts": gpu_text.experts, "voice": gpu_text.voice}
     enable_torchvision()
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            yield parts[part](Path(folder), options)
+            if part in parts:
+                yield parts[part](Path(folder), options)
+            else:
+                yield from writing[part](Path(folder), options)
         torch.compiler.reset()
         torch.cuda.empty_cache()
 

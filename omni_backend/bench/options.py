@@ -17,6 +17,7 @@ class Options:
     parts: tuple[str, ...] = ()
     small: bool = False
     plot: str | None = None
+    peer: str | None = None  # another installation's `omni`
 
     @property
     def exact(self) -> bool:

@@ -25,8 +25,11 @@ def write_configs(folder: Path, configs: Mapping[str, Mapping[str, Any]]) -> Pat
     return folder
 
 
-def write_tokenizer(folder: Path, special: Sequence[str] = QWEN_TOKENS, **options: Any) -> None:
-    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(("<unk>", *WORDS))}, "<unk>"))
+def write_tokenizer(folder: Path, special: Sequence[str] = QWEN_TOKENS, vocabulary: int = 0, **options: Any) -> None:
+    """Made-up words fill it to `vocabulary` tokens."""
+    known = ["<unk>", *WORDS]
+    known += [f"w{number}" for number in range(vocabulary - len(known) - len(special))]
+    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(known)}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     words.add_special_tokens(list(special))
     options = {"eos_token": special[1], "chat_template": CHAT} | options
@@ -108,8 +111,88 @@ def qwen3_8b(folder: Path, small: bool = False) -> Path:
     """Qwen/Qwen3-8B"""
     config: dict[str, Any] = {"model_type": "qwen3", **_decoder(36, 4096, 12288, 32, 8, small), "head_dim": 128}
     config |= {"vocab_size": 64 if small else 151936, "max_position_embeddings": 40960, "tie_word_embeddings": False}
-    write_tokenizer(folder)
+    write_tokenizer(folder, vocabulary=config["vocab_size"])
     return write_configs(folder, {"config.json": config})
+
+
+def _qwen3_moe(
+    layers: int, width: int, heads: int, kv_heads: int, inner: int, top_k: int, small: bool
+) -> dict[str, Any]:
+    config: dict[str, Any] = {**_decoder(layers, width, 3 * width, heads, kv_heads, small), "head_dim": 128}
+    experts = (4, 2, 32) if small else (128, top_k, inner)
+    return config | dict(zip(("num_experts", "num_experts_per_tok", "moe_intermediate_size"), experts, strict=True))
+
+
+def qwen3_30b(folder: Path, small: bool = False) -> Path:
+    """Qwen/Qwen3-30B-A3B"""
+    config = {"model_type": "qwen3_moe", **_qwen3_moe(48, 2048, 32, 4, 768, 8, small), "norm_topk_prob": True}
+    config |= {"vocab_size": 64 if small else 151936, "max_position_embeddings": 40960, "tie_word_embeddings": False}
+    write_tokenizer(folder, vocabulary=config["vocab_size"])
+    return write_configs(folder, {"config.json": config})
+
+
+def qwen3_omni(folder: Path, small: bool = False) -> Path:
+    """Qwen/Qwen3-Omni-30B-A3B-Instruct. What is not named here is transformers' default."""
+    media = {f"{kind}_token": f"<|{kind}_pad|>" for kind in ("image", "audio", "video")}
+    media |= {
+        f"{kind}_{end}_token": f"<|{kind}_{word}|>"
+        for kind in ("vision", "audio")
+        for end, word in (("bos", "start"), ("eos", "end"))
+    }
+    roles = {name: f"<|{name}|>" for name in ("im_start", "im_end", "tts_pad", "tts_bos", "tts_eos")}
+    roles |= {"user": "user", "assistant": "assistant"}
+    vocabulary, special = 128 if small else 152064, [*roles.values(), *media.values()]
+    chat = CHAT.replace("m.content", "m.content if m.content is string else m.content[-1].text") + " the"
+    write_tokenizer(folder, special, vocabulary, chat_template=chat, extra_special_tokens=media)
+    ids = {name: vocabulary - len(special) + at for at, name in enumerate((*roles, *media))}
+    marks = {f"{kind}_token_id": ids[f"{kind}_token"] for kind in ("image", "audio", "video")}
+    rope: dict[str, Any] = {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [24, 20, 20]}
+    }
+    text = _qwen3_moe(48, 2048, 32, 4, 768, 8, small) | rope | {"vocab_size": vocabulary}
+    width, talker = text["hidden_size"], _qwen3_moe(20, 1024, 16, 2, 384, 6, small) | rope | {"vocab_size": 3072}
+    thinker = {"text_config": text, "vision_config": {"out_hidden_size": width}, "audio_config": {"output_dim": width}}
+    if small:
+        thinker["vision_config"] |= {
+            "depth": 1,
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "deepstack_visual_indexes": [0],
+            "num_heads": 2,
+        }
+        thinker["audio_config"] |= {
+            "encoder_layers": 1,
+            "d_model": 40,
+            "encoder_ffn_dim": 32,
+            "downsample_hidden_size": 8,
+        }
+    codes = {
+        "codec_eos_token_id": 2150,
+        "codec_nothink_id": 2155,
+        "codec_think_bos_id": 2156,
+        "codec_think_eos_id": 2157,
+    }
+    codes |= {"codec_pad_id": 2148, "codec_bos_id": 2149, "num_code_groups": 16}
+    config = {
+        "model_type": "qwen3_omni_moe",
+        "thinker_config": thinker | marks,
+        "talker_config": {
+            "text_config": talker | {"shared_expert_intermediate_size": 32 if small else 768},
+            "code_predictor_config": _decoder(5, 1024, 3072, 16, 8, small)
+            | {"vocab_size": 2048, "num_code_groups": 16},
+            "thinker_hidden_size": width,
+            "accept_hidden_layer": text["num_hidden_layers"] // 2,
+            "speaker_id": {"ethan": 2302},
+            "spatial_merge_size": 2,
+            **codes,
+            **marks,
+        },
+        "code2wav_config": _decoder(8, 1024, 3072, 16, 16, small) | {"decoder_dim": 32 if small else 1536},
+        **{f"{name}_token_id": ids[name] for name in roles},
+    }
+    senses = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": 128, "patch_size": 16}
+    senses |= {"merge_size": 2, "min_pixels": 3136, "max_pixels": 12845056}
+    return write_configs(folder, {"config.json": config, "preprocessor_config.json": senses})
 
 
 def _pipeline(folder: Path, name: str, *configs: Mapping[str, Any]) -> Path:

@@ -1,7 +1,7 @@
 """A stage's decisions: joins the scheduler to handoffs and chunk streams. Pure, so that it can be simulated."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -65,16 +65,18 @@ class Entry(Request):
     load_started_at: float = 0.0
     load_bytes: int = 0
     token_at: float | None = None
+    gaps: list[float] = field(default_factory=list)  # between its tokens, since its last output
+    outcome: Result | None = None  # that has ended its job, while a later step still has its pages
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Delivery:
     """An output that is yet to be rendered and sent."""
 
     entry: Entry
     output: Render | Deferred | None
     stats: Stats | None
-    gap: float = 0.0  # the seconds since its last token
+    gaps: list[float]
 
 
 def _adapted(job: Job, add: Add) -> Job:
@@ -105,7 +107,8 @@ class StageCore:
         self._transfer = transfer
         self._post = post
         self._record = record
-        self._step_started_at = 0.0
+        self._planned_at: deque[float] = deque()  # of each step in flight
+        self._completed_at = 0.0
         for counter in (metrics.PREEMPTIONS, metrics.HIT_TOKENS):  # so that a scraper sees the first increase
             record(counter, 0)
         if identity.role.consumes:
@@ -202,7 +205,7 @@ class StageCore:
         self.inboxes.close(entry.id)
         ticket = entry.add.ticket
         reading = ticket is not None and self.imports.leave(entry.id, ticket.transfer_id, now)
-        if reading or entry.in_step:
+        if reading or entry.in_flight:
             self.scheduler.drain(entry, now)
         else:
             self.scheduler.finish(entry)
@@ -211,9 +214,14 @@ class StageCore:
 
     # Steps.
 
+    @property
+    def can_plan(self) -> bool:
+        return len(self._planned_at) <= self.scheduler.limits.overlap
+
     def plan(self, now: float) -> Plan[Entry]:
         plan = self.scheduler.plan(now, admit=not self.holds.full)
-        self._step_started_at = now
+        if plan.scheduled:
+            self._planned_at.append(now)
         for entry in plan.preempted:
             self._record(metrics.PREEMPTIONS, 1)
             if entry.state is State.FINISHED:
@@ -232,40 +240,57 @@ class StageCore:
         return plan
 
     def complete(self, step: Sequence[ScheduledRequest], results: Sequence[Result], now: float) -> list[Delivery]:
-        seconds = now - self._step_started_at
+        """Takes in the oldest step in flight."""
+        seconds, self._completed_at = now - max(self._planned_at.popleft(), self._completed_at), now
         self._record(metrics.STEP_SECONDS, seconds)
         self._record(metrics.BATCH_SIZE, len(step))
-        deliveries = []
+        deliveries, scheduler, produces = [], self.scheduler, self.identity.role.produces
         for scheduled, result in zip(step, results, strict=True):
-            entry = self.scheduler.requests[scheduled.request_id]
-            self.scheduler.complete(entry, scheduled, result.token, failed=result.error is not None)
-            if entry.state is State.FINISHED:  # it was aborted during the step
+            entry = scheduler.requests[scheduled.request_id]
+            ended = entry.state is State.DRAINING  # before the step did
+            scheduler.complete(entry, scheduled, result.token, result.error is not None or entry.outcome is not None)
+            if ended:
+                continue
+            if entry.outcome:
+                self._end_job(entry, entry.outcome, now)
                 continue
             entry.stats.compute_ms += seconds * 1000
-            entry.stats.total_ms = (now - entry.accepted_at) * 1000
-            hands_over = self.identity.role.produces and entry.add.transfer_id
-            if result.output is not None or (result.done and not hands_over):
-                gap = 0.0 if result.token is None or entry.token_at is None else now - entry.token_at
-                deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None, gap))
-            if result.token is not None:
+            if result.token is not None and not entry.job.grows:
+                if entry.token_at is not None:
+                    entry.gaps.append(now - entry.token_at)
                 entry.token_at = now
-            if isinstance(result.output, AudioOutput):
-                entry.due = max(entry.due, now) + len(result.output.samples) / 2 / result.output.rate
+            if result.output is not None or (result.done and not (produces and entry.add.transfer_id)):
+                deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None, entry.gaps))
+                entry.gaps = []
+                if isinstance(result.output, AudioOutput):
+                    entry.due = max(entry.due, now) + len(result.output.samples) / 2 / result.output.rate
             if result.chunks or result.done:
                 self.outboxes.put(entry.id, result.chunks, last=result.done)
             if result.error is not None:
                 self.fail(entry, result.error, now)
-            elif result.then:
-                self._go_on(entry, result.then, now)
-            elif result.done and hands_over:
-                self._hand_over(entry, now)
-            elif result.done:
-                self.inboxes.close(entry.id)
-                self.scheduler.finish(entry)
-            else:
+            elif result.done or result.then:
+                self._end_job(entry, result, now)
+            elif entry.add.streams or entry.add.source is not None:
                 self._pump(entry, now)
         self._start_loads(now)
         return deliveries
+
+    def _end_job(self, entry: Entry, result: Result, now: float) -> None:
+        """A step that was planned before this was known gives the request nothing, but may write to its pages."""
+        entry.stats.total_ms = (now - entry.accepted_at) * 1000
+        entry.outcome, entry.overlaps = None, True
+        if not (result.then or (self.identity.role.produces and entry.add.transfer_id)):
+            self.inboxes.close(entry.id)
+            if entry.in_flight:
+                self.scheduler.drain(entry, now)
+            else:
+                self.scheduler.finish(entry)
+        elif entry.in_flight:
+            entry.outcome, entry.overlaps = result, False
+        elif result.then:
+            self._go_on(entry, result.then, now)
+        else:
+            self._hand_over(entry, now)
 
     def _go_on(self, entry: Entry, job: Job, now: float) -> None:
         try:
@@ -277,16 +302,19 @@ class StageCore:
 
     def _pump(self, entry: Entry | None, now: float) -> None:
         """Feeds a request only what its next step needs, and holds it while it lacks chunks or has too many to send."""
-        if entry is None or entry.task is None or entry.in_step or entry.state is State.DRAINING:
+        if entry is None or entry.task is None or entry.state is State.DRAINING or entry.outcome:
             return
-        takes = entry.add.source is not None
+        takes, room = entry.add.source is not None, self.outboxes.room(entry.id)
         try:
-            while takes and entry.task.needs_input and (chunk := self.inboxes.take(entry.id)):
+            while takes and entry.task.needs_input and not entry.in_flight and (chunk := self.inboxes.take(entry.id)):
                 self.scheduler.extend(entry, entry.task.feed(chunk.data, chunk.last))
         except Exception as error:
             self.fail(entry, as_request_error(error), now)
             return
-        if self.outboxes.full(entry.id):
+        entry.overlaps = self.scheduler.limits.overlap and room > 1 and (not takes or entry.task.spare_input)
+        if entry.in_flight:
+            return
+        if room <= 0:
             self.scheduler.hold(entry, State.BLOCKED)
         else:
             self.scheduler.hold(entry, State.WAITING_FOR_CHUNK if takes and entry.task.needs_input else None)

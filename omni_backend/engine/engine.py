@@ -22,10 +22,24 @@ from omni_backend.engine.mailbox import Mailboxes, Respond
 from omni_backend.errors import RequestError
 from omni_backend.host.network import ipv4_addresses
 from omni_backend.kv.pool import PagePool
-from omni_backend.messages import Abort, Accepted, Call, Commands, Event, Failed, Output, Payload, Poll, Reply, Status
+from omni_backend.messages import (
+    Abort,
+    Accepted,
+    Call,
+    Commands,
+    Event,
+    Failed,
+    Output,
+    Payload,
+    Poll,
+    Reply,
+    Status,
+    TextOutput,
+)
+from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.transfer.channel import ControlChannel
 from omni_backend.transfer.control import ControlMessage
-from omni_backend.worker.result import Deferred
+from omni_backend.worker.result import Deferred, Result
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +55,10 @@ class _Intake:
     executor: Executor
     request_id: str
     needs_input: bool
+    spare_input: bool = False
 
     def feed(self, data: bytes, last: bool) -> Sequence[int]:
-        tokens, self.needs_input = self.executor.feed(self.request_id, data, last)
+        tokens, self.needs_input, self.spare_input = self.executor.feed(self.request_id, data, last)
         return tokens
 
 
@@ -237,6 +252,8 @@ class Engine:
                     self._pools[ticket.producer] = {shard.address for shard in ticket.shards}
             elif isinstance(command, Abort):
                 self._drop_renders(command.id)
+                if (ended := self.core.scheduler.requests.get(command.id)) and ended.in_flight:
+                    self._executor.cancel(command.id)
 
     def _drop_renders(self, request_id: str) -> None:
         if self._rendering.pop(request_id, None):
@@ -244,33 +261,48 @@ class Engine:
 
     def _run_steps(self) -> None:
         self._executor.adopt_thread()
-        owes_pause, most = False, 2 * self.core.scheduler.limits.max_num_seqs
+        in_flight: deque[list[ScheduledRequest]] = deque()
+        owes_pause = False
         while not self._ended.is_set():
             with self._changing(wake=False) as now:
-                if sum(map(len, self._rendering.values())) >= most and not self._ended.is_set():
-                    self._lock.wait()  # a slow renderer slows the steps
-                    continue
-                plan = self.core.plan(now)
-                if not (plan.scheduled or plan.preempted or owes_pause or self._ended.is_set()):
-                    self._lock.wait(None if plan.retry_at is None else plan.retry_at - now)
-            if self._ended.is_set() or not (plan.scheduled or owes_pause):
+                planned, seconds = self._plan(now)
+                in_flight += planned
+                if not (in_flight or owes_pause or self._ended.is_set()):
+                    self._lock.wait(seconds)
+            if self._ended.is_set() or not (in_flight or owes_pause):
                 continue
-            results, owes_pause = self._executor.step(plan.scheduled), self._profiles and bool(plan.scheduled)
-            with self._changing(wake=False) as now:
-                for scheduled, result in zip(plan.scheduled, results, strict=True):
-                    self.core.scheduler.requests[scheduled.request_id].task.needs_input = result.needs_input
-                for delivery in self.core.complete(plan.scheduled, results, now) if results else ():
-                    self._deliver(delivery)
+            results, owes_pause = self._executor.step(planned), self._profiles and bool(in_flight)
+            if in_flight:
+                with self._changing(wake=False) as now:
+                    self._complete(in_flight.popleft(), results, now)
 
-    def _deliver(self, delivery: Delivery) -> None:
-        entry, output = delivery.entry, delivery.output
-        if isinstance(output, Deferred):
-            self._rendering.setdefault(entry.id, deque()).append(delivery)
-            self._executor.render(entry.id)
-        else:
-            assert not callable(output)
-            urgent = entry.add.query.stream or delivery.stats is not None
-            self._mailboxes.post(entry.caller, Output(entry.id, output, delivery.stats, delivery.gap), urgent)
+    def _plan(self, now: float) -> tuple[list[list[ScheduledRequest]], float | None]:
+        """The steps that can be planned now. Without any, for how long it need not try again unless it is woken."""
+        planned: list[list[ScheduledRequest]] = []
+        # A slow renderer slows the steps.
+        renders = sum(map(len, self._rendering.values())) < 2 * self.core.scheduler.limits.max_num_seqs
+        while renders and self.core.can_plan:
+            plan = self.core.plan(now)
+            if not plan.scheduled:
+                return planned, 0.0 if plan.preempted else plan.retry_at and plan.retry_at - now
+            planned.append(plan.scheduled)
+        return planned, None
+
+    def _complete(self, step: list[ScheduledRequest], results: list[Result], now: float) -> None:
+        if self.core.inboxes:
+            for scheduled, result in zip(step, results, strict=True):
+                intake = self.core.scheduler.requests[scheduled.request_id].task
+                intake.needs_input, intake.spare_input = result.needs_input, result.spare_input
+        for delivery in self.core.complete(step, results, now):
+            entry, output = delivery.entry, delivery.output
+            if isinstance(output, Deferred):
+                self._rendering.setdefault(entry.id, deque()).append(delivery)
+                self._executor.render(entry.id)
+            else:
+                assert not callable(output)
+                post = self._mailboxes.post_text if isinstance(output, TextOutput) else self._mailboxes.post
+                urgent = entry.add.query.stream or delivery.stats is not None
+                post(entry.caller, Output(entry.id, output, delivery.stats, delivery.gaps), urgent)
 
     def _run_clock(self) -> None:
         while not self._ended.is_set():

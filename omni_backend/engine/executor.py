@@ -57,11 +57,17 @@ class Executor(PageMover, Protocol):
 
     def prepare(self, add: Add) -> None: ...
 
-    def step(self, batch: Sequence[ScheduledRequest]) -> list[Result]:
-        """An empty batch says that there is a pause."""
+    def step(self, planned: Sequence[Sequence[ScheduledRequest]]) -> list[Result]:
+        """Takes the steps that have been planned since the last call, and gives the results of the oldest in flight.
 
-    def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool]:
-        """The tokens by which its row grows, and whether it needs another chunk."""
+        With none in flight, it says that there is a pause.
+        """
+
+    def cancel(self, request_id: str) -> None:
+        """A step that has not been launched yet leaves it out."""
+
+    def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool, bool]:
+        """The tokens by which its row grows, and then its `needs_input` and `spare_input`."""
 
     def render(self, request_id: str) -> None:
         """The oldest of its outputs that a step has deferred."""

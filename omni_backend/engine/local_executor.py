@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -33,6 +33,10 @@ class _Request:
     def needs_input(self) -> bool:
         return self.add.source is not None and self.task.needs_input
 
+    @property
+    def spare_input(self) -> bool:
+        return getattr(self.task, "spare_input", False)
+
 
 def _group(add: Add) -> Hashable:
     """The same for all `n` outputs of a client's request."""
@@ -51,6 +55,7 @@ class LocalExecutor:
         self.read, self.disconnect = connector.read, connector.disconnect
         self.adopt_thread = parts.worker.adopt_thread
         self._requests: dict[str, _Request] = {}
+        self._steps: deque[list[_Request]] = deque()  # in flight
         self._inputs: WeakValueDictionary[Hashable, SharedInputs] = WeakValueDictionary()
         # Files take long to decode, so requests that have none never wait behind them.
         self._preparing, self._decoding = WorkQueue("omni-prepare", 2), WorkQueue("omni-decode", 4)
@@ -74,24 +79,34 @@ class LocalExecutor:
         queue = self._decoding if has_files else self._preparing
         queue.submit(request.group, add.id, partial(self._prepare, add.id, queue))
 
-    def step(self, batch: Sequence[ScheduledRequest]) -> list[Result]:
-        requests = [self._requests[scheduled.request_id] for scheduled in batch]
+    def step(self, planned: Sequence[Sequence[ScheduledRequest]]) -> list[Result]:
+        for batch in planned:
+            requests = [self._requests[scheduled.request_id] for scheduled in batch]
+            self._steps.append(requests)
+            self._worker.submit([(each, request.task) for each, request in zip(batch, requests, strict=True)])
         if self._parts.profiler:
-            self._parts.profiler.follow(any(request.add.query.params.profile for request in requests))
-        if not batch:
+            self._parts.profiler.follow(any(each.add.query.params.profile for step in self._steps for each in step))
+        if not self._steps:
             return []
-        results = self._worker.step([(each, request.task) for each, request in zip(batch, requests, strict=True)])
-        for index, (request, result) in enumerate(zip(requests, results, strict=True)):
+        results = self._worker.collect()
+        for request, result in zip(self._steps.popleft(), results, strict=True):
             if callable(result.output):
                 request.deferred.append(result.output)
-                results[index] = result = replace(result, output=Deferred())
-            if request.needs_input:
-                results[index] = replace(result, needs_input=True)
+                result.output = Deferred()
+            if request.add.source is not None:
+                result.needs_input, result.spare_input = request.needs_input, request.spare_input
         return results
 
-    def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool]:
+    def launch(self) -> None:
+        """Once a step's results are on their way: starts the next, if that has been planned and not launched."""
+        self._worker.launch()
+
+    def cancel(self, request_id: str) -> None:
+        self._worker.cancelled.add(request_id)
+
+    def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool, bool]:
         request = self._requests[request_id]
-        return request.task.feed(data, last), request.needs_input
+        return request.task.feed(data, last), request.needs_input, request.spare_input
 
     def render(self, request_id: str) -> None:
         request = self._requests[request_id]
@@ -100,9 +115,11 @@ class LocalExecutor:
     def forget(self, request_ids: Sequence[str]) -> None:
         for request_id in request_ids:
             del self._requests[request_id]
+            self._worker.cancelled.discard(request_id)
 
     def close(self) -> None:
         self._requests.clear()
+        self._steps.clear()
         for queue in (self._preparing, self._decoding, self._rendering):
             queue.close()
         self._parts.connector.close()

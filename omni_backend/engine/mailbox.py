@@ -1,10 +1,9 @@
 """Each caller's numbered queue of events. Pure: it says which polls to answer, and answers none itself."""
 
-from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
-from omni_backend.messages import Commands, Event, Poll, Reply, Status
+from omni_backend.messages import Commands, Event, Output, Poll, Reply, Status, TextOutput
 
 POLL_SECONDS = 0.75  # with the engine's tick on top, a poll returns within a second
 SILENCE_SECONDS = 10.0  # a caller that has not polled for so long is given up, which bounds its queue
@@ -17,7 +16,8 @@ Respond = Callable[[Reply], None]
 @dataclass
 class _Box:
     last_heard: float
-    events: deque[Event] = field(default_factory=deque)
+    events: list[Event] = field(default_factory=list)
+    texts: dict[str, int] = field(default_factory=dict)  # the number of each request's text that is in no reply yet
     acknowledged: int = 0
     urgent: bool = False
     next_commands: int = 0
@@ -40,6 +40,22 @@ class Mailboxes:
         if box := self._boxes.get(caller):
             box.events.append(event)
             box.urgent |= urgent
+            box.texts.pop(event.id, None)
+
+    def post_text(self, caller: str, output: Output, urgent: bool) -> None:
+        """It joins the request's text that has not left yet. So a caller that falls behind gets fewer events."""
+        if not (box := self._boxes.get(caller)):
+            return
+        box.urgent |= urgent
+        number = box.texts.setdefault(output.id, box.acknowledged + len(box.events)) - box.acknowledged
+        if number == len(box.events):
+            box.events.append(output)
+        else:
+            earlier = box.events[number]
+            assert isinstance(earlier, Output) and isinstance(earlier.payload, TextOutput)
+            assert isinstance(output.payload, TextOutput)
+            text = earlier.payload.then(output.payload)
+            box.events[number] = Output(output.id, text, output.stats, earlier.gaps + output.gaps)
 
     def receive(self, call: Commands, respond: Respond, now: float) -> bool:
         """Whether to carry these commands out: not if they are a repeat, or from a caller that was given up."""
@@ -61,9 +77,9 @@ class Mailboxes:
             return
         if box.respond:  # an earlier poll, which its caller has abandoned
             self._due.append((box.respond, Reply(self._incarnation, known=True)))
-        while box.events and box.acknowledged < call.received:
-            box.events.popleft()
-            box.acknowledged += 1
+        received = min(call.received - box.acknowledged, len(box.events))
+        del box.events[:received]
+        box.acknowledged += received
         box.urgent = (box.urgent and bool(box.events)) or call.hurried
         box.respond, box.last_heard = respond, now
 
@@ -80,8 +96,8 @@ class Mailboxes:
     def due(self, now: float) -> list[tuple[Respond, Reply]]:
         for box in self._boxes.values():
             if box.respond and (box.urgent or now >= box.last_heard + POLL_SECONDS):
-                events = [event for event, _ in zip(box.events, range(MAX_EVENTS_PER_REPLY), strict=False)]
-                self._due.append((box.respond, Reply(self._incarnation, True, events)))
+                self._due.append((box.respond, Reply(self._incarnation, True, box.events[:MAX_EVENTS_PER_REPLY])))
+                box.texts.clear()
                 box.respond, box.last_heard = None, now
         due, self._due = self._due, []
         return due

@@ -20,7 +20,7 @@ from typing import Any
 
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.engine.executor import Listener, WorkerInfo, WorkerLost
-from omni_backend.engine.step_codec import decode_results, encode_step
+from omni_backend.engine.step_codec import decode_results, encode_steps
 from omni_backend.errors import RequestError, StartError
 from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.transfer.ticket import Ticket
@@ -76,6 +76,7 @@ class ProcessExecutor:
         self.prepare, self.render = partial(self._tell, "prepare"), partial(self._tell, "render")
         self.drop_renders, self.forget = partial(self._tell, "drop_renders"), partial(self._tell, "forget")
         self.read, self.disconnect = partial(self._tell, "read"), partial(self._tell, "disconnect")
+        self.cancel = partial(self._tell, "cancel")
         loops = {"omni-to-worker": self._send_notices, "omni-from-worker": self._receive_notices}
         self._threads = [threading.Thread(target=loop, name=name, daemon=True) for name, loop in loops.items()]
         for thread in self._threads:
@@ -100,10 +101,10 @@ class ProcessExecutor:
     def adopt_thread(self) -> None:
         pass
 
-    def step(self, batch: Sequence[ScheduledRequest]) -> list[Result]:
-        return decode_results(self._exchange(self._steps, encode_step(batch)))
+    def step(self, planned: Sequence[Sequence[ScheduledRequest]]) -> list[Result]:
+        return decode_results(self._exchange(self._steps, encode_steps(planned)))
 
-    def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool]:
+    def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool, bool]:
         return self._ask("feed", request_id, data, last)
 
     def export(self, ticket: Ticket) -> Ticket:

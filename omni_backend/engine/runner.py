@@ -12,7 +12,7 @@ from omni_backend.errors import StartError
 from omni_backend.layers.sharding import check_parallel
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.ops.device import Placement
-from omni_backend.worker.placement import choose_dtype
+from omni_backend.worker.placement import choose_dtype, keeps_fp8
 from omni_backend.worker.runner import Runner
 
 
@@ -31,6 +31,7 @@ def load_runner(
     if checkpoint.adapters:
         raise StartError(f"lora_modules: stage {stage} of this model takes no adapters")
     if runner.stack:
+        runner.stack.kernels.uses.vocabularies |= {runner.vocab_size} - {0}
         check_parallel(runner.stack.shape, config.parallel, runner.max_rows)
     elif kind := next((kind for kind in PARALLEL_KINDS if getattr(config.parallel, kind) > 1), None):
         raise StartError(f"{kind}_parallel_size: stage {stage} of this model cannot be split, so it can be 1")
@@ -40,5 +41,7 @@ def load_runner(
 def load_on_meta(module: str, checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str) -> Runner[Any]:
     """The whole stage, from its configs. It has all its sizes and no weights, and cannot run."""
     quantization, dtype = pipeline.stages[stage].quantization, getattr(torch, choose_dtype(pipeline, stage))
-    placement = Placement(torch.device("meta"), dtype, 1, quantization=quantization, kernels="torch")
+    placement = Placement(
+        torch.device("meta"), dtype, 1, quantization=quantization, kernels="torch", keeps_fp8=keeps_fp8(pipeline, stage)
+    )
     return load_runner(module, replace(checkpoint, dummy=True), pipeline, stage, placement)

@@ -18,7 +18,7 @@ from omni_backend.ops.device import MemoryMeter
 from omni_backend.scheduler.limits import Limits
 from omni_backend.worker.footprint import process_bytes
 from omni_backend.worker.profile_run import profile_run
-from omni_backend.worker.runner import Runner
+from omni_backend.worker.runner import OverlappingRunner, Runner
 
 MIN_CPU_POOL_BYTES = 1 << 30
 
@@ -47,6 +47,7 @@ def size_stage(
         step_execution=config.step_execution and not runner.whole_batches,
         active_stream_window=config.active_stream_window,
         saturation=runner.saturation,
+        overlap=isinstance(runner, OverlappingRunner) and runner.vocab_size > 0,
         lanes=config.cfg_parallel_size,
     )
     if not layout.layers:
@@ -72,7 +73,9 @@ def capture_graphs(runner: Runner[Any], cache: KVCache, role: Role, limits: Limi
     if runner.stack and role is Role.DENOISE:
         runner.stack.capture(cache, KVMode.UNCACHED, limits.max_num_batched_tokens)
     elif runner.stack and runner.vocab_size:
-        runner.stack.capture(cache, KVMode.STORED, min(limits.places, limits.max_num_batched_tokens))
+        requests = min(limits.places, limits.max_num_batched_tokens)
+        runner.stack.capture(cache, KVMode.STORED, requests)
+        runner.capture(requests)
 
 
 def pool_bytes(config: StageConfig, weight_bytes: int, budget: int | None, needed: int) -> int:

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import msgspec
 
-from omni_backend.messages import Progress, Token
+from omni_backend.messages import Progress, TextOutput
 from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.worker.result import Result
 
-_Output = Token | Progress | None
-_Usual = tuple[int | None, bool, _Output, bool]  # the other results are pickled
+_Output = TextOutput | Progress | None
+_Usual = tuple[int | None, bool, _Output, bool, bool]  # the other results are pickled
 
-encode_step = _encode = msgspec.msgpack.Encoder(enc_hook=operator.index).encode  # a family's ids may be numpy's
-decode_step = msgspec.msgpack.Decoder(list[ScheduledRequest]).decode
+encode_steps = _encode = msgspec.msgpack.Encoder(enc_hook=operator.index).encode  # a family's ids may be numpy's
+decode_steps = msgspec.msgpack.Decoder(list[list[ScheduledRequest]]).decode
 _decode_results = msgspec.msgpack.Decoder(list[_Usual | bytes]).decode
 
 
@@ -23,7 +23,7 @@ def encode_results(results: Sequence[Result]) -> bytes:
         [
             pickle.dumps(result)
             if result.error or result.then or result.chunks or not isinstance(result.output, _Output)
-            else (result.token, bool(result.done), result.output, result.needs_input)
+            else (result.token, bool(result.done), result.output, result.needs_input, result.spare_input)
             for result in results
         ]
     )
@@ -31,6 +31,6 @@ def encode_results(results: Sequence[Result]) -> bytes:
 
 def decode_results(data: bytes) -> list[Result]:
     return [
-        pickle.loads(each) if isinstance(each, bytes) else Result(each[0], each[1], each[2], needs_input=each[3])
+        pickle.loads(each) if isinstance(each, bytes) else Result(each[0], each[1], each[2], None, None, (), *each[3:])
         for each in _decode_results(data)
     ]

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from omni_backend.engine.process_executor import WorkerSpec
-from omni_backend.engine.step_codec import decode_step, encode_results
+from omni_backend.engine.step_codec import decode_steps, encode_results
 from omni_backend.errors import StartError, as_request_error
 from omni_backend.host.child import become_child, exit_now
 from omni_backend.host.rundir import RunDir
@@ -79,7 +79,8 @@ class _Worker:
         executor.adopt_thread()
         self._steps.send(executor.info)
         while True:
-            self._steps.send_bytes(encode_results(executor.step(_receive(self._steps, decode_step))))
+            self._steps.send_bytes(encode_results(executor.step(_receive(self._steps, decode_steps))))
+            executor.launch()
 
     def _tell(self, method: str, *arguments: Any) -> None:
         try:

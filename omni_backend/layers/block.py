@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.layers.experts import Experts
 from omni_backend.layers.linear import Linear
+from omni_backend.ops.experts import Experts
 from omni_backend.ops.plain import Activation
 
 
@@ -33,7 +33,7 @@ class Shape:
     top_k: int = 0
     expert_size: int = 0  # each one's intermediate size
     branched: bool = False  # the blocks have a generation branch
-    adapted: bool = False
+    adapted: int = 0  # how many adapters the stage has
 
     @property
     def rope_pairs(self) -> int:

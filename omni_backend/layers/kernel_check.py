@@ -1,9 +1,10 @@
 """Compares each fast form with the plain one, on a stage's own shapes. That also compiles all that it launches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
+from math import prod
 
 import numpy as np
 import torch
@@ -15,23 +16,53 @@ from omni_backend.attention.cache import KVCache
 from omni_backend.attention.registry import fast_backends
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.kv.layout import Layout, pages_for
-from omni_backend.layers.block import Shape
+from omni_backend.layers.block import Block, Shape
+from omni_backend.layers.linear import Linear
 from omni_backend.ops.dense_attention import dense_kernels
 from omni_backend.ops.device import Placement, upload
+from omni_backend.ops.experts import Experts
+from omni_backend.ops.fp8 import FP8, Scale
 from omni_backend.ops.plain import KVStore, QkNorm
 from omni_backend.ops.registry import KERNELS, Ops, choose_ops
+from omni_backend.ops.sampling import Rules
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of any token's norm
 TOKENS = 37
 ROWS = ((150, 1), (3, 1), (21, 135), (70, 135))  # the context and the queries of each
+TOKENS_FOR_WEIGHTS = (3, TOKENS, 150)  # each in another kernel, or other tiles
+
+
+@dataclass
+class Uses:
+    """The sizes that one rank gives the kernels, beyond those in its shape. A width is a scale's, or 0 for none."""
+
+    activations: set[int] = field(default_factory=set)
+    experts: set[tuple[int, int, int, bool]] = field(default_factory=set)  # inner size, two widths, and `normalised`
+    scaled: set[tuple[int, int, int, bool]] = field(default_factory=set)  # outputs, inputs, width, and a bias or not
+    vocabularies: set[int] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block]) -> "Uses":
+        uses = cls()
+        for block in blocks:
+            uses.activations |= {block.down.weight.shape[-1]} - {0}
+            for linear in (block.qkv, block.out, block.gate_up, block.down):
+                uses.add_linear(linear)
+            if own := block.experts:
+                first, second = (scale.width if scale else 0 for scale in (own.gate_up_scale, own.down_scale))
+                uses.activations.add(own.down.shape[-1])
+                uses.experts.add((own.down.shape[-1], first, second, own.normalised))
+        return uses
+
+    def add_linear(self, linear: Linear) -> None:
+        if linear.scale:
+            self.scaled.add((len(linear.weight), linear.weight.shape[1], linear.scale.width, linear.bias is not None))
 
 
 @torch.inference_mode()
-def check_kernels(
-    shape: Shape, placement: Placement, block_size: int, activation_sizes: Sequence[int]
-) -> dict[str, str | None]:
-    """For each fast form, what is wrong with it, or None. `activation_sizes` are the MLPs' in this rank."""
-    trial = _Trial(shape, placement, block_size, activation_sizes)
+def check_kernels(shape: Shape, placement: Placement, block_size: int, uses: Uses) -> dict[str, str | None]:
+    """For each fast form, what is wrong with it, or None."""
+    trial = _Trial(shape, placement, block_size, uses)
     causes = {}
     for op in KERNELS if placement.uses_triton else ():
         outputs = getattr(trial, op)
@@ -50,8 +81,8 @@ def check_kernels(
 class _Trial:
     """Each op's method gives its outputs for every variant that the stage may launch, from seeded inputs."""
 
-    def __init__(self, shape: Shape, placement: Placement, block_size: int, activation_sizes: Sequence[int]) -> None:
-        self._shape, self._placement, self._activation_sizes = shape, placement, activation_sizes
+    def __init__(self, shape: Shape, placement: Placement, block_size: int, uses: Uses) -> None:
+        self._shape, self._placement, self._uses = shape, placement, uses
         self._layout = Layout((0,), shape.kv_heads, shape.head_dim, block_size, placement.dtype_name)
         self._generator = torch.Generator()
         self._branches: list[Tensor | None] = [None]
@@ -82,7 +113,7 @@ class _Trial:
             yield from ops.add_rms_norm(hidden, added, weight, self._shape.rms_norm_eps, branches)
 
     def gated_activation(self, ops: Ops) -> Iterator[Tensor]:
-        for size in self._activation_sizes:
+        for size in sorted(self._uses.activations):
             yield ops.gated_activation(self._random(TOKENS, 2 * size), self._shape.activation)
 
     def rope_store(self, ops: Ops) -> Iterator[Tensor]:
@@ -97,6 +128,49 @@ class _Trial:
             store = KVStore(keys, values, upload(2 * np.arange(TOKENS, 0, -1) - 1, device)) if stores else None
             cos_sin = torch.stack([angles.cos(), angles.sin()])
             yield from (*ops.rope_store(qkv, shape.kv_heads, cos_sin, norm, branches, store), keys, values)
+
+    def experts(self, ops: Ops) -> Iterator[Tensor]:
+        """Two of them, which every token prefers."""
+        shape, width, device = self._shape, self._shape.hidden_size, self._placement.device
+        for inner, first, second, normalised in sorted(self._uses.experts):
+            router, own = self._random(shape.experts, width).float() / width**0.5, range(min(shape.experts, 2))
+            router[: len(own), 0] = 1
+            gate_up, gate_up_scale = self._weight(first, len(own), 2 * inner, width)
+            down, down_scale = self._weight(second, len(own), width, inner)
+            mixture = Experts(router, own, gate_up, down, shape.top_k, normalised, gate_up_scale, down_scale)
+            for tokens in TOKENS_FOR_WEIGHTS:
+                x = self._random(tokens, width)
+                x[:, 0] = 4
+                for slots in (None, upload(np.arange(tokens), device)):
+                    yield ops.experts(x, mixture, shape.activation, slots)
+
+    def scaled_linear(self, ops: Ops) -> Iterator[Tensor]:
+        for outputs, inputs, width, biased in sorted(self._uses.scaled):
+            weight, bias = self._weight(width, outputs, inputs), self._random(outputs) if biased else None
+            for tokens in TOKENS_FOR_WEIGHTS:
+                yield ops.scaled_linear(self._random(tokens, inputs), *weight, bias)
+
+    def sample(self, ops: Ops) -> Iterator[Tensor]:
+        settings, device = list(product((0.0, 0.7, 1.3), (1.0, 0.8), (0.0, 0.1))), self._placement.device
+        for vocabulary in sorted(self._uses.vocabularies):
+            logits = 3 * torch.randn(len(settings), vocabulary, generator=self._generator)
+            keys = torch.randint(-(2**31), 2**31, (len(settings), 2), generator=self._generator, dtype=torch.int32)
+            floors = torch.where(torch.arange(len(settings)) % 3 == 0, logits.median(1).values, -torch.inf)
+            rules = Rules(upload(settings, device), upload(keys, device), upload(floors, device))
+            tokens = ops.sample(upload(logits, device), rules)
+            yield (tokens[:, None] >> torch.arange(32, device=device)) & 1  # as bits, so that no miss is a near one
+
+    def _weight(self, width: int, *size: int) -> tuple[Tensor, Scale | None]:
+        """Each line is the one before, moved along a run of noise. Drawing them all would take seconds."""
+        lines, inputs = prod(size[:-1]), size[-1]
+        noise = self._random(lines + inputs)
+        weight = (noise.to(FP8) if width else noise / inputs**0.5).as_strided((lines, inputs), (1, 1))
+        scale = (
+            Scale((1 + self._random(*size[:-1], -(-inputs // width)).float().abs()) / inputs**0.5, width)
+            if width
+            else None
+        )
+        return weight.contiguous().view(size), scale
 
     def _attend(self, backend: type[AttentionBackend], ops: Ops, modes: Sequence[KVMode]) -> Iterator[Tensor]:
         shape, each = self._shape, pages_for(max(map(sum, ROWS)), self._layout.block_size)

@@ -7,8 +7,9 @@ from omni_backend.attention.batch import BatchPlan
 from omni_backend.attention.cache import KVCache
 from omni_backend.attention.registry import choose_backend
 from omni_backend.layers.block import Shape
-from omni_backend.layers.kernel_check import check_kernels
+from omni_backend.layers.kernel_check import Uses, check_kernels
 from omni_backend.ops.device import Placement
+from omni_backend.ops.plain import KERNEL_ACTIVATIONS
 from omni_backend.ops.registry import choose_ops
 
 
@@ -18,21 +19,29 @@ class Kernels:
         self.shape, self.placement = shape, placement
         self.name = name or ("triton" if placement.uses_triton else "torch")
         self.fallbacks: dict[str, str] = {}  # the fast forms that are left out, and why
-        self.activation_sizes: list[int] = []  # of this rank's MLPs and experts
+        self.uses = Uses()
+        self.others: list[Kernels] = []  # of further stacks that the stage runs, which share the fate of these
         self.leave_out({})
 
     def check(self, block_size: int, placement: Placement | None = None) -> dict[str, str | None]:
         """For each fast form, what is wrong with it, or None."""
-        return check_kernels(self.shape, placement or self.placement, block_size, self.activation_sizes)
+        causes = check_kernels(self.shape, placement or self.placement, block_size, self.uses)
+        for other in self.others:
+            causes |= {op: cause for op, cause in other.check(block_size, placement).items() if cause}
+        return causes
 
     def leave_out(self, causes: Mapping[str, str]) -> None:
         self.fallbacks |= causes
         self.ops = choose_ops(self.placement, self.shape.head_dim, self.fallbacks)
         self.backend = choose_backend(self.placement, self.fallbacks)
+        for other in self.others:
+            other.leave_out(causes)
 
     @property
     def capturable(self) -> bool:
-        """A graph's padding must store nothing, and only the kernel can skip a slot without asking the host."""
+        """Only the kernels can skip a padding's slot, or find an expert's tokens, without asking the host."""
+        if self.shape.experts and ("experts" in self.fallbacks or self.shape.activation not in KERNEL_ACTIVATIONS):
+            return False
         return self.backend.capturable and self.placement.uses_triton and "rope_store" not in self.fallbacks
 
     def attention(self, cache: KVCache, plan: BatchPlan) -> AttentionBackend:

@@ -17,6 +17,7 @@ from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.stack import Stack
 from omni_backend.ops.device import Placement, huge_pages
+from omni_backend.ops.fp8 import widened
 from omni_backend.ops.native.build import Unavailable, load_kernel
 from omni_backend.ops.quantize import int8_weights
 
@@ -172,7 +173,7 @@ class NativeStack(Stack):
             missing = -len(outputs) % (2 * self._lanes)
             return torch.cat([outputs, outputs.new_zeros(missing, *outputs.shape[1:])]) if missing else outputs
 
-        weight, scale = linear.weight.to(self.placement.dtype), None
+        weight, scale = widened(linear.weight, linear.scale, self.placement.dtype), None
         if self.placement.quantization:
             weight, scale = int8_weights(weight)
         weight, pack = in_panels(weight), 4 // weight.itemsize

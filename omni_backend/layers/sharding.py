@@ -1,15 +1,19 @@
 """Which part of a layer each rank takes."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 from omni_backend.config.parallel import PARALLEL_KINDS, ParallelConfig
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
-from omni_backend.layers.block import Block, Layer, Mlp, Shape
-from omni_backend.layers.experts import Experts
+from omni_backend.layers.block import Block, Layer, Mixture, Mlp, Shape
 from omni_backend.layers.linear import Linear, Lora
+from omni_backend.ops.experts import ALIGNMENT, Experts
+from omni_backend.ops.fp8 import Scale
 
 WHOLE, FIRST = ParallelConfig(), ParallelConfig().place(0)
 
@@ -75,7 +79,7 @@ def shard_layer(layer: Layer, shape: Shape, parallel: ParallelConfig = WHOLE, pl
     if mixture := layer.mixture:
         own = shard_range(len(mixture.experts), place.expert, parallel.expert)
         shards = [_shard_mlp(mixture.experts[number], place.tensor, parallel.tensor) for number in own]
-        experts = Experts.of(mixture.router, own, shards, mixture.top_k, mixture.normalised)
+        experts = _experts(mixture, own, shards)
     branches = [layer, layer.generation] if layer.generation else [layer]
     qk_norms = [norm for each in branches for norm in (each.q_norm, each.k_norm) if norm is not None]
     return Block(
@@ -101,7 +105,7 @@ def _shard_mlp(mlp: Mlp, index: int, parts: int) -> tuple[Linear, Linear]:
 
 def _outputs(*parts: tuple[Linear, slice]) -> Linear:
     """One layer that gives these outputs, side by side."""
-    linears = [linear.pick(part) for linear, part in parts]
+    linears = _alike([linear.pick(part) for linear, part in parts])
     biases, adapters = [linear.bias for linear in linears if linear.bias is not None], {}
     for name in {name for linear in linears for name in linear.adapters}:
         loras = [
@@ -109,10 +113,36 @@ def _outputs(*parts: tuple[Linear, slice]) -> Linear:
             for each in linears
         ]
         adapters[name] = Lora(torch.cat([each.down for each in loras]), torch.block_diag(*(each.up for each in loras)))
-    return Linear(torch.cat([linear.weight for linear in linears]), torch.cat(biases) if biases else None, adapters)
+    weight, scale = _joined(torch.cat, linears)
+    return Linear(weight, torch.cat(biases) if biases else None, adapters, scale)
 
 
 def _inputs(linear: Linear, part: slice) -> Linear:
     """The parts' results are added up, so only the first has the bias."""
     adapters = {name: Lora(lora.down[:, part].contiguous(), lora.up) for name, lora in linear.adapters.items()}
-    return Linear(linear.weight[:, part].contiguous(), None if part.start else linear.bias, adapters)
+    scale = linear.scale and linear.scale.of_inputs(part.start, part.stop)
+    return Linear(linear.weight[:, part].contiguous(), None if part.start else linear.bias, adapters, scale)
+
+
+def _experts(mixture: Mixture, own: range, mlps: Sequence[tuple[Linear, Linear]]) -> Experts:
+    missing = -mlps[0][1].weight.shape[1] % ALIGNMENT
+    (gate_up, gate_up_scale), (down, down_scale) = (
+        _joined(torch.stack, [each.widened() for each in linears] if missing else _alike(linears))
+        for linears in zip(*mlps, strict=True)
+    )
+    if missing:
+        gate_up = F.pad(gate_up.unflatten(1, (2, -1)), (0, 0, 0, missing)).flatten(1, 2)
+        down = F.pad(down, (0, missing))
+    return Experts(mixture.router, own, gate_up, down, mixture.top_k, mixture.normalised, gate_up_scale, down_scale)
+
+
+def _alike(linears: Sequence[Linear]) -> Sequence[Linear]:
+    """A checkpoint may have left some of them out of fp8."""
+    same = len({linear.scale and linear.scale.width for linear in linears}) == 1
+    return linears if same else [linear.widened() for linear in linears]
+
+
+def _joined(join: Callable[[list[Tensor]], Tensor], linears: Sequence[Linear]) -> tuple[Tensor, Scale | None]:
+    scales = [linear.scale for linear in linears if linear.scale]
+    scale = Scale(join([each.values for each in scales]), scales[0].width) if scales else None
+    return join([linear.weight for linear in linears]), scale

@@ -1,7 +1,7 @@
 """Which weights each token of a step goes through: which of a block's two branches, and which adapter on top."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from omni_backend.attention.batch import BatchPlan, Ints
 from omni_backend.layers.block import Block
+from omni_backend.layers.linear import Adapters
 from omni_backend.ops.device import upload
 
-Adapted = Mapping[str, Tensor]  # each adapter's tokens
+MAX_JOINED_ADAPTERS = 16  # of more, a step reads only those that it has, and so has no graph
 
 
 @dataclass(frozen=True)
@@ -24,39 +25,42 @@ class TokenMapping:
     branches: Tensor | None = None  # for each token, 1 if it takes the generation branch; None if none does
     mostly_generation: bool = False
     others: Tensor | None = None  # the tokens of the other branch. One may be named twice.
-    adapted: Adapted = field(default_factory=dict)
-    others_adapted: Adapted = field(default_factory=dict)  # by their places in `others`
+    adapters: Adapters | None = None
 
     @classmethod
-    def of(cls, plan: BatchPlan, device: torch.device, tokens: Ints | None = None) -> "TokenMapping":
+    def of(
+        cls, plan: BatchPlan, device: torch.device, numbers: Mapping[str, int], tokens: Ints | None = None
+    ) -> "TokenMapping":
         """For all of the plan's tokens, or for these."""
-        if plan.generation is None and len(plan.adapters) == 1:
-            return cls()
         chosen = slice(None) if tokens is None else tokens
-        adapter_ids = plan.adapter_ids.repeat(plan.counts)[chosen]
-
-        def adapted(ids: Ints) -> Adapted:
-            return {plan.adapters[each]: upload(np.flatnonzero(ids == each), device) for each in np.unique(ids) if each}
-
+        adapters = None
+        if len(plan.adapters) > 1:
+            own = adapter_numbers(plan, numbers)[chosen]
+            adapters = Adapters(
+                upload(own, device), np.unique(own).tolist() if len(numbers) > MAX_JOINED_ADAPTERS else None
+            )
         if plan.generation is None:
-            return cls(adapted=adapted(adapter_ids))
+            return cls(adapters=adapters)
         generation = plan.generation[chosen]
         mostly = bool(2 * generation.sum() > len(generation))
         others = np.flatnonzero(generation != mostly)
-        return cls(
-            upload(generation.astype(np.int64), device),
-            mostly,
-            upload(others, device) if len(others) else None,
-            adapted(adapter_ids),
-            adapted(adapter_ids[others]),
-        )
+        branches = upload(generation.astype(np.int64), device)
+        return cls(branches, mostly, upload(others, device) if len(others) else None, adapters)
 
-    def apply(self, compute: Callable[[Block, Tensor, Adapted], Tensor], block: Block, x: Tensor) -> Tensor:
+    def apply(self, compute: Callable[[Block, Tensor, Adapters | None], Tensor], block: Block, x: Tensor) -> Tensor:
         """Something that is done to each token alone, with the weights of its branch."""
         main, other = (block.generation, block) if self.mostly_generation else (block, block.generation)
         assert main is not None
-        y = compute(main, x, self.adapted)
+        y = compute(main, x, self.adapters)
         if self.others is not None:
             assert other is not None
-            y.index_copy_(0, self.others, compute(other, x.index_select(0, self.others), self.others_adapted))
+            adapters = self.adapters and self.adapters._replace(
+                numbers=self.adapters.numbers.index_select(0, self.others)
+            )
+            y.index_copy_(0, self.others, compute(other, x.index_select(0, self.others), adapters))
         return y
+
+
+def adapter_numbers(plan: BatchPlan, numbers: Mapping[str, int]) -> Ints:
+    """An adapter that changes none of a rank's layers has no number there."""
+    return np.array([numbers.get(name, 0) for name in plan.adapters])[plan.adapter_ids].repeat(plan.counts)[:, None]

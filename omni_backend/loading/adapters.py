@@ -35,6 +35,8 @@ def read_adapters(
                     )
                 if (len(lora.up), lora.down.shape[1]) != weight.shape or len(lora.down) != lora.up.shape[1]:
                     raise ValueError(f"it is for a model of other sizes, as {layer} shows")
+                if not (lora.down.isfinite().all() and lora.up.isfinite().all()):  # they would reach every request
+                    raise ValueError(f"its weights for {layer} are not finite")
                 found[layer][name] = lora
         except Exception as error:  # safetensors' errors have no base class of their own
             raise StartError(f"lora_modules.{name}: {str(error).removeprefix('model: ')}") from None

@@ -2,10 +2,11 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from accelerate import init_empty_weights
@@ -17,22 +18,29 @@ from omni_backend.layers.block import Mlp, Shape
 from omni_backend.layers.linear import Linear, Lora
 from omni_backend.loading.adapters import read_adapters
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.fp8 import SCALE_NAMES, Fp8Format
 from omni_backend.ops.device import Placement
+from omni_backend.ops.fp8 import FP8, Scale
 
 M = TypeVar("M", bound=nn.Module)
 State = dict[str, Tensor]
 DIFFUSERS = "diffusion_pytorch_model"  # the stem of its files
+MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
 
 
 def lacks(folder: Path, missing: list[str]) -> StartError:
     return StartError(f"model: {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
 
 
-def refuse_quantized(folder: Path) -> None:
+def _quantization(folder: Path) -> Any:
     config = folder / "config.json"
     mentioned = config.is_file() and b"quantization_config" in config.read_bytes()  # else it need not be valid JSON
-    if mentioned and Checkpoint(folder).read_json(config.name).get("quantization_config"):
-        raise StartError("model: quantized checkpoints are not supported; use the plain one, and set quantization")
+    return mentioned and Checkpoint(folder).read_json(config.name).get("quantization_config")
+
+
+def refuse_quantized(folder: Path) -> None:
+    if _quantization(folder):
+        raise StartError("model: quantized checkpoints are not supported here; use the plain one, and set quantization")
 
 
 class Weights(ABC):
@@ -43,6 +51,7 @@ class Weights(ABC):
 
     def __init__(self) -> None:
         self.names: list[str] = []
+        self.fp8: Fp8Format | None = None
         self._adapters: dict[str, dict[str, Lora]] = {}
 
     @abstractmethod
@@ -64,17 +73,31 @@ class Weights(ABC):
         An alias is for a weight that may be absent. `convert` turns all the checkpoint's into the module's.
         """
 
-    def adapt(self, checkpoint: Checkpoint, adaptable: str) -> bool:
+    def adapt(self, checkpoint: Checkpoint, adaptable: str) -> int:
         """From now on the linear layers have the checkpoint's adapters. `adaptable` matches the names of those that
-        go into a stack, in any stage. True if there are any.
+        go into a stack, in any stage. Gives their number.
         """
         self._adapters = read_adapters(checkpoint.adapters, adaptable, self.optional)
+        count = len(checkpoint.adapters)
         checkpoint.adapters.clear()
-        return bool(self._adapters)
+        return count
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         weight = self.tensor(f"{name}.weight", outputs, inputs)
-        return Linear(weight, self.optional(f"{name}.bias", outputs, expected=bias), self._adapters.get(name, {}))
+        found = self.optional(f"{name}.bias", outputs, expected=bias)
+        return self.scaled(name, Linear(weight, found, self._adapters.get(name, {})))
+
+    def scaled(self, name: str, linear: Linear) -> Linear:
+        """With its scale, if its weight is in fp8."""
+        if linear.weight.itemsize > 1:
+            return linear
+        found = next((f"{name}.{each}" for each in SCALE_NAMES if self.has(f"{name}.{each}")), None)
+        if not (self.fp8 and found and linear.weight.dtype is FP8):
+            raise StartError(f"model: {name} is in {linear.weight.dtype}, and has no fp8 scale or quantization_config")
+        return replace(linear, scale=self.fp8.scale(name, self.tensor(found), *linear.weight.shape))
+
+    def has(self, name: str) -> bool:
+        return self.optional(name, expected=False) is not None
 
     def attention(self, name: str, shape: Shape, bias: bool = False) -> tuple[Linear, Linear, Linear, Linear]:
         """The four projections, whose letter takes the place of {} in `name`."""
@@ -84,9 +107,20 @@ class Weights(ABC):
         )
         return q, k, v, self.linear(name.format("o"), width, queries)
 
-    def mlp(self, name: str, width: int, inner: int) -> Mlp:
-        gate, up = (self.linear(f"{name}.{part}_proj", inner, width) for part in ("gate", "up"))
-        return Mlp(gate, up, self.linear(f"{name}.down_proj", width, inner))
+    def mlp(self, name: str, width: int, inner: int, parts: Sequence[str] = MLP_PARTS) -> Mlp:
+        gate, up = (self.linear(f"{name}.{part}", inner, width) for part in parts[:2])
+        return Mlp(gate, up, self.linear(f"{name}.{parts[2]}", width, inner))
+
+    def experts(self, name: str, shape: Shape, parts: Sequence[str] = MLP_PARTS) -> list[Mlp]:
+        """One by one as they are published, or all together as transformers keeps them in memory."""
+        if (gate_up := self.optional(f"{name}.gate_up_proj", expected=False)) is None:
+            return [
+                self.mlp(f"{name}.{at}", shape.hidden_size, shape.expert_size, parts) for at in range(shape.experts)
+            ]
+        if gate_up.itemsize == 1:
+            raise StartError(f"model: {name} are in fp8 and fused; only experts that are saved one by one can be")
+        pairs = zip(gate_up, self.tensor(f"{name}.down_proj"), strict=True)
+        return [Mlp(*map(Linear, (*first.chunk(2), down))) for first, down in pairs]
 
 
 class SafetensorsWeights(Weights):
@@ -155,6 +189,14 @@ class DummyWeights(Weights):
     def optional(self, name: str, *sizes: int, expected: bool = True) -> Tensor | None:
         return self.tensor(name, *sizes) if expected else None
 
+    def scaled(self, name: str, linear: Linear) -> Linear:
+        if not (self.fp8 and self.fp8.covers(name)):
+            return linear
+        (outputs, inputs), size = linear.weight.shape, linear.weight.shape[1] ** 0.5
+        width = self.fp8.block[1] if self.fp8.block else inputs
+        values = torch.full((outputs, -(-inputs // width)), 1 / size, device=self._device)
+        return replace(linear, weight=(linear.weight * size).to(FP8), scale=Scale(values, width))
+
     def module(
         self,
         build: Callable[[], M],
@@ -170,11 +212,17 @@ class DummyWeights(Weights):
         return module
 
 
-def open_weights(checkpoint: Checkpoint, placement: Placement, folder: str = "", stem: str = "model") -> Weights:
-    refuse_quantized(checkpoint.folder / folder)
-    if checkpoint.dummy:
-        return DummyWeights(placement.device, placement.dtype)
-    return SafetensorsWeights(checkpoint.folder / folder, stem)
+def open_weights(
+    checkpoint: Checkpoint, placement: Placement, folder: str = "", stem: str = "model", fp8: bool = False
+) -> Weights:
+    """`fp8` says that the family takes every linear layer through `linear` or `scaled`."""
+    path = checkpoint.folder / folder
+    if not fp8:
+        refuse_quantized(path)
+    quantized = Fp8Format.of(config) if (config := _quantization(path)) else None
+    weights = DummyWeights(placement.device, placement.dtype) if checkpoint.dummy else SafetensorsWeights(path, stem)
+    weights.fp8 = quantized
+    return weights
 
 
 def placed(module: M, device: torch.device, dtype: torch.dtype) -> M:

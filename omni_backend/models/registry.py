@@ -25,6 +25,7 @@ FAMILIES = (
     "qwen3_omni",
     "whisper",
     "piper",
+    "stand_in",
 )
 ENTRY_POINTS = "omni_backend.families"
 _ROLE_JOBS = (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.TALK, Role.VOCODE)

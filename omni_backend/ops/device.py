@@ -6,6 +6,7 @@ tested wherever there is a GPU.
 
 import mmap
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,7 @@ class Placement:
     quantization: str | None = None
     kernels: str = "auto"  # on a CPU, auto is native where that can run the model
     rank: Rank | None = field(default=None, repr=False)  # if the stage has several
+    keeps_fp8: bool = False  # else a checkpoint's fp8 weights are widened as they load
 
     @property
     def dtype_name(self) -> str:
@@ -49,6 +51,26 @@ def upload_into(target: torch.Tensor, values: Any) -> None:
     """To the start of a static buffer."""
     tensor = torch.as_tensor(values)
     target[: len(tensor)].copy_(tensor.pin_memory() if target.is_cuda else tensor, non_blocking=True)
+
+
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the host, which is there once the next fence has been waited for."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+class Stream:
+    """The device's queue of work."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._device = placement.device
+        # Whether a launch returns before the work is done. The kernels' interpreter takes a GPU's way all the same.
+        self.asynchronous = placement.device.type == "cuda" or placement.uses_triton
+
+    def fence(self) -> Callable[[], object]:
+        """A function that waits for all that has been launched so far, and for nothing later."""
+        if self._device.type != "cuda":
+            return lambda: None
+        return torch.cuda.current_stream(self._device).record_event().synchronize
 
 
 def huge_pages(size: int) -> torch.Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 Activation = Callable[[Tensor], Tensor]
+KERNEL_ACTIVATIONS = (F.silu, F.relu)  # which are all that the published models use
 
 
 class QkNorm(NamedTuple):

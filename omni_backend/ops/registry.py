@@ -1,20 +1,26 @@
 """Each op's fast form, and the forms that one stage uses."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
 from torch import Tensor
 
-from omni_backend.ops import plain
+from omni_backend.ops import experts, fp8, plain, sampling
 from omni_backend.ops.dense_attention import DenseAttention, dense_kernels
 from omni_backend.ops.device import Placement
+from omni_backend.ops.native.build import Unavailable
+from omni_backend.ops.native.sample import native_sampler
 
 # By name, since a CPU's torch comes without Triton's language.
 KERNELS = {
     "add_rms_norm": "omni_backend.ops.kernels.norm:add_rms_norm",
     "rope_store": "omni_backend.ops.kernels.rope:rope_store",
     "gated_activation": "omni_backend.ops.kernels.activation:gated_activation",
+    "experts": "omni_backend.ops.kernels.experts:experts",
+    "scaled_linear": "omni_backend.ops.kernels.fp8:scaled_linear",
+    "sample": "omni_backend.ops.kernels.sample:sample",
 }
 
 
@@ -23,10 +29,16 @@ class Ops:
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = plain.add_rms_norm
     rope_store: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.rope_store
     gated_activation: Callable[[Tensor, plain.Activation], Tensor] = plain.gated_activation
+    experts: Callable[..., Tensor] = experts.experts
+    scaled_linear: Callable[..., Tensor] = fp8.scaled_linear
+    sample: sampling.Sample = sampling.sample
     dense_attention: DenseAttention | None = None
 
 
 def choose_ops(placement: Placement, head_dim: int, left_out: Collection[str] = ()) -> Ops:
+    if placement.device.type == "cpu" and placement.kernels in ("auto", "native"):
+        with suppress(Unavailable):  # the stack says why
+            return Ops(sample=native_sampler(placement.threads))
     if not placement.uses_triton:
         return Ops()
     dense = [kernel for kernel in dense_kernels(placement, head_dim) if kernel.__name__ not in left_out]

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from omni_backend.config.query import Message, Query
 from omni_backend.errors import Code, RequestError, invalid
-from omni_backend.messages import Payload, Token, Transcript
+from omni_backend.messages import Payload, TextOutput, Transcript
 from omni_backend.pipeline.routes import with_transcripts
 
 MAX_BYTES = 32 << 20  # in one conversation
@@ -39,7 +39,7 @@ class Turn:
     text: str = ""
 
     def note(self, payload: Payload) -> None:
-        if isinstance(payload, Token):
+        if isinstance(payload, TextOutput):
             self.text += payload.text
         elif isinstance(payload, Transcript):
             self.query = with_transcripts(self.query, payload.texts)

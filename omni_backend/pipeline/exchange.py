@@ -8,7 +8,7 @@ from typing import Protocol
 from omni_backend import metrics
 from omni_backend.config.query import Query
 from omni_backend.errors import Code, RequestError
-from omni_backend.messages import Payload, Stats, Token
+from omni_backend.messages import Payload, Stats, TextOutput
 from omni_backend.pipeline.conversations import Turn
 from omni_backend.pipeline.responses import ResponseBuilder, Tensors
 from omni_backend.pipeline.router import PipelineRequest, StageRequest, Visit
@@ -121,12 +121,14 @@ class TokenCounter:
         for counter in (metrics.PROMPT_TOKENS, metrics.GENERATION_TOKENS):
             record(counter, 0)
 
-    def note(self, stage_request: StageRequest, token: Token, gap: float, now: float) -> None:
+    def note(self, stage_request: StageRequest, text: TextOutput, gaps: Sequence[float], now: float) -> None:
         """Before the router has it."""
-        self._record(metrics.GENERATION_TOKENS, 1)
+        self._record(metrics.GENERATION_TOKENS, len(text.tokens))
         if not (stage_request.delivered or stage_request.index):
-            self._record(metrics.PROMPT_TOKENS, token.prompt_tokens)
-        if gap and now >= self._sampled_until:
+            self._record(metrics.PROMPT_TOKENS, text.prompt_tokens)
+        for gap in gaps:
+            if now < self._sampled_until:
+                break
             self._sampled_until = max(self._sampled_until, now - GAPS_AT_ONCE / GAPS_PER_SECOND) + 1 / GAPS_PER_SECOND
             self._record(metrics.INTER_TOKEN_SECONDS, gap)
 

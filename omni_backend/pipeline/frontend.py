@@ -16,7 +16,7 @@ from omni_backend.config.query import Query, parse_query
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import Code, RequestError, invalid, shown
 from omni_backend.host.threads import lasting
-from omni_backend.messages import Command, Output, Reply, Token
+from omni_backend.messages import Command, Output, Reply, TextOutput
 from omni_backend.pipeline.conversations import Conversation, Conversations, Shelf, Turn
 from omni_backend.pipeline.exchange import CANCELLED, OUTCOMES, Client, Exchange, TokenCounter, Trace, for_log
 from omni_backend.pipeline.link import Link, StageEnd
@@ -213,8 +213,8 @@ class Frontend:
                 if replica_id not in self._links:
                     return
                 stage_request, now = self._router.stage_requests.get(event.id), time.monotonic()
-                if stage_request and isinstance(event, Output) and isinstance(event.payload, Token):
-                    self._tokens.note(stage_request, event.payload, event.gap, now)
+                if stage_request and isinstance(event, Output) and isinstance(event.payload, TextOutput):
+                    self._tokens.note(stage_request, event.payload, event.gaps, now)
                 self._router.on_event(replica_id, event, now)
                 if stage_request and isinstance(sink := stage_request.request.sink, Exchange) and sink.stopped_by:
                     self._router.fail(sink.request, sink.stopped_by)

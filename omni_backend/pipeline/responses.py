@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from omni_backend.config.params import ImageParams, SpeechParams
 from omni_backend.config.query import Query
 from omni_backend.media.wav import wav_file
-from omni_backend.messages import AudioOutput, ImageOutput, Payload, Progress, Stats, Token, Transcript
+from omni_backend.messages import AudioOutput, ImageOutput, Payload, Progress, Stats, TextOutput, Transcript
 
 Tensors = dict[str, NDArray[np.generic]]
 
@@ -27,7 +27,7 @@ class _Images:
         self._texts = _Texts(query) if query.params.writes else None
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
-        if isinstance(payload, Token) and self._texts:
+        if isinstance(payload, TextOutput) and self._texts:
             return self._texts.add(index, stage, payload, send)
         if isinstance(payload, ImageOutput):
             self._files[index] = base64.b64encode(payload.file)
@@ -49,18 +49,18 @@ class _Texts:
 
     def __init__(self, query: Query) -> None:
         self._query = query
-        self._unsent: list[list[Token]] = [[] for _ in range(query.params.n)]
+        self._unsent: list[list[TextOutput]] = [[] for _ in range(query.params.n)]
         self._reasons: list[str | None] = [None] * query.params.n
         self._totals = [0.0] * query.params.n
         self._prompt_tokens = 0
         self._has_logprobs = query.params.logprobs is not None
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
-        assert isinstance(payload, Token)
+        assert isinstance(payload, TextOutput)
         self._unsent[index].append(payload)
         self._reasons[index], self._prompt_tokens = payload.finish_reason, payload.prompt_tokens
-        if payload.logprobs is not None:
-            self._totals[index] += payload.logprobs[payload.token].logprob
+        for token, logprobs in zip(payload.tokens, payload.logprobs or (), strict=False):
+            self._totals[index] += logprobs[token].logprob
         return self.rest() if send else None
 
     def interrupt(self) -> None:
@@ -69,7 +69,7 @@ class _Texts:
     def rest(self) -> Tensors:
         unsent, self._unsent = self._unsent, [[] for _ in self._unsent]
         start = self._query.prompt if self._query.echo else ""
-        tensors: Tensors = {"text_output": strings(*(start + "".join(t.text for t in tokens) for tokens in unsent))}
+        tensors: Tensors = {"text_output": strings(*(start + "".join(t.text for t in texts) for texts in unsent))}
         for name in self._query.returns:
             match name:
                 case "finish_reason":
@@ -77,12 +77,14 @@ class _Texts:
                 case "cumulative_logprob":
                     tensors[name] = np.array(self._totals, np.float32)
                 case "logprobs":
-                    found = ([t.logprobs for t in tokens] if self._has_logprobs else None for tokens in unsent)
-                    tensors[name] = strings(*map(msgspec.json.encode, found))
+                    found = ([each for t in texts for each in t.logprobs or ()] for texts in unsent)
+                    tensors[name] = strings(
+                        *(msgspec.json.encode(each if self._has_logprobs else None) for each in found)
+                    )
                 case "num_input_tokens":
                     tensors[name] = np.array([self._prompt_tokens], np.uint32)
                 case "num_output_tokens":
-                    tensors[name] = np.array([len(tokens) for tokens in unsent], np.uint32)
+                    tensors[name] = np.array([sum(len(t.tokens) for t in texts) for texts in unsent], np.uint32)
         return tensors
 
 
@@ -97,7 +99,7 @@ class _Speech(_Texts):
         self._heard = False
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
-        if isinstance(payload, Token):
+        if isinstance(payload, TextOutput):
             return super().add(index, stage, payload, send)
         if isinstance(payload, AudioOutput):
             self._samples[index] += payload.samples

@@ -29,7 +29,7 @@ from omni_backend.messages import (
     Retry,
     Stats,
     Status,
-    Token,
+    TextOutput,
     Transcript,
 )
 from omni_backend.pipeline.replicas import Replica, ReplicaId, Replicas
@@ -189,6 +189,8 @@ class Router:
                 stage_request.renew_at = None
             case Output():
                 self._deliver(stage_request, stage, event, now)
+                if event.stats is None and isinstance(event.payload, TextOutput):
+                    return  # the usual event, which makes no room
             case Failed():
                 self._leave(stage_request, stage)
                 if event.retry is Retry.LOST and not stage_request.producer_left:
@@ -339,8 +341,8 @@ class Router:
 
     def _deliver(self, stage_request: StageRequest, stage: int, event: Output, now: float) -> None:
         request, payload = stage_request.request, event.payload
-        if isinstance(payload, Token):
-            stage_request.delivered.append(payload.token)
+        if isinstance(payload, TextOutput):
+            stage_request.delivered += payload.tokens
         elif isinstance(payload, AudioOutput):
             stage_request.spoken.append(payload.codes)
         if event.stats is not None:

@@ -3,7 +3,7 @@
 import random
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from operator import eq
@@ -37,10 +37,11 @@ class _Stopwatch:
         self.samples: dict[str, list[tuple[int, float]]] = defaultdict(list)
         self.skipping = False
         self._spent: dict[str, float] = {}
-        for owner, name in ((core, "plan"), (core, "complete"), (parts.worker, "step"), (parts.worker, "render")):
+        for owner, name in ((core, "plan"), (core, "complete"), (parts.worker, "collect"), (parts.worker, "render")):
             setattr(owner, name, self._timed(name, getattr(owner, name)))
-        self._step, self._render = parts.worker.step, parts.worker.render
-        vars(parts.worker).update(step=self.step, render=self.render)
+        self._batches: deque[Any] = deque()
+        self._submit, self._collect, self._render = parts.worker.submit, parts.worker.collect, parts.worker.render
+        vars(parts.worker).update(submit=self.submit, collect=self.collect, render=self.render)
 
     def _timed(self, name: str, action: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
@@ -51,16 +52,22 @@ class _Stopwatch:
 
         return timed
 
-    def step(self, batch: Any) -> list[Result]:
+    def submit(self, batch: Any) -> None:
+        self._batches.append(batch)
+        self._submit([] if self.skipping else batch)
+
+    def collect(self) -> list[Result]:
+        batch = self._batches.popleft()
         if self.skipping:
+            self._collect()
             return [Result(error=_SKIPPED)] * len(batch)
         while self._before and self._before.scheduler.requests and not self._before.holds.full:
             time.sleep(0.01)  # so that a burst comes to this stage as one batch
         with self._alone:
-            results = self._step(batch)
+            results = self._collect()
         tokens, requests = size_of([work for work, _ in batch], self.parts.identity.role)
         if not (tokens and requests):
-            seconds = sum(self._spent.get(name, 0) for name in ("complete", "plan", "step"))
+            seconds = sum(self._spent.get(name, 0) for name in ("complete", "plan", "collect"))
             self.samples["prefill" if tokens else "step"].append((tokens or requests, seconds))
         return results
 

@@ -1,30 +1,42 @@
 """What every stage that writes text shares: sampling, stopping, log probabilities, and going on after a restart."""
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
 from typing import Any
 
+import numpy as np
+import torch
 from jinja2 import TemplateError
 from msgspec.structs import replace
 from torch import Tensor
 
+from omni_backend.attention.batch import BatchPlan
 from omni_backend.config.params import TextParams
 from omni_backend.errors import Code, RequestError, invalid, shown
-from omni_backend.messages import Add, Logprob, Token
+from omni_backend.messages import Add, Logprob, TextOutput
+from omni_backend.ops.device import upload
 from omni_backend.runners.detokenizer import Detokenizer
+from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.worker.result import Result
-from omni_backend.worker.sampler import SamplingState, sample
+from omni_backend.worker.sampler import Choice, Latest, SamplingState, Scores
 
-Choice = tuple[int | None, Tensor]  # a token, and the logits that it was drawn from
+UNSTREAMED_SECONDS = 0.2  # between the outputs of a request that nobody reads along with
 
 
 @dataclass
 class GenerationState(SamplingState):
     detokenizer: Detokenizer
-    logprobs: int | None  # how many to give beside the chosen token's
+    streams: bool  # the next stage wants its chunks
+    patience: float  # for how long its tokens may wait to be sent
     family: Any = None
     unspoken: list[tuple[int, str]] = field(default_factory=list)  # tokens and their text, not yet in any chunk
     finish_reason: str | None = None
+    unsent: list[str] = field(default_factory=list)  # the text of each of its last tokens
+    unsent_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    send_at: float = 0.0
 
     @property
     def tokens_left(self) -> int:
@@ -36,6 +48,9 @@ class TextGenerator:
         self.tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._eos = frozenset(token for token in eos if token is not None and token < vocabulary)
+        self._decode: Callable[[list[int], bool], str] = tokenizer.backend_tokenizer.decode  # True: no special tokens
+        self._text_of_one = cache(lambda token: self._decode([token], True))
+        self._name: Callable[[int], str] = cache(lambda token: tokenizer.decode([token]))
 
     def begin(
         self, add: Add, params: TextParams, prompt: Sequence[int], longest: int, ends: Collection[int] = ()
@@ -44,24 +59,20 @@ class TextGenerator:
         if params.fit_max_tokens:
             params = replace(params, max_tokens=max(min(params.max_tokens, longest - len(prompt)), 1))
         logprobs = 0 if params.logprobs is None and "cumulative_logprob" in add.query.returns else params.logprobs
-        detokenizer = Detokenizer(self._text, prompt, params.stop)
         task = GenerationState(
-            params, (add.query.seed, add.index), prompt, [], detokenizer, logprobs, ends=ends or self._eos
+            params,
+            (add.query.seed, add.index),
+            prompt,
+            [],
+            Detokenizer(self._text, prompt, params.stop),
+            add.streams,
+            0.0 if add.query.stream or add.streams else UNSTREAMED_SECONDS,
+            ends=ends or self._eos,
+            logprobs=logprobs,
         )
         for token in add.delivered:
             self._write(task, token)
         return task
-
-    def choose(
-        self, logits: Tensor | None, tasks: Sequence[GenerationState], wanted: Sequence[int]
-    ) -> list[Choice | None]:
-        """`logits` are those of the tasks that are `wanted`."""
-        choices: list[Choice | None] = [None] * len(tasks)
-        if logits is not None:
-            tokens = sample(logits, [tasks[index] for index in wanted])
-            for index, token, row in zip(wanted, tokens, logits, strict=True):
-                choices[index] = token, row
-        return choices
 
     def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[Any]:
         """What the next stage gets of these tokens and their texts."""
@@ -70,16 +81,22 @@ class TextGenerator:
     def advance(self, task: GenerationState, output: Choice | None) -> Result:
         if output is None:
             return Result(done=True)
-        token, logits = output
+        token, scores = output
         payload = None
         if task.finish_reason is None:  # else the text is all delivered, and only its audio is not
-            if token is None:
+            if token < 0:
                 raise RequestError(Code.INTERNAL, "the model's output is not finite; try dtype float32")
-            text = self._write(task, token)
-            logprobs = None if task.logprobs is None else self._logprobs(logits, token, task.logprobs)
-            payload = Token(token, text, len(task.prompt), task.finish_reason, logprobs)
-        fresh, task.unspoken = task.unspoken, []
-        return Result(token, task.finish_reason is not None, payload, chunks=self.chunks(task, fresh))
+            task.unsent.append(self._write(task, token))
+            if scores:
+                task.unsent_logprobs.append(self._logprobs(scores))
+            if (now := time.monotonic()) >= task.send_at or task.finish_reason:
+                tokens, text, logprobs = task.written[-len(task.unsent) :], "".join(task.unsent), task.unsent_logprobs
+                payload = TextOutput(tokens, text, len(task.prompt), task.finish_reason, logprobs or None)
+                task.unsent, task.unsent_logprobs, task.send_at = [], [], now + task.patience
+        result = Result(token, task.finish_reason is not None, payload)
+        if task.streams:
+            result.chunks, task.unspoken = self.chunks(task, task.unspoken), []
+        return result
 
     def chat(self, messages: list[dict[str, str]]) -> str:
         if not self.tokenizer.chat_template:
@@ -103,15 +120,18 @@ class TextGenerator:
             None if ended else token, ended or full, len(task.written) > task.params.min_tokens
         )
         task.finish_reason = "stop" if ended or task.detokenizer.stopped else "length" if full else None
-        task.unspoken.append((token, text))
+        if task.streams:
+            task.unspoken.append((token, text))
         return text
 
     def _text(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=True))
+        return self._text_of_one(tokens[0]) if len(tokens) == 1 else self._decode(tokens, True)
 
-    def _logprobs(self, logits: Tensor, token: int, top: int) -> dict[int, Logprob]:
-        scores = logits.log_softmax(0)
-        return {
-            each: Logprob(float(scores[each]), int((scores > scores[each]).sum()) + 1, self.tokenizer.decode([each]))
-            for each in (token, *scores.topk(min(top, len(scores))).indices.tolist())
-        }
+    def _logprobs(self, scores: Scores) -> dict[int, Logprob]:
+        return {token: Logprob(logprob, rank, self._name(token)) for token, logprob, rank in scores}
+
+
+def input_tokens(rows: Sequence[ScheduledRow], plan: BatchPlan, latest: Latest | None, device: torch.device) -> Tensor:
+    """Of a step in which each request has one row."""
+    tokens = upload(np.fromiter(chain.from_iterable([row.tokens for row in rows]), np.int64), device)
+    return tokens.index_copy(0, upload(plan.first_tokens[latest.requests], device), latest.tokens) if latest else tokens

@@ -28,6 +28,9 @@ class Detokenizer:
             del self._tokens[: self._settled]
             self._settled = len(self._tokens)
 
+        if not self._stop:
+            text, self._held = self._held, ""
+            return text
         found = [at for stop in self._stop if may_stop and (at := self._held.find(stop)) >= 0]
         if found:
             self.stopped = True

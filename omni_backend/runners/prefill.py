@@ -5,25 +5,28 @@ from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 from msgspec import structs
-from torch import Tensor
+from torch import Tensor, nn
 
-from omni_backend.attention.batch import BatchPlan, Flags, ForwardBatch, KVMode, last_of, prompt_segment
+from omni_backend.attention.batch import BatchPlan, Flags, ForwardBatch, last_of, prompt_segment
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import FOR_TEXT, ImageParams, TextParams
 from omni_backend.kv.rows import RowSpec, Span
 from omni_backend.layers.stack import Stack
 from omni_backend.messages import Add
 from omni_backend.ops.device import MemoryMeter, upload
-from omni_backend.runners.autoregressive import Choice, GenerationState, TextGenerator
+from omni_backend.runners.autoregressive import GenerationState, TextGenerator
 from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.scheduler.request import Job
+from omni_backend.worker.profile_run import HEAVIEST
 from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, Runner
+from omni_backend.worker.runner import Batch, OverlappingRunner, Pending
+from omni_backend.worker.sampler import Choice, Draws, latest_of, sample
 
 MAX_TAIL_TOKENS = 8192  # of embeddings that are kept on the host
 
@@ -56,12 +59,13 @@ class PrefillState:
     generating: GenerationState | None = None
 
 
-class PrefillRunner(Runner[PrefillState]):
+class PrefillRunner(OverlappingRunner[PrefillState]):
     """Each prompt after the first is a new job, which finds in the prefix cache what the one before has computed."""
 
     stack: Stack
     workspace_bytes = 3 << 30  # about what a VAE takes to encode 1024x1024
-    text_generator: TextGenerator  # needed only if it writes
+    text_generator: TextGenerator  # this, `words`, `written_cos_sin` and `logits` are needed only if it writes
+    words: nn.Embedding
 
     @abstractmethod
     def first(self, add: Add) -> Prompt:
@@ -85,47 +89,53 @@ class PrefillRunner(Runner[PrefillState]):
     def profile_media(self, task: PrefillState, tokens: int, meter: MemoryMeter, room: int) -> None:
         self.encode_largest(tokens)
 
+    def written_cos_sin(self, rows: Sequence[RowSpec], places: Sequence[int]) -> Tensor:
+        """For one token of each row, beyond its prompt."""
+        raise NotImplementedError
+
     def logits(self, hidden: Tensor) -> Tensor:
         raise NotImplementedError
 
     def prepare(self, add: Add) -> tuple[Job, PrefillState]:
         if add.rows:  # only a profile run brings its own
-            task = PrefillState(add, Prompt(add.rows, writes=TextParams() if self.vocab_size else None))
+            task = PrefillState(add, Prompt(add.rows, writes=HEAVIEST if self.vocab_size else None))
         else:
             task = PrefillState(add, self.first(add))
         return self._job(task), task
 
-    def forward(self, batch: Batch[PrefillState], cache: KVCache) -> Sequence[Choice | None]:
+    def launch(self, batch: Batch[PrefillState], cache: KVCache, pending: Pending | None) -> Draws:
         rows = [(row, task.prompt) for scheduled, task in batch for row in scheduled.rows]
-        parts = [self._inputs(prompt, row, cache.layout.block_size) for row, prompt in rows]
-        segments = [
-            prompt_segment(row, prompt.rows[row.index].spans, part.generation)
-            for (row, prompt), part in zip(rows, parts, strict=True)
-        ]
-        owners = [(scheduled, task) for scheduled, task in batch for _ in scheduled.rows]
-        wanted = {
-            at: task.generating
-            for at, (scheduled, task) in enumerate(owners)
-            if task.generating and scheduled.catches_up
-        }
-        cos_sin = torch.cat([part.cos_sin for part in parts], dim=1)
-        step = ForwardBatch(cache, BatchPlan.of(KVMode.STORED, segments), cos_sin, keys_only=not wanted)
-        hidden = self.stack.run(torch.cat([part.hidden for part in parts]), step)
-        if not wanted:
-            return [None] * len(batch)
-        logits = self.logits(last_of([row for row, _ in rows], list(wanted), hidden))
-        choices = iter(self.text_generator.choose(logits, list(wanted.values()), range(len(wanted))))
-        return [next(choices) if task.generating and scheduled.catches_up else None for scheduled, task in batch]
+        ends = np.cumsum([len(scheduled.rows) for scheduled, _ in batch])  # of each request's rows
+        wanted = [at for at, (scheduled, task) in enumerate(batch) if task.generating and scheduled.catches_up]
+        latest, parts = latest_of(pending), list[Tokens]()
+        for decodes, neighbours in groupby(rows, _decodes):
+            if decodes:
+                parts.append(self._written_inputs(list(neighbours)))
+            else:
+                parts += [self._inputs(prompt, row, cache.layout.block_size) for row, prompt in neighbours]
+        plan = _plan(rows, parts)
+        hidden, cos_sin = torch.cat([part.hidden for part in parts]), torch.cat([part.cos_sin for part in parts], dim=1)
+        if latest:
+            places = upload(plan.first_tokens[ends[latest.requests] - 1], hidden.device)
+            hidden.index_copy_(0, places, self.words(latest.tokens))
+        hidden = self.stack.run(hidden, ForwardBatch(cache, plan, cos_sin, keys_only=not wanted))
+        logits = self.logits(last_of([row for row, _ in rows], (ends[wanted] - 1).tolist(), hidden)) if wanted else None
+        return sample(self.stack.kernels.ops.sample, logits, [task.generating for _, task in batch], wanted, latest)
 
     def advance(self, task: PrefillState, output: Choice | None) -> Result:
         if task.generating is None:
             return Result(done=True)
         result = self.text_generator.advance(task.generating, output)
-        result = replace(result, output=None) if task.prompt.silent else result
+        if task.prompt.silent:
+            result.output = None
         if not (result.done and task.add.transfer_id):  # without one, the text is the answer
             return result
         task.prompt = self.then(task.add, task.prompt, task.generating.written)
         return replace(result, done=False, then=self._job(task))
+
+    def _written_inputs(self, rows: Sequence[tuple[ScheduledRow, Prompt]]) -> Tokens:
+        hidden = self.words(upload([row.tokens[0] for row, _ in rows], self.stack.placement.device))
+        return Tokens(hidden, self.written_cos_sin([each.rows[0] for _, each in rows], [row.start for row, _ in rows]))
 
     def _inputs(self, prompt: Prompt, scheduled: ScheduledRow, block_size: int) -> Tokens:
         tokens, row = self.embed(prompt, scheduled), prompt.rows[scheduled.index]
@@ -159,6 +169,22 @@ class PrefillRunner(Runner[PrefillState]):
         )
 
 
+def _decodes(scheduled: tuple[ScheduledRow, Prompt]) -> bool:
+    row, prompt = scheduled
+    return len(row.tokens) == 1 and row.start >= len(prompt.rows[row.index].tokens)
+
+
+def _plan(rows: Sequence[tuple[ScheduledRow, Prompt]], parts: Sequence[Tokens]) -> BatchPlan:
+    plan = BatchPlan.causal([row for row, _ in rows])
+    for (row, prompt), first in zip(rows, plan.first_tokens.tolist(), strict=True):
+        if (spans := prompt.rows[row.index].spans) and len(row.tokens) > 1:
+            plan.kv_lens[first : first + len(row.tokens)] = prompt_segment(row, spans).kv_lens
+    if all(part.generation is None for part in parts):
+        return plan
+    flags = [np.zeros(len(part.hidden), bool) if part.generation is None else part.generation for part in parts]
+    return replace(plan, generation=np.concatenate(flags))
+
+
 def text_params(params: ImageParams, **defaults: Any) -> TextParams:
     """The request's choices for its writing, over the family's. The family's max_tokens shrinks to what fits."""
     given = {name: getattr(params, name) for name in FOR_TEXT}
@@ -177,3 +203,9 @@ def spans_in(scheduled: ScheduledRow, row: RowSpec) -> Iterator[tuple[Span, slic
 def positions_by_span(row: RowSpec, places: Tensor) -> Tensor:
     """For a family in which all the tokens of an image share one."""
     return places - sum((places - span.start).clamp(0, span.end - span.start - 1) for span in row.spans)
+
+
+def written_positions(rows: Sequence[RowSpec], places: Sequence[int]) -> Tensor:
+    """As `positions_by_span`, for one token of each row that comes after all its spans."""
+    shared = [sum(span.end - span.start - 1 for span in row.spans) for row in rows]
+    return torch.from_numpy(np.subtract(places, shared))

@@ -20,6 +20,7 @@ class Limits:
     step_execution: bool = True
     active_stream_window: int = 0
     saturation: int | None = None  # tokens beyond which a denoising step gets no faster for each
+    overlap: bool = False  # a step is planned while the one before runs
     lanes: int = 1  # row r lies only in the ranks of lane r % lanes, so the lanes share no pages
 
     @property

@@ -1,23 +1,36 @@
 """What one step computes. Plain data, so that it can be sent to another process."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
 from omni_backend.scheduler.request import Row
 
+PAGE_BYTES = 4  # of a page's number
 
-class ScheduledRow(Struct, frozen=True):
+
+def block_table(pages: Iterable[int]) -> bytes:
+    """In this form, a row's pages cost a step no more than copying them."""
+    return array("i", pages).tobytes()
+
+
+class ScheduledRow(Struct, frozen=True, array_like=True, gc=False):
     """Of one row: the tokens to compute, after the `start` that its pages hold. Denoising has none."""
 
     index: int  # among its request's
-    pages: tuple[int, ...]
+    block_table: bytes
     start: int
     tokens: tuple[int, ...]
     adapter: str = ""
+    pending: bool = False  # its one token is being sampled by the step before, and a 0 stands in its place
+
+    @property
+    def pages(self) -> Sequence[int]:
+        return memoryview(self.block_table).cast("i")
 
 
-class ScheduledRequest(Struct, frozen=True):
+class ScheduledRequest(Struct, frozen=True, array_like=True, gc=False):
     request_id: str
     rows: tuple[ScheduledRow, ...]
     cost: int
@@ -28,10 +41,10 @@ def chunk_ends(rows: Sequence[Row], budget: int) -> list[int]:
     """How far each row gets with `budget` tokens. A chunk may start inside a span, but never ends in one."""
     ends = []
     for row in rows:
-        end = min(len(row.tokens), row.computed + budget)
+        end = min(len(row.tokens), row.planned + budget)
         if span := row.spec.span_around(end):
-            end = max(span.start, row.computed)
+            end = max(span.start, row.planned)
         ends.append(end)
         # A later row may share the pages that this one has yet to fill.
-        budget = budget - (end - row.computed) if end == len(row.tokens) else 0
+        budget = budget - (end - row.planned) if end == len(row.tokens) else 0
     return ends

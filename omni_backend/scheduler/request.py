@@ -62,6 +62,8 @@ class Row:
     tokens: list[int]
     hashes: list[bytes] = field(default_factory=list)
     computed: int = 0
+    planned: int = 0  # as many, once the steps in flight have ended
+    block_table: bytes = b""  # its pages, packed
 
 
 @dataclass(eq=False)
@@ -73,7 +75,10 @@ class Request:
     job: Job = Job(())
     rows: list[Row] = field(default_factory=list)
     reservation: Reservation | None = None
-    in_step: bool = False
+    final_pages: int = 0  # once it has written all that it may
+    in_flight: int = 0  # how many steps that have it are planned, and not complete
+    decoding: bool = False  # its next step computes the one token that its last has sampled
+    overlaps: bool = True  # whether it may be planned while it is in flight
     since: float = 0.0  # when it began to wait for the batch, or to drain
     key: tuple[Any, ...] = ()  # its place in the line that it is in
     passed_over: int = 0
@@ -88,8 +93,8 @@ class Request:
         return self.reservation.rows
 
     @property
-    def uncomputed(self) -> int:
-        return sum(len(row.tokens) - row.computed for row in self.rows)
+    def unplanned(self) -> int:
+        return sum(len(row.tokens) - row.planned for row in self.rows)
 
     def move(self, state: State) -> None:
         if state not in TRANSITIONS[self.state]:

@@ -11,7 +11,7 @@ from omni_backend.kv.layout import pages_for
 from omni_backend.kv.pool import PagePool, Reservation, Use
 from omni_backend.kv.rows import extend_hashes
 from omni_backend.scheduler.limits import Limits
-from omni_backend.scheduler.plan import ScheduledRequest, ScheduledRow, chunk_ends
+from omni_backend.scheduler.plan import PAGE_BYTES, ScheduledRequest, ScheduledRow, block_table, chunk_ends
 from omni_backend.scheduler.request import Job, Request, Row, State
 
 LOOKAHEAD = 16  # how many requests that cannot run are looked past
@@ -28,6 +28,7 @@ class Plan(Generic[R]):
     scheduled: list[ScheduledRequest]
     preempted: list[R]  # those that had imported their pages have finished here
     retry_at: float | None = None  # when the admission wait is over
+    stalled: bool = False  # a request must be preempted, once the step in flight has ended
 
 
 class Scheduler(Generic[R]):
@@ -35,6 +36,8 @@ class Scheduler(Generic[R]):
         self.pool = pool
         self.limits = limits
         self.requests: dict[str, R] = {}
+        self._in_flight = 0  # parts of steps
+        self._filling: dict[str, list[bytes]] = {}  # for each prompt in flight, the hash of each row's next page
         # Each line is sorted by `order`.
         self._queue: list[R] = []  # WAITING and PREEMPTED
         self._ready: list[R] = []
@@ -63,7 +66,9 @@ class Scheduler(Generic[R]):
     def accept(self, request: R) -> None:
         if request.id in self.requests:
             raise invalid("id", "is still in use")
-        if len(self.requests) >= self.limits.max_num_seqs + self.limits.max_queue_size:
+        over = len(self.requests) - self.limits.max_num_seqs - self.limits.max_queue_size
+        # One that has ended, and that only a step still has, must not cost its client's next request its place.
+        if over >= 0 and over >= sum(r.state is State.DRAINING and r.in_flight > 0 for r in self.requests.values()):
             raise RequestError(Code.UNAVAILABLE, f"the queue is full (max_queue_size is {self.limits.max_queue_size})")
         self.requests[request.id] = request
 
@@ -71,7 +76,7 @@ class Scheduler(Generic[R]):
         """Also for a request that runs, which then gives up its pages and waits again."""
         self.limits.check(job, self.pool.size)
         self._release(request)
-        request.job, request.since = job, now
+        request.job, request.since, request.final_pages = job, now, self.limits.final_pages(job)
         request.rank, request.due = job.steps * job.step_tokens, 0.0 if job.rows else now
         request.rows = [Row(spec, list(spec.tokens)) for spec in job.rows]
         self._move(request, State.WAITING)
@@ -96,6 +101,7 @@ class Scheduler(Generic[R]):
         assert request.job.imported is not None
         for index, tokens in enumerate(request.job.imported):
             self._advance(request, index, tokens)
+            request.rows[index].planned = tokens
         request.since = now
         self._move(request, State.READY)
 
@@ -103,6 +109,7 @@ class Scheduler(Generic[R]):
         """Appends the tokens that a chunk has brought."""
         if tokens:
             request.rows[0].tokens += tokens
+            request.decoding = False
             if len(request.rows[0].tokens) > self.limits.max_model_len:
                 raise invalid(
                     "text_input", f"is too long for a later stage's max_model_len, {self.limits.max_model_len}"
@@ -119,9 +126,11 @@ class Scheduler(Generic[R]):
             self._move(request, State.READY if request.reservation else State.WAITING)
 
     def plan(self, now: float, admit: bool = True) -> Plan[R]:
-        """The next step. The one before must be complete."""
+        """The next step. With `overlap` one may be in flight, and else the one before must be complete."""
         plan = Plan[R](self.limits.max_num_batched_tokens, [], [])
-        growing = [request for request in list(self._running) if self._make_room(request, plan)]
+        decodes, others = self._with_room(plan)
+        if plan.stalled:
+            return plan
         admit = admit and not plan.preempted and (self.limits.step_execution or not self._running)
         if self.limits.saturation:
             if admit:
@@ -134,22 +143,34 @@ class Scheduler(Generic[R]):
             self._admit(plan, now, start=lambda request: request in starved and self._schedule(request, plan))
             for request in starved:
                 request.starved = 0
-        for request in sorted(growing, key=lambda request: (request.starved < PATIENCE, request.uncomputed > 1)):
+        others.sort(key=lambda request: request.unplanned > 1)
+        fed = [request for request in others if request.starved >= PATIENCE]
+        for request in fed:
             self._schedule(request, plan)
+        self._schedule_decodes(decodes, plan)
+        for request in others:
+            if request not in fed:
+                self._schedule(request, plan)
         if admit:
             self._admit(plan, now, start=lambda request: self._schedule(request, plan))
         return plan
 
     def complete(self, request: R, scheduled: ScheduledRequest, token: int | None = None, failed: bool = False) -> None:
         """Takes in a request's part of a step, and the token that it sampled."""
-        request.in_step = False
+        request.in_flight -= 1
+        self._in_flight -= 1
+        if self._filling and (not request.in_flight or scheduled.catches_up):
+            self._filling.pop(request.id, None)
         if request.state is State.DRAINING:
-            self.finish(request)
+            if not request.in_flight:
+                self.finish(request)
         elif not failed:
             for scheduled_row in scheduled.rows:
                 self._advance(request, scheduled_row.index, scheduled_row.start + len(scheduled_row.tokens))
             if token is not None:
                 request.rows[0].tokens.append(token)
+            elif scheduled.catches_up:
+                request.decoding = False
 
     def drain(self, request: R, now: float) -> None:
         """Ends a request whose pages a step or a read still touches. `finish` frees them when that is over."""
@@ -182,10 +203,10 @@ class Scheduler(Generic[R]):
             for request in self.requests.values()
             if request.state is State.DRAINING
             and request.reservation
-            and not request.in_step
+            and not request.in_flight
             and request.since < before
         )
-        return self.limits.final_pages(self._queue[0].job) > self.pool.size - stuck
+        return self._queue[0].final_pages > self.pool.size - stuck
 
     @property
     def _admitted(self) -> int:
@@ -247,7 +268,7 @@ class Scheduler(Generic[R]):
         ):
             later = [other for other in (*self._ready, *self._waiting_for_chunk) if other.key > request.key]
             holders = [other for other in (*later, *self._blocked) if other.reservation]
-            if self._running or not holders:
+            if self._running or self._in_flight or not holders:
                 return False
             self._preempt(max(holders, key=_key), plan)
         return True
@@ -264,30 +285,48 @@ class Scheduler(Generic[R]):
             if (not spent or spent + cost < 1.5 * saturation) and spent < saturation and self._schedule(request, plan):
                 spent += cost
         for request in self._running:
-            request.rank -= request.job.step_tokens if request.in_step else CREDIT * spent
+            request.rank -= request.job.step_tokens if request.in_flight else CREDIT * spent
 
     def _sizes(self, request: R) -> list[int]:
-        return [pages_for(len(row.tokens), self.limits.block_size) for row in request.rows]
+        size = self.limits.block_size
+        if request.decoding:
+            return [request.rows[0].planned // size + 1]
+        return [pages_for(len(row.tokens), size) for row in request.rows]
 
     def _reserve(self, request: R, prefetch: bool = False) -> bool:
-        # A prefetch leaves the others every page that they may need. An admission leaves them their next one.
-        spare = 0
-        for other in (*self._running, *self._ready, *self._loading):
-            if other.job.max_new_tokens:
-                growth = self.limits.final_pages(other.job) - sum(map(len, other.pages))
-                spare += growth if prefetch else min(growth, 1)
         # A stage that computes a row needs at least its last token's output.
         usable = request.job.imported or [max(len(row.tokens) - 1, 0) for row in request.rows]
         shared = [self._cached_prefix(request, index, tokens) for index, tokens in enumerate(usable)]
+        if self._filling and self._is_being_filled(request, shared, usable):
+            return False
         common = [self._common_prefix(request, index, tokens) for index, tokens in enumerate(usable)]
-        request.reservation = self.pool.reserve(shared, self._sizes(request), spare, common)
+        sizes = self._sizes(request)
+        request.reservation = self.pool.reserve(shared, sizes, self._spare(sum(sizes), prefetch), common)
         if request.reservation is None:
             return False
         for row, pages, borrowed in zip(request.rows, shared, common, strict=True):
-            row.computed = max(len(pages), borrowed) * self.limits.block_size
+            row.computed = row.planned = max(len(pages), borrowed) * self.limits.block_size
+            row.block_table = b""
         if request.state is State.WAITING:
             request.cached_tokens = sum(map(len, shared)) * self.limits.block_size
         return True
+
+    def _spare(self, needed: int, prefetch: bool) -> int:
+        """A prefetch leaves the others every page that they may need. An admission leaves them their next one."""
+        if not prefetch and needed + self._admitted <= self.pool.available:
+            return 0
+        others = (*self._running, *self._ready, *self._loading)
+        growths = [other.final_pages - sum(map(len, other.pages)) for other in others if other.job.max_new_tokens]
+        return sum(growths) if prefetch else sum(growth > 0 for growth in growths)
+
+    def _is_being_filled(self, request: R, shared: Sequence[list[int]], usable: Sequence[int]) -> bool:
+        """Whether the step in flight computes the first page that a row lacks. It then waits, and finds it cached."""
+        filling = {content for contents in self._filling.values() for content in contents}
+        lacking = (
+            self._contents(request, index, slice(len(pages), min(len(pages) + 1, tokens // self.limits.block_size)))
+            for index, (pages, tokens) in enumerate(zip(shared, usable, strict=True))
+        )
+        return any(filling.intersection(contents) for contents in lacking)
 
     def _common_prefix(self, request: R, index: int, tokens: int) -> int:
         """How many of the first row's pages a later row can use. They are filled before it needs them."""
@@ -311,8 +350,8 @@ class Scheduler(Generic[R]):
 
     def _advance(self, request: R, index: int, computed: int) -> None:
         row, size = request.rows[index], self.limits.block_size
-        filled = slice(row.computed // size, computed // size)
-        if self.limits.enable_prefix_caching and filled.start < filled.stop:
+        if row.computed // size < computed // size and self.limits.enable_prefix_caching:
+            filled = slice(row.computed // size, computed // size)
             for page, content in zip(request.pages[index][filled], self._contents(request, index, filled), strict=True):
                 self.pool.publish(page, content)
         row.computed = computed
@@ -320,7 +359,28 @@ class Scheduler(Generic[R]):
     def _release(self, request: R) -> None:
         if request.reservation is not None:
             self.pool.release(request.reservation)
-            request.reservation = None
+            request.reservation, request.decoding = None, False
+
+    def _with_room(self, plan: Plan[R]) -> tuple[list[R], list[R]]:
+        """The running requests that have work and pages for it: those that decode, and the others."""
+        decodes, others, size = list[R](), list[R](), self.limits.block_size
+        for request in list(self._running):
+            if request.in_flight and not request.overlaps:
+                continue
+            if not request.decoding:
+                if (request.unplanned or not request.in_flight) and self._make_room(request, plan):
+                    others.append(request)
+            else:
+                row, job = request.rows[0], request.job
+                # The last token is never computed.
+                end = self.limits.max_model_len if job.grows else len(row.spec.tokens) + job.max_new_tokens - 1
+                if (row.planned < end or not request.in_flight) and (
+                    row.planned % size or self._make_room(request, plan)
+                ):
+                    decodes.append(request)
+            if plan.stalled:
+                break
+        return decodes, others
 
     def _make_room(self, request: R, plan: Plan[R]) -> bool:
         """Finds pages for a running request's new token. Called in `order`, so no victim has been given any."""
@@ -332,6 +392,9 @@ class Scheduler(Generic[R]):
             victim = max((*self._running[-1:], *self._ready[-1:], *paused), key=_key)
             if victim is request and self._loading and self._loading[-1].key > request.key:
                 break  # the right victim is still loading, and a read cannot be stopped
+            if self._in_flight:  # it may write to the victim's pages, and may free others
+                plan.stalled = True
+                break
             self._preempt(victim, plan)
         return False
 
@@ -345,20 +408,52 @@ class Scheduler(Generic[R]):
             self._move(victim, State.PREEMPTED)
 
     def _schedule(self, request: R, plan: Plan[R]) -> bool:
-        uncomputed = request.uncomputed
+        unplanned, job = request.unplanned, request.job
         ends = chunk_ends(request.rows, plan.budget)
-        scheduled_rows = tuple(
-            ScheduledRow(index, tuple(pages), row.computed, tuple(row.tokens[row.computed : end]), row.spec.adapter)
-            for index, (row, pages, end) in enumerate(zip(request.rows, request.pages, ends, strict=True))
-            if end > row.computed or not uncomputed
-        )
-        computes = sum(len(scheduled_row.tokens) for scheduled_row in scheduled_rows)
-        cost = computes if uncomputed else request.job.step_tokens
+        computes = sum(end - row.planned for row, end in zip(request.rows, ends, strict=True))
+        cost = computes if unplanned else job.step_tokens
         if not 0 < cost <= plan.budget:
-            request.starved += uncomputed > plan.budget > 0
+            request.starved += unplanned > plan.budget > 0
             return False
+        scheduled_rows = []
+        for index, (row, end) in enumerate(zip(request.rows, ends, strict=True)):
+            if end > row.planned or not unplanned:
+                tokens, table = tuple(row.tokens[row.planned : end]), _table(row, request.pages[index])
+                scheduled_rows.append(ScheduledRow(index, table, row.planned, tokens, row.spec.adapter))
+                row.planned = end
         plan.budget -= cost
-        request.starved = 0
-        plan.scheduled.append(ScheduledRequest(request.id, scheduled_rows, cost, computes == uncomputed))
-        request.in_step = True
+        plan.scheduled.append(ScheduledRequest(request.id, tuple(scheduled_rows), cost, computes == unplanned))
+        request.starved, request.decoding = 0, computes == unplanned and bool(job.max_new_tokens or job.grows)
+        request.in_flight += 1
+        self._in_flight += 1
+        if self.limits.overlap and self.limits.enable_prefix_caching:
+            self._note_filling(request, scheduled_rows)
         return True
+
+    def _schedule_decodes(self, requests: list[R], plan: Plan[R]) -> None:
+        """As `_schedule` does, in the few lines that run for every token."""
+        requests = requests[: plan.budget]
+        for request in requests:
+            row = request.rows[0]
+            pending, table = request.in_flight > 0, _table(row, request.pages[0])
+            tokens = (0,) if pending else (row.tokens[-1],)
+            scheduled_row = ScheduledRow(0, table, row.planned, tokens, row.spec.adapter, pending)
+            plan.scheduled.append(ScheduledRequest(request.id, (scheduled_row,), 1, True))
+            row.planned += 1
+            request.in_flight += 1
+        plan.budget -= len(requests)
+        self._in_flight += len(requests)
+
+    def _note_filling(self, request: R, scheduled_rows: Sequence[ScheduledRow]) -> None:
+        size, contents = self.limits.block_size, list[bytes]()
+        for row in scheduled_rows:
+            first, end = row.start // size, (row.start + len(row.tokens)) // size
+            contents += self._contents(request, row.index, slice(first, min(first + 1, end)))
+        if contents:
+            self._filling[request.id] = contents
+
+
+def _table(row: Row, pages: list[int]) -> bytes:
+    if len(row.block_table) < PAGE_BYTES * len(pages):
+        row.block_table += block_table(pages[len(row.block_table) // PAGE_BYTES :])
+    return row.block_table

@@ -48,8 +48,9 @@ class Outboxes:
         box.ended = last
         self._send(box)
 
-    def full(self, stream: str) -> bool:
-        return stream in self._boxes and len(self._boxes[stream].chunks) >= WINDOW
+    def room(self, stream: str) -> int:
+        """For how many more chunks."""
+        return WINDOW - len(self._boxes[stream].chunks) if stream in self._boxes else WINDOW
 
     def wanted(self, consumer: bytes, want: Want) -> None:
         if (box := self._boxes.get(want.stream)) is None:

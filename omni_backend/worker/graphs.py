@@ -6,7 +6,9 @@ their pages are only contents of static buffers.
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -15,9 +17,9 @@ from torch import Tensor
 from omni_backend.attention.batch import BatchPlan, ForwardBatch, KVMode
 from omni_backend.attention.cache import KVCache
 from omni_backend.layers.decoder import DecoderStack
-from omni_backend.layers.linear import Linear
+from omni_backend.layers.linear import Adapters, Linear
 from omni_backend.layers.stack import Stack
-from omni_backend.layers.token_mapping import TokenMapping
+from omni_backend.layers.token_mapping import MAX_JOINED_ADAPTERS, TokenMapping, adapter_numbers
 from omni_backend.ops.device import upload_into
 from omni_backend.ops.graph import GraphPool
 
@@ -37,7 +39,7 @@ def graph_sizes(mode: KVMode, max_tokens: int) -> list[int]:
 
 
 class GraphedStack(Stack):
-    """A step with an adapter, or of only some layers, runs without a graph."""
+    """A step of only some layers runs without a graph."""
 
     def __init__(self, stack: DecoderStack) -> None:
         super().__init__(stack.shape, stack.placement)
@@ -61,44 +63,54 @@ class GraphedStack(Stack):
     def capture(self, cache: KVCache, mode: KVMode, max_tokens: int) -> None:
         self._graphs = None  # first, so that their memory is free
         rank, two_branches = self.placement.rank, self.shape.branched and mode is KVMode.UNCACHED
-        uneven = two_branches and rank is not None and rank.parallel.sequence > 1  # a rank may have no mark
-        if max_tokens and self.kernels.capturable and not uneven:
-            self._graphs = _Graphs(self._stack, cache, mode, graph_sizes(mode, max_tokens), two_branches)
+        # Where the ranks share out the tokens, one may have no mark, and the padding moves the others' adapters.
+        split = rank is not None and rank.parallel.sequence > 1
+        if max_tokens and self.kernels.capturable and not (two_branches and split):
+            sizes = graph_sizes(mode, max_tokens)
+            adapted = 0 < self.shape.adapted <= MAX_JOINED_ADAPTERS and not split
+            self._graphs = _Graphs(self._stack, cache, mode, sizes, two_branches, adapted)
 
 
 class _Graphs:
-    def __init__(self, stack: DecoderStack, cache: KVCache, mode: KVMode, sizes: list[int], two_branches: bool) -> None:
+    def __init__(
+        self, stack: DecoderStack, cache: KVCache, mode: KVMode, sizes: list[int], two_branches: bool, adapted: bool
+    ) -> None:
         self._kernels, self._cache, self._mode = stack.kernels, cache, mode
-        self._sizes, self._two_branches = sizes, two_branches
+        self._sizes, self._two_branches, self._numbers = sizes, two_branches, stack.adapter_numbers
         shape, device = stack.shape, stack.placement.device
         self._hidden = torch.zeros(sizes[-1], shape.hidden_size, dtype=stack.placement.dtype, device=device)
         self._cos_sin = torch.zeros(2, sizes[-1], shape.rope_pairs, device=device)
         self._plan, self._branches, self._others = (
             torch.zeros(size, dtype=torch.int64, device=device) for size in (PLAN_SIZE, sizes[-1], OTHER_BRANCH_TOKENS)
         )
+        self._adapters = torch.zeros(sizes[-1], 1, dtype=torch.int64, device=device)
         pool, self._replays = GraphPool(device), {}
-        for size in reversed(sizes):  # the smaller ones then fit in the largest one's memory
+        # The smaller ones then fit in the largest one's memory.
+        for size, with_adapters in product(reversed(sizes), (True, False) if adapted else (False,)):
             attention = self._kernels.backend(cache, self._kernels.ops)
             attention.plan_static(BatchPlan.of(mode, []), size, self._plan)
             mapping = TokenMapping(self._branches[:size], True, self._others) if two_branches else TokenMapping()
+            mapping = replace(mapping, adapters=Adapters(self._adapters[:size])) if with_adapters else mapping
             inputs = self._hidden[:size], self._cos_sin[:, :size], attention, mapping, mapping.branches
-            self._replays[size] = pool.capture(partial(stack.forward, *inputs))
+            self._replays[size, with_adapters] = pool.capture(partial(stack.forward, *inputs))
 
     def replay(self, hidden: Tensor, batch: ForwardBatch) -> Tensor | None:
         """None if no graph fits the step."""
         plan, tokens = batch.plan, len(hidden)
         if batch.cache is not self._cache or plan.mode is not self._mode or tokens > self._sizes[-1]:
             return None
-        if plan.adapter_ids.any() or self._two_branches != (plan.generation is not None):
+        size, with_adapters = self._sizes[bisect_left(self._sizes, tokens)], bool(plan.adapter_ids.any())
+        if (size, with_adapters) not in self._replays or self._two_branches != (plan.generation is not None):
             return None
+        if with_adapters:
+            upload_into(self._adapters, adapter_numbers(plan, self._numbers))
         if plan.generation is not None:
             others = np.flatnonzero(~plan.generation)
             if not 0 < len(others) <= OTHER_BRANCH_TOKENS:
                 return None
             upload_into(self._branches, plan.generation.astype(np.int64))
             upload_into(self._others, np.resize(others, OTHER_BRANCH_TOKENS))
-        size = self._sizes[bisect_left(self._sizes, tokens)]
         if not self._kernels.backend(self._cache, self._kernels.ops).plan_static(plan, size, self._plan):
             return None
         self._hidden[:tokens], self._cos_sin[:, :tokens] = hidden, batch.cos_sin
-        return self._replays[size]()[:tokens].clone()
+        return self._replays[size, with_adapters]()[:tokens].clone()

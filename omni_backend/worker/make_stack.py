@@ -35,4 +35,4 @@ def stack_of(shape: Shape, blocks: Iterable[Block], placement: Placement) -> Sta
                 raise StartError(f"kernels: the CPU kernel cannot run this stage, because {cause}") from None
             log.warning("running in torch, which is slower than the CPU kernel, because %s", cause)
     stack = DecoderStack(shape, blocks, placement)
-    return GraphedStack(stack) if placement.uses_triton and not (placement.eager or shape.experts) else stack
+    return GraphedStack(stack) if placement.uses_triton and not placement.eager else stack

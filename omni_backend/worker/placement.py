@@ -39,7 +39,15 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
         raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; on a CPU, use int8")
     threads = config.cpu_threads or max(cores() // (config.num_replicas * config.parallel.ranks), 1)
     kernels = _choose_kernels(config, device, dtype) if pipeline.role(stage).paged else "torch"
-    return Placement(device, dtype, threads, config.enforce_eager, config.quantization, kernels)
+    return Placement(
+        device,
+        dtype,
+        threads,
+        config.enforce_eager,
+        config.quantization,
+        kernels,
+        keeps_fp8=kernels == "triton" and keeps_fp8(pipeline, stage),
+    )
 
 
 def choose_dtype(pipeline: PipelineConfig, stage: str) -> str:
@@ -50,6 +58,16 @@ def choose_dtype(pipeline: PipelineConfig, stage: str) -> str:
         sharing = next((pair for pair in pairs if stage in pair), (stage,))
         name = "bfloat16" if all(_runs_bfloat16(pipeline, other) for other in sharing) else "float32"
     return name
+
+
+def keeps_fp8(pipeline: PipelineConfig, stage: str) -> bool:
+    """Whether a checkpoint's fp8 weights stay so: on our kernels, in their interpreter or on a GPU that has fp8."""
+    config = pipeline.stages[stage]
+    if config.quantization or not wants_gpu(pipeline, stage):
+        return not config.quantization and config.kernels == "triton"
+    gpus = candidate_gpus(config, torch.cuda.device_count())
+    on_kernels = config.kernels == "triton" or (config.kernels == "auto" and not config.enforce_eager)
+    return on_kernels and all(capability(torch.device("cuda", index)) >= (8, 9) for index in gpus)
 
 
 def _runs_bfloat16(pipeline: PipelineConfig, stage: str) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import ImageParams, TextParams
@@ -12,10 +13,12 @@ from omni_backend.kv.rows import RowSpec
 from omni_backend.messages import Add
 from omni_backend.ops.device import MemoryMeter
 from omni_backend.scheduler.limits import Limits
-from omni_backend.scheduler.plan import ScheduledRequest, ScheduledRow
+from omni_backend.scheduler.plan import ScheduledRequest, ScheduledRow, block_table
 from omni_backend.worker.runner import Runner
 
 FRAGMENTATION = 1.1  # steps of other sizes cut the allocator's blocks in other ways
+_HEAVIEST: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.1, "logprobs": 20}
+HEAVIEST = TextParams(**_HEAVIEST)  # with these, the sampler takes the most memory
 
 
 def with_fragmentation(resident: int, peak: int) -> int:
@@ -36,9 +39,10 @@ def profile_run(
     Images are decoded beside the steps, so the two peaks add up. That work may take half of what `budget` has left.
     """
     length, tokens = limits.max_model_len, limits.max_num_batched_tokens
+    params = replace(params, **_HEAVIEST) if isinstance(params, TextParams) else params
     add = Add("profile", Query(params, seed=0), 0.0, rows=(RowSpec((0,) * length),))
     job, task = runner.prepare(runner.profile_request(add, tokens))
-    pages = (0,) * pages_for(length, limits.block_size)
+    pages = block_table([0] * pages_for(length, limits.block_size))
     # The tokens that a row computes, and the requests in the step: a full step of prompts, and one of decodes.
     chunk = min(length, tokens)
     steps = [(0, -(-tokens // job.step_tokens))] if job.step_tokens else [(chunk, -(-tokens // chunk)), (1, tokens)]

@@ -17,7 +17,7 @@ class Deferred:
     """What the engine gets in place of such a function."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Result:
     token: int | None = None
     done: bool = False
@@ -26,3 +26,4 @@ class Result:
     then: Job | None = None  # the request goes on as this, with new rows
     chunks: Sequence[Any] = ()  # for the next stage: text or arrays from a runner, and bytes from the worker
     needs_input: bool = False  # from the worker: its next step needs another chunk
+    spare_input: bool = False  # and the step after that needs none

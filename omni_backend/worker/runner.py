@@ -1,19 +1,20 @@
 """What a model family provides for one stage."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import nn
 
+from omni_backend.attention.batch import Ints
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.kv.layout import Layout
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.stack import Stack
 from omni_backend.messages import Add
-from omni_backend.ops.device import MemoryMeter
+from omni_backend.ops.device import MemoryMeter, Stream
 from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.result import Result
@@ -28,6 +29,8 @@ class Intake(Protocol):
     @property
     def needs_input(self) -> bool:
         """Whether its next step needs another chunk. Never after the last."""
+
+    # Where steps overlap, it also has `spare_input`: whether the step after its next needs none either.
 
     def feed(self, data: bytes, last: bool) -> Sequence[int]:
         """Returns the tokens by which its row grows."""
@@ -44,6 +47,7 @@ class Runner(ABC, Generic[Task]):
     workspace_bytes = 0  # an estimate of what it needs beside its weights and its blocks' activations
     max_rows = 1
     max_num_batched_tokens = 2048  # the default
+    stream: Stream | None = None  # in place of the device's own
     whole_batches = False  # no request can join a batch that has begun
     saturation: int | None = None  # tokens beyond which a step gets no faster for each
 
@@ -56,16 +60,22 @@ class Runner(ABC, Generic[Task]):
         """Checks and tokenizes a request. Several threads may be in here, also during a step."""
 
     @abstractmethod
-    def forward(self, batch: Batch[Task], cache: KVCache) -> Sequence[Any]:
+    def forward(self, batch: Batch[Task], cache: KVCache) -> Iterable[Any]:
         """One packed pass, with an output for each request. After a fault it is run again, so it advances nothing."""
 
     def advance(self, task: Task, output: Any) -> Result:
-        """Takes in the output of a request whose tokens are all computed. A producer is then done."""
+        """Takes in the output of a request whose tokens are all computed, once the device has done that step.
+
+        A producer is then done.
+        """
         return Result(done=True)
 
     def process(self, chunk: Any) -> Any:
         """Turns a chunk into the next stage's input, unless the edge names a processor."""
         return chunk
+
+    def capture(self, requests: int) -> None:
+        """Captures graphs of what it runs beside its stack, for steps of up to so many requests."""
 
     def profile_request(self, add: Add, tokens: int) -> Add:
         """From a request with one row of blank tokens, the one that takes the most memory in a step of `tokens`."""
@@ -86,6 +96,25 @@ class Runner(ABC, Generic[Task]):
         self.stack, shape = stack, stack.shape
         self.layers, self.heads, self.head_dim = tuple(range(shape.num_layers)), shape.kv_heads, shape.head_dim
         self.weight_bytes = stack.weight_bytes + weight_bytes(*modules)
+
+
+class Pending(NamedTuple):
+    """The requests whose input is being sampled by the step before, and so is only on the device."""
+
+    outputs: Any  # of that step
+    requests: Ints  # their places in this step
+    places: Ints  # and in that one
+
+
+class OverlappingRunner(Runner[Task]):
+    """If it samples, its next step is planned and launched before `advance` has had the outputs of the one before."""
+
+    @abstractmethod
+    def launch(self, batch: Batch[Task], cache: KVCache, pending: Pending | None) -> Iterable[Any]:
+        """As `forward`. It does not wait for the device, and the outputs are not read before that is done."""
+
+    def forward(self, batch: Batch[Task], cache: KVCache) -> Iterable[Any]:
+        return self.launch(batch, cache, None)
 
 
 def weight_bytes(*modules: nn.Module) -> int:

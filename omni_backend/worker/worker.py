@@ -1,62 +1,149 @@
-"""Runs steps, and keeps one request's fault from its neighbours."""
+"""Launches steps and collects them, and keeps one request's fault from its neighbours."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.errors import as_request_error
 from omni_backend.messages import Payload
-from omni_backend.ops.device import Placement
+from omni_backend.ops.device import Placement, Stream
+from omni_backend.scheduler.plan import ScheduledRequest, ScheduledRow
 from omni_backend.worker.chunks import Processor, pack
 from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, Runner
+from omni_backend.worker.runner import Batch, OverlappingRunner, Pending, Runner
+
+
+@dataclass
+class _Step:
+    planned: Batch[Any]
+    before: dict[str, Result] = field(default_factory=dict)  # of the step that was in flight when it was planned
+    launched: Batch[Any] | None = None  # without the requests that had ended by then
+    outputs: Iterable[Any] = ()
+    wait: Callable[[], object] | None = None  # None if the launch failed
 
 
 class Worker:
+    """Steps are collected in the order of their submission. The second in line may be launched behind the first."""
+
     def __init__(
         self, runner: Runner[Any], cache: KVCache, placement: Placement, processor: Processor | None = None
     ) -> None:
         """`processor` takes the place of the runner's own."""
         self._processor = processor or runner.process
+        self._stream = runner.stream or Stream(placement)
+        self._steps: deque[_Step] = deque()
         self.runner = runner
         self.cache = cache
         self.placement = placement
         self.adopt_thread = placement.adopt_thread
+        self.cancelled: set[str] = set()  # no further step is launched for these requests
+
+    def submit(self, batch: Batch[Any]) -> None:
+        self._steps.append(_Step(batch))
 
     @torch.inference_mode()
-    def step(self, batch: Batch[Any]) -> list[Result]:
-        try:
-            outputs = self.runner.forward(batch, self.cache)
-        except Exception as error:
-            self._wait_for_device()  # raises if the fault has broken the GPU's context, which only a restart mends
-            if len(batch) == 1:
-                return [Result(error=as_request_error(error))]
-        else:
-            self._wait_for_device()
-            return [
-                self._advance(task, output) if scheduled.catches_up else Result()
-                for (scheduled, task), output in zip(batch, outputs, strict=True)
-            ]
-        half = len(batch) // 2  # the culprit is found by halving
-        return self.step(batch[:half]) + self.step(batch[half:])
+    def launch(self) -> None:
+        """The oldest step, unless that has been done."""
+        if self._steps and (step := self._steps[0]).launched is None:
+            batch = self._without_ended(step)
+            if step.before:
+                batch = [(_with_token(scheduled, step.before), task) for scheduled, task in batch]
+            step.launched = batch
+            try:
+                step.outputs = self.runner.forward(batch, self.cache) if batch else ()
+            except Exception as error:
+                step.outputs = self._after_fault(batch, error)
+            else:
+                step.wait = self._stream.fence()
+
+    @torch.inference_mode()
+    def collect(self) -> list[Result]:
+        """Waits for the oldest step. NIXL knows no streams, so only now may a peer read its pages, or fill them."""
+        self.launch()
+        step = self._steps.popleft()
+        assert step.launched is not None
+        results = step.outputs
+        if step.wait:
+            if self._steps and self._stream.asynchronous:
+                self._launch_behind(step, self._steps[0])
+            step.wait()
+            results = self._advance_all(step.launched, step.outputs, step.before)
+        by_id = {scheduled.request_id: result for (scheduled, _), result in zip(step.launched, results, strict=True)}
+        if self._steps:
+            self._steps[0].before = by_id
+        return [by_id.get(scheduled.request_id) or Result() for scheduled, _ in step.planned]
 
     @torch.inference_mode()
     def render(self, output: Callable[[], Payload]) -> Payload:
         return output()
 
-    def _wait_for_device(self) -> None:
-        """NIXL knows no streams. After a step, a peer may read its pages, or a read may fill them again."""
-        if self.placement.device.type == "cuda":
-            torch.cuda.current_stream(self.placement.device).synchronize()
+    def _without_ended(self, step: _Step) -> Batch[Any]:
+        ended = self.cancelled | _ended(step.before)
+        return [each for each in step.planned if each[0].request_id not in ended] if ended else step.planned
+
+    def _launch_behind(self, running: _Step, step: _Step) -> None:
+        assert isinstance(self.runner, OverlappingRunner) and running.launched is not None
+        if not (batch := self._without_ended(step)):
+            return
+        places = {scheduled.request_id: place for place, (scheduled, _) in enumerate(running.launched)}
+        pending = [(at, places[each.request_id]) for at, (each, _) in enumerate(batch) if each.rows[0].pending]
+        try:
+            before = Pending(running.outputs, *np.array(pending).T) if pending else None
+            step.outputs = self.runner.launch(batch, self.cache, before)
+        except Exception:  # it is launched again once it is the oldest, and the culprit is looked for then
+            return
+        step.launched, step.wait = batch, self._stream.fence()
+
+    def _after_fault(self, batch: Batch[Any], error: Exception) -> list[Result]:
+        """The culprit is found by halving."""
+        self._stream.fence()()  # raises if the fault has broken the GPU's context, which only a restart mends
+        if len(batch) == 1:
+            return [Result(error=as_request_error(error))]
+        error.with_traceback(None)  # its frames hold the pass's tensors, and it may have been for want of memory
+        results = []
+        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+            try:
+                outputs = self.runner.forward(half, self.cache)
+            except Exception as again:
+                results += self._after_fault(half, again)
+            else:
+                self._stream.fence()()
+                results += self._advance_all(half, outputs, {})
+        return results
+
+    def _advance_all(self, batch: Batch[Any], outputs: Iterable[Any], before: dict[str, Result]) -> list[Result]:
+        ended = _ended(before)
+        return [
+            self._advance(task, output) if scheduled.catches_up and scheduled.request_id not in ended else Result()
+            for (scheduled, task), output in zip(batch, outputs, strict=True)
+        ]
 
     def _advance(self, task: object, output: object) -> Result:
         try:
             result = self.runner.advance(task, output)
             if result.chunks:
-                return replace(result, chunks=[pack(self._processor, chunk) for chunk in result.chunks])
+                result.chunks = [pack(self._processor, chunk) for chunk in result.chunks]
             return result
         except Exception as error:
             return Result(error=as_request_error(error))
+
+
+def _ended(results: dict[str, Result]) -> set[str]:
+    """Those whose job is over, so that a step which was planned before this was known gives them nothing."""
+    return {request_id for request_id, result in results.items() if result.done or result.error or result.then}
+
+
+def _with_token(scheduled: ScheduledRequest, before: dict[str, Result]) -> ScheduledRequest:
+    row = scheduled.rows[0]
+    if not row.pending:
+        return scheduled
+    token = before[scheduled.request_id].token
+    assert token is not None
+    return ScheduledRequest(
+        scheduled.request_id, (ScheduledRow(0, row.block_table, row.start, (token,), row.adapter),), 1, True
+    )

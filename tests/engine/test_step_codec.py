@@ -2,20 +2,21 @@ from dataclasses import fields
 
 import numpy as np
 
-from omni_backend.engine.step_codec import decode_results, decode_step, encode_results, encode_step
+from omni_backend.engine.step_codec import decode_results, decode_steps, encode_results, encode_steps
 from omni_backend.errors import Code, RequestError
 from omni_backend.messages import Progress, Token
-from omni_backend.scheduler.plan import ScheduledRequest, ScheduledRow
+from omni_backend.scheduler.plan import ScheduledRequest, ScheduledRow, block_table
 from omni_backend.worker.result import Deferred, Result
 
 
 def test_a_step_comes_back_whole_also_with_numpys_ids():
-    step = [ScheduledRequest("a", (ScheduledRow(1, (3, 4), 7, (np.int64(5), 2**40), "style"),), 2, True)]
-    assert decode_step(encode_step(step)) == step
+    step = [ScheduledRequest("a", (ScheduledRow(1, block_table([3, 4]), 7, (np.int64(5), 2**40), "style"),), 2, True)]
+    assert decode_steps(encode_steps([step])) == [step]
 
 
 def test_every_field_of_a_result_comes_back():
     values = {"token": np.int64(0), "done": True, "then": "a job", "chunks": [b""], "needs_input": True}
+    values["spare_input"] = True
     assert {*values, "output", "error"} == {field.name for field in fields(Result)}
     results = [Result(**{name: value}) for name, value in values.items()]
     results += [Result(output=output) for output in (None, Token(1, "é", 2, "stop"), Progress(1, 2, b"x"), Deferred())]

@@ -10,10 +10,8 @@ import torch
 
 from omni_backend.attention.batch import KVMode
 from omni_backend.layers.block import Shape
-from omni_backend.layers.experts import Experts
 from omni_backend.layers.kernel_check import check_kernels
-from omni_backend.ops.plain import gated_activation
-from tests.support.compiler import PUBLISHED
+from tests.support.compiler import PUBLISHED, uses_of
 from tests.support.kernels import FAST, ON_GPU, PLAIN, Rows, random_stack
 
 gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -54,8 +52,8 @@ def test_a_run_of_prompts_decodes_and_images_equals_the_plain_ops():
 @pytest.mark.parametrize("model", PUBLISHED)
 def test_no_kernel_falls_back_at_the_published_shapes(model):
     shape = PUBLISHED[model]
-    causes = check_kernels(shape, CUDA, 16, [shape.intermediate_size])
-    assert len(causes) == 5 and not any(causes.values()), causes
+    causes = check_kernels(shape, CUDA, 16, uses_of(shape))
+    assert len(causes) == 8 and not any(causes.values()), causes
 
 
 @gpu
@@ -88,17 +86,3 @@ def test_fp8_stays_near_float32():
     loss = error(play(replace(CUDA, quantization="fp8")), play(PLAIN))
     print(f"relative error {loss:.3f}")
     assert error(play(CUDA), play(PLAIN)) < loss < 0.15
-
-
-@gpu
-@pytest.mark.parametrize("own", [range(8), range(4, 8)], ids=str)
-def test_experts_give_what_they_give_on_the_cpu(own):
-    def activate(gate_up):
-        return gated_activation(gate_up, torch.nn.functional.silu)
-
-    torch.manual_seed(0)
-    weights = torch.randn(8, 64), torch.randn(len(own), 48, 64) / 8, torch.randn(len(own), 64, 24) / 5
-    x, (router, gate_up, down) = torch.randn(37, 64).bfloat16(), (each.bfloat16() for each in weights)
-    expected = Experts(router, own, gate_up.float(), down.float(), 2, True)(x.float(), activate)
-    found = Experts(router.cuda(), own, gate_up.cuda(), down.cuda(), 2, True)(x.cuda(), activate)
-    assert (found.cpu() - expected).norm() < 0.02 * expected.norm()

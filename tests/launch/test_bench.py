@@ -7,7 +7,7 @@ import pytest
 from omni_backend.bench.contest import Cost, Disagreement, Machine, Timed, contest, table
 from omni_backend.bench.options import Options
 from omni_backend.bench.work import compare_images, compare_texts
-from tests.support.server import omni
+from tests.support.server import BIN, omni
 from tests.support.text import save_random_model
 
 MACHINE = Machine("a machine", flops=100, bytes=10)
@@ -40,16 +40,25 @@ def test_the_gpu_suite_runs_to_its_end_in_small_sizes_and_agrees_with_diffusers(
     done = omni("bench", "gpu", "--small", "--rounds=1", timeout=850)
     assert done.returncode == 0, done.stderr[-3000:]
     figures, diffusers = json.loads(done.stdout.splitlines()[-1])["figures"], ["diffusers", "diffusers, compiled"]
-    assert [list(figure["remarks"]) for figure in figures] == [diffusers, [], diffusers, ["a copy in one process"]]
+    assert [list(figure["remarks"]) for figure in figures] == [
+        diffusers,
+        [],
+        diffusers,
+        ["a copy in one process"],
+        *[[]] * 5,
+    ]
     assert all(rate > 0 for figure in figures for rate in figure["rates"].values())
     assert done.stdout.count("largest pixel error") == 2 * 4  # in the table, and in the JSON
-    assert all("% of m" in line for line in done.stdout.splitlines() if line.startswith("| gpu"))
+    assert all(
+        "% of m" in line for line in done.stdout.splitlines() if line.startswith("| gpu") and "audio" not in line
+    )
 
 
 @pytest.mark.parametrize(
     ("arguments", "peers"),
     [
         (["scheduler"], ["100 waiting"]),
+        (["host", "--clients=4", "--tokens=32", f"--peer={BIN / 'omni'}"], [*["the other release"] * 2, "gRPC"]),
         *(
             pytest.param(arguments, peers, marks=pytest.mark.long)
             for arguments, peers in [

@@ -11,7 +11,7 @@ from omni_backend.bench.reference import StockOmniGen
 from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.engine.build import build_stage
 from omni_backend.layers.native_stack import NativeStack
-from omni_backend.scheduler.plan import ScheduledRow
+from omni_backend.scheduler.plan import ScheduledRow, block_table
 from tests.models.test_causal_lm import ARCHITECTURES
 from tests.support.local import greedy, local, picture, tokens
 from tests.support.pictures import largest_error
@@ -101,7 +101,8 @@ def test_logits_equal_transformers_whatever_lies_in_the_pool(
     for counts in [(1, 2, 13, 150), (64, 1, 3, 1), (1, 1, 1, 1), (43, 6, 22, 11), (1, 1, 1, 1)]:
         ends = [start + count for start, count in zip(done, counts, strict=True)]
         scheduled_rows = [
-            ScheduledRow(0, tuple(pages[i]), done[i], tuple(rows[i, done[i] : ends[i]].tolist())) for i in range(4)
+            ScheduledRow(0, block_table(pages[i]), done[i], tuple(rows[i, done[i] : ends[i]].tolist()))
+            for i in range(4)
         ]
         with torch.inference_mode():
             ours = decoder.run(scheduled_rows, worker.cache, range(4))
@@ -112,7 +113,7 @@ def test_logits_equal_transformers_whatever_lies_in_the_pool(
 
 @pytest.mark.parametrize(
     "scheduled_row",
-    [ScheduledRow(0, (1 << 30,), 0, (1,)), ScheduledRow(0, (-1,), 0, (1,)), ScheduledRow(0, (0,), 16, (1,))],
+    [ScheduledRow(0, block_table([page]), start, (1,)) for page, start in [(1 << 30, 0), (-1, 0), (0, 16)]],
 )
 def test_the_kernel_is_never_given_a_step_that_reaches_outside_its_pages(odd_model, scheduled_row):
     worker = build_stage(load_pipeline("text", str(odd_model), ["dtype=float32", "devices=cpu"]), "ar").worker

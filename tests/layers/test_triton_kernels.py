@@ -54,7 +54,7 @@ def test_image_families_cold_and_then_on_a_hit_in_a_mixed_batch(tmp_path, name, 
             answer_in(submit(pipeline, family.cases[case]).last()).assert_equals(family.expected(case))
         for case, responses in [(case, submit(pipeline, family.cases[case])) for case in cases * whole]:
             answer_in(responses.last()).assert_equals(family.expected(case))
-        assert eager or name == "hunyuan_image3" or replays(pipeline, "diffusion")
+        assert eager or replays(pipeline, "diffusion")
         assert_nothing_leaks(pipeline)
 
 
@@ -112,6 +112,8 @@ def test_qwen3_omni(qwen_folder, stock_qwen, asks):
     with on_kernels("speech", qwen_folder, "max_model_len=512", "request_timeout=3000") as pipeline:
         for ask, responses in [(ask, ask.submit(pipeline)) for ask in asks]:
             check(responses, ask.stock(stock_qwen))
+        assert replays(pipeline, "thinker") and replays(pipeline, "talker")
+        assert pipeline.stages["talker"].parts.worker.runner._predictor.replays
 
 
 def test_the_sketch_network_reads_its_prompt():

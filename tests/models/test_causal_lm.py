@@ -10,6 +10,7 @@ from tests.support.text import PROMPTS, Reference, save_random_model, words
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [9.0] * 8, "rope_theta": 1e4}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 1e4}
+QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 ARCHITECTURES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama3 rope": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}}),
@@ -17,6 +18,9 @@ ARCHITECTURES = {
     "qwen2, some layers sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "mistral, sliding": ("mistral", {"sliding_window": 20}),
+    "qwen3_moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3_moe, a dense layer": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0], "moe_intermediate_size": 20}),
+    "mixtral, sliding": ("mixtral", {"num_local_experts": 4, "sliding_window": 20}),
     "phi3, partial rope": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 30}),
     "phi3, longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 128}),
 }

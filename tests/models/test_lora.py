@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from omni_backend.bench.reference import StockOmniGen
 from omni_backend.engine.build import build_stage
 from omni_backend.errors import RequestError, StartError
+from omni_backend.layers.token_mapping import MAX_JOINED_ADAPTERS
 from omni_backend.models.registry import open_pipeline
 from tests.support.local import assert_nothing_leaks, cached_tokens, greedy, local, picture, tokens
 from tests.support.pictures import largest_error
@@ -38,6 +39,7 @@ def adapted(model, folder, **options):
         ("qwen2", "text", []),
         ("phi3", "text-split", []),  # its projections are fused
         ("qwen2", "text", ["kernels=triton"]),
+        ("qwen2", "text", [f"lora_modules.spare{number}={{}}/narrow" for number in range(MAX_JOINED_ADAPTERS)]),
         pytest.param("phi3", "text", ["tensor_parallel_size=2"], marks=pytest.mark.long),
         pytest.param("qwen2", "text", ["sequence_parallel_size=2"], marks=pytest.mark.long),
     ],
@@ -50,13 +52,15 @@ def test_each_request_of_a_batch_gets_its_own_adapter_and_no_others_pages(tmp_pa
     expected = {name: reference.greedy(prompt, 16) for name, reference in references.items()}
     assert len(set(map(tuple, expected.values()))) == 3
     modules = [f"lora_modules.{name}={tmp_path / name}" for name in OPTIONS]
+    settings = [each.format(tmp_path) for each in settings]
     with local(kind, folder, *modules, *settings, "max_num_seqs=3", "admission_wait_ms=1000") as pipeline:
         first, *_, last = [*pipeline.stages.items()] * 2
-        forward, sizes = last[1].parts.worker.runner.forward, []
-        last[1].parts.worker.runner.forward = lambda batch, cache: sizes.append(len(batch)) or forward(batch, cache)
+        launch, sizes = last[1].parts.worker.runner.launch, []
+        last[1].parts.worker.runner.launch = lambda batch, *rest: sizes.append(len(batch)) or launch(batch, *rest)
         asked = {name: greedy(pipeline, prompt, 16, lora=name) for name in references}
         assert {name: tokens(responses) for name, responses in asked.items()} == expected
         assert sizes.count(3) >= 15
+        assert "kernels=triton" not in settings or last[1].parts.worker.runner.stack.replays >= 15
         answers = [greedy(pipeline, prompt, 1, lora=name, cache_salt="x").last() for name in (*references, "wide")]
         assert [cached_tokens(answer, first[0]) for answer in answers] == [0, 0, 0, 32]
         with pytest.raises(RequestError, match="lora: there is no adapter 'tall'; lora_modules has narrow, wide"):

@@ -14,6 +14,7 @@ from triton.runtime.jit import KernelInterface
 from omni_backend.ops import kernels
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}  # the most that one block can have
+SAME_FOR_ALL_DTYPES = ("_sample", "_route", "_list_pairs")
 
 
 def launched_kernels():
@@ -34,6 +35,7 @@ def test_all_compile_at_start_and_fit_in_shared_memory(capability):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     built = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {(each["kernel"], each["dtype"]) for each in built} == {(k, d) for k in launched_kernels() for d in dtypes}
+    expected = {(k, d) for k in launched_kernels() for d in (dtypes[:1] if k in SAME_FOR_ALL_DTYPES else dtypes)}
+    assert {(each["kernel"], each["dtype"]) for each in built} == expected
     assert [each for each in built if each["when"] != "at start"] == []
     assert [each for each in built if each["shared"] > SHARED_KIB[capability] << 10 or not each["code"]] == []

@@ -219,7 +219,7 @@ def test_a_cache_hit_may_end_inside_a_span_and_a_chunk_may_not():
 
 
 def test_a_row_that_starts_inside_a_span_waits_for_a_budget_that_reaches_its_end():
-    row = Row(RowSpec(tuple(range(20)), (Span(6, 19, b"image"),)), list(range(20)), computed=8)
+    row = Row(RowSpec(tuple(range(20)), (Span(6, 19, b"image"),)), list(range(20)), planned=8)
     assert [chunk_ends([row], budget) for budget in (10, 11)] == [[8], [19]]
 
 

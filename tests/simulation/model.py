@@ -40,11 +40,17 @@ def picture_of(rows_of_values, seed, index):
     return str(hash((*map(tuple, rows_of_values), seed, index))).encode()
 
 
+def is_finished(query, written):
+    """A picture writes if it thinks. A stop string, or else a thought, ends at a 2, which no scheduler can foresee."""
+    stops = getattr(query.params, "stop", True)
+    return len(written) == (query.params.max_tokens or 0) or bool(stops and written[-1:] == [2])
+
+
 def expected(query, index):
     """What an undisturbed run gives."""
     rows = rows_of(query)
     tokens = list(rows[0].tokens)
-    for _ in range(query.params.max_tokens or 0):  # a picture has them if it thinks
+    while not is_finished(query, tokens[len(rows[0].tokens) :]):
         tokens.append(next_token(slot_values(rows[0], tokens)[-1], query.seed, index))
     written = tokens[len(rows[0].tokens) :]
     if isinstance(query.params, TextParams):
@@ -79,6 +85,7 @@ class Voice:
     skip: int
     fresh: bytes = b""
     ended: bool = False
+    spare_input = False
 
     @property
     def needs_input(self):
@@ -110,6 +117,10 @@ class Talker:
     def needs_input(self):
         return not (self.owed or self.ended)
 
+    @property
+    def spare_input(self):
+        return self.owed > 1 or self.ended
+
     def feed(self, data, last):
         assert self.needs_input and (data or last)
         tokens = [int(data)] if data else [] if self.row else [0]
@@ -133,7 +144,9 @@ class Talker:
 def compute(scheduled_row, spec, tokens, memory, size):
     end = scheduled_row.start + len(scheduled_row.tokens)
     right = slot_values(spec, tokens[:end])
-    assert list(scheduled_row.tokens) == tokens[scheduled_row.start : end]
+    assert (
+        end == len(tokens) if scheduled_row.pending else list(scheduled_row.tokens) == tokens[scheduled_row.start : end]
+    )
     assert not spec.span_around(end), "a step ended inside an image"
     for at in range(scheduled_row.start, end):
         memory[scheduled_row.pages[at // size]][at % size] = right[at]
@@ -173,7 +186,11 @@ class Task:
             job = Job(rows)
         else:
             imported = (len(rows[0].tokens) - 1,) if role is Role.DECODE else None
-            job = Job(rows, imported, params.max_tokens - len(add.delivered))
+            job = Job(
+                rows,
+                imported,
+                0 if is_finished(add.query, list(add.delivered)) else params.max_tokens - len(add.delivered),
+            )
         return job, cls(add, role, rows, thinks)
 
     def run(self, scheduled, memory, size):
@@ -194,10 +211,10 @@ class Task:
             )
         unspoken, output = [] if self.written else list(self.add.delivered), None
         token = next_token(seen[0][-1], query.seed, index)
-        if len(self.add.delivered) < query.params.max_tokens:
+        if not is_finished(query, list(self.add.delivered)):
             self.written.append(token)
             unspoken, output = [*unspoken, token], Token(token, "", 0)
-        done = len(self.add.delivered) + len(self.written) == query.params.max_tokens
+        done = is_finished(query, [*self.add.delivered, *self.written])
         if done and self.thinks:
             self.rows, self.written, self.thinks = (
                 after(rows_of(query), [*self.add.delivered, *self.written]),

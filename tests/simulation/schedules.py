@@ -12,6 +12,8 @@ from omni_backend.scheduler import Scheduler
 from tests.simulation.world import Weather, World
 
 SPEAKING = ("speech", "speech-split", "omni")
+COUNTED = ["choked", "omni_preemptions_total", "preemptions put off", "reloads", "drained reloads"]
+COUNTED += [f"{cause} met a step in flight" for cause in ("a cancel", "a stop", "a fault")]
 
 
 class ShortestFirst(Scheduler):
@@ -26,6 +28,8 @@ def random_query(rng, kind, timeout):
         return rng.choice(("1", "1212", "121221", "22")) + "".join(rng.choices(alphabet, k=rng.randrange(3)))
 
     common = {"n": rng.choice((1, 1, 1, 2)), "priority": rng.choice((0, 0, 1)), "cache_salt": rng.choice(("", "", "s"))}
+    if kind != "image":
+        common["stop"] = rng.choice(((), (), ("2",)))
     if kind in SPEAKING:
         sizes = {"max_tokens": rng.randint(1, 8), "max_audio_tokens": rng.choice((None, None, 3))}
         return Query(SpeechParams(timeout=timeout, **sizes, **common), rng.randrange(9), row("12"))
@@ -71,6 +75,7 @@ def play(seed):
         active_stream_window=rng.choice((0, 1, 2)) if kind in SPEAKING else 0,
         admission_wait=rng.choice((0, 0, 0.05)),
         step_execution=rng.random() < 0.8,
+        overlap=rng.random() < 0.7,
         saturation=rng.choice((None, 3)) if kind == "image" else None,
     )
 
@@ -101,9 +106,7 @@ def play(seed):
     world.settle()
     outcomes = Counter(re.sub(r"[\d.]+", "N", call.outcome) for call in world.calls)
     assert stormy or outcomes.keys() <= {"completed", "cancelled"}, f"requests were lost: {outcomes}"
-    return outcomes + Counter(
-        {name: world.seen[name] for name in ("choked", "omni_preemptions_total", "reloads", "drained reloads")}
-    )
+    return outcomes + Counter({name: world.seen[name] for name in COUNTED})
 
 
 def play_or_name_the_seed(seed):

@@ -1,12 +1,12 @@
 from collections import Counter
 
-from tests.simulation.schedules import play, play_or_name_the_seed
+from tests.simulation.schedules import COUNTED, play, play_or_name_the_seed
 
 
 def test_random_schedules_keep_every_invariant_and_meet_every_fault():
     totals = sum(map(play_or_name_the_seed, range(2000)), Counter())
     faults = ["no longer held", "read failed", "transfer_timeout", "queue is full", "timeout: N s", "model failed"]
-    for fault in [*faults, "cancelled", "choked", "preemptions", "whole pool", "reloads", "drained reloads"]:
+    for fault in [*faults, "cancelled", "whole pool", *COUNTED]:
         assert any(fault in outcome for outcome in totals), fault
 
 

@@ -3,7 +3,7 @@
 import heapq
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from omni_backend.config.roles import KINDS, Role
@@ -13,11 +13,12 @@ from omni_backend.engine.mailbox import Mailboxes
 from omni_backend.errors import Code, RequestError
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
-from omni_backend.messages import AudioOutput, Commands, ImageOutput, Output, Poll, Reply, Status, Token
+from omni_backend.messages import AudioOutput, Commands, ImageOutput, Output, Poll, Reply, Status, TextOutput
 from omni_backend.pipeline.replicas import ReplicaId, Replicas
 from omni_backend.pipeline.router import Router
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.limits import Limits
+from omni_backend.scheduler.request import State
 from omni_backend.transfer.streams import WINDOW
 from omni_backend.transfer.ticket import Shard
 from omni_backend.worker.result import Result
@@ -60,13 +61,16 @@ class Stage:
         layout = Layout((0,), 1, 1, self.size, "float32")
         shards = (Shard.of(0, layout, len(self.memory), self.address),)
         identity = Identity(f"{name} {index}", incarnation, role, world.fingerprint, layout, shards)
-        scheduler = world.scheduler_class(self.pool, world.limits)
+        overlap = world.limits.overlap and role.paged and role is not Role.DENOISE
+        scheduler = world.scheduler_class(
+            self.pool, replace(world.limits, overlap=overlap, saturation=None if overlap else world.limits.saturation)
+        )
         self.core = StageCore(identity, scheduler, self, self, TRANSFER, self._post, world.record, world.mint)
         self.writers = {}  # the pages that each step and read under way may write to
         self.pages_read = 0
         self.frozen_until = 0
         self._received, self._commands, self._outbox = 0, count(), []
-        self._wake_at = None
+        self._wake_at, self._steps, self._ended = None, [], {}
         world.peers[self.address] = self
         self.mailboxes.poll(Poll("router", 0, opening=True), lambda reply: self._poll(), world.now)
         self.later(0, self._tick)
@@ -157,40 +161,61 @@ class Stage:
         self.later(TICK, self._tick)
 
     def _carry_on(self):
-        if self.alive and "step" not in self.writers:
+        while self.alive and self.core.can_plan:
             plan = self.core.plan(self.world.now)
             assert sum(scheduled.cost for scheduled in plan.scheduled) <= self.world.limits.max_num_batched_tokens
             assert len(plan.scheduled) <= self.world.limits.places
-            if plan.scheduled:
-                self.writers["step"] = [
-                    scheduled_row.pages[page]
-                    for scheduled in plan.scheduled
-                    for scheduled_row in scheduled.rows
-                    for page in {
-                        at // self.size
-                        for at in range(scheduled_row.start, scheduled_row.start + len(scheduled_row.tokens))
-                    }
-                ]
-                self.later(self.world.step_seconds(), self._finish_step, plan.scheduled)
-            elif plan.preempted:
-                self.later(0, bool)
-            elif plan.retry_at not in (None, self._wake_at):
-                self._wake_at = plan.retry_at
-                self.later(plan.retry_at - self.world.now + 1e-9, bool)
+            self.world.seen["preemptions put off"] += plan.stalled
+            if not plan.scheduled:
+                if plan.preempted:
+                    self.later(0, bool)
+                elif plan.retry_at not in (None, self._wake_at):
+                    self._wake_at = plan.retry_at
+                    self.later(plan.retry_at - self.world.now + 1e-9, bool)
+                break
+            self._steps.append(plan.scheduled)
+            self._note_writes()
+            if len(self._steps) == 1:
+                self.later(self.world.step_seconds(), self._finish_step)
         for respond, reply in self.mailboxes.due(self.world.now):
             respond(reply)
 
-    def _finish_step(self, step):
+    def _places(self, scheduled):
+        """The page and the slot of each token that it writes."""
+        for row in scheduled.rows:
+            yield from (
+                (row.pages[at // self.size], at % self.size) for at in range(row.start, row.start + len(row.tokens))
+            )
 
-        results = [
-            Result(error=RequestError(Code.INTERNAL, "the model failed"))
-            if self.world.chance("model_error")
-            else self.core.scheduler.requests[scheduled.request_id].task.run(scheduled, self.memory, self.size)
-            for scheduled in step
-        ]
-        del self.writers["step"]
+    def _note_writes(self):
+        pages = {(each.request_id, page) for step in self._steps for each in step for page, _ in self._places(each)}
+        self.writers["step"] = [page for _, page in pages]
+        if not self._steps:
+            del self.writers["step"]
+
+    def _finish_step(self):
+        step, ended = self._steps.pop(0), self._ended
+        results = [self._run(scheduled, ended.get(scheduled.request_id)) for scheduled in step]
+        causes = ("a fault" if each.error else "a stop" if each.done or each.then else None for each in results)
+        self._ended = {each.request_id: cause for each, cause in zip(step, causes, strict=True)} if self._steps else {}
+        self._note_writes()
+        if self._steps:
+            self.later(self.world.step_seconds(), self._finish_step)
         for delivery in self.core.complete(step, results, self.world.now):
-            self._post("router", Output(delivery.entry.id, delivery.output, delivery.stats))
+            post = self.mailboxes.post_text if isinstance(delivery.output, TextOutput) else self.mailboxes.post
+            post("router", Output(delivery.entry.id, delivery.output, delivery.stats), True)
+
+    def _run(self, scheduled, cause):
+        """As the worker does. A step that was launched before its request had ended still writes to the pages."""
+        entry = self.core.scheduler.requests[scheduled.request_id]
+        if cause or (entry.state is State.DRAINING and scheduled.rows and scheduled.rows[0].pending):
+            self.world.seen[f"{cause or 'a cancel'} met a step in flight"] += 1
+            for page, slot in self._places(scheduled):
+                self.memory[page][slot] = "junk"
+            return Result()
+        if self.world.chance("model_error"):
+            return Result(error=RequestError(Code.INTERNAL, "the model failed"))
+        return entry.task.run(scheduled, self.memory, self.size)
 
     # The connector.
 
@@ -234,8 +259,8 @@ class Call:
 
     def output(self, index, stage, payload, last):
         assert self.outcome is None, "an output came after the end"
-        if isinstance(payload, Token | ImageOutput):
-            self.outputs[index].append(payload.token if isinstance(payload, Token) else payload.file)
+        if isinstance(payload, TextOutput | ImageOutput):
+            self.outputs[index] += payload.tokens if isinstance(payload, TextOutput) else [payload.file]
         elif isinstance(payload, AudioOutput):
             self.sounds[index].append(payload.samples)
             right = expected_sounds(self.query, index, self.world.talks)

@@ -27,7 +27,7 @@ PUBLISHED = {
     "Cosmos3-Nano, Qwen3-8B": Shape(1, 4096, 12288, 32, 8, 128, 1e-6, qk_norm=True),
     "SenseNova-U1": Shape(1, 4096, 12288, 32, 8, 128, 1e-6, qk_norm=True, qk_norm_groups=2),
     "HunyuanImage-3": Shape(1, 4096, 3072, 32, 8, 128, 1e-5, qk_norm=True, norm_after_rope=True),
-    "Qwen3-Omni's thinker": Shape(1, 2048, 768, 32, 4, 128, 1e-6, qk_norm=True),
+    "Qwen3-30B-A3B, Qwen3-Omni's thinker": Shape(1, 2048, 768, 32, 4, 128, 1e-6, qk_norm=True, experts=128, top_k=8),
     "Qwen3-Omni's talker": Shape(1, 1024, 384, 16, 2, 128, 1e-6, qk_norm=True),
     "Phi-4-mini": Shape(1, 3072, 8192, 24, 8, 128, 1e-5, rotary_dim=96),
     "SmolLM2-135M": Shape(1, 576, 1536, 9, 3, 64, 1e-5),
@@ -65,6 +65,15 @@ def serve(placement):
     yield
 
 
+def uses_of(shape):
+    """With experts also in fp8, as Qwen publishes them."""
+    uses = kernel_check.Uses({shape.intermediate_size}, vocabularies={151_936})
+    if shape.experts:
+        uses.experts = {(shape.intermediate_size, 0, 0, True), (shape.intermediate_size, 128, 128, True)}
+        uses.scaled = {(shape.hidden_size, shape.heads * shape.head_dim, 128, False)}
+    return uses
+
+
 def main(capability, dtypes):
     seen, label = set(), {}
 
@@ -85,7 +94,7 @@ def main(capability, dtypes):
         placement = Placement(torch.device("cpu"), getattr(torch, dtype), 1, kernels="triton")
         label.update(dtype=dtype, when="at start")
         for shape in PUBLISHED.values():
-            kernel_check.check_kernels(shape, placement, 16, [shape.intermediate_size])
+            kernel_check.check_kernels(shape, placement, 16, uses_of(shape))
         for _ in serve(placement):
             label.update(when="while serving")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from omni_backend.config.params import ImageParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
-from omni_backend.kv.rows import Span
+from omni_backend.kv.rows import RowSpec, Span
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import M, Weights, open_weights, placed
 from omni_backend.messages import Add
@@ -23,7 +23,7 @@ from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.autoregressive import TextGenerator
 from omni_backend.runners.diffusion import DenoiseState, LatentSpec
 from omni_backend.runners.paged_diffusion import PagedDiffusionRunner, StepConstants
-from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens, positions_by_span, spans_in
+from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens, positions_by_span, spans_in, written_positions
 from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.worker.runner import Runner
 
@@ -41,7 +41,7 @@ class BagelPrompt(PrefillRunner):
         self._backbone = backbone = Backbone(checkpoint, weights, placement)
         self.stack, self.max_model_len = backbone.stack, backbone.longest
         vocabulary, width = backbone.vocab_size, self.stack.shape.hidden_size
-        self._words = _read(weights, placement, lambda: nn.Embedding(vocabulary, width), f"{MODEL}.embed_tokens.")
+        self.words = _read(weights, placement, lambda: nn.Embedding(vocabulary, width), f"{MODEL}.embed_tokens.")
         norm, head = (
             weights.tensor(f"{MODEL}.norm.weight", width),
             weights.linear("language_model.lm_head", vocabulary, width),
@@ -52,7 +52,7 @@ class BagelPrompt(PrefillRunner):
         self._vae = Vae(checkpoint, "encoder", placement)
         self.text_generator, self.vocab_size = TextGenerator(backbone.tokenizer, vocabulary), vocabulary
         self._templates = Templates(backbone, self.text_generator, self._latents.side, self._vit.side, self._vit.patch)
-        self.describe(self.stack, self._words, self._latents, self._vit, self._vae)
+        self.describe(self.stack, self.words, self._latents, self._vit, self._vae)
 
     def first(self, add: Add) -> Prompt:
         return self._templates.first(add.query)
@@ -63,7 +63,7 @@ class BagelPrompt(PrefillRunner):
 
     def embed(self, prompt: Prompt, scheduled: ScheduledRow) -> Tokens:
         row, generation = prompt.rows[scheduled.index], np.zeros(len(scheduled.tokens), bool)
-        hidden = self._words(upload(scheduled.tokens, self._backbone.device))
+        hidden = self.words(upload(scheduled.tokens, self._backbone.device))
         for span, place, skipped in spans_in(scheduled, row):
             if prompt.family.image(span).noise is not None:  # the VAE's tokens, between the marks
                 generation[place.start + (not skipped) : place.stop - 1] = True
@@ -71,8 +71,11 @@ class BagelPrompt(PrefillRunner):
         return Tokens(hidden, cos_sin, generation if generation.any() else None)
 
     def encode(self, prompt: Prompt, span: Span) -> Tensor:
-        start, end = self._words(upload(self._backbone.image_marks, self._backbone.device))
+        start, end = self.words(upload(self._backbone.image_marks, self._backbone.device))
         return torch.cat([start[None], self._encode(prompt.family.image(span)), end[None]])
+
+    def written_cos_sin(self, rows: Sequence[RowSpec], places: Sequence[int]) -> Tensor:
+        return self._backbone.cos_sin(written_positions(rows, places))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)

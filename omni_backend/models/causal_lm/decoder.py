@@ -1,49 +1,78 @@
 """A transformers decoder, whose blocks run in our stack."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.activations import ACT2FN
 
-from omni_backend.attention.batch import BatchPlan, ForwardBatch, KVMode, last_of, prompt_segment
+from omni_backend.attention.batch import BatchPlan, ForwardBatch, last_of
 from omni_backend.attention.cache import KVCache
 from omni_backend.errors import StartError
-from omni_backend.layers.block import Layer, Mlp, Shape
+from omni_backend.layers.block import Layer, Mixture, Mlp, Shape
 from omni_backend.layers.linear import Linear
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.loading.weights import Weights, open_weights
+from omni_backend.loading.weights import MLP_PARTS, Weights, open_weights
 from omni_backend.ops.device import Placement, upload
+from omni_backend.runners.autoregressive import input_tokens
 from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.worker.make_stack import make_stack
+from omni_backend.worker.sampler import Latest
 
 
-def _layer(layer: Any, config: Any, shape: Shape) -> Layer:
-    attention, mlp = layer.self_attn, layer.mlp
+def _layer(weights: Weights, name: str, layer: Any, config: Any, shape: Shape) -> Layer:
+    def linear(part: str) -> Linear:
+        return weights.scaled(f"{name}.{part}", Linear.of(layer.get_submodule(part)))
+
+    attention, mlp, mixture = layer.self_attn, None, None
     if config.model_type == "phi3":
-        q, k, v = Linear.of(attention.qkv_proj).split(
+        q, k, v = linear("self_attn.qkv_proj").split(
             *(n * shape.head_dim for n in (shape.heads, *[shape.kv_heads] * 2))
         )
-        gate, up = Linear.of(mlp.gate_up_proj).split(shape.intermediate_size, shape.intermediate_size)
+        gate, up = linear("mlp.gate_up_proj").split(shape.intermediate_size, shape.intermediate_size)
+        mlp = Mlp(gate, up, linear("mlp.down_proj"))
     else:
-        q, k, v, gate, up = map(
-            Linear.of, (attention.q_proj, attention.k_proj, attention.v_proj, mlp.gate_proj, mlp.up_proj)
-        )
-    window = config.sliding_window if config.model_type in ("mistral", "phi3") else None
+        q, k, v = (linear(f"self_attn.{part}_proj") for part in "qkv")
+        if layer.mlp is None:
+            mixture = _mixture(weights, name, config, shape)
+        else:
+            mlp = Mlp(*(linear(f"mlp.{part}") for part in MLP_PARTS))
+    window = config.sliding_window if config.model_type in ("mistral", "mixtral", "phi3") else None
     return Layer(
         layer.input_layernorm.weight,
         q,
         k,
         v,
-        Linear.of(attention.o_proj),
+        linear("self_attn.o_proj"),
         layer.post_attention_layernorm.weight,
-        Mlp(gate, up, Linear.of(mlp.down_proj)),
+        mlp,
         q_norm=attention.q_norm.weight if hasattr(attention, "q_norm") else None,
         k_norm=attention.k_norm.weight if hasattr(attention, "k_norm") else None,
         window=getattr(attention, "sliding_window", window),
+        mixture=mixture,
     )
+
+
+def _mixture(weights: Weights, name: str, config: Any, shape: Shape) -> Mixture:
+    published = weights.has(f"{name}.block_sparse_moe.gate.weight")  # Mixtral's names
+    name, parts = (f"{name}.block_sparse_moe", ("w1", "w3", "w2")) if published else (f"{name}.mlp", MLP_PARTS)
+    router = weights.tensor(f"{name}.gate.weight", shape.experts, shape.hidden_size)
+    if router.itemsize == 1:
+        router = weights.scaled(f"{name}.gate", Linear(router)).widened().weight
+    experts = weights.experts(f"{name}.experts", shape, parts)
+    return Mixture(router, experts, shape.top_k, getattr(config, "norm_topk_prob", True))
+
+
+def _without_experts(config: Any) -> Any:
+    """Checkpoints keep those in another form than transformers' modules do."""
+    model = AutoModelForCausalLM.from_config(config)
+    for layer in model.model.layers:
+        layer.mlp = None if hasattr(layer.mlp, "experts") else layer.mlp
+    return model
 
 
 def _mapped(checkpoint: Checkpoint, weights: Weights) -> tuple[Any, bool]:
@@ -54,7 +83,7 @@ def _mapped(checkpoint: Checkpoint, weights: Weights) -> tuple[Any, bool]:
     tied = config.tie_word_embeddings and not (head in weights.names and embeddings in weights.names)
     if tied:
         aliases |= dict.fromkeys((head, "model.embed_tokens.weight"), head if head in weights.names else embeddings)
-    model = weights.module(lambda: AutoModelForCausalLM.from_config(config), aliases=aliases)
+    model = weights.module(lambda: _without_experts(config), aliases=aliases)
     if (checkpoint.folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
     return model, tied
@@ -68,27 +97,37 @@ class Decoder:
             raise StartError(f"model: {settings['architectures']} is not a causal language model")
         if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
             raise StartError("model: its tokens attend both ways, which paged attention would get wrong")
-        weights = open_weights(checkpoint, placement)
+        weights = open_weights(checkpoint, placement, fp8=True)
         adapted = weights.adapt(checkpoint, r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj")
         model, tied = _mapped(checkpoint, weights)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self.config, self.generation_config, self.device = model.config, model.generation_config, placement.device
         config, core = model.config, model.model
-        modules, mlp = list(core.layers[:layers]), core.layers[0].mlp
+        modules = list(core.layers[:layers])
         self.layers = tuple(range(len(modules)))
         self.heads: int = config.num_key_value_heads
         self.head_dim: int = modules[0].self_attn.head_dim
-        activation = F.silu if config.hidden_act == "silu" else getattr(mlp, "act_fn", None) or mlp.activation_fn
+        activation = F.silu if config.hidden_act == "silu" else ACT2FN[config.hidden_act]
         sizes = (config.hidden_size, config.intermediate_size, config.num_attention_heads, self.heads, self.head_dim)
         self._frequencies = core.rotary_emb.inv_freq.float().numpy()
         shape = Shape(
             len(modules), *sizes, config.rms_norm_eps, activation, 2 * len(self._frequencies), adapted=adapted
         )
-        self.stack = make_stack(shape, lambda index: _layer(modules[index], config, shape), placement)
+        if any(module.mlp is None for module in modules):
+            count = getattr(config, "num_experts", None) or config.num_local_experts
+            inner = getattr(config, "moe_intermediate_size", config.intermediate_size)
+            dense = shape.intermediate_size * any(module.mlp is not None for module in modules)
+            top_k = config.num_experts_per_tok
+            shape = replace(shape, intermediate_size=dense, experts=count, top_k=top_k, expert_size=inner)
+        self.stack = make_stack(
+            shape, lambda index: _layer(weights, f"model.layers.{index}", modules[index], config, shape), placement
+        )
+        if core.embed_tokens.weight.itemsize == 1:
+            raise StartError("model: its embeddings are quantized, and only linear layers can be")
         # A copy, or else the whole checkpoint would stay mapped.
         self._embeddings = core.embed_tokens.weight.to(self.device, placement.dtype, copy=True).contiguous()
-        head = self._embeddings if tied else model.lm_head.weight
-        self._logits = self.stack.projection(core.norm.weight, Linear(head)) if writes else None
+        head = Linear(self._embeddings) if tied else weights.scaled("lm_head", Linear(model.lm_head.weight))
+        self._logits = self.stack.projection(core.norm.weight, head) if writes else None
         # In torch a head that is tied shares the embeddings' memory. The CPU kernel and quantization make their own.
         shared = writes and tied and self.stack.kernels.name != "native" and not placement.quantization
         self.weight_bytes = self.stack.weight_bytes + (0 if shared else self._embeddings.nbytes)
@@ -99,15 +138,21 @@ class Decoder:
             # the keys that are already in the pages. Dynamic RoPE does so beyond max_position_embeddings.
             self.max_len = config.rope_parameters["original_max_position_embeddings"]
 
-    def run(self, scheduled_rows: Sequence[ScheduledRow], cache: KVCache, wanted: Sequence[int] = ()) -> Tensor | None:
+    def run(
+        self,
+        scheduled_rows: Sequence[ScheduledRow],
+        cache: KVCache,
+        wanted: Sequence[int] = (),
+        latest: Latest | None = None,
+    ) -> Tensor | None:
         """Stores the rows' keys and values, and returns the logits that follow each of those `wanted`, if any is."""
-        tokens = np.array([token for scheduled_row in scheduled_rows for token in scheduled_row.tokens])
-        plan = BatchPlan.of(KVMode.STORED, [prompt_segment(row) for row in scheduled_rows])
+        plan = BatchPlan.causal(scheduled_rows)
+        tokens = input_tokens(scheduled_rows, plan, latest, self.device)
         # In numpy: the weights flush the caches at each step, after which torch takes 30 µs for any operation.
         angles = (plan.kv_lens - 1).astype(np.float32)[:, None] * self._frequencies
         cos_sin = upload(np.array([np.cos(angles), np.sin(angles)]) * self._rope_scale, self.device)
         step = ForwardBatch(cache, plan, cos_sin, keys_only=not wanted)
-        hidden = self.stack.run(F.embedding(upload(tokens, self.device), self._embeddings), step)
+        hidden = self.stack.run(F.embedding(tokens, self._embeddings), step)
         if not wanted:
             return None
         assert self._logits is not None

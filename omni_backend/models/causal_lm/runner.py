@@ -13,13 +13,14 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add
 from omni_backend.models.causal_lm.decoder import Decoder
 from omni_backend.ops.device import Placement
-from omni_backend.runners.autoregressive import Choice, GenerationState, TextGenerator
+from omni_backend.runners.autoregressive import GenerationState, TextGenerator
 from omni_backend.runners.clauses import Clauses, speakable
 from omni_backend.scheduler.request import Job
-from omni_backend.worker.runner import Batch, Runner
+from omni_backend.worker.runner import Batch, OverlappingRunner, Pending
+from omni_backend.worker.sampler import Draws, latest_of, sample
 
 
-class TextRunner(TextGenerator, Runner[GenerationState]):
+class TextRunner(TextGenerator, OverlappingRunner[GenerationState]):
     def __init__(self, decoder: Decoder, role: Role, config: StageConfig) -> None:
         eos = decoder.generation_config.eos_token_id
         eos = [*(eos if isinstance(eos, list) else [eos]), decoder.tokenizer.eos_token_id]
@@ -46,16 +47,15 @@ class TextRunner(TextGenerator, Runner[GenerationState]):
         )
         return job, task
 
-    def forward(self, batch: Batch[GenerationState], cache: KVCache) -> Sequence[Choice | None]:
-        wanted = [
-            index for index, (scheduled, _) in enumerate(batch) if scheduled.catches_up and not self._role.produces
-        ]
-        logits = self._decoder.run([scheduled.rows[0] for scheduled, _ in batch], cache, wanted)
-        return self.choose(logits, [task for _, task in batch], wanted)
+    def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> Draws:
+        wanted = [index for index, (each, _) in enumerate(batch) if each.catches_up] if self.vocab_size else []
+        latest = latest_of(pending)
+        logits = self._decoder.run([scheduled.rows[0] for scheduled, _ in batch], cache, wanted, latest)
+        return sample(self._decoder.stack.kernels.ops.sample, logits, [task for _, task in batch], wanted, latest)
 
     def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[str]:
-        clauses: Clauses | None = task.family
-        return clauses.push("".join(text for _, text in fresh), task.finish_reason is not None) if clauses else ()
+        clauses: Clauses = task.family
+        return clauses.push("".join(text for _, text in fresh), task.finish_reason is not None)
 
     def process(self, chunk: str) -> str:
         return speakable(chunk)

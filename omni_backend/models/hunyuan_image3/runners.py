@@ -15,7 +15,7 @@ from omni_backend.config.params import ImageParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
-from omni_backend.kv.rows import Span
+from omni_backend.kv.rows import RowSpec, Span
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import open_weights, placed
 from omni_backend.media.images import read_image
@@ -56,13 +56,13 @@ class HunyuanPrompt(PrefillRunner):
         self.vocab_size = vocabulary = settings.model["vocab_size"]
         self.text_generator = TextGenerator(PreTrainedTokenizerFast.from_pretrained(checkpoint.folder), vocabulary)
         self._template = Template(checkpoint.folder, settings, self.text_generator)
-        self._words = placed(weights.module(lambda: nn.Embedding(vocabulary, settings.width), "model.wte."), *where)
+        self.words = placed(weights.module(lambda: nn.Embedding(vocabulary, settings.width), "model.wte."), *where)
         self._patches = placed(weights.module(lambda: Patches(settings, draws=False)), *where)
         self._vision = placed(weights.module(lambda: Vision(settings)), *where)
         self.stack = load_stack(checkpoint, weights, settings.model, placement)
         norm = weights.tensor("model.ln_f.weight", settings.width)
         self._head = self.stack.projection(norm, weights.linear("lm_head", vocabulary, settings.width))
-        self.describe(self.stack, self._words, self._patches, self._vision)
+        self.describe(self.stack, self.words, self._patches, self._vision)
         self.max_model_len, self.max_rows = settings.model["max_position_embeddings"], 2
 
     def first(self, add: Add) -> Prompt:
@@ -94,7 +94,7 @@ class HunyuanPrompt(PrefillRunner):
         return self._answer(replace(draft, rows=rows), self._settings.asked_ratio(draft.params))
 
     def embed(self, prompt: Prompt, scheduled: ScheduledRow) -> Tokens:
-        hidden = self._words(upload(scheduled.tokens, self.stack.placement.device))
+        hidden = self.words(upload(scheduled.tokens, self.stack.placement.device))
         positions, row = (
             text_positions(scheduled.start, len(scheduled.tokens)),
             prompt.rows[scheduled.index],
@@ -110,6 +110,9 @@ class HunyuanPrompt(PrefillRunner):
             return self._patches.timestep_emb(torch.zeros(1, device=placement.device), placement.dtype)
         return self._image_tokens(prompt.family.images[span.digest])
 
+    def written_cos_sin(self, rows: Sequence[RowSpec], places: Sequence[int]) -> Tensor:
+        return cos_sin(torch.tensor(places)[:, None].repeat(1, 2), self._settings.model["rope_theta"], self.stack)
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)
 
@@ -117,7 +120,7 @@ class HunyuanPrompt(PrefillRunner):
         self._image_tokens(self._vision.read(self._vision.scale(Image.new("RGB", (64, 64))), torch.Generator()))
 
     def _image_tokens(self, image: Reference) -> Tensor:
-        separator = self._words.weight[self._template.ids["joint_img_sep"], None]
+        separator = self.words.weight[self._template.ids["joint_img_sep"], None]
         return self._vision.tokens(image, self._patches, separator, self.stack.placement)
 
     def _answer(self, draft: Draft, ratio: int | None) -> Prompt:

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from transformers import Qwen3OmniMoeForConditionalGeneration
 
-from omni_backend.attention.batch import BatchPlan, ForwardBatch, Ints, KVMode, prompt_segment
+from omni_backend.attention.batch import BatchPlan, ForwardBatch, Ints
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError
-from omni_backend.layers.block import Layer, Mixture, Mlp, Shape
-from omni_backend.layers.linear import Linear
+from omni_backend.layers.block import Layer, Mixture, Shape
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.pretrained import load_pretrained
 from omni_backend.loading.weights import Weights, open_weights
@@ -58,7 +57,7 @@ def _layer(weights: Weights, name: str, shape: Shape, config: Any) -> Layer:
     attention, mlp, mixture, width = f"{name}.self_attn", f"{name}.mlp", None, shape.hidden_size
     talks = name.startswith("talker")  # only the talker has a shared expert
     if (router := weights.optional(f"{mlp}.gate.weight", shape.experts, width)) is not None:
-        experts = [_expert(weights, f"{mlp}.experts", number, shape) for number in range(shape.experts)]
+        experts = weights.experts(f"{mlp}.experts", shape)
         shared_gate = weights.optional(f"{mlp}.shared_expert_gate.weight", 1, width, expected=talks)
         mixture, mlp = Mixture(router, experts, shape.top_k, config.norm_topk_prob, shared_gate), f"{mlp}.shared_expert"
     q, k, v, out = weights.attention(f"{attention}.{{}}_proj", shape)
@@ -74,13 +73,6 @@ def _layer(weights: Weights, name: str, shape: Shape, config: Any) -> Layer:
         weights.tensor(f"{attention}.k_norm.weight", shape.head_dim),
         mixture=mixture,
     )
-
-
-def _expert(weights: Weights, name: str, number: int, shape: Shape) -> Mlp:
-    if (fused := weights.optional(f"{name}.gate_up_proj", expected=False)) is None:
-        return weights.mlp(f"{name}.{number}", shape.hidden_size, shape.expert_size)
-    gate, up = fused[number].chunk(2)  # as transformers keeps them in memory
-    return Mlp(Linear(gate), Linear(up), Linear(weights.tensor(f"{name}.down_proj")[number]))
 
 
 class Tower:
@@ -99,16 +91,17 @@ class Tower:
         self._rotary = model.rotary_emb
         self._device = placement.device
 
-    def begin(self, scheduled_rows: Sequence[ScheduledRow], positions: Sequence[Ints], cache: KVCache) -> ForwardBatch:
-        """`positions` has each scheduled row's time, row and column, as [3, tokens]."""
-        like = torch.empty(0, device=self._device)
-        turns = self._rotary(like, upload(np.hstack(positions), self._device)[:, None])
-        plan = BatchPlan.of(KVMode.STORED, [prompt_segment(row) for row in scheduled_rows])
+    def begin(self, scheduled_rows: Sequence[ScheduledRow], known: Sequence[Ints], cache: KVCache) -> ForwardBatch:
+        """`known` has the time, row and column of each prompt's tokens, as [3, tokens].
+
+        Beyond those, all three count up from the highest.
+        """
+        plan = BatchPlan.causal(scheduled_rows)
+        shifts = [max(each[:, -1].tolist()) + 1 - each.shape[1] if each.size else 0 for each in known]
+        positions = np.tile(plan.kv_lens - 1 + np.repeat(shifts, plan.counts), (3, 1))
+        for row, each, first in zip(scheduled_rows, known, plan.first_tokens.tolist(), strict=True):
+            if row.start < each.shape[1]:
+                own = each[:, row.start : row.start + len(row.tokens)]
+                positions[:, first : first + own.shape[1]] = own
+        turns = self._rotary(torch.empty(0, device=self._device), upload(positions, self._device)[:, None])
         return ForwardBatch(cache, plan, torch.cat(turns)[..., : self.head_dim // 2].contiguous())
-
-
-def positions_of(known: Ints, scheduled_row: ScheduledRow) -> Ints:
-    """Beyond the prompt's `known` positions, all three count up from the highest."""
-    end, length = scheduled_row.start + len(scheduled_row.tokens), known.shape[1]
-    later = np.arange(max(scheduled_row.start, length), end) - length + (known[:, -1].max() + 1 if length else 0)
-    return np.hstack([known[:, scheduled_row.start : end], np.tile(later, (3, 1))])

@@ -1,7 +1,7 @@
 """The talker. Each step reads the frame of codes before it and one more token of the thinker's, and writes a frame."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,26 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import DynamicCache
 
 from omni_backend.attention.batch import Ints, last_of
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import SpeechParams, TextParams
 from omni_backend.config.roles import Role
-from omni_backend.config.settings import StageConfig
+from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.kv.rows import RowSpec
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add
-from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part, positions_of
+from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
+from omni_backend.models.qwen3_omni.predictor import TOP_P, Predictor
 from omni_backend.models.qwen3_omni.prompt import key_of
-from omni_backend.ops.device import Placement, upload
+from omni_backend.ops.device import Placement, download, upload
 from omni_backend.runners.voices import choose_voice
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.chunks import unpack_arrays
 from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, Runner, weight_bytes
-from omni_backend.worker.sampler import GREEDY_BELOW, SamplingState, sample
+from omni_backend.worker.runner import Batch, OverlappingRunner, Pending, weight_bytes
+from omni_backend.worker.sampler import GREEDY_BELOW, Latest, SamplingState, lines_of, sample
 
 FIRST_FRAMES, FRAMES = 4, 25  # in a chunk; a frame lasts 80 ms
 MAX_FRAMES = 4095
@@ -45,7 +45,7 @@ class Input(NamedTuple):
 @dataclass
 class TalkerState:
     first: SamplingState  # of each frame's first code
-    others: TextParams
+    others: SamplingState
     preamble: list[int]  # the codes that choose the voice
     max_frames: int
     given: list[list[int]]  # frames that an earlier attempt has had played
@@ -62,6 +62,10 @@ class TalkerState:
     @property
     def needs_input(self) -> bool:
         return not self.ended and len(self.text) < OPENING + len(self.frames)
+
+    @property
+    def spare_input(self) -> bool:
+        return self.ended or len(self.text) > OPENING + len(self.frames)
 
     def feed(self, data: bytes, last: bool) -> Sequence[int]:
         arrays, keys = unpack_arrays(data), []
@@ -89,25 +93,45 @@ class TalkerState:
         if (step := place - len(self.prompt)) < 0:
             return self.prompt[place]
         beyond = OPENING + step - len(self.text)
-        return Input(
-            self.text[OPENING + step] if beyond < 0 else self.marks[2 if beyond else 1], False, self.frames[step]
-        )
+        text = self.text[OPENING + step] if beyond < 0 else self.marks[2 if beyond else 1]
+        return Input(text, False, self.frames[step] if step < len(self.frames) else ())  # else it is pending
 
 
-class Talker(Runner[TalkerState]):
+@dataclass
+class Frames:
+    """A step's outputs."""
+
+    requests: int
+    wanted: Ints  # the places of those that have a frame
+    codes: Tensor
+    on_host: Tensor
+
+    def __iter__(self) -> Iterator[list[int] | None]:
+        frames = dict(zip(self.wanted.tolist(), self.on_host.tolist(), strict=True))
+        return map(frames.get, range(self.requests))
+
+
+class Talker(OverlappingRunner[TalkerState]):
     def __init__(self, checkpoint: Checkpoint, placement: Placement, settings: StageConfig) -> None:
         self._talker, _ = load_part(checkpoint, "talker", placement)
         self._config, self._settings, self._placement = self._talker.config, settings, placement
         self._tower = tower = Tower(checkpoint, "talker", self._talker.model, placement)
-        self.weight_bytes = weight_bytes(self._talker) + tower.stack.weight_bytes
         self.layers, self.heads, self.head_dim = tuple(range(tower.depth)), tower.heads, tower.head_dim
         self.max_model_len = self._config.text_config.max_position_embeddings
         self.stack, self.vocab_size = tower.stack, self._config.text_config.vocab_size
-        self._predictor = self._talker.code_predictor
-        tables = [self._talker.model.codec_embedding, *self._predictor.model.codec_embedding]
+        tables = [self._talker.model.codec_embedding, *self._talker.code_predictor.model.codec_embedding]
+        self._predictor = predictor = Predictor(
+            self._talker.code_predictor,
+            [table.weight for table in tables],
+            placement,
+            settings.block_size or BLOCK_SIZE,
+        )
+        tower.stack.kernels.others.append(predictor.stack.kernels)
+        self.weight_bytes = weight_bytes(self._talker) + tower.stack.weight_bytes + predictor.stack.weight_bytes
         # One table for all groups of codes, which starts with a row of zeros for a code that is not there.
         self._table = F.pad(torch.cat([table.weight for table in tables]), (0, 0, 1, 0))
         self._offsets = np.cumsum([1, *(len(table.weight) for table in tables[:-1])])
+        self._first_rows = upload(self._offsets, placement.device)
         self._forbidden = torch.zeros(len(tables[0].weight), device=placement.device)
         self._forbidden[-SPECIAL_CODES:] = -torch.inf
         self._forbidden[self._config.codec_eos_token_id] = 0
@@ -127,7 +151,9 @@ class Talker(Runner[TalkerState]):
             SamplingState(
                 TextParams(temperature=heat, top_k=50, repetition_penalty=1.05), (add.query.seed, add.index, 0), (), []
             ),
-            TextParams(temperature=float(heat >= GREEDY_BELOW), top_k=50, top_p=0.8),
+            SamplingState(
+                TextParams(temperature=float(heat >= GREEDY_BELOW), top_p=TOP_P), (add.query.seed, add.index, 1), (), []
+            ),
             [*thinking, voice, config.codec_pad_id, config.codec_bos_id],
             params.max_audio_tokens or MAX_FRAMES,
             np.frombuffer(b"".join(add.spoken), np.int64).reshape(-1, len(self._offsets)).tolist(),
@@ -136,29 +162,34 @@ class Talker(Runner[TalkerState]):
             task.prompt = [Input(np.zeros(config.thinker_hidden_size, np.float32))] * len(add.rows[0].tokens)
         return Job((RowSpec((), salt=params.cache_salt),), grows=True), task
 
-    def forward(self, batch: Batch[TalkerState], cache: KVCache) -> Sequence[list[int | None] | None]:
-        scheduled_rows, tasks = [scheduled.rows[0] for scheduled, _ in batch], [task for _, task in batch]
-        pairs = list(zip(tasks, scheduled_rows, strict=True))
-        inputs = [
-            task.input_at(scheduled_row.start + at)
-            for task, scheduled_row in pairs
-            for at in range(len(scheduled_row.tokens))
-        ]
-        step = self._tower.begin(
-            scheduled_rows, [positions_of(task.positions, scheduled_row) for task, scheduled_row in pairs], cache
-        )
-        hidden = self._tower.stack.run(self._embed(inputs), step)
-        frames: list[list[int | None] | None] = [None] * len(batch)
-        if wanted := [index for index, (scheduled, _) in enumerate(batch) if scheduled.catches_up]:
-            hidden = self._talker.model.norm(last_of(scheduled_rows, wanted, hidden))
-            for index, frame in zip(wanted, self._frames(hidden, [tasks[index] for index in wanted]), strict=True):
-                frames[index] = frame
-        return frames
+    def capture(self, requests: int) -> None:
+        self._predictor.capture(requests)
 
-    def advance(self, task: TalkerState, output: list[int]) -> Result:
-        if None in output:
+    def launch(self, batch: Batch[TalkerState], cache: KVCache, pending: Pending | None) -> Frames:
+        scheduled_rows, tasks = [scheduled.rows[0] for scheduled, _ in batch], [task for _, task in batch]
+        pairs = zip(tasks, scheduled_rows, strict=True)
+        inputs = [task.input_at(row.start + at) for task, row in pairs for at in range(len(row.tokens))]
+        step = self._tower.begin(scheduled_rows, [task.positions for task in tasks], cache)
+        rows, latest, device = self._table_rows(inputs), None, self._placement.device
+        if pending:
+            before: Frames = pending.outputs
+            codes = before.codes.index_select(0, upload(before.wanted.searchsorted(pending.places), device)).clamp(
+                min=0
+            )
+            rows.index_copy_(0, upload(step.plan.first_tokens[pending.requests], device), codes + self._first_rows)
+            latest = Latest(pending.requests, codes[:, 0])
+        hidden = self._tower.stack.run(F.embedding(rows, self._table).sum(1) + self._projected(inputs), step)
+        wanted = [index for index, (scheduled, _) in enumerate(batch) if scheduled.catches_up]
+        codes = rows[:0]
+        if wanted:
+            codes = self._frames(
+                self._talker.model.norm(last_of(scheduled_rows, wanted, hidden)), tasks, wanted, latest
+            )
+        return Frames(len(batch), np.array(wanted, np.int64), codes, download(codes))
+
+    def advance(self, task: TalkerState, frame: list[int]) -> Result:
+        if min(frame) < 0:
             raise RequestError(Code.INTERNAL, "the talker's output is not finite; try dtype float32")
-        frame = task.given[len(task.frames)] if len(task.frames) < len(task.given) else output
         done = frame[0] == self._config.codec_eos_token_id or not task.max_frames
         if not done:
             task.frames.append(frame)
@@ -170,30 +201,34 @@ class Talker(Runner[TalkerState]):
         # The next input also holds text that may not have come yet, so its page is nobody else's to use.
         return Result(-1 - secrets.randbits(62), done, chunks=chunks)
 
-    def _embed(self, inputs: Sequence[Input]) -> Tensor:
+    def _projected(self, inputs: Sequence[Input]) -> Tensor:
         device = self._placement.device
         given = upload(np.stack([each.embedding for each in inputs]), device).to(self._placement.dtype)
-        hidden = self._talker.text_projection(given)
+        hidden: Tensor = self._talker.text_projection(given)
         if media := [index for index, each in enumerate(inputs) if each.media]:
-            hidden[media] = self._talker.hidden_projection(given[media])
+            places = upload(media, device)
+            hidden.index_copy_(0, places, self._talker.hidden_projection(given.index_select(0, places)))
+        return hidden
+
+    def _table_rows(self, inputs: Sequence[Input]) -> Tensor:
         rows = np.zeros((len(inputs), len(self._offsets)), np.int64)
         for row, each in zip(rows, inputs, strict=True):
-            row[: len(each.codes)] = self._offsets[: len(each.codes)] + each.codes
-        return F.embedding(upload(rows, device), self._table).sum(1) + hidden
+            if each.codes:
+                row[: len(each.codes)] = self._offsets[: len(each.codes)] + each.codes
+        return upload(rows, self._placement.device)
 
-    def _frames(self, hidden: Tensor, tasks: Sequence[TalkerState]) -> list[list[int | None]]:
-        """The talker gives each frame's first code. A small model then gives the others, in turn, for all at once."""
-        logits = self._talker.codec_head(hidden).float() + self._forbidden
-        groups = [sample(logits, [task.first for task in tasks])]
-        inputs, cache = hidden[:, None], DynamicCache(config=self._predictor.config)
-        for group, head in enumerate(self._predictor.lm_head):
-            codes = upload([self._offsets[group] + (code or 0) for code in groups[-1]], hidden.device)
-            latest = F.embedding(codes, self._table)[:, None]
-            inputs = latest if group else torch.cat([inputs, latest], 1)
-            state = self._predictor.model(inputs_embeds=inputs, cache=cache, use_cache=True).last_hidden_state
-            draws = [SamplingState(task.others, (*task.first.stream, group), (), task.first.written) for task in tasks]
-            groups.append(sample(head(state[:, -1]).float(), draws))
-        return [list(frame) for frame in zip(*groups, strict=True)]
+    def _frames(self, hidden: Tensor, tasks: Sequence[TalkerState], wanted: list[int], latest: Latest | None) -> Tensor:
+        """The talker gives each frame's first code, and the predictor the others."""
+        logits, draw = self._talker.codec_head(hidden).float() + self._forbidden, self._tower.stack.kernels.ops.sample
+        first = sample(draw, logits, [task.first for task in tasks], wanted, latest).tokens
+        assert first is not None
+        places = lines_of([task.first for task in tasks], latest)[1][wanted]
+        frames = self._predictor(hidden, first, [tasks[index].others for index in wanted], places)
+        pairs = enumerate(zip(wanted, places.tolist(), strict=True))
+        if given := [[row, *tasks[at].given[place]] for row, (at, place) in pairs if place < len(tasks[at].given)]:
+            played = upload(given, hidden.device)
+            frames.index_copy_(0, played[:, 0], played[:, 1:])
+        return frames
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Talker:

@@ -22,14 +22,15 @@ from omni_backend.errors import invalid
 from omni_backend.kv.rows import RowSpec
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add
-from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part, positions_of
+from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
 from omni_backend.models.qwen3_omni.prompt import Media, Prompt, Senses, key_of
-from omni_backend.ops.device import MemoryMeter, Placement, upload
-from omni_backend.runners.autoregressive import Choice, GenerationState, TextGenerator
+from omni_backend.ops.device import MemoryMeter, Placement, download, upload
+from omni_backend.runners.autoregressive import GenerationState, TextGenerator, input_tokens
 from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.chunks import Arrays
-from omni_backend.worker.runner import Batch, Runner, weight_bytes
+from omni_backend.worker.runner import Batch, OverlappingRunner, Pending, weight_bytes
+from omni_backend.worker.sampler import Draws, latest_of, sample
 
 FIRST_TOKENS, TOKENS = 1, 8  # in a chunk
 PROMPT_TOKENS = 256  # in a chunk of the user's turns
@@ -40,15 +41,13 @@ READ_ALOUD = "Read this aloud, word for word: "
 class Thought:
     prompt: Prompt
     positions: Ints
-    streams: bool
-    script: Sequence[int] = ()  # the tokens to write, for verbatim
     heard: Tensor | None = None  # the hidden states of the prompt's media, until the talker has been sent them
     opened: bool = False
     unsent: list[int] = field(default_factory=list)
     sent: int = 0
 
 
-class Thinker(TextGenerator, Runner[GenerationState]):
+class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
     """The talker reads media from the hidden states of one layer. Those lie in the pages too, in layers after the
     model's own, so a prefix hit has them.
     """
@@ -64,6 +63,8 @@ class Thinker(TextGenerator, Runner[GenerationState]):
         super().__init__(tokenizer, text.vocab_size, [self._config.im_end_token_id])
         self._settings, self._placement = settings, placement
         self._model, self._language, self._head = thinker.model, thinker.model.language_model, thinker.lm_head
+        # For the chunks. Asking the device for them would wait for the step in flight.
+        self._embeddings = self._language.embed_tokens.weight.cpu()
         self._senses = Senses(checkpoint, tokenizer, thinker.config)
         self._tower = tower = Tower(checkpoint, "thinker", self._language, placement)
         self.weight_bytes = weight_bytes(thinker) + tower.stack.weight_bytes
@@ -87,18 +88,19 @@ class Thinker(TextGenerator, Runner[GenerationState]):
             tokens = self.encode(self.chat([*map(self._senses.marked, messages)]), add_special_tokens=False)
             prompt = self._senses.expand(tokens, messages, self.max_model_len)
         task = self.begin(add, params, prompt.tokens, self.max_model_len)
-        task.family = Thought(prompt, prompt.positions(np.arange(len(prompt.tokens))), add.streams, script)
+        task.family = Thought(
+            prompt,
+            prompt.positions(np.arange(len(prompt.tokens))),
+        )
+        task.script = script
         row = RowSpec((*prompt.row, *add.delivered), salt=params.cache_salt)
         return Job((row,), max_new_tokens=task.tokens_left), task
 
-    def forward(self, batch: Batch[GenerationState], cache: KVCache) -> Sequence[Choice | None]:
+    def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> Draws:
         scheduled_rows, tasks = [scheduled.rows[0] for scheduled, _ in batch], [task for _, task in batch]
-        positions = [
-            positions_of(task.family.positions, scheduled_row)
-            for task, scheduled_row in zip(tasks, scheduled_rows, strict=True)
-        ]
-        step = self._tower.begin(scheduled_rows, positions, cache)
-        hidden = self._embed([max(token, 0) for scheduled_row in scheduled_rows for token in scheduled_row.tokens])
+        step, latest = self._tower.begin(scheduled_rows, [t.family.positions for t in tasks], cache), latest_of(pending)
+        tokens = input_tokens(scheduled_rows, step.plan, latest, self._placement.device)
+        hidden = self._language.embed_tokens(tokens.clamp(min=0))  # a medium's tokens are its keys
         spans = list(self._media_in(scheduled_rows, tasks))
         for _, _, where, encoded in spans:
             hidden[where] = encoded[0]
@@ -117,14 +119,11 @@ class Thinker(TextGenerator, Runner[GenerationState]):
 
         wanted = [index for index, (scheduled, _) in enumerate(batch) if scheduled.catches_up]
         logits = self._head(self._language.norm(last_of(scheduled_rows, wanted, hidden))).float() if wanted else None
-        choices = self.choose(logits, tasks, wanted)
         for index in wanted:
-            thought, choice = tasks[index].family, choices[index]
-            if thought.streams and not thought.opened:
-                thought.heard = self._fetch(cache, scheduled_rows[index], _places(thought.prompt.media))
-            if choice and thought.script and tasks[index].tokens_left:
-                choices[index] = thought.script[len(tasks[index].written)], choice[1]
-        return choices
+            thought = tasks[index].family
+            if tasks[index].streams and not thought.opened and not scheduled_rows[index].pending:
+                thought.heard = download(self._fetch(cache, scheduled_rows[index], _places(thought.prompt.media)))
+        return sample(self._tower.stack.kernels.ops.sample, logits, tasks, wanted, latest)
 
     def profile_media(self, task: GenerationState, tokens: int, meter: MemoryMeter, room: int) -> None:
         for media in self._senses.largest(self.max_model_len):
@@ -132,8 +131,6 @@ class Thinker(TextGenerator, Runner[GenerationState]):
 
     def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[Arrays]:
         thought: Thought = task.family
-        if not thought.streams:
-            return ()
         chunks = [] if thought.opened else list(self._opening(thought))
         done = task.finish_reason is not None
         # The last token ends the text and is not spoken, as in transformers.
@@ -157,7 +154,7 @@ class Thinker(TextGenerator, Runner[GenerationState]):
         kept, places = np.flatnonzero(roles == config.user_token_id), _places(prompt.media)
         embeddings = self._embed(prompt.tokens)
         assert thought.heard is not None
-        embeddings[upload(places, embeddings.device)] = thought.heard
+        embeddings[torch.from_numpy(places)] = thought.heard
         thought.heard, thought.opened = None, True
         # A medium's hidden state depends on all before it, so each key does.
         keys = np.array(list(accumulate(prompt.row, key_of, initial=0))[1:], np.int64)
@@ -170,7 +167,7 @@ class Thinker(TextGenerator, Runner[GenerationState]):
         yield {"marks": _array(marks), "text": values[answers[-1] :]}
 
     def _embed(self, tokens: Sequence[int]) -> Tensor:
-        return self._language.embed_tokens(upload(list(tokens), self._placement.device))
+        return self._embeddings[list(tokens)]
 
     def _media_in(
         self, scheduled_rows: Sequence[ScheduledRow], tasks: Sequence[GenerationState]
@@ -221,7 +218,7 @@ def _places(media: Sequence[Media]) -> Ints:
 
 
 def _array(tensor: Tensor) -> Any:
-    return tensor.float().cpu().numpy()
+    return tensor.float().numpy()
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Thinker:

@@ -14,7 +14,7 @@ from transformers import Qwen2Tokenizer
 from omni_backend.config.params import ImageParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
-from omni_backend.kv.rows import Span
+from omni_backend.kv.rows import RowSpec, Span
 from omni_backend.layers.linear import Linear
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import open_weights, placed
@@ -26,7 +26,7 @@ from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.autoregressive import TextGenerator
 from omni_backend.runners.diffusion import DenoiseState, LatentSpec
 from omni_backend.runners.paged_diffusion import PagedDiffusionRunner, StepConstants
-from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens, positions_by_span, spans_in
+from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens, positions_by_span, spans_in, written_positions
 from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.worker.runner import Runner
 
@@ -45,7 +45,7 @@ class SenseNovaPrompt(PrefillRunner):
         llm, self._cell, self._placement = config["llm_config"], cell_of(config), placement
         self._tower = Tower(checkpoint, weights, llm, placement, draws=False)
         self.stack, self.max_model_len = self._tower.stack, llm["max_position_embeddings"]
-        self._words = weights.module(
+        self.words = weights.module(
             lambda: nn.Embedding(llm["vocab_size"], llm["hidden_size"]), f"{MODEL}.embed_tokens."
         )
         self._patches = weights.module(lambda: Patches(config), "vision_model.embeddings.")
@@ -56,7 +56,7 @@ class SenseNovaPrompt(PrefillRunner):
         self.text_generator = TextGenerator(Qwen2Tokenizer.from_pretrained(checkpoint.folder), llm["vocab_size"])
         self.vocab_size = llm["vocab_size"]
         self._templates = Templates(self.text_generator, self._cell)
-        modules = nn.ModuleList([self._words, self._patches])
+        modules = nn.ModuleList([self.words, self._patches])
         self.describe(self.stack, placed(modules, placement.device, placement.dtype))
 
     def first(self, add: Add) -> Prompt:
@@ -68,7 +68,7 @@ class SenseNovaPrompt(PrefillRunner):
     def embed(self, prompt: Prompt, scheduled: ScheduledRow) -> Tokens:
         row, hidden = (
             prompt.rows[scheduled.index],
-            self._words(upload(scheduled.tokens, self._placement.device)),
+            self.words(upload(scheduled.tokens, self._placement.device)),
         )
         positions = F.pad(
             positions_by_span(row, torch.arange(len(scheduled.tokens)) + scheduled.start)[:, None], (0, 2)
@@ -80,6 +80,9 @@ class SenseNovaPrompt(PrefillRunner):
 
     def encode(self, prompt: Prompt, span: Span) -> Any:
         return self._see(prompt.family.pixels[span.digest])
+
+    def written_cos_sin(self, rows: Sequence[RowSpec], places: Sequence[int]) -> Tensor:
+        return self._tower.cos_sin(F.pad(written_positions(rows, places)[:, None], (0, 2)))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._logits(hidden)

@@ -11,6 +11,11 @@ from omni_backend.ops.kernels.launch import launch, rows_per_program
 MAX_COLUMNS = 1024
 
 
+@triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
+    return (gate / (1 + tl.exp(-gate)) if SILU else tl.where(gate < 0, 0.0, gate)) * up
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _gated_activation(
     gate_up: tl.tensor,
@@ -26,13 +31,11 @@ def _gated_activation(
     inside = (token < tokens) & (column < WIDTH)
     gate = tl.load(gate_up + token * 2 * WIDTH + column, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, inside, 0.0).to(tl.float32)
-    active = gate / (1 + tl.exp(-gate)) if SILU else tl.where(gate < 0, 0.0, gate)
-    tl.store(out + token * WIDTH + column, active * up, inside)
+    tl.store(out + token * WIDTH + column, activated(gate, up, SILU), inside)
 
 
 def gated_activation(gate_up: Tensor, activation: plain.Activation) -> Tensor:
-    """The kernel has SiLU and ReLU, which are all that the published models use."""
-    if activation not in (F.silu, F.relu):
+    if activation not in plain.KERNEL_ACTIVATIONS:
         return plain.gated_activation(gate_up, activation)
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out, columns = gate_up.new_empty(tokens, width), min(triton.next_power_of_2(width), MAX_COLUMNS)

@@ -23,17 +23,20 @@ class Unavailable(Exception):
 
 
 def load_kernel(weight_bits: int, kv_bits: int, channels: int) -> ctypes.CDLL:
+    return load_library("stack.c", f"-DWEIGHT_BITS={weight_bits}", f"-DKV_BITS={kv_bits}", f"-DCHANNELS={channels}")
+
+
+def load_library(source: str, *definitions: str) -> ctypes.CDLL:
     compiler, flags = shlex.split(os.environ.get("CC") or "cc"), shlex.split(os.environ.get("CFLAGS", ""))
-    sizes = (f"-DWEIGHT_BITS={weight_bits}", f"-DKV_BITS={kv_bits}", f"-DCHANNELS={channels}")
-    return _load((*compiler, *FLAGS, *flags, *sizes), cache_folder())
+    return _load(source, (*compiler, *FLAGS, *flags, *definitions), cache_folder())
 
 
 @functools.cache
-def _load(command: tuple[str, ...], cache: Path) -> ctypes.CDLL:
+def _load(source: str, command: tuple[str, ...], cache: Path) -> ctypes.CDLL:
     # Machines may share a home folder, and a build for another CPU would crash.
     features = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1]
     sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
-    key = hashlib.sha256(repr((command, platform.machine(), features, sources)).encode()).hexdigest()[:24]
+    key = hashlib.sha256(repr((source, command, platform.machine(), features, sources)).encode()).hexdigest()[:24]
     library = cache / f"kernel-{key}.so"
     try:
         return ctypes.CDLL(str(library))
@@ -43,7 +46,7 @@ def _load(command: tuple[str, ...], cache: Path) -> ctypes.CDLL:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             draft = Path(scratch, library.name)
-            arguments = [*command, str(SOURCES / "stack.c"), "-o", str(draft)]
+            arguments = [*command, str(SOURCES / source), "-lm", "-o", str(draft)]
             subprocess.run(arguments, check=True, capture_output=True, timeout=COMPILE_SECONDS)
             draft.replace(library)
         return ctypes.CDLL(str(library))

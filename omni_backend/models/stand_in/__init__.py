@@ -1,0 +1,6 @@
+"""A tiny language model on a device that is not there, for `omni bench host`."""
+
+from omni_backend.runners.family import Family
+
+ARCHITECTURE = "omni_stand_in"
+FAMILY = Family((), {"text": f"{__name__}.runner"}, recognizes=lambda found: found.architecture == ARCHITECTURE)

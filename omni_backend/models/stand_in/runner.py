@@ -1,0 +1,27 @@
+"""All the host's work for a step is real. The device's is a wait, as long as `step_seconds` in config.json."""
+
+import time
+from collections.abc import Callable
+
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.models.causal_lm import runner as causal_lm
+from omni_backend.ops.device import Placement, Stream
+
+
+class StandInStream(Stream):
+    """It takes one step after another, and begins none before the host has launched all of it."""
+
+    def __init__(self, seconds: float) -> None:
+        self.asynchronous, self._seconds, self._free_at = True, seconds, 0.0
+
+    def fence(self) -> Callable[[], object]:
+        self._free_at = done_at = max(self._free_at, time.monotonic()) + self._seconds
+        return lambda: time.sleep(max(done_at - time.monotonic(), 0))
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> causal_lm.TextRunner:
+    runner = causal_lm.load(Checkpoint(checkpoint.folder / "model", dummy=True), role, placement, config)
+    runner.stream = StandInStream(checkpoint.read_json("config.json")["step_seconds"])
+    return runner
