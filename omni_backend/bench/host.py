@@ -26,10 +26,13 @@ SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9, "ignore_eos": True
 STEP_SECONDS, BUSY_CLIENTS = 0.01, 128
 
 
-def tiny_model(folder: Path) -> Path:
+def tiny_model(folder: Path, window: int | None = None) -> Path:
     """One layer of width 64. Each of its tokens is a word."""
     sizes = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    config = AutoConfig.for_model("llama", vocab_size=VOCABULARY, max_position_embeddings=1 << 15, **sizes)
+    sizes["num_key_value_heads"] = 4
+    config = AutoConfig.for_model(
+        "mistral", sliding_window=window, vocab_size=VOCABULARY, max_position_embeddings=1 << 15, **sizes
+    )
     config.save_pretrained(folder)
     save_file(AutoModelForCausalLM.from_config(config).state_dict(), folder / "model.safetensors")
     published.write_tokenizer(folder, vocabulary=VOCABULARY)
@@ -95,8 +98,9 @@ def _busy_share(ours: Serving, ask: Callable[[int, str], str], clients: int, tok
 
 
 def _busy(folder: Path, options: Options) -> Iterator[Figure]:
+    tiny_model(folder / "model", window=1)  # reading the pages is the device's work
     published.write_configs(folder, {"config.json": {"model_type": ARCHITECTURE, "step_seconds": STEP_SECONDS}})
-    clients, tokens = min(options.clients, BUSY_CLIENTS), 2 * options.tokens
+    clients, tokens = min(options.clients, BUSY_CLIENTS), 4 * options.tokens
     with serving("text", folder, options, f"max_num_seqs={clients}", "cpu_threads=1") as ours:
         for how, ask in (("not streamed", _whole), ("streamed", _streamed)):
             rounds = range(options.rounds + 1)
@@ -109,8 +113,7 @@ def _busy(folder: Path, options: Options) -> Iterator[Figure]:
 
 def run(options: Options) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as name:
-        model = tiny_model(Path(name, "model"))
         if set(options.parts) - {"busy"}:
-            yield from _rates(model, options)
+            yield from _rates(tiny_model(Path(name, "plain")), options)
         if "busy" in options.parts:
             yield from _busy(Path(name), options)

@@ -1,7 +1,7 @@
 """The speech suite: how soon audio starts, and how many callers can play theirs without a gap."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from omni_backend.bench.contest import OURS, Disagreement, Figure, Timed, contest
 from omni_backend.bench.options import Options
-from omni_backend.bench.serving import from_clients, serving
+from omni_backend.bench.serving import PEER, from_clients, serving, serving_peer
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_client import Client
 
@@ -65,30 +65,40 @@ def _first_audio(client: Client, rounds: int) -> Figure:
     return contest("speech", f"first audio of {TOKENS} tokens, 1 caller", "ms", 1, runners, compare, rounds)
 
 
-def _callers(client: Client, options: Options) -> Figure:
-    """The most for which no caller has a gap in any round."""
-    most, remark = 0, "not even one"
-    while most < options.clients:
-        callers, firsts = most + 1, list[float]()
-        for number in range(options.rounds):
-            heard = from_clients(callers, partial(listen, client), range(number * callers, (number + 1) * callers))
-            if gap := max(each.gaps for each in heard):
-                remark += f"; with {callers}, one had {gap:.2f} s of gaps"
-                return _callers_figure(most, remark)
-            firsts += [each.first for each in heard]
-        most, remark = callers, f"their first audio came within {max(firsts):.2f} s"
-    return _callers_figure(most, f"{remark}; more were not tried")
+def _try_callers(client: Client, callers: int, rounds: int) -> tuple[bool, str]:
+    """Whether no caller has a gap in any round, and a remark."""
+    firsts = list[float]()
+    for number in range(rounds):
+        heard = from_clients(callers, partial(listen, client), range(number * callers, (number + 1) * callers))
+        if gap := max(each.gaps for each in heard):
+            return False, f"with {callers}, one had {gap:.2f} s of gaps"
+        firsts += [each.first for each in heard]
+    return True, f"with {callers}, first audio within {max(firsts):.2f} s"
 
 
-def _callers_figure(callers: int, remark: str) -> Figure:
-    work = "callers who start together and play without a gap"
-    return Figure("speech", work, "callers", {OURS: callers, "one caller": 1}, remarks={"one caller": remark})
+def _callers(clients: Mapping[str, Client], options: Options) -> Figure:
+    """The most that play without a gap, found by halving. The servers take turns."""
+    bounds = {name: [0, options.clients + 1] for name in clients}  # as many play, and as many do not
+    remarks = {name: ["", ""] for name in clients}
+    while open_ := [name for name, (good, bad) in bounds.items() if bad - good > 1]:
+        for name in open_:
+            callers = sum(bounds[name]) // 2
+            plays, remark = _try_callers(clients[name], callers, options.rounds)
+            bounds[name][not plays], remarks[name][not plays] = callers, remark
+    most: dict[str, float | None] = {name: good for name, (good, _) in bounds.items()}
+    remark = ". ".join(f"{name}: {'; '.join(filter(None, each))}" for name, each in remarks.items())
+    peer = PEER if PEER in clients else "one caller"
+    work = f"callers who start together and play without a gap, of at most {options.clients}"
+    return Figure("speech", work, "callers", most | {peer: most.get(peer, 1)}, remarks={peer: remark})
 
 
 def run(options: Options) -> Iterator[Figure]:
-    with serving("speech", options.model or DEFAULT_MODEL, options) as ours:
-        listen(ours.client, 0)
+    model = options.model or DEFAULT_MODEL
+    with serving("speech", model, options) as ours, serving_peer("speech", model, options) as peer:
+        clients = {OURS: ours.client} | ({PEER: peer} if peer else {})
+        for client in clients.values():
+            listen(client, 0)
         if "first" in options.parts:
             yield _first_audio(ours.client, options.rounds)
         if "callers" in options.parts:
-            yield _callers(ours.client, options)
+            yield _callers(clients, options)

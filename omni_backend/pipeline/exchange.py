@@ -48,6 +48,7 @@ class Exchange:
 
     def __init__(self, owner: Owner, query: Query, client: Client, turn: Turn | None, trace: Trace | None) -> None:
         self.turn = turn
+        self.checked_at = 0.0
         self.stopped_by: RequestError | None = None  # then its work should stop too
         self._owner, self._client, self._trace = owner, client, trace
         self._responses = ResponseBuilder(query)
@@ -81,6 +82,7 @@ class Exchange:
         self.finish(self.request.stats)
 
     def check(self) -> RequestError | None:
+        self.checked_at = time.monotonic()
         if not self.stopped_by and self._client.cancelled():
             self.stopped_by = CANCELLED
         return self.stopped_by

@@ -7,6 +7,8 @@ import secrets
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from heapq import nsmallest
+from operator import attrgetter
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # Triton does not announce a cancel, so we ask: before each response, and at this interval.
 TICK_SECONDS = 0.05
+CHECKS_PER_TICK = 32  # each is a round trip to Triton, so with more requests they take turns
 BEAT_SECONDS = 1.0
 CONNECT_SECONDS = 2.0
 LINGER_SECONDS = 0.4  # after the last response, for the last aborts to leave. See StageEnd.rests.
@@ -309,11 +312,12 @@ class Frontend:
                 self._router.tick(now)
                 if self._probes:
                     self._answer_probes()
-                exchanges = list(self._exchanges)
+                exchanges = nsmallest(CHECKS_PER_TICK, self._exchanges, attrgetter("checked_at"))
             while exchanges:  # none stays in a variable: Triton counts a request as live until its sender is dropped
                 self._check(exchanges.pop())
 
     def _check(self, exchange: Exchange) -> None:
         with self._lock:  # a sender must not be asked once it has sent its last response
-            if exchange in self._exchanges and (error := exchange.check()):
+            due = time.monotonic() > exchange.checked_at + TICK_SECONDS / 2
+            if due and exchange in self._exchanges and (error := exchange.check()):
                 self._router.fail(exchange.request, error)
