@@ -66,7 +66,7 @@ def test_grpc_cancels_at_random_moments_crash_nothing(small_model, count):
                 return
             started, events = time.monotonic(), client.stream("text", "Once", **options)
             for _ in range(rng.choice((1, 2, 3, 4, 5, 5, 5, 5))):  # at 5, the last token is on its way
-                await anext(events)
+                await anext(events, None)  # or here already, where a response had several
             durations.append(time.monotonic() - started)
             await asyncio.sleep(rng.choice((0, rng.uniform(0, durations[-1] / 2))))
             await events.aclose()

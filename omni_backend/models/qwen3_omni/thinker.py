@@ -64,7 +64,8 @@ class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
         self._settings, self._placement = settings, placement
         self._model, self._language, self._head = thinker.model, thinker.model.language_model, thinker.lm_head
         # For the chunks. Asking the device for them would wait for the step in flight.
-        self._embeddings = self._language.embed_tokens.weight.cpu()
+        table = self._language.embed_tokens.weight
+        self._embeddings = table if table.is_meta else table.cpu()
         self._senses = Senses(checkpoint, tokenizer, thinker.config)
         self._tower = tower = Tower(checkpoint, "thinker", self._language, placement)
         self.weight_bytes = weight_bytes(thinker) + tower.stack.weight_bytes
