@@ -54,7 +54,7 @@ def run(options: Options) -> Iterator[Figure]:
                     "transformers": partial(theirs, stock, clients),
                 }
                 work = f"{options.tokens} tokens in and out, {clients} client{'s' * (clients > 1)}"
-                cost = token_cost(folder, clients, options.tokens, options.tokens, options)
-                costs = dict.fromkeys(runners if not options.settings else [OURS], cost)
+                cost = partial(token_cost, folder, clients, options.tokens, options.tokens, options)
+                costs = {name: cost(ours=name == OURS) for name in (runners if not options.settings else [OURS])}
                 amount, compare = clients * options.tokens, partial(compare_texts, options)
                 yield contest("text", work, "tokens/s", amount, runners, compare, options.rounds, costs)

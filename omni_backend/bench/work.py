@@ -80,12 +80,14 @@ def image_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, prom
     return Cost(total / len(lengths))
 
 
-def token_cost(folder: Path, clients: int, prompt: int, written: int, options: Options) -> Cost:
+def token_cost(folder: Path, clients: int, prompt: int, written: int, options: Options, ours: bool = True) -> Cost:
     """For each token that is written, with its share of the prompt."""
     config = Checkpoint(folder).read_json("config.json")
     shape, head, keys = shape_of(config), config["vocab_size"] * config["hidden_size"], prompt + written / 2
-    item = ITEM_BYTES[options.dtype]
-    weights = (block_weights(shape) + head) * (1 if any("quantization" in each for each in options.settings) else item)
+    item, settings = ITEM_BYTES[options.dtype], " ".join(options.settings)
+    native = ours and options.device == "cpu" and "enforce_eager" not in settings
+    narrow = native and config.get("dtype", config.get("torch_dtype")) == "bfloat16"  # the CPU kernel leaves them so
+    weights = (block_weights(shape) + head) * (1 if "quantization" in settings else 2 if narrow else item)
     read = weights / clients + keys * 2 * shape.num_layers * shape.kv_heads * shape.head_dim * item
     return Cost(flops(shape, prompt, prompt / 2) / written + flops(shape, 1, keys) + 2 * head, read)
 

@@ -31,7 +31,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class _Matrix(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "panels scale bias") + _fields(c_long, "inputs outputs")
+    _fields_ = _fields(c_void_p, "panels scale bias") + _fields(c_long, "inputs outputs pack")
 
 
 class _Block(ctypes.Structure):
@@ -176,11 +176,13 @@ class NativeStack(Stack):
         weight, scale = widened(linear.weight, linear.scale, self.placement.dtype), None
         if self.placement.quantization:
             weight, scale = int8_weights(weight)
+        elif torch.equal(narrow := weight.bfloat16(), weight):
+            weight = narrow  # as most checkpoints have it: the same sums, from half the bytes
         weight, pack = in_panels(weight), 4 // weight.itemsize
         lanes = weight.reshape(-1, 2 * self._lanes, weight.shape[1] // pack, pack).transpose(1, 2)
         panels = self._take(weight.nbytes).view(weight.dtype).view(lanes.shape).copy_(lanes)
         extras = (self._floats(None if each is None else in_panels(each)) for each in (scale, linear.bias))
-        return _Matrix(self._keep(panels), *extras, weight.shape[1], len(weight))
+        return _Matrix(self._keep(panels), *extras, weight.shape[1], len(weight), pack)
 
     def _take(self, size: int) -> Tensor:
         if len(self._arena) < size:

@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import shutil
 
 import pytest
 import torch
@@ -109,6 +110,23 @@ def test_logits_equal_transformers_whatever_lies_in_the_pool(
         theirs = expected[range(4), [end - 1 for end in ends]]
         assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < tolerance
         done = ends
+
+
+@pytest.mark.parametrize("flags", BUILDS)
+def test_weights_saved_in_bfloat16_give_float32s_logits_from_half_the_memory(odd_model, tmp_path, monkeypatch, flags):
+    monkeypatch.setenv("CFLAGS", flags)
+    shutil.copytree(odd_model, tmp_path, dirs_exist_ok=True)
+    Reference(odd_model).model.bfloat16().save_pretrained(tmp_path)
+    settings = ["dtype=float32", "devices=cpu", "kv_cache_memory_bytes=2MiB", "max_model_len=256"]
+    wide, narrow = (
+        build_stage(load_pipeline("text", str(each), settings), "ar").worker for each in (odd_model, tmp_path)
+    )
+    assert narrow.runner.stack.weight_bytes < 0.52 * wide.runner.stack.weight_bytes
+    with torch.inference_mode():
+        for count in (1, 7, 30):
+            row = ScheduledRow(0, block_table([0, 1]), 0, tuple(range(100, 100 + count)))
+            theirs = Reference(tmp_path).model(torch.tensor([row.tokens])).logits[0, -1]
+            assert (narrow.runner._decoder.run([row], narrow.cache, [0])[0] - theirs).norm() < 1e-5 * theirs.norm()
 
 
 @pytest.mark.parametrize(

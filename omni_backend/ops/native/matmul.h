@@ -1,12 +1,12 @@
 // y = x W, with the norm before it and the activation or residual after it.
 //
-// W is packed into panels of two vectors' worth of outputs: [panel][input / PACK][2][LANES][PACK].
+// W is packed into panels of two vectors' worth of outputs: [panel][input / pack][2][LANES][pack].
 // While one panel is multiplied the next is fetched, so that a small batch costs the longer of its arithmetic and
 // its memory traffic, and not their sum.
 #pragma once
 #include "team.h"
 
-#define PACK (32 / WEIGHT_BITS)  // weights in one lane
+#define PACK (32 / WEIGHT_BITS)  // weights in one lane, as a rule
 #define PANEL (2 * LANES)
 #define TILE (REGISTERS == 32 ? 12 : 6)  // rows whose sums stay in registers
 #define BLOCK_BYTES (320 << 10)          // of x, which stay in L2 while all panels pass
@@ -23,21 +23,23 @@ struct matrix {
   const uvec *panels;
   const float *scale, *bias;  // for each output, or NULL
   long inputs, outputs;
+  long pack;  // PACK, or 2 where float32 weights are whole in bfloat16
 };
 
 enum finish { STORE, ADD, SWIGLU };  // for SWIGLU, a panel has a vector of gates and a vector of values
 
-INLINE vec unpack(uvec lane, int index) {
-  if (PACK == 4) return __builtin_convertvector((ivec)(lane << (24 - 8 * index)) >> 24, vec);
-  if (PACK == 2) return index ? (vec)(lane & 0xffff0000) : (vec)(lane << 16);
+INLINE vec unpack(uvec lane, int pack, int index) {
+  if (pack == 4) return __builtin_convertvector((ivec)(lane << (24 - 8 * index)) >> 24, vec);
+  if (pack == 2) return index ? (vec)(lane & 0xffff0000) : (vec)(lane << 16);
   return (vec)lane;
 }
 
 // `x` is a tile, as [chunk][TILE] vectors. For each two vectors of `w`, `pace` bytes from `ahead` on are fetched.
-INLINE void sum_tile(int rows, const vec *x, const uvec *w, long chunks, vec *sums, const char *ahead, long pace) {
+INLINE void sum_tile(int rows, int pack, const vec *x, const uvec *w, long chunks, vec *sums, const char *ahead,
+                     long pace) {
   vec left[TILE] = {}, right[TILE] = {};
   for (; chunks--; x += TILE) {
-    _Pragma("GCC unroll 2") for (int at = 0; at < LANES; at += PAIRS ? 1 : PACK, w += 2) {
+    _Pragma("GCC unroll 2") for (int at = 0; at < LANES; at += PAIRS ? 1 : pack, w += 2) {
       __builtin_prefetch(ahead, 0, 2);
       if (pace > 64) __builtin_prefetch(ahead + 64, 0, 2);
       ahead += pace;
@@ -51,8 +53,8 @@ INLINE void sum_tile(int rows, const vec *x, const uvec *w, long chunks, vec *su
         SETTLE(right[row]);
       }
 #else
-      UNROLL for (int index = 0; index < PACK; index++) {
-        vec first = unpack(w[0], index), second = unpack(w[1], index);
+      UNROLL for (int index = 0; index < pack; index++) {
+        vec first = unpack(w[0], pack, index), second = unpack(w[1], pack, index);
         UNROLL for (int row = 0; row < rows; row++) {
           float value = ((const float *)(x + row))[at + index];
           left[row] += first * value;
@@ -67,10 +69,11 @@ INLINE void sum_tile(int rows, const vec *x, const uvec *w, long chunks, vec *su
   UNROLL for (int row = 0; row < rows; row++) sums[2 * row] = left[row], sums[2 * row + 1] = right[row];
 }
 
-__attribute__((noinline)) static void sum_any_tile(int rows, const vec *x, const uvec *w, long chunks, vec *sums,
-                                                   const char *ahead, long pace) {
-#define CASE(n) \
-  if (n <= TILE && rows == n) return sum_tile(n, x, w, chunks, sums, ahead, pace);
+__attribute__((noinline)) static void sum_any_tile(int rows, int pack, const vec *x, const uvec *w, long chunks,
+                                                   vec *sums, const char *ahead, long pace) {
+#define CASE(n)                                                                                              \
+  if (n <= TILE && rows == n && PACK == 1 && pack == 2) return sum_tile(n, 2, x, w, chunks, sums, ahead, pace); \
+  if (n <= TILE && rows == n) return sum_tile(n, PACK, x, w, chunks, sums, ahead, pace);
   CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
 }
 
@@ -105,7 +108,7 @@ INLINE void pack_row(const float *x, long inputs, const float *norm, float epsil
 static void multiply(struct member *me, const float *x, long rows, const float *norm, float epsilon,
                      const struct matrix *w, enum finish finish, float *y, vec *packed) {
   long tiles = PARTS(rows, TILE), chunks = w->inputs / CHUNK, panels = w->outputs / PANEL;
-  long panel_size = w->inputs / PACK * 2;
+  long panel_size = w->inputs / w->pack * 2;
   long blocks = PARTS(tiles, MAX(BLOCK_BYTES / (chunks * TILE * (long)sizeof(vec)), 8));
 #define FIRST_ROW(tile) ((tile) * rows / tiles)
 
@@ -123,7 +126,8 @@ static void multiply(struct member *me, const float *x, long rows, const float *
     for (long tile = first; tile < end; tile++, ahead += pace * panel_size / 2) {
       vec sums[2 * TILE];
       int height = FIRST_ROW(tile + 1) - FIRST_ROW(tile);
-      sum_any_tile(height, packed + tile * chunks * TILE, w->panels + panel * panel_size, chunks, sums, ahead, pace);
+      sum_any_tile(height, w->pack, packed + tile * chunks * TILE, w->panels + panel * panel_size, chunks, sums, ahead,
+                   pace);
       finish_tile(w, panel, sums, height, finish, y + FIRST_ROW(tile) * (w->outputs >> (finish == SWIGLU)));
     }
   }
