@@ -63,7 +63,9 @@ def test_each_request_of_a_batch_gets_its_own_adapter_and_no_others_pages(tmp_pa
         assert "kernels=triton" not in settings or last[1].parts.worker.runner.stack.replays >= 15
         answers = [greedy(pipeline, prompt, 1, lora=name, cache_salt="x").last() for name in (*references, "wide")]
         assert [cached_tokens(answer, first[0]) for answer in answers] == [0, 0, 0, 32]
-        with pytest.raises(RequestError, match="lora: there is no adapter 'tall'; lora_modules has narrow, wide"):
+        with pytest.raises(
+            RequestError, match=r"lora: there is no adapter 'tall'; lora_modules has narrow, (spare\d+, )*wide"
+        ):
             greedy(pipeline, prompt, 1, lora="tall").last()
         assert_nothing_leaks(pipeline)
 
