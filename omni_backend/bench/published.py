@@ -177,7 +177,8 @@ def qwen3_omni(folder: Path, small: bool = False) -> Path:
         "model_type": "qwen3_omni_moe",
         "thinker_config": thinker | marks,
         "talker_config": {
-            "text_config": talker | {"shared_expert_intermediate_size": 32 if small else 768},
+            "text_config": talker
+            | {"intermediate_size": 32 if small else 2048, "shared_expert_intermediate_size": 32 if small else 768},
             "code_predictor_config": _decoder(5, 1024, 3072, 16, 8, small)
             | {"vocab_size": 2048, "num_code_groups": 16},
             "thinker_hidden_size": width,

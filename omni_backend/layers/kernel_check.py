@@ -54,6 +54,9 @@ class Uses:
                 uses.experts.add((own.down.shape[-1], first, second, own.normalised))
         return uses
 
+    def lacks(self, op: str) -> bool:
+        return not {"experts": self.experts, "scaled_linear": self.scaled, "sample": self.vocabularies}.get(op, True)
+
     def add_linear(self, linear: Linear) -> None:
         if linear.scale:
             self.scaled.add((len(linear.weight), linear.weight.shape[1], linear.scale.width, linear.bias is not None))
@@ -61,10 +64,12 @@ class Uses:
 
 @torch.inference_mode()
 def check_kernels(shape: Shape, placement: Placement, block_size: int, uses: Uses) -> dict[str, str | None]:
-    """For each fast form, what is wrong with it, or None."""
+    """For each fast form that the stage would launch, what is wrong with it, or None."""
     trial = _Trial(shape, placement, block_size, uses)
     causes = {}
     for op in KERNELS if placement.uses_triton else ():
+        if uses.lacks(op):
+            continue
         outputs = getattr(trial, op)
         causes[op] = trial.compare(partial(outputs, choose_ops(placement, shape.head_dim)), partial(outputs, Ops()))
     for name, backend in fast_backends(placement).items():

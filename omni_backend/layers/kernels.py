@@ -27,7 +27,7 @@ class Kernels:
         """For each fast form, what is wrong with it, or None."""
         causes = check_kernels(self.shape, placement or self.placement, block_size, self.uses)
         for other in self.others:
-            causes |= {op: cause for op, cause in other.check(block_size, placement).items() if cause}
+            causes |= {op: cause or causes.get(op) for op, cause in other.check(block_size, placement).items()}
         return causes
 
     def leave_out(self, causes: Mapping[str, str]) -> None:

@@ -53,7 +53,7 @@ def test_a_run_of_prompts_decodes_and_images_equals_the_plain_ops():
 def test_no_kernel_falls_back_at_the_published_shapes(model):
     shape = PUBLISHED[model]
     causes = check_kernels(shape, CUDA, 16, uses_of(shape))
-    assert len(causes) == 8 and not any(causes.values()), causes
+    assert len(causes) == (8 if shape.experts else 6) and not any(causes.values()), causes
 
 
 @gpu

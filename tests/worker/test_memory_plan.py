@@ -67,8 +67,9 @@ def advice(error):
 def test_qwen3_omni_on_one_gpu(pipeline, plan):
     found = plan([pipeline("qwen3_omni")], most=0.95)
     (thinker,), (talker,), (codec,) = found.values()
-    assert sum(map(weights, found.values())) == pytest.approx(2 * 35_259_818_545 / GB, rel=1e-4)  # its parameters
-    assert (round(thinker.weights / GB, 1), round(talker.weights / GB, 1), codec.pool) == (63.4, 6.6, 0)
+    parameters, routers = 35_259_818_545, 128 * (48 * 2048 + 20 * 1024)  # those are kept in float32
+    assert sum(map(weights, found.values())) == pytest.approx(2 * (parameters + routers) / GB, rel=1e-4)
+    assert (round(thinker.weights / GB, 1), round(talker.weights / GB, 1), codec.pool) == (63.5, 6.7, 0)
     assert min(thinker.pool / (2 * 2 * 50 * 4 * 128), talker.pool / (2 * 2 * 20 * 2 * 128)) >= 32_000  # tokens
 
 
@@ -84,8 +85,8 @@ def test_hunyuan_image3_on_eight_gpus_is_refused_with_the_split_that_fits(pipeli
     assert advice(error) == ["stages.ar.tensor_parallel_size=4", "stages.diffusion.tensor_parallel_size=4"]
     ar, diffusion = plan([pipeline("hunyuan_image3", *advice(error))], 8).values()
     assert sorted(rank.gpu for rank in ar + diffusion) == list(range(8))
-    # The blocks: 32 of attention, a router, and 65 experts.
-    blocks = 2 * 32 * 4096 * (4096 + 2 * 1024 + 4096 + 64 + 65 * 3 * 3072) / GB
+    # The blocks: 32 of attention, a router in float32, and 65 experts.
+    blocks = 2 * 32 * 4096 * (4096 + 2 * 1024 + 4096 + 2 * 64 + 65 * 3 * 3072) / GB
     assert [rank.weights / GB for rank in ar[1:] + diffusion[1:]] == pytest.approx([blocks / 4] * 6, rel=1e-4)
     assert blocks + 2 < weights(ar) < blocks + 6 and min(rank.pool for rank in ar + diffusion) > 10 * GB
 

@@ -2,10 +2,11 @@
 
 import base64
 import logging
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from omni_backend.bench import local as local_module
 from omni_backend.engine import load, sizing
@@ -32,13 +33,13 @@ def as_on_a_gpu(kind, model, *settings, budget=1 << 30, checked=True):
         meters.append(meter := TensorMeter())
         with meter.watching():
             parts = build(pipeline, stage, replica, [Allotment(0, 0, PROCESS_BYTES, budget)])
-        for name in ("step", "render"):
+        for name in ("launch", "collect", "render"):
             action = getattr(parts.worker, name)
             setattr(parts.worker, name, lambda *given, action=action: watched(meter, action, *given))
         return parts
 
     def watched(meter, action, *given):
-        with meter.watching():
+        with nullcontext() if _get_current_dispatch_mode() else meter.watching():  # `collect` calls `launch`
             return action(*given)
 
     with pytest.MonkeyPatch.context() as monkeypatch:

@@ -110,7 +110,8 @@ class Codec(Runner[CodecState]):
                 if isinstance(child, stock.Qwen3OmniMoeCausalConvNet | stock.Qwen3OmniMoeCausalTransConvNet):
                     setattr(parent, name, _Continued(child, self._tails))
         self.saturation = 4 if placement.device.type == "cpu" else 16  # which also bounds a step's memory
-        self.weight_bytes, self.workspace_bytes = weight_bytes(self._model), 2 << 30
+        # At the published size, a chunk of 25 frames takes 46 MiB in a step, and a caller's tails 2.5 MiB.
+        self.weight_bytes, self.workspace_bytes = weight_bytes(self._model), 1 << 30
 
     def prepare(self, add: Add) -> tuple[Job, CodecState]:
         return Job((), step_tokens=1), CodecState(len(add.spoken))

@@ -120,6 +120,11 @@ class Talker(OverlappingRunner[TalkerState]):
         self.max_model_len = self._config.text_config.max_position_embeddings
         self.stack, self.vocab_size = tower.stack, self._config.text_config.vocab_size
         tables = [self._talker.model.codec_embedding, *self._talker.code_predictor.model.codec_embedding]
+        # One table for all groups of codes, which starts with a row of zeros for a code that is not there.
+        self._table = F.pad(torch.cat([table.weight.data for table in tables]), (0, 0, 1, 0))
+        self._offsets = np.cumsum([1, *(len(table.weight) for table in tables[:-1])])
+        for table, first in zip(tables, self._offsets.tolist(), strict=True):
+            table.weight.data = self._table[first : first + len(table.weight)]
         self._predictor = predictor = Predictor(
             self._talker.code_predictor,
             [table.weight for table in tables],
@@ -128,9 +133,6 @@ class Talker(OverlappingRunner[TalkerState]):
         )
         tower.stack.kernels.others.append(predictor.stack.kernels)
         self.weight_bytes = weight_bytes(self._talker) + tower.stack.weight_bytes + predictor.stack.weight_bytes
-        # One table for all groups of codes, which starts with a row of zeros for a code that is not there.
-        self._table = F.pad(torch.cat([table.weight for table in tables]), (0, 0, 1, 0))
-        self._offsets = np.cumsum([1, *(len(table.weight) for table in tables[:-1])])
         self._first_rows = upload(self._offsets, placement.device)
         self._forbidden = torch.zeros(len(tables[0].weight), device=placement.device)
         self._forbidden[-SPECIAL_CODES:] = -torch.inf
