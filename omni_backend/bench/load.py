@@ -72,7 +72,8 @@ def _plot(figures: Sequence[Figure], path: str) -> None:
     axes, loads = canvas.subplots(), [100 * load for load in LOADS]
     for name, label in ((OURS, "default"), (PEER, PEER)):
         axes.plot(loads, [1 / (figure.rates[name] or 1) for figure in figures], marker="o", label=label)
-        axes.fill_between(loads, *([1 / figure.spread[name][end] for figure in figures] for end in (0, 1)), alpha=0.15)
+        longest, shortest = ([1 / figure.spread[name][end] for figure in figures] for end in (0, 1))
+        axes.fill_between(loads, shortest, longest, alpha=0.15)
     axes.set(xlabel="Load, in % of capacity", ylabel="Mean latency, in seconds", ylim=(0, None), xticks=loads)
     axes.legend(loc="upper left")
     canvas.savefig(path)
