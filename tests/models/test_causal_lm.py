@@ -59,6 +59,13 @@ def test_an_architecture_that_paged_attention_would_get_wrong_is_refused(tmp_pat
         local("text", tmp_path)
 
 
+def test_an_unknown_activation_is_refused_by_its_field(tmp_path):
+    path = save_random_model(tmp_path, "llama") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"hidden_act": "SILU"}))
+    with pytest.raises(StartError, match="hidden_act, 'SILU'"):
+        local("text", tmp_path)
+
+
 def test_a_length_at_which_rope_would_change_is_refused(tmp_path):
     save_random_model(tmp_path, "phi3", **ARCHITECTURES["phi3, longrope"][1])
     with pytest.raises(StartError, match="max_model_len: 129 is more than the 128"):

@@ -97,6 +97,8 @@ class Decoder:
             raise StartError(f"model: {settings['architectures']} is not a causal language model")
         if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
             raise StartError("model: its tokens attend both ways, which paged attention would get wrong")
+        if settings.get("hidden_act", "silu") not in ACT2FN:
+            raise StartError(f"model: transformers does not know its hidden_act, {settings['hidden_act']!r}")
         weights = open_weights(checkpoint, placement, fp8=True)
         adapted = weights.adapt(checkpoint, r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj")
         model, tied = _mapped(checkpoint, weights)
