@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -98,8 +99,10 @@ def _build(
     # The layers are left out: a consumer may keep fewer than its producer.
     facts = (whole.heads, whole.head_dim, whole.block_size, whole.dtype, transfer.kv_connector)
     fingerprint = hashlib.sha256(repr((loaded.digest, *facts)).encode()).hexdigest()[:32]
+    alone = config.num_replicas * config.parallel.ranks == 1
+    cpu = socket.gethostname() if placement.device.type == "cpu" and alone and not config.cpu_threads else ""
     return Parts(
-        Identity(model, time.time_ns(), pipeline.role(stage), fingerprint, whole),
+        Identity(model, time.time_ns(), pipeline.role(stage), fingerprint, whole, cpu=cpu),
         pages,
         limits,
         Worker(runner, cache, placement, processor),

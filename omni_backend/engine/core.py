@@ -34,11 +34,12 @@ from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.scheduler.request import Job, Request, State
 from omni_backend.scheduler.scheduler import Plan, Scheduler
 from omni_backend.transfer.connector import Move, PageMover
-from omni_backend.transfer.control import Ack, AckReply, Channel, Chunk, ControlMessage, Renew, Want
+from omni_backend.transfer.control import Ack, AckReply, Channel, Chunk, Claim, ControlMessage, Renew, Want
 from omni_backend.transfer.holds import Holds
 from omni_backend.transfer.imports import Imports
 from omni_backend.transfer.streams import Inboxes, Outboxes
 from omni_backend.transfer.ticket import BadTicket, Shard, Ticket, TicketRow, check_ticket
+from omni_backend.transfer.turns import URGENT_SECONDS, Turns
 from omni_backend.worker.result import Deferred, Render, Result
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Identity:
     fingerprint: str
     layout: Layout
     shards: tuple[Shard, ...] = ()  # its ranks' pools
+    cpu: str = ""  # its host, if it uses all of the cores there
 
 
 @dataclass(eq=False, kw_only=True)
@@ -62,6 +64,7 @@ class Entry(Request):
     task: Any = None  # an Intake, if the request takes chunks
     stats: Stats = field(default_factory=Stats)
     started: bool = False
+    heard: bool = False  # its listener has had audio
     load_started_at: float = 0.0
     load_bytes: int = 0
     token_at: float | None = None
@@ -102,13 +105,14 @@ class StageCore:
         self.holds = Holds(scheduler.pool, transfer.kv_lease_duration)
         self.imports = Imports(connector, channel, self, transfer.transfer_timeout, mint)
         self.outboxes, self.inboxes = Outboxes(channel), Inboxes(channel)
+        self._turns = Turns(channel, identity.cpu)
         self._channel = channel
         self._connector = connector
         self._transfer = transfer
         self._post = post
         self._record = record
         self._planned_at: deque[float] = deque()  # of each step in flight
-        self._completed_at = 0.0
+        self._completed_at = self._usual_step = 0.0
         for counter in (metrics.PREEMPTIONS, metrics.HIT_TOKENS):  # so that a scraper sees the first increase
             record(counter, 0)
         if identity.role.consumes:
@@ -179,6 +183,8 @@ class StageCore:
             self.fail(entry, error, now)
         else:
             entry.task = task
+            if not (job.rows or entry.add.spoken):
+                entry.due += self._grace
             self._pump(entry, now)
             self._start_loads(now)
 
@@ -219,7 +225,11 @@ class StageCore:
         return len(self._planned_at) <= self.scheduler.limits.overlap
 
     def plan(self, now: float) -> Plan[Entry]:
+        if now < self._turns.waits_until and all(entry.add.streams for entry in self.scheduler.requests.values()):
+            return Plan(0, [], [], retry_at=self._turns.waits_until)
         plan = self.scheduler.plan(now, admit=not self.holds.full)
+        if not self.identity.role.paged and (plan.scheduled or not self._planned_at):
+            self._turns.claim(self._producers_that_can_wait(plan, now))
         if plan.scheduled:
             self._planned_at.append(now)
         for entry in plan.preempted:
@@ -242,6 +252,7 @@ class StageCore:
     def complete(self, step: Sequence[ScheduledRequest], results: Sequence[Result], now: float) -> list[Delivery]:
         """Takes in the oldest step in flight."""
         seconds, self._completed_at = now - max(self._planned_at.popleft(), self._completed_at), now
+        self._usual_step += (seconds - self._usual_step) / 8
         self._record(metrics.STEP_SECONDS, seconds)
         self._record(metrics.BATCH_SIZE, len(step))
         deliveries, scheduler, produces = [], self.scheduler, self.identity.role.produces
@@ -263,7 +274,8 @@ class StageCore:
                 deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None, entry.gaps))
                 entry.gaps = []
                 if isinstance(result.output, AudioOutput):
-                    entry.due = max(entry.due, now) + len(result.output.samples) / 2 / result.output.rate
+                    starts = max(entry.due, now) if entry.heard else now
+                    entry.due, entry.heard = starts + len(result.output.samples) / 2 / result.output.rate, True
             if result.chunks or result.done:
                 self.outboxes.put(entry.id, result.chunks, last=result.done)
             if result.error is not None:
@@ -299,6 +311,18 @@ class StageCore:
             self.fail(entry, error, now)
 
     # Chunk streams.
+
+    @property
+    def _grace(self) -> float:
+        """How long a new listener yields to those who play: four steps for each. A late start is better than a gap."""
+        return min(4 * self._usual_step * (len(self.scheduler.requests) - 1), URGENT_SECONDS)
+
+    def _producers_that_can_wait(self, plan: Plan[Entry], now: float) -> set[bytes]:
+        """Those of this step's listeners who will run out soon, and before any listener who lacks a chunk."""
+        entries = self.scheduler.requests
+        lacking = [entry.due for entry in entries.values() if entry.state is State.WAITING_FOR_CHUNK]
+        before, served = min([now + URGENT_SECONDS, *lacking]), (entries[each.request_id] for each in plan.scheduled)
+        return {entry.add.source for entry in served if entry.add.source is not None and entry.due < before}
 
     def _pump(self, entry: Entry | None, now: float) -> None:
         """Feeds a request only what its next step needs, and holds it while it lacks chunks or has too many to send."""
@@ -390,6 +414,8 @@ class StageCore:
             case Chunk():
                 self.inboxes.receive(message, now)
                 self._pump(self.scheduler.requests.get(message.stream), now)
+            case Claim():
+                self._turns.claimed(message, now)
 
     # Time.
 

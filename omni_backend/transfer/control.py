@@ -38,7 +38,14 @@ class Chunk(Struct, frozen=True, tag=True):
     last: bool
 
 
-ControlMessage = Renew | Ack | AckReply | Want | Chunk
+class Claim(Struct, frozen=True, tag=True):
+    """The consumer needs this host's cores more than its producer does. No seconds end an earlier claim."""
+
+    cpu: str
+    seconds: float
+
+
+ControlMessage = Renew | Ack | AckReply | Want | Chunk | Claim
 
 
 class Channel(Protocol):

@@ -39,6 +39,12 @@ def test_the_pool_is_sized_from_its_setting(folder):
     assert build(folder, f"kv_cache_memory_bytes={40 * PAGE + 1}").pages == 40
 
 
+def test_only_a_stage_that_uses_all_the_cores_takes_turns_on_them(folder):
+    assert build(folder).identity.cpu
+    assert not build(folder, "cpu_threads=1").identity.cpu
+    assert not build(folder, "num_replicas=2").identity.cpu
+
+
 def test_a_pool_too_small_for_one_request_says_what_would_do(folder):
     with pytest.raises(StartError, match=f"raise it to {32 * PAGE}, or lower max_model_len to 160"):
         build(folder, f"kv_cache_memory_bytes={10 * PAGE}")

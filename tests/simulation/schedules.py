@@ -67,6 +67,7 @@ def play(seed):
         weather=Weather(*faults),
         replicas=[rng.choice((1, 2, 3)) if seed % 5 < 2 else 1 for _ in range(3)],
         order=ShortestFirst if seed % 7 < 2 else Scheduler,
+        cpus=("one", "one") if seed % 8 == 3 else ("", ""),
         block_size=size,
         max_num_seqs=rng.randint(1, 4),
         max_num_batched_tokens=rng.randint(4, 12),

@@ -4,8 +4,9 @@ import pytest
 
 from omni_backend.config.params import SpeechParams
 from omni_backend.config.query import Query
-from omni_backend.transfer.control import Chunk, Want
+from omni_backend.transfer.control import Chunk, Claim, Want
 from omni_backend.transfer.streams import WINDOW
+from omni_backend.transfer.turns import CLAIM_SECONDS, URGENT_SECONDS
 from tests.simulation.test_faults import states
 from tests.simulation.world import World
 
@@ -79,6 +80,70 @@ def test_a_blocked_stream_gives_its_pages_to_the_one_that_the_next_stage_is_wait
     world.settle(20)
     assert (first.outcome, urgent.outcome) == ("completed", "completed")
     assert world.seen["omni_preemptions_total"]
+
+
+def in_a_long_clause(cpus):
+    """The consumer has begun a step for a listener who is about to run out, and stands still in it."""
+    world = World("speech", pages=PAGES, cpus=cpus)
+    call, consumer = world.submit(speech(90)), world.stages[1]
+    world.run_until(lambda: consumer._steps)
+    consumer.frozen_until = world.now + 20
+    world.run_for(0.1)
+    return world, call
+
+
+@pytest.mark.parametrize(
+    ("cpus", "waits"), [(("a", "a"), True), (("a", "b"), False), (("", "a"), False), (("", ""), False)]
+)
+def test_a_producer_leaves_the_cores_that_it_shares_to_a_listener_in_need_but_not_for_long(cpus, waits):
+    world, call = in_a_long_clause(cpus)
+    written = len(call.outputs[0])
+    world.run_for(CLAIM_SECONDS / 2)
+    assert (len(call.outputs[0]) == written) == waits
+    world.run_for(CLAIM_SECONDS)
+    assert len(call.outputs[0]) > written
+    world.settle()
+    assert call.outcome == "completed"
+
+
+def test_a_request_for_text_alone_does_not_wait_for_a_listener():
+    world, _ = in_a_long_clause(("a", "a"))
+    assert world.router.submit(Query(SpeechParams(max_tokens=3, modalities=("text",)), 1, "22"), Ending(), world.now)
+    world.run_until(lambda: len(world.router.stage_requests) == 1, CLAIM_SECONDS / 2)
+
+
+def test_the_producer_keeps_the_cores_while_the_listener_who_runs_out_first_lacks_a_chunk():
+    world = World("speech", pages=PAGES, cpus=("a", "a"))
+    world.intercept = lambda message: isinstance(message, Chunk)
+    world.submit(speech())
+    world.run_for(1)
+    (starved,), claims = world.stages[1].core.scheduler.requests, []
+
+    def intercept(message):
+        claims.extend([message] if isinstance(message, Claim) else [])
+        return isinstance(message, Chunk) and message.stream == starved
+
+    world.intercept, other = intercept, world.submit(speech(seed=2))
+    world.run_until(lambda: other.outcome)
+    assert (other.outcome, claims) == ("completed", [])
+
+
+def test_a_claim_ends_with_the_work_that_it_was_for():
+    world = World("speech", pages=PAGES, cpus=("a", "a"))
+    call = world.submit(speech(10))
+    world.run_until(lambda: call.outcome, 1.5 * CLAIM_SECONDS)
+    assert call.outcome == "completed"
+
+
+def test_a_new_listener_yields_to_those_who_would_have_a_gap_but_not_for_long():
+    world = World("speech", pages=PAGES, max_num_seqs=8, overlap=True, saturation=1)
+    world.step_seconds = lambda: 0.4  # so whoever plays is always about to run out
+    playing = [world.submit(speech(90, seed)) for seed in range(4)]
+    world.run_until(lambda: all(len(call.sounds[0]) > 5 for call in playing))
+    newcomer = world.submit(speech(seed=4))
+    world.run_until(lambda: newcomer.sounds[0])
+    assert URGENT_SECONDS < world.now - newcomer.started < URGENT_SECONDS + 2.2  # and the round under way
+    assert not any(call.outcome for call in playing)
 
 
 def test_a_window_of_one_serves_streams_in_their_order_of_arrival():

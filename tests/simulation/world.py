@@ -60,7 +60,7 @@ class Stage:
         self.pool, self.mailboxes = PagePool(len(self.memory)), Mailboxes(incarnation)
         layout = Layout((0,), 1, 1, self.size, "float32")
         shards = (Shard.of(0, layout, len(self.memory), self.address),)
-        identity = Identity(f"{name} {index}", incarnation, role, world.fingerprint, layout, shards)
+        identity = Identity(f"{name} {index}", incarnation, role, world.fingerprint, layout, shards, world.cpu_of(role))
         overlap = world.limits.overlap and role.paged and role is not Role.DENOISE
         scheduler = world.scheduler_class(
             self.pool, replace(world.limits, overlap=overlap, saturation=None if overlap else world.limits.saturation)
@@ -290,9 +290,18 @@ class Call:
 
 class World:
     def __init__(
-        self, kind="image", seed=0, pages=(32, 32), weather=None, replicas=(1, 1, 1), order=Scheduler, **limits
+        self,
+        kind="image",
+        seed=0,
+        pages=(32, 32),
+        weather=None,
+        replicas=(1, 1, 1),
+        order=Scheduler,
+        cpus=("", ""),
+        **limits,
     ):
-        """`stages` has each stage's first replica, and then the others."""
+        """`stages` has each stage's first replica, and then the others. `cpus` are the paged stages' and the rest's."""
+        self.cpu_of = lambda role: cpus[not role.paged]
         self.rng, self.weather, self.now = random.Random(seed), weather or Weather(), 0.0
         self.limits = Limits(**LIMITS | {"max_queue_size": 99, "max_rows_per_request": 3} | limits)
         self.pages, self.numbers, self.peers, self.calls, self.seen = pages, count(1), {}, [], Counter()
