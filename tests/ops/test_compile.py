@@ -27,15 +27,9 @@ def launched_kernels():
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("capability", "dtypes"),
-    [
-        (89, ["bfloat16", "float16", "float32"]),  # it has the least shared memory
-        *((capability, ["bfloat16"]) for capability in (80, 90, 100)),
-        *(pytest.param(capability, ["float16", "float32"], marks=pytest.mark.long) for capability in (80, 90, 100)),
-    ],
-)
-def test_all_compile_at_start_and_fit_in_shared_memory(capability, dtypes):
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_all_compile_at_start_and_fit_in_shared_memory(capability):
+    dtypes = ["bfloat16", "float16", "float32"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.compiler", str(capability), *dtypes]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
