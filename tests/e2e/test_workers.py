@@ -80,11 +80,14 @@ def test_kills_a_segfault_and_a_hung_step_cost_no_request(small_model, tmp_path,
                 time.sleep(rng.uniform(0, 0.5))
                 seconds.append(hurt(server, load, worker, number))
                 assert not load.errors
-        print(f"{how}: {len(load.outcomes)} requests; back in {min(seconds):.1f} to {max(seconds):.1f} s; {before}")
+        print(f"{how}: {len(load.outcomes)} requests; back in {min(seconds):.1f} to {max(seconds):.1f} s")
         assert load.errors == other.errors == []
         assert all(outcome.result == undisturbed[outcome.number % KINDS_OF_REQUEST] for outcome in load.outcomes)
         restarts = [server.metric("omni_stage_restarts_total", stage=stage) for stage in ("prefill", "decode")]
         assert restarts == [kills / 2 + 1] * 2
         assert "Fatal Python error: Segmentation fault" in server.log and "outlasted the step_timeout" in server.log
         server.assert_nothing_leaks(40)
-        eventually(lambda: footprint(server) == before, 30)
+        try:
+            eventually(lambda: footprint(server) == before, 30)
+        finally:
+            print(f"{how}: the footprint went from {before} to {footprint(server)}")

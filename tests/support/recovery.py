@@ -6,7 +6,7 @@ import re
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -155,4 +155,10 @@ def footprint(server):
     """Triton's threads and descriptors, and the host's shared memory."""
     triton = server.processes()["tritonserver"]
     segments = len(Path("/proc/sysvipc/shm").read_text().splitlines()[1:]) if ALONE else None
-    return triton.num_threads(), triton.num_fds(), len(shared_memory()), segments
+    # gRPC's pool of timer threads starts with one or two, and now and then gains another, which it keeps.
+    timers = 0
+    for name in Path(f"/proc/{triton.pid}/task").glob("*/comm"):
+        with suppress(OSError):
+            timers += name.read_text().startswith("grpc_global_tim")
+    assert timers <= 5
+    return triton.num_threads() - timers, triton.num_fds(), len(shared_memory()), segments
