@@ -228,7 +228,7 @@ class StageCore:
         if now < self._turns.waits_until and all(entry.add.streams for entry in self.scheduler.requests.values()):
             return Plan(0, [], [], retry_at=self._turns.waits_until)
         plan = self.scheduler.plan(now, admit=not self.holds.full)
-        if not self.identity.role.paged and (plan.scheduled or not self._planned_at):
+        if self.identity.cpu and not self.identity.role.paged and (plan.scheduled or not self._planned_at):
             self._turns.claim(self._producers_that_can_wait(plan, now))
         if plan.scheduled:
             self._planned_at.append(now)

@@ -77,7 +77,7 @@ def play(seed):
         admission_wait=rng.choice((0, 0, 0.05)),
         step_execution=rng.random() < 0.8,
         overlap=rng.random() < 0.7,
-        saturation=rng.choice((None, 3)) if kind == "image" else None,
+        saturation=rng.choice((None, 3)) if kind == "image" else rng.choice((None, 1)) if kind == "speech" else None,
     )
 
     def arrive():

@@ -139,8 +139,13 @@ def ask_neighbour(server):
 
 
 def load_again(server, repository, model):
+    """Over gRPC, as the manual says. Triton's HTTP thread would wait for the load, and its other callers with it."""
     os.utime(repository / model / "1/model.py")
-    post(server, f"repository/models/{model}/load", {})
+    with tritonclient.grpc.InferenceServerClient(server.grpc.partition("//")[2]) as client:
+        try:
+            client.load_model(model, client_timeout=200)
+        except InferenceServerException as error:
+            raise OmniError(error.message()) from None
 
 
 def reload(server, repository, model):
