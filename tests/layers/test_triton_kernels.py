@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from omni_backend.models.registry import open_pipeline
 from tests.distributed.test_ranks import split
 from tests.models.test_causal_lm import ARCHITECTURES
 from tests.models.test_qwen3_omni import ASKS, check
@@ -25,6 +26,9 @@ SMALL = {
 
 
 def on_kernels(kind, model, *settings):
+    stages = open_pipeline(kind, str(model), settings).stages.values()
+    if 0 < torch.cuda.device_count() < max(stage.parallel.ranks for stage in stages):
+        pytest.skip("needs a GPU for each rank")
     pipeline = local(kind, model, *KERNELS, *settings)
     for stage in pipeline.stages.values():
         worker = stage.parts.worker
