@@ -17,6 +17,7 @@ from omni_backend.engine.process_executor import WorkerSpec
 from omni_backend.engine.step_codec import decode_steps, encode_results
 from omni_backend.errors import StartError, as_request_error
 from omni_backend.host.child import become_child, exit_now
+from omni_backend.host.orphans import follow_server
 from omni_backend.host.rundir import RunDir
 from omni_backend.transfer.nixl_build import load_nixl
 
@@ -68,6 +69,7 @@ class _Worker:
     def run(self) -> None:
         spec = _receive(self._notices)
         _start("omni-beat", self._beat)
+        _start("omni-orphan", partial(follow_server, RunDir(spec.server_pid)))
         try:
             self._executor = executor = _load(spec)
         except StartError as error:

@@ -15,12 +15,12 @@ SPARE_THREADS = 8  # of those, for responses and commands
 SYS_PIDFD_OPEN = 434  # by number, since conda-forge's Python is built without os.pidfd_open
 
 
-def wait_for_parent(pid: int) -> None:
-    """Returns when it has ended."""
+def wait_for_end(pid: int) -> None:
     if (descriptor := ctypes.CDLL(None).syscall(SYS_PIDFD_OPEN, pid, 0)) >= 0:
         select.select([descriptor], [], [])
         return
-    while os.getppid() == pid:  # an old kernel
+    started = start_time_of(pid)
+    while started and start_time_of(pid) == started:  # an old kernel
         time.sleep(0.2)
 
 

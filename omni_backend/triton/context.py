@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import shutil
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,9 +16,8 @@ from omni_backend.config.pipeline_file import FILE_NAME, check_placement, load_p
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.host import logs, rundir
+from omni_backend.host.orphans import follow_server
 from omni_backend.host.presence import Presence
-from omni_backend.host.processes import Resident, wait_for_parent
-from omni_backend.host.sweep import sweep_after
 from omni_backend.host.threads import lasting
 from omni_backend.loading.hub import PINS_VARIABLE
 
@@ -66,7 +64,7 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
     run = rundir.RunDir(os.getppid())
     life = run.enter(model)
     os.environ.setdefault(PINS_VARIABLE, str(run.path))
-    lasting("omni-orphan", lambda: _follow_server(run)).start()
+    lasting("omni-orphan", lambda: follow_server(run)).start()
     try:
         _check_shared_memory(run)
         yield _read(args, run, life)
@@ -108,27 +106,3 @@ def _check_shared_memory(run: rundir.RunDir) -> None:
             rundir.ROOT,
             free >> 20,
         )
-
-
-def _follow_server(run: rundir.RunDir) -> None:
-    """Triton's own watch ends an orphan in good order, which never finishes if a call to a dead stage is pending.
-
-    A call to the dead server blocks with the GIL, and so stops this thread. So whichever model wakes ends the others.
-    """
-    wait_for_parent(run.server_pid)
-    try:
-        with run.lives() as lives:
-            found = [life.resident for life in lives if life.model != rundir.OWNER]
-            owners = [life.resident for life in lives if life.model == rundir.OWNER]
-        residents = {each.pid: each for each in (*found, Resident.of(os.getpid()))}
-        for resident in residents.values():
-            resident.remove_shared_memory()
-        if owner := next((each for each in owners if each.alive), None):
-            sweep_after(owner.pid, run.path)
-        else:
-            run.remove()
-            rundir.remove_stale()  # an owner that was killed has left its repository
-        for pid in residents.keys() - {os.getpid()}:
-            residents[pid].signal(signal.SIGKILL)
-    finally:
-        os._exit(1)

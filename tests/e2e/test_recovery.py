@@ -8,6 +8,7 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -232,3 +233,16 @@ def test_a_killed_omni_serve_leaves_nothing(triton_first):
             eventually(lambda: not any(map(is_running, processes)))
         server.process.kill()
         eventually(lambda: not any(map(is_running, processes)) and shared_memory() <= before)
+
+
+def test_a_killed_triton_leaves_nothing_even_if_none_of_its_models_can_run(small_model, tmp_path):
+    """As when each is in a call to it, which then blocks with the GIL."""
+    assert omni("export", "text", "--model", small_model, "--output", tmp_path).returncode == 0
+    before = shared_memory()
+    with Served("--model-repository", tmp_path, plain=True, name="text") as server, ExitStack() as stack:
+        processes = server.processes()
+        for name in ("text", "text_stream", "text_ar"):
+            stack.callback(lambda each=processes[name]: is_running(each) and each.kill())
+            processes[name].suspend()
+        server.signal("tritonserver")
+        eventually(lambda: not any(map(is_running, processes.values())) and shared_memory() <= before)
