@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test gpu conda lint soak faults cluster bench long simulate sketch model_repository
+.PHONY: install demo test clients gpu conda lint soak faults cluster bench long simulate sketch model_repository
 
 install: .venv/.installed
 
@@ -18,6 +18,12 @@ demo: install
 # Two workers, with one thread each: see tests/conftest.py.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
+
+# Stock clients, in an environment of their own. It rewrites the requests in tests/clients that `test` replays.
+clients: install
+	$(PYTHON) -m venv .clients
+	.clients/bin/pip install --quiet --constraint constraints.txt --requirement tests/clients/requirements.txt
+	$(BIN)/pytest -m long -s tests/e2e/test_clients.py
 
 # With a GPU, these run on it, and not in the interpreter.
 GPU_TESTS := tests/gpu tests/ops/test_kernels.py tests/ops/test_weights.py tests/worker/test_sampler.py \

@@ -1,9 +1,13 @@
-"""The errors that users see."""
+"""The errors and warnings that users see."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 
 log = logging.getLogger(__name__)
+_warnings: ContextVar[list[str]] = ContextVar("warnings")
 
 
 class Code(Enum):
@@ -33,6 +37,24 @@ class StartError(Exception):
 
 def invalid(field: str, cause: str) -> RequestError:
     return RequestError(Code.INVALID_ARG, f"{field}: {cause}")
+
+
+def warn(field: str, cause: str) -> None:
+    """Of the request that is being prepared: something was accepted and had no effect, or was cut."""
+    _warnings.get([]).append(f"{field}: {cause}")
+
+
+def warnings_so_far() -> list[str]:
+    return list(dict.fromkeys(_warnings.get([])))
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    token = _warnings.set([])
+    try:
+        yield _warnings.get()
+    finally:
+        _warnings.reset(token)
 
 
 def as_request_error(error: Exception) -> RequestError:

@@ -1,6 +1,7 @@
 """What passes between a public model and a stage: commands one way, events the other."""
 
 from enum import Enum
+from typing import Any
 
 from msgspec import Struct
 
@@ -60,10 +61,19 @@ class Stats(Struct):
     total_ms: float = 0.0  # from its arrival at the stage to its last output
 
 
-class Logprob(Struct, frozen=True):
+class Logprob(Struct, frozen=True, omit_defaults=True):
     logprob: float
     rank: int
     decoded_token: str
+    bytes: tuple[int, ...] = ()  # if they are not whole characters
+
+
+class CallDelta(Struct, frozen=True):
+    """What is new of a tool call. Only its first has the name."""
+
+    index: int
+    name: str
+    arguments: str
 
 
 class TextOutput(_Message, frozen=True):
@@ -74,11 +84,17 @@ class TextOutput(_Message, frozen=True):
     prompt_tokens: int
     finish_reason: str | None = None
     logprobs: list[dict[int, Logprob]] | None = None  # for each token
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # in the first
 
     def then(self, later: "TextOutput") -> "TextOutput":
         logprobs = self.logprobs and later.logprobs and self.logprobs + later.logprobs
         tokens, text = self.tokens + later.tokens, self.text + later.text
-        return TextOutput(tokens, text, self.prompt_tokens, later.finish_reason, logprobs)
+        parsed = self.reasoning + later.reasoning, self.calls + later.calls
+        return TextOutput(
+            tokens, text, self.prompt_tokens, later.finish_reason, logprobs, *parsed, self.prompt_logprobs
+        )
 
 
 def Token(
@@ -114,7 +130,21 @@ class Transcript(_Message, frozen=True):
     texts: tuple[str, ...]  # for each message that has audio
 
 
-Payload = TextOutput | Progress | ImageOutput | AudioOutput | Transcript
+class Report(_Message, frozen=True):
+    """For the response's `stats`."""
+
+    warnings: tuple[str, ...] = ()
+    facts: dict[str, Any] = {}
+
+
+class Answered(Exception):
+    """A runner's `prepare` raises it for a request that needs no step."""
+
+    def __init__(self, **facts: Any) -> None:
+        self.facts = facts
+
+
+Payload = TextOutput | Progress | ImageOutput | AudioOutput | Transcript | Report
 
 
 class Output(_Message, frozen=True):

@@ -108,9 +108,11 @@ class AsyncClient:
     ) -> Result:
         return await self._infer(_wire.build(model, prompt, images, parameters, False, self._timeout))
 
-    async def text(self, prompt: Prompt, *, model: str = "text", **parameters: Any) -> Result:
+    async def text(
+        self, prompt: Prompt, *, images: Sequence[ImageInput] = (), model: str = "text", **parameters: Any
+    ) -> Result:
         """`prompt` is text, or a list of messages. The result has only what the model wrote."""
-        return await self._infer(_wire.build(model, prompt, (), parameters, True, self._timeout))
+        return await self._infer(_wire.build(model, prompt, images, parameters, True, self._timeout))
 
     async def speech(
         self, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), model: str = "speech", **parameters: Any

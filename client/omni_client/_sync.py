@@ -129,9 +129,11 @@ class Client:
     ) -> Result:
         return self._infer(_wire.build(model, prompt, images, parameters, False, self._timeout))
 
-    def text(self, prompt: Prompt, *, model: str = "text", **parameters: Any) -> Result:
+    def text(
+        self, prompt: Prompt, *, images: Sequence[ImageInput] = (), model: str = "text", **parameters: Any
+    ) -> Result:
         """`prompt` is text, or a list of messages. The result has only what the model wrote."""
-        return self._infer(_wire.build(model, prompt, (), parameters, True, self._timeout))
+        return self._infer(_wire.build(model, prompt, images, parameters, True, self._timeout))
 
     def speech(
         self, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), model: str = "speech", **parameters: Any

@@ -44,6 +44,9 @@ class Result:
     stats: dict[str, Any] | None = None  # in the last response only
     audio_files: list[bytes] = field(default_factory=list, repr=False)  # WAV
     transcript: str | None = None
+    reasonings: list[str] = field(default_factory=list)  # this and the next are empty if no output has any
+    tool_calls: list[list[dict[str, Any]]] = field(default_factory=list)
+    prompt_logprobs: list[Any] | None = None
 
     @property
     def text(self) -> str:

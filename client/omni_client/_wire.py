@@ -155,6 +155,9 @@ def _result(output: Callable[[str], Sequence[Any]]) -> Result:
         num_output_tokens=list(map(int, output("num_output_tokens"))),
         progress=progress,
         stats=next(map(json.loads, strings("stats")), None),
+        reasonings=strings("reasoning_output"),
+        tool_calls=list(map(json.loads, strings("tool_calls"))),
+        prompt_logprobs=next(map(json.loads, strings("prompt_logprobs")), None),
     )
 
 

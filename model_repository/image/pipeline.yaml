@@ -1,4 +1,4 @@
-version: 1
+version: 2
 name: image
 kind: image
 model: HuggingFaceTB/SmolLM2-135M-Instruct

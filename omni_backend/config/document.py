@@ -61,6 +61,11 @@ class Document:
         if not isinstance(node, yaml.MappingNode):
             if not at:
                 raise StartError(f"{name} must hold a mapping of settings")
+            if at == ("served_model_name",) and node:  # as they are written, even if they look like numbers
+                names = node.value if isinstance(node, yaml.SequenceNode) else [node]
+                return self.put(
+                    at, [each.value if isinstance(each, yaml.ScalarNode) else None for each in names], origin
+                )
             if isinstance(node, yaml.SequenceNode):
                 raise StartError(f"{'.'.join(at)}: this setting takes no list ({origin})")
             self.put(at, loader.construct_object(node) if node else None, origin)

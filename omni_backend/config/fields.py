@@ -98,17 +98,6 @@ def byte_size(value: object) -> int:
     return int(amount * (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper()))
 
 
-def only(accepted: object, reason: str) -> Check:
-    """For a name that is reserved for a feature which this version lacks."""
-
-    def check(value: object) -> object:
-        if str(value).lower() != str(accepted).lower():
-            raise ValueError(f"{shown(value)} is refused: {reason}")
-        return accepted
-
-    return check
-
-
 @functools.cache
 def checks_of(cls: type) -> dict[str, Check]:
     hints = get_type_hints(cls, include_extras=True)

@@ -4,12 +4,15 @@ from typing import Annotated
 
 from msgspec import Struct
 
+from omni_backend.config import structured
 from omni_backend.config.fields import Check, boolean, choice, integer, number, text
+from omni_backend.config.structured import Form, ToolChoice
 from omni_backend.errors import shown
 
 MAX_PROMPT_BYTES = 1 << 20
 MAX_TIMEOUT = 86_400
 MAX_SIDE = 4096
+MAX_BIASES = 1024
 FOR_TEXT = ("max_tokens", "temperature", "top_p", "top_k", "logprobs")  # among an image's
 
 
@@ -18,6 +21,26 @@ def _stop_strings(value: object) -> tuple[str, ...]:
     if len(strings) > 16 or "" in strings:
         raise ValueError("must be a string or a list of at most 16 strings, none of them empty")
     return tuple(map(text(256), strings))
+
+
+def _token_ids(most: int) -> Check:
+    def check(value: object) -> tuple[int, ...]:
+        tokens = structured.document(value)
+        if not isinstance(tokens, list) or len(tokens) > most or not all(map(_is_token_id, tokens)):
+            raise ValueError(f"must be a list of at most {most} token ids")
+        return tuple(tokens)
+
+    return check
+
+
+def _is_token_id(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+def _logit_bias(value: object) -> tuple[tuple[int, float], ...]:
+    if not isinstance(biases := structured.document(value), dict) or len(biases) > MAX_BIASES:
+        raise ValueError(f"must map at most {MAX_BIASES} token ids to numbers")
+    return tuple({integer(0, 2**31 - 1)(token): number(-100, 100)(bias) for token, bias in biases.items()}.items())
 
 
 def _modalities(*known: str) -> Check:
@@ -38,6 +61,9 @@ class CommonParams(Struct, frozen=True, tag=True, omit_defaults=True):
     cache_salt: Annotated[str, text(1024)] = ""
     profile: Annotated[bool, boolean] = False
     lora: Annotated[str | None, text(64)] = None
+    load_lora: Annotated[str | None, text(4096)] = None
+    unload_lora: Annotated[bool, boolean] = False
+    describe: Annotated[bool, boolean] = False
 
 
 class TextParams(CommonParams, frozen=True):
@@ -54,6 +80,30 @@ class TextParams(CommonParams, frozen=True):
     presence_penalty: Annotated[float, number(-2, 2)] = 0.0
     frequency_penalty: Annotated[float, number(-2, 2)] = 0.0
     repetition_penalty: Annotated[float, number(0.01, 100)] = 1.0
+    logit_bias: Annotated[tuple[tuple[int, float], ...], _logit_bias] = ()
+    stop_token_ids: Annotated[tuple[int, ...], _token_ids(256)] = ()
+    include_stop_str_in_output: Annotated[bool, boolean] = False
+    skip_special_tokens: Annotated[bool, boolean] = True
+    prompt_logprobs: Annotated[int | None, integer(0, 20)] = None
+    prompt_token_ids: Annotated[tuple[int, ...], _token_ids(1 << 20)] = ()
+    add_special_tokens: Annotated[bool | None, boolean] = None
+    truncate_prompt_tokens: Annotated[int | None, integer(-1, 1 << 24)] = None
+    tokenize: Annotated[bool, boolean] = False
+    response_format: Annotated[Form | None, structured.response_format] = None
+    structured_outputs: Annotated[Form | None, structured.structured_outputs] = None
+    # For a chat.
+    tools: Annotated[str, structured.tools] = ""
+    tool_choice: Annotated[ToolChoice, structured.tool_choice] = ToolChoice()
+    parallel_tool_calls: Annotated[bool, boolean] = True
+    separate_reasoning: Annotated[bool, boolean] = False
+    chat_template_kwargs: Annotated[str, structured.json_object] = "{}"
+    add_generation_prompt: Annotated[bool, boolean] = True
+    continue_final_message: Annotated[bool, boolean] = False
+    truncation: Annotated[str, choice("auto", "disabled")] = "disabled"
+
+    @property
+    def form(self) -> Form | None:
+        return self.response_format or self.structured_outputs
 
 
 class ImageParams(CommonParams, frozen=True):
@@ -99,4 +149,9 @@ class SpeechParams(TextParams, frozen=True):
     verbatim: Annotated[bool, boolean] = False
     transcribe: Annotated[bool, boolean] = False
     language: Annotated[str | None, text(64)] = None
+    translate: Annotated[bool, boolean] = False
+    transcription_prompt: Annotated[str, text(8192)] = ""
+    transcription_temperature: Annotated[float, number(0, 2)] = 0.0
+    timestamps: Annotated[str | None, choice("segment", "word")] = None
+    list_voices: Annotated[bool, boolean] = False
     modalities: Annotated[tuple[str, ...], _modalities("text", "audio")] = ("text", "audio")

@@ -42,6 +42,8 @@ _POOL_SETTINGS = {
     "kernels",
     *(f"{kind}_parallel_size" for kind in PARALLEL_KINDS),
 }
+_ADAPTER_SETTINGS = ("lora_modules", "lora_folder", "max_loras", "max_lora_rank")
+_SHARED_WITH_CONSUMER = ("dtype", "block_size", "model", "load_format", "chat_template", *_ADAPTER_SETTINGS)
 
 
 def load_pipeline(
@@ -57,7 +59,7 @@ def load_pipeline(
     """
     document = Document()
     if source in KINDS:
-        document.tree.update(kind=source)
+        document.tree.update(kind=source, version=FORMAT_VERSION)
     else:
         _read(document, Path(source))
     if model is not None:
@@ -103,6 +105,9 @@ def _read(document: Document, path: Path) -> None:
         for holder, key in ((section, "model"), *((adapters, name) for name in adapters)):
             if isinstance(place := holder.get(key), str) and place and (path.parent / place).is_dir():
                 holder[key] = str((path.parent / place).resolve())
+        for key in ("chat_template", "lora_folder"):
+            if isinstance(place := section.get(key), str) and place:
+                section[key] = str(path.parent / place)
 
 
 def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, str]) -> PipelineConfig:
@@ -119,28 +124,27 @@ def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, st
     if kind == "image" and (given := sorted(top.keys() & {"session_timeout", "max_sessions"})):
         raise FieldError(given[0], "a pipeline that draws has no conversations")
 
+    # A file that names no version is older than the second, and keeps its meaning.
+    migrated: dict[str, Any] = {"generation_config": False} if top.pop("version", 1) == 1 else {}
     stages, unused = {}, set(shared)
     for stage in order:
-        idle = _without_effect(stage, roles[stage], edges)
+        idle = _without_effect(stage, roles[stage], edges, kind)
         if refused := _changed(idle, own.get(stage, {})):
             raise FieldError(f"stages.{stage}.{refused[0]}", f"has no effect on this {roles[stage].value} stage")
         unused &= idle
-        values = {key: value for key, value in shared.items() if key not in idle} | own.get(stage, {})
+        values = {key: value for key, value in (migrated | shared).items() if key not in idle} | own.get(stage, {})
         if kind == "speech" or roles != KINDS[kind]:  # an export must not need the checkpoint to know its stages
             values["role"] = roles[stage].value
         stages[stage] = StageConfig(**values)
         _check_devices(stages[stage], f"stages.{stage}.devices" if "devices" in own.get(stage, {}) else "devices")
-        if stages[stage].load_format == "dummy" and stages[stage].lora_modules:
-            raise FieldError("lora_modules", "an adapter needs the real weights, and load_format is dummy")
+        _check_adapters(stages[stage], values)
     if refused := _changed(unused, shared):
         raise FieldError(refused[0], "has no effect on any stage of this pipeline")
     takers = [stage for stage in order if not stages[stage].model and roles[stage] not in ROLE_MODELS]
     if top.get("model", DEFAULT_MODEL) != DEFAULT_MODEL and not takers:
         raise FieldError("model", "no stage takes it; give it as the stage's own model")
     for before, after in pairwise(order):
-        for setting in (
-            ("dtype", "block_size", "model", "lora_modules", "load_format") if roles[before].produces else ()
-        ):
+        for setting in _SHARED_WITH_CONSUMER if roles[before].produces else ():
             if getattr(stages[before], setting) != getattr(stages[after], setting):
                 raise StartError(f"{setting}: pages move between the stages, so all need the same; set it at the top")
 
@@ -157,6 +161,15 @@ def _check_devices(stage: StageConfig, field: str) -> None:
         raise FieldError(field, f"names {len(gpus)} GPU(s), and each replica takes {ranks}, one for each rank")
     if any(len(set(gpus[first : first + ranks])) < ranks for first in range(0, len(gpus), ranks)):
         raise FieldError(field, "gives one GPU to two ranks of a replica")
+
+
+def _check_adapters(stage: StageConfig, values: Mapping[str, Any]) -> None:
+    if stage.load_format == "dummy" and (given := _changed({"lora_modules", "lora_folder"}, values)):
+        raise FieldError(given[-1], "an adapter needs the real weights, and load_format is dummy")
+    if not stage.lora_folder and (given := _changed({"max_loras", "max_lora_rank"}, values)):
+        raise FieldError(given[0], "has no effect without lora_folder")
+    if stage.lora_folder and stage.parallel.ranks > 1:
+        raise FieldError("lora_folder", "a stage with several ranks takes adapters only at its start, in lora_modules")
 
 
 def _roles(
@@ -193,12 +206,14 @@ def _edges(document: Document) -> list[Edge]:
     return edges
 
 
-def _without_effect(stage: str, role: Role, edges: Sequence[Edge]) -> set[str]:
+def _without_effect(stage: str, role: Role, edges: Sequence[Edge], kind: str) -> set[str]:
     streams = [edge for edge in edges if edge.type == CHUNKS and stage in (edge.source, edge.target)]
     idle = set() if role.paged else set(_POOL_SETTINGS)
     idle |= {"devices", "dtype", "load_format"} if role is Role.SPEAK else {"voices"}
     if not role.paged or role is Role.TALK:
-        idle.add("lora_modules")
+        idle |= set(_ADAPTER_SETTINGS)
+    if kind == "image" or role not in (Role.GENERATE, Role.PREFILL, Role.DECODE):
+        idle |= {"chat_template", "generation_config"}
     if role is Role.DRAW:
         idle.add("step_execution")
     if role is not Role.DENOISE:

@@ -7,10 +7,11 @@ import secrets
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from omni_backend.config.fields import FieldError, boolean, checks_of, parse_fields, parse_json, text
+from omni_backend.config.chat import Message, parse_messages
+from omni_backend.config.fields import FieldError, boolean, checks_of, parse_fields, parse_json
 from omni_backend.config.params import FOR_TEXT, MAX_PROMPT_BYTES, ImageParams, SpeechParams, TextParams
+from omni_backend.config.structured import functions_of
 from omni_backend.errors import invalid, shown
 
 MAX_FILES = {"image": 8, "audio": 64}
@@ -18,21 +19,20 @@ CODE_IN_ERROR = "code_in_error"  # among a request's own parameters; the Triton 
 MAX_FILE_BYTES = 32 << 20
 MAX_VERBATIM_CHARACTERS = 4096
 RETURNS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
+CHECKPOINT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # which it may have its own of
+_FOR_CHAT = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "truncation")
+_FOR_HEARING = ("translate", "transcription_prompt", "transcription_temperature", "timestamps")
 _FOR_DRAWING = (
     *("height", "width", "num_inference_steps", "guidance_scale", "img_guidance_scale", "negative_prompt"),
     *("flow_shift", "recaption", "step_cache_threshold", "preview_every", "num_previews", "output_format"),
 )
 
 
-class Message(Struct, frozen=True, omit_defaults=True):
-    role: str
-    content: str
-    images: tuple[bytes, ...] = ()
-    audio: tuple[bytes, ...] = ()  # the pieces of one recording
+class LoadedAdapter(Struct, frozen=True):
+    """One that was loaded while the server ran."""
 
-    @property
-    def size(self) -> int:
-        return len(self.content) + sum(map(len, self.images + self.audio))
+    folder: str
+    version: str  # of its files. Its pages go by this, since a name may be used again.
 
 
 class Query(Struct, frozen=True, omit_defaults=True):
@@ -47,6 +47,9 @@ class Query(Struct, frozen=True, omit_defaults=True):
     id: str = ""  # for logs and traces
     session: str = ""
     end_of_segment: bool = True
+    chat: bool = False  # for a later stage, which gets no messages
+    given: tuple[str, ...] = ()  # those of CHECKPOINT_DEFAULTS that the request has set
+    adapter: LoadedAdapter | None = None
 
     @property
     def size(self) -> int:
@@ -79,8 +82,8 @@ def _parse(
     if stream and not decoupled:
         raise FieldError("stream", "this model gives one response; use the model whose name ends in _stream")
     params = kind(**parse_fields(checks_of(kind), values))
-    if isinstance(params, TextParams) and params.min_tokens > params.max_tokens:
-        raise FieldError("min_tokens", f"{params.min_tokens} is more than max_tokens, which is {params.max_tokens}")
+    if params.describe or params.unload_lora or getattr(params, "list_voices", False):
+        return Query(params, 0)
     if isinstance(params, ImageParams):
         _check_image(params, stream)
 
@@ -89,7 +92,7 @@ def _parse(
     if "text_input" in tensors and "messages" in tensors:
         raise FieldError("text_input", "give it or messages, not both")
     images, audio = _files(tensors, "image"), _files(tensors, "audio")
-    if not ("text_input" in tensors or "messages" in tensors or audio or session):
+    if not ("text_input" in tensors or "messages" in tensors or audio or session or "prompt_token_ids" in values):
         raise FieldError("text_input", "is required")
     exclude = tensors.get("exclude_input_in_output", [stream or chat])[0]
     if not exclude and (stream or chat):
@@ -97,9 +100,11 @@ def _parse(
     prompt = _string(tensors, "text_input") if "text_input" in tensors else ""
     messages: tuple[Message, ...] = ()
     if "messages" in tensors:
-        messages = _messages(_string(tensors, "messages"), images, audio)
+        messages = parse_messages(_string(tensors, "messages"), images, audio)
     elif chat:
         messages = (Message("user", prompt, images, audio),)
+    if isinstance(params, TextParams):
+        _check_text(params, chat, prompt)
     if isinstance(params, SpeechParams):
         _check_speech(params, messages, session)
     return Query(
@@ -113,6 +118,8 @@ def _parse(
         returns=tuple(name for name in RETURNS if tensors.get(f"return_{name}", [False])[0]),
         session=session,
         end_of_segment=bool(tensors.get("end_of_segment", [True])[0]),
+        chat=chat,
+        given=tuple(name for name in CHECKPOINT_DEFAULTS if values.get(name) is not None),
     )
 
 
@@ -126,9 +133,35 @@ def _session(tensors: Mapping[str, Sequence[object]], params: TextParams | Image
         raise FieldError("session_id", "must have 1 to 256 characters")
     if not decoupled:
         raise FieldError("session_id", "conversations are held by the model whose name ends in _stream")
+    if getattr(params, "tools", ""):
+        raise FieldError("tools", "a conversation keeps only text; send the whole chat as messages")
     if params.n > 1:
         raise FieldError("n", "a turn of a conversation has one answer")
     return session
+
+
+def _changed(params: Struct, names: Sequence[str]) -> list[str]:
+    defaults = type(params)()
+    return [name for name in names if getattr(params, name) != getattr(defaults, name)]
+
+
+def _check_text(params: TextParams, chat: bool, prompt: str) -> None:
+    if params.min_tokens > params.max_tokens:
+        raise FieldError("min_tokens", f"{params.min_tokens} is more than max_tokens, which is {params.max_tokens}")
+    if params.response_format and params.structured_outputs:
+        raise FieldError("structured_outputs", "give it or response_format, not both")
+    if params.prompt_token_ids and (chat or prompt):
+        raise FieldError("prompt_token_ids", "give them, text_input or messages, but only one")
+    if params.truncate_prompt_tokens == 0:
+        raise FieldError("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
+    for name in () if chat else _changed(params, _FOR_CHAT):
+        raise FieldError(name, "needs messages")
+    if params.continue_final_message and (params.form or params.tool_choice.demands):
+        raise FieldError("continue_final_message", "cannot go with a demanded tool call or form, which starts anew")
+    if params.tool_choice.demands and not params.tools:
+        raise FieldError("tool_choice", "demands a call, and there are no tools")
+    if params.tool_choice.names and (absent := set(params.tool_choice.names) - functions_of(params.tools).keys()):
+        raise FieldError("tool_choice", f"there is no tool named {min(absent)}")
 
 
 def _check_image(params: ImageParams, stream: bool) -> None:
@@ -141,13 +174,17 @@ def _check_image(params: ImageParams, stream: bool) -> None:
     for name in () if params.writes else FOR_TEXT:
         if getattr(params, name) is not None:
             raise FieldError(name, "has no effect without think, recaption, or text alone as the modalities")
-    for name in _FOR_DRAWING if params.answers else ():
-        if getattr(params, name) != getattr(ImageParams(), name):
-            raise FieldError(name, "has no effect with text alone as the modalities")
+    for name in _changed(params, _FOR_DRAWING) if params.answers else ():
+        raise FieldError(name, "has no effect with text alone as the modalities")
 
 
 def _check_speech(params: SpeechParams, messages: Sequence[Message], session: str) -> None:
     first = messages[0]
+    for name in () if params.transcribe else _changed(params, _FOR_HEARING):
+        raise FieldError(name, "needs transcribe")
+    if params.verbatim or params.transcribe:
+        for name in _changed(params, (*_FOR_CHAT, "response_format", "structured_outputs", "tokenize")):
+            raise FieldError(name, "cannot go with verbatim or transcribe")
     if params.verbatim and (params.transcribe or session or "audio" not in params.modalities):
         raise FieldError("verbatim", "cannot go with transcribe, a session_id, or modalities without audio")
     if params.verbatim and (len(messages) > 1 or first.images or first.audio):
@@ -186,39 +223,6 @@ def _string(tensors: Mapping[str, Sequence[object]], name: str) -> str:
         return value.decode()
     except UnicodeDecodeError as error:
         raise FieldError(name, f"is not UTF-8: {error.reason} at byte {error.start}") from None
-
-
-def _messages(source: str, images: Sequence[bytes], audio: Sequence[bytes]) -> tuple[Message, ...]:
-    """A part of the type image or audio takes the next of those files. The last message takes any that are left."""
-    chat = parse_json("messages", source)
-    if not isinstance(chat, list) or not chat:
-        raise FieldError("messages", "must be a JSON list of at least one message")
-    messages, left = [], {"image": list(images), "audio": list(audio)}
-    for i, item in enumerate(chat):
-        if not isinstance(item, dict) or item.keys() != {"role", "content"} or None in item.values():
-            raise FieldError(f"messages[{i}]", "must be an object with role and content, and nothing else")
-        taken: dict[str, list[bytes]] = {"image": [], "audio": []}
-        try:
-            if isinstance(item["content"], list):
-                item["content"] = "".join(_part(part, left, taken) for part in item["content"])
-            fields = parse_fields({"role": text(64), "content": text(MAX_PROMPT_BYTES)}, item)
-        except FieldError as error:
-            raise FieldError(f"messages[{i}].{error.field}", error.cause) from None
-        messages.append(Message(**fields, images=tuple(taken["image"]), audio=tuple(taken["audio"])))
-    last = messages.pop()
-    return *messages, replace(last, images=(*last.images, *left["image"]), audio=(*last.audio, *left["audio"]))
-
-
-def _part(part: object, left: dict[str, list[bytes]], taken: dict[str, list[bytes]]) -> str:
-    match part:
-        case {"type": "text", "text": str(words), **rest} if not rest:
-            return words
-        case {"type": "image" | "audio" as kind, **rest} if not rest:
-            if not left[kind]:
-                raise FieldError("content", f"has more parts of the type {kind} than that tensor has files")
-            taken[kind].append(left[kind].pop(0))
-            return ""
-    raise FieldError("content", f"must be a string, or a list of text, image and audio parts; it has {shown(part)}")
 
 
 def _files(tensors: Mapping[str, Sequence[object]], name: str) -> tuple[bytes, ...]:

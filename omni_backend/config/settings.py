@@ -6,13 +6,13 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from omni_backend.config.fields import boolean, byte_size, choice, integer, matching, number, only
+from omni_backend.config.fields import boolean, byte_size, choice, integer, matching, number, text
 from omni_backend.config.parallel import PARALLEL_KINDS, ParallelConfig
 from omni_backend.config.params import MAX_TIMEOUT, ImageParams, SpeechParams, TextParams
 from omni_backend.config.roles import CHUNKS, KINDS, KV, Role
 from omni_backend.errors import shown
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLE_MODELS = {Role.TRANSCRIBE: "openai/whisper-tiny", Role.SPEAK: "rhasspy/piper-voices"}  # in place of `model`
 BLOCK_SIZE = 16
@@ -41,6 +41,23 @@ def _resources(value: object) -> dict[str, float]:
 def _connector(value: object) -> object:
     own = ("nixl", "mooncake", "inline")
     return value if value in own else choice(*own, *sorted(entry_points(group=CONNECTOR_GROUP).names))(value)
+
+
+def _version(value: object) -> int:
+    if str(value) not in ("1", "2"):
+        raise ValueError(f"{shown(value)} is refused: this release reads format versions 1 and 2")
+    return int(str(value))
+
+
+def _names(value: object) -> tuple[str, ...]:
+    names = value if isinstance(value, list) else [value]
+    if len(names) > 64 or not all(name and isinstance(name, str) for name in names):
+        raise ValueError(f"must be a name or a list of up to 64, not {shown(value)}")
+    return tuple(map(text(1024), names))
+
+
+def _path(value: object) -> str:
+    return os.path.abspath(matching(r"[^\x00-\x1f]{1,4096}", "a path")(value))
 
 
 _ranks = integer(1, 64)
@@ -90,6 +107,11 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     )
     quantization: Annotated[str | None, choice("int8", "fp8")] = None
     lora_modules: Annotated[dict[str, str] | None, _adapters] = None
+    lora_folder: Annotated[str | None, _path] = None
+    max_loras: Annotated[int, integer(1, 16)] = 4
+    max_lora_rank: Annotated[int, integer(1, 512)] = 16
+    chat_template: Annotated[str | None, _path] = None
+    generation_config: Annotated[bool, boolean] = True
     profiler: Annotated[str | None, matching(r"/[^\x00-\x1f]{1,4000}", "the absolute path of a folder")] = None
     tensor_parallel_size: Annotated[int, _ranks] = 1
     cfg_parallel_size: Annotated[int, _ranks] = 1
@@ -127,7 +149,7 @@ class TransferConfig(Struct, frozen=True, omit_defaults=True):
 
 
 class PipelineConfig(Struct, frozen=True, omit_defaults=True):
-    version: Annotated[int, only(FORMAT_VERSION, f"this release reads format version {FORMAT_VERSION}")]
+    version: Annotated[int, _version]
     name: Annotated[str, plain_name]
     kind: Annotated[str, choice(*KINDS)]
     model: Annotated[str, _checkpoint]
@@ -138,6 +160,7 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     max_sessions: Annotated[int, integer(1, 100_000)] = 256
     routing: Annotated[str, choice("cache", "round_robin")] = "cache"
     kv_transfer_config: TransferConfig = TransferConfig()
+    served_model_name: Annotated[tuple[str, ...], _names] = ()
 
     @property
     def params(self) -> type[TextParams] | type[ImageParams]:
@@ -150,6 +173,11 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     @property
     def adapters(self) -> list[str]:
         return sorted({name for stage in self.stages.values() for name in stage.lora_modules or ()})
+
+    @property
+    def adapter_stage(self) -> StageConfig | None:
+        """One that takes adapters while it serves."""
+        return next((stage for stage in self.stages.values() if stage.lora_folder), None)
 
     @property
     def uses_nixl(self) -> bool:

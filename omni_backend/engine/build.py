@@ -13,6 +13,7 @@ from omni_backend.config.roles import KV
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.distributed.connector import RanksConnector
 from omni_backend.distributed.followers import Followers
+from omni_backend.engine.adapter_slots import AdapterSlots
 from omni_backend.engine.core import Identity
 from omni_backend.engine.estimate import plan_pipelines
 from omni_backend.engine.executor import WorkerInfo
@@ -41,6 +42,7 @@ class Parts:
     profiler: Profiler | None
     followers: Followers | None
     fallbacks: Mapping[str, bool]
+    adapter_slots: AdapterSlots | None = None
 
     def describe(self) -> WorkerInfo:
         """Once the connector has started."""
@@ -110,4 +112,5 @@ def _build(
         profiler,
         followers=followers,
         fallbacks={op: op in fallbacks for op in (*KERNELS, *loaded.checks, *fallbacks)},
+        adapter_slots=loaded.adapter_slots,
     )

@@ -1,10 +1,11 @@
 """Finds a stage's checkpoint. Whatever its configs can refuse is refused before a weight is fetched."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
-from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.checkpoint import Checkpoint, SpareAdapters
 from omni_backend.models.registry import find_family
 
 
@@ -35,4 +36,7 @@ def locate(pipeline: PipelineConfig, stage: str) -> tuple[str, Checkpoint]:
             adapters[name] = Checkpoint.locate(place)
         except StartError as error:
             raise StartError(f"lora_modules.{name}{str(error).removeprefix('model')}") from None
-    return module, replace(checkpoint, adapters=adapters)
+    if config.lora_folder and not Path(config.lora_folder).is_dir():
+        raise StartError(f"lora_folder: there is no folder {config.lora_folder}")
+    spare = SpareAdapters(config.max_loras, config.max_lora_rank) if config.lora_folder else None
+    return module, replace(checkpoint, adapters=adapters, spare=spare)

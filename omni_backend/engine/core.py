@@ -26,7 +26,9 @@ from omni_backend.messages import (
     Failed,
     Handoff,
     Opened,
+    Output,
     Release,
+    Report,
     Retry,
     Stats,
 )
@@ -84,7 +86,7 @@ class Delivery:
 
 def _adapted(job: Job, add: Add) -> Job:
     """Here, so that no family can let two adapters share a page."""
-    name = add.query.params.lora
+    name = add.query.adapter.version if add.query.adapter else add.query.params.lora
     return replace(job, rows=tuple(structs.replace(row, adapter=name) for row in job.rows)) if name else job
 
 
@@ -188,6 +190,10 @@ class StageCore:
             self._pump(entry, now)
             self._start_loads(now)
 
+    def tell(self, entry: Entry, report: Report, now: float, last: bool = False) -> None:
+        if not last or self._end(entry, now):
+            self._post(entry.caller, Output(entry.id, report, entry.stats if last else None))
+
     def fail(self, entry: Entry, error: RequestError, now: float, retry: Retry | None = None) -> None:
         if self._end(entry, now):
             if error.code is Code.INTERNAL:
@@ -270,6 +276,8 @@ class StageCore:
                 if entry.token_at is not None:
                     entry.gaps.append(now - entry.token_at)
                 entry.token_at = now
+            if result.report:
+                self.tell(entry, result.report, now)
             if result.output is not None or (result.done and not (produces and entry.add.transfer_id)):
                 deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None, entry.gaps))
                 entry.gaps = []

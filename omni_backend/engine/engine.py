@@ -141,7 +141,11 @@ class Engine:
     def prepared(self, request_id: str, outcome: Prepared | RequestError) -> None:
         with self._changing() as now:
             if (entry := self.core.scheduler.requests.get(request_id)) and isinstance(outcome, Prepared):
-                self.core.prepared(entry, outcome.job, _Intake(self._executor, request_id, outcome.needs_input), now)
+                if outcome.report:
+                    self.core.tell(entry, outcome.report, now, last=outcome.job is None)
+                if outcome.job:
+                    intake = _Intake(self._executor, request_id, outcome.needs_input)
+                    self.core.prepared(entry, outcome.job, intake, now)
             elif entry and isinstance(outcome, RequestError):
                 self.core.fail(entry, outcome, now)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from omni_backend.engine.core import Identity
 from omni_backend.errors import RequestError
-from omni_backend.messages import Add, Payload
+from omni_backend.messages import Add, Payload, Report
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.scheduler.request import Job
@@ -28,8 +28,9 @@ class WorkerInfo:
 
 
 class Prepared(NamedTuple):
-    job: Job
+    job: Job | None  # None if the report is the whole answer
     needs_input: bool
+    report: Report | None = None
 
 
 class Listener(Protocol):

@@ -5,6 +5,7 @@ from typing import Any
 
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.distributed.mesh import Rank
+from omni_backend.engine.adapter_slots import AdapterSlots
 from omni_backend.engine.checkpoints import locate
 from omni_backend.engine.runner import load_runner
 from omni_backend.kv.layout import Layout
@@ -22,6 +23,7 @@ class LoadedRank:
     layout: Layout
     digest: str  # of the checkpoint
     checks: dict[str, str | None]  # on a GPU, for each fast form: what is wrong with it, or None
+    adapter_slots: AdapterSlots | None = None
 
     @property
     def fallbacks(self) -> dict[str, str]:
@@ -41,4 +43,7 @@ def load_rank(pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | 
     if placement.rank:
         own = shard_layout(whole, config.parallel, placement.rank.place)
     checks = runner.kernels.check(whole.block_size) if gpu is not None and runner.kernels else {}
-    return LoadedRank(runner, placement, whole, own if number else own.widened(runner.side_width), digest, checks)
+    slots = AdapterSlots(checkpoint.spare, runner.stack) if checkpoint.spare and runner.stack else None
+    return LoadedRank(
+        runner, placement, whole, own if number else own.widened(runner.side_width), digest, checks, slots
+    )

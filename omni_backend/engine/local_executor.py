@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+from omni_backend.config.params import TextParams
 from omni_backend.engine.build import Parts
 from omni_backend.engine.executor import Listener, Prepared
-from omni_backend.errors import Code, RequestError, as_request_error
+from omni_backend.errors import Code, RequestError, as_request_error, collecting_warnings
 from omni_backend.host.work_queue import WorkQueue
 from omni_backend.media.inputs import SharedInputs
-from omni_backend.messages import Add, Payload
+from omni_backend.messages import Add, Answered, Payload, Report
 from omni_backend.scheduler.plan import ScheduledRequest
 from omni_backend.worker.result import Deferred, Result
 
@@ -57,7 +58,7 @@ class LocalExecutor:
         self._requests: dict[str, _Request] = {}
         self._steps: deque[list[_Request]] = deque()  # in flight
         self._inputs: WeakValueDictionary[Hashable, SharedInputs] = WeakValueDictionary()
-        # Files take long to decode, so requests that have none never wait behind them.
+        # Files take long to decode, and grammars to compile, so requests that have neither never wait behind them.
         self._preparing, self._decoding = WorkQueue("omni-prepare", 2), WorkQueue("omni-decode", 4)
         self._rendering = WorkQueue("omni-render", 1)
         self.drop_renders = self._rendering.drop
@@ -76,10 +77,13 @@ class LocalExecutor:
         query = add.query
         request = self._requests[add.id] = _Request(add, self._inputs.setdefault(_group(add), SharedInputs()))
         has_files = query.images or any(message.images or message.audio for message in query.messages)
-        queue = self._decoding if has_files else self._preparing
+        has_grammar = isinstance(query.params, TextParams) and (query.params.form or query.params.tool_choice.demands)
+        queue = self._decoding if has_files or has_grammar or query.params.load_lora else self._preparing
         queue.submit(request.group, add.id, partial(self._prepare, add.id, queue))
 
     def step(self, planned: Sequence[Sequence[ScheduledRequest]]) -> list[Result]:
+        if self._parts.adapter_slots:
+            self._parts.adapter_slots.write()
         for batch in planned:
             requests = [self._requests[scheduled.request_id] for scheduled in batch]
             self._steps.append(requests)
@@ -137,12 +141,22 @@ class LocalExecutor:
 
         outcome: Prepared | RequestError
         try:
-            with request.inputs.reading(go_on, request.add.query.params.n):
+            with request.inputs.reading(go_on, request.add.query.params.n), collecting_warnings() as warnings:
+                self._reserve_adapter(request.add)
                 job, request.task = self._worker.runner.prepare(request.add)
-            outcome = Prepared(job, request.needs_input)
+            outcome = Prepared(job, request.needs_input, Report(tuple(warnings)) if warnings else None)
+        except Answered as answer:
+            outcome = Prepared(None, False, Report(tuple(warnings), answer.facts))
         except Exception as error:
             outcome = as_request_error(error)
         self._listener.prepared(request_id, outcome)
+
+    def _reserve_adapter(self, add: Add) -> None:
+        def in_use() -> set[str]:
+            return {found.version for each in list(self._requests.values()) if (found := each.add.query.adapter)}
+
+        if add.query.adapter and self._parts.adapter_slots:
+            self._parts.adapter_slots.reserve(add.query.adapter, in_use)
 
     def _render(self, request_id: str, output: Callable[[], Payload]) -> None:
         started = time.monotonic()

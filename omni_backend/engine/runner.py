@@ -30,6 +30,8 @@ def load_runner(
         raise StartError(f"model: cannot load {checkpoint.folder}: {type(error).__name__}: {error}") from error
     if checkpoint.adapters:
         raise StartError(f"lora_modules: stage {stage} of this model takes no adapters")
+    if checkpoint.spare and not (checkpoint.spare.layers and runner.stack):
+        raise StartError(f"lora_folder: stage {stage} of this model takes no adapters")
     if runner.stack:
         runner.stack.kernels.uses.vocabularies |= {runner.vocab_size} - {0}
         check_parallel(runner.stack.shape, config.parallel, runner.max_rows)

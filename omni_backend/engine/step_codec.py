@@ -22,7 +22,7 @@ def encode_results(results: Sequence[Result]) -> bytes:
     return _encode(
         [
             pickle.dumps(result)
-            if result.error or result.then or result.chunks or not isinstance(result.output, _Output)
+            if result.error or result.then or result.chunks or result.report or not isinstance(result.output, _Output)
             else (result.token, bool(result.done), result.output, result.needs_input, result.spare_input)
             for result in results
         ]

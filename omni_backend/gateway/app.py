@@ -15,8 +15,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from omni_backend.gateway import audio, chat, completions, images, wire
-from omni_backend.gateway.backend import Backend, Triton
+from omni_backend.gateway import adapters, audio, chat, completions, images, responses, tokens, transcriptions, wire
+from omni_backend.gateway.backend import Backend, Model, Triton
 from omni_backend.gateway.connections import MAX_CONNECTIONS, Connection
 from omni_backend.gateway.errors import ApiError, from_validation
 from omni_backend.gateway.middleware import METRICS, RequestGuard
@@ -24,10 +24,12 @@ from omni_backend.gateway.realtime import session
 
 DRAIN_SECONDS = 10
 _STARTED = int(time.time())
-_PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'"
+_PAGE_POLICY = (
+    "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'; base-uri 'none'"
+)
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
-    "/app.js": ("app.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("app", "api", "sound")},
     "/style.css": ("style.css", "text/css"),
 }
 
@@ -43,18 +45,23 @@ class GatewayOptions:
     aliases: Sequence[tuple[str, str]] = ()  # another name, and the pipeline that it stands for
 
 
-def _described(name: str, kind: str) -> dict[str, object]:
-    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "omni-backend", "kind": kind}
+def _described(name: str, model: Model) -> dict[str, object]:
+    facts = {"id": name, "object": "model", "created": _STARTED, "owned_by": "omni-backend", "kind": model.kind}
+    return facts | ({"parent": model.pipeline} if model.adapter else {})
 
 
 @router.get("/v1/models")
 async def models(triton: Triton) -> Response:
-    return wire.as_json({"object": "list", "data": [_described(*each) for each in (await triton.pipelines()).items()]})
+    known: dict[str, Model] = {}
+    for name, model in await triton.models():
+        known.setdefault(name, model)
+    return wire.as_json({"object": "list", "data": [_described(*each) for each in known.items()]})
 
 
 @router.get("/v1/models/{model:path}")
 async def one_model(model: str, triton: Triton) -> Response:
-    return wire.as_json(_described(*await triton.choose(model, "text", "speech", "image")))
+    found = await triton.choose(model, "text", "speech", "image")
+    return wire.as_json(_described(model if model in dict(await triton.models()) else found.pipeline, found))
 
 
 @router.get("/health")
@@ -110,7 +117,8 @@ def make_app(options: GatewayOptions) -> RequestGuard:
     app = FastAPI(
         title="omni-backend", version=version("omni-backend"), lifespan=connected, docs_url=None, redoc_url=None
     )
-    routers = (router, completions.router, chat.router, images.router, audio.router, session.router)
+    modules = (completions, chat, responses, tokens, images, audio, transcriptions, adapters, session)
+    routers = (router, *(module.router for module in modules))
     for each in routers:
         app.include_router(each)
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):

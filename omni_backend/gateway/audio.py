@@ -1,23 +1,24 @@
-"""/v1/audio/speech and /v1/audio/transcriptions."""
+"""/v1/audio/speech and /v1/audio/voices."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Literal
 
-from fastapi import APIRouter, Request
-from pydantic import Field
-from starlette.responses import PlainTextResponse, Response
+from fastapi import APIRouter
+from starlette.responses import Response
 
+from omni_backend.errors import warnings_so_far
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Triton
-from omni_backend.gateway.errors import bad
+from omni_backend.gateway.fields import Strict, idle
 from omni_backend.media.audio_encoder import MEDIA_TYPES, Encoder, Format
 
 router = APIRouter()
 
 
-class VoiceId(wire.Strict):
+class VoiceId(Strict):
     id: str
 
 
@@ -25,27 +26,33 @@ def voice_name(voice: str | VoiceId | None) -> str | None:
     return voice.id if isinstance(voice, VoiceId) else voice
 
 
+def with_warnings(response: Response, warnings: list[str]) -> Response:
+    """For an answer whose body has no room for them."""
+    if warnings:
+        response.headers["X-Warnings"] = json.dumps(warnings)
+    return response
+
+
 class SpeechBody(wire.Body):
     input: str
     voice: str | VoiceId | None = None
     speed: float | None = None
     voice_temperature: float | None = None
-    instructions: Literal[""] = ""
     response_format: Format = "mp3"
     stream_format: Literal["audio", "sse"] | None = None
 
+    UNUSED = {"instructions": idle("a voice here has one manner")}
 
-class TranscriptionBody(wire.Body):
-    language: str | None = None
-    prompt: Literal[""] = ""
-    response_format: Literal["json", "text"] = "json"
-    temperature: float = Field(default=0, ge=0, le=0)
-    stream: bool = False
+
+@router.get("/v1/audio/voices")
+async def voices(triton: Triton, model: str | None = None) -> Response:
+    answer = await triton.answer(await triton.choose(model, "speech"), "", "model", list_voices=True)
+    return wire.as_json({"voices": (answer.stats or {})["voices"]})
 
 
 @router.post("/v1/audio/speech")
 async def speech(body: SpeechBody, triton: Triton) -> Response:
-    model, _ = await triton.choose(body.model, "speech")
+    model = await triton.choose(body.model, "speech")
     # Many readers refuse a FLAC file whose header lacks its length.
     stream = body.response_format != "flac" or body.stream_format is not None
     style = {"voice": voice_name(body.voice), "speed": body.speed, "voice_temperature": body.voice_temperature}
@@ -66,22 +73,4 @@ async def speech(body: SpeechBody, triton: Triton) -> Response:
 
     if body.stream_format == "sse":
         return await wire.server_sent(deltas())
-    return await wire.streamed(parts(), MEDIA_TYPES[body.response_format])
-
-
-@router.post("/v1/audio/transcriptions", openapi_extra=wire.form_schema(TranscriptionBody, "file"))
-async def transcriptions(request: Request, triton: Triton) -> Response:
-    body, files = await wire.read_form(request, TranscriptionBody, "file")
-    if len(files) > 1:
-        raise bad("file", "must be one file")
-    model, _ = await triton.choose(body.model, "speech")
-    options = {"audio": files, "transcribe": True, "language": body.language, **body.parameters()}
-    text = (await triton.answer(model, "", "file", **options)).transcript or ""
-
-    async def events() -> AsyncGenerator[dict[str, Any], None]:
-        yield {"type": "transcript.text.delta", "delta": text}
-        yield {"type": "transcript.text.done", "text": text}
-
-    if body.stream:
-        return await wire.server_sent(events())
-    return PlainTextResponse(f"{text}\n") if body.response_format == "text" else wire.as_json({"text": text})
+    return with_warnings(await wire.streamed(parts(), MEDIA_TYPES[body.response_format]), warnings_so_far())

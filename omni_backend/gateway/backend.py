@@ -6,8 +6,8 @@ import math
 import re
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from typing import Annotated, Any
+from contextlib import aclosing, suppress
+from typing import Annotated, Any, NamedTuple
 
 import aiohttp
 import tritonclient.grpc.aio as triton_grpc
@@ -15,9 +15,9 @@ from fastapi import Depends
 from starlette.requests import HTTPConnection
 from tritonclient.utils import InferenceServerException
 
-from omni_backend.errors import shown
-from omni_backend.gateway.errors import ApiError, bad, from_triton
-from omni_backend.gateway.middleware import CALL
+from omni_backend.errors import shown, warnings_so_far
+from omni_backend.gateway.context import CALL
+from omni_backend.gateway.errors import ApiError, api_field, bad, from_triton
 from omni_client import AsyncClient, OmniError, Result
 from omni_client._wire import CHANNEL_OPTIONS
 
@@ -30,6 +30,14 @@ _KINDS = {"image_output": "image", "audio_output": "speech", "text_output": "tex
 Events = AsyncGenerator[Result, None]
 
 
+class Model(NamedTuple):
+    """What one of the names in /v1/models stands for."""
+
+    pipeline: str
+    kind: str
+    adapter: str | None = None
+
+
 class Backend:
     def __init__(self, url: str, metrics_url: str | None, aliases: Sequence[tuple[str, str]]) -> None:
         """Must be made inside the event loop."""
@@ -39,7 +47,8 @@ class Backend:
         self._http = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(ASK_SECONDS))
         self._metrics_url = metrics_url
         self._aliases = aliases
-        self._kinds: dict[str, str] = {}
+        self._models: list[tuple[str, Model]] = []
+        self._descriptions: dict[str, dict[str, Any]] = {}
         self._asked_at = -FRESH_SECONDS
         self._down_since = math.inf
 
@@ -47,44 +56,78 @@ class Backend:
         for each in (self._client, self._triton, self._http):
             await each.close()
 
-    async def pipelines(self) -> dict[str, str]:
-        """Each one's kind, by its name. From the statistics, since the repository's index may be closed to clients."""
+    async def models(self) -> list[tuple[str, Model]]:
+        """With their names: the pipelines, then their further names, and then their adapters."""
         if time.monotonic() - self._asked_at >= FRESH_SECONDS:
-            kinds, options = {}, {"client_timeout": ASK_SECONDS}
-            try:
-                loaded = (await self._triton.get_inference_statistics(**options)).model_stats
-                for name in sorted({model.name for model in loaded if model.name.endswith("_stream")}):
-                    model = await self._triton.get_model_metadata(name, **options)
-                    tensors = {tensor.name for tensor in (*model.inputs, *model.outputs)}
-                    if {"health_check", "stats"} <= tensors:
-                        kinds[name.removesuffix("_stream")] = next(_KINDS[key] for key in _KINDS if key in tensors)
-            except InferenceServerException as error:
-                raise ApiError(503, f"Triton cannot be reached: {error.message()}") from None
-            self._kinds, self._asked_at = kinds, time.monotonic()
-        return self._kinds
+            pipelines = await self._pipelines()
+            await asyncio.gather(*(self._describe(each.pipeline) for each in pipelines))
+            described = [(each, self._descriptions.get(each.pipeline, {})) for each in pipelines]
+            self._models = [
+                *((each.pipeline, each) for each in pipelines),
+                *((name, each) for each, facts in described for name in facts.get("served_model_name", ())),
+                *(
+                    (name, each._replace(adapter=name))
+                    for each, facts in described
+                    for name in facts.get("adapters", ())
+                ),
+            ]
+            self._asked_at = time.monotonic()
+        return self._models
 
-    async def choose(self, model: str | None, *kinds: str) -> tuple[str, str]:
-        """The pipeline that a request means, and its kind. Where several could serve, the earlier kind wins."""
+    def forget_models(self) -> None:
+        self._asked_at = -math.inf
+
+    def loads_adapters(self, model: Model) -> bool:
+        return bool(self._descriptions.get(model.pipeline, {}).get("loads_adapters"))
+
+    async def _pipelines(self) -> list[Model]:
+        """From the statistics, since the repository's index may be closed to clients."""
+        found, options = [], {"client_timeout": ASK_SECONDS}
         try:
-            known = self._kinds if model in self._kinds else await self.pipelines()
-        except ApiError:
-            if not (known := self._kinds):  # else Triton may be restarting
-                raise
-        aliased = [name for alias, name in self._aliases if alias == model and name in known]
-        names = list(known) if model is None else [model] if model in known else aliased
-        if fitting := [(name, kind) for kind in kinds for name in names if known[name] == kind]:
-            return fitting[0]
-        if model is not None and names:
-            raise bad("model", f"{shown(model)} is of the kind {known[names[0]]}, and this route needs {kinds[0]}")
-        wanted = f"of the kind {kinds[0]}" if model is None else f"named {shown(model)}"
-        raise ApiError(404, f"model: there is none {wanted}; there are {', '.join(known)}", "model", "model_not_found")
+            loaded = (await self._triton.get_inference_statistics(**options)).model_stats
+            for name in sorted({model.name for model in loaded if model.name.endswith("_stream")}):
+                model = await self._triton.get_model_metadata(name, **options)
+                tensors = {tensor.name for tensor in (*model.inputs, *model.outputs)}
+                if {"health_check", "stats"} <= tensors:
+                    found.append(Model(name.removesuffix("_stream"), next(_KINDS[k] for k in _KINDS if k in tensors)))
+        except InferenceServerException as error:
+            raise ApiError(503, f"Triton cannot be reached: {error.message()}") from None
+        return found
 
-    async def events(self, model: str, prompt: Any, prompt_field: str, **parameters: Any) -> Events:
+    async def _describe(self, pipeline: str) -> None:
+        """One that does not answer keeps the names that it had."""
+        with suppress(OmniError, TimeoutError):
+            async with asyncio.timeout(ASK_SECONDS), aclosing(self._client.stream(pipeline, describe=True)) as events:
+                async for event in events:
+                    self._descriptions[pipeline] = event.stats or {}
+
+    async def choose(self, name: str | None, *kinds: str) -> Model:
+        """The model that a request means. Where several could serve, the earlier kind wins."""
+        try:
+            settled = any(name == own and not each.adapter for own, each in self._models)  # adapters come and go
+            known = self._models if settled else await self.models()
+        except ApiError:
+            if not (known := self._models):  # else Triton may be restarting
+                raise
+        aliased = [pipeline for alias, pipeline in self._aliases if alias == name]
+        named = [each for own, each in known if name in (own, None)] or [each for own, each in known if own in aliased]
+        if fitting := [each for kind in kinds for each in named if each.kind == kind]:
+            return fitting[0]
+        if name is not None and named:
+            raise bad("model", f"{shown(name)} is of the kind {named[0].kind}, and this route needs {kinds[0]}")
+        wanted, names = f"of the kind {kinds[0]}" if name is None else f"named {shown(name)}", ", ".join(dict(known))
+        raise ApiError(404, f"model: there is none {wanted}; there are {names}", "model", "model_not_found")
+
+    async def events(self, model: Model, prompt: Any, prompt_field: str, **parameters: Any) -> Events:
         """Always from the decoupled model, because only there does Triton notice a cancel."""
         given = {name: value for name, value in parameters.items() if value is not None} | CALL.get({})
+        if model.adapter and given.setdefault("lora", model.adapter) != model.adapter:
+            raise bad("lora", "differs from the adapter that model names")
         try:
-            async with aclosing(self._across_restarts(f"{model}_stream", prompt, given)) as events:
+            async with aclosing(self._across_restarts(f"{model.pipeline}_stream", prompt, given)) as events:
                 async for event in events:
+                    if event.stats is not None and (warnings := _all_warnings(event.stats, prompt_field)):
+                        event.stats["warnings"] = warnings
                     yield event
         except OmniError as error:
             if "timeout" in given and error.code == "UNAVAILABLE" and str(error).startswith("timeout: "):
@@ -129,16 +172,17 @@ class Backend:
         except InferenceServerException:
             return False
 
-    async def answer(self, model: str, prompt: Any, prompt_field: str, **parameters: Any) -> Result:
+    async def answer(self, model: Model, prompt: Any, prompt_field: str, **parameters: Any) -> Result:
         (result,) = [event async for event in self.events(model, prompt, prompt_field, stream=False, **parameters)]
         return result
 
     async def check(self) -> None:
         """Raises unless every pipeline and all its stages answer."""
-        if not (names := await self.pipelines()):
+        await self.models()  # so that they are known, should Triton go away before the first request
+        if not (pipelines := await self._pipelines()):
             raise ApiError(503, "Triton serves no pipeline")
-        for name in names:
-            async with aclosing(self.events(name, "", "", health_check=True)) as events:
+        for pipeline in pipelines:
+            async with aclosing(self.events(pipeline, "", "", health_check=True)) as events:
                 await anext(events)
 
     async def pools(self) -> list[dict[str, Any]]:
@@ -155,6 +199,11 @@ class Backend:
             pages = pools.setdefault((found["pipeline"], found["stage"]), {})
             pages[found["state"]] = pages.get(found["state"], 0) + int(float(value))  # over the replicas
         return [{"pipeline": key[0], "stage": key[1], "pages": pages} for key, pages in sorted(pools.items())]
+
+
+def _all_warnings(stats: dict[str, Any], prompt_field: str) -> list[str]:
+    theirs = (warning.partition(": ") for warning in stats.get("warnings", ()))
+    return [*warnings_so_far(), *(f"{api_field(field, prompt_field)}: {cause}" for field, _, cause in theirs)]
 
 
 async def _backend(connection: HTTPConnection) -> Backend:

@@ -3,96 +3,83 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Any, Literal
 
 from fastapi import APIRouter
-from pydantic import Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 from starlette.responses import Response
 
+from omni_backend.errors import warn
 from omni_backend.gateway import wire
 from omni_backend.gateway.audio import VoiceId, voice_name
-from omni_backend.gateway.backend import Backend, Triton
-from omni_backend.gateway.completions import Json, Sampling, Tally, TextGenerationBody, tokens_of
+from omni_backend.gateway.backend import Backend, Model, Triton
 from omni_backend.gateway.errors import bad
+from omni_backend.gateway.fields import Items, Json, Strict, hints, idle, refused
+from omni_backend.gateway.generation import UNLIMITED, Tally, TextGenerationBody, chat_logprobs
 from omni_backend.gateway.images import ImageGenerationBody, data_url
+from omni_backend.gateway.messages import ChatMessage, File, chat_of, content_of, text_of
 from omni_backend.media.audio_encoder import Encoder, Format
 from omni_client import Result
 
 router = APIRouter()
-UNLIMITED = {"max_tokens": 1 << 20, "fit_max_tokens": True}
 
 
-class Url(wire.Strict):
-    url: str
-    detail: Literal["auto", "high"] = "auto"
-
-
-class InputAudio(wire.Strict):
-    data: str
-    format: str | None = None  # the file itself says
-
-
-class TextPart(wire.Strict):
-    type: Literal["text"]
-    text: str
-
-
-class ImagePart(wire.Strict):
-    type: Literal["image_url"]
-    image_url: Url
-
-
-class AudioPart(wire.Strict):
-    type: Literal["input_audio"]
-    input_audio: InputAudio
-
-
-class AudioUrlPart(wire.Strict):
-    type: Literal["audio_url"]
-    audio_url: Url
-
-
-Part = Annotated[TextPart | ImagePart | AudioPart | AudioUrlPart, Field(discriminator="type")]
-Empty = Annotated[list[Any], Field(max_length=0)]
-
-
-class ChatMessage(wire.Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | wire.Items[Part]
-    # Clients send an answer back as they got it.
-    name: str | None = None
-    audio: Json | None = None
-    annotations: Empty = []
-    tool_calls: Empty = []
-
-
-class AudioOptions(wire.Strict):
+class AudioOptions(Strict):
     voice: str | VoiceId | None = None
     format: Format | Literal["pcm16"] = "wav"
 
 
-class TextFormat(wire.Strict):
-    type: Literal["text"]
+class Templating(BaseModel):
+    """What the server knows by the same names."""
+
+    tools: Items[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
 
-class ChatBody(TextGenerationBody, ImageGenerationBody):
-    messages: wire.Items[ChatMessage] = Field(min_length=1)
+TEMPLATE_FIELDS = {
+    "documents": refused("put them in a message"),
+    "chat_template": refused("this server runs no template that a request brings; see the setting chat_template"),
+    "mm_processor_kwargs": refused("an image is read as the checkpoint's own settings say"),
+    "media_io_kwargs": refused("a file is read in one way only"),
+}
+
+
+def with_effort(variables: Json | None, effort: str | None) -> Json | None:
+    """The template's variables. As in vLLM, an effort of none turns a model's thinking off."""
+    own = {} if effort is None else {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+    return own | (variables or {}) or None
+
+
+class ChatBody(TextGenerationBody, ImageGenerationBody, Templating):
+    messages: Items[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
-    modalities: wire.Items[Literal["text", "audio", "image"]] | None = None
+    modalities: Items[Literal["text", "audio", "image"]] | None = None
     audio: AudioOptions | None = None
     speed: float | None = None
     voice_temperature: float | None = None
     max_audio_tokens: int | None = None
-    metadata: dict[str, str] | None = None  # only a label
-    store: Literal[False] = False
-    tools: Empty = []
-    tool_choice: Literal["none", "auto"] = "none"
-    response_format: TextFormat | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+
+    UNUSED = {
+        **hints("metadata", "prediction"),
+        **TEMPLATE_FIELDS,
+        **dict.fromkeys(("functions", "function_call"), refused("is OpenAI's former name; use tools and tool_choice")),
+        "store": idle(wire.NO_STORE, False),
+        "verbosity": idle("no model here has such a setting", "medium"),
+        "moderation": idle("this server moderates nothing", "auto"),
+        "web_search_options": refused("this server searches nothing"),
+        "echo": refused("is not supported in a chat", False),
+    }
 
     @model_validator(mode="before")
     @classmethod
@@ -103,74 +90,40 @@ class ChatBody(TextGenerationBody, ImageGenerationBody):
         return fields
 
 
-@dataclass
-class Chat:
-    """As the server takes it: messages that point to the files."""
-
-    messages: list[Json] = field(default_factory=list)
-    images: list[bytes] = field(default_factory=list)
-    audio: list[bytes] = field(default_factory=list)
-
-    def add(self, role: str, text: str, images: Sequence[bytes] = (), audio: Sequence[bytes] = ()) -> None:
-        parts = [*[{"type": "image"}] * len(images), *[{"type": "audio"}] * len(audio), {"type": "text", "text": text}]
-        self.messages.append({"role": role, "content": parts if images or audio else text})
-        self.images += images
-        self.audio += audio
-
-
-def _contents(at: int, message: ChatMessage) -> tuple[str, list[bytes], list[bytes]]:
-    if isinstance(message.content, str):
-        return message.content, [], []
-    texts, images, audio = [], [], []
-    for index, part in enumerate(message.content):
-        name = f"messages.{at}.content.{index}.{part.type}"
-        if isinstance(part, TextPart):
-            texts.append(part.text)
-        elif isinstance(part, ImagePart):
-            images.append(wire.inline_file(name, part.image_url.url))
-        else:
-            audio.append(
-                wire.inline_file(name, part.input_audio.data if isinstance(part, AudioPart) else part.audio_url.url)
-            )
-    return "\n".join(texts), images, audio
-
-
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatBody, triton: Triton) -> Response:
     wanted = body.modalities or ()
     order = ("image",) if "image" in wanted else ("speech",) if "audio" in wanted else ("text", "speech", "image")
-    model, kind = await triton.choose(body.model, *order)
-    if body.top_logprobs is not None and not body.logprobs:
+    model = await triton.choose(body.model, *order)
+    if body.top_logprobs and not body.logprobs:
         raise bad("top_logprobs", "needs logprobs to be true")
     # The server refuses those that its kind of pipeline does not know.
-    options = body.parameters(Sampling) | body.image_parameters()
+    options = body.sampling() | body.image_parameters()
     options |= {name: getattr(body, name) for name in ("speed", "voice_temperature", "max_audio_tokens")}
     options |= {"voice": voice_name(body.audio.voice) if body.audio else None}
     options |= {"logprobs": body.top_logprobs or 0} if body.logprobs else {}
     options |= {} if body.max_completion_tokens is None else {"max_tokens": body.max_completion_tokens}
-    tally = Tally("chatcmpl", body.model or model)
+    tally = Tally("chatcmpl", body.model or model.pipeline)
     prompt: Any
-    if kind == "image":
+    if model.kind == "image":
         prompt, images = _last_turn(body)
         options |= {"images": images, "place_images": True}
         if body.modalities != ["text"]:
             return await _draw(triton, model, prompt, body, options, tally)
     else:
-        chat = Chat()
-        for at, message in enumerate(body.messages):
-            chat.add("system" if message.role == "developer" else message.role, *_contents(at, message))
-        if chat.audio and kind == "text":
-            raise bad("messages", "this model reads only text; audio needs a speech pipeline")
-        prompt, options = chat.messages, ({} if "max_tokens" in options else UNLIMITED) | options
-        options |= {"images": chat.images, "audio": chat.audio}
-    options |= {} if kind == "text" else {"modalities": body.modalities}
+        chat = chat_of(body.messages, model.kind)
+        prompt, options = chat.messages, ({} if "max_tokens" in options else UNLIMITED) | options | chat.files
+        options |= body.parameters(Templating) | {"separate_reasoning": True}
+        options["chat_template_kwargs"] = with_effort(body.chat_template_kwargs, body.reasoning_effort)
+    options |= {} if model.kind == "text" else {"modalities": body.modalities}
     choices = _Choices(body, tally.id)
     if body.stream:
         events = triton.events(model, prompt, "messages", **options)
         chunks = tally.chunks("chat.completion.chunk", events, choices.deltas, body.stream_options)
         return await wire.server_sent(chunks, done=True)
     tally.count(result := await triton.answer(model, prompt, "messages", **options))
-    return wire.as_json(tally.body("chat.completion", await choices.whole(result), usage=True))
+    scores = {"prompt_logprobs": result.prompt_logprobs} if result.prompt_logprobs else {}
+    return wire.as_json(tally.body("chat.completion", await choices.whole(result), usage=True) | scores)
 
 
 class _Choices:
@@ -185,7 +138,10 @@ class _Choices:
     async def whole(self, result: Result) -> list[Json]:
         choices = []
         for index, text in enumerate(result.texts):
-            message: Json = {"role": "assistant", "content": text}
+            message: Json = {"role": "assistant", "content": text, **self._parts(result, index)}
+            for call in message.get("tool_calls", ()):
+                del call["index"]
+                message["content"] = text or None
             if audio := await self._audio(result, index):
                 message["audio"] = audio | {"transcript": text}
             choices.append(self._choice(result, index, result.finish_reasons[index], message=message))
@@ -197,7 +153,8 @@ class _Choices:
         for index in range(self._body.n or 1):
             delta: Json = {} if index in self._begun else {"role": "assistant", "content": ""}
             self._begun.add(index)
-            if event.texts and event.num_output_tokens[index]:
+            delta |= (parts := self._parts(event, index))
+            if event.texts and event.num_output_tokens[index] and (event.texts[index] or not parts):
                 delta["content"] = event.texts[index]
             audio = await self._audio(event, index)
             if self._speaks and delta.get("content"):
@@ -207,6 +164,11 @@ class _Choices:
             if delta or reason:
                 choices.append(self._choice(event, index, reason, delta=delta))
         return choices
+
+    def _parts(self, event: Result, index: int) -> Json:
+        thought = event.reasonings[index] if event.reasonings and self._body.include_reasoning else ""
+        parts = {"reasoning_content": thought, "tool_calls": event.tool_calls and event.tool_calls[index]}
+        return {name: part for name, part in parts.items() if part}
 
     async def _audio(self, event: Result, index: int) -> Json:
         last = event.stats is not None
@@ -218,26 +180,26 @@ class _Choices:
         return {"id": f"audio-{self._id}-{index}", "data": data} | ({"expires_at": int(time.time())} if last else {})
 
     def _choice(self, event: Result, index: int, reason: str | None, **content: Json) -> Json:
-        def described(token: Json) -> Json:
-            text = token["decoded_token"]
-            return {"token": text, "logprob": token["logprob"], "bytes": list(text.encode())}
-
-        tokens = tokens_of(event, index, self._body.top_logprobs or 0)
-        found = [described(token) | {"top_logprobs": [*map(described, likeliest)]} for token, likeliest in tokens]
+        found = chat_logprobs(event, index, self._body.top_logprobs or 0)
         return {"index": index, **content, "logprobs": {"content": found} if found else None, "finish_reason": reason}
 
 
 def _last_turn(body: ChatBody) -> tuple[str, list[bytes]]:
-    contents = [_contents(at, message) for at, message in enumerate(body.messages)]
-    if any(audio for *_, audio in contents):
+    for name in ("tools", "chat_template_kwargs", "reasoning_effort"):
+        if getattr(body, name):
+            warn(name, "has no effect on a model that draws")
+    if body.tool_choice not in (None, "auto", "none"):
+        raise bad("tool_choice", "a model that draws calls no tools")
+    contents = [content_of(at, message) for at, message in enumerate(body.messages)]
+    if any(isinstance(each, File) and each.kind == "audio" for content in contents for each in content):
         raise bad("messages", "this model hears no audio")
     asked = [content for content, message in zip(contents, body.messages, strict=True) if message.role == "user"]
     if not asked:
         raise bad("messages", "must have one from the user, which is the prompt")
-    return asked[-1][:2]
+    return text_of(asked[-1]), [each.content for each in asked[-1] if isinstance(each, File)]
 
 
-async def _draw(triton: Backend, model: str, prompt: str, body: ChatBody, options: Json, tally: Tally) -> Response:
+async def _draw(triton: Backend, model: Model, prompt: str, body: ChatBody, options: Json, tally: Tally) -> Response:
     """As vLLM-Omni answers: the content is a list of images."""
     if body.logprobs:
         raise bad("logprobs", "an image has none")

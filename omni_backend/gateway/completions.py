@@ -1,138 +1,163 @@
-"""/v1/completions, and what it shares with the chat route."""
+"""/v1/completions."""
 
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+import asyncio
+import codecs
+from collections.abc import Sequence
 from contextlib import aclosing
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 from fastapi import APIRouter
-from pydantic import BaseModel
 from starlette.responses import Response
 
 from omni_backend.gateway import wire
-from omni_backend.gateway.backend import Events, Triton
+from omni_backend.gateway.backend import Backend, Events, Model, Triton
 from omni_backend.gateway.errors import bad
-from omni_backend.gateway.middleware import CALL
+from omni_backend.gateway.fields import Items, Json, refused
+from omni_backend.gateway.generation import Tally, TextGenerationBody, bytes_of, name_of, ranked
 from omni_client import Result
 
 router = APIRouter()
-Json = dict[str, Any]
-
-
-class Sampling(BaseModel):
-    """What the server knows by the same names."""
-
-    n: int | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    stop: str | wire.Items[str] | None = None
-    ignore_eos: bool | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-
-
-class StreamOptions(wire.Strict):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
-
-
-class TextGenerationBody(wire.Body, Sampling):
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+MAX_PROMPTS, OUTPUTS_AT_ONCE = 2048, 64
+Prompt = str | list[int]
 
 
 class CompletionBody(TextGenerationBody):
-    prompt: str | tuple[str]
+    prompt: str | Items[str] | Items[int] | Items[Items[int]]
     logprobs: int | None = None
     echo: bool = False
-    best_of: Literal[1] = 1
+    best_of: int | None = None
 
-
-class Tally:
-    """One answer's heading and usage."""
-
-    def __init__(self, prefix: str, model: str) -> None:
-        self.id = f"{prefix}-{CALL.get({}).get('request_id', '')}"
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        self._read = self._written = 0
-        self._stats: Json | None = None
-
-    def count(self, event: Result) -> None:
-        self._read = event.num_input_tokens or self._read
-        self._written += sum(event.num_output_tokens)
-        self._stats = event.stats
+    UNUSED = {
+        "suffix": refused("no model here fills in a middle"),
+        "prompt_embeds": refused("a prompt is text or token ids"),
+    }
 
     @property
-    def usage(self) -> Json:
-        usage: Json = {"prompt_tokens": self._read, "completion_tokens": self._written}
-        usage["total_tokens"] = self._read + self._written
-        if self._stats:
-            cached = max(stage["cached_tokens"] for stage in self._stats["stages"].values())
-            usage["prompt_tokens_details"] = {"cached_tokens": min(cached, self._read)}
-        return usage
+    def prompts(self) -> Sequence[Prompt]:
+        given: Any = self.prompt
+        prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+        if len(prompts) > MAX_PROMPTS:
+            raise bad("prompt", f"there are {len(prompts)}, and the limit is {MAX_PROMPTS}")
+        return prompts
 
-    def body(self, kind: str, choices: list[Json], usage: bool) -> Json:
-        body = {**self._head, "object": kind, "choices": choices}
-        return body | ({"usage": self.usage} if usage else {}) | ({"stats": self._stats} if self._stats else {})
 
-    async def chunks(
-        self, kind: str, events: Events, choices: Callable[[Result], Awaitable[list[Json]]], options: StreamOptions
-    ) -> AsyncGenerator[Json, None]:
-        async with aclosing(events):
+class _Completion:
+    """Of one prompt."""
+
+    def __init__(self, triton: Backend, model: Model, body: CompletionBody, number: int, prompt: Prompt) -> None:
+        self._triton, self._model, self._body, self._first_index = triton, model, body, number * (body.n or 1)
+        self._text, self._ids = prompt if isinstance(prompt, str) else "", None if isinstance(prompt, str) else prompt
+        self._scores_prompt, self._only_echoes = (
+            body.echo and body.logprobs is not None,
+            body.echo and body.max_tokens == 0,
+        )
+        self._echo, self._first_token = self._text, ""
+        self._prompt_scores: list[Any] | None = None
+        self._offsets: dict[int, int] = {}
+        self._decoders: dict[int, codecs.IncrementalDecoder] = {}
+
+    async def events(self, stream: bool) -> Events:
+        body, options = self._body, self._body.sampling() | {"logprobs": self._body.logprobs}
+        options |= {"prompt_logprobs": body.logprobs} if self._scores_prompt else {}
+        options |= {"max_tokens": 1} if self._only_echoes else {}
+        if body.echo and (self._ids or self._scores_prompt):
+            read = await self._tokenized(self._text, self._ids, options)
+            self._echo = read["prompt"] if self._ids or body.truncate_prompt_tokens else self._text
+            self._first_token = (await self._tokenized("", read["tokens"][:1], {}))["prompt"]
+        stream = stream and not (self._scores_prompt and (body.n or 1) > 1)  # the first output has the prompt's scores
+        options |= {"prompt_token_ids": self._ids, "stream": stream}
+        async with aclosing(self._triton.events(self._model, self._text, "prompt", **options)) as events:
             async for event in events:
-                self.count(event)
-                for choice in await choices(event):
-                    yield self.body(kind, [choice], options.continuous_usage_stats)
-        if options.include_usage:
-            yield self.body(kind, [], usage=True)
+                nothing = [0] * len(event.texts)
+                yield (
+                    replace(event, texts=[""] * len(nothing), logprobs=[], num_output_tokens=nothing)
+                    if self._only_echoes
+                    else event
+                )
 
+    def choices(self, event: Result) -> list[Json]:
+        found, self._prompt_scores = [], event.prompt_logprobs or self._prompt_scores
+        for index, text in enumerate(event.texts):
+            if event.num_output_tokens[index] or self._only_echoes:
+                opens = index not in self._offsets
+                self._offsets.setdefault(index, 0 if self._scores_prompt else len(self._echo))
+                choice: Json = {
+                    "index": self._first_index + index,
+                    "text": self._echo * (opens and self._body.echo) + text,
+                }
+                choice["logprobs"] = None if self._body.logprobs is None else self._logprobs(event, index, opens)
+                choice["finish_reason"] = "length" if self._only_echoes else event.finish_reasons[index]
+                asked = self._body.prompt_logprobs is not None and event.prompt_logprobs
+                found.append(choice | ({"prompt_logprobs": event.prompt_logprobs} if asked else {}))
+        return found
 
-def tokens_of(event: Result, index: int, top: int) -> Iterator[tuple[Json, list[Json]]]:
-    """Each new token, with the `top` likeliest in its place."""
-    for entry in (event.logprobs[index] or ()) if event.logprobs else ():
-        tokens = list(entry.values())  # the chosen one is first
-        yield tokens[0], sorted(tokens, key=lambda token: token["rank"])[:top]
+    async def _tokenized(self, text: str, ids: list[int] | None, options: Json) -> Json:
+        cut = {name: options.get(name) for name in ("add_special_tokens", "truncate_prompt_tokens", "max_tokens")}
+        answer = await self._triton.answer(self._model, text, "prompt", prompt_token_ids=ids, tokenize=True, **cut)
+        return answer.stats or {}
+
+    def _logprobs(self, event: Result, index: int, opens: bool) -> Json:
+        top = self._body.logprobs or 0
+        found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        tokens: list[tuple[Json, Any]] = list(ranked(event.logprobs and event.logprobs[index], top))
+        if opens and self._scores_prompt and self._prompt_scores:
+            tokens[:0] = [
+                ({"decoded_token": self._first_token, "logprob": None}, None),
+                *ranked(self._prompt_scores[1:], top),
+            ]
+        decoder = self._decoders.setdefault(index, codecs.getincrementaldecoder("utf-8")("replace"))
+        for token, likeliest in tokens:
+            others = None if likeliest is None else {name_of(each): each["logprob"] for each in (*likeliest, token)}
+            for values, value in zip(
+                found.values(), (name_of(token), token["logprob"], others, self._offsets[index]), strict=True
+            ):
+                values.append(value)
+            in_text = likeliest is not None or self._echo.startswith(self._first_token)  # one that was added is not
+            self._offsets[index] += len(decoder.decode(bytes_of(token))) * in_text
+        return found
 
 
 @router.post("/v1/completions")
 async def completions(body: CompletionBody, triton: Triton) -> Response:
-    model, _ = await triton.choose(body.model, "text")
-    if body.echo and body.logprobs is not None:
-        raise bad("echo", "the prompt's own log probabilities are not computed")
-    prompt = body.prompt if isinstance(body.prompt, str) else body.prompt[0]
-    tally, options = Tally("cmpl", body.model or model), {"logprobs": body.logprobs, **body.parameters(Sampling)}
-    offsets: dict[int, int] = {}
+    model = await triton.choose(body.model, "text")
+    if body.best_of not in (None, 1, body.n):
+        raise bad("best_of", "must equal n: every output that is made is given")
+    each = [_Completion(triton, model, body, number, prompt) for number, prompt in enumerate(body.prompts)]
+    tally = Tally("cmpl", body.model or model.pipeline)
+    if body.stream:
+        return await _streamed(each, tally, body)
+    room = asyncio.Semaphore(OUTPUTS_AT_ONCE // min(max(body.n or 1, 1), OUTPUTS_AT_ONCE))
 
-    def logprobs(event: Result, index: int) -> Json:
-        found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, likeliest in tokens_of(event, index, body.logprobs or 0):
-            found["tokens"].append(token["decoded_token"])
-            found["token_logprobs"].append(token["logprob"])
-            found["top_logprobs"].append({each["decoded_token"]: each["logprob"] for each in (*likeliest, token)})
-            found["text_offset"].append(offsets[index])
-            offsets[index] += len(token["decoded_token"])
-        return found
+    async def answer(completion: _Completion) -> Result:
+        async with room:
+            (result,) = [event async for event in completion.events(stream=False)]
+        return result
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(answer(completion)) for completion in each]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    choices = []
+    for completion, task in zip(each, tasks, strict=True):
+        tally.count(task.result())
+        choices += completion.choices(task.result())
+    return wire.as_json(tally.body("text_completion", choices, usage=True))
+
+
+async def _streamed(each: Sequence[_Completion], tally: Tally, body: CompletionBody) -> Response:
+    """One prompt after another."""
+    current = each[0]
+
+    async def events() -> Events:
+        nonlocal current
+        for current in each:
+            async with aclosing(current.events(stream=True)) as own:
+                async for event in own:
+                    yield event
 
     async def choices(event: Result) -> list[Json]:
-        found = []
-        for index, text in enumerate(event.texts):
-            if event.num_output_tokens[index]:
-                text = prompt + text if body.echo and index not in offsets else text
-                offsets.setdefault(index, len(prompt))
-                details = None if body.logprobs is None else logprobs(event, index)
-                found.append(
-                    {"index": index, "text": text, "logprobs": details, "finish_reason": event.finish_reasons[index]}
-                )
-        return found
+        return current.choices(event)
 
-    if body.stream:
-        events = triton.events(model, prompt, "prompt", **options)
-        return await wire.server_sent(tally.chunks("text_completion", events, choices, body.stream_options), done=True)
-    tally.count(result := await triton.answer(model, prompt, "prompt", **options))
-    return wire.as_json(tally.body("text_completion", await choices(result), usage=True))
+    return await wire.server_sent(tally.chunks("text_completion", events(), choices, body.stream_options), done=True)

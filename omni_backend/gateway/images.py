@@ -15,6 +15,7 @@ from starlette.responses import Response
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Backend, Triton
 from omni_backend.gateway.errors import bad
+from omni_backend.gateway.fields import idle, refused
 
 router = APIRouter()
 
@@ -62,8 +63,21 @@ class ImageBody(ImageGenerationBody, Thinking):
     response_format: Literal["b64_json", "url"] = "b64_json"
     stream: bool = False
     partial_images: int | None = None
-    quality: Literal["auto", "standard"] = "auto"
-    background: Literal["auto", "opaque"] = "auto"
+
+    UNUSED = {
+        "quality": idle("it follows from num_inference_steps", "auto", "standard"),
+        "style": idle("it follows from the prompt", "natural"),
+        "moderation": idle("only a checkpoint's own safety checker runs", "auto", "low"),
+        "output_compression": idle("JPEG and WebP have a quality of 95"),
+        "input_fidelity": idle("it follows from img_guidance_scale"),
+        "background": refused("no model here draws transparency", "auto", "opaque"),
+        "complexity": idle("a model that can plan does so with think"),
+        "store": idle(wire.NO_STORE, False, "false"),
+        "images": refused("send each as a file named image, in multipart/form-data"),
+        **dict.fromkeys(("mask", "markup"), refused("no model here draws only a part of an image")),
+        **dict.fromkeys(("previous_request_id", "encrypted_edit_state"), refused(f"{wire.NO_STORE}; send the image")),
+        **dict.fromkeys(("svg", "frame_count", "frame_duration_ms"), refused("an image is one PNG, JPEG or WebP")),
+    }
 
 
 def data_url(file: bytes, file_format: str | None) -> str:
@@ -82,7 +96,7 @@ async def edits(request: Request, triton: Triton) -> Response:
 
 
 async def _draw(triton: Backend, body: ImageBody, files: Sequence[bytes], event_name: str) -> Response:
-    model, _ = await triton.choose(body.model, "image")
+    model = await triton.choose(body.model, "image")
     options = {"images": files, "place_images": True, "num_previews": body.partial_images, **body.image_parameters()}
     options |= body.parameters(Thinking)
 

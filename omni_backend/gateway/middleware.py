@@ -6,7 +6,6 @@ import logging
 import re
 import secrets
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,6 +13,8 @@ from prometheus_client import CollectorRegistry, Counter
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omni_backend.errors import collecting_warnings
+from omni_backend.gateway.context import CALL
 from omni_backend.gateway.errors import ApiError
 from omni_backend.gateway.wire import check_count
 
@@ -21,8 +22,6 @@ log = logging.getLogger(__name__)
 
 BODY_SECONDS = 120.0
 STALL_SECONDS = 60.0  # for a client to take the next part of its answer
-# What Triton is told of the request under way.
-CALL: ContextVar[dict[str, str]] = ContextVar("call")
 MAX_ARRIVING = 512 << 20
 CLIENT_LEFT = 499  # as in nginx
 METRICS = CollectorRegistry()
@@ -61,7 +60,8 @@ class RequestGuard:
 
         route = next((route for route in self._routes if route.path_regex.match(scope["path"])), None)
         try:
-            await self._serve(scope, route, headers, receive, send_in_time)
+            with collecting_warnings():
+                await self._serve(scope, route, headers, receive, send_in_time)
         finally:
             REQUESTS.labels(route.path_format if route else "other", status).inc()
 
@@ -81,7 +81,7 @@ class RequestGuard:
             await self._answer(scope, body, receive, send)
 
     def _admit(self, path: str, headers: Headers) -> None:
-        if not path.startswith(("/v1", "/pools")):
+        if not path.startswith(("/v1", "/pools", "/tokenize", "/detokenize")):
             return
         if self._key:
             scheme, _, key = headers.get("authorization", "").partition(" ")

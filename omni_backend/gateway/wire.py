@@ -5,45 +5,41 @@ import binascii
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError, field_validator
 from starlette.datastructures import UploadFile
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from omni_backend.gateway.errors import ApiError, bad, from_validation
+from omni_backend.gateway.fields import Strict, hints, refused
 
-T = TypeVar("T")
-B = TypeVar("B", bound=BaseModel)
-Items = Annotated[list[T], Field(fail_fast=True)]  # a complaint about each item would take long
+B = TypeVar("B", bound=Strict)
 
 MAX_VALUES = 200_000
-
-
-class Strict(BaseModel):
-    """A field that would be ignored is refused. A null stands for the default."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        return (
-            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+NO_STORE = "this server keeps nothing"
 
 
 class Body(Strict):
     model: str | None = None
-    user: str | None = None  # this and the next only label a request
-    safety_identifier: str | None = None
     seed: int | None = None
     priority: int | None = None
     timeout: float | None = None
     cache_salt: str | None = None
     lora: Any = None
+
+    UNUSED = hints("user", "safety_identifier", "request_id", "session_id", "service_tier") | {
+        "watermarking": refused("nothing here is watermarked", False),
+        "vllm_xargs": refused("no extension reads them"),
+    }
+
+    @field_validator("seed")
+    @classmethod
+    def _unsigned(cls, seed: int) -> int | None:
+        """As in vLLM and llama.cpp, -1 is any."""
+        return None if seed == -1 else seed % 2**64 if -(2**63) <= seed < 0 else seed
 
     def parameters(self, *models: type[BaseModel]) -> dict[str, Any]:
         """The fields of these models, and the common ones, all of which the server knows by the same name."""
@@ -90,11 +86,12 @@ def encoded(file: bytes) -> str:
 async def read_form(request: Request, model: type[B], file_field: str) -> tuple[B, list[bytes]]:
     if not request.headers.get("content-type", "").startswith("multipart/form-data"):
         raise bad(file_field, "must be sent as multipart/form-data")
-    fields, files = {}, []
+    fields: dict[str, Any] = {}
+    files, lists = [], {name for name, each in model.model_fields.items() if get_origin(each.annotation) is list}
     async with request.form(max_files=16, max_fields=64) as form:
         for key, value in form.multi_items():
-            if key.removesuffix("[]") != file_field:
-                fields[key.removesuffix("[]")] = value
+            if (name := key.partition("[")[0]) != file_field:
+                fields[name] = [*fields.get(name, ()), value] if name in lists else value
             elif isinstance(value, UploadFile):
                 files.append(await value.read())
             else:
@@ -155,7 +152,7 @@ async def server_sent(events: AsyncGenerator[dict[str, Any] | None, None], done:
         except ApiError as error:
             if not started:
                 raise
-            yield f"data: {json.dumps({'type': 'error', 'error': error.body})}\n\n".encode()
+            yield f"data: {json.dumps({**error.body, 'type': 'error', 'error': error.body})}\n\n".encode()
         else:
             yield b"data: [DONE]\n\n" * done
 

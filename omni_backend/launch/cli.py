@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from omni_backend.config.fields import checks_of, parse_fields
 from omni_backend.config.pipeline_file import check_placement
 from omni_backend.config.roles import KINDS
-from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
+from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.host import logs
 from omni_backend.launch import gateway, replicas
@@ -125,7 +125,7 @@ def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[Pipelin
     if len(sources) > 1 and args.model:
         raise StartError("--model: with several pipelines, name each one's model in its file")
     if not sources:
-        sources = ["image" if args.model in (None, DEFAULT_MODEL) else kind_of_model(args.model)]
+        sources = ["image" if args.model is None else kind_of_model(args.model)]
     pipelines = [open_pipeline(source, args.model, args.set) for source in sources]
     for pipeline in pipelines:
         check_placement(pipeline, on_ray=getattr(args, "ray_address", None) is not None)
@@ -190,8 +190,6 @@ def _generate(args: argparse.Namespace) -> None:
         raise StartError("--url: a running server has its own --model and --set")
     (pipeline,) = _pipelines(args, [args.pipeline] if args.pipeline else [])
     kind = pipeline.kind
-    if args.image and kind.startswith("text"):
-        raise StartError("--image: a text pipeline reads only text")
     if args.audio and kind != "speech":
         raise StartError("--audio: only a speech pipeline hears; give --pipeline speech")
     if not (args.prompt or args.audio):
@@ -208,7 +206,7 @@ def _generate(args: argparse.Namespace) -> None:
             elif kind == "image":
                 generate.draw(client, pipeline.name, args.prompt, images, parameters, args.output or Path("output.png"))
             else:
-                generate.write(client, pipeline.name, args.prompt, parameters, args.output)
+                generate.write(client, pipeline.name, args.prompt, images, parameters, args.output)
     except (OmniError, OSError, ValueError) as error:
         raise StartError(str(error)) from None
 

@@ -136,7 +136,11 @@ def _stage(pipeline: PipelineConfig, stage: str, plan: MemoryPlan) -> Iterator[s
         for op, cause in runner.kernels.check(layout.block_size, placement).items():
             yield f"kernel {op}: " + (f"would be left out, because {cause}" if cause else "equals the plain op")
     elif runner.kernels and runner.stack and placement.kernels != "torch":
-        yield _native(replace(runner.stack.shape, adapted=bool(config.lora_modules)), placement, layout.block_size)
+        yield _native(
+            replace(runner.stack.shape, adapted=bool(config.lora_modules or config.lora_folder)),
+            placement,
+            layout.block_size,
+        )
     else:
         yield "it runs in plain torch"
 

@@ -36,6 +36,11 @@ _TEXT_OUTPUTS: list[Tensor] = [
     ("num_input_tokens", "UINT32", 1),
     ("num_output_tokens", "UINT32", -1),
 ]
+_PARSED_OUTPUTS: list[Tensor] = [
+    ("reasoning_output", "STRING", -1),
+    ("tool_calls", "STRING", -1),
+    ("prompt_logprobs", "STRING", 1),
+]
 
 
 def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dict[str, str]:
@@ -59,6 +64,7 @@ def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dic
         for model in pipeline.public_models:
             stream = model != pipeline.name
             outputs = [("image_output", "STRING", -1), *[("progress", "STRING", 1)] * stream] * image + _TEXT_OUTPUTS
+            outputs += [] if image else _PARSED_OUTPUTS
             inputs = _INPUTS if image else _INPUTS + _TEXT_INPUTS
             if pipeline.kind == "speech":
                 inputs = [*inputs, ("audio", "STRING", -1)]

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 KEY_VARIABLE = "OMNI_API_KEY"
 MAX_BODY = "32MiB"
 STOP_SECONDS = 15.0
-_MODULES = ("fastapi", "uvicorn", "websockets", "python_multipart", "soundfile", "soxr")
+_MODULES = ("fastapi", "uvicorn", "websockets", "python_multipart", "av", "soxr", "onnxruntime", "silero_vad")
 
 
 def options_parser() -> argparse.ArgumentParser:

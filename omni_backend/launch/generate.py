@@ -1,7 +1,7 @@
 """`omni generate`: one request, with a progress bar."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from omni_backend.errors import StartError
 from omni_backend.media.wav import wav_file
-from omni_client import Client
+from omni_client import Client, Result
 
 FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 
@@ -29,6 +29,13 @@ def check_output(path: Path | None, kind: str) -> None:
         )
 
 
+def _stream(client: Client, model: str, prompt: Any, **options: Any) -> Iterator[Result]:
+    for event in client.stream(model, prompt, **options):
+        yield event
+        for warning in (event.stats or {}).get("warnings", ()):
+            print(f"\nomni: warning: {warning}", file=sys.stderr)
+
+
 def draw(
     client: Client, model: str, prompt: str, images: Sequence[bytes], parameters: Mapping[str, Any], path: Path
 ) -> None:
@@ -37,7 +44,7 @@ def draw(
     options = {**parameters} if answers else {"output_format": FORMATS[path.suffix.lower()], **parameters}
     with ExitStack() as stack:
         bar = None
-        for event in client.stream(model, prompt, images=images, **options):
+        for event in _stream(client, model, prompt, images=images, **options):
             if event.text:  # an answer, or else a thought; standard output is for the files' names
                 print(event.text, end="", file=sys.stdout if answers else sys.stderr, flush=True)
                 wrote = True
@@ -55,9 +62,12 @@ def draw(
         print(target.resolve())
 
 
-def write(client: Client, model: str, prompt: str, parameters: Mapping[str, Any], path: Path | None) -> None:
+def write(
+    client: Client, model: str, prompt: str, images: list[bytes], parameters: Mapping[str, Any], path: Path | None
+) -> None:
     texts: dict[int, str] = {}
-    for event in client.stream(model, prompt, **{"max_tokens": 128, **parameters}):
+    asked: Any = [{"role": "user", "content": prompt}] if images else prompt
+    for event in _stream(client, model, asked, images=images, **{"max_tokens": 128, **parameters}):
         print(event.text, end="", flush=True)
         for index, text in enumerate(event.texts):
             texts[index] = texts.get(index, "") + text
@@ -70,7 +80,7 @@ def speak(client: Client, model: str, prompt: str, inputs: Mapping[str, Any], pa
     if str(inputs.get("n", 1)) != "1":
         raise StartError("n: omni generate writes one recording")
     chunks = []
-    for event in client.stream(model, prompt, **inputs):
+    for event in _stream(client, model, prompt, **inputs):
         if event.transcript is not None:
             print(f"> {event.transcript}")
         print(event.text, end="", flush=True)

@@ -19,6 +19,7 @@ from omni_backend.layers.block import Block, Shape
 from omni_backend.layers.kernel_check import Uses
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.linear import Adapters, Linear, Lora, Loras
+from omni_backend.layers.sharding import shard_layer
 from omni_backend.layers.stack import Stack
 from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.ops.device import Placement, upload
@@ -91,6 +92,23 @@ class DecoderStack(Stack):
             return head(hidden, None, self.kernels.ops.scaled_linear).float()
 
         return project
+
+    def rewrite_adapter(self, name: str, alias: str) -> None:
+        number = self.adapter_numbers[name]
+
+        def rewrite(block: Block | None, fresh: Block | None) -> None:
+            if block is None or fresh is None:
+                return
+            for part in ("qkv", "out", "gate_up", "down"):
+                if (lora := getattr(fresh, part).adapters.get(name)) and (loras := getattr(block, part).loras):
+                    loras.down[loras.lines[number]], loras.up[:, loras.lines[number]] = lora.down, lora.up
+            rewrite(block.generation, fresh.generation)
+
+        for block, layer in zip(self._blocks, self.layers, strict=True):
+            rewrite(block, shard_layer(layer, self.shape))
+        for earlier in [each for each, own in self.adapter_numbers.items() if own == number and each != name]:
+            del self.adapter_numbers[earlier]
+        self.adapter_numbers[alias] = number
 
     def _mapping(self, plan: BatchPlan) -> tuple[TokenMapping, Tensor | None]:
         own = self._ranks.own_places(len(plan.kv_lens))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from omni_backend.attention.batch import ForwardBatch, KVMode
 from omni_backend.attention.cache import KVCache
-from omni_backend.layers.block import Shape
+from omni_backend.layers.block import Layer, Shape
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.linear import Linear
 from omni_backend.ops.device import Placement
@@ -24,6 +24,7 @@ class Stack(ABC):
         self.placement = placement
         self.block_bytes = 0  # of this rank's shards
         self.head_bytes = 0  # of the projections
+        self.layers: list[Layer] = []  # if it has adapters: as they were read, but without their weights
 
     @property
     def weight_bytes(self) -> int:
@@ -36,6 +37,10 @@ class Stack(ABC):
     @abstractmethod
     def projection(self, norm: Tensor | None, linear: Linear) -> Callable[[Tensor], Tensor]:
         """An RMS norm and a linear layer, such as those that give logits. The result is in float32."""
+
+    def rewrite_adapter(self, name: str, alias: str) -> None:
+        """Takes in again an adapter whose tensors in `layers` have changed. From now on it also goes by `alias`."""
+        raise NotImplementedError
 
     def capture(self, cache: KVCache, mode: KVMode, max_tokens: int) -> None:  # noqa: B027
         """Captures graphs for this pool, in place of any others, if it replays steps."""

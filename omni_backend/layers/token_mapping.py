@@ -37,7 +37,8 @@ class TokenMapping:
         if len(plan.adapters) > 1:
             own = adapter_numbers(plan, numbers)[chosen]
             adapters = Adapters(
-                upload(own, device), np.unique(own).tolist() if len(numbers) > MAX_JOINED_ADAPTERS else None
+                upload(own, device),
+                np.unique(own).tolist() if max(numbers.values(), default=0) > MAX_JOINED_ADAPTERS else None,
             )
         if plan.generation is None:
             return cls(adapters=adapters)

@@ -1,5 +1,6 @@
 """LoRA adapters in peft's format."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -22,7 +23,10 @@ _PLAIN = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "ort
 
 
 def read_adapters(
-    adapters: Mapping[str, Checkpoint], adaptable: str, weight_of: Callable[[str], Tensor | None]
+    adapters: Mapping[str, Checkpoint],
+    adaptable: str,
+    weight_of: Callable[[str], Tensor | None],
+    max_rank: float = math.inf,
 ) -> dict[str, dict[str, Lora]]:
     """For each linear layer, by its name, what each adapter adds. `adaptable` matches the names that may have one."""
     found: dict[str, dict[str, Lora]] = defaultdict(dict)
@@ -35,6 +39,8 @@ def read_adapters(
                     )
                 if (len(lora.up), lora.down.shape[1]) != weight.shape or len(lora.down) != lora.up.shape[1]:
                     raise ValueError(f"it is for a model of other sizes, as {layer} shows")
+                if len(lora.down) > max_rank:
+                    raise ValueError(f"it has the rank {len(lora.down)}, and max_lora_rank is {max_rank}")
                 if not (lora.down.isfinite().all() and lora.up.isfinite().all()):  # they would reach every request
                     raise ValueError(f"its weights for {layer} are not finite")
                 found[layer][name] = lora

@@ -26,11 +26,26 @@ def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+@dataclass
+class SpareAdapters:
+    """Room for adapters that are loaded later. Whoever applies adapters fills in the layers."""
+
+    count: int
+    rank: int
+    adaptable: str = ""
+    layers: dict[str, Any] = field(default_factory=dict)  # a blank Lora for each
+
+    @property
+    def names(self) -> list[str]:
+        return [f"#{number}" for number in range(self.count)]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # whoever applies them takes them out
     dummy: bool = False  # its weights are made up from its configs
+    spare: "SpareAdapters | None" = None
 
     @classmethod
     def locate(cls, model: str, patterns: Sequence[str] = CONFIGS + WEIGHTS) -> "Checkpoint":
@@ -79,6 +94,8 @@ class Checkpoint:
         for path in sorted([*self.folder.rglob("config.json"), *self.folder.glob("adapter_config.json")]):
             digest.update(path.read_bytes())
         for path in [] if self.dummy else sorted(self.folder.rglob("*.safetensors")):
+            if path.name == "adapter_model.safetensors" and path.parent != self.folder:  # they may come and go
+                continue
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(size // 256, 4096)):

@@ -1,5 +1,6 @@
 """Reads a checkpoint's weights, strictly, and only those that are used. With `load_format: dummy`, makes them up."""
 
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -80,7 +81,16 @@ class Weights(ABC):
         self._adapters = read_adapters(checkpoint.adapters, adaptable, self.optional)
         count = len(checkpoint.adapters)
         checkpoint.adapters.clear()
-        return count
+        if not (spare := checkpoint.spare):
+            return count
+        spare.adaptable = adaptable
+        for name in [
+            each.removesuffix(".weight") for each in self.names if re.fullmatch(rf"({adaptable})\.weight", each)
+        ]:
+            outputs, inputs = self.tensor(f"{name}.weight").shape
+            spare.layers[name] = blank = Lora(torch.zeros(spare.rank, inputs), torch.zeros(outputs, spare.rank))
+            self._adapters.setdefault(name, {}).update(dict.fromkeys(spare.names, blank))
+        return count + spare.count
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         weight = self.tensor(f"{name}.weight", outputs, inputs)

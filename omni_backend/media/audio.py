@@ -1,27 +1,25 @@
 """Audio files in, and samples out."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 
+import av
 import numpy as np
-import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from omni_backend.errors import Code, RequestError, invalid
-from omni_backend.media.inputs import read_once
+from omni_backend.errors import Code, RequestError, invalid, warn
+from omni_backend.media.inputs import check_wanted, read_once
 
 Samples = NDArray[np.float32]
-MAX_SECONDS = 120
-FORMATS = {"WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG"}
+MAX_SECONDS = 120  # in a chat
+MAX_TRANSCRIBED_SECONDS = 3600
 RATES = range(4000, 384_001)
-
-
-class _Reader(soundfile.SoundFile):
-    def seekable(self) -> bool:
-        """Else each read ends in a seek, which fails in a FLAC file that was written to a pipe."""
-        return False
+# Formats such as playlists name other files or URLs. With no protocol allowed, FFmpeg opens none.
+_FROM_BYTES_ALONE = {"protocol_whitelist": "none"}
+_MAX_BAD_PACKETS = 64
 
 
 def read_recording(files: Sequence[bytes], rate: int) -> Samples:
@@ -30,41 +28,79 @@ def read_recording(files: Sequence[bytes], rate: int) -> Samples:
 
 
 def open_recording(files: Sequence[bytes], rate: int) -> Samples:
-    """The files one after another, in mono at `rate`."""
-    pieces, seconds = [], 0.0
-    for index, file in enumerate(files):
-        samples, own_rate = _decode(f"audio[{index}]", file, MAX_SECONDS - seconds)
-        seconds += len(samples) / own_rate
-        pieces.append((own_rate, samples))
+    return np.concatenate(list(blocks_of(files, rate)))
+
+
+def blocks_of(files: Sequence[bytes], rate: int, limit: int = MAX_SECONDS) -> Iterator[Samples]:
+    """The files one after another, in mono at `rate`. A header's length may be false, so the samples are counted."""
+    frames, seconds = (frame for index, file in enumerate(files) for frame in _decode(f"audio[{index}]", file)), 0.0
+    for own_rate, run in groupby(frames, lambda frame: frame[0]):
+        resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
+        for _, samples in run:
+            if (seconds := seconds + len(samples) / own_rate) > limit + 1e-6:
+                raise invalid("audio", f"is longer than the limit of {limit} s")
+            check_wanted()
+            yield resampler.resample_chunk(samples) if resampler else samples
+        if resampler:
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
     if seconds < 0.05:
         raise invalid("audio", f"lasts {seconds:.3f} s, which is too short to hold a word")
-    runs = [(own, np.concatenate([samples for _, samples in run])) for own, run in groupby(pieces, lambda p: p[0])]
-    return np.concatenate([samples if own == rate else soxr.resample(samples, own, rate) for own, samples in runs])
 
 
-def _decode(field: str, file: bytes, seconds: float) -> tuple[Samples, int]:
-    """A header's length may be missing or false, so the samples are counted as they come."""
-    blocks, length = [np.zeros(0, np.float32)], 0
+def _decode(field: str, file: bytes) -> Iterator[tuple[int, Samples]]:
+    """Each frame's rate and samples."""
     try:
-        reader = _Reader(io.BytesIO(file))
-    except soundfile.SoundFileError:
-        raise invalid(field, "is not a WAV, FLAC, MP3 or Ogg file, or its header is corrupt") from None
-    with reader:
-        if reader.format not in FORMATS:
-            raise invalid(field, f"is {reader.format}, and not a WAV, FLAC, MP3 or Ogg file")
-        if reader.samplerate not in RATES:
-            raise invalid(field, f"has {reader.samplerate} samples a second, not {RATES[0]} to {RATES[-1]}")
+        container = av.open(io.BytesIO(file), "r", options=_FROM_BYTES_ALONE, metadata_errors="ignore")
+    except (av.FFmpegError, OSError, ValueError):
+        raise invalid(field, "is not a sound or video file that FFmpeg reads, or its header is corrupt") from None
+    with container:
+        if not container.streams.audio:
+            raise invalid(field, "has no sound")
+        bad = 0
         try:
-            while len(block := reader.read((1 << 22) // reader.channels, "float32", always_2d=True)):
-                length += len(block)
-                if length > seconds * reader.samplerate:
-                    raise invalid("audio", f"is longer than the limit of {MAX_SECONDS} s")
-                if not np.isfinite(block).all():
-                    raise invalid(field, "is corrupt: it has samples that are not numbers")
-                blocks.append(block.clip(-1, 1).mean(1))
-        except soundfile.SoundFileError as error:
-            raise invalid(field, f"is corrupt: {error}") from None
-        return np.concatenate(blocks), reader.samplerate
+            for packet in container.demux(container.streams.audio[0]):
+                try:
+                    frames = packet.decode()
+                except av.InvalidDataError:  # such as the tags between two MP3 files that were joined
+                    if (bad := bad + 1) > _MAX_BAD_PACKETS:
+                        raise
+                    continue
+                yield from ((frame.sample_rate, _mono(field, frame)) for frame in frames)
+            if bad:
+                warn(field, f"{bad} of its packets are damaged or are not sound, and were left out")
+        except (av.FFmpegError, OSError, ValueError) as error:
+            raise invalid(field, f"is corrupt: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _mono(field: str, frame: av.AudioFrame) -> Samples:
+    if frame.sample_rate not in RATES:
+        raise invalid(field, f"has {frame.sample_rate} samples a second, not {RATES[0]} to {RATES[-1]}")
+    values, channels = frame.to_ndarray(), frame.layout.nb_channels
+    values = values.T if frame.format.is_planar else values.reshape(-1, channels)
+    if values.dtype.kind != "f":
+        half = 2.0 ** (8 * values.itemsize - 1)
+        values = values / half - (values.dtype.kind == "u")
+    elif not np.isfinite(values).all():
+        raise invalid(field, "is corrupt: it has samples that are not numbers")
+    return values.clip(-1, 1).astype(np.float32).mean(1)
+
+
+def at_speed(samples: Samples, rate: int, speed: float) -> Samples:
+    """At the same pitch."""
+    if speed == 1 or not len(samples):
+        return samples
+    graph, padded = av.filter.Graph(), np.pad(samples, (0, rate // 4))[None]  # the filter keeps its last windows
+    source = graph.add_abuffer(format="flt", sample_rate=rate, layout="mono")
+    halves = [graph.add("atempo", str(speed**0.5)) for _ in range(2)]  # one goes from 0.5 to 2 without skipping
+    graph.link_nodes(source, *halves, graph.add("abuffersink")).configure()
+    frame, parts = av.AudioFrame.from_ndarray(padded.astype(np.float32), "flt", "mono"), []
+    frame.sample_rate = rate
+    graph.push(frame)
+    graph.push(None)
+    with suppress(av.EOFError):
+        while True:
+            parts.append(graph.pull().to_ndarray()[0])
+    return np.concatenate(parts)[: round(len(samples) / speed)]
 
 
 def to_pcm(samples: Samples) -> bytes:

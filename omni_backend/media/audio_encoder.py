@@ -1,51 +1,85 @@
-"""Encodes audio as it comes, at OpenAI's 24 kHz."""
+"""Encodes audio as it comes, at OpenAI's 24 kHz, or at a telephone's 8."""
 
 import io
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+import av
 import numpy as np
-import soundfile
 import soxr
+from numpy.typing import NDArray
 
 from omni_backend.media.wav import UNKNOWN_SIZE, wav_header
 from omni_client import Result
 
-RATE = 24_000
-Format = Literal["wav", "pcm", "mp3", "flac", "opus"]
-MEDIA_TYPES = {"wav": "audio/wav", "pcm": "audio/pcm", "mp3": "audio/mpeg", "flac": "audio/flac", "opus": "audio/ogg"}
-_CODECS: dict[str, dict[str, Any]] = {
+RATE, TELEPHONE_RATE = 24_000, 8000
+Format = Literal["wav", "pcm", "mp3", "flac", "opus", "aac"]
+MEDIA_TYPES = {name: f"audio/{name}" for name in ("wav", "pcm", "flac", "aac")} | {
+    "mp3": "audio/mpeg",
+    "opus": "audio/ogg",
+}
+TELEPHONE = {"pcmu": "pcm_mulaw", "pcma": "pcm_alaw"}
+_CODECS: dict[str, tuple[str, str, dict[str, str]]] = {
     # At a constant rate, a player can tell the length without the header that is written last.
-    "mp3": {"format": "MP3", "bitrate_mode": "CONSTANT", "compression_level": 0.6},
-    "flac": {"format": "FLAC", "subtype": "PCM_16"},
-    "opus": {"format": "OGG", "subtype": "OPUS"},
+    "mp3": ("mp3", "libmp3lame", {"write_xing": "0", "id3v2_version": "0"}),
+    "flac": ("flac", "flac", {}),
+    "opus": ("ogg", "libopus", {"page_duration": "100000"}),
+    "aac": ("adts", "aac", {}),
+    **{kind: (codec.removeprefix("pcm_"), codec, {}) for kind, codec in TELEPHONE.items()},
 }
 
 
 class Encoder:
     def __init__(self, kind: str) -> None:
-        self._kind = kind
+        self._kind, self._rate = kind, TELEPHONE_RATE if kind in TELEPHONE else RATE
         self._file = io.BytesIO()
-        self._codec = soundfile.SoundFile(self._file, "w", RATE, 1, **_CODECS[kind]) if kind in _CODECS else None
+        self._stream: Any = None
+        if kind in _CODECS:
+            container, codec, options = _CODECS[kind]
+            self._container = av.open(self._file, "w", container, container_options=options | {"flush_packets": "1"})
+            self._stream = self._container.add_stream(codec, self._rate, layout="mono", bit_rate=64_000)
         self._resampler: Any = None
-        self._given = 0
+        self._given = self._samples = 0
         self._opened = False
 
     def push(self, event: Result, last: bool) -> bytes:
         """The next bytes of the file. Its header has the length only if all came at once."""
         samples = event.samples / np.float32(32768)
-        if self._resampler is None and event.sample_rate not in (None, RATE):
-            self._resampler = soxr.ResampleStream(event.sample_rate, RATE, 1)
+        if self._resampler is None and event.sample_rate not in (None, self._rate):
+            self._resampler = soxr.ResampleStream(event.sample_rate, self._rate, 1)
         if self._resampler is not None:
             samples = self._resampler.resample_chunk(samples, last)
         pcm = (samples * 32768).round().clip(-32768, 32767).astype("<i2")
-        if self._codec is None:
-            size = pcm.nbytes if last else UNKNOWN_SIZE
-            header = wav_header(RATE, size) if self._kind == "wav" and not self._opened else b""
-            self._opened = True
-            return header + bytes(pcm.tobytes())
-        self._codec.write(pcm)
+        if last and not (self._samples or len(pcm)) and self._kind in MEDIA_TYPES.keys() - {"pcm"}:
+            pcm = np.zeros(self._rate // 10, "<i2")  # players refuse a file with no sound at all
+        fresh = self._plain(pcm, last) if self._stream is None else self._encoded(pcm, last)
+        self._samples += len(pcm)
+        return fresh
+
+    def _plain(self, pcm: NDArray[np.int16], last: bool) -> bytes:
+        opens, self._opened = self._kind == "wav" and not self._opened, True
+        return (wav_header(RATE, pcm.nbytes if last else UNKNOWN_SIZE) if opens else b"") + pcm.tobytes()
+
+    def _encoded(self, pcm: NDArray[np.int16], last: bool) -> bytes:
+        if len(pcm):
+            frame = av.AudioFrame.from_ndarray(pcm[None], "s16", "mono")
+            frame.sample_rate, frame.pts = self._rate, self._samples
+            self._container.mux(self._stream.encode(frame))
         if last:
-            self._codec.close()
+            self._container.mux(self._stream.encode(None))
+            self._container.close()
         with self._file.getbuffer() as written:
             fresh, self._given = bytes(written[self._given :]), len(written)
         return fresh
+
+
+class TelephoneDecoder:
+    """From G.711 to 16-bit samples at 24 kHz."""
+
+    def __init__(self, kind: str) -> None:
+        self._codec = cast(av.AudioCodecContext, av.CodecContext.create(TELEPHONE[kind], "r"))
+        self._codec.sample_rate, self._codec.layout = TELEPHONE_RATE, "mono"
+        self._resampler = av.AudioResampler("s16", "mono", RATE)
+
+    def __call__(self, audio: bytes) -> bytes:
+        frames = self._codec.decode(av.Packet(audio)) if audio else []
+        return b"".join(each.to_ndarray().tobytes() for frame in frames for each in self._resampler.resample(frame))

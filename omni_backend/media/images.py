@@ -20,7 +20,7 @@ MAX_ASPECT_RATIO = 64
 
 def read_image(index: int, file: bytes, scale: Callable[[Image.Image], T]) -> T:
     """Of a request's images. It is decoded and scaled once for all outputs, so what this gives must stay unchanged."""
-    return read_once(index, lambda: scale(decode_image(f"image[{index}]", file)))
+    return read_once((index, file), lambda: scale(decode_image(f"image[{index}]", file)))
 
 
 def decode_image(field: str, file: bytes) -> Image.Image:

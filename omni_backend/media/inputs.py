@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -31,6 +31,11 @@ class SharedInputs:
                 self._found.clear()
 
 
+def check_wanted() -> None:
+    """Inside a long `read`: raises once its request has ended."""
+    _reader.get(({}, lambda: None))[1]()
+
+
 def read_once(key: Hashable, read: Callable[[], T]) -> T:
     """What `read` gives must be left unchanged, and must follow from the request and `key` alone."""
     found, go_on = _reader.get(({}, lambda: None))
@@ -40,5 +45,5 @@ def read_once(key: Hashable, read: Callable[[], T]) -> T:
         return read()
 
     if key not in found:
-        found[key] = _decoders.submit(in_turn).result()
+        found[key] = _decoders.submit(copy_context().run, in_turn).result()
     return found[key]

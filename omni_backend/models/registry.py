@@ -15,6 +15,7 @@ from omni_backend.runners.family import Family
 
 FAMILIES = (
     "causal_lm",
+    "vision_lm",
     "sketch",
     "omnigen",
     "hunyuan_image3",
@@ -55,7 +56,14 @@ def open_pipeline(source: str, model: str | None = None, overrides: Sequence[str
 def kind_of_model(model: str) -> str:
     """The pipeline that a checkpoint belongs in."""
     checkpoint, known = Checkpoint.locate(model, CONFIGS), families()
-    return next((kind for kind in ("text", "speech") if _match(checkpoint, _serving(kind, known))), "image")
+    if kind := next((kind for kind in ("text", "speech", "image") if _match(checkpoint, _serving(kind, known))), None):
+        return kind
+    if (checkpoint.folder / "model_index.json").exists():
+        return "image"
+    names = ", ".join(name for family in _serving("text", known) for name in family.architectures)
+    raise StartError(
+        f"model: no pipeline serves the architecture {shown(checkpoint.architecture)}; text serves {names}"
+    )
 
 
 def find_family(pipeline: PipelineConfig, stage: str) -> tuple[Family, str, Checkpoint]:

@@ -11,7 +11,8 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from omni_backend.config.query import Message, Query
+from omni_backend.config.chat import Message
+from omni_backend.config.query import Query
 from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.messages import Payload, TextOutput, Transcript
 from omni_backend.pipeline.routes import with_transcripts

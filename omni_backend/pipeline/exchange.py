@@ -9,6 +9,7 @@ from omni_backend import metrics
 from omni_backend.config.query import Query
 from omni_backend.errors import Code, RequestError
 from omni_backend.messages import Payload, Stats, TextOutput
+from omni_backend.pipeline.adapters import Adapters
 from omni_backend.pipeline.conversations import Turn
 from omni_backend.pipeline.responses import ResponseBuilder, Tensors
 from omni_backend.pipeline.router import PipelineRequest, StageRequest, Visit
@@ -34,6 +35,7 @@ class Client(Protocol):
 
 class Owner(Protocol):
     record: metrics.Recorder
+    adapters: Adapters
 
     def ending(self) -> None:
         """A last response is about to be sent."""
@@ -62,6 +64,7 @@ class Exchange:
 
     def finish(self, stats: dict[str, Stats]) -> None:
         more = {"id": self.request.query.id} | ({"turn": self.turn.number} if self.turn else {})
+        self._owner.adapters.keep(self.request.query)
         self._owner.ending()
         self._send(self._responses.finish(stats, **more), last=True)
         if self.stopped_by:

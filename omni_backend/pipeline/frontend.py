@@ -1,5 +1,6 @@
 """A public model's threads and clients, around the router. One lock guards the router."""
 
+import json
 import logging
 import math
 import re
@@ -14,11 +15,13 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from omni_backend import metrics
+from omni_backend.config.params import TextParams
 from omni_backend.config.query import Query, parse_query
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.errors import Code, RequestError, invalid, shown
+from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.host.threads import lasting
 from omni_backend.messages import Command, Output, Reply, TextOutput
+from omni_backend.pipeline.adapters import Adapters
 from omni_backend.pipeline.conversations import Conversation, Conversations, Shelf, Turn
 from omni_backend.pipeline.exchange import CANCELLED, OUTCOMES, Client, Exchange, TokenCounter, Trace, for_log
 from omni_backend.pipeline.link import Link, StageEnd
@@ -64,10 +67,21 @@ class Alone:
         pass
 
 
+def _for_old_export(query: Query) -> Query:
+    if not isinstance(params := query.params, TextParams):
+        return query
+    if params.tools or params.prompt_logprobs is not None:
+        field = "tools" if params.tools else "prompt_logprobs"
+        raise invalid(field, "this model repository has no output for them; write it again with omni export")
+    return replace(query, params=replace(params, separate_reasoning=False))
+
+
 class Frontend:
     def __init__(self, pipeline: PipelineConfig, decoupled: bool, record: metrics.Recorder, standing: Standing) -> None:
         self.record = record
         self.connected = False
+        self.adapters = Adapters(pipeline)
+        self.old_export = False  # its model lacks the output tensors of tools, reasoning and the prompt's scores
         self._links: dict[ReplicaId, Link] = {}
         self._pipeline = pipeline
         self._decoupled = decoupled
@@ -110,11 +124,17 @@ class Frontend:
         request_id = re.sub(r"[^\w.:-]", "?", request_id[:128], flags=re.A) or secrets.token_hex(12)
         try:
             query = replace(parse_query(self._pipeline.params, tensors, parameters, self._decoupled), id=request_id)
+            if query.params.unload_lora:
+                self.adapters.unload(query.params.lora)
+            if query.params.describe or query.params.unload_lora:
+                facts = {"served_model_name": self._pipeline.served_model_name, "adapters": self.adapters.names}
+                stats = json.dumps(facts | {"loads_adapters": self._pipeline.adapter_stage is not None})
+                return client.send({"stats": strings(stats)}, last=True)
+            if self.old_export:
+                query = _for_old_export(query)
             if query.params.profile and not any(stage.profiler for stage in self._pipeline.stages.values()):
                 raise invalid("profile", "no stage of this server has the profiler setting")
-            if query.params.lora and query.params.lora not in self._pipeline.adapters:
-                known = ", ".join(self._pipeline.adapters) or "none"
-                raise invalid("lora", f"there is no adapter {shown(query.params.lora)}; lora_modules has {known}")
+            query = self.adapters.resolve(query)
             with self._lock:
                 self._submit(query, client, trace)
         except RequestError as error:

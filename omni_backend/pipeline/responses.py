@@ -2,6 +2,8 @@
 
 import base64
 import json
+import secrets
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from omni_backend.config.params import ImageParams, SpeechParams
 from omni_backend.config.query import Query
 from omni_backend.media.wav import wav_file
-from omni_backend.messages import AudioOutput, ImageOutput, Payload, Progress, Stats, TextOutput, Transcript
+from omni_backend.messages import AudioOutput, ImageOutput, Payload, Progress, Report, Stats, TextOutput, Transcript
 
 Tensors = dict[str, NDArray[np.generic]]
 
@@ -54,11 +56,14 @@ class _Texts:
         self._totals = [0.0] * query.params.n
         self._prompt_tokens = 0
         self._has_logprobs = query.params.logprobs is not None
+        self._prompt_logprobs: object = None  # until they are sent
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
         assert isinstance(payload, TextOutput)
         self._unsent[index].append(payload)
         self._reasons[index], self._prompt_tokens = payload.finish_reason, payload.prompt_tokens
+        if payload.prompt_logprobs and not index:
+            self._prompt_logprobs = payload.prompt_logprobs
         for token, logprobs in zip(payload.tokens, payload.logprobs or (), strict=False):
             self._totals[index] += logprobs[token].logprob
         return self.rest() if send else None
@@ -70,6 +75,15 @@ class _Texts:
         unsent, self._unsent = self._unsent, [[] for _ in self._unsent]
         start = self._query.prompt if self._query.echo else ""
         tensors: Tensors = {"text_output": strings(*(start + "".join(t.text for t in texts) for texts in unsent))}
+        if any(text.reasoning for texts in unsent for text in texts):
+            tensors["reasoning_output"] = strings(*("".join(text.reasoning for text in texts) for texts in unsent))
+        if any(text.calls for texts in unsent for text in texts):
+            tensors["tool_calls"] = strings(*map(_tool_calls, unsent))
+        if self._prompt_logprobs:
+            tensors["prompt_logprobs"], self._prompt_logprobs = (
+                strings(msgspec.json.encode(self._prompt_logprobs)),
+                None,
+            )
         for name in self._query.returns:
             match name:
                 case "finish_reason":
@@ -86,6 +100,18 @@ class _Texts:
                 case "num_output_tokens":
                     tensors[name] = np.array([sum(len(t.tokens) for t in texts) for texts in unsent], np.uint32)
         return tensors
+
+
+def _tool_calls(texts: list[TextOutput]) -> str:
+    """As in OpenAI's chat. A call that an earlier response has begun has only its index and further arguments."""
+    calls: dict[int, dict[str, Any]] = {}
+    for delta in (delta for text in texts for delta in text.calls):
+        call = calls.setdefault(delta.index, {"index": delta.index, "function": {"arguments": ""}})
+        call["function"]["arguments"] += delta.arguments
+        if delta.name:
+            call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+            call["function"]["name"] = delta.name
+    return json.dumps(list(calls.values()))
 
 
 class _Speech(_Texts):
@@ -126,9 +152,15 @@ class ResponseBuilder:
         self._query = query
         texts = _Speech if isinstance(query.params, SpeechParams) else _Texts
         self._parts = _Images(query) if isinstance(query.params, ImageParams) else texts(query)
+        self._warnings: dict[str, None] = {}  # each once, though every output and attempt reports it
+        self._facts: dict[str, Any] = {}
 
     def add(self, index: int, stage: str, payload: Payload, last: bool) -> Tensors | None:
         """A response to send now, if there is one."""
+        if isinstance(payload, Report):
+            self._warnings |= dict.fromkeys(payload.warnings)
+            self._facts |= payload.facts
+            return None
         return self._parts.add(index, stage, payload, send=self._query.stream and not last)
 
     def interrupt(self) -> None:
@@ -136,5 +168,6 @@ class ResponseBuilder:
         self._parts.interrupt()
 
     def finish(self, stats: dict[str, Stats], **more: object) -> Tensors:
-        report = {"seed": self._query.seed, "stages": stats, **more}
+        report = {"seed": self._query.seed, "stages": stats, **self._facts, **more}
+        report |= {"warnings": list(self._warnings)} if self._warnings else {}
         return self._parts.rest() | {"stats": strings(msgspec.json.encode(report))}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from omni_backend.config.params import ImageParams, SpeechParams
+from omni_backend.config.params import ImageParams, SpeechParams, TextParams
 from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
 from omni_backend.errors import invalid
@@ -18,6 +18,10 @@ def route(roles: Sequence[Role], query: Query) -> list[int]:
     params = query.params
     if isinstance(params, ImageParams) and params.answers:
         return [0]
+    if isinstance(params, TextParams) and params.tokenize:
+        return _first(roles, _WRITES, "tokenize", "writes")
+    if isinstance(params, SpeechParams) and params.list_voices:
+        return _first(roles, _SOUND, "list_voices", "speaks")
     if not isinstance(params, SpeechParams):
         return list(range(len(roles)))
     wanted = set(roles)
@@ -42,10 +46,18 @@ def route(roles: Sequence[Role], query: Query) -> list[int]:
     return [index for index, role in enumerate(roles) if role in wanted]
 
 
+def _first(roles: Sequence[Role], wanted: Sequence[Role], field: str, verb: str) -> list[int]:
+    if not (found := [index for index, role in enumerate(roles) if role in wanted]):
+        raise invalid(field, f"this pipeline has no stage that {verb}")
+    return found[:1]
+
+
 def with_transcripts(query: Query, texts: Sequence[str]) -> Query:
     heard = iter(texts)
     messages = [
-        replace(message, content=f"{next(heard)}\n{message.content}".strip(), audio=()) if message.audio else message
+        replace(message, content=f"{next(heard)}\n{message.content}".strip(), audio=(), image_places=())
+        if message.audio
+        else message
         for message in query.messages
     ]
     return replace(query, messages=tuple(messages))

@@ -1,27 +1,29 @@
 """What every stage that writes text shares: sampling, stopping, log probabilities, and going on after a restart."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from jinja2 import TemplateError
 from msgspec.structs import replace
 from torch import Tensor
 
 from omni_backend.attention.batch import BatchPlan
 from omni_backend.config.params import TextParams
-from omni_backend.errors import Code, RequestError, invalid, shown
+from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.messages import Add, Logprob, TextOutput
 from omni_backend.ops.device import upload
+from omni_backend.runners.answer_parser import AnswerParser, Parsed
+from omni_backend.runners.clauses import Clauses
 from omni_backend.runners.detokenizer import Detokenizer
+from omni_backend.runners.vocabulary import Vocabulary
 from omni_backend.scheduler.plan import ScheduledRow
+from omni_backend.worker.logprobs import PromptScores
 from omni_backend.worker.result import Result
-from omni_backend.worker.sampler import Choice, Latest, SamplingState, Scores
+from omni_backend.worker.sampler import Choice, Guide, Latest, SamplingState
 
 UNSTREAMED_SECONDS = 0.2  # between the outputs of a request that nobody reads along with
 
@@ -31,10 +33,14 @@ class GenerationState(SamplingState):
     detokenizer: Detokenizer
     streams: bool  # the next stage wants its chunks
     patience: float  # for how long its tokens may wait to be sent
+    parser: AnswerParser | None = None
+    clauses: Clauses | None = None  # for a voice that takes text
     family: Any = None
+    prompt_scores: PromptScores | None = None  # until they are sent
     unspoken: list[tuple[int, str]] = field(default_factory=list)  # tokens and their text, not yet in any chunk
     finish_reason: str | None = None
     unsent: list[str] = field(default_factory=list)  # the text of each of its last tokens
+    unsent_parts: list[Parsed] = field(default_factory=list)
     unsent_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     send_at: float = 0.0
 
@@ -45,15 +51,26 @@ class GenerationState(SamplingState):
 
 class TextGenerator:
     def __init__(self, tokenizer: Any, vocabulary: int, eos: Collection[int | None] = ()) -> None:
-        self.tokenizer = tokenizer
-        self._vocabulary = vocabulary
-        self._eos = frozenset(token for token in eos if token is not None and token < vocabulary)
-        self._decode: Callable[[list[int], bool], str] = tokenizer.backend_tokenizer.decode  # True: no special tokens
-        self._text_of_one = cache(lambda token: self._decode([token], True))
-        self._name: Callable[[int], str] = cache(lambda token: tokenizer.decode([token]))
+        self.tokenizer, self.vocabulary, self.size = tokenizer, Vocabulary(tokenizer), vocabulary
+        self.eos = frozenset(token for token in eos if token is not None and token < vocabulary)
+
+    def detokenizer(self, params: TextParams, before: Sequence[int], marks: Sequence[str] = ()) -> Detokenizer:
+        """It keeps the special tokens that stand in one of the marks, or in a stop string."""
+        words = self.vocabulary
+        decode = words.decoder([*marks, *params.stop]) if params.skip_special_tokens else words.whole_text
+        return Detokenizer(decode, before, params.stop, params.include_stop_str_in_output)
 
     def begin(
-        self, add: Add, params: TextParams, prompt: Sequence[int], longest: int, ends: Collection[int] = ()
+        self,
+        add: Add,
+        params: TextParams,
+        prompt: Sequence[int],
+        longest: int,
+        ends: Collection[int] = (),
+        *,
+        detokenizer: Detokenizer | None = None,
+        parser: AnswerParser | None = None,
+        guide: Guide | None = None,
     ) -> GenerationState:
         """`longest` is the stage's max_model_len. `ends` take the place of the model's own."""
         if params.fit_max_tokens:
@@ -64,14 +81,17 @@ class TextGenerator:
             (add.query.seed, add.index),
             prompt,
             [],
-            Detokenizer(self._text, prompt, params.stop),
+            detokenizer or self.detokenizer(params, prompt),
             add.streams,
             0.0 if add.query.stream or add.streams else UNSTREAMED_SECONDS,
-            ends=ends or self._eos,
+            parser,
+            ends={*(ends or self.eos), *params.stop_token_ids},
             logprobs=logprobs,
+            guide=guide,
         )
         for token in add.delivered:
             self._write(task, token)
+        task.unsent_parts = []
         return task
 
     def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[Any]:
@@ -87,48 +107,56 @@ class TextGenerator:
             if token < 0:
                 raise RequestError(Code.INTERNAL, "the model's output is not finite; try dtype float32")
             task.unsent.append(self._write(task, token))
+            if task.guide and task.finish_reason:
+                task.guide.check()
+            elif task.guide:
+                task.guide.expect(task.written)
             if scores:
-                task.unsent_logprobs.append(self._logprobs(scores))
+                task.unsent_logprobs.append(self.vocabulary.logprobs(scores))
             if (now := time.monotonic()) >= task.send_at or task.finish_reason:
-                tokens, text, logprobs = task.written[-len(task.unsent) :], "".join(task.unsent), task.unsent_logprobs
-                payload = TextOutput(tokens, text, len(task.prompt), task.finish_reason, logprobs or None)
-                task.unsent, task.unsent_logprobs, task.send_at = [], [], now + task.patience
+                payload, task.send_at = self._unsent(task), now + task.patience
         result = Result(token, task.finish_reason is not None, payload)
         if task.streams:
             result.chunks, task.unspoken = self.chunks(task, task.unspoken), []
         return result
 
-    def chat(self, messages: list[dict[str, str]]) -> str:
-        if not self.tokenizer.chat_template:
-            raise invalid("messages", "this model has no chat template; use text_input")
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except TemplateError as error:
-            raise invalid("messages", f"the model's chat template refuses them: {shown(str(error))}") from None
-
     def encode(self, text: str, **options: bool) -> list[int]:
         tokens: list[int] = self.tokenizer.encode(text, verbose=False, **options)
-        if max(tokens, default=0) >= self._vocabulary:
+        if max(tokens, default=0) >= self.size:
             raise invalid("text_input", "has a token that the tokenizer knows and the model does not")
         return tokens
 
     def _write(self, task: GenerationState, token: int) -> str:
         task.written.append(token)
-        ended = token in task.ends and not task.params.ignore_eos
-        full = len(task.written) >= task.params.max_tokens
-        text = task.detokenizer.push(
-            None if ended else token, ended or full, len(task.written) > task.params.min_tokens
-        )
+        params, parser = task.params, task.parser
+        ended = token in task.ends and (not params.ignore_eos or token in params.stop_token_ids)
+        full = len(task.written) >= params.max_tokens
+        shown = None if ended and not params.include_stop_str_in_output else token
+        text = spoken = task.detokenizer.push(shown, ended or full, len(task.written) > params.min_tokens)
         task.finish_reason = "stop" if ended or task.detokenizer.stopped else "length" if full else None
+        if parser:
+            parts = parser.push(text, task.finish_reason is not None)
+            if parser.calls and parser.calls.count and (task.finish_reason == "stop" or parser.calls.satisfied):
+                task.finish_reason = "tool_calls"
+            if parser.separates:
+                text = parts.text
+                task.unsent_parts.append(parts)
+            spoken = parts.text
         if task.streams:
-            task.unspoken.append((token, text))
+            task.unspoken.append((token, spoken))
         return text
 
-    def _text(self, tokens: list[int]) -> str:
-        return self._text_of_one(tokens[0]) if len(tokens) == 1 else self._decode(tokens, True)
-
-    def _logprobs(self, scores: Scores) -> dict[int, Logprob]:
-        return {token: Logprob(logprob, rank, self._name(token)) for token, logprob, rank in scores}
+    def _unsent(self, task: GenerationState) -> TextOutput:
+        tokens, text, logprobs = task.written[-len(task.unsent) :], "".join(task.unsent), task.unsent_logprobs
+        output = TextOutput(tokens, text, len(task.prompt), task.finish_reason, logprobs or None)
+        task.unsent, task.unsent_logprobs = [], []
+        if parts := task.unsent_parts:
+            calls = tuple(delta for each in parts for delta in each.calls)
+            output, task.unsent_parts = replace(output, reasoning="".join(p.reasoning for p in parts), calls=calls), []
+        if scores := task.prompt_scores:
+            found = [None, *map(self.vocabulary.logprobs, scores.read())]  # nothing predicts the first token
+            output, task.prompt_scores = replace(output, prompt_logprobs=found), None
+        return output
 
 
 def input_tokens(rows: Sequence[ScheduledRow], plan: BatchPlan, latest: Latest | None, device: torch.device) -> Tensor:

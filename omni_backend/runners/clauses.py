@@ -38,6 +38,8 @@ class Clauses:
         return pieces
 
     def _ends_piece(self, word: str, following: str) -> bool:
+        if word[-1].isdigit() and following == " " and self._words < self._most:
+            return False  # a star may follow, which only its neighbours tell from a bullet
         # A piece must be ready before those ahead of it have been played, so it is no longer than they are together.
         if self._words >= (min(max(self._first, self._given), self._most) if self._given else self._first):
             return True
@@ -48,6 +50,11 @@ class Clauses:
         return bool(_CLAUSE_END.search(word)) and self._words >= self._first / 2
 
 
+def with_times(text: str) -> str:
+    """A star between two operands becomes the sign that a voice reads as "times" in its language."""
+    return re.sub(r"(?<=[\w)]) \*(?= [\w(-]|$)|(?<=[\d)])\*(?=[\d(])", " \u00d7 ", text)
+
+
 def speakable(text: str) -> str:
     """Without Markdown's marks, which a voice would read out."""
-    return " ".join(re.sub(r"^[-+>]\s|[*#`|~_]", " ", text).split())
+    return " ".join(re.sub(r"^[-+>]\s|[*#`|~_]", " ", with_times(text)).split())

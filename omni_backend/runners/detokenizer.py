@@ -6,10 +6,17 @@ CONTEXT = 6  # a token's text can depend on those before it, as with a leading s
 MAX_PENDING = 32  # bytes that have made no character by then never will
 
 
+def overlap(text: str, mark: str) -> int:
+    """How many of the text's last characters may be the start of the mark."""
+    return next((size for size in range(min(len(mark) - 1, len(text)), 0, -1) if text.endswith(mark[:size])), 0)
+
+
 class Detokenizer:
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self, decode: Callable[[list[int]], str], prompt: Sequence[int], stop: Sequence[str], keeps_stop: bool = False
+    ) -> None:
         self._decode = decode
-        self._stop = stop
+        self._stop, self._keeps_stop = stop, keeps_stop
         self._tokens = list(prompt[-CONTEXT:])
         while self._tokens and decode(self._tokens).startswith("\ufffd"):  # the middle of a character
             del self._tokens[0]
@@ -31,14 +38,9 @@ class Detokenizer:
         if not self._stop:
             text, self._held = self._held, ""
             return text
-        found = [at for stop in self._stop if may_stop and (at := self._held.find(stop)) >= 0]
-        if found:
-            self.stopped = True
-            return self._held[: min(found)]
-        keep = 0 if last else max(map(self._overlap, self._stop), default=0)
+        if found := [(at, len(stop)) for stop in self._stop if may_stop and (at := self._held.find(stop)) >= 0]:
+            self.stopped, (at, size) = True, min(found)
+            return self._held[: at + size * self._keeps_stop]
+        keep = 0 if last else max(overlap(self._held, stop) for stop in self._stop)
         text, self._held = self._held[: len(self._held) - keep], self._held[len(self._held) - keep :]
         return text
-
-    def _overlap(self, stop: str) -> int:
-        sizes = range(min(len(stop) - 1, len(self._held)), 0, -1)
-        return next((size for size in sizes if self._held.endswith(stop[:size])), 0)

@@ -9,8 +9,9 @@ from typing import Any
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import SpeechParams
 from omni_backend.config.settings import StageConfig
-from omni_backend.messages import Add, AudioOutput
-from omni_backend.runners.clauses import Clauses
+from omni_backend.errors import invalid
+from omni_backend.messages import Add, Answered, AudioOutput, Report
+from omni_backend.runners.clauses import Clauses, with_times
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.result import Result
 from omni_backend.worker.runner import Batch, Runner
@@ -38,6 +39,7 @@ class SpeechState:
 
 class SpeechRunner(Runner[SpeechState]):
     saturation = 1  # so a step is one clause: the one that is needed first
+    voices: Sequence[str] = ()  # their names
 
     def __init__(self, config: StageConfig) -> None:
         self._config = config
@@ -49,18 +51,27 @@ class SpeechRunner(Runner[SpeechState]):
     @abstractmethod
     def speak(self, voice: Any, text: str) -> AudioOutput: ...
 
+    def unreadable(self, voice: Any, text: str) -> tuple[float, str]:
+        """The share of the text that the voice cannot read, and why."""
+        return 0.0, ""
+
     def prepare(self, add: Add) -> tuple[Job, SpeechState]:
         assert isinstance(add.query.params, SpeechParams)
+        if add.query.params.list_voices:
+            raise Answered(voices=list(self.voices))
         voice = self.voice(add.query.params)
         if add.source is not None:
             return Job((), step_tokens=1), SpeechState(voice, deque(), False, len(add.spoken))
-        clauses = Clauses(self._config).push(add.query.messages[0].content, last=True)
+        share, cause = self.unreadable(voice, text := add.query.messages[0].content)
+        if share > 0.5:
+            raise invalid("text_input", cause)
+        clauses = Clauses(self._config).push(with_times(text), last=True)
         return Job((), step_tokens=1), SpeechState(voice, deque(clauses[len(add.spoken) :]), True, 0)
 
     def forward(self, batch: Batch[SpeechState], cache: KVCache) -> Sequence[AudioOutput | None]:
         return [self.speak(task.voice, task.clauses[0]) if task.clauses else None for _, task in batch]
 
     def advance(self, task: SpeechState, output: AudioOutput | None) -> Result:
-        if task.clauses:
-            task.clauses.popleft()
-        return Result(done=task.ended and not task.clauses, output=output)
+        share, cause = self.unreadable(task.voice, task.clauses.popleft()) if task.clauses else (0, "")
+        report = Report((f"voice: {cause}",)) if share else None
+        return Result(done=task.ended and not task.clauses, output=output, report=report)

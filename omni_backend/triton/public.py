@@ -1,6 +1,7 @@
 """The Triton model that clients call, as NAME and as NAME_stream. Exported repositories import this class by name."""
 
 import gc
+import json
 import os
 import shutil
 from functools import partial
@@ -10,6 +11,7 @@ import triton_python_backend_utils as pb
 
 from omni_backend.errors import Code, RequestError
 from omni_backend.host import rundir
+from omni_backend.pipeline.adapters import Adapters
 from omni_backend.pipeline.frontend import Frontend
 from omni_backend.pipeline.pieces import PIECE_BYTES
 from omni_backend.pipeline.responses import Tensors
@@ -26,7 +28,7 @@ REGION_GROWTH = 2 << 20  # what Triton may add beyond a response's size
 
 def _check_room(tensors: Tensors) -> None:
     """Once Triton has failed to store a last response, it takes no error in its place."""
-    size = sum(len(file) for name in ("image_output", "audio_output", "text_output") for file in tensors.get(name, ()))
+    size = sum(len(value) for tensor in tensors.values() if tensor.dtype == object for value in tensor)
     if size > PIECE_BYTES and (free := shutil.disk_usage(rundir.ROOT).free) < size + REGION_GROWTH:
         cause = f"the response has {size / 1e6:.1f} MB, and the server's {rundir.ROOT} has {free / 1e6:.1f} MB free"
         raise RequestError(Code.UNAVAILABLE, cause)
@@ -64,6 +66,9 @@ class TritonPythonModel:
             self._standing = PublicStanding(context)
             record = partial(self._recorder, model=context.model)
             self._frontend = Frontend(pipeline, context.model != pipeline.name, record, self._standing)
+            self._frontend.adapters = Adapters(pipeline, run)
+            outputs = json.loads(args["model_config"])["output"]
+            self._frontend.old_export = all(output["name"] != "tool_calls" for output in outputs)
             self._standing.start(self._frontend)
             self._replica_manager = ReplicaManager(context, self._frontend, self._recorder)
             self._watcher.start()

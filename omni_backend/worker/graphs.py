@@ -59,6 +59,10 @@ class GraphedStack(Stack):
         self.head_bytes = self._stack.head_bytes
         return project
 
+    def rewrite_adapter(self, name: str, alias: str) -> None:
+        self._stack.layers = self.layers
+        self._stack.rewrite_adapter(name, alias)
+
     @torch.inference_mode()
     def capture(self, cache: KVCache, mode: KVMode, max_tokens: int) -> None:
         self._graphs = None  # first, so that their memory is free

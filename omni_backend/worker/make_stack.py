@@ -2,10 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from typing import Any
+
+from torch import Tensor
 
 from omni_backend.errors import StartError
-from omni_backend.layers.block import Block, Layer, Shape
+from omni_backend.layers.block import Block, Layer, Mixture, Mlp, Shape
 from omni_backend.layers.decoder import DecoderStack
+from omni_backend.layers.linear import Linear
 from omni_backend.layers.native_stack import NativeStack, what_it_lacks
 from omni_backend.layers.sharding import shard_layer
 from omni_backend.layers.stack import Stack
@@ -21,7 +26,25 @@ def make_stack(shape: Shape, read: Callable[[int], Layer], placement: Placement)
     """A stage has one at most. `read` is asked only for the layers that this rank runs."""
     if placement.rank:
         return RankStack(shape, read, placement, stack_of)
-    return stack_of(shape, (shard_layer(read(layer), shape) for layer in range(shape.num_layers)), placement)
+    layers: list[Layer] = []
+
+    def block(index: int) -> Block:
+        layer = read(index)
+        layers.extend([_weightless(layer)] if shape.adapted else [])
+        return shard_layer(layer, shape)
+
+    stack = stack_of(shape, map(block, range(shape.num_layers)), placement)
+    stack.layers = layers
+    return stack
+
+
+def _weightless(value: Any) -> Any:
+    """With its adapters alone, which still share their memory with those that were read."""
+    if isinstance(value, Linear):
+        return Linear(value.weight.to("meta"), adapters=value.adapters)
+    if isinstance(value, Layer | Mlp):
+        return replace(value, **{each.name: _weightless(getattr(value, each.name)) for each in fields(value)})
+    return value.to("meta") if isinstance(value, Tensor) else None if isinstance(value, Mixture) else value
 
 
 def stack_of(shape: Shape, blocks: Iterable[Block], placement: Placement) -> Stack:

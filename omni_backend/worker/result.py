@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_backend.errors import RequestError
-from omni_backend.messages import Payload
+from omni_backend.messages import Payload, Report
 from omni_backend.scheduler.request import Job
 
 # A function stands for slow work, such as decoding an image, which is done off the engine's thread.
@@ -27,3 +27,4 @@ class Result:
     chunks: Sequence[Any] = ()  # for the next stage: text or arrays from a runner, and bytes from the worker
     needs_input: bool = False  # from the worker: its next step needs another chunk
     spare_input: bool = False  # and the step after that needs none
+    report: Report | None = None

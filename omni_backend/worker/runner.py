@@ -1,7 +1,7 @@
 """What a model family provides for one stage."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -104,6 +104,7 @@ class Pending(NamedTuple):
     outputs: Any  # of that step
     requests: Ints  # their places in this step
     places: Ints  # and in that one
+    wait: Callable[[], object]  # for that step
 
 
 class OverlappingRunner(Runner[Task]):

@@ -3,10 +3,11 @@
 import hashlib
 import struct
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,17 +18,27 @@ from omni_backend.attention.batch import Ints
 from omni_backend.config.params import TextParams
 from omni_backend.ops.device import download, upload
 from omni_backend.ops.sampling import Rules, Sample
+from omni_backend.worker.logprobs import Scores, StepScores
 from omni_backend.worker.runner import Pending
 
 GREEDY_BELOW = 1e-5
 LINE = np.dtype(
     [("key", "u8"), ("settings", "f4", 3), ("penalties", "f4", 3)]
-    + [(name, "i4") for name in ("top_k", "min_tokens", "logprobs", "scripted", "penalised")]
+    + [(name, "i4") for name in ("top_k", "min_tokens", "logprobs", "scripted", "penalised", "biased", "guided")]
 )
 NEUTRAL = (1.0, 0.0, 0.0)  # of the penalties: for repetition, presence and frequency
 
-Scores = list[tuple[int, float, int]]  # a token, its log probability and its rank: the chosen one, then the likeliest
 Choice = tuple[int, Scores | None]  # the token is -1 where the logits are not finite
+
+
+class Guide(Protocol):
+    """Says which tokens may come next."""
+
+    def expect(self, written: Sequence[int], latest: int | None = None) -> Future[bytes]:
+        """One bit for each token, the lowest first."""
+
+    def check(self) -> None:
+        """Raises if it could not be followed to the end."""
 
 
 @dataclass
@@ -41,6 +52,7 @@ class SamplingState:
     ends: Collection[int] = field(default=(), kw_only=True)  # the tokens that end it
     logprobs: int | None = field(default=None, kw_only=True)  # how many to give beside the chosen token's
     script: Sequence[int] = field(default=(), kw_only=True)  # its first tokens, whatever the logits say
+    guide: Guide | None = field(default=None, kw_only=True)
 
     @cached_property
     def line(self) -> bytes:
@@ -48,12 +60,16 @@ class SamplingState:
         params, key = self.params, hashlib.sha256(repr(self.stream).encode()).digest()[:8]
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         return key + struct.pack(
-            "=6f5i",
+            "=6f7i",
             *(params.temperature * (params.temperature >= GREEDY_BELOW), params.top_p, params.min_p),
             *penalties,
             *(params.top_k, params.min_tokens, -1 if self.logprobs is None else self.logprobs),
-            *(len(self.script), penalties != NEUTRAL),
+            *(len(self.script), penalties != NEUTRAL, bool(params.logit_bias), self.guide is not None),
         )
+
+    @cached_property
+    def biases(self) -> NDArray[np.float64]:
+        return np.array(self.params.logit_bias)
 
     @cached_property
     def tally(self) -> "_Tally":
@@ -84,6 +100,7 @@ class Latest(NamedTuple):
 
     requests: Ints  # their places in this step
     tokens: Tensor
+    on_host: Callable[[], list[int]] = list  # waits for that step
 
 
 @dataclass
@@ -94,7 +111,7 @@ class Draws:
     wanted: Ints  # the places of those that have sampled
     tokens: Tensor | None = None  # theirs, on the device
     on_host: Tensor | None = None
-    scores: "_Scores | None" = None
+    scores: StepScores | None = None
 
     def __iter__(self) -> Iterator[Choice | None]:
         tokens = [] if self.on_host is None else self.on_host.tolist()
@@ -110,8 +127,14 @@ def latest_of(pending: Pending | None) -> Latest | None:
         return None
     before: Draws = pending.outputs
     assert before.tokens is not None
-    rows = upload(before.wanted.searchsorted(pending.places), before.tokens.device)
-    return Latest(pending.requests, before.tokens.index_select(0, rows).clamp(min=0))
+    rows, device = before.wanted.searchsorted(pending.places), before.tokens.device
+
+    def on_host() -> list[int]:
+        pending.wait()
+        assert before.on_host is not None
+        return before.on_host.numpy()[rows].clip(min=0).tolist()
+
+    return Latest(pending.requests, before.tokens.index_select(0, upload(rows, device)).clamp(min=0), on_host)
 
 
 def sample(
@@ -126,14 +149,15 @@ def sample(
     if logits is None:
         return Draws(len(states), places)
     own: Sequence[SamplingState] = states if len(wanted) == len(states) else [states[place] for place in wanted]
-    latest = latest and Latest(places.searchsorted(latest.requests), latest.tokens)
+    latest = latest and latest._replace(requests=places.searchsorted(latest.requests))
     lines, written = lines_of(own, latest)
-    adjusted = _without_ends(_penalised(logits, own, lines, latest), own, np.flatnonzero(written < lines["min_tokens"]))
+    adjusted = _penalised(_biased(logits, own, lines), own, lines, latest)
+    adjusted = _guided(_without_ends(adjusted, own, np.flatnonzero(written < lines["min_tokens"])), own, lines, latest)
     tokens = draw(adjusted, _rules(adjusted, lines, written))
     if len(rows := np.flatnonzero(written < lines["scripted"])):
         given = [own[row].script[written[row]] for row in rows]
         tokens = tokens.index_copy(0, *upload(np.array([rows, given]), logits.device))
-    scores = _Scores(logits, tokens, lines["logprobs"]) if lines["logprobs"].max() >= 0 else None
+    scores = StepScores(logits, tokens, lines["logprobs"]) if lines["logprobs"].max() >= 0 else None
     return Draws(len(states), places, tokens, download(tokens), scores)
 
 
@@ -197,23 +221,22 @@ def _without_ends(logits: Tensor, states: Sequence[SamplingState], rows: Ints) -
     return logits.index_put(tuple(upload(pairs, logits.device).T), logits.new_full((), -torch.inf))
 
 
-class _Scores:
-    """Log probabilities of the model's own distribution, before the penalties, the temperature and the filters."""
+def _biased(logits: Tensor, states: Sequence[SamplingState], lines: NDArray[Any]) -> Tensor:
+    if not len(rows := np.flatnonzero(lines["biased"])):
+        return logits
+    biases = [states[row].biases for row in rows.tolist()]
+    pairs, owners = np.concatenate(biases), rows.repeat([len(each) for each in biases])
+    at = upload(np.array([owners, pairs[:, 0]], np.int64), logits.device)
+    return logits.index_put(tuple(at), upload(pairs[:, 1].astype(np.float32), logits.device), accumulate=True)
 
-    def __init__(self, logits: Tensor, tokens: Tensor, asked: NDArray[np.int32]) -> None:
-        self._rows = np.flatnonzero(asked >= 0)
-        self._asked, at = asked[self._rows], upload(self._rows, logits.device)
-        scores = logits.index_select(0, at).log_softmax(1)
-        chosen = scores.gather(1, tokens.index_select(0, at).clamp(min=0)[:, None])
-        likeliest = scores.topk(min(int(asked.max()), logits.shape[1]))
-        self._parts = [download(each) for each in (chosen[:, 0], (scores > chosen).sum(1) + 1, *likeliest)]
 
-    def read(self, tokens: Sequence[int]) -> dict[int, Scores]:
-        found = {}
-        columns = self._rows.tolist(), self._asked.tolist(), *(part.tolist() for part in self._parts)
-        for row, asked, logprob, rank, values, likeliest in zip(*columns, strict=True):
-            others = [
-                (token, value, values.index(value) + 1) for token, value in zip(likeliest[:asked], values, strict=False)
-            ]
-            found[row] = [(tokens[row], logprob, rank), *others]
-        return found
+def _guided(logits: Tensor, states: Sequence[SamplingState], lines: NDArray[Any], latest: Latest | None) -> Tensor:
+    """Here the host needs the tokens of the step before. It waits for those while the device runs this one's blocks."""
+    if not len(rows := np.flatnonzero(lines["guided"])):
+        return logits
+    drawn = dict(zip(latest.requests.tolist(), latest.on_host(), strict=True)) if latest else {}
+    masks = [guide.expect(states[row].written, drawn.get(row)) for row in rows.tolist() if (guide := states[row].guide)]
+    device, packed = logits.device, np.stack([np.frombuffer(mask.result(), np.uint8) for mask in masks])
+    bits = upload(packed, device)[..., None] >> torch.arange(8, dtype=torch.uint8, device=device)
+    at, forbidden = upload(rows, device), (bits & 1).flatten(1)[:, : logits.shape[1]] == 0
+    return logits.index_copy(0, at, logits.index_select(0, at).masked_fill(forbidden, -torch.inf))

@@ -87,13 +87,14 @@ class Worker:
         return [each for each in step.planned if each[0].request_id not in ended] if ended else step.planned
 
     def _launch_behind(self, running: _Step, step: _Step) -> None:
-        assert isinstance(self.runner, OverlappingRunner) and running.launched is not None
+        assert isinstance(self.runner, OverlappingRunner) and running.launched is not None and running.wait
         if not (batch := self._without_ended(step)):
             return
-        places = {scheduled.request_id: place for place, (scheduled, _) in enumerate(running.launched)}
-        pending = [(at, places[each.request_id]) for at, (each, _) in enumerate(batch) if each.rows[0].pending]
+        place_of = {scheduled.request_id: place for place, (scheduled, _) in enumerate(running.launched)}
+        pending = [(at, place_of[each.request_id]) for at, (each, _) in enumerate(batch) if each.rows[0].pending]
         try:
-            before = Pending(running.outputs, *np.array(pending).T) if pending else None
+            requests, places = np.array(pending, np.int64).reshape(-1, 2).T
+            before = Pending(running.outputs, requests, places, running.wait) if pending else None
             step.outputs = self.runner.launch(batch, self.cache, before)
         except Exception:  # it is launched again once it is the oldest, and the culprit is looked for then
             return

@@ -76,7 +76,7 @@ def test_a_model_folder_is_found_beside_the_file(load, tmp_path):
         (FILE.replace("64", "-3"), r"stages.ar.max_num_seqs: must be an integer from 1 .*line 7"),
         (FILE.replace("  ar:", "  arr:"), "stages.arr: unknown name; did you mean ar"),
         (FILE.replace("4GiB", "lots"), "must be a size such as"),
-        (FILE.replace("version: 1", "version: 2"), "reads format version 1"),
+        (FILE.replace("version: 1", "version: 3"), "reads format versions 1 and 2"),
         (FILE.replace("pictures", "../x"), "name: must be up to 64 letters"),
         (FILE + "dtype: float32", "dtype: is given twice .*line 10"),
         (FILE.replace("devices: 1", "dtype: float32"), "dtype: pages move between the stages"),

@@ -132,14 +132,15 @@ def test_pictures_whole_streamed_and_in_a_chat(server, api, lenient):
 
 
 @pytest.mark.parametrize(
-    ("kind", "stream_format"), [(kind, None) for kind in ("wav", "pcm", "mp3", "flac", "opus")] + [("flac", "audio")]
+    ("kind", "stream_format"),
+    [(kind, None) for kind in ("wav", "pcm", "mp3", "flac", "opus", "aac")] + [("flac", "audio")],
 )
 def test_speech_in_each_format_is_heard_by_the_transcription_route(api, kind, stream_format):
     text, options = "Good morning to you. How are you today?", {"stream_format": stream_format} if stream_format else {}
     file = api.audio.speech.create(model="speech", input=text, voice="echo", response_format=kind, **options).read()
     if kind == "pcm":
         file = audio_file(np.frombuffer(file, "<i2"), 24000)
-    if not stream_format:
+    if not stream_format and kind != "aac":
         samples, rate = soundfile.read(io.BytesIO(file))
         assert rate == 24000 and 2 < len(samples) / rate < 4
     heard = api.audio.transcriptions.create(
@@ -172,11 +173,15 @@ def picture_at(url):
             400,
             "temperature",
         ),
-        (lambda api: api.chat.completions.create(model="text", messages=CHAT, logit_bias={"1": 1}), 400, "logit_bias"),
+        (
+            lambda api: api.chat.completions.create(model="text", messages=CHAT, logit_bias={"1": 101}),
+            400,
+            "logit_bias",
+        ),
         (lambda api: api.chat.completions.create(model="text", messages=CHAT, modalities=["audio"]), 400, "model"),
         (lambda api: api.chat.completions.create(model="text", messages=CHAT, extra_body={"height": 64}), 400, "size"),
         (
-            lambda api: api.chat.completions.create(model="text", messages=[{"role": "tool", "content": ""}]),
+            lambda api: api.chat.completions.create(model="text", messages=[{"role": "function", "content": ""}]),
             400,
             "messages.0.role",
         ),
@@ -192,7 +197,7 @@ def picture_at(url):
         (lambda api: api.images.edit(prompt="a", image=b"x", mask=b"x"), 400, "mask"),
         (lambda api: api.audio.speech.create(model="speech", input="a", voice="bob"), 400, "voice"),
         (
-            lambda api: api.audio.speech.create(model="speech", input="a", voice="ash", response_format="aac"),
+            lambda api: api.audio.speech.create(model="speech", input="a", voice="ash", response_format="wma"),
             400,
             "response_format",
         ),

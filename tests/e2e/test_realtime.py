@@ -1,15 +1,18 @@
 """/v1/realtime, with the official `openai` package."""
 
 import base64
+import io
 import json
 
 import numpy as np
 import pytest
+import soundfile
 import soxr
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
 from tests.support.sound import audio_file
+from tests.support.templates import TOOLS
 
 validate = TypeAdapter(RealtimeServerEvent).validate_python
 MANUAL = {"type": "realtime", "temperature": 0, "audio": {"input": {"turn_detection": None}}}
@@ -93,10 +96,10 @@ def test_the_server_finds_the_turns_and_speech_interrupts_an_answer(server, api,
 def test_mistakes_are_error_events_and_the_session_goes_on(api):
     mistakes = {
         "{": "not valid JSON",
-        '{"type": "nonsense"}': "does not match any of the expected tags",
+        '{"type": "nonsense"}': "type: must be one of",
         '{"type": "input_audio_buffer.commit"}': "there are 0 ms of audio",
         '{"type": "input_audio_buffer.append", "audio": "?"}': "audio: must be base64",
-        '{"type": "session.update", "session": {"tools": [1]}}': "tools: ",
+        '{"type": "session.update", "session": {"tools": [1]}}': "tools.0: ",
         '{"type": "session.update", "session": {"model": "text"}}': "model: cannot change",
         '{"type": "conversation.item.delete", "item_id": "x"}': "item_id: ",
         '{"type": "response.cancel"}': "no response is under way",
@@ -112,3 +115,56 @@ def test_mistakes_are_error_events_and_the_session_goes_on(api):
         assert until(line, "response.done")[-1].response.status == "incomplete"
     with pytest.raises(Exception, match="404"):
         api.realtime.connect(model="nothing").enter()
+
+
+def test_a_demanded_call_is_not_spoken_and_its_result_is_read(api):
+    tools = [{"type": "function", **each["function"]} for each in TOOLS]
+    with api.realtime.connect(model="speech") as line:
+        line.session.update(session=MANUAL | {"tools": tools})
+        say(line, "What is the weather in Oslo?")
+        line.response.create(response={"tool_choice": {"type": "function", "name": "weather"}})
+        events = until(line, "response.done")
+        (call,) = events[-1].response.output
+        assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"}) and not joined(
+            events, "output_audio"
+        )
+        assert "".join(joined(events, "function_call_arguments")) == call.arguments
+        line.conversation.item.create(
+            item={"type": "function_call_output", "call_id": call.call_id, "output": "It is snowing in Oslo."}
+        )
+        line.response.create(response={"max_output_tokens": 24, "output_modalities": ["text"]})
+        assert "snow" in "".join(joined(until(line, "response.done"), "output_text"))
+
+
+def test_a_telephone_is_heard_and_answered_with_the_settings_that_clients_send(api, question, hear):
+    def g711(samples):
+        soundfile.write(file := io.BytesIO(), samples, 8000, "ULAW", format="RAW")
+        return np.frombuffer(file.getvalue(), np.uint8)
+
+    phone = {"format": {"type": "audio/pcmu"}}
+    heard = phone | {"turn_detection": {"type": "semantic_vad"}, "noise_reduction": {"type": "near_field"}}
+    with api.realtime.connect(model="speech") as line:
+        line.session.update(session=MANUAL | {"tracing": "auto", "audio": {"input": heard, "output": phone}})
+        updated = until(line, "session.updated")[-1]
+        assert (
+            updated.session.audio.input.turn_detection.type == "semantic_vad"
+            and "noise_reduction" in updated.warnings[0]
+        )
+        speak(line, g711(np.pad(soxr.resample(question.samples, question.sample_rate, 8000), 9000)))
+        sound = b"".join(map(base64.b64decode, joined(until(line, "response.done"), "output_audio")))
+    assert "Paris" in hear(
+        audio_file(
+            soundfile.read(io.BytesIO(sound), samplerate=8000, channels=1, subtype="ULAW", format="RAW")[0], 8000
+        )
+    )
+
+
+def test_a_session_that_outgrows_the_model_loses_its_oldest_turns(api):
+    with api.realtime.connect(model="text") as line:
+        line.session.update(session=MANUAL | {"max_output_tokens": 12})
+        say(line, "a " * 9000)
+        say(line, "What is the capital of France?")
+        line.response.create(response={"truncation": "disabled"})
+        assert until(line, "response.done")[-1].response.status_details.error.code == "context_length_exceeded"
+        line.response.create()
+        assert "Paris" in "".join(joined(until(line, "response.done"), "output_text"))

@@ -4,18 +4,28 @@ from pathlib import Path
 
 import pytest
 
+from omni_client import OmniError
 from tests.support.pictures import judge
 from tests.support.server import Served, omni
+from tests.support.templates import TOOLS
 
-EXPORTS = sorted(Path(__file__).with_name("released").iterdir())
+EXPORTS = Path(__file__).with_name("released")
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("folder", EXPORTS, ids=lambda folder: folder.name)
-def test_an_earlier_export_draws(folder):
-    with Served("--model-repository", folder, plain=True) as server:
+def test_an_earlier_export_draws():
+    with Served("--model-repository", EXPORTS / "export_without_text_outputs", plain=True) as server:
         *_, last = server.client.stream("image", "a red circle on the left", seed=1)
         for picture in (last.images[0], server.client.image("a red circle on the left", seed=1).images[0]):
             assert judge(picture) == ("red", "circle", "left")
         refusal = omni("replicas", "add", "ar", "--http-port", server.addresses.http).stderr
         assert "start it with --model-control-mode=explicit" in refusal
+
+
+def test_an_export_of_version_1_chats_and_says_what_needs_a_new_one():
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    with Served("--model-repository", EXPORTS / "text_version_1", plain=True, name="text") as server:
+        assert "Paris" in server.client.text(chat, temperature=0, separate_reasoning=True).text
+        assert server.client.text(chat, structured_outputs={"choice": ["Paris"]}).text == "Paris"
+        with pytest.raises(OmniError, match="tools: .* write it again with omni export"):
+            server.client.text(chat, tools=TOOLS)

@@ -95,7 +95,7 @@ def test_speed_voices_and_n(server, question):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"audio": b"RIFF junk"}, r"audio\[0\]: is not a WAV"),
+        ({"audio": b"RIFF junk"}, r"audio\[0\]: is not a sound"),
         ({"prompt": "hi", "voice": "../x"}, "voice: there is none named '../x'; the voices are en_US-ljspeech-medium"),
         ({"prompt": " "}, "text_input: is empty"),
         ({"prompt": "a" * 5000, "verbatim": True}, "text_input: has 5000 characters"),
@@ -148,7 +148,7 @@ def test_a_conversation_takes_segments_keeps_its_cache_is_interrupted_and_expire
         server.assert_nothing_leaks(3)
 
         talk.send(audio=b"junk")
-        with pytest.raises(OmniError, match="is not a WAV"):
+        with pytest.raises(OmniError, match="is not a sound"):
             list(talk.answer())
         talk.send("Hi", max_tokens=1)
         assert list(talk.answer())[-1].stats["turn"] == 4

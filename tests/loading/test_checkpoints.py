@@ -32,7 +32,7 @@ def without_weights(folder, copy):
     ("arguments", "message"),
     [
         (["text", "--model", "openai-community/gpt2"], "cannot serve the architecture 'gpt2'"),
-        (["--model", "openai-community/gpt2"], "cannot serve the architecture 'gpt2'"),
+        (["--model", "openai-community/gpt2"], "no pipeline serves the architecture 'gpt2'; text serves llama"),
         (["text", "--model", DEFAULT_MODEL, "--set", "tensor_parallel_size=2"], "tensor_parallel_size: cannot be 2"),
     ],
     ids=["unsupported", "with no pipeline named", "a split that it cannot take"],

@@ -64,7 +64,7 @@ def test_each_request_of_a_batch_gets_its_own_adapter_and_no_others_pages(tmp_pa
         answers = [greedy(pipeline, prompt, 1, lora=name, cache_salt="x").last() for name in (*references, "wide")]
         assert [cached_tokens(answer, first[0]) for answer in answers] == [0, 0, 0, 32]
         with pytest.raises(
-            RequestError, match=r"lora: there is no adapter 'tall'; lora_modules has narrow, (spare\d+, )*wide"
+            RequestError, match=r"lora: there is no adapter 'tall'; there are narrow, (spare\d+, )*wide"
         ):
             greedy(pipeline, prompt, 1, lora="tall").last()
         assert_nothing_leaks(pipeline)
@@ -120,3 +120,54 @@ def test_an_adapter_of_another_model_or_for_a_stage_that_takes_none_is_refused(b
         open_pipeline("image", None, [f"stages.ar.lora_modules.mine={tmp_path}"])
     with pytest.raises(StartError, match="lora_modules.mine: there is no folder"):
         build_stage(open_pipeline("text", str(base), ["lora_modules.mine=/no/such"]), "ar")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "kernels"), [("phi3", "text-split", "auto"), ("qwen2", "text", "triton")]
+)
+def test_adapters_come_and_go_while_it_serves(tmp_path, architecture, kind, kernels):
+    folder, prompt, expected = save_random_model(tmp_path / "base", architecture), words(20), {}
+    for name, options in OPTIONS.items():
+        reference = Reference(folder)
+        reference.model = adapted(reference.model, tmp_path / "loras" / name, **options)
+        expected[name] = reference.greedy(prompt, 6)
+    settings = [f"lora_folder={tmp_path / 'loras'}", "max_loras=1", f"lora_modules.fixed={tmp_path / 'loras/wide'}"]
+    with local(kind, folder, *settings, f"kernels={kernels}", "max_model_len=64") as pipeline:
+        for name in ("narrow", "wide", "narrow"):  # under one name, in one slot, and with the other's pages cached
+            pipeline.submit("A", max_tokens=1, lora="a/b", load_lora=name).last()
+            asked = [greedy(pipeline, prompt, 6, lora=each) for each in ("a/b", "fixed", None)]
+            assert [*map(tokens, asked)] == [expected[name], expected["wide"], Reference(folder).greedy(prompt, 6)]
+        with pytest.raises(RequestError, match="^load_lora: max_loras is 1"):
+            pipeline.submit("A", lora="other", load_lora="wide").last()
+        assert json.loads(pipeline.submit("", lora="a/b", unload_lora=True).last()["stats"][0])["adapters"] == ["fixed"]
+        with pytest.raises(RequestError, match="^lora: there is no adapter 'a/b'"):
+            greedy(pipeline, prompt, 1, lora="a/b").last()
+        assert_nothing_leaks(pipeline)
+
+
+def test_only_a_good_adapter_inside_the_folder_is_loaded(tmp_path):
+    folder, loras = save_random_model(tmp_path / "base", "qwen2"), tmp_path / "loras"
+    for place in (loras / "large", tmp_path / "outside"):
+        adapted(Reference(folder).model, place, **OPTIONS["wide"])
+    (loras / "link").symlink_to(tmp_path / "outside")
+    with local("text", folder, f"lora_folder={loras}", "max_lora_rank=3") as pipeline:
+        for path in ("../outside", str(tmp_path / "outside"), "link", "absent", "a\0"):
+            with pytest.raises(RequestError, match="^load_lora: must be a folder inside lora_folder"):
+                pipeline.submit("A", lora="a", load_lora=path).last()
+        with pytest.raises(RequestError, match="^lora: it has the rank 4, and max_lora_rank is 3"):
+            pipeline.submit("A", lora="a", load_lora="large").last()
+        assert json.loads(pipeline.submit("", describe=True).last()["stats"][0])["adapters"] == []
+
+
+def test_an_image_model_takes_an_adapter_while_it_serves(tmp_path, omnigen_folder):
+    stock, size = StockOmniGen(omnigen_folder), {"height": 32, "width": 32, "num_inference_steps": 2}
+    stock.pipeline.transformer = adapted(
+        stock.pipeline.transformer, tmp_path / "a", r=2, target_modules=["to_q", "gate_up_proj"]
+    ).merge_and_unload()
+    with local("image", omnigen_folder, f"lora_folder={tmp_path}") as pipeline:
+        drawn = picture(pipeline.submit("a cat", seed=1, lora="a", load_lora="a", **size))
+        assert (
+            largest_error(drawn, stock("a cat", 1, **size)[0])
+            <= 2
+            < largest_error(drawn, picture(pipeline.submit("a cat", seed=1, **size)))
+        )

@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import json
+import re
 import shutil
 import threading
 import weakref
@@ -20,7 +21,7 @@ from omni_backend.models.registry import open_pipeline
 from omni_backend.models.whole.call import THREAD
 from omni_backend.models.whole.options import Options
 from tests.families import whole
-from tests.support.local import assert_nothing_leaks, local, picture
+from tests.support.local import assert_nothing_leaks, local, picture, result
 from tests.support.pictures import from_base64, largest_error
 from tests.support.server import eventually
 
@@ -235,21 +236,34 @@ def test_a_picture_that_the_safety_checker_blanks_is_an_error_for_its_request_on
         ("flux", "a cat", {"height": 40}, "height: must be a multiple of 16"),
         ("flux", "a cat", {"stream": True, "preview_every": 1}, "preview_every: this model gives no previews"),
         ("flux", "a cat", {"flow_shift": 2}, "flow_shift: this model"),
+        ("sd", "a cat", {"width": 36}, "width: must be a multiple of 8"),
+        ("sd", "a cat", {"num_inference_steps": 1000}, "num_inference_steps: this model's PNDMScheduler cannot"),
+        ("qwen", "a cat", {"guidance_scale": 4}, "guidance_scale: this model is guided only with a negative_prompt"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_the_pipeline_would_ignore_or_round_is_refused(running, name, prompt, options, message):
+    with pytest.raises(RequestError, match=message) as caught:
+        running(name).submit(prompt, **options).last()
+    assert caught.value.code is Code.INVALID_ARG
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "options", "message"),
+    [
         ("flux", "a" * 511, {}, "text_input: has 513 tokens, and this model reads only 512"),
         ("sd", "a" * 76, {}, "text_input: has 78 tokens, and this model reads only 77"),
         ("sd", "a cat", {"negative_prompt": "a" * 76}, "negative_prompt: has 78 tokens"),
         ("sd", "a cat", {"negative_prompt": "dark", "guidance_scale": 1}, "negative_prompt: has no effect"),
-        ("sd", "a cat", {"width": 36}, "width: must be a multiple of 8"),
-        ("sd", "a cat", {"num_inference_steps": 1000}, "num_inference_steps: this model's PNDMScheduler cannot"),
-        ("qwen", "a cat", {"guidance_scale": 4}, "guidance_scale: this model is guided only with a negative_prompt"),
         ("qwen", "a" * 500, {}, "text_input: has ... tokens, and this model reads only 512"),
+        ("sdxl", "a" * 76, {}, "text_input: has 78 tokens, and this model reads only 77"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_what_the_pipeline_would_ignore_round_or_cut_off_is_refused(running, name, prompt, options, message):
-    with pytest.raises(RequestError, match=message) as caught:
-        running(name).submit(prompt, **options).last()
-    assert caught.value.code is Code.INVALID_ARG
+def test_what_the_pipeline_cuts_or_leaves_unused_gives_its_image_and_a_warning(running, name, prompt, options, message):
+    answer = result(running(name).submit(prompt, **options))
+    assert largest_error(answer.images[0], running(name).expected(prompt, **options)) <= 2
+    assert re.match(message, answer.stats["warnings"][0])
 
 
 def test_flux_takes_a_prompt_that_only_its_t5_reads_to_the_end(running):

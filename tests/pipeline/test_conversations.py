@@ -1,7 +1,8 @@
 import pytest
 
+from omni_backend.config.chat import Message
 from omni_backend.config.params import SpeechParams
-from omni_backend.config.query import Message, Query
+from omni_backend.config.query import Query
 from omni_backend.errors import RequestError
 from omni_backend.messages import Token, Transcript
 from omni_backend.pipeline.conversations import MAX_BYTES, Conversations

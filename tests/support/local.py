@@ -2,6 +2,7 @@ import json
 
 from omni_backend.bench.local import LocalPipeline
 from omni_backend.models.registry import open_pipeline
+from omni_client._wire import _result
 from tests.support.pictures import from_base64
 from tests.support.server import eventually
 from tests.support.text import tokens_in
@@ -9,6 +10,20 @@ from tests.support.text import tokens_in
 
 def local(kind, model=None, *settings):
     return LocalPipeline(open_pipeline(kind, model and str(model), ["dtype=float32", "devices=cpu", *settings]))
+
+
+def chat(pipeline, messages, images=(), **options):
+    """`messages` may be a user's words."""
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    return pipeline.submit(
+        "", images, tensors={"text_input": [], "messages": [json.dumps(messages).encode()]}, **options
+    )
+
+
+def result(responses):
+    """As the client gives it."""
+    last = responses.last()
+    return _result(lambda name: last.get(name, ()))
 
 
 def picture(responses):

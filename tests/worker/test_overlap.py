@@ -8,8 +8,9 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
+from omni_backend.config.chat import Message
 from omni_backend.config.params import ImageParams, SpeechParams, TextParams
-from omni_backend.config.query import Message, Query
+from omni_backend.config.query import Query
 from omni_backend.engine.build import build_stage
 from omni_backend.engine.core import _adapted
 from omni_backend.errors import RequestError

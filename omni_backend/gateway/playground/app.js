@@ -1,134 +1,209 @@
 // Whatever comes from the user or the server is set as text, never as markup.
+import { call, dataUrl, events } from "./api.js";
+import { Speaker, record } from "./sound.js";
+
 const $ = (id) => document.getElementById(id);
-const RATE = 24000;
+const element = (tag, fields) => Object.assign(document.createElement(tag), fields);
+const numberIn = (id) => ($(id).value === "" ? null : Number($(id).value));
 const EXAMPLES = { image: "a red circle on the left", text: "Why is the sky blue?", speech: "What is the capital of France?" };
 const STATES = ["in_use", "held", "quarantined", "cached", "free"];
-const kinds = new Map();
+const attached = new Map(); // an image and a recording, each with its name
+let kinds = new Map();
 let running = null;
 let speaker = null;
+let recording = null;
 
-async function call(path, body, signal) {
-  const headers = { "Content-Type": "application/json" };
-  if ($("key").value) headers.Authorization = `Bearer ${$("key").value}`;
-  const response = await fetch(path, { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal });
-  if (response.status === 401) $("key-row").hidden = false;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", part; !(part = await reader.read()).done; ) {
-    const lines = (rest + part.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: {"))) {
-      const event = JSON.parse(line.slice(6));
-      if (event.error) throw new Error(event.error.message);
-      if (event.stats) showStages(event.stats.stages);
-      yield event;
-    }
-  }
-}
+const kind = () => kinds.get($("model").value);
 
 function report(text, error = false) {
   $("status").textContent = text;
   $("status").classList.toggle("error", error);
 }
 
-function fill(id, rows) {
-  $(id).replaceChildren();
-  for (const cells of rows) {
-    const row = $(id).insertRow();
-    for (const cell of cells) row.insertCell().textContent = typeof cell === "number" ? Math.round(cell).toLocaleString() : cell;
-  }
+function offer(href, name) {
+  Object.assign($("save"), { href, download: name, textContent: `Save ${name}`, hidden: false });
 }
 
-function showStages(stages) {
-  fill("stages", Object.entries(stages).map(([name, s]) => [name, s.queue_ms, s.transfer_ms, s.compute_ms, s.total_ms]));
+function showStats({ stages = {}, warnings = [] }) {
+  const longest = Math.max(...Object.values(stages).map((stage) => stage.total_ms), 1);
+  const rows = Object.entries(stages).map(([name, stage]) => {
+    const times = { queue: stage.queue_ms, transfer: stage.transfer_ms, compute: stage.compute_ms };
+    times.waiting = Math.max(stage.total_ms - times.queue - times.transfer - times.compute, 0);
+    const [row, bar] = [element("div", { className: "stage" }), element("div", { className: "bar" })];
+    for (const [part, ms] of Object.entries(times)) {
+      bar.append(element("span", { className: part, title: `${part}: ${ms.toFixed(1)} ms` }));
+      bar.lastChild.style.width = `${(100 * ms) / longest}%`;
+    }
+    const total = `${Math.round(stage.total_ms).toLocaleString()} ms`;
+    row.append(element("b", { textContent: name }), element("span", { textContent: total }), bar);
+    return row;
+  });
+  $("stages").replaceChildren(...rows);
+  $("no-stages").hidden = rows.length > 0;
+  $("warnings").replaceChildren(...warnings.map((textContent) => element("li", { textContent })));
 }
 
 async function draw(model, prompt, signal) {
-  const body = { model, prompt, stream: true, partial_images: 8 };
-  for await (const event of events(await call("v1/images/generations", body, signal))) {
+  const body = { model, prompt, stream: true, partial_images: 8, seed: numberIn("seed") };
+  Object.assign(body, { size: $("size").value || null, num_inference_steps: numberIn("steps") });
+  const send = (fields) => {
+    if (!attached.has("image")) return call("v1/images/generations", fields, signal);
+    const form = new FormData();
+    for (const [name, value] of Object.entries(fields)) if (value !== null) form.append(name, value);
+    form.append("image", attached.get("image").file);
+    return call("v1/images/edits", form, signal);
+  };
+  const withoutPreviews = (error) => (error.message.startsWith("partial_images") ? send({ ...body, partial_images: null }) : Promise.reject(error));
+  for await (const event of events(await send(body).catch(withoutPreviews))) {
     Object.assign($("image"), { src: `data:image/png;base64,${event.b64_json}`, alt: prompt, hidden: false });
     if (event.steps) report(`Step ${event.step} of ${event.steps}`);
+    if (!event.stats) continue;
+    offer($("image").src, `image-${event.stats.seed}.png`);
+    return { stats: event.stats, facts: [event.size] };
   }
-  return "";
 }
 
 async function chat(model, prompt, signal) {
-  const body = { model, messages: [{ role: "user", content: prompt }], stream: true, max_tokens: 256 };
-  if (kinds.get(model) === "speech") {
-    body.audio = { voice: $("voice").value, format: "pcm16" };
-    speaker = new AudioContext({ sampleRate: RATE });
+  const [speaks, content] = [kind() === "speech", prompt ? [{ type: "text", text: prompt }] : []];
+  if (attached.has("image")) content.unshift({ type: "image_url", image_url: { url: await dataUrl(attached.get("image").file) } });
+  if (attached.has("audio")) content.unshift({ type: "audio_url", audio_url: { url: await dataUrl(attached.get("audio").file) } });
+  const body = { model, messages: [{ role: "user", content }], stream: true, max_tokens: numberIn("length"), seed: numberIn("seed") };
+  if (speaks) body.audio = { voice: $("voice").value || null, format: "pcm16" };
+  speaker = speaks ? new Speaker() : null;
+  const own = speaker;
+  try {
+    for await (const event of events(await call("v1/chat/completions", body, signal))) {
+      const { delta, finish_reason } = event.choices[0];
+      $("answer").append(delta.content ?? "");
+      $("reasoning").append(delta.reasoning_content ?? "");
+      $("thought").hidden &&= !delta.reasoning_content;
+      if (delta.audio?.data) own.play(delta.audio.data);
+      if (!finish_reason) continue;
+      const facts = own?.seconds ? [`${own.seconds.toFixed(1)} s of speech`] : [];
+      return { stats: event.stats, facts, cutAt: finish_reason === "length" && (body.max_tokens ?? "the model's limit of") };
+    }
+  } finally {
+    if (own?.seconds) {
+      Object.assign($("sound"), { src: URL.createObjectURL(own.file), hidden: false });
+      offer($("sound").src, "answer.wav");
+    }
   }
-  let playedAt = 0;
-  let seconds = 0;
-  for await (const event of events(await call("v1/chat/completions", body, signal))) {
-    const { content, audio } = event.choices[0].delta;
-    $("answer").append(content ?? "");
-    if (!audio?.data) continue;
-    const samples = new Int16Array(Uint8Array.from(atob(audio.data), (byte) => byte.charCodeAt(0)).buffer);
-    const buffer = speaker.createBuffer(1, samples.length, RATE);
-    buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
-    const source = new AudioBufferSourceNode(speaker, { buffer });
-    source.connect(speaker.destination);
-    playedAt = Math.max(playedAt, speaker.currentTime + 0.05);
-    source.start(playedAt);
-    playedAt += buffer.duration;
-    seconds += buffer.duration;
-  }
-  return seconds ? `, with ${seconds.toFixed(1)} s of speech` : "";
 }
 
 function stop() {
   running?.abort();
   speaker?.close();
-  speaker = null;
+  $("sound").pause();
   $("stop").disabled = true;
+}
+
+function clearResult(prompt) {
+  URL.revokeObjectURL($("sound").src);
+  for (const id of ["image", "sound", "save", "thought"]) $(id).hidden = true;
+  for (const id of ["answer", "reasoning"]) $(id).replaceChildren();
+  $("asked").textContent = [...[...attached.values()].map((each) => `[${each.name}]`), prompt].join(" ").trim();
+  $("result").hidden = false;
+  showStats({});
 }
 
 async function run(submission) {
   submission.preventDefault();
   stop();
-  running = new AbortController();
-  const [model, prompt, started] = [$("model").value, $("prompt").value, performance.now()];
-  Object.assign($("asked"), { textContent: prompt, hidden: false });
-  $("image").hidden = $("run").disabled = true;
+  const { signal } = (running = new AbortController());
+  $("run").disabled = true;
   $("stop").disabled = false;
-  $("answer").replaceChildren();
-  fill("stages", []);
-  report("Working");
   try {
-    const more = await (kinds.get(model) === "image" ? draw : chat)(model, prompt, running.signal);
-    report(`Done in ${((performance.now() - started) / 1000).toFixed(2)} s${more}`);
+    if (!kinds.size) await listModels(); // the key may have been pasted just now
+    recording?.stop();
+    await recording?.attached;
+    const prompt = $("prompt").value.trim();
+    if (!prompt && !attached.has("audio")) throw new Error("Write a prompt first.");
+    clearResult(prompt);
+    report("Working");
+    const started = performance.now();
+    const outcome = await (kind() === "image" ? draw : chat)($("model").value, prompt, signal);
+    if (!outcome) throw new Error("The answer broke off.");
+    showStats(outcome.stats);
+    const seconds = `${((performance.now() - started) / 1000).toFixed(2)} s`;
+    const heading = outcome.cutAt ? `Cut off at ${outcome.cutAt} tokens, after ${seconds}` : `Done in ${seconds}`;
+    report([heading, ...outcome.facts, `seed ${outcome.stats.seed}`].join(" · "));
   } catch (error) {
-    report(running.signal.aborted ? "Stopped" : error.message, !running.signal.aborted);
+    report(signal.aborted ? "Stopped" : error.message, !signal.aborted);
   }
   $("run").disabled = false;
-  $("stop").disabled = !speaker;
+  $("stop").disabled = !speaker?.seconds || signal.aborted;
 }
 
-function chooseModel() {
-  const kind = kinds.get($("model").value);
-  $("voice-row").hidden = kind !== "speech";
-  if (["", ...Object.values(EXAMPLES)].includes($("prompt").value)) $("prompt").value = EXAMPLES[kind] ?? "";
+function attach(what, file, name) {
+  if (file) attached.set(what, { file, name });
+  else attached.delete(what);
+  const items = [...attached].map(([key, each]) => {
+    const item = element("li", { textContent: each.name });
+    item.append(element("button", { type: "button", textContent: "Remove", onclick: () => attach(key) }));
+    return item;
+  });
+  $("attached").replaceChildren(...items);
+}
+
+async function toggleRecording() {
+  if (recording) return recording.stop();
+  stop();
+  $("record").disabled = true;
+  try {
+    recording = await record();
+  } catch (error) {
+    return report(error.message, true);
+  } finally {
+    $("record").disabled = false;
+  }
+  const started = performance.now();
+  $("record").textContent = "End the recording";
+  if ($("prompt").value === EXAMPLES.speech) $("prompt").value = "";
+  recording.attached = recording.file.then((file) => {
+    attach("audio", file, `Recording, ${((performance.now() - started) / 1000).toFixed(1)} s`);
+    $("record").textContent = "Record";
+    recording = null;
+  });
+}
+
+async function chooseModel() {
+  for (const each of document.querySelectorAll("[data-for]")) each.hidden = !each.dataset.for.includes(kind());
+  if (["", ...Object.values(EXAMPLES)].includes($("prompt").value)) $("prompt").value = EXAMPLES[kind()] ?? "";
+  if (kind() !== "speech") {
+    recording?.stop();
+    await recording?.attached;
+    return attach("audio");
+  }
+  const found = await call(`v1/audio/voices?model=${encodeURIComponent($("model").value)}`).catch(() => null);
+  $("voice").replaceChildren(...(found ? (await found.json()).voices : []).map((name) => new Option(name.split("-")[1] ?? name, name)));
+}
+
+async function listModels() {
+  const found = new Map((await (await call("v1/models")).json()).data.map((model) => [model.id, model.kind]));
+  if (JSON.stringify([...found]) === JSON.stringify([...kinds])) return;
+  const chosen = $("model").value;
+  kinds = found;
+  $("model").replaceChildren(...[...kinds.keys()].map((name) => new Option(name, name, false, name === chosen)));
+  if (!kinds.has(chosen)) chooseModel();
+}
+
+function showPools(pools) {
+  $("pools").replaceChildren();
+  for (const pool of pools.filter((each) => STATES.some((state) => each.pages[state]))) {
+    const row = $("pools").insertRow();
+    row.insertCell().textContent = `${pool.pipeline} ${pool.stage}`;
+    for (const state of STATES) row.insertCell().textContent = pool.pages[state].toLocaleString();
+  }
 }
 
 async function watch() {
-  try {
-    if (!kinds.size) {
-      for (const model of (await (await call("v1/models")).json()).data) kinds.set(model.id, model.kind);
-      $("model").replaceChildren(...[...kinds.keys()].map((name) => new Option(name)));
-      chooseModel();
-    }
-    if (!document.hidden) {
-      const pools = (await (await call("pools")).json()).filter((pool) => STATES.some((state) => pool.pages[state]));
-      fill("pools", pools.map((pool) => [`${pool.pipeline} ${pool.stage}`, ...STATES.map((state) => pool.pages[state])]));
-    }
-    $("pools-status").textContent = "";
-  } catch (error) {
-    $("pools-status").textContent = error.message;
+  let [trouble, aboutPools, pools] = ["", "", []];
+  if (!document.hidden) {
+    await listModels().catch((error) => (trouble = error.message));
+    if (!trouble) await call("pools").then(async (found) => (pools = await found.json())).catch((error) => (aboutPools = error.message));
+    Object.assign($("trouble"), { textContent: trouble, hidden: !trouble });
+    $("pools-status").textContent = aboutPools;
+    showPools(pools);
   }
   setTimeout(watch, $("run").disabled ? 200 : 1000);
 }
@@ -136,4 +211,13 @@ async function watch() {
 $("form").addEventListener("submit", run);
 $("stop").addEventListener("click", stop);
 $("model").addEventListener("change", chooseModel);
+$("record").addEventListener("click", toggleRecording);
+$("sound").addEventListener("play", () => speaker?.close());
+$("add-image").addEventListener("click", () => $("file").click());
+$("file").addEventListener("change", () => {
+  const [file] = $("file").files;
+  if (file) attach("image", file, file.name);
+  $("file").value = "";
+});
+chooseModel();
 watch();

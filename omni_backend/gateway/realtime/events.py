@@ -1,31 +1,54 @@
 """What a realtime client may send."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, TypeAdapter, model_validator
 
 from omni_backend.gateway import wire
 from omni_backend.gateway.audio import VoiceId
-from omni_backend.gateway.chat import Empty
+from omni_backend.gateway.fields import Items, Json, Strict, hints, idle, refused
+from omni_backend.gateway.messages import DETAIL
 from omni_backend.gateway.realtime.turns import Detection
+from omni_backend.gateway.responses import Reasoning
+from omni_backend.gateway.tools import Tools
+from omni_backend.media.audio_encoder import RATE, TELEPHONE_RATE
 
 Id = Annotated[str, Field(min_length=1, max_length=128)]
 
 
-class Pcm(wire.Strict):
-    type: Literal["audio/pcm"] = "audio/pcm"
-    rate: Literal[24000] = 24000
+class AudioFormat(Strict):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: int | None = None
+
+    @model_validator(mode="after")
+    def _at_its_rate(self) -> Self:
+        if self.rate not in (None, own := RATE if self.kind == "pcm" else TELEPHONE_RATE):
+            raise ValueError(f"the rate of {self.type} is {own}")
+        self.rate = RATE if self.kind == "pcm" else None
+        return self
+
+    @property
+    def kind(self) -> str:
+        return self.type.removeprefix("audio/")
 
 
-class Transcription(wire.Strict):
+class Transcription(Strict):
     model: str | None = None  # whichever is named, the pipeline's own transcribes
     language: str | None = None
+    prompt: str | None = None
+
+    UNUSED = hints("delay") | {
+        "keywords": idle("put them in the prompt"),
+        "languages": idle("give one language, or none"),
+    }
 
 
-class AudioIn(wire.Strict):
-    format: Pcm = Pcm()
+class AudioIn(Strict):
+    format: AudioFormat = AudioFormat(rate=RATE)
     transcription: Transcription = Transcription()
     turn_detection: Detection | Literal[False] = Detection()
+
+    UNUSED = {"noise_reduction": idle("audio is heard as it comes")}
 
     @model_validator(mode="wrap")
     @classmethod
@@ -34,57 +57,93 @@ class AudioIn(wire.Strict):
         return validate(fields | {"turn_detection": False} if off else fields)
 
 
-class AudioOut(wire.Strict):
-    format: Pcm = Pcm()
+class AudioOut(Strict):
+    format: AudioFormat = AudioFormat(rate=RATE)
     voice: str | VoiceId | None = None
     speed: float | None = None
 
 
-class Audio(wire.Strict):
+class Audio(Strict):
     input: AudioIn = AudioIn()
     output: AudioOut = AudioOut()
 
 
-class Settings(wire.Strict):
-    """A session's. A response can override them for itself."""
+class Content(Strict):
+    type: Literal["input_text", "output_text", "input_audio", "output_audio", "input_image"]
+    text: str = ""
+    transcript: str = ""
+    audio: str = ""
+    image_url: str = ""
+
+    UNUSED = DETAIL
+
+
+class NewItem(Strict):
+    type: Literal["message", "function_call", "function_call_output"]
+    id: Id | None = None
+    role: Literal["system", "user", "assistant"] | None = None
+    content: Items[Content] = []
+    call_id: Id | None = None
+    name: str = ""
+    arguments: str = ""
+    output: str = ""
+
+    UNUSED = hints("object", "status")
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        needed = {"message": ("role", "content"), "function_call": ("name",), "function_call_output": ("call_id",)}
+        if missing := [name for name in needed[self.type] if not getattr(self, name)]:
+            raise ValueError(f"needs a {missing[0]}")
+        return self
+
+
+class Reference(Strict):
+    type: Literal["item_reference"]
+    id: str
+
+
+class Settings(Strict, Tools):
+    """A session's."""
 
     type: Literal["realtime"] = "realtime"
     model: str | None = None
     instructions: str = ""
-    output_modalities: wire.Items[Literal["text", "audio"]] = Field(default=["audio"], min_length=1)
+    output_modalities: Items[Literal["text", "audio"]] = Field(default=["audio"], min_length=1)
     max_output_tokens: int | Literal["inf"] = "inf"
     temperature: float | None = None
     audio: Audio = Audio()
-    tools: Empty = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    reasoning: Reasoning | None = None
+    truncation: Literal["auto", "disabled"] | Json = "auto"  # a ratio to retain is only a way to save on the cache
     metadata: dict[str, str] | None = None
 
-    def updated(self, changes: dict[str, Any]) -> "Settings":
-        def merged(old: Any, new: Any) -> Any:
-            both = isinstance(old, dict) and isinstance(new, dict)
-            return old | {key: merged(old.get(key), value) for key, value in new.items()} if both else new
-
-        return Settings.model_validate(merged(self.model_dump(), changes))
-
-
-class Content(wire.Strict):
-    type: Literal["input_text", "output_text", "input_audio", "input_image"]
-    text: str = ""
-    audio: str = ""
-    image_url: str = ""
-    detail: Literal["auto", "high"] = "auto"
+    UNUSED = {
+        **hints("tracing", "id", "object"),
+        "include": idle("a transcript has no scores"),
+        "prompt": refused(f"{wire.NO_STORE}; give instructions"),
+    }
 
 
-class NewItem(wire.Strict):
-    type: Literal["message"]
-    role: Literal["system", "user", "assistant"]
-    content: wire.Items[Content] = Field(min_length=1)
-    id: Id | None = None
-    object: Literal["realtime.item"] = "realtime.item"
-    status: str | None = None
+class ResponseSettings(Settings):
+    """A response can override the session's for itself."""
+
+    conversation: Literal["auto", "none"] = "auto"
+    input: Items[Annotated[NewItem | Reference, Field(discriminator="type")]] | None = None
 
 
-class _Event(wire.Strict):
+S = TypeVar("S", bound=Settings)
+
+
+def updated(settings: Settings, changes: Json, kind: type[S]) -> S:
+    def merged(key: str, old: Any, new: Any) -> Any:
+        if key in ("format", "tool_choice", "truncation") or not (isinstance(old, dict) and isinstance(new, dict)):
+            return new
+        return old | {inner: merged(inner, old.get(inner), value) for inner, value in new.items()}
+
+    return kind.model_validate(merged("", settings.model_dump(), changes))
+
+
+class _Event(Strict):
     event_id: str | None = None
 
 

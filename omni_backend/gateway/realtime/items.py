@@ -1,30 +1,31 @@
 """A session's conversation."""
 
-import secrets
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from omni_backend.gateway.chat import Chat
-from omni_backend.gateway.completions import Json
+from omni_backend.config.params import MAX_PROMPT_BYTES
+from omni_backend.config.query import MAX_FILES
 from omni_backend.gateway.errors import bad
+from omni_backend.gateway.fields import Json
+from omni_backend.gateway.messages import Chat, File
 
 MAX_ITEMS, MAX_BYTES = 1024, 32 << 20
 CHARACTERS_PER_MS = 0.015  # of speech, about
 
 
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(10)}"
-
-
 @dataclass(eq=False)
 class Item:
     id: str
-    role: str
+    role: str  # or function_call, whose text is its arguments, or function_call_output
     text: str = ""
     images: list[bytes] = field(default_factory=list)
     audio: list[bytes] = field(default_factory=list)  # WAV files, until they are transcribed
     spoken: bool = False
     status: str = "completed"
     milliseconds: int = 0  # of an answer's audio
+    call_id: str = ""
+    name: str = ""
 
     @property
     def size(self) -> int:
@@ -36,8 +37,13 @@ class Item:
 
     def shown(self) -> Json:
         kind = f"{'output' if self.role == 'assistant' else 'input'}_{'audio' if self.spoken else 'text'}"
-        facts = {"id": self.id, "object": "realtime.item", "type": "message", "role": self.role, "status": self.status}
-        return facts | {"content": [] if self.status == "in_progress" else [{"type": kind, **self.words}]}
+        facts: Json = {"id": self.id, "object": "realtime.item", "type": self.role, "status": self.status}
+        if self.role == "function_call":
+            return facts | {"call_id": self.call_id, "name": self.name, "arguments": self.text}
+        if self.role == "function_call_output":
+            return facts | {"call_id": self.call_id, "output": self.text}
+        content = [] if self.status == "in_progress" else [{"type": kind, **self.words}]
+        return facts | {"type": "message", "role": self.role, "content": content}
 
     def cut(self, milliseconds: int) -> None:
         """The model should not remember having said what was never played."""
@@ -50,6 +56,7 @@ class Item:
 class Items:
     def __init__(self) -> None:
         self._items: list[Item] = []
+        self.truncates = True  # at a limit, the oldest items give way
 
     def find(self, item_id: str) -> Item:
         if found := [item for item in self._items if item.id == item_id]:
@@ -58,22 +65,45 @@ class Items:
 
     def insert(self, item: Item, after: str | None = None) -> str | None:
         """Returns the id of the item before it."""
-        if len(self._items) >= MAX_ITEMS or sum(each.size for each in (*self._items, item)) > MAX_BYTES:
-            raise bad("item", f"the conversation is at its limit of {MAX_ITEMS} items or {MAX_BYTES} bytes")
         if any(each.id == item.id for each in self._items):
             raise bad("item.id", "is in use")
         at = len(self._items) if after is None else 0 if after == "root" else self._items.index(self.find(after)) + 1
-        self._items.insert(at, item)
-        return self._items[at - 1].id if at else None
+        previous, size = self._items[at - 1].id if at else None, item.size + sum(each.size for each in self._items)
+        kept = [*self._items[:at], item, *self._items[at:]]
+        spare = (each for each in self._items if self.truncates and each.role != "system")
+        while len(kept) > MAX_ITEMS or size > MAX_BYTES:
+            if (oldest := next(spare, None)) is None:
+                raise bad("item", f"the conversation is at its limit of {MAX_ITEMS} items or {MAX_BYTES} bytes")
+            kept.remove(oldest)
+            size -= oldest.size
+        self._items = kept
+        return previous
 
     def remove(self, item: Item) -> None:
         self._items = [each for each in self._items if each is not item]
 
-    def chat(self, instructions: str) -> Chat:
-        chat = Chat()
-        if instructions:
-            chat.add("system", instructions)
-        for item in self._items:
-            if item.size:  # an answer that failed, or was cut off at once, has nothing
-                chat.add(item.role, item.text, item.images, item.audio)
-        return chat
+    def latest(self) -> list[Item]:
+        """As many as one request takes. The server then leaves out those that the model has no room for."""
+        kept, images, audio, size = list[Item](), 0, 0, 0
+        for item in reversed(self._items):
+            images, audio = images + len(item.images), audio + len(item.audio)
+            size += len(json.dumps(item.text)) + 256
+            fits = images <= MAX_FILES["image"] and audio <= MAX_FILES["audio"] and size <= MAX_PROMPT_BYTES // 2
+            if fits or not (kept and self.truncates) or item.role == "system":
+                kept.append(item)
+        return kept[::-1]
+
+
+def chat_of(instructions: str, items: Sequence[Item]) -> Chat:
+    chat = Chat()
+    if instructions:
+        chat.add("system", [instructions])
+    for item in items:
+        if item.role == "function_call":
+            chat.add_call(item.call_id, item.name, item.text)
+        elif item.role == "function_call_output":
+            chat.add("tool", [item.text], tool_call_id=item.call_id)
+        elif item.size:  # an answer that failed, or was cut off at once, has nothing
+            files = [File(kind, file) for kind, own in (("image", item.images), ("audio", item.audio)) for file in own]
+            chat.add(item.role, [*files, item.text])
+    return chat

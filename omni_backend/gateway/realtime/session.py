@@ -8,15 +8,18 @@ from typing import Any
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 
+from omni_backend.errors import collecting_warnings, shown, warn, warnings_so_far
 from omni_backend.gateway import wire
-from omni_backend.gateway.backend import Backend, Triton
-from omni_backend.gateway.completions import Json
+from omni_backend.gateway.backend import Backend, Model, Triton
 from omni_backend.gateway.errors import ApiError, bad, from_validation
+from omni_backend.gateway.fields import Json
 from omni_backend.gateway.realtime import events
-from omni_backend.gateway.realtime.items import Item, Items, new_id
+from omni_backend.gateway.realtime.items import Item, Items, chat_of
 from omni_backend.gateway.realtime.response import Response
-from omni_backend.gateway.realtime.turns import BYTES_PER_MS, Listening
-from omni_backend.media.audio_encoder import RATE
+from omni_backend.gateway.realtime.turns import BYTES_PER_MS, MAX_BYTES, Listening
+from omni_backend.gateway.response_events import new_id
+from omni_backend.media.audio_encoder import RATE, TelephoneDecoder
+from omni_backend.media.voice_activity import VoiceActivity
 from omni_backend.media.wav import wav_file
 
 router = APIRouter()
@@ -25,12 +28,15 @@ MIN_SPEECH_MS = 100
 
 
 class Session:
-    def __init__(self, socket: WebSocket, triton: Backend, model: str, kind: str) -> None:
-        self._socket, self._triton, self._model, self._speaks = socket, triton, model, kind == "speech"
+    def __init__(self, socket: WebSocket, triton: Backend, model: Model) -> None:
+        self._socket, self._triton, self._model, self._speaks = socket, triton, model, model.kind == "speech"
         self._id = new_id("sess")
-        self._settings = events.Settings(model=model, output_modalities=["audio" if self._speaks else "text"])
+        self._settings = events.Settings(
+            model=model.adapter or model.pipeline, output_modalities=["audio" if self._speaks else "text"]
+        )
         self._items = Items()
-        self._listening = Listening()
+        self._listening = Listening(VoiceActivity())
+        self._telephones: dict[str, TelephoneDecoder] = {}
         self._heard_id = new_id("item")  # of the item that the buffer will become
         self._transcribes = self._speaks
         self._response: Response | None = None
@@ -43,7 +49,8 @@ class Session:
                     message = await self._socket.receive()
                 if message["type"] == "websocket.disconnect":
                     return
-                await self._take(message.get("text") or message.get("bytes") or "")
+                with collecting_warnings():
+                    await self._take(message.get("text") or message.get("bytes") or "")
         finally:
             await self._cancel("client_cancelled")
 
@@ -60,23 +67,28 @@ class Session:
             except ValidationError as error:
                 raise from_validation(error.errors()) from None
         except ApiError as error:
+            error.note()
             event_id = fields.get("event_id") if isinstance(fields, dict) else None
             await self._send("error", error=error.body | {"event_id": event_id if isinstance(event_id, str) else None})
 
     async def _obey(self, event: events.Event) -> None:
         match event:
             case events.SessionUpdate():
-                self._settings = await self._checked(event.session)
-                await self._send("session.updated", session=self._described())
+                self._settings = await self._checked(event.session, events.Settings)
+                self._items.truncates, warnings = self._settings.truncation != "disabled", warnings_so_far()
+                await self._send(
+                    "session.updated", session=self._described(), **{"warnings": warnings} if warnings else {}
+                )
             case events.Append():
-                await self._append(wire.inline_file("audio", event.audio))
+                await self._append(self._pcm(event.audio))
             case events.BufferEvent(type="input_audio_buffer.commit"):
                 await self._commit(self._listening.take_all())
             case events.BufferEvent():
                 self._listening.take_all()
                 await self._send("input_audio_buffer.cleared")
             case events.ItemCreate():
-                await self._create(event)
+                item = self._item_of(event.item)
+                await self._announce(item, self._items.insert(item, event.previous_item_id))
             case events.ItemEvent(type="conversation.item.retrieve"):
                 await self._send("conversation.item.retrieved", item=self._items.find(event.item_id).shown())
             case events.ItemEvent():
@@ -85,22 +97,29 @@ class Session:
             case events.Truncate():
                 await self._truncate(event)
             case events.ResponseCreate():
-                await self._respond(await self._checked(event.response))
+                await self._respond(await self._checked(event.response, events.ResponseSettings))
             case events.ResponseCancel():
                 if not await self._cancel("client_cancelled"):
                     raise ApiError(400, "no response is under way", code="response_cancel_not_active")
 
-    async def _checked(self, changes: Json) -> events.Settings:
-        settings = self._settings.updated(changes)
-        if (await self._triton.choose(settings.model, "speech", "text"))[0] != self._model:
-            raise bad("model", "cannot change within a session")
+    async def _checked(self, changes: Json, kind: type[events.S]) -> events.S:
+        settings = events.updated(self._settings, changes, kind)
+        if settings.model != self._settings.model:
+            try:
+                other = await self._triton.choose(settings.model, "speech", "text") != self._model
+            except ApiError:  # clients send their own default, whatever the URL has named
+                warn("model", f"there is none named {shown(settings.model)}, so the session keeps its own")
+                other, settings.model = False, self._settings.model
+            if other:
+                raise bad("model", "cannot change within a session")
         if "audio" in settings.output_modalities and not self._speaks:
             raise bad("output_modalities", "this model gives only text")
         return settings
 
     def _described(self) -> Json:
         settings = self._settings.model_dump(exclude_none=True)
-        settings["audio"]["input"]["turn_detection"] = settings["audio"]["input"]["turn_detection"] or None
+        detection = self._settings.audio.input.turn_detection
+        settings["audio"]["input"]["turn_detection"] = detection.shown() if detection else None
         return {"id": self._id, "object": "realtime.session", **settings}
 
     async def _send(self, kind: str, **fields: Any) -> None:
@@ -108,13 +127,18 @@ class Session:
 
     # The conversation.
 
-    async def _create(self, event: events.ItemCreate) -> None:
-        parts = event.item.content
-        item = Item(event.item.id or new_id("item"), event.item.role, "\n".join(p.text for p in parts if p.text))
-        item.images = [wire.inline_file("image_url", part.image_url) for part in parts if part.type == "input_image"]
-        item.audio = [self._wav(wire.inline_file("audio", part.audio)) for part in parts if part.type == "input_audio"]
-        item.spoken = bool(item.audio)
-        await self._announce(item, self._items.insert(item, event.previous_item_id))
+    def _item_of(self, new: events.NewItem | events.Reference) -> Item:
+        if isinstance(new, events.Reference):
+            return self._items.find(new.id)
+        if new.role is None or new.type != "message":
+            call: Json = {"call_id": new.call_id or new_id("call"), "name": new.name}
+            return Item(new.id or new_id("item"), new.type, new.arguments or new.output, **call)
+        heard = [part for part in new.content if part.type == "input_audio" and (part.audio or not part.transcript)]
+        texts = [part.text or part.transcript for part in new.content if not part.audio or part.type != "input_audio"]
+        item = Item(new.id or new_id("item"), new.role, "\n".join(filter(None, texts)), spoken=bool(heard))
+        item.images = [wire.inline_file("image_url", p.image_url) for p in new.content if p.type == "input_image"]
+        item.audio = [self._wav(self._pcm(part.audio)) for part in heard]
+        return item
 
     async def _announce(self, item: Item, previous: str | None) -> None:
         await self._send("conversation.item.added", item=item.shown(), previous_item_id=previous)
@@ -128,6 +152,7 @@ class Session:
             "audio": item.audio,
             "transcribe": True,
             "language": self._settings.audio.input.transcription.language,
+            "transcription_prompt": self._settings.audio.input.transcription.prompt,
         }
         try:
             heard = (await self._triton.answer(self._model, "", "audio", **options)).transcript or ""
@@ -156,6 +181,16 @@ class Session:
 
     # Audio in.
 
+    def _pcm(self, encoded: str) -> bytes:
+        audio, kind = wire.inline_file("audio", encoded), self._settings.audio.input.format.kind
+        if kind == "pcm":
+            return audio
+        if len(audio) > MAX_BYTES // 6:
+            raise bad("audio", "is longer than the buffer")
+        if kind not in self._telephones:
+            self._telephones[kind] = TelephoneDecoder(kind)
+        return self._telephones[kind](audio)
+
     def _wav(self, audio: bytes) -> bytes:
         if not self._speaks:
             raise bad("audio", "this model reads only text")
@@ -166,7 +201,7 @@ class Session:
 
     async def _append(self, audio: bytes) -> None:
         detection = self._settings.audio.input.turn_detection or None
-        for at, speech in list(self._listening.append(audio, detection)):
+        for at, speech in await asyncio.to_thread(list, self._listening.append(audio, detection)):
             assert detection is not None
             if speech is None:
                 await self._send("input_audio_buffer.speech_started", audio_start_ms=at, item_id=self._heard_id)
@@ -176,7 +211,7 @@ class Session:
                 await self._send("input_audio_buffer.speech_stopped", audio_end_ms=at, item_id=self._heard_id)
                 await self._commit(speech)
                 if detection.create_response:
-                    await self._respond(self._settings)
+                    await self._respond(events.updated(self._settings, {}, events.ResponseSettings))
 
     async def _commit(self, audio: bytes) -> None:
         item = Item(self._heard_id, "user", audio=[self._wav(audio)], spoken=True)
@@ -186,12 +221,13 @@ class Session:
 
     # Responses.
 
-    async def _respond(self, settings: events.Settings) -> None:
+    async def _respond(self, settings: events.ResponseSettings) -> None:
         if self._response and self._response.active:
             raise ApiError(400, "a response is under way", code="conversation_already_has_active_response")
         await self._cancel("")  # the one before may still be sending its last events
-        response = Response(self._send, settings)
-        await response.start(self._triton, self._model, self._speaks, self._items)
+        items = self._items.latest() if settings.input is None else [*map(self._item_of, settings.input)]
+        response = Response(self._send, settings, self._items)
+        await response.start(self._triton, self._model, chat_of(settings.instructions, items))
         self._response = response
 
     async def _cancel(self, reason: str) -> bool:
@@ -211,4 +247,4 @@ async def realtime(socket: WebSocket, triton: Triton, model: str | None = None) 
         return await socket.send_denial_response(error.response())
     await socket.accept()
     with suppress(WebSocketDisconnect, TimeoutError):
-        await Session(socket, triton, *chosen).run()
+        await Session(socket, triton, chosen).run()

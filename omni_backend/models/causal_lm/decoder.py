@@ -1,5 +1,6 @@
 """A transformers decoder, whose blocks run in our stack."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.activations import ACT2FN
 
-from omni_backend.attention.batch import BatchPlan, ForwardBatch, last_of
+from omni_backend.attention.batch import BatchPlan, ForwardBatch, Ints, last_of
 from omni_backend.attention.cache import KVCache
 from omni_backend.errors import StartError
 from omni_backend.layers.block import Layer, Mixture, Mlp, Shape
@@ -75,36 +76,63 @@ def _without_experts(config: Any) -> Any:
     return model
 
 
-def _mapped(checkpoint: Checkpoint, weights: Weights) -> tuple[Any, bool]:
-    """The model, and whether its head is its embeddings."""
-    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+def _mapped(checkpoint: Checkpoint, weights: Weights, tower: str) -> tuple[Any, Tensor | None]:
+    """The model without its head, and the head's weight unless that is the embeddings'."""
+    config, head = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False), "lm_head.weight"
+    if tower != "model":
+        text = config.get_text_config()
+        core = weights.module(lambda: AutoModel.from_config(text), f"{tower}.")
+        tied = (config.tie_word_embeddings or getattr(text, "tie_word_embeddings", False)) and head not in weights.names
+        return core, None if tied else weights.tensor(head, text.vocab_size, text.hidden_size)
+    if not all(name.endswith("ForCausalLM") for name in config.architectures or ()):
+        raise StartError(f"model: {config.architectures} is not a causal language model")
     aliases = {f"model.{name}": name for name in weights.names}  # some are saved without the prefix
-    head, embeddings = "lm_head.weight", aliases.get("model.embed_tokens.weight", "model.embed_tokens.weight")
+    embeddings = aliases.get("model.embed_tokens.weight", "model.embed_tokens.weight")
     tied = config.tie_word_embeddings and not (head in weights.names and embeddings in weights.names)
     if tied:
         aliases |= dict.fromkeys((head, "model.embed_tokens.weight"), head if head in weights.names else embeddings)
     model = weights.module(lambda: _without_experts(config), aliases=aliases)
-    if (checkpoint.folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
-    return model, tied
+    return model.model, None if tied else model.lm_head.weight
+
+
+def _longest(config: Any) -> int:
+    rope, longest = config.rope_parameters, config.max_position_embeddings
+    if rope["rope_type"] == "longrope":
+        # Beyond this length transformers switches every position to other frequencies, and with them
+        # the keys that are already in the pages. Dynamic RoPE does so beyond max_position_embeddings.
+        return int(rope["original_max_position_embeddings"])
+    if rope["rope_type"] == "yarn" and rope.get("factor"):  # which model cards have users add, and nothing else
+        return max(longest, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return int(longest)
 
 
 class Decoder:
-    def __init__(self, checkpoint: Checkpoint, placement: Placement, writes: bool, layers: int | None = None) -> None:
-        """Unless it `writes`, it only stores keys and values. With `layers`, only so many are kept."""
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        writes: bool,
+        layers: int | None = None,
+        tower: str = "model",
+    ) -> None:
+        """Unless it `writes`, it only stores keys and values. With `layers`, only so many are kept.
+
+        `tower` is its place in a checkpoint that has other parts too.
+        """
         settings = checkpoint.read_json("config.json")
-        if not all(name.endswith("ForCausalLM") for name in settings.get("architectures") or ()):
-            raise StartError(f"model: {settings['architectures']} is not a causal language model")
         if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
             raise StartError("model: its tokens attend both ways, which paged attention would get wrong")
         if settings.get("hidden_act", "silu") not in ACT2FN:
             raise StartError(f"model: transformers does not know its hidden_act, {settings['hidden_act']!r}")
         weights = open_weights(checkpoint, placement, fp8=True)
-        adapted = weights.adapt(checkpoint, r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj")
-        model, tied = _mapped(checkpoint, weights)
+        adapted = weights.adapt(checkpoint, rf"{re.escape(tower)}\.layers\.\d+\.(self_attn|mlp)\.\w+_proj")
+        core, head_weight = _mapped(checkpoint, weights, tower)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        self.config, self.generation_config, self.device = model.config, model.generation_config, placement.device
-        config, core = model.config, model.model
+        self.config = config = core.config
+        self.device, tied, eos = placement.device, head_weight is None, config.eos_token_id
+        if (checkpoint.folder / "generation_config.json").exists():
+            eos = GenerationConfig.from_pretrained(checkpoint.folder).eos_token_id
+        self.eos = [*(eos if isinstance(eos, list) else [eos]), self.tokenizer.eos_token_id]
         modules = list(core.layers[:layers])
         self.layers = tuple(range(len(modules)))
         self.heads: int = config.num_key_value_heads
@@ -122,40 +150,46 @@ class Decoder:
             top_k = config.num_experts_per_tok
             shape = replace(shape, intermediate_size=dense, experts=count, top_k=top_k, expert_size=inner)
         self.stack = make_stack(
-            shape, lambda index: _layer(weights, f"model.layers.{index}", modules[index], config, shape), placement
+            shape, lambda index: _layer(weights, f"{tower}.layers.{index}", modules[index], config, shape), placement
         )
         if core.embed_tokens.weight.itemsize == 1:
             raise StartError("model: its embeddings are quantized, and only linear layers can be")
         # A copy, or else the whole checkpoint would stay mapped.
         self._embeddings = core.embed_tokens.weight.to(self.device, placement.dtype, copy=True).contiguous()
-        head = Linear(self._embeddings) if tied else weights.scaled("lm_head", Linear(model.lm_head.weight))
+        head = Linear(self._embeddings) if head_weight is None else weights.scaled("lm_head", Linear(head_weight))
         self._logits = self.stack.projection(core.norm.weight, head) if writes else None
         # In torch a head that is tied shares the embeddings' memory. The CPU kernel and quantization make their own.
         shared = writes and tied and self.stack.kernels.name != "native" and not placement.quantization
         self.weight_bytes = self.stack.weight_bytes + (0 if shared else self._embeddings.nbytes)
         self._rope_scale: float = core.rotary_emb.attention_scaling
-        self.max_len: int = config.max_position_embeddings
-        if config.rope_parameters["rope_type"] == "longrope":
-            # Beyond this length transformers switches every position to other frequencies, and with them
-            # the keys that are already in the pages. Dynamic RoPE does so beyond max_position_embeddings.
-            self.max_len = config.rope_parameters["original_max_position_embeddings"]
+        self.max_len = _longest(config)
+        self._axes = np.zeros(len(self._frequencies), int)  # which of time, row and column turns each pair
+        for axis, pairs in list(enumerate(getattr(core.rotary_emb, "mrope_section", ())))[1:]:
+            self._axes[axis : 3 * pairs : 3] = axis
 
-    def run(
-        self,
-        scheduled_rows: Sequence[ScheduledRow],
-        cache: KVCache,
-        wanted: Sequence[int] = (),
-        latest: Latest | None = None,
-    ) -> Tensor | None:
-        """Stores the rows' keys and values, and returns the logits that follow each of those `wanted`, if any is."""
+    def embed(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self._embeddings)
+
+    def cos_sin(self, positions: Ints) -> Tensor:
+        """From [tokens], or [3, tokens] with images."""
+        # In numpy: the weights flush the caches at each step, after which torch takes 30 µs for any operation.
+        own = positions[:, None] if positions.ndim == 1 else positions[self._axes].T
+        angles = own.astype(np.float32) * self._frequencies
+        return upload(np.array([np.cos(angles), np.sin(angles)]) * self._rope_scale, self.device)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self._logits is not None
+        return self._logits(hidden)
+
+    def hidden(
+        self, scheduled_rows: Sequence[ScheduledRow], cache: KVCache, latest: Latest | None, keys_only: bool
+    ) -> Tensor:
+        """Stores the rows' keys and values, and gives the last block's output unless only those are wanted."""
         plan = BatchPlan.causal(scheduled_rows)
         tokens = input_tokens(scheduled_rows, plan, latest, self.device)
-        # In numpy: the weights flush the caches at each step, after which torch takes 30 µs for any operation.
-        angles = (plan.kv_lens - 1).astype(np.float32)[:, None] * self._frequencies
-        cos_sin = upload(np.array([np.cos(angles), np.sin(angles)]) * self._rope_scale, self.device)
-        step = ForwardBatch(cache, plan, cos_sin, keys_only=not wanted)
-        hidden = self.stack.run(F.embedding(tokens, self._embeddings), step)
-        if not wanted:
-            return None
-        assert self._logits is not None
-        return self._logits(last_of(scheduled_rows, wanted, hidden))
+        return self.stack.run(self.embed(tokens), ForwardBatch(cache, plan, self.cos_sin(plan.kv_lens - 1), keys_only))
+
+    def run(self, scheduled_rows: Sequence[ScheduledRow], cache: KVCache, wanted: Sequence[int] = ()) -> Tensor | None:
+        """The logits that follow each of the rows that are `wanted`, if any is."""
+        hidden = self.hidden(scheduled_rows, cache, None, keys_only=not wanted)
+        return self.logits(last_of(scheduled_rows, wanted, hidden)) if wanted else None

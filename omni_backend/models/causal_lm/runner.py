@@ -1,7 +1,11 @@
 """Text generation, as one stage or as prefill and decode."""
 
+import secrets
 from collections.abc import Sequence
 
+from torch import Tensor
+
+from omni_backend.attention.batch import last_of
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import TextParams
 from omni_backend.config.query import Query
@@ -13,18 +17,23 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add
 from omni_backend.models.causal_lm.decoder import Decoder
 from omni_backend.ops.device import Placement
-from omni_backend.runners.autoregressive import GenerationState, TextGenerator
+from omni_backend.runners.autoregressive import GenerationState
 from omni_backend.runners.clauses import Clauses, speakable
+from omni_backend.runners.language_model import LanguageModel
+from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.scheduler.request import Job
+from omni_backend.worker.logprobs import PromptScores
 from omni_backend.worker.runner import Batch, OverlappingRunner, Pending
-from omni_backend.worker.sampler import Draws, latest_of, sample
+from omni_backend.worker.sampler import Draws, Latest, latest_of, sample
+
+MAX_PROMPT_LOGPROBS = 1 << 18  # in one answer
 
 
-class TextRunner(TextGenerator, OverlappingRunner[GenerationState]):
-    def __init__(self, decoder: Decoder, role: Role, config: StageConfig) -> None:
-        eos = decoder.generation_config.eos_token_id
-        eos = [*(eos if isinstance(eos, list) else [eos]), decoder.tokenizer.eos_token_id]
-        super().__init__(decoder.tokenizer, decoder.config.vocab_size, eos)
+class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
+    def __init__(
+        self, checkpoint: Checkpoint, decoder: Decoder, role: Role, config: StageConfig, takes_parts: bool = False
+    ) -> None:
+        super().__init__(checkpoint, config, decoder.tokenizer, decoder.config.vocab_size, decoder.eos, takes_parts)
         self._decoder = decoder
         self._role = role
         self._config = config
@@ -34,42 +43,72 @@ class TextRunner(TextGenerator, OverlappingRunner[GenerationState]):
         self.weight_bytes = decoder.weight_bytes
 
     def prepare(self, add: Add) -> tuple[Job, GenerationState]:
-        params = add.query.params
-        assert isinstance(params, TextParams)
-        tokens = add.rows[0].tokens if add.rows else (*self._tokenize(add.query), *add.delivered)
-        task = self.begin(add, params, tokens[: len(tokens) - len(add.delivered)], self.max_model_len)
-        task.family = Clauses(self._config) if add.streams else None
-        job = Job(
-            (RowSpec(tokens, salt=params.cache_salt),),
-            # The last token is computed again, for its logits.
-            imported=(len(tokens) - 1,) if self._role.consumes else None,
-            max_new_tokens=0 if self._role.produces else task.tokens_left,
-        )
-        return job, task
+        row = add.rows[0].tokens if add.rows else (*self._tokenize(add.query), *add.delivered)
+        return self._job(add, row, row[: len(row) - len(add.delivered)])
 
     def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> Draws:
+        rows, tasks = [scheduled.rows[0] for scheduled, _ in batch], [task for _, task in batch]
         wanted = [index for index, (each, _) in enumerate(batch) if each.catches_up] if self.vocab_size else []
-        latest = latest_of(pending)
-        logits = self._decoder.run([scheduled.rows[0] for scheduled, _ in batch], cache, wanted, latest)
-        return sample(self._decoder.stack.kernels.ops.sample, logits, [task for _, task in batch], wanted, latest)
+        scored, latest = [index for index, task in enumerate(tasks) if task.prompt_scores], latest_of(pending)
+        hidden = self._hidden(rows, tasks, cache, latest, keys_only=not (wanted or scored))
+        for index in scored:
+            first, scores = sum(len(row.tokens) for row in rows[:index]), tasks[index].prompt_scores
+            assert scores is not None
+            scores.add(rows[index].start, hidden[first : first + len(rows[index].tokens)], self._decoder.logits)
+        logits = self._decoder.logits(last_of(rows, wanted, hidden)) if wanted else None
+        return sample(self._decoder.stack.kernels.ops.sample, logits, tasks, wanted, latest)
 
     def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[str]:
-        clauses: Clauses = task.family
-        return clauses.push("".join(text for _, text in fresh), task.finish_reason is not None)
+        assert task.clauses is not None
+        return task.clauses.push("".join(text for _, text in fresh), task.finish_reason is not None)
 
     def process(self, chunk: str) -> str:
         return speakable(chunk)
 
-    def _tokenize(self, query: Query) -> list[int]:
+    def _hidden(
+        self,
+        rows: Sequence[ScheduledRow],
+        tasks: Sequence[GenerationState],
+        cache: KVCache,
+        latest: Latest | None,
+        keys_only: bool,
+    ) -> Tensor:
+        return self._decoder.hidden(rows, cache, latest, keys_only)
+
+    def _job(self, add: Add, row: tuple[int, ...], prompt: Sequence[int]) -> tuple[Job, GenerationState]:
+        params, role = add.query.params, self._role
+        assert isinstance(params, TextParams)
+        task = self.start(add, params, prompt, writes=not role.produces)
+        task.clauses = Clauses(self._config) if add.streams else None
+        salt, reused = add.rows[0].salt if add.rows else params.cache_salt, len(row) - 1  # the last gives the logits
+        if params.prompt_logprobs is not None and not (add.delivered or add.index):
+            if (count := len(prompt) * (params.prompt_logprobs + 1)) > MAX_PROMPT_LOGPROBS:
+                raise invalid("prompt_logprobs", f"would be {count}, and the limit is {MAX_PROMPT_LOGPROBS}")
+            # Pages hold no logits, so this request shares none.
+            salt, reused = salt if add.rows else secrets.token_hex(16), 0
+            task.prompt_scores = None if role.produces else PromptScores(prompt, params.prompt_logprobs)
+        job = Job(
+            (RowSpec(row, salt=salt),),
+            imported=(reused,) if role.consumes else None,
+            max_new_tokens=0 if role.produces else task.tokens_left,
+        )
+        return job, task
+
+    def _tokenize(self, query: Query) -> Sequence[int]:
+        params = query.params
+        assert isinstance(params, TextParams)
         if query.images or any(message.images for message in query.messages):
             raise invalid("image", "this model reads only text")
         if any(message.audio for message in query.messages):
             raise invalid("audio", "this pipeline has no stage that transcribes")
-        if not query.messages:
-            return self.encode(query.prompt, add_special_tokens=True)
-        chat = [{"role": message.role, "content": message.content} for message in query.messages]
-        return self.encode(self.chat(chat), add_special_tokens=False)
+        if tokens := list(params.prompt_token_ids):
+            self.check_tokens("prompt_token_ids", tokens)
+        elif query.messages:
+            tokens = self.chat_tokens(self.fitting(query, lambda some: len(self.chat_tokens(some, params))), params)
+        else:
+            tokens = self.encode(query.prompt, add_special_tokens=params.add_special_tokens is not False)
+        return self.finish_prompt(tokens, params)
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> TextRunner:
-    return TextRunner(Decoder(checkpoint, placement, writes=not role.produces), role, config)
+    return TextRunner(checkpoint, Decoder(checkpoint, placement, writes=not role.produces), role, config)

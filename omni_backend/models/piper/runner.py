@@ -2,7 +2,9 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
+from typing import NamedTuple
 
 import onnxruntime
 from piper import PiperConfig, PiperVoice, SynthesisConfig
@@ -12,7 +14,7 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.media.audio import to_pcm
+from omni_backend.media.audio import at_speed, to_pcm
 from omni_backend.messages import AudioOutput
 from omni_backend.models.piper.files import voice_files
 from omni_backend.ops.device import Placement
@@ -20,6 +22,18 @@ from omni_backend.runners.speech import SpeechRunner
 from omni_backend.runners.voices import choose_voice
 
 MAX_PHONEMES = 400  # in one pass, whose memory grows with their square
+
+
+class Voice(NamedTuple):
+    name: str
+    model: PiperVoice
+    style: SynthesisConfig
+    speed: float  # Piper's own length_scale is far from proportional
+
+
+def _script(letter: str) -> str:
+    name = unicodedata.name(letter, "").partition(" ")[0]
+    return "CJK" if name in ("HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC") else name
 
 
 class Speaker(SpeechRunner):
@@ -36,30 +50,42 @@ class Speaker(SpeechRunner):
             )
             for name, path in files.items()
         }
+        self.voices = list(self._voices)
+        self._languages = {
+            name: json.loads(Path(f"{path}.json").read_bytes()).get("language") for name, path in files.items()
+        }
         for voice in self._voices.values():  # warms up, and fails now if a voice cannot work
             voice.phoneme_ids_to_audio(voice.phonemes_to_ids(voice.phonemize("a")[0]))
 
-    def voice(self, params: SpeechParams) -> tuple[PiperVoice, SynthesisConfig]:
+    def voice(self, params: SpeechParams) -> Voice:
         if params.max_audio_tokens is not None:
             raise invalid("max_audio_tokens", "a Piper voice has no tokens; max_tokens bounds the text")
-        voice = self._voices[choose_voice(params.voice, list(self._voices))]
+        voice = self._voices[name := choose_voice(params.voice, self.voices)]
         noise = params.voice_temperature or 0.0  # onnxruntime's noise cannot be seeded
         style = SynthesisConfig(
-            length_scale=voice.config.length_scale / params.speed,
             noise_scale=voice.config.noise_scale * noise,
             noise_w_scale=voice.config.noise_w_scale * noise,
         )
-        return voice, style
+        return Voice(name, voice, style, params.speed)
 
-    def speak(self, voice: tuple[PiperVoice, SynthesisConfig], text: str) -> AudioOutput:
-        model, style = voice
+    def unreadable(self, voice: Voice, text: str) -> tuple[float, str]:
+        """For a letter of another script, the voice would say what kind of letter it is."""
+        if text.isascii() or not (language := self._languages[voice.name] or {}).get("name_native"):
+            return 0.0, ""
+        known = {"LATIN", "MASCULINE", "FEMININE", "MODIFIER", "MICRO", *map(_script, language["name_native"])}
+        foreign = [_script(letter) not in known for letter in text if letter.isalpha()]
+        cause = f"the voice {voice.name} speaks {language.get('name_english')}, and cannot read another script"
+        return sum(foreign) / max(len(foreign), 1), cause
+
+    def speak(self, voice: Voice, text: str) -> AudioOutput:
+        model, rate = voice.model, voice.model.config.sample_rate
         text = re.sub(r"[\[\]\x00-\x1f]", " ", text)  # Piper takes what is in brackets for phonemes
-        samples = [
-            to_pcm(model.phoneme_ids_to_audio(model.phonemes_to_ids(sentence[at : at + MAX_PHONEMES]), style))
+        parts = (
+            model.phoneme_ids_to_audio(model.phonemes_to_ids(sentence[at : at + MAX_PHONEMES]), voice.style)
             for sentence in model.phonemize(text)
             for at in range(0, len(sentence), MAX_PHONEMES)
-        ]
-        return AudioOutput(b"".join(samples), model.config.sample_rate)
+        )
+        return AudioOutput(b"".join(to_pcm(at_speed(part, rate, voice.speed)) for part in parts), rate)
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Speaker:

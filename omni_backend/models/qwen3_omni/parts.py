@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import Qwen3OmniMoeForConditionalGeneration
 
@@ -16,6 +15,7 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.pretrained import load_pretrained
 from omni_backend.loading.weights import Weights, open_weights
 from omni_backend.ops.device import Placement, upload
+from omni_backend.runners.media_prompt import step_positions
 from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.worker.make_stack import make_stack
 
@@ -92,16 +92,8 @@ class Tower:
         self._device = placement.device
 
     def begin(self, scheduled_rows: Sequence[ScheduledRow], known: Sequence[Ints], cache: KVCache) -> ForwardBatch:
-        """`known` has the time, row and column of each prompt's tokens, as [3, tokens].
-
-        Beyond those, all three count up from the highest.
-        """
+        """`known` has the positions of each prompt's tokens."""
         plan = BatchPlan.causal(scheduled_rows)
-        shifts = [max(each[:, -1].tolist()) + 1 - each.shape[1] if each.size else 0 for each in known]
-        positions = np.tile(plan.kv_lens - 1 + np.repeat(shifts, plan.counts), (3, 1))
-        for row, each, first in zip(scheduled_rows, known, plan.first_tokens.tolist(), strict=True):
-            if row.start < each.shape[1]:
-                own = each[:, row.start : row.start + len(row.tokens)]
-                positions[:, first : first + own.shape[1]] = own
+        positions = step_positions(scheduled_rows, plan, known)
         turns = self._rotary(torch.empty(0, device=self._device), upload(positions, self._device)[:, None])
         return ForwardBatch(cache, plan, torch.cat(turns)[..., : self.head_dim // 2].contiguous())

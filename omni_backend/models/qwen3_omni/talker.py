@@ -18,11 +18,11 @@ from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.kv.rows import RowSpec
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.messages import Add
+from omni_backend.messages import Add, Answered
 from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
 from omni_backend.models.qwen3_omni.predictor import TOP_P, Predictor
-from omni_backend.models.qwen3_omni.prompt import key_of
 from omni_backend.ops.device import Placement, download, upload
+from omni_backend.runners.media_prompt import key_of
 from omni_backend.runners.voices import choose_voice
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.chunks import unpack_arrays
@@ -142,6 +142,8 @@ class Talker(OverlappingRunner[TalkerState]):
     def prepare(self, add: Add) -> tuple[Job, TalkerState]:
         params, config = add.query.params, self._config
         assert isinstance(params, SpeechParams)
+        if params.list_voices:
+            raise Answered(voices=self._voices)
         if params.speed != 1:
             raise invalid("speed", "this model speaks at one speed")
         heat = params.voice_temperature

@@ -1,5 +1,6 @@
 """The thinker writes the answer, and sends the talker the embeddings of the user's turns and of each new token."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -14,8 +15,8 @@ from transformers import AutoTokenizer
 
 from omni_backend.attention.batch import Ints, last_of
 from omni_backend.attention.cache import KVCache
+from omni_backend.config.chat import Message
 from omni_backend.config.params import SpeechParams
-from omni_backend.config.query import Message
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
@@ -23,9 +24,11 @@ from omni_backend.kv.rows import RowSpec
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add
 from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
-from omni_backend.models.qwen3_omni.prompt import Media, Prompt, Senses, key_of
+from omni_backend.models.qwen3_omni.prompt import Senses
 from omni_backend.ops.device import MemoryMeter, Placement, download, upload
-from omni_backend.runners.autoregressive import GenerationState, TextGenerator, input_tokens
+from omni_backend.runners.autoregressive import GenerationState, input_tokens
+from omni_backend.runners.language_model import LanguageModel
+from omni_backend.runners.media_prompt import Media, Prompt, key_of, pieces_in
 from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.chunks import Arrays
@@ -43,11 +46,12 @@ class Thought:
     positions: Ints
     heard: Tensor | None = None  # the hidden states of the prompt's media, until the talker has been sent them
     opened: bool = False
+    calling: bool = False  # it has begun a tool call, which is not spoken
     unsent: list[int] = field(default_factory=list)
     sent: int = 0
 
 
-class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
+class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
     """The talker reads media from the hidden states of one layer. Those lie in the pages too, in layers after the
     model's own, so a prefix hit has them.
     """
@@ -57,10 +61,8 @@ class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
     def __init__(self, checkpoint: Checkpoint, placement: Placement, settings: StageConfig) -> None:
         thinker, self._config = load_part(checkpoint, "thinker", placement)
         tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        if not tokenizer.chat_template:
-            tokenizer.chat_template = checkpoint.read_json("chat_template.json")["chat_template"]
         text = thinker.config.text_config
-        super().__init__(tokenizer, text.vocab_size, [self._config.im_end_token_id])
+        super().__init__(checkpoint, settings, tokenizer, text.vocab_size, [self._config.im_end_token_id])
         self._settings, self._placement = settings, placement
         self._model, self._language, self._head = thinker.model, thinker.model.language_model, thinker.lm_head
         # For the chunks. Asking the device for them would wait for the step in flight.
@@ -76,6 +78,9 @@ class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
     def prepare(self, add: Add) -> tuple[Job, GenerationState]:
         params, messages = add.query.params, add.query.messages
         assert isinstance(params, SpeechParams)
+        for name in ("prompt_logprobs", "truncate_prompt_tokens"):
+            if getattr(params, name) is not None:
+                raise invalid(name, "is not supported by this model")
         script = []
         if params.verbatim:
             words = messages[0].content
@@ -86,13 +91,11 @@ class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
         if add.rows:  # a profile run
             prompt = Prompt(list(add.rows[0].tokens), [])
         else:
-            tokens = self.encode(self.chat([*map(self._senses.marked, messages)]), add_special_tokens=False)
-            prompt = self._senses.expand(tokens, messages, self.max_model_len)
-        task = self.begin(add, params, prompt.tokens, self.max_model_len)
-        task.family = Thought(
-            prompt,
-            prompt.positions(np.arange(len(prompt.tokens))),
-        )
+            query = replace(add.query, messages=messages)
+            kept = self.fitting(query, lambda some: len(self._prompt(some, params, math.inf).tokens))
+            prompt = self._prompt(kept, params, self.max_model_len)
+        task = self.start(add, params, self.finish_prompt(prompt.tokens, params))
+        task.family = Thought(prompt, prompt.positions(np.arange(len(prompt.tokens))))
         task.script = script
         row = RowSpec((*prompt.row, *add.delivered), salt=params.cache_salt)
         return Job((row,), max_new_tokens=task.tokens_left), task
@@ -102,7 +105,7 @@ class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
         step, latest = self._tower.begin(scheduled_rows, [t.family.positions for t in tasks], cache), latest_of(pending)
         tokens = input_tokens(scheduled_rows, step.plan, latest, self._placement.device)
         hidden = self._language.embed_tokens(tokens.clamp(min=0))  # a medium's tokens are its keys
-        spans = list(self._media_in(scheduled_rows, tasks))
+        spans = list(pieces_in(scheduled_rows, [task.family.prompt.media for task in tasks], self._encode))
         for _, _, where, encoded in spans:
             hidden[where] = encoded[0]
         deep = max((len(encoded) - 1 for *_, encoded in spans), default=0)
@@ -135,7 +138,11 @@ class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
         chunks = [] if thought.opened else list(self._opening(thought))
         done = task.finish_reason is not None
         # The last token ends the text and is not spoken, as in transformers.
-        thought.unsent += [token for token, _ in (fresh[:-1] if done else fresh)]
+        calls = self.template.call_format(task.params)
+        for token, _ in fresh[:-1] if done else fresh:
+            if calls and (task.params.tool_choice.demands or calls.is_opened_by(self.vocabulary.piece(token)[0])):
+                thought.calling = True
+            thought.unsent += [] if thought.calling else [token]
         while thought.unsent:
             size = chunk_size(self._settings, FIRST_TOKENS, TOKENS, thought.sent)
             if len(thought.unsent) < size and not done:
@@ -143,6 +150,9 @@ class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
             chunks.append({"text": _array(self._embed(thought.unsent[:size]))})
             thought.unsent, thought.sent = thought.unsent[size:], thought.sent + size
         return chunks
+
+    def _prompt(self, messages: Sequence[Message], params: SpeechParams, limit: float) -> Prompt:
+        return self._senses.expand(self.chat_tokens([*map(self._senses.marked, messages)], params), messages, limit)
 
     def _opening(self, thought: Thought) -> Iterator[Arrays]:
         config, prompt = self._config, thought.prompt
@@ -170,27 +180,7 @@ class Thinker(TextGenerator, OverlappingRunner[GenerationState]):
     def _embed(self, tokens: Sequence[int]) -> Tensor:
         return self._embeddings[list(tokens)]
 
-    def _media_in(
-        self, scheduled_rows: Sequence[ScheduledRow], tasks: Sequence[GenerationState]
-    ) -> Iterator[tuple[ScheduledRow, Ints, slice, list[Tensor]]]:
-        """For each medium in the step: its row, its places in the row and in the step, and its embeddings there."""
-        offset = 0
-        for scheduled_row, task in zip(scheduled_rows, tasks, strict=True):
-            for media in task.family.prompt.media:
-                first, end = (
-                    max(media.start, scheduled_row.start),
-                    min(media.end, scheduled_row.start + len(scheduled_row.tokens)),
-                )
-                if first < end:
-                    where = slice(offset + first - scheduled_row.start, offset + end - scheduled_row.start)
-                    encoded = media.encoded or self._encode(media)
-                    media.encoded = encoded if end < media.end else ()
-                    parts = [each[first - media.start : end - media.start] for each in encoded]
-                    yield scheduled_row, np.arange(first, end), where, parts
-            offset += len(scheduled_row.tokens)
-
     def _encode(self, media: Media) -> list[Tensor]:
-        """Only here, in a step, so that what the prefix cache has is never encoded."""
         device = self._placement.device
         features = media.features.to(device, self._placement.dtype)
         if media.grid is None:

@@ -1,6 +1,7 @@
 """The sketch model's two stages: SmolLM2 reads the prompt, and the network draws from its pages."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
-from omni_backend.errors import StartError, invalid
+from omni_backend.errors import StartError, invalid, warn
 from omni_backend.kv.rows import RowSpec
 from omni_backend.layers.block import Shape
 from omni_backend.layers.kernels import Kernels
@@ -35,6 +36,12 @@ STEPS, GUIDANCE = 8, 1.5
 ENCODER_SIZES = [576, 30, network.KV_HEADS]
 # Of the last key projection that the network reads, in bfloat16. Another model's keys would mean nothing to it.
 ENCODER_DIGEST = "02624f68a3f39e96844b93697e695413f8f52eab350e040c01c173028f605c20"
+
+WHAT_IT_DRAWS = (
+    "names no shape, and this demonstration model draws only a square, circle or triangle, in red, green, blue, "
+    "yellow, purple or black, on the left, right, top, bottom or center"
+)
+_SUBJECT = re.compile(r"square|box|block|circle|dis[ck]|dot|ball|triangle", re.I)
 
 
 def _latent_spec(query: Query) -> LatentSpec:
@@ -60,6 +67,9 @@ class SketchPrompt(Runner[None]):
         _latent_spec(add.query)
         params, tokenizer = add.query.params, self._decoder.tokenizer
         assert isinstance(params, ImageParams)
+
+        if not (add.rows or _SUBJECT.search(add.query.prompt)):
+            warn("text_input", WHAT_IT_DRAWS)
 
         def row(prompt: str) -> RowSpec:
             tokens = network.prompt_tokens(

@@ -1,4 +1,4 @@
-"""Turns a request into the arguments of a pipeline's call, and refuses what that would ignore, round or cut off."""
+"""Turns a request into the arguments of a pipeline's call, and says what that would ignore, round or cut off."""
 
 import copy
 import inspect
@@ -9,7 +9,7 @@ from transformers import CLIPTokenizer, PreTrainedTokenizerBase
 
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
-from omni_backend.errors import invalid
+from omni_backend.errors import invalid, warn
 from omni_backend.runners.diffusion import honour_only
 
 
@@ -67,7 +67,7 @@ class Options:
         if negative and not self._contrasts(math.inf):
             raise invalid("negative_prompt", "this model takes none")
         if negative and scale is not None and not self._contrasts(scale):
-            raise invalid("negative_prompt", f"has no effect with a guidance_scale of {scale:g}")
+            warn("negative_prompt", f"has no effect with a guidance_scale of {scale:g}")
         return {} if scale is None else {name: float(scale)}
 
     def _contrasts(self, scale: float) -> bool:
@@ -92,7 +92,7 @@ class Options:
         return steps
 
     def _check_length(self, field: str, text: str) -> None:
-        """One encoder must read it all. FLUX's CLIP reads only the start, and is meant to."""
+        """One encoder should read it all. FLUX's CLIP reads only the start, and is meant to."""
         template = getattr(self._pipeline, "prompt_template_encode", "{}")
         dropped = getattr(self._pipeline, "prompt_template_encode_start_idx", 0)
         counts = []
@@ -102,4 +102,4 @@ class Options:
             counts.append((own or tokenizer.model_max_length, tokens))
         if counts and all(tokens > limit for limit, tokens in counts):
             limit, tokens = max(counts)
-            raise invalid(field, f"has {tokens} tokens, and this model reads only {limit}")
+            warn(field, f"has {tokens} tokens, and this model reads only {limit}")

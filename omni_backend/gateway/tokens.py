@@ -1,0 +1,50 @@
+"""/tokenize and /detokenize, as in vLLM."""
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from omni_backend.gateway import wire
+from omni_backend.gateway.backend import Triton
+from omni_backend.gateway.chat import TEMPLATE_FIELDS, Templating, with_effort
+from omni_backend.gateway.errors import bad
+from omni_backend.gateway.fields import Items, hints
+from omni_backend.gateway.messages import ChatMessage, chat_of
+
+router = APIRouter()
+
+
+class TokenizeBody(wire.Body, Templating):
+    prompt: str | None = None
+    messages: Items[ChatMessage] | None = None
+    add_special_tokens: bool | None = None
+    reasoning_effort: str | None = None
+    return_token_strs: bool = False
+
+    UNUSED = TEMPLATE_FIELDS | hints("response_format")  # which no prompt here shows
+
+
+class DetokenizeBody(wire.Body):
+    tokens: Items[int]
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, triton: Triton) -> Response:
+    if (body.prompt is None) == (body.messages is None):
+        raise bad("prompt", "give it or messages, and not both")
+    model = await triton.choose(body.model, "text", *["speech"] * (body.prompt is None))
+    options = body.parameters(Templating) | {"tokenize": True, "add_special_tokens": body.add_special_tokens}
+    options["chat_template_kwargs"] = with_effort(body.chat_template_kwargs, body.reasoning_effort)
+    if body.messages is None:
+        found = (await triton.answer(model, body.prompt, "prompt", **options)).stats or {}
+    else:
+        chat = chat_of(body.messages, model.kind)
+        found = (await triton.answer(model, chat.messages, "messages", **options, **chat.files)).stats or {}
+    facts = {"count": len(found["tokens"]), "max_model_len": found["max_model_len"], "tokens": found["tokens"]}
+    return wire.as_json(facts | {"token_strs": found["token_strs"] if body.return_token_strs else None})
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, triton: Triton) -> Response:
+    model, options = await triton.choose(body.model, "text"), {"tokenize": True, "add_special_tokens": False}
+    found = (await triton.answer(model, "", "tokens", prompt_token_ids=body.tokens, **options)).stats or {}
+    return wire.as_json({"prompt": found["prompt"]})

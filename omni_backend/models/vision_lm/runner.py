@@ -1,0 +1,122 @@
+"""Text generation from a chat with images."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from torch import Tensor
+from transformers import AutoConfig
+
+from omni_backend.attention.batch import BatchPlan, ForwardBatch, Ints
+from omni_backend.attention.cache import KVCache
+from omni_backend.config.chat import Message
+from omni_backend.config.params import TextParams
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.errors import invalid
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.weights import open_weights
+from omni_backend.media.images import read_image
+from omni_backend.messages import Add
+from omni_backend.models.causal_lm.decoder import Decoder
+from omni_backend.models.causal_lm.runner import TextRunner
+from omni_backend.models.vision_lm.encoders import ENCODERS
+from omni_backend.ops.device import MemoryMeter, Placement
+from omni_backend.runners.autoregressive import GenerationState, input_tokens
+from omni_backend.runners.media_prompt import Media, Prompt, key_of, pieces_in, step_positions
+from omni_backend.scheduler.plan import ScheduledRow
+from omni_backend.scheduler.request import Job
+from omni_backend.worker.runner import weight_bytes
+from omni_backend.worker.sampler import Latest
+
+
+@dataclass(frozen=True)
+class Seen:
+    media: Sequence[Media]
+    positions: Ints  # of the prompt
+
+
+class VisionRunner(TextRunner):
+    def __init__(self, checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> None:
+        whole = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        decoder = Decoder(checkpoint, placement, writes=not role.produces, tower=ENCODERS[whole.model_type].tower)
+        super().__init__(checkpoint, decoder, role, config, takes_parts=True)
+        self._encoder = ENCODERS[whole.model_type](checkpoint, whole, decoder.tokenizer, placement)
+        if not role.consumes:
+            self._encoder.load(open_weights(checkpoint, placement, fp8=True))
+            self.weight_bytes += weight_bytes(*self._encoder.modules)
+            self.workspace_bytes = 2 << 30  # to encode the largest image
+
+    def prepare(self, add: Add) -> tuple[Job, GenerationState]:
+        query, params = add.query, add.query.params
+        assert isinstance(params, TextParams)
+        if query.images:
+            raise invalid("image", "needs messages, so that the chat template can place it")
+        if not any(message.images for message in query.messages):
+            row = add.rows[0].tokens if add.rows else (*self._tokenize(query), *add.delivered)
+            tokens = [self._encoder.token if token < 0 else token for token in row[: len(row) - len(add.delivered)]]
+            job, task = self._job(add, row, tokens)
+            task.family = Seen((), np.tile(np.arange(len(tokens)) + add.facts.get("shift", 0), (3, 1)))
+            return job, task
+        for name in ("prompt_logprobs", "truncate_prompt_tokens"):
+            if getattr(params, name) is not None:
+                raise invalid(name, "cannot go with images")
+        if any(message.audio for message in query.messages):
+            raise invalid("audio", "this pipeline has no stage that transcribes")
+        messages = self.fitting(query, lambda some: len(self._prompt(some, params, math.inf).tokens))
+        prompt = self._prompt(messages, params, self.max_model_len)
+        job, task = self._job(add, (*prompt.row, *add.delivered), self.finish_prompt(prompt.tokens, params))
+        task.family = seen = Seen(prompt.media, prompt.positions(np.arange(len(prompt.tokens))))
+        return replace(job, facts={"shift": int(seen.positions[0, -1]) + 1 - len(prompt.tokens)}), task
+
+    def profile_media(self, task: GenerationState, tokens: int, meter: MemoryMeter, room: int) -> None:
+        if not self._role.consumes:
+            self._encoder.encode(self._encoder.largest(self.max_model_len))
+
+    def _prompt(self, messages: Sequence[Message], params: TextParams, limit: float) -> Prompt:
+        files, encoder, media, size = [file for each in messages for file in each.images], self._encoder, [], 0
+        text, *after = self.template.render(messages, params).split(encoder.mark)
+        if len(after) > len(files):
+            raise invalid("messages", "have the model's own mark for an image in their text")
+        if len(after) < len(files):
+            raise invalid("messages", "have an image where the model's chat template takes none")
+        for number, (file, following) in enumerate(zip(files, after, strict=True)):
+            marks, own = read_image(number, file, encoder.look)
+            text, key = text + marks + following, key_of(file)
+            media += [replace(each, key=key) for each in own]
+            if (size := size + sum(each.offsets.shape[1] for each in own)) > limit:
+                raise invalid("image", f"takes the prompt to over {size} tokens, and max_model_len is {limit}")
+        tokens, end = self.encode(text, add_special_tokens=bool(params.add_special_tokens)), 0
+        for each in media:
+            each.start = tokens.index(encoder.token, end)
+            end = each.end
+        return Prompt(tokens, media)
+
+    def _hidden(
+        self,
+        rows: Sequence[ScheduledRow],
+        tasks: Sequence[GenerationState],
+        cache: KVCache,
+        latest: Latest | None,
+        keys_only: bool,
+    ) -> Tensor:
+        decoder, plan, depth = self._decoder, BatchPlan.causal(rows), len(self.layers)
+        cos_sin = decoder.cos_sin(step_positions(rows, plan, [task.family.positions for task in tasks]))
+        hidden = decoder.embed(input_tokens(rows, plan, latest, decoder.device).clamp(min=0))  # an image's are keys
+        pieces = list(pieces_in(rows, [task.family.media for task in tasks], self._encoder.encode))
+        for piece in pieces:
+            hidden[piece.where] = piece.encoded[0]
+        # Qwen3-VL adds more of the image after each of its first blocks.
+        deep = min(max((len(piece.encoded) - 1 for piece in pieces), default=0), depth)
+        for first, end in pairwise(sorted({*range(deep + 1), depth})):
+            step = ForwardBatch(cache, plan, cos_sin, keys_only and end == depth)
+            hidden = decoder.stack.run(hidden, step, range(first, end))
+            for piece in pieces if end <= deep else ():
+                hidden[piece.where] += piece.encoded[end]
+        return hidden
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> VisionRunner:
+    return VisionRunner(checkpoint, role, placement, config)

@@ -1,0 +1,187 @@
+"""A model's chat template: what it makes of a chat, and what that shows of how the model thinks and calls tools."""
+
+import hashlib
+import inspect
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from omni_backend.config.chat import Message
+from omni_backend.config.params import TextParams
+from omni_backend.config.structured import functions_of
+from omni_backend.errors import StartError, invalid, shown, warn
+from omni_backend.runners.answer_parser import PROBE_ID, CallFormat
+
+Json = dict[str, Any]
+
+MAX_TEMPLATE_BYTES = 1 << 20
+THOUGHT_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# For a template that knows no tools.
+STANDARD_FORMAT = CallFormat('{"name": "', '", "arguments": ', "}")
+STANDARD_PROMPT = """You can call these functions:
+{}
+Answer with one call, as {{"name": ..., "arguments": {{...}}}}."""
+_QUESTION = {"role": "user", "content": "Hello"}
+_PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "listed_tool", "description": "Any", "parameters": {"type": "object", "properties": {}}},
+    }
+]
+
+
+def read_template(path: str) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_TEMPLATE_BYTES + 1)
+        if len(content) > MAX_TEMPLATE_BYTES:
+            raise ValueError(f"it is larger than {MAX_TEMPLATE_BYTES} bytes")
+        return content.decode("utf-8-sig").replace("\r\n", "\n")
+    except (OSError, ValueError) as error:
+        raise StartError(f"chat_template: cannot read {path}: {error}") from None
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, takes_parts: bool = False) -> None:
+        """If it `takes_parts`, a message's content is a list of text and images."""
+        self._tokenizer, self._takes_parts = tokenizer, takes_parts
+
+    @cached_property
+    def thought_marks(self) -> tuple[str, str] | None:
+        known = [*self._tokenizer.get_added_vocab(), str(self._tokenizer.chat_template)]
+        return next((marks for marks in THOUGHT_MARKS if any(marks[1] in text for text in known)), None)
+
+    @cached_property
+    def own_format(self) -> CallFormat | None:
+        """Read from how it writes out calls. None if it leaves tools out, or has their arguments in other than JSON."""
+        plain = self._probe({"content": "plain_answer"})
+        head, _, tail = plain.partition("plain_answer")
+        one, two = (self._probe_calls(count).removeprefix(head.rstrip()).strip() for count in (1, 2))
+        call = r"call_name(.{0,64}?)\{\s*\"key\":\s*\"value\"\s*\}"
+        found = re.fullmatch(rf"(.{{0,64}}?){call}(.*?){re.escape(tail.strip())}", one, re.S)
+        if "listed_tool" not in plain or not found:
+            return None
+        both = re.search(rf"{call}(.*?)call_name", two, re.S)
+        return CallFormat(found[1], found[2], found[3].rstrip(), both[2] if both else None)
+
+    def call_format(self, params: TextParams) -> CallFormat | None:
+        """That of this request's answer, if it may call a tool."""
+        if not params.tools or params.tool_choice.mode == "none":
+            return None
+        return self.own_format or (STANDARD_FORMAT if params.tool_choice.demands else None)
+
+    def render(self, messages: Sequence[Message], params: TextParams) -> str:
+        if not self._tokenizer.chat_template:
+            raise invalid("messages", "this model has no chat template; use text_input, or set chat_template")
+        tools, form = json.loads(params.tools or "null"), self.call_format(params)
+        if (tools or any(message.tool_calls or message.role == "tool" for message in messages)) and not self.own_format:
+            if tools and params.tool_choice.mode == "auto":
+                warn("tools", "this model's chat template knows none, so it calls one only if tool_choice demands it")
+            messages, tools = _without_tools(messages, params if form else None), None
+        try:
+            return self._apply(
+                list(map(self._as_json, messages)),
+                tools=tools if form else None,
+                add_generation_prompt=params.add_generation_prompt and not params.continue_final_message,
+                continue_final_message=params.continue_final_message,
+                **self._variables(params),
+            )
+        except Exception as error:  # a template is a program
+            raise invalid("messages", f"the model's chat template refuses them: {shown(str(error))}") from None
+
+    def check(self) -> None:
+        try:
+            self._apply([self._as_json(Message("user", "Hello"))])
+        except Exception as error:
+            raise StartError(f"chat_template: it fails on a plain chat: {error}") from None
+
+    def _apply(self, messages: list[Json], **options: Any) -> str:
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+    def _variables(self, params: TextParams) -> Json:
+        """A request may set those that the template reads, but none of transformers' own."""
+        own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
+        given, used = json.loads(params.chat_template_kwargs), {}
+        for name, value in given.items():
+            if name in self._words and name not in own:
+                used[name] = value
+            else:
+                warn("chat_template_kwargs", f"the model's chat template takes no {shown(name)}")
+        return used
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", str(self._tokenizer.chat_template)))
+
+    def _as_json(self, message: Message) -> Json:
+        found: Json = {"role": message.role, "content": _parts(message) if self._takes_parts else message.content}
+        if message.reasoning_content:
+            found["reasoning_content"] = message.reasoning_content
+        if message.tool_calls:
+            found["tool_calls"] = [_call(each.id, each.name, _parsed(each.arguments)) for each in message.tool_calls]
+        return found | ({"tool_call_id": _short(message.tool_call_id)} if message.tool_call_id else {})
+
+    def _probe(self, answer: Json) -> str:
+        """Empty if the template refuses it."""
+        messages = [dict(_QUESTION), {"role": "assistant", "content": ""} | answer]
+        for message in messages if self._takes_parts else ():
+            message["content"] = [{"type": "text", "text": message["content"]}] * bool(message["content"])
+        try:
+            return self._apply(messages, tools=_PROBE_TOOLS)
+        except Exception:
+            return ""
+
+    def _probe_calls(self, count: int) -> str:
+        return self._probe({"tool_calls": [_call("", "call_name", {"key": "value"}) | {"id": PROBE_ID}] * count})
+
+
+def _call(call_id: str, name: str, arguments: object) -> Json:
+    return {"id": _short(call_id), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _short(call_id: str) -> str:
+    """Mistral's templates refuse any id but nine letters and digits."""
+    return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _parsed(arguments: str) -> object:
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):  # a call that was cut short
+        return arguments
+
+
+def _parts(message: Message) -> list[Json]:
+    parts, done = [], 0
+    for place in (*[0] * (len(message.images) - len(message.image_places)), *message.image_places):
+        parts += [{"type": "text", "text": message.content[done:place]}] * (place > done) + [{"type": "image"}]
+        done = place
+    return parts + [{"type": "text", "text": message.content[done:]}] * (done < len(message.content) or not parts)
+
+
+def _without_tools(messages: Sequence[Message], demanded: TextParams | None) -> list[Message]:
+    """With each call and its result in a user's words, and with the standard prompt if a call is demanded.
+
+    A model that saw its calls as its own answers would write another in place of the next answer.
+    """
+    plain, calls = list[Message](), {call.id: call for message in messages for call in message.tool_calls}
+    for message in messages:
+        if message.role == "tool":
+            call = calls.get(message.tool_call_id)
+            words = f"The function {f'{call.name}({call.arguments})' if call else 'call'} returned: {message.content}"
+            before = plain.pop() if plain and plain[-1].role == "user" else Message("user", "")
+            images = {"images": before.images + message.images, "image_places": ()} if message.images else {}
+            plain.append(replace(before, content=f"{before.content}\n{words}".lstrip("\n"), **images))
+        elif message.content or not message.tool_calls:
+            plain.append(replace(message, tool_calls=()))
+    if demanded:
+        functions = functions_of(demanded.tools)
+        listed = (json.dumps(functions[name], ensure_ascii=False) for name in demanded.tool_choice.names or functions)
+        own = [plain.pop(0).content] if plain and plain[0].role == "system" and not plain[0].images else []
+        plain.insert(0, Message("system", "\n\n".join([*own, STANDARD_PROMPT.format("\n".join(listed))])))
+    return plain

@@ -1,0 +1,102 @@
+"""A prompt in which images or recordings stand between the tokens, each with positions in time, row and column."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_backend.attention.batch import BatchPlan, Ints
+from omni_backend.scheduler.plan import ScheduledRow
+
+
+def key_of(*facts: object) -> int:
+    """Stands in a row for a token whose embedding is not in a table. Below zero, where no real token is."""
+    digest = hashlib.sha256(b"".join(fact if isinstance(fact, bytes) else repr(fact).encode() for fact in facts))
+    return -1 - (int.from_bytes(digest.digest()[:8], "little") >> 1)
+
+
+@dataclass
+class Media:
+    features: Tensor
+    grid: Tensor | None  # an image's
+    offsets: Ints  # [3, tokens]: its positions, from its first
+    key: int
+    start: int = 0
+    encoded: Sequence[Tensor] = ()  # its embeddings, and what is added after each of the first blocks
+
+    @property
+    def end(self) -> int:
+        return self.start + self.offsets.shape[1]
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    media: list[Media]
+
+    @property
+    def row(self) -> list[int]:
+        row = list(self.tokens)
+        for media in self.media:
+            row[media.start : media.end] = [media.key] * (media.end - media.start)
+        return row
+
+    def positions(self, kept: Ints) -> Ints:
+        """Of the tokens at `kept`, as if there were no others."""
+        steps, offsets = np.ones(len(self.tokens), np.int64), np.zeros((3, len(self.tokens)), np.int64)
+        for media in self.media:
+            offsets[:, media.start : media.end] = media.offsets
+            steps[media.start : media.end] = 0
+            steps[media.end - 1] = media.offsets.max() + 1
+        return np.cumsum(steps[kept]) - steps[kept] + offsets[:, kept]
+
+
+def largest_qwen_image(images: Any, limit: int) -> Media:
+    """Blank, for a profile run. `images` is Qwen's image processor."""
+    tokens = min(images.size["longest_edge"] // (images.patch_size * images.merge_size) ** 2, limit)
+    side = math.ceil(tokens**0.5) * images.merge_size
+    pixels = torch.zeros(side**2, 3 * images.temporal_patch_size * images.patch_size**2)
+    return Media(pixels, torch.tensor([[1, side, side]]), np.zeros((3, 0), np.int64), 0)
+
+
+class Piece(NamedTuple):
+    """The part of a medium that lies in a step."""
+
+    row: ScheduledRow
+    places: Ints  # in the row
+    where: slice  # in the step
+    encoded: list[Tensor]
+
+
+def pieces_in(
+    rows: Sequence[ScheduledRow], media: Sequence[Sequence[Media]], encode: Callable[[Media], list[Tensor]]
+) -> Iterator[Piece]:
+    """`media` are each row's. They are encoded only here, so never if the prefix cache has them."""
+    offset = 0
+    for row, own in zip(rows, media, strict=True):
+        for each in own:
+            first, end = max(each.start, row.start), min(each.end, row.start + len(row.tokens))
+            if first < end:
+                encoded = each.encoded or encode(each)
+                each.encoded = encoded if end < each.end else ()
+                parts = [part[first - each.start : end - each.start] for part in encoded]
+                yield Piece(
+                    row, np.arange(first, end), slice(offset + first - row.start, offset + end - row.start), parts
+                )
+        offset += len(row.tokens)
+
+
+def step_positions(rows: Sequence[ScheduledRow], plan: BatchPlan, known: Sequence[Ints]) -> Ints:
+    """`known` has each prompt's, as [3, tokens]. Beyond those, all three count up from the last token's highest."""
+    shifts = [max(each[:, -1].tolist()) + 1 - each.shape[1] if each.size else 0 for each in known]
+    positions = np.tile(plan.kv_lens - 1 + np.repeat(shifts, plan.counts), (3, 1))
+    for row, each, first in zip(rows, known, plan.first_tokens.tolist(), strict=True):
+        if row.start < each.shape[1]:
+            own = each[:, row.start : row.start + len(row.tokens)]
+            positions[:, first : first + own.shape[1]] = own
+    return positions
