@@ -177,3 +177,10 @@ def test_the_manuals_times_follow_from_its_arithmetic():
     assert diffusion["step"] == [[1, seconds(2 * 4097, 4097 + (512 + 98) / 2)]]
     page = 16 * 32 * 2 * 3072 * 2
     assert {(stage["page_bytes"], stage["pages"]) for stage in (ar, diffusion)} == {(page, 60e9 // page)}
+
+
+def test_stored_times_fit_a_pipeline_file_of_version_1(file, tmp_path):
+    (tmp_path / "old.yaml").write_text("kind: text\n")
+    pipeline = load_pipeline(str(tmp_path / "old.yaml"))
+    assert not pipeline.stages["ar"].generation_config
+    assert [stage.name for stage in read_times(file(times_of("text")), pipeline).stages] == ["ar"]
