@@ -22,6 +22,7 @@ from omni_backend.config.settings import (
     PipelineConfig,
     StageConfig,
     TransferConfig,
+    at_revision,
     plain_name,
 )
 from omni_backend.errors import StartError, shown
@@ -43,7 +44,7 @@ _POOL_SETTINGS = {
     *(f"{kind}_parallel_size" for kind in PARALLEL_KINDS),
 }
 _ADAPTER_SETTINGS = ("lora_modules", "lora_folder", "max_loras", "max_lora_rank")
-_SHARED_WITH_CONSUMER = ("dtype", "block_size", "model", "load_format", "chat_template", *_ADAPTER_SETTINGS)
+_SHARED_WITH_CONSUMER = ("dtype", "block_size", "model", "revision", "load_format", "chat_template", *_ADAPTER_SETTINGS)
 
 
 def load_pipeline(
@@ -116,7 +117,10 @@ def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, st
     top = document.parse((), checks_of(PipelineConfig) | shared_checks, "stages", "edges", "kv_transfer_config")
     shared = {key: top.pop(key) for key in shared_checks if key in top}
     own = {stage: document.parse(("stages", stage), stage_checks) for stage in document.section(("stages",))}
-    roles = _roles(top, own, stages_of, stage_kinds)
+    _check_revision(top.get("model"), shared.get("revision"), "revision")
+    roles = _roles(
+        top, own, lambda model, kind: stages_of(at_revision(model, shared.get("revision")), kind), stage_kinds
+    )
     order, edges = chain(roles, _edges(document) if "edges" in document.tree else None)
     kind = top.setdefault("kind", kind_of(list(roles.values())))
     if kind != kind_of(list(roles.values())):
@@ -131,6 +135,8 @@ def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, st
         idle = _without_effect(stage, roles[stage], edges, kind)
         if refused := _changed(idle, own.get(stage, {})):
             raise FieldError(f"stages.{stage}.{refused[0]}", f"has no effect on this {roles[stage].value} stage")
+        if own.get(stage, {}).get("model") or roles[stage] in ROLE_MODELS:
+            idle.add("revision")  # the one at the top is that of the pipeline's model
         unused &= idle
         values = {key: value for key, value in (migrated | shared).items() if key not in idle} | own.get(stage, {})
         if kind == "speech" or roles != KINDS[kind]:  # an export must not need the checkpoint to know its stages
@@ -138,6 +144,8 @@ def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, st
         stages[stage] = StageConfig(**values)
         _check_devices(stages[stage], f"stages.{stage}.devices" if "devices" in own.get(stage, {}) else "devices")
         _check_adapters(stages[stage], values)
+        model = stages[stage].model or ROLE_MODELS.get(roles[stage], top.get("model"))
+        _check_revision(model, stages[stage].revision, f"stages.{stage}.revision")
     if refused := _changed(unused, shared):
         raise FieldError(refused[0], "has no effect on any stage of this pipeline")
     takers = [stage for stage in order if not stages[stage].model and roles[stage] not in ROLE_MODELS]
@@ -161,6 +169,11 @@ def _check_devices(stage: StageConfig, field: str) -> None:
         raise FieldError(field, f"names {len(gpus)} GPU(s), and each replica takes {ranks}, one for each rank")
     if any(len(set(gpus[first : first + ranks])) < ranks for first in range(0, len(gpus), ranks)):
         raise FieldError(field, "gives one GPU to two ranks of a replica")
+
+
+def _check_revision(model: str | None, revision: str | None, field: str) -> None:
+    if model and revision and Path(model).is_dir():
+        raise FieldError(field, "has no effect on a model that is a folder")
 
 
 def _check_adapters(stage: StageConfig, values: Mapping[str, Any]) -> None:

@@ -62,6 +62,7 @@ def _path(value: object) -> str:
 
 _ranks = integer(1, 64)
 _checkpoint = matching(r"[^\x00-\x1f]{1,4096}", "a hub id or a folder")
+_revision = matching(r"(?!.*\.\.)\w[\w./-]{0,255}", "a branch, a tag or a commit")
 _python_name = matching(r"\w+([.:]\w+)+", "a name such as package.module.name")
 plain_name = matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digits, _ and -")
 
@@ -73,9 +74,14 @@ def _adapters(value: object) -> dict[str, str] | None:
     return {name: os.path.realpath(at) if os.path.isdir(at) else at for name, at in places.items()} or None
 
 
+def at_revision(model: str, revision: str | None) -> str:
+    return f"{model}@{revision}" if revision else model
+
+
 class StageConfig(Struct, frozen=True, omit_defaults=True):
     role: Annotated[str | None, choice(*(role.value for role in Role))] = None  # None is the kind's
     model: Annotated[str | None, _checkpoint] = None
+    revision: Annotated[str | None, _revision] = None
     devices: Annotated[str, matching(r"auto|cpu|\d{1,3}(, ?\d{1,3}){0,255}", 'auto, cpu, or GPUs such as "0,1"')] = (
         "auto"
     )
@@ -190,7 +196,8 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
         return Role(self.stages[stage].role or KINDS[self.kind][stage])
 
     def model_of(self, stage: str) -> str:
-        return self.stages[stage].model or ROLE_MODELS.get(self.role(stage), self.model)
+        own = self.stages[stage]
+        return at_revision(own.model or ROLE_MODELS.get(self.role(stage), self.model), own.revision)
 
     def edge_types(self, stage: str) -> set[str | None]:
         return {edge.type for edge in self.edges if stage in (edge.source, edge.target)}

@@ -12,6 +12,7 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.loading.checkpoint import Checkpoint, first_line
+from omni_backend.loading.hub import repository_of
 from omni_backend.models.registry import find_family
 
 
@@ -33,7 +34,7 @@ class Source:
             files = family.files(checkpoint, pipeline.stages[stage])
         else:
             files = [str(path.relative_to(folder)) for path in checkpoint.files(family.configs + family.weights)]
-        return cls(pipeline.model_of(stage), folder.name, tuple(files))
+        return cls(repository_of(pipeline.model_of(stage)), folder.name, tuple(files))
 
     def fetch(self) -> Path:
         if self.revision is None:

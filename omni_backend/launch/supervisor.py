@@ -157,7 +157,7 @@ class Supervisor:
 def _located(pipeline: PipelineConfig) -> PipelineConfig:
     """With folders as its models, which are downloaded once, here."""
     stages = {
-        name: replace(stage, model=str(locate(pipeline, name)[1].folder), resources=None)
+        name: replace(stage, model=str(locate(pipeline, name)[1].folder), revision=None, resources=None)
         for name, stage in pipeline.stages.items()
     }
     return replace(pipeline, model=DEFAULT_MODEL, stages=stages)

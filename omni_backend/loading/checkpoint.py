@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_backend.errors import StartError, shown
-from omni_backend.loading.hub import download_folder
+from omni_backend.loading.hub import download_folder, repository_of
 
 CONFIGS = ("*.json", "*.txt", "*.jinja", "*tokenizer.model", "*spiece.model")
 WEIGHTS = ("*.safetensors",)
@@ -18,7 +18,7 @@ SKIPPED = ["onnx/*", "original/*", "consolidated*", "*.fp16.*", "*.non_ema.*"]
 
 
 def check_hub_id(model: str) -> None:
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository_of(model)):
         raise StartError(f"model: there is no folder {shown(model)}")
 
 

@@ -1,4 +1,7 @@
-"""Files from the hub. A server keeps to the revision that it first saw of each repository, through every restart."""
+"""Files from the hub. A server keeps to the revision that it first saw of each repository, through every restart.
+
+A `model` here is a hub id, which may be followed by @ and a revision.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,10 +13,14 @@ PINS_VARIABLE = "OMNI_HUB_PINS"  # a folder that a server's processes share, wit
 _NAMING = ("config.json", "model_index.json", "adapter_config.json")
 
 
+def repository_of(model: str) -> str:
+    return model.partition("@")[0]
+
+
 def download_file(model: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    path = Path(hf_hub_download(model, name, revision=_pinned(model)))
+    path = Path(hf_hub_download(repository_of(model), name, revision=_pinned(model) or _named(model)))
     revision = path.parents[name.count("/")].name
     return path if _pin(model, revision) == revision else download_file(model, name)
 
@@ -27,8 +34,9 @@ def download_folder(model: str, patterns: Sequence[str], skipped: Sequence[str])
     for name in _NAMING:
         with suppress(EntryNotFoundError):
             revision = revision or download_file(model, name).parent.name
+    revision, allowed, ignored = revision or _named(model), list(patterns), list(skipped)
     return Path(
-        snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=list(skipped))
+        snapshot_download(repository_of(model), revision=revision, allow_patterns=allowed, ignore_patterns=ignored)
     )
 
 
@@ -50,6 +58,10 @@ def write_pins(folder: Path, pins: Mapping[str, str]) -> None:
     """On another host."""
     for name, revision in pins.items():
         (folder / name).symlink_to(revision)
+
+
+def _named(model: str) -> str | None:
+    return model.partition("@")[2] or None
 
 
 def _link(model: str) -> Path | None:
