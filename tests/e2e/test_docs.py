@@ -11,6 +11,7 @@ import pytest
 
 from omni_backend.bench.cli import _parse as parse_bench
 from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.launch import cli
 from tests.support.server import BIN, ROOT
 
@@ -52,6 +53,7 @@ def test_pipeline_files(tmp_path, content):
 def test_commands(server, tmp_path, monkeypatch, omnigen_folder, qwen_folder, script):
     script = script.replace("Shitao/OmniGen-v1-diffusers", str(omnigen_folder))
     script = script.replace("Qwen/Qwen3-Omni-30B-A3B-Instruct", str(qwen_folder))
+    script = script.replace("Qwen/Qwen3-8B", DEFAULT_MODEL)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pipeline.yaml").write_text("name: image")
     for line in filter(None, script.replace("\\\n", " ").replace("|\n", "|").splitlines()):
