@@ -104,19 +104,19 @@ class ChatTemplate:
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
     def _variables(self, params: TextParams) -> Json:
-        """A request may set those that the template reads, but none of transformers' own."""
-        own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         given, used = json.loads(params.chat_template_kwargs), {}
         for name, value in given.items():
-            if name in self._words and name not in own:
+            if name in self._settable:
                 used[name] = value
             else:
                 warn("chat_template_kwargs", f"the model's chat template takes no {shown(name)}")
         return used
 
     @cached_property
-    def _words(self) -> set[str]:
-        return set(re.findall(r"\w+", str(self._tokenizer.chat_template)))
+    def _settable(self) -> set[str]:
+        """A request may set the variables that the template reads, but none of transformers' own."""
+        own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
+        return set(re.findall(r"\w+", str(self._tokenizer.chat_template))) - own
 
     def _as_json(self, message: Message) -> Json:
         found: Json = {"role": message.role, "content": _parts(message) if self._takes_parts else message.content}
