@@ -115,7 +115,7 @@ class Progress(_Message, frozen=True):
 
 
 class ImageOutput(_Message, frozen=True):
-    file: bytes
+    file: bytes  # an image, or a video
 
 
 class AudioOutput(_Message, frozen=True):

@@ -12,6 +12,9 @@ from omni_backend.errors import shown
 MAX_PROMPT_BYTES = 1 << 20
 MAX_TIMEOUT = 86_400
 MAX_SIDE = 4096
+MAX_FRAMES = 1001
+MAX_VIDEO_PIXELS = 1 << 28  # of all frames together: 291 at 1280x720
+MAX_LOSSLESS_PIXELS = 1 << 26
 MAX_BIASES = 1024
 FOR_TEXT = ("max_tokens", "temperature", "top_p", "top_k", "logprobs")  # among an image's
 
@@ -112,7 +115,10 @@ class ImageParams(CommonParams, frozen=True):
     num_inference_steps: Annotated[int | None, integer(1, 1000)] = None
     guidance_scale: Annotated[float | None, number(0, 100)] = None
     img_guidance_scale: Annotated[float | None, number(0, 100)] = None
+    true_cfg_scale: Annotated[float | None, number(0, 100)] = None
     negative_prompt: Annotated[str | None, text(MAX_PROMPT_BYTES)] = None
+    strength: Annotated[float | None, number(0, 1, above=True)] = None
+    lora_scale: Annotated[float | None, number(-10, 10)] = None
     max_input_image_size: Annotated[int | None, integer(16, 1024)] = None
     place_images: Annotated[bool, boolean] = False
     step_cache_threshold: Annotated[float, number(0, 1)] = 0.0
@@ -138,6 +144,14 @@ class ImageParams(CommonParams, frozen=True):
     @property
     def writes(self) -> bool:
         return self.think or self.recaption or self.answers
+
+
+class VideoParams(ImageParams, frozen=True):
+    num_frames: Annotated[int | None, integer(1, MAX_FRAMES)] = None
+    seconds: Annotated[float | None, number(0, 600, above=True)] = None
+    fps: Annotated[float | None, number(1, 120)] = None
+    guidance_scale_2: Annotated[float | None, number(0, 100)] = None
+    output_format: Annotated[str, choice("mp4", "webm", "apng")] = "mp4"
 
 
 class SpeechParams(TextParams, frozen=True):

@@ -12,7 +12,7 @@ from omni_backend.config.document import Document, Key
 from omni_backend.config.fields import FieldError, checks_of, unknown
 from omni_backend.config.graph import chain
 from omni_backend.config.parallel import PARALLEL_KINDS
-from omni_backend.config.roles import CHUNKS, KINDS, KV, Role, kind_of
+from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, TENSORS, Role, kind_of
 from omni_backend.config.settings import (
     DEFAULT_MODEL,
     FORMAT_VERSION,
@@ -30,21 +30,28 @@ from omni_backend.errors import StartError, shown
 FILE_NAME = "pipeline.yaml"  # in an exported repository, inside the folder of the model NAME
 MAX_FILE_BYTES = 1 << 20
 StagesOf = Callable[[str, str], Mapping[str, Role]]  # from a model and a kind of pipeline
-_POOL_SETTINGS = {
-    "block_size",
-    "max_model_len",
+_KV_SETTINGS = {"block_size", "max_model_len", "max_rows_per_request", "pipeline_parallel_size", "expert_parallel_size"}
+_STACK_SETTINGS = {
     "max_num_batched_tokens",
-    "max_rows_per_request",
-    "gpu_memory_utilization",
-    "kv_cache_memory_bytes",
-    "enable_prefix_caching",
     "quantization",
     "enforce_eager",
     "kernels",
     *(f"{kind}_parallel_size" for kind in PARALLEL_KINDS),
 }
+_POOL_SETTINGS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "enable_prefix_caching"}
+# For a stage that draws or helps to, and has no keys and values.
+_IDLE_WITHOUT_KV = {
+    Role.DRAW: {"kv_cache_memory_bytes"},
+    Role.ENCODE: _STACK_SETTINGS | {"gpu_memory_utilization", "step_execution"},
+    Role.DENOISE: {"enable_prefix_caching"},
+    Role.DIFFUSE: {"enable_prefix_caching"},
+    Role.RENDER: _STACK_SETTINGS | {"enable_prefix_caching", "step_execution", "cpu_offload"},
+}
 _ADAPTER_SETTINGS = ("lora_modules", "lora_folder", "max_loras", "max_lora_rank")
-_SHARED_WITH_CONSUMER = ("dtype", "block_size", "model", "revision", "load_format", "chat_template", *_ADAPTER_SETTINGS)
+_SHARED_WITH_CONSUMER = (
+    *("dtype", "block_size", "model", "revision", "variant", "load_format", "chat_template"),
+    *_ADAPTER_SETTINGS,
+)
 
 
 def load_pipeline(
@@ -104,7 +111,8 @@ def _read(document: Document, path: Path) -> None:
     for section in (document.tree, *(stage for stage in stages.values() if isinstance(stage, dict))):
         adapters = section["lora_modules"] if isinstance(section.get("lora_modules"), dict) else {}
         for holder, key in ((section, "model"), *((adapters, name) for name in adapters)):
-            if isinstance(place := holder.get(key), str) and place and (path.parent / place).is_dir():
+            found = Path.exists if holder is adapters else Path.is_dir
+            if isinstance(place := holder.get(key), str) and place and found(path.parent / place):
                 holder[key] = str((path.parent / place).resolve())
         for key in ("chat_template", "lora_folder"):
             if isinstance(place := section.get(key), str) and place:
@@ -123,9 +131,9 @@ def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, st
     )
     order, edges = chain(roles, _edges(document) if "edges" in document.tree else None)
     kind = top.setdefault("kind", kind_of(list(roles.values())))
-    if kind != kind_of(list(roles.values())):
+    if ("image" if kind in DRAWING else kind) != kind_of(list(roles.values())):
         raise FieldError("kind", f"these stages make a pipeline of the kind {kind_of(list(roles.values()))}")
-    if kind == "image" and (given := sorted(top.keys() & {"session_timeout", "max_sessions"})):
+    if kind in DRAWING and (given := sorted(top.keys() & {"session_timeout", "max_sessions"})):
         raise FieldError(given[0], "a pipeline that draws has no conversations")
 
     # A file that names no version is older than the second, and keeps its meaning.
@@ -136,7 +144,7 @@ def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, st
         if refused := _changed(idle, own.get(stage, {})):
             raise FieldError(f"stages.{stage}.{refused[0]}", f"has no effect on this {roles[stage].value} stage")
         if own.get(stage, {}).get("model") or roles[stage] in ROLE_MODELS:
-            idle.add("revision")  # the one at the top is that of the pipeline's model
+            idle |= {"revision", "variant"}  # those at the top are of the pipeline's model
         unused &= idle
         values = {key: value for key, value in (migrated | shared).items() if key not in idle} | own.get(stage, {})
         if kind == "speech" or roles != KINDS[kind]:  # an export must not need the checkpoint to know its stages
@@ -220,17 +228,19 @@ def _edges(document: Document) -> list[Edge]:
 
 
 def _without_effect(stage: str, role: Role, edges: Sequence[Edge], kind: str) -> set[str]:
-    streams = [edge for edge in edges if edge.type == CHUNKS and stage in (edge.source, edge.target)]
-    idle = set() if role.paged else set(_POOL_SETTINGS)
-    idle |= {"devices", "dtype", "load_format"} if role is Role.SPEAK else {"voices"}
-    if not role.paged or role is Role.TALK:
-        idle |= set(_ADAPTER_SETTINGS)
-    if kind == "image" or role not in (Role.GENERATE, Role.PREFILL, Role.DECODE):
+    own = [edge for edge in edges if stage in (edge.source, edge.target)]
+    streams = [edge for edge in own if edge.type == CHUNKS]
+    if role is Role.DRAW or any(edge.type == TENSORS for edge in own):
+        idle = _KV_SETTINGS | _IDLE_WITHOUT_KV[role]
+    else:
+        idle = {"cpu_offload"} | (set() if role.paged else _KV_SETTINGS | _STACK_SETTINGS | _POOL_SETTINGS)
+        if not role.paged or role is Role.TALK:
+            idle |= set(_ADAPTER_SETTINGS)
+        if role is not Role.DENOISE:
+            idle.add("cfg_parallel_size")
+    idle |= {"devices", "dtype", "load_format", "variant"} if role is Role.SPEAK else {"voices"}
+    if kind in DRAWING or role not in (Role.GENERATE, Role.PREFILL, Role.DECODE):
         idle |= {"chat_template", "generation_config"}
-    if role is Role.DRAW:
-        idle.add("step_execution")
-    if role is not Role.DENOISE:
-        idle.add("cfg_parallel_size")
     if not streams and role is not Role.SPEAK:
         idle.add("active_stream_window")
     if not any(edge.source == stage for edge in streams) and role is not Role.SPEAK:
@@ -247,7 +257,7 @@ def _transfer(document: Document, edges: Sequence[Edge]) -> TransferConfig:
     extra = document.parse((*at, "kv_connector_extra_config"), checks_of(ConnectorConfig))
     transfer = document.parse(at, checks_of(TransferConfig), "kv_connector_extra_config")
     types = {edge.type for edge in edges}
-    if KV not in types and (transfer.keys() - {"kv_connector"} or (CHUNKS not in types and (transfer or extra))):
+    if not HANDOFFS & types and (transfer.keys() - {"kv_connector"} or (CHUNKS not in types and (transfer or extra))):
         raise document.error(at, f"this pipeline {'' if edges else 'has one stage, and '}moves no pages")
     if transfer.get("kv_connector") == "inline" and (extra or "kv_lease_duration" in transfer):
         raise document.error(at, "the inline connector has no lease and no kv_connector_extra_config")
@@ -263,4 +273,5 @@ def _infer_kind(name: str | None, stages: set[str], stage_kinds: Mapping[str, st
         return "speech"
     if known := sorted(stages & stage_kinds.keys()):
         return stage_kinds[known[0]]
-    return name if name in KINDS and "diffusion" not in stages else "image"
+    # A file of version 1 that is named video is of the kind image.
+    return name if name in KINDS and name != "video" and "diffusion" not in stages else "image"

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from omni_backend.config.chat import Message, parse_messages
 from omni_backend.config.fields import FieldError, boolean, checks_of, parse_fields, parse_json
-from omni_backend.config.params import FOR_TEXT, MAX_PROMPT_BYTES, ImageParams, SpeechParams, TextParams
+from omni_backend.config.params import FOR_TEXT, MAX_PROMPT_BYTES, ImageParams, SpeechParams, TextParams, VideoParams
 from omni_backend.config.structured import functions_of
 from omni_backend.errors import invalid, shown
 
@@ -25,6 +25,7 @@ _FOR_HEARING = ("translate", "transcription_prompt", "transcription_temperature"
 _FOR_DRAWING = (
     *("height", "width", "num_inference_steps", "guidance_scale", "img_guidance_scale", "negative_prompt"),
     *("flow_shift", "recaption", "step_cache_threshold", "preview_every", "num_previews", "output_format"),
+    *("true_cfg_scale", "strength"),
 )
 
 
@@ -36,7 +37,7 @@ class LoadedAdapter(Struct, frozen=True):
 
 
 class Query(Struct, frozen=True, omit_defaults=True):
-    params: TextParams | SpeechParams | ImageParams
+    params: TextParams | SpeechParams | ImageParams | VideoParams
     seed: int  # the one in `params`, or else a random one
     prompt: str = ""
     messages: tuple[Message, ...] = ()
@@ -50,10 +51,12 @@ class Query(Struct, frozen=True, omit_defaults=True):
     chat: bool = False  # for a later stage, which gets no messages
     given: tuple[str, ...] = ()  # those of CHECKPOINT_DEFAULTS that the request has set
     adapter: LoadedAdapter | None = None
+    mask: bytes | None = None  # over the first image
 
     @property
     def size(self) -> int:
-        return len(self.prompt) + sum(map(len, self.images)) + sum(message.size for message in self.messages)
+        files = sum(map(len, self.images)) + len(self.mask or b"")
+        return len(self.prompt) + files + sum(message.size for message in self.messages)
 
 
 def parse_query(
@@ -94,6 +97,8 @@ def _parse(
     images, audio = _files(tensors, "image"), _files(tensors, "audio")
     if not ("text_input" in tensors or "messages" in tensors or audio or session or "prompt_token_ids" in values):
         raise FieldError("text_input", "is required")
+    if "mask" in tensors and not images:
+        raise FieldError("mask", "needs an image")
     exclude = tensors.get("exclude_input_in_output", [stream or chat])[0]
     if not exclude and (stream or chat):
         raise FieldError("exclude_input_in_output", "cannot be false in a stream or with messages")
@@ -120,6 +125,7 @@ def _parse(
         end_of_segment=bool(tensors.get("end_of_segment", [True])[0]),
         chat=chat,
         given=tuple(name for name in CHECKPOINT_DEFAULTS if values.get(name) is not None),
+        mask=_file("mask", tensors["mask"][0]) if "mask" in tensors else None,
     )
 
 
@@ -169,6 +175,10 @@ def _check_image(params: ImageParams, stream: bool) -> None:
         raise FieldError("num_previews", "give it or preview_every, not both")
     if (params.preview_every or params.num_previews) and not stream:
         raise FieldError("num_previews" if params.num_previews else "preview_every", "previews need a streamed request")
+    if params.lora_scale is not None and not params.lora:
+        raise FieldError("lora_scale", "needs lora")
+    if isinstance(params, VideoParams) and params.seconds and params.num_frames:
+        raise FieldError("seconds", "give it or num_frames, not both")
     if params.think and params.recaption:
         raise FieldError("recaption", "give it or think, not both")
     for name in () if params.writes else FOR_TEXT:

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from omni_backend.config.fields import boolean, byte_size, choice, integer, matching, number, text
 from omni_backend.config.parallel import PARALLEL_KINDS, ParallelConfig
-from omni_backend.config.params import MAX_TIMEOUT, ImageParams, SpeechParams, TextParams
-from omni_backend.config.roles import CHUNKS, KINDS, KV, Role
+from omni_backend.config.params import MAX_TIMEOUT, ImageParams, SpeechParams, TextParams, VideoParams
+from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, Role
 from omni_backend.errors import shown
 
 FORMAT_VERSION = 2
@@ -69,9 +69,9 @@ plain_name = matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digi
 
 def _adapters(value: object) -> dict[str, str] | None:
     if not isinstance(value, dict) or len(value) > MAX_ADAPTERS:
-        raise ValueError(f"must map up to {MAX_ADAPTERS} names to folders or hub ids, not {shown(value)}")
+        raise ValueError(f"must map up to {MAX_ADAPTERS} names to files, folders or hub ids, not {shown(value)}")
     places = {plain_name(name): _checkpoint(place) for name, place in value.items()}
-    return {name: os.path.realpath(at) if os.path.isdir(at) else at for name, at in places.items()} or None
+    return {name: os.path.realpath(at) if os.path.exists(at) else at for name, at in places.items()} or None
 
 
 def at_revision(model: str, revision: str | None) -> str:
@@ -82,6 +82,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     role: Annotated[str | None, choice(*(role.value for role in Role))] = None  # None is the kind's
     model: Annotated[str | None, _checkpoint] = None
     revision: Annotated[str | None, _revision] = None
+    variant: Annotated[str | None, matching(r"\w[\w-]{0,31}", "a name such as fp16")] = None
     devices: Annotated[str, matching(r"auto|cpu|\d{1,3}(, ?\d{1,3}){0,255}", 'auto, cpu, or GPUs such as "0,1"')] = (
         "auto"
     )
@@ -112,6 +113,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
         None
     )
     quantization: Annotated[str | None, choice("int8", "fp8")] = None
+    cpu_offload: Annotated[bool | None, boolean] = None
     lora_modules: Annotated[dict[str, str] | None, _adapters] = None
     lora_folder: Annotated[str | None, _path] = None
     max_loras: Annotated[int, integer(1, 16)] = 4
@@ -138,7 +140,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
 class Edge(Struct, frozen=True, omit_defaults=True, rename={"source": "from", "target": "to"}):
     source: Annotated[str, plain_name]
     target: Annotated[str, plain_name]
-    type: Annotated[str | None, choice("kv", "chunks", "text")] = None
+    type: Annotated[str | None, choice("kv", "chunks", "text", "tensors")] = None
     processor: Annotated[str | None, _python_name] = None
 
 
@@ -170,7 +172,13 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
 
     @property
     def params(self) -> type[TextParams] | type[ImageParams]:
-        return ImageParams if self.kind == "image" else SpeechParams if self.kind == "speech" else TextParams
+        if self.draws:
+            return VideoParams if self.kind == "video" else ImageParams
+        return SpeechParams if self.kind == "speech" else TextParams
+
+    @property
+    def draws(self) -> bool:
+        return self.kind in DRAWING
 
     @property
     def public_models(self) -> tuple[str, str]:
@@ -187,7 +195,7 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
 
     @property
     def uses_nixl(self) -> bool:
-        return self.kv_transfer_config.kv_connector == "nixl" and any(edge.type == KV for edge in self.edges)
+        return self.kv_transfer_config.kv_connector == "nixl" and any(edge.type in HANDOFFS for edge in self.edges)
 
     def stage_model(self, stage: str, replica: int = 0) -> str:
         return f"{self.name}_{stage}_{replica}" if replica else f"{self.name}_{stage}"

@@ -33,7 +33,7 @@ def locate(pipeline: PipelineConfig, stage: str) -> tuple[str, Checkpoint]:
     adapters = {}
     for name, place in (config.lora_modules or {}).items():
         try:
-            adapters[name] = Checkpoint.locate(place)
+            adapters[name] = Checkpoint(Path(place)) if Path(place).is_file() else Checkpoint.locate(place)
         except StartError as error:
             raise StartError(f"lora_modules.{name}{str(error).removeprefix('model')}") from None
     if config.lora_folder and not Path(config.lora_folder).is_dir():

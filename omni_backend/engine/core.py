@@ -185,7 +185,7 @@ class StageCore:
             self.fail(entry, error, now)
         else:
             entry.task = task
-            if not (job.rows or entry.add.spoken):
+            if not (job.rows or job.steps or entry.add.spoken):
                 entry.due += self._grace
             self._pump(entry, now)
             self._start_loads(now)

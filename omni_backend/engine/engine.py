@@ -13,7 +13,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from omni_backend import metrics
-from omni_backend.config.roles import CHUNKS, KV
+from omni_backend.config.roles import CHUNKS, HANDOFFS
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.engine.core import Delivery, StageCore
 from omni_backend.engine.executor import Executor, Prepared, WorkerLost
@@ -88,7 +88,7 @@ class Engine:
         self._mailboxes = Mailboxes(info.identity.incarnation)
         scheduler = scheduler_class_of(config)(PagePool(info.pages), info.limits)
         edges, device = pipeline.edge_types(stage), transfer.kv_connector_extra_config.net_devices
-        has_peers = CHUNKS in edges or (KV in edges and not executor.carries_pages)
+        has_peers = CHUNKS in edges or (edges & HANDOFFS and not executor.carries_pages)
         self._channel = ControlChannel(ipv4_addresses().get(device or "", host)) if has_peers else None
         channel = self._channel or _NoChannel()
         self.core = StageCore(

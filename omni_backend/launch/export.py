@@ -60,12 +60,12 @@ def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dic
             for name, stage in pipeline.stages.items()
         }
         pipeline = replace(pipeline, model=_absolute(pipeline.model), stages=stages)
-        image = pipeline.kind == "image"
         for model in pipeline.public_models:
             stream = model != pipeline.name
-            outputs = [("image_output", "STRING", -1), *[("progress", "STRING", 1)] * stream] * image + _TEXT_OUTPUTS
-            outputs += [] if image else _PARSED_OUTPUTS
-            inputs = _INPUTS if image else _INPUTS + _TEXT_INPUTS
+            inputs, outputs = _INPUTS + _TEXT_INPUTS, _TEXT_OUTPUTS + _PARSED_OUTPUTS
+            if pipeline.draws:
+                drawn = [(f"{pipeline.kind}_output", "STRING", -1), *[("progress", "STRING", 1)] * stream]
+                inputs, outputs = [*_INPUTS, ("mask", "STRING", 1)], drawn + _TEXT_OUTPUTS
             if pipeline.kind == "speech":
                 inputs = [*inputs, ("audio", "STRING", -1)]
                 outputs = [*outputs, ("audio_output", "STRING", -1), ("transcript", "STRING", 1)]

@@ -42,7 +42,7 @@ class SpareAdapters:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Path  # an adapter's may be one file
     adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # whoever applies them takes them out
     dummy: bool = False  # its weights are made up from its configs
     spare: "SpareAdapters | None" = None
@@ -93,8 +93,12 @@ class Checkpoint:
         digest = hashlib.sha256(repr({name: each.digest() for name, each in sorted(self.adapters.items())}).encode())
         for path in sorted([*self.folder.rglob("config.json"), *self.folder.glob("adapter_config.json")]):
             digest.update(path.read_bytes())
-        for path in [] if self.dummy else sorted(self.folder.rglob("*.safetensors")):
-            if path.name == "adapter_model.safetensors" and path.parent != self.folder:  # they may come and go
+        weights = [self.folder] if self.folder.is_file() else sorted(self.folder.rglob("*.safetensors"))
+        for path in [] if self.dummy else weights:
+            if path.name == "adapter_model.safetensors" and self.folder not in (
+                path,
+                path.parent,
+            ):  # they may come and go
                 continue
             size = path.stat().st_size
             with path.open("rb") as file:

@@ -23,8 +23,29 @@ def read_image(index: int, file: bytes, scale: Callable[[Image.Image], T]) -> T:
     return read_once((index, file), lambda: scale(decode_image(f"image[{index}]", file)))
 
 
+def read_mask(file: bytes, size: tuple[int, int]) -> Image.Image:
+    """In grey, scaled to `size`, and white where the image is drawn anew."""
+    return read_once("mask", lambda: _decoded("mask", file, _as_mask).resize(size, Image.Resampling.LANCZOS))
+
+
 def decode_image(field: str, file: bytes) -> Image.Image:
     """As a viewer shows it: upright, in RGB, and on white where it is transparent."""
+    return _decoded(field, file, _on_white)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _as_mask(image: Image.Image) -> Image.Image:
+    """What is transparent, or else what is white. Painting programs save an opaque alpha beside black and white."""
+    holes = ImageOps.invert(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
+    return holes if holes and holes.getbbox() else image.convert("L")
+
+
+def _decoded(field: str, file: bytes, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
     try:
         image: Image.Image = Image.open(io.BytesIO(file), formats=("PNG", "JPEG", "WEBP"))
         width, height = image.size
@@ -35,9 +56,7 @@ def decode_image(field: str, file: bytes) -> Image.Image:
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return convert(image)
     except RequestError:
         raise
     except UnidentifiedImageError:
@@ -52,10 +71,14 @@ def as_bytes(pixels: Tensor) -> NDArray[np.uint8]:
     return (pixels.float() * 0.5 + 0.5).clamp(0, 1).mul(255).round().byte().permute(1, 2, 0).cpu().numpy()
 
 
-def encode_image(pixels: Tensor, file_format: str) -> bytes:
-    """`pixels` is [3, height, width], from -1 to 1."""
+def check_finite(pixels: Tensor) -> None:
     if not pixels.isfinite().all():
         raise RequestError(Code.INTERNAL, "the image is not finite; try dtype float32 or a lower guidance_scale")
+
+
+def encode_image(pixels: Tensor, file_format: str) -> bytes:
+    """`pixels` is [3, height, width], from -1 to 1."""
+    check_finite(pixels)
     file = io.BytesIO()
     Image.fromarray(as_bytes(pixels)).save(file, file_format, quality=95, compress_level=1)
     return file.getvalue()

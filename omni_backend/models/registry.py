@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import entry_points
+from itertools import chain
 from pathlib import Path
 
 from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.config.roles import KINDS, Role, kind_of
+from omni_backend.config.roles import DRAWING, KINDS, TENSORS, Role, kind_of
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.loading.checkpoint import CONFIGS, Checkpoint
@@ -56,7 +57,9 @@ def open_pipeline(source: str, model: str | None = None, overrides: Sequence[str
 def kind_of_model(model: str) -> str:
     """The pipeline that a checkpoint belongs in."""
     checkpoint, known = Checkpoint.locate(model, CONFIGS), families()
-    if kind := next((kind for kind in ("text", "speech", "image") if _match(checkpoint, _serving(kind, known))), None):
+    kinds = "text", "speech", "image", "video"
+    named = (kind for kind in kinds if _by_name(checkpoint, _serving(kind, known)))
+    if kind := next(chain(named, (kind for kind in kinds if _match(checkpoint, _serving(kind, known)))), None):
         return kind
     if (checkpoint.folder / "model_index.json").exists():
         return "image"
@@ -88,6 +91,10 @@ def find_family(pipeline: PipelineConfig, stage: str) -> tuple[Family, str, Chec
 def _job(pipeline: PipelineConfig, stage: str) -> tuple[str, str]:
     """And who asks for it, in an error's words."""
     role, outlet = pipeline.role(stage), pipeline.outlet(stage)
+    if pipeline.kind == "video":
+        return "video", "the video pipeline"
+    if TENSORS in pipeline.edge_types(stage):
+        return "tensors", "a stage with a tensors edge"
     if role in _ROLE_JOBS:
         return role.value, f"a {role.value} stage"
     if outlet and pipeline.role(outlet.target) is Role.TALK:
@@ -96,7 +103,7 @@ def _job(pipeline: PipelineConfig, stage: str) -> tuple[str, str]:
 
 
 def _kind(family: Family) -> str:
-    return kind_of(list(family.stages.values()))
+    return "video" if family.runners.keys() == {"video"} else kind_of(list(family.stages.values()))
 
 
 def _serving(kind: str, known: Iterable[Family]) -> list[Family]:
@@ -107,10 +114,17 @@ def _named(architecture: str, candidates: Iterable[Family]) -> Family | None:
     return next((family for family in candidates if architecture in family.architectures), None)
 
 
-def _match(checkpoint: Checkpoint, candidates: Sequence[Family]) -> Family | None:
+def _by_name(checkpoint: Checkpoint, candidates: Sequence[Family]) -> Family | None:
     with suppress(StartError):  # it has no readable config
-        if family := _named(checkpoint.architecture, candidates):
+        family = _named(checkpoint.architecture, candidates)
+        if family and not (family.declines and family.declines(checkpoint)):
             return family
+    return None
+
+
+def _match(checkpoint: Checkpoint, candidates: Sequence[Family]) -> Family | None:
+    if family := _by_name(checkpoint, candidates):
+        return family
     return next((family for family in candidates if family.recognizes and family.recognizes(checkpoint)), None)
 
 
@@ -121,7 +135,7 @@ def _stages_of(model: str, kind: str) -> Mapping[str, Role]:
     try:
         family = _match(Checkpoint.locate(model, _NAMING), candidates)
     except StartError:
-        if kind == "image":  # the stages will say so; an export does not need the checkpoint
+        if kind in DRAWING:  # the stages will say so; an export does not need the checkpoint
             return {}
         raise
     return family.stages if family else {}

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_backend.config.params import ImageParams, SpeechParams
+from omni_backend.config.params import ImageParams, SpeechParams, VideoParams
 from omni_backend.config.query import Query
 from omni_backend.media.wav import wav_file
 from omni_backend.messages import AudioOutput, ImageOutput, Payload, Progress, Report, Stats, TextOutput, Transcript
@@ -25,6 +25,7 @@ class _Images:
     def __init__(self, query: Query) -> None:
         self._files = [b""] * query.params.n
         self._steps = [0] * query.params.n
+        self._name = "video_output" if isinstance(query.params, VideoParams) else "image_output"
         assert isinstance(query.params, ImageParams)
         self._texts = _Texts(query) if query.params.writes else None
 
@@ -43,7 +44,7 @@ class _Images:
 
     def rest(self) -> Tensors:
         texts = self._texts.rest() if self._texts else {}
-        return texts | {"image_output": strings(*self._files)} if any(self._files) else texts
+        return texts | {self._name: strings(*self._files)} if any(self._files) else texts
 
 
 class _Texts:

@@ -85,7 +85,6 @@ class StageRequest:
     sent: set[int] = field(default_factory=set)  # the stages that have the attempt, or chunks of it
     replica_ids: dict[int, ReplicaId] = field(default_factory=dict)  # the replica that it was sent to, in each stage
     unfinished: set[int] = field(default_factory=set)
-    transfer_id: str = ""
     handoff: Handoff | None = None
     renew_at: float | None = None  # set while the ticket is ours
     producer_left: bool = False
@@ -181,6 +180,7 @@ class Router:
                 self._leave(stage_request, stage)
                 stage_request.unfinished.remove(stage)
                 stage_request.stage, stage_request.handoff = stage + 1, event
+                stage_request.producer_left = stage_request.producer_died = False
                 stage_request.renew_at = now + event.ticket.lease / RENEWALS_PER_LEASE
                 self._dispatch(stage_request, stage + 1, rows=event.rows, ticket=event.ticket, facts=event.facts)
             case Opened():
@@ -253,23 +253,20 @@ class Router:
                 and now >= stage_request.renew_at
             ):
                 stage_request.renew_at = now + stage_request.handoff.ticket.lease / RENEWALS_PER_LEASE
-                self._tell(stage_request.replica_ids[stage_request.stage - 1], Extend(stage_request.transfer_id))
+                extend = Extend(stage_request.handoff.ticket.transfer_id)
+                self._tell(stage_request.replica_ids[stage_request.stage - 1], extend)
 
     def _gone(self, stages: list[int]) -> RequestError | None:
         gone = next((self._stages[stage] for stage in stages if self._stages[stage].gone), None)
         return RequestError(Code.UNAVAILABLE, f"stage {gone.name} {gone.gone}") if gone else None
 
     def _start(self, stage_request: StageRequest) -> None:
-        stage_request.id, stage_request.transfer_id = self._mint(), self._mint()
+        stage_request.id = self._mint()
         stage_request.stage, stage_request.handoff, stage_request.renew_at = stage_request.route[0], None, None
         stage_request.producer_left = stage_request.producer_died = False
         stage_request.sent, stage_request.replica_ids, stage_request.unfinished = set(), {}, set(stage_request.route)
         self.stage_requests[stage_request.id] = stage_request
-        self._dispatch(
-            stage_request,
-            stage_request.stage,
-            transfer_id=stage_request.transfer_id if len(stage_request.route) > 1 else "",
-        )
+        self._dispatch(stage_request, stage_request.stage)
 
     def _restart(self, stage_request: StageRequest, death: bool) -> None:
         stage_request.deaths += death
@@ -295,8 +292,10 @@ class Router:
         query = (
             stage_request.query
             if stage == stage_request.route[0]
-            else replace(stage_request.query, prompt="", messages=(), images=())
+            else replace(stage_request.query, prompt="", messages=(), images=(), mask=None)
         )
+        if self._stages[stage].role.produces and stage + 1 in stage_request.route:
+            fields["transfer_id"] = self._mint()
         fields.update(streams=self._streams(stage_request, stage), spoken=tuple(stage_request.spoken))
         self._unsent[stage][stage_request.id] = Add(
             stage_request.id,
@@ -375,7 +374,8 @@ class Router:
             self._leave(stage_request, stage)
             self._tell(stage_request.replica_ids[stage], Abort(stage_request.id))
         if stage_request.handoff and stage_request.renew_at is not None:
-            self._tell(stage_request.replica_ids[stage_request.stage - 1], Release(stage_request.transfer_id))
+            release = Release(stage_request.handoff.ticket.transfer_id)
+            self._tell(stage_request.replica_ids[stage_request.stage - 1], release)
 
     def _tell(self, replica_id: ReplicaId, command: Command) -> None:
         if self.replica(replica_id).up:

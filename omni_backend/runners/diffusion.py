@@ -17,6 +17,7 @@ from omni_backend.config.query import Query
 from omni_backend.errors import invalid
 from omni_backend.kv.rows import RowSpec
 from omni_backend.media.images import as_bytes, encode_image
+from omni_backend.media.video import encode_video
 from omni_backend.messages import Add, ImageOutput, Progress
 from omni_backend.ops.device import MemoryMeter, Placement, upload
 from omni_backend.runners.step_cache import StepCache
@@ -31,6 +32,11 @@ SMALLEST_TILE = 32  # latents along its side
 # What not every family has, and why it is refused.
 OPTIONAL = {
     "image": "takes no input images",
+    "mask": "draws no part of an image anew",
+    "strength": "does not start from an input image",
+    "true_cfg_scale": "has only guidance_scale",
+    "guidance_scale_2": "has only guidance_scale",
+    "lora_scale": "applies an adapter only as it was saved",
     "img_guidance_scale": "has no guidance by input images",
     "max_input_image_size": "chooses the size of its input images, if it takes any",
     "negative_prompt": "takes none",
@@ -52,6 +58,7 @@ class LatentSpec:
     steps: int
     weights: tuple[float, ...]  # of each row's prediction in the guided one
     family: Any = None
+    fps: float | None = None  # of a video, whose latents are [channels, frames, height, width]
 
 
 @dataclass
@@ -81,8 +88,9 @@ def honour_only(query: Query, *honoured: str, model: str = "this model") -> Imag
     """Refuses whatever else of the OPTIONAL the request has."""
     params = query.params
     assert isinstance(params, ImageParams)
+    files, defaults = {"image": bool(query.images), "mask": query.mask is not None}, type(params)()
     for name in OPTIONAL:
-        given = query.images if name == "image" else getattr(params, name) != getattr(ImageParams(), name)
+        given = files[name] if name in files else getattr(params, name, None) != getattr(defaults, name, None)
         if given and name not in honoured and (name != "modalities" or params.answers):
             raise invalid(name, f"{model} {OPTIONAL[name]}")
     return params
@@ -108,7 +116,7 @@ class DiffusionRunner(Runner[DenoiseState]):
 
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor:
-        """The pixels, as [3, height, width] from -1 to 1."""
+        """The pixels, as [3, height, width] from -1 to 1. A video's are [3, frames, height, width]."""
 
     def noise(self, add: Add, spec: LatentSpec) -> Tensor:
         """All `n` are drawn together, as diffusers draws them."""
@@ -125,6 +133,9 @@ class DiffusionRunner(Runner[DenoiseState]):
     def velocity(self, task: DenoiseState, guided: Tensor) -> Tensor:
         """What the noise scheduler takes, from what the model predicts."""
         return guided
+
+    def constrain(self, task: DenoiseState) -> None:
+        """After each step: puts back those of its latents that an input image decides."""
 
     def prepare(self, add: Add) -> tuple[Job, DenoiseState]:
         params, spec = add.query.params, self.latent_spec(add)
@@ -151,18 +162,19 @@ class DiffusionRunner(Runner[DenoiseState]):
         velocity, schedule = self.velocity(task, self.guide(task, output.rows.float())), task.schedule
         task.latents = schedule.step(velocity, schedule.timesteps[task.step], task.latents, return_dict=False)[0]
         task.step += 1
+        self.constrain(task)
         step, steps, every, latents = task.step, task.spec.steps, task.params.preview_every, task.latents
         if step == steps:
             task.latents = final = latents.cpu()  # it may have to wait for the decoder
             task.constants, task.step_cache, task.schedule = None, StepCache(0), None
-            return Result(done=True, output=lambda: ImageOutput(self._file(task, final)))
+            return Result(done=True, output=lambda: ImageOutput(self.file(task.params, task.spec, final)))
         if not task.stream:
             return Result()
         parts = task.params.num_previews + 1  # into which the previews cut the way
         if step % every == 0 if every else step * parts // steps > (step - 1) * parts // steps:
             # Where the present course would end, which shows more than the noise does.
             clean = (latents + (schedule.sigmas[-1] - schedule.sigmas[step]) * velocity).cpu()
-            return Result(output=lambda: Progress(step, steps, self._file(task, clean)))
+            return Result(output=lambda: Progress(step, steps, self._preview(task, clean)))
         # Progress takes the renderer's way too, so that it cannot overtake a preview.
         return Result(output=(lambda: Progress(step, steps)) if every or parts > 1 else Progress(step, steps))
 
@@ -172,9 +184,12 @@ class DiffusionRunner(Runner[DenoiseState]):
         return structs.replace(add, query=query, rows=add.rows * self.min_rows, facts={"height": side, "width": side})
 
     def profile_media(self, task: DenoiseState, tokens: int, meter: MemoryMeter, room: int) -> None:
-        """Decodes twice the area each time, until it is the largest image's or the next would not fit."""
+        self.choose_tiles(task.latents, meter, room)
+
+    def choose_tiles(self, latents: Tensor, meter: MemoryMeter, room: int) -> None:
+        """Decodes twice the area each time, until it is all of these square latents or the next would not fit."""
         (first, second), resident = self.latent_axes, meter.reset()
-        largest, side, area = task.latents.shape[first], 0, SMALLEST_TILE**2
+        largest, side, area = latents.shape[first], 0, SMALLEST_TILE**2
         while side < largest:
             larger = min(math.ceil(area**0.5), largest)
             if side and (meter.peak() - resident) * (larger / side) ** 2 > room:
@@ -183,12 +198,22 @@ class DiffusionRunner(Runner[DenoiseState]):
                 return
             side, area = larger, 2 * area
             meter.reset()
-            as_bytes(self.decode(task.latents.narrow(first, 0, side).narrow(second, 0, side)))
+            pixels = self.decode(latents.narrow(first, 0, side).narrow(second, 0, side))
+            as_bytes(pixels if pixels.ndim == 3 else pixels[:, 0])
 
-    def _file(self, task: DenoiseState, latents: Tensor) -> bytes:
+    def file(self, params: ImageParams, spec: LatentSpec, latents: Tensor) -> bytes:
+        if spec.fps:
+            return encode_video(self._pixels(latents), params.output_format, spec.fps)
+        return encode_image(self._pixels(latents), params.output_format)
+
+    def _preview(self, task: DenoiseState, latents: Tensor) -> bytes:
+        """A video's is its first frame."""
+        if task.spec.fps:
+            return encode_image(self._pixels(latents[:, :1])[:, 0], "jpeg")
+        return self.file(task.params, task.spec, latents)
+
+    def _pixels(self, latents: Tensor) -> Tensor:
         latents, side = upload(latents, self.device), self.tile_side
         if side and math.prod(latents.shape[axis] for axis in self.latent_axes) > side**2:
-            pixels = decode_in_tiles(self.decode, latents, self.latent_axes, side)
-        else:
-            pixels = self.decode(latents)
-        return encode_image(pixels, task.params.output_format)
+            return decode_in_tiles(self.decode, latents, self.latent_axes, side)
+        return self.decode(latents)

@@ -11,8 +11,8 @@ from omni_backend.loading.checkpoint import CONFIGS, WEIGHTS, Checkpoint
 @dataclass(frozen=True)
 class Family:
     architectures: tuple[str, ...]  # a transformers model's type, or a diffusers pipeline's class
-    # For each job, the module that has its `load`. A job is text, image, speech (for the stage before a talker), or
-    # one of the roles draw, transcribe, speak, talk and vocode.
+    # For each job, the module that has its `load`. A job is text, image, video, speech (for the stage before a talker),
+    # tensors (for an image's stages with such an edge), or one of the roles draw, transcribe, speak, talk and vocode.
     runners: Mapping[str, str]
     stages: Mapping[str, Role] = field(default_factory=dict)  # in order, if they are not those of its kind of pipeline
     recognizes: Callable[[Checkpoint], bool] | None = None  # a checkpoint whose architecture no family names
@@ -23,3 +23,4 @@ class Family:
     # It loads from the configs alone if `checkpoint.dummy`, also on the device meta. It is then checked, and its memory
     # planned, before any weight is fetched.
     loads_dummy: bool = False
+    declines: Callable[[Checkpoint], bool] | None = None  # a checkpoint of its architectures that it leaves to another

@@ -10,20 +10,21 @@ OVERLAP = 4  # a tile shares a quarter of its side with the next
 
 
 def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, axes: tuple[int, int], side: int) -> Tensor:
-    """Tiles have at most `side` latents along each of `axes`. The pixels, as [3, height, width], gather on the host."""
+    """Tiles have at most `side` latents along each of `axes`. The pixels gather on the host."""
     sizes = [latents.shape[axis] for axis in axes]
     height, width = (min(side, size) for size in sizes)
     total = weights = torch.empty(0)
     for top, left in product(*(_starts(size, side) for size in sizes)):
         pixels = decode(latents.narrow(axes[0], top, height).narrow(axes[1], left, width)).cpu().float()
-        scale = pixels.shape[1] // height
+        scale = pixels.shape[-2] // height
         if not total.numel():
-            total, weights = (torch.zeros(planes, scale * sizes[0], scale * sizes[1]) for planes in (3, 1))
-        place = slice(None), slice(scale * top, scale * (top + height)), slice(scale * left, scale * (left + width))
+            weights = torch.zeros(scale * sizes[0], scale * sizes[1])
+            total = torch.zeros(*pixels.shape[:-2], *weights.shape)
+        place = ..., slice(scale * top, scale * (top + height)), slice(scale * left, scale * (left + width))
         weight = _ramp(scale * height)[:, None] * _ramp(scale * width)
         total[place] += pixels * weight
         weights[place] += weight
-    return total / weights
+    return total.div_(weights)
 
 
 def _starts(size: int, side: int) -> list[int]:

@@ -77,7 +77,7 @@ class Scheduler(Generic[R]):
         self.limits.check(job, self.pool.size)
         self._release(request)
         request.job, request.since, request.final_pages = job, now, self.limits.final_pages(job)
-        request.rank, request.due = job.steps * job.step_tokens, 0.0 if job.rows else now
+        request.rank, request.due = job.steps * job.step_tokens, 0.0 if job.rows or job.steps else now
         request.rows = [Row(spec, list(spec.tokens)) for spec in job.rows]
         self._move(request, State.WAITING)
 

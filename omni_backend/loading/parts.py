@@ -1,0 +1,71 @@
+"""The parts of a diffusers pipeline. `from_pretrained` would import what a checkpoint names, and would only warn of
+missing weights.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from omni_backend.errors import StartError, shown
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.pretrained import load_pretrained
+from omni_backend.loading.weights import DIFFUSERS, open_weights
+from omni_backend.ops.device import Placement
+
+_MODELS = (diffusers.ModelMixin, transformers.PreTrainedModel)
+_PARTS = (
+    *_MODELS,
+    diffusers.SchedulerMixin,
+    transformers.PreTrainedTokenizerBase,
+    transformers.ImageProcessingMixin,
+    transformers.ProcessorMixin,
+)
+_RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}  # as in Stable Diffusion 1
+
+
+def named_class(library: str, name: object, *bases: type) -> Any:
+    """`library` may also be one of diffusers' pipeline packages, where the safety checkers are."""
+    if library in ("diffusers", "transformers"):
+        module = import_module(library)
+    else:
+        module = getattr(diffusers.pipelines, library, None)  # type: ignore[assignment]
+    found = getattr(module, _RENAMED.get(str(name), str(name)), None)
+    if not (isinstance(found, type) and issubclass(found, bases)):
+        raise StartError(
+            f"model: model_index.json names {shown(name)} of {shown(library)}; only the installed pipelines, models, "
+            "schedulers, tokenizers and processors of diffusers and transformers are loaded"
+        )
+    return found
+
+
+def load_part(checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
+    """None if model_index.json names no such part."""
+    match checkpoint.read_json("model_index.json").get(name):
+        case [str(library), kind]:
+            cls = named_class(library, kind, *_PARTS)
+        case _:
+            return None
+    if not (folder := checkpoint.folder / name).is_dir():
+        raise StartError(f"model: {checkpoint.folder} has no folder {name}")
+    if not issubclass(cls, _MODELS):
+        return cls.from_pretrained(folder, trust_remote_code=False)
+    # Each of these would have transformers read other files than those that are checked here.
+    config = checkpoint.read_json(f"{name}/config.json")
+    if config.get("transformers_weights") or (folder / "adapter_config.json").exists():
+        raise StartError(f"model: {folder} has an adapter or names its own weights file, which is not supported")
+    open_weights(checkpoint, placement, name, DIFFUSERS if issubclass(cls, diffusers.ModelMixin) else "model")
+    return load_pretrained(cls, checkpoint, name, placement.device, placement.dtype)
+
+
+def load_pruned(checkpoint: Checkpoint, name: str, placement: Placement, prune: Callable[[Any], None]) -> Any:
+    """A model, of which `prune` takes out what is not needed before the rest goes to the device."""
+    host = placement if placement.device.type == "meta" else replace(placement, device=torch.device("cpu"))
+    if (model := load_part(checkpoint, name, host)) is None:
+        raise StartError(f"model: model_index.json names no {name}")
+    prune(model)
+    return model.to(placement.device)

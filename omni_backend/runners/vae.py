@@ -1,0 +1,76 @@
+"""A checkpoint's VAE, as diffusers has it, between pixels and the latents that its transformer knows."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.parts import load_pruned
+from omni_backend.ops.device import Placement, upload
+from omni_backend.worker.runner import weight_bytes
+
+
+class _Still(nn.Module):
+    """A causal convolution sees only zeros before the first frame, so its last slice in time is all that counts."""
+
+    def __init__(self, causal: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(causal.weight[:, :, -1].contiguous(), requires_grad=False), causal.bias
+
+    def forward(self, frame: Tensor, before: None = None) -> Tensor:
+        return F.conv2d(frame[:, :, 0], self.weight, self.bias, padding="same")[:, :, None]
+
+
+class Vae:
+    """Pixels are [3, height, width] from -1 to 1, and a video's [3, frames, height, width]. Threads may share it."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        encodes: bool = True,
+        decodes: bool = True,
+        video: bool = False,
+    ) -> None:
+        def prune(vae: Any) -> None:
+            if not encodes:
+                vae.encoder = vae.quant_conv = None
+            if not decodes:
+                vae.decoder = vae.post_quant_conv = None
+            for name, module in [] if video else list(vae.named_modules()):
+                if isinstance(module, nn.Conv3d):
+                    vae.set_submodule(name, _Still(module))
+
+        self.module = vae = load_pruned(checkpoint, "vae", placement, prune)
+        self.weight_bytes = weight_bytes(vae)
+        self._device, self._dtype, config = placement.device, placement.dtype, vae.config
+        self._still = "z_dim" in config and not video
+        self._patch = 2 if hasattr(vae, "bn") else 1  # FLUX.2's statistics are of patches, and so are its latents
+        if self._patch > 1:
+            mean, deviation = vae.bn.running_mean.float(), (vae.bn.running_var.float() + config.batch_norm_eps).sqrt()
+        elif "z_dim" in config:
+            mean, deviation = torch.tensor(config.latents_mean), torch.tensor(config.latents_std)
+        else:
+            mean, deviation = torch.tensor(config.shift_factor or 0.0), torch.tensor(1 / config.scaling_factor)
+        self._mean, self._deviation = (x.view(-1, *[1] * (2 + video)).to(self._device) for x in (mean, deviation))
+
+    def encode(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """The likeliest latents, or a sample of them."""
+        pixels = upload(pixels, self._device).to(self._dtype)[None]
+        posterior = self._own().encode(pixels[:, :, None] if self._still else pixels).latent_dist
+        latents = (posterior.sample(generator) if generator else posterior.mode())[0].float()
+        latents = latents[:, 0] if self._still else latents
+        return ((F.pixel_unshuffle(latents, 2) if self._patch > 1 else latents) - self._mean) / self._deviation
+
+    def decode(self, latents: Tensor) -> Tensor:
+        latents = (latents * self._deviation + self._mean).to(self._dtype)
+        latents = (F.pixel_shuffle(latents, 2) if self._patch > 1 else latents)[None]
+        pixels = self._own().decode(latents[:, :, None] if self._still else latents).sample[0]
+        return pixels[:, 0] if self._still else pixels
+
+    def _own(self) -> Any:
+        """With the same weights. A video's VAE keeps the frames before in its attributes."""
+        return copy.copy(self.module)
