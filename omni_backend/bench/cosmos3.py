@@ -72,12 +72,15 @@ class StockCosmos3:
         self.pipeline.set_progress_bar_config(disable=True)
         self._scheduler = self.pipeline.scheduler
 
-    def __call__(self, prompt: str, seed: int, n: int = 1, flow_shift: float | None = None, **options: Any) -> Any:
-        """It draws one image a call, so `n` of them share a generator."""
+    def __call__(self, prompt: str, seed: int, **options: Any) -> Any:
+        return [frames[0] for frames in self.videos(prompt, seed, num_frames=1, **options)]
+
+    def videos(self, prompt: str, seed: int, n: int = 1, flow_shift: float | None = None, **options: Any) -> Any:
+        """The frames of each. It makes one a call, so `n` of them share a generator."""
         shifted = {"flow_shift": flow_shift, "use_karras_sigmas": False} if flow_shift else {}
         self.pipeline.scheduler = self._scheduler.from_config(self._scheduler.config, **shifted)
         generator = torch.Generator("cpu").manual_seed(seed)
-        return [self.pipeline(prompt, num_frames=1, generator=generator, **options).video[0] for _ in range(n)]
+        return [self.pipeline(prompt, generator=generator, **options).video for _ in range(n)]
 
 
 def cosmos3_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, prompt_once: bool = True) -> Cost:

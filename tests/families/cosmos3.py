@@ -1,6 +1,9 @@
-"""Cosmos3 Omni. The reference is diffusers' pipeline, for one frame."""
+"""Cosmos3 Omni. The reference is diffusers' pipeline."""
 
 import functools
+import io
+
+from PIL import Image, ImageSequence
 
 from omni_backend.bench.cosmos3 import StockCosmos3, save_random_cosmos3
 from tests.support.families import Answer, Case
@@ -17,6 +20,11 @@ CASES = {
     "negative": _case("a dog <|im_end|><|vision_start|>", 4, 32, 64, 3, negative_prompt="blurred, dark... " * 5),
     "shifted": _case("a bird", 5, 32, 32, 5, flow_shift=3.0, guidance_scale=3),
 }
+VIDEOS = {
+    "plain": _case("a cat walks.", 1, 32, 64, 3, num_frames=9),
+    "slow": _case("", 2, 48, 16, 3, num_frames=13, fps=10, negative_prompt="still...", flow_shift=3.0),
+    "one frame": _case("a dog", 3, 32, 32, 2, num_frames=1, guidance_scale=1),
+}
 
 
 def save(folder, **settings):
@@ -26,6 +34,14 @@ def save(folder, **settings):
 @functools.cache
 def stock(folder):
     return StockCosmos3(folder)
+
+
+def frames_of(apng):
+    return Answer([frame.convert("RGB") for frame in ImageSequence.Iterator(Image.open(io.BytesIO(apng)))])
+
+
+def expected_video(folder, case):
+    return Answer(stock(folder).videos(case.prompt, **case.params)[0])
 
 
 def expected(folder, name):

@@ -1,5 +1,6 @@
 """Cosmos3's variants and refusals. test_families.py compares the usual kind with diffusers."""
 
+import base64
 import json
 import re
 import shutil
@@ -15,8 +16,8 @@ from omni_backend.models.cosmos3.tower import ADAPTABLE
 from omni_backend.models.registry import open_pipeline
 from tests.families import cosmos3
 from tests.support.families import Answer, answer_in, submit
-from tests.support.local import local, picture
-from tests.support.pictures import largest_error
+from tests.support.local import assert_nothing_leaks, local, picture
+from tests.support.pictures import largest_error, noise_png
 
 SMALL = ("kv_cache_memory_bytes=8MiB", "max_model_len=512")
 PLAIN = cosmos3.CASES["plain"]
@@ -41,6 +42,28 @@ def test_the_other_options_of_a_checkpoint_and_n_equal_diffusers(tmp_path):
     with local("image", tmp_path, *SMALL) as pipeline:
         ours = answer_in(submit(pipeline, PLAIN, n=2).last())
     ours.assert_equals(Answer(cosmos3.stock(tmp_path)(PLAIN.prompt, n=2, **PLAIN.params)))
+
+
+def test_videos_in_one_batch_equal_diffusers(folder):
+    with local("video", folder, *SMALL) as pipeline:
+        asked = [(case, submit(pipeline, case, output_format="apng")) for case in cosmos3.VIDEOS.values()]
+        for case, responses in asked:
+            ours = cosmos3.frames_of(base64.b64decode(responses.last()["video_output"][0]))
+            ours.assert_equals(cosmos3.expected_video(folder, case))
+        assert_nothing_leaks(pipeline)
+
+
+def test_the_default_video_fits_a_step_and_what_cannot_be_made_is_refused(folder):
+    with local("video", folder, *SMALL) as pipeline:
+        assert pipeline.stages["diffusion"].engine.core.scheduler.limits.max_num_batched_tokens == 2 * 48 * 23 * 40
+        for images, options, message in [
+            ([base64.b64encode(noise_png(32, 32, 0))], {}, "image: this model takes no input images"),
+            ([], {"num_frames": 193}, "max_num_batched_tokens is 88320"),
+            ([], {"seconds": 20}, "seconds: makes 481 frames, and the limit at this size is 291"),
+            ([], {"guidance_scale_2": 2}, "guidance_scale_2: this model has only guidance_scale"),
+        ]:
+            with pytest.raises(RequestError, match=message):
+                pipeline.submit("a cat", images, **options).last()
 
 
 def test_bfloat16_is_near_the_reference(folder):

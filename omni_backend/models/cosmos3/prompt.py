@@ -1,29 +1,43 @@
-"""Turns a Cosmos3 request into rows, as diffusers' pipeline does for one frame."""
+"""Turns a Cosmos3 request into rows, as diffusers' pipeline does."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
-from omni_backend.config.params import ImageParams
+from omni_backend.config.params import ImageParams, VideoParams
 from omni_backend.config.query import Query
 from omni_backend.errors import StartError, invalid
 from omni_backend.kv.rows import RowSpec
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.media.video import frame_count
 from omni_backend.runners.diffusion import LatentSpec, honour_only
 
 HEIGHT, WIDTH, STEPS, GUIDANCE = 720, 1280, 35, 6.0
-SYSTEM_PROMPT = "You are a helpful assistant who will generate images from a give prompt."  # as in training
+FRAMES, FPS = 189, 24.0
+SYSTEM_PROMPT = "You are a helpful assistant who will generate {} from a give prompt."  # as in training
 START = "<|vision_start|>"
+
+
+class Grid(NamedTuple):
+    """Of tokens. The last row and column may be partly empty."""
+
+    frames: int
+    rows: int
+    columns: int
 
 
 class LatentSpecs:
     def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
-        self.scale: int = checkpoint.read_json("vae/config.json").get("scale_factor_spatial", 8)
+        vae = checkpoint.read_json("vae/config.json")
+        self.scale: int = vae.get("scale_factor_spatial", 8)
+        self.stride: int = vae.get("scale_factor_temporal", 4)
         self._channels, self._patch = config.latent_channel, config.latent_patch_size
 
     def of(self, query: Query) -> LatentSpec:
-        """Its `family` is the rows and columns of patches, of which the last may be partly empty."""
-        params = honour_only(query, "negative_prompt", "flow_shift", "step_cache_threshold")
+        return self.of_params(honour_only(query, "negative_prompt", "flow_shift", "step_cache_threshold"))
+
+    def of_params(self, params: ImageParams) -> LatentSpec:
+        """Its `family` is a Grid."""
         sides = {"height": params.height or HEIGHT, "width": params.width or WIDTH}
         for field, side in sides.items():
             if side % self.scale:
@@ -35,7 +49,13 @@ class LatentSpecs:
         rows, columns = (-(-side // self._patch) for side in latent)
         weights = (1.0,) if guidance == 1 else (guidance, 1 - guidance)
         steps = params.num_inference_steps or STEPS
-        return LatentSpec((self._channels, *latent), rows * columns, steps, weights, (rows, columns))
+        frames, fps = 1, None
+        if isinstance(params, VideoParams):
+            fps, pixels = params.fps or FPS, sides["height"] * sides["width"]
+            frames = (frame_count(params, FRAMES, fps, self.stride, pixels) - 1) // self.stride + 1
+            latent.insert(0, frames)
+        grid = Grid(frames, rows, columns)
+        return LatentSpec((self._channels, *latent), frames * rows * columns, steps, weights, grid, fps)
 
 
 class Templates:
@@ -45,21 +65,24 @@ class Templates:
         self._end = (tokenizer.eos_token_id, tokenizer.get_vocab().get(START))
         if None in self._end or not tokenizer.chat_template:
             raise StartError(f"model: Cosmos3 needs a tokenizer with a chat template, an end token and {START}")
-        instructed = checkpoint.read_json("model_index.json").get("default_use_system_prompt", True)
-        self._opening = [{"role": "system", "content": SYSTEM_PROMPT}] if instructed else []
+        self._instructed = checkpoint.read_json("model_index.json").get("default_use_system_prompt", True)
 
     def rows(self, query: Query) -> tuple[RowSpec, ...]:
         spec, params = self._specs.of(query), query.params
         assert isinstance(params, ImageParams)
-        size = "x".join(str(side * self._specs.scale) for side in spec.latent_shape[1:])
-        parts = [
-            ("text_input", query.prompt, f"This image is of {size} resolution."),
-            ("negative_prompt", params.negative_prompt or "", f"This image is not of {size} resolution."),
-        ]
-        return tuple(RowSpec(self._tokens(*part), salt=params.cache_salt) for part in parts[: len(spec.weights)])
+        size = "x".join(str(side * self._specs.scale) for side in spec.latent_shape[-2:])
+        frames, fps = (spec.family.frames - 1) * self._specs.stride + 1, spec.fps or FPS
+        kind, rows = "video" if frames > 1 else "image", []
+        parts = [("text_input", query.prompt, "is"), ("negative_prompt", params.negative_prompt or "", "is not")]
+        for field, text, verb in parts[: len(spec.weights)]:
+            length = f"The video {verb} {frames / fps:.1f} seconds long and {verb} of {fps:.0f} FPS"
+            sentences = (text.rstrip("."), length * (frames > 1), f"This {kind} {verb} of {size} resolution.")
+            rows.append(RowSpec(self._tokens(field, kind, ". ".join(filter(None, sentences))), salt=params.cache_salt))
+        return tuple(rows)
 
-    def _tokens(self, field: str, text: str, remark: str) -> tuple[int, ...]:
-        chat = [*self._opening, {"role": "user", "content": ". ".join(filter(None, (text.rstrip("."), remark)))}]
+    def _tokens(self, field: str, kind: str, text: str) -> tuple[int, ...]:
+        opening = [{"role": "system", "content": SYSTEM_PROMPT.format(f"{kind}s")}] if self._instructed else []
+        chat = [*opening, {"role": "user", "content": text}]
         tokens = self._tokenizer.apply_chat_template(
             chat, add_generation_prompt=True, add_vision_id=False, return_dict=True, tokenizer_kwargs={"verbose": False}
         ).input_ids

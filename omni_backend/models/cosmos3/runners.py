@@ -16,11 +16,11 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add
 from omni_backend.models.cosmos3.prompt import LatentSpecs, Templates
 from omni_backend.models.cosmos3.tower import Tower
-from omni_backend.models.cosmos3.vae import FrameDecoder
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.diffusion import DenoiseState, LatentSpec
 from omni_backend.runners.paged_diffusion import PagedDiffusionRunner, StepConstants
 from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens
+from omni_backend.runners.vae import Vae
 from omni_backend.scheduler.plan import ScheduledRow
 from omni_backend.worker.runner import Runner
 
@@ -47,6 +47,7 @@ class Cosmos3Prompt(PrefillRunner):
 
 class Cosmos3Denoiser(PagedDiffusionRunner):
     max_rows = 2
+    video = False
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         settings = checkpoint.read_json("scheduler/scheduler_config.json")
@@ -56,10 +57,11 @@ class Cosmos3Denoiser(PagedDiffusionRunner):
         super().__init__(UniPCMultistepScheduler.from_config(settings), placement)
         self._native = checkpoint.read_json("model_index.json").get("use_native_flow_schedule")
         self._tower = tower = Tower(checkpoint, placement, draws=True)
-        self._specs, self._decoder = LatentSpecs(checkpoint, tower.config), FrameDecoder(checkpoint, placement)
+        self._specs = LatentSpecs(checkpoint, tower.config)
+        self._vae = Vae(checkpoint, placement, encodes=False, video=self.video)
         self.stack, self.saturation, self.max_model_len = tower.stack, tower.stack.saturation, tower.max_tokens
         self.cell = self._specs.scale * tower.config.latent_patch_size
-        self.describe(tower.stack, tower.model, self._decoder.vae)
+        self.describe(tower.stack, tower.model, self._vae.module)
 
     def latent_spec(self, add: Add) -> LatentSpec:
         return self._specs.of(add.query)
@@ -72,7 +74,9 @@ class Cosmos3Denoiser(PagedDiffusionRunner):
 
     def step_constants(self, task: DenoiseState) -> StepConstants:
         tower, config = self._tower, self._tower.config
-        grid = torch.cartesian_prod(*map(torch.arange, (1, *task.spec.family))).T
+        grid = torch.cartesian_prod(*map(torch.arange, task.spec.family)).T.float()
+        if task.spec.fps and config.enable_fps_modulation:
+            grid[0] = grid[0] / (task.spec.fps / self._specs.stride) * (config.base_fps / self._specs.stride)
         moved = torch.tensor([1, *[not config.unified_3d_mrope_reset_spatial_ids] * 2])[:, None]
         starts = [len(row.tokens) + config.unified_3d_mrope_temporal_modality_margin for row in task.rows]
         times = tower.model.time_proj(upload(task.schedule.timesteps, self.device) * config.timestep_scale)
@@ -80,21 +84,21 @@ class Cosmos3Denoiser(PagedDiffusionRunner):
         return StepConstants(cos_sin, tower.model.time_embedder(times).to(self.dtype))
 
     def embed(self, task: DenoiseState) -> Tensor:
-        (channels, height, width), (rows, columns) = task.spec.latent_shape, task.spec.family
+        (channels, *_, height, width), (frames, rows, columns) = task.spec.latent_shape, task.spec.family
         side = self._tower.config.latent_patch_size
         padded = F.pad(task.latents.to(self.dtype), (0, -width % side, 0, -height % side))
-        patches = padded.reshape(channels, rows, side, columns, side).permute(1, 3, 2, 4, 0).reshape(rows * columns, -1)
-        return self._tower.model.proj_in(patches) + task.constants.family[task.step]
+        patches = padded.reshape(channels, frames * rows, side, columns, side).permute(1, 3, 2, 4, 0)
+        return self._tower.model.proj_in(patches.reshape(task.spec.tokens, -1)) + task.constants.family[task.step]
 
     def predict(self, task: DenoiseState, hidden: Tensor) -> Tensor:
-        (channels, height, width), (rows, columns) = task.spec.latent_shape, task.spec.family
+        (channels, *time, height, width), (frames, rows, columns) = task.spec.latent_shape, task.spec.family
         model, side = self._tower.model, self._tower.config.latent_patch_size
-        patches = model.proj_out(model.norm_moe_gen(hidden)).reshape(-1, rows, columns, side, side, channels)
-        padded = patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, channels, rows * side, columns * side)
+        patches = model.proj_out(model.norm_moe_gen(hidden)).reshape(-1, frames * rows, columns, side, side, channels)
+        padded = patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, channels, *time, rows * side, columns * side)
         return padded[..., :height, :width]
 
     def decode(self, latents: Tensor) -> Tensor:
-        return self._decoder(latents)
+        return self._vae.decode(latents)
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Runner[Any]:
