@@ -104,8 +104,21 @@ class AsyncClient:
         self._writes_text: dict[str, bool] = {}
 
     async def image(
-        self, prompt: str, *, images: Sequence[ImageInput] = (), model: str = "image", **parameters: Any
+        self,
+        prompt: str,
+        *,
+        images: Sequence[ImageInput] = (),
+        mask: ImageInput | None = None,
+        model: str = "image",
+        **parameters: Any,
     ) -> Result:
+        """`mask` is transparent, or else white, where the first image is drawn anew."""
+        return await self._infer(_wire.build(model, prompt, images, parameters | {"mask": mask}, False, self._timeout))
+
+    async def video(
+        self, prompt: str, *, images: Sequence[ImageInput] = (), model: str = "video", **parameters: Any
+    ) -> Result:
+        """An image is the first frame."""
         return await self._infer(_wire.build(model, prompt, images, parameters, False, self._timeout))
 
     async def text(

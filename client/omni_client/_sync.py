@@ -125,8 +125,21 @@ class Client:
         self._writes_text: dict[str, bool] = {}
 
     def image(
-        self, prompt: str, *, images: Sequence[ImageInput] = (), model: str = "image", **parameters: Any
+        self,
+        prompt: str,
+        *,
+        images: Sequence[ImageInput] = (),
+        mask: ImageInput | None = None,
+        model: str = "image",
+        **parameters: Any,
     ) -> Result:
+        """`mask` is transparent, or else white, where the first image is drawn anew."""
+        return self._infer(_wire.build(model, prompt, images, parameters | {"mask": mask}, False, self._timeout))
+
+    def video(
+        self, prompt: str, *, images: Sequence[ImageInput] = (), model: str = "video", **parameters: Any
+    ) -> Result:
+        """An image is the first frame."""
         return self._infer(_wire.build(model, prompt, images, parameters, False, self._timeout))
 
     def text(

@@ -47,6 +47,7 @@ class Result:
     reasonings: list[str] = field(default_factory=list)  # this and the next are empty if no output has any
     tool_calls: list[list[dict[str, Any]]] = field(default_factory=list)
     prompt_logprobs: list[Any] | None = None
+    video_files: list[bytes] = field(default_factory=list, repr=False)
 
     @property
     def text(self) -> str:

@@ -82,6 +82,8 @@ def build(
     inputs: dict[str, list[str] | list[bool]] = {
         name: [parameters.pop(name)] for name in ("session_id", "end_of_segment", "health_check") if name in parameters
     }
+    if (mask := parameters.pop("mask", None)) is not None:
+        inputs["mask"] = [base64.b64encode(_file(mask)).decode()]
     inputs["sampling_parameters"] = [json.dumps(parameters)]
     if files := [audio] if isinstance(audio, bytes | str | os.PathLike) else audio:
         inputs["audio"] = [base64.b64encode(_file(file)).decode() for file in files]
@@ -147,6 +149,7 @@ def _result(output: Callable[[str], Sequence[Any]]) -> Result:
     return Result(
         texts=strings("text_output"),
         image_files=[base64.b64decode(file) for file in output("image_output")],
+        video_files=[base64.b64decode(file) for file in output("video_output")],
         audio_files=[base64.b64decode(file) for file in output("audio_output")],
         transcript=next(iter(strings("transcript")), None),
         finish_reasons=[None if reason == "None" else reason for reason in strings("finish_reason")],

@@ -81,12 +81,13 @@ def _parser() -> argparse.ArgumentParser:
     write.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
     write.set_defaults(run=lambda args: export(_pipelines(args, args.pipelines), args.output))
 
-    generate = commands.add_parser("generate", parents=[settings], help="make one image, text or speech")
+    generate = commands.add_parser("generate", parents=[settings], help="make one image, video, text or speech")
     generate.add_argument("prompt", nargs="?", default="")
-    generate.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: output.png, or output.wav")
+    generate.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: output.png, .mp4 or .wav")
     generate.add_argument("--pipeline", help=PIPELINE_HELP)
     generate.add_argument("--url", help="a running server, as grpc://HOST:PORT or http://HOST:PORT")
     generate.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help="an input image")
+    generate.add_argument("--mask", type=Path, metavar="FILE", help="transparent or white where --image is drawn anew")
     generate.add_argument("--audio", type=Path, action="append", default=[], metavar="FILE", help="a recording")
     generate.add_argument("-p", "--param", action="append", default=[], metavar="KEY=VALUE", help="such as seed=1")
     generate.set_defaults(run=_generate)
@@ -188,8 +189,11 @@ def _generate(args: argparse.Namespace) -> None:
 
     if args.url and (args.model or args.set):
         raise StartError("--url: a running server has its own --model and --set")
-    (pipeline,) = _pipelines(args, [args.pipeline] if args.pipeline else [])
+    films = args.output and args.output.suffix.lower() in generate.FORMATS["video"]
+    (pipeline,) = _pipelines(args, [args.pipeline] if args.pipeline else ["video"] if films else [])
     kind = pipeline.kind
+    if args.mask and not (args.image and pipeline.draws):
+        raise StartError("--mask: needs --image, and a pipeline that draws")
     if args.audio and kind != "speech":
         raise StartError("--audio: only a speech pipeline hears; give --pipeline speech")
     if not (args.prompt or args.audio):
@@ -200,11 +204,12 @@ def _generate(args: argparse.Namespace) -> None:
         parse_fields(checks_of(pipeline.params), parameters)
         images = [path.read_bytes() for path in args.image]
         inputs = {"images": images, "audio": [path.read_bytes() for path in args.audio], **parameters}
+        inputs |= {"mask": args.mask.read_bytes()} if args.mask else {}
         with nullcontext(args.url) if args.url else _own_server(pipeline) as url, Client(url) as client:
             if kind == "speech":
                 generate.speak(client, pipeline.name, args.prompt, inputs, args.output or Path("output.wav"))
-            elif kind == "image":
-                generate.draw(client, pipeline.name, args.prompt, images, parameters, args.output or Path("output.png"))
+            elif pipeline.draws:
+                generate.draw(client, pipeline.name, kind, args.prompt, inputs, args.output)
             else:
                 generate.write(client, pipeline.name, args.prompt, images, parameters, args.output)
     except (OmniError, OSError, ValueError) as error:

@@ -12,7 +12,10 @@ from omni_backend.errors import StartError
 from omni_backend.media.wav import wav_file
 from omni_client import Client, Result
 
-FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
+FORMATS = {
+    "image": {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"},
+    "video": {".mp4": "mp4", ".webm": "webm", ".apng": "apng"},
+}
 
 
 def check_output(path: Path | None, kind: str) -> None:
@@ -21,8 +24,8 @@ def check_output(path: Path | None, kind: str) -> None:
         return
     if kind == "speech" and path.suffix.lower() != ".wav":
         raise StartError("--output: the name must end in .wav")
-    if kind == "image" and path.suffix.lower() not in FORMATS:
-        raise StartError(f"--output: the name must end in one of {', '.join(FORMATS)}")
+    if kind in FORMATS and path.suffix.lower() not in FORMATS[kind]:
+        raise StartError(f"--output: the name must end in one of {', '.join(FORMATS[kind])}")
     if path.is_dir() or not path.parent.is_dir():
         raise StartError(
             f"--output: {path} is a folder" if path.is_dir() else f"--output: there is no folder {path.parent}"
@@ -36,15 +39,14 @@ def _stream(client: Client, model: str, prompt: Any, **options: Any) -> Iterator
             print(f"\nomni: warning: {warning}", file=sys.stderr)
 
 
-def draw(
-    client: Client, model: str, prompt: str, images: Sequence[bytes], parameters: Mapping[str, Any], path: Path
-) -> None:
+def draw(client: Client, model: str, kind: str, prompt: str, inputs: Mapping[str, Any], path: Path | None) -> None:
+    path = path or Path("output.png" if kind == "image" else f"output.{inputs.get('output_format', 'mp4')}")
     files: Sequence[bytes] = ()
-    answers, wrote = parameters.get("modalities") == "text", False
-    options = {**parameters} if answers else {"output_format": FORMATS[path.suffix.lower()], **parameters}
+    answers, wrote = inputs.get("modalities") == "text", False
+    options = {**inputs} if answers else {"output_format": FORMATS[kind][path.suffix.lower()], **inputs}
     with ExitStack() as stack:
         bar = None
-        for event in _stream(client, model, prompt, images=images, **options):
+        for event in _stream(client, model, prompt, **options):
             if event.text:  # an answer, or else a thought; standard output is for the files' names
                 print(event.text, end="", file=sys.stdout if answers else sys.stderr, flush=True)
                 wrote = True
@@ -54,7 +56,7 @@ def draw(
                     bar = stack.enter_context(tqdm(desc="drawing", unit="step", file=sys.stderr, leave=False))
                 bar.total = event.progress.steps
                 bar.update(max(event.progress.step - bar.n, 0))
-            files = event.image_files or files
+            files = event.image_files or event.video_files or files
     print(end="\n" * answers)
     for index, file in enumerate(files):
         target = path.with_stem(f"{path.stem}-{index + 1}") if index else path

@@ -9,6 +9,7 @@ from typing import Any
 
 from omni_backend.config.fields import Check, FieldError, checks_of, integer, number, parse_fields
 from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.config.roles import TENSORS
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.plan.search import Forecast, Planner
@@ -116,6 +117,10 @@ def main(arguments: Sequence[str]) -> None:
     pipeline = load_pipeline(args.pipeline, args.model, args.set)
     if pipeline.kind == "speech":
         raise StartError("PIPELINE: speech cannot be planned, since the simulation has no chunk streams")
+    if pipeline.kind == "video":
+        raise StartError("PIPELINE: video cannot be planned, since the simulation has no time for decoding its frames")
+    if any(edge.type == TENSORS for edge in pipeline.edges):
+        raise StartError("PIPELINE: stages with a tensors edge cannot be planned, since the simulation moves only KV")
     if any(stage.scheduler_cls for stage in pipeline.stages.values()):
         raise StartError("scheduler_cls: the simulation runs only the built-in scheduler")
     if args.latency and args.latency > pipeline.request_timeout:

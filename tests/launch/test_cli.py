@@ -80,13 +80,21 @@ def test_a_port_in_use_is_named(service):
         (["generate", "x", "-o", "/no/such/folder/a.png"], "omni: --output: there is no folder"),
         (["generate", "x", "-p", "sed=1"], "omni: sed: unknown name; did you mean seed?"),
         (["generate", "x", "--url", "localhost"], "omni: url: must be grpc://HOST:PORT"),
+        (["generate", "x", "--mask", "a.png"], "omni: --mask: needs --image"),
+        (["generate", "x", "--pipeline", "video", "-o", "a.png"], "omni: --output: the name must end in one of .mp4"),
+        (["plan", "video", "--rate=1"], "omni: PIPELINE: video cannot be planned"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_mistake_ends_in_one_line_that_names_it(arguments, message):
     done = omni(*arguments, *(free_ports() if arguments[0] == "serve" else []))
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith(message)
+
+
+def test_stages_with_a_tensors_edge_are_not_planned(tmp_path):
+    (file := tmp_path / "split.yaml").write_text("name: image\nstages: {text: {role: encode}, dit: {role: denoise}}")
+    assert "stages with a tensors edge cannot be planned" in omni("plan", file, "--rate=1").stderr
 
 
 def test_the_console_script_hands_over_to_an_installed_triton(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from omni_backend.errors import RequestError
-from omni_backend.media.images import decode_image, encode_image
+from omni_backend.media.images import decode_image, encode_image, read_mask
 from tests.support.pictures import file_of, largest_error, noise_png
 
 CLEAN = Image.fromarray(
@@ -58,6 +58,42 @@ def test_sixteen_bit_grey_is_scaled_and_not_clipped():
 def test_a_bad_file_is_refused_with_its_cause(file, cause):
     with pytest.raises(RequestError, match=rf"^image\[1\]: .*{cause}"):
         decode_image("image[1]", file)
+
+
+HOLE = np.kron([[0, 255], [0, 0]], np.ones((16, 16))).astype("uint8")
+GREY, OPAQUE = Image.fromarray(HOLE), Image.new("L", (32, 32), 255)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        file_of(Image.merge("RGBA", (OPAQUE, OPAQUE, OPAQUE, Image.fromarray(255 - HOLE)))),
+        file_of(Image.merge("LA", (OPAQUE, Image.fromarray(255 - HOLE)))),
+        file_of(GREY),
+        file_of(GREY.convert("1")),
+        file_of(GREY.convert("RGB"), "WEBP", lossless=True),
+        file_of(GREY.convert("RGBA")),
+        file_of(GREY.convert("P")),
+        file_of(Image.fromarray(255 - HOLE).convert("P"), transparency=0),
+        file_of(Image.fromarray(HOLE.astype(np.uint16) * 257)),
+    ],
+    ids=["transparent", "grey alpha", "white", "1-bit", "webp", "opaque alpha", "palette", "palette alpha", "16-bit"],
+)
+def test_a_mask_marks_what_is_transparent_or_else_what_is_white(file):
+    assert np.array_equal(read_mask(file, (32, 32)), HOLE)
+
+
+def test_a_mask_is_scaled_to_its_image():
+    mask = read_mask(file_of(GREY), (128, 64))
+    assert mask.size == (128, 64) and [mask.getpixel(at) for at in ((8, 8), (120, 8), (120, 56))] == [0, 255, 0]
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"), [(b"", "is not a PNG"), (noise_png(64, 64, 0)[:900], "is corrupt")], ids=range(2)
+)
+def test_a_bad_mask_is_refused_by_its_name(file, cause):
+    with pytest.raises(RequestError, match=f"^mask: {cause}"):
+        read_mask(file, (32, 32))
 
 
 def test_a_picture_with_a_nan_is_an_error_and_not_a_black_square():
