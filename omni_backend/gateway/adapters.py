@@ -1,13 +1,18 @@
 """/v1/load_lora_adapter and /v1/unload_lora_adapter, as in vLLM."""
 
+import io
+
 from fastapi import APIRouter
+from PIL import Image
 from starlette.responses import PlainTextResponse, Response
 
-from omni_backend.gateway.backend import Backend, Model, Triton
+from omni_backend.gateway.backend import KINDS, Backend, Model, Triton
 from omni_backend.gateway.errors import ApiError, bad
 from omni_backend.gateway.fields import Json, Strict, hints, refused
 
 router = APIRouter()
+
+_SMALL: dict[str, Json] = {"image": {"num_inference_steps": 1}, "video": {"num_inference_steps": 1, "num_frames": 1}}
 
 
 class UnloadBody(Strict):
@@ -30,8 +35,14 @@ async def load(body: LoadBody, triton: Triton) -> Response:
     model, taken = await _pipeline(triton, body), dict(await triton.models())
     if body.lora_name in taken and not (body.load_inplace and taken[body.lora_name].adapter):
         raise bad("lora_name", "is in use; for an adapter, set load_inplace to replace it")
-    small: Json = {"num_inference_steps": 1} if model.kind == "image" else {"max_tokens": 1}
-    await _change(triton, model, lora=body.lora_name, load_lora=body.lora_path, **small)
+    small = {"lora": body.lora_name, "load_lora": body.lora_path, **_SMALL.get(model.kind, {"max_tokens": 1})}
+    try:
+        await _change(triton, model, **small)
+    except ApiError as error:
+        if error.body["param"] != "image":
+            raise
+        Image.new("RGB", (256, 256)).save(file := io.BytesIO(), "png")  # this model cannot start without one
+        await _change(triton, model, images=[file.getvalue()], **small)
     return PlainTextResponse(f"The adapter {body.lora_name} is loaded.\n")
 
 
@@ -45,7 +56,7 @@ async def _pipeline(triton: Backend, body: UnloadBody) -> Model:
     triton.forget_models()
     known = await triton.models()
     if body.model is not None:
-        known = [("", await triton.choose(body.model, "text", "speech", "image"))]
+        known = [("", await triton.choose(body.model, *KINDS))]
     able = [
         model
         for name, model in sorted(known, key=lambda each: each[0] != body.lora_name)

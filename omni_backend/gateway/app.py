@@ -15,12 +15,24 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from omni_backend.gateway import adapters, audio, chat, completions, images, responses, tokens, transcriptions, wire
-from omni_backend.gateway.backend import Backend, Model, Triton
+from omni_backend.gateway import (
+    adapters,
+    audio,
+    chat,
+    completions,
+    images,
+    responses,
+    tokens,
+    transcriptions,
+    videos,
+    wire,
+)
+from omni_backend.gateway.backend import KINDS, Backend, Model, Triton
 from omni_backend.gateway.connections import MAX_CONNECTIONS, Connection
 from omni_backend.gateway.errors import ApiError, from_validation
 from omni_backend.gateway.middleware import METRICS, RequestGuard
 from omni_backend.gateway.realtime import session
+from omni_backend.gateway.video_jobs import VideoJobs
 
 DRAIN_SECONDS = 10
 _STARTED = int(time.time())
@@ -60,7 +72,7 @@ async def models(triton: Triton) -> Response:
 
 @router.get("/v1/models/{model:path}")
 async def one_model(model: str, triton: Triton) -> Response:
-    found = await triton.choose(model, "text", "speech", "image")
+    found = await triton.choose(model, *KINDS)
     return wire.as_json(_described(model if model in dict(await triton.models()) else found.pipeline, found))
 
 
@@ -110,14 +122,16 @@ def make_app(options: GatewayOptions) -> RequestGuard:
     @asynccontextmanager
     async def connected(app: FastAPI) -> AsyncIterator[None]:
         app.state.backend = Backend(options.url, options.metrics_url, options.aliases)
+        app.state.videos = VideoJobs()
         yield
+        await app.state.videos.close()
         await app.state.backend.close()
 
     # FastAPI's pages for the description load their scripts from elsewhere.
     app = FastAPI(
         title="omni-backend", version=version("omni-backend"), lifespan=connected, docs_url=None, redoc_url=None
     )
-    modules = (completions, chat, responses, tokens, images, audio, transcriptions, adapters, session)
+    modules = (completions, chat, responses, tokens, images, videos, audio, transcriptions, adapters, session)
     routers = (router, *(module.router for module in modules))
     for each in routers:
         app.include_router(each)

@@ -25,7 +25,8 @@ ASK_SECONDS = 5.0
 FRESH_SECONDS = 1.0  # for which a name that was not found is not looked for again
 RESTART_SECONDS = 120.0  # for which requests wait for a Triton that has gone away
 LONGEST = 86_410.0  # the server has a deadline for each request, and this is beyond any
-_KINDS = {"image_output": "image", "audio_output": "speech", "text_output": "text"}
+_KINDS = {"video_output": "video", "image_output": "image", "audio_output": "speech", "text_output": "text"}
+KINDS = tuple(reversed(_KINDS.values()))
 
 Events = AsyncGenerator[Result, None]
 

@@ -81,7 +81,7 @@ def from_validation(problems: Sequence[Any]) -> ApiError:
     if kind == "json_invalid":
         return ApiError(400, f"the body is not valid JSON: {facts.get('error', problem['msg'])}")
     parts = [str(part) for part in problem["loc"]]
-    if parts[:1] == ["body"]:
+    if parts[:1] in (["body"], ["query"]):
         del parts[0]
     last = parts.pop() if kind == "extra_forbidden" else facts.get("field")
     parts = [part for part in parts if re.fullmatch(r"[a-z_\d]+", part) and part not in ("str", "int", "none")]

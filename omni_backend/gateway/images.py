@@ -2,7 +2,7 @@
 
 import io
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import count
 from typing import Any, Literal
@@ -15,9 +15,11 @@ from starlette.responses import Response
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Backend, Triton
 from omni_backend.gateway.errors import bad
-from omni_backend.gateway.fields import idle, refused
+from omni_backend.gateway.fields import Json, idle, refused
 
 router = APIRouter()
+
+SIZE = r"^(auto|[0-9]{1,5}[xX][0-9]{1,5})$"
 
 
 class ImageOptions(BaseModel):
@@ -30,6 +32,9 @@ class ImageOptions(BaseModel):
     num_inference_steps: int | None = None
     guidance_scale: float | None = None
     img_guidance_scale: float | None = None
+    true_cfg_scale: float | None = None
+    strength: float | None = None
+    lora_scale: float | None = None
     max_input_image_size: int | None = None
     step_cache_threshold: float | None = None
     flow_shift: float | None = None
@@ -39,16 +44,20 @@ class ImageOptions(BaseModel):
     output_format: Literal["png", "jpeg", "webp"] | None = None
 
 
+def sides_of(size: str | None, parameters: Json) -> Json:
+    if size is None or size == "auto":
+        return {}
+    if parameters.get("height") or parameters.get("width"):
+        raise bad("size", "give it, or height and width, but not both")
+    return dict(zip(("width", "height"), map(int, size.lower().split("x")), strict=True))
+
+
 class ImageGenerationBody(wire.Body, ImageOptions):
-    size: str | None = Field(default=None, pattern=r"^(auto|[0-9]{1,5}[xX][0-9]{1,5})$")
+    size: str | None = Field(default=None, pattern=SIZE)
 
     def image_parameters(self) -> dict[str, Any]:
         parameters = self.parameters(ImageOptions)
-        if self.size not in (None, "auto"):
-            if self.height or self.width:
-                raise bad("size", "give it, or height and width, but not both")
-            parameters["width"], parameters["height"] = map(int, str(self.size).lower().split("x"))
-        return parameters
+        return parameters | sides_of(self.size, parameters)
 
 
 class Thinking(BaseModel):
@@ -74,7 +83,8 @@ class ImageBody(ImageGenerationBody, Thinking):
         "complexity": idle("a model that can plan does so with think"),
         "store": idle(wire.NO_STORE, False, "false"),
         "images": refused("send each as a file named image, in multipart/form-data"),
-        **dict.fromkeys(("mask", "markup"), refused("no model here draws only a part of an image")),
+        "mask": refused("send it as a file to /v1/images/edits, with the image"),
+        "markup": refused("mark the part that is to change with a mask"),
         **dict.fromkeys(("previous_request_id", "encrypted_edit_state"), refused(f"{wire.NO_STORE}; send the image")),
         **dict.fromkeys(("svg", "frame_count", "frame_duration_ms"), refused("an image is one PNG, JPEG or WebP")),
     }
@@ -86,18 +96,18 @@ def data_url(file: bytes, file_format: str | None) -> str:
 
 @router.post("/v1/images/generations")
 async def generations(body: ImageBody, triton: Triton) -> Response:
-    return await _draw(triton, body, (), "image_generation")
+    return await _draw(triton, body, "image_generation")
 
 
-@router.post("/v1/images/edits", openapi_extra=wire.form_schema(ImageBody, "image"))
+@router.post("/v1/images/edits", openapi_extra=wire.form_schema(ImageBody, "image", optional=["mask"]))
 async def edits(request: Request, triton: Triton) -> Response:
-    body, files = await wire.read_form(request, ImageBody, "image")
-    return await _draw(triton, body, files, "image_edit")
+    body, files = await wire.read_form(request, ImageBody, "image", optional=["mask"])
+    return await _draw(triton, body, "image_edit", images=files["image"], mask=next(iter(files["mask"]), None))
 
 
-async def _draw(triton: Backend, body: ImageBody, files: Sequence[bytes], event_name: str) -> Response:
+async def _draw(triton: Backend, body: ImageBody, event_name: str, **files: object) -> Response:
     model = await triton.choose(body.model, "image")
-    options = {"images": files, "place_images": True, "num_previews": body.partial_images, **body.image_parameters()}
+    options = {**files, "place_images": True, "num_previews": body.partial_images, **body.image_parameters()}
     options |= body.parameters(Thinking)
 
     def facts(file: bytes) -> dict[str, Any]:

@@ -54,11 +54,12 @@ async def translations(request: Request, triton: Triton) -> Response:
 
 async def _hear(request: Request, triton: Backend, task: str) -> Response:
     body, files = await wire.read_form(request, TranscriptionBody, "file")
-    if len(files) > 1:
+    if len(files["file"]) > 1:
         raise bad("file", "must be one file")
     kind, model = body.response_format, await triton.choose(body.model, "speech")
     timestamps = None if kind in ("json", "text") else "word" if "word" in body.timestamp_granularities else "segment"
-    options: Json = {"audio": files, "transcribe": True, "translate": task == "translate", "language": body.language}
+    options: Json = {"audio": files["file"], "transcribe": True, "translate": task == "translate"}
+    options |= {"language": body.language}
     options |= {"transcription_prompt": body.prompt, "transcription_temperature": body.temperature}
     result = await triton.answer(model, "", "file", timestamps=timestamps, **options, **body.parameters())
     text, facts = result.transcript or "", result.stats or {}

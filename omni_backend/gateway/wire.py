@@ -3,7 +3,7 @@
 import base64
 import binascii
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any, TypeVar, get_origin
 
@@ -20,6 +20,7 @@ B = TypeVar("B", bound=Strict)
 
 MAX_VALUES = 200_000
 NO_STORE = "this server keeps nothing"
+NO_FILES = "this server has no files to name; send the file itself"
 
 
 class Body(Strict):
@@ -83,32 +84,43 @@ def encoded(file: bytes) -> str:
     return base64.b64encode(file).decode()
 
 
-async def read_form(request: Request, model: type[B], file_field: str) -> tuple[B, list[bytes]]:
-    if not request.headers.get("content-type", "").startswith("multipart/form-data"):
-        raise bad(file_field, "must be sent as multipart/form-data")
+def is_form(request: Request) -> bool:
+    return request.headers.get("content-type", "").startswith("multipart/form-data")
+
+
+async def read_form(
+    request: Request, model: type[B], *required: str, optional: Sequence[str] = ()
+) -> tuple[B, dict[str, list[bytes]]]:
+    """With the files of the fields that are named. An optional one has at most one."""
+    if not is_form(request):
+        raise bad([*required, *optional][0], "must be sent as multipart/form-data")
     fields: dict[str, Any] = {}
-    files, lists = [], {name for name, each in model.model_fields.items() if get_origin(each.annotation) is list}
+    files: dict[str, list[bytes]] = {name: [] for name in (*required, *optional)}
+    lists = {name for name, each in model.model_fields.items() if get_origin(each.annotation) is list}
     async with request.form(max_files=16, max_fields=64) as form:
         for key, value in form.multi_items():
-            if (name := key.partition("[")[0]) != file_field:
+            if (name := key.partition("[")[0]) not in files:
                 fields[name] = [*fields.get(name, ()), value] if name in lists else value
-            elif isinstance(value, UploadFile):
-                files.append(await value.read())
+            elif key.endswith("[file_id]"):
+                raise bad(f"{name}.file_id", NO_FILES)
             else:
-                files.append(inline_file(file_field, value))
-    if not files:
-        raise bad(file_field, "is required")
+                files[name].append(await value.read() if isinstance(value, UploadFile) else inline_file(name, value))
+    for name, own in files.items():
+        if name in required and not own:
+            raise bad(name, "is required")
+        if name in optional and len(own) > 1:
+            raise bad(name, "must be one file")
     try:
         return model.model_validate(fields), files
     except ValidationError as error:
         raise from_validation(error.errors()) from None
 
 
-def form_schema(model: type[BaseModel], file_field: str) -> dict[str, Any]:
+def form_schema(model: type[BaseModel], *required: str, optional: Sequence[str] = ()) -> dict[str, Any]:
     """For the OpenAPI description of a route that uses `read_form`."""
     schema = model.model_json_schema()
-    schema["properties"][file_field] = {"type": "string", "format": "binary"}
-    schema["required"] = [*schema.get("required", ()), file_field]
+    schema["properties"] |= {name: {"type": "string", "format": "binary"} for name in (*required, *optional)}
+    schema["required"] = [*schema.get("required", ()), *required]
     return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
 
 

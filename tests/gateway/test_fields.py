@@ -1,6 +1,7 @@
 """Each field that a client can send works, is accepted, or is refused in a sentence of ours."""
 
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from omni_backend.gateway import (
     tokens,
     tools,
     transcriptions,
+    videos,
 )
 from omni_backend.gateway.errors import from_validation
 from omni_backend.gateway.realtime import events, turns
@@ -52,6 +54,8 @@ OPENAI = {
     "shared_params:Reasoning": responses.Reasoning,
     "image_generate_params:ImageGenerateParamsStreaming": images.ImageBody,
     "image_edit_params:ImageEditParamsStreaming": images.ImageBody,
+    "video_create_params:VideoCreateParams": videos.VideoBody,
+    "image_input_reference_param:ImageInputReferenceParam": videos.Reference,
     "audio:SpeechCreateParams": audio.SpeechBody,
     "audio.transcription_create_params:TranscriptionCreateParamsStreaming": transcriptions.TranscriptionBody,
     "audio:TranslationCreateParams": transcriptions.TranscriptionBody,
@@ -93,6 +97,12 @@ def unknown(names, model):
 def test_each_of_openais_is_known(name, model):
     module, _, cls = name.partition(":")
     assert not unknown(getattr(import_module(f"openai.types.{module}"), cls).__annotations__, model)
+
+
+@pytest.mark.parametrize(("name", "route"), [("List", videos.listing), ("DownloadContent", videos.content)])
+def test_each_of_openais_query_parameters_is_known(name, route):
+    theirs = getattr(import_module("openai.types"), f"Video{name}Params").__annotations__
+    assert theirs.keys() <= signature(route).parameters.keys()
 
 
 @pytest.mark.parametrize("name", VLLM)

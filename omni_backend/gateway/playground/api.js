@@ -1,12 +1,12 @@
 // Calls to the gateway.
 const UNREACHABLE = "The server cannot be reached. It may have stopped, or be restarting.";
 
-export async function call(path, body, signal) {
+export async function call(path, body, signal, more = {}) {
   const key = document.getElementById("key").value.trim();
   if (/[^ -~]/.test(key)) throw new Error("An API key has only ASCII characters.");
   const options = { method: body ? "POST" : "GET", headers: key ? { Authorization: `Bearer ${key}` } : {} };
   options.body = body instanceof FormData ? body : JSON.stringify(body);
-  const response = await fetch(path, { ...options, signal: signal ?? AbortSignal.timeout(10000) }).catch(() => null);
+  const response = await fetch(path, { ...options, ...more, signal: signal ?? AbortSignal.timeout(10000) }).catch(() => null);
   if (!response) throw new Error(UNREACHABLE);
   if (response.status === 401) {
     document.getElementById("key-row").hidden = false;
@@ -28,6 +28,12 @@ export async function* events(response) {
       yield event;
     }
   }
+}
+
+export function formOf(fields) {
+  const form = new FormData();
+  for (const [name, value] of Object.entries(fields)) if (value != null) form.append(name, value);
+  return form;
 }
 
 export function dataUrl(blob) {

@@ -1,17 +1,18 @@
 // Whatever comes from the user or the server is set as text, never as markup.
-import { call, dataUrl, events } from "./api.js";
+import { call, dataUrl, events, formOf } from "./api.js";
 import { Speaker, record } from "./sound.js";
 
 const $ = (id) => document.getElementById(id);
 const element = (tag, fields) => Object.assign(document.createElement(tag), fields);
 const numberIn = (id) => ($(id).value === "" ? null : Number($(id).value));
-const EXAMPLES = { image: "a red circle on the left", text: "Why is the sky blue?", speech: "What is the capital of France?" };
+const EXAMPLES = { image: "a red circle on the left", video: "A cat walks along a wall.", text: "Why is the sky blue?", speech: "What is the capital of France?" };
 const STATES = ["in_use", "held", "quarantined", "cached", "free"];
-const attached = new Map(); // an image and a recording, each with its name
+const attached = new Map(); // an image, its mask and a recording, each with its name
 let kinds = new Map();
 let running = null;
 let speaker = null;
 let recording = null;
+let videoPath = null; // of the job that the server holds for this page
 
 const kind = () => kinds.get($("model").value);
 
@@ -48,10 +49,8 @@ async function draw(model, prompt, signal) {
   Object.assign(body, { size: $("size").value || null, num_inference_steps: numberIn("steps") });
   const send = (fields) => {
     if (!attached.has("image")) return call("v1/images/generations", fields, signal);
-    const form = new FormData();
-    for (const [name, value] of Object.entries(fields)) if (value !== null) form.append(name, value);
-    form.append("image", attached.get("image").file);
-    return call("v1/images/edits", form, signal);
+    const edit = { image: attached.get("image").file, mask: attached.get("mask")?.file, strength: numberIn("strength") };
+    return call("v1/images/edits", formOf({ ...fields, ...edit }), signal);
   };
   const withoutPreviews = (error) => (error.message.startsWith("partial_images") ? send({ ...body, partial_images: null }) : Promise.reject(error));
   for await (const event of events(await send(body).catch(withoutPreviews))) {
@@ -61,6 +60,34 @@ async function draw(model, prompt, signal) {
     offer($("image").src, `image-${event.stats.seed}.png`);
     return { stats: event.stats, facts: [event.size] };
   }
+}
+
+async function film(model, prompt, signal) {
+  const fields = { model, prompt, seed: numberIn("seed"), size: $("size").value || null, num_frames: numberIn("frames") };
+  Object.assign(fields, { num_inference_steps: numberIn("steps"), input_reference: attached.get("image")?.file });
+  let job = await (await call("v1/videos", formOf(fields), signal)).json();
+  videoPath = `v1/videos/${job.id}`;
+  try {
+    while (job.status !== "completed") {
+      if (job.error) throw new Error(job.error.message);
+      report(job.status === "queued" ? "Waiting for the first step" : `${job.progress}% done`);
+      Object.assign($("progress"), { value: job.progress, hidden: false });
+      await new Promise((resolve) => setTimeout(resolve, 300));
+      job = await (await call(videoPath, undefined, AbortSignal.any([signal, AbortSignal.timeout(10000)]))).json();
+    }
+    const file = await (await call(`${videoPath}/content`, undefined, signal)).blob();
+    Object.assign($("video"), { src: URL.createObjectURL(file), hidden: false });
+    offer($("video").src, `video-${job.stats.seed}.mp4`);
+    return { stats: job.stats, facts: [job.size, `${job.seconds} s of video`] };
+  } finally {
+    $("progress").hidden = true;
+    deleteVideo();
+  }
+}
+
+function deleteVideo() {
+  if (videoPath) call(videoPath, undefined, undefined, { method: "DELETE", keepalive: true }).catch(() => null);
+  videoPath = null;
 }
 
 async function chat(model, prompt, signal) {
@@ -98,8 +125,9 @@ function stop() {
 }
 
 function clearResult(prompt) {
-  URL.revokeObjectURL($("sound").src);
-  for (const id of ["image", "sound", "save", "thought"]) $(id).hidden = true;
+  $("video").pause();
+  for (const id of ["sound", "video"]) URL.revokeObjectURL($(id).src);
+  for (const id of ["image", "video", "sound", "save", "thought"]) $(id).hidden = true;
   for (const id of ["answer", "reasoning"]) $(id).replaceChildren();
   $("asked").textContent = [...[...attached.values()].map((each) => `[${each.name}]`), prompt].join(" ").trim();
   $("result").hidden = false;
@@ -121,7 +149,7 @@ async function run(submission) {
     clearResult(prompt);
     report("Working");
     const started = performance.now();
-    const outcome = await (kind() === "image" ? draw : chat)($("model").value, prompt, signal);
+    const outcome = await ({ image: draw, video: film }[kind()] ?? chat)($("model").value, prompt, signal);
     if (!outcome) throw new Error("The answer broke off.");
     showStats(outcome.stats);
     const seconds = `${((performance.now() - started) / 1000).toFixed(2)} s`;
@@ -137,6 +165,12 @@ async function run(submission) {
 function attach(what, file, name) {
   if (file) attached.set(what, { file, name });
   else attached.delete(what);
+  const edits = kind() === "image" && attached.has("image");
+  $("add-mask").hidden = $("strength-row").hidden = !edits;
+  if (!edits) {
+    attached.delete("mask");
+    $("strength").value = "";
+  }
   const items = [...attached].map(([key, each]) => {
     const item = element("li", { textContent: each.name });
     item.append(element("button", { type: "button", textContent: "Remove", onclick: () => attach(key) }));
@@ -169,6 +203,7 @@ async function toggleRecording() {
 async function chooseModel() {
   for (const each of document.querySelectorAll("[data-for]")) each.hidden = !each.dataset.for.includes(kind());
   if (["", ...Object.values(EXAMPLES)].includes($("prompt").value)) $("prompt").value = EXAMPLES[kind()] ?? "";
+  if (kind() !== "image") attach("mask");
   if (kind() !== "speech") {
     recording?.stop();
     await recording?.attached;
@@ -213,11 +248,14 @@ $("stop").addEventListener("click", stop);
 $("model").addEventListener("change", chooseModel);
 $("record").addEventListener("click", toggleRecording);
 $("sound").addEventListener("play", () => speaker?.close());
-$("add-image").addEventListener("click", () => $("file").click());
-$("file").addEventListener("change", () => {
-  const [file] = $("file").files;
-  if (file) attach("image", file, file.name);
-  $("file").value = "";
-});
+addEventListener("pagehide", deleteVideo);
+for (const [what, input, heading] of [["image", $("file"), ""], ["mask", $("mask-file"), "Mask: "]]) {
+  $(`add-${what}`).addEventListener("click", () => input.click());
+  input.addEventListener("change", () => {
+    const [file] = input.files;
+    if (file) attach(what, file, heading + file.name);
+    input.value = "";
+  });
+}
 chooseModel();
 watch();
