@@ -6,13 +6,20 @@ from pathlib import Path
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.loading.checkpoint import Checkpoint, SpareAdapters
+from omni_backend.loading.variants import check_variant, variants_in
 from omni_backend.models.registry import find_family
 
 
 def lacks_weights(pipeline: PipelineConfig, stage: str) -> bool:
     """Whether `locate` has yet to fetch them."""
-    family, _, checkpoint = find_family(pipeline, stage)
-    return not (family.locate or pipeline.stages[stage].load_format == "dummy" or checkpoint.files(family.weights))
+    config, (family, _, checkpoint) = pipeline.stages[stage], find_family(pipeline, stage)
+    return not (
+        family.locate or config.load_format == "dummy" or _has(checkpoint.files(family.weights), config.variant)
+    )
+
+
+def _has(files: list[Path], variant: str | None) -> bool:
+    return variant in variants_in(map(str, files)) if variant else bool(files)
 
 
 def locate(pipeline: PipelineConfig, stage: str) -> tuple[str, Checkpoint]:
@@ -21,15 +28,19 @@ def locate(pipeline: PipelineConfig, stage: str) -> tuple[str, Checkpoint]:
     if config.load_format == "dummy":
         if not family.loads_dummy:
             raise StartError(f"load_format: the model of stage {stage} has no dummy weights")
+        if config.variant:
+            raise StartError("variant: has no effect on dummy weights")
         return module, replace(checkpoint, dummy=True)
     if family.locate:
         checkpoint = family.locate(pipeline.model_of(stage), config)
+        if config.variant:
+            check_variant([str(path) for path in checkpoint.files(family.weights)], config.variant)
     else:
-        if family.loads_dummy and not checkpoint.files(family.weights):
+        if family.loads_dummy and not _has(checkpoint.files(family.weights), config.variant):
             from omni_backend.engine.runner import load_on_meta  # the command line needs torch only for this
 
             load_on_meta(module, checkpoint, pipeline, stage)
-        checkpoint = Checkpoint.locate(pipeline.model_of(stage), family.configs + family.weights)
+        checkpoint = Checkpoint.locate(pipeline.model_of(stage), family.configs + family.weights, config.variant)
     adapters = {}
     for name, place in (config.lora_modules or {}).items():
         try:
@@ -39,4 +50,4 @@ def locate(pipeline: PipelineConfig, stage: str) -> tuple[str, Checkpoint]:
     if config.lora_folder and not Path(config.lora_folder).is_dir():
         raise StartError(f"lora_folder: there is no folder {config.lora_folder}")
     spare = SpareAdapters(config.max_loras, config.max_lora_rank) if config.lora_folder else None
-    return module, replace(checkpoint, adapters=adapters, spare=spare)
+    return module, replace(checkpoint, adapters=adapters, spare=spare, variant=config.variant)

@@ -1,20 +1,21 @@
 """Finds a checkpoint, on disk or on the hub. No code in it is ever run, and no pickle read."""
 
+import glob
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from omni_backend.errors import StartError, shown
-from omni_backend.loading.hub import download_folder, repository_of
+from omni_backend.loading.hub import download_folder, listed_files, repository_of
+from omni_backend.loading.variants import check_variant, unread
 
 CONFIGS = ("*.json", "*.txt", "*.jinja", "*tokenizer.model", "*spiece.model")
 WEIGHTS = ("*.safetensors",)
-SKIPPED = ["onnx/*", "original/*", "consolidated*", "*.fp16.*", "*.non_ema.*"]
+SKIPPED = ["onnx/*", "original/*", "consolidated*"]
 
 
 def check_hub_id(model: str) -> None:
@@ -24,6 +25,31 @@ def check_hub_id(model: str) -> None:
 
 def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    """As the hub matches them."""
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
+    return list(filter_repo_objects(sorted(names), allow_patterns=list(patterns), ignore_patterns=SKIPPED))
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+
+
+def _weights_pattern(folder: Path) -> str:
+    """Beside a diffusers pipeline's folders, there are copies in one file."""
+    return "*/*.safetensors" if (folder / "model_index.json").exists() else "*.safetensors"
+
+
+def _download(model: str, patterns: Sequence[str], skipped: Sequence[str] = ()) -> Path:
+    try:
+        return download_folder(model, patterns, [*SKIPPED, *map(glob.escape, skipped)])
+    except Exception as error:  # the hub's errors share no base class
+        raise StartError(
+            f"model: {shown(model)} is not a folder, and the hub did not give it: {first_line(error)}"
+        ) from None
 
 
 @dataclass
@@ -46,23 +72,24 @@ class Checkpoint:
     adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # whoever applies them takes them out
     dummy: bool = False  # its weights are made up from its configs
     spare: "SpareAdapters | None" = None
+    variant: str | None = None  # None is the plain files, or the only variant of a model that has none
 
     @classmethod
-    def locate(cls, model: str, patterns: Sequence[str] = CONFIGS + WEIGHTS) -> "Checkpoint":
+    def locate(
+        cls, model: str, patterns: Sequence[str] = CONFIGS + WEIGHTS, variant: str | None = None
+    ) -> "Checkpoint":
         """`model` is a folder or a hub id."""
-        if Path(model).is_dir():
-            return cls(Path(model).resolve())
-        check_hub_id(model)
-        download = partial(download_folder, model, skipped=SKIPPED)
-        try:
-            folder = download([pattern for pattern in patterns if pattern != "*.safetensors"])
-            if "*.safetensors" in patterns:  # beside a diffusers pipeline's folders, there are copies in one file
-                folder = download(["*/*.safetensors" if (folder / "model_index.json").exists() else "*.safetensors"])
-            return cls(folder)
-        except Exception as error:  # the hub's errors share no base class
-            raise StartError(
-                f"model: {shown(model)} is not a folder, and the hub did not give it: {first_line(error)}"
-            ) from None
+        if local := Path(model).is_dir():
+            folder = Path(model).resolve()
+        else:
+            check_hub_id(model)
+            folder = _download(model, [pattern for pattern in patterns if pattern != "*.safetensors"])
+        if "*.safetensors" in patterns or variant:
+            weights = [_weights_pattern(folder)]
+            names = _matching((not local and listed_files(model, folder.name)) or _names_in(folder), weights)
+            check_variant(names, variant)
+            folder = folder if local else _download(model, weights, unread(names, variant))
+        return cls(folder, variant=variant)
 
     @property
     def architecture(self) -> str:
@@ -72,12 +99,8 @@ class Checkpoint:
         return str(self.read_json("config.json").get("model_type"))
 
     def files(self, patterns: Sequence[str]) -> list[Path]:
-        """Those that match, as the hub matches them."""
-        from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
-
-        found = sorted(str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file())
-        matching = filter_repo_objects(found, allow_patterns=list(patterns), ignore_patterns=SKIPPED)
-        return [self.folder / name for name in matching]
+        """Those that match, of whichever variants are here."""
+        return [self.folder / name for name in _matching(_names_in(self.folder), patterns)]
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -94,7 +117,8 @@ class Checkpoint:
         for path in sorted([*self.folder.rglob("config.json"), *self.folder.glob("adapter_config.json")]):
             digest.update(path.read_bytes())
         weights = [self.folder] if self.folder.is_file() else sorted(self.folder.rglob("*.safetensors"))
-        for path in [] if self.dummy else weights:
+        others = set(unread(map(str, weights), self.variant))
+        for path in [] if self.dummy else [each for each in weights if str(each) not in others]:
             if path.name == "adapter_model.safetensors" and self.folder not in (
                 path,
                 path.parent,

@@ -40,6 +40,17 @@ def download_folder(model: str, patterns: Sequence[str], skipped: Sequence[str])
     )
 
 
+def listed_files(model: str, revision: str) -> list[str]:
+    """All that the repository has, as `download_folder` saw it. A cache that was filled otherwise has no such list."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        return [file.path for file in get_cached_repo_tree(repository_of(model), revision=revision)]
+    except CachedRepoTreeNotFoundError:
+        return []
+
+
 @contextmanager
 def pinning(folder: Path) -> Iterator[None]:
     """For what this process downloads."""

@@ -13,8 +13,8 @@ import transformers
 
 from omni_backend.errors import StartError, shown
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.loading.pretrained import load_pretrained
-from omni_backend.loading.weights import DIFFUSERS, open_weights
+from omni_backend.loading.pretrained import load_pretrained, stem_of
+from omni_backend.loading.weights import open_weights
 from omni_backend.ops.device import Placement
 
 _MODELS = (diffusers.ModelMixin, transformers.PreTrainedModel)
@@ -58,7 +58,7 @@ def load_part(checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
     config = checkpoint.read_json(f"{name}/config.json")
     if config.get("transformers_weights") or (folder / "adapter_config.json").exists():
         raise StartError(f"model: {folder} has an adapter or names its own weights file, which is not supported")
-    open_weights(checkpoint, placement, name, DIFFUSERS if issubclass(cls, diffusers.ModelMixin) else "model")
+    open_weights(checkpoint, placement, name, stem_of(cls))
     return load_pretrained(cls, checkpoint, name, placement.device, placement.dtype)
 
 

@@ -5,7 +5,14 @@ from typing import Any
 import torch
 
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.variants import DIFFUSERS, TRANSFORMERS, variant_of
 from omni_backend.loading.weights import DummyWeights, lacks, placed, refuse_quantized
+
+
+def stem_of(cls: Any) -> str:
+    from transformers import PreTrainedModel
+
+    return TRANSFORMERS if issubclass(cls, PreTrainedModel) else DIFFUSERS
 
 
 def load_pretrained(cls: Any, checkpoint: Checkpoint, subfolder: str, device: torch.device, dtype: torch.dtype) -> Any:
@@ -14,7 +21,8 @@ def load_pretrained(cls: Any, checkpoint: Checkpoint, subfolder: str, device: to
     if checkpoint.dummy:
         return _dummy(cls, checkpoint, subfolder, device, dtype)
     options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-    module, report = cls.from_pretrained(folder, dtype=dtype, **options)
+    variant = variant_of(folder, stem_of(cls), checkpoint.variant)
+    module, report = cls.from_pretrained(folder, dtype=dtype, variant=variant, **options)
     if missing := sorted(report["missing_keys"]):  # both libraries only warn, and would serve nonsense
         raise lacks(folder, missing)
     return module.eval().requires_grad_(False).to(device)

@@ -20,12 +20,13 @@ from omni_backend.layers.linear import Linear, Lora
 from omni_backend.loading.adapters import read_adapters
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.fp8 import SCALE_NAMES, Fp8Format
+from omni_backend.loading.variants import DIFFUSERS as DIFFUSERS
+from omni_backend.loading.variants import index_names, variant_of
 from omni_backend.ops.device import Placement
 from omni_backend.ops.fp8 import FP8, Scale
 
 M = TypeVar("M", bound=nn.Module)
 State = dict[str, Tensor]
-DIFFUSERS = "diffusion_pytorch_model"  # the stem of its files
 MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -134,12 +135,14 @@ class Weights(ABC):
 
 
 class SafetensorsWeights(Weights):
-    """The tensors in STEM.safetensors, or in the shards that its index names. Each is mapped."""
+    """The tensors in STEM.safetensors or its variant, or in the shards that its index names. Each is mapped."""
 
-    def __init__(self, folder: Path, stem: str = "model") -> None:
+    def __init__(self, folder: Path, stem: str = "model", variant: str | None = None) -> None:
         super().__init__()
-        self._folder, names, index = folder, {f"{stem}.safetensors"}, f"{stem}.safetensors.index.json"
-        if not (folder / f"{stem}.safetensors").exists() and (folder / index).exists():
+        self._folder, variant = folder, variant_of(folder, stem, variant)
+        names = {single := f"{stem}.{variant}.safetensors" if variant else f"{stem}.safetensors"}
+        index = next((name for name in index_names(stem, variant) if (folder / name).exists()), None)
+        if index and not (folder / single).exists():
             names = set(Checkpoint(folder).read_json(index)["weight_map"].values())
         self._files: dict[str, safe_open] = {}
         for name in sorted(names):
@@ -230,7 +233,10 @@ def open_weights(
     if not fp8:
         refuse_quantized(path)
     quantized = Fp8Format.of(config) if (config := _quantization(path)) else None
-    weights = DummyWeights(placement.device, placement.dtype) if checkpoint.dummy else SafetensorsWeights(path, stem)
+    if checkpoint.dummy:
+        weights: Weights = DummyWeights(placement.device, placement.dtype)
+    else:
+        weights = SafetensorsWeights(path, stem, checkpoint.variant)
     weights.fp8 = quantized
     return weights
 
