@@ -1,10 +1,12 @@
 """diffusers pipelines that run whole, through Triton and the gateway, against their stock pipelines."""
 
+import io
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import openai
 import pytest
+from PIL import Image, ImageOps
 
 from omni_client import OmniError
 from tests.families import whole
@@ -17,14 +19,21 @@ SMALL = {"height": 64, "width": 64, "num_inference_steps": 3}
 PROMPTS = ["a cat", "a red house by the old green tree", "a dog", "rain"]
 
 
-@pytest.fixture(scope="module", params=["flux", "sd"])
+@pytest.fixture(scope="module", params=["sd3", "sd"])
 def server(request, tmp_path_factory):
     folder = whole.save(tmp_path_factory.mktemp(request.param), request.param)
     settings = ["dtype=float32", f"max_num_seqs={len(PROMPTS)}", "admission_wait_ms=500"]
     with Served("--model", folder, *(f"--set={each}" for each in settings), openai=True) as server:
-        server.error_of = lambda picture, prompt: largest_error(picture, whole.expected(folder, prompt, 7, **SMALL))
+        server.error_of = lambda picture, prompt, **more: largest_error(
+            picture, whole.expected(folder, prompt, 7, **SMALL, **more)
+        )
         yield server
         server.assert_nothing_leaks()
+
+
+def png(image):
+    image.save(file := io.BytesIO(), "png")
+    return file.getvalue()
 
 
 def test_alone_and_in_a_batch_it_equals_the_stock_pipeline(server):
@@ -43,6 +52,18 @@ def test_the_gateway_draws_the_same(server):
         more = {"seed": 7, "num_inference_steps": SMALL["num_inference_steps"]}
         answer = api.images.generate(model="image", prompt="a cat", size="64x64", extra_body=more)
     assert server.error_of(from_base64(answer.data[0].b64_json), "a cat") <= 2
+
+
+def test_the_gateway_inpaints_as_the_stock_pipeline_does(server):
+    photo, mask = server.client.image("a dog", **SMALL).images[0], Image.new("L", (64, 64))
+    mask.paste(255, (8, 8, 40, 48))
+    holes = photo.copy()
+    holes.putalpha(ImageOps.invert(mask))
+    files = {"image": ("photo.png", png(photo)), "mask": ("mask.png", png(holes))}
+    with openai.OpenAI(base_url=f"{server.gateway}/v1", api_key="unused", max_retries=0) as api:
+        more = {"seed": 7, "num_inference_steps": SMALL["num_inference_steps"]}
+        answer = api.images.edit(model="image", prompt="a cat", size="64x64", extra_body=more, **files)
+    assert server.error_of(from_base64(answer.data[0].b64_json), "a cat", image=photo, mask_image=mask) <= 2
 
 
 def test_a_stream_has_progress_and_a_client_that_leaves_stops_the_call(server):

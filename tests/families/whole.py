@@ -21,9 +21,9 @@ def _clip(cls=transformers.CLIPTextModel):
     return cls(transformers.CLIPTextConfig(vocab_size=len(pieces), projection_dim=32, **ends, **_CLIP)), tokenizer
 
 
-def _t5():
+def _t5(width=32):
     pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase)]
-    config = transformers.T5Config(vocab_size=len(pieces), d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    config = transformers.T5Config(vocab_size=len(pieces), d_model=width, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
     return transformers.T5EncoderModel(config), transformers.T5Tokenizer(pieces, extra_ids=0, model_max_length=512)
 
 
@@ -45,14 +45,14 @@ def _unet(**more):
     )
 
 
-def _stable_diffusion():
+def _stable_diffusion(cls=diffusers.StableDiffusionPipeline, channels=4):
     """Its scheduler takes a step more than it is asked for, and its safety checker passes everything."""
     vision = _CLIP | {"image_size": 32, "patch_size": 16}
     checker = StableDiffusionSafetyChecker(transformers.CLIPConfig(vision_config=vision, projection_dim=8))
     processor = transformers.CLIPImageProcessor(size=32, crop_size=32)
     scheduler = diffusers.PNDMScheduler(skip_prk_steps=True, steps_offset=1)
-    unet = _unet(cross_attention_dim=32)
-    return diffusers.StableDiffusionPipeline(_vae(), *_clip(), unet, scheduler, checker, processor)
+    unet = _unet(cross_attention_dim=32, in_channels=channels)
+    return cls(_vae(), *_clip(), unet, scheduler, checker, processor)
 
 
 def _sdxl():
@@ -64,13 +64,32 @@ def _sdxl():
     return diffusers.StableDiffusionXLPipeline(_vae(), first, second, tokenizer, tokenizer, unet, scheduler)
 
 
-def _flux():
+def _sd3():
+    (first, tokenizer), (second, _) = (_clip(transformers.CLIPTextModelWithProjection) for _ in range(2))
+    sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "joint_attention_dim": 64, "caption_projection_dim": 16}
+    transformer = diffusers.SD3Transformer2DModel(4, 2, 16, 2, pooled_projection_dim=64, **sizes)
+    models = transformer, diffusers.FlowMatchEulerDiscreteScheduler(), _vae(shift_factor=0.1, latent_channels=16)
+    return diffusers.StableDiffusion3Pipeline(*models, first, tokenizer, second, tokenizer, *_t5(64))
+
+
+def _lcm():
+    unet, scheduler = _unet(cross_attention_dim=32, time_cond_proj_dim=8), diffusers.LCMScheduler()
+    return diffusers.LatentConsistencyModelPipeline(_vae(), *_clip(), unet, scheduler, None, None, None, False)
+
+
+def _flow_scheduler():
+    """With Euler's, FLUX and Qwen-Image would go to their families."""
+    return diffusers.UniPCMultistepScheduler(
+        use_flow_sigmas=True, prediction_type="flow_prediction", use_dynamic_shifting=True
+    )
+
+
+def _flux(cls=diffusers.FluxPipeline):
     sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 32, "axes_dims_rope": (4, 6, 6)}
     transformer = diffusers.FluxTransformer2DModel(
         in_channels=16, num_layers=1, num_single_layers=1, pooled_projection_dim=32, guidance_embeds=True, **sizes
     )
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    return diffusers.FluxPipeline(scheduler, _vae(shift_factor=0.1), *_clip(), *_t5(), transformer)
+    return cls(_flow_scheduler(), _vae(shift_factor=0.1), *_clip(), *_t5(), transformer)
 
 
 def _qwen_image():
@@ -84,7 +103,7 @@ def _qwen_image():
     )
     sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 32, "axes_dims_rope": (4, 6, 6)}
     return diffusers.QwenImagePipeline(
-        diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        _flow_scheduler(),
         diffusers.AutoencoderKLQwenImage(4, 4, num_res_blocks=1, latents_mean=[0.0] * 4, latents_std=[1.0] * 4),
         transformers.Qwen2_5_VLForConditionalGeneration(config),
         tokenizer,
@@ -101,6 +120,8 @@ def _pixart():
 
 
 BUILDERS = {"sd": _stable_diffusion, "sdxl": _sdxl, "flux": _flux, "qwen": _qwen_image, "pixart": _pixart}
+BUILDERS |= {"sd3": _sd3, "lcm": _lcm, "kontext": lambda: _flux(diffusers.FluxKontextPipeline)}
+BUILDERS["inpainting"] = lambda: _stable_diffusion(diffusers.StableDiffusionInpaintPipeline, 9)
 
 
 def save(folder, name):
@@ -114,8 +135,8 @@ def save(folder, name):
 
 
 @functools.cache
-def _stock(folder):
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
+def _stock(folder, cls=diffusers.DiffusionPipeline):
+    pipeline = cls.from_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -123,4 +144,6 @@ def _stock(folder):
 def expected(folder, prompt, seed, **options):
     if isinstance(_stock(folder), diffusers.QwenImagePipeline) and "guidance_scale" in options:
         options["true_cfg_scale"] = options.pop("guidance_scale")
-    return _stock(folder)(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
+    cls = diffusers.AutoPipelineForInpainting if "mask_image" in options else diffusers.AutoPipelineForImage2Image
+    stock = _stock(folder, cls) if "image" in options else _stock(folder)
+    return stock(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]

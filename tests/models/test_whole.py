@@ -1,8 +1,11 @@
 """diffusers pipelines that run whole, against their stock pipelines."""
 
+import base64
 import copy
 import functools
 import gc
+import io
+import itertools
 import json
 import re
 import shutil
@@ -10,7 +13,12 @@ import threading
 import weakref
 from contextlib import ExitStack
 
+import diffusers
+import numpy as np
+import peft
 import pytest
+import torch
+from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from omni_backend.config.params import ImageParams
@@ -232,13 +240,15 @@ def test_a_picture_that_the_safety_checker_blanks_is_an_error_for_its_request_on
 @pytest.mark.parametrize(
     ("name", "prompt", "options", "message"),
     [
-        ("flux", "a cat", {"negative_prompt": "dark"}, "negative_prompt: this model takes none"),
+        ("lcm", "a cat", {"negative_prompt": "dark"}, "negative_prompt: this model takes none"),
+        ("sd", "a cat", {"true_cfg_scale": 2}, "true_cfg_scale: this model has only guidance_scale"),
+        ("sd", "a cat", {"strength": 0.5}, "strength: needs an image"),
         ("flux", "a cat", {"height": 40}, "height: must be a multiple of 16"),
         ("flux", "a cat", {"stream": True, "preview_every": 1}, "preview_every: this model gives no previews"),
         ("flux", "a cat", {"flow_shift": 2}, "flow_shift: this model"),
         ("sd", "a cat", {"width": 36}, "width: must be a multiple of 8"),
         ("sd", "a cat", {"num_inference_steps": 1000}, "num_inference_steps: this model's PNDMScheduler cannot"),
-        ("qwen", "a cat", {"guidance_scale": 4}, "guidance_scale: this model is guided only with a negative_prompt"),
+        ("qwen", "a cat", {"guidance_scale": 4, "true_cfg_scale": 2}, "guidance_scale: .* another name for true_cfg"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -255,6 +265,9 @@ def test_what_the_pipeline_would_ignore_or_round_is_refused(running, name, promp
         ("sd", "a" * 76, {}, "text_input: has 78 tokens, and this model reads only 77"),
         ("sd", "a cat", {"negative_prompt": "a" * 76}, "negative_prompt: has 78 tokens"),
         ("sd", "a cat", {"negative_prompt": "dark", "guidance_scale": 1}, "negative_prompt: has no effect"),
+        ("flux", "a cat", {"negative_prompt": "dark"}, "negative_prompt: has no effect with a true_cfg_scale of 1"),
+        ("flux", "a cat", {"true_cfg_scale": 2}, "true_cfg_scale: has no effect without a negative_prompt"),
+        ("qwen", "a cat", {"guidance_scale": 4}, "guidance_scale: has no effect without a negative_prompt"),
         ("qwen", "a" * 500, {}, "text_input: has ... tokens, and this model reads only 512"),
         ("sdxl", "a" * 76, {}, "text_input: has 78 tokens, and this model reads only 77"),
     ],
@@ -264,6 +277,13 @@ def test_what_the_pipeline_cuts_or_leaves_unused_gives_its_image_and_a_warning(r
     answer = result(running(name).submit(prompt, **options))
     assert largest_error(answer.images[0], running(name).expected(prompt, **options)) <= 2
     assert re.match(message, answer.stats["warnings"][0])
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen"])
+def test_true_cfg_scale_guides_away_from_the_negative_prompt(running, name):
+    served, options = running(name), {"true_cfg_scale": 9, "negative_prompt": "dark"}
+    served.check(served.submit("a cat", **options), "a cat", **options)
+    assert largest_error(served.expected("a cat", **options), served.expected("a cat", negative_prompt="dark")) > 4
 
 
 def test_flux_takes_a_prompt_that_only_its_t5_reads_to_the_end(running):
@@ -316,7 +336,221 @@ def test_missing_weights_and_other_formats_are_refused(folder_of, tmp_path, part
         start(folder)
 
 
-@pytest.mark.parametrize("setting", ["quantization=int8", "tensor_parallel_size=2"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("quantization=int8", "kernels=native", "cpu_offload=true", "gpu_memory_utilization=0.5", "lora_folder=/"),
+        *(f"{kind}_parallel_size=2" for kind in ("tensor", "cfg", "sequence")),
+    ],
+)
 def test_settings_that_it_cannot_honour_are_refused(folder_of, setting):
     with pytest.raises(StartError, match=setting.partition("=")[0]):
         start(folder_of("sd"), setting)
+
+
+def test_a_large_image_draws_unless_the_stage_has_a_limit(running, watch, folder_of):
+    """Its first pass is as far as a CPU need go."""
+    served, large, shapes = running("sd"), {"height": 2304, "width": 2304}, []
+
+    def stop(module, inputs):
+        shapes.append(tuple(inputs[0].shape))
+        raise RequestError(Code.CANCELLED, "far enough")
+
+    with served.model.register_forward_pre_hook(stop):
+        for responses in served.together(("a cat", large), ("a dog", large)):
+            with pytest.raises(RequestError, match="far enough"):
+                responses.last()
+    assert shapes == [(2, 4, 288, 288)] * 2
+    with local("image", folder_of("sd"), "max_num_batched_tokens=12") as pipeline:
+        limited = Running(folder_of("sd"), pipeline)
+        sizes = watch(limited)
+        for responses in limited.together(*[("a cat", {})] * 3):
+            responses.last()
+        assert sizes == [4] * 4 + [2] * 4
+        with pytest.raises(RequestError, match="takes 16 tokens, and max_num_batched_tokens is 12"):
+            limited.submit("a cat", height=64, width=64).last()
+
+
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)).resize((70, 44))
+MASK = Image.new("L", PHOTO.size)
+MASK.paste(255, (10, 10, 50, 40))
+
+
+def encoded(image):
+    image.save(file := io.BytesIO(), "png")
+    return base64.b64encode(file.getvalue())
+
+
+def edit(served, images=(PHOTO,), mask=None, **options):
+    tensors = {"mask": [encoded(mask)]} if mask else {}
+    options = {"seed": 0, "num_inference_steps": 5} | options
+    return served.pipeline.submit("a cat", list(map(encoded, images)), tensors=tensors, **options)
+
+
+def edited(served, image=PHOTO, **options):
+    return whole.expected(served.folder, "a cat", 0, image=image, **{"num_inference_steps": 5} | options)
+
+
+@pytest.mark.parametrize(
+    ("name", "masked"),
+    [(name, masked) for name in ("sd", "sdxl", "sd3") for masked in (False, True)]
+    + [("lcm", False), ("inpainting", True)],
+)
+def test_an_edit_equals_the_stock_pipeline_s_and_counts_its_steps(running, watch, name, masked):
+    served, size = running(name), {"height": 48, "width": 32}
+    own, stock = ({"mask": MASK}, {"mask_image": MASK}) if masked else ({}, {})
+    answer = result(edit(served, **own))
+    assert largest_error(answer.images[0], edited(served, **stock)) <= 2
+    assert answer.stats["warnings"] == ["image[0]: is 70x44, and was scaled to {}x{}".format(*answer.images[0].size)]
+    stock |= size if masked or name == "sd3" else {"image": PHOTO.resize((32, 48), Image.Resampling.LANCZOS)}
+    passes = watch(served)
+    responses = list(edit(served, **own, **size, strength=0.7, stream=True))
+    assert largest_error(from_base64(responses[-1]["image_output"][0]), edited(served, **stock, strength=0.7)) <= 2
+    assert progress(responses) == [(step, len(passes)) for step in range(1, len(passes))] != []
+
+
+def test_what_is_transparent_in_a_mask_is_drawn_anew(running):
+    holes = PHOTO.copy()
+    holes.putalpha(ImageOps.invert(MASK))
+    assert largest_error(picture(edit(running("sd"), mask=holes)), edited(running("sd"), mask_image=MASK)) <= 2
+
+
+def test_kontext_draws_the_size_that_is_asked_for(running):
+    served, options = running("kontext"), {"height": 32, "width": 48, "num_inference_steps": 1}
+    found = picture(edit(served, **options))
+    assert found.size == (48, 32) and largest_error(found, edited(served, **options, max_area=32 * 48)) <= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("sd", {"strength": 0.1}, "strength: 0.1 leaves none of the 5 steps"),
+        ("lcm", {"strength": 0.05}, "strength: 0.05 is too little for 5 steps"),
+        ("sd", {"images": [PHOTO, PHOTO]}, "image: this model takes one, not 2"),
+        ("sd", {"images": [Image.new("RGB", (4200, 80))]}, "is 4200x80, and a side must be from 8 to 4096"),
+        ("sd", {"height": 36}, "height: must be a multiple of 8"),
+        ("lcm", {"mask": MASK}, "mask: this model draws no part"),
+        ("pixart", {}, "image: this model takes no input images"),
+        ("flux", {}, "image: this model takes no input images"),  # with this scheduler
+        ("kontext", {"strength": 0.5}, "strength: this model does not start from"),
+        ("kontext", {"images": [PHOTO, PHOTO]}, "image: this model takes one, not 2"),
+        ("inpainting", {}, "mask: is required"),
+    ],
+    ids=range(11),
+)
+def test_an_edit_that_cannot_be_made_is_refused_before_any_step(running, watch, name, options, message):
+    passes = watch(running(name))
+    with pytest.raises(RequestError, match=message) as caught:
+        edit(running(name), **options).last()
+    assert caught.value.code is Code.INVALID_ARG and not passes
+
+
+def trained(folder, seed, **options):
+    """SDXL, with an adapter that peft has put into its UNet and both text encoders."""
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
+    torch.manual_seed(seed)
+    targets = {"unet": ["to_q", "to_v", "conv1"], "text_encoder": ["out_proj", "fc1"], "text_encoder_2": ["out_proj"]}
+    models = {
+        part: peft.get_peft_model(
+            getattr(pipeline, part),
+            peft.LoraConfig(r=2, lora_alpha=6, target_modules=names, init_lora_weights=False, **options),
+        )
+        for part, names in targets.items()
+    }
+    return pipeline, models
+
+
+def halves(model):
+    return {key.removeprefix("base_model.model."): x for key, x in peft.get_peft_model_state_dict(model).items()}
+
+
+def as_kohya(models):
+    tensors = {}
+    for model, prefix in zip(models.values(), ("unet_", "te1_text_model.", "te2_"), strict=True):
+        for key, weight in halves(model).items():
+            layer, half = re.fullmatch(r"(.*)\.lora_([AB])\.weight", key).groups()
+            layer = f"lora_{prefix}{layer}".replace(".", "_")
+            tensors |= {f"{layer}.lora_{'down' if half == 'A' else 'up'}.weight": weight}
+            tensors |= {f"{layer}.alpha": torch.tensor(6.0)}
+    return tensors
+
+
+@pytest.fixture(scope="module")
+def adapted(folder_of, tmp_path_factory):
+    """The server, and for each format the pipeline that was saved in it."""
+    root, folder = tmp_path_factory.mktemp("adapters"), folder_of("sdxl")
+    made = {"diffusers": trained(folder, 1), "kohya": trained(folder, 2), "peft": trained(folder, 3, use_rslora=True)}
+    pipeline, models = made["diffusers"]
+    pipeline.save_lora_weights(
+        root / "diffusers",
+        **{f"{part}_lora_layers": halves(model) for part, model in models.items()},
+        **{f"{part}_lora_adapter_metadata": model.peft_config["default"].to_dict() for part, model in models.items()},
+    )
+    save_file(as_kohya(made["kohya"][1]), root / "kohya")
+    for part, model in made["peft"][1].items():
+        model.save_pretrained(root / "peft" / part)
+    settings = [f"lora_modules.{name}={root / name}" for name in made] + [f"lora_modules.train={root / 'peft/unet'}"]
+    with local("image", folder, *settings) as served:
+        yield Running(folder, served), {name: pipeline for name, (pipeline, _) in made.items()}
+
+
+def drawn(pipeline, **options):
+    return pipeline("a cat", generator=torch.Generator().manual_seed(0), **options).images[0]
+
+
+def test_each_request_has_its_own_adapter_and_scale(adapted):
+    served, stock = adapted
+    expected = [({"lora": name}, drawn(pipeline, **SMALL)) for name, pipeline in stock.items()]
+    half = drawn(stock["kohya"], **SMALL, cross_attention_kwargs={"scale": 0.5})
+    expected += [({"lora": "kohya", "lora_scale": 0.5}, half), ({}, served.expected("a cat"))]
+    assert min(largest_error(one[1], other[1]) for one, other in itertools.combinations(expected, 2)) > 4
+    expected = [expected[-1], *expected, expected[0]]
+    for responses, (_, image) in zip(
+        served.together(*(("a cat", each) for each, _ in expected)), expected, strict=True
+    ):
+        assert largest_error(picture(responses), image) <= 2
+    served.check(served.submit("a cat", lora="peft", lora_scale=0), "a cat")
+
+
+def test_a_folder_of_peft_s_alone_is_the_denoiser_s_and_edits_have_adapters_too(adapted):
+    served, stock = adapted
+    plain = diffusers.AutoPipelineForImage2Image.from_pretrained(served.folder, unet=stock["peft"].unet)
+    expected = drawn(plain, image=PHOTO, num_inference_steps=5, strength=0.8)
+    assert largest_error(picture(edit(served, lora="train", strength=0.8)), expected) <= 2
+    assert largest_error(expected, edited(served, strength=0.8)) > 4
+
+
+LAYER = "unet.down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_q"
+
+
+def lora(layer=LAYER, width=16):
+    return {f"{layer}.lora_A.weight": torch.ones(2, width), f"{layer}.lora_B.weight": torch.ones(width, 2)}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "options", "message"),
+    [
+        (lora() | lora(LAYER.replace("to_q", "to_x")), {}, "would leave out 50.0% of it"),
+        (lora() | lora("text_encoder_2.encoder.layers.0.mlp.fc1"), {}, "would leave out 50.0% of it"),
+        (lora("transformer.blocks.0.to_q"), {}, "would leave out 100.0% of it"),
+        (lora() | {f"{LAYER}.dora_scale": torch.ones(16)}, {}, "not part of a plain LoRA"),
+        (lora(width=8), {}, "size mismatch"),
+        (dict([lora().popitem()]), {}, "lacks weights for unet.down_blocks"),
+        (lora(), {"unet.init_lora_weights": "pissa"}, "changes the model's own weights"),
+        (None, {}, "only safetensors are read"),
+    ],
+    ids=range(8),
+)
+def test_an_adapter_that_would_not_be_applied_as_it_is_is_refused(folder_of, tmp_path, tensors, options, message):
+    if tensors:
+        save_file(tensors, tmp_path / "a", {"lora_adapter_metadata": json.dumps(options)})
+    else:
+        torch.save(lora(), tmp_path / "a")
+    with pytest.raises(StartError, match=f"lora_modules.a: .*{message}"):
+        start(folder_of("sd"), f"lora_modules.a={tmp_path / 'a'}")
+
+
+def test_a_class_that_loads_no_adapters_refuses_them(folder_of, tmp_path):
+    save_file(lora(), tmp_path / "a.safetensors")
+    with pytest.raises(StartError, match="lora_modules: .* takes no adapters"):
+        start(folder_of("pixart"), f"lora_modules.a={tmp_path}")

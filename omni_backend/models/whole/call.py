@@ -77,13 +77,16 @@ def _run(
 
     def stepped(*given: Any) -> Any:
         nonlocal done
-        done, steps = done + 1, len(pipeline.scheduler.timesteps)  # some schedulers take more than were asked for
+        # Some schedulers take more than were asked for, and an edit skips the first.
+        done, steps = done + 1, pipeline.num_timesteps if "strength" in arguments else len(pipeline.scheduler.timesteps)
         if done < steps:
             states.put(Progress(done, steps))
             wait()
         return given[-1]
 
     state: State
+    vae = getattr(pipeline, "vae", None)
+    dtype = vae and vae.dtype
     try:
         wait()
         adopt_thread()
@@ -96,6 +99,8 @@ def _run(
     except _Abandoned:
         return
     except Exception as error:
+        if vae and vae.dtype != dtype:  # SDXL widens it for a while
+            vae.to(dtype)
         failure = as_request_error(error)
         state = RequestError(failure.code, failure.message)  # without the traceback, which holds the call's tensors
     states.put(state)

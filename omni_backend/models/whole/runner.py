@@ -1,5 +1,6 @@
 """The one stage of a diffusers pipeline that has no family. A batch is one call, and a step is one of its steps."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +9,17 @@ import torch
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import ImageParams
+from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import RequestError, StartError, invalid
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.media.images import encode_image
+from omni_backend.media.images import decode_image, encode_image
 from omni_backend.messages import Add, ImageOutput, Progress
+from omni_backend.models.whole.adapters import Adapters
 from omni_backend.models.whole.call import Call, State
-from omni_backend.models.whole.loading import load_pipeline
-from omni_backend.models.whole.options import Options
+from omni_backend.models.whole.loading import IMAGE, MASK, TEXT, load_pipelines
+from omni_backend.models.whole.options import Options, Work
 from omni_backend.ops.device import Placement
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.result import Result
@@ -24,14 +27,15 @@ from omni_backend.worker.runner import Batch, Runner, weight_bytes
 
 # Tested to give a prompt the same image beside any other. In another class, each request has a call of its own.
 BATCHING = {"StableDiffusionPipeline", "StableDiffusionXLPipeline", "FluxPipeline", "QwenImagePipeline"}
-TOKEN_PIXELS, USUAL_SIDE = 16 * 16, 1024  # for the budget of a step
+TOKEN_PIXELS = 16 * 16  # for the budget of a step
 
 
 @dataclass
 class PipelineCallState:
     add: Add
     params: ImageParams
-    options: dict[str, Any]
+    pipeline: Any
+    work: Work
     call: Call | None = None
     place: int = 0  # in the call
     shares: bool = False  # the call was begun with others
@@ -42,28 +46,34 @@ class WholeRunner(Runner[PipelineCallState]):
     max_num_batched_tokens = 16_384
     workspace_bytes = 4 << 30  # about one image of the usual size
 
-    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
-        if placement.quantization:
-            raise StartError("quantization: a pipeline that diffusers runs whole takes none")
-        self._pipeline, self._placement = load_pipeline(checkpoint, placement), placement
-        self._options, self._batches = Options(self._pipeline), type(self._pipeline).__name__ in BATCHING
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, config: StageConfig) -> None:
+        pipelines, self._placement = load_pipelines(checkpoint, placement), placement
+        self._options = {kind: Options(each, edits=kind != TEXT) for kind, each in pipelines.items()}
+        self._pipeline = next(iter(pipelines.values()))  # all have the same models
+        self._adapters = Adapters(self._pipeline, checkpoint.adapters)
+        # Unless a limit is set, an image that is larger than the budget fills a call.
+        self._most_tokens = sys.maxsize if config.max_num_batched_tokens else self.max_num_batched_tokens
         parts = self._pipeline.components.values()
         self.weight_bytes = weight_bytes(*(part for part in parts if isinstance(part, torch.nn.Module)))
 
     def prepare(self, add: Add) -> tuple[Job, PipelineCallState]:
-        params, options = add.query.params, self._options.of(add.query)
+        params, options = add.query.params, self._options_for(add.query)
         assert isinstance(params, ImageParams)
-        key = repr((options, params.negative_prompt is None)) if self._batches else add.id
-        tokens = max(options.get("height", USUAL_SIDE) * options.get("width", USUAL_SIDE) // TOKEN_PIXELS, 1)
-        job = Job((), step_tokens=tokens, steps=options["num_inference_steps"], batch_key=key)
-        return job, PipelineCallState(add, params, options)
+        work, batches = options.of(add.query), type(options.pipeline).__name__ in BATCHING
+        key = repr((work, params.negative_prompt is None, params.lora, params.lora_scale)) if batches else add.id
+        tokens = min(max(work.pixels // TOKEN_PIXELS, 1), self._most_tokens)
+        job = Job((), step_tokens=tokens, steps=work.steps, batch_key=key)
+        return job, PipelineCallState(add, params, options.pipeline, work)
 
     def forward(self, batch: Batch[PipelineCallState], cache: KVCache) -> Sequence[State]:
         """A fault is an output: the worker's halves cannot take a call apart, whose culprit may have left."""
         tasks = [task for _, task in batch]
         if new := [task for task in tasks if task.call is None]:
             self._begin(new)
-        states = {call: call.step() for call in dict.fromkeys(task.call for task in tasks) if call}
+        states = {}
+        for call, params in {task.call: task.params for task in tasks if task.call}.items():
+            self._adapters.choose(params.lora, 1.0 if params.lora_scale is None else params.lora_scale)
+            states[call] = call.step()
         return [states[task.call] for task in tasks if task.call]
 
     def advance(self, task: PipelineCallState, output: State) -> Result:
@@ -83,6 +93,15 @@ class WholeRunner(Runner[PipelineCallState]):
                 raise invalid(name, f"this model makes {side} of {getattr(task.params, name)}")
         return Result(done=True, output=lambda: ImageOutput(encode_image(pixels * 2 - 1, task.params.output_format)))
 
+    def _options_for(self, query: Query) -> Options:
+        """Where it has no pipeline for an image or a mask, the one before refuses that."""
+        if not query.images and getattr(query.params, "strength", None) and IMAGE in self._options:
+            raise invalid("strength", "needs an image")
+        for kind, given in ((MASK, query.mask is not None), (IMAGE, bool(query.images)), (TEXT, True)):
+            if given and kind in self._options:
+                return self._options[kind]
+        raise invalid("mask", "is required with an image, since this checkpoint only inpaints")
+
     def _begin(self, tasks: list[PipelineCallState]) -> None:
         """Image i of a request has the generator of seed + i, so that no other image moves its noise."""
         own: dict[str, list[Any]] = {
@@ -92,10 +111,22 @@ class WholeRunner(Runner[PipelineCallState]):
         if tasks[0].params.negative_prompt is not None:
             own["negative_prompt"] = [task.params.negative_prompt for task in tasks]
         arguments = own if len(tasks) > 1 else {name: value for name, (value,) in own.items()}
-        call = Call(self._pipeline, tasks[0].options | arguments, self._placement.adopt_thread)
+        if files := tasks[0].work.references:
+            arguments["image"] = [decode_image("image", file) for file in files]
+        call = Call(tasks[0].pipeline, tasks[0].work.arguments | arguments, self._placement.adopt_thread)
         for place, task in enumerate(tasks):
             task.call, task.place, task.shares = call, place, len(tasks) > 1
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> WholeRunner:
-    return WholeRunner(checkpoint, placement)
+    refused = {
+        "quantization": config.quantization,
+        "cpu_offload": config.cpu_offload,
+        "kernels": config.kernels not in ("auto", "torch"),
+    }
+    for name, given in refused.items():
+        if given:
+            raise StartError(f"{name}: a pipeline that diffusers runs whole takes none")
+    if config.gpu_memory_utilization and placement.device.type == "cpu":
+        raise StartError("gpu_memory_utilization: has no effect on a CPU")
+    return WholeRunner(checkpoint, placement, config)
