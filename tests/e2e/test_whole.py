@@ -19,7 +19,7 @@ SMALL = {"height": 64, "width": 64, "num_inference_steps": 3}
 PROMPTS = ["a cat", "a red house by the old green tree", "a dog", "rain"]
 
 
-@pytest.fixture(scope="module", params=["sd3", "sd"])
+@pytest.fixture(scope="module", params=["sdxl", "sd"])
 def server(request, tmp_path_factory):
     folder = whole.save(tmp_path_factory.mktemp(request.param), request.param)
     settings = ["dtype=float32", f"max_num_seqs={len(PROMPTS)}", "admission_wait_ms=500"]

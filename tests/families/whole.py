@@ -111,6 +111,27 @@ def _qwen_image():
     )
 
 
+def _flux2():
+    """It takes several reference images."""
+    tokenizer = transformers.Qwen2Tokenizer({piece: i for i, piece in enumerate(["<|endoftext|>", *_BYTES])}, [])
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+    }
+    encoder = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(vocab_size=257, num_hidden_layers=27, **sizes))
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    vae = diffusers.AutoencoderKLFlux2(block_out_channels=(8,) * 4, norm_num_groups=2, latent_channels=4, **blocks)
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 24, "axes_dims_rope": (4,) * 4}
+    transformer = diffusers.Flux2Transformer2DModel(
+        in_channels=16, num_layers=1, num_single_layers=1, guidance_embeds=False, **sizes
+    )
+    return diffusers.Flux2KleinPipeline(_flow_scheduler(), vae, encoder, tokenizer, transformer, is_distilled=True)
+
+
 def _pixart():
     """It is not known to batch well, and has the older kind of callback."""
     sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "cross_attention_dim": 16, "caption_channels": 32}
@@ -120,7 +141,7 @@ def _pixart():
 
 
 BUILDERS = {"sd": _stable_diffusion, "sdxl": _sdxl, "flux": _flux, "qwen": _qwen_image, "pixart": _pixart}
-BUILDERS |= {"sd3": _sd3, "lcm": _lcm, "kontext": lambda: _flux(diffusers.FluxKontextPipeline)}
+BUILDERS |= {"sd3": _sd3, "lcm": _lcm, "flux2": _flux2, "kontext": lambda: _flux(diffusers.FluxKontextPipeline)}
 BUILDERS["inpainting"] = lambda: _stable_diffusion(diffusers.StableDiffusionInpaintPipeline, 9)
 
 

@@ -345,7 +345,7 @@ def test_missing_weights_and_other_formats_are_refused(folder_of, tmp_path, part
 )
 def test_settings_that_it_cannot_honour_are_refused(folder_of, setting):
     with pytest.raises(StartError, match=setting.partition("=")[0]):
-        start(folder_of("sd"), setting)
+        local("image", folder_of("sd"), setting)
 
 
 def test_a_large_image_draws_unless_the_stage_has_a_limit(running, watch, folder_of):
@@ -415,10 +415,19 @@ def test_what_is_transparent_in_a_mask_is_drawn_anew(running):
     assert largest_error(picture(edit(running("sd"), mask=holes)), edited(running("sd"), mask_image=MASK)) <= 2
 
 
-def test_kontext_draws_the_size_that_is_asked_for(running):
+def test_kontext_draws_the_size_that_is_asked_for(running, monkeypatch):
+    sizes = "diffusers.pipelines.flux.pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS"
+    monkeypatch.setattr(sizes, [(64, 48)])  # to which it scales a reference; its own are slow on a CPU
     served, options = running("kontext"), {"height": 32, "width": 48, "num_inference_steps": 1}
     found = picture(edit(served, **options))
     assert found.size == (48, 32) and largest_error(found, edited(served, **options, max_area=32 * 48)) <= 2
+
+
+def test_flux2_refers_to_several_images_and_takes_the_first_one_s_size(running):
+    served, images = running("flux2"), [PHOTO.resize((100, 70)), ImageOps.invert(PHOTO).resize((64, 64))]
+    found = picture(edit(served, images, num_inference_steps=2))
+    assert found.size == (96, 64) and largest_error(found, edited(served, images, num_inference_steps=2)) <= 2
+    assert largest_error(found, edited(served, images[:1], num_inference_steps=2)) > 4
 
 
 @pytest.mark.parametrize(
@@ -434,9 +443,10 @@ def test_kontext_draws_the_size_that_is_asked_for(running):
         ("flux", {}, "image: this model takes no input images"),  # with this scheduler
         ("kontext", {"strength": 0.5}, "strength: this model does not start from"),
         ("kontext", {"images": [PHOTO, PHOTO]}, "image: this model takes one, not 2"),
+        ("flux2", {}, r"image\[0\]: Image too small"),
         ("inpainting", {}, "mask: is required"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_an_edit_that_cannot_be_made_is_refused_before_any_step(running, watch, name, options, message):
     passes = watch(running(name))

@@ -24,6 +24,13 @@ _FOREIGN = {"num_frames", "video_length", "strength", "mask_image", "control_ima
 _INPAINTING_CHANNELS = 9  # the latents, the mask, and the latents of what is kept
 
 
+def load_pipeline(checkpoint: Checkpoint, placement: Placement) -> Any:
+    """Only that of the class which the checkpoint names."""
+    index = checkpoint.read_json("model_index.json")
+    cls = named_class("diffusers", index.get("_class_name"), diffusers.DiffusionPipeline)
+    return _build(cls, index, lambda name: load_part(checkpoint, name, placement))
+
+
 def load_pipelines(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
     """For each of TEXT, IMAGE and MASK that the checkpoint can start from."""
     index = checkpoint.read_json("model_index.json")
@@ -36,7 +43,7 @@ def load_pipelines(checkpoint: Checkpoint, placement: Placement) -> dict[str, An
 
 
 def _can_edit(pipeline: Any) -> bool:
-    """Not every scheduler can add noise to an image. DeepFloyd IF has no processor, and would choose its own size."""
+    """Not every scheduler can add noise to an image. DeepFloyd IF and Kandinsky 2 have no processor to scale it."""
     noises = "strength" in inspect.signature(pipeline.__call__).parameters
     method = "add_noise" if hasattr(pipeline, "unet") else "scale_noise"
     return hasattr(pipeline, "image_processor") and (not noises or hasattr(pipeline.scheduler, method))

@@ -127,6 +127,4 @@ def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stage
     for name, given in refused.items():
         if given:
             raise StartError(f"{name}: a pipeline that diffusers runs whole takes none")
-    if config.gpu_memory_utilization and placement.device.type == "cpu":
-        raise StartError("gpu_memory_utilization: has no effect on a CPU")
     return WholeRunner(checkpoint, placement, config)
