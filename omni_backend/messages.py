@@ -24,7 +24,7 @@ class Add(_Message, frozen=True):
     transfer_id: str = ""  # for a producer, unless the request ends there
     rows: tuple[RowSpec, ...] = ()  # for a consumer, with the ticket
     ticket: Ticket | None = None
-    facts: dict[str, int] = {}  # what else the producer's family tells it
+    facts: dict[str, Any] = {}  # what else the producer's family tells it
     streams: bool = False  # the next stage wants its chunks
     source: bytes | None = None  # the address of the stage whose chunks it takes
     spoken: tuple[bytes, ...] = ()  # the codes of each audio that earlier attempts delivered
@@ -159,7 +159,7 @@ class Handoff(_Message, frozen=True):
     rows: tuple[RowSpec, ...]
     ticket: Ticket
     stats: Stats
-    facts: dict[str, int] = {}
+    facts: dict[str, Any] = {}
 
 
 class Accepted(_Message, frozen=True):

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -79,3 +80,18 @@ def hear():
 
     whisper = pipeline("automatic-speech-recognition", "openai/whisper-tiny")
     return lambda file: whisper(soxr.resample(*soundfile.read(io.BytesIO(file), dtype="float32"), 16000))["text"]
+
+
+@pytest.fixture(scope="session")
+def dit_folder(tmp_path_factory):
+    from tests.families import dit
+
+    return functools.cache(lambda name: dit.save(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def dit_adapter(tmp_path_factory, dit_folder):
+    from tests.families import dit
+
+    folder = tmp_path_factory.mktemp("adapters")
+    return functools.cache(lambda name: dit.save_adapter(folder / f"{name}.safetensors", dit_folder(name)))

@@ -17,7 +17,7 @@ _IMAGE, _TEXT = {"model", "clients", "size", "steps"}, {"model", "clients", "tok
 _SERVER = {"dtype", "device", "settings", "rounds"}
 # Each suite's parts, and the options that it honours.
 SUITES = {
-    "image": (("throughput", "latency", "mixed", "cosmos3"), _SERVER | _IMAGE),
+    "image": (("throughput", "latency", "mixed", "cosmos3", "flux", "qwen-image"), _SERVER | _IMAGE),
     "text": (("throughput", "latency"), _SERVER | _TEXT),
     "speech": (("first", "callers"), _SERVER | {"model", "clients", "peer"}),
     "host": (("whole", "streamed", "gateway", "busy"), {"settings", "rounds", "clients", "tokens", "peer"}),
@@ -30,7 +30,10 @@ SUITES = {
     "scaling": (("prompt", "area", "concurrency", "idle"), _SERVER | (_IMAGE | _TEXT) - {"model"}),
     "replicas": (("scaling", "routing", "plan"), _SERVER - {"device"} | (_IMAGE | _TEXT) - {"model"}),
     "quality": (("quantization", "steps"), {"dtype", "device", "rounds", "size", "steps", "tokens"}),
-    "gpu": (("omnigen", "bagel", "cosmos3", "handoff", "dense", "experts", "voice"), {"small", "settings", "rounds"}),
+    "gpu": (
+        ("omnigen", "bagel", "cosmos3", "flux", "qwen-image", "z-image", "handoff", "dense", "experts", "voice"),
+        {"small", "settings", "rounds"},
+    ),
     "worker": ((), {"dtype", "device", "rounds", "clients", "tokens"}),
 }
 # A replica there has only one core, and each part of the gpu suite is to take under five minutes.

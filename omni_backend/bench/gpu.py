@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from omni_backend.bench import gpu_text, published
+from omni_backend.bench import dit, gpu_text, published
 from omni_backend.bench.contest import OURS, Cost, Disagreement, Figure, Timed, contest
+from omni_backend.bench.dit import now
 from omni_backend.bench.machine import flops, placement_of
 from omni_backend.bench.options import Options
 from omni_backend.bench.reference import enable_torchvision
@@ -36,7 +37,9 @@ HANDOFF_BYTES, HANDOFFS = 400e6, 9
 
 
 def run(options: Options) -> Iterator[Figure]:
+    parts: dict[str, Callable[[Path, Options], Figure]]
     parts = {"omnigen": _omnigen, "bagel": _bagel, "cosmos3": _cosmos3, "handoff": _handoff}
+    parts |= {part: partial(dit.on_gpu, part) for part in dit.MODELS}
     writing = {"dense": gpu_text.dense, "experts": gpu_text.experts, "voice": gpu_text.voice}
     enable_torchvision()
     for part in options.parts:
@@ -69,7 +72,7 @@ def _omnigen(folder: Path, options: Options) -> Figure:
         ends = []
 
         def stepped(*arguments: Any) -> dict[str, Any]:
-            ends.append(_now(options))
+            ends.append(now(options))
             return {}
 
         generator = torch.Generator().manual_seed(number)
@@ -137,9 +140,9 @@ def _handoff(folder: Path, options: Options) -> Figure:
         return float(stats["stages"]["decode"]["transfer_ms"] / 1000)
 
     def copying() -> float:
-        started = _now(options)
+        started = now(options)
         memory[0].copy_(memory[1])
-        return _now(options) - started
+        return now(options) - started
 
     def typical(once: Callable[[], float], number: int) -> Timed:
         return Timed(statistics.median(once() for _ in range(HANDOFFS)))
@@ -221,9 +224,3 @@ def _module(cls: Any, folder: Path, prefix: str, placement: Placement) -> Any:
 
 def _config(folder: Path, prefix: str) -> dict[str, Any]:
     return Checkpoint(folder).read_json(f"{prefix}config.json")
-
-
-def _now(options: Options) -> float:
-    if options.device == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()

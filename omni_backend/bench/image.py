@@ -1,4 +1,4 @@
-"""The image suite: OmniGen and Cosmos3 through the real server, beside diffusers on the same checkpoint."""
+"""The image suite: OmniGen, Cosmos3, FLUX and Qwen-Image through the real server, beside diffusers."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from omni_backend.bench import load
+from omni_backend.bench import dit, load
 from omni_backend.bench.contest import OURS, Figure, contest
 from omni_backend.bench.cosmos3 import StockCosmos3, cosmos3_cost, save_random_cosmos3
 from omni_backend.bench.options import Options
@@ -24,7 +24,9 @@ BESIDE = ("throughput", "latency")
 def run(options: Options) -> Iterator[Figure]:
     """The part cosmos3 is the first two on a Cosmos3 checkpoint."""
     enable_torchvision()
-    parts = set(options.parts)
+    parts = set(options.parts) - dit.MODELS.keys()
+    if options.model and not parts:
+        raise StartError(f"--model: has no effect on the part {options.parts[0]}")
     if options.model and "cosmos3" in parts:
         if _is_cosmos3(Checkpoint.locate(options.model).folder):
             parts |= set(BESIDE)
@@ -40,6 +42,9 @@ def run(options: Options) -> Iterator[Figure]:
         with tempfile.TemporaryDirectory() as scratch:
             save_random_cosmos3(Path(scratch), width=512, layers=8, heads=8)
             yield from _beside_diffusers(BESIDE, Path(scratch), options)
+    for part in () if options.model else options.parts:
+        if part in dit.MODELS:
+            yield from dit.on_cpu(part, options)
 
 
 def _is_cosmos3(folder: Path) -> bool:

@@ -25,6 +25,11 @@ class Collectives:
             dist.all_reduce(x, group=self._group("heads"))
         return x
 
+    def own_channels(self, x: Tensor) -> Tensor:
+        """For a layer whose inputs the tensor ranks share out."""
+        index, size = self._rank.place.tensor if self._rank else 0, x.shape[1]
+        return x[:, index * size // self._sharded : (index + 1) * size // self._sharded]
+
     def attention_heads(self, heads: int, kv_heads: int) -> tuple[int, int]:
         return heads // self._sequence, max(kv_heads // self._sequence, 1)
 

@@ -8,8 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+from msgspec import structs
+
 from omni_backend.attention.cache import KVCache
-from omni_backend.config.roles import KV
+from omni_backend.config.roles import KV, TENSORS
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.distributed.connector import RanksConnector
 from omni_backend.distributed.followers import Followers
@@ -20,6 +23,8 @@ from omni_backend.engine.executor import WorkerInfo
 from omni_backend.engine.extensions import processor_named
 from omni_backend.engine.load import load_rank
 from omni_backend.engine.sizing import capture_graphs, held_before_loading, size_stage
+from omni_backend.kv.layout import TENSOR_LAYOUT
+from omni_backend.ops.device import Placement
 from omni_backend.ops.registry import KERNELS
 from omni_backend.scheduler.limits import Limits
 from omni_backend.transfer.connector import Connector
@@ -60,6 +65,9 @@ def build_stage(
     """`allotments` are its ranks' in the server's memory plan. Without them, the pipeline is planned alone."""
     if allotments is None:
         allotments = plan_pipelines([pipeline]).get(pipeline.stage_model(stage, replica), ())
+    if allotments and allotments[0].offloads:
+        offloading = {stage: structs.replace(pipeline.stages[stage], cpu_offload=True)}
+        pipeline = structs.replace(pipeline, stages=pipeline.stages | offloading)
     budgets = [(each.gpu, each.budget) for each in allotments]
     followers = Followers(pipeline, stage, replica, budgets) if pipeline.stages[stage].parallel.ranks > 1 else None
     try:
@@ -91,11 +99,16 @@ def _build(
         log.warning("the kernel %s is left out, which makes this stage slower, because %s", op, cause)
     pages, limits = size_stage(pipeline, stage, loaded, budget, followers.room if followers else list)
     runner.max_model_len = limits.max_model_len
+    pool_placement, of_tensors = placement, TENSORS in pipeline.edge_types(stage)
+    if of_tensors:  # which only the first rank has
+        whole, layout, pool_placement = TENSOR_LAYOUT, TENSOR_LAYOUT, Placement(torch.device("cpu"), torch.float32, 1)
     log.info("%s: %d pages of %d bytes, %s, on %s", stage, pages, layout.page_bytes, limits, placement)
 
-    cache = KVCache(layout, pages, placement)
+    cache = KVCache(layout, pages, pool_placement)
     connector = make_connector(transfer, cache.memory, layout)
-    if followers:
+    if followers and of_tensors:
+        followers.allocate(0, connects=False)
+    elif followers:
         connector = RanksConnector(connector, layout, pages, followers, connects=KV in pipeline.edge_types(stage))
     capture_graphs(runner, cache, pipeline.role(stage), limits)
     # The layers are left out: a consumer may keep fewer than its producer.

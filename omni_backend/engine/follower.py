@@ -21,6 +21,7 @@ from omni_backend.ops.device import MemoryMeter
 from omni_backend.transfer.connector import Connector
 from omni_backend.transfer.registry import make_connector
 from omni_backend.worker.profile_run import with_fragmentation
+from omni_backend.worker.rank_dit import RankDitStack
 from omni_backend.worker.rank_stack import Capture, RankStack
 
 log = logging.getLogger(__name__)
@@ -51,8 +52,8 @@ class _Follower:
         load: Load = self._requests.get()
         loaded, config = load_rank(load.pipeline, load.stage, load.rank, load.gpu), load.pipeline.stages[load.stage]
         placement, layout, fallbacks = loaded.placement, loaded.layout, loaded.fallbacks
-        rank, stack, weight_bytes = placement.rank, loaded.runner.stack, loaded.runner.weight_bytes
-        assert rank is not None and isinstance(stack, RankStack)
+        rank, stack, weight_bytes = placement.rank, loaded.runner.stack or loaded.runner.dit, loaded.runner.weight_bytes
+        assert rank is not None and isinstance(stack, RankStack | RankDitStack)
         del loaded  # with the family's embeddings and encoders, which only the first rank runs
         gc.collect()
         placement.adopt_thread()
@@ -65,7 +66,7 @@ class _Follower:
             match request := self._requests.get():
                 case bytes():
                     stack.follow(request, cache)
-                case Capture():
+                case Capture() if isinstance(stack, RankStack):
                     stack.capture(cache, request.mode, request.max_tokens)
                 case Join():
                     stack.kernels.leave_out(request.fallbacks)

@@ -21,20 +21,24 @@ def load_runner(
 ) -> Runner[Any]:
     config = pipeline.stages[stage]
     try:
+        if pipeline.kind == "video":
+            import_module("av")
         runner: Runner[Any] = import_module(module).load(checkpoint, pipeline.role(stage), placement, config)
     except StartError:
         raise
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and pipeline.kind == "speech":
-            raise StartError(f"stage {stage} needs {error.name}; install omni-backend[speech]") from None
+        if isinstance(error, ModuleNotFoundError) and pipeline.kind in ("speech", "video"):
+            raise StartError(f"stage {stage} needs {error.name}; install omni-backend[{pipeline.kind}]") from None
         raise StartError(f"model: cannot load {checkpoint.folder}: {type(error).__name__}: {error}") from error
     if checkpoint.adapters:
         raise StartError(f"lora_modules: stage {stage} of this model takes no adapters")
-    if checkpoint.spare and not (checkpoint.spare.layers and runner.stack):
+    if checkpoint.spare and not (runner.reads_adapters or (checkpoint.spare.layers and runner.stack)):
         raise StartError(f"lora_folder: stage {stage} of this model takes no adapters")
     if runner.stack:
         runner.stack.kernels.uses.vocabularies |= {runner.vocab_size} - {0}
         check_parallel(runner.stack.shape, config.parallel, runner.max_rows)
+    elif runner.dit:
+        check_parallel(runner.dit.shape, config.parallel, runner.max_rows)
     elif kind := next((kind for kind in PARALLEL_KINDS if getattr(config.parallel, kind) > 1), None):
         raise StartError(f"{kind}_parallel_size: stage {stage} of this model cannot be split, so it can be 1")
     return runner

@@ -9,14 +9,14 @@ import torch
 
 from omni_backend.attention.batch import KVMode
 from omni_backend.attention.cache import KVCache
-from omni_backend.config.roles import Role
+from omni_backend.config.roles import TENSORS, Role
 from omni_backend.config.settings import WHOLE_CHECKPOINT, PipelineConfig, StageConfig
 from omni_backend.engine.load import LoadedRank
 from omni_backend.errors import StartError
-from omni_backend.kv.layout import pages_for
+from omni_backend.kv.layout import TENSOR_LAYOUT, pages_for
 from omni_backend.ops.device import MemoryMeter
 from omni_backend.scheduler.limits import Limits
-from omni_backend.worker.footprint import process_bytes
+from omni_backend.worker.footprint import Footprint, process_bytes
 from omni_backend.worker.profile_run import profile_run
 from omni_backend.worker.runner import OverlappingRunner, Runner
 
@@ -51,7 +51,7 @@ def size_stage(
         lanes=config.cfg_parallel_size,
     )
     if not layout.layers:
-        return 0, limits
+        return _size_without_kv(pipeline, stage, loaded, budget, limits)
     needed = 0
     if budget is not None:
         runner.max_model_len, cache = limits.max_model_len, KVCache(layout, 1, loaded.placement)
@@ -62,6 +62,25 @@ def size_stage(
     own = pool_bytes(config, runner.weight_bytes, budget, needed), layout.page_bytes
     memory, page_bytes = min([own, *others_room()], key=lambda room: room[0] // room[1])
     return memory // page_bytes, replace(limits, max_model_len=_fitting_length(config, limits, memory, page_bytes))
+
+
+@torch.inference_mode()
+def _size_without_kv(
+    pipeline: PipelineConfig, stage: str, loaded: LoadedRank, budget: int | None, limits: Limits
+) -> tuple[int, Limits]:
+    config, runner = pipeline.stages[stage], loaded.runner
+    if config.gpu_memory_utilization is not None and budget is None:
+        raise StartError("gpu_memory_utilization: has no effect on a CPU")
+    if runner.chooses_tiles and budget is not None:
+        least = Footprint.of(runner, config, loaded.placement.dtype_name).demand(config, 0).least
+        room = runner.workspace_bytes + max(budget - least, 0)
+        runner.profile_media(None, limits.max_num_batched_tokens, MemoryMeter(loaded.placement.device), room)
+    if TENSORS not in pipeline.edge_types(stage):
+        return 0, limits
+    if not (pages := (config.kv_cache_memory_bytes or MIN_CPU_POOL_BYTES) // TENSOR_LAYOUT.page_bytes):
+        raise StartError(f"kv_cache_memory_bytes: a page of tensors has {TENSOR_LAYOUT.page_bytes} bytes")
+    # Such pages are not known by their tokens, so none may be shared.
+    return pages, replace(limits, block_size=1, max_model_len=1 << 24, enable_prefix_caching=False)
 
 
 def held_before_loading(gpu: int) -> int:

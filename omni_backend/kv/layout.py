@@ -37,5 +37,9 @@ class Layout:
         return replace(self, layers=self.layers + (-1,) * self.side_layers(width))
 
 
+# A tensors edge's pages lie in host memory. Each is one token, and holds 256 KiB of whatever the family packs.
+TENSOR_LAYOUT = Layout((0,), 1, 1 << 15, 1, "float32")
+
+
 def pages_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)

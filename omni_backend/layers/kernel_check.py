@@ -22,6 +22,7 @@ from omni_backend.ops.dense_attention import dense_kernels
 from omni_backend.ops.device import Placement, upload
 from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import FP8, Scale
+from omni_backend.ops.modulation import Lines
 from omni_backend.ops.plain import KVStore, QkNorm
 from omni_backend.ops.registry import KERNELS, Ops, choose_ops
 from omni_backend.ops.sampling import Rules
@@ -40,6 +41,7 @@ class Uses:
     experts: set[tuple[int, int, int, bool]] = field(default_factory=set)  # inner size, two widths, and `normalised`
     scaled: set[tuple[int, int, int, bool]] = field(default_factory=set)  # outputs, inputs, width, and a bias or not
     vocabularies: set[int] = field(default_factory=set)
+    modulations: set[bool] = field(default_factory=set)  # a sandwich or not. A stack that has any has no pages.
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> "Uses":
@@ -55,7 +57,8 @@ class Uses:
         return uses
 
     def lacks(self, op: str) -> bool:
-        return not {"experts": self.experts, "scaled_linear": self.scaled, "sample": self.vocabularies}.get(op, True)
+        used = {"experts": self.experts, "scaled_linear": self.scaled, "sample": self.vocabularies}
+        return not (used | {"add_modulate": self.modulations, "add_rms_norm": not self.modulations}).get(op, True)
 
     def add_linear(self, linear: Linear) -> None:
         if linear.scale:
@@ -72,7 +75,7 @@ def check_kernels(shape: Shape, placement: Placement, block_size: int, uses: Use
             continue
         outputs = getattr(trial, op)
         causes[op] = trial.compare(partial(outputs, choose_ops(placement, shape.head_dim)), partial(outputs, Ops()))
-    for name, backend in fast_backends(placement).items():
+    for name, backend in () if uses.modulations else fast_backends(placement).items():
         causes[name] = trial.compare_attention(backend, Ops(), list(KVMode))
         if causes[name] is None:  # it will be the one
             for dense in dense_kernels(placement, shape.head_dim):
@@ -116,6 +119,13 @@ class _Trial:
         weight = self._random(2, self._shape.hidden_size)
         for added, branches in product((None, delta), self._branches):
             yield from ops.add_rms_norm(hidden, added, weight, self._shape.rms_norm_eps, branches)
+
+    def add_modulate(self, ops: Ops) -> Iterator[Tensor]:
+        hidden, delta = (self._random(TOKENS, self._shape.hidden_size) + 1 for _ in range(2))
+        table, runs = self._random(3, 2, self._shape.hidden_size).float(), [(slice(5), 1), (slice(5, TOKENS), 0)]
+        lines = Lines(runs, upload((np.arange(TOKENS) < 5).astype(int), self._placement.device))
+        for added, sandwich in product((None, delta), self._uses.modulations):
+            yield from ops.add_modulate(hidden, added, *table, lines, self._shape.rms_norm_eps, sandwich)
 
     def gated_activation(self, ops: Ops) -> Iterator[Tensor]:
         for size in sorted(self._uses.activations):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from omni_backend.ops import fp8
+from omni_backend.ops.device import Placement
 from omni_backend.ops.fp8 import Scale
 
 
@@ -16,6 +17,9 @@ from omni_backend.ops.fp8 import Scale
 class Lora:
     down: Tensor
     up: Tensor  # with the adapter's scale in it
+
+    def to(self, placement: Placement) -> "Lora":
+        return Lora(*(x.to(placement.device, placement.dtype) for x in (self.down, self.up)))
 
 
 class Adapters(NamedTuple):

@@ -84,8 +84,8 @@ def shard_layer(layer: Layer, shape: Shape, parallel: ParallelConfig = WHOLE, pl
     qk_norms = [norm for each in branches for norm in (each.q_norm, each.k_norm) if norm is not None]
     return Block(
         torch.stack([each.attention_norm for each in branches]),
-        _outputs((layer.q, q), (layer.k, kv), (layer.v, kv)),
-        _inputs(layer.out, q),
+        joined_outputs((layer.q, q), (layer.k, kv), (layer.v, kv)),
+        part_of_inputs(layer.out, q),
         torch.stack([each.mlp_norm for each in branches]),
         gate_up,
         down,
@@ -100,10 +100,10 @@ def shard_layer(layer: Layer, shape: Shape, parallel: ParallelConfig = WHOLE, pl
 def _shard_mlp(mlp: Mlp, index: int, parts: int) -> tuple[Linear, Linear]:
     inner = len(mlp.gate.weight)
     part = slice(index * inner // parts, (index + 1) * inner // parts)
-    return _outputs((mlp.gate, part), (mlp.up, part)), _inputs(mlp.down, part)
+    return joined_outputs((mlp.gate, part), (mlp.up, part)), part_of_inputs(mlp.down, part)
 
 
-def _outputs(*parts: tuple[Linear, slice]) -> Linear:
+def joined_outputs(*parts: tuple[Linear, slice | Tensor]) -> Linear:
     """One layer that gives these outputs, side by side."""
     linears = _alike([linear.pick(part) for linear, part in parts])
     biases, adapters = [linear.bias for linear in linears if linear.bias is not None], {}
@@ -117,7 +117,7 @@ def _outputs(*parts: tuple[Linear, slice]) -> Linear:
     return Linear(weight, torch.cat(biases) if biases else None, adapters, scale)
 
 
-def _inputs(linear: Linear, part: slice) -> Linear:
+def part_of_inputs(linear: Linear, part: slice) -> Linear:
     """The parts' results are added up, so only the first has the bias."""
     adapters = {name: Lora(lora.down[:, part].contiguous(), lora.up) for name, lora in linear.adapters.items()}
     scale = linear.scale and linear.scale.of_inputs(part.start, part.stop)

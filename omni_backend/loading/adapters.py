@@ -32,24 +32,28 @@ def read_adapters(
     found: dict[str, dict[str, Lora]] = defaultdict(dict)
     for name, adapter in adapters.items():
         try:
-            for layer, lora in _read(adapter).items():
+            for layer, lora in read_peft(adapter).items():
                 if not re.fullmatch(adaptable, layer) or (weight := weight_of(f"{layer}.weight")) is None:
                     raise ValueError(
                         f"it changes {shown(layer)}; only a block's attention and dense MLP can be adapted"
                     )
-                if (len(lora.up), lora.down.shape[1]) != weight.shape or len(lora.down) != lora.up.shape[1]:
-                    raise ValueError(f"it is for a model of other sizes, as {layer} shows")
-                if len(lora.down) > max_rank:
-                    raise ValueError(f"it has the rank {len(lora.down)}, and max_lora_rank is {max_rank}")
-                if not (lora.down.isfinite().all() and lora.up.isfinite().all()):  # they would reach every request
-                    raise ValueError(f"its weights for {layer} are not finite")
+                check_lora(layer, lora, weight, max_rank)
                 found[layer][name] = lora
         except Exception as error:  # safetensors' errors have no base class of their own
             raise StartError(f"lora_modules.{name}: {str(error).removeprefix('model: ')}") from None
     return dict(found)
 
 
-def _read(adapter: Checkpoint) -> dict[str, Lora]:
+def check_lora(layer: str, lora: Lora, weight: Tensor, max_rank: float) -> None:
+    if (len(lora.up), *lora.down.shape[1:]) != weight.shape or (len(lora.down),) != lora.up.shape[1:]:
+        raise ValueError(f"it is for a model of other sizes, as {layer} shows")
+    if len(lora.down) > max_rank:
+        raise ValueError(f"it has the rank {len(lora.down)}, and max_lora_rank is {max_rank}")
+    if not (lora.down.isfinite().all() and lora.up.isfinite().all()):  # they would reach every request
+        raise ValueError(f"its weights for {layer} are not finite")
+
+
+def read_peft(adapter: Checkpoint) -> dict[str, Lora]:
     config = adapter.read_json("adapter_config.json")
     if config.get("peft_type") != "LORA":
         raise ValueError(f"its peft_type is {shown(config.get('peft_type'))}, and not LORA")
@@ -65,17 +69,17 @@ def _read(adapter: Checkpoint) -> dict[str, Lora]:
             raise ValueError(f"it has {shown(key)}, which is not half of a linear layer's adapter")
         if match[3] == "A":
             layer = match[2]
-            rank, alpha = (
-                _value(config, "rank_pattern", "r", layer),
-                _value(config, "alpha_pattern", "lora_alpha", layer),
-            )
-            if rank != len(down):
-                raise ValueError(f"its config has the rank {rank} for {layer}, and its weights {len(down)}")
-            scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
+            scale = peft_scale(config, layer, len(down))
             loras[layer] = Lora(down.float(), tensors[f"{match[1]}B.weight"].float() * scale)
     if not loras:
         raise ValueError("it has no weights")
     return loras
+
+
+def peft_scale(config: Mapping[str, object], layer: str, found_rank: int) -> float:
+    if (rank := _value(config, "rank_pattern", "r", layer)) != found_rank:
+        raise ValueError(f"its config has the rank {rank} for {layer}, and its weights {found_rank}")
+    return _value(config, "alpha_pattern", "lora_alpha", layer) / (rank**0.5 if config.get("use_rslora") else rank)
 
 
 def _value(config: Mapping[str, object], patterns: str, default: str, layer: str) -> float:

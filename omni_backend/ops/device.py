@@ -6,6 +6,7 @@ tested wherever there is a GPU.
 
 import mmap
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ class Placement:
     kernels: str = "auto"  # on a CPU, auto is native where that can run the model
     rank: Rank | None = field(default=None, repr=False)  # if the stage has several
     keeps_fp8: bool = False  # else a checkpoint's fp8 weights are widened as they load
+    offloads: bool = False  # its weights wait in host memory
 
     @property
     def dtype_name(self) -> str:
@@ -71,6 +73,34 @@ class Stream:
         if self._device.type != "cuda":
             return lambda: None
         return torch.cuda.current_stream(self._device).record_event().synchronize
+
+
+class CopyStream:
+    """Copies to the device beside its other work. On a CPU a copy is made at once, so one that is too early shows."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def host_memory(self, size: int) -> torch.Tensor:
+        """Bytes to copy from. torch's own pinned memory would round the size up to a power of two."""
+        memory = huge_pages(size)
+        if self._stream:
+            cudart: Any = torch.cuda.cudart()
+            torch.cuda.check_error(cudart.cudaHostRegister(memory.data_ptr(), size, 0))
+            weakref.finalize(memory, cudart.cudaHostUnregister, memory.data_ptr()).atexit = False
+        return memory
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Once all that has been launched so far is done."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+
+    def join(self) -> None:
+        """What is launched from now on waits for the copies so far."""
+        if self._stream:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
 
 def huge_pages(size: int) -> torch.Tensor:

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 
 from torch import Tensor
 
-from omni_backend.ops import experts, fp8, plain, sampling
+from omni_backend.ops import experts, fp8, modulation, plain, sampling
 from omni_backend.ops.dense_attention import DenseAttention, dense_kernels
 from omni_backend.ops.device import Placement
 from omni_backend.ops.native.build import Unavailable
@@ -16,6 +16,7 @@ from omni_backend.ops.native.sample import native_sampler
 # By name, since a CPU's torch comes without Triton's language.
 KERNELS = {
     "add_rms_norm": "omni_backend.ops.kernels.norm:add_rms_norm",
+    "add_modulate": "omni_backend.ops.kernels.modulation:add_modulate",
     "rope_store": "omni_backend.ops.kernels.rope:rope_store",
     "gated_activation": "omni_backend.ops.kernels.activation:gated_activation",
     "experts": "omni_backend.ops.kernels.experts:experts",
@@ -27,6 +28,7 @@ KERNELS = {
 @dataclass(frozen=True)
 class Ops:
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = plain.add_rms_norm
+    add_modulate: Callable[..., tuple[Tensor, Tensor]] = modulation.add_modulate
     rope_store: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.rope_store
     gated_activation: Callable[[Tensor, plain.Activation], Tensor] = plain.gated_activation
     experts: Callable[..., Tensor] = experts.experts

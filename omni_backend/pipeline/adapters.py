@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from omni_backend.config.query import LoadedAdapter, Query
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import invalid, shown
-from omni_backend.host.adapter_files import FILES, version_of
+from omni_backend.host.adapter_files import FILES, files_of, version_of
 from omni_backend.host.rundir import RunDir
 
 Loaded = dict[str, LoadedAdapter]
@@ -57,11 +57,12 @@ class Adapters:
         root = Path(self._config.lora_folder).resolve()
         try:
             folder = (root / path).resolve()
-            if not all((folder / file).resolve().is_relative_to(root) for file in FILES):
+            if not all(file.resolve().is_relative_to(root) for file in (folder, *files_of(folder))):
                 raise ValueError
             return LoadedAdapter(str(folder), version_of(folder))
         except (OSError, ValueError, RuntimeError):  # the same words, whatever lies outside
-            raise invalid("load_lora", f"must be a folder inside lora_folder that has {' and '.join(FILES)}") from None
+            wanted = f"a folder inside lora_folder that has {' and '.join(FILES)}, or a diffusion model's file there"
+            raise invalid("load_lora", f"must be {wanted}") from None
 
     def _loaded(self) -> Loaded:
         if self._run is None or self._config is None:

@@ -24,3 +24,8 @@ class Family:
     # planned, before any weight is fetched.
     loads_dummy: bool = False
     declines: Callable[[Checkpoint], bool] | None = None  # a checkpoint of its architectures that it leaves to another
+
+
+def lacks_flow_euler(checkpoint: Checkpoint) -> bool:
+    """Whether a diffusers pipeline has another noise scheduler than the one that these models are published with."""
+    return checkpoint.read_json("model_index.json").get("scheduler") != ["diffusers", "FlowMatchEulerDiscreteScheduler"]

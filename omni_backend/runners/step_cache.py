@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Run = Callable[[Tensor, Sequence[int], range], Tensor]  # the tokens of these requests, through these layers
+Watch = Callable[[int, Tensor], Tensor]  # of one request's tokens, those that decide
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,20 @@ class StepCache:
 
 
 def run_or_reuse(
-    hidden: Tensor, sizes: list[int], caches: list[StepCache], depth: int, run: Run
+    hidden: Tensor,
+    sizes: list[int],
+    caches: list[StepCache],
+    depth: int,
+    run: Run,
+    watch: Watch = lambda index, first: first,
 ) -> tuple[Tensor, list[StepCache]]:
     """The blocks' output, and each request's cache for its next step."""
     everyone = range(len(sizes))
     if depth == 1 or not any(cache.threshold for cache in caches):
         return run(hidden, everyone, range(depth)), caches
     begun = run(hidden, everyone, range(1))
-    firsts, outputs, caches = (begun - hidden).split(sizes), list(begun.split(sizes)), list(caches)
+    firsts = [watch(index, first) for index, first in enumerate((begun - hidden).split(sizes))]
+    outputs, caches = list(begun.split(sizes)), list(caches)
     changed = []
     for index, cache in enumerate(caches):
         if cache.rest is not None and cache.holds_for(firsts[index]):

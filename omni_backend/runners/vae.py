@@ -13,15 +13,13 @@ from omni_backend.ops.device import Placement, upload
 from omni_backend.worker.runner import weight_bytes
 
 
-class _Still(nn.Module):
+def _make_still(causal: Any) -> None:
     """A causal convolution sees only zeros before the first frame, so its last slice in time is all that counts."""
 
-    def __init__(self, causal: Any) -> None:
-        super().__init__()
-        self.weight, self.bias = nn.Parameter(causal.weight[:, :, -1].contiguous(), requires_grad=False), causal.bias
+    def forward(frame: Tensor, before: None = None) -> Tensor:
+        return F.conv2d(frame[:, :, 0], causal.weight, causal.bias, padding="same")[:, :, None]
 
-    def forward(self, frame: Tensor, before: None = None) -> Tensor:
-        return F.conv2d(frame[:, :, 0], self.weight, self.bias, padding="same")[:, :, None]
+    causal.weight, causal.forward = nn.Parameter(causal.weight[:, :, -1].contiguous(), requires_grad=False), forward
 
 
 class Vae:
@@ -40,9 +38,9 @@ class Vae:
                 vae.encoder = vae.quant_conv = None
             if not decodes:
                 vae.decoder = vae.post_quant_conv = None
-            for name, module in [] if video else list(vae.named_modules()):
+            for module in () if video else vae.modules():
                 if isinstance(module, nn.Conv3d):
-                    vae.set_submodule(name, _Still(module))
+                    _make_still(module)
 
         self.module = vae = load_pruned(checkpoint, "vae", placement, prune)
         self.weight_bytes = weight_bytes(vae)
@@ -55,6 +53,10 @@ class Vae:
             mean, deviation = torch.tensor(config.latents_mean), torch.tensor(config.latents_std)
         else:
             mean, deviation = torch.tensor(config.shift_factor or 0.0), torch.tensor(1 / config.scaling_factor)
+        blocks = config.get("block_out_channels") or config.dim_mult
+        self.scale: int = (config.get("scale_factor_spatial") or 2 ** (len(blocks) - 1)) * self._patch  # of each side
+        self.channels: int = (config.get("z_dim") or config.latent_channels) * self._patch**2
+        self.frame_stride: int = config.get("scale_factor_temporal") or 1
         self._mean, self._deviation = (x.view(-1, *[1] * (2 + video)).to(self._device) for x in (mean, deviation))
 
     def encode(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:

@@ -52,7 +52,7 @@ class Job:
     step_tokens: int = 0  # what a step costs once every token is computed, as in denoising
     steps: int = 0  # how many of those it takes
     batch_key: str = ""  # requests share a step only if theirs are equal
-    facts: dict[str, int] = field(default_factory=dict)  # that go with a handoff
+    facts: dict[str, Any] = field(default_factory=dict)  # that go with a handoff
     grows: bool = False  # its row starts empty, and chunks bring the tokens
 
 

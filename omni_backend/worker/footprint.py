@@ -1,16 +1,18 @@
 """What a stage needs of a GPU's memory, estimated from its sizes."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from omni_backend.config.settings import WHOLE_CHECKPOINT, StageConfig
-from omni_backend.kv.layout import Layout, pages_for
+from omni_backend.kv.layout import ITEM_BYTES, Layout, pages_for
 from omni_backend.layers.block import Shape
 from omni_backend.layers.sharding import shard_layout, shard_range
 from omni_backend.worker.runner import Runner
 
 PROCESS_BYTES = 512 << 20  # outside torch's allocator: CUDA's context, and the libraries' code
 NCCL_BYTES = 1 << 30
+ENCODER_LAYER_BYTES = 2 << 30  # the most of an offloaded encoder that is on the device at once: its embeddings
+DECODER_SHARE = 1 << 16  # counts as the bytes of a token, which are about those of a model of 4B
 MIN_TOKENS = 2048  # in each row of one request, for a stage that may shorten max_model_len to fit
 WANTED_TOKENS = 32_768  # in a pool, below which it would serve few requests
 
@@ -45,17 +47,32 @@ class Footprint:
     max_num_batched_tokens: int = 0
     vocab_size: int = 0
     workspace_bytes: int = 0
+    # For a stage that draws without pages.
+    _: KW_ONLY
+    largest_block: int = 0
+    encoder_bytes: int = 0
+    item_bytes: int = 2
+    chooses_tiles: bool = False
+
+    @property
+    def can_offload(self) -> bool:
+        return bool(self.largest_block or self.encoder_bytes)
 
     @classmethod
     def of(cls, runner: Runner[Any], config: StageConfig, dtype: str) -> "Footprint":
-        block_bytes = runner.stack.block_bytes if runner.stack else 0
+        sizes, blocks = runner.dit.block_sizes if runner.dit else [0], runner.stack or runner.dit
+        block_bytes = runner.stack.block_bytes if runner.stack else sum(sizes)
         return cls(
             runner.weight_bytes - block_bytes,
             block_bytes,
-            runner.stack.shape if runner.stack else None,
+            blocks.shape if blocks else None,
             runner.layout(config, dtype) if runner.layers else None,
             *(runner.side_width, runner.max_model_len, runner.max_rows, runner.max_num_batched_tokens),
             *(runner.vocab_size, runner.workspace_bytes),
+            largest_block=max(sizes),
+            encoder_bytes=runner.encoder_bytes,
+            item_bytes=ITEM_BYTES[dtype],
+            chooses_tiles=runner.chooses_tiles,
         )
 
     def demand(self, config: StageConfig, rank: int) -> Demand:
@@ -63,7 +80,7 @@ class Footprint:
         weights, peak = (0, 0) if rank else (self.other_bytes, self.workspace_bytes)
         peak += process_bytes(config)
         if self.layout is None:
-            return Demand(weights, peak, 0, 0, 0, fixed_pool=True)
+            return self._without_pages(config, rank, weights, peak)
         if self.shape:
             layers = len(shard_range(self.shape.num_layers, place.pipeline, parallel.pipeline))
             weights += self.block_bytes * layers // (self.shape.num_layers * parallel.tensor * parallel.expert)
@@ -79,6 +96,19 @@ class Footprint:
         rows = min(config.max_rows_per_request or self.max_rows, self.max_rows)
         least = rows * pages_for(length or min(self.max_model_len, MIN_TOKENS), layout.block_size) * layout.page_bytes
         return Demand(weights, peak, token_bytes, least, max(WANTED_TOKENS * token_bytes, least), fixed_pool=False)
+
+    def _without_pages(self, config: StageConfig, rank: int, weights: int, peak: int) -> Demand:
+        """A decoder gets a share of what is spare as a pool would, so that it needs tiles only for larger images."""
+        parallel, offloads = config.parallel, config.cpu_offload
+        if offloads and self.encoder_bytes and not rank:
+            weights += min(self.encoder_bytes, ENCODER_LAYER_BYTES) - self.encoder_bytes
+        if shape := self.shape:
+            weights += (2 * self.largest_block if offloads else self.block_bytes) // parallel.tensor
+            own = max(8 * shape.hidden_size, 2 * shape.intermediate_size) // parallel.tensor
+            values = 3 * shape.hidden_size + (3 * shape.hidden_size + own) // parallel.sequence
+            peak += (config.max_num_batched_tokens or self.max_num_batched_tokens) * values * self.item_bytes
+        grows = self.chooses_tiles and not rank
+        return Demand(weights, peak, DECODER_SHARE * grows, 0, 0, fixed_pool=not grows)
 
 
 def process_bytes(config: StageConfig) -> int:

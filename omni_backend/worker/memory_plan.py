@@ -33,6 +33,7 @@ class Allotment(Struct, frozen=True):
     weights: int
     peak: int
     pool: int
+    offloads: bool = False
 
     @property
     def budget(self) -> int:
@@ -67,7 +68,8 @@ class _Placed:
 
 class _DoesNotFit(Exception):
     def __init__(self, gpu: int, limit: int, ranks: Sequence[_Placed]) -> None:
-        self.largest = max(ranks, key=lambda rank: rank.demand.least).tenant
+        self.tenants = [rank.tenant for rank in sorted(ranks, key=lambda rank: -rank.demand.least)]
+        self.largest = self.tenants[0]
         needs = (
             f"{rank.tenant.model} ({gigabytes(rank.demand.weights)} of weights, {gigabytes(rank.demand.peak)} at its "
             f"peak, and {gigabytes(rank.demand.least_pool)} of pages)"
@@ -83,15 +85,27 @@ def gigabytes(size: float) -> str:
 
 def plan_memory(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> MemoryPlan:
     try:
-        return _plan(tenants, gpus)
+        return _plan_offloading(tenants, gpus)
     except _DoesNotFit as error:
         for settings, changed in _remedies(tenants, gpus, error.largest):
             try:
-                _plan(changed, gpus)
+                _plan_offloading(changed, gpus)
             except (_DoesNotFit, StartError):
                 continue
             raise StartError(f"memory: {error}. It fits if {error.largest.pipeline} has {settings}") from None
         raise StartError(f"memory: {error}. Serve fewer pipelines, or give some of them devices=cpu") from None
+
+
+def _plan_offloading(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> MemoryPlan:
+    """Where they do not fit, those that leave cpu_offload open get it, the largest first."""
+    try:
+        return _plan(tenants, gpus)
+    except _DoesNotFit as error:
+        open_ones = [each for each in error.tenants if each.config.cpu_offload is None and not each.config.quantization]
+        if (first := next((each for each in open_ones if each.footprint.can_offload), None)) is None:
+            raise
+    offloaded = replace(first, config=structs.replace(first.config, cpu_offload=True))
+    return _plan_offloading([offloaded if each is first else each for each in tenants], gpus)
 
 
 def _plan(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> MemoryPlan:
@@ -101,7 +115,7 @@ def _plan(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> MemoryPlan:
         pools |= _share(index, gpu, [rank for rank in placed if rank.gpu == index])
     return {
         tenant.model: tuple(
-            Allotment(rank.gpu, rank.demand.weights, rank.demand.peak, pools[rank])
+            Allotment(rank.gpu, rank.demand.weights, rank.demand.peak, pools[rank], bool(tenant.config.cpu_offload))
             for rank in placed
             if rank.tenant is tenant
         )
@@ -158,6 +172,8 @@ def _remedies(tenants: Sequence[Tenant], gpus: Sequence[Gpu], largest: Tenant) -
         {"kv_cache_memory_bytes": None, "max_model_len": None},
         *({f"{kind}_parallel_size": size} for kind in ("tensor", "pipeline") for size in range(2, len(gpus) + 1)),
         {"num_replicas": 1},
+        {"cpu_offload": None},
+        {"max_num_batched_tokens": 16_384},
         {"gpu_memory_utilization": 0.98},
         *([{"quantization": "fp8"}] if all(gpu.has_fp8 for gpu in gpus) else []),
         {"devices": "cpu"},
@@ -187,8 +203,13 @@ def _changed(tenant: Tenant, change: dict[str, Any]) -> Tenant:
         return replace(tenant, config=config)
     if shape is None or (config.kv_cache_memory_bytes and config.gpu_memory_utilization):
         return tenant
+    if change.keys() & {"cpu_offload", "max_num_batched_tokens"} and not footprint.largest_block:
+        return tenant
+    if footprint.largest_block and config.pipeline_parallel_size > 1:
+        return tenant
     if config.quantization != tenant.config.quantization:
-        if shape.experts or footprint.layout is None or footprint.layout.dtype != "bfloat16":
+        bfloat16 = footprint.layout.dtype == "bfloat16" if footprint.layout else config.dtype in ("auto", "bfloat16")
+        if shape.experts or config.cpu_offload or not bfloat16:
             return tenant
         footprint = replace(footprint, block_bytes=footprint.block_bytes // 2)
     if config.parallel != tenant.config.parallel:

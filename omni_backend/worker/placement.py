@@ -38,7 +38,12 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
     if config.quantization == "fp8" and not (dtype is torch.bfloat16 and capability(device) >= (8, 9)):
         raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; on a CPU, use int8")
     threads = config.cpu_threads or max(cores() // (config.num_replicas * config.parallel.ranks), 1)
-    kernels = _choose_kernels(config, device, dtype) if pipeline.role(stage).paged else "torch"
+    role = pipeline.role(stage)
+    kernels = _choose_kernels(config, device, dtype) if role.paged or role is Role.DRAW else "torch"
+    if config.cpu_offload and config.quantization:
+        raise StartError("cpu_offload: cannot go with quantization")
+    if config.cpu_offload and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise StartError("cpu_offload: has no effect on a CPU")
     return Placement(
         device,
         dtype,
@@ -47,6 +52,7 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
         config.quantization,
         kernels,
         keeps_fp8=kernels == "triton" and keeps_fp8(pipeline, stage),
+        offloads=bool(config.cpu_offload),
     )
 
 

@@ -11,6 +11,7 @@ from omni_backend.attention.batch import Ints
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.kv.layout import Layout
+from omni_backend.layers.dit.stack import DitStack
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.stack import Stack
 from omni_backend.messages import Add
@@ -38,22 +39,27 @@ class Intake(Protocol):
 
 class Runner(ABC, Generic[Task]):
     stack: Stack | None = None  # of its blocks, if it has those
+    dit: DitStack | None = None  # in place of that, if its blocks keep no keys and values
     layers: tuple[int, ...] = ()  # whose keys and values this stage keeps
     heads = head_dim = 0
     side_width = 0  # further values that it keeps for each token, in the last layers of the first rank's pool
     max_model_len = 0  # the model's, and once the stage has started, the stage's
     weight_bytes = 0
+    encoder_bytes = 0  # of those, what `cpu_offload` keeps on the host beside the blocks of a `dit`
+    chooses_tiles = False  # it has no pool, and `profile_media` fits its decoder into what the plan leaves it
     vocab_size = 0  # if it samples tokens
     workspace_bytes = 0  # an estimate of what it needs beside its weights and its blocks' activations
     max_rows = 1
     max_num_batched_tokens = 2048  # the default
     stream: Stream | None = None  # in place of the device's own
+    reads_adapters = False  # its `prepare` reads those that are loaded while it serves
     whole_batches = False  # no request can join a batch that has begun
     saturation: int | None = None  # tokens beyond which a step gets no faster for each
 
     @property
     def kernels(self) -> Kernels | None:
-        return self.stack.kernels if self.stack else None
+        blocks = self.stack or self.dit
+        return blocks.kernels if blocks else None
 
     @abstractmethod
     def prepare(self, add: Add) -> tuple[Job, Task]:

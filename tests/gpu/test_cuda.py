@@ -11,7 +11,7 @@ import torch
 from omni_backend.attention.batch import KVMode
 from omni_backend.layers.block import Shape
 from omni_backend.layers.kernel_check import check_kernels
-from tests.support.compiler import PUBLISHED, uses_of
+from tests.support.compiler import DIFFUSION, PUBLISHED, check_diffusion, uses_of
 from tests.support.kernels import FAST, ON_GPU, PLAIN, Rows, random_stack
 
 gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -54,6 +54,12 @@ def test_no_kernel_falls_back_at_the_published_shapes(model):
     shape = PUBLISHED[model]
     causes = check_kernels(shape, CUDA, 16, uses_of(shape))
     assert len(causes) == (8 if shape.experts else 6) and not any(causes.values()), causes
+
+
+@pytest.mark.parametrize("model", DIFFUSION)
+def test_no_kernel_falls_back_at_a_diffusion_transformer_s_shape(model):
+    causes = check_diffusion(model, CUDA if ON_GPU else FAST)
+    assert causes == dict.fromkeys(["add_modulate", "rope_store", "gated_activation"])
 
 
 @gpu

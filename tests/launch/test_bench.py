@@ -44,11 +44,12 @@ def test_the_gpu_suite_runs_to_its_end_in_small_sizes_and_agrees_with_diffusers(
         diffusers,
         [],
         diffusers,
+        *[diffusers[:1]] * 3,
         ["a copy in one process"],
         *[[]] * 5,
     ]
     assert all(rate > 0 for figure in figures for rate in figure["rates"].values())
-    assert done.stdout.count("largest pixel error") == 2 * 4  # in the table, and in the JSON
+    assert done.stdout.count("largest pixel error") == 2 * 7  # in the table, and in the JSON
     assert all(
         "% of m" in line for line in done.stdout.splitlines() if line.startswith("| gpu") and "audio" not in line
     )
@@ -62,6 +63,7 @@ def test_the_gpu_suite_runs_to_its_end_in_small_sizes_and_agrees_with_diffusers(
         *(
             pytest.param(arguments, peers, marks=pytest.mark.long)
             for arguments, peers in [
+                (["image", "--part=flux", "--part=qwen-image", *SMALL], ["diffusers"] * 4),
                 (["speech", "--clients=1"], ["unstreamed", "one caller"]),
                 (["--clients=2", "--tokens=4"], ["enforce_eager"] * 3),
                 (["gateway", *SMALL, "--tokens=4"], ["gRPC"] * 6),

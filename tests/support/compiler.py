@@ -32,6 +32,12 @@ PUBLISHED = {
     "Phi-4-mini": Shape(1, 3072, 8192, 24, 8, 128, 1e-5, rotary_dim=96),
     "SmolLM2-135M": Shape(1, 576, 1536, 9, 3, 64, 1e-5),
 }
+# With whether their norms are a sandwich.
+DIFFUSION = {
+    "FLUX, Qwen-Image": (Shape(1, 3072, 9216, 24, 24, 128, 1e-6, qk_norm=True, branched=True), False),
+    "Z-Image": (Shape(1, 3840, 10240, 30, 30, 128, 1e-5, qk_norm=True), True),
+    "Wan 14B": (Shape(1, 5120, 13824, 40, 40, 128, 1e-6), False),
+}
 
 
 class AbsentGpu:
@@ -74,6 +80,12 @@ def uses_of(shape):
     return uses
 
 
+def check_diffusion(model, placement):
+    shape, sandwich = DIFFUSION[model]
+    uses = kernel_check.Uses({shape.intermediate_size}, modulations={sandwich})
+    return kernel_check.check_kernels(shape, placement, 16, uses)
+
+
 def main(capability, dtypes):
     seen, label = set(), {}
 
@@ -95,6 +107,8 @@ def main(capability, dtypes):
         label.update(dtype=dtype, when="at start")
         for shape in PUBLISHED.values():
             kernel_check.check_kernels(shape, placement, 16, uses_of(shape))
+        for model in DIFFUSION:
+            check_diffusion(model, placement)
         for _ in serve(placement):
             label.update(when="while serving")
 

@@ -1,0 +1,1 @@
+"""The blocks of diffusion transformers, which keep no keys and values."""

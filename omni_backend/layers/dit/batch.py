@@ -1,0 +1,94 @@
+"""The rows of a denoising step, and how their tokens lie packed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from omni_backend.distributed.collectives import Collectives
+from omni_backend.ops.device import upload
+from omni_backend.ops.modulation import Lines
+
+
+class Segment(NamedTuple):
+    """Tokens with one conditioning."""
+
+    tokens: int
+    text: bool = False
+
+
+@dataclass(frozen=True)
+class DitRow:
+    hidden: Tensor  # [tokens, width]
+    cos_sin: Tensor  # [2, tokens, pairs]
+    conditioning: Tensor  # a line for each segment
+    segments: tuple[Segment, ...]
+    contexts: tuple[Tensor, ...] = ()  # for cross attention, each [tokens, width] and as long in every row
+    adapter: str = ""
+    adapter_scale: float = 1.0
+
+
+class Runs(NamedTuple):
+    """The stretches of a tensor's lines that go through the same weights."""
+
+    branches: list[tuple[slice, int]]  # 1 for the text's
+    adapted: list[tuple[slice, int, DitRow]]
+
+
+class _Placed(NamedTuple):
+    row: int
+    number: int  # among its row's segments
+    tokens: int
+    text: bool
+
+
+class PackedRows:
+    """Every other row lies back to front. So text meets text and image image, and one product serves both."""
+
+    def __init__(self, rows: Sequence[DitRow], ranks: Collectives) -> None:
+        self._rows, device = rows, rows[0].hidden.device
+        self._segments = segments = [
+            _Placed(index, number, *segment)
+            for index, row in enumerate(rows)
+            for number, segment in list(enumerate(row.segments))[:: 1 if index % 2 else -1]
+        ]
+        self.lengths, sizes = [len(row.hidden) for row in rows], [[each.tokens for each in r.segments] for r in rows]
+        hidden = [row.hidden.split(own) for row, own in zip(rows, sizes, strict=True)]
+        cos_sin = [row.cos_sin.split(own, dim=1) for row, own in zip(rows, sizes, strict=True)]
+        self.hidden = ranks.own_tokens(torch.cat([hidden[each.row][each.number] for each in segments]))
+        self.cos_sin = torch.cat([cos_sin[each.row][each.number] for each in segments], dim=1)
+        self.contexts = [torch.cat(each) for each in zip(*(row.contexts for row in rows), strict=True)]
+
+        by_line = sorted(segments, key=lambda each: each.text)
+        self.conditioning = torch.stack([rows[each.row].conditioning[each.number] for each in by_line])
+        row_of, branch_of = np.array([(each.row, each.text) for each in by_line]).T
+        lines = np.repeat([by_line.index(each) for each in segments], [each.tokens for each in segments])
+        self.branches = upload(branch_of[lines], device)  # of all tokens. What follows is of this rank's.
+        if (own := ranks.own_places(len(lines))) is not None:
+            lines = lines[own]
+        self.lines = Lines(_runs(lines), upload(lines, device))
+        self.row_runs = _runs(row_of[lines])
+        self.of_tokens, self.of_lines = self._runs(row_of[lines], branch_of[lines]), self._runs(row_of, branch_of)
+
+    def of_context(self, number: int) -> Runs:
+        row_of = np.arange(len(self._rows)).repeat(len(self._rows[0].contexts[number]))
+        return self._runs(row_of, np.zeros_like(row_of))
+
+    def unpack(self, hidden: Tensor) -> list[Tensor]:
+        """Each row's tokens, in its own order."""
+        parts = dict(zip(self._segments, hidden.split([each.tokens for each in self._segments]), strict=True))
+        return [torch.cat([parts[each] for each in sorted(parts) if each.row == row]) for row in range(len(self._rows))]
+
+    def _runs(self, row_of: NDArray[np.int64], branch_of: NDArray[np.int64]) -> Runs:
+        own = [(place, key % 2, self._rows[key // 2]) for place, key in _runs(2 * row_of + branch_of)]
+        return Runs(_runs(branch_of), [each for each in own if each[2].adapter])
+
+
+def _runs(values: NDArray[np.int64]) -> list[tuple[slice, int]]:
+    edges = [0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]
+    return [(slice(start, end), int(values[start])) for start, end in pairwise(edges)]

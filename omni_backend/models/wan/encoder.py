@@ -1,0 +1,112 @@
+"""Wan's requests, as diffusers' pipelines for text and for an image take them."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import diffusers
+import torch
+from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+from PIL import Image
+from torch import Tensor
+
+from omni_backend.config.params import VideoParams
+from omni_backend.errors import warn
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.media.images import read_image
+from omni_backend.media.video import frame_count
+from omni_backend.messages import Add
+from omni_backend.runners.diffusion import honour_only
+from omni_backend.runners.dit.adapters import Adapter
+from omni_backend.runners.dit.drawing import Inputs
+from omni_backend.runners.dit.encoder import Encoder, Plan, pixels_of
+from omni_backend.runners.dit.plan import (
+    Edit,
+    check_count,
+    contrast,
+    output_size,
+    resized,
+)
+
+SIZE, FRAMES, GUIDANCE = (832, 480), 81, 5.0
+
+
+class Frame(NamedTuple):
+    image: Image.Image
+    seen: Tensor | None  # as the encoder of images takes it
+
+
+class WanEncoder(Encoder):
+    """An image is the first frame, and a second the last."""
+
+    def configure(self, checkpoint: Checkpoint) -> None:
+        import_module("ftfy")  # without which diffusers would clean a prompt otherwise
+        config = checkpoint.read_json("transformer/config.json")
+        self._pins, self._sees = bool(self.index.get("expand_timesteps")), config.get("image_dim") is not None
+        if self._sees:
+            self.parts, self.model_names = ("tokenizer", "image_processor"), ("text_encoder", "image_encoder")
+            self._images = (2, 2) if config.get("pos_embed_seq_len") else (1, 1)
+        elif config["in_channels"] > self.vae.channels:
+            self._images = 1, 2
+        else:
+            self._images = 0, int(self._pins)
+
+    def pipeline_class(self) -> Any:
+        return diffusers.WanPipeline
+
+    def plan(self, add: Add) -> Plan:
+        honoured = ["image", "negative_prompt", "step_cache_threshold", "lora_scale", "flow_shift"]
+        honoured += ["guidance_scale_2"] * (self.index.get("boundary_ratio") is not None)
+        query, params = add.query, honour_only(add.query, *honoured)
+        assert isinstance(params, VideoParams)
+        check_count(query, *self._images)
+        size, fps = output_size(params, self.cell, SIZE), params.fps or (24.0 if self._pins else 16.0)
+        frames = frame_count(params, FRAMES, fps, self.vae.frame_stride, size[0] * size[1])
+        scale = GUIDANCE if params.guidance_scale is None else params.guidance_scale
+        if scale <= 1 and params.guidance_scale_2 is not None:
+            warn("guidance_scale_2", "has no effect with this guidance_scale")
+
+        def scale_frame(image: Image.Image) -> Frame:
+            processor = self.found.get("image_processor")
+            seen = processor(images=image, return_tensors="pt").pixel_values if processor else None
+            return Frame(resized(image, size), seen)
+
+        edit = Edit(family=[read_image(n, file, scale_frame) for n, file in enumerate(query.images)])
+        return self.planned(add, size, contrast(query, "guidance_scale", scale, scale > 1), edit, frames, fps)
+
+    def count(self, prompt: str) -> int:
+        return super().count(prompt_clean(prompt))
+
+    def text_tokens(self, counted: int, edit: Edit) -> int:
+        return 0
+
+    def noise_dtype(self, plan: Plan) -> torch.dtype:
+        return torch.float32
+
+    def embed(self, prompt: str, shown: Sequence[Image.Image]) -> Inputs:
+        options = {"do_classifier_free_guidance": False, "max_sequence_length": self.max_text, "device": self.device}
+        return {"text": self.pipeline.encode_prompt(prompt, **options)[0][0]}
+
+    def encode(self, plan: Plan, adapter: Adapter) -> Inputs:
+        inputs, given = super().encode(plan, adapter), plan.edit.family
+        if not given:
+            return inputs
+        frames = [pixels_of(frame.image)[:, None] for frame in given]
+        if self._pins:
+            return inputs | {"first_frame": self.vae.encode(frames[0])}
+        if self._sees:
+            seen = torch.cat([frame.seen for frame in given]).to(self.device, self.dtype)
+            inputs["seen"] = self.models["image_encoder"](seen, output_hidden_states=True).hidden_states[-2]
+        return inputs | {"condition": self._condition(frames, *plan.drawing.latent_shape[1:])}
+
+    def _condition(self, frames: Sequence[Tensor], depth: int, height: int, width: int) -> Tensor:
+        """Which frames are given, and the latents of a grey video that has those."""
+        stride = self.vae.frame_stride
+        video = frames[0].new_zeros(3, (depth - 1) * stride + 1, *frames[0].shape[2:], device=self.device)
+        given = torch.zeros(depth * stride, device=self.device)
+        video[:, :1], given[:stride] = frames[0], 1
+        if frames[1:]:
+            video[:, -1:], given[-1] = frames[1], 1
+        return torch.cat(
+            [given.view(depth, stride).T[..., None, None].expand(-1, -1, height, width), self.vae.encode(video)]
+        )

@@ -1,0 +1,196 @@
+"""From a request to the tensors that its transformer takes. The text goes through diffusers' own `encode_prompt`."""
+
+import copy
+import hashlib
+import inspect
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import accelerate
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from omni_backend.config.params import ImageParams
+from omni_backend.config.query import Query
+from omni_backend.errors import invalid, warn
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.parts import load_part, load_pruned
+from omni_backend.media.images import read_image, read_mask
+from omni_backend.messages import Add
+from omni_backend.ops.device import Placement
+from omni_backend.runners.dit.adapters import Adapter
+from omni_backend.runners.dit.drawing import Drawing, Inputs
+from omni_backend.runners.dit.plan import Edit, Guidance, Size, check_count, output_size, resized
+from omni_backend.runners.vae import Vae
+from omni_backend.worker.runner import weight_bytes
+
+HONOURED = ("image", "mask", "strength", "negative_prompt", "step_cache_threshold", "lora_scale")
+CACHE_BYTES = 256 << 20  # of encoded prompts, in host memory
+LONG_TEXT = 16_384  # characters, of which no encoder here reads all
+
+
+@dataclass(frozen=True)
+class Plan:
+    drawing: Drawing
+    prompts: tuple[str, ...]
+    edit: Edit
+    mask: Image.Image | None
+    seed: int
+    params: ImageParams
+
+
+class Encoder(ABC):
+    """`plan` is for any thread, and `encode` for one."""
+
+    parts: tuple[str, ...] = ("tokenizer",)  # of the pipeline, beside its models
+    model_names: tuple[str, ...] = ("text_encoder",)
+    counter = "tokenizer"  # the part that decides how much of a prompt is read
+    max_text = 512
+    default_steps = 50
+    patch = 2  # latents along a token's side
+    mask_mode = "nearest"
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, vae: Vae, caches: bool) -> None:
+        self.index, self.vae, self.device = checkpoint.read_json("model_index.json"), vae, placement.device
+        self.dtype, self.cell = placement.dtype, vae.scale * self.patch
+        self.found: dict[str, Any] = {}  # the pipeline's parts
+        self.configure(checkpoint)
+        self.models = {name: self._load(checkpoint, name, placement) for name in self.model_names}
+        self.weight_bytes = weight_bytes(*self.models.values())
+        self._layers = {layer for model in self.models.values() for layer in model.modules()}
+        cls, parts = self.pipeline_class(), {name: load_part(checkpoint, name, placement) for name in self.parts}
+        required = [name for name, each in inspect.signature(cls).parameters.items() if each.default is each.empty]
+        self.found |= parts | self.models
+        self.pipeline = cls(**{name: self.found.get(name) for name in required})
+        logging.getLogger(cls.__module__).setLevel(logging.ERROR)  # it would log what it cuts off a prompt
+        self._tokenizer = copy.deepcopy(parts[self.counter])  # the pipeline changes its own while we count
+        self.count("")
+        self._cache: dict[bytes, Inputs] | None = {} if caches else None  # the longest unused first
+
+    def configure(self, checkpoint: Checkpoint) -> None:  # noqa: B027
+        """Before anything is loaded."""
+
+    def prune(self, model: Any) -> None:
+        """Only its hidden states are used."""
+        if hasattr(model, "lm_head"):
+            model.lm_head = nn.Identity()
+
+    @abstractmethod
+    def pipeline_class(self) -> Any: ...
+
+    @abstractmethod
+    def plan(self, add: Add) -> Plan:
+        """Checks the request and decodes its images, and ends in `planned`."""
+
+    @abstractmethod
+    def embed(self, prompt: str, shown: Sequence[Image.Image]) -> Inputs:
+        """One row's `text`, and whatever else follows from its prompt."""
+
+    def count(self, prompt: str) -> int:
+        """Its tokens that count towards `max_text`."""
+        return len(self._tokenizer(prompt, verbose=False).input_ids)
+
+    def count_as_chat(self, prompt: str, thinking: bool) -> int:
+        chat, options = [{"role": "user", "content": prompt}], {"add_generation_prompt": True, "tokenize": False}
+        return Encoder.count(self, self._tokenizer.apply_chat_template(chat, enable_thinking=thinking, **options))
+
+    def too_long(self, field: str, count: int) -> None:
+        warn(field, f"has {count} tokens, and this model reads only {self.max_text}")
+
+    def text_tokens(self, counted: int, edit: Edit) -> int:
+        """How many the transformer gets."""
+        return self.max_text
+
+    def noise_dtype(self, plan: Plan) -> torch.dtype:
+        """A seed gives other noise in another precision."""
+        return self.dtype
+
+    def image_to_image(self, query: Query, strength: float, own_size: bool = False) -> tuple[Size, Edit]:
+        """For a model that takes an image only to start from."""
+        params = query.params
+        assert isinstance(params, ImageParams)
+        check_count(query, 0, 1)
+        if not query.images:
+            return output_size(params, self.cell), Edit()
+
+        def scale(image: Image.Image) -> Image.Image:
+            return resized(image, output_size(params, self.cell, *[image.size] * own_size))
+
+        source = read_image(0, query.images[0], scale)
+        return source.size, Edit(source, strength)
+
+    def planned(
+        self, add: Add, size: Size, guidance: Guidance, edit: Edit, frames: int = 0, fps: float | None = None
+    ) -> Plan:
+        """Output i of a request has the seed plus i."""
+        query, params, vae = add.query, add.query.params, self.vae
+        assert isinstance(params, ImageParams)
+        if params.strength is not None and edit.source is None:
+            raise invalid("strength", "this model takes it only with a mask" if query.images else "needs an image")
+        steps, strength = params.num_inference_steps or self.default_steps, params.strength or edit.strength
+        if (skipped := int(steps - steps * strength)) >= steps:
+            raise invalid("strength", f"leaves none of the {steps} steps")
+        fields = zip(("text_input", "negative_prompt"), guidance.prompts, strict=False)
+        prompts, counts = zip(*(self._read(field, prompt) for field, prompt in fields), strict=True)
+        depth = ((frames - 1) // vae.frame_stride + 1,) if frames else ()
+        areas = [math.prod((*size, *depth)), *(math.prod(each.size) for each in edit.references)]
+        tokens = (sum(areas) + areas[0] * edit.shows_source) // self.cell**2 + self.text_tokens(max(counts), edit)
+        latent_shape = (vae.channels, *depth, size[1] // vae.scale, size[0] // vae.scale)
+        drawing = Drawing(latent_shape, tokens, steps, skipped, guidance.weights, guidance.embedded, fps)
+        mask = None if query.mask is None else read_mask(query.mask, size)
+        return Plan(drawing, prompts, edit, mask, (query.seed + add.index) % 2**64, params)
+
+    def encode(self, plan: Plan, adapter: Adapter) -> Inputs:
+        edit, shape, generator = plan.edit, plan.drawing.latent_shape, torch.Generator().manual_seed(plan.seed)
+        inputs = {
+            f"{name}.{row}": x
+            for row, prompt in enumerate(plan.prompts)
+            for name, x in self._embedded(prompt, plan, adapter).items()
+        }
+        references = [self.vae.encode(pixels_of(image)) for image in edit.references]
+        if edit.source:
+            inputs["source"] = self.vae.encode(pixels_of(edit.source), generator if edit.sampled else None)
+            references[:0] = [inputs["source"].clone()] * edit.shows_source
+        if plan.mask:
+            white = torch.from_numpy(np.asarray(plan.mask) >= 128).float()
+            inputs["mask"] = F.interpolate(white[None, None], shape[-2:], mode=self.mask_mode)[0]
+        inputs["noise"] = torch.randn(shape, generator=generator, dtype=self.noise_dtype(plan)).float()
+        return inputs | {f"reference.{number}": x for number, x in enumerate(references)}
+
+    def _load(self, checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
+        if not placement.offloads:
+            return load_pruned(checkpoint, name, placement, self.prune)
+        host = Placement(torch.device("cpu"), placement.dtype, placement.threads)
+        return accelerate.cpu_offload(load_pruned(checkpoint, name, host, self.prune), placement.device)
+
+    def _read(self, field: str, prompt: str) -> tuple[str, int]:
+        """Without an end that would only cost the step's thread time, and with its number of tokens."""
+        if (count := self.count(prompt)) > self.max_text:
+            self.too_long(field, count)
+        cut = len(prompt) > LONG_TEXT and self.count(prompt[:LONG_TEXT]) > 2 * self.max_text
+        return prompt[:LONG_TEXT] if cut else prompt, min(count, self.max_text)
+
+    def _embedded(self, prompt: str, plan: Plan, adapter: Adapter) -> Inputs:
+        params, shown = plan.params, plan.edit.shown
+        adapted = not self._layers.isdisjoint(adapter.loras or ())
+        facts = prompt, params.cache_salt, adapted and (adapter.name, params.lora_scale), [x.size for x in shown]
+        key = hashlib.sha256(b"".join([ascii(facts).encode(), *(image.tobytes() for image in shown)])).digest()
+        if self._cache is None or (found := self._cache.pop(key, None)) is None:
+            with adapter.applied(params.lora_scale):
+                found = {name: x.to("cpu", copy=True) for name, x in self.embed(prompt, shown).items()}
+        if self._cache is not None:
+            self._cache[key] = found
+            while sum(x.nbytes for each in self._cache.values() for x in each.values()) > CACHE_BYTES:
+                del self._cache[next(iter(self._cache))]
+        return found
+
+
+def pixels_of(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255 * 2 - 1

@@ -1,0 +1,234 @@
+"""The runners of a diffusion transformer's stages: one that does all, or two or three that tensors edges join."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from omni_backend.attention.cache import KVCache
+from omni_backend.config.params import MAX_SIDE, ImageParams
+from omni_backend.layers.dit.batch import DitRow
+from omni_backend.messages import Add, ImageOutput
+from omni_backend.ops.device import MemoryMeter, Placement, upload
+from omni_backend.runners.diffusion import DenoiseState, DiffusionRunner, LatentSpec, Prediction
+from omni_backend.runners.dit.adapters import Adapter, Adapters
+from omni_backend.runners.dit.drawing import DitState, Drawing
+from omni_backend.runners.dit.encoder import Encoder, Plan
+from omni_backend.runners.dit.tensor_pages import TensorPages, packed, row_for
+from omni_backend.runners.dit.transformer import Transformer
+from omni_backend.runners.step_cache import StepCache, run_or_reuse
+from omni_backend.runners.vae import Vae
+from omni_backend.scheduler.plan import ScheduledRequest
+from omni_backend.scheduler.request import Job
+from omni_backend.worker.result import Result
+from omni_backend.worker.runner import Batch, Runner
+
+IMAGE_TOKENS = 49_152  # a guided step at 2304x2304
+VIDEO_TOKENS = 163_840  # and of 81 frames at 1280x720
+LARGEST_FRAME = 2048  # along each side. Beyond it, a video is decoded in tiles.
+
+
+@dataclass
+class _Encoding:
+    plan: Plan
+    adapter: Adapter
+    content: bytes = b""
+
+
+class EncodeRunner(Runner[_Encoding]):
+    """A request's first step encodes it. Then its size is known, so it waits for pages, and a second fills them."""
+
+    workspace_bytes, saturation, reads_adapters = 3 << 30, 1, True
+
+    def __init__(self, encoder: Encoder, adapters: Adapters) -> None:
+        self._encoder, self._adapters = encoder, adapters
+        self.encoder_bytes = encoder.weight_bytes
+        self.weight_bytes = encoder.weight_bytes + encoder.vae.weight_bytes
+
+    def prepare(self, add: Add) -> tuple[Job, _Encoding]:
+        return Job((), step_tokens=1, steps=1), _Encoding(self._encoder.plan(add), self._adapters.of(add.query))
+
+    def forward(self, batch: Batch[_Encoding], cache: KVCache) -> Sequence[bytes | TensorPages]:
+        return [
+            TensorPages(scheduled, cache) if task.content else packed(self._encoder.encode(task.plan, task.adapter))
+            for scheduled, task in batch
+        ]
+
+    def advance(self, task: _Encoding, output: bytes | TensorPages) -> Result:
+        if isinstance(output, TensorPages):
+            output.write(task.content)
+            return Result(done=True)
+        task.content = output
+        return Result(then=Job((row_for(output),), facts=msgspec.to_builtins(task.plan.drawing)))
+
+
+class _Decoding(DiffusionRunner):
+    reads_adapters = True
+
+    def __init__(self, schedule: Any, placement: Placement, vae: Vae, video: bool) -> None:
+        super().__init__(schedule, placement)
+        self._vae, self._video, self.weight_bytes = vae, video, vae.weight_bytes
+        self.latent_axes, self.chooses_tiles = (2, 3) if video else (1, 2), True
+        self.max_num_batched_tokens = VIDEO_TOKENS if video else IMAGE_TOKENS
+        self.workspace_bytes *= 1 + video
+
+    def latent_spec(self, add: Add) -> LatentSpec:
+        return _spec(msgspec.convert(add.facts, Drawing))
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self._vae.decode(latents)
+
+    def profile_media(self, task: object, tokens: int, meter: MemoryMeter, room: int) -> None:
+        """A video's VAE goes from latent to latent, and has reached its peak at the third."""
+        side = (LARGEST_FRAME if self._video else MAX_SIDE) // self._vae.scale
+        latents = torch.zeros(self._vae.channels, *[3] * self._video, side, side, device=self.device)
+        self.choose_tiles(latents, meter, room)
+        self.tile_side = self.tile_side or side
+        meter.reset()
+
+    def _state(self, add: Add, spec: LatentSpec) -> DitState:
+        assert isinstance(add.query.params, ImageParams)
+        return DitState(add.query.params, spec, add.rows, add.query.stream, torch.empty(0), None, StepCache(0))
+
+
+class RenderRunner(_Decoding):
+    def prepare(self, add: Add) -> tuple[Job, DitState]:
+        job = Job(add.rows, imported=_lengths(add), step_tokens=1, steps=1)
+        return job, self._state(add, self.latent_spec(add))
+
+    def forward(self, batch: Batch[DenoiseState], cache: KVCache) -> Sequence[Prediction]:
+        return [Prediction(TensorPages(each, cache).read()["latents"], task.step_cache) for each, task in batch]
+
+    def advance(self, task: DenoiseState, output: Prediction) -> Result:
+        return Result(done=True, output=lambda: ImageOutput(self.file(task.params, task.spec, output.rows)))
+
+
+class DitRunner(_Decoding):
+    """Without an encoder, its requests' inputs come in pages. It hands their latents on in those, if `hands_on`."""
+
+    max_rows = 2
+
+    def __init__(
+        self,
+        schedule: Any,
+        placement: Placement,
+        vae: Vae,
+        video: bool,
+        transformer: Transformer,
+        encoder: Encoder | None,
+        adapters: Adapters,
+        hands_on: bool,
+    ) -> None:
+        super().__init__(schedule, placement, vae, video)
+        self._transformer, self._encoder, self._adapters, self._hands_on = transformer, encoder, adapters, hands_on
+        self.dit, self.saturation = transformer.stack, transformer.stack.saturation
+        self.encoder_bytes = encoder.weight_bytes if encoder else 0
+        self.weight_bytes += transformer.weight_bytes + self.encoder_bytes
+
+    def prepare(self, add: Add) -> tuple[Job, DitState]:
+        plan = self._encoder.plan(add) if self._encoder else None
+        task = self._state(add, _spec(plan.drawing) if plan else self.latent_spec(add))
+        task.plan, task.adapter, task.schedule = plan, self._adapters.of(add.query), copy.deepcopy(self._schedule)
+        self._transformer.set_steps(task)
+        if skipped := task.drawing.skipped:
+            task.schedule.timesteps, task.schedule.sigmas = (
+                task.schedule.timesteps[skipped:],
+                task.schedule.sigmas[skipped:],
+            )
+        task.schedule.set_begin_index(0)
+        cost = task.spec.tokens * len(task.spec.weights)
+        return Job(add.rows, _lengths(add) or None, step_tokens=cost, steps=task.spec.steps, facts=add.facts), task
+
+    def forward(self, batch: Batch[Any], cache: KVCache) -> Sequence[Prediction]:
+        by_layers: dict[range, list[DitState]] = defaultdict(list)
+        for scheduled, task in batch:
+            if task.constants is None:
+                self._begin(task, scheduled, cache)
+            by_layers[self._transformer.layers(task)].append(task)
+        found = {
+            id(task): prediction
+            for layers, tasks in by_layers.items()
+            for task, prediction in zip(tasks, self._predict(tasks, layers), strict=True)
+        }
+        return [found[id(task)] for _, task in batch]
+
+    def guide(self, task: Any, rows: Tensor) -> Tensor:
+        return self._transformer.guide(task, rows)
+
+    def constrain(self, task: Any) -> None:
+        if (mask := task.inputs.get("mask")) is not None:
+            task.latents = torch.lerp(_noised(task), task.latents, mask)
+        if (first := task.inputs.get("first_frame")) is not None:
+            task.latents = torch.cat([first, task.latents[:, 1:]], dim=1)
+
+    def advance(self, task: Any, output: Prediction) -> Result:
+        layers, result = self._transformer.layers(task), super().advance(task, output)
+        if not result.done:
+            if self._transformer.layers(task) != layers:
+                task.step_cache = StepCache(task.step_cache.threshold)
+            return result
+        task.inputs = {}
+        if self._hands_on:  # they are no larger than the noise that came in these pages
+            task.pages.write(packed({"latents": task.latents}))
+            return Result(done=True)
+        return result
+
+    def _begin(self, task: DitState, scheduled: ScheduledRequest, cache: KVCache) -> None:
+        if self._encoder:
+            inputs = self._encoder.encode(task.plan, task.adapter)
+        else:
+            task.pages = TensorPages(scheduled, cache)
+            inputs = task.pages.read()
+        task.inputs = {name: x if x.device == self.device else upload(x, self.device) for name, x in inputs.items()}
+        task.latents = _noised(task) if "source" in inputs else task.inputs["noise"]
+        task.step_cache = StepCache(task.params.step_cache_threshold)
+        self.constrain(task)
+        with task.adapter.applied(task.params.lora_scale):
+            task.constants = self._transformer.begin(task)
+        task.plan = None
+
+    def _predict(self, tasks: Sequence[DitState], layers: range) -> list[Prediction]:
+        transformer, rows = self._transformer, list[list[DitRow]]()
+        for task in tasks:
+            with task.adapter.applied(task.params.lora_scale):
+                rows.append([task.adapted(row) for row in transformer.rows(task)])
+        lengths = [[len(row.hidden) for row in own] for own in rows]
+
+        def run(hidden: Tensor, chosen: Sequence[int], part: range) -> Tensor:
+            own = [row for index in chosen for row in rows[index]]
+            tokens = hidden.split([len(row.hidden) for row in own])
+            own = [replace(row, hidden=x) for row, x in zip(own, tokens, strict=True)]
+            return torch.cat(transformer.stack.run(own, layers[part.start : part.stop]))
+
+        def image_tokens(index: int, tokens: Tensor) -> Tensor:
+            segments = [segment for row in rows[index] for segment in row.segments]
+            parts = tokens.split([segment.tokens for segment in segments])
+            return torch.cat([x for x, segment in zip(parts, segments, strict=True) if not segment.text])
+
+        caches, sizes = [task.step_cache for task in tasks], list(map(sum, lengths))
+        hidden = torch.cat([row.hidden for own in rows for row in own])
+        hidden, caches = run_or_reuse(hidden, sizes, caches, len(layers), run, image_tokens)
+        found = []
+        for task, own, own_lengths, kept in zip(tasks, hidden.split(sizes), lengths, caches, strict=True):
+            with task.adapter.applied(task.params.lora_scale):
+                found.append(Prediction(transformer.predict(task, own.split(own_lengths)), kept))
+        return found
+
+
+def _spec(drawing: Drawing) -> LatentSpec:
+    steps = drawing.steps - drawing.skipped
+    return LatentSpec(drawing.latent_shape, drawing.tokens, steps, drawing.weights, drawing, drawing.fps)
+
+
+def _lengths(add: Add) -> tuple[int, ...]:
+    return tuple(len(row.tokens) for row in add.rows)
+
+
+def _noised(task: DitState) -> Tensor:
+    """Its source, with as much noise as its latents have at this step."""
+    return torch.lerp(task.inputs["source"], task.inputs["noise"], task.sigma)
