@@ -2,10 +2,16 @@
 
 import functools
 import io
+import json
+import re
+import shutil
 
+import torch
 from PIL import Image, ImageSequence
+from safetensors.torch import load_file, save_file
 
 from omni_backend.bench.cosmos3 import StockCosmos3, save_random_cosmos3
+from omni_backend.models.cosmos3.tower import ADAPTABLE
 from tests.support.families import Answer, Case
 
 
@@ -29,6 +35,22 @@ VIDEOS = {
 
 def save(folder, **settings):
     save_random_cosmos3(folder, width=64, layers=2, heads=4, **settings)
+
+
+def save_adapter(folder, adapter, merged):
+    """A random one, and a checkpoint that has it in its weights."""
+    halves, generator = {}, torch.Generator().manual_seed(0)
+    for path in shutil.copytree(folder, merged).glob("transformer/*.safetensors"):
+        weights = {name: weight.clone() for name, weight in load_file(path).items()}
+        for name, weight in weights.items():
+            if re.fullmatch(ADAPTABLE, layer := name.removesuffix(".weight")):
+                up, down = (torch.randn(size, 2, generator=generator) / 6 for size in weight.shape)
+                halves |= {f"base_model.model.{layer}.lora_{k}.weight": x for k, x in (("A", down.T), ("B", up))}
+                weight += up @ down.T
+        save_file(weights, path, {"format": "pt"})
+    save_file({name: half.contiguous() for name, half in halves.items()}, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    return merged
 
 
 @functools.cache

@@ -2,22 +2,19 @@
 
 import base64
 import json
-import re
 import shutil
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from omni_backend.engine.load import load_rank
 from omni_backend.errors import Code, RequestError, StartError
-from omni_backend.models.cosmos3.tower import ADAPTABLE
 from omni_backend.models.registry import open_pipeline
 from tests.families import cosmos3
 from tests.support.families import Answer, answer_in, submit
 from tests.support.local import assert_nothing_leaks, local, picture
 from tests.support.pictures import largest_error, noise_png
+from tests.worker.test_profile_run import as_on_a_gpu
 
 SMALL = ("kv_cache_memory_bytes=8MiB", "max_model_len=512")
 PLAIN = cosmos3.CASES["plain"]
@@ -66,6 +63,12 @@ def test_the_default_video_fits_a_step_and_what_cannot_be_made_is_refused(folder
                 pipeline.submit("a cat", images, **options).last()
 
 
+def test_the_longest_and_the_largest_video_keep_within_the_measured_memory(folder):
+    with as_on_a_gpu("video", folder, "max_model_len=512", "max_num_batched_tokens=128") as pipeline:
+        for side, frames in ((256, 1), (128, 13), (64, 61)):
+            pipeline.submit("a cat", height=side, width=side, num_frames=frames, num_inference_steps=2).last()
+
+
 def test_bfloat16_is_near_the_reference(folder):
     with local("image", folder, *SMALL, "dtype=bfloat16") as pipeline:
         ours = picture(submit(pipeline, PLAIN, guidance_scale=1))
@@ -104,17 +107,7 @@ def test_checkpoints_that_it_cannot_compute_are_refused(folder, tmp_path, file, 
 
 
 def test_an_adapter_equals_its_merged_weights(folder, tmp_path):
-    merged, halves, generator = shutil.copytree(folder, tmp_path / "merged"), {}, torch.Generator().manual_seed(0)
-    for path in merged.glob("transformer/*.safetensors"):
-        weights = {name: weight.clone() for name, weight in load_file(path).items()}
-        for name, weight in weights.items():
-            if re.fullmatch(ADAPTABLE, layer := name.removesuffix(".weight")):
-                up, down = (torch.randn(size, 2, generator=generator) / 6 for size in weight.shape)
-                halves |= {f"base_model.model.{layer}.lora_{k}.weight": x for k, x in (("A", down.T), ("B", up))}
-                weight += up @ down.T
-        save_file(weights, path, {"format": "pt"})
-    save_file({name: half.contiguous() for name, half in halves.items()}, tmp_path / "adapter_model.safetensors")
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    merged = cosmos3.save_adapter(folder, tmp_path, tmp_path / "merged")
     with local("image", folder, *SMALL, f"lora_modules={{style: {tmp_path}}}") as pipeline:
         adapted, plain = submit(pipeline, PLAIN, lora="style"), submit(pipeline, PLAIN)
         answer_in(adapted.last()).assert_equals(cosmos3.expected(merged, "plain"))

@@ -16,6 +16,7 @@ from omni_backend.runners.diffusion import DenoiseState
 from omni_backend.worker.runner import Runner
 
 PROFILED_SIDE = 2048
+PROFILED_LATENTS = 3  # at least, in time: the VAE takes less for the first two than for each further one
 
 
 class Cosmos3VideoDenoiser(Cosmos3Denoiser):
@@ -27,9 +28,10 @@ class Cosmos3VideoDenoiser(Cosmos3Denoiser):
 
     def profile_request(self, add: Add, tokens: int) -> Add:
         """Square and guided, with as many frames as fill the step."""
-        cells = min(math.ceil((tokens / self.max_rows) ** 0.5), PROFILED_SIDE // self.cell)
+        cells = min(math.ceil((tokens / self.max_rows / PROFILED_LATENTS) ** 0.5), PROFILED_SIDE // self.cell)
         side, stride = cells * self.cell, self._specs.stride
-        further = min(math.ceil(tokens / self.max_rows / cells**2) - 1, (MAX_VIDEO_PIXELS // side**2 - 1) // stride)
+        latents = max(math.ceil(tokens / self.max_rows / cells**2), PROFILED_LATENTS)
+        further = min(latents - 1, (MAX_VIDEO_PIXELS // side**2 - 1) // stride)
         params = VideoParams(height=side, width=side, num_frames=further * stride + 1)
         return structs.replace(add, query=structs.replace(add.query, params=params), rows=add.rows * self.max_rows)
 
