@@ -133,6 +133,12 @@ def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[Pipelin
     return pipelines
 
 
+def _check_extras(pipelines: Sequence[PipelineConfig]) -> None:
+    """A video would fail only after its last step."""
+    if any(pipeline.kind == "video" for pipeline in pipelines) and importlib.util.find_spec("av") is None:
+        raise StartError("the video pipeline needs av; install omni-backend[video]")
+
+
 def _join(address: str) -> "Cluster":
     if not (parts := re.fullmatch(r"([\w.-]+):(\d{1,5})", address)) or not 0 < int(parts[2]) < 65536:
         raise StartError(f"--ray-address: must be the head's HOST:PORT, not {shown(address)}")
@@ -149,6 +155,7 @@ def _join(address: str) -> "Cluster":
 
 def _serve(args: argparse.Namespace) -> None:
     pipelines = _pipelines(args, args.pipelines)
+    _check_extras(pipelines)
     addresses = Addresses(args.host, args.http_port, args.grpc_port, args.metrics_port, args.openai_port)
     if not args.openai_port and (args.api_key is not None or args.max_body_size):
         raise StartError(f"{'--max-body-size' if args.api_key is None else '--api-key'}: needs --openai-port")
@@ -171,6 +178,7 @@ def _serve(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _own_server(pipeline: PipelineConfig) -> Iterator[str]:
+    _check_extras([pipeline])
     print(f"omni: starting Triton with {pipeline.model}", file=sys.stderr)
     with tempfile.TemporaryFile() as log:
         try:
@@ -243,7 +251,8 @@ def _doctor(args: argparse.Namespace) -> None:
     load_nixl()
     from omni_backend.launch.doctor import examine
 
-    examine(_pipelines(args, args.pipelines))
+    _check_extras(pipelines := _pipelines(args, args.pipelines))
+    examine(pipelines)
 
 
 def _bench(args: argparse.Namespace) -> None:

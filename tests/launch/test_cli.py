@@ -11,9 +11,12 @@ import pytest
 from PIL import Image
 
 from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.errors import StartError
+from omni_backend.launch import cli
 from omni_backend.launch.export import repository_files
 from omni_backend.launch.server import Addresses
 from omni_backend.launch.tritonserver import command
+from omni_client import Client, Result
 from tests.support.pictures import judge
 from tests.support.server import BIN, ROOT, omni
 
@@ -95,6 +98,23 @@ def test_a_mistake_ends_in_one_line_that_names_it(arguments, message):
 def test_stages_with_a_tensors_edge_are_not_planned(tmp_path):
     (file := tmp_path / "split.yaml").write_text("name: image\nstages: {text: {role: encode}, dit: {role: denoise}}")
     assert "stages with a tensors edge cannot be planned" in omni("plan", file, "--rate=1").stderr
+
+
+def test_generate_sends_its_mask_with_its_image(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Client, "stream", lambda *_, images, mask, **more: [Result(image_files=[images[0] + mask])])
+    Path("a.png").write_text("image, ")
+    Path("b.png").write_text("mask")
+    cli._generate(
+        cli._parser().parse_args(["generate", "x", "--url=grpc://127.0.0.1:1", "--image=a.png", "--mask=b.png"])
+    )
+    assert Path("output.png").read_text() == "image, mask"
+
+
+def test_video_without_its_extra_is_refused_before_the_start(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(StartError, match=r"install omni-backend\[video\]"):
+        cli._serve(cli._parser().parse_args(["serve", "video"]))
 
 
 def test_the_console_script_hands_over_to_an_installed_triton(tmp_path, monkeypatch):
