@@ -194,7 +194,7 @@ def picture_at(url):
         (lambda api: api.completions.create(model="text", prompt="a", extra_body={"lora": "x"}), 400, "lora"),
         (lambda api: api.images.generate(prompt="a", size="32x32"), 400, "size"),
         (lambda api: api.images.generate(prompt="a", partial_images=1), 400, "partial_images"),
-        (lambda api: api.images.edit(prompt="a", image=b"x", mask=b"x"), 400, "mask"),
+        (lambda api: api.images.edit(prompt="a", image=b"x", extra_body={"strength": 2}), 400, "strength"),
         (lambda api: api.audio.speech.create(model="speech", input="a", voice="bob"), 400, "voice"),
         (
             lambda api: api.audio.speech.create(model="speech", input="a", voice="ash", response_format="wma"),
@@ -345,11 +345,14 @@ def test_without_its_triton_a_gateway_answers_503():
 
 @pytest.mark.parametrize("examples", [8, pytest.param(100, marks=[pytest.mark.long, pytest.mark.timeout(1800)])])
 def test_schemathesis_finds_no_server_error(server, tmp_path, examples):
+    fuzz(server, tmp_path, examples, *["--phases=fuzzing"] * (examples < 100))
+
+
+def fuzz(server, folder, examples, *more):
     options = ["--checks=not_a_server_error", f"--max-examples={examples}", "--seed=1", "--generation-database=none"]
-    phases = ["--phases=fuzzing"] if examples < 100 else []
     done = subprocess.run(
-        [BIN / "schemathesis", "run", f"{server.gateway}/openapi.json", "--request-timeout=120", *options, *phases],
-        cwd=tmp_path,
+        [BIN / "schemathesis", "run", f"{server.gateway}/openapi.json", "--request-timeout=120", *options, *more],
+        cwd=folder,
         env=os.environ | {"SCHEMATHESIS_HOOKS": "tests.support.fuzzing", "PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,

@@ -18,21 +18,24 @@ FLAGS = ["--disable-background-networking", "--disable-component-update", "--dis
 MARKUP = "<script>document.title='run'</script><img src=x onerror=\"document.title='run'\">"
 
 
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory, question):
-    """Its microphone hears the question."""
+@contextmanager
+def chromium(*flags):
     browser_path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     if not browser_path:
         assert not os.environ.get("CI"), "there is no Chromium"
         pytest.skip("needs chromium on PATH, or its path in CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=browser_path, args=[*FLAGS, *flags])
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory, question):
+    """Its microphone hears the question."""
     heard = tmp_path_factory.mktemp("microphone") / "question.wav"
     heard.write_bytes(wav_file(bytes(question.sample_rate) + question.samples.tobytes(), question.sample_rate))
     microphone = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=browser_path,
-            args=[*FLAGS, *microphone, f"--use-file-for-fake-audio-capture={heard}%noloop"],
-        )
+    with chromium(*microphone, f"--use-file-for-fake-audio-capture={heard}%noloop") as browser:
+        yield browser
 
 
 @contextmanager
@@ -128,6 +131,22 @@ def test_an_input_image_is_sent_and_can_be_removed(page, tmp_path):
     run(page, "image", "a red circle", "image: the sketch model takes no input images")
     run(page, "text", "What is this?", "image: this model reads only text")
     page.get_by_role("button", name="Remove").click()
+    run(page, "image", "a red circle")
+
+
+def test_a_mask_and_a_strength_go_with_an_image_and_leave_with_it(page, tmp_path):
+    page.evaluate("() => { const own = fetch; fetch = (url, o) => (o.body && (window.sent = o.body), own(url, o)) }")
+    for button, name in (("Add an image", "photo.png"), ("Add a mask", "hole.png")):
+        Image.new("RGB", (64, 64)).save(tmp_path / name)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name=button).click()
+        chooser.value.set_files(tmp_path / name)
+    run(page, "image", "a red circle", "the sketch model", Strength=0.65)
+    sent = page.evaluate("[sent.get('image').name, sent.get('mask').name, sent.get('strength')]")
+    assert sent == ["photo.png", "hole.png", "0.65"] and fits_a_phone(page, tmp_path)
+    page.get_by_role("button", name="Remove").first.click()
+    expect(page.locator("#attached li")).to_have_count(0)
+    expect(page.get_by_label("Strength")).to_be_hidden()
     run(page, "image", "a red circle")
 
 
