@@ -1,10 +1,12 @@
 """What earlier releases exported still serves. Never write these folders again."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
 from omni_client import OmniError
+from tests.families import dit
 from tests.support.pictures import judge
 from tests.support.server import Served, omni
 from tests.support.templates import TOOLS
@@ -29,3 +31,12 @@ def test_an_export_of_version_1_chats_and_says_what_needs_a_new_one():
         assert server.client.text(chat, structured_outputs={"choice": ["Paris"]}).text == "Paris"
         with pytest.raises(OmniError, match="tools: .* write it again with omni export"):
             server.client.text(chat, tools=TOOLS)
+
+
+@pytest.mark.long
+def test_an_export_from_when_flux_ran_whole_draws_the_same(dit_folder, tmp_path):
+    repository, case = shutil.copytree(EXPORTS / "flux_version_1", tmp_path / "models"), dit.CASES["flux"]["plain"]
+    file = repository / "image/pipeline.yaml"
+    file.write_text(file.read_text().replace("/models/flux", str(dit_folder("flux"))))
+    with Served("--model-repository", repository, plain=True) as server:
+        dit.check(case.ask(server.client, "image"), case, dit_folder("flux"))

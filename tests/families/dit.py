@@ -144,6 +144,7 @@ def save(folder, name):
     if "z_dim" in pipeline.vae.config:  # whose pictures would follow more from its biases than from the latents
         for key, weight in pipeline.vae.named_parameters():
             weight.data *= 0.1 if key.endswith("bias") else 1
+        pipeline.vae.decoder.conv_out.weight.data *= 2
     pipeline.save_pretrained(folder)
     return folder
 
@@ -175,6 +176,12 @@ class Case:
         mask = {"mask": [base64.b64encode(self.mask)]} if self.mask else {}
         return local.submit(self.prompt, list(map(base64.b64encode, self.images)), tensors=mask, **self.params | more)
 
+    def ask(self, client, kind, **more):
+        """Of a server."""
+        options = {"images": self.images, **({"mask": self.mask} if self.mask else {}), **self.params | more}
+        answer = getattr(client, kind)(self.prompt, **options)
+        return frames_of(*answer.image_files, *answer.video_files)
+
     def but(self, **params):
         return Case(self.prompt, self.params | params, self.images, self.mask, self.pipeline, self.theirs)
 
@@ -195,6 +202,9 @@ def _oval(width, height):
     return file_of(mask)
 
 
+# The settings that give encoding, and then decoding too, a stage of its own.
+TWO = "stages.encoder.role=encode", "stages.diffusion.role=denoise"
+THREE = "stages.encoder.role=encode", "stages.diffusion.role=diffuse", "stages.vae.role=render"
 LONG = "a red house by the old green tree in the rain"
 PHOTO, SECOND, MASK = noise_png(96, 64, 1), noise_png(70, 100, 2), _oval(96, 64)
 _GUIDED = {"negative_prompt": "dark and blurred", "true_cfg_scale": 3}
@@ -298,6 +308,16 @@ def draw(pipeline, case):
         options["mask_image"] = Image.open(io.BytesIO(case.mask))
     drawn = pipeline(prompt=case.prompt, output_type="np", **options)[0]
     return (drawn.reshape(-1, *drawn.shape[-3:]) * 255).round().astype(int)
+
+
+def check(found, case, folder, adapter=None):
+    assert largest_error(found, expected(folder, case, adapter if "lora" in case.params else None)) <= 2
+
+
+def mixed(name):
+    """Of other sizes, guidance and adapters."""
+    first, *others = CASES[name].values()
+    return [first.but(lora="own"), *others[:1], first.but(lora="own", lora_scale=-0.5)]
 
 
 def frames_of(file):

@@ -20,12 +20,11 @@ from omni_backend.messages import Add
 from omni_backend.models.qwen_image import encoder as qwen_encoder
 from omni_backend.models.registry import find_family, open_pipeline
 from tests.families import dit
+from tests.families.dit import THREE, TWO, check, mixed
 from tests.support.gpus import TensorMeter
 from tests.support.local import assert_nothing_leaks, local, result
-from tests.support.server import eventually
+from tests.support.server import ROOT, eventually
 
-TWO = "stages.encoder.role=encode", "stages.diffusion.role=denoise"
-THREE = "stages.encoder.role=encode", "stages.diffusion.role=diffuse", "stages.vae.role=render"
 QWEN_EDITS = (
     diffusers.QwenImageEditPipeline,
     diffusers.QwenImageEditPlusPipeline,
@@ -54,16 +53,6 @@ def together(pipeline, cases):
     found = list(map(dit.drawn, asked))
     del runner.forward
     return found, sizes
-
-
-def mixed(name):
-    """Of other sizes, guidance and adapters."""
-    plain, guided = list(dit.CASES[name].values())[:2]
-    return [plain.but(lora="own"), guided, plain.but(lora="own", lora_scale=-0.5)]
-
-
-def check(found, case, folder, adapter=None):
-    assert dit.largest_error(found, dit.expected(folder, case, adapter if "lora" in case.params else None)) <= 2
 
 
 def small_edits(monkeypatch):
@@ -321,3 +310,9 @@ def test_a_video_s_memory_grows_linearly_with_its_frames(dit_folder):
     short, long = peak(41), peak(401)
     print(f"{short} bytes at 41 frames, and {long} at 401")
     assert 2 * short < long < 10 * short
+
+
+def test_an_export_of_version_1_draws_the_same(dit_folder):
+    file = ROOT / "tests/e2e/released/flux_version_1/image/pipeline.yaml"
+    with local(str(file), dit_folder("flux")) as pipeline:
+        check(dit.drawn(PLAIN.submit(pipeline)), PLAIN, dit_folder("flux"))

@@ -9,6 +9,8 @@ from omni_backend.messages import AudioOutput, ImageOutput, Progress, Token
 from omni_backend.scheduler.request import Job
 from omni_backend.worker.result import Result
 
+TENSOR_ROLES = Role.ENCODE, Role.DIFFUSE, Role.RENDER
+
 
 def rows_of(query):
     """A prompt's rows are parted by commas. A digit is a token, and a payload is an image of three."""
@@ -141,6 +143,43 @@ class Talker:
         return Result(code, done, chunks=[b"%d" % code])
 
 
+@dataclass
+class Tensors:
+    """They lie in a row of blank tokens. The stage in the middle writes its own over those that it has read."""
+
+    add: object
+    role: Role
+    steps: int = 0
+
+    def job(self):
+        if self.role is Role.ENCODE:
+            return Job((), step_tokens=1, steps=1)
+        params, lengths = self.add.query.params, (len(self.add.rows[0].tokens),)
+        return Job(self.add.rows, lengths, step_tokens=params.height, steps=params.num_inference_steps)
+
+    def run(self, scheduled, memory, size):
+        query, index = self.add.query, self.add.index
+        if self.role is Role.ENCODE:
+            (row,) = rows_of(query)
+            values = slot_values(row, row.tokens)
+            if not scheduled.rows:
+                return Result(then=Job((RowSpec((0,) * len(values)),)))
+            if not scheduled.catches_up:
+                return Result()
+        else:
+            values = [
+                memory[scheduled.rows[0].pages[at // size]][at % size] for at in range(len(self.add.rows[0].tokens))
+            ]
+            if self.role is Role.RENDER:
+                return Result(done=True, output=ImageOutput(picture_of([[x for (x,) in values]], query.seed, index)))
+            self.steps, values = self.steps + 1, [(x,) for x in values]
+            if self.steps < query.params.num_inference_steps:
+                return Result(output=Progress(self.steps, 0))
+        for at, value in enumerate(values):
+            memory[scheduled.rows[0].pages[at // size]][at % size] = value
+        return Result(done=True)
+
+
 def compute(scheduled_row, spec, tokens, memory, size):
     end = scheduled_row.start + len(scheduled_row.tokens)
     right = slot_values(spec, tokens[:end])
@@ -166,6 +205,8 @@ class Task:
 
     @classmethod
     def prepare(cls, add, role):
+        if role in TENSOR_ROLES:
+            return (task := Tensors(add, role)).job(), task
         if role is Role.TALK:
             return Job((RowSpec(()),), grows=True), Talker(add)
         if not role.paged:

@@ -12,6 +12,7 @@ from omni_backend.scheduler import Scheduler
 from tests.simulation.world import Weather, World
 
 SPEAKING = ("speech", "speech-split", "omni")
+DRAWING = ("image", "tensors")
 COUNTED = ["choked", "omni_preemptions_total", "preemptions put off", "reloads", "drained reloads"]
 COUNTED += [f"{cause} met a step in flight" for cause in ("a cancel", "a stop", "a fault")]
 
@@ -28,12 +29,12 @@ def random_query(rng, kind, timeout):
         return rng.choice(("1", "1212", "121221", "22")) + "".join(rng.choices(alphabet, k=rng.randrange(3)))
 
     common = {"n": rng.choice((1, 1, 1, 2)), "priority": rng.choice((0, 0, 1)), "cache_salt": rng.choice(("", "", "s"))}
-    if kind != "image":
+    if kind not in DRAWING:
         common["stop"] = rng.choice(((), (), ("2",)))
     if kind in SPEAKING:
         sizes = {"max_tokens": rng.randint(1, 8), "max_audio_tokens": rng.choice((None, None, 3))}
         return Query(SpeechParams(timeout=timeout, **sizes, **common), rng.randrange(9), row("12"))
-    if kind != "image":
+    if kind not in DRAWING:
         return Query(TextParams(max_tokens=rng.randint(1, 8), timeout=timeout, **common), rng.randrange(9), row("12"))
     # Here the height is a step's cost, and the format is the batch key.
     drawing = {
@@ -41,6 +42,8 @@ def random_query(rng, kind, timeout):
         "output_format": rng.choice("aab"),
         "num_inference_steps": rng.randint(1, 3),
     }
+    if kind == "tensors":
+        return Query(ImageParams(timeout=timeout, **common, **drawing), rng.randrange(9), row("12ab"))
     if rng.random() < 0.3:
         drawing |= {"think": True, "max_tokens": rng.randint(1, 3)}
     prompt = ",".join(row("12ab") for _ in range(rng.randint(1, 3)))
@@ -56,6 +59,8 @@ def play(seed):
     kind, size = rng.choice(("image", "image", "text", "text-split", "text-split")), rng.choice((2, 3))
     if seed % 4 == 3:
         kind = rng.choice((*SPEAKING, "omni"))
+    if seed % 8 == 1:
+        kind = "tensors"
     largest = (
         3 * -(-12 // size) + 2 if kind == "image" else -(-(24 if kind == "omni" else 15 + (kind in SPEAKING)) // size)
     )
@@ -63,7 +68,7 @@ def play(seed):
     world = World(
         kind,
         seed,
-        pages=[rng.randint(largest // 2 if stormy and kind != "omni" else largest, largest * 3 // 2) for _ in range(2)],
+        pages=[rng.randint(largest // 2 if stormy and kind != "omni" else largest, largest * 3 // 2) for _ in range(3)],
         weather=Weather(*faults),
         replicas=[rng.choice((1, 2, 3)) if seed % 5 < 2 else 1 for _ in range(3)],
         order=ShortestFirst if seed % 7 < 2 else Scheduler,
@@ -72,12 +77,12 @@ def play(seed):
         max_num_seqs=rng.randint(1, 4),
         max_num_batched_tokens=rng.randint(4, 12),
         max_queue_size=rng.choice((2, 99)) if stormy else 99,
-        enable_prefix_caching=rng.random() < 0.8,
+        enable_prefix_caching=rng.random() < 0.8 and kind != "tensors",
         active_stream_window=rng.choice((0, 1, 2)) if kind in SPEAKING else 0,
         admission_wait=rng.choice((0, 0, 0.05)),
         step_execution=rng.random() < 0.8,
         overlap=rng.random() < 0.7,
-        saturation=rng.choice((None, 3)) if kind == "image" else rng.choice((None, 1)) if kind == "speech" else None,
+        saturation=rng.choice((None, 3)) if kind in DRAWING else rng.choice((None, 1)) if kind == "speech" else None,
     )
 
     def arrive():

@@ -22,13 +22,14 @@ from omni_backend.scheduler.request import State
 from omni_backend.transfer.streams import WINDOW
 from omni_backend.transfer.ticket import Shard
 from omni_backend.worker.result import Result
-from tests.simulation.model import Task, expected, expected_sounds
+from tests.simulation.model import TENSOR_ROLES, Task, expected, expected_sounds
 
 TICK = 0.25
 TRANSFER = TransferConfig(transfer_timeout=3, kv_lease_duration=2)
 PIPELINES = KINDS | {
     "speech": {"ar": Role.GENERATE, "tts": Role.SPEAK},
     "speech-split": {"prefill": Role.PREFILL, "decode": Role.DECODE, "tts": Role.SPEAK},
+    "tensors": {"encoder": Role.ENCODE, "diffusion": Role.DIFFUSE, "vae": Role.RENDER},
     "omni": {"thinker": Role.GENERATE, "talker": Role.TALK, "code2wav": Role.VOCODE},
 }
 LIMITS = {"block_size": 2, "max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 99}
@@ -61,7 +62,7 @@ class Stage:
         layout = Layout((0,), 1, 1, self.size, "float32")
         shards = (Shard.of(0, layout, len(self.memory), self.address),)
         identity = Identity(f"{name} {index}", incarnation, role, world.fingerprint, layout, shards, world.cpu_of(role))
-        overlap = world.limits.overlap and role.paged and role is not Role.DENOISE
+        overlap = world.limits.overlap and role.paged and role not in (Role.DENOISE, *TENSOR_ROLES)
         scheduler = world.scheduler_class(
             self.pool, replace(world.limits, overlap=overlap, saturation=None if overlap else world.limits.saturation)
         )

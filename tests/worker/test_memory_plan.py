@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from omni_backend.bench import published
+from omni_backend.bench import published, published_dit
 from omni_backend.engine import estimate, server_plan
 from omni_backend.engine.estimate import plan_pipelines
 from omni_backend.errors import StartError
@@ -29,11 +29,11 @@ def pipeline(tmp_path_factory):
 
     def make(model, *settings):
         if model not in folders:
-            folders[model] = (vars(published).get(model) or vars(more)[model])(tmp_path_factory.mktemp(model))
+            folders[model] = (vars(more) | vars(published_dit) | vars(published))[model](tmp_path_factory.mktemp(model))
         return open_pipeline(KINDS.get(model, "image"), str(folders[model]), settings)
 
     def once(pipeline, stage):
-        key = pipeline.model_of(stage), stage, pipeline.stages[stage].quantization
+        key = pipeline.model_of(stage), stage, pipeline.role(stage), pipeline.stages[stage].quantization
         return footprints.get(key) or footprints.setdefault(key, footprint_of(pipeline, stage))
 
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -198,3 +198,28 @@ def test_omni_serve_refuses_what_cannot_fit_before_it_looks_for_weights(pipeline
         Supervisor([pipeline("hunyuan_image3")], Addresses.unused()),
     ):
         pass
+
+
+SMALL_GPU = 24_564 << 20  # what CUDA reports of a "24 GB" one
+
+
+def test_qwen_image_stays_on_a_gpu_of_80_gb_and_is_offloaded_from_one_of_24(pipeline, plan):
+    ((whole,),) = plan([pipeline("qwen_image")]).values()
+    # The transformer, the language model without its head, and one slice in time of the VAE.
+    assert whole.weights / GB == pytest.approx(40.86 + 14.14 + 0.1, abs=0.05) and not whole.offloads
+    ((small,),) = plan([pipeline("qwen_image")], total=SMALL_GPU).values()
+    assert small.offloads and small.weights < 4 * GB and small.pool > 4 * GB
+    with pytest.raises(StartError) as error:
+        plan([pipeline("qwen_image", "cpu_offload=false")], total=SMALL_GPU)
+    assert advice(error) == ["no cpu_offload"]
+
+
+def test_only_the_stage_that_does_not_fit_is_offloaded(pipeline, plan):
+    stages = "stages.encoder.role=encode", "stages.diffusion.role=denoise"
+    (encoder,), (diffusion,) = plan([pipeline("qwen_image", *stages)], 2, total=SMALL_GPU).values()
+    assert (encoder.offloads, diffusion.offloads) == (False, True) and encoder.gpu != diffusion.gpu
+
+
+def test_tensor_ranks_share_out_all_of_flux_s_blocks(pipeline, plan):
+    ((_, second),) = plan([pipeline("flux", "tensor_parallel_size=2")], 2).values()
+    assert second.weights / GB == pytest.approx(23.67 / 2, abs=0.02)
