@@ -145,6 +145,7 @@ class StageCore:
                 self.holds.renew(command.transfer_id, now)
             case Release():
                 self.holds.release(command.transfer_id)
+                self._start_loads(now)
         return None
 
     def accept(self, caller: str, add: Add, now: float) -> Entry | None:
@@ -411,6 +412,7 @@ class StageCore:
         match message:
             case Ack():
                 self._channel.send(sender, self.holds.acknowledge(message, now))
+                self._start_loads(now)  # a stage between two others reads into the pages that it has held
             case Renew():
                 for transfer_id in message.transfer_ids:
                     self.holds.renew(transfer_id, now)
@@ -429,6 +431,7 @@ class StageCore:
 
     def tick(self, now: float) -> None:
         self.holds.expire(now)
+        self._start_loads(now)
         self.imports.tick(now)
         self.inboxes.tick(now)
 
