@@ -23,6 +23,7 @@ from omni_backend.loading.parts import load_part
 from omni_client import Client
 
 PROMPT_WORDS = 40
+NEGATIVE = "rain on the old house by a tree"  # with the stand-in tokenizer, a space would leave no token
 CPU_HEADS = 2
 
 
@@ -37,7 +38,9 @@ class Model:
 
 MODELS = {
     "flux": Model("FLUX.1-dev", published_dit.flux, {}, (512,)),
-    "qwen-image": Model("Qwen-Image, guided", published_dit.qwen_image, {"negative_prompt": " "}, (PROMPT_WORDS, 5)),
+    "qwen-image": Model(
+        "Qwen-Image, guided", published_dit.qwen_image, {"negative_prompt": NEGATIVE}, (PROMPT_WORDS, 5)
+    ),
     "z-image": Model("Z-Image-Turbo", published_dit.z_image, {"guidance_scale": 0}, (64,), whole_steps=9),
 }
 

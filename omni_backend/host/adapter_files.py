@@ -3,7 +3,8 @@
 import hashlib
 from pathlib import Path
 
-FILES = ("adapter_config.json", "adapter_model.safetensors")
+PEFT_FILE = "adapter_model.safetensors"
+FILES = ("adapter_config.json", PEFT_FILE)
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 SECOND_FILE = "transformer_2.safetensors"  # for a pipeline's second transformer
 

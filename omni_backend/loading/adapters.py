@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from omni_backend.errors import StartError, shown
+from omni_backend.host.adapter_files import PEFT_FILE
 from omni_backend.layers.linear import Lora
 from omni_backend.loading.checkpoint import Checkpoint
 
-FILE = "adapter_model.safetensors"
 # What only chose the layers, or matters only in training. Any other option that is set changes the arithmetic.
 _HARMLESS = {
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
@@ -60,9 +60,9 @@ def read_peft(adapter: Checkpoint) -> dict[str, Lora]:
     for key, value in config.items():
         if value and key not in _HARMLESS and value not in _PLAIN.get(key, ()):
             raise ValueError(f"its option {shown(key)} is not supported")
-    if not (adapter.folder / FILE).is_file():
-        raise ValueError(f"{adapter.folder} has no {FILE}")
-    tensors, loras = load_file(adapter.folder / FILE), {}
+    if not (adapter.folder / PEFT_FILE).is_file():
+        raise ValueError(f"{adapter.folder} has no {PEFT_FILE}")
+    tensors, loras = load_file(adapter.folder / PEFT_FILE), {}
     for key, down in tensors.items():
         match = re.fullmatch(r"(base_model\.model\.(.+)\.lora_)([AB])\.weight", key)
         if not match or not all(f"{match[1]}{half}.weight" in tensors for half in "AB"):
@@ -74,6 +74,13 @@ def read_peft(adapter: Checkpoint) -> dict[str, Lora]:
     if not loras:
         raise ValueError("it has no weights")
     return loras
+
+
+def check_start(options: Mapping[str, object]) -> None:
+    """Of the options in a diffusers file, which start with a part's name or with none."""
+    for key, value in options.items():
+        if key.endswith("init_lora_weights") and value not in (False, *_PLAIN["init_lora_weights"]):
+            raise ValueError(f"it began with {shown(value)}, which changes the model's own weights")
 
 
 def peft_scale(config: Mapping[str, object], layer: str, found_rank: int) -> float:

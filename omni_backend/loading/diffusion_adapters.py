@@ -14,7 +14,7 @@ from torch import Tensor
 from omni_backend.errors import shown
 from omni_backend.host.adapter_files import DIFFUSERS_FILE, SECOND_FILE
 from omni_backend.layers.linear import Lora
-from omni_backend.loading.adapters import peft_scale, read_peft
+from omni_backend.loading.adapters import check_start, peft_scale, read_peft
 from omni_backend.loading.checkpoint import Checkpoint
 
 PartsLoras = dict[str, dict[str, Lora]]  # by the pipeline's part, and then by the layer
@@ -46,6 +46,7 @@ def _read_file(file: Path, loader: Any) -> PartsLoras:
     tensors, *alphas, metadata = loader.lora_state_dict(
         str(file.parent), weight_name=file.name, use_safetensors=True, return_lora_metadata=True, **options
     )
+    check_start(metadata or {})
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         part, name = _part_of(key)

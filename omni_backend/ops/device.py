@@ -46,7 +46,7 @@ class Placement:
 def upload(values: Any, device: torch.device) -> torch.Tensor:
     """A list, an array or a tensor. A copy from memory that is not pinned would wait for the GPU."""
     tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and tensor.is_cpu else tensor
 
 
 def upload_into(target: torch.Tensor, values: Any) -> None:

@@ -47,6 +47,14 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     return activation(gate) * up
 
 
+def gelu_(x: Tensor) -> Tensor:
+    """In place, as approximated by tanh. A CPU takes half the time for the same as a sigmoid."""
+    if x.device.type != "cpu" or x.dtype is not torch.float32:
+        return torch.ops.aten.gelu_(x, approximate="tanh")
+    slope = 2 * (2 / torch.pi) ** 0.5
+    return x.mul_(torch.addcmul(x.new_tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_())
+
+
 def rope_store(
     qkv: Tensor,
     kv_heads: int,

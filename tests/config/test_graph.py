@@ -68,3 +68,32 @@ def test_the_checkpoint_chooses_a_speech_pipelines_stages_and_an_export_remember
 def test_a_pipeline_that_cannot_work_is_refused(tmp_path, text, message):
     with pytest.raises(StartError, match=f"^{message}"):
         load(tmp_path, text)
+
+
+TENSORS = "kind: video\nstages: {a: {role: encode}, b: {role: diffuse}, c: {role: render}}"
+
+
+def test_a_setting_at_the_top_goes_to_those_of_a_diffusion_model_s_stages_that_have_it(tmp_path):
+    pipeline = load(tmp_path, TENSORS, "tensor_parallel_size=2", "cpu_offload=true", "enable_prefix_caching=false")
+    assert [edge.type for edge in pipeline.edges] == ["tensors"] * 2 and pipeline.uses_nixl
+    found = [(each.parallel.ranks, each.cpu_offload, each.enable_prefix_caching) for each in pipeline.stages.values()]
+    assert found == [(1, True, False), (2, True, True), (1, None, True)]
+    assert load(tmp_path, dump_pipeline(pipeline)) == pipeline
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stages: {a: {role: encode}, b: {role: diffuse}}", "cannot end with diffuse"),
+        ("stages: {a: {role: encode}, b: {role: render}}", "after encode comes denoise, diffuse"),
+        (TENSORS + "\nblock_size: 8", "block_size.*has no effect"),
+        ("kind: text\ncpu_offload: true", "cpu_offload.*has no effect"),
+    ],
+)
+def test_what_a_diffusion_model_s_stages_cannot_do_is_refused(tmp_path, text, message):
+    with pytest.raises(StartError, match=message):
+        load(tmp_path, text)
+
+
+def test_a_file_that_is_only_named_video_stays_of_the_kind_image(tmp_path):
+    assert load(tmp_path, "name: video").kind == "image"

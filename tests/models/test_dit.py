@@ -18,7 +18,7 @@ from omni_backend.engine.load import load_rank
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.messages import Add
 from omni_backend.models.qwen_image import encoder as qwen_encoder
-from omni_backend.models.registry import find_family, open_pipeline
+from omni_backend.models.registry import find_family, kind_of_model, open_pipeline
 from tests.families import dit
 from tests.families.dit import THREE, TWO, check, mixed
 from tests.support.gpus import TensorMeter
@@ -108,7 +108,10 @@ def test_two_ranks_give_the_same(dit_folder, dit_adapter, name, settings):
             check(own, case, folder, adapter)
 
 
-@pytest.mark.parametrize(("name", "roles"), [("flux", THREE), ("klein", TWO), ("wan22-image", THREE)])
+@pytest.mark.parametrize(
+    ("name", "roles"),
+    [("flux", THREE), ("klein", (*TWO, "kv_transfer_config.kv_connector=inline")), ("wan22-image", THREE)],
+)
 def test_stages_of_their_own_give_the_same(dit_folder, dit_adapter, name, roles):
     folder, adapter, cases = dit_folder(name), dit_adapter(name), list(dit.CASES[name].values())
     cases[0] = cases[0].but(lora="own")
@@ -316,3 +319,26 @@ def test_an_export_of_version_1_draws_the_same(dit_folder):
     file = ROOT / "tests/e2e/released/flux_version_1/image/pipeline.yaml"
     with local(str(file), dit_folder("flux")) as pipeline:
         check(dit.drawn(PLAIN.submit(pipeline)), PLAIN, dit_folder("flux"))
+
+
+def test_a_video_checkpoint_chooses_its_pipeline(dit_folder):
+    assert [kind_of_model(str(dit_folder(name))) for name in ("wan", "wan-image", "flux")] == ["video"] * 2 + ["image"]
+
+
+def test_an_edit_s_prompt_cannot_stand_for_an_image(dit_folder):
+    case = replace(dit.CASES["qwen-edit"]["edit"], prompt="a <|image_pad|>")
+    with serving(dit_folder("qwen-edit"), "qwen-edit") as pipeline:
+        for asked, message in ((case, "text_input: has <"), (PLAIN, "image: this model needs one")):
+            with pytest.raises(RequestError, match=message):
+                asked.submit(pipeline).last()
+
+
+@pytest.mark.parametrize("name", ["qwen", "wan"])
+def test_with_little_room_it_decodes_in_tiles(dit_folder, name):
+    case, meter = dit.CASES[name]["plain"].but(height=384, width=320, num_inference_steps=1), TensorMeter()
+    with serving(dit_folder(name), name) as pipeline, torch.inference_mode():
+        runner, whole = pipeline.stages["diffusion"].parts.worker.runner, dit.drawn(case.submit(pipeline))
+        with meter.watching():
+            runner.profile_media(None, 0, meter, room=1)
+        assert runner.tile_side == 32
+        assert 0 < np.abs(dit.drawn(case.submit(pipeline)) - whole).mean() < whole.std() / 5

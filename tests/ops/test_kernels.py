@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from omni_backend.ops import plain
+from omni_backend.ops import modulation, plain
 from omni_backend.ops.kernels.activation import gated_activation
+from omni_backend.ops.kernels.modulation import add_modulate
 from omni_backend.ops.kernels.norm import add_rms_norm
 from omni_backend.ops.kernels.rope import rope_store
 from omni_backend.ops.plain import KVStore, QkNorm
@@ -77,3 +78,23 @@ def test_rope_store_stores_nothing_for_padding():
     store = KVStore(pool[1], pool[2], torch.tensor([-1, 1, -1], device=DEVICE))
     rope_store(random(3, 6, 16), 2, random(2, 3, 8), store=store)
     assert pool.isfinite().any(3).any(2).nonzero().tolist() == [[1, 1], [2, 1]]
+
+
+@quick
+@given(st.integers(2, 300), st.sampled_from([8, 96, 3072]), dtypes, st.booleans(), st.booleans())
+def test_add_modulate(tokens, width, dtype, adds, sandwich):
+    random, edge = randoms(dtype), tokens // 3 + 1
+    hidden, table = random(tokens, width) + 2, random(3, 3, width).float()
+    lines = modulation.Lines([(slice(edge), 2), (slice(edge, tokens), 0)], 2 * (torch.arange(tokens) < edge).to(DEVICE))
+    arguments, before = (hidden, random(tokens, width) if adds else None, *table, lines, 1e-2, sandwich), hidden.clone()
+    for ours, theirs in zip(add_modulate(*arguments), modulation.add_modulate(*arguments), strict=True):
+        assert_near(ours, theirs, dtype)
+    assert torch.equal(hidden, before)
+
+
+def test_a_sum_that_overflows_float16_is_clipped_as_in_diffusers():
+    large, ones = torch.tensor([[6e4, -6e4, 1, 0]], dtype=torch.float16, device=DEVICE), torch.ones(1, 4, device=DEVICE)
+    lines = modulation.Lines([(slice(1), 0)], torch.zeros(1, dtype=torch.long, device=DEVICE))
+    for op in (add_modulate, modulation.add_modulate):
+        total, normed = op(large, large, ones, ones, ones, lines, 1e-6)
+        assert total.tolist() == [[65504, -65504, 2, 0]] and normed.isfinite().all()

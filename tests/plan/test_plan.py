@@ -1,8 +1,6 @@
 """Predictions from a times file, against what can be worked out by hand."""
 
 import json
-import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,6 @@ from omni_backend.plan.cli import main
 from omni_backend.plan.search import Planner
 from omni_backend.plan.times import read_times, seconds_at
 
-ROOT = Path(__file__).parents[2]
 PREFILL = {"prefill": [[1, 0.002], [50, 0.1]]}  # 2 ms a token, so 64 ms a prompt
 DECODE = {"step": [[1, 0.01], [8, 0.024]]}
 STAGES = {
@@ -158,25 +155,10 @@ def test_what_cannot_be_planned_is_refused(file, capsys, arguments, message):
     assert message in f"{refusal.value}{capsys.readouterr().err}"
 
 
-def test_the_manual_shows_what_the_command_prints(capsys, monkeypatch):
-    command, shown = re.search(
-        r"```console\n\$ (.*?)\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.S
-    ).groups()
-    monkeypatch.chdir(ROOT)
-    main(shlex.split(command)[2:])
-    assert capsys.readouterr().out == shown
-
-
-def test_the_manuals_times_follow_from_its_arithmetic():
-    def seconds(tokens, keys):
-        weights = 32 * 3072 * (4 * 3072 + 3 * 8192)
-        return pytest.approx(max(tokens * (2 * weights + 4 * 32 * 3072 * keys) / 400e12, 2 * weights / 3e12), abs=1e-6)
-
-    ar, diffusion = json.loads((ROOT / "docs/omnigen-gpu-times.json").read_text())["stages"]
-    assert ar["prefill"] == [[tokens, seconds(tokens, 512 / 2)] for tokens in (1, 128, 512, 4096)]
-    assert diffusion["step"] == [[1, seconds(2 * 4097, 4097 + (512 + 98) / 2)]]
-    page = 16 * 32 * 2 * 3072 * 2
-    assert {(stage["page_bytes"], stage["pages"]) for stage in (ar, diffusion)} == {(page, 60e9 // page)}
+def test_times_of_version_1_give_the_plan_that_they_gave(capsys):
+    times = Path(__file__).with_name("times_version_1.json")
+    main(["image", "--model=Shitao/OmniGen-v1-diffusers", f"--times={times}", "--devices=1000"])
+    assert capsys.readouterr().out == times.with_suffix(".txt").read_text()
 
 
 def test_stored_times_fit_a_pipeline_file_of_version_1(file, tmp_path):

@@ -13,7 +13,7 @@ from omni_backend.layers.dit.batch import PackedRows, Runs
 from omni_backend.layers.dit.block import TEXT
 from omni_backend.layers.linear import Lora
 from omni_backend.ops.joint_attention import cross_attention, joint_attention
-from omni_backend.ops.plain import QkNorm
+from omni_backend.ops.plain import QkNorm, gelu_
 from omni_backend.ops.registry import Ops
 
 
@@ -121,10 +121,7 @@ class DitPass:
 
     def _mlp(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         inner = self._project("up", x, self._rows.of_tokens)
-        if self._block.gated:
-            inner = self._ops.gated_activation(inner, F.silu)
-        else:
-            torch.ops.aten.gelu_(inner, approximate="tanh")
+        inner = self._ops.gated_activation(inner, F.silu) if self._block.gated else gelu_(inner)
         return self._project("down", inner, self._rows.of_tokens, onto)
 
     def _project(self, name: str, x: Tensor, runs: Runs, onto: Tensor | None = None) -> Tensor:

@@ -87,6 +87,9 @@ class QwenEncoder(Encoder):
 
     def _edit(self, query: Query, params: ImageParams) -> tuple[Size, Edit]:
         check_count(query, 1, MAX_FILES["image"] if self._plus else 1)
+        for field, text in (("text_input", query.prompt), ("negative_prompt", params.negative_prompt or "")):
+            if (mark := self.pipeline.processor.image_token) in text:
+                raise invalid(field, f"has {mark}, which stands for an image's tokens")
 
         def scale(image: Image.Image) -> tuple[Image.Image, Image.Image]:
             """For the VAE, and for the text's encoder."""

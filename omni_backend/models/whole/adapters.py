@@ -12,15 +12,15 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from omni_backend.errors import StartError, shown
+from omni_backend.host.adapter_files import DIFFUSERS_FILE, PEFT_FILE
+from omni_backend.loading.adapters import check_start
 from omni_backend.loading.checkpoint import Checkpoint, first_line
 
-_DIFFUSERS_FILE, _PEFT_FILE = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 _METADATA = "lora_adapter_metadata"  # peft's options, each after the name of its part
 _HALF = re.compile(r".*lora(?:_linear_layer)?[._](?:(?P<up>B|up)|A|down)\.(?:default\.)?weight")
 # Only these of peft's options are passed on. Others import modules, or change the weights that all requests use.
 _PASSED = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_modules", "exclude_modules"}
 _PASSED |= {"layers_to_transform", "layers_pattern"}
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Adapters:
@@ -54,8 +54,8 @@ def _load(pipeline: Any, place: Path, name: str) -> None:
     tensors, options = _read(place, pipeline._lora_loadable_modules)
     given, before = _count_up(tensors), sum(weight.numel() for _, weight in _weights(pipeline))
     with tempfile.TemporaryDirectory() as folder:  # it takes options only from a file
-        save_file(tensors, Path(folder, _DIFFUSERS_FILE), {_METADATA: json.dumps(options)} if options else None)
-        pipeline.load_lora_weights(folder, name, weight_name=_DIFFUSERS_FILE, use_safetensors=True)
+        save_file(tensors, Path(folder, DIFFUSERS_FILE), {_METADATA: json.dumps(options)} if options else None)
+        pipeline.load_lora_weights(folder, name, weight_name=DIFFUSERS_FILE, use_safetensors=True)
     own = {key: weight for key, weight in _weights(pipeline) if f".{name}." in key}
     if sum(weight.numel() for _, weight in _weights(pipeline)) != before + sum(x.numel() for x in own.values()):
         raise ValueError("it changes the sizes of the model")
@@ -87,24 +87,24 @@ def _count_up(tensors: Mapping[str, Tensor]) -> int:
 
 def _read(place: Path, parts: list[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """peft saves one part in a folder. Alone, it is the denoiser's."""
-    folder = place.parent if place.name == _PEFT_FILE else place
+    folder = place.parent if place.name == PEFT_FILE else place
     denoiser = next(part for part in parts if not part.startswith("text_encoder"))
-    saved = {denoiser: folder} if (folder / _PEFT_FILE).exists() else {}
-    saved |= {path.parent.name: path.parent for path in folder.glob(f"*/{_PEFT_FILE}") if not saved}
-    if not saved or (place / _DIFFUSERS_FILE).exists():
+    saved = {denoiser: folder} if (folder / PEFT_FILE).exists() else {}
+    saved |= {path.parent.name: path.parent for path in folder.glob(f"*/{PEFT_FILE}") if not saved}
+    if not saved or (place / DIFFUSERS_FILE).exists():
         tensors, metadata = _open(_only_file(place))
         return tensors, _passed(json.loads(metadata.get(_METADATA, "{}")))
     tensors, options = {}, dict[str, Any]()
     for part, at in saved.items():
         tensors |= {
-            f"{part}.{key.removeprefix('base_model.model.')}": x for key, x in _open(at / _PEFT_FILE)[0].items()
+            f"{part}.{key.removeprefix('base_model.model.')}": x for key, x in _open(at / PEFT_FILE)[0].items()
         }
         options |= {f"{part}.{key}": x for key, x in Checkpoint(at).read_json("adapter_config.json").items()}
     return tensors, _passed(options)
 
 
 def _only_file(place: Path) -> Path:
-    files = [place] if place.is_file() else [*place.glob(_DIFFUSERS_FILE)] or sorted(place.glob("*.safetensors"))
+    files = [place] if place.is_file() else [*place.glob(DIFFUSERS_FILE)] or sorted(place.glob("*.safetensors"))
     if len(files) > 1:
         raise ValueError(f"{place} has several files, such as {files[0].name} and {files[1].name}; name one")
     if not files:
@@ -121,7 +121,5 @@ def _open(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def _passed(options: Mapping[str, Any]) -> dict[str, Any]:
-    for key, value in options.items():
-        if key.endswith(".init_lora_weights") and value not in _PLAIN_STARTS:
-            raise ValueError(f"it began with {shown(value)}, which changes the model's own weights")
+    check_start(options)
     return {key: value for key, value in options.items() if key.partition(".")[2] in _PASSED}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.config.params import MAX_SIDE, ImageParams
+from omni_backend.config.params import ImageParams
 from omni_backend.layers.dit.batch import DitRow
 from omni_backend.messages import Add, ImageOutput
 from omni_backend.ops.device import MemoryMeter, Placement, upload
@@ -30,7 +30,7 @@ from omni_backend.worker.runner import Batch, Runner
 
 IMAGE_TOKENS = 49_152  # a guided step at 2304x2304
 VIDEO_TOKENS = 163_840  # and of 81 frames at 1280x720
-LARGEST_FRAME = 2048  # along each side. Beyond it, a video is decoded in tiles.
+LARGEST_SIDE = 2560  # of a square that a GPU decodes without tiles: its tensors then have under 2**31 values
 
 
 @dataclass
@@ -84,8 +84,8 @@ class _Decoding(DiffusionRunner):
         return self._vae.decode(latents)
 
     def profile_media(self, task: object, tokens: int, meter: MemoryMeter, room: int) -> None:
-        """A video's VAE goes from latent to latent, and has reached its peak at the third."""
-        side = (LARGEST_FRAME if self._video else MAX_SIDE) // self._vae.scale
+        """A video's VAE goes from latent to latent, four frames at a time, and has reached its peak at the third."""
+        side = LARGEST_SIDE // (2 if self._video else 1) // self._vae.scale
         latents = torch.zeros(self._vae.channels, *[3] * self._video, side, side, device=self.device)
         self.choose_tiles(latents, meter, room)
         self.tile_side = self.tile_side or side
@@ -135,12 +135,9 @@ class DitRunner(_Decoding):
         task = self._state(add, _spec(plan.drawing) if plan else self.latent_spec(add))
         task.plan, task.adapter, task.schedule = plan, self._adapters.of(add.query), copy.deepcopy(self._schedule)
         self._transformer.set_steps(task)
-        if skipped := task.drawing.skipped:
-            task.schedule.timesteps, task.schedule.sigmas = (
-                task.schedule.timesteps[skipped:],
-                task.schedule.sigmas[skipped:],
-            )
-        task.schedule.set_begin_index(0)
+        schedule, skipped = task.schedule, task.drawing.skipped
+        schedule.timesteps, schedule.sigmas = schedule.timesteps[skipped:], schedule.sigmas[skipped:]
+        schedule.set_begin_index(0)
         cost = task.spec.tokens * len(task.spec.weights)
         return Job(add.rows, _lengths(add) or None, step_tokens=cost, steps=task.spec.steps, facts=add.facts), task
 
@@ -184,7 +181,7 @@ class DitRunner(_Decoding):
         else:
             task.pages = TensorPages(scheduled, cache)
             inputs = task.pages.read()
-        task.inputs = {name: x if x.device == self.device else upload(x, self.device) for name, x in inputs.items()}
+        task.inputs = {name: upload(x, self.device) for name, x in inputs.items()}
         task.latents = _noised(task) if "source" in inputs else task.inputs["noise"]
         task.step_cache = StepCache(task.params.step_cache_threshold)
         self.constrain(task)
