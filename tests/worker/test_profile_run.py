@@ -161,7 +161,7 @@ def test_a_kernel_that_fails_its_check_is_left_out_with_a_warning(tmp_path, monk
     reference = Reference(save_random_model(tmp_path, "llama", num_attention_heads=2, num_key_value_heads=1))
     with caplog.at_level(logging.WARNING), as_on_a_gpu("text", tmp_path, "kernels=triton", checked=False) as pipeline:
         assert tokens(greedy(pipeline, "A", 4)) == reference.greedy("A", 4)
-    ops = ["add_rms_norm", "rope_store", "gated_activation", "experts", "scaled_linear", "sample"]
+    ops = ["add_rms_norm", "add_modulate", "rope_store", "gated_activation", "experts", "scaled_linear", "sample"]
     ops += ["triton_attention", "cpu_attention"]
     assert pipeline.stages["ar"].parts.fallbacks == {op: bool(broken) and op == "add_rms_norm" for op in ops}
     assert ("the kernel add_rms_norm is left out" in caplog.text) == bool(broken) and cause in caplog.text
