@@ -17,19 +17,6 @@ from tests.support.server import Served, eventually
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API:DeprecationWarning")
 
 VIDEO = dit.CASES["wan22-image"]["edit"]
-SPLITS = {
-    "flux": "sequence",
-    "kontext": "tensor",
-    "klein": "tensor",
-    "qwen": "tensor",
-    "qwen-edit": "sequence",
-    "qwen-edit-plus": "cfg",
-    "z-image": "tensor",
-    "wan": "cfg",
-    "wan-image": "sequence",
-    "wan22-image": "tensor",
-    "wan22-5b": "tensor",
-}
 
 
 @pytest.fixture(scope="module")
@@ -113,12 +100,12 @@ def test_a_stage_that_is_killed_in_mid_video_loses_no_request(server, dit_folder
 @pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", SPLITS)
+@pytest.mark.parametrize("name", dit.SPLITS)
 def test_each_model_equals_its_pipelines_alone_and_in_a_mixed_batch(dit_folder, dit_adapter, name, ranks):
     """Over two ranks, the prompt is encoded in a stage of its own."""
     folder, adapter, kind = dit_folder(name), dit_adapter(name), dit.kind_of(name)
     settings = ["dtype=float32", f"lora_modules.own={adapter}", "stages.diffusion.admission_wait_ms=1000"]
-    settings[:0] = [*dit.TWO, f"{SPLITS[name]}_parallel_size=2"] if ranks > 1 else []
+    settings[:0] = [*dit.TWO, f"{dit.SPLITS[name]}_parallel_size=2"] if ranks > 1 else []
     with Served(kind, "--model", folder, *(f"--set={each}" for each in settings), name=kind) as server:
         for case in dit.CASES[name].values():
             dit.check(case.ask(server.client, kind), case, folder)

@@ -125,6 +125,20 @@ BUILDERS = {
     "wan22-image": lambda: _wan(_FROM_IMAGE, 2, settings={"boundary_ratio": 0.8}, in_channels=12),
     "wan22-5b": lambda: _wan(vae=_PATCHED, settings={"expand_timesteps": True}),
 }
+# How each is split over two ranks.
+SPLITS = {
+    "flux": "sequence",
+    "kontext": "tensor",
+    "klein": "tensor",
+    "qwen": "tensor",
+    "qwen-edit": "sequence",
+    "qwen-edit-plus": "cfg",
+    "z-image": "tensor",
+    "wan": "cfg",
+    "wan-image": "sequence",
+    "wan22-image": "tensor",
+    "wan22-5b": "tensor",
+}
 
 
 def kind_of(name):

@@ -342,3 +342,17 @@ def test_with_little_room_it_decodes_in_tiles(dit_folder, name):
             runner.profile_media(None, 0, meter, room=1)
         assert runner.tile_side == 32
         assert 0 < np.abs(dit.drawn(case.submit(pipeline)) - whole).mean() < whole.std() / 5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", dit.BUILDERS)
+def test_on_the_kernels_and_over_two_ranks_each_case_equals_its_pipeline(dit_folder, dit_adapter, monkeypatch, name):
+    small_edits(monkeypatch)
+    monkeypatch.setattr(dit, "_known", {})
+    folder, adapter, cases = dit_folder(name), dit_adapter(name), list(dit.CASES[name].values())
+    settings = "kernels=triton", f"{dit.SPLITS[name]}_parallel_size=2", f"lora_modules.own={adapter}"
+    with serving(folder, name, *settings) as pipeline:
+        for case in cases:
+            check(dit.drawn(case.submit(pipeline)), case, folder)
+        for own, case in zip(together(pipeline, mixed(name))[0], mixed(name), strict=True):
+            check(own, case, folder, adapter)
