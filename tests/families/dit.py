@@ -1,6 +1,7 @@
 """Small random checkpoints of the diffusion transformers, their cases, and what diffusers' pipelines make of those."""
 
 import base64
+import copy
 import functools
 import inspect
 import io
@@ -267,6 +268,7 @@ CASES = {
     "wan": {
         "plain": _video("a cat", 1, 48, 32, guidance_scale=1),
         "guided": _video(f"{LONG} &amp;  so on", 2, 32, 64, 4, frames=9, negative_prompt="dark"),
+        "shifted": _video("a bird", 4, 32, 32, flow_shift=8),
         "one frame": _video("a dog", 3, 32, 32, frames=1),
     },
     "wan-image": {"edit": _video("it moves", 1, 48, 32, images=[PHOTO])},
@@ -314,6 +316,11 @@ def draw(pipeline, case):
     if options.pop("lora", None):
         pipeline.set_adapters("own", options.pop("lora_scale", 1.0))
     options.pop("output_format", None)
+    if shift := options.pop("flow_shift", None):
+        pipeline = copy.copy(pipeline)
+        vars(pipeline)["scheduler"] = diffusers.UniPCMultistepScheduler.from_config(
+            pipeline.scheduler.config, flow_shift=shift
+        )
     if images := [Image.open(io.BytesIO(file)) for file in case.images]:
         if "last_image" in inspect.signature(pipeline.__call__).parameters and images[1:]:
             options["last_image"] = images.pop()

@@ -50,23 +50,22 @@ class WanTransformer(Transformer):
         contexts = [(Linear.of(cross.to_k), Linear.of(cross.to_v), cross.norm_k.weight)]
         if cross.add_k_proj is not None:
             contexts.append((Linear.of(cross.add_k_proj), Linear.of(cross.add_v_proj), cross.norm_added_k.weight))
+        cross_q, cross_out = Linear.of(cross.to_q), Linear.of(cross.to_out[0])
         norm = torch.stack([block.norm2.bias, block.norm2.weight])
         return DitLayer(
             Branch(q, k, v, out, own.norm_q.weight, own.norm_k.weight, up, down),
             columns=(0, block.scale_shift_table.numel()),
             offset=block.scale_shift_table.flatten(),
-            cross=CrossAttention(
-                norm, Linear.of(cross.to_q), Linear.of(cross.to_out[0]), cross.norm_q.weight, tuple(contexts)
-            ),
+            cross=CrossAttention(norm, cross_q, cross_out, cross.norm_q.weight, tuple(contexts)),
         )
 
     def set_steps(self, task: DitState) -> None:
-        schedule, shift = task.schedule, task.params.flow_shift
-        if shift is not None and hasattr(schedule, "set_shift"):
-            schedule.set_shift(shift)
-        elif shift is not None:
-            schedule.register_to_config(flow_shift=shift)
-        schedule.set_timesteps(task.drawing.steps)
+        if (shift := task.params.flow_shift) is not None:
+            config = task.schedule.config
+            task.schedule = task.schedule.from_config(
+                config, **{"flow_shift" if "flow_shift" in config else "shift": shift}
+            )
+        task.schedule.set_timesteps(task.drawing.steps)
 
     def layers(self, task: DitState) -> range:
         depth, layers = self.config.num_layers, super().layers(task)
@@ -95,12 +94,11 @@ class WanTransformer(Transformer):
         """A first frame that is given has another time, and its prediction is not used."""
         model, (channels, depth, height, width) = self._model(task), task.spec.latent_shape
         shift, scale = model.scale_shift_table[0] + self._times(task)[1][-1]
-        normed = (
-            F.layer_norm(x, x.shape[1:], (1 + scale).to(x.dtype), shift.to(x.dtype), self.config.eps) for x in hidden
+        weight, bias = (1 + scale).to(self.dtype), shift.to(self.dtype)
+        patches = torch.stack(
+            [model.proj_out(F.layer_norm(x, bias.shape, weight, bias, self.config.eps)) for x in hidden]
         )
-        patches = torch.stack([model.proj_out(x) for x in normed]).view(
-            -1, depth, height // 2, width // 2, 2, 2, channels
-        )
+        patches = patches.view(-1, depth, height // 2, width // 2, 2, 2, channels)
         return patches.permute(0, 6, 1, 2, 4, 3, 5).reshape(-1, channels, depth, height, width)
 
     def guide(self, task: DitState, rows: Tensor) -> Tensor:
@@ -118,12 +116,8 @@ class WanTransformer(Transformer):
 
     def _times(self, task: DitState) -> tuple[tuple[Segment, ...], Tensor]:
         """A first frame that is given has no noise."""
-        _, depth, height, width = task.spec.latent_shape
-        frame, pinned, time = (
-            height * width // 4,
-            "first_frame" in task.inputs,
-            float(task.schedule.timesteps[task.step]),
-        )
+        (_, depth, height, width), time = task.spec.latent_shape, float(task.schedule.timesteps[task.step])
+        frame, pinned = height * width // 4, "first_frame" in task.inputs
         parts = [(frames, t) for frames, t in ((int(pinned), 0.0), (depth - pinned, time)) if frames]
         embedder, times = self._model(task).condition_embedder, upload([t for _, t in parts], self.device)
         embedded = embedder.time_embedder(embedder.timesteps_proj(times)).to(self.dtype)

@@ -8,7 +8,6 @@ import diffusers
 import torch
 from torch import Tensor
 
-from omni_backend.errors import StartError
 from omni_backend.layers.block import Shape
 from omni_backend.layers.dit.batch import DitRow, Segment
 from omni_backend.layers.dit.block import Branch, DitLayer
@@ -20,7 +19,6 @@ from omni_backend.runners.dit.transformer import Transformer, at, grid
 
 MULTIPLE = 32  # to which the text and the image are each padded, with tokens that are attended to
 PATCH = "2-1"
-QK_EPS = 1e-5
 
 
 class _Row(NamedTuple):
@@ -35,9 +33,9 @@ class ZImageTransformer(Transformer):
 
     def shape(self, layers: int) -> Shape:
         config, heads = self.config, self.config.n_heads
-        if not config.qk_norm or config.norm_eps != QK_EPS:
-            raise StartError(f"model: Z-Image needs qk_norm, and a norm_eps of {QK_EPS}")
-        return Shape(layers, config.dim, config.dim * 8 // 3, heads, heads, config.dim // heads, QK_EPS, qk_norm=True)
+        return Shape(
+            layers, config.dim, config.dim * 8 // 3, heads, heads, config.dim // heads, config.norm_eps, qk_norm=True
+        )
 
     def layer(self, block: Any) -> DitLayer:
         attention, mlp = block.attention, block.feed_forward
