@@ -35,9 +35,9 @@ class Vae:
     ) -> None:
         def prune(vae: Any) -> None:
             if not encodes:
-                vae.encoder = vae.quant_conv = None
+                vae.encoder = vae.quant_conv = nn.Identity()
             if not decodes:
-                vae.decoder = vae.post_quant_conv = None
+                vae.decoder = vae.post_quant_conv = nn.Identity()
             for module in () if video else vae.modules():
                 if isinstance(module, nn.Conv3d):
                     _make_still(module)

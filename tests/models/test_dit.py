@@ -110,7 +110,7 @@ def test_two_ranks_give_the_same(dit_folder, dit_adapter, name, settings):
 
 @pytest.mark.parametrize(
     ("name", "roles"),
-    [("flux", THREE), ("klein", (*TWO, "kv_transfer_config.kv_connector=inline")), ("wan22-image", THREE)],
+    [("qwen", THREE), ("klein", (*TWO, "kv_transfer_config.kv_connector=inline")), ("wan22-image", THREE)],
 )
 def test_stages_of_their_own_give_the_same(dit_folder, dit_adapter, name, roles):
     folder, adapter, cases = dit_folder(name), dit_adapter(name), list(dit.CASES[name].values())
