@@ -96,9 +96,7 @@ def _read(place: Path, parts: list[str]) -> tuple[dict[str, Tensor], dict[str, A
         return tensors, _passed(json.loads(metadata.get(_METADATA, "{}")))
     tensors, options = {}, dict[str, Any]()
     for part, at in saved.items():
-        tensors |= {
-            f"{part}.{key.removeprefix('base_model.model.')}": x for key, x in _open(at / PEFT_FILE)[0].items()
-        }
+        tensors |= {f"{part}.{key.removeprefix('base_model.model.')}": x for key, x in _open(at / PEFT_FILE)[0].items()}
         options |= {f"{part}.{key}": x for key, x in Checkpoint(at).read_json("adapter_config.json").items()}
     return tensors, _passed(options)
 
