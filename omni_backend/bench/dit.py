@@ -53,8 +53,10 @@ def on_cpu(part: str, options: Options) -> Iterator[Figure]:
         return image_parameters(options.size, options.steps if number else 2) | model.parameters
 
     def ours(client: Client, lengths: list[int], clients: int, number: int) -> list[Any]:
-        draw = partial(client.image, seed=number, **size(number))
-        return from_clients(clients, lambda text: draw(text).images[0], prompts(number, lengths))
+        def draw(text: str) -> Any:
+            return client.image(text, seed=number, **size(number)).images[0]
+
+        return from_clients(clients, draw, prompts(number, lengths))
 
     def theirs(lengths: list[int], number: int) -> list[Any]:
         return [_call(stock, text, number, **size(number))[0] for text in prompts(number, lengths)]
