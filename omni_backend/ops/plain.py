@@ -48,11 +48,17 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
 
 
 def gelu_(x: Tensor) -> Tensor:
-    """In place, as approximated by tanh. A CPU takes half the time for the same as a sigmoid."""
-    if x.device.type != "cpu" or x.dtype is not torch.float32:
-        return torch.ops.aten.gelu_(x, approximate="tanh")
-    slope = 2 * (2 / torch.pi) ** 0.5
-    return x.mul_(torch.addcmul(x.new_tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_())
+    """In place, as approximated by tanh."""
+    return torch.ops.aten.gelu_(x, approximate="tanh")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None, adds: bool = False) -> Tensor:
+    """If it `adds` to what is in `out`, it has no bias."""
+    if out is None:
+        return F.linear(x, weight, bias)
+    if adds:
+        return out.addmm_(x, weight.T)
+    return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
 
 def rope_store(

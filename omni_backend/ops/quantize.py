@@ -27,3 +27,11 @@ def int8_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The integers, and the scales."""
     found = quantized(weight, "int8")
     return found.qdata, found.scale.flatten()
+
+
+def quantized_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None, adds: bool = False
+) -> Tensor:
+    """As the plain `linear`. Such a weight cannot write into a given tensor."""
+    y = nn.functional.linear(x, weight, bias)
+    return y if out is None else out.add_(y) if adds else out.copy_(y)

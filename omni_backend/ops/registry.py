@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 
 from torch import Tensor
 
-from omni_backend.ops import experts, fp8, modulation, plain, sampling
+from omni_backend.ops import experts, fp8, joint_attention, modulation, plain, sampling
 from omni_backend.ops.dense_attention import DenseAttention, dense_kernels
 from omni_backend.ops.device import Placement
 from omni_backend.ops.native.build import Unavailable
@@ -31,6 +31,9 @@ class Ops:
     add_modulate: Callable[..., tuple[Tensor, Tensor]] = modulation.add_modulate
     rope_store: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.rope_store
     gated_activation: Callable[[Tensor, plain.Activation], Tensor] = plain.gated_activation
+    gelu_: Callable[[Tensor], Tensor] = plain.gelu_
+    joint_attention: Callable[..., Tensor] = joint_attention.joint_attention
+    linear: Callable[..., Tensor] = plain.linear
     experts: Callable[..., Tensor] = experts.experts
     scaled_linear: Callable[..., Tensor] = fp8.scaled_linear
     sample: sampling.Sample = sampling.sample

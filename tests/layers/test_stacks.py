@@ -1,7 +1,6 @@
 """Every way to run the blocks, against transformers and diffusers."""
 
 import logging
-import platform
 import shutil
 
 import pytest
@@ -14,12 +13,10 @@ from omni_backend.engine.build import build_stage
 from omni_backend.layers.native_stack import NativeStack
 from omni_backend.scheduler.plan import ScheduledRow, block_table
 from tests.models.test_causal_lm import ARCHITECTURES
+from tests.support.kernels import BUILDS
 from tests.support.local import greedy, local, picture, tokens
 from tests.support.pictures import largest_error
 from tests.support.text import PROMPTS, Reference, save_random_model, words
-
-# Narrower vectors than this machine may have, and no bfloat16 instructions.
-BUILDS = ["", *["-mno-avx512f", "-mno-avx"] * (platform.machine() == "x86_64")]
 
 
 def is_native(pipeline):

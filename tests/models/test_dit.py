@@ -62,6 +62,15 @@ def small_edits(monkeypatch):
         monkeypatch.setattr(module, "calculate_dimensions", lambda area, ratio, stock=stock: stock(area // 16, ratio))
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_each_family_equals_its_pipeline_with_the_cpu_kernel_and_without(dit_folder, name, kernels):
+    with serving(dit_folder(name), name, f"kernels={kernels}") as pipeline:
+        assert pipeline.stages["diffusion"].parts.worker.runner.kernels.name == kernels
+        case = next(iter(dit.CASES[name].values()))
+        check(dit.drawn(case.submit(pipeline)), case, dit_folder(name))
+
+
 @pytest.mark.parametrize("name", dit.BUILDERS)
 def test_alone_each_case_equals_its_pipeline(dit_folder, monkeypatch, name):
     small_edits(monkeypatch)
@@ -284,7 +293,8 @@ def test_with_another_scheduler_it_runs_whole(dit_folder, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["kernels=native"], "kernels: the CPU kernel cannot"),
+        (["kernels=native", "dtype=bfloat16"], "kernels: the CPU kernel cannot.*only in float32"),
+        (["kernels=native", "quantization=int8"], "kernels: the CPU kernel cannot.*without quantization"),
         (["pipeline_parallel_size=2"], "pipeline_parallel_size.*has no effect"),
         (["gpu_memory_utilization=0.5"], "gpu_memory_utilization: has no effect on a CPU"),
         (["cpu_offload=true", "quantization=int8"], "cpu_offload: cannot go with quantization"),

@@ -3,6 +3,7 @@
 It imports only torch and numpy.
 """
 
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,8 @@ DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]  # the inter
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 FAST = Placement(DEVICE, torch.float32, 1, kernels="triton")
 PLAIN = Placement(torch.device("cpu"), torch.float32, 1, kernels="torch")
+# Of the CPU kernel: narrower vectors than this machine may have, and no bfloat16 instructions.
+BUILDS = ["", *["-mno-avx512f", "-mno-avx"] * (platform.machine() == "x86_64")]
 
 
 def assert_near(ours, theirs, dtype=torch.float32):

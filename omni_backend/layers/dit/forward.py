@@ -12,8 +12,8 @@ from omni_backend.layers.block import Shape
 from omni_backend.layers.dit.batch import PackedRows, Runs
 from omni_backend.layers.dit.block import TEXT
 from omni_backend.layers.linear import Lora
-from omni_backend.ops.joint_attention import cross_attention, joint_attention
-from omni_backend.ops.plain import QkNorm, gelu_
+from omni_backend.ops.joint_attention import cross_attention
+from omni_backend.ops.plain import QkNorm
 from omni_backend.ops.registry import Ops
 
 
@@ -31,9 +31,9 @@ class DitPass:
 
     _block: DitBlock
 
-    def __init__(self, shape: Shape, rows: PackedRows, ops: Ops, ranks: Collectives, quantized: bool) -> None:
+    def __init__(self, shape: Shape, rows: PackedRows, ops: Ops, ranks: Collectives) -> None:
         """`shape` is that of the whole model."""
-        self._shape, self._rows, self._ops, self._ranks, self._quantized = shape, rows, ops, ranks, quantized
+        self._shape, self._rows, self._ops, self._ranks = shape, rows, ops, ranks
         self._hidden = rows.hidden
         self._delta: Tensor | None = None
         self._gate: Tensor | None = None
@@ -98,7 +98,7 @@ class DitPass:
         qkv = ranks.tokens_to_heads(qkv, qkv.shape[1] // 3, sum(rows.lengths))
         branches = rows.branches if len(weight) > 1 else None
         q, k, v = self._ops.rope_store(qkv, qkv.shape[1] // 3, rows.cos_sin, norm, branches)
-        attended = ranks.heads_to_tokens(joint_attention(q, k, v, rows.lengths))
+        attended = ranks.heads_to_tokens(self._ops.joint_attention(q, k, v, rows.lengths))
         return self._project("out", attended.flatten(1), rows.of_tokens)
 
     def _cross_attention(self, x: Tensor) -> Tensor:
@@ -121,30 +121,20 @@ class DitPass:
 
     def _mlp(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         inner = self._project("up", x, self._rows.of_tokens)
-        inner = self._ops.gated_activation(inner, F.silu) if self._block.gated else gelu_(inner)
+        inner = self._ops.gated_activation(inner, F.silu) if self._block.gated else self._ops.gelu_(inner)
         return self._project("down", inner, self._rows.of_tokens, onto)
 
     def _project(self, name: str, x: Tensor, runs: Runs, onto: Tensor | None = None) -> Tensor:
         """The result is added to `onto`, for a layer that has no bias and one branch."""
-        weights = self._block.weights
+        weights, linear = self._block.weights, self._ops.linear
         names = name, TEXT + name if TEXT + name in weights else name
-        if onto is not None:
-            y = onto.add_(F.linear(x, weights[name])) if self._quantized else onto.addmm_(x, weights[name].T)
-        elif names[1] == name:
-            y = F.linear(x, weights[name], weights.get(f"{name}.bias"))
+        if names[1] == name:
+            y = linear(x, weights[name], weights.get(f"{name}.bias"), onto, adds=onto is not None)
         else:
             y = x.new_empty(len(x), weights[name].shape[0])
             for place, branch in runs.branches:
-                self._linear_into(y[place], x[place], weights[names[branch]], weights.get(f"{names[branch]}.bias"))
+                linear(x[place], weights[names[branch]], weights.get(f"{names[branch]}.bias"), y[place])
         for place, branch, row in runs.adapted:
             if lora := self._block.loras[row.adapter].get(names[branch]):
                 y[place].addmm_(F.linear(x[place], lora.down), lora.up.T, alpha=row.adapter_scale)
         return y
-
-    def _linear_into(self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        if self._quantized:
-            y.copy_(F.linear(x, weight, bias))
-        elif bias is None:
-            torch.mm(x, weight.T, out=y)
-        else:
-            torch.addmm(bias, x, weight.T, out=y)

@@ -1,5 +1,6 @@
 """A diffusion transformer's blocks, on one rank."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
@@ -18,7 +19,11 @@ from omni_backend.layers.dit.offload import OffloadedBlocks, Weights
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.linear import Lora
 from omni_backend.ops.device import Placement
-from omni_backend.ops.quantize import quantized
+from omni_backend.ops.native.build import Unavailable
+from omni_backend.ops.native.dit import NativeDitOps
+from omni_backend.ops.quantize import quantized, quantized_linear
+
+log = logging.getLogger(__name__)
 
 SATURATION = {"cuda": 4096, "cpu": 2048}  # tokens beyond which a step gets no faster for each
 _IN_FLOAT32 = ("offset", "sandwich", "cross_norm")
@@ -35,14 +40,13 @@ class DitStack:
     """For one thread at a time. `shape.qk_norm` says that each head has a norm of its own, and not all heads one."""
 
     def __init__(self, shape: Shape, read: Callable[[int], DitLayer], placement: Placement) -> None:
-        if placement.kernels == "native":
-            raise StartError("kernels: the CPU kernel cannot run a diffusion transformer")
         self.shape, self.placement, self._ranks = shape, placement, Collectives(placement.rank)
         self._parallel = parallel = placement.rank.parallel if placement.rank else ParallelConfig()
         self.saturation = SATURATION.get(placement.device.type, 0) * parallel.ranks
         heads = shape.heads // (parallel.tensor * parallel.sequence)
         plain = placement if placement.uses_triton else replace(placement, kernels="torch")
-        self.kernels = Kernels(replace(shape, heads=heads, kv_heads=heads), plain)
+        self._native = _native_ops(shape, placement)
+        self.kernels = Kernels(replace(shape, heads=heads, kv_heads=heads), plain, "native" if self._native else None)
         self.block_sizes: list[int] = []  # in bytes
         self._blocks: list[DitBlock] = []
         self._adapters: WeakValueDictionary[str, DitAdapter] = WeakValueDictionary()
@@ -53,8 +57,9 @@ class DitStack:
 
     def run(self, rows: Sequence[DitRow], layers: range) -> list[Tensor]:
         """Each row's tokens after these blocks."""
-        ops, quantization = self.kernels.ops, bool(self.placement.quantization)
-        this_pass = DitPass(self.shape, PackedRows(rows, self._ranks), ops, self._ranks, quantization)
+        ops = self._native.ops if self._native else self.kernels.ops
+        ops = replace(ops, linear=quantized_linear) if self.placement.quantization else ops
+        this_pass = DitPass(self.shape, PackedRows(rows, self._ranks), ops, self._ranks)
         adapters = {row.adapter: self._adapters[row.adapter] for row in rows if row.adapter}
         blocks = self._offloaded.each(layers) if self._offloaded else self._resident[layers.start : layers.stop]
         for layer, weights in zip(layers, blocks, strict=True):
@@ -91,6 +96,23 @@ class DitStack:
             x = x.detach().to(x.device if placement.offloads else placement.device, dtype, copy=True).contiguous()
             kind = placement.quantization if name in shard.linears else None
             size += x.numel() if kind else x.nbytes
-            weights[name] = quantized(x, kind) if kind and not x.is_meta else x
+            if name in shard.linears and not x.is_meta:
+                x = quantized(x, kind) if kind else self._native.pack(x) if self._native else x
+            weights[name] = x
         self.block_sizes.append(size)
         return weights
+
+
+def _native_ops(shape: Shape, placement: Placement) -> NativeDitOps | None:
+    required, fits = placement.kernels == "native", placement.dtype is torch.float32 and not placement.quantization
+    if not required and not (placement.kernels == "auto" and placement.device.type == "cpu" and fits):
+        return None
+    try:
+        if not fits:
+            raise Unavailable("it runs a diffusion transformer only in float32, and without quantization")
+        return NativeDitOps(shape.head_dim, placement.threads)
+    except Unavailable as cause:
+        if required:
+            raise StartError(f"kernels: the CPU kernel cannot run this stage, because {cause}") from None
+        log.warning("running in torch, which is slower than the CPU kernel, because %s", cause)
+        return None

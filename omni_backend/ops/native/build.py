@@ -22,8 +22,8 @@ class Unavailable(Exception):
     """The kernel cannot run this model here."""
 
 
-def load_kernel(weight_bits: int, kv_bits: int, channels: int) -> ctypes.CDLL:
-    return load_library("stack.c", f"-DWEIGHT_BITS={weight_bits}", f"-DKV_BITS={kv_bits}", f"-DCHANNELS={channels}")
+def load_kernel(weight_bits: int, kv_bits: int, channels: int, source: str = "stack.c") -> ctypes.CDLL:
+    return load_library(source, f"-DWEIGHT_BITS={weight_bits}", f"-DKV_BITS={kv_bits}", f"-DCHANNELS={channels}")
 
 
 def load_library(source: str, *definitions: str) -> ctypes.CDLL:

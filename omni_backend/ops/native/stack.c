@@ -2,6 +2,7 @@
 // Built with -DWEIGHT_BITS=32, 16 or 8, -DKV_BITS=32 or 16, and -DCHANNELS for a head's size.
 #include "attention.h"
 #include "matmul.h"
+#include "rope.h"
 
 struct block {
   const float *attention_norm, *q_norm, *k_norm, *mlp_norm;
@@ -45,26 +46,13 @@ INLINE struct row row_of(const struct step *s, const struct segment *segment, lo
   };
 }
 
-INLINE void rotate(float *restrict low, float *restrict high, const float *cos, const float *sin, long pairs) {
-  for (long i = 0; i < pairs; i++) {
-    float x = low[i], y = high[i];
-    low[i] = x * cos[i] - y * sin[i], high[i] = y * cos[i] + x * sin[i];
-  }
-}
-
 static void place_tokens(struct member *me, const struct step *s, const struct block *block, long layer) {
   const struct segment *segment = s->segments;
   FOR_TASKS(task, me, PARTS(s->tokens, 8))
   for (long token = 8 * task; token < MIN(8 * task + 8, s->tokens); token++) {
-    for (long head = 0; head < s->heads + s->kv_heads; head++) {
-      float *x = s->qkv + token * block->qkv.outputs + head * CHANNELS;
-      const float *norm = head < s->heads ? block->q_norm : block->k_norm;
-      if (norm) {
-        float factor = inverse_rms(x, CHANNELS, s->epsilon);
-        for (long c = 0; c < CHANNELS; c++) x[c] *= factor * norm[c];
-      }
-      rotate(x, x + s->rotary, s->cos + token * s->rotary, s->sin + token * s->rotary, s->rotary);
-    }
+    for (long head = 0; head < s->heads + s->kv_heads; head++)
+      place_head(s->qkv + token * block->qkv.outputs + head * CHANNELS, head < s->heads ? block->q_norm : block->k_norm,
+                 s->epsilon, s->cos + token * s->rotary, s->sin + token * s->rotary, s->rotary);
     if (!s->stores) continue;
     while (token >= segment->first + segment->count) segment++;
     struct row row = row_of(s, segment, layer, 0);
