@@ -85,6 +85,10 @@ def main(arguments: Sequence[str]) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if suite == "overhead":  # as in a stage's process
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if suite != "worker":  # which needs only torch
+        from omni_backend.bench.reference import enable_torchvision
+
+        enable_torchvision()
     from omni_backend.bench.machine import check_device, measure_machine
 
     check_device(options)

@@ -41,7 +41,6 @@ def run(options: Options) -> Iterator[Figure]:
     parts = {"omnigen": _omnigen, "bagel": _bagel, "cosmos3": _cosmos3, "handoff": _handoff}
     parts |= {part: partial(dit.on_gpu, part) for part in dit.MODELS}
     writing = {"dense": gpu_text.dense, "experts": gpu_text.experts, "voice": gpu_text.voice}
-    enable_torchvision()
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:
             if part in parts:

@@ -23,7 +23,6 @@ BESIDE = ("throughput", "latency")
 
 def run(options: Options) -> Iterator[Figure]:
     """The part cosmos3 is the first two on a Cosmos3 checkpoint."""
-    enable_torchvision()
     parts = set(options.parts) - dit.MODELS.keys()
     if options.model and not parts:
         raise StartError(f"--model: has no effect on the part {options.parts[0]}")

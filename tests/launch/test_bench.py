@@ -22,7 +22,6 @@ def remarks(*arguments):
     return [figure["remarks"] for figure in figures]
 
 
-@pytest.mark.long
 def test_the_image_suite_reports_each_peer_and_its_agreement(omnigen_folder):
     found = remarks("image", "--model", omnigen_folder, "--part=throughput", *SMALL)
     assert list(map(list, found)) == [["diffusers", "enforce_eager"]]
