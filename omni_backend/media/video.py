@@ -10,9 +10,9 @@ from omni_backend.config.params import MAX_FRAMES, MAX_LOSSLESS_PIXELS, MAX_VIDE
 from omni_backend.errors import invalid, warn
 from omni_backend.media.images import as_bytes, check_finite
 
-# For each format: the codec, its kind of pixels, and its options.
+# For each format: the codec, its kind of pixels, and its options. With AVX-512, x264's output would otherwise vary.
 _CODECS = {
-    "mp4": ("libx264", "yuv420p", {"crf": "18"}),
+    "mp4": ("libx264", "yuv420p", {"crf": "18", "x264-params": "cpu-independent=1"}),
     "webm": ("libvpx-vp9", "yuv420p", {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "5"}),
     "apng": ("apng", "rgb24", {}),
 }

@@ -90,3 +90,15 @@ def test_the_frames_are_those_that_a_vae_can_give(asked, frames, warns):
 def test_too_many_frames_are_refused(asked, pixels, message):
     with pytest.raises(RequestError, match=message):
         frame_count(VideoParams(**asked), 81, 16, 4, pixels)
+
+
+@pytest.mark.parametrize("file_format", ["mp4", "apng"])
+def test_the_same_frames_give_the_same_file_whatever_lies_in_memory(file_format):
+    torch.manual_seed(0)
+    moving = torch.nn.functional.interpolate(torch.randn(3, 9, 12, 52), scale_factor=4, mode="bilinear")
+    pixels, rng, files = 0.3 * (moving + torch.randn(3, 1, 48, 208)), np.random.default_rng(0), set()
+    for _ in range(25):
+        junk = [rng.bytes(size) for size in rng.integers(16, 200_000, 200)]
+        del junk
+        files.add(encode_video(pixels.clamp(-1, 1), file_format, 24))
+    assert len(files) == 1
