@@ -30,6 +30,7 @@ from omni_backend.layers.native_stack import NativeStack
 from omni_backend.models.registry import find_family
 from omni_backend.ops.device import Placement, capability, cores
 from omni_backend.ops.native.build import Unavailable
+from omni_backend.ops.native.choice import refuse_if_required
 from omni_backend.transfer.nixl_build import nixl_package
 from omni_backend.transfer.probe import measure_rate
 from omni_backend.worker.memory_plan import MemoryPlan, gigabytes
@@ -151,8 +152,7 @@ def _native(shape: Shape, placement: Placement, block_size: int) -> str:
     try:
         native = NativeStack(shape, random_blocks(shape), placement)
     except Unavailable as cause:
-        if placement.kernels == "native":
-            raise StartError(f"kernels: the CPU kernel cannot run this stage, because {cause}") from None
+        refuse_if_required(placement, cause)
         return f"it runs in plain torch, and not in the CPU kernel, because {cause}"
     cache = KVCache(Layout((0,), shape.kv_heads, shape.head_dim, block_size, placement.dtype_name), TOKENS, placement)
     plan = BatchPlan.of(KVMode.STORED, [Segment(range(TOKENS), 0, 1 + np.arange(TOKENS))])

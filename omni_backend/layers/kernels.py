@@ -1,6 +1,7 @@
 """The forms of the ops, and the attention backend, that one stage uses."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from omni_backend.attention.backend import AttentionBackend
 from omni_backend.attention.batch import BatchPlan
@@ -10,13 +11,13 @@ from omni_backend.layers.block import Shape
 from omni_backend.layers.kernel_check import Uses, check_kernels
 from omni_backend.ops.device import Placement
 from omni_backend.ops.plain import KERNEL_ACTIVATIONS
-from omni_backend.ops.registry import choose_ops
+from omni_backend.ops.registry import Forms, choose_ops
 
 
 class Kernels:
-    def __init__(self, shape: Shape, placement: Placement, name: str | None = None) -> None:
-        """`shape` has the heads that this rank attends with."""
-        self.shape, self.placement = shape, placement
+    def __init__(self, shape: Shape, placement: Placement, name: str | None = None, own: Forms | None = None) -> None:
+        """`shape` has the heads that this rank attends with. `own` forms go with how its stack keeps the weights."""
+        self.shape, self.placement, self._own = shape, placement, own or {}
         self.name = name or ("triton" if placement.uses_triton else "torch")
         self.fallbacks: dict[str, str] = {}  # the fast forms that are left out, and why
         self.uses = Uses()
@@ -32,7 +33,7 @@ class Kernels:
 
     def leave_out(self, causes: Mapping[str, str]) -> None:
         self.fallbacks |= causes
-        self.ops = choose_ops(self.placement, self.shape.head_dim, self.fallbacks)
+        self.ops = replace(choose_ops(self.placement, self.shape.head_dim, self.fallbacks), **self._own)
         self.backend = choose_backend(self.placement, self.fallbacks)
         for other in self.others:
             other.leave_out(causes)

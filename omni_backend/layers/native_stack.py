@@ -19,10 +19,10 @@ from omni_backend.layers.stack import Stack
 from omni_backend.ops.device import Placement, huge_pages
 from omni_backend.ops.fp8 import widened
 from omni_backend.ops.native.build import Unavailable, load_kernel
+from omni_backend.ops.native.panels import Panels, narrowed
 from omni_backend.ops.quantize import int8_weights
 
 NO_WINDOW = 1 << 40
-TILE = 12  # the most rows in one
 ARENA_BYTES = 128 << 20  # matrices share these, since most are smaller than a few huge pages
 
 
@@ -82,10 +82,8 @@ class NativeStack(Stack):
             raise Unavailable("it has no activation but SiLU")
         bits = 8 * placement.dtype.itemsize
         self._kernel = load_kernel(8 if placement.quantization else bits, bits, shape.head_dim)
-        self._lanes = lanes = c_long.in_dll(self._kernel, "lanes").value
         sizes = (shape.hidden_size, shape.intermediate_size, shape.heads * shape.head_dim)
-        if any(size % (2 * lanes) for size in sizes) or shape.head_dim % max(lanes, 8):
-            raise Unavailable(f"this model's sizes do not fill its vectors of {lanes}")
+        self._panels = Panels(self._kernel, shape.head_dim, *sizes)
         self._arena = torch.empty(0)
         self._kept: list[Tensor] = []  # whatever the structures point to
         self._blocks = (_Block * shape.num_layers)(*map(self._block, blocks))
@@ -113,7 +111,8 @@ class NativeStack(Stack):
             raise ValueError("this step does not fit the model")
         inner = max(shape.intermediate_size, shape.heads * shape.head_dim)
         qkv = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-        scratch = self._room(tokens * qkv, tokens * inner, (tokens + TILE) * max(inner, shape.hidden_size))
+        packed = (tokens + self._panels.tile) * max(inner, shape.hidden_size)
+        scratch = self._room(tokens * qkv, tokens * inner, packed)
         table = np.column_stack([plan.first_tokens, plan.counts, plan.contexts, plan.first_pages])
         cosines = cos_sin.data_ptr()
         arguments = _Step(
@@ -142,7 +141,7 @@ class NativeStack(Stack):
         def project(hidden: Tensor) -> Tensor:
             rows = len(hidden)
             x, y = hidden.float().reshape(rows, matrix.inputs).contiguous(), torch.empty(rows, matrix.outputs)
-            (packed,) = self._room((rows + TILE) * matrix.inputs)
+            (packed,) = self._room((rows + self._panels.tile) * matrix.inputs)
             operands = (c_void_p(x.data_ptr()), c_long(rows), c_void_p(y.data_ptr()), c_void_p(packed))
             with _traced("omni::projection"):
                 self._kernel.project(byref(matrix), scale, epsilon, *operands, threads)
@@ -169,20 +168,18 @@ class NativeStack(Stack):
     def _matrix(self, linear: Linear, gated: bool = False) -> _Matrix:
         def in_panels(outputs: Tensor) -> Tensor:
             if gated:
-                return outputs.unflatten(0, (2, -1, self._lanes)).transpose(0, 1).flatten(0, 2)
-            missing = -len(outputs) % (2 * self._lanes)
+                return outputs.unflatten(0, (2, -1, self._panels.lanes)).transpose(0, 1).flatten(0, 2)
+            missing = -len(outputs) % self._panels.outputs
             return torch.cat([outputs, outputs.new_zeros(missing, *outputs.shape[1:])]) if missing else outputs
 
         weight, scale = widened(linear.weight, linear.scale, self.placement.dtype), None
         if self.placement.quantization:
             weight, scale = int8_weights(weight)
-        elif torch.equal(narrow := weight.bfloat16(), weight):
-            weight = narrow  # as most checkpoints have it: the same sums, from half the bytes
-        weight, pack = in_panels(weight), 4 // weight.itemsize
-        lanes = weight.reshape(-1, 2 * self._lanes, weight.shape[1] // pack, pack).transpose(1, 2)
+        weight = in_panels(weight if self.placement.quantization else narrowed(weight))
+        lanes = self._panels.of(weight)
         panels = self._take(weight.nbytes).view(weight.dtype).view(lanes.shape).copy_(lanes)
         extras = (self._floats(None if each is None else in_panels(each)) for each in (scale, linear.bias))
-        return _Matrix(self._keep(panels), *extras, weight.shape[1], len(weight), pack)
+        return _Matrix(self._keep(panels), *extras, weight.shape[1], len(weight), lanes.shape[-1])
 
     def _take(self, size: int) -> Tensor:
         if len(self._arena) < size:

@@ -1,9 +1,10 @@
 """Each op's fast form, and the forms that one stage uses."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pkgutil import resolve_name
+from typing import Any
 
 from torch import Tensor
 
@@ -23,6 +24,8 @@ KERNELS = {
     "scaled_linear": "omni_backend.ops.kernels.fp8:scaled_linear",
     "sample": "omni_backend.ops.kernels.sample:sample",
 }
+
+Forms = Mapping[str, Any]  # by the names in Ops
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,11 @@
 """Chooses what runs a model's blocks."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor
 
-from omni_backend.errors import StartError
 from omni_backend.layers.block import Block, Layer, Mixture, Mlp, Shape
 from omni_backend.layers.decoder import DecoderStack
 from omni_backend.layers.linear import Linear
@@ -15,11 +13,9 @@ from omni_backend.layers.native_stack import NativeStack, what_it_lacks
 from omni_backend.layers.sharding import shard_layer
 from omni_backend.layers.stack import Stack
 from omni_backend.ops.device import Placement
-from omni_backend.ops.native.build import Unavailable
+from omni_backend.ops.native.choice import native_if_chosen
 from omni_backend.worker.graphs import GraphedStack
 from omni_backend.worker.rank_stack import RankStack
-
-log = logging.getLogger(__name__)
 
 
 def make_stack(shape: Shape, read: Callable[[int], Layer], placement: Placement) -> Stack:
@@ -49,13 +45,8 @@ def _weightless(value: Any) -> Any:
 
 def stack_of(shape: Shape, blocks: Iterable[Block], placement: Placement) -> Stack:
     """If `blocks` makes each as it is taken, the weights are never in memory twice."""
-    required, lacking = placement.kernels == "native", what_it_lacks(shape, placement)
-    if required or (placement.kernels == "auto" and placement.device.type == "cpu" and not lacking):
-        try:
-            return NativeStack(shape, blocks, placement)
-        except Unavailable as cause:
-            if required:
-                raise StartError(f"kernels: the CPU kernel cannot run this stage, because {cause}") from None
-            log.warning("running in torch, which is slower than the CPU kernel, because %s", cause)
+    suits = not what_it_lacks(shape, placement)
+    if native := native_if_chosen(placement, suits, lambda: NativeStack(shape, blocks, placement)):
+        return native
     stack = DecoderStack(shape, blocks, placement)
     return GraphedStack(stack) if placement.uses_triton and not placement.eager else stack

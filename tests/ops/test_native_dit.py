@@ -1,5 +1,7 @@
 """The CPU's forms of a diffusion transformer's ops, against the plain ones."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -16,7 +18,8 @@ HEAD_DIM, PLAIN = 48, Ops()
 def native(request, monkeypatch):
     monkeypatch.setenv("CFLAGS", request.param)
     torch.manual_seed(0)
-    return NativeDitOps(HEAD_DIM, threads=3)
+    native = NativeDitOps(HEAD_DIM, threads=3)
+    return SimpleNamespace(pack=native.pack, ops=Ops(**native.forms))
 
 
 @pytest.mark.parametrize("sizes", [(96, 48), (32, 32), (32, 1040), (10, 48), (64, 6)], ids=str)
@@ -29,6 +32,9 @@ def test_linear(native, sizes, saved_as):
         assert_near(native.ops.linear(x, packed, bias), PLAIN.linear(x, weight, bias))
         native.ops.linear(x, packed, None, out[1:-1], adds=True)
         assert_near(out[1:-1], 1 + x @ weight.T)
+        expected = PLAIN.linear(x, weight, bias, out[1:-1].clone(), adds=True)
+        assert_near(expected, 1 + 2 * x @ weight.T + bias)
+        assert_near(native.ops.linear(x, packed, bias, out[1:-1], adds=True), expected)
         native.ops.linear(x, packed, bias, out[1:-1])
         assert_near(out[1:-1], x @ weight.T + bias)
         assert (out[[0, -1]] == 1).all()

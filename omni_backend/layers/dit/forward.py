@@ -125,7 +125,7 @@ class DitPass:
         return self._project("down", inner, self._rows.of_tokens, onto)
 
     def _project(self, name: str, x: Tensor, runs: Runs, onto: Tensor | None = None) -> Tensor:
-        """The result is added to `onto`, for a layer that has no bias and one branch."""
+        """The result is added to `onto`, for a layer that has one branch."""
         weights, linear = self._block.weights, self._ops.linear
         names = name, TEXT + name if TEXT + name in weights else name
         if names[1] == name:

@@ -1,6 +1,5 @@
 """A diffusion transformer's blocks, on one rank."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from omni_backend.config.parallel import ParallelConfig
 from omni_backend.distributed.collectives import Collectives
-from omni_backend.errors import StartError
 from omni_backend.layers.block import Shape
 from omni_backend.layers.dit.batch import DitRow, PackedRows
 from omni_backend.layers.dit.block import DitLayer, DitShard, shard_dit_layer
@@ -20,10 +18,9 @@ from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.linear import Lora
 from omni_backend.ops.device import Placement
 from omni_backend.ops.native.build import Unavailable
+from omni_backend.ops.native.choice import native_if_chosen
 from omni_backend.ops.native.dit import NativeDitOps
 from omni_backend.ops.quantize import quantized, quantized_linear
-
-log = logging.getLogger(__name__)
 
 SATURATION = {"cuda": 4096, "cpu": 2048}  # tokens beyond which a step gets no faster for each
 _IN_FLOAT32 = ("offset", "sandwich", "cross_norm")
@@ -44,9 +41,8 @@ class DitStack:
         self._parallel = parallel = placement.rank.parallel if placement.rank else ParallelConfig()
         self.saturation = SATURATION.get(placement.device.type, 0) * parallel.ranks
         heads = shape.heads // (parallel.tensor * parallel.sequence)
-        plain = placement if placement.uses_triton else replace(placement, kernels="torch")
-        self._native = _native_ops(shape, placement)
-        self.kernels = Kernels(replace(shape, heads=heads, kv_heads=heads), plain, "native" if self._native else None)
+        self._native = _native_ops(shape.head_dim, placement)
+        self.kernels = _kernels(replace(shape, heads=heads, kv_heads=heads), placement, self._native)
         self.block_sizes: list[int] = []  # in bytes
         self._blocks: list[DitBlock] = []
         self._adapters: WeakValueDictionary[str, DitAdapter] = WeakValueDictionary()
@@ -57,9 +53,7 @@ class DitStack:
 
     def run(self, rows: Sequence[DitRow], layers: range) -> list[Tensor]:
         """Each row's tokens after these blocks."""
-        ops = self._native.ops if self._native else self.kernels.ops
-        ops = replace(ops, linear=quantized_linear) if self.placement.quantization else ops
-        this_pass = DitPass(self.shape, PackedRows(rows, self._ranks), ops, self._ranks)
+        this_pass = DitPass(self.shape, PackedRows(rows, self._ranks), self.kernels.ops, self._ranks)
         adapters = {row.adapter: self._adapters[row.adapter] for row in rows if row.adapter}
         blocks = self._offloaded.each(layers) if self._offloaded else self._resident[layers.start : layers.stop]
         for layer, weights in zip(layers, blocks, strict=True):
@@ -103,16 +97,19 @@ class DitStack:
         return weights
 
 
-def _native_ops(shape: Shape, placement: Placement) -> NativeDitOps | None:
-    required, fits = placement.kernels == "native", placement.dtype is torch.float32 and not placement.quantization
-    if not required and not (placement.kernels == "auto" and placement.device.type == "cpu" and fits):
-        return None
-    try:
-        if not fits:
+def _native_ops(head_dim: int, placement: Placement) -> NativeDitOps | None:
+    suits = placement.dtype is torch.float32 and not placement.quantization
+
+    def make() -> NativeDitOps:
+        if not suits:
             raise Unavailable("it runs a diffusion transformer only in float32, and without quantization")
-        return NativeDitOps(shape.head_dim, placement.threads)
-    except Unavailable as cause:
-        if required:
-            raise StartError(f"kernels: the CPU kernel cannot run this stage, because {cause}") from None
-        log.warning("running in torch, which is slower than the CPU kernel, because %s", cause)
-        return None
+        return NativeDitOps(head_dim, placement.threads)
+
+    return native_if_chosen(placement, suits, make)
+
+
+def _kernels(shape: Shape, placement: Placement, native: NativeDitOps | None) -> Kernels:
+    placement = placement if placement.uses_triton else replace(placement, kernels="torch")  # which builds no sampler
+    if native:
+        return Kernels(shape, placement, "native", native.forms)
+    return Kernels(shape, placement, own={"linear": quantized_linear} if placement.quantization else None)

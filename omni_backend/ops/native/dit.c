@@ -5,7 +5,7 @@
 
 #define TOKENS 8  // in one task
 
-const long lanes = LANES, piece_size = QUERIES, tile_size = TILE;
+const long piece_size = QUERIES;
 
 void linear(float *y, const float *x, const uvec *panels, const float *bias, vec *packed, long rows, long inputs,
             long outputs, long pack, long adds, long threads) {

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from omni_backend.ops import plain
 from omni_backend.ops.modulation import Lines
-from omni_backend.ops.native.build import Unavailable, load_kernel
-from omni_backend.ops.registry import Ops
+from omni_backend.ops.native.build import load_kernel
+from omni_backend.ops.native.panels import Panels, narrowed
+from omni_backend.ops.registry import Forms
 
 
 def _require(fits: bool) -> None:
@@ -23,31 +24,23 @@ class NativeDitOps:
     def __init__(self, head_dim: int, threads: int) -> None:
         """Raises Unavailable."""
         self._kernel, self._head_dim, self._threads = load_kernel(32, 32, head_dim, "dit.c"), head_dim, threads
-        self._lanes, self._piece, self._tile = (
-            c_long.in_dll(self._kernel, name).value for name in ("lanes", "piece_size", "tile_size")
-        )
-        if head_dim % max(self._lanes, 8):
-            raise Unavailable(f"this model's sizes do not fill its vectors of {self._lanes}")
-        self.ops = Ops(
-            add_modulate=self._add_modulate,
-            rope_store=self._rope,
-            gelu_=self._gelu,
-            joint_attention=self._joint_attention,
-            linear=self._linear,
-        )
+        self._panels, self._piece = Panels(self._kernel, head_dim), c_long.in_dll(self._kernel, "piece_size").value
+        self.forms: Forms = {
+            "add_modulate": self._add_modulate,
+            "rope_store": self._rope,
+            "gelu_": self._gelu,
+            "joint_attention": self._joint_attention,
+            "linear": self._linear,
+        }
 
     def pack(self, weight: Tensor) -> Tensor:
-        """For `ops.linear` alone: it keeps its shape, but its values lie in the kernel's panels."""
+        """`linear` takes only these, and no other op does: it keeps its shape, but its values lie in panels."""
         if not self._fills_panels(weight):
             return weight
-        if torch.equal(narrow := weight.bfloat16(), weight):
-            weight = narrow  # as most checkpoints have it: the same sums, from half the bytes
-        pack = 4 // weight.itemsize
-        panels = weight.view(-1, 2 * self._lanes, weight.shape[1] // pack, pack).transpose(1, 2)
-        return panels.contiguous().view(weight.shape)
+        return self._panels.of(narrowed(weight)).contiguous().view(weight.shape)
 
     def _fills_panels(self, weight: Tensor) -> bool:
-        return not (len(weight) % (2 * self._lanes) or weight.shape[1] % self._lanes)
+        return not (len(weight) % self._panels.outputs or weight.shape[1] % self._panels.lanes)
 
     def _linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None, adds: bool = False
@@ -55,14 +48,14 @@ class NativeDitOps:
         if not (self._fills_panels(weight) and len(x)):
             return plain.linear(x, weight.float(), bias, out, adds)
         rows, (outputs, inputs) = len(x), weight.shape
-        y, packed = x.new_empty(rows, outputs) if out is None else out, x.new_empty(rows + self._tile, inputs)
+        y, packed = x.new_empty(rows, outputs) if out is None else out, x.new_empty(rows + self._panels.tile, inputs)
         _require(x.shape[1:] == (inputs,) and y.shape == (rows, outputs) and (bias is None or len(bias) == outputs))
         sizes = rows, inputs, outputs, 4 // weight.itemsize, adds
         self._call("linear", [y, x.contiguous(), weight.view(torch.float32), bias, packed], sizes)
         return y
 
     def _gelu(self, x: Tensor) -> Tensor:
-        if x.numel() % self._lanes:
+        if x.numel() % self._panels.lanes:
             return plain.gelu_(x)
         self._call("gelu", [x], [x.numel()])
         return x
@@ -79,7 +72,7 @@ class NativeDitOps:
         sandwich: bool = False,
     ) -> tuple[Tensor, Tensor]:
         (tokens, width), tables = hidden.shape, [each.contiguous() for each in (gate, scale, shift)]
-        _require(width % self._lanes == 0 and len(lines.of_tokens) == tokens)
+        _require(width % self._panels.lanes == 0 and len(lines.of_tokens) == tokens)
         _require(delta is None or delta.shape == hidden.shape)
         _require(all(each.shape[1:] == (width,) and line < len(each) for each in tables for _, line in lines.runs))
         total, normed = hidden.new_empty(tokens, width), hidden.new_empty(tokens, width)

@@ -19,6 +19,8 @@
 #endif
 #define CHUNK (LANES << PAIRS)  // inputs in one vector of x
 
+const long lanes = LANES, tile_size = TILE;  // for panels.py
+
 struct matrix {
   const uvec *panels;
   const float *scale, *bias;  // for each output, or NULL

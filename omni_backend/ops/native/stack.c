@@ -29,8 +29,6 @@ struct step {
   vec *packed;
 };
 
-const long lanes = LANES;
-
 INLINE struct row row_of(const struct step *s, const struct segment *segment, long layer, long head) {
   long slot_stride = s->kv_heads * CHANNELS, layer_stride = 2 * s->block_size * slot_stride;
   long own_stride = s->heads * CHANNELS + 2 * slot_stride;
