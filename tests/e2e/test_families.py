@@ -23,6 +23,13 @@ def ask(server, case, **more):
     return Answer(events[-1].images, written), events
 
 
+def parts_of(event):
+    """A stage joins the tokens that its caller has not fetched yet, so a response may have several."""
+    parts = ["token" for each in event.logprobs for _ in tokens_in(each)] + ["step"] * bool(event.progress)
+    assert parts, event
+    return parts
+
+
 @pytest.mark.parametrize(("name", "split"), SPLITS)
 def test_it_equals_its_reference_alone_on_a_prefix_hit_and_in_a_mixed_batch(tmp_path, name, split):
     family, settings = Family(name, tmp_path), [*SETTINGS, split.replace("=", "_parallel_size=")]
@@ -33,9 +40,9 @@ def test_it_equals_its_reference_alone_on_a_prefix_hit_and_in_a_mixed_batch(tmp_
                 answer, events = ask(server, case, cache_salt=label)
                 answer.assert_equals(family.expected(label))
                 assert (events[-1].stats["stages"]["ar"]["cached_tokens"] > 0) == hit
-            if answer.tokens and answer.pictures:  # the thought comes token by token, before the drawing starts
-                mapping = ["step" if event.progress else "token" for event in events[:-1]]
-                assert mapping == ["token"] * len(answer.tokens) + ["step"] * mapping.count("step")
+            if answer.tokens and answer.pictures:  # the whole thought is streamed before the drawing starts
+                order = [part for event in events[:-1] for part in parts_of(event)]
+                assert order == ["token"] * len(answer.tokens) + ["step"] * order.count("step")
         labels = [*family.cases] * 2
         with ThreadPoolExecutor(len(labels)) as pool:
             for label, (answer, _) in zip(

@@ -1,7 +1,7 @@
 import pytest
 
 from omni_backend.engine.mailbox import POLL_SECONDS, SILENCE_SECONDS, Mailboxes
-from omni_backend.messages import Accepted, Commands, Poll
+from omni_backend.messages import Accepted, Commands, Output, Poll, Token
 
 
 @pytest.fixture
@@ -61,3 +61,17 @@ def test_only_callers_that_had_requests_hear_of_a_death(boxes):
     boxes.close(bereaved={"a"})
     replies = [poll(boxes, Poll(caller, 0, opening=opening)) for caller, opening in (("a", 0), ("b", 0), ("c", 1))]
     assert [(reply.known, reply.died) for reply in replies] == [(False, True), (False, False), (False, False)]
+
+
+def test_tokens_that_have_not_left_yet_are_joined_but_never_across_another_event(boxes):
+    def write(*tokens):
+        for token in tokens:
+            boxes.post_text("a", Output("1", Token(token, str(token), 5)), urgent=True)
+
+    write(1, 2)
+    assert [event.payload.text for event in poll(boxes, Poll("a", 0)).events] == ["12"]
+    write(3, 4)
+    boxes.post("a", Output("1", None), urgent=True)
+    write(5)
+    events = poll(boxes, Poll("a", 0)).events
+    assert [event.payload and event.payload.tokens for event in events] == [[1, 2], [3, 4], None, [5]]
