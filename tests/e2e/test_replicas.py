@@ -1,6 +1,7 @@
 """Replicas of a real server come and go under load."""
 
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -11,10 +12,22 @@ from tests.support.server import Served, eventually, omni
 PROMPT = "a green triangle at the top"
 
 
-@pytest.fixture(scope="module")
-def server():
+@contextmanager
+def two_replicas():
     with Served("--set=dtype=float32", "--set=stages.diffusion.num_replicas=2") as server:
         server.picture = server.client.image(PROMPT, seed=1).images[0]
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server():
+    with two_replicas() as server:
+        yield server
+
+
+@pytest.fixture
+def own_server():
+    with two_replicas() as server:
         yield server
 
 
@@ -62,7 +75,9 @@ def test_what_cannot_be_done_is_refused(server):
 
 
 @pytest.mark.long
-def test_an_added_replica_is_restarted_like_any_other_and_outlives_a_restart_of_triton(server):
+def test_an_added_replica_is_restarted_like_any_other_and_outlives_a_restart_of_triton(own_server):
+    server = own_server
+    assert replicas(server, "drain", "diffusion", 0) == ["diffusion 0 drained"]
     assert replicas(server, "add", "diffusion") == ["diffusion 0 up"]
     number = replicas(server, "add", "diffusion")[0].split()[1]
     before = eventually(lambda: (found := replicas(server, "list")) and "down" not in str(found) and found, 120)
