@@ -27,7 +27,9 @@ pytestmark = [
 
 PROMPTS = ["a green triangle at the top", "a red circle on the left", "a blue square at the bottom"]
 TRANSFER_TIMEOUT = 4
+EXACT = "--set=dtype=float32"  # in bfloat16, which `auto` takes on some CPUs, pixels vary with the batch
 IMAGE = [
+    EXACT,
     "--set=stages.ar.resources.head=1",
     "--set=stages.diffusion={resources: {worker: 1}, num_replicas: 2}",
     f"--set=kv_transfer_config.transfer_timeout={TRANSFER_TIMEOUT}",
@@ -76,7 +78,7 @@ def assert_right(server, load):
 
 @pytest.fixture(scope="class")
 def server(hosts):
-    with OnHead() as alone:
+    with OnHead(EXACT) as alone:
         pictures = [draw(alone, number) for number in range(3)]
     with OnRay(hosts, *IMAGE) as server:
         server.pictures = pictures
@@ -204,13 +206,13 @@ def test_text_and_speech_cross_hosts_and_a_killed_driver_leaves_no_stage(hosts, 
         assert text and speech.audio_files
         return text, speech.text, speech.audio_files
 
-    with OnHead("text-split", "speech", "--set=dtype=float32", name="text") as alone:
+    with OnHead("text-split", "speech", EXACT, name="text") as alone:
         expected = ask(alone)
     head, worker = "{resources: {head: 1}}", "{resources: {worker: 1}}"
     (tmp_path / "text.yaml").write_text(f"stages: {{prefill: {head}, decode: {worker}}}")
     (tmp_path / "speech.yaml").write_text(f"stages: {{asr: {worker}, ar: {head}, tts: {worker}}}")
     files = [tmp_path / "text.yaml", tmp_path / "speech.yaml"]
-    with OnRay(hosts, *files, "--set=dtype=float32", names=("text", "speech")) as server:
+    with OnRay(hosts, *files, EXACT, names=("text", "speech")) as server:
         assert ask(server) == expected
         server.assert_nothing_leaks()
         memory = shared_memory(hosts)
