@@ -15,7 +15,7 @@ SMALL = ["--clients=2", "--size=32", "--steps=2"]
 
 
 def remarks(*arguments):
-    done = omni("bench", *arguments, "--rounds=1")
+    done = omni("bench", *arguments, "--rounds=1", timeout=550)
     assert done.returncode == 0, done.stderr
     figures = json.loads(done.stdout.splitlines()[-1])["figures"]
     assert all(figure["rates"]["omni"] > 0 for figure in figures)
@@ -54,6 +54,7 @@ def test_the_gpu_suite_runs_to_its_end_in_small_sizes_and_agrees_with_diffusers(
     )
 
 
+@pytest.mark.timeout(600)  # a suite starts up to seven servers
 @pytest.mark.parametrize(
     ("arguments", "peers"),
     [

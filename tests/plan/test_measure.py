@@ -41,7 +41,7 @@ def test_pictures_are_timed_with_their_decoding(tmp_path, capsys, omnigen_folder
 
 @pytest.mark.timeout(600)
 def test_the_replicas_suite_runs():
-    done = omni("bench", "replicas", "--rounds=1", "--clients=1", "--size=32", "--steps=2", "--tokens=8")
+    done = omni("bench", "replicas", "--rounds=1", "--clients=1", "--size=32", "--steps=2", "--tokens=8", timeout=550)
     assert done.returncode == 0, done.stderr
     figures = json.loads(done.stdout.splitlines()[-1])["figures"]
     peers = ["one replica", "omni plan", "omni plan"] * 2 + ["round robin"] * 2
