@@ -175,7 +175,9 @@ class NativeStack(Stack):
         weight, scale = widened(linear.weight, linear.scale, self.placement.dtype), None
         if self.placement.quantization:
             weight, scale = int8_weights(weight)
-        weight = in_panels(weight if self.placement.quantization else narrowed(weight))
+        else:
+            weight = narrowed(weight)
+        weight = in_panels(weight)
         lanes = self._panels.of(weight)
         panels = self._take(weight.nbytes).view(weight.dtype).view(lanes.shape).copy_(lanes)
         extras = (self._floats(None if each is None else in_panels(each)) for each in (scale, linear.bias))
