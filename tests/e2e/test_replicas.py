@@ -56,6 +56,7 @@ def test_a_replica_is_drained_and_another_added_and_one_killed_and_no_request_is
         assert steps(server, "diffusion", 0) and steps(server, "diffusion", 1)
         assert replicas(server, "drain", "diffusion", 0) == ["diffusion 0 drained"]
         eventually(lambda: "image_diffusion" not in server.processes())
+        assert "is the last of diffusion" in replicas(server, "drain", "diffusion", 1)[0]
         assert replicas(server, "add", "ar") == ["ar 1 up"]
         assert replicas(server, "list") == ["ar 0 up", "ar 1 up", "diffusion 1 up"]
         server.signal("image_ar worker")
@@ -67,7 +68,6 @@ def test_a_replica_is_drained_and_another_added_and_one_killed_and_no_request_is
 
 
 def test_what_cannot_be_done_is_refused(server):
-    assert "is the last of diffusion" in replicas(server, "drain", "diffusion", 1)[0]
     assert "and no 7" in replicas(server, "drain", "diffusion", 7)[0]
     assert "did you mean diffusion?" in replicas(server, "add", "difusion")[0]
     assert "has no pipeline '../x'" in replicas(server, "list", "--pipeline", "../x")[0]

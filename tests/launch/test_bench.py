@@ -14,8 +14,8 @@ MACHINE = Machine("a machine", flops=100, bytes=10)
 SMALL = ["--clients=2", "--size=32", "--steps=2"]
 
 
-def remarks(*arguments):
-    done = omni("bench", *arguments, "--rounds=1", timeout=550)
+def remarks(*arguments, timeout=180):
+    done = omni("bench", *arguments, "--rounds=1", timeout=timeout)
     assert done.returncode == 0, done.stderr
     figures = json.loads(done.stdout.splitlines()[-1])["figures"]
     assert all(figure["rates"]["omni"] > 0 for figure in figures)
@@ -78,7 +78,7 @@ def test_the_gpu_suite_runs_to_its_end_in_small_sizes_and_agrees_with_diffusers(
     ],
 )
 def test_the_other_suites_run(arguments, peers):
-    assert [peer for figure in remarks(*arguments) for peer in figure] == peers
+    assert [peer for figure in remarks(*arguments, timeout=550) for peer in figure] == peers
 
 
 @pytest.mark.parametrize(
