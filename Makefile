@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test clients gpu conda lint soak faults cluster bench long simulate sketch model_repository
+.PHONY: install demo test test-models test-cuda test-e2e long clients gpu conda lint soak faults cluster bench simulate \
+	sketch model_repository
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml constraints.txt deploy/constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint deploy/constraints.txt --editable '.[dev]'
 	@# Only diffusers' OmniGen pipeline, our reference, needs torchvision. See omni_backend/bench/reference.py.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/reference torchvision==0.28.0
 	touch $@
@@ -15,9 +16,26 @@ install: .venv/.installed
 demo: install
 	$(BIN)/omni generate "a red circle on the left" --output demo.png
 
-# Two workers, with one thread each: see tests/conftest.py.
+# The tiers of docs/testing.md. Each runs in two workers, with one thread each: see tests/conftest.py.
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
+MODEL_TESTS := tests/models tests/distributed
+
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
+	$(PYTEST) -m 'not long and not system' $(addprefix --ignore=,$(MODEL_TESTS) tests/e2e)
+
+test-models: install
+	$(PYTEST) $(MODEL_TESTS)
+
+test-cuda: install
+	$(PYTEST) tests/cuda
+
+test-e2e: install
+	$(PYTEST) -m 'system and not long' $(addprefix --ignore=,$(MODEL_TESTS))
+
+# One worker for the servers, whose long tests hold them to deadlines.
+long: install
+	$(PYTEST) -m long tests/cuda
+	$(BIN)/pytest -m long
 
 # Stock clients, in an environment of their own. It rewrites the requests in tests/clients that `test` replays.
 clients: install
@@ -25,21 +43,22 @@ clients: install
 	.clients/bin/pip install --quiet --constraint constraints.txt --requirement tests/clients/requirements.txt
 	$(BIN)/pytest -m long -s tests/e2e/test_clients.py
 
-# With a GPU, these run on it, and not in the interpreter.
-GPU_TESTS := tests/gpu tests/ops/test_kernels.py tests/ops/test_weights.py tests/worker/test_sampler.py \
-	tests/worker/test_overlap.py tests/models/test_fp8.py tests/attention tests/worker/test_graphs.py \
-	tests/layers/test_launches.py tests/layers/test_triton_kernels.py tests/e2e/test_triton_kernels.py
+# make gpu [MINUTES=20] [PARTS='image flux'] [REPORT=FILE] [SMALL=1]. It installs nothing, and needs no network.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+MINUTES ?= 20
+REPORT ?= gpu-report.md
 
-gpu: install
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu: torch sees no GPU")'
-	$(BIN)/omni doctor
-	$(BIN)/pytest $(GPU_TESTS)
-	$(BIN)/omni bench gpu
+gpu:
+	$(GPU_PYTHON) -m tools.gpu_check --minutes=$(MINUTES) --report=$(REPORT) $(if $(SMALL),--small) $(PARTS)
 
 # Python 3.12 and torch from conda-forge, as a user installs the package there. It needs micromamba.
-conda:
+.conda/.installed: pyproject.toml constraints.txt
 	test -d .conda || micromamba create --quiet --yes --prefix ./.conda --channel conda-forge python=3.12 pip pytorch-cpu=2.13 'numpy<2'
 	.conda/bin/pip install --quiet --constraint constraints.txt . pytest pytest-timeout
+	touch $@
+
+conda: .conda/.installed
+	.conda/bin/pip install --quiet --no-deps --force-reinstall .
 	OMP_NUM_THREADS=1 .conda/bin/pytest --noconftest -m long tests/e2e/test_conda.py
 
 lint: install
@@ -60,9 +79,6 @@ cluster: install
 bench: install
 	for suite in image text host speech handoff overhead gateway replicas scheduler overload scaling quality; do $(BIN)/omni bench $$suite || exit; done
 	$(BIN)/omni bench load --plot docs/latency.svg
-
-long: install
-	$(BIN)/pytest -m long
 
 simulate: install
 	$(BIN)/python -m tests.simulation.schedules --count 100000

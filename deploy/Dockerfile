@@ -3,12 +3,15 @@
 ARG TRITON=25.10
 FROM nvcr.io/nvidia/tritonserver:${TRITON}-py3
 
-# Every dependency but nvidia-pytriton: the image has its own Triton.
-COPY pyproject.toml /src/
+# Every dependency but nvidia-pytriton, since the image has its own Triton. The versions are those that CI tests.
+COPY pyproject.toml constraints.txt /src/
+COPY deploy/constraints.txt /src/deploy/
 RUN python3 -c "import tomllib; p = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
-extras = [d for e in ('gateway', 'speech', 'tracing') for d in p['optional-dependencies'][e]]; \
+extras = [d for e in ('gateway', 'quantization', 'speech', 'tracing', 'video') for d in p['optional-dependencies'][e]]; \
 print(*(d for d in p['dependencies'] + extras if 'pytriton' not in d), sep='\n')" > /src/requirements.txt \
-    && pip install --no-cache-dir -r /src/requirements.txt
+    && pip install --no-cache-dir -c /src/deploy/constraints.txt -r /src/requirements.txt
+# torch's cuDNN lacks this library and looks for it by name. It would find the image's newer one, and then crash.
+RUN find / -xdev -name 'libcudnn_engines_tensor_ir.so*' -not -path '*/nvidia/cudnn/*' -delete && ldconfig
 COPY README.md LICENSE /src/
 COPY client /src/client
 COPY omni_backend /src/omni_backend

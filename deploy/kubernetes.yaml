@@ -1,11 +1,13 @@
 # This file has never been applied to a cluster. It needs the image of deploy/Dockerfile, and a key:
 #   kubectl create secret generic omni --from-literal=api-key=...
+# For a gated model, add --from-literal=hf-token=... to that command.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: omni
 spec:
   replicas: 1
+  strategy: {type: Recreate}  # the new pod needs the old one's GPU and volume
   selector:
     matchLabels: {app: omni}
   template:
@@ -22,6 +24,11 @@ spec:
             - name: OMNI_API_KEY
               valueFrom:
                 secretKeyRef: {name: omni, key: api-key}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: omni, key: hf-token, optional: true}
+            - {name: HF_HOME, value: /cache/huggingface}
+            - {name: TRITON_CACHE_DIR, value: /cache/kernels}
           # Triton's ports listen in the pod too. Keep other pods from them with a NetworkPolicy.
           ports:
             - {name: openai, containerPort: 9000}
@@ -49,9 +56,22 @@ spec:
               exec: {command: [sleep, "10"]}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            - {name: cache, mountPath: /cache}
       volumes:
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 1Gi}
+        - name: cache
+          persistentVolumeClaim: {claimName: omni-cache}
+---
+# The weights and the compiled kernels, so that a new pod does not fetch and compile them again.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: omni-cache
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 200Gi}
 ---
 apiVersion: v1
 kind: Service

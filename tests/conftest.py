@@ -6,9 +6,9 @@ import torch
 from hypothesis import settings
 
 from omni_backend.bench.reference import StockOmniGen, enable_torchvision, save_random_omnigen
+from omni_backend.config.settings import DEFAULT_MODEL
+from tests.support.namespaces import has_own_shared_memory, isolate_shared_memory
 
-if not torch.cuda.is_available():  # before anything imports Triton's language; the servers inherit it
-    os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 HAS_TORCHVISION = enable_torchvision()
 
@@ -16,21 +16,43 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# Some tests count all of /dev/shm. Two workers can run those only if each has its own, which takes root.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    isolate_shared_memory()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that start a server stay in one worker, since some count all of /dev/shm."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("servers" if item.path.parent.name in ("e2e", "launch") else "others"))
+        if item.path.parent.name == "e2e":
+            item.add_marker(pytest.mark.system)
+        if group := worker_group(item):
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def worker_group(item):
+    """Tests that share a server or a module's fixture go to one worker, so that it is made once."""
+    if item.path.parent.name in ("e2e", "launch") and not has_own_shared_memory():
+        return "servers"
+    if "full_server" in item.fixturenames:
+        return "full_server"
+    scopes = {fixture.scope for fixtures in item._fixtureinfo.name2fixturedefs.values() for fixture in fixtures}
+    return item.path.stem if scopes & {"module", "class"} else None
 
 
 @pytest.fixture(scope="session")
-def omnigen_folder(tmp_path_factory):
+def vocabulary():
+    """The checkpoint whose tokenizer the random checkpoints get."""
+    return DEFAULT_MODEL
+
+
+@pytest.fixture(scope="session")
+def omnigen_folder(tmp_path_factory, vocabulary):
     """Its RoPE turns long at 200 positions, so that small requests reach both variants."""
     from safetensors.torch import load_file, save_file
 
-    assert HAS_TORCHVISION, "the reference needs torchvision: run `make install`"
     folder = tmp_path_factory.mktemp("omnigen")
-    save_random_omnigen(folder, width=64, layers=2, heads=4, short_rope_limit=200)
+    save_random_omnigen(folder, width=64, layers=2, heads=4, short_rope_limit=200, vocabulary=vocabulary)
     # Freshly initialised attention is nearly uniform, and would hide a wrong position or mask.
     path = folder / "transformer/diffusion_pytorch_model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(path).items()}
@@ -45,6 +67,7 @@ def omnigen_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def stock_omnigen(omnigen_folder):
+    assert HAS_TORCHVISION, "the reference needs torchvision: run `make install`"
     return StockOmniGen(omnigen_folder)
 
 
@@ -56,10 +79,10 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
-def qwen_folder(tmp_path_factory):
+def qwen_folder(tmp_path_factory, vocabulary):
     from tests.support.qwen import save_random_qwen
 
-    return save_random_qwen(tmp_path_factory.mktemp("qwen"))
+    return save_random_qwen(tmp_path_factory.mktemp("qwen"), vocabulary)
 
 
 @pytest.fixture(scope="session")

@@ -13,14 +13,23 @@ from torch import Tensor
 
 from omni_backend.attention.backend import AttentionBackend
 from omni_backend.attention.batch import BatchPlan, Ints, KVMode
+from omni_backend.attention.cache import KVCache
 from omni_backend.ops.device import upload, upload_into
-from omni_backend.ops.kernels.decode_attention import decode_attention
+from omni_backend.ops.kernels.decode_attention import (
+    SPLIT_COLUMNS,
+    decode_attention,
+    max_splits,
+    plan_splits,
+    splits_to_fill,
+)
 from omni_backend.ops.kernels.softmax import TILE_COLUMNS, PagedKV
 from omni_backend.ops.kernels.tiled_attention import tiled_attention, tiling
+from omni_backend.ops.registry import Ops
 
 SPARE_TILES = 16  # in a graph of denoising: each row may end in a tile that is not full
 MIN_DENSE_TOKENS = 32  # shorter rows gain nothing by a dense call, and cuDNN refuses a row of one
-_COLUMNS: int = TILE_COLUMNS.value
+_TILE_COLUMNS: int = TILE_COLUMNS.value
+_SPLIT_COLUMNS: int = SPLIT_COLUMNS.value
 
 
 class _Neighbours(NamedTuple):
@@ -35,22 +44,30 @@ class _Neighbours(NamedTuple):
 class TritonAttention(AttentionBackend):
     capturable = True
 
+    def __init__(self, cache: KVCache, ops: Ops) -> None:
+        super().__init__(cache, ops)
+        pool = cache.tensor
+        self._tile_rows = tiling(cache.layout.head_dim, pool.itemsize, pool.device).rows
+        self._splits_to_fill = splits_to_fill(pool.device, cache.layout.heads)
+
     def plan(self, plan: BatchPlan) -> None:
-        decodes, tiles, self._neighbours = self._tiles(plan, dense=self.ops.dense_attention is not None)
-        self._place(plan, len(plan.kv_lens), decodes, tiles, lambda array: upload(array, self.cache.tensor.device))
+        splits, tiles, self._neighbours = self._tables(plan, dense=self.ops.dense_attention is not None)
+        self._place(plan, len(plan.kv_lens), splits, tiles, lambda array: upload(array, self.cache.tensor.device))
 
     def plan_static(self, plan: BatchPlan, tokens: int, buffer: Tensor) -> bool:
-        decodes, tiles, self._neighbours = self._tiles(plan, dense=False)
-        room = (0, tokens // self._tile_rows + SPARE_TILES) if plan.mode is KVMode.UNCACHED else (tokens, 0)
-        size = 2 * (tokens + 1) + _COLUMNS * sum(room) + len(plan.pages) + 2
-        if len(plan.kv_lens) > tokens or len(decodes) > room[0] or len(tiles) > room[1] or size > len(buffer):
+        splits, tiles, self._neighbours = self._tables(plan, dense=False)
+        denoises = plan.mode is KVMode.UNCACHED
+        most_splits = 0 if denoises else max_splits(tokens, self._splits_to_fill)
+        most_tiles = tokens // self._tile_rows + SPARE_TILES if denoises else 0
+        size = 2 * (tokens + 1) + _SPLIT_COLUMNS * most_splits + _TILE_COLUMNS * most_tiles + len(plan.pages) + 2
+        if len(plan.kv_lens) > tokens or len(splits) > most_splits or len(tiles) > most_tiles or size > len(buffer):
             return False
 
         def into_buffer(array: Ints) -> Tensor:
             upload_into(buffer, array)
             return buffer
 
-        self._place(plan, tokens, _padded(decodes, room[0], 0), _padded(tiles, room[1], 0), into_buffer)
+        self._place(plan, tokens, _padded(splits, most_splits, 0), _padded(tiles, most_tiles, 0), into_buffer)
         return True
 
     def __call__(
@@ -60,8 +77,8 @@ class TritonAttention(AttentionBackend):
         paged = PagedKV(
             *cache.slots(layer), self._pages, self._kv_lens, cache.page_stride, cache.layout.block_size, window
         )
-        if len(self._decodes):
-            decode_attention(q, paged, self._decodes, out)
+        if len(self._splits):
+            decode_attention(q, paged, self._splits, out)
         own = None
         if self._mode is KVMode.UNCACHED:
             assert k is not None and v is not None
@@ -76,23 +93,17 @@ class TritonAttention(AttentionBackend):
             tiled_attention(q, paged, self._several, out, own)
         return out
 
-    @property
-    def _tile_rows(self) -> int:
-        return tiling(self.cache.layout.head_dim, self.cache.tensor.itemsize).rows
-
-    def _tiles(self, plan: BatchPlan, dense: bool) -> tuple[Ints, Ints, list[_Neighbours]]:
-        """Those of the rows with one query, those of the others, and in denoising their groups."""
+    def _tables(self, plan: BatchPlan, dense: bool) -> tuple[Ints, Ints, list[_Neighbours]]:
+        """Returns the splits of the rows with one query, the tiles of the others, and in denoising their groups."""
         plan.check(self.cache)
         firsts, uncached = plan.first_tokens, plan.mode is KVMode.UNCACHED
-        lines = np.column_stack(
-            [firsts, plan.counts, plan.first_pages, plan.paged_lens, firsts, np.full_like(firsts, -1)]
-        )
+        lines = np.column_stack([firsts, plan.counts, plan.first_pages, plan.paged_lens])
         single = (plan.counts == 1) & (not uncached)
         tiles: list[tuple[int, ...]] = []
         calls = []
         for count, neighbours in groupby(lines[~single].tolist(), lambda line: line[1]):
             rows, first_tile, merged = list(neighbours), len(tiles), dense and uncached and count >= MIN_DENSE_TOKENS
-            for batch, (first, _, first_page, paged, *_) in enumerate(rows):
+            for batch, (first, _, first_page, paged) in enumerate(rows):
                 # A token that sees only a part of its image, as a time token does, cannot use the dense call's result.
                 apart = count
                 if merged:
@@ -103,19 +114,22 @@ class TritonAttention(AttentionBackend):
             if dense and uncached:
                 tokens = slice(rows[0][0], rows[-1][0] + count)
                 calls.append(_Neighbours(tokens, len(rows), slice(first_tile, len(tiles)), merged))
-        return lines[single], np.array(tiles, np.int64).reshape(-1, _COLUMNS), calls
+        decodes = firsts[single]
+        splits = plan_splits(decodes, plan.first_pages[single], plan.kv_lens[decodes], self._splits_to_fill)
+        return splits, np.array(tiles, np.int64).reshape(-1, _TILE_COLUMNS), calls
 
     def _place(
-        self, plan: BatchPlan, tokens: int, decodes: Ints, tiles: Ints, to_device: Callable[[Ints], Tensor]
+        self, plan: BatchPlan, tokens: int, splits: Ints, tiles: Ints, to_device: Callable[[Ints], Tensor]
     ) -> None:
         """In one copy. Each part starts at a multiple of 16 bytes, or its kernel would be compiled again."""
         stored, even = plan.mode is KVMode.STORED, tokens + tokens % 2
         slots = plan.slots(self.cache) if stored else plan.kv_lens[:0]
-        parts = [_padded(plan.kv_lens, even, 0), _padded(slots, even, -1), decodes.ravel(), tiles.ravel()]
+        parts = [_padded(plan.kv_lens, even, 0), _padded(slots, even, -1), splits.ravel(), tiles.ravel()]
         placed = to_device(np.concatenate([*parts, _padded(plan.pages, len(plan.pages) + 1, 0)]))
         sizes = [len(part) for part in parts]
         self._kv_lens, own_slots, one, several, self._pages = placed.split([*sizes, len(placed) - sum(sizes)])
-        self._decodes, self._several = one.view(len(decodes), _COLUMNS), several.view(len(tiles), _COLUMNS)
+        self._splits = one.view(len(splits), _SPLIT_COLUMNS)
+        self._several = several.view(len(tiles), _TILE_COLUMNS)
         self._mode, self.slots = plan.mode, own_slots[:tokens] if stored else None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from omni_backend.bench.contest import Disagreement, table
+from omni_backend.bench.contest import Disagreement, kernel_table, table
 from omni_backend.bench.options import Options
 from omni_backend.config.fields import integer
 from omni_backend.errors import StartError, shown
@@ -98,5 +98,8 @@ def main(arguments: Sequence[str]) -> None:
         raise StartError(str(error)) from None
     machine = measure_machine(options)
     print(f"{machine}; {options.dtype}; median of {options.rounds}\n\n{table(figures, machine)}\n")
+    for figure in figures:
+        if figure.kernels:
+            print(f"{kernel_table(figure)}\n")
     report = {"machine": machine, "options": options, "figures": figures}
     print(json.dumps(report, default=dataclasses.asdict))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 OURS = "omni"
+MAX_KERNEL_NAME = 120  # characters; a C++ template's name can have thousands
 TIME_UNITS = {"s": 1, "ms": 1e3}  # a figure in these is shown as a time, and not as a rate
 
 
@@ -28,11 +29,24 @@ class Machine:
     def __str__(self) -> str:
         return f"{self.name}, {self.flops / 1e9:.0f} GFLOP/s, {self.bytes / 1e9:.0f} GB/s"
 
+    def limit(self, cost: Cost) -> tuple[float, str]:
+        """Returns the most units of work that it could do in a second, and what bounds that."""
+        seconds, bound = max((cost.flops / self.flops, "matrix"), (cost.bytes / self.bytes, "memory"))
+        return 1 / seconds, bound
+
     def share(self, cost: Cost | None, rate: float) -> str:
         if cost is None:
             return ""
-        share, limit = max((cost.flops * rate / self.flops, "matrix"), (cost.bytes * rate / self.bytes, "memory"))
-        return f" ({share:.0%} of {limit})"
+        limit, bound = self.limit(cost)
+        return f" ({rate / limit:.0%} of {bound})"
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    calls: int
+    seconds: float  # in all of its calls
+    share: float  # of all kernels' time
 
 
 @dataclass
@@ -44,6 +58,7 @@ class Figure:
     spread: dict[str, tuple[float, float]] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)  # for each peer, such as how the outputs agree
     costs: dict[str, Cost] = field(default_factory=dict)
+    kernels: list[KernelTime] = field(default_factory=list)  # our slowest, where a suite profiles them
 
     def ratio(self, peer: str) -> float | None:
         """Above 1, we are the quicker."""
@@ -98,7 +113,7 @@ def contest(
 
 
 def table(figures: Sequence[Figure], machine: Machine) -> str:
-    lines = ["| Suite | Work | Ours | Peer | Theirs | Ratio | Remarks |", "|---" * 7 + "|"]
+    lines = ["| Suite | Work | Ours | Limit | Peer | Theirs | Ratio | Remarks |", "|---" * 8 + "|"]
     for figure in figures:
         cells = {
             name: _shown(rate, figure.unit) + machine.share(figure.costs.get(name), rate)
@@ -106,12 +121,22 @@ def table(figures: Sequence[Figure], machine: Machine) -> str:
             else "missing"
             for name, rate in figure.rates.items()
         }
+        cost = figure.costs.get(OURS)
+        ours = (figure.suite, figure.work, cells[OURS], _shown(machine.limit(cost)[0], figure.unit) if cost else "")
         if len(cells) == 1:
-            lines.append(f"| {figure.suite} | {figure.work} | {cells[OURS]} | none |  |  |  |")
+            lines.append(f"| {' | '.join(ours)} | none |  |  |  |")
         for peer in [name for name in cells if name != OURS]:
             ratio = f"{figure.ratio(peer):.2f}" if figure.ratio(peer) else ""
-            row = (figure.suite, figure.work, cells[OURS], peer, cells[peer], ratio, figure.remarks.get(peer, ""))
+            row = (*ours, peer, cells[peer], ratio, figure.remarks.get(peer, ""))
             lines.append(f"| {' | '.join(row)} |")
+    return "\n".join(lines)
+
+
+def kernel_table(figure: Figure) -> str:
+    lines = [f"The slowest kernels of: {figure.work}", "", "| Kernel | Calls | ms | Share |", "|---" * 4 + "|"]
+    for kernel in figure.kernels:
+        name = kernel.name[:MAX_KERNEL_NAME]
+        lines.append(f"| `{name}` | {kernel.calls} | {1000 * kernel.seconds:.2f} | {kernel.share:.0%} |")
     return "\n".join(lines)
 
 

@@ -16,12 +16,14 @@ TEMPLATE_TOKENS = 45  # in SmolLM2's vocabulary; the negative row has only these
 LATENT_CHANNELS = 48
 
 
-def save_random_cosmos3(folder: Path, width: int, layers: int, heads: int, **settings: Any) -> None:
+def save_random_cosmos3(
+    folder: Path, width: int, layers: int, heads: int, vocabulary: str = DEFAULT_MODEL, **settings: Any
+) -> None:
     """In Cosmos3-Nano's layout and proportions, with a small VAE and SmolLM2's vocabulary."""
     from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer, UniPCMultistepScheduler
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(vocabulary)
     tokenizer.add_tokens(["<|vision_start|>"], special_tokens=True)
     pairs = width // heads // 2
     sizes = {

@@ -16,6 +16,7 @@ from omni_backend.bench import published_dit
 from omni_backend.bench.contest import OURS, Cost, Figure, Timed, contest
 from omni_backend.bench.machine import placement_of
 from omni_backend.bench.options import Options
+from omni_backend.bench.profiling import profiled_server
 from omni_backend.bench.serving import from_clients, serving
 from omni_backend.bench.work import compare_images, image_lengths, image_parameters, prompts
 from omni_backend.loading.checkpoint import Checkpoint
@@ -100,7 +101,7 @@ def on_gpu(part: str, folder: Path, options: Options) -> Figure:
         return timed([*ends, now(options)], images)
 
     stock, rounds = _stock(model.write(folder, int(options.small)), options), range(options.rounds + 1)
-    cost = _step_cost(stock.transformer, (side // 16) ** 2, model.text_tokens)
+    step_flops = _step_cost(stock.transformer, (side // 16) ** 2, model.text_tokens)
     runners: dict[str, Callable[[int], Timed]] = {"diffusers": [theirs(stock, number) for number in rounds].__getitem__}
     if not options.small:  # which would take a CPU minutes
         stock.transformer.compile_repeated_blocks()
@@ -109,12 +110,11 @@ def on_gpu(part: str, folder: Path, options: Options) -> Figure:
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
-    with serving("image", folder, options, "load_format=dummy", "cpu_offload=false") as server:
-        runners = {OURS: partial(ours, server.client)} | runners
-        work = f"{model.label}, {side}x{side}, " + (f"{steps} steps" if model.whole_steps else "a step")
-        unit, amount = ("s", 1) if model.whole_steps else ("ms", steps - 2)
-        costs = dict.fromkeys(runners, Cost(cost * (model.whole_steps or 1)))
-        return contest("gpu", work, unit, amount, runners, partial(compare_images, options), options.rounds, costs)
+    work = f"{model.label}, {side}x{side}, " + (f"{steps} steps" if model.whole_steps else "a step")
+    unit, amount = ("s", 1) if model.whole_steps else ("ms", steps - 2)
+    cost = Cost(step_flops * (model.whole_steps or 1))
+    with profiled_server("image", folder, options, "load_format=dummy", "cpu_offload=false") as server:
+        return server.contest(work, unit, amount, ours, cost, runners, partial(compare_images, options))
 
 
 def now(options: Options) -> float:

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from omni_backend.bench import dit, gpu_text, published
-from omni_backend.bench.contest import OURS, Cost, Disagreement, Figure, Timed, contest
+from omni_backend.bench.contest import Cost, Disagreement, Figure, Timed
 from omni_backend.bench.dit import now
 from omni_backend.bench.machine import flops, placement_of
 from omni_backend.bench.options import Options
+from omni_backend.bench.profiling import profiled_server
 from omni_backend.bench.reference import enable_torchvision
-from omni_backend.bench.serving import serving
 from omni_backend.bench.work import compare_images, image_parameters, prompts, shape_of
 from omni_backend.config.params import ImageParams
 from omni_backend.config.settings import BLOCK_SIZE
@@ -111,14 +111,9 @@ def _bagel(folder: Path, options: Options) -> Figure:
     shape, tokens = shape_of(_config(published.bagel(folder, options.small), "llm_")), 2 + (side // 16) ** 2
     rows = steps + int((sigmas(ImageParams(num_inference_steps=steps)) > UNGUIDED).sum())
     size = image_parameters(side, steps)
-    with serving("image", folder, options, *SETTINGS) as ours:
-        runners, costs = (
-            {OURS: partial(_generate, size, ours.client)},
-            {OURS: Cost(rows * flops(shape, tokens, tokens + PROMPT_WORDS))},
-        )
-        return contest(
-            "gpu", f"BAGEL, {side}x{side}, {steps} steps", "s", 1, runners, lambda *_: "", options.rounds, costs
-        )
+    work, cost = f"BAGEL, {side}x{side}, {steps} steps", Cost(rows * flops(shape, tokens, tokens + PROMPT_WORDS))
+    with profiled_server("image", folder, options, *SETTINGS) as server:
+        return server.contest(work, "s", 1, partial(_generate, size), cost)
 
 
 def _handoff(folder: Path, options: Options) -> Figure:
@@ -143,18 +138,15 @@ def _handoff(folder: Path, options: Options) -> Figure:
         memory[0].copy_(memory[1])
         return now(options) - started
 
-    def typical(once: Callable[[], float], number: int) -> Timed:
+    def typical(once: Callable[[], float]) -> Timed:
         return Timed(statistics.median(once() for _ in range(HANDOFFS)))
 
     settings = *SETTINGS, "max_model_len=4096", "stages.decode.enable_prefix_caching=false"
-    with serving("text-split", folder, options, *settings) as server:
-        runners = {
-            OURS: partial(typical, partial(ours, server.client)),
-            "a copy in one process": partial(typical, copying),
-        }
-        costs = dict.fromkeys(runners, Cost(bytes=2 * pages * page))  # read, and written
-        work = f"a handoff of {pages * page / 1e6:.0f} MB within the device"
-        return contest("gpu", work, "ms", 1, runners, lambda *_: "", options.rounds, costs)
+    work = f"a handoff of {pages * page / 1e6:.0f} MB within the device"
+    cost = Cost(bytes=2 * pages * page)  # read, and written
+    peers = {"a copy in one process": lambda number: typical(copying)}
+    with profiled_server("text-split", folder, options, *settings) as server:
+        return server.contest(work, "ms", 1, lambda client, number: typical(partial(ours, client)), cost, peers)
 
 
 def _generate(size: dict[str, Any], client: Client, number: int) -> list[Any]:
@@ -172,12 +164,10 @@ def _beside_diffusers(
     peers: tuple[Any, Any] | None,
     options: Options,
 ) -> Figure:
-    with serving("image", folder, options, *SETTINGS) as server:
-        runners: dict[str, Callable[[int], Any] | None] = {OURS: partial(ours, server.client)}
-        for place, name in enumerate(("diffusers", "diffusers, compiled")):
-            runners[name] = partial(theirs, peers[place]) if peers else None
-        compare = partial(compare_images, options)
-        return contest("gpu", work, unit, amount, runners, compare, options.rounds, dict.fromkeys(runners, cost))
+    names = enumerate(("diffusers", "diffusers, compiled"))
+    runners = {name: partial(theirs, peers[index]) if peers else None for index, name in names}
+    with profiled_server("image", folder, options, *SETTINGS) as server:
+        return server.contest(work, unit, amount, ours, cost, runners, partial(compare_images, options))
 
 
 def _diffusers(folder: Path, name: str, options: Options) -> tuple[Any, Any]:

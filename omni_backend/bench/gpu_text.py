@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from omni_backend.bench import published
-from omni_backend.bench.contest import OURS, Cost, Disagreement, Figure, Timed, contest
+from omni_backend.bench.contest import Cost, Disagreement, Figure, Timed
 from omni_backend.bench.machine import placement_of
 from omni_backend.bench.options import Options
-from omni_backend.bench.serving import from_clients, serving
+from omni_backend.bench.profiling import profiled_server
+from omni_backend.bench.serving import from_clients
 from omni_backend.bench.work import prompts
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_client import Client
@@ -36,7 +37,7 @@ def _decoding(name: str, folder: Path, loads: list[tuple[int, int, int]], option
     A token's time is the difference between a round and one of only its first tokens, for each further token.
     """
 
-    def timed(client: Client, clients: int, given: int, wanted: int, number: int) -> Timed:
+    def timed(clients: int, given: int, wanted: int, client: Client, number: int) -> Timed:
         def seconds(tokens: int) -> float:
             ask = partial(client.text, max_tokens=tokens, ignore_eos=True, cache_salt=f"{number} {tokens}")
             started = time.perf_counter()
@@ -45,14 +46,12 @@ def _decoding(name: str, folder: Path, loads: list[tuple[int, int, int]], option
 
         return Timed(max(seconds(wanted) - seconds(1), 1e-6))
 
-    with serving("text", folder, options, *SETTINGS) as ours:
+    config = Checkpoint(folder).read_json("config.json")
+    with profiled_server("text", folder, options, *SETTINGS) as server:
         for clients, given, wanted in loads:
             work = f"{name}, {clients} client{'s' * (clients > 1)}, {given} in and {wanted} out, a token"
-            runners = {OURS: partial(timed, ours.client, clients, given, wanted)}
-            costs = {
-                OURS: _step_cost(Checkpoint(folder).read_json("config.json"), clients, given + wanted // 2, options)
-            }
-            yield contest("gpu", work, "ms", wanted - 1, runners, lambda *_: "", options.rounds, costs)
+            cost = _step_cost(config, clients, given + wanted // 2, options)
+            yield server.contest(work, "ms", wanted - 1, partial(timed, clients, given, wanted), cost)
 
 
 def _step_cost(config: dict[str, Any], clients: int, keys: int, options: Options) -> Cost:
@@ -77,12 +76,11 @@ def voice(folder: Path, options: Options) -> Iterator[Figure]:
             raise Disagreement("an answer had no audio")
         return heard[0] - started
 
-    def timed(client: Client, callers: int, number: int) -> Timed:
+    def timed(callers: int, client: Client, number: int) -> Timed:
         asked = prompts(number + 1, [VOICE_WORDS] * callers)
         return Timed(statistics.mean(from_clients(callers, partial(first_audio, client), asked)))
 
-    with serving("speech", published.qwen3_omni(folder, options.small), options, *SETTINGS) as ours:
+    with profiled_server("speech", published.qwen3_omni(folder, options.small), options, *SETTINGS) as server:
         for callers in (1, 2 if options.small else 16):
             work = f"Qwen3-Omni, {callers} caller{'s' * (callers > 1)}, the mean time to the first audio"
-            runners = {OURS: partial(timed, ours.client, callers)}
-            yield contest("gpu", work, "ms", 1, runners, lambda *_: "", options.rounds)
+            yield server.contest(work, "ms", 1, partial(timed, callers))

@@ -21,7 +21,7 @@ def enable_torchvision() -> bool:
     """Call it before diffusers or transformers is imported."""
     if TORCHVISION.is_dir() and str(TORCHVISION) not in sys.path:
         sys.path.append(str(TORCHVISION))
-        if torch.version.cuda is None:  # its compiled operators cannot load, and it expects these two
+        if not torch.backends.cuda.is_built():  # its compiled operators cannot load, and it expects these two
             for name in ("nms", "qnms"):
                 torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float limit) -> Tensor")
     try:
@@ -31,13 +31,15 @@ def enable_torchvision() -> bool:
     return True
 
 
-def save_random_omnigen(folder: Path, width: int, layers: int, heads: int, short_rope_limit: int = 4096) -> None:
-    """In the published checkpoint's layout and proportions, with a small VAE and SmolLM2's vocabulary."""
+def save_random_omnigen(
+    folder: Path, width: int, layers: int, heads: int, short_rope_limit: int = 4096, vocabulary: str = DEFAULT_MODEL
+) -> None:
+    """In the published checkpoint's layout and proportions, with a small VAE and the tokenizer of `vocabulary`."""
     from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, OmniGenPipeline, OmniGenTransformer2DModel
     from transformers import AutoTokenizer
 
     torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL, add_bos_token=True)
+    tokenizer = AutoTokenizer.from_pretrained(vocabulary, add_bos_token=True)
     tokenizer.add_tokens(["<|user|>", "<|assistant|>", "<|end|>", "<|diffusion|>", "<img>", "</img>"])
     pairs = width // heads // 2
     transformer = OmniGenTransformer2DModel(

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable
 from dataclasses import astuple
 from datetime import timedelta
+from weakref import WeakSet
 
 import torch
 from torch import distributed as dist
+from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from omni_backend.config.parallel import ParallelConfig
@@ -23,6 +25,7 @@ class Rank:
 
     def __init__(self, parallel: ParallelConfig, number: int) -> None:
         self.parallel, self.number, self.place = parallel, number, parallel.place(number)
+        self.graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # which may have captured its collectives
 
     def join(self, store: str, device: torch.device) -> None:
         """Returns when all have. `store` is a file for them to meet in."""
@@ -40,5 +43,8 @@ class Rank:
         self.mesh = DeviceMesh(device.type, ranks, mesh_dim_names=("cfg", "pipeline", "sequence", "heads"))
 
     def leave(self) -> None:
+        """Ends the process group without waiting for the other ranks, which may be dead."""
+        for graph in self.graphs:  # NCCL does not end a communicator while a graph holds one of its collectives
+            graph.reset()
         if hasattr(self, "mesh") and dist.is_initialized():
-            dist.destroy_process_group()
+            distributed_c10d._abort_process_group()

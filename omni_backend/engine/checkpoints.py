@@ -1,9 +1,13 @@
 """Finds a stage's checkpoint. Whatever its configs can refuse is refused before a weight is fetched."""
 
+from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 
-from omni_backend.config.settings import PipelineConfig
+from safetensors import SafetensorError, safe_open
+
+from omni_backend.config.settings import PipelineConfig, StageConfig
 from omni_backend.errors import StartError
 from omni_backend.loading.checkpoint import Checkpoint, SpareAdapters
 from omni_backend.loading.variants import check_variant, variants_in
@@ -41,13 +45,29 @@ def locate(pipeline: PipelineConfig, stage: str) -> tuple[str, Checkpoint]:
 
             load_on_meta(module, checkpoint, pipeline, stage)
         checkpoint = Checkpoint.locate(pipeline.model_of(stage), family.configs + family.weights, config.variant)
+    adapters = locate_adapters(config)
+    if config.lora_folder and not Path(config.lora_folder).is_dir():
+        raise StartError(f"lora_folder: there is no folder {config.lora_folder}")
+    spare = SpareAdapters(config.max_loras, config.max_lora_rank) if config.lora_folder else None
+    return module, replace(checkpoint, adapters=adapters, spare=spare, variant=config.variant)
+
+
+def locate_adapters(config: StageConfig) -> dict[str, Checkpoint]:
     adapters = {}
     for name, place in (config.lora_modules or {}).items():
         try:
             adapters[name] = Checkpoint(Path(place)) if Path(place).is_file() else Checkpoint.locate(place)
         except StartError as error:
             raise StartError(f"lora_modules.{name}{str(error).removeprefix('model')}") from None
-    if config.lora_folder and not Path(config.lora_folder).is_dir():
-        raise StartError(f"lora_folder: there is no folder {config.lora_folder}")
-    spare = SpareAdapters(config.max_loras, config.max_lora_rank) if config.lora_folder else None
-    return module, replace(checkpoint, adapters=adapters, spare=spare, variant=config.variant)
+    return adapters
+
+
+def adapter_values(config: StageConfig) -> int:
+    """Counts the values in the files of a stage's `lora_modules`. Only their headers are read."""
+    count = 0
+    for adapter in locate_adapters(config).values():
+        place = adapter.folder
+        for path in [place] if place.is_file() else place.glob("*.safetensors"):
+            with suppress(SafetensorError), safe_open(path, "numpy") as file:  # the stage will refuse a broken file
+                count += sum(prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    return count

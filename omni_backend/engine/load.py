@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.distributed.mesh import Rank
 from omni_backend.engine.adapter_slots import AdapterSlots
@@ -34,8 +36,11 @@ def load_rank(pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | 
     config, placement = pipeline.stages[stage], choose_placement(pipeline, stage, gpu)
     if config.parallel.ranks > 1:
         placement = replace(placement, rank=Rank(config.parallel, number))
-    if gpu is not None:  # or the libraries would open the first GPU too
-        placement.adopt_thread()
+    if gpu is not None:
+        placement.adopt_thread()  # or the libraries would open the first GPU too
+        # On an H100 torch would give any attention to cuDNN, which builds a plan for each new length of prompt.
+        # Our own ops call cuDNN directly, on shapes that do not follow the prompt.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     module, checkpoint = locate(pipeline, stage)
     digest = checkpoint.digest()  # while it still has its adapters
     runner = load_runner(module, checkpoint, pipeline, stage, placement)

@@ -65,7 +65,7 @@ class ProcessExecutor:
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 # It finds what the model's own process would, such as a processor in the model's folder.
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, os.getenv("PYTHONPATH")]))},
             )
         self.pid = self._process.pid
         self._heard_at, self._longest_wait = time.monotonic(), 0.0

@@ -18,6 +18,7 @@ from omni_backend.config.pipeline_file import FILE_NAME, load_pipeline
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.engine.estimate import tenants_of, visible_gpus
 from omni_backend.errors import StartError
+from omni_backend.host.memory import available_bytes
 from omni_backend.host.processes import flags
 from omni_backend.host.rundir import RunDir
 from omni_backend.worker.memory_plan import Allotment, MemoryPlan, plan_memory
@@ -105,7 +106,7 @@ def _plan(wanted: Sequence[Wanted], earlier: MemoryPlan) -> MemoryPlan:
         replace(gpu, claimed=sum(rank.budget for rank in ranks if rank.gpu == index))
         for index, gpu in enumerate(visible_gpus())
     ]
-    return plan_memory(sorted(tenants, key=lambda tenant: tenant.model), gpus)
+    return plan_memory(sorted(tenants, key=lambda tenant: tenant.model), gpus, available_bytes())
 
 
 def main() -> None:

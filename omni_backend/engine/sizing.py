@@ -11,6 +11,7 @@ from omni_backend.attention.batch import KVMode
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.roles import TENSORS, Role
 from omni_backend.config.settings import WHOLE_CHECKPOINT, PipelineConfig, StageConfig
+from omni_backend.engine.checkpoints import adapter_values
 from omni_backend.engine.load import LoadedRank
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import TENSOR_LAYOUT, pages_for
@@ -72,7 +73,8 @@ def _size_without_kv(
     if config.gpu_memory_utilization is not None and budget is None:
         raise StartError("gpu_memory_utilization: has no effect on a CPU")
     if runner.chooses_tiles and budget is not None:
-        least = Footprint.of(runner, config, loaded.placement.dtype_name).demand(config, 0).least
+        footprint = Footprint.of(runner, config, loaded.placement.dtype_name, adapter_values(config))
+        least = footprint.demand(config, 0).least
         room = runner.workspace_bytes + max(budget - least, 0)
         runner.profile_media(None, limits.max_num_batched_tokens, MemoryMeter(loaded.placement.device), room)
     if TENSORS not in pipeline.edge_types(stage):

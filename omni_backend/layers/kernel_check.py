@@ -18,10 +18,11 @@ from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.layers.block import Block, Shape
 from omni_backend.layers.linear import Linear
-from omni_backend.ops.dense_attention import dense_kernels
+from omni_backend.ops.dense_attention import cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement, upload
 from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import FP8, Scale
+from omni_backend.ops.joint_attention import CUDNN_STRIDE
 from omni_backend.ops.modulation import Lines
 from omni_backend.ops.plain import KVStore, QkNorm
 from omni_backend.ops.registry import KERNELS, Ops, choose_ops
@@ -69,12 +70,16 @@ class Uses:
 def check_kernels(shape: Shape, placement: Placement, block_size: int, uses: Uses) -> dict[str, str | None]:
     """For each fast form that the stage would launch, what is wrong with it, or None."""
     trial = _Trial(shape, placement, block_size, uses)
+    fast = choose_ops(placement, shape.head_dim)
     causes = {}
     for op in KERNELS if placement.uses_triton else ():
         if uses.lacks(op):
             continue
         outputs = getattr(trial, op)
-        causes[op] = trial.compare(partial(outputs, choose_ops(placement, shape.head_dim)), partial(outputs, Ops()))
+        causes[op] = trial.compare(partial(outputs, fast), partial(outputs, Ops()))
+    if uses.modulations and fast.dense_attention is cudnn_attention:
+        outputs = trial.joint_attention
+        causes[cudnn_attention.__name__] = trial.compare(partial(outputs, fast), partial(outputs, Ops()))
     for name, backend in () if uses.modulations else fast_backends(placement).items():
         causes[name] = trial.compare_attention(backend, Ops(), list(KVMode))
         if causes[name] is None:  # it will be the one
@@ -126,6 +131,11 @@ class _Trial:
         lines = Lines(runs, upload((np.arange(TOKENS) < 5).astype(int), self._placement.device))
         for added, sandwich in product((None, delta), self._uses.modulations):
             yield from ops.add_modulate(hidden, added, *table, lines, self._shape.rms_norm_eps, sandwich)
+
+    def joint_attention(self, ops: Ops) -> Iterator[Tensor]:
+        lengths = [CUDNN_STRIDE + TOKENS, TOKENS]
+        q, k, v = self._random(sum(lengths), 3, self._shape.heads, self._shape.head_dim).unbind(1)
+        yield ops.joint_attention(q, k, v, lengths)
 
     def gated_activation(self, ops: Ops) -> Iterator[Tensor]:
         for size in sorted(self._uses.activations):

@@ -24,16 +24,9 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def cpu_attention(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
-    return out, lse
-
-
 def dense_kernels(placement: Placement, head_dim: int) -> list[DenseAttention]:
     """Those that can run there, the fastest first."""
-    if placement.device.type == "cpu":
-        return [cpu_attention]
-    if placement.dtype is torch.float32 or head_dim % 8 or head_dim > 256:
+    if placement.device.type != "cuda" or placement.dtype is torch.float32 or head_dim % 8 or head_dim > 256:
         return []
     if capability(placement.device) >= (9, 0) and head_dim <= 128:
         return [cudnn_attention, flash_attention]

@@ -37,6 +37,10 @@ class Placement:
     def uses_triton(self) -> bool:
         return self.kernels == "triton"
 
+    @property
+    def uses_graphs(self) -> bool:
+        return self.uses_triton and self.device.type == "cuda" and not self.eager
+
     def adopt_thread(self) -> None:
         torch.set_num_threads(self.threads)
         if self.device.type == "cuda":
@@ -65,8 +69,7 @@ class Stream:
 
     def __init__(self, placement: Placement) -> None:
         self._device = placement.device
-        # Whether a launch returns before the work is done. The kernels' interpreter takes a GPU's way all the same.
-        self.asynchronous = placement.device.type == "cuda" or placement.uses_triton
+        self.asynchronous = placement.device.type == "cuda"  # a launch returns before its work is done
 
     def fence(self) -> Callable[[], object]:
         """A function that waits for all that has been launched so far, and for nothing later."""
@@ -76,31 +79,28 @@ class Stream:
 
 
 class CopyStream:
-    """Copies to the device beside its other work. On a CPU a copy is made at once, so one that is too early shows."""
+    """Copies from the host to a GPU, beside the GPU's other work."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device)
 
     def host_memory(self, size: int) -> torch.Tensor:
-        """Bytes to copy from. torch's own pinned memory would round the size up to a power of two."""
+        """Returns pinned bytes to copy from. torch's own pinned memory would round the size up to a power of two."""
         memory = huge_pages(size)
-        if self._stream:
-            cudart: Any = torch.cuda.cudart()
-            torch.cuda.check_error(cudart.cudaHostRegister(memory.data_ptr(), size, 0))
-            weakref.finalize(memory, cudart.cudaHostUnregister, memory.data_ptr()).atexit = False
+        cudart: Any = torch.cuda.cudart()
+        torch.cuda.check_error(cudart.cudaHostRegister(memory.data_ptr(), size, 0))
+        weakref.finalize(memory, cudart.cudaHostUnregister, memory.data_ptr()).atexit = False
         return memory
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Once all that has been launched so far is done."""
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        """Starts a copy, which runs once all that has been launched so far is done."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         with torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
 
     def join(self) -> None:
-        """What is launched from now on waits for the copies so far."""
-        if self._stream:
-            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+        """Makes what is launched from now on wait for the copies so far."""
+        torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
 
 def huge_pages(size: int) -> torch.Tensor:
@@ -115,6 +115,10 @@ def huge_pages(size: int) -> torch.Tensor:
 
 def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 class MemoryMeter:

@@ -1,4 +1,4 @@
-"""Attention without pages or masks, over packed rows. torch chooses its fastest dense kernel.
+"""Attention without pages or masks, over packed rows.
 
 Tensors are [tokens, heads, head_dim].
 """
@@ -10,12 +10,50 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from omni_backend.ops.dense_attention import cudnn_attention, flash_attention
+
+CUDNN_STRIDE = 512  # tokens
+
 
 def joint_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> Tensor:
     """Each row's text and image attend to all of that row. Neighbours of one length share a call."""
     alike = [(len(list(rows)), length) for length, rows in groupby(lengths)]
     parts = zip(alike, *(x.split([count * length for count, length in alike]) for x in (q, k, v)), strict=True)
     return _joined([_attend(*(x.unflatten(0, size) for x in qkv)) for size, *qkv in parts])
+
+
+def cudnn_joint_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Equals `joint_attention`, with most of the work in cuDNN, which is twice as fast as FlashAttention 2 on an H100.
+
+    cuDNN builds a plan for each new shape, and a row's length depends on its prompt. So cuDNN gets only the row's head,
+    which is a multiple of CUDNN_STRIDE. FlashAttention, which needs no plan, does all that involves the tail.
+    """
+    rows = zip(q.split(list(lengths)), k.split(list(lengths)), v.split(list(lengths)), strict=True)
+    return _joined([part for row in rows for part in _head_and_tail(*row)])
+
+
+def _head_and_tail(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Returns the outputs for one row's head and for its tail, if it has them."""
+    length = len(q)
+    head = slice(0, length - length % CUDNN_STRIDE)
+    tail = slice(head.stop, length)
+
+    def batch_of_one(x: Tensor, tokens: slice = slice(None)) -> Tensor:
+        return x[tokens][None].transpose(1, 2)
+
+    outputs = []
+    if head.stop:
+        queries = batch_of_one(q, head)
+        output, lse = cudnn_attention(queries, batch_of_one(k, head), batch_of_one(v, head))
+        if head.stop < length:
+            tail_output, tail_lse = flash_attention(queries, batch_of_one(k, tail), batch_of_one(v, tail))
+            tail_share = (tail_lse - lse).sigmoid().to(q.dtype)  # of each query's softmax
+            output.lerp_(tail_output, tail_share[..., None])
+        outputs.append(output)
+    if head.stop < length:
+        output, _ = flash_attention(batch_of_one(q, tail), batch_of_one(k), batch_of_one(v))
+        outputs.append(output)
+    return [output[0].transpose(0, 1) for output in outputs]
 
 
 def cross_attention(q: Tensor, k: Tensor, v: Tensor, rows: Sequence[tuple[slice, int]]) -> Tensor:

@@ -6,6 +6,9 @@ from torch import Tensor, nn
 
 from omni_backend.errors import StartError
 
+# A row's fp8 scale follows from its largest value. For a row of zeros that would be 0, and dividing by it gives NaN.
+FP8_FLOOR = 1e-12
+
 
 def quantized(weight: Tensor, kind: str) -> Any:
     """A tensor that `linear` takes in the weight's place. int8 rounds only the weights; fp8 the inputs too."""
@@ -16,7 +19,12 @@ def quantized(weight: Tensor, kind: str) -> Any:
     if kind == "int8":
         config = ao.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
     else:
-        config = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow(), set_inductor_config=False)
+        config = ao.Float8DynamicActivationFloat8WeightConfig(
+            granularity=ao.PerRow(), activation_value_lb=FP8_FLOOR, set_inductor_config=False
+        )
+        # torchao has no such option for the weights. A row of zeros, as in a padded vocabulary, gets one tiny value.
+        weight = weight.clone()
+        weight[:, 0].masked_fill_(~weight.any(dim=1), FP8_FLOOR)
     holder = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     holder.weight = nn.Parameter(weight, requires_grad=False)
     ao.quantize_(holder, config)

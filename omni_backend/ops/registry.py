@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from omni_backend.ops import experts, fp8, joint_attention, modulation, plain, sampling
-from omni_backend.ops.dense_attention import DenseAttention, dense_kernels
+from omni_backend.ops.dense_attention import DenseAttention, cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement
 from omni_backend.ops.native.build import Unavailable
 from omni_backend.ops.native.sample import native_sampler
@@ -51,4 +51,6 @@ def choose_ops(placement: Placement, head_dim: int, left_out: Collection[str] = 
         return Ops()
     dense = [kernel for kernel in dense_kernels(placement, head_dim) if kernel.__name__ not in left_out]
     fast = {op: resolve_name(name) for op, name in KERNELS.items() if op not in left_out}
+    if cudnn_attention in dense:
+        fast["joint_attention"] = joint_attention.cudnn_joint_attention
     return Ops(**fast, dense_attention=dense[0] if dense else None)

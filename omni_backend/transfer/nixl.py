@@ -43,7 +43,10 @@ class NixlTransport(Transport[_Link]):
             os.environ["UCX_TLS"] = "tcp,cuda_copy"  # on a host with a GPU, NIXL refuses to start without the second
         # Between GPUs without NVLink, and within one of those, UCX would otherwise read over TCP.
         os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
-        os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")  # as that one is, without a GPU
+        # UCX's cache keeps a peer's pool mapped until this process exits, even after the peer has died or been
+        # reloaded. That pool's GPU memory would stay taken, and the peer's successor would not fit.
+        os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
+        os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")  # as those two are, without a GPU
         options = nixl.nixlAgentConfig()
         options.useProgThread = True
         options.pthrDelay = 250_000  # microseconds of sleep, which traffic cuts short

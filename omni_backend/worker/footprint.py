@@ -27,6 +27,7 @@ class Demand:
     least_pool: int
     wanted_pool: int
     fixed_pool: bool  # by the settings
+    offloaded: int = 0  # the weights that it keeps in host memory
 
     @property
     def least(self) -> int:
@@ -47,8 +48,10 @@ class Footprint:
     max_num_batched_tokens: int = 0
     vocab_size: int = 0
     workspace_bytes: int = 0
-    # For a stage that draws without pages.
     _: KW_ONLY
+    adapter_bytes: int = 0  # in each rank
+    # For a stage that draws without pages.
+    default_request_tokens: int = 0
     largest_block: int = 0
     encoder_bytes: int = 0
     item_bytes: int = 2
@@ -59,9 +62,11 @@ class Footprint:
         return bool(self.largest_block or self.encoder_bytes)
 
     @classmethod
-    def of(cls, runner: Runner[Any], config: StageConfig, dtype: str) -> "Footprint":
+    def of(cls, runner: Runner[Any], config: StageConfig, dtype: str, adapter_values: int) -> "Footprint":
+        """`adapter_values` is the number of values in the files of the stage's `lora_modules`."""
         sizes, blocks = runner.dit.block_sizes if runner.dit else [0], runner.stack or runner.dit
         block_bytes = runner.stack.block_bytes if runner.stack else sum(sizes)
+        item_bytes = ITEM_BYTES[dtype]
         return cls(
             runner.weight_bytes - block_bytes,
             block_bytes,
@@ -69,15 +74,18 @@ class Footprint:
             runner.layout(config, dtype) if runner.layers else None,
             *(runner.side_width, runner.max_model_len, runner.max_rows, runner.max_num_batched_tokens),
             *(runner.vocab_size, runner.workspace_bytes),
+            adapter_bytes=_adapter_values(runner, config, adapter_values, item_bytes) * item_bytes,
+            default_request_tokens=runner.default_request_tokens,
             largest_block=max(sizes),
             encoder_bytes=runner.encoder_bytes,
-            item_bytes=ITEM_BYTES[dtype],
+            item_bytes=item_bytes,
             chooses_tiles=runner.chooses_tiles,
         )
 
     def demand(self, config: StageConfig, rank: int) -> Demand:
         parallel, place = config.parallel, config.parallel.place(rank)
         weights, peak = (0, 0) if rank else (self.other_bytes, self.workspace_bytes)
+        weights += self.adapter_bytes
         peak += process_bytes(config)
         if self.layout is None:
             return self._without_pages(config, rank, weights, peak)
@@ -100,7 +108,9 @@ class Footprint:
     def _without_pages(self, config: StageConfig, rank: int, weights: int, peak: int) -> Demand:
         """A decoder gets a share of what is spare as a pool would, so that it needs tiles only for larger images."""
         parallel, offloads = config.parallel, config.cpu_offload
+        offloaded = self.block_bytes // parallel.tensor if offloads else 0
         if offloads and self.encoder_bytes and not rank:
+            offloaded += self.encoder_bytes
             weights += min(self.encoder_bytes, ENCODER_LAYER_BYTES) - self.encoder_bytes
         if shape := self.shape:
             weights += (2 * self.largest_block if offloads else self.block_bytes) // parallel.tensor
@@ -108,11 +118,32 @@ class Footprint:
             values = 3 * shape.hidden_size + (3 * shape.hidden_size + own) // parallel.sequence
             peak += (config.max_num_batched_tokens or self.max_num_batched_tokens) * values * self.item_bytes
         grows = self.chooses_tiles and not rank
-        return Demand(weights, peak, DECODER_SHARE * grows, 0, 0, fixed_pool=not grows)
+        return Demand(weights, peak, DECODER_SHARE * grows, 0, 0, fixed_pool=not grows, offloaded=offloaded)
 
 
 def process_bytes(config: StageConfig) -> int:
     return PROCESS_BYTES + (NCCL_BYTES if config.parallel.ranks > 1 else 0)
+
+
+def _adapter_values(runner: Runner[Any], config: StageConfig, saved_values: int, item_bytes: int) -> int:
+    """Estimates, from above, the values that a stage's adapters take on its device.
+
+    A fused layer pads each part's adapter with zeros to all of its outputs, which at most doubles an adapter.
+    """
+    values = 2 * saved_values
+    spare_rank = config.max_loras * config.max_lora_rank if config.lora_folder else 0  # of all slots together
+    if runner.dit:
+        # On every layer, a unit of rank takes 1.8 to 2.5 values for each `hidden_size` values of the blocks.
+        block_values = sum(runner.dit.block_sizes) // (1 if config.quantization else item_bytes)
+        values += spare_rank * 3 * block_values // runner.dit.shape.hidden_size
+    elif runner.stack:
+        shape = runner.stack.shape
+        width, inner = shape.hidden_size, shape.intermediate_size
+        qkv = 3 * (width + (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        out = shape.heads * shape.head_dim + width
+        mlp = 2 * (width + 2 * inner) + inner + width
+        values += spare_rank * shape.num_layers * (2 if shape.branched else 1) * (qkv + out + mlp)
+    return values
 
 
 def _step_values(shape: Shape, config: StageConfig) -> int:

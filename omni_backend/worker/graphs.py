@@ -88,7 +88,7 @@ class _Graphs:
             torch.zeros(size, dtype=torch.int64, device=device) for size in (PLAN_SIZE, sizes[-1], OTHER_BRANCH_TOKENS)
         )
         self._adapters = torch.zeros(sizes[-1], 1, dtype=torch.int64, device=device)
-        pool, self._replays = GraphPool(device), {}
+        pool, self._replays = GraphPool(stack.placement), {}
         # The smaller ones then fit in the largest one's memory.
         for size, with_adapters in product(reversed(sizes), (True, False) if adapted else (False,)):
             attention = self._kernels.backend(cache, self._kernels.ops)

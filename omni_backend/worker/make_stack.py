@@ -49,4 +49,4 @@ def stack_of(shape: Shape, blocks: Iterable[Block], placement: Placement) -> Sta
     if native := native_if_chosen(placement, suits, lambda: NativeStack(shape, blocks, placement)):
         return native
     stack = DecoderStack(shape, blocks, placement)
-    return GraphedStack(stack) if placement.uses_triton and not placement.eager else stack
+    return GraphedStack(stack) if placement.uses_graphs else stack

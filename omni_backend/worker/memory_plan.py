@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError
+from omni_backend.kv.layout import ITEM_BYTES
 from omni_backend.layers.sharding import check_parallel
 from omni_backend.worker.footprint import Demand, Footprint
 from omni_backend.worker.placement import candidate_gpus
@@ -16,6 +17,7 @@ from omni_backend.worker.placement import candidate_gpus
 # Without gpu_memory_utilization: the first, and up to the second where the pools would be small or nothing would fit.
 UTILIZATION, MAX_UTILIZATION = 0.9, 0.95
 MARGIN_BYTES = 512 << 20  # of what is free, if others use the GPU too
+HOST_PROCESS_BYTES = 2 << 30  # what a rank takes of the host's memory beside its offloaded weights
 
 
 class Gpu(Struct, frozen=True):
@@ -55,6 +57,11 @@ class Tenant:
     def demands(self) -> list[Demand]:
         return [self.footprint.demand(self.config, rank) for rank in range(self.config.parallel.ranks)]
 
+    @property
+    def offloaded(self) -> int:
+        """The bytes that all of its ranks keep in host memory."""
+        return sum(demand.offloaded for demand in self.demands)
+
 
 MemoryPlan = dict[str, tuple[Allotment, ...]]  # for each model, its ranks'
 
@@ -67,48 +74,84 @@ class _Placed:
 
 
 class _DoesNotFit(Exception):
+    def __init__(self, message: str, tenants: Sequence[Tenant]) -> None:
+        """`tenants` are those that ask for too much together, the largest first."""
+        super().__init__(message)
+        self.tenants = tenants
+        self.largest = tenants[0]
+
+
+class _GpuTooSmall(_DoesNotFit):
     def __init__(self, gpu: int, limit: int, ranks: Sequence[_Placed]) -> None:
-        self.tenants = [rank.tenant for rank in sorted(ranks, key=lambda rank: -rank.demand.least)]
-        self.largest = self.tenants[0]
         needs = (
             f"{rank.tenant.model} ({gigabytes(rank.demand.weights)} of weights, {gigabytes(rank.demand.peak)} at its "
             f"peak, and {gigabytes(rank.demand.least_pool)} of pages)"
             for rank in ranks
         )
         total = gigabytes(sum(rank.demand.least for rank in ranks))
-        super().__init__(f"GPU {gpu} has {gigabytes(max(limit, 0))} for us, and would need {total}: {', '.join(needs)}")
+        super().__init__(
+            f"GPU {gpu} has {gigabytes(max(limit, 0))} for us, and would need {total}: {', '.join(needs)}",
+            [rank.tenant for rank in sorted(ranks, key=lambda rank: -rank.demand.least)],
+        )
+
+
+class _HostTooSmall(_DoesNotFit):
+    def __init__(self, limit: int, tenants: Sequence[Tenant]) -> None:
+        offloading = sorted((each for each in tenants if each.offloaded), key=lambda each: -each.offloaded)
+        needs = ", ".join(f"{gigabytes(each.offloaded)} of {each.model}" for each in offloading)
+        super().__init__(
+            f"the host has {gigabytes(max(limit, 0))} for us, and cpu_offload would keep {needs} there", offloading
+        )
 
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
 
 
-def plan_memory(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> MemoryPlan:
+def plan_memory(tenants: Sequence[Tenant], gpus: Sequence[Gpu], host_free: int) -> MemoryPlan:
+    """`host_free` is the bytes of host memory that are available."""
+    host_limit = host_free - HOST_PROCESS_BYTES * sum(tenant.config.parallel.ranks for tenant in tenants)
     try:
-        return _plan_offloading(tenants, gpus)
+        return _plan_offloading(tenants, gpus, host_limit)
     except _DoesNotFit as error:
         for settings, changed in _remedies(tenants, gpus, error.largest):
+            on_gpus = [tenant for tenant in changed if tenant.config.devices != "cpu"]
+            on_cpu = sum(_bytes_on_cpu(tenant) for tenant in changed if tenant.config.devices == "cpu")
+            if on_cpu > max(host_limit, 0):
+                continue
             try:
-                _plan_offloading(changed, gpus)
+                _plan_offloading(on_gpus, gpus, host_limit - on_cpu)
             except (_DoesNotFit, StartError):
                 continue
             raise StartError(f"memory: {error}. It fits if {error.largest.pipeline} has {settings}") from None
-        raise StartError(f"memory: {error}. Serve fewer pipelines, or give some of them devices=cpu") from None
+        raise StartError(f"memory: {error}. No single setting makes it fit on this machine") from None
 
 
-def _plan_offloading(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> MemoryPlan:
+def _bytes_on_cpu(tenant: Tenant) -> int:
+    """Returns the size of its weights on a CPU, where `auto` may be float32."""
+    footprint = tenant.footprint
+    values = (footprint.other_bytes + footprint.block_bytes) // footprint.item_bytes
+    return values * ITEM_BYTES.get(tenant.config.dtype, 4)
+
+
+def _plan_offloading(tenants: Sequence[Tenant], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
     """Where they do not fit, those that leave cpu_offload open get it, the largest first."""
     try:
-        return _plan(tenants, gpus)
-    except _DoesNotFit as error:
+        return _plan(tenants, gpus, host_limit)
+    except _GpuTooSmall as error:
         open_ones = [each for each in error.tenants if each.config.cpu_offload is None and not each.config.quantization]
         if (first := next((each for each in open_ones if each.footprint.can_offload), None)) is None:
             raise
-    offloaded = replace(first, config=structs.replace(first.config, cpu_offload=True))
-    return _plan_offloading([offloaded if each is first else each for each in tenants], gpus)
+        offloaded = replace(first, config=structs.replace(first.config, cpu_offload=True))
+        try:
+            return _plan_offloading([offloaded if each is first else each for each in tenants], gpus, host_limit)
+        except _HostTooSmall as host_error:
+            raise _DoesNotFit(f"{error}; {host_error}", error.tenants) from None
 
 
-def _plan(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> MemoryPlan:
+def _plan(tenants: Sequence[Tenant], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
+    if sum(tenant.offloaded for tenant in tenants) > max(host_limit, 0):
+        raise _HostTooSmall(host_limit, tenants)
     placed = _place(tenants, gpus)
     pools: dict[_Placed, int] = {}
     for index, gpu in enumerate(gpus):
@@ -148,7 +191,7 @@ def _share(index: int, gpu: Gpu, ranks: Sequence[_Placed]) -> dict[_Placed, int]
     given = max((rank.tenant.config.gpu_memory_utilization or 0 for rank in ranks), default=0)
     least, most = sum(rank.demand.least for rank in ranks), _limit(gpu, max(MAX_UTILIZATION, given))
     if ranks and least > most:
-        raise _DoesNotFit(index, most, ranks)
+        raise _GpuTooSmall(index, most, ranks)
     growing = [rank for rank in ranks if not rank.demand.fixed_pool]
     wanted = least + sum(rank.demand.wanted_pool - rank.demand.least_pool for rank in growing)
     spare = min(max(_limit(gpu, max(UTILIZATION, given)), wanted), most) - least
@@ -157,7 +200,7 @@ def _share(index: int, gpu: Gpu, ranks: Sequence[_Placed]) -> dict[_Placed, int]
         own = [rank for rank in ranks if rank.tenant.pipeline == pipeline]
         cap = int(mean(filter(None, (rank.tenant.config.gpu_memory_utilization for rank in own))) * gpu.total)
         if (room := cap - sum(rank.demand.least for rank in own)) < 0:
-            raise _DoesNotFit(index, cap, own)
+            raise _GpuTooSmall(index, cap, own)
         capped = [rank for rank in own if rank in tokens]
         for rank in capped:
             tokens[rank] = min(tokens[rank], room // sum(each.demand.token_bytes for each in capped))
@@ -173,7 +216,7 @@ def _remedies(tenants: Sequence[Tenant], gpus: Sequence[Gpu], largest: Tenant) -
         *({f"{kind}_parallel_size": size} for kind in ("tensor", "pipeline") for size in range(2, len(gpus) + 1)),
         {"num_replicas": 1},
         {"cpu_offload": None},
-        {"max_num_batched_tokens": 16_384},
+        {"max_num_batched_tokens": largest.footprint.default_request_tokens or None},
         {"gpu_memory_utilization": 0.98},
         *([{"quantization": "fp8"}] if all(gpu.has_fp8 for gpu in gpus) else []),
         {"devices": "cpu"},
@@ -189,9 +232,7 @@ def _remedies(tenants: Sequence[Tenant], gpus: Sequence[Gpu], largest: Tenant) -
                 for key, value in change.items()
                 if getattr(before.config, key) != getattr(after.config, key)
             )
-            staying = [
-                each for each in changed if each.config.devices != "cpu" and each.replica < each.config.num_replicas
-            ]
+            staying = [each for each in changed if each.replica < each.config.num_replicas]
             if settings:
                 yield " ".join(settings), others + staying
 

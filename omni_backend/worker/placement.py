@@ -42,7 +42,7 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
     kernels = _choose_kernels(config, device, dtype) if role.paged or role is Role.DRAW else "torch"
     if config.cpu_offload and config.quantization:
         raise StartError("cpu_offload: cannot go with quantization")
-    if config.cpu_offload and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if config.cpu_offload and device.type == "cpu":
         raise StartError("cpu_offload: has no effect on a CPU")
     return Placement(
         device,
@@ -67,10 +67,10 @@ def choose_dtype(pipeline: PipelineConfig, stage: str) -> str:
 
 
 def keeps_fp8(pipeline: PipelineConfig, stage: str) -> bool:
-    """Whether a checkpoint's fp8 weights stay so: on our kernels, in their interpreter or on a GPU that has fp8."""
+    """Whether a checkpoint's fp8 weights stay in fp8, which takes our kernels on a GPU that has that type."""
     config = pipeline.stages[stage]
     if config.quantization or not wants_gpu(pipeline, stage):
-        return not config.quantization and config.kernels == "triton"
+        return False
     gpus = candidate_gpus(config, torch.cuda.device_count())
     on_kernels = config.kernels == "triton" or (config.kernels == "auto" and not config.enforce_eager)
     return on_kernels and all(capability(torch.device("cuda", index)) >= (8, 9) for index in gpus)

@@ -16,11 +16,11 @@ from omni_backend.engine.checkpoints import locate
 from omni_backend.host.processes import Resident
 from tests.support.cluster import ADDRESS, IPS, OnHead, OnRay, TwoHosts
 from tests.support.load import Load
+from tests.support.local import local, picture
 from tests.support.pictures import largest_error
 from tests.support.server import eventually, omni
 
 pytestmark = [
-    pytest.mark.long,
     pytest.mark.timeout(600),
     pytest.mark.skipif(os.geteuid() != 0, reason="only root can make network namespaces"),
 ]
@@ -78,8 +78,8 @@ def assert_right(server, load):
 
 @pytest.fixture(scope="class")
 def server(hosts):
-    with OnHead(EXACT) as alone:
-        pictures = [draw(alone, number) for number in range(3)]
+    with local("image", None, "kv_transfer_config.kv_connector=inline") as alone:
+        pictures = [picture(alone.submit(prompt, seed=1)) for prompt in PROMPTS]
     with OnRay(hosts, *IMAGE) as server:
         server.pictures = pictures
         yield server
@@ -110,6 +110,7 @@ class TestPictures:
                 assert not path.is_file() or secret not in path.read_bytes(), path
         assert secret.decode() not in server.log
 
+    @pytest.mark.long
     @pytest.mark.parametrize("victim", ["stub", "tritonserver", "actor", "frozen"])
     def test_killing_one_of_two_replicas_loses_no_request(self, hosts, server, victim):
         def restarts():
@@ -128,6 +129,7 @@ class TestPictures:
         assert not any(path.exists() for path in memory)
         print(f"{victim}: {len(load.outcomes)} requests, the slowest {max(o.seconds for o in load.outcomes):.1f} s")
 
+    @pytest.mark.long
     @pytest.mark.parametrize("victim", ["image_ar", "image_ar worker"])
     def test_requests_wait_for_the_only_replica_while_it_is_restarted(self, server, victim):
         with load_on(server) as load:
@@ -138,6 +140,7 @@ class TestPictures:
         assert not load.errors
         assert_right(server, load)
 
+    @pytest.mark.long
     @pytest.mark.parametrize("seconds", [12, 45, None], ids=["short", "long", "until_the_host_is_lost"])
     def test_a_cut_link_gives_errors_and_leaks_nothing(self, hosts, server, seconds):
         def quarantined():
@@ -173,6 +176,7 @@ class TestPictures:
         assert (server.processes() == stages) == bool(seconds)
         assert_right(server, load)
 
+    @pytest.mark.long
     def test_replicas_are_added_and_drained_and_outlive_the_front_triton(self, server):
         with load_on(server) as load:
             assert server.replicas("add", "diffusion") == ["diffusion 2 up"]
@@ -199,6 +203,7 @@ class TestPictures:
         assert not any(path.exists() for path in memory)
 
 
+@pytest.mark.long
 def test_text_and_speech_cross_hosts_and_a_killed_driver_leaves_no_stage(hosts, tmp_path):
     def ask(server):
         text = server.client.text("The capital of France is", temperature=0, max_tokens=12).text
@@ -222,6 +227,7 @@ def test_text_and_speech_cross_hosts_and_a_killed_driver_leaves_no_stage(hosts, 
         eventually(lambda: not hosts.folders())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("setting", "line"),
     [

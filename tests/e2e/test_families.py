@@ -8,12 +8,18 @@ import pytest
 from omni_backend.gateway.images import data_url
 from tests.support.families import PAGED, Answer, Family
 from tests.support.pictures import from_base64
-from tests.support.server import Served
+from tests.support.server import Served, eventually
 from tests.support.text import tokens_in
 
-pytestmark = pytest.mark.long
 SETTINGS = ["dtype=float32", "block_size=4", "kv_cache_memory_bytes=64MiB", "max_model_len=2048"]
 SPLITS = [(name, split) for name in PAGED for split in ("tensor=1", "tensor=2")] + [("hunyuan_image3", "expert=2")]
+# Each family's plainest case, and one that has all that the family can do.
+SHORT_CASES = {
+    "hunyuan_image3": ["plain", "think_image"],
+    "bagel": ["draw", "think_and_edit"],
+    "sensenova": ["plain", "edit"],
+    "cosmos3": ["plain", "negative"],
+}
 
 
 def ask(server, case, **more):
@@ -30,6 +36,21 @@ def parts_of(event):
     return parts
 
 
+def test_each_family_equals_its_reference_in_one_server(tmp_path):
+    families = [Family(name, tmp_path / name) for name in PAGED]
+    for family in families:
+        (tmp_path / f"{family.name}.yaml").write_text(f"name: {family.name}\nkind: image\nmodel: {family.folder}")
+    settings = [f"--set={each}" for each in SETTINGS]
+    with Served(*tmp_path.glob("*.yaml"), *settings, name=PAGED[0]) as server:
+        eventually(lambda: "omni: serving" in server.log, 240)
+        for family in families:
+            for label in SHORT_CASES[family.name]:
+                answer, _ = ask(server, family.cases[label], model=family.name)
+                answer.assert_equals(family.expected(label))
+        server.assert_nothing_leaks()
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "split"), SPLITS)
 def test_it_equals_its_reference_alone_on_a_prefix_hit_and_in_a_mixed_batch(tmp_path, name, split):
     family, settings = Family(name, tmp_path), [*SETTINGS, split.replace("=", "_parallel_size=")]

@@ -5,10 +5,11 @@ import time
 import pytest
 
 from tests.support.load import Load
+from tests.support.local import local, picture
 from tests.support.pictures import largest_error
 from tests.support.server import Served, eventually
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 PROMPTS = ["a red circle on the left", "a blue square at the top" + ", please" * 20]
 CALLERS = 4
@@ -21,8 +22,8 @@ def draw(server, number):
 
 @pytest.fixture(scope="module")
 def with_nixl():
-    with Served("--set=dtype=float32") as server:
-        return [draw(server, number) for number in range(len(PROMPTS))]
+    with local("image") as pipeline:
+        return [picture(pipeline.submit(prompt, seed=seed)) for seed, prompt in enumerate(PROMPTS)]
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +36,12 @@ def server(with_nixl):
 
 
 def test_the_picture_is_the_same_as_with_nixl(server, with_nixl):
-    assert [largest_error(draw(server, number), picture) for number, picture in enumerate(with_nixl)] == [0, 0]
+    assert [largest_error(draw(server, number), image) for number, image in enumerate(with_nixl)] == [0, 0]
     server.assert_nothing_leaks()
     assert server.metric("omni_kv_transfer_seconds_count", connector="mooncake") == len(PROMPTS)
 
 
+@pytest.mark.long
 def test_killing_the_producer_under_load_loses_no_request(server, with_nixl):
     with Load(lambda number: draw(server, number), CALLERS) as load:
         eventually(lambda: load.successes_since(0) > CALLERS, 60)
@@ -56,6 +58,7 @@ def test_killing_the_producer_under_load_loses_no_request(server, with_nixl):
     server.assert_nothing_leaks()
 
 
+@pytest.mark.long
 def test_idle_stages_take_under_two_percent_of_a_core(server):
     draw(server, 0)
     server.assert_nothing_leaks()

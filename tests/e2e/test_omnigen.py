@@ -23,6 +23,7 @@ CASES = {
     ),
     "long rope by its size": ("a dog", {"height": 256, "width": 208, "num_inference_steps": 2, "guidance_scale": 1}),
     "long rope by its prompt": (words(230), {"height": 16, "width": 48, "num_inference_steps": 7}),
+    "long rope by the negative prompt": ("a dog", {"height": 160, "width": 256, "num_inference_steps": 2}),
     "three at once": ("a bird", {"n": 3, "guidance_scale": 0, **SMALL}),
     "an input image": (EDIT, {"images": [noise_png(90, 70, 1)], "img_guidance_scale": 2.2, **SMALL}),
     "two of an edit": (EDIT, {"images": [noise_png(300, 200, 2)], "max_input_image_size": 96, "n": 2, **SMALL}),

@@ -113,7 +113,7 @@ def test_a_gateway_that_dies_is_started_again(server, api):
 
 
 def test_the_manifest_starts_what_its_probes_ask(server):
-    deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    deployment, *_ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     entry = json.loads(re.search(r"^ENTRYPOINT (.*)", (ROOT / "deploy/Dockerfile").read_text(), re.M)[1])
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}

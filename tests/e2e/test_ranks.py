@@ -10,7 +10,7 @@ from tests.support.pictures import largest_error
 from tests.support.server import Served, eventually
 from tests.support.text import words
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 SIZE = {"height": 32, "width": 48, "num_inference_steps": 4}
 SPLITS = ["ar.pipeline_parallel_size=2", "diffusion.tensor_parallel_size=2"]
 
@@ -27,9 +27,9 @@ def server(omnigen_folder):
     ("model", "victim", "number"),
     [
         ("image_diffusion", "follower", signal.SIGKILL),
-        ("image_ar", "follower", signal.SIGKILL),
-        ("image_diffusion", "first", signal.SIGKILL),
-        ("image_diffusion", "follower", signal.SIGSTOP),
+        pytest.param("image_ar", "follower", signal.SIGKILL, marks=pytest.mark.long),
+        pytest.param("image_diffusion", "first", signal.SIGKILL, marks=pytest.mark.long),
+        pytest.param("image_diffusion", "follower", signal.SIGSTOP, marks=pytest.mark.long),
     ],
 )
 def test_a_lost_rank_fails_over_like_a_dead_stage(server, stock_omnigen, model, victim, number):

@@ -6,6 +6,7 @@ import functools
 import inspect
 import io
 import json
+import sys
 from dataclasses import dataclass, field
 
 import av
@@ -16,6 +17,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
+from omni_backend.models.qwen_image import encoder as qwen_encoder
 from tests.families.whole import _BYTES, _CLIP, _clip, _t5, _vae
 from tests.support.pictures import file_of, noise_png
 
@@ -281,6 +283,20 @@ CASES = {
         "edit": _video("it moves", 2, 64, 64, frames=9, images=[PHOTO], pipeline="WanImageToVideoPipeline"),
     },
 }
+
+
+QWEN_EDITS = (
+    diffusers.QwenImageEditPipeline,
+    diffusers.QwenImageEditPlusPipeline,
+    diffusers.QwenImageEditInpaintPipeline,
+)
+
+
+def small_edits(monkeypatch):
+    """Qwen's edits scale every image to a megapixel, which takes a minute here. The long tests leave that as it is."""
+    for module in (qwen_encoder, *(sys.modules[cls.__module__] for cls in QWEN_EDITS)):
+        stock = module.calculate_dimensions
+        monkeypatch.setattr(module, "calculate_dimensions", lambda area, ratio, stock=stock: stock(area // 16, ratio))
 
 
 def load(folder, cls=None):

@@ -1,11 +1,12 @@
-"""Each suite at a toy size. They are checked for running and for comparing outputs, never for their speed."""
+"""The benchmarks' options and reports. `make long` also runs each suite at a toy size, and never checks its speed."""
 
 import json
 
 import pytest
 
-from omni_backend.bench.contest import Cost, Disagreement, Machine, Timed, contest, table
+from omni_backend.bench.contest import Cost, Disagreement, Figure, Machine, Timed, contest, kernel_table, table
 from omni_backend.bench.options import Options
+from omni_backend.bench.profiling import kernels_in
 from omni_backend.bench.work import compare_images, compare_texts
 from tests.support.server import BIN, omni
 from tests.support.text import save_random_model
@@ -22,6 +23,7 @@ def remarks(*arguments, timeout=180):
     return [figure["remarks"] for figure in figures]
 
 
+@pytest.mark.long
 def test_the_image_suite_reports_each_peer_and_its_agreement(omnigen_folder):
     found = remarks("image", "--model", omnigen_folder, "--part=throughput", *SMALL)
     assert list(map(list, found)) == [["diffusers", "enforce_eager"]]
@@ -34,47 +36,23 @@ def test_the_text_suite_reports_its_agreement(tmp_path):
     assert [figure["transformers"] for figure in found] == ["2 of 2 texts the same", "1 of 1 texts the same"]
 
 
-@pytest.mark.timeout(900)
-def test_the_gpu_suite_runs_to_its_end_in_small_sizes_and_agrees_with_diffusers():
-    done = omni("bench", "gpu", "--small", "--rounds=1", timeout=850)
-    assert done.returncode == 0, done.stderr[-3000:]
-    figures, diffusers = json.loads(done.stdout.splitlines()[-1])["figures"], ["diffusers", "diffusers, compiled"]
-    assert [list(figure["remarks"]) for figure in figures] == [
-        diffusers,
-        [],
-        diffusers,
-        *[diffusers[:1]] * 3,
-        ["a copy in one process"],
-        *[[]] * 5,
-    ]
-    assert all(rate > 0 for figure in figures for rate in figure["rates"].values())
-    assert done.stdout.count("largest pixel error") == 2 * 7  # in the table, and in the JSON
-    assert all(
-        "% of m" in line for line in done.stdout.splitlines() if line.startswith("| gpu") and "audio" not in line
-    )
-
-
+@pytest.mark.long
 @pytest.mark.timeout(600)  # a suite starts up to seven servers
 @pytest.mark.parametrize(
     ("arguments", "peers"),
     [
         (["scheduler"], ["100 waiting"]),
         (["host", "--clients=4", "--tokens=32", f"--peer={BIN / 'omni'}"], [*["the other release"] * 2, "gRPC"]),
-        *(
-            pytest.param(arguments, peers, marks=pytest.mark.long)
-            for arguments, peers in [
-                (["image", "--part=flux", "--part=qwen-image", *SMALL], ["diffusers"] * 4),
-                (["speech", "--clients=1"], ["unstreamed", "one caller"]),
-                (["--clients=2", "--tokens=4"], ["enforce_eager"] * 3),
-                (["gateway", *SMALL, "--tokens=4"], ["gRPC"] * 6),
-                (["handoff", "--part=1"], ["one NIXL READ", "inline"]),
-                (["overhead", *SMALL, "--tokens=4"], ["without Triton"] * 4),
-                (["load", *SMALL], ["step_execution: false"] * 4),
-                (["overload", *SMALL, "--tokens=4"], ["kept full"] * 3),
-                (["scaling", *SMALL, "--tokens=4"], ["a tenth of it"] * 3 + ["2% of a core"]),
-                (["quality", *SMALL[1:], "--tokens=4"], ["without"] * 4),
-            ]
-        ),
+        (["image", "--part=flux", "--part=qwen-image", *SMALL], ["diffusers"] * 4),
+        (["speech", "--clients=1"], ["unstreamed", "one caller"]),
+        (["--clients=2", "--tokens=4"], ["enforce_eager"] * 3),
+        (["gateway", *SMALL, "--tokens=4"], ["gRPC"] * 6),
+        (["handoff", "--part=1"], ["one NIXL READ", "inline"]),
+        (["overhead", *SMALL, "--tokens=4"], ["without Triton"] * 4),
+        (["load", *SMALL], ["step_execution: false"] * 4),
+        (["overload", *SMALL, "--tokens=4"], ["kept full"] * 3),
+        (["scaling", *SMALL, "--tokens=4"], ["a tenth of it"] * 3 + ["2% of a core"]),
+        (["quality", *SMALL[1:], "--tokens=4"], ["without"] * 4),
     ],
 )
 def test_the_other_suites_run(arguments, peers):
@@ -98,9 +76,19 @@ def test_the_table_has_medians_shares_and_missing_peers():
     runners = {"omni": lambda number: Timed([99, 1, 4, 2][number]), "slow": lambda _: Timed(8), "absent": None}
     figure = contest("suite", "work", "s", 1, runners, lambda *_: "fine", 3, {"omni": Cost(100), "slow": Cost(100, 20)})
     assert table([figure], MACHINE).splitlines()[2:] == [
-        "| suite | work | 2 s (50% of matrix) | slow | 8 s (25% of memory) | 4.00 | fine |",
-        "| suite | work | 2 s (50% of matrix) | absent | missing |  |  |",
+        "| suite | work | 2 s (50% of matrix) | 1 s | slow | 8 s (25% of memory) | 4.00 | fine |",
+        "| suite | work | 2 s (50% of matrix) | 1 s | absent | missing |  |  |",
     ]
+
+
+def test_the_slowest_kernels_are_summed_over_traces_and_a_gpus_hide_the_hosts_ops(tmp_path):
+    events = [{"cat": "kernel", "name": f"kernel {number}", "dur": 1000 * number} for number in range(1, 13)]
+    events.append({"cat": "cpu_op", "name": "aten::mm", "dur": 10**9})
+    for stage in ("ar", "diffusion"):
+        (tmp_path / f"{stage}.1.trace.json").write_text(json.dumps({"traceEvents": events}))
+    lines = kernel_table(Figure("gpu", "work", "s", {}, kernels=kernels_in(tmp_path))).splitlines()[4:]
+    assert len(lines) == 10
+    assert (lines[0], lines[-1]) == ("| `kernel 12` | 2 | 24.00 | 15% |", "| `kernel 3` | 2 | 6.00 | 4% |")
 
 
 def test_outputs_that_differ_stop_the_benchmark():

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from tests.worker.test_profile_run import as_on_a_gpu
 
 from omni_backend.engine.load import load_rank
 from omni_backend.errors import Code, RequestError, StartError
@@ -14,7 +15,6 @@ from tests.families import cosmos3
 from tests.support.families import Answer, answer_in, submit
 from tests.support.local import assert_nothing_leaks, local, picture
 from tests.support.pictures import largest_error, noise_png
-from tests.worker.test_profile_run import as_on_a_gpu
 
 SMALL = ("kv_cache_memory_bytes=8MiB", "max_model_len=512")
 PLAIN = cosmos3.CASES["plain"]

@@ -3,7 +3,6 @@
 import base64
 import json
 import shutil
-import sys
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,24 +11,16 @@ import numpy as np
 import pytest
 import torch
 
-from omni_backend.config.params import ImageParams, VideoParams
+from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
-from omni_backend.engine.load import load_rank
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.messages import Add
-from omni_backend.models.qwen_image import encoder as qwen_encoder
 from omni_backend.models.registry import find_family, kind_of_model, open_pipeline
 from tests.families import dit
-from tests.families.dit import THREE, TWO, check, mixed
-from tests.support.gpus import TensorMeter
+from tests.families.dit import THREE, TWO, check, mixed, small_edits
 from tests.support.local import assert_nothing_leaks, local, result
 from tests.support.server import ROOT, eventually
 
-QWEN_EDITS = (
-    diffusers.QwenImageEditPipeline,
-    diffusers.QwenImageEditPlusPipeline,
-    diffusers.QwenImageEditInpaintPipeline,
-)
 FAMILIES = ["flux", "klein", "qwen", "z-image", "wan"]
 
 
@@ -53,13 +44,6 @@ def together(pipeline, cases):
     found = list(map(dit.drawn, asked))
     del runner.forward
     return found, sizes
-
-
-def small_edits(monkeypatch):
-    """Qwen's edits scale every image to a megapixel, which takes a minute here. The long tests leave that as it is."""
-    for module in (qwen_encoder, *(sys.modules[cls.__module__] for cls in QWEN_EDITS)):
-        stock = module.calculate_dimensions
-        monkeypatch.setattr(module, "calculate_dimensions", lambda area, ratio, stock=stock: stock(area // 16, ratio))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -89,11 +73,10 @@ def test_the_prompt_and_the_adapter_matter(dit_folder, dit_adapter, name):
     assert dit.largest_error(plain, dit.expected(folder, adapted, dit_adapter(name))) > 6
 
 
-@pytest.mark.parametrize("settings", [(), ("kernels=triton", "cpu_offload=true")], ids=["torch", "triton"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_one_step_mixes_sizes_guidance_and_adapters(dit_folder, dit_adapter, name, settings):
+def test_one_step_mixes_sizes_guidance_and_adapters(dit_folder, dit_adapter, name):
     folder, adapter, cases = dit_folder(name), dit_adapter(name), mixed(name)
-    with serving(folder, name, f"lora_modules.own={adapter}", *settings) as pipeline:
+    with serving(folder, name, f"lora_modules.own={adapter}") as pipeline:
         found, sizes = together(pipeline, cases)
     assert sizes[0] == len(cases)
     for own, case in zip(found, cases, strict=True):
@@ -297,6 +280,7 @@ def test_with_another_scheduler_it_runs_whole(dit_folder, tmp_path):
         (["kernels=native", "quantization=int8"], "kernels: the CPU kernel cannot.*without quantization"),
         (["pipeline_parallel_size=2"], "pipeline_parallel_size.*has no effect"),
         (["gpu_memory_utilization=0.5"], "gpu_memory_utilization: has no effect on a CPU"),
+        (["cpu_offload=true"], "cpu_offload: has no effect on a CPU"),
         (["cpu_offload=true", "quantization=int8"], "cpu_offload: cannot go with quantization"),
         (["stages.ar.role=prefill", "stages.diffusion.role=denoise"], "cannot serve the architecture 'FluxPipeline'"),
     ],
@@ -304,25 +288,6 @@ def test_with_another_scheduler_it_runs_whole(dit_folder, tmp_path):
 def test_settings_that_it_cannot_honour_are_refused(dit_folder, settings, message):
     with pytest.raises(StartError, match=message):
         local("image", dit_folder("flux"), *settings)
-
-
-def test_a_video_s_memory_grows_linearly_with_its_frames(dit_folder):
-    runner = load_rank(
-        open_pipeline("video", str(dit_folder("wan")), ["devices=cpu", "dtype=float32"]), "diffusion"
-    ).runner
-
-    def peak(frames):
-        params, meter = VideoParams(height=64, width=64, num_frames=frames, num_inference_steps=1), TensorMeter()
-        _, task = runner.prepare(Add("video", Query(params, 0, "a cat"), 0.0))
-        with torch.inference_mode(), meter.watching():
-            (prediction,) = runner.forward([(None, task)], None)
-            runner.advance(task, prediction).output()
-        return meter.peak()
-
-    peak(1)  # the prompt's encoder has run
-    short, long = peak(41), peak(401)
-    print(f"{short} bytes at 41 frames, and {long} at 401")
-    assert 2 * short < long < 10 * short
 
 
 def test_an_export_of_version_1_draws_the_same(dit_folder):
@@ -341,28 +306,3 @@ def test_an_edit_s_prompt_cannot_stand_for_an_image(dit_folder):
         for asked, message in ((case, "text_input: has <"), (PLAIN, "image: this model needs one")):
             with pytest.raises(RequestError, match=message):
                 asked.submit(pipeline).last()
-
-
-@pytest.mark.parametrize("name", ["qwen", "wan"])
-def test_with_little_room_it_decodes_in_tiles(dit_folder, name):
-    case, meter = dit.CASES[name]["plain"].but(height=384, width=320, num_inference_steps=1), TensorMeter()
-    with serving(dit_folder(name), name) as pipeline, torch.inference_mode():
-        runner, whole = pipeline.stages["diffusion"].parts.worker.runner, dit.drawn(case.submit(pipeline))
-        with meter.watching():
-            runner.profile_media(None, 0, meter, room=1)
-        assert runner.tile_side == 32
-        assert 0 < np.abs(dit.drawn(case.submit(pipeline)) - whole).mean() < whole.std() / 5
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", dit.BUILDERS)
-def test_on_the_kernels_and_over_two_ranks_each_case_equals_its_pipeline(dit_folder, dit_adapter, monkeypatch, name):
-    small_edits(monkeypatch)
-    monkeypatch.setattr(dit, "_known", {})
-    folder, adapter, cases = dit_folder(name), dit_adapter(name), list(dit.CASES[name].values())
-    settings = "kernels=triton", f"{dit.SPLITS[name]}_parallel_size=2", f"lora_modules.own={adapter}"
-    with serving(folder, name, *settings) as pipeline:
-        for case in cases:
-            check(dit.drawn(case.submit(pipeline)), case, folder)
-        for own, case in zip(together(pipeline, mixed(name))[0], mixed(name), strict=True):
-            check(own, case, folder, adapter)

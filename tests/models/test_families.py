@@ -59,11 +59,14 @@ def test_after_a_hit_inside_an_input_image_only_its_last_page_is_computed_and_no
         assert not encoded and all(tokens <= 4 for tokens in computed), name
 
 
-def test_a_hit_that_ends_anywhere_in_an_input_image_gives_the_same(family, pipeline):
+def test_a_hit_that_ends_anywhere_in_an_input_image_or_a_prompt_gives_the_same(family, pipeline):
     """As when the pool has evicted the rest."""
     pool, lookup = pipeline.stages["ar"].engine.core.scheduler.pool, PagePool.lookup
-    for name, case in [(name, case) for name, case in family.cases.items() if case.images][:2]:
+    with_images = [name for name, case in family.cases.items() if case.images]
+    for name in (with_images or ["unguided", "negative"])[:2]:  # Cosmos3 takes no images
+        case = family.cases[name]
         whole = cached_tokens([submit(pipeline, case).last() for _ in range(2)][1], "ar") // 4
+        assert whole > 2
         for pages in range(1, whole, max(whole // 9, 1)):
             pool.lookup = lambda hashes, pages=pages: lookup(pool, hashes)[:pages]
             try:

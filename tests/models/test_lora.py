@@ -38,7 +38,6 @@ def adapted(model, folder, **options):
     [
         ("qwen2", "text", []),
         ("phi3", "text-split", []),  # its projections are fused
-        ("qwen2", "text", ["kernels=triton"]),
         ("qwen2", "text", [f"lora_modules.spare{number}={{}}/narrow" for number in range(MAX_JOINED_ADAPTERS)]),
         pytest.param("phi3", "text", ["tensor_parallel_size=2"], marks=pytest.mark.long),
         pytest.param("qwen2", "text", ["sequence_parallel_size=2"], marks=pytest.mark.long),
@@ -60,7 +59,6 @@ def test_each_request_of_a_batch_gets_its_own_adapter_and_no_others_pages(tmp_pa
         asked = {name: greedy(pipeline, prompt, 16, lora=name) for name in references}
         assert {name: tokens(responses) for name, responses in asked.items()} == expected
         assert sizes.count(3) >= 15
-        assert "kernels=triton" not in settings or last[1].parts.worker.runner.stack.replays >= 15
         answers = [greedy(pipeline, prompt, 1, lora=name, cache_salt="x").last() for name in (*references, "wide")]
         assert [cached_tokens(answer, first[0]) for answer in answers] == [0, 0, 0, 32]
         with pytest.raises(
@@ -123,7 +121,7 @@ def test_an_adapter_of_another_model_or_for_a_stage_that_takes_none_is_refused(b
 
 
 @pytest.mark.parametrize(
-    ("architecture", "kind", "kernels"), [("phi3", "text-split", "auto"), ("qwen2", "text", "triton")]
+    ("architecture", "kind", "kernels"), [("phi3", "text-split", "auto"), ("qwen2", "text", "torch")]
 )
 def test_adapters_come_and_go_while_it_serves(tmp_path, architecture, kind, kernels):
     folder, prompt, expected = save_random_model(tmp_path / "base", architecture), words(20), {}

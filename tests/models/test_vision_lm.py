@@ -48,9 +48,9 @@ CHATS = [
 ]
 
 
-def save_random_qwen3_vl(folder):
+def save_random_qwen3_vl(folder, vocabulary=DEFAULT_MODEL):
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(vocabulary)
     marks = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     tokenizer.add_tokens(marks, special_tokens=True)
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")

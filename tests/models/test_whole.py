@@ -18,6 +18,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from greenlet import greenlet
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
@@ -26,7 +27,6 @@ from omni_backend.config.query import Query
 from omni_backend.engine.load import load_rank
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.models.registry import open_pipeline
-from omni_backend.models.whole.call import THREAD
 from omni_backend.models.whole.options import Options
 from tests.families import whole
 from tests.support.local import assert_nothing_leaks, local, picture, result
@@ -102,7 +102,8 @@ def watch():
 
 
 def calls():
-    return [thread for thread in threading.enumerate() if thread.name == THREAD]
+    """The pipelines' calls that have begun and not ended."""
+    return [each for each in gc.get_objects() if type(each) is greenlet and each.parent and not each.dead]
 
 
 def progress(responses):

@@ -52,6 +52,7 @@ def recorded(family, name):
 class Family:
     def __init__(self, name, folder):
         module = import_module(f"tests.families.{name}")
+        folder.mkdir(exist_ok=True)
         module.save(folder)
         self.name, self.folder, self.cases = name, folder, module.CASES
         self.expected = functools.cache(lambda case: module.expected(folder, case))

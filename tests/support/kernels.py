@@ -1,7 +1,4 @@
-"""Random blocks and batches for the kernels' tests. These run on a GPU if there is one, and else in the interpreter.
-
-It imports only torch and numpy.
-"""
+"""Random blocks and batches for the tests of stacks and kernels."""
 
 import platform
 from dataclasses import replace
@@ -17,9 +14,8 @@ from omni_backend.layers.linear import Linear
 from omni_backend.ops.device import Placement
 from omni_backend.worker.make_stack import make_stack
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]  # the interpreter has no bfloat16
+DEVICE = torch.device("cuda", 0)  # real or simulated, and only for the tests in tests/cuda
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 FAST = Placement(DEVICE, torch.float32, 1, kernels="triton")
 PLAIN = Placement(torch.device("cpu"), torch.float32, 1, kernels="torch")

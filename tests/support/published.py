@@ -1,6 +1,7 @@
 """The sizes of the published models that no benchmark has, from copies of their configs. There are no weights."""
 
 from omni_backend.bench.published import QWEN_TOKENS, write_configs, write_tokenizer
+from omni_backend.bench.published_dit import t5, tokenizer, write_pipeline
 from tests.support.qwen import MARKS
 
 
@@ -68,3 +69,18 @@ def hunyuan_image3(folder):
     write_tokenizer(folder, [f"<{name}>" for name in names])
     generation = {"diff_infer_steps": 50, "diff_guidance_scale": 5.0, "flow_shift": 3.0}
     return write_configs(folder, {"config.json": config, "generation_config.json": generation})
+
+
+def wan_a14b(folder):
+    """Wan-AI/Wan2.2-T2V-A14B-Diffusers. The transformer's and the VAE's sizes are diffusers' defaults."""
+    transformer = ("diffusers", "WanTransformer3DModel", {"in_channels": 16})
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
+    parts = {
+        "scheduler": ("diffusers", "UniPCMultistepScheduler", flow),
+        "tokenizer": tokenizer(512),
+        "text_encoder": ("transformers", "UMT5EncoderModel", t5(small=False) | {"vocab_size": 256_384}),
+        "transformer": transformer,
+        "transformer_2": transformer,
+        "vae": ("diffusers", "AutoencoderKLWan", {}),
+    }
+    return write_pipeline(folder, "WanPipeline", parts, boundary_ratio=0.875)

@@ -26,8 +26,8 @@ CODES, GROUPS = 48, 4
 VOICES = {"chelsie": CODES + 20, "ethan": CODES + 21, "aiden": CODES + 22}
 
 
-def save_random_qwen(folder):
-    small = AutoTokenizer.from_pretrained(DEFAULT_MODEL).train_new_from_iterator(["a red cat on the old tree"], 300)
+def save_random_qwen(folder, vocabulary=DEFAULT_MODEL):
+    small = AutoTokenizer.from_pretrained(vocabulary).train_new_from_iterator(["a red cat on the old tree"], 300)
     small.add_tokens(["user", "assistant"])
     small.add_special_tokens({"extra_special_tokens": [*MARKS.values(), "<tts_pad>", "<tts_bos>", "<tts_eos>"]})
     small.chat_template = None

@@ -15,12 +15,13 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from omni_client import OmniError
+from tests.support.namespaces import has_own_shared_memory
 from tests.support.pictures import SUBJECTS, largest_error
 from tests.support.server import Served, eventually, omni
 from tests.support.text import PROMPTS
 
 LONG = [pytest.mark.long, pytest.mark.timeout(5400)]
-ALONE = "PYTEST_XDIST_WORKER" not in os.environ
+ALONE = has_own_shared_memory()
 CALLERS, KINDS_OF_REQUEST, DEADLINE = 12, 8, 90
 PROMPT, SUBJECT = "a red circle on the left", ("red", "circle", "left")
 

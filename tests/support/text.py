@@ -3,8 +3,9 @@
 import functools
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 
+from omni_backend.bench.published import CHAT
 from omni_backend.config.settings import DEFAULT_MODEL
 
 PROMPTS = [
@@ -53,10 +54,11 @@ def words(count):
     return "".join([" red", " cat", " on", " the", " old", " tree", " by"][i * i % 7] for i in range(count))
 
 
-def save_random_model(folder, model_type, **options):
+def save_random_model(folder, model_type, vocabulary=DEFAULT_MODEL, **options):
+    tokenizer = AutoTokenizer.from_pretrained(vocabulary)
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-    tokens = {"vocab_size": 49152, "pad_token_id": 2, "bos_token_id": 1, "eos_token_id": 2}
+    tokens = {"vocab_size": len(tokenizer), "pad_token_id": 2, "bos_token_id": 1, "eos_token_id": 2}
     rest = {"num_key_value_heads": 2, "max_position_embeddings": 512, "initializer_range": 0.2}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | tokens | rest | options))
     with torch.no_grad():
@@ -64,5 +66,20 @@ def save_random_model(folder, model_type, **options):
             if weight.ndim == 1:  # biases start at 0 and norms at 1, which would hide their absence
                 weight += 0.2 * torch.randn_like(weight)
     model.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
+
+
+def save_small_tokenizer(folder):
+    """Writes a tokenizer of 512 tokens with SmolLM2's special tokens and chat format. It needs no download."""
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    untrained = GPT2Tokenizer(
+        {token: index for index, token in enumerate(special)},
+        [],
+        bos_token=special[1],
+        eos_token=special[2],
+        pad_token=special[2],
+        chat_template=CHAT,
+    )
+    untrained.train_new_from_iterator([*PROMPTS, words(70)], 512, show_progress=False).save_pretrained(folder)
+    return str(folder)

@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from ctypes.util import find_library
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,7 @@ import os, torch
 from omni_backend.config.settings import ConnectorConfig, TransferConfig
 from omni_backend.transfer.probe import _End
 _End(TransferConfig(kv_connector_extra_config=ConnectorConfig("tcp")), "cpu", 0).connector.close()
-print(os.environ["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"])
+print(os.environ["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"], os.environ["UCX_CUDA_IPC_CACHE"])
 """
 
 
@@ -43,8 +44,19 @@ def test_a_cuda_without_a_build_is_refused_by_name(monkeypatch):
         nixl_build.load_nixl()
 
 
+@pytest.mark.system
+def test_beside_the_systems_rdma_providers_a_process_exits_cleanly_and_ucx_keeps_its_rdma_modules():
+    assert find_library("efa"), "this test needs Debian's ibverbs-providers"
+    program = f"{START}print(open('/proc/self/maps').read())"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    for library in ("libuct_ib.so", "libuct_ib_mlx5.so", "libuct_ib_efa.so", "libefa.so"):
+        assert library in done.stdout
+
+
+@pytest.mark.system
 @pytest.mark.parametrize("given", [None, "off"])
-def test_over_tcp_a_cpu_stage_starts_on_a_host_with_a_gpu_and_cuda_ipc_reads_are_on_unless_set(tmp_path, given):
+def test_over_tcp_a_cpu_stage_starts_on_a_host_with_a_gpu_and_cuda_ipc_reads_are_on_and_not_cached(tmp_path, given):
     """NIXL looks for GPUs in /sys, where a mount namespace of the test's own shows it one."""
     (tmp_path / "0000:01:00.0").mkdir()
     for name, value in (("vendor", "0x10de"), ("class", "0x030200")):
@@ -65,7 +77,7 @@ def test_over_tcp_a_cpu_stage_starts_on_a_host_with_a_gpu_and_cuda_ipc_reads_are
     done = subprocess.run(
         [*inside, sys.executable, "-c", START], env=environment, capture_output=True, text=True, timeout=120
     )
-    assert done.stdout.splitlines()[-1:] == [given or "on"], done.stderr
+    assert done.stdout.splitlines()[-1:] == [f"{given or 'on'} n"], done.stderr
 
 
 @pytest.mark.parametrize("least", [1e6, 1e13])

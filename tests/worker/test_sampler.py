@@ -1,4 +1,4 @@
-"""The sampler, on each form of its op: plain torch, the CPU's kernel, and the GPU's."""
+"""The sampler, on each form of its op: plain torch, and the CPU's kernel. tests/cuda does the same for the GPU's."""
 
 from dataclasses import replace
 
@@ -20,9 +20,10 @@ from omni_backend.ops import sampling
 from omni_backend.ops.native.sample import native_sampler
 from omni_backend.ops.registry import choose_ops
 from omni_backend.worker.sampler import Latest, SamplingState, sample
-from tests.support.kernels import DEVICE, FAST, ON_GPU
+from tests.support.kernels import FAST
 
-FORMS = ["torch", "native", "triton"]
+needs_compiler = pytest.mark.system
+FORMS = ["torch", pytest.param("native", marks=needs_compiler)]
 FILTERS = [
     {"temperature": 2},
     {"temperature": 0.5},
@@ -33,15 +34,16 @@ FILTERS = [
     {"repetition_penalty": 1.8, "top_p": 0.9},
 ]
 PROMPT = [3, 7, 7, 20]
+VOCABULARY_SIZES = [1, 37, 70_001]
+WITH_BAD_LOGITS = [{"temperature": 0}, {}, {"top_p": 0.5}, {"top_k": 1}, {"min_p": 0.5}]
 
 
-def choices(form, logits, states, latest=None):
-    draw = {"torch": sampling.sample, "native": native_sampler(2), "triton": choose_ops(FAST, 16).sample}[form]
-    device = DEVICE if form == "triton" else "cpu"
-    latest = latest and Latest(latest.requests, latest.tokens.to(device))
-    draws = sample(draw, logits.to(device), states, range(len(states)), latest)
-    if ON_GPU:
+def choices(form, logits, states):
+    if form == "triton":
+        draws = sample(choose_ops(FAST, 16).sample, logits.to(FAST.device), states, range(len(states)))
         torch.cuda.synchronize()
+    else:
+        draws = sample(native_sampler(2) if form == "native" else sampling.sample, logits, states, range(len(states)))
     return list(draws)
 
 
@@ -94,9 +96,7 @@ def misfit(tokens, probabilities):
 
 
 @pytest.mark.parametrize("options", FILTERS, ids=str)
-@pytest.mark.parametrize(
-    "form", FORMS[: 2 + ON_GPU]
-)  # the interpreter is too slow, and is held to the same tokens below
+@pytest.mark.parametrize("form", FORMS)
 def test_frequencies_fit_the_exact_distribution(form, options):
     logits, count = noise(40), 20_000
     logits[11] = -torch.inf
@@ -106,6 +106,7 @@ def test_frequencies_fit_the_exact_distribution(form, options):
     assert misfit(tokens, tilted / tilted.sum()) > 4, "this test could not tell a temperature that is a fifth off"
 
 
+@needs_compiler
 def test_one_seeds_draws_fit_from_place_to_place_and_are_independent():
     logits, states = noise(6), [state() for _ in range(20_000)]
     for place, each in enumerate(states):
@@ -114,6 +115,7 @@ def test_one_seeds_draws_fit_from_place_to_place_and_are_independent():
     assert misfit(6 * tokens[::2] + tokens[1::2], probabilities.outer(probabilities).flatten()) < 4
 
 
+@needs_compiler
 def test_the_rare_tokens_of_a_large_vocabulary_get_their_share():
     logits = torch.zeros(50_000)
     logits[0] = np.log(9 * 49_999)
@@ -121,11 +123,11 @@ def test_the_rare_tokens_of_a_large_vocabulary_get_their_share():
     assert misfit(np.ceil(tokens / 10_000).astype(int), torch.tensor([0.9, *[0.02] * 5])) < 4
 
 
-@pytest.mark.parametrize("vocabulary", [1, 37, 70_001])
+@pytest.mark.parametrize("size", VOCABULARY_SIZES)
 @pytest.mark.parametrize("form", FORMS[1:])
-def test_the_kernels_draw_the_plain_forms_tokens_alone_and_in_a_batch(form, vocabulary):
-    mixed = [*FILTERS[:6], {"temperature": 0}, {"top_p": 1e-9}] * (1 if vocabulary > 1000 else 8)
-    logits = (3 * noise(len(mixed), vocabulary)).bfloat16().float()  # with ties
+def test_the_kernel_draws_the_plain_forms_tokens_alone_and_in_a_batch(form, size):
+    mixed = [*FILTERS[:6], {"temperature": 0}, {"top_p": 1e-9}] * (1 if size > 1000 else 8)
+    logits = (3 * noise(len(mixed), size)).bfloat16().float()  # with ties
     states = [state(seed, **options) for seed, options in enumerate(mixed)]
     expected = drawn("torch", logits, states)
     assert drawn(form, logits, states) == expected
@@ -176,7 +178,7 @@ def test_log_probabilities_are_the_models_own_with_their_ranks():
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_p": 0.5}, {"top_k": 1}, {"min_p": 0.5}])
+@pytest.mark.parametrize("options", WITH_BAD_LOGITS)
 @pytest.mark.parametrize("form", FORMS)
 def test_logits_that_are_not_finite_give_no_token(form, bad, options):
     logits = torch.tensor([[1.0, bad, 0.0], [0.0, 99.0, 0.0], [-torch.inf] * 3])

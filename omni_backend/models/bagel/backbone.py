@@ -15,7 +15,7 @@ from omni_backend.errors import StartError, shown
 from omni_backend.layers.block import Layer, Shape
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import Weights
-from omni_backend.ops.device import Placement, upload
+from omni_backend.ops.device import Placement, upload, upload
 from omni_backend.worker.make_stack import make_stack
 
 MODEL, GENERATION = "language_model.model", "_moe_gen"
@@ -92,7 +92,8 @@ class LatentEmbedding(nn.Module):
 
     def times(self, sigmas: Tensor) -> Tensor:
         waves = get_timestep_embedding(sigmas, TIME_CHANNELS, flip_sin_to_cos=True, downscale_freq_shift=0)
-        times: Tensor = self.time_embedder["mlp"](waves.to(self.vae2llm.weight))
+        weight = self.vae2llm.weight
+        times: Tensor = self.time_embedder["mlp"](upload(waves, weight.device).to(weight.dtype))
         return times
 
     def forward(self, patches: Tensor, time: Tensor) -> Tensor:

@@ -87,7 +87,8 @@ class Templates(OmniGenMultiModalProcessor):
             parts.append(self.process_multi_modal_prompt(only_images, inputs))
 
         length = len(parts[0]["input_ids"])
-        variant = LONG_ROPE * (length + spec.tokens > self._config.original_max_position_embeddings)
+        longest = max(len(part["input_ids"]) for part in parts)  # diffusers chooses the RoPE of all rows by this one
+        variant = LONG_ROPE * (longest + spec.tokens > self._config.original_max_position_embeddings)
         # diffusers samples the latents from torch's global generator: row by row, and for each of `n`.
         generator = torch.Generator().manual_seed(query.seed)
         rows, images = [], {}

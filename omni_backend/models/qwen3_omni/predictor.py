@@ -67,9 +67,9 @@ class Predictor:
         self._replays, self._passes, placement, kernels = {}, {}, self._placement, self.stack.kernels
         sizes = graph_sizes(KVMode.STORED, requests)
         self._cache = KVCache(self._layout, max(requests, sizes[-1]) * self._pages, placement)
-        if placement.eager or not kernels.capturable or "sample" in kernels.fallbacks:
+        if not placement.uses_graphs or not kernels.capturable or "sample" in kernels.fallbacks:
             return
-        most, zeros, pool = sizes[-1], partial(torch.zeros, device=placement.device), GraphPool(placement.device)
+        most, zeros, pool = sizes[-1], partial(torch.zeros, device=placement.device), GraphPool(placement)
         self._hidden = zeros(most, self.stack.shape.hidden_size, dtype=placement.dtype)
         self._first, self._settings = zeros(most, dtype=torch.int64), zeros(most, 3)
         self._keys = zeros(most, len(self._heads), 2, dtype=torch.int32)

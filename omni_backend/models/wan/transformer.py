@@ -14,11 +14,12 @@ from omni_backend.layers.block import Shape
 from omni_backend.layers.dit.batch import DitRow, Segment
 from omni_backend.layers.dit.block import Branch, CrossAttention, DitLayer
 from omni_backend.layers.linear import Linear
-from omni_backend.models.wan.encoder import WanEncoder
+from omni_backend.models.wan.encoder import FRAMES, SIZE, WanEncoder
 from omni_backend.ops.device import upload
 from omni_backend.runners.dit.drawing import DitState
 from omni_backend.runners.dit.load import load_stage
 from omni_backend.runners.dit.transformer import Transformer, grid
+from omni_backend.runners.vae import Vae
 
 
 class _Constants(NamedTuple):
@@ -43,6 +44,12 @@ class WanTransformer(Transformer):
             raise StartError("model: Wan needs a boundary_ratio and a transformer_2, or neither")
         head_dim = config.attention_head_dim
         return Shape(layers, heads * head_dim, config.ffn_dim, heads, heads, head_dim, config.eps)
+
+    def default_request_tokens(self, vae: Vae) -> int:
+        width, height = SIZE
+        cell = vae.scale * self.patch
+        latent_frames = (FRAMES - 1) // vae.frame_stride + 1
+        return 2 * latent_frames * (width // cell) * (height // cell)  # it is guided
 
     def layer(self, block: Any) -> DitLayer:
         own, cross, mlp = block.attn1, block.attn2, block.ffn.net

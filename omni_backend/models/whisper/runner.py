@@ -197,6 +197,7 @@ class Transcriber(Runner[TranscriptionState]):
         language = next((self._languages[token] for token in tokens[start:stop] if token in self._languages), None)
         logprobs, silence = [0.0] * stop, 0.0
         if style.timestamps:
+            sequence = sequence.to(encoded.device)  # with word timestamps, `generate` returns it on the CPU
             logits = self._model(encoder_outputs=(encoded[None],), decoder_input_ids=sequence[None, :stop]).logits
             scores = F.log_softmax(logits[0].float(), 1)
             logprobs[1:] = scores[:-1].gather(1, sequence[1:stop, None])[:, 0].tolist()

@@ -17,7 +17,7 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.images import decode_image, encode_image
 from omni_backend.messages import Add, ImageOutput, Progress
 from omni_backend.models.whole.adapters import Adapters
-from omni_backend.models.whole.call import Call, State
+from omni_backend.models.whole.call import Call, CallThread, State
 from omni_backend.models.whole.loading import IMAGE, MASK, TEXT, load_pipelines
 from omni_backend.models.whole.options import Options, Work
 from omni_backend.ops.device import Placement
@@ -47,7 +47,8 @@ class WholeRunner(Runner[PipelineCallState]):
     workspace_bytes = 4 << 30  # about one image of the usual size
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, config: StageConfig) -> None:
-        pipelines, self._placement = load_pipelines(checkpoint, placement), placement
+        pipelines = load_pipelines(checkpoint, placement)
+        self._thread = CallThread(placement.adopt_thread)
         self._options = {kind: Options(each, edits=kind != TEXT) for kind, each in pipelines.items()}
         self._pipeline = next(iter(pipelines.values()))  # all have the same models
         self._adapters = Adapters(self._pipeline, checkpoint.adapters)
@@ -113,7 +114,7 @@ class WholeRunner(Runner[PipelineCallState]):
         arguments = own if len(tasks) > 1 else {name: value for name, (value,) in own.items()}
         if files := tasks[0].work.references:
             arguments["image"] = [decode_image("image", file) for file in files]
-        call = Call(tasks[0].pipeline, tasks[0].work.arguments | arguments, self._placement.adopt_thread)
+        call = Call(tasks[0].pipeline, tasks[0].work.arguments | arguments, self._thread)
         for place, task in enumerate(tasks):
             task.call, task.place, task.shares = call, place, len(tasks) > 1
 

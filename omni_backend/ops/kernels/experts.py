@@ -15,7 +15,7 @@ from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import Scale
 from omni_backend.ops.kernels.activation import activated, gated_activation
 from omni_backend.ops.kernels.fp8 import operands, tiling, weights_at
-from omni_backend.ops.kernels.launch import INTERPRETED, launch, rows_per_program
+from omni_backend.ops.kernels.launch import launch, rows_per_program
 from omni_backend.ops.plain import KERNEL_ACTIVATIONS, Activation
 
 GROUPED_FROM, WIDE_FROM = 4, 129  # tokens
@@ -177,7 +177,7 @@ def experts(x: Tensor, mixture: Experts, activation: Activation, slots: Tensor |
         out, given = x.new_empty(len(chosen), outputs), (inputs, *operands(weight, scale))
         form = outputs, weight.shape[2], top_k if gated else 1, gated, activation is F.silu
         if lists is None:
-            columns = min(triton.next_power_of_2(weight.shape[2]), 128 if INTERPRETED else 512)
+            columns = min(triton.next_power_of_2(weight.shape[2]), 512)
             lines = rows_per_program(columns, 4096)
             launch(_multiply_pairs, (triton.cdiv(outputs, lines), len(out)), *given, chosen, out, *form, lines, columns)
         else:

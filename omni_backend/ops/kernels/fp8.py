@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omni_backend.ops.fp8 import Scale
-from omni_backend.ops.kernels.launch import INTERPRETED, launch
+from omni_backend.ops.kernels.launch import launch
 
 FEW_ROWS = 16
 
@@ -21,8 +21,6 @@ class Tiling(NamedTuple):
 
 def tiling(few: bool, item_bytes: int) -> Tiling:
     """With few rows only the weights' bytes count, and narrow tiles make enough programs to fetch them."""
-    if INTERPRETED:
-        return Tiling(FEW_ROWS if few else 128, 128, 128)
     return Tiling(FEW_ROWS, 32, 256 // item_bytes) if few else Tiling(64, 64, 128 // item_bytes)
 
 

@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from omni_backend.ops import sampling
-from omni_backend.ops.kernels.launch import INTERPRETED, launch
+from omni_backend.ops.kernels.launch import launch
 
-MAX_COLUMNS = 1 << 16 if INTERPRETED else 4096
+MAX_COLUMNS = 4096
 SPREAD, FIRST_MIX, SECOND_MIX = map(tl.constexpr, (sampling.SPREAD, sampling.FIRST_MIX, sampling.SECOND_MIX))
 SERIES_BELOW, MOST_UNIFORM = map(tl.constexpr, (sampling.SERIES_BELOW, sampling.MOST_UNIFORM))
 

@@ -1,6 +1,5 @@
 """Attention for rows with several queries: prompts, and images that are being denoised."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omni_backend.ops.kernels.launch import INTERPRETED, launch
+from omni_backend.ops.device import capability
+from omni_backend.ops.kernels.launch import launch
 from omni_backend.ops.kernels.softmax import (
     LOG2_E,
     NO_WINDOW,
@@ -31,16 +31,13 @@ class Tiling(NamedTuple):
     stages: int
 
 
-@functools.cache
-def tiling(head_dim: int, itemsize: int) -> Tiling:
+def tiling(head_dim: int, itemsize: int, device: torch.device) -> Tiling:
     """What fits the GPU's shared memory and, by the compiler's report, its registers. None has been timed."""
-    if INTERPRETED:
-        return Tiling(64, 64, 1, 1)
     if itemsize == 4:  # exact products of float32 run outside the tensor cores
         return Tiling(16, 16, 4, 1)
     if padded_dim(head_dim) > 128:
         return Tiling(64, 32, 4, 2)
-    roomy = triton.runtime.driver.active.get_current_target().arch in (90, 100, 103)
+    roomy = capability(device) in ((9, 0), (10, 0), (10, 3))  # these have 227 KB of shared memory
     return Tiling(128, 64, 8, 3) if roomy else Tiling(128, 32, 8, 2)
 
 
@@ -142,7 +139,7 @@ def tiled_attention(
 
     `dense` is the output and log-sum-exp of a dense call over those. Tiles that name a row of it go on from there.
     """
-    (_, heads, dim), sizes = q.shape, tiling(q.shape[2], q.itemsize)
+    (_, heads, dim), sizes = q.shape, tiling(q.shape[2], q.itemsize, q.device)
     # What is absent has a stand-in that is never read, so that one compiled kernel serves every kind of step.
     (k, v), (found, lse) = own or (q, q), dense or (q[None], q.new_empty((1, 1, 1), dtype=torch.float32))
     launch(

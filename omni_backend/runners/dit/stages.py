@@ -127,6 +127,7 @@ class DitRunner(_Decoding):
         super().__init__(schedule, placement, vae, video)
         self._transformer, self._encoder, self._adapters, self._hands_on = transformer, encoder, adapters, hands_on
         self.dit, self.saturation = transformer.stack, transformer.stack.saturation
+        self.default_request_tokens = transformer.default_request_tokens(vae)
         self.encoder_bytes = encoder.weight_bytes if encoder else 0
         self.weight_bytes += transformer.weight_bytes + self.encoder_bytes
 

@@ -18,6 +18,7 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import DIFFUSERS, open_weights
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.dit.drawing import DitState
+from omni_backend.runners.vae import Vae
 from omni_backend.worker.rank_dit import make_dit_stack
 
 _SHIFTS = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5, "max_shift": 1.15}
@@ -70,6 +71,10 @@ class Transformer(ABC):
 
     def layers(self, task: DitState) -> range:
         return range(len(self._blocks))
+
+    def default_request_tokens(self, vae: Vae) -> int:
+        """Returns at least the tokens in a step of a request that sets no parameter."""
+        return 16_384  # a guided 1024x1024 with its text has 9,216, and an edit of that size about as many
 
     def set_steps(self, task: DitState) -> None:
         """On the request's own copy of the noise scheduler."""

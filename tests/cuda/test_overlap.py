@@ -1,12 +1,10 @@
-"""Steps that are launched behind the one before, as on a GPU. The scheduler and the worker are driven by hand."""
+"""Steps that are launched behind the one before. The scheduler and the worker are driven by hand."""
 
 import itertools
 from collections import deque
 
 import numpy as np
 import pytest
-import torch
-from triton.runtime.interpreter import InterpretedFunction
 
 from omni_backend.config.chat import Message
 from omni_backend.config.params import ImageParams, SpeechParams, TextParams
@@ -20,38 +18,31 @@ from omni_backend.models.registry import open_pipeline
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.request import Request
 from omni_backend.worker.chunks import pack
-from tests.layers.test_launches import Watch
+from tests.cuda.on_gpu import on_gpu
 from tests.models.test_causal_lm import QWEN3_MOE
 from tests.models.test_lora import OPTIONS, adapted
+from tests.simulated_cuda.kernels import computing_with
+from tests.simulated_cuda.quick_start import compute_nothing
+from tests.simulated_cuda.state import record
 from tests.support.families import Family
-from tests.support.kernels import ON_GPU
-from tests.support.local import assert_nothing_leaks, greedy, local, tokens
+from tests.support.local import greedy, local, tokens
 from tests.support.text import PROMPTS, Reference, save_random_model
 
-READS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2"}  # these wait for a GPU
 HEAVY = {"top_p": 0.9, "top_k": 20, "min_p": 0.01, "logprobs": 3, "min_tokens": 9}
 HEAVY |= {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.3}
 
 
 def decode_step(pipeline, stage, queries, chunk=None):
-    """What a decode step of these requests launches behind the one before, and how often the host then waits."""
+    """What a decode step of these requests launches behind the one before. The host must wait once in it."""
     parts = build_stage(pipeline, stage)
-    worker, scheduler, tasks, steps, waits = (
-        parts.worker,
-        Scheduler(PagePool(parts.pages), parts.limits),
-        {},
-        deque(),
-        [],
-    )
+    worker, scheduler = parts.worker, Scheduler(PagePool(parts.pages), parts.limits)
+    tasks, steps = {}, deque()
     for number, query in enumerate(queries):
         job, tasks[str(number)] = worker.runner.prepare(Add(str(number), query, number))
         scheduler.accept(request := Request(str(number), 0, number))
         scheduler.enqueue(request, _adapted(job, Add("", query, 0)), 0)
         if chunk:
             scheduler.extend(request, tasks[str(number)].feed(chunk, True))
-    fence = worker._stream.fence
-    worker._stream.asynchronous = True
-    worker._stream.fence = lambda: (lambda wait: lambda: waits.append(wait()))(fence())
 
     def step():
         while len(steps) < 2:
@@ -64,38 +55,35 @@ def decode_step(pipeline, stage, queries, chunk=None):
         return sum(each.rows[0].pending for each in launched)
 
     assert any(step() == len(queries) for _ in range(8))
-    step(), waits.clear()
-    with pytest.MonkeyPatch.context() as monkeypatch, Watch(monkeypatch) as watch:
-        assert step() == len(queries)
-    assert not READS.intersection(watch.launches)
-    return watch.launches, len(waits)
+    step()
+    record.launches.clear()
+    record.waits.clear()
+    assert step() == len(queries)
+    assert len(record.waits) == 1
+    assert "graph replay" in record.launches
+    return list(record.launches)
 
 
-def settings(kernels):
-    place = ["devices=auto"] if ON_GPU and kernels == "triton" else ["devices=cpu"]
-    return [*place, "dtype=float32", f"kernels={kernels}", "max_num_seqs=256", "kv_cache_memory_bytes=32MiB"]
+def settings(requests):
+    return ["devices=0", "dtype=float32", f"max_num_seqs={requests}", "kv_cache_memory_bytes=32MiB"]
 
 
 @pytest.fixture
-def launches_only(monkeypatch):
+def launches_only(set_hardware):
     """The interpreter would take minutes for 256 requests. Without it every token is 0."""
-    if not ON_GPU:
-        monkeypatch.setattr(
-            InterpretedFunction,
-            "run",
-            lambda kernel, *arguments, **_: kernel.fn.__name__ == "_sample" and arguments[4].zero_(),
-        )
+    with computing_with(compute_nothing):
+        yield
 
 
 @pytest.mark.parametrize(("model", "options"), [("qwen3", {}), ("qwen3_moe", QWEN3_MOE)], ids=["dense", "experts"])
 def test_a_decode_step_launches_as_much_for_256_requests_as_for_2_and_waits_once(
-    tmp_path, launches_only, model, options
+    tmp_path, vocabulary, launches_only, model, options
 ):
-    folder = save_random_model(tmp_path / "base", model, **options)
+    folder = save_random_model(tmp_path / "base", model, vocabulary, **options)
     for name in OPTIONS:
         adapted(Reference(folder).model, tmp_path / name, r=2 + len(name), target_modules=["q_proj", "o_proj"])
     modules = [f"lora_modules.{name}={tmp_path / name}" for name in OPTIONS]
-    pipeline = open_pipeline("text", str(folder), [*settings("triton"), "max_model_len=64", *modules])
+    pipeline = open_pipeline("text", str(folder), [*settings(256), "max_model_len=64", *modules])
 
     def mixed(count):
         choices = [HEAVY | {"temperature": 0.7, "lora": "wide"}, {"temperature": 0}]
@@ -106,24 +94,20 @@ def test_a_decode_step_launches_as_much_for_256_requests_as_for_2_and_waits_once
             for seed, each in asked
         ]
 
-    (few, waits), (many, waits_of_many) = (decode_step(pipeline, "ar", mixed(count)) for count in (2, 256))
-    assert waits == waits_of_many == 1
-    if options and not ON_GPU:  # from four tokens on, each layer lists its pairs first
-        many = [name.replace("_lists", "_pairs") for name in many if name != "_list_pairs"]
-    assert many == few
+    assert decode_step(pipeline, "ar", mixed(256)) == decode_step(pipeline, "ar", mixed(2))
 
 
 @pytest.mark.parametrize("name", ["bagel", "hunyuan_image3", "sensenova"])
 def test_so_does_a_step_of_thinking(tmp_path, launches_only, name):
     Family(name, tmp_path)
-    pipeline = open_pipeline("image", str(tmp_path), [*settings("triton"), "max_model_len=2048"])
+    pipeline = open_pipeline("image", str(tmp_path), [*settings(16), "max_model_len=2048"])
     queries = [Query(ImageParams(think=True, max_tokens=40, temperature=0.7), seed, "a cat") for seed in range(16)]
     assert decode_step(pipeline, "ar", queries[:4]) == decode_step(pipeline, "ar", queries)
 
 
 @pytest.mark.parametrize("stage", ["thinker", "talker"])
 def test_and_a_step_of_qwen3_omni(qwen_folder, launches_only, stage):
-    pipeline = open_pipeline("speech", str(qwen_folder), [*settings("triton"), "max_model_len=512"])
+    pipeline = open_pipeline("speech", str(qwen_folder), [*settings(16), "max_model_len=512"])
     queries = [Query(SpeechParams(ignore_eos=True), seed, messages=(Message("user", "a cat"),)) for seed in range(16)]
     text = {name: np.ones((size, 96), np.float32) for name, size in (("marks", 3), ("text", 30))}
     chunk = stage == "talker" and pack(dict, text)
@@ -131,22 +115,21 @@ def test_and_a_step_of_qwen3_omni(qwen_folder, launches_only, stage):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_random_model(tmp_path_factory.mktemp("llama"), "llama")
+def folder(tmp_path_factory, vocabulary):
+    return save_random_model(tmp_path_factory.mktemp("llama"), "llama", vocabulary)
 
 
 @pytest.fixture
 def behind(folder):
-    with local("text", folder, "kv_cache_memory_bytes=81920", "max_model_len=80") as pipeline:
-        worker = pipeline.stages["ar"].parts.worker
-        worker._stream.asynchronous, worker.cache.tensor[:] = True, torch.nan
+    with on_gpu(
+        "text", folder, "kv_cache_memory_bytes=49152", "max_model_len=48", "max_num_seqs=8", "kernels=torch"
+    ) as pipeline:
         yield pipeline
-        assert_nothing_leaks(pipeline)
 
 
 def test_stops_and_preemptions_that_meet_a_step_in_flight_change_no_answer(folder, behind):
     asks = [
-        {"seed": seed, "max_tokens": 50, "stop": "eatsr"[seed % 5] + "i"} | (HEAVY if seed % 2 else {"logprobs": 0})
+        {"seed": seed, "max_tokens": 30, "stop": "eatsr"[seed % 5] + "i"} | (HEAVY if seed % 2 else {"logprobs": 0})
         for seed in range(12)
     ]
     answers = [behind.submit(PROMPTS[1], **ask) for ask in asks]

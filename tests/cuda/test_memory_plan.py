@@ -8,24 +8,27 @@ import pytest
 
 from omni_backend.bench import published, published_dit
 from omni_backend.engine import estimate, server_plan
-from omni_backend.engine.estimate import plan_pipelines
+from omni_backend.engine.estimate import footprint_of, plan_pipelines
+from omni_backend.engine.load import load_rank
 from omni_backend.errors import StartError
 from omni_backend.host.rundir import RunDir
 from omni_backend.launch.export import export
 from omni_backend.launch.server import Addresses
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.models.registry import open_pipeline
+from tests.cuda.scenarios import save_with_adapters
+from tests.simulated_cuda.state import H100_BYTES as H100
 from tests.support import published as more
-from tests.support.gpus import H100, pretend_gpus
-from tests.support.server import ROOT
+
+pytestmark = pytest.mark.simulated
 
 GB = 1e9
-KINDS = {"qwen3_omni": "speech", "qwen3_8b": "text"}
+KINDS = {"qwen3_omni": "speech", "qwen3_8b": "text", "wan_a14b": "video"}
 
 
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
-    folders, footprints, footprint_of = {}, {}, estimate.footprint_of
+    folders, footprints = {}, {}
 
     def make(model, *settings):
         if model not in folders:
@@ -33,7 +36,8 @@ def pipeline(tmp_path_factory):
         return open_pipeline(KINDS.get(model, "image"), str(folders[model]), settings)
 
     def once(pipeline, stage):
-        key = pipeline.model_of(stage), stage, pipeline.role(stage), pipeline.stages[stage].quantization
+        config = pipeline.stages[stage]
+        key = pipeline.model_of(stage), stage, pipeline.role(stage), config.quantization, config.lora_folder
         return footprints.get(key) or footprints.setdefault(key, footprint_of(pipeline, stage))
 
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -42,15 +46,16 @@ def pipeline(tmp_path_factory):
 
 
 @pytest.fixture
-def plan(monkeypatch):
-    def plan(pipelines, gpus=1, most=0.9, **options):
-        pretend_gpus(monkeypatch.setattr, gpus, **options)
+def plan(monkeypatch, set_hardware):
+    def plan(pipelines, gpus=1, most=0.9, total=H100, taken=0, host=512 << 30):
+        set_hardware(gpus=gpus, memory_bytes=total, used_by_others=taken)
+        monkeypatch.setattr(estimate, "available_bytes", lambda: host)
         found, used = plan_pipelines(pipelines), defaultdict(int)
         for ranks in found.values():
             assert len({rank.gpu for rank in ranks}) == len(ranks)
             for rank in ranks:
                 used[rank.gpu] += rank.budget
-        assert max(used.values()) <= most * options.get("total", H100)
+        assert max(used.values()) <= most * total
         return found
 
     return plan
@@ -164,13 +169,8 @@ def test_a_refusal_names_a_setting_with_which_it_fits(pipeline, plan, model, set
 
 
 @pytest.fixture
-def one_gpu(monkeypatch):
-    """Also in the process that makes the plan."""
-    pretend_gpus(monkeypatch.setattr, 1)
-    pretend = (
-        f"import sys; sys.path.append({str(ROOT)!r}); from tests.support.gpus import *; pretend_gpus(setattr, 1); "
-    )
-    monkeypatch.setattr(server_plan, "_MAIN", pretend + server_plan._MAIN)
+def one_gpu(set_hardware):
+    set_hardware(gpus=1)
 
 
 def test_the_stages_of_a_repository_get_one_plan_and_a_later_one_what_is_left(pipeline, one_gpu, tmp_path, monkeypatch):
@@ -223,3 +223,49 @@ def test_only_the_stage_that_does_not_fit_is_offloaded(pipeline, plan):
 def test_tensor_ranks_share_out_all_of_flux_s_blocks(pipeline, plan):
     ((_, second),) = plan([pipeline("flux", "tensor_parallel_size=2")], 2).values()
     assert second.weights / GB == pytest.approx(23.67 / 2, abs=0.02)
+
+
+DEFAULT_VIDEO_TOKENS = 2 * 21 * 52 * 30  # 81 guided frames of 832x480
+
+
+def test_wan_is_offloaded_only_to_a_host_that_has_the_room(pipeline, plan):
+    ((rank,),) = plan([pipeline("wan_a14b")], host=128 << 30).values()
+    assert rank.offloads
+    for settings in ([], ["cpu_offload=true"]):
+        with pytest.raises(StartError, match=r"the host has 32.2 GB for us, and cpu_offload would keep 67.\d GB"):
+            plan([pipeline("wan_a14b", *settings)], host=32 << 30)
+
+
+@pytest.mark.parametrize(
+    ("total", "host", "setting"),
+    [(H100, 32 << 30, "quantization=fp8"), (SMALL_GPU, 128 << 30, f"max_num_batched_tokens={DEFAULT_VIDEO_TOKENS}")],
+    ids=["80 GB", "24 GB"],
+)
+def test_wan_s_advice_fits_the_host_and_keeps_the_default_video_possible(pipeline, plan, total, host, setting):
+    with pytest.raises(StartError) as error:
+        plan([pipeline("wan_a14b")], total=total, host=host)
+    assert advice(error) == [f"stages.diffusion.{setting}"]
+    assert plan([pipeline("wan_a14b", *advice(error))], most=0.95, total=total, host=host)
+
+
+def test_no_setting_is_advised_where_only_a_smaller_video_or_a_larger_host_would_fit(pipeline, plan):
+    with pytest.raises(StartError, match="No single setting makes it fit"):
+        plan([pipeline("wan_a14b")], total=SMALL_GPU, host=32 << 30)
+
+
+def test_the_adapters_of_a_folder_are_in_the_plan(pipeline, plan, tmp_path):
+    ((plain,),) = plan([pipeline("flux")]).values()
+    ((adapted,),) = plan([pipeline("flux", f"lora_folder={tmp_path}", "max_loras=8", "max_lora_rank=128")]).values()
+    assert 8 * 1.76 * GB < adapted.weights - plain.weights < 8 * 3 * GB  # one on every layer takes 1.76 GB
+
+
+@pytest.mark.parametrize("setting", ["lora_modules.wide={}/adapters/wide", "lora_folder={}/adapters"])
+def test_the_estimate_of_adapters_is_no_less_than_they_take(tmp_path, vocabulary, plan, setting):
+    save_with_adapters(tmp_path, vocabulary)
+    planned, loaded = [], []
+    for settings in ([], [setting.format(tmp_path)]):
+        text = open_pipeline("text", str(tmp_path), settings)
+        planned.append(footprint_of(text, "ar").demand(text.stages["ar"], 0).weights)
+        loaded.append(load_rank(text, "ar", gpu=0).runner.weight_bytes)
+    taken = loaded[1] - loaded[0]
+    assert 0 < taken <= planned[1] - planned[0] < 2 * taken

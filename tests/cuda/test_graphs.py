@@ -1,4 +1,4 @@
-"""Steps that are replayed from graphs equal those of the plain ops. On a CPU a graph is its function."""
+"""Steps that are replayed from graphs equal those of the plain ops."""
 
 from dataclasses import replace
 
@@ -7,14 +7,16 @@ import torch
 
 from omni_backend.attention.batch import KVMode
 from omni_backend.layers.block import Shape
+from omni_backend.ops.kernels.decode_attention import max_splits, splits_to_fill
 from omni_backend.worker import graphs
 from tests.support.kernels import DTYPES, FAST, PLAIN, Rows, assert_near, random_stack
 
 SHAPE = Shape(2, 64, 96, 4, 2, 16, 1e-5)
+IN_CI = [(torch.float32, False), (torch.bfloat16, True)]  # of the denoising steps: with a time token, with two branches
 
 
 def both(shape, dtype, mode, max_tokens):
-    ours, theirs = (Rows(random_stack(shape, at, (None, 40)), 20, 128) for at in (replace(FAST, dtype=dtype), PLAIN))
+    ours, theirs = (Rows(random_stack(shape, at, (None, 40)), 27, 128) for at in (replace(FAST, dtype=dtype), PLAIN))
     ours.stack.capture(ours.cache, mode, max_tokens)
 
     def replays(*arguments, **options):
@@ -38,8 +40,15 @@ def test_decodes_of_any_number_and_length(dtype):
     assert not replays([1, 2])
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("branched", [False, True], ids=["time token", "two branches"])
+@pytest.mark.parametrize(
+    ("dtype", "branched"),
+    [
+        pytest.param(dtype, branched, marks=() if (dtype, branched) in IN_CI else pytest.mark.long)
+        for dtype in DTYPES
+        for branched in (False, True)
+    ],
+    ids=str,
+)
 def test_small_denoising_steps_of_any_sizes(dtype, branched):
     _, replays = both(replace(SHAPE, branched=branched), dtype, KVMode.UNCACHED, 128)
     options = {"mode": KVMode.UNCACHED, "time_token": not branched, "marks": branched}
@@ -47,9 +56,10 @@ def test_small_denoising_steps_of_any_sizes(dtype, branched):
     for counts in ([64, 64], [17, 5, 70], [0, 66], [9, 9, 0, 9], [3]):
         assert replays(counts, **options)
     assert not replays([65, 64], **options)
-    assert not replays([3] * 20, **options)  # more tiles, and more marks, than a graph has
+    assert not replays([3] * 27, **options)  # more tiles, and more marks, than a graph has
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_a_nan_in_one_step_does_not_reach_the_next_through_the_padding():
     ours, _ = both(SHAPE, torch.float32, KVMode.UNCACHED, 64)
     hidden, batch = ours.batch([60], KVMode.UNCACHED)
@@ -60,7 +70,8 @@ def test_a_nan_in_one_step_does_not_reach_the_next_through_the_padding():
 
 
 def test_a_step_with_more_pages_than_the_static_plan_holds_runs_without_a_graph(monkeypatch):
-    monkeypatch.setattr(graphs, "PLAN_SIZE", 30)
+    beside_pages = 8 + 4 * max_splits(2, splits_to_fill(FAST.device, SHAPE.kv_heads))
+    monkeypatch.setattr(graphs, "PLAN_SIZE", beside_pages + 10)  # each of these sequences has 8
     _, replays = both(SHAPE, torch.float32, KVMode.STORED, 2)
     replays([120, 120])
     assert replays([1]) and not replays([1, 1])

@@ -4,65 +4,59 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from triton.runtime.jit import KernelInterface
 
 from omni_backend.attention.batch import KVMode
 from omni_backend.layers.block import Shape
-from tests.support.kernels import FAST, ON_GPU, PLAIN, Rows, random_stack
+from tests.simulated_cuda.kernels import computing_with
+from tests.simulated_cuda.quick_start import compute_nothing
+from tests.simulated_cuda.state import record
+from tests.support.kernels import FAST, Rows, random_stack
+
+pytestmark = pytest.mark.simulated
 
 SHAPE = Shape(2, 32, 48, 4, 2, 16, 1e-5)
-KERNELS = replace(FAST, eager=True, dtype=torch.bfloat16 if ON_GPU else torch.float32)
-ALLOCATIONS = {"empty", "new_empty", "empty_like"}
+KERNELS = replace(FAST, eager=True, dtype=torch.bfloat16)
+PLAIN = replace(KERNELS, kernels="torch")
 
 
-class Watch(TorchDispatchMode):
-    """Notes our kernels, and each of torch's operations that computes or copies."""
+class TensorWatch(TorchDispatchMode):
+    """Notes the tensors that torch's operations make, and those that they compute from or copy."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self):
         super().__init__()
-        self.launches, self.inputs, self.outputs, launcher = [], [], [], KernelInterface.__getitem__
-
-        def watched(kernel, grid):
-            def launch(*arguments, **options):
-                self.launches.append(kernel.fn.__name__)
-                with _disable_current_modes():  # the interpreter's own
-                    launcher(kernel, grid)(*arguments, **options)
-
-            return launch
-
-        monkeypatch.setattr(KernelInterface, "__getitem__", watched)
+        self.inputs, self.outputs = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         if not op.is_view:
-            self.outputs += [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
-            if op.overloadpacket.__name__ not in ALLOCATIONS:
-                self.launches.append(op.overloadpacket.__name__)
+            self.outputs += [x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and x.is_cuda]
+            if "empty" not in op.__name__:
                 self.inputs += [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
         return result
 
 
 def watch_step(shape, placement, prompts, counts, mode):
     rows = Rows(random_stack(shape, placement), len(counts), 400)
-    rows.step(prompts)
-    step = rows.batch(counts, mode, time_token=True)
-    with pytest.MonkeyPatch.context() as monkeypatch, torch.no_grad(), Watch(monkeypatch) as watch:
-        rows.stack.run(*step)
+    with computing_with(compute_nothing):
+        rows.step(prompts)
+        step = rows.batch(counts, mode, time_token=True)
+        record.launches.clear()
+        with torch.inference_mode(), TensorWatch() as watch:
+            rows.stack.run(*step)
+    watch.launches = list(record.launches)
     return watch, rows.cache
 
 
 @pytest.mark.parametrize(
-    ("counts", "mode", "most"),
-    [([1] * 5, KVMode.STORED, 10), ([65] * 4, KVMode.UNCACHED, 12)],
-    ids=["decode", "denoise"],
+    ("counts", "mode"), [([1] * 5, KVMode.STORED), ([65] * 4, KVMode.UNCACHED)], ids=["decode", "denoise"]
 )
-def test_a_dense_block_launches_few_kernels(counts, mode, most):
+def test_a_dense_block_launches_ten_kernels(counts, mode):
     prompts = [3, 70, 20, 16, 33][: len(counts)]
     two, three = (watch_step(replace(SHAPE, num_layers=n), KERNELS, prompts, counts, mode)[0].launches for n in (2, 3))
-    assert len(three) - len(two) == 10 <= most, three
-    assert len(two) <= 2 * 10 + 3, two  # beside the blocks: the last residual, and on a GPU the plan's upload
+    assert len(three) - len(two) == 10, three
+    assert len(two) == 2 * 10 + 2, two  # beside the blocks: the plan's upload, and the last residual
 
 
 def test_a_denoising_step_makes_no_tensor_of_queries_by_keys_and_copies_no_page():

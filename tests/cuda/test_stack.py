@@ -1,0 +1,97 @@
+"""Runs of prompts, decodes and denoising steps through the blocks, in each dtype, against the plain ops on the CPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from omni_backend.attention.batch import KVMode
+from omni_backend.layers.block import Shape
+from omni_backend.layers.kernel_check import check_kernels
+from omni_backend.layers.linear import Linear
+from tests.cuda.conftest import SIMULATED
+from tests.cuda.published_shapes import DIFFUSION, PUBLISHED, check_diffusion, uses_of
+from tests.support.kernels import FAST, PLAIN, Rows, random_stack
+
+pytestmark = pytest.mark.checks_kernels
+SHAPE = Shape(2, 128, 256, 4, 2, 64, 1e-5)
+CUDA = replace(FAST, dtype=torch.bfloat16)
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.005}
+needs_fp8 = pytest.mark.skipif(torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no fp8")
+# Each step's tokens for three rows: prompts, a chunk beside decodes, and decodes of several sizes over a page's end.
+TEXT = [(62, 7, 140), (1, 40, 1), (1, 1, 1), (1, 1, 1), (1, 1, 0), (1, 1, 1), (0, 1, 0)]
+IMAGES = [(33, 9, 17), (129, 129, 65)]  # from a graph, and with the dense kernel
+
+
+def play(placement, run=lambda stack, *step: stack.run(*step)):
+    rows, outputs = Rows(random_stack(SHAPE, placement, (None, 100)), 3, 512), []
+    with torch.inference_mode():
+        for mode, steps in ((KVMode.STORED, TEXT), (KVMode.UNCACHED, IMAGES)):
+            rows.stack.capture(rows.cache, mode, 4 if mode is KVMode.STORED else 64)
+            outputs += [run(rows.stack, *rows.batch(counts, mode, time_token=True)).float().cpu() for counts in steps]
+    return outputs
+
+
+def error(ours, theirs):
+    return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(ours, theirs, strict=True)]).max())
+
+
+@pytest.mark.skipif(SIMULATED, reason="the interpreter is too slow at these sizes")
+@pytest.mark.parametrize("model", PUBLISHED)
+def test_no_kernel_falls_back_at_the_published_shapes(model):
+    shape = PUBLISHED[model]
+    causes = check_kernels(shape, CUDA, 16, uses_of(shape))
+    assert len(causes) == (8 if shape.experts else 6) and not any(causes.values()), causes
+
+
+@pytest.mark.parametrize("model", DIFFUSION)
+def test_no_kernel_falls_back_at_a_diffusion_transformer_s_shape(model):
+    checked = ["add_modulate", "rope_store", "gated_activation"]
+    if torch.cuda.get_device_capability() >= (9, 0):
+        checked.append("cudnn_attention")
+    assert check_diffusion(model, CUDA) == dict.fromkeys(checked)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        *((dtype, {}) for dtype in TOLERANCE),
+        *((dtype, {"kernels": "torch"}) for dtype in TOLERANCE),
+        (torch.bfloat16, {"eager": True}),
+    ],
+    ids=str,
+)
+def test_the_gpu_equals_the_cpu_and_no_step_makes_the_host_wait(dtype, options):
+    def without_waiting(stack, *step):
+        if not SIMULATED:
+            stack.run(*step)  # a library's first use of a shape does wait
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return stack.run(*step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    assert error(play(replace(CUDA, dtype=dtype, **options), without_waiting), play(PLAIN)) < TOLERANCE[dtype]
+
+
+@needs_fp8
+def test_fp8_stays_near_float32():
+    loss = error(play(replace(CUDA, quantization="fp8")), play(PLAIN))
+    print(f"relative error {loss:.3f}")
+    assert error(play(CUDA), play(PLAIN)) < loss < 0.15
+
+
+@needs_fp8
+def test_fp8_stays_finite_with_a_row_of_zeros_in_the_weights_and_in_the_inputs():
+    """A padded vocabulary has such rows in its head."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(64, SHAPE.hidden_size, generator=generator)
+    hidden = torch.randn(3, SHAPE.hidden_size, generator=generator)
+    weight[-1] = 0
+    hidden[1] = 0
+    with torch.inference_mode():
+        head = random_stack(SHAPE, replace(CUDA, quantization="fp8")).projection(None, Linear(weight))
+        logits = head(hidden.to(CUDA.device, CUDA.dtype)).cpu()
+    assert error([logits], [hidden @ weight.T]) < 0.1
+    assert logits[:, -1].abs().max() < 1e-9
+    assert not logits[1].any()
