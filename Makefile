@@ -6,9 +6,10 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
+# Python compiles the modules that are used as it imports them, which is quicker than pip compiling all.
 .venv/.installed: pyproject.toml constraints.txt deploy/constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint deploy/constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint deploy/constraints.txt --editable '.[dev]'
 	@# Only diffusers' OmniGen pipeline, our reference, needs torchvision. See omni_backend/bench/reference.py.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/reference torchvision==0.28.0
 	touch $@
@@ -18,7 +19,7 @@ demo: install
 
 # The tiers of docs/testing.md. Each runs in two workers, with one thread each: see tests/conftest.py.
 PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
-MODEL_TESTS := tests/models tests/distributed
+MODEL_TESTS := tests/models tests/distributed tests/layers tests/ops
 
 test: install
 	$(PYTEST) -m 'not long and not system' $(addprefix --ignore=,$(MODEL_TESTS) tests/e2e)
@@ -29,8 +30,9 @@ test-models: install
 test-cuda: install
 	$(PYTEST) tests/cuda
 
+# A third worker uses the time that these tests spend waiting for timeouts and for servers to stop.
 test-e2e: install
-	$(PYTEST) -m 'system and not long' $(addprefix --ignore=,$(MODEL_TESTS))
+	$(PYTEST) --numprocesses=3 -m 'system and not long' $(addprefix --ignore=,$(MODEL_TESTS))
 
 # One worker for the servers, whose long tests hold them to deadlines.
 long: install
@@ -54,7 +56,7 @@ gpu:
 # Python 3.12 and torch from conda-forge, as a user installs the package there. It needs micromamba.
 .conda/.installed: pyproject.toml constraints.txt
 	test -d .conda || micromamba create --quiet --yes --prefix ./.conda --channel conda-forge python=3.12 pip pytorch-cpu=2.13 'numpy<2'
-	.conda/bin/pip install --quiet --constraint constraints.txt . pytest pytest-timeout
+	.conda/bin/pip install --quiet --no-compile --constraint constraints.txt . pytest pytest-timeout
 	touch $@
 
 conda: .conda/.installed

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from omni_backend.bench.reference import StockOmniGen, enable_torchvision, save_
 from omni_backend.config.settings import DEFAULT_MODEL
 from tests.support.namespaces import has_own_shared_memory, isolate_shared_memory
 
+gc.disable()  # until the tests have been imported
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 HAS_TORCHVISION = enable_torchvision()
 
@@ -30,6 +32,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(group))
 
 
+def pytest_collection_finish():
+    """The libraries' millions of objects all stay. Left to the collector, each pass over them takes half a second."""
+    gc.freeze()
+    gc.enable()
+
+
+def pytest_runtest_setup():
+    torch.set_flush_denormal(False)  # loading Piper turns it on in this thread, and hypothesis then refuses floats
+
+
 def worker_group(item):
     """Tests that share a server or a module's fixture go to one worker, so that it is made once."""
     if item.path.parent.name in ("e2e", "launch") and not has_own_shared_memory():
@@ -44,6 +56,14 @@ def worker_group(item):
 def vocabulary():
     """The checkpoint whose tokenizer the random checkpoints get."""
     return DEFAULT_MODEL
+
+
+@pytest.fixture(scope="session")
+def small_vocabulary(tmp_path_factory):
+    """In its place, for tests that make many checkpoints. It loads far sooner, and needs no download."""
+    from tests.support.text import save_small_tokenizer
+
+    return save_small_tokenizer(tmp_path_factory.mktemp("tokenizer"))
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,8 @@ from omni_backend.kv.layout import Layout
 START_SECONDS = 3600.0
 SILENCE_SECONDS = 20.0
 _LOAD_NIXL = "from omni_backend.transfer.nixl_build import load_nixl; load_nixl(); "
-_MAIN = "from omni_backend.engine.follower import main; main()"
+# The imports make millions of objects that all stay, so the collector is off until the rank has loaded.
+_MAIN = "import gc; gc.disable(); from omni_backend.engine.follower import main; main()"
 
 
 class Followers:

@@ -56,6 +56,8 @@ class _Follower:
         assert rank is not None and isinstance(stack, RankStack | RankDitStack)
         del loaded  # with the family's embeddings and encoders, which only the first rank runs
         gc.collect()
+        gc.freeze()  # else each full collection would hold up a step for a third of a second
+        gc.enable()
         placement.adopt_thread()
         meter = None if load.budget is None else MemoryMeter(placement.device)
         cache = KVCache(layout, 1, placement)  # for a profile run

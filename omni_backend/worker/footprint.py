@@ -142,7 +142,8 @@ def _adapter_values(runner: Runner[Any], config: StageConfig, saved_values: int,
         qkv = 3 * (width + (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
         out = shape.heads * shape.head_dim + width
         mlp = 2 * (width + 2 * inner) + inner + width
-        values += spare_rank * shape.num_layers * (2 if shape.branched else 1) * (qkv + out + mlp)
+        owners = 7 * 8 // item_bytes  # an int64 for each of the seven projections
+        values += spare_rank * shape.num_layers * (2 if shape.branched else 1) * (qkv + out + mlp + owners)
     return values
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.simulated_cuda.state import HARDWARE_VARIABLE, hardware, record
-from tests.support.text import save_small_tokenizer
+
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # cuDNN would round a VAE's float32 to TF32, and the CPU does not
 
 # A worker of pytest-xdist has inherited the simulated devices, so torch sees them already.
 SIMULATED = HARDWARE_VARIABLE in os.environ or not torch.cuda.is_available()
@@ -61,6 +62,6 @@ def set_hardware(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def vocabulary(tmp_path_factory):
+def vocabulary(small_vocabulary):
     """A GPU's host may have no network. A small vocabulary also saves the interpreter time."""
-    return save_small_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+    return small_vocabulary

@@ -144,15 +144,15 @@ def draw_cases(cases, pipeline):
     return results
 
 
-def handoff_family(module, *cases):
-    def save(folder, vocabulary):
-        if module is cosmos3:
-            module.save(folder, vocabulary=vocabulary)
-        else:  # its tokenizer is its own
-            module.save(folder)
+def save_family(module, folder, vocabulary):
+    """Only Cosmos3 has no tokenizer of its own. BAGEL gets a small largest image, which its start encodes."""
+    options = {cosmos3: {"vocabulary": vocabulary}, bagel: {"side": 8}}
+    module.save(folder, **options.get(module, {}))
 
+
+def handoff_family(module, *cases):
     ask = partial(draw_cases, [module.CASES[name] for name in cases])
-    return Scenario("image", save, ask, HANDOFF, ("diffusion",))
+    return Scenario("image", partial(save_family, module), ask, HANDOFF, ("diffusion",))
 
 
 def save_omnigen(folder, vocabulary):
@@ -179,7 +179,7 @@ SCENARIOS |= {
     "sensenova": handoff_family(sensenova, "unguided"),
     "sensenova edit": handoff_family(sensenova, "edit", "answer"),
     "cosmos3": handoff_family(cosmos3, "half patches"),
-    "cosmos3 video": Scenario("video", handoff_family(cosmos3).save, film_with_cosmos3, HANDOFF, ("diffusion",)),
+    "cosmos3 video": Scenario("video", partial(save_family, cosmos3), film_with_cosmos3, HANDOFF, ("diffusion",)),
 }
 
 

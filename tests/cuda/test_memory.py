@@ -18,7 +18,7 @@ from omni_backend.ops.device import MemoryMeter
 from omni_backend.worker.footprint import PROCESS_BYTES
 from omni_backend.worker.memory_plan import Allotment
 from tests.cuda.on_gpu import on_gpu
-from tests.families import bagel, dit
+from tests.families import bagel, cosmos3, dit
 from tests.models.test_qwen3_omni import Ask
 from tests.support.families import Family, submit
 from tests.support.kernels import DEVICE
@@ -81,6 +81,7 @@ def test_omnigen_with_the_largest_input_and_output_images(omnigen_folder):
             responses.last()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "side"), [("hunyuan_image3", 32), ("cosmos3", 704), ("sensenova", 704)])
 def test_the_other_image_families(tmp_path, name, side):
     family = Family(name, tmp_path)
@@ -93,6 +94,13 @@ def test_the_other_image_families(tmp_path, name, side):
             responses.last()
 
 
+def test_cosmos3_with_the_longest_and_the_largest_video(tmp_path):
+    cosmos3.save(tmp_path)
+    with with_budgets("video", tmp_path, "max_model_len=512", "max_num_batched_tokens=128") as pipeline:
+        for side, frames in ((256, 1), (128, 13), (64, 61)):
+            pipeline.submit("a cat", height=side, width=side, num_frames=frames, num_inference_steps=2).last()
+
+
 def test_bagel_with_the_largest_images_in_both_branches(tmp_path):
     bagel.save(tmp_path, side=8)
     images = [base64.b64encode(noise_png(128, 128, seed)) for seed in range(2)]
@@ -103,6 +111,7 @@ def test_bagel_with_the_largest_images_in_both_branches(tmp_path):
             responses.last()
 
 
+@pytest.mark.long
 def test_qwen3_omni_with_the_largest_image(qwen_folder):
     with with_budgets(
         "speech", qwen_folder, "max_model_len=2048", "max_num_batched_tokens=128", "max_num_seqs=4"
@@ -116,7 +125,7 @@ def test_a_vae_decodes_in_tiles_only_what_it_has_no_room_for(omnigen_folder, sto
     settings = [
         "stages.ar.max_num_batched_tokens=64",
         "stages.diffusion.max_num_batched_tokens=3300",
-        "max_model_len=384",
+        "max_model_len=256",
     ]
     with with_budgets("image", omnigen_folder, *settings, budget=130 << 20) as pipeline:
         side = 8 * pipeline.stages["diffusion"].parts.worker.runner.tile_side
@@ -143,12 +152,12 @@ def test_a_video_s_memory_grows_linearly_with_its_frames(dit_folder):
         return meter.peak() - resident
 
     peak(1)  # the prompt's encoder has run
-    short, long = peak(41), peak(401)
-    print(f"{short} bytes at 41 frames, and {long} at 401")
+    short, long = peak(21), peak(201)
+    print(f"{short} bytes at 21 frames, and {long} at 201")
     assert 2 * short < long < 10 * short
 
 
-@pytest.mark.parametrize("name", ["qwen", "wan"])
+@pytest.mark.parametrize("name", ["qwen", pytest.param("wan", marks=pytest.mark.long)])
 def test_with_little_room_a_diffusion_transformer_decodes_in_tiles(dit_folder, monkeypatch, name):
     case = dit.CASES[name]["plain"].but(height=384, width=320, num_inference_steps=1)
     with local(dit.kind_of(name), dit_folder(name)) as pipeline:

@@ -19,12 +19,12 @@ from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.request import Request
 from omni_backend.worker.chunks import pack
 from tests.cuda.on_gpu import on_gpu
+from tests.cuda.scenarios import SCENARIOS
 from tests.models.test_causal_lm import QWEN3_MOE
 from tests.models.test_lora import OPTIONS, adapted
 from tests.simulated_cuda.kernels import computing_with
 from tests.simulated_cuda.quick_start import compute_nothing
 from tests.simulated_cuda.state import record
-from tests.support.families import Family
 from tests.support.local import greedy, local, tokens
 from tests.support.text import PROMPTS, Reference, save_random_model
 
@@ -98,8 +98,8 @@ def test_a_decode_step_launches_as_much_for_256_requests_as_for_2_and_waits_once
 
 
 @pytest.mark.parametrize("name", ["bagel", "hunyuan_image3", "sensenova"])
-def test_so_does_a_step_of_thinking(tmp_path, launches_only, name):
-    Family(name, tmp_path)
+def test_so_does_a_step_of_thinking(tmp_path, vocabulary, launches_only, name):
+    SCENARIOS[name].save(tmp_path, vocabulary)
     pipeline = open_pipeline("image", str(tmp_path), [*settings(16), "max_model_len=2048"])
     queries = [Query(ImageParams(think=True, max_tokens=40, temperature=0.7), seed, "a cat") for seed in range(16)]
     assert decode_step(pipeline, "ar", queries[:4]) == decode_step(pipeline, "ar", queries)

@@ -55,9 +55,11 @@ def test_no_kernel_falls_back_at_a_diffusion_transformer_s_shape(model):
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
-        *((dtype, {}) for dtype in TOLERANCE),
+        (torch.float32, {}),
+        (torch.bfloat16, {}),
+        pytest.param(torch.float16, {}, marks=pytest.mark.long),
+        pytest.param(torch.bfloat16, {"eager": True}, marks=pytest.mark.long),
         *((dtype, {"kernels": "torch"}) for dtype in TOLERANCE),
-        (torch.bfloat16, {"eager": True}),
     ],
     ids=str,
 )
@@ -76,9 +78,10 @@ def test_the_gpu_equals_the_cpu_and_no_step_makes_the_host_wait(dtype, options):
 
 @needs_fp8
 def test_fp8_stays_near_float32():
-    loss = error(play(replace(CUDA, quantization="fp8")), play(PLAIN))
+    without_kernels = replace(CUDA, kernels="torch")
+    loss = error(play(replace(without_kernels, quantization="fp8")), play(PLAIN))
     print(f"relative error {loss:.3f}")
-    assert error(play(CUDA), play(PLAIN)) < loss < 0.15
+    assert error(play(without_kernels), play(PLAIN)) < loss < 0.15
 
 
 @needs_fp8

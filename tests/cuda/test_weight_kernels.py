@@ -43,8 +43,15 @@ def mixture_of(own, width, dtype, normalised=True):
     return Experts(router.to(DEVICE), own, gate_up, down, 2, normalised, first, second), exact
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("tokens", [1, 3, 4, 70, 600])
+@pytest.mark.parametrize(
+    ("tokens", "dtype"),
+    [
+        pytest.param(tokens, dtype, marks=pytest.mark.long if tokens > 4 and dtype is not torch.bfloat16 else ())
+        for tokens in (1, 3, 4, 70, 600)
+        for dtype in DTYPES
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("own", "width", "normalised"),
     [(range(6), 0, True), (range(3, 6), 0, False), (range(6), 128, True)],

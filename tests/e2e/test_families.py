@@ -22,9 +22,9 @@ SHORT_CASES = {
 }
 
 
-def ask(server, case, **more):
+def ask(server, case, model="image", **more):
     """The answer, and the responses that it came in."""
-    events = list(server.client.stream("image", case.prompt, images=case.images, **case.options | more))
+    events = list(server.client.stream(model, case.prompt, images=case.images, **case.options | more))
     written = [token for event in events for each in event.logprobs for token in tokens_in(each)]
     return Answer(events[-1].images, written), events
 

@@ -138,6 +138,7 @@ def test_the_manuals_flags_close_tritons_own_routes(tmp_path):
                 post(server, path, {})
 
 
+@pytest.mark.long
 def test_with_the_flags_that_were_once_needed_a_worker_comes_back_and_so_does_an_idle_stub():
     flags = ["--model-control-mode=explicit", "--load-model=*", "--disable-auto-complete-config"]
     flags += [

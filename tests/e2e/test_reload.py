@@ -75,7 +75,7 @@ def test_each_model_is_reloaded_under_load_and_takes_up_the_edited_file(small_mo
         before = max(time.sleep(0.03) or footprint(server) for _ in range(10))
         with editing(tmp_path) as pipeline:
             pipeline["stages"]["decode"]["max_model_len"] = 200
-        with Load(ask, CALLERS) as load:
+        with Load(ask, CALLERS, pause=0.5 if rounds == 1 else 0) as load:
             for model in MODELS * rounds:
                 reload(server, tmp_path, model)
                 assert not load.errors
@@ -100,13 +100,18 @@ def test_each_model_is_reloaded_under_load_and_takes_up_the_edited_file(small_mo
         assert answers[:2] == answers[2:]
         eventually(lambda: not is_running(old))  # an open gRPC stream has kept it
 
+        # With model control, a stage's dead stub is loaded again.
+        time.sleep(2)  # until no call is open
+        server.signal("text_decode")
+        assert ask(0) == undisturbed[0]
+
 
 def test_without_room_for_two_it_drains_first_and_a_reload_that_fails_leaves_the_old_life(small_model, tmp_path):
     export_with_neighbour(tmp_path, "text", "--model", small_model)
     with (tmp_path / "text_ar/1/model.py").open("a") as file:
         file.write(NO_ROOM)
     with serving(tmp_path, *EXPLICIT) as server, ThreadPoolExecutor(1) as pool:
-        with Load(text_generator(server), 4) as load:
+        with Load(text_generator(server), 4, pause=0.2) as load:
             old, reloading = server.processes()["text_ar worker"], pool.submit(reload, server, tmp_path, "text_ar")
             while not reloading.done():
                 assert server.processes().get("text_ar worker", old) == old or not is_running(old)

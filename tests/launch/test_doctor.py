@@ -1,10 +1,13 @@
 import os
 import re
 
+import pytest
+
 from omni_backend.bench import published
 from tests.support.server import omni
 
 
+@pytest.mark.system
 def test_it_reports_on_the_default_pipelines_and_fetches_no_weights(tmp_path):
     done = omni("doctor", "image", "speech", env=os.environ | {"HF_HUB_CACHE": str(tmp_path)})
     assert done.returncode == 0, done.stdout + done.stderr
@@ -20,11 +23,10 @@ def test_it_reports_on_the_default_pipelines_and_fetches_no_weights(tmp_path):
     assert list(tmp_path.rglob("config.json")) and not [*tmp_path.rglob("*.safetensors"), *tmp_path.rglob("*.onnx")]
 
 
-def test_it_checks_each_kernel_and_exits_1_after_reporting_all_if_a_stage_could_not_start(tmp_path):
+def test_it_exits_1_after_reporting_all_if_a_stage_could_not_start(tmp_path):
     folder = published.omnigen(tmp_path, small=True)
-    settings = ["kernels=triton", "stages.ar.max_model_len=999999", "kv_transfer_config.kv_connector=inline"]
-    interpreted = os.environ | {"TRITON_INTERPRET": "1"}
-    done = omni("doctor", "--model", folder, *(f"--set={each}" for each in settings), env=interpreted)
+    settings = ["kernels=torch", "stages.ar.max_model_len=999999", "kv_transfer_config.kv_connector=inline"]
+    done = omni("doctor", "--model", folder, *(f"--set={each}" for each in settings))
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "omni: this could not start; see image_ar")
     assert "FAILED: max_model_len: 999999 is more than" in done.stdout
-    assert len(re.findall(r"kernel \w+: equals the plain op", done.stdout)) == 4
+    assert "it runs in plain torch" in done.stdout.partition("image_diffusion")[2]

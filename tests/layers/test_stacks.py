@@ -29,9 +29,9 @@ def assert_equals_transformers(pipeline, reference):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_with_enforce_eager_greedy_tokens_equal_transformers(tmp_path, name):
+def test_with_enforce_eager_greedy_tokens_equal_transformers(tmp_path, small_vocabulary, name):
     model_type, options = ARCHITECTURES[name]
-    reference = Reference(save_random_model(tmp_path, model_type, **options))
+    reference = Reference(save_random_model(tmp_path, model_type, small_vocabulary, **options))
     with local("text", tmp_path, "enforce_eager=true", "max_num_batched_tokens=24") as pipeline:
         assert not is_native(pipeline)
         assert_equals_transformers(pipeline, reference)

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -6,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from omni_backend.errors import RequestError, StartError
 from tests.support.local import assert_nothing_leaks, cached_tokens, greedy, local, tokens
+from tests.support.server import ROOT
 from tests.support.text import PROMPTS, Reference, save_random_model, words
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [9.0] * 8, "rope_theta": 1e4}
@@ -43,13 +47,25 @@ def text(folder):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_greedy_tokens_equal_transformers_in_a_chunked_batch(tmp_path, name):
+def test_greedy_tokens_equal_transformers_in_a_chunked_batch(tmp_path, small_vocabulary, name):
     model_type, options = ARCHITECTURES[name]
-    reference = Reference(save_random_model(tmp_path, model_type, **options))
+    reference = Reference(save_random_model(tmp_path, model_type, small_vocabulary, **options))
     with local("text", tmp_path, "max_num_batched_tokens=24") as pipeline:
         asked = [greedy(pipeline, prompt, 24) for prompt in PROMPTS[4:13]]
         assert list(map(tokens, asked)) == [reference.greedy(prompt, 24) for prompt in PROMPTS[4:13]]
         assert_nothing_leaks(pipeline)
+
+
+def test_the_gpus_kernels_run_on_a_cpu_in_their_interpreter(folder, reference):
+    """In a process of its own, since Triton reads the variable as it is imported."""
+    program = f"""
+from tests.support.local import greedy, local, tokens
+with local("text", "{folder}", "kernels=triton") as pipeline:
+    print(pipeline.stages["ar"].parts.worker.runner.kernels.name, tokens(greedy(pipeline, "Once upon a time", 3)))
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=ROOT, text=True)
+    assert printed.splitlines()[-1] == f"triton {reference.greedy('Once upon a time', 3)}"
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt2", "bloom", "mamba"])

@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pytest
-from tests.worker.test_profile_run import as_on_a_gpu
 
 from omni_backend.engine.load import load_rank
 from omni_backend.errors import Code, RequestError, StartError
@@ -61,12 +60,6 @@ def test_the_default_video_fits_a_step_and_what_cannot_be_made_is_refused(folder
         ]:
             with pytest.raises(RequestError, match=message):
                 pipeline.submit("a cat", images, **options).last()
-
-
-def test_the_longest_and_the_largest_video_keep_within_the_measured_memory(folder):
-    with as_on_a_gpu("video", folder, "max_model_len=512", "max_num_batched_tokens=128") as pipeline:
-        for side, frames in ((256, 1), (128, 13), (64, 61)):
-            pipeline.submit("a cat", height=side, width=side, num_frames=frames, num_inference_steps=2).last()
 
 
 def test_bfloat16_is_near_the_reference(folder):

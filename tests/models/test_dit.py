@@ -87,7 +87,7 @@ def test_one_step_mixes_sizes_guidance_and_adapters(dit_folder, dit_adapter, nam
     ("name", "settings"),
     [
         ("flux", "tensor_parallel_size=2"),
-        ("wan-image", "tensor_parallel_size=2"),
+        pytest.param("wan-image", "tensor_parallel_size=2", marks=pytest.mark.long),
         ("wan22-5b", "sequence_parallel_size=2"),
         ("qwen", "cfg_parallel_size=2"),
     ],

@@ -13,8 +13,8 @@ from tests.support.text import PROMPTS, words
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_greedy_tokens_equal_transformers(tmp_path, name):
-    reference = save_fp8(tmp_path, name)
+def test_greedy_tokens_equal_transformers(tmp_path, small_vocabulary, name):
+    reference = save_fp8(tmp_path, name, small_vocabulary)
     assert any(weight.dtype is FP8 for weight in load_file(tmp_path / "model.safetensors").values())
     prompts = [PROMPTS[4], PROMPTS[5], words(40)]
     for kernels in ("auto", "torch"):

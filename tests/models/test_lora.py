@@ -43,8 +43,10 @@ def adapted(model, folder, **options):
         pytest.param("qwen2", "text", ["sequence_parallel_size=2"], marks=pytest.mark.long),
     ],
 )
-def test_each_request_of_a_batch_gets_its_own_adapter_and_no_others_pages(tmp_path, architecture, kind, settings):
-    folder, prompt = save_random_model(tmp_path / "base", architecture), words(40)
+def test_each_request_of_a_batch_gets_its_own_adapter_and_no_others_pages(
+    tmp_path, small_vocabulary, architecture, kind, settings
+):
+    folder, prompt = save_random_model(tmp_path / "base", architecture, small_vocabulary), words(40)
     references = {name: Reference(folder) for name in (None, *OPTIONS)}
     for name, options in OPTIONS.items():
         references[name].model = adapted(references[name].model, tmp_path / name, **options)
@@ -123,8 +125,8 @@ def test_an_adapter_of_another_model_or_for_a_stage_that_takes_none_is_refused(b
 @pytest.mark.parametrize(
     ("architecture", "kind", "kernels"), [("phi3", "text-split", "auto"), ("qwen2", "text", "torch")]
 )
-def test_adapters_come_and_go_while_it_serves(tmp_path, architecture, kind, kernels):
-    folder, prompt, expected = save_random_model(tmp_path / "base", architecture), words(20), {}
+def test_adapters_come_and_go_while_it_serves(tmp_path, small_vocabulary, architecture, kind, kernels):
+    folder, prompt, expected = save_random_model(tmp_path / "base", architecture, small_vocabulary), words(20), {}
     for name, options in OPTIONS.items():
         reference = Reference(folder)
         reference.model = adapted(reference.model, tmp_path / "loras" / name, **options)

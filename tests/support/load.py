@@ -22,7 +22,9 @@ class Outcome:
 class Load:
     """Calls `ask(number)` again and again from each of `callers` threads, until the block ends."""
 
-    def __init__(self, ask, callers, pause_after_error=0.05):
+    def __init__(self, ask, callers, pause_after_error=0.05, pause=0):
+        """A `pause` between a caller's requests leaves the cores to a worker that is starting."""
+        self._pause = pause
         self.outcomes, self._numbers, self._stop = [], count(), threading.Event()
         self._started = {}
         self._threads = [
@@ -63,5 +65,4 @@ class Load:
                 outcome.error = error
             outcome.seconds = time.monotonic() - outcome.started
             self.outcomes.append(outcome)
-            if outcome.error:
-                self._stop.wait(pause_after_error)
+            self._stop.wait(pause_after_error if outcome.error else self._pause)

@@ -71,7 +71,9 @@ def save_random_model(folder, model_type, vocabulary=DEFAULT_MODEL, **options):
 
 
 def save_small_tokenizer(folder):
-    """Writes a tokenizer of 512 tokens with SmolLM2's special tokens and chat format. It needs no download."""
+    """Writes a tokenizer of 640 tokens with SmolLM2's special tokens and chat format. It needs no download."""
+    from omni_backend.models.omnigen.prompt import NEGATIVE_PROMPT  # which imports diffusers
+
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     untrained = GPT2Tokenizer(
         {token: index for index, token in enumerate(special)},
@@ -81,5 +83,7 @@ def save_small_tokenizer(folder):
         pad_token=special[2],
         chat_template=CHAT,
     )
-    untrained.train_new_from_iterator([*PROMPTS, words(70)], 512, show_progress=False).save_pretrained(folder)
+    untrained.train_new_from_iterator([*PROMPTS, words(70), NEGATIVE_PROMPT], 640, show_progress=False).save_pretrained(
+        folder
+    )
     return str(folder)

@@ -33,8 +33,11 @@ TRANSPORTS = {
     "inline": ("inline", "auto"),
 }
 
-out_of_band = pytest.mark.parametrize("transport", [name for name in TRANSPORTS if name != "inline"])
-on_mooncake = pytest.mark.parametrize("transport", ["mooncake"])
+MOONCAKE = pytest.param("mooncake", marks=pytest.mark.system)  # its wheel links libibverbs
+OUT_OF_BAND = ["nixl", "nixl over tcp", MOONCAKE]
+
+out_of_band = pytest.mark.parametrize("transport", OUT_OF_BAND)
+on_mooncake = pytest.mark.parametrize("transport", [MOONCAKE])
 
 
 def content(layout):
@@ -143,7 +146,7 @@ def listening():
     return {each for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN}
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", [*OUT_OF_BAND, "inline"])
 def test_a_read_is_bit_exact_and_touches_no_other_page(producers, consumer):
     _, ticket = producers()
     consumer.read(ticket, [9, 10, 0, 255])
@@ -275,6 +278,7 @@ def test_mooncake_listens_on_one_device_and_not_after_closing(producers, ends):
     assert listening() == before
 
 
+@pytest.mark.system
 def test_mooncake_refuses_a_gpu_and_names_its_extra(monkeypatch):
     config = TransferConfig("mooncake")
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
