@@ -51,7 +51,7 @@ MINUTES ?= 20
 REPORT ?= gpu-report.md
 
 gpu:
-	$(GPU_PYTHON) -m tools.gpu_check --minutes=$(MINUTES) --report=$(REPORT) $(if $(SMALL),--small) $(PARTS)
+	$(GPU_PYTHON) -m tools.gpu_check --minutes=$(MINUTES) --report=$(REPORT) $(if $(filter 1,$(SMALL)),--small) $(PARTS)
 
 # Python 3.12 and torch from conda-forge, as a user installs the package there. It needs micromamba.
 .conda/.installed: pyproject.toml constraints.txt

@@ -20,7 +20,7 @@ from omni_backend.ops.kernels.decode_attention import (
     decode_attention,
     max_splits,
     plan_splits,
-    splits_to_fill,
+    target_splits,
 )
 from omni_backend.ops.kernels.softmax import TILE_COLUMNS, PagedKV
 from omni_backend.ops.kernels.tiled_attention import tiled_attention, tiling
@@ -48,7 +48,7 @@ class TritonAttention(AttentionBackend):
         super().__init__(cache, ops)
         pool = cache.tensor
         self._tile_rows = tiling(cache.layout.head_dim, pool.itemsize, pool.device).rows
-        self._splits_to_fill = splits_to_fill(pool.device, cache.layout.heads)
+        self._target_splits = target_splits(pool.device, cache.layout.heads)
 
     def plan(self, plan: BatchPlan) -> None:
         splits, tiles, self._neighbours = self._tables(plan, dense=self.ops.dense_attention is not None)
@@ -57,7 +57,7 @@ class TritonAttention(AttentionBackend):
     def plan_static(self, plan: BatchPlan, tokens: int, buffer: Tensor) -> bool:
         splits, tiles, self._neighbours = self._tables(plan, dense=False)
         denoises = plan.mode is KVMode.UNCACHED
-        most_splits = 0 if denoises else max_splits(tokens, self._splits_to_fill)
+        most_splits = 0 if denoises else max_splits(tokens, self._target_splits)
         most_tiles = tokens // self._tile_rows + SPARE_TILES if denoises else 0
         size = 2 * (tokens + 1) + _SPLIT_COLUMNS * most_splits + _TILE_COLUMNS * most_tiles + len(plan.pages) + 2
         if len(plan.kv_lens) > tokens or len(splits) > most_splits or len(tiles) > most_tiles or size > len(buffer):
@@ -88,9 +88,9 @@ class TritonAttention(AttentionBackend):
             for call in self._neighbours:
                 batch = [x[call.tokens].unflatten(0, (call.rows, -1)).transpose(1, 2) for x in (q, *own)]
                 dense = self.ops.dense_attention(*batch) if call.dense else None
-                tiled_attention(q, paged, self._several[call.tiles], out, own, dense)
-        elif len(self._several):
-            tiled_attention(q, paged, self._several, out, own)
+                tiled_attention(q, paged, self._tiles[call.tiles], out, own, dense)
+        elif len(self._tiles):
+            tiled_attention(q, paged, self._tiles, out, own)
         return out
 
     def _tables(self, plan: BatchPlan, dense: bool) -> tuple[Ints, Ints, list[_Neighbours]]:
@@ -115,7 +115,7 @@ class TritonAttention(AttentionBackend):
                 tokens = slice(rows[0][0], rows[-1][0] + count)
                 calls.append(_Neighbours(tokens, len(rows), slice(first_tile, len(tiles)), merged))
         decodes = firsts[single]
-        splits = plan_splits(decodes, plan.first_pages[single], plan.kv_lens[decodes], self._splits_to_fill)
+        splits = plan_splits(decodes, plan.first_pages[single], plan.kv_lens[decodes], self._target_splits)
         return splits, np.array(tiles, np.int64).reshape(-1, _TILE_COLUMNS), calls
 
     def _place(
@@ -127,9 +127,11 @@ class TritonAttention(AttentionBackend):
         parts = [_padded(plan.kv_lens, even, 0), _padded(slots, even, -1), splits.ravel(), tiles.ravel()]
         placed = to_device(np.concatenate([*parts, _padded(plan.pages, len(plan.pages) + 1, 0)]))
         sizes = [len(part) for part in parts]
-        self._kv_lens, own_slots, one, several, self._pages = placed.split([*sizes, len(placed) - sum(sizes)])
-        self._splits = one.view(len(splits), _SPLIT_COLUMNS)
-        self._several = several.view(len(tiles), _TILE_COLUMNS)
+        self._kv_lens, own_slots, split_table, tile_table, self._pages = placed.split(
+            [*sizes, len(placed) - sum(sizes)]
+        )
+        self._splits = split_table.view(len(splits), _SPLIT_COLUMNS)
+        self._tiles = tile_table.view(len(tiles), _TILE_COLUMNS)
         self._mode, self.slots = plan.mode, own_slots[:tokens] if stored else None
 
 

@@ -19,6 +19,7 @@ from omni_client import Client
 
 SETTINGS = ("load_format=dummy", "max_model_len=4096", "max_num_seqs=64", "request_timeout=240")
 VOICE_WORDS = 20
+PROFILED_TOKENS = 64
 
 
 def dense(folder: Path, options: Options) -> Iterator[Figure]:
@@ -46,12 +47,20 @@ def _decoding(name: str, folder: Path, loads: list[tuple[int, int, int]], option
 
         return Timed(max(seconds(wanted) - seconds(1), 1e-6))
 
+    def only_decodes(clients: int, given: int, wanted: int, client: Client, number: int) -> None:
+        """The round to profile. Its prompts are put into the prefix cache first, by requests that are not profiled."""
+        asked = prompts(number + 1, [given] * clients)
+        from_clients(clients, partial(server.client.text, max_tokens=1), asked)
+        from_clients(clients, partial(client.text, max_tokens=min(wanted, PROFILED_TOKENS), ignore_eos=True), asked)
+
     config = Checkpoint(folder).read_json("config.json")
     with profiled_server("text", folder, options, *SETTINGS) as server:
         for clients, given, wanted in loads:
             work = f"{name}, {clients} client{'s' * (clients > 1)}, {given} in and {wanted} out, a token"
             cost = _step_cost(config, clients, given + wanted // 2, options)
-            yield server.contest(work, "ms", wanted - 1, partial(timed, clients, given, wanted), cost)
+            ours = partial(timed, clients, given, wanted)
+            profiled = partial(only_decodes, clients, given, wanted)
+            yield server.contest(work, "ms", wanted - 1, ours, cost, profiled=profiled)
 
 
 def _step_cost(config: dict[str, Any], clients: int, keys: int, options: Options) -> Cost:

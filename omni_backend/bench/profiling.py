@@ -1,11 +1,11 @@
-"""The gpu suite's server. After a contest it finds the slowest kernels, from its stages' traces of one more round."""
+"""The gpu suite's server. After the timed rounds it profiles one more for each figure, to find the slowest kernels."""
 
 import json
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,61 +14,74 @@ from typing import Any, cast
 from omni_backend.bench.contest import OURS, Cost, Figure, KernelTime, contest
 from omni_backend.bench.options import Options
 from omni_backend.bench.serving import serving
-from omni_client import Client
+from omni_client import Client, OmniError
 
 SHOWN_KERNELS = 10
-GPU_EVENTS = ("kernel", "gpu_memcpy", "gpu_memset")  # categories in torch's traces
-CPU_EVENTS = ("cpu_op",)  # for traces that have none of those
+# The categories of a torch trace's events that count as kernels. A CPU has torch's ops in their place.
+KERNEL_EVENTS = {"cuda": ("kernel", "gpu_memcpy", "gpu_memset"), "cpu": ("cpu_op",)}
+
+Round = Callable[[Client, int], Any]  # does one round's work, given the client and the round's number
 
 
-@dataclass(frozen=True)
 class ProfiledServer:
-    client: Client
-    traces: Path
-    rounds: int
+    def __init__(self, client: Client, traces: Path, options: Options) -> None:
+        self.client = client
+        self._traces = traces
+        self._options = options
+        self._to_profile: list[tuple[Figure, Round]] = []
 
     def contest(
         self,
         work: str,
         unit: str,
         amount: float,
-        ours: Callable[[Client, int], Any],
+        ours: Round,
         cost: Cost | None = None,
         peers: Mapping[str, Callable[[int], Any] | None] | None = None,
         compare: Callable[[list[Any], list[Any]], str] = lambda ours, theirs: "",
+        profiled: Round | None = None,
     ) -> Figure:
-        """Times `ours` beside the peers, as the function `contest` does. No timed round is profiled."""
+        """Times `ours` beside the peers. `profiled` is the round to profile, if `ours` does more than it times."""
         runners = {OURS: partial(ours, self.client), **(peers or {})}
         costs = dict.fromkeys(runners, cost) if cost else None
-        figure = contest("gpu", work, unit, amount, runners, compare, self.rounds, costs)
-        for old in self.traces.glob("*.trace.json"):
-            old.unlink()
-        ours(self._profiling_client(), self.rounds + 1)
-        ours(self.client, self.rounds + 2)  # a stage writes its trace before the first step that asks for none
-        figure.kernels = kernels_in(self.traces)
+        figure = contest("gpu", work, unit, amount, runners, compare, self._options.rounds, costs)
+        self._to_profile.append((figure, profiled or ours))
         return figure
 
-    def _profiling_client(self) -> Client:
+    def profile(self) -> None:
+        """Gives each figure its kernels. This comes last, since a profiler that has run may slow later launches."""
         methods = {name: partial(getattr(self.client, name), profile=True) for name in ("image", "text", "stream")}
-        return cast(Client, SimpleNamespace(**methods))
+        profiling_client = cast(Client, SimpleNamespace(**methods))
+        for figure, run_round in self._to_profile:
+            for old in self._traces.glob("*.trace.json"):
+                old.unlink()
+            try:
+                run_round(profiling_client, self._options.rounds + 1)
+                run_round(self.client, self._options.rounds + 2)  # an unprofiled round makes each stage write its trace
+            except OmniError as error:  # the figure has been measured, and stands without its kernels
+                print(f"{figure.work} could not be profiled: {error}", file=sys.stderr)
+            figure.kernels = kernels_in(self._traces, self._options.device)
 
 
 @contextmanager
 def profiled_server(kind: str, model: Path, options: Options, *settings: str) -> Iterator[ProfiledServer]:
     with (
         tempfile.TemporaryDirectory() as traces,
-        serving(kind, model, options, f"profiler={traces}", *settings) as server,
+        serving(kind, model, options, f"profiler={traces}", *settings) as running,
     ):
-        yield ProfiledServer(server.client, Path(traces), options.rounds)
+        server = ProfiledServer(running.client, Path(traces), options)
+        yield server
+        server.profile()
 
 
-def kernels_in(traces: Path) -> list[KernelTime]:
-    events = [event for path in traces.glob("*.trace.json") for event in json.loads(path.read_bytes())["traceEvents"]]
-    on_gpu = [event for event in events if event.get("cat") in GPU_EVENTS]
-    microseconds, calls = Counter[str](), Counter[str]()
-    for event in on_gpu or [event for event in events if event.get("cat") in CPU_EVENTS]:
-        microseconds[event["name"]] += event["dur"]
-        calls[event["name"]] += 1
+def kernels_in(traces: Path, device: str) -> list[KernelTime]:
+    microseconds = Counter[str]()
+    calls = Counter[str]()
+    for path in traces.glob("*.trace.json"):
+        for event in json.loads(path.read_bytes())["traceEvents"]:
+            if event.get("cat") in KERNEL_EVENTS[device]:
+                microseconds[event["name"]] += event["dur"]
+                calls[event["name"]] += 1
     total = microseconds.total()
     return [
         KernelTime(name, calls[name], seconds=time / 1e6, share=time / total)

@@ -62,8 +62,8 @@ def locate_adapters(config: StageConfig) -> dict[str, Checkpoint]:
     return adapters
 
 
-def adapter_values(config: StageConfig) -> int:
-    """Counts the values in the files of a stage's `lora_modules`. Only their headers are read."""
+def saved_adapter_elements(config: StageConfig) -> int:
+    """Counts the elements in the files of a stage's `lora_modules`. Only their headers are read."""
     count = 0
     for adapter in locate_adapters(config).values():
         place = adapter.folder

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from omni_backend.config.settings import BLOCK_SIZE, PipelineConfig
-from omni_backend.engine.checkpoints import adapter_values, locate
+from omni_backend.engine.checkpoints import locate, saved_adapter_elements
 from omni_backend.engine.runner import load_on_meta
 from omni_backend.engine.sizing import asked_length
 from omni_backend.host.memory import available_bytes
@@ -38,7 +38,7 @@ def footprint_of(pipeline: PipelineConfig, stage: str) -> Footprint:
         runner, config = load_on_meta(module, checkpoint, pipeline, stage), pipeline.stages[stage]
         if runner.layers:
             asked_length(config, runner, wants_gpu(pipeline, stage))  # which refuses one that the model cannot take
-        return Footprint.of(runner, config, choose_dtype(pipeline, stage), adapter_values(config))
+        return Footprint.of(runner, config, choose_dtype(pipeline, stage), saved_adapter_elements(config))
     size = sum(path.stat().st_size for path in locate(pipeline, stage)[1].files(family.weights))
     layout = UNKNOWN_LAYOUT if pipeline.role(stage).paged else None
     return Footprint(size, layout=layout, max_model_len=BLOCK_SIZE, workspace_bytes=UNKNOWN_WORKSPACE_BYTES)

@@ -11,7 +11,7 @@ from omni_backend.attention.batch import KVMode
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.roles import TENSORS, Role
 from omni_backend.config.settings import WHOLE_CHECKPOINT, PipelineConfig, StageConfig
-from omni_backend.engine.checkpoints import adapter_values
+from omni_backend.engine.checkpoints import saved_adapter_elements
 from omni_backend.engine.load import LoadedRank
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import TENSOR_LAYOUT, pages_for
@@ -73,7 +73,7 @@ def _size_without_kv(
     if config.gpu_memory_utilization is not None and budget is None:
         raise StartError("gpu_memory_utilization: has no effect on a CPU")
     if runner.chooses_tiles and budget is not None:
-        footprint = Footprint.of(runner, config, loaded.placement.dtype_name, adapter_values(config))
+        footprint = Footprint.of(runner, config, loaded.placement.dtype_name, saved_adapter_elements(config))
         least = footprint.demand(config, 0).least
         room = runner.workspace_bytes + max(budget - least, 0)
         runner.profile_media(None, limits.max_num_batched_tokens, MemoryMeter(loaded.placement.device), room)

@@ -22,7 +22,7 @@ from omni_backend.ops.dense_attention import cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement, upload
 from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import FP8, Scale
-from omni_backend.ops.joint_attention import CUDNN_STRIDE
+from omni_backend.ops.joint_attention import CUDNN_LENGTH_MULTIPLE
 from omni_backend.ops.modulation import Lines
 from omni_backend.ops.plain import KVStore, QkNorm
 from omni_backend.ops.registry import KERNELS, Ops, choose_ops
@@ -133,7 +133,7 @@ class _Trial:
             yield from ops.add_modulate(hidden, added, *table, lines, self._shape.rms_norm_eps, sandwich)
 
     def joint_attention(self, ops: Ops) -> Iterator[Tensor]:
-        lengths = [CUDNN_STRIDE + TOKENS, TOKENS]
+        lengths = [CUDNN_LENGTH_MULTIPLE + TOKENS, TOKENS]
         q, k, v = self._random(sum(lengths), 3, self._shape.heads, self._shape.head_dim).unbind(1)
         yield ops.joint_attention(q, k, v, lengths)
 

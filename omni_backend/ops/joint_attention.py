@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from omni_backend.ops.dense_attention import cudnn_attention, flash_attention
 
-CUDNN_STRIDE = 512  # tokens
+CUDNN_LENGTH_MULTIPLE = 512  # tokens
 
 
 def joint_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -23,35 +23,35 @@ def joint_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> 
 
 
 def cudnn_joint_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> Tensor:
-    """Equals `joint_attention`, with most of the work in cuDNN, which is twice as fast as FlashAttention 2 on an H100.
+    """Equals `joint_attention`, with most of the work in cuDNN, which is reported to be the fastest on an H100.
 
-    cuDNN builds a plan for each new shape, and a row's length depends on its prompt. So cuDNN gets only the row's head,
-    which is a multiple of CUDNN_STRIDE. FlashAttention, which needs no plan, does all that involves the tail.
+    cuDNN builds a plan for each new shape, and a row's length depends on its prompt. So cuDNN gets only the bulk of a
+    row, whose length is a multiple of CUDNN_LENGTH_MULTIPLE. FlashAttention, which needs no plan, does the rest.
     """
     rows = zip(q.split(list(lengths)), k.split(list(lengths)), v.split(list(lengths)), strict=True)
-    return _joined([part for row in rows for part in _head_and_tail(*row)])
+    return _joined([part for row in rows for part in _bulk_and_rest(*row)])
 
 
-def _head_and_tail(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """Returns the outputs for one row's head and for its tail, if it has them."""
+def _bulk_and_rest(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Returns the outputs for one row's bulk and for its rest, if it has them."""
     length = len(q)
-    head = slice(0, length - length % CUDNN_STRIDE)
-    tail = slice(head.stop, length)
+    bulk = slice(0, length - length % CUDNN_LENGTH_MULTIPLE)
+    rest = slice(bulk.stop, length)
 
     def batch_of_one(x: Tensor, tokens: slice = slice(None)) -> Tensor:
         return x[tokens][None].transpose(1, 2)
 
     outputs = []
-    if head.stop:
-        queries = batch_of_one(q, head)
-        output, lse = cudnn_attention(queries, batch_of_one(k, head), batch_of_one(v, head))
-        if head.stop < length:
-            tail_output, tail_lse = flash_attention(queries, batch_of_one(k, tail), batch_of_one(v, tail))
-            tail_share = (tail_lse - lse).sigmoid().to(q.dtype)  # of each query's softmax
-            output.lerp_(tail_output, tail_share[..., None])
+    if bulk.stop:
+        queries = batch_of_one(q, bulk)
+        output, lse = cudnn_attention(queries, batch_of_one(k, bulk), batch_of_one(v, bulk))
+        if bulk.stop < length:
+            rest_output, rest_lse = flash_attention(queries, batch_of_one(k, rest), batch_of_one(v, rest))
+            rest_share = (rest_lse - lse).sigmoid().to(q.dtype)  # of each query's softmax
+            output.lerp_(rest_output, rest_share[..., None])
         outputs.append(output)
-    if head.stop < length:
-        output, _ = flash_attention(batch_of_one(q, tail), batch_of_one(k), batch_of_one(v))
+    if bulk.stop < length:
+        output, _ = flash_attention(batch_of_one(q, rest), batch_of_one(k), batch_of_one(v))
         outputs.append(output)
     return [output[0].transpose(0, 1) for output in outputs]
 

@@ -62,8 +62,8 @@ class Footprint:
         return bool(self.largest_block or self.encoder_bytes)
 
     @classmethod
-    def of(cls, runner: Runner[Any], config: StageConfig, dtype: str, adapter_values: int) -> "Footprint":
-        """`adapter_values` is the number of values in the files of the stage's `lora_modules`."""
+    def of(cls, runner: Runner[Any], config: StageConfig, dtype: str, saved_adapter_elements: int) -> "Footprint":
+        """`saved_adapter_elements` is the number of elements in the files of the stage's `lora_modules`."""
         sizes, blocks = runner.dit.block_sizes if runner.dit else [0], runner.stack or runner.dit
         block_bytes = runner.stack.block_bytes if runner.stack else sum(sizes)
         item_bytes = ITEM_BYTES[dtype]
@@ -74,7 +74,7 @@ class Footprint:
             runner.layout(config, dtype) if runner.layers else None,
             *(runner.side_width, runner.max_model_len, runner.max_rows, runner.max_num_batched_tokens),
             *(runner.vocab_size, runner.workspace_bytes),
-            adapter_bytes=_adapter_values(runner, config, adapter_values, item_bytes) * item_bytes,
+            adapter_bytes=_device_adapter_elements(runner, config, saved_adapter_elements, item_bytes) * item_bytes,
             default_request_tokens=runner.default_request_tokens,
             largest_block=max(sizes),
             encoder_bytes=runner.encoder_bytes,
@@ -125,15 +125,15 @@ def process_bytes(config: StageConfig) -> int:
     return PROCESS_BYTES + (NCCL_BYTES if config.parallel.ranks > 1 else 0)
 
 
-def _adapter_values(runner: Runner[Any], config: StageConfig, saved_values: int, item_bytes: int) -> int:
-    """Estimates, from above, the values that a stage's adapters take on its device.
+def _device_adapter_elements(runner: Runner[Any], config: StageConfig, saved_elements: int, item_bytes: int) -> int:
+    """Estimates, from above, the elements that a stage's adapters take on its device.
 
     A fused layer pads each part's adapter with zeros to all of its outputs, which at most doubles an adapter.
     """
-    values = 2 * saved_values
+    values = 2 * saved_elements
     spare_rank = config.max_loras * config.max_lora_rank if config.lora_folder else 0  # of all slots together
     if runner.dit:
-        # On every layer, a unit of rank takes 1.8 to 2.5 values for each `hidden_size` values of the blocks.
+        # An adapter of rank r on every layer has at most about 2.5 * r * block_values / hidden_size elements.
         block_values = sum(runner.dit.block_sizes) // (1 if config.quantization else item_bytes)
         values += spare_rank * 3 * block_values // runner.dit.shape.hidden_size
     elif runner.stack:

@@ -51,7 +51,7 @@ class Runner(ABC, Generic[Task]):
     workspace_bytes = 0  # an estimate of what it needs beside its weights and its blocks' activations
     max_rows = 1
     max_num_batched_tokens = 2048  # the default
-    default_request_tokens = 0  # of a `dit`: at least those in a step of a request that sets no parameter
+    default_request_tokens = 0  # of a `dit`: an upper bound on the tokens in a default request's step
     stream: Stream | None = None  # in place of the device's own
     reads_adapters = False  # its `prepare` reads those that are loaded while it serves
     whole_batches = False  # no request can join a batch that has begun

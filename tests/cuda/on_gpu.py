@@ -37,9 +37,9 @@ def on_gpu(kind, model, *settings):
         assert_nothing_leaks(pipeline)
 
 
-def needs_download(model):
+def needs_download(model, file="model.safetensors"):
     """Skips the test on a host without a network, unless the model is in its cache."""
-    if constants.HF_HUB_OFFLINE and not try_to_load_from_cache(model, "model.safetensors"):
+    if constants.HF_HUB_OFFLINE and not try_to_load_from_cache(model, file):
         pytest.skip(f"needs {model} from the hub")
 
 

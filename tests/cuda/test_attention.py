@@ -66,10 +66,10 @@ def test_one_long_decode_among_63_gets_programs_in_proportion_to_its_keys(set_ha
 
 
 @given(st.lists(st.integers(1, 200_000), max_size=80), st.integers(1, 600))
-def test_the_splits_of_any_decodes_fit_a_graphs_table(lengths, to_fill):
+def test_the_splits_of_any_decodes_fit_a_graphs_table(lengths, target):
     tokens = np.arange(len(lengths))
-    table = plan_splits(tokens, tokens, np.array(lengths, np.int64), to_fill)
-    assert len(table) <= max_splits(len(lengths), to_fill)
+    table = plan_splits(tokens, tokens, np.array(lengths, np.int64), target)
+    assert len(table) <= max_splits(len(lengths), target)
     for token in tokens:
         lines = table[table[:, 0] == token]
         assert lines[:, 3].tolist() == list(range(lines[0, 1]))

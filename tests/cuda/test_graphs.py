@@ -7,7 +7,7 @@ import torch
 
 from omni_backend.attention.batch import KVMode
 from omni_backend.layers.block import Shape
-from omni_backend.ops.kernels.decode_attention import max_splits, splits_to_fill
+from omni_backend.ops.kernels.decode_attention import max_splits, target_splits
 from omni_backend.worker import graphs
 from tests.support.kernels import DTYPES, FAST, PLAIN, Rows, assert_near, random_stack
 
@@ -70,7 +70,7 @@ def test_a_nan_in_one_step_does_not_reach_the_next_through_the_padding():
 
 
 def test_a_step_with_more_pages_than_the_static_plan_holds_runs_without_a_graph(monkeypatch):
-    beside_pages = 8 + 4 * max_splits(2, splits_to_fill(FAST.device, SHAPE.kv_heads))
+    beside_pages = 8 + 4 * max_splits(2, target_splits(FAST.device, SHAPE.kv_heads))
     monkeypatch.setattr(graphs, "PLAN_SIZE", beside_pages + 10)  # each of these sequences has 8
     _, replays = both(SHAPE, torch.float32, KVMode.STORED, 2)
     replays([120, 120])

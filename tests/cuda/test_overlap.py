@@ -98,7 +98,7 @@ def test_a_decode_step_launches_as_much_for_256_requests_as_for_2_and_waits_once
 
 
 @pytest.mark.parametrize("name", ["bagel", "hunyuan_image3", "sensenova"])
-def test_so_does_a_step_of_thinking(tmp_path, vocabulary, launches_only, name):
+def test_a_step_of_thinking_launches_the_same_for_16_requests_as_for_4(tmp_path, vocabulary, launches_only, name):
     SCENARIOS[name].save(tmp_path, vocabulary)
     pipeline = open_pipeline("image", str(tmp_path), [*settings(16), "max_model_len=2048"])
     queries = [Query(ImageParams(think=True, max_tokens=40, temperature=0.7), seed, "a cat") for seed in range(16)]
@@ -106,7 +106,7 @@ def test_so_does_a_step_of_thinking(tmp_path, vocabulary, launches_only, name):
 
 
 @pytest.mark.parametrize("stage", ["thinker", "talker"])
-def test_and_a_step_of_qwen3_omni(qwen_folder, launches_only, stage):
+def test_a_step_of_qwen3_omni_launches_the_same_for_16_requests_as_for_4(qwen_folder, launches_only, stage):
     pipeline = open_pipeline("speech", str(qwen_folder), [*settings(16), "max_model_len=512"])
     queries = [Query(SpeechParams(ignore_eos=True), seed, messages=(Message("user", "a cat"),)) for seed in range(16)]
     text = {name: np.ones((size, 96), np.float32) for name, size in (("marks", 3), ("text", 30))}

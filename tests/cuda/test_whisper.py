@@ -17,6 +17,7 @@ SETTINGS = ["stages.ar.devices=cpu", "stages.ar.kv_cache_memory_bytes=1MiB", "st
 def language_model(tmp_path_factory, vocabulary):
     """The speech pipeline has one, which a transcription does not use."""
     needs_download("openai/whisper-tiny")
+    needs_download("rhasspy/piper-voices", "en/en_US/john/medium/en_US-john-medium.onnx")
     return save_random_model(tmp_path_factory.mktemp("llama"), "llama", vocabulary)
 
 

@@ -83,12 +83,12 @@ def test_the_table_has_medians_shares_and_missing_peers():
     ]
 
 
-def test_the_slowest_kernels_are_summed_over_traces_and_a_gpus_hide_the_hosts_ops(tmp_path):
+def test_the_slowest_kernels_are_summed_over_traces_without_the_hosts_ops(tmp_path):
     events = [{"cat": "kernel", "name": f"kernel {number}", "dur": 1000 * number} for number in range(1, 13)]
     events.append({"cat": "cpu_op", "name": "aten::mm", "dur": 10**9})
     for stage in ("ar", "diffusion"):
         (tmp_path / f"{stage}.1.trace.json").write_text(json.dumps({"traceEvents": events}))
-    lines = kernel_table(Figure("gpu", "work", "s", {}, kernels=kernels_in(tmp_path))).splitlines()[4:]
+    lines = kernel_table(Figure("gpu", "work", "s", {}, kernels=kernels_in(tmp_path, "cuda"))).splitlines()[4:]
     assert len(lines) == 10
     assert (lines[0], lines[-1]) == ("| `kernel 12` | 2 | 24.00 | 15% |", "| `kernel 3` | 2 | 6.00 | 4% |")
 

@@ -51,8 +51,12 @@ def test_it_goes_on_after_a_crash_and_a_hang_and_writes_the_report_as_it_goes(tm
     eventually(lambda: not psutil.pid_exists(child) or not is_running(psutil.Process(child)))
 
 
-def test_no_part_starts_when_the_budget_is_spent(tmp_path):
-    _, report = run(tmp_path, {"late": Program("", "print('it ran')")}, seconds=1)
+def test_the_budget_stops_the_running_part_and_no_other_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(script, "MIN_SECONDS", 1)
+    chosen = {"slow": Program("", "import time; time.sleep(60)"), "late": Program("", "print('it ran')")}
+    passed, report = run(tmp_path, chosen, seconds=2)
+    assert passed and "| slow | stopped: the budget ended |" in report
     assert "| late | not run: no time was left |" in report and "it ran" not in report
 
 

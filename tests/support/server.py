@@ -4,7 +4,7 @@ import os
 import re
 import signal
 import subprocess
-import sys
+import sysconfig
 import tempfile
 import time
 import urllib.request
@@ -17,7 +17,7 @@ from omni_backend.bench.serving import kernel_fallbacks
 from omni_backend.launch.server import Addresses, probe
 from omni_client import Client
 
-BIN = Path(sys.executable).parent
+BIN = Path(sysconfig.get_path("scripts"))
 ROOT = Path(__file__).parents[2]
 
 

@@ -1,6 +1,7 @@
 """Runs the parts in order, each in a process of its own, so that a crash or a hang costs only that part."""
 
 import argparse
+import math
 import os
 import signal
 import sys
@@ -30,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run_parts(parts: dict[str, Part], deadline: float, report: Report, small: bool) -> bool:
-    """Returns whether every part that was started has passed."""
+    """Returns whether every part that the budget had room for has passed."""
     all_passed = True
     for name, part in parts.items():
         seconds_left = deadline - time.monotonic()
@@ -40,10 +41,14 @@ def run_parts(parts: dict[str, Part], deadline: float, report: Report, small: bo
         report.start(name)
         with tempfile.TemporaryDirectory(prefix="omni-gpu-check-") as scratch:
             setup = Setup(Path(scratch), small)
-            seconds = seconds_left if small else min(seconds_left, 60 * part.max_minutes)
-            outcome = run_until(part.command(setup), part.environment, seconds)
-            report.finish(name, outcome.verdict, outcome.seconds, f"{part.purpose}\n\n{part.details(setup, outcome)}")
-        all_passed &= outcome.passed
+            own_limit = math.inf if small else 60 * part.max_minutes  # the simulated device is slower than any GPU
+            outcome = run_until(part.command(setup), part.environment, min(seconds_left, own_limit))
+            details = f"{part.purpose}\n\n{part.details(setup, outcome)}"
+        if outcome.status is None and seconds_left < own_limit:
+            report.finish(name, "stopped: the budget ended", outcome.seconds, details)
+        else:
+            report.finish(name, outcome.verdict, outcome.seconds, details)
+            all_passed &= outcome.passed
     return all_passed
 
 

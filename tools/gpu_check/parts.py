@@ -64,7 +64,8 @@ class Tests(Part):
             cases = ElementTree.parse(setup.scratch / "results.xml").iter("testcase")
         except (OSError, ElementTree.ParseError):  # pytest has crashed or been killed
             return quoted(outcome.stdout + outcome.stderr)
-        rows, failures = [], []
+        rows = []
+        failures = []
         for case in cases:
             name = case.get("name")
             if name is None:  # it was interrupted
@@ -108,7 +109,7 @@ def _benchmark(name: str, target: str) -> Benchmark:
     return Benchmark(f"The target on an H100 is {target}.", name)
 
 
-# From the most telling to the least.
+# From the most important to the least.
 PARTS: dict[str, Part] = {
     "doctor": Doctor("The devices, Triton, each kernel at an 8B model's shapes, and NIXL's rate.", max_minutes=3),
     "image": Tests("Prompt to image through the real server, against diffusers.", _files("server")),

@@ -70,7 +70,7 @@ def _serve(work: SimpleQueue[Callable[[], object] | None], adopt_thread: Callabl
 
 
 class Call:
-    """Only its requests may refer to it. When the last of them has gone, so has this, and that ends the greenlet."""
+    """Only its requests may refer to it, so that it is freed with the last of them. That ends its greenlet."""
 
     def __init__(self, pipeline: Any, arguments: dict[str, Any], thread: CallThread) -> None:
         self._thread = thread

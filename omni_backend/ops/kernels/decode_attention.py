@@ -29,19 +29,19 @@ SPLIT_COLUMNS = tl.constexpr(4)
 Ints = NDArray[np.int64]
 
 
-def splits_to_fill(device: torch.device, kv_heads: int) -> int:
+def target_splits(device: torch.device, kv_heads: int) -> int:
     """Returns how many splits keep the device busy. Each split is one program for every head of keys."""
     return -(-PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(device) // kv_heads)
 
 
-def max_splits(sequences: int, to_fill: int) -> int:
+def max_splits(sequences: int, target: int) -> int:
     """Returns the most lines that `plan_splits` makes for so many sequences."""
-    return min(sequences + to_fill, sequences * MAX_SPLITS)
+    return min(sequences + target, sequences * MAX_SPLITS)
 
 
-def plan_splits(tokens: Ints, first_pages: Ints, kv_lens: Ints, to_fill: int) -> Ints:
+def plan_splits(tokens: Ints, first_pages: Ints, kv_lens: Ints, target: int) -> Ints:
     """Returns the table of splits. The arrays have an entry for each sequence."""
-    split_keys = max(-(-int(kv_lens.sum()) // to_fill), MIN_SPLIT_KEYS)
+    split_keys = max(-(-int(kv_lens.sum()) // target), MIN_SPLIT_KEYS)
     counts = (-(-kv_lens // split_keys)).clip(1, MAX_SPLITS)
     first_lines = counts.cumsum() - counts
     table = np.column_stack([tokens, counts, first_pages, -first_lines]).repeat(counts, axis=0)

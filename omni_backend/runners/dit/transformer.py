@@ -73,7 +73,7 @@ class Transformer(ABC):
         return range(len(self._blocks))
 
     def default_request_tokens(self, vae: Vae) -> int:
-        """Returns at least the tokens in a step of a request that sets no parameter."""
+        """Returns an upper bound on the tokens in a step of a request that sets no parameter."""
         return 16_384  # a guided 1024x1024 with its text has 9,216, and an edit of that size about as many
 
     def set_steps(self, task: DitState) -> None:
