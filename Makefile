@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes, and each would compile our modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-models test-cuda test-e2e long clients gpu conda lint soak faults cluster bench simulate \
 	sketch model_repository
 
 install: .venv/.installed
 
-# Python compiles the modules that are used as it imports them, which is quicker than pip compiling all.
 .venv/.installed: pyproject.toml constraints.txt deploy/constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint deploy/constraints.txt --editable '.[dev]'
 	@# Only diffusers' OmniGen pipeline, our reference, needs torchvision. See omni_backend/bench/reference.py.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/reference torchvision==0.28.0
+	@# pip would compile on one core. Like pip, this passes over files that are for another Python.
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
 demo: install

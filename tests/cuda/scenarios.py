@@ -15,7 +15,7 @@ from tests.models.test_causal_lm import ARCHITECTURES
 from tests.models.test_qwen3_omni import Ask
 from tests.support.families import answer_in, submit
 from tests.support.fp8 import FORMATS, save_fp8
-from tests.support.local import greedy, picture, tokens
+from tests.support.local import greedy, picture, result, tokens
 from tests.support.pictures import noise_png
 from tests.support.qwen import save_random_qwen
 from tests.support.schemas import closed_form
@@ -27,7 +27,7 @@ from tests.support.text import PROMPTS, Reference, save_random_model, tokens_in,
 class Scenario:
     kind: str
     save: Callable  # writes the checkpoint, given a folder and the vocabulary
-    ask: Callable  # returns a list of results: lists of tokens, integer arrays of pixels, and arrays of samples
+    ask: Callable  # returns a list of results: lists of tokens, integer arrays of pixels, and arrays of scores or samples
     settings: tuple = ()  # in which {} stands for the checkpoint's folder
     graphs: tuple = ()  # the stages that replay steps from graphs
 
@@ -45,7 +45,9 @@ def generate(pipeline):
     """The requests leave one after another, and the longest prompt takes two chunks."""
     prompts = [PROMPTS[0], words(40), "A"]
     asked = [greedy(pipeline, prompt, 4 + index, ignore_eos=True) for index, prompt in enumerate(prompts)]
-    return [tokens(responses) for responses in asked]
+    scored = result(greedy(pipeline, PROMPTS[6], 1, prompt_logprobs=0))
+    scores = np.array([score["logprob"] for entry in scored.prompt_logprobs[1:] for score in entry.values()])
+    return [scores, *map(tokens, asked)]
 
 
 def sample(pipeline):

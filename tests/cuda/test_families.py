@@ -126,7 +126,7 @@ def assert_equal(found, expected):
 
 
 def assert_close_in_16_bits(found, expected):
-    """Rounding moves every pixel a little, and may change a later token and all that follows from it."""
+    """Rounding moves every pixel and score a little, and may change a later token and all that follows from it."""
     ours, theirs = found[0], expected[0]
     if isinstance(ours, list):
         assert ours[0] == theirs[0]
