@@ -20,7 +20,7 @@ install: .venv/.installed
 demo: install
 	$(BIN)/omni generate "a red circle on the left" --output demo.png
 
-# The tiers of docs/testing.md. Each runs in two workers, with one thread each: see tests/conftest.py.
+# The tiers of docs/testing.md. Each worker has one thread, and tests/conftest.py deals the tests out to them.
 PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 MODEL_TESTS := tests/models tests/distributed tests/layers tests/ops
 
@@ -42,7 +42,7 @@ long: install
 	$(PYTEST) -m long tests/cuda
 	$(BIN)/pytest -m long
 
-# Stock clients, in an environment of their own. It rewrites the requests in tests/clients that `test` replays.
+# Stock clients, in an environment of their own. It rewrites the requests in tests/clients that `test-e2e` replays.
 clients: install
 	$(PYTHON) -m venv .clients
 	.clients/bin/pip install --quiet --constraint constraints.txt --requirement tests/clients/requirements.txt
@@ -57,13 +57,11 @@ gpu:
 	$(GPU_PYTHON) -m tools.gpu_check --minutes=$(MINUTES) --report=$(REPORT) $(if $(filter 1,$(SMALL)),--small) $(PARTS)
 
 # Python 3.12 and torch from conda-forge, as a user installs the package there. It needs micromamba.
-.conda/.installed: pyproject.toml constraints.txt
+# It builds from a copy, since CI installs .venv from this folder at the same time.
+conda:
 	test -d .conda || micromamba create --quiet --yes --prefix ./.conda --channel conda-forge python=3.12 pip pytorch-cpu=2.13 'numpy<2'
-	.conda/bin/pip install --quiet --no-compile --constraint constraints.txt . pytest pytest-timeout
-	touch $@
-
-conda: .conda/.installed
-	.conda/bin/pip install --quiet --no-deps --force-reinstall .
+	rm -rf .conda/source && mkdir .conda/source && cp -r pyproject.toml README.md LICENSE client omni_backend .conda/source
+	.conda/bin/pip install --quiet --no-compile --constraint constraints.txt ./.conda/source pytest pytest-timeout
 	OMP_NUM_THREADS=1 .conda/bin/pytest --noconftest -m long tests/e2e/test_conda.py
 
 lint: install

@@ -15,6 +15,7 @@ from tests.simulated_cuda.tensor import on_host
 
 COLLECTIVES = ("all_gather", "all_reduce", "all_to_all_single", "broadcast", "recv", "reduce", "send")
 
+_backend = None  # that the program has asked for; stages on the CPU ask for gloo
 _graphs = weakref.WeakSet()  # those that have captured a collective
 _init_process_group = dist.init_process_group
 _init_device_mesh = DeviceMesh.__init__
@@ -30,7 +31,8 @@ def install():
 
 
 def _start_group(backend, device_id=None, **options):
-    _start_group.backend = backend
+    global _backend
+    _backend = backend
     _init_process_group("gloo", **options)
 
 
@@ -39,7 +41,7 @@ def _start_mesh(mesh, device_type, *args, **kwargs):
 
 
 def _collective(function, *args, **kwargs):
-    if _start_group.backend != "nccl":
+    if _backend != "nccl":
         return function(*args, **kwargs)
     tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
     for tensor in tensors:
