@@ -27,7 +27,7 @@ from tests.support.text import PROMPTS, Reference, save_random_model, tokens_in,
 class Scenario:
     kind: str
     save: Callable  # writes the checkpoint, given a folder and the vocabulary
-    ask: Callable  # returns a list of results: lists of tokens, integer arrays of pixels, and arrays of scores or samples
+    ask: Callable  # returns its results: lists of tokens, integer arrays of pixels, and arrays of scores or samples
     settings: tuple = ()  # in which {} stands for the checkpoint's folder
     graphs: tuple = ()  # the stages that replay steps from graphs
 
