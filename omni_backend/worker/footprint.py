@@ -64,7 +64,8 @@ class Footprint:
     @classmethod
     def of(cls, runner: Runner[Any], config: StageConfig, dtype: str, saved_adapter_elements: int) -> "Footprint":
         """`saved_adapter_elements` is the number of elements in the files of the stage's `lora_modules`."""
-        sizes, blocks = runner.dit.block_sizes if runner.dit else [0], runner.stack or runner.dit
+        sizes = runner.dit.block_sizes if runner.dit else [0]
+        blocks = runner.stack or runner.dit
         block_bytes = runner.stack.block_bytes if runner.stack else sum(sizes)
         item_bytes = ITEM_BYTES[dtype]
         return cls(
@@ -83,7 +84,8 @@ class Footprint:
         )
 
     def demand(self, config: StageConfig, rank: int) -> Demand:
-        parallel, place = config.parallel, config.parallel.place(rank)
+        parallel = config.parallel
+        place = config.parallel.place(rank)
         weights, peak = (0, 0) if rank else (self.other_bytes, self.workspace_bytes)
         weights += self.adapter_bytes
         peak += process_bytes(config)
@@ -107,7 +109,8 @@ class Footprint:
 
     def _without_pages(self, config: StageConfig, rank: int, weights: int, peak: int) -> Demand:
         """A decoder gets a share of what is spare as a pool would, so that it needs tiles only for larger images."""
-        parallel, offloads = config.parallel, config.cpu_offload
+        parallel = config.parallel
+        offloads = config.cpu_offload
         offloaded = self.block_bytes // parallel.tensor if offloads else 0
         if offloads and self.encoder_bytes and not rank:
             offloaded += self.encoder_bytes
@@ -138,7 +141,8 @@ def _device_adapter_elements(runner: Runner[Any], config: StageConfig, saved_ele
         values += spare_rank * 3 * block_values // runner.dit.shape.hidden_size
     elif runner.stack:
         shape = runner.stack.shape
-        width, inner = shape.hidden_size, shape.intermediate_size
+        width = shape.hidden_size
+        inner = shape.intermediate_size
         qkv = 3 * (width + (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
         out = shape.heads * shape.head_dim + width
         mlp = 2 * (width + 2 * inner) + inner + width

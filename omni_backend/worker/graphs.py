@@ -25,7 +25,8 @@ from omni_backend.ops.graph import GraphPool
 
 MAX_DECODES = 512
 # From about here on, an 8B model's block takes an H100 several times as long as its launches take the host.
-MAX_DENOISING_TOKENS, DENOISING_STRIDE = 1024, 64
+MAX_DENOISING_TOKENS = 1024
+DENOISING_STRIDE = 64
 PLAN_SIZE = 1 << 20  # numbers in the static plan, most of them for pages
 OTHER_BRANCH_TOKENS = 32  # such as the marks around each image
 
@@ -43,7 +44,9 @@ class GraphedStack(Stack):
 
     def __init__(self, stack: DecoderStack) -> None:
         super().__init__(stack.shape, stack.placement)
-        self._stack, self.kernels, self.block_bytes = stack, stack.kernels, stack.block_bytes
+        self._stack = stack
+        self.kernels = stack.kernels
+        self.block_bytes = stack.block_bytes
         self._graphs: _Graphs | None = None
         self.replays = 0
 
@@ -66,7 +69,8 @@ class GraphedStack(Stack):
     @torch.inference_mode()
     def capture(self, cache: KVCache, mode: KVMode, max_tokens: int) -> None:
         self._graphs = None  # first, so that their memory is free
-        rank, two_branches = self.placement.rank, self.shape.branched and mode is KVMode.UNCACHED
+        rank = self.placement.rank
+        two_branches = self.shape.branched and mode is KVMode.UNCACHED
         # Where the ranks share out the tokens, one may have no mark, and the padding moves the others' adapters.
         split = rank is not None and rank.parallel.sequence > 1
         if max_tokens and self.kernels.capturable and not (two_branches and split):
@@ -79,16 +83,22 @@ class _Graphs:
     def __init__(
         self, stack: DecoderStack, cache: KVCache, mode: KVMode, sizes: list[int], two_branches: bool, adapted: bool
     ) -> None:
-        self._kernels, self._cache, self._mode = stack.kernels, cache, mode
-        self._sizes, self._two_branches, self._numbers = sizes, two_branches, stack.adapter_numbers
-        shape, device = stack.shape, stack.placement.device
+        self._kernels = stack.kernels
+        self._cache = cache
+        self._mode = mode
+        self._sizes = sizes
+        self._two_branches = two_branches
+        self._numbers = stack.adapter_numbers
+        shape = stack.shape
+        device = stack.placement.device
         self._hidden = torch.zeros(sizes[-1], shape.hidden_size, dtype=stack.placement.dtype, device=device)
         self._cos_sin = torch.zeros(2, sizes[-1], shape.rope_pairs, device=device)
         self._plan, self._branches, self._others = (
             torch.zeros(size, dtype=torch.int64, device=device) for size in (PLAN_SIZE, sizes[-1], OTHER_BRANCH_TOKENS)
         )
         self._adapters = torch.zeros(sizes[-1], 1, dtype=torch.int64, device=device)
-        pool, self._replays = GraphPool(stack.placement), {}
+        pool = GraphPool(stack.placement)
+        self._replays = {}
         # The smaller ones then fit in the largest one's memory.
         for size, with_adapters in product(reversed(sizes), (True, False) if adapted else (False,)):
             attention = self._kernels.backend(cache, self._kernels.ops)
@@ -100,10 +110,12 @@ class _Graphs:
 
     def replay(self, hidden: Tensor, batch: ForwardBatch) -> Tensor | None:
         """None if no graph fits the step."""
-        plan, tokens = batch.plan, len(hidden)
+        plan = batch.plan
+        tokens = len(hidden)
         if batch.cache is not self._cache or plan.mode is not self._mode or tokens > self._sizes[-1]:
             return None
-        size, with_adapters = self._sizes[bisect_left(self._sizes, tokens)], bool(plan.adapter_ids.any())
+        size = self._sizes[bisect_left(self._sizes, tokens)]
+        with_adapters = bool(plan.adapter_ids.any())
         if (size, with_adapters) not in self._replays or self._two_branches != (plan.generation is not None):
             return None
         if with_adapters:
@@ -116,5 +128,6 @@ class _Graphs:
             upload_into(self._others, np.resize(others, OTHER_BRANCH_TOKENS))
         if not self._kernels.backend(self._cache, self._kernels.ops).plan_static(plan, size, self._plan):
             return None
-        self._hidden[:tokens], self._cos_sin[:, :tokens] = hidden, batch.cos_sin
+        self._hidden[:tokens] = hidden
+        self._cos_sin[:, :tokens] = batch.cos_sin
         return self._replays[size, with_adapters]()[:tokens].clone()

@@ -40,7 +40,9 @@ def _weightless(value: Any) -> Any:
         return Linear(value.weight.to("meta"), adapters=value.adapters)
     if isinstance(value, Layer | Mlp):
         return replace(value, **{each.name: _weightless(getattr(value, each.name)) for each in fields(value)})
-    return value.to("meta") if isinstance(value, Tensor) else None if isinstance(value, Mixture) else value
+    if isinstance(value, Tensor):
+        return value.to("meta")
+    return None if isinstance(value, Mixture) else value
 
 
 def stack_of(shape: Shape, blocks: Iterable[Block], placement: Placement) -> Stack:

@@ -15,7 +15,8 @@ from omni_backend.worker.footprint import Demand, Footprint
 from omni_backend.worker.placement import candidate_gpus
 
 # Without gpu_memory_utilization: the first, and up to the second where the pools would be small or nothing would fit.
-UTILIZATION, MAX_UTILIZATION = 0.9, 0.95
+UTILIZATION = 0.9
+MAX_UTILIZATION = 0.95
 MARGIN_BYTES = 512 << 20  # of what is free, if others use the GPU too
 HOST_PROCESS_BYTES = 2 << 30  # what a rank takes of the host's memory beside its offloaded weights
 
@@ -172,9 +173,11 @@ def _limit(gpu: Gpu, utilization: float) -> int:
 
 def _place(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> list[_Placed]:
     """Those that name their GPUs go first. The others go, the largest first, where the most room is left."""
-    room, placed = [_limit(gpu, MAX_UTILIZATION) for gpu in gpus], []
+    room = [_limit(gpu, MAX_UTILIZATION) for gpu in gpus]
+    placed = []
     for tenant in sorted(tenants, key=lambda each: (not each.config.gpus, -each.demands[0].least)):
-        candidates, demands = candidate_gpus(tenant.config, len(gpus)), tenant.demands
+        candidates = candidate_gpus(tenant.config, len(gpus))
+        demands = tenant.demands
         if tenant.config.gpus:  # dealt out to the replicas' ranks in turn, and again from the first
             first = tenant.replica * len(demands)
             chosen = [candidates[(first + rank) % len(candidates)] for rank in range(len(demands))]
@@ -189,7 +192,8 @@ def _place(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> list[_Placed]:
 def _share(index: int, gpu: Gpu, ranks: Sequence[_Placed]) -> dict[_Placed, int]:
     """Each rank's pool. Beyond its least, every pool gets as many tokens."""
     given = max((rank.tenant.config.gpu_memory_utilization or 0 for rank in ranks), default=0)
-    least, most = sum(rank.demand.least for rank in ranks), _limit(gpu, max(MAX_UTILIZATION, given))
+    least = sum(rank.demand.least for rank in ranks)
+    most = _limit(gpu, max(MAX_UTILIZATION, given))
     if ranks and least > most:
         raise _GpuTooSmall(index, most, ranks)
     growing = [rank for rank in ranks if not rank.demand.fixed_pool]
@@ -239,7 +243,9 @@ def _remedies(tenants: Sequence[Tenant], gpus: Sequence[Gpu], largest: Tenant) -
 
 def _changed(tenant: Tenant, change: dict[str, Any]) -> Tenant:
     """As it is, if its model cannot take the change."""
-    config, footprint, shape = structs.replace(tenant.config, **change), tenant.footprint, tenant.footprint.shape
+    config = structs.replace(tenant.config, **change)
+    footprint = tenant.footprint
+    shape = tenant.footprint.shape
     if change.keys() <= {"devices", "num_replicas"}:
         return replace(tenant, config=config)
     if shape is None or (config.kv_cache_memory_bytes and config.gpu_memory_utilization):

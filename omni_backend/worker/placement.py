@@ -31,7 +31,8 @@ def candidate_gpus(config: StageConfig, present: int) -> list[int]:
 
 def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> Placement:
     """`gpu` is the one that the memory plan has given this rank."""
-    config, device = pipeline.stages[stage], torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    config = pipeline.stages[stage]
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     dtype = getattr(torch, choose_dtype(pipeline, stage))
     if config.quantization == "int8" and device.type != "cpu":
         raise StartError("quantization: int8 is for a CPU; on a GPU, use fp8")

@@ -100,8 +100,11 @@ class Runner(ABC, Generic[Task]):
 
     def describe(self, stack: Stack, *modules: nn.Module) -> None:
         """Takes the stack and its pages' shape, and counts its weights and those of the modules."""
-        self.stack, shape = stack, stack.shape
-        self.layers, self.heads, self.head_dim = tuple(range(shape.num_layers)), shape.kv_heads, shape.head_dim
+        self.stack = stack
+        shape = stack.shape
+        self.layers = tuple(range(shape.num_layers))
+        self.heads = shape.kv_heads
+        self.head_dim = shape.head_dim
         self.weight_bytes = stack.weight_bytes + weight_bytes(*modules)
 
 
