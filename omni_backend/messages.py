@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from omni_backend.config.query import Query
 from omni_backend.errors import Code
-from omni_backend.kv.rows import RowSpec
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.transfer.ticket import Ticket
 
 
@@ -22,7 +22,7 @@ class Add(_Message, frozen=True):
     index: int = 0  # which of the query's `n`
     delivered: tuple[int, ...] = ()  # tokens from earlier attempts, which this one goes on from
     transfer_id: str = ""  # for a producer, unless the request ends there
-    rows: tuple[RowSpec, ...] = ()  # for a consumer, with the ticket
+    seqs: tuple[SequenceSpec, ...] = ()  # for a consumer, with the ticket
     ticket: Ticket | None = None
     facts: dict[str, Any] = {}  # what else the producer's family tells it
     streams: bool = False  # the next stage wants its chunks
@@ -146,7 +146,7 @@ class Output(_Message, frozen=True):
 
 class Handoff(_Message, frozen=True):
     id: str
-    rows: tuple[RowSpec, ...]
+    seqs: tuple[SequenceSpec, ...]
     ticket: Ticket
     stats: Stats
     facts: dict[str, Any] = {}

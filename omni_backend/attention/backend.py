@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from omni_backend.attention.batch import BatchPlan
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata
 from omni_backend.ops.plain import KVStore
 from omni_backend.ops.registry import Ops
 
@@ -20,9 +20,9 @@ class AttentionBackend(ABC):
         self.slots: Tensor | None = None  # of the step's tokens, if they are stored
 
     @abstractmethod
-    def plan(self, plan: BatchPlan) -> None: ...
+    def plan(self, plan: AttentionMetadata) -> None: ...
 
-    def plan_static(self, plan: BatchPlan, tokens: int, buffer: Tensor) -> bool:
+    def plan_static(self, plan: AttentionMetadata, tokens: int, buffer: Tensor) -> bool:
         """For a graph: plans into `buffer`, padded to so many tokens. False if the plan does not fit.
 
         The kernels that are then launched, and their arguments, must depend only on `tokens` and the plan's mode.

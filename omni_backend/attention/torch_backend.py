@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_backend.attention.backend import AttentionBackend
-from omni_backend.attention.batch import BatchPlan, Ints, KVMode
+from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode
 from omni_backend.ops.device import upload
 
 NEVER = 1 << 40  # as the place of a key that is only padding
@@ -49,7 +49,7 @@ class _Group:
 
 
 class TorchAttention(AttentionBackend):
-    def plan(self, plan: BatchPlan) -> None:
+    def plan(self, plan: AttentionMetadata) -> None:
         size, alike = self.cache.layout.block_size, defaultdict(list)
         uncached = plan.mode is KVMode.UNCACHED
         if plan.mode is KVMode.STORED:

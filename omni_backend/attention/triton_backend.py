@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from omni_backend.attention.backend import AttentionBackend
-from omni_backend.attention.batch import BatchPlan, Ints, KVMode
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode
 from omni_backend.ops.device import upload, upload_into
 from omni_backend.ops.kernels.decode_attention import (
     SPLIT_COLUMNS,
@@ -36,7 +36,7 @@ class _Neighbours(NamedTuple):
     """Adjacent rows of one length, which share a dense call if they have one."""
 
     tokens: slice
-    rows: int
+    seqs: int
     tiles: slice
     dense: bool
 
@@ -50,11 +50,11 @@ class TritonAttention(AttentionBackend):
         self._tile_rows = tiling(cache.layout.head_dim, pool.itemsize, pool.device).rows
         self._target_splits = target_splits(pool.device, cache.layout.heads)
 
-    def plan(self, plan: BatchPlan) -> None:
+    def plan(self, plan: AttentionMetadata) -> None:
         splits, tiles, self._neighbours = self._tables(plan, dense=self.ops.dense_attention is not None)
         self._place(plan, len(plan.kv_lens), splits, tiles, lambda array: upload(array, self.cache.tensor.device))
 
-    def plan_static(self, plan: BatchPlan, tokens: int, buffer: Tensor) -> bool:
+    def plan_static(self, plan: AttentionMetadata, tokens: int, buffer: Tensor) -> bool:
         splits, tiles, self._neighbours = self._tables(plan, dense=False)
         denoises = plan.mode is KVMode.UNCACHED
         most_splits = 0 if denoises else max_splits(tokens, self._target_splits)
@@ -86,14 +86,14 @@ class TritonAttention(AttentionBackend):
         if own and self._neighbours and window is None:
             assert self.ops.dense_attention is not None
             for call in self._neighbours:
-                batch = [x[call.tokens].unflatten(0, (call.rows, -1)).transpose(1, 2) for x in (q, *own)]
+                batch = [x[call.tokens].unflatten(0, (call.seqs, -1)).transpose(1, 2) for x in (q, *own)]
                 dense = self.ops.dense_attention(*batch) if call.dense else None
                 tiled_attention(q, paged, self._tiles[call.tiles], out, own, dense)
         elif len(self._tiles):
             tiled_attention(q, paged, self._tiles, out, own)
         return out
 
-    def _tables(self, plan: BatchPlan, dense: bool) -> tuple[Ints, Ints, list[_Neighbours]]:
+    def _tables(self, plan: AttentionMetadata, dense: bool) -> tuple[Ints, Ints, list[_Neighbours]]:
         """Returns the splits of the rows with one query, the tiles of the others, and in denoising their groups."""
         plan.check(self.cache)
         firsts, uncached = plan.first_tokens, plan.mode is KVMode.UNCACHED
@@ -102,8 +102,8 @@ class TritonAttention(AttentionBackend):
         tiles: list[tuple[int, ...]] = []
         calls = []
         for count, neighbours in groupby(lines[~single].tolist(), lambda line: line[1]):
-            rows, first_tile, merged = list(neighbours), len(tiles), dense and uncached and count >= MIN_DENSE_TOKENS
-            for batch, (first, _, first_page, paged) in enumerate(rows):
+            seqs, first_tile, merged = list(neighbours), len(tiles), dense and uncached and count >= MIN_DENSE_TOKENS
+            for batch, (first, _, first_page, paged) in enumerate(seqs):
                 # A token that sees only a part of its image, as a time token does, cannot use the dense call's result.
                 apart = count
                 if merged:
@@ -112,14 +112,14 @@ class TritonAttention(AttentionBackend):
                     for at in range(start, stop, self._tile_rows):
                         tiles.append((first + at, min(self._tile_rows, stop - at), first_page, paged, first, source))
             if dense and uncached:
-                tokens = slice(rows[0][0], rows[-1][0] + count)
-                calls.append(_Neighbours(tokens, len(rows), slice(first_tile, len(tiles)), merged))
+                tokens = slice(seqs[0][0], seqs[-1][0] + count)
+                calls.append(_Neighbours(tokens, len(seqs), slice(first_tile, len(tiles)), merged))
         decodes = firsts[single]
         splits = plan_splits(decodes, plan.first_pages[single], plan.kv_lens[decodes], self._target_splits)
         return splits, np.array(tiles, np.int64).reshape(-1, _TILE_COLUMNS), calls
 
     def _place(
-        self, plan: BatchPlan, tokens: int, splits: Ints, tiles: Ints, to_device: Callable[[Ints], Tensor]
+        self, plan: AttentionMetadata, tokens: int, splits: Ints, tiles: Ints, to_device: Callable[[Ints], Tensor]
     ) -> None:
         """In one copy. Each part starts at a multiple of 16 bytes, or its kernel would be compiled again."""
         stored, even = plan.mode is KVMode.STORED, tokens + tokens % 2

@@ -90,7 +90,7 @@ def cosmos3_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, pr
     shape, canvas = shape_of(Checkpoint(folder).read_json("transformer/config.json")), (-(-size // 32)) ** 2
     total = 0.0
     for prompt in (length + TEMPLATE_TOKENS for length in lengths):
-        rows = (prompt, TEMPLATE_TOKENS)
-        total += steps * sum(flops(shape, canvas, canvas + row) for row in rows)
-        total += flops(shape, prompt, prompt / 2) if prompt_once else steps * sum(flops(shape, n, n / 2) for n in rows)
+        seqs = (prompt, TEMPLATE_TOKENS)
+        total += steps * sum(flops(shape, canvas, canvas + seq) for seq in seqs)
+        total += flops(shape, prompt, prompt / 2) if prompt_once else steps * sum(flops(shape, n, n / 2) for n in seqs)
     return Cost(total / len(lengths))

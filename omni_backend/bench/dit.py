@@ -139,5 +139,5 @@ def _call(stock: Any, prompt: str, seed: int, **options: Any) -> list[Any]:
 def _step_cost(transformer: Any, image_tokens: int, text_tokens: tuple[int, ...]) -> float:
     """The blocks' arithmetic. Each of these models has twelve times its width squared for a token in a block."""
     queries = [each for name, each in transformer.named_modules() if name.endswith("to_q") and "context" not in name]
-    width, rows = queries[0].in_features, [image_tokens + text for text in text_tokens]
-    return len(queries) * sum(tokens * width * (24 * width + 4 * tokens) for tokens in rows)
+    width, seqs = queries[0].in_features, [image_tokens + text for text in text_tokens]
+    return len(queries) * sum(tokens * width * (24 * width + 4 * tokens) for tokens in seqs)

@@ -109,9 +109,9 @@ def _bagel(folder: Path, options: Options) -> Figure:
 
     side, steps = (64, 3) if options.small else (512, 20)
     shape, tokens = shape_of(_config(published.bagel(folder, options.small), "llm_")), 2 + (side // 16) ** 2
-    rows = steps + int((sigmas(ImageParams(num_inference_steps=steps)) > UNGUIDED).sum())
+    seqs = steps + int((sigmas(ImageParams(num_inference_steps=steps)) > UNGUIDED).sum())
     size = image_parameters(side, steps)
-    work, cost = f"BAGEL, {side}x{side}, {steps} steps", Cost(rows * flops(shape, tokens, tokens + PROMPT_WORDS))
+    work, cost = f"BAGEL, {side}x{side}, {steps} steps", Cost(seqs * flops(shape, tokens, tokens + PROMPT_WORDS))
     with profiled_server("image", folder, options, *SETTINGS) as server:
         return server.contest(work, "s", 1, partial(_generate, size), cost)
 

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.engine.build import build_stage
 from omni_backend.engine.engine import Engine
-from omni_backend.engine.estimate import plan_pipelines
-from omni_backend.engine.local_executor import LocalExecutor
 from omni_backend.errors import RequestError
 from omni_backend.messages import Call, Reply
 from omni_backend.metrics import Metric
 from omni_backend.pipeline.frontend import Alone, Frontend
 from omni_backend.pipeline.replicas import ReplicaId
 from omni_backend.pipeline.responses import Tensors
+from omni_backend.worker.build import build_stage
+from omni_backend.worker.estimate import plan_pipelines
+from omni_backend.worker.local_executor import LocalExecutor
 from omni_backend.worker.memory_plan import MemoryPlan
 
 

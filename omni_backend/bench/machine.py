@@ -16,7 +16,7 @@ from omni_backend.errors import StartError
 from omni_backend.layers.block import Shape
 from omni_backend.layers.linear import Linear
 from omni_backend.ops.device import Placement, cores
-from omni_backend.worker.make_stack import stack_of
+from omni_backend.runners.make_stack import stack_of
 
 
 def check_device(options: Options) -> None:

@@ -21,7 +21,7 @@ from omni_backend.bench.work import omnigen, pixel_errors
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.kv.layout import Layout
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.scheduler.plan import ScheduledRow, block_table
+from omni_backend.scheduler.output import ScheduledSequence, block_table
 
 PASSAGES = 32
 THRESHOLDS = (0.05, 0.1, 0.2)
@@ -69,7 +69,9 @@ def _read_along(options: Options, quantization: str | None) -> tuple[Tensor, Ten
     layout = Layout(decoder.layers, decoder.heads, decoder.head_dim, length, options.dtype)
     cache, losses, best = KVCache(layout, len(passages), placement), [], []
     for place in range(length):
-        pieces = [ScheduledRow(0, block_table([page]), place, (tokens[place],)) for page, tokens in enumerate(passages)]
+        pieces = [
+            ScheduledSequence(0, block_table([page]), place, (tokens[place],)) for page, tokens in enumerate(passages)
+        ]
         logits = decoder.run(pieces, cache, range(len(pieces)))
         assert logits is not None
         losses.append(torch.nn.functional.cross_entropy(logits.cpu(), torch.tensor([t[place + 1] for t in passages])))

@@ -17,20 +17,20 @@ from omni_backend.loading.checkpoint import Checkpoint
 
 IDLE_SECONDS = 5
 IDLE_GOAL = 0.02  # of a core
-Job = tuple[Callable[[Serving, int], object], float]  # and its arithmetic
+RequestSpec = tuple[Callable[[Serving, int], object], float]  # and its arithmetic
 
 
 def run(options: Options) -> Iterator[Figure]:
     folder, tokens, clients = Checkpoint.locate(DEFAULT_MODEL).folder, options.tokens, options.clients
 
-    def text(clients: int, length: int) -> Job:
+    def text(clients: int, length: int) -> RequestSpec:
         def write(ours: Serving, number: int) -> object:
             texts = work.prompts(number, [length] * clients)
             return from_clients(clients, partial(ours.client.text, **work.text_parameters(tokens)), texts)
 
         return write, clients * tokens * work.token_cost(folder, clients, length, tokens, options).flops
 
-    def image(model: Path, size: int) -> Job:
+    def image(model: Path, size: int) -> RequestSpec:
         cost = work.image_cost(model, [20], size, options.steps).flops
         return lambda ours, number: draw(ours.client, [20], 1, replace(options, size=size), number), cost
 
@@ -58,10 +58,10 @@ def run(options: Options) -> Iterator[Figure]:
             yield contest("scaling", "idle; CPU time a second", "ms", 1, runners, lambda *_: "", options.rounds)
 
 
-def _contest(name: str, kind: str, model: Path, large: Job, usual: Job, options: Options) -> Figure:
+def _contest(name: str, kind: str, model: Path, large: RequestSpec, usual: RequestSpec, options: Options) -> Figure:
     """A ratio of 1 says that the time grew as the arithmetic did. Cached pages would blur the memory."""
 
-    def timed(ours: Serving, job: Job, rest: int, number: int) -> Timed:
+    def timed(ours: Serving, job: RequestSpec, rest: int, number: int) -> Timed:
         started = time.perf_counter()
         job[0](ours, number)
         return Timed((time.perf_counter() - started) / job[1] * 1e9, _megabytes(ours, "VmHWM") - rest)

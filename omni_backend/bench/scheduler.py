@@ -9,9 +9,9 @@ from itertools import count
 from omni_backend.bench.contest import OURS, Disagreement, Figure, Timed, contest
 from omni_backend.bench.options import Options
 from omni_backend.kv.pool import PagePool
-from omni_backend.kv.rows import RowSpec
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.scheduler.limits import Limits
-from omni_backend.scheduler.request import Job, Request
+from omni_backend.scheduler.request import Request, RequestSpec
 from omni_backend.scheduler.scheduler import Scheduler
 
 RUNNING, STEPS, ENDING = 256, 256, 2  # so many end in each step, and as many join the batch and the queue
@@ -25,7 +25,7 @@ def _steps(waiting: int, number: int) -> Timed:
         arrival = next(arrivals)
         request = Request(str(arrival), rng.randrange(3), arrival)
         scheduler.accept(request)
-        scheduler.enqueue(request, Job((RowSpec((arrival,) * 128),), max_new_tokens=512), 0)
+        scheduler.enqueue(request, RequestSpec((SequenceSpec((arrival,) * 128),), max_new_tokens=512), 0)
 
     for _ in range(RUNNING + waiting):
         arrive()

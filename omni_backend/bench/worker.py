@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_backend.attention.batch import BatchPlan, ForwardBatch, KVMode, Segment
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, Segment
 from omni_backend.bench.contest import OURS, Cost, Disagreement, Figure, contest
 from omni_backend.bench.machine import block_weights, flops, placement_of
 from omni_backend.bench.options import Options
@@ -17,7 +17,7 @@ from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.layers.block import Block, Shape
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.stack import Stack
-from omni_backend.worker.make_stack import stack_of
+from omni_backend.runners.make_stack import stack_of
 
 SHAPES = {"cpu": Shape(30, 576, 1536, 9, 3, 64, 1e-5), "cuda": Shape(16, 2048, 8192, 32, 8, 64, 1e-5)}
 STEPS = 8  # in a round
@@ -60,17 +60,19 @@ def run(options: Options) -> Iterator[Figure]:
             raise Disagreement(f"the hidden states differ by {error:.1e}")
         return f"relative error {error:.0e}"
 
-    for work, rows, context, tokens in (
+    for work, seqs, context, tokens in (
         ("decode, 1 request", 1, length, 1),
         (f"decode, {options.clients} requests", options.clients, length, 1),
         (f"prefill, {length} tokens", 1, 0, length),
     ):
         kv_lens = context + 1 + np.arange(tokens)
-        segments = [Segment(range(row * pages, (row + 1) * pages), context, kv_lens) for row in range(rows)]
-        angles = torch.rand(rows * tokens, shape.head_dim // 2, device=placement.device)
-        hidden = torch.randn(rows * tokens, shape.hidden_size, device=placement.device, dtype=placement.dtype)
-        step = ForwardBatch(cache, BatchPlan.of(KVMode.STORED, segments), torch.stack([angles.cos(), angles.sin()]))
-        read = block_weights(shape) * placement.dtype.itemsize + rows * context * layout.page_bytes / size
-        costs = dict.fromkeys(stacks, Cost(flops(shape, rows * tokens, float(kv_lens.mean())), read))
+        segments = [Segment(range(seq * pages, (seq + 1) * pages), context, kv_lens) for seq in range(seqs)]
+        angles = torch.rand(seqs * tokens, shape.head_dim // 2, device=placement.device)
+        hidden = torch.randn(seqs * tokens, shape.hidden_size, device=placement.device, dtype=placement.dtype)
+        step = ForwardBatch(
+            cache, AttentionMetadata.of(KVMode.STORED, segments), torch.stack([angles.cos(), angles.sin()])
+        )
+        read = block_weights(shape) * placement.dtype.itemsize + seqs * context * layout.page_bytes / size
+        costs = dict.fromkeys(stacks, Cost(flops(shape, seqs * tokens, float(kv_lens.mean())), read))
         runners = {name: partial(steps, stack, hidden, step) for name, stack in stacks.items()}
         yield contest("worker", work, "ms", STEPS, runners, compare, options.rounds, costs)

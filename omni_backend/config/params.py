@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from omni_backend.config import structured
 from omni_backend.config.fields import Check, boolean, choice, integer, number, text
-from omni_backend.config.structured import Form, ToolChoice
+from omni_backend.config.structured import StructuredOutput, ToolChoice
 from omni_backend.errors import shown
 
 MAX_PROMPT_BYTES = 1 << 20
@@ -93,8 +93,8 @@ class TextParams(CommonParams, frozen=True):
     add_special_tokens: Annotated[bool | None, boolean] = None
     truncate_prompt_tokens: Annotated[int | None, integer(-1, 1 << 24)] = None
     tokenize: Annotated[bool, boolean] = False
-    response_format: Annotated[Form | None, structured.response_format] = None
-    structured_outputs: Annotated[Form | None, structured.structured_outputs] = None
+    response_format: Annotated[StructuredOutput | None, structured.response_format] = None
+    structured_outputs: Annotated[StructuredOutput | None, structured.structured_outputs] = None
     # For a chat.
     tools: Annotated[str, structured.tools] = ""
     tool_choice: Annotated[ToolChoice, structured.tool_choice] = ToolChoice()
@@ -106,7 +106,7 @@ class TextParams(CommonParams, frozen=True):
     truncation: Annotated[str, choice("auto", "disabled")] = "disabled"
 
     @property
-    def form(self) -> Form | None:
+    def form(self) -> StructuredOutput | None:
         return self.response_format or self.structured_outputs
 
 

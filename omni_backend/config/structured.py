@@ -18,7 +18,7 @@ _FORMS = ("json", "json_object", "regex", "choice", "grammar")
 _WHITESPACE_HINTS = ("disable_any_whitespace", "disable_fallback")  # there is no free whitespace, and no fallback
 
 
-class Form(Struct, frozen=True):
+class StructuredOutput(Struct, frozen=True):
     kind: str  # json, regex, choice or grammar
     source: str
 
@@ -96,29 +96,29 @@ def _function_name(tool: object) -> str:
     raise ValueError(f"a tool must be a function with a name of up to 128 letters, digits and _.:-, not {shown(tool)}")
 
 
-def response_format(value: object) -> Form | None:
+def response_format(value: object) -> StructuredOutput | None:
     match document(value):
         case {"type": "text"}:
             return None
         case {"type": "json_object"}:
-            return Form("json", '{"type": "object"}')
+            return StructuredOutput("json", '{"type": "object"}')
         case {"type": "json_schema", "json_schema": dict(described)}:
-            return Form("json", json_object(described.get("schema") or {}))
+            return StructuredOutput("json", json_object(described.get("schema") or {}))
     raise ValueError(f"must have the type text, json_object, or json_schema with a json_schema, not {shown(value)}")
 
 
-def structured_outputs(value: object) -> Form:
+def structured_outputs(value: object) -> StructuredOutput:
     fields = json.loads(json_object(value))
     given = {name: form for name, form in fields.items() if form is not None and form is not False}
     if other := sorted(given.keys() - {*_FORMS, *_WHITESPACE_HINTS}):
         raise ValueError(f"{shown(other[0])} is not supported")
     match [(name, given[name]) for name in _FORMS if name in given]:
         case [("json", schema)]:
-            return Form("json", json_object(schema))
+            return StructuredOutput("json", json_object(schema))
         case [("json_object", True)]:
-            return Form("json", '{"type": "object"}')
+            return StructuredOutput("json", '{"type": "object"}')
         case [("regex" | "grammar" as kind, str(source))]:
-            return Form(kind, source)
+            return StructuredOutput(kind, source)
         case [("choice", [_, *_] as choices)] if all(isinstance(each, str) for each in choices):
-            return Form("choice", json.dumps(choices))
+            return StructuredOutput("choice", json.dumps(choices))
     raise ValueError("must have exactly one of json, json_object, regex, choice (a list of strings) and grammar")

@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 
 from omni_backend.distributed.commands import Disconnect, Read
-from omni_backend.distributed.followers import Followers
+from omni_backend.distributed.rank_workers import RankWorkers
 from omni_backend.kv.layout import Layout
 from omni_backend.transfer.connector import Connector, Moves, ReadEnded
 from omni_backend.transfer.ticket import Shard, Ticket
@@ -21,9 +21,9 @@ class RanksConnector:
 
     carries_pages = False
 
-    def __init__(self, own: Connector, layout: Layout, pages: int, followers: Followers, connects: bool) -> None:
-        self._own, self._pages, self._followers = own, pages, followers
-        self._layouts, self._addresses = [layout, *followers.layouts], followers.allocate(pages, connects)
+    def __init__(self, own: Connector, layout: Layout, pages: int, rank_workers: RankWorkers, connects: bool) -> None:
+        self._own, self._pages, self._rank_workers = own, pages, rank_workers
+        self._layouts, self._addresses = [layout, *rank_workers.layouts], rank_workers.allocate(pages, connects)
         self._readings: dict[str, _Reading] = {}
         self._lock = threading.Lock()
         self.address, self.export, self.close = b"", own.export, own.close
@@ -34,23 +34,23 @@ class RanksConnector:
         return tuple(Shard.of(rank, layout, self._pages, address) for rank, (layout, address) in pools)
 
     def start(self, read_ended: ReadEnded) -> None:
-        self._read_ended, self._followers.read_ended = read_ended, self.read_ended
+        self._read_ended, self._rank_workers.read_ended = read_ended, self.read_ended
         self._own.start(self.read_ended)
         self.address = self._own.address
 
     def disconnect(self, address: bytes) -> None:
         self._own.disconnect(address)
-        self._followers.tell(Disconnect(address))
+        self._rank_workers.tell(Disconnect(address))
 
     def read(self, ticket: Ticket, pages: Moves) -> None:
-        parallel = self._followers.parallel
-        lanes = [[move for move in pages if move.row % parallel.cfg == lane] for lane in range(parallel.cfg)]
+        parallel = self._rank_workers.parallel
+        lanes = [[move for move in pages if move.seq % parallel.cfg == lane] for lane in range(parallel.cfg)]
         parts = {rank: moves for rank in range(parallel.ranks) if (moves := lanes[parallel.place(rank).cfg])}
         with self._lock:
             self._readings[ticket.transfer_id] = _Reading(len(parts))
         for rank, moves in parts.items():
             if rank:
-                self._followers.send(rank, Read(ticket, moves))
+                self._rank_workers.send(rank, Read(ticket, moves))
             else:
                 self._own.read(ticket, moves)
 

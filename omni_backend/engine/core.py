@@ -10,11 +10,12 @@ from msgspec import structs
 
 from omni_backend import metrics
 from omni_backend.config.params import VideoParams
-from omni_backend.config.roles import Role
 from omni_backend.config.settings import TransferConfig
 from omni_backend.errors import Code, RequestError, as_request_error
-from omni_backend.kv.layout import Layout, pages_for
-from omni_backend.kv.rows import extend_hashes
+from omni_backend.executor.interface import Identity
+from omni_backend.executor.result import Deferred, Render, Result
+from omni_backend.kv.layout import pages_for
+from omni_backend.kv.sequences import extend_hashes
 from omni_backend.messages import (
     Abort,
     Accepted,
@@ -33,30 +34,18 @@ from omni_backend.messages import (
     Retry,
     Stats,
 )
-from omni_backend.scheduler.plan import ScheduledRequest
-from omni_backend.scheduler.request import Job, Request, State
-from omni_backend.scheduler.scheduler import Plan, Scheduler
+from omni_backend.scheduler.output import ScheduledRequest
+from omni_backend.scheduler.request import Request, RequestSpec, State
+from omni_backend.scheduler.scheduler import Scheduler, SchedulerOutput
 from omni_backend.transfer.connector import Move, PageMover
 from omni_backend.transfer.control import Ack, AckReply, Channel, Chunk, Claim, ControlMessage, Renew, Want
 from omni_backend.transfer.holds import Holds
 from omni_backend.transfer.imports import Imports
 from omni_backend.transfer.streams import Inboxes, Outboxes
-from omni_backend.transfer.ticket import BadTicket, Shard, Ticket, TicketRow, check_ticket
+from omni_backend.transfer.ticket import BadTicket, Ticket, TicketSequence, check_ticket
 from omni_backend.transfer.turns import URGENT_SECONDS, Turns
-from omni_backend.worker.result import Deferred, Render, Result
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Identity:
-    engine_id: str
-    incarnation: int
-    role: Role
-    fingerprint: str
-    layout: Layout
-    shards: tuple[Shard, ...] = ()  # its ranks' pools
-    cpu: str = ""  # its host, if it uses all of the cores there
 
 
 @dataclass(eq=False, kw_only=True)
@@ -85,10 +74,10 @@ class Delivery:
     gaps: list[float]
 
 
-def _adapted(job: Job, add: Add) -> Job:
+def _adapted(job: RequestSpec, add: Add) -> RequestSpec:
     """Here, so that no family can let two adapters share a page."""
     name = add.query.adapter.version if add.query.adapter else add.query.params.lora
-    return replace(job, rows=tuple(structs.replace(row, adapter=name) for row in job.rows)) if name else job
+    return replace(job, rows=tuple(structs.replace(seq, adapter=name) for seq in job.rows)) if name else job
 
 
 class StageCore:
@@ -133,7 +122,7 @@ class StageCore:
 
     # Requests come and go.
 
-    def obey(self, caller: str, command: Command, now: float) -> Entry | None:
+    def handle_command(self, caller: str, command: Command, now: float) -> Entry | None:
         """An entry to prepare, if the command brought one."""
         match command:
             case Add():
@@ -173,7 +162,7 @@ class StageCore:
             self._post(caller, Opened(add.id, self._channel.address))
         return entry
 
-    def prepared(self, entry: Entry, job: Job, task: object, now: float) -> None:
+    def prepared(self, entry: Entry, job: RequestSpec, task: object, now: float) -> None:
         if entry.state is not State.PREPARING:
             return
         job = _adapted(job, entry.add)
@@ -237,9 +226,9 @@ class StageCore:
     def can_plan(self) -> bool:
         return len(self._planned_at) <= self.scheduler.limits.overlap
 
-    def plan(self, now: float) -> Plan[Entry]:
+    def plan(self, now: float) -> SchedulerOutput[Entry]:
         if now < self._turns.waits_until and all(entry.add.streams for entry in self.scheduler.requests.values()):
-            return Plan(0, [], [], retry_at=self._turns.waits_until)
+            return SchedulerOutput(0, [], [], retry_at=self._turns.waits_until)
         plan = self.scheduler.plan(now, admit=not self.holds.full)
         if self.identity.cpu and not self.identity.role.paged and (plan.scheduled or not self._planned_at):
             self._turns.claim(self._producers_that_can_wait(plan, now))
@@ -328,7 +317,7 @@ class StageCore:
         else:
             self._hand_over(entry, now)
 
-    def _go_on(self, entry: Entry, job: Job, now: float) -> None:
+    def _go_on(self, entry: Entry, job: RequestSpec, now: float) -> None:
         try:
             self.scheduler.enqueue(entry, _adapted(job, entry.add), now)
         except RequestError as error:
@@ -341,7 +330,7 @@ class StageCore:
         """How long a new listener yields to those who play: four steps for each. A late start is better than a gap."""
         return min(4 * self._usual_step * (len(self.scheduler.requests) - 1), URGENT_SECONDS)
 
-    def _producers_that_can_wait(self, plan: Plan[Entry], now: float) -> set[bytes]:
+    def _producers_that_can_wait(self, plan: SchedulerOutput[Entry], now: float) -> set[bytes]:
         """Those of this step's listeners who will run out soon, and before any listener who lacks a chunk."""
         entries = self.scheduler.requests
         lacking = [entry.due for entry in entries.values() if entry.state is State.WAITING_FOR_CHUNK]
@@ -374,14 +363,14 @@ class StageCore:
     def _hand_over(self, entry: Entry, now: float) -> None:
         own = self.identity
         layout = self.identity.layout
-        rows = tuple(
-            TicketRow(
-                tuple(pages), tuple(extend_hashes(row.hashes, row.spec, row.tokens, layout.block_size)), row.computed
+        seqs = tuple(
+            TicketSequence(
+                tuple(pages), tuple(extend_hashes(seq.hashes, seq.spec, seq.tokens, layout.block_size)), seq.computed
             )
-            for row, pages in zip(entry.rows, entry.pages, strict=True)
+            for seq, pages in zip(entry.seqs, entry.pages, strict=True)
         )
         lease = self._transfer.kv_lease_duration
-        ticket = Ticket(entry.add.transfer_id, own.engine_id, own.incarnation, own.fingerprint, lease, own.shards, rows)
+        ticket = Ticket(entry.add.transfer_id, own.engine_id, own.incarnation, own.fingerprint, lease, own.shards, seqs)
         try:
             ticket = self._connector.export(ticket)
         except RequestError as error:
@@ -403,10 +392,10 @@ class StageCore:
             assert ticket is not None and entry.job.imported is not None
             pairs = [
                 Move(theirs.pages[page], ours[page], index)
-                for index, (theirs, ours, row, tokens) in enumerate(
-                    zip(ticket.rows, entry.pages, entry.rows, entry.job.imported, strict=True)
+                for index, (theirs, ours, seq, tokens) in enumerate(
+                    zip(ticket.seqs, entry.pages, entry.seqs, entry.job.imported, strict=True)
                 )
-                for page in range(row.computed // size, pages_for(tokens, size))
+                for page in range(seq.computed // size, pages_for(tokens, size))
             ]
             entry.load_started_at = now
             entry.load_bytes = len(pairs) * self.identity.layout.page_bytes

@@ -16,10 +16,11 @@ from omni_backend import metrics
 from omni_backend.config.roles import CHUNKS, HANDOFFS
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.engine.core import Delivery, StageCore
-from omni_backend.engine.executor import Executor, Prepared, WorkerLost
 from omni_backend.engine.extensions import scheduler_class_of
 from omni_backend.engine.mailbox import Mailboxes, Respond
 from omni_backend.errors import RequestError
+from omni_backend.executor.interface import Executor, Prepared, WorkerLost
+from omni_backend.executor.result import Deferred, Result
 from omni_backend.host.network import ipv4_addresses
 from omni_backend.kv.pool import PagePool
 from omni_backend.messages import (
@@ -36,10 +37,9 @@ from omni_backend.messages import (
     Status,
     TextOutput,
 )
-from omni_backend.scheduler.plan import ScheduledRequest
+from omni_backend.scheduler.output import ScheduledRequest
 from omni_backend.transfer.channel import ControlChannel
 from omni_backend.transfer.control import ControlMessage
-from omni_backend.worker.result import Deferred, Result
 
 log = logging.getLogger(__name__)
 
@@ -258,7 +258,7 @@ class Engine:
     def _obey(self, call: Commands, now: float) -> None:
         self._stirred.set()
         for command in call.commands:
-            if entry := self.core.obey(call.caller, command, now):
+            if entry := self.core.handle_command(call.caller, command, now):
                 self._in_worker.add(entry.id)
                 self._executor.prepare(entry.add)
                 if (ticket := entry.add.ticket) and ticket.producer:

@@ -12,38 +12,22 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
-from omni_backend.config.settings import PipelineConfig
-from omni_backend.engine.executor import Listener, WorkerInfo, WorkerLost
-from omni_backend.engine.step_codec import decode_results, encode_steps
 from omni_backend.errors import RequestError, StartError
-from omni_backend.scheduler.plan import ScheduledRequest
+from omni_backend.executor.interface import Listener, WorkerInfo, WorkerLost, WorkerSpec
+from omni_backend.executor.result import Result
+from omni_backend.executor.step_codec import decode_results, encode_steps
+from omni_backend.scheduler.output import ScheduledRequest
 from omni_backend.transfer.ticket import Ticket
-from omni_backend.worker.result import Result
 
 log = logging.getLogger(__name__)
 
 START_SECONDS = 3600.0
 # Without a heartbeat. A library may hold the interpreter's lock for long as it loads.
 SILENCE_SECONDS, STARTING_SILENCE_SECONDS = 15.0, 300.0
-
-
-@dataclass(frozen=True)
-class WorkerSpec:
-    pipeline: PipelineConfig
-    stage: str
-    replica: int
-    server_pid: int
-    repository: Path
-
-    @property
-    def model(self) -> str:
-        return self.pipeline.stage_model(self.stage, self.replica)
 
 
 class ProcessExecutor:
@@ -61,7 +45,7 @@ class ProcessExecutor:
         descriptors = [end.fileno() for end in theirs]
         with theirs[0], theirs[1], theirs[2]:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "omni_backend.engine.worker_main", spec.model, *map(str, descriptors)],
+                [sys.executable, "-P", "-m", "omni_backend.worker.main", spec.model, *map(str, descriptors)],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 # It finds what the model's own process would, such as a processor in the model's folder.

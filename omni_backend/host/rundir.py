@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 
 from omni_backend.errors import StartError
+from omni_backend.host.liveness_lock import LivenessLock
 from omni_backend.host.permissions import is_private
-from omni_backend.host.presence import Presence
 from omni_backend.host.processes import start_time_of
 
 ROOT = Path("/dev/shm")  # where Triton's own files are. Cleaners empty TMPDIR.
@@ -41,13 +41,13 @@ class RunDir:
             os.link(draft.name, path)
         return path.read_bytes()
 
-    def enter(self, model: str) -> Presence:
+    def enter(self, model: str) -> LivenessLock:
         while True:
             self._make()
             with suppress(FileNotFoundError), self.turn("door"):  # the last model may have left just now
-                return Presence.enter(self.path, model)
+                return LivenessLock.enter(self.path, model)
 
-    def leave(self, presence: Presence) -> None:
+    def leave(self, presence: LivenessLock) -> None:
         """The last to leave removes the folder."""
         self.bury(presence.model)
         with suppress(FileNotFoundError), self.turn("door"):
@@ -64,7 +64,7 @@ class RunDir:
                     life.resident.remove_shared_memory()
                     life.remove()
 
-    def lives(self, model: str = "*") -> AbstractContextManager[list[Presence]]:
+    def lives(self, model: str = "*") -> AbstractContextManager[list[LivenessLock]]:
         """The oldest first. Two overlap while Triton reloads a model."""
         return _lives(self.path, model)
 
@@ -132,7 +132,7 @@ def scratch_folder() -> Iterator[Path]:
     """For what outlives one server. If this process is killed, `remove_stale` removes it."""
     with (
         tempfile.TemporaryDirectory(prefix=f"{_name_for(os.getpid())}-", dir=ROOT) as folder,
-        closing(Presence.enter(Path(folder), OWNER)),
+        closing(LivenessLock.enter(Path(folder), OWNER)),
     ):
         yield Path(folder)
 
@@ -161,7 +161,7 @@ def _folders() -> Iterator[tuple[Path, int, bool]]:
 
 
 @contextmanager
-def _lives(folder: Path, model: str) -> Iterator[list[Presence]]:
+def _lives(folder: Path, model: str) -> Iterator[list[LivenessLock]]:
     with ExitStack() as stack:
         found = []
         names = []
@@ -170,7 +170,7 @@ def _lives(folder: Path, model: str) -> Iterator[list[Presence]]:
         for name in names:
             if model in ("*", name.rsplit(".", 2)[0]):
                 with suppress(FileNotFoundError):
-                    presence = Presence(folder / name, os.open(folder / name, os.O_RDONLY))
+                    presence = LivenessLock(folder / name, os.open(folder / name, os.O_RDONLY))
                     found.append(stack.enter_context(closing(presence)))
         yield found
 

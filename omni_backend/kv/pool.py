@@ -18,12 +18,12 @@ class Use(Enum):
 @dataclass(eq=False)
 class Reservation:
     generation: int
-    rows: list[list[int]]
+    seqs: list[list[int]]
     use: Use = Use.IN_USE
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.rows))
+        return sum(map(len, self.seqs))
 
 
 class PagePool:
@@ -52,30 +52,30 @@ class PagePool:
 
         Up to its number in `common`, a row goes on with the first row's pages.
         """
-        revived = {page for row in shared for page in row if page in self._cached}
+        revived = {page for seq in shared for page in seq if page in self._cached}
         given = list(map(max, map(len, shared), common or [0] * len(shared)))
         if sum(sizes) - sum(given) + len(revived) + spare > self.available:
             return None
         for page in revived:
             del self._cached[page]
-        for row in shared:
-            for page in row:
+        for seq in shared:
+            for page in seq:
                 self._references[page] += 1
-        rows: list[list[int]] = []
-        for row, pages, size in zip(shared, given, sizes, strict=True):
-            borrowed = rows[0][len(row) : pages] if rows else []
+        seqs: list[list[int]] = []
+        for seq, pages, size in zip(shared, given, sizes, strict=True):
+            borrowed = seqs[0][len(seq) : pages] if seqs else []
             for page in borrowed:
                 self._references[page] += 1
-            rows.append(row + borrowed + self._take(size - pages))
-        reservation = Reservation(next(self._generations), rows)
+            seqs.append(seq + borrowed + self._take(size - pages))
+        reservation = Reservation(next(self._generations), seqs)
         self._live[reservation.generation] = reservation
         return reservation
 
     def grow(self, reservation: Reservation, sizes: Sequence[int]) -> bool:
         if sum(sizes) - reservation.size > self.available:
             return False
-        for row, size in zip(reservation.rows, sizes, strict=True):
-            row += self._take(size - len(row))
+        for seq, size in zip(reservation.seqs, sizes, strict=True):
+            seq += self._take(size - len(seq))
         return True
 
     def publish(self, page: int, content: bytes) -> None:
@@ -87,8 +87,8 @@ class PagePool:
     def release(self, reservation: Reservation) -> None:
         if self._live.pop(reservation.generation, None) is None:
             return  # a late second clean-up: these pages may be somebody else's by now
-        for row in reversed(reservation.rows):
-            for page in reversed(row):  # a prefix is then evicted after its tail
+        for seq in reversed(reservation.seqs):
+            for page in reversed(seq):  # a prefix is then evicted after its tail
                 self._references[page] -= 1
                 if self._references[page]:
                     continue
@@ -102,7 +102,7 @@ class PagePool:
         seen: set[int] = set()
         for use in Use:
             before = len(seen)
-            seen.update(*(row for owner in self._live.values() if owner.use is use for row in owner.rows))
+            seen.update(*(seq for owner in self._live.values() if owner.use is use for seq in owner.seqs))
             counts[use.value] = len(seen) - before
         return counts
 

@@ -24,7 +24,7 @@ from omni_backend.launch.server import LOOK_SECONDS, Addresses, Server
 from omni_backend.loading.checkpoint import first_line
 from omni_backend.loading.hub import write_pins
 from omni_backend.messages import Poll
-from omni_backend.pipeline.link import STALL_SECONDS, CallFailed
+from omni_backend.pipeline.stage_client import STALL_SECONDS, CallFailed
 from omni_backend.triton.remote import Line
 
 log = logging.getLogger(__name__)

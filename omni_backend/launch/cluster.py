@@ -22,7 +22,7 @@ from omni_backend.launch.actor import CHOOSE_SECONDS, Report, StageActor
 from omni_backend.launch.replica_spec import ReplicaSpec, Source
 from omni_backend.launch.server import START_SECONDS
 from omni_backend.loading.checkpoint import first_line
-from omni_backend.pipeline.roster import Post, Roster
+from omni_backend.pipeline.replica_set import Post, ReplicaSet
 
 log = logging.getLogger(__name__)
 
@@ -200,14 +200,14 @@ class Cluster:
             try:
                 for pipeline in self._pipelines.values():
                     if self.run:
-                        self._reconcile(pipeline, Roster(self.run, pipeline.name))
+                        self._reconcile(pipeline, ReplicaSet(self.run, pipeline.name))
             except FileNotFoundError:  # the front Triton is being restarted
                 pass
             except Exception:
                 log.exception("the replicas could not be changed")
                 self._closed.wait(STOP_SECONDS)
 
-    def _reconcile(self, pipeline: PipelineConfig, roster: Roster) -> None:
+    def _reconcile(self, pipeline: PipelineConfig, roster: ReplicaSet) -> None:
         """A replica stays while the roster has it, or a public model still drains it."""
         lists = [roster.read(), *map(roster.states, pipeline.public_models)]
         if not lists[0] or not roster.read():  # the folder is being removed

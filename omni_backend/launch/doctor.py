@@ -11,16 +11,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from omni_backend.attention.batch import BatchPlan, ForwardBatch, KVMode, Segment
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, Segment
 from omni_backend.bench.worker import random_blocks
 from omni_backend.config.roles import TEXT
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.engine.estimate import plan_pipelines, visible_gpus
-from omni_backend.engine.extensions import processor_named, scheduler_class_of
-from omni_backend.engine.load import LoadedRank
-from omni_backend.engine.runner import load_on_meta
-from omni_backend.engine.sizing import size_stage
+from omni_backend.config.user_code import processor_named
+from omni_backend.engine.extensions import scheduler_class_of
 from omni_backend.errors import StartError
 from omni_backend.host import rundir
 from omni_backend.host.permissions import can_write
@@ -37,8 +34,12 @@ from omni_backend.ops.native.build import Unavailable
 from omni_backend.ops.native.choice import refuse_if_required
 from omni_backend.transfer.nixl_build import nixl_package
 from omni_backend.transfer.probe import measure_rate
+from omni_backend.worker.estimate import plan_pipelines, visible_gpus
+from omni_backend.worker.load import LoadedRank
+from omni_backend.worker.load_runner import load_on_meta
 from omni_backend.worker.memory_plan import MemoryPlan, gigabytes
 from omni_backend.worker.placement import choose_placement, wants_gpu
+from omni_backend.worker.sizing import size_stage
 
 TOKENS = 19
 
@@ -174,7 +175,7 @@ def _native(shape: Shape, placement: Placement, block_size: int) -> str:
         refuse_if_required(placement, cause)
         return f"it runs in plain torch, and not in the CPU kernel, because {cause}"
     cache = KVCache(Layout((0,), shape.kv_heads, shape.head_dim, block_size, placement.dtype_name), TOKENS, placement)
-    plan = BatchPlan.of(KVMode.STORED, [Segment(range(TOKENS), 0, 1 + np.arange(TOKENS))])
+    plan = AttentionMetadata.of(KVMode.STORED, [Segment(range(TOKENS), 0, 1 + np.arange(TOKENS))])
     angles = torch.rand(TOKENS, shape.rope_pairs)
     hidden = torch.randn(TOKENS, shape.hidden_size).to(placement.dtype)
     batch = ForwardBatch(cache, plan, torch.stack([angles.cos(), angles.sin()]))

@@ -16,7 +16,7 @@ from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.host.network import direct_opener
 from omni_backend.launch.access import checked_key, environment_with, key_parser
-from omni_backend.launch.pulse import FROZEN_SECONDS, START_SECONDS, HttpPulse
+from omni_backend.launch.hang_detector import FROZEN_SECONDS, START_SECONDS, HttpHangDetector
 from omni_backend.launch.server import LOOK_SECONDS, Addresses, check_ports, die_with_parent
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
 class GatewayProcess:
     """A process of its own, because gRPC's threads would make it unsafe for ours to fork a new Triton."""
 
-    _pulse: HttpPulse
+    _pulse: HttpHangDetector
 
     def __init__(
         self, addresses: Addresses, pipelines: Sequence[PipelineConfig], key: str | None, max_body: int
@@ -97,7 +97,7 @@ class GatewayProcess:
             self._pulse.close()
             log.error("restarting the gateway: it exited with status %s", self._process.returncode)
         self._started_at = time.monotonic()
-        self._pulse = HttpPulse(f"{self._url}/health/live")
+        self._pulse = HttpHangDetector(f"{self._url}/health/live")
         self._process = subprocess.Popen(
             self._command,
             env=self._environment,

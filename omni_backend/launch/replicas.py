@@ -11,7 +11,7 @@ from omni_backend.errors import StartError, shown
 from omni_backend.host import processes, rundir
 from omni_backend.launch.access import headers_for_inference
 from omni_backend.launch.server import LOOK_SECONDS, START_SECONDS, Addresses, probe
-from omni_backend.pipeline.roster import FOLLOW_SECONDS, HERE, UP, Members, Post, Roster
+from omni_backend.pipeline.replica_set import FOLLOW_SECONDS, HERE, UP, Members, Post, ReplicaSet
 
 
 class _Running:
@@ -19,7 +19,7 @@ class _Running:
         self.name = name
         self.models = (name, f"{name}_stream")
         self.run = next((run for run in rundir.running() if _http_port(run) == str(port)), None) or _no_server(port)
-        self.roster = Roster(self.run, name)
+        self.roster = ReplicaSet(self.run, name)
         if not (name.replace("-", "_").isidentifier() or name.isalnum()) or not self.roster.read():
             raise StartError(f"--pipeline: the server on port {port} has no pipeline {shown(name)}")
         self._url = Addresses(processes.flag(self.run.server_pid, "--http-address") or Addresses.host, port).url("http")

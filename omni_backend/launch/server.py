@@ -24,7 +24,7 @@ from omni_backend.host.network import direct_opener
 from omni_backend.host.processes import Resident
 from omni_backend.host.rundir import OWNER, RunDir
 from omni_backend.launch.access import KEY_VARIABLE, Access, key_headers
-from omni_backend.launch.pulse import FROZEN_SECONDS, Pulse
+from omni_backend.launch.hang_detector import FROZEN_SECONDS, HangDetector
 from omni_backend.launch.tritonserver import command
 from omni_backend.loading.hub import PINS_VARIABLE
 from omni_backend.pipeline.router import MISMATCH
@@ -163,7 +163,7 @@ class Server:
         addresses.check_free()
         self.addresses = addresses
         self.models = models
-        self._pulses: dict[str, Pulse] = {}
+        self._pulses: dict[str, HangDetector] = {}
         self._held = ExitStack()
         self._key_headers = key_headers(access.key)
         arguments, environment = command(
@@ -223,7 +223,7 @@ class Server:
         """Its public models that have stood still for FROZEN_SECONDS. Call it at intervals."""
         with self.run.lives() as lives:
             watched = [life for life in lives if life.model in self.models and life.serving_since and life.alive()]
-            self._pulses = {life.name: self._pulses.get(life.name) or Pulse() for life in watched}
+            self._pulses = {life.name: self._pulses.get(life.name) or HangDetector() for life in watched}
             for life in watched:
                 if self._pulses[life.name].has_stopped(life.beats):
                     log.error("%s has stood still for %g s; killing it", life.model, FROZEN_SECONDS)

@@ -11,7 +11,6 @@ from typing import IO, TYPE_CHECKING, Self
 from msgspec.structs import replace
 
 from omni_backend.config.settings import DEFAULT_MODEL, PipelineConfig
-from omni_backend.engine.checkpoints import lacks_weights, locate
 from omni_backend.errors import StartError
 from omni_backend.host.processes import POOL_THREADS, SPARE_THREADS
 from omni_backend.host.rundir import scratch_folder
@@ -19,10 +18,11 @@ from omni_backend.launch.access import Access
 from omni_backend.launch.downloads import reporting_download
 from omni_backend.launch.export import export
 from omni_backend.launch.gateway import GatewayProcess
-from omni_backend.launch.pulse import FROZEN_SECONDS, HttpPulse
+from omni_backend.launch.hang_detector import FROZEN_SECONDS, HttpHangDetector
 from omni_backend.launch.server import LOOK_SECONDS, Addresses, Server
 from omni_backend.loading.hub import pinning, read_pins
-from omni_backend.pipeline.roster import RAY, Members, Roster, as_notes, configured
+from omni_backend.pipeline.replica_set import RAY, Members, ReplicaSet, as_notes, configured
+from omni_backend.worker.checkpoints import lacks_weights, locate
 
 if TYPE_CHECKING:
     from omni_backend.launch.cluster import Cluster
@@ -64,7 +64,7 @@ class Supervisor:
             models = dict.fromkeys(map(pipeline.model_of, pipeline.stages))
             log.info("starting the pipeline %s with %s", pipeline.name, ", ".join(models))
         if not self._cluster and any(lacks_weights(each, stage) for each in self._pipelines for stage in each.stages):
-            from omni_backend.engine.server_plan import check_memory  # it needs torch
+            from omni_backend.worker.server_plan import check_memory  # it needs torch
 
             check_memory(self._pipelines)
         with ExitStack() as stack:
@@ -99,12 +99,12 @@ class Supervisor:
     def watch(self) -> None:
         """Until `stop` is set. Stages restart their workers, and public models the other models. We do the rest."""
         while not self.stop.is_set():
-            with closing(HttpPulse(f"{self.addresses.url('http')}/v2/health/live")) as pulse:
+            with closing(HttpHangDetector(f"{self.addresses.url('http')}/v2/health/live")) as pulse:
                 cause = self._watch_server(pulse)
             if cause:
                 self._restart(cause)
 
-    def _watch_server(self, pulse: HttpPulse) -> str | None:
+    def _watch_server(self, pulse: HttpHangDetector) -> str | None:
         """Returns why it must be restarted, or None once `stop` is set."""
         whole_at = time.monotonic()
         while not self.stop.wait(2 * LOOK_SECONDS):
@@ -165,7 +165,7 @@ class Supervisor:
 
     def _restart(self, cause: str) -> None:
         log.error("restarting tritonserver: %s", cause)
-        self._rosters = {each.name: Roster(self.server.run, each.name).read() for each in self._pipelines}
+        self._rosters = {each.name: ReplicaSet(self.server.run, each.name).read() for each in self._pipelines}
         self.server.stop(gently=False)
         for attempt in range(1, MAX_FAILED_STARTS + 1):
             try:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_backend.attention.backend import AttentionBackend
-from omni_backend.attention.batch import BatchPlan, ForwardBatch
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch
 from omni_backend.distributed.collectives import Collectives
 from omni_backend.errors import StartError
 from omni_backend.layers.block import Block, Shape
@@ -110,7 +110,7 @@ class DecoderStack(Stack):
             del self.adapter_numbers[earlier]
         self.adapter_numbers[alias] = number
 
-    def _mapping(self, plan: BatchPlan) -> tuple[TokenMapping, Tensor | None]:
+    def _mapping(self, plan: AttentionMetadata) -> tuple[TokenMapping, Tensor | None]:
         own = self._ranks.own_places(len(plan.kv_lens))
         mapping = TokenMapping.of(plan, self.placement.device, self.adapter_numbers, own)
         if own is None or plan.generation is None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from omni_backend.attention.backend import AttentionBackend
-from omni_backend.attention.batch import BatchPlan, KVMode, Segment
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, Segment
 from omni_backend.attention.registry import fast_backends
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.kv.layout import Layout, pages_for
@@ -207,12 +207,12 @@ class _Trial:
                 image = np.where(causal > context + 1, context + count, causal)  # after a time token
                 kv_lens = {KVMode.STORED: causal, KVMode.UNCACHED: image, KVMode.NONE: np.full(count, context)}[mode]
                 segments.append(Segment(range(cache.pages - 1 - number, -1, -len(ROWS)), context, kv_lens))
-            plan = BatchPlan.of(mode, segments)
+            plan = AttentionMetadata.of(mode, segments)
             cache.tensor[:] = torch.nan
             paged = [
                 replace(s, context=0, kv_lens=np.ones(n, int)) for s, n in zip(segments, plan.paged_lens, strict=True)
             ]
-            written = upload(BatchPlan.of(KVMode.STORED, paged).slots(cache), self._placement.device)
+            written = upload(AttentionMetadata.of(KVMode.STORED, paged).slots(cache), self._placement.device)
             for half in cache.slots(0):
                 half.index_copy_(0, written, self._random(len(written), shape.kv_heads, shape.head_dim))
             qkv = self._random(len(plan.kv_lens), shape.heads + 2 * shape.kv_heads, shape.head_dim)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from omni_backend.attention.backend import AttentionBackend
-from omni_backend.attention.batch import BatchPlan
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata
 from omni_backend.attention.registry import choose_backend
 from omni_backend.layers.block import Shape
 from omni_backend.layers.kernel_check import Uses, check_kernels
@@ -45,7 +45,7 @@ class Kernels:
             return False
         return self.backend.capturable and self.placement.uses_triton and "rope_store" not in self.fallbacks
 
-    def attention(self, cache: KVCache, plan: BatchPlan) -> AttentionBackend:
+    def attention(self, cache: KVCache, plan: AttentionMetadata) -> AttentionBackend:
         attention = self.backend(cache, self.ops)
         attention.plan(plan)
         return attention

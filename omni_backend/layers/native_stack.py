@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.attention.batch import ForwardBatch, KVMode
+from omni_backend.attention.metadata import ForwardBatch, KVMode
 from omni_backend.layers.block import Block, Shape
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.linear import Linear
@@ -139,10 +139,10 @@ class NativeStack(Stack):
         self.head_bytes = self._kept_bytes - self.block_bytes
 
         def project(hidden: Tensor) -> Tensor:
-            rows = len(hidden)
-            x, y = hidden.float().reshape(rows, matrix.inputs).contiguous(), torch.empty(rows, matrix.outputs)
-            (packed,) = self._room((rows + self._panels.tile) * matrix.inputs)
-            operands = (c_void_p(x.data_ptr()), c_long(rows), c_void_p(y.data_ptr()), c_void_p(packed))
+            seqs = len(hidden)
+            x, y = hidden.float().reshape(seqs, matrix.inputs).contiguous(), torch.empty(seqs, matrix.outputs)
+            (packed,) = self._room((seqs + self._panels.tile) * matrix.inputs)
+            operands = (c_void_p(x.data_ptr()), c_long(seqs), c_void_p(y.data_ptr()), c_void_p(packed))
             with _traced("omni::projection"):
                 self._kernel.project(byref(matrix), scale, epsilon, *operands, threads)
             return y[:, :outputs]

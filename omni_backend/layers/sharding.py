@@ -43,7 +43,7 @@ def shard_layout(whole: Layout, parallel: ParallelConfig, place: ParallelConfig)
     return replace(whole, layers=whole.layers[layers.start : layers.stop], heads=len(heads), first_head=heads.start)
 
 
-def check_parallel(shape: Shape, parallel: ParallelConfig, rows: int) -> None:
+def check_parallel(shape: Shape, parallel: ParallelConfig, seqs: int) -> None:
     def fits(parallel: ParallelConfig) -> bool:
         head_parts = (parallel.tensor * parallel.expert, parallel.tensor * parallel.expert * parallel.sequence)
         even = all(shape.heads % n == 0 and 0 in (shape.kv_heads % n, n % shape.kv_heads) for n in head_parts)
@@ -51,7 +51,7 @@ def check_parallel(shape: Shape, parallel: ParallelConfig, rows: int) -> None:
             even
             and parallel.expert <= max(shape.experts, 1)
             and parallel.pipeline <= shape.num_layers
-            and parallel.cfg <= rows
+            and parallel.cfg <= seqs
         )
 
     so_far = WHOLE
@@ -59,7 +59,7 @@ def check_parallel(shape: Shape, parallel: ParallelConfig, rows: int) -> None:
         sizes = [size for size in range(1, 65) if fits(replace(so_far, **{kind: size}))]
         if (size := getattr(parallel, kind)) not in sizes:
             facts = {
-                "cfg": f"a request has at most {rows} rows",
+                "cfg": f"a request has at most {seqs} rows",
                 "pipeline": f"this model has {shape.num_layers} layers",
             }.get(kind, f"this model has {shape.heads} heads, {shape.kv_heads} for keys, and {shape.experts} experts")
             can = f"1 to {len(sizes)}" if 3 < len(sizes) == sizes[-1] else ", ".join(map(str, sizes))

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from omni_backend.attention.batch import ForwardBatch, KVMode
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import ForwardBatch, KVMode
 from omni_backend.layers.block import Layer, Shape
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.linear import Linear

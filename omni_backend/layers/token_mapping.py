@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_backend.attention.batch import BatchPlan, Ints
+from omni_backend.attention.metadata import AttentionMetadata, Ints
 from omni_backend.layers.block import Block
 from omni_backend.layers.linear import Adapters
 from omni_backend.ops.device import upload
@@ -29,7 +29,7 @@ class TokenMapping:
 
     @classmethod
     def of(
-        cls, plan: BatchPlan, device: torch.device, numbers: Mapping[str, int], tokens: Ints | None = None
+        cls, plan: AttentionMetadata, device: torch.device, numbers: Mapping[str, int], tokens: Ints | None = None
     ) -> "TokenMapping":
         """For all of the plan's tokens, or for these."""
         chosen = slice(None) if tokens is None else tokens
@@ -62,6 +62,6 @@ class TokenMapping:
         return y
 
 
-def adapter_numbers(plan: BatchPlan, numbers: Mapping[str, int]) -> Ints:
+def adapter_numbers(plan: AttentionMetadata, numbers: Mapping[str, int]) -> Ints:
     """An adapter that changes none of a rank's layers has no number there."""
     return np.array([numbers.get(name, 0) for name in plan.adapters])[plan.adapter_ids].repeat(plan.counts)[:, None]

@@ -47,7 +47,7 @@ class Turn:
             self.query = with_transcripts(self.query, payload.texts)
 
 
-class Shelf(Protocol):
+class SessionStore(Protocol):
     """Where a public model's life leaves its conversations for the next."""
 
     def put(self, session: str, conversation: Conversation) -> None: ...
@@ -57,8 +57,8 @@ class Shelf(Protocol):
 
 class Conversations:
     def __init__(self, capacity: int, timeout: float) -> None:
-        self.inherited: Shelf | None = None  # while an earlier life has some
-        self._bequeathed: Shelf | None = None
+        self.inherited: SessionStore | None = None  # while an earlier life has some
+        self._bequeathed: SessionStore | None = None
         self._capacity = capacity
         self._timeout = timeout
         self._all: OrderedDict[str, Conversation] = OrderedDict()  # the longest idle first
@@ -104,7 +104,7 @@ class Conversations:
             self._settle(conversation, (*turn.query.messages, Message("assistant", turn.text)))
         self._shelve(turn.session)
 
-    def bequeath(self, shelf: Shelf | None, under_way: Iterable[Turn] = ()) -> None:
+    def bequeath(self, shelf: SessionStore | None, under_way: Iterable[Turn] = ()) -> None:
         """From now on the shelf has each conversation as it is here."""
         self._bequeathed = shelf
         for session in self._all:

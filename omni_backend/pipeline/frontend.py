@@ -24,22 +24,22 @@ from omni_backend.errors import Code, RequestError, as_request_error, invalid
 from omni_backend.host.threads import lasting
 from omni_backend.messages import Command, Output, Reply, TextOutput
 from omni_backend.pipeline.adapters import Adapters
-from omni_backend.pipeline.conversations import Conversation, Conversations, Shelf, Turn
-from omni_backend.pipeline.exchange import (
+from omni_backend.pipeline.conversations import Conversation, Conversations, SessionStore, Turn
+from omni_backend.pipeline.replica_set import DOWN, DRAINING, UP
+from omni_backend.pipeline.replicas import ReplicaId, Replicas
+from omni_backend.pipeline.request_handler import (
     CANCELLED,
     OUTCOMES,
     Client,
-    Exchange,
+    RequestHandler,
     TokenCounter,
     Trace,
     for_log,
     outcome_of,
 )
-from omni_backend.pipeline.link import Link, StageEnd
-from omni_backend.pipeline.replicas import ReplicaId, Replicas
 from omni_backend.pipeline.responses import strings
-from omni_backend.pipeline.roster import DOWN, DRAINING, UP
 from omni_backend.pipeline.router import Router
+from omni_backend.pipeline.stage_client import StageClient, StageEnd
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Frontend:
         self.connected = False
         self.adapters = Adapters(pipeline)
         self.outputs: Collection[str] | None = None  # the tensors that its Triton model declares
-        self._links: dict[ReplicaId, Link] = {}
+        self._links: dict[ReplicaId, StageClient] = {}
         self._pipeline = pipeline
         self._request_defaults = pipeline.request_defaults
         self._decoupled = decoupled
@@ -95,8 +95,8 @@ class Frontend:
         ]
         self._router = Router(self._stages, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16))
         self._conversations = Conversations(pipeline.max_sessions, pipeline.session_timeout)
-        self._turns: dict[str, Exchange] = {}  # that are under way, by session
-        self._exchanges: set[Exchange] = set()
+        self._turns: dict[str, RequestHandler] = {}  # that are under way, by session
+        self._exchanges: set[RequestHandler] = set()
         self._probes: list[tuple[Client, float]] = []  # each with its deadline
         self._tokens = TokenCounter(record)
         self._submitting = 0
@@ -161,7 +161,7 @@ class Frontend:
     def add(self, replica_id: ReplicaId, end: StageEnd) -> None:
         with self._lock:
             self._stages[replica_id.stage].add(replica_id.replica)
-            self._links[replica_id] = Link(replica_id, end, self)
+            self._links[replica_id] = StageClient(replica_id, end, self)
             if self.connected:
                 self._links[replica_id].start()
 
@@ -193,11 +193,11 @@ class Frontend:
 
     # Conversations outlive a reload.
 
-    def bequeath(self, shelf: Shelf | None) -> None:
+    def bequeath(self, shelf: SessionStore | None) -> None:
         with self._lock:
             self._conversations.bequeath(shelf, [each.turn for each in self._turns.values() if each.turn])
 
-    def inherit(self, shelf: Shelf | None, conversations: Iterable[tuple[str, Conversation]] = ()) -> None:
+    def inherit(self, shelf: SessionStore | None, conversations: Iterable[tuple[str, Conversation]] = ()) -> None:
         """It takes the `conversations` now, and looks on the `shelf` for any other that it lacks."""
         with self._lock:
             self._conversations.inherited = shelf
@@ -209,7 +209,7 @@ class Frontend:
     def ending(self) -> None:
         self._publish()  # its client's next request may go to the other public model
 
-    def ended(self, exchange: Exchange, outcome: str) -> None:
+    def ended(self, exchange: RequestHandler, outcome: str) -> None:
         self._exchanges.remove(exchange)
         if exchange.turn:
             del self._turns[exchange.turn.session]
@@ -247,7 +247,7 @@ class Frontend:
                 if stage_request and isinstance(event, Output) and isinstance(event.payload, TextOutput):
                     self._tokens.note(stage_request, event.payload, event.gaps, now)
                 self._router.on_event(replica_id, event, now)
-                if stage_request and isinstance(sink := stage_request.request.sink, Exchange) and sink.stopped_by:
+                if stage_request and isinstance(sink := stage_request.request.sink, RequestHandler) and sink.stopped_by:
                     self._router.fail(sink.request, sink.stopped_by)
         with self._lock:
             if replica_id in self._links:
@@ -333,7 +333,7 @@ class Frontend:
                     client.send({"stats": strings("{}")}, last=True)
                     return
                 query = turn.query
-            exchange = Exchange(self, query, client, turn, trace)
+            exchange = RequestHandler(self, query, client, turn, trace)
             exchange.request = self._router.submit(query, exchange, now, self._standing.admitted_elsewhere())
             self._exchanges.add(exchange)
             if turn:
@@ -384,7 +384,7 @@ class Frontend:
             while exchanges:  # none stays in a variable: Triton counts a request as live until its sender is dropped
                 self._check(exchanges.pop())
 
-    def _check(self, exchange: Exchange) -> None:
+    def _check(self, exchange: RequestHandler) -> None:
         with self._lock:  # a sender must not be asked once it has sent its last response
             due = time.monotonic() > exchange.checked_at + TICK_SECONDS / 2
             if due and exchange in self._exchanges and (error := exchange.check()):

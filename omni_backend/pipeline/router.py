@@ -190,7 +190,7 @@ class Router:
                 stage_request.handoff = event
                 stage_request.producer_left = stage_request.producer_died = False
                 stage_request.renew_at = now + event.ticket.lease / RENEWALS_PER_LEASE
-                self._dispatch(stage_request, stage + 1, rows=event.rows, ticket=event.ticket, facts=event.facts)
+                self._dispatch(stage_request, stage + 1, seqs=event.seqs, ticket=event.ticket, facts=event.facts)
             case Opened():
                 self._dispatch(stage_request, stage + 1, source=event.address)
             case Accepted():

@@ -11,23 +11,24 @@ from typing import Any
 from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig, TransferConfig
-from omni_backend.engine.core import Entry, Identity, StageCore
+from omni_backend.engine.core import Entry, StageCore
 from omni_backend.errors import RequestError, StartError
+from omni_backend.executor.interface import Identity
+from omni_backend.executor.result import Result
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
-from omni_backend.kv.rows import RowSpec
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.messages import Command, Output
 from omni_backend.pipeline.replicas import ReplicaId, Replicas
 from omni_backend.pipeline.router import Router
 from omni_backend.plan.times import Times, seconds_at, size_of
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.limits import Limits
-from omni_backend.scheduler.plan import ScheduledRequest
-from omni_backend.scheduler.request import Job
+from omni_backend.scheduler.output import ScheduledRequest
+from omni_backend.scheduler.request import RequestSpec
 from omni_backend.transfer.connector import Moves
 from omni_backend.transfer.control import ControlMessage
 from omni_backend.transfer.ticket import Shard, Ticket
-from omni_backend.worker.result import Result
 
 MAX_STEPS = 16  # of a request. With more, a simulated step stands for several.
 ARRIVALS = 600  # random arrivals go on for at least so many requests
@@ -66,7 +67,7 @@ class _Replica:
             step_execution=config.step_execution,
             saturation=self.times.saturation,
         )
-        whole, shortened = (self._job(cell.rows(0), each) for each in (steps, self.steps))
+        whole, shortened = (self._job(cell.seqs(0), each) for each in (steps, self.steps))
         try:
             limits.check(whole, self.times.pages)
         except RequestError as error:
@@ -81,11 +82,11 @@ class _Replica:
         self.stepping = False
         self.wake_at = -1.0
 
-    def _job(self, rows: tuple[RowSpec, ...], steps: int) -> Job:
-        lengths = tuple(len(row.tokens) for row in rows)
+    def _job(self, seqs: tuple[SequenceSpec, ...], steps: int) -> RequestSpec:
+        lengths = tuple(len(seq.tokens) for seq in seqs)
         if self.role is Role.DENOISE:
-            return Job(rows, lengths, step_tokens=self.cell.times.step_tokens, steps=steps)
-        return Job(rows, (lengths[0] - 1,) if self.role.consumes else None, steps + self.first)
+            return RequestSpec(seqs, lengths, step_tokens=self.cell.times.step_tokens, steps=steps)
+        return RequestSpec(seqs, (lengths[0] - 1,) if self.role.consumes else None, steps + self.first)
 
     def later(self, delay: float, action: Callable[..., object], *arguments: Any) -> None:
         def happen() -> None:
@@ -96,9 +97,9 @@ class _Replica:
 
         self.cell.later(delay, happen)
 
-    def obey(self, command: Command) -> None:
-        if entry := self.core.obey("", command, self.cell.now):
-            job = self._job(entry.add.rows or self.cell.rows(entry.add.query.seed), self.steps)
+    def handle_command(self, command: Command) -> None:
+        if entry := self.core.handle_command("", command, self.cell.now):
+            job = self._job(entry.add.seqs or self.cell.seqs(entry.add.query.seed), self.steps)
             self.core.prepared(entry, job, count(1), self.cell.now)
 
     def _post(self, caller: str, event: Any, delay: float = 0) -> None:
@@ -196,9 +197,9 @@ class Cell:
     def mint(self) -> str:
         return f"{next(self._numbers):09}"
 
-    def rows(self, number: int) -> tuple[RowSpec, ...]:
-        rows = enumerate(self.times.rows)
-        return tuple(RowSpec((-index,) * row.shared + (number + 1,) * row.own) for index, row in rows)
+    def seqs(self, number: int) -> tuple[SequenceSpec, ...]:
+        seqs = enumerate(self.times.rows)
+        return tuple(SequenceSpec((-index,) * seq.shared + (number + 1,) * seq.own) for index, seq in seqs)
 
     def later(self, delay: float, action: Callable[[], object], late: bool = False) -> None:
         """What is `late` follows all else of its instant, so that requests which come together share a step."""
@@ -235,7 +236,7 @@ class Cell:
         return latencies[len(latencies) // 3 :]
 
     def _send(self, replica_id: ReplicaId, command: Command) -> None:
-        self._seated[replica_id].later(0, self._seated[replica_id].obey, command)
+        self._seated[replica_id].later(0, self._seated[replica_id].handle_command, command)
 
     def _submit(self, done: Callable[[float], None]) -> None:
         query = Query(self.pipeline.params(), next(self._numbers))

@@ -16,13 +16,13 @@ from omni_backend.bench.local import LocalPipeline
 from omni_backend.bench.work import WORDS
 from omni_backend.config.query import Query
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.engine.build import Parts
 from omni_backend.engine.core import StageCore
 from omni_backend.errors import Code, RequestError, StartError
+from omni_backend.executor.result import Result
 from omni_backend.messages import Add
-from omni_backend.plan.times import Curve, RowTokens, StageTimes, Times, fixed_settings, size_of
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.result import Result
+from omni_backend.plan.times import Curve, SequenceTokens, StageTimes, Times, fixed_settings, size_of
+from omni_backend.scheduler.request import RequestSpec
+from omni_backend.worker.build import Parts
 
 STEPS_AT_EACH_SIZE = 10
 IMAGE_SECONDS = 2  # the least, at each batch size
@@ -120,17 +120,17 @@ class _Trial:
             f"measured on {device} for each rank, in {place.dtype_name}",
             ", ".join([f"{length} prompt tokens", *(f"{key}={value}" for key, value in self._parameters.items())]),
             last.limits.block_size,
-            tuple(RowTokens(same, len(row.tokens) - same) for same, row in zip(shared, job.rows, strict=True)),
+            tuple(SequenceTokens(same, len(seq.tokens) - same) for same, seq in zip(shared, job.rows, strict=True)),
             job.steps or job.max_new_tokens,
             tuple(map(self._stage_times, self._pipeline.stages, self._watches)),
             job.step_tokens,
         )
 
-    def _job(self, prompt: str) -> Job:
+    def _job(self, prompt: str) -> RequestSpec:
         """As the last stage gets it."""
-        query, job = Query(self._pipeline.params(**self._parameters), 0, prompt), Job(())
+        query, job = Query(self._pipeline.params(**self._parameters), 0, prompt), RequestSpec(())
         for watch in self._watches:
-            job, _ = watch.parts.worker.runner.prepare(Add("trial", query, 0.0, rows=job.rows))
+            job, _ = watch.parts.worker.runner.prepare(Add("trial", query, 0.0, seqs=job.rows))
             watch.scheduler.limits.check(job, watch.scheduler.pool.size)
         return job
 
@@ -144,7 +144,7 @@ class _Trial:
                 if error.message != _SKIPPED.message:
                     raise
 
-    def _draw(self, job: Job, length: int, most: int) -> None:
+    def _draw(self, job: RequestSpec, length: int, most: int) -> None:
         limits = self._watches[-1].scheduler.limits
         tokens = min(limits.max_num_batched_tokens, int(1.5 * (limits.saturation or limits.max_num_batched_tokens)))
         self._burst(length, [{"num_inference_steps": 1}])
@@ -153,7 +153,7 @@ class _Trial:
             while time.monotonic() < end:
                 self._burst(length, [{}] * size)
 
-    def _write(self, job: Job, length: int, most: int) -> None:
+    def _write(self, job: RequestSpec, length: int, most: int) -> None:
         """One burst, whose rows are as long as half way through an answer. Every few steps, half of it ends."""
         limits, most = self._watches[0].scheduler.limits, max(most, 1)
         middle = length + job.max_new_tokens // 2
@@ -174,8 +174,8 @@ class _Trial:
 
     def _stage_times(self, name: str, watch: _Stopwatch) -> StageTimes:
         config, scheduler, role = self._pipeline.stages[name], watch.scheduler, self._pipeline.role(name)
-        render, followers = fit(watch.samples["render"]), watch.parts.followers
-        layouts = [watch.parts.worker.cache.layout, *(followers.layouts if followers else ())]
+        render, rank_workers = fit(watch.samples["render"]), watch.parts.rank_workers
+        layouts = [watch.parts.worker.cache.layout, *(rank_workers.layouts if rank_workers else ())]
         return StageTimes(
             name,
             self._pipeline.model_of(name),

@@ -13,7 +13,7 @@ from omni_backend.config.fields import FieldError, parse_json
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig, StageConfig
 from omni_backend.errors import StartError, shown
-from omni_backend.scheduler.plan import ScheduledRequest
+from omni_backend.scheduler.output import ScheduledRequest
 
 # The settings that the simulation applies. Any other may change a time or a pool, so it must be as it was measured.
 SIMULATED = {
@@ -34,7 +34,7 @@ class _Record(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     pass
 
 
-class RowTokens(_Record, frozen=True):
+class SequenceTokens(_Record, frozen=True):
     shared: Tokens  # at its start, and the same in every request
     own: Tokens
 
@@ -57,7 +57,7 @@ class Times(_Record, frozen=True):
     source: str
     request: str
     block_size: Count
-    rows: Annotated[tuple[RowTokens, ...], Meta(min_length=1, max_length=8)]
+    rows: Annotated[tuple[SequenceTokens, ...], Meta(min_length=1, max_length=8)]
     steps: Count  # of denoising, or the tokens written
     stages: tuple[StageTimes, ...]
     step_tokens: Tokens = 0  # of one request in a denoising step
@@ -77,7 +77,7 @@ def size_of(step: Sequence[ScheduledRequest], role: Role) -> tuple[int, int]:
     prompts = [
         scheduled.cost
         for scheduled in step
-        if role.produces or (role is not Role.DENOISE and not (scheduled.cost == 1 and scheduled.rows[0].start))
+        if role.produces or (role is not Role.DENOISE and not (scheduled.cost == 1 and scheduled.seqs[0].start))
     ]
     return sum(prompts), len(step) - len(prompts)
 
@@ -107,7 +107,7 @@ def read_times(path: Path, pipeline: PipelineConfig) -> Times:
 def _check(times: Times, pipeline: PipelineConfig) -> None:
     if (names := [stage.name for stage in times.stages]) != list(pipeline.stages):
         raise FieldError("stages", f"are {shown(names)}, and the pipeline's are {list(pipeline.stages)}")
-    if not all(row.shared + row.own for row in times.rows) or (pipeline.kind != "image" and len(times.rows) > 1):
+    if not all(seq.shared + seq.own for seq in times.rows) or (pipeline.kind != "image" and len(times.rows) > 1):
         raise FieldError("rows", "each needs a token, and text has only one")
     if bool(times.step_tokens) != (pipeline.kind == "image"):
         raise FieldError("step_tokens", "is required for images, and only for them")

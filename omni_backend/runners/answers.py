@@ -9,11 +9,11 @@ from omni_backend.config.params import TextParams
 from omni_backend.config.structured import functions_of
 from omni_backend.errors import warn
 from omni_backend.messages import Add
-from omni_backend.runners.answer_parser import AnswerParser, ThoughtParser
 from omni_backend.runners.autoregressive import GenerationState, TextGenerator
-from omni_backend.runners.call_parser import CallFormat, CallParser, CallSyntax
-from omni_backend.runners.grammar import Grammars, demands_form
-from omni_backend.runners.stop_strings import StopStrings
+from omni_backend.sampling.grammar import Grammars, demands_form
+from omni_backend.text.answer_parser import AnswerParser, ThoughtParser
+from omni_backend.text.call_parser import CallFormat, CallParser, CallSyntax
+from omni_backend.text.stop_strings import StopStrings
 
 
 class Answers:

@@ -12,20 +12,20 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from omni_backend.attention.batch import BatchPlan
+from omni_backend.attention.metadata import AttentionMetadata
 from omni_backend.config.params import TextParams
 from omni_backend.errors import Code, RequestError, invalid
+from omni_backend.executor.result import Result
 from omni_backend.messages import Add, Logprob, TextOutput
 from omni_backend.ops.device import upload
-from omni_backend.runners.answer_parser import AnswerParser, Parsed
-from omni_backend.runners.clauses import Clauses
-from omni_backend.runners.control_tokens import ControlTokens
-from omni_backend.runners.detokenizer import Detokenizer
-from omni_backend.runners.vocabulary import Vocabulary
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.worker.logprobs import PromptScores
-from omni_backend.worker.result import Result
-from omni_backend.worker.sampler import Choice, Guide, Latest, SamplingState
+from omni_backend.sampling.logprobs import PromptScores
+from omni_backend.sampling.sampler import Choice, GrammarMatcher, Latest, SamplingState
+from omni_backend.scheduler.output import ScheduledSequence
+from omni_backend.text.answer_parser import AnswerParser, Parsed
+from omni_backend.text.clauses import Clauses
+from omni_backend.text.control_tokens import ControlTokens
+from omni_backend.text.detokenizer import Detokenizer
+from omni_backend.text.vocabulary import Vocabulary
 
 UNSTREAMED_SECONDS = 0.2  # between the outputs of a request that nobody reads along with
 
@@ -75,7 +75,7 @@ class TextGenerator:
         *,
         detokenizer: Detokenizer | None = None,
         parser: AnswerParser | None = None,
-        guide: Guide | None = None,
+        guide: GrammarMatcher | None = None,
     ) -> GenerationState:
         """`longest` is the stage's max_model_len. `ends` take the place of the model's own."""
         if params.fit_max_tokens:
@@ -188,7 +188,9 @@ class TextGenerator:
         return output
 
 
-def input_tokens(rows: Sequence[ScheduledRow], plan: BatchPlan, latest: Latest | None, device: torch.device) -> Tensor:
+def input_tokens(
+    seqs: Sequence[ScheduledSequence], plan: AttentionMetadata, latest: Latest | None, device: torch.device
+) -> Tensor:
     """Of a step in which each request has one row."""
-    tokens = upload(np.fromiter(chain.from_iterable([row.tokens for row in rows]), np.int64), device)
+    tokens = upload(np.fromiter(chain.from_iterable([seq.tokens for seq in seqs]), np.int64), device)
     return tokens.index_copy(0, upload(plan.first_tokens[latest.requests], device), latest.tokens) if latest else tokens

@@ -15,16 +15,16 @@ from torch import Tensor
 from omni_backend.config.params import MAX_SIDE, ImageParams
 from omni_backend.config.query import Query
 from omni_backend.errors import invalid
-from omni_backend.kv.rows import RowSpec
+from omni_backend.executor.result import Result
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.media.images import as_bytes, encode_image
 from omni_backend.media.video import encode_video
 from omni_backend.messages import Add, ImageOutput, Progress, Report
 from omni_backend.ops.device import MemoryMeter, Placement, upload
+from omni_backend.runners.base import Runner
 from omni_backend.runners.step_cache import StepCache
 from omni_backend.runners.tiles import decode_in_tiles
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Runner
+from omni_backend.scheduler.request import RequestSpec
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class LatentSpec:
 class DenoiseState:
     params: ImageParams
     spec: LatentSpec
-    rows: tuple[RowSpec, ...]
+    seqs: tuple[SequenceSpec, ...]
     stream: bool
     latents: Tensor
     schedule: Any  # a diffusers scheduler of its own, because they keep state
@@ -91,7 +91,7 @@ class DenoiseState:
 
 @dataclass(frozen=True)
 class Prediction:
-    rows: Tensor  # [rows, *latent_shape]
+    seqs: Tensor  # [rows, *latent_shape]
     step_cache: StepCache
 
 
@@ -115,7 +115,7 @@ class DiffusionRunner(Runner[DenoiseState]):
     workspace_bytes = 3 << 30  # about what a VAE takes to decode 1024x1024
     cell: int  # pixels along one token's side
     max_side = MAX_SIDE
-    min_rows = 1  # with a guidance_scale of 1
+    min_seqs = 1  # with a guidance_scale of 1
     latent_axes = (1, 2)  # of the height and the width
     tile_side: int | None = None  # in latents. An image of more than such a square's is decoded in tiles.
 
@@ -140,8 +140,8 @@ class DiffusionRunner(Runner[DenoiseState]):
         """On the request's own copy of the noise scheduler."""
         schedule.set_timesteps(sigmas=np.linspace(1, 0, spec.steps + 1)[:-1])
 
-    def guide(self, task: DenoiseState, rows: Tensor) -> Tensor:
-        return torch.tensordot(upload(task.spec.weights, self.device), rows, 1)
+    def guide(self, task: DenoiseState, seqs: Tensor) -> Tensor:
+        return torch.tensordot(upload(task.spec.weights, self.device), seqs, 1)
 
     def velocity(self, task: DenoiseState, guided: Tensor) -> Tensor:
         """What the noise scheduler takes, from what the model predicts."""
@@ -151,25 +151,25 @@ class DiffusionRunner(Runner[DenoiseState]):
         """After each step: puts back those of its latents that an input image decides."""
 
     def token_counts(self, task: DenoiseState) -> TokenCounts:
-        prompt = task.rows[0]
+        prompt = task.seqs[0]
         in_images = sum(span.end - span.start for span in prompt.spans)
         return TokenCounts(input_text=len(prompt.tokens) - in_images, input_images=in_images, output=task.spec.tokens)
 
-    def prepare(self, add: Add) -> tuple[Job, DenoiseState]:
+    def prepare(self, add: Add) -> tuple[RequestSpec, DenoiseState]:
         params = add.query.params
         spec = self.latent_spec(add)
         assert isinstance(params, ImageParams)
-        if len(spec.weights) != len(add.rows):
-            raise ValueError(f"guidance needs {len(spec.weights)} rows, and {len(add.rows)} came")
+        if len(spec.weights) != len(add.seqs):
+            raise ValueError(f"guidance needs {len(spec.weights)} rows, and {len(add.seqs)} came")
         schedule = copy.deepcopy(self._schedule)
         self.set_steps(schedule, params, spec)
         schedule.set_begin_index(0)
         latents = self.noise(add, spec)  # on the host while the request waits, since nothing bounds them otherwise
         task = DenoiseState(
-            params, spec, add.rows, add.query.stream, latents, schedule, StepCache(params.step_cache_threshold)
+            params, spec, add.seqs, add.query.stream, latents, schedule, StepCache(params.step_cache_threshold)
         )
-        lengths = tuple(len(row.tokens) for row in add.rows)
-        return Job(add.rows, imported=lengths, step_tokens=spec.tokens * len(add.rows), steps=spec.steps), task
+        lengths = tuple(len(seq.tokens) for seq in add.seqs)
+        return RequestSpec(add.seqs, imported=lengths, step_tokens=spec.tokens * len(add.seqs), steps=spec.steps), task
 
     def move_to_device(self, task: DenoiseState) -> None:
         """`forward` begins with this."""
@@ -178,7 +178,7 @@ class DiffusionRunner(Runner[DenoiseState]):
 
     def advance(self, task: DenoiseState, output: Prediction) -> Result:
         task.step_cache = output.step_cache
-        velocity = self.velocity(task, self.guide(task, output.rows.float()))
+        velocity = self.velocity(task, self.guide(task, output.seqs.float()))
         schedule = task.schedule
         task.latents = schedule.step(velocity, schedule.timesteps[task.step], task.latents, return_dict=False)[0]
         task.step += 1
@@ -212,9 +212,9 @@ class DiffusionRunner(Runner[DenoiseState]):
         )
 
     def profile_request(self, add: Add, tokens: int) -> Add:
-        side = min(math.ceil((tokens / self.min_rows) ** 0.5) * self.cell, self.max_side, MAX_SIDE)
+        side = min(math.ceil((tokens / self.min_seqs) ** 0.5) * self.cell, self.max_side, MAX_SIDE)
         query = structs.replace(add.query, params=ImageParams(height=side, width=side, guidance_scale=1.0))
-        return structs.replace(add, query=query, rows=add.rows * self.min_rows, facts={"height": side, "width": side})
+        return structs.replace(add, query=query, seqs=add.seqs * self.min_seqs, facts={"height": side, "width": side})
 
     def profile_media(self, task: DenoiseState, tokens: int, meter: MemoryMeter, room: int) -> None:
         self.choose_tiles(task.latents, meter, room)

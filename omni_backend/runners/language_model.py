@@ -16,8 +16,8 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add, Answered
 from omni_backend.runners.answers import Answers
 from omni_backend.runners.autoregressive import GenerationState, TextGenerator
-from omni_backend.runners.chat_template import ChatTemplate, read_template
-from omni_backend.runners.detokenizer import CONTEXT
+from omni_backend.text.chat_template import ChatTemplate, read_template
+from omni_backend.text.detokenizer import CONTEXT
 
 
 def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from greenlet import greenlet
 from PIL import Image
 from torch import Tensor
 
-from omni_backend.attention.batch import BatchPlan, Ints
-from omni_backend.scheduler.plan import ScheduledRow
+from omni_backend.attention.metadata import AttentionMetadata, Ints
+from omni_backend.scheduler.output import ScheduledSequence
 
 
 def key_of(*facts: object) -> int:
@@ -53,11 +53,11 @@ class Prompt:
     media: list[Media]
 
     @property
-    def row(self) -> list[int]:
-        row = list(self.tokens)
+    def seq(self) -> list[int]:
+        seq = list(self.tokens)
         for media in self.media:
-            row[media.start : media.end] = [media.key] * (media.end - media.start)
-        return row
+            seq[media.start : media.end] = [media.key] * (media.end - media.start)
+        return seq
 
     def positions(self, kept: Ints) -> Ints:
         """Of the tokens at `kept`, as if there were no others."""
@@ -90,37 +90,37 @@ def largest_qwen_image(images: Any, limit: int) -> Media:
 class Piece(NamedTuple):
     """The part of a medium that lies in a step."""
 
-    row: ScheduledRow
+    seq: ScheduledSequence
     places: Ints  # in the row
     where: slice  # in the step
     encoded: list[Tensor]
 
 
 def pieces_in(
-    rows: Sequence[ScheduledRow], media: Sequence[Sequence[Media]], encode: Callable[[Media], list[Tensor]]
+    seqs: Sequence[ScheduledSequence], media: Sequence[Sequence[Media]], encode: Callable[[Media], list[Tensor]]
 ) -> Iterator[Piece]:
     """`media` are each row's. Earlier steps have encoded them, unless this step is being run again after a fault."""
     offset = 0
-    for row, own in zip(rows, media, strict=True):
+    for seq, own in zip(seqs, media, strict=True):
         for each in own:
-            first = max(each.start, row.start)
-            end = min(each.end, row.start + len(row.tokens))
+            first = max(each.start, seq.start)
+            end = min(each.end, seq.start + len(seq.tokens))
             if first < end:
                 encoded = each.encoded or encode(each)
                 each.encoded = encoded if end < each.end else ()
                 parts = [part[first - each.start : end - each.start] for part in encoded]
                 yield Piece(
-                    row, np.arange(first, end), slice(offset + first - row.start, offset + end - row.start), parts
+                    seq, np.arange(first, end), slice(offset + first - seq.start, offset + end - seq.start), parts
                 )
-        offset += len(row.tokens)
+        offset += len(seq.tokens)
 
 
-def step_positions(rows: Sequence[ScheduledRow], plan: BatchPlan, known: Sequence[Ints]) -> Ints:
+def step_positions(seqs: Sequence[ScheduledSequence], plan: AttentionMetadata, known: Sequence[Ints]) -> Ints:
     """`known` has each prompt's, as [3, tokens]. Beyond those, all three count up from the last token's highest."""
     shifts = [max(each[:, -1].tolist()) + 1 - each.shape[1] if each.size else 0 for each in known]
     positions = np.tile(plan.kv_lens - 1 + np.repeat(shifts, plan.counts), (3, 1))
-    for row, each, first in zip(rows, known, plan.first_tokens.tolist(), strict=True):
-        if row.start < each.shape[1]:
-            own = each[:, row.start : row.start + len(row.tokens)]
+    for seq, each, first in zip(seqs, known, plan.first_tokens.tolist(), strict=True):
+        if seq.start < each.shape[1]:
+            own = each[:, seq.start : seq.start + len(seq.tokens)]
             positions[:, first : first + own.shape[1]] = own
     return positions

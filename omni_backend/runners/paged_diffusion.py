@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_backend.attention.batch import BatchPlan, Flags, ForwardBatch, KVMode, Segment
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, Flags, ForwardBatch, KVMode, Segment
 from omni_backend.layers.stack import Stack
+from omni_backend.runners.base import Batch
 from omni_backend.runners.diffusion import DenoiseState, DiffusionRunner, Prediction
 from omni_backend.runners.step_cache import run_or_reuse
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.worker.runner import Batch
+from omni_backend.scheduler.output import ScheduledSequence
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,17 @@ class PagedDiffusionRunner(DiffusionRunner):
     def predict(self, task: DenoiseState, hidden: Tensor) -> Tensor:
         """From the last block's [rows, tokens, width] to [rows, *latent_shape]."""
 
-    def active_rows(self, task: DenoiseState) -> int:
+    def active_seqs(self, task: DenoiseState) -> int:
         """How many of its first rows this step needs. Guidance may end before the steps do."""
-        return len(task.rows)
+        return len(task.seqs)
 
     def forward(self, batch: Batch[DenoiseState], cache: KVCache) -> Sequence[Prediction]:
-        active = [(scheduled.rows[: self.active_rows(task)], task) for scheduled, task in batch]
-        sizes, inputs = [len(rows) * task.spec.tokens for rows, task in active], []
-        for rows, task in active:
+        active = [(scheduled.seqs[: self.active_seqs(task)], task) for scheduled, task in batch]
+        sizes, inputs = [len(seqs) * task.spec.tokens for seqs, task in active], []
+        for seqs, task in active:
             self.move_to_device(task)
             task.constants = task.constants or self.step_constants(task)
-            inputs += [self.embed(task)] * len(rows)
+            inputs += [self.embed(task)] * len(seqs)
 
         def run(hidden: Tensor, chosen: Sequence[int], layers: range) -> Tensor:
             return self.stack.run(hidden, _forward_batch([active[index] for index in chosen], cache), layers)
@@ -61,17 +61,17 @@ class PagedDiffusionRunner(DiffusionRunner):
         caches = [task.step_cache.of_first(size) for (_, task), size in zip(active, sizes, strict=True)]
         hidden, caches = run_or_reuse(torch.cat(inputs), sizes, caches, self.stack.shape.num_layers, run)
         return [
-            Prediction(self.predict(task, own.unflatten(0, (len(rows), -1))), kept)
-            for (rows, task), own, kept in zip(active, hidden.split(sizes), caches, strict=True)
+            Prediction(self.predict(task, own.unflatten(0, (len(seqs), -1))), kept)
+            for (seqs, task), own, kept in zip(active, hidden.split(sizes), caches, strict=True)
         ]
 
 
-def _forward_batch(active: Sequence[tuple[Sequence[ScheduledRow], DenoiseState]], cache: KVCache) -> ForwardBatch:
+def _forward_batch(active: Sequence[tuple[Sequence[ScheduledSequence], DenoiseState]], cache: KVCache) -> ForwardBatch:
     segments, cos_sin = [], []
-    for rows, task in active:
+    for seqs, task in active:
         constants: StepConstants = task.constants
         own = np.full(task.spec.tokens, task.spec.tokens)
         own[: constants.causal] = np.arange(1, constants.causal + 1)
-        segments += [Segment(r.pages, r.start, r.start + own, r.index, r.adapter, constants.generation) for r in rows]
-        cos_sin.append(constants.cos_sin[:, : len(rows) * task.spec.tokens])
-    return ForwardBatch(cache, BatchPlan.of(KVMode.UNCACHED, segments), torch.cat(cos_sin, dim=1))
+        segments += [Segment(r.pages, r.start, r.start + own, r.index, r.adapter, constants.generation) for r in seqs]
+        cos_sin.append(constants.cos_sin[:, : len(seqs) * task.spec.tokens])
+    return ForwardBatch(cache, AttentionMetadata.of(KVMode.UNCACHED, segments), torch.cat(cos_sin, dim=1))

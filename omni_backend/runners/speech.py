@@ -10,12 +10,12 @@ from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import SpeechParams
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
+from omni_backend.executor.result import Result
 from omni_backend.messages import Add, Answered, AudioOutput, Report
-from omni_backend.runners.clauses import Clauses
-from omni_backend.runners.spoken_text import speakable, with_times
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, Runner
+from omni_backend.runners.base import Batch, Runner
+from omni_backend.scheduler.request import RequestSpec
+from omni_backend.text.clauses import Clauses
+from omni_backend.text.spoken_text import speakable, with_times
 
 
 @dataclass
@@ -56,19 +56,19 @@ class SpeechRunner(Runner[SpeechState]):
         """The share of the text that the voice cannot read, and why."""
         return 0.0, ""
 
-    def prepare(self, add: Add) -> tuple[Job, SpeechState]:
+    def prepare(self, add: Add) -> tuple[RequestSpec, SpeechState]:
         assert isinstance(add.query.params, SpeechParams)
         if add.query.params.list_voices:
             raise Answered(voices=list(self.voices))
         voice = self.voice(add.query.params)
         if add.source is not None:
-            return Job((), step_tokens=1), SpeechState(voice, deque(), False, len(add.spoken))
+            return RequestSpec((), step_tokens=1), SpeechState(voice, deque(), False, len(add.spoken))
         pieces = Clauses(self._config).push(with_times(add.query.messages[0].content), last=True)
         clauses = list(filter(None, map(speakable, pieces))) or [""]  # the client gets a file even if it is empty
         share, cause = self.unreadable(voice, " ".join(clauses))
         if share > 0.5:
             raise invalid("text_input", cause)
-        return Job((), step_tokens=1), SpeechState(voice, deque(clauses[len(add.spoken) :]), True, 0)
+        return RequestSpec((), step_tokens=1), SpeechState(voice, deque(clauses[len(add.spoken) :]), True, 0)
 
     def forward(self, batch: Batch[SpeechState], cache: KVCache) -> Sequence[AudioOutput | None]:
         return [self.speak(task.voice, task.clauses[0]) if task.clauses else None for _, task in batch]

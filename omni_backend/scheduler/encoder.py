@@ -15,7 +15,7 @@ def encoder_work(request: Request, horizon: int, budget: int) -> EncoderWork | N
 
     It has one block at least, even if that is over the budget. An input that the prefix cache covers is skipped.
     """
-    position = request.rows[0].planned
+    position = request.seqs[0].planned
     done = request.encoder_blocks_done
     cost = 0
     last_block = 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from omni_backend.errors import invalid
 from omni_backend.kv.layout import pages_for
-from omni_backend.scheduler.request import Job
+from omni_backend.scheduler.request import RequestSpec
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class Limits:
         """How many requests the stage works on at once."""
         return min(self.max_num_seqs, self.active_stream_window or self.max_num_seqs)
 
-    def final_pages(self, job: Job) -> int:
+    def final_pages(self, job: RequestSpec) -> int:
         growth = max(job.max_new_tokens - 1, 0)  # the last token is never computed
-        return sum(pages_for(len(row.tokens) + growth, self.block_size) for row in job.rows)
+        return sum(pages_for(len(seq.tokens) + growth, self.block_size) for seq in job.rows)
 
-    def check(self, job: Job, pool_size: int) -> None:
+    def check(self, job: RequestSpec, pool_size: int) -> None:
         if len(job.rows) > self.max_rows_per_request:
             raise invalid(
                 "max_rows_per_request", f"is {self.max_rows_per_request}, and this request needs {len(job.rows)} rows"
             )
         budget = f"max_num_batched_tokens is {self.max_num_batched_tokens}"
-        for index, row in enumerate(job.rows):
-            field, length = "negative_prompt" if index == 1 else "text_input", len(row.tokens)
+        for index, seq in enumerate(job.rows):
+            field, length = "negative_prompt" if index == 1 else "text_input", len(seq.tokens)
             if not (length or index or job.grows):  # an unguided row may be empty
                 raise invalid(field, "is empty")
             if length > self.max_model_len:
@@ -49,7 +49,7 @@ class Limits:
                     "max_tokens",
                     f"{job.max_new_tokens} and the prompt's {length} exceed the max_model_len of {self.max_model_len}",
                 )
-            longest = max((span.end - span.start for span in row.spans), default=0)
+            longest = max((span.end - span.start for span in seq.spans), default=0)
             if job.imported is None and longest > self.max_num_batched_tokens:
                 raise invalid("image", f"takes {longest} tokens in one step, and {budget}")
         if job.step_tokens > self.max_num_batched_tokens:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
-from omni_backend.scheduler.plan import ScheduledRequest
+from omni_backend.scheduler.output import ScheduledRequest
 
 STEP_SECONDS = 0.15  # the aim for a step with both prompts and decodes
 DECODE_STEPS = 4  # the aim, counted in steps of decodes alone, where that is longer

@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Any
 
 from omni_backend.kv.pool import Reservation
-from omni_backend.kv.rows import RowSpec
+from omni_backend.kv.sequences import SequenceSpec
 
 
 class State(Enum):
@@ -53,10 +53,10 @@ class EncoderInput:
 
 
 @dataclass(frozen=True)
-class Job:
+class RequestSpec:
     """All that the scheduler knows of a request's work, whatever the kind of stage."""
 
-    rows: tuple[RowSpec, ...]
+    rows: tuple[SequenceSpec, ...]  # its sequences, under the name that users' schedulers read
     imported: tuple[int, ...] | None = None  # for each row, the tokens that a handoff brings
     max_new_tokens: int = 0
     step_tokens: int = 0  # what a step costs once every token is computed, as in denoising
@@ -68,8 +68,8 @@ class Job:
 
 
 @dataclass(eq=False)
-class Row:
-    spec: RowSpec
+class SequenceState:
+    spec: SequenceSpec
     tokens: list[int]
     hashes: list[bytes] = field(default_factory=list)
     computed: int = 0
@@ -83,8 +83,8 @@ class Request:
     priority: int
     arrival: float  # at the pipeline's door, so that a request which starts again keeps its place
     state: State = State.PREPARING
-    job: Job = Job(())
-    rows: list[Row] = field(default_factory=list)
+    job: RequestSpec = RequestSpec(())
+    seqs: list[SequenceState] = field(default_factory=list)
     reservation: Reservation | None = None
     final_pages: int = 0  # once it has written all that it may
     in_flight: int = 0  # how many steps that have it are planned, and not complete
@@ -104,11 +104,11 @@ class Request:
     @property
     def pages(self) -> list[list[int]]:
         assert self.reservation is not None
-        return self.reservation.rows
+        return self.reservation.seqs
 
     @property
     def unplanned(self) -> int:
-        return sum(len(row.tokens) - row.planned for row in self.rows)
+        return sum(len(seq.tokens) - seq.planned for seq in self.seqs)
 
     def move(self, state: State) -> None:
         if state not in TRANSITIONS[self.state]:

@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.kv.layout import pages_for
 from omni_backend.kv.pool import PagePool, Reservation, Use
-from omni_backend.kv.rows import extend_hashes
+from omni_backend.kv.sequences import extend_hashes
 from omni_backend.scheduler.encoder import encoder_work
 from omni_backend.scheduler.limits import Limits
+from omni_backend.scheduler.output import PAGE_BYTES, ScheduledRequest, ScheduledSequence, block_table, chunk_ends
 from omni_backend.scheduler.pace import Pace
-from omni_backend.scheduler.plan import PAGE_BYTES, ScheduledRequest, ScheduledRow, block_table, chunk_ends
-from omni_backend.scheduler.request import Job, Request, Row, State
+from omni_backend.scheduler.request import Request, RequestSpec, SequenceState, State
 
 LOOKAHEAD = 16  # how many requests that cannot run are looked past
 PATIENCE = 8  # how often a request is passed over before the line stops behind it
@@ -25,7 +25,7 @@ _key = attrgetter("key")
 
 
 @dataclass
-class Plan(Generic[R]):
+class SchedulerOutput(Generic[R]):
     budget: int
     scheduled: list[ScheduledRequest]
     preempted: list[R]  # those that had imported their pages have finished here
@@ -75,7 +75,7 @@ class Scheduler(Generic[R]):
             raise RequestError(Code.UNAVAILABLE, f"the queue is full (max_queue_size is {self.limits.max_queue_size})")
         self.requests[request.id] = request
 
-    def enqueue(self, request: R, job: Job, now: float) -> None:
+    def enqueue(self, request: R, job: RequestSpec, now: float) -> None:
         """Also for a request that runs, which then gives up its pages and waits again."""
         self.limits.check(job, self.pool.size)
         self._release(request)
@@ -84,7 +84,7 @@ class Scheduler(Generic[R]):
         request.final_pages = self.limits.final_pages(job)
         request.rank = job.steps * job.step_tokens
         request.due = 0.0 if job.rows or job.steps else now
-        request.rows = [Row(spec, list(spec.tokens)) for spec in job.rows]
+        request.seqs = [SequenceState(spec, list(spec.tokens)) for spec in job.rows]
         self._move(request, State.WAITING)
 
     def start_loads(self) -> list[R]:
@@ -107,16 +107,16 @@ class Scheduler(Generic[R]):
         assert request.job.imported is not None
         for index, tokens in enumerate(request.job.imported):
             self._advance(request, index, tokens)
-            request.rows[index].planned = tokens
+            request.seqs[index].planned = tokens
         request.since = now
         self._move(request, State.READY)
 
     def extend(self, request: R, tokens: Sequence[int]) -> None:
         """Appends the tokens that a chunk has brought."""
         if tokens:
-            request.rows[0].tokens += tokens
+            request.seqs[0].tokens += tokens
             request.decoding = False
-            if len(request.rows[0].tokens) > self.limits.max_model_len:
+            if len(request.seqs[0].tokens) > self.limits.max_model_len:
                 raise invalid(
                     "text_input", f"is too long for a later stage's max_model_len, {self.limits.max_model_len}"
                 )
@@ -139,15 +139,15 @@ class Scheduler(Generic[R]):
         request.void_steps = request.in_flight
         request.waits += 1
         request.decoding = False
-        for row in request.rows:
-            row.planned = row.computed
+        for seq in request.seqs:
+            seq.planned = seq.computed
 
     def resume(self, request: R) -> None:
         request.waits -= 1
 
-    def plan(self, now: float, admit: bool = True) -> Plan[R]:
+    def plan(self, now: float, admit: bool = True) -> SchedulerOutput[R]:
         """The next step. With `overlap` one may be in flight, and else the one before must be complete."""
-        plan = Plan[R](self.limits.max_num_batched_tokens, [], [])
+        plan = SchedulerOutput[R](self.limits.max_num_batched_tokens, [], [])
         decodes, others = self._with_room(plan)
         if plan.stalled:
             return plan
@@ -189,10 +189,10 @@ class Scheduler(Generic[R]):
         elif request.void_steps:
             request.void_steps -= 1
         elif not failed:
-            for scheduled_row in scheduled.rows:
-                self._advance(request, scheduled_row.index, scheduled_row.start + len(scheduled_row.tokens))
+            for scheduled_seq in scheduled.seqs:
+                self._advance(request, scheduled_seq.index, scheduled_seq.start + len(scheduled_seq.tokens))
             if token is not None:
-                request.rows[0].tokens.append(token)
+                request.seqs[0].tokens.append(token)
             elif scheduled.catches_up:
                 request.decoding = False
 
@@ -258,7 +258,7 @@ class Scheduler(Generic[R]):
             if any(request.passed_over >= PATIENCE for request in line[:skipped]):
                 return
 
-    def _admit(self, plan: Plan[R], now: float, start: Callable[[R], bool]) -> None:
+    def _admit(self, plan: SchedulerOutput[R], now: float, start: Callable[[R], bool]) -> None:
         imports = bool(self._queue) and self._queue[0].job.imported is not None
         line = self._ready if self._ready or imports else self._queue
         places = self.limits.places - sum(request.reservation is not None for request in self._waiting_for_chunk)
@@ -286,7 +286,7 @@ class Scheduler(Generic[R]):
         if not imports and not self._ready:
             self._serve(self._queue, run)
 
-    def _find_pages(self, request: R, plan: Plan[R]) -> bool:
+    def _find_pages(self, request: R, plan: SchedulerOutput[R]) -> bool:
         """If nothing runs, no page will come back by itself, and a blocked stream may be waiting for this very one."""
         while not (
             self.pool.grow(request.reservation, self._sizes(request)) if request.reservation else self._reserve(request)
@@ -298,7 +298,7 @@ class Scheduler(Generic[R]):
             self._preempt(max(holders, key=_key), plan)
         return True
 
-    def _most_urgent_first(self, plan: Plan[R], saturation: int) -> None:
+    def _most_urgent_first(self, plan: SchedulerOutput[R], saturation: int) -> None:
         """A step beyond saturation only makes everybody in it wait.
 
         So the images nearest their end go alone, and the speech whose listeners will run out first.
@@ -315,12 +315,12 @@ class Scheduler(Generic[R]):
     def _sizes(self, request: R) -> list[int]:
         size = self.limits.block_size
         if request.decoding:
-            return [request.rows[0].planned // size + 1]
-        return [pages_for(len(row.tokens), size) for row in request.rows]
+            return [request.seqs[0].planned // size + 1]
+        return [pages_for(len(seq.tokens), size) for seq in request.seqs]
 
     def _reserve(self, request: R, prefetch: bool = False) -> bool:
         # A stage that computes a row needs at least its last token's output.
-        usable = request.job.imported or [max(len(row.tokens) - 1, 0) for row in request.rows]
+        usable = request.job.imported or [max(len(seq.tokens) - 1, 0) for seq in request.seqs]
         shared = [self._cached_prefix(request, index, tokens) for index, tokens in enumerate(usable)]
         if self._filling and self._is_being_filled(request, shared, usable):
             return False
@@ -329,9 +329,9 @@ class Scheduler(Generic[R]):
         request.reservation = self.pool.reserve(shared, sizes, self._spare(sum(sizes), prefetch), common)
         if request.reservation is None:
             return False
-        for row, pages, borrowed in zip(request.rows, shared, common, strict=True):
-            row.computed = row.planned = max(len(pages), borrowed) * self.limits.block_size
-            row.block_table = b""
+        for seq, pages, borrowed in zip(request.seqs, shared, common, strict=True):
+            seq.computed = seq.planned = max(len(pages), borrowed) * self.limits.block_size
+            seq.block_table = b""
         if request.state is State.WAITING:
             request.cached_tokens = sum(map(len, shared)) * self.limits.block_size
         return True
@@ -363,9 +363,9 @@ class Scheduler(Generic[R]):
 
     def _contents(self, request: R, index: int, pages: slice) -> list[bytes]:
         """What the prefix cache knows these full pages of a row by."""
-        row = request.rows[index]
+        seq = request.seqs[index]
         lane = index % self.limits.lanes
-        hashes = extend_hashes(row.hashes, row.spec, row.tokens, self.limits.block_size)[pages]
+        hashes = extend_hashes(seq.hashes, seq.spec, seq.tokens, self.limits.block_size)[pages]
         return [content + bytes([lane]) for content in hashes] if lane else hashes
 
     def _cached_prefix(self, request: R, index: int, tokens: int) -> list[int]:
@@ -375,13 +375,13 @@ class Scheduler(Generic[R]):
         return self.pool.lookup(self._contents(request, index, slice(tokens // self.limits.block_size)))
 
     def _advance(self, request: R, index: int, computed: int) -> None:
-        row = request.rows[index]
+        seq = request.seqs[index]
         size = self.limits.block_size
-        if row.computed // size < computed // size and self.limits.enable_prefix_caching:
-            filled = slice(row.computed // size, computed // size)
+        if seq.computed // size < computed // size and self.limits.enable_prefix_caching:
+            filled = slice(seq.computed // size, computed // size)
             for page, content in zip(request.pages[index][filled], self._contents(request, index, filled), strict=True):
                 self.pool.publish(page, content)
-        row.computed = computed
+        seq.computed = computed
 
     def _release(self, request: R) -> None:
         if request.reservation is not None:
@@ -390,7 +390,7 @@ class Scheduler(Generic[R]):
             request.decoding = False
             request.encoder_blocks_done = 0
 
-    def _with_room(self, plan: Plan[R]) -> tuple[list[R], list[R]]:
+    def _with_room(self, plan: SchedulerOutput[R]) -> tuple[list[R], list[R]]:
         """The running requests that have work and pages for it: those that decode, and the others."""
         decodes: list[R] = []
         others: list[R] = []
@@ -404,19 +404,19 @@ class Scheduler(Generic[R]):
                 if (request.unplanned or not request.in_flight) and self._make_room(request, plan):
                     others.append(request)
             else:
-                row = request.rows[0]
+                seq = request.seqs[0]
                 job = request.job
                 # The last token is never computed.
-                end = self.limits.max_model_len if job.grows else len(row.spec.tokens) + job.max_new_tokens - 1
-                if (row.planned < end or not request.in_flight) and (
-                    row.planned % size or self._make_room(request, plan)
+                end = self.limits.max_model_len if job.grows else len(seq.spec.tokens) + job.max_new_tokens - 1
+                if (seq.planned < end or not request.in_flight) and (
+                    seq.planned % size or self._make_room(request, plan)
                 ):
                     decodes.append(request)
             if plan.stalled:
                 break
         return decodes, others
 
-    def _make_room(self, request: R, plan: Plan[R]) -> bool:
+    def _make_room(self, request: R, plan: SchedulerOutput[R]) -> bool:
         """Finds pages for a running request's new token. Called in `order`, so no victim has been given any."""
         while request.state is State.RUNNING:
             assert request.reservation is not None
@@ -432,7 +432,7 @@ class Scheduler(Generic[R]):
             self._preempt(victim, plan)
         return False
 
-    def _preempt(self, victim: R, plan: Plan[R]) -> None:
+    def _preempt(self, victim: R, plan: SchedulerOutput[R]) -> None:
         plan.preempted.append(victim)
         if victim.job.imported is not None:
             self.finish(victim)
@@ -441,26 +441,26 @@ class Scheduler(Generic[R]):
         if victim.state in (State.RUNNING, State.READY):  # any other goes on waiting
             self._move(victim, State.PREEMPTED)
 
-    def _schedule(self, request: R, plan: Plan[R]) -> bool:
+    def _schedule(self, request: R, plan: SchedulerOutput[R]) -> bool:
         unplanned = request.unplanned
         job = request.job
         if job.encoder_inputs and self._schedule_encoder(request, plan):
             return True
-        ends = chunk_ends(request.rows, plan.budget)
-        computes = sum(end - row.planned for row, end in zip(request.rows, ends, strict=True))
+        ends = chunk_ends(request.seqs, plan.budget)
+        computes = sum(end - seq.planned for seq, end in zip(request.seqs, ends, strict=True))
         cost = computes if unplanned else job.step_tokens
         if not 0 < cost <= plan.budget:
             request.starved += unplanned > plan.budget > 0
             return False
-        scheduled_rows = []
-        for index, (row, end) in enumerate(zip(request.rows, ends, strict=True)):
-            if end > row.planned or not unplanned:
-                tokens = tuple(row.tokens[row.planned : end])
-                table = _table(row, request.pages[index])
-                scheduled_rows.append(ScheduledRow(index, table, row.planned, tokens, row.spec.adapter))
-                row.planned = end
+        scheduled_seqs = []
+        for index, (seq, end) in enumerate(zip(request.seqs, ends, strict=True)):
+            if end > seq.planned or not unplanned:
+                tokens = tuple(seq.tokens[seq.planned : end])
+                table = _table(seq, request.pages[index])
+                scheduled_seqs.append(ScheduledSequence(index, table, seq.planned, tokens, seq.spec.adapter))
+                seq.planned = end
         plan.budget -= cost
-        plan.scheduled.append(ScheduledRequest(request.id, tuple(scheduled_rows), cost, computes == unplanned))
+        plan.scheduled.append(ScheduledRequest(request.id, tuple(scheduled_seqs), cost, computes == unplanned))
         request.starved = 0
         request.decoding = computes == unplanned and bool(job.max_new_tokens or job.grows)
         request.in_flight += 1
@@ -469,13 +469,13 @@ class Scheduler(Generic[R]):
             self._note_filling(request)
         return True
 
-    def _schedule_encoder(self, request: R, plan: Plan[R]) -> bool:
+    def _schedule_encoder(self, request: R, plan: SchedulerOutput[R]) -> bool:
         """Gives the rest of the step to the request's encoder, if its next tokens need that."""
         work = encoder_work(request, self.limits.max_num_batched_tokens, plan.budget)
         if work is None or plan.budget <= 0:
             return False
-        row = ScheduledRow(0, b"", request.rows[0].planned, ())
-        plan.scheduled.append(ScheduledRequest(request.id, (row,), work.cost, False, work.blocks_done))
+        seq = ScheduledSequence(0, b"", request.seqs[0].planned, ())
+        plan.scheduled.append(ScheduledRequest(request.id, (seq,), work.cost, False, work.blocks_done))
         # A request with the same image is not admitted meanwhile, and so finds this one's pages in the prefix cache.
         plan.budget = 0
         request.encoder_blocks_done = work.blocks_done
@@ -484,17 +484,17 @@ class Scheduler(Generic[R]):
         self._in_flight += 1
         return True
 
-    def _schedule_decodes(self, requests: list[R], plan: Plan[R]) -> None:
+    def _schedule_decodes(self, requests: list[R], plan: SchedulerOutput[R]) -> None:
         """As `_schedule` does, in the few lines that run for every token."""
         requests = requests[: plan.budget]
         for request in requests:
-            row = request.rows[0]
+            seq = request.seqs[0]
             pending = request.in_flight > 0
-            table = _table(row, request.pages[0])
-            tokens = (0,) if pending else (row.tokens[-1],)
-            scheduled_row = ScheduledRow(0, table, row.planned, tokens, row.spec.adapter, pending)
-            plan.scheduled.append(ScheduledRequest(request.id, (scheduled_row,), 1, True))
-            row.planned += 1
+            table = _table(seq, request.pages[0])
+            tokens = (0,) if pending else (seq.tokens[-1],)
+            scheduled_seq = ScheduledSequence(0, table, seq.planned, tokens, seq.spec.adapter, pending)
+            plan.scheduled.append(ScheduledRequest(request.id, (scheduled_seq,), 1, True))
+            seq.planned += 1
             request.in_flight += 1
         plan.budget -= len(requests)
         self._in_flight += len(requests)
@@ -502,13 +502,13 @@ class Scheduler(Generic[R]):
     def _note_filling(self, request: R) -> None:
         size = self.limits.block_size
         contents = []
-        for index, row in enumerate(request.rows):
-            contents += self._contents(request, index, slice(row.computed // size, row.planned // size))
+        for index, seq in enumerate(request.seqs):
+            contents += self._contents(request, index, slice(seq.computed // size, seq.planned // size))
         if contents:
             self._filling[request.id] = contents
 
 
-def _table(row: Row, pages: list[int]) -> bytes:
-    if len(row.block_table) < PAGE_BYTES * len(pages):
-        row.block_table += block_table(pages[len(row.block_table) // PAGE_BYTES :])
-    return row.block_table
+def _table(seq: SequenceState, pages: list[int]) -> bytes:
+    if len(seq.block_table) < PAGE_BYTES * len(pages):
+        seq.block_table += block_table(pages[len(seq.block_table) // PAGE_BYTES :])
+    return seq.block_table

@@ -11,7 +11,7 @@ class Move(NamedTuple):
 
     theirs: int
     ours: int
-    row: int = 0
+    seq: int = 0
 
 
 Moves = Sequence[Move]

@@ -38,7 +38,7 @@ class Holds:
     def hold(self, transfer_id: str, reservation: Reservation, now: float) -> None:
         self.release(transfer_id)
         self._holds[transfer_id] = _Hold(reservation, now + self._lease)
-        self._pages.update(chain.from_iterable(reservation.rows))
+        self._pages.update(chain.from_iterable(reservation.seqs))
 
     def renew(self, transfer_id: str, now: float) -> None:
         if hold := self._holds.get(transfer_id):
@@ -46,7 +46,7 @@ class Holds:
 
     def release(self, transfer_id: str) -> None:
         if hold := self._holds.pop(transfer_id, None):
-            for page in chain.from_iterable(hold.reservation.rows):
+            for page in chain.from_iterable(hold.reservation.seqs):
                 self._pages[page] -= 1
                 if not self._pages[page]:
                     del self._pages[page]

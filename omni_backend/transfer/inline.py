@@ -28,14 +28,14 @@ class InlineConnector:
         self._read_ended = read_ended
 
     def export(self, ticket: Ticket) -> Ticket:
-        pages = [page for row in ticket.rows for page in row.pages]
+        pages = [page for seq in ticket.seqs for page in seq.pages]
         if len(pages) * self._layout.page_bytes > MAX_PAYLOAD_BYTES:
             raise invalid("text_input", f"its KV is over the inline connector's limit of {MAX_PAYLOAD_BYTES} bytes")
         numbers = count()
         return replace(
             ticket,
             shards=(replace(ticket.shards[0], num_pages=len(pages)),),
-            rows=tuple(replace(row, pages=tuple(next(numbers) for _ in row.pages)) for row in ticket.rows),
+            seqs=tuple(replace(seq, pages=tuple(next(numbers) for _ in seq.pages)) for seq in ticket.seqs),
             payload=self._memory.view(-1, self._layout.page_bytes)[pages].cpu().numpy().tobytes(),
         )
 

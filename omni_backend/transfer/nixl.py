@@ -32,8 +32,8 @@ class _Link(NamedTuple):
 
 
 def _descriptors(at: _Address, found: Extents, side: int) -> Any:
-    rows = np.column_stack([at.base + found[:, side], found[:, 2], np.full(len(found), at.gpu or 0)]).astype(np.uint64)
-    return nixl.nixlXferDList(nixl.DRAM_SEG if at.gpu is None else nixl.VRAM_SEG, rows)
+    seqs = np.column_stack([at.base + found[:, side], found[:, 2], np.full(len(found), at.gpu or 0)]).astype(np.uint64)
+    return nixl.nixlXferDList(nixl.DRAM_SEG if at.gpu is None else nixl.VRAM_SEG, seqs)
 
 
 class NixlTransport(Transport[_Link]):

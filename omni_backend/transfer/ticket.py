@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from omni_backend.kv.layout import Layout, pages_for
-from omni_backend.kv.rows import RowSpec, extend_hashes
+from omni_backend.kv.sequences import SequenceSpec, extend_hashes
 
 
 class Shard(Struct, frozen=True):
@@ -22,7 +22,7 @@ class Shard(Struct, frozen=True):
         return cls(rank, layout.layers, (layout.first_head, layout.first_head + layout.heads), num_pages, address)
 
 
-class TicketRow(Struct, frozen=True):
+class TicketSequence(Struct, frozen=True):
     pages: tuple[int, ...]
     hashes: tuple[bytes, ...]
     num_tokens: int
@@ -35,7 +35,7 @@ class Ticket(Struct, frozen=True):
     fingerprint: str  # of the model, the page layout and the connector
     lease: float  # seconds
     shards: tuple[Shard, ...]
-    rows: tuple[TicketRow, ...]
+    seqs: tuple[TicketSequence, ...]
     payload: bytes | None = None  # the pages themselves, with the inline connector
     producer: bytes = b""  # its control channel's address; none if the ticket has its own copy of the pages
 
@@ -62,21 +62,21 @@ def sources(shards: Sequence[Shard], layout: Layout) -> list[tuple[Shard, int, r
 
 
 def check_ticket(
-    ticket: Ticket, fingerprint: str, layout: Layout, rows: Sequence[RowSpec], reusable: Sequence[int]
+    ticket: Ticket, fingerprint: str, layout: Layout, seqs: Sequence[SequenceSpec], reusable: Sequence[int]
 ) -> None:
     """Raises unless the ticket brings the first `reusable` tokens of each of `rows`, in a form that fits."""
     if ticket.fingerprint != fingerprint:
         raise BadTicket("its fingerprint differs: the stages have different weights, dtypes, pages or connectors")
-    if len(ticket.rows) != len(rows):
-        raise BadTicket(f"it has {len(ticket.rows)} rows, and the request has {len(rows)}")
+    if len(ticket.seqs) != len(seqs):
+        raise BadTicket(f"it has {len(ticket.seqs)} rows, and the request has {len(seqs)}")
     sources(ticket.shards, layout)
     num_pages = min(shard.num_pages for shard in ticket.shards)
-    for index, (row, spec, tokens) in enumerate(zip(ticket.rows, rows, reusable, strict=True)):
-        if not 0 <= tokens <= row.num_tokens or pages_for(row.num_tokens, layout.block_size) > len(row.pages):
+    for index, (seq, spec, tokens) in enumerate(zip(ticket.seqs, seqs, reusable, strict=True)):
+        if not 0 <= tokens <= seq.num_tokens or pages_for(seq.num_tokens, layout.block_size) > len(seq.pages):
             raise BadTicket(
-                f"row {index} has {row.num_tokens} tokens in {len(row.pages)} pages, and {tokens} are needed"
+                f"row {index} has {seq.num_tokens} tokens in {len(seq.pages)} pages, and {tokens} are needed"
             )
-        if not all(0 <= page < num_pages for page in row.pages):
+        if not all(0 <= page < num_pages for page in seq.pages):
             raise BadTicket(f"row {index} names a page outside the producer's pool")
-        if list(row.hashes) != extend_hashes([], spec, spec.tokens, layout.block_size):
+        if list(seq.hashes) != extend_hashes([], spec, spec.tokens, layout.block_size):
             raise BadTicket(f"row {index} holds other tokens than the request's")

@@ -16,8 +16,8 @@ from omni_backend.config.pipeline_file import FILE_NAME, check_placement, load_p
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.host import logs, rundir
+from omni_backend.host.liveness_lock import LivenessLock
 from omni_backend.host.orphans import follow_server
-from omni_backend.host.presence import Presence
 from omni_backend.host.threads import lasting
 from omni_backend.loading.hub import PINS_VARIABLE
 
@@ -31,7 +31,7 @@ class Context:
     parameters: dict[str, str]
     run: rundir.RunDir
     repository: Path
-    life: Presence
+    life: LivenessLock
 
     @property
     def replica(self) -> int:
@@ -81,7 +81,7 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
     run.bury(model)
 
 
-def _read(args: dict[str, str], run: rundir.RunDir, life: Presence) -> Context:
+def _read(args: dict[str, str], run: rundir.RunDir, life: LivenessLock) -> Context:
     config = json.loads(args["model_config"])
     parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
     if sum(group["count"] for group in config["instance_group"]) != 1:

@@ -14,7 +14,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb
 
-from omni_backend.host.presence import Presence
+from omni_backend.host.liveness_lock import LivenessLock
 from omni_backend.host.processes import loads_models
 from omni_backend.host.rundir import RunDir
 from omni_backend.host.threads import lasting
@@ -86,13 +86,13 @@ class Watcher:
                         self._bury(life)
             self._closed.wait(0.2)  # there is nothing to wait on until the model has started
 
-    def _is_in_charge(self, life: Presence) -> bool:
+    def _is_in_charge(self, life: LivenessLock) -> bool:
         """Whether Triton still sends it the model's requests."""
         with self._run.lives(self._model) as lives:
             newest = _newest(lives)
         return newest is not None and newest.name == life.name and not self._closed.is_set()
 
-    def _bury(self, life: Presence) -> None:
+    def _bury(self, life: LivenessLock) -> None:
         log.error("the process of %s has died", self._model)
         self._died()
         life.resident.remove_shared_memory()
@@ -115,5 +115,5 @@ class Watcher:
             self._closed.wait(1)
 
 
-def _newest(lives: Sequence[Presence], before: float = math.inf) -> Presence | None:
+def _newest(lives: Sequence[LivenessLock], before: float = math.inf) -> LivenessLock | None:
     return next((life for life in reversed(lives) if 0 < life.serving_since < before), None)

@@ -8,9 +8,9 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from omni_backend.messages import Call, Poll, Reply
-from omni_backend.pipeline.link import CallFailed
 from omni_backend.pipeline.pieces import PIECE_BYTES, call_in_pieces
-from omni_backend.pipeline.roster import Post
+from omni_backend.pipeline.replica_set import Post
+from omni_backend.pipeline.stage_client import CallFailed
 
 CALL_SECONDS, OPEN_SECONDS = 10.0, 2.0
 _OPTIONS = [

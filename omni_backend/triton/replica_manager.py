@@ -14,11 +14,11 @@ from omni_backend import metrics
 from omni_backend.host.threads import lasting
 from omni_backend.messages import Call, Reply
 from omni_backend.pipeline.frontend import Frontend
-from omni_backend.pipeline.link import CallFailed
 from omni_backend.pipeline.pieces import call_in_pieces, piece_bytes
+from omni_backend.pipeline.replica_set import FOLLOW_SECONDS, HERE, RAY, Members, ReplicaSet, configured
 from omni_backend.pipeline.replicas import ReplicaId
 from omni_backend.pipeline.responses import strings
-from omni_backend.pipeline.roster import FOLLOW_SECONDS, HERE, RAY, Members, Roster, configured
+from omni_backend.pipeline.stage_client import CallFailed
 from omni_backend.triton import compat
 from omni_backend.triton.context import Context
 from omni_backend.triton.recorder import TritonRecorder
@@ -71,7 +71,7 @@ class ReplicaManager:
         self._frontend = frontend
         self._record = record
         self._stages = list(context.pipeline.stages)
-        self._roster = Roster(context.run, context.pipeline.name)
+        self._roster = ReplicaSet(context.run, context.pipeline.name)
         self._ends: dict[ReplicaId, _Neighbour | Remote] = {}
         self._reported: Members = {}
         self._closed = threading.Event()

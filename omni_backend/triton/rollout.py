@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.host.processes import loads_models
-from omni_backend.pipeline.roster import Roster
+from omni_backend.pipeline.replica_set import ReplicaSet
 from omni_backend.triton.context import Context
 from omni_backend.triton.recovery import LOAD, load_with_config
 
@@ -75,7 +75,7 @@ def _check_export(context: Context) -> None:
 def _stage_models(context: Context) -> dict[str, str]:
     """Gives the stage of each replica's model. Producers come first, so that their consumers' streams can finish."""
     pipeline = context.pipeline
-    members = Roster(context.run, pipeline.name).read()
+    members = ReplicaSet(context.run, pipeline.name).read()
     models = {}
     for stage, config in pipeline.stages.items():
         for replica in sorted({*range(config.num_replicas), *members.get(stage, ())}):

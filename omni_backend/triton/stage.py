@@ -9,17 +9,17 @@ import triton_python_backend_utils as pb
 
 from omni_backend import metrics
 from omni_backend.engine.engine import LOOPBACK
-from omni_backend.engine.keeper import Keeper
-from omni_backend.engine.process_executor import WorkerSpec
+from omni_backend.engine.supervisor import WorkerSupervisor
 from omni_backend.errors import RequestError, invalid
+from omni_backend.executor.interface import WorkerSpec
 from omni_backend.pipeline.pieces import Assembler, piece_bytes
 from omni_backend.pipeline.responses import strings
 from omni_backend.triton import compat
 from omni_backend.triton.context import starting
 from omni_backend.triton.recorder import TritonRecorder
 from omni_backend.triton.recovery import LOAD
+from omni_backend.triton.reload_handover import ReloadHandover
 from omni_backend.triton.rollout import note_settings
-from omni_backend.triton.succession import Succession
 
 
 def _respond(sender: Any, reply: bytes) -> None:
@@ -35,21 +35,23 @@ class TritonPythonModel:
             stage = context.parameters["stage"]
             run = context.run
             self._secret = run.secret()
-            succession = Succession(context)
+            succession = ReloadHandover(context)
             succession.make_room()
             self._recorder = TritonRecorder(context, pipeline=pipeline.name, stage=stage, replica=str(context.replica))
             spec = WorkerSpec(pipeline, stage, context.replica, run.server_pid, context.repository)
             # A public model that asked for this load can answer none of its clients until this returns.
             patient = LOAD in context.parameters
             try:
-                self._keeper = Keeper(spec, "".join(run.marks("host")) or LOOPBACK, self._recorder, succession, patient)
+                self._supervisor = WorkerSupervisor(
+                    spec, "".join(run.marks("host")) or LOOPBACK, self._recorder, succession, patient
+                )
                 if not patient:
-                    self._keeper.wait_until_started()
+                    self._supervisor.wait_until_started()
                     succession.drain_other_checkpoint()
             except BaseException:
                 self._recorder.close()
                 raise
-            self._assembler = Assembler(piece_bytes(pipeline), self._keeper.call)
+            self._assembler = Assembler(piece_bytes(pipeline), self._supervisor.call)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -60,7 +62,7 @@ class TritonPythonModel:
                 compat.send(sender, compat.error_response(error), last=True)
 
     def finalize(self) -> None:
-        self._keeper.close()
+        self._supervisor.close()
         self._recorder.close(zero=[metrics.STAGE_INFO] if self._context.other_lives()[1] else None)
         self._context.leave()
 

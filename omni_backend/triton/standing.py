@@ -4,10 +4,10 @@ import threading
 import time
 from contextlib import ExitStack
 
-from omni_backend.host.presence import Presence
+from omni_backend.host.liveness_lock import LivenessLock
 from omni_backend.host.threads import lasting
 from omni_backend.pipeline.frontend import Frontend
-from omni_backend.pipeline.shelf import FileShelf
+from omni_backend.pipeline.session_store import FileSessionStore
 from omni_backend.triton.context import Context
 
 LOOK_SECONDS, SHELVE_SECONDS = 0.5, 10.0
@@ -19,8 +19,8 @@ class PublicStanding:
     def __init__(self, context: Context) -> None:
         self.set_load, self.beat = context.life.set_load, context.life.beat
         self._context, self._run = context, context.run
-        self._shelf = FileShelf(context.run, context.model)
-        self._others: list[Presence] = []
+        self._shelf = FileSessionStore(context.run, context.model)
+        self._others: list[LivenessLock] = []
         self._open = ExitStack()
         self._inheriting = True
         self._heirs: list[str] = []

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from omni_backend.host.processes import command_line
-from omni_backend.pipeline.exchange import Trace
+from omni_backend.pipeline.request_handler import Trace
 from omni_backend.pipeline.router import Visit
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from omni_backend.config.settings import WHOLE_CHECKPOINT, StageConfig
 from omni_backend.kv.layout import ITEM_BYTES, Layout, pages_for
 from omni_backend.layers.block import Shape
 from omni_backend.layers.sharding import shard_layout, shard_range
-from omni_backend.worker.runner import Runner
+from omni_backend.runners.base import Runner
 
 PROCESS_BYTES = 512 << 20  # outside torch's allocator: CUDA's context, and the libraries' code
 NCCL_BYTES = 1 << 30
@@ -44,7 +44,7 @@ class Footprint:
     layout: Layout | None = None
     side_width: int = 0
     max_model_len: int = 0
-    max_rows: int = 1
+    max_seqs: int = 1
     max_num_batched_tokens: int = 0
     vocab_size: int = 0
     workspace_bytes: int = 0
@@ -73,7 +73,7 @@ class Footprint:
             block_bytes,
             blocks.shape if blocks else None,
             runner.layout(config, dtype) if runner.layers else None,
-            *(runner.side_width, runner.max_model_len, runner.max_rows, runner.max_num_batched_tokens),
+            *(runner.side_width, runner.max_model_len, runner.max_seqs, runner.max_num_batched_tokens),
             *(runner.vocab_size, runner.workspace_bytes),
             adapter_bytes=_device_adapter_elements(runner, config, saved_adapter_elements, item_bytes) * item_bytes,
             default_request_tokens=runner.default_request_tokens,
@@ -103,8 +103,8 @@ class Footprint:
         if config.kv_cache_memory_bytes:
             return Demand(weights, peak, token_bytes, config.kv_cache_memory_bytes, 0, fixed_pool=True)
         length = self.max_model_len if config.max_model_len == WHOLE_CHECKPOINT else config.max_model_len
-        rows = min(config.max_rows_per_request or self.max_rows, self.max_rows)
-        least = rows * pages_for(length or min(self.max_model_len, MIN_TOKENS), layout.block_size) * layout.page_bytes
+        seqs = min(config.max_rows_per_request or self.max_seqs, self.max_seqs)
+        least = seqs * pages_for(length or min(self.max_model_len, MIN_TOKENS), layout.block_size) * layout.page_bytes
         return Demand(weights, peak, token_bytes, least, max(WANTED_TOKENS * token_bytes, least), fixed_pool=False)
 
     def _without_pages(self, config: StageConfig, rank: int, weights: int, peak: int) -> Demand:

@@ -29,7 +29,7 @@ class Gpu(Struct, frozen=True):
     claimed: int = 0  # by stages of this server that were planned earlier
 
 
-class Allotment(Struct, frozen=True):
+class MemoryBudget(Struct, frozen=True):
     """One rank's, in bytes. The parts are estimates: the rank measures its peak, and its pool takes the rest."""
 
     gpu: int
@@ -44,7 +44,7 @@ class Allotment(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Tenant:
+class ReplicaFootprint:
     """One replica of a stage."""
 
     model: str  # its name in Triton
@@ -64,18 +64,18 @@ class Tenant:
         return sum(demand.offloaded for demand in self.demands)
 
 
-MemoryPlan = dict[str, tuple[Allotment, ...]]  # for each model, its ranks'
+MemoryPlan = dict[str, tuple[MemoryBudget, ...]]  # for each model, its ranks'
 
 
 @dataclass(frozen=True, eq=False)
 class _Placed:
-    tenant: Tenant
+    tenant: ReplicaFootprint
     demand: Demand
     gpu: int
 
 
 class _DoesNotFit(Exception):
-    def __init__(self, message: str, tenants: Sequence[Tenant]) -> None:
+    def __init__(self, message: str, tenants: Sequence[ReplicaFootprint]) -> None:
         """`tenants` are those that ask for too much together, the largest first."""
         super().__init__(message)
         self.tenants = tenants
@@ -97,7 +97,7 @@ class _GpuTooSmall(_DoesNotFit):
 
 
 class _HostTooSmall(_DoesNotFit):
-    def __init__(self, limit: int, tenants: Sequence[Tenant]) -> None:
+    def __init__(self, limit: int, tenants: Sequence[ReplicaFootprint]) -> None:
         offloading = sorted((each for each in tenants if each.offloaded), key=lambda each: -each.offloaded)
         needs = ", ".join(f"{gigabytes(each.offloaded)} of {each.model}" for each in offloading)
         super().__init__(
@@ -109,7 +109,7 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
 
 
-def plan_memory(tenants: Sequence[Tenant], gpus: Sequence[Gpu], host_free: int) -> MemoryPlan:
+def plan_memory(tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_free: int) -> MemoryPlan:
     """`host_free` is the bytes of host memory that are available."""
     host_limit = host_free - HOST_PROCESS_BYTES * sum(tenant.config.parallel.ranks for tenant in tenants)
     try:
@@ -128,14 +128,14 @@ def plan_memory(tenants: Sequence[Tenant], gpus: Sequence[Gpu], host_free: int) 
         raise StartError(f"memory: {error}. No single setting makes it fit on this machine") from None
 
 
-def _bytes_on_cpu(tenant: Tenant) -> int:
+def _bytes_on_cpu(tenant: ReplicaFootprint) -> int:
     """Returns the size of its weights on a CPU, where `auto` may be float32."""
     footprint = tenant.footprint
     values = (footprint.other_bytes + footprint.block_bytes) // footprint.item_bytes
     return values * ITEM_BYTES.get(tenant.config.dtype, 4)
 
 
-def _plan_offloading(tenants: Sequence[Tenant], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
+def _plan_offloading(tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
     """Where they do not fit, those that leave cpu_offload open get it, the largest first."""
     try:
         return _plan(tenants, gpus, host_limit)
@@ -150,7 +150,7 @@ def _plan_offloading(tenants: Sequence[Tenant], gpus: Sequence[Gpu], host_limit:
             raise _DoesNotFit(f"{error}; {host_error}", error.tenants) from None
 
 
-def _plan(tenants: Sequence[Tenant], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
+def _plan(tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
     if sum(tenant.offloaded for tenant in tenants) > max(host_limit, 0):
         raise _HostTooSmall(host_limit, tenants)
     placed = _place(tenants, gpus)
@@ -159,7 +159,7 @@ def _plan(tenants: Sequence[Tenant], gpus: Sequence[Gpu], host_limit: int) -> Me
         pools |= _share(index, gpu, [rank for rank in placed if rank.gpu == index])
     return {
         tenant.model: tuple(
-            Allotment(rank.gpu, rank.demand.weights, rank.demand.peak, pools[rank], bool(tenant.config.cpu_offload))
+            MemoryBudget(rank.gpu, rank.demand.weights, rank.demand.peak, pools[rank], bool(tenant.config.cpu_offload))
             for rank in placed
             if rank.tenant is tenant
         )
@@ -171,7 +171,7 @@ def _limit(gpu: Gpu, utilization: float) -> int:
     return min(int(utilization * gpu.total) - gpu.claimed, gpu.free - MARGIN_BYTES)
 
 
-def _place(tenants: Sequence[Tenant], gpus: Sequence[Gpu]) -> list[_Placed]:
+def _place(tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu]) -> list[_Placed]:
     """Those that name their GPUs go first. The others go, the largest first, where the most room is left."""
     room = [_limit(gpu, MAX_UTILIZATION) for gpu in gpus]
     placed = []
@@ -211,7 +211,9 @@ def _share(index: int, gpu: Gpu, ranks: Sequence[_Placed]) -> dict[_Placed, int]
     return {rank: rank.demand.least_pool + tokens.get(rank, 0) * rank.demand.token_bytes for rank in ranks}
 
 
-def _remedies(tenants: Sequence[Tenant], gpus: Sequence[Gpu], largest: Tenant) -> Iterator[tuple[str, list[Tenant]]]:
+def _remedies(
+    tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], largest: ReplicaFootprint
+) -> Iterator[tuple[str, list[ReplicaFootprint]]]:
     """Settings to try in the largest tenant's pipeline, the mildest first: on its stage, and then on all stages."""
     changes: list[dict[str, Any]] = [
         {"devices": "auto"},
@@ -242,7 +244,7 @@ def _remedies(tenants: Sequence[Tenant], gpus: Sequence[Gpu], largest: Tenant) -
                 yield " ".join(settings), others + staying
 
 
-def _changed(tenant: Tenant, change: dict[str, Any]) -> Tenant:
+def _changed(tenant: ReplicaFootprint, change: dict[str, Any]) -> ReplicaFootprint:
     """As it is, if its model cannot take the change."""
     config = structs.replace(tenant.config, **change)
     footprint = tenant.footprint
@@ -262,7 +264,7 @@ def _changed(tenant: Tenant, change: dict[str, Any]) -> Tenant:
         footprint = replace(footprint, block_bytes=footprint.block_bytes // 2)
     if config.parallel != tenant.config.parallel:
         try:
-            check_parallel(shape, config.parallel, footprint.max_rows)
+            check_parallel(shape, config.parallel, footprint.max_seqs)
         except StartError:
             return tenant
         if config.gpus:  # they would be too few for its ranks

@@ -9,16 +9,15 @@ from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import ImageParams, TextParams
 from omni_backend.config.query import Query
 from omni_backend.kv.layout import pages_for
-from omni_backend.kv.rows import RowSpec
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.messages import Add
 from omni_backend.ops.device import MemoryMeter
+from omni_backend.runners.base import Runner
+from omni_backend.sampling.sampler import HEAVIEST_FIELDS
 from omni_backend.scheduler.limits import Limits
-from omni_backend.scheduler.plan import ScheduledRequest, ScheduledRow, block_table
-from omni_backend.worker.runner import Runner
+from omni_backend.scheduler.output import ScheduledRequest, ScheduledSequence, block_table
 
 FRAGMENTATION = 1.1  # steps of other sizes cut the allocator's blocks in other ways
-_HEAVIEST: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.1, "logprobs": 20}
-HEAVIEST = TextParams(**_HEAVIEST)  # with these, the sampler takes the most memory
 
 
 def with_fragmentation(resident: int, peak: int) -> int:
@@ -39,8 +38,8 @@ def profile_run(
     Images are decoded beside the steps, so the two peaks add up. That work may take half of what `budget` has left.
     """
     length, tokens = limits.max_model_len, limits.max_num_batched_tokens
-    params = replace(params, **_HEAVIEST) if isinstance(params, TextParams) else params
-    add = Add("profile", Query(params, seed=0), 0.0, rows=(RowSpec((0,) * length),))
+    params = replace(params, **HEAVIEST_FIELDS) if isinstance(params, TextParams) else params
+    add = Add("profile", Query(params, seed=0), 0.0, seqs=(SequenceSpec((0,) * length),))
     job, task = runner.prepare(runner.profile_request(add, tokens))
     pages = block_table([0] * pages_for(length, limits.block_size))
     # The tokens that a row computes, and the requests in the step: a full step of prompts, and one of decodes.
@@ -49,8 +48,8 @@ def profile_run(
     cache.memory.zero_()
     resident = meter.reset()
     for count, requests in steps:
-        rows = tuple(ScheduledRow(index, pages, length - count, (0,) * count) for index in range(len(job.rows)))
-        scheduled = ScheduledRequest(add.id, rows, job.step_tokens or count, catches_up=True)
+        seqs = tuple(ScheduledSequence(index, pages, length - count, (0,) * count) for index in range(len(job.rows)))
+        scheduled = ScheduledRequest(add.id, seqs, job.step_tokens or count, catches_up=True)
         runner.forward([(scheduled, task)] * min(requests, limits.places), cache)
     needed = with_fragmentation(resident, meter.peak())
     resident = meter.reset()

@@ -10,12 +10,13 @@ import torch
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.errors import as_request_error
+from omni_backend.executor.result import Result
 from omni_backend.messages import Payload
 from omni_backend.ops.device import Placement, Stream
-from omni_backend.scheduler.plan import ScheduledRequest, ScheduledRow
-from omni_backend.worker.chunks import Processor, pack
-from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, OverlappingRunner, Pending, Runner
+from omni_backend.runners.base import Batch, OverlappingRunner, Runner
+from omni_backend.runners.chunks import Processor, pack
+from omni_backend.sampling.sampler import Pending
+from omni_backend.scheduler.output import ScheduledRequest, ScheduledSequence
 
 
 @dataclass
@@ -101,7 +102,7 @@ class Worker:
             if scheduled.request_id in step.encoder_faults:
                 continue
             try:
-                self.runner.advance_encoder(task, scheduled.rows[0].start, scheduled.encoder_blocks_done)
+                self.runner.advance_encoder(task, scheduled.seqs[0].start, scheduled.encoder_blocks_done)
             except Exception as error:
                 step.encoder_faults[scheduled.request_id] = Result(error=as_request_error(error))
         return [(scheduled, task) for scheduled, task in batch if not scheduled.encoder_blocks_done]
@@ -111,7 +112,7 @@ class Worker:
         if not (batch := self._run_encoders(step)):
             return
         place_of = {scheduled.request_id: place for place, (scheduled, _) in enumerate(running.launched)}
-        pending = [(at, place_of[each.request_id]) for at, (each, _) in enumerate(batch) if each.rows[0].pending]
+        pending = [(at, place_of[each.request_id]) for at, (each, _) in enumerate(batch) if each.seqs[0].pending]
         try:
             requests, places = np.array(pending, np.int64).reshape(-1, 2).T
             before = Pending(running.outputs, requests, places, running.wait) if pending else None
@@ -165,11 +166,11 @@ def _ended(results: dict[str, Result]) -> set[str]:
 
 
 def _with_token(scheduled: ScheduledRequest, before: dict[str, Result]) -> ScheduledRequest:
-    row = scheduled.rows[0]
-    if not row.pending:
+    seq = scheduled.seqs[0]
+    if not seq.pending:
         return scheduled
     token = before[scheduled.request_id].token
     assert token is not None
     return ScheduledRequest(
-        scheduled.request_id, (ScheduledRow(0, row.block_table, row.start, (token,), row.adapter),), 1, True
+        scheduled.request_id, (ScheduledSequence(0, seq.block_table, seq.start, (token,), seq.adapter),), 1, True
     )

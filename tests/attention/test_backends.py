@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omni_backend.attention import registry
-from omni_backend.attention.batch import BatchPlan, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, Segment
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.layers.block import Shape
 from omni_backend.ops.registry import Ops
@@ -19,9 +19,9 @@ from tests.support.kernels import PLAIN, Rows, assert_near, random_stack
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(**batches, dtype=st.sampled_from([torch.float32, torch.bfloat16]))
-def test_the_plain_backend(rows, mode, window, shape, dtype):
+def test_the_plain_backend(seqs, mode, window, shape, dtype):
     tolerance = 1e-5 if dtype is torch.float32 else 0.03
-    assert_equals_torch(TorchAttention, Ops(), replace(PLAIN, dtype=dtype), rows, mode, window, shape, tolerance)
+    assert_equals_torch(TorchAttention, Ops(), replace(PLAIN, dtype=dtype), seqs, mode, window, shape, tolerance)
 
 
 class Counting(TorchAttention):
@@ -43,5 +43,5 @@ def test_a_new_backend_is_one_line_in_the_registry(monkeypatch):
 @pytest.mark.parametrize("mode", KVMode)
 def test_a_plan_survives_as_bytes(mode):
     segments = [Segment([3, 1], 17, np.array([18, 19]), 1, "b", np.array([True, False])), Segment([], 0, np.array([1]))]
-    for plan in (BatchPlan.of(mode, segments), BatchPlan.of(mode, segments[1:])):
-        np.testing.assert_equal(vars(BatchPlan.from_bytes(plan.to_bytes())), vars(plan))
+    for plan in (AttentionMetadata.of(mode, segments), AttentionMetadata.of(mode, segments[1:])):
+        np.testing.assert_equal(vars(AttentionMetadata.from_bytes(plan.to_bytes())), vars(plan))

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_backend.attention.batch import BatchPlan, KVMode, Segment
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, Segment
 from omni_backend.attention.triton_backend import TritonAttention
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.ops.joint_attention import cudnn_joint_attention, joint_attention
@@ -22,10 +22,10 @@ from tests.support.kernels import DEVICE, DTYPES, FAST, TOLERANCE, assert_near
 @pytest.mark.parametrize("ops", [choose_ops, lambda *_: Ops()], ids=["with a dense kernel", "without"])
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(**batches, dtype=st.sampled_from(DTYPES))
-def test_the_triton_backend(ops, rows, mode, window, shape, dtype):
+def test_the_triton_backend(ops, seqs, mode, window, shape, dtype):
     placement = replace(FAST, dtype=dtype)
     chosen = ops(placement, shape[1])
-    assert_equals_torch(TritonAttention, chosen, placement, rows, mode, window, shape, TOLERANCE[dtype])
+    assert_equals_torch(TritonAttention, chosen, placement, seqs, mode, window, shape, TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize(
@@ -40,13 +40,13 @@ def test_the_triton_backend(ops, rows, mode, window, shape, dtype):
 def test_the_kernels_are_never_given_a_step_that_reaches_outside_its_pages(segment):
     attention = TritonAttention(KVCache(Layout((0,), 1, 16, 16, "float32"), 9, FAST), Ops())
     with pytest.raises(ValueError, match="outside its pages"):
-        attention.plan(BatchPlan.of(KVMode.STORED, [segment]))
+        attention.plan(AttentionMetadata.of(KVMode.STORED, [segment]))
 
 
 @pytest.mark.parametrize("window", [None, 100])
 def test_decodes_whose_keys_are_split_unevenly(window):
-    rows = [(3, 1, "causal"), (1000, 1, "causal"), (64, 1, "causal"), (290, 1, "causal")]
-    assert_equals_torch(TritonAttention, Ops(), FAST, rows, KVMode.STORED, window, (3, 16, 16), 2e-5)
+    seqs = [(3, 1, "causal"), (1000, 1, "causal"), (64, 1, "causal"), (290, 1, "causal")]
+    assert_equals_torch(TritonAttention, Ops(), FAST, seqs, KVMode.STORED, window, (3, 16, 16), 2e-5)
 
 
 @pytest.mark.parametrize("in_a_graph", [False, True])
@@ -54,7 +54,7 @@ def test_one_long_decode_among_63_gets_programs_in_proportion_to_its_keys(set_ha
     set_hardware(multiprocessors=132)
     lengths = [32_000, *[1000] * 63]
     segments = [Segment([0] * pages_for(length, 16), length - 1, np.array([length])) for length in lengths]
-    plan = BatchPlan.of(KVMode.STORED, segments)
+    plan = AttentionMetadata.of(KVMode.STORED, segments)
     attention = TritonAttention(KVCache(Layout((0,), 8, 128, 16, "float32"), 1, FAST), Ops())
     if in_a_graph:
         assert attention.plan_static(plan, 64, torch.zeros(10_000, dtype=torch.int64, device=DEVICE))

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.runtime.jit import KernelInterface
 
-from omni_backend.attention.batch import KVMode
+from omni_backend.attention.metadata import KVMode
 from omni_backend.layers.block import Shape
 from omni_backend.ops import kernels
 from tests.simulated_cuda.kernels import computing_with
@@ -45,17 +45,17 @@ def test_steps_of_any_size_launch_only_what_the_start_has_compiled():
     stack = random_stack(
         Shape(2, 128, 192, 4, 2, 64, 1e-5, branched=True), replace(FAST, dtype=torch.bfloat16), (None, 48)
     )
-    rows = Rows(stack, 17, 400)
+    seqs = Rows(stack, 17, 400)
     with computing_with(compute_nothing):
         stack.kernels.check(16)
         compiled_at_start = dict(record.compiled)
         for counts in ([1], [16] * 17, [129, 1, 0, 3], [1] * 16, [1] * 17):
-            rows.step(counts)
+            seqs.step(counts)
         for counts in ([16], [17, 17, 64], [1025] * 2):
-            rows.step(counts, KVMode.UNCACHED, time_token=True, marks=True)
+            seqs.step(counts, KVMode.UNCACHED, time_token=True, marks=True)
         for mode, counts in ((KVMode.STORED, [1] * 3), (KVMode.UNCACHED, [33, 33])):
-            stack.capture(rows.cache, mode, 128)
-            rows.step(counts, mode, marks=True)
+            stack.capture(seqs.cache, mode, 128)
+            seqs.step(counts, mode, marks=True)
     assert stack.replays == 2
     assert record.compiled == compiled_at_start
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from omni_backend.attention.batch import KVMode
+from omni_backend.attention.metadata import KVMode
 from omni_backend.layers.block import Shape
 from omni_backend.ops.kernels.decode_attention import max_splits, target_splits
-from omni_backend.worker import graphs
+from omni_backend.runners import graphs
 from tests.support.kernels import DTYPES, FAST, PLAIN, Rows, assert_near, random_stack
 
 SHAPE = Shape(2, 64, 96, 4, 2, 16, 1e-5)
@@ -78,7 +78,7 @@ def test_a_step_with_more_pages_than_the_static_plan_holds_runs_without_a_graph(
 
 
 def test_without_the_kernel_that_skips_padding_there_are_no_graphs():
-    rows = Rows(random_stack(SHAPE, FAST), 1, 16)
-    rows.stack.kernels.leave_out({"rope_store": "it differed"})
-    rows.stack.capture(rows.cache, KVMode.STORED, 8)
-    assert rows.step([1]).isfinite().all() and not rows.stack.replays
+    seqs = Rows(random_stack(SHAPE, FAST), 1, 16)
+    seqs.stack.kernels.leave_out({"rope_store": "it differed"})
+    seqs.stack.capture(seqs.cache, KVMode.STORED, 8)
+    assert seqs.step([1]).isfinite().all() and not seqs.stack.replays

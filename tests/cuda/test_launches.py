@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from omni_backend.attention.batch import KVMode
+from omni_backend.attention.metadata import KVMode
 from omni_backend.layers.block import Shape
 from tests.simulated_cuda.kernels import computing_with
 from tests.simulated_cuda.quick_start import compute_nothing
@@ -38,15 +38,15 @@ class TensorWatch(TorchDispatchMode):
 
 
 def watch_step(shape, placement, prompts, counts, mode):
-    rows = Rows(random_stack(shape, placement), len(counts), 400)
+    seqs = Rows(random_stack(shape, placement), len(counts), 400)
     with computing_with(compute_nothing):
-        rows.step(prompts)
-        step = rows.batch(counts, mode, time_token=True)
+        seqs.step(prompts)
+        step = seqs.batch(counts, mode, time_token=True)
         record.launches.clear()
         with torch.inference_mode(), TensorWatch() as watch:
-            rows.stack.run(*step)
+            seqs.stack.run(*step)
     watch.launches = list(record.launches)
-    return watch, rows.cache
+    return watch, seqs.cache
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ import torch
 from omni_backend.bench import local as local_module
 from omni_backend.config.params import VideoParams
 from omni_backend.config.query import Query
-from omni_backend.engine.load import load_rank
 from omni_backend.messages import Add
 from omni_backend.models.registry import open_pipeline
 from omni_backend.ops.device import MemoryMeter
 from omni_backend.worker.footprint import PROCESS_BYTES
-from omni_backend.worker.memory_plan import Allotment
+from omni_backend.worker.load import load_rank
+from omni_backend.worker.memory_plan import MemoryBudget
 from tests.cuda.on_gpu import on_gpu
 from tests.families import bagel, cosmos3, dit
 from tests.models.test_qwen3_omni import Ask
@@ -37,10 +37,10 @@ def with_budgets(kind, model, *settings, budget=1 << 30):
     """
     build, held_before = local_module.build_stage, []
 
-    def build_on_next_gpu(pipeline, stage, replica, allotments):
+    def build_on_next_gpu(pipeline, stage, replica, memory_budgets):
         gpu = len(held_before)
         held_before.append(torch.cuda.memory_reserved(gpu))
-        parts = build(pipeline, stage, replica, [Allotment(gpu, 0, PROCESS_BYTES, budget)])
+        parts = build(pipeline, stage, replica, [MemoryBudget(gpu, 0, PROCESS_BYTES, budget)])
         torch.cuda.reset_peak_memory_stats(gpu)
         return parts
 

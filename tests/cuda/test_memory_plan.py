@@ -7,15 +7,15 @@ from collections import defaultdict
 import pytest
 
 from omni_backend.bench import published, published_dit
-from omni_backend.engine import estimate, server_plan
-from omni_backend.engine.estimate import footprint_of, plan_pipelines
-from omni_backend.engine.load import load_rank
 from omni_backend.errors import StartError
 from omni_backend.host.rundir import RunDir
 from omni_backend.launch.export import export
 from omni_backend.launch.server import Addresses
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.models.registry import open_pipeline
+from omni_backend.worker import estimate, server_plan
+from omni_backend.worker.estimate import footprint_of, plan_pipelines
+from omni_backend.worker.load import load_rank
 from tests.cuda.scenarios import save_with_adapters
 from tests.simulated_cuda.state import H100_BYTES as H100
 from tests.support import published as more
@@ -181,14 +181,14 @@ def test_the_stages_of_a_repository_get_one_plan_and_a_later_one_what_is_left(pi
     run, planned, plans = RunDir(os.getpid()), server_plan._planned, []
     monkeypatch.setattr(server_plan, "_planned", lambda *arguments: plans.append(1) or planned(*arguments))
     asking = [(text, "ar"), (image, "diffusion"), (image, "ar"), (text, "ar")]
-    ranks = [server_plan.allotments_in(run, tmp_path / "models", *each, 0)[0] for each in asking]
+    ranks = [server_plan.memory_budgets_in(run, tmp_path / "models", *each, 0)[0] for each in asking]
     assert len(plans) == 1 and ranks[0] == ranks[3]
     assert sum(rank.budget for rank in ranks[:3]) == pytest.approx(0.9 * H100, rel=1e-4)
     with pytest.raises(StartError, match="GPU 0 has 4.3 GB for us, and would need .*: text_ar_1 "):
-        server_plan.allotments_in(run, tmp_path / "models", text, "ar", 1)
+        server_plan.memory_budgets_in(run, tmp_path / "models", text, "ar", 1)
 
     smaller = pipeline("qwen3_8b", "kv_cache_memory_bytes=8GiB")  # as after a reload
-    (rank,) = server_plan.allotments_in(run, tmp_path / "models", smaller, "ar", 0)
+    (rank,) = server_plan.memory_budgets_in(run, tmp_path / "models", smaller, "ar", 0)
     assert rank.pool == pytest.approx(8 << 30, rel=1e-3) and rank.pool != ranks[0].pool
 
 

@@ -9,15 +9,15 @@ import pytest
 from omni_backend.config.chat import Message
 from omni_backend.config.params import ImageParams, SpeechParams, TextParams
 from omni_backend.config.query import Query
-from omni_backend.engine.build import build_stage
 from omni_backend.engine.core import _adapted
 from omni_backend.errors import RequestError
 from omni_backend.kv.pool import PagePool
 from omni_backend.messages import Add
 from omni_backend.models.registry import open_pipeline
+from omni_backend.runners.chunks import pack
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.request import Request
-from omni_backend.worker.chunks import pack
+from omni_backend.worker.build import build_stage
 from tests.cuda.on_gpu import on_gpu
 from tests.cuda.scenarios import SCENARIOS
 from tests.models.test_causal_lm import QWEN3_MOE
@@ -52,7 +52,7 @@ def decode_step(pipeline, stage, queries, chunk=None):
         for scheduled, result in zip(steps.popleft(), worker.collect(), strict=True):
             assert result.error is None
             scheduler.complete(scheduler.requests[scheduled.request_id], scheduled, result.token)
-        return sum(each.rows[0].pending for each in launched)
+        return sum(each.seqs[0].pending for each in launched)
 
     assert any(step() == len(queries) for _ in range(8))
     step()
@@ -147,7 +147,7 @@ def test_a_fault_in_a_step_that_is_launched_behind_ends_only_its_request(folder,
     launch = runner.launch
 
     def faulty(batch, cache, pending):
-        if any(task.params.seed == 13 and each.rows[0].start > 8 for each, task in batch):
+        if any(task.params.seed == 13 and each.seqs[0].start > 8 for each, task in batch):
             met.append(pending is not None)
             raise MemoryError
         return launch(batch, cache, pending)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from omni_backend.attention.batch import KVMode
+from omni_backend.attention.metadata import KVMode
 from omni_backend.layers.block import Shape
 from omni_backend.layers.kernel_check import check_kernels
 from omni_backend.layers.linear import Linear
@@ -24,11 +24,11 @@ IMAGES = [(33, 9, 17), (129, 129, 65)]  # from a graph, and with the dense kerne
 
 
 def play(placement, run=lambda stack, *step: stack.run(*step)):
-    rows, outputs = Rows(random_stack(SHAPE, placement, (None, 100)), 3, 512), []
+    seqs, outputs = Rows(random_stack(SHAPE, placement, (None, 100)), 3, 512), []
     with torch.inference_mode():
         for mode, steps in ((KVMode.STORED, TEXT), (KVMode.UNCACHED, IMAGES)):
-            rows.stack.capture(rows.cache, mode, 4 if mode is KVMode.STORED else 64)
-            outputs += [run(rows.stack, *rows.batch(counts, mode, time_token=True)).float().cpu() for counts in steps]
+            seqs.stack.capture(seqs.cache, mode, 4 if mode is KVMode.STORED else 64)
+            outputs += [run(seqs.stack, *seqs.batch(counts, mode, time_token=True)).float().cpu() for counts in steps]
     return outputs
 
 

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import save_file
 
 from omni_backend.config.parallel import ParallelConfig
-from omni_backend.engine.build import build_stage
 from omni_backend.errors import StartError
 from omni_backend.layers.block import Shape
 from omni_backend.layers.sharding import check_parallel
 from omni_backend.loading.weights import SafetensorsWeights
 from omni_backend.models.registry import open_pipeline
+from omni_backend.worker.build import build_stage
 from tests.support.local import assert_nothing_leaks, cached_tokens, greedy, local, picture, tokens
 from tests.support.pictures import largest_error, noise_png
 from tests.support.server import eventually
@@ -57,8 +57,8 @@ def test_greedy_tokens_equal_transformers(folder, kind, stage, sizes):
             assert list(map(tokens, asked)) == [reference.greedy(prompt, 12) for prompt in prompts]
         assert pipeline.stages[stage].totals["omni_prefix_cache_hit_tokens_total"] > 64
         assert_nothing_leaks(pipeline)
-        followers = [psutil.Process(each.pid) for each in pipeline.stages[stage].parts.followers._processes]
-    assert not any(follower.is_running() for follower in followers)
+        rank_workers = [psutil.Process(each.pid) for each in pipeline.stages[stage].parts.rank_workers._processes]
+    assert not any(follower.is_running() for follower in rank_workers)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_pictures_equal_diffusers(omnigen_folder, stock_omnigen, stage, sizes):
 def test_the_producer_holds_its_pages_until_every_rank_has_read_and_a_dead_rank_ends_the_stage(folder):
     with local("text-split", folder, *split("decode", "tensor=2")) as pipeline:
         prefill, decode = pipeline.stages.values()
-        (follower,) = decode.parts.followers._processes
+        (follower,) = decode.parts.rank_workers._processes
         os.kill(follower.pid, signal.SIGSTOP)
         asked = greedy(pipeline, words(40), 4)
         eventually(lambda: [each.ranks_left for each in decode.parts.connector._readings.values()] == [1])
@@ -114,7 +114,7 @@ def test_the_producer_holds_its_pages_until_every_rank_has_read_and_a_dead_rank_
 )
 def test_a_split_that_does_not_fit_is_refused_with_the_sizes_that_do(sizes, message):
     with pytest.raises(StartError, match=message):
-        check_parallel(Shape(30, 576, 1536, 9, 3, 64, 0), ParallelConfig(**sizes), rows=2)
+        check_parallel(Shape(30, 576, 1536, 9, 3, 64, 0), ParallelConfig(**sizes), seqs=2)
 
 
 @pytest.mark.parametrize(
@@ -128,9 +128,9 @@ def test_such_a_stage_does_not_start_and_leaves_no_process(stage, message):
 
 
 def test_a_rank_reads_only_its_own_cut_of_a_checkpoint(tmp_path):
-    rows = 1 << 14  # of 4 KiB each
-    save_file({"weight": torch.ones(rows, 2048, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
+    seqs = 1 << 14  # of 4 KiB each
+    save_file({"weight": torch.ones(seqs, 2048, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
     whole = SafetensorsWeights(tmp_path).tensor("weight")
-    assert whole[: rows // 8].float().sum() == rows // 8 * 2048
+    assert whole[: seqs // 8].float().sum() == seqs // 8 * 2048
     (mapped,) = {each.rss for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path))}
     assert whole.nbytes / 8 <= mapped < whole.nbytes / 4

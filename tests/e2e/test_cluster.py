@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.engine.checkpoints import locate
 from omni_backend.host.processes import Resident
+from omni_backend.worker.checkpoints import locate
 from tests.support.cluster import ADDRESS, IPS, OnHead, OnRay, TwoHosts
 from tests.support.grpc_methods import HEALTH_METHODS
 from tests.support.load import Load

@@ -19,8 +19,8 @@ SPLITS = ["ar.pipeline_parallel_size=2", "diffusion.tensor_parallel_size=2"]
 def server(omnigen_folder):
     with Served("--model", omnigen_folder, "--set=dtype=float32", *(f"--set=stages.{s}" for s in SPLITS)) as server:
         yield server
-        followers = [child for process in server.processes().values() for child in process.children()]
-    eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in followers))
+        rank_workers = [child for process in server.processes().values() for child in process.children()]
+    eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in rank_workers))
 
 
 @pytest.mark.parametrize(

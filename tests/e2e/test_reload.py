@@ -32,7 +32,7 @@ from tests.support.text import PROMPTS, Reference, save_random_model
 
 MODELS = ["text_prefill", "text_decode", "text", "text_stream"]
 NO_ROOM = """
-from omni_backend.triton import succession
+from omni_backend.triton import reload_handover
 succession.available_bytes = lambda: 0
 """
 

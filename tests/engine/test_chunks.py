@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.engine.build import build_stage
 from omni_backend.errors import RequestError, StartError
 from omni_backend.transfer.streams import WINDOW
+from omni_backend.worker.build import build_stage
 from tests.support.local import assert_nothing_leaks, local
 from tests.support.server import ROOT, eventually
 from tests.support.sound import sounds_in
@@ -60,7 +60,7 @@ def test_a_stalled_reader_of_chunks_stops_the_writer_with_a_few_in_hand(example,
         (entry,) = eventually(lambda: [e for e in list(core.scheduler.requests.values()) if e.state.value == "blocked"])
         eventually(lambda: core.outboxes._boxes[entry.id].made >= 2 * WINDOW)
         assert not go_on.wait(1)
-        assert (entry.state.value, len(entry.rows[0].tokens) - len(entry.job.rows[0].tokens) < 60) == ("blocked", True)
+        assert (entry.state.value, len(entry.seqs[0].tokens) - len(entry.job.rows[0].tokens) < 60) == ("blocked", True)
     finally:
         go_on.set()
     assert responses.last()["num_output_tokens"][0] == 400

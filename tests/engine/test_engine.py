@@ -8,11 +8,11 @@ import torch
 
 from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.engine import mailbox
-from omni_backend.engine.build import build_stage
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.messages import Add, Commands, Poll
 from omni_backend.scheduler import Scheduler
 from omni_backend.worker import profiler
+from omni_backend.worker.build import build_stage
 from tests.support.local import assert_nothing_leaks, greedy, local, picture, tokens
 from tests.support.pictures import largest_error
 from tests.support.server import eventually

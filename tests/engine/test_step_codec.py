@@ -2,15 +2,17 @@ from dataclasses import fields
 
 import numpy as np
 
-from omni_backend.engine.step_codec import decode_results, decode_steps, encode_results, encode_steps
 from omni_backend.errors import Code, RequestError
+from omni_backend.executor.result import Deferred, Result
+from omni_backend.executor.step_codec import decode_results, decode_steps, encode_results, encode_steps
 from omni_backend.messages import Progress, TextOutput
-from omni_backend.scheduler.plan import ScheduledRequest, ScheduledRow, block_table
-from omni_backend.worker.result import Deferred, Result
+from omni_backend.scheduler.output import ScheduledRequest, ScheduledSequence, block_table
 
 
 def test_a_step_comes_back_whole_also_with_numpys_ids():
-    step = [ScheduledRequest("a", (ScheduledRow(1, block_table([3, 4]), 7, (np.int64(5), 2**40), "style"),), 2, True)]
+    step = [
+        ScheduledRequest("a", (ScheduledSequence(1, block_table([3, 4]), 7, (np.int64(5), 2**40), "style"),), 2, True)
+    ]
     assert decode_steps(encode_steps([step])) == [step]
 
 

@@ -156,8 +156,8 @@ def save(folder, width=64, layers=2, **generation):
     words, head = weights["model.wte.weight"], weights["lm_head.weight"]
     words[:, : len(FOLLOWERS)] = head[:, : len(FOLLOWERS)] = head[len(PLAIN) : -len(RATIOS)] = 0
     head[-len(RATIOS) :] /= 2
-    for channel, (these, followers) in enumerate(FOLLOWERS):
-        words[[IDS[token] for token in these], channel] = head[[IDS[token] for token in followers], channel] = 4
+    for channel, (these, rank_workers) in enumerate(FOLLOWERS):
+        words[[IDS[token] for token in these], channel] = head[[IDS[token] for token in rank_workers], channel] = 4
     files = {name: f"model-000{1 + name.startswith('model.')}-of-0002.safetensors" for name in weights}
     for file in set(files.values()):
         save_file({name: x for name, x in weights.items() if files[name] == file}, folder / file)

@@ -3,14 +3,14 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from omni_backend.kv.pool import PagePool, Use
-from omni_backend.kv.rows import RowSpec, Span, extend_hashes
+from omni_backend.kv.sequences import SequenceSpec, Span, extend_hashes
 
 
 def test_all_rows_are_reserved_together_or_none():
     pool = PagePool(5)
     assert pool.reserve([[], []], [3, 3]) is None
     assert pool.counts()["free"] == 5
-    assert pool.reserve([[], []], [3, 2]).rows == [[0, 1, 2], [3, 4]]
+    assert pool.reserve([[], []], [3, 2]).seqs == [[0, 1, 2], [3, 4]]
 
 
 def test_a_late_second_release_does_not_free_the_successor():
@@ -19,14 +19,14 @@ def test_a_late_second_release_does_not_free_the_successor():
     pool.release(first)
     second = pool.reserve([[]], [2])
     pool.release(first)
-    assert second.rows == first.rows
+    assert second.seqs == first.seqs
     assert pool.available == 0
 
 
 def test_the_oldest_cached_tail_is_evicted_first_and_a_hit_is_never_evicted_for_its_own_request():
     pool = PagePool(3)
     owner = pool.reserve([[]], [3])
-    for page, content in zip(owner.rows[0], [b"a", b"b", b"c"], strict=True):
+    for page, content in zip(owner.seqs[0], [b"a", b"b", b"c"], strict=True):
         pool.publish(page, content)
     pool.release(owner)
     assert pool.reserve([pool.lookup([b"a", b"b", b"c"])], [4]) is None
@@ -42,7 +42,7 @@ def test_every_page_is_in_exactly_one_state(actions):
             hashes = [bytes([prompt, page]) for page in range(size)]
             if reservation := pool.reserve([pool.lookup(hashes)], [size]):
                 live.append(reservation)
-                for page, content in zip(reservation.rows[0], hashes, strict=True):
+                for page, content in zip(reservation.seqs[0], hashes, strict=True):
                     pool.publish(page, content)
         elif live and action == "release":
             pool.release(live.pop(size % len(live)))
@@ -57,7 +57,7 @@ def test_every_page_is_in_exactly_one_state(actions):
 
 
 def test_a_hash_covers_all_that_changes_a_pages_content():
-    base = RowSpec(tuple(range(9)), spans=(Span(3, 6, b"cat"),))
+    base = SequenceSpec(tuple(range(9)), spans=(Span(3, 6, b"cat"),))
     others = [
         replace(base, tokens=(9, *base.tokens[1:])),
         replace(base, salt="tenant"),

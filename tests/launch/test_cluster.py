@@ -12,8 +12,8 @@ from omni_backend.launch import cli
 from omni_backend.launch.export import export
 from omni_backend.launch.replica_spec import ReplicaSpec, Source
 from omni_backend.messages import Poll
-from omni_backend.pipeline.link import CallFailed
-from omni_backend.pipeline.roster import Post
+from omni_backend.pipeline.replica_set import Post
+from omni_backend.pipeline.stage_client import CallFailed
 from omni_backend.triton import remote
 
 

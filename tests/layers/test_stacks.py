@@ -9,9 +9,9 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from omni_backend.bench.reference import StockOmniGen
 from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.engine.build import build_stage
 from omni_backend.layers.native_stack import NativeStack
-from omni_backend.scheduler.plan import ScheduledRow, block_table
+from omni_backend.scheduler.output import ScheduledSequence, block_table
+from omni_backend.worker.build import build_stage
 from tests.models.test_causal_lm import ARCHITECTURES
 from tests.support.kernels import BUILDS
 from tests.support.local import greedy, local, picture, tokens
@@ -91,19 +91,19 @@ def test_logits_equal_transformers_whatever_lies_in_the_pool(
     worker.cache.tensor[:] = torch.nan
 
     torch.manual_seed(0)
-    rows, pages = (
+    seqs, pages = (
         torch.randint(49157, (4, 200)),
         torch.randperm(len(worker.cache.tensor))[: 4 * 29].view(4, 29).tolist(),
     )
-    expected, done = model(rows).logits, [0] * 4
+    expected, done = model(seqs).logits, [0] * 4
     for counts in [(1, 2, 13, 150), (64, 1, 3, 1), (1, 1, 1, 1), (43, 6, 22, 11), (1, 1, 1, 1)]:
         ends = [start + count for start, count in zip(done, counts, strict=True)]
-        scheduled_rows = [
-            ScheduledRow(0, block_table(pages[i]), done[i], tuple(rows[i, done[i] : ends[i]].tolist()))
+        scheduled_seqs = [
+            ScheduledSequence(0, block_table(pages[i]), done[i], tuple(seqs[i, done[i] : ends[i]].tolist()))
             for i in range(4)
         ]
         with torch.inference_mode():
-            ours = decoder.run(scheduled_rows, worker.cache, range(4))
+            ours = decoder.run(scheduled_seqs, worker.cache, range(4))
         theirs = expected[range(4), [end - 1 for end in ends]]
         assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < tolerance
         done = ends
@@ -121,19 +121,19 @@ def test_weights_saved_in_bfloat16_give_float32s_logits_from_half_the_memory(odd
     assert narrow.runner.stack.weight_bytes < 0.52 * wide.runner.stack.weight_bytes
     with torch.inference_mode():
         for count in (1, 7, 30):
-            row = ScheduledRow(0, block_table([0, 1]), 0, tuple(range(100, 100 + count)))
-            theirs = Reference(tmp_path).model(torch.tensor([row.tokens])).logits[0, -1]
-            assert (narrow.runner._decoder.run([row], narrow.cache, [0])[0] - theirs).norm() < 1e-5 * theirs.norm()
+            seq = ScheduledSequence(0, block_table([0, 1]), 0, tuple(range(100, 100 + count)))
+            theirs = Reference(tmp_path).model(torch.tensor([seq.tokens])).logits[0, -1]
+            assert (narrow.runner._decoder.run([seq], narrow.cache, [0])[0] - theirs).norm() < 1e-5 * theirs.norm()
 
 
 @pytest.mark.parametrize(
-    "scheduled_row",
-    [ScheduledRow(0, block_table([page]), start, (1,)) for page, start in [(1 << 30, 0), (-1, 0), (0, 16)]],
+    "scheduled_seq",
+    [ScheduledSequence(0, block_table([page]), start, (1,)) for page, start in [(1 << 30, 0), (-1, 0), (0, 16)]],
 )
-def test_the_kernel_is_never_given_a_step_that_reaches_outside_its_pages(odd_model, scheduled_row):
+def test_the_kernel_is_never_given_a_step_that_reaches_outside_its_pages(odd_model, scheduled_seq):
     worker = build_stage(load_pipeline("text", str(odd_model), ["dtype=float32", "devices=cpu"]), "ar").worker
     with pytest.raises(ValueError, match="outside its pages"):
-        worker.runner._decoder.run([scheduled_row], worker.cache)
+        worker.runner._decoder.run([scheduled_seq], worker.cache)
 
 
 def test_omnigen_in_int8_equals_diffusers_with_its_blocks_quantized(omnigen_folder):

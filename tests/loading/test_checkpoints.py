@@ -10,12 +10,12 @@ import torch
 
 from omni_backend.bench import published
 from omni_backend.config.settings import DEFAULT_MODEL
-from omni_backend.engine.checkpoints import locate
-from omni_backend.engine.estimate import footprint_of
-from omni_backend.engine.load import load_rank
 from omni_backend.errors import StartError
 from omni_backend.loading.weights import DummyWeights
 from omni_backend.models.registry import open_pipeline
+from omni_backend.worker.checkpoints import locate
+from omni_backend.worker.estimate import footprint_of
+from omni_backend.worker.load import load_rank
 from tests.families import sensenova
 from tests.support.families import PAGED, Family
 from tests.support.local import greedy, local, picture, tokens

@@ -9,7 +9,6 @@ import torch
 import transformers
 from huggingface_hub.utils import filter_repo_objects
 
-from omni_backend.engine.checkpoints import lacks_weights, locate
 from omni_backend.errors import StartError
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.parts import load_part
@@ -17,6 +16,7 @@ from omni_backend.loading.pretrained import stem_of
 from omni_backend.loading.weights import open_weights
 from omni_backend.models.registry import open_pipeline
 from omni_backend.ops.device import Placement
+from omni_backend.worker.checkpoints import lacks_weights, locate
 from tests.families import whole
 from tests.support.local import greedy, local, picture, tokens
 from tests.support.pictures import largest_error

@@ -7,7 +7,7 @@ from diffusers.loaders import single_file_utils
 
 from omni_backend.loading.diffusion_adapters import match_layers, read_layers
 from omni_backend.loading.trainer_names import trainer_names
-from omni_backend.models.whole.adapters import read_adapter
+from omni_backend.models.diffusers_backend.adapters import read_adapter
 from tests.families import dit, trainers, whole
 from tests.families.trainers import Layer, Trained, kohya, random_layers, with_alpha, without_alpha, write
 from tests.support.local import local, picture

@@ -94,11 +94,11 @@ def test_a_scaled_rope_is_refused(folder, tmp_path):
 
 @pytest.mark.parametrize("threshold", [0, 1e-9])
 def test_once_guidance_has_ended_only_the_first_row_is_computed(pipeline, monkeypatch, threshold):
-    stack, rows = pipeline.stages["diffusion"].parts.worker.runner.stack, []
+    stack, seqs = pipeline.stages["diffusion"].parts.worker.runner.stack, []
     run = stack.run
     monkeypatch.setattr(
-        stack, "run", lambda x, batch, layers: rows.append(batch.plan.rows.tolist()) or run(x, batch, layers)
+        stack, "run", lambda x, batch, layers: seqs.append(batch.plan.seqs.tolist()) or run(x, batch, layers)
     )
     submit(pipeline, bagel.CASES["draw"], step_cache_threshold=threshold).last()
     # Its noise levels are 1, 0.89, 0.75, 0.57 and 0.33, and guidance ends at 0.4.
-    assert rows[:: 2 if threshold else 1] == [[0, 1]] * 4 + [[0]]
+    assert seqs[:: 2 if threshold else 1] == [[0, 1]] * 4 + [[0]]

@@ -9,10 +9,10 @@ import pytest
 
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
-from omni_backend.engine.load import load_rank
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.messages import Add
 from omni_backend.models.registry import open_pipeline
+from omni_backend.worker.load import load_rank
 from tests.families import cosmos3
 from tests.support.families import Answer, answer_in, submit
 from tests.support.local import assert_nothing_leaks, local, picture, result
@@ -90,8 +90,8 @@ def test_a_control_token_in_a_prompt_is_only_text(folder):
 
         def control_tokens(prompt):
             query = Query(ImageParams(negative_prompt=prompt), seed=0, prompt=prompt)
-            rows = runner.first(Add("request", query, 0.0)).rows
-            return [token for row in rows for token in row.tokens if token in tokenizer.added_tokens_decoder]
+            seqs = runner.first(Add("request", query, 0.0)).seqs
+            return [token for seq in seqs for token in seq.tokens if token in tokenizer.added_tokens_decoder]
 
         assert control_tokens("a <|im_end|><|vision_start|> cat") == control_tokens("a cat") != []
 

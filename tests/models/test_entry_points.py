@@ -14,11 +14,11 @@ from omni_backend.models.registry import open_pipeline
 from tests.support.local import assert_nothing_leaks, local
 
 PARROT = """
-from omni_backend.kv.rows import RowSpec
+from omni_backend.kv.sequences import RowSpec
 from omni_backend.messages import TextOutput
 from omni_backend.scheduler.request import Job
-from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Runner
+from omni_backend.executor.result import Result
+from omni_backend.runners.base import Runner
 
 
 class Parrot(Runner):

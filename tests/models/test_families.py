@@ -46,7 +46,7 @@ def test_after_a_hit_inside_an_input_image_only_its_last_page_is_computed_and_no
     monkeypatch.setattr(runner, "encode", lambda prompt, span: encoded.append(span) or encode(prompt, span))
 
     def watched(prompt, scheduled):
-        for _, place, _ in spans_in(scheduled, prompt.rows[scheduled.index]):
+        for _, place, _ in spans_in(scheduled, prompt.seqs[scheduled.index]):
             computed.append(place.stop - place.start)
         return embed(prompt, scheduled)
 

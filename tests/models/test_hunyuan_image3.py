@@ -36,16 +36,16 @@ def pipeline(folder):
 
 def watch(monkeypatch, runner):
     """The scheduled rows of each step, and the rows of the last."""
-    steps, rows, forward = [], [], runner.forward
+    steps, seqs, forward = [], [], runner.forward
 
     def watched(self, batch, cache):
         ((scheduled, task),) = batch
-        steps.append(scheduled.rows)
-        rows[:] = task.rows if runner is HunyuanDenoiser else task.prompt.rows
+        steps.append(scheduled.seqs)
+        seqs[:] = task.seqs if runner is HunyuanDenoiser else task.prompt.seqs
         return forward(self, batch, cache)
 
     monkeypatch.setattr(runner, "forward", watched)
-    return steps, rows
+    return steps, seqs
 
 
 def test_the_kv_of_a_thought_is_handed_over_and_not_computed_again(pipeline, monkeypatch):
@@ -56,7 +56,7 @@ def test_the_kv_of_a_thought_is_handed_over_and_not_computed_again(pipeline, mon
     start, end = len(question.tokens), len(question.tokens) + len(thought)
     assert len(thought) > 2 * PAGE
     assert list(handed[0].tokens[start:end]) == thought
-    assert [scheduled_row.tokens for (scheduled_row,) in decodes] == [(token,) for token in thought[:-1]]
+    assert [scheduled_seq.tokens for (scheduled_seq,) in decodes] == [(token,) for token in thought[:-1]]
     # The last token was never computed, and a page that is not full is not kept.
     kept = (end - 1) // PAGE
     assert tail.pages[:kept] == decodes[-1][0].pages[:kept]
@@ -64,11 +64,11 @@ def test_the_kv_of_a_thought_is_handed_over_and_not_computed_again(pipeline, mon
 
 
 def test_the_rows_share_the_pages_of_their_common_prefix(pipeline, monkeypatch):
-    (reads, rows), (draws, _) = watch(monkeypatch, HunyuanPrompt), watch(monkeypatch, HunyuanDenoiser)
+    (reads, seqs), (draws, _) = watch(monkeypatch, HunyuanPrompt), watch(monkeypatch, HunyuanDenoiser)
     submit(pipeline, CASES["plain"], system_prompt="Draw well. " * 4, cache_salt="rows").last()
-    shared, length = rows[1].tokens.index(IDS["<cfg>"]) // PAGE, len(rows[0].tokens)
+    shared, length = seqs[1].tokens.index(IDS["<cfg>"]) // PAGE, len(seqs[0].tokens)
     assert shared > 10
-    assert [[len(scheduled_row.tokens) for scheduled_row in step] for step in reads] == [
+    assert [[len(scheduled_seq.tokens) for scheduled_seq in step] for step in reads] == [
         [length, length - shared * PAGE]
     ]
     for guided, unguided in reads + draws:
@@ -83,9 +83,9 @@ def test_a_thought_that_closes_twice_is_cut_as_the_reference_cuts_it(folder, pip
 
 
 def test_without_guidance_there_is_one_row(pipeline, monkeypatch):
-    _, rows = watch(monkeypatch, HunyuanDenoiser)
+    _, seqs = watch(monkeypatch, HunyuanDenoiser)
     nearly, without = (picture(submit(pipeline, CASES["plain"], guidance_scale=scale)) for scale in (1.0001, 1))
-    assert len(rows) == 1
+    assert len(seqs) == 1
     assert largest_error(nearly, without) <= 1
 
 

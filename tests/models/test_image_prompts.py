@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from transformers import AutoTokenizer
 
-from omni_backend.runners.control_tokens import ControlTokens
+from omni_backend.text.control_tokens import ControlTokens
 from tests.families import bagel, hunyuan_image3
 from tests.support.families import Family, answer_in, submit
 from tests.support.local import local

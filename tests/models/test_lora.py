@@ -8,10 +8,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from omni_backend.bench.reference import StockOmniGen
-from omni_backend.engine.build import build_stage
 from omni_backend.errors import RequestError, StartError
 from omni_backend.layers.token_mapping import MAX_JOINED_ADAPTERS
 from omni_backend.models.registry import open_pipeline
+from omni_backend.worker.build import build_stage
 from tests.support.local import assert_nothing_leaks, cached_tokens, greedy, local, picture, tokens
 from tests.support.pictures import largest_error
 from tests.support.text import Reference, save_random_model, words

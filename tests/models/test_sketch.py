@@ -91,7 +91,7 @@ def test_with_the_transferred_pages_zeroed_it_falls_to_chance():
         def zero_then_report(transfer_id, error):
             for entry in list(stage.engine.core.scheduler.requests.values()):
                 if entry.add.ticket.transfer_id == transfer_id:
-                    pages[[page for row in entry.pages for page in row]] = 0
+                    pages[[page for seq in entry.pages for page in seq]] = 0
             read_ended(transfer_id, error)
 
         stage.engine.read_ended = zero_then_report

@@ -11,8 +11,8 @@ import pytest
 from omni_backend.config.params import TextParams
 from omni_backend.config.structured import ToolChoice
 from omni_backend.errors import RequestError
-from omni_backend.runners.chat_template import STANDARD_FORMAT
-from omni_backend.runners.guide import Guide
+from omni_backend.sampling.grammar_matcher import GrammarMatcher
+from omni_backend.text.chat_template import STANDARD_FORMAT
 from tests.support.local import assert_nothing_leaks, chat, greedy, local, result, tokens
 from tests.support.schemas import slow_schema, with_patterns
 from tests.support.server import eventually
@@ -47,7 +47,7 @@ class Gate:
         self.reached = threading.Event()
         self.opened = threading.Event()
         self.masks = 0
-        compute = Guide._compute
+        compute = GrammarMatcher._compute
 
         def held(guide, *arguments):
             self.masks += 1
@@ -56,7 +56,7 @@ class Gate:
                 assert self.opened.wait(120)
             return compute(guide, *arguments)
 
-        monkeypatch.setattr(Guide, "_compute", held)
+        monkeypatch.setattr(GrammarMatcher, "_compute", held)
 
 
 def test_neighbours_finish_during_one_mask_and_its_answer_stays_the_same(folder, pipeline, stage, monkeypatch):
@@ -94,14 +94,14 @@ def test_answers_stay_the_same_when_many_masks_are_late_and_requests_are_preempt
         return [tokens(each) for each in asked]
 
     expected = answers(pipeline)
-    compute = Guide._compute
+    compute = GrammarMatcher._compute
     delays = itertools.cycle([0, 0.03, 0, 0, 0.005])
 
     def delayed(guide, *arguments):
         time.sleep(next(delays))
         return compute(guide, *arguments)
 
-    monkeypatch.setattr(Guide, "_compute", delayed)
+    monkeypatch.setattr(GrammarMatcher, "_compute", delayed)
     with local("text", folder, "kv_cache_memory_bytes=48KiB", "max_model_len=90", "block_size=2") as cramped:
         for asynchronous in (False, True):
             cramped.stages["ar"].parts.worker._stream.asynchronous = asynchronous

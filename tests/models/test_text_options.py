@@ -40,8 +40,8 @@ def test_the_prompts_scores_are_transformers_in_chunks_and_after_a_cache_hit(fol
         asked = [greedy(pipeline, "", 3, prompt_token_ids=ids, prompt_logprobs=2, n=2) for _ in range(2)]
         for answer in map(result, asked):
             assert answer.prompt_logprobs[0] is None and answer.texts == [reference.text(PROMPTS[12], 3)] * 2
-            for found, token, row in zip(answer.prompt_logprobs[1:], ids[1:], expected, strict=True):
-                wanted = {str(each): float(row[each]) for each in (token, *row.topk(2).indices.tolist())}
+            for found, token, seq in zip(answer.prompt_logprobs[1:], ids[1:], expected, strict=True):
+                wanted = {str(each): float(seq[each]) for each in (token, *seq.topk(2).indices.tolist())}
                 assert {at: each["logprob"] for at, each in found.items()} == pytest.approx(wanted, abs=1e-3)
         assert_nothing_leaks(pipeline)
 

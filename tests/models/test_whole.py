@@ -24,11 +24,11 @@ from safetensors.torch import load_file, save_file
 
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
-from omni_backend.engine.load import load_rank
 from omni_backend.errors import Code, RequestError, StartError, collecting_warnings
+from omni_backend.models.diffusers_backend.options import Options
 from omni_backend.models.registry import open_pipeline
-from omni_backend.models.whole.options import Options
 from omni_backend.runners.model_cards import ModelCard
+from omni_backend.worker.load import load_rank
 from tests.families import whole
 from tests.support.local import assert_nothing_leaks, local, picture, result
 from tests.support.pictures import from_base64, largest_error

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_backend.runners.answer_parser import AnswerParser, ThoughtParser
-from omni_backend.runners.call_parser import CallFormat, CallParser, CallSyntax
-from omni_backend.runners.stop_strings import StopStrings
+from omni_backend.text.answer_parser import AnswerParser, ThoughtParser
+from omni_backend.text.call_parser import CallFormat, CallParser, CallSyntax
+from omni_backend.text.stop_strings import StopStrings
 
 TAGGED = CallFormat(
     '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", '}\n</tool_call>\n<tool_call>\n{"name": "'

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_backend.config.settings import StageConfig
-from omni_backend.runners.clauses import MAX_WORD, Clauses
+from omni_backend.text.clauses import MAX_WORD, Clauses
 
 
 def cut(*parts, **sizes):

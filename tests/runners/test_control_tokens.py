@@ -11,8 +11,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from omni_backend.config.chat import Message, ToolCall
 from omni_backend.config.params import TextParams
 from omni_backend.config.structured import ToolChoice
-from omni_backend.runners.chat_template import ChatTemplate
-from omni_backend.runners.control_tokens import ControlTokens
+from omni_backend.text.chat_template import ChatTemplate
+from omni_backend.text.control_tokens import ControlTokens
 from tests.support.templates import TEMPLATES
 from tests.support.text import save_small_tokenizer
 

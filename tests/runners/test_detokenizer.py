@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from omni_backend.runners.detokenizer import Detokenizer
+from omni_backend.text.detokenizer import Detokenizer
 
 
 def pieces(decode, tokens, prompt=(), stop=()):

@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import UUID4, BaseModel, Field, StringConstraints, TypeAdapter
 
 from omni_backend.errors import RequestError
-from omni_backend.runners.grammar_source import GrammarSpec, Part, write_grammar
+from omni_backend.sampling.grammar_source import GrammarSpec, Part, write_grammar
 
 BYTES = LLTokenizer("byte")
 CLOSING = b'"]}'

@@ -4,8 +4,8 @@ import pytest
 
 from omni_backend.config.settings import StageConfig
 from omni_backend.models.piper.amounts import Amounts, locale_of
-from omni_backend.runners.clauses import MAX_LINK, MAX_WORD, Clauses
-from omni_backend.runners.spoken_text import speakable
+from omni_backend.text.clauses import MAX_LINK, MAX_WORD, Clauses
+from omni_backend.text.spoken_text import speakable
 from tests.support.sound import words_in
 
 LONG_URL = "https://www.example.com/" + "a_long/path,with.marks?x=1&" * 9

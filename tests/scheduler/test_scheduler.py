@@ -4,11 +4,11 @@ import pytest
 
 from omni_backend.errors import Code, RequestError
 from omni_backend.kv.pool import PagePool
-from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.limits import Limits
-from omni_backend.scheduler.plan import chunk_ends
-from omni_backend.scheduler.request import Job, Request, Row, State
+from omni_backend.scheduler.output import chunk_ends
+from omni_backend.scheduler.request import Request, RequestSpec, SequenceState, State
 from omni_backend.scheduler.scheduler import PATIENCE
 
 LIMITS = {"block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 64}
@@ -23,8 +23,8 @@ class Desk:
         self.arrivals += 1
         request = Request(name, priority, self.arrivals)
         self.scheduler.accept(request)
-        rows = tuple(RowSpec(tuple(range(n)), spans, f"{salt or name}{i}") for i, n in enumerate(lengths))
-        self.scheduler.enqueue(request, Job(rows, max_new_tokens=new, **job), now)
+        seqs = tuple(SequenceSpec(tuple(range(n)), spans, f"{salt or name}{i}") for i, n in enumerate(lengths))
+        self.scheduler.enqueue(request, RequestSpec(seqs, max_new_tokens=new, **job), now)
         return request
 
     def drawing(self, name, cost, length=4, load=True, **job):
@@ -43,7 +43,7 @@ class Desk:
             request = self.scheduler.requests[scheduled.request_id]
             writes = scheduled.catches_up and request.job.max_new_tokens
             self.scheduler.complete(request, scheduled, 7 if writes else None)
-            written = len(request.rows[0].tokens) - len(request.job.rows[0].tokens)
+            written = len(request.seqs[0].tokens) - len(request.job.rows[0].tokens)
             if scheduled.catches_up and not request.job.step_tokens and written == request.job.max_new_tokens:
                 self.scheduler.finish(request)
         return {scheduled.request_id: scheduled.cost for scheduled in self.plan.scheduled}
@@ -130,7 +130,7 @@ def test_the_lowest_priority_and_then_the_newest_is_preempted_and_later_resumes(
         desk.step()
         preempted += [request.id for request in desk.plan.preempted]
     assert preempted == [victim]
-    assert [request.rows[0].tokens[4:] for request in requests] == [[7] * 9] * 3
+    assert [request.seqs[0].tokens[4:] for request in requests] == [[7] * 9] * 3
     assert not desk.scheduler.requests
 
 
@@ -219,8 +219,8 @@ def test_a_cache_hit_may_end_inside_a_span_and_a_chunk_may_not():
 
 
 def test_a_row_that_starts_inside_a_span_waits_for_a_budget_that_reaches_its_end():
-    row = Row(RowSpec(tuple(range(20)), (Span(6, 19, b"image"),)), list(range(20)), planned=8)
-    assert [chunk_ends([row], budget) for budget in (10, 11)] == [[8], [19]]
+    seq = SequenceState(SequenceSpec(tuple(range(20)), (Span(6, 19, b"image"),)), list(range(20)), planned=8)
+    assert [chunk_ends([seq], budget) for budget in (10, 11)] == [[8], [19]]
 
 
 def test_beyond_saturation_the_drawings_nearest_their_end_go_first_unless_priority_says_otherwise():
@@ -249,12 +249,12 @@ def test_a_long_drawing_does_not_starve_behind_short_ones():
 def test_an_order_that_follows_the_job_may_change_when_a_request_goes_on_with_another():
     class ShortestFirst(Scheduler):
         def order(self, request):
-            return request.priority, sum(len(row.tokens) for row in request.job.rows), request.arrival
+            return request.priority, sum(len(seq.tokens) for seq in request.job.rows), request.arrival
 
     desk = Desk(cls=ShortestFirst)
     first, _ = desk.add("first", 2, new=9), desk.add("second", 4, new=9)
     desk.step()
-    desk.scheduler.enqueue(first, Job((RowSpec(tuple(range(9))),), max_new_tokens=9), 0)
+    desk.scheduler.enqueue(first, RequestSpec((SequenceSpec(tuple(range(9))),), max_new_tokens=9), 0)
     desk.step()
     assert list(desk.step()) == ["second", "first"]
 

@@ -21,9 +21,9 @@ def launch_without_comparing(trial, fast, plain):
 
 
 def install(set_attribute=setattr):
-    from omni_backend.engine import sizing
     from omni_backend.layers import kernel_check
     from omni_backend.ops.graph import GraphPool
+    from omni_backend.worker import sizing
 
     without_computing = computing_with(compute_nothing)
     set_attribute(kernel_check._Trial, "compare", without_computing(launch_without_comparing))

@@ -70,7 +70,7 @@ def product_frames():
 
 
 def product_line():
-    """Returns the innermost line of the product that is running, such as `worker/graphs.py:97`."""
+    """Returns the innermost line of the product that is running, such as `runners/graphs.py:97`."""
     for file, frame in product_frames():
         return f"{file}:{frame.f_lineno}"
     return "a line outside the product"

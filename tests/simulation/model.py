@@ -4,25 +4,25 @@ from dataclasses import dataclass, field
 
 from omni_backend.config.params import SpeechParams, TextParams
 from omni_backend.config.roles import Role
-from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.executor.result import Result
+from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.messages import AudioOutput, ImageOutput, Progress, TextOutput
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.result import Result
+from omni_backend.scheduler.request import RequestSpec
 
 TENSOR_ROLES = Role.ENCODE, Role.DIFFUSE, Role.RENDER
 
 
 def rows_of(query):
     """A prompt's rows are parted by commas. A digit is a token, and a payload is an image of three."""
-    rows = []
+    seqs = []
     for text in query.prompt.split(","):
         tokens, spans = [], []
         for character in text:
             if character.isalpha():
                 spans.append(Span(len(tokens), len(tokens) + 3, character.encode()))
             tokens += [0] * 3 if character.isalpha() else [int(character)]
-        rows.append(RowSpec(tuple(tokens), tuple(spans), query.params.cache_salt))
-    return tuple(rows)
+        seqs.append(SequenceSpec(tuple(tokens), tuple(spans), query.params.cache_salt))
+    return tuple(seqs)
 
 
 def slot_values(spec, tokens):
@@ -50,18 +50,18 @@ def is_finished(query, written):
 
 def expected(query, index):
     """What an undisturbed run gives."""
-    rows = rows_of(query)
-    tokens = list(rows[0].tokens)
-    while not is_finished(query, tokens[len(rows[0].tokens) :]):
-        tokens.append(next_token(slot_values(rows[0], tokens)[-1], query.seed, index))
-    written = tokens[len(rows[0].tokens) :]
+    seqs = rows_of(query)
+    tokens = list(seqs[0].tokens)
+    while not is_finished(query, tokens[len(seqs[0].tokens) :]):
+        tokens.append(next_token(slot_values(seqs[0], tokens)[-1], query.seed, index))
+    written = tokens[len(seqs[0].tokens) :]
     if isinstance(query.params, TextParams):
         return written
-    return [*written, picture_of([slot_values(row, row.tokens) for row in after(rows, written)], query.seed, index)]
+    return [*written, picture_of([slot_values(seq, seq.tokens) for seq in after(seqs, written)], query.seed, index)]
 
 
-def after(rows, written):
-    return RowSpec((*rows[0].tokens, *written), rows[0].spans, rows[0].salt), *rows[1:]
+def after(seqs, written):
+    return SequenceSpec((*seqs[0].tokens, *written), seqs[0].spans, seqs[0].salt), *seqs[1:]
 
 
 def expected_sounds(query, index, talks):
@@ -71,12 +71,12 @@ def expected_sounds(query, index, talks):
     spoken = [token for token in expected(query, index) if token]
     if not talks:
         return [b"%d" % token for token in spoken]
-    row, codes = [], []
+    seq, codes = [], []
     for token in spoken:
-        row.append(token)
+        seq.append(token)
         for _ in range(2):
-            codes.append(next_token(slot_values(RowSpec(()), row)[-1], query.seed, index))
-            row.append(codes[-1])
+            codes.append(next_token(slot_values(SequenceSpec(()), seq)[-1], query.seed, index))
+            seq.append(codes[-1])
     return [b"%d" % code for code in codes[: query.params.max_audio_tokens]]
 
 
@@ -110,7 +110,7 @@ class Talker:
     """Its row grows with each chunk."""
 
     add: object
-    row: list = field(default_factory=list)
+    seq: list = field(default_factory=list)
     owed: int = 0
     made: int = 0
     ended: bool = False
@@ -125,19 +125,19 @@ class Talker:
 
     def feed(self, data, last):
         assert self.needs_input and (data or last)
-        tokens = [int(data)] if data else [] if self.row else [0]
-        self.row += tokens
+        tokens = [int(data)] if data else [] if self.seq else [0]
+        self.seq += tokens
         self.owed, self.ended = 2 * bool(data), last
         return tokens
 
     def run(self, scheduled, memory, size):
         assert not self.needs_input
-        values = compute(scheduled.rows[0], RowSpec(()), self.row, memory, size)
+        values = compute(scheduled.seqs[0], SequenceSpec(()), self.seq, memory, size)
         if not scheduled.catches_up:
             return Result()
         if not self.owed:
             return Result(done=True)
-        self.row.append(code := next_token(values[-1], self.add.query.seed, self.add.index))
+        self.seq.append(code := next_token(values[-1], self.add.query.seed, self.add.index))
         self.owed, self.made = self.owed - 1, self.made + 1
         done = (self.ended and not self.owed) or self.made == self.add.query.params.max_audio_tokens
         return Result(code, done, chunks=[b"%d" % code])
@@ -153,22 +153,22 @@ class Tensors:
 
     def job(self):
         if self.role is Role.ENCODE:
-            return Job((), step_tokens=1, steps=1)
-        params, lengths = self.add.query.params, (len(self.add.rows[0].tokens),)
-        return Job(self.add.rows, lengths, step_tokens=params.height, steps=params.num_inference_steps)
+            return RequestSpec((), step_tokens=1, steps=1)
+        params, lengths = self.add.query.params, (len(self.add.seqs[0].tokens),)
+        return RequestSpec(self.add.seqs, lengths, step_tokens=params.height, steps=params.num_inference_steps)
 
     def run(self, scheduled, memory, size):
         query, index = self.add.query, self.add.index
         if self.role is Role.ENCODE:
-            (row,) = rows_of(query)
-            values = slot_values(row, row.tokens)
-            if not scheduled.rows:
-                return Result(then=Job((RowSpec((0,) * len(values)),)))
+            (seq,) = rows_of(query)
+            values = slot_values(seq, seq.tokens)
+            if not scheduled.seqs:
+                return Result(then=RequestSpec((SequenceSpec((0,) * len(values)),)))
             if not scheduled.catches_up:
                 return Result()
         else:
             values = [
-                memory[scheduled.rows[0].pages[at // size]][at % size] for at in range(len(self.add.rows[0].tokens))
+                memory[scheduled.seqs[0].pages[at // size]][at % size] for at in range(len(self.add.seqs[0].tokens))
             ]
             if self.role is Role.RENDER:
                 return Result(done=True, output=ImageOutput(picture_of([[x for (x,) in values]], query.seed, index)))
@@ -176,20 +176,20 @@ class Tensors:
             if self.steps < query.params.num_inference_steps:
                 return Result(output=Progress(self.steps, 0))
         for at, value in enumerate(values):
-            memory[scheduled.rows[0].pages[at // size]][at % size] = value
+            memory[scheduled.seqs[0].pages[at // size]][at % size] = value
         return Result(done=True)
 
 
-def compute(scheduled_row, spec, tokens, memory, size):
-    end = scheduled_row.start + len(scheduled_row.tokens)
+def compute(scheduled_seq, spec, tokens, memory, size):
+    end = scheduled_seq.start + len(scheduled_seq.tokens)
     right = slot_values(spec, tokens[:end])
     assert (
-        end == len(tokens) if scheduled_row.pending else list(scheduled_row.tokens) == tokens[scheduled_row.start : end]
+        end == len(tokens) if scheduled_seq.pending else list(scheduled_seq.tokens) == tokens[scheduled_seq.start : end]
     )
     assert not spec.span_around(end), "a step ended inside an image"
-    for at in range(scheduled_row.start, end):
-        memory[scheduled_row.pages[at // size]][at % size] = right[at]
-    seen = [memory[scheduled_row.pages[at // size]][at % size] for at in range(end)]
+    for at in range(scheduled_seq.start, end):
+        memory[scheduled_seq.pages[at // size]][at % size] = right[at]
+    seen = [memory[scheduled_seq.pages[at // size]][at % size] for at in range(end)]
     assert seen == right, "a request read what its producer did not write"
     return seen
 
@@ -198,7 +198,7 @@ def compute(scheduled_row, spec, tokens, memory, size):
 class Task:
     add: object
     role: Role
-    rows: tuple
+    seqs: tuple
     thinks: bool
     written: list = field(default_factory=list)  # in this attempt
     steps: int = 0
@@ -208,36 +208,36 @@ class Task:
         if role in TENSOR_ROLES:
             return (task := Tensors(add, role)).job(), task
         if role is Role.TALK:
-            return Job((RowSpec(()),), grows=True), Talker(add)
+            return RequestSpec((SequenceSpec(()),), grows=True), Talker(add)
         if not role.paged:
-            return Job((), step_tokens=1), Voice(len(add.spoken))
-        params, rows = add.query.params, add.rows or rows_of(add.query)
+            return RequestSpec((), step_tokens=1), Voice(len(add.spoken))
+        params, seqs = add.query.params, add.seqs or rows_of(add.query)
         thinks = role is Role.PREFILL and getattr(params, "think", False)
-        if not add.rows and (add.delivered or thinks):
-            rows = after(rows, add.delivered)[:1]
+        if not add.seqs and (add.delivered or thinks):
+            seqs = after(seqs, add.delivered)[:1]
         if role is Role.DENOISE:
-            job = Job(
-                rows,
-                tuple(len(row.tokens) for row in rows),
+            job = RequestSpec(
+                seqs,
+                tuple(len(seq.tokens) for seq in seqs),
                 step_tokens=params.height,
                 steps=params.num_inference_steps,
                 batch_key=params.output_format,
             )
         elif role is Role.PREFILL and not thinks:
-            job = Job(rows)
+            job = RequestSpec(seqs)
         else:
-            imported = (len(rows[0].tokens) - 1,) if role is Role.DECODE else None
-            job = Job(
-                rows,
+            imported = (len(seqs[0].tokens) - 1,) if role is Role.DECODE else None
+            job = RequestSpec(
+                seqs,
                 imported,
                 0 if is_finished(add.query, list(add.delivered)) else params.max_tokens - len(add.delivered),
             )
-        return job, cls(add, role, rows, thinks)
+        return job, cls(add, role, seqs, thinks)
 
     def run(self, scheduled, memory, size):
-        specs = [self.rows[scheduled_row.index] for scheduled_row in scheduled.rows]
+        specs = [self.seqs[scheduled_seq.index] for scheduled_seq in scheduled.seqs]
         seen = [
-            compute(p, s, [*s.tokens, *self.written], memory, size) for p, s in zip(scheduled.rows, specs, strict=True)
+            compute(p, s, [*s.tokens, *self.written], memory, size) for p, s in zip(scheduled.seqs, specs, strict=True)
         ]
         if not scheduled.catches_up:
             return Result()
@@ -258,10 +258,10 @@ class Task:
             output = TextOutput([token], "", 0)
         done = is_finished(query, [*self.add.delivered, *self.written])
         if done and self.thinks:
-            self.rows, self.written, self.thinks = (
+            self.seqs, self.written, self.thinks = (
                 after(rows_of(query), [*self.add.delivered, *self.written]),
                 [],
                 False,
             )
-            return Result(token, False, output, then=Job(self.rows))
+            return Result(token, False, output, then=RequestSpec(self.seqs))
         return Result(token, done, output, chunks=[b"%d" % each if each else b"" for each in unspoken])

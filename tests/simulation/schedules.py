@@ -24,11 +24,11 @@ class ShortestFirst(Scheduler):
     """Its order changes while a request is there: with each new job, and with each token."""
 
     def order(self, request):
-        return request.priority, sum(len(row.tokens) for row in request.rows or request.job.rows), request.arrival
+        return request.priority, sum(len(seq.tokens) for seq in request.seqs or request.job.rows), request.arrival
 
 
 def random_query(rng, kind, timeout):
-    def row(alphabet):  # few stems, so that requests share pages
+    def seq(alphabet):  # few stems, so that requests share pages
         return rng.choice(("1", "1212", "121221", "22")) + "".join(rng.choices(alphabet, k=rng.randrange(3)))
 
     common = {"n": rng.choice((1, 1, 1, 2)), "priority": rng.choice((0, 0, 1)), "cache_salt": rng.choice(("", "", "s"))}
@@ -36,9 +36,9 @@ def random_query(rng, kind, timeout):
         common["stop"] = rng.choice(((), (), ("2",)))
     if kind in SPEAKING:
         sizes = {"max_tokens": rng.randint(1, 8), "max_audio_tokens": rng.choice((None, None, 3))}
-        return Query(SpeechParams(timeout=timeout, **sizes, **common), rng.randrange(9), row("12"))
+        return Query(SpeechParams(timeout=timeout, **sizes, **common), rng.randrange(9), seq("12"))
     if kind not in DRAWING:
-        return Query(TextParams(max_tokens=rng.randint(1, 8), timeout=timeout, **common), rng.randrange(9), row("12"))
+        return Query(TextParams(max_tokens=rng.randint(1, 8), timeout=timeout, **common), rng.randrange(9), seq("12"))
     # Here the height is a step's cost, and the format is the batch key.
     drawing = {
         "height": rng.randint(1, 4),
@@ -46,10 +46,10 @@ def random_query(rng, kind, timeout):
         "num_inference_steps": rng.randint(1, 3),
     }
     if kind == "tensors":
-        return Query(ImageParams(timeout=timeout, **common, **drawing), rng.randrange(9), row("12ab"))
+        return Query(ImageParams(timeout=timeout, **common, **drawing), rng.randrange(9), seq("12ab"))
     if rng.random() < 0.3:
         drawing |= {"think": True, "max_tokens": rng.randint(1, 3)}
-    prompt = ",".join(row("12ab") for _ in range(rng.randint(1, 3)))
+    prompt = ",".join(seq("12ab") for _ in range(rng.randint(1, 3)))
     return Query(ImageParams(timeout=timeout, **common, **drawing), rng.randrange(9), prompt)
 
 

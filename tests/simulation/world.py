@@ -8,9 +8,11 @@ from itertools import count
 
 from omni_backend.config.roles import KINDS, Role
 from omni_backend.config.settings import TransferConfig
-from omni_backend.engine.core import Identity, StageCore
+from omni_backend.engine.core import StageCore
 from omni_backend.engine.mailbox import Mailboxes
 from omni_backend.errors import Code, RequestError
+from omni_backend.executor.interface import Identity
+from omni_backend.executor.result import Result
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
 from omni_backend.messages import AudioOutput, Commands, ImageOutput, Output, Poll, Reply, Status, TextOutput
@@ -22,7 +24,6 @@ from omni_backend.scheduler.request import State
 from omni_backend.transfer.fingerprint import checkpoint_in
 from omni_backend.transfer.streams import WINDOW
 from omni_backend.transfer.ticket import Shard
-from omni_backend.worker.result import Result
 from tests.simulation.model import TENSOR_ROLES, Task, expected, expected_sounds
 
 TICK = 0.25
@@ -100,7 +101,7 @@ class Stage:
         written = [page for pages in self.writers.values() for page in pages]
         assert len(written) == len(set(written)), "a page has two writers"
         for page in written:
-            owners = [each for each in self.pool._live.values() if any(page in row for row in each.rows)]
+            owners = [each for each in self.pool._live.values() if any(page in seq for seq in each.seqs)]
             assert len(owners) == 1, "a page that is being written is free, or another request has it"
             assert page not in self.pool._hash_of, "a page that is being written is in the cache"
 
@@ -124,7 +125,7 @@ class Stage:
     def _obey(self, call):
         if self.mailboxes.receive(call, lambda reply: None, self.world.now):
             for command in call.commands:
-                if entry := self.core.obey("router", command, self.world.now):
+                if entry := self.core.handle_command("router", command, self.world.now):
                     self.later(self.world.quick(), self._prepare, entry)
 
     def _post(self, caller, event):
@@ -185,9 +186,9 @@ class Stage:
 
     def _places(self, scheduled):
         """The page and the slot of each token that it writes."""
-        for row in scheduled.rows:
+        for seq in scheduled.seqs:
             yield from (
-                (row.pages[at // self.size], at % self.size) for at in range(row.start, row.start + len(row.tokens))
+                (seq.pages[at // self.size], at % self.size) for at in range(seq.start, seq.start + len(seq.tokens))
             )
 
     def _note_writes(self):
@@ -211,7 +212,7 @@ class Stage:
     def _run(self, scheduled, cause):
         """As the worker does. A step that was launched before its request had ended still writes to the pages."""
         entry = self.core.scheduler.requests[scheduled.request_id]
-        if cause or (entry.state is State.DRAINING and scheduled.rows and scheduled.rows[0].pending):
+        if cause or (entry.state is State.DRAINING and scheduled.seqs and scheduled.seqs[0].pending):
             self.world.seen[f"{cause or 'a cancel'} met a step in flight"] += 1
             for page, slot in self._places(scheduled):
                 self.memory[page][slot] = "junk"

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from omni_backend.attention.batch import BatchPlan, KVMode, Segment
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, Segment
 from omni_backend.kv.layout import Layout
 
 MASKS = {
@@ -18,7 +18,7 @@ MASKS = {
 }
 counts = st.one_of(st.just(1), st.just(33), st.integers(1, 150))
 batches = {
-    "rows": st.lists(st.tuples(st.integers(0, 200), counts, st.sampled_from(sorted(MASKS))), min_size=1, max_size=4),
+    "seqs": st.lists(st.tuples(st.integers(0, 200), counts, st.sampled_from(sorted(MASKS))), min_size=1, max_size=4),
     "mode": st.sampled_from(KVMode),
     "window": st.sampled_from([None, None, 1, 7, 100]),
     # The heads for each head of keys, their size, and the block size.
@@ -26,14 +26,14 @@ batches = {
 }
 
 
-def assert_equals_torch(backend, ops, placement, rows, mode, window, shape, tolerance):
+def assert_equals_torch(backend, ops, placement, seqs, mode, window, shape, tolerance):
     torch.manual_seed(0)
     group, dim, size = shape
     device, dtype = placement.device, placement.dtype
     cache = KVCache(Layout((0, 1), 2, dim, size, placement.dtype_name), 1404 // size + 4, placement)
     cache.tensor[:] = torch.nan
     free, segments, inputs, expected = torch.randperm(cache.pages).tolist(), [], [], []
-    for context, count, mask in rows:
+    for context, count, mask in seqs:
         context += mode is KVMode.NONE
         pages = [free.pop() for _ in range(-(-(context + count) // size))]
         q, (k, v) = torch.randn(count, 2 * group, dim).to(dtype), torch.randn(2, context + count, 2, dim).to(dtype)
@@ -53,7 +53,7 @@ def assert_equals_torch(backend, ops, placement, rows, mode, window, shape, tole
 
     q, k, v = torch.cat(inputs).to(device).split([2 * group, 2, 2], dim=1)
     before, attention = cache.tensor.to("cpu", copy=True), backend(cache, ops)
-    attention.plan(BatchPlan.of(mode, segments))
+    attention.plan(AttentionMetadata.of(mode, segments))
     found = attention(1, q, *((None, None) if mode is KVMode.NONE else (k, v)), window)
     torch.testing.assert_close(found.float().cpu(), torch.cat(expected), atol=tolerance, rtol=0)
     torch.testing.assert_close(cache.tensor.cpu(), before, atol=0, rtol=0, equal_nan=True)

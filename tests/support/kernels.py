@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from omni_backend.attention.batch import BatchPlan, ForwardBatch, KVMode, Segment
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, Segment
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.layers.block import Layer, Mlp
 from omni_backend.layers.linear import Linear
 from omni_backend.ops.device import Placement
-from omni_backend.worker.make_stack import make_stack
+from omni_backend.runners.make_stack import make_stack
 
 DEVICE = torch.device("cuda", 0)  # real or simulated, and only for the tests in tests/cuda
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -69,24 +69,24 @@ class Rows:
     def batch(self, counts, mode=KVMode.STORED, time_token=False, marks=False):
         """The hidden states and the batch for so many tokens in each row: of text, or else of an image."""
         segments = []
-        for row, count in enumerate(counts):
-            start, generation = self._done[row], None
+        for seq, count in enumerate(counts):
+            start, generation = self._done[seq], None
             if not count:
                 continue
             kv_lens = start + 1 + np.arange(count)
             if mode is KVMode.STORED:
-                self._done[row] += count
+                self._done[seq] += count
             else:
                 kv_lens[time_token:] = start + count
                 generation = np.pad(np.ones(count - 2, bool), 1) if marks else None
-            pages = self._pages[row][: pages_for(self._done[row], self.cache.layout.block_size)]
+            pages = self._pages[seq][: pages_for(self._done[seq], self.cache.layout.block_size)]
             segments.append(Segment(pages, start, kv_lens, generation=generation))
         shape, placement = self.stack.shape, self.stack.placement
         hidden = torch.randn(sum(counts), shape.hidden_size, generator=self._generator)
         angles = 6 * torch.rand(sum(counts), shape.rope_pairs, generator=self._generator)
         cos_sin = torch.stack([angles.cos(), angles.sin()]).to(placement.device)
         return hidden.to(placement.device, placement.dtype), ForwardBatch(
-            self.cache, BatchPlan.of(mode, segments), cos_sin
+            self.cache, AttentionMetadata.of(mode, segments), cos_sin
         )
 
     @torch.inference_mode()

@@ -101,7 +101,7 @@ class Served:
                 words = process.cmdline()
                 if words[1:] and words[0].endswith("triton_python_backend_stub") and words[1].endswith("model.py"):
                     found[re.sub(r"_0(_0)?$", "", words[-2])] = process
-                elif "omni_backend.engine.worker_main" in words:
+                elif "omni_backend.worker.main" in words:
                     found[f"{words[-4]} worker"] = process
                 elif words[-1:] and words[-1].startswith("--alias="):
                     found["gateway"] = process

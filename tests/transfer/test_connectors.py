@@ -19,7 +19,7 @@ from omni_backend.config.settings import ConnectorConfig, TransferConfig
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
 from omni_backend.transfer.registry import make_connector
-from omni_backend.transfer.ticket import Shard, Ticket, TicketRow
+from omni_backend.transfer.ticket import Shard, Ticket, TicketSequence
 
 THEIRS = Layout((0, 1, 2), heads=4, head_dim=32, block_size=16, dtype="float32")
 OURS = replace(THEIRS, layers=(0, 2))
@@ -60,7 +60,7 @@ class End:
         self.heard.put((transfer_id, error))
 
     def read(self, ticket, targets):
-        self.connector.read(ticket, list(zip(ticket.rows[0].pages, targets, strict=True)))
+        self.connector.read(ticket, list(zip(ticket.seqs[0].pages, targets, strict=True)))
 
     def next(self):
         return self.heard.get(timeout=10)
@@ -75,8 +75,8 @@ class End:
 def produce(transport, layout, pages, pipe):
     end = End(transport, content(layout), layout)
     heads = (layout.first_head, layout.first_head + layout.heads)
-    shard, rows = Shard(0, layout.layers, heads, PAGES, end.connector.address), (TicketRow(pages, (), 64),)
-    pipe.send(end.connector.export(Ticket(f"from {os.getpid()}", "engine", 1, "", 30, (shard,), rows)))
+    shard, seqs = Shard(0, layout.layers, heads, PAGES, end.connector.address), (TicketSequence(pages, (), 64),)
+    pipe.send(end.connector.export(Ticket(f"from {os.getpid()}", "engine", 1, "", 30, (shard,), seqs)))
     pipe.poll(600)
 
 

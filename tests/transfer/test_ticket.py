@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from omni_backend.kv.layout import Layout
-from omni_backend.kv.rows import RowSpec, extend_hashes
+from omni_backend.kv.sequences import SequenceSpec, extend_hashes
 from omni_backend.transfer.extents import extents
-from omni_backend.transfer.ticket import BadTicket, Shard, Ticket, TicketRow, check_ticket
+from omni_backend.transfer.ticket import BadTicket, Shard, Ticket, TicketSequence, check_ticket
 
 LAYOUT = Layout((1, 2), heads=2, head_dim=4, block_size=4, dtype="float32")
-SPEC = RowSpec(tuple(range(6)))
-ROW = TicketRow((3, 9), tuple(extend_hashes([], SPEC, SPEC.tokens, 4)), 6)
+SPEC = SequenceSpec(tuple(range(6)))
+ROW = TicketSequence((3, 9), tuple(extend_hashes([], SPEC, SPEC.tokens, 4)), 6)
 SHARD = Shard(0, (0, 1, 2), (0, 2), 10, b"")
 TICKET = Ticket("t", "engine", 1, "print", 30, (SHARD,), (ROW, ROW))
 
@@ -21,12 +21,12 @@ TICKET = Ticket("t", "engine", 1, "print", 30, (SHARD,), (ROW, ROW))
     ("change", "cause"),
     [
         ({"fingerprint": "other"}, "fingerprint differs"),
-        ({"rows": (ROW,)}, "has 1 rows, and the request has 2"),
-        ({"rows": (ROW, replace(ROW, pages=(3, 10)))}, "row 1 names a page outside"),
-        ({"rows": (ROW, replace(ROW, pages=(-1, 3)))}, "row 1 names a page outside"),
-        ({"rows": (ROW, replace(ROW, pages=()))}, "row 1 has 6 tokens in 0 pages"),
-        ({"rows": (ROW, replace(ROW, num_tokens=5))}, "6 are needed"),
-        ({"rows": (replace(ROW, hashes=(b"x",)), ROW)}, "row 0 holds other tokens"),
+        ({"seqs": (ROW,)}, "has 1 rows, and the request has 2"),
+        ({"seqs": (ROW, replace(ROW, pages=(3, 10)))}, "row 1 names a page outside"),
+        ({"seqs": (ROW, replace(ROW, pages=(-1, 3)))}, "row 1 names a page outside"),
+        ({"seqs": (ROW, replace(ROW, pages=()))}, "row 1 has 6 tokens in 0 pages"),
+        ({"seqs": (ROW, replace(ROW, num_tokens=5))}, "6 are needed"),
+        ({"seqs": (replace(ROW, hashes=(b"x",)), ROW)}, "row 0 holds other tokens"),
         ({"shards": (replace(SHARD, layers=(0, 1)),)}, "lacks layers"),
         ({"shards": (replace(SHARD, heads=(0, 1)),)}, "all heads"),
     ],

@@ -19,7 +19,7 @@ from omni_backend.config.params import TextParams
 from omni_backend.ops import sampling
 from omni_backend.ops.native.sample import native_sampler
 from omni_backend.ops.registry import choose_ops
-from omni_backend.worker.sampler import Latest, SamplingState, sample
+from omni_backend.sampling.sampler import Latest, SamplingState, sample
 from tests.support.kernels import FAST
 
 needs_compiler = pytest.mark.system

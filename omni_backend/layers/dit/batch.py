@@ -41,7 +41,7 @@ class Runs(NamedTuple):
 
 
 class _Placed(NamedTuple):
-    row: int
+    seq: int
     number: int  # among its row's segments
     tokens: int
     text: bool
@@ -50,23 +50,23 @@ class _Placed(NamedTuple):
 class PackedRows:
     """Every other row lies back to front. So text meets text and image image, and one product serves both."""
 
-    def __init__(self, rows: Sequence[DitRow], ranks: Collectives) -> None:
-        self._rows, device = rows, rows[0].hidden.device
+    def __init__(self, seqs: Sequence[DitRow], ranks: Collectives) -> None:
+        self._seqs, device = seqs, seqs[0].hidden.device
         self._segments = segments = [
             _Placed(index, number, *segment)
-            for index, row in enumerate(rows)
-            for number, segment in list(enumerate(row.segments))[:: 1 if index % 2 else -1]
+            for index, seq in enumerate(seqs)
+            for number, segment in list(enumerate(seq.segments))[:: 1 if index % 2 else -1]
         ]
-        self.lengths, sizes = [len(row.hidden) for row in rows], [[each.tokens for each in r.segments] for r in rows]
-        hidden = [row.hidden.split(own) for row, own in zip(rows, sizes, strict=True)]
-        cos_sin = [row.cos_sin.split(own, dim=1) for row, own in zip(rows, sizes, strict=True)]
-        self.hidden = ranks.own_tokens(torch.cat([hidden[each.row][each.number] for each in segments]))
-        self.cos_sin = torch.cat([cos_sin[each.row][each.number] for each in segments], dim=1)
-        self.contexts = [torch.cat(each) for each in zip(*(row.contexts for row in rows), strict=True)]
+        self.lengths, sizes = [len(seq.hidden) for seq in seqs], [[each.tokens for each in r.segments] for r in seqs]
+        hidden = [seq.hidden.split(own) for seq, own in zip(seqs, sizes, strict=True)]
+        cos_sin = [seq.cos_sin.split(own, dim=1) for seq, own in zip(seqs, sizes, strict=True)]
+        self.hidden = ranks.own_tokens(torch.cat([hidden[each.seq][each.number] for each in segments]))
+        self.cos_sin = torch.cat([cos_sin[each.seq][each.number] for each in segments], dim=1)
+        self.contexts = [torch.cat(each) for each in zip(*(seq.contexts for seq in seqs), strict=True)]
 
         by_line = sorted(segments, key=lambda each: each.text)
-        self.conditioning = torch.stack([rows[each.row].conditioning[each.number] for each in by_line])
-        row_of, branch_of = np.array([(each.row, each.text) for each in by_line]).T
+        self.conditioning = torch.stack([seqs[each.seq].conditioning[each.number] for each in by_line])
+        row_of, branch_of = np.array([(each.seq, each.text) for each in by_line]).T
         lines = np.repeat([by_line.index(each) for each in segments], [each.tokens for each in segments])
         self.branches = upload(branch_of[lines], device)  # of all tokens. What follows is of this rank's.
         if (own := ranks.own_places(len(lines))) is not None:
@@ -76,16 +76,16 @@ class PackedRows:
         self.of_tokens, self.of_lines = self._runs(row_of[lines], branch_of[lines]), self._runs(row_of, branch_of)
 
     def of_context(self, number: int) -> Runs:
-        row_of = np.arange(len(self._rows)).repeat(len(self._rows[0].contexts[number]))
+        row_of = np.arange(len(self._seqs)).repeat(len(self._seqs[0].contexts[number]))
         return self._runs(row_of, np.zeros_like(row_of))
 
     def unpack(self, hidden: Tensor) -> list[Tensor]:
         """Each row's tokens, in its own order."""
         parts = dict(zip(self._segments, hidden.split([each.tokens for each in self._segments]), strict=True))
-        return [torch.cat([parts[each] for each in sorted(parts) if each.row == row]) for row in range(len(self._rows))]
+        return [torch.cat([parts[each] for each in sorted(parts) if each.seq == seq]) for seq in range(len(self._seqs))]
 
     def _runs(self, row_of: NDArray[np.int64], branch_of: NDArray[np.int64]) -> Runs:
-        own = [(place, key % 2, self._rows[key // 2]) for place, key in _runs(2 * row_of + branch_of)]
+        own = [(place, key % 2, self._seqs[key // 2]) for place, key in _runs(2 * row_of + branch_of)]
         return Runs(_runs(branch_of), [each for each in own if each[2].adapter])
 
 

@@ -31,10 +31,10 @@ class DitPass:
 
     _block: DitBlock
 
-    def __init__(self, shape: Shape, rows: PackedRows, ops: Ops, ranks: Collectives) -> None:
+    def __init__(self, shape: Shape, seqs: PackedRows, ops: Ops, ranks: Collectives) -> None:
         """`shape` is that of the whole model."""
-        self._shape, self._rows, self._ops, self._ranks = shape, rows, ops, ranks
-        self._hidden = rows.hidden
+        self._shape, self._seqs, self._ops, self._ranks = shape, seqs, ops, ranks
+        self._hidden = seqs.hidden
         self._delta: Tensor | None = None
         self._gate: Tensor | None = None
 
@@ -54,25 +54,25 @@ class DitPass:
     def result(self) -> list[Tensor]:
         assert self._gate is not None
         self._normed(self._gate.expand(3, -1, -1))
-        return self._rows.unpack(self._ranks.all_tokens(self._hidden, sum(self._rows.lengths)))
+        return self._seqs.unpack(self._ranks.all_tokens(self._hidden, sum(self._seqs.lengths)))
 
     def _normed(self, modulation: Tensor) -> Tensor:
         """The next layer's input, from its shift, scale and gate."""
         (shift, scale, gate), sandwich = modulation, "sandwich" in self._block.weights
         before = gate if self._gate is None else self._gate
         self._hidden, x = self._ops.add_modulate(
-            self._hidden, self._delta, before, scale, shift, self._rows.lines, self._shape.rms_norm_eps, sandwich
+            self._hidden, self._delta, before, scale, shift, self._seqs.lines, self._shape.rms_norm_eps, sandwich
         )
         self._delta, self._gate = None, gate
         return x
 
     def _modulation(self) -> Tensor:
         """As [attention or MLP, shift or scale or gate, lines, width], in float32."""
-        block, conditioning, width = self._block, self._rows.conditioning, self._shape.hidden_size
+        block, conditioning, width = self._block, self._seqs.conditioning, self._shape.hidden_size
         found = None
         if "modulation" in block.weights:
             own = self._ranks.own_channels(conditioning)
-            found = self._ranks.all_reduce(self._project("modulation", own, self._rows.of_lines))
+            found = self._ranks.all_reduce(self._project("modulation", own, self._seqs.of_lines))
         elif block.columns:
             found = conditioning[:, slice(*block.columns)]
         if (norms := block.weights.get("sandwich")) is not None:
@@ -88,30 +88,30 @@ class DitPass:
         return table
 
     def _attention(self, x: Tensor) -> Tensor:
-        shape, rows, ranks, weight = self._shape, self._rows, self._ranks, self._block.weights["qk_norm"]
-        qkv, norm = self._project("qkv", x, rows.of_tokens), None
+        shape, seqs, ranks, weight = self._shape, self._seqs, self._ranks, self._block.weights["qk_norm"]
+        qkv, norm = self._project("qkv", x, seqs.of_tokens), None
         if shape.qk_norm:
             norm = QkNorm(weight, shape.rms_norm_eps)
         else:
             self._norm_over_heads(qkv.unflatten(1, (3, -1))[:, :2], weight[0])
         qkv = qkv.unflatten(1, (-1, shape.head_dim))
-        qkv = ranks.tokens_to_heads(qkv, qkv.shape[1] // 3, sum(rows.lengths))
-        branches = rows.branches if len(weight) > 1 else None
-        q, k, v = self._ops.rope_store(qkv, qkv.shape[1] // 3, rows.cos_sin, norm, branches)
-        attended = ranks.heads_to_tokens(self._ops.joint_attention(q, k, v, rows.lengths))
-        return self._project("out", attended.flatten(1), rows.of_tokens)
+        qkv = ranks.tokens_to_heads(qkv, qkv.shape[1] // 3, sum(seqs.lengths))
+        branches = seqs.branches if len(weight) > 1 else None
+        q, k, v = self._ops.rope_store(qkv, qkv.shape[1] // 3, seqs.cos_sin, norm, branches)
+        attended = ranks.heads_to_tokens(self._ops.joint_attention(q, k, v, seqs.lengths))
+        return self._project("out", attended.flatten(1), seqs.of_tokens)
 
     def _cross_attention(self, x: Tensor) -> Tensor:
-        rows, weights, heads = self._rows, self._block.weights, (-1, self._shape.head_dim)
-        q, attended = self._norm_over_heads(self._project("cross_q", x, rows.of_tokens), weights["cross_q_norm"]), None
-        for number, context in enumerate(rows.contexts):
-            k, v = self._project(f"cross_kv{number}", context, rows.of_context(number)).chunk(2, dim=1)
+        seqs, weights, heads = self._seqs, self._block.weights, (-1, self._shape.head_dim)
+        q, attended = self._norm_over_heads(self._project("cross_q", x, seqs.of_tokens), weights["cross_q_norm"]), None
+        for number, context in enumerate(seqs.contexts):
+            k, v = self._project(f"cross_kv{number}", context, seqs.of_context(number)).chunk(2, dim=1)
             self._norm_over_heads(k, weights[f"cross_k_norm{number}"])
-            k, v = (each.unflatten(1, heads).unflatten(0, (len(rows.lengths), -1)) for each in (k, v))
-            own = cross_attention(q.unflatten(1, heads), k, v, rows.row_runs)
+            k, v = (each.unflatten(1, heads).unflatten(0, (len(seqs.lengths), -1)) for each in (k, v))
+            own = cross_attention(q.unflatten(1, heads), k, v, seqs.row_runs)
             attended = own if attended is None else attended.add_(own)
         assert attended is not None
-        return self._project("cross_out", attended.flatten(1), rows.of_tokens)
+        return self._project("cross_out", attended.flatten(1), seqs.of_tokens)
 
     def _norm_over_heads(self, x: Tensor, weight: Tensor) -> Tensor:
         """In place. Tensor ranks each have some of the heads."""
@@ -120,9 +120,9 @@ class DitPass:
         return x.mul_(mean.add_(self._shape.rms_norm_eps).rsqrt_()).mul_(weight)
 
     def _mlp(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        inner = self._project("up", x, self._rows.of_tokens)
+        inner = self._project("up", x, self._seqs.of_tokens)
         inner = self._ops.gated_activation(inner, F.silu) if self._block.gated else self._ops.gelu_(inner)
-        return self._project("down", inner, self._rows.of_tokens, onto)
+        return self._project("down", inner, self._seqs.of_tokens, onto)
 
     def _project(self, name: str, x: Tensor, runs: Runs, onto: Tensor | None = None) -> Tensor:
         """The result is added to `onto`, for a layer that has one branch."""
@@ -134,7 +134,7 @@ class DitPass:
             y = x.new_empty(len(x), weights[name].shape[0])
             for place, branch in runs.branches:
                 linear(x[place], weights[names[branch]], weights.get(f"{names[branch]}.bias"), y[place])
-        for place, branch, row in runs.adapted:
-            if lora := self._block.loras[row.adapter].get(names[branch]):
-                y[place].addmm_(F.linear(x[place], lora.down), lora.up.T, alpha=row.adapter_scale)
+        for place, branch, seq in runs.adapted:
+            if lora := self._block.loras[seq.adapter].get(names[branch]):
+                y[place].addmm_(F.linear(x[place], lora.down), lora.up.T, alpha=seq.adapter_scale)
         return y

@@ -51,10 +51,10 @@ class DitStack:
         self._offloaded = OffloadedBlocks(blocks, placement.device) if placement.offloads else None
         self._resident = list(blocks)
 
-    def run(self, rows: Sequence[DitRow], layers: range) -> list[Tensor]:
+    def run(self, seqs: Sequence[DitRow], layers: range) -> list[Tensor]:
         """Each row's tokens after these blocks."""
-        this_pass = DitPass(self.shape, PackedRows(rows, self._ranks), self.kernels.ops, self._ranks)
-        adapters = {row.adapter: self._adapters[row.adapter] for row in rows if row.adapter}
+        this_pass = DitPass(self.shape, PackedRows(seqs, self._ranks), self.kernels.ops, self._ranks)
+        adapters = {seq.adapter: self._adapters[seq.adapter] for seq in seqs if seq.adapter}
         blocks = self._offloaded.each(layers) if self._offloaded else self._resident[layers.start : layers.stop]
         for layer, weights in zip(layers, blocks, strict=True):
             loras = {name: adapter.blocks[layer] for name, adapter in adapters.items()}

@@ -16,7 +16,7 @@ from omni_backend.layers.block import Layer, Shape
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import Weights
 from omni_backend.ops.device import Placement, upload
-from omni_backend.worker.make_stack import make_stack
+from omni_backend.runners.make_stack import make_stack
 
 MODEL, GENERATION = "language_model.model", "_moe_gen"
 ADAPTABLE = rf"language_model\.model\.layers\.\d+\.(self_attn\.[qkvo]_proj({GENERATION})?|mlp({GENERATION})?\.\w+_proj)"

@@ -32,7 +32,7 @@ class Guidance:
     text: float
     image: float
     edits: bool
-    rows: int
+    seqs: int
 
     @classmethod
     def of(cls, params: ImageParams, edits: bool) -> "Guidance":
@@ -48,12 +48,12 @@ class Guidance:
     def applies(self, sigma: Tensor) -> bool:
         return bool((0 if self.edits else UNGUIDED) < sigma <= 1)
 
-    def apply(self, rows: Tensor) -> Tensor:
-        full = rows[0]
-        if len(rows) == 1:
+    def apply(self, seqs: Tensor) -> Tensor:
+        full = seqs[0]
+        if len(seqs) == 1:
             return full
-        no_text = rows[1]
-        no_image = rows[2] if len(rows) == 3 else full
+        no_text = seqs[1]
+        no_image = seqs[2] if len(seqs) == 3 else full
         by_text = no_text + self.text * (full - no_text)
         if self.edits:  # the reference's "text_channel"
             return no_image + self.image * (_no_longer(by_text, full, -1) - no_image)

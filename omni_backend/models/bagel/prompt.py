@@ -12,7 +12,7 @@ from torch import Tensor
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.errors import invalid, warn
-from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.media.images import read_image
 from omni_backend.models.bagel.backbone import MARKS, Backbone
 from omni_backend.models.bagel.guidance import Guidance, sigmas
@@ -62,7 +62,7 @@ class Parts:
     system: list[int]
     images: list[InputImage]
     prompt: list[int]
-    rows: int  # that guidance needs
+    seqs: int  # that guidance needs
 
     def image(self, span: Span) -> InputImage:
         return next(image for image in self.images if image.digest == span.digest)
@@ -94,27 +94,27 @@ class Templates:
     def first(self, query: Query) -> Prompt:
         params = honour_only(query, *HONOURED)
         self._check(params, bool(query.images))
-        rows = Guidance.of(params, bool(query.images)).rows
+        seqs = Guidance.of(params, bool(query.images)).seqs
         system = params.system_prompt
         if system is None and params.think:
             system = THINK_TO_ANSWER if params.answers else THINK_TO_DRAW
         images, (width, height) = self._images(query, params)
         prompt = self._text_generator.control_tokens.escape(query.prompt)
-        parts = Parts(self._text(system) if system else [], images, self._text(prompt), rows)
+        parts = Parts(self._text(system) if system else [], images, self._text(prompt), seqs)
         drawn = sum(image.noise.numel() for image in images if image.noise is not None)
         facts = {"height": params.height or height, "width": params.width or width, "drawn": drawn}
         if not params.writes:
-            return Prompt(self._rows(parts, [], params), parts, facts)
-        row = self._row(parts.system, images, parts.prompt + self._text_marks[:1], params)
+            return Prompt(self._seqs(parts, [], params), parts, facts)
+        seq = self._seq(parts.system, images, parts.prompt + self._text_marks[:1], params)
         writes = text_params(params, max_tokens=ANSWER_TOKENS if params.answers else THOUGHT_TOKENS, temperature=0.0)
-        return Prompt((row,), parts, facts, writes, ends=self._text_marks[1:])
+        return Prompt((seq,), parts, facts, writes, ends=self._text_marks[1:])
 
     def then(self, params: ImageParams, prompt: Prompt, written: Sequence[int]) -> Prompt:
         """The thought is read as text, so its tokens may not be those that were written."""
         thought = self._text_generator.tokenizer.backend_tokenizer.decode(list(written), skip_special_tokens=False)
         for mark in MARKS[:2]:
             thought = thought.partition(mark)[0]
-        return Prompt(self._rows(prompt.family, self._text(thought), params), prompt.family, prompt.facts)
+        return Prompt(self._seqs(prompt.family, self._text(thought), params), prompt.family, prompt.facts)
 
     def _check(self, params: ImageParams, with_images: bool) -> None:
         for name in ("height", "width", "max_input_image_size"):
@@ -145,11 +145,11 @@ class Templates:
         start, end = self._text_marks
         return [start, *self._text_generator.encode(text, add_special_tokens=False), end]
 
-    def _rows(self, parts: Parts, thought: list[int], params: ImageParams) -> tuple[RowSpec, ...]:
-        rows = [(parts.images, parts.prompt + thought), (parts.images, []), ([], parts.prompt)]
-        return tuple(self._row(parts.system, images, text, params) for images, text in rows[: parts.rows])
+    def _seqs(self, parts: Parts, thought: list[int], params: ImageParams) -> tuple[SequenceSpec, ...]:
+        seqs = [(parts.images, parts.prompt + thought), (parts.images, []), ([], parts.prompt)]
+        return tuple(self._seq(parts.system, images, text, params) for images, text in seqs[: parts.seqs])
 
-    def _row(self, system: list[int], images: list[InputImage], text: list[int], params: ImageParams) -> RowSpec:
+    def _seq(self, system: list[int], images: list[InputImage], text: list[int], params: ImageParams) -> SequenceSpec:
         tokens = list(system)
         spans = []
         (start, end) = self._image_marks
@@ -157,7 +157,7 @@ class Templates:
             count = image.pixels[0].numel() // image.cell**2
             spans.append(Span(len(tokens), len(tokens) + count + 2, image.digest))
             tokens += [start] * (1 + count) + [end]
-        return RowSpec(tuple(tokens + text), tuple(spans), params.cache_salt)
+        return SequenceSpec(tuple(tokens + text), tuple(spans), params.cache_salt)
 
 
 def _resized(image: Image.Image, least: int, most: int, cell: int) -> Image.Image:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from omni_backend.config.params import ImageParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
-from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import M, Weights, open_weights, placed
 from omni_backend.messages import Add
@@ -21,11 +21,11 @@ from omni_backend.models.bagel.prompt import InputImage, Templates
 from omni_backend.models.bagel.vision import CELL, Vae, Vit
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.autoregressive import TextGenerator
+from omni_backend.runners.base import Runner
 from omni_backend.runners.diffusion import DenoiseState, LatentSpec
 from omni_backend.runners.paged_diffusion import PagedDiffusionRunner, StepConstants
 from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens, positions_by_span, spans_in, written_positions
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.worker.runner import Runner
+from omni_backend.scheduler.output import ScheduledSequence
 
 
 def _read(weights: Weights, placement: Placement, build: Callable[[], M], prefix: str = "") -> M:
@@ -33,7 +33,7 @@ def _read(weights: Weights, placement: Placement, build: Callable[[], M], prefix
 
 
 class BagelPrompt(PrefillRunner):
-    max_rows = 3
+    max_seqs = 3
     max_num_batched_tokens = 8192  # the largest input image has 4902 tokens in one span
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
@@ -61,21 +61,21 @@ class BagelPrompt(PrefillRunner):
         assert isinstance(add.query.params, ImageParams)
         return self._templates.then(add.query.params, prompt, written)
 
-    def embed(self, prompt: Prompt, scheduled: ScheduledRow) -> Tokens:
-        row, generation = prompt.rows[scheduled.index], np.zeros(len(scheduled.tokens), bool)
+    def embed(self, prompt: Prompt, scheduled: ScheduledSequence) -> Tokens:
+        seq, generation = prompt.seqs[scheduled.index], np.zeros(len(scheduled.tokens), bool)
         hidden = self.words(upload(scheduled.tokens, self._backbone.device))
-        for span, place, skipped in spans_in(scheduled, row):
+        for span, place, skipped in spans_in(scheduled, seq):
             if prompt.family.image(span).noise is not None:  # the VAE's tokens, between the marks
                 generation[place.start + (not skipped) : place.stop - 1] = True
-        cos_sin = self._backbone.cos_sin(positions_by_span(row, torch.arange(len(scheduled.tokens)) + scheduled.start))
+        cos_sin = self._backbone.cos_sin(positions_by_span(seq, torch.arange(len(scheduled.tokens)) + scheduled.start))
         return Tokens(hidden, cos_sin, generation if generation.any() else None)
 
     def encode(self, prompt: Prompt, span: Span) -> Tensor:
         start, end = self.words(upload(self._backbone.image_marks, self._backbone.device))
         return torch.cat([start[None], self._encode(prompt.family.image(span)), end[None]])
 
-    def written_cos_sin(self, rows: Sequence[RowSpec], places: Sequence[int]) -> Tensor:
-        return self._backbone.cos_sin(written_positions(rows, places))
+    def written_cos_sin(self, seqs: Sequence[SequenceSpec], places: Sequence[int]) -> Tensor:
+        return self._backbone.cos_sin(written_positions(seqs, places))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)
@@ -96,7 +96,7 @@ class BagelPrompt(PrefillRunner):
 class BagelDenoiser(PagedDiffusionRunner):
     """Its latents are patches, as [rows, columns, values]."""
 
-    max_rows, cell, latent_axes = 3, CELL, (0, 1)
+    max_seqs, cell, latent_axes = 3, CELL, (0, 1)
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         super().__init__(FlowMatchEulerDiscreteScheduler(), placement)
@@ -123,8 +123,8 @@ class BagelDenoiser(PagedDiffusionRunner):
             (rows, columns, PATCH_VALUES),
             tokens=rows * columns + 2,  # with a mark at each end
             steps=params.num_inference_steps or STEPS,
-            weights=(1.0,) * len(add.rows),  # only counted, since the guidance is not linear
-            family=Guidance.of(params, edits=bool(add.rows[0].spans)),
+            weights=(1.0,) * len(add.seqs),  # only counted, since the guidance is not linear
+            family=Guidance.of(params, edits=bool(add.seqs[0].spans)),
         )
 
     def noise(self, add: Add, spec: LatentSpec) -> Tensor:
@@ -137,7 +137,7 @@ class BagelDenoiser(PagedDiffusionRunner):
         schedule.set_timesteps(sigmas=sigmas(params).tolist())
 
     def step_constants(self, task: DenoiseState) -> StepConstants:
-        after = torch.cat([positions_by_span(row, torch.tensor([len(row.tokens)])) for row in task.rows])
+        after = torch.cat([positions_by_span(seq, torch.tensor([len(seq.tokens)])) for seq in task.seqs])
         cos_sin = self._backbone.cos_sin(after).repeat_interleave(task.spec.tokens, dim=1)
         generation = np.pad(np.ones(task.spec.tokens - 2, bool), 1)
         return StepConstants(cos_sin, self._latents.times(task.schedule.sigmas[:-1]), generation=generation)
@@ -150,13 +150,13 @@ class BagelDenoiser(PagedDiffusionRunner):
         patches: Tensor = self._head(hidden[:, 1:-1])
         return patches.reshape(-1, *task.spec.latent_shape)
 
-    def active_rows(self, task: DenoiseState) -> int:
+    def active_seqs(self, task: DenoiseState) -> int:
         guidance: Guidance = task.spec.family
-        return len(task.rows) if guidance.applies(task.schedule.sigmas[task.step]) else 1
+        return len(task.seqs) if guidance.applies(task.schedule.sigmas[task.step]) else 1
 
-    def guide(self, task: DenoiseState, rows: Tensor) -> Tensor:
+    def guide(self, task: DenoiseState, seqs: Tensor) -> Tensor:
         guidance: Guidance = task.spec.family
-        return guidance.apply(rows)
+        return guidance.apply(seqs)
 
     def decode(self, latents: Tensor) -> Tensor:
         return self._vae.decode(latents)

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GenerationConfig
 from transformers.activations import ACT2FN
 
-from omni_backend.attention.batch import BatchPlan, ForwardBatch, Ints, last_of
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, Ints, last_of
 from omni_backend.errors import StartError
 from omni_backend.layers.block import Layer, Mixture, Mlp, Shape
 from omni_backend.layers.linear import Linear
@@ -21,9 +21,9 @@ from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.loading.weights import MLP_PARTS, Weights, open_weights
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.autoregressive import input_tokens
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.worker.make_stack import make_stack
-from omni_backend.worker.sampler import Latest
+from omni_backend.runners.make_stack import make_stack
+from omni_backend.sampling.sampler import Latest
+from omni_backend.scheduler.output import ScheduledSequence
 
 
 def _layer(weights: Weights, name: str, layer: Any, config: Any, shape: Shape) -> Layer:
@@ -190,14 +190,16 @@ class Decoder:
         return self._logits(hidden)
 
     def hidden(
-        self, scheduled_rows: Sequence[ScheduledRow], cache: KVCache, latest: Latest | None, keys_only: bool
+        self, scheduled_seqs: Sequence[ScheduledSequence], cache: KVCache, latest: Latest | None, keys_only: bool
     ) -> Tensor:
         """Stores the rows' keys and values, and gives the last block's output unless only those are wanted."""
-        plan = BatchPlan.causal(scheduled_rows)
-        tokens = input_tokens(scheduled_rows, plan, latest, self.device)
+        plan = AttentionMetadata.causal(scheduled_seqs)
+        tokens = input_tokens(scheduled_seqs, plan, latest, self.device)
         return self.stack.run(self.embed(tokens), ForwardBatch(cache, plan, self.cos_sin(plan.kv_lens - 1), keys_only))
 
-    def run(self, scheduled_rows: Sequence[ScheduledRow], cache: KVCache, wanted: Sequence[int] = ()) -> Tensor | None:
+    def run(
+        self, scheduled_seqs: Sequence[ScheduledSequence], cache: KVCache, wanted: Sequence[int] = ()
+    ) -> Tensor | None:
         """The logits that follow each of the rows that are `wanted`, if any is."""
-        hidden = self.hidden(scheduled_rows, cache, None, keys_only=not wanted)
-        return self.logits(last_of(scheduled_rows, wanted, hidden)) if wanted else None
+        hidden = self.hidden(scheduled_seqs, cache, None, keys_only=not wanted)
+        return self.logits(last_of(scheduled_seqs, wanted, hidden)) if wanted else None

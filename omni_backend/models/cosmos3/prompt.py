@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from omni_backend.config.params import ImageParams, VideoParams
 from omni_backend.config.query import Query
 from omni_backend.errors import StartError, invalid, warn
-from omni_backend.kv.rows import RowSpec
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.media.video import frame_count
-from omni_backend.runners.control_tokens import ControlTokens
 from omni_backend.runners.diffusion import LatentSpec, honour_only
+from omni_backend.text.control_tokens import ControlTokens
 
 HEIGHT = 720
 WIDTH = 1280
@@ -26,7 +26,7 @@ class Grid(NamedTuple):
     """Of tokens. The last row and column may be partly empty."""
 
     frames: int
-    rows: int
+    seqs: int
     columns: int
 
 
@@ -77,7 +77,7 @@ class Templates:
         self._control_tokens = ControlTokens(tokenizer)
         self._instructed = checkpoint.read_json("model_index.json").get("default_use_system_prompt", True)
 
-    def rows(self, query: Query) -> tuple[RowSpec, ...]:
+    def seqs(self, query: Query) -> tuple[SequenceSpec, ...]:
         spec = self._specs.of(query)
         params = query.params
         assert isinstance(params, ImageParams)
@@ -85,15 +85,17 @@ class Templates:
         frames = (spec.family.frames - 1) * self._specs.stride + 1
         fps = spec.fps or FPS
         kind = "video" if frames > 1 else "image"
-        rows = []
+        seqs = []
         parts = [("text_input", query.prompt, "is"), ("negative_prompt", params.negative_prompt or "", "is not")]
         for field, text, verb in parts[: len(spec.weights)]:
             sentences = [text.rstrip(".")]
             if frames > 1:
                 sentences.append(f"The video {verb} {frames / fps:.1f} seconds long and {verb} of {fps:.0f} FPS")
             sentences.append(f"This {kind} {verb} of {size} resolution.")
-            rows.append(RowSpec(self._tokens(field, kind, ". ".join(filter(None, sentences))), salt=params.cache_salt))
-        return tuple(rows)
+            seqs.append(
+                SequenceSpec(self._tokens(field, kind, ". ".join(filter(None, sentences))), salt=params.cache_salt)
+            )
+        return tuple(seqs)
 
     def _tokens(self, field: str, kind: str, text: str) -> tuple[int, ...]:
         opening = [{"role": "system", "content": SYSTEM_PROMPT.format(f"{kind}s")}] if self._instructed else []

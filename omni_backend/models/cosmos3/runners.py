@@ -17,18 +17,18 @@ from omni_backend.messages import Add
 from omni_backend.models.cosmos3.prompt import LatentSpecs, Templates
 from omni_backend.models.cosmos3.tower import Tower
 from omni_backend.ops.device import Placement, upload
+from omni_backend.runners.base import Runner
 from omni_backend.runners.diffusion import DenoiseState, LatentSpec
 from omni_backend.runners.paged_diffusion import PagedDiffusionRunner, StepConstants
 from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens
 from omni_backend.runners.vae import Vae
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.worker.runner import Runner
+from omni_backend.scheduler.output import ScheduledSequence
 
 _UNSHIFTED = dict.fromkeys(("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"), False)
 
 
 class Cosmos3Prompt(PrefillRunner):
-    max_rows = 2
+    max_seqs = 2
     workspace_bytes = 0
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
@@ -39,9 +39,9 @@ class Cosmos3Prompt(PrefillRunner):
         self.describe(tower.stack, tower.model)
 
     def first(self, add: Add) -> Prompt:
-        return Prompt(self._templates.rows(add.query))
+        return Prompt(self._templates.seqs(add.query))
 
-    def embed(self, prompt: Prompt, scheduled: ScheduledRow) -> Tokens:
+    def embed(self, prompt: Prompt, scheduled: ScheduledSequence) -> Tokens:
         tower = self._tower
         positions = scheduled.start + torch.arange(len(scheduled.tokens))
         hidden = tower.model.embed_tokens(upload(scheduled.tokens, tower.device))
@@ -49,7 +49,7 @@ class Cosmos3Prompt(PrefillRunner):
 
 
 class Cosmos3Denoiser(PagedDiffusionRunner):
-    max_rows = 2
+    max_seqs = 2
     video = False
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
@@ -85,7 +85,7 @@ class Cosmos3Denoiser(PagedDiffusionRunner):
             grid[0] = grid[0] / (task.spec.fps / self._specs.stride) * (config.base_fps / self._specs.stride)
         moves_in_space = not config.unified_3d_mrope_reset_spatial_ids
         moved = torch.tensor([1, moves_in_space, moves_in_space])[:, None]
-        starts = [len(row.tokens) + config.unified_3d_mrope_temporal_modality_margin for row in task.rows]
+        starts = [len(seq.tokens) + config.unified_3d_mrope_temporal_modality_margin for seq in task.seqs]
         times = tower.model.time_proj(upload(task.schedule.timesteps, self.device) * config.timestep_scale)
         cos_sin = tower.cos_sin(torch.cat([grid + start * moved for start in starts], dim=1))
         return StepConstants(cos_sin, tower.model.time_embedder(times).to(self.dtype))

@@ -13,7 +13,7 @@ from omni_backend.layers.linear import Linear
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import DIFFUSERS, open_weights, placed
 from omni_backend.ops.device import Placement, upload
-from omni_backend.worker.make_stack import make_stack
+from omni_backend.runners.make_stack import make_stack
 
 MAX_TOKENS = 32_768  # unless the config has a limit
 ADAPTABLE = r"layers\.\d+\.(self_attn\.(to_([qkv]|out|add_out)|add_[qkv]_proj)|mlp(_moe_gen)?\.\w+_proj)"

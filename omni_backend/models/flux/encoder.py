@@ -15,7 +15,6 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.images import read_image
 from omni_backend.messages import Add
 from omni_backend.runners.diffusion import honour_only
-from omni_backend.runners.dit.drawing import Inputs
 from omni_backend.runners.dit.encoder import HONOURED, Encoder, Plan
 from omni_backend.runners.dit.plan import (
     Edit,
@@ -25,6 +24,7 @@ from omni_backend.runners.dit.plan import (
     output_size,
     resized,
 )
+from omni_backend.runners.dit.state import Inputs
 from omni_backend.runners.model_cards import given_or
 
 GUIDANCE = 3.5

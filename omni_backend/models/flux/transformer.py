@@ -13,9 +13,9 @@ from omni_backend.layers.dit.block import Branch, DitLayer
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.sharding import part_of_inputs
 from omni_backend.models.flux.encoder import FluxEncoder
-from omni_backend.runners.dit.drawing import DitState
 from omni_backend.runners.dit.joint import Grid, JointTransformer, branch_of
 from omni_backend.runners.dit.load import load_stage
+from omni_backend.runners.dit.state import DitState
 from omni_backend.runners.dit.transformer import at, grid
 
 
@@ -56,9 +56,9 @@ class FluxTransformer(JointTransformer):
     def embed_image(self, patches: Tensor) -> Tensor:
         return self.model.x_embedder(patches)
 
-    def embed_times(self, task: DitState, row: int, times: Tensor) -> Tensor:
+    def embed_times(self, task: DitState, seq: int, times: Tensor) -> Tensor:
         guidance = [times.new_tensor([task.drawing.guidance]) * 1000] * self.config.guidance_embeds
-        return self.model.time_text_embed(times * 1000, *guidance, task.inputs[f"pooled.{row}"].to(self.dtype))
+        return self.model.time_text_embed(times * 1000, *guidance, task.inputs[f"pooled.{seq}"].to(self.dtype))
 
     def cos_sin(self, text_tokens: int, grids: Sequence[Grid]) -> Tensor:
         images = [grid(at(number), range(rows), range(columns)) for number, (rows, columns) in enumerate(grids)]

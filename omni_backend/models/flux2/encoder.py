@@ -10,7 +10,6 @@ from omni_backend.errors import invalid, warn
 from omni_backend.media.images import read_image
 from omni_backend.messages import Add
 from omni_backend.runners.diffusion import honour_only
-from omni_backend.runners.dit.drawing import Inputs
 from omni_backend.runners.dit.encoder import HONOURED, Encoder, Plan
 from omni_backend.runners.dit.plan import (
     USUAL_SIZE,
@@ -19,6 +18,7 @@ from omni_backend.runners.dit.plan import (
     output_size,
     resized,
 )
+from omni_backend.runners.dit.state import Inputs
 from omni_backend.runners.model_cards import given_or
 
 GUIDANCE = 4.0

@@ -14,9 +14,9 @@ from omni_backend.layers.dit.block import Branch, DitLayer
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.sharding import part_of_inputs
 from omni_backend.models.flux2.encoder import KleinEncoder
-from omni_backend.runners.dit.drawing import DitState
 from omni_backend.runners.dit.joint import Grid, JointTransformer, branch_of
 from omni_backend.runners.dit.load import load_stage
+from omni_backend.runners.dit.state import DitState
 from omni_backend.runners.dit.transformer import at, grid
 
 REFERENCE_SPACING = 10  # on the first axis
@@ -62,7 +62,7 @@ class KleinTransformer(JointTransformer):
     def embed_image(self, patches: Tensor) -> Tensor:
         return self.model.x_embedder(patches)
 
-    def embed_times(self, task: DitState, row: int, times: Tensor) -> Tensor:
+    def embed_times(self, task: DitState, seq: int, times: Tensor) -> Tensor:
         return self.model.time_guidance_embed(times * 1000, None)
 
     def conditioning(self, time: Tensor, has_references: bool) -> Tensor:

@@ -11,7 +11,7 @@ from omni_backend.layers.stack import Stack
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import Weights
 from omni_backend.ops.device import Placement, upload
-from omni_backend.worker.make_stack import make_stack
+from omni_backend.runners.make_stack import make_stack
 
 ADAPTABLE = r"model\.layers\.\d+\.(self_attn\.(qkv|o)_proj|mlp\.shared_mlp\.\w+_proj)"
 

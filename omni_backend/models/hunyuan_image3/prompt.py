@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omni_backend.config.params import ImageParams
 from omni_backend.errors import StartError, invalid
-from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.models.hunyuan_image3.settings import RATIOS, SQUARE, Settings
 from omni_backend.models.hunyuan_image3.vision import Reference
 from omni_backend.runners.autoregressive import TextGenerator
@@ -26,8 +26,8 @@ class Rows:
     def plus(self, tokens: Sequence[int], unguided: Sequence[int] | None = None, spans: Sequence[Span] = ()) -> "Rows":
         return Rows((*self.guided, *tokens), (*self.unguided, *(unguided or tokens)), (*self.spans, *spans))
 
-    def specs(self, salt: str) -> tuple[RowSpec, ...]:
-        return tuple(RowSpec(tokens, self.spans, salt) for tokens in (self.guided, self.unguided))
+    def specs(self, salt: str) -> tuple[SequenceSpec, ...]:
+        return tuple(SequenceSpec(tokens, self.spans, salt) for tokens in (self.guided, self.unguided))
 
 
 class Template:
@@ -44,24 +44,24 @@ class Template:
 
     def question(self, prompt: str, params: ImageParams, images: Sequence[Reference]) -> Rows:
         """All before the answer."""
-        rows = Rows((), ()).plus([self._tokenizer.bos_token_id])
+        seqs = Rows((), ()).plus([self._tokenizer.bos_token_id])
         ids = self.ids
         if system := self._system_prompt(params):
-            rows = rows.plus(self._encode(system) + self._scaffold("\n\n"))
-        rows = rows.plus(self._scaffold("User: "))
+            seqs = seqs.plus(self._encode(system) + self._scaffold("\n\n"))
+        seqs = seqs.plus(self._scaffold("User: "))
         for image in images:
-            rows = rows.plus([*self._opening, self._ratios[image.ratio]])
+            seqs = seqs.plus([*self._opening, self._ratios[image.ratio]])
             tokens = [ids["timestep"]]
             tokens += [ids["img"]] * image.cells
             tokens.append(ids["joint_img_sep"])
             tokens += [ids["img"]] * len(image.patches)
-            start = len(rows.guided)
+            start = len(seqs.guided)
             spans = Span(start, start + 1, TIME), Span(start + 1, start + len(tokens), image.digest)
-            rows = rows.plus([*tokens, ids["eoi"]], spans=spans)
-        rows = self._guiding(rows, self._text_generator.control_tokens.escape(prompt))
-        return rows.plus(self._scaffold("\n\n") + self._scaffold("Assistant: "))
+            seqs = seqs.plus([*tokens, ids["eoi"]], spans=spans)
+        seqs = self._guiding(seqs, self._text_generator.control_tokens.escape(prompt))
+        return seqs.plus(self._scaffold("\n\n") + self._scaffold("Assistant: "))
 
-    def thought(self, rows: Rows, written: Sequence[int]) -> Rows:
+    def thought(self, seqs: Rows, written: Sequence[int]) -> Rows:
         """`written` starts with its tag. The reference reads its text anew, and keeps closed tags in both rows."""
         text = self._tokenizer.backend_tokenizer.decode(
             written[:-1] if written[-1] == self._tokenizer.eos_token_id else written, skip_special_tokens=False
@@ -71,18 +71,18 @@ class Template:
         if "<think>" in text:  # it drops all from a second closing tag on
             text = "</think>".join(text.split("</think>")[:2])
         before, *parts = re.split(r"<(think|recaption)>(.*?)</\1>", text, flags=re.DOTALL)
-        rows = self._guiding(rows, before)
+        seqs = self._guiding(seqs, before)
         for tag, inside, after in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-            rows = self._guiding(rows.plus([self.ids[tag]]), inside)
-            rows = self._guiding(rows.plus(self._encode(f"</{tag}>")), after)
-        return rows
+            seqs = self._guiding(seqs.plus([self.ids[tag]]), inside)
+            seqs = self._guiding(seqs.plus(self._encode(f"</{tag}>")), after)
+        return seqs
 
-    def answer(self, rows: Rows, ratio: int | None) -> Rows:
+    def answer(self, seqs: Rows, ratio: int | None) -> Rows:
         """Up to the image, or up to its ratio."""
         tokens = [*self._scaffold("<answer>"), *self._opening]
         if ratio is not None:
             tokens.append(self._ratios[ratio])
-        return rows.plus(tokens)
+        return seqs.plus(tokens)
 
     def ratio_of(self, token: int) -> int:
         return self._ratios.index(token) if token in self._ratios else SQUARE
@@ -101,9 +101,9 @@ class Template:
             raise invalid("system_prompt", f"is required, as the checkpoint has no system_prompt.py with {name}")
         return text.strip("\n") if self._system == "dynamic" and not params.writes else text
 
-    def _guiding(self, rows: Rows, text: str) -> Rows:
+    def _guiding(self, seqs: Rows, text: str) -> Rows:
         tokens = self._encode(text)
-        return rows.plus(tokens, [self.ids["cfg"]] * len(tokens))
+        return seqs.plus(tokens, [self.ids["cfg"]] * len(tokens))
 
     def _scaffold(self, text: str) -> list[int]:
         return self._encode(text) if self._chat else []

@@ -15,7 +15,7 @@ from omni_backend.config.params import ImageParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
-from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import open_weights, placed
 from omni_backend.media.images import read_image
@@ -28,11 +28,11 @@ from omni_backend.models.hunyuan_image3.vae import Decoder
 from omni_backend.models.hunyuan_image3.vision import Reference, Vision
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.autoregressive import TextGenerator
+from omni_backend.runners.base import Runner
 from omni_backend.runners.diffusion import DenoiseState, LatentSpec, honour_only
 from omni_backend.runners.paged_diffusion import PagedDiffusionRunner, StepConstants
 from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens, spans_in, text_params
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.worker.runner import Runner
+from omni_backend.scheduler.output import ScheduledSequence
 
 HONOURED = ("image", "system_prompt", "think", "recaption", "flow_shift", "step_cache_threshold")
 MAX_THOUGHT = 8192
@@ -42,7 +42,7 @@ VAE_BYTES = 10 << 30  # it takes an image as a video of four frames
 @dataclass(frozen=True)
 class Draft:
     params: ImageParams
-    rows: Rows  # before the answer
+    seqs: Rows  # before the answer
     images: dict[bytes, Reference]
 
 
@@ -63,7 +63,7 @@ class HunyuanPrompt(PrefillRunner):
         norm = weights.tensor("model.ln_f.weight", settings.width)
         self._head = self.stack.projection(norm, weights.linear("lm_head", vocabulary, settings.width))
         self.describe(self.stack, self.words, self._patches, self._vision)
-        self.max_model_len, self.max_rows = settings.model["max_position_embeddings"], 2
+        self.max_model_len, self.max_seqs = settings.model["max_position_embeddings"], 2
 
     def first(self, add: Add) -> Prompt:
         query, params, template = add.query, honour_only(add.query, *HONOURED), self._template
@@ -72,10 +72,10 @@ class HunyuanPrompt(PrefillRunner):
         images = [
             self._vision.read(read_image(i, file, self._vision.scale), generator) for i, file in enumerate(query.images)
         ]
-        rows = template.question(query.prompt, params, images)
-        digests = [span.digest for span in rows.spans if span.digest != TIME]
-        draft = Draft(params, rows, dict(zip(digests, images, strict=True)))
-        length = len(template.answer(rows, SQUARE).guided) + params.writes
+        seqs = template.question(query.prompt, params, images)
+        digests = [span.digest for span in seqs.spans if span.digest != TIME]
+        draft = Draft(params, seqs, dict(zip(digests, images, strict=True)))
+        length = len(template.answer(seqs, SQUARE).guided) + params.writes
         if (room := self.max_model_len - length) < params.writes:
             raise invalid("text_input", f"has {length} tokens, and max_model_len is {self.max_model_len}")
         if not params.writes:
@@ -83,23 +83,23 @@ class HunyuanPrompt(PrefillRunner):
         if (params.max_tokens or 0) > room:
             raise invalid("max_tokens", f"can be at most {room} with this prompt and max_model_len")
         writes = text_params(params, max_tokens=min(MAX_THOUGHT, room), **self._settings.sampling)
-        row = rows.plus([template.ids["think" if params.think else "recaption"]]).specs(params.cache_salt)[:1]
-        return Prompt(row, draft, writes=writes, ends=template.ends)
+        seq = seqs.plus([template.ids["think" if params.think else "recaption"]]).specs(params.cache_salt)[:1]
+        return Prompt(seq, draft, writes=writes, ends=template.ends)
 
     def then(self, add: Add, prompt: Prompt, written: Sequence[int]) -> Prompt:
         draft: Draft = prompt.family
         if prompt.silent:
             return self._answer(draft, self._template.ratio_of(written[-1]))
-        rows = self._template.thought(draft.rows, [prompt.rows[0].tokens[-1], *written])
-        return self._answer(replace(draft, rows=rows), self._settings.asked_ratio(draft.params))
+        seqs = self._template.thought(draft.seqs, [prompt.seqs[0].tokens[-1], *written])
+        return self._answer(replace(draft, seqs=seqs), self._settings.asked_ratio(draft.params))
 
-    def embed(self, prompt: Prompt, scheduled: ScheduledRow) -> Tokens:
+    def embed(self, prompt: Prompt, scheduled: ScheduledSequence) -> Tokens:
         hidden = self.words(upload(scheduled.tokens, self.stack.placement.device))
-        positions, row = (
+        positions, seq = (
             text_positions(scheduled.start, len(scheduled.tokens)),
-            prompt.rows[scheduled.index],
+            prompt.seqs[scheduled.index],
         )
-        for span, place, skipped in spans_in(scheduled, row):
+        for span, place, skipped in spans_in(scheduled, seq):
             if span.digest != TIME:
                 positions[place] = prompt.family.images[span.digest].positions(span.start)[skipped:]
         return Tokens(hidden, cos_sin(positions, self._settings.model["rope_theta"], self.stack))
@@ -110,7 +110,7 @@ class HunyuanPrompt(PrefillRunner):
             return self._patches.timestep_emb(torch.zeros(1, device=placement.device), placement.dtype)
         return self._image_tokens(prompt.family.images[span.digest])
 
-    def written_cos_sin(self, rows: Sequence[RowSpec], places: Sequence[int]) -> Tensor:
+    def written_cos_sin(self, seqs: Sequence[SequenceSpec], places: Sequence[int]) -> Tensor:
         return cos_sin(torch.tensor(places)[:, None].repeat(1, 2), self._settings.model["rope_theta"], self.stack)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -125,11 +125,11 @@ class HunyuanPrompt(PrefillRunner):
 
     def _answer(self, draft: Draft, ratio: int | None) -> Prompt:
         params = draft.params
-        rows = self._template.answer(draft.rows, ratio).specs(params.cache_salt)
+        seqs = self._template.answer(draft.seqs, ratio).specs(params.cache_salt)
         if ratio is None:
             writes = structs.replace(text_params(params, **self._settings.sampling), max_tokens=1, logprobs=None)
-            return Prompt(rows[:1], draft, writes=writes, silent=True)
-        return Prompt(rows if self._settings.guidance(params) > 1 else rows[:1], draft, {"ratio": ratio})
+            return Prompt(seqs[:1], draft, writes=writes, silent=True)
+        return Prompt(seqs if self._settings.guidance(params) > 1 else seqs[:1], draft, {"ratio": ratio})
 
 
 class HunyuanDenoiser(PagedDiffusionRunner):
@@ -145,7 +145,7 @@ class HunyuanDenoiser(PagedDiffusionRunner):
         self.stack = load_stack(checkpoint, weights, settings.model, placement)
         self.saturation, self.cell, self.max_side = self.stack.saturation, settings.cell, settings.side
         self.describe(self.stack, self._patches, self._decoder)
-        self.max_model_len, self.max_rows = settings.model["max_position_embeddings"], 2
+        self.max_model_len, self.max_seqs = settings.model["max_position_embeddings"], 2
 
     def latent_spec(self, add: Add) -> LatentSpec:
         params, settings = honour_only(add.query, *HONOURED), self._settings
@@ -154,7 +154,7 @@ class HunyuanDenoiser(PagedDiffusionRunner):
             (settings.vae["latent_channels"], height, width),
             tokens=1 + height * width,  # the first is the time
             steps=params.num_inference_steps or self._steps,
-            weights=(guidance, 1 - guidance) if len(add.rows) > 1 else (1.0,),
+            weights=(guidance, 1 - guidance) if len(add.seqs) > 1 else (1.0,),
         )
 
     def noise(self, add: Add, spec: LatentSpec) -> Tensor:
@@ -168,7 +168,7 @@ class HunyuanDenoiser(PagedDiffusionRunner):
 
     def step_constants(self, task: DenoiseState) -> StepConstants:
         positions = []
-        for start in (len(row.tokens) for row in task.rows):
+        for start in (len(seq.tokens) for seq in task.seqs):
             positions += [text_positions(start, 1), grid_positions(start + 1, *task.spec.latent_shape[1:])]
         turns = cos_sin(torch.cat(positions), self._settings.model["rope_theta"], self.stack)
         return StepConstants(turns, upload(task.schedule.timesteps[:, None], self.device), causal=1)

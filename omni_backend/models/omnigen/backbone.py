@@ -14,7 +14,7 @@ from omni_backend.loading.pretrained import load_pretrained
 from omni_backend.loading.weights import DIFFUSERS, open_weights, placed
 from omni_backend.models.omnigen.prompt import LONG_ROPE, PATCH, VAE_SCALE
 from omni_backend.ops.device import Placement, upload
-from omni_backend.worker.make_stack import make_stack
+from omni_backend.runners.make_stack import make_stack
 
 
 def _layer(layer: Any, inner: int) -> Layer:

@@ -16,11 +16,11 @@ from torch import Tensor
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.errors import invalid, warn
-from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.media.images import read_image
 from omni_backend.messages import Add
-from omni_backend.runners.control_tokens import ControlTokens
 from omni_backend.runners.diffusion import LatentSpec, honour_only
+from omni_backend.text.control_tokens import ControlTokens
 
 VAE_SCALE = 8
 PATCH = 2
@@ -76,7 +76,7 @@ class Templates(OmniGenMultiModalProcessor):
         self._control_tokens = ControlTokens(tokenizer)
         self._config = config
 
-    def rows(self, add: Add) -> tuple[tuple[RowSpec, ...], dict[bytes, InputImage]]:
+    def seqs(self, add: Add) -> tuple[tuple[SequenceSpec, ...], dict[bytes, InputImage]]:
         """The rows, and the image behind each span's digest."""
         query = add.query
         params = add.query.params
@@ -104,7 +104,7 @@ class Templates(OmniGenMultiModalProcessor):
         variant = LONG_ROPE if is_long else 0
         # diffusers samples the latents from torch's global generator: row by row, and for each of `n`.
         generator = torch.Generator().manual_seed(query.seed)
-        rows = []
+        seqs = []
         images = {}
         for part in parts:
             tokens = tuple(part["input_ids"])
@@ -124,8 +124,8 @@ class Templates(OmniGenMultiModalProcessor):
             # diffusers gives every row the first one's left-padded positions. So a longer row starts with
             # several at position 0. A shorter one is only shifted, which RoPE cannot tell: it starts at 0 here,
             # and its pages are the same whatever the prompt.
-            rows.append(RowSpec(tokens, tuple(spans), params.cache_salt, min(length - len(tokens), 0), variant))
-        return tuple(rows), images
+            seqs.append(SequenceSpec(tokens, tuple(spans), params.cache_salt, min(length - len(tokens), 0), variant))
+        return tuple(seqs), images
 
     def _pixels(self, field: str, params: ImageParams, image: Image.Image) -> Tensor:
         side = params.max_input_image_size or MAX_INPUT_SIDE

@@ -12,18 +12,18 @@ from torch.nn import functional as F
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError
-from omni_backend.kv.rows import Span
+from omni_backend.kv.sequences import Span
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.messages import Add
 from omni_backend.models.omnigen.backbone import Backbone
 from omni_backend.models.omnigen.prompt import CELL, PATCH, Templates, latent_spec_of
 from omni_backend.ops.device import Placement, upload
+from omni_backend.runners.base import Runner
 from omni_backend.runners.diffusion import DenoiseState, LatentSpec
 from omni_backend.runners.paged_diffusion import PagedDiffusionRunner, StepConstants
 from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.worker.runner import Runner
+from omni_backend.scheduler.output import ScheduledSequence
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Times:
 def _describe(runner: Runner[Any], backbone: Backbone) -> None:
     runner.describe(backbone.stack, backbone.model, backbone.vae)
     runner.max_model_len = backbone.config.max_position_embeddings
-    runner.max_rows = 3
+    runner.max_seqs = 3
 
 
 class OmniGenPrompt(PrefillRunner):
@@ -49,15 +49,15 @@ class OmniGenPrompt(PrefillRunner):
         _describe(self, self._backbone)
 
     def first(self, add: Add) -> Prompt:
-        rows, images = self._templates.rows(add)
-        return Prompt(rows, (images, {}))
+        seqs, images = self._templates.seqs(add)
+        return Prompt(seqs, (images, {}))
 
-    def embed(self, prompt: Prompt, scheduled: ScheduledRow) -> Tokens:
+    def embed(self, prompt: Prompt, scheduled: ScheduledSequence) -> Tokens:
         backbone = self._backbone
-        row = prompt.rows[scheduled.index]
+        seq = prompt.seqs[scheduled.index]
         hidden = backbone.model.embed_tokens(upload(scheduled.tokens, backbone.device))
-        positions = (torch.arange(len(scheduled.tokens)) + scheduled.start + row.first_position).clamp(min=0)
-        return Tokens(hidden, backbone.cos_sin(positions, row.variant))
+        positions = (torch.arange(len(scheduled.tokens)) + scheduled.start + seq.first_position).clamp(min=0)
+        return Tokens(hidden, backbone.cos_sin(positions, seq.variant))
 
     def encode_largest(self, tokens: int) -> None:
         side = min(math.ceil(tokens**0.5), self._backbone.config.pos_embed_max_size) * CELL
@@ -84,7 +84,7 @@ class OmniGenPrompt(PrefillRunner):
 
 class OmniGenDenoiser(PagedDiffusionRunner):
     cell = CELL
-    min_rows = 2
+    min_seqs = 2
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         settings = checkpoint.read_json("scheduler/scheduler_config.json")
@@ -98,12 +98,12 @@ class OmniGenDenoiser(PagedDiffusionRunner):
         _describe(self, self._backbone)
 
     def latent_spec(self, add: Add) -> LatentSpec:
-        return latent_spec_of(add.query, self._backbone.config, with_images=any(row.spans for row in add.rows))
+        return latent_spec_of(add.query, self._backbone.config, with_images=any(seq.spans for seq in add.seqs))
 
     def step_constants(self, task: DenoiseState) -> StepConstants:
         model = self._backbone.model
         places = torch.arange(task.spec.tokens)
-        cos_sins = [self._backbone.cos_sin(places + len(r.tokens) + r.first_position, r.variant) for r in task.rows]
+        cos_sins = [self._backbone.cos_sin(places + len(r.tokens) + r.first_position, r.variant) for r in task.seqs]
         time = model.time_proj(upload(task.schedule.timesteps, self.device)).to(self.dtype)
         modulations = model.norm_out.linear(model.norm_out.silu(model.t_embedder(time))).unflatten(1, (2, -1))
         # The time token does not see the image.

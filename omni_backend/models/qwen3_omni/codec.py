@@ -14,19 +14,19 @@ import torch
 from torch import Tensor, nn
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as stock
 
-from omni_backend.attention.batch import Ints
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import Ints
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
+from omni_backend.executor.result import Result
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.audio import to_pcm
 from omni_backend.messages import Add, AudioOutput
 from omni_backend.models.qwen3_omni.parts import load_part
 from omni_backend.ops.device import Placement, download, upload
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.chunks import unpack_arrays
-from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, Runner, weight_bytes
+from omni_backend.runners.base import Batch, Runner, weight_bytes
+from omni_backend.runners.chunks import unpack_arrays
+from omni_backend.scheduler.request import RequestSpec
 
 RATE = 24_000
 
@@ -113,8 +113,8 @@ class Codec(Runner[CodecState]):
         # At the published size, a chunk of 25 frames takes 46 MiB in a step, and a caller's tails 2.5 MiB.
         self.weight_bytes, self.workspace_bytes = weight_bytes(self._model), 1 << 30
 
-    def prepare(self, add: Add) -> tuple[Job, CodecState]:
-        return Job((), step_tokens=1), CodecState(len(add.spoken))
+    def prepare(self, add: Add) -> tuple[RequestSpec, CodecState]:
+        return RequestSpec((), step_tokens=1), CodecState(len(add.spoken))
 
     def forward(self, batch: Batch[CodecState], cache: KVCache) -> Sequence[Decoded | None]:
         """Chunks of one length go together. Most have the same."""

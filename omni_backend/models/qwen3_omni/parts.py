@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import Qwen3OmniMoeForConditionalGeneration
 
-from omni_backend.attention.batch import BatchPlan, ForwardBatch, Ints
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, Ints
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError
 from omni_backend.layers.block import Layer, Mixture, Shape
@@ -15,9 +15,9 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.pretrained import load_pretrained
 from omni_backend.loading.weights import Weights, open_weights
 from omni_backend.ops.device import Placement, upload
+from omni_backend.runners.make_stack import make_stack
 from omni_backend.runners.media_prompt import step_positions
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.worker.make_stack import make_stack
+from omni_backend.scheduler.output import ScheduledSequence
 
 PARTS = ("thinker", "talker", "code2wav")
 
@@ -91,9 +91,9 @@ class Tower:
         self._rotary = model.rotary_emb
         self._device = placement.device
 
-    def begin(self, scheduled_rows: Sequence[ScheduledRow], known: Sequence[Ints], cache: KVCache) -> ForwardBatch:
+    def begin(self, scheduled_seqs: Sequence[ScheduledSequence], known: Sequence[Ints], cache: KVCache) -> ForwardBatch:
         """`known` has the positions of each prompt's tokens."""
-        plan = BatchPlan.causal(scheduled_rows)
-        positions = step_positions(scheduled_rows, plan, known)
+        plan = AttentionMetadata.causal(scheduled_seqs)
+        positions = step_positions(scheduled_seqs, plan, known)
         turns = self._rotary(torch.empty(0, device=self._device), upload(positions, self._device)[:, None])
         return ForwardBatch(cache, plan, torch.cat(turns)[..., : self.head_dim // 2].contiguous())

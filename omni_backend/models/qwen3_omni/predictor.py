@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.attention.batch import BatchPlan, Ints, KVMode, Segment
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, Segment
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.layers.block import Layer, Mlp, Shape
 from omni_backend.layers.decoder import DecoderStack
@@ -26,8 +26,8 @@ from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.ops.device import Placement, upload, upload_into
 from omni_backend.ops.graph import GraphPool
 from omni_backend.ops.sampling import Rules
-from omni_backend.worker.graphs import graph_sizes
-from omni_backend.worker.sampler import SamplingState, keys_of, lines_of
+from omni_backend.runners.graphs import graph_sizes
+from omni_backend.sampling.sampler import SamplingState, keys_of, lines_of
 
 TOP_K, TOP_P = 50, 0.8  # transformers'
 
@@ -99,7 +99,7 @@ class Predictor:
 
     def _pass(self, count: int, start: int, end: int) -> Pass:
         pages, kv_lens = np.arange(count * self._pages).reshape(count, -1).tolist(), np.arange(start, end) + 1
-        plan = BatchPlan.of(KVMode.STORED, [Segment(own, start, kv_lens) for own in pages])
+        plan = AttentionMetadata.of(KVMode.STORED, [Segment(own, start, kv_lens) for own in pages])
         attention = self.stack.kernels.attention(self._cache, plan)
         cos_sin = self._cos_sin[:, start:end].repeat(1, count, 1)
         return lambda hidden: self.stack.forward(hidden, cos_sin, attention, TokenMapping(), None)

@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.attention.batch import Ints, last_of
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import Ints, last_of
 from omni_backend.config.params import SpeechParams, TextParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.errors import Code, RequestError, invalid
-from omni_backend.kv.rows import RowSpec
+from omni_backend.executor.result import Result
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add, Answered
 from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
 from omni_backend.models.qwen3_omni.predictor import TOP_P, Predictor
 from omni_backend.ops.device import Placement, download, upload
+from omni_backend.runners.base import Batch, OverlappingRunner, weight_bytes
+from omni_backend.runners.chunks import unpack_arrays
 from omni_backend.runners.media_prompt import key_of
 from omni_backend.runners.voices import choose_voice
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.chunks import unpack_arrays
-from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, OverlappingRunner, Pending, weight_bytes
-from omni_backend.worker.sampler import GREEDY_BELOW, Latest, SamplingState, lines_of, sample
+from omni_backend.sampling.sampler import GREEDY_BELOW, Latest, Pending, SamplingState, lines_of, sample
+from omni_backend.scheduler.request import RequestSpec
 
 FIRST_FRAMES, FRAMES = 4, 25  # in a chunk; a frame lasts 80 ms
 MAX_FRAMES = 4095
@@ -133,13 +133,13 @@ class Talker(OverlappingRunner[TalkerState]):
         )
         tower.stack.kernels.others.append(predictor.stack.kernels)
         self.weight_bytes = weight_bytes(self._talker) + tower.stack.weight_bytes + predictor.stack.weight_bytes
-        self._first_rows = upload(self._offsets, placement.device)
+        self._first_seqs = upload(self._offsets, placement.device)
         self._forbidden = torch.zeros(len(tables[0].weight), device=placement.device)
         self._forbidden[-SPECIAL_CODES:] = -torch.inf
         self._forbidden[self._config.codec_eos_token_id] = 0
         self._voices = sorted(self._config.speaker_id, key=lambda name: name != "ethan")  # transformers' default
 
-    def prepare(self, add: Add) -> tuple[Job, TalkerState]:
+    def prepare(self, add: Add) -> tuple[RequestSpec, TalkerState]:
         params, config = add.query.params, self._config
         assert isinstance(params, SpeechParams)
         if params.list_voices:
@@ -162,32 +162,32 @@ class Talker(OverlappingRunner[TalkerState]):
             params.max_audio_tokens or MAX_FRAMES,
             np.frombuffer(b"".join(add.spoken), np.int64).reshape(-1, len(self._offsets)).tolist(),
         )
-        if add.rows:  # a profile run
-            task.prompt = [Input(np.zeros(config.thinker_hidden_size, np.float32))] * len(add.rows[0].tokens)
-        return Job((RowSpec((), salt=params.cache_salt),), grows=True), task
+        if add.seqs:  # a profile run
+            task.prompt = [Input(np.zeros(config.thinker_hidden_size, np.float32))] * len(add.seqs[0].tokens)
+        return RequestSpec((SequenceSpec((), salt=params.cache_salt),), grows=True), task
 
     def capture(self, requests: int) -> None:
         self._predictor.capture(requests)
 
     def launch(self, batch: Batch[TalkerState], cache: KVCache, pending: Pending | None) -> Frames:
-        scheduled_rows, tasks = [scheduled.rows[0] for scheduled, _ in batch], [task for _, task in batch]
-        pairs = zip(tasks, scheduled_rows, strict=True)
-        inputs = [task.input_at(row.start + at) for task, row in pairs for at in range(len(row.tokens))]
-        step = self._tower.begin(scheduled_rows, [task.positions for task in tasks], cache)
-        rows, latest, device = self._table_rows(inputs), None, self._placement.device
+        scheduled_seqs, tasks = [scheduled.seqs[0] for scheduled, _ in batch], [task for _, task in batch]
+        pairs = zip(tasks, scheduled_seqs, strict=True)
+        inputs = [task.input_at(seq.start + at) for task, seq in pairs for at in range(len(seq.tokens))]
+        step = self._tower.begin(scheduled_seqs, [task.positions for task in tasks], cache)
+        seqs, latest, device = self._table_rows(inputs), None, self._placement.device
         if pending:
             before: Frames = pending.outputs
             codes = before.codes.index_select(0, upload(before.wanted.searchsorted(pending.places), device)).clamp(
                 min=0
             )
-            rows.index_copy_(0, upload(step.plan.first_tokens[pending.requests], device), codes + self._first_rows)
+            seqs.index_copy_(0, upload(step.plan.first_tokens[pending.requests], device), codes + self._first_seqs)
             latest = Latest(pending.requests, codes[:, 0])
-        hidden = self._tower.stack.run(F.embedding(rows, self._table).sum(1) + self._projected(inputs), step)
+        hidden = self._tower.stack.run(F.embedding(seqs, self._table).sum(1) + self._projected(inputs), step)
         wanted = [index for index, (scheduled, _) in enumerate(batch) if scheduled.catches_up]
-        codes = rows[:0]
+        codes = seqs[:0]
         if wanted:
             codes = self._frames(
-                self._talker.model.norm(last_of(scheduled_rows, wanted, hidden)), tasks, wanted, latest
+                self._talker.model.norm(last_of(scheduled_seqs, wanted, hidden)), tasks, wanted, latest
             )
         return Frames(len(batch), np.array(wanted, np.int64), codes, download(codes))
 
@@ -215,11 +215,11 @@ class Talker(OverlappingRunner[TalkerState]):
         return hidden
 
     def _table_rows(self, inputs: Sequence[Input]) -> Tensor:
-        rows = np.zeros((len(inputs), len(self._offsets)), np.int64)
-        for row, each in zip(rows, inputs, strict=True):
+        seqs = np.zeros((len(inputs), len(self._offsets)), np.int64)
+        for seq, each in zip(seqs, inputs, strict=True):
             if each.codes:
-                row[: len(each.codes)] = self._offsets[: len(each.codes)] + each.codes
-        return upload(rows, self._placement.device)
+                seq[: len(each.codes)] = self._offsets[: len(each.codes)] + each.codes
+        return upload(seqs, self._placement.device)
 
     def _frames(self, hidden: Tensor, tasks: Sequence[TalkerState], wanted: list[int], latest: Latest | None) -> Tensor:
         """The talker gives each frame's first code, and the predictor the others."""
@@ -229,7 +229,7 @@ class Talker(OverlappingRunner[TalkerState]):
         places = lines_of([task.first for task in tasks], latest)[1][wanted]
         frames = self._predictor(hidden, first, [tasks[index].others for index in wanted], places)
         pairs = enumerate(zip(wanted, places.tolist(), strict=True))
-        if given := [[row, *tasks[at].given[place]] for row, (at, place) in pairs if place < len(tasks[at].given)]:
+        if given := [[seq, *tasks[at].given[place]] for seq, (at, place) in pairs if place < len(tasks[at].given)]:
             played = upload(given, hidden.device)
             frames.index_copy_(0, played[:, 0], played[:, 1:])
         return frames

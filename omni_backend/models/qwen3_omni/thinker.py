@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.attention.batch import Ints, last_of
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import Ints, last_of
 from omni_backend.config.chat import Message
 from omni_backend.config.params import SpeechParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
-from omni_backend.kv.rows import RowSpec
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.messages import Add
@@ -27,14 +27,14 @@ from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
 from omni_backend.models.qwen3_omni.prompt import Senses
 from omni_backend.ops.device import MemoryMeter, Placement, download, upload
 from omni_backend.runners.autoregressive import GenerationState, input_tokens
+from omni_backend.runners.base import Batch, OverlappingRunner, weight_bytes
+from omni_backend.runners.chunks import Arrays
 from omni_backend.runners.language_model import LanguageModel
 from omni_backend.runners.media_encoder import advance_encoder, encoder_inputs, make_resumable
 from omni_backend.runners.media_prompt import Media, Prompt, key_of, pieces_in
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.chunks import Arrays
-from omni_backend.worker.runner import Batch, OverlappingRunner, Pending, weight_bytes
-from omni_backend.worker.sampler import Draws, latest_of, sample
+from omni_backend.sampling.sampler import Pending, SamplerOutput, latest_of, sample
+from omni_backend.scheduler.output import ScheduledSequence
+from omni_backend.scheduler.request import RequestSpec
 
 FIRST_TOKENS = 1  # in the first chunk
 TOKENS = 8  # in each later one
@@ -87,7 +87,7 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         self.layers = tuple(range(tower.depth))
         self.vocab_size = text.vocab_size
 
-    def prepare(self, add: Add) -> tuple[Job, GenerationState]:
+    def prepare(self, add: Add) -> tuple[RequestSpec, GenerationState]:
         params = add.query.params
         messages = add.query.messages
         assert isinstance(params, SpeechParams)
@@ -101,8 +101,8 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
             script.append(self._config.im_end_token_id)
             params = replace(params, max_tokens=len(script), stop=(), ignore_eos=False)
             messages = (Message("user", READ_ALOUD + words),)
-        if add.rows:  # a profile run
-            prompt = Prompt(list(add.rows[0].tokens), [])
+        if add.seqs:  # a profile run
+            prompt = Prompt(list(add.seqs[0].tokens), [])
         else:
             query = replace(add.query, messages=messages)
             kept = self.fitting(query, lambda some: len(self._prompt(some, params, math.inf).tokens))
@@ -110,21 +110,21 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         task = self.start(add, params, self.finish_prompt(prompt.tokens, params))
         task.family = Thought(prompt, prompt.positions(np.arange(len(prompt.tokens))))
         task.script = script
-        row = RowSpec((*prompt.row, *add.delivered), salt=params.cache_salt)
+        seq = SequenceSpec((*prompt.seq, *add.delivered), salt=params.cache_salt)
         inputs = encoder_inputs(prompt.media, self._tower.stack.shape)
-        return Job((row,), max_new_tokens=task.tokens_left, encoder_inputs=inputs), task
+        return RequestSpec((seq,), max_new_tokens=task.tokens_left, encoder_inputs=inputs), task
 
     def advance_encoder(self, task: GenerationState, position: int, blocks_done: int) -> None:
         advance_encoder(task.family.prompt.media, position, blocks_done, self._encode)
 
-    def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> Draws:
-        scheduled_rows = [scheduled.rows[0] for scheduled, _ in batch]
+    def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> SamplerOutput:
+        scheduled_seqs = [scheduled.seqs[0] for scheduled, _ in batch]
         tasks = [task for _, task in batch]
-        step = self._tower.begin(scheduled_rows, [t.family.positions for t in tasks], cache)
+        step = self._tower.begin(scheduled_seqs, [t.family.positions for t in tasks], cache)
         latest = latest_of(pending)
-        tokens = input_tokens(scheduled_rows, step.plan, latest, self._placement.device)
+        tokens = input_tokens(scheduled_seqs, step.plan, latest, self._placement.device)
         hidden = self._language.embed_tokens(tokens.clamp(min=0))  # a medium's tokens are its keys
-        spans = list(pieces_in(scheduled_rows, [task.family.prompt.media for task in tasks], self._encode))
+        spans = list(pieces_in(scheduled_seqs, [task.family.prompt.media for task in tasks], self._encode))
         for _, _, where, encoded in spans:
             hidden[where] = encoded[0]
         deep = max((len(encoded) - 1 for *_, encoded in spans), default=0)
@@ -138,15 +138,15 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
             for _, _, where, encoded in spans:
                 if end < len(encoded):
                     hidden[where] += encoded[end]
-        for scheduled_row, places, where, _ in spans:
-            self._store(cache, scheduled_row, places, tapped[where])
+        for scheduled_seq, places, where, _ in spans:
+            self._store(cache, scheduled_seq, places, tapped[where])
 
         wanted = [index for index, (scheduled, _) in enumerate(batch) if scheduled.catches_up]
-        logits = self._head(self._language.norm(last_of(scheduled_rows, wanted, hidden))).float() if wanted else None
+        logits = self._head(self._language.norm(last_of(scheduled_seqs, wanted, hidden))).float() if wanted else None
         for index in wanted:
             thought = tasks[index].family
-            if tasks[index].streams and not thought.opened and not scheduled_rows[index].pending:
-                thought.heard = download(self._fetch(cache, scheduled_rows[index], _places(thought.prompt.media)))
+            if tasks[index].streams and not thought.opened and not scheduled_seqs[index].pending:
+                thought.heard = download(self._fetch(cache, scheduled_seqs[index], _places(thought.prompt.media)))
         return sample(self._tower.stack.kernels.ops.sample, logits, tasks, wanted, latest)
 
     def profile_media(self, task: GenerationState, tokens: int, meter: MemoryMeter, room: int) -> None:
@@ -195,7 +195,7 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         thought.heard = None
         thought.opened = True
         # A medium's hidden state depends on all before it, so each key does.
-        keys = np.array(list(accumulate(prompt.row, key_of, initial=0))[1:], np.int64)
+        keys = np.array(list(accumulate(prompt.seq, key_of, initial=0))[1:], np.int64)
         positions = prompt.positions(kept)
         values = _array(embeddings)
         for at in range(0, len(kept), PROMPT_TOKENS):
@@ -217,20 +217,20 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         seen = self._model.visual(features, grid_thw=media.grid.to(device))
         return [seen.pooler_output, *seen.deepstack_features]
 
-    def _slots(self, cache: KVCache, scheduled_row: ScheduledRow, places: Ints) -> tuple[Any, ...]:
+    def _slots(self, cache: KVCache, scheduled_seq: ScheduledSequence, places: Ints) -> tuple[Any, ...]:
         pages, slots = np.divmod(places, cache.layout.block_size)
-        pages = np.array(scheduled_row.pages)[pages]
+        pages = np.array(scheduled_seq.pages)[pages]
         device = self._placement.device
         side = slice(-cache.layout.side_layers(self.side_width), None)
         return upload(pages, device), side, slice(None), upload(slots, device)
 
-    def _store(self, cache: KVCache, scheduled_row: ScheduledRow, places: Ints, hidden: Tensor) -> None:
+    def _store(self, cache: KVCache, scheduled_seq: ScheduledSequence, places: Ints, hidden: Tensor) -> None:
         shape = (cache.layout.side_layers(self.side_width), 2, cache.layout.heads, self.head_dim)
         padded = F.pad(hidden, (0, int(np.prod(shape)) - self.side_width))
-        cache.tensor[self._slots(cache, scheduled_row, places)] = padded.unflatten(1, shape)
+        cache.tensor[self._slots(cache, scheduled_seq, places)] = padded.unflatten(1, shape)
 
-    def _fetch(self, cache: KVCache, scheduled_row: ScheduledRow, places: Ints) -> Tensor:
-        return cache.tensor[self._slots(cache, scheduled_row, places)].flatten(1)[:, : self.side_width]
+    def _fetch(self, cache: KVCache, scheduled_seq: ScheduledSequence, places: Ints) -> Tensor:
+        return cache.tensor[self._slots(cache, scheduled_seq, places)].flatten(1)[:, : self.side_width]
 
 
 def _places(media: Sequence[Media]) -> Ints:

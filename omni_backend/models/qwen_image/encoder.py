@@ -19,9 +19,7 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.media.images import read_image
 from omni_backend.messages import Add
-from omni_backend.runners.control_tokens import ControlTokens
 from omni_backend.runners.diffusion import honour_only
-from omni_backend.runners.dit.drawing import Inputs
 from omni_backend.runners.dit.encoder import HONOURED, Encoder, Plan
 from omni_backend.runners.dit.plan import (
     Edit,
@@ -31,7 +29,9 @@ from omni_backend.runners.dit.plan import (
     output_size,
     resized,
 )
+from omni_backend.runners.dit.state import Inputs
 from omni_backend.runners.model_cards import given_or
+from omni_backend.text.control_tokens import ControlTokens
 
 GUIDANCE = 4.0
 MAX_EDIT_TEXT = 2048  # an edit's pipeline cuts nothing off, and its positions end at 4096

@@ -14,9 +14,9 @@ from omni_backend.layers.block import Shape
 from omni_backend.layers.dit.block import DitLayer
 from omni_backend.layers.linear import Linear
 from omni_backend.models.qwen_image.encoder import QwenEncoder
-from omni_backend.runners.dit.drawing import DitState
 from omni_backend.runners.dit.joint import Grid, JointTransformer, branch_of
 from omni_backend.runners.dit.load import load_stage
+from omni_backend.runners.dit.state import DitState
 from omni_backend.runners.dit.transformer import at, grid
 
 
@@ -49,7 +49,7 @@ class QwenTransformer(JointTransformer):
     def embed_image(self, patches: Tensor) -> Tensor:
         return self.model.img_in(patches)
 
-    def embed_times(self, task: DitState, row: int, times: Tensor) -> Tensor:
+    def embed_times(self, task: DitState, seq: int, times: Tensor) -> Tensor:
         return self.model.time_text_embed(times, times)  # the second only for its dtype
 
     def conditioning(self, time: Tensor, has_references: bool) -> Tensor:
@@ -64,11 +64,11 @@ class QwenTransformer(JointTransformer):
         text = max(map(max, grids)) // 2 + torch.arange(text_tokens)[:, None].expand(-1, 3)
         return self.rope(torch.cat([text, *images]), self.config.axes_dims_rope, 10_000)
 
-    def guide(self, task: DitState, rows: Tensor) -> Tensor:
+    def guide(self, task: DitState, seqs: Tensor) -> Tensor:
         """Each token keeps the norm that the prompt alone gives it."""
-        if len(rows) == 1:
-            return rows[0]
-        guided, own = (F.pixel_unshuffle(x, self.patch) for x in (super().guide(task, rows), rows[0]))
+        if len(seqs) == 1:
+            return seqs[0]
+        guided, own = (F.pixel_unshuffle(x, self.patch) for x in (super().guide(task, seqs), seqs[0]))
         return F.pixel_shuffle(guided * (own.norm(dim=0) / guided.norm(dim=0)), self.patch)
 
 

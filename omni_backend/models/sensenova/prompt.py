@@ -13,7 +13,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.errors import StartError, invalid, warn
-from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.media.images import read_image
 from omni_backend.runners.autoregressive import TextGenerator
 from omni_backend.runners.diffusion import honour_only
@@ -67,7 +67,7 @@ not the language of the prompt. If no language is specified, use the user's inpu
 @dataclass(frozen=True)
 class Inputs:
     pixels: Mapping[bytes, Tensor]  # behind each span's digest, as [3, height, width] in bytes
-    others: tuple[RowSpec, ...] = ()  # the rows that guide, which wait for the thought
+    others: tuple[SequenceSpec, ...] = ()  # the rows that guide, which wait for the thought
 
 
 def guidance(params: ImageParams, with_images: bool) -> tuple[float, float, float]:
@@ -107,34 +107,34 @@ class Templates:
         text = _with_places(self._escaped(query), count)
         salt = params.cache_salt
         if params.answers:
-            row = self._row(_chat(params.system_prompt or "", text), images, salt)
+            seq = self._seq(_chat(params.system_prompt or "", text), images, salt)
             writes = text_params(params, max_tokens=MAX_TOKENS, temperature=0.0)
-            return Prompt((row,), Inputs(dict(images)), writes=writes, ends={self._end})
+            return Prompt((seq,), Inputs(dict(images)), writes=writes, ends={self._end})
 
         system = SYSTEM_PROMPT if params.system_prompt is None else params.system_prompt
         opening = "<think>\n" if params.think else f"<think>\n\n{THOUGHT_END}\n\n{OPEN}"
-        row = self._row(_chat(system, text) + opening, images, salt)
+        seq = self._seq(_chat(system, text) + opening, images, salt)
         others = tuple(
-            self._row(_chat("", PLACE * len(shown)) + OPEN, shown, salt)
+            self._seq(_chat("", PLACE * len(shown)) + OPEN, shown, salt)
             for shown, weight in zip((images, []), guidance(params, bool(images))[1:], strict=True)
             if weight
         )
         width, height = self._fit(read[0][0], SIDE**2, SIDE**2) if read else (SIDE, SIDE)
-        prompt = Prompt((row, *others), Inputs(dict(images), others), {"height": height, "width": width})
+        prompt = Prompt((seq, *others), Inputs(dict(images), others), {"height": height, "width": width})
         if not params.think:
             return prompt
-        room = max_model_len - len(row.tokens) - len(self._after_thought)
+        room = max_model_len - len(seq.tokens) - len(self._after_thought)
         if room < (params.max_tokens or 1):
             field = "max_tokens" if room > 0 else "text_input"
             raise invalid(field, f"there is room for a thought of {max(room, 0)} tokens in a row of {max_model_len}")
         writes = text_params(params, max_tokens=min(MAX_TOKENS, room), temperature=0.0)
-        return replace(prompt, rows=(row,), writes=writes, ends={self._end, self._thought_end})
+        return replace(prompt, seqs=(seq,), writes=writes, ends={self._end, self._thought_end})
 
     def after_thought(self, prompt: Prompt, written: Sequence[int]) -> Prompt:
-        (row,) = prompt.rows
+        (seq,) = prompt.seqs
         thought = written[:-1] if written[-1] == self._end else written
-        row = RowSpec((*row.tokens, *thought, *self._after_thought), row.spans, row.salt)
-        return Prompt((row, *prompt.family.others), prompt.family, prompt.facts)
+        seq = SequenceSpec((*seq.tokens, *thought, *self._after_thought), seq.spans, seq.salt)
+        return Prompt((seq, *prompt.family.others), prompt.family, prompt.facts)
 
     def _checked(self, query: Query) -> ImageParams:
         params = honour_only(
@@ -174,7 +174,7 @@ class Templates:
         digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()
         return digest, torch.from_numpy(pixels).permute(2, 0, 1)
 
-    def _row(self, text: str, images: Sequence[tuple[bytes, Tensor]], salt: str) -> RowSpec:
+    def _seq(self, text: str, images: Sequence[tuple[bytes, Tensor]], salt: str) -> SequenceSpec:
         tokens: list[int] = []
         spans: list[Span] = []
         for token in self._text_generator.encode(text.replace(PLACE, OPEN + PATCH + CLOSE, len(images))):
@@ -184,7 +184,7 @@ class Templates:
                 length = pixels[0].numel() // self._cell**2
                 spans.append(Span(len(tokens), len(tokens) + length, digest))
             tokens += [token] * length
-        return RowSpec(tuple(tokens), tuple(spans), salt)
+        return SequenceSpec(tuple(tokens), tuple(spans), salt)
 
 
 def _chat(system: str, user: str) -> str:

@@ -14,7 +14,7 @@ from transformers import Qwen2Tokenizer
 from omni_backend.config.params import ImageParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
-from omni_backend.kv.rows import RowSpec, Span
+from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.layers.linear import Linear
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import open_weights, placed
@@ -24,11 +24,11 @@ from omni_backend.models.sensenova.prompt import SHIFT, SIDE, STEPS, Templates, 
 from omni_backend.models.sensenova.tower import MODEL, Tower, grid, read_config
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.autoregressive import TextGenerator
+from omni_backend.runners.base import Runner
 from omni_backend.runners.diffusion import DenoiseState, LatentSpec
 from omni_backend.runners.paged_diffusion import PagedDiffusionRunner, StepConstants
 from omni_backend.runners.prefill import PrefillRunner, Prompt, Tokens, positions_by_span, spans_in, written_positions
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.worker.runner import Runner
+from omni_backend.scheduler.output import ScheduledSequence
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, for input images
 WAVES = 256  # in the embedding of a number
@@ -38,7 +38,7 @@ LEAST_SIGMA = 0.02  # by which a velocity is divided
 class SenseNovaPrompt(PrefillRunner):
     max_num_batched_tokens = 8192  # twice the largest input image
     workspace_bytes = 1 << 30  # it has no VAE
-    max_rows = 3
+    max_seqs = 3
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         config, weights = read_config(checkpoint), open_weights(checkpoint, placement)
@@ -65,15 +65,15 @@ class SenseNovaPrompt(PrefillRunner):
     def then(self, add: Add, prompt: Prompt, written: Sequence[int]) -> Prompt:
         return self._templates.after_thought(prompt, written)
 
-    def embed(self, prompt: Prompt, scheduled: ScheduledRow) -> Tokens:
-        row, hidden = (
-            prompt.rows[scheduled.index],
+    def embed(self, prompt: Prompt, scheduled: ScheduledSequence) -> Tokens:
+        seq, hidden = (
+            prompt.seqs[scheduled.index],
             self.words(upload(scheduled.tokens, self._placement.device)),
         )
         positions = F.pad(
-            positions_by_span(row, torch.arange(len(scheduled.tokens)) + scheduled.start)[:, None], (0, 2)
+            positions_by_span(seq, torch.arange(len(scheduled.tokens)) + scheduled.start)[:, None], (0, 2)
         )
-        for span, place, skipped in spans_in(scheduled, row):
+        for span, place, skipped in spans_in(scheduled, seq):
             pixels = prompt.family.pixels[span.digest]
             positions[place, 1:] = grid(*(side // self._cell for side in pixels.shape[1:]))[skipped:]
         return Tokens(hidden, self._tower.cos_sin(positions))
@@ -81,8 +81,8 @@ class SenseNovaPrompt(PrefillRunner):
     def encode(self, prompt: Prompt, span: Span) -> Any:
         return self._see(prompt.family.pixels[span.digest])
 
-    def written_cos_sin(self, rows: Sequence[RowSpec], places: Sequence[int]) -> Tensor:
-        return self._tower.cos_sin(F.pad(written_positions(rows, places)[:, None], (0, 2)))
+    def written_cos_sin(self, seqs: Sequence[SequenceSpec], places: Sequence[int]) -> Tensor:
+        return self._tower.cos_sin(F.pad(written_positions(seqs, places)[:, None], (0, 2)))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._logits(hidden)
@@ -98,7 +98,7 @@ class SenseNovaPrompt(PrefillRunner):
 
 
 class SenseNovaDenoiser(PagedDiffusionRunner):
-    max_rows = 3
+    max_seqs = 3
     workspace_bytes = 1 << 30
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
@@ -132,7 +132,7 @@ class SenseNovaDenoiser(PagedDiffusionRunner):
         params = add.query.params
         assert isinstance(params, ImageParams)
         height, width = (getattr(params, side) or add.facts.get(side, SIDE) for side in ("height", "width"))
-        own, *others = guidance(params, with_images=bool(add.rows[0].spans))
+        own, *others = guidance(params, with_images=bool(add.seqs[0].spans))
         tokens, steps = height * width // self.cell**2, params.num_inference_steps or STEPS
         return LatentSpec((3, height, width), tokens, steps, (own, *filter(None, others)))
 
@@ -150,7 +150,7 @@ class SenseNovaDenoiser(PagedDiffusionRunner):
             times = times + self._embed_numbers("noise", torch.tensor([scale]))
         places = grid(*(side // self.cell for side in task.spec.latent_shape[1:]))
         positions = [
-            F.pad(places, (1, 0), value=int(positions_by_span(row, torch.tensor(len(row.tokens))))) for row in task.rows
+            F.pad(places, (1, 0), value=int(positions_by_span(seq, torch.tensor(len(seq.tokens))))) for seq in task.seqs
         ]
         return StepConstants(self._tower.cos_sin(torch.cat(positions)), times)
 

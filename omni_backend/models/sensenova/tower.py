@@ -11,7 +11,7 @@ from omni_backend.layers.block import Layer, Mixture, Shape
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import Weights
 from omni_backend.ops.device import Placement, upload
-from omni_backend.worker.make_stack import make_stack
+from omni_backend.runners.make_stack import make_stack
 
 MODEL = "language_model.model"
 ADAPTABLE = r"language_model\.model\.layers\.\d+\.(self_attn\.[qkvo]_proj(_mot_gen)?|mlp(_mot_gen)?\.\w+_proj)"

@@ -11,14 +11,14 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from safetensors.torch import load_file
 from torch import Tensor
 
-from omni_backend.attention.batch import BatchPlan, KVMode, Segment
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, Segment
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError, invalid, warn
-from omni_backend.kv.rows import RowSpec
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.layers.block import Shape
 from omni_backend.layers.kernels import Kernels
 from omni_backend.loading.checkpoint import Checkpoint
@@ -27,9 +27,9 @@ from omni_backend.models.causal_lm.decoder import Decoder
 from omni_backend.models.sketch import network
 from omni_backend.models.sketch.subjects import warn_of_unknown_subject
 from omni_backend.ops.device import Placement, upload
+from omni_backend.runners.base import Batch, Runner, weight_bytes
 from omni_backend.runners.diffusion import DenoiseState, DiffusionRunner, LatentSpec, Prediction, honour_only
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.runner import Batch, Runner, weight_bytes
+from omni_backend.scheduler.request import RequestSpec
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 STEPS = 8
@@ -50,7 +50,7 @@ def _latent_spec(query: Query) -> LatentSpec:
 
 
 class SketchPrompt(Runner[None]):
-    max_rows = 2
+    max_seqs = 2
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         self._decoder = decoder = Decoder(checkpoint, placement, writes=False, layers=max(network.LAYERS) + 1)
@@ -61,27 +61,27 @@ class SketchPrompt(Runner[None]):
         self.max_model_len = decoder.max_len
         self.weight_bytes = decoder.weight_bytes
 
-    def prepare(self, add: Add) -> tuple[Job, None]:
+    def prepare(self, add: Add) -> tuple[RequestSpec, None]:
         _latent_spec(add.query)
         params = add.query.params
         tokenizer = self._decoder.tokenizer
         assert isinstance(params, ImageParams)
 
-        if not add.rows:
+        if not add.seqs:
             warn_of_unknown_subject(add.query.prompt)
             if params.guidance_scale == 1 and params.negative_prompt is not None:
                 warn("negative_prompt", "has no effect with a guidance_scale of 1")
 
-        def row(prompt: str) -> RowSpec:
+        def seq(prompt: str) -> SequenceSpec:
             tokens = network.prompt_tokens(
                 lambda text: tokenizer.encode(text, verbose=False), tokenizer.bos_token_id, prompt
             )
-            return RowSpec(tuple(tokens), salt=params.cache_salt)
+            return SequenceSpec(tuple(tokens), salt=params.cache_salt)
 
-        return Job(add.rows or (row(add.query.prompt), row(params.negative_prompt or ""))), None
+        return RequestSpec(add.seqs or (seq(add.query.prompt), seq(params.negative_prompt or ""))), None
 
     def forward(self, batch: Batch[None], cache: KVCache) -> Sequence[None]:
-        self._decoder.run([scheduled_row for scheduled, _ in batch for scheduled_row in scheduled.rows], cache)
+        self._decoder.run([scheduled_seq for scheduled, _ in batch for scheduled_seq in scheduled.seqs], cache)
         return [None] * len(batch)
 
 
@@ -89,12 +89,12 @@ class SketchDenoiser(DiffusionRunner):
     layers = network.LAYERS
     heads = network.KV_HEADS
     head_dim = network.HEAD_DIM
-    max_rows = 2
+    max_seqs = 2
     max_num_batched_tokens = 4096
     workspace_bytes = 256 << 20
     cell = network.PATCH
     max_side = network.SIZE
-    min_rows = 2
+    min_seqs = 2
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         if placement.quantization:
@@ -118,15 +118,17 @@ class SketchDenoiser(DiffusionRunner):
     def forward(self, batch: Batch[DenoiseState], cache: KVCache) -> Sequence[Prediction]:
         for _, task in batch:
             self.move_to_device(task)
-        rows = [(scheduled_row, task) for scheduled, task in batch for scheduled_row in scheduled.rows]
+        seqs = [(scheduled_seq, task) for scheduled, task in batch for scheduled_seq in scheduled.seqs]
         segments = [
-            Segment(scheduled_row.pages, scheduled_row.start, np.full(network.QUERIES, scheduled_row.start))
-            for scheduled_row, _ in rows
+            Segment(scheduled_seq.pages, scheduled_seq.start, np.full(network.QUERIES, scheduled_seq.start))
+            for scheduled_seq, _ in seqs
         ]
-        prompt = self._network.read(len(rows), self._kernels.attention(cache, BatchPlan.of(KVMode.NONE, segments)))
-        noisy = torch.stack([task.latents for _, task in rows]).to(self.dtype)
-        sigma = upload([task.sigma for _, task in rows], self.device)
-        clean = self._network(noisy, sigma, prompt).split([len(scheduled.rows) for scheduled, _ in batch])
+        prompt = self._network.read(
+            len(seqs), self._kernels.attention(cache, AttentionMetadata.of(KVMode.NONE, segments))
+        )
+        noisy = torch.stack([task.latents for _, task in seqs]).to(self.dtype)
+        sigma = upload([task.sigma for _, task in seqs], self.device)
+        clean = self._network(noisy, sigma, prompt).split([len(scheduled.seqs) for scheduled, _ in batch])
         return [Prediction(each, task.step_cache) for each, (_, task) in zip(clean, batch, strict=True)]
 
     def velocity(self, task: DenoiseState, guided: Tensor) -> Tensor:

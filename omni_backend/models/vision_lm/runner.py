@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 from transformers import AutoConfig
 
-from omni_backend.attention.batch import BatchPlan, ForwardBatch, Ints
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, Ints
 from omni_backend.config.chat import Message
 from omni_backend.config.params import TextParams
 from omni_backend.config.roles import Role
@@ -25,12 +25,12 @@ from omni_backend.models.causal_lm.runner import TextRunner
 from omni_backend.models.vision_lm.encoders import ENCODERS
 from omni_backend.ops.device import MemoryMeter, Placement
 from omni_backend.runners.autoregressive import GenerationState, input_tokens
+from omni_backend.runners.base import weight_bytes
 from omni_backend.runners.media_encoder import advance_encoder, encoder_inputs
 from omni_backend.runners.media_prompt import Media, Prompt, key_of, pieces_in, step_positions
-from omni_backend.scheduler.plan import ScheduledRow
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.runner import weight_bytes
-from omni_backend.worker.sampler import Latest
+from omni_backend.sampling.sampler import Latest
+from omni_backend.scheduler.output import ScheduledSequence
+from omni_backend.scheduler.request import RequestSpec
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,16 @@ class VisionRunner(TextRunner):
             self.weight_bytes += weight_bytes(*self._encoder.modules)
             self.workspace_bytes = 2 << 30  # to encode the largest image
 
-    def prepare(self, add: Add) -> tuple[Job, GenerationState]:
+    def prepare(self, add: Add) -> tuple[RequestSpec, GenerationState]:
         query = add.query
         params = add.query.params
         assert isinstance(params, TextParams)
         if query.images:
             raise invalid("image", "needs messages, so that the chat template can place it")
         if not any(message.images for message in query.messages):
-            row = add.rows[0].tokens if add.rows else (*self._tokenize(query), *add.delivered)
-            tokens = [self._encoder.token if token < 0 else token for token in row[: len(row) - len(add.delivered)]]
-            job, task = self._job(add, row, tokens)
+            seq = add.seqs[0].tokens if add.seqs else (*self._tokenize(query), *add.delivered)
+            tokens = [self._encoder.token if token < 0 else token for token in seq[: len(seq) - len(add.delivered)]]
+            job, task = self._job(add, seq, tokens)
             task.family = Seen((), np.tile(np.arange(len(tokens)) + add.facts.get("shift", 0), (3, 1)))
             return job, task
         for name in ("prompt_logprobs", "truncate_prompt_tokens"):
@@ -69,7 +69,7 @@ class VisionRunner(TextRunner):
             raise invalid("audio", "this pipeline has no stage that transcribes")
         messages = self.fitting(query, lambda some: len(self._prompt(some, params, math.inf).tokens))
         prompt = self._prompt(messages, params, self.max_model_len)
-        job, task = self._job(add, (*prompt.row, *add.delivered), self.finish_prompt(prompt.tokens, params))
+        job, task = self._job(add, (*prompt.seq, *add.delivered), self.finish_prompt(prompt.tokens, params))
         task.family = seen = Seen(prompt.media, prompt.positions(np.arange(len(prompt.tokens))))
         shift = int(seen.positions[0, -1]) + 1 - len(prompt.tokens)
         inputs = encoder_inputs(prompt.media, self._decoder.stack.shape)
@@ -108,18 +108,18 @@ class VisionRunner(TextRunner):
 
     def _hidden(
         self,
-        rows: Sequence[ScheduledRow],
+        seqs: Sequence[ScheduledSequence],
         tasks: Sequence[GenerationState],
         cache: KVCache,
         latest: Latest | None,
         keys_only: bool,
     ) -> Tensor:
         decoder = self._decoder
-        plan = BatchPlan.causal(rows)
+        plan = AttentionMetadata.causal(seqs)
         depth = len(self.layers)
-        cos_sin = decoder.cos_sin(step_positions(rows, plan, [task.family.positions for task in tasks]))
-        hidden = decoder.embed(input_tokens(rows, plan, latest, decoder.device).clamp(min=0))  # an image's are keys
-        pieces = list(pieces_in(rows, [task.family.media for task in tasks], self._encoder.encode))
+        cos_sin = decoder.cos_sin(step_positions(seqs, plan, [task.family.positions for task in tasks]))
+        hidden = decoder.embed(input_tokens(seqs, plan, latest, decoder.device).clamp(min=0))  # an image's are keys
+        pieces = list(pieces_in(seqs, [task.family.media for task in tasks], self._encoder.encode))
         for piece in pieces:
             hidden[piece.where] = piece.encoded[0]
         # Qwen3-VL adds more of the image after each of its first blocks.

@@ -20,7 +20,6 @@ from omni_backend.media.video import frame_count
 from omni_backend.messages import Add
 from omni_backend.runners.diffusion import honour_only
 from omni_backend.runners.dit.adapters import Adapter
-from omni_backend.runners.dit.drawing import Inputs
 from omni_backend.runners.dit.encoder import Encoder, Plan, pixels_of
 from omni_backend.runners.dit.plan import (
     Edit,
@@ -31,6 +30,7 @@ from omni_backend.runners.dit.plan import (
     output_size,
     resized,
 )
+from omni_backend.runners.dit.state import Inputs
 from omni_backend.runners.model_cards import ModelCard, given_or
 
 WIDTH = 832

@@ -16,8 +16,8 @@ from omni_backend.layers.dit.block import Branch, CrossAttention, DitLayer
 from omni_backend.layers.linear import Linear
 from omni_backend.models.wan.encoder import WanEncoder, default_frames, default_size
 from omni_backend.ops.device import upload
-from omni_backend.runners.dit.drawing import DitState
 from omni_backend.runners.dit.load import load_stage
+from omni_backend.runners.dit.state import DitState
 from omni_backend.runners.dit.transformer import Transformer, grid
 from omni_backend.runners.vae import Vae
 
@@ -97,7 +97,7 @@ class WanTransformer(Transformer):
             contexts[bool(late)] = [(embedder.text_embedder(text.to(self.dtype)), *images) for text in task.texts]
         return _Constants(self.rope(places, (head_dim - 2 * side, side, side), 10_000), contexts)
 
-    def rows(self, task: DitState) -> list[DitRow]:
+    def seqs(self, task: DitState) -> list[DitRow]:
         model = self._model(task)
         (segments, times) = self._times(task)
         more = task.inputs.get("condition")
@@ -120,11 +120,11 @@ class WanTransformer(Transformer):
         patches = patches.view(-1, depth, height // 2, width // 2, 2, 2, channels)
         return patches.permute(0, 6, 1, 2, 4, 3, 5).reshape(-1, channels, depth, height, width)
 
-    def guide(self, task: DitState, rows: Tensor) -> Tensor:
+    def guide(self, task: DitState, seqs: Tensor) -> Tensor:
         second = task.drawing.second_scale
-        if len(rows) > 1 and second is not None and self._is_late(task):
-            return torch.lerp(rows[1], rows[0], second)
-        return super().guide(task, rows)
+        if len(seqs) > 1 and second is not None and self._is_late(task):
+            return torch.lerp(seqs[1], seqs[0], second)
+        return super().guide(task, seqs)
 
     def _is_late(self, task: DitState) -> bool:
         ratio = self.index.get("boundary_ratio")

@@ -13,6 +13,7 @@ from omni_backend.config.params import SpeechParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid, shown, warn
+from omni_backend.executor.result import Result
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.audio import MAX_SECONDS, MAX_TRANSCRIBED_SECONDS, Samples, blocks_of
 from omni_backend.media.inputs import read_once
@@ -23,10 +24,9 @@ from omni_backend.models.whisper.decoding import DecodingOptions, WindowDecoder
 from omni_backend.models.whisper.recording import Recording
 from omni_backend.models.whisper.windows import Window, WindowReader
 from omni_backend.ops.device import Placement
-from omni_backend.runners.control_tokens import ControlTokens
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, Runner, weight_bytes
+from omni_backend.runners.base import Batch, Runner, weight_bytes
+from omni_backend.scheduler.request import RequestSpec
+from omni_backend.text.control_tokens import ControlTokens
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Transcriber(Runner[TranscriptionState]):
         encoding = 4 * config.max_source_positions * config.encoder_ffn_dim
         self.workspace_bytes = self.saturation * (cached + encoding) * placement.dtype.itemsize
 
-    def prepare(self, add: Add) -> tuple[Job, TranscriptionState]:
+    def prepare(self, add: Add) -> tuple[RequestSpec, TranscriptionState]:
         params = add.query.params
         assert isinstance(params, SpeechParams)
         if params.timestamps == "word" and not getattr(self._decoder.model.generation_config, "alignment_heads", None):
@@ -87,7 +87,7 @@ class Transcriber(Runner[TranscriptionState]):
                 length = read_once(message.audio, partial(_length, blocks))
                 reader = WindowReader(blocks(), length, self._decoder.features.n_samples, speech_probabilities)
                 recordings.append(Recording(reader, options, self._decoder))
-        return Job((), step_tokens=1), TranscriptionState(recordings, params)
+        return RequestSpec((), step_tokens=1), TranscriptionState(recordings, params)
 
     def forward(self, batch: Batch[TranscriptionState], cache: KVCache) -> Sequence[WindowStep]:
         steps = []

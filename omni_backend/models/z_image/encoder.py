@@ -9,12 +9,12 @@ from PIL import Image
 
 from omni_backend.messages import Add
 from omni_backend.runners.diffusion import honour_only
-from omni_backend.runners.dit.drawing import Inputs
 from omni_backend.runners.dit.encoder import HONOURED, Encoder, Plan
 from omni_backend.runners.dit.plan import (
     Edit,
     contrast,
 )
+from omni_backend.runners.dit.state import Inputs
 from omni_backend.runners.model_cards import given_or
 
 

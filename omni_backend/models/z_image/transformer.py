@@ -13,8 +13,8 @@ from omni_backend.layers.dit.batch import DitRow, Segment
 from omni_backend.layers.dit.block import Branch, DitLayer
 from omni_backend.layers.linear import Linear
 from omni_backend.models.z_image.encoder import ZImageEncoder
-from omni_backend.runners.dit.drawing import DitState
 from omni_backend.runners.dit.load import load_stage
+from omni_backend.runners.dit.state import DitState
 from omni_backend.runners.dit.transformer import Transformer, at, grid
 
 MULTIPLE = 32  # to which the text and the image are each padded, with tokens that are attended to
@@ -56,24 +56,24 @@ class ZImageTransformer(Transformer):
         config = self.config
         (_, height, width) = task.spec.latent_shape
         times = model.t_embedder((1000 - task.schedule.timesteps.to(self.device)) / 1000 * config.t_scale)
-        rows = []
+        seqs = []
         cos_sins = []
         for text in task.texts:
             text = _padded(model.cap_embedder(text.to(self.dtype)), model.cap_pad_token)
             image = _padded(grid(at(len(text) + 1), range(height // 2), range(width // 2)), torch.zeros(1, 3).long())
             places = torch.cat([image, grid(range(1, len(text) + 1), at(0), at(0))])
             cos_sins.append(self.rope(places, config.axes_dims, config.rope_theta))
-            rows.append(DitRow(text, cos_sins[-1][:, len(image) :], times[:1], (Segment(len(text)),)))
-        texts = self._refined(task, rows, 0)
+            seqs.append(DitRow(text, cos_sins[-1][:, len(image) :], times[:1], (Segment(len(text)),)))
+        texts = self._refined(task, seqs, 0)
         return [_Row(text, cos_sin, times) for text, cos_sin in zip(texts, cos_sins, strict=True)]
 
-    def rows(self, task: DitState) -> list[DitRow]:
+    def seqs(self, task: DitState) -> list[DitRow]:
         constants: list[_Row] = task.constants
         patches = task.latents.to(self.dtype).unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(1, 3, 2, 4, 0)
         image = _padded(self.model.all_x_embedder[PATCH](patches.flatten(2).flatten(0, 1)), self.model.x_pad_token)
         time = constants[0].times[task.step, None]
         segment = Segment(len(image))
-        alone = [DitRow(image, row.cos_sin[:, : len(image)], time, (segment,)) for row in constants]
+        alone = [DitRow(image, seq.cos_sin[:, : len(image)], time, (segment,)) for seq in constants]
         return [
             DitRow(torch.cat([own, text]), cos_sin, time.expand(2, -1), (segment, Segment(len(text), text=True)))
             for own, (text, cos_sin, _) in zip(self._refined(task, alone, 1), constants, strict=True)
@@ -87,10 +87,10 @@ class ZImageTransformer(Transformer):
         patches = self.model.all_final_layer[PATCH](image, time).view(-1, height // 2, width // 2, 2, 2, channels)
         return -patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, channels, height, width)
 
-    def _refined(self, task: DitState, rows: list[DitRow], refiner: int) -> list[Tensor]:
+    def _refined(self, task: DitState, seqs: list[DitRow], refiner: int) -> list[Tensor]:
         if not (depth := self.config.n_refiner_layers):
-            return [row.hidden for row in rows]
-        return self.stack.run(list(map(task.adapted, rows)), range(refiner * depth, (refiner + 1) * depth))
+            return [seq.hidden for seq in seqs]
+        return self.stack.run(list(map(task.adapted, seqs)), range(refiner * depth, (refiner + 1) * depth))
 
 
 def _padded(tokens: Tensor, padding: Tensor) -> Tensor:

@@ -26,14 +26,14 @@ from omni_backend.loading.parts import load_part, load_pruned
 from omni_backend.media.images import edit_size, read_image, read_mask, with_hole_as_mask
 from omni_backend.messages import Add
 from omni_backend.ops.device import Placement
-from omni_backend.runners.control_tokens import ControlTokens
+from omni_backend.runners.base import weight_bytes
 from omni_backend.runners.diffusion import TokenCounts
 from omni_backend.runners.dit.adapters import Adapter
-from omni_backend.runners.dit.drawing import Drawing, Inputs
 from omni_backend.runners.dit.plan import USUAL_SIZE, Edit, Guidance, Size, check_count, output_size, resized
+from omni_backend.runners.dit.state import DiffusionParams, Inputs
 from omni_backend.runners.model_cards import model_card
 from omni_backend.runners.vae import Vae
-from omni_backend.worker.runner import weight_bytes
+from omni_backend.text.control_tokens import ControlTokens
 
 HONOURED = ("image", "mask", "strength", "negative_prompt", "step_cache_threshold", "lora_scale")
 CACHE_BYTES = 256 << 20  # of encoded prompts, in host memory
@@ -42,7 +42,7 @@ LONG_TEXT = 16_384  # characters, of which no encoder here reads all
 
 @dataclass(frozen=True)
 class Plan:
-    drawing: Drawing
+    drawing: DiffusionParams
     prompts: tuple[str, ...]
     edit: Edit
     mask: Image.Image | None
@@ -174,7 +174,7 @@ class Encoder(ABC):
             step_tokens += output_tokens
         images_at_output_size = len(query.images) - len(edit.references)
         input_image_tokens = reference_tokens + images_at_output_size * image_tokens
-        drawing = Drawing(
+        drawing = DiffusionParams(
             latent_shape=(vae.channels, *depth, size[1] // vae.scale, size[0] // vae.scale),
             tokens=step_tokens,
             steps=steps,
@@ -193,8 +193,8 @@ class Encoder(ABC):
         shape = plan.drawing.latent_shape
         generator = torch.Generator().manual_seed(plan.seed)
         inputs = {
-            f"{name}.{row}": x
-            for row, prompt in enumerate(plan.prompts)
+            f"{name}.{seq}": x
+            for seq, prompt in enumerate(plan.prompts)
             for name, x in self._embedded(prompt, plan, adapter).items()
         }
         references = [self.vae.encode(pixels_of(image)) for image in edit.references]

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from omni_backend.layers.dit.batch import DitRow, Segment
 from omni_backend.layers.dit.block import Branch
 from omni_backend.layers.linear import Linear
-from omni_backend.runners.dit.drawing import DitState
+from omni_backend.runners.dit.state import DitState
 from omni_backend.runners.dit.transformer import Transformer
 
 Grid = tuple[int, int]  # an image's rows and columns of tokens
@@ -43,7 +43,7 @@ class JointTransformer(Transformer):
     def embed_image(self, patches: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def embed_times(self, task: DitState, row: int, times: Tensor) -> Tensor:
+    def embed_times(self, task: DitState, seq: int, times: Tensor) -> Tensor:
         """`times` are from 1 to 0."""
 
     @abstractmethod
@@ -64,24 +64,24 @@ class JointTransformer(Transformer):
                 self.embed_text(text.to(self.dtype)),
                 references,
                 self.cos_sin(len(text), grids),
-                self.embed_times(task, row, times),
+                self.embed_times(task, seq, times),
             )
-            for row, text in enumerate(task.texts)
+            for seq, text in enumerate(task.texts)
         ]
 
-    def rows(self, task: DitState) -> list[DitRow]:
-        image, rows = self._tokens(task.latents), []
+    def seqs(self, task: DitState) -> list[DitRow]:
+        image, seqs = self._tokens(task.latents), []
         for text, references, cos_sin, times in task.constants:
             segments = Segment(len(text), text=True), *(Segment(len(each)) for each in (image, *references))
             conditioning = self.conditioning(times[task.step, None], bool(references))
-            rows.append(DitRow(torch.cat([text, image, *references]), cos_sin, conditioning, segments))
-        return rows
+            seqs.append(DitRow(torch.cat([text, image, *references]), cos_sin, conditioning, segments))
+        return seqs
 
     def predict(self, task: DitState, hidden: Sequence[Tensor]) -> Tensor:
         grid = [side // self.patch for side in task.spec.latent_shape[1:]]
-        rows: list[_Row] = task.constants
-        image = torch.stack([x[len(row.text) :][: grid[0] * grid[1]] for x, row in zip(hidden, rows, strict=True)])
-        patches = self.model.proj_out(self.model.norm_out(image, torch.stack([row.times[task.step] for row in rows])))
+        seqs: list[_Row] = task.constants
+        image = torch.stack([x[len(seq.text) :][: grid[0] * grid[1]] for x, seq in zip(hidden, seqs, strict=True)])
+        patches = self.model.proj_out(self.model.norm_out(image, torch.stack([seq.times[task.step] for seq in seqs])))
         return F.pixel_shuffle(patches.transpose(1, 2).unflatten(2, grid), self.patch)
 
     def _tokens(self, latents: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from omni_backend.errors import StartError
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.parts import load_part
 from omni_backend.ops.device import Placement
+from omni_backend.runners.base import Runner
 from omni_backend.runners.dit.adapters import Adapters
 from omni_backend.runners.dit.encoder import Encoder
 from omni_backend.runners.dit.stages import DitRunner, EncodeRunner, RenderRunner
 from omni_backend.runners.dit.transformer import Transformer
 from omni_backend.runners.vae import Vae
-from omni_backend.worker.runner import Runner
 
 
 def load_stage(

@@ -12,21 +12,21 @@ from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import ImageParams, VideoParams
+from omni_backend.executor.result import Result
 from omni_backend.layers.dit.batch import DitRow
 from omni_backend.messages import Add
 from omni_backend.ops.device import MemoryMeter, Placement, upload
+from omni_backend.runners.base import Batch, Runner
 from omni_backend.runners.diffusion import DenoiseState, DiffusionRunner, LatentSpec, Prediction, TokenCounts
 from omni_backend.runners.dit.adapters import Adapter, Adapters
-from omni_backend.runners.dit.drawing import DitState, Drawing
 from omni_backend.runners.dit.encoder import Encoder, Plan
-from omni_backend.runners.dit.tensor_pages import TensorPages, packed, row_for
+from omni_backend.runners.dit.state import DiffusionParams, DitState
+from omni_backend.runners.dit.tensor_pages import TensorPages, packed, seq_for
 from omni_backend.runners.dit.transformer import Transformer
 from omni_backend.runners.step_cache import StepCache, run_or_reuse
 from omni_backend.runners.vae import Vae
-from omni_backend.scheduler.plan import ScheduledRequest
-from omni_backend.scheduler.request import Job
-from omni_backend.worker.result import Result
-from omni_backend.worker.runner import Batch, Runner
+from omni_backend.scheduler.output import ScheduledRequest
+from omni_backend.scheduler.request import RequestSpec
 
 IMAGE_TOKENS = 49_152  # a guided step at 2304x2304
 VIDEO_TOKENS = 163_840  # and of 81 frames at 1280x720
@@ -53,8 +53,8 @@ class EncodeRunner(Runner[_Encoding]):
         self.encoder_bytes = encoder.weight_bytes
         self.weight_bytes = encoder.weight_bytes + encoder.vae.weight_bytes
 
-    def prepare(self, add: Add) -> tuple[Job, _Encoding]:
-        return Job((), step_tokens=1, steps=1), _Encoding(self._encoder.plan(add), self._adapters.of(add.query))
+    def prepare(self, add: Add) -> tuple[RequestSpec, _Encoding]:
+        return RequestSpec((), step_tokens=1, steps=1), _Encoding(self._encoder.plan(add), self._adapters.of(add.query))
 
     def forward(self, batch: Batch[_Encoding], cache: KVCache) -> Sequence[bytes | TensorPages]:
         return [TensorPages(scheduled, cache) if task.content else self._encode(task) for scheduled, task in batch]
@@ -70,7 +70,7 @@ class EncodeRunner(Runner[_Encoding]):
             output.write(task.content)
             return Result(done=True)
         task.content = output
-        return Result(then=Job((row_for(output),), facts=msgspec.to_builtins(task.plan.drawing)))
+        return Result(then=RequestSpec((seq_for(output),), facts=msgspec.to_builtins(task.plan.drawing)))
 
 
 class _Decoding(DiffusionRunner):
@@ -87,7 +87,7 @@ class _Decoding(DiffusionRunner):
         self.workspace_bytes *= 1 + video
 
     def latent_spec(self, add: Add) -> LatentSpec:
-        return _spec(msgspec.convert(add.facts, Drawing))
+        return _spec(msgspec.convert(add.facts, DiffusionParams))
 
     def token_counts(self, task: Any) -> TokenCounts:
         return task.drawing.token_counts
@@ -106,25 +106,25 @@ class _Decoding(DiffusionRunner):
 
     def _state(self, add: Add, spec: LatentSpec) -> DitState:
         assert isinstance(add.query.params, ImageParams)
-        return DitState(add.query.params, spec, add.rows, add.query.stream, torch.empty(0), None, StepCache(0))
+        return DitState(add.query.params, spec, add.seqs, add.query.stream, torch.empty(0), None, StepCache(0))
 
 
 class RenderRunner(_Decoding):
-    def prepare(self, add: Add) -> tuple[Job, DitState]:
-        job = Job(add.rows, imported=_lengths(add), step_tokens=1, steps=1)
+    def prepare(self, add: Add) -> tuple[RequestSpec, DitState]:
+        job = RequestSpec(add.seqs, imported=_lengths(add), step_tokens=1, steps=1)
         return job, self._state(add, self.latent_spec(add))
 
     def forward(self, batch: Batch[DenoiseState], cache: KVCache) -> Sequence[Prediction]:
         return [Prediction(TensorPages(each, cache).read()["latents"], task.step_cache) for each, task in batch]
 
     def advance(self, task: DenoiseState, output: Prediction) -> Result:
-        return self.finished(task, output.rows)
+        return self.finished(task, output.seqs)
 
 
 class DitRunner(_Decoding):
     """Without an encoder, its requests' inputs come in pages. It hands their latents on in those, if `hands_on`."""
 
-    max_rows = 2
+    max_seqs = 2
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class DitRunner(_Decoding):
         self.encoder_bytes = encoder.weight_bytes if encoder else 0
         self.weight_bytes += transformer.weight_bytes + self.encoder_bytes
 
-    def prepare(self, add: Add) -> tuple[Job, DitState]:
+    def prepare(self, add: Add) -> tuple[RequestSpec, DitState]:
         plan = self._encoder.plan(add) if self._encoder else None
         task = self._state(add, _spec(plan.drawing) if plan else self.latent_spec(add))
         task.plan = plan
@@ -161,7 +161,9 @@ class DitRunner(_Decoding):
         schedule.sigmas = schedule.sigmas[skipped:]
         schedule.set_begin_index(0)
         cost = task.spec.tokens * len(task.spec.weights)
-        return Job(add.rows, _lengths(add) or None, step_tokens=cost, steps=task.spec.steps, facts=add.facts), task
+        return RequestSpec(
+            add.seqs, _lengths(add) or None, step_tokens=cost, steps=task.spec.steps, facts=add.facts
+        ), task
 
     def forward(self, batch: Batch[Any], cache: KVCache) -> Sequence[Prediction]:
         by_layers: dict[range, list[DitState]] = defaultdict(list)
@@ -176,8 +178,8 @@ class DitRunner(_Decoding):
         }
         return [found[id(task)] for _, task in batch]
 
-    def guide(self, task: Any, rows: Tensor) -> Tensor:
-        return self._transformer.guide(task, rows)
+    def guide(self, task: Any, seqs: Tensor) -> Tensor:
+        return self._transformer.guide(task, seqs)
 
     def constrain(self, task: Any) -> None:
         if (mask := task.inputs.get("mask")) is not None:
@@ -214,26 +216,26 @@ class DitRunner(_Decoding):
 
     def _predict(self, tasks: Sequence[DitState], layers: range) -> list[Prediction]:
         transformer = self._transformer
-        rows = list[list[DitRow]]()
+        seqs = list[list[DitRow]]()
         for task in tasks:
             with task.adapter.applied(task.params.lora_scale):
-                rows.append([task.adapted(row) for row in transformer.rows(task)])
-        lengths = [[len(row.hidden) for row in own] for own in rows]
+                seqs.append([task.adapted(seq) for seq in transformer.seqs(task)])
+        lengths = [[len(seq.hidden) for seq in own] for own in seqs]
 
         def run(hidden: Tensor, chosen: Sequence[int], part: range) -> Tensor:
-            own = [row for index in chosen for row in rows[index]]
-            tokens = hidden.split([len(row.hidden) for row in own])
-            own = [replace(row, hidden=x) for row, x in zip(own, tokens, strict=True)]
+            own = [seq for index in chosen for seq in seqs[index]]
+            tokens = hidden.split([len(seq.hidden) for seq in own])
+            own = [replace(seq, hidden=x) for seq, x in zip(own, tokens, strict=True)]
             return torch.cat(transformer.stack.run(own, layers[part.start : part.stop]))
 
         def image_tokens(index: int, tokens: Tensor) -> Tensor:
-            segments = [segment for row in rows[index] for segment in row.segments]
+            segments = [segment for seq in seqs[index] for segment in seq.segments]
             parts = tokens.split([segment.tokens for segment in segments])
             return torch.cat([x for x, segment in zip(parts, segments, strict=True) if not segment.text])
 
         caches = [task.step_cache for task in tasks]
         sizes = list(map(sum, lengths))
-        hidden = torch.cat([row.hidden for own in rows for row in own])
+        hidden = torch.cat([seq.hidden for own in seqs for seq in own])
         hidden, caches = run_or_reuse(hidden, sizes, caches, len(layers), run, image_tokens)
         found = []
         for task, own, own_lengths, kept in zip(tasks, hidden.split(sizes), lengths, caches, strict=True):
@@ -242,13 +244,13 @@ class DitRunner(_Decoding):
         return found
 
 
-def _spec(drawing: Drawing) -> LatentSpec:
+def _spec(drawing: DiffusionParams) -> LatentSpec:
     steps = drawing.steps - drawing.skipped
     return LatentSpec(drawing.latent_shape, drawing.tokens, steps, drawing.weights, drawing, drawing.fps)
 
 
 def _lengths(add: Add) -> tuple[int, ...]:
-    return tuple(len(row.tokens) for row in add.rows)
+    return tuple(len(seq.tokens) for seq in add.seqs)
 
 
 def _noised(task: DitState) -> Tensor:

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.kv.layout import TENSOR_LAYOUT, pages_for
-from omni_backend.kv.rows import RowSpec
-from omni_backend.scheduler.plan import ScheduledRequest
+from omni_backend.kv.sequences import SequenceSpec
+from omni_backend.scheduler.output import ScheduledRequest
 
 _LENGTH = 8  # the bytes before the file that say how long it is
 
@@ -17,8 +17,8 @@ def packed(tensors: dict[str, Tensor]) -> bytes:
     return len(file).to_bytes(_LENGTH, "little") + file
 
 
-def row_for(content: bytes) -> RowSpec:
-    return RowSpec((0,) * pages_for(len(content), TENSOR_LAYOUT.page_bytes))
+def seq_for(content: bytes) -> SequenceSpec:
+    return SequenceSpec((0,) * pages_for(len(content), TENSOR_LAYOUT.page_bytes))
 
 
 class TensorPages:
@@ -26,7 +26,7 @@ class TensorPages:
 
     def __init__(self, scheduled: ScheduledRequest, cache: KVCache) -> None:
         pool = cache.memory.view(-1, TENSOR_LAYOUT.page_bytes).numpy()
-        self._pages = [pool[page] for page in scheduled.rows[0].pages]
+        self._pages = [pool[page] for page in scheduled.seqs[0].pages]
 
     def read(self) -> dict[str, Tensor]:
         end = _LENGTH + int.from_bytes(self._pages[0][:_LENGTH].tobytes(), "little")

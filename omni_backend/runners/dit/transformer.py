@@ -17,10 +17,10 @@ from omni_backend.layers.linear import Lora
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import DIFFUSERS, open_weights
 from omni_backend.ops.device import Placement, upload
-from omni_backend.runners.dit.drawing import DitState
+from omni_backend.runners.dit.state import DitState
 from omni_backend.runners.model_cards import model_card
+from omni_backend.runners.rank_dit import make_dit_stack
 from omni_backend.runners.vae import Vae
-from omni_backend.worker.rank_dit import make_dit_stack
 
 _SHIFTS = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5, "max_shift": 1.15}
 
@@ -63,7 +63,7 @@ class Transformer(ABC):
         """What all its steps need, which is then kept as its `constants`."""
 
     @abstractmethod
-    def rows(self, task: DitState) -> list[DitRow]:
+    def seqs(self, task: DitState) -> list[DitRow]:
         """At this step."""
 
     @abstractmethod
@@ -88,8 +88,8 @@ class Transformer(ABC):
     def shift(self, task: DitState, tokens: int) -> float:
         return calculate_shift(tokens, *(task.schedule.config.get(*each) for each in _SHIFTS.items()))
 
-    def guide(self, task: DitState, rows: Tensor) -> Tensor:
-        return rows[0] if len(rows) == 1 else torch.lerp(rows[1], rows[0], task.spec.weights[0])
+    def guide(self, task: DitState, seqs: Tensor) -> Tensor:
+        return seqs[0] if len(seqs) == 1 else torch.lerp(seqs[1], seqs[0], task.spec.weights[0])
 
     def rope(self, positions: Tensor, sizes: Sequence[int], theta: float) -> Tensor:
         """From [tokens, axes] to [2, tokens, pairs]. Each axis turns so many of a head's channels."""

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 # After the first module of a pair is imported, the second one's `install` is called.
 HOOKS = {"torch": "tests.simulated_cuda.install"}
 if os.environ.get("SIMULATED_CUDA_QUICK_START"):
-    HOOKS["omni_backend.engine.sizing"] = "tests.simulated_cuda.quick_start"
+    HOOKS["omni_backend.worker.sizing"] = "tests.simulated_cuda.quick_start"
 
 
 class _HookFinder:

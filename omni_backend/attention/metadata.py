@@ -1,0 +1,181 @@
+"""What the blocks need to know of a step. Its tokens are packed, row after row.
+
+A mask is each query's KV length: it sees so many of its row's first keys. That covers causal text, images whose tokens
+attend both ways, and cross-attention.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from omni_backend.attention.cache import KVCache
+from omni_backend.ops.device import upload
+
+if TYPE_CHECKING:  # they need msgspec
+    from omni_backend.kv.sequences import Span
+    from omni_backend.scheduler.output import ScheduledSequence
+
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+
+class KVMode(Enum):
+    """What becomes of the step's own keys and values."""
+
+    STORED = 0  # written to the pages, after the context
+    UNCACHED = 1  # attended to after the context, and then dropped
+    NONE = 2  # there are none, as in cross-attention
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One row's queries."""
+
+    pages: Sequence[int]
+    context: int  # tokens that the pages hold before this step
+    kv_lens: Ints  # for each query
+    seq: int = 0  # among its request's
+    adapter: str = ""
+    generation: Flags | None = None  # for each query: whether it takes the blocks' generation branch
+
+
+@dataclass(frozen=True)
+class AttentionMetadata:
+    """A step's segments, as a few arrays."""
+
+    mode: KVMode
+    segments: Ints  # a line for each: its queries, context, number of pages, row, and place in `adapters`
+    pages: Ints  # of all segments, one after another
+    kv_lens: Ints
+    generation: Flags | None = None  # None if no token takes that branch
+    adapters: tuple[str, ...] = ("",)
+
+    @classmethod
+    def of(cls, mode: KVMode, segments: Sequence[Segment]) -> AttentionMetadata:
+        adapters = {name: place for place, name in enumerate(sorted({"", *(each.adapter for each in segments)}))}
+        lines = [(len(s.kv_lens), s.context, len(s.pages), s.seq, adapters[s.adapter]) for s in segments]
+        pages = np.fromiter(chain.from_iterable(each.pages for each in segments), np.int64)
+        kv_lens = np.concatenate([each.kv_lens for each in segments] or [pages], dtype=np.int64)
+        generation = None
+        if any(each.generation is not None for each in segments):
+            flags = [np.zeros(len(s.kv_lens), bool) if s.generation is None else s.generation for s in segments]
+            generation = np.concatenate(flags)
+        return cls(mode, np.array(lines, np.int64).reshape(-1, 5), pages, kv_lens, generation, tuple(adapters))
+
+    @classmethod
+    def causal(cls, seqs: Sequence[ScheduledSequence]) -> AttentionMetadata:
+        """As `of` gives for their `prompt_segment`s, with no array made for each row."""
+        adapters = {name: place for place, name in enumerate(sorted({"", *[seq.adapter for seq in seqs]}))}
+        lines = [(len(r.tokens), r.start, len(r.block_table) // 4, r.index, adapters[r.adapter]) for r in seqs]
+        segments = np.fromiter(chain.from_iterable(lines), np.int64, 5 * len(lines)).reshape(-1, 5)
+        pages = np.frombuffer(b"".join([seq.block_table for seq in seqs]), np.int32).astype(np.int64)
+        counts, ends = segments[:, 0], segments[:, 0].cumsum()
+        kv_lens = np.arange(1, ends[-1] + 1) + (segments[:, 1] + counts - ends).repeat(counts)
+        return cls(KVMode.STORED, segments, pages, kv_lens, None, tuple(adapters))
+
+    def to_bytes(self) -> bytes:
+        generation = np.zeros(0, bool) if self.generation is None else self.generation
+        sizes = [self.mode.value, self.segments.size, len(self.pages), len(self.kv_lens), len(generation)]
+        numbers = np.concatenate([sizes, self.segments.ravel(), self.pages, self.kv_lens], dtype=np.int64)
+        return numbers.tobytes() + generation.tobytes() + ",".join(self.adapters).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> AttentionMetadata:
+        mode, *sizes, flags = np.frombuffer(data, np.int64, 5).tolist()
+        numbers = np.frombuffer(data, np.int64, 5 + sum(sizes)).copy()
+        segments, pages, kv_lens = np.split(numbers[5:], np.cumsum(sizes[:2]))
+        generation = np.frombuffer(data, bool, flags, numbers.nbytes) if flags else None
+        adapters = data[numbers.nbytes + flags :].decode().split(",")
+        return cls(KVMode(mode), segments.reshape(-1, 5), pages, kv_lens, generation, tuple(adapters))
+
+    @property
+    def counts(self) -> Ints:
+        return self.segments[:, 0]
+
+    @property
+    def contexts(self) -> Ints:
+        return self.segments[:, 1]
+
+    @property
+    def page_counts(self) -> Ints:
+        return self.segments[:, 2]
+
+    @property
+    def seqs(self) -> Ints:
+        return self.segments[:, 3]
+
+    @property
+    def adapter_ids(self) -> Ints:
+        return self.segments[:, 4]
+
+    @property
+    def first_tokens(self) -> Ints:
+        return self.counts.cumsum() - self.counts
+
+    @property
+    def first_pages(self) -> Ints:
+        return self.page_counts.cumsum() - self.page_counts
+
+    @property
+    def paged_lens(self) -> Ints:
+        """How many of each segment's keys lie in pages, once the step has stored its own."""
+        return self.contexts + self.counts if self.mode is KVMode.STORED else self.contexts
+
+    def slots(self, cache: KVCache) -> Ints:
+        """Where each token's key and value are stored."""
+        segment = np.repeat(np.arange(len(self.segments)), self.counts)
+        place = np.arange(len(segment)) + (self.contexts - self.first_tokens)[segment]
+        page, slot = np.divmod(place, cache.layout.block_size)
+        return self.pages[self.first_pages[segment] + page] * cache.page_stride + slot
+
+    def select(self, segments: Ints) -> tuple[AttentionMetadata, Ints]:
+        """The plan of some segments, given in order, and their tokens' places in this one."""
+        chosen = np.isin(np.arange(len(self.segments)), segments)
+        tokens, pages = np.flatnonzero(chosen.repeat(self.counts)), self.pages[chosen.repeat(self.page_counts)]
+        generation = None if self.generation is None else self.generation[tokens]
+        return AttentionMetadata(
+            self.mode, self.segments[chosen], pages, self.kv_lens[tokens], generation, self.adapters
+        ), tokens
+
+    def check(self, cache: KVCache) -> None:
+        """Kernels check nothing, and would read or write outside the pool."""
+        paged = self.paged_lens
+        keys = self.contexts + self.counts if self.mode is KVMode.UNCACHED else paged
+        if (
+            ((self.contexts < 0) | (paged > self.page_counts * cache.layout.block_size)).any()
+            or (self.kv_lens > keys.repeat(self.counts)).any()
+            or (self.pages.view(np.uint64) >= cache.pages).any()  # a negative page is then a very large one
+        ):
+            raise ValueError("this step reaches outside its pages")
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    cache: KVCache
+    plan: AttentionMetadata
+    cos_sin: Tensor  # RoPE's, as [2, tokens, pairs] in float32
+    keys_only: bool = False  # the hidden states are not wanted, so the last block may stop at its keys and values
+
+
+def prompt_segment(seq: ScheduledSequence, spans: Sequence[Span] = (), generation: Flags | None = None) -> Segment:
+    """Causal, but for the spans."""
+    kv_lens = np.arange(seq.start + 1, seq.start + len(seq.tokens) + 1)
+    for span in spans:
+        kv_lens[(kv_lens > span.start) & (kv_lens <= span.end)] = span.end
+    return Segment(seq.pages, seq.start, kv_lens, seq.index, seq.adapter, generation)
+
+
+def last_of(seqs: Sequence[ScheduledSequence], wanted: Sequence[int], hidden: Tensor) -> Tensor:
+    """The hidden state of each wanted row's last token."""
+    if len(wanted) == len(hidden):
+        return hidden
+    last = np.cumsum([len(seq.tokens) for seq in seqs])[list(wanted)] - 1
+    return hidden.index_select(0, upload(last, hidden.device))

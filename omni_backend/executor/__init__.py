@@ -1,0 +1,1 @@
+"""What an engine and its worker say to each other. Nothing here imports torch."""

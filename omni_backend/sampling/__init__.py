@@ -1,0 +1,1 @@
+"""The sampler, log probabilities and grammars."""

@@ -1,0 +1,1 @@
+"""Chat templates, parsers and detokenizing."""

@@ -1,0 +1,220 @@
+"""Takes an answer apart as it is written: its reasoning, its text and its tool calls.
+
+The parts depend on the whole text alone, and not on the pieces in which it came.
+"""
+
+from typing import NamedTuple
+
+from omni_backend.messages import CallDelta
+from omni_backend.text.call_parser import CallParser
+from omni_backend.text.stop_strings import StopStrings, overlap
+
+THOUGHT_GAP = "\n\n"  # what a grammar puts between a thought and the answer
+
+
+class Parsed(NamedTuple):
+    reasoning: str
+    text: str
+    calls: list[CallDelta]
+    shown: str  # what the client gets as text
+
+
+class ThoughtParser:
+    """Finds the thought between two marks with which an answer may start."""
+
+    def __init__(self, opening: str, closing: str, *, before_form: bool = False, opening_id: int | None = None) -> None:
+        """`opening` is empty if the prompt has ended in it.
+
+        A demanded form may itself start with white space, or with the characters of the mark. So `before_form` drops
+        only the grammar's own gap, and with `opening_id` only that token opens a thought.
+        """
+        self._opening = opening
+        self._closing = closing
+        self._before_form = before_form
+        self._opening_id = opening_id
+        self._state = "undecided" if opening else "starting"
+        self.held = ""
+
+    @property
+    def thinking(self) -> bool:
+        return self._state in ("starting", "thinking")
+
+    def note_first_token(self, token: int) -> None:
+        if self._opening_id not in (None, token):
+            self._state = "answering"
+
+    def push(self, text: str, last: bool) -> tuple[str, str]:
+        """Returns what is now certain of the thought, and of the rest. The white space around a thought is dropped."""
+        self.held += text
+        thought = ""
+        if self._state == "undecided":
+            self._look_for_opening(last)
+        if self._state == "starting":
+            self._skip_space(then="thinking")
+        if self._state == "thinking":
+            thought = self._take_thought(last)
+        if self._state == "ended":
+            self._skip_gap(last)
+        if self._state != "answering":
+            return thought, ""
+        rest = self.held
+        self.held = ""
+        return thought, rest
+
+    def _look_for_opening(self, last: bool) -> None:
+        start = self.held.lstrip()
+        if start.startswith(self._opening):
+            self.held = start.removeprefix(self._opening)
+            self._state = "starting"
+        elif last or not self._opening.startswith(start):
+            self._state = "answering"
+
+    def _skip_space(self, then: str) -> None:
+        self.held = self.held.lstrip()
+        if self.held:
+            self._state = then
+
+    def _take_thought(self, last: bool) -> str:
+        inside, closed, after = self.held.partition(self._closing)
+        if closed:
+            self.held = after
+            self._state = "ended"
+            return inside.rstrip()
+        uncertain = 0 if last else overlap(inside, self._closing)
+        thought = inside[: len(inside) - uncertain].rstrip()
+        self.held = inside[len(thought) :]
+        return thought
+
+    def _skip_gap(self, last: bool) -> None:
+        if not self._before_form:
+            self._skip_space(then="answering")
+        elif last or len(self.held) >= len(THOUGHT_GAP):
+            self.held = self.held.removeprefix(THOUGHT_GAP)
+            self._state = "answering"
+
+
+class CallsInThought:
+    """Holds back the calls with which a thought ends. A call that more thought follows was only a draft."""
+
+    def __init__(self, parser: CallParser) -> None:
+        self._parser = parser
+        self._text = ""
+        self._deltas: list[CallDelta] = []
+
+    def push(self, thought: str, last: bool) -> str:
+        """Returns the text that is certain to be reasoning."""
+        self._text += thought
+        reasoning = ""
+        for piece in self._parser.push(thought, last):
+            if isinstance(piece, CallDelta):
+                self._deltas.append(piece)
+            else:
+                reasoning += self.take_as_text(keep=len(self._parser.held))
+        if last and self._parser.in_arguments:
+            reasoning += self.take_as_text()
+        return reasoning
+
+    def take_as_text(self, keep: int = 0) -> str:
+        size = len(self._text) - keep
+        text = self._text[:size]
+        self._text = self._text[size:]
+        self._deltas = []
+        return text
+
+    def take_as_calls(self) -> list[CallDelta]:
+        """Returns the calls, numbered from 0."""
+        return [CallDelta(delta.index - self._deltas[0].index, delta.name, delta.arguments) for delta in self._deltas]
+
+
+class AnswerParser:
+    """Separates the parts, and applies the stop strings to the text alone.
+
+    The calls that end a thought count as the answer's, unless the answer goes on to make calls of its own.
+    """
+
+    def __init__(
+        self,
+        thoughts: ThoughtParser | None,
+        calls: CallParser | None,
+        stop: StopStrings,
+        *,
+        separates: bool = True,
+        calls_in_thought: bool = True,
+    ) -> None:
+        """Unless it `separates`, the client gets the thought with the text, and only a voice is spared it."""
+        self.separates = separates
+        self._thoughts = thoughts
+        self._calls = calls
+        self._stop = stop
+        self._in_thought = None
+        if thoughts and calls and calls_in_thought:
+            self._in_thought = CallsInThought(CallParser(calls.syntax))
+        self._unshown = ""
+        self._has_calls = False
+
+    @property
+    def in_text(self) -> bool:
+        """Tells whether the next token is outside the thought and outside any call's arguments."""
+        return not (self._thinking or self._in_arguments)
+
+    def note_first_token(self, token: int) -> None:
+        if self._thoughts:
+            self._thoughts.note_first_token(token)
+
+    def push(self, text: str, last: bool, may_stop: bool = True) -> Parsed:
+        reasoning, rest = self._thoughts.push(text, last) if self._thoughts else ("", text)
+        if self._in_thought:
+            reasoning = self._in_thought.push(reasoning, last or not self._thinking)
+        plain, deltas = self._text_and_calls(rest, last, may_stop)
+        if self._in_thought and deltas:
+            reasoning += self._in_thought.take_as_text()
+        elif self._in_thought and self._calls and (last or self._stop.stopped):
+            deltas = [each for each in self._in_thought.take_as_calls() if self._calls.several or not each.index]
+        if deltas:
+            self._has_calls = True
+        shown = plain if self.separates else self._with_thought(text, last)
+        return Parsed(reasoning, plain, deltas, shown)
+
+    def finish_reason(self, of_tokens: str | None) -> str | None:
+        """Returns why the answer has ended, if it has, given the reason that its tokens alone would give."""
+        if self._calls and self._calls.satisfied:
+            return "tool_calls"
+        if of_tokens != "stop" and not self._stop.stopped:
+            return of_tokens
+        if self._in_arguments:  # clients run a call unless its answer is reported as cut short
+            return "length"
+        return "tool_calls" if self._has_calls else "stop"
+
+    @property
+    def _thinking(self) -> bool:
+        return self._thoughts is not None and self._thoughts.thinking
+
+    @property
+    def _in_arguments(self) -> bool:
+        return self._calls is not None and self._calls.in_arguments
+
+    def _text_and_calls(self, text: str, last: bool, may_stop: bool) -> tuple[str, list[CallDelta]]:
+        plain = ""
+        deltas = []
+        pieces = self._calls.push(text, last) if self._calls else [text]
+        for piece in pieces:
+            if isinstance(piece, CallDelta):
+                plain += self._stop.push("", last=True, may_stop=False)  # no stop string reaches across a call
+                deltas.append(piece)
+                continue
+            plain += self._stop.push(piece, last=False, may_stop=may_stop)
+            if self._stop.stopped:
+                return plain, deltas
+        if last:
+            plain += self._stop.push("", last=True, may_stop=False)
+        return plain, deltas
+
+    def _with_thought(self, text: str, last: bool) -> str:
+        """Returns the text as it was written, without the end that is or may become a stop string."""
+        self._unshown += text
+        size = len(self._unshown) - len(self._stop.held)
+        if self._thoughts and not last:
+            size -= len(self._thoughts.held)
+        shown = self._unshown[:size]
+        self._unshown = self._unshown[size:]
+        return shown

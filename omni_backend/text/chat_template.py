@@ -1,0 +1,267 @@
+"""A model's chat template: what it makes of a chat, and what that shows of how the model thinks and calls tools."""
+
+import hashlib
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from omni_backend.config.chat import Message, ToolCall
+from omni_backend.config.params import TextParams
+from omni_backend.config.structured import functions_of
+from omni_backend.errors import StartError, invalid, shown, warn
+from omni_backend.text.call_parser import PROBE_ID, CallFormat
+from omni_backend.text.control_tokens import ControlTokens
+
+Json = dict[str, Any]
+
+MAX_TEMPLATE_BYTES = 1 << 20
+THOUGHT_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# The text of their messages may have control tokens. That of any other role is only text.
+TRUSTED_ROLES = ("system", "developer", "assistant")
+# For a template that knows no tools.
+STANDARD_FORMAT = CallFormat('{"name": "', '", "arguments": ', "}")
+STANDARD_PROMPT = """You can call these functions:
+{}
+Answer with one call, as {{"name": ..., "arguments": {{...}}}}."""
+_QUESTION = {"role": "user", "content": "Hello"}
+_PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "listed_tool", "description": "Any", "parameters": {"type": "object", "properties": {}}},
+    }
+]
+
+
+def read_template(path: str) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_TEMPLATE_BYTES + 1)
+        if len(content) > MAX_TEMPLATE_BYTES:
+            raise ValueError(f"it is larger than {MAX_TEMPLATE_BYTES} bytes")
+        return content.decode("utf-8-sig").replace("\r\n", "\n")
+    except (OSError, ValueError) as error:
+        raise StartError(f"chat_template: cannot read {path}: {error}") from None
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, control_tokens: ControlTokens, takes_parts: bool = False) -> None:
+        """If the template `takes_parts`, a message's content is a list of text and images."""
+        self._tokenizer = tokenizer
+        self._control_tokens = control_tokens
+        self._takes_parts = takes_parts
+
+    @cached_property
+    def thought_marks(self) -> tuple[str, str] | None:
+        known = [*self._tokenizer.get_added_vocab(), str(self._tokenizer.chat_template)]
+        return next((marks for marks in THOUGHT_MARKS if any(marks[1] in text for text in known)), None)
+
+    @cached_property
+    def own_format(self) -> CallFormat | None:
+        """Read from how it writes out calls. None if it leaves tools out, or has their arguments in other than JSON."""
+        plain = self._probe({"content": "plain_answer"})
+        head, _, tail = plain.partition("plain_answer")
+        one, two = (self._probe_calls(count).removeprefix(head.rstrip()).strip() for count in (1, 2))
+        call = r"call_name(.{0,64}?)\{\s*\"key\":\s*\"value\"\s*\}"
+        found = re.fullmatch(rf"(.{{0,64}}?){call}(.*?){re.escape(tail.strip())}", one, re.S)
+        if "listed_tool" not in plain or not found:
+            return None
+        both = re.search(rf"{call}(.*?)call_name", two, re.S)
+        return CallFormat(found[1], found[2], found[3].rstrip(), both[2] if both else None)
+
+    def call_format(self, params: TextParams) -> CallFormat | None:
+        """That of this request's answer, if it may call a tool."""
+        if not params.tools or params.tool_choice.mode == "none":
+            return None
+        return self.own_format or (STANDARD_FORMAT if params.tool_choice.demands else None)
+
+    def render(
+        self, messages: Sequence[Message], params: TextParams, mark_media: Callable[[Message], Message] | None = None
+    ) -> str:
+        """Returns the prompt, with all that users and tools wrote escaped.
+
+        `mark_media` writes the placeholders of a message's images and audio into its text.
+        """
+        if not self._tokenizer.chat_template:
+            raise invalid("messages", "this model has no chat template; use text_input, or set chat_template")
+        messages = [self._escaped(message) for message in messages]
+        if mark_media:
+            messages = [mark_media(message) for message in messages]
+        tools = None
+        if not self.own_format:
+            messages = self._with_tools_as_text(messages, params)
+        elif self.call_format(params):
+            tools = self._control_tokens.escape_json(json.loads(params.tools))
+        try:
+            return self._apply(
+                [self._as_json(message) for message in messages],
+                tools=tools,
+                add_generation_prompt=params.add_generation_prompt and not params.continue_final_message,
+                continue_final_message=params.continue_final_message,
+                **self._variables(params),
+            )
+        except Exception as error:  # a template is a program
+            raise invalid("messages", f"the model's chat template refuses them: {shown(str(error))}") from None
+
+    def check(self) -> None:
+        try:
+            self._apply([self._as_json(Message("user", "Hello"))])
+        except Exception as error:
+            raise StartError(f"chat_template: it fails on a plain chat: {error}") from None
+
+    def _apply(self, messages: list[Json], **options: Any) -> str:
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+    def _escaped(self, message: Message) -> Message:
+        escape = self._control_tokens.escape
+        calls = [replace(call, name=escape(call.name), arguments=escape(call.arguments)) for call in message.tool_calls]
+        message = replace(message, tool_calls=tuple(calls))
+        if message.role in TRUSTED_ROLES:
+            return message
+        content, image_places = self._control_tokens.escape_with_positions(message.content, message.image_places)
+        return replace(
+            message,
+            role=escape(message.role),
+            content=content,
+            image_places=image_places,
+            reasoning_content=escape(message.reasoning_content),
+        )
+
+    def _with_tools_as_text(self, messages: Sequence[Message], params: TextParams) -> list[Message]:
+        """Rewrites a chat for a template that knows no tools. A demanded call gets the standard prompt."""
+        if params.tools and params.tool_choice.mode == "auto":
+            warn("tools", "this model's chat template knows none, so it calls one only if tool_choice demands it")
+        plain = _with_results_as_text(messages)
+        if not self.call_format(params):
+            return plain
+        functions = functions_of(params.tools)
+        lines = []
+        for name in params.tool_choice.names or functions:
+            function = self._control_tokens.escape_json(functions[name])
+            lines.append(json.dumps(function, ensure_ascii=False))
+        system_prompt = STANDARD_PROMPT.format("\n".join(lines))
+        if plain and plain[0].role == "system" and not plain[0].images:
+            system_prompt = f"{plain.pop(0).content}\n\n{system_prompt}"
+        return [Message("system", system_prompt), *plain]
+
+    def _variables(self, params: TextParams) -> Json:
+        used = {}
+        for name, value in json.loads(params.chat_template_kwargs).items():
+            if name in self._settable:
+                used[name] = self._control_tokens.escape_json(value)
+            else:
+                warn("chat_template_kwargs", f"the model's chat template takes no {shown(name)}")
+        return used
+
+    @cached_property
+    def _settable(self) -> set[str]:
+        """A request may set the variables that the template reads, but none of transformers' own."""
+        own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
+        return set(re.findall(r"\w+", str(self._tokenizer.chat_template))) - own
+
+    def _as_json(self, message: Message) -> Json:
+        found: Json = {"role": message.role, "content": _parts(message) if self._takes_parts else message.content}
+        if message.reasoning_content:
+            found["reasoning_content"] = message.reasoning_content
+        if message.tool_calls:
+            found["tool_calls"] = [self._call_as_json(call) for call in message.tool_calls]
+        if message.tool_call_id:
+            found["tool_call_id"] = _short(message.tool_call_id)
+        return found
+
+    def _call_as_json(self, call: ToolCall) -> Json:
+        # Parsing may bring out a control token that was written with JSON's escapes.
+        arguments = self._control_tokens.escape_json(_parsed(call.arguments))
+        return _call(call.id, call.name, arguments)
+
+    def _probe(self, answer: Json) -> str:
+        """Empty if the template refuses it."""
+        messages = [dict(_QUESTION), {"role": "assistant", "content": ""} | answer]
+        if self._takes_parts:
+            for message in messages:
+                message["content"] = [_text_part(message["content"])] if message["content"] else []
+        try:
+            return self._apply(messages, tools=_PROBE_TOOLS)
+        except Exception:
+            return ""
+
+    def _probe_calls(self, count: int) -> str:
+        return self._probe({"tool_calls": [_call("", "call_name", {"key": "value"}) | {"id": PROBE_ID}] * count})
+
+
+def _call(call_id: str, name: str, arguments: object) -> Json:
+    return {"id": _short(call_id), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _short(call_id: str) -> str:
+    """Mistral's templates refuse any id but nine letters and digits."""
+    return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _parsed(arguments: str) -> object:
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):  # a call that was cut short
+        return arguments
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _parts(message: Message) -> list[Json]:
+    """Cuts a message's text at its images. Those that have no place stand first."""
+    unplaced = len(message.images) - len(message.image_places)
+    parts = []
+    done = 0
+    for place in (0,) * unplaced + message.image_places:
+        if place > done:
+            parts.append(_text_part(message.content[done:place]))
+        parts.append({"type": "image"})
+        done = place
+    if done < len(message.content) or not parts:
+        parts.append(_text_part(message.content[done:]))
+    return parts
+
+
+def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Puts each tool call and its result into a user's message.
+
+    A model that saw its calls as its own answers would write another in place of the next answer.
+    """
+    calls = {call.id: call for message in messages for call in message.tool_calls}
+    plain: list[Message] = []
+    for message in messages:
+        if message.role == "tool":
+            plain.append(replace(message, content=_result_as_text(message, calls.get(message.tool_call_id))))
+        elif message.content or not message.tool_calls:
+            plain.append(replace(message, tool_calls=()))
+    turns: list[list[Message]] = []
+    for message in plain:
+        if message.role == "tool" and turns and turns[-1][0].role in ("user", "tool"):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [_as_one_message(turn) for turn in turns]
+
+
+def _result_as_text(result: Message, call: ToolCall | None) -> str:
+    called = f"{call.name}({call.arguments})" if call else "call"
+    return f"The function {called} returned: {result.content}"
+
+
+def _as_one_message(turn: Sequence[Message]) -> Message:
+    """Joins a user's message and the results after it. The images of results go before the text."""
+    first = turn[0]
+    if turn[-1].role != "tool":
+        return first
+    content = "\n".join(message.content for message in turn if message.content)
+    images = tuple(image for message in turn for image in message.images)
+    if first.role == "user" and images == first.images:
+        return replace(first, content=content)
+    return Message("user", content, images)

@@ -1,0 +1,77 @@
+"""Cuts text, as it comes, into pieces that can be spoken apart. The cuts depend on the text, not on how it came."""
+
+import re
+import unicodedata
+
+from omni_backend.config.settings import StageConfig
+from omni_backend.text.spoken_text import URL
+
+FIRST_WORDS = 6
+WORDS = 40
+MAX_WORD = 60  # characters, in a script without spaces
+MAX_AMOUNT_WORDS = 2  # by which a piece may exceed its size to end an amount
+MAX_LABEL_WORDS = 20  # and to end a link's label
+MAX_LINK = 2000  # characters of a piece that waits for the end of a link
+# A word is whole only once something follows it.
+_WORD = re.compile(
+    rf"\s*(\S{{1,{MAX_WORD}}}?(?:(?<=[\u3002\uff01\uff1f\uff0c\uff1b])|(?=\s))|\S{{{MAX_WORD}}})(?=(.))", re.S
+)
+_ABBREVIATION = re.compile(r"\W*(\d{1,2}|[A-Z]|(\w\.)+\w|Mrs?|Ms|Dr|Prof|St|Jr|Sr|vs|No)\.")
+_SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f][\"')\]*\u201d\u2019]*$")
+_CLAUSE_END = re.compile(r"[,;:\u2014\uff0c\uff1b][\"')\]*\u201d\u2019]*$")
+_OPEN_LABEL = re.compile(r"\[[^\[\]\n]*\Z")
+_OPEN_TARGET = re.compile(r"\]\((?:[^()\n]|\([^()\n]*\))*(?:\([^()\n]*)?\Z")  # it may have brackets of its own
+_OPEN_URL = re.compile(URL + r"\Z")
+
+
+class Clauses:
+    def __init__(self, config: StageConfig) -> None:
+        self._first = config.first_chunk_size or FIRST_WORDS
+        self._most = config.chunk_size or WORDS
+        self._text = ""
+        self._read = 0  # characters of `_text`, which are `_words` whole words
+        self._words = 0
+        self._given = 0  # words in earlier pieces
+
+    def push(self, text: str, last: bool) -> list[str]:
+        self._text += text
+        pieces = []
+        while match := _WORD.match(self._text, self._read):
+            self._read = match.end()
+            self._words += 1
+            if self._ends_piece(match[1], match[2]):
+                pieces.append(self._text[: self._read].strip())
+                self._text = self._text[self._read :]
+                self._given += self._words
+                self._read = self._words = 0
+        if last and self._text.strip():
+            pieces.append(self._text.strip())
+        return pieces
+
+    def _ends_piece(self, word: str, following: str) -> bool:
+        if self._is_in_link(following) or self._is_in_amount(word, following):
+            return False
+        # A piece must be ready before those ahead of it have been played, so it is no longer than they are together.
+        if self._words >= (min(max(self._first, self._given), self._most) if self._given else self._first):
+            return True
+        if self._given + self._words < self._first / 2:  # too short to play while the next is made
+            return False
+        if following == "\n" or (_SENTENCE_END.search(word) and not _ABBREVIATION.fullmatch(word)):
+            return True
+        return bool(_CLAUSE_END.search(word)) and self._words >= self._first / 2
+
+    def _is_in_link(self, following: str) -> bool:
+        """Tells whether a cut would split a link, whose second half would then be read out."""
+        piece = self._text[: self._read]
+        if following == "\n" or len(piece) >= MAX_LINK:
+            return False
+        if _OPEN_TARGET.search(piece + following) or (not following.isspace() and _OPEN_URL.search(piece)):
+            return True
+        return self._words < self._most + MAX_LABEL_WORDS and bool(_OPEN_LABEL.search(piece))
+
+    def _is_in_amount(self, word: str, following: str) -> bool:
+        """Tells whether the next word may belong to this one: a currency's sign, its number, "million" or a star."""
+        if following == "\n" or not following.isspace() or self._words >= self._most + MAX_AMOUNT_WORDS:
+            return False
+        is_currency_sign = unicodedata.category(word[-1]) == "Sc"
+        return word[-1].isdigit() or is_currency_sign

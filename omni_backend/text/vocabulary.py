@@ -1,0 +1,60 @@
+"""Each token's text and bytes."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from omni_backend.messages import Logprob
+
+Scores = list[tuple[int, float, int]]  # a token, its log probability and its rank: the chosen one, then the likeliest
+
+
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._text_of_one = cache(lambda token: self._tokenizer.decode([token], True))
+        self.piece = cache(self._piece)
+
+    @cached_property
+    def added(self) -> frozenset[int]:
+        return frozenset(self._tokenizer.get_added_tokens_decoder())
+
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        return {at: token.content for at, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
+
+    def text(self, tokens: list[int]) -> str:
+        """Without the special tokens."""
+        return self._text_of_one(tokens[0]) if len(tokens) == 1 else self._tokenizer.decode(tokens, True)
+
+    def whole_text(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, False)
+
+    def decoder(self, marks: Sequence[str]) -> Callable[[list[int]], str]:
+        """As `text`, but with those special tokens that stand in one of the marks."""
+        hidden = (
+            {at for at, text in self.specials.items() if not any(text in mark for mark in marks)} if marks else None
+        )
+        if hidden is None or len(hidden) == len(self.specials):
+            return self.text
+        return lambda tokens: self.whole_text([token for token in tokens if token not in hidden])
+
+    def logprobs(self, scores: Scores) -> dict[int, Logprob]:
+        return {token: Logprob(logprob, rank, *self.piece(token)) for token, logprob, rank in scores}
+
+    def _piece(self, token: int) -> tuple[str, tuple[int, ...]]:
+        """Its text after another token, where it keeps its space. With its bytes, if they are not whole characters."""
+        text = self.whole_text([*self._any_word, token]).removeprefix(self.whole_text(self._any_word))
+        name = self._tokenizer.id_to_token(token) or ""
+        if "\ufffd" not in text or "\ufffd" in name:
+            return text, ()
+        return text, (int(name[1:-1], 16),) if name.startswith("<0x") else tuple(_BYTE_OF[each] for each in name)
+
+    @cached_property
+    def _any_word(self) -> list[int]:
+        return self._tokenizer.encode("a", add_special_tokens=False).ids

@@ -1,0 +1,205 @@
+"""The executor that has the worker in its own process: each request's task, and the work beside the steps."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from omni_backend.config.params import TextParams
+from omni_backend.config.query import Query
+from omni_backend.errors import Code, RequestError, as_request_error, collecting_warnings
+from omni_backend.executor.interface import Listener, Prepared
+from omni_backend.executor.result import Deferred, Result
+from omni_backend.host.work_queue import WorkQueue
+from omni_backend.media.inputs import SharedInputs
+from omni_backend.messages import Add, Answered, Payload, Report
+from omni_backend.sampling.grammar import may_need_grammar
+from omni_backend.scheduler.output import ScheduledRequest
+from omni_backend.worker.accepted_inputs import accepted_inputs
+from omni_backend.worker.build import Parts
+
+GRAMMAR_THREADS = 8  # they mostly wait for a child process, and a slow grammar keeps one for seconds
+
+
+@dataclass(eq=False)
+class _Request:
+    add: Add
+    inputs: SharedInputs
+    task: Any = None
+    deferred: deque[Callable[[], Payload]] = field(default_factory=deque)
+    awaited: Future[Any] | None = None  # the last thing that it has sat steps out for
+
+    @property
+    def group(self) -> Hashable:
+        return _group(self.add)
+
+    @property
+    def needs_input(self) -> bool:
+        return self.add.source is not None and self.task.needs_input
+
+    @property
+    def spare_input(self) -> bool:
+        return getattr(self.task, "spare_input", False)
+
+
+def _group(add: Add) -> Hashable:
+    """The same for all `n` outputs of a client's request."""
+    return add.query.id, add.arrival
+
+
+class LocalExecutor:
+    _listener: Listener
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._worker = parts.worker
+        connector = parts.connector
+        if parts.identity.role.produces or parts.identity.role.consumes:
+            connector.start(lambda transfer_id, error: self._listener.read_ended(transfer_id, error))
+        self.info = parts.describe()
+        self.carries_pages = connector.carries_pages
+        self.export = connector.export
+        self.read = connector.read
+        self.disconnect = connector.disconnect
+        self.adopt_thread = parts.worker.adopt_thread
+        self._requests: dict[str, _Request] = {}
+        self._steps: deque[list[_Request]] = deque()  # in flight
+        self._inputs: WeakValueDictionary[Hashable, SharedInputs] = WeakValueDictionary()
+        # Files take long to decode, and grammars to compile, so requests that have neither never wait behind them.
+        self._preparing = WorkQueue("omni-prepare", 2)
+        self._decoding = WorkQueue("omni-decode", 4)
+        self._compiling = WorkQueue("omni-grammar", GRAMMAR_THREADS)
+        self._rendering = WorkQueue("omni-render", 1)
+        self._queues = (self._preparing, self._decoding, self._compiling, self._rendering)
+        self.drop_renders = self._rendering.drop
+
+    @property
+    def longest_wait(self) -> float:
+        """The seconds since the slowest piece of work beside the steps last showed progress."""
+        return max(queue.longest for queue in self._queues)
+
+    def warm_up(self) -> None:
+        self._worker.runner.warm_up()
+
+    def start(self, listener: Listener) -> None:
+        self._listener = listener
+        if self._parts.rank_workers:
+            self._parts.rank_workers.watch(listener.fail)
+
+    def prepare(self, add: Add) -> None:
+        request = _Request(add, self._inputs.setdefault(_group(add), SharedInputs()))
+        self._requests[add.id] = request
+        queue = self._queue_for(add.query)
+        queue.submit(request.group, add.id, partial(self._prepare, add.id, queue))
+
+    def step(self, planned: Sequence[Sequence[ScheduledRequest]]) -> list[Result]:
+        if self._parts.adapter_slots:
+            self._parts.adapter_slots.write()
+        for batch in planned:
+            requests = [self._requests[scheduled.request_id] for scheduled in batch]
+            self._steps.append(requests)
+            self._worker.submit([(each, request.task) for each, request in zip(batch, requests, strict=True)])
+        if self._parts.profiler:
+            self._parts.profiler.follow(any(each.add.query.params.profile for step in self._steps for each in step))
+        if not self._steps:
+            return []
+        results = self._worker.collect()
+        for request, result in zip(self._steps.popleft(), results, strict=True):
+            if callable(result.output):
+                request.deferred.append(result.output)
+                result.output = Deferred()
+            if result.waits_for is not None:
+                assert isinstance(result.waits_for, Future)
+                request.awaited = result.waits_for
+                request.awaited.add_done_callback(partial(self._resume, request.add.id))
+                result.waits_for = Deferred()
+            if request.add.source is not None:
+                result.needs_input = request.needs_input
+                result.spare_input = request.spare_input
+        return results
+
+    def launch(self) -> None:
+        """Once a step's results are on their way: starts the next, if that has been planned and not launched."""
+        self._worker.launch()
+
+    def cancel(self, request_id: str) -> None:
+        self._worker.cancelled.add(request_id)
+
+    def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool, bool]:
+        request = self._requests[request_id]
+        return request.task.feed(data, last), request.needs_input, request.spare_input
+
+    def render(self, request_id: str) -> None:
+        request = self._requests[request_id]
+        self._rendering.submit(request.group, request_id, partial(self._render, request_id, request.deferred.popleft()))
+
+    def forget(self, request_ids: Sequence[str]) -> None:
+        for request_id in request_ids:
+            request = self._requests.pop(request_id)
+            if request.awaited:
+                request.awaited.cancel()
+            self._worker.cancelled.discard(request_id)
+
+    def close(self) -> None:
+        self._requests.clear()
+        self._steps.clear()
+        for queue in self._queues:
+            queue.close()
+        self._parts.connector.close()
+        if self._parts.rank_workers:
+            self._parts.rank_workers.close()
+
+    def _queue_for(self, query: Query) -> WorkQueue:
+        if isinstance(query.params, TextParams) and may_need_grammar(query.params):
+            return self._compiling
+        has_files = query.images or any(message.images or message.audio for message in query.messages)
+        if has_files or query.adapter or query.params.list_inputs:
+            return self._decoding
+        return self._preparing
+
+    def _resume(self, request_id: str, awaited: Future[Any]) -> None:
+        if not awaited.cancelled():
+            self._listener.resumed(request_id)
+
+    def _prepare(self, request_id: str, queue: WorkQueue) -> None:
+        if (request := self._requests.get(request_id)) is None:
+            return
+
+        def go_on() -> None:
+            if request_id not in self._requests:
+                raise RequestError(Code.CANCELLED, "the request was cancelled")
+            queue.note_progress(request.group)
+
+        outcome: Prepared | RequestError
+        try:
+            with request.inputs.reading(go_on, request.add.query.params.n), collecting_warnings() as warnings:
+                if request.add.query.params.list_inputs:
+                    raise Answered(**accepted_inputs(self._parts, request.add))
+                self._reserve_adapter(request.add)
+                job, request.task = self._worker.runner.prepare(request.add)
+            outcome = Prepared(job, request.needs_input, Report(tuple(warnings)) if warnings else None)
+        except Answered as answer:
+            outcome = Prepared(None, False, Report(tuple(warnings), answer.facts))
+        except Exception as error:
+            outcome = as_request_error(error)
+        self._listener.prepared(request_id, outcome)
+
+    def _reserve_adapter(self, add: Add) -> None:
+        def in_use() -> set[str]:
+            return {found.version for each in list(self._requests.values()) if (found := each.add.query.adapter)}
+
+        if add.query.adapter and self._parts.adapter_slots:
+            self._parts.adapter_slots.reserve(add.query.adapter, in_use)
+
+    def _render(self, request_id: str, output: Callable[[], Payload]) -> None:
+        started = time.monotonic()
+        outcome: Payload | RequestError
+        try:
+            outcome = self._worker.render(output)
+        except Exception as error:
+            outcome = as_request_error(error)
+        self._listener.rendered(request_id, outcome, time.monotonic() - started)

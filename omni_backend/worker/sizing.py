@@ -1,0 +1,129 @@
+"""Chooses the size of a stage's pool, and the limits that its settings leave open."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import KVMode
+from omni_backend.config.roles import TENSORS, Role
+from omni_backend.config.settings import WHOLE_CHECKPOINT, PipelineConfig, StageConfig
+from omni_backend.errors import StartError
+from omni_backend.kv.layout import TENSOR_LAYOUT, pages_for
+from omni_backend.ops.device import MemoryMeter
+from omni_backend.runners.base import OverlappingRunner, Runner
+from omni_backend.scheduler.limits import Limits
+from omni_backend.worker.checkpoints import saved_adapter_elements
+from omni_backend.worker.footprint import Footprint, process_bytes
+from omni_backend.worker.load import LoadedRank
+from omni_backend.worker.profile_run import profile_run
+
+MIN_CPU_POOL_BYTES = 1 << 30
+
+
+def size_stage(
+    pipeline: PipelineConfig,
+    stage: str,
+    loaded: LoadedRank,
+    budget: int | None,
+    others_room: Callable[[], list[tuple[int, int]]] = list,
+) -> tuple[int, Limits]:
+    """The number of pages, and the limits. On a GPU, `budget` is the first rank's bytes in the memory plan.
+
+    `others_room` gives each further rank's bytes for its pool, and for a page. All have as many pages as the fullest.
+    """
+    config, runner, layout = pipeline.stages[stage], loaded.runner, loaded.layout
+    limits = Limits(
+        block_size=layout.block_size,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens or runner.max_num_batched_tokens,
+        max_model_len=asked_length(config, runner, on_gpu=budget is not None) if layout.layers else 0,
+        max_queue_size=config.max_queue_size,
+        max_rows_per_request=min(config.max_rows_per_request or runner.max_seqs, runner.max_seqs),
+        enable_prefix_caching=config.enable_prefix_caching,
+        admission_wait=config.admission_wait_ms / 1000,
+        step_execution=config.step_execution and not runner.whole_batches,
+        active_stream_window=config.active_stream_window,
+        saturation=runner.saturation,
+        overlap=isinstance(runner, OverlappingRunner) and runner.vocab_size > 0,
+        lanes=config.cfg_parallel_size,
+    )
+    if not layout.layers:
+        return _size_without_kv(pipeline, stage, loaded, budget, limits)
+    needed = 0
+    if budget is not None:
+        runner.max_model_len, cache = limits.max_model_len, KVCache(layout, 1, loaded.placement)
+        gc.collect()  # what loading has left on the GPU
+        capture_graphs(runner, cache, pipeline.role(stage), limits)  # only to count their memory
+        available = budget - process_bytes(config) - (config.kv_cache_memory_bytes or 0)
+        needed = profile_run(runner, pipeline.params(), cache, limits, MemoryMeter(loaded.placement.device), available)
+    own = pool_bytes(config, runner.weight_bytes, budget, needed), layout.page_bytes
+    memory, page_bytes = min([own, *others_room()], key=lambda room: room[0] // room[1])
+    return memory // page_bytes, replace(limits, max_model_len=_fitting_length(config, limits, memory, page_bytes))
+
+
+@torch.inference_mode()
+def _size_without_kv(
+    pipeline: PipelineConfig, stage: str, loaded: LoadedRank, budget: int | None, limits: Limits
+) -> tuple[int, Limits]:
+    config, runner = pipeline.stages[stage], loaded.runner
+    if config.gpu_memory_utilization is not None and budget is None:
+        raise StartError("gpu_memory_utilization: has no effect on a CPU")
+    if runner.chooses_tiles and budget is not None:
+        footprint = Footprint.of(runner, config, loaded.placement.dtype_name, saved_adapter_elements(config))
+        least = footprint.demand(config, 0).least
+        room = runner.workspace_bytes + max(budget - least, 0)
+        runner.profile_media(None, limits.max_num_batched_tokens, MemoryMeter(loaded.placement.device), room)
+    if TENSORS not in pipeline.edge_types(stage):
+        return 0, limits
+    if not (pages := (config.kv_cache_memory_bytes or MIN_CPU_POOL_BYTES) // TENSOR_LAYOUT.page_bytes):
+        raise StartError(f"kv_cache_memory_bytes: a page of tensors has {TENSOR_LAYOUT.page_bytes} bytes")
+    # Such pages are not known by their tokens, so none may be shared.
+    return pages, replace(limits, block_size=1, max_model_len=1 << 24, enable_prefix_caching=False)
+
+
+def held_before_loading(gpu: int) -> int:
+    """By other stages, where a whole pipeline runs in one process. A stage's measurements include it."""
+    return MemoryMeter(torch.device("cuda", gpu)).reset()
+
+
+def capture_graphs(runner: Runner[Any], cache: KVCache, role: Role, limits: Limits) -> None:
+    if runner.stack and role is Role.DENOISE:
+        runner.stack.capture(cache, KVMode.UNCACHED, limits.max_num_batched_tokens)
+    elif runner.stack and runner.vocab_size:
+        requests = min(limits.places, limits.max_num_batched_tokens)
+        runner.stack.capture(cache, KVMode.STORED, requests)
+        runner.capture(requests)
+
+
+def pool_bytes(config: StageConfig, weight_bytes: int, budget: int | None, needed: int) -> int:
+    """In one rank. On a GPU, `needed` is what it has measured, its weights included."""
+    if config.kv_cache_memory_bytes is not None:
+        return config.kv_cache_memory_bytes
+    return max(MIN_CPU_POOL_BYTES, weight_bytes) if budget is None else max(budget - process_bytes(config) - needed, 0)
+
+
+def asked_length(config: StageConfig, runner: Runner[Any], on_gpu: bool) -> int:
+    length = runner.max_model_len if config.max_model_len in (None, WHOLE_CHECKPOINT) else config.max_model_len
+    if length > runner.max_model_len:
+        raise StartError(f"max_model_len: {length} is more than the {runner.max_model_len} that this model can take")
+    if config.gpu_memory_utilization is not None and (not on_gpu or config.kv_cache_memory_bytes):
+        raise StartError("gpu_memory_utilization: has no effect on a CPU, or beside kv_cache_memory_bytes")
+    return length
+
+
+def _fitting_length(config: StageConfig, limits: Limits, memory: int, page_bytes: int) -> int:
+    length, seqs = limits.max_model_len, limits.max_rows_per_request
+    fits = memory // page_bytes // seqs * limits.block_size
+    if config.max_model_len is None and config.kv_cache_memory_bytes is None and fits:
+        length = min(length, fits)
+    if length > fits:
+        needed = seqs * pages_for(length, limits.block_size) * page_bytes
+        raise StartError(
+            f"kv_cache_memory_bytes: a pool of {memory} bytes cannot hold one request of {length} tokens in {seqs} "
+            f"row(s); raise it to {needed}" + (f", or lower max_model_len to {fits}" if fits else "")
+        )
+    return length
