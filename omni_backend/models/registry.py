@@ -28,7 +28,7 @@ FAMILIES = (
     "qwen_image",
     "z_image",
     "wan",
-    "whole",
+    "diffusers_backend",
     "qwen3_omni",
     "whisper",
     "piper",
