@@ -1,4 +1,4 @@
-"""Whisper, from transformers."""
+"""Registers the Whisper family, which runs transformers' model."""
 
 from omni_backend.config.roles import Role
 from omni_backend.runners.family import Family

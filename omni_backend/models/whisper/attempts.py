@@ -17,16 +17,16 @@ SHORT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Attempt:
-    """What Whisper wrote for one window at one temperature."""
+    """Holds what Whisper generated for one window at one temperature."""
 
     temperature: float
     language: str | None
     text: str
-    tokens: list[int]  # of text and timestamps
-    logprobs: list[float]  # of each token, and of the end token if there was one
-    times: list[float]  # at which each token starts and the last one ends, if words were asked for
-    no_speech_prob: float  # 0 where nothing depends on it
-    ended: bool  # Whisper wrote its end token, and was not stopped
+    tokens: list[int]  # text tokens and timestamp tokens
+    logprobs: list[float]  # one for each token, and one for the end token if there was one
+    times: list[float]  # each token's start, then the last token's end; empty without word timestamps
+    no_speech_prob: float  # computed only where it is needed, and 0 otherwise
+    ended: bool  # True if Whisper generated its end token, and False if it was stopped
 
     @property
     def unlikely(self) -> bool:
@@ -55,15 +55,15 @@ def is_unlikely(logprobs: Sequence[float]) -> bool:
 
 
 def temperature_after(first: float, attempts: int) -> float:
-    """Returns the temperature that follows so many attempts."""
+    """Returns the temperature to use after the given number of attempts, which began at the temperature `first`."""
     return round(first + attempts * TEMPERATURE_STEP, 6)
 
 
 def choose(attempts: Sequence[Attempt], seconds: float) -> Attempt | None:
-    """Returns the attempt to keep for a window of so many seconds, or None if it is to be decoded again.
+    """Returns the attempt to keep for a window that lasts `seconds`, or None if the window must be decoded again.
 
-    When none is acceptable, openai/whisper keeps the last, which is the most random. We keep the first that came to an
-    end, so a speaker who really repeats a sentence is transcribed as well as without retries.
+    When no attempt is acceptable, openai/whisper keeps the last, which is the most random. We keep the first that
+    reached its end token, so a speaker who really repeats a sentence is transcribed as well as without retries.
     """
     latest = attempts[-1]
     if latest.acceptable:

@@ -22,12 +22,12 @@ LOOP_TOKENS_PER_SECOND = 8
 
 
 class DecodingOptions(NamedTuple):
-    """Windows with the same options can be decoded together."""
+    """Holds the options of one `generate` call. Windows with equal options can be decoded in one batch."""
 
     language: str | None  # None detects it
     translate: bool
     prompt: tuple[int, ...]
-    timestamps: str | None  # those that the client wants
+    timestamps: str | None  # the granularity that the client asked for
     temperature: float = 0.0
     seed: int = 0
 
@@ -37,35 +37,42 @@ class _Monitor:
 
     def __init__(self, windows: Sequence[Window], text_of: Callable[[Sequence[int]], str]) -> None:
         self._text_of = text_of
-        self._budgets = [LOOP_TOKENS + LOOP_TOKENS_PER_SECOND * window.speech_after(0) / RATE for window in windows]
+        self._token_budgets = [
+            LOOP_TOKENS + LOOP_TOKENS_PER_SECOND * window.speech_after(0) / RATE for window in windows
+        ]
         self._next_logprobs = torch.empty(0)
-        self.prefix_length = 0  # of the prompt and the tokens that name the language and the task
+        self.prefix_length = 0  # counts the prompt and the tokens that name the language and the task
         self.logprobs: list[Tensor] = []  # [batch, 1] for each step
-        self.lengths: dict[int, int] = {}  # of the sequences that were stopped
+        self.stopped_lengths: dict[int, int] = {}  # by batch index, for the sequences that looped
 
     def read_logits(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        """Is a logits processor. It runs after Whisper's rules and before the temperature, as openai/whisper scores."""
+        """Records the next token's log probabilities. `generate` calls this as a logits processor.
+
+        It runs after Whisper's own processors and before the temperature, which is where openai/whisper scores tokens.
+        """
         self.prefix_length = self.prefix_length or input_ids.shape[1]
         self._next_logprobs = logits.log_softmax(1)
         return logits
 
     def stop_loops(self, input_ids: Tensor, scores: object, **unused: object) -> Tensor:
-        """Is a stopping criterion, so it is called once a token has been chosen."""
+        """Returns which sequences loop. `generate` calls this as a stopping criterion, after sampling a token."""
         self.logprobs.append(self._next_logprobs.gather(1, input_ids[:, -1:]))
         count = len(self.logprobs)
         stop = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
-        for index, budget in enumerate(self._budgets):
-            if count <= budget or index in self.lengths:
+        for index, budget in enumerate(self._token_budgets):
+            if count <= budget or index in self.stopped_lengths:
                 continue
             if is_repetitive(self._text_of(input_ids[index, -count:].tolist())):
-                self.lengths[index] = count
+                self.stopped_lengths[index] = count
                 stop[index] = True
         return stop
 
 
 class WindowDecoder:
+    """Holds the model, its feature extractor and its tokenizer, and decodes batches of windows."""
+
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
-        logging.set_verbosity_error()  # `generate` has remarks on Whisper's own defaults at every call
+        logging.set_verbosity_error()  # `generate` warns about Whisper's own defaults at every call
         self._placement = placement
         self.model = load_pretrained(WhisperForConditionalGeneration, checkpoint, "", placement.device, placement.dtype)
         self.features: Any = AutoFeatureExtractor.from_pretrained(checkpoint.folder)
@@ -103,15 +110,18 @@ class WindowDecoder:
             sequences = output.tolist()
             times = [[] for _ in windows]
         logprobs = torch.cat(monitor.logprobs, 1).tolist()
-        first = monitor.prefix_length
+        prefix_length = monitor.prefix_length
         attempts = []
         for index, sequence in enumerate(sequences):
-            prefix = sequence[:first]
-            tokens = sequence[first:][: monitor.lengths.get(index)]
+            prefix = sequence[:prefix_length]
+            tokens = sequence[prefix_length:]
+            if index in monitor.stopped_lengths:
+                tokens = tokens[: monitor.stopped_lengths[index]]
             ended = self.end_token in tokens
             if ended:
                 tokens = tokens[: tokens.index(self.end_token)]
-            own_logprobs = logprobs[index][: len(tokens) + 1 if ended else len(tokens)]
+            num_generated = len(tokens) + 1 if ended else len(tokens)
+            own_logprobs = logprobs[index][:num_generated]
             no_speech_prob = 0.0
             if options.timestamps or is_unlikely(own_logprobs):
                 no_speech_prob = self._no_speech_prob(encoded.last_hidden_state[index], prefix, options)
@@ -121,7 +131,7 @@ class WindowDecoder:
                 text=self.text_of(tokens).strip(),
                 tokens=tokens,
                 logprobs=own_logprobs,
-                times=times[index][first - 1 : first + len(tokens)],
+                times=times[index][prefix_length - 1 : prefix_length + len(tokens)],
                 no_speech_prob=no_speech_prob,
                 ended=ended,
             )

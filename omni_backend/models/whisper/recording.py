@@ -1,4 +1,4 @@
-"""Holds one recording's progress: its next window, the attempts at that, and the transcript so far."""
+"""Holds one recording's progress: its next window, the attempts at that window, and the transcript so far."""
 
 from statistics import fmean
 from typing import Any
@@ -9,7 +9,8 @@ from omni_backend.models.whisper.decoding import DecodingOptions, WindowDecoder
 from omni_backend.models.whisper.segments import Segment, seconds_of, segments_of, words_of
 from omni_backend.models.whisper.windows import Span, Window, WindowReader
 
-# A word or two do not tell the language. So it is detected again in each longer window, until one has this much speech.
+# A word or two do not identify the language. So it is detected again in each window that has more speech than the
+# last, until a window has this many samples of speech.
 LANGUAGE_SPEECH = 5 * RATE
 SEED_RANGE = 2**64
 
@@ -24,20 +25,24 @@ class Recording:
         self._options = options
         self._decoder = decoder
         self._attempts: list[Attempt] = []  # at the current window
-        self._language_speech = LANGUAGE_SPEECH if options.language else 0  # in the window that told the language
+        # Counts the samples of speech in the window that the language was detected from.
+        self._language_speech = LANGUAGE_SPEECH if options.language else 0
 
     def options_for(self, window: Window) -> DecodingOptions:
         """Returns the options of the next attempt at the window."""
         temperature = temperature_after(self._options.temperature, len(self._attempts))
         seed = (self._options.seed + len(self._attempts)) % SEED_RANGE
         return self._options._replace(
-            language=None if self._tells_language(window) else self.language,
+            language=None if self._should_detect_language(window) else self.language,
             temperature=temperature,
             seed=seed if temperature else 0,
         )
 
     def advance(self, window: Window, attempt: Attempt | None) -> None:
-        """Takes in an attempt at the window, or None if it has no speech. The window stays if it needs another."""
+        """Records an attempt at the window, and moves on unless the window needs another attempt.
+
+        `attempt` is None for a window without speech.
+        """
         if attempt is None:
             self.reader.advance(window.end)
             return
@@ -49,7 +54,7 @@ class Recording:
         if chosen.silent:
             self.reader.advance(window.end)
             return
-        if self._tells_language(window):
+        if self._should_detect_language(window):
             self.language = chosen.language
             self._language_speech = window.speech_after(0)
         segments, position = segments_of(chosen.tokens, self._decoder.first_timestamp_token, window)
@@ -57,14 +62,14 @@ class Recording:
             self._add_segment(segment, chosen, window)
         self.reader.advance(position)
 
-    def _tells_language(self, window: Window) -> bool:
+    def _should_detect_language(self, window: Window) -> bool:
         return self._language_speech < min(window.speech_after(0), LANGUAGE_SPEECH)
 
     def _add_segment(self, segment: Segment, attempt: Attempt, window: Window) -> None:
         indices = [index for index in segment.indices if attempt.tokens[index] < self._decoder.end_token]
         tokens = [attempt.tokens[index] for index in indices]
         text = self._decoder.text_of(tokens)
-        if not any(character.isalnum() for character in text):  # for a noise, Whisper may write only dots
+        if not any(character.isalnum() for character in text):  # for a noise, Whisper may generate only dots
             return
         start, end = seconds_of(segment.span, window)
         self.tokens += tokens

@@ -41,18 +41,20 @@ class TranscriptionState:
 
 @dataclass
 class WindowStep:
-    """One recording's part in a step."""
+    """Holds the window that a step decodes for one recording, and the result."""
 
     recording: Recording
     window: Window
     attempt: Attempt | None = None  # stays None for a window without speech
 
 
-def _length(blocks: Callable[[], Iterator[Samples]]) -> int:
+def _count_samples(blocks: Callable[[], Iterator[Samples]]) -> int:
     return sum(map(len, blocks()))
 
 
 class Transcriber(Runner[TranscriptionState]):
+    """Runs a `transcribe` stage."""
+
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         self._decoder = WindowDecoder(checkpoint, placement)
         self._control_tokens = ControlTokens(self._decoder.tokenizer)
@@ -60,15 +62,15 @@ class Transcriber(Runner[TranscriptionState]):
         self.weight_bytes = weight_bytes(self._decoder.model)
         config = self._decoder.model.config
         positions = config.max_source_positions + config.max_target_positions
-        cached = 2 * config.decoder_layers * positions * config.d_model
-        encoding = 4 * config.max_source_positions * config.encoder_ffn_dim
-        self.workspace_bytes = self.saturation * (cached + encoding) * placement.dtype.itemsize
+        kv_elements = 2 * config.decoder_layers * positions * config.d_model
+        encoder_elements = 4 * config.max_source_positions * config.encoder_ffn_dim
+        self.workspace_bytes = self.saturation * (kv_elements + encoder_elements) * placement.dtype.itemsize
 
     def prepare(self, add: Add) -> tuple[RequestSpec, TranscriptionState]:
         params = add.query.params
         assert isinstance(params, SpeechParams)
         if params.timestamps == "word" and not getattr(self._decoder.model.generation_config, "alignment_heads", None):
-            raise invalid("timestamps", "this checkpoint names no alignment_heads, which those of words need")
+            raise invalid("timestamps", "this checkpoint names no alignment_heads, which word timestamps need")
         # A request that asks for no sampling gets the same transcript each time, even if a window needs a retry.
         seed = add.query.seed if params.transcription_temperature else params.seed
         options = DecodingOptions(
@@ -84,8 +86,10 @@ class Transcriber(Runner[TranscriptionState]):
         for message in add.query.messages:
             if message.audio:
                 blocks = partial(blocks_of, message.audio, RATE, limit)
-                length = read_once(message.audio, partial(_length, blocks))
-                reader = WindowReader(blocks(), length, self._decoder.features.n_samples, speech_probabilities)
+                length = read_once(message.audio, partial(_count_samples, blocks))
+                reader = WindowReader(
+                    blocks(), length=length, size=self._decoder.features.n_samples, detect=speech_probabilities
+                )
                 recordings.append(Recording(reader, options, self._decoder))
         return RequestSpec((), step_tokens=1), TranscriptionState(recordings, params)
 
@@ -112,7 +116,9 @@ class Transcriber(Runner[TranscriptionState]):
         if task.unfinished:
             return Result()
         texts = tuple(self._decoder.text_of(recording.tokens).strip() for recording in task.recordings)
-        report = Report(facts=_facts(task.recordings[-1], task.params)) if task.params.transcribe else None
+        report = None
+        if task.params.transcribe:
+            report = Report(facts=_transcript_details(task.recordings[-1], task.params))
         return Result(done=True, output=Transcript(texts), report=report)
 
     def _decode(self, steps: Sequence[WindowStep], options: DecodingOptions) -> None:
@@ -121,12 +127,16 @@ class Transcriber(Runner[TranscriptionState]):
             step.attempt = attempt
 
     def _language(self, params: SpeechParams) -> str | None:
+        """Returns the code of the requested language. None means detect it, or that the model is English-only."""
         languages = self._decoder.languages
         if params.translate and not languages:
             raise invalid("translate", "this model knows only English")
         name = (params.language or "").lower()
-        code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
-        if code and code not in (languages.values() or {"en"}):
+        code = TO_LANGUAGE_CODE.get(name)
+        if not code:
+            code = name.replace("_", "-").partition("-")[0]  # drops the region of a locale such as pt_BR
+        known_codes = languages.values() or {"en"}
+        if code and code not in known_codes:
             raise invalid("language", f"this model does not know {shown(params.language)}; give a code such as en")
         return code if code and languages else None
 
@@ -135,13 +145,14 @@ class Transcriber(Runner[TranscriptionState]):
             return ()
         escaped = self._control_tokens.escape(" " + text.strip())
         tokens = self._control_tokens.encode(escaped, add_special_tokens=False)
-        most = self._decoder.model.config.max_target_positions // 2 - 1
-        if len(tokens) > most:
-            warn("transcription_prompt", f"only its last {most} tokens count")
-        return self._decoder.tokenizer.convert_tokens_to_ids("<|startofprev|>"), *tokens[-most:]
+        limit = self._decoder.model.config.max_target_positions // 2 - 1
+        if len(tokens) > limit:
+            warn("transcription_prompt", f"only its last {limit} tokens count")
+        start_token = self._decoder.tokenizer.convert_tokens_to_ids("<|startofprev|>")
+        return start_token, *tokens[-limit:]
 
 
-def _facts(recording: Recording, params: SpeechParams) -> dict[str, Any]:
+def _transcript_details(recording: Recording, params: SpeechParams) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "duration": recording.reader.length / RATE,
         "language": LANGUAGES.get(recording.language or "en"),

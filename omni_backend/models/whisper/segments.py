@@ -1,4 +1,4 @@
-"""Cuts what Whisper has written for a window into segments and words, and gives them their times in the recording."""
+"""Splits the tokens that Whisper generated for a window into segments and words, with their times in the recording."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -10,13 +10,13 @@ from omni_backend.models.whisper.windows import MARGIN, Span, Window, pauses_bet
 TICK = RATE // 50  # samples from one timestamp token to the next
 MIN_PROGRESS = RATE  # so that a recording takes a bounded number of windows
 MIN_MISSED_SPEECH = RATE  # less than this after the last segment is only an imprecise timestamp
-TOLERANCE = int(0.5 * RATE)  # by which a timestamp may miss a pause's edge
+TOLERANCE = int(0.5 * RATE)  # a timestamp may miss a pause's edge by this much
 CUE_PAUSE = int(1.5 * RATE)  # a segment or word does not begin or end with a pause of this length
 
 
 class Segment(NamedTuple):
     span: Span
-    indices: range  # of its tokens
+    indices: range  # the indices of the segment's tokens
 
 
 def segments_of(tokens: Sequence[int], first_timestamp: int, window: Window) -> tuple[list[Segment], int]:
@@ -33,7 +33,7 @@ def segments_of(tokens: Sequence[int], first_timestamp: int, window: Window) -> 
         start = position
         first_index = index + 1
     complete = segments.copy()
-    # Whisper says that it has reached the window's end by closing a segment and opening no other.
+    # Whisper marks the window's end by closing a segment and opening no other.
     reached_end = bool(segments) and segments[-1].indices.stop == len(tokens) - 1
     if first_index < len(tokens):
         segments.append(Segment(Span(start, window.end), range(first_index, len(tokens))))

@@ -1,7 +1,7 @@
 """Cuts a recording into the windows that Whisper transcribes, so that they begin and end where the speech does.
 
-Whisper makes words up for silence, loops on a word that a window's edge has cut, and cannot start a segment later than
-one second into a window. All positions here count samples from the recording's start.
+Whisper hallucinates words in silence, loops on a word that a window's edge has cut, and cannot start a segment later
+than one second into a window. All positions here count samples from the recording's start.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,7 +37,7 @@ class Window:
     end: int
     samples: Samples
     speech: list[Span]  # empty if there is nothing to transcribe
-    cuts_speech: bool = False  # it found no pause to end in
+    cuts_speech: bool = False  # True if there was no pause to end the window in
 
     @property
     def seconds(self) -> float:
@@ -53,23 +53,30 @@ def pauses_between(speech: list[Span]) -> list[Span]:
 
 
 class WindowReader:
-    """Decodes a recording only a little ahead of its window: a small file can hold an hour, and many may be waiting."""
+    """Yields a recording's windows one by one.
+
+    The audio is decoded only a little ahead of the current window, because a small file can hold an hour, and many
+    files may be waiting.
+    """
 
     def __init__(self, blocks: Iterator[Samples], length: int, size: int, detect: Callable[[Samples], Samples]) -> None:
-        """`size` is the longest window, and `detect` gives the probability of speech for each frame."""
+        """Starts at the beginning of a recording of `length` samples.
+
+        `size` is the longest window, and `detect` returns the probability of speech for each frame.
+        """
         self.length = length
         self.finished = False
         self._blocks = blocks
         self._size = size
         self._detect = detect
-        self._position = 0  # all before it has been transcribed
-        self._samples: Samples = np.zeros(0, np.float32)  # from the position on
-        self._speech: list[Span] = []  # in those samples
+        self._position = 0  # the audio before this position has been transcribed
+        self._samples: Samples = np.zeros(0, np.float32)  # the decoded audio from the position on
+        self._speech: list[Span] = []  # the speech in `_samples`
 
     def window(self) -> Window:
         """Returns the next window. It stays the same until `advance` is called."""
         self._read_ahead()
-        limit = min(self._position + self._size, self._decoded)
+        limit = min(self._position + self._size, self._decoded_end)
         if not self._speech or self._speech[0].start - MARGIN >= limit:
             return self._cut(self._position, limit, speech=[])
         start = self._position
@@ -78,21 +85,21 @@ class WindowReader:
         return self._window_from(start)
 
     def advance(self, position: int) -> None:
-        """Drops all before the position."""
+        """Drops the audio before the position."""
         self._samples = self._samples[position - self._position :]
         self._position = position
         self._speech = [Span(max(start, position), end) for start, end in self._speech if end > position]
-        self.finished = self._decoded >= self.length and not self._speech
+        self.finished = self._decoded_end >= self.length and not self._speech
 
     @property
-    def _decoded(self) -> int:
+    def _decoded_end(self) -> int:
         return self._position + len(self._samples)
 
     def _window_from(self, start: int) -> Window:
         limit = start + self._size
         speech = self._speech_before_long_pause()
         if speech[-1].end <= limit:
-            end = self._decoded
+            end = self._decoded_end
             if end - speech[-1].end > MAX_EDGE_SILENCE:
                 end = speech[-1].end + MARGIN
             return self._cut(start, min(end, limit), speech)
@@ -119,13 +126,13 @@ class WindowReader:
     def _read_ahead(self) -> None:
         """Decodes enough for a window's length of silence, a window, and the pause after it."""
         wanted = min(self._position + 2 * self._size + LONG_PAUSE, self.length)
-        while self._decoded < wanted:
+        while self._decoded_end < wanted:
             fresh = self._decode(self._size)
-            self._speech += _speech_spans(self._detect(fresh), self._decoded, len(fresh))
+            self._speech += _speech_spans(self._detect(fresh), self._decoded_end, len(fresh))
             self._samples = np.concatenate([self._samples, fresh])
 
     def _decode(self, count: int) -> Samples:
-        """Decodes at least so many samples, or all that are left."""
+        """Decodes at least `count` samples, or all that are left."""
         parts = []
         for block in self._blocks:
             parts.append(block)
