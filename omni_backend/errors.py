@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
 
+from msgspec import Struct
+
 log = logging.getLogger(__name__)
 _warnings: ContextVar[list[str]] = ContextVar("warnings")
 
@@ -19,13 +21,34 @@ class Code(Enum):
     INTERNAL = "INTERNAL"
 
 
+class Reason(Enum):
+    """Tells apart errors that Triton gives the same code, and that callers treat differently."""
+
+    QUEUE_FULL = "queue_full"
+    SESSIONS_FULL = "sessions_full"
+    TIMEOUT = "timeout"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+
+
+class ErrorDetails(Struct, frozen=True, omit_defaults=True):
+    """Holds what a program needs to know of an error, so that none has to read the message."""
+
+    field: str | None = None  # the input or parameter that was refused
+    reason: Reason | None = None
+    max_model_len: int | None = None  # with CONTEXT_LENGTH_EXCEEDED
+
+
+NO_DETAILS = ErrorDetails()
+
+
 class RequestError(Exception):
     """Ends one request. The message goes to its client."""
 
-    def __init__(self, code: Code, message: str) -> None:
-        super().__init__(code, message)
+    def __init__(self, code: Code, message: str, details: ErrorDetails = NO_DETAILS) -> None:
+        super().__init__(code, message, details)
         self.code = code
         self.message = message
+        self.details = details
 
     def __str__(self) -> str:
         return self.message
@@ -36,12 +59,32 @@ class StartError(Exception):
 
 
 def invalid(field: str, cause: str) -> RequestError:
-    return RequestError(Code.INVALID_ARG, f"{field}: {cause}")
+    return RequestError(Code.INVALID_ARG, f"{field}: {cause}", ErrorDetails(field=field))
+
+
+def too_long(field: str, cause: str, max_model_len: int) -> RequestError:
+    """Makes the error for a request that does not fit in the model's context."""
+    details = ErrorDetails(field=field, reason=Reason.CONTEXT_LENGTH_EXCEEDED, max_model_len=max_model_len)
+    return RequestError(Code.INVALID_ARG, f"{field}: {cause}", details)
+
+
+def unavailable(message: str, reason: Reason | None = None) -> RequestError:
+    return RequestError(Code.UNAVAILABLE, message, ErrorDetails(reason=reason))
+
+
+def cancelled() -> RequestError:
+    return RequestError(Code.CANCELLED, "the request was cancelled")
 
 
 def warn(field: str, cause: str) -> None:
     """Of the request that is being prepared: something was accepted and had no effect, or was cut."""
     _warnings.get([]).append(f"{field}: {cause}")
+
+
+def split_warning(warning: str) -> tuple[str, str]:
+    """Returns a warning's field and cause. Warnings travel as the strings that `stats` shows to clients."""
+    field, _, cause = warning.partition(": ")
+    return field, cause
 
 
 def warnings_so_far() -> list[str]:

@@ -1,14 +1,16 @@
 """What passes between a public model and a stage: commands one way, events the other."""
 
 from enum import Enum
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
 from omni_backend.config.query import Query
-from omni_backend.errors import Code
+from omni_backend.errors import NO_DETAILS, Code, ErrorDetails, RequestError
 from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.transfer.ticket import Ticket
+
+BYTES_PER_SAMPLE = 2
 
 
 class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -76,7 +78,23 @@ class CallDelta(Struct, frozen=True):
     arguments: str
 
 
-class TextOutput(_Message, frozen=True):
+class Delta(_Message, frozen=True):
+    """Is the base of outputs that can be merged with the next one while they wait to be sent."""
+
+    def then(self, later: Self) -> "Delta":
+        """Returns one output that has this one's content followed by `later`'s."""
+        raise NotImplementedError
+
+
+class Playable(_Message, frozen=True):
+    """Is the base of outputs that a client plays in real time, so that the next one is due when this one ends."""
+
+    @property
+    def seconds(self) -> float:
+        raise NotImplementedError
+
+
+class TextOutput(Delta, frozen=True):
     """The tokens since the one before."""
 
     tokens: list[int]
@@ -108,12 +126,16 @@ class ImageOutput(_Message, frozen=True):
     file: bytes  # an image, or a video
 
 
-class AudioOutput(_Message, frozen=True):
+class AudioOutput(Playable, frozen=True):
     """There is one for each chunk that has data, so that a new attempt knows how many to leave out."""
 
     samples: bytes  # 16-bit, mono
     rate: int
     codes: bytes = b""  # what it was decoded from
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / BYTES_PER_SAMPLE / self.rate
 
 
 class Transcript(_Message, frozen=True):
@@ -175,6 +197,15 @@ class Failed(_Message, frozen=True):
     code: Code
     message: str
     retry: Retry | None = None  # why it may help to start again at the producer
+    details: ErrorDetails = NO_DETAILS
+
+    @classmethod
+    def of(cls, request_id: str, error: RequestError, retry: Retry | None = None) -> Self:
+        return cls(request_id, error.code, error.message, retry, error.details)
+
+    @property
+    def error(self) -> RequestError:
+        return RequestError(self.code, self.message, self.details)
 
 
 Event = Output | Handoff | Accepted | Opened | Failed

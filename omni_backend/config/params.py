@@ -1,11 +1,12 @@
 """Sampling parameters, with their limits. None leaves the choice to the model family."""
 
+import functools
 from typing import Annotated
 
 from msgspec import Struct
 
 from omni_backend.config import structured
-from omni_backend.config.fields import Check, boolean, choice, integer, number, text
+from omni_backend.config.fields import Check, boolean, checks_of, choice, integer, number, text
 from omni_backend.config.structured import StructuredOutput, ToolChoice
 from omni_backend.errors import shown
 
@@ -171,3 +172,23 @@ class SpeechParams(TextParams, frozen=True):
     timestamps: Annotated[str | None, choice("segment", "word")] = None
     list_voices: Annotated[bool, boolean] = False
     modalities: Annotated[tuple[str, ...], _modalities("text", "audio")] = ("text", "audio")
+
+
+# Parameters that ask for administration, and the kinds of request that may have each. They never reach a model:
+# `parse_query` turns them into messages of their own.
+_ADMIN_PARAMETERS: dict[str, tuple[type[CommonParams], Check]] = {
+    "describe": (CommonParams, boolean),
+    "load_lora": (CommonParams, text(4096)),
+    "unload_lora": (CommonParams, boolean),
+    "list_inputs": (CommonParams, boolean),
+    "tokenize": (TextParams, boolean),
+    "list_voices": (SpeechParams, boolean),
+    "validate_only": (VideoParams, boolean),
+}
+
+
+@functools.cache
+def request_checks(kind: type[CommonParams]) -> dict[str, Check]:
+    """Returns a check for each parameter that a request of this kind may have, also for the administrative ones."""
+    admin_checks = {name: check for name, (base, check) in _ADMIN_PARAMETERS.items() if issubclass(kind, base)}
+    return checks_of(kind) | admin_checks

@@ -42,6 +42,25 @@ class LoadedAdapter(Struct, frozen=True):
     copy: str = ""  # where the server's own host keeps those files, which may have been overwritten in `folder`
 
 
+class Tokenize(Struct, frozen=True, tag=True):
+    """Asks for the prompt's tokens."""
+
+
+class ListVoices(Struct, frozen=True, tag=True):
+    """Asks for the names of the voices."""
+
+
+class ListInputs(Struct, frozen=True, tag=True):
+    """Asks which combinations of inputs the model takes."""
+
+
+class Validate(Struct, frozen=True, tag=True):
+    """Asks each stage to check the request, and to generate nothing."""
+
+
+StageAdmin = Tokenize | ListVoices | ListInputs | Validate
+
+
 class Query(Struct, frozen=True, omit_defaults=True):
     params: TextParams | SpeechParams | ImageParams | VideoParams
     seed: int  # the one in `params`, or else a random one
@@ -58,6 +77,7 @@ class Query(Struct, frozen=True, omit_defaults=True):
     given: tuple[str, ...] = ()  # those of CHECKPOINT_DEFAULTS that the request or the pipeline has set
     adapter: LoadedAdapter | None = None
     mask: bytes | None = None  # over the first image
+    admin: StageAdmin | None = None  # what the stages do in place of generating
 
     @property
     def size(self) -> int:

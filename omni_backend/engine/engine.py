@@ -28,6 +28,7 @@ from omni_backend.messages import (
     Accepted,
     Call,
     Commands,
+    Delta,
     Event,
     Failed,
     Output,
@@ -35,7 +36,6 @@ from omni_backend.messages import (
     Poll,
     Reply,
     Status,
-    TextOutput,
 )
 from omni_backend.scheduler.output import ScheduledRequest
 from omni_backend.transfer.channel import ControlChannel
@@ -163,7 +163,7 @@ class Engine:
             if isinstance(outcome, RequestError):
                 self._drop_renders(request_id)
                 self.core.abort(request_id, now)
-                self._post(entry.caller, Failed(request_id, outcome.code, outcome.message))
+                self._post(entry.caller, Failed.of(request_id, outcome))
                 return
             if delivery.stats:  # a preview is rendered beside the steps, whose time is counted already
                 entry.stats.compute_ms += seconds * 1000
@@ -319,7 +319,7 @@ class Engine:
                 self._executor.render(entry.id)
             else:
                 assert not callable(output)
-                post = self._mailboxes.post_text if isinstance(output, TextOutput) else self._mailboxes.post
+                post = self._mailboxes.post_text if isinstance(output, Delta) else self._mailboxes.post
                 urgent = entry.add.query.stream or delivery.stats is not None
                 post(entry.caller, Output(entry.id, output, delivery.stats, delivery.gaps), urgent)
 

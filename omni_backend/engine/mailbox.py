@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
-from omni_backend.messages import Commands, Event, Output, Poll, Reply, Status, TextOutput
+from omni_backend.messages import Commands, Delta, Event, Output, Poll, Reply, Status
 
 POLL_SECONDS = 0.75  # with the engine's tick on top, a poll returns within a second
 SILENCE_SECONDS = 10.0  # a caller that has not polled for so long is given up, which bounds its queue
@@ -52,8 +52,8 @@ class Mailboxes:
             box.events.append(output)
         else:
             earlier = box.events[number]
-            assert isinstance(earlier, Output) and isinstance(earlier.payload, TextOutput)
-            assert isinstance(output.payload, TextOutput)
+            assert isinstance(earlier, Output) and isinstance(earlier.payload, Delta)
+            assert isinstance(output.payload, Delta)
             text = earlier.payload.then(output.payload)
             box.events[number] = Output(output.id, text, output.stats, earlier.gaps + output.gaps)
 

@@ -17,7 +17,7 @@ from starlette.requests import HTTPConnection
 from tritonclient.utils import InferenceServerException
 
 from omni_backend.config.roles import Role
-from omni_backend.errors import shown, warnings_so_far
+from omni_backend.errors import shown, split_warning, warnings_so_far
 from omni_backend.gateway.context import CALL
 from omni_backend.gateway.errors import ApiError, api_field, bad, from_triton, key_refused_by_triton
 from omni_client import AsyncClient, OmniError, Result
@@ -259,8 +259,8 @@ class Backend:
 
 
 def _all_warnings(stats: dict[str, Any], prompt_field: str) -> list[str]:
-    theirs = (warning.partition(": ") for warning in stats.get("warnings", ()))
-    return [*warnings_so_far(), *(f"{api_field(field, prompt_field)}: {cause}" for field, _, cause in theirs)]
+    theirs = (split_warning(warning) for warning in stats.get("warnings", ()))
+    return [*warnings_so_far(), *(f"{api_field(field, prompt_field)}: {cause}" for field, cause in theirs)]
 
 
 async def _backend(connection: HTTPConnection) -> Backend:

@@ -40,8 +40,15 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.param = param
+        self.code = code
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.body = {"message": message, "type": kind, "param": param, "code": code or _CODES.get(status)}
+
+    def renamed(self, field: str) -> "ApiError":
+        """Returns the same refusal for a route that has another name for the refused field."""
+        cause = str(self).removeprefix(f"{self.param}: ")
+        return ApiError(self.status, f"{field}: {cause}", field, self.code)
 
     def note(self) -> None:
         """Logs the refusal with its cause."""

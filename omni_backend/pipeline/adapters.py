@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from omni_backend.config.query import LoadedAdapter, Query
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.errors import Code, RequestError, invalid, shown
+from omni_backend.errors import Code, Reason, RequestError, invalid, shown, unavailable
 from omni_backend.host.adapter_files import PEFT_CONFIG, PEFT_FILE, files_of
 from omni_backend.host.rundir import RunDir
 from omni_backend.pipeline.adapter_copies import copy_adapter, note_use, remove_unused
@@ -58,7 +58,7 @@ class Adapters:
     def submit_load(self, load: Callable[[], None]) -> None:
         """Runs `load` on a thread of its own, after the loads that came before."""
         if not self._waiting_loads.acquire(blocking=False):
-            raise RequestError(Code.UNAVAILABLE, f"the queue is full: {MAX_WAITING_LOADS} adapters are being loaded")
+            raise unavailable(f"the queue is full: {MAX_WAITING_LOADS} adapters are being loaded", Reason.QUEUE_FULL)
         try:
             future = self._loader.submit(load)
         except RuntimeError:  # it has been closed

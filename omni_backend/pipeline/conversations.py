@@ -13,13 +13,12 @@ from msgspec.structs import replace
 
 from omni_backend.config.chat import Message
 from omni_backend.config.query import Query
-from omni_backend.errors import Code, RequestError, invalid
+from omni_backend.errors import Reason, invalid, unavailable
 from omni_backend.messages import Payload, TextOutput, Transcript
 from omni_backend.pipeline.routes import with_transcripts
 
 MAX_BYTES = 32 << 20  # in one conversation
 MAX_SEGMENTS = 8192  # between two answers
-SESSIONS_FULL = "session_id: all of max_sessions"
 
 
 @dataclass
@@ -72,7 +71,7 @@ class Conversations:
             self.adopt(query.session, found, now)
         self.expire(now)
         if query.session not in self._all and len(self._all) >= self._capacity:
-            raise RequestError(Code.UNAVAILABLE, f"{SESSIONS_FULL}, {self._capacity}, are in use")
+            raise unavailable(f"session_id: all of max_sessions, {self._capacity}, are in use", Reason.SESSIONS_FULL)
         conversation = self._all.setdefault(query.session, Conversation(now))
         self._touch(query.session, now)
         try:

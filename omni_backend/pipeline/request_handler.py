@@ -7,11 +7,11 @@ from typing import Protocol
 
 from omni_backend import metrics
 from omni_backend.config.query import Query
-from omni_backend.errors import Code, RequestError
+from omni_backend.errors import Code, Reason, RequestError
 from omni_backend.host.logs import without_user_text
 from omni_backend.messages import Payload, Stats, TextOutput
 from omni_backend.pipeline.adapters import Adapters
-from omni_backend.pipeline.conversations import SESSIONS_FULL, Turn
+from omni_backend.pipeline.conversations import Turn
 from omni_backend.pipeline.responses import ResponseBuilder, Tensors
 from omni_backend.pipeline.router import PipelineRequest, StageRequest, Visit
 
@@ -19,8 +19,7 @@ log = logging.getLogger(__name__)
 
 CANCELLED = RequestError(Code.CANCELLED, "the request was cancelled")
 OUTCOMES = ("completed", "aborted", "rejected", "overloaded", "error")
-# Triton has one code for overload and for faults, so a stage's refusal differs only in its words.
-_OVERLOAD = ("the queue is full", SESSIONS_FULL)
+_OVERLOAD_REASONS = (Reason.QUEUE_FULL, Reason.SESSIONS_FULL)
 # Each observation is a round trip to Triton, so beyond this rate they are a sample.
 GAPS_PER_SECOND = 100
 GAPS_AT_ONCE = 1000
@@ -159,4 +158,4 @@ def outcome_of(error: RequestError) -> str:
         return "aborted"
     if error.code is Code.INVALID_ARG:
         return "rejected"
-    return "overloaded" if error.message.startswith(_OVERLOAD) else "error"
+    return "overloaded" if error.details.reason in _OVERLOAD_REASONS else "error"

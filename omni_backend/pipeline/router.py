@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 
 from omni_backend.config.query import Query
 from omni_backend.config.roles import CHUNKS, EDGE_TYPES
-from omni_backend.errors import Code, RequestError
+from omni_backend.errors import Reason, RequestError, invalid, unavailable
 from omni_backend.messages import (
     Abort,
     Accepted,
@@ -142,10 +142,10 @@ class Router:
             raise error
         capacity = min(stage.capacity for stage in self._stages)
         if query.params.n > capacity:
-            raise RequestError(Code.INVALID_ARG, f"n: is more than max_num_seqs and max_queue_size, {capacity} in all")
+            raise invalid("n", f"is more than max_num_seqs and max_queue_size, {capacity} in all")
         # Refusing here, rather than at the last stage's queue, wastes no earlier stage's work.
         if elsewhere + len(self.stage_requests) + query.params.n > capacity:
-            raise RequestError(Code.UNAVAILABLE, "the queue is full; try again later, or raise max_queue_size")
+            raise unavailable("the queue is full; try again later, or raise max_queue_size", Reason.QUEUE_FULL)
         request = PipelineRequest(query, sink, now, query.params.timeout or self._default_timeout)
         self._start_all(request, stages)
         self._flush()
@@ -204,7 +204,7 @@ class Router:
                 if event.retry is Retry.LOST and not stage_request.producer_left:
                     stage_request.lost_handoffs += 1
                 if event.retry is None or stage_request.lost_handoffs >= MAX_LOST_HANDOFFS:
-                    self.fail(stage_request.request, RequestError(event.code, event.message))
+                    self.fail(stage_request.request, event.error)
                 else:
                     self._restart(stage_request, death=event.retry is Retry.LOST and stage_request.producer_died)
         self._flush()
@@ -256,7 +256,7 @@ class Router:
             if now >= request.arrival + request.timeout:
                 where = self._stages[min(stage_request.unfinished, default=stage_request.stage)].name
                 cause = f"timeout: {request.timeout:g} s ran out in stage {where}"
-                self.fail(request, RequestError(Code.UNAVAILABLE, "; ".join(filter(None, [cause, self.trouble()]))))
+                self.fail(request, unavailable("; ".join(filter(None, [cause, self.trouble()])), Reason.TIMEOUT))
             elif (
                 request.stage_requests
                 and stage_request.handoff
@@ -269,7 +269,7 @@ class Router:
 
     def _gone(self, stages: list[int]) -> RequestError | None:
         gone = next((self._stages[stage] for stage in stages if self._stages[stage].gone), None)
-        return RequestError(Code.UNAVAILABLE, f"stage {gone.name} {gone.gone}") if gone else None
+        return unavailable(f"stage {gone.name} {gone.gone}") if gone else None
 
     def _start_all(self, request: PipelineRequest, stages: list[int]) -> None:
         query = request.query
@@ -294,7 +294,7 @@ class Router:
         if stage_request.deaths >= MAX_DEATHS:
             self.fail(
                 stage_request.request,
-                RequestError(Code.UNAVAILABLE, f"a stage died {MAX_DEATHS} times under this request"),
+                unavailable(f"a stage died {MAX_DEATHS} times under this request"),
             )
         elif error := self._gone(stage_request.route):
             self.fail(stage_request.request, error)
@@ -384,7 +384,7 @@ class Router:
     def _start_over(self, request: PipelineRequest, changed_stage: str) -> None:
         if request.committed:
             cause = f"stage {changed_stage} has changed its checkpoint in the middle of this answer; ask again"
-            self.fail(request, RequestError(Code.UNAVAILABLE, cause))
+            self.fail(request, unavailable(cause))
             return
         for stage_request in request.stage_requests:
             self._withdraw(stage_request)

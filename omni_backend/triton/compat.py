@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import triton_python_backend_utils as pb
 
 from omni_backend.config.query import CODE_IN_ERROR
@@ -34,8 +35,12 @@ def error_response(error: RequestError) -> Any:
 def as_asked(error: RequestError, parameters: str) -> RequestError:
     """A gRPC stream shows codes only with the header triton_grpc_error, and with it a few errors crash the server."""
     with suppress(ValueError):
-        if json.loads(parameters).get(CODE_IN_ERROR) is True:
+        wanted = json.loads(parameters).get(CODE_IN_ERROR)
+        if wanted is True:
             return RequestError(error.code, f"{error.code.value} {error.message}")
+        if wanted == "json":
+            fields = {"code": error.code.value, "message": error.message} | msgspec.to_builtins(error.details)
+            return RequestError(error.code, json.dumps(fields))
     return error
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from omni_backend.config.chat import Message
 from omni_backend.config.params import ImageParams, TextParams
 from omni_backend.config.query import Query
-from omni_backend.errors import RequestError, collecting_warnings
+from omni_backend.errors import RequestError, collecting_warnings, split_warning
 from omni_backend.media.inputs import SharedInputs
 from omni_backend.media.wav import wav_file
 from omni_backend.messages import Add
@@ -85,7 +85,7 @@ def _accepts(parts: Parts, add: Add) -> bool:
             parts.limits.check(job, parts.pages)
         except RequestError:
             return False
-    return not any(warning.startswith(("width:", "height:")) for warning in warnings)
+    return not any(split_warning(warning)[0] in ("width", "height") for warning in warnings)
 
 
 def _diffusion_query(params: ImageParams, inputs: Sequence[str]) -> Query:
