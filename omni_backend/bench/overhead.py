@@ -11,12 +11,12 @@ from PIL import Image
 from omni_backend.bench import work
 from omni_backend.bench.contest import OURS, Figure, contest
 from omni_backend.bench.image import draw
-from omni_backend.bench.local import LocalPipeline
 from omni_backend.bench.options import Options
 from omni_backend.bench.serving import from_clients, pipeline_for, serving
 from omni_backend.bench.text import write
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.local_pipeline import LocalPipeline
 
 PEER = "without Triton"
 

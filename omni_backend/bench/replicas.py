@@ -17,7 +17,6 @@ from omni_backend.bench.options import Options
 from omni_backend.bench.serving import Serving, from_clients, pipeline_for, serving
 from omni_backend.bench.text import write
 from omni_backend.bench.work import (
-    WORDS,
     compare_images,
     compare_texts,
     image_parameters,
@@ -29,6 +28,7 @@ from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.kv.layout import Layout
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.plan.measure import measure
+from omni_backend.plan.prompts import random_prompt
 from omni_backend.plan.search import Planner
 from omni_client import Client
 
@@ -109,7 +109,7 @@ def _routing(folder: Path, count: int, options: Options) -> Figure:
     def ask(name: str, client: Client, number: int) -> list[str]:
         rng = random.Random(number)
         chosen = rng.choices(shared, k=ASKED * len(shared)) if number else shared
-        texts = [" ".join([prompt, *rng.choices(WORDS, k=4)]) for prompt in chosen]
+        texts = [f"{prompt} {random_prompt(rng, 4)}" for prompt in chosen]
         results = from_clients(ROUTING_CLIENTS, lambda text: client.text(text, **text_parameters(2)), texts)
         if number:
             hits.setdefault(name, []).append(sum(result.stats["stages"]["ar"]["cached_tokens"] for result in results))

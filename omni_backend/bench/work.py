@@ -18,9 +18,8 @@ from omni_backend.errors import StartError
 from omni_backend.kv.layout import ITEM_BYTES
 from omni_backend.layers.block import Shape
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.plan.prompts import random_prompt
 
-# Each is one token.
-WORDS = ("a", "red", "cat", "dog", "on", "the", "old", "blue", "house", "by", "green", "tree", "in", "light", "rain")
 MAX_PIXEL_ERROR = 2
 TEMPLATE_TOKENS, NEGATIVE_TOKENS = 17, 98  # OmniGen's, in SmolLM2's vocabulary
 
@@ -28,7 +27,7 @@ TEMPLATE_TOKENS, NEGATIVE_TOKENS = 17, 98  # OmniGen's, in SmolLM2's vocabulary
 def prompts(number: int, lengths: Sequence[int]) -> list[str]:
     """New ones in each round, so that the prefix cache helps only as it would in service."""
     rng = random.Random(f"{number} {lengths}")
-    return [" ".join(rng.choices(WORDS, k=length)) for length in lengths[: None if number else 2]]
+    return [random_prompt(rng, length) for length in lengths[: None if number else 2]]
 
 
 def image_lengths(options: Options) -> dict[str, list[int]]:

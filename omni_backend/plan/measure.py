@@ -12,14 +12,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from omni_backend.bench.local import LocalPipeline
-from omni_backend.bench.work import WORDS
 from omni_backend.config.query import Query
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.engine.core import StageCore
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.executor.result import Result
+from omni_backend.local_pipeline import LocalPipeline
 from omni_backend.messages import Add
+from omni_backend.plan.prompts import WORDS, random_prompt
 from omni_backend.plan.times import Curve, SequenceTokens, StageTimes, Times, fixed_settings, size_of
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.worker.build import Parts
@@ -136,7 +136,7 @@ class _Trial:
 
     def _burst(self, length: int, changes: Sequence[Mapping[str, Any]]) -> None:
         room = min(stage.max_num_seqs + stage.max_queue_size for stage in self._pipeline.stages.values())
-        requests = [(" ".join(self._rng.choices(WORDS, k=length)), {**self._parameters, **each}) for each in changes]
+        requests = [(random_prompt(self._rng, length), {**self._parameters, **each}) for each in changes]
         for responses in [self._local.submit(prompt, **parameters) for prompt, parameters in requests[:room]]:
             try:
                 responses.last()

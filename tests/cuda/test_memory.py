@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from omni_backend.bench import local as local_module
+from omni_backend import local_pipeline
 from omni_backend.config.params import VideoParams
 from omni_backend.config.query import Query
 from omni_backend.messages import Add
@@ -35,7 +35,7 @@ def with_budgets(kind, model, *settings, budget=1 << 30):
 
     The stages run in plain torch, which takes more memory than the kernels and is quicker than their interpreter.
     """
-    build, held_before = local_module.build_stage, []
+    build, held_before = local_pipeline.build_stage, []
 
     def build_on_next_gpu(pipeline, stage, replica, memory_budgets):
         gpu = len(held_before)
@@ -46,8 +46,8 @@ def with_budgets(kind, model, *settings, budget=1 << 30):
 
     gc.collect()
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(local_module, "plan_pipelines", lambda pipelines: {})
-        monkeypatch.setattr(local_module, "build_stage", build_on_next_gpu)
+        monkeypatch.setattr(local_pipeline, "plan_pipelines", lambda pipelines: {})
+        monkeypatch.setattr(local_pipeline, "build_stage", build_on_next_gpu)
         with local(kind, model, "devices=0", "kernels=torch", *settings) as pipeline:
             yield pipeline
     for gpu, (name, stage) in enumerate(pipeline.stages.items()):

@@ -7,8 +7,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from omni_backend.bench.local import LocalPipeline
 from omni_backend.errors import RequestError
+from omni_backend.local_pipeline import LocalPipeline
 from omni_backend.models.registry import open_pipeline
 from tests.support.local import assert_nothing_leaks, chat, greedy, local, result, tokens
 from tests.support.text import PROMPTS, Reference, save_random_model, words

@@ -1,6 +1,6 @@
 import json
 
-from omni_backend.bench.local import LocalPipeline
+from omni_backend.local_pipeline import LocalPipeline
 from omni_backend.models.registry import open_pipeline
 from omni_client._wire import _result
 from tests.support.pictures import from_base64
