@@ -47,10 +47,10 @@ def _decoding(name: str, folder: Path, loads: list[tuple[int, int, int]], option
 
         return Timed(max(seconds(wanted) - seconds(1), 1e-6))
 
-    def only_decodes(clients: int, given: int, wanted: int, client: Client, number: int) -> None:
+    def only_decodes(unprofiled: Client, clients: int, given: int, wanted: int, client: Client, number: int) -> None:
         """The round to profile. Its prompts are put into the prefix cache first, by requests that are not profiled."""
         asked = prompts(number + 1, [given] * clients)
-        from_clients(clients, partial(server.client.text, max_tokens=1), asked)
+        from_clients(clients, partial(unprofiled.text, max_tokens=1), asked)
         from_clients(clients, partial(client.text, max_tokens=min(wanted, PROFILED_TOKENS), ignore_eos=True), asked)
 
     config = Checkpoint(folder).read_json("config.json")
@@ -59,7 +59,7 @@ def _decoding(name: str, folder: Path, loads: list[tuple[int, int, int]], option
             work = f"{name}, {clients} client{'s' * (clients > 1)}, {given} in and {wanted} out, a token"
             cost = _step_cost(config, clients, given + wanted // 2, options)
             ours = partial(timed, clients, given, wanted)
-            profiled = partial(only_decodes, clients, given, wanted)
+            profiled = partial(only_decodes, server.client, clients, given, wanted)
             yield server.contest(work, "ms", wanted - 1, ours, cost, profiled=profiled)
 
 

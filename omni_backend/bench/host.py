@@ -15,7 +15,7 @@ from omni_backend.bench import published
 from omni_backend.bench.contest import OURS, Disagreement, Figure, contest
 from omni_backend.bench.gateway import complete
 from omni_backend.bench.options import Options
-from omni_backend.bench.serving import PEER, Serving, from_clients, series, serving, serving_peer
+from omni_backend.bench.serving import PEER, Serving, from_clients, read_samples, serving, serving_peer
 from omni_backend.bench.work import prompts
 from omni_backend.metrics import BATCH_SIZE
 from omni_backend.models.stand_in import ARCHITECTURE
@@ -89,7 +89,7 @@ def _busy_share(ours: Serving, ask: Callable[[int, str], str], clients: int, tok
     def steps() -> float:
         time.sleep(0.3)  # the metrics lag
         url = f"{ours.server.addresses.url('metrics')}/metrics"
-        return sum(value for _, value in series(url, f"{BATCH_SIZE.name}_count"))
+        return sum(sample.value for sample in read_samples(url, f"{BATCH_SIZE.name}_count"))
 
     before, started = steps(), time.perf_counter()
     _round(ask, clients, tokens, number)

@@ -1,11 +1,12 @@
 """The scaling suite: ten times the prompt, the image or the clients, beside the usual; and an idle server."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import psutil
 
 from omni_backend.bench import work
 from omni_backend.bench.contest import OURS, Figure, Timed, contest
@@ -17,6 +18,7 @@ from omni_backend.loading.checkpoint import Checkpoint
 
 IDLE_SECONDS = 5
 IDLE_GOAL = 0.02  # of a core
+CLOCK_TICK_SECONDS = 0.01  # the resolution of a process's CPU time
 RequestSpec = tuple[Callable[[Serving, int], object], float]  # and its arithmetic
 
 
@@ -64,7 +66,7 @@ def _contest(name: str, kind: str, model: Path, large: RequestSpec, usual: Reque
     def timed(ours: Serving, job: RequestSpec, rest: int, number: int) -> Timed:
         started = time.perf_counter()
         job[0](ours, number)
-        return Timed((time.perf_counter() - started) / job[1] * 1e9, _megabytes(ours, "VmHWM") - rest)
+        return Timed((time.perf_counter() - started) / job[1] * 1e9, _peak_megabytes(ours) - rest)
 
     def compare(ours: list[int], theirs: list[int]) -> str:
         return f"{large[1] / usual[1]:.1f} times the arithmetic; peak memory +{ours[-1]} MB, against +{theirs[-1]}"
@@ -76,22 +78,32 @@ def _contest(name: str, kind: str, model: Path, large: RequestSpec, usual: Reque
         for pid in (*one.server.pids(), *other.server.pids()):
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak of loading
         runners = {
-            OURS: partial(timed, one, large, _megabytes(one, "VmRSS")),
-            "a tenth of it": partial(timed, other, usual, _megabytes(other, "VmRSS")),
+            OURS: partial(timed, one, large, _resident_megabytes(one)),
+            "a tenth of it": partial(timed, other, usual, _resident_megabytes(other)),
         }
         return contest("scaling", name, "GFLOP/s", 1, runners, compare, options.rounds)
 
 
-def _megabytes(ours: Serving, field: str) -> int:
-    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in ours.server.pids())
-    return sum(int(status.partition(f"{field}:")[2].split()[0]) for status in statuses) >> 10
+def _resident_megabytes(ours: Serving) -> int:
+    return sum(psutil.Process(pid).memory_info().rss for pid in ours.server.pids()) >> 20
+
+
+def _peak_megabytes(ours: Serving) -> int:
+    """Reads /proc, because psutil does not report a process's peak memory on Linux."""
+    kilobytes = 0
+    for pid in ours.server.pids():
+        _, _, rest = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")
+        kilobytes += int(rest.split()[0])
+    return kilobytes >> 10
+
+
+def _cpu_seconds(ours: Serving) -> float:
+    times = [psutil.Process(pid).cpu_times() for pid in ours.server.pids()]
+    return sum(each.user + each.system for each in times)
 
 
 def _idle(ours: Serving, number: int) -> Timed:
-    def seconds() -> float:
-        stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in ours.server.pids())
-        return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
-
-    before = seconds()
+    before = _cpu_seconds(ours)
     time.sleep(IDLE_SECONDS)
-    return Timed(max(seconds() - before, 1 / os.sysconf("SC_CLK_TCK")) / IDLE_SECONDS)
+    spent = max(_cpu_seconds(ours) - before, CLOCK_TICK_SECONDS)
+    return Timed(spent / IDLE_SECONDS)

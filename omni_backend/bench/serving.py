@@ -1,6 +1,5 @@
 """The server that a suite measures."""
 
-import re
 import subprocess
 import sys
 import time
@@ -10,11 +9,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
 from omni_backend.bench.options import Options
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.host.network import direct_opener
-from omni_backend.launch.gateway import GatewayProcess
+from omni_backend.launch.gateway import GatewayProcess, gateway_is_ready
 from omni_backend.launch.server import Addresses, Server, probe
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.metrics import KERNEL_FALLBACKS
@@ -101,29 +103,19 @@ def serving_command(
 def _is_serving(addresses: Addresses, kind: str) -> bool:
     if any(probe(addresses.url("http"), name) for name in (kind, f"{kind}_stream")):
         return False
-    if addresses.openai is None:
-        return True
-    try:
-        with _open(f"{addresses.url('openai')}/health"):
-            return True
-    except OSError:
-        return False
+    return addresses.openai is None or gateway_is_ready(addresses.url("openai"))
 
 
-def _open(url: str) -> Any:
-    return direct_opener().open(url, timeout=10)
+def kernel_fallbacks(url: str) -> list[dict[str, str]]:
+    """Returns the labels of each kernel that failed its check."""
+    return [sample.labels for sample in read_samples(url, KERNEL_FALLBACKS.name) if sample.value]
 
 
-def kernel_fallbacks(url: str) -> list[str]:
-    """The labels of each."""
-    return [labels for labels, value in series(url, KERNEL_FALLBACKS.name) if value]
-
-
-def series(url: str, name: str) -> list[tuple[str, float]]:
-    """Of one metric, each with its labels."""
-    with _open(url) as response:
-        found = re.findall(rf"^{name}{{(.*)}} (\S+)$", response.read().decode(), re.MULTILINE)
-    return [(labels, float(value)) for labels, value in found]
+def read_samples(url: str, name: str) -> list[Sample]:
+    """Returns the samples of one name from a Prometheus endpoint."""
+    with direct_opener().open(url, timeout=10) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return [sample for family in families for sample in family.samples if sample.name == name]
 
 
 def from_clients(clients: int, ask: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

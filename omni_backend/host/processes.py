@@ -1,4 +1,4 @@
-"""Other processes of this host, as /proc shows them."""
+"""Identifies, inspects and signals other processes of this host."""
 
 import ctypes
 import os
@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+
+import psutil
 
 POOL_THREADS = 32  # Triton's default
 SPARE_THREADS = 8  # of those, for responses and commands
@@ -35,8 +37,8 @@ def start_time_of(pid: int) -> str | None:
 
 def command_line(pid: int) -> list[str]:
     try:
-        return Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="replace").split("\0")
-    except OSError:
+        return psutil.Process(pid).cmdline()
+    except psutil.Error:
         return []
 
 

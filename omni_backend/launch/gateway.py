@@ -68,6 +68,14 @@ def run(args: argparse.Namespace) -> None:
     serve(GatewayOptions(args.url, max_body, args.metrics_url, key, aliases), args.host, args.port)
 
 
+def gateway_is_ready(url: str) -> bool:
+    try:
+        with direct_opener().open(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False
+
+
 class GatewayProcess:
     """A process of its own, because gRPC's threads would make it unsafe for ours to fork a new Triton."""
 
@@ -108,12 +116,9 @@ class GatewayProcess:
         )
 
     def wait_until_ready(self, stop: threading.Event) -> None:
-        opener = direct_opener()
         deadline = time.monotonic() + START_SECONDS
         while self._process and self._process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError), opener.open(f"{self._url}/health", timeout=5):
-                return
-            if stop.wait(LOOK_SECONDS):
+            if gateway_is_ready(self._url) or stop.wait(LOOK_SECONDS):
                 return
         raise StartError("the gateway did not start")
 

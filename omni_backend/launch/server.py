@@ -19,6 +19,8 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from omni_backend.errors import StartError, shown
 from omni_backend.host.network import direct_opener
 from omni_backend.host.processes import Resident
@@ -261,8 +263,8 @@ class Server:
     def pids(self) -> list[int]:
         """Every process in the server's group, including models that are still loading."""
         found = []
-        for entry in os.listdir("/proc"):
+        for pid in psutil.pids():
             with suppress(ProcessLookupError):
-                if entry.isdigit() and os.getpgid(int(entry)) == self.process.pid:
-                    found.append(int(entry))
+                if os.getpgid(pid) == self.process.pid:
+                    found.append(pid)
         return found

@@ -163,8 +163,9 @@ def footprint(server):
     segments = len(Path("/proc/sysvipc/shm").read_text().splitlines()[1:]) if ALONE else None
     # gRPC's pool of timer threads starts with one or two, and now and then gains another, which it keeps.
     timers = 0
-    for name in Path(f"/proc/{triton.pid}/task").glob("*/comm"):
-        with suppress(OSError):
-            timers += name.read_text().startswith("grpc_global_tim")
+    for thread in triton.threads():
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(thread.id).name().startswith("grpc_global_tim"):
+                timers += 1
     assert timers <= 5
     return triton.num_threads() - timers, triton.num_fds(), len(shared_memory()), segments

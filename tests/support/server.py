@@ -7,13 +7,12 @@ import subprocess
 import sysconfig
 import tempfile
 import time
-import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from omni_backend.bench.serving import kernel_fallbacks
+from omni_backend.bench.serving import kernel_fallbacks, read_samples
 from omni_backend.launch.access import key_headers
 from omni_backend.launch.server import Addresses, probe
 from omni_client import Client
@@ -123,11 +122,9 @@ class Served:
 
     def metric(self, name, **labels):
         """The sum over the series that have these labels, of which there must be one at least."""
-        series = []
-        for url in self.metrics_urls(name):
-            with urllib.request.urlopen(url, timeout=10) as response:
-                series += re.findall(rf"^{name}{{(.*)}} (\S+)$", response.read().decode(), re.MULTILINE)
-        values = [float(value) for found, value in series if all(f'{k}="{v}"' in found for k, v in labels.items())]
+        wanted = {key: str(value) for key, value in labels.items()}
+        samples = [sample for url in self.metrics_urls(name) for sample in read_samples(url, name)]
+        values = [sample.value for sample in samples if wanted.items() <= sample.labels.items()]
         assert values, f"no {name} with {labels}"
         return sum(values)
 
