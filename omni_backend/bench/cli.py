@@ -16,10 +16,12 @@ from omni_backend.errors import StartError, shown
 _IMAGE = {"model", "clients", "size", "steps"}
 _TEXT = {"model", "clients", "tokens"}
 _SERVER = {"dtype", "device", "settings", "rounds"}
+_PEERS = {"peer", "skip"}
+SKIPPABLE_PEERS = {"image": ("diffusers", "enforce_eager"), "text": ("llama.cpp", "transformers")}
 # Each suite's parts, and the options that it honours.
 SUITES = {
-    "image": (("throughput", "latency", "mixed", "cosmos3", "flux", "qwen-image"), _SERVER | _IMAGE),
-    "text": (("throughput", "latency"), _SERVER | _TEXT),
+    "image": (("throughput", "latency", "mixed", "cosmos3", "flux", "qwen-image"), _SERVER | _IMAGE | _PEERS),
+    "text": (("throughput", "latency", "adapter"), _SERVER | _TEXT | _PEERS),
     "speech": (("first", "callers"), _SERVER | {"model", "clients", "peer"}),
     "host": (("whole", "streamed", "gateway", "busy"), {"settings", "rounds", "clients", "tokens", "peer"}),
     "handoff": (("1", "16", "128", "1000"), {"rounds", "settings"}),
@@ -63,6 +65,8 @@ def _parse(arguments: Sequence[str]) -> tuple[str, Options]:
     parser.add_argument("--set", dest="settings", action="append", metavar="KEY=VALUE", help="a setting of our server")
     parser.add_argument("--small", action="store_true", help="run the gpu suite in small sizes on a CPU")
     parser.add_argument("--peer", metavar="OMNI", help="the omni command of another release, to run beside ours")
+    skippable = "; ".join(f"{suite}: {', '.join(names)}" for suite, names in SKIPPABLE_PEERS.items())
+    parser.add_argument("--skip", action="append", metavar="PEER", help=f"leave out this peer ({skippable})")
     parser.add_argument("--plot", metavar="FILE", help="where the load suite draws its plot")
     for name, meaning in (
         ("rounds", "timed rounds, whose median counts"),
@@ -81,7 +85,11 @@ def _parse(arguments: Sequence[str]) -> tuple[str, Options]:
         parser.error(f"--{name.removesuffix('tings')}: has no effect on the {suite} suite")
     for part in sorted(set(chosen) - set(known)):
         parser.error(f"--part: the {suite} suite has {', '.join(known) or 'none'}, not {shown(part)}")
-    given.update(settings=tuple(given.get("settings", ())), parts=chosen or known)
+    skip = tuple(given.get("skip", ()))
+    for peer in skip:
+        if peer not in SKIPPABLE_PEERS[suite]:
+            parser.error(f"--skip: the {suite} suite has {', '.join(SKIPPABLE_PEERS[suite])}, not {shown(peer)}")
+    given.update(settings=tuple(given.get("settings", ())), parts=chosen or known, skip=skip)
     if suite == "gpu" and not given.get("small"):
         given.update(device="cuda", dtype="bfloat16")
     return suite, Options(**OWN_DEFAULTS.get(suite, {}) | given)

@@ -11,6 +11,9 @@ OURS = "omni"
 MAX_KERNEL_NAME = 120  # characters; a C++ template's name can have thousands
 TIME_UNITS = {"s": 1, "ms": 1e3}  # a figure in these is shown as a time, and not as a rate
 
+Runner = Callable[[int], Any]  # does one round's work, given the round's number
+Compare = Callable[[list[Any], list[Any]], str]  # gives a remark on our outputs and a peer's, or raises Disagreement
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -84,21 +87,30 @@ def contest(
     work: str,
     unit: str,
     amount: float,
-    runners: Mapping[str, Callable[[int], Any] | None],
-    compare: Callable[[list[Any], list[Any]], str],
+    runners: Mapping[str, Runner | None],
+    compare: Compare,
     rounds: int,
     costs: Mapping[str, Cost] | None = None,
+    compare_by_peer: Mapping[str, Compare] | None = None,
 ) -> Figure:
-    """Each runner does `amount` of work for a round's number. Round 0 warms up, and may do less.
+    """Times the runners in turn. Each does `amount` of work in a round. Round 0 warms up, and may do less.
 
-    `compare` gets our outputs and a peer's, one for each round so far.
+    A runner that is None is reported as missing. `compare` gets our outputs and a peer's, one for each round so far.
+    `compare_by_peer` replaces it for the peers that it names.
     """
     present = {name: run for name, run in runners.items() if run}
+    comparisons = {name: compare for name in present if name != OURS}
+    for name, own_compare in (compare_by_peer or {}).items():
+        if name in present:
+            comparisons[name] = own_compare
     rates: dict[str, list[float]] = {name: [] for name in present}
     outputs: dict[str, list[Any]] = {name: [] for name in present}
     remarks = {}
     for number in range(rounds + 1):
-        for name in list(present)[:: 1 if number % 2 else -1]:
+        order = list(present)
+        if number % 2 == 0:  # so that no runner always follows the same one
+            order.reverse()
+        for name in order:
             started = time.perf_counter()
             output = present[name](number)
             timed = output if isinstance(output, Timed) else Timed(time.perf_counter() - started, output)
@@ -107,7 +119,7 @@ def contest(
                 outputs[name].append(timed.output)
                 print(f"{work}, round {number}: {name} {_shown(rates[name][-1], unit)}", file=sys.stderr)
         if number:
-            remarks = {name: compare(outputs[OURS], theirs) for name, theirs in outputs.items() if name != OURS}
+            remarks = {name: check(outputs[OURS], outputs[name]) for name, check in comparisons.items()}
     medians = {name: statistics.median(rates[name]) if name in rates else None for name in runners}
     spread = {name: (min(values), max(values)) for name, values in rates.items()}
     return Figure(suite, work, unit, medians, spread, remarks, dict(costs or {}))

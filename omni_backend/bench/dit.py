@@ -13,12 +13,19 @@ import diffusers
 import torch
 
 from omni_backend.bench import published_dit
-from omni_backend.bench.contest import OURS, Cost, Figure, Timed, contest
+from omni_backend.bench.contest import OURS, Cost, Figure, Runner, Timed, contest
 from omni_backend.bench.machine import placement_of
 from omni_backend.bench.options import Options
 from omni_backend.bench.profiling import profiled_server
-from omni_backend.bench.serving import from_clients, serving
-from omni_backend.bench.work import compare_images, image_lengths, image_parameters, prompts
+from omni_backend.bench.serving import PEER, serving, serving_peer
+from omni_backend.bench.work import (
+    compare_images,
+    generate_images,
+    image_loads,
+    image_parameters,
+    prompts,
+    round_parameters,
+)
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.parts import load_part
 from omni_client import Client
@@ -47,30 +54,38 @@ MODELS = {
 
 
 def on_cpu(part: str, options: Options) -> Iterator[Figure]:
-    """For the image suite: a model of two heads, for many clients and for one."""
+    """Runs a part of the image suite: a model of two heads, for many clients and for one."""
     model = MODELS[part]
 
-    def size(number: int) -> dict[str, Any]:
-        return image_parameters(options.size, options.steps if number else 2) | model.parameters
-
-    def ours(client: Client, lengths: list[int], clients: int, number: int) -> list[Any]:
-        def draw(text: str) -> Any:
-            return client.image(text, seed=number, **size(number)).images[0]
-
-        return from_clients(clients, draw, prompts(number, lengths))
-
-    def theirs(lengths: list[int], number: int) -> list[Any]:
-        return [_call(stock, text, number, **size(number))[0] for text in prompts(number, lengths)]
+    def diffusers_round(stock: Any, lengths: list[int], number: int) -> list[Any]:
+        parameters = round_parameters(options, number) | model.parameters
+        return [_call(stock, text, number, **parameters)[0] for text in prompts(number, lengths)]
 
     with tempfile.TemporaryDirectory() as scratch:
-        stock = _stock(folder := model.write(Path(scratch), CPU_HEADS), options)
-        with serving("image", folder, options, "load_format=dummy") as server:
-            for kind, lengths in image_lengths(options).items():
-                clients = len(lengths) if kind == "throughput" else 1
-                who = f"{clients} clients, prompts of 20 to 500 tokens" if clients > 1 else "1 client, 20 tokens"
-                runners = {OURS: partial(ours, server.client, lengths, clients), "diffusers": partial(theirs, lengths)}
-                work, compare = f"{model.label}, {options.size}x{options.size}, {who}", partial(compare_images, options)
-                yield contest("image", work, "images/s", len(lengths), runners, compare, options.rounds)
+        folder = model.write(Path(scratch), CPU_HEADS)
+        stock = None if "diffusers" in options.skip else _stock(folder, options)
+        with (
+            serving("image", folder, options, "load_format=dummy") as ours,
+            serving_peer("image", folder, options, "load_format=dummy") as peer,
+        ):
+            for clients, lengths, description in image_loads(options).values():
+                arguments = (lengths, clients, options)
+                runners: dict[str, Runner] = {
+                    OURS: partial(generate_images, ours.client, *arguments, **model.parameters)
+                }
+                if stock:
+                    runners["diffusers"] = partial(diffusers_round, stock, lengths)
+                if peer:
+                    runners[PEER] = partial(generate_images, peer, *arguments, **model.parameters)
+                yield contest(
+                    suite="image",
+                    work=f"{model.label}, {options.size}x{options.size}, {description}",
+                    unit="images/s",
+                    amount=len(lengths),
+                    runners=runners,
+                    compare=partial(compare_images, options),
+                    rounds=options.rounds,
+                )
 
 
 def on_gpu(part: str, folder: Path, options: Options) -> Figure:

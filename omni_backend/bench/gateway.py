@@ -55,7 +55,7 @@ def _image(options: Options) -> Iterator[Figure]:
             return ours.client.image(prompt, **parameters).images[0]
 
         size, compare = work.image_parameters(options.size, options.steps), partial(work.compare_images, options)
-        for clients, lengths in zip((options.clients, 1), work.image_lengths(options).values(), strict=True):
+        for clients, lengths, _ in work.image_loads(options).values():
             runners = {
                 name: partial(_round, ask, clients, lengths, **size) for name, ask in ((OURS, through), (PEER, direct))
             }

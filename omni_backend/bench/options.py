@@ -18,6 +18,7 @@ class Options:
     small: bool = False
     plot: str | None = None
     peer: str | None = None  # another installation's `omni`
+    skip: tuple[str, ...] = ()  # the peers to leave out
 
     @property
     def exact(self) -> bool:

@@ -10,10 +10,10 @@ from PIL import Image
 
 from omni_backend.bench import work
 from omni_backend.bench.contest import OURS, Figure, contest
-from omni_backend.bench.image import draw
 from omni_backend.bench.options import Options
 from omni_backend.bench.serving import from_clients, pipeline_for, serving
-from omni_backend.bench.text import write
+from omni_backend.bench.text import generate_texts
+from omni_backend.bench.work import generate_images
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.local_pipeline import LocalPipeline
@@ -42,9 +42,9 @@ def _image(options: Options) -> Iterator[Figure]:
 
             return from_clients(clients, ask, work.prompts(number, lengths))
 
-        for clients, lengths in zip((options.clients, 1), work.image_lengths(options).values(), strict=True):
+        for clients, lengths, _ in work.image_loads(options).values():
             runners = {
-                OURS: partial(draw, ours.client, lengths, clients, options),
+                OURS: partial(generate_images, ours.client, lengths, clients, options),
                 PEER: partial(direct, lengths, clients),
             }
             costs = dict.fromkeys(runners, work.image_cost(folder, lengths, options.size, options.steps))
@@ -63,7 +63,7 @@ def _text(options: Options) -> Iterator[Figure]:
             return [responses.last()["text_output"][0].decode() for responses in asked]
 
         for clients in (options.clients, 1):
-            runners = {OURS: partial(write, ours.client, clients, options), PEER: partial(direct, clients)}
+            runners = {OURS: partial(generate_texts, ours.client, clients, options), PEER: partial(direct, clients)}
             costs = dict.fromkeys(runners, work.token_cost(folder, clients, tokens, tokens, options))
             name, compare = f"text, {clients} at once", partial(work.compare_texts, options)
             yield contest("overhead", name, "tokens/s", clients * tokens, runners, compare, options.rounds, costs)

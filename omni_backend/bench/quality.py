@@ -12,12 +12,11 @@ from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.bench.contest import OURS, Figure, contest
-from omni_backend.bench.image import draw
 from omni_backend.bench.machine import placement_of
 from omni_backend.bench.options import Options
 from omni_backend.bench.serving import serving
-from omni_backend.bench.text import write
-from omni_backend.bench.work import omnigen, pixel_errors
+from omni_backend.bench.text import generate_texts
+from omni_backend.bench.work import generate_images, omnigen, pixel_errors
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.kv.layout import Layout
 from omni_backend.loading.checkpoint import Checkpoint
@@ -31,7 +30,7 @@ def run(options: Options) -> Iterator[Figure]:
     if "steps" in options.parts:
         with omnigen(options) as folder, serving("image", folder, options) as ours:
             for threshold in THRESHOLDS:
-                plain = partial(draw, ours.client, [20, 100, 200, 300], 4, options)
+                plain = partial(generate_images, ours.client, [20, 100, 200, 300], 4, options)
                 runners = {OURS: partial(plain, step_cache_threshold=threshold), "without": plain}
                 work = f"step_cache_threshold {threshold}"
                 yield contest("quality", work, "images/s", 4, runners, _image_loss, options.rounds)
@@ -45,8 +44,8 @@ def run(options: Options) -> Iterator[Figure]:
             remark = f"perplexity {loss.exp():.2f}, against {their_loss.exp():.2f}; "
             remark += f"the same likeliest token {(best == their_best).float().mean():.1%} of the time"
             writers = {
-                OURS: partial(write, ours.client, 1, options),
-                "without": partial(write, whole.client, 1, options),
+                OURS: partial(generate_texts, ours.client, 1, options),
+                "without": partial(generate_texts, whole.client, 1, options),
             }
             work = f"{kind}, text, 1 client"
             yield contest("quality", work, "tokens/s", options.tokens, writers, lambda *_: remark, options.rounds)

@@ -12,13 +12,13 @@ from typing import Any
 import psutil
 
 from omni_backend.bench.contest import OURS, Figure, contest
-from omni_backend.bench.image import draw
 from omni_backend.bench.options import Options
 from omni_backend.bench.serving import Serving, from_clients, pipeline_for, serving
-from omni_backend.bench.text import write
+from omni_backend.bench.text import generate_texts
 from omni_backend.bench.work import (
     compare_images,
     compare_texts,
+    generate_images,
     image_parameters,
     omnigen,
     prompts,
@@ -58,12 +58,12 @@ def _doubled(kind: str, folder: Path, options: Options) -> Iterator[Figure]:
         stage, clients, length, each = "diffusion", options.clients, IMAGE_PROMPT, 1
         parameters, unit, compare = image_parameters(options.size, options.steps), "images/s", compare_images
         work = f"{options.size}x{options.size} in {options.steps} steps, {clients} clients"
-        ask, given = draw, ([length] * clients, clients, options)
+        ask, given = generate_images, ([length] * clients, clients, options)
     else:
         stage, clients, length, each = "ar", WRITERS * options.clients, options.tokens, options.tokens
         parameters, unit, compare = text_parameters(options.tokens), "tokens/s", compare_texts
         work = f"{options.tokens} tokens in and out, {clients} clients"
-        ask, given = write, (clients, options)
+        ask, given = generate_texts, (clients, options)
     settings = {OURS: (ONE_THREAD, f"stages.{stage}.num_replicas=2"), ONE: (ONE_THREAD,)}
     with serving(kind, folder, options, *settings[OURS]) as two, serving(kind, folder, options, *settings[ONE]) as one:
         _pin(two, f"{kind}_{stage}")

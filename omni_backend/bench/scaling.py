@@ -10,9 +10,9 @@ import psutil
 
 from omni_backend.bench import work
 from omni_backend.bench.contest import OURS, Figure, Timed, contest
-from omni_backend.bench.image import draw
 from omni_backend.bench.options import Options
 from omni_backend.bench.serving import Serving, from_clients, serving
+from omni_backend.bench.work import generate_images
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.loading.checkpoint import Checkpoint
 
@@ -34,7 +34,7 @@ def run(options: Options) -> Iterator[Figure]:
 
     def image(model: Path, size: int) -> RequestSpec:
         cost = work.image_cost(model, [20], size, options.steps).flops
-        return lambda ours, number: draw(ours.client, [20], 1, replace(options, size=size), number), cost
+        return lambda ours, number: generate_images(ours.client, [20], 1, replace(options, size=size), number), cost
 
     if "prompt" in options.parts:
         few = -(-clients // 4)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,16 @@ from omni_backend.bench.contest import Cost, Disagreement
 from omni_backend.bench.machine import block_weights, flops
 from omni_backend.bench.options import Options
 from omni_backend.bench.reference import enable_torchvision, save_random_omnigen
+from omni_backend.bench.serving import from_clients
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import ITEM_BYTES
 from omni_backend.layers.block import Shape
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.plan.prompts import random_prompt
+from omni_client import Client
 
 MAX_PIXEL_ERROR = 2
+WARM_UP_STEPS = 2
 TEMPLATE_TOKENS, NEGATIVE_TOKENS = 17, 98  # OmniGen's, in SmolLM2's vocabulary
 
 
@@ -30,12 +33,43 @@ def prompts(number: int, lengths: Sequence[int]) -> list[str]:
     return [random_prompt(rng, length) for length in lengths[: None if number else 2]]
 
 
-def image_lengths(options: Options) -> dict[str, list[int]]:
-    return {"throughput": np.linspace(20, 500, options.clients).astype(int).tolist(), "latency": [20] * 2}
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+class ImageLoad(NamedTuple):
+    clients: int
+    lengths: list[int]  # of a round's prompts
+    description: str
+
+
+def image_loads(options: Options) -> dict[str, ImageLoad]:
+    """Returns the work of the parts throughput and latency."""
+    alone = "1 client, 20 tokens"
+    together = f"{options.clients} clients, prompts of 20 to 500 tokens" if options.clients > 1 else alone
+    lengths = np.linspace(20, 500, options.clients).astype(int).tolist()
+    return {"throughput": ImageLoad(options.clients, lengths, together), "latency": ImageLoad(1, [20, 20], alone)}
 
 
 def image_parameters(size: int, steps: int) -> dict[str, Any]:
     return {"height": size, "width": size, "num_inference_steps": steps}
+
+
+def round_parameters(options: Options, number: int) -> dict[str, Any]:
+    """Returns the image parameters of a round. Round 0 only warms up, so it has few steps."""
+    return image_parameters(options.size, options.steps if number else WARM_UP_STEPS)
+
+
+def generate_images(
+    client: Client, lengths: list[int], clients: int, options: Options, number: int, **more: Any
+) -> list[Any]:
+    """Runs one round, which generates an image for each prompt length."""
+    parameters = round_parameters(options, number) | more
+
+    def generate(prompt: str) -> Any:
+        return client.image(prompt, seed=number, **parameters).images[0]
+
+    return from_clients(clients, generate, prompts(number, lengths))
 
 
 def text_parameters(tokens: int) -> dict[str, Any]:
@@ -103,9 +137,22 @@ def compare_images(options: Options, ours: list[list[Any]], theirs: list[list[An
     return f"largest pixel error {error} of 255"
 
 
-def compare_texts(options: Options, ours: list[list[str]], theirs: list[list[str]]) -> str:
-    """After one near tie all that follows differs, and llama.cpp keeps its KV in float16. So a few may part ways."""
-    same = [one == other for one, other in zip(chain(*ours), chain(*theirs), strict=True)]
-    if options.exact and same.count(False) > max(len(same) // 4, 1) - (len(same) == 1):
-        raise Disagreement(f"only {sum(same)} of {len(same)} texts are the same")
+def _same_texts(ours: list[list[str]], theirs: list[list[str]]) -> list[bool]:
+    return [one == other for one, other in zip(chain(*ours), chain(*theirs), strict=True)]
+
+
+def count_same_texts(ours: list[list[str]], theirs: list[list[str]]) -> str:
+    same = _same_texts(ours, theirs)
     return f"{sum(same)} of {len(same)} texts the same"
+
+
+def compare_texts(options: Options, ours: list[list[str]], theirs: list[list[str]]) -> str:
+    """Raises if too many texts differ.
+
+    A few may differ: after one near tie all that follows is different, and llama.cpp keeps its KV in float16.
+    """
+    same = _same_texts(ours, theirs)
+    may_differ = max(len(same) // 4, 1) if len(same) > 1 else 0
+    if options.exact and same.count(False) > may_differ:
+        raise Disagreement(f"only {sum(same)} of {len(same)} texts are the same")
+    return count_same_texts(ours, theirs)

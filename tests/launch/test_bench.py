@@ -33,9 +33,12 @@ def test_the_image_suite_reports_each_peer_and_its_agreement(omnigen_folder):
 
 
 @pytest.mark.long
-def test_the_text_suite_reports_its_agreement(tmp_path):
-    found = remarks("text", "--model", save_random_model(tmp_path, "llama"), "--clients=2", "--tokens=4")
-    assert [figure["transformers"] for figure in found] == ["2 of 2 texts the same", "1 of 1 texts the same"]
+def test_the_text_suite_reports_its_agreement_and_that_the_adapter_changes_the_texts(tmp_path):
+    model = save_random_model(tmp_path, "llama")
+    found = remarks("text", "--model", model, "--clients=2", "--tokens=4", f"--peer={BIN / 'omni'}")
+    for peer in ("transformers", "the other release"):
+        assert [figure[peer] for figure in found[:2]] == ["2 of 2 texts the same", "1 of 1 texts the same"]
+    assert found[2:] == [{"no adapter": "0 of 2 texts the same"}, {"no adapter": "0 of 1 texts the same"}]
 
 
 @pytest.mark.long
@@ -46,6 +49,7 @@ def test_the_text_suite_reports_its_agreement(tmp_path):
         (["scheduler"], ["100 waiting"]),
         (["host", "--clients=4", "--tokens=32", f"--peer={BIN / 'omni'}"], [*["the other release"] * 2, "gRPC"]),
         (["image", "--part=flux", "--part=qwen-image", *SMALL], ["diffusers"] * 4),
+        (["image", "--part=flux", "--skip=diffusers", f"--peer={BIN / 'omni'}", *SMALL], ["the other release"] * 2),
         (["speech", "--clients=1"], ["unstreamed", "one caller"]),
         (["--clients=2", "--tokens=4"], ["enforce_eager"] * 3),
         (["gateway", *SMALL, "--tokens=4"], ["gRPC"] * 6),
@@ -67,7 +71,8 @@ def test_the_other_suites_run(arguments, peers):
     [
         (["scheduler", "--size=64"], "--size: has no effect on the scheduler suite"),
         (["worker", "--set=a=b"], "--set: has no effect"),
-        (["text", "--part=mixed"], "--part: the text suite has throughput, latency, not 'mixed'"),
+        (["text", "--part=mixed"], "--part: the text suite has throughput, latency, adapter, not 'mixed'"),
+        (["text", "--skip=diffusers"], "--skip: the text suite has llama.cpp, transformers, not 'diffusers'"),
     ],
 )
 def test_an_option_that_a_suite_would_ignore_is_refused(arguments, message):
@@ -82,6 +87,13 @@ def test_the_table_has_medians_shares_and_missing_peers():
         "| suite | work | 2 s (50% of matrix) | 1 s | slow | 8 s (25% of memory) | 4.00 | fine |",
         "| suite | work | 2 s (50% of matrix) | 1 s | absent | missing |  |  |",
     ]
+
+
+def test_a_peer_may_have_a_comparison_of_its_own():
+    runners = {"omni": lambda _: "a", "exact": lambda _: "b", "rounded": lambda _: "c"}
+    own = {"rounded": lambda ours, theirs: f"own {theirs}", "skipped": None}
+    figure = contest("suite", "work", "s", 1, runners, lambda ours, theirs: f"usual {theirs}", 1, compare_by_peer=own)
+    assert figure.remarks == {"exact": "usual ['b']", "rounded": "own ['c']"}
 
 
 def test_the_slowest_kernels_are_summed_over_traces_without_the_hosts_ops(tmp_path):
