@@ -16,7 +16,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omni_backend.config.fields import checks_of, parse_fields
+from omni_backend.config.fields import parse_fields
+from omni_backend.config.params import request_checks
 from omni_backend.config.pipeline_file import check_placement
 from omni_backend.config.roles import KINDS
 from omni_backend.config.settings import PipelineConfig
@@ -25,7 +26,7 @@ from omni_backend.host import logs
 from omni_backend.host.cache import move_read_only_caches
 from omni_backend.launch import access, gateway, replicas
 from omni_backend.launch.export import export
-from omni_backend.launch.server import Addresses, probe, tracing_flags
+from omni_backend.launch.server import Addresses, TritonStartError, probe, tracing_flags
 from omni_backend.launch.setting_flags import settings_parser, with_dashes
 from omni_backend.launch.sources import check_places, open_pipelines
 from omni_backend.launch.supervisor import Supervisor
@@ -222,10 +223,9 @@ def _own_server(pipeline: PipelineConfig, key: str | None) -> Iterator[str]:
         try:
             with Supervisor([pipeline], Addresses.unused(), log, access=access.Access(key)) as supervisor:
                 yield supervisor.addresses.url("grpc")
-        except StartError as error:
-            if str(error).startswith("tritonserver"):  # only its log knows why
-                log.seek(0)
-                sys.stderr.write(log.read()[-4000:].decode(errors="replace"))
+        except TritonStartError:
+            log.seek(0)
+            sys.stderr.write(log.read()[-4000:].decode(errors="replace"))
             raise
 
 
@@ -245,7 +245,7 @@ def _generate(args: argparse.Namespace) -> None:
     parameters = dict(map(_parameter, args.param))
     key = access.checked_key(args) if args.url else secrets.token_hex(16)  # our own server is for nobody else
     try:
-        parse_fields(checks_of(pipeline.params), parameters)  # a mistake should not cost a server's start
+        parse_fields(request_checks(pipeline.params), parameters)  # a mistake should not cost a server's start
         inputs = generate.read_files(args) | parameters
         server = nullcontext(args.url) if args.url else _own_server(pipeline, key)
         with server as url, Client(url, api_key=key) as client:

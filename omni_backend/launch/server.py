@@ -41,6 +41,10 @@ MAX_LINE_BYTES = 1 << 16
 _PR_SET_PDEATHSIG = 1
 
 
+class TritonStartError(StartError):
+    """tritonserver exited or hung while it started, and only its log has the cause."""
+
+
 @dataclass(frozen=True)
 class Addresses:
     host: str = "127.0.0.1"
@@ -210,9 +214,9 @@ class Server:
             if errors := [error for error in self.run.marks("*.error") if error]:
                 raise StartError(errors[0])
             if exited:
-                raise StartError(f"tritonserver exited with status {self.process.returncode} while starting")
+                raise TritonStartError(f"tritonserver exited with status {self.process.returncode} while starting")
             if time.monotonic() > deadline:
-                raise StartError(f"tritonserver was not ready after {START_SECONDS:g} s")
+                raise TritonStartError(f"tritonserver was not ready after {START_SECONDS:g} s")
             if ready() if ready else self._answers():
                 return
 

@@ -141,7 +141,7 @@ class _Trial:
             try:
                 responses.last()
             except RequestError as error:
-                if error.message != _SKIPPED.message:
+                if error.code is not Code.CANCELLED:  # as _SKIPPED is
                     raise
 
     def _draw(self, job: RequestSpec, length: int, most: int) -> None:
