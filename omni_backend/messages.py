@@ -149,13 +149,6 @@ class Report(_Message, frozen=True):
     facts: dict[str, Any] = {}
 
 
-class Answered(Exception):
-    """A runner's `prepare` raises it for a request that needs no step."""
-
-    def __init__(self, **facts: Any) -> None:
-        self.facts = facts
-
-
 Payload = TextOutput | Progress | ImageOutput | AudioOutput | Transcript | Report
 
 

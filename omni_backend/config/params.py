@@ -65,10 +65,6 @@ class CommonParams(Struct, frozen=True, tag=True, omit_defaults=True):
     cache_salt: Annotated[str, text(1024)] = ""
     profile: Annotated[bool, boolean] = False
     lora: Annotated[str | None, text(64)] = None
-    load_lora: Annotated[str | None, text(4096)] = None
-    unload_lora: Annotated[bool, boolean] = False
-    describe: Annotated[bool, boolean] = False
-    list_inputs: Annotated[bool, boolean] = False
 
 
 class TextParams(CommonParams, frozen=True):
@@ -93,7 +89,6 @@ class TextParams(CommonParams, frozen=True):
     prompt_token_ids: Annotated[tuple[int, ...], _token_ids(1 << 20)] = ()
     add_special_tokens: Annotated[bool | None, boolean] = None
     truncate_prompt_tokens: Annotated[int | None, integer(-1, 1 << 24)] = None
-    tokenize: Annotated[bool, boolean] = False
     response_format: Annotated[StructuredOutput | None, structured.response_format] = None
     structured_outputs: Annotated[StructuredOutput | None, structured.structured_outputs] = None
     # For a chat.
@@ -154,7 +149,6 @@ class VideoParams(ImageParams, frozen=True):
     fps: Annotated[float | None, number(1, 120)] = None
     guidance_scale_2: Annotated[float | None, number(0, 100)] = None
     output_format: Annotated[str, choice("mp4", "webm", "apng")] = "mp4"
-    validate_only: Annotated[bool, boolean] = False
 
 
 class SpeechParams(TextParams, frozen=True):
@@ -170,7 +164,6 @@ class SpeechParams(TextParams, frozen=True):
     transcription_prompt: Annotated[str, text(8192)] = ""
     transcription_temperature: Annotated[float, number(0, 2)] = 0.0
     timestamps: Annotated[str | None, choice("segment", "word")] = None
-    list_voices: Annotated[bool, boolean] = False
     modalities: Annotated[tuple[str, ...], _modalities("text", "audio")] = ("text", "audio")
 
 

@@ -12,7 +12,15 @@ from msgspec.structs import replace
 
 from omni_backend.config.chat import Message, parse_messages
 from omni_backend.config.fields import FieldError, boolean, checks_of, parse_fields, parse_json
-from omni_backend.config.params import FOR_TEXT, MAX_PROMPT_BYTES, ImageParams, SpeechParams, TextParams, VideoParams
+from omni_backend.config.params import (
+    FOR_TEXT,
+    MAX_PROMPT_BYTES,
+    ImageParams,
+    SpeechParams,
+    TextParams,
+    VideoParams,
+    request_checks,
+)
 from omni_backend.config.request_defaults import ALTERNATIVES, with_defaults
 from omni_backend.config.structured import functions_of
 from omni_backend.errors import invalid, shown
@@ -24,7 +32,7 @@ MAX_VERBATIM_CHARACTERS = 4096
 RETURNS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
 CHECKPOINT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # which it may have its own of
 _FOR_CHAT = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "truncation")
-_FOR_ANSWERS = (*_FOR_CHAT, "response_format", "structured_outputs", "tokenize")
+_FOR_ANSWERS = (*_FOR_CHAT, "response_format", "structured_outputs")
 _FOR_EDITS = ("strength", "img_guidance_scale", "max_input_image_size")
 _FOR_HEARING = ("translate", "transcription_prompt", "transcription_temperature", "timestamps")
 _FOR_DRAWING = (
@@ -85,13 +93,33 @@ class Query(Struct, frozen=True, omit_defaults=True):
         return len(self.prompt) + files + sum(message.size for message in self.messages)
 
 
+class Describe(Struct, frozen=True):
+    """Asks a public model for its pipeline's names, adapters and roles."""
+
+
+class UnloadAdapter(Struct, frozen=True):
+    """Asks a public model to forget an adapter that was loaded while it served."""
+
+    name: str | None
+
+
+class LoadAdapter(Struct, frozen=True):
+    """Asks a public model to run a query with a new adapter, and to keep the adapter if the query succeeds."""
+
+    path: str  # inside `lora_folder`
+    query: Query  # whose `lora` is the adapter's name
+
+
+ClientMessage = Query | Describe | UnloadAdapter | LoadAdapter
+
+
 def parse_query(
     kind: type[TextParams] | type[ImageParams],
     tensors: Mapping[str, Sequence[object]],
     parameters: str,
     decoupled: bool,
     defaults: Mapping[str, Any] | None = None,
-) -> Query:
+) -> ClientMessage:
     """Parses and checks a request.
 
     `tensors` has each input's elements, `parameters` is the JSON of the request's own parameters, and `defaults` are
@@ -121,20 +149,59 @@ def _parse(
     parameters: str,
     decoupled: bool,
     defaults: Mapping[str, Any],
-) -> Query:
+) -> ClientMessage:
     values = _values(tensors, parameters)
     # Triton's vLLM backend documents `stream` among the parameters as well as a tensor.
     in_values = parse_fields({"stream": boolean}, {"stream": values.pop("stream", None)})
     stream = bool(tensors["stream"][0]) if "stream" in tensors else in_values.get("stream", decoupled)
     if stream and not decoupled:
         raise FieldError("stream", "this model gives one response; use the model whose name ends in _stream")
-    params = kind(**parse_fields(checks_of(kind), values))
-    if params.describe or params.unload_lora or getattr(params, "list_voices", False):
-        return Query(params, 0)
+    checked = parse_fields(request_checks(kind), values)
+    if checked.get("unload_lora"):
+        return UnloadAdapter(checked.get("lora"))
+    if checked.get("describe"):
+        return Describe()
+    params = _params_of(kind, checked)
+    admin = _stage_admin(checked)
+    if isinstance(admin, ListVoices):  # it needs no prompt
+        query = Query(params, seed=0, admin=admin)
+    else:
+        query = _parse_prompted(params, admin, tensors, values, defaults, stream=stream, decoupled=decoupled)
+    if "load_lora" in checked:
+        return LoadAdapter(checked["load_lora"], query)
+    return query
+
+
+def _params_of(kind: type[TextParams] | type[ImageParams], checked: Mapping[str, Any]) -> TextParams | ImageParams:
+    """Makes the sampling parameters, which leave out the administrative ones."""
+    return kind(**{name: value for name, value in checked.items() if name in checks_of(kind)})
+
+
+def _stage_admin(checked: Mapping[str, Any]) -> StageAdmin | None:
+    if checked.get("list_voices"):
+        return ListVoices()
+    if checked.get("list_inputs"):
+        return ListInputs()
+    if checked.get("tokenize"):
+        return Tokenize()
+    if checked.get("validate_only"):
+        return Validate()
+    return None
+
+
+def _parse_prompted(
+    params: TextParams | ImageParams,
+    admin: StageAdmin | None,
+    tensors: Mapping[str, Sequence[object]],
+    values: Mapping[str, object],
+    defaults: Mapping[str, Any],
+    stream: bool,
+    decoupled: bool,
+) -> Query:
     session = _session(tensors, params, decoupled)
     chat = "messages" in tensors or bool(session) or isinstance(params, SpeechParams)
     if defaults:
-        params = _fill_in(kind, values, defaults, chat=chat, has_image="image" in tensors)
+        params = _fill_in(type(params), values, defaults, chat=chat, has_image="image" in tensors)
     if isinstance(params, ImageParams):
         _check_image(params, stream)
 
@@ -158,6 +225,8 @@ def _parse(
     if isinstance(params, TextParams):
         _check_text(params, chat, prompt)
     if isinstance(params, SpeechParams):
+        if isinstance(admin, Tokenize) and (params.verbatim or params.transcribe):
+            raise FieldError("tokenize", "cannot go with verbatim or transcribe")
         _check_speech(params, messages, session)
     return Query(
         params,
@@ -173,6 +242,7 @@ def _parse(
         chat=chat,
         given=tuple(name for name in CHECKPOINT_DEFAULTS if values.get(name) is not None or name in defaults),
         mask=_file("mask", tensors["mask"][0]) if "mask" in tensors else None,
+        admin=admin,
     )
 
 
@@ -184,11 +254,11 @@ def _fill_in(
     has_image: bool,
 ) -> TextParams | ImageParams:
     """Applies those defaults that have an effect on this request, so that none of the others gets it refused."""
-    values = parse_fields(checks_of(kind), with_defaults(own, defaults))
-    for name in _without_effect(kind(**values), chat, has_image):
+    values = parse_fields(request_checks(kind), with_defaults(own, defaults))
+    for name in _without_effect(_params_of(kind, values), chat, has_image):
         if own.get(name) is None:
             values.pop(name, None)
-    params = kind(**values)
+    params = _params_of(kind, values)
     if isinstance(params, TextParams):
         if "max_tokens" in defaults and own.get("max_tokens") is None and own.get("fit_max_tokens") is None:
             params = replace(params, fit_max_tokens=True)

@@ -9,7 +9,6 @@ from typing import Any
 from msgspec import structs
 
 from omni_backend import metrics
-from omni_backend.config.params import VideoParams
 from omni_backend.config.settings import TransferConfig
 from omni_backend.errors import Code, RequestError, as_request_error
 from omni_backend.executor.interface import Identity
@@ -20,7 +19,6 @@ from omni_backend.messages import (
     Abort,
     Accepted,
     Add,
-    AudioOutput,
     Command,
     Detach,
     Event,
@@ -29,6 +27,7 @@ from omni_backend.messages import (
     Handoff,
     Opened,
     Output,
+    Playable,
     Release,
     Report,
     Retry,
@@ -144,7 +143,7 @@ class StageCore:
         try:
             self.scheduler.accept(entry)
         except RequestError as error:
-            self._post(caller, Failed(add.id, error.code, error.message))
+            self._post(caller, Failed.of(add.id, error))
             return None
         try:
             if (add.ticket is not None) != self.identity.role.consumes:
@@ -177,10 +176,6 @@ class StageCore:
             self.fail(entry, error, now)
         else:
             entry.task = task
-            params = entry.add.query.params
-            if isinstance(params, VideoParams) and params.validate_only and not entry.add.transfer_id:
-                self.tell(entry, Report(), now, last=True)  # it has passed the checks of the last stage on its route
-                return
             if not (job.rows or job.steps or entry.add.spoken):
                 entry.due += self._grace
             self._pump(entry, now)
@@ -194,7 +189,7 @@ class StageCore:
         if self._end(entry, now):
             if error.code is Code.INTERNAL:
                 log.error("request %s: %s", entry.add.query.id, error.message)
-            self._post(entry.caller, Failed(entry.id, error.code, error.message, retry))
+            self._post(entry.caller, Failed.of(entry.id, error, retry))
 
     def abort(self, request_id: str, now: float) -> None:
         self.outboxes.close(request_id)
@@ -283,9 +278,9 @@ class StageCore:
             if result.output is not None or (result.done and not (produces and entry.add.transfer_id)):
                 deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None, entry.gaps))
                 entry.gaps = []
-                if isinstance(result.output, AudioOutput):
+                if isinstance(result.output, Playable):
                     starts = max(entry.due, now) if entry.heard else now
-                    entry.due = starts + len(result.output.samples) / 2 / result.output.rate
+                    entry.due = starts + result.output.seconds
                     entry.heard = True
             if result.chunks or result.done:
                 self.outboxes.put(entry.id, result.chunks, last=result.done)

@@ -39,15 +39,9 @@ class Adapters:
     def names(self) -> list[str]:
         return [*self._fixed, *self._loaded()]
 
-    def resolve(self, query: Query, check: Callable[[], None] = lambda: None) -> Query:
-        """Adds the location of the request's adapter.
-
-        With `load_lora` this copies and hashes the files, so it belongs in `submit_load`. It calls `check` as it
-        goes, which raises to stop it.
-        """
+    def resolve(self, query: Query) -> Query:
+        """Adds the location of the request's adapter."""
         name = query.params.lora
-        if query.params.load_lora is not None:
-            return replace(query, adapter=self._load(name, query.params.load_lora, check))
         if not name or name in self._fixed:
             return query
         adapter = self._loaded().get(name)
@@ -67,7 +61,7 @@ class Adapters:
 
     def keep(self, query: Query) -> None:
         """Names the adapter that a request has loaded. The request has ended well, so the stages can take it."""
-        if query.params.load_lora is not None and query.params.lora and query.adapter:
+        if query.params.lora and query.adapter:
             with self._changing() as loaded:
                 if replaced := loaded.get(query.params.lora):
                     note_use(Path(replaced.copy))
@@ -86,7 +80,11 @@ class Adapters:
         if self._own_store:
             self._own_store.cleanup()
 
-    def _load(self, name: str | None, path: str, check: Callable[[], None]) -> LoadedAdapter:
+    def load(self, name: str | None, path: str, check: Callable[[], None]) -> LoadedAdapter:
+        """Copies and hashes an adapter's files. That is slow, so it belongs in `submit_load`.
+
+        It calls `check` as it goes, which raises to stop it.
+        """
         if self._config is None or self._config.lora_folder is None:
             raise invalid("load_lora", "this pipeline has no lora_folder")
         if not name or not name.isprintable() or name in self._fixed:

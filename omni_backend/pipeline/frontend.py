@@ -7,7 +7,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from heapq import nsmallest
 from operator import attrgetter
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from omni_backend import metrics
 from omni_backend.config.migrations import fit_to_export
-from omni_backend.config.query import Query, parse_query
+from omni_backend.config.query import Describe, LoadAdapter, Query, UnloadAdapter, parse_query
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import Code, RequestError, as_request_error, invalid
@@ -126,21 +126,20 @@ class Frontend:
             return
         request_id = re.sub(r"[^\w.:-]", "?", request_id[:128], flags=re.A) or secrets.token_hex(12)
         try:
-            query = parse_query(self._pipeline.params, tensors, parameters, self._decoupled, self._request_defaults)
-            query = replace(query, id=request_id)
-            if query.params.unload_lora:
-                self.adapters.unload(query.params.lora)
-            if query.params.describe or query.params.unload_lora:
-                return client.send({"stats": strings(json.dumps(self._description()))}, last=True)
-            if self.outputs is not None:
-                query = fit_to_export(query, self.outputs)
-            if query.params.profile and not any(stage.profiler for stage in self._pipeline.stages.values()):
-                raise invalid("profile", "no stage of this server has the profiler setting")
-            if query.params.load_lora is not None:
-                return self.adapters.submit_load(partial(self._load_adapter, query, client, trace))
-            query = self.adapters.resolve(query)
-            with self._lock:
-                self._submit(query, client, trace)
+            message = parse_query(self._pipeline.params, tensors, parameters, self._decoupled, self._request_defaults)
+            match message:
+                case Query():
+                    query = self.adapters.resolve(self._fit_to_server(message, request_id))
+                    with self._lock:
+                        self._submit(query, client, trace)
+                case LoadAdapter():
+                    query = self._fit_to_server(message.query, request_id)
+                    self.adapters.submit_load(partial(self._load_adapter, message.path, query, client, trace))
+                case UnloadAdapter():
+                    self.adapters.unload(message.name)
+                    self._describe(client)
+                case Describe():
+                    self._describe(client)
         except RequestError as error:
             self._refuse(client, request_id, error)
 
@@ -253,7 +252,16 @@ class Frontend:
             if replica_id in self._links:
                 self._router.on_news(replica_id, reply)
 
-    def _load_adapter(self, query: Query, client: Client, trace: Trace | None) -> None:
+    def _fit_to_server(self, query: Query, request_id: str) -> Query:
+        """Gives a query its id, and refuses it if this server was not set up for it."""
+        query = replace(query, id=request_id)
+        if self.outputs is not None:
+            query = fit_to_export(query, self.outputs)
+        if query.params.profile and not any(stage.profiler for stage in self._pipeline.stages.values()):
+            raise invalid("profile", "no stage of this server has the profiler setting")
+        return query
+
+    def _load_adapter(self, path: str, query: Query, client: Client, trace: Trace | None) -> None:
         """Submits a request with `load_lora` once its files have been copied. It runs on the adapters' thread."""
 
         def check() -> None:
@@ -263,9 +271,9 @@ class Frontend:
                 raise RequestError(Code.CANCELLED, CANCELLED.message)
 
         try:
-            query = self.adapters.resolve(query, check)
+            query = replace(query, adapter=self.adapters.load(query.params.lora, path, check))
             with self._lock:
-                self._submit(query, client, trace)
+                self._submit(query, client, trace, on_success=partial(self.adapters.keep, query))
         except Exception as error:
             self._refuse(client, query.id, as_request_error(error))
 
@@ -275,7 +283,7 @@ class Frontend:
         self.record(metrics.OUTCOMES, 1, outcome=outcome)
         log.info("request %s %s: %s", request_id, outcome, for_log(error))
 
-    def _description(self) -> dict[str, Any]:
+    def _describe(self, client: Client) -> None:
         pipeline = self._pipeline
         description: dict[str, Any] = {
             "served_model_name": pipeline.served_model_name,
@@ -287,7 +295,7 @@ class Frontend:
             for stage in self._stages:
                 if stage.role in (Role.DRAW, Role.DENOISE, Role.DIFFUSE):
                     description["denoising_replicas"] = len(stage.serving)
-        return description
+        client.send({"stats": strings(json.dumps(description))}, last=True)
 
     def _connect(self) -> None:
         """Not before the first request: until all models have loaded, Triton refuses calls between them."""
@@ -318,7 +326,9 @@ class Frontend:
                 for link in self._links.values():
                     link.wake()
 
-    def _submit(self, query: Query, client: Client, trace: Trace | None) -> None:
+    def _submit(
+        self, query: Query, client: Client, trace: Trace | None, on_success: Callable[[], None] | None = None
+    ) -> None:
         # We write before we read, and so does whoever drains or admits elsewhere. So neither misses the other.
         self._submitting = query.params.n
         try:
@@ -333,7 +343,7 @@ class Frontend:
                     client.send({"stats": strings("{}")}, last=True)
                     return
                 query = turn.query
-            exchange = RequestHandler(self, query, client, turn, trace)
+            exchange = RequestHandler(self, query, client, turn, trace, on_success)
             exchange.request = self._router.submit(query, exchange, now, self._standing.admitted_elsewhere())
             self._exchanges.add(exchange)
             if turn:

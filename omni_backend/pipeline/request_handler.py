@@ -10,7 +10,6 @@ from omni_backend.config.query import Query
 from omni_backend.errors import Code, Reason, RequestError
 from omni_backend.host.logs import without_user_text
 from omni_backend.messages import Payload, Stats, TextOutput
-from omni_backend.pipeline.adapters import Adapters
 from omni_backend.pipeline.conversations import Turn
 from omni_backend.pipeline.responses import ResponseBuilder, Tensors
 from omni_backend.pipeline.router import PipelineRequest, StageRequest, Visit
@@ -38,7 +37,6 @@ class Client(Protocol):
 
 class Owner(Protocol):
     record: metrics.Recorder
-    adapters: Adapters
 
     def ending(self) -> None:
         """A last response is about to be sent."""
@@ -51,13 +49,22 @@ class RequestHandler:
 
     request: PipelineRequest
 
-    def __init__(self, owner: Owner, query: Query, client: Client, turn: Turn | None, trace: Trace | None) -> None:
+    def __init__(
+        self,
+        owner: Owner,
+        query: Query,
+        client: Client,
+        turn: Turn | None,
+        trace: Trace | None,
+        on_success: Callable[[], None] | None,
+    ) -> None:
         self.turn = turn
         self.checked_at = 0.0
         self.stopped_by: RequestError | None = None  # then its work should stop too
         self._owner = owner
         self._client = client
         self._trace = trace
+        self._on_success = on_success
         self._responses = ResponseBuilder(query)
         self._answered = False
 
@@ -74,7 +81,8 @@ class RequestHandler:
 
     def finish(self, stats: dict[str, Stats]) -> None:
         more = {"id": self.request.query.id} | ({"turn": self.turn.number} if self.turn else {})
-        self._owner.adapters.keep(self.request.query)
+        if self._on_success:
+            self._on_success()
         self._owner.ending()
         self._send(self._responses.finish(stats, **more), last=True)
         if self.stopped_by:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from omni_backend.config.params import ImageParams, SpeechParams, TextParams, VideoParams
-from omni_backend.config.query import Query
+from omni_backend.config.params import ImageParams, SpeechParams
+from omni_backend.config.query import ListInputs, ListVoices, Query, Tokenize, Validate
 from omni_backend.config.roles import Role
 from omni_backend.errors import invalid
 
@@ -17,15 +17,15 @@ _READS_PROMPT = (Role.GENERATE, Role.PREFILL, Role.DRAW, Role.ENCODE)
 def route(roles: Sequence[Role], query: Query) -> list[int]:
     """Neighbours, in order. Raises if the request asks for what none of them does."""
     params = query.params
-    if params.list_inputs:
+    if isinstance(query.admin, ListInputs):
         return _first(roles, _READS_PROMPT, "list_inputs", "answers a prompt")
     if isinstance(params, ImageParams) and params.answers:
         return [0]
-    if isinstance(params, TextParams) and params.tokenize:
+    if isinstance(query.admin, Tokenize):
         return _first(roles, _WRITES, "tokenize", "writes")
-    if isinstance(params, SpeechParams) and params.list_voices:
+    if isinstance(query.admin, ListVoices):
         return _first(roles, _SOUND, "list_voices", "speaks")
-    if isinstance(params, VideoParams) and params.validate_only:
+    if isinstance(query.admin, Validate):
         return [index for index, role in enumerate(roles) if role is not Role.RENDER]
     if not isinstance(params, SpeechParams):
         return list(range(len(roles)))

@@ -1,5 +1,6 @@
 """What a stage that answers a chat or goes on from a prompt has beyond writing: templates, grammars and tools."""
 
+from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from omni_backend.config.query import CHECKPOINT_DEFAULTS, Query
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError, invalid, warn
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.messages import Add, Answered
+from omni_backend.messages import Add
 from omni_backend.runners.answers import Answers
 from omni_backend.runners.autoregressive import GenerationState, TextGenerator
 from omni_backend.text.chat_template import ChatTemplate, read_template
@@ -58,6 +59,20 @@ class LanguageModel(TextGenerator):
     def warm_up(self) -> None:
         self._answers.warm_up()
 
+    @abstractmethod
+    def prompt_tokens(self, query: Query) -> Sequence[int]:
+        """Returns the tokens of the prompt that `prepare` would give the model."""
+
+    def describe_prompt(self, query: Query) -> dict[str, Any]:
+        """Answers the message `Tokenize`."""
+        tokens = list(self.prompt_tokens(query))
+        return {
+            "tokens": tokens,
+            "token_strs": self.tokenizer.convert_ids_to_tokens(tokens),
+            "prompt": self.vocabulary.whole_text(tokens),
+            "max_model_len": self.max_model_len,
+        }
+
     def chat_tokens(
         self, messages: Sequence[Message], params: TextParams, mark_media: Callable[[Message], Message] | None = None
     ) -> list[int]:
@@ -86,7 +101,7 @@ class LanguageModel(TextGenerator):
         return kept
 
     def finish_prompt(self, tokens: Sequence[int], params: TextParams) -> Sequence[int]:
-        """Cuts it, if that is asked for. A request for only its tokens ends here."""
+        """Applies `truncate_prompt_tokens`."""
         if (most := params.truncate_prompt_tokens) is not None:
             most = (
                 max(self.max_model_len - (1 if params.fit_max_tokens else params.max_tokens), 1) if most < 0 else most
@@ -94,10 +109,6 @@ class LanguageModel(TextGenerator):
             if len(tokens) > most:
                 warn("truncate_prompt_tokens", f"the prompt's first {len(tokens) - most} tokens were left out")
             tokens = tokens[-most:]
-        if params.tokenize:
-            names = self.tokenizer.convert_ids_to_tokens(list(tokens))
-            text = self.vocabulary.whole_text(tokens)
-            raise Answered(tokens=list(tokens), token_strs=names, prompt=text, max_model_len=self.max_model_len)
         return tokens
 
     def start(self, add: Add, params: TextParams, prompt: Sequence[int], writes: bool = True) -> GenerationState:

@@ -11,7 +11,7 @@ from omni_backend.config.params import SpeechParams
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
 from omni_backend.executor.result import Result
-from omni_backend.messages import Add, Answered, AudioOutput, Report
+from omni_backend.messages import Add, AudioOutput, Report
 from omni_backend.runners.base import Batch, Runner
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.text.clauses import Clauses
@@ -58,8 +58,6 @@ class SpeechRunner(Runner[SpeechState]):
 
     def prepare(self, add: Add) -> tuple[RequestSpec, SpeechState]:
         assert isinstance(add.query.params, SpeechParams)
-        if add.query.params.list_voices:
-            raise Answered(voices=list(self.voices))
         voice = self.voice(add.query.params)
         if add.source is not None:
             return RequestSpec((), step_tokens=1), SpeechState(voice, deque(), False, len(add.spoken))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from omni_backend.errors import invalid
+from omni_backend.errors import invalid, too_long
 from omni_backend.kv.layout import pages_for
 from omni_backend.scheduler.request import RequestSpec
 
@@ -43,11 +43,14 @@ class Limits:
             if not (length or index or job.grows):  # an unguided row may be empty
                 raise invalid(field, "is empty")
             if length > self.max_model_len:
-                raise invalid(field, f"has {length} tokens, and max_model_len is {self.max_model_len}")
+                raise too_long(
+                    field, f"has {length} tokens, and max_model_len is {self.max_model_len}", self.max_model_len
+                )
             if length + job.max_new_tokens > self.max_model_len:
-                raise invalid(
+                raise too_long(
                     "max_tokens",
                     f"{job.max_new_tokens} and the prompt's {length} exceed the max_model_len of {self.max_model_len}",
+                    self.max_model_len,
                 )
             longest = max((span.end - span.start for span in seq.spans), default=0)
             if job.imported is None and longest > self.max_num_batched_tokens:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from omni_backend.errors import Code, RequestError, invalid
+from omni_backend.errors import Reason, invalid, unavailable
 from omni_backend.kv.layout import pages_for
 from omni_backend.kv.pool import PagePool, Reservation, Use
 from omni_backend.kv.sequences import extend_hashes
@@ -72,7 +72,7 @@ class Scheduler(Generic[R]):
         over = len(self.requests) - self.limits.max_num_seqs - self.limits.max_queue_size
         # One that has ended, and that only a step still has, must not cost its client's next request its place.
         if over >= 0 and over >= sum(r.state is State.DRAINING and r.in_flight > 0 for r in self.requests.values()):
-            raise RequestError(Code.UNAVAILABLE, f"the queue is full (max_queue_size is {self.limits.max_queue_size})")
+            raise unavailable(f"the queue is full (max_queue_size is {self.limits.max_queue_size})", Reason.QUEUE_FULL)
         self.requests[request.id] = request
 
     def enqueue(self, request: R, job: RequestSpec, now: float) -> None:

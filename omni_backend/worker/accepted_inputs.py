@@ -62,7 +62,7 @@ def accepted_inputs(parts: Parts, add: Add) -> dict[str, Any]:
     def accepts(query: Query) -> bool:
         return _accepts(parts, replace(add, query=query))
 
-    params = replace(add.query.params, lora=None, load_lora=None)
+    params = replace(add.query.params, lora=None)
     if not isinstance(params, ImageParams):
         return {"inputs": [inputs for inputs in TEXT_INPUTS if accepts(_text_query(params, inputs))]}
 

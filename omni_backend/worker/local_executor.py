@@ -6,23 +6,34 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 from weakref import WeakValueDictionary
 
 from omni_backend.config.params import TextParams
-from omni_backend.config.query import Query
-from omni_backend.errors import Code, RequestError, as_request_error, collecting_warnings
+from omni_backend.config.query import ListInputs, ListVoices, Query, Tokenize, Validate
+from omni_backend.errors import Code, RequestError, as_request_error, collecting_warnings, invalid
 from omni_backend.executor.interface import Listener, Prepared
 from omni_backend.executor.result import Deferred, Result
 from omni_backend.host.work_queue import WorkQueue
 from omni_backend.media.inputs import SharedInputs
-from omni_backend.messages import Add, Answered, Payload, Report
+from omni_backend.messages import Add, Payload, Report
 from omni_backend.sampling.grammar import may_need_grammar
 from omni_backend.scheduler.output import ScheduledRequest
+from omni_backend.scheduler.request import RequestSpec
 from omni_backend.worker.accepted_inputs import accepted_inputs
 from omni_backend.worker.build import Parts
 
 GRAMMAR_THREADS = 8  # they mostly wait for a child process, and a slow grammar keeps one for seconds
+
+
+@runtime_checkable
+class _Tokenizes(Protocol):
+    def describe_prompt(self, query: Query) -> dict[str, Any]: ...
+
+
+@runtime_checkable
+class _HasVoices(Protocol):
+    voices: Sequence[str]
 
 
 @dataclass(eq=False)
@@ -157,7 +168,7 @@ class LocalExecutor:
         if isinstance(query.params, TextParams) and may_need_grammar(query.params):
             return self._compiling
         has_files = query.images or any(message.images or message.audio for message in query.messages)
-        if has_files or query.adapter or query.params.list_inputs:
+        if has_files or query.adapter or isinstance(query.admin, ListInputs):
             return self._decoding
         return self._preparing
 
@@ -177,16 +188,35 @@ class LocalExecutor:
         outcome: Prepared | RequestError
         try:
             with request.inputs.reading(go_on, request.add.query.params.n), collecting_warnings() as warnings:
-                if request.add.query.params.list_inputs:
-                    raise Answered(**accepted_inputs(self._parts, request.add))
-                self._reserve_adapter(request.add)
-                job, request.task = self._worker.runner.prepare(request.add)
-            outcome = Prepared(job, request.needs_input, Report(tuple(warnings)) if warnings else None)
-        except Answered as answer:
-            outcome = Prepared(None, False, Report(tuple(warnings), answer.facts))
+                answer = self._job_or_answer(request)
+            if isinstance(answer, RequestSpec):
+                report = Report(tuple(warnings)) if warnings else None
+                outcome = Prepared(job=answer, needs_input=request.needs_input, report=report)
+            else:
+                outcome = Prepared(job=None, needs_input=False, report=Report(tuple(warnings), answer))
         except Exception as error:
             outcome = as_request_error(error)
         self._listener.prepared(request_id, outcome)
+
+    def _job_or_answer(self, request: _Request) -> RequestSpec | dict[str, Any]:
+        """Returns the work to schedule, or the whole answer to an administrative message, which needs no step."""
+        add = request.add
+        admin = add.query.admin
+        runner = self._worker.runner
+        if isinstance(admin, ListInputs):
+            return accepted_inputs(self._parts, add)
+        self._reserve_adapter(add)
+        if isinstance(admin, ListVoices):
+            return {"voices": list(runner.voices) if isinstance(runner, _HasVoices) else []}
+        if isinstance(admin, Tokenize):
+            if not isinstance(runner, _Tokenizes):
+                raise invalid("tokenize", "is not supported by this model")
+            return runner.describe_prompt(add.query)
+        job, request.task = runner.prepare(add)
+        if isinstance(admin, Validate) and not add.transfer_id:  # this is the last stage on the request's route
+            self._parts.limits.check(job, self._parts.pages)
+            return {}
+        return job
 
     def _reserve_adapter(self, add: Add) -> None:
         def in_use() -> set[str]:

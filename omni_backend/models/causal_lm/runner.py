@@ -47,7 +47,7 @@ class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
         self.weight_bytes = decoder.weight_bytes
 
     def prepare(self, add: Add) -> tuple[RequestSpec, GenerationState]:
-        seq = add.seqs[0].tokens if add.seqs else (*self._tokenize(add.query), *add.delivered)
+        seq = add.seqs[0].tokens if add.seqs else (*self.prompt_tokens(add.query), *add.delivered)
         return self._job(add, seq, seq[: len(seq) - len(add.delivered)])
 
     def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> SamplerOutput:
@@ -104,7 +104,7 @@ class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
         )
         return job, task
 
-    def _tokenize(self, query: Query) -> Sequence[int]:
+    def prompt_tokens(self, query: Query) -> Sequence[int]:
         params = query.params
         assert isinstance(params, TextParams)
         if query.images or any(message.images for message in query.messages):

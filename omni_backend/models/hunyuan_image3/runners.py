@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from omni_backend.config.params import ImageParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
-from omni_backend.errors import invalid
+from omni_backend.errors import invalid, too_long
 from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import open_weights, placed
@@ -77,7 +77,8 @@ class HunyuanPrompt(PrefillRunner):
         draft = Draft(params, seqs, dict(zip(digests, images, strict=True)))
         length = len(template.answer(seqs, SQUARE).guided) + params.writes
         if (room := self.max_model_len - length) < params.writes:
-            raise invalid("text_input", f"has {length} tokens, and max_model_len is {self.max_model_len}")
+            cause = f"has {length} tokens, and max_model_len is {self.max_model_len}"
+            raise too_long("text_input", cause, self.max_model_len)
         if not params.writes:
             return self._answer(draft, ratio)
         if (params.max_tokens or 0) > room:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 
 from omni_backend.config.chat import Message
-from omni_backend.errors import invalid
+from omni_backend.errors import invalid, too_long
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.audio import MAX_SECONDS, read_recording
 from omni_backend.media.images import read_image
@@ -49,7 +49,8 @@ class Senses:
                 count = media.offsets.shape[1]
                 if media.end > limit:
                     field = "audio" if media.grid is None else "image"
-                    raise invalid(field, f"takes the prompt to {media.end} tokens, and max_model_len is {limit}")
+                    cause = f"takes the prompt to {media.end} tokens, and max_model_len is {limit}"
+                    raise too_long(field, cause, int(limit))
             prompt.tokens += [token] * count
         return prompt
 

@@ -19,7 +19,7 @@ from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.executor.result import Result
 from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.messages import Add, Answered
+from omni_backend.messages import Add
 from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
 from omni_backend.models.qwen3_omni.predictor import TOP_P, Predictor
 from omni_backend.ops.device import Placement, download, upload
@@ -137,19 +137,17 @@ class Talker(OverlappingRunner[TalkerState]):
         self._forbidden = torch.zeros(len(tables[0].weight), device=placement.device)
         self._forbidden[-SPECIAL_CODES:] = -torch.inf
         self._forbidden[self._config.codec_eos_token_id] = 0
-        self._voices = sorted(self._config.speaker_id, key=lambda name: name != "ethan")  # transformers' default
+        self.voices = sorted(self._config.speaker_id, key=lambda name: name != "ethan")  # transformers' default
 
     def prepare(self, add: Add) -> tuple[RequestSpec, TalkerState]:
         params, config = add.query.params, self._config
         assert isinstance(params, SpeechParams)
-        if params.list_voices:
-            raise Answered(voices=self._voices)
         if params.speed != 1:
             raise invalid("speed", "this model speaks at one speed")
         heat = params.voice_temperature
         if heat is None:
             heat = 0.0 if params.temperature < GREEDY_BELOW else 0.9
-        voice = config.speaker_id[choose_voice(params.voice, self._voices)]
+        voice = config.speaker_id[choose_voice(params.voice, self.voices)]
         thinking = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]
         task = TalkerState(
             SamplingState(

@@ -16,6 +16,7 @@ from omni_backend.attention.cache import KVCache
 from omni_backend.attention.metadata import Ints, last_of
 from omni_backend.config.chat import Message
 from omni_backend.config.params import SpeechParams
+from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
@@ -91,9 +92,6 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         params = add.query.params
         messages = add.query.messages
         assert isinstance(params, SpeechParams)
-        for name in ("prompt_logprobs", "truncate_prompt_tokens"):
-            if getattr(params, name) is not None:
-                raise invalid(name, "is not supported by this model")
         script = []
         if params.verbatim:
             words = messages[0].content
@@ -104,15 +102,25 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         if add.seqs:  # a profile run
             prompt = Prompt(list(add.seqs[0].tokens), [])
         else:
-            query = replace(add.query, messages=messages)
-            kept = self.fitting(query, lambda some: len(self._prompt(some, params, math.inf).tokens))
-            prompt = self._prompt(kept, params, self.max_model_len)
-        task = self.start(add, params, self.finish_prompt(prompt.tokens, params))
+            prompt = self._checked_prompt(replace(add.query, params=params, messages=messages))
+        task = self.start(add, params, prompt.tokens)
         task.family = Thought(prompt, prompt.positions(np.arange(len(prompt.tokens))))
         task.script = script
         seq = SequenceSpec((*prompt.seq, *add.delivered), salt=params.cache_salt)
         inputs = encoder_inputs(prompt.media, self._tower.stack.shape)
         return RequestSpec((seq,), max_new_tokens=task.tokens_left, encoder_inputs=inputs), task
+
+    def prompt_tokens(self, query: Query) -> Sequence[int]:
+        return self._checked_prompt(query).tokens
+
+    def _checked_prompt(self, query: Query) -> Prompt:
+        params = query.params
+        assert isinstance(params, SpeechParams)
+        for name in ("prompt_logprobs", "truncate_prompt_tokens"):
+            if getattr(params, name) is not None:
+                raise invalid(name, "is not supported by this model")
+        messages = self.fitting(query, lambda some: len(self._prompt(some, params, math.inf).tokens))
+        return self._prompt(messages, params, self.max_model_len)
 
     def advance_encoder(self, task: GenerationState, position: int, blocks_done: int) -> None:
         advance_encoder(task.family.prompt.media, position, blocks_done, self._encode)

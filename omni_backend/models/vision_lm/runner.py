@@ -13,9 +13,10 @@ from omni_backend.attention.cache import KVCache
 from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, Ints
 from omni_backend.config.chat import Message
 from omni_backend.config.params import TextParams
+from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
-from omni_backend.errors import invalid
+from omni_backend.errors import invalid, too_long
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import open_weights
 from omni_backend.media.images import read_image
@@ -52,28 +53,25 @@ class VisionRunner(TextRunner):
 
     def prepare(self, add: Add) -> tuple[RequestSpec, GenerationState]:
         query = add.query
-        params = add.query.params
-        assert isinstance(params, TextParams)
-        if query.images:
-            raise invalid("image", "needs messages, so that the chat template can place it")
         if not any(message.images for message in query.messages):
-            seq = add.seqs[0].tokens if add.seqs else (*self._tokenize(query), *add.delivered)
+            seq = add.seqs[0].tokens if add.seqs else (*self.prompt_tokens(query), *add.delivered)
             tokens = [self._encoder.token if token < 0 else token for token in seq[: len(seq) - len(add.delivered)]]
             job, task = self._job(add, seq, tokens)
             task.family = Seen((), np.tile(np.arange(len(tokens)) + add.facts.get("shift", 0), (3, 1)))
             return job, task
-        for name in ("prompt_logprobs", "truncate_prompt_tokens"):
-            if getattr(params, name) is not None:
-                raise invalid(name, "cannot go with images")
-        if any(message.audio for message in query.messages):
-            raise invalid("audio", "this pipeline has no stage that transcribes")
-        messages = self.fitting(query, lambda some: len(self._prompt(some, params, math.inf).tokens))
-        prompt = self._prompt(messages, params, self.max_model_len)
-        job, task = self._job(add, (*prompt.seq, *add.delivered), self.finish_prompt(prompt.tokens, params))
+        prompt = self._prompt_with_images(query)
+        job, task = self._job(add, (*prompt.seq, *add.delivered), prompt.tokens)
         task.family = seen = Seen(prompt.media, prompt.positions(np.arange(len(prompt.tokens))))
         shift = int(seen.positions[0, -1]) + 1 - len(prompt.tokens)
         inputs = encoder_inputs(prompt.media, self._decoder.stack.shape)
         return replace(job, facts={"shift": shift}, encoder_inputs=inputs), task
+
+    def prompt_tokens(self, query: Query) -> Sequence[int]:
+        if query.images:
+            raise invalid("image", "needs messages, so that the chat template can place it")
+        if any(message.images for message in query.messages):
+            return self._prompt_with_images(query).tokens
+        return super().prompt_tokens(query)
 
     def advance_encoder(self, task: GenerationState, position: int, blocks_done: int) -> None:
         advance_encoder(task.family.media, position, blocks_done, self._encoder.encode)
@@ -81,6 +79,17 @@ class VisionRunner(TextRunner):
     def profile_media(self, task: GenerationState, tokens: int, meter: MemoryMeter, room: int) -> None:
         if not self._role.consumes:
             self._encoder.encode(self._encoder.largest(self.max_model_len))
+
+    def _prompt_with_images(self, query: Query) -> Prompt:
+        params = query.params
+        assert isinstance(params, TextParams)
+        for name in ("prompt_logprobs", "truncate_prompt_tokens"):
+            if getattr(params, name) is not None:
+                raise invalid(name, "cannot go with images")
+        if any(message.audio for message in query.messages):
+            raise invalid("audio", "this pipeline has no stage that transcribes")
+        messages = self.fitting(query, lambda some: len(self._prompt(some, params, math.inf).tokens))
+        return self._prompt(messages, params, self.max_model_len)
 
     def _prompt(self, messages: Sequence[Message], params: TextParams, limit: float) -> Prompt:
         files = [file for each in messages for file in each.images]
@@ -98,7 +107,8 @@ class VisionRunner(TextRunner):
             key = key_of(file)
             media += [replace(each, key=key) for each in own]
             if (size := size + sum(each.offsets.shape[1] for each in own)) > limit:
-                raise invalid("image", f"takes the prompt to over {size} tokens, and max_model_len is {limit}")
+                cause = f"takes the prompt to over {size} tokens, and max_model_len is {limit}"
+                raise too_long("image", cause, int(limit))
         tokens = self.encode(text, add_special_tokens=bool(params.add_special_tokens))
         end = 0
         for each in media:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.config.params import ImageParams, VideoParams
+from omni_backend.config.params import ImageParams
+from omni_backend.config.query import Validate
 from omni_backend.executor.result import Result
 from omni_backend.layers.dit.batch import DitRow
 from omni_backend.messages import Add
@@ -37,6 +38,7 @@ LARGEST_SIDE = 2560  # of a square that a GPU decodes without tiles: its tensors
 class _Encoding:
     plan: Plan
     adapter: Adapter
+    validate_only: bool
     content: bytes = b""
 
 
@@ -54,14 +56,15 @@ class EncodeRunner(Runner[_Encoding]):
         self.weight_bytes = encoder.weight_bytes + encoder.vae.weight_bytes
 
     def prepare(self, add: Add) -> tuple[RequestSpec, _Encoding]:
-        return RequestSpec((), step_tokens=1, steps=1), _Encoding(self._encoder.plan(add), self._adapters.of(add.query))
+        validate_only = isinstance(add.query.admin, Validate)
+        task = _Encoding(self._encoder.plan(add), self._adapters.of(add.query), validate_only)
+        return RequestSpec((), step_tokens=1, steps=1), task
 
     def forward(self, batch: Batch[_Encoding], cache: KVCache) -> Sequence[bytes | TensorPages]:
         return [TensorPages(scheduled, cache) if task.content else self._encode(task) for scheduled, task in batch]
 
     def _encode(self, task: _Encoding) -> bytes:
-        params = task.plan.params
-        if isinstance(params, VideoParams) and params.validate_only:
+        if task.validate_only:
             return packed({})  # the next stage only checks the plan
         return packed(self._encoder.encode(task.plan, task.adapter))
 
