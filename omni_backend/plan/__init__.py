@@ -1,1 +1,1 @@
-"""`omni plan`: replicas and bandwidth for a load, from step times and a simulation."""
+"""`omni plan` suggests replicas and bandwidth for a load, from measured step times and a simulation."""

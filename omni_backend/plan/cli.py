@@ -1,4 +1,4 @@
-"""`omni plan`."""
+"""Parses the arguments of `omni plan`, and prints its report."""
 
 import argparse
 import os
@@ -13,13 +13,16 @@ from omni_backend.config.roles import TENSORS
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.plan.search import Forecast, Planner
-from omni_backend.plan.times import read_times, write_times
+from omni_backend.plan.times import Times, read_times, write_times
 
-UTILIZATION, PROMPT_TOKENS = 0.8, 128
-UNMODELLED = {"n", "stop", "min_tokens", "fit_max_tokens", "timeout", "profile", "preview_every", "num_previews"}
+UTILIZATION = 0.8
+PROMPT_TOKENS = 128
+NOT_SIMULATED = {"n", "stop", "min_tokens", "fit_max_tokens", "timeout", "profile", "preview_every", "num_previews"}
 
 
 def _typed(check: Check) -> Check:
+    """Turns a field's check into an argparse type."""
+
     def convert(value: object) -> Any:
         try:
             return check(value)
@@ -29,10 +32,11 @@ def _typed(check: Check) -> Check:
     return convert
 
 
-def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
+    count = _typed(integer(1, 1 << 17))
+    amount = _typed(number(1e-6, 1e9))
     parser = argparse.ArgumentParser(prog="omni plan", description="Suggests replicas for a load, by simulation.")
-    add, target = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    count, amount = _typed(integer(1, 1 << 17)), _typed(number(1e-6, 1e9))
+    add = parser.add_argument
     add("pipeline", metavar="PIPELINE", help="image, text, text-split or a YAML file")
     add("--model", metavar="ID_OR_FOLDER", help="the checkpoint")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting, by its dotted key")
@@ -40,31 +44,43 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("-p", "--param", action="append", metavar="KEY=VALUE", help="of that request, such as max_tokens or height")
     add("--save-times", type=Path, metavar="FILE", help="write the measured step times")
     add("--times", type=Path, metavar="FILE", help="read step times, and measure nothing")
-    target("--rate", type=amount, help="find the fewest replicas for so many requests a second")
-    target("--devices", type=count, metavar="N", help="share out so many devices")
-    target("--clients", type=_typed(integer(1, 4096)), metavar="N", help="predict num_replicas under so many clients")
+    add_goal = parser.add_mutually_exclusive_group().add_argument
+    add_goal("--rate", type=amount, help="find the fewest replicas for this many requests a second")
+    add_goal("--devices", type=count, metavar="N", help="share out this many devices")
+    add_goal(
+        "--clients", type=_typed(integer(1, 4096)), metavar="N", help="predict what num_replicas serve to N clients"
+    )
     add("--latency", type=amount, metavar="SECONDS", help="for 95%% of the requests (default: request_timeout)")
     add("--utilization", type=_typed(number(0.01, 0.95)), help=f"the most for any stage (default: {UTILIZATION})")
+    return parser
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
     args = parser.parse_args(arguments)
-    sized = args.rate or args.devices
-    if not (sized or args.clients or args.save_times):
+    chooses_replicas = args.rate or args.devices
+    if not (chooses_replicas or args.clients or args.save_times):
         parser.error("give --rate, --devices, --clients or --save-times")
     for name in ("prompt_tokens", "param", "save_times"):
         if args.times and getattr(args, name):
             parser.error(f"--{name.replace('_', '-')}: is for measuring, and --times has its own request")
     for name in ("latency", "utilization"):
-        if getattr(args, name) and not sized:
+        if getattr(args, name) and not chooses_replicas:
             parser.error(f"--{name}: needs --rate or --devices")
-    if sized and any(setting.partition("=")[0].strip().endswith("num_replicas") for setting in args.set):
+    set_keys = [setting.partition("=")[0].strip() for setting in args.set]
+    if chooses_replicas and any(key.endswith("num_replicas") for key in set_keys):
         parser.error("--set: --rate and --devices choose num_replicas; --clients predicts for given ones")
     return args
 
 
 def _parameters(pipeline: PipelineConfig, pairs: Sequence[str]) -> dict[str, Any]:
     given = {}
-    for key, equals, value in (pair.partition("=") for pair in pairs):
-        if not equals or key in UNMODELLED:
-            raise StartError(f"--param: {shown(key)} " + ("is not simulated" if equals else "is not KEY=VALUE"))
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise StartError(f"--param: {shown(key)} is not KEY=VALUE")
+        if key in NOT_SIMULATED:
+            raise StartError(f"--param: {shown(key)} is not simulated")
         given[key] = value
     try:
         return parse_fields(checks_of(pipeline.params), given)
@@ -72,49 +88,64 @@ def _parameters(pipeline: PipelineConfig, pairs: Sequence[str]) -> dict[str, Any
         raise StartError(f"--param: {error}") from None
 
 
-def _figure(value: float) -> str:
+def _rounded(value: float) -> str:
     return f"{value:.3g}" if value < 999 else f"{value:,.0f}"
 
 
-def _bandwidth(rate: float) -> str:
-    return f"{_figure(rate / 1e9)} GB/s" if rate >= 1e9 else f"{_figure(rate / 1e6)} MB/s"
+def _bandwidth(bytes_per_second: float) -> str:
+    if bytes_per_second >= 1e9:
+        return f"{_rounded(bytes_per_second / 1e9)} GB/s"
+    return f"{_rounded(bytes_per_second / 1e6)} MB/s"
+
+
+def _peak_requests(forecast: Forecast, clients: int | None) -> float:
+    """Estimates the most requests that are in the pipeline at once."""
+    if clients:
+        return clients
+    usual = forecast.rate * forecast.p95
+    return usual + 3 * usual**0.5  # three standard deviations of Poisson arrivals
 
 
 def report(planner: Planner, forecast: Forecast, clients: int | None = None) -> str:
-    pipeline, times, kv = planner.pipeline, planner.times, forecast.kv_bytes * forecast.rate
-    table = ["| Stage | Replicas | Devices | Utilization | KV for each replica |", "|---" * 5 + "|"]
-    stages = list(zip(pipeline.stages.items(), forecast.replicas, planner.capacities, strict=True))
-    present, settings = clients or forecast.rate * forecast.p95, []
-    present += 0 if clients else 3 * present**0.5  # for the chance peaks
-    for (name, config), replicas, capacity in stages:
-        moved = f"{_bandwidth(kv / replicas)} {'in' if pipeline.role(name).consumes else 'out'}" if kv else "none"
-        load = min(forecast.rate / capacity / replicas, 1)
-        table.append(f"| {name} | {replicas} | {replicas * config.parallel.ranks} | {load:.0%} | {moved} |")
+    pipeline = planner.pipeline
+    kv_rate = forecast.kv_bytes * forecast.rate
+    peak_requests = _peak_requests(forecast, clients)
+    table = ["| Stage | Replicas | Devices | Utilization | KV for each replica |", "|---|---|---|---|---|"]
+    settings = []
+    full_rates = []
+    for index, (name, config) in enumerate(pipeline.stages.items()):
+        replicas = forecast.replicas[index]
+        capacity = planner.capacities[index]
+        full_rates.append(replicas * capacity)
+        direction = "in" if pipeline.role(name).consumes else "out"
+        moved = f"{_bandwidth(kv_rate / replicas)} {direction}" if kv_rate else "none"
+        utilization = min(forecast.rate / capacity / replicas, 1)
+        table.append(f"| {name} | {replicas} | {replicas * config.parallel.ranks} | {utilization:.0%} | {moved} |")
         settings.append(f"--set stages.{name}.num_replicas={replicas}")
         # The router admits only as many requests as its smallest stage has room for.
-        if (queue := ceil(present / replicas) - config.max_num_seqs) > config.max_queue_size:
-            settings.append(f"--set stages.{name}.max_queue_size={queue}")
-    most = min(replicas * capacity for _, replicas, capacity in stages)
-    load_text = f"{clients} client(s)" if clients else "random arrivals"
+        queue_size = ceil(peak_requests / replicas) - config.max_num_seqs
+        if queue_size > config.max_queue_size:
+            settings.append(f"--set stages.{name}.max_queue_size={queue_size}")
+    load = f"{clients} client(s)" if clients else "random arrivals"
+    full_rate = _rounded(min(full_rates))
+    total_moved = f"{_bandwidth(kv_rate)} in all" if kv_rate else "none"
     return "\n".join(
         [
             "Simulated. It assumes that each replica has its own devices or cores, and that KV moves in no time.",
-            f"Step times: {times.source}",
-            f"Request: {times.request}",
+            f"Step times: {planner.times.source}",
+            f"Request: {planner.times.request}",
             "",
             *table,
             "",
-            f"Throughput: {_figure(forecast.rate)} requests/s from {load_text}; {_figure(most)} with full batches",
-            f"Latency: mean {_figure(forecast.mean)} s; 95% within {_figure(forecast.p95)} s",
-            f"KV bandwidth: {f'{_bandwidth(kv)} in all' if kv else 'none'}",
+            f"Throughput: {_rounded(forecast.rate)} requests/s from {load}; {full_rate} with full batches",
+            f"Latency: mean {_rounded(forecast.mean)} s; 95% within {_rounded(forecast.p95)} s",
+            f"KV bandwidth: {total_moved}",
             " ".join(settings),
         ]
     )
 
 
-def main(arguments: Sequence[str]) -> None:
-    args = _parse(arguments)
-    pipeline = load_pipeline(args.pipeline, args.model, args.set)
+def _check_can_plan(pipeline: PipelineConfig) -> None:
     if pipeline.kind == "speech":
         raise StartError("PIPELINE: speech cannot be planned, since the simulation has no chunk streams")
     if pipeline.kind == "video":
@@ -123,28 +154,35 @@ def main(arguments: Sequence[str]) -> None:
         raise StartError("PIPELINE: stages with a tensors edge cannot be planned, since the simulation moves only KV")
     if any(stage.scheduler_cls for stage in pipeline.stages.values()):
         raise StartError("scheduler_cls: the simulation runs only the built-in scheduler")
+
+
+def _measure(pipeline: PipelineConfig, args: argparse.Namespace) -> Times:
+    parameters = _parameters(pipeline, args.param or ())
+    if args.save_times and not args.save_times.parent.is_dir():  # a mistake should not cost a measurement
+        raise StartError(f"--save-times: there is no folder {args.save_times.parent}")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as in a stage's process
+    from omni_backend.plan.measure import measure  # imports torch, which reads that variable
+
+    times = measure(pipeline, args.prompt_tokens or PROMPT_TOKENS, parameters)
+    if args.save_times:
+        write_times(times, args.save_times)
+    return times
+
+
+def main(arguments: Sequence[str]) -> None:
+    args = _parse(arguments)
+    pipeline = load_pipeline(args.pipeline, args.model, args.set)
+    _check_can_plan(pipeline)
     if args.latency and args.latency > pipeline.request_timeout:
         raise StartError(f"--latency: is more than request_timeout, which is {pipeline.request_timeout:g} s")
-    if args.times:
-        times = read_times(args.times, pipeline)
-    else:
-        parameters = _parameters(pipeline, args.param or ())
-        if args.save_times and not args.save_times.parent.is_dir():  # a mistake should not cost a measurement
-            raise StartError(f"--save-times: there is no folder {args.save_times.parent}")
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as in a stage's process
-        from omni_backend.plan.measure import measure
-
-        times = measure(pipeline, args.prompt_tokens or PROMPT_TOKENS, parameters)
-        if args.save_times:
-            write_times(times, args.save_times)
-    planner, bounds = (
-        Planner(pipeline, times),
-        (args.utilization or UTILIZATION, args.latency or pipeline.request_timeout),
-    )
+    times = read_times(args.times, pipeline) if args.times else _measure(pipeline, args)
+    planner = Planner(pipeline, times)
+    utilization = args.utilization or UTILIZATION
+    latency = args.latency or pipeline.request_timeout
     if args.rate:
-        print(report(planner, planner.for_rate(args.rate, *bounds)))
+        print(report(planner, planner.for_rate(args.rate, utilization, latency)))
     elif args.devices:
-        print(report(planner, planner.for_devices(args.devices, *bounds)))
+        print(report(planner, planner.for_devices(args.devices, utilization, latency)))
     elif args.clients:
         print(report(planner, planner.with_clients(args.clients), args.clients))

@@ -5,8 +5,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from itertools import takewhile
-from operator import eq
+from math import ceil
 from statistics import mean
 from typing import Any
 
@@ -25,29 +24,35 @@ from omni_backend.scheduler.request import RequestSpec
 from omni_backend.worker.build import Parts
 
 STEPS_AT_EACH_SIZE = 10
-IMAGE_SECONDS = 2  # the least, at each batch size
+MIN_SECONDS_AT_EACH_SIZE = 2  # for images
 _SKIPPED = RequestError(Code.CANCELLED, "only the prompt is being timed")
 
 
-class _Stopwatch:
-    """Stands between an engine and its worker."""
+class _StepTimer:
+    """Times one stage's steps, by wrapping the methods of its core and its worker."""
 
-    def __init__(self, parts: Parts, core: StageCore, before: StageCore | None, alone: threading.Lock) -> None:
-        self.parts, self.scheduler, self._before, self._alone = parts, core.scheduler, before, alone
-        self.samples: dict[str, list[tuple[int, float]]] = defaultdict(list)
-        self.skipping = False
-        self._spent: dict[str, float] = {}
-        for owner, name in ((core, "plan"), (core, "complete"), (parts.worker, "collect"), (parts.worker, "render")):
-            setattr(owner, name, self._timed(name, getattr(owner, name)))
+    def __init__(self, parts: Parts, core: StageCore, previous: StageCore | None, device_lock: threading.Lock) -> None:
+        """`previous` is the stage before. All stages share `device_lock`, so that only one computes at a time."""
+        self.parts = parts
+        self.scheduler = core.scheduler
+        self.samples: dict[str, list[tuple[int, float]]] = defaultdict(list)  # sizes and seconds, by kind of step
+        self.skipping = False  # if set, the stage fails its requests without computing them
+        self._previous = previous
+        self._device_lock = device_lock
+        self._last_seconds: dict[str, float] = {}
         self._batches: deque[Any] = deque()
-        self._submit, self._collect, self._render = parts.worker.submit, parts.worker.collect, parts.worker.render
+
+        vars(core).update(plan=self._timed("plan", core.plan), complete=self._timed("complete", core.complete))
+        self._submit = parts.worker.submit
+        self._collect = self._timed("collect", parts.worker.collect)
+        self._render = self._timed("render", parts.worker.render)
         vars(parts.worker).update(submit=self.submit, collect=self.collect, render=self.render)
 
     def _timed(self, name: str, action: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
             started = time.perf_counter()
             result = action(*arguments)
-            self._spent[name] = time.perf_counter() - started
+            self._last_seconds[name] = time.perf_counter() - started
             return result
 
         return timed
@@ -61,134 +66,193 @@ class _Stopwatch:
         if self.skipping:
             self._collect()
             return [Result(error=_SKIPPED)] * len(batch)
-        while self._before and self._before.scheduler.requests and not self._before.holds.full:
-            time.sleep(0.01)  # so that a burst comes to this stage as one batch
-        with self._alone:
+        # Wait for the stage before, so that a burst reaches this stage as one batch.
+        while self._previous and self._previous.scheduler.requests and not self._previous.holds.full:
+            time.sleep(0.01)
+        with self._device_lock:
             results = self._collect()
-        tokens, requests = size_of([work for work, _ in batch], self.parts.identity.role)
-        if not (tokens and requests):
-            seconds = sum(self._spent.get(name, 0) for name in ("complete", "plan", "collect"))
-            self.samples["prefill" if tokens else "step"].append((tokens or requests, seconds))
+        prompt_tokens, requests = size_of([scheduled for scheduled, _ in batch], self.parts.identity.role)
+        seconds = sum(self._last_seconds.get(name, 0) for name in ("complete", "plan", "collect"))
+        # A step that mixes prefill and decode fits neither curve.
+        if not prompt_tokens:
+            self.samples["step"].append((requests, seconds))
+        elif not requests:
+            self.samples["prefill"].append((prompt_tokens, seconds))
         return results
 
     def render(self, output: Any) -> Any:
-        with self._alone:
+        with self._device_lock:
             payload = self._render(output)
-        self.samples["render"].append((1, self._spent["render"]))
+        self.samples["render"].append((1, self._last_seconds["render"]))
         return payload
 
 
 def fit(samples: Sequence[tuple[int, float]]) -> Curve:
-    """A point for each power of two. Its slowest sample is left out, since a first use pays for warming up."""
+    """Averages samples of (size, seconds) into one point for each power of two."""
     groups = defaultdict(list)
     for size, seconds in sorted(samples, key=lambda sample: sample[1] / sample[0]):
         groups[(size - 1).bit_length()].append((size, seconds))
-    kept = (zip(*(group[:-1] or group), strict=True) for _, group in sorted(groups.items()))
-    return tuple((round(mean(sizes)), round(mean(seconds), 6)) for sizes, seconds in kept)
+    points = []
+    for _, group in sorted(groups.items()):
+        kept = group[:-1] or group  # the slowest sample has usually paid for warming up
+        sizes, times = zip(*kept, strict=True)
+        points.append((round(mean(sizes)), round(mean(times), 6)))
+    return tuple(points)
 
 
 def measure(pipeline: PipelineConfig, prompt_tokens: int, parameters: Mapping[str, Any]) -> Times:
-    single = replace(pipeline, stages={name: replace(each, num_replicas=1) for name, each in pipeline.stages.items()})
+    stages = {name: replace(stage, num_replicas=1) for name, stage in pipeline.stages.items()}
+    single = replace(pipeline, stages=stages)
     with LocalPipeline(single) as local:
         try:
-            return _Trial(single, local, parameters).run(prompt_tokens)
+            return _Measurement(single, local, parameters).run(prompt_tokens)
         except RequestError as error:
             raise StartError(f"the request failed: {error}") from None
 
 
-class _Trial:
-    def __init__(self, pipeline: PipelineConfig, local: LocalPipeline, parameters: Mapping[str, Any]) -> None:
-        self._pipeline, self._local, self._parameters, self._rng = pipeline, local, parameters, random.Random(0)
-        alone, cores = threading.Lock(), [stage.engine.core for stage in local.stages.values()]
-        self._watches = [
-            _Stopwatch(stage.parts, core, before, alone)
-            for stage, core, before in zip(local.stages.values(), cores, [None, *cores], strict=False)
-        ]
+class _Measurement:
+    """Sends a pipeline bursts of requests that make steps of every size, and collects their times."""
 
-    def run(self, length: int) -> Times:
-        job, other = (self._job(" ".join([word] * length)) for word in WORDS[1:3])
-        pairs = zip(job.rows, other.rows, strict=True)
-        shared = [sum(takewhile(bool, map(eq, one.tokens, two.tokens))) for one, two in pairs]
-        last = self._watches[-1].scheduler
-        most = min(last.limits.max_num_seqs, last.pool.size // last.limits.final_pages(job))
-        (self._draw if job.steps else self._write)(job, length, most)
-        self._prefill(length, len(job.rows[0].tokens))
-        place = self._watches[-1].parts.worker.placement
-        device = f"{place.threads} CPU thread(s)" if place.device.type == "cpu" else "a GPU"
+    def __init__(self, pipeline: PipelineConfig, local: LocalPipeline, parameters: Mapping[str, Any]) -> None:
+        self._pipeline = pipeline
+        self._local = local
+        self._parameters = parameters
+        self._rng = random.Random(0)
+        self._timers: list[_StepTimer] = []
+        device_lock = threading.Lock()
+        previous = None
+        for stage in local.stages.values():
+            self._timers.append(_StepTimer(stage.parts, stage.engine.core, previous, device_lock))
+            previous = stage.engine.core
+
+    def run(self, prompt_tokens: int) -> Times:
+        # Two different prompts show which tokens all requests share.
+        spec = self._request_spec(" ".join([WORDS[1]] * prompt_tokens))
+        other = self._request_spec(" ".join([WORDS[2]] * prompt_tokens))
+        seqs = []
+        for seq, other_seq in zip(spec.rows, other.rows, strict=True):
+            shared = _common_prefix_length(seq.tokens, other_seq.tokens)
+            seqs.append(SequenceTokens(shared=shared, own=len(seq.tokens) - shared))
+
+        last = self._timers[-1].scheduler
+        max_batch = min(last.limits.max_num_seqs, last.pool.size // last.limits.final_pages(spec))
+        if spec.steps:
+            self._time_denoising(spec, prompt_tokens, max_batch)
+        else:
+            self._time_decoding(spec, prompt_tokens, max(max_batch, 1))
+        self._time_prefill(prompt_tokens, len(spec.rows[0].tokens))
+
+        placement = self._timers[-1].parts.worker.placement
+        device = f"{placement.threads} CPU thread(s)" if placement.device.type == "cpu" else "a GPU"
+        parameters = [f"{key}={value}" for key, value in self._parameters.items()]
         return Times(
-            1,
-            f"measured on {device} for each rank, in {place.dtype_name}",
-            ", ".join([f"{length} prompt tokens", *(f"{key}={value}" for key, value in self._parameters.items())]),
-            last.limits.block_size,
-            tuple(SequenceTokens(same, len(seq.tokens) - same) for same, seq in zip(shared, job.rows, strict=True)),
-            job.steps or job.max_new_tokens,
-            tuple(map(self._stage_times, self._pipeline.stages, self._watches)),
-            job.step_tokens,
+            version=1,
+            source=f"measured on {device} for each rank, in {placement.dtype_name}",
+            request=", ".join([f"{prompt_tokens} prompt tokens", *parameters]),
+            block_size=last.limits.block_size,
+            rows=tuple(seqs),
+            steps=spec.steps or spec.max_new_tokens,
+            stages=tuple(map(self._stage_times, self._pipeline.stages, self._timers)),
+            step_tokens=spec.step_tokens,
         )
 
-    def _job(self, prompt: str) -> RequestSpec:
-        """As the last stage gets it."""
-        query, job = Query(self._pipeline.params(**self._parameters), 0, prompt), RequestSpec(())
-        for watch in self._watches:
-            job, _ = watch.parts.worker.runner.prepare(Add("trial", query, 0.0, seqs=job.rows))
-            watch.scheduler.limits.check(job, watch.scheduler.pool.size)
-        return job
+    def _request_spec(self, prompt: str) -> RequestSpec:
+        """Returns a request as the last stage's scheduler sees it. Raises if any stage would refuse it."""
+        query = Query(self._pipeline.params(**self._parameters), 0, prompt)
+        spec = RequestSpec(())
+        for timer in self._timers:
+            spec, _ = timer.parts.worker.runner.prepare(Add("trial", query, 0.0, seqs=spec.rows))
+            timer.scheduler.limits.check(spec, timer.scheduler.pool.size)
+        return spec
 
-    def _burst(self, length: int, changes: Sequence[Mapping[str, Any]]) -> None:
+    def _burst(self, prompt_tokens: int, overrides: Sequence[Mapping[str, Any]]) -> None:
+        """Sends one request for each of `overrides`, all at once, and waits for them."""
         room = min(stage.max_num_seqs + stage.max_queue_size for stage in self._pipeline.stages.values())
-        requests = [(random_prompt(self._rng, length), {**self._parameters, **each}) for each in changes]
-        for responses in [self._local.submit(prompt, **parameters) for prompt, parameters in requests[:room]]:
+        requests = [(random_prompt(self._rng, prompt_tokens), {**self._parameters, **each}) for each in overrides]
+        pending = [self._local.submit(prompt, **parameters) for prompt, parameters in requests[:room]]
+        for responses in pending:
             try:
                 responses.last()
             except RequestError as error:
-                if error.code is not Code.CANCELLED:  # as _SKIPPED is
+                if error.code is not Code.CANCELLED:  # the code of _SKIPPED
                     raise
 
-    def _draw(self, job: RequestSpec, length: int, most: int) -> None:
-        limits = self._watches[-1].scheduler.limits
-        tokens = min(limits.max_num_batched_tokens, int(1.5 * (limits.saturation or limits.max_num_batched_tokens)))
-        self._burst(length, [{"num_inference_steps": 1}])
-        for size in _doubling(min(most, tokens // job.step_tokens)):
-            end = time.monotonic() + IMAGE_SECONDS
+    def _time_denoising(self, spec: RequestSpec, prompt_tokens: int, max_batch: int) -> None:
+        limits = self._timers[-1].scheduler.limits
+        max_tokens = limits.max_num_batched_tokens
+        if limits.saturation:  # well beyond it, a step's time only grows in proportion
+            max_tokens = min(max_tokens, int(1.5 * limits.saturation))
+        self._burst(prompt_tokens, [{"num_inference_steps": 1}])
+        for size in _doubling(min(max_batch, max_tokens // spec.step_tokens)):
+            end = time.monotonic() + MIN_SECONDS_AT_EACH_SIZE
             while time.monotonic() < end:
-                self._burst(length, [{}] * size)
+                self._burst(prompt_tokens, [{}] * size)
 
-    def _write(self, job: RequestSpec, length: int, most: int) -> None:
-        """One burst, whose rows are as long as half way through an answer. Every few steps, half of it ends."""
-        limits, most = self._watches[0].scheduler.limits, max(most, 1)
-        middle = length + job.max_new_tokens // 2
-        joining = 2 + most * middle // limits.max_num_batched_tokens
-        halvings = ((most - 1).bit_length() + 1 - index.bit_length() for index in range(most))
-        common = {"ignore_eos": True, "fit_max_tokens": True}
-        changes = [common | {"max_tokens": joining + STEPS_AT_EACH_SIZE * count} for count in halvings]
-        self._burst(max(middle - joining - STEPS_AT_EACH_SIZE, length), changes)
+    def _time_decoding(self, spec: RequestSpec, prompt_tokens: int, max_batch: int) -> None:
+        """Sends one full batch, of which half ends every few steps.
 
-    def _prefill(self, length: int, tokens: int) -> None:
-        first, last = self._watches[0], self._watches[-1]
-        limits, last.skipping = first.scheduler.limits, last is not first
-        brief = {} if self._pipeline.kind == "image" else {"max_tokens": 1}
+        Its sequences are about as long as a real one is half way through its answer.
+        """
+        limits = self._timers[0].scheduler.limits
+        typical_length = prompt_tokens + spec.max_new_tokens // 2
+        prefill_steps = 2 + max_batch * typical_length // limits.max_num_batched_tokens
+        overrides = []
+        for index in range(max_batch):
+            sizes_seen = (max_batch - 1).bit_length() + 1 - index.bit_length()
+            max_tokens = prefill_steps + STEPS_AT_EACH_SIZE * sizes_seen
+            overrides.append({"ignore_eos": True, "fit_max_tokens": True, "max_tokens": max_tokens})
+        self._burst(max(typical_length - prefill_steps - STEPS_AT_EACH_SIZE, prompt_tokens), overrides)
+
+    def _time_prefill(self, prompt_tokens: int, templated_tokens: int) -> None:
+        first = self._timers[0]
+        last = self._timers[-1]
+        last.skipping = last is not first
         first.samples["prefill"].clear()
-        sizes = _doubling(min(limits.max_num_seqs, -(-limits.max_num_batched_tokens // tokens)))
-        for words, size in [(1, 1), (length, 1)] * 3 + [(length, size + 1) for size in sizes[::-2]]:
-            self._burst(words, [brief] * size)  # the first to come runs alone, and the others together
+        brief = {} if self._pipeline.kind == "image" else {"max_tokens": 1}
+        for _ in range(3):
+            self._burst(1, [brief])
+            self._burst(prompt_tokens, [brief])
+        limits = first.scheduler.limits
+        sizes = _doubling(min(limits.max_num_seqs, ceil(limits.max_num_batched_tokens / templated_tokens)))
+        for size in sizes[::-2]:
+            self._burst(prompt_tokens, [brief] * (size + 1))  # the first to arrive runs alone, and the others together
 
-    def _stage_times(self, name: str, watch: _Stopwatch) -> StageTimes:
-        config, scheduler, role = self._pipeline.stages[name], watch.scheduler, self._pipeline.role(name)
-        render, rank_workers = fit(watch.samples["render"]), watch.parts.rank_workers
-        layouts = [watch.parts.worker.cache.layout, *(rank_workers.layouts if rank_workers else ())]
+    def _stage_times(self, name: str, timer: _StepTimer) -> StageTimes:
+        config = self._pipeline.stages[name]
+        limits = timer.scheduler.limits
+        layouts = [timer.parts.worker.cache.layout]
+        if timer.parts.rank_workers:
+            layouts += timer.parts.rank_workers.layouts
+        render = fit(timer.samples["render"])
         return StageTimes(
-            name,
-            self._pipeline.model_of(name),
-            scheduler.pool.size,
-            sum(layout.page_bytes for layout in layouts) // config.parallel.cfg,  # a row lies in one lane
-            scheduler.limits.max_num_batched_tokens,
-            fixed_settings(config),
-            () if role.consumes else fit(watch.samples["prefill"]),
-            fit(watch.samples["step"]),
-            render[0][1] if render else 0.0,
-            scheduler.limits.saturation,
+            name=name,
+            model=self._pipeline.model_of(name),
+            pages=timer.scheduler.pool.size,
+            # With CFG parallelism, a sequence's pages are in only one group of ranks.
+            page_bytes=sum(layout.page_bytes for layout in layouts) // config.parallel.cfg,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            settings=fixed_settings(config),
+            prefill=() if self._pipeline.role(name).consumes else fit(timer.samples["prefill"]),
+            step=fit(timer.samples["step"]),
+            render_seconds=render[0][1] if render else 0.0,
+            saturation=limits.saturation,
         )
 
 
+def _common_prefix_length(tokens: Sequence[int], others: Sequence[int]) -> int:
+    length = 0
+    for token, other in zip(tokens, others, strict=False):
+        if token != other:
+            break
+        length += 1
+    return length
+
+
 def _doubling(most: int) -> list[int]:
-    return [1 << power for power in range(max(most - 1, 0).bit_length())] + [max(most, 1)]
+    """Returns the powers of two below `most`, and then `most` itself. That is at least 1."""
+    sizes = []
+    size = 1
+    while size < most:
+        sizes.append(size)
+        size *= 2
+    return [*sizes, max(most, 1)]

@@ -1,4 +1,4 @@
-"""What one kind of request costs in each stage, and the file that keeps it."""
+"""Describes what one kind of request costs in each stage. These structs are also the format of `--save-times`."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -27,7 +27,8 @@ SIMULATED = {
 
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
 Tokens = Annotated[int, Meta(ge=0, le=1 << 20)]
-Curve = tuple[tuple[Count, Annotated[float, Meta(ge=1e-6, le=3600)]], ...]  # a step's size, and its seconds
+Seconds = Annotated[float, Meta(ge=1e-6, le=3600)]
+Curve = tuple[tuple[Count, Seconds], ...]  # a step's time by its size, with the sizes rising
 
 
 class _Record(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -35,7 +36,7 @@ class _Record(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
 
 
 class SequenceTokens(_Record, frozen=True):
-    shared: Tokens  # at its start, and the same in every request
+    shared: Tokens  # the prefix that is the same in every request
     own: Tokens
 
 
@@ -58,32 +59,41 @@ class Times(_Record, frozen=True):
     request: str
     block_size: Count
     rows: Annotated[tuple[SequenceTokens, ...], Meta(min_length=1, max_length=8)]
-    steps: Count  # of denoising, or the tokens written
+    steps: Count  # the denoising steps, or the generated tokens
     stages: tuple[StageTimes, ...]
     step_tokens: Tokens = 0  # of one request in a denoising step
 
 
 def seconds_at(curve: Curve, size: float) -> float:
-    """Straight between the points, level before the first, and in proportion after the last."""
-    at = bisect_left(curve, (size, 0))
-    if at in (0, len(curve)):
-        return curve[-1][1] * size / curve[-1][0] if at else curve[0][1]
-    (left, low), (right, high) = curve[at - 1 : at + 1]
-    return low + (high - low) * (size - left) / (right - left)
+    """Interpolates a step's time. It is constant below the first point, and proportional to size beyond the last."""
+    index = bisect_left(curve, (size, 0))
+    if index == 0:
+        return curve[0][1]
+    if index == len(curve):
+        last_size, last_seconds = curve[-1]
+        return last_seconds * size / last_size
+    left_size, left_seconds = curve[index - 1]
+    right_size, right_seconds = curve[index]
+    return left_seconds + (right_seconds - left_seconds) * (size - left_size) / (right_size - left_size)
 
 
 def size_of(step: Sequence[ScheduledRequest], role: Role) -> tuple[int, int]:
-    """The prompt tokens in a step, and the requests that it decodes or denoises."""
-    prompts = [
-        scheduled.cost
-        for scheduled in step
-        if role.produces or (role is not Role.DENOISE and not (scheduled.cost == 1 and scheduled.seqs[0].start))
-    ]
-    return sum(prompts), len(step) - len(prompts)
+    """Returns the number of prompt tokens in a step, and the number of requests that it decodes or denoises."""
+    prefills = [scheduled.cost for scheduled in step if _is_prefill(scheduled, role)]
+    return sum(prefills), len(step) - len(prefills)
+
+
+def _is_prefill(scheduled: ScheduledRequest, role: Role) -> bool:
+    if role.produces:
+        return True
+    if role is Role.DENOISE:
+        return False
+    decodes = scheduled.cost == 1 and scheduled.seqs[0].start > 0
+    return not decodes
 
 
 def fixed_settings(config: StageConfig) -> dict[str, Any]:
-    """Those that the times depend on. The model's name, which is compared apart, has its revision."""
+    """Returns the settings that the times depend on. The model's name has its revision, and is compared apart."""
     free = {*SIMULATED, "model", "revision", "generation_config", "default_sampling_params", "chat_template"}
     return {key: value for key, value in msgspec.to_builtins(config).items() if key not in free}
 
@@ -105,27 +115,39 @@ def read_times(path: Path, pipeline: PipelineConfig) -> Times:
 
 
 def _check(times: Times, pipeline: PipelineConfig) -> None:
-    if (names := [stage.name for stage in times.stages]) != list(pipeline.stages):
+    names = [stage.name for stage in times.stages]
+    if names != list(pipeline.stages):
         raise FieldError("stages", f"are {shown(names)}, and the pipeline's are {list(pipeline.stages)}")
-    if not all(seq.shared + seq.own for seq in times.rows) or (pipeline.kind != "image" and len(times.rows) > 1):
+    is_image = pipeline.kind == "image"
+    has_empty_seq = any(seq.shared + seq.own == 0 for seq in times.rows)
+    if has_empty_seq or (len(times.rows) > 1 and not is_image):
         raise FieldError("rows", "each needs a token, and text has only one")
-    if bool(times.step_tokens) != (pipeline.kind == "image"):
+    if bool(times.step_tokens) != is_image:
         raise FieldError("step_tokens", "is required for images, and only for them")
     for index, stage in enumerate(times.stages):
-        role = pipeline.role(stage.name)
-        at = f"stages[{index}]"
-        for name, needed in (("prefill", not role.consumes), ("step", not role.produces)):
-            curve = getattr(stage, name)
-            if bool(curve) != needed:
-                raise FieldError(
-                    f"{at}.{name}", f"{'is required for' if needed else 'is not for'} a {role.value} stage"
-                )
-            if any(left[0] >= right[0] for left, right in pairwise(curve)):
-                raise FieldError(f"{at}.{name}", "its sizes must rise")
-        if stage.saturation and role is not Role.DENOISE:
-            raise FieldError(f"{at}.saturation", "is only for a denoise stage")
-        ours = fixed_settings(pipeline.stages[stage.name]) | {"model": pipeline.model_of(stage.name)}
-        theirs = stage.settings | {"model": stage.model}
-        for key in sorted(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)):
-            had, has = (shown(each[key]) if key in each else "the default" for each in (theirs, ours))
-            raise FieldError(at, f"its {key} is {had}, and the pipeline's is {has}; give the same --model and --set")
+        field = f"stages[{index}]"
+        _check_curves(stage, pipeline.role(stage.name), field)
+        _check_settings(stage, pipeline, field)
+
+
+def _check_curves(stage: StageTimes, role: Role, field: str) -> None:
+    for name, needed in (("prefill", not role.consumes), ("step", not role.produces)):
+        curve = getattr(stage, name)
+        if needed and not curve:
+            raise FieldError(f"{field}.{name}", f"is required for a {role.value} stage")
+        if curve and not needed:
+            raise FieldError(f"{field}.{name}", f"is not for a {role.value} stage")
+        if any(left[0] >= right[0] for left, right in pairwise(curve)):
+            raise FieldError(f"{field}.{name}", "its sizes must rise")
+    if stage.saturation and role is not Role.DENOISE:
+        raise FieldError(f"{field}.saturation", "is only for a denoise stage")
+
+
+def _check_settings(stage: StageTimes, pipeline: PipelineConfig, field: str) -> None:
+    current = fixed_settings(pipeline.stages[stage.name]) | {"model": pipeline.model_of(stage.name)}
+    measured = stage.settings | {"model": stage.model}
+    for key in sorted(current.keys() | measured.keys()):
+        if current.get(key) != measured.get(key):
+            had = shown(measured[key]) if key in measured else "the default"
+            has = shown(current[key]) if key in current else "the default"
+            raise FieldError(field, f"its {key} is {had}, and the pipeline's is {has}; give the same --model and --set")

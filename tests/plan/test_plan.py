@@ -51,7 +51,7 @@ def planner(file):
 @pytest.fixture
 def brief(monkeypatch):
     """For a test that needs no accurate latency."""
-    monkeypatch.setattr("omni_backend.plan.cell.ARRIVALS", 90)
+    monkeypatch.setattr("omni_backend.plan.simulation.MIN_ARRIVALS", 90)
 
 
 def test_a_curve_is_level_then_straight_then_proportional():
