@@ -1,1 +1,1 @@
-"""What the processes of one host share: folders, and who is alive."""
+"""Helpers for the processes of one host: shared folders, liveness, logging and threads."""

@@ -13,28 +13,28 @@ SECOND_FILE = "transformer_2.safetensors"  # for a pipeline's second transformer
 PART = r"(?:transformer|unet|text_encoder)(?:_\d)?"  # the parts of a diffusers pipeline that trainers adapt
 
 
-def files_of(place: Path) -> dict[str, Path]:
-    """Returns the files of the adapter at `place`, which is a file or a folder.
+def files_of(source: Path) -> dict[str, Path]:
+    """Returns the files of the adapter at `source`, which is a file or a folder.
 
-    Each goes by the name that it would have in a folder that holds only this adapter. Raises FileNotFoundError if
-    there is no adapter, and ValueError if there are several.
+    Each file's key is the name that it would have in a folder that holds only this adapter. Raises FileNotFoundError
+    if there is no adapter, and ValueError if there are several.
     """
-    if place.is_file():
-        if place.name == PEFT_FILE and _is_peft(place.parent):
-            return _peft_files(place.parent)
-        return {DIFFUSERS_FILE: place}
-    files = _main_files(place)
-    if (place / SECOND_FILE).is_file():
-        files[SECOND_FILE] = place / SECOND_FILE
+    if source.is_file():
+        if source.name == PEFT_FILE and _is_peft(source.parent):
+            return _peft_files(source.parent)
+        return {DIFFUSERS_FILE: source}
+    files = _main_files(source)
+    if (source / SECOND_FILE).is_file():
+        files[SECOND_FILE] = source / SECOND_FILE
     if not files:
-        raise FileNotFoundError(f"{place} has no adapter; only safetensors are read")
+        raise FileNotFoundError(f"{source} has no adapter; only safetensors are read")
     return files
 
 
-def version_of(place: Path) -> str:
-    """Returns a hash of all that the adapter's files contain."""
+def version_of(source: Path) -> str:
+    """Returns a hash of the contents of the adapter's files."""
     digests = {}
-    for name, path in files_of(place).items():
+    for name, path in files_of(source).items():
         with path.open("rb") as file:
             digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return version_from(digests)
@@ -46,20 +46,20 @@ def version_from(digests: dict[str, str]) -> str:
 
 
 @contextmanager
-def reading(place: str, version: str, copy: str) -> Iterator[Path]:
+def reading(source: str, version: str, copy: str) -> Iterator[Path]:
     """Yields a path from which this version of an adapter can be read. Raises OSError if there is none.
 
-    The server's copy never changes. A host that lacks it has only `place`, which may be overwritten at any time.
+    The server's `copy` never changes. A host that lacks it has only `source`, which may be overwritten at any time.
     """
     if copy and Path(copy).is_dir():
         yield Path(copy)
         return
     try:
-        yield Path(place)
+        yield Path(source)
     finally:
         # This is also checked after a failed read, whose real cause may be that the files are half written.
-        if version_of(Path(place)) != version:
-            raise OSError(f"{place} has changed")
+        if version_of(Path(source)) != version:
+            raise OSError(f"{source} has changed")
 
 
 def _main_files(folder: Path) -> dict[str, Path]:

@@ -1,4 +1,4 @@
-"""Where things are kept that outlive a server. With a read-only home, that is in the temporary folder."""
+"""Chooses the folders for caches that outlive a server. If the home folder is read-only, they are temporary ones."""
 
 import functools
 import logging
@@ -13,20 +13,20 @@ log = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
-    """Gives the folder for the compiled kernel and the wheel's backend."""
+    """Returns this package's own cache folder."""
     usual = _user_cache() / "omni-backend"
     return usual if can_write(usual) else _temporary_cache() / "omni-backend"
 
 
 def move_read_only_caches() -> None:
-    """Gives the libraries other caches where they could not write to their usual ones.
+    """Points libraries at temporary caches if they cannot write to their usual ones.
 
-    They read their variables as they are imported, so call it first. A variable that the user has set stays.
+    Call this before importing them, because they read their variables then. A variable that the user has set is kept.
     """
     hub_home = Path(os.environ.get("HF_HOME") or _user_cache() / "huggingface").expanduser()
     kernels_home = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"))
     usual = {"HF_XET_CACHE": hub_home / "xet", "TRITON_CACHE_DIR": kernels_home / ".triton/cache"}
-    if not os.path.isdir(hub_home / "hub"):  # the models in one that exists can still be read
+    if not os.path.isdir(hub_home / "hub"):  # an existing cache is kept, since its models can still be read
         usual["HF_HUB_CACHE"] = hub_home / "hub"
     for variable, folder in usual.items():
         if variable not in os.environ and not can_write(folder):
@@ -40,7 +40,7 @@ def _user_cache() -> Path:
 
 @functools.cache
 def _temporary_cache() -> Path:
-    """Gives the same folder at each start, unless somebody else could have put programs into that one."""
+    """Returns the same folder at each start, unless another user could have put programs into it."""
     folder = Path(tempfile.gettempdir(), f"omni-backend-cache-{os.getuid()}")
     with suppress(FileExistsError):
         folder.mkdir(mode=0o700)

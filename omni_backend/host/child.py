@@ -1,4 +1,4 @@
-"""How a process that holds weights begins and ends."""
+"""Sets up and ends a child process that holds weights, such as a worker."""
 
 import ctypes
 import logging
@@ -15,8 +15,8 @@ PR_SET_PDEATHSIG = 1
 
 
 def become_child(name: str) -> None:
-    """Its parent's death ends it even if it is frozen, and so does that of any of its threads. Signals do not."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # they are for the server, which then drains
+    """Makes this process exit when its parent dies, even while it is frozen, and when any of its own threads fails."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # these are meant for the server, which then drains
         signal.signal(number, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     logs.start(logs.line_format(name))
@@ -24,7 +24,7 @@ def become_child(name: str) -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Without the libraries' clean-up, which may wait for a peer or a device."""
+    """Exits without the libraries' clean-up, which may wait for a peer or a device."""
     logs.flush()
     os._exit(status)
 

@@ -1,5 +1,7 @@
-"""Each life of a model locks a file for as long as it lasts. Whoever waits for that lock hears of its death at once,
-which Triton itself never does.
+"""Detects the death of a model instance, which Triton itself never notices.
+
+Each instance holds the lock on a file for as long as it runs. The kernel releases the lock when the process dies, and
+that wakes any process that waits for it.
 """
 
 import fcntl
@@ -14,34 +16,46 @@ from typing import Self
 
 from omni_backend.host.processes import Resident
 
+SUFFIX = ".presence"
+
+# The file has four integers, and then its process as JSON. These are their offsets.
 _FIELD = Struct("q")
-_SERVING_SINCE, _BUSY, _ADMITTED, _BEATS, _RESIDENT = range(0, 5 * _FIELD.size, _FIELD.size)
+_SERVING_SINCE = 0
+_BUSY = _FIELD.size
+_ADMITTED = 2 * _FIELD.size
+_BEATS = 3 * _FIELD.size
+_PROCESS = 4 * _FIELD.size
+_MAX_PROCESS_BYTES = 4096
 
 
 class LivenessLock:
-    """An open presence file. Only its life writes to it."""
+    """Holds a model instance's lock file open. The file also has the instance's status, which only it writes."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
-        self.name = path.stem  # of the life, which sorts by its start
+        self.name = path.stem  # the names of a model's instances sort by their start
         self.model = self.name.rpartition(".")[0]
         self._path = path
         self._descriptor = descriptor
 
     @classmethod
     def enter(cls, folder: Path, model: str) -> Self:
+        """Creates and locks the file for a new instance in this process."""
         descriptor, draft = tempfile.mkstemp(dir=folder)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        os.write(descriptor, bytes(_RESIDENT) + json.dumps(asdict(Resident.of(os.getpid()))).encode())
-        return cls(Path(draft).rename(folder / f"{model}.{time.monotonic_ns():020}.presence"), descriptor)
+        process = json.dumps(asdict(Resident.of(os.getpid())))
+        os.write(descriptor, bytes(_PROCESS) + process.encode())
+        # The file gets its name last, so that nobody finds it unlocked or half written.
+        path = Path(draft).rename(folder / f"{model}.{time.monotonic_ns():020}{SUFFIX}")
+        return cls(path, descriptor)
 
     @property
     def serving_since(self) -> float:
-        """By the host's monotonic clock. 0 while it starts."""
+        """Returns when the instance began to serve, by the host's monotonic clock. That is 0 while it starts."""
         return self._read(_SERVING_SINCE) / 1e9
 
     @property
     def busy(self) -> bool:
-        """Whether it owes a client a response."""
+        """Tells whether the instance owes a client a response."""
         return bool(self._read(_BUSY))
 
     @property
@@ -50,21 +64,24 @@ class LivenessLock:
 
     @property
     def beats(self) -> int:
+        """Returns the number of heartbeats so far, which stops rising if the instance freezes."""
         return self._read(_BEATS)
 
     @property
     def resident(self) -> Resident:
-        return Resident(**json.loads(os.pread(self._descriptor, 4096, _RESIDENT)))
+        return Resident(**json.loads(os.pread(self._descriptor, _MAX_PROCESS_BYTES, _PROCESS)))
 
     def alive(self, wait: bool = False) -> bool:
-        """Of another's life. With `wait`, returns only when that has ended."""
+        """Tells whether another instance still runs. With `wait`, blocks until it has ended."""
+        operation = fcntl.LOCK_SH if wait else fcntl.LOCK_SH | fcntl.LOCK_NB
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(self._descriptor, operation)
         except BlockingIOError:
             return True
         return False
 
     def serve(self) -> None:
+        """Records that the instance serves from now on."""
         os.pwrite(self._descriptor, _FIELD.pack(time.monotonic_ns()), _SERVING_SINCE)
 
     def set_load(self, busy: bool, admitted: int) -> None:
@@ -74,7 +91,7 @@ class LivenessLock:
         os.pwrite(self._descriptor, _FIELD.pack(self.beats + 1), _BEATS)
 
     def remove(self) -> None:
-        """With the notes that are named after it."""
+        """Removes the lock file, and the notes that are named after this instance."""
         for path in self._path.parent.glob(f"{self.name}.*"):
             path.unlink(missing_ok=True)
 

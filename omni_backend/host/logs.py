@@ -1,4 +1,4 @@
-"""Logging that never blocks. If nobody reads standard error, lines are dropped, and later counted."""
+"""Sets up logging that never blocks. If nobody reads standard error, lines are dropped, and later counted."""
 
 import atexit
 import logging
@@ -14,14 +14,17 @@ MAX_LINES = 10_000
 FLUSH_SECONDS = 1.0
 MAX_CAUSE_CHARACTERS = 300
 _LIBRARIES = ("diffusers", "huggingface_hub", "torch", "transformers")
-# transformers imports torchao wherever it is installed, and that warns through these of parts that we never use.
+# transformers imports torchao wherever it is installed, and these loggers then warn about parts that we never use.
 _NOISY_LOGGERS = ("torchao", "torch.utils._pytree")
-# From the first quotation mark to the last, or to the dots with which a long value is cut short.
+# Matches from the first quotation mark to the last, or to the dots with which a long value is cut short.
 _QUOTED = re.compile(r"""(?<!\w)b?['"`](.*(['"`]|\.\.\.)|.*)""", re.DOTALL)
 
 
 class _Handler(logging.Handler):
-    """The standard QueueListener would hold locks while it is stuck, and the interpreter takes those as it exits."""
+    """Writes lines to standard error from a thread of its own.
+
+    The standard QueueListener would hold locks while it is blocked, and the interpreter needs those locks to exit.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,7 +62,7 @@ class _Handler(logging.Handler):
 
 
 class _Logger(logging.Logger):
-    """Sends the libraries' lines to our handler. As they are imported, they add their own, with no time or level."""
+    """Sends the libraries' lines to our handler, and not to their own handlers, which print no time or level."""
 
     def callHandlers(self, record: logging.LogRecord) -> None:
         if self.name.partition(".")[0] in _LIBRARIES:
@@ -69,7 +72,7 @@ class _Logger(logging.Logger):
 
 
 def line_format(process: str) -> str:
-    """Gives the format of a process's lines: the level's initial, the time, its name and the message."""
+    """Returns the format of a process's lines: the level's initial, the time, the process's name and the message."""
     return f"%(levelname).1s %(asctime)s {process}] %(message)s"
 
 
@@ -100,7 +103,7 @@ def _log_warning(
 
 
 def without_user_text(message: str) -> str:
-    """Gives a refusal's field and cause for the log, without what the message quotes of the request."""
+    """Returns a refusal's field and cause for the log, without any text that the message quotes from the request."""
     redacted = _QUOTED.sub("...", message)
     # A library's words follow the cause after a colon or on further lines, and may repeat the request unquoted.
     field_and_cause = redacted.partition("\n")[0].split(": ")[:2]

@@ -1,4 +1,4 @@
-"""This host's network interfaces, and how its processes connect to each other."""
+"""Lists this host's network interfaces, and helps its processes to connect to each other."""
 
 import resource
 import socket
@@ -8,9 +8,13 @@ import psutil
 
 
 def ipv4_addresses() -> dict[str, str]:
-    """The first of each interface that has one."""
-    interfaces = psutil.net_if_addrs().items()
-    return {name: at.address for name, found in interfaces for at in reversed(found) if at.family == socket.AF_INET}
+    """Returns the first IPv4 address of each interface that has one."""
+    found: dict[str, str] = {}
+    for interface, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family == socket.AF_INET:
+                found.setdefault(interface, entry.address)
+    return found
 
 
 def allow_many_connections() -> None:

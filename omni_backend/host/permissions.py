@@ -1,4 +1,4 @@
-"""What this user, and others, may do with a folder."""
+"""Checks what this user, and other users, may do with a folder."""
 
 import os
 import stat

@@ -12,27 +12,38 @@ from pathlib import Path
 
 import psutil
 
-POOL_THREADS = 32  # Triton's default
-SPARE_THREADS = 8  # of those, for responses and commands
-SYS_PIDFD_OPEN = 434  # by number, since conda-forge's Python is built without os.pidfd_open
+POOL_THREADS = 32  # the default thread-pool-size of Triton's Python backend
+SPARE_THREADS = 8  # the threads of that pool that are kept for responses and commands
+SYS_PIDFD_OPEN = 434  # called by its number, since conda-forge's Python is built without os.pidfd_open
+# Indices among the fields of /proc/PID/stat that follow the process's name.
+_STATE = 0
+_THREADS = 17
+_START_TIME = 19
 
 
 def wait_for_end(pid: int) -> None:
-    if (descriptor := ctypes.CDLL(None).syscall(SYS_PIDFD_OPEN, pid, 0)) >= 0:
+    descriptor = ctypes.CDLL(None).syscall(SYS_PIDFD_OPEN, pid, 0)
+    if descriptor >= 0:
         select.select([descriptor], [], [])
         return
+    # An old kernel has no such call.
     started = start_time_of(pid)
-    while started and start_time_of(pid) == started:  # an old kernel
+    while started and start_time_of(pid) == started:
         time.sleep(0.2)
 
 
 def start_time_of(pid: int) -> str | None:
-    """With the pid, this names a process for good. None once it has ended."""
+    """Returns a process's start in ticks since boot, or None if it has ended. With the pid, that identifies it.
+
+    psutil's `create_time` would not do: it changes when the system clock is set, and all processes must get one value.
+    """
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
-    return None if fields[0] == "Z" and fields[17] == "1" else fields[19]  # a zombie's threads may still be ending
+    if fields[_STATE] == "Z" and fields[_THREADS] == "1":  # a zombie with more threads is still ending
+        return None
+    return fields[_START_TIME]
 
 
 def command_line(pid: int) -> list[str]:
@@ -43,32 +54,35 @@ def command_line(pid: int) -> list[str]:
 
 
 def flags(pid: int, name: str) -> list[str]:
-    """The values that a process was given for a flag, as `name=value` or as `name value`."""
+    """Returns the values that a process was given for a flag, as `name=value` or as `name value`."""
     words = [part for word in command_line(pid) for part in word.split("=", 1)]
     return [value for key, value in pairwise(words) if key == name]
 
 
 def flag(pid: int, name: str) -> str | None:
-    return next(reversed(flags(pid, name)), None)
+    """Returns the last value that a process was given for a flag."""
+    values = flags(pid, name)
+    return values[-1] if values else None
 
 
 def loads_models(server_pid: int) -> bool:
+    """Tells whether a tritonserver loads and unloads models on request."""
     return (flag(server_pid, "--model-control-mode") or "").lower() == "explicit"
 
 
 def pool_threads(server_pid: int) -> int:
-    """How many calls and responses each Python model can have under way."""
+    """Returns how many calls and responses each Python model of a tritonserver can have under way."""
     sizes = re.findall(r"python,thread-pool-size=(\d+)", " ".join(command_line(server_pid)))
     return int(sizes[-1]) if sizes else POOL_THREADS
 
 
 @dataclass(frozen=True)
 class Resident:
-    """A process of a server."""
+    """Identifies a process of a server, such that a later process with the same pid is not mistaken for it."""
 
     pid: int
     start_time: str | None
-    shared_memory: list[str]  # Triton leaves it behind when the process is killed
+    shared_memory: list[str]  # the regions that Triton leaves behind if the process is killed
 
     @classmethod
     def of(cls, pid: int) -> "Resident":

@@ -1,4 +1,8 @@
-"""A private folder that the processes of one tritonserver share: its secret, and who is alive."""
+"""Manages the private folder that the processes of one tritonserver share.
+
+The folder has the server's secret, a liveness lock for each model instance, and notes. A note is a small named file
+through which one process tells the others something.
+"""
 
 import fcntl
 import os
@@ -11,18 +15,21 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 
 from omni_backend.errors import StartError
-from omni_backend.host.liveness_lock import LivenessLock
+from omni_backend.host.liveness_lock import SUFFIX, LivenessLock
 from omni_backend.host.permissions import is_private
 from omni_backend.host.processes import start_time_of
 
-ROOT = Path("/dev/shm")  # where Triton's own files are. Cleaners empty TMPDIR.
-AMPLE_BYTES = 256 << 20  # free in it
-OWNER = "+owner"  # the process that started the server, if that is ours. No model can have this name.
+ROOT = Path("/dev/shm")  # Triton's own files are there too. TMPDIR would not do, because cleaners empty it.
+AMPLE_BYTES = 256 << 20  # with less free in ROOT, the server warns
+OWNER = "+owner"  # stands for the process that started the server, if that is ours. No model can have this name.
 _PREFIX = f"omni-backend-{os.getuid()}-"
-_DISK_SUFFIX = ".disk"  # of a link to a folder that `disk_folder` made
+_DISK_SUFFIX = ".disk"  # marks a link to a folder that `disk_folder` made
+_MEMBERSHIP_LOCK = "door"  # held while an instance enters or leaves
 
 
 class RunDir:
+    """Gives a process access to the folder of one tritonserver, and makes the folder if it is absent."""
+
     def __init__(self, server_pid: int) -> None:
         self.server_pid = server_pid
         self.path = ROOT / _name_for(server_pid)
@@ -30,10 +37,11 @@ class RunDir:
 
     @property
     def alive(self) -> bool:
+        """Tells whether the server still runs."""
         return self.path.name == _name_for(self.server_pid)
 
     def secret(self) -> bytes:
-        """The first to ask makes it."""
+        """Returns the secret that calls to the stages carry. The first process to ask creates it."""
         path = self.path / "secret"
         with tempfile.NamedTemporaryFile(dir=self.path) as draft, suppress(FileExistsError):
             draft.write(secrets.token_hex(32).encode())
@@ -42,45 +50,47 @@ class RunDir:
         return path.read_bytes()
 
     def enter(self, model: str) -> LivenessLock:
+        """Registers a new instance of a model in this process."""
         while True:
             self._make()
-            with suppress(FileNotFoundError), self.turn("door"):  # the last model may have left just now
+            # The last instance may leave just now, and remove the folder.
+            with suppress(FileNotFoundError), self.turn(_MEMBERSHIP_LOCK):
                 return LivenessLock.enter(self.path, model)
 
-    def leave(self, presence: LivenessLock) -> None:
-        """The last to leave removes the folder."""
-        self.bury(presence.model)
-        with suppress(FileNotFoundError), self.turn("door"):
-            presence.remove()
-            if not _inhabited(self.path):
+    def leave(self, instance: LivenessLock) -> None:
+        """Unregisters this process's instance. The last instance to leave removes the folder."""
+        self.bury(instance.model)
+        with suppress(FileNotFoundError), self.turn(_MEMBERSHIP_LOCK):
+            instance.remove()
+            if not _has_live_instance(self.path):
                 self.remove()
-        presence.close()
+        instance.close()
 
     def bury(self, model: str) -> None:
-        """Removes what its dead lives have left."""
-        with self.lives(model) as lives:
-            for life in lives:
-                if not life.alive():
-                    life.resident.remove_shared_memory()
-                    life.remove()
+        """Removes the files and the shared memory that a model's dead instances have left."""
+        with self.lives(model) as instances:
+            for instance in instances:
+                if not instance.alive():
+                    instance.resident.remove_shared_memory()
+                    instance.remove()
 
     def lives(self, model: str = "*") -> AbstractContextManager[list[LivenessLock]]:
-        """The oldest first. Two overlap while Triton reloads a model."""
-        return _lives(self.path, model)
+        """Opens the locks of a model's instances, the oldest first. There are two while Triton reloads the model."""
+        return _instances(self.path, model)
 
     def has(self, model: str) -> bool:
-        """Whether a life of it starts or serves."""
-        return _inhabited(self.path, model)
+        """Tells whether an instance of the model is starting or serving."""
+        return _has_live_instance(self.path, model)
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
-        """Lets one process in at a time."""
+        """Holds a named lock that excludes the server's other processes."""
         with (self.path / f"{name}.turn").open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
     def mark(self, name: str, text: str = "") -> bool:
-        """Leaves a note for the others. False if it was there already."""
+        """Adds a note. Returns False, and changes nothing, if the note exists or the folder is gone."""
         try:
             with (self.path / name).open("x") as file:
                 file.write(text)
@@ -89,14 +99,16 @@ class RunDir:
         return True
 
     def put(self, name: str, content: str | bytes) -> None:
-        """Leaves a note in place of the last. Nobody sees half of one."""
+        """Adds or replaces a note, atomically."""
         with tempfile.NamedTemporaryFile(dir=self.path) as draft:
             draft.write(content.encode() if isinstance(content, str) else content)
             draft.flush()
-            os.link(draft.name, whole := f"{draft.name}.whole")
-        os.rename(whole, self.path / name)
+            complete = f"{draft.name}.whole"
+            os.link(draft.name, complete)
+        os.rename(complete, self.path / name)
 
     def marks(self, pattern: str) -> list[str]:
+        """Returns the text of each note whose name matches a glob pattern."""
         found = []
         for path in sorted(self.path.glob(pattern)):
             with suppress(FileNotFoundError):
@@ -106,17 +118,17 @@ class RunDir:
     def marked(self, name: str) -> bool:
         return (self.path / name).exists()
 
+    def unmark(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
     def disk_folder(self, name: str) -> Path:
         """Returns a private folder on disk, for files that are too large for ROOT. It is removed with this folder."""
         link = self.path / f"{name}{_DISK_SUFFIX}"
         with self.turn(link.name):
-            if not is_private(link.resolve()):  # it is new, or a cleaner has removed it
+            if not is_private(link.resolve()):  # the folder is not made yet, or a cleaner has removed it
                 link.unlink(missing_ok=True)
                 link.symlink_to(tempfile.mkdtemp(prefix=_PREFIX))
             return link.resolve()
-
-    def unmark(self, name: str) -> None:
-        (self.path / name).unlink(missing_ok=True)
 
     def remove(self) -> None:
         _remove(self.path)
@@ -129,7 +141,7 @@ class RunDir:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """For what outlives one server. If this process is killed, `remove_stale` removes it."""
+    """Yields a folder that outlives a server's restarts. If this process is killed, `remove_stale` removes it."""
     with (
         tempfile.TemporaryDirectory(prefix=f"{_name_for(os.getpid())}-", dir=ROOT) as folder,
         closing(LivenessLock.enter(Path(folder), OWNER)),
@@ -138,14 +150,15 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def running() -> list[RunDir]:
+    """Returns the folders of this user's running servers."""
     return [RunDir(pid) for path, pid, _ in _folders() if path.name == _name_for(pid)]
 
 
 def remove_stale() -> None:
     """Cleans up after processes that were killed."""
     for path, _, alive in _folders():
-        # A server in another container may share ROOT, though we cannot see its processes.
-        if not alive and not _inhabited(path):
+        # A server in another container may share ROOT. We cannot see its processes, but we do see its locks.
+        if not alive and not _has_live_instance(path):
             _remove(path)
 
 
@@ -154,36 +167,38 @@ def _name_for(pid: int) -> str:
 
 
 def _folders() -> Iterator[tuple[Path, int, bool]]:
-    """Each of this user's, with its process, and whether that still runs."""
+    """Yields each of this user's folders, with the pid of its process and whether that process still runs."""
     for path in ROOT.glob(f"{_PREFIX}*"):
-        if (match := re.fullmatch(r"(\d+)-(\w+)(-\w+)?", path.name.removeprefix(_PREFIX))) and is_private(path):
-            yield path, int(match[1]), start_time_of(int(match[1])) == match[2]
+        match = re.fullmatch(r"(?P<pid>\d+)-(?P<start>\w+)(-\w+)?", path.name.removeprefix(_PREFIX))
+        if match and is_private(path):
+            pid = int(match["pid"])
+            yield path, pid, start_time_of(pid) == match["start"]
 
 
 @contextmanager
-def _lives(folder: Path, model: str) -> Iterator[list[LivenessLock]]:
+def _instances(folder: Path, model: str) -> Iterator[list[LivenessLock]]:
+    names = []
+    with suppress(FileNotFoundError):
+        names = sorted(name for name in os.listdir(folder) if name.endswith(SUFFIX))
     with ExitStack() as stack:
         found = []
-        names = []
-        with suppress(FileNotFoundError):
-            names = sorted(name for name in os.listdir(folder) if name.endswith(".presence"))
         for name in names:
             if model in ("*", name.rsplit(".", 2)[0]):
                 with suppress(FileNotFoundError):
-                    presence = LivenessLock(folder / name, os.open(folder / name, os.O_RDONLY))
-                    found.append(stack.enter_context(closing(presence)))
+                    instance = LivenessLock(folder / name, os.open(folder / name, os.O_RDONLY))
+                    found.append(stack.enter_context(closing(instance)))
         yield found
 
 
-def _inhabited(folder: Path, model: str = "*") -> bool:
-    with _lives(folder, model) as lives:
-        return any(life.alive() for life in lives)
+def _has_live_instance(folder: Path, model: str = "*") -> bool:
+    with _instances(folder, model) as instances:
+        return any(instance.alive() for instance in instances)
 
 
 def _remove(folder: Path) -> None:
-    with _lives(folder, "*") as lives:
-        for life in lives:
-            life.resident.remove_shared_memory()
+    with _instances(folder, "*") as instances:
+        for instance in instances:
+            instance.resident.remove_shared_memory()
     for link in folder.glob(f"*{_DISK_SUFFIX}"):
         if is_private(link.resolve()):
             shutil.rmtree(link.resolve(), ignore_errors=True)

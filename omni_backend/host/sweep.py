@@ -1,6 +1,6 @@
-"""Cleans up after a server whose owner outlived it only by a moment: Ray kills an actor's children, then the actor.
+"""Cleans up after a server whose owner dies just after it. Ray kills an actor's children first, and then the actor.
 
-An owner that lives on ends this process with the rest of the server's group.
+If the owner keeps running, it cleans up itself, and kills this process with the rest of the server's process group.
 """
 
 import subprocess
@@ -15,7 +15,7 @@ SECONDS = 10.0
 
 
 def sweep_after(owner: int, folder: Path) -> None:
-    """In a process of its own, since a model without its server may block with the GIL at any moment."""
+    """Starts the clean-up in a new process, since a model whose server has died may lose the GIL at any moment."""
     subprocess.Popen([sys.executable, "-P", "-m", __name__, str(owner), folder], stdin=subprocess.DEVNULL)
 
 

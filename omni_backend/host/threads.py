@@ -1,4 +1,4 @@
-"""Threads for the processes that Triton starts. Those must not exit, so a loop that fails is run again."""
+"""Makes threads for Triton's stubs. A stub must never exit, so a loop that fails is run again."""
 
 import logging
 import threading
@@ -11,7 +11,7 @@ PAUSE_SECONDS = 1.0
 
 
 def lasting(name: str, loop: Callable[[], None]) -> threading.Thread:
-    """A thread, not yet started, that ends only when `loop` returns."""
+    """Returns a thread, not yet started, that runs `loop` again after each exception, until `loop` returns."""
 
     def run() -> None:
         while True:
