@@ -1,1 +1,1 @@
-"""The command line, export, and starting and watching tritonserver."""
+"""The `omni` command: it exports model repositories, and starts and watches tritonserver."""

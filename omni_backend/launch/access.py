@@ -1,4 +1,4 @@
-"""The API key, and the flags that restrict Triton's own APIs with it."""
+"""Handles the API key, and makes the flags that restrict Triton's own APIs with it."""
 
 import argparse
 import hashlib
@@ -43,17 +43,17 @@ def _restriction(apis: Collection[str], value: str) -> str:
 
 
 def _hashed(key: str) -> str:
-    """Triton gets only a hash of the key, because `ps` shows its flags."""
+    """Hashes the key. Triton is given only the hash, because `ps` shows its flags."""
     return hashlib.sha256(key.encode()).hexdigest()
 
 
 def key_headers(key: str | None) -> dict[str, str]:
-    """Gives the headers that carry a key to Triton's HTTP port."""
+    """Returns the headers that carry a key to Triton's HTTP port."""
     return {KEY_HEADER: _hashed(key)} if key else {}
 
 
 def headers_for_inference(server_pid: int) -> dict[str, str]:
-    """Gives the headers that a tritonserver of this host asks of a request, as its own flags tell."""
+    """Returns the headers that a tritonserver on this host requires for inference, as read from its flags."""
     for restriction in processes.flags(server_pid, HTTP_FLAG):
         apis, _, header = restriction.partition(":")
         if "inference" in apis.split(","):
@@ -63,7 +63,7 @@ def headers_for_inference(server_pid: int) -> dict[str, str]:
 
 
 def environment_with(key: str | None) -> dict[str, str]:
-    """Gives this process's environment, with this key in place of any that it has."""
+    """Returns a copy of this process's environment, in which the API key is replaced by `key`."""
     environment = dict(os.environ)
     environment.pop(KEY_VARIABLE, None)
     if key is not None:
@@ -78,15 +78,17 @@ def key_parser() -> argparse.ArgumentParser:
 
 
 def checked_key(args: argparse.Namespace) -> str | None:
-    """Gives the key from `--api-key`, or else from the environment."""
+    """Returns the key from `--api-key`, or else from the environment."""
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
-    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+    if key is None:
+        return None
+    if not (key and key.isascii() and key.isprintable() and " " not in key):
         raise StartError(f"--api-key or {KEY_VARIABLE}: must be ASCII without spaces, and not empty")
     return key
 
 
 def hide_key(arguments: Sequence[str]) -> None:
-    """If this process's arguments have `--api-key`, restarts it with the key in its environment, out of `ps`."""
+    """Restarts this process with the key of `--api-key` moved into its environment, where `ps` does not show it."""
     given, other_arguments = key_parser().parse_known_args(arguments)
     if given.api_key is not None:
         program = sys.orig_argv[: -len(arguments)]

@@ -1,4 +1,4 @@
-"""A Ray actor: runs one replica of a stage in a Triton of its own, and dies with it so that Ray restarts both."""
+"""Runs one replica of a stage as a Ray actor, in a Triton of its own. If Triton dies, Ray restarts both."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ from omni_backend.host.rundir import scratch_folder
 from omni_backend.launch.access import Access
 from omni_backend.launch.export import export
 from omni_backend.launch.replica_spec import ReplicaSpec
-from omni_backend.launch.server import LOOK_SECONDS, Addresses, Server
+from omni_backend.launch.server import POLL_SECONDS, Addresses, InstanceState, Server
 from omni_backend.loading.checkpoint import first_line
 from omni_backend.loading.hub import write_pins
 from omni_backend.messages import Poll
@@ -30,9 +30,9 @@ from omni_backend.triton.remote import Line
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 10.0
-PULSE_SECONDS = 1.0
-CHOOSE_SECONDS = 300.0
-_CHOOSE = """
+PING_SECONDS = 1.0
+CHOOSE_DTYPE_SECONDS = 300.0
+_CHOOSE_DTYPE = """
 import sys
 from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.worker.placement import choose_dtype
@@ -43,29 +43,33 @@ print(choose_dtype(pipeline, "ar"))
 
 @dataclass(frozen=True)
 class Report:
-    life: str  # new at each restart
+    """Tells the driver how an actor's replica is doing."""
+
+    incarnation: str  # changes each time that Ray restarts the actor
     host: str
-    addresses: Addresses | None = None  # once it serves
+    addresses: Addresses | None = None  # set once the replica serves
     error: str = ""
 
 
 class StageActor:
+    """Starts a replica's Triton, watches it, and exits when it dies."""
+
     def __init__(self) -> None:
         logs.start(logs.line_format("actor"))
-        self._report = Report(secrets.token_hex(8), ray.util.get_node_ip_address())
+        self._report = Report(incarnation=secrets.token_hex(8), host=ray.util.get_node_ip_address())
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it, to 1 for an actor that reserves no core
 
-    def choose(self, devices: str) -> str:
-        """The dtype that this host would take. In another process, so that torch does not stay."""
-        command = [sys.executable, "-P", "-c", _CHOOSE, devices]
-        return subprocess.check_output(command, text=True, timeout=CHOOSE_SECONDS).split()[-1]
+    def choose_dtype(self, devices: str) -> str:
+        """Returns what `dtype: auto` means on this host. A subprocess finds out, so that the actor needs no torch."""
+        command = [sys.executable, "-P", "-c", _CHOOSE_DTYPE, devices]
+        return subprocess.check_output(command, text=True, timeout=CHOOSE_DTYPE_SECONDS).split()[-1]
 
-    def attend(self, spec: ReplicaSpec | None) -> Report:
-        """Starts at the first spec."""
+    def poll(self, spec: ReplicaSpec | None) -> Report:
+        """Returns the replica's state. The first call that has a spec starts the replica."""
         if spec and not self._thread:
-            self._thread = threading.Thread(target=self._live, args=(spec,), name="omni-stage", daemon=True)
+            self._thread = threading.Thread(target=self._run, args=(spec,), name="omni-stage", daemon=True)
             self._thread.start()
         return self._report
 
@@ -74,7 +78,7 @@ class StageActor:
         if self._thread:
             self._thread.join(STALL_SECONDS)
 
-    def _live(self, spec: ReplicaSpec) -> None:
+    def _run(self, spec: ReplicaSpec) -> None:
         try:
             with scratch_folder() as folder:
                 self._serve(spec, folder)
@@ -82,7 +86,7 @@ class StageActor:
             self._report = replace(self._report, addresses=None, error=first_line(error))
             self._stop.wait(RETRY_SECONDS)
         if not self._stop.is_set():
-            os._exit(1)
+            os._exit(1)  # Ray restarts the actor
 
     def _serve(self, spec: ReplicaSpec, folder: Path) -> None:
         host = self._report.host
@@ -101,32 +105,36 @@ class StageActor:
             access=Access(apis=["inference"]),  # the stage itself refuses a call without the secret
             flags=["--allow-http=false"],
             notes=notes,
-            only=True,
+            load_all=False,
             pins=folder,
         )
         address = f"{host}:{addresses.grpc}"
 
-        def silence() -> str | None:
-            with closing(Line(address, model, spec.secret)) as line:
+        def ping() -> str | None:
+            """Returns why the stage does not answer, or None if it does."""
+            with closing(Line(address, model, spec.secret)) as connection:
                 try:
-                    line.call(Poll("", 0), STALL_SECONDS)  # a stranger's, which is answered at once
+                    connection.call(Poll("", 0), STALL_SECONDS)  # an unknown caller's poll is answered at once
                 except CallFailed as error:
                     return str(error)
             return None
 
         def kill_when_frozen() -> None:
-            while not (cause := silence()):
-                time.sleep(PULSE_SECONDS)
+            cause = ping()
+            while not cause:
+                time.sleep(PING_SECONDS)
+                cause = ping()
             if server.process.poll() is None and not self._stop.is_set():
                 log.error("%s does not answer; killing it: %s", model, cause)
                 server.process.kill()
 
+        healthy = [InstanceState(alive=True, busy=False)]  # only a public model is ever busy
         try:
-            server.wait_until_ready(self._stop, lambda: bool(server.states()) and not silence())
+            server.wait_until_ready(self._stop, lambda: bool(server.states()) and not ping())
             self._report = replace(self._report, addresses=addresses)
-            threading.Thread(target=kill_when_frozen, name="omni-pulse", daemon=True).start()
-            while server.process.poll() is None and server.states() == [(True, False)]:
-                if self._stop.wait(LOOK_SECONDS):
+            threading.Thread(target=kill_when_frozen, name="omni-ping", daemon=True).start()
+            while server.process.poll() is None and server.states() == healthy:
+                if self._stop.wait(POLL_SECONDS):
                     break
         finally:
             server.stop(gently=False)

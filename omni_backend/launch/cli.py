@@ -1,4 +1,4 @@
-"""The `omni` command."""
+"""Parses the arguments of the `omni` command, and runs its subcommands."""
 
 import argparse
 import importlib.util
@@ -11,7 +11,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,7 +26,14 @@ from omni_backend.host import logs
 from omni_backend.host.cache import move_read_only_caches
 from omni_backend.launch import access, gateway, replicas
 from omni_backend.launch.export import export
-from omni_backend.launch.server import Addresses, TritonStartError, probe, tracing_flags
+from omni_backend.launch.server import (
+    TRITON_SERVICES,
+    Addresses,
+    TritonStartError,
+    is_pipeline_name,
+    probe,
+    tracing_flags,
+)
 from omni_backend.launch.setting_flags import settings_parser, with_dashes
 from omni_backend.launch.sources import check_places, open_pipelines
 from omni_backend.launch.supervisor import Supervisor
@@ -35,9 +42,11 @@ from omni_backend.transfer.nixl_build import load_nixl
 if TYPE_CHECKING:
     from omni_backend.launch.cluster import Cluster
 
+    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
+
 PIPELINE_HELP = f"a model's hub id or folder, a YAML file, or one of {', '.join(KINDS)} (default: image, or --model's)"
-TRITON_SERVICES = ("http", "grpc", "metrics")
-SPARE_PORT = 8003  # for the service of Triton's whose default port the gateway is given, as vLLM's 8000
+SPARE_PORT = 8003  # a service of Triton's moves here if the gateway is given its default port, such as vLLM's 8000
+SHOWN_LOG_BYTES = 4000  # from the end of Triton's log, if it does not start
 
 
 def _port(value: str) -> int:
@@ -51,7 +60,22 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"omni-backend {version('omni-backend')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     settings = settings_parser()
+    _add_serve(commands, settings)
+    _add_gateway(commands)
+    _add_export(commands, settings)
+    _add_generate(commands, settings)
+    _add_doctor(commands, settings)
+    _add_health(commands)
+    _add_replicas(commands)
+    # These two have parsers of their own, which get all further arguments.
+    bench = commands.add_parser("bench", add_help=False, help="run a benchmark beside its peers")
+    bench.set_defaults(run=_bench)
+    plan = commands.add_parser("plan", add_help=False, help="suggest replicas and bandwidth for a load")
+    plan.set_defaults(run=_plan)
+    return parser
 
+
+def _add_serve(commands: "Commands", settings: argparse.ArgumentParser) -> None:
     serve = commands.add_parser("serve", parents=[settings, gateway.options_parser()], help="serve in the foreground")
     serve.add_argument("pipelines", nargs="*", metavar="PIPELINE", help=PIPELINE_HELP)
     serve.add_argument("--host", default=Addresses.host, help="default: %(default)s")
@@ -77,6 +101,8 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--ray-address", metavar="HOST:PORT", help="run the stages on this Ray cluster")
     serve.set_defaults(run=_serve)
 
+
+def _add_gateway(commands: "Commands") -> None:
     openai = commands.add_parser(
         "gateway", parents=[gateway.options_parser()], help="serve OpenAI's routes for a Triton"
     )
@@ -89,11 +115,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     openai.set_defaults(run=gateway.run)
 
-    write = commands.add_parser("export", parents=[settings], help="write a plain Triton model repository")
-    write.add_argument("pipelines", nargs="*", metavar="PIPELINE", help=PIPELINE_HELP)
-    write.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
-    write.set_defaults(run=_export)
 
+def _add_export(commands: "Commands", settings: argparse.ArgumentParser) -> None:
+    parser = commands.add_parser("export", parents=[settings], help="write a plain Triton model repository")
+    parser.add_argument("pipelines", nargs="*", metavar="PIPELINE", help=PIPELINE_HELP)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+    parser.set_defaults(run=_export)
+
+
+def _add_generate(commands: "Commands", settings: argparse.ArgumentParser) -> None:
     generate = commands.add_parser(
         "generate", parents=[settings, access.key_parser()], help="make one image, video, text or speech"
     )
@@ -103,15 +133,19 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--url", help="a running server, as grpc://HOST:PORT or http://HOST:PORT")
     generate.add_argument("--raw", action="store_true", help="send a language model the prompt without a chat template")
     generate.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help="an input image")
-    generate.add_argument("--mask", type=Path, metavar="FILE", help="transparent or white where --image is drawn anew")
+    generate.add_argument("--mask", type=Path, metavar="FILE", help="transparent or white where --image is inpainted")
     generate.add_argument("--audio", type=Path, action="append", default=[], metavar="FILE", help="a recording")
     generate.add_argument("-p", "--param", action="append", default=[], metavar="KEY=VALUE", help="such as seed=1")
     generate.set_defaults(run=_generate)
 
+
+def _add_doctor(commands: "Commands", settings: argparse.ArgumentParser) -> None:
     doctor = commands.add_parser("doctor", parents=[settings], help="check that pipelines could start on this machine")
     doctor.add_argument("pipelines", nargs="*", metavar="PIPELINE", help=PIPELINE_HELP)
     doctor.set_defaults(run=_doctor)
 
+
+def _add_health(commands: "Commands") -> None:
     health = commands.add_parser(
         "health", parents=[access.key_parser()], help="exit 0 if a server's models and all their stages answer"
     )
@@ -119,25 +153,25 @@ def _parser() -> argparse.ArgumentParser:
     health.add_argument("--url", default=Addresses().url("http"), help="default: %(default)s")
     health.set_defaults(run=_health)
 
+
+def _add_replicas(commands: "Commands") -> None:
     running = argparse.ArgumentParser(add_help=False)
     running.add_argument("--pipeline", default="image", metavar="NAME", help="default: %(default)s")
     running.add_argument("--http-port", type=_port, default=Addresses.http, help="the server's (default: %(default)s)")
-    actions = commands.add_parser("replicas", help="list, add or drain a running server's replicas")
-    action = actions.add_subparsers(required=True, metavar="ACTION").add_parser
-    action("list", parents=[running], help="each replica and its state").set_defaults(run=replicas.show)
-    add = action("add", parents=[running], help="start one more, and wait until it serves")
-    drain = action("drain", parents=[running], help="let one finish its requests, and stop it")
-    for each, run in ((add, replicas.add), (drain, replicas.drain)):
-        each.add_argument("stage", metavar="STAGE")
-        each.set_defaults(run=run)
-    drain.add_argument("replica", nargs="?", type=int, metavar="REPLICA", help="default: the highest number")
+    parser = commands.add_parser("replicas", help="list, add or drain a running server's replicas")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
 
-    # These have parsers of their own, which get all that follows.
-    commands.add_parser("bench", add_help=False, help="run a benchmark beside its peers").set_defaults(run=_bench)
-    commands.add_parser("plan", add_help=False, help="suggest replicas and bandwidth for a load").set_defaults(
-        run=_plan
-    )
-    return parser
+    show = actions.add_parser("list", parents=[running], help="print each replica and its state")
+    show.set_defaults(run=replicas.show)
+
+    add = actions.add_parser("add", parents=[running], help="start one more, and wait until it serves")
+    add.add_argument("stage", metavar="STAGE")
+    add.set_defaults(run=replicas.add)
+
+    drain = actions.add_parser("drain", parents=[running], help="let one finish its requests, and stop it")
+    drain.add_argument("stage", metavar="STAGE")
+    drain.add_argument("replica", nargs="?", type=int, metavar="REPLICA", help="default: the highest number")
+    drain.set_defaults(run=replicas.drain)
 
 
 def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[PipelineConfig]:
@@ -148,18 +182,19 @@ def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[Pipelin
 
 
 def _check_extras(pipelines: Sequence[PipelineConfig]) -> None:
-    """A video would fail only after its last step."""
+    """Raises if a package is missing that a request would need only after its last step."""
     if any(pipeline.kind == "video" for pipeline in pipelines) and importlib.util.find_spec("av") is None:
         raise StartError("the video pipeline needs av; install omni-backend[video]")
 
 
-def _join(address: str) -> "Cluster":
-    if not (parts := re.fullmatch(r"([\w.-]+):(\d{1,5})", address)) or not 0 < int(parts[2]) < 65536:
+def _join_cluster(address: str) -> "Cluster":
+    parts = re.fullmatch(r"(?P<host>[\w.-]+):(?P<port>\d{1,5})", address)
+    if not parts or not 0 < int(parts["port"]) < 65536:
         raise StartError(f"--ray-address: must be the head's HOST:PORT, not {shown(address)}")
     if importlib.util.find_spec("ray") is None:
         raise StartError("--ray-address: needs ray; install omni-backend[cluster]")
-    try:  # Ray would try for many minutes
-        socket.create_connection((parts[1], int(parts[2])), 10).close()
+    try:  # Ray itself would keep trying for many minutes
+        socket.create_connection((parts["host"], int(parts["port"])), timeout=10).close()
     except (OSError, ValueError) as error:
         raise StartError(f"--ray-address: cannot reach {address}: {error}") from None
     from omni_backend.launch.cluster import Cluster
@@ -198,26 +233,42 @@ def _serve(args: argparse.Namespace) -> None:
     if args.openai_port:
         gateway.check_installed()
         gateway_process = gateway.GatewayProcess(addresses, pipelines, key, gateway.max_body_size(args))
-    flags = tracing_flags(args.otlp_traces_endpoint, args.trace_rate or 1) if args.otlp_traces_endpoint else []
+    flags = []
+    if args.otlp_traces_endpoint:
+        flags = tracing_flags(args.otlp_traces_endpoint, args.trace_rate or 1)
     with ExitStack() as stack:
         cluster = None
         if args.ray_address is not None:
-            cluster = stack.enter_context(closing(_join(args.ray_address)))
+            cluster = stack.enter_context(closing(_join_cluster(args.ray_address)))
         supervisor = stack.enter_context(
             Supervisor(pipelines, addresses, gateway=gateway_process, flags=flags, cluster=cluster, access=allowed)
         )
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # the first drains, the second does not wait
-            signal.signal(number, lambda *_: (supervisor.hurry if supervisor.stop.is_set() else supervisor.stop).set())
+        _stop_on_signals(supervisor)
         names = ", ".join(pipeline.name for pipeline in pipelines)
         urls = f"{addresses.url('http')} {addresses.url('grpc')} metrics {addresses.url('metrics')}/metrics"
-        urls += f" openai {addresses.url('openai')}/v1" if gateway_process else ""
+        if gateway_process:
+            urls += f" openai {addresses.url('openai')}/v1"
         logs.flush()  # so that this line comes after those of the start
         print(f"omni: serving {names} at {urls}", flush=True)
         supervisor.watch()
 
 
+def _stop_on_signals(supervisor: Supervisor) -> None:
+    """Makes a first signal drain the server, and a second one stop it at once."""
+
+    def handle(*_: object) -> None:
+        if supervisor.stop.is_set():
+            supervisor.hurry.set()
+        else:
+            supervisor.stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, handle)
+
+
 @contextmanager
 def _own_server(pipeline: PipelineConfig, key: str | None) -> Iterator[str]:
+    """Runs a server for one `omni generate`, and yields its URL."""
     _check_extras([pipeline])
     with tempfile.TemporaryFile() as log:
         try:
@@ -225,7 +276,7 @@ def _own_server(pipeline: PipelineConfig, key: str | None) -> Iterator[str]:
                 yield supervisor.addresses.url("grpc")
         except TritonStartError:
             log.seek(0)
-            sys.stderr.write(log.read()[-4000:].decode(errors="replace"))
+            sys.stderr.write(log.read()[-SHOWN_LOG_BYTES:].decode(errors="replace"))
             raise
 
 
@@ -250,11 +301,11 @@ def _generate(args: argparse.Namespace) -> None:
         server = nullcontext(args.url) if args.url else _own_server(pipeline, key)
         with server as url, Client(url, api_key=key) as client:
             if pipeline.kind == "speech":
-                generate.speak(client, pipeline, args.prompt, inputs, args.output or Path("output.wav"))
+                generate.speech(client, pipeline, args.prompt, inputs, args.output or Path("output.wav"))
             elif pipeline.draws:
-                generate.draw(client, pipeline.name, pipeline.kind, args.prompt, inputs, args.output)
+                generate.image_or_video(client, pipeline.name, pipeline.kind, args.prompt, inputs, args.output)
             else:
-                generate.write(client, pipeline.name, args.prompt, inputs, args.output, raw=args.raw)
+                generate.text(client, pipeline.name, args.prompt, inputs, args.output, raw=args.raw)
     except (OmniError, OSError, ValueError) as error:
         raise StartError(str(error)) from None
 
@@ -263,10 +314,11 @@ def _parameter(pair: str) -> tuple[str, object]:
     key, equals, value = pair.partition("=")
     if not equals or key in ("model", "prompt", "images", "audio", "messages"):
         raise StartError(f"--param: expected a sampling parameter as key=value, not {shown(pair)}")
-    try:  # the server reads numbers and booleans from strings, so only a list needs parsing
-        return key, json.loads(value) if key == "stop" and value.startswith("[") else value
-    except ValueError:
-        return key, value
+    # The server reads numbers and booleans from strings, so only a list needs parsing.
+    if key == "stop" and value.startswith("["):
+        with suppress(ValueError):
+            return key, json.loads(value)
+    return key, value
 
 
 def _health(args: argparse.Namespace) -> None:
@@ -274,11 +326,12 @@ def _health(args: argparse.Namespace) -> None:
         raise StartError(f"--url: must be the server's HTTP address, not {shown(args.url)}")
     headers = access.key_headers(access.checked_key(args))
     for name in args.names:
-        if not name.replace("-", "_").isidentifier() and not name.isalnum():
+        if not is_pipeline_name(name):
             raise StartError(f"NAME: {shown(name)} is not a pipeline's name")
         for model in (name, f"{name}_stream"):
-            if trouble := probe(args.url.rstrip("/"), model, headers=headers):
-                raise StartError(f"{model}: {trouble}")
+            problem = probe(args.url.rstrip("/"), model, headers=headers)
+            if problem:
+                raise StartError(f"{model}: {problem}")
     print("healthy")
 
 
@@ -286,7 +339,8 @@ def _doctor(args: argparse.Namespace) -> None:
     load_nixl()
     from omni_backend.launch.doctor import examine
 
-    _check_extras(pipelines := _pipelines(args, args.pipelines))
+    pipelines = _pipelines(args, args.pipelines)
+    _check_extras(pipelines)
     examine(pipelines)
 
 

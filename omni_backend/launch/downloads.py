@@ -1,4 +1,4 @@
-"""Tells in the log how a download of weights is getting on. The hub's own bars would fill a log with repeats."""
+"""Logs the progress of a download of weights. The hub's own progress bars would fill a log with repeated lines."""
 
 import logging
 import threading
@@ -31,7 +31,7 @@ def reporting_download(model: str) -> Iterator[None]:
 
 
 def _cached_bytes(model: str) -> int:
-    """Counts blocks and not sizes, since a file may have its whole size before it is written."""
+    """Returns how much of a model is on disk. It counts blocks, since a file may get its full size before its data."""
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 

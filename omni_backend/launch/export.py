@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,36 +16,45 @@ from omni_backend.errors import StartError
 
 log = logging.getLogger(__name__)
 
-Tensor = tuple[str, str, int]  # name, type, length
 MARK = "# Written by omni export."
 
-_INPUTS: list[Tensor] = [
-    ("text_input", "STRING", 1),
-    ("sampling_parameters", "STRING", 1),
-    ("image", "STRING", -1),
-    ("stream", "BOOL", 1),
-    ("health_check", "BOOL", 1),
-    ("exclude_input_in_output", "BOOL", 1),
-    *((f"return_{name}", "BOOL", 1) for name in RETURNS),
+
+class Tensor(NamedTuple):
+    name: str
+    data_type: str = "STRING"
+    length: int = 1
+
+
+ANY_LENGTH = -1
+_INPUTS = [
+    Tensor("text_input"),
+    Tensor("sampling_parameters"),
+    Tensor("image", length=ANY_LENGTH),
+    Tensor("stream", "BOOL"),
+    Tensor("health_check", "BOOL"),
+    Tensor("exclude_input_in_output", "BOOL"),
+    *(Tensor(f"return_{name}", "BOOL") for name in RETURNS),
 ]
-_TEXT_INPUTS: list[Tensor] = [("messages", "STRING", 1), ("session_id", "STRING", 1), ("end_of_segment", "BOOL", 1)]
-_TEXT_OUTPUTS: list[Tensor] = [
-    ("text_output", "STRING", -1),
-    ("finish_reason", "STRING", -1),
-    ("cumulative_logprob", "FP32", -1),
-    ("logprobs", "STRING", -1),
-    ("num_input_tokens", "UINT32", 1),
-    ("num_output_tokens", "UINT32", -1),
+_TEXT_INPUTS = [Tensor("messages"), Tensor("session_id"), Tensor("end_of_segment", "BOOL")]
+_TEXT_OUTPUTS = [
+    Tensor("text_output", length=ANY_LENGTH),
+    Tensor("finish_reason", length=ANY_LENGTH),
+    Tensor("cumulative_logprob", "FP32", ANY_LENGTH),
+    Tensor("logprobs", length=ANY_LENGTH),
+    Tensor("num_input_tokens", "UINT32"),
+    Tensor("num_output_tokens", "UINT32", ANY_LENGTH),
 ]
-_PARSED_OUTPUTS: list[Tensor] = [
-    ("reasoning_output", "STRING", -1),
-    ("tool_calls", "STRING", -1),
-    ("prompt_logprobs", "STRING", 1),
+_PARSED_OUTPUTS = [
+    Tensor("reasoning_output", length=ANY_LENGTH),
+    Tensor("tool_calls", length=ANY_LENGTH),
+    Tensor("prompt_logprobs"),
 ]
+_STAGE_INPUTS = [Tensor("secret"), Tensor("call")]
+_STAGE_OUTPUTS = [Tensor("reply")]
 
 
 def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dict[str, str]:
-    """The content of each file, by its path in the repository. Replicas are numbered from `first`."""
+    """Returns the content of each file, by its path in the repository. Replicas are numbered from `first`."""
     files: dict[str, str] = {}
 
     def add(model: str, module: str, config: str) -> None:
@@ -53,76 +63,104 @@ def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dic
         files[f"{model}/config.pbtxt"] = config
         files[f"{model}/1/model.py"] = f"from omni_backend.triton.{module} import TritonPythonModel  # noqa: F401\n"
 
-    for pipeline in pipelines:
-        # The server may run in another folder.
-        stages = {
-            name: replace(stage, model=stage.model and _absolute(stage.model))
-            for name, stage in pipeline.stages.items()
-        }
-        pipeline = replace(pipeline, model=_absolute(pipeline.model), stages=stages)
+    for pipeline in map(_with_absolute_paths, pipelines):
         for model in pipeline.public_models:
-            stream = model != pipeline.name
-            inputs, outputs = _INPUTS + _TEXT_INPUTS, _TEXT_OUTPUTS + _PARSED_OUTPUTS
-            if pipeline.draws:
-                drawn = [(f"{pipeline.kind}_output", "STRING", -1), *[("progress", "STRING", 1)] * stream]
-                inputs, outputs = [*_INPUTS, ("mask", "STRING", 1)], drawn + _TEXT_OUTPUTS
-            if pipeline.kind == "speech":
-                inputs = [*inputs, ("audio", "STRING", -1)]
-                outputs = [*outputs, ("audio_output", "STRING", -1), ("transcript", "STRING", 1)]
-            add(model, "public", _config(pipeline, inputs, [*outputs, ("stats", "STRING", 1)], {}, stream))
+            add(model, "public", _public_config(pipeline, streams=model != pipeline.name))
         for name, stage in pipeline.stages.items():
-            inputs, outputs = [("secret", "STRING", 1), ("call", "STRING", 1)], [("reply", "STRING", 1)]
             for replica in range(first, first + stage.num_replicas):
-                replica_id = {"stage": name} | ({"replica": str(replica)} if replica else {})
-                add(pipeline.stage_model(name, replica), "stage", _config(pipeline, inputs, outputs, replica_id, False))
+                add(pipeline.stage_model(name, replica), "stage", _stage_config(pipeline, name, replica))
         files[f"{pipeline.name}/{FILE_NAME}"] = dump_pipeline(pipeline)
     return files
 
 
 def export(pipelines: Sequence[PipelineConfig], folder: Path, first: int = 0) -> None:
-    """Other models in the folder stay. A file of an earlier export that would change is saved beside the new one."""
+    """Writes the pipelines' models into a folder, and leaves any other models there alone.
+
+    If a file of an earlier export would change, a backup of it is saved beside the new one.
+    """
     files = repository_files(pipelines, first)
     try:
         for model in {Path(name).parts[0] for name in files}:
             config = folder / model / "config.pbtxt"
-            if config.parent.exists() and not (config.exists() and config.read_bytes().startswith(MARK.encode())):
+            is_ours = config.exists() and config.read_bytes().startswith(MARK.encode())
+            if config.parent.exists() and not is_ours:
                 raise StartError(f"--output: {config.parent} exists, and omni export did not write it")
         for name, content in files.items():
             path = folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.exists() and path.read_bytes() != content.encode():
-                log.warning("%s was different, and is saved as %s", path, _save(path).name)
+                backup = _back_up(path)
+                log.warning("%s was different, and is saved as %s", path, backup.name)
             path.write_text(content, encoding="utf-8")
     except OSError as error:
         raise StartError(f"--output: {error}") from None
 
 
-def _save(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
-    return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
+def _back_up(path: Path) -> Path:
+    candidates = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+    backup = next(candidate for candidate in candidates if not candidate.exists())
+    shutil.copy2(path, backup)
+    return backup
+
+
+def _with_absolute_paths(pipeline: PipelineConfig) -> PipelineConfig:
+    """Makes the models' folders absolute, because the server may run in another working directory."""
+    stages = {}
+    for name, stage in pipeline.stages.items():
+        stages[name] = replace(stage, model=_absolute(stage.model)) if stage.model else stage
+    return replace(pipeline, model=_absolute(pipeline.model), stages=stages)
 
 
 def _absolute(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).is_dir() else model
 
 
+def _public_config(pipeline: PipelineConfig, streams: bool) -> str:
+    if pipeline.draws:
+        inputs = [*_INPUTS, Tensor("mask")]
+        outputs = [Tensor(f"{pipeline.kind}_output", length=ANY_LENGTH)]
+        if streams:
+            outputs.append(Tensor("progress"))
+        outputs += _TEXT_OUTPUTS
+    else:
+        inputs = _INPUTS + _TEXT_INPUTS
+        outputs = _TEXT_OUTPUTS + _PARSED_OUTPUTS
+    if pipeline.kind == "speech":
+        inputs.append(Tensor("audio", length=ANY_LENGTH))
+        outputs += [Tensor("audio_output", length=ANY_LENGTH), Tensor("transcript")]
+    outputs.append(Tensor("stats"))
+    return _config(pipeline, inputs, outputs, parameters={}, optional_inputs=True, decoupled=streams)
+
+
+def _stage_config(pipeline: PipelineConfig, stage: str, replica: int) -> str:
+    parameters = {"stage": stage}
+    if replica:
+        parameters["replica"] = str(replica)
+    return _config(pipeline, _STAGE_INPUTS, _STAGE_OUTPUTS, parameters, optional_inputs=False, decoupled=False)
+
+
 def _config(
     pipeline: PipelineConfig,
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    stage: Mapping[str, str],
+    parameters: Mapping[str, str],
+    optional_inputs: bool,
     decoupled: bool,
 ) -> str:
-    optional = "" if stage else " optional: true"
-    parameters = {"pipeline": pipeline.name} | dict(stage)
+    """Returns the text of a config.pbtxt."""
     lines = [
         f"{MARK} The settings are in {pipeline.name}/{FILE_NAME}.",
         'backend: "python"',
         "max_batch_size: 0",
         "instance_group { kind: KIND_MODEL count: 1 }",
-        *["model_transaction_policy { decoupled: true }"] * decoupled,
-        *(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}' for key, value in parameters.items()),
-        *(f'input {{ name: "{name}" data_type: TYPE_{kind} dims: {size}{optional} }}' for name, kind, size in inputs),
-        *(f'output {{ name: "{name}" data_type: TYPE_{kind} dims: {size} }}' for name, kind, size in outputs),
     ]
+    if decoupled:
+        lines.append("model_transaction_policy { decoupled: true }")
+    for key, value in {"pipeline": pipeline.name, **parameters}.items():
+        lines.append(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
+    optional = " optional: true" if optional_inputs else ""
+    for name, data_type, length in inputs:
+        lines.append(f'input {{ name: "{name}" data_type: TYPE_{data_type} dims: {length}{optional} }}')
+    for name, data_type, length in outputs:
+        lines.append(f'output {{ name: "{name}" data_type: TYPE_{data_type} dims: {length} }}')
     return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-"""The gateway's options, and its process under `omni serve`."""
+"""Starts the gateway: in this process for `omni gateway`, and as a supervised child for `omni serve`."""
 
 import argparse
 import importlib.util
@@ -17,12 +17,13 @@ from omni_backend.errors import StartError, shown
 from omni_backend.host.network import direct_opener
 from omni_backend.launch.access import checked_key, environment_with, key_parser
 from omni_backend.launch.hang_detector import FROZEN_SECONDS, START_SECONDS, HttpHangDetector
-from omni_backend.launch.server import LOOK_SECONDS, Addresses, check_ports, die_with_parent
+from omni_backend.launch.server import POLL_SECONDS, Addresses, check_ports, die_with_parent
 
 log = logging.getLogger(__name__)
 
 MAX_BODY = "32MiB"
 STOP_SECONDS = 15.0
+MIN_RESTART_SECONDS = 2.0  # between two starts
 _MODULES = ("fastapi", "uvicorn", "websockets", "python_multipart", "av", "soxr", "onnxruntime", "silero_vad")
 
 
@@ -33,8 +34,9 @@ def options_parser() -> argparse.ArgumentParser:
 
 
 def check_installed() -> None:
-    if missing := [name for name in _MODULES if importlib.util.find_spec(name) is None]:
-        raise StartError(f"the gateway needs {missing[0]}; install omni-backend[gateway]")
+    for name in _MODULES:
+        if importlib.util.find_spec(name) is None:
+            raise StartError(f"the gateway needs {name}; install omni-backend[gateway]")
 
 
 def max_body_size(args: argparse.Namespace) -> int:
@@ -44,23 +46,31 @@ def max_body_size(args: argparse.Namespace) -> int:
         raise StartError(f"--max-body-size: {error}") from None
 
 
+def _is_grpc_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return bool(parts.scheme == "grpc" and parts.hostname and parts.port and not parts.path.strip("/"))
+    except ValueError:
+        return False
+
+
+def _parse_alias(pair: str) -> tuple[str, str]:
+    name, _, pipeline = pair.rpartition("=")
+    if not (name and pipeline):
+        raise StartError("--alias: expected NAME=PIPELINE")
+    return name, pipeline
+
+
 def run(args: argparse.Namespace) -> None:
-    """`omni gateway`."""
+    """Runs `omni gateway`."""
     check_installed()
     key = checked_key(args)
     max_body = max_body_size(args)
-    try:
-        parts = urlsplit(args.url)
-        usable = parts.scheme == "grpc" and parts.hostname and parts.port and not parts.path.strip("/")
-    except ValueError:
-        usable = False
-    if not usable:
+    if not _is_grpc_url(args.url):
         raise StartError(f"--url: must be Triton's gRPC address, as grpc://HOST:PORT, not {shown(args.url)}")
     if args.metrics_url and not args.metrics_url.startswith(("http://", "https://")):
         raise StartError(f"--metrics-url: must be such as http://localhost:8002/metrics, not {shown(args.metrics_url)}")
-    aliases = [pair.rpartition("=")[::2] for pair in args.alias]
-    if not all(map(all, aliases)):
-        raise StartError("--alias: expected NAME=PIPELINE")
+    aliases = [_parse_alias(pair) for pair in args.alias]
     check_ports(args.host, {"--port": args.port})
     from omni_backend.gateway.app import GatewayOptions, serve
 
@@ -77,35 +87,42 @@ def gateway_is_ready(url: str) -> bool:
 
 
 class GatewayProcess:
-    """A process of its own, because gRPC's threads would make it unsafe for ours to fork a new Triton."""
+    """Runs the gateway as a child process, and restarts it if it dies or freezes.
 
-    _pulse: HttpHangDetector
+    The gateway cannot run in the supervisor's process, because gRPC's threads would make it unsafe to fork a Triton.
+    """
+
+    _hang_detector: HttpHangDetector
 
     def __init__(
         self, addresses: Addresses, pipelines: Sequence[PipelineConfig], key: str | None, max_body: int
     ) -> None:
         self._url = addresses.url("openai")
         self._environment = environment_with(key)
-        self._command = [
-            *(sys.executable, "-P", "-m", "omni_backend.launch", "gateway", f"--url={addresses.url('grpc')}"),
-            *(f"--host={addresses.host}", f"--port={addresses.openai}", f"--max-body-size={max_body}"),
+        self._command = [sys.executable, "-P", "-m", "omni_backend.launch", "gateway"]
+        self._command += [
+            f"--url={addresses.url('grpc')}",
+            f"--host={addresses.host}",
+            f"--port={addresses.openai}",
+            f"--max-body-size={max_body}",
             f"--metrics-url={addresses.url('metrics')}/metrics",
-            *(f"--alias={pipeline.model}={pipeline.name}" for pipeline in pipelines),
         ]
+        self._command += [f"--alias={pipeline.model}={pipeline.name}" for pipeline in pipelines]
         self._process: subprocess.Popen[bytes] | None = None
         self._started_at = 0.0
 
     def keep_running(self) -> None:
+        """Starts the gateway, or restarts it if necessary. Call this at intervals."""
         if self._process is not None:
-            if self._pulse.has_stopped() and self._process.poll() is None:
+            if self._hang_detector.is_frozen() and self._process.poll() is None:
                 log.error("the gateway has not answered for %g s; killing it", FROZEN_SECONDS)
                 self._process.kill()
-            if self._process.poll() is None or time.monotonic() < self._started_at + 2:
+            if self._process.poll() is None or time.monotonic() < self._started_at + MIN_RESTART_SECONDS:
                 return
-            self._pulse.close()
+            self._hang_detector.close()
             log.error("restarting the gateway: it exited with status %s", self._process.returncode)
         self._started_at = time.monotonic()
-        self._pulse = HttpHangDetector(f"{self._url}/health/live")
+        self._hang_detector = HttpHangDetector(f"{self._url}/health/live")
         self._process = subprocess.Popen(
             self._command,
             env=self._environment,
@@ -118,15 +135,15 @@ class GatewayProcess:
     def wait_until_ready(self, stop: threading.Event) -> None:
         deadline = time.monotonic() + START_SECONDS
         while self._process and self._process.poll() is None and time.monotonic() < deadline:
-            if gateway_is_ready(self._url) or stop.wait(LOOK_SECONDS):
+            if gateway_is_ready(self._url) or stop.wait(POLL_SECONDS):
                 return
         raise StartError("the gateway did not start")
 
     def stop(self, gently: bool) -> None:
         if self._process is not None:
-            self._pulse.close()
+            self._hang_detector.close()
             self._process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(STOP_SECONDS * gently)
+                self._process.wait(STOP_SECONDS if gently else 0)
             self._process.kill()
             self._process.wait()

@@ -1,4 +1,4 @@
-"""`omni generate`: one request, with a progress bar."""
+"""Sends the one request of `omni generate`, shows its progress, and saves its output."""
 
 import argparse
 import sys
@@ -25,16 +25,16 @@ FORMATS = {
 
 
 def check_options(args: argparse.Namespace, pipeline: PipelineConfig) -> None:
-    """Raises if the options do not suit the pipeline. It runs before the work, so that none is lost."""
-    hears = pipeline.kind == "speech"
+    """Raises if the options do not suit the pipeline. Call this before the request, so that no work is lost."""
+    is_speech = pipeline.kind == "speech"
     if args.mask and not (args.image and pipeline.draws):
-        raise StartError("--mask: needs --image, and a pipeline that draws")
-    if args.audio and not hears:
-        raise StartError("--audio: only a speech pipeline hears; give --pipeline speech")
-    if args.raw and (hears or pipeline.draws or args.image):
+        raise StartError("--mask: needs --image, and an image or video pipeline")
+    if args.audio and not is_speech:
+        raise StartError("--audio: only a speech pipeline takes audio; give --pipeline speech")
+    if args.raw and (is_speech or pipeline.draws or args.image):
         raise StartError("--raw: needs a text pipeline, and no --image")
     if not (args.prompt or args.audio):
-        raise StartError("PROMPT: is required, unless there is --audio" if hears else "PROMPT: is required")
+        raise StartError("PROMPT: is required, unless there is --audio" if is_speech else "PROMPT: is required")
     if args.output is not None:
         _check_output(args.output, pipeline.kind)
 
@@ -51,7 +51,7 @@ def _check_output(path: Path, kind: str) -> None:
 
 
 def read_files(args: argparse.Namespace) -> dict[str, Any]:
-    """Gives the input files as the client's keyword arguments."""
+    """Returns the input files as the client's keyword arguments."""
     return {
         "images": [path.read_bytes() for path in args.image],
         "audio": [path.read_bytes() for path in args.audio],
@@ -66,33 +66,45 @@ def _stream(client: Client, model: str, prompt: Any, **options: Any) -> Iterator
             print(f"\nomni: warning: {warning}", file=sys.stderr)
 
 
-def draw(client: Client, model: str, kind: str, prompt: str, inputs: Mapping[str, Any], path: Path | None) -> None:
-    path = path or Path("output.png" if kind == "image" else f"output.{inputs.get('output_format', 'mp4')}")
+def image_or_video(
+    client: Client, model: str, kind: str, prompt: str, inputs: Mapping[str, Any], path: Path | None
+) -> None:
+    """Saves the generated images or videos, and prints their paths. With `modalities=text`, prints the answer."""
+    if path is None:
+        extension = "png" if kind == "image" else inputs.get("output_format", "mp4")
+        path = Path(f"output.{extension}")
+    text_only = inputs.get("modalities") == "text"
+    options = dict(inputs)
+    if not text_only:
+        options.setdefault("output_format", FORMATS[kind][path.suffix.lower()])
+    # Any text before an image is the model's reasoning. Standard output is then kept for the files' paths.
+    text_file = sys.stdout if text_only else sys.stderr
+
     files: Sequence[bytes] = ()
-    answers = inputs.get("modalities") == "text"
-    wrote = False
-    options = {**inputs} if answers else {"output_format": FORMATS[kind][path.suffix.lower()], **inputs}
+    printed_text = False
     with ExitStack() as stack:
         bar = None
         for event in _stream(client, model, prompt, **options):
-            if event.text:  # an answer, or else a thought; standard output is for the files' names
-                print(event.text, end="", file=sys.stdout if answers else sys.stderr, flush=True)
-                wrote = True
+            if event.text:
+                print(event.text, end="", file=text_file, flush=True)
+                printed_text = True
             if event.progress:
                 if bar is None:
-                    print(end="\n" * wrote, file=sys.stderr)
-                    bar = stack.enter_context(tqdm(desc="drawing", unit="step", file=sys.stderr, leave=False))
+                    if printed_text:
+                        print(file=sys.stderr)
+                    bar = stack.enter_context(tqdm(desc="denoising", unit="step", file=sys.stderr, leave=False))
                 bar.total = event.progress.steps
                 bar.update(max(event.progress.step - bar.n, 0))
             files = event.image_files or event.video_files or files
-    print(end="\n" * answers)
+    if text_only:
+        print()
     for index, file in enumerate(files):
         target = path.with_stem(f"{path.stem}-{index + 1}") if index else path
         target.write_bytes(file)
         print(target.resolve())
 
 
-def write(client: Client, model: str, prompt: str, inputs: Mapping[str, Any], path: Path | None, raw: bool) -> None:
+def text(client: Client, model: str, prompt: str, inputs: Mapping[str, Any], path: Path | None, raw: bool) -> None:
     """Prints a language model's answer. Unless `raw`, the prompt is a user's message, if the model takes chats."""
     if inputs["images"] or (not raw and _takes_chats(client, model)):
         request: Prompt = [{"role": "user", "content": prompt}]
@@ -105,8 +117,8 @@ def write(client: Client, model: str, prompt: str, inputs: Mapping[str, Any], pa
     texts: dict[int, str] = {}
     for event in _stream(client, model, request, **options):
         print(event.text, end="", flush=True)
-        for index, text in enumerate(event.texts):
-            texts[index] = texts.get(index, "") + text
+        for index, delta in enumerate(event.texts):
+            texts[index] = texts.get(index, "") + delta
     print()
     for further in list(texts.values())[1:]:
         print(f"\n{further}")
@@ -115,7 +127,7 @@ def write(client: Client, model: str, prompt: str, inputs: Mapping[str, Any], pa
 
 
 def _takes_chats(client: Client, model: str) -> bool:
-    """A model without a chat template refuses to tokenize even the plainest chat."""
+    """Tells whether the model has a chat template. Without one, it refuses to tokenize even the plainest chat."""
     try:
         client.text([{"role": "user", "content": "Hello"}], model=model, tokenize=True)
     except OmniError as error:
@@ -125,8 +137,8 @@ def _takes_chats(client: Client, model: str) -> bool:
     return True
 
 
-def speak(client: Client, pipeline: PipelineConfig, prompt: str, inputs: Mapping[str, Any], path: Path) -> None:
-    """Prints what a speech pipeline heard and wrote, and saves what it said."""
+def speech(client: Client, pipeline: PipelineConfig, prompt: str, inputs: Mapping[str, Any], path: Path) -> None:
+    """Prints a speech pipeline's transcript and text, and saves its audio."""
     if str(inputs.get("n", 1)) != "1":
         raise StartError("n: omni generate writes one recording")
     options = dict(inputs)

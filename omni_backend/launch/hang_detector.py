@@ -10,40 +10,52 @@ from http.client import HTTPException
 from omni_backend.host.network import direct_opener
 from omni_backend.host.threads import lasting
 
-FROZEN_SECONDS, START_SECONDS = 15.0, 60.0
-ASK_SECONDS = 2.0
+FROZEN_SECONDS = 15.0  # without a heartbeat
+START_SECONDS = 60.0  # the same, before the first heartbeat
+PING_SECONDS = 2.0
+FIRST_PING_SECONDS = 0.2  # between pings until one is answered
+MAX_COUNTED_GAP_SECONDS = 1.0  # a longer gap between two checks means that the detector itself was suspended
 
 
 class HangDetector:
-    """Only the time in which it was watched counts, so that a paused machine wakes up whole."""
+    """Detects a frozen process by its heartbeats. Time during which this detector was suspended is not counted."""
 
     def __init__(self) -> None:
-        self._beats, self._still, self._looked_at = -1, 0.0, time.monotonic()
+        self._beats = -1
+        self._silent_seconds = 0.0
+        self._checked_at = time.monotonic()
 
-    def has_stopped(self, beats: int, patience: float = FROZEN_SECONDS) -> bool:
+    def is_frozen(self, beats: int, timeout: float = FROZEN_SECONDS) -> bool:
+        """Takes the process's count of heartbeats so far. Call this at least once a second."""
         now = time.monotonic()
-        self._still = self._still + min(now - self._looked_at, 1.0) if beats == self._beats else 0.0
-        self._beats, self._looked_at = beats, now
-        return self._still > patience
+        if beats == self._beats:
+            self._silent_seconds += min(now - self._checked_at, MAX_COUNTED_GAP_SECONDS)
+        else:
+            self._silent_seconds = 0.0
+        self._beats = beats
+        self._checked_at = now
+        return self._silent_seconds > timeout
 
 
 class HttpHangDetector:
-    """Any answer is a beat."""
+    """Detects a frozen HTTP server by pinging it from a thread. Any response, even an error, counts as a heartbeat."""
 
     def __init__(self, url: str) -> None:
-        self._url, self._beats, self._pulse = url, 0, HangDetector()
+        self._url = url
+        self._beats = 0
+        self._detector = HangDetector()
         self._closed = threading.Event()
-        lasting("omni-pulse", self._ask).start()
+        lasting("omni-ping", self._ping_until_closed).start()
 
-    def has_stopped(self) -> bool:
-        return self._pulse.has_stopped(self._beats, FROZEN_SECONDS if self._beats else START_SECONDS)
+    def is_frozen(self) -> bool:
+        return self._detector.is_frozen(self._beats, FROZEN_SECONDS if self._beats else START_SECONDS)
 
     def close(self) -> None:
         self._closed.set()
 
-    def _ask(self) -> None:
+    def _ping_until_closed(self) -> None:
         opener = direct_opener()
-        while not self._closed.wait(ASK_SECONDS if self._beats else 0.2):
+        while not self._closed.wait(PING_SECONDS if self._beats else FIRST_PING_SECONDS):
             with suppress(OSError, HTTPException):
                 try:
                     opener.open(self._url, timeout=FROZEN_SECONDS).close()

@@ -1,4 +1,4 @@
-"""All that a host is told, so that it can run one replica of a stage."""
+"""Describes one replica of a stage, so that another host of a Ray cluster can run it."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +18,7 @@ from omni_backend.models.registry import find_family
 
 @dataclass(frozen=True)
 class Source:
-    """A stage's checkpoint: a folder that every host has, or files of one revision on the hub."""
+    """Names a stage's checkpoint: a folder that every host has, or files of one revision on the hub."""
 
     model: str
     revision: str | None = None
@@ -26,10 +26,11 @@ class Source:
 
     @classmethod
     def of(cls, pipeline: PipelineConfig, stage: str, folder: Path) -> "Source":
-        """`folder` is where this host has found it."""
+        """Describes the checkpoint that this host has in `folder`."""
         if Path(pipeline.model_of(stage)).is_dir():
             return cls(str(folder))
-        family, checkpoint = find_family(pipeline, stage)[0], Checkpoint(folder)
+        family = find_family(pipeline, stage)[0]
+        checkpoint = Checkpoint(folder)
         if family.files:
             files = family.files(checkpoint, pipeline.stages[stage])
         else:
@@ -37,6 +38,7 @@ class Source:
         return cls(repository_of(pipeline.model_of(stage)), folder.name, tuple(files))
 
     def fetch(self) -> Path:
+        """Returns the checkpoint's folder on this host, after downloading it if it is from the hub."""
         if self.revision is None:
             if not Path(self.model).is_dir():
                 raise StartError(f"model: there is no folder {self.model}; every host needs it at the same path")
@@ -46,12 +48,13 @@ class Source:
         except Exception as error:  # the hub's errors share no base class
             cause = first_line(error)
             raise StartError(f"model: the hub did not give {shown(self.model)} at {self.revision}: {cause}") from None
-        return paths[0].parents[self.files[0].count("/")]
+        depth = self.files[0].count("/")  # of the first file, within the checkpoint's folder
+        return paths[0].parents[depth]
 
 
 @dataclass(frozen=True)
 class ReplicaSpec:
-    settings: bytes  # the pipeline as JSON, since after pickling its defaults would count as given
+    settings: bytes  # the pipeline as JSON, because pickling would make its defaults look as if the user had set them
     stage: str
     replica: int
     source: Source
@@ -61,7 +64,7 @@ class ReplicaSpec:
 
     @cached_property
     def pipeline(self) -> PipelineConfig:
-        """With the driver's folders as its stages' models."""
+        """Returns the pipeline as the driver has it, with the driver's folders as its stages' models."""
         return msgspec.json.decode(self.settings, type=PipelineConfig)
 
     @property
@@ -69,14 +72,17 @@ class ReplicaSpec:
         return self.pipeline.stage_model(self.stage, self.replica)
 
     def on_this_host(self) -> PipelineConfig:
-        """The pipeline, such that the replica takes the GPUs that it sees, and shares them with nobody."""
-        folder, stages = str(self.source.fetch()), {}
+        """Returns the pipeline with this host's folder, and with this replica as the only user of the visible GPUs."""
+        folder = str(self.source.fetch())
+        own_model = self.pipeline.stages[self.stage].model
+        stages = {}
         for name, stage in self.pipeline.stages.items():
-            devices = self.devices if name == self.stage else "cpu"
-            stages[name] = replace(
-                stage,
-                num_replicas=1,
-                devices=stage.devices if self.pipeline.role(name) is Role.SPEAK else devices,
-                model=folder if stage.model == self.pipeline.stages[self.stage].model else stage.model,
-            )
+            if self.pipeline.role(name) is Role.SPEAK:  # it has no such setting
+                devices = stage.devices
+            elif name == self.stage:
+                devices = self.devices
+            else:
+                devices = "cpu"
+            model = folder if stage.model == own_model else stage.model
+            stages[name] = replace(stage, num_replicas=1, devices=devices, model=model)
         return replace(self.pipeline, stages=stages)

@@ -13,15 +13,17 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import psutil
 
 from omni_backend.errors import StartError, shown
+from omni_backend.host.child import PR_SET_PDEATHSIG
+from omni_backend.host.liveness_lock import LivenessLock
 from omni_backend.host.network import direct_opener
 from omni_backend.host.processes import Resident
 from omni_backend.host.rundir import OWNER, RunDir
@@ -35,10 +37,11 @@ log = logging.getLogger(__name__)
 
 START_SECONDS = 3600.0
 EXIT_SECONDS = 8  # Triton waits this long for idle keep-alive connections, after we have drained
-LOOK_SECONDS = 0.1  # Triton's readiness can only be polled
-FIRST_PORT = 20_000  # of those that we choose; Ray's and Mooncake's lie below
+POLL_SECONDS = 0.1  # Triton's readiness can only be polled
+FIRST_PORT = 20_000  # the lowest port that we choose ourselves; Ray's and Mooncake's are below it
+PORT_ATTEMPTS = 64
 MAX_LINE_BYTES = 1 << 16
-_PR_SET_PDEATHSIG = 1
+TRITON_SERVICES = ("http", "grpc", "metrics")
 
 
 class TritonStartError(StartError):
@@ -47,6 +50,8 @@ class TritonStartError(StartError):
 
 @dataclass(frozen=True)
 class Addresses:
+    """Says where a server listens. `openai` is the gateway's port, if there is a gateway."""
+
     host: str = "127.0.0.1"
     http: int = 8000
     grpc: int = 8001
@@ -55,30 +60,39 @@ class Addresses:
 
     @classmethod
     def unused(cls, openai: bool = False, host: str = host) -> "Addresses":
-        """Not the kernel's choice: that could give a port to someone else while the models load."""
+        """Chooses free ports outside the ephemeral range, whose ports the kernel may hand out while the models load."""
         first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
         outside = [port for port in range(FIRST_PORT, 1 << 16) if not first <= port <= last]
-        ports: list[int] = []
+        candidates = random.SystemRandom().sample(outside, min(len(outside), PORT_ATTEMPTS))
+        needed = len(TRITON_SERVICES) + 1 if openai else len(TRITON_SERVICES)
         with ExitStack() as stack:
-            for port in [*random.SystemRandom().sample(outside, min(len(outside), 64)), 0, 0, 0, 0]:
-                with suppress(OSError) if port else nullcontext():
-                    if len(ports) < 3 + openai:
-                        ports.append(stack.enter_context(socket.create_server((host, port))).getsockname()[1])
+            sockets: list[socket.socket] = []
+            while len(sockets) < needed and candidates:
+                with suppress(OSError):
+                    sockets.append(stack.enter_context(socket.create_server((host, candidates.pop()))))
+            while len(sockets) < needed:  # as a last resort, let the kernel choose
+                sockets.append(stack.enter_context(socket.create_server((host, 0))))
+            ports = [each.getsockname()[1] for each in sockets]
         return cls(host, *ports)
 
     def url(self, service: str) -> str:
+        scheme = "grpc" if service == "grpc" else "http"
         host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
-        return f"{'grpc' if service == 'grpc' else 'http'}://{host}:{getattr(self, service)}"
+        return f"{scheme}://{host}:{getattr(self, service)}"
+
+    def port_flags(self) -> list[str]:
+        """Returns the flags for Triton's ports, which tritonserver and `omni serve` both take."""
+        return [f"--{service}-port={getattr(self, service)}" for service in TRITON_SERVICES]
 
     def check_free(self, openai: bool = False) -> None:
-        services = ["http", "grpc", "metrics"]
+        services = list(TRITON_SERVICES)
         if openai:
             services.append("openai")
         check_ports(self.host, {f"--{service}-port": getattr(self, service) for service in services})
 
 
 def check_ports(host: str, ports: Mapping[str, int]) -> None:
-    """Triton would find out only after loading the models, and gRPC would share a port in silence."""
+    """Raises if a port is taken. Triton would notice only after loading the models, and gRPC would just share it."""
     try:
         socket.create_server((host, 0)).close()
     except (OSError, ValueError, TypeError) as error:
@@ -92,9 +106,9 @@ def check_ports(host: str, ports: Mapping[str, int]) -> None:
 
 
 def die_with_parent() -> Callable[[], None]:
-    """A `preexec_fn`."""
+    """Returns a `preexec_fn` that has the kernel kill the child when the thread that started it ends."""
     prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    return lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def tracing_flags(endpoint: str, rate: int) -> list[str]:
@@ -107,7 +121,7 @@ def tracing_flags(endpoint: str, rate: int) -> list[str]:
 
 
 def _flags_without_gpu() -> list[str]:
-    """On a host without NVIDIA's driver, turns off what Triton would try, and then report as errors."""
+    """Returns flags that turn Triton's GPU features off if NVIDIA's driver is absent. They would only log errors."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -120,6 +134,11 @@ def _log_lines(output: IO[bytes]) -> None:
     with output:
         while line := output.readline(MAX_LINE_BYTES):
             log.info("tritonserver: %s", line.decode(errors="replace").rstrip())
+
+
+def is_pipeline_name(name: str) -> bool:
+    """Tells whether a pipeline could have this name, which makes the name safe in a URL or a path."""
+    return name.replace("-", "_").isidentifier() or name.isalnum()
 
 
 def probe(url: str, model: str, timeout: float = 5.0, headers: dict[str, str] | None = None) -> str | None:
@@ -148,7 +167,14 @@ def probe(url: str, model: str, timeout: float = 5.0, headers: dict[str, str] | 
     return None if "stats" in answer else str(answer.get("error", answer))
 
 
+class InstanceState(NamedTuple):
+    alive: bool
+    busy: bool  # it owes a client a response
+
+
 class Server:
+    """Runs one tritonserver in a process group of its own."""
+
     def __init__(
         self,
         repository: Path,
@@ -158,27 +184,29 @@ class Server:
         log: IO[bytes] | None = None,
         flags: Sequence[str] = (),
         notes: Mapping[str, str] | None = None,
-        only: bool = False,
+        load_all: bool = True,
         pins: Path | None = None,
     ) -> None:
-        """Call it from a thread that outlives the server, which dies with it.
+        """Starts the server. It dies with the calling thread, so call this from a thread that outlives it.
 
-        `models` are watched, and with `only` no others are loaded. `notes` are in its folder before it starts.
-        `pins` is a folder for the revisions from the hub, if they are to outlive it.
+        `models` are the ones to watch. Unless `load_all`, no other model of the repository is loaded.
+        `notes` are put into the server's private folder before it starts.
+        `pins` is a folder that keeps the revisions from the hub, if they are to outlive this server.
         """
         addresses.check_free()
         self.addresses = addresses
         self.models = models
-        self._pulses: dict[str, HangDetector] = {}
+        self._hang_detectors: dict[str, HangDetector] = {}
         self._held = ExitStack()
         self._key_headers = key_headers(access.key)
+        models_to_load = ["*"] if load_all else models
         arguments, environment = command(
             [
                 f"--model-repository={repository}",
-                *(f"--{service}-address={addresses.host}" for service in ("http", "grpc", "metrics")),
-                *(f"--{service}-port={getattr(addresses, service)}" for service in ("http", "grpc", "metrics")),
-                "--model-control-mode=explicit",  # for adding replicas; it is closed to clients
-                *(f"--load-model={model}" for model in (models if only else ["*"])),
+                *(f"--{service}-address={addresses.host}" for service in TRITON_SERVICES),
+                *addresses.port_flags(),
+                "--model-control-mode=explicit",  # for adding replicas; that API is closed to clients
+                *(f"--load-model={model}" for model in models_to_load),
                 *access.triton_flags(),
                 "--disable-auto-complete-config",
                 f"--exit-timeout-secs={EXIT_SECONDS}",
@@ -188,9 +216,12 @@ class Server:
             ]
         )
         environment.pop(KEY_VARIABLE, None)  # the models have no use for it
+        if pins:
+            environment[PINS_VARIABLE] = str(pins)
+        # The private folder is named after the pid. So a shell takes the pid first, and waits for the folder.
         self.process = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r _ && exec "$@"', "sh", *arguments],  # its folder is named after its pid
-            env=environment | ({PINS_VARIABLE: str(pins)} if pins else {}),
+            ["/bin/sh", "-c", 'read -r _ && exec "$@"', "sh", *arguments],
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=log or subprocess.PIPE,
             stderr=log,
@@ -204,68 +235,77 @@ class Server:
         for name, text in (notes or {}).items():
             self.run.put(name, text)
         assert self.process.stdin
-        with self.process.stdin as gate:
-            gate.write(b"\n")
+        with self.process.stdin as shell_input:
+            shell_input.write(b"\n")
 
     def wait_until_ready(self, stop: threading.Event, ready: Callable[[], bool] | None = None) -> None:
+        """Returns when `stop` is set or the server is ready, which by default means that the watched models answer."""
+        ready = ready or self._models_answer
         deadline = time.monotonic() + START_SECONDS
-        while not stop.wait(LOOK_SECONDS):
-            exited = self.process.poll() is not None
-            if errors := [error for error in self.run.marks("*.error") if error]:
-                raise StartError(errors[0])
+        while not stop.wait(POLL_SECONDS):
+            exited = self.process.poll() is not None  # checked first, so that a model's last error is not missed
+            for error in self.run.marks("*.error"):
+                if error:
+                    raise StartError(error)
             if exited:
                 raise TritonStartError(f"tritonserver exited with status {self.process.returncode} while starting")
             if time.monotonic() > deadline:
                 raise TritonStartError(f"tritonserver was not ready after {START_SECONDS:g} s")
-            if ready() if ready else self._answers():
+            if ready():
                 return
 
-    def states(self) -> list[tuple[bool, bool]]:
-        """For each life of a watched model: whether it is alive, and whether it has requests."""
-        with self.run.lives() as lives:
-            return [(life.alive(), life.busy) for life in lives if life.model in self.models and life.serving_since]
+    def states(self) -> list[InstanceState]:
+        """Returns the state of each instance of a watched model that has begun to serve."""
+        with self.run.lives() as instances:
+            return [InstanceState(each.alive(), each.busy) for each in instances if self._is_watched(each)]
 
     def kill_frozen(self) -> None:
-        """Its public models that have stood still for FROZEN_SECONDS. Call it at intervals."""
-        with self.run.lives() as lives:
-            watched = [life for life in lives if life.model in self.models and life.serving_since and life.alive()]
-            self._pulses = {life.name: self._pulses.get(life.name) or HangDetector() for life in watched}
-            for life in watched:
-                if self._pulses[life.name].has_stopped(life.beats):
-                    log.error("%s has stood still for %g s; killing it", life.model, FROZEN_SECONDS)
-                    life.resident.signal(signal.SIGKILL)
+        """Kills any watched model that has had no heartbeat for FROZEN_SECONDS. Call this at intervals."""
+        with self.run.lives() as instances:
+            running = [each for each in instances if self._is_watched(each) and each.alive()]
+            known = self._hang_detectors
+            self._hang_detectors = {each.name: known.get(each.name) or HangDetector() for each in running}
+            for instance in running:
+                if self._hang_detectors[instance.name].is_frozen(instance.beats):
+                    log.error("%s has been frozen for %g s; killing it", instance.model, FROZEN_SECONDS)
+                    instance.resident.signal(signal.SIGKILL)
 
     def drain(self, hurry: threading.Event) -> None:
-        """Refuses new requests, and waits for the others. Each of those has a deadline."""
+        """Refuses new requests, and waits for the running ones, each of which has a deadline. `hurry` ends the wait."""
         self.run.mark("draining")
-        while self.process.poll() is None and (True, True) in self.states() and not hurry.wait(LOOK_SECONDS):
+        while self.process.poll() is None and InstanceState(alive=True, busy=True) in self.states():
+            if hurry.wait(POLL_SECONDS):
+                return
             self.kill_frozen()
 
     def stop(self, gently: bool = True) -> None:
-        residents = list(map(Resident.of, self.pids()))
+        processes = [Resident.of(pid) for pid in self.pids()]
         if gently and self.process.poll() is None:
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(2 * EXIT_SECONDS + 5)
         with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # its group holds only it and its models
+            os.killpg(self.process.pid, signal.SIGKILL)  # the group has only the server and its models
         self.process.wait()
-        for resident in residents:
-            resident.remove_shared_memory()
+        for process in processes:
+            process.remove_shared_memory()
         self.run.remove()
         self._held.close()
 
-    def _answers(self) -> bool:
+    def _is_watched(self, instance: LivenessLock) -> bool:
+        return instance.model in self.models and instance.serving_since > 0
+
+    def _models_answer(self) -> bool:
         for model in self.models:
-            trouble = probe(self.addresses.url("http"), model, headers=self._key_headers)
-            if trouble and MISMATCH in trouble:  # which no wait would mend
-                raise StartError(trouble)
-            if trouble:
+            problem = probe(self.addresses.url("http"), model, headers=self._key_headers)
+            if problem and MISMATCH in problem:  # the stages' settings disagree, and waiting would not help
+                raise StartError(problem)
+            if problem:
                 return False
         return True
 
     def pids(self) -> list[int]:
-        """Every process in the server's group, including models that are still loading."""
+        """Returns every process in the server's group, including those of models that are still loading."""
         found = []
         for pid in psutil.pids():
             with suppress(ProcessLookupError):

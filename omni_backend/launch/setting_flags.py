@@ -1,4 +1,4 @@
-"""A flag for every setting, spelled as in vLLM. The flags follow from the settings' structs."""
+"""Derives a command-line flag for every setting from the settings' structs. The flags are spelled as in vLLM."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from omni_backend.errors import shown
 
 log = logging.getLogger(__name__)
 
-_WITHOUT_FLAG = ("model", "role", "version")  # --model is made apart, and the others mean something only in a file
+_WITHOUT_FLAG = ("model", "role", "version")  # --model is added by hand, and the others mean something only in a file
 _VLLM_ALIASES = {
     "tensor_parallel_size": ["-tp"],
     "pipeline_parallel_size": ["-pp"],
@@ -37,7 +37,8 @@ class _Override(argparse.Action):
     """Adds a setting to the list that `--set` fills, so that the last one on the command line wins."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        namespace.set = [*namespace.set, f"{self.option_strings[0]}={self.text_of(values, option_string)}"]
+        override = f"{self.option_strings[0]}={self.text_of(values, option_string)}"
+        namespace.set = [*namespace.set, override]
 
     def text_of(self, values: Any, flag: str) -> str:
         return values
@@ -78,7 +79,7 @@ class _Needless(argparse.Action):
 
 
 def settings_parser() -> argparse.ArgumentParser:
-    """Makes a parser that gives `model`, and in `set` the overrides for `open_pipeline`."""
+    """Makes a parser whose result has `model`, and `set`, which is the list of overrides for `open_pipeline`."""
     parser = argparse.ArgumentParser(add_help=False)
     group = parser.add_argument_group("settings", "The manual's page settings.md describes each.")
     group.add_argument("--model", metavar="ID_OR_FOLDER", help="the checkpoint; its family is detected")

@@ -15,14 +15,15 @@ _TYPO_SIMILARITY = 0.7
 
 
 def open_pipelines(sources: Sequence[str], model: str | None, overrides: Sequence[str]) -> list[PipelineConfig]:
-    """`model` is from `--model`, and is the checkpoint of the only pipeline."""
+    """Opens a pipeline for each source. `model` comes from `--model`, which allows only one pipeline."""
     if model is not None:
         if len(sources) > 1:
             raise StartError("--model: with several pipelines, name each one's model in its file")
         if sources and _is_model(sources[0]):
             raise StartError(f"--model: give one model, and {shown(sources[0])} is another")
         model = os.path.expanduser(model)
-        return [open_pipeline(sources[0] if sources else kind_of_model(model), model, overrides)]
+        source = sources[0] if sources else kind_of_model(model)
+        return [open_pipeline(source, model, overrides)]
 
     pipelines = []
     for source in sources or ["image"]:
@@ -34,7 +35,10 @@ def open_pipelines(sources: Sequence[str], model: str | None, overrides: Sequenc
 
 
 def _is_model(source: str) -> bool:
-    """A mistyped kind or a missing file is none, so that its error speaks of pipelines and the hub is not asked."""
+    """Tells whether a source names a model.
+
+    A mistyped kind or a missing file does not count as one, so its error speaks of pipelines and the hub is not asked.
+    """
     path = os.path.expanduser(source)
     if source in KINDS:
         return False
@@ -46,7 +50,7 @@ def _is_model(source: str) -> bool:
 
 
 def check_places(pipeline: PipelineConfig) -> None:
-    """Raises if a path in the settings leads nowhere. It neither asks the hub nor reads a checkpoint."""
+    """Raises if a path in the settings does not exist. This neither asks the hub nor reads a checkpoint."""
     for name, stage in pipeline.stages.items():
         if not os.path.isdir(pipeline.model_of(name)):
             check_hub_id(pipeline.model_of(name))
@@ -54,14 +58,14 @@ def check_places(pipeline: PipelineConfig) -> None:
             raise StartError(f"lora_folder: there is no folder {stage.lora_folder}")
         if stage.chat_template and not os.path.isfile(stage.chat_template):
             raise StartError(f"chat_template: there is no file {stage.chat_template}")
-        for adapter, place in (stage.lora_modules or {}).items():
-            _check_adapter(adapter, place)
+        for adapter, path in (stage.lora_modules or {}).items():
+            _check_adapter(adapter, path)
 
 
-def _check_adapter(name: str, place: str) -> None:
-    if os.path.exists(place):
+def _check_adapter(name: str, path: str) -> None:
+    if os.path.exists(path):
         return
     try:
-        check_hub_id(place)
+        check_hub_id(path)
     except StartError:
-        raise StartError(f"lora_modules.{name}: there is no file or folder {shown(place)}") from None
+        raise StartError(f"lora_modules.{name}: there is no file or folder {shown(path)}") from None

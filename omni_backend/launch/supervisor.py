@@ -1,4 +1,4 @@
-"""Keeps a tritonserver serving some pipelines: what `omni serve` does."""
+"""Keeps a tritonserver serving some pipelines. This is the core of `omni serve`."""
 
 import logging
 import threading
@@ -19,7 +19,7 @@ from omni_backend.launch.downloads import reporting_download
 from omni_backend.launch.export import export
 from omni_backend.launch.gateway import GatewayProcess
 from omni_backend.launch.hang_detector import FROZEN_SECONDS, HttpHangDetector
-from omni_backend.launch.server import LOOK_SECONDS, Addresses, Server
+from omni_backend.launch.server import POLL_SECONDS, Addresses, InstanceState, Server
 from omni_backend.loading.hub import pinning, read_pins
 from omni_backend.pipeline.replica_set import RAY, Members, ReplicaSet, as_notes, configured
 from omni_backend.worker.checkpoints import lacks_weights, locate
@@ -29,12 +29,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-RELOAD_SECONDS = 15.0  # for a public model to be loaded again by its sibling
+RELOAD_SECONDS = 15.0  # for a dead public model to be loaded again by the pipeline's other public model
 MAX_FAILED_STARTS = 5
 
 
 class Supervisor:
-    """Entering starts the server and waits until it is ready. Leaving drains and stops it."""
+    """Starts, watches and restarts a tritonserver and its gateway.
+
+    Entering the context starts the server and waits until it is ready. Leaving drains and stops it.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class Supervisor:
         cluster: "Cluster | None" = None,
         access: Access | None = None,
     ) -> None:
-        """`flags` are for tritonserver. With a `cluster`, that has only the public models."""
+        """`flags` are passed to tritonserver. With a `cluster`, it has only the public models, and Ray the stages."""
         self.addresses = addresses
         self.stop = threading.Event()
         self.hurry = threading.Event()  # cuts the drain short
@@ -56,24 +59,24 @@ class Supervisor:
         self._flags = flags
         self._cluster = cluster
         self._access = access or Access()
-        self._rosters: dict[str, Members] = {}  # of the last server, so that a restart keeps its replicas
+        self._members: dict[str, Members] = {}  # each pipeline's replicas, kept so that a restart has the same ones
 
     def __enter__(self) -> Self:
         self.addresses.check_free(openai=self._gateway is not None)
         for pipeline in self._pipelines:
             models = dict.fromkeys(map(pipeline.model_of, pipeline.stages))
             log.info("starting the pipeline %s with %s", pipeline.name, ", ".join(models))
-        if not self._cluster and any(lacks_weights(each, stage) for each in self._pipelines for stage in each.stages):
-            from omni_backend.worker.server_plan import check_memory  # it needs torch
+        if not self._cluster and self._must_download():
+            from omni_backend.worker.server_plan import check_memory  # imports torch
 
             check_memory(self._pipelines)
         with ExitStack() as stack:
             self._folder = stack.enter_context(scratch_folder())
             with pinning(self._folder):
-                pinned = list(map(_located, self._pipelines))
+                pinned = [_with_local_models(pipeline) for pipeline in self._pipelines]
             export(pinned, self._folder / "repository")
             if self._cluster:
-                self._rosters = {pipeline.name: configured(pipeline, RAY) for pipeline in pinned}
+                self._members = {pipeline.name: configured(pipeline, RAY) for pipeline in pinned}
                 self._cluster.start(self._pipelines, pinned, read_pins(self._folder))
             self._start()
             self._held = stack.pop_all()
@@ -97,30 +100,36 @@ class Supervisor:
             self._held.close()
 
     def watch(self) -> None:
-        """Until `stop` is set. Stages restart their workers, and public models the other models. We do the rest."""
+        """Restarts the gateway and Triton whenever they fail, until `stop` is set.
+
+        Smaller failures need no supervisor: a stage restarts its worker, and the public models reload dead models.
+        """
         while not self.stop.is_set():
-            with closing(HttpHangDetector(f"{self.addresses.url('http')}/v2/health/live")) as pulse:
-                cause = self._watch_server(pulse)
+            with closing(HttpHangDetector(f"{self.addresses.url('http')}/v2/health/live")) as hang_detector:
+                cause = self._watch_server(hang_detector)
             if cause:
                 self._restart(cause)
 
-    def _watch_server(self, pulse: HttpHangDetector) -> str | None:
-        """Returns why it must be restarted, or None once `stop` is set."""
-        whole_at = time.monotonic()
-        while not self.stop.wait(2 * LOOK_SECONDS):
+    def _must_download(self) -> bool:
+        return any(lacks_weights(pipeline, stage) for pipeline in self._pipelines for stage in pipeline.stages)
+
+    def _watch_server(self, hang_detector: HttpHangDetector) -> str | None:
+        """Returns why Triton must be restarted, or None once `stop` is set."""
+        all_alive_at = time.monotonic()
+        while not self.stop.wait(2 * POLL_SECONDS):
             if self._gateway:
                 self._gateway.keep_running()
             self.server.kill_frozen()
             states = self.server.states()
-            if all(alive for alive, _ in states):
-                whole_at = time.monotonic()
+            if all(state.alive for state in states):
+                all_alive_at = time.monotonic()
             if self.server.process.poll() is not None:
                 return f"it exited with status {self.server.process.returncode}"
-            if pulse.has_stopped():
+            if hang_detector.is_frozen():
                 return f"it has not answered for {FROZEN_SECONDS:g} s"
-            if (False, True) in states:
+            if InstanceState(alive=False, busy=True) in states:
                 return "a public model died with requests, which only a closed connection can end"
-            if time.monotonic() - whole_at > RELOAD_SECONDS:
+            if time.monotonic() - all_alive_at > RELOAD_SECONDS:
                 return "a public model died, and did not come back"
         return None
 
@@ -128,7 +137,7 @@ class Supervisor:
         models = [model for pipeline in self._pipelines for model in pipeline.public_models]
         cluster = self._cluster
         log.info("starting Triton" if cluster else "starting Triton, and loading the stages")
-        notes = as_notes(self._rosters)
+        notes = as_notes(self._members)
         flags = list(self._flags)
         if cluster:
             notes["secret"] = cluster.secret.decode()
@@ -142,7 +151,7 @@ class Supervisor:
             log=self._log,
             flags=flags,
             notes=notes,
-            only=cluster is not None,
+            load_all=cluster is None,
             pins=self._folder,
         )
         if cluster:
@@ -156,16 +165,19 @@ class Supervisor:
             self.hurry.set()
 
     def _thread_flags(self) -> list[str]:
-        """Each replica keeps a thread of each public model waiting for its events."""
-        rosters = [self._rosters.get(pipeline.name) or configured(pipeline) for pipeline in self._pipelines]
-        threads = SPARE_THREADS + 2 * max(sum(map(len, members.values())) for members in rosters)
+        """Enlarges Triton's thread pool if necessary. A public model needs a thread to poll each replica."""
+        most_replicas = 0
+        for pipeline in self._pipelines:
+            members = self._members.get(pipeline.name) or configured(pipeline)
+            most_replicas = max(most_replicas, sum(len(replicas) for replicas in members.values()))
+        threads = SPARE_THREADS + 2 * most_replicas  # twice, to leave room for `omni replicas add`
         if threads <= POOL_THREADS:
             return []
         return [f"--backend-config=python,thread-pool-size={threads}"]
 
     def _restart(self, cause: str) -> None:
         log.error("restarting tritonserver: %s", cause)
-        self._rosters = {each.name: ReplicaSet(self.server.run, each.name).read() for each in self._pipelines}
+        self._members = {each.name: ReplicaSet(self.server.run, each.name).read() for each in self._pipelines}
         self.server.stop(gently=False)
         for attempt in range(1, MAX_FAILED_STARTS + 1):
             try:
@@ -179,8 +191,8 @@ class Supervisor:
                     return
 
 
-def _located(pipeline: PipelineConfig) -> PipelineConfig:
-    """Gives the pipeline with folders as its models, which are downloaded once, here."""
+def _with_local_models(pipeline: PipelineConfig) -> PipelineConfig:
+    """Downloads the pipeline's models, so that no stage has to, and returns the pipeline with their folders."""
     stages = {}
     for name, stage in pipeline.stages.items():
         model = pipeline.model_of(name)

@@ -17,15 +17,17 @@ INSTALLED = "/opt/tritonserver/bin"  # in NVIDIA's container
 
 
 def command(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """What to run, and in which environment."""
+    """Returns the command line and the environment that run tritonserver with these arguments."""
     given = {argument.partition("=")[0] for argument in arguments}
-    # Triton would listen everywhere. Its metrics follow the HTTP address unless they are given their own.
+    # By default Triton listens on every interface. Its metrics use the HTTP address unless they are given their own.
     defaults = [f"{flag}=127.0.0.1" for flag in ("--http-address", "--grpc-address") if flag not in given]
     if not given & {"--http-address", "--metrics-address"}:
         defaults.append("--metrics-address=127.0.0.1")
     # A model's process takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
-    environment = dict(os.environ, PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]))
-    if installed := _installed():
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    environment = dict(os.environ, PATH=path)
+    installed = _installed()
+    if installed:
         return [installed, *defaults, *arguments], environment
 
     spec = importlib.util.find_spec("pytriton")
@@ -35,8 +37,12 @@ def command(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     folder = _runtime_folder(package / "tritonserver")
     if "--backend-directory" not in given:
         defaults.append(f"--backend-directory={folder}")
-    libraries = [sysconfig.get_config_var("LIBDIR"), package.parent / "nvidia_pytriton.libs"]
-    environment["LD_LIBRARY_PATH"] = os.pathsep.join(map(str, filter(None, [*libraries, os.getenv("LD_LIBRARY_PATH")])))
+    libraries = [
+        sysconfig.get_config_var("LIBDIR"),
+        package.parent / "nvidia_pytriton.libs",
+        os.getenv("LD_LIBRARY_PATH"),
+    ]
+    environment["LD_LIBRARY_PATH"] = os.pathsep.join(str(each) for each in libraries if each)
     binary = package / "tritonserver/bin/tritonserver"
     if not os.access(binary, os.X_OK):
         binary.chmod(0o755)
@@ -44,22 +50,25 @@ def command(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def _installed() -> str | None:
+    """Finds a tritonserver binary. This console script has the same name, and is skipped."""
     for folder in [*os.get_exec_path(), INSTALLED]:
-        if found := shutil.which("tritonserver", path=folder):
+        found = shutil.which("tritonserver", path=folder)
+        if found:
             with open(found, "rb") as file:
-                if file.read(4) == b"\x7fELF":  # not this script, from any environment
+                if file.read(4) == b"\x7fELF":
                     return found
     return None
 
 
 def _runtime_folder(wheel: Path) -> Path:
-    """The wheel keeps the Python backend and its stub apart, and Triton needs them together."""
+    """Returns a backend directory with copies of the Python backend and its stub, which the wheel keeps apart."""
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     stub = wheel / "python_backend_stubs" / version / "triton_python_backend_stub"
     if not stub.exists():
         raise StartError(f"nvidia-pytriton has no Python backend for Python {version}")
     cache = cache_folder()
-    folder = cache / f"backends-{hashlib.sha256(repr((stub, stub.stat().st_size)).encode()).hexdigest()[:16]}"
+    identity = repr((stub, stub.stat().st_size)).encode()
+    folder = cache / f"backends-{hashlib.sha256(identity).hexdigest()[:16]}"
     if folder.exists():
         return folder
     try:
@@ -72,7 +81,7 @@ def _runtime_folder(wheel: Path) -> Path:
             Path(shutil.copy(stub, draft)).chmod(0o755)
             draft.parent.rename(folder)
     except OSError as error:
-        if not folder.exists():  # else another server was quicker
+        if not folder.exists():  # if it does, another server has just made it
             raise StartError(f"cannot write to {cache}; set XDG_CACHE_HOME to a folder that can be: {error}") from None
     return folder
 
