@@ -11,9 +11,11 @@ from msgspec import Struct
 log = logging.getLogger(__name__)
 _warnings: ContextVar[list[str]] = ContextVar("warnings")
 
+MAX_SHOWN_CHARACTERS = 80
+
 
 class Code(Enum):
-    """Named as in Triton."""
+    """Lists the error codes that clients can get, under Triton's names."""
 
     INVALID_ARG = "INVALID_ARG"
     UNAVAILABLE = "UNAVAILABLE"
@@ -42,7 +44,7 @@ NO_DETAILS = ErrorDetails()
 
 
 class RequestError(Exception):
-    """Ends one request. The message goes to its client."""
+    """Ends one request. The message is sent to the request's client."""
 
     def __init__(self, code: Code, message: str, details: ErrorDetails = NO_DETAILS) -> None:
         super().__init__(code, message, details)
@@ -55,10 +57,11 @@ class RequestError(Exception):
 
 
 class StartError(Exception):
-    """A setting, a checkpoint or the machine keeps the server from starting."""
+    """Says that a setting, a checkpoint or the machine keeps the server from starting."""
 
 
 def invalid(field: str, cause: str) -> RequestError:
+    """Makes the error for a bad input or parameter."""
     return RequestError(Code.INVALID_ARG, f"{field}: {cause}", ErrorDetails(field=field))
 
 
@@ -77,7 +80,7 @@ def cancelled() -> RequestError:
 
 
 def warn(field: str, cause: str) -> None:
-    """Of the request that is being prepared: something was accepted and had no effect, or was cut."""
+    """Warns the current request's client that a field was accepted but had no effect, or was truncated."""
     _warnings.get([]).append(f"{field}: {cause}")
 
 
@@ -88,11 +91,13 @@ def split_warning(warning: str) -> tuple[str, str]:
 
 
 def warnings_so_far() -> list[str]:
+    """Returns the current request's warnings, without duplicates."""
     return list(dict.fromkeys(_warnings.get([])))
 
 
 @contextmanager
 def collecting_warnings() -> Iterator[list[str]]:
+    """Yields the list to which `warn` appends inside this context."""
     token = _warnings.set([])
     try:
         yield _warnings.get()
@@ -101,6 +106,7 @@ def collecting_warnings() -> Iterator[list[str]]:
 
 
 def as_request_error(error: Exception) -> RequestError:
+    """Turns any exception into one that a client may see. The text of an unexpected one goes only to the log."""
     if isinstance(error, RequestError):
         return error
     log.error("a request failed", exc_info=error)
@@ -108,6 +114,8 @@ def as_request_error(error: Exception) -> RequestError:
 
 
 def shown(value: object) -> str:
-    """A user's value as it may stand in a message or a log line: quoted, escaped and short."""
+    """Quotes, escapes and shortens a user's value, so that it is safe in a message or a log line."""
     text = repr(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+    if len(text) <= MAX_SHOWN_CHARACTERS:
+        return text
+    return text[: MAX_SHOWN_CHARACTERS - len("...")] + "..."

@@ -1,4 +1,4 @@
-"""A whole pipeline in this process: the same router, engines and connectors, without Triton."""
+"""Runs a whole pipeline in this process, with the real router, engines and connectors, and without Triton."""
 
 import json
 import queue
@@ -11,7 +11,7 @@ from omni_backend.engine.engine import Engine
 from omni_backend.errors import RequestError
 from omni_backend.messages import Call, Reply
 from omni_backend.metrics import Metric
-from omni_backend.pipeline.frontend import Alone, Frontend
+from omni_backend.pipeline.frontend import Frontend, NoCoordinator
 from omni_backend.pipeline.replicas import ReplicaId
 from omni_backend.pipeline.responses import Tensors
 from omni_backend.worker.build import build_stage
@@ -19,14 +19,21 @@ from omni_backend.worker.estimate import plan_pipelines
 from omni_backend.worker.local_executor import LocalExecutor
 from omni_backend.worker.memory_plan import MemoryPlan
 
+CALL_SECONDS = 30.0
+# Every request sets these inputs.
+_FLAGS = ("exclude_input_in_output", "return_logprobs", "return_finish_reason", "return_num_output_tokens")
+
 
 class _Stage:
-    rests = True
+    """Holds one replica's engine and worker, and is the frontend's transport to them."""
+
+    pauses_when_idle = True
 
     def __init__(self, pipeline: PipelineConfig, name: str, replica: int, plan: MemoryPlan) -> None:
-        self.parts = build_stage(pipeline, name, replica, plan.get(pipeline.stage_model(name, replica), ()))
+        budgets = plan.get(pipeline.stage_model(name, replica), ())
+        self.parts = build_stage(pipeline, name, replica, budgets)
         self.executor = LocalExecutor(self.parts)
-        self.totals: Counter[str] = Counter()
+        self.totals: Counter[str] = Counter()  # the value of each counter metric
         self.deaths: list[str] = []
         self.engine = Engine(pipeline, name, self.executor, self._record, self.deaths.append)
         self.engine.start()
@@ -34,7 +41,7 @@ class _Stage:
     def call(self, call: Call) -> Reply:
         replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
         self.engine.call(call, replies.put)
-        return replies.get(timeout=30)
+        return replies.get(timeout=CALL_SECONDS)
 
     def expected_back(self) -> bool:
         return False
@@ -48,12 +55,12 @@ class _Stage:
 
 
 class Responses:
-    """One request's responses, as they come."""
+    """Collects one request's responses. Iterating over it yields them as they come."""
 
     def __init__(self, timeout: float) -> None:
         self._queue: queue.SimpleQueue[tuple[Tensors, bool] | RequestError] = queue.SimpleQueue()
         self._timeout = timeout
-        self.leaving = False  # set it to cancel
+        self.leaving = False  # Setting this cancels the request.
 
     def cancelled(self) -> bool:
         return self.leaving
@@ -77,16 +84,22 @@ class Responses:
         return list(self)[-1]
 
 
+def _ignore_metric(metric: Metric, value: float, **labels: str) -> None:
+    pass
+
+
 class LocalPipeline:
     def __init__(self, pipeline: PipelineConfig) -> None:
-        self.stages: dict[str, _Stage] = {}  # a further replica's name ends in its number
+        self.stages: dict[str, _Stage] = {}  # From a stage's second replica on, the key ends in its number.
         self._timeout = pipeline.request_timeout + 1
-        self._frontend = Frontend(pipeline, True, lambda metric, value, **labels: None, Alone())
+        self._frontend = Frontend(pipeline, decoupled=True, record=_ignore_metric, coordinator=NoCoordinator())
         plan = plan_pipelines([pipeline])
         for index, (name, config) in enumerate(pipeline.stages.items()):
             for replica in range(config.num_replicas):
-                self.stages[f"{name}{replica or ''}"] = stage = _Stage(pipeline, name, replica, plan)
-                self._frontend.add(ReplicaId(index, replica), stage)
+                stage = _Stage(pipeline, name, replica, plan)
+                key = f"{name}{replica}" if replica else name
+                self.stages[key] = stage
+                self._frontend.add_replica(ReplicaId(index, replica), stage)
 
     def submit(
         self,
@@ -96,12 +109,13 @@ class LocalPipeline:
         tensors: Mapping[str, Sequence[object]] | None = None,
         **parameters: Any,
     ) -> Responses:
-        """`images` are in base64. `tensors` are further inputs, and an empty one takes an input away."""
-        flags = ("exclude_input_in_output", "return_logprobs", "return_finish_reason", "return_num_output_tokens")
-        inputs = {"text_input": [prompt.encode()], "image": images, "stream": [stream]} | {f: [True] for f in flags}
+        """Sends a request. `images` are in base64. `tensors` are further inputs, and an empty one removes an input."""
+        inputs: dict[str, Sequence[object]] = {"text_input": [prompt.encode()], "image": images, "stream": [stream]}
+        inputs.update({flag: [True] for flag in _FLAGS})
+        inputs.update(tensors or {})
+        given = {name: values for name, values in inputs.items() if values}
         responses = Responses(self._timeout)
-        given = {name: values for name, values in {**inputs, **(tensors or {})}.items() if values}
-        self._frontend.take(given, json.dumps(parameters), responses)
+        self._frontend.handle_request(given, json.dumps(parameters), responses)
         return responses
 
     def __enter__(self) -> Self:

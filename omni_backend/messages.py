@@ -1,4 +1,7 @@
-"""What passes between a public model and a stage: commands one way, events the other."""
+"""Defines the messages between a public model and a stage.
+
+The public model sends commands and polls for events. Each of its calls gets one `Reply`.
+"""
 
 from enum import Enum
 from typing import Any, Self
@@ -18,21 +21,25 @@ class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Add(_Message, frozen=True):
-    id: str  # new for each attempt
+    """Adds a request to a stage."""
+
+    id: str  # Each attempt has a new one.
     query: Query
-    arrival: float
-    index: int = 0  # which of the query's `n`
-    delivered: tuple[int, ...] = ()  # tokens from earlier attempts, which this one goes on from
-    transfer_id: str = ""  # for a producer, unless the request ends there
-    seqs: tuple[SequenceSpec, ...] = ()  # for a consumer, with the ticket
-    ticket: Ticket | None = None
-    facts: dict[str, Any] = {}  # what else the producer's family tells it
-    streams: bool = False  # the next stage wants its chunks
-    source: bytes | None = None  # the address of the stage whose chunks it takes
-    spoken: tuple[bytes, ...] = ()  # the codes of each audio that earlier attempts delivered
+    arrival: float  # when the public model received the request
+    index: int = 0  # which of the query's `n` outputs this is
+    delivered: tuple[int, ...] = ()  # the tokens that earlier attempts delivered, after which this one resumes
+    transfer_id: str = ""  # set if the stage is to hand its pages to the next one
+    seqs: tuple[SequenceSpec, ...] = ()  # the sequences that `ticket` has pages for
+    ticket: Ticket | None = None  # set if the stage is to read the previous stage's pages
+    facts: dict[str, Any] = {}  # the family's own metadata, from the previous stage
+    streams: bool = False  # whether the next stage takes this stage's chunks
+    source: bytes | None = None  # the address of the stage whose chunks this stage takes
+    spoken: tuple[bytes, ...] = ()  # the `codes` of each AudioOutput that earlier attempts delivered
 
 
 class Abort(_Message, frozen=True):
+    """Stops a request and frees its pages."""
+
     id: str
 
 
@@ -43,11 +50,13 @@ class Extend(_Message, frozen=True):
 
 
 class Release(_Message, frozen=True):
+    """Frees the pages of a ticket that no consumer will read."""
+
     transfer_id: str
 
 
 class Detach(_Message, frozen=True):
-    """The next stage has finished, and takes no more chunks."""
+    """Tells a stage that the next stage has finished the request, and takes no more chunks."""
 
     id: str
 
@@ -60,18 +69,18 @@ class Stats(Struct):
     transfer_ms: float = 0.0
     compute_ms: float = 0.0
     cached_tokens: int = 0
-    total_ms: float = 0.0  # from its arrival at the stage to its last output
+    total_ms: float = 0.0  # from the request's arrival at the stage to its last output
 
 
 class Logprob(Struct, frozen=True, omit_defaults=True):
     logprob: float
     rank: int
     decoded_token: str
-    bytes: tuple[int, ...] = ()  # if they are not whole characters
+    bytes: tuple[int, ...] = ()  # set only if the token is not made of whole characters
 
 
 class CallDelta(Struct, frozen=True):
-    """What is new of a tool call. Only its first has the name."""
+    """Holds the new part of a tool call. Only the first delta of a call has the name."""
 
     index: int
     name: str
@@ -81,8 +90,8 @@ class CallDelta(Struct, frozen=True):
 class Delta(_Message, frozen=True):
     """Is the base of outputs that can be merged with the next one while they wait to be sent."""
 
-    def then(self, later: Self) -> "Delta":
-        """Returns one output that has this one's content followed by `later`'s."""
+    def then(self, later: Any) -> "Payload":
+        """Returns one output that has this one's content followed by that of `later`, which has the same class."""
         raise NotImplementedError
 
 
@@ -95,24 +104,27 @@ class Playable(_Message, frozen=True):
 
 
 class TextOutput(Delta, frozen=True):
-    """The tokens since the one before."""
+    """Holds the tokens that were generated since the request's previous output."""
 
     tokens: list[int]
-    text: str  # what is new, in whole characters
+    text: str  # the new text, in whole characters
     prompt_tokens: int
     finish_reason: str | None = None
-    logprobs: list[dict[int, Logprob]] | None = None  # for each token
+    logprobs: list[dict[int, Logprob]] | None = None  # one entry for each token
     reasoning: str = ""
     calls: tuple[CallDelta, ...] = ()
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # in the first
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # set only in the first output
 
     def then(self, later: "TextOutput") -> "TextOutput":
-        logprobs = self.logprobs and later.logprobs and self.logprobs + later.logprobs
-        tokens = self.tokens + later.tokens
-        text = self.text + later.text
-        parsed = self.reasoning + later.reasoning, self.calls + later.calls
         return TextOutput(
-            tokens, text, self.prompt_tokens, later.finish_reason, logprobs, *parsed, self.prompt_logprobs
+            tokens=self.tokens + later.tokens,
+            text=self.text + later.text,
+            prompt_tokens=self.prompt_tokens,
+            finish_reason=later.finish_reason,
+            logprobs=self.logprobs and later.logprobs and self.logprobs + later.logprobs,
+            reasoning=self.reasoning + later.reasoning,
+            calls=self.calls + later.calls,
+            prompt_logprobs=self.prompt_logprobs,
         )
 
 
@@ -127,11 +139,14 @@ class ImageOutput(_Message, frozen=True):
 
 
 class AudioOutput(Playable, frozen=True):
-    """There is one for each chunk that has data, so that a new attempt knows how many to leave out."""
+    """Holds the audio of one chunk.
+
+    Each chunk with data gives exactly one output, so that a new attempt knows how many chunks to skip.
+    """
 
     samples: bytes  # 16-bit, mono
     rate: int
-    codes: bytes = b""  # what it was decoded from
+    codes: bytes = b""  # the codec's codes, from which the samples were decoded
 
     @property
     def seconds(self) -> float:
@@ -139,11 +154,11 @@ class AudioOutput(Playable, frozen=True):
 
 
 class Transcript(_Message, frozen=True):
-    texts: tuple[str, ...]  # for each message that has audio
+    texts: tuple[str, ...]  # one for each message that has audio
 
 
 class Report(_Message, frozen=True):
-    """For the response's `stats`."""
+    """Holds warnings and further fields for the response's `stats`."""
 
     warnings: tuple[str, ...] = ()
     facts: dict[str, Any] = {}
@@ -155,11 +170,13 @@ Payload = TextOutput | Progress | ImageOutput | AudioOutput | Transcript | Repor
 class Output(_Message, frozen=True):
     id: str
     payload: Payload | None
-    stats: Stats | None = None  # marks a stage's last one
-    gaps: list[float] = []  # for each of its tokens, the seconds since the one before
+    stats: Stats | None = None  # set only in the stage's last output for the request
+    gaps: list[float] = []  # the inter-token latency of each token, in seconds
 
 
 class Handoff(_Message, frozen=True):
+    """Says that a producer has finished a request, and holds its pages for the next stage to read."""
+
     id: str
     seqs: tuple[SequenceSpec, ...]
     ticket: Ticket
@@ -168,13 +185,13 @@ class Handoff(_Message, frozen=True):
 
 
 class Accepted(_Message, frozen=True):
-    """The consumer has taken over the ticket."""
+    """Says that the consumer has taken over the ticket, and renews its lease from here on."""
 
     id: str
 
 
 class Opened(_Message, frozen=True):
-    """The producer is ready to be asked for its chunks."""
+    """Says that the next stage can ask for the request's chunks at this address."""
 
     id: str
     address: bytes
@@ -189,7 +206,7 @@ class Failed(_Message, frozen=True):
     id: str
     code: Code
     message: str
-    retry: Retry | None = None  # why it may help to start again at the producer
+    retry: Retry | None = None  # set if it may help to run the request again from its first stage
     details: ErrorDetails = NO_DETAILS
 
     @classmethod
@@ -205,16 +222,20 @@ Event = Output | Handoff | Accepted | Opened | Failed
 
 
 class Commands(_Message, frozen=True):
+    """Carries a batch of commands to a stage."""
+
     caller: str
-    number: int
+    number: int  # counts the caller's batches, so that the stage can ignore a duplicate
     commands: list[Command]
 
 
 class Poll(_Message, frozen=True):
+    """Waits for a stage's next events."""
+
     caller: str
-    received: int  # how many events the caller has had
-    opening: bool = False
-    hurried: bool = False  # it is answered at once
+    received: int  # acknowledges this many events, counted from the caller's first
+    opening: bool = False  # registers a new caller
+    hurried: bool = False  # asks for a reply at once, even without events
 
 
 Call = Commands | Poll
@@ -222,27 +243,29 @@ Call = Commands | Poll
 
 class Status(Enum):
     SERVING = "serving"
-    RETIRING = "retiring"  # it finishes what it has, to make room for its successor
+    RETIRING = "retiring"  # The stage finishes its requests, to make room for a new model instance.
     STARTING = "starting"
-    FAILING = "failing"  # its worker has failed to start several times
+    FAILING = "failing"  # The stage's worker has failed to start several times in a row.
 
 
 class Reply(_Message, frozen=True):
-    incarnation: int
-    known: bool  # False if this is another life than the caller's, or has given the caller up
+    """Answers a call with the caller's events and the stage's status."""
+
+    incarnation: int  # changes when the stage restarts
+    known: bool  # False if the stage has restarted since the caller registered, or has dropped the caller
     events: list[Event] = []
     status: Status = Status.SERVING
-    died: bool = False  # while it had requests of this caller's
-    requests: int = 0  # that the stage has, from all callers
-    room: int = 0  # the most that it takes
-    cache_tokens: int = 0  # the most that its prefix cache can hold
+    died: bool = False  # whether the worker died while it had requests from this caller
+    requests: int = 0  # how many the stage has, from all callers
+    room: int = 0  # the most requests that the stage takes
+    cache_tokens: int = 0  # the most tokens that the stage's prefix cache can hold
     fingerprint: str = ""
 
 
 class Piece(_Message, frozen=True):
-    """Part of a large call or reply. One without data asks for the part that starts at `offset`."""
+    """Carries part of a large call or reply. A piece without data asks for the part that starts at `offset`."""
 
     id: str
     offset: int = 0
-    size: int = 0  # of the whole
+    size: int = 0  # of the whole message, in bytes
     data: bytes = b""

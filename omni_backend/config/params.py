@@ -1,4 +1,4 @@
-"""Sampling parameters, with their limits. None leaves the choice to the model family."""
+"""Declares the sampling parameters and their limits. A value of None leaves the choice to the model family."""
 
 import functools
 from typing import Annotated
@@ -17,34 +17,42 @@ MAX_FRAMES = 1001
 MAX_VIDEO_PIXELS = 1 << 28  # of all frames together: 291 at 1280x720
 MAX_LOSSLESS_PIXELS = 1 << 26
 MAX_BIASES = 1024
-FOR_TEXT = ("max_tokens", "temperature", "top_p", "top_k", "logprobs")  # among an image's
+MAX_STOP_STRINGS = 16
+MAX_STOP_BYTES = 256
+MAX_TOKEN_ID = 2**31 - 1
+# The parameters of an image request that apply only to the text that it may generate.
+FOR_TEXT = ("max_tokens", "temperature", "top_p", "top_k", "logprobs")
 
 
 def _stop_strings(value: object) -> tuple[str, ...]:
     strings = value if isinstance(value, list) else [value]
-    if len(strings) > 16 or "" in strings:
-        raise ValueError("must be a string or a list of at most 16 strings, none of them empty")
-    return tuple(map(text(256), strings))
+    if len(strings) > MAX_STOP_STRINGS or "" in strings:
+        raise ValueError(f"must be a string or a list of at most {MAX_STOP_STRINGS} strings, none of them empty")
+    return tuple(map(text(MAX_STOP_BYTES), strings))
 
 
-def _token_ids(most: int) -> Check:
+def _token_ids(max_count: int) -> Check:
     def check(value: object) -> tuple[int, ...]:
         tokens = structured.document(value)
-        if not isinstance(tokens, list) or len(tokens) > most or not all(map(_is_token_id, tokens)):
-            raise ValueError(f"must be a list of at most {most} token ids")
+        if not isinstance(tokens, list) or len(tokens) > max_count or not all(map(_is_token_id, tokens)):
+            raise ValueError(f"must be a list of at most {max_count} token ids")
         return tuple(tokens)
 
     return check
 
 
 def _is_token_id(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**31
+    return type(value) is int and 0 <= value <= MAX_TOKEN_ID
 
 
 def _logit_bias(value: object) -> tuple[tuple[int, float], ...]:
-    if not isinstance(biases := structured.document(value), dict) or len(biases) > MAX_BIASES:
+    biases = structured.document(value)
+    if not isinstance(biases, dict) or len(biases) > MAX_BIASES:
         raise ValueError(f"must map at most {MAX_BIASES} token ids to numbers")
-    return tuple({integer(0, 2**31 - 1)(token): number(-100, 100)(bias) for token, bias in biases.items()}.items())
+    check_token = integer(0, MAX_TOKEN_ID)
+    check_bias = number(-100, 100)
+    checked = {check_token(token): check_bias(bias) for token, bias in biases.items()}
+    return tuple(checked.items())
 
 
 def _modalities(*known: str) -> Check:
@@ -91,7 +99,7 @@ class TextParams(CommonParams, frozen=True):
     truncate_prompt_tokens: Annotated[int | None, integer(-1, 1 << 24)] = None
     response_format: Annotated[StructuredOutput | None, structured.response_format] = None
     structured_outputs: Annotated[StructuredOutput | None, structured.structured_outputs] = None
-    # For a chat.
+    # The rest apply only to a request with messages.
     tools: Annotated[str, structured.tools] = ""
     tool_choice: Annotated[ToolChoice, structured.tool_choice] = ToolChoice()
     parallel_tool_calls: Annotated[bool, boolean] = True
@@ -103,6 +111,7 @@ class TextParams(CommonParams, frozen=True):
 
     @property
     def form(self) -> StructuredOutput | None:
+        """Returns the constraint on the output, from whichever of the two parameters has one."""
         return self.response_format or self.structured_outputs
 
 
@@ -135,11 +144,12 @@ class ImageParams(CommonParams, frozen=True):
 
     @property
     def answers(self) -> bool:
-        """With text, and no image."""
+        """Tells whether the request asks for text alone, and no image."""
         return "image" not in self.modalities
 
     @property
     def writes(self) -> bool:
+        """Tells whether the model generates text, before the image or in place of it."""
         return self.think or self.recaption or self.answers
 
 

@@ -1,4 +1,4 @@
-"""A client's request, parsed from its tensors. Nothing after this checks types or ranges again."""
+"""Parses a client's tensors and parameters into a typed message. No later code checks types or ranges again."""
 
 import base64
 import binascii
@@ -26,28 +26,47 @@ from omni_backend.config.structured import functions_of
 from omni_backend.errors import invalid, shown
 
 MAX_FILES = {"image": 8, "audio": 64}
-CODE_IN_ERROR = "code_in_error"  # among a request's own parameters; the Triton model acts on it
 MAX_FILE_BYTES = 32 << 20
 MAX_VERBATIM_CHARACTERS = 4096
+MAX_SESSION_ID_CHARACTERS = 256
+CODE_IN_ERROR = "code_in_error"  # a request parameter on which the Triton model acts, and not the pipeline
+# The outputs that a request asks for with an input named return_NAME.
 RETURNS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
-CHECKPOINT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # which it may have its own of
+# The parameters for which a checkpoint may have its own defaults.
+CHECKPOINT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+# Each of these groups of parameters has an effect on only some requests.
 _FOR_CHAT = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "truncation")
 _FOR_ANSWERS = (*_FOR_CHAT, "response_format", "structured_outputs")
 _FOR_EDITS = ("strength", "img_guidance_scale", "max_input_image_size")
-_FOR_HEARING = ("translate", "transcription_prompt", "transcription_temperature", "timestamps")
-_FOR_DRAWING = (
-    *("height", "width", "num_inference_steps", "guidance_scale", "img_guidance_scale", "negative_prompt"),
-    *("flow_shift", "recaption", "step_cache_threshold", "preview_every", "num_previews", "output_format"),
-    *("true_cfg_scale", "strength"),
+_FOR_TRANSCRIPTION = ("translate", "transcription_prompt", "transcription_temperature", "timestamps")
+_FOR_DIFFUSION = (
+    "height",
+    "width",
+    "num_inference_steps",
+    "guidance_scale",
+    "img_guidance_scale",
+    "negative_prompt",
+    "flow_shift",
+    "recaption",
+    "step_cache_threshold",
+    "preview_every",
+    "num_previews",
+    "output_format",
+    "true_cfg_scale",
+    "strength",
 )
+_DATA_URL_PREFIX = re.compile(rb"\Adata:[\w/+.=; -]{0,64};base64,")
+
+Inputs = Mapping[str, Sequence[object]]  # the elements of each input tensor
 
 
 class LoadedAdapter(Struct, frozen=True):
-    """An adapter that was loaded while the server ran."""
+    """Says where the files are of an adapter that was loaded while the server ran."""
 
     folder: str
-    version: str  # a hash of its files' content. Its pages go by this, since a name may be used again.
-    copy: str = ""  # where the server's own host keeps those files, which may have been overwritten in `folder`
+    version: str  # a hash of the files. Cached pages are keyed by it, because a name can be reused.
+    copy: str = ""  # the server's private copy of the files, since those in `folder` may be overwritten
 
 
 class Tokenize(Struct, frozen=True, tag=True):
@@ -70,25 +89,28 @@ StageAdmin = Tokenize | ListVoices | ListInputs | Validate
 
 
 class Query(Struct, frozen=True, omit_defaults=True):
+    """Holds a checked request that goes through the stages."""
+
     params: TextParams | SpeechParams | ImageParams | VideoParams
     seed: int  # the one in `params`, or else a random one
     prompt: str = ""
     messages: tuple[Message, ...] = ()
     images: tuple[bytes, ...] = ()
     stream: bool = False
-    echo: bool = False  # the answer starts with the prompt
-    returns: tuple[str, ...] = ()
+    echo: bool = False  # whether the answer starts with the prompt
+    returns: tuple[str, ...] = ()  # the outputs in RETURNS that the request asks for
     id: str = ""  # for logs and traces
     session: str = ""
     end_of_segment: bool = True
-    chat: bool = False  # for a later stage, which gets no messages
-    given: tuple[str, ...] = ()  # those of CHECKPOINT_DEFAULTS that the request or the pipeline has set
+    chat: bool = False  # tells the later stages, which get no messages, that the request had some
+    given: tuple[str, ...] = ()  # the parameters in CHECKPOINT_DEFAULTS that the request or the pipeline has set
     adapter: LoadedAdapter | None = None
-    mask: bytes | None = None  # over the first image
+    mask: bytes | None = None  # applies to the first image
     admin: StageAdmin | None = None  # what the stages do in place of generating
 
     @property
     def size(self) -> int:
+        """Returns about how many bytes the query's text and files take."""
         files = sum(map(len, self.images)) + len(self.mask or b"")
         return len(self.prompt) + files + sum(message.size for message in self.messages)
 
@@ -107,7 +129,7 @@ class LoadAdapter(Struct, frozen=True):
     """Asks a public model to run a query with a new adapter, and to keep the adapter if the query succeeds."""
 
     path: str  # inside `lora_folder`
-    query: Query  # whose `lora` is the adapter's name
+    query: Query  # Its parameter `lora` is the adapter's name.
 
 
 ClientMessage = Query | Describe | UnloadAdapter | LoadAdapter
@@ -115,15 +137,15 @@ ClientMessage = Query | Describe | UnloadAdapter | LoadAdapter
 
 def parse_query(
     kind: type[TextParams] | type[ImageParams],
-    tensors: Mapping[str, Sequence[object]],
+    tensors: Inputs,
     parameters: str,
     decoupled: bool,
     defaults: Mapping[str, Any] | None = None,
 ) -> ClientMessage:
     """Parses and checks a request.
 
-    `tensors` has each input's elements, `parameters` is the JSON of the request's own parameters, and `defaults` are
-    the pipeline's `default_sampling_params`.
+    `parameters` is the JSON of the Triton request's parameters, and `defaults` are the pipeline's
+    `default_sampling_params`.
     """
     try:
         return _parse(kind, tensors, parameters, decoupled, defaults or {})
@@ -138,22 +160,22 @@ def check_defaults(kind: type[TextParams] | type[ImageParams], defaults: Mapping
             raise FieldError(second, f"give it or {first}, not both")
     params = kind(**parse_fields(checks_of(kind), defaults))
     if isinstance(params, TextParams):
-        if "max_tokens" not in defaults:  # each request may have its own
+        if "max_tokens" not in defaults:  # Then each request sets it, so min_tokens cannot be checked against it.
             params = replace(params, min_tokens=0)
         _check_text(params, chat=True, prompt="")
 
 
 def _parse(
     kind: type[TextParams] | type[ImageParams],
-    tensors: Mapping[str, Sequence[object]],
+    tensors: Inputs,
     parameters: str,
     decoupled: bool,
     defaults: Mapping[str, Any],
 ) -> ClientMessage:
-    values = _values(tensors, parameters)
-    # Triton's vLLM backend documents `stream` among the parameters as well as a tensor.
-    in_values = parse_fields({"stream": boolean}, {"stream": values.pop("stream", None)})
-    stream = bool(tensors["stream"][0]) if "stream" in tensors else in_values.get("stream", decoupled)
+    values = _parameter_values(tensors, parameters)
+    # Triton's vLLM backend documents `stream` both as a parameter and as a tensor. The tensor wins.
+    stream_parameter = parse_fields({"stream": boolean}, {"stream": values.pop("stream", None)})
+    stream = _flag(tensors, "stream", default=stream_parameter.get("stream", decoupled))
     if stream and not decoupled:
         raise FieldError("stream", "this model gives one response; use the model whose name ends in _stream")
     checked = parse_fields(request_checks(kind), values)
@@ -163,7 +185,7 @@ def _parse(
         return Describe()
     params = _params_of(kind, checked)
     admin = _stage_admin(checked)
-    if isinstance(admin, ListVoices):  # it needs no prompt
+    if isinstance(admin, ListVoices):  # It needs no prompt.
         query = Query(params, seed=0, admin=admin)
     else:
         query = _parse_prompted(params, admin, tensors, values, defaults, stream=stream, decoupled=decoupled)
@@ -192,16 +214,17 @@ def _stage_admin(checked: Mapping[str, Any]) -> StageAdmin | None:
 def _parse_prompted(
     params: TextParams | ImageParams,
     admin: StageAdmin | None,
-    tensors: Mapping[str, Sequence[object]],
+    tensors: Inputs,
     values: Mapping[str, object],
     defaults: Mapping[str, Any],
     stream: bool,
     decoupled: bool,
 ) -> Query:
-    session = _session(tensors, params, decoupled)
+    """Parses the inputs of a request that has a prompt, and checks them against its parameters."""
+    session = _session_id(tensors, params, decoupled)
     chat = "messages" in tensors or bool(session) or isinstance(params, SpeechParams)
     if defaults:
-        params = _fill_in(type(params), values, defaults, chat=chat, has_image="image" in tensors)
+        params = _apply_defaults(type(params), values, defaults, chat=chat, has_image="image" in tensors)
     if isinstance(params, ImageParams):
         _check_image(params, stream)
 
@@ -209,13 +232,15 @@ def _parse_prompted(
         raise FieldError("text_input", "give it or messages, not both")
     images = _files(tensors, "image")
     audio = _files(tensors, "audio")
-    if not ("text_input" in tensors or "messages" in tensors or audio or session or "prompt_token_ids" in values):
+    has_text = "text_input" in tensors or "messages" in tensors or "prompt_token_ids" in values
+    if not (has_text or audio or session):
         raise FieldError("text_input", "is required")
     if "mask" in tensors and not images:
         raise FieldError("mask", "needs an image")
-    exclude = tensors.get("exclude_input_in_output", [stream or chat])[0]
-    if not exclude and (stream or chat):
+    exclude_input = _flag(tensors, "exclude_input_in_output", default=stream or chat)
+    if not exclude_input and (stream or chat):
         raise FieldError("exclude_input_in_output", "cannot be false in a stream or with messages")
+
     prompt = _string(tensors, "text_input") if "text_input" in tensors else ""
     messages: tuple[Message, ...] = ()
     if "messages" in tensors:
@@ -235,10 +260,10 @@ def _parse_prompted(
         messages=messages,
         images=() if chat else images,
         stream=stream,
-        echo=not exclude and not isinstance(params, ImageParams),
-        returns=tuple(name for name in RETURNS if tensors.get(f"return_{name}", [False])[0]),
+        echo=not exclude_input and not isinstance(params, ImageParams),
+        returns=tuple(name for name in RETURNS if _flag(tensors, f"return_{name}", default=False)),
         session=session,
-        end_of_segment=bool(tensors.get("end_of_segment", [True])[0]),
+        end_of_segment=_flag(tensors, "end_of_segment", default=True),
         chat=chat,
         given=tuple(name for name in CHECKPOINT_DEFAULTS if values.get(name) is not None or name in defaults),
         mask=_file("mask", tensors["mask"][0]) if "mask" in tensors else None,
@@ -246,14 +271,17 @@ def _parse_prompted(
     )
 
 
-def _fill_in(
+def _apply_defaults(
     kind: type[TextParams] | type[ImageParams],
     own: Mapping[str, object],
     defaults: Mapping[str, Any],
     chat: bool,
     has_image: bool,
 ) -> TextParams | ImageParams:
-    """Applies those defaults that have an effect on this request, so that none of the others gets it refused."""
+    """Adds the pipeline's defaults to a request's `own` parameters.
+
+    A default that has no effect on this request is left out, because the checks would refuse the request for it.
+    """
     values = parse_fields(request_checks(kind), with_defaults(own, defaults))
     for name in _without_effect(_params_of(kind, values), chat, has_image):
         if own.get(name) is None:
@@ -268,10 +296,11 @@ def _fill_in(
 
 
 def _without_effect(params: TextParams | ImageParams, chat: bool, has_image: bool) -> list[str]:
+    """Lists the parameters that can have no effect on this request."""
     names: list[str] = []
     if isinstance(params, ImageParams):
         if params.answers:
-            names += _FOR_DRAWING
+            names += _FOR_DIFFUSION
         if not params.writes:
             names += FOR_TEXT
         if not has_image:
@@ -282,20 +311,20 @@ def _without_effect(params: TextParams | ImageParams, chat: bool, has_image: boo
         names += _FOR_CHAT
     if isinstance(params, SpeechParams):
         if not params.transcribe:
-            names += _FOR_HEARING
+            names += _FOR_TRANSCRIPTION
         if params.verbatim or params.transcribe:
             names += _FOR_ANSWERS
     return names
 
 
-def _session(tensors: Mapping[str, Sequence[object]], params: TextParams | ImageParams, decoupled: bool) -> str:
+def _session_id(tensors: Inputs, params: TextParams | ImageParams, decoupled: bool) -> str:
     if "session_id" not in tensors:
         if "end_of_segment" in tensors:
             raise FieldError("end_of_segment", "needs a session_id")
         return ""
     session = _string(tensors, "session_id")
-    if not 0 < len(session) <= 256:
-        raise FieldError("session_id", "must have 1 to 256 characters")
+    if not 0 < len(session) <= MAX_SESSION_ID_CHARACTERS:
+        raise FieldError("session_id", f"must have 1 to {MAX_SESSION_ID_CHARACTERS} characters")
     if not decoupled:
         raise FieldError("session_id", "conversations are held by the model whose name ends in _stream")
     if getattr(params, "tools", ""):
@@ -305,7 +334,7 @@ def _session(tensors: Mapping[str, Sequence[object]], params: TextParams | Image
     return session
 
 
-def _refuse_changed(params: Struct, names: Sequence[str], cause: str) -> None:
+def _refuse_non_default(params: Struct, names: Sequence[str], cause: str) -> None:
     defaults = type(params)()
     for name in names:
         if getattr(params, name) != getattr(defaults, name):
@@ -322,20 +351,23 @@ def _check_text(params: TextParams, chat: bool, prompt: str) -> None:
     if params.truncate_prompt_tokens == 0:
         raise FieldError("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
     if not chat:
-        _refuse_changed(params, _FOR_CHAT, "needs messages")
+        _refuse_non_default(params, _FOR_CHAT, "needs messages")
     if params.continue_final_message and (params.form or params.tool_choice.demands):
         raise FieldError("continue_final_message", "cannot go with a demanded tool call or form, which starts anew")
     if params.tool_choice.demands and not params.tools:
         raise FieldError("tool_choice", "demands a call, and there are no tools")
-    if params.tool_choice.names and (absent := set(params.tool_choice.names) - functions_of(params.tools).keys()):
-        raise FieldError("tool_choice", f"there is no tool named {min(absent)}")
+    if params.tool_choice.names:
+        unknown_tools = set(params.tool_choice.names) - functions_of(params.tools).keys()
+        if unknown_tools:
+            raise FieldError("tool_choice", f"there is no tool named {min(unknown_tools)}")
 
 
 def _check_image(params: ImageParams, stream: bool) -> None:
     if params.preview_every and params.num_previews:
         raise FieldError("num_previews", "give it or preview_every, not both")
     if (params.preview_every or params.num_previews) and not stream:
-        raise FieldError("num_previews" if params.num_previews else "preview_every", "previews need a streamed request")
+        field = "num_previews" if params.num_previews else "preview_every"
+        raise FieldError(field, "previews need a streamed request")
     if params.lora_scale is not None and not params.lora:
         raise FieldError("lora_scale", "needs lora")
     if isinstance(params, VideoParams) and params.seconds and params.num_frames:
@@ -343,17 +375,17 @@ def _check_image(params: ImageParams, stream: bool) -> None:
     if params.think and params.recaption:
         raise FieldError("recaption", "give it or think, not both")
     if not params.writes:
-        _refuse_changed(params, FOR_TEXT, "has no effect without think, recaption, or text alone as the modalities")
+        _refuse_non_default(params, FOR_TEXT, "has no effect without think, recaption, or text alone as the modalities")
     if params.answers:
-        _refuse_changed(params, _FOR_DRAWING, "has no effect with text alone as the modalities")
+        _refuse_non_default(params, _FOR_DIFFUSION, "has no effect with text alone as the modalities")
 
 
 def _check_speech(params: SpeechParams, messages: Sequence[Message], session: str) -> None:
     first = messages[0]
     if not params.transcribe:
-        _refuse_changed(params, _FOR_HEARING, "needs transcribe")
+        _refuse_non_default(params, _FOR_TRANSCRIPTION, "needs transcribe")
     if params.verbatim or params.transcribe:
-        _refuse_changed(params, _FOR_ANSWERS, "cannot go with verbatim or transcribe")
+        _refuse_non_default(params, _FOR_ANSWERS, "cannot go with verbatim or transcribe")
     if params.verbatim and (params.transcribe or session or "audio" not in params.modalities):
         raise FieldError("verbatim", "cannot go with transcribe, a session_id, or modalities without audio")
     if params.verbatim and (len(messages) > 1 or first.images or first.audio):
@@ -367,25 +399,31 @@ def _check_speech(params: SpeechParams, messages: Sequence[Message], session: st
         raise FieldError("text_input", "is empty")
 
 
-def _values(tensors: Mapping[str, Sequence[object]], parameters: str) -> dict[str, object]:
-    own = {k: v for k, v in _object("parameters", parameters or "{}").items() if not k.startswith("triton_")}
-    own.pop(CODE_IN_ERROR, None)
-    own.pop("traceparent", None)  # the Triton model acts on this too
-    if "sampling_parameters" not in tensors:
-        return own
-    return own | _object("sampling_parameters", _string(tensors, "sampling_parameters"))
+def _parameter_values(tensors: Inputs, parameters: str) -> dict[str, object]:
+    """Merges the Triton request's parameters with the tensor `sampling_parameters`, which wins."""
+    given = _json_object("parameters", parameters or "{}")
+    values = {name: value for name, value in given.items() if not name.startswith("triton_")}
+    for name in (CODE_IN_ERROR, "traceparent"):  # The Triton model acts on these.
+        values.pop(name, None)
+    if "sampling_parameters" in tensors:
+        values |= _json_object("sampling_parameters", _string(tensors, "sampling_parameters"))
+    return values
 
 
-def _object(field: str, source: str) -> dict[str, object]:
+def _flag(tensors: Inputs, name: str, default: bool) -> bool:
+    return bool(tensors[name][0]) if name in tensors else default
+
+
+def _json_object(field: str, source: str) -> dict[str, object]:
     value = parse_json(field, source)
     if not isinstance(value, dict):
         raise FieldError(field, f"must be a JSON object, not {shown(value)}")
     return value
 
 
-def _string(tensors: Mapping[str, Sequence[object]], name: str) -> str:
+def _string(tensors: Inputs, name: str) -> str:
     value = tensors[name][0]
-    assert isinstance(value, bytes)  # Triton has checked the tensor's type and shape
+    assert isinstance(value, bytes)  # Triton has checked the tensor's type and shape.
     if len(value) > MAX_PROMPT_BYTES:
         raise FieldError(name, f"has {len(value)} bytes, and the limit is {MAX_PROMPT_BYTES}")
     try:
@@ -394,18 +432,18 @@ def _string(tensors: Mapping[str, Sequence[object]], name: str) -> str:
         raise FieldError(name, f"is not UTF-8: {error.reason} at byte {error.start}") from None
 
 
-def _files(tensors: Mapping[str, Sequence[object]], name: str) -> tuple[bytes, ...]:
+def _files(tensors: Inputs, name: str) -> tuple[bytes, ...]:
     values = tensors.get(name, ())
     if len(values) > MAX_FILES[name]:
         raise FieldError(name, f"there are {len(values)}, and the limit is {MAX_FILES[name]}")
-    return tuple(_file(f"{name}[{i}]", value) for i, value in enumerate(values))
+    return tuple(_file(f"{name}[{index}]", value) for index, value in enumerate(values))
 
 
 def _file(field: str, value: object) -> bytes:
     assert isinstance(value, bytes)
     if len(value) > MAX_FILE_BYTES:
         raise FieldError(field, f"has {len(value)} bytes, and the limit is {MAX_FILE_BYTES}")
-    encoded = re.sub(rb"\Adata:[\w/+.=; -]{0,64};base64,", b"", value).translate(None, b" \t\r\n")
+    encoded = _DATA_URL_PREFIX.sub(b"", value).translate(None, b" \t\r\n")
     try:
         return base64.b64decode(encoded, validate=True)
     except binascii.Error as error:

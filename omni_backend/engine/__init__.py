@@ -1,1 +1,1 @@
-"""A stage: joins scheduler, worker and connector."""
+"""Runs one stage: joins its scheduler, worker and connector."""

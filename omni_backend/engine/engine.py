@@ -1,4 +1,7 @@
-"""One life of a stage: the threads around its core. One lock guards the core, and nobody holds it during a step."""
+"""Runs the threads around a stage's core, for as long as one worker lasts.
+
+One lock guards the core. No thread holds that lock while a step runs.
+"""
 
 import logging
 import secrets
@@ -44,13 +47,15 @@ from omni_backend.transfer.control import ControlMessage
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
-IDLE_SECONDS = 0.9  # between answers to the polls of an idle stage
+IDLE_SECONDS = 0.9  # An idle stage answers its callers' polls this often.
+JOIN_SECONDS = 30.0
+MAX_RENDERS_PER_SEQ = 2  # times max_num_seqs. With more outputs waiting to be rendered, no step is planned.
 LOOPBACK = "127.0.0.1"
 
 
 @dataclass
-class _Intake:
-    """Stands for the worker's task."""
+class _TaskProxy:
+    """Stands in for a request's task, which is in the worker, so that the core can feed it chunks."""
 
     executor: Executor
     request_id: str
@@ -63,6 +68,8 @@ class _Intake:
 
 
 class _NoChannel:
+    """Stands in for the control channel of a stage that exchanges no messages with other stages."""
+
     address = b""
 
     def send(self, address: bytes, message: ControlMessage) -> None:
@@ -70,49 +77,50 @@ class _NoChannel:
 
 
 class Engine:
+    """Takes calls from the public models, runs the steps on an executor, and queues the outputs for their callers."""
+
     def __init__(
         self,
         pipeline: PipelineConfig,
         stage: str,
         executor: Executor,
         record: metrics.Recorder,
-        failed: Callable[[str], None],
+        on_failure: Callable[[str], None],
         host: str = LOOPBACK,
     ) -> None:
-        """`failed` is told when only a new life can put things right. Its peers reach it at `host`."""
+        """`on_failure` gets the cause of a fault that needs a restart. Other stages reach this one at `host`."""
         config = pipeline.stages[stage]
-        transfer = pipeline.kv_transfer_config
         info = executor.info
         self.retiring = False
         self._executor = executor
-        self._failed = failed
-        self._profiles = bool(config.profiler)
+        self._on_failure = on_failure
+        self._has_profiler = bool(config.profiler)
         self._mailboxes = Mailboxes(info.identity.incarnation)
-        scheduler = scheduler_class_of(config)(PagePool(info.pages), info.limits)
-        edges = pipeline.edge_types(stage)
-        device = transfer.kv_connector_extra_config.net_devices
-        has_peers = CHUNKS in edges or (edges & HANDOFFS and not executor.carries_pages)
-        self._channel = ControlChannel(ipv4_addresses().get(device or "", host)) if has_peers else None
+        self._channel = _open_channel(pipeline, stage, executor, host)
+        scheduler_class = scheduler_class_of(config)
+        scheduler = scheduler_class(PagePool(info.pages), info.limits)
         channel = self._channel or _NoChannel()
+        transfer = pipeline.kv_transfer_config
         self.core = StageCore(
             info.identity, scheduler, executor, channel, transfer, self._post, record, secrets.token_hex
         )
-        self._in_worker: set[str] = set()
-        self._rendering: dict[str, deque[Delivery]] = {}
-        self._pools: dict[bytes, set[bytes]] = {}  # of each producer: its ranks' addresses
+        self._in_worker: set[str] = set()  # the requests for which the worker keeps state
+        self._rendering: dict[str, deque[Delivery]] = {}  # by request: the outputs that the worker is rendering
+        self._producer_pools: dict[bytes, set[bytes]] = {}  # by producer: the addresses of its ranks' page pools
         self._lock = threading.Condition(threading.Lock())
         self._ended = threading.Event()
-        self._stirred = threading.Event()  # set from a command until the stage has nothing left
+        self._active = threading.Event()  # set from the arrival of a command until the stage is idle again
         loops = {"omni-steps": self._run_steps, "omni-clock": self._run_clock}
         if self._channel:
             loops["omni-control"] = partial(self._channel.run, self)
         self._threads = [
-            threading.Thread(target=self._guarded, args=(loop,), name=name, daemon=True) for name, loop in loops.items()
+            threading.Thread(target=self._run_guarded, args=(loop,), name=name, daemon=True)
+            for name, loop in loops.items()
         ]
 
     @property
     def idle(self) -> bool:
-        """Without the lock, so that the watchdog never waits for it."""
+        """Tells whether the stage has no work left. It takes no lock, so that the watchdog never has to wait."""
         return self.core.idle and not self._rendering and not self._mailboxes.has_events
 
     def start(self) -> None:
@@ -122,39 +130,42 @@ class Engine:
             thread.start()
 
     def stop(self) -> None:
-        """From now on it knows no caller. They go on in the next life, and count no death."""
-        with self._changing():
+        """Disconnects all callers. They send their requests to the next engine, and count no death against them."""
+        with self._locked():
             self._end()
 
     def join(self) -> None:
-        """After `stop`. A step under way ends first, or with its worker."""
+        """Waits for the threads after `stop`. A running step first has to finish, or its worker to be killed."""
         for thread in self._threads:
-            thread.join(30)
+            thread.join(JOIN_SECONDS)
 
     def call(self, call: Call, respond: Respond) -> None:
-        """Returns at once. `respond` is called once, from any thread."""
-        with self._changing(wake=not isinstance(call, Poll)) as now:
+        """Takes a public model's call, and returns at once. `respond` is called once, from any thread."""
+        with self._locked(wake=not isinstance(call, Poll)) as now:
             if isinstance(call, Poll):
                 self._mailboxes.poll(call, respond, now)
             elif self._mailboxes.receive(call, respond, now):
-                self._obey(call, now)
+                self._handle_commands(call, now)
 
-    # The executor's listener.
+    # Callbacks from the executor.
 
     def prepared(self, request_id: str, outcome: Prepared | RequestError) -> None:
-        with self._changing() as now:
-            if (entry := self.core.scheduler.requests.get(request_id)) and isinstance(outcome, Prepared):
-                if outcome.report:
-                    self.core.tell(entry, outcome.report, now, last=outcome.job is None)
-                if outcome.job:
-                    intake = _Intake(self._executor, request_id, outcome.needs_input)
-                    self.core.prepared(entry, outcome.job, intake, now)
-            elif entry and isinstance(outcome, RequestError):
+        with self._locked() as now:
+            entry = self.core.scheduler.requests.get(request_id)
+            if entry is None:  # The request was aborted.
+                return
+            if isinstance(outcome, RequestError):
                 self.core.fail(entry, outcome, now)
+                return
+            if outcome.report:
+                self.core.tell(entry, outcome.report, now, last=outcome.job is None)
+            if outcome.job:
+                task = _TaskProxy(self._executor, request_id, outcome.needs_input)
+                self.core.prepared(entry, outcome.job, task, now)
 
     def rendered(self, request_id: str, outcome: Payload | RequestError, seconds: float) -> None:
-        with self._changing() as now:
-            if request_id not in self._rendering:  # it was aborted
+        with self._locked() as now:
+            if request_id not in self._rendering:  # The request was aborted.
                 return
             delivery = self._rendering[request_id].popleft()
             entry = delivery.entry
@@ -165,47 +176,52 @@ class Engine:
                 self.core.abort(request_id, now)
                 self._post(entry.caller, Failed.of(request_id, outcome))
                 return
-            if delivery.stats:  # a preview is rendered beside the steps, whose time is counted already
+            # Only the last output adds to the times. Earlier ones are rendered during steps, which are counted.
+            if delivery.stats:
                 entry.stats.compute_ms += seconds * 1000
                 entry.stats.total_ms = (now - entry.accepted_at) * 1000
             self._post(entry.caller, Output(request_id, outcome, delivery.stats))
 
     def resumed(self, request_id: str) -> None:
-        with self._changing():
+        with self._locked():
             if entry := self.core.scheduler.requests.get(request_id):
                 self.core.scheduler.resume(entry)
 
     def read_ended(self, transfer_id: str, error: str | None) -> None:
-        with self._changing() as now:
+        with self._locked() as now:
             self.core.imports.read_ended(transfer_id, error, now)
 
     def fail(self, cause: str) -> None:
-        with self._changing():
+        with self._locked():
             self._end(cause)
 
-    # The channel's listener.
+    # Callbacks from the control channel.
 
     def message_received(self, sender: bytes, message: ControlMessage) -> None:
-        with self._changing() as now:
+        with self._locked() as now:
             self.core.message_received(sender, message, now)
 
     def peer_lost(self, address: bytes) -> None:
-        with self._changing() as now:
+        with self._locked() as now:
             self.core.imports.peer_lost(address, now)
-            for pool in self._pools.pop(address, ()):
+            for pool in self._producer_pools.pop(address, ()):
                 self._executor.disconnect(pool)
 
     @contextmanager
-    def _changing(self, wake: bool = True) -> Iterator[float]:
-        """Gives the core and the time to the caller, then sends the replies that have become due."""
+    def _locked(self, wake: bool = True) -> Iterator[float]:
+        """Holds the core's lock and yields the time. Afterwards it sends the replies that have become due.
+
+        An exception in the body ends the engine. With `wake`, the thread that runs the steps plans again.
+        """
         with self._lock:
             now = time.monotonic()
             scheduler = self.core.scheduler
             try:
                 yield now
                 if len(self._in_worker) > len(scheduler.requests) and not self._ended.is_set():
-                    self._executor.forget(gone := list(self._in_worker - scheduler.requests.keys()))
-                    self._in_worker.difference_update(gone)
+                    finished = list(self._in_worker - scheduler.requests.keys())
+                    self._executor.forget(finished)
+                    self._in_worker.difference_update(finished)
             except WorkerLost as error:
                 self._end(str(error))
             except Exception as error:
@@ -213,11 +229,12 @@ class Engine:
                 self._end(repr(error))
             if wake:
                 self._lock.notify_all()
-            due = [(respond, self._with_news(reply)) for respond, reply in self._mailboxes.due(now)]
+            due = [(respond, self._with_status(reply)) for respond, reply in self._mailboxes.due(now)]
         for respond, reply in due:
             respond(reply)
 
-    def _with_news(self, reply: Reply) -> Reply:
+    def _with_status(self, reply: Reply) -> Reply:
+        """Adds what a router needs in order to choose among the replicas."""
         if reply.status is not Status.SERVING:
             return reply
         scheduler = self.core.scheduler
@@ -233,17 +250,21 @@ class Engine:
     def _end(self, failure: str | None = None) -> None:
         if self._ended.is_set():
             return
-        rendering = {deliveries[0].entry.caller for deliveries in self._rendering.values()}
-        self._mailboxes.close(bereaved=self.core.callers | rendering if failure else ())
+        interrupted: set[str] = set()
+        if failure:
+            waiting_for_renders = {deliveries[0].entry.caller for deliveries in self._rendering.values()}
+            interrupted = self.core.callers | waiting_for_renders
+        self._mailboxes.close(interrupted)
         self._ended.set()
-        self._stirred.set()
+        self._active.set()
         self._lock.notify_all()
         if self._channel:
             self._channel.close()
         if failure:
-            self._failed(failure)
+            self._on_failure(failure)
 
-    def _guarded(self, loop: Callable[[], None]) -> None:
+    def _run_guarded(self, loop: Callable[[], None]) -> None:
+        """Runs a thread's loop, and ends the engine if the loop raises."""
         try:
             loop()
         except WorkerLost as error:
@@ -255,17 +276,20 @@ class Engine:
     def _post(self, caller: str, event: Event) -> None:
         self._mailboxes.post(caller, event, urgent=not isinstance(event, Accepted))
 
-    def _obey(self, call: Commands, now: float) -> None:
-        self._stirred.set()
+    def _handle_commands(self, call: Commands, now: float) -> None:
+        self._active.set()
         for command in call.commands:
-            if entry := self.core.handle_command(call.caller, command, now):
-                self._in_worker.add(entry.id)
-                self._executor.prepare(entry.add)
-                if (ticket := entry.add.ticket) and ticket.producer:
-                    self._pools[ticket.producer] = {shard.address for shard in ticket.shards}
+            added = self.core.handle_command(call.caller, command, now)
+            if added:
+                self._in_worker.add(added.id)
+                self._executor.prepare(added.add)
+                ticket = added.add.ticket
+                if ticket and ticket.producer:
+                    self._producer_pools[ticket.producer] = {shard.address for shard in ticket.shards}
             elif isinstance(command, Abort):
                 self._drop_renders(command.id)
-                if (ended := self.core.scheduler.requests.get(command.id)) and ended.in_flight:
+                aborted = self.core.scheduler.requests.get(command.id)
+                if aborted and aborted.in_flight:
                     self._executor.cancel(command.id)
 
     def _drop_renders(self, request_id: str) -> None:
@@ -275,74 +299,100 @@ class Engine:
     def _run_steps(self) -> None:
         self._executor.adopt_thread()
         in_flight: deque[list[ScheduledRequest]] = deque()
-        owes_pause = False
+        must_report_idle = False  # A profiler ends its trace at a call to `step` that has no step in flight.
         while not self._ended.is_set():
-            with self._changing(wake=False) as now:
-                planned, seconds = self._plan(now)
+            with self._locked(wake=False) as now:
+                planned, wait_seconds = self._plan(now)
                 in_flight += planned
-                if not (in_flight or owes_pause or self._ended.is_set()):
-                    self._lock.wait(seconds)
-            if self._ended.is_set() or not (in_flight or owes_pause):
+                if not (in_flight or must_report_idle or self._ended.is_set()):
+                    self._lock.wait(wait_seconds)
+            if self._ended.is_set() or not (in_flight or must_report_idle):
                 continue
             results = self._executor.step(planned)
-            owes_pause = self._profiles and bool(in_flight)
+            must_report_idle = self._has_profiler and bool(in_flight)
             if in_flight:
-                with self._changing(wake=False) as now:
+                with self._locked(wake=False) as now:
                     self._complete(in_flight.popleft(), results, now)
 
     def _plan(self, now: float) -> tuple[list[list[ScheduledRequest]], float | None]:
-        """The steps that can be planned now. Without any, for how long it need not try again unless it is woken."""
+        """Returns the steps that can be planned now, and the seconds after which to plan again if there are none.
+
+        None in place of the seconds means that planning is of no use until something changes.
+        """
         planned: list[list[ScheduledRequest]] = []
-        # A slow renderer slows the steps.
-        renders = sum(map(len, self._rendering.values())) < 2 * self.core.scheduler.limits.max_num_seqs
-        while renders and self.core.can_plan:
+        waiting_renders = sum(map(len, self._rendering.values()))
+        if waiting_renders >= MAX_RENDERS_PER_SEQ * self.core.scheduler.limits.max_num_seqs:
+            return planned, None
+        while self.core.can_plan:
             plan = self.core.plan(now)
-            if not plan.scheduled:
-                return planned, 0.0 if plan.preempted else plan.retry_at and plan.retry_at - now
-            planned.append(plan.scheduled)
+            if plan.scheduled:
+                planned.append(plan.scheduled)
+            elif plan.preempted:
+                return planned, 0.0
+            elif plan.retry_at is not None:
+                return planned, plan.retry_at - now
+            else:
+                break
         return planned, None
 
     def _complete(self, step: list[ScheduledRequest], results: list[Result], now: float) -> None:
+        """Gives a step's results to the core, and sends or renders the outputs."""
+        scheduler = self.core.scheduler
         if self.core.inboxes:
             for scheduled, result in zip(step, results, strict=True):
-                intake = self.core.scheduler.requests[scheduled.request_id].task
-                intake.needs_input = result.needs_input
-                intake.spare_input = result.spare_input
+                task = scheduler.requests[scheduled.request_id].task
+                task.needs_input = result.needs_input
+                task.spare_input = result.spare_input
         for scheduled, result in zip(step, results, strict=True):
             if result.waits_for:
-                self.core.scheduler.sit_out(self.core.scheduler.requests[scheduled.request_id])
+                scheduler.sit_out(scheduler.requests[scheduled.request_id])
         for delivery in self.core.complete(step, results, now):
             entry = delivery.entry
-            output = delivery.output
-            if isinstance(output, Deferred):
+            payload = delivery.output
+            if isinstance(payload, Deferred):
                 self._rendering.setdefault(entry.id, deque()).append(delivery)
                 self._executor.render(entry.id)
+                continue
+            assert not callable(payload)
+            output = Output(entry.id, payload, delivery.stats, delivery.gaps)
+            urgent = entry.add.query.stream or delivery.stats is not None
+            if isinstance(payload, Delta):
+                self._mailboxes.post_text(entry.caller, output, urgent)
             else:
-                assert not callable(output)
-                post = self._mailboxes.post_text if isinstance(output, Delta) else self._mailboxes.post
-                urgent = entry.add.query.stream or delivery.stats is not None
-                post(entry.caller, Output(entry.id, output, delivery.stats, delivery.gaps), urgent)
+                self._mailboxes.post(entry.caller, output, urgent)
 
     def _run_clock(self) -> None:
         while not self._ended.is_set():
-            if self._stirred.wait(IDLE_SECONDS):
+            if self._active.wait(IDLE_SECONDS):
                 self._tick()
-                self._ended.wait(TICK_SECONDS * self._stirred.is_set())
-            else:  # a whole tick would wake the steps' thread, and count the pages
-                with self._changing(wake=False) as now:
-                    self._mailboxes.drop_silent(now, set)
+                if self._active.is_set():
+                    self._ended.wait(TICK_SECONDS)
+            else:
+                # An idle stage only answers polls. A full tick would wake the steps' thread and count the pages.
+                with self._locked(wake=False) as now:
+                    self._mailboxes.drop_silent(now, busy_callers=set)
                     self._mailboxes.hurry()
 
     def _tick(self) -> None:
-        with self._changing() as now:
+        with self._locked() as now:
             if self._ended.is_set():
                 return
             self.core.tick(now)
-            for caller in self._mailboxes.drop_silent(now, lambda: self.core.callers):
+            for caller in self._mailboxes.drop_silent(now, busy_callers=lambda: self.core.callers):
                 self.core.abort_caller(caller, now)
             self.core.report()
             if self.core.choked(now):
-                self._end("reads that never ended have left no room in the pool")
+                self._end("pages that are quarantined for unfinished reads leave no room in the pool")
             elif self.core.idle:
-                self._stirred.clear()
+                self._active.clear()
                 self._mailboxes.hurry()
+
+
+def _open_channel(pipeline: PipelineConfig, stage: str, executor: Executor, host: str) -> ControlChannel | None:
+    """Opens a control channel if the stage streams chunks, or hands off pages outside Triton."""
+    edges = pipeline.edge_types(stage)
+    has_handoffs = bool(edges & HANDOFFS) and not executor.carries_pages
+    if CHUNKS not in edges and not has_handoffs:
+        return None
+    net_device = pipeline.kv_transfer_config.kv_connector_extra_config.net_devices
+    return ControlChannel(ipv4_addresses().get(net_device or "", host))

@@ -1,4 +1,4 @@
-"""Users' own code that a pipeline file names."""
+"""Loads the scheduler class that a pipeline file names."""
 
 from omni_backend.config.settings import StageConfig
 from omni_backend.config.user_code import import_named

@@ -1,118 +1,152 @@
-"""Each caller's numbered queue of events. Pure: it says which polls to answer, and answers none itself."""
+"""Keeps a numbered queue of events for each caller of a stage.
+
+This module has no side effects: it decides which calls to answer, and the engine sends the replies.
+"""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from omni_backend.messages import Commands, Delta, Event, Output, Poll, Reply, Status
 
-POLL_SECONDS = 0.75  # with the engine's tick on top, a poll returns within a second
-SILENCE_SECONDS = 10.0  # a caller that has not polled for so long is given up, which bounds its queue
-MAX_RESTING = 256  # callers that have nothing here, and so need not poll
+POLL_SECONDS = 0.75  # With the engine's tick on top of this, a poll returns within a second.
+SILENCE_SECONDS = 10.0  # A caller that has not polled for this long is dropped, which bounds its queue.
+MAX_IDLE_CALLERS = 256  # A caller with no requests or events need not poll, and this many are remembered.
 MAX_EVENTS_PER_REPLY = 1024
 
 Respond = Callable[[Reply], None]
 
 
 @dataclass
-class _Box:
+class _Mailbox:
     last_heard: float
-    events: list[Event] = field(default_factory=list)
-    texts: dict[str, int] = field(default_factory=dict)  # the number of each request's text that is in no reply yet
-    acknowledged: int = 0
-    urgent: bool = False
-    next_commands: int = 0
-    respond: Respond | None = None
+    events: list[Event] = field(default_factory=list)  # those that the caller has not acknowledged
+    unsent_deltas: dict[str, int] = field(default_factory=dict)  # by request: the number of its mergeable event
+    acknowledged: int = 0  # how many events the caller has acknowledged, and so the number of `events[0]`
+    urgent: bool = False  # whether a poll is answered at once
+    next_commands: int = 0  # the number that the next batch of commands should have
+    respond: Respond | None = None  # answers the open poll, if there is one
 
 
 class Mailboxes:
     def __init__(self, incarnation: int) -> None:
         self._incarnation = incarnation
-        self._boxes: dict[str, _Box] = {}
+        self._boxes: dict[str, _Mailbox] = {}
         self._due: list[tuple[Respond, Reply]] = []
-        self._bereaved: Container[str] | None = None  # until it is closed
+        self._closed = False
+        self._interrupted: Container[str] = ()
 
     @property
     def has_events(self) -> bool:
+        # The watchdog asks without the engine's lock, so this goes over a copy.
         return any(box.events for box in list(self._boxes.values()))
 
     def post(self, caller: str, event: Event, urgent: bool) -> None:
-        """An event that is not urgent waits for one that is, or for the poll's time to run out."""
-        if box := self._boxes.get(caller):
-            box.events.append(event)
-            box.urgent |= urgent
-            box.texts.pop(event.id, None)
+        """Queues an event. One that is not urgent waits for one that is, or until the poll's time runs out."""
+        box = self._boxes.get(caller)
+        if box is None:
+            return
+        box.events.append(event)
+        box.urgent |= urgent
+        box.unsent_deltas.pop(event.id, None)  # A later delta must not overtake this event.
 
     def post_text(self, caller: str, output: Output, urgent: bool) -> None:
-        """It joins the request's text that has not left yet. So a caller that falls behind gets fewer events."""
-        if not (box := self._boxes.get(caller)):
+        """Queues a `Delta`, and merges it with the request's previous one if that has not been sent yet.
+
+        So a caller that falls behind gets fewer and larger events.
+        """
+        box = self._boxes.get(caller)
+        if box is None:
             return
         box.urgent |= urgent
-        number = box.texts.setdefault(output.id, box.acknowledged + len(box.events)) - box.acknowledged
-        if number == len(box.events):
+        next_number = box.acknowledged + len(box.events)
+        number = box.unsent_deltas.setdefault(output.id, next_number)
+        if number == next_number:
             box.events.append(output)
-        else:
-            earlier = box.events[number]
-            assert isinstance(earlier, Output) and isinstance(earlier.payload, Delta)
-            assert isinstance(output.payload, Delta)
-            text = earlier.payload.then(output.payload)
-            box.events[number] = Output(output.id, text, output.stats, earlier.gaps + output.gaps)
+            return
+        index = number - box.acknowledged
+        earlier = box.events[index]
+        assert isinstance(earlier, Output) and isinstance(earlier.payload, Delta)
+        assert isinstance(output.payload, Delta)
+        merged = earlier.payload.then(output.payload)
+        box.events[index] = Output(output.id, merged, output.stats, earlier.gaps + output.gaps)
 
     def receive(self, call: Commands, respond: Respond, now: float) -> bool:
-        """Whether to carry these commands out: not if they are a repeat, or from a caller that was given up."""
+        """Acknowledges a batch of commands. Returns False for a duplicate, and for a caller that was dropped."""
         box = self._boxes.get(call.caller)
-        self._due.append((respond, self._at_once(call.caller)))
+        self._due.append((respond, self._empty_reply(call.caller)))
         if box is None or call.number < box.next_commands:
             return False
         box.next_commands = call.number + 1
-        if not (box.events or box.respond):  # after a rest, its commands may come before its poll
+        if not (box.events or box.respond):  # The commands of a caller that was idle may arrive before its poll.
             box.last_heard = now
         return True
 
     def poll(self, call: Poll, respond: Respond, now: float) -> None:
-        if call.opening and self._bereaved is None:
-            self._boxes.setdefault(call.caller, _Box(now))
+        """Drops the events that a poll acknowledges, and keeps the poll open until it is due."""
+        if call.opening and not self._closed:
+            self._boxes.setdefault(call.caller, _Mailbox(now))
         box = self._boxes.get(call.caller)
         if box is None or call.opening or call.received < box.acknowledged:
-            self._due.append((respond, self._at_once(call.caller)))
+            self._due.append((respond, self._empty_reply(call.caller)))
             return
-        if box.respond:  # an earlier poll, which its caller has abandoned
+        if box.respond:  # The caller has abandoned an earlier poll, which still needs a reply.
             self._due.append((box.respond, Reply(self._incarnation, known=True)))
-        received = min(call.received - box.acknowledged, len(box.events))
-        del box.events[:received]
-        box.acknowledged += received
+        newly_received = min(call.received - box.acknowledged, len(box.events))
+        del box.events[:newly_received]
+        box.acknowledged += newly_received
         box.urgent = (box.urgent and bool(box.events)) or call.hurried
-        box.respond, box.last_heard = respond, now
+        box.respond = respond
+        box.last_heard = now
 
-    def close(self, bereaved: Container[str] = ()) -> None:
-        """This life has ended, and knows no caller from now on. The `bereaved` are told that it died."""
-        boxes, self._boxes, self._bereaved = self._boxes, {}, bereaved
-        self._due += [(box.respond, self._at_once(caller)) for caller, box in boxes.items() if box.respond]
+    def close(self, interrupted: Container[str] = ()) -> None:
+        """Forgets all callers, and takes no new ones. The `interrupted` callers are told that the worker died."""
+        boxes = self._boxes
+        self._boxes = {}
+        self._closed = True
+        self._interrupted = interrupted
+        for caller, box in boxes.items():
+            if box.respond:
+                self._due.append((box.respond, self._empty_reply(caller)))
 
     def hurry(self) -> None:
         """Makes every open poll due."""
         for box in self._boxes.values():
-            box.urgent |= box.respond is not None
+            if box.respond:
+                box.urgent = True
 
     def due(self, now: float) -> list[tuple[Respond, Reply]]:
+        """Returns the replies to send now, each with the function that sends it."""
         for box in self._boxes.values():
             if box.respond and (box.urgent or now >= box.last_heard + POLL_SECONDS):
-                self._due.append((box.respond, Reply(self._incarnation, True, box.events[:MAX_EVENTS_PER_REPLY])))
-                box.texts.clear()
-                box.respond, box.last_heard = None, now
-        due, self._due = self._due, []
+                reply = Reply(self._incarnation, known=True, events=box.events[:MAX_EVENTS_PER_REPLY])
+                self._due.append((box.respond, reply))
+                box.unsent_deltas.clear()
+                box.respond = None
+                box.last_heard = now
+        due = self._due
+        self._due = []
         return due
 
-    def drop_silent(self, now: float, busy: Callable[[], Container[str]]) -> list[str]:
-        """`busy` gives the callers that have requests here."""
-        boxes = sorted(self._boxes.items(), key=lambda item: -item[1].last_heard)
-        silent = [(name, box) for name, box in boxes if not box.respond and now > box.last_heard + SILENCE_SECONDS]
-        callers = busy() if silent else ()
-        dropped = [name for at, (name, box) in enumerate(silent) if box.events or name in callers or at >= MAX_RESTING]
-        for name in dropped:
-            del self._boxes[name]
+    def drop_silent(self, now: float, busy_callers: Callable[[], Container[str]]) -> list[str]:
+        """Drops the callers that have stopped polling although they have requests or events, and returns them.
+
+        `busy_callers` returns the callers that have requests in the stage.
+        """
+        silent = [
+            caller for caller, box in self._boxes.items() if not box.respond and now > box.last_heard + SILENCE_SECONDS
+        ]
+        if not silent:
+            return []
+        silent.sort(key=lambda caller: self._boxes[caller].last_heard, reverse=True)
+        busy = busy_callers()
+        dropped = []
+        for index, caller in enumerate(silent):
+            if self._boxes[caller].events or caller in busy or index >= MAX_IDLE_CALLERS:
+                del self._boxes[caller]
+                dropped.append(caller)
         return dropped
 
-    def _at_once(self, caller: str) -> Reply:
-        if self._bereaved is None:
-            return Reply(self._incarnation, known=caller in self._boxes)
-        return Reply(self._incarnation, known=False, status=Status.STARTING, died=caller in self._bereaved)
+    def _empty_reply(self, caller: str) -> Reply:
+        if self._closed:
+            return Reply(self._incarnation, known=False, status=Status.STARTING, died=caller in self._interrupted)
+        return Reply(self._incarnation, known=caller in self._boxes)

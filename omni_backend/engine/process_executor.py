@@ -1,4 +1,4 @@
-"""The executor whose worker is a child process. All that can crash, hang or be killed for memory is in there."""
+"""Runs a stage's worker in a child process, which has all that can crash, hang or be killed for memory."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -26,58 +26,66 @@ from omni_backend.transfer.ticket import Ticket
 log = logging.getLogger(__name__)
 
 START_SECONDS = 3600.0
-# Without a heartbeat. A library may hold the interpreter's lock for long as it loads.
-SILENCE_SECONDS, STARTING_SILENCE_SECONDS = 15.0, 300.0
+SILENCE_SECONDS = 15.0  # A worker that sends no heartbeat for this long is killed.
+STARTING_SILENCE_SECONDS = 300.0  # A library may hold the GIL for a long time while it loads.
+LOAD_POLL_SECONDS = 0.2
+JOIN_SECONDS = 10.0
+EXIT_SECONDS = 60.0
 
 
 class ProcessExecutor:
-    """It has three lines to the child: for steps, for questions between them, and for what needs no answer."""
+    """Forwards an engine's calls to a worker process, and watches that process.
+
+    There are three connections to the worker. One carries the steps. One carries the calls that wait for an answer
+    between steps. One carries notifications, which need no answer, in both directions.
+    """
 
     info: WorkerInfo
     _listener: Listener | None = None
 
     def __init__(self, spec: WorkerSpec) -> None:
-        """The child begins to load at once. It dies with the thread that calls this."""
+        """Starts the worker, which begins to load at once. The worker is killed when the calling thread ends."""
         self.carries_pages = spec.pipeline.kv_transfer_config.kv_connector == "inline"
         self._step_timeout = spec.pipeline.stages[spec.stage].step_timeout
-        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        self._steps, self._questions, self._notices = (Connection(end.detach()) for end in ours)
-        descriptors = [end.fileno() for end in theirs]
-        with theirs[0], theirs[1], theirs[2]:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "omni_backend.worker.main", spec.model, *map(str, descriptors)],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                # It finds what the model's own process would, such as a processor in the model's folder.
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, os.getenv("PYTHONPATH")]))},
-            )
+        self._process, self._connections = _start_worker(spec)
+        self._steps, self._calls, self._notifications = self._connections
         self.pid = self._process.pid
-        self._heard_at, self._longest_wait = time.monotonic(), 0.0
-        self._asked_at: dict[Connection, float] = {}
-        self._verdict: str | None = None
-        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()  # the scheduler's bounds are its bound
+        self._heard_at = time.monotonic()
+        self._longest_wait = 0.0  # of the work beside the steps, as the last heartbeat reported it
+        self._waiting_since: dict[Connection, float] = {}  # for each connection on which an answer is due
+        self._kill_cause: str | None = None
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()  # The scheduler's limits bound this queue.
         self._outbox.put(spec)
-        self.prepare, self.render = partial(self._tell, "prepare"), partial(self._tell, "render")
-        self.drop_renders, self.forget = partial(self._tell, "drop_renders"), partial(self._tell, "forget")
-        self.read, self.disconnect = partial(self._tell, "read"), partial(self._tell, "disconnect")
-        self.cancel = partial(self._tell, "cancel")
-        loops = {"omni-to-worker": self._send_notices, "omni-from-worker": self._receive_notices}
-        self._threads = [threading.Thread(target=loop, name=name, daemon=True) for name, loop in loops.items()]
+
+        self.prepare = partial(self._notify, "prepare")
+        self.cancel = partial(self._notify, "cancel")
+        self.render = partial(self._notify, "render")
+        self.drop_renders = partial(self._notify, "drop_renders")
+        self.forget = partial(self._notify, "forget")
+        self.read = partial(self._notify, "read")
+        self.disconnect = partial(self._notify, "disconnect")
+
+        self._threads = [
+            threading.Thread(target=self._send_notifications, name="omni-to-worker", daemon=True),
+            threading.Thread(target=self._receive_notifications, name="omni-from-worker", daemon=True),
+        ]
         for thread in self._threads:
             thread.start()
 
     def wait_until_loaded(self, give_up: Callable[[], bool]) -> None:
+        """Waits for the worker to load its model. Raises StartError if that fails, or once `give_up` returns True."""
         deadline = time.monotonic() + START_SECONDS
-        while not self._steps.poll(0.2):
+        while not self._steps.poll(LOAD_POLL_SECONDS):
             if give_up() or time.monotonic() > min(deadline, self._heard_at + STARTING_SILENCE_SECONDS):
                 raise StartError("its worker did not finish loading")
         try:
             answer = self._steps.recv()
         except (EOFError, OSError):
-            raise StartError(f"{self._cause()} while loading") from None
+            raise StartError(f"{self._cause_of_death()} while loading") from None
         if isinstance(answer, StartError):
             raise answer
-        self.info, self._heard_at = answer, time.monotonic()
+        self.info = answer
+        self._heard_at = time.monotonic()
 
     def start(self, listener: Listener) -> None:
         self._listener = listener
@@ -86,97 +94,126 @@ class ProcessExecutor:
         pass
 
     def step(self, planned: Sequence[Sequence[ScheduledRequest]]) -> list[Result]:
-        return decode_results(self._exchange(self._steps, encode_steps(planned)))
+        return decode_results(self._round_trip(self._steps, encode_steps(planned)))
 
     def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool, bool]:
-        return self._ask("feed", request_id, data, last)
+        return self._call("feed", request_id, data, last)
 
     def export(self, ticket: Ticket) -> Ticket:
-        return self._ask("export", ticket) if self.carries_pages else ticket
+        return self._call("export", ticket) if self.carries_pages else ticket
 
     def check(self) -> None:
-        """The watchdog: kills a worker that hangs, and tells the listener of one that has died."""
-        now, asked_at = time.monotonic(), self._asked_at.copy()
+        """Kills a worker that hangs, and tells the listener if the worker is dead. The watchdog calls this."""
+        now = time.monotonic()
+        waiting_since = self._waiting_since.copy()
+        step_started_at = waiting_since.get(self._steps, now)
+        silent_since = min(self._heard_at, waiting_since.get(self._calls, now))
         limit = f"the step_timeout of {self._step_timeout:g} s"
-        if now > asked_at.get(self._steps, now) + self._step_timeout:
-            self._verdict = f"a step has outlasted {limit}"
+        if now > step_started_at + self._step_timeout:
+            self._kill_cause = f"a step has outlasted {limit}"
         elif self._longest_wait > self._step_timeout:
-            self._verdict = f"reading an input or rendering an output has outlasted {limit}"
-        elif now > min(self._heard_at, asked_at.get(self._questions, now)) + SILENCE_SECONDS:
-            self._verdict = f"its worker has been silent for {SILENCE_SECONDS:g} s"
-        if self._verdict or self._process.poll() is not None:
+            self._kill_cause = f"reading an input or rendering an output has outlasted {limit}"
+        elif now > silent_since + SILENCE_SECONDS:
+            self._kill_cause = f"its worker has been silent for {SILENCE_SECONDS:g} s"
+        if self._kill_cause or self._process.poll() is not None:
             self.kill()
             if self._listener:
-                self._listener.fail(self._cause())
+                self._listener.fail(self._cause_of_death())
 
     def kill(self) -> None:
-        """Whoever waits for it then gets WorkerLost."""
+        """Kills the worker. Each thread that waits for an answer from the worker gets WorkerLost."""
         self._process.kill()
-        for line in (self._steps, self._questions, self._notices):
-            with suppress(OSError), socket.socket(fileno=os.dup(line.fileno())) as end:
-                end.shutdown(socket.SHUT_RDWR)
+        for connection in self._connections:
+            with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
+                duplicate.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Once nobody calls it. A worker that is stuck in a driver may not end even now."""
+        """Ends the worker, once no other thread uses this executor. A worker that is stuck in a driver may remain."""
         self.kill()
         self._outbox.put(None)
         for thread in self._threads:
-            thread.join(10)
+            thread.join(JOIN_SECONDS)
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(60)
-        for line in (self._steps, self._questions, self._notices):
-            line.close()
+            self._process.wait(EXIT_SECONDS)
+        for connection in self._connections:
+            connection.close()
 
-    def _cause(self) -> str:
+    def _cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
+            self._process.wait(timeout=1)
         status = self._process.returncode
-        if self._verdict or status is None:
-            return self._verdict or "its worker has closed its line"
-        return (
-            f"its worker died of {signal.Signals(-status).name}" if status < 0 else f"its worker exited with {status}"
-        )
+        if self._kill_cause:
+            return self._kill_cause
+        if status is None:
+            return "its worker has closed its connection"
+        if status < 0:
+            return f"its worker died of {signal.Signals(-status).name}"
+        return f"its worker exited with {status}"
 
-    def _exchange(self, line: Connection, question: bytes) -> bytes:
-        self._asked_at[line] = time.monotonic()
+    def _round_trip(self, connection: Connection, message: bytes) -> bytes:
+        self._waiting_since[connection] = time.monotonic()
         try:
-            line.send_bytes(question)
-            return line.recv_bytes()
+            connection.send_bytes(message)
+            return connection.recv_bytes()
         except (EOFError, OSError):
-            raise WorkerLost(self._cause()) from None
+            raise WorkerLost(self._cause_of_death()) from None
         finally:
-            del self._asked_at[line]
+            del self._waiting_since[connection]
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        answer = pickle.loads(self._exchange(self._questions, pickle.dumps((method, *arguments))))
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the worker's executor, and waits for its result."""
+        message = pickle.dumps((method, *arguments))
+        answer = pickle.loads(self._round_trip(self._calls, message))
         if isinstance(answer, RequestError):
             raise answer
         return answer
 
-    def _tell(self, method: str, *arguments: Any) -> None:
+    def _notify(self, method: str, *arguments: Any) -> None:
+        """Calls a method of the worker's executor without waiting."""
         self._outbox.put((method, *arguments))
 
-    def _send_notices(self) -> None:
-        with suppress(OSError):  # its death is heard on the same line
-            while notice := self._outbox.get():
-                self._notices.send(notice)
-                del notice
+    def _send_notifications(self) -> None:
+        with suppress(OSError):  # The receiving thread reports the worker's death.
+            while notification := self._outbox.get():
+                self._notifications.send(notification)
+                del notification  # It may hold large files, which should not stay in memory until the next one.
 
-    def _receive_notices(self) -> None:
+    def _receive_notifications(self) -> None:
         try:
             while True:
-                self._hear(*self._notices.recv())
+                self._handle_notification(*self._notifications.recv())
         except (EOFError, OSError):
             pass
         except Exception as error:
-            log.exception("the worker's notice could not be read")
-            self._verdict = repr(error)
+            log.exception("a notification from the worker could not be read")
+            self._kill_cause = repr(error)
         if self._listener:
-            self._listener.fail(self._cause())
+            self._listener.fail(self._cause_of_death())
 
-    def _hear(self, method: str, *arguments: Any) -> None:
+    def _handle_notification(self, method: str, *arguments: Any) -> None:
         self._heard_at = time.monotonic()
-        if method == "beat":
+        if method == "heartbeat":
             self._longest_wait = arguments[0]
         elif self._listener:
             getattr(self._listener, method)(*arguments)
+
+
+def _start_worker(spec: WorkerSpec) -> tuple[subprocess.Popen[bytes], list[Connection]]:
+    """Starts a worker process, and returns it with its connections for steps, calls and notifications."""
+    # The worker must find the same modules as this process, such as a processor in the model's folder.
+    search_path = os.pathsep.join(filter(None, [*sys.path, os.getenv("PYTHONPATH")]))
+    connections = []
+    descriptors = []
+    with ExitStack() as worker_ends:
+        for _ in ("steps", "calls", "notifications"):
+            our_end, worker_end = socket.socketpair()
+            worker_ends.enter_context(worker_end)
+            connections.append(Connection(our_end.detach()))
+            descriptors.append(worker_end.fileno())
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "omni_backend.worker.main", spec.model, *map(str, descriptors)],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": search_path},
+        )
+    return process, connections

@@ -1,1 +1,1 @@
-"""What an engine and its worker say to each other. Nothing here imports torch."""
+"""Defines the interface between an engine and its worker. Nothing here imports torch."""

@@ -1,4 +1,7 @@
-"""What an engine asks of its worker, which is in a child process under Triton, and in the same one elsewhere."""
+"""Defines the executor, through which an engine drives its worker.
+
+Under Triton the worker is in a child process. In tests and benchmarks it is in the engine's own process.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +22,16 @@ from omni_backend.transfer.ticket import Shard
 
 
 class WorkerLost(BaseException):
-    """Not an Exception, so that nothing takes it for one request's fault."""
+    """Says that the worker has died or was killed.
+
+    It is not an Exception, so that no handler mistakes it for the fault of one request.
+    """
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
+    """Tells a new worker process which replica of which stage to load."""
+
     pipeline: PipelineConfig
     stage: str
     replica: int
@@ -37,78 +45,92 @@ class WorkerSpec:
 
 @dataclass(frozen=True)
 class Identity:
+    """Describes a running stage to the stages that exchange pages or chunks with it."""
+
     engine_id: str
     incarnation: int
     role: Role
     fingerprint: str
     layout: Layout
-    shards: tuple[Shard, ...] = ()  # its ranks' pools
-    cpu: str = ""  # its host, if it uses all of the cores there
+    shards: tuple[Shard, ...] = ()  # the page pool of each rank
+    cpu: str = ""  # names the host, if the stage uses all of that host's cores
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """Holds what a worker reports once it has loaded its model."""
+
     identity: Identity
     pages: int
     limits: Limits
-    labels: Mapping[str, str]  # its device, dtype and kernels
-    fallbacks: Mapping[str, bool]  # for each kernel: whether it was left out
+    labels: Mapping[str, str]  # the device, dtype and kernels, for the metrics
+    fallbacks: Mapping[str, bool]  # says of each kernel whether it failed its check
 
 
 class Prepared(NamedTuple):
+    """Holds the outcome of checking and tokenizing a request."""
+
     job: RequestSpec | None  # None if the report is the whole answer
-    needs_input: bool
+    needs_input: bool  # whether the first step has to wait for a chunk
     report: Report | None = None
 
 
 class Listener(Protocol):
-    """Called from the executor's own threads, never from inside a call to it."""
+    """Receives an executor's callbacks. They come from the executor's own threads, never from inside a call to it."""
 
     def prepared(self, request_id: str, outcome: Prepared | RequestError) -> None: ...
 
     def rendered(self, request_id: str, outcome: Payload | RequestError, seconds: float) -> None: ...
 
     def resumed(self, request_id: str) -> None:
-        """Comes once for each result that `waits_for` something. It may come first, also from inside `step`."""
+        """Says that the future in a result's `waits_for` is done.
+
+        It is called once for each such result. The call may come before that result, and from inside `step`.
+        """
 
     def read_ended(self, transfer_id: str, error: str | None) -> None: ...
 
     def fail(self, cause: str) -> None:
-        """Only a new worker can put things right."""
+        """Reports a fault that only a new worker can mend."""
 
 
 class Executor(PageMover, Protocol):
-    """`step`, `feed` and `export` wait for the worker, and may raise WorkerLost. The others return at once."""
+    """Runs a stage's work on its worker.
+
+    `step`, `feed` and `export` wait for the worker, and may raise WorkerLost. The other methods return at once.
+    """
 
     info: WorkerInfo
 
     def start(self, listener: Listener) -> None: ...
 
     def adopt_thread(self) -> None:
-        """From the thread that will call `step`."""
+        """Sets up the calling thread as the one that calls `step`."""
 
-    def prepare(self, add: Add) -> None: ...
+    def prepare(self, add: Add) -> None:
+        """Starts to check and tokenize a request. The listener's `prepared` gets the outcome."""
 
     def step(self, planned: Sequence[Sequence[ScheduledRequest]]) -> list[Result]:
-        """Takes the steps that have been planned since the last call, and gives the results of the oldest in flight.
+        """Submits the steps that were planned since the last call, and returns the results of the oldest in flight.
 
-        With none in flight, it says that there is a pause.
+        A call with no step in flight tells the worker that the stage is idle, which ends a profiler's trace.
         """
 
     def cancel(self, request_id: str) -> None:
-        """A step that has not been launched yet leaves it out."""
+        """Leaves a request out of the steps that have been submitted but not yet launched."""
 
     def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool, bool]:
-        """The tokens by which its row grows, and then its `needs_input` and `spare_input`."""
+        """Gives a request a chunk. Returns the tokens to append to its sequence, `needs_input` and `spare_input`."""
 
     def render(self, request_id: str) -> None:
-        """The oldest of its outputs that a step has deferred."""
+        """Starts to render the request's oldest deferred output. The listener's `rendered` gets the outcome."""
 
     def drop_renders(self, request_id: str) -> None: ...
 
     def forget(self, request_ids: Sequence[str]) -> None:
-        """They have left the scheduler. What is being rendered for them goes on."""
+        """Drops the state of requests that have left the scheduler. Their outputs go on being rendered."""
 
-    def disconnect(self, address: bytes) -> None: ...
+    def disconnect(self, address: bytes) -> None:
+        """Closes the connector's connection to a producer's page pool."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""What a step gave one request."""
+"""Defines the result of one step for one request."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -9,13 +9,13 @@ from omni_backend.errors import RequestError
 from omni_backend.messages import Payload, Report
 from omni_backend.scheduler.request import RequestSpec
 
-# A function stands for slow work, such as decoding an image, which is done off the engine's thread.
+# An output may be a function that renders it. That keeps slow work, such as decoding an image, out of the steps.
 Render = Payload | Callable[[], Payload]
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """What the engine gets in place of such a function, or of a future."""
+    """Stands in for a render function or a future, which cannot leave the worker's process."""
 
 
 @dataclass(slots=True)
@@ -24,10 +24,11 @@ class Result:
     done: bool = False
     output: Render | Deferred | None = None
     error: RequestError | None = None
-    then: RequestSpec | None = None  # the request goes on as this, with new rows
-    chunks: Sequence[Any] = ()  # for the next stage: text or arrays from a runner, and bytes from the worker
-    needs_input: bool = False  # from the worker: its next step needs another chunk
-    spare_input: bool = False  # and the step after that needs none
+    then: RequestSpec | None = None  # The request continues as this job, with new sequences.
+    chunks: Sequence[Any] = ()  # for the next stage. A runner gives text or arrays, and the worker makes them bytes.
+    needs_input: bool = False  # set by the worker: the request's next step needs another chunk
+    spare_input: bool = False  # set by the worker: the step after the next needs no further chunk
     report: Report | None = None
-    # The step gave it nothing, for want of this. It sits steps out until that is done, and then takes the step again.
+    # Set if the step gave the request nothing because this future is not done. The request is not scheduled until
+    # the future is done, and then repeats the step.
     waits_for: Future[Any] | Deferred | None = None

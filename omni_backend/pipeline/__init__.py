@@ -1,1 +1,1 @@
-"""A request's way through the stages: routing, retry and cancel."""
+"""Takes each request through the stages: routing, retries and cancellation."""

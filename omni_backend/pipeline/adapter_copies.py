@@ -30,28 +30,28 @@ def copy_adapter(files: Mapping[str, Path], store: Path, check: Callable[[], Non
         try:
             draft.rename(copy)
         except OSError:
-            if not copy.is_dir():  # else the same content was loaded before
+            if not copy.is_dir():  # If the folder exists, the same content was loaded before.
                 raise
     note_use(copy)
     return copy
 
 
 def note_use(copy: Path) -> None:
-    """Starts the time again for which a copy outlives its name."""
+    """Restarts a copy's grace period, during which `remove_unused` keeps it."""
     with suppress(FileNotFoundError):
         os.utime(copy)
 
 
 def remove_unused(store: Path, in_use: Collection[str], grace_seconds: float) -> None:
-    """Removes the copies of other versions than these, once no request that is under way can need them."""
+    """Removes the copies whose version is not `in_use`, once no running request can need them."""
     for copy in store.glob("@*"):
-        with suppress(FileNotFoundError):  # the pipeline's other public model may have removed it
+        with suppress(FileNotFoundError):  # The pipeline's other public model may have removed the copy.
             if copy.name not in in_use and time.time() - copy.stat().st_mtime > grace_seconds:
                 shutil.rmtree(copy)
 
 
 def _copy_file(source: Path, target: Path, check: Callable[[], None]) -> str:
-    """Returns the digest of the bytes that it wrote, which is right even if the source changes meanwhile."""
+    """Copies a file and returns the digest of the copy, which is right even if the source changes meanwhile."""
     digest = hashlib.sha256()
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as reader, target.open("wb") as writer:

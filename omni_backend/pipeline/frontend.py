@@ -1,4 +1,4 @@
-"""A public model's threads and clients, around the router. One lock guards the router."""
+"""Takes a public model's requests, and runs the threads around its router. One lock guards the router."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from heapq import nsmallest
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -20,7 +20,7 @@ from omni_backend.config.migrations import fit_to_export
 from omni_backend.config.query import Describe, LoadAdapter, Query, UnloadAdapter, parse_query
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.errors import Code, RequestError, as_request_error, invalid
+from omni_backend.errors import RequestError, as_request_error, cancelled, invalid, unavailable
 from omni_backend.host.threads import lasting
 from omni_backend.messages import Command, Output, Reply, TextOutput
 from omni_backend.pipeline.adapters import Adapters
@@ -28,7 +28,6 @@ from omni_backend.pipeline.conversations import Conversation, Conversations, Ses
 from omni_backend.pipeline.replica_set import DOWN, DRAINING, UP
 from omni_backend.pipeline.replicas import ReplicaId, Replicas
 from omni_backend.pipeline.request_handler import (
-    CANCELLED,
     OUTCOMES,
     Client,
     RequestHandler,
@@ -39,32 +38,43 @@ from omni_backend.pipeline.request_handler import (
 )
 from omni_backend.pipeline.responses import strings
 from omni_backend.pipeline.router import Router
-from omni_backend.pipeline.stage_client import StageClient, StageEnd
+from omni_backend.pipeline.stage_client import StageClient, StageTransport
 
 log = logging.getLogger(__name__)
 
-# Triton does not announce a cancel, so we ask: before each response, and at this interval.
+# Triton does not announce a cancellation, so the frontend asks: before each response, and at this interval.
 TICK_SECONDS = 0.05
-CHECKS_PER_TICK = 32  # each is a round trip to Triton, so with more requests they take turns
-BEAT_SECONDS = 1.0
+CHECKS_PER_TICK = 32  # Each check is a round trip to Triton, so beyond this number the requests take turns.
+HEARTBEAT_SECONDS = 1.0
 CONNECT_SECONDS = 2.0
-LINGER_SECONDS = 0.4  # after the last response, for the last aborts to leave. See StageEnd.rests.
+CONNECT_POLL_SECONDS = 0.005
+# Calls to the stages go on for this long after the last response, so that the last aborts are sent.
+# `StageTransport.pauses_when_idle` says why they must then stop.
+LINGER_SECONDS = 0.4
+MAX_REQUEST_ID_CHARACTERS = 128
 STOPPING = "the server is shutting down"
+_DENOISING_ROLES = (Role.DRAW, Role.DENOISE, Role.DIFFUSE)
 
 
-class Standing(Protocol):
-    """What a public model tells the server's other processes, and hears from them."""
+class Coordinator(Protocol):
+    """Shares a public model's state with the server's other processes."""
 
-    def set_load(self, busy: bool, admitted: int) -> None: ...
+    def set_load(self, busy: bool, admitted: int) -> None:
+        """Publishes whether this model owes a client a response, and how many outputs it has admitted."""
 
-    def admitted_elsewhere(self) -> int: ...
+    def admitted_elsewhere(self) -> int:
+        """Returns how many outputs the pipeline's other public model instances have admitted."""
 
-    def draining(self) -> bool: ...
+    def draining(self) -> bool:
+        """Tells whether the server has been asked to shut down."""
 
-    def beat(self) -> None: ...
+    def heartbeat(self) -> None:
+        """Shows the hang detector that this model still runs."""
 
 
-class Alone:
+class NoCoordinator:
+    """Is the coordinator of a frontend that runs outside Triton, where there are no other processes."""
+
     def set_load(self, busy: bool, admitted: int) -> None:
         pass
 
@@ -74,40 +84,49 @@ class Alone:
     def draining(self) -> bool:
         return False
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         pass
 
 
+class _HealthCheck(NamedTuple):
+    client: Client
+    deadline: float
+
+
 class Frontend:
-    def __init__(self, pipeline: PipelineConfig, decoupled: bool, record: metrics.Recorder, standing: Standing) -> None:
+    """Parses requests, answers the administrative ones that need no stage, and gives the others to the router."""
+
+    def __init__(
+        self, pipeline: PipelineConfig, decoupled: bool, record: metrics.Recorder, coordinator: Coordinator
+    ) -> None:
         self.record = record
         self.connected = False
         self.adapters = Adapters(pipeline)
-        self.outputs: Collection[str] | None = None  # the tensors that its Triton model declares
-        self._links: dict[ReplicaId, StageClient] = {}
+        self.outputs: Collection[str] | None = None  # the output tensors that the Triton model declares
         self._pipeline = pipeline
         self._request_defaults = pipeline.request_defaults
         self._decoupled = decoupled
-        self._standing = standing
-        self._stages = [
-            Replicas(name, pipeline.role(name), stage.max_num_seqs + stage.max_queue_size, pipeline.routing == "cache")
-            for name, stage in pipeline.stages.items()
-        ]
+        self._coordinator = coordinator
+        self._stage_clients: dict[ReplicaId, StageClient] = {}
+        self._stages: list[Replicas] = []
+        for name, stage in pipeline.stages.items():
+            room = stage.max_num_seqs + stage.max_queue_size
+            self._stages.append(Replicas(name, pipeline.role(name), room, by_cache=pipeline.routing == "cache"))
         self._router = Router(self._stages, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16))
         self._conversations = Conversations(pipeline.max_sessions, pipeline.session_timeout)
-        self._turns: dict[str, RequestHandler] = {}  # that are under way, by session
-        self._exchanges: set[RequestHandler] = set()
-        self._probes: list[tuple[Client, float]] = []  # each with its deadline
-        self._tokens = TokenCounter(record)
-        self._submitting = 0
-        self._links_wanted_until = 0.0
+        self._handlers: set[RequestHandler] = set()
+        self._running_turns: dict[str, RequestHandler] = {}  # by session id
+        self._health_checks: list[_HealthCheck] = []
+        self._token_counter = TokenCounter(record)
+        self._submitting = 0  # the outputs of the request that is being admitted
+        self._polling_until = 0.0
         self._lock = threading.Condition(threading.Lock())
         self._closed = threading.Event()
         for outcome in OUTCOMES:
             record(metrics.OUTCOMES, 0, outcome=outcome)
         lasting("omni-clock", self._run_clock).start()
 
-    def take(
+    def handle_request(
         self,
         tensors: Mapping[str, Any],
         parameters: str,
@@ -115,16 +134,16 @@ class Frontend:
         request_id: str = "",
         trace: Trace | None = None,
     ) -> None:
-        """Returns at once. The client gets exactly one last response."""
+        """Takes a request, and returns at once. The client gets exactly one last response."""
         if not self.connected:
             self._connect()
         if tensors.get("health_check", [False])[0]:
             with self._lock:
-                self._probes.append((client, time.monotonic() + CONNECT_SECONDS))
-                self._publish()
-                self._answer_probes()
+                self._health_checks.append(_HealthCheck(client, deadline=time.monotonic() + CONNECT_SECONDS))
+                self._publish_load()
+                self._answer_health_checks()
             return
-        request_id = re.sub(r"[^\w.:-]", "?", request_id[:128], flags=re.A) or secrets.token_hex(12)
+        request_id = _safe_request_id(request_id)
         try:
             message = parse_query(self._pipeline.params, tensors, parameters, self._decoupled, self._request_defaults)
             match message:
@@ -137,51 +156,55 @@ class Frontend:
                     self.adapters.submit_load(partial(self._load_adapter, message.path, query, client, trace))
                 case UnloadAdapter():
                     self.adapters.unload(message.name)
-                    self._describe(client)
+                    _send_stats(client, self._description())
                 case Describe():
-                    self._describe(client)
+                    _send_stats(client, self._description())
         except RequestError as error:
             self._refuse(client, request_id, error)
 
     def close(self) -> bool:
-        """False if a call to a stage has not returned."""
+        """Fails the running requests, and disconnects. Returns False if a call to a stage has not returned."""
         self._closed.set()
         self.adapters.close()
         with self._lock:
-            for exchange in list(self._exchanges):
-                self._router.fail(exchange.request, RequestError(Code.UNAVAILABLE, STOPPING))
-            self._answer_probes()
+            for handler in list(self._handlers):
+                self._router.fail(handler.request, unavailable(STOPPING))
+            self._answer_health_checks()
             self._lock.notify_all()
-        returned = [link.close() for link in list(self._links.values())]
-        return all(returned)
+        calls_returned = [stage_client.close() for stage_client in list(self._stage_clients.values())]
+        return all(calls_returned)
 
-    # Replicas come and go.
+    # Adding and removing replicas.
 
-    def add(self, replica_id: ReplicaId, end: StageEnd) -> None:
+    def add_replica(self, replica_id: ReplicaId, transport: StageTransport) -> None:
         with self._lock:
             self._stages[replica_id.stage].add(replica_id.replica)
-            self._links[replica_id] = StageClient(replica_id, end, self)
+            self._stage_clients[replica_id] = StageClient(replica_id, transport, self)
             if self.connected:
-                self._links[replica_id].start()
+                self._stage_clients[replica_id].start()
 
-    def drain(self, replica_id: ReplicaId, draining: bool = True) -> bool:
-        """Sends a replica no new requests, or sends it some again. True if it had none left, and has been let go."""
+    def set_draining(self, replica_id: ReplicaId, draining: bool) -> bool:
+        """Stops or resumes sending new requests to a replica.
+
+        A draining replica that has no requests left is removed, and then this returns True.
+        """
         with self._lock:
             self._router.replica(replica_id).draining = draining
             if not draining or self._router.uses(replica_id):
                 return False
-        self._links[replica_id].close()
+        self._stage_clients[replica_id].close()
         with self._lock:
-            del self._links[replica_id], self._stages[replica_id.stage].members[replica_id.replica]
+            del self._stage_clients[replica_id]
+            del self._stages[replica_id.stage].members[replica_id.replica]
         return True
 
     def note_death(self, replica_id: ReplicaId) -> None:
-        if link := self._links.get(replica_id):
-            link.note_death()
+        if stage_client := self._stage_clients.get(replica_id):
+            stage_client.note_death()
 
-    def states(self) -> dict[ReplicaId, str]:
+    def replica_states(self) -> dict[ReplicaId, str]:
         with self._lock:
-            replicas = {replica_id: self._router.replica(replica_id) for replica_id in self._links}
+            replicas = {replica_id: self._router.replica(replica_id) for replica_id in self._stage_clients}
         states = {}
         for replica_id, replica in replicas.items():
             if replica.draining:
@@ -190,67 +213,75 @@ class Frontend:
                 states[replica_id] = UP if replica.up else DOWN
         return states
 
-    # Conversations outlive a reload.
+    # Passing conversations from one model instance to the next, during a reload.
 
-    def bequeath(self, shelf: SessionStore | None) -> None:
+    def export_sessions(self, store: SessionStore | None) -> None:
+        """Writes every conversation to the store, now and after each change. None stops that."""
         with self._lock:
-            self._conversations.bequeath(shelf, [each.turn for each in self._turns.values() if each.turn])
+            running_turns = [handler.turn for handler in self._running_turns.values() if handler.turn]
+            self._conversations.mirror_to(store, running_turns)
 
-    def inherit(self, shelf: SessionStore | None, conversations: Iterable[tuple[str, Conversation]] = ()) -> None:
-        """It takes the `conversations` now, and looks on the `shelf` for any other that it lacks."""
+    def import_sessions(
+        self, store: SessionStore | None, conversations: Iterable[tuple[str, Conversation]] = ()
+    ) -> None:
+        """Takes over the `conversations`. From here on, an unknown session id is looked up in `store`, if given."""
         with self._lock:
-            self._conversations.inherited = shelf
+            self._conversations.previous_store = store
             for session, conversation in conversations:
                 self._conversations.adopt(session, conversation, time.monotonic())
 
-    # The exchanges' owner.
+    # Callbacks from the request handlers. The lock is held during these.
 
-    def ending(self) -> None:
-        self._publish()  # its client's next request may go to the other public model
+    def before_last_response(self) -> None:
+        self._publish_load()  # The client's next request may go to the other public model, which reads this load.
 
-    def ended(self, exchange: RequestHandler, outcome: str) -> None:
-        self._exchanges.remove(exchange)
-        if exchange.turn:
-            del self._turns[exchange.turn.session]
-            self._conversations.end(exchange.turn, outcome in ("completed", "aborted"), time.monotonic())
-        if not self._exchanges:
-            self._publish()
+    def request_ended(self, handler: RequestHandler, outcome: str) -> None:
+        self._handlers.remove(handler)
+        if handler.turn:
+            del self._running_turns[handler.turn.session]
+            keep_turn = outcome in ("completed", "aborted")
+            self._conversations.end(handler.turn, keep_turn, time.monotonic())
+        if not self._handlers:
+            self._publish_load()
 
-    # The links' listener.
+    # Callbacks from the stage clients.
 
-    def wants_links(self) -> bool:
-        return time.monotonic() < self._links_wanted_until
+    def wants_polling(self) -> bool:
+        return time.monotonic() < self._polling_until
 
     def stage_up(self, replica_id: ReplicaId) -> None:
         with self._lock:
-            if replica_id in self._links:
+            if replica_id in self._stage_clients:
                 self._router.stage_up(replica_id)
 
     def stage_down(self, replica_id: ReplicaId, died: bool) -> None:
         with self._lock:
-            if replica_id in self._links:
+            if replica_id in self._stage_clients:
                 self._router.stage_down(replica_id, died)
 
     def stage_gone(self, replica_id: ReplicaId, cause: str | None) -> None:
         with self._lock:
-            if replica_id in self._links:
+            if replica_id in self._stage_clients:
                 self._router.stage_gone(replica_id, cause)
 
     def on_reply(self, replica_id: ReplicaId, reply: Reply) -> None:
         for event in reply.events:
             with self._lock:
-                if replica_id not in self._links:
+                if replica_id not in self._stage_clients:
                     return
                 stage_request = self._router.stage_requests.get(event.id)
                 now = time.monotonic()
                 if stage_request and isinstance(event, Output) and isinstance(event.payload, TextOutput):
-                    self._tokens.note(stage_request, event.payload, event.gaps, now)
+                    self._token_counter.count(stage_request, event.payload, event.gaps, now)
                 self._router.on_event(replica_id, event, now)
-                if stage_request and isinstance(sink := stage_request.request.sink, RequestHandler) and sink.stopped_by:
-                    self._router.fail(sink.request, sink.stopped_by)
+                handler = stage_request.request.handler if stage_request else None
+                if isinstance(handler, RequestHandler) and handler.stopped_by:
+                    self._router.fail(handler.request, handler.stopped_by)
         with self._lock:
-            if replica_id in self._links:
+            if replica_id in self._stage_clients:
                 self._router.on_news(replica_id, reply)
+
+    # Admitting requests.
 
     def _fit_to_server(self, query: Query, request_id: str) -> Query:
         """Gives a query its id, and refuses it if this server was not set up for it."""
@@ -261,29 +292,66 @@ class Frontend:
             raise invalid("profile", "no stage of this server has the profiler setting")
         return query
 
-    def _load_adapter(self, path: str, query: Query, client: Client, trace: Trace | None) -> None:
-        """Submits a request with `load_lora` once its files have been copied. It runs on the adapters' thread."""
+    def _submit(
+        self, query: Query, client: Client, trace: Trace | None, on_success: Callable[[], None] | None = None
+    ) -> None:
+        # This model publishes its load before it reads the others' state. A process that drains the server or admits
+        # a request also writes before it reads, so neither can miss the other.
+        self._submitting = query.params.n
+        try:
+            self._publish_load()
+            if self._coordinator.draining() or self._closed.is_set():
+                raise unavailable(STOPPING)
+            now = time.monotonic()
+            turn = None
+            if query.session:
+                turn = self._add_segment(query, now)
+                if turn is None:
+                    _send_stats(client, {})
+                    return
+                query = turn.query
+            handler = RequestHandler(self, query, client, turn=turn, trace=trace, on_success=on_success)
+            handler.request = self._router.submit(query, handler, now, self._coordinator.admitted_elsewhere())
+            self._handlers.add(handler)
+            if turn:
+                self._conversations.begin(turn)
+                self._running_turns[turn.session] = handler
+        finally:
+            self._submitting = 0
+            self._publish_load()
 
-        def check() -> None:
+    def _add_segment(self, query: Query, now: float) -> Turn | None:
+        """Adds a segment to its conversation. New input interrupts the conversation's running answer."""
+        running = self._running_turns.get(query.session)
+        if running and self._router.stop(running.request):
+            running.interrupt()
+        return self._conversations.add_segment(query, now)
+
+    def _refuse(self, client: Client, request_id: str, error: RequestError) -> None:
+        client.fail(cancelled() if client.cancelled() else error)
+        outcome = outcome_of(error)
+        self.record(metrics.OUTCOMES, 1, outcome=outcome)
+        log.info("request %s %s: %s", request_id, outcome, for_log(error))
+
+    # Administration.
+
+    def _load_adapter(self, path: str, query: Query, client: Client, trace: Trace | None) -> None:
+        """Copies an adapter's files, and then submits the query that uses them. It runs on the adapters' thread."""
+
+        def check_wanted() -> None:
             if self._closed.is_set():
-                raise RequestError(Code.UNAVAILABLE, STOPPING)
-            if client.cancelled():  # to raise the shared instance would keep the traceback, and with it the sender
-                raise RequestError(Code.CANCELLED, CANCELLED.message)
+                raise unavailable(STOPPING)
+            if client.cancelled():
+                raise cancelled()
 
         try:
-            query = replace(query, adapter=self.adapters.load(query.params.lora, path, check))
+            query = replace(query, adapter=self.adapters.load(query.params.lora, path, check_wanted))
             with self._lock:
                 self._submit(query, client, trace, on_success=partial(self.adapters.keep, query))
         except Exception as error:
             self._refuse(client, query.id, as_request_error(error))
 
-    def _refuse(self, client: Client, request_id: str, error: RequestError) -> None:
-        client.fail(CANCELLED if client.cancelled() else error)
-        outcome = outcome_of(error)
-        self.record(metrics.OUTCOMES, 1, outcome=outcome)
-        log.info("request %s %s: %s", request_id, outcome, for_log(error))
-
-    def _describe(self, client: Client) -> None:
+    def _description(self) -> dict[str, Any]:
         pipeline = self._pipeline
         description: dict[str, Any] = {
             "served_model_name": pipeline.served_model_name,
@@ -293,109 +361,108 @@ class Frontend:
         }
         with self._lock:
             for stage in self._stages:
-                if stage.role in (Role.DRAW, Role.DENOISE, Role.DIFFUSE):
+                if stage.role in _DENOISING_ROLES:
                     description["denoising_replicas"] = len(stage.serving)
-        client.send({"stats": strings(json.dumps(description))}, last=True)
+        return description
+
+    def _answer_health_checks(self) -> None:
+        """Answers the health checks that are due. After a pause in polling, they wait for news from the stages."""
+        stopping = self._closed.is_set() or self._coordinator.draining()
+        while self._health_checks:
+            client, deadline = self._health_checks[0]
+            if not (stopping or self._knows_stages or time.monotonic() > deadline):
+                return
+            del self._health_checks[0]
+            problem = STOPPING if stopping else self._why_unhealthy()
+            if problem:
+                client.fail(unavailable(problem))
+            else:
+                _send_stats(client, {})
+            self._publish_load()
+
+    def _why_unhealthy(self) -> str | None:
+        if cause := self._router.why_not_ready():
+            return cause
+        answered = {replica_id.stage for replica_id, stage_client in self._stage_clients.items() if stage_client.fresh}
+        for index, stage in enumerate(self._stages):
+            if index not in answered:
+                return f"stage {stage.name} does not answer"
+        return None
+
+    # The connections to the stages, and the clock.
 
     def _connect(self) -> None:
-        """Not before the first request: until all models have loaded, Triton refuses calls between them."""
+        """Starts the stage clients, at the first request. Triton refuses calls between models until all have loaded."""
         deadline = time.monotonic() + CONNECT_SECONDS
         with self._lock:
             self.connected = True
-            self._links_wanted_until = deadline
-            for link in self._links.values():
-                link.start()
+            self._polling_until = deadline
+            for stage_client in self._stage_clients.values():
+                stage_client.start()
             while not self._knows_stages and time.monotonic() < deadline:
-                self._lock.wait(0.005)
-            self._publish()
+                self._lock.wait(CONNECT_POLL_SECONDS)
+            self._publish_load()
 
     @property
     def _knows_stages(self) -> bool:
-        return all(link.fresh for link in self._links.values())
+        return all(stage_client.fresh for stage_client in self._stage_clients.values())
 
-    def _publish(self) -> None:
-        """Tells the other processes, the links and the clock whether there is work."""
-        busy = bool(self._exchanges or self._submitting)
+    def _publish_load(self) -> None:
+        """Tells the other processes, the stage clients and the clock thread whether there is work."""
+        busy = bool(self._handlers or self._submitting)
         now = time.monotonic()
-        self._standing.set_load(busy, len(self._router.stage_requests) + self._submitting)
-        before = self._links_wanted_until
-        self._links_wanted_until = math.inf if busy or self._probes else min(before, now + LINGER_SECONDS)
-        if self._links_wanted_until > before:
+        self._coordinator.set_load(busy, admitted=len(self._router.stage_requests) + self._submitting)
+        previous_until = self._polling_until
+        if busy or self._health_checks:
+            self._polling_until = math.inf
+        else:
+            self._polling_until = min(previous_until, now + LINGER_SECONDS)
+        if self._polling_until > previous_until:
             self._lock.notify_all()
-            if before <= time.monotonic():
-                for link in self._links.values():
-                    link.wake()
-
-    def _submit(
-        self, query: Query, client: Client, trace: Trace | None, on_success: Callable[[], None] | None = None
-    ) -> None:
-        # We write before we read, and so does whoever drains or admits elsewhere. So neither misses the other.
-        self._submitting = query.params.n
-        try:
-            self._publish()
-            if self._standing.draining() or self._closed.is_set():
-                raise RequestError(Code.UNAVAILABLE, STOPPING)
-            now = time.monotonic()
-            turn = None
-            if query.session:
-                turn = self._take_segment(query, now)
-                if turn is None:
-                    client.send({"stats": strings("{}")}, last=True)
-                    return
-                query = turn.query
-            exchange = RequestHandler(self, query, client, turn, trace, on_success)
-            exchange.request = self._router.submit(query, exchange, now, self._standing.admitted_elsewhere())
-            self._exchanges.add(exchange)
-            if turn:
-                self._conversations.begin(turn)
-                self._turns[turn.session] = exchange
-        finally:
-            self._submitting = 0
-            self._publish()
-
-    def _take_segment(self, query: Query, now: float) -> Turn | None:
-        """Whoever speaks interrupts the answer that is under way."""
-        if (running := self._turns.get(query.session)) and self._router.stop(running.request):
-            running.interrupt()
-        return self._conversations.take(query, now)
-
-    def _answer_probes(self) -> None:
-        """Links that have rested ask their stages first."""
-        stopping = self._closed.is_set() or self._standing.draining()
-        while self._probes and (stopping or self._knows_stages or time.monotonic() > self._probes[0][1]):
-            client, _ = self._probes.pop(0)
-            heard = {at.stage for at, link in self._links.items() if link.fresh}
-            silent = [f"stage {each.name} does not answer" for at, each in enumerate(self._stages) if at not in heard]
-            if trouble := STOPPING if stopping else self._router.trouble() or next(iter(silent), None):
-                client.fail(RequestError(Code.UNAVAILABLE, trouble))
-            else:
-                client.send({"stats": strings("{}")}, last=True)
-            self._publish()
+            if previous_until <= time.monotonic():  # The stage clients may have paused.
+                for stage_client in self._stage_clients.values():
+                    stage_client.wake()
 
     def _send(self, replica_id: ReplicaId, command: Command) -> None:
-        self._links[replica_id].send(command)
+        self._stage_clients[replica_id].send(command)
 
     def _run_clock(self) -> None:
-        beat_at = 0.0
+        """Sends heartbeats, enforces deadlines, and looks for cancelled requests."""
+        heartbeat_at = 0.0
         while not self._closed.wait(TICK_SECONDS):
             with self._lock:
-                if not (self._exchanges or self._probes):
-                    self._lock.wait(BEAT_SECONDS)
+                if not (self._handlers or self._health_checks):
+                    self._lock.wait(HEARTBEAT_SECONDS)
                 if self._closed.is_set():
                     return
-                if (now := time.monotonic()) >= beat_at:  # under the lock, which a send that is stuck would hold
-                    self._standing.beat()
-                    beat_at = now + BEAT_SECONDS / 2
+                now = time.monotonic()
+                if now >= heartbeat_at:  # This is under the lock, so that a send which is stuck stops the heartbeat.
+                    self._coordinator.heartbeat()
+                    heartbeat_at = now + HEARTBEAT_SECONDS / 2
                 self._conversations.expire(now)
                 self._router.tick(now)
-                if self._probes:
-                    self._answer_probes()
-                exchanges = nsmallest(CHECKS_PER_TICK, self._exchanges, attrgetter("checked_at"))
-            while exchanges:  # none stays in a variable: Triton counts a request as live until its sender is dropped
-                self._check(exchanges.pop())
+                if self._health_checks:
+                    self._answer_health_checks()
+                handlers = nsmallest(CHECKS_PER_TICK, self._handlers, key=attrgetter("checked_at"))
+            # No handler may stay in a variable: Triton counts a request as live until its response sender is dropped.
+            while handlers:
+                self._stop_if_cancelled(handlers.pop())
 
-    def _check(self, exchange: RequestHandler) -> None:
-        with self._lock:  # a sender must not be asked once it has sent its last response
-            due = time.monotonic() > exchange.checked_at + TICK_SECONDS / 2
-            if due and exchange in self._exchanges and (error := exchange.check()):
-                self._router.fail(exchange.request, error)
+    def _stop_if_cancelled(self, handler: RequestHandler) -> None:
+        with self._lock:  # A response sender must not be asked once it has sent its last response.
+            is_due = time.monotonic() > handler.checked_at + TICK_SECONDS / 2
+            if not is_due or handler not in self._handlers:
+                return
+            if error := handler.check_stopped():
+                self._router.fail(handler.request, error)
+
+
+def _safe_request_id(given: str) -> str:
+    """Makes a client's request id safe for a log line, or makes up an id if the client gave none."""
+    cleaned = re.sub(r"[^\w.:-]", "?", given[:MAX_REQUEST_ID_CHARACTERS], flags=re.ASCII)
+    return cleaned or secrets.token_hex(12)
+
+
+def _send_stats(client: Client, stats: Mapping[str, Any]) -> None:
+    """Sends a last response that has only the tensor `stats`."""
+    client.send({"stats": strings(json.dumps(stats))}, last=True)

@@ -1,4 +1,4 @@
-"""Which replicas a running pipeline should have, and which it has. Both lie in the server's private folder."""
+"""Records which replicas a running pipeline should have, and their states, in the server's private folder."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,59 +9,78 @@ import msgspec
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.host.rundir import RunDir
 
-HERE, RAY = "", "ray"  # a replica's place: in the same Triton as the public models, or wherever Ray puts it
-Members = dict[str, dict[int, str]]  # for each stage, and the number of each of its replicas
-FOLLOW_SECONDS = 0.5  # between a public model's looks at the roster
-UP, DOWN, DRAINING = "up", "down", "draining"
+# A replica's placement.
+HERE = ""  # in the same Triton as the public models
+RAY = "ray"  # on whichever host Ray chooses
+
+# A replica's state.
+UP = "up"
+DOWN = "down"
+DRAINING = "draining"
+
+FOLLOW_SECONDS = 0.5  # A public model reads the replica set this often.
+
+Members = dict[str, dict[int, str]]  # a placement or a state, by stage name and replica number
 
 
 class Post(msgspec.Struct, frozen=True):
-    """The last word of a replica on Ray."""
+    """Holds the latest status that a replica on Ray has reported."""
 
-    address: str = ""  # for gRPC; none while it starts
-    metrics: str = ""
+    address: str = ""  # of its gRPC port, and empty while the replica starts
+    metrics: str = ""  # the address of its metrics
     restarts: int = 0
-    starting_at: float = 0.0  # when it was last heard to be starting, by this host's monotonic clock
-    error: str = ""  # why it does not start
+    starting_at: float = 0.0  # when the replica last reported that it is starting, by this host's monotonic clock
+    error: str = ""  # why the replica fails to start
 
 
-def configured(pipeline: PipelineConfig, place: str = HERE) -> Members:
-    return {name: dict.fromkeys(range(stage.num_replicas), place) for name, stage in pipeline.stages.items()}
+def configured(pipeline: PipelineConfig, placement: str = HERE) -> Members:
+    """Returns the replicas that the pipeline's settings ask for."""
+    return {name: dict.fromkeys(range(stage.num_replicas), placement) for name, stage in pipeline.stages.items()}
 
 
-def as_notes(rosters: Mapping[str, Members]) -> dict[str, str]:
-    """For the folder of a server that is about to start, from each pipeline's members."""
-    return {f"{pipeline}.roster": json.dumps(members) for pipeline, members in rosters.items()}
+def as_notes(pipelines: Mapping[str, Members]) -> dict[str, str]:
+    """Returns the files, by name, that give a server each pipeline's replicas at its start."""
+    return {f"{pipeline}.replica_set": json.dumps(members) for pipeline, members in pipelines.items()}
 
 
 class ReplicaSet:
-    """The public models follow it: they load a replica that is added, and drain and unload one that is taken out."""
+    """Reads and changes the replicas that one pipeline should have.
+
+    The public models follow this set: they load a replica that is added, and drain and unload one that is removed.
+    """
 
     def __init__(self, run: RunDir, pipeline: str) -> None:
         self._run = run
-        self._name = f"{pipeline}.roster"
+        self._name = f"{pipeline}.replica_set"
 
     def read(self) -> Members:
-        """Each replica's place."""
+        """Returns each replica's placement."""
         return _decode(self._run.marks(self._name))
 
     @contextmanager
     def changing(self) -> Iterator[Members]:
+        """Yields the replicas under a lock between processes, and stores the changes."""
         with self._run.turn(self._name):
             members = self.read()
             yield members
             self._run.put(self._name, json.dumps(members))
 
-    def take_up(self, pipeline: PipelineConfig) -> Members:
-        """A stage keeps the replicas that were added and drained, unless a reload has changed its num_replicas."""
-        now = configured(pipeline)
+    def apply_settings(self, pipeline: PipelineConfig) -> Members:
+        """Updates the set from the settings when a public model loads, and returns the set.
+
+        A stage keeps the replicas that were added and drained at run time, unless its `num_replicas` has changed.
+        """
+        current = configured(pipeline)
         with self.changing() as members:
-            before = _decode(self._run.marks(f"{self._name}.configured")) or now
-            self._run.put(f"{self._name}.configured", json.dumps(now))
-            members |= {name: each for name, each in now.items() if name not in members or each != before.get(name)}
+            before = _decode(self._run.marks(f"{self._name}.configured")) or current
+            self._run.put(f"{self._name}.configured", json.dumps(current))
+            for stage, replicas in current.items():
+                if stage not in members or replicas != before.get(stage):
+                    members[stage] = replicas
         return members
 
     def post(self, stage: str, replica: int) -> Post | None:
+        """Returns the status of a replica on Ray."""
         found = self._run.marks(f"{self._name}.{stage}.{replica}")
         return msgspec.json.decode(found[0], type=Post) if found else None
 
@@ -72,10 +91,11 @@ class ReplicaSet:
             self._run.unmark(f"{self._name}.{stage}.{replica}")
 
     def report(self, public_model: str, states: Members) -> None:
+        """Publishes the replicas' states, as this public model sees them."""
         self._run.put(f"{public_model}.replicas", json.dumps(states))
 
     def states(self, public_model: str) -> Members:
-        """Whether each replica is up, down or draining, as this model sees it."""
+        """Returns whether each replica is up, down or draining, as this public model sees it."""
         return _decode(self._run.marks(f"{public_model}.replicas"))
 
 

@@ -1,4 +1,4 @@
-"""One client's request, from the router to its responses, its metrics and its line in the log."""
+"""Turns the router's events for one client's request into responses, metrics and a log line."""
 
 import logging
 import time
@@ -7,45 +7,47 @@ from typing import Protocol
 
 from omni_backend import metrics
 from omni_backend.config.query import Query
-from omni_backend.errors import Code, Reason, RequestError
+from omni_backend.errors import Code, Reason, RequestError, cancelled
 from omni_backend.host.logs import without_user_text
 from omni_backend.messages import Payload, Stats, TextOutput
 from omni_backend.pipeline.conversations import Turn
 from omni_backend.pipeline.responses import ResponseBuilder, Tensors
-from omni_backend.pipeline.router import PipelineRequest, StageRequest, Visit
+from omni_backend.pipeline.router import PipelineRequest, StageRequest, StageSpan
 
 log = logging.getLogger(__name__)
 
-CANCELLED = RequestError(Code.CANCELLED, "the request was cancelled")
 OUTCOMES = ("completed", "aborted", "rejected", "overloaded", "error")
 _OVERLOAD_REASONS = (Reason.QUEUE_FULL, Reason.SESSIONS_FULL)
-# Each observation is a round trip to Triton, so beyond this rate they are a sample.
-GAPS_PER_SECOND = 100
-GAPS_AT_ONCE = 1000
+# Each observation of the inter-token latency is a round trip to Triton, so their rate is limited.
+LATENCY_SAMPLES_PER_SECOND = 100
+LATENCY_SAMPLE_BURST = 1000
 
-Trace = Callable[[str, Sequence[Visit]], None]  # gets a request's id and its time in each stage
+Trace = Callable[[str, Sequence[StageSpan]], None]  # reports a request's id and its time in each stage
 
 
 class Client(Protocol):
+    """Sends the responses to one request."""
+
     def cancelled(self) -> bool: ...
 
     def send(self, tensors: Tensors, last: bool) -> None:
-        """Raises RequestError if there is no room for them."""
+        """Sends a response. Raises RequestError if there is no room for it in shared memory."""
 
     def fail(self, error: RequestError) -> None: ...
 
 
 class Owner(Protocol):
+    """Keeps track of the handlers. The frontend implements this."""
+
     record: metrics.Recorder
 
-    def ending(self) -> None:
-        """A last response is about to be sent."""
+    def before_last_response(self) -> None: ...
 
-    def ended(self, exchange: "RequestHandler", outcome: str) -> None: ...
+    def request_ended(self, handler: "RequestHandler", outcome: str) -> None: ...
 
 
 class RequestHandler:
-    """Turns the router's events for one request into Triton responses, metrics and a log line."""
+    """Receives the router's outputs for one request, and answers that request's client."""
 
     request: PipelineRequest
 
@@ -58,19 +60,20 @@ class RequestHandler:
         trace: Trace | None,
         on_success: Callable[[], None] | None,
     ) -> None:
+        """`on_success` is called when all stages have finished the request, before the last response is sent."""
         self.turn = turn
-        self.checked_at = 0.0
-        self.stopped_by: RequestError | None = None  # then its work should stop too
+        self.checked_at = 0.0  # when Triton was last asked whether the client has cancelled
+        self.stopped_by: RequestError | None = None  # set once no more responses can be sent
         self._owner = owner
         self._client = client
         self._trace = trace
         self._on_success = on_success
         self._responses = ResponseBuilder(query)
-        self._answered = False
+        self._has_responded = False
 
     def output(self, index: int, stage: str, payload: Payload, last: bool) -> None:
         if self.turn:
-            self.turn.note(payload)
+            self.turn.add_output(payload)
         if tensors := self._responses.add(index, stage, payload, last):
             self._send(tensors, last=False)
 
@@ -80,11 +83,11 @@ class RequestHandler:
             self.turn.text = ""
 
     def finish(self, stats: dict[str, Stats]) -> None:
-        more = {"id": self.request.query.id} | ({"turn": self.turn.number} if self.turn else {})
         if self._on_success:
             self._on_success()
-        self._owner.ending()
-        self._send(self._responses.finish(stats, **more), last=True)
+        self._owner.before_last_response()
+        turn_number = self.turn.number if self.turn else None
+        self._send(self._responses.finish(stats, turn_number), last=True)
         if self.stopped_by:
             self.fail(self.stopped_by)
         else:
@@ -92,20 +95,21 @@ class RequestHandler:
             self._end("completed")
 
     def fail(self, error: RequestError) -> None:
-        error = self.check() or error
-        self._owner.ending()
+        error = self.check_stopped() or error
+        self._owner.before_last_response()
         self._client.fail(error)
-        self._end(outcome_of(error), f": {for_log(error)}")
+        self._end(outcome_of(error), cause=for_log(error))
 
     def interrupt(self) -> None:
-        """Its work has been stopped. An error would end the client's whole gRPC stream."""
+        """Ends a turn whose work has been stopped. It sends no error, which would end the client's gRPC stream."""
         self._responses.interrupt()
         self.finish(self.request.stats)
 
-    def check(self) -> RequestError | None:
+    def check_stopped(self) -> RequestError | None:
+        """Asks whether the client has cancelled. Returns the error for which the request has to stop, if any."""
         self.checked_at = time.monotonic()
         if not self.stopped_by and self._client.cancelled():
-            self.stopped_by = CANCELLED
+            self.stopped_by = cancelled()
         return self.stopped_by
 
     @property
@@ -113,57 +117,70 @@ class RequestHandler:
         return time.monotonic() - self.request.arrival
 
     def _send(self, tensors: Tensors, last: bool) -> None:
-        if self.check():
+        if self.check_stopped():
             return
         try:
             self._client.send(tensors, last)
         except RequestError as error:
             self.stopped_by = error
-        if not (self._answered or self.stopped_by):
-            self._answered = True
+        if not (self._has_responded or self.stopped_by):
+            self._has_responded = True
             self._owner.record(metrics.FIRST_OUTPUT_SECONDS, self._age)
 
     def _end(self, outcome: str, cause: str = "") -> None:
         request = self.request
-        self._owner.ended(self, outcome)
+        self._owner.request_ended(self, outcome)
         self._owner.record(metrics.OUTCOMES, 1, outcome=outcome)
-        times = "; ".join(
-            f"{stage}: queue {each.queue_ms:.1f}, transfer {each.transfer_ms:.1f}, compute {each.compute_ms:.1f}, "
-            f"total {each.total_ms:.1f} ms"
-            for stage, each in request.stats.items()
-        )
-        log.info("request %s %s after %.3f s%s%s", request.query.id, outcome, self._age, cause, times and f" ({times})")
+        details = f": {cause}" if cause else ""
+        if request.stats:
+            times = "; ".join(_format_times(stage, stats) for stage, stats in request.stats.items())
+            details += f" ({times})"
+        log.info("request %s %s after %.3f s%s", request.query.id, outcome, self._age, details)
         if self._trace:
-            self._trace(request.query.id, request.visits)
+            self._trace(request.query.id, request.spans)
+
+
+def _format_times(stage: str, stats: Stats) -> str:
+    return (
+        f"{stage}: queue {stats.queue_ms:.1f}, transfer {stats.transfer_ms:.1f}, compute {stats.compute_ms:.1f}, "
+        f"total {stats.total_ms:.1f} ms"
+    )
 
 
 class TokenCounter:
+    """Records the metrics of prompt tokens, generated tokens and inter-token latency."""
+
     def __init__(self, record: metrics.Recorder) -> None:
         self._record = record
-        self._sampled_until = 0.0
+        self._next_sample_at = 0.0
         for counter in (metrics.PROMPT_TOKENS, metrics.GENERATION_TOKENS):
             record(counter, 0)
 
-    def note(self, stage_request: StageRequest, text: TextOutput, gaps: Sequence[float], now: float) -> None:
-        """Before the router has it."""
-        self._record(metrics.GENERATION_TOKENS, len(text.tokens))
-        if not (stage_request.delivered or stage_request.index):
-            self._record(metrics.PROMPT_TOKENS, text.prompt_tokens)
+    def count(self, stage_request: StageRequest, output: TextOutput, gaps: Sequence[float], now: float) -> None:
+        """Counts an output. It must be called before the router has the output, to recognize a request's first."""
+        self._record(metrics.GENERATION_TOKENS, len(output.tokens))
+        if stage_request.index == 0 and not stage_request.delivered:
+            self._record(metrics.PROMPT_TOKENS, output.prompt_tokens)
+        # This is a token bucket: each sample moves the next one's time on, and that time can lag by one burst.
         for gap in gaps:
-            if now < self._sampled_until:
+            if now < self._next_sample_at:
                 break
-            self._sampled_until = max(self._sampled_until, now - GAPS_AT_ONCE / GAPS_PER_SECOND) + 1 / GAPS_PER_SECOND
+            earliest = now - LATENCY_SAMPLE_BURST / LATENCY_SAMPLES_PER_SECOND
+            self._next_sample_at = max(self._next_sample_at, earliest) + 1 / LATENCY_SAMPLES_PER_SECOND
             self._record(metrics.INTER_TOKEN_SECONDS, gap)
 
 
 def for_log(error: RequestError) -> str:
-    """Gives an error's cause. A refusal may quote the request, and that part is left out."""
+    """Returns an error's message for the log. A refusal may quote the request, and that part is left out."""
     return without_user_text(error.message) if error.code is Code.INVALID_ARG else error.message
 
 
 def outcome_of(error: RequestError) -> str:
+    """Returns the label under which `omni_requests_total` counts a failed request."""
     if error.code is Code.CANCELLED:
         return "aborted"
     if error.code is Code.INVALID_ARG:
         return "rejected"
-    return "overloaded" if error.details.reason in _OVERLOAD_REASONS else "error"
+    if error.details.reason in _OVERLOAD_REASONS:
+        return "overloaded"
+    return "error"

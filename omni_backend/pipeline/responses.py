@@ -18,112 +18,130 @@ Tensors = dict[str, NDArray[np.generic]]
 
 
 def strings(*values: str | bytes) -> NDArray[np.object_]:
-    return np.array([value.encode() if isinstance(value, str) else value for value in values], dtype=np.object_)
+    """Makes a tensor of Triton's type BYTES."""
+    encoded = [value.encode() if isinstance(value, str) else value for value in values]
+    return np.array(encoded, dtype=np.object_)
 
 
-class _Images:
+class _ImageResponses:
+    """Builds the responses of an image or video model: progress, any generated text, and then the files."""
+
     def __init__(self, query: Query) -> None:
-        self._files = [b""] * query.params.n
-        self._steps = [0] * query.params.n
-        self._name = "video_output" if isinstance(query.params, VideoParams) else "image_output"
         assert isinstance(query.params, ImageParams)
-        self._texts = _Texts(query) if query.params.writes else None
+        self._files = [b""] * query.params.n
+        self._steps_sent = [0] * query.params.n
+        self._tensor_name = "video_output" if isinstance(query.params, VideoParams) else "image_output"
+        self._texts = _TextResponses(query) if query.params.writes else None
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
         if isinstance(payload, TextOutput) and self._texts:
             return self._texts.add(index, stage, payload, send)
         if isinstance(payload, ImageOutput):
             self._files[index] = base64.b64encode(payload.file)
-        elif isinstance(payload, Progress) and send and payload.step > self._steps[index]:  # not again after a restart
-            self._steps[index] = payload.step
+        # After a restart the steps are repeated, and their progress is not sent a second time.
+        elif isinstance(payload, Progress) and send and payload.step > self._steps_sent[index]:
+            self._steps_sent[index] = payload.step
             progress: dict[str, object] = {"stage": stage, "step": payload.step, "steps": payload.steps, "index": index}
             if payload.preview is not None:
                 progress["preview"] = base64.b64encode(payload.preview).decode()
             return {"progress": strings(json.dumps(progress))}
         return None
 
-    def rest(self) -> Tensors:
-        texts = self._texts.rest() if self._texts else {}
-        return texts | {self._name: strings(*self._files)} if any(self._files) else texts
+    def flush(self) -> Tensors:
+        tensors = self._texts.flush() if self._texts else {}
+        if any(self._files):
+            tensors[self._tensor_name] = strings(*self._files)
+        return tensors
 
 
-class _Texts:
-    """As Triton's vLLM backend answers: one element for each of `n`, and in a stream only what is new."""
+class _TextResponses:
+    """Builds responses as Triton's vLLM backend does: one element for each of `n`, and in a stream only deltas."""
 
     def __init__(self, query: Query) -> None:
         self._query = query
         self._unsent: list[list[TextOutput]] = [[] for _ in range(query.params.n)]
-        self._reasons: list[str | None] = [None] * query.params.n
-        self._totals = [0.0] * query.params.n
+        self._finish_reasons: list[str | None] = [None] * query.params.n
+        self._cumulative_logprobs = [0.0] * query.params.n
         self._prompt_tokens = 0
         self._has_logprobs = query.params.logprobs is not None
-        self._prompt_logprobs: object = None  # until they are sent
+        self._unsent_prompt_logprobs: object = None
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
         assert isinstance(payload, TextOutput)
         self._unsent[index].append(payload)
-        self._reasons[index], self._prompt_tokens = payload.finish_reason, payload.prompt_tokens
-        if payload.prompt_logprobs and not index:
-            self._prompt_logprobs = payload.prompt_logprobs
+        self._finish_reasons[index] = payload.finish_reason
+        self._prompt_tokens = payload.prompt_tokens
+        if payload.prompt_logprobs and index == 0:
+            self._unsent_prompt_logprobs = payload.prompt_logprobs
         for token, logprobs in zip(payload.tokens, payload.logprobs or (), strict=False):
-            self._totals[index] += logprobs[token].logprob
-        return self.rest() if send else None
+            self._cumulative_logprobs[index] += logprobs[token].logprob
+        return self.flush() if send else None
 
     def interrupt(self) -> None:
-        self._reasons = ["abort"] * len(self._reasons)
+        self._finish_reasons = ["abort"] * len(self._finish_reasons)
 
-    def rest(self) -> Tensors:
-        unsent, self._unsent = self._unsent, [[] for _ in self._unsent]
-        start = self._query.prompt if self._query.echo else ""
-        tensors: Tensors = {"text_output": strings(*(start + "".join(t.text for t in texts) for texts in unsent))}
-        if any(text.reasoning for texts in unsent for text in texts):
-            tensors["reasoning_output"] = strings(*("".join(text.reasoning for text in texts) for texts in unsent))
-        if any(text.calls for texts in unsent for text in texts):
-            tensors["tool_calls"] = strings(*map(_tool_calls, unsent))
-        if self._prompt_logprobs:
-            tensors["prompt_logprobs"], self._prompt_logprobs = (
-                strings(msgspec.json.encode(self._prompt_logprobs)),
-                None,
-            )
+    def flush(self) -> Tensors:
+        """Returns the tensors for all that has not been sent yet."""
+        unsent = self._unsent
+        self._unsent = [[] for _ in unsent]
+        prefix = self._query.prompt if self._query.echo else ""
+        texts = [prefix + "".join(delta.text for delta in deltas) for deltas in unsent]
+        tensors: Tensors = {"text_output": strings(*texts)}
+        if any(delta.reasoning for deltas in unsent for delta in deltas):
+            reasonings = ["".join(delta.reasoning for delta in deltas) for deltas in unsent]
+            tensors["reasoning_output"] = strings(*reasonings)
+        if any(delta.calls for deltas in unsent for delta in deltas):
+            tensors["tool_calls"] = strings(*map(_tool_calls_json, unsent))
+        if self._unsent_prompt_logprobs:
+            tensors["prompt_logprobs"] = strings(msgspec.json.encode(self._unsent_prompt_logprobs))
+            self._unsent_prompt_logprobs = None
         for name in self._query.returns:
             match name:
                 case "finish_reason":
-                    tensors[name] = strings(*map(str, self._reasons))
+                    tensors[name] = strings(*map(str, self._finish_reasons))
                 case "cumulative_logprob":
-                    tensors[name] = np.array(self._totals, np.float32)
+                    tensors[name] = np.array(self._cumulative_logprobs, np.float32)
                 case "logprobs":
-                    found = ([each for t in texts for each in t.logprobs or ()] for texts in unsent)
-                    tensors[name] = strings(
-                        *(msgspec.json.encode(each if self._has_logprobs else None) for each in found)
-                    )
+                    tensors[name] = strings(*map(self._logprobs_json, unsent))
                 case "num_input_tokens":
                     tensors[name] = np.array([self._prompt_tokens], np.uint32)
                 case "num_output_tokens":
-                    tensors[name] = np.array([sum(len(t.tokens) for t in texts) for texts in unsent], np.uint32)
+                    counts = [sum(len(delta.tokens) for delta in deltas) for deltas in unsent]
+                    tensors[name] = np.array(counts, np.uint32)
         return tensors
 
+    def _logprobs_json(self, deltas: list[TextOutput]) -> bytes:
+        if not self._has_logprobs:
+            return b"null"
+        return msgspec.json.encode([entry for delta in deltas for entry in delta.logprobs or ()])
 
-def _tool_calls(texts: list[TextOutput]) -> str:
-    """As in OpenAI's chat. A call that an earlier response has begun has only its index and further arguments."""
+
+def _tool_calls_json(deltas: list[TextOutput]) -> str:
+    """Formats tool calls as OpenAI's chat deltas do.
+
+    A call that began in an earlier response has only its index and its further arguments.
+    """
     calls: dict[int, dict[str, Any]] = {}
-    for delta in (delta for text in texts for delta in text.calls):
-        call = calls.setdefault(delta.index, {"index": delta.index, "function": {"arguments": ""}})
-        call["function"]["arguments"] += delta.arguments
-        if delta.name:
-            call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-            call["function"]["name"] = delta.name
+    for delta in deltas:
+        for part in delta.calls:
+            call = calls.setdefault(part.index, {"index": part.index, "function": {"arguments": ""}})
+            call["function"]["arguments"] += part.arguments
+            if part.name:
+                call["id"] = f"call_{secrets.token_hex(12)}"
+                call["type"] = "function"
+                call["function"]["name"] = part.name
     return json.dumps(list(calls.values()))
 
 
-class _Speech(_Texts):
-    """In a stream, a response has text or audio, and each audio is a WAV file of its own."""
+class _SpeechResponses(_TextResponses):
+    """Adds the transcript and the audio to the text. In a stream, each piece of audio is a WAV file of its own."""
 
     def __init__(self, query: Query) -> None:
         super().__init__(query)
         self._samples = [bytearray() for _ in range(query.params.n)]
         self._rate = 0
-        self._transcript: str | None = None  # until it is sent
-        self._heard = False
+        self._unsent_transcript: str | None = None
+        self._has_transcript = False  # Each of the `n` outputs brings the same one.
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
         if isinstance(payload, TextOutput):
@@ -131,44 +149,62 @@ class _Speech(_Texts):
         if isinstance(payload, AudioOutput):
             self._samples[index] += payload.samples
             self._rate = payload.rate
-        elif isinstance(payload, Transcript) and not self._heard:
-            self._transcript, self._heard = payload.texts[-1], True
-        return (self._heard_and_spoken() or None) if send else None
+        elif isinstance(payload, Transcript) and not self._has_transcript:
+            self._unsent_transcript = payload.texts[-1]
+            self._has_transcript = True
+        if not send:
+            return None
+        return self._flush_transcript_and_audio() or None
 
-    def rest(self) -> Tensors:
-        return super().rest() | self._heard_and_spoken()
+    def flush(self) -> Tensors:
+        return super().flush() | self._flush_transcript_and_audio()
 
-    def _heard_and_spoken(self) -> Tensors:
+    def _flush_transcript_and_audio(self) -> Tensors:
         tensors: Tensors = {}
-        if self._transcript is not None:
-            tensors["transcript"], self._transcript = strings(self._transcript), None
-        if any(self._samples) or (self._rate and not self._query.stream):
-            tensors["audio_output"] = strings(*(base64.b64encode(wav_file(each, self._rate)) for each in self._samples))
+        if self._unsent_transcript is not None:
+            tensors["transcript"] = strings(self._unsent_transcript)
+            self._unsent_transcript = None
+        needs_empty_file = self._rate and not self._query.stream
+        if any(self._samples) or needs_empty_file:
+            files = [base64.b64encode(wav_file(samples, self._rate)) for samples in self._samples]
+            tensors["audio_output"] = strings(*files)
             self._samples = [bytearray() for _ in self._samples]
         return tensors
 
 
 class ResponseBuilder:
+    """Turns the outputs of one request into responses, in the format of its kind of pipeline."""
+
     def __init__(self, query: Query) -> None:
         self._query = query
-        texts = _Speech if isinstance(query.params, SpeechParams) else _Texts
-        self._parts = _Images(query) if isinstance(query.params, ImageParams) else texts(query)
-        self._warnings: dict[str, None] = {}  # each once, though every output and attempt reports it
+        self._content: _ImageResponses | _TextResponses
+        if isinstance(query.params, ImageParams):
+            self._content = _ImageResponses(query)
+        elif isinstance(query.params, SpeechParams):
+            self._content = _SpeechResponses(query)
+        else:
+            self._content = _TextResponses(query)
+        self._warnings: dict[str, None] = {}  # an ordered set, since each output and attempt repeats its warnings
         self._facts: dict[str, Any] = {}
 
     def add(self, index: int, stage: str, payload: Payload, last: bool) -> Tensors | None:
-        """A response to send now, if there is one."""
+        """Takes an output, and returns a response if there is one to send now."""
         if isinstance(payload, Report):
             self._warnings |= dict.fromkeys(payload.warnings)
             self._facts |= payload.facts
             return None
-        return self._parts.add(index, stage, payload, send=self._query.stream and not last)
+        return self._content.add(index, stage, payload, send=self._query.stream and not last)
 
     def interrupt(self) -> None:
-        assert isinstance(self._parts, _Texts)
-        self._parts.interrupt()
+        """Sets the finish reason of every output to `abort`."""
+        assert isinstance(self._content, _TextResponses)
+        self._content.interrupt()
 
-    def finish(self, stats: dict[str, Stats], **more: object) -> Tensors:
-        report = {"seed": self._query.seed, "stages": stats, **self._facts, **more}
-        report |= {"warnings": list(self._warnings)} if self._warnings else {}
-        return self._parts.rest() | {"stats": strings(msgspec.json.encode(report))}
+    def finish(self, stage_stats: dict[str, Stats], turn: int | None) -> Tensors:
+        """Returns the last response. `turn` is the number of a conversation's turn."""
+        stats = {"seed": self._query.seed, "stages": stage_stats, **self._facts, "id": self._query.id}
+        if turn is not None:
+            stats["turn"] = turn
+        if self._warnings:
+            stats["warnings"] = list(self._warnings)
+        return self._content.flush() | {"stats": strings(msgspec.json.encode(stats))}

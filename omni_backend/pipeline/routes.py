@@ -1,4 +1,4 @@
-"""Which stages a request needs."""
+"""Decides which stages a request needs."""
 
 from collections.abc import Sequence
 
@@ -9,60 +9,73 @@ from omni_backend.config.query import ListInputs, ListVoices, Query, Tokenize, V
 from omni_backend.config.roles import Role
 from omni_backend.errors import invalid
 
-_SOUND = (Role.SPEAK, Role.TALK, Role.VOCODE)
-_WRITES = (Role.GENERATE, Role.PREFILL, Role.DECODE)
-_READS_PROMPT = (Role.GENERATE, Role.PREFILL, Role.DRAW, Role.ENCODE)
+_SPEECH_ROLES = (Role.SPEAK, Role.TALK, Role.VOCODE)
+_TEXT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DECODE)
+_PROMPT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DRAW, Role.ENCODE)
 
 
 def route(roles: Sequence[Role], query: Query) -> list[int]:
-    """Neighbours, in order. Raises if the request asks for what none of them does."""
+    """Returns the indices of the consecutive stages that a request goes through.
+
+    Raises RequestError if the request asks for something that no stage does.
+    """
     params = query.params
     if isinstance(query.admin, ListInputs):
-        return _first(roles, _READS_PROMPT, "list_inputs", "answers a prompt")
+        return _first_with_role(roles, _PROMPT_ROLES, field="list_inputs", ability="answers a prompt")
+    if isinstance(query.admin, Tokenize):
+        return _first_with_role(roles, _TEXT_ROLES, field="tokenize", ability="generates text")
+    if isinstance(query.admin, ListVoices):
+        return _first_with_role(roles, _SPEECH_ROLES, field="list_voices", ability="speaks")
     if isinstance(params, ImageParams) and params.answers:
         return [0]
-    if isinstance(query.admin, Tokenize):
-        return _first(roles, _WRITES, "tokenize", "writes")
-    if isinstance(query.admin, ListVoices):
-        return _first(roles, _SOUND, "list_voices", "speaks")
-    if isinstance(query.admin, Validate):
+    if isinstance(query.admin, Validate):  # Without denoising, a decoder would have no latents to check.
         return [index for index, role in enumerate(roles) if role is not Role.RENDER]
-    if not isinstance(params, SpeechParams):
-        return list(range(len(roles)))
-    wanted = set(roles)
+    if isinstance(params, SpeechParams):
+        needed = _roles_for_speech(roles, query, params)
+        return [index for index, role in enumerate(roles) if role in needed]
+    return list(range(len(roles)))
+
+
+def _roles_for_speech(roles: Sequence[Role], query: Query, params: SpeechParams) -> set[Role]:
+    needed = set(roles)
     if params.transcribe:
         if Role.TRANSCRIBE not in roles:
             raise invalid("transcribe", "this pipeline has no stage that transcribes")
-        wanted = {Role.TRANSCRIBE}
+        needed = {Role.TRANSCRIBE}
     elif params.verbatim:
-        if roles[-1] not in _SOUND:
+        if roles[-1] not in _SPEECH_ROLES:
             raise invalid("verbatim", "this pipeline has no stage that speaks")
-        wanted = {Role.SPEAK} if Role.SPEAK in roles else wanted
-    elif not wanted & set(_WRITES):
-        raise invalid("verbatim" if Role.SPEAK in roles else "transcribe", "must be true: no stage writes an answer")
+        if Role.SPEAK in roles:  # A talker, by contrast, needs the language model's embeddings of the text.
+            needed = {Role.SPEAK}
+    elif needed.isdisjoint(_TEXT_ROLES):
+        field = "verbatim" if Role.SPEAK in roles else "transcribe"
+        raise invalid(field, "must be true: no stage writes an answer")
     if not any(message.audio for message in query.messages):
-        wanted.discard(Role.TRANSCRIBE)
+        needed.discard(Role.TRANSCRIBE)
     if "audio" not in params.modalities:
-        wanted -= set(_SOUND)
-    if wanted.isdisjoint(_WRITES) and any(message.images for message in query.messages):
+        needed.difference_update(_SPEECH_ROLES)
+    if needed.isdisjoint(_TEXT_ROLES) and any(message.images for message in query.messages):
         raise invalid("image", "this model reads no images")
     if params.language and Role.TRANSCRIBE not in roles:
         raise invalid("language", "this pipeline has no stage that transcribes")
-    return [index for index, role in enumerate(roles) if role in wanted]
+    return needed
 
 
-def _first(roles: Sequence[Role], wanted: Sequence[Role], field: str, verb: str) -> list[int]:
-    if not (found := [index for index, role in enumerate(roles) if role in wanted]):
-        raise invalid(field, f"this pipeline has no stage that {verb}")
-    return found[:1]
+def _first_with_role(roles: Sequence[Role], wanted: Sequence[Role], field: str, ability: str) -> list[int]:
+    for index, role in enumerate(roles):
+        if role in wanted:
+            return [index]
+    raise invalid(field, f"this pipeline has no stage that {ability}")
 
 
 def with_transcripts(query: Query, texts: Sequence[str]) -> Query:
-    heard = iter(texts)
-    messages = [
-        replace(message, content=f"{next(heard)}\n{message.content}".strip(), audio=(), image_places=())
-        if message.audio
-        else message
-        for message in query.messages
-    ]
+    """Replaces the audio in a query's messages by its transcripts. `texts` has one for each message with audio."""
+    transcripts = iter(texts)
+    messages = []
+    for message in query.messages:
+        if message.audio:
+            content = f"{next(transcripts)}\n{message.content}".strip()
+            messages.append(replace(message, content=content, audio=(), image_places=()))
+        else:
+            messages.append(message)
     return replace(query, messages=tuple(messages))

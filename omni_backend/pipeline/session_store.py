@@ -1,4 +1,4 @@
-"""Files by which a public model that is reloaded passes its conversations to its next life."""
+"""Keeps conversations in files, so that a public model's new instance has them after a reload."""
 
 import hashlib
 import logging
@@ -13,13 +13,15 @@ from omni_backend.pipeline.conversations import Conversation
 
 log = logging.getLogger(__name__)
 
-SETTLE_SECONDS = 0.25  # a client can have an answer's end a moment before the shelf does
+SETTLE_SECONDS = 0.25  # A client can get the end of an answer a moment before the old instance has stored it.
+POLL_SECONDS = 0.005
 _decode = msgspec.msgpack.Decoder(tuple[str, Conversation]).decode
 
 
 class FileSessionStore:
     def __init__(self, run: RunDir, model: str) -> None:
-        self._run, self._model = run, model
+        self._run = run
+        self._model = model
 
     def put(self, session: str, conversation: Conversation) -> None:
         try:
@@ -28,13 +30,19 @@ class FileSessionStore:
             self._run.unmark(self._name(session))
             log.error("a conversation will be lost in this reload: %s", error)
 
-    def take(self, session: str) -> Conversation | None:
-        path, deadline = self._run.path / self._name(session), time.monotonic() + SETTLE_SECONDS
-        while (found := _read(path)) and found[1].answering and time.monotonic() < deadline:
-            time.sleep(0.005)
-        return found[1] if found else None
+    def get(self, session: str) -> Conversation | None:
+        """Reads a conversation. If it has an answer in progress, this waits a moment for that answer's end."""
+        path = self._run.path / self._name(session)
+        deadline = time.monotonic() + SETTLE_SECONDS
+        while stored := _read(path):
+            _, conversation = stored
+            if not conversation.answering or time.monotonic() >= deadline:
+                return conversation
+            time.sleep(POLL_SECONDS)
+        return None
 
     def take_all(self) -> Iterator[tuple[str, Conversation]]:
+        """Yields each stored conversation with its session id, and removes its file."""
         for path in self._run.path.glob(f"{self._model}.*.conversation"):
             if found := _read(path):
                 path.unlink(missing_ok=True)

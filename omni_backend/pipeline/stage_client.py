@@ -1,4 +1,4 @@
-"""A public model's line to one replica: one thread sends commands, another polls for events."""
+"""Connects a public model to one replica of a stage. One thread sends commands, and another polls for events."""
 
 import logging
 import secrets
@@ -14,92 +14,100 @@ from omni_backend.pipeline.replicas import ReplicaId
 
 log = logging.getLogger(__name__)
 
-STALL_SECONDS = 20.0  # a poll returns within one, so a stage that takes this long is frozen
+STALL_SECONDS = 20.0  # A poll returns within a second, so a stage that takes this long is frozen.
 RECONNECT_SECONDS = 0.1
+CLOSE_SECONDS = 2.0
 MAX_BATCH_BYTES = 64 << 20
 
 
 class CallFailed(Exception):
+    """Says that a call did not reach its stage, or got no reply."""
+
     def __init__(self, cause: str, died: bool = True) -> None:
-        """Unless `died`, the stage was unloaded, or the server is stopping."""
+        """`died` is False if the stage was unloaded, or the server is stopping."""
         super().__init__(cause)
         self.died = died
 
 
-class StageEnd(Protocol):
-    """The stage, as seen from here."""
+class StageTransport(Protocol):
+    """Carries calls to one replica: by BLS, by gRPC, or inside the process."""
 
-    # Whether calls stop while there are no requests. Triton unloads a model a second after its last response: it
-    # waits for the calls under way, and only then tells the model. A call that starts later would crash it.
-    rests: bool
+    # Whether polling stops while the public model has no requests. Triton unloads a model a second after its last
+    # response. It waits for the running calls, and only then tells the model. A call that starts later crashes Triton.
+    pauses_when_idle: bool
 
     def call(self, call: Call) -> Reply:
-        """May raise CallFailed, and may never return."""
+        """Makes one call. It may raise CallFailed, and it may never return."""
 
-    def expected_back(self) -> bool: ...
+    def expected_back(self) -> bool:
+        """Tells whether requests should wait for the replica while it does not answer."""
 
     def stalled(self, since: float) -> None:
-        """A call that began then has not returned."""
+        """Is told that a call which began at `since` has not returned."""
 
 
 class Listener(Protocol):
-    def wants_links(self) -> bool: ...
+    """Receives a stage client's callbacks. The frontend implements this."""
+
+    def wants_polling(self) -> bool: ...
 
     def stage_up(self, replica_id: ReplicaId) -> None: ...
 
     def stage_down(self, replica_id: ReplicaId, died: bool) -> None: ...
 
     def stage_gone(self, replica_id: ReplicaId, cause: str | None) -> None:
-        """None takes it back."""
+        """Is told why a replica is not expected back, or with None that it is expected after all."""
 
     def on_reply(self, replica_id: ReplicaId, reply: Reply) -> None: ...
 
 
 @dataclass(frozen=True)
-class _Break:
+class _Disconnect:
     cause: str
     died: bool = False
-    status: Status | None = None  # if the stage's model has answered
+    status: Status | None = None  # set if the stage's Triton model answered
 
 
-_CLOSING = _Break("is shutting down")
+_CLOSING = _Disconnect("is shutting down")
 
 
 @dataclass
 class _Connection:
-    """A stage knows each connection as a new caller, so nothing from an earlier one can be mistaken for news."""
+    """Holds one connection's state. Each has a new caller id, so that no event of an earlier one can reach it."""
 
     caller: str
     outbox: list[Command] = field(default_factory=list)
-    broken: _Break | None = None
+    broken: _Disconnect | None = None
 
 
 class StageClient:
-    def __init__(self, replica_id: ReplicaId, end: StageEnd, listener: Listener) -> None:
-        self.fresh = False  # whether the listener knows how the stage is now
+    """Keeps a connection to one replica, and opens a new one whenever it breaks."""
+
+    def __init__(self, replica_id: ReplicaId, transport: StageTransport, listener: Listener) -> None:
+        self.fresh = False  # whether the listener knows the replica's current state
         self._replica_id = replica_id
-        self._end = end
+        self._transport = transport
         self._listener = listener
         self._changed = threading.Condition()
-        self._connection = _Connection("")
+        self._connection = _Connection(caller="")
         self._closed = threading.Event()
-        self._calls = 0  # under way
+        self._running_calls = 0
         self._thread = lasting("omni-events", self._run)
 
     def start(self) -> None:
         self._thread.start()
 
     def close(self) -> bool:
-        """Waits a little for the calls under way. False if one has not returned."""
+        """Disconnects, and waits briefly for the running calls. Returns False if one of them has not returned."""
         self._closed.set()
-        self._break(self._connection, _CLOSING)
+        self._disconnect(self._connection, _CLOSING)
         if self._thread.is_alive():
-            self._thread.join(2)
+            self._thread.join(CLOSE_SECONDS)
         with self._changed:
-            return self._changed.wait_for(lambda: not self._calls, 2)
+            return self._changed.wait_for(lambda: not self._running_calls, CLOSE_SECONDS)
 
     def wake(self) -> None:
-        """The listener wants its links again."""
+        """Resumes polling, after the listener's `wants_polling` has become true."""
         with self._changed:
             self._changed.notify_all()
 
@@ -109,112 +117,121 @@ class StageClient:
             self._changed.notify_all()
 
     def note_death(self) -> None:
-        """Abandons the calls under way. Triton never ends a call to a process that has died."""
-        self._break(self._connection, _Break("has died", died=True))
+        """Abandons the running calls. Triton never ends a call to a process that has died."""
+        self._disconnect(self._connection, _Disconnect("has died", died=True))
 
-    def _awake(self) -> bool:
-        return not self._end.rests or self._listener.wants_links()
+    def _may_call(self) -> bool:
+        return not self._transport.pauses_when_idle or self._listener.wants_polling()
 
-    def _break(self, connection: _Connection, cause: _Break) -> None:
+    def _disconnect(self, connection: _Connection, cause: _Disconnect) -> None:
+        """Marks a connection as broken. The first cause is the one that is kept."""
         with self._changed:
             connection.broken = connection.broken or cause
             self._changed.notify_all()
 
-    def _rest(self, until: Callable[[], object]) -> None:
-        if not self._awake():
-            self.fresh = False
-            self._listener.stage_gone(self._replica_id, None)  # the next request finds out for itself
-            with self._changed:
-                self._changed.wait_for(lambda: self._awake() or until())
+    def _pause_while_idle(self, until: Callable[[], object]) -> None:
+        if self._may_call():
+            return
+        self.fresh = False
+        self._listener.stage_gone(self._replica_id, None)  # The replica may come back unnoticed during the pause.
+        with self._changed:
+            self._changed.wait_for(lambda: self._may_call() or until())
 
     def _run(self) -> None:
-        patience = STALL_SECONDS
+        timeout = STALL_SECONDS
         while True:
-            self._rest(until=self._closed.is_set)
+            self._pause_while_idle(until=self._closed.is_set)
             if self._closed.is_set():
                 return
-            connection = self._connection = _Connection(secrets.token_hex(8))
+            connection = _Connection(caller=secrets.token_hex(8))
+            self._connection = connection
             started = time.monotonic()
-            if reply := self._call(connection, Poll(connection.caller, 0, opening=True), patience):
-                patience = STALL_SECONDS
-                self._converse(connection, reply)
-            elif time.monotonic() - started >= patience:
-                patience *= 2  # each abandoned call keeps one of Triton's threads
+            first_reply = self._call(connection, Poll(connection.caller, received=0, opening=True), timeout)
+            if first_reply:
+                timeout = STALL_SECONDS
+                self._poll_until_broken(connection, first_reply)
+            elif time.monotonic() - started >= timeout:
+                timeout *= 2  # Each abandoned call occupies one of Triton's threads for good.
+
             assert connection.broken
             status = connection.broken.status
-            if status is Status.FAILING or (status is None and not self._end.expected_back()):
+            if status is Status.FAILING or (status is None and not self._transport.expected_back()):
                 self._listener.stage_gone(self._replica_id, connection.broken.cause)
             elif status is Status.STARTING:
                 self._listener.stage_gone(self._replica_id, None)
-            if not (reply and status is Status.SERVING):  # else its next life is there already
+            successor_is_up = first_reply is not None and status is Status.SERVING
+            if not successor_is_up:
                 self.fresh = True
-                self._closed.wait(RECONNECT_SECONDS)  # nothing announces that it is back
+                self._closed.wait(RECONNECT_SECONDS)  # Nothing announces that a replica is back.
 
-    def _converse(self, connection: _Connection, first: Reply) -> None:
-        replica_id, received = self._replica_id, 0
+    def _poll_until_broken(self, connection: _Connection, first_reply: Reply) -> None:
+        replica_id = self._replica_id
+        received = 0
         try:
-            self._listener.on_reply(replica_id, first)
+            self._listener.on_reply(replica_id, first_reply)
             self._listener.stage_up(replica_id)
             _in_background(lambda: self._send_commands(connection))
             self.fresh = True
             while True:
-                self._rest(until=lambda: connection.broken)
+                self._pause_while_idle(until=lambda: connection.broken)
                 poll = Poll(connection.caller, received, hurried=not self.fresh)
-                if not (reply := self._call(connection, poll, STALL_SECONDS)):
+                reply = self._call(connection, poll, STALL_SECONDS)
+                if reply is None:
                     break
                 received += len(reply.events)
                 self._listener.on_reply(replica_id, reply)
                 self.fresh = True
         finally:
-            self._break(connection, _Break("has sent what could not be handled", died=True))
-            assert connection.broken
-            if connection.broken.died:
-                log.warning(
-                    "stage %d, replica %d %s", replica_id.stage + 1, replica_id.replica, connection.broken.cause
-                )
+            # If the connection is not broken yet, the listener has raised.
+            self._disconnect(connection, _Disconnect("has sent a reply that could not be handled", died=True))
+            broken = connection.broken
+            assert broken
+            if broken.died:
+                log.warning("stage %d, replica %d %s", replica_id.stage + 1, replica_id.replica, broken.cause)
             self.fresh = False
-            self._listener.stage_down(replica_id, connection.broken.died)
+            self._listener.stage_down(replica_id, broken.died)
 
     def _send_commands(self, connection: _Connection) -> None:
         number = 0
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: (connection.outbox and self._awake()) or connection.broken)
+                self._changed.wait_for(lambda: (connection.outbox and self._may_call()) or connection.broken)
                 batch = _take_batch(connection.outbox)
             if not self._call(connection, Commands(connection.caller, number, batch), STALL_SECONDS):
                 return
             number += 1
 
-    def _call(self, connection: _Connection, call: Call, patience: float) -> Reply | None:
-        """None once the connection is broken."""
+    def _call(self, connection: _Connection, call: Call, timeout: float) -> Reply | None:
+        """Makes a call on a thread that can be abandoned. Returns None once the connection is broken."""
         replies: list[Reply] = []
 
         def make_call() -> None:
             try:
-                replies.append(self._end.call(call))
+                replies.append(self._transport.call(call))
             except Exception as error:
-                died = not isinstance(error, CallFailed) or error.died
-                self._break(connection, _Break(f"cannot be reached: {error}", died))
+                died = error.died if isinstance(error, CallFailed) else True
+                self._disconnect(connection, _Disconnect(f"cannot be reached: {error}", died))
             with self._changed:
-                self._calls -= 1
+                self._running_calls -= 1
                 self._changed.notify_all()
 
         if connection.broken or self._closed.is_set():
-            self._break(connection, _CLOSING)
+            self._disconnect(connection, _CLOSING)
             return None
         with self._changed:
-            self._calls += 1
+            self._running_calls += 1
         started = time.monotonic()
         _in_background(make_call)
         with self._changed:
-            answered = self._changed.wait_for(lambda: replies or connection.broken, patience)
-        if not answered:
-            self._end.stalled(started)
-            self._break(connection, _Break(f"has not answered for {patience:g} s", died=True))
-        elif replies and not (reply := replies[0]).known:
+            ended_in_time = self._changed.wait_for(lambda: replies or connection.broken, timeout)
+        if not ended_in_time:
+            self._transport.stalled(started)
+            self._disconnect(connection, _Disconnect(f"has not answered for {timeout:g} s", died=True))
+        elif replies and not replies[0].known:
+            reply = replies[0]
             failing = reply.status is Status.FAILING
             cause = "cannot be reached: its worker does not start" if failing else "has lost its worker"
-            self._break(connection, _Break(cause, reply.died, reply.status))
+            self._disconnect(connection, _Disconnect(cause, reply.died, reply.status))
         return None if connection.broken else replies[0]
 
 
@@ -223,12 +240,16 @@ def _in_background(action: Callable[[], None]) -> None:
 
 
 def _take_batch(outbox: list[Command]) -> list[Command]:
-    count = size = 0
-    while count < len(outbox) and size < MAX_BATCH_BYTES:
-        if isinstance(add := outbox[count], Add):
-            size += add.query.size
-            size += len(add.ticket.payload or b"") if add.ticket else 0
-        count += 1
-    batch = outbox[:count]
-    del outbox[:count]
+    """Removes and returns the oldest commands, until their size has reached MAX_BATCH_BYTES."""
+    batch = []
+    size = 0
+    for command in outbox:
+        batch.append(command)
+        if isinstance(command, Add):
+            size += command.query.size
+            if command.ticket and command.ticket.payload:
+                size += len(command.ticket.payload)
+        if size >= MAX_BATCH_BYTES:
+            break
+    del outbox[: len(batch)]
     return batch

@@ -1,4 +1,4 @@
-"""What a stage that answers a chat or goes on from a prompt has beyond writing: templates, grammars and tools."""
+"""Adds chat templates, prompt truncation, structured output and tools to a runner that generates text."""
 
 from abc import abstractmethod
 from bisect import bisect_left
@@ -20,14 +20,17 @@ from omni_backend.runners.autoregressive import GenerationState, TextGenerator
 from omni_backend.text.chat_template import ChatTemplate, read_template
 from omni_backend.text.detokenizer import CONTEXT
 
+FITTED_ANSWER_SHARE = 0.25  # With `fit_max_tokens`, truncation keeps at most this share of the context for the answer.
+
 
 def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    """As in vLLM, they apply whatever `do_sample` says."""
+    """Reads the sampling defaults in generation_config.json. As in vLLM, they apply regardless of `do_sample`."""
     if not (checkpoint.folder / "generation_config.json").exists():
         return {}
-    found = checkpoint.read_json("generation_config.json")
+    generation_config = checkpoint.read_json("generation_config.json")
+    values = {name: generation_config.get(name) for name in CHECKPOINT_DEFAULTS}
     try:
-        return parse_fields(checks_of(TextParams), {name: found.get(name) for name in CHECKPOINT_DEFAULTS})
+        return parse_fields(checks_of(TextParams), values)
     except FieldError as error:
         raise StartError(
             f"model: in generation_config.json, {error}; mend it, or set generation_config=false"
@@ -76,65 +79,86 @@ class LanguageModel(TextGenerator):
     def chat_tokens(
         self, messages: Sequence[Message], params: TextParams, mark_media: Callable[[Message], Message] | None = None
     ) -> list[int]:
+        """Renders a chat with the model's template, and tokenizes it."""
         text = self.template.render(messages, params, mark_media)
         return self.encode(text, add_special_tokens=bool(params.add_special_tokens))
 
     def fitting(self, query: Query, length: Callable[[Sequence[Message]], int]) -> Sequence[Message]:
-        """The messages, without as many of the oldest turns as `truncation` needs gone to leave room for an answer."""
+        """Applies `truncation: auto`: drops the fewest of a chat's oldest turns that leave room for the answer.
+
+        `length` counts the tokens of some messages. System messages and the last turn are always kept.
+        """
         messages = query.messages
         params = query.params
         assert isinstance(params, TextParams)
         if params.truncation != "auto":
             return messages
-        room = self.max_model_len - min(
-            params.max_tokens, self.max_model_len // 4 if params.fit_max_tokens else 1 << 30
-        )
-
-        def from_(start: int) -> list[Message]:
-            return [message for at, message in enumerate(messages) if at >= start or message.role == "system"]
-
-        if length(messages) <= room or not (starts := [at for at, each in enumerate(messages) if each.role == "user"]):
+        answer_tokens = params.max_tokens
+        if params.fit_max_tokens:
+            answer_tokens = min(answer_tokens, int(self.max_model_len * FITTED_ANSWER_SHARE))
+        max_prompt_tokens = self.max_model_len - answer_tokens
+        turn_starts = [index for index, message in enumerate(messages) if message.role == "user"]
+        if length(messages) <= max_prompt_tokens or not turn_starts:
             return messages
-        kept = from_(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: length(from_(at)) <= room)])
+
+        def kept_from(start: int) -> list[Message]:
+            return [message for index, message in enumerate(messages) if index >= start or message.role == "system"]
+
+        def fits_from(start: int) -> bool:
+            return length(kept_from(start)) <= max_prompt_tokens
+
+        first_turn = bisect_left(turn_starts, True, hi=len(turn_starts) - 1, key=fits_from)
+        kept = kept_from(turn_starts[first_turn])
         if len(kept) < len(messages):
             warn("messages", f"the oldest {len(messages) - len(kept)} were left out, to fit in max_model_len")
         return kept
 
     def finish_prompt(self, tokens: Sequence[int], params: TextParams) -> Sequence[int]:
-        """Applies `truncate_prompt_tokens`."""
-        if (most := params.truncate_prompt_tokens) is not None:
-            most = (
-                max(self.max_model_len - (1 if params.fit_max_tokens else params.max_tokens), 1) if most < 0 else most
-            )
-            if len(tokens) > most:
-                warn("truncate_prompt_tokens", f"the prompt's first {len(tokens) - most} tokens were left out")
-            tokens = tokens[-most:]
-        return tokens
+        """Applies `truncate_prompt_tokens`, which keeps the end of the prompt."""
+        limit = params.truncate_prompt_tokens
+        if limit is None:
+            return tokens
+        if limit < 0:  # The request asks for as many as fit.
+            answer_tokens = 1 if params.fit_max_tokens else params.max_tokens
+            limit = max(self.max_model_len - answer_tokens, 1)
+        if len(tokens) > limit:
+            warn("truncate_prompt_tokens", f"the prompt's first {len(tokens) - limit} tokens were left out")
+        return tokens[-limit:]
 
     def start(self, add: Add, params: TextParams, prompt: Sequence[int], writes: bool = True) -> GenerationState:
-        """As `begin`, with all that a request may ask of a language model."""
+        """Makes a request's generation state, with the checkpoint's sampling defaults, a grammar and parsers.
+
+        A stage that only prefills passes `writes=False`, and gets no grammar or parser.
+        """
         query = add.query
-        params = replace(params, **{name: value for name, value in self._defaults.items() if name not in query.given})
-        for field, tokens in (("logit_bias", dict(params.logit_bias)), ("stop_token_ids", params.stop_token_ids)):
-            self.check_tokens(field, tokens)
+        defaults = {name: value for name, value in self._defaults.items() if name not in query.given}
+        params = replace(params, **defaults)
+        self.check_tokens("logit_bias", [token for token, _ in params.logit_bias])
+        self.check_tokens("stop_token_ids", params.stop_token_ids)
         if not writes:
             return self.begin(add, params, prompt, self.max_model_len)
-        thought = self._thought(query, prompt)
+        delimiters = self._reasoning_delimiters(query, prompt)
         calls = self.template.call_format(params)
-        return self._answers.begin(add, params, prompt, self.max_model_len, thought=thought, calls=calls)
+        return self._answers.begin(add, params, prompt, self.max_model_len, thought=delimiters, calls=calls)
 
     def check_tokens(self, field: str, tokens: Collection[int]) -> None:
-        if (highest := max(tokens, default=0)) >= self.size:
+        """Refuses token ids that are outside the vocabulary."""
+        highest = max(tokens, default=0)
+        if highest >= self.size:
             raise invalid(field, f"has the token {highest}, and this model's vocabulary has {self.size}")
 
-    def _thought(self, query: Query, prompt: Sequence[int]) -> tuple[str, str] | None:
-        """The marks of a thought that the answer may start with. The first is empty if the prompt ends in it."""
-        if not (query.chat and (marks := self.template.thought_marks)):
+    def _reasoning_delimiters(self, query: Query, prompt: Sequence[int]) -> tuple[str, str] | None:
+        """Returns the delimiters of the reasoning that the answer may start with, or None if it can have none.
+
+        The opening delimiter is empty if the prompt already ends with it.
+        """
+        delimiters = self.template.thought_marks if query.chat else None
+        if not delimiters:
             return None
-        end = self.vocabulary.whole_text(prompt[-2 * CONTEXT :]).rstrip()
-        opening, closing = marks
-        if end.endswith(closing):
+        prompt_end = self.vocabulary.whole_text(prompt[-2 * CONTEXT :]).rstrip()
+        opening, closing = delimiters
+        if prompt_end.endswith(closing):
             return None
-        if end.endswith(opening):
+        if prompt_end.endswith(opening):
             return "", closing
-        return marks
+        return delimiters

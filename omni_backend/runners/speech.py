@@ -1,4 +1,8 @@
-"""What stages that speak share: they take text in clauses as it is written, and a step speaks one clause of each."""
+"""Has the base class of text-to-speech runners.
+
+Such a stage receives text clause by clause, while the previous stage generates it. A step synthesizes one clause for
+each request in the batch.
+"""
 
 from abc import abstractmethod
 from collections import deque
@@ -17,13 +21,15 @@ from omni_backend.scheduler.request import RequestSpec
 from omni_backend.text.clauses import Clauses
 from omni_backend.text.spoken_text import speakable, with_times
 
+MAX_UNREADABLE_SHARE = 0.5  # A verbatim request is refused if the voice cannot read more of its text than this.
+
 
 @dataclass
 class SpeechState:
     voice: Any
-    clauses: deque[str]
-    ended: bool
-    skip: int  # clauses that an earlier attempt has spoken
+    clauses: deque[str]  # received, and not yet synthesized
+    ended: bool  # whether the last clause has been received
+    skip: int  # how many of the clauses still to come were synthesized by an earlier attempt
 
     @property
     def needs_input(self) -> bool:
@@ -39,39 +45,50 @@ class SpeechState:
 
 
 class SpeechRunner(Runner[SpeechState]):
-    saturation = 1  # so a step is one clause: the one that is needed first
-    voices: Sequence[str] = ()  # their names
+    """Synthesizes speech from text. A subclass implements `voice` and `speak`."""
+
+    saturation = 1  # A step then has one clause: the one whose audio is needed first.
+    voices: Sequence[str] = ()  # the names that `list_voices` returns
 
     def __init__(self, config: StageConfig) -> None:
         self._config = config
 
     @abstractmethod
     def voice(self, params: SpeechParams) -> Any:
-        """Checks a request, and gives whatever `speak` needs of it."""
+        """Checks a request's parameters, and returns whatever `speak` needs of them."""
 
     @abstractmethod
-    def speak(self, voice: Any, text: str) -> AudioOutput: ...
+    def speak(self, voice: Any, text: str) -> AudioOutput:
+        """Synthesizes one clause."""
 
     def unreadable(self, voice: Any, text: str) -> tuple[float, str]:
-        """The share of the text that the voice cannot read, and why."""
+        """Returns the share of the text that the voice cannot read, and the reason."""
         return 0.0, ""
 
     def prepare(self, add: Add) -> tuple[RequestSpec, SpeechState]:
         assert isinstance(add.query.params, SpeechParams)
         voice = self.voice(add.query.params)
+        job = RequestSpec((), step_tokens=1)
+        already_spoken = len(add.spoken)
         if add.source is not None:
-            return RequestSpec((), step_tokens=1), SpeechState(voice, deque(), False, len(add.spoken))
-        pieces = Clauses(self._config).push(with_times(add.query.messages[0].content), last=True)
-        clauses = list(filter(None, map(speakable, pieces))) or [""]  # the client gets a file even if it is empty
+            return job, SpeechState(voice, clauses=deque(), ended=False, skip=already_spoken)
+        text = with_times(add.query.messages[0].content)
+        pieces = Clauses(self._config).push(text, last=True)
+        clauses = [clause for clause in map(speakable, pieces) if clause]
+        if not clauses:
+            clauses = [""]  # The client gets an audio file even if there is nothing to say.
         share, cause = self.unreadable(voice, " ".join(clauses))
-        if share > 0.5:
+        if share > MAX_UNREADABLE_SHARE:
             raise invalid("text_input", cause)
-        return RequestSpec((), step_tokens=1), SpeechState(voice, deque(clauses[len(add.spoken) :]), True, 0)
+        return job, SpeechState(voice, clauses=deque(clauses[already_spoken:]), ended=True, skip=0)
 
     def forward(self, batch: Batch[SpeechState], cache: KVCache) -> Sequence[AudioOutput | None]:
         return [self.speak(task.voice, task.clauses[0]) if task.clauses else None for _, task in batch]
 
     def advance(self, task: SpeechState, output: AudioOutput | None) -> Result:
-        share, cause = self.unreadable(task.voice, task.clauses.popleft()) if task.clauses else (0, "")
-        report = Report((f"voice: {cause}",)) if share else None
+        report = None
+        if task.clauses:
+            share, cause = self.unreadable(task.voice, task.clauses.popleft())
+            if share:
+                report = Report(warnings=(f"voice: {cause}",))
         return Result(done=task.ended and not task.clauses, output=output, report=report)

@@ -1,1 +1,1 @@
-"""The Triton models. The only importer of triton_python_backend_utils."""
+"""Has the Triton models. No other package imports triton_python_backend_utils."""

@@ -1,39 +1,46 @@
-"""Everything that works around Triton 2.51, the version in the wheel. All of it is harmless on a newer one."""
+"""Works around the faults of Triton 2.51, the version in the wheel. All of this is harmless on a newer version."""
 
 import json
 import logging
 import queue
 import time
 from contextlib import suppress
+from enum import Enum
 from typing import Any
 
 import msgspec
 import triton_python_backend_utils as pb
 
 from omni_backend.config.query import CODE_IN_ERROR
-from omni_backend.errors import Code, RequestError
+from omni_backend.errors import RequestError, cancelled
 from omni_backend.host.threads import lasting
 
 log = logging.getLogger(__name__)
 
 # The server crashes if a cancelled gRPC stream gets its last response while the cancel is still being handled.
 CANCEL_GRACE_SECONDS = 0.5
-EXIT_SECONDS = 60.0
+EXIT_SECONDS = 60.0  # Once the server has begun to exit, no BLS call is made for this long.
 
 
 def send(sender: Any, response: Any, last: bool) -> None:
+    flags = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0
     try:
-        sender.send(response, flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0)
-    except Exception:  # a client that has gone must not take the sending thread with it
+        sender.send(response, flags=flags)
+    except Exception:  # A client that has gone must not end the sending thread.
         log.warning("a response could not be sent", exc_info=True)
 
 
 def error_response(error: RequestError) -> Any:
-    return pb.InferenceResponse(error=pb.TritonError(error.message, getattr(pb.TritonError, error.code.value)))
+    code = getattr(pb.TritonError, error.code.value)
+    return pb.InferenceResponse(error=pb.TritonError(error.message, code))
 
 
-def as_asked(error: RequestError, parameters: str) -> RequestError:
-    """A gRPC stream shows codes only with the header triton_grpc_error, and with it a few errors crash the server."""
+def with_code_in_message(error: RequestError, parameters: str) -> RequestError:
+    """Puts an error's code, or all its fields as JSON, into its message if the request's `code_in_error` asks for it.
+
+    A Triton error has only a code and a message, and a gRPC stream shows the code only with the header
+    triton_grpc_error. With that header, a few hundred errors crash the server.
+    """
     with suppress(ValueError):
         wanted = json.loads(parameters).get(CODE_IN_ERROR)
         if wanted is True:
@@ -44,24 +51,38 @@ def as_asked(error: RequestError, parameters: str) -> RequestError:
     return error
 
 
-def gave_up_on(message: str) -> bool:
-    """Whether a call failed because its model stood still for a second.
+class CallError(Enum):
+    """Lists the kinds of failure of a BLS call."""
 
-    Triton has then freed the call's memory. If the model woke up and used it, the whole server would crash.
-    """
-    return "is not healthy" in message or "health mutex" in message
-
-
-def refused(message: str) -> bool:
-    """Whether a call failed before it reached a model: that is not loaded, or the server is stopping."""
-    return "is not ready" in message or "shutting down" in message or "Request for unknown model" in message
+    # The called model stood still for a second, and Triton has freed the call's memory. If the model woke up and used
+    # that memory, the whole server would crash.
+    ABANDONED = "abandoned"
+    NOT_LOADED = "not loaded"
+    EXITING = "exiting"
+    OTHER = "other"
 
 
-class Caller:
-    """Makes BLS calls until the server starts to exit. One that arrives as its model unloads crashes the server."""
+class BlsError(Exception):
+    def __init__(self, message: str, kind: CallError) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+def _classify(message: str) -> CallError:
+    """Tells why a BLS call failed. These errors are Triton's own, and only their text tells them apart."""
+    if "is not healthy" in message or "health mutex" in message:
+        return CallError.ABANDONED
+    if "Server not ready" in message:
+        return CallError.EXITING
+    if "is not ready" in message or "shutting down" in message or "Request for unknown model" in message:
+        return CallError.NOT_LOADED
+    return CallError.OTHER
+
+
+class BlsCaller:
+    """Makes BLS calls until the server starts to exit. A call that arrives as its model unloads crashes the server."""
 
     def __init__(self) -> None:
-        self._refusal: Any = None
         self._quiet_until = 0.0
 
     @property
@@ -69,18 +90,21 @@ class Caller:
         return time.monotonic() < self._quiet_until
 
     def call(self, request: Any) -> Any:
-        if self.exiting:
-            return self._refusal
-        response = request.exec()
-        if response.has_error() and "Server not ready" in response.error().message():
-            self._refusal = pb.InferenceResponse(error=pb.TritonError("the server is shutting down"))
+        """Returns the response to a BLS request, or raises BlsError."""
+        if not self.exiting:
+            response = request.exec()
+            if not response.has_error():
+                return response
+            message = response.error().message()
+            kind = _classify(message)
+            if kind is not CallError.EXITING:
+                raise BlsError(message, kind)
             self._quiet_until = time.monotonic() + EXIT_SECONDS
-            return self._refusal
-        return response
+        raise BlsError("the server is shutting down", CallError.EXITING)
 
 
 class LateCloser:
-    """Ends cancelled requests after the grace time."""
+    """Sends a cancelled request's last response after CANCEL_GRACE_SECONDS."""
 
     def __init__(self) -> None:
         self._due: queue.SimpleQueue[tuple[float, Any] | None] = queue.SimpleQueue()
@@ -96,6 +120,7 @@ class LateCloser:
 
     def _run(self) -> None:
         while item := self._due.get():
-            time.sleep(max(item[0] - time.monotonic(), 0))
-            send(item[1], error_response(RequestError(Code.CANCELLED, "the request was cancelled")), last=True)
-            del item  # Triton counts the request as live until its sender is dropped
+            due_at, sender = item
+            time.sleep(max(due_at - time.monotonic(), 0))
+            send(sender, error_response(cancelled()), last=True)
+            del item, sender  # Triton counts the request as live until its sender is dropped.

@@ -1,4 +1,4 @@
-"""What a model learns from Triton when it starts."""
+"""Sets up a Triton model's process when the model loads, and reads the model's config and pipeline file."""
 
 import faulthandler
 import json
@@ -26,12 +26,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Context:
+    """Holds what one instance of a Triton model knows of itself and of its server."""
+
     model: str
     pipeline: PipelineConfig
-    parameters: dict[str, str]
+    parameters: dict[str, str]  # those of the model's config
     run: rundir.RunDir
     repository: Path
-    life: LivenessLock
+    instance: LivenessLock
 
     @property
     def replica(self) -> int:
@@ -39,49 +41,58 @@ class Context:
 
     @property
     def sibling(self) -> str:
-        """A public model's."""
+        """Returns the name of the pipeline's other public model. Only a public model has one."""
         return next(model for model in self.pipeline.public_models if model != self.model)
 
-    def other_lives(self) -> tuple[list[str], list[str]]:
-        """This model's earlier and later ones, of those that have not ended."""
-        with self.run.lives(self.model) as lives:
-            names = [life.name for life in lives if life.alive()]
-        return [name for name in names if name < self.life.name], [name for name in names if name > self.life.name]
+    def live_instances(self) -> list[str]:
+        """Returns the names of this model's instances that have not ended. The names sort by start time."""
+        with self.run.lives(self.model) as instances:
+            return [instance.name for instance in instances if instance.alive()]
+
+    def older_instances(self) -> list[str]:
+        return [name for name in self.live_instances() if name < self.instance.name]
+
+    def newer_instances(self) -> list[str]:
+        return [name for name in self.live_instances() if name > self.instance.name]
 
     def leave(self) -> None:
-        self.life.resident.remove_shared_memory()  # Triton does not, if its exit timeout runs out
-        self.run.leave(self.life)
+        """Cleans up after this instance, when Triton unloads it."""
+        self.instance.resident.remove_shared_memory()  # Triton leaves it behind if its exit timeout runs out.
+        self.run.leave(self.instance)
         logs.flush()
 
 
 @contextmanager
 def starting(args: dict[str, str]) -> Iterator[Context]:
-    """A StartError in here reaches Triton's log, and `omni serve`, as one plain line."""
+    """Wraps a model's `initialize`, and yields its context.
+
+    A StartError in the body reaches Triton's log and `omni serve` as one line, without a traceback.
+    """
     model = args["model_name"]
     logs.start(logs.line_format(model))
-    faulthandler.enable()  # a crash in a library then shows where it was called from
+    faulthandler.enable()  # A crash in a library then shows where the library was called from.
     rundir.remove_stale()
     run = rundir.RunDir(os.getppid())
-    life = run.enter(model)
+    instance = run.enter(model)
     os.environ.setdefault(PINS_VARIABLE, str(run.path))
     lasting("omni-orphan", lambda: follow_server(run)).start()
     try:
         _check_shared_memory(run)
-        yield _read(args, run, life)
+        yield _read_context(args, run, instance)
     except BaseException as error:
         if isinstance(error, StartError):
             run.mark(f"{model}.error", str(error))
-        run.leave(life)
+        run.leave(instance)
         logs.flush()
         if isinstance(error, StartError):
             raise pb.TritonModelException(str(error)) from None
         raise
     run.put(f"{model}.config", args["model_config"])
-    life.serve()
+    instance.serve()
     run.bury(model)
 
 
-def _read(args: dict[str, str], run: rundir.RunDir, life: LivenessLock) -> Context:
+def _read_context(args: dict[str, str], run: rundir.RunDir, instance: LivenessLock) -> Context:
     config = json.loads(args["model_config"])
     parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
     if sum(group["count"] for group in config["instance_group"]) != 1:
@@ -89,10 +100,17 @@ def _read(args: dict[str, str], run: rundir.RunDir, life: LivenessLock) -> Conte
     repository = Path(parameters.get("repository") or Path(args["model_repository"]).parent)
     path = repository / parameters["pipeline"] / FILE_NAME
     pipeline = load_pipeline(str(path))
-    check_placement(pipeline, on_ray=False)  # `omni serve` keeps to itself what is for Ray
-    context = Context(args["model_name"], pipeline, parameters, run, repository, life)
-    stages = (pipeline.stage_model(stage, context.replica) for stage in pipeline.stages)
-    if context.model not in (*pipeline.public_models, *stages):
+    check_placement(pipeline, on_ray=False)  # `omni serve` does not export the settings that are for Ray.
+    context = Context(
+        model=args["model_name"],
+        pipeline=pipeline,
+        parameters=parameters,
+        run=run,
+        repository=repository,
+        instance=instance,
+    )
+    stage_models = [pipeline.stage_model(stage, context.replica) for stage in pipeline.stages]
+    if context.model not in pipeline.public_models and context.model not in stage_models:
         raise StartError(f"name: {path} has no model {context.model}; export again after changing name or kind")
     return context
 

@@ -1,4 +1,4 @@
-"""The Triton model that clients call, as NAME and as NAME_stream. Exported repositories import this class by name."""
+"""Has the Triton model that clients call, as NAME and NAME_stream. Exported repositories import its class by name."""
 
 import gc
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb
 
-from omni_backend.errors import Code, RequestError
+from omni_backend.errors import Code, RequestError, unavailable
 from omni_backend.host import rundir
 from omni_backend.pipeline.adapters import Adapters
 from omni_backend.pipeline.frontend import Frontend
@@ -17,25 +17,33 @@ from omni_backend.pipeline.pieces import PIECE_BYTES
 from omni_backend.pipeline.responses import Tensors
 from omni_backend.triton import compat
 from omni_backend.triton.context import starting
+from omni_backend.triton.coordinator import PublicModelCoordinator
 from omni_backend.triton.recorder import TritonRecorder
 from omni_backend.triton.recovery import Watcher
 from omni_backend.triton.replica_manager import ReplicaManager
 from omni_backend.triton.rollout import note_settings, roll_out
-from omni_backend.triton.standing import PublicStanding
 from omni_backend.triton.tracing import Tracer
 
-REGION_GROWTH = 2 << 20  # what Triton may add beyond a response's size
+REGION_GROWTH = 2 << 20  # Triton may grow its shared memory by this many bytes beyond a response's size.
 
 
-def _check_room(tensors: Tensors) -> None:
-    """Once Triton has failed to store a last response, it takes no error in its place."""
+def _check_shared_memory(tensors: Tensors) -> None:
+    """Refuses a response that does not fit in shared memory.
+
+    This has to be checked first: once Triton has failed to store a last response, it takes no error in its place.
+    """
     size = sum(len(value) for tensor in tensors.values() if tensor.dtype == object for value in tensor)
-    if size > PIECE_BYTES and (free := shutil.disk_usage(rundir.ROOT).free) < size + REGION_GROWTH:
+    if size <= PIECE_BYTES:
+        return
+    free = shutil.disk_usage(rundir.ROOT).free
+    if free < size + REGION_GROWTH:
         cause = f"the response has {size / 1e6:.1f} MB, and the server's {rundir.ROOT} has {free / 1e6:.1f} MB free"
-        raise RequestError(Code.UNAVAILABLE, cause)
+        raise unavailable(cause)
 
 
-class _Client:
+class _TritonClient:
+    """Answers one request through Triton's response sender."""
+
     def __init__(self, sender: Any, closer: compat.LateCloser, parameters: str) -> None:
         self._parameters = parameters
         self._sender = sender
@@ -45,14 +53,16 @@ class _Client:
         return bool(self._sender.is_cancelled())
 
     def send(self, tensors: Tensors, last: bool) -> None:
-        _check_room(tensors)
-        compat.send(self._sender, pb.InferenceResponse([pb.Tensor(*item) for item in tensors.items()]), last)
+        _check_shared_memory(tensors)
+        outputs = [pb.Tensor(name, array) for name, array in tensors.items()]
+        compat.send(self._sender, pb.InferenceResponse(outputs), last)
 
     def fail(self, error: RequestError) -> None:
         if error.code is Code.CANCELLED:
             self._closer.end(self._sender)
         else:
-            compat.send(self._sender, compat.error_response(compat.as_asked(error, self._parameters)), last=True)
+            response = compat.error_response(compat.with_code_in_message(error, self._parameters))
+            compat.send(self._sender, response, last=True)
 
 
 class TritonPythonModel:
@@ -66,32 +76,34 @@ class TritonPythonModel:
             self._recorder = TritonRecorder(context)
             self._tracer = Tracer(run.server_pid, pipeline.name)
             self._closer = compat.LateCloser()
-            self._watcher = Watcher(run, context.sibling, died=lambda: None, restarted=lambda: None)
-            self._standing = PublicStanding(context)
+            self._watcher = Watcher(run, context.sibling, on_death=lambda: None, on_restart=lambda: None)
+            self._coordinator = PublicModelCoordinator(context)
             record = partial(self._recorder, model=context.model)
-            self._frontend = Frontend(pipeline, context.model != pipeline.name, record, self._standing)
+            decoupled = context.model != pipeline.name
+            self._frontend = Frontend(pipeline, decoupled, record, self._coordinator)
             self._frontend.adapters = Adapters(pipeline, run)
             self._frontend.outputs = {output["name"] for output in json.loads(args["model_config"])["output"]}
-            self._standing.start(self._frontend)
+            self._coordinator.start(self._frontend)
             self._replica_manager = ReplicaManager(context, self._frontend, self._recorder)
             self._watcher.start()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-            client = _Client(request.get_response_sender(), self._closer, request.parameters())
-            self._frontend.take(tensors, request.parameters(), client, request.request_id(), self._tracer.of(request))
+            client = _TritonClient(request.get_response_sender(), self._closer, request.parameters())
+            trace = self._tracer.trace_of(request)
+            self._frontend.handle_request(tensors, request.parameters(), client, request.request_id(), trace)
 
     def finalize(self) -> None:
         self._watcher.close()
         self._replica_manager.close()
-        self._standing.close()
+        self._coordinator.close()
         calls_returned = self._frontend.close()
         self._closer.close()
         self._tracer.close()
         self._recorder.close()
         self._context.leave()
-        if not calls_returned:  # its stage has died, and this process would wait for it for ever
+        if not calls_returned:  # The called stage has died, and a normal exit would wait for that call for ever.
             os._exit(0)
         vars(self).clear()
-        gc.collect()  # a response sender that outlives Triton's stub crashes the process as it exits
+        gc.collect()  # A response sender that outlives Triton's stub crashes the process as it exits.

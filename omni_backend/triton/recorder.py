@@ -14,22 +14,28 @@ from omni_backend.metrics import Metric
 from omni_backend.triton.context import Context
 
 FLUSH_SECONDS = 0.05
-LOOK_SECONDS = 1.0
-Series = tuple[Metric, tuple[tuple[str, str], ...]]
+CHECK_SECONDS = 1.0  # between checks for other instances of the model
+MAX_QUEUED_OBSERVATIONS = 100_000
+JOIN_SECONDS = 5.0
+
+Series = tuple[Metric, tuple[tuple[str, str], ...]]  # a metric with its labels
 
 
 class TritonRecorder:
-    """All models that name a series share it, and so do two lives of one model."""
+    """Collects a model's metrics, and reports them in the background.
+
+    In Triton, all models that use the same name and labels share one series, and so do two instances of one model.
+    """
 
     def __init__(self, context: Context, **labels: str) -> None:
         self._context = context
         self._labels = labels
         self._lock = threading.Lock()
-        self._values: dict[Series, float] = {}  # a counter's growth, or a gauge's new value
-        self._gauges: dict[Series, float] = {}
-        self._observations: deque[tuple[Series, float]] = deque(maxlen=100_000)
+        self._values: dict[Series, float] = {}  # not yet reported: a counter's increase, or a gauge's new value
+        self._gauges: dict[Series, float] = {}  # the latest value of each of this model's gauges
+        self._observations: deque[tuple[Series, float]] = deque(maxlen=MAX_QUEUED_OBSERVATIONS)
         self._families: dict[Metric, Any] = {}
-        self._series: dict[Series, Any] = {}
+        self._handles: dict[Series, Any] = {}
         self._pending = threading.Event()
         self._closed = threading.Event()
         self._thread = lasting("omni-metrics", self._run)
@@ -43,7 +49,8 @@ class TritonRecorder:
             elif metric.kind == "COUNTER":
                 self._values[series] = self._values.get(series, 0) + value
             elif self._gauges.get(series) != value:
-                self._values[series] = self._gauges[series] = value
+                self._gauges[series] = value
+                self._values[series] = value
             else:
                 return
         self._pending.set()
@@ -55,24 +62,26 @@ class TritonRecorder:
         self._pending.set()
 
     def close(self, zero: Container[Metric] | None = None) -> None:
-        """The series outlive the model. So its gauges are set to 0: all, or those of `zero`."""
+        """Sets this model's gauges to 0, since the series outlive the model. `zero` limits that to some metrics."""
         with self._lock:
-            self._values |= {series: 0 for series in self._gauges if zero is None or series[0] in zero}
+            for metric, labels in self._gauges:
+                if zero is None or metric in zero:
+                    self._values[metric, labels] = 0
         self._closed.set()
         self._pending.set()
-        self._thread.join(5)
+        self._thread.join(JOIN_SECONDS)
 
     def _run(self) -> None:
-        others: object = None
-        look_at = 0.0
+        known_instances: list[str] | None = None
+        check_at = 0.0
         while not self._closed.is_set():
-            if self._pending.wait(LOOK_SECONDS):
+            if self._pending.wait(CHECK_SECONDS):
                 self._closed.wait(FLUSH_SECONDS)
-            if self._gauges and time.monotonic() >= look_at:
-                before = others
-                others = self._context.other_lives()
-                look_at = time.monotonic() + LOOK_SECONDS / 2
-                if others != before:  # one of them may have set our gauges
+            if self._gauges and time.monotonic() >= check_at:
+                instances = self._context.live_instances()
+                check_at = time.monotonic() + CHECK_SECONDS / 2
+                if instances != known_instances:  # Another instance may have overwritten this one's gauges.
+                    known_instances = instances
                     with self._lock:
                         self._values = self._gauges | self._values
             self._flush()
@@ -85,30 +94,31 @@ class TritonRecorder:
             self._values.clear()
             self._observations.clear()
         for series, value in reports:
-            target = self._target(series)
-            kind = series[0].kind
-            if kind == "HISTOGRAM":
-                target.observe(value)
-            elif kind == "COUNTER":
-                target.increment(value)
+            handle = self._handle_for(series)
+            metric, _ = series
+            if metric.kind == "HISTOGRAM":
+                handle.observe(value)
+            elif metric.kind == "COUNTER":
+                handle.increment(value)
             else:
-                target.set(value)
+                handle.set(value)
 
-    def _target(self, series: Series) -> Any:
+    def _handle_for(self, series: Series) -> Any:
         metric, labels = series
         if metric not in self._families:
-            self._families[metric] = _for_good(
-                pb.MetricFamily(metric.name, metric.description, getattr(pb.MetricFamily, metric.kind))
-            )
-        if series not in self._series:
+            kind = getattr(pb.MetricFamily, metric.kind)
+            self._families[metric] = _never_freed(pb.MetricFamily(metric.name, metric.description, kind))
+        if series not in self._handles:
             buckets = {"buckets": list(map(float, metric.buckets))} if metric.kind == "HISTOGRAM" else {}
-            self._series[series] = _for_good(
-                self._families[metric].Metric(labels=self._labels | dict(labels), **buckets)
-            )
-        return self._series[series]
+            handle = self._families[metric].Metric(labels=self._labels | dict(labels), **buckets)
+            self._handles[series] = _never_freed(handle)
+        return self._handles[series]
 
 
-def _for_good(handle: Any) -> Any:
-    """Triton frees a series with the first model that drops it, and crashes when another model reports to it."""
+def _never_freed(handle: Any) -> Any:
+    """Leaks a reference to one of Triton's handles, so that Python never frees it.
+
+    Triton frees a series when the first model drops it, and then crashes when another model reports to it.
+    """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
     return handle

@@ -16,14 +16,15 @@ from omni_backend.triton.context import Context
 
 log = logging.getLogger(__name__)
 
-YIELD_SECONDS = DRAIN_SECONDS + 90  # with the time that a worker may take to end
-LOADING_FACTOR = 1.25  # a worker needs more while it loads
+YIELD_SECONDS = DRAIN_SECONDS + 90  # The addition is the time that a worker may take to exit.
+POLL_SECONDS = 0.1
+LOADING_FACTOR = 1.25  # A worker needs more memory while it loads than afterwards.
 
 
-class _Worker(msgspec.Struct):
+class _WorkerMemory(msgspec.Struct):
     pid: int
     on_gpu: bool
-    size: int
+    size: int  # its resident bytes when it started
 
 
 class ReloadHandover:
@@ -33,44 +34,55 @@ class ReloadHandover:
         self._context = context
         self._run = context.run
         self._model = context.model
-        self._checkpoint_note = f"{context.life.name}.checkpoint"  # which exists while its worker serves
-        self._tenancy = context.run.path / f"{context.model}.tenancy"
+        self._checkpoint_note = f"{context.instance.name}.checkpoint"  # exists while this instance's worker serves
+        # Each worker holds a shared lock on this file, so an exclusive lock shows that none is left.
+        self._memory_lock = context.run.path / f"{context.model}.memory_lock"
 
     def make_room(self) -> None:
-        """Before the first worker of this life starts. If that fails, the earlier life starts its own again."""
+        """Waits for the old instance's worker to stop, if two workers do not fit in memory.
+
+        It is called before this instance's first worker starts. If that start fails, the old instance starts its own
+        worker again.
+        """
         notes = self._run.marks(f"{self._model}.worker")
-        if not (notes and self._context.other_lives()[0]) or _fits_twice(msgspec.json.decode(notes[0], type=_Worker)):
+        if not notes or not self._context.older_instances():
+            return
+        if _fits_twice(msgspec.json.decode(notes[0], type=_WorkerMemory)):
             return
         log.info("two copies of this stage do not fit, so the old one finishes its requests and stops first")
-        self._run.mark(f"{self._context.life.name}.heir")
+        self._ask_older_instances_to_yield()
         deadline = time.monotonic() + YIELD_SECONDS
         while time.monotonic() < deadline:
-            with self._tenancy.open("w") as file, suppress(BlockingIOError):
-                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.1)
+            with self._memory_lock.open("w") as file, suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            time.sleep(POLL_SECONDS)
         raise StartError(f"memory: two copies do not fit, and the old worker has not ended in {YIELD_SECONDS:g} s")
 
     def drain_other_checkpoint(self) -> None:
         """Waits until an old instance with another checkpoint has finished its requests.
 
-        Once the new instance has loaded, Triton sends it all calls, and it must not go on from the old one's tokens.
+        Once the new instance has loaded, Triton sends it all calls, and it must not continue the old one's tokens.
         """
         if not self._replaces_checkpoint():
             return
         log.info("the checkpoint has changed, so the old one finishes its requests first")
-        self._run.mark(f"{self._context.life.name}.heir")
+        self._ask_older_instances_to_yield()
         deadline = time.monotonic() + YIELD_SECONDS
         while self._replaces_checkpoint() and time.monotonic() < deadline:
-            time.sleep(0.1)
+            time.sleep(POLL_SECONDS)
+
+    def _ask_older_instances_to_yield(self) -> None:
+        self._run.mark(f"{self._context.instance.name}.waiting")
 
     def _replaces_checkpoint(self) -> bool:
         own = self._run.marks(self._checkpoint_note)
-        earlier = [self._run.marks(f"{life}.checkpoint") for life in self._context.other_lives()[0]]
-        return any(theirs and theirs != own for theirs in earlier)
+        older = [self._run.marks(f"{instance}.checkpoint") for instance in self._context.older_instances()]
+        return any(theirs and theirs != own for theirs in older)
 
     @contextmanager
-    def tenancy(self) -> Iterator[None]:
-        with self._tenancy.open("w") as file:
+    def holding_memory(self) -> Iterator[None]:
+        with self._memory_lock.open("w") as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             try:
                 yield
@@ -78,11 +90,12 @@ class ReloadHandover:
                 self._run.unmark(self._checkpoint_note)
 
     def must_yield(self) -> bool:
-        return any(self._run.marked(f"{life}.heir") for life in self._context.other_lives()[1])
+        return any(self._run.marked(f"{instance}.waiting") for instance in self._context.newer_instances())
 
     def worker_started(self, pid: int, on_gpu: bool, fingerprint: str) -> None:
         self._run.put(self._checkpoint_note, checkpoint_in(fingerprint))
-        self._run.put(f"{self._model}.worker", msgspec.json.encode(_Worker(pid, on_gpu, resident_bytes(pid))))
+        memory = _WorkerMemory(pid=pid, on_gpu=on_gpu, size=resident_bytes(pid))
+        self._run.put(f"{self._model}.worker", msgspec.json.encode(memory))
 
     def worker_failing(self, cause: str | None) -> None:
         if cause is None:
@@ -91,6 +104,8 @@ class ReloadHandover:
             self._run.put(f"{self._model}.failing", cause)
 
 
-def _fits_twice(worker: _Worker) -> bool:
-    """On a GPU the pools have taken all that was free."""
-    return not worker.on_gpu and available_bytes() > LOADING_FACTOR * max(worker.size, resident_bytes(worker.pid))
+def _fits_twice(worker: _WorkerMemory) -> bool:
+    """Tells whether a second worker like this one fits beside it."""
+    if worker.on_gpu:  # The page pools have taken all the GPU memory that was free.
+        return False
+    return available_bytes() > LOADING_FACTOR * max(worker.size, resident_bytes(worker.pid))

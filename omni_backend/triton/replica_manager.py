@@ -1,6 +1,5 @@
-"""A public model's replicas: reaches each, and loads and unloads them as the roster says."""
+"""Connects a public model to its stages' replicas, and loads and unloads replicas as the replica set changes."""
 
-import json
 import logging
 import threading
 import time
@@ -22,7 +21,7 @@ from omni_backend.pipeline.stage_client import CallFailed
 from omni_backend.triton import compat
 from omni_backend.triton.context import Context
 from omni_backend.triton.recorder import TritonRecorder
-from omni_backend.triton.recovery import Watcher, load
+from omni_backend.triton.recovery import Watcher, load, stored_config
 
 if TYPE_CHECKING:
     from omni_backend.triton.remote import Remote
@@ -30,119 +29,137 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 UNLOAD_SECONDS = 60.0
+UNLOAD_POLL_SECONDS = 0.05
+RETRY_SECONDS = 5.0
+JOIN_SECONDS = 5.0
 
 
-class _Neighbour:
-    """A replica in this Triton. Only by non-decoupled BLS calls: decoupled ones crash the caller and lose errors."""
+class _BlsTransport:
+    """Is the `StageTransport` to a replica in this Triton.
 
-    rests = True
+    It makes only non-decoupled BLS calls, because decoupled ones crash the caller and lose errors.
+    """
 
-    def __init__(self, context: Context, model: str, died: Callable[[], None], restarted: Callable[[], None]) -> None:
+    pauses_when_idle = True
+
+    def __init__(
+        self, context: Context, model: str, on_death: Callable[[], None], on_restart: Callable[[], None]
+    ) -> None:
         self._model = model
         self._secret = context.run.secret()
         self._piece_bytes = piece_bytes(context.pipeline)
-        self._caller = compat.Caller()
-        self._watcher = watcher = Watcher(context.run, model, died, restarted)
-        self.stalled = watcher.stalled
-        self.close = watcher.close
-        watcher.start()
+        self._caller = compat.BlsCaller()
+        self._watcher = Watcher(context.run, model, on_death, on_restart)
+        self.stalled = self._watcher.stalled
+        self.close = self._watcher.close
+        self._watcher.start()
 
     def expected_back(self) -> bool:
         return not self._caller.exiting and self._watcher.expected_back()
 
     def call(self, call: Call) -> Reply:
-        return call_in_pieces(self._exchange, call, self._piece_bytes)
+        return call_in_pieces(self._round_trip, call, self._piece_bytes)
 
-    def _exchange(self, data: bytes) -> bytes:
+    def _round_trip(self, data: bytes) -> bytes:
         inputs = [pb.Tensor("secret", strings(self._secret)), pb.Tensor("call", strings(data))]
         request = pb.InferenceRequest(model_name=self._model, inputs=inputs, requested_output_names=["reply"])
         called_at = time.monotonic()
-        response = self._caller.call(request)
-        if response.has_error():
-            if compat.gave_up_on(message := response.error().message()):
+        try:
+            response = self._caller.call(request)
+        except compat.BlsError as error:
+            if error.kind is compat.CallError.ABANDONED:
                 self._watcher.kill(called_at)
-            raise CallFailed(message, died=not compat.refused(message))
+            died = error.kind not in (compat.CallError.NOT_LOADED, compat.CallError.EXITING)
+            raise CallFailed(str(error), died) from None
         return pb.get_output_tensor_by_name(response, "reply").as_numpy()[0]
 
 
 class ReplicaManager:
+    """Keeps a frontend's replicas equal to the pipeline's replica set."""
+
     def __init__(self, context: Context, frontend: Frontend, record: TritonRecorder) -> None:
         self._context = context
         self._frontend = frontend
         self._record = record
         self._stages = list(context.pipeline.stages)
-        self._roster = ReplicaSet(context.run, context.pipeline.name)
-        self._ends: dict[ReplicaId, _Neighbour | Remote] = {}
+        self._replica_set = ReplicaSet(context.run, context.pipeline.name)
+        self._transports: dict[ReplicaId, _BlsTransport | Remote] = {}
         self._reported: Members = {}
         self._closed = threading.Event()
-        seats = self._seats(self._roster.take_up(context.pipeline))
-        if RAY not in seats.values():  # Triton loads the configured ones by itself
-            added = {replica_id: HERE for replica_id in seats if self._present(self._model(replica_id))}
-            seats = self._seats(configured(context.pipeline)) | added
-        for replica_id, place in seats.items():
-            self._join(replica_id, place)
-        self._report()
-        self._thread = lasting("omni-roster", self._follow)
+        replicas = self._by_replica_id(self._replica_set.apply_settings(context.pipeline))
+        if RAY not in replicas.values():
+            # Triton loads the configured replicas by itself. An added one counts only if it is loaded already.
+            added = {replica_id: HERE for replica_id in replicas if self._is_loaded(self._model_of(replica_id))}
+            replicas = self._by_replica_id(configured(context.pipeline)) | added
+        for replica_id, placement in replicas.items():
+            self._connect(replica_id, placement)
+        self._report_states()
+        self._thread = lasting("omni-replicas", self._follow)
         self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join(5)
-        for end in list(self._ends.values()):
-            end.close()
+        self._thread.join(JOIN_SECONDS)
+        for transport in list(self._transports.values()):
+            transport.close()
 
-    def _seats(self, members: Members) -> dict[ReplicaId, str]:
+    def _by_replica_id(self, members: Members) -> dict[ReplicaId, str]:
         return {
-            ReplicaId(index, number): place
+            ReplicaId(index, number): placement
             for index, stage in enumerate(self._stages)
-            for number, place in members.get(stage, {}).items()
+            for number, placement in members.get(stage, {}).items()
         }
 
-    def _model(self, replica_id: ReplicaId) -> str:
+    def _model_of(self, replica_id: ReplicaId) -> str:
         return self._context.pipeline.stage_model(self._stages[replica_id.stage], replica_id.replica)
 
     def _follow(self) -> None:
         while not self._closed.wait(FOLLOW_SECONDS):
-            wanted = self._seats(self._roster.read())
-            # Until it has had a call, Triton may still be starting, and would refuse to load.
+            wanted = self._by_replica_id(self._replica_set.read())
+            # Until the first request, Triton may still be starting, and would then refuse to load a model.
             if wanted and self._frontend.connected and not self._is_leaving():
                 try:
                     self._reconcile(wanted)
                 except Exception:
                     log.exception("the replicas could not be changed")
-                    self._closed.wait(10 * FOLLOW_SECONDS)
+                    self._closed.wait(RETRY_SECONDS)
 
     def _is_leaving(self) -> bool:
-        return self._context.run.marked("draining") or bool(self._context.other_lives()[1])
+        """Tells whether the server is shutting down, or a newer instance is replacing this one."""
+        return self._context.run.marked("draining") or bool(self._context.newer_instances())
 
     def _reconcile(self, wanted: dict[ReplicaId, str]) -> None:
-        for replica_id in wanted.keys() - self._ends.keys():
+        for replica_id in wanted.keys() - self._transports.keys():
             if wanted[replica_id] == HERE:
                 self._load(replica_id)
-            self._join(replica_id, wanted[replica_id])
-        for replica_id, end in list(self._ends.items()):
-            if self._frontend.drain(replica_id, replica_id not in wanted):
-                self._ends.pop(replica_id).close()
-                if isinstance(end, _Neighbour):
+            self._connect(replica_id, wanted[replica_id])
+        for replica_id, transport in list(self._transports.items()):
+            if self._frontend.set_draining(replica_id, draining=replica_id not in wanted):
+                self._transports.pop(replica_id).close()
+                if isinstance(transport, _BlsTransport):
                     self._unload(replica_id)
-            elif not isinstance(end, _Neighbour) and self._context.model == self._context.pipeline.name:
-                self._count_restarts(replica_id, end.new_restarts())  # both public models add to one series
-        self._report()
+            elif not isinstance(transport, _BlsTransport) and self._context.model == self._context.pipeline.name:
+                # Both public models add to the same series, so only one of them counts.
+                self._count_restarts(replica_id, transport.new_restarts())
+        self._report_states()
 
-    def _join(self, replica_id: ReplicaId, place: str) -> None:
+    def _connect(self, replica_id: ReplicaId, placement: str) -> None:
         context = self._context
-        model = self._model(replica_id)
+        model = self._model_of(replica_id)
         self._count_restarts(replica_id, 0)
-        if place == HERE:
-            died = partial(self._note_death, replica_id)
-            self._ends[replica_id] = _Neighbour(context, model, died, partial(self._count_restarts, replica_id, 1))
+        if placement == HERE:
+            on_death = partial(self._note_death, replica_id)
+            on_restart = partial(self._count_restarts, replica_id, 1)
+            self._transports[replica_id] = _BlsTransport(context, model, on_death, on_restart)
         else:
-            from omni_backend.triton.remote import Remote  # one host needs no gRPC
+            from omni_backend.triton.remote import Remote  # A server on one host need not import gRPC.
 
-            post = partial(self._roster.post, self._stages[replica_id.stage], replica_id.replica)
+            read_status = partial(self._replica_set.post, self._stages[replica_id.stage], replica_id.replica)
             patience = context.pipeline.kv_transfer_config.transfer_timeout
-            self._ends[replica_id] = Remote(model, context.run.secret(), post, patience, piece_bytes(context.pipeline))
-        self._frontend.add(replica_id, self._ends[replica_id])
+            self._transports[replica_id] = Remote(
+                model, context.run.secret(), read_status, patience=patience, piece_bytes=piece_bytes(context.pipeline)
+            )
+        self._frontend.add_replica(replica_id, self._transports[replica_id])
 
     def _count_restarts(self, replica_id: ReplicaId, count: int) -> None:
         self._record(metrics.RESTARTS, count, **self._labels(replica_id))
@@ -156,21 +173,22 @@ class ReplicaManager:
         stage = self._stages[replica_id.stage]
         return {"pipeline": self._context.pipeline.name, "stage": stage, "replica": str(replica_id.replica)}
 
-    def _report(self) -> None:
+    def _report_states(self) -> None:
         states: Members = {stage: {} for stage in self._stages}
-        for replica_id, state in self._frontend.states().items():
+        for replica_id, state in self._frontend.replica_states().items():
             states[self._stages[replica_id.stage]][replica_id.replica] = state
         if states != self._reported:
-            self._roster.report(self._context.model, states)
+            self._replica_set.report(self._context.model, states)
             self._reported = states
 
     def _load(self, replica_id: ReplicaId) -> None:
-        """From its first sibling's config, so that nothing is written to the repository."""
+        """Loads a replica from a copy of its stage's first config, so that nothing is written to the repository."""
         context = self._context
-        model = self._model(replica_id)
+        model = self._model_of(replica_id)
         with context.run.turn(f"{model}.loading"):
-            if not self._present(model):
-                config = json.loads(context.run.marks(f"{self._model(ReplicaId(replica_id.stage))}.config")[0])
+            if not self._is_loaded(model):
+                first_replica = self._model_of(ReplicaId(replica_id.stage, replica=0))
+                config = stored_config(context.run, first_replica)
                 config["name"] = model
                 config["instance_group"][0]["name"] = f"{model}_0"
                 try:
@@ -180,17 +198,18 @@ class ReplicaManager:
                     raise
 
     def _unload(self, replica_id: ReplicaId) -> None:
-        """The second public model to let go does it: a call that meets an unload can crash Triton."""
+        """Unloads a replica, unless the sibling still uses it. A call that meets an unload can crash Triton."""
         context = self._context
-        model = self._model(replica_id)
+        model = self._model_of(replica_id)
         with context.run.turn(f"{model}.loading"):
-            sibling = self._seats(self._roster.states(context.sibling))
-            if replica_id not in sibling and self._present(model):
-                pb.unload_model(model)  # returns before it is done
+            used_by_sibling = self._by_replica_id(self._replica_set.states(context.sibling))
+            if replica_id not in used_by_sibling and self._is_loaded(model):
+                pb.unload_model(model)  # This returns before the model has been unloaded.
                 deadline = time.monotonic() + UNLOAD_SECONDS
-                while self._present(model) and time.monotonic() < deadline and not self._closed.wait(0.05):
-                    pass
-            self._report()
+                while self._is_loaded(model) and time.monotonic() < deadline:
+                    if self._closed.wait(UNLOAD_POLL_SECONDS):
+                        break
+            self._report_states()
 
-    def _present(self, model: str) -> bool:
+    def _is_loaded(self, model: str) -> bool:
         return self._context.run.has(model)

@@ -1,10 +1,9 @@
 """Applies an edited pipeline file to a pipeline's other models, when Triton reloads one of its public models.
 
-Each model reads the file only as it loads. So each leaves a note of the settings that it runs with, and the public
-model reloads those whose note differs from the file.
+Each model reads the file only as it loads. So each model records the settings that it runs with, and the public
+model reloads the models whose record differs from the file.
 """
 
-import json
 import logging
 import os
 import secrets
@@ -17,23 +16,23 @@ from omni_backend.errors import StartError
 from omni_backend.host.processes import loads_models
 from omni_backend.pipeline.replica_set import ReplicaSet
 from omni_backend.triton.context import Context
-from omni_backend.triton.recovery import LOAD, load_with_config
+from omni_backend.triton.recovery import LOAD, load_with_config, stored_config
 
 log = logging.getLogger(__name__)
 
-ROLLOUT = "rollout"  # a parameter in the config of a model that was reloaded from here
+ROLLOUT = "rollout"  # This config parameter marks a model that a rollout has reloaded.
 
 
 def note_settings(context: Context) -> None:
     """Records the settings that this instance of a model has read."""
-    context.run.put(f"{context.life.name}.settings", _settings(context.pipeline, context.parameters.get("stage")))
+    context.run.put(f"{context.instance.name}.settings", _settings(context.pipeline, context.parameters.get("stage")))
 
 
 def roll_out(context: Context) -> None:
     """Reloads the models that run with other settings than the file's. Raises StartError if one does not load."""
     if not _operator_asked(context):
         return
-    if context.other_lives()[0]:
+    if context.older_instances():
         _check_export(context)
     # The lock keeps the two public models from reloading one stage twice.
     with context.run.turn(f"{context.pipeline.name}.rollout"):
@@ -45,7 +44,7 @@ def roll_out(context: Context) -> None:
 
 
 def _operator_asked(context: Context) -> bool:
-    """Tells a load of the operator's from the recovery of a dead model, and from the sibling's rollout."""
+    """Tells whether the operator asked for this load, rather than a recovery or the sibling's rollout."""
     if LOAD in context.parameters or ROLLOUT in context.parameters:
         return False
     touched_for = context.run.marks(f"{context.model}.touched")
@@ -54,7 +53,7 @@ def _operator_asked(context: Context) -> bool:
 
 
 def _settings(pipeline: PipelineConfig, stage: str | None) -> str:
-    """Describes what a stage's model, or else a public model, takes from the file."""
+    """Returns, as comparable text, the settings that a stage's model uses. For None, it is a public model's."""
     if stage is None:
         return repr(pipeline)
     own = replace(pipeline.stages[stage], num_replicas=1, default_sampling_params=None)
@@ -63,6 +62,7 @@ def _settings(pipeline: PipelineConfig, stage: str | None) -> str:
 
 
 def _check_export(context: Context) -> None:
+    """Raises StartError if the edited file needs a model that the repository lacks."""
     pipeline = context.pipeline
     for stage, config in pipeline.stages.items():
         for replica in range(config.num_replicas):
@@ -73,22 +73,23 @@ def _check_export(context: Context) -> None:
 
 
 def _stage_models(context: Context) -> dict[str, str]:
-    """Gives the stage of each replica's model. Producers come first, so that their consumers' streams can finish."""
+    """Maps each replica's model to its stage. Producers come first, so that their consumers' streams can finish."""
     pipeline = context.pipeline
     members = ReplicaSet(context.run, pipeline.name).read()
     models = {}
     for stage, config in pipeline.stages.items():
-        for replica in sorted({*range(config.num_replicas), *members.get(stage, ())}):
+        replicas = set(range(config.num_replicas)).union(members.get(stage, ()))
+        for replica in sorted(replicas):
             models[pipeline.stage_model(stage, replica)] = stage
     return models
 
 
 def _is_outdated(context: Context, model: str, stage: str | None) -> bool:
-    with context.run.lives(model) as lives:
-        instances = [life.name for life in lives if life.alive()]
-    if not instances:
+    with context.run.lives(model) as instances:
+        names = [instance.name for instance in instances if instance.alive()]
+    if not names:
         return False
-    notes = context.run.marks(f"{instances[-1]}.settings")  # one that has none yet is reading the file just now
+    notes = context.run.marks(f"{names[-1]}.settings")  # An instance that has none yet is reading the file now.
     return bool(notes) and notes[0] != _settings(context.pipeline, stage)
 
 
@@ -99,8 +100,9 @@ def _reload(context: Context, models: list[str]) -> None:
         return
     for index, model in enumerate(models):
         log.info("reloading %s, whose settings have changed", model)
-        config = json.loads(context.run.marks(f"{model}.config")[0])
-        config["parameters"].pop(LOAD, None)  # with it, a stage would not wait for its worker, nor report its failure
+        config = stored_config(context.run, model)
+        # With this parameter, a stage would neither wait for its worker nor report a failed start.
+        config["parameters"].pop(LOAD, None)
         try:
             load_with_config(config, {ROLLOUT: secrets.token_hex(8)})
         except pb.TritonModelException as error:
@@ -112,10 +114,10 @@ def _touch(context: Context, model: str) -> None:
     """Makes a Triton that polls its repository reload a model. In that mode it refuses a request to load one."""
     context.run.put(f"{model}.touched", _settings(context.pipeline, stage=None))
     try:
-        # To touch model.py would renew its __pycache__ during the load, which Triton takes for a further change.
+        # Touching model.py would renew its __pycache__ during the load, which Triton takes for a further change.
         os.utime(context.repository / model / "1")
     except OSError as error:
-        # To fail here would keep each public model from loading until the other has.
+        # Raising here would keep each public model from loading until the other has.
         log.error("%s is still to reload, since its folder cannot be touched: %s", model, error)
     else:
         log.info("Triton's next poll reloads %s, whose settings have changed", model)

@@ -1,4 +1,4 @@
-"""The Triton model of one stage. Exported repositories import this class by name."""
+"""Has the Triton model of one stage. Exported repositories import its class by name."""
 
 import hmac
 from functools import partial
@@ -22,6 +22,10 @@ from omni_backend.triton.reload_handover import ReloadHandover
 from omni_backend.triton.rollout import note_settings
 
 
+def _input(request: Any, name: str) -> bytes:
+    return pb.get_input_tensor_by_name(request, name).as_numpy()[0]
+
+
 def _respond(sender: Any, reply: bytes) -> None:
     compat.send(sender, pb.InferenceResponse([pb.Tensor("reply", strings(reply))]), last=True)
 
@@ -35,19 +39,21 @@ class TritonPythonModel:
             stage = context.parameters["stage"]
             run = context.run
             self._secret = run.secret()
-            succession = ReloadHandover(context)
-            succession.make_room()
+            handover = ReloadHandover(context)
+            handover.make_room()
             self._recorder = TritonRecorder(context, pipeline=pipeline.name, stage=stage, replica=str(context.replica))
             spec = WorkerSpec(pipeline, stage, context.replica, run.server_pid, context.repository)
-            # A public model that asked for this load can answer none of its clients until this returns.
-            patient = LOAD in context.parameters
+            # A public model that asked for this load can answer none of its clients until this method returns.
+            # So in that case the worker starts in the background.
+            in_background = LOAD in context.parameters
+            host = "".join(run.marks("host")) or LOOPBACK
             try:
                 self._supervisor = WorkerSupervisor(
-                    spec, "".join(run.marks("host")) or LOOPBACK, self._recorder, succession, patient
+                    spec, host, self._recorder, handover, retry_first_start=in_background
                 )
-                if not patient:
+                if not in_background:
                     self._supervisor.wait_until_started()
-                    succession.drain_other_checkpoint()
+                    handover.drain_other_checkpoint()
             except BaseException:
                 self._recorder.close()
                 raise
@@ -63,14 +69,17 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._supervisor.close()
-        self._recorder.close(zero=[metrics.STAGE_INFO] if self._context.other_lives()[1] else None)
+        if self._context.newer_instances():
+            # The new instance has taken over the gauges. But its STAGE_INFO may have other labels than ours.
+            self._recorder.close(zero=[metrics.STAGE_INFO])
+        else:
+            self._recorder.close()
         self._context.leave()
 
     def _receive(self, request: Any, sender: Any) -> None:
-        if not hmac.compare_digest(pb.get_input_tensor_by_name(request, "secret").as_numpy()[0], self._secret):
+        if not hmac.compare_digest(_input(request, "secret"), self._secret):
             raise invalid("secret", f"is wrong; only the model {self._context.pipeline.name} may call this stage")
         try:
-            call = pb.get_input_tensor_by_name(request, "call").as_numpy()[0]
-            self._assembler.receive(call, partial(_respond, sender))
+            self._assembler.receive(_input(request, "call"), partial(_respond, sender))
         except msgspec.DecodeError as error:
             raise invalid("call", str(error)) from None

@@ -1,6 +1,7 @@
 """Finds out which inputs a stage takes, by putting trial requests through its own checks.
 
-No trial is run, and no model family has to declare anything. So the answer cannot differ from what a request meets.
+A trial is only prepared, and never runs a step. No model family has to declare its inputs, so the answer cannot differ
+from what happens to a real request.
 """
 
 import io
@@ -16,7 +17,7 @@ from omni_backend.config.query import Query
 from omni_backend.errors import RequestError, collecting_warnings, split_warning
 from omni_backend.media.inputs import SharedInputs
 from omni_backend.media.wav import wav_file
-from omni_backend.messages import Add
+from omni_backend.messages import BYTES_PER_SAMPLE, Add
 from omni_backend.worker.build import Parts
 
 PROMPT = "a red circle"
@@ -85,7 +86,8 @@ def _accepts(parts: Parts, add: Add) -> bool:
             parts.limits.check(job, parts.pages)
         except RequestError:
             return False
-    return not any(split_warning(warning)[0] in ("width", "height") for warning in warnings)
+    warned_fields = {field for field, _ in map(split_warning, warnings)}
+    return warned_fields.isdisjoint({"width", "height"})
 
 
 def _diffusion_query(params: ImageParams, inputs: Sequence[str]) -> Query:
@@ -119,5 +121,4 @@ def _blank_image() -> bytes:
 
 
 def _second_of_silence() -> bytes:
-    bytes_per_sample = 2
-    return wav_file(bytes(bytes_per_sample * SAMPLE_RATE), SAMPLE_RATE)
+    return wav_file(bytes(BYTES_PER_SAMPLE * SAMPLE_RATE), SAMPLE_RATE)

@@ -1,4 +1,8 @@
-"""The executor that has the worker in its own process: each request's task, and the work beside the steps."""
+"""Runs a worker in the calling process.
+
+This executor keeps each request's task. It also runs the work beside the steps: preparing requests, and rendering
+outputs.
+"""
 
 import time
 from collections import deque
@@ -11,7 +15,7 @@ from weakref import WeakValueDictionary
 
 from omni_backend.config.params import TextParams
 from omni_backend.config.query import ListInputs, ListVoices, Query, Tokenize, Validate
-from omni_backend.errors import Code, RequestError, as_request_error, collecting_warnings, invalid
+from omni_backend.errors import RequestError, as_request_error, cancelled, collecting_warnings, invalid
 from omni_backend.executor.interface import Listener, Prepared
 from omni_backend.executor.result import Deferred, Result
 from omni_backend.host.work_queue import WorkQueue
@@ -23,7 +27,10 @@ from omni_backend.scheduler.request import RequestSpec
 from omni_backend.worker.accepted_inputs import accepted_inputs
 from omni_backend.worker.build import Parts
 
-GRAMMAR_THREADS = 8  # they mostly wait for a child process, and a slow grammar keeps one for seconds
+PREPARE_THREADS = 2
+DECODE_THREADS = 4
+GRAMMAR_THREADS = 8  # They mostly wait for a child process, and a slow grammar occupies one for seconds.
+RENDER_THREADS = 1
 
 
 @runtime_checkable
@@ -40,9 +47,9 @@ class _HasVoices(Protocol):
 class _Request:
     add: Add
     inputs: SharedInputs
-    task: Any = None
-    deferred: deque[Callable[[], Payload]] = field(default_factory=deque)
-    awaited: Future[Any] | None = None  # the last thing that it has sat steps out for
+    task: Any = None  # the runner's own state for the request
+    deferred: deque[Callable[[], Payload]] = field(default_factory=deque)  # outputs that are yet to be rendered
+    awaited: Future[Any] | None = None  # the latest future that a result's `waits_for` named
 
     @property
     def group(self) -> Hashable:
@@ -58,7 +65,7 @@ class _Request:
 
 
 def _group(add: Add) -> Hashable:
-    """The same for all `n` outputs of a client's request."""
+    """Returns a key that all `n` outputs of a client's request share."""
     return add.query.id, add.arrival
 
 
@@ -78,19 +85,19 @@ class LocalExecutor:
         self.disconnect = connector.disconnect
         self.adopt_thread = parts.worker.adopt_thread
         self._requests: dict[str, _Request] = {}
-        self._steps: deque[list[_Request]] = deque()  # in flight
+        self._steps: deque[list[_Request]] = deque()  # the requests of each step in flight
         self._inputs: WeakValueDictionary[Hashable, SharedInputs] = WeakValueDictionary()
-        # Files take long to decode, and grammars to compile, so requests that have neither never wait behind them.
-        self._preparing = WorkQueue("omni-prepare", 2)
-        self._decoding = WorkQueue("omni-decode", 4)
+        # Decoding files and compiling grammars are slow. They have their own queues, so that no other request waits.
+        self._preparing = WorkQueue("omni-prepare", PREPARE_THREADS)
+        self._decoding = WorkQueue("omni-decode", DECODE_THREADS)
         self._compiling = WorkQueue("omni-grammar", GRAMMAR_THREADS)
-        self._rendering = WorkQueue("omni-render", 1)
+        self._rendering = WorkQueue("omni-render", RENDER_THREADS)
         self._queues = (self._preparing, self._decoding, self._compiling, self._rendering)
         self.drop_renders = self._rendering.drop
 
     @property
     def longest_wait(self) -> float:
-        """The seconds since the slowest piece of work beside the steps last showed progress."""
+        """Returns the seconds since the slowest piece of work beside the steps last showed progress."""
         return max(queue.longest for queue in self._queues)
 
     def warm_up(self) -> None:
@@ -102,7 +109,8 @@ class LocalExecutor:
             self._parts.rank_workers.watch(listener.fail)
 
     def prepare(self, add: Add) -> None:
-        request = _Request(add, self._inputs.setdefault(_group(add), SharedInputs()))
+        inputs = self._inputs.setdefault(_group(add), SharedInputs())
+        request = _Request(add, inputs)
         self._requests[add.id] = request
         queue = self._queue_for(add.query)
         queue.submit(request.group, add.id, partial(self._prepare, add.id, queue))
@@ -113,9 +121,10 @@ class LocalExecutor:
         for batch in planned:
             requests = [self._requests[scheduled.request_id] for scheduled in batch]
             self._steps.append(requests)
-            self._worker.submit([(each, request.task) for each, request in zip(batch, requests, strict=True)])
+            self._worker.submit([(scheduled, request.task) for scheduled, request in zip(batch, requests, strict=True)])
         if self._parts.profiler:
-            self._parts.profiler.follow(any(each.add.query.params.profile for step in self._steps for each in step))
+            wants_profile = any(request.add.query.params.profile for step in self._steps for request in step)
+            self._parts.profiler.follow(wants_profile)
         if not self._steps:
             return []
         results = self._worker.collect()
@@ -134,7 +143,7 @@ class LocalExecutor:
         return results
 
     def launch(self) -> None:
-        """Once a step's results are on their way: starts the next, if that has been planned and not launched."""
+        """Launches the next step if one has been submitted. It is called once a step's results have been sent."""
         self._worker.launch()
 
     def cancel(self, request_id: str) -> None:
@@ -142,11 +151,13 @@ class LocalExecutor:
 
     def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool, bool]:
         request = self._requests[request_id]
-        return request.task.feed(data, last), request.needs_input, request.spare_input
+        tokens = request.task.feed(data, last)
+        return tokens, request.needs_input, request.spare_input
 
     def render(self, request_id: str) -> None:
         request = self._requests[request_id]
-        self._rendering.submit(request.group, request_id, partial(self._render, request_id, request.deferred.popleft()))
+        output = request.deferred.popleft()
+        self._rendering.submit(request.group, request_id, partial(self._render, request_id, output))
 
     def forget(self, request_ids: Sequence[str]) -> None:
         for request_id in request_ids:
@@ -177,17 +188,18 @@ class LocalExecutor:
             self._listener.resumed(request_id)
 
     def _prepare(self, request_id: str, queue: WorkQueue) -> None:
-        if (request := self._requests.get(request_id)) is None:
+        request = self._requests.get(request_id)
+        if request is None:  # The request was aborted while it waited.
             return
 
-        def go_on() -> None:
+        def on_progress() -> None:
             if request_id not in self._requests:
-                raise RequestError(Code.CANCELLED, "the request was cancelled")
+                raise cancelled()
             queue.note_progress(request.group)
 
         outcome: Prepared | RequestError
         try:
-            with request.inputs.reading(go_on, request.add.query.params.n), collecting_warnings() as warnings:
+            with request.inputs.reading(on_progress, request.add.query.params.n), collecting_warnings() as warnings:
                 answer = self._job_or_answer(request)
             if isinstance(answer, RequestSpec):
                 report = Report(tuple(warnings)) if warnings else None
@@ -219,11 +231,12 @@ class LocalExecutor:
         return job
 
     def _reserve_adapter(self, add: Add) -> None:
-        def in_use() -> set[str]:
-            return {found.version for each in list(self._requests.values()) if (found := each.add.query.adapter)}
+        def versions_in_use() -> set[str]:
+            adapters = [request.add.query.adapter for request in list(self._requests.values())]
+            return {adapter.version for adapter in adapters if adapter}
 
         if add.query.adapter and self._parts.adapter_slots:
-            self._parts.adapter_slots.reserve(add.query.adapter, in_use)
+            self._parts.adapter_slots.reserve(add.query.adapter, versions_in_use)
 
     def _render(self, request_id: str, output: Callable[[], Payload]) -> None:
         started = time.monotonic()

@@ -1,4 +1,4 @@
-"""The child process of a stage's model. It has torch, the device, the weights and the connector."""
+"""Runs a stage's worker process, which has torch, the device, the weights and the connector."""
 
 import faulthandler
 import gc
@@ -27,111 +27,117 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
 def _load(spec: WorkerSpec) -> "LocalExecutor":
+    """Sets up the process, imports torch, and loads the stage's model."""
     # OpenMP's idle threads would spin for milliseconds, on cores that the next stage needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    move_read_only_caches()  # NVIDIA's own tritonserver has not passed through our script, which does this
+    move_read_only_caches()  # Our tritonserver script does this too, but NVIDIA's own binary bypasses the script.
     if spec.pipeline.uses_nixl:
         load_nixl()
-    gc.disable()  # the imports make millions of objects that all stay
+    gc.disable()  # The imports make millions of objects, and none of them is garbage.
     from omni_backend.worker.build import build_stage
     from omni_backend.worker.local_executor import LocalExecutor
     from omni_backend.worker.server_plan import memory_budgets_in
 
-    place = spec.pipeline, spec.stage, spec.replica
-    executor = LocalExecutor(build_stage(*place, memory_budgets_in(RunDir(spec.server_pid), spec.repository, *place)))
+    budgets = memory_budgets_in(RunDir(spec.server_pid), spec.repository, spec.pipeline, spec.stage, spec.replica)
+    executor = LocalExecutor(build_stage(spec.pipeline, spec.stage, spec.replica, budgets))
     executor.warm_up()
     gc.collect()
-    gc.freeze()  # else each full collection would hold up a step for a third of a second
+    gc.freeze()  # Otherwise each full collection would hold up a step for a third of a second.
     gc.enable()
     return executor
 
 
-def _receive(line: Connection, decode: Callable[[bytes], Any] = pickle.loads) -> Any:
+def _receive(connection: Connection, decode: Callable[[bytes], Any] = pickle.loads) -> Any:
     try:
-        return decode(line.recv_bytes())
-    except (EOFError, OSError):  # the stage's model has gone
+        return decode(connection.recv_bytes())
+    except (EOFError, OSError):  # The engine's process has gone.
         exit_now(0)
 
 
-class _Worker:
-    """The executor's listener."""
+class _WorkerProcess:
+    """Serves a `ProcessExecutor`: passes its messages to a `LocalExecutor`, and sends the callbacks back."""
 
     _executor: "LocalExecutor | None" = None
 
-    def __init__(self, steps: Connection, questions: Connection, notices: Connection) -> None:
+    def __init__(self, steps: Connection, calls: Connection, notifications: Connection) -> None:
         self._steps = steps
-        self._questions = questions
-        self._notices = notices
-        self._sending = threading.Lock()
-        self.prepared = partial(self._tell, "prepared")
-        self.rendered = partial(self._tell, "rendered")
-        self.read_ended = partial(self._tell, "read_ended")
-        self.resumed = partial(self._tell, "resumed")
-        self.fail = partial(self._tell, "fail")
+        self._calls = calls
+        self._notifications = notifications
+        self._send_lock = threading.Lock()
+        self.prepared = partial(self._notify, "prepared")
+        self.rendered = partial(self._notify, "rendered")
+        self.read_ended = partial(self._notify, "read_ended")
+        self.resumed = partial(self._notify, "resumed")
+        self.fail = partial(self._notify, "fail")
 
     def run(self) -> None:
-        spec = _receive(self._notices)
-        _start("omni-beat", self._beat)
-        _start("omni-orphan", partial(follow_server, RunDir(spec.server_pid)))
+        """Loads the model, and runs steps until the process ends. It returns only if the model does not load."""
+        spec = _receive(self._notifications)
+        _start_thread("omni-heartbeat", self._send_heartbeats)
+        _start_thread("omni-orphan", partial(follow_server, RunDir(spec.server_pid)))
         try:
-            self._executor = executor = _load(spec)
+            executor = _load(spec)
         except StartError as error:
-            self._steps.send(StartError(str(error)))
+            self._steps.send(StartError(str(error)))  # A subclass might not unpickle in a process without torch.
             return
+        self._executor = executor
         executor.start(self)
-        _start("omni-notices", partial(self._obey, executor))
-        _start("omni-questions", partial(self._answer, executor))
+        _start_thread("omni-notifications", partial(self._handle_notifications, executor))
+        _start_thread("omni-calls", partial(self._handle_calls, executor))
         executor.adopt_thread()
         self._steps.send(executor.info)
         while True:
-            self._steps.send_bytes(encode_results(executor.step(_receive(self._steps, decode_steps))))
+            planned = _receive(self._steps, decode_steps)
+            self._steps.send_bytes(encode_results(executor.step(planned)))
             executor.launch()
 
-    def _tell(self, method: str, *arguments: Any) -> None:
+    def _notify(self, method: str, *arguments: Any) -> None:
         try:
-            with self._sending:
-                self._notices.send((method, *arguments))
+            with self._send_lock:
+                self._notifications.send((method, *arguments))
         except OSError:
             exit_now(0)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
-            self._tell("beat", self._executor.longest_wait if self._executor else 0.0)
-            time.sleep(BEAT_SECONDS)
+            longest_wait = self._executor.longest_wait if self._executor else 0.0
+            self._notify("heartbeat", longest_wait)
+            time.sleep(HEARTBEAT_SECONDS)
 
-    def _obey(self, executor: "LocalExecutor") -> None:
+    def _handle_notifications(self, executor: "LocalExecutor") -> None:
         while True:
-            method, *arguments = _receive(self._notices)
+            method, *arguments = _receive(self._notifications)
             getattr(executor, method)(*arguments)
-            del arguments
+            del arguments  # They may hold large files, which should not stay in memory until the next message.
 
-    def _answer(self, executor: "LocalExecutor") -> None:
+    def _handle_calls(self, executor: "LocalExecutor") -> None:
         while True:
-            method, *arguments = _receive(self._questions)
+            method, *arguments = _receive(self._calls)
             try:
                 answer = getattr(executor, method)(*arguments)
             except Exception as error:
                 answer = as_request_error(error)
-            self._questions.send(answer)
+            self._calls.send(answer)
             del arguments, answer
 
 
-def _start(name: str, loop: Callable[[], None]) -> None:
+def _start_thread(name: str, loop: Callable[[], None]) -> None:
     threading.Thread(target=loop, name=name, daemon=True).start()
 
 
 def main() -> None:
-    faulthandler.enable()  # a crash in a library then shows where it was called from
+    faulthandler.enable()  # A crash in a library then shows where the library was called from.
     model, *descriptors = sys.argv[1:]
     become_child(model)
-    for descriptor in map(int, descriptors):
-        os.set_inheritable(descriptor, False)
+    for descriptor in descriptors:
+        os.set_inheritable(int(descriptor), False)
     try:
-        _Worker(*(Connection(int(descriptor)) for descriptor in descriptors)).run()
+        steps, calls, notifications = (Connection(int(descriptor)) for descriptor in descriptors)
+        _WorkerProcess(steps, calls, notifications).run()
     except Exception:
         log.exception("the worker failed")
     exit_now(1)

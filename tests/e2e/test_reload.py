@@ -33,7 +33,7 @@ from tests.support.text import PROMPTS, Reference, save_random_model
 MODELS = ["text_prefill", "text_decode", "text", "text_stream"]
 NO_ROOM = """
 from omni_backend.triton import reload_handover
-succession.available_bytes = lambda: 0
+reload_handover.available_bytes = lambda: 0
 """
 
 

@@ -43,14 +43,14 @@ def test_repeated_commands_are_answered_but_not_carried_out(boxes):
     assert len(boxes.due(0)) == 4
 
 
-def test_a_caller_that_stops_polling_is_given_up_and_told_so(boxes):
+def test_a_caller_that_stops_polling_is_dropped_and_told_so(boxes):
     poll(boxes, Poll("b", 0), SILENCE_SECONDS)
     assert boxes.drop_silent(SILENCE_SECONDS + 0.1, lambda: {"a", "b"}) == ["a"]
     assert not poll(boxes, Poll("a", 0)).known
     assert not boxes.receive(Commands("a", 0, []), "respond", 0)
 
 
-def test_a_caller_that_has_nothing_here_may_rest_and_its_first_poll_is_answered_at_once(boxes):
+def test_a_caller_that_has_nothing_here_may_stop_polling_and_its_first_poll_is_answered_at_once(boxes):
     assert boxes.drop_silent(100 * SILENCE_SECONDS, set) == []
     assert boxes.receive(Commands("a", 0, []), "respond", 100 * SILENCE_SECONDS)
     assert boxes.drop_silent(100 * SILENCE_SECONDS, lambda: {"a"}) == []
@@ -58,7 +58,7 @@ def test_a_caller_that_has_nothing_here_may_rest_and_its_first_poll_is_answered_
 
 
 def test_only_callers_that_had_requests_hear_of_a_death(boxes):
-    boxes.close(bereaved={"a"})
+    boxes.close(interrupted={"a"})
     replies = [poll(boxes, Poll(caller, 0, opening=opening)) for caller, opening in (("a", 0), ("b", 0), ("c", 1))]
     assert [(reply.known, reply.died) for reply in replies] == [(False, True), (False, False), (False, False)]
 

@@ -17,13 +17,13 @@ def stage(file, calls):
     return Assembler(SIZE, take)
 
 
-def exchange_with(*lives):
-    """The last of the `lives` answers once each of the others has had one piece."""
-    lives = list(lives)
+def exchange_with(*instances):
+    """The last of the `instances` answers once each of the others has had one piece."""
+    instances = list(instances)
 
     def exchange(data):
         answers = queue.SimpleQueue()
-        (lives.pop(0) if lives[1:] else lives[0]).receive(data, answers.put)
+        (instances.pop(0) if instances[1:] else instances[0]).receive(data, answers.put)
         answer = answers.get_nowait()
         assert max(len(data), len(answer)) < SIZE + 64 and answers.empty()
         return answer
@@ -39,7 +39,7 @@ def test_a_call_and_its_reply_arrive_whole_and_once_and_nothing_is_kept(asked, a
     assert calls == [call] and not assembler._unfinished
 
 
-def test_pieces_that_meet_another_life_are_not_joined():
+def test_pieces_that_meet_another_model_instance_are_not_joined():
     for asked, answered in ((3 * SIZE, 0), (0, 3 * SIZE)):
         calls = []
         exchange = exchange_with(stage(bytes(answered), []), stage(b"", calls))
