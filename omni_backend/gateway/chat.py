@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, model_validator
 from starlette.responses import Response
 
 from omni_backend.config.request_defaults import UNLIMITED
@@ -17,7 +17,7 @@ from omni_backend.gateway import wire
 from omni_backend.gateway.audio import VoiceId, voice_name
 from omni_backend.gateway.backend import Backend, Model, Task, Triton
 from omni_backend.gateway.errors import bad
-from omni_backend.gateway.fields import Items, Json, Strict, hints, idle, only_tools_of, refused
+from omni_backend.gateway.fields import ONLY_FUNCTIONS, Items, Json, Strict, hints, idle, refused
 from omni_backend.gateway.generation import Tally, TextGenerationBody, chat_logprobs
 from omni_backend.gateway.images import ImageGenerationBody, data_url
 from omni_backend.gateway.large_bodies import LargeBodyRoute, parse_for
@@ -37,17 +37,12 @@ class AudioOptions(Strict):
 class Templating(BaseModel):
     """What the server knows by the same names."""
 
-    tools: Items[Json] | None = None
+    tools: Annotated[Items[Json] | None, ONLY_FUNCTIONS] = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _functions(cls, tools: Any) -> Any:
-        return only_tools_of(("function",), tools)
 
 
 TEMPLATE_FIELDS = {

@@ -1,10 +1,10 @@
 """What becomes of a field that OpenAI or vLLM has, and that does nothing here."""
 
 from collections.abc import Collection, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from omni_backend.config.structured import MAX_TOOLS
@@ -52,6 +52,11 @@ def only_tools_of(types: Collection[str], tools: Any) -> Any:
     if left_out:
         warn("tools", f"those of the types {shown(sorted(left_out))} are left out, since this server cannot run them")
     return kept
+
+
+# These annotate a request model's field `tools`.
+ONLY_FUNCTIONS = BeforeValidator(partial(only_tools_of, ("function",)))
+ONLY_CLIENT_TOOLS = BeforeValidator(partial(only_tools_of, ("function", "custom", "namespace")))
 
 
 def _refusal(field: str, cause: str) -> PydanticCustomError:

@@ -1,7 +1,6 @@
 """Parses large request bodies on another thread. On the event loop, each would stop every stream for up to a second."""
 
 import asyncio
-import json
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -12,7 +11,8 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from starlette.responses import Response
 
-from omni_backend.gateway.errors import ApiError, from_validation
+from omni_backend.gateway.errors import from_validation
+from omni_backend.gateway.wire import parse_json
 
 T = TypeVar("T")
 
@@ -65,10 +65,7 @@ class _ValidatedRequest(Request):
 
 
 def _validate(model: type[BaseModel], content: bytes) -> BaseModel:
-    try:
-        fields = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    fields = parse_json(content, "body")
     try:
         return model.model_validate(fields)
     except ValidationError as error:

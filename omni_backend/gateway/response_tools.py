@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field
 
 from omni_backend.errors import warn
-from omni_backend.gateway.fields import Items, Json, Strict, hints, only_tools_of
+from omni_backend.gateway.fields import ONLY_CLIENT_TOOLS, Items, Json, Strict, hints, only_tools_of
 from omni_backend.gateway.tools import Tool, Tools
 
-TOOL_TYPES = ("function", "custom", "namespace")
 # A custom tool takes free text. As a function, it has that text as its one argument.
 INPUT = "input"
 INPUT_SCHEMA = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
@@ -39,16 +38,17 @@ class CustomTool(Strict):
         return Tool(name=self.name, description=description.strip(), parameters=INPUT_SCHEMA)
 
 
+NamespaceMember = Annotated[Tool | CustomTool, Field(discriminator="type")]
+
+
 class Namespace(Strict):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: Items[Annotated[Tool | CustomTool, Field(discriminator="type")]]
+    tools: Annotated[Items[NamespaceMember], ONLY_CLIENT_TOOLS]
 
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _usable(cls, tools: Any) -> Any:
-        return only_tools_of(TOOL_TYPES, tools)
+
+AnyTool = Annotated[Tool | CustomTool | Namespace, Field(discriminator="type")]
 
 
 class OfferedTool(NamedTuple):
@@ -88,14 +88,9 @@ def input_of(arguments: str) -> str:
 
 
 class ResponseTools(BaseModel):
-    tools: Items[Annotated[Tool | CustomTool | Namespace, Field(discriminator="type")]] = []
+    tools: Annotated[Items[AnyTool], ONLY_CLIENT_TOOLS] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _usable(cls, tools: Any) -> Any:
-        return only_tools_of(TOOL_TYPES, tools)
 
     @cached_property
     def offered(self) -> dict[str, OfferedTool]:

@@ -74,6 +74,14 @@ def check_count(document: bytes) -> None:
     raise ApiError(413, f"the JSON has more than the limit of {MAX_VALUES} values")
 
 
+def parse_json(document: str | bytes, name: str) -> Any:
+    """Parses JSON from a client, or raises a 400. `name` is what the error calls the document, such as "body"."""
+    try:
+        return json.loads(document)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"the {name} is not valid JSON: {error}") from None
+
+
 def inline_file(field: str, text: str) -> bytes:
     """Base64, bare or in a data URL."""
     if text[:5].lower() == "data:":

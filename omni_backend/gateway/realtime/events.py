@@ -2,16 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, TypeAdapter, field_validator, model_validator
+from pydantic import Field, TypeAdapter, model_validator
 
 from omni_backend.gateway import wire
 from omni_backend.gateway.audio import VoiceId
-from omni_backend.gateway.fields import Items, Json, Strict, hints, idle, only_tools_of, refused
+from omni_backend.gateway.fields import ONLY_FUNCTIONS, Items, Json, Strict, hints, idle, refused
 from omni_backend.gateway.messages import DETAIL
 from omni_backend.gateway.realtime.items import MAX_ITEMS
 from omni_backend.gateway.realtime.turns import Detection
 from omni_backend.gateway.responses import Reasoning
-from omni_backend.gateway.tools import Tools
+from omni_backend.gateway.tools import Tool, Tools
 from omni_backend.media.audio_encoder import RATE, TELEPHONE_RATE
 
 Id = Annotated[str, Field(min_length=1, max_length=128)]
@@ -116,6 +116,7 @@ class Settings(Strict, Tools):
     type: Literal["realtime"] = "realtime"
     model: str | None = None
     instructions: str = ""
+    tools: Annotated[Items[Tool], ONLY_FUNCTIONS] = []
     output_modalities: Items[Literal["text", "audio"]] = Field(default=["audio"], min_length=1)
     max_output_tokens: int | Literal["inf"] = "inf"
     temperature: float | None = None
@@ -129,11 +130,6 @@ class Settings(Strict, Tools):
         "include": idle("a transcript has no scores"),
         "prompt": refused(f"{wire.NO_STORE}; give instructions"),
     }
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _functions(cls, tools: Any) -> Any:
-        return only_tools_of(("function",), tools)
 
 
 class ResponseSettings(Settings):

@@ -248,10 +248,7 @@ class Session:
 
 def _json_of(message: str | bytes) -> Any:
     wire.check_count(message.encode() if isinstance(message, str) else message)
-    try:
-        return json.loads(message)
-    except (ValueError, RecursionError):
-        raise ApiError(400, "the event is not valid JSON") from None
+    return wire.parse_json(message, "event")
 
 
 @router.websocket("/v1/realtime")
