@@ -1,1 +1,1 @@
-"""OpenAI's routes and the playground, as a client of Triton."""
+"""Serves OpenAI's routes and the playground. The gateway is a separate process, and an ordinary client of Triton."""

@@ -1,4 +1,7 @@
-"""Who may call the gateway: those with its API key, or if it has none, anybody but a page of another site."""
+"""Decides who may call the gateway.
+
+With an API key, a caller must send that key. Without one, anybody may call, except a web page of another site.
+"""
 
 import hmac
 from importlib.resources import files
@@ -18,7 +21,8 @@ def open_paths() -> set[str]:
 
 def check_key(headers: Headers, api_key: str) -> None:
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode()):
+    is_right_key = hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode())
+    if scheme.lower() != "bearer" or not is_right_key:
         raise ApiError(401, "the API key is missing or wrong; send it as Authorization: Bearer KEY")
 
 
@@ -36,7 +40,7 @@ def _is_own_page(origin: str, host: str | None, own_address: str) -> bool:
     if page.netloc != host:
         return False
     # Any site can make its own name resolve to the loopback address (DNS rebinding), and its origin then equals the
-    # host. It cannot do so under HTTPS, where a proxy of the operator's must have shown a certificate for that name.
+    # host. That fails under HTTPS, where the operator's proxy must have shown a certificate for the name.
     if page.scheme == "http" and _is_loopback(own_address):
         return _is_local_name(page.hostname or "")
     return True
@@ -47,7 +51,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def _is_local_name(name: str) -> bool:
-    """Tells whether a name is one that no DNS server resolves."""
+    """Tells whether a host name is resolved without DNS, so that no other site can control it."""
     return name == "localhost" or name.endswith(".localhost") or _is_ip_address(name)
 
 

@@ -1,4 +1,4 @@
-"""/v1/load_lora_adapter and /v1/unload_lora_adapter, as in vLLM."""
+"""Serves /v1/load_lora_adapter and /v1/unload_lora_adapter, as vLLM does."""
 
 import io
 
@@ -8,18 +8,23 @@ from starlette.responses import PlainTextResponse, Response
 
 from omni_backend.gateway.backend import KINDS, Backend, Model, Triton
 from omni_backend.gateway.errors import ApiError, bad
-from omni_backend.gateway.fields import Json, Strict, hints, refused
+from omni_backend.gateway.fields import Json, StrictModel, ignored, refused
 
 router = APIRouter()
 
-_SMALL: dict[str, Json] = {"image": {"num_inference_steps": 1}, "video": {"num_inference_steps": 1, "num_frames": 1}}
+# The cheapest request for each kind of pipeline. Any other kind generates one token.
+_TRIAL_PARAMETERS: dict[str, Json] = {
+    "image": {"num_inference_steps": 1},
+    "video": {"num_inference_steps": 1, "num_frames": 1},
+}
+_TRIAL_PROMPT = "A"
 
 
-class UnloadBody(Strict):
+class UnloadBody(StrictModel):
     lora_name: str
-    model: str | None = None  # if several pipelines have a lora_folder
+    model: str | None = None  # needed only if several pipelines have a lora_folder
 
-    UNUSED = hints("lora_int_id")
+    UNUSED = ignored("lora_int_id")
 
 
 class LoadBody(UnloadBody):
@@ -31,48 +36,60 @@ class LoadBody(UnloadBody):
 
 @router.post("/v1/load_lora_adapter")
 async def load(body: LoadBody, triton: Triton) -> Response:
-    """It answers one small request with the adapter, so that every stage has read it."""
-    model, taken = await _pipeline(triton, body), dict(await triton.models())
-    if body.lora_name in taken and not (body.load_inplace and taken[body.lora_name].adapter):
+    """Loads an adapter by running one small request with it, so that every stage has read it."""
+    model = await _choose_pipeline(triton, body)
+    existing = dict(await triton.models()).get(body.lora_name)
+    if existing is not None and not (body.load_inplace and existing.adapter):
         raise bad("lora_name", "is in use; for an adapter, set load_inplace to replace it")
-    small = {"lora": body.lora_name, "load_lora": body.lora_path, **_SMALL.get(model.kind, {"max_tokens": 1})}
+    parameters: Json = {"lora": body.lora_name, "load_lora": body.lora_path}
+    parameters |= _TRIAL_PARAMETERS.get(model.kind, {"max_tokens": 1})
     try:
-        await _change(triton, model, **small)
+        await _change_adapters(triton, model, **parameters)
     except ApiError as error:
         if error.body["param"] != "image":
             raise
-        Image.new("RGB", (256, 256)).save(file := io.BytesIO(), "png")  # this model cannot start without one
-        await _change(triton, model, images=[file.getvalue()], **small)
+        # This model needs an input image.
+        await _change_adapters(triton, model, images=[_blank_png()], **parameters)
     return PlainTextResponse(f"The adapter {body.lora_name} is loaded.\n")
 
 
 @router.post("/v1/unload_lora_adapter")
 async def unload(body: UnloadBody, triton: Triton) -> Response:
-    await _change(triton, await _pipeline(triton, body), lora=body.lora_name, unload_lora=True)
+    model = await _choose_pipeline(triton, body)
+    await _change_adapters(triton, model, lora=body.lora_name, unload_lora=True)
     return PlainTextResponse(f"The adapter {body.lora_name} is unloaded.\n")
 
 
-async def _pipeline(triton: Backend, body: UnloadBody) -> Model:
+def _blank_png() -> bytes:
+    file = io.BytesIO()
+    Image.new("RGB", (256, 256)).save(file, "png")
+    return file.getvalue()
+
+
+async def _choose_pipeline(triton: Backend, body: UnloadBody) -> Model:
+    """Returns the pipeline that `model` names, else the one that has the adapter, else the first that can load one."""
     triton.forget_models()
     known = await triton.models()
     if body.model is not None:
-        known = [("", await triton.choose(body.model, *KINDS))]
-    able = [
-        model
-        for name, model in sorted(known, key=lambda each: each[0] != body.lora_name)
-        if triton.loads_adapters(model)
-    ]
-    if not able:
-        raise ApiError(404, "adapters are loaded only where the setting lora_folder says from where")
-    return able[0]._replace(adapter=None)
+        candidates = [await triton.choose(body.model, *KINDS)]
+    else:
+        candidates = [model for name, model in known if name == body.lora_name]
+        candidates += [model for name, model in known if name != body.lora_name]
+    for model in candidates:
+        if triton.loads_adapters(model):
+            return model._replace(adapter=None)
+    raise ApiError(404, "adapters are loaded only where the setting lora_folder says from where")
 
 
-async def _change(triton: Backend, model: Model, **parameters: object) -> None:
+async def _change_adapters(triton: Backend, model: Model, **parameters: object) -> None:
+    """Sends a request that loads or unloads an adapter, and renames the field in its error to the route's own."""
     try:
-        await triton.answer(model, "A", "lora_path", **parameters)
+        await triton.answer(model, _TRIAL_PROMPT, "lora_path", **parameters)
     except ApiError as error:
         if error.body["param"] not in ("lora", "load_lora"):
             raise
-        raise bad("lora_path" if "load_lora" in parameters else "lora_name", str(error).partition(": ")[2]) from None
+        field = "lora_path" if "load_lora" in parameters else "lora_name"
+        _, _, cause = str(error).partition(": ")
+        raise bad(field, cause) from None
     finally:
         triton.forget_models()

@@ -9,8 +9,8 @@ from omni_backend.gateway.errors import ApiError
 from omni_backend.gateway.middleware import REQUESTS
 
 MAX_REQUESTS = 1024
-DISCARD_SECONDS = 10.0  # for the body of a refused request to arrive
-# A full gateway is alive, and must not be restarted by whoever probes it.
+DISCARD_SECONDS = 10.0  # the longest wait for the body of a refused request
+# A full gateway is still alive, so a probe must not fail and get it restarted.
 ALWAYS_ADMITTED = ("/health", "/health/live", "/metrics")
 # Starting a request takes time on threads that also carry the streams' tokens, here and in Triton. So while a stream is
 # open and more than BURST requests wait, they start this far apart.
@@ -19,12 +19,14 @@ BURST_INTERVAL_SECONDS = 0.005
 
 
 class Admission:
+    """Limits the number of requests in the gateway, and paces their starts. It is the outermost ASGI middleware."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._requests = 0  # waiting or started
         self._waiting = 0
         self._streams = 0
-        self._turn = asyncio.Lock()
+        self._start_lock = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] in ALWAYS_ADMITTED:
@@ -39,10 +41,10 @@ class Admission:
             self._requests -= 1
 
     async def _wait_for_turn(self) -> None:
-        """Lets the event loop look at its sockets between two starts. It would otherwise run a whole burst first."""
+        """Lets the event loop poll its sockets between two starts. It would otherwise start a whole burst first."""
         self._waiting += 1
         try:
-            async with self._turn:
+            async with self._start_lock:
                 holds_up_streams = self._streams > 0 and self._waiting > BURST
                 await asyncio.sleep(BURST_INTERVAL_SECONDS if holds_up_streams else 0)
         finally:
@@ -66,7 +68,7 @@ class Admission:
 
 
 async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
-    """Sends a 503 after reading the body. Closing a socket with unread data resets it, which loses the answer."""
+    """Sends a 503 after reading the body. Closing a socket with unread data resets it, which loses the response."""
     with suppress(TimeoutError):
         async with asyncio.timeout(DISCARD_SECONDS):
             while (await receive()).get("more_body"):

@@ -1,4 +1,4 @@
-"""The gateway's application, and its server."""
+"""Builds the gateway's FastAPI application, and serves it with uvicorn."""
 
 import gc
 import time
@@ -40,6 +40,7 @@ from omni_backend.gateway.video_store import video_folder
 from omni_backend.host.network import allow_many_connections
 
 DRAIN_SECONDS = 10
+KEEP_ALIVE_SECONDS = 75
 _STARTED = int(time.time())
 _PAGE_POLICY = (
     "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'; base-uri 'none'"
@@ -70,12 +71,15 @@ class GatewayOptions:
     max_body: int
     metrics_url: str | None = None
     api_key: str | None = None
-    aliases: Sequence[tuple[str, str]] = ()  # another name, and the pipeline that it stands for
+    aliases: Sequence[tuple[str, str]] = ()  # pairs of an alias and the pipeline that it stands for
 
 
-def _described(name: str, model: Model) -> dict[str, object]:
-    facts = {"id": name, "object": "model", "created": _STARTED, "owned_by": "omni-backend", "kind": model.kind}
-    return facts | ({"parent": model.pipeline} if model.adapter else {})
+def _model_object(name: str, model: Model) -> dict[str, object]:
+    """Returns OpenAI's model object, with the pipeline's kind and, for an adapter, its parent."""
+    result = {"id": name, "object": "model", "created": _STARTED, "owned_by": "omni-backend", "kind": model.kind}
+    if model.adapter:
+        result["parent"] = model.pipeline
+    return result
 
 
 @router.get("/v1/models")
@@ -83,13 +87,16 @@ async def models(triton: Triton) -> Response:
     known: dict[str, Model] = {}
     for name, model in await triton.models():
         known.setdefault(name, model)
-    return wire.as_json({"object": "list", "data": [_described(*each) for each in known.items()]})
+    data = [_model_object(name, model) for name, model in known.items()]
+    return wire.as_json({"object": "list", "data": data})
 
 
 @router.get("/v1/models/{model:path}")
 async def one_model(model: str, triton: Triton) -> Response:
     found = await triton.choose(model, *KINDS)
-    return wire.as_json(_described(model if model in dict(await triton.models()) else found.pipeline, found))
+    listed_names = dict(await triton.models())
+    name = model if model in listed_names else found.pipeline  # an alias is not listed
+    return wire.as_json(_model_object(name, found))
 
 
 @router.get("/health")
@@ -100,7 +107,7 @@ async def health(triton: Triton) -> Response:
 
 @router.get("/health/live")
 async def live() -> Response:
-    """Asks nothing of Triton, which may be restarting."""
+    """Reports that the gateway is alive, without asking Triton, which may be restarting."""
     return wire.as_json({"status": "live"})
 
 
@@ -124,54 +131,60 @@ for _path in _PAGE_FILES:
     router.add_api_route(_path, _page, include_in_schema=False)
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
+    """Turns any exception from a route into OpenAI's error body."""
     if isinstance(error, RequestValidationError):
         error = from_validation(error.errors())
     if isinstance(error, HTTPException):
         response = ApiError(error.status_code, error.detail).response()
         response.headers.update(error.headers or {})
         return response
-    return (error if isinstance(error, ApiError) else ApiError(500, "the gateway failed; its log has more")).response()
+    if not isinstance(error, ApiError):
+        error = ApiError(500, "the gateway failed; its log has more")
+    return error.response()
 
 
 def make_app(options: GatewayOptions, address: str = "") -> RequestGuard:
-    """Makes the application. Its `address` names the folder in which it keeps video jobs."""
+    """Makes the application. `address` is where it listens, which also names its folder of video jobs."""
 
     @asynccontextmanager
-    async def connected(app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.backend = Backend(options.url, options.metrics_url, options.aliases, options.api_key)
         app.state.videos = VideoJobs(app.state.backend, video_folder(address))
         yield
         await app.state.videos.close()
         await app.state.backend.close()
 
-    # FastAPI's pages for the description load their scripts from elsewhere.
+    # FastAPI's documentation pages are off, because they load their scripts from another site.
     app = FastAPI(
-        title="omni-backend", version=version("omni-backend"), lifespan=connected, docs_url=None, redoc_url=None
+        title="omni-backend", version=version("omni-backend"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
     routers = [router] + [module.router for module in _ROUTE_MODULES]
+    routes = []
     for each in routers:
         app.include_router(each)
-    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _refuse)
-    return RequestGuard(app, options.api_key, options.max_body, [route for each in routers for route in each.routes])
+        routes += each.routes
+    for error_type in (ApiError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(error_type, _error_response)
+    return RequestGuard(app, api_key=options.api_key, max_body=options.max_body, routes=routes)
 
 
 def serve(options: GatewayOptions, host: str, port: int) -> None:
     prometheus_client.disable_created_metrics()
     allow_many_connections()
     app = Admission(make_app(options, address=f"{host}-{port}"))
-    gc.freeze()  # else each full collection would go through the libraries' objects, and stop every stream meanwhile
+    # Each full garbage collection would otherwise walk the libraries' objects, and pause every stream meanwhile.
+    gc.freeze()
     config = uvicorn.Config(
         app,
         host=host,
         port=port,
         http=Connection,
-        log_config=None,  # ours never blocks
+        log_config=None,  # keeps our own log handler, which never blocks
         log_level="warning",
         access_log=False,
         timeout_graceful_shutdown=DRAIN_SECONDS,
-        timeout_keep_alive=75,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         ws_max_size=options.max_body,
         ws_per_message_deflate=False,
     )

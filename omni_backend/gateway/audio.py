@@ -1,4 +1,4 @@
-"""/v1/audio/speech and /v1/audio/voices."""
+"""Serves /v1/audio/speech and /v1/audio/voices."""
 
 import asyncio
 import json
@@ -12,13 +12,13 @@ from starlette.responses import Response
 from omni_backend.errors import warnings_so_far
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Task, Triton
-from omni_backend.gateway.fields import Strict, idle
+from omni_backend.gateway.fields import StrictModel, no_effect
 from omni_backend.media.audio_encoder import MEDIA_TYPES, Encoder, Format
 
 router = APIRouter()
 
 
-class VoiceId(Strict):
+class VoiceId(StrictModel):
     id: str
 
 
@@ -27,7 +27,7 @@ def voice_name(voice: str | VoiceId | None) -> str | None:
 
 
 def with_warnings(response: Response, warnings: list[str]) -> Response:
-    """For an answer whose body has no room for them."""
+    """Puts the warnings in a header, for a response whose body has no field for them."""
     if warnings:
         response.headers["X-Warnings"] = json.dumps(warnings)
     return response
@@ -41,7 +41,7 @@ class SpeechBody(wire.Body):
     response_format: Format = "mp3"
     stream_format: Literal["audio", "sse"] | None = None
 
-    UNUSED = {"instructions": idle("a voice here has one manner")}
+    UNUSED = {"instructions": no_effect("a voice here has one speaking style")}
 
 
 @router.get("/v1/audio/voices")
@@ -56,22 +56,33 @@ async def speech(body: SpeechBody, triton: Triton) -> Response:
     model = await triton.choose(body.model, "speech", tasks=[Task.SPEAK])
     # Many readers refuse a FLAC file whose header lacks its length.
     stream = body.response_format != "flac" or body.stream_format is not None
-    style = {"voice": voice_name(body.voice), "speed": body.speed, "voice_temperature": body.voice_temperature}
-    events = triton.events(model, body.input, "input", verbatim=True, stream=stream, **style, **body.parameters())
+    events = triton.events(
+        model,
+        body.input,
+        "input",
+        verbatim=True,
+        stream=stream,
+        voice=voice_name(body.voice),
+        speed=body.speed,
+        voice_temperature=body.voice_temperature,
+        **body.parameters(),
+    )
 
-    async def parts() -> AsyncGenerator[bytes, None]:
+    async def audio_chunks() -> AsyncGenerator[bytes, None]:
         encoder = Encoder(body.response_format)
         async with aclosing(events):
             async for event in events:
-                if event.audio_files or event.stats is not None:
-                    yield await asyncio.to_thread(encoder.push, event, event.stats is not None)
+                is_last = event.stats is not None
+                if event.audio_files or is_last:
+                    yield await asyncio.to_thread(encoder.push, event, is_last)
 
     async def deltas() -> AsyncGenerator[dict[str, Any] | None, None]:
-        async with aclosing(parts()) as chunks:
-            async for part in chunks:
-                yield {"type": "speech.audio.delta", "audio": wire.encoded(part)} if part else None
+        async with aclosing(audio_chunks()) as chunks:
+            async for chunk in chunks:
+                yield {"type": "speech.audio.delta", "audio": wire.to_base64(chunk)} if chunk else None
         yield {"type": "speech.audio.done"}
 
     if body.stream_format == "sse":
         return await wire.server_sent(deltas())
-    return with_warnings(await wire.streamed(parts(), MEDIA_TYPES[body.response_format]), warnings_so_far())
+    response = await wire.streamed(audio_chunks(), MEDIA_TYPES[body.response_format])
+    return with_warnings(response, warnings_so_far())

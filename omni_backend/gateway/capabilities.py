@@ -1,4 +1,4 @@
-"""/capabilities, which tells the playground what to offer for a model."""
+"""Serves /capabilities, which tells the playground which controls to offer for a model."""
 
 from fastapi import APIRouter
 from starlette.responses import Response
@@ -13,16 +13,17 @@ router = APIRouter()
 @router.get("/capabilities", include_in_schema=False)
 async def capabilities(triton: Triton, model: str) -> Response:
     found = await triton.choose(model, *KINDS)
-    pipeline = found._replace(adapter=None)  # an adapter changes nothing of this
-    facts: Json = {"sizes": [], "previews": False, "voices": []}
-    facts |= await _task_and_inputs(triton, pipeline)
+    pipeline = found._replace(adapter=None)  # an adapter has its pipeline's capabilities
+    offered: Json = {"sizes": [], "previews": False, "voices": []}
+    offered |= await _task_and_inputs(triton, pipeline)
     if pipeline.kind == "speech" and Task.SPEAK in pipeline.tasks:
         answer = await triton.answer(pipeline, "", "model", list_voices=True)
-        facts["voices"] = (answer.stats or {})["voices"]
-    return wire.as_json(facts)
+        offered["voices"] = (answer.stats or {})["voices"]
+    return wire.as_json(offered)
 
 
 async def _task_and_inputs(triton: Backend, model: Model) -> Json:
+    """Returns the playground's task for a model, and the combinations of inputs that the model accepts."""
     if Task.ANSWER not in model.tasks:
         if Task.SPEAK in model.tasks:
             return {"task": "speech", "inputs": [["text_input"]]}

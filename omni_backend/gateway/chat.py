@@ -1,4 +1,4 @@
-"""/v1/chat/completions, for pipelines that write, speak or draw."""
+"""Serves /v1/chat/completions, for text, speech and image pipelines."""
 
 import asyncio
 from collections import defaultdict
@@ -17,8 +17,8 @@ from omni_backend.gateway import wire
 from omni_backend.gateway.audio import VoiceId, voice_name
 from omni_backend.gateway.backend import Backend, Model, Task, Triton
 from omni_backend.gateway.errors import bad
-from omni_backend.gateway.fields import ONLY_FUNCTIONS, Items, Json, Strict, hints, idle, refused
-from omni_backend.gateway.generation import Tally, TextGenerationBody, chat_logprobs
+from omni_backend.gateway.fields import ONLY_FUNCTIONS, FailFastList, Json, StrictModel, ignored, no_effect, refused
+from omni_backend.gateway.generation import TextGenerationBody, UsageTracker, chat_logprobs
 from omni_backend.gateway.images import ImageGenerationBody, data_url
 from omni_backend.gateway.large_bodies import LargeBodyRoute, parse_for
 from omni_backend.gateway.messages import ChatMessage, File, chat_of, content_of, text_of
@@ -29,15 +29,15 @@ from omni_client import Result
 router = APIRouter(route_class=LargeBodyRoute)
 
 
-class AudioOptions(Strict):
+class AudioOptions(StrictModel):
     voice: str | VoiceId | None = None
     format: Format | Literal["pcm16"] = "wav"
 
 
 class Templating(BaseModel):
-    """What the server knows by the same names."""
+    """Holds the chat template's parameters. Triton's models know them by the same names."""
 
-    tools: Annotated[Items[Json] | None, ONLY_FUNCTIONS] = None
+    tools: Annotated[FailFastList[Json] | None, ONLY_FUNCTIONS] = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
@@ -53,22 +53,23 @@ TEMPLATE_FIELDS = {
 }
 
 
-def with_effort(variables: Json | None, effort: str | None) -> Json | None:
-    """The template's variables. As in vLLM, an effort of none turns a model's thinking off."""
-    own: Json = {}
+def with_reasoning_effort(variables: Json | None, effort: str | None) -> Json | None:
+    """Adds a reasoning effort to the chat template's variables. As in vLLM, "none" turns a model's thinking off."""
+    merged: Json = {}
     if effort == "none":
-        own["enable_thinking"] = False
+        merged["enable_thinking"] = False
     elif effort is not None:
-        own["reasoning_effort"] = effort
-    return own | (variables or {}) or None
+        merged["reasoning_effort"] = effort
+    merged.update(variables or {})
+    return merged or None
 
 
 class ChatBody(TextGenerationBody, ImageGenerationBody, Templating):
-    messages: Items[ChatMessage] = Field(min_length=1)
+    messages: FailFastList[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
-    modalities: Items[Literal["text", "audio", "image"]] | None = None
+    modalities: FailFastList[Literal["text", "audio", "image"]] | None = None
     audio: AudioOptions | None = None
     speed: float | None = None
     voice_temperature: float | None = None
@@ -77,23 +78,24 @@ class ChatBody(TextGenerationBody, ImageGenerationBody, Templating):
     include_reasoning: bool = True
 
     UNUSED = {
-        **hints("metadata", "prediction"),
+        **ignored("metadata", "prediction"),
         **TEMPLATE_FIELDS,
         **dict.fromkeys(("functions", "function_call"), refused("is OpenAI's former name; use tools and tool_choice")),
-        "store": idle(wire.NO_STORE, False),
-        "verbosity": idle("no model here has such a setting", "medium"),
-        "moderation": idle("this server moderates nothing", "auto"),
+        "store": no_effect(wire.NO_STORE, False),
+        "verbosity": no_effect("no model here has such a setting", "medium"),
+        "moderation": no_effect("this server moderates nothing", "auto"),
         "web_search_options": refused("this server searches nothing"),
         "echo": refused("is not supported in a chat", False),
     }
 
     @model_validator(mode="before")
     @classmethod
-    def _flattened(cls, fields: Any) -> Any:
-        """vLLM-Omni takes an image's parameters inside an `extra_body`."""
-        if isinstance(fields, dict) and isinstance(fields.get("extra_body"), dict):
-            return {name: value for name, value in fields.items() if name != "extra_body"} | fields["extra_body"]
-        return fields
+    def _flatten_extra_body(cls, fields: Any) -> Any:
+        """Moves the fields of `extra_body` to the top level. vLLM-Omni's clients put an image's parameters there."""
+        if not (isinstance(fields, dict) and isinstance(fields.get("extra_body"), dict)):
+            return fields
+        top_level = {name: value for name, value in fields.items() if name != "extra_body"}
+        return top_level | fields["extra_body"]
 
 
 @router.post("/v1/chat/completions")
@@ -101,34 +103,51 @@ async def chat_completions(body: ChatBody, triton: Triton, request: Request) -> 
     model = await _choose_model(body, triton)
     if body.top_logprobs and not body.logprobs:
         raise bad("top_logprobs", "needs logprobs to be true")
-    # The server refuses those that its kind of pipeline does not know.
-    options = body.sampling() | body.image_parameters()
-    options |= {name: getattr(body, name) for name in ("speed", "voice_temperature", "max_audio_tokens")}
-    options |= {"voice": voice_name(body.audio.voice) if body.audio else None}
-    options |= {"logprobs": body.top_logprobs or 0} if body.logprobs else {}
-    options |= {} if body.max_completion_tokens is None else {"max_tokens": body.max_completion_tokens}
-    tally = Tally("chatcmpl", body.model or model.pipeline)
+    options = _generation_options(body)
+    tracker = UsageTracker("chatcmpl", body.model or model.pipeline)
     prompt: Any
     if model.kind == "image":
-        prompt, images = await parse_for(request, _last_turn, body)
+        prompt, images = await parse_for(request, _last_user_message, body)
         options |= {"images": images, "place_images": True}
         if body.modalities != ["text"]:
-            return await _draw(triton, model, prompt, body, options, tally)
+            return await _generate_images(triton, model, prompt, body, options, tracker)
     else:
         chat = await parse_for(request, chat_of, body.messages, model.kind)
         prompt = chat.messages
-        options = ({} if "max_tokens" in options else UNLIMITED) | options | chat.files
-        options |= body.parameters(Templating) | {"separate_reasoning": True}
-        options["chat_template_kwargs"] = with_effort(body.chat_template_kwargs, body.reasoning_effort)
-    options |= {} if model.kind == "text" else {"modalities": body.modalities}
-    choices = _Choices(body, may_speak=model.kind == "speech" and body.modalities != ["text"])
+        if "max_tokens" not in options:
+            options = UNLIMITED | options
+        options |= chat.files
+        options |= body.parameters(Templating)
+        options["separate_reasoning"] = True
+        options["chat_template_kwargs"] = with_reasoning_effort(body.chat_template_kwargs, body.reasoning_effort)
+    if model.kind != "text":
+        options["modalities"] = body.modalities
+
+    choices = _ChoiceBuilder(body, may_have_audio=model.kind == "speech" and body.modalities != ["text"])
     if body.stream:
         events = triton.events(model, prompt, "messages", **options)
-        chunks = tally.chunks("chat.completion.chunk", events, choices.deltas, body.stream_options)
+        chunks = tracker.chunks("chat.completion.chunk", events, choices.deltas, body.stream_options)
         return await wire.server_sent(chunks, done=True)
-    tally.count(result := await triton.answer(model, prompt, "messages", **options))
-    scores = {"prompt_logprobs": result.prompt_logprobs} if result.prompt_logprobs else {}
-    return wire.as_json(tally.body("chat.completion", await choices.whole(result), usage=True) | scores)
+    result = await triton.answer(model, prompt, "messages", **options)
+    tracker.count(result)
+    completion = tracker.body("chat.completion", await choices.complete(result), usage=True)
+    if result.prompt_logprobs:
+        completion["prompt_logprobs"] = result.prompt_logprobs
+    return wire.as_json(completion)
+
+
+def _generation_options(body: ChatBody) -> Json:
+    """Returns the parameters for every kind of pipeline. Triton's model refuses those that its kind does not have."""
+    options = body.sampling() | body.image_parameters()
+    options["speed"] = body.speed
+    options["voice_temperature"] = body.voice_temperature
+    options["max_audio_tokens"] = body.max_audio_tokens
+    options["voice"] = voice_name(body.audio.voice) if body.audio else None
+    if body.logprobs:
+        options["logprobs"] = body.top_logprobs or 0
+    if body.max_completion_tokens is not None:
+        options["max_tokens"] = body.max_completion_tokens
+    return options
 
 
 async def _choose_model(body: ChatBody, triton: Backend) -> Model:
@@ -142,117 +161,146 @@ async def _choose_model(body: ChatBody, triton: Backend) -> Model:
     return await triton.choose(body.model, "text", "speech", "image", tasks=[Task.ANSWER])
 
 
-class _Choices:
-    def __init__(self, body: ChatBody, may_speak: bool) -> None:
-        self._body = body
-        self._may_speak = may_speak
-        self._spoken: dict[int, SpokenAnswer] = defaultdict(SpokenAnswer)
-        kind = "pcm" if body.stream else "wav"
-        if body.audio:
-            kind = body.audio.format.removesuffix("16")
-        self._encoders: dict[int, Encoder] = defaultdict(lambda: Encoder(kind))
-        self._speaks = bool(body.audio) or "audio" in (body.modalities or ())
-        self._begun: set[int] = set()
+class _ChoiceBuilder:
+    """Turns one request's results into OpenAI's `choices`, and encodes their audio."""
 
-    async def whole(self, result: Result) -> list[Json]:
+    def __init__(self, body: ChatBody, may_have_audio: bool) -> None:
+        self._body = body
+        self._may_have_audio = may_have_audio
+        self._spoken: dict[int, SpokenAnswer] = defaultdict(SpokenAnswer)
+        audio_format = "pcm" if body.stream else "wav"
+        if body.audio:
+            audio_format = body.audio.format.removesuffix("16")
+        self._encoders: dict[int, Encoder] = defaultdict(lambda: Encoder(audio_format))
+        self._asked_for_audio = bool(body.audio) or "audio" in (body.modalities or ())
+        self._started: set[int] = set()  # the choices whose role has been sent
+
+    async def complete(self, result: Result) -> list[Json]:
+        """Returns the choices of a response that is not streamed."""
         choices = []
         for index, text in enumerate(result.texts):
-            message: Json = {"role": "assistant", "content": text, **self._parts(result, index)}
+            message: Json = {"role": "assistant", "content": text, **self._reasoning_and_calls(result, index)}
             for call in message.get("tool_calls", ()):
-                del call["index"]
+                del call["index"]  # only a streamed call has one
                 message["content"] = text or None
-            if audio := await self._audio(result, index, text):
+            audio = await self._audio(result, index, text)
+            if audio:
                 message["audio"] = audio | {"transcript": text}
             choices.append(self._choice(result, index, result.finish_reasons[index], message=message))
         return choices
 
     async def deltas(self, event: Result) -> list[Json]:
-        """The reasons to finish come last, after the audio."""
+        """Returns the choices for one streamed event. Finish reasons wait for the last event, after all the audio."""
         choices = []
         for index in range(self._body.n or 1):
-            delta: Json = {} if index in self._begun else {"role": "assistant", "content": ""}
-            self._begun.add(index)
-            delta |= (parts := self._parts(event, index))
-            if event.texts and event.num_output_tokens[index] and (event.texts[index] or not parts):
+            delta: Json = {} if index in self._started else {"role": "assistant", "content": ""}
+            self._started.add(index)
+            other_parts = self._reasoning_and_calls(event, index)
+            delta |= other_parts
+            has_new_tokens = event.texts and event.num_output_tokens[index]
+            if has_new_tokens and (event.texts[index] or not other_parts):
                 delta["content"] = event.texts[index]
-            if audio := await self._audio(event, index, delta.get("content", "")):
+            audio = await self._audio(event, index, delta.get("content", ""))
+            if audio:
                 delta["audio"] = audio
             reason = event.finish_reasons[index] if event.stats is not None else None
             if delta or reason or event.transcript is not None:
                 choices.append(self._choice(event, index, reason, delta=delta))
         return choices
 
-    def _parts(self, event: Result, index: int) -> Json:
-        thought = event.reasonings[index] if event.reasonings and self._body.include_reasoning else ""
-        parts = {"reasoning_content": thought, "tool_calls": event.tool_calls and event.tool_calls[index]}
-        return {name: part for name, part in parts.items() if part}
+    def _reasoning_and_calls(self, event: Result, index: int) -> Json:
+        parts: Json = {}
+        if self._body.include_reasoning and event.reasonings and event.reasonings[index]:
+            parts["reasoning_content"] = event.reasonings[index]
+        if event.tool_calls and event.tool_calls[index]:
+            parts["tool_calls"] = event.tool_calls[index]
+        return parts
 
     async def _audio(self, event: Result, index: int, text: str) -> Json:
-        """Returns what is new of a choice's audio. `text` is what is new of its transcript."""
-        if not self._may_speak:
+        """Returns a choice's `audio` field for this event. `text` is the new part of its transcript."""
+        if not self._may_have_audio:
             return {}
         spoken = self._spoken[index]
         spoken.add(text)
-        last = event.stats is not None
-        has_audio = bool(event.audio_files) or (last and index in self._encoders)
-        has_transcript = self._body.stream and self._speaks and bool(text)
+        is_last = event.stats is not None
+        has_audio = bool(event.audio_files) or (is_last and index in self._encoders)
+        has_transcript = self._body.stream and self._asked_for_audio and bool(text)
         if not (has_audio or has_transcript):
             return {}
         audio: Json = {"id": spoken.id}
         if has_transcript:
             audio["transcript"] = text
         if has_audio:
-            own = replace(event, audio_files=event.audio_files[index : index + 1])
-            audio["data"] = wire.encoded(await asyncio.to_thread(self._encoders[index].push, own, last))
-        if has_audio and last:
-            audio["expires_at"] = spoken.expires_at
+            choice_event = replace(event, audio_files=event.audio_files[index : index + 1])
+            data = await asyncio.to_thread(self._encoders[index].push, choice_event, is_last)
+            audio["data"] = wire.to_base64(data)
+            if is_last:
+                audio["expires_at"] = spoken.expires_at
         return audio
 
     def _choice(self, event: Result, index: int, reason: str | None, **content: Json) -> Json:
-        found = chat_logprobs(event, index, self._body.top_logprobs or 0)
-        choice = {"index": index, **content, "logprobs": {"content": found} if found else None, "finish_reason": reason}
+        logprobs = chat_logprobs(event, index, self._body.top_logprobs or 0)
+        choice = {
+            "index": index,
+            **content,
+            "logprobs": {"content": logprobs} if logprobs else None,
+            "finish_reason": reason,
+        }
         if event.transcript is not None:
             choice["input_transcript"] = event.transcript
         return choice
 
 
-def _last_turn(body: ChatBody) -> tuple[str, list[bytes]]:
+def _last_user_message(body: ChatBody) -> tuple[str, list[bytes]]:
+    """Returns the text and the images of the last user message, which is an image model's whole prompt."""
     for name in ("tools", "chat_template_kwargs", "reasoning_effort"):
         if getattr(body, name):
-            warn(name, "has no effect on a model that draws")
+            warn(name, "has no effect on an image model")
     if body.tool_choice not in (None, "auto", "none"):
-        raise bad("tool_choice", "a model that draws calls no tools")
-    contents = [content_of(at, message) for at, message in enumerate(body.messages)]
-    if any(isinstance(each, File) and each.kind == "audio" for content in contents for each in content):
-        raise bad("messages", "this model hears no audio")
-    asked = [content for content, message in zip(contents, body.messages, strict=True) if message.role == "user"]
-    if not asked:
+        raise bad("tool_choice", "an image model calls no tools")
+    contents = [content_of(index, message) for index, message in enumerate(body.messages)]
+    prompt = None
+    for message, content in zip(body.messages, contents, strict=True):
+        if any(isinstance(part, File) and part.kind == "audio" for part in content):
+            raise bad("messages", "this model takes no audio input")
+        if message.role == "user":
+            prompt = content
+    if prompt is None:
         raise bad("messages", "must have one from the user, which is the prompt")
-    return text_of(asked[-1]), [each.content for each in asked[-1] if isinstance(each, File)]
+    return text_of(prompt), [part.content for part in prompt if isinstance(part, File)]
 
 
-async def _draw(triton: Backend, model: Model, prompt: str, body: ChatBody, options: Json, tally: Tally) -> Response:
-    """As vLLM-Omni answers: the content is a list of images."""
+async def _generate_images(
+    triton: Backend, model: Model, prompt: str, body: ChatBody, options: Json, tracker: UsageTracker
+) -> Response:
+    """Responds as vLLM-Omni does, with a message whose content is a list of images."""
     if body.logprobs:
         raise bad("logprobs", "an image has none")
     if (body.think or body.recaption) and (body.n or 1) > 1:
-        raise bad("n", "an answer has room for one thought; use /v1/images/generations")
+        raise bad("n", "a chat response holds the reasoning for only one image; use /v1/images/generations")
 
     def choice(result: Result) -> Json:
         urls = [data_url(file, body.output_format) for file in result.image_files]
-        message: Json = {"role": "assistant"} | ({"reasoning_content": result.text} if result.texts else {})
-        message |= {"content": [{"type": "image_url", "image_url": {"url": url}} for url in urls]} if urls else {}
-        reason = "stop" if urls else None
-        return {"index": 0, "delta" if body.stream else "message": message, "logprobs": None, "finish_reason": reason}
+        message: Json = {"role": "assistant"}
+        if result.texts:
+            message["reasoning_content"] = result.text
+        if urls:
+            message["content"] = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        key = "delta" if body.stream else "message"
+        return {"index": 0, key: message, "logprobs": None, "finish_reason": "stop" if urls else None}
 
     async def chunks() -> AsyncGenerator[Json | None, None]:
         async with aclosing(triton.events(model, prompt, "messages", **options)) as events:
             async for event in events:
-                tally.count(event)
-                usage = bool(event.image_files) and body.stream_options.include_usage
-                yield None if event.progress else tally.body("chat.completion.chunk", [choice(event)], usage)
+                tracker.count(event)
+                if event.progress:
+                    yield None
+                else:
+                    usage = bool(event.image_files) and body.stream_options.include_usage
+                    yield tracker.body("chat.completion.chunk", [choice(event)], usage)
 
     if body.stream:
         return await wire.server_sent(chunks(), done=True)
-    tally.count(result := await triton.answer(model, prompt, "messages", **options))
-    return wire.as_json(tally.body("chat.completion", [choice(result)], usage=True))
+    result = await triton.answer(model, prompt, "messages", **options)
+    tracker.count(result)
+    return wire.as_json(tracker.body("chat.completion", [choice(result)], usage=True))

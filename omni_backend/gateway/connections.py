@@ -1,4 +1,4 @@
-"""Accepts connections a few at a time, and closes those that bring no request, which uvicorn would keep for ever."""
+"""Accepts connections a few at a time, and closes those that send no request, which uvicorn would keep for ever."""
 
 import asyncio
 import socket
@@ -7,16 +7,16 @@ from typing import ClassVar
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-# At this many, the connection that has been silent the longest is closed for each new one. It is far above the limit on
-# requests, because in a burst most connections are silent only in that their requests have not been read yet.
+# At this many connections, each new one closes the one that has been idle the longest. The number is far above the
+# limit on requests, because in a burst most connections look idle only since their requests have not been read yet.
 MAX_CONNECTIONS = 16_384
-HEAD_SECONDS = 20.0  # for a request's line and headers
-ACCEPTS_AT_ONCE = 32  # in one turn of the event loop, during which no stream moves
-LISTEN_BACKLOG = 4096  # connections that the kernel keeps until they are accepted
+HEAD_SECONDS = 20.0  # the longest wait for a request's first line and headers
+ACCEPTS_AT_ONCE = 32  # per iteration of the event loop, during which no stream makes progress
+LISTEN_BACKLOG = 4096  # the connections that the kernel queues until they are accepted
 
 
 class Server(uvicorn.Server):
-    """asyncio takes one number for both the kernel's backlog and its accepts in a turn. This sets them apart."""
+    """Sets the kernel's backlog apart from the accepts per iteration. asyncio uses one number for both."""
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.config.backlog = ACCEPTS_AT_ONCE
@@ -28,38 +28,43 @@ class Server(uvicorn.Server):
 
 
 class Connection(H11Protocol):
-    _silent: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}  # the oldest first
+    """Speaks HTTP/1.1 on one connection, and closes it if no request arrives in time."""
+
+    _idle: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}  # each one's timer, the oldest first
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        while self._silent and len(self.connections) >= MAX_CONNECTIONS:
-            next(iter(self._silent)).hang_up()
-        self._wait(HEAD_SECONDS)
+        while self._idle and len(self.connections) >= MAX_CONNECTIONS:
+            oldest = next(iter(self._idle))
+            oldest.close_idle()
+        self._start_timer(HEAD_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_waiting()
+        self._stop_timer()
         super().connection_lost(exc)
 
     def handle_events(self) -> None:
-        before = self.cycle
+        previous_cycle = self.cycle
         super().handle_events()
-        if self.cycle is not before or self not in self.connections:  # a WebSocket goes to another protocol
-            self._stop_waiting()
+        got_request = self.cycle is not previous_cycle
+        became_websocket = self not in self.connections  # uvicorn hands a WebSocket to another protocol
+        if got_request or became_websocket:
+            self._stop_timer()
 
     def on_response_complete(self) -> None:
         if not self.transport.is_closing():
-            self._wait(self.timeout_keep_alive + HEAD_SECONDS)
+            self._start_timer(self.timeout_keep_alive + HEAD_SECONDS)
         super().on_response_complete()
 
-    def hang_up(self) -> None:
-        self._stop_waiting()
+    def close_idle(self) -> None:
+        self._stop_timer()
         self.connections.discard(self)
         self.transport.close()
 
-    def _wait(self, seconds: float) -> None:
-        self._stop_waiting()
-        self._silent[self] = self.loop.call_later(seconds, self.hang_up)
+    def _start_timer(self, seconds: float) -> None:
+        self._stop_timer()
+        self._idle[self] = self.loop.call_later(seconds, self.close_idle)
 
-    def _stop_waiting(self) -> None:
-        if timer := self._silent.pop(self, None):
+    def _stop_timer(self) -> None:
+        if timer := self._idle.pop(self, None):
             timer.cancel()

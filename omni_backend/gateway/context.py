@@ -1,5 +1,6 @@
-"""What belongs to the request under way."""
+"""Holds the context of the HTTP request that is being handled."""
 
 from contextvars import ContextVar
 
-CALL: ContextVar[dict[str, str]] = ContextVar("call")  # what Triton is told of it
+# The request's id and its `traceparent`, which go to Triton with every call that the request makes.
+CALL: ContextVar[dict[str, str]] = ContextVar("call")

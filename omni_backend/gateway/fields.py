@@ -1,4 +1,7 @@
-"""What becomes of a field that OpenAI or vLLM has, and that does nothing here."""
+"""Decides how to treat a request field that OpenAI or vLLM has, but that this server does not implement.
+
+Each request model lists such fields in `UNUSED`. A field is ignored, accepted with a warning, or refused.
+"""
 
 from collections.abc import Collection, Mapping
 from functools import cache, partial
@@ -12,29 +15,35 @@ from omni_backend.errors import shown, warn
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Items = Annotated[list[T], Field(fail_fast=True)]  # a complaint about each item would take long
+# Validation stops at the first bad item, since an error for each item of a long list would take long.
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
 
 
-class Unused(NamedTuple):
-    cause: str = ""  # none for a hint or a label, which could not change the result
-    neutral: tuple[object, ...] = ()  # the values that ask for nothing, beside an empty list, object or string
-    refused: bool = False  # else it is accepted, with a warning
+class FieldPolicy(NamedTuple):
+    """Says what happens when a request sets a field that is not implemented."""
+
+    cause: str = ""  # the text of the warning or the error; without one, the field is ignored
+    neutral: tuple[object, ...] = ()  # values that ask for nothing, like an empty list, object or string
+    refused: bool = False  # if False, the field is accepted with a warning
 
 
-def hints(*names: str) -> dict[str, Unused]:
-    return dict.fromkeys(names, Unused())
+def ignored(*names: str) -> dict[str, FieldPolicy]:
+    """Returns the policies for hints and labels, which cannot change a result and so get no warning."""
+    return dict.fromkeys(names, FieldPolicy())
 
 
-def idle(cause: str, *neutral: object) -> Unused:
-    return Unused(f"has no effect: {cause}", neutral)
+def no_effect(cause: str, *neutral: object) -> FieldPolicy:
+    """Returns the policy for a field that gets a warning, unless it has one of the neutral values."""
+    return FieldPolicy(f"has no effect: {cause}", neutral)
 
 
-def refused(cause: str, *neutral: object) -> Unused:
-    return Unused(cause, neutral, refused=True)
+def refused(cause: str, *neutral: object) -> FieldPolicy:
+    """Returns the policy for a field that fails the request, unless it has one of the neutral values."""
+    return FieldPolicy(cause, neutral, refused=True)
 
 
 def only_tools_of(types: Collection[str], tools: Any) -> Any:
-    """Leaves out the tools of other types, such as `web_search`. A tool without a type is a function."""
+    """Keeps the tools of the given types, and drops others, such as `web_search`. The default type is `function`."""
     if not isinstance(tools, list):
         return tools
     if len(tools) > MAX_TOOLS:
@@ -63,35 +72,42 @@ def _refusal(field: str, cause: str) -> PydanticCustomError:
     return PydanticCustomError("refused", "{cause}", {"field": field, "cause": cause})
 
 
-class Strict(BaseModel):
-    """A field that is not known is refused. A null stands for the default."""
+class StrictModel(BaseModel):
+    """Is the base of all request models. It refuses an unknown field, and treats a null as the field's default."""
 
     model_config = ConfigDict(extra="forbid")
-    UNUSED: ClassVar[Mapping[str, Unused]] = {}
+    UNUSED: ClassVar[Mapping[str, FieldPolicy]] = {}
 
     @classmethod
     @cache
-    def unused(cls) -> Mapping[str, Unused]:
-        """Its own and its bases'."""
-        found = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).get("UNUSED", {}).items()}
-        return {name: each for name, each in found.items() if name not in cls.model_fields}
+    def unused(cls) -> Mapping[str, FieldPolicy]:
+        """Merges the `UNUSED` of this class and its bases, without the fields that this class implements."""
+        policies: dict[str, FieldPolicy] = {}
+        for base in reversed(cls.__mro__):
+            policies.update(vars(base).get("UNUSED", {}))
+        return {name: policy for name, policy in policies.items() if name not in cls.model_fields}
 
     @model_validator(mode="before")
     @classmethod
-    def _only_what_counts(cls, fields: Any) -> Any:
+    def _apply_field_policies(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        fields = {name: value for name, value in fields.items() if value is not None}
-        unused = cls.unused()
-        known = cls.model_fields
-        for name in [name for name in fields if name not in known]:
+        policies = cls.unused()
+        implemented = cls.model_fields
+        kept = {}
+        for name, value in fields.items():
+            if value is None:
+                continue
+            if name in implemented:
+                kept[name] = value
+                continue
             # Only the first unknown field is reported. pydantic would make an error for each, which takes long.
-            if name not in unused:
+            if name not in policies:
                 raise _refusal(name, "is not supported")
-            value = fields.pop(name)
-            cause, neutral, refuses = unused[name]
-            if cause and value not in (*neutral, [], {}, ""):
-                if refuses:
-                    raise _refusal(name, cause)
-                warn(name, cause)
-        return fields
+            policy = policies[name]
+            if not policy.cause or value in policy.neutral or value in ([], {}, ""):
+                continue
+            if policy.refused:
+                raise _refusal(name, policy.cause)
+            warn(name, policy.cause)
+        return kept

@@ -1,4 +1,4 @@
-"""What the routes that write text share: their sampling fields, their usage, and their tokens' scores."""
+"""Holds what the text generation routes share: their sampling fields, their usage, and their log probabilities."""
 
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -10,21 +10,23 @@ from pydantic import BaseModel
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Events
 from omni_backend.gateway.context import CALL
-from omni_backend.gateway.fields import Items, Json, Strict, hints, idle, refused
+from omni_backend.gateway.fields import FailFastList, Json, StrictModel, ignored, no_effect, refused
 from omni_client import Result
 
-# Those of all routes that write.
+# Every text generation route has these fields, and none implements them.
 COMMON_FIELDS = {
-    **hints("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "mm_payload", "return_mm_kwargs"),
-    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), refused("the pipeline moves its pages itself")),
-    "spaces_between_special_tokens": idle("text is decoded as the tokenizer has it", True),
+    **ignored("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "mm_payload", "return_mm_kwargs"),
+    **dict.fromkeys(
+        ("kv_transfer_params", "ec_transfer_params"), refused("the pipeline transfers its KV cache itself")
+    ),
+    "spaces_between_special_tokens": no_effect("text is decoded as the tokenizer has it", True),
     "thinking_token_budget": refused("is not supported; the whole answer has one limit", -1),
 }
-_TOKEN_FACTS = ("return_token_ids", "return_tokens_as_token_ids", "return_token_offsets", "return_prompt_text")
+_TOKEN_DETAIL_FIELDS = ("return_token_ids", "return_tokens_as_token_ids", "return_token_offsets", "return_prompt_text")
 
 
 class Sampling(BaseModel):
-    """What the server knows by the same names, and checks itself."""
+    """Holds the sampling parameters. Triton's models know them by the same names, and check their ranges."""
 
     n: int | None = None
     max_tokens: int | None = None
@@ -33,8 +35,8 @@ class Sampling(BaseModel):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    stop: str | Items[str] | None = None
-    stop_token_ids: Items[int] | None = None
+    stop: str | FailFastList[str] | None = None
+    stop_token_ids: FailFastList[int] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     presence_penalty: float | None = None
@@ -49,14 +51,14 @@ class Sampling(BaseModel):
     structured_outputs: Json | None = None
 
 
-class StreamOptions(Strict):
+class StreamOptions(StrictModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
-    UNUSED = hints("include_obfuscation")
+    UNUSED = ignored("include_obfuscation")
 
 
-_OLD_GUIDES = refused("is vLLM's former name; give it inside structured_outputs")
+_GUIDED_DECODING = refused("is vLLM's former name; give it inside structured_outputs")
 
 
 class TextGenerationBody(wire.Body, Sampling):
@@ -65,10 +67,10 @@ class TextGenerationBody(wire.Body, Sampling):
 
     UNUSED = {
         **COMMON_FIELDS,
-        **hints("length_penalty", "guided_decoding_backend"),  # the first counts only in a beam search
-        **hints("stream_interval", "routed_experts_prompt_start"),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _OLD_GUIDES),
-        **dict.fromkeys(_TOKEN_FACTS, refused("is not supported; use /tokenize", False)),
+        **ignored("length_penalty", "guided_decoding_backend"),  # a length penalty applies only to beam search
+        **ignored("stream_interval", "routed_experts_prompt_start"),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _GUIDED_DECODING),
+        **dict.fromkeys(_TOKEN_DETAIL_FIELDS, refused("is not supported; use /tokenize", False)),
         "use_beam_search": refused("there is no beam search", False),
         "allowed_token_ids": refused("is not supported; use structured_outputs or logit_bias"),
         "bad_words": refused("is not supported; use logit_bias"),
@@ -80,76 +82,106 @@ class TextGenerationBody(wire.Body, Sampling):
     }
 
     def sampling(self) -> Json:
-        """Without what asks for nothing, since a pipeline that draws knows few of these."""
-        return {
-            name: value for name, value in self.parameters(Sampling).items() if value not in ([], {}, {"type": "text"})
-        }
+        """Returns the sampling parameters without those that ask for nothing, which an image pipeline would refuse."""
+        neutral_values: tuple[object, ...] = ([], {}, {"type": "text"})
+        return {name: value for name, value in self.parameters(Sampling).items() if value not in neutral_values}
 
 
-class Tally:
-    """One answer's heading and usage."""
+class UsageTracker:
+    """Counts one response's tokens, and builds its body or its chunks, with their id and `usage`."""
 
     def __init__(self, prefix: str, model: str) -> None:
-        self.id = f"{prefix}-{CALL.get({}).get('request_id', '')}"
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        self.read = self.written = self.cached = 0
-        self._reading = 0  # the prompt that is under way
+        request_id = CALL.get({}).get("request_id", "")
+        self.id = f"{prefix}-{request_id}"
+        self._header = {"id": self.id, "created": int(time.time()), "model": model}
+        self.prompt_tokens = 0
+        self.completion_tokens = 0
+        self.cached_tokens = 0
+        self._current_prompt_tokens = 0  # the length of the prompt whose events are arriving
         self.stats: Json | None = None
 
     def count(self, event: Result) -> None:
-        """The events of one prompt after another."""
-        self.read += (event.num_input_tokens or self._reading) - self._reading
-        self._reading = event.num_input_tokens or self._reading
+        """Adds an event to the usage. With several prompts, all events of one must come before those of the next."""
+        if event.num_input_tokens:
+            self.prompt_tokens += event.num_input_tokens - self._current_prompt_tokens
+            self._current_prompt_tokens = event.num_input_tokens
         self.stats = event.stats
-        self.written += sum(event.num_output_tokens)
-        if event.stats:
+        self.completion_tokens += sum(event.num_output_tokens)
+        if event.stats:  # only a prompt's last event has them
             cached = max(stage["cached_tokens"] for stage in event.stats["stages"].values())
-            self.cached = self.cached + min(cached, self._reading)
-            self._reading = 0
+            self.cached_tokens += min(cached, self._current_prompt_tokens)
+            self._current_prompt_tokens = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
 
     @property
     def usage(self) -> Json:
-        usage: Json = {"prompt_tokens": self.read, "completion_tokens": self.written}
-        usage["total_tokens"] = self.read + self.written
-        return usage | ({"prompt_tokens_details": {"cached_tokens": self.cached}} if self.stats else {})
+        usage: Json = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.total_tokens,
+        }
+        if self.stats:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
+        return usage
 
-    def body(self, kind: str, choices: list[Json], usage: bool) -> Json:
-        body = {**self._head, "object": kind, "choices": choices}
-        return body | ({"usage": self.usage} if usage else {}) | ({"stats": self.stats} if self.stats else {})
+    def body(self, object_type: str, choices: list[Json], usage: bool) -> Json:
+        body = {**self._header, "object": object_type, "choices": choices}
+        if usage:
+            body["usage"] = self.usage
+        if self.stats:
+            body["stats"] = self.stats
+        return body
 
     async def chunks(
-        self, kind: str, events: Events, choices: Callable[[Result], Awaitable[list[Json]]], options: StreamOptions
+        self,
+        object_type: str,
+        events: Events,
+        choices: Callable[[Result], Awaitable[list[Json]]],
+        options: StreamOptions,
     ) -> AsyncGenerator[Json, None]:
+        """Yields a chunk for each choice of each event, and then the usage if the client asked for it."""
         async with aclosing(events):
             async for event in events:
                 self.count(event)
                 for choice in await choices(event):
-                    yield self.body(kind, [choice], options.continuous_usage_stats)
+                    yield self.body(object_type, [choice], usage=options.continuous_usage_stats)
         if options.include_usage:
-            yield self.body(kind, [], usage=True)
+            yield self.body(object_type, [], usage=True)
 
 
-def ranked(entries: Any, top: int) -> Iterator[tuple[Json, list[Json]]]:
-    """Each token, with the `top` likeliest in its place."""
+def with_top_tokens(entries: Any, top: int) -> Iterator[tuple[Json, list[Json]]]:
+    """Yields the sampled token at each position, with the `top` likeliest tokens at that position."""
     for entry in entries or ():
-        tokens = list(entry.values())  # the chosen one is first
-        yield tokens[0], sorted(tokens, key=lambda token: token["rank"])[:top]
+        tokens = list(entry.values())  # the sampled token is first
+        by_rank = sorted(tokens, key=lambda token: token["rank"])
+        yield tokens[0], by_rank[:top]
 
 
-def bytes_of(token: Json) -> bytes:
+def token_bytes(token: Json) -> bytes:
     return bytes(token["bytes"]) if "bytes" in token else token["decoded_token"].encode()
 
 
-def name_of(token: Json) -> str:
-    """As OpenAI names one that is not whole characters."""
-    return (
-        "bytes:" + "".join(f"\\x{byte:02x}" for byte in token["bytes"]) if "bytes" in token else token["decoded_token"]
-    )
+def token_name(token: Json) -> str:
+    """Returns a token's text. As at OpenAI, a token that holds part of a character is shown as escaped bytes."""
+    if "bytes" not in token:
+        return token["decoded_token"]
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token["bytes"])
 
 
 def chat_logprobs(event: Result, index: int, top: int) -> list[Json]:
-    def described(token: Json) -> Json:
-        return {"token": name_of(token), "logprob": token["logprob"], "bytes": list(bytes_of(token))}
+    """Returns the log probabilities of one output's new tokens, in the form of the chat route."""
+    if not event.logprobs:
+        return []
+    content = []
+    for token, likeliest in with_top_tokens(event.logprobs[index], top):
+        entry = _chat_logprob(token)
+        entry["top_logprobs"] = [_chat_logprob(each) for each in likeliest]
+        content.append(entry)
+    return content
 
-    tokens = ranked(event.logprobs and event.logprobs[index], top)
-    return [described(token) | {"top_logprobs": [*map(described, likeliest)]} for token, likeliest in tokens]
+
+def _chat_logprob(token: Json) -> Json:
+    return {"token": token_name(token), "logprob": token["logprob"], "bytes": list(token_bytes(token))}

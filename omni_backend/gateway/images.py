@@ -1,4 +1,4 @@
-"""/v1/images/generations and /v1/images/edits."""
+"""Serves /v1/images/generations and /v1/images/edits."""
 
 import io
 import time
@@ -13,9 +13,9 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from omni_backend.gateway import wire
-from omni_backend.gateway.backend import Backend, Triton
+from omni_backend.gateway.backend import Backend, Events, Triton
 from omni_backend.gateway.errors import bad
-from omni_backend.gateway.fields import Json, idle, refused
+from omni_backend.gateway.fields import Json, no_effect, refused
 
 router = APIRouter()
 
@@ -23,7 +23,7 @@ SIZE = r"^(auto|[0-9]{1,5}[xX][0-9]{1,5})$"
 
 
 class ImageOptions(BaseModel):
-    """What the server knows by the same names."""
+    """Holds the diffusion parameters. Triton's models know them by the same names."""
 
     n: int | None = None
     height: int | None = None
@@ -44,12 +44,14 @@ class ImageOptions(BaseModel):
     output_format: Literal["png", "jpeg", "webp"] | None = None
 
 
-def sides_of(size: str | None, parameters: Json) -> Json:
+def parse_size(size: str | None, parameters: Json) -> Json:
+    """Returns the `width` and `height` of a size such as 1024x768, or nothing if the model is to choose them."""
     if size is None or size == "auto":
         return {}
     if parameters.get("height") or parameters.get("width"):
         raise bad("size", "give it, or height and width, but not both")
-    return dict(zip(("width", "height"), map(int, size.lower().split("x")), strict=True))
+    width, height = size.lower().split("x")
+    return {"width": int(width), "height": int(height)}
 
 
 class ImageGenerationBody(wire.Body, ImageOptions):
@@ -57,10 +59,12 @@ class ImageGenerationBody(wire.Body, ImageOptions):
 
     def image_parameters(self) -> dict[str, Any]:
         parameters = self.parameters(ImageOptions)
-        return parameters | sides_of(self.size, parameters)
+        return parameters | parse_size(self.size, parameters)
 
 
 class Thinking(BaseModel):
+    """Holds the sampling parameters of the text that some models generate before the image."""
+
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -74,14 +78,14 @@ class ImageBody(ImageGenerationBody, Thinking):
     partial_images: int | None = None
 
     UNUSED = {
-        "quality": idle("it follows from num_inference_steps", "auto", "standard"),
-        "style": idle("it follows from the prompt", "natural"),
-        "moderation": idle("only a checkpoint's own safety checker runs", "auto", "low"),
-        "output_compression": idle("JPEG and WebP have a quality of 95"),
-        "input_fidelity": idle("it follows from img_guidance_scale"),
-        "background": refused("no model here draws transparency", "auto", "opaque"),
-        "complexity": idle("a model that can plan does so with think"),
-        "store": idle(wire.NO_STORE, False, "false"),
+        "quality": no_effect("it follows from num_inference_steps", "auto", "standard"),
+        "style": no_effect("it follows from the prompt", "natural"),
+        "moderation": no_effect("only a checkpoint's own safety checker runs", "auto", "low"),
+        "output_compression": no_effect("JPEG and WebP have a quality of 95"),
+        "input_fidelity": no_effect("it follows from img_guidance_scale"),
+        "background": refused("no model here generates transparency", "auto", "opaque"),
+        "complexity": no_effect("a model that can plan does so with think"),
+        "store": no_effect(wire.NO_STORE, False, "false"),
         "images": refused("send each as a file named image, in multipart/form-data"),
         "mask": refused("send it as a file to /v1/images/edits, with the image"),
         "markup": refused("mark the part that is to change with a mask"),
@@ -94,12 +98,12 @@ def data_url(file: bytes, file_format: str | None) -> str:
     return f"data:image/{file_format or 'png'};base64,{wire.encoded(file)}"
 
 
-def _usage(stats: Json | None, images: int) -> Json:
-    """Returns OpenAI's `usage` for so many images of one prompt. A user's own model family may count no tokens."""
+def _usage(stats: Json | None, num_images: int) -> Json:
+    """Returns OpenAI's `usage` for the images of one prompt. A user's own model family may count no tokens."""
     tokens = (stats or {}).get("tokens", {})
     text_tokens = tokens.get("input_text", 0)
     image_tokens = tokens.get("input_images", 0)
-    output_tokens = tokens.get("output", 0) * images
+    output_tokens = tokens.get("output", 0) * num_images
     return {
         "input_tokens": text_tokens + image_tokens,
         "input_tokens_details": {"text_tokens": text_tokens, "image_tokens": image_tokens},
@@ -110,57 +114,82 @@ def _usage(stats: Json | None, images: int) -> Json:
 
 @router.post("/v1/images/generations")
 async def generations(body: ImageBody, triton: Triton) -> Response:
-    return await _draw(triton, body, "image_generation")
+    return await _generate(triton, body, "image_generation")
 
 
 @router.post("/v1/images/edits", openapi_extra=wire.form_schema(ImageBody, "image", optional=["mask"]))
 async def edits(request: Request, triton: Triton) -> Response:
     body, files = await wire.read_form(request, ImageBody, "image", optional=["mask"])
-    return await _draw(triton, body, "image_edit", images=files["image"], mask=next(iter(files["mask"]), None))
+    mask = files["mask"][0] if files["mask"] else None
+    return await _generate(triton, body, "image_edit", images=files["image"], mask=mask)
 
 
-async def _draw(triton: Backend, body: ImageBody, event_name: str, **files: object) -> Response:
+async def _generate(triton: Backend, body: ImageBody, event_name: str, **files: object) -> Response:
+    """Serves either route. `event_name` is the prefix of the streamed events' types."""
     model = await triton.choose(body.model, "image")
-    options = {**files, "place_images": True, "num_previews": body.partial_images, **body.image_parameters()}
+    options = {**files, "place_images": True, "num_previews": body.partial_images}
+    options |= body.image_parameters()
     options |= body.parameters(Thinking)
+    if body.stream:
+        results = triton.events(model, body.prompt, "prompt", **options)
+        return await wire.server_sent(_stream_events(results, body, event_name))
 
-    def facts(file: bytes) -> dict[str, Any]:
-        with Image.open(io.BytesIO(file)) as image:
-            return {"size": f"{image.width}x{image.height}", "output_format": body.output_format or "png"}
+    result = await triton.answer(model, body.prompt, "prompt", **options)
+    data = []
+    for file in result.image_files:
+        if body.response_format == "url":
+            data.append({"url": data_url(file, body.output_format)})
+        else:
+            data.append({"b64_json": wire.to_base64(file)})
+    for image, reasoning in zip(data, result.texts, strict=False):
+        image["revised_prompt"] = reasoning
+    return wire.as_json(
+        {
+            "created": int(time.time()),
+            "data": data,
+            **_size_and_format(result.image_files[0], body),
+            "usage": _usage(result.stats, num_images=len(data)),
+            "stats": result.stats,
+        }
+    )
 
-    def event(kind: str, file: bytes, **more: Any) -> dict[str, Any]:
-        fixed = {
+
+async def _stream_events(results: Events, body: ImageBody, event_name: str) -> AsyncGenerator[Json | None, None]:
+    """Yields the events for previews, reasoning and finished images, and None for progress that shows nothing."""
+
+    def image_event(kind: str, file: bytes, **fields: Any) -> Json:
+        return {
             "type": f"{event_name}.{kind}",
             "created_at": int(time.time()),
             "background": "opaque",
             "quality": "auto",
+            "b64_json": wire.to_base64(file),
+            **_size_and_format(file, body),
+            **fields,
         }
-        return {**fixed, "b64_json": wire.encoded(file), **facts(file), **more}
 
-    async def events() -> AsyncGenerator[dict[str, Any] | None, None]:
-        numbers = count()
-        async with aclosing(triton.events(model, body.prompt, "prompt", **options)) as results:
-            async for result in results:
-                if (step := result.progress) and step.preview_file:
-                    place = {"index": step.index, "step": step.step, "steps": step.steps}
-                    yield event("partial_image", step.preview_file, partial_image_index=next(numbers), **place)
-                elif step:
-                    yield None
-                for index, text in enumerate(result.texts):
-                    yield {"type": f"{event_name}.thought", "index": index, "delta": text} if text else None
-                for index, file in enumerate(result.image_files):
-                    yield event("completed", file, index=index, usage=_usage(result.stats, 1), stats=result.stats)
+    preview_indices = count()
+    async with aclosing(results):
+        async for result in results:
+            progress = result.progress
+            if progress and progress.preview_file:
+                yield image_event(
+                    "partial_image",
+                    progress.preview_file,
+                    partial_image_index=next(preview_indices),
+                    index=progress.index,
+                    step=progress.step,
+                    steps=progress.steps,
+                )
+            elif progress:
+                yield None
+            for index, text in enumerate(result.texts):
+                yield {"type": f"{event_name}.thought", "index": index, "delta": text} if text else None
+            for index, file in enumerate(result.image_files):
+                usage = _usage(result.stats, num_images=1)
+                yield image_event("completed", file, index=index, usage=usage, stats=result.stats)
 
-    if body.stream:
-        return await wire.server_sent(events())
-    result = await triton.answer(model, body.prompt, "prompt", **options)
-    data = [
-        {"url": data_url(file, body.output_format)}
-        if body.response_format == "url"
-        else {"b64_json": wire.encoded(file)}
-        for file in result.image_files
-    ]
-    for image, thought in zip(data, result.texts, strict=False):
-        image["revised_prompt"] = thought
-    answer = {"created": int(time.time()), "data": data, **facts(result.image_files[0])}
-    return wire.as_json(answer | {"usage": _usage(result.stats, len(data)), "stats": result.stats})
+
+def _size_and_format(file: bytes, body: ImageBody) -> Json:
+    with Image.open(io.BytesIO(file)) as image:
+        return {"size": f"{image.width}x{image.height}", "output_format": body.output_format or "png"}

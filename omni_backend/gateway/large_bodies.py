@@ -16,24 +16,26 @@ from omni_backend.gateway.wire import parse_json
 
 T = TypeVar("T")
 
-LARGE_BYTES = 64 << 10  # a body below this takes at most a few milliseconds
-# With more threads, the event loop would wait for the interpreter's lock behind each of them.
+LARGE_BYTES = 64 << 10  # parsing a smaller body takes at most a few milliseconds
+# With more threads, the event loop would wait for the GIL behind each of them.
 _parser = ThreadPoolExecutor(1, "omni-parse")
 
 
 async def parse(size: int, function: Callable[..., T], *arguments: Any) -> T:
-    """Calls a function whose work grows with a body of `size` bytes."""
+    """Calls a function whose work grows with a body of `size` bytes, on the parsing thread if the body is large."""
     if size < LARGE_BYTES:
         return function(*arguments)
-    return await asyncio.get_running_loop().run_in_executor(_parser, copy_context().run, function, *arguments)
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_parser, copy_context().run, function, *arguments)
 
 
 async def parse_for(request: Request, function: Callable[..., T], *arguments: Any) -> T:
+    """Does what `parse` does, for the size of the request's body."""
     return await parse(len(await request.body()), function, *arguments)
 
 
 class LargeBodyRoute(APIRoute):
-    """A route whose parameter `body` is validated on the parsing thread if it is large."""
+    """Validates a route's parameter `body` on the parsing thread if the body is large."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()

@@ -1,4 +1,4 @@
-"""A chat's messages: as the chat route takes them, and as the server does."""
+"""Validates the chat route's messages, and converts them to the form that Triton's models take."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,27 +11,27 @@ from omni_backend.config.params import MAX_PROMPT_BYTES
 from omni_backend.config.query import MAX_FILES
 from omni_backend.gateway import wire
 from omni_backend.gateway.errors import bad
-from omni_backend.gateway.fields import Items, Json, Strict, hints, idle, refused
+from omni_backend.gateway.fields import FailFastList, Json, StrictModel, ignored, no_effect, refused
 from omni_backend.gateway.spoken_answers import transcript_of
 
-DETAIL = {"detail": idle("an image is read at the model's own resolution", "auto", "high", "original")}
-CACHE_MARKS = hints("cache_control", "prompt_cache_breakpoint")  # every prefix is cached
+IMAGE_DETAIL_FIELD = {"detail": no_effect("an image is read at the model's own resolution", "auto", "high", "original")}
+CACHE_CONTROL_FIELDS = ignored("cache_control", "prompt_cache_breakpoint")  # every prefix is cached anyway
 
 
-class Url(Strict):
+class Url(StrictModel):
     url: str
 
-    UNUSED = DETAIL
+    UNUSED = IMAGE_DETAIL_FIELD
 
 
-class InputAudio(Strict):
+class InputAudio(StrictModel):
     data: str
 
-    UNUSED = hints("format")  # the file itself says
+    UNUSED = ignored("format")  # the format is detected from the file
 
 
-class _Part(Strict):
-    UNUSED = CACHE_MARKS | hints("uuid")
+class _Part(StrictModel):
+    UNUSED = CACHE_CONTROL_FIELDS | ignored("uuid")
 
 
 class TextPart(_Part):
@@ -62,34 +62,34 @@ class AudioUrlPart(_Part):
 Part = Annotated[TextPart | RefusalPart | ImagePart | AudioPart | AudioUrlPart, Field(discriminator="type")]
 
 
-class Function(Strict):
+class Function(StrictModel):
     name: str
     arguments: str = ""
 
-    UNUSED = hints("parsed_arguments")
+    UNUSED = ignored("parsed_arguments")
 
 
-class ToolCall(Strict):
+class ToolCall(StrictModel):
     id: str = ""
     type: Literal["function"] = "function"
     function: Function
 
-    UNUSED = hints("index", "provider_specific_fields")
+    UNUSED = ignored("index", "provider_specific_fields")
 
 
-class PreviousAudio(Strict):
+class PreviousAudio(StrictModel):
     id: str = ""
     transcript: str | None = None
 
-    UNUSED = hints("data", "expires_at", "format")  # a model reads its earlier answers as text
+    UNUSED = ignored("data", "expires_at", "format")  # a model reads its earlier answers as text
 
 
-class ChatMessage(Strict):
-    """Clients send an answer back as they got it."""
+class ChatMessage(StrictModel):
+    """Holds one message. It accepts every field of a response's message, since clients send those back unchanged."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Part] | None = None
-    tool_calls: Items[ToolCall] = []
+    content: str | FailFastList[Part] | None = None
+    tool_calls: FailFastList[ToolCall] = []
     tool_call_id: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
@@ -97,8 +97,8 @@ class ChatMessage(Strict):
     audio: PreviousAudio | None = None
 
     UNUSED = {
-        **hints("name", "annotations", "parsed", "provider_specific_fields"),
-        **CACHE_MARKS,
+        **ignored("name", "annotations", "parsed", "provider_specific_fields"),
+        **CACHE_CONTROL_FIELDS,
         "function_call": refused("is OpenAI's former name; use tool_calls"),
     }
 
@@ -118,35 +118,36 @@ Content = Sequence[str | File]
 
 @dataclass
 class Chat:
-    """A chat as the server takes it: messages that point to the files.
+    """Builds a chat as Triton's models take it: messages with a placeholder for each file, and the files beside them.
 
-    One that the server would refuse for its size is refused as it grows, before it is encoded and sent.
+    A chat that the model would refuse for its size is refused as it grows, before it is encoded and sent.
     """
 
-    field_name: str  # of the request's field that it comes from
+    field_name: str  # the request's field that holds the chat, for error messages
     messages: list[Json] = field(default_factory=list)
     images: list[bytes] = field(default_factory=list)
     audio: list[bytes] = field(default_factory=list)
     _characters: int = 0
 
-    def add(self, role: str, content: Content, **more: str) -> None:
-        """Adds a message. Neighbouring texts become the lines of one."""
-        self._count(role, *more.values())
+    def add(self, role: str, content: Content, **fields: str) -> None:
+        """Adds a message, with those of the further fields that are not empty. Adjacent texts are joined as lines."""
+        self._count(role, *fields.values())
         parts: list[Json] = []
-        for is_file, neighbours in groupby(content, lambda each: isinstance(each, File)):
+        for is_file, adjacent in groupby(content, lambda part: isinstance(part, File)):
             if is_file:
-                parts += [self._add_file(file) for file in neighbours if isinstance(file, File)]
+                parts += [self._add_file(file) for file in adjacent if isinstance(file, File)]
             else:
-                text = text_of(list(neighbours))
+                text = text_of(list(adjacent))
                 self._count(text)
                 parts.append({"type": "text", "text": text})
         message: Json = {"role": "system" if role == "developer" else role, "content": parts}
         if all(part["type"] == "text" for part in parts):
             message["content"] = parts[0]["text"] if parts else ""
-        self.messages.append(message | {name: value for name, value in more.items() if value})
+        message |= {name: value for name, value in fields.items() if value}
+        self.messages.append(message)
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
-        """Adds a tool call to the answer that it follows, if it follows one."""
+        """Adds a tool call to the last message if that is the assistant's, and otherwise to a new one."""
         self._count(call_id, name, arguments)
         if not self.messages or self.messages[-1]["role"] != "assistant":
             self.add("assistant", ())
@@ -154,7 +155,7 @@ class Chat:
         self.messages[-1].setdefault("tool_calls", []).append(call)
 
     def add_reasoning(self, reasoning: str) -> None:
-        """Gives the last message its reasoning, if that message is an answer."""
+        """Adds reasoning to the last message, if that message is the assistant's."""
         if reasoning and self.messages[-1]["role"] == "assistant":
             self._count(reasoning)
             self.messages[-1]["reasoning_content"] = reasoning
@@ -178,44 +179,51 @@ class Chat:
 
 
 def text_of(content: Content) -> str:
-    return "\n".join(each for each in content if isinstance(each, str))
+    return "\n".join(part for part in content if isinstance(part, str))
 
 
-def content_of(at: int, message: ChatMessage) -> Content:
+def content_of(index: int, message: ChatMessage) -> Content:
+    """Returns a message's texts and decoded files. `index` is the message's index, for error messages."""
+    path = f"messages.{index}"
     if message.content is None and message.role != "assistant":
-        raise bad(f"messages.{at}.content", "is required")
+        raise bad(f"{path}.content", "is required")
     if message.audio and not (message.content or message.refusal):
-        return [_transcript(f"messages.{at}.audio.id", message.audio)]
+        return [_transcript(f"{path}.audio.id", message.audio)]
     if not isinstance(message.content, list):
         return [message.content or message.refusal]
-    return [_read(f"messages.{at}.content.{index}.{part.type}", part) for index, part in enumerate(message.content)]
+    return [_read_part(f"{path}.content.{number}.{part.type}", part) for number, part in enumerate(message.content)]
 
 
-def _transcript(name: str, audio: PreviousAudio) -> str:
+def _transcript(path: str, audio: PreviousAudio) -> str:
     if audio.transcript is not None:
         return audio.transcript
-    return transcript_of(name, audio.id)
+    return transcript_of(path, audio.id)
 
 
-def _read(name: str, part: Part) -> str | File:
-    if isinstance(part, TextPart | RefusalPart):
-        return part.text if isinstance(part, TextPart) else part.refusal
-    if isinstance(part, ImagePart):
-        return File(
-            "image", wire.inline_file(name, part.image_url if isinstance(part.image_url, str) else part.image_url.url)
-        )
-    data = part.input_audio.data if isinstance(part, AudioPart) else part.audio_url.url
-    return File("audio", wire.inline_file(name, data))
+def _read_part(path: str, part: Part) -> str | File:
+    match part:
+        case TextPart():
+            return part.text
+        case RefusalPart():
+            return part.refusal
+        case ImagePart():
+            url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
+            return File("image", wire.inline_file(path, url))
+        case AudioPart():
+            return File("audio", wire.inline_file(path, part.input_audio.data))
+        case AudioUrlPart():
+            return File("audio", wire.inline_file(path, part.audio_url.url))
 
 
 def chat_of(messages: Sequence[ChatMessage], kind: str) -> Chat:
+    """Converts the chat route's messages for a pipeline of the given kind."""
     chat = Chat("messages")
-    for at, message in enumerate(messages):
-        content = content_of(at, message)
-        thought = message.reasoning_content or message.reasoning
-        if kind == "speech":  # whose models take a message's files before its text
-            content = sorted(content, key=lambda each: isinstance(each, str))
-        chat.add(message.role, content, reasoning_content=thought, tool_call_id=message.tool_call_id)
+    for index, message in enumerate(messages):
+        content = content_of(index, message)
+        reasoning = message.reasoning_content or message.reasoning
+        if kind == "speech":  # a speech model takes a message's files before its text
+            content = sorted(content, key=lambda part: isinstance(part, str))
+        chat.add(message.role, content, reasoning_content=reasoning, tool_call_id=message.tool_call_id)
         for call in message.tool_calls:
             chat.add_call(call.id, call.function.name, call.function.arguments)
     if chat.audio and kind == "text":

@@ -1,4 +1,4 @@
-"""What every request passes first: the API key, the limit on its body, and a watch for its client's going away."""
+"""Checks each request's API key and body size, and cancels its work when its client disconnects."""
 
 import asyncio
 import logging
@@ -19,10 +19,11 @@ from omni_backend.gateway.wire import check_count
 
 log = logging.getLogger(__name__)
 
-BODY_SECONDS = 120.0
-STALL_SECONDS = 60.0  # for a client to take the next part of its answer
-MAX_ARRIVING = 512 << 20
-CLIENT_LEFT = 499  # as in nginx
+BODY_SECONDS = 120.0  # the longest wait for a request's body
+STALL_SECONDS = 60.0  # the longest wait for a client to read the next part of its response
+MAX_ARRIVING = 512 << 20  # bytes, summed over all the bodies that are still being read
+CLIENT_LEFT = 499  # nginx's status for a client that disconnected
+SWITCHING_PROTOCOLS = 101
 METRICS = CollectorRegistry()
 REQUESTS = Counter(
     "omni_http_requests", "Requests to the gateway that have ended", ["route", "status"], registry=METRICS
@@ -30,6 +31,8 @@ REQUESTS = Counter(
 
 
 class RequestGuard:
+    """Wraps the application as ASGI middleware. It also gives each request an id, and counts it in the metrics."""
+
     def __init__(self, app: ASGIApp, api_key: str | None, max_body: int, routes: Sequence[Any] = ()) -> None:
         self._app = app
         self._key = api_key
@@ -42,20 +45,19 @@ class RequestGuard:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        given = headers.get("x-request-id", "")
-        parent = headers.get("traceparent", "")
-        call = {"request_id": given if re.fullmatch(r"[\w.:-]{1,128}", given, re.A) else secrets.token_hex(12)}
-        if re.fullmatch(r"[\da-f-]{55}", parent, re.A):
-            call["traceparent"] = parent
+        call = _call_context(headers)
         CALL.set(call)
         status = CLIENT_LEFT
 
         async def send_in_time(message: Message) -> None:
             nonlocal status
-            status = 101 if message["type"] == "websocket.accept" else message.get("status", status)
+            if message["type"] == "websocket.accept":
+                status = SWITCHING_PROTOCOLS
+            elif "status" in message:
+                status = message["status"]
             if message["type"] == "http.response.start":
-                own = [(b"x-request-id", call["request_id"].encode()), (b"x-content-type-options", b"nosniff")]
-                message["headers"] = [*message["headers"], *own]
+                added = [(b"x-request-id", call["request_id"].encode()), (b"x-content-type-options", b"nosniff")]
+                message["headers"] = [*message["headers"], *added]
             async with asyncio.timeout(STALL_SECONDS):
                 await send(message)
 
@@ -69,28 +71,28 @@ class RequestGuard:
     async def _serve(self, scope: Scope, route: Any, headers: Headers, receive: Receive, send: Send) -> None:
         try:
             if route is not None and scope["path"] not in self._open_paths:
-                self._admit(scope, headers)
+                self._check_access(scope, headers)
             if scope["type"] == "websocket":
                 return await self._app(scope, receive, send)
             takes_body = scope["method"] == "POST" and "POST" in getattr(route, "methods", ())
-            body = await self._read(headers, receive) if takes_body else b""
+            body = await self._read_body(headers, receive) if takes_body else b""
             if body and not headers.get("content-type", "").startswith("multipart/"):
                 check_count(body)
-                MutableHeaders(scope=scope)["content-type"] = "application/json"  # curl's default is a form's
+                MutableHeaders(scope=scope)["content-type"] = "application/json"  # curl labels any body as a form
         except ApiError as error:
             return await error.response()(scope, receive, send)
         if body is not None:
-            await self._answer(scope, body, receive, send)
+            await self._run_route(scope, body, receive, send)
 
-    def _admit(self, scope: Scope, headers: Headers) -> None:
+    def _check_access(self, scope: Scope, headers: Headers) -> None:
         if self._key:
             check_key(headers, self._key)
         else:
             own_address, _ = scope.get("server") or ("", None)
             check_origin(headers, own_address)
 
-    async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client has gone."""
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
+        """Returns the whole body, or None if the client has disconnected."""
         too_large = ApiError(413, f"the body is larger than the limit of {self._max_body} bytes")
         if int(headers.get("content-length", 0)) > self._max_body:
             raise too_large
@@ -98,37 +100,52 @@ class RequestGuard:
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while (message := await receive())["type"] == "http.request":
-                    body += (part := message.get("body", b""))
+                    part = message.get("body", b"")
+                    body += part
                     self._arriving += len(part)
                     if len(body) > self._max_body:
                         raise too_large
-                    if message.get("more_body") and self._arriving > max(MAX_ARRIVING, 2 * self._max_body):
-                        raise ApiError(429, "too many uploads are under way; try again later")
                     if not message.get("more_body"):
                         return bytes(body)
+                    if self._arriving > max(MAX_ARRIVING, 2 * self._max_body):
+                        raise ApiError(429, "too many uploads are under way; try again later")
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {BODY_SECONDS:g} s") from None
         finally:
             self._arriving -= len(body)
         return None
 
-    async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _run_route(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Runs the route on the body that has been read, and cancels it if the client disconnects."""
         unread: asyncio.Queue[Message] = asyncio.Queue()
         unread.put_nowait({"type": "http.request", "body": body})
         work = asyncio.ensure_future(self._app(scope, unread.get, send))
-        gone = asyncio.ensure_future(_left(receive))
+        disconnect = asyncio.ensure_future(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
             work.cancel()
-            gone.cancel()
+            disconnect.cancel()
         await asyncio.wait([work])
-        if not work.cancelled() and (error := work.exception()):
-            if not isinstance(error, TimeoutError):
-                raise error
+        error = None if work.cancelled() else work.exception()
+        if isinstance(error, TimeoutError):
             log.warning("request %s: its client has stopped reading", CALL.get()["request_id"])
+        elif error:
+            raise error
 
 
-async def _left(receive: Receive) -> None:
+def _call_context(headers: Headers) -> dict[str, str]:
+    """Takes the request's id and trace context from its headers, if they are well formed. A missing id is made up."""
+    request_id = headers.get("x-request-id", "")
+    if not re.fullmatch(r"[\w.:-]{1,128}", request_id, re.ASCII):
+        request_id = secrets.token_hex(12)
+    call = {"request_id": request_id}
+    traceparent = headers.get("traceparent", "")
+    if re.fullmatch(r"[\da-f-]{55}", traceparent, re.ASCII):
+        call["traceparent"] = traceparent
+    return call
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

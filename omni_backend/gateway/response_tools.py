@@ -1,4 +1,4 @@
-"""The tools of /v1/responses. A model knows only functions, so custom tools and namespaces are turned into those."""
+"""Converts the tools of /v1/responses. A model knows only functions, so custom tools and namespaces become those."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, Field
 
 from omni_backend.errors import warn
-from omni_backend.gateway.fields import ONLY_CLIENT_TOOLS, Items, Json, Strict, hints, only_tools_of
+from omni_backend.gateway.fields import ONLY_CLIENT_TOOLS, FailFastList, Json, StrictModel, ignored, only_tools_of
 from omni_backend.gateway.tools import Tool, Tools
 
 # A custom tool takes free text. As a function, it has that text as its one argument.
@@ -16,19 +16,19 @@ INPUT = "input"
 INPUT_SCHEMA = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
 
 
-class InputFormat(Strict):
+class InputFormat(StrictModel):
     type: Literal["text", "grammar"] = "text"
     syntax: str = ""
     definition: str = ""
 
 
-class CustomTool(Strict):
+class CustomTool(StrictModel):
     type: Literal["custom"]
     name: str
     description: str = ""
     format: InputFormat = InputFormat()
 
-    UNUSED = hints("defer_loading", "allowed_callers", "async")
+    UNUSED = ignored("defer_loading", "allowed_callers", "async")
 
     def as_function(self) -> Tool:
         description = self.description
@@ -41,18 +41,18 @@ class CustomTool(Strict):
 NamespaceMember = Annotated[Tool | CustomTool, Field(discriminator="type")]
 
 
-class Namespace(Strict):
+class Namespace(StrictModel):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: Annotated[Items[NamespaceMember], ONLY_CLIENT_TOOLS]
+    tools: Annotated[FailFastList[NamespaceMember], ONLY_CLIENT_TOOLS]
 
 
 AnyTool = Annotated[Tool | CustomTool | Namespace, Field(discriminator="type")]
 
 
 class OfferedTool(NamedTuple):
-    """A tool as the client has named it."""
+    """Holds a tool as the client defined it, with the namespace that it is in."""
 
     tool: Tool | CustomTool
     namespace: Namespace | None
@@ -72,11 +72,12 @@ def function_name(name: str, namespace: str) -> str:
 
 
 def arguments_of(custom_input: str) -> str:
+    """Returns the function arguments that stand for a custom tool's input."""
     return json.dumps({INPUT: custom_input}, ensure_ascii=False)
 
 
 def input_of(arguments: str) -> str:
-    """Returns a custom tool's input. Arguments that the model wrote in another form are given as they are."""
+    """Returns a custom tool's input. Arguments that the model generated in another form are returned unchanged."""
     try:
         parsed = json.loads(arguments)
     except (ValueError, RecursionError):
@@ -88,24 +89,24 @@ def input_of(arguments: str) -> str:
 
 
 class ResponseTools(BaseModel):
-    tools: Annotated[Items[AnyTool], ONLY_CLIENT_TOOLS] = []
+    tools: Annotated[FailFastList[AnyTool], ONLY_CLIENT_TOOLS] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
 
     @cached_property
     def offered(self) -> dict[str, OfferedTool]:
-        """The tools by the names that the model calls them by."""
-        return {each.function_name: each for each in self._flattened()}
+        """Maps the name by which the model calls each tool to that tool."""
+        return {offered.function_name: offered for offered in self._flat_tools()}
 
     def tool_parameters(self) -> Json:
         functions = Tools(
-            tools=[each.as_function() for each in self._flattened()],
+            tools=[offered.as_function() for offered in self._flat_tools()],
             tool_choice=self._function_choice(),
             parallel_tool_calls=self.parallel_tool_calls,
         )
         return functions.tool_parameters()
 
-    def _flattened(self) -> Iterator[OfferedTool]:
+    def _flat_tools(self) -> Iterator[OfferedTool]:
         for tool in self.tools:
             if not isinstance(tool, Namespace):
                 yield OfferedTool(tool, None)
@@ -122,7 +123,8 @@ class ResponseTools(BaseModel):
                 return _as_named_function(self.tool_choice)
             case {"type": "allowed_tools", "tools": [*tools], "mode": mode}:
                 usable = only_tools_of(("function", "custom"), tools)
-                return {"type": "allowed_tools", "tools": [_as_named_function(tool) for tool in usable], "mode": mode}
+                functions = [_as_named_function(tool) for tool in usable]
+                return {"type": "allowed_tools", "tools": functions, "mode": mode}
         return self.tool_choice
 
 

@@ -1,4 +1,4 @@
-"""The transcripts of recent spoken answers. A client sends such an answer back as only its audio's id."""
+"""Keeps the transcripts of recent spoken answers, because a client sends such an answer back as only its audio's id."""
 
 import secrets
 import sys
@@ -10,8 +10,8 @@ from cachetools import TTLCache
 from omni_backend.gateway.errors import bad
 
 KEEP_SECONDS = 3600  # as at OpenAI
-MAX_BYTES = 64 << 20  # beyond this, the least recently used give way early
-ENTRY_BYTES = 512  # for an id and the cache's own record of it
+MAX_BYTES = 64 << 20  # beyond this, the least recently used transcripts are evicted early
+ENTRY_BYTES = 512  # the overhead of an entry: its id and the cache's own record
 
 
 def _size(transcript: str) -> int:
@@ -19,11 +19,11 @@ def _size(transcript: str) -> int:
 
 
 _transcripts: TTLCache[str, str] = TTLCache(MAX_BYTES, KEEP_SECONDS, getsizeof=_size)
-_lock = threading.Lock()  # a large chat is read on another thread
+_lock = threading.Lock()  # a large chat is parsed on another thread
 
 
 class SpokenAnswer:
-    """One answer's audio, whose transcript is kept as it grows: its listener may interrupt it and send it back."""
+    """Stores one answer's transcript as it grows, since the client may interrupt the answer and send it back."""
 
     def __init__(self) -> None:
         self.id = f"audio_{secrets.token_hex(16)}"  # unguessable, since it gives access to the transcript

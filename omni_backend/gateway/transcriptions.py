@@ -1,4 +1,4 @@
-"""/v1/audio/transcriptions and /v1/audio/translations."""
+"""Serves /v1/audio/transcriptions and /v1/audio/translations."""
 
 import html
 from collections.abc import AsyncGenerator
@@ -11,14 +11,24 @@ from omni_backend.gateway import wire
 from omni_backend.gateway.audio import with_warnings
 from omni_backend.gateway.backend import Backend, Task, Triton
 from omni_backend.gateway.errors import bad
-from omni_backend.gateway.fields import Json, hints, idle, refused
+from omni_backend.gateway.fields import Json, ignored, no_effect, refused
 
 router = APIRouter()
-_SPEAKERS = refused("no model here tells speakers apart")
+_NO_DIARIZATION = refused("no model here tells speakers apart")
 
-_SAMPLING = (
-    *("top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "length_penalty"),
-    *("use_beam_search", "max_completion_tokens", "ignore_eos", "include_stop_str_in_output", "transcript_mode"),
+_SAMPLING_FIELDS = (
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "length_penalty",
+    "use_beam_search",
+    "max_completion_tokens",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "transcript_mode",
 )
 
 
@@ -31,42 +41,51 @@ class TranscriptionBody(wire.Body):
     stream: bool = False
 
     UNUSED = {
-        **hints("chunking_strategy", "stream_include_usage", "stream_continuous_usage_stats"),
-        **dict.fromkeys(("known_speaker_names", "known_speaker_references"), _SPEAKERS),
-        "include": idle("only verbose_json has scores, for its segments"),
-        **dict.fromkeys(("keywords", "hotwords"), idle("put them in the prompt")),
-        **dict.fromkeys(_SAMPLING, idle("Whisper is decoded in its own way, with only a temperature")),
+        **ignored("chunking_strategy", "stream_include_usage", "stream_continuous_usage_stats"),
+        **dict.fromkeys(("known_speaker_names", "known_speaker_references"), _NO_DIARIZATION),
+        "include": no_effect("only verbose_json has scores, for its segments"),
+        **dict.fromkeys(("keywords", "hotwords"), no_effect("put them in the prompt")),
+        **dict.fromkeys(_SAMPLING_FIELDS, no_effect("Whisper is decoded in its own way, with only a temperature")),
         "n": refused("a recording has one transcript", "1"),
-        "languages": idle("give one language, or none"),
+        "languages": no_effect("give one language, or none"),
         "to_language": refused("Whisper translates only into English, at /v1/audio/translations", "en"),
     }
 
 
 @router.post("/v1/audio/transcriptions", openapi_extra=wire.form_schema(TranscriptionBody, "file"))
 async def transcriptions(request: Request, triton: Triton) -> Response:
-    return await _hear(request, triton, "transcribe")
+    return await _transcribe(request, triton, "transcribe")
 
 
 @router.post("/v1/audio/translations", openapi_extra=wire.form_schema(TranscriptionBody, "file"))
 async def translations(request: Request, triton: Triton) -> Response:
-    return await _hear(request, triton, "translate")
+    return await _transcribe(request, triton, "translate")
 
 
-async def _hear(request: Request, triton: Backend, task: str) -> Response:
+async def _transcribe(request: Request, triton: Backend, task: str) -> Response:
     body, files = await wire.read_form(request, TranscriptionBody, "file")
     if len(files["file"]) > 1:
         raise bad("file", "must be one file")
-    kind = body.response_format
+    response_format = body.response_format
     model = await triton.choose(body.model, "speech", tasks=[Task.TRANSCRIBE])
     timestamps = None
-    if kind not in ("json", "text"):
+    if response_format not in ("json", "text"):
         timestamps = "word" if "word" in body.timestamp_granularities else "segment"
-    options: Json = {"audio": files["file"], "transcribe": True, "translate": task == "translate"}
-    options |= {"language": body.language}
-    options |= {"transcription_prompt": body.prompt, "transcription_temperature": body.temperature}
-    result = await triton.answer(model, "", "file", timestamps=timestamps, **options, **body.parameters())
+    result = await triton.answer(
+        model,
+        "",
+        "file",
+        audio=files["file"],
+        transcribe=True,
+        translate=task == "translate",
+        language=body.language,
+        timestamps=timestamps,
+        transcription_prompt=body.prompt,
+        transcription_temperature=body.temperature,
+        **body.parameters(),
+    )
     text = result.transcript or ""
-    facts = result.stats or {}
+    stats = result.stats or {}
 
     async def events() -> AsyncGenerator[Json, None]:
         yield {"type": "transcript.text.delta", "delta": text}
@@ -74,22 +93,48 @@ async def _hear(request: Request, triton: Backend, task: str) -> Response:
 
     if body.stream:
         response = await wire.server_sent(events())
-    elif kind in ("json", "verbose_json"):
-        more = {name: facts[name] for name in ("language", "duration", "segments", "words") if name in facts}
-        response = wire.as_json({"text": text} | ({} if kind == "json" else {"task": task} | more))
+    elif response_format == "json":
+        response = wire.as_json({"text": text})
+    elif response_format == "verbose_json":
+        details = {name: stats[name] for name in ("language", "duration", "segments", "words") if name in stats}
+        response = wire.as_json({"text": text, "task": task, **details})
+    elif response_format == "text":
+        response = PlainTextResponse(f"{text}\n")
+    elif response_format == "srt":
+        response = PlainTextResponse(_srt(stats.get("segments", [])))
     else:
-        response = PlainTextResponse(f"{text}\n" if kind == "text" else _subtitles(facts.get("segments", []), kind))
-    return with_warnings(response, facts.get("warnings", []))
+        response = PlainTextResponse(_vtt(stats.get("segments", [])))
+    return with_warnings(response, stats.get("warnings", []))
 
 
-def _subtitles(segments: list[Json], kind: str) -> str:
-    def time(seconds: float) -> str:
-        minutes, rest = divmod(round(1000 * seconds), 60_000)
-        return f"{minutes // 60:02}:{minutes % 60:02}:{rest // 1000:02}{',' if kind == 'srt' else '.'}{rest % 1000:03}"
+def _srt(segments: list[Json]) -> str:
+    cues = []
+    for number, segment in enumerate(segments, start=1):
+        timing = _cue_timing(segment, decimal_mark=",")
+        cues.append(f"{number}\n{timing}\n{_cue_text(segment)}\n\n")
+    return "".join(cues)
 
-    cues = ["WEBVTT\n"] if kind == "vtt" else []
-    for number, segment in enumerate(segments, 1):
-        words = " ".join(segment["text"].replace("-->", "->").split())
-        heading, words = (f"{number}\n", words) if kind == "srt" else ("", html.escape(words, quote=False))
-        cues.append(f"{heading}{time(segment['start'])} --> {time(segment['end'])}\n{words}\n")
-    return "".join(f"{cue}\n" for cue in cues)
+
+def _vtt(segments: list[Json]) -> str:
+    cues = []
+    for segment in segments:
+        timing = _cue_timing(segment, decimal_mark=".")
+        text = html.escape(_cue_text(segment), quote=False)
+        cues.append(f"{timing}\n{text}\n\n")
+    return "WEBVTT\n\n" + "".join(cues)
+
+
+def _cue_text(segment: Json) -> str:
+    """Returns a segment's text on one line, and without the arrow that marks a timing line."""
+    return " ".join(segment["text"].replace("-->", "->").split())
+
+
+def _cue_timing(segment: Json, decimal_mark: str) -> str:
+    return f"{_timestamp(segment['start'], decimal_mark)} --> {_timestamp(segment['end'], decimal_mark)}"
+
+
+def _timestamp(time: float, decimal_mark: str) -> str:
+    seconds, milliseconds = divmod(round(1000 * time), 1000)
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours:02}:{minutes:02}:{seconds:02}{decimal_mark}{milliseconds:03}"

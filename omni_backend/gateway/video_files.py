@@ -1,4 +1,4 @@
-"""What the gateway reads from a finished video."""
+"""Reads the size, the duration and a thumbnail from a finished video."""
 
 import io
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 import av
 
 
-def facts_of(file: bytes) -> dict[str, str]:
+def size_and_seconds_of(file: bytes) -> dict[str, str]:
+    """Returns the fields `size` and `seconds` of OpenAI's video object."""
     with av.open(io.BytesIO(file), "r") as container:
         stream = container.streams.video[0]
         seconds = sum(packet.duration * packet.time_base for packet in container.demux(stream) if packet.duration)
@@ -14,7 +15,8 @@ def facts_of(file: bytes) -> dict[str, str]:
 
 
 def thumbnail_of(path: Path) -> bytes:
-    """The first frame, in WebP."""
+    """Returns the video's first frame as a WebP file."""
     with av.open(str(path), "r") as container, io.BytesIO() as image:
-        next(container.decode(video=0)).to_image().save(image, "webp")
+        first_frame = next(container.decode(video=0))
+        first_frame.to_image().save(image, "webp")
         return image.getvalue()

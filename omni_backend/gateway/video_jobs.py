@@ -19,7 +19,7 @@ from omni_backend.errors import shown
 from omni_backend.gateway.backend import Backend, Events, Model
 from omni_backend.gateway.errors import ApiError, bad
 from omni_backend.gateway.fields import Json
-from omni_backend.gateway.video_files import facts_of
+from omni_backend.gateway.video_files import size_and_seconds_of
 from omni_backend.gateway.video_store import ID_PREFIX, Job, VideoStore, remove_abandoned_folders
 from omni_client import Result
 
@@ -30,39 +30,41 @@ T = TypeVar("T")
 REFERENCE = "input_reference"
 MAX_UNFINISHED = 32
 MAX_UNFINISHED_SECONDS = 86_400
-MAX_KEPT = 256  # of those that have ended
+MAX_KEPT = 256  # jobs that have ended
 MAX_KEPT_BYTES = 1 << 30
 KEEP_SECONDS = 3600
-VALIDATION_SECONDS = 10.0  # after which a job is accepted without the stages' answer
+VALIDATION_SECONDS = 10.0  # if the stages have not checked a job by then, it is accepted unchecked
 ASK_SECONDS = 5.0
 RETRY_SECONDS = 1.0
-MAX_ATTEMPTS = 3  # a job under which Triton went away so often may be the cause
+MAX_ATTEMPTS = 3  # if Triton goes down this often during one job, the job may be the cause
 STOP_SECONDS = 3.0
 
 
 class VideoJobs:
+    """Queues the gateway's video jobs, runs them in Triton, and stores their results."""
+
     def __init__(self, backend: Backend, folder: Path) -> None:
-        """Takes up the jobs that an earlier gateway left in the folder. It must be made inside the event loop."""
+        """Resumes the jobs that an earlier gateway left in the folder. This must be called inside the event loop."""
         self._backend = backend
         self._store = VideoStore(folder)
         self._disk = ThreadPoolExecutor(1, "omni-videos")  # one thread, so that a removal cannot overtake a write
         self._jobs: dict[str, Job] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}  # each lasts until its job is forgotten
-        self._accepting = 0
+        self._accepting = 0  # counts the jobs that are being validated or written to disk
         self._running: set[str] = set()
-        self._replicas: dict[str, int] = {}  # by pipeline
+        self._replicas: dict[str, int] = {}  # the number of each pipeline's denoising replicas
         self._turn_changed = asyncio.Event()
         remove_abandoned_folders()
         for job in self._store.load():
             self._track(job)
 
-    async def start(self, model: Model, facts: Json, parameters: Json, input_image: bytes | None) -> Job:
-        """Has the stages check the request, and queues it. It is on disk before this returns."""
+    async def start(self, model: Model, video_fields: Json, parameters: Json, input_image: bytes | None) -> Job:
+        """Has the stages check the request, and queues it. The job is on disk before this returns."""
         unfinished = sum(not job.has_ended for job in self._jobs.values())
         if unfinished + self._accepting >= MAX_UNFINISHED:
             raise ApiError(429, f"{MAX_UNFINISHED} videos are unfinished, which is the limit; try again later")
         job = Job(
-            facts=_new_video_object(facts),
+            video_object=_new_video_object(video_fields),
             pipeline=model.pipeline,
             adapter=model.adapter,
             parameters=parameters,
@@ -72,7 +74,7 @@ class VideoJobs:
         try:
             await self._validate(job, input_image)
             await self._on_disk(self._store.add, job, input_image)
-        except BaseException:  # also if its client has left, which will never know the id
+        except BaseException:  # this includes a cancel: a client that has left will never learn the job's id
             self._disk.submit(self._store.remove, job)
             raise
         finally:
@@ -80,19 +82,20 @@ class VideoJobs:
         self._track(job)
         return job
 
-    def get(self, name: str) -> Job:
-        if name not in self._jobs:
-            cause = f"there is no video {shown(name)}; it may have expired"
+    def get(self, video_id: str) -> Job:
+        if video_id not in self._jobs:
+            cause = f"there is no video {shown(video_id)}; it may have expired"
             raise ApiError(404, f"video_id: {cause}", "video_id", "video_not_found")
-        return self._jobs[name]
+        return self._jobs[video_id]
 
-    def after(self, name: str | None, newest_first: bool) -> list[Job]:
-        names = sorted(self._jobs, reverse=newest_first)
-        if name and newest_first:
-            names = [each for each in names if each < name]
-        elif name:
-            names = [each for each in names if each > name]
-        return [self._jobs[each] for each in names]
+    def after(self, cursor: str | None, newest_first: bool) -> list[Job]:
+        """Lists the jobs that follow the id `cursor` in the given order, or all jobs if there is no cursor."""
+        ids = sorted(self._jobs, reverse=newest_first)
+        if cursor and newest_first:
+            ids = [video_id for video_id in ids if video_id < cursor]
+        elif cursor:
+            ids = [video_id for video_id in ids if video_id > cursor]
+        return [self._jobs[video_id] for video_id in ids]
 
     def video_path(self, job: Job) -> Path:
         return self._store.video_path(job)
@@ -115,7 +118,7 @@ class VideoJobs:
         self._tasks[job.id] = asyncio.create_task(self._run_and_keep(job))
 
     def _forget(self, job: Job) -> asyncio.Future[None]:
-        """Returns the removal of the job's files, which goes on whether or not anyone waits for it."""
+        """Drops a job, and returns a future for the removal of its files, which runs even if nobody awaits it."""
         del self._jobs[job.id]
         self._tasks.pop(job.id).cancel()
         self._end_turn(job)
@@ -128,30 +131,31 @@ class VideoJobs:
             log.error("the folder of video jobs cannot be used: %s", error)
             raise ApiError(507, f"the gateway cannot store this video: {error.strerror}") from None
 
-    # A job's life.
+    # Running a job, and expiring it.
 
     async def _run_and_keep(self, job: Job) -> None:
         if not job.has_ended:
             outcome = await self._outcome(job)
             now = int(time.time())
-            facts = job.facts | outcome | {"completed_at": now, "expires_at": now + KEEP_SECONDS}
-            # No client hears of the end before it is on disk. If it cannot be stored, the next gateway starts again.
+            video_object = job.video_object | outcome | {"completed_at": now, "expires_at": now + KEEP_SECONDS}
+            # Clients see the job end only once that is on disk. If the write fails, the next gateway runs it again.
             with suppress(ApiError):
-                await self._on_disk(self._store.end, replace(job, facts=facts))
-            job.facts = facts
+                await self._on_disk(self._store.end, replace(job, video_object=video_object))
+            job.video_object = video_object
             self._end_turn(job)
             self._forget_beyond_limits(newest=job)
-        await asyncio.sleep(job.facts["expires_at"] - time.time())
+        await asyncio.sleep(job.video_object["expires_at"] - time.time())
         self._forget(job)
 
     async def _outcome(self, job: Job) -> Json:
-        """Returns the fields that the video object gains when the job has ended, well or not."""
+        """Runs the job, and returns the fields that its video object gains when it has completed or failed."""
+        seconds_left = job.video_object["created_at"] + MAX_UNFINISHED_SECONDS - time.time()
         try:
-            async with asyncio.timeout(job.facts["created_at"] + MAX_UNFINISHED_SECONDS - time.time()):
+            async with asyncio.timeout(seconds_left):
                 await self._wait_for_turn(job)
                 result = await self._generate(job)
             (video,) = result.video_files
-            facts = await asyncio.to_thread(facts_of, video)
+            measured = await asyncio.to_thread(size_and_seconds_of, video)
             await self._on_disk(self._store.write_video, job, video)
         except TimeoutError:
             error = ApiError(503, f"the video was not made within {MAX_UNFINISHED_SECONDS} s of its request")
@@ -162,12 +166,13 @@ class VideoJobs:
             error = ApiError(500, "the gateway failed; its log has more")
         else:
             job.video_bytes = len(video)
-            return facts | {"status": "completed", "progress": 100, "stats": result.stats}
-        return {"status": "failed", "error": error.body | {"code": error.body["code"] or error.body["type"]}}
+            return measured | {"status": "completed", "progress": 100, "stats": result.stats}
+        code = error.body["code"] or error.body["type"]
+        return {"status": "failed", "error": error.body | {"code": code}}
 
     def _forget_beyond_limits(self, newest: Job) -> None:
         ended = [job for job in self._jobs.values() if job.has_ended and job is not newest]
-        ended.sort(key=lambda job: job.facts["completed_at"])
+        ended.sort(key=lambda job: job.video_object["completed_at"])
         kept_bytes = sum(job.video_bytes for job in self._jobs.values())
         while ended and (len(ended) >= MAX_KEPT or kept_bytes > MAX_KEPT_BYTES):
             oldest = ended.pop(0)
@@ -187,7 +192,8 @@ class VideoJobs:
         """Tells whether a replica is free, and no job with a lower `priority`, or an older one, waits for it."""
         unfinished = [each for each in self._jobs.values() if each.pipeline == job.pipeline and not each.has_ended]
         waiting = [each for each in unfinished if each.id not in self._running]
-        if len(unfinished) - len(waiting) >= self._replicas.get(job.pipeline, 1):
+        num_running = len(unfinished) - len(waiting)
+        if num_running >= self._replicas.get(job.pipeline, 1):
             return False
         return job is min(waiting, key=lambda each: (each.parameters.get("priority", 0), each.id))
 
@@ -208,7 +214,7 @@ class VideoJobs:
                     pass
 
     async def _generate(self, job: Job) -> Result:
-        """Sends the job to Triton, and again if its queue was full or it went away."""
+        """Sends the job to Triton, and retries if Triton's queue was full or Triton went down."""
         input_image = await self._on_disk(self._store.read_input, job) if job.has_input else None
         attempts = 0
         while True:
@@ -221,32 +227,35 @@ class VideoJobs:
             except ApiError as error:
                 if error.status != 429:
                     attempts += 1
-                    triton_is_away = error.status == 503 and await self._ask(job, describe=True) is None
-                    if not triton_is_away or attempts == MAX_ATTEMPTS:
+                    triton_is_down = error.status == 503 and await self._ask(job, describe=True) is None
+                    if not triton_is_down or attempts == MAX_ATTEMPTS:
                         raise
-            job.facts |= {"status": "queued", "progress": 0}
+            job.video_object |= {"status": "queued", "progress": 0}
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _attempt(self, job: Job, input_image: bytes | None) -> Result:
-        job.facts["status"] = "in_progress"
+        job.video_object["status"] = "in_progress"
         async with aclosing(self._events(job, input_image)) as events:
             async for event in events:
                 step = event.progress
-                if step:  # after the last step, it is still to be decoded
-                    job.facts["progress"] = min(100 * step.step // step.steps, 99)
+                if step:  # 100 is kept for the end, since the video is still to be decoded after the last step
+                    job.video_object["progress"] = min(100 * step.step // step.steps, 99)
         return event
 
     async def _events(self, job: Job, input_image: bytes | None, **more: Any) -> Events:
         model = Model(job.pipeline, "video", job.adapter)
         images = [] if input_image is None else [input_image]
-        events = self._backend.events(model, job.facts["prompt"], "prompt", images=images, **job.parameters, **more)
+        events = self._backend.events(
+            model, job.video_object["prompt"], "prompt", images=images, **job.parameters, **more
+        )
         try:
             async with aclosing(events):
                 async for event in events:
                     yield event
         except ApiError as error:
             if error.body["param"] in ("image", "image[0]"):
-                raise bad(REFERENCE, str(error).partition(": ")[2]) from None
+                _, _, cause = str(error).partition(": ")
+                raise bad(REFERENCE, cause) from None
             raise
 
     async def _count_replicas(self, job: Job) -> None:
@@ -255,7 +264,7 @@ class VideoJobs:
         self._wake_waiting_jobs()
 
     async def _ask(self, job: Job, **question: bool) -> Json | None:
-        """Returns the `stats` with which the job's pipeline answers, or None if it does not."""
+        """Sends a health check or `describe` to the job's pipeline. Returns its `stats`, or None if it fails."""
         events = self._backend.events(Model(job.pipeline, "video"), "", "", **question)
         try:
             async with asyncio.timeout(ASK_SECONDS), aclosing(events):
@@ -265,12 +274,12 @@ class VideoJobs:
         return answer.stats or {}
 
 
-def _new_video_object(facts: Json) -> Json:
+def _new_video_object(video_fields: Json) -> Json:
     return {
         "id": f"{ID_PREFIX}{time.time_ns():016x}{secrets.token_hex(16)}",  # ids sort by age, for the queue and paging
         "object": "video",
         "created_at": int(time.time()),
-        **facts,
+        **video_fields,
         "status": "queued",
         "progress": 0,
         "completed_at": None,

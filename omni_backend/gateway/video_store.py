@@ -27,7 +27,7 @@ class Job(msgspec.Struct, kw_only=True):
     """Describes one job. It is stored as ID.json, beside ID.input until it ends, and ID.video once it is complete."""
 
     version: Literal[1] = 1
-    facts: dict[str, Any]  # OpenAI's video object
+    video_object: dict[str, Any] = msgspec.field(name="facts")  # as OpenAI defines it; the name is the stored key
     pipeline: str
     adapter: str | None
     parameters: dict[str, Any]
@@ -36,15 +36,15 @@ class Job(msgspec.Struct, kw_only=True):
 
     @property
     def id(self) -> str:
-        return self.facts["id"]
+        return self.video_object["id"]
 
     @property
     def has_ended(self) -> bool:
-        return self.facts["completed_at"] is not None
+        return self.video_object["completed_at"] is not None
 
 
 def video_folder(address: str) -> Path:
-    """Returns the folder of the gateway that listens at `address`, where its successor will look too."""
+    """Returns the folder of the gateway that listens at `address`. A restarted gateway finds its jobs there."""
     chosen = os.environ.get(FOLDER_VARIABLE)
     if chosen:
         return Path(chosen, "omni-videos")  # a mounted volume may not be ours to make private
@@ -65,7 +65,7 @@ def _default_root() -> Path:
 
 
 def _lock(folder: Path) -> IO[str]:
-    """Raises BlockingIOError if another process has the folder. The lock lasts until the file is closed."""
+    """Locks a folder until the returned file is closed. Raises BlockingIOError if another process has locked it."""
     file = (folder / "lock").open("a")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -76,7 +76,7 @@ def _lock(folder: Path) -> IO[str]:
 
 
 class VideoStore:
-    """Reads and writes one gateway's folder, which only its owner can open. It is made for the first job."""
+    """Reads and writes one gateway's folder, which only its owner can open. The first job creates the folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -129,6 +129,7 @@ class VideoStore:
             self._lock.close()
 
     def _claim(self) -> None:
+        """Creates and locks the folder, unless that is already done."""
         if self._lock and self._folder.exists():  # the user may have emptied the cache
             return
         self.close()
@@ -138,7 +139,7 @@ class VideoStore:
         self._lock = _lock(self._folder)
 
     def _write(self, name: str, content: bytes) -> None:
-        """Writes a file that only its owner can read. A kill leaves all of it or nothing."""
+        """Writes a file that only its owner can read. The write is atomic, even if the process is killed."""
         descriptor, partial = tempfile.mkstemp(prefix=ID_PREFIX, suffix=".partial", dir=self._folder)
         try:
             with open(descriptor, "wb") as file:

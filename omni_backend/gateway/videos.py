@@ -1,4 +1,4 @@
-"""/v1/videos."""
+"""Serves /v1/videos."""
 
 import asyncio
 from typing import Annotated, Literal
@@ -11,8 +11,8 @@ from omni_backend.config.params import MAX_PROMPT_BYTES
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Triton
 from omni_backend.gateway.errors import ApiError, bad, from_validation
-from omni_backend.gateway.fields import Strict, refused
-from omni_backend.gateway.images import SIZE, sides_of
+from omni_backend.gateway.fields import StrictModel, refused
+from omni_backend.gateway.images import SIZE, parse_size
 from omni_backend.gateway.video_files import thumbnail_of
 from omni_backend.gateway.video_jobs import REFERENCE, VideoJobs
 
@@ -22,7 +22,7 @@ _MEDIA_TYPES = {"mp4": "video/mp4", "webm": "video/webm", "apng": "image/apng"}
 
 
 class VideoOptions(BaseModel):
-    """What the server knows by the same names."""
+    """Holds the video parameters. Triton's models know them by the same names."""
 
     height: int | None = None
     width: int | None = None
@@ -39,7 +39,7 @@ class VideoOptions(BaseModel):
     output_format: Literal["mp4", "webm", "apng"] = "mp4"
 
 
-class Reference(Strict):
+class Reference(StrictModel):
     image_url: str
 
     UNUSED = {"file_id": refused(wire.NO_FILES)}
@@ -61,31 +61,37 @@ Jobs = Annotated[VideoJobs, Depends(_jobs)]
 
 
 def _schema() -> dict[str, object]:
-    described = wire.form_schema(VideoBody, optional=[REFERENCE])
-    as_json = VideoBody.model_json_schema()
-    as_json["properties"][REFERENCE] = as_json.pop("$defs")[Reference.__name__]
-    described["requestBody"]["content"]["application/json"] = {"schema": as_json}
-    return described
+    """Returns the OpenAPI description of the body of POST /v1/videos, which is either a form or JSON."""
+    description = wire.form_schema(VideoBody, optional=[REFERENCE])
+    json_schema = VideoBody.model_json_schema()
+    definitions = json_schema.pop("$defs")
+    json_schema["properties"][REFERENCE] = definitions[Reference.__name__]
+    description["requestBody"]["content"]["application/json"] = {"schema": json_schema}
+    return description
 
 
 @router.post("/v1/videos", openapi_extra=_schema())
 async def create(request: Request, triton: Triton, jobs: Jobs) -> Response:
-    body, images = await _read(request)
+    body, images = await _read_body(request)
     model = await triton.choose(body.model, "video")
     options = body.parameters(VideoOptions)
-    options |= sides_of(body.size, options)
-    facts = {
+    options |= parse_size(body.size, options)
+    size = "auto"
+    if "width" in options and "height" in options:
+        size = f"{options['width']}x{options['height']}"
+    video_fields = {
         "model": body.model or model.pipeline,
         "prompt": body.prompt,
         "seconds": f"{body.seconds:g}" if body.seconds else "auto",
-        "size": "{width}x{height}".format(**options) if {"width", "height"} <= options.keys() else "auto",
+        "size": size,
         "output_format": body.output_format,
     }
-    job = await jobs.start(model, facts, options, input_image=images[0] if images else None)
-    return wire.as_json(job.facts)
+    job = await jobs.start(model, video_fields, options, input_image=images[0] if images else None)
+    return wire.as_json(job.video_object)
 
 
-async def _read(request: Request) -> tuple[VideoBody, list[bytes]]:
+async def _read_body(request: Request) -> tuple[VideoBody, list[bytes]]:
+    """Returns the body, from a form or from JSON, and a list with its reference image if it has one."""
     if wire.is_form(request):
         body, files = await wire.read_form(request, VideoBody, optional=[REFERENCE])
         return body, files[REFERENCE]
@@ -93,7 +99,9 @@ async def _read(request: Request) -> tuple[VideoBody, list[bytes]]:
         body = VideoBody.model_validate_json(await request.body())
     except ValidationError as error:
         raise from_validation(error.errors()) from None
-    return body, [wire.inline_file(REFERENCE, body.input_reference.image_url)] if body.input_reference else []
+    if body.input_reference is None:
+        return body, []
+    return body, [wire.inline_file(REFERENCE, body.input_reference.image_url)]
 
 
 @router.get("/v1/videos")
@@ -103,15 +111,22 @@ async def listing(
     limit: Annotated[int, Query(ge=0, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
-    found = jobs.after(after, order == "desc")
-    page = [job.facts for job in found[:limit]]
-    ends = {name: page[at]["id"] if page else None for name, at in (("first_id", 0), ("last_id", -1))}
-    return wire.as_json({"object": "list", "data": page, **ends, "has_more": len(found) > limit})
+    found = jobs.after(after, newest_first=order == "desc")
+    page = [job.video_object for job in found[:limit]]
+    return wire.as_json(
+        {
+            "object": "list",
+            "data": page,
+            "first_id": page[0]["id"] if page else None,
+            "last_id": page[-1]["id"] if page else None,
+            "has_more": len(found) > limit,
+        }
+    )
 
 
 @router.get("/v1/videos/{video_id}")
 async def retrieve(video_id: str, jobs: Jobs) -> Response:
-    return wire.as_json(jobs.get(video_id).facts)
+    return wire.as_json(jobs.get(video_id).video_object)
 
 
 @router.delete("/v1/videos/{video_id}")
@@ -123,8 +138,9 @@ async def delete(video_id: str, jobs: Jobs) -> Response:
 @router.get("/v1/videos/{video_id}/content")
 async def content(video_id: str, jobs: Jobs, variant: Literal["video", "thumbnail"] = "video") -> Response:
     job = jobs.get(video_id)
-    if job.facts["error"]:
-        raise bad("video_id", f"this video has failed: {job.facts['error']['message']}")
+    if job.video_object["error"]:
+        message = job.video_object["error"]["message"]
+        raise bad("video_id", f"this video has failed: {message}")
     if not job.has_ended:
         raise ApiError(404, "video_id: this video is not ready; wait until its status is completed", "video_id")
     path = jobs.video_path(job)
@@ -132,5 +148,5 @@ async def content(video_id: str, jobs: Jobs, variant: Literal["video", "thumbnai
         raise ApiError(404, "video_id: this video's file has been removed from the gateway's disk", "video_id")
     if variant == "thumbnail":
         return Response(await asyncio.to_thread(thumbnail_of, path), media_type="image/webp")
-    suffix = job.facts["output_format"]
+    suffix = job.video_object["output_format"]
     return FileResponse(path, filename=f"{job.id}.{suffix}", media_type=_MEDIA_TYPES[suffix])

@@ -1,4 +1,4 @@
-"""How requests and answers look on the wire, whatever the route."""
+"""Reads request bodies and sends responses, in the ways that all routes share."""
 
 import base64
 import binascii
@@ -15,17 +15,20 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from omni_backend.gateway.errors import ApiError, bad, from_validation
-from omni_backend.gateway.fields import Strict, hints, refused
+from omni_backend.gateway.fields import StrictModel, ignored, refused
 
-B = TypeVar("B", bound=Strict)
+B = TypeVar("B", bound=StrictModel)
 
 MAX_VALUES = 200_000
 WHITE_SPACE = string.whitespace.encode()
 NO_STORE = "this server keeps nothing"
 NO_FILES = "this server has no files to name; send the file itself"
+COMMON_PARAMETERS = ("seed", "priority", "timeout", "cache_salt", "lora")
 
 
-class Body(Strict):
+class Body(StrictModel):
+    """Holds the fields that every generation route takes."""
+
     model: str | None = None
     seed: int | None = None
     priority: int | None = None
@@ -33,7 +36,7 @@ class Body(Strict):
     cache_salt: str | None = None
     lora: Any = None
 
-    UNUSED = hints("user", "safety_identifier", "request_id", "session_id", "service_tier") | {
+    UNUSED = ignored("user", "safety_identifier", "request_id", "session_id", "service_tier") | {
         "watermarking": refused("nothing here is watermarked", False),
         "vllm_xargs": refused("no extension reads them"),
     }
@@ -41,35 +44,41 @@ class Body(Strict):
     @field_validator("seed")
     @classmethod
     def _unsigned(cls, seed: int) -> int | None:
-        """As in vLLM and llama.cpp, -1 is any."""
+        """Wraps a negative 64-bit seed around. As in vLLM and llama.cpp, -1 asks for a random seed."""
         if seed == -1:
             return None
-        return seed % 2**64 if -(2**63) <= seed < 0 else seed
+        if -(2**63) <= seed < 0:
+            return seed % 2**64
+        return seed
 
     def parameters(self, *models: type[BaseModel]) -> dict[str, Any]:
-        """The fields of these models, and the common ones, all of which the server knows by the same name."""
-        names = [
-            "seed",
-            "priority",
-            "timeout",
-            "cache_salt",
-            "lora",
-            *(n for model in models for n in model.model_fields),
-        ]
+        """Returns the common fields and those of the given base classes, where they are set, as Triton's parameters."""
+        names = list(COMMON_PARAMETERS)
+        for model in models:
+            names += model.model_fields
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
 def check_count(document: bytes) -> None:
-    """Of a JSON document's values, before it is parsed. Each costs hundreds of times its size."""
+    """Refuses a JSON document with too many values, before it is parsed.
 
-    def marks(text: bytes) -> int:
-        return sum(map(text.count, (b",", b"[", b"{")))
+    Parsing and validating a value can take hundreds of times its size in memory. Each value follows a comma or an
+    opening bracket, so those are counted.
+    """
 
-    if marks(document) <= MAX_VALUES:
+    def count_marks(text: bytes) -> int:
+        return text.count(b",") + text.count(b"[") + text.count(b"{")
+
+    if count_marks(document) <= MAX_VALUES:
         return
-    if b"\0" not in document:  # it is UTF-8, so those inside its strings can be left out
-        parts = document.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_VALUES)
-        if len(parts) <= 2 * MAX_VALUES and marks(b"".join(parts[::2])) <= MAX_VALUES:
+    # The marks inside strings do not count. Finding the strings by their quotes works only in UTF-8, and JSON in any
+    # other encoding has zero bytes.
+    if b"\0" not in document:
+        max_quotes = 2 * MAX_VALUES
+        unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts = unescaped.split(b'"', max_quotes)
+        outside_strings = parts[::2]
+        if len(parts) <= max_quotes and count_marks(b"".join(outside_strings)) <= MAX_VALUES:
             return
     raise ApiError(413, f"the JSON has more than the limit of {MAX_VALUES} values")
 
@@ -83,7 +92,7 @@ def parse_json(document: str | bytes, name: str) -> Any:
 
 
 def inline_file(field: str, text: str) -> bytes:
-    """Base64, bare or in a data URL."""
+    """Decodes a file that a request holds as base64, either bare or in a data URL."""
     if text[:5].lower() == "data:":
         text = text.partition(",")[2]
     try:
@@ -92,7 +101,7 @@ def inline_file(field: str, text: str) -> bytes:
         raise bad(field, "must be base64 or a data: URL; this server fetches no URL and opens no path") from None
 
 
-def encoded(file: bytes) -> str:
+def to_base64(file: bytes) -> str:
     return base64.b64encode(file).decode()
 
 
@@ -103,24 +112,32 @@ def is_form(request: Request) -> bool:
 async def read_form(
     request: Request, model: type[B], *required: str, optional: Sequence[str] = ()
 ) -> tuple[B, dict[str, list[bytes]]]:
-    """With the files of the fields that are named. An optional one has at most one."""
+    """Returns a multipart form's fields as `model`, and the files of each required and optional file field.
+
+    An optional field may have at most one file.
+    """
+    file_fields = [*required, *optional]
     if not is_form(request):
-        raise bad([*required, *optional][0], "must be sent as multipart/form-data")
+        raise bad(file_fields[0], "must be sent as multipart/form-data")
     fields: dict[str, Any] = {}
-    files: dict[str, list[bytes]] = {name: [] for name in (*required, *optional)}
-    lists = {name for name, each in model.model_fields.items() if get_origin(each.annotation) is list}
+    files: dict[str, list[bytes]] = {name: [] for name in file_fields}
+    list_fields = {name for name, field in model.model_fields.items() if get_origin(field.annotation) is list}
     async with request.form(max_files=16, max_fields=64) as form:
         for key, value in form.multi_items():
-            if (name := key.partition("[")[0]) not in files:
-                fields[name] = [*fields.get(name, ()), value] if name in lists else value
-            elif key.endswith("[file_id]"):
-                raise bad(f"{name}.file_id", NO_FILES)
+            name = key.partition("[")[0]  # OpenAI's clients send a list's items as name[]
+            if name in files:
+                if key.endswith("[file_id]"):
+                    raise bad(f"{name}.file_id", NO_FILES)
+                content = await value.read() if isinstance(value, UploadFile) else inline_file(name, value)
+                files[name].append(content)
+            elif name in list_fields:
+                fields.setdefault(name, []).append(value)
             else:
-                files[name].append(await value.read() if isinstance(value, UploadFile) else inline_file(name, value))
-    for name, own in files.items():
-        if name in required and not own:
+                fields[name] = value
+    for name, contents in files.items():
+        if name in required and not contents:
             raise bad(name, "is required")
-        if name in optional and len(own) > 1:
+        if name in optional and len(contents) > 1:
             raise bad(name, "must be one file")
     try:
         return model.model_validate(fields), files
@@ -129,7 +146,7 @@ async def read_form(
 
 
 def form_schema(model: type[BaseModel], *required: str, optional: Sequence[str] = ()) -> dict[str, Any]:
-    """For the OpenAPI description of a route that uses `read_form`."""
+    """Returns the OpenAPI description of the body of a route that uses `read_form`."""
     schema = model.model_json_schema()
     schema["properties"] |= {name: {"type": "string", "format": "binary"} for name in (*required, *optional)}
     schema["required"] = [*schema.get("required", ()), *required]
@@ -141,29 +158,38 @@ def as_json(content: object) -> Response:
 
 
 class _Streamed(StreamingResponse):
+    """Streams a response, and closes its source however the response ends, which cancels the work in Triton."""
+
     def __init__(self, parts: AsyncIterator[bytes], source: AsyncGenerator[Any, None], media_type: str) -> None:
         super().__init__(parts, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type=media_type)
         self._source = source
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._source):  # which cancels the work at once, however the answer ends
+        async with aclosing(self._source):
             await self.stream_response(send)
 
 
 async def streamed(parts: AsyncGenerator[bytes, None], media_type: str) -> Response:
-    """Waits for the first part, so that a refusal gets its status. A later error cuts the connection."""
+    """Streams the parts. It waits for the first, so that a refusal gets its status code.
+
+    An error after the first part closes the connection.
+    """
     first = await anext(parts, b"")
 
-    async def whole() -> AsyncIterator[bytes]:
+    async def all_parts() -> AsyncIterator[bytes]:
         yield first
         async for part in parts:
             yield part
 
-    return _Streamed(whole(), parts, media_type)
+    return _Streamed(all_parts(), parts, media_type)
 
 
 async def server_sent(events: AsyncGenerator[dict[str, Any] | None, None], done: bool = False) -> Response:
-    """None says only that the work has started. An error after that is sent as an event."""
+    """Streams server-sent events, and then `[DONE]` if `done` is set.
+
+    An event of None sends only the response's headers, to show that the work has started. An error after the first
+    event is sent as an event.
+    """
 
     async def lines() -> AsyncGenerator[bytes, None]:
         started = False
@@ -171,13 +197,17 @@ async def server_sent(events: AsyncGenerator[dict[str, Any] | None, None], done:
             async with aclosing(events):
                 async for event in events:
                     started = True
-                    name = f"event: {event['type']}\n" if event and "type" in event else ""
-                    yield f"{name}data: {json.dumps(event)}\n\n".encode() if event else b""
+                    if not event:
+                        yield b""
+                        continue
+                    name = f"event: {event['type']}\n" if "type" in event else ""
+                    yield f"{name}data: {json.dumps(event)}\n\n".encode()
         except ApiError as error:
             if not started:
                 raise
-            yield f"data: {json.dumps({**error.body, 'type': 'error', 'error': error.body})}\n\n".encode()
+            error_event = {**error.body, "type": "error", "error": error.body}
+            yield f"data: {json.dumps(error_event)}\n\n".encode()
         else:
-            yield b"data: [DONE]\n\n" * done
+            yield b"data: [DONE]\n\n" if done else b""
 
     return await streamed(lines(), "text/event-stream")

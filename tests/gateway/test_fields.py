@@ -45,7 +45,7 @@ OPENAI = {
     "responses:ResponseOutputMessageParam": responses.Message,
     "responses:ResponseFunctionToolCallParam": responses.Call,
     "responses.response_input_param:FunctionCallOutput": responses.CallOutput,
-    "responses:ResponseReasoningItemParam": responses.Thought,
+    "responses:ResponseReasoningItemParam": responses.ReasoningItem,
     **{
         f"responses:Response{kind}Param": responses.Part
         for kind in ("InputText", "InputImage", "OutputText", "OutputRefusal")
@@ -72,7 +72,7 @@ OPENAI = {
     "realtime:AudioTranscriptionParam": events.Transcription,
     "realtime:RealtimeFunctionToolParam": tools.Tool,
     **{
-        f"realtime.realtime_audio_input_turn_detection_param:{kind}Vad": turns.Detection
+        f"realtime.realtime_audio_input_turn_detection_param:{kind}Vad": turns.TurnDetection
         for kind in ("Server", "Semantic")
     },
     **{

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_backend.gateway.errors import ApiError
-from omni_backend.gateway.realtime.turns import BYTES_PER_MS, MAX_BYTES, Detection, Listening
+from omni_backend.gateway.realtime.turns import BYTES_PER_MS, MAX_BYTES, InputAudioBuffer, TurnDetection
 from omni_backend.media.voice_activity import VoiceActivity
 
 
@@ -20,18 +20,20 @@ def loud(frame):
 
 @given(st.integers(301, 9999))
 def test_speech_is_found_however_it_arrives_and_a_click_or_a_pause_is_no_turn(size):
-    audio, listening = sound(400, 20, 604, 400, 300, 420, 900), Listening(loud)
-    found = [each for at in range(0, len(audio), size) for each in listening.append(audio[at : at + size], Detection())]
+    audio, buffer = sound(400, 20, 604, 400, 300, 420, 900), InputAudioBuffer(loud)
+    found = [
+        each for at in range(0, len(audio), size) for each in buffer.append(audio[at : at + size], TurnDetection())
+    ]
     assert found == [(724, None), (2656, audio[724 * BYTES_PER_MS : 2656 * BYTES_PER_MS])]
 
 
 def test_loud_noise_is_not_speech():
-    assert not list(Listening(VoiceActivity()).append(sound(300, 3000, 900), Detection()))
+    assert not list(InputAudioBuffer(VoiceActivity()).append(sound(300, 3000, 900), TurnDetection()))
 
 
 def test_silence_is_not_kept_and_the_buffer_is_bounded():
-    listening = Listening(loud)
-    assert not list(listening.append(sound(4992), Detection()))
-    assert len(listening.take_all()) == 300 * BYTES_PER_MS
+    buffer = InputAudioBuffer(loud)
+    assert not list(buffer.append(sound(4992), TurnDetection()))
+    assert len(buffer.take_all()) == 300 * BYTES_PER_MS
     with pytest.raises(ApiError, match="more than 120 s"):
-        list(listening.append(bytes(MAX_BYTES + 1), None))
+        list(buffer.append(bytes(MAX_BYTES + 1), None))

@@ -8,7 +8,7 @@ from PIL import Image, ImageSequence
 
 from omni_backend.config.params import VideoParams
 from omni_backend.errors import RequestError, collecting_warnings
-from omni_backend.gateway.video_files import facts_of, thumbnail_of
+from omni_backend.gateway.video_files import size_and_seconds_of, thumbnail_of
 from omni_backend.media.video import encode_video, frame_count
 
 COLOURS = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255], [0, 0, 0], [255, 255, 255], [200, 120, 40]])
@@ -35,7 +35,7 @@ def test_each_format_keeps_its_frames_colours_and_rate(file_format, codec, fps, 
     assert [frame.time for frame in frames] == pytest.approx(np.arange(6) / fps, abs=1e-3)
     pixels = np.stack([frame.to_ndarray(format="rgb24") for frame in frames])
     assert pixels.shape == (6, 32, 48, 3) and np.abs(pixels - COLOURS[:, None, None]).max() <= 4
-    facts = facts_of(file)
+    facts = size_and_seconds_of(file)
     assert facts["size"] == "48x32" and float(facts["seconds"]) == pytest.approx(6 / fps, abs=0.011)
     assert thumbnail(file, tmp_path).getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=4)
 
@@ -43,7 +43,7 @@ def test_each_format_keeps_its_frames_colours_and_rate(file_format, codec, fps, 
 @pytest.mark.parametrize("file_format", ["mp4", "webm", "apng"])
 def test_one_frame_is_a_video_too(file_format, tmp_path):
     file = encode_video(flat(16, 16)[:, :1], file_format, 10)
-    assert facts_of(file)["size"] == "16x16"
+    assert size_and_seconds_of(file)["size"] == "16x16"
     assert thumbnail(file, tmp_path).getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=4)
 
 

@@ -1,1 +1,4 @@
-"""/v1/realtime. The gateway holds the conversation, and each response sends all of it, to the prefix cache."""
+"""Serves /v1/realtime.
+
+The gateway holds the conversation, and sends all of it with each response. The prefix cache makes that cheap.
+"""

@@ -1,4 +1,4 @@
-"""What a realtime client may send."""
+"""Defines the events that a realtime client may send, and the session's settings."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -6,25 +6,32 @@ from pydantic import Field, TypeAdapter, model_validator
 
 from omni_backend.gateway import wire
 from omni_backend.gateway.audio import VoiceId
-from omni_backend.gateway.fields import ONLY_FUNCTIONS, Items, Json, Strict, hints, idle, refused
-from omni_backend.gateway.messages import DETAIL
+from omni_backend.gateway.fields import ONLY_FUNCTIONS, FailFastList, Json, StrictModel, ignored, no_effect, refused
+from omni_backend.gateway.messages import IMAGE_DETAIL_FIELD
 from omni_backend.gateway.realtime.items import MAX_ITEMS
-from omni_backend.gateway.realtime.turns import Detection
+from omni_backend.gateway.realtime.turns import TurnDetection
 from omni_backend.gateway.responses import Reasoning
 from omni_backend.gateway.tools import Tool, Tools
 from omni_backend.media.audio_encoder import RATE, TELEPHONE_RATE
 
 Id = Annotated[str, Field(min_length=1, max_length=128)]
+_REQUIRED_ITEM_FIELDS = {
+    "message": ("role", "content"),
+    "function_call": ("name",),
+    "function_call_output": ("call_id",),
+}
+_REPLACED_WHOLE = ("format", "tool_choice", "truncation")  # an update does not merge into these objects
 
 
-class AudioFormat(Strict):
+class AudioFormat(StrictModel):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: int | None = None
 
     @model_validator(mode="after")
-    def _at_its_rate(self) -> Self:
-        if self.rate not in (None, own := RATE if self.kind == "pcm" else TELEPHONE_RATE):
-            raise ValueError(f"the rate of {self.type} is {own}")
+    def _check_rate(self) -> Self:
+        expected = RATE if self.kind == "pcm" else TELEPHONE_RATE
+        if self.rate not in (None, expected):
+            raise ValueError(f"the rate of {self.type} is {expected}")
         self.rate = RATE if self.kind == "pcm" else None
         return self
 
@@ -33,125 +40,132 @@ class AudioFormat(Strict):
         return self.type.removeprefix("audio/")
 
 
-class Transcription(Strict):
-    model: str | None = None  # whichever is named, the pipeline's own transcribes
+class Transcription(StrictModel):
+    model: str | None = None  # the pipeline's own model transcribes, whichever is named here
     language: str | None = None
     prompt: str | None = None
 
-    UNUSED = hints("delay") | {
-        "keywords": idle("put them in the prompt"),
-        "languages": idle("give one language, or none"),
+    UNUSED = ignored("delay") | {
+        "keywords": no_effect("put them in the prompt"),
+        "languages": no_effect("give one language, or none"),
     }
 
 
-class AudioIn(Strict):
+class AudioIn(StrictModel):
     format: AudioFormat = AudioFormat(rate=RATE)
     transcription: Transcription = Transcription()
-    turn_detection: Detection | Literal[False] = Detection()
+    turn_detection: TurnDetection | Literal[False] = TurnDetection()
 
-    UNUSED = {"noise_reduction": idle("audio is heard as it comes")}
+    UNUSED = {"noise_reduction": no_effect("input audio is not filtered")}
 
     @model_validator(mode="wrap")
     @classmethod
     def _null_turns_detection_off(cls, fields: Any, validate: Any) -> Any:
-        off = isinstance(fields, dict) and fields.get("turn_detection", ...) is None
-        return validate(fields | {"turn_detection": False} if off else fields)
+        """Keeps an explicit null as False, since a null would otherwise stand for the default."""
+        if isinstance(fields, dict) and "turn_detection" in fields and fields["turn_detection"] is None:
+            fields = fields | {"turn_detection": False}
+        return validate(fields)
 
 
-class AudioOut(Strict):
+class AudioOut(StrictModel):
     format: AudioFormat = AudioFormat(rate=RATE)
     voice: str | VoiceId | None = None
     speed: float | None = None
 
 
-class Audio(Strict):
+class Audio(StrictModel):
     input: AudioIn = AudioIn()
     output: AudioOut = AudioOut()
 
 
-class Content(Strict):
+class Content(StrictModel):
     type: Literal["input_text", "output_text", "input_audio", "output_audio", "input_image"]
     text: str = ""
     transcript: str = ""
     audio: str = ""
     image_url: str = ""
 
-    UNUSED = DETAIL
+    UNUSED = IMAGE_DETAIL_FIELD
 
     @model_validator(mode="after")
-    def _readable(self) -> Self:
+    def _check_transcript(self) -> Self:
         if self.type == "output_audio" and self.audio and not (self.transcript or self.text):
             raise ValueError("needs a transcript, since a model reads its earlier answers as text")
         return self
 
 
-class NewItem(Strict):
+class NewItem(StrictModel):
     type: Literal["message", "function_call", "function_call_output"]
     id: Id | None = None
     role: Literal["system", "user", "assistant"] | None = None
-    content: Items[Content] = []
+    content: FailFastList[Content] = []
     call_id: Id | None = None
     name: str = ""
     arguments: str = ""
     output: str = ""
 
-    UNUSED = hints("object", "status")
+    UNUSED = ignored("object", "status")
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
-        needed = {"message": ("role", "content"), "function_call": ("name",), "function_call_output": ("call_id",)}
-        if missing := [name for name in needed[self.type] if not getattr(self, name)]:
-            raise ValueError(f"needs a {missing[0]}")
+    def _check_required_fields(self) -> Self:
+        for name in _REQUIRED_ITEM_FIELDS[self.type]:
+            if not getattr(self, name):
+                raise ValueError(f"needs a {name}")
         return self
 
 
-class Reference(Strict):
+class Reference(StrictModel):
     type: Literal["item_reference"]
     id: str
 
 
-class Settings(Strict, Tools):
-    """A session's."""
+class Settings(StrictModel, Tools):
+    """Holds a session's settings."""
 
     type: Literal["realtime"] = "realtime"
     model: str | None = None
     instructions: str = ""
-    tools: Annotated[Items[Tool], ONLY_FUNCTIONS] = []
-    output_modalities: Items[Literal["text", "audio"]] = Field(default=["audio"], min_length=1)
+    tools: Annotated[FailFastList[Tool], ONLY_FUNCTIONS] = []
+    output_modalities: FailFastList[Literal["text", "audio"]] = Field(default=["audio"], min_length=1)
     max_output_tokens: int | Literal["inf"] = "inf"
     temperature: float | None = None
     audio: Audio = Audio()
     reasoning: Reasoning | None = None
-    truncation: Literal["auto", "disabled"] | Json = "auto"  # a ratio to retain is only a way to save on the cache
+    # An object gives a retention ratio, which only serves to save on OpenAI's cache. It is treated as "auto".
+    truncation: Literal["auto", "disabled"] | Json = "auto"
     metadata: dict[str, str] | None = None
 
     UNUSED = {
-        **hints("tracing", "id", "object"),
-        "include": idle("a transcript has no scores"),
+        **ignored("tracing", "id", "object"),
+        "include": no_effect("a transcript has no scores"),
         "prompt": refused(f"{wire.NO_STORE}; give instructions"),
     }
 
 
 class ResponseSettings(Settings):
-    """A response can override the session's for itself."""
+    """Holds the settings of one response, which may override the session's."""
 
     conversation: Literal["auto", "none"] = "auto"
-    input: Items[Annotated[NewItem | Reference, Field(discriminator="type")]] | None = Field(None, max_length=MAX_ITEMS)
+    input: FailFastList[Annotated[NewItem | Reference, Field(discriminator="type")]] | None = Field(
+        None, max_length=MAX_ITEMS
+    )
 
 
 S = TypeVar("S", bound=Settings)
 
 
-def updated(settings: Settings, changes: Json, kind: type[S]) -> S:
-    def merged(key: str, old: Any, new: Any) -> Any:
-        if key in ("format", "tool_choice", "truncation") or not (isinstance(old, dict) and isinstance(new, dict)):
+def updated(settings: Settings, changes: Json, settings_class: type[S]) -> S:
+    """Returns the settings with the changes merged in, object by object, and validated as `settings_class`."""
+
+    def merge(key: str, old: Any, new: Any) -> Any:
+        if key in _REPLACED_WHOLE or not (isinstance(old, dict) and isinstance(new, dict)):
             return new
-        return old | {inner: merged(inner, old.get(inner), value) for inner, value in new.items()}
+        return old | {name: merge(name, old.get(name), value) for name, value in new.items()}
 
-    return kind.model_validate(merged("", settings.model_dump(), changes))
+    return settings_class.model_validate(merge("", settings.model_dump(), changes))
 
 
-class _Event(Strict):
+class _Event(StrictModel):
     event_id: str | None = None
 
 
