@@ -1,4 +1,4 @@
-"""A client for omni-backend, over gRPC or HTTP."""
+"""Calls omni-backend's models in Triton, over gRPC or HTTP."""
 
 from omni_client._async import AsyncClient
 from omni_client._conversation import Conversation

@@ -1,3 +1,5 @@
+"""Implements the client for asyncio."""
+
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
@@ -12,6 +14,8 @@ from omni_client._wire import ImageInput, Prompt, Request
 
 
 class _Grpc:
+    """Calls Triton through tritonclient's asyncio client for gRPC."""
+
     def __init__(self, address: str, key_headers: dict[str, str]) -> None:
         self._key_headers = key_headers
         self._client = triton_grpc.InferenceServerClient(address, channel_args=_wire.CHANNEL_OPTIONS)
@@ -32,22 +36,27 @@ class _Grpc:
 
     async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
         async def requests() -> AsyncIterator[dict[str, Any]]:
-            heading = {
+            yield {
                 "model_name": request.model,
                 "request_id": request.id,
                 "parameters": {_wire.CODE_IN_ERROR: True, **request.headers},
+                "inputs": request.tensors(triton_grpc),
             }
-            yield heading | {"inputs": request.tensors(triton_grpc)}
+
+        async def read_to_end() -> None:
+            """Waits for the stream's end, because a cancel that meets that end can crash Triton 2.51."""
+            async for _ in responses:
+                pass
 
         responses = self._client.stream_infer(requests(), request.timeout, {**request.headers, **self._key_headers})
         try:
             async for response, error in responses:
-                event = None if error else _wire.from_tensors(response)
-                if event is None or event.stats is not None:
-                    async for _ in responses:  # a cancel that meets the stream's end can crash Triton 2.51
-                        pass
-                if event is None:
+                if error:
+                    await read_to_end()
                     raise _wire.stream_error(error.message())
+                event = _wire.from_tensors(response)
+                if event.stats is not None:
+                    await read_to_end()
                 yield event
         finally:
             responses.cancel()
@@ -57,7 +66,7 @@ class _Grpc:
 
 
 class _Http:
-    """Not through tritonclient's own session, which cannot stream and has one timeout for all requests."""
+    """Calls Triton with aiohttp. tritonclient's own session cannot stream, and has one timeout for all requests."""
 
     def __init__(self, address: str, key_headers: dict[str, str]) -> None:
         connector = aiohttp.TCPConnector(limit=0)
@@ -84,11 +93,11 @@ class _Http:
         path = f"{_wire.model_path(request.model)}/generate_stream"
         timeout = aiohttp.ClientTimeout(request.timeout)
         async with self._session.post(path, data=request.json, headers=request.headers, timeout=timeout) as response:
-            line = bytearray()  # one with an image in it is too long for aiohttp's own line reader
+            line = bytearray()  # a line that holds an image is too long for aiohttp's own line reader
             async for chunk in response.content.iter_any():
-                *ends, rest = chunk.split(b"\n")
-                for end in ends:
-                    if event := _wire.from_line(bytes(line + end), response.status):
+                *line_ends, rest = chunk.split(b"\n")
+                for line_end in line_ends:
+                    if event := _wire.from_line(bytes(line + line_end), response.status):
                         yield event
                     line.clear()
                 line += rest
@@ -100,7 +109,10 @@ class _Http:
 
 
 class AsyncClient:
-    """Keyword arguments are sampling parameters. Failures raise OmniError."""
+    """Calls the models of one Triton server from asyncio.
+
+    Further keyword arguments of a method are sampling parameters. A failure raises OmniError.
+    """
 
     def __init__(
         self, url: str = "grpc://localhost:8001", *, timeout: float = _wire.DEFAULT_TIMEOUT, api_key: str | None = None
@@ -109,7 +121,7 @@ class AsyncClient:
         self._key_headers = _wire.key_headers(api_key, self._scheme)
         self._timeout = timeout
         self._opened: _Grpc | _Http | None = None
-        self._writes_text: dict[str, bool] = {}
+        self._has_text_output: dict[str, bool] = {}  # by model
 
     async def image(
         self,
@@ -120,36 +132,39 @@ class AsyncClient:
         model: str = "image",
         **parameters: Any,
     ) -> Result:
-        """`mask` is transparent, or else white, where the first image is drawn anew."""
-        return await self._infer(_wire.build(model, prompt, images, parameters | {"mask": mask}, False, self._timeout))
+        """Generates or edits images. `mask` is transparent, or else white, where the first image is to change."""
+        return await self._infer(model, prompt, images, parameters | {"mask": mask}, has_text_output=False)
 
     async def video(
         self, prompt: str, *, images: Sequence[ImageInput] = (), model: str = "video", **parameters: Any
     ) -> Result:
-        """An image is the first frame."""
-        return await self._infer(_wire.build(model, prompt, images, parameters, False, self._timeout))
+        """Generates a video. An input image becomes its first frame."""
+        return await self._infer(model, prompt, images, parameters, has_text_output=False)
 
     async def text(
         self, prompt: Prompt, *, images: Sequence[ImageInput] = (), model: str = "text", **parameters: Any
     ) -> Result:
-        """`prompt` is text, or a list of messages. The result has only what the model wrote."""
-        return await self._infer(_wire.build(model, prompt, images, parameters, True, self._timeout))
+        """Generates text for a prompt or a list of messages. The result does not repeat the prompt."""
+        return await self._infer(model, prompt, images, parameters, has_text_output=True)
 
     async def speech(
         self, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), model: str = "speech", **parameters: Any
     ) -> Result:
-        """`audio` is a file's content or path, or a list of them."""
-        return await self._infer(_wire.build(model, prompt, images, parameters, True, self._timeout))
+        """Calls a speech pipeline. The parameter `audio` is a file's content or path, or a list of them."""
+        return await self._infer(model, prompt, images, parameters, has_text_output=True)
 
     async def stream(
         self, model: str, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), **parameters: Any
     ) -> AsyncGenerator[Result, None]:
-        """Leaving early cancels the request."""
+        """Yields a request's events as they arrive. Closing the generator early cancels the request."""
         model = _wire.stream_model(model)
-        if model not in self._writes_text:
+        if model not in self._has_text_output:
             with _wire.translated(aiohttp.ClientError):
-                self._writes_text[model] = _wire.writes_text(await self._transport.metadata(model, self._timeout))
-        request = _wire.build(model, prompt, images, parameters, self._writes_text[model], self._timeout)
+                metadata = await self._transport.metadata(model, self._timeout)
+            self._has_text_output[model] = _wire.has_text_output(metadata)
+        request = _wire.build(
+            model, prompt, images, parameters, has_text_output=self._has_text_output[model], timeout=self._timeout
+        )
         finished = False
         with _wire.translated(aiohttp.ClientError):
             async with aclosing(self._transport.stream(request)) as events:
@@ -173,11 +188,19 @@ class AsyncClient:
 
     @property
     def _transport(self) -> _Grpc | _Http:
-        if self._opened is None:  # both must be made inside the event loop
-            transport = _Grpc if self._scheme == "grpc" else _Http
-            self._opened = transport(self._address, self._key_headers)
+        if self._opened is None:  # a transport must be made inside the event loop, so not in __init__
+            transport_class = _Grpc if self._scheme == "grpc" else _Http
+            self._opened = transport_class(self._address, self._key_headers)
         return self._opened
 
-    async def _infer(self, request: Request) -> Result:
+    async def _infer(
+        self,
+        model: str,
+        prompt: Prompt,
+        images: Sequence[ImageInput],
+        parameters: dict[str, Any],
+        has_text_output: bool,
+    ) -> Result:
+        request = _wire.build(model, prompt, images, parameters, has_text_output=has_text_output, timeout=self._timeout)
         with _wire.translated(aiohttp.ClientError):
             return _wire.from_tensors(await self._transport.infer(request))

@@ -1,3 +1,5 @@
+"""Holds a conversation with a speech pipeline, turn after turn."""
+
 import queue
 import secrets
 import threading
@@ -12,7 +14,7 @@ from omni_client._wire import ImageInput, Prompt, Request
 
 
 class Conversation:
-    """Turns on one gRPC stream. One thread may send while another reads."""
+    """Sends turns and reads their answers on one gRPC stream. One thread may send while another reads."""
 
     def __init__(
         self, open_stream: Callable[[Iterator[Request]], Any], model: str, parameters: Mapping[str, Any], timeout: float
@@ -26,15 +28,19 @@ class Conversation:
     def send(
         self, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), end: bool = True, **parameters: Any
     ) -> None:
-        """A segment, which may have `audio`. It interrupts any answer under way, and with `end` asks for the next."""
+        """Sends a segment, which may have `audio`, and interrupts any answer under way.
+
+        With `end`, the segment ends the user's turn, and the next answer starts.
+        """
         parameters = {**self._parameters, **parameters, "end_of_segment": end}
-        self._requests.put(_wire.build(self._model, prompt, images, parameters, True, self._timeout))
+        request = _wire.build(self._model, prompt, images, parameters, has_text_output=True, timeout=self._timeout)
+        self._requests.put(request)
 
     def interrupt(self) -> None:
         self.send(end=False)
 
     def answer(self) -> Iterator[Result]:
-        """The events of the next answer. An interrupted one ends with the finish reason `abort`."""
+        """Yields the events of the next answer. An interrupted answer ends with the finish reason `abort`."""
         while True:
             deadline = threading.Timer(self._timeout, self._call.cancel)
             deadline.start()
@@ -48,7 +54,7 @@ class Conversation:
             if response.error_message:
                 raise _wire.stream_error(response.error_message)
             event = _wire.from_tensors(InferResult(response.infer_response))
-            if event.stats != {}:  # a segment's receipt
+            if event.stats != {}:  # empty stats only acknowledge a segment
                 yield event
             if event.stats:
                 return

@@ -1,3 +1,5 @@
+"""Implements the blocking client."""
+
 import http.client
 import json
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -17,7 +19,7 @@ from omni_client._wire import ImageInput, Prompt, Request
 
 
 class _Grpc:
-    """Through tritonclient's stubs: its own client allows only one stream at a time."""
+    """Calls Triton through tritonclient's gRPC stubs, because its own client allows only one stream at a time."""
 
     def __init__(self, address: str, key_headers: dict[str, str]) -> None:
         self._key_headers = key_headers
@@ -26,46 +28,46 @@ class _Grpc:
 
     def metadata(self, model: str, timeout: float) -> Any:
         found = self._stub.ModelMetadata(
-            service_pb2.ModelMetadataRequest(name=model), timeout=timeout, metadata=self._metadata({})
+            service_pb2.ModelMetadataRequest(name=model), timeout=timeout, metadata=self._grpc_metadata({})
         )
         return {"outputs": [{"name": output.name} for output in found.outputs]}
 
     def infer(self, request: Request) -> Any:
         call = self._stub.ModelInfer.future(
-            _message(request), timeout=request.timeout, metadata=self._metadata(request.headers)
+            _message(request), timeout=request.timeout, metadata=self._grpc_metadata(request.headers)
         )
         try:
             return triton_grpc.InferResult(call.result())
         finally:
-            call.cancel()  # after Ctrl-C
+            call.cancel()  # stops the request if Ctrl-C interrupted the wait
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
         call = self._stub.ModelStreamInfer(
-            iter([_message(request, in_stream=True)]), timeout=request.timeout, metadata=self._metadata(request.headers)
+            iter([_message(request, in_stream=True)]),
+            timeout=request.timeout,
+            metadata=self._grpc_metadata(request.headers),
         )
         try:
             for response in call:
-                event = (
-                    None
-                    if response.error_message
-                    else _wire.from_tensors(triton_grpc.InferResult(response.infer_response))
-                )
-                if event is None or event.stats is not None:
-                    list(call)  # a cancel that meets the stream's end can crash Triton 2.51
-                if event is None:
+                # The stream is read to its end first, because a cancel that meets that end can crash Triton 2.51.
+                if response.error_message:
+                    list(call)
                     raise _wire.stream_error(response.error_message)
+                event = _wire.from_tensors(triton_grpc.InferResult(response.infer_response))
+                if event.stats is not None:
+                    list(call)
                 yield event
         finally:
             call.cancel()
 
     def open_stream(self, requests: Iterator[Request]) -> Any:
         messages = (_message(request, in_stream=True) for request in requests)
-        return self._stub.ModelStreamInfer(messages, metadata=self._metadata({}))
+        return self._stub.ModelStreamInfer(messages, metadata=self._grpc_metadata({}))
 
     def close(self) -> None:
         self._channel.close()
 
-    def _metadata(self, headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    def _grpc_metadata(self, headers: Mapping[str, str]) -> list[tuple[str, str]]:
         return [*headers.items(), *self._key_headers.items()]
 
 
@@ -75,14 +77,15 @@ def _message(request: Request, in_stream: bool = False) -> Any:
         message.parameters[name].string_param = value
     if in_stream:
         message.parameters[_wire.CODE_IN_ERROR].bool_param = True
-    for name, kind, array in request.arrays():
-        message.inputs.add(name=name, datatype=kind, shape=array.shape)
-        message.raw_input_contents.append(array.tobytes() if kind == "BOOL" else serialize_byte_tensor(array).item())
+    for name, datatype, array in request.arrays():
+        message.inputs.add(name=name, datatype=datatype, shape=array.shape)
+        content = array.tobytes() if datatype == "BOOL" else serialize_byte_tensor(array).item()
+        message.raw_input_contents.append(content)
     return message
 
 
 class _Http:
-    """A connection for each request: tritonclient's own cannot stream, and belong to one thread."""
+    """Opens an HTTP connection for each request. tritonclient's connections cannot stream, and belong to one thread."""
 
     def __init__(self, address: str, key_headers: dict[str, str]) -> None:
         self._address = address
@@ -99,13 +102,13 @@ class _Http:
             request.tensors(triton_http), request_id=request.id
         )
         path = f"{_wire.model_path(request.model)}/infer"
-        with self._open(path, body, {_wire.HEADER_LENGTH: str(size), **request.headers}, request.timeout) as response:
+        headers = {_wire.HEADER_LENGTH: str(size), **request.headers}
+        with self._open(path, body, headers, request.timeout) as response:
             return _wire.parse_infer(response.status, response.read(), response.getheader(_wire.HEADER_LENGTH))
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
-        with self._open(
-            f"{_wire.model_path(request.model)}/generate_stream", request.json, dict(request.headers), request.timeout
-        ) as response:
+        path = f"{_wire.model_path(request.model)}/generate_stream"
+        with self._open(path, request.json, dict(request.headers), request.timeout) as response:
             for line in response:
                 if event := _wire.from_line(line, response.status):
                     yield event
@@ -124,7 +127,10 @@ class _Http:
 
 
 class Client:
-    """Keyword arguments are sampling parameters. Failures raise OmniError. Threads may share a client."""
+    """Calls the models of one Triton server, and blocks until they respond. Threads may share a client.
+
+    Further keyword arguments of a method are sampling parameters. A failure raises OmniError.
+    """
 
     def __init__(
         self, url: str = "grpc://localhost:8001", *, timeout: float = _wire.DEFAULT_TIMEOUT, api_key: str | None = None
@@ -133,7 +139,7 @@ class Client:
         key_headers = _wire.key_headers(api_key, scheme)
         self._transport = _Grpc(address, key_headers) if scheme == "grpc" else _Http(address, key_headers)
         self._timeout = timeout
-        self._writes_text: dict[str, bool] = {}
+        self._has_text_output: dict[str, bool] = {}  # by model
 
     def image(
         self,
@@ -144,28 +150,29 @@ class Client:
         model: str = "image",
         **parameters: Any,
     ) -> Result:
-        """`mask` is transparent, or else white, where the first image is drawn anew."""
-        return self._infer(_wire.build(model, prompt, images, parameters | {"mask": mask}, False, self._timeout))
+        """Generates or edits images. `mask` is transparent, or else white, where the first image is to change."""
+        return self._infer(model, prompt, images, parameters | {"mask": mask}, has_text_output=False)
 
     def video(
         self, prompt: str, *, images: Sequence[ImageInput] = (), model: str = "video", **parameters: Any
     ) -> Result:
-        """An image is the first frame."""
-        return self._infer(_wire.build(model, prompt, images, parameters, False, self._timeout))
+        """Generates a video. An input image becomes its first frame."""
+        return self._infer(model, prompt, images, parameters, has_text_output=False)
 
     def text(
         self, prompt: Prompt, *, images: Sequence[ImageInput] = (), model: str = "text", **parameters: Any
     ) -> Result:
-        """`prompt` is text, or a list of messages. The result has only what the model wrote."""
-        return self._infer(_wire.build(model, prompt, images, parameters, True, self._timeout))
+        """Generates text for a prompt or a list of messages. The result does not repeat the prompt."""
+        return self._infer(model, prompt, images, parameters, has_text_output=True)
 
     def speech(
         self, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), model: str = "speech", **parameters: Any
     ) -> Result:
-        """`audio` is a file's content or path, or a list of them."""
-        return self._infer(_wire.build(model, prompt, images, parameters, True, self._timeout))
+        """Calls a speech pipeline. The parameter `audio` is a file's content or path, or a list of them."""
+        return self._infer(model, prompt, images, parameters, has_text_output=True)
 
     def conversation(self, model: str = "speech", **parameters: Any) -> Conversation:
+        """Opens a conversation. Its parameters apply to every turn."""
         if not isinstance(self._transport, _Grpc):
             raise ValueError("url: a conversation needs grpc://; over HTTP, give stream() a session_id")
         return Conversation(self._transport.open_stream, model, parameters, self._timeout)
@@ -173,12 +180,15 @@ class Client:
     def stream(
         self, model: str, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), **parameters: Any
     ) -> Generator[Result, None, None]:
-        """Leaving early cancels the request."""
+        """Yields a request's events as they arrive. Closing the generator early cancels the request."""
         model = _wire.stream_model(model)
-        if model not in self._writes_text:
+        if model not in self._has_text_output:
             with _wire.translated(http.client.HTTPException):
-                self._writes_text[model] = _wire.writes_text(self._transport.metadata(model, self._timeout))
-        request = _wire.build(model, prompt, images, parameters, self._writes_text[model], self._timeout)
+                metadata = self._transport.metadata(model, self._timeout)
+            self._has_text_output[model] = _wire.has_text_output(metadata)
+        request = _wire.build(
+            model, prompt, images, parameters, has_text_output=self._has_text_output[model], timeout=self._timeout
+        )
         finished = False
         with _wire.translated(http.client.HTTPException), closing(self._transport.stream(request)) as events:
             for event in events:
@@ -196,6 +206,14 @@ class Client:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _infer(self, request: Request) -> Result:
+    def _infer(
+        self,
+        model: str,
+        prompt: Prompt,
+        images: Sequence[ImageInput],
+        parameters: dict[str, Any],
+        has_text_output: bool,
+    ) -> Result:
+        request = _wire.build(model, prompt, images, parameters, has_text_output=has_text_output, timeout=self._timeout)
         with _wire.translated(http.client.HTTPException):
             return _wire.from_tensors(self._transport.infer(request))

@@ -1,3 +1,5 @@
+"""Defines what the clients return and raise."""
+
 import io
 import wave
 from dataclasses import dataclass, field
@@ -10,9 +12,10 @@ from PIL import Image
 
 
 class OmniError(Exception):
-    """`code` is INVALID_ARG, UNAVAILABLE, CANCELLED, NOT_FOUND, UNAUTHENTICATED or INTERNAL.
+    """Reports a request that failed.
 
-    It is None where Triton does not tell: for an error inside an HTTP stream.
+    `code` is INVALID_ARG, UNAVAILABLE, CANCELLED, NOT_FOUND, UNAUTHENTICATED or INTERNAL. It is None for an error
+    inside an HTTP stream, where Triton gives no code.
     """
 
     def __init__(self, message: str, code: str | None = None) -> None:
@@ -22,17 +25,19 @@ class OmniError(Exception):
 
 @dataclass(frozen=True)
 class Progress:
+    """Reports one denoising step, with a preview image if the request asked for previews."""
+
     stage: str
     step: int
     steps: int
-    index: int = 0  # which of `n`
+    index: int = 0  # which of the request's `n` outputs this is about
     preview: Image.Image | None = None
     preview_file: bytes | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class Result:
-    """A whole answer, or one event of a stream. Lists have an element for each of `n`."""
+    """Holds a whole response, or one event of a stream. Its lists have an element for each of the `n` outputs."""
 
     texts: list[str] = field(default_factory=list)
     image_files: list[bytes] = field(default_factory=list, repr=False)
@@ -41,11 +46,11 @@ class Result:
     num_input_tokens: int | None = None
     num_output_tokens: list[int] = field(default_factory=list)
     progress: Progress | None = None
-    stats: dict[str, Any] | None = None  # in the last response only
-    audio_files: list[bytes] = field(default_factory=list, repr=False)  # WAV
+    stats: dict[str, Any] | None = None  # only a request's last response has them
+    audio_files: list[bytes] = field(default_factory=list, repr=False)  # WAV files
     transcript: str | None = None
-    reasonings: list[str] = field(default_factory=list)  # this and the next are empty if no output has any
-    tool_calls: list[list[dict[str, Any]]] = field(default_factory=list)
+    reasonings: list[str] = field(default_factory=list)  # empty if no output has reasoning
+    tool_calls: list[list[dict[str, Any]]] = field(default_factory=list)  # empty if no output has a call
     prompt_logprobs: list[Any] | None = None
     video_files: list[bytes] = field(default_factory=list, repr=False)
 
@@ -59,7 +64,7 @@ class Result:
 
     @cached_property
     def samples(self) -> NDArray[np.int16]:
-        """Of the first audio file; empty if there is none."""
+        """Returns the samples of the first audio file, or an empty array if there is no audio."""
         if not self.audio_files:
             return np.zeros(0, np.int16)
         with wave.open(io.BytesIO(self.audio_files[0])) as file:

@@ -1,4 +1,4 @@
-"""Requests and responses as tensors, whatever carries them."""
+"""Converts requests to tensors, and tensors and errors to results, for both protocols and both clients."""
 
 import base64
 import hashlib
@@ -21,15 +21,21 @@ from tritonclient.utils import InferenceServerException
 
 from omni_client._types import OmniError, Progress, Result
 
-File = bytes | str | os.PathLike[str]  # its content, or its path
+File = bytes | str | os.PathLike[str]  # a file's content, or its path
 ImageInput = Image.Image | File
-Prompt = str | Sequence[Mapping[str, Any]]  # text, or a chat
+Prompt = str | Sequence[Mapping[str, Any]]  # text, or a chat's messages
 
-DEFAULT_TIMEOUT = 610.0  # a little more than the server's, whose error says more
+# The client waits a little longer than the server does, because the server's error says more.
+TIMEOUT_MARGIN = 10
+DEFAULT_TIMEOUT = 600.0 + TIMEOUT_MARGIN
+MAX_TIMEOUT = 1e6  # a longer one is left for the server to refuse
+DEFAULT_PORTS = {"grpc": 8001, "http": 8000}
 HEADER_LENGTH = "Inference-Header-Content-Length"
-# gRPC would wait up to two minutes before it tries a restarted server again.
+MAX_MESSAGE_BYTES = 2**31 - 1
 CHANNEL_OPTIONS = [
-    *((f"grpc.max_{way}_message_length", 2**31 - 1) for way in ("send", "receive")),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # gRPC would otherwise wait up to two minutes before it tries a restarted server again.
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 # Asks for an error's code at the start of its message. Triton's own way, the header triton_grpc_error, crashes 2.51.
@@ -37,21 +43,27 @@ CODE_IN_ERROR = "code_in_error"
 KEY_VARIABLE = "OMNI_API_KEY"
 KEY_HEADER = "omni-key"
 GRPC_HEADER_PREFIX = "triton-grpc-protocol-"
-# Only these words tell Triton's refusal of a key from a server that is away: gRPC calls both UNAVAILABLE.
+# Only these words tell Triton's refusal of a key from a server that is down: gRPC calls both UNAVAILABLE.
 _KEY_REFUSAL = "This protocol is restricted"
 _GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "DEADLINE_EXCEEDED": "UNAVAILABLE", "UNKNOWN": "INTERNAL"}
 _HTTP_CODES = {400: "INVALID_ARG", 404: "NOT_FOUND", 503: "UNAVAILABLE"}
+# These arguments have input tensors of their own, and are not among the sampling parameters.
+_TENSOR_ARGUMENTS = ("session_id", "end_of_segment", "health_check")
+_TEXT_FLAGS = ("exclude_input_in_output", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 
 
 def split_url(url: str) -> tuple[str, str]:
+    """Returns a URL's scheme and its HOST:PORT. The port defaults to Triton's for that scheme."""
     parts = urlsplit(url)
-    if parts.scheme not in ("grpc", "http") or not parts.hostname or parts.path.strip("/"):
+    if parts.scheme not in DEFAULT_PORTS or not parts.hostname or parts.path.strip("/"):
         raise ValueError(f"url: must be grpc://HOST:PORT or http://HOST:PORT, not {url!r}")
-    return parts.scheme, parts.netloc if parts.port else f"{parts.netloc}:{8001 if parts.scheme == 'grpc' else 8000}"
+    if parts.port:
+        return parts.scheme, parts.netloc
+    return parts.scheme, f"{parts.netloc}:{DEFAULT_PORTS[parts.scheme]}"
 
 
 def key_headers(api_key: str | None, scheme: str) -> dict[str, str]:
-    """Gives the headers that carry a key, or else the environment's key, to Triton. It knows only the key's hash."""
+    """Returns the headers that send the given key, or else the environment's. Triton knows only the key's hash."""
     if api_key is None:
         api_key = os.environ.get(KEY_VARIABLE)
     if not api_key:
@@ -62,6 +74,8 @@ def key_headers(api_key: str | None, scheme: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Request:
+    """Holds one inference request, independent of the protocol."""
+
     model: str
     inputs: dict[str, list[str] | list[bool]]
     timeout: float
@@ -69,6 +83,7 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
 
     def arrays(self) -> Iterator[tuple[str, str, Any]]:
+        """Yields each input's name, Triton datatype and array."""
         for name, values in self.inputs.items():
             if isinstance(values[0], bool):
                 yield name, "BOOL", np.array(values, bool)
@@ -76,51 +91,70 @@ class Request:
                 yield name, "BYTES", np.array([str(value).encode() for value in values], object)
 
     def tensors(self, module: Any) -> list[Any]:
-        """As the InferInputs of one of tritonclient's modules."""
+        """Returns the inputs as `InferInput`s of `module`, which is one of tritonclient's protocol modules."""
         return [
-            module.InferInput(name, [len(array)], kind).set_data_from_numpy(array)
-            for name, kind, array in self.arrays()
+            module.InferInput(name, [len(array)], datatype).set_data_from_numpy(array)
+            for name, datatype, array in self.arrays()
         ]
 
     @property
     def json(self) -> bytes:
-        fields = {name: v if name in ("image", "audio") else v[0] for name, v in self.inputs.items()}
-        return json.dumps(fields | ({"id": self.id} if self.id else {})).encode()
+        """Returns the body for Triton's generate endpoints, where an input with one value is not a list."""
+        fields: dict[str, Any] = {}
+        for name, values in self.inputs.items():
+            fields[name] = values if name in ("image", "audio") else values[0]
+        if self.id:
+            fields["id"] = self.id
+        return json.dumps(fields).encode()
 
 
 def build(
-    model: str, prompt: Prompt, images: Sequence[ImageInput], parameters: Mapping[str, Any], text: bool, timeout: float
+    model: str,
+    prompt: Prompt,
+    images: Sequence[ImageInput],
+    parameters: Mapping[str, Any],
+    *,
+    has_text_output: bool,
+    timeout: float,
 ) -> Request:
+    """Makes the request for a client's arguments. Those without a tensor of their own go in `sampling_parameters`."""
     if isinstance(prompt, str):
-        prompt.encode()  # raises here, where gRPC would only cancel the call
+        prompt.encode()  # raises for invalid Unicode here, where gRPC would only cancel the call
     parameters = dict(parameters)
     audio = parameters.pop("audio", ())
+    if isinstance(audio, bytes | str | os.PathLike):
+        audio = [audio]
+    mask = parameters.pop("mask", None)
     request_id = parameters.pop("request_id", "")
-    headers = {"traceparent": parameters.pop("traceparent")} if "traceparent" in parameters else {}
-    inputs: dict[str, list[str] | list[bool]] = {
-        name: [parameters.pop(name)] for name in ("session_id", "end_of_segment", "health_check") if name in parameters
-    }
-    if (mask := parameters.pop("mask", None)) is not None:
-        inputs["mask"] = [base64.b64encode(_file(mask)).decode()]
+    headers = {}
+    if "traceparent" in parameters:
+        headers["traceparent"] = parameters.pop("traceparent")
+
+    inputs: dict[str, list[str] | list[bool]] = {}
+    for name in _TENSOR_ARGUMENTS:
+        if name in parameters:
+            inputs[name] = [parameters.pop(name)]
+    if mask is not None:
+        inputs["mask"] = [_to_base64(mask)]
     inputs["sampling_parameters"] = [json.dumps(parameters)]
-    if files := [audio] if isinstance(audio, bytes | str | os.PathLike) else audio:
-        inputs["audio"] = [base64.b64encode(_file(file)).decode() for file in files]
-    inputs |= {"text_input": [prompt]} if isinstance(prompt, str) else {"messages": [json.dumps(list(prompt))]}
+    if audio:
+        inputs["audio"] = [_to_base64(file) for file in audio]
+    if isinstance(prompt, str):
+        inputs["text_input"] = [prompt]
+    else:
+        inputs["messages"] = [json.dumps(list(prompt))]
     if images:
-        inputs["image"] = [base64.b64encode(_file(image)).decode() for image in images]
-    if text:
-        flags = [
-            "exclude_input_in_output",
-            "return_finish_reason",
-            "return_num_input_tokens",
-            "return_num_output_tokens",
-        ]
+        inputs["image"] = [_to_base64(image) for image in images]
+    if has_text_output:
+        for name in _TEXT_FLAGS:
+            inputs[name] = [True]
         if parameters.get("logprobs") is not None:
-            flags.append("return_logprobs")
-        inputs |= {name: [True] for name in flags}
-    asked = parameters.get("timeout")
-    timeout = max(timeout, asked + 10) if isinstance(asked, int | float) and asked < 1e6 else timeout
-    return Request(model, inputs, timeout, request_id, headers)
+            inputs["return_logprobs"] = [True]
+
+    server_timeout = parameters.get("timeout")
+    if isinstance(server_timeout, int | float) and server_timeout < MAX_TIMEOUT:
+        timeout = max(timeout, server_timeout + TIMEOUT_MARGIN)
+    return Request(model=model, inputs=inputs, timeout=timeout, id=request_id, headers=headers)
 
 
 def model_path(model: str) -> str:
@@ -130,7 +164,7 @@ def model_path(model: str) -> str:
 def check_status(status: int, body: bytes) -> None:
     if status == HTTPStatus.FORBIDDEN:
         raise _key_refused()
-    if status != 200:
+    if status != HTTPStatus.OK:
         try:
             message = json.loads(body)["error"]
         except (ValueError, KeyError, TypeError):
@@ -140,58 +174,95 @@ def check_status(status: int, body: bytes) -> None:
 
 def parse_infer(status: int, body: bytes, header_length: str | None) -> Any:
     check_status(status, body)
-    return InferResult.from_response_body(body, header_length=header_length and int(header_length))
+    length = int(header_length) if header_length else None
+    return InferResult.from_response_body(body, header_length=length)
 
 
 def stream_model(model: str) -> str:
     return model if model.endswith("_stream") else f"{model}_stream"
 
 
-def writes_text(metadata: Mapping[str, Any]) -> bool:
+def has_text_output(metadata: Mapping[str, Any]) -> bool:
     return any(output["name"] == "text_output" for output in metadata["outputs"])
 
 
-def _file(image: ImageInput) -> bytes:
-    if isinstance(image, Image.Image):
-        file = io.BytesIO()
-        (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(file, "PNG", exif=image.getexif())
-        return file.getvalue()
-    return image if isinstance(image, bytes) else Path(image).read_bytes()
+def _to_base64(file: ImageInput) -> str:
+    return base64.b64encode(_content_of(file)).decode()
+
+
+def _content_of(file: ImageInput) -> bytes:
+    if isinstance(file, bytes):
+        return file
+    if not isinstance(file, Image.Image):
+        return Path(file).read_bytes()
+    image = file.convert("RGB") if file.mode in ("CMYK", "YCbCr") else file  # PNG has neither mode
+    png = io.BytesIO()
+    image.save(png, "PNG", exif=file.getexif())
+    return png.getvalue()
 
 
 def _result(output: Callable[[str], Sequence[Any]]) -> Result:
+    """Makes a result. `output` returns the values of a named output tensor, which are empty if it is missing."""
+
     def strings(name: str) -> list[str]:
         return [value.decode() if isinstance(value, bytes) else value for value in output(name)]
 
-    progress = None
-    for fields in map(json.loads, strings("progress")):
-        file = base64.b64decode(fields["preview"]) if "preview" in fields else None
-        preview = Image.open(io.BytesIO(file)) if file else None
-        progress = Progress(fields["stage"], fields["step"], fields["steps"], fields["index"], preview, file)
+    def documents(name: str) -> list[Any]:
+        return [json.loads(value) for value in strings(name)]
+
+    def integers(name: str) -> list[int]:
+        return [int(value) for value in output(name)]
+
+    def files(name: str) -> list[bytes]:
+        return [base64.b64decode(value) for value in output(name)]
+
+    progress = _first(documents("progress"))
     return Result(
         texts=strings("text_output"),
-        image_files=[base64.b64decode(file) for file in output("image_output")],
-        video_files=[base64.b64decode(file) for file in output("video_output")],
-        audio_files=[base64.b64decode(file) for file in output("audio_output")],
-        transcript=next(iter(strings("transcript")), None),
+        image_files=files("image_output"),
+        video_files=files("video_output"),
+        audio_files=files("audio_output"),
+        transcript=_first(strings("transcript")),
         finish_reasons=[None if reason == "None" else reason for reason in strings("finish_reason")],
-        logprobs=list(map(json.loads, strings("logprobs"))),
-        num_input_tokens=next(map(int, output("num_input_tokens")), None),
-        num_output_tokens=list(map(int, output("num_output_tokens"))),
-        progress=progress,
-        stats=next(map(json.loads, strings("stats")), None),
+        logprobs=documents("logprobs"),
+        num_input_tokens=_first(integers("num_input_tokens")),
+        num_output_tokens=integers("num_output_tokens"),
+        progress=_progress(progress) if progress else None,
+        stats=_first(documents("stats")),
         reasonings=strings("reasoning_output"),
-        tool_calls=list(map(json.loads, strings("tool_calls"))),
-        prompt_logprobs=next(map(json.loads, strings("prompt_logprobs")), None),
+        tool_calls=documents("tool_calls"),
+        prompt_logprobs=_first(documents("prompt_logprobs")),
+    )
+
+
+def _first(values: list[Any]) -> Any:
+    return values[0] if values else None
+
+
+def _progress(fields: Mapping[str, Any]) -> Progress:
+    file = base64.b64decode(fields["preview"]) if "preview" in fields else None
+    return Progress(
+        stage=fields["stage"],
+        step=fields["step"],
+        steps=fields["steps"],
+        index=fields["index"],
+        preview=Image.open(io.BytesIO(file)) if file else None,
+        preview_file=file,
     )
 
 
 def from_tensors(response: Any) -> Result:
-    return _result(lambda name: () if (tensor := response.as_numpy(name)) is None else tensor)
+    """Makes a result from one of tritonclient's `InferResult`s."""
+
+    def output(name: str) -> Sequence[Any]:
+        tensor = response.as_numpy(name)
+        return () if tensor is None else tensor
+
+    return _result(output)
 
 
 def from_line(line: bytes, status: int) -> Result | None:
-    """One line of server-sent events, or the body of a refusal."""
+    """Parses one line of an HTTP stream. An empty line gives None, and an error's body is raised."""
     if not line.strip():
         return None
     if status == HTTPStatus.FORBIDDEN:
@@ -201,8 +272,16 @@ def from_line(line: bytes, status: int) -> Result | None:
     except ValueError:
         raise OmniError(f"the server's answer, with status {status}, is not Triton's", "UNAVAILABLE") from None
     if "error" in fields:
-        raise OmniError(fields["error"], None if status in (200, 400) else _HTTP_CODES.get(status, "INTERNAL"))
-    return _result(lambda name: value if isinstance(value := fields.get(name, []), list) else [value])
+        # In a stream, Triton uses these two statuses for errors of any kind.
+        if status in (HTTPStatus.OK, HTTPStatus.BAD_REQUEST):
+            raise OmniError(fields["error"])
+        raise OmniError(fields["error"], _HTTP_CODES.get(status, "INTERNAL"))
+
+    def output(name: str) -> Sequence[Any]:
+        value = fields.get(name, [])
+        return value if isinstance(value, list) else [value]
+
+    return _result(output)
 
 
 def stream_error(message: str) -> OmniError:
@@ -230,6 +309,7 @@ def grpc_error(status: str, message: str) -> OmniError:
 
 @contextmanager
 def translated(transport_error: type[Exception]) -> Iterator[None]:
+    """Turns the errors of gRPC, tritonclient, sockets and the HTTP library (`transport_error`) into OmniError."""
     try:
         yield
     except grpc.RpcError as error:
