@@ -32,6 +32,7 @@ class _Grpc:
             request_id=request.id,
             client_timeout=request.timeout,
             headers={**request.headers, **self._key_headers},
+            parameters=_wire.GRPC_PARAMETERS,
         )
 
     async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
@@ -39,7 +40,7 @@ class _Grpc:
             yield {
                 "model_name": request.model,
                 "request_id": request.id,
-                "parameters": {_wire.CODE_IN_ERROR: True, **request.headers},
+                "parameters": {**_wire.GRPC_PARAMETERS, **request.headers},
                 "inputs": request.tensors(triton_grpc),
             }
 
@@ -53,7 +54,7 @@ class _Grpc:
             async for response, error in responses:
                 if error:
                     await read_to_end()
-                    raise _wire.stream_error(error.message())
+                    raise _wire.grpc_error(error.message())
                 event = _wire.from_tensors(response)
                 if event.stats is not None:
                     await read_to_end()

@@ -52,7 +52,7 @@ class Conversation:
             if response is None:
                 raise _wire.cut_short()
             if response.error_message:
-                raise _wire.stream_error(response.error_message)
+                raise _wire.grpc_error(response.error_message)
             event = _wire.from_tensors(InferResult(response.infer_response))
             if event.stats != {}:  # empty stats only acknowledge a segment
                 yield event

@@ -43,7 +43,7 @@ class _Grpc:
 
     def stream(self, request: Request) -> Generator[Result, None, None]:
         call = self._stub.ModelStreamInfer(
-            iter([_message(request, in_stream=True)]),
+            iter([_message(request)]),
             timeout=request.timeout,
             metadata=self._grpc_metadata(request.headers),
         )
@@ -52,7 +52,7 @@ class _Grpc:
                 # The stream is read to its end first, because a cancel that meets that end can crash Triton 2.51.
                 if response.error_message:
                     list(call)
-                    raise _wire.stream_error(response.error_message)
+                    raise _wire.grpc_error(response.error_message)
                 event = _wire.from_tensors(triton_grpc.InferResult(response.infer_response))
                 if event.stats is not None:
                     list(call)
@@ -61,7 +61,7 @@ class _Grpc:
             call.cancel()
 
     def open_stream(self, requests: Iterator[Request]) -> Any:
-        messages = (_message(request, in_stream=True) for request in requests)
+        messages = (_message(request) for request in requests)
         return self._stub.ModelStreamInfer(messages, metadata=self._grpc_metadata({}))
 
     def close(self) -> None:
@@ -71,12 +71,12 @@ class _Grpc:
         return [*headers.items(), *self._key_headers.items()]
 
 
-def _message(request: Request, in_stream: bool = False) -> Any:
+def _message(request: Request) -> Any:
     message = service_pb2.ModelInferRequest(model_name=request.model, id=request.id)
     for name, value in request.headers.items():  # Triton 2.51 loses some traceparent headers
         message.parameters[name].string_param = value
-    if in_stream:
-        message.parameters[_wire.CODE_IN_ERROR].bool_param = True
+    for name, value in _wire.GRPC_PARAMETERS.items():
+        message.parameters[name].string_param = value
     for name, datatype, array in request.arrays():
         message.inputs.add(name=name, datatype=datatype, shape=array.shape)
         content = array.tobytes() if datatype == "BOOL" else serialize_byte_tensor(array).item()

@@ -16,11 +16,25 @@ class OmniError(Exception):
 
     `code` is INVALID_ARG, UNAVAILABLE, CANCELLED, NOT_FOUND, UNAUTHENTICATED or INTERNAL. It is None for an error
     inside an HTTP stream, where Triton gives no code.
+
+    Over gRPC, an error also has the `field` that was refused, a `reason` such as `queue_full`, and for a prompt that is
+    too long the `max_model_len`. Each is None where it does not apply.
     """
 
-    def __init__(self, message: str, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        code: str | None = None,
+        *,
+        field: str | None = None,
+        reason: str | None = None,
+        max_model_len: int | None = None,
+    ) -> None:
         super().__init__(message)
         self.code = code
+        self.field = field
+        self.reason = reason
+        self.max_model_len = max_model_len
 
 
 @dataclass(frozen=True)

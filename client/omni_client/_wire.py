@@ -6,7 +6,7 @@ import io
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
@@ -38,8 +38,8 @@ CHANNEL_OPTIONS = [
     # gRPC would otherwise wait up to two minutes before it tries a restarted server again.
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-# Asks for an error's code at the start of its message. Triton's own way, the header triton_grpc_error, crashes 2.51.
-CODE_IN_ERROR = "code_in_error"
+# Asks for each error as JSON, with its code. Triton's own way, the header triton_grpc_error, crashes 2.51.
+GRPC_PARAMETERS = {"code_in_error": "json"}
 KEY_VARIABLE = "OMNI_API_KEY"
 KEY_HEADER = "omni-key"
 GRPC_HEADER_PREFIX = "triton-grpc-protocol-"
@@ -284,15 +284,6 @@ def from_line(line: bytes, status: int) -> Result | None:
     return _result(output)
 
 
-def stream_error(message: str) -> OmniError:
-    if message.startswith(_KEY_REFUSAL):
-        return _key_refused()
-    code, _, rest = message.partition(" ")
-    if code in ("INVALID_ARG", "UNAVAILABLE", "CANCELLED", "INTERNAL"):
-        return OmniError(rest, code)
-    return OmniError(message, "INVALID_ARG" if "input" in message else "UNAVAILABLE")  # one of Triton's own
-
-
 def cut_short() -> OmniError:
     return OmniError("the stream ended before its last response", "UNAVAILABLE")
 
@@ -301,10 +292,25 @@ def _key_refused() -> OmniError:
     return OmniError(f"the API key is missing or wrong; give it, or set {KEY_VARIABLE}", "UNAUTHENTICATED")
 
 
-def grpc_error(status: str, message: str) -> OmniError:
+def grpc_error(message: str, status: str | None = None) -> OmniError:
+    """Makes the error for a failed gRPC call. Inside a stream, gRPC gives no `status`.
+
+    Our models send their errors as JSON. Triton's own errors have only a text, so they are told apart by their words.
+    """
+    with suppress(ValueError, TypeError, KeyError):
+        fields = json.loads(message)
+        return OmniError(
+            fields["message"],
+            fields["code"],
+            field=fields.get("field"),
+            reason=fields.get("reason"),
+            max_model_len=fields.get("max_model_len"),
+        )
     if message.startswith(_KEY_REFUSAL):
         return _key_refused()
-    return OmniError(message, _GRPC_CODES.get(status, status))
+    if status is not None:
+        return OmniError(message, _GRPC_CODES.get(status, status))
+    return OmniError(message, "INVALID_ARG" if "input" in message else "UNAVAILABLE")
 
 
 @contextmanager
@@ -313,9 +319,9 @@ def translated(transport_error: type[Exception]) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise grpc_error(error.code().name, error.details() or "") from None
+        raise grpc_error(error.details() or "", error.code().name) from None
     except InferenceServerException as error:
         status = str(error.status() or "INTERNAL").removeprefix("StatusCode.")
-        raise grpc_error(status, error.message() or "") from None
+        raise grpc_error(error.message() or "", status) from None
     except (OSError, transport_error) as error:
         raise OmniError(f"the server cannot be reached: {error!r}", "UNAVAILABLE") from None

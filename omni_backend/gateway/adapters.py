@@ -46,7 +46,7 @@ async def load(body: LoadBody, triton: Triton) -> Response:
     try:
         await _change_adapters(triton, model, **parameters)
     except ApiError as error:
-        if error.body["param"] != "image":
+        if error.param != "image":
             raise
         # This model needs an input image.
         await _change_adapters(triton, model, images=[_blank_png()], **parameters)
@@ -86,10 +86,9 @@ async def _change_adapters(triton: Backend, model: Model, **parameters: object) 
     try:
         await triton.answer(model, _TRIAL_PROMPT, "lora_path", **parameters)
     except ApiError as error:
-        if error.body["param"] not in ("lora", "load_lora"):
+        if error.param not in ("lora", "load_lora"):
             raise
         field = "lora_path" if "load_lora" in parameters else "lora_name"
-        _, _, cause = str(error).partition(": ")
-        raise bad(field, cause) from None
+        raise error.renamed(field) from None
     finally:
         triton.forget_models()

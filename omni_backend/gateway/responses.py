@@ -247,8 +247,6 @@ async def responses(body: ResponseBody, triton: Triton, request: Request) -> Res
 def _with_route_field_name(error: ApiError) -> ApiError:
     """Returns the error with its field named as this route names it."""
     names = {"max_tokens": "max_output_tokens", "response_format": "text.format", "messages": "input"}
-    field = error.body["param"]
-    if field not in names:
-        return error
-    message = names[field] + str(error).removeprefix(field)
-    return ApiError(error.status, message, param=names[field], code=error.body["code"])
+    if error.param in names:
+        return error.renamed(names[error.param])
+    return error

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from omni_backend.errors import shown
 from omni_backend.gateway.backend import Backend, Events, Model
-from omni_backend.gateway.errors import ApiError, bad
+from omni_backend.gateway.errors import ApiError
 from omni_backend.gateway.fields import Json
 from omni_backend.gateway.video_files import size_and_seconds_of
 from omni_backend.gateway.video_store import ID_PREFIX, Job, VideoStore, remove_abandoned_folders
@@ -253,9 +253,8 @@ class VideoJobs:
                 async for event in events:
                     yield event
         except ApiError as error:
-            if error.body["param"] in ("image", "image[0]"):
-                _, _, cause = str(error).partition(": ")
-                raise bad(REFERENCE, cause) from None
+            if error.param in ("image", "image[0]"):
+                raise error.renamed(REFERENCE) from None
             raise
 
     async def _count_replicas(self, job: Job) -> None:

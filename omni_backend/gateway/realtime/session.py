@@ -189,7 +189,7 @@ class Session:
         try:
             result = await self._triton.answer(self._model, "", "audio", **options)
         except ApiError as error:
-            if error.body["param"] == "transcribe":  # the pipeline has no such stage: its model takes audio directly
+            if error.param == "transcribe":  # the pipeline has no such stage: its model takes audio directly
                 self._transcribes = False
             else:
                 await self._send("conversation.item.input_audio_transcription.failed", **location, error=error.body)
