@@ -15,6 +15,7 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.routing import BaseRoute
 
 from omni_backend.gateway import (
     adapters,
@@ -160,7 +161,7 @@ def make_app(options: GatewayOptions, address: str = "") -> RequestGuard:
         title="omni-backend", version=version("omni-backend"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
     routers = [router] + [module.router for module in _ROUTE_MODULES]
-    routes = []
+    routes: list[BaseRoute] = []
     for each in routers:
         app.include_router(each)
         routes += each.routes

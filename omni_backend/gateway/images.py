@@ -95,7 +95,7 @@ class ImageBody(ImageGenerationBody, Thinking):
 
 
 def data_url(file: bytes, file_format: str | None) -> str:
-    return f"data:image/{file_format or 'png'};base64,{wire.encoded(file)}"
+    return f"data:image/{file_format or 'png'};base64,{wire.to_base64(file)}"
 
 
 def _usage(stats: Json | None, num_images: int) -> Json:

@@ -96,7 +96,7 @@ async def _transcribe(request: Request, triton: Backend, task: str) -> Response:
     elif response_format == "json":
         response = wire.as_json({"text": text})
     elif response_format == "verbose_json":
-        details = {name: stats[name] for name in ("language", "duration", "segments", "words") if name in stats}
+        details: Json = {name: stats[name] for name in ("language", "duration", "segments", "words") if name in stats}
         response = wire.as_json({"text": text, "task": task, **details})
     elif response_format == "text":
         response = PlainTextResponse(f"{text}\n")
