@@ -1,10 +1,9 @@
 """The Triton behind the gateway: which pipelines it has, and calls to them."""
 
 import asyncio
-import json
 import math
-import re
 import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing, suppress
 from enum import Enum
@@ -13,11 +12,13 @@ from typing import Annotated, Any, NamedTuple
 import aiohttp
 import tritonclient.grpc.aio as triton_grpc
 from fastapi import Depends
+from prometheus_client.parser import text_string_to_metric_families
 from starlette.requests import HTTPConnection
 from tritonclient.utils import InferenceServerException
 
+from omni_backend import metrics
 from omni_backend.config.roles import Role
-from omni_backend.errors import shown, split_warning, warnings_so_far
+from omni_backend.errors import Reason, shown, split_warning, warnings_so_far
 from omni_backend.gateway.context import CALL
 from omni_backend.gateway.errors import ApiError, api_field, bad, from_triton, key_refused_by_triton
 from omni_client import AsyncClient, OmniError, Result
@@ -184,7 +185,7 @@ class Backend:
                         event.stats["warnings"] = warnings
                     yield event
         except OmniError as error:
-            if "timeout" in given and error.code == "UNAVAILABLE" and str(error).startswith("timeout: "):
+            if "timeout" in given and error.reason == Reason.TIMEOUT.value:
                 raise ApiError(408, str(error), "timeout") from None  # the client's own limit, not a fault
             raise from_triton(error, prompt_field) from None
         except UnicodeEncodeError:
@@ -203,8 +204,8 @@ class Backend:
                         yield event
                 return
             except OmniError as error:
-                refused = error.code in ("INVALID_ARG", "UNAUTHENTICATED")
-                refused = refused or str(error).startswith(("the queue is full", "timeout: "))
+                # Only a running pipeline gives an error a reason.
+                refused = error.code in ("INVALID_ARG", "UNAUTHENTICATED") or error.reason is not None
                 if refused or not (may_repeat and await self._came_back(deadline)):
                     raise
             may_repeat = False
@@ -250,12 +251,17 @@ class Backend:
                 text = await response.text()
         except (aiohttp.ClientError, TimeoutError):
             raise ApiError(503, "Triton's metrics cannot be reached") from None
-        pools: dict[tuple[str, ...], dict[str, int]] = {}
-        for labels, value in re.findall(r"^omni_kv_pages\{(.*)\} (\S+)$", text, re.M):
-            found = json.loads("{" + re.sub(r'(\w+)=(?=")', r'"\1":', labels) + "}")
-            pages = pools.setdefault((found["pipeline"], found["stage"]), {})
-            pages[found["state"]] = pages.get(found["state"], 0) + int(float(value))  # over the replicas
-        return [{"pipeline": key[0], "stage": key[1], "pages": pages} for key, pages in sorted(pools.items())]
+        # The parser is slow, and runs on the event loop. So it gets only the lines of the one metric.
+        lines = [line for line in text.splitlines() if line.startswith(metrics.PAGES.name + "{")]
+        pools: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in family.samples:
+                pages = pools[sample.labels["pipeline"], sample.labels["stage"]]
+                pages[sample.labels["state"]] += int(sample.value)
+        return [
+            {"pipeline": pipeline, "stage": stage, "pages": dict(pages)}
+            for (pipeline, stage), pages in sorted(pools.items())
+        ]
 
 
 def _all_warnings(stats: dict[str, Any], prompt_field: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from omni_backend.errors import shown
+from omni_backend.errors import Reason, shown
 from omni_backend.gateway.context import CALL
 from omni_backend.host.logs import without_user_text
 from omni_client import OmniError
@@ -74,16 +74,17 @@ def from_triton(error: OmniError, prompt_field: str) -> ApiError:
     if error.code == "UNAUTHENTICATED":
         return key_refused_by_triton()
     message = str(error)
-    status = _STATUSES.get(error.code or "", 500)
-    if message.startswith("the queue is full"):
+    if error.reason == Reason.QUEUE_FULL.value:
         return ApiError(429, message)
-    if status != 400 or not (found := re.fullmatch(r"([\w .\[\]]+): (.*)", message, re.S)):
-        return ApiError(status, message)
-    field = api_field(found[1], prompt_field)
-    if limit := re.search(r"max_model_len (?:is|of) (\d+)$", found[2]):  # clients look for OpenAI's very words
-        cause = f"{found[2]}. This model's maximum context length is {limit[1]} tokens."
-        return ApiError(400, f"{field}: {cause}", field, "context_length_exceeded")
-    return bad(field, found[2])
+    if error.field is None:
+        return ApiError(_STATUSES.get(error.code or "", 500), message)
+    field = api_field(error.field, prompt_field)
+    cause = message.removeprefix(f"{error.field}: ")
+    if error.reason == Reason.CONTEXT_LENGTH_EXCEEDED.value:
+        # Clients search the message for OpenAI's exact words.
+        cause += f". This model's maximum context length is {error.max_model_len} tokens."
+        return ApiError(400, f"{field}: {cause}", param=field, code="context_length_exceeded")
+    return bad(field, cause)
 
 
 def api_field(field: str, prompt_field: str) -> str:
