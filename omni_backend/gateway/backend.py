@@ -1,4 +1,4 @@
-"""The Triton behind the gateway: which pipelines it has, and calls to them."""
+"""Connects the gateway to its Triton: finds the pipelines that Triton serves, and sends requests to them."""
 
 import asyncio
 import math
@@ -17,6 +17,7 @@ from starlette.requests import HTTPConnection
 from tritonclient.utils import InferenceServerException
 
 from omni_backend import metrics
+from omni_backend.config.params import MAX_TIMEOUT
 from omni_backend.config.roles import Role
 from omni_backend.errors import Reason, shown, split_warning, warnings_so_far
 from omni_backend.gateway.context import CALL
@@ -24,18 +25,21 @@ from omni_backend.gateway.errors import ApiError, api_field, bad, from_triton, k
 from omni_client import AsyncClient, OmniError, Result
 from omni_client._wire import CHANNEL_OPTIONS, key_headers, translated
 
-ASK_SECONDS = 5.0
-FRESH_SECONDS = 1.0  # for which a name that was not found is not looked for again
-RESTART_SECONDS = 120.0  # for which requests wait for a Triton that has gone away
-LONGEST = 86_410.0  # the server has a deadline for each request, and this is beyond any
-_KINDS = {"video_output": "video", "image_output": "image", "audio_output": "speech", "text_output": "text"}
-KINDS = tuple(reversed(_KINDS.values()))
+ASK_SECONDS = 5.0  # the timeout for metadata, descriptions and metrics
+FRESH_SECONDS = 1.0  # The list of models is cached for this long.
+RESTART_SECONDS = 120.0  # Requests wait this long for a Triton that has gone away.
+LIVENESS_POLL_SECONDS = 0.5
+MIN_TIMEOUT_SECONDS = 0.01
+CLIENT_TIMEOUT_SECONDS = MAX_TIMEOUT + 10.0  # The server enforces each request's deadline, so the client's is later.
+# A pipeline has the kind of the first of these outputs that it declares.
+_KIND_OF_OUTPUT = {"video_output": "video", "image_output": "image", "audio_output": "speech", "text_output": "text"}
+KINDS = tuple(reversed(_KIND_OF_OUTPUT.values()))
 
 Events = AsyncGenerator[Result, None]
 
 
 class Task(Enum):
-    """What a route may need of a pipeline, beyond its kind. Each value completes "it cannot" in a message."""
+    """Lists what a route may need of a pipeline, beyond its kind. Each value completes "it cannot" in a message."""
 
     ANSWER = "answer a prompt"
     TRANSCRIBE = "transcribe"
@@ -46,20 +50,20 @@ _TASK_OF_ROLE = {Role.TRANSCRIBE.value: Task.TRANSCRIBE, Role.SPEAK.value: Task.
 
 
 class Model(NamedTuple):
-    """What one of the names in /v1/models stands for."""
+    """Says what one of the names in /v1/models stands for."""
 
     pipeline: str
     kind: str
     adapter: str | None = None
-    tasks: frozenset[Task] = frozenset(Task)  # all, until the pipeline has described itself
+    tasks: frozenset[Task] = frozenset(Task)  # All are assumed until the pipeline has described itself.
 
 
 class Backend:
     def __init__(
         self, url: str, metrics_url: str | None, aliases: Sequence[tuple[str, str]], api_key: str | None = None
     ) -> None:
-        """Must be made inside the event loop."""
-        self._client = AsyncClient(url, timeout=LONGEST, api_key=api_key)
+        """Opens the connections. It must be called inside the event loop."""
+        self._client = AsyncClient(url, timeout=CLIENT_TIMEOUT_SECONDS, api_key=api_key)
         self._call_options = {"client_timeout": ASK_SECONDS, "headers": key_headers(api_key, "grpc")}
         self._address = url.removeprefix("grpc://").rstrip("/")
         self._triton = triton_grpc.InferenceServerClient(self._address, channel_args=CHANNEL_OPTIONS)
@@ -73,42 +77,45 @@ class Backend:
         self._down_since = math.inf
 
     async def close(self) -> None:
-        for each in (self._client, self._triton, self._http):
-            await each.close()
+        await self._client.close()
+        await self._triton.close()
+        await self._http.close()
 
     async def models(self) -> list[tuple[str, Model]]:
-        """With their names: the pipelines, then their further names, and then their adapters."""
+        """Returns each model with its name: first the pipelines, then their served model names, then their adapters."""
         if time.monotonic() - self._asked_at < FRESH_SECONDS:
             return self._models
-        # Requests that arrive meanwhile share this one's question, or a burst would ask Triton thousands of times.
+        # Concurrent requests share one task. Otherwise a burst of requests would ask Triton thousands of times.
         if self._asking is None or self._asking.done():
             self._asking = asyncio.create_task(self._ask_for_models())
         return await asyncio.shield(self._asking)
 
     async def _ask_for_models(self) -> list[tuple[str, Model]]:
         pipelines = await self._pipelines()
-        await asyncio.gather(*(self._describe(each.pipeline) for each in pipelines))
-        models = self._named(pipelines)
-        if asyncio.current_task() is self._asking:  # else they have changed since it asked
+        descriptions = [self._describe(model.pipeline) for model in pipelines]
+        await asyncio.gather(*descriptions)
+        models = self._with_names(pipelines)
+        if asyncio.current_task() is self._asking:  # Otherwise `forget_models` was called meanwhile.
             self._models = models
             self._asked_at = time.monotonic()
         return models
 
-    def _named(self, pipelines: Sequence[Model]) -> list[tuple[str, Model]]:
+    def _with_names(self, pipelines: Sequence[Model]) -> list[tuple[str, Model]]:
         own_names = []
         further_names = []
         adapters = []
         for model in pipelines:
-            facts = self._descriptions.get(model.pipeline, {})
-            if "roles" in facts:
-                tasks = frozenset(_TASK_OF_ROLE.get(role, Task.ANSWER) for role in facts["roles"])
+            description = self._descriptions.get(model.pipeline, {})
+            if "roles" in description:
+                tasks = frozenset(_TASK_OF_ROLE.get(role, Task.ANSWER) for role in description["roles"])
                 model = model._replace(tasks=tasks)
             own_names.append((model.pipeline, model))
-            further_names += [(name, model) for name in facts.get("served_model_name", ())]
-            adapters += [(name, model._replace(adapter=name)) for name in facts.get("adapters", ())]
+            further_names += [(name, model) for name in description.get("served_model_name", ())]
+            adapters += [(name, model._replace(adapter=name)) for name in description.get("adapters", ())]
         return own_names + further_names + adapters
 
     def forget_models(self) -> None:
+        """Empties the cache of models, after an adapter was loaded or unloaded."""
         self._asked_at = -math.inf
         self._asking = None
 
@@ -116,7 +123,7 @@ class Backend:
         return bool(self._descriptions.get(model.pipeline, {}).get("loads_adapters"))
 
     async def _pipelines(self) -> list[Model]:
-        """From the statistics, since the repository's index may be closed to clients."""
+        """Finds the pipelines in Triton's statistics, since the repository's index may be closed to clients."""
         try:
             with translated(OSError):
                 statistics = await self._triton.get_inference_statistics(**self._call_options)
@@ -130,12 +137,12 @@ class Backend:
         for model in streams:
             tensors = {tensor.name for tensor in (*model.inputs, *model.outputs)}
             if {"health_check", "stats"} <= tensors:
-                kind = next(kind for output, kind in _KINDS.items() if output in tensors)
+                kind = next(kind for output, kind in _KIND_OF_OUTPUT.items() if output in tensors)
                 found.append(Model(model.name.removesuffix("_stream"), kind))
         return found
 
     async def _describe(self, pipeline: str) -> None:
-        """One that does not answer keeps the names that it had."""
+        """Fetches a pipeline's description. If the pipeline does not answer, its previous description is kept."""
         with suppress(OmniError, TimeoutError):
             async with asyncio.timeout(ASK_SECONDS), aclosing(self._client.stream(pipeline, describe=True)) as events:
                 async for event in events:
@@ -145,8 +152,10 @@ class Backend:
         """Finds the model that a request means, among those that can do its tasks. The earlier kind wins."""
         known = await self._known_models(name)
         aliased = [pipeline for alias, pipeline in self._aliases if alias == name]
-        named = [each for own, each in known if name in (own, None)] or [each for own, each in known if own in aliased]
-        of_a_kind = [each for kind in kinds for each in named if each.kind == kind]
+        named = [model for model_name, model in known if name is None or model_name == name]
+        if not named:
+            named = [model for model_name, model in known if model_name in aliased]
+        of_a_kind = [model for kind in kinds for model in named if model.kind == kind]
         for model in of_a_kind:
             if model.tasks.issuperset(tasks):
                 return model
@@ -160,67 +169,73 @@ class Backend:
         else:
             wanted = f"named {shown(name)}"
         names = ", ".join(dict(known))
-        raise ApiError(404, f"model: there is none {wanted}; there are {names}", "model", "model_not_found")
+        raise ApiError(404, f"model: there is none {wanted}; there are {names}", param="model", code="model_not_found")
 
     async def _known_models(self, name: str | None) -> list[tuple[str, Model]]:
-        """Asks Triton only if the name could have changed its meaning, as an adapter's can."""
-        if any(name == own and not each.adapter for own, each in self._models):
+        """Returns the models. It asks Triton only if the name could have changed its meaning, as an adapter's can."""
+        if any(name == model_name and not model.adapter for model_name, model in self._models):
             return self._models
         try:
             return await self.models()
         except ApiError:
             if not self._models:
                 raise
-            return self._models  # Triton may be restarting
+            return self._models  # Triton may be restarting.
 
     async def events(self, model: Model, prompt: Any, prompt_field: str, **parameters: Any) -> Events:
-        """Always from the decoupled model, because only there does Triton notice a cancel."""
+        """Sends a request, and yields its responses. `prompt_field` is the route's name for the prompt.
+
+        It always calls the decoupled model, because only there does Triton notice a cancellation.
+        """
         given = {name: value for name, value in parameters.items() if value is not None} | CALL.get({})
         if model.adapter and given.setdefault("lora", model.adapter) != model.adapter:
             raise bad("lora", "differs from the adapter that model names")
         try:
-            async with aclosing(self._across_restarts(f"{model.pipeline}_stream", prompt, given)) as events:
+            async with aclosing(self._stream_with_retry(f"{model.pipeline}_stream", prompt, given)) as events:
                 async for event in events:
-                    if event.stats is not None and (warnings := _all_warnings(event.stats, prompt_field)):
-                        event.stats["warnings"] = warnings
+                    if event.stats is not None:
+                        _merge_warnings(event.stats, prompt_field)
                     yield event
         except OmniError as error:
             if "timeout" in given and error.reason == Reason.TIMEOUT.value:
-                raise ApiError(408, str(error), "timeout") from None  # the client's own limit, not a fault
+                raise ApiError(408, str(error), param="timeout") from None  # The limit was the client's own.
             raise from_triton(error, prompt_field) from None
         except UnicodeEncodeError:
             raise bad(prompt_field, "is not valid Unicode") from None
 
-    async def _across_restarts(self, model: str, prompt: Any, parameters: dict[str, Any]) -> Events:
-        """A request that has had nothing yet is sent again once Triton is back. Only once: it may be the cause."""
-        may_repeat = "health_check" not in parameters
+    async def _stream_with_retry(self, model: str, prompt: Any, parameters: dict[str, Any]) -> Events:
+        """Streams a request, and sends it again if Triton restarts before the first response.
+
+        It is sent again only once, because the request itself may be what crashed Triton.
+        """
+        may_retry = "health_check" not in parameters
         deadline = time.monotonic() + parameters.get("timeout", math.inf)
         while True:
             try:
                 async with aclosing(self._client.stream(model, prompt, **parameters)) as events:
                     async for event in events:
-                        may_repeat = False
+                        may_retry = False
                         self._down_since = math.inf
                         yield event
                 return
             except OmniError as error:
                 # Only a running pipeline gives an error a reason.
                 refused = error.code in ("INVALID_ARG", "UNAUTHENTICATED") or error.reason is not None
-                if refused or not (may_repeat and await self._came_back(deadline)):
+                if refused or not (may_retry and await self._wait_for_restart(deadline)):
                     raise
-            may_repeat = False
+            may_retry = False
             if "timeout" in parameters:
-                parameters = parameters | {"timeout": max(deadline - time.monotonic(), 0.01)}
+                parameters = parameters | {"timeout": max(deadline - time.monotonic(), MIN_TIMEOUT_SECONDS)}
 
-    async def _came_back(self, deadline: float) -> bool:
-        """False if Triton was not away, or stays away."""
+    async def _wait_for_restart(self, deadline: float) -> bool:
+        """Waits until Triton is live. Returns False if it was live all along, or does not come back in time."""
         was_away = False
         while not await self._is_live():
             was_away = True
             self._down_since = min(self._down_since, time.monotonic())
             if time.monotonic() > min(deadline, self._down_since + RESTART_SECONDS):
                 return False
-            await asyncio.sleep(FRESH_SECONDS / 2)
+            await asyncio.sleep(LIVENESS_POLL_SECONDS)
         self._down_since = math.inf
         return was_away
 
@@ -231,19 +246,22 @@ class Backend:
             return False
 
     async def answer(self, model: Model, prompt: Any, prompt_field: str, **parameters: Any) -> Result:
+        """Sends a request without streaming, and returns its one response."""
         (result,) = [event async for event in self.events(model, prompt, prompt_field, stream=False, **parameters)]
         return result
 
     async def check(self) -> None:
         """Raises unless every pipeline and all its stages answer."""
-        await self.models()  # so that they are known, should Triton go away before the first request
-        if not (pipelines := await self._pipelines()):
+        await self.models()  # The models are then known even if Triton goes away before the first request.
+        pipelines = await self._pipelines()
+        if not pipelines:
             raise ApiError(503, "Triton serves no pipeline")
         for pipeline in pipelines:
-            async with aclosing(self.events(pipeline, "", "", health_check=True)) as events:
+            async with aclosing(self.events(pipeline, prompt="", prompt_field="", health_check=True)) as events:
                 await anext(events)
 
     async def pools(self) -> list[dict[str, Any]]:
+        """Returns each stage's KV pages by state, summed over its replicas."""
         if self._metrics_url is None:
             raise ApiError(404, "this gateway was started without --metrics-url")
         try:
@@ -264,9 +282,14 @@ class Backend:
         ]
 
 
-def _all_warnings(stats: dict[str, Any], prompt_field: str) -> list[str]:
-    theirs = (split_warning(warning) for warning in stats.get("warnings", ()))
-    return [*warnings_so_far(), *(f"{api_field(field, prompt_field)}: {cause}" for field, cause in theirs)]
+def _merge_warnings(stats: dict[str, Any], prompt_field: str) -> None:
+    """Adds the gateway's own warnings to the pipeline's, and gives the pipeline's fields the route's names."""
+    warnings = warnings_so_far()
+    for warning in stats.get("warnings", ()):
+        field, cause = split_warning(warning)
+        warnings.append(f"{api_field(field, prompt_field)}: {cause}")
+    if warnings:
+        stats["warnings"] = warnings
 
 
 async def _backend(connection: HTTPConnection) -> Backend:
