@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import queue
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import tritonclient.grpc as triton_grpc
 
 from omni_client import AsyncClient, Client, OmniError
 from tests.support.server import Served, eventually, omni
@@ -117,7 +120,27 @@ def test_a_deadline_ends_the_request_and_its_work(server):
     with pytest.raises(OmniError, match=r"timeout: 0.3 s ran out in stage ar") as error:
         server.client.text("Once", timeout=0.3, **LONG)
     assert error.value.code == "UNAVAILABLE"
+    assert error.value.reason == "timeout"
     server.assert_nothing_leaks(3)
+
+
+def test_a_stages_refusal_reaches_the_client_with_its_field_and_reason(server):
+    limit = server.client.text("Once", tokenize=True).stats["max_model_len"]
+    with pytest.raises(OmniError, match="^max_tokens: ") as error:
+        server.client.text("Once", max_tokens=limit)
+    assert error.value.code == "INVALID_ARG"
+    assert error.value.field == "max_tokens"
+    assert error.value.reason == "context_length_exceeded"
+    assert error.value.max_model_len == limit
+
+
+def test_code_in_error_puts_the_code_before_the_message(server):
+    refusals = queue.SimpleQueue()
+    prompt = triton_grpc.InferInput("text_input", [1], "BYTES").set_data_from_numpy(np.array([b"Once"], object))
+    with triton_grpc.InferenceServerClient(server.grpc.removeprefix("grpc://")) as client:
+        client.start_stream(lambda result, error: refusals.put(error))
+        client.async_stream_infer("text_stream", [prompt], parameters={"code_in_error": True, "n": 0})
+        assert refusals.get(timeout=30).message().startswith("INVALID_ARG n: ")
 
 
 def test_omni_generate_answers_a_question(server):
