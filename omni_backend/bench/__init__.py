@@ -1,1 +1,1 @@
-"""Benchmarks through the real server, beside their peers."""
+"""`omni bench` measures the real server beside its peers. A suite is a module whose `run` yields figures."""

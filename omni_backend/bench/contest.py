@@ -9,7 +9,7 @@ from typing import Any
 
 OURS = "omni"
 MAX_KERNEL_NAME = 120  # characters; a C++ template's name can have thousands
-TIME_UNITS = {"s": 1, "ms": 1e3}  # a figure in these is shown as a time, and not as a rate
+TIME_UNITS = {"s": 1, "ms": 1e3}  # a figure in one of these units is shown as a time, and not as a rate
 
 Runner = Callable[[int], Any]  # does one round's work, given the round's number
 Compare = Callable[[list[Any], list[Any]], str]  # gives a remark on our outputs and a peer's, or raises Disagreement
@@ -17,7 +17,7 @@ Compare = Callable[[list[Any], list[Any]], str]  # gives a remark on our outputs
 
 @dataclass(frozen=True)
 class Cost:
-    """What one unit of work cannot do without."""
+    """Gives the least arithmetic and memory traffic that one unit of work needs."""
 
     flops: float = 0.0
     bytes: float = 0.0  # read from memory
@@ -25,15 +25,17 @@ class Cost:
 
 @dataclass(frozen=True)
 class Machine:
+    """Describes the best rates that were measured on this machine."""
+
     name: str
     flops: float  # a second, in the quickest matrix product at hand
-    bytes: float
+    bytes: float  # a second, read from memory
 
     def __str__(self) -> str:
         return f"{self.name}, {self.flops / 1e9:.0f} GFLOP/s, {self.bytes / 1e9:.0f} GB/s"
 
     def limit(self, cost: Cost) -> tuple[float, str]:
-        """Returns the most units of work that it could do in a second, and what bounds that."""
+        """Returns the most units of work that the machine could do in a second, and which resource bounds that."""
         seconds, bound = max((cost.flops / self.flops, "matrix"), (cost.bytes / self.bytes, "memory"))
         return 1 / seconds, bound
 
@@ -54,17 +56,19 @@ class KernelTime:
 
 @dataclass
 class Figure:
+    """Holds the results of one piece of work, for us and for each peer."""
+
     suite: str
     work: str
     unit: str
-    rates: dict[str, float | None]  # None for a peer that is not installed
-    spread: dict[str, tuple[float, float]] = field(default_factory=dict)
+    rates: dict[str, float | None]  # the medians, with None for a peer that is not installed
+    spread: dict[str, tuple[float, float]] = field(default_factory=dict)  # the lowest rate and the highest
     remarks: dict[str, str] = field(default_factory=dict)  # for each peer, such as how the outputs agree
     costs: dict[str, Cost] = field(default_factory=dict)
     kernels: list[KernelTime] = field(default_factory=list)  # our slowest, where a suite profiles them
 
     def ratio(self, peer: str) -> float | None:
-        """Above 1, we are the quicker."""
+        """Returns our rate divided by a peer's. Above 1, we are the quicker."""
         ours = self.rates[OURS]
         theirs = self.rates[peer]
         return ours / theirs if ours and theirs else None
@@ -72,14 +76,18 @@ class Figure:
 
 @dataclass(frozen=True)
 class Timed:
-    """From a runner whose time is not that of its whole call."""
+    """Lets a runner report its own time, if only a part of its call counts."""
 
     seconds: float
     output: Any = None
 
 
 class Disagreement(Exception):
-    """A speed means nothing if the outputs differ."""
+    """Stops a benchmark whose outputs are wrong or differ from a peer's, since its speed would mean nothing."""
+
+
+def no_remark(ours: list[Any], theirs: list[Any]) -> str:
+    return ""
 
 
 def contest(
@@ -122,27 +130,31 @@ def contest(
             remarks = {name: check(outputs[OURS], outputs[name]) for name, check in comparisons.items()}
     medians = {name: statistics.median(rates[name]) if name in rates else None for name in runners}
     spread = {name: (min(values), max(values)) for name, values in rates.items()}
-    return Figure(suite, work, unit, medians, spread, remarks, dict(costs or {}))
+    return Figure(suite, work, unit, rates=medians, spread=spread, remarks=remarks, costs=dict(costs or {}))
 
 
 def table(figures: Sequence[Figure], machine: Machine) -> str:
+    """Returns a Markdown table with a row for each figure and peer."""
     lines = ["| Suite | Work | Ours | Limit | Peer | Theirs | Ratio | Remarks |", "|---" * 8 + "|"]
     for figure in figures:
-        cells = {
-            name: _shown(rate, figure.unit) + machine.share(figure.costs.get(name), rate)
-            if rate is not None
-            else "missing"
-            for name, rate in figure.rates.items()
-        }
         cost = figure.costs.get(OURS)
-        ours = (figure.suite, figure.work, cells[OURS], _shown(machine.limit(cost)[0], figure.unit) if cost else "")
-        if len(cells) == 1:
-            lines.append(f"| {' | '.join(ours)} | none |  |  | {figure.remarks.get(OURS, '')} |")
-        for peer in [name for name in cells if name != OURS]:
+        limit = _shown(machine.limit(cost)[0], figure.unit) if cost else ""
+        ours = f"| {figure.suite} | {figure.work} | {_rate_cell(figure, OURS, machine)} | {limit}"
+        peers = [name for name in figure.rates if name != OURS]
+        if not peers:
+            lines.append(f"{ours} | none |  |  | {figure.remarks.get(OURS, '')} |")
+        for peer in peers:
+            theirs = _rate_cell(figure, peer, machine)
             ratio = f"{figure.ratio(peer):.2f}" if figure.ratio(peer) else ""
-            row = (*ours, peer, cells[peer], ratio, figure.remarks.get(peer, ""))
-            lines.append(f"| {' | '.join(row)} |")
+            lines.append(f"{ours} | {peer} | {theirs} | {ratio} | {figure.remarks.get(peer, '')} |")
     return "\n".join(lines)
+
+
+def _rate_cell(figure: Figure, name: str, machine: Machine) -> str:
+    rate = figure.rates[name]
+    if rate is None:
+        return "missing"
+    return _shown(rate, figure.unit) + machine.share(figure.costs.get(name), rate)
 
 
 def kernel_table(figure: Figure) -> str:

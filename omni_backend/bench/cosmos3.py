@@ -1,6 +1,7 @@
-"""diffusers' Cosmos3 pipeline as a reference, and small random checkpoints for it."""
+"""Runs diffusers' Cosmos3 pipeline as a reference, and makes small random checkpoints for it."""
 
 from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,22 @@ from omni_backend.bench.work import shape_of
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.loading.checkpoint import Checkpoint
 
-TEMPLATE_TOKENS = 45  # in SmolLM2's vocabulary; the negative row has only these
+TEMPLATE_TOKENS = 45  # in SmolLM2's vocabulary; the negative sequence has only these
+PIXELS_PER_TOKEN = 32  # along each side
 LATENT_CHANNELS = 48
 
 
 def save_random_cosmos3(
     folder: Path, width: int, layers: int, heads: int, vocabulary: str = DEFAULT_MODEL, **settings: Any
 ) -> None:
-    """In Cosmos3-Nano's layout and proportions, with a small VAE and SmolLM2's vocabulary."""
+    """Saves a checkpoint in Cosmos3-Nano's layout and proportions, with a small VAE and `vocabulary`'s tokenizer."""
     from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer, UniPCMultistepScheduler
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(vocabulary)
     tokenizer.add_tokens(["<|vision_start|>"], special_tokens=True)
     pairs = width // heads // 2
+    spatial_pairs = pairs * 5 // 16
     sizes = {
         "hidden_size": width,
         "intermediate_size": 3 * width,
@@ -34,7 +37,7 @@ def save_random_cosmos3(
         "num_key_value_heads": max(heads // 4, 2),
         "head_dim": 2 * pairs,
         "vocab_size": len(tokenizer),
-        "rope_scaling": {"mrope_section": [pairs - 2 * (pairs * 5 // 16), *[pairs * 5 // 16] * 2]},
+        "rope_scaling": {"mrope_section": [pairs - 2 * spatial_pairs, spatial_pairs, spatial_pairs]},
     }
     transformer = Cosmos3OmniTransformer(**sizes | settings)
     vae = AutoencoderKLWan(
@@ -78,7 +81,7 @@ class StockCosmos3:
         return [frames[0] for frames in self.videos(prompt, seed, num_frames=1, **options)]
 
     def videos(self, prompt: str, seed: int, n: int = 1, flow_shift: float | None = None, **options: Any) -> Any:
-        """The frames of each. It makes one a call, so `n` of them share a generator."""
+        """Returns the frames of `n` videos. The pipeline makes one in each call, so the calls share a generator."""
         shifted = {"flow_shift": flow_shift, "use_karras_sigmas": False} if flow_shift else {}
         self.pipeline.scheduler = self._scheduler.from_config(self._scheduler.config, **shifted)
         generator = torch.Generator("cpu").manual_seed(seed)
@@ -86,11 +89,16 @@ class StockCosmos3:
 
 
 def cosmos3_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, prompt_once: bool = True) -> Cost:
-    """As `image_cost`."""
-    shape, canvas = shape_of(Checkpoint(folder).read_json("transformer/config.json")), (-(-size // 32)) ** 2
+    """Returns the transformer's arithmetic for the mean image, as `image_cost` does for OmniGen."""
+    shape = shape_of(Checkpoint(folder).read_json("transformer/config.json"))
+    image_tokens = ceil(size / PIXELS_PER_TOKEN) ** 2
     total = 0.0
-    for prompt in (length + TEMPLATE_TOKENS for length in lengths):
-        seqs = (prompt, TEMPLATE_TOKENS)
-        total += steps * sum(flops(shape, canvas, canvas + seq) for seq in seqs)
-        total += flops(shape, prompt, prompt / 2) if prompt_once else steps * sum(flops(shape, n, n / 2) for n in seqs)
+    for length in lengths:
+        prompt = length + TEMPLATE_TOKENS
+        seq_lengths = (prompt, TEMPLATE_TOKENS)
+        total += steps * sum(flops(shape, image_tokens, image_tokens + text) for text in seq_lengths)
+        if prompt_once:
+            total += flops(shape, prompt, prompt / 2)
+        else:
+            total += steps * sum(flops(shape, text, text / 2) for text in seq_lengths)
     return Cost(total / len(lengths))

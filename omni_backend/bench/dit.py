@@ -1,4 +1,4 @@
-"""FLUX, Qwen-Image and Z-Image with dummy weights, through the real server and beside diffusers, which has the same."""
+"""Measures FLUX, Qwen-Image and Z-Image through the real server, beside diffusers. Both get the same dummy weights."""
 
 import gc
 import tempfile
@@ -38,18 +38,23 @@ CPU_HEADS = 2
 @dataclass(frozen=True)
 class Model:
     label: str
-    write: Callable[[Path, int], Path]
+    write_configs: Callable[[Path, int], Path]
     parameters: dict[str, Any]
-    text_tokens: tuple[int, ...]  # of each row, about
-    whole_steps: int = 0  # the GPU's figure is of a whole image of so many, and else of one step
+    text_tokens: tuple[int, ...]  # the approximate length of each sequence's text
+    image_steps: int = 0  # if set, the GPU's figure is for a whole image of this many steps, and not for one step
 
 
 MODELS = {
-    "flux": Model("FLUX.1-dev", published_dit.flux, {}, (512,)),
+    "flux": Model("FLUX.1-dev", published_dit.flux, parameters={}, text_tokens=(512,)),
     "qwen-image": Model(
-        "Qwen-Image, guided", published_dit.qwen_image, {"negative_prompt": NEGATIVE}, (PROMPT_WORDS, 5)
+        "Qwen-Image, guided",
+        published_dit.qwen_image,
+        parameters={"negative_prompt": NEGATIVE},
+        text_tokens=(PROMPT_WORDS, 5),
     ),
-    "z-image": Model("Z-Image-Turbo", published_dit.z_image, {"guidance_scale": 0}, (64,), whole_steps=9),
+    "z-image": Model(
+        "Z-Image-Turbo", published_dit.z_image, parameters={"guidance_scale": 0}, text_tokens=(64,), image_steps=9
+    ),
 }
 
 
@@ -62,7 +67,7 @@ def on_cpu(part: str, options: Options) -> Iterator[Figure]:
         return [_call(stock, text, number, **parameters)[0] for text in prompts(number, lengths)]
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder = model.write(Path(scratch), CPU_HEADS)
+        folder = model.write_configs(Path(scratch), CPU_HEADS)
         stock = None if "diffusers" in options.skip else _stock(folder, options)
         with (
             serving("image", folder, options, "load_format=dummy") as ours,
@@ -89,50 +94,72 @@ def on_cpu(part: str, options: Options) -> Iterator[Figure]:
 
 
 def on_gpu(part: str, folder: Path, options: Options) -> Figure:
-    """Two copies of the weights do not fit, so diffusers has all its rounds first.
+    """Runs a part of the gpu suite. Two copies of the weights do not fit, so diffusers has all of its rounds first.
 
-    A step's time is that from the end of the first step to the end of the last but one.
+    A step's time is measured from the end of the first step to the end of the last but one.
     """
-    model, side = MODELS[part], 64 if options.small else 1024
-    steps = model.whole_steps or (4 if options.small else 10)
-    size = image_parameters(side, steps) | model.parameters
+    model = MODELS[part]
+    side = 64 if options.small else 1024
+    steps = model.image_steps or (4 if options.small else 10)
+    parameters = image_parameters(side, steps) | model.parameters
 
-    def timed(ends: list[float], images: list[Any]) -> Timed:
-        return Timed(ends[-1] - ends[0] if model.whole_steps else ends[steps - 1] - ends[1], images)
+    def timed(moments: list[float], images: list[Any]) -> Timed:
+        """`moments` are the request's start, the end of each step, and the request's end."""
+        if model.image_steps:
+            return Timed(moments[-1] - moments[0], images)
+        return Timed(moments[steps - 1] - moments[1], images)
 
     def ours(client: Client, number: int) -> Timed:
-        started, prompt = time.perf_counter(), prompts(number, [PROMPT_WORDS])[0]
-        events = [(time.perf_counter(), event) for event in client.stream("image", prompt, seed=number, **size)]
-        return timed([started, *(at for at, _ in events)], events[-1][1].images)
+        moments = [time.perf_counter()]
+        for event in client.stream("image", round_prompt(number), seed=number, **parameters):
+            moments.append(time.perf_counter())
+            last = event
+        return timed(moments, last.images)
 
     def theirs(stock: Any, number: int) -> Timed:
-        ends = [now(options)]
+        moments = [now(options)]
+        on_step_end = partial(record_step_end, moments, options)
+        images = _call(stock, round_prompt(number), number, callback_on_step_end=on_step_end, **parameters)
+        moments.append(now(options))
+        return timed(moments, images)
 
-        def stepped(*arguments: Any) -> dict[str, Any]:
-            ends.append(now(options))
-            return {}
+    def run_now(stock: Any) -> Runner:
+        """Runs all of diffusers' rounds, and returns a runner that only repeats their results."""
+        results = [theirs(stock, number) for number in range(options.rounds + 1)]
+        return lambda number: results[number]
 
-        images = _call(stock, prompts(number, [PROMPT_WORDS])[0], number, callback_on_step_end=stepped, **size)
-        return timed([*ends, now(options)], images)
-
-    stock, rounds = _stock(model.write(folder, int(options.small)), options), range(options.rounds + 1)
-    step_flops = _step_cost(stock.transformer, (side // 16) ** 2, model.text_tokens)
-    runners: dict[str, Callable[[int], Timed]] = {"diffusers": [theirs(stock, number) for number in rounds].__getitem__}
-    if not options.small:  # which would take a CPU minutes
+    heads = 1 if options.small else 0  # 0 gives the published size
+    stock = _stock(model.write_configs(folder, heads), options)
+    step_flops = _step_flops(stock.transformer, (side // 16) ** 2, model.text_tokens)
+    peers = {"diffusers": run_now(stock)}
+    if not options.small:  # compiling would take minutes on a CPU
         stock.transformer.compile_repeated_blocks()
-        runners["diffusers, compiled"] = [theirs(stock, number) for number in rounds].__getitem__
+        peers["diffusers, compiled"] = run_now(stock)
     del stock
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
-    work = f"{model.label}, {side}x{side}, " + (f"{steps} steps" if model.whole_steps else "a step")
-    unit, amount = ("s", 1) if model.whole_steps else ("ms", steps - 2)
-    cost = Cost(step_flops * (model.whole_steps or 1))
+
+    label = f"{model.label}, {side}x{side}"
     with profiled_server("image", folder, options, "load_format=dummy", "cpu_offload=false") as server:
-        return server.contest(work, unit, amount, ours, cost, runners, partial(compare_images, options))
+        measure = partial(server.contest, ours=ours, peers=peers, compare=partial(compare_images, options))
+        if model.image_steps:
+            return measure(work=f"{label}, {steps} steps", unit="s", amount=1, cost=Cost(step_flops * steps))
+        return measure(work=f"{label}, a step", unit="ms", amount=steps - 2, cost=Cost(step_flops))
+
+
+def round_prompt(number: int) -> str:
+    return prompts(number, [PROMPT_WORDS])[0]
+
+
+def record_step_end(moments: list[float], options: Options, *arguments: Any) -> dict[str, Any]:
+    """Serves as diffusers' `callback_on_step_end`."""
+    moments.append(now(options))
+    return {}
 
 
 def now(options: Options) -> float:
+    """Returns the time once the device has finished its queued work."""
     if options.device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -151,8 +178,12 @@ def _call(stock: Any, prompt: str, seed: int, **options: Any) -> list[Any]:
     return stock(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images
 
 
-def _step_cost(transformer: Any, image_tokens: int, text_tokens: tuple[int, ...]) -> float:
-    """The blocks' arithmetic. Each of these models has twelve times its width squared for a token in a block."""
-    queries = [each for name, each in transformer.named_modules() if name.endswith("to_q") and "context" not in name]
-    width, seqs = queries[0].in_features, [image_tokens + text for text in text_tokens]
-    return len(queries) * sum(tokens * width * (24 * width + 4 * tokens) for tokens in seqs)
+def _step_flops(transformer: Any, image_tokens: int, text_tokens: tuple[int, ...]) -> float:
+    """Returns the blocks' arithmetic in one step. In these models, a block applies 12 * width² weights to a token."""
+    query_layers = []
+    for name, module in transformer.named_modules():
+        if name.endswith("to_q") and "context" not in name:
+            query_layers.append(module)
+    width = query_layers[0].in_features
+    seq_lengths = [image_tokens + text for text in text_tokens]
+    return len(query_layers) * sum(tokens * width * (24 * width + 4 * tokens) for tokens in seq_lengths)

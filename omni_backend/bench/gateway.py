@@ -20,7 +20,8 @@ from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.errors import StartError
 
 PEER = "gRPC"
-_salts = map(str, count())  # both sides send the same prompts to one server, whose cache must help neither
+# Both sides send the same prompts to one server. A new salt in each round keeps its prefix cache from helping either.
+_salts = map(str, count())
 
 
 def _post(ours: Serving, route: str, **body: Any) -> bytes:
@@ -35,57 +36,73 @@ def _post(ours: Serving, route: str, **body: Any) -> bytes:
 
 def complete(ours: Serving, prompt: str, stream: bool, **parameters: Any) -> str:
     body = _post(ours, "completions", model="text", prompt=prompt, stream=stream, **parameters)
-    parts = [line[6:] for line in body.splitlines() if line.startswith(b"data: {")] if stream else [body]
-    return "".join(json.loads(part)["choices"][0]["text"] for part in parts)
+    chunks = [body]
+    if stream:
+        chunks = [line.removeprefix(b"data: ") for line in body.splitlines() if line.startswith(b"data: {")]
+    return "".join(json.loads(chunk)["choices"][0]["text"] for chunk in chunks)
 
 
-def _round(ask: Callable[..., Any], clients: int, lengths: list[int], number: int, **parameters: Any) -> list[Any]:
-    asking = partial(ask, seed=number, cache_salt=next(_salts), **parameters)
-    return from_clients(clients, asking, work.prompts(number, lengths))
+def _round(send: Callable[..., Any], clients: int, lengths: list[int], number: int, **parameters: Any) -> list[Any]:
+    send_prompt = partial(send, seed=number, cache_salt=next(_salts), **parameters)
+    return from_clients(clients, send_prompt, work.prompts(number, lengths))
 
 
 def _image(options: Options) -> Iterator[Figure]:
     with work.omnigen(options) as folder, serving("image", folder, options, gateway=True) as ours:
 
-        def through(prompt: str, **parameters: Any) -> Image.Image:
+        def over_http(prompt: str, **parameters: Any) -> Image.Image:
             answer = json.loads(_post(ours, "images/generations", model="image", prompt=prompt, **parameters))
             return Image.open(io.BytesIO(base64.b64decode(answer["data"][0]["b64_json"])))
 
-        def direct(prompt: str, **parameters: Any) -> Image.Image:
+        def over_grpc(prompt: str, **parameters: Any) -> Image.Image:
             return ours.client.image(prompt, **parameters).images[0]
 
-        size, compare = work.image_parameters(options.size, options.steps), partial(work.compare_images, options)
+        parameters = work.image_parameters(options.size, options.steps)
         for clients, lengths, _ in work.image_loads(options).values():
             runners = {
-                name: partial(_round, ask, clients, lengths, **size) for name, ask in ((OURS, through), (PEER, direct))
+                OURS: partial(_round, over_http, clients, lengths, **parameters),
+                PEER: partial(_round, over_grpc, clients, lengths, **parameters),
             }
             yield contest(
-                "gateway", f"image, {clients} at once", "images/s", len(lengths), runners, compare, options.rounds
+                suite="gateway",
+                work=f"image, {clients} at once",
+                unit="images/s",
+                amount=len(lengths),
+                runners=runners,
+                compare=partial(work.compare_images, options),
+                rounds=options.rounds,
             )
 
 
 def _text(options: Options) -> Iterator[Figure]:
     with serving("text", DEFAULT_MODEL, options, gateway=True) as ours:
-        through = partial(complete, ours)
 
-        def direct(prompt: str, stream: bool, **parameters: Any) -> str:
+        def over_grpc(prompt: str, stream: bool, **parameters: Any) -> str:
             if stream:
                 return "".join(event.text for event in ours.client.stream("text", prompt, **parameters))
             return ours.client.text(prompt, **parameters).text
 
-        compare, tokens = partial(work.compare_texts, options), options.tokens
         for stream in (False, True):
+            parameters = work.text_parameters(options.tokens) | {"stream": stream}
+            suffix = ", streamed" if stream else ""
             for clients in (options.clients, 1):
+                lengths = [options.tokens] * clients
                 runners = {
-                    name: partial(
-                        _round, ask, clients, [tokens] * clients, stream=stream, **work.text_parameters(tokens)
-                    )
-                    for name, ask in ((OURS, through), (PEER, direct))
+                    OURS: partial(_round, partial(complete, ours), clients, lengths, **parameters),
+                    PEER: partial(_round, over_grpc, clients, lengths, **parameters),
                 }
-                name = f"text, {clients} at once{', streamed' * stream}"
-                yield contest("gateway", name, "tokens/s", clients * tokens, runners, compare, options.rounds)
+                yield contest(
+                    suite="gateway",
+                    work=f"text, {clients} at once{suffix}",
+                    unit="tokens/s",
+                    amount=clients * options.tokens,
+                    runners=runners,
+                    compare=partial(work.compare_texts, options),
+                    rounds=options.rounds,
+                )
 
 
 def run(options: Options) -> Iterator[Figure]:
+    parts = {"image": _image, "text": _text}
     for part in options.parts:
-        yield from (_image if part == "image" else _text)(options)
+        yield from parts[part](options)

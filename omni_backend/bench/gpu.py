@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from omni_backend.bench import dit, gpu_text, published
-from omni_backend.bench.contest import Cost, Disagreement, Figure, Timed
-from omni_backend.bench.dit import now
+from omni_backend.bench.contest import Cost, Disagreement, Figure, Runner, Timed
+from omni_backend.bench.dit import PROMPT_WORDS, now, record_step_end, round_prompt
 from omni_backend.bench.machine import flops, placement_of
 from omni_backend.bench.options import Options
 from omni_backend.bench.profiling import profiled_server
@@ -30,181 +30,197 @@ from omni_backend.loading.weights import DummyWeights, placed
 from omni_backend.ops.device import Placement
 from omni_client import Client
 
-PROMPT_WORDS = 40
-# Small pools, since the peer lies on the same GPU.
+# The pools are small, since the peer's weights are on the same GPU.
 SETTINGS = ("load_format=dummy", "kv_cache_memory_bytes=2GiB", "max_model_len=1024", "request_timeout=240")
-HANDOFF_BYTES, HANDOFFS = 400e6, 9
+HANDOFF_BYTES = 400e6
+HANDOFFS_PER_ROUND = 9
+DIFFUSERS_PEERS = ("diffusers", "diffusers, compiled")
 
 
 def run(options: Options) -> Iterator[Figure]:
-    parts: dict[str, Callable[[Path, Options], Figure]]
-    parts = {"omnigen": _omnigen, "bagel": _bagel, "cosmos3": _cosmos3, "handoff": _handoff}
-    parts |= {part: partial(dit.on_gpu, part) for part in dit.MODELS}
-    writing = {"dense": gpu_text.dense, "experts": gpu_text.experts, "voice": gpu_text.voice}
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            if part in parts:
-                yield parts[part](Path(folder), options)
-            else:
-                yield from writing[part](Path(folder), options)
+            yield from _run_part(part, Path(folder), options)
         torch.compiler.reset()
         torch.cuda.empty_cache()
 
 
-def _prompt(number: int) -> str:
-    return prompts(number, [PROMPT_WORDS])[0]
+def _run_part(part: str, folder: Path, options: Options) -> Iterator[Figure]:
+    own_parts = {"omnigen": _omnigen, "bagel": _bagel, "cosmos3": _cosmos3, "handoff": _handoff}
+    if part in own_parts:
+        yield own_parts[part](folder, options)
+    elif part in dit.MODELS:
+        yield dit.on_gpu(part, folder, options)
+    else:
+        yield from gpu_text.PARTS[part](folder, options)
 
 
 def _omnigen(folder: Path, options: Options) -> Figure:
-    """A step's time is that from the end of the first step to the end of the last but one."""
-    side, steps = (64, 5) if options.small else (1024, 10)
-    size = image_parameters(side, steps)
+    """Measures a step's time, from the end of the first step to the end of the last but one."""
+    side = 64 if options.small else 1024
+    steps = 5 if options.small else 10
+    parameters = image_parameters(side, steps)
 
     def ours(client: Client, number: int) -> Timed:
-        events = [
-            (time.perf_counter(), event) for event in client.stream("image", _prompt(number), seed=number, **size)
-        ]
-        ends = [at for at, event in events if event.progress]
-        return Timed(ends[steps - 2] - ends[0], events[-1][1].images)
+        step_ends = []
+        for event in client.stream("image", round_prompt(number), seed=number, **parameters):
+            if event.progress:
+                step_ends.append(time.perf_counter())
+            last = event
+        return Timed(step_ends[steps - 2] - step_ends[0], last.images)
 
     def theirs(pipeline: Any, number: int) -> Timed:
-        ends = []
+        step_ends: list[float] = []
+        output = pipeline(
+            round_prompt(number),
+            generator=torch.Generator().manual_seed(number),
+            callback_on_step_end=partial(record_step_end, step_ends, options),
+            **parameters,
+        )
+        return Timed(step_ends[steps - 2] - step_ends[0], output.images)
 
-        def stepped(*arguments: Any) -> dict[str, Any]:
-            ends.append(now(options))
-            return {}
-
-        generator = torch.Generator().manual_seed(number)
-        images = pipeline(_prompt(number), generator=generator, callback_on_step_end=stepped, **size).images
-        return Timed(ends[steps - 2] - ends[0], images)
-
-    shape, tokens = shape_of(_config(published.omnigen(folder, options.small), "transformer/")), 1 + (side // 16) ** 2
-    work = f"OmniGen, {side}x{side}, a guided step"
-    peers = _diffusers(folder, "OmniGenPipeline", options) if enable_torchvision() else None
-    cost = Cost(2 * flops(shape, tokens, tokens + PROMPT_WORDS))
-    return _beside_diffusers(folder, work, "ms", steps - 2, cost, ours, theirs, peers, options)
+    published.omnigen(folder, options.small)
+    shape = shape_of(_config(folder, "transformer/"))
+    tokens = 1 + (side // 16) ** 2
+    peers: dict[str, Runner | None] = dict.fromkeys(DIFFUSERS_PEERS)
+    if enable_torchvision():
+        peers |= _diffusers_peers(folder, "OmniGenPipeline", theirs, options)
+    with profiled_server("image", folder, options, *SETTINGS) as server:
+        return server.contest(
+            work=f"OmniGen, {side}x{side}, a guided step",
+            unit="ms",
+            amount=steps - 2,
+            ours=ours,
+            cost=Cost(2 * flops(shape, tokens, tokens + PROMPT_WORDS)),
+            peers=peers,
+            compare=partial(compare_images, options),
+        )
 
 
 def _cosmos3(folder: Path, options: Options) -> Figure:
-    height, width, steps = (64, 96, 3) if options.small else (480, 832, 35)
-    size = {"height": height, "width": width, "num_inference_steps": steps}
+    height = 64 if options.small else 480
+    width = 96 if options.small else 832
+    steps = 3 if options.small else 35
+    parameters = {"height": height, "width": width, "num_inference_steps": steps}
 
     def theirs(pipeline: Any, number: int) -> list[Any]:
-        return [
-            pipeline(_prompt(number), num_frames=1, generator=torch.Generator().manual_seed(number), **size).video[0]
-        ]
+        generator = torch.Generator().manual_seed(number)
+        return [pipeline(round_prompt(number), num_frames=1, generator=generator, **parameters).video[0]]
 
-    shape, tokens = shape_of(_config(published.cosmos3(folder, options.small), "transformer/")), height * width // 32**2
-    work, cost = (
-        f"Cosmos3-Nano, {width}x{height}, {steps} steps",
-        Cost(2 * steps * flops(shape, tokens, tokens + PROMPT_WORDS)),
-    )
-    peers = _diffusers(folder, "Cosmos3OmniPipeline", options)
-    return _beside_diffusers(folder, work, "s", 1, cost, partial(_generate, size), theirs, peers, options)
+    published.cosmos3(folder, options.small)
+    shape = shape_of(_config(folder, "transformer/"))
+    tokens = height * width // 32**2
+    peers = _diffusers_peers(folder, "Cosmos3OmniPipeline", theirs, options)
+    with profiled_server("image", folder, options, *SETTINGS) as server:
+        return server.contest(
+            work=f"Cosmos3-Nano, {width}x{height}, {steps} steps",
+            unit="s",
+            amount=1,
+            ours=partial(_generate, parameters),
+            cost=Cost(2 * steps * flops(shape, tokens, tokens + PROMPT_WORDS)),
+            peers=peers,
+            compare=partial(compare_images, options),
+        )
 
 
 def _bagel(folder: Path, options: Options) -> Figure:
-    """No package runs it, so it has no peer here."""
+    """Measures BAGEL alone, since no package runs it."""
     from omni_backend.models.bagel.guidance import UNGUIDED, sigmas
 
-    side, steps = (64, 3) if options.small else (512, 20)
-    shape, tokens = shape_of(_config(published.bagel(folder, options.small), "llm_")), 2 + (side // 16) ** 2
-    seqs = steps + int((sigmas(ImageParams(num_inference_steps=steps)) > UNGUIDED).sum())
-    size = image_parameters(side, steps)
-    work, cost = f"BAGEL, {side}x{side}, {steps} steps", Cost(seqs * flops(shape, tokens, tokens + PROMPT_WORDS))
+    side = 64 if options.small else 512
+    steps = 3 if options.small else 20
+    published.bagel(folder, options.small)
+    shape = shape_of(_config(folder, "llm_"))
+    tokens = 2 + (side // 16) ** 2
+    guided_steps = int((sigmas(ImageParams(num_inference_steps=steps)) > UNGUIDED).sum())  # each has a second sequence
     with profiled_server("image", folder, options, *SETTINGS) as server:
-        return server.contest(work, "s", 1, partial(_generate, size), cost)
+        return server.contest(
+            work=f"BAGEL, {side}x{side}, {steps} steps",
+            unit="s",
+            amount=1,
+            ours=partial(_generate, image_parameters(side, steps)),
+            cost=Cost((steps + guided_steps) * flops(shape, tokens, tokens + PROMPT_WORDS)),
+        )
 
 
 def _handoff(folder: Path, options: Options) -> Figure:
-    """The producer has the prompt cached and the consumer has no cache, so all of its pages move each time."""
-    shape, placement = shape_of(_config(published.qwen3_8b(folder, options.small), "")), placement_of(options)
-    page = Layout(tuple(range(shape.num_layers)), shape.kv_heads, shape.head_dim, BLOCK_SIZE, options.dtype).page_bytes
-    pages = 32 if options.small else round(HANDOFF_BYTES / page)
-    prompt, memory = (
-        prompts(1, [pages * BLOCK_SIZE])[0],
-        torch.ones(2, pages * page, dtype=torch.uint8, device=placement.device),
-    )
+    """Measures a KV handoff. The producer has the prompt cached and the consumer has no cache, so all pages move."""
+    published.qwen3_8b(folder, options.small)
+    shape = shape_of(_config(folder, ""))
+    layout = Layout(tuple(range(shape.num_layers)), shape.kv_heads, shape.head_dim, BLOCK_SIZE, options.dtype)
+    pages = 32 if options.small else round(HANDOFF_BYTES / layout.page_bytes)
+    size = pages * layout.page_bytes
+    prompt = prompts(1, [pages * BLOCK_SIZE])[0]
+    memory = torch.ones(2, size, dtype=torch.uint8, device=placement_of(options).device)
 
-    def ours(client: Client) -> float:
+    def handoff_seconds(client: Client) -> float:
         stats = client.text(prompt, max_tokens=1, temperature=0).stats
         assert stats is not None
         if stats["stages"]["decode"]["cached_tokens"]:
             raise Disagreement("not all pages were read")
         return float(stats["stages"]["decode"]["transfer_ms"] / 1000)
 
-    def copying() -> float:
+    def copy_seconds() -> float:
         started = now(options)
         memory[0].copy_(memory[1])
         return now(options) - started
 
-    def typical(once: Callable[[], float]) -> Timed:
-        return Timed(statistics.median(once() for _ in range(HANDOFFS)))
+    def median_of(measure: Callable[[], float]) -> Timed:
+        return Timed(statistics.median(measure() for _ in range(HANDOFFS_PER_ROUND)))
 
-    settings = *SETTINGS, "max_model_len=4096", "stages.decode.enable_prefix_caching=false"
-    work = f"a handoff of {pages * page / 1e6:.0f} MB within the device"
-    cost = Cost(bytes=2 * pages * page)  # read, and written
-    peers = {"a copy in one process": lambda number: typical(copying)}
+    settings = (*SETTINGS, "max_model_len=4096", "stages.decode.enable_prefix_caching=false")
     with profiled_server("text-split", folder, options, *settings) as server:
-        return server.contest(work, "ms", 1, lambda client, number: typical(partial(ours, client)), cost, peers)
+        return server.contest(
+            work=f"a handoff of {size / 1e6:.0f} MB within the device",
+            unit="ms",
+            amount=1,
+            ours=lambda client, number: median_of(partial(handoff_seconds, client)),
+            cost=Cost(bytes=2 * size),  # each byte is read and written
+            peers={"a copy in one process": lambda number: median_of(copy_seconds)},
+        )
 
 
-def _generate(size: dict[str, Any], client: Client, number: int) -> list[Any]:
-    return client.image(_prompt(number), seed=number, **size).images
+def _generate(parameters: dict[str, Any], client: Client, number: int) -> list[Any]:
+    return client.image(round_prompt(number), seed=number, **parameters).images
 
 
-def _beside_diffusers(
-    folder: Path,
-    work: str,
-    unit: str,
-    amount: int,
-    cost: Cost,
-    ours: Callable[[Client, int], Any],
-    theirs: Callable[[Any, int], Any],
-    peers: tuple[Any, Any] | None,
-    options: Options,
-) -> Figure:
-    names = enumerate(("diffusers", "diffusers, compiled"))
-    runners = {name: partial(theirs, peers[index]) if peers else None for index, name in names}
-    with profiled_server("image", folder, options, *SETTINGS) as server:
-        return server.contest(work, unit, amount, ours, cost, runners, partial(compare_images, options))
-
-
-def _diffusers(folder: Path, name: str, options: Options) -> tuple[Any, Any]:
-    """The pipeline as it is, and with its blocks compiled. They share their weights."""
+def _diffusers_peers(
+    folder: Path, class_name: str, run_round: Callable[[Any, int], Any], options: Options
+) -> dict[str, Runner]:
+    """Returns runners for diffusers' pipeline as it is, and with its blocks compiled. They share their weights."""
     import diffusers
     from transformers import AutoTokenizer
 
-    if name == "OmniGenPipeline":
-        classes = (
-            diffusers.OmniGenTransformer2DModel,
-            diffusers.AutoencoderKL,
-            diffusers.FlowMatchEulerDiscreteScheduler,
-        )
-        parts: dict[str, Any] = {"tokenizer": AutoTokenizer.from_pretrained(folder / "tokenizer")}
+    parts: dict[str, Any] = {}
+    if class_name == "OmniGenPipeline":
+        transformer_class = diffusers.OmniGenTransformer2DModel
+        vae_class = diffusers.AutoencoderKL
+        scheduler_class = diffusers.FlowMatchEulerDiscreteScheduler
+        parts["tokenizer"] = AutoTokenizer.from_pretrained(folder / "tokenizer")
     else:
-        classes = diffusers.Cosmos3OmniTransformer, diffusers.AutoencoderKLWan, diffusers.UniPCMultistepScheduler
-        parts = {
-            "text_tokenizer": AutoTokenizer.from_pretrained(folder / "text_tokenizer"),
-            "enable_safety_checker": False,
-        }
+        transformer_class = diffusers.Cosmos3OmniTransformer
+        vae_class = diffusers.AutoencoderKLWan
+        scheduler_class = diffusers.UniPCMultistepScheduler
+        parts["text_tokenizer"] = AutoTokenizer.from_pretrained(folder / "text_tokenizer")
+        parts["enable_safety_checker"] = False
     placement = placement_of(options)
-    plain, parts["vae"] = (
-        _module(classes[0], folder, "transformer/", placement),
-        _module(classes[1], folder, "vae/", placement),
-    )
-    parts["scheduler"] = classes[2].from_config(_config(folder, "scheduler/scheduler_"))
+    plain = _dummy_module(transformer_class, _config(folder, "transformer/"), placement)
+    parts["vae"] = _dummy_module(vae_class, _config(folder, "vae/"), placement)
+    parts["scheduler"] = scheduler_class.from_config(_config(folder, "scheduler/scheduler_"))
     compiled = copy.copy(plain)
     blocks: list[Any] = [torch.compile(block) for block in plain.layers]
     compiled._modules = plain._modules | {"layers": torch.nn.ModuleList(blocks)}
-    first, second = (getattr(diffusers, name)(transformer=each, **parts) for each in (plain, compiled))
-    for pipeline in (first, second):
+
+    peers: dict[str, Runner] = {}
+    for name, transformer in zip(DIFFUSERS_PEERS, (plain, compiled), strict=True):
+        pipeline = getattr(diffusers, class_name)(transformer=transformer, **parts)
         pipeline.set_progress_bar_config(disable=True)
-    return first, second
+        peers[name] = partial(run_round, pipeline)
+    return peers
 
 
-def _module(cls: Any, folder: Path, prefix: str, placement: Placement) -> Any:
-    module = DummyWeights(placement.device, placement.dtype).module(lambda: cls.from_config(_config(folder, prefix)))
+def _dummy_module(cls: Any, config: dict[str, Any], placement: Placement) -> Any:
+    module = DummyWeights(placement.device, placement.dtype).module(lambda: cls.from_config(config))
     placed(module, placement.device, placement.dtype)
     for name in cls._keep_in_fp32_modules or ():  # as from_pretrained does
         module.get_submodule(name).float()

@@ -1,11 +1,11 @@
-"""The gpu suite's parts that write and speak. No peer runs beside them."""
+"""Measures text generation and speech for the gpu suite. No peer runs beside them."""
 
 import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omni_backend.bench import published
 from omni_backend.bench.contest import Cost, Disagreement, Figure, Timed
@@ -13,7 +13,7 @@ from omni_backend.bench.machine import placement_of
 from omni_backend.bench.options import Options
 from omni_backend.bench.profiling import profiled_server
 from omni_backend.bench.serving import from_clients
-from omni_backend.bench.work import prompts
+from omni_backend.bench.work import counted, prompts
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_client import Client
 
@@ -22,74 +22,95 @@ VOICE_WORDS = 20
 PROFILED_TOKENS = 64
 
 
+class Load(NamedTuple):
+    clients: int
+    input_tokens: int
+    output_tokens: int
+
+    def prompts(self, number: int) -> list[str]:
+        return prompts(number + 1, [self.input_tokens] * self.clients)  # so that even the warm-up has all clients
+
+
 def dense(folder: Path, options: Options) -> Iterator[Figure]:
-    loads = [(1, 8, 8), (2, 8, 8)] if options.small else [(1, 128, 128), (64, 960, 256)]
+    loads = [Load(1, 8, 8), Load(2, 8, 8)] if options.small else [Load(1, 128, 128), Load(64, 960, 256)]
     yield from _decoding("Qwen3-8B", published.qwen3_8b(folder, options.small), loads, options)
 
 
 def experts(folder: Path, options: Options) -> Iterator[Figure]:
-    loads = [(2, 8, 8)] if options.small else [(10, 2048, 1024)]
+    loads = [Load(2, 8, 8)] if options.small else [Load(10, 2048, 1024)]
     yield from _decoding("Qwen3-30B-A3B", published.qwen3_30b(folder, options.small), loads, options)
 
 
-def _decoding(name: str, folder: Path, loads: list[tuple[int, int, int]], options: Options) -> Iterator[Figure]:
-    """Each load is its clients, and their tokens in and out.
-
-    A token's time is the difference between a round and one of only its first tokens, for each further token.
-    """
-
-    def timed(clients: int, given: int, wanted: int, client: Client, number: int) -> Timed:
-        def seconds(tokens: int) -> float:
-            ask = partial(client.text, max_tokens=tokens, ignore_eos=True, cache_salt=f"{number} {tokens}")
-            started = time.perf_counter()
-            from_clients(clients, ask, prompts(number + 1, [given] * clients))
-            return time.perf_counter() - started
-
-        return Timed(max(seconds(wanted) - seconds(1), 1e-6))
-
-    def only_decodes(unprofiled: Client, clients: int, given: int, wanted: int, client: Client, number: int) -> None:
-        """The round to profile. Its prompts are put into the prefix cache first, by requests that are not profiled."""
-        asked = prompts(number + 1, [given] * clients)
-        from_clients(clients, partial(unprofiled.text, max_tokens=1), asked)
-        from_clients(clients, partial(client.text, max_tokens=min(wanted, PROFILED_TOKENS), ignore_eos=True), asked)
-
+def _decoding(name: str, folder: Path, loads: list[Load], options: Options) -> Iterator[Figure]:
     config = Checkpoint(folder).read_json("config.json")
     with profiled_server("text", folder, options, *SETTINGS) as server:
-        for clients, given, wanted in loads:
-            work = f"{name}, {clients} client{'s' * (clients > 1)}, {given} in and {wanted} out, a token"
-            cost = _step_cost(config, clients, given + wanted // 2, options)
-            ours = partial(timed, clients, given, wanted)
-            profiled = partial(only_decodes, server.client, clients, given, wanted)
-            yield server.contest(work, "ms", wanted - 1, ours, cost, profiled=profiled)
+        for load in loads:
+            sizes = f"{load.input_tokens} in and {load.output_tokens} out"
+            yield server.contest(
+                work=f"{name}, {counted(load.clients, 'client')}, {sizes}, a token",
+                unit="ms",
+                amount=load.output_tokens - 1,
+                ours=partial(_time_decoding, load),
+                cost=_step_cost(config, load, options),
+                profiled=partial(_only_decode, server.client, load),
+            )
 
 
-def _step_cost(config: dict[str, Any], clients: int, keys: int, options: Options) -> Cost:
-    """The bytes that it must read, if the tokens choose their experts at random."""
-    width, heads = config["hidden_size"], config["num_attention_heads"] + config["num_key_value_heads"]
-    inner = config["intermediate_size"]
-    if count := config.get("num_experts"):
-        inner = config["moe_intermediate_size"] * count * (1 - (1 - config["num_experts_per_tok"] / count) ** clients)
-    layer = (
-        2 * config["head_dim"] * (width * heads + clients * keys * config["num_key_value_heads"]) + 3 * width * inner
-    )
-    values = config["num_hidden_layers"] * layer + config["vocab_size"] * width
+def _time_decoding(load: Load, client: Client, number: int) -> Timed:
+    """Times a round without its prefill, by subtracting a round that generates only each first token."""
+
+    def seconds(max_tokens: int) -> float:
+        send = partial(client.text, max_tokens=max_tokens, ignore_eos=True, cache_salt=f"{number} {max_tokens}")
+        started = time.perf_counter()
+        from_clients(load.clients, send, load.prompts(number))
+        return time.perf_counter() - started
+
+    return Timed(max(seconds(load.output_tokens) - seconds(1), 1e-6))
+
+
+def _only_decode(unprofiled: Client, load: Load, client: Client, number: int) -> None:
+    """Runs the round to profile. Unprofiled requests first put its prompts into the prefix cache."""
+    texts = load.prompts(number)
+    from_clients(load.clients, partial(unprofiled.text, max_tokens=1), texts)
+    max_tokens = min(load.output_tokens, PROFILED_TOKENS)
+    from_clients(load.clients, partial(client.text, max_tokens=max_tokens, ignore_eos=True), texts)
+
+
+def _step_cost(config: dict[str, Any], load: Load, options: Options) -> Cost:
+    """Returns the bytes that a decode step must read, if the tokens choose their experts at random."""
+    width = config["hidden_size"]
+    kv_heads = config["num_key_value_heads"]
+    intermediate = config["intermediate_size"]
+    if config.get("num_experts"):
+        unused_share = (1 - config["num_experts_per_tok"] / config["num_experts"]) ** load.clients
+        intermediate = config["moe_intermediate_size"] * config["num_experts"] * (1 - unused_share)
+    attention_weights = 2 * config["head_dim"] * width * (config["num_attention_heads"] + kv_heads)
+    mlp_weights = 3 * width * intermediate
+    mean_length = load.input_tokens + load.output_tokens // 2
+    kv_values = 2 * config["head_dim"] * kv_heads * load.clients * mean_length
+    values = config["num_hidden_layers"] * (attention_weights + mlp_weights + kv_values) + config["vocab_size"] * width
     return Cost(bytes=values * placement_of(options).dtype.itemsize)
 
 
 def voice(folder: Path, options: Options) -> Iterator[Figure]:
-    def first_audio(client: Client, prompt: str) -> float:
+    limits: dict[str, Any] = {"max_tokens": 32, "ignore_eos": True, "max_audio_tokens": 8 if options.small else 50}
+
+    def first_audio_seconds(client: Client, prompt: str) -> float:
         started = time.perf_counter()
-        sizes: dict[str, Any] = {"max_tokens": 32, "ignore_eos": True, "max_audio_tokens": 8 if options.small else 50}
-        heard = [time.perf_counter() for event in client.stream("speech", prompt, **sizes) if event.sample_rate]
-        if not heard:
+        arrivals = [time.perf_counter() for event in client.stream("speech", prompt, **limits) if event.sample_rate]
+        if not arrivals:
             raise Disagreement("an answer had no audio")
-        return heard[0] - started
+        return arrivals[0] - started
 
     def timed(callers: int, client: Client, number: int) -> Timed:
-        asked = prompts(number + 1, [VOICE_WORDS] * callers)
-        return Timed(statistics.mean(from_clients(callers, partial(first_audio, client), asked)))
+        texts = prompts(number + 1, [VOICE_WORDS] * callers)
+        return Timed(statistics.mean(from_clients(callers, partial(first_audio_seconds, client), texts)))
 
+    many = 2 if options.small else 16
     with profiled_server("speech", published.qwen3_omni(folder, options.small), options, *SETTINGS) as server:
-        for callers in (1, 2 if options.small else 16):
-            work = f"Qwen3-Omni, {callers} caller{'s' * (callers > 1)}, the mean time to the first audio"
-            yield server.contest(work, "ms", 1, partial(timed, callers))
+        for callers in (1, many):
+            work = f"Qwen3-Omni, {counted(callers, 'caller')}, the mean time to the first audio"
+            yield server.contest(work, unit="ms", amount=1, ours=partial(timed, callers))
+
+
+PARTS = {"dense": dense, "experts": experts, "voice": voice}

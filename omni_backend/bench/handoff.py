@@ -29,8 +29,9 @@ from omni_client import Client
 
 nixl = load_nixl()
 
-PAGE = 1 << 20  # bytes, for 16 tokens of the model below
-PATIENCE = 60
+PAGE_TOKENS = 16
+PAGE_BYTES = 1 << 20  # with the model of `_save_model`
+TIMEOUT_SECONDS = 60
 
 
 class Scattering(Scheduler[Entry]):
@@ -38,13 +39,15 @@ class Scattering(Scheduler[Entry]):
 
     def __init__(self, pool: PagePool, limits: Limits) -> None:
         super().__init__(pool, limits)
-        pages = [pool.reserve([[]], [1]) for _ in range(pool.size)]
-        for reservation in filter(None, random.Random(0).sample(pages[::2], len(pages[::2]))):
-            pool.release(reservation)
+        reservations = [pool.reserve([[]], [1]) for _ in range(pool.size)]
+        every_other = reservations[::2]
+        for reservation in random.Random(0).sample(every_other, len(every_other)):
+            if reservation:
+                pool.release(reservation)
 
 
 def _save_model(folder: Path) -> None:
-    """Much KV, and hardly any arithmetic."""
+    """Saves a model that has much KV and hardly any arithmetic."""
     import torch
     from transformers import AutoTokenizer, MistralConfig, MistralForCausalLM
 
@@ -58,14 +61,16 @@ def _save_model(folder: Path) -> None:
 def _agent(memory: Any) -> Any:
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     config = nixl.nixlAgentConfig()
-    config.useProgThread, config.pthrDelay = True, 100_000
+    config.useProgThread = True
+    config.pthrDelay = 100_000
     agent = nixl.nixlAgent(f"bench-{os.getpid()}", config)
     agent.createBackend("UCX", {})
     agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(memory.ctypes.data, memory.nbytes, 0, "")]), [])
     return agent
 
 
-def _offer(size: int, pipe: Connection) -> None:
+def _offer_memory(size: int, pipe: Connection) -> None:
+    """Runs in another process, and keeps a buffer registered for `_bare_nixl` to read."""
     memory = np.ones(size, np.uint8)
     agent = _agent(memory)
     pipe.send((agent.getLocalMD(), memory.ctypes.data))
@@ -73,31 +78,33 @@ def _offer(size: int, pipe: Connection) -> None:
 
 
 @contextmanager
-def _bare_nixl(most: int) -> Iterator[Callable[[int], Timed]]:
-    """One contiguous READ from another process, whose request is made before the clock starts."""
+def _bare_nixl(max_size: int) -> Iterator[Callable[[int], Timed]]:
+    """Yields a function that times one contiguous READ from another process, without the time to prepare it."""
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_offer, args=(most, theirs), daemon=True)
+    our_end, their_end = context.Pipe()
+    process = context.Process(target=_offer_memory, args=(max_size, their_end), daemon=True)
     process.start()
     try:
-        if not ours.poll(PATIENCE):
+        if not our_end.poll(TIMEOUT_SECONDS):
             raise Disagreement("NIXL's other end did not start")
-        (metadata, base), memory = ours.recv(), np.empty(most, np.uint8)
+        metadata, remote_address = our_end.recv()
+        memory = np.empty(max_size, np.uint8)
         agent = _agent(memory)
-        name = agent.loadRemoteMD(metadata)
+        remote_name = agent.loadRemoteMD(metadata)
 
         def read(size: int) -> Timed:
             memory[:size] = 0
-            ends = (nixl.nixlXferDList(nixl.DRAM_SEG, [(at, size, 0)]) for at in (memory.ctypes.data, base))
-            handle = agent.createXferReq(nixl.NIXL_READ, *ends, name, b"", [])
+            local = nixl.nixlXferDList(nixl.DRAM_SEG, [(memory.ctypes.data, size, 0)])
+            remote = nixl.nixlXferDList(nixl.DRAM_SEG, [(remote_address, size, 0)])
+            handle = agent.createXferReq(nixl.NIXL_READ, local, remote, remote_name, b"", [])
             started = time.perf_counter()
             status = agent.postXferReq(handle, b"")
-            while status == nixl.NIXL_IN_PROG and time.perf_counter() < started + PATIENCE:
+            while status == nixl.NIXL_IN_PROG and time.perf_counter() < started + TIMEOUT_SECONDS:
                 status = agent.getXferStatus(handle)
             seconds = time.perf_counter() - started
             agent.releaseXferReq(handle)
             if not memory[:size].all():
-                raise Disagreement("NIXL's read is not whole")
+                raise Disagreement("NIXL's read is incomplete")
             return Timed(seconds)
 
         yield read
@@ -106,44 +113,74 @@ def _bare_nixl(most: int) -> Iterator[Callable[[int], Timed]]:
         process.join()
 
 
-def _ask(client: Client, megabytes: int, whole: bool) -> Timed:
-    """The producer has the prompt cached, and the consumer has no cache. So the request is little but its handoff."""
-    prompt, started = prompts(1, [16 * megabytes])[0], time.perf_counter()
+def _time_request(client: Client, pages: int, only_transfer: bool) -> Timed:
+    """Times a request that is little but its handoff: the producer has the prompt cached, and the consumer has not."""
+    prompt = prompts(1, [PAGE_TOKENS * pages])[0]
+    started = time.perf_counter()
     result = client.text(prompt, max_tokens=1, temperature=0, logprobs=0)
-    assert result.stats is not None
-    seconds = time.perf_counter() - started if whole else result.stats["stages"]["decode"]["transfer_ms"] / 1000
+    seconds = time.perf_counter() - started
+    if only_transfer:
+        assert result.stats is not None
+        seconds = result.stats["stages"]["decode"]["transfer_ms"] / 1000
     return Timed(seconds, result.logprobs)
 
 
-def _typical(megabytes: int, once: Callable[[], Timed], number: int) -> Timed:
-    found = [once() for _ in range(9 if megabytes < 100 else 1 if number else 2)]
-    return Timed(statistics.median(each.seconds for each in found), found[-1].output)
+def _median_round(pages: int, measure: Callable[[], Timed], number: int) -> Timed:
+    if pages < 100:
+        repeats = 9
+    elif number == 0:
+        repeats = 2  # the first request only fills the producer's cache
+    else:
+        repeats = 1
+    results = [measure() for _ in range(repeats)]
+    return Timed(statistics.median(each.seconds for each in results), results[-1].output)
 
 
 def _compare(ours: list[Any], theirs: list[Any]) -> str:
-    if theirs[-1] is not None and ours != theirs:
+    if theirs[-1] is None:  # a bare READ generates no token
+        return ""
+    if ours != theirs:
         raise Disagreement("the token after the handoff differs")
-    return "" if theirs[-1] is None else "the same token and logprob"
+    return "the same token and logprob"
+
+
+def _figure(pages: int, span: str, measures: dict[str, Callable[[], Timed]], options: Options) -> Figure:
+    return contest(
+        suite="handoff",
+        work=f"{pages} MiB, {span}",
+        unit="ms",
+        amount=1,
+        runners={name: partial(_median_round, pages, measure) for name, measure in measures.items()},
+        compare=_compare,
+        rounds=options.rounds,
+        costs=dict.fromkeys(measures, Cost(bytes=2 * pages * PAGE_BYTES)),  # each byte is read and written
+    )
 
 
 def run(options: Options) -> Iterator[Figure]:
-    sizes = list(map(int, options.parts))
-    settings = [f"kv_cache_memory_bytes={(2 * max(sizes) + 8) * PAGE}", f"max_model_len={16 * max(sizes) + 1}"]
-    settings += [f"scheduler_cls={__name__}.Scattering", "stages.decode.enable_prefix_caching=false"]
+    page_counts = [int(part) for part in options.parts]
+    most = max(page_counts)
+    settings = [
+        f"kv_cache_memory_bytes={(2 * most + 8) * PAGE_BYTES}",
+        f"max_model_len={PAGE_TOKENS * most + 1}",
+        f"scheduler_cls={__name__}.Scattering",
+        "stages.decode.enable_prefix_caching=false",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         _save_model(Path(folder))
         with (
             serving("text-split", folder, options, *settings) as ours,
             serving("text-split", folder, options, *settings, "kv_transfer_config.kv_connector=inline") as inline,
-            _bare_nixl(max(sizes) * PAGE) as read,
+            _bare_nixl(most * PAGE_BYTES) as read,
         ):
-            for size in sizes:
-                for whole, peer, theirs in (
-                    (False, "one NIXL READ", partial(read, size * PAGE)),
-                    (True, "inline", partial(_ask, inline.client, size, True)),
-                ):
-                    once = {OURS: partial(_ask, ours.client, size, whole), peer: theirs}
-                    runners = {name: partial(_typical, size, each) for name, each in once.items()}
-                    work = f"{size} MiB, {'the whole request' if whole else 'from ticket to ready'}"
-                    costs = dict.fromkeys(runners, Cost(bytes=2 * size * PAGE))  # read, and written
-                    yield contest("handoff", work, "ms", 1, runners, _compare, options.rounds, costs)
+            for pages in page_counts:
+                transfers: dict[str, Callable[[], Timed]] = {
+                    OURS: partial(_time_request, ours.client, pages, only_transfer=True),
+                    "one NIXL READ": partial(read, pages * PAGE_BYTES),
+                }
+                yield _figure(pages, "from ticket to ready", transfers, options)
+                requests: dict[str, Callable[[], Timed]] = {
+                    OURS: partial(_time_request, ours.client, pages, only_transfer=False),
+                    "inline": partial(_time_request, inline.client, pages, only_transfer=False),
+                }
+                yield _figure(pages, "the whole request", requests, options)

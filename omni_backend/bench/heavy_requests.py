@@ -1,4 +1,4 @@
-"""The requests that the interference suite sends beside a stream. Each is heavy for another part of the server."""
+"""Makes the requests that the interference suite sends beside a stream. Each strains another part of the server."""
 
 import asyncio
 import base64
@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 END_OF_TURN = 2  # the default model's token
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def send(url: str, case: str) -> Counter[str]:
 
 async def _send_all(url: str, bodies: list[bytes]) -> Counter[str]:
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(PATIENCE_SECONDS)) as session:
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(TIMEOUT_SECONDS)) as session:
         return Counter(await asyncio.gather(*(_outcome(session, url, body) for body in bodies)))
 
 

@@ -20,7 +20,7 @@ from omni_backend.bench.options import Options
 from omni_backend.bench.serving import PEER, serving_command
 from omni_backend.host.network import allow_many_connections
 
-QUIET_SECONDS = 2.0  # of the stream alone, before the heavy request and after it
+QUIET_SECONDS = 2.0  # for which the stream runs alone, before the heavy request and after it
 STREAM = {"prompt": "Once upon a time", "max_tokens": 7000, "ignore_eos": True, "stream": True}
 
 
@@ -40,13 +40,14 @@ def run(options: Options) -> Iterator[Figure]:
     # The heavy requests come from another process, so that sending them does not delay reading the stream.
     with ProcessPoolExecutor(1, get_context("spawn")) as sender:
         for case in options.parts:
-            yield _figure(case, {name: _rounds(program, case, sender, options) for name, program in programs.items()})
+            rounds = {name: _rounds(program, case, sender, options) for name, program in programs.items()}
+            yield _figure(case, rounds)
 
 
 def _rounds(program: Sequence[str], case: str, sender: Executor, options: Options) -> list[Round]:
-    """One server runs at a time, since one that is still busy with a heavy request would slow the other."""
+    """Runs all rounds on one server. Servers do not alternate, since one that is still busy would slow the other."""
     with serving_command(program, "text", CASES[case].model, options, gateway=True) as addresses:
-        sender.submit(int).result()  # starts its process
+        sender.submit(int).result()  # starts the sender's process before anything is timed
         return [asyncio.run(_round(addresses.url("openai"), case, sender)) for _ in range(options.rounds)]
 
 
@@ -80,7 +81,7 @@ async def _read_stream(url: str, arrivals: list[float]) -> None:
 
 
 def _gaps(times: Sequence[float]) -> list[float]:
-    """A stream that never got two tokens counts as having stood still for all of the quiet time."""
+    """Returns the gaps between arrivals. A stream that never got two tokens has one gap, of all of the quiet time."""
     return [later - earlier for earlier, later in pairwise(times)] or [QUIET_SECONDS]
 
 

@@ -1,4 +1,4 @@
-"""The options of all suites."""
+"""Holds the options of all suites."""
 
 from dataclasses import dataclass
 
@@ -22,5 +22,5 @@ class Options:
 
     @property
     def exact(self) -> bool:
-        """Whether outputs must agree. Otherwise their difference is only reported."""
+        """Tells whether our outputs and a peer's must agree. Otherwise their difference is only reported."""
         return self.dtype == "float32" and not any("quantization" in setting for setting in self.settings)

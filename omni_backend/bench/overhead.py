@@ -34,36 +34,54 @@ def _image(options: Options) -> Iterator[Figure]:
         serving("image", folder, options) as ours,
         LocalPipeline(pipeline_for("image", folder, options)) as local,
     ):
+        parameters = work.image_parameters(options.size, options.steps)
 
-        def direct(lengths: list[int], clients: int, number: int) -> list[Any]:
-            def ask(text: str) -> Image.Image:
-                response = local.submit(text, seed=number, **work.image_parameters(options.size, options.steps)).last()
+        def local_round(lengths: list[int], clients: int, number: int) -> list[Any]:
+            def generate(prompt: str) -> Image.Image:
+                response = local.submit(prompt, seed=number, **parameters).last()
                 return Image.open(io.BytesIO(base64.b64decode(response["image_output"][0])))
 
-            return from_clients(clients, ask, work.prompts(number, lengths))
+            return from_clients(clients, generate, work.prompts(number, lengths))
 
         for clients, lengths, _ in work.image_loads(options).values():
             runners = {
                 OURS: partial(generate_images, ours.client, lengths, clients, options),
-                PEER: partial(direct, lengths, clients),
+                PEER: partial(local_round, lengths, clients),
             }
-            costs = dict.fromkeys(runners, work.image_cost(folder, lengths, options.size, options.steps))
-            name, compare = f"image, {clients} at once", partial(work.compare_images, options)
-            yield contest("overhead", name, "images/s", len(lengths), runners, compare, options.rounds, costs)
+            yield contest(
+                suite="overhead",
+                work=f"image, {clients} at once",
+                unit="images/s",
+                amount=len(lengths),
+                runners=runners,
+                compare=partial(work.compare_images, options),
+                rounds=options.rounds,
+                costs=dict.fromkeys(runners, work.image_cost(folder, lengths, options.size, options.steps)),
+            )
 
 
 def _text(options: Options) -> Iterator[Figure]:
-    folder, tokens = Checkpoint.locate(DEFAULT_MODEL).folder, options.tokens
+    folder = Checkpoint.locate(DEFAULT_MODEL).folder
+    tokens = options.tokens
     with serving("text", folder, options) as ours, LocalPipeline(pipeline_for("text", folder, options)) as local:
 
-        def direct(clients: int, number: int) -> list[str]:
-            asked = [
-                local.submit(text, **work.text_parameters(tokens)) for text in work.prompts(number, [tokens] * clients)
-            ]
-            return [responses.last()["text_output"][0].decode() for responses in asked]
+        def local_round(clients: int, number: int) -> list[str]:
+            texts = work.prompts(number, [tokens] * clients)
+            pending = [local.submit(text, **work.text_parameters(tokens)) for text in texts]
+            return [responses.last()["text_output"][0].decode() for responses in pending]
 
         for clients in (options.clients, 1):
-            runners = {OURS: partial(generate_texts, ours.client, clients, options), PEER: partial(direct, clients)}
-            costs = dict.fromkeys(runners, work.token_cost(folder, clients, tokens, tokens, options))
-            name, compare = f"text, {clients} at once", partial(work.compare_texts, options)
-            yield contest("overhead", name, "tokens/s", clients * tokens, runners, compare, options.rounds, costs)
+            runners = {
+                OURS: partial(generate_texts, ours.client, clients, options),
+                PEER: partial(local_round, clients),
+            }
+            yield contest(
+                suite="overhead",
+                work=f"text, {clients} at once",
+                unit="tokens/s",
+                amount=clients * tokens,
+                runners=runners,
+                compare=partial(work.compare_texts, options),
+                rounds=options.rounds,
+                costs=dict.fromkeys(runners, work.token_cost(folder, clients, tokens, tokens, options)),
+            )

@@ -4,6 +4,7 @@ import asyncio
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count
 from typing import Any
@@ -15,86 +16,113 @@ from omni_backend.bench.work import image_parameters, omnigen, prompts, text_par
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_client import AsyncClient, OmniError
 
-Ask = Callable[[AsyncClient, str], Awaitable[Any]]
-PATIENCE = 600
+OVERLOAD = 10  # times the rate that the server can serve
+TIMEOUT_SECONDS = 600  # for a round
+_prompt_numbers = count(1)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    kind: str  # of the pipeline
+    model: object
+    send: Callable[[AsyncClient, str], Awaitable[Any]]
+    prompt_tokens: int
+    requests: int  # that are served in a round
 
 
 def run(options: Options) -> Iterator[Figure]:
-    image, text, clients = (
-        image_parameters(options.size, options.steps),
-        text_parameters(options.tokens),
-        options.clients,
-    )
     if "image" in options.parts:
+        send = partial(AsyncClient.image, **image_parameters(options.size, options.steps))
         with omnigen(options) as folder:
-            yield _contest("image", "OmniGen", folder, lambda c, p: c.image(p, **image), 20, 2 * clients, options)
+            workload = Workload("OmniGen", "image", folder, send, prompt_tokens=20, requests=2 * options.clients)
+            yield _figure(workload, options)
     if "text" in options.parts:
-        ask: Ask = lambda client, prompt: client.text(prompt, **text)  # noqa: E731
-        yield _contest("text", "text", DEFAULT_MODEL, ask, options.tokens, 3 * clients, options)
+        send = partial(AsyncClient.text, **text_parameters(options.tokens))
+        workload = Workload("text", "text", DEFAULT_MODEL, send, options.tokens, requests=3 * options.clients)
+        yield _figure(workload, options)
     if "sketch" in options.parts:
-        yield _contest("image", "sketch", DEFAULT_MODEL, lambda c, p: c.image(p), 8, 16 * clients, options)
+        send = partial(AsyncClient.image)
+        workload = Workload("sketch", "image", DEFAULT_MODEL, send, prompt_tokens=8, requests=16 * options.clients)
+        yield _figure(workload, options)
 
 
-def _contest(kind: str, name: str, model: object, ask: Ask, length: int, amount: int, options: Options) -> Figure:
-    numbers, room = count(1), [f"max_num_seqs={options.clients}", f"max_queue_size={options.clients}"]
+async def _round(url: str, workload: Workload, clients: int, rate: float | None) -> Timed:
+    """Runs until the workload's requests are served. The output is how long each refused request waited.
 
-    async def play(url: str, rate: float | None) -> Timed:
-        """Until `amount` are served. Without a rate, as many callers as fit each ask again at once."""
-        refusals: list[float] = []
-        served: asyncio.Queue[OmniError | None] = asyncio.Queue()
-        tasks: set[asyncio.Task[None]] = set()
+    Requests arrive at `rate`. Without one, as many callers as the server has room for each ask again at once.
+    """
+    refusal_seconds: list[float] = []
+    outcomes: asyncio.Queue[OmniError | None] = asyncio.Queue()  # None for a request that was served
+    tasks: set[asyncio.Task[None]] = set()
 
-        async def call(again: bool) -> None:
-            prompt, asked = prompts(next(numbers), [length])[0], time.perf_counter()
-            try:
-                await ask(client, prompt)
-                served.put_nowait(None)
-            except OmniError as error:
-                if "the queue is full" not in str(error):
-                    served.put_nowait(error)
-                refusals.append(time.perf_counter() - asked)
-            if again:
-                start(call(True))
+    def start(coroutine: Any) -> None:
+        task = asyncio.create_task(coroutine)
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
 
-        def start(job: Any) -> None:
-            tasks.add(task := asyncio.create_task(job))
-            task.add_done_callback(tasks.discard)
+    async def call(client: AsyncClient, repeat: bool) -> None:
+        prompt = prompts(next(_prompt_numbers), [workload.prompt_tokens])[0]
+        sent = time.perf_counter()
+        try:
+            await workload.send(client, prompt)
+            outcomes.put_nowait(None)
+        except OmniError as error:
+            if "the queue is full" not in str(error):
+                outcomes.put_nowait(error)
+            refusal_seconds.append(time.perf_counter() - sent)
+        if repeat:
+            start(call(client, repeat=True))
 
-        async def arrive(rate: float) -> None:
-            for number in count():
-                await asyncio.sleep(started + number / rate - time.perf_counter())
-                start(call(False))
+    async def arrive(client: AsyncClient, started: float, rate: float) -> None:
+        for number in count():
+            await asyncio.sleep(started + number / rate - time.perf_counter())
+            start(call(client, repeat=False))
 
-        async with AsyncClient(url) as client, asyncio.timeout(PATIENCE):
-            await asyncio.sleep(1)  # for the last round's cancels
-            await ask(client, "a")
-            started = time.perf_counter()
-            for _ in range(2 * options.clients):
-                start(call(rate is None))
-            if rate:
-                start(arrive(rate))
-            for _ in range(amount):
-                if error := await served.get():
-                    raise error
-            seconds = time.perf_counter() - started
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        return Timed(seconds, refusals)
+    async with AsyncClient(url) as client, asyncio.timeout(TIMEOUT_SECONDS):
+        await asyncio.sleep(1)  # for the server to finish the last round's cancels
+        await workload.send(client, "a")
+        started = time.perf_counter()
+        for _ in range(2 * clients):
+            start(call(client, repeat=rate is None))
+        if rate:
+            start(arrive(client, started, rate))
+        for _ in range(workload.requests):
+            error = await outcomes.get()
+            if error:
+                raise error
+        seconds = time.perf_counter() - started
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return Timed(seconds, refusal_seconds)
 
-    def compare(ours: list[list[float]], theirs: list[list[float]]) -> str:
-        waits = sorted(chain(*ours))
-        if not waits:
-            raise Disagreement("nothing was refused")
-        half, most = statistics.median(waits) * 1e3, waits[-1] * 1e3
-        return f"{len(waits)} refused; half within {half:.0f} ms, all within {most:.0f}"
 
-    with serving(kind, model, options, *room) as ours:
+def _describe_refusals(ours: list[list[float]], theirs: list[list[float]]) -> str:
+    waits = list(chain(*ours))
+    if not waits:
+        raise Disagreement("nothing was refused")
+    median_ms = 1000 * statistics.median(waits)
+    return f"{len(waits)} refused; half within {median_ms:.0f} ms, all within {1000 * max(waits):.0f}"
 
-        def once(rate: float | None, number: int) -> Timed:
-            return asyncio.run(play(ours.server.addresses.url("grpc"), rate)) if number else Timed(1)
 
-        rate = 10 * amount / once(None, 1).seconds
-        runners = {OURS: partial(once, rate), "kept full": partial(once, None)}
-        work = f"{name}, {rate:.0f} arrivals a second"
-        return contest("overload", work, "requests/s", amount, runners, compare, options.rounds)
+def _figure(workload: Workload, options: Options) -> Figure:
+    settings = [f"max_num_seqs={options.clients}", f"max_queue_size={options.clients}"]
+    with serving(workload.kind, workload.model, options, *settings) as ours:
+
+        def run_round(rate: float | None, number: int) -> Timed:
+            if number == 0:  # measuring the capacity has warmed the server up
+                return Timed(1)
+            return asyncio.run(_round(ours.server.addresses.url("grpc"), workload, options.clients, rate))
+
+        capacity = workload.requests / run_round(None, 1).seconds
+        rate = OVERLOAD * capacity
+        return contest(
+            suite="overload",
+            work=f"{workload.name}, {rate:.0f} arrivals a second",
+            unit="requests/s",
+            amount=workload.requests,
+            runners={OURS: partial(run_round, rate), "kept full": partial(run_round, None)},
+            compare=_describe_refusals,
+            rounds=options.rounds,
+        )

@@ -1,4 +1,4 @@
-"""The gpu suite's server. After the timed rounds it profiles one more for each figure, to find the slowest kernels."""
+"""Runs the gpu suite's server. After the timed rounds, it profiles one more for each figure's slowest kernels."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
-from omni_backend.bench.contest import OURS, Cost, Figure, KernelTime, contest
+from omni_backend.bench.contest import OURS, Compare, Cost, Figure, KernelTime, Runner, contest, no_remark
 from omni_backend.bench.options import Options
 from omni_backend.bench.serving import serving
 from omni_client import Client, OmniError
@@ -37,8 +37,8 @@ class ProfiledServer:
         amount: float,
         ours: Round,
         cost: Cost | None = None,
-        peers: Mapping[str, Callable[[int], Any] | None] | None = None,
-        compare: Callable[[list[Any], list[Any]], str] = lambda ours, theirs: "",
+        peers: Mapping[str, Runner | None] | None = None,
+        compare: Compare = no_remark,
         profiled: Round | None = None,
     ) -> Figure:
         """Times `ours` beside the peers. `profiled` is the round to profile, if `ours` does more than it times."""

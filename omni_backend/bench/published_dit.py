@@ -1,4 +1,7 @@
-"""As `published`, for the diffusion transformers. With `heads`, a model has so many and is cut down to match."""
+"""Writes checkpoints without weights for the diffusion transformers, as `published` does for the other models.
+
+With `heads` of 0 a model has its published size. Otherwise it has that many heads, and is cut down to match.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +10,6 @@ from typing import Any
 from omni_backend.bench.published import write_configs, write_tokenizer
 
 Part = tuple[str, str, Mapping[str, Any]]  # its library, its class and its config
-_BLOCKS = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
 
 
 def write_pipeline(folder: Path, name: str, parts: Mapping[str, Part], **settings: Any) -> Path:
@@ -17,7 +19,8 @@ def write_pipeline(folder: Path, name: str, parts: Mapping[str, Part], **setting
         if part.startswith("tokenizer"):
             write_tokenizer(folder / part, pad_token="<unk>", **config)
         else:
-            write_configs(folder, {f"{part}/{'scheduler_' * (part == 'scheduler')}config.json": config})
+            file = "scheduler_config.json" if part == "scheduler" else "config.json"
+            write_configs(folder, {f"{part}/{file}": config})
     return write_configs(folder, {"model_index.json": index})
 
 
@@ -30,30 +33,53 @@ def euler(**settings: Any) -> Part:
 
 
 def language_model(layers: int, width: int, inner: int, heads: int, kv_heads: int) -> dict[str, Any]:
-    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "head_dim": 128}
-    return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "head_dim": 128,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
 
 
 def t5(small: bool) -> dict[str, Any]:
-    sizes = (2, 128, 320, 2) if small else (24, 4096, 10240, 64)
-    names = "num_layers", "d_model", "d_ff", "num_heads"
-    return dict(zip(names, sizes, strict=True)) | {"feed_forward_proj": "gated-gelu"}
+    if small:
+        sizes = {"num_layers": 2, "d_model": 128, "d_ff": 320, "num_heads": 2}
+    else:
+        sizes = {"num_layers": 24, "d_model": 4096, "d_ff": 10240, "num_heads": 64}
+    return {**sizes, "feed_forward_proj": "gated-gelu"}
 
 
 def _flux_vae(small: bool) -> Part:
-    config = {"block_out_channels": [32] * 4 if small else [128, 256, 512, 512], "layers_per_block": 2, **_BLOCKS}
-    config |= {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
-    return "diffusers", "AutoencoderKL", config | {"use_quant_conv": False, "use_post_quant_conv": False}
+    config = {
+        "block_out_channels": [32] * 4 if small else [128, 256, 512, 512],
+        "layers_per_block": 2,
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+        "latent_channels": 16,
+        "scaling_factor": 0.3611,
+        "shift_factor": 0.1159,
+        "use_quant_conv": False,
+        "use_post_quant_conv": False,
+    }
+    return "diffusers", "AutoencoderKL", config
 
 
 def flux(folder: Path, heads: int = 0) -> Path:
-    """black-forest-labs/FLUX.1-dev"""
-    small, text = bool(heads), t5(bool(heads))
+    """Writes the configs of black-forest-labs/FLUX.1-dev."""
+    small = heads > 0
+    text = t5(small)
     clip = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
-    clip |= {"hidden_size": 48, "intermediate_size": 192, "num_hidden_layers": 1, "vocab_size": 49408} if small else {}
-    transformer = {"guidance_embeds": True, "joint_attention_dim": text["d_model"]}
-    transformer |= {"pooled_projection_dim": clip["hidden_size"]}
-    transformer |= {"num_attention_heads": heads, "num_layers": heads, "num_single_layers": 2 * heads} if small else {}
+    if small:
+        clip.update(hidden_size=48, intermediate_size=192, num_hidden_layers=1, vocab_size=49408)
+    transformer = {
+        "guidance_embeds": True,
+        "joint_attention_dim": text["d_model"],
+        "pooled_projection_dim": clip["hidden_size"],
+    }
+    if small:
+        transformer.update(num_attention_heads=heads, num_layers=heads, num_single_layers=2 * heads)
     parts = {
         "scheduler": euler(use_dynamic_shifting=True, shift=3.0),
         "tokenizer": tokenizer(77),
@@ -67,14 +93,19 @@ def flux(folder: Path, heads: int = 0) -> Path:
 
 
 def qwen_image(folder: Path, heads: int = 0) -> Path:
-    """Qwen/Qwen-Image"""
-    text = language_model(2, 128, 640, 1, 1) | {"vocab_size": 1024} if heads else language_model(28, 3584, 18944, 28, 4)
-    text |= {"rope_parameters": {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 1e6}}
-    text |= {"bos_token_id": 0, "eos_token_id": 0}
-    vision = {"depth": 1, "hidden_size": 32} if heads else {"depth": 32, "hidden_size": 1280}
-    vision |= {"intermediate_size": 3420, "out_hidden_size": text["hidden_size"]}
+    """Writes the configs of Qwen/Qwen-Image."""
+    if heads:
+        text = language_model(layers=2, width=128, inner=640, heads=1, kv_heads=1) | {"vocab_size": 1024}
+        vision = {"depth": 1, "hidden_size": 32}
+    else:
+        text = language_model(layers=28, width=3584, inner=18944, heads=28, kv_heads=4)
+        vision = {"depth": 32, "hidden_size": 1280}
+    text["rope_parameters"] = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 1e6}
+    text.update(bos_token_id=0, eos_token_id=0)
+    vision.update(intermediate_size=3420, out_hidden_size=text["hidden_size"])
     transformer = {"joint_attention_dim": text["hidden_size"]}
-    transformer |= {"num_attention_heads": heads, "num_layers": 3 * heads} if heads else {}
+    if heads:
+        transformer.update(num_attention_heads=heads, num_layers=3 * heads)
     encoder = {"text_config": text, "vision_config": vision}
     parts = {
         "scheduler": euler(use_dynamic_shifting=True, shift_terminal=0.02, max_image_seq_len=8192, max_shift=0.9),
@@ -87,8 +118,11 @@ def qwen_image(folder: Path, heads: int = 0) -> Path:
 
 
 def z_image(folder: Path, heads: int = 0) -> Path:
-    """Tongyi-MAI/Z-Image-Turbo"""
-    text = language_model(2, 128, 480, 2, 1) | {"vocab_size": 1024} if heads else language_model(36, 2560, 9728, 32, 8)
+    """Writes the configs of Tongyi-MAI/Z-Image-Turbo."""
+    if heads:
+        text = language_model(layers=2, width=128, inner=480, heads=2, kv_heads=1) | {"vocab_size": 1024}
+    else:
+        text = language_model(layers=36, width=2560, inner=9728, heads=32, kv_heads=8)
     transformer = {"cap_feat_dim": text["hidden_size"], "axes_lens": [1536, 512, 512]}
     if heads:
         transformer |= {"dim": 128 * heads, "n_heads": heads, "n_kv_heads": heads, "n_layers": 3 * heads}
@@ -97,6 +131,6 @@ def z_image(folder: Path, heads: int = 0) -> Path:
         "tokenizer": tokenizer(),
         "text_encoder": ("transformers", "Qwen3Model", text),
         "transformer": ("diffusers", "ZImageTransformer2DModel", transformer),
-        "vae": _flux_vae(bool(heads)),
+        "vae": _flux_vae(small=heads > 0),
     }
     return write_pipeline(folder, "ZImagePipeline", parts)

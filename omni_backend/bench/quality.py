@@ -28,27 +28,51 @@ THRESHOLDS = (0.05, 0.1, 0.2)
 
 def run(options: Options) -> Iterator[Figure]:
     if "steps" in options.parts:
-        with omnigen(options) as folder, serving("image", folder, options) as ours:
-            for threshold in THRESHOLDS:
-                plain = partial(generate_images, ours.client, [20, 100, 200, 300], 4, options)
-                runners = {OURS: partial(plain, step_cache_threshold=threshold), "without": plain}
-                work = f"step_cache_threshold {threshold}"
-                yield contest("quality", work, "images/s", 4, runners, _image_loss, options.rounds)
+        yield from _step_reuse(options)
     if "quantization" in options.parts:
-        kind = "fp8" if options.device == "cuda" else "int8"
-        with (
-            serving("text", DEFAULT_MODEL, options, f"quantization={kind}") as ours,
-            serving("text", DEFAULT_MODEL, options) as whole,
-        ):
-            (loss, best), (their_loss, their_best) = (_read_along(options, each) for each in (kind, None))
-            remark = f"perplexity {loss.exp():.2f}, against {their_loss.exp():.2f}; "
-            remark += f"the same likeliest token {(best == their_best).float().mean():.1%} of the time"
-            writers = {
-                OURS: partial(generate_texts, ours.client, 1, options),
-                "without": partial(generate_texts, whole.client, 1, options),
-            }
-            work = f"{kind}, text, 1 client"
-            yield contest("quality", work, "tokens/s", options.tokens, writers, lambda *_: remark, options.rounds)
+        yield _quantization(options)
+
+
+def _step_reuse(options: Options) -> Iterator[Figure]:
+    lengths = [20, 100, 200, 300]
+    with omnigen(options) as folder, serving("image", folder, options) as ours:
+        plain = partial(generate_images, ours.client, lengths, len(lengths), options)
+        for threshold in THRESHOLDS:
+            yield contest(
+                suite="quality",
+                work=f"step_cache_threshold {threshold}",
+                unit="images/s",
+                amount=len(lengths),
+                runners={OURS: partial(plain, step_cache_threshold=threshold), "without": plain},
+                compare=_image_loss,
+                rounds=options.rounds,
+            )
+
+
+def _quantization(options: Options) -> Figure:
+    method = "fp8" if options.device == "cuda" else "int8"
+    loss, likeliest = _score_passages(options, method)
+    plain_loss, plain_likeliest = _score_passages(options, None)
+    agreement = (likeliest == plain_likeliest).float().mean()
+    remark = f"perplexity {loss.exp():.2f}, against {plain_loss.exp():.2f}; "
+    remark += f"the same likeliest token {agreement:.1%} of the time"
+    with (
+        serving("text", DEFAULT_MODEL, options, f"quantization={method}") as quantized,
+        serving("text", DEFAULT_MODEL, options) as plain,
+    ):
+        runners = {
+            OURS: partial(generate_texts, quantized.client, 1, options),
+            "without": partial(generate_texts, plain.client, 1, options),
+        }
+        return contest(
+            suite="quality",
+            work=f"{method}, text, 1 client",
+            unit="tokens/s",
+            amount=options.tokens,
+            runners=runners,
+            compare=lambda ours, theirs: remark,
+            rounds=options.rounds,
+        )
 
 
 def _image_loss(ours: list[list[Any]], theirs: list[list[Any]]) -> str:
@@ -57,22 +81,26 @@ def _image_loss(ours: list[list[Any]], theirs: list[list[Any]]) -> str:
 
 
 @torch.inference_mode()
-def _read_along(options: Options, quantization: str | None) -> tuple[Tensor, Tensor]:
-    """The mean loss on passages of Python's own manual, and the likeliest token at each place."""
+def _score_passages(options: Options, quantization: str | None) -> tuple[Tensor, Tensor]:
+    """Returns the mean loss on passages of Python's own manual, and the likeliest token at each position."""
     from omni_backend.models.causal_lm.decoder import Decoder
 
     placement = replace(placement_of(options), quantization=quantization)
-    decoder, length = Decoder(Checkpoint.locate(DEFAULT_MODEL), placement, writes=True), options.tokens
+    decoder = Decoder(Checkpoint.locate(DEFAULT_MODEL), placement, writes=True)
+    length = options.tokens
     texts = (decoder.tokenizer.encode(text, verbose=False) for _, text in sorted(topics.items()))
     passages = [tokens for tokens in texts if len(tokens) > length][:PASSAGES]
     layout = Layout(decoder.layers, decoder.heads, decoder.head_dim, length, options.dtype)
-    cache, losses, best = KVCache(layout, len(passages), placement), [], []
-    for place in range(length):
-        pieces = [
-            ScheduledSequence(0, block_table([page]), place, (tokens[place],)) for page, tokens in enumerate(passages)
-        ]
-        logits = decoder.run(pieces, cache, range(len(pieces)))
+    cache = KVCache(layout, len(passages), placement)  # each passage has one page
+    losses = []
+    likeliest = []
+    for position in range(length):
+        seqs = []
+        for page, tokens in enumerate(passages):
+            seqs.append(ScheduledSequence(0, block_table([page]), position, (tokens[position],)))
+        logits = decoder.run(seqs, cache, range(len(seqs)))
         assert logits is not None
-        losses.append(torch.nn.functional.cross_entropy(logits.cpu(), torch.tensor([t[place + 1] for t in passages])))
-        best.append(logits.argmax(1).cpu())
-    return torch.stack(losses).mean(), torch.cat(best)
+        targets = torch.tensor([tokens[position + 1] for tokens in passages])
+        losses.append(torch.nn.functional.cross_entropy(logits.cpu(), targets))
+        likeliest.append(logits.argmax(1).cpu())
+    return torch.stack(losses).mean(), torch.cat(likeliest)

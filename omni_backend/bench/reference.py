@@ -1,4 +1,4 @@
-"""diffusers' OmniGen pipeline as a reference, and small random checkpoints for it."""
+"""Runs diffusers' OmniGen pipeline as a reference, and makes small random checkpoints for it."""
 
 import io
 import math
@@ -18,7 +18,7 @@ TORCHVISION = Path(sys.prefix, "reference")
 
 
 def enable_torchvision() -> bool:
-    """Call it before diffusers or transformers is imported."""
+    """Makes torchvision importable, and tells whether it is. Call this before importing diffusers or transformers."""
     if TORCHVISION.is_dir() and str(TORCHVISION) not in sys.path:
         sys.path.append(str(TORCHVISION))
         if not torch.backends.cuda.is_built():  # its compiled operators cannot load, and it expects these two
@@ -34,7 +34,7 @@ def enable_torchvision() -> bool:
 def save_random_omnigen(
     folder: Path, width: int, layers: int, heads: int, short_rope_limit: int = 4096, vocabulary: str = DEFAULT_MODEL
 ) -> None:
-    """In the published checkpoint's layout and proportions, with a small VAE and the tokenizer of `vocabulary`."""
+    """Saves a checkpoint in OmniGen's layout and proportions, with a small VAE and `vocabulary`'s tokenizer."""
     from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, OmniGenPipeline, OmniGenTransformer2DModel
     from transformers import AutoTokenizer
 
@@ -76,7 +76,7 @@ class StockOmniGen:
         self.pipeline.set_progress_bar_config(disable=True)
 
     def __call__(self, prompt: str, seed: int, images: Sequence[bytes] = (), n: int = 1, **options: Any) -> Any:
-        """One prompt at a time: in a batch, the pipeline gives every prompt the first one's positions."""
+        """Generates the images of one prompt. In a batch, the pipeline would give all prompts the first's positions."""
         torch.manual_seed(seed)  # for the latents of input images
         return self.pipeline(
             prompt,

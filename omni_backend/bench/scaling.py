@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from omni_backend.bench import work
-from omni_backend.bench.contest import OURS, Figure, Timed, contest
+from omni_backend.bench.contest import OURS, Figure, Runner, Timed, contest, no_remark
 from omni_backend.bench.options import Options
 from omni_backend.bench.serving import Serving, from_clients, serving
 from omni_backend.bench.work import generate_images
@@ -19,64 +21,72 @@ from omni_backend.loading.checkpoint import Checkpoint
 IDLE_SECONDS = 5
 IDLE_GOAL = 0.02  # of a core
 CLOCK_TICK_SECONDS = 0.01  # the resolution of a process's CPU time
-RequestSpec = tuple[Callable[[Serving, int], object], float]  # and its arithmetic
+IMAGE_PROMPT_TOKENS = 20
+
+
+class Workload(NamedTuple):
+    run_round: Callable[[Serving, int], object]
+    flops: float  # of one round
 
 
 def run(options: Options) -> Iterator[Figure]:
-    folder, tokens, clients = Checkpoint.locate(DEFAULT_MODEL).folder, options.tokens, options.clients
-
-    def text(clients: int, length: int) -> RequestSpec:
-        def write(ours: Serving, number: int) -> object:
-            texts = work.prompts(number, [length] * clients)
-            return from_clients(clients, partial(ours.client.text, **work.text_parameters(tokens)), texts)
-
-        return write, clients * tokens * work.token_cost(folder, clients, length, tokens, options).flops
-
-    def image(model: Path, size: int) -> RequestSpec:
-        cost = work.image_cost(model, [20], size, options.steps).flops
-        return lambda ours, number: generate_images(ours.client, [20], 1, replace(options, size=size), number), cost
-
+    folder = Checkpoint.locate(DEFAULT_MODEL).folder
+    text = partial(_text_workload, folder, options)
     if "prompt" in options.parts:
-        few = -(-clients // 4)
-        name = f"{few} prompts of {10 * tokens} tokens"
-        yield _contest(name, "text", folder, text(few, 10 * tokens), text(few, tokens), options)
+        clients = ceil(options.clients / 4)
+        large = text(clients, 10 * options.tokens)
+        usual = text(clients, options.tokens)
+        yield _figure(f"{clients} prompts of {10 * options.tokens} tokens", "text", folder, large, usual, options)
     if "area" in options.parts:
+        size = 16 * ceil(int(options.size * 10**0.5) / 16)
         with work.omnigen(options) as model:
-            size = -(-int(options.size * 10**0.5) // 16) * 16
-            yield _contest(
-                f"a {size}x{size} image", "image", model, image(model, size), image(model, options.size), options
-            )
+            large = _image_workload(model, replace(options, size=size))
+            usual = _image_workload(model, options)
+            yield _figure(f"a {size}x{size} image", "image", model, large, usual, options)
     if "concurrency" in options.parts:
-        yield _contest(
-            f"{10 * clients} text clients", "text", folder, text(10 * clients, tokens), text(clients, tokens), options
-        )
+        large = text(10 * options.clients, options.tokens)
+        usual = text(options.clients, options.tokens)
+        yield _figure(f"{10 * options.clients} text clients", "text", folder, large, usual, options)
     if "idle" in options.parts:
         with serving("image", folder, options) as ours:
             ours.client.image("a red circle")
-            runners: dict[str, Callable[[int], Timed]] = {
-                OURS: partial(_idle, ours),
-                "2% of a core": lambda _: Timed(IDLE_GOAL),
-            }
-            yield contest("scaling", "idle; CPU time a second", "ms", 1, runners, lambda *_: "", options.rounds)
+            runners: dict[str, Runner] = {OURS: partial(_idle, ours), "2% of a core": lambda _: Timed(IDLE_GOAL)}
+            yield contest("scaling", "idle; CPU time a second", "ms", 1, runners, no_remark, options.rounds)
 
 
-def _contest(name: str, kind: str, model: Path, large: RequestSpec, usual: RequestSpec, options: Options) -> Figure:
-    """A ratio of 1 says that the time grew as the arithmetic did. Cached pages would blur the memory."""
+def _text_workload(folder: Path, options: Options, clients: int, prompt_tokens: int) -> Workload:
+    def run_round(ours: Serving, number: int) -> object:
+        texts = work.prompts(number, [prompt_tokens] * clients)
+        return from_clients(clients, partial(ours.client.text, **work.text_parameters(options.tokens)), texts)
 
-    def timed(ours: Serving, job: RequestSpec, rest: int, number: int) -> Timed:
+    cost = work.token_cost(folder, clients, prompt_tokens, options.tokens, options)
+    return Workload(run_round, clients * options.tokens * cost.flops)
+
+
+def _image_workload(folder: Path, options: Options) -> Workload:
+    def run_round(ours: Serving, number: int) -> object:
+        return generate_images(ours.client, [IMAGE_PROMPT_TOKENS], 1, options, number)
+
+    return Workload(run_round, work.image_cost(folder, [IMAGE_PROMPT_TOKENS], options.size, options.steps).flops)
+
+
+def _figure(name: str, kind: str, model: Path, large: Workload, usual: Workload, options: Options) -> Figure:
+    """Compares two workloads' arithmetic a second. A ratio of 1 says that the time grew as the arithmetic did."""
+
+    def timed(ours: Serving, workload: Workload, idle_megabytes: int, number: int) -> Timed:
         started = time.perf_counter()
-        job[0](ours, number)
-        return Timed((time.perf_counter() - started) / job[1] * 1e9, _peak_megabytes(ours) - rest)
+        workload.run_round(ours, number)
+        seconds_per_gflop = (time.perf_counter() - started) / workload.flops * 1e9
+        return Timed(seconds_per_gflop, _peak_megabytes(ours) - idle_megabytes)
 
     def compare(ours: list[int], theirs: list[int]) -> str:
-        return f"{large[1] / usual[1]:.1f} times the arithmetic; peak memory +{ours[-1]} MB, against +{theirs[-1]}"
+        growth = large.flops / usual.flops
+        return f"{growth:.1f} times the arithmetic; peak memory +{ours[-1]} MB, against +{theirs[-1]}"
 
-    with (
-        serving(kind, model, options, "enable_prefix_caching=false") as one,
-        serving(kind, model, options, "enable_prefix_caching=false") as other,
-    ):
+    no_cache = "enable_prefix_caching=false"  # cached pages would blur the memory figures
+    with serving(kind, model, options, no_cache) as one, serving(kind, model, options, no_cache) as other:
         for pid in (*one.server.pids(), *other.server.pids()):
-            Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak of loading
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak that loading has reached
         runners = {
             OURS: partial(timed, one, large, _resident_megabytes(one)),
             "a tenth of it": partial(timed, other, usual, _resident_megabytes(other)),

@@ -14,12 +14,24 @@ from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.request import Request, RequestSpec
 from omni_backend.scheduler.scheduler import Scheduler
 
-RUNNING, STEPS, ENDING = 256, 256, 2  # so many end in each step, and as many join the batch and the queue
+RUNNING = 256
+STEPS = 256
+ENDING = 2  # this many requests end in each step, and as many join the batch and the queue
 
 
 def _steps(waiting: int, number: int) -> Timed:
-    limits = Limits(16, RUNNING, 1 << 20, 4096, waiting, 1)
-    scheduler, rng, arrivals = Scheduler[Request](PagePool(1 << 14), limits), random.Random(number), count()
+    """Times the scheduler's steps beside a queue of `waiting` requests. The output is the set of batch sizes."""
+    limits = Limits(
+        block_size=16,
+        max_num_seqs=RUNNING,
+        max_num_batched_tokens=1 << 20,
+        max_model_len=4096,
+        max_queue_size=waiting,
+        max_rows_per_request=1,
+    )
+    scheduler = Scheduler[Request](PagePool(1 << 14), limits)
+    rng = random.Random(number)
+    arrivals = count()
 
     def arrive() -> None:
         arrival = next(arrivals)
@@ -27,19 +39,22 @@ def _steps(waiting: int, number: int) -> Timed:
         scheduler.accept(request)
         scheduler.enqueue(request, RequestSpec((SequenceSpec((arrival,) * 128),), max_new_tokens=512), 0)
 
-    for _ in range(RUNNING + waiting):
-        arrive()
-    sizes, started = [], 0.0
-    for step in range(STEPS + 1):
+    def step() -> int:
         plan = scheduler.plan(0)
         for scheduled in plan.scheduled:
             scheduler.complete(scheduler.requests[scheduled.request_id], scheduled, token=1)
         for scheduled in rng.sample(plan.scheduled, ENDING):
             scheduler.finish(scheduler.requests[scheduled.request_id])
             arrive()
-        sizes.append(len(plan.scheduled))
-        started = started if step else time.perf_counter()
-    return Timed(time.perf_counter() - started, set(sizes))
+        return len(plan.scheduled)
+
+    for _ in range(RUNNING + waiting):
+        arrive()
+    sizes = {step()}  # the first step admits the whole batch, and is not timed
+    started = time.perf_counter()
+    for _ in range(STEPS):
+        sizes.add(step())
+    return Timed(time.perf_counter() - started, sizes)
 
 
 def _compare(ours: list[set[int]], theirs: list[set[int]]) -> str:
@@ -50,6 +65,5 @@ def _compare(ours: list[set[int]], theirs: list[set[int]]) -> str:
 
 def run(options: Options) -> Iterator[Figure]:
     runners = {OURS: partial(_steps, 10_000), "100 waiting": partial(_steps, 100)}
-    yield contest(
-        "scheduler", f"a step, {RUNNING} running, 10,000 waiting", "ms", STEPS, runners, _compare, options.rounds
-    )
+    work = f"a step, {RUNNING} running, 10,000 waiting"
+    yield contest("scheduler", work, "ms", STEPS, runners, _compare, options.rounds)

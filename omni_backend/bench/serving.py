@@ -1,4 +1,4 @@
-"""The server that a suite measures."""
+"""Starts the servers that a suite measures, and reads their metrics."""
 
 import subprocess
 import sys
@@ -24,7 +24,8 @@ from omni_backend.models.registry import open_pipeline
 from omni_client import Client, OmniError
 
 PEER = "the other release"
-PEER_SECONDS = 300  # for its start
+START_SECONDS = 300  # for a server that runs as a command
+STOP_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,16 @@ def pipeline_for(kind: str, model: object, options: Options, *settings: str) -> 
 
 
 def _settings(options: Options, more: Sequence[str]) -> list[str]:
-    return [f"dtype={options.dtype}", f"devices={0 if options.device == 'cuda' else 'cpu'}", *options.settings, *more]
+    devices = "0" if options.device == "cuda" else "cpu"
+    return [f"dtype={options.dtype}", f"devices={devices}", *options.settings, *more]
 
 
 @contextmanager
 def serving(kind: str, model: object, options: Options, *settings: str, gateway: bool = False) -> Iterator[Serving]:
+    """Runs our server for one pipeline. Raises at the end if a kernel fell back to its plain form."""
     pipelines = [pipeline_for(kind, model, options, *settings)]
     addresses = Addresses.unused(openai=gateway)
-    gateway_process = GatewayProcess(addresses, pipelines, None, 1 << 20) if gateway else None
+    gateway_process = GatewayProcess(addresses, pipelines, key=None, max_body=1 << 20) if gateway else None
     with (
         Supervisor(pipelines, addresses, gateway=gateway_process) as supervisor,
         Client(addresses.url("grpc")) as client,
@@ -54,13 +57,14 @@ def serving(kind: str, model: object, options: Options, *settings: str, gateway:
             yield Serving(client, supervisor.server)
         except OmniError as error:
             raise StartError(f"a request failed: {error}") from None
-        if fallbacks := kernel_fallbacks(f"{addresses.url('metrics')}/metrics"):
+        fallbacks = kernel_fallbacks(f"{addresses.url('metrics')}/metrics")
+        if fallbacks:
             raise StartError(f"a kernel was left out, so the figures would mislead: {fallbacks[0]}")
 
 
 @contextmanager
 def serving_peer(kind: str, model: object, options: Options, *settings: str) -> Iterator[Client | None]:
-    """The same pipeline from the release that `--peer` names, if it names one."""
+    """Runs the same pipeline in the release that `--peer` names. Yields None without that option."""
     if options.peer is None:
         yield None
         return
@@ -79,15 +83,16 @@ def serving_command(
     addresses = Addresses.unused(openai=gateway)
     command = [*program, "serve", kind, f"--model={model}"]
     command += [f"--set={each}" for each in _settings(options, settings)]
-    command += [f"--{service}-port={getattr(addresses, service)}" for service in ("http", "grpc", "metrics")]
+    command += addresses.port_flags()
     if gateway:
         command.append(f"--openai-port={addresses.openai}")
-    try:  # not in this folder, from which Triton's stubs would import
+    try:
+        # Triton's stubs import from the working directory, which may be a checkout of another release.
         process = subprocess.Popen(command, cwd="/", stdout=sys.stderr)
     except OSError as error:
         raise StartError(f"cannot run {program[0]}: {error}") from None
     try:
-        deadline = time.monotonic() + PEER_SECONDS
+        deadline = time.monotonic() + START_SECONDS
         while not _is_serving(addresses, kind):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise StartError(f"the server of {program[0]} did not start")
@@ -96,7 +101,7 @@ def serving_command(
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(60)
+            process.wait(STOP_SECONDS)
         process.kill()
 
 
@@ -118,6 +123,7 @@ def read_samples(url: str, name: str) -> list[Sample]:
     return [sample for family in families for sample in family.samples if sample.name == name]
 
 
-def from_clients(clients: int, ask: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+def from_clients(clients: int, send: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Calls `send` for each item, `clients` at a time, and returns the results in order."""
     with ThreadPoolExecutor(clients) as pool:
-        return list(pool.map(ask, items))
+        return list(pool.map(send, items))

@@ -19,85 +19,118 @@ TOPICS = ("the sea", "bread", "the moon", "trains", "bees", "winter", "music", "
 
 
 @dataclass(frozen=True)
-class Heard:
-    first: float  # seconds to the first audio
-    gaps: float  # seconds of silence for a player that starts then
+class Playback:
+    first_audio_seconds: float
+    gap_seconds: float  # of silence, for a player that starts at the first audio
     samples: Any
 
 
-def _asking(number: int) -> dict[str, Any]:
-    """With a new salt each time, so that no prompt is cached."""
-    prompt = f"Tell me about {TOPICS[number % len(TOPICS)]}."
+def _request(number: int) -> dict[str, Any]:
     return {
-        "prompt": prompt,
+        "prompt": f"Tell me about {TOPICS[number % len(TOPICS)]}.",
         "temperature": 0,
         "min_tokens": TOKENS,
         "max_tokens": TOKENS,
-        "cache_salt": str(time.time()),
+        "cache_salt": str(time.time()),  # so that no prompt is cached
     }
 
 
-def listen(client: Client, number: int) -> Heard:
-    started, first, gaps, played_at, chunks = time.perf_counter(), 0.0, 0.0, 0.0, list[Any]()
-    for event in client.stream("speech", **_asking(number)):
-        if event.sample_rate:
-            now = time.perf_counter() - started
-            first = first or now
-            gaps += max(now - played_at, 0) if chunks else 0
-            played_at = max(played_at, now) + len(event.samples) / event.sample_rate
-            chunks.append(event.samples)
+def listen(client: Client, number: int) -> Playback:
+    """Streams one answer, and works out how a player would have fared."""
+    started = time.perf_counter()
+    first_audio = 0.0
+    gaps = 0.0
+    plays_until = 0.0
+    chunks: list[Any] = []
+    for event in client.stream("speech", **_request(number)):
+        if not event.sample_rate:
+            continue
+        now = time.perf_counter() - started
+        if chunks:
+            gaps += max(now - plays_until, 0)
+        else:
+            first_audio = now
+        plays_until = max(plays_until, now) + len(event.samples) / event.sample_rate
+        chunks.append(event.samples)
     if not chunks:
         raise Disagreement("an answer had no audio")
-    return Heard(first, gaps, np.concatenate(chunks))
+    return Playback(first_audio, gaps, np.concatenate(chunks))
 
 
 def _first_audio(client: Client, rounds: int) -> Figure:
     def streamed(number: int) -> Timed:
-        heard = listen(client, number)
-        return Timed(heard.first, heard)
+        playback = listen(client, number)
+        return Timed(playback.first_audio_seconds, playback)
 
-    def compare(ours: list[Heard], whole: list[Any]) -> str:
-        if not all(np.array_equal(heard.samples, samples) for heard, samples in zip(ours, whole, strict=True)):
-            raise Disagreement("the streamed audio differs from the whole one")
-        return f"the same samples; gaps in playback: {sum(heard.gaps for heard in ours):.2f} s in all"
+    def unstreamed(number: int) -> Any:
+        return client.speech(**_request(number)).samples
 
-    runners = {OURS: streamed, "unstreamed": lambda number: client.speech(**_asking(number)).samples}
+    def compare(ours: list[Playback], theirs: list[Any]) -> str:
+        for playback, samples in zip(ours, theirs, strict=True):
+            if not np.array_equal(playback.samples, samples):
+                raise Disagreement("the streamed audio differs from the unstreamed audio")
+        gaps = sum(playback.gap_seconds for playback in ours)
+        return f"the same samples; gaps in playback: {gaps:.2f} s in all"
+
+    runners = {OURS: streamed, "unstreamed": unstreamed}
     return contest("speech", f"first audio of {TOKENS} tokens, 1 caller", "ms", 1, runners, compare, rounds)
 
 
-def _try_callers(client: Client, callers: int, rounds: int) -> tuple[bool, str]:
-    """Whether no caller has a gap in any round, and a remark."""
-    firsts = list[float]()
-    for number in range(rounds):
-        heard = from_clients(callers, partial(listen, client), range(number * callers, (number + 1) * callers))
-        if gap := max(each.gaps for each in heard):
-            return False, f"with {callers}, one had {gap:.2f} s of gaps"
-        firsts += [each.first for each in heard]
-    return True, f"with {callers}, first audio within {max(firsts):.2f} s"
+@dataclass
+class _CallerSearch:
+    """Finds, by bisection, the most callers of one server who all play without a gap."""
+
+    client: Client
+    fewest_failing: int
+    most_playing: int = 0
+    playing_remark: str = ""
+    failing_remark: str = ""
+
+    @property
+    def done(self) -> bool:
+        return self.fewest_failing - self.most_playing <= 1
+
+    def try_next(self, rounds: int) -> None:
+        callers = (self.most_playing + self.fewest_failing) // 2
+        latest_start = 0.0
+        for number in range(rounds):
+            numbers = range(number * callers, (number + 1) * callers)
+            playbacks = from_clients(callers, partial(listen, self.client), numbers)
+            gap = max(each.gap_seconds for each in playbacks)
+            if gap:
+                self.fewest_failing = callers
+                self.failing_remark = f"with {callers}, one had {gap:.2f} s of gaps"
+                return
+            latest_start = max(latest_start, *(each.first_audio_seconds for each in playbacks))
+        self.most_playing = callers
+        self.playing_remark = f"with {callers}, first audio within {latest_start:.2f} s"
+
+    def remark(self) -> str:
+        return "; ".join(text for text in (self.playing_remark, self.failing_remark) if text)
 
 
 def _callers(clients: Mapping[str, Client], options: Options) -> Figure:
-    """The most that play without a gap, found by halving. The servers take turns."""
-    bounds = {name: [0, options.clients + 1] for name in clients}  # as many play, and as many do not
-    remarks = {name: ["", ""] for name in clients}
-    while open_ := [name for name, (good, bad) in bounds.items() if bad - good > 1]:
-        for name in open_:
-            callers = sum(bounds[name]) // 2
-            plays, remark = _try_callers(clients[name], callers, options.rounds)
-            bounds[name][not plays], remarks[name][not plays] = callers, remark
-    most: dict[str, float | None] = {name: good for name, (good, _) in bounds.items()}
-    remark = ". ".join(f"{name}: {'; '.join(filter(None, each))}" for name, each in remarks.items())
+    searches = {name: _CallerSearch(client, fewest_failing=options.clients + 1) for name, client in clients.items()}
+    while not all(search.done for search in searches.values()):
+        for search in searches.values():  # the servers take turns
+            if not search.done:
+                search.try_next(options.rounds)
+    most: dict[str, float | None] = {name: search.most_playing for name, search in searches.items()}
     peer = PEER if PEER in clients else "one caller"
+    most.setdefault(peer, 1)
+    remark = ". ".join(f"{name}: {search.remark()}" for name, search in searches.items())
     work = f"callers who start together and play without a gap, of at most {options.clients}"
-    return Figure("speech", work, "callers", most | {peer: most.get(peer, 1)}, remarks={peer: remark})
+    return Figure("speech", work, "callers", rates=most, remarks={peer: remark})
 
 
 def run(options: Options) -> Iterator[Figure]:
     model = options.model or DEFAULT_MODEL
     with serving("speech", model, options) as ours, serving_peer("speech", model, options) as peer:
-        clients = {OURS: ours.client} | ({PEER: peer} if peer else {})
+        clients = {OURS: ours.client}
+        if peer:
+            clients[PEER] = peer
         for client in clients.values():
-            listen(client, 0)
+            listen(client, 0)  # warms up
         if "first" in options.parts:
             yield _first_audio(ours.client, options.rounds)
         if "callers" in options.parts:

@@ -1,4 +1,4 @@
-"""The requests that the suites share, what they cost, and how their outputs are compared."""
+"""Makes the requests that the suites share, works out what they cost, and compares their outputs."""
 
 import random
 import tempfile
@@ -24,13 +24,18 @@ from omni_client import Client
 
 MAX_PIXEL_ERROR = 2
 WARM_UP_STEPS = 2
-TEMPLATE_TOKENS, NEGATIVE_TOKENS = 17, 98  # OmniGen's, in SmolLM2's vocabulary
+WARM_UP_PROMPTS = 2
+# The lengths of OmniGen's template and negative prompt, in SmolLM2's vocabulary.
+TEMPLATE_TOKENS = 17
+NEGATIVE_TOKENS = 98
 
 
 def prompts(number: int, lengths: Sequence[int]) -> list[str]:
-    """New ones in each round, so that the prefix cache helps only as it would in service."""
+    """Returns a round's prompts. Each round has new ones, so the prefix cache helps only as it would in service."""
     rng = random.Random(f"{number} {lengths}")
-    return [random_prompt(rng, length) for length in lengths[: None if number else 2]]
+    if number == 0:
+        lengths = lengths[:WARM_UP_PROMPTS]
+    return [random_prompt(rng, length) for length in lengths]
 
 
 def counted(number: int, noun: str) -> str:
@@ -78,6 +83,7 @@ def text_parameters(tokens: int) -> dict[str, Any]:
 
 @contextmanager
 def omnigen(options: Options) -> Iterator[Path]:
+    """Yields the folder of `--model`, or else of a small random OmniGen."""
     can_build = enable_torchvision()
     if options.model:
         yield Checkpoint.locate(options.model).folder
@@ -101,28 +107,44 @@ def shape_of(config: dict[str, Any]) -> Shape:
 
 
 def image_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, prompt_once: bool = True) -> Cost:
-    """The transformer's arithmetic for the mean image. The VAE's is left out."""
-    shape, canvas, total = shape_of(Checkpoint(folder).read_json("transformer/config.json")), 1 + size**2 // 256, 0.0
-    for prompt in (length + TEMPLATE_TOKENS for length in lengths):
+    """Returns OmniGen's arithmetic for the mean image, without its VAE's.
+
+    With `prompt_once` the prompt is computed once, as we do. Otherwise it is computed in every step, as diffusers does.
+    """
+    shape = shape_of(Checkpoint(folder).read_json("transformer/config.json"))
+    image_tokens = 1 + size**2 // 256  # with the time token
+    total = 0.0
+    for length in lengths:
+        prompt = length + TEMPLATE_TOKENS
         if prompt_once:
             total += flops(shape, prompt, prompt / 2)
-            total += steps * sum(flops(shape, canvas, canvas + row) for row in (prompt, NEGATIVE_TOKENS))
-        else:  # both rows, padded to the longer
-            row = max(prompt, NEGATIVE_TOKENS) + canvas
-            total += 2 * steps * flops(shape, row, row)
+            total += steps * sum(flops(shape, image_tokens, image_tokens + text) for text in (prompt, NEGATIVE_TOKENS))
+        else:  # both sequences are padded to the longer one
+            padded = max(prompt, NEGATIVE_TOKENS) + image_tokens
+            total += 2 * steps * flops(shape, padded, padded)
     return Cost(total / len(lengths))
 
 
-def token_cost(folder: Path, clients: int, prompt: int, written: int, options: Options, ours: bool = True) -> Cost:
-    """For each token that is written, with its share of the prompt."""
+def token_cost(folder: Path, clients: int, prompt: int, generated: int, options: Options, ours: bool = True) -> Cost:
+    """Returns the cost of one generated token, with its share of the prompt."""
     config = Checkpoint(folder).read_json("config.json")
-    shape, head, keys = shape_of(config), config["vocab_size"] * config["hidden_size"], prompt + written / 2
-    item, settings = ITEM_BYTES[options.dtype], " ".join(options.settings)
-    native = ours and options.device == "cpu" and "enforce_eager" not in settings
-    narrow = native and config.get("dtype", config.get("torch_dtype")) == "bfloat16"  # the CPU kernel leaves them so
-    weights = (block_weights(shape) + head) * (1 if "quantization" in settings else 2 if narrow else item)
-    read = weights / clients + keys * 2 * shape.num_layers * shape.kv_heads * shape.head_dim * item
-    return Cost(flops(shape, prompt, prompt / 2) / written + flops(shape, 1, keys) + 2 * head, read)
+    shape = shape_of(config)
+    head_weights = config["vocab_size"] * config["hidden_size"]
+    mean_length = prompt + generated / 2
+    arithmetic = flops(shape, prompt, prompt / 2) / generated + flops(shape, 1, mean_length) + 2 * head_weights
+    weight_bytes = (block_weights(shape) + head_weights) * _bytes_per_weight(config, options, ours)
+    kv_bytes = mean_length * 2 * shape.num_layers * shape.kv_heads * shape.head_dim * ITEM_BYTES[options.dtype]
+    return Cost(flops=arithmetic, bytes=weight_bytes / clients + kv_bytes)
+
+
+def _bytes_per_weight(config: dict[str, Any], options: Options, ours: bool) -> int:
+    settings = " ".join(options.settings)
+    if "quantization" in settings:
+        return 1
+    has_cpu_kernels = ours and options.device == "cpu" and "enforce_eager" not in settings
+    if has_cpu_kernels and config.get("dtype", config.get("torch_dtype")) == "bfloat16":
+        return 2  # those kernels keep a checkpoint's bfloat16 weights as they are
+    return ITEM_BYTES[options.dtype]
 
 
 def pixel_errors(ours: list[list[Any]], theirs: list[list[Any]]) -> list[Any]:
