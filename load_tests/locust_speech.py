@@ -28,20 +28,25 @@ class Listener(User):
     @task
     def listen(self) -> None:
         started = time.perf_counter()
-        played_at = None
+        plays_until = None  # when a player would run out of audio
         try:
             for event in self.omni.stream("speech", random.choice(QUESTIONS), min_tokens=8, max_tokens=48):
-                if event.audio_files:
-                    now = time.perf_counter()
-                    if played_at is None or now > played_at:
-                        self._report("gap" if played_at else "first sound", now - (played_at or started))
-                    played_at = max(played_at or now, now) + len(event.samples) / event.sample_rate
-            if played_at is None:
+                if not event.audio_files:
+                    continue
+                now = time.perf_counter()
+                if plays_until is None:
+                    self._report("first sound", now - started)
+                    plays_until = now
+                elif now > plays_until:
+                    self._report("gap", now - plays_until)
+                    plays_until = now
+                plays_until += len(event.samples) / event.sample_rate
+            if plays_until is None:
                 raise ValueError("the answer had no sound")
         except Exception as error:
             self._report("first sound", time.perf_counter() - started, error)
         else:
-            time.sleep(max(played_at - time.perf_counter(), 0))
+            time.sleep(max(plays_until - time.perf_counter(), 0))
 
     def _report(self, name: str, seconds: float, failure: Exception | None = None) -> None:
         self.environment.events.request.fire(

@@ -1,4 +1,4 @@
-"""The load that both locust files send: prompts for the sketch model, whose pictures are checked."""
+"""Defines the user of the gRPC and HTTP load tests. It sends prompts to the sketch model, and checks the pictures."""
 
 import random
 import time
@@ -12,6 +12,9 @@ from omni_client import Client
 
 COLOURS = ("red", "green", "blue", "yellow", "purple", "black")
 CENTRES = {"left": (15, 34), "right": (49, 34), "top": (32, 17), "bottom": (32, 51), "center": (32, 34)}
+SHAPES = ("square", "circle", "triangle")
+CORNER = (1, 1)
+MAX_COLOUR_ERROR = 60  # of 255
 STEPS = 8
 
 
@@ -34,17 +37,21 @@ class PictureUser(User):
 
     def _stream(self, prompt: str) -> Image.Image:
         *events, last = self.omni.stream("image", prompt, num_inference_steps=STEPS)
-        if (steps := [event.progress.step for event in events]) != list(range(1, STEPS)):
+        steps = [event.progress.step for event in events]
+        if steps != list(range(1, STEPS)):
             raise ValueError(f"the progress was {steps}")
         return last.images[0]
 
-    def _ask(self, model: str, draw: Callable[[str], Image.Image]) -> None:
-        colour, place = random.choice(COLOURS), random.choice(list(CENTRES))
-        started, failure = time.perf_counter(), None
+    def _ask(self, model: str, generate: Callable[[str], Image.Image]) -> None:
+        colour = random.choice(COLOURS)
+        position = random.choice(list(CENTRES))
+        started = time.perf_counter()
+        failure = None
         try:
-            picture = draw(f"a {colour} {random.choice(('square', 'circle', 'triangle'))} at the {place}")
-            for point, expected in ((CENTRES[place], colour), ((1, 1), "white")):
-                if np.abs(np.subtract(picture.getpixel(point), ImageColor.getrgb(expected))).max() > 60:
+            picture = generate(f"a {colour} {random.choice(SHAPES)} at the {position}")
+            for point, expected in ((CENTRES[position], colour), (CORNER, "white")):
+                difference = np.subtract(picture.getpixel(point), ImageColor.getrgb(expected))
+                if np.abs(difference).max() > MAX_COLOUR_ERROR:
                     raise ValueError(f"the picture is not {expected} at {point}")
         except Exception as error:
             failure = error

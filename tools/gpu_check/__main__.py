@@ -41,14 +41,16 @@ def run_parts(parts: dict[str, Part], deadline: float, report: Report, small: bo
         report.start(name)
         with tempfile.TemporaryDirectory(prefix="omni-gpu-check-") as scratch:
             setup = Setup(Path(scratch), small)
-            own_limit = math.inf if small else 60 * part.max_minutes  # the simulated device is slower than any GPU
+            # A small run has no limit for each part, because the simulated device is slower than any GPU.
+            own_limit = math.inf if small else 60 * part.max_minutes
             outcome = run_until(part.command(setup), part.environment, min(seconds_left, own_limit))
             details = f"{part.purpose}\n\n{part.details(setup, outcome)}"
         if outcome.status is None and seconds_left < own_limit:
             report.finish(name, "stopped: the budget ended", outcome.seconds, details)
         else:
             report.finish(name, outcome.verdict, outcome.seconds, details)
-            all_passed &= outcome.passed
+            if not outcome.passed:
+                all_passed = False
     return all_passed
 
 

@@ -1,4 +1,4 @@
-"""The parts of `make gpu`: what each runs, and what the report shows of it."""
+"""Defines the parts of `make gpu`: what each one runs, and what the report shows of it."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from tools.gpu_check.process import Outcome
 from tools.gpu_check.report import quoted, table
 
 OMNI = [sys.executable, "-m", "omni_backend.launch"]
-MAX_SHOWN_FAILURES = 5  # of one part
+MAX_SHOWN_FAILURES = 5  # for each part
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Setup:
 @dataclass(frozen=True)
 class Part(ABC):
     purpose: str
-    max_minutes: float = field(default=5, kw_only=True)  # so that one that hangs leaves time for the others
+    max_minutes: float = field(default=5, kw_only=True)  # so that a part that hangs leaves time for the others
     environment: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     @abstractmethod
@@ -50,7 +50,7 @@ class Doctor(Part):
 
 @dataclass(frozen=True)
 class Tests(Part):
-    """Some of the tests in tests/cuda. Without a GPU they run on the simulated device."""
+    """Runs some of the tests in tests/cuda. Without a GPU they run on the simulated device."""
 
     selection: tuple[str, ...]  # pytest's arguments
 
@@ -68,7 +68,7 @@ class Tests(Part):
         failures = []
         for case in cases:
             name = case.get("name")
-            if name is None:  # it was interrupted
+            if name is None:  # this test was interrupted
                 continue
             failure = next((each for each in case if each.tag in ("failure", "error")), None)
             skipped = case.find("skipped")
@@ -86,7 +86,7 @@ class Tests(Part):
 
 @dataclass(frozen=True)
 class Benchmark(Part):
-    """One part of `omni bench gpu`."""
+    """Runs one part of `omni bench gpu`."""
 
     name: str
 
@@ -96,8 +96,8 @@ class Benchmark(Part):
 
     def details(self, setup: Setup, outcome: Outcome) -> str:
         if not outcome.passed:
-            return quoted(outcome.stderr)  # which has the rounds that did end
-        markdown, _, _ = outcome.stdout.strip().rpartition("\n")  # its last line is the same in JSON
+            return quoted(outcome.stderr)  # it has the results of the rounds that did finish
+        markdown, _, _ = outcome.stdout.strip().rpartition("\n")  # the last line repeats the figures as JSON
         return markdown.strip()
 
 

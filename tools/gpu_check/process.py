@@ -14,7 +14,7 @@ GRACE_SECONDS = 10  # after SIGINT, in which pytest writes its results and a ser
 
 @dataclass(frozen=True)
 class Outcome:
-    status: int | None  # None if it ran out of time
+    status: int | None  # None if the command ran out of time
     seconds: float
     stdout: str
     stderr: str

@@ -1,4 +1,4 @@
-"""The report in Markdown. Its file is written again whenever a part starts or ends, so a lost host loses little."""
+"""Writes the report in Markdown. The file is rewritten whenever a part starts or ends, in case the host is lost."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,7 +35,9 @@ class Report:
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     def line(cells: Sequence[str]) -> str:
-        return "| " + " | ".join(" ".join(cell.replace("|", r"\|").split()) for cell in cells) + " |"
+        escaped = [cell.replace("|", r"\|") for cell in cells]
+        single_lines = [" ".join(cell.split()) for cell in escaped]
+        return f"| {' | '.join(single_lines)} |"
 
     return "\n".join([line(headings), "|---" * len(headings) + "|", *map(line, rows)])
 
