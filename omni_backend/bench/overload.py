@@ -14,6 +14,7 @@ from omni_backend.bench.options import Options
 from omni_backend.bench.serving import serving
 from omni_backend.bench.work import image_parameters, omnigen, prompts, text_parameters
 from omni_backend.config.settings import DEFAULT_MODEL
+from omni_backend.errors import Reason
 from omni_client import AsyncClient, OmniError
 
 OVERLOAD = 10  # times the rate that the server can serve
@@ -68,7 +69,7 @@ async def _round(url: str, workload: Workload, clients: int, rate: float | None)
             await workload.send(client, prompt)
             outcomes.put_nowait(None)
         except OmniError as error:
-            if "the queue is full" not in str(error):
+            if error.reason != Reason.QUEUE_FULL.value:
                 outcomes.put_nowait(error)
             refusal_seconds.append(time.perf_counter() - sent)
         if repeat:
