@@ -4,9 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from enum import Enum
-
-from msgspec import Struct
 
 log = logging.getLogger(__name__)
 _warnings: ContextVar[list[str]] = ContextVar("warnings")
@@ -32,7 +31,8 @@ class Reason(Enum):
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 
 
-class ErrorDetails(Struct, frozen=True, omit_defaults=True):
+@dataclass(frozen=True)
+class ErrorDetails:
     """Holds what a program needs to know of an error, so that none has to read the message."""
 
     field: str | None = None  # the input or parameter that was refused

@@ -46,7 +46,8 @@ def with_code_in_message(error: RequestError, parameters: str) -> RequestError:
         if wanted is True:
             return RequestError(error.code, f"{error.code.value} {error.message}")
         if wanted == "json":
-            fields = {"code": error.code.value, "message": error.message} | msgspec.to_builtins(error.details)
+            details = {name: value for name, value in msgspec.to_builtins(error.details).items() if value is not None}
+            fields = {"code": error.code.value, "message": error.message} | details
             return RequestError(error.code, json.dumps(fields))
     return error
 
