@@ -1,1 +1,1 @@
-"""Pipeline files and request parameters, parsed into frozen types."""
+"""Parses pipeline files and request parameters into frozen types."""

@@ -1,4 +1,4 @@
-"""A chat's messages, parsed from their JSON."""
+"""Parses a chat's messages from their JSON."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from omni_backend.errors import shown
 class ToolCall(Struct, frozen=True):
     id: str
     name: str
-    arguments: str  # JSON, if the model wrote it well
+    arguments: str  # JSON, unless the model generated it wrongly
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -21,7 +21,8 @@ class Message(Struct, frozen=True, omit_defaults=True):
     content: str
     images: tuple[bytes, ...] = ()
     audio: tuple[bytes, ...] = ()  # the pieces of one recording
-    image_places: tuple[int, ...] = ()  # in `content`, for the last of the images. The others stand before it.
+    # The positions in `content` of the last images. Any earlier images come before the text.
+    image_places: tuple[int, ...] = ()
     reasoning_content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
@@ -32,14 +33,14 @@ class Message(Struct, frozen=True, omit_defaults=True):
         return len(self.content) + len(self.reasoning_content) + calls + sum(map(len, self.images + self.audio))
 
 
-_words = text(MAX_PROMPT_BYTES)
+_prompt_text = text(MAX_PROMPT_BYTES)
 
 
 def _tool_calls(value: object) -> tuple[ToolCall, ...]:
     def call(each: object) -> ToolCall:
         match each:
             case {"function": {"name": name, "arguments": arguments}} if isinstance(each, dict):
-                return ToolCall(_words(each.get("id") or ""), _words(name), _words(arguments))
+                return ToolCall(_prompt_text(each.get("id") or ""), _prompt_text(name), _prompt_text(arguments))
         raise ValueError(f"each must have a function with a name and arguments, not {shown(each)}")
 
     if not isinstance(value, list):
@@ -49,22 +50,22 @@ def _tool_calls(value: object) -> tuple[ToolCall, ...]:
 
 _CHECKS = {
     "role": text(64),
-    "content": _words,
-    "reasoning_content": _words,
+    "content": _prompt_text,
+    "reasoning_content": _prompt_text,
     "tool_calls": _tool_calls,
-    "tool_call_id": _words,
+    "tool_call_id": _prompt_text,
 }
 
 
 def parse_messages(source: str, images: Sequence[bytes], audio: Sequence[bytes]) -> tuple[Message, ...]:
-    """A part of the type image or audio takes the next of those files. The last message takes any that are left."""
+    """Parses a chat. Each image or audio part takes the next such file, and the last message takes the rest."""
     chat = parse_json("messages", source)
     if not isinstance(chat, list) or not chat:
         raise FieldError("messages", "must be a JSON list of at least one message")
     files = {"image": list(images), "audio": list(audio)}
     messages = []
     for index, item in enumerate(chat):
-        if not isinstance(item, dict) or item.get("role") is None or not _says_something(item):
+        if not isinstance(item, dict) or item.get("role") is None or not _has_content(item):
             raise FieldError(f"messages[{index}]", "must be an object with role and content")
         try:
             messages.append(_message(item, files))
@@ -104,14 +105,14 @@ def _with_files(message: Message, images: Sequence[bytes], audio: Sequence[bytes
     )
 
 
-def _says_something(item: dict[str, object]) -> bool:
+def _has_content(item: dict[str, object]) -> bool:
     return item.get("content") is not None or bool(item.get("tool_calls"))
 
 
 def _part(part: object, left: dict[str, list[bytes]], taken: dict[str, list[bytes]]) -> str:
     match part:
-        case {"type": "text", "text": str(words), **rest} if not rest:
-            return words
+        case {"type": "text", "text": str(part_text), **rest} if not rest:
+            return part_text
         case {"type": "image" | "audio" as kind, **rest} if not rest:
             if not left[kind]:
                 raise FieldError("content", f"has more parts of the type {kind} than that tensor has files")

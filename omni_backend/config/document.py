@@ -1,4 +1,4 @@
-"""YAML and `--set` options, merged into one tree of settings."""
+"""Merges a YAML file and `--set` options into one tree of settings."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ Key = tuple[str, ...]
 
 
 class Document:
-    """A tree of settings that remembers where each came from."""
+    """Holds a tree of settings, and remembers where each came from, for error messages."""
 
     def __init__(self) -> None:
         self.tree: dict[str, Any] = {}
@@ -50,40 +50,44 @@ class Document:
             node = loader.get_single_node()
             if not isinstance(node, yaml.MappingNode):
                 raise StartError(f"{name} must hold a mapping of settings")
-            self._merge(loader, node, (), name, name, lines=True)
+            self._merge(loader, node, (), name, name, with_lines=True)
 
     def merge_option(self, key: Key, value: str, name: str) -> None:
         """Takes a value from the command line. It is YAML only if it starts with a bracket or a quotation mark."""
         value = value.strip()
         with _reading(name):
             loader = yaml.SafeLoader(value)
-            node = loader.get_single_node() if value.startswith(("{", "[", '"', "'")) else plain_scalar(value)
+            is_yaml = value.startswith(("{", "[", '"', "'"))
+            node = loader.get_single_node() if is_yaml else plain_scalar(value)
             assert node is not None
-            self._merge(loader, node, key, name, name, lines=False)
+            self._merge(loader, node, key, name, name, with_lines=False)
 
-    def _merge(self, loader: yaml.SafeLoader, node: yaml.Node, at: Key, name: str, origin: str, lines: bool) -> None:
+    def _merge(
+        self, loader: yaml.SafeLoader, node: yaml.Node, at: Key, name: str, origin: str, with_lines: bool
+    ) -> None:
+        """Merges a node at the key `at`. With `with_lines`, each setting's origin includes its line number."""
         if not isinstance(node, yaml.MappingNode) or _depth_in_defaults(at):
             if at == ("edges",) and isinstance(node, yaml.SequenceNode):
                 self.put(at, {}, origin)
                 for index, item in enumerate(node.value):
-                    origin = f"{name}, line {item.start_mark.line + 1}" if lines else name
-                    self._merge(loader, item, (*at, str(index)), name, origin, lines)
+                    origin = f"{name}, line {item.start_mark.line + 1}" if with_lines else name
+                    self._merge(loader, item, (*at, str(index)), name, origin, with_lines)
             else:
                 self.put(at, _value(node, at, origin), origin)
             return
         if len(at) >= MAX_DEPTH or len(self.origins) > MAX_KEYS:  # aliases can make a small file endless
             raise StartError(f"{name} is nested too deeply, or has too many keys")
-        own = [str(key.value) for key, _ in node.value]
+        keys = [str(key.value) for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
-            if own[index] in own[:index]:
-                raise StartError(f"{own[index]}: is given twice ({name}, line {key.start_mark.line + 1})")
+            if keys[index] in keys[:index]:
+                raise StartError(f"{keys[index]}: is given twice ({name}, line {key.start_mark.line + 1})")
         merged = yaml.MappingNode(node.tag, list(node.value))  # flattening `<<` changes the node
         loader.flatten_mapping(merged)
         if at and not self.origins.get(at):
             self.put(at, {}, origin)
         for key, value in merged.value:
-            origin = f"{name}, line {key.start_mark.line + 1}" if lines else name
-            self._merge(loader, value, (*at, str(key.value)), name, origin, lines)
+            origin = f"{name}, line {key.start_mark.line + 1}" if with_lines else name
+            self._merge(loader, value, (*at, str(key.value)), name, origin, with_lines)
 
     def section(self, at: Key) -> dict[str, Any]:
         node = self.tree

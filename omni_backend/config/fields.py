@@ -1,4 +1,4 @@
-"""Checks for single values. A field names its check in its annotation, and `parse_fields` runs them."""
+"""Checks single values. A field names its check in its annotation, and `parse_fields` runs the checks."""
 
 import difflib
 import functools
@@ -23,7 +23,7 @@ class FieldError(ValueError):
 
 
 def _as_number(value: object) -> int | float | None:
-    """Numbers may come as strings: Triton's request parameters and YAML's `1e9` both do."""
+    """Returns a finite number, or None. Triton's request parameters and YAML's `1e9` both give numbers as strings."""
     if isinstance(value, str):
         for convert in (int, float):
             try:
@@ -110,7 +110,12 @@ def byte_size(value: object) -> int:
     amount = _as_number(match[1]) if match else None
     if match is None or amount is None or not 0 < amount < 2**60:
         raise ValueError(f"must be a size such as 4GiB, 500MB or 1e9, not {shown(value)}")
-    return int(amount * (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper()))
+    _, prefix, binary = match.groups()
+    if not prefix:
+        return int(amount)
+    base = 1024 if binary else 1000
+    exponent = "KMGT".index(prefix.upper()) + 1
+    return int(amount * base**exponent)
 
 
 @functools.cache
@@ -120,6 +125,7 @@ def checks_of(cls: type) -> dict[str, Check]:
 
 
 def unknown(key: str, known: Iterable[str], hints: Mapping[str, str] | None = None) -> FieldError:
+    """Returns the error for an unknown name, which suggests a known one. `hints` maps wrong names to right ones."""
     known = sorted(known)
     near = [hints[key]] if hints and key in hints else difflib.get_close_matches(key[:80], known, 1)
     advice = f"did you mean {near[0]}?" if near else f"the known ones are {', '.join(known)}"
@@ -129,7 +135,7 @@ def unknown(key: str, known: Iterable[str], hints: Mapping[str, str] | None = No
 def parse_fields(
     checks: Mapping[str, Check], values: Mapping[str, object], hints: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
-    """The checked values. A null stands for the default."""
+    """Runs each value's check, and returns the results. A null stands for the default, so it is left out."""
     parsed = {}
     for key, value in values.items():
         if key not in checks:

@@ -12,7 +12,7 @@ from omni_backend.config.settings import Edge
 
 
 def chain(roles: Mapping[str, Role], edges: Sequence[Edge] | None) -> tuple[list[str], tuple[Edge, ...]]:
-    """The stages in order, and the edges between them with their types. Without `edges`, neighbours are joined."""
+    """Returns the stages in order, and their edges with types. Without `edges`, each stage feeds the next."""
     if edges is None:
         edges = [Edge(source, target) for source, target in pairwise(roles)]
     for index, edge in enumerate(edges):
@@ -27,19 +27,22 @@ def chain(roles: Mapping[str, Role], edges: Sequence[Edge] | None) -> tuple[list
     for name in order:
         if len(sources[name]) > 1 or sum(edge.source == name for edge in edges) > 1:
             raise FieldError("edges", f"they fork or meet at {name}, and a pipeline is one chain")
-    if len(starts := [name for name in order if not sources[name]]) > 1:
+    starts = [name for name in order if not sources[name]]
+    if len(starts) > 1:
         raise FieldError("edges", f"nothing joins {starts[0]} and {starts[1]}")
     typed = {edge.source: _typed(f"edges.{index}", edge, roles) for index, edge in enumerate(edges)}
     for name, allowed, end in ((order[0], FIRST, "start"), (order[-1], LAST, "end")):
         if roles[name] not in allowed:
             raise FieldError(f"stages.{name}.role", f"a pipeline cannot {end} with {roles[name].value}")
     if {Role.TRANSCRIBE, Role.DENOISE} <= set(roles.values()):
-        raise FieldError("stages", "a pipeline that draws takes no audio")
+        raise FieldError("stages", "an image pipeline takes no audio")
     return order, tuple(typed[name] for name in order[:-1])
 
 
 def _typed(field: str, edge: Edge, roles: Mapping[str, Role]) -> Edge:
-    source, target = roles[edge.source], roles[edge.target]
+    """Returns the edge with the type that its stages' roles imply."""
+    source = roles[edge.source]
+    target = roles[edge.target]
     if (source, target) not in EDGE_TYPES:
         options = ", ".join(after.value for before, after in EDGE_TYPES if before is source) or "nothing"
         raise FieldError(field, f"{edge.target} cannot follow {edge.source}: after {source.value} comes {options}")

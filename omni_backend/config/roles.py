@@ -1,25 +1,25 @@
-"""What a stage can do, and which stage can follow which."""
+"""Defines the roles that a stage can have, and which role can follow which."""
 
 from enum import Enum
 
 
 class Role(Enum):
-    GENERATE = "generate"  # reads the prompt and writes text
-    PREFILL = "prefill"  # reads the prompt and hands its pages on
-    DECODE = "decode"  # takes pages and writes text
-    DENOISE = "denoise"  # takes pages or tensors, and draws
-    DRAW = "draw"  # reads the prompt and draws, without pages
-    ENCODE = "encode"  # reads the prompt and any images, and hands their tensors on
-    DIFFUSE = "diffuse"  # takes those tensors, and hands the finished latents on
-    RENDER = "render"  # takes latents, and gives the image or the video
-    TRANSCRIBE = "transcribe"  # hears audio, and gives its words
-    SPEAK = "speak"  # takes text and gives audio
-    TALK = "talk"  # takes a language model's embeddings and writes a codec's codes
-    VOCODE = "vocode"  # takes codes and gives audio
+    GENERATE = "generate"  # prompt -> text
+    PREFILL = "prefill"  # prompt -> KV pages
+    DECODE = "decode"  # KV pages -> text
+    DENOISE = "denoise"  # KV pages or embeddings -> image or video
+    DRAW = "draw"  # prompt -> image or video, in one stage without pages
+    ENCODE = "encode"  # prompt and input images -> embeddings
+    DIFFUSE = "diffuse"  # embeddings -> denoised latents
+    RENDER = "render"  # latents -> image or video
+    TRANSCRIBE = "transcribe"  # audio -> text
+    SPEAK = "speak"  # text -> audio
+    TALK = "talk"  # a language model's embeddings -> a codec's codes
+    VOCODE = "vocode"  # codes -> audio
 
     @property
     def produces(self) -> bool:
-        """Pages, for the next stage. Tensors travel in pages too."""
+        """Tells whether the stage hands pages to the next stage. Tensors travel in pages too."""
         return self in (Role.PREFILL, Role.ENCODE, Role.DIFFUSE)
 
     @property
@@ -31,7 +31,10 @@ class Role(Enum):
         return self not in (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE)
 
 
-KV, CHUNKS, TEXT, TENSORS = "kv", "chunks", "text", "tensors"
+KV = "kv"
+CHUNKS = "chunks"
+TEXT = "text"
+TENSORS = "tensors"
 HANDOFFS = {KV, TENSORS}  # the edges along which pages move
 EDGE_TYPES = {
     (Role.PREFILL, Role.DECODE): KV,
@@ -57,7 +60,7 @@ KINDS = {
     "speech": {"asr": Role.TRANSCRIBE, "ar": Role.GENERATE, "tts": Role.SPEAK},
     "video": {"ar": Role.PREFILL, "diffusion": Role.DENOISE},
 }
-DRAWING = ("image", "video")  # which the same stages can make
+DRAWING = ("image", "video")  # the kinds of diffusion pipeline, which have the same stages
 
 
 def kind_of(roles: list[Role]) -> str:

@@ -1,6 +1,6 @@
-"""The parameters that are JSON documents: tools, and the forms that an answer must have.
+"""Checks the parameters that are JSON documents: tools and structured outputs.
 
-Each is kept as its JSON text, which passes between processes whatever numbers it has.
+Each is kept as JSON text, so that numbers of any size can pass between processes.
 """
 
 import json
@@ -12,7 +12,10 @@ from msgspec import Struct
 from omni_backend.config.fields import FieldError, parse_json
 from omni_backend.errors import shown
 
-MAX_SCHEMA_BYTES, MAX_TOOLS_BYTES, MAX_DEPTH, MAX_TOOLS = 128 << 10, 512 << 10, 64, 128
+MAX_SCHEMA_BYTES = 128 << 10
+MAX_TOOLS_BYTES = 512 << 10
+MAX_DEPTH = 64
+MAX_TOOLS = 128
 TOOL_NAME = r"[A-Za-z0-9_.:-]{1,128}"
 _FORMS = ("json", "json_object", "regex", "choice", "grammar")
 _WHITESPACE_HINTS = ("disable_any_whitespace", "disable_fallback")  # there is no free whitespace, and no fallback
@@ -25,7 +28,7 @@ class StructuredOutput(Struct, frozen=True):
 
 class ToolChoice(Struct, frozen=True):
     mode: str = "auto"  # or none, required, or named, which is exactly one call
-    names: tuple[str, ...] = ()  # if not all tools may be called
+    names: tuple[str, ...] = ()  # the tools that may be called; empty allows all
 
     @property
     def demands(self) -> bool:
@@ -33,7 +36,7 @@ class ToolChoice(Struct, frozen=True):
 
 
 def document(value: object) -> Any:
-    """Triton's own parameters hold no lists or objects, so these may come as their JSON."""
+    """Parses a value that came as JSON text, since Triton's own parameters cannot hold lists or objects."""
     try:
         return parse_json("", value) if isinstance(value, str) else value
     except FieldError as error:
@@ -41,6 +44,7 @@ def document(value: object) -> Any:
 
 
 def json_text(value: object, max_bytes: int = MAX_SCHEMA_BYTES) -> str:
+    """Returns a value as JSON text, after checking its depth and size."""
     level = [value]
     for _ in range(MAX_DEPTH):
         nested = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
@@ -48,7 +52,8 @@ def json_text(value: object, max_bytes: int = MAX_SCHEMA_BYTES) -> str:
     if level:
         raise ValueError(f"is nested more than {MAX_DEPTH} deep")
     try:
-        size = len((text := json.dumps(value, ensure_ascii=False, allow_nan=False)).encode())
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        size = len(text.encode())
     except ValueError:
         raise ValueError("has a number that is not finite, or text that is not valid Unicode") from None
     if size > max_bytes:
@@ -57,13 +62,15 @@ def json_text(value: object, max_bytes: int = MAX_SCHEMA_BYTES) -> str:
 
 
 def json_object(value: object) -> str:
-    if not isinstance(value := document(value), dict):
+    value = document(value)
+    if not isinstance(value, dict):
         raise ValueError(f"must be a JSON object, not {shown(value)}")
     return json_text(value)
 
 
 def tools(value: object) -> str:
-    if not isinstance(value := document(value), list) or len(value) > MAX_TOOLS:
+    value = document(value)
+    if not isinstance(value, list) or len(value) > MAX_TOOLS:
         raise ValueError(f"must be a list of at most {MAX_TOOLS} tools")
     names = list(map(_function_name, value))
     if twice := [name for name in names if names.count(name) > 1]:
@@ -79,7 +86,8 @@ def functions_of(tools: str) -> dict[str, dict[str, Any]]:
 
 
 def tool_choice(value: object) -> ToolChoice:
-    match document(value) if str(value).startswith("{") else value:
+    choice = document(value) if str(value).startswith("{") else value
+    match choice:
         case "auto" | "none" | "required" as mode:
             return ToolChoice(mode)
         case {"type": "function"} as tool:

@@ -1,1 +1,1 @@
-"""Images and audio: bytes in, and bytes out."""
+"""Decodes and encodes images, audio and video."""

@@ -1,4 +1,4 @@
-"""Audio files in, and samples out."""
+"""Decodes audio files to samples, and changes the speed and format of samples."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ _MAX_BAD_PACKETS = 64
 
 
 def read_recording(files: Sequence[bytes], rate: int) -> Samples:
-    """Once for all of a request's outputs."""
+    """Decodes a recording once for all of a request's outputs."""
     return read_once(tuple(files), lambda: open_recording(files, rate))
 
 
@@ -32,12 +32,14 @@ def open_recording(files: Sequence[bytes], rate: int) -> Samples:
 
 
 def blocks_of(files: Sequence[bytes], rate: int, limit: int = MAX_SECONDS) -> Iterator[Samples]:
-    """The files one after another, in mono at `rate`. A header's length may be false, so the samples are counted."""
-    frames, seconds = (frame for index, file in enumerate(files) for frame in _decode(f"audio[{index}]", file)), 0.0
+    """Yields the files' samples in order, in mono at `rate`. It counts them, since a header's length may be false."""
+    frames = (frame for index, file in enumerate(files) for frame in _decode(f"audio[{index}]", file))
+    seconds = 0.0
     for own_rate, run in groupby(frames, lambda frame: frame[0]):
         resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
         for _, samples in run:
-            if (seconds := seconds + len(samples) / own_rate) > limit + 1e-6:
+            seconds += len(samples) / own_rate
+            if seconds > limit + 1e-6:
                 raise invalid("audio", f"is longer than the limit of {limit} s")
             check_wanted()
             yield resampler.resample_chunk(samples) if resampler else samples
@@ -48,7 +50,7 @@ def blocks_of(files: Sequence[bytes], rate: int, limit: int = MAX_SECONDS) -> It
 
 
 def _decode(field: str, file: bytes) -> Iterator[tuple[int, Samples]]:
-    """Each frame's rate and samples."""
+    """Yields each frame's sample rate and mono samples."""
     try:
         container = av.open(io.BytesIO(file), "r", options=_FROM_BYTES_ALONE, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
@@ -62,7 +64,8 @@ def _decode(field: str, file: bytes) -> Iterator[tuple[int, Samples]]:
                 try:
                     frames = packet.decode()
                 except av.InvalidDataError:  # such as the tags between two MP3 files that were joined
-                    if (bad := bad + 1) > _MAX_BAD_PACKETS:
+                    bad += 1
+                    if bad > _MAX_BAD_PACKETS:
                         raise
                     continue
                 yield from ((frame.sample_rate, _mono(field, frame)) for frame in frames)
@@ -75,28 +78,32 @@ def _decode(field: str, file: bytes) -> Iterator[tuple[int, Samples]]:
 def _mono(field: str, frame: av.AudioFrame) -> Samples:
     if frame.sample_rate not in RATES:
         raise invalid(field, f"has {frame.sample_rate} samples a second, not {RATES[0]} to {RATES[-1]}")
-    values, channels = frame.to_ndarray(), frame.layout.nb_channels
-    values = values.T if frame.format.is_planar else values.reshape(-1, channels)
+    values = frame.to_ndarray()
+    values = values.T if frame.format.is_planar else values.reshape(-1, frame.layout.nb_channels)
     if values.dtype.kind != "f":
-        half = 2.0 ** (8 * values.itemsize - 1)
-        values = values / half - (values.dtype.kind == "u")
+        is_unsigned = values.dtype.kind == "u"
+        values = values / 2.0 ** (8 * values.itemsize - 1)
+        if is_unsigned:
+            values -= 1
     elif not np.isfinite(values).all():
         raise invalid(field, "is corrupt: it has samples that are not numbers")
     return values.clip(-1, 1).astype(np.float32).mean(1)
 
 
 def at_speed(samples: Samples, rate: int, speed: float) -> Samples:
-    """At the same pitch."""
+    """Changes the speed of the samples, and keeps their pitch."""
     if speed == 1 or not len(samples):
         return samples
-    graph, padded = av.filter.Graph(), np.pad(samples, (0, rate // 4))[None]  # the filter keeps its last windows
+    graph = av.filter.Graph()
+    padded = np.pad(samples, (0, rate // 4))[None]  # the filter never outputs its last windows
     source = graph.add_abuffer(format="flt", sample_rate=rate, layout="mono")
     halves = [graph.add("atempo", str(speed**0.5)) for _ in range(2)]  # one goes from 0.5 to 2 without skipping
     graph.link_nodes(source, *halves, graph.add("abuffersink")).configure()
-    frame, parts = av.AudioFrame.from_ndarray(padded.astype(np.float32), "flt", "mono"), []
+    frame = av.AudioFrame.from_ndarray(padded.astype(np.float32), "flt", "mono")
     frame.sample_rate = rate
     graph.push(frame)
     graph.push(None)
+    parts = []
     with suppress(av.EOFError):
         while True:
             parts.append(graph.pull().to_ndarray()[0])

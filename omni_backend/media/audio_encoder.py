@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from omni_backend.media.wav import UNKNOWN_SIZE, wav_header
 from omni_client import Result
 
-RATE, TELEPHONE_RATE = 24_000, 8000
+RATE = 24_000
+TELEPHONE_RATE = 8000
 Format = Literal["wav", "pcm", "mp3", "flac", "opus", "aac"]
 MEDIA_TYPES = {name: f"audio/{name}" for name in ("wav", "pcm", "flac", "aac")} | {
     "mp3": "audio/mpeg",
@@ -30,7 +31,8 @@ _CODECS: dict[str, tuple[str, str, dict[str, str]]] = {
 
 class Encoder:
     def __init__(self, kind: str) -> None:
-        self._kind, self._rate = kind, TELEPHONE_RATE if kind in TELEPHONE else RATE
+        self._kind = kind
+        self._rate = TELEPHONE_RATE if kind in TELEPHONE else RATE
         self._file = io.BytesIO()
         self._stream: Any = None
         if kind in _CODECS:
@@ -38,11 +40,12 @@ class Encoder:
             self._container = av.open(self._file, "w", container, container_options=options | {"flush_packets": "1"})
             self._stream = self._container.add_stream(codec, self._rate, layout="mono", bit_rate=64_000)
         self._resampler: Any = None
-        self._given = self._samples = 0
-        self._opened = False
+        self._returned_bytes = 0
+        self._samples = 0
+        self._wrote_header = False
 
     def push(self, event: Result, last: bool) -> bytes:
-        """The next bytes of the file. Its header has the length only if all came at once."""
+        """Returns the file's next bytes. Its header has the length only if all the audio came in one event."""
         samples = event.samples / np.float32(32768)
         if self._resampler is None and event.sample_rate not in (None, self._rate):
             self._resampler = soxr.ResampleStream(event.sample_rate, self._rate, 1)
@@ -56,28 +59,33 @@ class Encoder:
         return fresh
 
     def _plain(self, pcm: NDArray[np.int16], last: bool) -> bytes:
-        opens, self._opened = self._kind == "wav" and not self._opened, True
-        return (wav_header(RATE, pcm.nbytes if last else UNKNOWN_SIZE) if opens else b"") + pcm.tobytes()
+        if self._kind != "wav" or self._wrote_header:
+            return pcm.tobytes()
+        self._wrote_header = True
+        return wav_header(RATE, pcm.nbytes if last else UNKNOWN_SIZE) + pcm.tobytes()
 
     def _encoded(self, pcm: NDArray[np.int16], last: bool) -> bytes:
         if len(pcm):
             frame = av.AudioFrame.from_ndarray(pcm[None], "s16", "mono")
-            frame.sample_rate, frame.pts = self._rate, self._samples
+            frame.sample_rate = self._rate
+            frame.pts = self._samples
             self._container.mux(self._stream.encode(frame))
         if last:
             self._container.mux(self._stream.encode(None))
             self._container.close()
         with self._file.getbuffer() as written:
-            fresh, self._given = bytes(written[self._given :]), len(written)
+            fresh = bytes(written[self._returned_bytes :])
+            self._returned_bytes = len(written)
         return fresh
 
 
 class TelephoneDecoder:
-    """From G.711 to 16-bit samples at 24 kHz."""
+    """Decodes G.711 to 16-bit samples at 24 kHz."""
 
     def __init__(self, kind: str) -> None:
         self._codec = cast(av.AudioCodecContext, av.CodecContext.create(TELEPHONE[kind], "r"))
-        self._codec.sample_rate, self._codec.layout = TELEPHONE_RATE, "mono"
+        self._codec.sample_rate = TELEPHONE_RATE
+        self._codec.layout = "mono"
         self._resampler = av.AudioResampler("s16", "mono", RATE)
 
     def __call__(self, audio: bytes) -> bytes:

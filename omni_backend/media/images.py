@@ -1,4 +1,4 @@
-"""Image files, in and out."""
+"""Decodes and encodes image files."""
 
 import io
 import math
@@ -50,17 +50,17 @@ Image.MAX_IMAGE_PIXELS = MAX_JPEG_PIXELS  # Pillow's own limit would refuse a ph
 
 
 def read_image(index: int, file: bytes, scale: Callable[[Image.Image], T]) -> T:
-    """Of a request's images. It is decoded and scaled once for all outputs, so what this gives must stay unchanged."""
+    """Decodes and scales a request's image once for all its outputs, so the result must not be modified."""
     return read_once((index, file), lambda: scale(decode_image(f"image[{index}]", file)))
 
 
 def read_mask(file: bytes, size: tuple[int, int]) -> Image.Image:
-    """In grey, scaled to `size`, and white where the image is drawn anew."""
+    """Returns the mask in greyscale, scaled to `size`. It is white where the image is to change."""
     return read_once("mask", lambda: _decoded("mask", file, _as_mask).resize(size, Image.Resampling.LANCZOS))
 
 
 def decode_image(field: str, file: bytes) -> Image.Image:
-    """As a viewer shows it: upright, in RGB, and on white where it is transparent."""
+    """Decodes an image as a viewer shows it: upright, in RGB, and on white where it is transparent."""
     return _decoded(field, file, _on_white)
 
 
@@ -98,7 +98,7 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def _as_mask(image: Image.Image) -> Image.Image:
-    """What is transparent, or else what is white. Painting programs save an opaque alpha beside black and white."""
+    """Marks the transparent pixels, or else the white ones. Editors save black and white with an opaque alpha."""
     holes = ImageOps.invert(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
     return holes if holes and holes.getbbox() else image.convert("L")
 
@@ -161,7 +161,9 @@ def _refusing_bad_files(field: str) -> Iterator[None]:
 
 
 def as_bytes(pixels: Tensor) -> NDArray[np.uint8]:
-    return (pixels.float() * 0.5 + 0.5).clamp(0, 1).mul(255).round().byte().permute(1, 2, 0).cpu().numpy()
+    """Converts [3, height, width] values from -1 to 1 into [height, width, 3] bytes."""
+    unit = (pixels.float() * 0.5 + 0.5).clamp(0, 1)
+    return unit.mul(255).round().byte().permute(1, 2, 0).cpu().numpy()
 
 
 def check_finite(pixels: Tensor) -> None:
@@ -170,7 +172,7 @@ def check_finite(pixels: Tensor) -> None:
 
 
 def encode_image(pixels: Tensor, file_format: str) -> bytes:
-    """`pixels` is [3, height, width], from -1 to 1."""
+    """Returns an image file for `pixels`, which is [3, height, width] with values from -1 to 1."""
     check_finite(pixels)
     file = io.BytesIO()
     Image.fromarray(as_bytes(pixels)).save(file, file_format, quality=95, compress_level=1)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Requests take turns here, an image at a time. One of the largest needs half a gigabyte until it is scaled down.
+# Requests share these threads, one image at a time. The largest image needs half a gigabyte until it is scaled down.
 _decoders = ThreadPoolExecutor(2, "omni-image")
 _reader: ContextVar[tuple[dict[Hashable, Any], Callable[[], None]]] = ContextVar("reader")
 
@@ -20,7 +20,7 @@ class SharedInputs:
 
     @contextmanager
     def reading(self, go_on: Callable[[], None], readers: int) -> Iterator[None]:
-        """For one of `readers` at a time. `go_on` raises once this one has ended."""
+        """Lets one of the request's `readers` use the shared inputs. `go_on` raises once its request has ended."""
         token = _reader.set((self._found, go_on))
         try:
             yield
@@ -32,12 +32,13 @@ class SharedInputs:
 
 
 def check_wanted() -> None:
-    """Inside a long `read`: raises once its request has ended."""
-    _reader.get(({}, lambda: None))[1]()
+    """Raises if the current request has ended. A long `read` calls this now and then."""
+    _, go_on = _reader.get(({}, lambda: None))
+    go_on()
 
 
 def read_once(key: Hashable, read: Callable[[], T]) -> T:
-    """What `read` gives must be left unchanged, and must follow from the request and `key` alone."""
+    """Calls `read` once per request and key. Its result must depend on nothing else, and must not be modified."""
     found, go_on = _reader.get(({}, lambda: None))
 
     def in_turn() -> T:

@@ -1,4 +1,4 @@
-"""Video files, out, and the limits of their size."""
+"""Encodes video files, and limits their size."""
 
 import io
 from fractions import Fraction
@@ -20,7 +20,10 @@ _BT601 = 6  # the matrix by which FFmpeg turns RGB into YUV. Unless a file names
 
 
 def frame_count(params: VideoParams, default: int, fps: float, stride: int, pixels: int) -> int:
-    """A VAE gives one frame for its first latent, and `stride` for each further one. A frame has so many `pixels`."""
+    """Returns the number of frames to generate, each of `pixels` pixels.
+
+    A VAE gives one frame for its first latent, and `stride` frames for each further latent.
+    """
     field = "seconds" if params.seconds else "num_frames"
     asked = round(params.seconds * fps) if params.seconds else params.num_frames or default
     frames = asked // stride * stride + 1
@@ -28,19 +31,23 @@ def frame_count(params: VideoParams, default: int, fps: float, stride: int, pixe
         warn(field, f"is {frames}: this model makes one more than a multiple of {stride}")
     lossless = params.output_format == "apng"
     limit = MAX_LOSSLESS_PIXELS if lossless else MAX_VIDEO_PIXELS
-    if frames > (most := min(limit // pixels, MAX_FRAMES)):
-        raise invalid(field, f"makes {frames} frames, and the limit at this size is {most}" + " in apng" * lossless)
+    max_frames = min(limit // pixels, MAX_FRAMES)
+    if frames > max_frames:
+        suffix = " in apng" if lossless else ""
+        raise invalid(field, f"makes {frames} frames, and the limit at this size is {max_frames}{suffix}")
     return frames
 
 
 def encode_video(pixels: Tensor, file_format: str, fps: float) -> bytes:
-    """`pixels` is [3, frames, height, width], from -1 to 1."""
+    """Returns a video file for `pixels`, which is [3, frames, height, width] with values from -1 to 1."""
     import av  # of the extra `video`
 
-    (codec, pixel_format, options), file = _CODECS[file_format], io.BytesIO()
+    codec, pixel_format, options = _CODECS[file_format]
+    file = io.BytesIO()
     with av.open(file, "w", format=file_format) as container:
         stream: Any = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options=options)
-        stream.height, stream.width, stream.pix_fmt = *pixels.shape[2:], pixel_format
+        stream.height, stream.width = pixels.shape[2:]
+        stream.pix_fmt = pixel_format
         if pixel_format != "rgb24":
             stream.codec_context.colorspace = _BT601
         for frame in pixels.unbind(1):

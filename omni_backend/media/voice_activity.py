@@ -27,7 +27,7 @@ def _model(name: str) -> Any:
 
 
 class VoiceActivity:
-    """For one recording, frame after frame."""
+    """Detects speech in one recording, frame after frame, and keeps the model's state between frames."""
 
     def __init__(self) -> None:
         self._model = _model("silero_vad_16k_op15")
@@ -35,7 +35,7 @@ class VoiceActivity:
         self._input = np.zeros((1, CONTEXT + FRAME), np.float32)
 
     def __call__(self, frame: NDArray[np.float32]) -> float:
-        """The probability that it is speech."""
+        """Returns the probability that the frame is speech."""
         self._input = np.concatenate([self._input[:, -CONTEXT:], frame[None]], 1, dtype=np.float32)
         found, self._state = self._model.run(None, {"input": self._input, "state": self._state, "sr": np.array(RATE)})
         return float(found[0, 0])

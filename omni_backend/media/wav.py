@@ -1,4 +1,4 @@
-"""WAV files of 16-bit mono samples. A stream's header has no length, which the standard library cannot write."""
+"""Writes 16-bit mono WAV files. The standard library cannot write a stream's header, which has no length."""
 
 import struct
 
@@ -6,8 +6,11 @@ UNKNOWN_SIZE = 0xFFFF_FFFF
 
 
 def wav_header(rate: int, size: int = UNKNOWN_SIZE) -> bytes:
-    shape = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
-    return b"RIFF%bWAVEfmt %bdata%b" % (struct.pack("<I", min(size + 36, UNKNOWN_SIZE)), shape, struct.pack("<I", size))
+    # The fields are: chunk size, PCM, channels, sample rate, bytes per second, bytes per sample, bits per sample.
+    format_chunk = b"fmt " + struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
+    header = b"WAVE" + format_chunk + b"data" + struct.pack("<I", size)
+    riff_size = min(len(header) + size, UNKNOWN_SIZE)
+    return b"RIFF" + struct.pack("<I", riff_size) + header
 
 
 def wav_file(samples: bytes | bytearray, rate: int) -> bytes:

@@ -17,6 +17,8 @@ from omni_backend.text.stop_strings import StopStrings
 
 
 class Answers:
+    """Starts each request's generation with the grammar, parser and detokenizer that its parameters need."""
+
     def __init__(self, generator: TextGenerator) -> None:
         self._generator = generator
         self._grammars = Grammars(generator.tokenizer, generator.size, generator.eos)
@@ -35,18 +37,21 @@ class Answers:
         thought: tuple[str, str] | None,
         calls: CallFormat | None,
     ) -> GenerationState:
-        """`thought` has the marks of one that may come first. Its first mark is empty if the prompt has that."""
-        guide = self._grammars.guide(params, calls, thought)
-        if guide:
+        """Returns the state in which a request's generation starts.
+
+        `thought` holds the tags around reasoning that may come first. The first is empty if the prompt ends in it.
+        """
+        matcher = self._grammars.guide(params, calls, thought)
+        if matcher:
             params = self._ending_with_grammar(params)
         marks = list(thought or ())
         if calls:
             marks += [calls.opening, calls.middle, calls.closing]
-        separates = bool(params.separate_reasoning or calls or guide)
+        separates = bool(params.separate_reasoning or calls or matcher)
         parser = None
         raw_stops = params.stop
         if calls or (thought and (separates or add.streams or params.stop)):
-            # The parser takes the marks out of the text, so a stop string with one applies to all that is written.
+            # The parser removes the tags, so a stop string that contains one is matched against the raw text.
             raw_stops = tuple(stop for stop in params.stop if _has_mark(stop, thought, calls))
             text_stops = [stop for stop in params.stop if stop not in raw_stops]
             parser = AnswerParser(
@@ -54,19 +59,19 @@ class Answers:
                 _call_parser(params, calls),
                 StopStrings(text_stops, params.include_stop_str_in_output),
                 separates=separates,
-                calls_in_thought=guide is None or self._grammars.lets_calls_end_thought(calls, thought),
+                calls_in_thought=matcher is None or self._grammars.lets_calls_end_thought(calls, thought),
             )
-        # Some tokenizers put a space before each word, which the first of an answer should not have.
+        # Some tokenizers put a space before each word, which the first word of an answer should not have.
         new_turn = add.query.chat and params.add_generation_prompt and not params.continue_final_message
         context = () if new_turn and not demands_form(params) else prompt
         kept = [*marks, *params.stop] if parser else []
         detokenizer = self._generator.detokenizer(replace(params, stop=raw_stops), context, kept)
         return self._generator.begin(
-            add, params, prompt, max_model_len, detokenizer=detokenizer, parser=parser, guide=guide
+            add, params, prompt, max_model_len, detokenizer=detokenizer, parser=parser, guide=matcher
         )
 
     def _ending_with_grammar(self, params: TextParams) -> TextParams:
-        """Takes out what would keep an answer from ending with its grammar, or would end a demanded form early."""
+        """Resets the parameters that would outlast the grammar, or would end a structured output early."""
         defaults = TextParams()
         names = ["min_tokens", "ignore_eos"]
         if demands_form(params):

@@ -1,4 +1,4 @@
-"""Compiles the grammar that holds an answer to its demanded form or tool calls, with a thought before either."""
+"""Compiles the grammar for a request's structured output or tool calls, either of which may follow reasoning."""
 
 import json
 import re
@@ -37,7 +37,7 @@ def demands_form(params: TextParams) -> bool:
 
 
 def may_need_grammar(params: TextParams) -> bool:
-    """Tells that without parsing the tools, so it may say yes for tools that only mention the flag."""
+    """Guesses without parsing the tools, so it may also say yes for tools that only mention `strict`."""
     return demands_form(params) or '"strict": true' in params.tools
 
 
@@ -70,7 +70,7 @@ class Grammars:
     def guide(
         self, params: TextParams, calls: CallFormat | None, thought: tuple[str, str] | None
     ) -> GrammarMatcher | None:
-        """`thought` has the marks of one that may come first. Its first mark is empty if the prompt has that."""
+        """Returns the request's matcher, or None if it needs no grammar. `thought` is as in `Answers.begin`."""
         spec = self._spec(params, calls, thought)
         if spec is None:
             return None
@@ -155,11 +155,11 @@ class Grammars:
             words += f" & {_text_without(self._mark(calls))}"
         return f"{start}\nthought: {opening} WORDS {self._literal(closing)}\nWORDS: {words}"
 
-    def _text_or_calls(self, params: TextParams, form: CallFormat) -> str:
+    def _text_or_calls(self, params: TextParams, call_format: CallFormat) -> str:
         """Returns the rules for an answer that is free until the model begins a call."""
-        opening = self._literal(form.opening)
-        mark = self._mark(form)
-        if not form.marked:
+        opening = self._literal(call_format.opening)
+        mark = self._mark(call_format)
+        if not call_format.marked:
             text = f"/{_ANY_TEXT}/ & ~/{_START_OF_UNMARKED_CALL}{_ANY_TEXT}/"
             call = f"{opening} calls"
         elif mark in self.added_tokens:
@@ -167,28 +167,28 @@ class Grammars:
             call = f"TEXT? {opening} calls"
         else:
             text = _text_without(mark)
-            rest = self._literal(form.opening.partition(mark)[2])
+            rest = self._literal(call_format.opening.partition(mark)[2])
             call = f"up_to_mark {rest} calls\nup_to_mark[lazy]: /{_ANY_TEXT}/ {json.dumps(mark)}"
         # No text matches an added token, so those that the request stops at need a rule.
         stops = " | ".join(f"<[{token}]>" for token in params.stop_token_ids if token in self.added_tokens.values())
         ending = f"({stops})?" if stops else ""
         return f"answer: (TEXT? | call) {ending}\nTEXT: {text}\ncall: {call}"
 
-    def _mark(self, form: CallFormat) -> str:
+    def _mark(self, call_format: CallFormat) -> str:
         """Returns what a call begins with: an added token, or else the first word of its opening."""
-        pieces = self._split_at_added_tokens(form.opening.strip())
+        pieces = self._split_at_added_tokens(call_format.opening.strip())
         if not pieces or pieces[0] in self.added_tokens:
             return "".join(pieces[:1])
         return pieces[0].split()[0].partition("{")[0]
 
-    def _calls(self, params: TextParams, form: CallFormat, tools: list[Part]) -> str:
+    def _calls(self, params: TextParams, call_format: CallFormat, tools: list[Part]) -> str:
         """Returns the rule for all that follows the opening of the first call."""
-        middle = self._literal(form.middle)
+        middle = self._literal(call_format.middle)
         call = " | ".join(f"{json.dumps(part.function)} {middle} @{part.name}" for part in tools)
         more = ""
-        if form.between is not None and params.parallel_tool_calls and params.tool_choice.mode != "named":
-            more = f"({self._literal(form.between)} ({call})){{0,{MAX_CALLS - 1}}}"
-        return f"({call}) {more} {self._literal(form.closing)}"
+        if call_format.between is not None and params.parallel_tool_calls and params.tool_choice.mode != "named":
+            more = f"({self._literal(call_format.between)} ({call})){{0,{MAX_CALLS - 1}}}"
+        return f"({call}) {more} {self._literal(call_format.closing)}"
 
     def _literal(self, text: str) -> str:
         """Writes text in Lark's notation. An added token does not match its text, so it goes by its id."""
@@ -220,7 +220,8 @@ def _tool_parts(params: TextParams) -> list[Part]:
         checked = strict or demands_form(params)
         source = json.dumps(_closed(parameters) if checked else {"type": "object"})
         # A function that the model may never call is no reason to refuse the request.
-        parts.append(Part(f"tool{number}", "tools", "json", source, strict and demands_form(params), name))
+        enforce = strict and demands_form(params)
+        parts.append(Part(f"tool{number}", field="tools", kind="json", source=source, strict=enforce, function=name))
     return parts
 
 

@@ -20,33 +20,33 @@ slow_work = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // CORES_PER_SLO
 
 
 class GrammarMatcher:
-    """Only one thread at a time may call it, and no call waits."""
+    """Computes one sequence's token masks on other threads. Only one thread at a time may call it; no call blocks."""
 
     def __init__(self, matcher: LLMatcher, field: str, ends: Collection[int]) -> None:
         self._matcher = matcher
         self._field = field
         self._ends = ends
-        self._taken: list[int] = []  # the matcher's tokens, once the last mask is done
+        self._tokens: list[int] = []  # the matcher's tokens, once the last mask is done
         self._mask: Future[bytes] | None = None
-        self._usual_seconds = 0.0
+        self._mean_seconds = 0.0
 
     @property
     def slow(self) -> bool:
-        return self._usual_seconds > SLOW_MASK_SECONDS
+        return self._mean_seconds > SLOW_MASK_SECONDS
 
     def expect(self, written: Sequence[int], latest: int | None = None) -> Future[bytes]:
         """Returns the mask after these tokens. `latest` has been sampled, and is not among the `written` yet."""
         # Only the last token that the matcher has can be wrong: a step that was thrown away may have sampled it.
-        kept = min(max(len(self._taken) - 1, 0), len(written))
+        kept = min(max(len(self._tokens) - 1, 0), len(written))
         fresh = list(written[kept:])
         if latest is not None:
             fresh.append(latest)
-        if fresh and self._taken[kept : kept + 1] == fresh[:1]:
+        if fresh and self._tokens[kept : kept + 1] == fresh[:1]:
             kept += 1
             del fresh[0]
-        undone = self._taken[kept:]
+        undone = self._tokens[kept:]
         if self._mask is None or fresh or undone:
-            self._taken[kept:] = fresh
+            self._tokens[kept:] = fresh
             threads = slow_work if self.slow else _quick_work
             self._mask = threads.submit(self._compute, self._mask, undone, fresh)
         return self._mask
@@ -61,7 +61,7 @@ class GrammarMatcher:
                 self._matcher.consume_token(token)
         started = time.thread_time()
         mask = self._matcher.compute_bitmask()
-        self._usual_seconds += (time.thread_time() - started - self._usual_seconds) / AVERAGED_MASKS
+        self._mean_seconds += (time.thread_time() - started - self._mean_seconds) / AVERAGED_MASKS
         if self._matcher.is_error():  # it has run into its limits, and would allow nothing but the end
             raise refusal(self._field, self._matcher.get_error())
         return mask

@@ -21,7 +21,7 @@ import psutil
 from omni_backend.errors import RequestError, as_request_error, invalid
 from omni_backend.sampling.grammar_source import GrammarSource, GrammarSpec, write_grammar
 
-MAX_CPU_SECONDS = 2.0  # not the clock's, so that a busy machine refuses nothing
+MAX_CPU_SECONDS = 2.0  # not wall time, so that a busy machine refuses nothing
 MAX_MEMORY_BYTES = 2 << 30
 STACK_BYTES = 1 << 20  # less than a thread of the worker has, so that an overflow happens in the child
 POLL_SECONDS = 0.02
@@ -33,32 +33,32 @@ WAIT_FOR_IDLE_SECONDS = 0.05  # a usual grammar takes a few milliseconds, and st
 
 class _Child:
     def __init__(self) -> None:
-        self.line, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-            self.process = psutil.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        self.pipe, child_end = Pipe()
+        with child_end:
+            command = [sys.executable, "-P", "-m", __name__, str(child_end.fileno())]
+            self.process = psutil.Popen(command, pass_fds=[child_end.fileno()], stdin=subprocess.DEVNULL)
         self.demoted = False
 
     def wait_until_ready(self, check_wanted: Callable[[], None]) -> None:
-        while not self.line.poll(POLL_SECONDS):
+        while not self.pipe.poll(POLL_SECONDS):
             check_wanted()
-        self.line.recv()
+        self.pipe.recv()
 
     def ask(self, spec: GrammarSpec, check_wanted: Callable[[], None]) -> GrammarSource | RequestError:
-        """Raises EOFError or OSError if the child dies."""
+        """Has the child build the grammar. Raises EOFError or OSError if the child dies."""
         demote_at = self._cpu_seconds() + FULL_PRIORITY_CPU_SECONDS
-        self.line.send(spec)
-        while not self.line.poll(POLL_SECONDS):
+        self.pipe.send(spec)
+        while not self.pipe.poll(POLL_SECONDS):
             check_wanted()
             if not self.demoted and self._cpu_seconds() > demote_at:
                 self._demote()
-        return self.line.recv()
+        return self.pipe.recv()
 
     def close(self) -> None:
         with suppress(psutil.NoSuchProcess):
             self.process.kill()
         self.process.wait()
-        self.line.close()
+        self.pipe.close()
 
     def _cpu_seconds(self) -> float:
         times = self.process.cpu_times()
@@ -96,9 +96,11 @@ def tried_grammar(spec: GrammarSpec, check_wanted: Callable[[], None]) -> Gramma
 
 def _idle_child() -> _Child | None:
     with suppress(queue.Empty):
-        while (child := _idle.get(timeout=WAIT_FOR_IDLE_SECONDS)).process.poll() is not None:
+        while True:
+            child = _idle.get(timeout=WAIT_FOR_IDLE_SECONDS)
+            if child.process.poll() is None:
+                return child
             child.close()
-        return child
     return None
 
 
@@ -128,11 +130,11 @@ def _cause_of_death(status: int, field: str) -> Exception:
     return RuntimeError(f"the process that tries grammars ended with {status}")
 
 
-def _serve(line: Connection) -> None:
+def _serve(pipe: Connection) -> None:
     with suppress(EOFError, OSError):  # the worker has gone
-        line.send("ready")
+        pipe.send("ready")
         while True:
-            spec = line.recv()
+            spec = pipe.recv()
             signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # its signal ends the process
             answer: GrammarSource | RequestError
             try:
@@ -142,7 +144,7 @@ def _serve(line: Connection) -> None:
             except Exception as error:
                 answer = as_request_error(error)
             signal.setitimer(signal.ITIMER_PROF, 0)
-            line.send(answer)
+            pipe.send(answer)
 
 
 def main() -> None:

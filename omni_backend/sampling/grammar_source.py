@@ -29,7 +29,7 @@ _KEYWORD_MESSAGES = (
 
 
 class Part(NamedTuple):
-    """A form, or a function's parameters."""
+    """Holds one named part of a grammar: a structured output, or a function's parameters."""
 
     name: str  # by which the start rule refers to it
     field: str  # of the request

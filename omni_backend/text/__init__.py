@@ -1,1 +1,1 @@
-"""Chat templates, parsers and detokenizing."""
+"""Renders chat templates, and parses and detokenizes generated text."""

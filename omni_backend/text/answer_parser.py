@@ -1,6 +1,6 @@
-"""Takes an answer apart as it is written: its reasoning, its text and its tool calls.
+"""Splits an answer, as it is generated, into its reasoning (the "thought"), its text and its tool calls.
 
-The parts depend on the whole text alone, and not on the pieces in which it came.
+The result depends only on the whole text, and not on how the text was split into deltas.
 """
 
 from typing import NamedTuple
@@ -23,9 +23,9 @@ class ThoughtParser:
     """Finds the thought between two marks with which an answer may start."""
 
     def __init__(self, opening: str, closing: str, *, before_form: bool = False, opening_id: int | None = None) -> None:
-        """`opening` is empty if the prompt has ended in it.
+        """Takes the tags around a thought. `opening` is empty if the prompt already ends in it.
 
-        A demanded form may itself start with white space, or with the characters of the mark. So `before_form` drops
+        A structured output may itself start with white space, or with the tag's characters. So `before_form` drops
         only the grammar's own gap, and with `opening_id` only that token opens a thought.
         """
         self._opening = opening
@@ -141,7 +141,7 @@ class AnswerParser:
         separates: bool = True,
         calls_in_thought: bool = True,
     ) -> None:
-        """Unless it `separates`, the client gets the thought with the text, and only a voice is spared it."""
+        """If `separates` is False, the client gets the thought inside the text, and only speech leaves it out."""
         self.separates = separates
         self._thoughts = thoughts
         self._calls = calls
@@ -169,18 +169,20 @@ class AnswerParser:
         if self._in_thought and deltas:
             reasoning += self._in_thought.take_as_text()
         elif self._in_thought and self._calls and (last or self._stop.stopped):
-            deltas = [each for each in self._in_thought.take_as_calls() if self._calls.several or not each.index]
+            deltas = self._in_thought.take_as_calls()
+            if not self._calls.several:
+                deltas = [delta for delta in deltas if delta.index == 0]
         if deltas:
             self._has_calls = True
         shown = plain if self.separates else self._with_thought(text, last)
         return Parsed(reasoning, plain, deltas, shown)
 
-    def finish_reason(self, of_tokens: str | None) -> str | None:
+    def finish_reason(self, token_reason: str | None) -> str | None:
         """Returns why the answer has ended, if it has, given the reason that its tokens alone would give."""
         if self._calls and self._calls.satisfied:
             return "tool_calls"
-        if of_tokens != "stop" and not self._stop.stopped:
-            return of_tokens
+        if token_reason != "stop" and not self._stop.stopped:
+            return token_reason
         if self._in_arguments:  # clients run a call unless its answer is reported as cut short
             return "length"
         return "tool_calls" if self._has_calls else "stop"

@@ -1,4 +1,4 @@
-"""Finds the tool calls in a text as it is written. The result does not depend on the pieces in which the text came."""
+"""Finds the tool calls in a text as it is generated. The result does not depend on how the text was split up."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -20,7 +20,7 @@ _JSON_OBJECT = r'(?P<object>\{(?:[^{}"]++|"(?:[^"\\]++|\\.)*+"|(?&object))*+\})'
 
 @dataclass(frozen=True)
 class CallFormat:
-    """How a model writes calls: opening NAME middle ARGUMENTS (between NAME middle ARGUMENTS)* closing."""
+    """Describes a model's tool calls: opening NAME middle ARGUMENTS (between NAME middle ARGUMENTS)* closing."""
 
     opening: str
     middle: str
@@ -29,8 +29,9 @@ class CallFormat:
 
     @property
     def marked(self) -> bool:
-        """Otherwise a call looks like any JSON, and counts only at the answer's start."""
-        return bool(self.opening.lstrip("[ ")) and not self.opening.lstrip("[ ").startswith("{")
+        """Tells whether calls start with a tag. Without one, a call looks like any JSON, so it must come first."""
+        tag = self.opening.lstrip("[ ")
+        return bool(tag) and not tag.startswith("{")
 
     def is_opened_by(self, token: str) -> bool:
         return self.opening.split()[:1] == [token]
@@ -43,34 +44,34 @@ def _loosely(text: str) -> str:
 
 
 class CallSyntax:
-    """The patterns that read one format's calls of some functions, also where a model departs from its template.
+    """Holds the patterns that read calls of the given functions, also where a model departs from its template.
 
     `start` finds where a call may begin. From there, `head` matches the function's `name`, and either all of the
     `arguments` or only their first brace. `end` matches from the arguments' end to the `next` character after the call.
     """
 
-    def __init__(self, form: CallFormat, names: Collection[str]) -> None:
-        self.marked = form.marked
+    def __init__(self, call_format: CallFormat, names: Collection[str]) -> None:
+        self.marked = call_format.marked
         self.names = frozenset(names)
         name = f"(?P<name>{TOOL_NAME})"  # a pattern of all the names would be slow to compile, for each request
-        before_object = re.fullmatch(rf"(.*){_NAME_KEY}", form.opening, re.S)
-        arguments_key = re.fullmatch(r'"\s*,\s*"(\w+)"\s*:\s*', form.middle)
+        before_object = re.fullmatch(rf"(.*){_NAME_KEY}", call_format.opening, re.S)
+        arguments_key = re.fullmatch(r'"\s*,\s*"(\w+)"\s*:\s*', call_format.middle)
         if before_object and arguments_key:
             self.opening = before_object[1]
             start = _loosely(self.opening) + r"\{"
             head = self._object_head(name, arguments_key[1])
-            closing = _OBJECT_END + _loosely(form.closing.partition("}")[2])
-            separator = re.sub(rf"{_NAME_KEY}$", "", (form.between or "").partition("}")[2])
+            closing = _OBJECT_END + _loosely(call_format.closing.partition("}")[2])
+            separator = re.sub(rf"{_NAME_KEY}$", "", (call_format.between or "").partition("}")[2])
             between = _OBJECT_END + _loosely(separator)
         else:
-            self.opening = form.opening
-            start = _loosely(form.opening)
-            head = name + _loosely(form.middle) + r"\{"
-            closing = _loosely(form.closing)
-            between = _loosely(form.between or "")
-        if not form.marked:
+            self.opening = call_format.opening
+            start = _loosely(call_format.opening)
+            head = name + _loosely(call_format.middle) + r"\{"
+            closing = _loosely(call_format.closing)
+            between = _loosely(call_format.between or "")
+        if not call_format.marked:
             closing += r"[,;]?+\s*"
-        ends = closing if form.between is None else f"{closing}|(?P<between>{between})"
+        ends = closing if call_format.between is None else f"{closing}|(?P<between>{between})"
         self.start = regex.compile(start)
         self.head = regex.compile(f"{start}(?:{head})", regex.S)
         self.end = regex.compile(rf"(?:{ends})(?P<next>\S)")
@@ -92,7 +93,7 @@ class CallSyntax:
 
 class CallParser:
     def __init__(self, syntax: CallSyntax, *, several: bool = True, after_text: bool = True) -> None:
-        """Without `after_text`, or without a mark, the first call counts only at the text's start."""
+        """Starts a parser. Unless `after_text` is set and calls have a tag, the first call must start the text."""
         self.syntax = syntax
         self.several = several
         self._after_text = after_text and syntax.marked
@@ -110,7 +111,7 @@ class CallParser:
 
     @property
     def satisfied(self) -> bool:
-        """Tells whether it has had the one call that was allowed."""
+        """Tells whether only one call is allowed, and that call is complete."""
         return not self.several and self.count > 0 and not self.in_arguments
 
     def push(self, text: str, last: bool) -> Iterator[str | CallDelta]:

@@ -1,4 +1,4 @@
-"""A model's chat template: what it makes of a chat, and what that shows of how the model thinks and calls tools."""
+"""Renders a chat with a model's template, and infers the model's reasoning tags and tool call format from it."""
 
 import hashlib
 import inspect
@@ -51,7 +51,7 @@ def read_template(path: str) -> str:
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, control_tokens: ControlTokens, takes_parts: bool = False) -> None:
-        """If the template `takes_parts`, a message's content is a list of text and images."""
+        """Wraps a tokenizer's template. With `takes_parts`, a message's content is a list of text and images."""
         self._tokenizer = tokenizer
         self._control_tokens = control_tokens
         self._takes_parts = takes_parts
@@ -63,19 +63,24 @@ class ChatTemplate:
 
     @cached_property
     def own_format(self) -> CallFormat | None:
-        """Read from how it writes out calls. None if it leaves tools out, or has their arguments in other than JSON."""
+        """Infers the tool call format by rendering sample calls.
+
+        Returns None if the template leaves tools out, or does not write their arguments as JSON.
+        """
         plain = self._probe({"content": "plain_answer"})
         head, _, tail = plain.partition("plain_answer")
-        one, two = (self._probe_calls(count).removeprefix(head.rstrip()).strip() for count in (1, 2))
+        one = self._probe_calls(1).removeprefix(head.rstrip()).strip()
+        two = self._probe_calls(2).removeprefix(head.rstrip()).strip()
         call = r"call_name(.{0,64}?)\{\s*\"key\":\s*\"value\"\s*\}"
         found = re.fullmatch(rf"(.{{0,64}}?){call}(.*?){re.escape(tail.strip())}", one, re.S)
         if "listed_tool" not in plain or not found:
             return None
         both = re.search(rf"{call}(.*?)call_name", two, re.S)
-        return CallFormat(found[1], found[2], found[3].rstrip(), both[2] if both else None)
+        between = both[2] if both else None
+        return CallFormat(opening=found[1], middle=found[2], closing=found[3].rstrip(), between=between)
 
     def call_format(self, params: TextParams) -> CallFormat | None:
-        """That of this request's answer, if it may call a tool."""
+        """Returns the format of this request's tool calls, or None if it may call no tool."""
         if not params.tools or params.tool_choice.mode == "none":
             return None
         return self.own_format or (STANDARD_FORMAT if params.tool_choice.demands else None)
@@ -160,7 +165,7 @@ class ChatTemplate:
 
     @cached_property
     def _settable(self) -> set[str]:
-        """A request may set the variables that the template reads, but none of transformers' own."""
+        """Lists the variables that a request may set: those that the template reads, except transformers' own."""
         own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         return set(re.findall(r"\w+", str(self._tokenizer.chat_template))) - own
 
@@ -180,7 +185,7 @@ class ChatTemplate:
         return _call(call.id, call.name, arguments)
 
     def _probe(self, answer: Json) -> str:
-        """Empty if the template refuses it."""
+        """Renders a chat that ends in the given answer. Returns "" if the template refuses it."""
         messages = [dict(_QUESTION), {"role": "assistant", "content": ""} | answer]
         if self._takes_parts:
             for message in messages:
@@ -191,7 +196,8 @@ class ChatTemplate:
             return ""
 
     def _probe_calls(self, count: int) -> str:
-        return self._probe({"tool_calls": [_call("", "call_name", {"key": "value"}) | {"id": PROBE_ID}] * count})
+        call = _call("", "call_name", {"key": "value"}) | {"id": PROBE_ID}
+        return self._probe({"tool_calls": [call] * count})
 
 
 def _call(call_id: str, name: str, arguments: object) -> Json:
@@ -199,7 +205,7 @@ def _call(call_id: str, name: str, arguments: object) -> Json:
 
 
 def _short(call_id: str) -> str:
-    """Mistral's templates refuse any id but nine letters and digits."""
+    """Returns an id of nine letters and digits, since Mistral's templates refuse any other."""
     return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
@@ -215,15 +221,15 @@ def _text_part(text: str) -> Json:
 
 
 def _parts(message: Message) -> list[Json]:
-    """Cuts a message's text at its images. Those that have no place stand first."""
+    """Splits a message's text at its images. Images without a position come first."""
     unplaced = len(message.images) - len(message.image_places)
     parts = []
     done = 0
-    for place in (0,) * unplaced + message.image_places:
-        if place > done:
-            parts.append(_text_part(message.content[done:place]))
+    for position in (0,) * unplaced + message.image_places:
+        if position > done:
+            parts.append(_text_part(message.content[done:position]))
         parts.append({"type": "image"})
-        done = place
+        done = position
     if done < len(message.content) or not parts:
         parts.append(_text_part(message.content[done:]))
     return parts

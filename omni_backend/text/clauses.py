@@ -1,4 +1,4 @@
-"""Cuts text, as it comes, into pieces that can be spoken apart. The cuts depend on the text, not on how it came."""
+"""Splits streamed text into pieces for speech synthesis. The splits do not depend on how the text arrived."""
 
 import re
 import unicodedata
@@ -26,12 +26,12 @@ _OPEN_URL = re.compile(URL + r"\Z")
 
 class Clauses:
     def __init__(self, config: StageConfig) -> None:
-        self._first = config.first_chunk_size or FIRST_WORDS
-        self._most = config.chunk_size or WORDS
+        self._first_chunk_words = config.first_chunk_size or FIRST_WORDS
+        self._max_words = config.chunk_size or WORDS
         self._text = ""
-        self._read = 0  # characters of `_text`, which are `_words` whole words
+        self._read = 0  # the characters of `_text` that have been counted into `_words`
         self._words = 0
-        self._given = 0  # words in earlier pieces
+        self._emitted_words = 0  # the words in earlier pieces
 
     def push(self, text: str, last: bool) -> list[str]:
         self._text += text
@@ -42,7 +42,7 @@ class Clauses:
             if self._ends_piece(match[1], match[2]):
                 pieces.append(self._text[: self._read].strip())
                 self._text = self._text[self._read :]
-                self._given += self._words
+                self._emitted_words += self._words
                 self._read = self._words = 0
         if last and self._text.strip():
             pieces.append(self._text.strip())
@@ -52,13 +52,16 @@ class Clauses:
         if self._is_in_link(following) or self._is_in_amount(word, following):
             return False
         # A piece must be ready before those ahead of it have been played, so it is no longer than they are together.
-        if self._words >= (min(max(self._first, self._given), self._most) if self._given else self._first):
+        limit = self._first_chunk_words
+        if self._emitted_words:
+            limit = min(max(self._first_chunk_words, self._emitted_words), self._max_words)
+        if self._words >= limit:
             return True
-        if self._given + self._words < self._first / 2:  # too short to play while the next is made
+        if self._emitted_words + self._words < self._first_chunk_words / 2:  # too short to play while the next is made
             return False
         if following == "\n" or (_SENTENCE_END.search(word) and not _ABBREVIATION.fullmatch(word)):
             return True
-        return bool(_CLAUSE_END.search(word)) and self._words >= self._first / 2
+        return bool(_CLAUSE_END.search(word)) and self._words >= self._first_chunk_words / 2
 
     def _is_in_link(self, following: str) -> bool:
         """Tells whether a cut would split a link, whose second half would then be read out."""
@@ -67,11 +70,11 @@ class Clauses:
             return False
         if _OPEN_TARGET.search(piece + following) or (not following.isspace() and _OPEN_URL.search(piece)):
             return True
-        return self._words < self._most + MAX_LABEL_WORDS and bool(_OPEN_LABEL.search(piece))
+        return self._words < self._max_words + MAX_LABEL_WORDS and bool(_OPEN_LABEL.search(piece))
 
     def _is_in_amount(self, word: str, following: str) -> bool:
         """Tells whether the next word may belong to this one: a currency's sign, its number, "million" or a star."""
-        if following == "\n" or not following.isspace() or self._words >= self._most + MAX_AMOUNT_WORDS:
+        if following == "\n" or not following.isspace() or self._words >= self._max_words + MAX_AMOUNT_WORDS:
             return False
         is_currency_sign = unicodedata.category(word[-1]) == "Sc"
         return word[-1].isdigit() or is_currency_sign

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 def overlap(text: str, mark: str) -> int:
     """Returns how many of the text's last characters may be the start of the mark."""
-    return next((size for size in range(min(len(mark) - 1, len(text)), 0, -1) if text.endswith(mark[:size])), 0)
+    for size in range(min(len(mark) - 1, len(text)), 0, -1):
+        if text.endswith(mark[:size]):
+            return size
+    return 0
 
 
 class StopStrings:

@@ -1,4 +1,4 @@
-"""Each token's text and bytes."""
+"""Looks up the text and the bytes of tokens."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
@@ -29,18 +29,18 @@ class Vocabulary:
         return {at: token.content for at, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
 
     def text(self, tokens: list[int]) -> str:
-        """Without the special tokens."""
+        """Decodes the tokens, and skips the special ones."""
         return self._text_of_one(tokens[0]) if len(tokens) == 1 else self._tokenizer.decode(tokens, True)
 
     def whole_text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, False)
 
     def decoder(self, marks: Sequence[str]) -> Callable[[list[int]], str]:
-        """As `text`, but with those special tokens that stand in one of the marks."""
-        hidden = (
-            {at for at, text in self.specials.items() if not any(text in mark for mark in marks)} if marks else None
-        )
-        if hidden is None or len(hidden) == len(self.specials):
+        """Returns a function like `text`, which keeps the special tokens that occur in one of the marks."""
+        if not marks:
+            return self.text
+        hidden = {token for token, text in self.specials.items() if not any(text in mark for mark in marks)}
+        if len(hidden) == len(self.specials):
             return self.text
         return lambda tokens: self.whole_text([token for token in tokens if token not in hidden])
 
@@ -48,12 +48,14 @@ class Vocabulary:
         return {token: Logprob(logprob, rank, *self.piece(token)) for token, logprob, rank in scores}
 
     def _piece(self, token: int) -> tuple[str, tuple[int, ...]]:
-        """Its text after another token, where it keeps its space. With its bytes, if they are not whole characters."""
+        """Returns a token's text with any leading space, and its bytes if they are not whole characters."""
         text = self.whole_text([*self._any_word, token]).removeprefix(self.whole_text(self._any_word))
         name = self._tokenizer.id_to_token(token) or ""
         if "\ufffd" not in text or "\ufffd" in name:
             return text, ()
-        return text, (int(name[1:-1], 16),) if name.startswith("<0x") else tuple(_BYTE_OF[each] for each in name)
+        if name.startswith("<0x"):  # SentencePiece's byte fallback
+            return text, (int(name[1:-1], 16),)
+        return text, tuple(_BYTE_OF[character] for character in name)
 
     @cached_property
     def _any_word(self) -> list[int]:

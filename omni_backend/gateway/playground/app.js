@@ -14,8 +14,8 @@ const LEFT = "left"; // why a run was stopped, if the user went on to another mo
 
 const promptField = byId("prompt");
 const turnsByModel = new Map();
-let model = null; // the one that the form is set up for
-let modelIsStale = false; // the server has been away, and may have come back with another checkpoint
+let model = null; // the model that the form is set up for
+let modelIsStale = false; // the server was down, and may have restarted with another checkpoint
 let isRunning = false;
 let lastRun = new AbortController(); // it also stops speech that is played after the run's end
 let promptIsExample = true;
@@ -176,11 +176,11 @@ async function runPrompt(signal) {
   }
 
   const seconds = (performance.now() - started) / 1000;
-  const facts = [`Done in ${seconds.toFixed(2)} s`, ...outcome.facts];
+  const details = [`Done in ${seconds.toFixed(2)} s`, ...outcome.details];
   if ("seed" in outcome.stats) {
-    facts.push(`seed ${outcome.stats.seed}`);
+    details.push(`seed ${outcome.stats.seed}`);
   }
-  report(facts.join(" · "));
+  report(details.join(" · "));
   turn.showStats(outcome.stats);
   turn.follow();
   return outcome;
@@ -208,7 +208,7 @@ function beginTurn(task, turn) {
 /** Keeps a turn that has part of a result. One that has none is taken back, so that it can be sent again. */
 function endUnfinishedTurn(name, turn) {
   if (!turnsOf(name).includes(turn)) {
-    return; // a new conversation has replaced its own
+    return; // a new conversation has replaced this turn's conversation
   }
   if (turn.hasResult) {
     turn.addNote("This result is unfinished.");
@@ -326,7 +326,7 @@ byId("record").addEventListener("click", () => {
   toggleRecording().catch(showProblem);
 });
 
-// Only one sound plays at a time. The event does not bubble, so it is caught on its way down.
+// Only one sound plays at a time. The event does not bubble, so it is handled in the capture phase.
 byId("turns").addEventListener("play", onPlay, { capture: true });
 
 function onPlay({ target }) {

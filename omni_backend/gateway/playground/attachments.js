@@ -3,7 +3,7 @@ import { byId, element } from "./dom.js";
 import { record } from "./sound.js";
 import { Problem } from "./wording.js";
 
-// By the names that the server's lists of inputs use.
+// The keys are the names that the server gives these inputs.
 const KINDS = new Map([
   ["image", { noun: "an image", prefix: "", accept: "image/*" }],
   ["second_image", { noun: "a second image", prefix: "Second image: ", accept: "image/*", needsImage: true }],
@@ -13,7 +13,7 @@ const KINDS = new Map([
 
 const addButtons = document.querySelectorAll("[data-adds]");
 let attached = new Map(); // a File for each kind
-let combinations = []; // of the inputs that the model takes together
+let combinations = []; // each lists inputs that the model takes together
 let kindBeingChosen = null;
 let recording = null;
 let waitsForMicrophone = false;

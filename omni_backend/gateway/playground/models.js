@@ -1,4 +1,4 @@
-// The list of models, and what the chosen one can do.
+// Loads the list of models, and the capabilities of the chosen model.
 import { get } from "./api.js";
 import { byId } from "./dom.js";
 import { Problem } from "./wording.js";

@@ -1,4 +1,4 @@
-// The table of KV pages.
+// Shows the table of KV pages.
 import { get } from "./api.js";
 import { appendNumbers, byId } from "./dom.js";
 

@@ -1,7 +1,7 @@
 // Plays a spoken answer as it arrives, and records a question.
 import { Problem } from "./wording.js";
 
-const SAMPLE_RATE = 24_000; // of OpenAI's pcm16
+const SAMPLE_RATE = 24_000; // the rate of OpenAI's pcm16
 const BYTES_PER_SAMPLE = 2;
 const FULL_SCALE = 32_768;
 const LEAD_SECONDS = 0.05;

@@ -1,7 +1,7 @@
-// What the page asks of each kind of model.
+// Defines the requests that the page sends for each kind of model.
 //
 // A task's `run` takes the model, the turn to fill, the earlier turns, the settings, a signal that stops it, and a
-// function that reports progress. It returns the server's stats, the facts for the status line, and, where speech is
+// function that reports progress. It returns the server's stats, the details for the status line, and, where speech is
 // still being played, a promise of its end.
 import { call, connected, dataUrl, events, get, postForm, postJson } from "./api.js";
 import { Speaker } from "./sound.js";
@@ -74,7 +74,7 @@ async function generateImage({ model, turn, settings, signal, report }) {
     }
     if (event.stats) {
       turn.offerDownload(`image-${event.stats.seed}.png`);
-      return { stats: event.stats, facts: [event.size] };
+      return { stats: event.stats, details: [event.size] };
     }
   }
   throw new Problem(BROKE_OFF);
@@ -103,7 +103,7 @@ async function generateVideo({ model, turn, settings, signal, report }) {
   const created = await postForm("v1/videos", fields, signal);
   let job = await connected(created.json());
   const path = `v1/videos/${job.id}`;
-  // Nobody else knows of the job, so it would run on or take up room. If this fails, it expires by itself.
+  // Only this page knows the job, which would keep running or use disk. If this fails, it expires by itself.
   const deleteJob = () => call(path, { method: "DELETE", keepalive: true }).catch(() => null);
   addEventListener("pagehide", deleteJob);
   try {
@@ -118,7 +118,7 @@ async function generateVideo({ model, turn, settings, signal, report }) {
     const content = await call(`${path}/content`, { signal });
     turn.showVideo(await connected(content.blob()));
     turn.offerDownload(`video-${job.stats.seed}.mp4`);
-    return { stats: job.stats, facts: [job.size, `${job.seconds} s of video`] };
+    return { stats: job.stats, details: [job.size, `${job.seconds} s of video`] };
   } finally {
     removeEventListener("pagehide", deleteJob);
     deleteJob();
@@ -135,7 +135,7 @@ async function chat({ model, turn, earlier, settings, signal }) {
   const fields = { model: model.name, messages, max_tokens: settings.length, seed: settings.seed, stream: true };
   if (model.voices.length === 0) {
     const response = await postJson("v1/chat/completions", fields, signal);
-    return { stats: await readAnswer(response, turn, null), facts: [] };
+    return { stats: await readAnswer(response, turn, null), details: [] };
   }
 
   fields.audio = { voice: settings.voice, format: "pcm16" };
@@ -144,7 +144,7 @@ async function chat({ model, turn, earlier, settings, signal }) {
   try {
     const response = await postJson("v1/chat/completions", fields, signal);
     const stats = await readAnswer(response, turn, speaker);
-    return { stats, facts: [`${speaker.seconds.toFixed(1)} s of speech`], playing: speaker.finish() };
+    return { stats, details: [`${speaker.seconds.toFixed(1)} s of speech`], playing: speaker.finish() };
   } finally {
     if (speaker.seconds > 0) {
       turn.showSound(speaker.file);
@@ -176,7 +176,7 @@ async function complete({ model, turn, settings, signal }) {
     stream: true,
   };
   const response = await postJson("v1/completions", fields, signal);
-  return { stats: await readAnswer(response, turn, null), facts: [] };
+  return { stats: await readAnswer(response, turn, null), details: [] };
 }
 
 /** Shows the stream of a chat or a completion, and returns its stats. */
@@ -214,7 +214,7 @@ async function synthesize({ model, turn, settings, signal }) {
   const player = turn.showSound(await connected(response.blob()));
   player.autoplay = true;
   turn.offerDownload("speech.flac");
-  return { stats: statsInHeaders(response), facts: [] };
+  return { stats: statsInHeaders(response), details: [] };
 }
 
 async function transcribe({ model, turn, signal }) {
@@ -226,7 +226,7 @@ async function transcribe({ model, turn, signal }) {
   } else {
     turn.addNote("No words were heard.");
   }
-  return { stats: statsInHeaders(response), facts: [] };
+  return { stats: statsInHeaders(response), details: [] };
 }
 
 function statsInHeaders(response) {

@@ -1,4 +1,4 @@
-// One question and its result on the page.
+// Shows one prompt and its result on the page.
 import { fileItem } from "./attachments.js";
 import { appendNumbers, byId, element } from "./dom.js";
 import { warningSentence } from "./wording.js";
@@ -9,7 +9,7 @@ const SCROLLED_AWAY_PIXELS = 80;
 export class Turn {
   node = byId("turn").content.firstElementChild.cloneNode(true);
   answer = "";
-  heard = null; // the words of its recording, if a stage transcribed it
+  heard = null; // the transcript of the turn's recording, if a stage transcribed it
   #player = null;
   #followedTo = 0;
 
