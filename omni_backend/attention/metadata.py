@@ -36,7 +36,7 @@ class KVMode(Enum):
 
 
 @dataclass(frozen=True)
-class Segment:
+class SeqMetadata:
     """One row's queries."""
 
     pages: Sequence[int]
@@ -44,7 +44,7 @@ class Segment:
     kv_lens: Ints  # for each query
     seq: int = 0  # among its request's
     adapter: str = ""
-    generation: Flags | None = None  # for each query: whether it takes the blocks' generation branch
+    second_branch: Flags | None = None  # for each query: whether it takes the blocks' generation branch
 
 
 @dataclass(frozen=True)
@@ -55,20 +55,20 @@ class AttentionMetadata:
     segments: Ints  # a line for each: its queries, context, number of pages, row, and place in `adapters`
     pages: Ints  # of all segments, one after another
     kv_lens: Ints
-    generation: Flags | None = None  # None if no token takes that branch
+    second_branch: Flags | None = None  # None if no token takes that branch
     adapters: tuple[str, ...] = ("",)
 
     @classmethod
-    def of(cls, mode: KVMode, segments: Sequence[Segment]) -> AttentionMetadata:
+    def of(cls, mode: KVMode, segments: Sequence[SeqMetadata]) -> AttentionMetadata:
         adapters = {name: place for place, name in enumerate(sorted({"", *(each.adapter for each in segments)}))}
         lines = [(len(s.kv_lens), s.context, len(s.pages), s.seq, adapters[s.adapter]) for s in segments]
         pages = np.fromiter(chain.from_iterable(each.pages for each in segments), np.int64)
         kv_lens = np.concatenate([each.kv_lens for each in segments] or [pages], dtype=np.int64)
-        generation = None
-        if any(each.generation is not None for each in segments):
-            flags = [np.zeros(len(s.kv_lens), bool) if s.generation is None else s.generation for s in segments]
-            generation = np.concatenate(flags)
-        return cls(mode, np.array(lines, np.int64).reshape(-1, 5), pages, kv_lens, generation, tuple(adapters))
+        second_branch = None
+        if any(each.second_branch is not None for each in segments):
+            flags = [np.zeros(len(s.kv_lens), bool) if s.second_branch is None else s.second_branch for s in segments]
+            second_branch = np.concatenate(flags)
+        return cls(mode, np.array(lines, np.int64).reshape(-1, 5), pages, kv_lens, second_branch, tuple(adapters))
 
     @classmethod
     def causal(cls, seqs: Sequence[ScheduledSequence]) -> AttentionMetadata:
@@ -82,19 +82,19 @@ class AttentionMetadata:
         return cls(KVMode.STORED, segments, pages, kv_lens, None, tuple(adapters))
 
     def to_bytes(self) -> bytes:
-        generation = np.zeros(0, bool) if self.generation is None else self.generation
-        sizes = [self.mode.value, self.segments.size, len(self.pages), len(self.kv_lens), len(generation)]
+        second_branch = np.zeros(0, bool) if self.second_branch is None else self.second_branch
+        sizes = [self.mode.value, self.segments.size, len(self.pages), len(self.kv_lens), len(second_branch)]
         numbers = np.concatenate([sizes, self.segments.ravel(), self.pages, self.kv_lens], dtype=np.int64)
-        return numbers.tobytes() + generation.tobytes() + ",".join(self.adapters).encode()
+        return numbers.tobytes() + second_branch.tobytes() + ",".join(self.adapters).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> AttentionMetadata:
         mode, *sizes, flags = np.frombuffer(data, np.int64, 5).tolist()
         numbers = np.frombuffer(data, np.int64, 5 + sum(sizes)).copy()
         segments, pages, kv_lens = np.split(numbers[5:], np.cumsum(sizes[:2]))
-        generation = np.frombuffer(data, bool, flags, numbers.nbytes) if flags else None
+        second_branch = np.frombuffer(data, bool, flags, numbers.nbytes) if flags else None
         adapters = data[numbers.nbytes + flags :].decode().split(",")
-        return cls(KVMode(mode), segments.reshape(-1, 5), pages, kv_lens, generation, tuple(adapters))
+        return cls(KVMode(mode), segments.reshape(-1, 5), pages, kv_lens, second_branch, tuple(adapters))
 
     @property
     def counts(self) -> Ints:
@@ -140,9 +140,9 @@ class AttentionMetadata:
         """The plan of some segments, given in order, and their tokens' places in this one."""
         chosen = np.isin(np.arange(len(self.segments)), segments)
         tokens, pages = np.flatnonzero(chosen.repeat(self.counts)), self.pages[chosen.repeat(self.page_counts)]
-        generation = None if self.generation is None else self.generation[tokens]
+        second_branch = None if self.second_branch is None else self.second_branch[tokens]
         return AttentionMetadata(
-            self.mode, self.segments[chosen], pages, self.kv_lens[tokens], generation, self.adapters
+            self.mode, self.segments[chosen], pages, self.kv_lens[tokens], second_branch, self.adapters
         ), tokens
 
     def check(self, cache: KVCache) -> None:
@@ -157,20 +157,14 @@ class AttentionMetadata:
             raise ValueError("this step reaches outside its pages")
 
 
-@dataclass(frozen=True)
-class ForwardBatch:
-    cache: KVCache
-    plan: AttentionMetadata
-    cos_sin: Tensor  # RoPE's, as [2, tokens, pairs] in float32
-    keys_only: bool = False  # the hidden states are not wanted, so the last block may stop at its keys and values
-
-
-def prompt_segment(seq: ScheduledSequence, spans: Sequence[Span] = (), generation: Flags | None = None) -> Segment:
+def prompt_segment(
+    seq: ScheduledSequence, spans: Sequence[Span] = (), second_branch: Flags | None = None
+) -> SeqMetadata:
     """Causal, but for the spans."""
     kv_lens = np.arange(seq.start + 1, seq.start + len(seq.tokens) + 1)
     for span in spans:
         kv_lens[(kv_lens > span.start) & (kv_lens <= span.end)] = span.end
-    return Segment(seq.pages, seq.start, kv_lens, seq.index, seq.adapter, generation)
+    return SeqMetadata(seq.pages, seq.start, kv_lens, seq.index, seq.adapter, second_branch)
 
 
 def last_of(seqs: Sequence[ScheduledSequence], wanted: Sequence[int], hidden: Tensor) -> Tensor:

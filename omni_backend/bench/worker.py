@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, SeqMetadata
 from omni_backend.bench.contest import OURS, Cost, Disagreement, Figure, contest
 from omni_backend.bench.machine import block_weights, flops, placement_of
 from omni_backend.bench.options import Options
@@ -66,7 +66,7 @@ def run(options: Options) -> Iterator[Figure]:
         (f"prefill, {length} tokens", 1, 0, length),
     ):
         kv_lens = context + 1 + np.arange(tokens)
-        segments = [Segment(range(seq * pages, (seq + 1) * pages), context, kv_lens) for seq in range(seqs)]
+        segments = [SeqMetadata(range(seq * pages, (seq + 1) * pages), context, kv_lens) for seq in range(seqs)]
         angles = torch.rand(seqs * tokens, shape.head_dim // 2, device=placement.device)
         hidden = torch.randn(seqs * tokens, shape.hidden_size, device=placement.device, dtype=placement.dtype)
         step = ForwardBatch(

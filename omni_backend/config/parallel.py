@@ -6,7 +6,10 @@ from math import prod
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """The size of each kind of parallelism, or else one rank's place in each. Neighbouring ranks talk the most."""
+    """Holds the size of each kind of parallelism, or else one rank's index in each.
+
+    The later a kind stands here, the more its ranks exchange, and the closer their numbers are.
+    """
 
     cfg: int = 1
     pipeline: int = 1
@@ -19,8 +22,18 @@ class ParallelConfig:
         return prod(astuple(self))
 
     def place(self, rank: int) -> "ParallelConfig":
-        sizes = astuple(self)
-        return ParallelConfig(*(rank // prod(sizes[index + 1 :]) % size for index, size in enumerate(sizes)))
+        """Returns a rank's index in each kind of parallelism."""
+        indices = {}
+        for kind in reversed(PARALLEL_KINDS):
+            rank, indices[kind] = divmod(rank, getattr(self, kind))
+        return ParallelConfig(**indices)
 
 
 PARALLEL_KINDS = tuple(field.name for field in fields(ParallelConfig))
+
+
+def shard_range(count: int, index: int, parts: int) -> range:
+    """Returns one of `parts` even shares of `count` things. With more parts than things, neighbours share one."""
+    first = index * count // parts
+    end = (index + 1) * count // parts
+    return range(first, max(end, first + 1))

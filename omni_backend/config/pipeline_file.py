@@ -35,8 +35,8 @@ from omni_backend.errors import StartError, shown
 FILE_NAME = "pipeline.yaml"  # in an exported repository, inside the folder of the model NAME
 MAX_FILE_BYTES = 1 << 20
 StagesOf = Callable[[str, str], Mapping[str, Role]]  # from a model and a kind of pipeline
-_KV_SETTINGS = {"block_size", "max_model_len", "max_rows_per_request", "pipeline_parallel_size", "expert_parallel_size"}
-_STACK_SETTINGS = {
+_KV_SETTINGS = {"block_size", "max_model_len", "max_rows_per_request", "expert_parallel_size"}
+_MODEL_RUNNER_SETTINGS = {
     "max_num_batched_tokens",
     "quantization",
     "enforce_eager",
@@ -47,10 +47,10 @@ _POOL_SETTINGS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "enable_pre
 # For a stage that draws or helps to, and has no keys and values.
 _IDLE_WITHOUT_KV = {
     Role.DRAW: {"kv_cache_memory_bytes"},
-    Role.ENCODE: _STACK_SETTINGS | {"gpu_memory_utilization", "step_execution"},
+    Role.ENCODE: _MODEL_RUNNER_SETTINGS | {"gpu_memory_utilization", "step_execution"},
     Role.DENOISE: {"enable_prefix_caching"},
     Role.DIFFUSE: {"enable_prefix_caching"},
-    Role.RENDER: _STACK_SETTINGS | {"enable_prefix_caching", "step_execution", "cpu_offload"},
+    Role.RENDER: _MODEL_RUNNER_SETTINGS | {"enable_prefix_caching", "step_execution", "cpu_offload"},
 }
 _ADAPTER_SETTINGS = ("lora_modules", "lora_folder", "max_loras", "max_lora_rank")
 _SHARED_WITH_CONSUMER = (
@@ -244,8 +244,6 @@ def _check_adapters(stage: StageConfig, values: Mapping[str, Any]) -> None:
         raise FieldError(given[-1], "an adapter needs the real weights, and load_format is dummy")
     if not stage.lora_folder and (given := _changed({"max_loras", "max_lora_rank"}, values)):
         raise FieldError(given[0], "has no effect without lora_folder")
-    if stage.lora_folder and stage.parallel.ranks > 1:
-        raise FieldError("lora_folder", "a stage with several ranks takes adapters only at its start, in lora_modules")
 
 
 def _roles(
@@ -288,7 +286,7 @@ def _without_effect(stage: str, role: Role, edges: Sequence[Edge], kind: str) ->
     if role is Role.DRAW or any(edge.type == TENSORS for edge in own):
         idle = _KV_SETTINGS | _IDLE_WITHOUT_KV[role]
     else:
-        idle = {"cpu_offload"} | (set() if role.paged else _KV_SETTINGS | _STACK_SETTINGS | _POOL_SETTINGS)
+        idle = set() if role.paged else _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
         if not role.paged or role is Role.TALK:
             idle |= set(_ADAPTER_SETTINGS)
         if role is not Role.DENOISE:

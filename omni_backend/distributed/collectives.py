@@ -1,7 +1,7 @@
-"""What ranks exchange inside a block. With one rank, each of these returns its input.
+"""Tells a layer which shard is its rank's, and exchanges tensors between the ranks. One rank exchanges nothing.
 
 Tensor and expert ranks add up their parts of each layer. Sequence ranks each take some tokens, and in attention swap
-those for some heads (Ulysses). No size depends on a value, so a graph can replay them.
+those for some heads (Ulysses). No size depends on a tensor's values, so a graph can replay every exchange.
 """
 
 import numpy as np
@@ -11,37 +11,57 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.nn import functional as F
 
+from omni_backend.config.parallel import ParallelConfig, shard_range
 from omni_backend.distributed.mesh import Rank
 
 
 class Collectives:
     def __init__(self, rank: Rank | None) -> None:
         self._rank = rank
-        self._sharded = rank.parallel.tensor * rank.parallel.expert if rank else 1
-        self._sequence, self._place = (rank.parallel.sequence, rank.place.sequence) if rank else (1, 0)
+        self.parallel = rank.parallel if rank else ParallelConfig()
+        self._place = self.parallel.place(rank.number if rank else 0)
+        self.is_first = rank is None or rank.number == 0
+        # Attention and the dense MLPs are split over the tensor and the expert ranks alike, so one sum joins them all.
+        self._shards = self.parallel.tensor * self.parallel.expert
+        self._shard = self._place.expert * self.parallel.tensor + self._place.tensor
+        self._sequence = self.parallel.sequence
+
+    def shard(self, size: int) -> slice:
+        """Returns this rank's share of a dense layer's channels."""
+        return _share(size, self._shard, self._shards)
+
+    def tensor_shard(self, size: int) -> slice:
+        """Returns this rank's share of one expert's channels."""
+        return _share(size, self._place.tensor, self.parallel.tensor)
+
+    def own_heads(self, heads: int) -> range:
+        """Returns the heads that this rank projects."""
+        return shard_range(heads, self._shard, self._shards)
+
+    def attending_heads(self, heads: int) -> int:
+        """Counts the heads that this rank attends with, after `tokens_to_heads`."""
+        return max(len(self.own_heads(heads)) // self._sequence, 1)
+
+    def own_experts(self, experts: int) -> range:
+        return shard_range(experts, self._place.expert, self.parallel.expert)
+
+    def own_layers(self, layers: int) -> range:
+        return shard_range(layers, self._place.pipeline, self.parallel.pipeline)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if self._sharded > 1:
+        if self._shards > 1:
             dist.all_reduce(x, group=self._group("heads"))
         return x
 
-    def own_channels(self, x: Tensor) -> Tensor:
-        """For a layer whose inputs the tensor ranks share out."""
-        index, size = self._rank.place.tensor if self._rank else 0, x.shape[1]
-        return x[:, index * size // self._sharded : (index + 1) * size // self._sharded]
-
-    def attention_heads(self, heads: int, kv_heads: int) -> tuple[int, int]:
-        return heads // self._sequence, max(kv_heads // self._sequence, 1)
-
-    def own_places(self, tokens: int) -> NDArray[np.int64] | None:
-        """Of this rank's tokens among the step's, with the last one for padding. None if it has all."""
+    def own_token_indices(self, tokens: int) -> NDArray[np.int64] | None:
+        """Returns this rank's tokens among the step's, with the last token for padding. None means all of them."""
         if self._sequence == 1:
             return None
-        each = -(-tokens // self._sequence)
-        return np.minimum(self._place * each + np.arange(each), tokens - 1)
+        per_rank = -(-tokens // self._sequence)
+        return np.minimum(self._place.sequence * per_rank + np.arange(per_rank), tokens - 1)
 
     def own_tokens(self, x: Tensor) -> Tensor:
-        return x if self._sequence == 1 else self._by_rank(x)[self._place]
+        return x if self._sequence == 1 else self._by_rank(x)[self._place.sequence]
 
     def all_tokens(self, x: Tensor, tokens: int) -> Tensor:
         if self._sequence == 1:
@@ -51,25 +71,35 @@ class Collectives:
         return gathered[:tokens]
 
     def tokens_to_heads(self, qkv: Tensor, kv_heads: int, tokens: int) -> Tensor:
-        """From this rank's tokens with all heads, to all tokens with its heads."""
+        """Exchanges this rank's tokens of all heads for all tokens of its heads."""
         if self._sequence == 1:
             return qkv
         q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        k, v = (x.repeat_interleave(max(self._sequence // kv_heads, 1), dim=1) for x in (k, v))
-        by_rank = torch.cat([x.unflatten(1, (self._sequence, -1)).transpose(0, 1) for x in (q, k, v)], dim=2)
-        return self._swapped(by_rank).flatten(0, 1)[:tokens]
+        copies = max(self._sequence // kv_heads, 1)  # every rank needs a KV head
+        k = k.repeat_interleave(copies, dim=1)
+        v = v.repeat_interleave(copies, dim=1)
+        by_rank = [x.unflatten(1, (self._sequence, -1)).transpose(0, 1) for x in (q, k, v)]
+        return self._all_to_all(torch.cat(by_rank, dim=2)).flatten(0, 1)[:tokens]
 
     def heads_to_tokens(self, x: Tensor) -> Tensor:
-        return x if self._sequence == 1 else self._swapped(self._by_rank(x)).transpose(0, 1).flatten(1, 2)
+        if self._sequence == 1:
+            return x
+        return self._all_to_all(self._by_rank(x)).transpose(0, 1).flatten(1, 2)
 
     def _by_rank(self, x: Tensor) -> Tensor:
+        """Pads the tokens with zeros, and gives them a leading axis of sequence ranks."""
         padding = (0, 0) * (x.ndim - 1) + (0, -len(x) % self._sequence)
         return F.pad(x, padding).unflatten(0, (self._sequence, -1))
 
-    def _swapped(self, x: Tensor) -> Tensor:
-        dist.all_to_all_single(found := x.new_empty(x.shape), x.contiguous(), group=self._group("sequence"))
-        return found
+    def _all_to_all(self, x: Tensor) -> Tensor:
+        received = x.new_empty(x.shape)
+        dist.all_to_all_single(received, x.contiguous(), group=self._group("sequence"))
+        return received
 
     def _group(self, name: str) -> dist.ProcessGroup:
         assert self._rank is not None
         return self._rank.mesh.get_group(name)
+
+
+def _share(size: int, index: int, parts: int) -> slice:
+    return slice(index * size // parts, (index + 1) * size // parts)

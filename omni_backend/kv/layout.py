@@ -33,7 +33,7 @@ class Layout:
         """How many further layers would hold `width` values for each token."""
         return -(-width // (2 * self.heads * self.head_dim)) if width else 0
 
-    def widened(self, width: int) -> "Layout":
+    def with_side_layers(self, width: int) -> "Layout":
         return replace(self, layers=self.layers + (-1,) * self.side_layers(width))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, SeqMetadata
 from omni_backend.bench.worker import random_blocks
 from omni_backend.config.roles import TEXT
 from omni_backend.config.settings import PipelineConfig
@@ -146,17 +146,17 @@ def _stage(pipeline: PipelineConfig, stage: str, plan: MemoryPlan) -> Iterator[s
         return
     config = pipeline.stages[stage]
     runner = load_on_meta(module, checkpoint, pipeline, stage)
-    layout = runner.layout(config, placement.dtype_name)
-    yield f"weights {gigabytes(runner.weight_bytes)}, in {placement.dtype_name}"
-    if placement.device.type == "cpu" and runner.layers and config.parallel.ranks == 1:
-        loaded = LoadedRank(runner, placement, layout, layout.widened(runner.side_width), "", {})
+    layout = runner.spec.layout(config, placement.dtype_name)
+    yield f"weights {gigabytes(runner.spec.weight_bytes)}, in {placement.dtype_name}"
+    if placement.device.type == "cpu" and runner.spec.kv_layers and config.parallel.ranks == 1:
+        loaded = LoadedRank(runner, placement, layout, layout.with_side_layers(runner.spec.side_width), "", {})
         pages, limits = size_stage(pipeline, stage, loaded, None)
         yield f"{pages} pages, max_model_len {limits.max_model_len}"
-    if runner.kernels and placement.uses_triton:
+    if runner.spec.kernels and placement.uses_triton:
         placement.adopt_thread()
-        for op, cause in runner.kernels.check(layout.block_size, placement).items():
+        for op, cause in runner.spec.kernels.check(layout.block_size, placement).items():
             yield f"kernel {op}: " + (f"would be left out, because {cause}" if cause else "equals the plain op")
-    elif runner.kernels and runner.stack and placement.kernels != "torch":
+    elif runner.spec.kernels and runner.stack and placement.kernels != "torch":
         yield _native(
             replace(runner.stack.shape, adapted=bool(config.lora_modules or config.lora_folder)),
             placement,
@@ -175,7 +175,7 @@ def _native(shape: Shape, placement: Placement, block_size: int) -> str:
         refuse_if_required(placement, cause)
         return f"it runs in plain torch, and not in the CPU kernel, because {cause}"
     cache = KVCache(Layout((0,), shape.kv_heads, shape.head_dim, block_size, placement.dtype_name), TOKENS, placement)
-    plan = AttentionMetadata.of(KVMode.STORED, [Segment(range(TOKENS), 0, 1 + np.arange(TOKENS))])
+    plan = AttentionMetadata.of(KVMode.STORED, [SeqMetadata(range(TOKENS), 0, 1 + np.arange(TOKENS))])
     angles = torch.rand(TOKENS, shape.rope_pairs)
     hidden = torch.randn(TOKENS, shape.hidden_size).to(placement.dtype)
     batch = ForwardBatch(cache, plan, torch.stack([angles.cos(), angles.sin()]))

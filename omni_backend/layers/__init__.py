@@ -1,1 +1,1 @@
-"""The decoder block and its parts, sharded, quantized and adapted."""
+"""The layers that models are built from. Sharding, quantization and adapters are implemented here, once."""

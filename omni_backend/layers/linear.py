@@ -1,78 +1,131 @@
-"""A linear layer, with its LoRA adapters."""
+"""The linear layers. Each takes its rank's shard of the saved weights, quantizes it, and applies adapters."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from omni_backend.ops import fp8
-from omni_backend.ops.device import Placement
+from omni_backend.layers.loader import LayerLoader
+from omni_backend.layers.lora.slots import LinearSlots
+from omni_backend.layers.quantization import method_for
+from omni_backend.layers.saved import LinearSource, SavedLinear
+from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.ops.fp8 import Scale
+from omni_backend.ops.matrix import Matrix
+
+NO_MAPPING = TokenMapping()
 
 
-@dataclass(frozen=True)
-class Lora:
-    down: Tensor
-    up: Tensor  # with the adapter's scale in it
+class TokenwiseLayer(nn.Module):
+    """A layer that computes each token by itself: a linear layer, an MLP, or a mixture of experts.
 
-    def to(self, placement: Placement) -> "Lora":
-        return Lora(*(x.to(placement.device, placement.dtype) for x in (self.down, self.up)))
+    Where ranks each compute a part of a sum, `compute` gives this rank's part. A model can add several parts
+    before it calls `reduce`, which saves an all-reduce.
+    """
 
+    outputs: int  # on this rank
 
-class Adapters(NamedTuple):
-    """A step's."""
+    def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
+        """Returns this rank's result, in `out` if that is given."""
+        raise NotImplementedError
 
-    numbers: Tensor  # [tokens, 1]: that of each one's adapter, or 0
-    present: Collection[int] | None = None  # where a stack has too many to run all for every step
-
-
-@dataclass(frozen=True)
-class Loras:
-    """All of a layer's adapters side by side, so that any mix of them takes the same few operations."""
-
-    down: Tensor
-    up: Tensor
-    owners: Tensor  # for each line of `down`, its adapter's number
-    lines: Mapping[int, slice]  # and each adapter's
-
-    def add(self, y: Tensor, x: Tensor, adapters: Adapters) -> None:
-        present = adapters.present
-        for own in [slice(None)] if present is None else [self.lines[each] for each in present if each in self.lines]:
-            inner = F.linear(x, self.down[own]).where(adapters.numbers == self.owners[own], 0)
-            y.addmm_(inner, self.up[:, own].T)
-
-
-@dataclass(frozen=True)
-class Linear:
-    weight: Tensor
-    bias: Tensor | None = None
-    adapters: Mapping[str, Lora] = field(default_factory=dict)
-    scale: Scale | None = None  # if the weight is in fp8
-    loras: Loras | None = None  # in a stack, in place of `adapters`
-
-    @classmethod
-    def of(cls, module: nn.Linear) -> "Linear":
-        return cls(module.weight, module.bias, getattr(module, "adapters", {}))
-
-    def __call__(
-        self, x: Tensor, adapters: Adapters | None = None, scaled_linear: Callable[..., Tensor] = fp8.scaled_linear
-    ) -> Tensor:
-        y = scaled_linear(x, self.weight, self.scale, self.bias) if self.scale else F.linear(x, self.weight, self.bias)
-        if self.loras and adapters:
-            self.loras.add(y, x, adapters)
+    def reduce(self, y: Tensor) -> Tensor:
         return y
 
-    def widened(self, dtype: torch.dtype = torch.float32) -> "Linear":
-        return replace(self, weight=fp8.widened(self.weight, self.scale, dtype), scale=None) if self.scale else self
+    def forward(self, x: Tensor, tokens: TokenMapping = NO_MAPPING) -> Tensor:
+        return self.reduce(self.compute(x, tokens))
 
-    def pick(self, outputs: slice | Tensor) -> "Linear":
-        adapters = {name: Lora(lora.down, lora.up[outputs]) for name, lora in self.adapters.items()}
-        scale = self.scale and Scale(self.scale.values[outputs], self.scale.width)
-        return Linear(self.weight[outputs], None if self.bias is None else self.bias[outputs], adapters, scale)
 
-    def split(self, *sizes: int) -> list["Linear"]:
-        """By its outputs."""
-        return [self.pick(slice(sum(sizes[:index]), sum(sizes[: index + 1]))) for index in range(len(sizes))]
+class Linear(TokenwiseLayer):
+    """Multiplies by a matrix that is already on the device. Models use its subclasses."""
+
+    bias: Tensor | None
+
+    def __init__(
+        self, loader: LayerLoader, matrix: Matrix, bias: Tensor | None = None, sources: Sequence[LinearSource] = ()
+    ) -> None:
+        super().__init__()
+        self.outputs = matrix.outputs
+        self.inputs = matrix.inputs
+        self.sources = tuple(sources)
+        self.adapters: LinearSlots | None = None  # the adapter manager sets it
+        self._kernels = loader.kernels
+        self.quant_method = method_for(loader.placement, matrix)
+        self.matrix = self.quant_method.process_weights(matrix, loader.kernels)
+        self.quant_method.note_use(self.matrix, bias is not None, loader.kernels)
+        self.register_buffer("bias", bias)
+
+    def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
+        ops = self._kernels.ops
+        y = self.quant_method.apply(ops, x, self.matrix, self.bias, out)
+        if tokens.adapters and self.adapters:
+            self.adapters.add_to(y, x, tokens.adapters, ops)
+        return y
+
+
+class ReplicatedLinear(Linear):
+    """Every rank has the whole of these saved layers, whose outputs lie side by side."""
+
+    def __init__(self, loader: LayerLoader, *parts: SavedLinear) -> None:
+        sources = [part.source for part in parts]
+        super().__init__(loader, place_matrix(loader, parts), _place_bias(loader, parts), sources)
+
+
+class ColumnParallelLinear(ReplicatedLinear):
+    """Each rank computes a share of each saved layer's outputs. Several layers with one input become one product."""
+
+    def __init__(self, loader: LayerLoader, *parts: SavedLinear) -> None:
+        shards = [part.select_outputs(loader.ranks.shard(part.outputs)) for part in parts]
+        super().__init__(loader, *shards)
+
+
+class QKVParallelLinear(ReplicatedLinear):
+    """Each rank computes some heads. Where there are more ranks than KV heads, neighbours compute the same one."""
+
+    def __init__(self, loader: LayerLoader, q: SavedLinear, k: SavedLinear, v: SavedLinear, head_dim: int) -> None:
+        shards = []
+        for part in (q, k, v):
+            heads = loader.ranks.own_heads(part.outputs // head_dim)
+            shards.append(part.select_outputs(slice(heads.start * head_dim, heads.stop * head_dim)))
+        super().__init__(loader, *shards)
+
+
+class RowParallelLinear(ReplicatedLinear):
+    """Each rank takes the inputs that a column-parallel layer has given it, and the ranks add up their results."""
+
+    def __init__(self, loader: LayerLoader, saved: SavedLinear) -> None:
+        super().__init__(loader, saved.select_inputs(loader.ranks.shard(saved.inputs)))
+        self._ranks = loader.ranks
+
+    def reduce(self, y: Tensor) -> Tensor:
+        return self._ranks.all_reduce(y)
+
+
+def place_matrix(loader: LayerLoader, parts: Sequence[SavedLinear]) -> Matrix:
+    """Copies saved weights to the device, one below the other. Weights in fp8 stay in fp8."""
+    scale_widths = {part.scale.width if part.scale else 0 for part in parts}
+    if len(scale_widths) > 1:  # the checkpoint has left some of them out of fp8
+        parts = [part.dequantized() for part in parts]
+    scales = [part.scale for part in parts if part.scale]
+    dtype = parts[0].weight.dtype if scales else loader.placement.dtype
+    values = _concatenate(loader, [part.weight for part in parts], dtype)
+    if not scales:
+        return Matrix(values)
+    scale_values = _concatenate(loader, [scale.values for scale in scales], torch.float32)
+    return Matrix(values, Scale(scale_values, scales[0].width))
+
+
+def _place_bias(loader: LayerLoader, parts: Sequence[SavedLinear]) -> Tensor | None:
+    if all(part.bias is None for part in parts):
+        return None
+    biases = [torch.zeros(part.outputs) if part.bias is None else part.bias for part in parts]
+    return _concatenate(loader, biases, loader.placement.dtype)
+
+
+def _concatenate(loader: LayerLoader, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """Copies each tensor straight into its place on the device, so that none is in memory twice."""
+    sizes = [len(tensor) for tensor in tensors]
+    joined = torch.empty(sum(sizes), *tensors[0].shape[1:], dtype=dtype, device=loader.placement.device)
+    for target, tensor in zip(joined.split(sizes), tensors, strict=True):
+        target.copy_(tensor.detach())
+    return joined

@@ -1,55 +1,82 @@
-"""Reads the LoRA adapters of language models and paged image families, which are in peft's format."""
+"""Tells the adapter manager how to read a model's adapters, and reads those in peft's format."""
 
-import math
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from torch import Tensor
+import torch
+from torch import nn
 
 from omni_backend.config.query import LoadedAdapter
 from omni_backend.errors import StartError, invalid, shown
 from omni_backend.host.adapter_files import PEFT_CONFIG, PEFT_FILE, files_of, reading
-from omni_backend.layers.linear import Lora
+from omni_backend.layers.lora.update import Updates
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.loading.lora_file import check_lora, read_lora_file, read_peft_config
+from omni_backend.loading.lora_file import check_update, read_lora_file, read_peft_config
+from omni_backend.loading.weights import Weights, layer_key
 
-WeightOf = Callable[[str], Tensor | None]  # from a weight's name in the checkpoint
 _MAX_CAUSE_CHARACTERS = 300
 
 
-def read_adapters(
-    adapters: Mapping[str, Checkpoint], adaptable: str, weight_of: WeightOf
-) -> dict[str, dict[str, Lora]]:
-    """Returns, for each linear layer by its name, what each of a stage's `lora_modules` adds."""
-    found: dict[str, dict[str, Lora]] = defaultdict(dict)
-    for name, adapter in adapters.items():
-        with reading_at_start(name):
-            for layer, lora in read_peft(adapter.folder, adaptable, weight_of).items():
-                found[layer][name] = lora
-    return dict(found)
+@dataclass(frozen=True)
+class AdapterFiles:
+    """Names a stage's adapters, and reads one into its changes to the model's layers."""
+
+    checkpoint: Checkpoint
+    read: Callable[[Path, int | None], Updates]  # from an adapter's file or folder, and the highest rank allowed
+    is_adaptable: Callable[[str], bool]  # from a layer's key
+    library_layers: Mapping[str, nn.Module] = field(default_factory=dict)  # that run as their library wrote them
+    has_all_layers: bool = False  # `read` gives no layer that only another stage has
+
+    @property
+    def fixed(self) -> dict[str, Path]:
+        return {name: adapter.folder for name, adapter in self.checkpoint.adapters.items()}
+
+    @property
+    def max_loras(self) -> int:
+        return self.checkpoint.spare.count if self.checkpoint.spare else 0
+
+    @property
+    def max_rank(self) -> int:
+        return self.checkpoint.spare.rank if self.checkpoint.spare else 0
 
 
-def read_peft(place: Path, adaptable: str, weight_of: WeightOf, max_rank: float = math.inf) -> dict[str, Lora]:
-    """Returns what one adapter adds to each layer. `adaptable` matches the names of the layers that may have one."""
-    files = files_of(place)
+def peft_adapters(checkpoint: Checkpoint, weights: Weights, adaptable: str) -> AdapterFiles:
+    """Describes the adapters of a language model or a paged image family.
+
+    `adaptable` matches the names of the layers that an adapter may change, in any of the pipeline's stages.
+    """
+    part = weights.part
+    shapes = {}
+    if checkpoint.adapters or checkpoint.spare:
+        saved_layers = [name.removesuffix(".weight") for name in weights.names if name.endswith(".weight")]
+        shapes = {
+            name: weights.tensor(f"{name}.weight").shape for name in saved_layers if re.fullmatch(adaptable, name)
+        }
+    pattern = re.compile(f"{re.escape(layer_key(part, ''))}({adaptable})")
+    return AdapterFiles(checkpoint, partial(_read_peft, part, shapes), lambda key: bool(pattern.fullmatch(key)))
+
+
+def _read_peft(part: str, shapes: Mapping[str, torch.Size], folder: Path, max_rank: int | None) -> Updates:
+    files = files_of(folder)
     if files.keys() != {PEFT_CONFIG, PEFT_FILE}:
         raise ValueError(f"this model's adapters are folders with {PEFT_CONFIG} and {PEFT_FILE}")
     options = read_peft_config(files[PEFT_CONFIG])
-    layers, _ = read_lora_file(files[PEFT_FILE])
-    loras = {}
-    for key, saved in layers.items():
-        layer = key.removeprefix("base_model.model.")
-        weight = weight_of(f"{layer}.weight") if re.fullmatch(adaptable, layer) else None
-        if weight is None:
+    saved_layers, _ = read_lora_file(files[PEFT_FILE])
+    updates = {}
+    for saved_name, saved in saved_layers.items():
+        layer = saved_name.removeprefix("base_model.model.")
+        if layer not in shapes:
             raise ValueError(f"it changes {shown(layer)}; only a block's attention and dense MLP can be adapted")
-        if layer in loras:
+        key = layer_key(part, layer)
+        if key in updates:
             raise ValueError(f"it changes {layer} twice")
-        loras[layer] = saved.scaled(layer, options)
-        check_lora(layer, loras[layer], weight, max_rank)
-    return loras
+        updates[key] = saved.scaled(layer, options)
+        check_update(layer, updates[key], shapes[layer], max_rank)
+    return updates
 
 
 @contextmanager

@@ -77,24 +77,18 @@ def _wants_weights(patterns: Sequence[str], variant: str | None) -> bool:
     return "*.safetensors" in patterns or variant is not None
 
 
-@dataclass
+@dataclass(frozen=True)
 class SpareAdapters:
-    """Room for adapters that are loaded later. Whoever applies adapters fills in the layers."""
+    """The room that a stage keeps for adapters that are loaded while it serves."""
 
     count: int
     rank: int
-    adaptable: str = ""
-    layers: dict[str, Any] = field(default_factory=dict)  # a blank Lora for each
-
-    @property
-    def names(self) -> list[str]:
-        return [f"#{number}" for number in range(self.count)]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path  # an adapter's may be one file
-    adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # whoever applies them takes them out
+    adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # those in `lora_modules`
     dummy: bool = False  # its weights are made up from its configs
     spare: "SpareAdapters | None" = None
     variant: str | None = None  # None is the plain files, or the only variant of a model that has none

@@ -4,23 +4,26 @@
 diffusers' converters are not used for this, since they leave out some layers, and the alphas of others.
 """
 
-import math
 import re
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import torch
-from diffusers.models.normalization import AdaLayerNormContinuous
+from diffusers.models.normalization import AdaLayerNormContinuous, RMSNorm
 from torch import Tensor, nn
 
 from omni_backend.errors import shown
 from omni_backend.host.adapter_files import PART, PEFT_CONFIG, SECOND_FILE, files_of
-from omni_backend.layers.linear import Lora
-from omni_backend.loading.lora_file import Options, check_lora, check_options, read_lora_file, read_peft_config
+from omni_backend.layers.lora.update import LayerUpdate, Lora, Updates
+from omni_backend.loading.adapters import AdapterFiles
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.lora_file import Options, check_options, check_update, read_lora_file, read_peft_config
 from omni_backend.loading.trainer_names import trainer_names
+from omni_backend.loading.weights import layer_key
 
-Adaptable = nn.Linear | nn.Conv2d | nn.Conv3d
+Adaptable = nn.Linear | nn.Conv2d | nn.Conv3d | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm | RMSNorm
+Match = Callable[[list["SavedLayer"], Mapping[str, nn.Module], int | None], dict[nn.Module, LayerUpdate]]
 
 # The prefixes of trainers' keys, with the parts that each may mean. The first part that the pipeline has is taken.
 # With no parts, a prefix means the file's own part, which is usually the denoiser.
@@ -47,7 +50,35 @@ class SavedLayer:
     key: str  # its name in the file
     part: str  # of the pipeline
     name: str  # its name within that part
-    lora: Lora
+    update: LayerUpdate
+
+
+def diffusion_adapters(
+    checkpoint: Checkpoint,
+    parts: Collection[str],
+    models: Mapping[str, nn.Module],
+    block_lists: Collection[str] = (),
+    match: Match | None = None,
+) -> AdapterFiles:
+    """Describes the adapters of a diffusers pipeline that has these `parts`, of which this stage has `models`.
+
+    `block_lists` names the transformers' children that run as our own layers. Their modules in `models` need no
+    weights, and serve only to find the layer that an adapter means.
+    """
+    keys = {}
+    library_layers = {}
+    for part, model in models.items():
+        for name, module in model.named_modules():
+            keys[module] = layer_key(part, name)
+            is_ours = part.startswith("transformer") and name.partition(".")[0] in block_lists
+            if not is_ours:
+                library_layers[keys[module]] = module
+
+    def read(path: Path, max_rank: int | None) -> Updates:
+        updates = (match or match_layers)(read_layers(path, parts), models, max_rank)
+        return {keys[module]: update for module, update in updates.items()}
+
+    return AdapterFiles(checkpoint, read, lambda key: True, library_layers, has_all_layers=True)
 
 
 def read_layers(place: Path, parts: Collection[str]) -> list[SavedLayer]:
@@ -68,26 +99,26 @@ def read_layers(place: Path, parts: Collection[str]) -> list[SavedLayer]:
             part, layer = split_part(key, own_part, parts)
             if part not in parts:
                 raise ValueError(f"it changes {shown(part)}, and only {', '.join(parts)} can be adapted")
-            lora = saved.scaled(layer, options.get(part, {}))
-            layers.append(SavedLayer(key=key, part=part, name=layer, lora=lora))
+            update = saved.scaled(layer, options.get(part, {}))
+            layers.append(SavedLayer(key=key, part=part, name=layer, update=update))
     return layers
 
 
 def match_layers(
-    layers: Iterable[SavedLayer], models: Mapping[str, nn.Module], max_rank: float = math.inf
-) -> dict[nn.Module, Lora]:
+    layers: Iterable[SavedLayer], models: Mapping[str, nn.Module], max_rank: int | None = None
+) -> dict[nn.Module, LayerUpdate]:
     """Returns what an adapter adds to each module of `models`. The stage that has another part matches its layers."""
     indexes = {part: _LayerIndex(part, model) for part, model in models.items()}
-    loras: dict[nn.Module, Lora] = {}
+    updates: dict[nn.Module, LayerUpdate] = {}
     for layer in layers:
         if layer.part not in indexes:
             continue
-        for module, lora in indexes[layer.part].match(layer).items():
-            if module in loras:
+        for module, update in indexes[layer.part].match(layer).items():
+            if module in updates:
                 raise ValueError(f"it changes one layer twice, the second time as {shown(layer.key)}")
-            check_lora(layer.key, lora, module.weight, max_rank)
-            loras[module] = lora
-    return loras
+            check_update(layer.key, update, _shape_of(module), max_rank)
+            updates[module] = update
+    return updates
 
 
 def denoiser_of(parts: Collection[str]) -> str:
@@ -140,28 +171,27 @@ class _LayerIndex:
         # This norm's layer gives a scale and then a shift. In the original models, the shift comes first.
         self._swapped = {module.linear for module in model.modules() if isinstance(module, AdaLayerNormContinuous)}
 
-    def match(self, layer: SavedLayer) -> dict[Adaptable, Lora]:
+    def match(self, layer: SavedLayer) -> dict[Adaptable, LayerUpdate]:
         name = self._normalized(layer.name)
-        down = layer.lora.down
-        up = layer.lora.up
         if name in self._own:
             module = self._own[name]
-            return {module: Lora(_shaped_for(module, down), up)}
+            return {module: _shaped_for(module, layer.update)}
         if name not in self._renamed:
             raise UnknownLayerError(
-                f"it changes {shown(layer.key)}, which is no linear or convolutional layer of this model's {self._part}"
+                f"it changes {shown(layer.key)}, which is no linear layer, convolution or norm "
+                f"of this model's {self._part}"
             )
+        # The original code may have one fused layer where diffusers has several.
         modules = self._renamed[name]
-        sizes = [len(module.weight) for module in modules]
-        if len(up) != sum(sizes) or up.shape[1] != len(down):
+        sizes = [_shape_of(module)[0] for module in modules]
+        if not _has_outputs(layer.update, sum(sizes)):
             raise ValueError(f"it is for a model of other sizes, as {layer.key} shows")
-        loras = {}
-        for module, rows in zip(modules, up.split(sizes), strict=True):
+        updates = {}
+        for module, outputs in zip(modules, torch.arange(sum(sizes)).split(sizes), strict=True):
             if module in self._swapped:
-                shift, scale = rows.chunk(2)
-                rows = torch.cat([scale, shift])
-            loras[module] = _without_unused_ranks(Lora(_shaped_for(module, down), rows))
-        return loras
+                outputs = outputs.roll(len(outputs) // 2)
+            updates[module] = _shaped_for(module, _select_outputs(layer.update, outputs))
+        return updates
 
     def _normalized(self, name: str) -> str:
         name = name.replace(".", "_")
@@ -171,15 +201,37 @@ class _LayerIndex:
 
 
 def _is_adaptable(module: nn.Module) -> bool:
-    return isinstance(module, Adaptable) and getattr(module, "groups", 1) == 1
+    return isinstance(module, Adaptable) and module.weight is not None and getattr(module, "groups", 1) == 1
 
 
-def _shaped_for(module: Adaptable, down: Tensor) -> Tensor:
+def _shape_of(module: Adaptable) -> torch.Size:
+    assert module.weight is not None
+    return module.weight.shape
+
+
+def _has_outputs(update: LayerUpdate, outputs: int) -> bool:
+    if update.lora and update.lora.up.shape != (outputs, len(update.lora.down)):
+        return False
+    return all(tensor is None or tensor.shape[:1] == (outputs,) for tensor in (update.weight, update.bias))
+
+
+def _select_outputs(update: LayerUpdate, outputs: Tensor) -> LayerUpdate:
+    return LayerUpdate(
+        lora=update.lora and _without_unused_ranks(Lora(update.lora.down, update.lora.up[outputs])),
+        weight=None if update.weight is None else update.weight[outputs],
+        bias=None if update.bias is None else update.bias[outputs],
+    )
+
+
+def _shaped_for(module: Adaptable, update: LayerUpdate) -> LayerUpdate:
     """Gives `down` the layer's shape. One code base has a linear layer where another has a 1x1 convolution."""
-    inputs = module.weight.shape[1:]
-    if down.shape[1:].numel() == inputs.numel() and 2 in (down.ndim, module.weight.ndim):
-        return down.reshape(len(down), *inputs)
-    return down
+    if update.lora is None:
+        return update
+    down = update.lora.down
+    shape = _shape_of(module)
+    if down.shape[1:].numel() != shape[1:].numel() or 2 not in (down.ndim, len(shape)):
+        return update
+    return replace(update, lora=Lora(down.reshape(len(down), *shape[1:]), update.lora.up))
 
 
 def _without_unused_ranks(lora: Lora) -> Lora:

@@ -1,4 +1,4 @@
-"""Reads one safetensors file of a LoRA adapter: pairs each layer's two matrices, and works out their scale.
+"""Reads one safetensors file of a LoRA adapter: groups its tensors by layer, and works out their scale.
 
 Every tensor of the file is either used or refused.
 """
@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from omni_backend.errors import shown
-from omni_backend.layers.linear import Lora
+from omni_backend.layers.lora.update import LayerUpdate, Lora
 from omni_backend.loading.checkpoint import Checkpoint, first_line
 
 Options = Mapping[str, Any]  # the fields of peft's LoraConfig
@@ -29,9 +29,14 @@ _MATRIX = re.compile(
     r"(?:\.[\w-]+)?\.weight"
 )
 _ROLES = {"A": "down", "B": "up", "down": "down", "up": "up"}
+# The other tensors of a layer, by the ends of their keys. ComfyUI saves a norm's changes as w_norm and b_norm.
+_OTHER_ROLES = {
+    r"\.alpha$": "alpha",
+    r"\.(diff|w_norm)$": "weight",
+    r"\.(diff_b|b_norm)$": "bias",
+    r"\.lora_B(\.[\w-]+)?\.bias$": "up_bias",  # with peft's lora_bias
+}
 _UNSUPPORTED = {
-    r"\.diff_b$|\.lora_B(\.\w+)?\.bias$": "changes a bias",
-    r"\.diff$|\.[wb]_norm$": "changes a whole weight",
     r"\.dora_scale$|\.lora_magnitude_vector": "belongs to DoRA",
     r"\.lokr_": "belongs to LoKr",
     r"\.hada_": "belongs to LoHa",
@@ -39,7 +44,7 @@ _UNSUPPORTED = {
 }
 _DIFFUSERS_OPTIONS = "lora_adapter_metadata"  # in the file's header
 
-# These only chose the layers, set the scale, or matter only in training. Any other option changes the arithmetic.
+# These choose the layers and tensors, set the scale, or matter only in training. Any other option changes the arithmetic.
 _HARMLESS_OPTIONS = {
     "alpha_pattern",
     "auto_mapping",
@@ -50,6 +55,7 @@ _HARMLESS_OPTIONS = {
     "layers_pattern",
     "layers_to_transform",
     "lora_alpha",
+    "lora_bias",
     "lora_dropout",
     "megatron_core",
     "peft_type",
@@ -70,21 +76,34 @@ _HARMLESS_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "
 class SavedLora:
     """One layer's tensors as they were saved."""
 
-    down: Tensor
-    up: Tensor
-    alpha: float | None
+    lora: Lora | None = None  # not yet scaled
+    alpha: float | None = None
+    up_bias: Tensor | None = None  # is scaled like `up`
+    weight: Tensor | None = None  # this and the next are added as they are
+    bias: Tensor | None = None
 
-    def scaled(self, layer: str, options: Options) -> Lora:
+    def scaled(self, layer: str, options: Options) -> LayerUpdate:
         """Multiplies `up` by alpha / rank. The layer's own alpha comes first, then peft's options, then the rank."""
-        rank = len(self.down)
+        weight = _copied(self.weight)
+        bias = _copied(self.bias)
+        if self.lora is None:
+            return LayerUpdate(weight=weight, bias=bias)
+        rank = len(self.lora.down)
         if self.alpha is not None:
             scale = self.alpha / rank
         elif options:
             scale = _peft_scale(options, layer, rank)
         else:
             scale = 1.0
-        # `down` is copied, or else it would follow the mapped file when that is overwritten.
-        return Lora(self.down.to(torch.float32, copy=True), self.up.float() * scale)
+        if self.up_bias is not None:
+            bias = self.up_bias.float() * scale
+        lora = Lora(self.lora.down.to(torch.float32, copy=True), self.lora.up.float() * scale)
+        return LayerUpdate(lora, weight, bias)
+
+
+def _copied(tensor: Tensor | None) -> Tensor | None:
+    """A tensor that is not copied would follow the mapped file when that is overwritten."""
+    return None if tensor is None else tensor.to(torch.float32, copy=True)
 
 
 def read_lora_file(path: Path) -> tuple[dict[str, SavedLora], Options]:
@@ -107,7 +126,7 @@ def pair_tensors(tensors: Mapping[str, Tensor]) -> dict[str, SavedLora]:
     for key, tensor in tensors.items():
         layer, role = _parse_key(key)
         if role in layers[layer]:
-            raise ValueError(f"it has two {role} matrices for {shown(layer)}")
+            raise ValueError(f"it has two {role} tensors for {shown(layer)}")
         layers[layer][role] = tensor
     if not layers:
         raise ValueError("it has no weights")
@@ -129,21 +148,30 @@ def check_options(options: Options) -> None:
             raise ValueError(f"its option {shown(key)} is not supported with the value {shown(value)}")
 
 
-def check_lora(layer: str, lora: Lora, weight: Tensor, max_rank: float) -> None:
-    """Refuses an adapter that does not fit the layer's weight."""
-    rank = len(lora.down)
-    if lora.down.shape[1:] != weight.shape[1:] or lora.up.shape != (len(weight), rank):
+def check_update(layer: str, update: LayerUpdate, shape: torch.Size, max_rank: int | None) -> None:
+    """Refuses an adapter that does not fit a layer whose weight has this shape."""
+    expected = []
+    if update.lora:
+        rank = len(update.lora.down)
+        expected.append((update.lora.down, (rank, *shape[1:])))
+        expected.append((update.lora.up, (shape[0], rank)))
+    if update.weight is not None:
+        expected.append((update.weight, tuple(shape)))
+    if update.bias is not None:
+        expected.append((update.bias, (shape[0],)))
+    if any(tensor.shape != sizes for tensor, sizes in expected):
         raise ValueError(f"it is for a model of other sizes, as {layer} shows")
-    if rank > max_rank:
+    if update.lora and max_rank is not None and rank > max_rank:
         raise ValueError(f"it has the rank {rank}, and max_lora_rank is {max_rank}")
-    if not (lora.down.isfinite().all() and lora.up.isfinite().all()):  # they would reach every request of a batch
+    if not all(tensor.isfinite().all() for tensor, _ in expected):  # they would reach every request of a batch
         raise ValueError(f"its weights for {layer} are not finite")
 
 
 def _parse_key(key: str) -> tuple[str, str]:
-    """Returns the layer's name, and which of its tensors this is: down, up or alpha."""
-    if key.endswith(".alpha"):
-        return key.removesuffix(".alpha"), "alpha"
+    """Returns the layer's name, and which of its tensors this is."""
+    for ending, role in _OTHER_ROLES.items():
+        if match := re.search(ending, key):
+            return key[: match.start()], role
     if match := _MATRIX.fullmatch(key):
         return match["layer"], _ROLES[match["letter"] or match["word"]]
     for pattern, cause in _UNSUPPORTED.items():
@@ -153,6 +181,13 @@ def _parse_key(key: str) -> tuple[str, str]:
 
 
 def _paired(layer: str, tensors: Mapping[str, Tensor]) -> SavedLora:
+    for role in ("weight", "bias", "up_bias"):
+        if role in tensors and not tensors[role].is_floating_point():
+            raise ValueError(f"its change to {shown(layer)} is not made of floating-point numbers")
+    if "bias" in tensors and "up_bias" in tensors:
+        raise ValueError(f"it changes the bias of {shown(layer)} twice")
+    if tensors.keys() <= {"weight", "bias"}:
+        return SavedLora(weight=tensors.get("weight"), bias=tensors.get("bias"))
     for role in ("down", "up"):
         if role not in tensors:
             raise ValueError(f"it lacks the {role} matrix of {shown(layer)}")
@@ -163,9 +198,11 @@ def _paired(layer: str, tensors: Mapping[str, Tensor]) -> SavedLora:
     if alpha is not None and (alpha.numel() != 1 or not math.isfinite(alpha.item())):
         raise ValueError(f"its alpha of {shown(layer)} is not one finite number")
     return SavedLora(
-        down=tensors["down"],
-        up=tensors["up"].flatten(1),  # a convolution's has a kernel of one pixel
+        lora=Lora(tensors["down"], tensors["up"].flatten(1)),  # a convolution's `up` has a kernel of one pixel
         alpha=None if alpha is None else float(alpha.item()),
+        up_bias=tensors.get("up_bias"),
+        weight=tensors.get("weight"),
+        bias=tensors.get("bias"),
     )
 
 

@@ -156,7 +156,8 @@ def _z_image(model: nn.Module) -> Names:
 
 def _wan(model: nn.Module) -> Names:
     attention = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "k_img": "add_k_proj", "v_img": "add_v_proj"}
-    block = {"ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2"}
+    attention |= {"norm_q": "norm_q", "norm_k": "norm_k", "norm_k_img": "norm_added_k"}
+    block = {"ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2", "norm3": "norm2"}
     block |= _under("self_attn", "attn1", attention)
     block |= _under("cross_attn", "attn2", attention)
     outer = {
@@ -165,6 +166,8 @@ def _wan(model: nn.Module) -> Names:
         "time_projection.1": "condition_embedder.time_proj",
         "text_embedding.0": "condition_embedder.text_embedder.linear_1",
         "text_embedding.2": "condition_embedder.text_embedder.linear_2",
+        "img_emb.proj.0": "condition_embedder.image_embedder.norm1",
+        "img_emb.proj.4": "condition_embedder.image_embedder.norm2",
         "img_emb.proj.1": "condition_embedder.image_embedder.ff.net.0.proj",
         "img_emb.proj.3": "condition_embedder.image_embedder.ff.net.2",
         "head.head": "proj_out",

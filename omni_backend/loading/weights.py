@@ -1,9 +1,8 @@
 """Reads a checkpoint's weights, strictly, and only those that are used. With `load_format: dummy`, makes them up."""
 
-import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -15,9 +14,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from omni_backend.errors import StartError, shown
-from omni_backend.layers.block import Mlp, Shape
-from omni_backend.layers.linear import Linear, Lora
-from omni_backend.loading.adapters import read_adapters
+from omni_backend.layers.saved import SavedLinear
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.fp8 import SCALE_NAMES, Fp8Format
 from omni_backend.loading.variants import DIFFUSERS as DIFFUSERS
@@ -27,7 +24,11 @@ from omni_backend.ops.fp8 import FP8, Scale
 
 M = TypeVar("M", bound=nn.Module)
 State = dict[str, Tensor]
-MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
+
+
+def layer_key(part: str, name: str) -> str:
+    """Returns the name by which an adapter's changes find a layer, also where a pipeline has several models."""
+    return f"{part}/{name}" if part else name
 
 
 def lacks(folder: Path, missing: list[str]) -> StartError:
@@ -54,7 +55,7 @@ class Weights(ABC):
     def __init__(self) -> None:
         self.names: list[str] = []
         self.fp8: Fp8Format | None = None
-        self._adapters: dict[str, dict[str, Lora]] = {}
+        self.part = ""  # the folder within the checkpoint
 
     @abstractmethod
     def tensor(self, name: str, *sizes: int) -> Tensor: ...
@@ -75,63 +76,29 @@ class Weights(ABC):
         An alias is for a weight that may be absent. `convert` turns all the checkpoint's into the module's.
         """
 
-    def adapt(self, checkpoint: Checkpoint, adaptable: str) -> int:
-        """From now on the linear layers have the checkpoint's adapters. `adaptable` matches the names of those that
-        go into a stack, in any stage. Gives their number.
-        """
-        self._adapters = read_adapters(checkpoint.adapters, adaptable, self.optional)
-        count = len(checkpoint.adapters)
-        checkpoint.adapters.clear()
-        if not (spare := checkpoint.spare):
-            return count
-        spare.adaptable = adaptable
-        for name in [
-            each.removesuffix(".weight") for each in self.names if re.fullmatch(rf"({adaptable})\.weight", each)
-        ]:
-            outputs, inputs = self.tensor(f"{name}.weight").shape
-            spare.layers[name] = blank = Lora(torch.zeros(spare.rank, inputs), torch.zeros(outputs, spare.rank))
-            self._adapters.setdefault(name, {}).update(dict.fromkeys(spare.names, blank))
-        return count + spare.count
+    def layer_key(self, name: str) -> str:
+        return layer_key(self.part, name)
 
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> SavedLinear:
         weight = self.tensor(f"{name}.weight", outputs, inputs)
-        found = self.optional(f"{name}.bias", outputs, expected=bias)
-        return self.scaled(name, Linear(weight, found, self._adapters.get(name, {})))
+        if weight.ndim != 2:
+            raise StartError(f"model: {name}.weight has the shape {list(weight.shape)}, and is not a matrix")
+        saved_bias = self.tensor(f"{name}.bias", outputs) if bias else None
+        return self.scaled(name, SavedLinear.of(self.layer_key(name), weight, saved_bias))
 
-    def scaled(self, name: str, linear: Linear) -> Linear:
-        """With its scale, if its weight is in fp8."""
+    def scaled(self, name: str, linear: SavedLinear) -> SavedLinear:
+        """Adds the layer's scale, if its weight is in fp8."""
         if linear.weight.itemsize > 1:
             return linear
-        found = next((f"{name}.{each}" for each in SCALE_NAMES if self.has(f"{name}.{each}")), None)
-        if not (self.fp8 and found and linear.weight.dtype is FP8):
+        scale_names = [f"{name}.{each}" for each in SCALE_NAMES if self.has(f"{name}.{each}")]
+        if not (self.fp8 and scale_names and linear.weight.dtype is FP8):
             raise StartError(f"model: {name} is in {linear.weight.dtype}, and has no fp8 scale or quantization_config")
-        return replace(linear, scale=self.fp8.scale(name, self.tensor(found), *linear.weight.shape))
+        scale = self.fp8.scale(name, self.tensor(scale_names[0]), linear.outputs, linear.inputs)
+        return replace(linear, scale=scale)
 
     def has(self, name: str) -> bool:
+        """Tells whether a tensor is saved. Dummy weights have none that is optional."""
         return self.optional(name, expected=False) is not None
-
-    def attention(self, name: str, shape: Shape, bias: bool = False) -> tuple[Linear, Linear, Linear, Linear]:
-        """The four projections, whose letter takes the place of {} in `name`."""
-        width, queries, keys = shape.hidden_size, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        q, k, v = (
-            self.linear(name.format(x), size, width, bias) for x, size in zip("qkv", (queries, keys, keys), strict=True)
-        )
-        return q, k, v, self.linear(name.format("o"), width, queries)
-
-    def mlp(self, name: str, width: int, inner: int, parts: Sequence[str] = MLP_PARTS) -> Mlp:
-        gate, up = (self.linear(f"{name}.{part}", inner, width) for part in parts[:2])
-        return Mlp(gate, up, self.linear(f"{name}.{parts[2]}", width, inner))
-
-    def experts(self, name: str, shape: Shape, parts: Sequence[str] = MLP_PARTS) -> list[Mlp]:
-        """One by one as they are published, or all together as transformers keeps them in memory."""
-        if (gate_up := self.optional(f"{name}.gate_up_proj", expected=False)) is None:
-            return [
-                self.mlp(f"{name}.{at}", shape.hidden_size, shape.expert_size, parts) for at in range(shape.experts)
-            ]
-        if gate_up.itemsize == 1:
-            raise StartError(f"model: {name} are in fp8 and fused; only experts that are saved one by one can be")
-        pairs = zip(gate_up, self.tensor(f"{name}.down_proj"), strict=True)
-        return [Mlp(*map(Linear, (*first.chunk(2), down))) for first, down in pairs]
 
 
 class SafetensorsWeights(Weights):
@@ -178,9 +145,6 @@ class SafetensorsWeights(Weights):
         if missing := sorted(name for name in names.values() if name not in self._files):
             raise lacks(self._folder, missing)
         module.load_state_dict({own: self.tensor(name) for own, name in names.items()}, assign=True)
-        for name, part in module.named_modules():
-            if prefix + name in self._adapters:
-                vars(part)["adapters"] = self._adapters[prefix + name]
         return module
 
 
@@ -202,7 +166,7 @@ class DummyWeights(Weights):
     def optional(self, name: str, *sizes: int, expected: bool = True) -> Tensor | None:
         return self.tensor(name, *sizes) if expected else None
 
-    def scaled(self, name: str, linear: Linear) -> Linear:
+    def scaled(self, name: str, linear: SavedLinear) -> SavedLinear:
         if not (self.fp8 and self.fp8.covers(name)):
             return linear
         (outputs, inputs), size = linear.weight.shape, linear.weight.shape[1] ** 0.5
@@ -238,6 +202,7 @@ def open_weights(
     else:
         weights = SafetensorsWeights(path, stem, checkpoint.variant)
     weights.fp8 = quantized
+    weights.part = folder
     return weights
 
 

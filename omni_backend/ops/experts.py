@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_backend.ops import plain
-from omni_backend.ops.fp8 import Scale, widened
+from omni_backend.ops.matrix import Matrix
 
 ALIGNMENT = 8  # of the grouped product's sizes
 
@@ -17,12 +17,10 @@ ALIGNMENT = 8  # of the grouped product's sizes
 class Experts:
     router: Tensor  # [all experts, width]. In 16 bits, many tokens' scores would tie.
     own: range
-    gate_up: Tensor  # [own experts, 2 * inner, width]
-    down: Tensor
+    gate_up: Matrix  # [own experts, 2 * inner, width]
+    down: Matrix
     top_k: int
     normalised: bool  # the chosen experts' weights add up to 1
-    gate_up_scale: Scale | None = None
-    down_scale: Scale | None = None
 
 
 def experts(
@@ -46,7 +44,7 @@ def experts(
     # Not index_add: on a GPU its order, and so its rounding, changes from run to run.
     added = x.new_zeros(chosen.numel(), x.shape[1])
     if len(order):
-        gate_up = widened(mixture.gate_up, mixture.gate_up_scale, x.dtype)
+        gate_up = mixture.gate_up.dequantized(x.dtype)
         inner = gated_activation(F.grouped_mm(x[order // mixture.top_k], gate_up.mT, offs=offsets), activation)
-        added[order] = F.grouped_mm(inner, widened(mixture.down, mixture.down_scale, x.dtype).mT, offs=offsets)
+        added[order] = F.grouped_mm(inner, mixture.down.dequantized(x.dtype).mT, offs=offsets)
     return (added.unflatten(0, chosen.shape) * weights[..., None].to(x.dtype)).sum(1)

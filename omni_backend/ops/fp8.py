@@ -22,7 +22,7 @@ class Scale(NamedTuple):
         return Scale(values[..., start // width : -(-stop // width)].contiguous(), width)
 
 
-def widened(weight: Tensor, scale: Scale | None, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Tensor, scale: Scale | None, dtype: torch.dtype) -> Tensor:
     if scale is None:
         return weight.to(dtype)
     values = scale.values if scale.values.shape[-1] == 1 else scale.values.repeat_interleave(scale.width, dim=-1)
@@ -30,4 +30,4 @@ def widened(weight: Tensor, scale: Scale | None, dtype: torch.dtype) -> Tensor:
 
 
 def scaled_linear(x: Tensor, weight: Tensor, scale: Scale, bias: Tensor | None) -> Tensor:
-    return F.linear(x, widened(weight, scale, x.dtype), bias)
+    return F.linear(x, dequantize(weight, scale, x.dtype), bias)

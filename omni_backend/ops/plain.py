@@ -52,15 +52,6 @@ def gelu_(x: Tensor) -> Tensor:
     return torch.ops.aten.gelu_(x, approximate="tanh")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None, adds: bool = False) -> Tensor:
-    """If it `adds`, what is in `out` stays part of the sum."""
-    if out is None:
-        return F.linear(x, weight, bias)
-    if adds:
-        return (out if bias is None else out.add_(bias)).addmm_(x, weight.T)
-    return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
-
-
 def rope_store(
     qkv: Tensor,
     kv_heads: int,

@@ -1,18 +1,15 @@
 """Each op's fast form, and the forms that one stage uses."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from omni_backend.ops import experts, fp8, joint_attention, modulation, plain, sampling
+from omni_backend.ops import experts, fp8, joint_attention, lora, matrix, modulation, plain, sampling
 from omni_backend.ops.dense_attention import DenseAttention, cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement
-from omni_backend.ops.native.build import Unavailable
-from omni_backend.ops.native.sample import native_sampler
 
 # By name, since a CPU's torch comes without Triton's language.
 KERNELS = {
@@ -25,18 +22,19 @@ KERNELS = {
     "sample": "omni_backend.ops.kernels.sample:sample",
 }
 
-Forms = Mapping[str, Any]  # by the names in Ops
-
 
 @dataclass(frozen=True)
 class Ops:
+    add: Callable[..., Tensor] = torch.add
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = plain.add_rms_norm
     add_modulate: Callable[..., tuple[Tensor, Tensor]] = modulation.add_modulate
     rope_store: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.rope_store
     gated_activation: Callable[[Tensor, plain.Activation], Tensor] = plain.gated_activation
     gelu_: Callable[[Tensor], Tensor] = plain.gelu_
     joint_attention: Callable[..., Tensor] = joint_attention.joint_attention
-    linear: Callable[..., Tensor] = plain.linear
+    pack: Callable[[matrix.Matrix], matrix.Matrix] = matrix.pack
+    linear: Callable[..., Tensor] = matrix.linear
+    add_lora: Callable[..., None] = lora.add_lora
     experts: Callable[..., Tensor] = experts.experts
     scaled_linear: Callable[..., Tensor] = fp8.scaled_linear
     sample: sampling.Sample = sampling.sample
@@ -44,9 +42,6 @@ class Ops:
 
 
 def choose_ops(placement: Placement, head_dim: int, left_out: Collection[str] = ()) -> Ops:
-    if placement.device.type == "cpu" and placement.kernels in ("auto", "native"):
-        with suppress(Unavailable):  # the stack says why
-            return Ops(sample=native_sampler(placement.threads))
     if not placement.uses_triton:
         return Ops()
     dense = [kernel for kernel in dense_kernels(placement, head_dim) if kernel.__name__ not in left_out]

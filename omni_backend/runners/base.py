@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from torch import nn
@@ -11,11 +11,12 @@ from omni_backend.attention.cache import KVCache
 from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.executor.result import Result
 from omni_backend.kv.layout import Layout
-from omni_backend.layers.dit.stack import DitStack
 from omni_backend.layers.kernels import Kernels
-from omni_backend.layers.stack import Stack
+from omni_backend.layers.model import Model, weight_bytes
 from omni_backend.messages import Add
 from omni_backend.ops.device import MemoryMeter, Stream
+from omni_backend.runners.adapter_manager import AdapterManager
+from omni_backend.runners.model_runner import ModelRunner
 from omni_backend.sampling.sampler import Pending
 from omni_backend.scheduler.output import ScheduledRequest
 from omni_backend.scheduler.request import RequestSpec
@@ -37,30 +38,63 @@ class Intake(Protocol):
         """Returns the tokens by which its row grows."""
 
 
-class Runner(ABC, Generic[Task]):
-    stack: Stack | None = None  # of its blocks, if it has those
-    dit: DitStack | None = None  # in place of that, if its blocks keep no keys and values
-    layers: tuple[int, ...] = ()  # whose keys and values this stage keeps
-    heads = head_dim = 0
-    side_width = 0  # further values that it keeps for each token, in the last layers of the first rank's pool
-    max_model_len = 0  # the model's, and once the stage has started, the stage's
-    weight_bytes = 0
-    encoder_bytes = 0  # of those, what `cpu_offload` keeps on the host beside the blocks of a `dit`
-    chooses_tiles = False  # it has no pool, and `profile_media` fits its decoder into what the plan leaves it
-    vocab_size = 0  # if it samples tokens
-    workspace_bytes = 0  # an estimate of what it needs beside its weights and its blocks' activations
-    max_seqs = 1
-    max_num_batched_tokens = 2048  # the default
-    default_request_tokens = 0  # of a `dit`: an upper bound on the tokens in a default request's step
+@dataclass(frozen=True, kw_only=True)
+class RunnerSpec:
+    """Tells the worker and the scheduler what a runner holds and needs."""
+
+    model_runner: ModelRunner[Model] | None = None  # if it has a model that is built from `layers/`
+    adapters: AdapterManager | None = None  # if it takes adapters
+    weight_bytes: int = 0
+    workspace_bytes: int = 0  # an estimate of what it needs beside its weights and its blocks' activations
+
+    # Its KV cache.
+    kv_layers: tuple[int, ...] = ()  # the model's layers whose keys and values it keeps
+    kv_heads: int = 0
+    head_dim: int = 0
+    side_width: int = 0  # further values that it keeps for each token, in the last layers of the first rank's pool
+    max_model_len: int = 0  # the model's limit
+
+    # Its steps.
+    vocab_size: int = 0  # if it samples tokens
+    max_seqs: int = 1  # in one request
+    max_num_batched_tokens: int = 2048  # the setting's default
+    saturation: int | None = None  # the tokens in a step beyond which the time for each no longer falls
+    whole_batches: bool = False  # no request can join a batch that has begun
     stream: Stream | None = None  # in place of the device's own
-    reads_adapters = False  # its `prepare` reads those that are loaded while it serves
-    whole_batches = False  # no request can join a batch that has begun
-    saturation: int | None = None  # tokens beyond which a step gets no faster for each
+
+    # For a diffusion stage without a KV cache.
+    encoder_bytes: int = 0  # the part of `weight_bytes` that `cpu_offload` keeps on the host beside the blocks
+    chooses_tiles: bool = False  # `profile_media` fits its decoder into what the memory plan leaves it
+    default_request_tokens: int = 0  # an upper bound on the tokens in a step of a request that sets no parameter
+
+    @classmethod
+    def paged(cls, model_runner: ModelRunner[Model], *modules: nn.Module, **fields: Any) -> "RunnerSpec":
+        """Describes a stage that keeps a model's keys and values. `modules` are its weights beside the model's."""
+        config = model_runner.config
+        return cls(
+            model_runner=model_runner,
+            adapters=model_runner.adapters if model_runner.adapters.takes_adapters else None,
+            weight_bytes=model_runner.model.weight_bytes + weight_bytes(*modules),
+            kv_layers=tuple(range(config.num_layers)),
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            **fields,
+        )
 
     @property
     def kernels(self) -> Kernels | None:
-        blocks = self.stack or self.dit
-        return blocks.kernels if blocks else None
+        return self.model_runner.kernels if self.model_runner else None
+
+    def layout(self, config: StageConfig, dtype: str) -> Layout:
+        """Returns the layout of all its ranks' pages together."""
+        return Layout(self.kv_layers, self.kv_heads, self.head_dim, config.block_size or BLOCK_SIZE, dtype)
+
+
+class Runner(ABC, Generic[Task]):
+    """Turns one stage's requests into steps of its model, and the steps' outputs into results."""
+
+    spec = RunnerSpec()
+    max_model_len: int  # the stage's limit, which the worker sets before the first request
 
     @abstractmethod
     def prepare(self, add: Add) -> tuple[RequestSpec, Task]:
@@ -88,7 +122,7 @@ class Runner(ABC, Generic[Task]):
         """Before a server's stage is ready, does the one-time work that would otherwise hold up others' steps."""
 
     def capture(self, requests: int) -> None:
-        """Captures graphs of what it runs beside its stack, for steps of up to so many requests."""
+        """Captures graphs of what it runs beside its model runner, for steps of up to so many requests."""
 
     def profile_request(self, add: Add, tokens: int) -> Add:
         """From a request with one row of blank tokens, the one that takes the most memory in a step of `tokens`."""
@@ -100,19 +134,6 @@ class Runner(ABC, Generic[Task]):
         Where it has a choice, as a VAE has with tiles, it keeps within `room` bytes.
         """
 
-    def layout(self, config: StageConfig, dtype: str) -> Layout:
-        """Of all its ranks' pages together."""
-        return Layout(self.layers, self.heads, self.head_dim, config.block_size or BLOCK_SIZE, dtype)
-
-    def describe(self, stack: Stack, *modules: nn.Module) -> None:
-        """Takes the stack and its pages' shape, and counts its weights and those of the modules."""
-        self.stack = stack
-        shape = stack.shape
-        self.layers = tuple(range(shape.num_layers))
-        self.heads = shape.kv_heads
-        self.head_dim = shape.head_dim
-        self.weight_bytes = stack.weight_bytes + weight_bytes(*modules)
-
 
 class OverlappingRunner(Runner[Task]):
     """If it samples, its next step is planned and launched before `advance` has had the outputs of the one before."""
@@ -123,7 +144,3 @@ class OverlappingRunner(Runner[Task]):
 
     def forward(self, batch: Batch[Task], cache: KVCache) -> Iterable[Any]:
         return self.launch(batch, cache, None)
-
-
-def weight_bytes(*modules: nn.Module) -> int:
-    return sum(weight.nbytes for weight in chain.from_iterable(module.parameters() for module in modules))

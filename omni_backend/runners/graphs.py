@@ -1,37 +1,38 @@
-"""Replays from graphs the steps that launching would dominate: decodes, and denoising of few tokens.
-
-There is a graph for each of some numbers of tokens, and a step is padded to the next. Its rows, their lengths and
-their pages are only contents of static buffers.
-"""
+"""Replays from graphs the steps whose time would go to launching: decodes, and denoising of few tokens."""
 
 from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import replace
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
-from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode
-from omni_backend.layers.decoder import DecoderStack
-from omni_backend.layers.linear import Adapters, Linear
-from omni_backend.layers.stack import Stack
-from omni_backend.layers.token_mapping import MAX_JOINED_ADAPTERS, TokenMapping, adapter_numbers
+from omni_backend.attention.metadata import AttentionMetadata, KVMode
+from omni_backend.layers.branches import Branches
+from omni_backend.layers.forward_batch import ForwardBatch
+from omni_backend.layers.token_mapping import BranchPart, HostTokens, TokenMapping
 from omni_backend.ops.device import upload_into
 from omni_backend.ops.graph import GraphPool
+from omni_backend.ops.lora import AdapterMapping
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.model_pass import ModelPass
 
 MAX_DECODES = 512
 # From about here on, an 8B model's block takes an H100 several times as long as its launches take the host.
 MAX_DENOISING_TOKENS = 1024
 DENOISING_STRIDE = 64
-PLAN_SIZE = 1 << 20  # numbers in the static plan, most of them for pages
-OTHER_BRANCH_TOKENS = 32  # such as the marks around each image
+PLAN_SIZE = 1 << 20  # numbers in the attention backend's static buffer, most of them for pages
+FIRST_BRANCH_TOKENS = 32  # in a denoising step of a model with two branches, such as the marks around each image
+MAX_LAYOUTS = 32  # that `ExactGraphs` remembers
+EAGER_STEPS = 1  # of a layout before it is captured. A layout that comes only once is not worth a graph.
 
 
 def graph_sizes(mode: KVMode, max_tokens: int) -> list[int]:
+    """Returns the numbers of tokens that get a graph."""
     if mode is KVMode.STORED:
         sizes = [1, 2, 4, 8, *range(16, 128, 16), *range(128, MAX_DECODES + 1, 32)]
     else:
@@ -39,95 +40,175 @@ def graph_sizes(mode: KVMode, max_tokens: int) -> list[int]:
     return sizes[: bisect_left(sizes, max_tokens) + 1]
 
 
-class GraphedStack(Stack):
-    """A step of only some layers runs without a graph."""
+class PaddedGraphs:
+    """Holds the graphs of a model with a KV cache, which are all captured before the stage is ready.
 
-    def __init__(self, stack: DecoderStack) -> None:
-        super().__init__(stack.shape, stack.placement)
-        self._stack = stack
-        self.kernels = stack.kernels
-        self.block_bytes = stack.block_bytes
-        self._graphs: _Graphs | None = None
-        self.replays = 0
+    There is one for each of some numbers of tokens, and a step is padded to the next. Its sequences, their lengths,
+    their pages and their adapters are only contents of static buffers.
+    """
 
-    def run(self, hidden: Tensor, batch: ForwardBatch, layers: range | None = None) -> Tensor:
-        whole = layers in (None, range(self.shape.num_layers))
-        if whole and self._graphs and (output := self._graphs.replay(hidden, batch)) is not None:
-            self.replays += 1
-            return output
-        return self._stack.run(hidden, batch, layers)
+    @staticmethod
+    def supports(eager: ModelPass, mode: KVMode) -> bool:
+        # Where the ranks share out the tokens, a rank may have no token of the first branch.
+        if _has_two_branches(eager, mode) and eager.model.ranks.parallel.sequence > 1:
+            return False
+        return eager.model.kernels.capturable
 
-    def projection(self, norm: Tensor | None, linear: Linear) -> Callable[[Tensor], Tensor]:
-        project = self._stack.projection(norm, linear)
-        self.head_bytes = self._stack.head_bytes
-        return project
-
-    def rewrite_adapter(self, name: str, alias: str) -> None:
-        self._stack.layers = self.layers
-        self._stack.rewrite_adapter(name, alias)
-
-    @torch.inference_mode()
-    def capture(self, cache: KVCache, mode: KVMode, max_tokens: int) -> None:
-        self._graphs = None  # first, so that their memory is free
-        rank = self.placement.rank
-        two_branches = self.shape.branched and mode is KVMode.UNCACHED
-        # Where the ranks share out the tokens, one may have no mark, and the padding moves the others' adapters.
-        split = rank is not None and rank.parallel.sequence > 1
-        if max_tokens and self.kernels.capturable and not (two_branches and split):
-            sizes = graph_sizes(mode, max_tokens)
-            adapted = 0 < self.shape.adapted <= MAX_JOINED_ADAPTERS and not split
-            self._graphs = _Graphs(self._stack, cache, mode, sizes, two_branches, adapted)
-
-
-class _Graphs:
-    def __init__(
-        self, stack: DecoderStack, cache: KVCache, mode: KVMode, sizes: list[int], two_branches: bool, adapted: bool
-    ) -> None:
-        self._kernels = stack.kernels
+    def __init__(self, eager: ModelPass, cache: KVCache, mode: KVMode, max_tokens: int) -> None:
+        model = eager.model
+        self._eager = eager
+        self._kernels = model.kernels
         self._cache = cache
         self._mode = mode
-        self._sizes = sizes
-        self._two_branches = two_branches
-        self._numbers = stack.adapter_numbers
-        shape = stack.shape
-        device = stack.placement.device
-        self._hidden = torch.zeros(sizes[-1], shape.hidden_size, dtype=stack.placement.dtype, device=device)
-        self._cos_sin = torch.zeros(2, sizes[-1], shape.rope_pairs, device=device)
-        self._plan, self._branches, self._others = (
-            torch.zeros(size, dtype=torch.int64, device=device) for size in (PLAN_SIZE, sizes[-1], OTHER_BRANCH_TOKENS)
-        )
-        self._adapters = torch.zeros(sizes[-1], 1, dtype=torch.int64, device=device)
-        pool = GraphPool(stack.placement)
-        self._replays = {}
-        # The smaller ones then fit in the largest one's memory.
-        for size, with_adapters in product(reversed(sizes), (True, False) if adapted else (False,)):
-            attention = self._kernels.backend(cache, self._kernels.ops)
-            attention.plan_static(AttentionMetadata.of(mode, []), size, self._plan)
-            mapping = TokenMapping(self._branches[:size], True, self._others) if two_branches else TokenMapping()
-            mapping = replace(mapping, adapters=Adapters(self._adapters[:size])) if with_adapters else mapping
-            inputs = self._hidden[:size], self._cos_sin[:, :size], attention, mapping, mapping.branches
-            self._replays[size, with_adapters] = pool.capture(partial(stack.forward, *inputs))
+        self._sizes = graph_sizes(mode, max_tokens)
+        self._two_branches = _has_two_branches(eager, mode)
+        most = self._sizes[-1]
+        device = model.placement.device
+        integers = partial(torch.zeros, dtype=torch.int64, device=device)
+        self._hidden = torch.zeros(most, model.model_config.hidden_size, dtype=model.placement.dtype, device=device)
+        self._cos_sin = torch.zeros(2, most, model.cos_sin_pairs, device=device)
+        self._plan = integers(PLAN_SIZE)
+        self._branches = integers(most)
+        self._adapter_slots = integers(most, 1)
+        self._own_adapter_slots = integers(most, 1)  # of this rank's tokens, with sequence parallelism
+        self._first_branch = integers(FIRST_BRANCH_TOKENS)
+        self._first_branch_adapter_slots = integers(FIRST_BRANCH_TOKENS, 1)
+        self._replays: dict[tuple[int, bool], Callable[[], Tensor]] = {}
+        pool = GraphPool(model.placement)
+        adapter_choices = (True, False) if eager.adapters.may_join else (False,)
+        for size in reversed(self._sizes):  # the smaller graphs then fit in the largest one's memory
+            for with_adapters in adapter_choices:
+                forward = partial(eager.forward, self._hidden[:size], self._static_batch(size, with_adapters))
+                self._replays[size, with_adapters] = pool.capture(forward)
 
-    def replay(self, hidden: Tensor, batch: ForwardBatch) -> Tensor | None:
-        """None if no graph fits the step."""
-        plan = batch.plan
-        tokens = len(hidden)
-        if batch.cache is not self._cache or plan.mode is not self._mode or tokens > self._sizes[-1]:
+    def replay(self, step: ModelInput) -> Tensor | None:
+        """Returns the step's hidden states, or None if no graph fits it."""
+        metadata = step.metadata
+        tokens = len(step.hidden)
+        if step.cache is not self._cache or metadata.mode is not self._mode or tokens > self._sizes[-1]:
+            return None
+        if self._eager.layers_of(step) != self._eager.model.own_layers:
             return None
         size = self._sizes[bisect_left(self._sizes, tokens)]
-        with_adapters = bool(plan.adapter_ids.any())
-        if (size, with_adapters) not in self._replays or self._two_branches != (plan.generation is not None):
+        host = self._eager.host_tokens(step)
+        replay = self._replays.get((size, host.adapters is not None))
+        if replay is None or not self._eager.adapters.are_plain_loras(metadata):
             return None
-        if with_adapters:
-            upload_into(self._adapters, adapter_numbers(plan, self._numbers))
-        if plan.generation is not None:
-            others = np.flatnonzero(~plan.generation)
-            if not 0 < len(others) <= OTHER_BRANCH_TOKENS:
-                return None
-            upload_into(self._branches, plan.generation.astype(np.int64))
-            upload_into(self._others, np.resize(others, OTHER_BRANCH_TOKENS))
-        if not self._kernels.backend(self._cache, self._kernels.ops).plan_static(plan, size, self._plan):
+        if not self._upload_mapping(host, size):
             return None
-        self._hidden[:tokens] = hidden
-        self._cos_sin[:, :tokens] = batch.cos_sin
-        return self._replays[size, with_adapters]()[:tokens].clone()
+        if not self._kernels.backend(self._cache, self._kernels.ops).plan_static(metadata, size, self._plan):
+            return None
+        self._hidden[:tokens] = step.hidden
+        self._cos_sin[:, :tokens] = step.cos_sin
+        return replay()[:tokens].clone()
+
+    def _static_batch(self, size: int, with_adapters: bool) -> ForwardBatch:
+        def adapters(slots: Tensor) -> AdapterMapping | None:
+            return AdapterMapping(slots) if with_adapters else None
+
+        attention = self._kernels.backend(self._cache, self._kernels.ops)
+        attention.plan_static(AttentionMetadata.of(self._mode, []), size, self._plan)
+        all_tokens = TokenMapping(adapters(self._adapter_slots[:size]), kv_slots=attention.slots)
+        if self._two_branches:
+            first_branch = TokenMapping(adapters(self._first_branch_adapter_slots))
+            parts = (BranchPart(1, slice(None), all_tokens), BranchPart(0, self._first_branch, first_branch))
+            all_tokens = TokenMapping(all_tokens.adapters, self._branches[:size], parts)
+        own = self._eager.model.ranks.own_token_indices(size)
+        return ForwardBatch(
+            layers=self._eager.model.own_layers,
+            num_tokens=size,
+            cos_sin=self._cos_sin[:, :size],
+            tokens=all_tokens if own is None else TokenMapping(adapters(self._own_adapter_slots[: len(own)])),
+            all_tokens=all_tokens,
+            attention=attention,
+        )
+
+    def _upload_mapping(self, host: HostTokens, size: int) -> bool:
+        """Fills the static buffers of the branches and the adapters. Returns False if they cannot hold the step."""
+        if self._two_branches != (host.second_branch is not None):
+            return False
+        if host.second_branch is not None:
+            first_branch = np.flatnonzero(~host.second_branch)
+            if not 0 < len(first_branch) <= FIRST_BRANCH_TOKENS:
+                return False
+            first_branch = np.resize(first_branch, FIRST_BRANCH_TOKENS)
+            upload_into(self._branches, host.second_branch.astype(np.int64))
+            upload_into(self._first_branch, first_branch)
+            if host.adapters:
+                upload_into(self._first_branch_adapter_slots, host.adapters.slots[first_branch, None])
+        if host.adapters:
+            slots = np.zeros((size, 1), np.int64)
+            slots[: len(host.adapters.slots), 0] = host.adapters.slots
+            upload_into(self._adapter_slots, slots)
+            own = self._eager.model.ranks.own_token_indices(size)
+            if own is not None:
+                upload_into(self._own_adapter_slots, slots[own])
+        return True
+
+
+def _has_two_branches(eager: ModelPass, mode: KVMode) -> bool:
+    """Decoding takes only the first branch. Denoising takes the second for most tokens."""
+    return mode is KVMode.UNCACHED and any(isinstance(module, Branches) for module in eager.model.modules())
+
+
+@dataclass
+class _Layout:
+    """Holds what is known of the steps that have the same sequences, lengths, blocks and adapters."""
+
+    steps: int = 0
+    inputs: list[Tensor] | None = None  # the graph's static copies of `ModelInput.tensors`
+    batch: ForwardBatch | None = None  # the graph reads its tensors, so they must stay alive
+    replay: Callable[[], Tensor] | None = None
+
+
+class ExactGraphs:
+    """Holds the graphs of a diffusion transformer, each for one exact layout of a step.
+
+    Its text and its image go through different weights, and attend in dense kernels, so a step cannot be padded.
+    But a request repeats its layout for all its steps, so a layout is captured when it comes for the second time.
+    The ranks that exchange tensors see the same layouts, and so capture together.
+    """
+
+    def __init__(self, eager: ModelPass) -> None:
+        self._eager = eager
+        self._pool: GraphPool | None = None
+        self._layouts: OrderedDict[Hashable, _Layout] = OrderedDict()  # the least recently used first
+
+    def replay(self, step: ModelInput) -> Tensor | None:
+        """Returns the step's hidden states, or None if it should run eagerly."""
+        if len(step.hidden) > MAX_DENOISING_TOKENS:
+            return None
+        layout = self._layout_of(step)
+        layout.steps += 1
+        if layout.steps <= EAGER_STEPS:
+            return None
+        if layout.replay is None:
+            self._capture(layout, step)
+        assert layout.inputs is not None and layout.replay is not None
+        for static, tensor in zip(layout.inputs, step.tensors, strict=True):
+            static.copy_(tensor)
+        return layout.replay().clone()
+
+    def _layout_of(self, step: ModelInput) -> _Layout:
+        key = (
+            step.metadata.to_bytes(),
+            step.layers,
+            tuple(tensor.shape for tensor in step.tensors),
+            None if step.conditioning_rows is None else step.conditioning_rows.tobytes(),
+            None if step.adapter_scales is None else step.adapter_scales.tobytes(),
+            self._eager.adapters.writes,  # an adapter that was loaded again may lie in another slot
+        )
+        layout = self._layouts.setdefault(key, _Layout())
+        self._layouts.move_to_end(key)
+        if len(self._layouts) > MAX_LAYOUTS:
+            self._layouts.popitem(last=False)
+        return layout
+
+    def _capture(self, layout: _Layout, step: ModelInput) -> None:
+        if all(other.replay is None for other in self._layouts.values()):  # torch frees a pool with its last graph
+            self._pool = GraphPool(self._eager.model.placement)
+        assert self._pool is not None
+        layout.inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in step.tensors]
+        static = step.with_tensors(layout.inputs)
+        layout.batch = self._eager.prepare(static)
+        layout.replay = self._pool.capture(partial(self._eager.forward, static.hidden, layout.batch))

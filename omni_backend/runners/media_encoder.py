@@ -11,7 +11,7 @@ from functools import partial
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
-from omni_backend.layers.block import Shape
+from omni_backend.layers.config import ModelConfig
 from omni_backend.runners.media_prompt import Media
 from omni_backend.scheduler.request import EncoderInput
 
@@ -33,7 +33,7 @@ def _suspend(*hook_arguments: object) -> None:
         getcurrent().parent.switch()
 
 
-def encoder_inputs(media: Sequence[Media], language_model: Shape) -> tuple[EncoderInput, ...]:
+def encoder_inputs(media: Sequence[Media], language_model: ModelConfig) -> tuple[EncoderInput, ...]:
     """Describes each medium to the scheduler. A block's cost is its multiplications, in the language model's tokens."""
     per_token = language_model.num_layers * WEIGHTS_PER_SQUARED_WIDTH * language_model.hidden_size**2
     inputs = []

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, Flags, ForwardBatch, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, Flags, ForwardBatch, KVMode, SeqMetadata
 from omni_backend.layers.stack import Stack
 from omni_backend.runners.base import Batch
 from omni_backend.runners.diffusion import DenoiseState, DiffusionRunner, Prediction
@@ -72,6 +72,8 @@ def _forward_batch(active: Sequence[tuple[Sequence[ScheduledSequence], DenoiseSt
         constants: StepConstants = task.constants
         own = np.full(task.spec.tokens, task.spec.tokens)
         own[: constants.causal] = np.arange(1, constants.causal + 1)
-        segments += [Segment(r.pages, r.start, r.start + own, r.index, r.adapter, constants.generation) for r in seqs]
+        segments += [
+            SeqMetadata(r.pages, r.start, r.start + own, r.index, r.adapter, constants.generation) for r in seqs
+        ]
         cos_sin.append(constants.cos_sin[:, : len(seqs) * task.spec.tokens])
     return ForwardBatch(cache, AttentionMetadata.of(KVMode.UNCACHED, segments), torch.cat(cos_sin, dim=1))

@@ -12,7 +12,7 @@ from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
 from omni_backend.executor.result import Result
 from omni_backend.messages import Add, Answered, AudioOutput, Report
-from omni_backend.runners.base import Batch, Runner
+from omni_backend.runners.base import Batch, Runner, RunnerSpec
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.text.clauses import Clauses
 from omni_backend.text.spoken_text import speakable, with_times
@@ -39,7 +39,7 @@ class SpeechState:
 
 
 class SpeechRunner(Runner[SpeechState]):
-    saturation = 1  # so a step is one clause: the one that is needed first
+    spec = RunnerSpec(saturation=1)  # so a step is one clause: the one that is needed first
     voices: Sequence[str] = ()  # their names
 
     def __init__(self, config: StageConfig) -> None:

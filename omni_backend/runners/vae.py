@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.parts import load_pruned
 from omni_backend.ops.device import Placement, upload
-from omni_backend.runners.base import weight_bytes
 
 
 def _make_still(causal: Any) -> None:

@@ -20,12 +20,12 @@ from omni_backend.executor.interface import Identity, WorkerInfo
 from omni_backend.kv.layout import TENSOR_LAYOUT
 from omni_backend.ops.device import Placement
 from omni_backend.ops.registry import KERNELS
+from omni_backend.runners.adapter_manager import AdapterManager
 from omni_backend.scheduler.limits import Limits
 from omni_backend.transfer.connector import Connector
 from omni_backend.transfer.fingerprint import fingerprint_of
 from omni_backend.transfer.registry import make_connector
 from omni_backend.transfer.ticket import Shard
-from omni_backend.worker.adapter_slots import AdapterSlots
 from omni_backend.worker.estimate import plan_pipelines
 from omni_backend.worker.load import load_rank
 from omni_backend.worker.memory_plan import MemoryBudget
@@ -46,13 +46,13 @@ class Parts:
     profiler: Profiler | None
     rank_workers: RankWorkers | None
     fallbacks: Mapping[str, bool]
-    adapter_slots: AdapterSlots | None = None
+    adapter_slots: AdapterManager | None = None
 
     def describe(self) -> WorkerInfo:
         """Once the connector has started."""
         connector = self.connector
         placement = self.worker.placement
-        kernels = self.worker.runner.kernels
+        kernels = self.worker.runner.spec.kernels
         own = Shard.of(0, self.identity.layout, self.pages, connector.address)
         identity = replace(self.identity, shards=connector.shards if isinstance(connector, RanksConnector) else (own,))
         labels = {"device": str(placement.device), "dtype": placement.dtype_name}
@@ -107,8 +107,8 @@ def _build(
         assert placement.rank is not None
         placement.adopt_thread()
         fallbacks = rank_workers.join(placement.rank, placement.device, fallbacks)
-    if runner.kernels:
-        runner.kernels.leave_out(fallbacks)
+    if runner.spec.kernels:
+        runner.spec.kernels.leave_out(fallbacks)
     for op, cause in fallbacks.items():
         log.warning("the kernel %s is left out, which makes this stage slower, because %s", op, cause)
     pages, limits = size_stage(pipeline, stage, loaded, budget, rank_workers.room if rank_workers else list)
@@ -142,7 +142,7 @@ def _build(
         profiler,
         rank_workers=rank_workers,
         fallbacks={op: op in fallbacks for op in (*KERNELS, *loaded.checks, *fallbacks)},
-        adapter_slots=loaded.adapter_slots,
+        adapter_slots=runner.spec.adapters,
     )
 
 

@@ -36,12 +36,12 @@ def footprint_of(pipeline: PipelineConfig, stage: str) -> Footprint:
     family, module, checkpoint = find_family(pipeline, stage)
     if family.loads_dummy:
         runner, config = load_on_meta(module, checkpoint, pipeline, stage), pipeline.stages[stage]
-        if runner.layers:
+        if runner.spec.kv_layers:
             asked_length(config, runner, wants_gpu(pipeline, stage))  # which refuses one that the model cannot take
         return Footprint.of(runner, config, choose_dtype(pipeline, stage), saved_adapter_elements(config))
     size = sum(path.stat().st_size for path in locate(pipeline, stage)[1].files(family.weights))
     layout = UNKNOWN_LAYOUT if pipeline.role(stage).paged else None
-    return Footprint(size, layout=layout, max_model_len=BLOCK_SIZE, workspace_bytes=UNKNOWN_WORKSPACE_BYTES)
+    return Footprint(other_bytes=size, layout=layout, max_model_len=BLOCK_SIZE, workspace_bytes=UNKNOWN_WORKSPACE_BYTES)
 
 
 def tenants_of(pipeline: PipelineConfig, stage: str, replicas: Iterable[int]) -> list[ReplicaFootprint]:

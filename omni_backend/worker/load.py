@@ -11,7 +11,6 @@ from omni_backend.kv.layout import Layout
 from omni_backend.layers.sharding import shard_layout
 from omni_backend.ops.device import Placement
 from omni_backend.runners.base import Runner
-from omni_backend.worker.adapter_slots import AdapterSlots
 from omni_backend.worker.checkpoints import locate
 from omni_backend.worker.load_runner import load_runner
 from omni_backend.worker.placement import choose_placement
@@ -25,7 +24,6 @@ class LoadedRank:
     layout: Layout
     digest: str  # of the checkpoint
     checks: dict[str, str | None]  # on a GPU, for each fast form: what is wrong with it, or None
-    adapter_slots: AdapterSlots | None = None
 
     @property
     def fallbacks(self) -> dict[str, str]:
@@ -42,13 +40,12 @@ def load_rank(pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | 
         # Our own ops call cuDNN directly, on shapes that do not follow the prompt.
         torch.backends.cuda.enable_cudnn_sdp(False)
     module, checkpoint = locate(pipeline, stage)
-    digest = checkpoint.digest()  # while it still has its adapters
+    digest = checkpoint.digest()
     runner = load_runner(module, checkpoint, pipeline, stage, placement)
-    own = whole = runner.layout(config, placement.dtype_name)
+    own = whole = runner.spec.layout(config, placement.dtype_name)
     if placement.rank:
         own = shard_layout(whole, config.parallel, placement.rank.place)
-    checks = runner.kernels.check(whole.block_size) if gpu is not None and runner.kernels else {}
-    slots = AdapterSlots(checkpoint.spare, runner.stack) if checkpoint.spare and runner.stack else None
-    return LoadedRank(
-        runner, placement, whole, own if number else own.widened(runner.side_width), digest, checks, slots
-    )
+    checks = runner.spec.kernels.check(whole.block_size) if gpu is not None and runner.spec.kernels else {}
+    if number == 0:
+        own = own.with_side_layers(runner.spec.side_width)
+    return LoadedRank(runner=runner, placement=placement, whole=whole, layout=own, digest=digest, checks=checks)

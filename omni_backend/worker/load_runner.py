@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from omni_backend.config.parallel import PARALLEL_KINDS
+from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.layers.sharding import check_parallel
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.ops.device import Placement
-from omni_backend.runners.base import Runner
+from omni_backend.runners.base import Runner, RunnerSpec
 from omni_backend.worker.placement import choose_dtype, keeps_fp8
 
 
@@ -30,18 +31,30 @@ def load_runner(
         if isinstance(error, ModuleNotFoundError) and pipeline.kind in ("speech", "video"):
             raise StartError(f"stage {stage} needs {error.name}; install omni-backend[{pipeline.kind}]") from None
         raise StartError(f"model: cannot load {checkpoint.folder}: {type(error).__name__}: {error}") from error
-    if checkpoint.adapters:
-        raise StartError(f"lora_modules: stage {stage} of this model takes no adapters")
-    if checkpoint.spare and not (runner.reads_adapters or (checkpoint.spare.layers and runner.stack)):
-        raise StartError(f"lora_folder: stage {stage} of this model takes no adapters")
-    if runner.stack:
-        runner.stack.kernels.uses.vocabularies |= {runner.vocab_size} - {0}
-        check_parallel(runner.stack.shape, config.parallel, runner.max_seqs)
-    elif runner.dit:
-        check_parallel(runner.dit.shape, config.parallel, runner.max_seqs)
-    elif kind := next((kind for kind in PARALLEL_KINDS if getattr(config.parallel, kind) > 1), None):
-        raise StartError(f"{kind}_parallel_size: stage {stage} of this model cannot be split, so it can be 1")
+    _check_settings(runner.spec, checkpoint, pipeline, stage)
+    if runner.spec.kernels and runner.spec.vocab_size:
+        runner.spec.kernels.uses.vocabularies.add(runner.spec.vocab_size)
+    runner.max_model_len = runner.spec.max_model_len
     return runner
+
+
+def _check_settings(spec: RunnerSpec, checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str) -> None:
+    """Refuses the settings that this runner cannot honour."""
+    parallel = pipeline.stages[stage].parallel
+    # A stage that only decodes latents has nothing to adapt, and gets the same requests as the stages before it.
+    if spec.adapters is None and pipeline.role(stage) is not Role.RENDER:
+        if checkpoint.adapters:
+            raise StartError(f"lora_modules: stage {stage} of this model takes no adapters")
+        if checkpoint.spare:
+            raise StartError(f"lora_folder: stage {stage} of this model takes no adapters")
+    if spec.model_runner:
+        check_parallel(spec.model_runner.config, parallel, spec.max_seqs)
+        return
+    for kind in PARALLEL_KINDS:
+        if getattr(parallel, kind) > 1:
+            raise StartError(f"{kind}_parallel_size: stage {stage} of this model cannot be split, so it can be 1")
+    if pipeline.stages[stage].cpu_offload and pipeline.role(stage).paged and not spec.encoder_bytes:
+        raise StartError(f"cpu_offload: stage {stage} of this model has no blocks to offload")
 
 
 def load_on_meta(module: str, checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str) -> Runner[Any]:

@@ -140,7 +140,7 @@ def _plan_offloading(tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], h
     try:
         return _plan(tenants, gpus, host_limit)
     except _GpuTooSmall as error:
-        open_ones = [each for each in error.tenants if each.config.cpu_offload is None and not each.config.quantization]
+        open_ones = [each for each in error.tenants if each.config.cpu_offload is None]
         if (first := next((each for each in open_ones if each.footprint.can_offload), None)) is None:
             raise
         offloaded = replace(first, config=structs.replace(first.config, cpu_offload=True))
@@ -248,20 +248,20 @@ def _changed(tenant: ReplicaFootprint, change: dict[str, Any]) -> ReplicaFootpri
     """As it is, if its model cannot take the change."""
     config = structs.replace(tenant.config, **change)
     footprint = tenant.footprint
-    shape = tenant.footprint.shape
+    shape = tenant.footprint.model
     if change.keys() <= {"devices", "num_replicas"}:
         return replace(tenant, config=config)
     if shape is None or (config.kv_cache_memory_bytes and config.gpu_memory_utilization):
         return tenant
-    if change.keys() & {"cpu_offload", "max_num_batched_tokens"} and not footprint.largest_block:
-        return tenant
-    if footprint.largest_block and config.pipeline_parallel_size > 1:
+    if change.keys() & {"cpu_offload", "max_num_batched_tokens"} and footprint.layout:
         return tenant
     if config.quantization != tenant.config.quantization:
         bfloat16 = footprint.layout.dtype == "bfloat16" if footprint.layout else config.dtype in ("auto", "bfloat16")
-        if shape.experts or config.cpu_offload or not bfloat16:
+        if not bfloat16:
             return tenant
-        footprint = replace(footprint, block_bytes=footprint.block_bytes // 2)
+        footprint = replace(
+            footprint, block_bytes=footprint.block_bytes // 2, largest_block=footprint.largest_block // 2
+        )
     if config.parallel != tenant.config.parallel:
         try:
             check_parallel(shape, config.parallel, footprint.max_seqs)

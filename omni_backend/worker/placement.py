@@ -41,8 +41,6 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
     threads = config.cpu_threads or max(cores() // (config.num_replicas * config.parallel.ranks), 1)
     role = pipeline.role(stage)
     kernels = _choose_kernels(config, device, dtype) if role.paged or role is Role.DRAW else "torch"
-    if config.cpu_offload and config.quantization:
-        raise StartError("cpu_offload: cannot go with quantization")
     if config.cpu_offload and device.type == "cpu":
         raise StartError("cpu_offload: has no effect on a CPU")
     return Placement(

@@ -53,7 +53,7 @@ def profile_run(
         runner.forward([(scheduled, task)] * min(requests, limits.places), cache)
     needed = with_fragmentation(resident, meter.peak())
     resident = meter.reset()
-    runner.profile_media(task, tokens, meter, max((budget - needed) // 2, runner.workspace_bytes))
+    runner.profile_media(task, tokens, meter, max((budget - needed) // 2, runner.spec.workspace_bytes))
     needed += with_fragmentation(resident, meter.peak()) - resident
     meter.reset()
     return needed

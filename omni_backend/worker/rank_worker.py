@@ -16,8 +16,8 @@ from omni_backend.distributed.commands import Allocate, Beat, Disconnect, Join, 
 from omni_backend.errors import StartError
 from omni_backend.host.child import become_child, exit_now
 from omni_backend.ops.device import MemoryMeter
-from omni_backend.runners.rank_dit import RankDitStack
-from omni_backend.runners.rank_stack import Capture, RankStack
+from omni_backend.runners.adapter_manager import WriteAdapter
+from omni_backend.runners.rank_steps import Capture
 from omni_backend.transfer.connector import Connector
 from omni_backend.transfer.registry import make_connector
 from omni_backend.worker.load import load_rank
@@ -50,10 +50,15 @@ class _RankWorker:
     @torch.inference_mode()
     def _serve(self) -> None:
         load: Load = self._requests.get()
-        loaded, config = load_rank(load.pipeline, load.stage, load.rank, load.gpu), load.pipeline.stages[load.stage]
-        placement, layout, fallbacks = loaded.placement, loaded.layout, loaded.fallbacks
-        rank, stack, weight_bytes = placement.rank, loaded.runner.stack or loaded.runner.dit, loaded.runner.weight_bytes
-        assert rank is not None and isinstance(stack, RankStack | RankDitStack)
+        loaded = load_rank(load.pipeline, load.stage, load.rank, load.gpu)
+        config = load.pipeline.stages[load.stage]
+        placement = loaded.placement
+        layout = loaded.layout
+        fallbacks = loaded.fallbacks
+        rank = placement.rank
+        model_runner = loaded.runner.spec.model_runner
+        weight_bytes = loaded.runner.spec.weight_bytes
+        assert rank is not None and model_runner is not None
         del loaded  # with the family's embeddings and encoders, which only the first rank runs
         gc.collect()
         gc.freeze()  # else each full collection would hold up a step for a third of a second
@@ -67,11 +72,13 @@ class _RankWorker:
         while True:
             match request := self._requests.get():
                 case bytes():
-                    stack.follow(request, cache)
-                case Capture() if isinstance(stack, RankStack):
-                    stack.capture(cache, request.mode, request.max_tokens)
+                    model_runner.follow(request, cache)
+                case Capture():
+                    model_runner.capture(cache, request.mode, request.max_tokens)
+                case WriteAdapter():
+                    model_runner.adapters.follow(request)
                 case Join():
-                    stack.kernels.leave_out(request.fallbacks)
+                    model_runner.kernels.leave_out(request.fallbacks)
                     rank.join(request.store, placement.device)
                     self._send(None)
                 case Measure():

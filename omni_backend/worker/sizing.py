@@ -39,16 +39,16 @@ def size_stage(
     limits = Limits(
         block_size=layout.block_size,
         max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=config.max_num_batched_tokens or runner.max_num_batched_tokens,
+        max_num_batched_tokens=config.max_num_batched_tokens or runner.spec.max_num_batched_tokens,
         max_model_len=asked_length(config, runner, on_gpu=budget is not None) if layout.layers else 0,
         max_queue_size=config.max_queue_size,
-        max_rows_per_request=min(config.max_rows_per_request or runner.max_seqs, runner.max_seqs),
+        max_rows_per_request=min(config.max_rows_per_request or runner.spec.max_seqs, runner.spec.max_seqs),
         enable_prefix_caching=config.enable_prefix_caching,
         admission_wait=config.admission_wait_ms / 1000,
-        step_execution=config.step_execution and not runner.whole_batches,
+        step_execution=config.step_execution and not runner.spec.whole_batches,
         active_stream_window=config.active_stream_window,
-        saturation=runner.saturation,
-        overlap=isinstance(runner, OverlappingRunner) and runner.vocab_size > 0,
+        saturation=runner.spec.saturation,
+        overlap=isinstance(runner, OverlappingRunner) and runner.spec.vocab_size > 0,
         lanes=config.cfg_parallel_size,
     )
     if not layout.layers:
@@ -60,7 +60,7 @@ def size_stage(
         capture_graphs(runner, cache, pipeline.role(stage), limits)  # only to count their memory
         available = budget - process_bytes(config) - (config.kv_cache_memory_bytes or 0)
         needed = profile_run(runner, pipeline.params(), cache, limits, MemoryMeter(loaded.placement.device), available)
-    own = pool_bytes(config, runner.weight_bytes, budget, needed), layout.page_bytes
+    own = pool_bytes(config, runner.spec.weight_bytes, budget, needed), layout.page_bytes
     memory, page_bytes = min([own, *others_room()], key=lambda room: room[0] // room[1])
     return memory // page_bytes, replace(limits, max_model_len=_fitting_length(config, limits, memory, page_bytes))
 
@@ -72,10 +72,10 @@ def _size_without_kv(
     config, runner = pipeline.stages[stage], loaded.runner
     if config.gpu_memory_utilization is not None and budget is None:
         raise StartError("gpu_memory_utilization: has no effect on a CPU")
-    if runner.chooses_tiles and budget is not None:
+    if runner.spec.chooses_tiles and budget is not None:
         footprint = Footprint.of(runner, config, loaded.placement.dtype_name, saved_adapter_elements(config))
         least = footprint.demand(config, 0).least
-        room = runner.workspace_bytes + max(budget - least, 0)
+        room = runner.spec.workspace_bytes + max(budget - least, 0)
         runner.profile_media(None, limits.max_num_batched_tokens, MemoryMeter(loaded.placement.device), room)
     if TENSORS not in pipeline.edge_types(stage):
         return 0, limits
@@ -91,11 +91,14 @@ def held_before_loading(gpu: int) -> int:
 
 
 def capture_graphs(runner: Runner[Any], cache: KVCache, role: Role, limits: Limits) -> None:
-    if runner.stack and role is Role.DENOISE:
-        runner.stack.capture(cache, KVMode.UNCACHED, limits.max_num_batched_tokens)
-    elif runner.stack and runner.vocab_size:
+    model_runner = runner.spec.model_runner
+    if model_runner is None or not runner.spec.kv_layers:
+        return
+    if role is Role.DENOISE:
+        model_runner.capture(cache, KVMode.UNCACHED, limits.max_num_batched_tokens)
+    elif runner.spec.vocab_size:
         requests = min(limits.places, limits.max_num_batched_tokens)
-        runner.stack.capture(cache, KVMode.STORED, requests)
+        model_runner.capture(cache, KVMode.STORED, requests)
         runner.capture(requests)
 
 
@@ -107,9 +110,10 @@ def pool_bytes(config: StageConfig, weight_bytes: int, budget: int | None, neede
 
 
 def asked_length(config: StageConfig, runner: Runner[Any], on_gpu: bool) -> int:
-    length = runner.max_model_len if config.max_model_len in (None, WHOLE_CHECKPOINT) else config.max_model_len
-    if length > runner.max_model_len:
-        raise StartError(f"max_model_len: {length} is more than the {runner.max_model_len} that this model can take")
+    limit = runner.spec.max_model_len
+    length = limit if config.max_model_len in (None, WHOLE_CHECKPOINT) else config.max_model_len
+    if length > limit:
+        raise StartError(f"max_model_len: {length} is more than the {limit} that this model can take")
     if config.gpu_memory_utilization is not None and (not on_gpu or config.kv_cache_memory_bytes):
         raise StartError("gpu_memory_utilization: has no effect on a CPU, or beside kv_cache_memory_bytes")
     return length

@@ -37,7 +37,7 @@ class Worker:
     ) -> None:
         """`processor` takes the place of the runner's own."""
         self._processor = processor or runner.process
-        self._stream = runner.stream or Stream(placement)
+        self._stream = runner.spec.stream or Stream(placement)
         self._steps: deque[_Step] = deque()
         self.runner = runner
         self.cache = cache

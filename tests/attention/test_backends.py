@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from omni_backend.layers.block import Shape
 
 from omni_backend.attention import registry
-from omni_backend.attention.metadata import AttentionMetadata, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
 from omni_backend.attention.torch_backend import TorchAttention
-from omni_backend.layers.block import Shape
 from omni_backend.ops.registry import Ops
 from tests.support.attention import assert_equals_torch, batches
 from tests.support.kernels import PLAIN, Rows, assert_near, random_stack
@@ -42,6 +42,9 @@ def test_a_new_backend_is_one_line_in_the_registry(monkeypatch):
 
 @pytest.mark.parametrize("mode", KVMode)
 def test_a_plan_survives_as_bytes(mode):
-    segments = [Segment([3, 1], 17, np.array([18, 19]), 1, "b", np.array([True, False])), Segment([], 0, np.array([1]))]
+    segments = [
+        SeqMetadata([3, 1], 17, np.array([18, 19]), 1, "b", np.array([True, False])),
+        SeqMetadata([], 0, np.array([1])),
+    ]
     for plan in (AttentionMetadata.of(mode, segments), AttentionMetadata.of(mode, segments[1:])):
         np.testing.assert_equal(vars(AttentionMetadata.from_bytes(plan.to_bytes())), vars(plan))

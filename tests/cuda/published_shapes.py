@@ -1,7 +1,8 @@
 """The blocks' sizes in the published models."""
 
-from omni_backend.layers import kernel_check
 from omni_backend.layers.block import Shape
+
+from omni_backend.layers import kernel_check
 
 # Their layers' number does not matter. An expert's size stands for the MLP's.
 PUBLISHED = {

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
 from omni_backend.attention.triton_backend import TritonAttention
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.ops.joint_attention import cudnn_joint_attention, joint_attention
@@ -31,10 +31,10 @@ def test_the_triton_backend(ops, seqs, mode, window, shape, dtype):
 @pytest.mark.parametrize(
     "segment",
     [
-        Segment([9], 0, np.array([1])),
-        Segment([-1], 0, np.array([1])),
-        Segment([0], 16, np.array([17])),
-        Segment([0], 3, np.array([5])),
+        SeqMetadata([9], 0, np.array([1])),
+        SeqMetadata([-1], 0, np.array([1])),
+        SeqMetadata([0], 16, np.array([17])),
+        SeqMetadata([0], 3, np.array([5])),
     ],
 )
 def test_the_kernels_are_never_given_a_step_that_reaches_outside_its_pages(segment):
@@ -53,7 +53,7 @@ def test_decodes_whose_keys_are_split_unevenly(window):
 def test_one_long_decode_among_63_gets_programs_in_proportion_to_its_keys(set_hardware, in_a_graph):
     set_hardware(multiprocessors=132)
     lengths = [32_000, *[1000] * 63]
-    segments = [Segment([0] * pages_for(length, 16), length - 1, np.array([length])) for length in lengths]
+    segments = [SeqMetadata([0] * pages_for(length, 16), length - 1, np.array([length])) for length in lengths]
     plan = AttentionMetadata.of(KVMode.STORED, segments)
     attention = TritonAttention(KVCache(Layout((0,), 8, 128, 16, "float32"), 1, FAST), Ops())
     if in_a_graph:

@@ -10,10 +10,10 @@ from dataclasses import replace
 import pytest
 import torch
 import triton
+from omni_backend.layers.block import Shape
 from triton.runtime.jit import KernelInterface
 
 from omni_backend.attention.metadata import KVMode
-from omni_backend.layers.block import Shape
 from omni_backend.ops import kernels
 from tests.simulated_cuda.kernels import computing_with
 from tests.simulated_cuda.quick_start import compute_nothing

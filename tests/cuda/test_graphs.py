@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from omni_backend.layers.block import Shape
 
 from omni_backend.attention.metadata import KVMode
-from omni_backend.layers.block import Shape
 from omni_backend.ops.kernels.decode_attention import max_splits, target_splits
 from omni_backend.runners import graphs
 from tests.support.kernels import DTYPES, FAST, PLAIN, Rows, assert_near, random_stack

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from omni_backend.layers.block import Shape
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omni_backend.attention.metadata import KVMode
-from omni_backend.layers.block import Shape
 from tests.simulated_cuda.kernels import computing_with
 from tests.simulated_cuda.quick_start import compute_nothing
 from tests.simulated_cuda.state import record

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from omni_backend.layers.block import Shape
 
 from omni_backend.attention.metadata import KVMode
-from omni_backend.layers.block import Shape
 from omni_backend.layers.kernel_check import check_kernels
 from omni_backend.layers.linear import Linear
 from tests.cuda.conftest import SIMULATED

@@ -7,11 +7,11 @@ import signal
 import psutil
 import pytest
 import torch
+from omni_backend.layers.block import Shape
 from safetensors.torch import save_file
 
 from omni_backend.config.parallel import ParallelConfig
 from omni_backend.errors import StartError
-from omni_backend.layers.block import Shape
 from omni_backend.layers.sharding import check_parallel
 from omni_backend.loading.weights import SafetensorsWeights
 from omni_backend.models.registry import open_pipeline

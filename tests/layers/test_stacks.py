@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 import torch
+from omni_backend.layers.native_stack import NativeStack
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from omni_backend.bench.reference import StockOmniGen
 from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.layers.native_stack import NativeStack
 from omni_backend.scheduler.output import ScheduledSequence, block_table
 from omni_backend.worker.build import build_stage
 from tests.models.test_causal_lm import ARCHITECTURES

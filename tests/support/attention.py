@@ -5,7 +5,7 @@ import torch
 from hypothesis import strategies as st
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
 from omni_backend.kv.layout import Layout
 
 MASKS = {
@@ -41,7 +41,7 @@ def assert_equals_torch(backend, ops, placement, seqs, mode, window, shape, tole
         where = torch.tensor(pages)[places // size], 1, slice(None), places % size
         cache.tensor[where] = torch.stack([k, v], dim=1)[places].to(device)
         kv_lens = np.minimum(MASKS[mask](context, count), context + count * (mode is not KVMode.NONE))
-        segments.append(Segment(pages, context, kv_lens))
+        segments.append(SeqMetadata(pages, context, kv_lens))
         inputs.append(torch.cat([q, k[context:], v[context:]], dim=1))
         distance = torch.tensor(kv_lens)[:, None] - torch.arange(context + count)
         visible, heads_first = (

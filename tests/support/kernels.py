@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from omni_backend.layers.block import Layer, Mlp
+from omni_backend.runners.make_stack import make_stack
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, SeqMetadata
 from omni_backend.kv.layout import Layout, pages_for
-from omni_backend.layers.block import Layer, Mlp
 from omni_backend.layers.linear import Linear
 from omni_backend.ops.device import Placement
-from omni_backend.runners.make_stack import make_stack
 
 DEVICE = torch.device("cuda", 0)  # real or simulated, and only for the tests in tests/cuda
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -80,7 +80,7 @@ class Rows:
                 kv_lens[time_token:] = start + count
                 generation = np.pad(np.ones(count - 2, bool), 1) if marks else None
             pages = self._pages[seq][: pages_for(self._done[seq], self.cache.layout.block_size)]
-            segments.append(Segment(pages, start, kv_lens, generation=generation))
+            segments.append(SeqMetadata(pages, start, kv_lens, generation=generation))
         shape, placement = self.stack.shape, self.stack.placement
         hidden = torch.randn(sum(counts), shape.hidden_size, generator=self._generator)
         angles = 6 * torch.rand(sum(counts), shape.rope_pairs, generator=self._generator)

@@ -14,6 +14,7 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import RequestError, StartError, invalid
 from omni_backend.executor.result import Result
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.images import decode_image, encode_image, with_hole_as_mask
 from omni_backend.messages import Add, ImageOutput, Progress
@@ -22,7 +23,7 @@ from omni_backend.models.diffusers_backend.call import Call, CallThread, State
 from omni_backend.models.diffusers_backend.loading import IMAGE, MASK, TEXT, load_pipelines
 from omni_backend.models.diffusers_backend.options import USUAL_SIDE, Options, Work
 from omni_backend.ops.device import Placement
-from omni_backend.runners.base import Batch, Runner, weight_bytes
+from omni_backend.runners.base import Batch, Runner
 from omni_backend.runners.diffusion import TokenCounts
 from omni_backend.runners.model_cards import model_card
 from omni_backend.scheduler.request import RequestSpec

@@ -19,12 +19,13 @@ from omni_backend.attention.metadata import Ints
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.executor.result import Result
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.audio import to_pcm
 from omni_backend.messages import Add, AudioOutput
 from omni_backend.models.qwen3_omni.parts import load_part
 from omni_backend.ops.device import Placement, download, upload
-from omni_backend.runners.base import Batch, Runner, weight_bytes
+from omni_backend.runners.base import Batch, Runner
 from omni_backend.runners.chunks import unpack_arrays
 from omni_backend.scheduler.request import RequestSpec
 

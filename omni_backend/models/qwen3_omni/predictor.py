@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, SeqMetadata
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.layers.block import Layer, Mlp, Shape
 from omni_backend.layers.decoder import DecoderStack
@@ -99,7 +99,7 @@ class Predictor:
 
     def _pass(self, count: int, start: int, end: int) -> Pass:
         pages, kv_lens = np.arange(count * self._pages).reshape(count, -1).tolist(), np.arange(start, end) + 1
-        plan = AttentionMetadata.of(KVMode.STORED, [Segment(own, start, kv_lens) for own in pages])
+        plan = AttentionMetadata.of(KVMode.STORED, [SeqMetadata(own, start, kv_lens) for own in pages])
         attention = self.stack.kernels.attention(self._cache, plan)
         cos_sin = self._cos_sin[:, start:end].repeat(1, count, 1)
         return lambda hidden: self.stack.forward(hidden, cos_sin, attention, TokenMapping(), None)

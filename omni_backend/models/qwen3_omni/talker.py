@@ -18,12 +18,13 @@ from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.executor.result import Result
 from omni_backend.kv.sequences import SequenceSpec
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add, Answered
 from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
 from omni_backend.models.qwen3_omni.predictor import TOP_P, Predictor
 from omni_backend.ops.device import Placement, download, upload
-from omni_backend.runners.base import Batch, OverlappingRunner, weight_bytes
+from omni_backend.runners.base import Batch, OverlappingRunner
 from omni_backend.runners.chunks import unpack_arrays
 from omni_backend.runners.media_prompt import key_of
 from omni_backend.runners.voices import choose_voice

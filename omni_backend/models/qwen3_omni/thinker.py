@@ -20,6 +20,7 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
 from omni_backend.kv.sequences import SequenceSpec
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.messages import Add
@@ -27,7 +28,7 @@ from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
 from omni_backend.models.qwen3_omni.prompt import Senses
 from omni_backend.ops.device import MemoryMeter, Placement, download, upload
 from omni_backend.runners.autoregressive import GenerationState, input_tokens
-from omni_backend.runners.base import Batch, OverlappingRunner, weight_bytes
+from omni_backend.runners.base import Batch, OverlappingRunner
 from omni_backend.runners.chunks import Arrays
 from omni_backend.runners.language_model import LanguageModel
 from omni_backend.runners.media_encoder import advance_encoder, encoder_inputs, make_resumable

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, KVMode, Segment
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
@@ -21,13 +21,14 @@ from omni_backend.errors import StartError, invalid, warn
 from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.layers.block import Shape
 from omni_backend.layers.kernels import Kernels
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add
 from omni_backend.models.causal_lm.decoder import Decoder
 from omni_backend.models.sketch import network
 from omni_backend.models.sketch.subjects import warn_of_unknown_subject
 from omni_backend.ops.device import Placement, upload
-from omni_backend.runners.base import Batch, Runner, weight_bytes
+from omni_backend.runners.base import Batch, Runner
 from omni_backend.runners.diffusion import DenoiseState, DiffusionRunner, LatentSpec, Prediction, honour_only
 from omni_backend.scheduler.request import RequestSpec
 
@@ -120,7 +121,7 @@ class SketchDenoiser(DiffusionRunner):
             self.move_to_device(task)
         seqs = [(scheduled_seq, task) for scheduled, task in batch for scheduled_seq in scheduled.seqs]
         segments = [
-            Segment(scheduled_seq.pages, scheduled_seq.start, np.full(network.QUERIES, scheduled_seq.start))
+            SeqMetadata(scheduled_seq.pages, scheduled_seq.start, np.full(network.QUERIES, scheduled_seq.start))
             for scheduled_seq, _ in seqs
         ]
         prompt = self._network.read(

@@ -10,27 +10,33 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, Ints
+from omni_backend.attention.metadata import AttentionMetadata, Ints
 from omni_backend.config.chat import Message
 from omni_backend.config.params import TextParams
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
-from omni_backend.errors import invalid
+from omni_backend.errors import StartError, invalid, shown
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.text_config import read_text_config
 from omni_backend.loading.weights import open_weights
 from omni_backend.media.images import read_image
 from omni_backend.messages import Add
-from omni_backend.models.causal_lm.decoder import Decoder
-from omni_backend.models.causal_lm.runner import TextRunner
+from omni_backend.models.causal_lm.qwen import Qwen3VLText
+from omni_backend.models.causal_lm.runner import MODELS
 from omni_backend.models.vision_lm.encoders import ENCODERS
 from omni_backend.ops.device import MemoryMeter, Placement
 from omni_backend.runners.autoregressive import GenerationState, input_tokens
-from omni_backend.runners.base import weight_bytes
 from omni_backend.runners.media_encoder import advance_encoder, encoder_inputs
 from omni_backend.runners.media_prompt import Media, Prompt, key_of, pieces_in, step_positions
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.text_runner import TextRunner, load_causal_lm
 from omni_backend.sampling.sampler import Latest
 from omni_backend.scheduler.output import ScheduledSequence
 from omni_backend.scheduler.request import RequestSpec
+
+ENCODER_WORKSPACE_BYTES = 2 << 30  # to encode the largest image
+TEXT_MODELS = MODELS | {"qwen3_vl_text": Qwen3VLText}
 
 
 @dataclass(frozen=True)
@@ -42,13 +48,19 @@ class Seen:
 class VisionRunner(TextRunner):
     def __init__(self, checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> None:
         whole = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        decoder = Decoder(checkpoint, placement, writes=not role.produces, tower=ENCODERS[whole.model_type].tower)
-        super().__init__(checkpoint, decoder, role, config, takes_parts=True)
-        self._encoder = ENCODERS[whole.model_type](checkpoint, whole, decoder.tokenizer, placement)
+        encoder_class = ENCODERS[whole.model_type]
+        text = read_text_config(checkpoint, whole)
+        if text.model_type not in TEXT_MODELS:
+            raise StartError(f"model: cannot serve a vision model whose language model is {shown(text.model_type)}")
+        model_runner = load_causal_lm(
+            TEXT_MODELS[text.model_type], checkpoint, placement, text, encoder_class.tower, has_head=not role.produces
+        )
+        super().__init__(checkpoint, model_runner, role, config, takes_parts=True)
+        self._encoder = encoder_class(checkpoint, whole, self.tokenizer, placement)
         if not role.consumes:
             self._encoder.load(open_weights(checkpoint, placement, fp8=True))
-            self.weight_bytes += weight_bytes(*self._encoder.modules)
-            self.workspace_bytes = 2 << 30  # to encode the largest image
+            all_weights = self.spec.weight_bytes + weight_bytes(*self._encoder.modules)
+            self.spec = replace(self.spec, weight_bytes=all_weights, workspace_bytes=ENCODER_WORKSPACE_BYTES)
 
     def prepare(self, add: Add) -> tuple[RequestSpec, GenerationState]:
         query = add.query
@@ -72,7 +84,7 @@ class VisionRunner(TextRunner):
         job, task = self._job(add, (*prompt.seq, *add.delivered), self.finish_prompt(prompt.tokens, params))
         task.family = seen = Seen(prompt.media, prompt.positions(np.arange(len(prompt.tokens))))
         shift = int(seen.positions[0, -1]) + 1 - len(prompt.tokens)
-        inputs = encoder_inputs(prompt.media, self._decoder.stack.shape)
+        inputs = encoder_inputs(prompt.media, self._model.model_config)
         return replace(job, facts={"shift": shift}, encoder_inputs=inputs), task
 
     def advance_encoder(self, task: GenerationState, position: int, blocks_done: int) -> None:
@@ -114,19 +126,21 @@ class VisionRunner(TextRunner):
         latest: Latest | None,
         keys_only: bool,
     ) -> Tensor:
-        decoder = self._decoder
+        decoder = self._model
         plan = AttentionMetadata.causal(seqs)
-        depth = len(self.layers)
+        depth = len(self.spec.kv_layers)
         cos_sin = decoder.cos_sin(step_positions(seqs, plan, [task.family.positions for task in tasks]))
-        hidden = decoder.embed(input_tokens(seqs, plan, latest, decoder.device).clamp(min=0))  # an image's are keys
+        hidden = decoder.embed(
+            input_tokens(seqs, plan, latest, decoder.placement.device).clamp(min=0)
+        )  # an image's are keys
         pieces = list(pieces_in(seqs, [task.family.media for task in tasks], self._encoder.encode))
         for piece in pieces:
             hidden[piece.where] = piece.encoded[0]
         # Qwen3-VL adds more of the image after each of its first blocks.
         deep = min(max((len(piece.encoded) - 1 for piece in pieces), default=0), depth)
         for first, end in pairwise(sorted({*range(deep + 1), depth})):
-            step = ForwardBatch(cache, plan, cos_sin, keys_only and end == depth)
-            hidden = decoder.stack.run(hidden, step, range(first, end))
+            step = ModelInput(hidden, cos_sin, plan, cache, range(first, end), keys_only and end == depth)
+            hidden = self._model_runner.run(step)
             if end <= deep:
                 for piece in pieces:
                     hidden[piece.where] += piece.encoded[end]

@@ -14,6 +14,7 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid, shown, warn
 from omni_backend.executor.result import Result
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.audio import MAX_SECONDS, MAX_TRANSCRIBED_SECONDS, Samples, blocks_of
 from omni_backend.media.inputs import read_once
@@ -24,7 +25,7 @@ from omni_backend.models.whisper.decoding import DecodingOptions, WindowDecoder
 from omni_backend.models.whisper.recording import Recording
 from omni_backend.models.whisper.windows import Window, WindowReader
 from omni_backend.ops.device import Placement
-from omni_backend.runners.base import Batch, Runner, weight_bytes
+from omni_backend.runners.base import Batch, Runner
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.text.control_tokens import ControlTokens
 

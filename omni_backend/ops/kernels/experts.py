@@ -163,7 +163,7 @@ def _add_pairs(
 
 def experts(x: Tensor, mixture: Experts, activation: Activation, slots: Tensor | None = None) -> Tensor:
     (tokens, width), top_k, owned = x.shape, mixture.top_k, len(mixture.own)
-    whole = owned == len(mixture.router) and mixture.down_scale is None
+    whole = owned == len(mixture.router) and mixture.down.scale is None
     if activation not in KERNEL_ACTIVATIONS or (tokens >= LIBRARY_FROM and whole):
         return plain.experts(x, mixture, activation, slots, gated_activation)
     chosen, shares = _routed(x, mixture, slots)
@@ -194,8 +194,8 @@ def experts(x: Tensor, mixture: Experts, activation: Activation, slots: Tensor |
             )
         return out
 
-    inner = multiply(x.contiguous(), mixture.gate_up, mixture.gate_up_scale, gated=True)
-    outputs, out = multiply(inner, mixture.down, mixture.down_scale, gated=False), x.new_empty(tokens, width)
+    inner = multiply(x.contiguous(), mixture.gate_up.values, mixture.gate_up.scale, gated=True)
+    outputs, out = multiply(inner, mixture.down.values, mixture.down.scale, gated=False), x.new_empty(tokens, width)
     columns = min(triton.next_power_of_2(width), 512)
     rows = rows_per_program(columns, 512)
     grid = triton.cdiv(tokens, rows), triton.cdiv(width, columns)

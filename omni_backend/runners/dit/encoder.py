@@ -21,12 +21,12 @@ from torch.nn import functional as F
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import Query
 from omni_backend.errors import invalid, warn
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.parts import load_part, load_pruned
 from omni_backend.media.images import edit_size, read_image, read_mask, with_hole_as_mask
 from omni_backend.messages import Add
 from omni_backend.ops.device import Placement
-from omni_backend.runners.base import weight_bytes
 from omni_backend.runners.diffusion import TokenCounts
 from omni_backend.runners.dit.adapters import Adapter
 from omni_backend.runners.dit.plan import USUAL_SIZE, Edit, Guidance, Size, check_count, output_size, resized

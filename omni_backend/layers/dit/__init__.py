@@ -1,1 +1,0 @@
-"""The blocks of diffusion transformers, which keep no keys and values."""

@@ -1,0 +1,72 @@
+"""Records the sizes at which a model's layers call each op, so that the kernels can be checked at those sizes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from omni_backend.ops.plain import Activation
+
+
+class RopeUse(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    pairs: int
+    norm_groups: int = 0  # 0 if the queries and keys have no norm
+    norm_after_rope: bool = False
+
+
+class AttentionUse(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class ExpertsUse(NamedTuple):
+    hidden_size: int
+    inner_size: int
+    experts: int
+    top_k: int
+    normalised: bool
+    activation: Activation
+    gate_up_scale_width: int = 0  # 0 if the weights are not in fp8
+    down_scale_width: int = 0
+
+
+class ScaledLinearUse(NamedTuple):
+    outputs: int
+    inputs: int
+    scale_width: int
+    has_bias: bool
+
+
+class ModulationUse(NamedTuple):
+    hidden_size: int
+    sandwich: bool
+
+
+@dataclass
+class KernelUses:
+    """Each layer adds its own sizes on this rank when it is built."""
+
+    rms_norms: set[int] = field(default_factory=set)  # widths
+    modulations: set[ModulationUse] = field(default_factory=set)
+    ropes: set[RopeUse] = field(default_factory=set)
+    attentions: set[AttentionUse] = field(default_factory=set)  # over pages
+    joint_attentions: set[AttentionUse] = field(default_factory=set)
+    activations: set[tuple[int, Activation]] = field(default_factory=set)  # with the size of the result
+    experts: set[ExpertsUse] = field(default_factory=set)
+    scaled_linears: set[ScaledLinearUse] = field(default_factory=set)
+    vocabularies: set[int] = field(default_factory=set)  # sizes
+
+    def includes(self, op: str) -> bool:
+        """Tells whether the model calls an op, by its name in `Ops`."""
+        uses = {
+            "add_rms_norm": self.rms_norms,
+            "add_modulate": self.modulations,
+            "rope_store": self.ropes,
+            "gated_activation": self.activations,
+            "experts": self.experts,
+            "scaled_linear": self.scaled_linears,
+            "sample": self.vocabularies,
+        }
+        return bool(uses[op])

@@ -1,0 +1,85 @@
+"""Gives a layer its tensors from the checkpoint, and tells it where and how this rank runs."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from omni_backend.distributed.collectives import Collectives
+from omni_backend.errors import StartError
+from omni_backend.layers.kernels import Kernels
+from omni_backend.layers.saved import SavedLinear, SavedVector, VectorSource
+from omni_backend.ops.device import Placement
+
+META = torch.device("meta")
+
+
+class SavedTensors(Protocol):
+    """A checkpoint's tensors by name. With dummy weights, the sizes say what to make up."""
+
+    def tensor(self, name: str, *sizes: int) -> Tensor: ...
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> SavedLinear: ...
+
+    def has(self, name: str) -> bool: ...
+
+    def layer_key(self, name: str) -> str: ...
+
+
+@dataclass(frozen=True)
+class LayerLoader:
+    """Reads the tensors whose names start with `prefix`. Every layer's constructor takes one."""
+
+    weights: SavedTensors
+    prefix: str
+    placement: Placement
+    kernels: Kernels
+    ranks: Collectives
+    cache_layer: int = 0  # within a block: the index of its keys and values in this rank's pages
+
+    def at(self, name: str | int) -> "LayerLoader":
+        """Returns the loader of a submodule."""
+        return replace(self, prefix=self.name(str(name)))
+
+    def name(self, name: str) -> str:
+        """Returns a tensor's whole name in the checkpoint."""
+        return ".".join(part for part in (self.prefix, name) if part)
+
+    def without_values(self) -> "LayerLoader":
+        """Returns a loader for layers that this rank never runs. They get their sizes, and take no memory."""
+        return replace(self, placement=replace(self.placement, device=META))
+
+    def for_first_rank(self) -> "LayerLoader":
+        """Returns a loader for the layers outside the blocks, which only the first rank runs."""
+        return self if self.ranks.is_first else self.without_values()
+
+    def has(self, name: str) -> bool:
+        return self.weights.has(self.name(name))
+
+    def tensor(self, name: str, *sizes: int) -> Tensor:
+        tensor = self.weights.tensor(self.name(name), *sizes)
+        self._check_sizes(name, tensor, sizes)
+        return tensor.to(META) if self.placement.device == META else tensor
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> SavedLinear:
+        saved = self.weights.linear(self.name(name), outputs, inputs, bias)
+        self._check_sizes(f"{name}.weight", saved.weight, (outputs, inputs))
+        return saved.on_meta() if self.placement.device == META else saved
+
+    def vector(self, name: str, size: int, parameter: str = "weight") -> SavedVector:
+        """Reads the weight or the bias of the norm `name`."""
+        source = VectorSource(self.weights.layer_key(self.name(name)), parameter, torch.arange(size))
+        return SavedVector(self.tensor(f"{name}.{parameter}", size), source)
+
+    def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Copies a tensor to the device. It is always a copy, or else the whole checkpoint would stay mapped."""
+        device = self.placement.device
+        dtype = dtype or self.placement.dtype
+        return tensor.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _check_sizes(self, name: str, tensor: Tensor, sizes: tuple[int, ...]) -> None:
+        if tensor.shape != sizes:
+            raise StartError(
+                f"model: {self.name(name)} has the shape {list(tensor.shape)}, and its config says {list(sizes)}"
+            )

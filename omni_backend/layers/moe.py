@@ -1,0 +1,115 @@
+"""A mixture of experts."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from omni_backend.errors import StartError
+from omni_backend.layers.kernel_uses import ExpertsUse
+from omni_backend.layers.linear import NO_MAPPING, TokenwiseLayer, place_matrix
+from omni_backend.layers.loader import LayerLoader
+from omni_backend.layers.mlp import MLP_NAMES, SavedMLP, read_mlp
+from omni_backend.layers.quantization import method_for
+from omni_backend.layers.saved import SavedLinear
+from omni_backend.layers.token_mapping import TokenMapping
+from omni_backend.ops.experts import ALIGNMENT, Experts
+from omni_backend.ops.fp8 import Scale
+from omni_backend.ops.matrix import Matrix
+from omni_backend.ops.plain import Activation
+
+
+def read_experts(
+    loader: LayerLoader, count: int, hidden_size: int, inner_size: int, names: Sequence[str] = MLP_NAMES
+) -> list[SavedMLP]:
+    """Reads experts that are saved one by one, as they are published, or in two tensors, as transformers keeps them."""
+    if not loader.has("gate_up_proj"):
+        return [read_mlp(loader.at(index), hidden_size, inner_size, names) for index in range(count)]
+    gate_ups = loader.tensor("gate_up_proj", count, 2 * inner_size, hidden_size)
+    downs = loader.tensor("down_proj", count, hidden_size, inner_size)
+    if gate_ups.itemsize == 1:
+        raise StartError(f"model: {loader.prefix} are in fp8 and fused; only experts that are saved one by one can be")
+    experts = []
+    for gate_up, down in zip(gate_ups, downs, strict=True):
+        gate, up = SavedLinear.of(loader.prefix, gate_up).split_outputs(inner_size, inner_size)
+        experts.append(SavedMLP(gate, up, SavedLinear.of(loader.prefix, down)))
+    return experts
+
+
+class FusedMoE(TokenwiseLayer):
+    """Routes each token to its `top_k` experts, and adds up their outputs by the router's softmax.
+
+    Expert ranks each hold some of the experts, and tensor ranks a part of each. Adapters do not change experts.
+    """
+
+    router: Tensor
+
+    def __init__(
+        self,
+        loader: LayerLoader,
+        router: SavedLinear,
+        experts: Sequence[SavedMLP],
+        *,
+        top_k: int,
+        renormalize: bool,
+        activation: Activation = F.silu,
+    ) -> None:
+        """With `renormalize`, the weights of a token's chosen experts add up to 1."""
+        super().__init__()
+        self.outputs = router.inputs
+        self._ranks = loader.ranks
+        self._kernels = loader.kernels
+        self._own = loader.ranks.own_experts(len(experts))
+        self._top_k = top_k
+        self._renormalize = renormalize
+        self._activation = activation
+        # The router is rounded to the model's dtype, as in transformers. In 16 bits its scores would often tie.
+        self.register_buffer("router", loader.place(router.dequantized().weight).float())
+        shards = [_shard(loader, experts[index]) for index in self._own]
+        self.gate_up = _stack(loader, [(shard.gate, shard.up) for shard in shards])
+        self.down = _stack(loader, [(shard.down,) for shard in shards])
+        use = ExpertsUse(
+            hidden_size=self.outputs,
+            inner_size=self.down.inputs,
+            experts=len(experts),
+            top_k=top_k,
+            normalised=renormalize,
+            activation=activation,
+            gate_up_scale_width=self.gate_up.scale_width,
+            down_scale_width=self.down.scale_width,
+        )
+        loader.kernels.uses.experts.add(use)
+        loader.kernels.uses.activations.add((self.down.inputs, activation))
+
+    def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
+        experts = Experts(self.router, self._own, self.gate_up, self.down, self._top_k, self._renormalize)
+        y = self._kernels.ops.experts(x, experts, self._activation, tokens.kv_slots)
+        return y if out is None else out.copy_(y)
+
+    def reduce(self, y: Tensor) -> Tensor:
+        return self._ranks.all_reduce(y)
+
+
+def _shard(loader: LayerLoader, expert: SavedMLP) -> SavedMLP:
+    """Returns this tensor rank's part of an expert, padded with zeros to a size that the grouped product takes."""
+    inner = loader.ranks.tensor_shard(expert.gate.outputs)
+    gate = expert.gate.select_outputs(inner)
+    up = expert.up.select_outputs(inner)
+    down = expert.down.select_inputs(inner)
+    missing = -down.inputs % ALIGNMENT
+    if not missing:
+        return SavedMLP(gate, up, down)
+    return SavedMLP(_padded(gate, (0, 0, 0, missing)), _padded(up, (0, 0, 0, missing)), _padded(down, (0, missing)))
+
+
+def _padded(saved: SavedLinear, padding: tuple[int, ...]) -> SavedLinear:
+    return SavedLinear.of(saved.source.layer, F.pad(saved.dequantized().weight, padding))
+
+
+def _stack(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Matrix:
+    """Copies one matrix of each expert to the device, quantized, as [experts, outputs, inputs]."""
+    joined = place_matrix(loader, [part for expert in experts for part in expert])
+    by_expert = (len(experts), -1)
+    scale = joined.scale and Scale(joined.scale.values.unflatten(0, by_expert), joined.scale_width)
+    matrix = Matrix(joined.values.unflatten(0, by_expert), scale)
+    return method_for(loader.placement, matrix).process_weights(matrix, loader.kernels)

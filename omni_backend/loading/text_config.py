@@ -1,0 +1,75 @@
+"""Reads a language model's settings from transformers' configs."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from transformers import AutoConfig, GenerationConfig
+from transformers.activations import ACT2FN
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from omni_backend.errors import StartError
+from omni_backend.layers.rotary import RotaryEmbedding
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.ops.plain import Activation
+
+
+def read_causal_config(checkpoint: Checkpoint) -> Any:
+    """Returns the config of a checkpoint that holds only a language model."""
+    _refuse_bidirectional(checkpoint)
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    if not all(name.endswith("ForCausalLM") for name in config.architectures or ()):
+        raise StartError(f"model: {config.architectures} is not a causal language model")
+    return config
+
+
+def read_text_config(checkpoint: Checkpoint, whole: Any) -> Any:
+    """Returns the language model's part of a multimodal config. Either of the two may tie the embeddings."""
+    _refuse_bidirectional(checkpoint)
+    text = whole.get_text_config()
+    text.tie_word_embeddings = whole.tie_word_embeddings or getattr(text, "tie_word_embeddings", False)
+    return text
+
+
+def configured_eos(checkpoint: Checkpoint, config: Any) -> list[int | None]:
+    eos = config.eos_token_id
+    if (checkpoint.folder / "generation_config.json").exists():
+        eos = GenerationConfig.from_pretrained(checkpoint.folder).eos_token_id
+    return eos if isinstance(eos, list) else [eos]
+
+
+def activation_named(name: str) -> Activation:
+    if name not in ACT2FN:
+        raise StartError(f"model: transformers does not know its hidden_act, {name!r}")
+    return F.silu if name == "silu" else ACT2FN[name]
+
+
+def rotary_embedding(
+    config: Any, rotary_dim: int, device: torch.device, mrope_section: tuple[int, ...] = ()
+) -> RotaryEmbedding:
+    """Returns the RoPE that `config.rope_parameters` describes, with transformers' frequencies for a scaled one."""
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
+        scale = 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return RotaryEmbedding(frequencies, device, scale, mrope_section)
+
+
+def max_model_len(config: Any) -> int:
+    rope = config.rope_parameters
+    longest = config.max_position_embeddings
+    if rope["rope_type"] == "longrope":
+        # Beyond this length transformers switches every position to other frequencies, and with them
+        # the keys that are already in the pages. Dynamic RoPE does so beyond max_position_embeddings.
+        return int(rope["original_max_position_embeddings"])
+    if rope["rope_type"] == "yarn" and rope.get("factor"):  # model cards tell users to add only this
+        return max(longest, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return int(longest)
+
+
+def _refuse_bidirectional(checkpoint: Checkpoint) -> None:
+    settings = checkpoint.read_json("config.json")
+    if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
+        raise StartError("model: its tokens attend both ways, which paged attention would get wrong")

@@ -1,0 +1,48 @@
+"""The weight of a linear layer as the device holds it, and its product in plain torch."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from omni_backend.ops.fp8 import Scale, dequantize
+
+
+class Matrix(nn.Module):
+    """Holds one linear layer's weight, or those of all of a layer's experts.
+
+    `values` is [outputs, inputs], with a leading axis for experts, unless `Ops.pack` has laid it out for a kernel.
+    It and the scales are plain tensors, so they can be moved to the host or shared between processes.
+    """
+
+    values: Tensor
+    scales: Tensor | None
+
+    def __init__(self, values: Tensor, scale: Scale | None = None) -> None:
+        super().__init__()
+        self.outputs: int = values.shape[-2]
+        self.inputs: int = values.shape[-1]
+        self.scale_width = scale.width if scale else 0
+        self.register_buffer("values", values)
+        self.register_buffer("scales", scale.values if scale else None)
+
+    @property
+    def scale(self) -> Scale | None:
+        return None if self.scales is None else Scale(self.scales, self.scale_width)
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        return dequantize(self.values, self.scale, dtype)
+
+
+def pack(matrix: Matrix) -> Matrix:
+    """Lays a matrix out for `linear` and `experts`. The plain ops take it as it is."""
+    return matrix
+
+
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """Returns `x @ matrix.T + bias`, in `out` if that is given."""
+    weight = matrix.values if matrix.scales is None else matrix.dequantized(x.dtype)
+    if out is None:
+        return F.linear(x, weight, bias)
+    if bias is None:
+        return torch.mm(x, weight.T, out=out)
+    return torch.addmm(bias, x, weight.T, out=out)

@@ -1,0 +1,75 @@
+"""Runs any model, with its ranks, graphs, adapters and offloading. A family only calls `run`."""
+
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import KVMode
+from omni_backend.layers.model import Model
+from omni_backend.loading.adapters import AdapterFiles
+from omni_backend.runners.adapter_manager import AdapterManager
+from omni_backend.runners.graphs import ExactGraphs, PaddedGraphs
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.model_pass import ModelPass
+from omni_backend.runners.rank_steps import Capture, RankSteps
+
+M = TypeVar("M", bound=Model, covariant=True)
+
+
+class ModelRunner(Generic[M]):
+    """Only one thread at a time may use it."""
+
+    def __init__(self, model: M, adapter_files: AdapterFiles | None = None) -> None:
+        self.model = model
+        self.config = model.model_config
+        self.placement = model.placement
+        self.kernels = model.kernels
+        if model.offloader:
+            model.offloader.allocate()
+        self.adapters = AdapterManager(adapter_files, model.placement, model)
+        self.eager = ModelPass(model, self.adapters)
+        self.replays = 0  # counts the passes that a graph has run
+        self._padded_graphs: PaddedGraphs | None = None
+        self._exact_graphs = ExactGraphs(self.eager) if self._uses_graphs else None
+        self._rank_steps = RankSteps(model.placement, self._run_shard) if model.placement.rank else None
+
+    @property
+    def _uses_graphs(self) -> bool:
+        """An offloaded model waits for its weights, and not for its launches, so a graph would gain nothing."""
+        return self.placement.uses_graphs and not self.placement.offloads
+
+    def run(self, step: ModelInput) -> Tensor:
+        """Returns the hidden states after the step's blocks. Only the first rank calls it."""
+        if self._rank_steps:
+            return self._rank_steps.lead(step)
+        return self._run_shard(step)
+
+    def follow(self, message: bytes, cache: KVCache) -> None:
+        """On a further rank, takes part in the pass that the first rank has announced."""
+        assert self._rank_steps is not None
+        self._rank_steps.follow(message, cache)
+
+    @torch.inference_mode()
+    def capture(self, cache: KVCache, mode: KVMode, max_tokens: int) -> None:
+        """Captures the graphs for this pool, in place of any others. All ranks do so together."""
+        rank = self.placement.rank
+        if rank and rank.number == 0:
+            rank.tell(Capture(mode, max_tokens))
+        self._padded_graphs = None  # first, so that their memory is free
+        if self._uses_graphs and max_tokens and PaddedGraphs.supports(self.eager, mode):
+            self._padded_graphs = PaddedGraphs(self.eager, cache, mode, max_tokens)
+        if rank:
+            dist.barrier()
+
+    def _run_shard(self, step: ModelInput) -> Tensor:
+        if not self.eager.layers_of(step):
+            return step.hidden
+        graphs = self._padded_graphs if step.cache else self._exact_graphs
+        output = graphs.replay(step) if graphs else None
+        if output is None:
+            return self.eager.forward(step.hidden, self.eager.prepare(step))
+        self.replays += 1
+        return output
