@@ -12,14 +12,13 @@ from typing import Any
 import psutil
 
 from omni_backend.bench.contest import OURS, Figure, contest
-from omni_backend.bench.image import draw
 from omni_backend.bench.options import Options
 from omni_backend.bench.serving import Serving, from_clients, pipeline_for, serving
-from omni_backend.bench.text import write
+from omni_backend.bench.text import generate_texts
 from omni_backend.bench.work import (
-    WORDS,
     compare_images,
     compare_texts,
+    generate_images,
     image_parameters,
     omnigen,
     prompts,
@@ -29,6 +28,7 @@ from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.kv.layout import Layout
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.plan.measure import measure
+from omni_backend.plan.prompts import random_prompt
 from omni_backend.plan.search import Planner
 from omni_client import Client
 
@@ -58,12 +58,12 @@ def _doubled(kind: str, folder: Path, options: Options) -> Iterator[Figure]:
         stage, clients, length, each = "diffusion", options.clients, IMAGE_PROMPT, 1
         parameters, unit, compare = image_parameters(options.size, options.steps), "images/s", compare_images
         work = f"{options.size}x{options.size} in {options.steps} steps, {clients} clients"
-        ask, given = draw, ([length] * clients, clients, options)
+        ask, given = generate_images, ([length] * clients, clients, options)
     else:
         stage, clients, length, each = "ar", WRITERS * options.clients, options.tokens, options.tokens
         parameters, unit, compare = text_parameters(options.tokens), "tokens/s", compare_texts
         work = f"{options.tokens} tokens in and out, {clients} clients"
-        ask, given = write, (clients, options)
+        ask, given = generate_texts, (clients, options)
     settings = {OURS: (ONE_THREAD, f"stages.{stage}.num_replicas=2"), ONE: (ONE_THREAD,)}
     with serving(kind, folder, options, *settings[OURS]) as two, serving(kind, folder, options, *settings[ONE]) as one:
         _pin(two, f"{kind}_{stage}")
@@ -109,7 +109,7 @@ def _routing(folder: Path, count: int, options: Options) -> Figure:
     def ask(name: str, client: Client, number: int) -> list[str]:
         rng = random.Random(number)
         chosen = rng.choices(shared, k=ASKED * len(shared)) if number else shared
-        texts = [" ".join([prompt, *rng.choices(WORDS, k=4)]) for prompt in chosen]
+        texts = [f"{prompt} {random_prompt(rng, 4)}" for prompt in chosen]
         results = from_clients(ROUTING_CLIENTS, lambda text: client.text(text, **text_parameters(2)), texts)
         if number:
             hits.setdefault(name, []).append(sum(result.stats["stages"]["ar"]["cached_tokens"] for result in results))

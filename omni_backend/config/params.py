@@ -1,11 +1,12 @@
 """Sampling parameters, with their limits. None leaves the choice to the model family."""
 
+import functools
 from typing import Annotated
 
 from msgspec import Struct
 
 from omni_backend.config import structured
-from omni_backend.config.fields import Check, boolean, choice, integer, number, text
+from omni_backend.config.fields import Check, boolean, checks_of, choice, integer, number, text
 from omni_backend.config.structured import StructuredOutput, ToolChoice
 from omni_backend.errors import shown
 
@@ -64,10 +65,6 @@ class CommonParams(Struct, frozen=True, tag=True, omit_defaults=True):
     cache_salt: Annotated[str, text(1024)] = ""
     profile: Annotated[bool, boolean] = False
     lora: Annotated[str | None, text(64)] = None
-    load_lora: Annotated[str | None, text(4096)] = None
-    unload_lora: Annotated[bool, boolean] = False
-    describe: Annotated[bool, boolean] = False
-    list_inputs: Annotated[bool, boolean] = False
 
 
 class TextParams(CommonParams, frozen=True):
@@ -92,7 +89,6 @@ class TextParams(CommonParams, frozen=True):
     prompt_token_ids: Annotated[tuple[int, ...], _token_ids(1 << 20)] = ()
     add_special_tokens: Annotated[bool | None, boolean] = None
     truncate_prompt_tokens: Annotated[int | None, integer(-1, 1 << 24)] = None
-    tokenize: Annotated[bool, boolean] = False
     response_format: Annotated[StructuredOutput | None, structured.response_format] = None
     structured_outputs: Annotated[StructuredOutput | None, structured.structured_outputs] = None
     # For a chat.
@@ -153,7 +149,6 @@ class VideoParams(ImageParams, frozen=True):
     fps: Annotated[float | None, number(1, 120)] = None
     guidance_scale_2: Annotated[float | None, number(0, 100)] = None
     output_format: Annotated[str, choice("mp4", "webm", "apng")] = "mp4"
-    validate_only: Annotated[bool, boolean] = False
 
 
 class SpeechParams(TextParams, frozen=True):
@@ -169,5 +164,24 @@ class SpeechParams(TextParams, frozen=True):
     transcription_prompt: Annotated[str, text(8192)] = ""
     transcription_temperature: Annotated[float, number(0, 2)] = 0.0
     timestamps: Annotated[str | None, choice("segment", "word")] = None
-    list_voices: Annotated[bool, boolean] = False
     modalities: Annotated[tuple[str, ...], _modalities("text", "audio")] = ("text", "audio")
+
+
+# Parameters that ask for administration, and the kinds of request that may have each. They never reach a model:
+# `parse_query` turns them into messages of their own.
+_ADMIN_PARAMETERS: dict[str, tuple[type[CommonParams], Check]] = {
+    "describe": (CommonParams, boolean),
+    "load_lora": (CommonParams, text(4096)),
+    "unload_lora": (CommonParams, boolean),
+    "list_inputs": (CommonParams, boolean),
+    "tokenize": (TextParams, boolean),
+    "list_voices": (SpeechParams, boolean),
+    "validate_only": (VideoParams, boolean),
+}
+
+
+@functools.cache
+def request_checks(kind: type[CommonParams]) -> dict[str, Check]:
+    """Returns a check for each parameter that a request of this kind may have, also for the administrative ones."""
+    admin_checks = {name: check for name, (base, check) in _ADMIN_PARAMETERS.items() if issubclass(kind, base)}
+    return checks_of(kind) | admin_checks

@@ -3,17 +3,12 @@
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, ForwardBatch, KVMode, SeqMetadata
-from omni_backend.bench.worker import random_blocks
 from omni_backend.config.roles import TEXT
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.config.user_code import processor_named
@@ -21,17 +16,10 @@ from omni_backend.engine.extensions import scheduler_class_of
 from omni_backend.errors import StartError
 from omni_backend.host import rundir
 from omni_backend.host.permissions import can_write
-from omni_backend.kv.layout import Layout
 from omni_backend.launch.sources import check_places
 from omni_backend.launch.tritonserver import command
-from omni_backend.layers.block import Shape
-from omni_backend.layers.decoder import DecoderStack
-from omni_backend.layers.kernel_check import TOLERANCE
-from omni_backend.layers.native_stack import NativeStack
 from omni_backend.models.registry import find_family
-from omni_backend.ops.device import Placement, capability, cores
-from omni_backend.ops.native.build import Unavailable
-from omni_backend.ops.native.choice import refuse_if_required
+from omni_backend.ops.device import capability, cores
 from omni_backend.transfer.nixl_build import nixl_package
 from omni_backend.transfer.probe import measure_rate
 from omni_backend.worker.estimate import plan_pipelines, visible_gpus
@@ -40,8 +28,6 @@ from omni_backend.worker.load_runner import load_on_meta
 from omni_backend.worker.memory_plan import MemoryPlan, gigabytes
 from omni_backend.worker.placement import choose_placement, wants_gpu
 from omni_backend.worker.sizing import size_stage
-
-TOKENS = 19
 
 
 def examine(pipelines: Sequence[PipelineConfig]) -> None:
@@ -152,37 +138,13 @@ def _stage(pipeline: PipelineConfig, stage: str, plan: MemoryPlan) -> Iterator[s
         loaded = LoadedRank(runner, placement, layout, layout.with_side_layers(runner.spec.side_width), "", {})
         pages, limits = size_stage(pipeline, stage, loaded, None)
         yield f"{pages} pages, max_model_len {limits.max_model_len}"
-    if runner.spec.kernels and placement.uses_triton:
-        placement.adopt_thread()
-        for op, cause in runner.spec.kernels.check(layout.block_size, placement).items():
-            yield f"kernel {op}: " + (f"would be left out, because {cause}" if cause else "equals the plain op")
-    elif runner.spec.kernels and runner.stack and placement.kernels != "torch":
-        yield _native(
-            replace(runner.stack.shape, adapted=bool(config.lora_modules or config.lora_folder)),
-            placement,
-            layout.block_size,
-        )
-    else:
+    if runner.spec.kernels is None or placement.kernels == "torch":
         yield "it runs in plain torch"
-
-
-def _native(shape: Shape, placement: Placement, block_size: int) -> str:
-    """Builds the CPU kernel, and runs one random block of the stage's sizes on it."""
-    shape = replace(shape, num_layers=1)
-    try:
-        native = NativeStack(shape, random_blocks(shape), placement)
-    except Unavailable as cause:
-        refuse_if_required(placement, cause)
-        return f"it runs in plain torch, and not in the CPU kernel, because {cause}"
-    cache = KVCache(Layout((0,), shape.kv_heads, shape.head_dim, block_size, placement.dtype_name), TOKENS, placement)
-    plan = AttentionMetadata.of(KVMode.STORED, [SeqMetadata(range(TOKENS), 0, 1 + np.arange(TOKENS))])
-    angles = torch.rand(TOKENS, shape.rope_pairs)
-    hidden = torch.randn(TOKENS, shape.hidden_size).to(placement.dtype)
-    batch = ForwardBatch(cache, plan, torch.stack([angles.cos(), angles.sin()]))
-    ours, plain = (x.run(hidden, batch).float() for x in (native, DecoderStack(shape, random_blocks(shape), placement)))
-    if not (error := (ours - plain).norm() / plain.norm()) <= TOLERANCE[placement.dtype]:
-        raise StartError(f"kernels: the CPU kernel's relative error is {error:.1e}; set kernels to torch")
-    return "the CPU kernel: equals the plain ops"
+        return
+    placement.adopt_thread()
+    for op, cause in runner.spec.kernels.check(layout.block_size, placement).items():
+        verdict = f"would be left out, because {cause}" if cause else "equals the plain op"
+        yield f"kernel {op}: {verdict}"
 
 
 def _handoffs(pipelines: Sequence[PipelineConfig], plan: MemoryPlan) -> Iterator[str]:

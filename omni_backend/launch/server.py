@@ -19,6 +19,8 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from omni_backend.errors import StartError, shown
 from omni_backend.host.network import direct_opener
 from omni_backend.host.processes import Resident
@@ -37,6 +39,10 @@ LOOK_SECONDS = 0.1  # Triton's readiness can only be polled
 FIRST_PORT = 20_000  # of those that we choose; Ray's and Mooncake's lie below
 MAX_LINE_BYTES = 1 << 16
 _PR_SET_PDEATHSIG = 1
+
+
+class TritonStartError(StartError):
+    """tritonserver exited or hung while it started, and only its log has the cause."""
 
 
 @dataclass(frozen=True)
@@ -208,9 +214,9 @@ class Server:
             if errors := [error for error in self.run.marks("*.error") if error]:
                 raise StartError(errors[0])
             if exited:
-                raise StartError(f"tritonserver exited with status {self.process.returncode} while starting")
+                raise TritonStartError(f"tritonserver exited with status {self.process.returncode} while starting")
             if time.monotonic() > deadline:
-                raise StartError(f"tritonserver was not ready after {START_SECONDS:g} s")
+                raise TritonStartError(f"tritonserver was not ready after {START_SECONDS:g} s")
             if ready() if ready else self._answers():
                 return
 
@@ -261,8 +267,8 @@ class Server:
     def pids(self) -> list[int]:
         """Every process in the server's group, including models that are still loading."""
         found = []
-        for entry in os.listdir("/proc"):
+        for pid in psutil.pids():
             with suppress(ProcessLookupError):
-                if entry.isdigit() and os.getpgid(int(entry)) == self.process.pid:
-                    found.append(int(entry))
+                if os.getpgid(pid) == self.process.pid:
+                    found.append(pid)
         return found

@@ -7,11 +7,10 @@ from typing import Protocol
 
 from omni_backend import metrics
 from omni_backend.config.query import Query
-from omni_backend.errors import Code, RequestError
+from omni_backend.errors import Code, Reason, RequestError
 from omni_backend.host.logs import without_user_text
 from omni_backend.messages import Payload, Stats, TextOutput
-from omni_backend.pipeline.adapters import Adapters
-from omni_backend.pipeline.conversations import SESSIONS_FULL, Turn
+from omni_backend.pipeline.conversations import Turn
 from omni_backend.pipeline.responses import ResponseBuilder, Tensors
 from omni_backend.pipeline.router import PipelineRequest, StageRequest, Visit
 
@@ -19,8 +18,7 @@ log = logging.getLogger(__name__)
 
 CANCELLED = RequestError(Code.CANCELLED, "the request was cancelled")
 OUTCOMES = ("completed", "aborted", "rejected", "overloaded", "error")
-# Triton has one code for overload and for faults, so a stage's refusal differs only in its words.
-_OVERLOAD = ("the queue is full", SESSIONS_FULL)
+_OVERLOAD_REASONS = (Reason.QUEUE_FULL, Reason.SESSIONS_FULL)
 # Each observation is a round trip to Triton, so beyond this rate they are a sample.
 GAPS_PER_SECOND = 100
 GAPS_AT_ONCE = 1000
@@ -39,7 +37,6 @@ class Client(Protocol):
 
 class Owner(Protocol):
     record: metrics.Recorder
-    adapters: Adapters
 
     def ending(self) -> None:
         """A last response is about to be sent."""
@@ -52,13 +49,22 @@ class RequestHandler:
 
     request: PipelineRequest
 
-    def __init__(self, owner: Owner, query: Query, client: Client, turn: Turn | None, trace: Trace | None) -> None:
+    def __init__(
+        self,
+        owner: Owner,
+        query: Query,
+        client: Client,
+        turn: Turn | None,
+        trace: Trace | None,
+        on_success: Callable[[], None] | None,
+    ) -> None:
         self.turn = turn
         self.checked_at = 0.0
         self.stopped_by: RequestError | None = None  # then its work should stop too
         self._owner = owner
         self._client = client
         self._trace = trace
+        self._on_success = on_success
         self._responses = ResponseBuilder(query)
         self._answered = False
 
@@ -75,7 +81,8 @@ class RequestHandler:
 
     def finish(self, stats: dict[str, Stats]) -> None:
         more = {"id": self.request.query.id} | ({"turn": self.turn.number} if self.turn else {})
-        self._owner.adapters.keep(self.request.query)
+        if self._on_success:
+            self._on_success()
         self._owner.ending()
         self._send(self._responses.finish(stats, **more), last=True)
         if self.stopped_by:
@@ -159,4 +166,4 @@ def outcome_of(error: RequestError) -> str:
         return "aborted"
     if error.code is Code.INVALID_ARG:
         return "rejected"
-    return "overloaded" if error.message.startswith(_OVERLOAD) else "error"
+    return "overloaded" if error.details.reason in _OVERLOAD_REASONS else "error"

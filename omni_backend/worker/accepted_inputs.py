@@ -13,7 +13,7 @@ from PIL import Image
 from omni_backend.config.chat import Message
 from omni_backend.config.params import ImageParams, TextParams
 from omni_backend.config.query import Query
-from omni_backend.errors import RequestError, collecting_warnings
+from omni_backend.errors import RequestError, collecting_warnings, split_warning
 from omni_backend.media.inputs import SharedInputs
 from omni_backend.media.wav import wav_file
 from omni_backend.messages import Add
@@ -62,7 +62,7 @@ def accepted_inputs(parts: Parts, add: Add) -> dict[str, Any]:
     def accepts(query: Query) -> bool:
         return _accepts(parts, replace(add, query=query))
 
-    params = replace(add.query.params, lora=None, load_lora=None)
+    params = replace(add.query.params, lora=None)
     if not isinstance(params, ImageParams):
         return {"inputs": [inputs for inputs in TEXT_INPUTS if accepts(_text_query(params, inputs))]}
 
@@ -85,7 +85,7 @@ def _accepts(parts: Parts, add: Add) -> bool:
             parts.limits.check(job, parts.pages)
         except RequestError:
             return False
-    return not any(warning.startswith(("width:", "height:")) for warning in warnings)
+    return not any(split_warning(warning)[0] in ("width", "height") for warning in warnings)
 
 
 def _diffusion_query(params: ImageParams, inputs: Sequence[str]) -> Query:

@@ -7,14 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from omni_backend.layers.block import Shape
 
 from omni_backend.attention import registry
 from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.ops.registry import Ops
 from tests.support.attention import assert_equals_torch, batches
-from tests.support.kernels import PLAIN, Rows, assert_near, random_stack
+from tests.support.kernels import PLAIN, Seqs, assert_near, random_runner, sizes
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -33,10 +32,10 @@ class Counting(TorchAttention):
 
 
 def test_a_new_backend_is_one_line_in_the_registry(monkeypatch):
-    shape = Shape(2, 32, 32, 2, 1, 16, 1e-5)
-    expected = Rows(random_stack(shape, PLAIN), 1, 16).step([5])
+    shape = sizes(2, 32, 32, 2, 1, 16)
+    expected = Seqs(random_runner(shape, PLAIN), 1, 16).step([5])
     monkeypatch.setitem(registry.BACKENDS, "counting", (f"{__name__}:Counting", lambda placement: True))
-    assert_near(Rows(random_stack(shape, PLAIN), 1, 16).step([5]), expected)
+    assert_near(Seqs(random_runner(shape, PLAIN), 1, 16).step([5]), expected)
     assert Counting.calls == 2
 
 

@@ -49,8 +49,7 @@ def cudnn_attention_plans():
 
 def replays(pipeline, stage):
     """Returns how many of the stage's steps were replayed from a graph."""
-    stack = pipeline.stages[stage].parts.worker.runner.stack
-    return getattr(stack, "_own", stack).replays
+    return pipeline.stages[stage].parts.worker.runner.spec.model_runner.replays
 
 
 def watch_waits(monkeypatch):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from omni_backend.layers.block import Shape
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -12,11 +11,11 @@ from omni_backend.attention.metadata import KVMode
 from tests.simulated_cuda.kernels import computing_with
 from tests.simulated_cuda.quick_start import compute_nothing
 from tests.simulated_cuda.state import record
-from tests.support.kernels import FAST, Rows, random_stack
+from tests.support.kernels import FAST, Seqs, random_runner, sizes
 
 pytestmark = pytest.mark.simulated
 
-SHAPE = Shape(2, 32, 48, 4, 2, 16, 1e-5)
+SHAPE = sizes(2, 32, 48, 4, 2, 16)
 KERNELS = replace(FAST, eager=True, dtype=torch.bfloat16)
 PLAIN = replace(KERNELS, kernels="torch")
 
@@ -38,13 +37,13 @@ class TensorWatch(TorchDispatchMode):
 
 
 def watch_step(shape, placement, prompts, counts, mode):
-    seqs = Rows(random_stack(shape, placement), len(counts), 400)
+    seqs = Seqs(random_runner(shape, placement), len(counts), 400)
     with computing_with(compute_nothing):
         seqs.step(prompts)
         step = seqs.batch(counts, mode, time_token=True)
         record.launches.clear()
         with torch.inference_mode(), TensorWatch() as watch:
-            seqs.stack.run(*step)
+            seqs.runner.run(step)
     watch.launches = list(record.launches)
     return watch, seqs.cache
 
@@ -60,16 +59,16 @@ def test_a_dense_block_launches_ten_kernels(counts, mode):
 
 
 def test_a_denoising_step_makes_no_tensor_of_queries_by_keys_and_copies_no_page():
-    def sizes(placement, prompt, tokens):
+    def tensor_sizes(placement, prompt, tokens):
         watch, cache = watch_step(SHAPE, placement, [prompt] * 2, [tokens] * 2, KVMode.UNCACHED)
         pool = cache.memory.untyped_storage().data_ptr()
         made = [x.numel() for x in watch.outputs if x.is_floating_point()]
         return made, any(x.untyped_storage().data_ptr() == pool for x in watch.inputs)
 
-    (made, reads_pool), (longer, _) = sizes(KERNELS, 7, 300), sizes(KERNELS, 390, 300)
+    (made, reads_pool), (longer, _) = tensor_sizes(KERNELS, 7, 300), tensor_sizes(KERNELS, 390, 300)
     assert not reads_pool and made == longer
     assert max(made) == 2 * 300 * (4 + 2 * 2) * 16 < 300 * 300  # the queries, keys and values
-    assert sizes(PLAIN, 7, 300)[1], "the plain backend does gather pages, which this test must be able to see"
+    assert tensor_sizes(PLAIN, 7, 300)[1], "the plain backend does gather pages, which this test must be able to see"
 
 
 def test_the_plain_backend_gives_an_image_no_mask():

@@ -266,6 +266,6 @@ def test_the_estimate_of_adapters_is_no_less_than_they_take(tmp_path, vocabulary
     for settings in ([], [setting.format(tmp_path)]):
         text = open_pipeline("text", str(tmp_path), settings)
         planned.append(footprint_of(text, "ar").demand(text.stages["ar"], 0).weights)
-        loaded.append(load_rank(text, "ar", gpu=0).runner.weight_bytes)
+        loaded.append(load_rank(text, "ar", gpu=0).runner.spec.weight_bytes)
     taken = loaded[1] - loaded[0]
     assert 0 < taken <= planned[1] - planned[0] < 2 * taken

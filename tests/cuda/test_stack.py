@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from omni_backend.layers.block import Shape
 
 from omni_backend.attention.metadata import KVMode
+from omni_backend.layers.causal_lm import LMHead
 from omni_backend.layers.kernel_check import check_kernels
-from omni_backend.layers.linear import Linear
+from omni_backend.ops.matrix import Matrix
 from tests.cuda.conftest import SIMULATED
 from tests.cuda.published_shapes import DIFFUSION, PUBLISHED, check_diffusion, uses_of
-from tests.support.kernels import FAST, PLAIN, Rows, random_stack
+from tests.support.kernels import FAST, PLAIN, Seqs, random_runner, sizes
 
 pytestmark = pytest.mark.checks_kernels
-SHAPE = Shape(2, 128, 256, 4, 2, 64, 1e-5)
+SHAPE = sizes(2, 128, 256, 4, 2, 64)
 CUDA = replace(FAST, dtype=torch.bfloat16)
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.005}
 needs_fp8 = pytest.mark.skipif(torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no fp8")
@@ -23,12 +23,12 @@ TEXT = [(62, 7, 140), (1, 40, 1), (1, 1, 1), (1, 1, 1), (1, 1, 0), (1, 1, 1), (0
 IMAGES = [(33, 9, 17), (129, 129, 65)]  # from a graph, and with the dense kernel
 
 
-def play(placement, run=lambda stack, *step: stack.run(*step)):
-    seqs, outputs = Rows(random_stack(SHAPE, placement, (None, 100)), 3, 512), []
+def play(placement, run=lambda runner, step: runner.run(step)):
+    seqs, outputs = Seqs(random_runner(SHAPE, placement, (None, 100)), 3, 512), []
     with torch.inference_mode():
         for mode, steps in ((KVMode.STORED, TEXT), (KVMode.UNCACHED, IMAGES)):
-            seqs.stack.capture(seqs.cache, mode, 4 if mode is KVMode.STORED else 64)
-            outputs += [run(seqs.stack, *seqs.batch(counts, mode, time_token=True)).float().cpu() for counts in steps]
+            seqs.runner.capture(seqs.cache, mode, 4 if mode is KVMode.STORED else 64)
+            outputs += [run(seqs.runner, seqs.batch(counts, mode, time_token=True)).float().cpu() for counts in steps]
     return outputs
 
 
@@ -64,12 +64,12 @@ def test_no_kernel_falls_back_at_a_diffusion_transformer_s_shape(model):
     ids=str,
 )
 def test_the_gpu_equals_the_cpu_and_no_step_makes_the_host_wait(dtype, options):
-    def without_waiting(stack, *step):
+    def without_waiting(runner, step):
         if not SIMULATED:
-            stack.run(*step)  # a library's first use of a shape does wait
+            runner.run(step)  # a library's first use of a shape does wait
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return stack.run(*step)
+            return runner.run(step)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
@@ -93,7 +93,8 @@ def test_fp8_stays_finite_with_a_row_of_zeros_in_the_weights_and_in_the_inputs()
     weight[-1] = 0
     hidden[1] = 0
     with torch.inference_mode():
-        head = random_stack(SHAPE, replace(CUDA, quantization="fp8")).projection(None, Linear(weight))
+        loader = random_runner(SHAPE, replace(CUDA, quantization="fp8")).model.loader(weights=None)
+        head = LMHead(loader, Matrix(loader.place(weight)))
         logits = head(hidden.to(CUDA.device, CUDA.dtype)).cpu()
     assert error([logits], [hidden @ weight.T]) < 0.1
     assert logits[:, -1].abs().max() < 1e-9

@@ -58,7 +58,7 @@ def test_an_fp8_checkpoint_stays_small_and_so_do_its_dummy_weights(tmp_path, voc
     for setting in ("kernels=torch", "load_format=auto", "load_format=dummy"):
         with on_gpu("text", tmp_path, *PAGED, setting) as pipeline:
             assert len(tokens(greedy(pipeline, "A", 2, ignore_eos=True))) == 2
-            sizes[setting] = pipeline.stages["ar"].parts.worker.runner.stack.block_bytes
+            sizes[setting] = sum(pipeline.stages["ar"].parts.worker.runner.spec.model_runner.model.block_sizes)
     assert sizes["load_format=auto"] == sizes["load_format=dummy"] < sizes["kernels=torch"] / 2
 
 

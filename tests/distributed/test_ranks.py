@@ -7,7 +7,6 @@ import signal
 import psutil
 import pytest
 import torch
-from omni_backend.layers.block import Shape
 from safetensors.torch import save_file
 
 from omni_backend.config.parallel import ParallelConfig
@@ -16,6 +15,7 @@ from omni_backend.layers.sharding import check_parallel
 from omni_backend.loading.weights import SafetensorsWeights
 from omni_backend.models.registry import open_pipeline
 from omni_backend.worker.build import build_stage
+from tests.support.kernels import sizes as model_sizes
 from tests.support.local import assert_nothing_leaks, cached_tokens, greedy, local, picture, tokens
 from tests.support.pictures import largest_error, noise_png
 from tests.support.server import eventually
@@ -97,7 +97,8 @@ def test_the_producer_holds_its_pages_until_every_rank_has_read_and_a_dead_rank_
         assert tokens(asked) == Reference(folder).greedy(words(40), 4)
         assert_nothing_leaks(pipeline)
         assert decode.parts.worker.cache.layout.heads == 1
-        assert decode.parts.worker.runner.stack._own._blocks[0].qkv.weight.shape == torch.Size([64, 64])
+        qkv = decode.parts.worker.runner.spec.model_runner.model.layers[0].self_attn.qkv_proj
+        assert (qkv.outputs, qkv.inputs) == (64, 64)
         follower.kill()
         assert "it has died (rank 1)" in eventually(lambda: decode.deaths)[0]
 
@@ -109,12 +110,12 @@ def test_the_producer_holds_its_pages_until_every_rank_has_read_and_a_dead_rank_
         ({"tensor": 3, "sequence": 2}, "sequence_parallel_size: .* beside the other sizes it can be 1, 3$"),
         ({"expert": 3}, "expert_parallel_size: .* 0 experts, so it can be 1$"),
         ({"pipeline": 31}, "pipeline_parallel_size: .* 30 layers, so it can be 1 to 30$"),
-        ({"cfg": 3}, "cfg_parallel_size: .* at most 2 rows, so it can be 1, 2$"),
+        ({"cfg": 3}, "cfg_parallel_size: .* at most 2 sequences, so it can be 1, 2$"),
     ],
 )
 def test_a_split_that_does_not_fit_is_refused_with_the_sizes_that_do(sizes, message):
     with pytest.raises(StartError, match=message):
-        check_parallel(Shape(30, 576, 1536, 9, 3, 64, 0), ParallelConfig(**sizes), seqs=2)
+        check_parallel(model_sizes(30, 576, 1536, 9, 3, 64), ParallelConfig(**sizes), seqs=2)
 
 
 @pytest.mark.parametrize(

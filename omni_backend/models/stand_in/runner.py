@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.models.causal_lm import runner as causal_lm
 from omni_backend.ops.device import Placement, Stream
+from omni_backend.runners.text_runner import TextRunner
 
 
 class StandInStream(Stream):
@@ -21,7 +23,8 @@ class StandInStream(Stream):
         return lambda: time.sleep(max(done_at - time.monotonic(), 0))
 
 
-def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> causal_lm.TextRunner:
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> TextRunner:
     runner = causal_lm.load(Checkpoint(checkpoint.folder / "model", dummy=True), role, placement, config)
-    runner.stream = StandInStream(checkpoint.read_json("config.json")["step_seconds"])
+    stream = StandInStream(checkpoint.read_json("config.json")["step_seconds"])
+    runner.spec = replace(runner.spec, stream=stream)
     return runner
