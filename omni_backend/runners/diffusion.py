@@ -21,13 +21,15 @@ from omni_backend.media.images import as_bytes, encode_image
 from omni_backend.media.video import encode_video
 from omni_backend.messages import Add, ImageOutput, Progress, Report
 from omni_backend.ops.device import MemoryMeter, Placement, upload
-from omni_backend.runners.base import Runner
+from omni_backend.runners.base import Runner, RunnerSpec
 from omni_backend.runners.step_cache import StepCache
 from omni_backend.runners.tiles import decode_in_tiles
 from omni_backend.scheduler.request import RequestSpec
 
 log = logging.getLogger(__name__)
 
+DENOISING_BATCHED_TOKENS = 16_384  # the default of max_num_batched_tokens
+VAE_WORKSPACE_BYTES = 3 << 30  # about what a VAE takes to encode or decode 1024x1024
 SMALLEST_TILE = 32  # latents along its side
 # What not every family has, and why it is refused.
 OPTIONAL = {
@@ -111,8 +113,7 @@ def honour_only(query: Query, *honoured: str, model: str = "this model") -> Imag
 class DiffusionRunner(Runner[DenoiseState]):
     """`forward` gives each request a Prediction."""
 
-    max_num_batched_tokens = 16_384
-    workspace_bytes = 3 << 30  # about what a VAE takes to decode 1024x1024
+    spec = RunnerSpec(max_num_batched_tokens=DENOISING_BATCHED_TOKENS, workspace_bytes=VAE_WORKSPACE_BYTES)
     cell: int  # pixels along one token's side
     max_side = MAX_SIDE
     min_seqs = 1  # with a guidance_scale of 1
