@@ -1,4 +1,8 @@
-"""What passes between the first rank and the others, beside their collectives."""
+"""The messages between the first rank and the rank workers, beside their collectives.
+
+A rank worker gets `Load`, `Join`, `Measure` and `Allocate` in this order, and answers each.
+Passes and reads may come at any time after `Join`.
+"""
 
 from dataclasses import dataclass
 
@@ -7,31 +11,36 @@ from omni_backend.transfer.connector import Moves
 from omni_backend.transfer.ticket import Ticket
 
 
-# What it is asked to do, in this order, with passes and reads after Join. It answers the first four.
 @dataclass(frozen=True)
 class Load:
+    """Tells the rank to load its shard. It answers with its page layout, and the kernels that failed their check."""
+
     pipeline: PipelineConfig
     stage: str
     rank: int
-    gpu: int | None
-    budget: int | None  # of that GPU's memory
+    gpu: int | None = None
+    budget: int | None = None  # its bytes of that GPU's memory
 
 
 @dataclass(frozen=True)
 class Join:
-    store: str
-    fallbacks: dict[str, str]  # of all ranks, since their graphs must agree
+    """Tells the rank to join the process group."""
+
+    store: str  # the file in which the ranks find each other
+    fallbacks: dict[str, str]  # the kernels that any rank has left out, since their graphs must agree
 
 
 @dataclass(frozen=True)
 class Measure:
-    """Asks for the bytes that its pool can have, and those of a page."""
+    """Asks for the bytes that the rank's pool can have, and those of one page."""
 
 
 @dataclass(frozen=True)
 class Allocate:
+    """Tells the rank to allocate its pool. It answers with its connector's address."""
+
     pages: int
-    connects: bool
+    connects: bool  # the stage takes part in a handoff of keys and values
 
 
 @dataclass(frozen=True)
@@ -52,5 +61,5 @@ class ReadEnded:
 
 
 @dataclass(frozen=True)
-class Beat:
-    pass
+class Heartbeat:
+    """Tells the first rank that this one is alive."""

@@ -1,4 +1,4 @@
-"""This process among a replica's ranks, on torch.distributed."""
+"""Joins this process to a replica's other ranks, with torch.distributed."""
 
 import os
 from collections.abc import Callable
@@ -17,20 +17,25 @@ COLLECTIVE_SECONDS = 600
 
 
 class Rank:
-    """This process among a replica's. Only the first has `tell` and `give_up`."""
+    """Holds this process's position among a replica's ranks, and their process groups."""
 
     mesh: DeviceMesh
-    tell: Callable[[object], None]
-    give_up: Callable[[str], None]
+    # Only the first rank has these two.
+    tell: Callable[[object], None]  # sends a command to all other ranks
+    give_up: Callable[[str], None]  # ends the other ranks, and fails the stage
 
     def __init__(self, parallel: ParallelConfig, number: int) -> None:
-        self.parallel, self.number, self.place = parallel, number, parallel.place(number)
-        self.graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # which may have captured its collectives
+        self.parallel = parallel
+        self.number = number
+        self.place = parallel.place(number)
+        self.graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # those that may have captured a collective
 
     def join(self, store: str, device: torch.device) -> None:
-        """Returns when all have. `store` is a file for them to meet in."""
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # all are on one host
-        parallel, gpu = self.parallel, device.type == "cuda"
+        """Returns when all ranks have joined. `store` is the file in which they find each other."""
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[variable] = "lo"  # all ranks are on one host
+        parallel = self.parallel
+        gpu = device.type == "cuda"
         dist.init_process_group(
             "nccl" if gpu else "gloo",
             init_method=f"file://{store}",

@@ -1,4 +1,4 @@
-"""The first rank's hold on the others: it starts them, tells them each pass and read, and does not outlive any."""
+"""The first rank's side of the other ranks: it starts their processes, sends them commands, and watches them."""
 
 import socket
 import subprocess
@@ -25,95 +25,106 @@ _LOAD_NIXL = "from omni_backend.transfer.nixl_build import load_nixl; load_nixl(
 _MAIN = "import gc; gc.disable(); from omni_backend.worker.rank_worker import main; main()"
 
 
+def start_process(model: str, rank: int, channel: socket.socket, uses_nixl: bool) -> subprocess.Popen[bytes]:
+    """Starts a rank worker, which gets its commands through `channel`."""
+    program = _LOAD_NIXL + _MAIN if uses_nixl else _MAIN
+    command = [sys.executable, "-X", "faulthandler", "-c", program, model, str(rank), str(channel.fileno())]
+    return subprocess.Popen(command, pass_fds=[channel.fileno()], stdout=2)
+
+
 class RankWorkers:
+    """If any rank dies or falls silent, all are ended, and the stage restarts."""
+
+    layouts: list[Layout]  # of their pools, once they have joined
+
     def __init__(self, pipeline: PipelineConfig, stage: str, replica: int, budgets: Sequence[tuple[int, int]]) -> None:
-        """They begin to load at once. On GPUs, `budgets` has each rank's GPU and its bytes there."""
+        """The ranks begin to load at once. On GPUs, `budgets` has each rank's GPU and its bytes there."""
         self.parallel = pipeline.stages[stage].parallel
         self.read_ended: Callable[[str, str | None], None] = lambda transfer_id, error: None
-        self._die: Callable[[str], None] = lambda cause: None
-        self._lines: list[Connection] = []
+        self._ranks = range(1, self.parallel.ranks)
+        self._fail_stage: Callable[[str], None] = lambda cause: None
+        self._leave_group: Callable[[], None] = lambda: None
+        self._connections: dict[int, Connection] = {}
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._sending = [threading.Lock() for _ in range(1, self.parallel.ranks)]
+        self._send_locks = {rank: threading.Lock() for rank in self._ranks}
         self._closed = False
-        self._leave: Callable[[], None] = lambda: None
-        program = _LOAD_NIXL + _MAIN if pipeline.uses_nixl else _MAIN
-        for rank in range(1, self.parallel.ranks):
+        model = pipeline.stage_model(stage, replica)
+        for rank in self._ranks:
             ours, theirs = socket.socketpair()
             with theirs:
-                command = [
-                    sys.executable,
-                    "-X",
-                    "faulthandler",
-                    "-c",
-                    program,
-                    pipeline.stage_model(stage, replica),
-                    str(rank),
-                ]
-                self._processes.append(
-                    subprocess.Popen([*command, str(theirs.fileno())], pass_fds=[theirs.fileno()], stdout=2)
-                )
-            self._lines.append(Connection(ours.detach()))
-            self.send(rank, Load(pipeline, stage, rank, *(budgets[rank] if budgets else (None, None))))
+                self._processes.append(start_process(model, rank, theirs, pipeline.uses_nixl))
+            self._connections[rank] = Connection(ours.detach())
+            gpu, budget = budgets[rank] if budgets else (None, None)
+            self.send(rank, Load(pipeline, stage, rank, gpu, budget))
 
     def join(self, rank: Rank, device: torch.device, fallbacks: dict[str, str]) -> dict[str, str]:
-        """Returns when all have loaded and can run a pass together, with the kernels that any has had to leave out."""
-        answers: list[tuple[Layout, dict[str, str]]] = self._answers()
-        self.layouts = [layout for layout, _ in answers]
-        fallbacks = {op: cause for _, theirs in answers for op, cause in theirs.items()} | fallbacks
+        """Waits until all ranks can run a pass together, and returns the kernels that any has had to leave out."""
+        self.layouts = []
+        all_fallbacks: dict[str, str] = {}
+        for layout, their_fallbacks in self._answers():
+            self.layouts.append(layout)
+            all_fallbacks |= their_fallbacks
+        all_fallbacks |= fallbacks
         with tempfile.TemporaryDirectory(prefix="omni-ranks-") as folder:
-            self.tell(Join(f"{folder}/store", fallbacks))
-            rank.join(f"{folder}/store", device)
+            store = f"{folder}/store"
+            self.tell(Join(store, all_fallbacks))
+            rank.join(store, device)
             self._answers()
-        rank.tell, rank.give_up, self._leave = self.tell, self.give_up, rank.leave
-        return fallbacks
+        rank.tell = self.tell
+        rank.give_up = self.give_up
+        self._leave_group = rank.leave
+        return all_fallbacks
 
     def room(self) -> list[tuple[int, int]]:
+        """Returns, for each rank, the bytes that its pool can have and the bytes of one page."""
         self.tell(Measure())
         return self._answers()
 
     def allocate(self, pages: int, connects: bool) -> list[bytes]:
-        """Their connectors' addresses."""
+        """Has each rank allocate its pool, and returns their connectors' addresses."""
         self.tell(Allocate(pages, connects))
         return self._answers()
 
-    def watch(self, die: Callable[[str], None]) -> None:
-        self._die = die
-        for rank in range(1, self.parallel.ranks):
+    def watch(self, fail_stage: Callable[[str], None]) -> None:
+        self._fail_stage = fail_stage
+        for rank in self._ranks:
             threading.Thread(target=self._listen, args=(rank,), name="omni-rank", daemon=True).start()
 
-    def tell(self, request: object) -> None:
-        for rank in range(1, self.parallel.ranks):
-            self.send(rank, request)
+    def tell(self, command: object) -> None:
+        for rank in self._ranks:
+            self.send(rank, command)
 
-    def send(self, rank: int, request: object) -> None:
-        with self._sending[rank - 1], suppress(OSError):  # its death is heard on the same line
-            self._lines[rank - 1].send(request)
+    def send(self, rank: int, command: object) -> None:
+        with self._send_locks[rank], suppress(OSError):  # the receiving side reports a rank's death
+            self._connections[rank].send(command)
 
     def give_up(self, cause: str) -> None:
         if not self._closed:
             self._kill()
-            self._die(cause)
+            self._fail_stage(cause)
 
     def close(self) -> None:
         self._closed = True
         self._kill()
         for process in self._processes:
             process.wait()
-        self._leave()
+        self._leave_group()
 
     def _kill(self) -> None:
         for process in self._processes:
             process.kill()
 
     def _answers(self) -> list[Any]:
-        return [self._next(rank, START_SECONDS) for rank in range(1, self.parallel.ranks)]
+        return [self._receive(rank, START_SECONDS) for rank in self._ranks]
 
-    def _next(self, rank: int, seconds: float) -> Any:
-        line = self._lines[rank - 1]
+    def _receive(self, rank: int, seconds: float) -> Any:
+        connection = self._connections[rank]
         try:
-            message = line.recv() if line.poll(seconds) else StartError(f"it has been silent for {seconds:g} s")
+            if not connection.poll(seconds):
+                raise StartError(f"it has been silent for {seconds:g} s (rank {rank})")
+            message = connection.recv()
         except (EOFError, OSError):
-            message = StartError("it has died")
+            raise StartError(f"it has died (rank {rank})") from None
         if isinstance(message, StartError):
             raise StartError(f"{message} (rank {rank})")
         return message
@@ -121,7 +132,8 @@ class RankWorkers:
     def _listen(self, rank: int) -> None:
         try:
             while True:
-                if isinstance(message := self._next(rank, SILENCE_SECONDS), ReadEnded):
+                message = self._receive(rank, SILENCE_SECONDS)
+                if isinstance(message, ReadEnded):
                     self.read_ended(message.transfer_id, message.error)
         except StartError as error:
             self.give_up(f"a rank is lost: {error}")

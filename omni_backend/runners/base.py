@@ -26,16 +26,17 @@ Batch = Sequence[tuple[ScheduledRequest, Task]]
 
 
 class Intake(Protocol):
-    """The task of a request that takes chunks. Both run between its steps, under the stage's lock."""
+    """The task of a request that takes chunks from the stage before. Its methods are called between its steps.
+
+    Where steps overlap, it also has `spare_input`, which tells whether it has the input for two steps.
+    """
 
     @property
     def needs_input(self) -> bool:
-        """Whether its next step needs another chunk. Never after the last."""
-
-    # Where steps overlap, it also has `spare_input`: whether the step after its next needs none either.
+        """Tells whether its next step needs another chunk. After the last chunk it is never true."""
 
     def feed(self, data: bytes, last: bool) -> Sequence[int]:
-        """Returns the tokens by which its row grows."""
+        """Takes a chunk, and returns the tokens by which its sequence grows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,12 +103,15 @@ class Runner(ABC, Generic[Task]):
 
     @abstractmethod
     def forward(self, batch: Batch[Task], cache: KVCache) -> Iterable[Any]:
-        """One packed pass, with an output for each request. After a fault it is run again, so it advances nothing."""
+        """Runs one packed pass, and returns an output for each request.
+
+        After a fault it is run again on parts of the batch, so it must not advance any request.
+        """
 
     def advance(self, task: Task, output: Any) -> Result:
         """Takes in the output of a request whose tokens are all computed, once the device has done that step.
 
-        A producer is then done.
+        By default the request is then done, as in a stage that only hands over its pages.
         """
         return Result(done=True)
 
@@ -125,22 +129,22 @@ class Runner(ABC, Generic[Task]):
         """Captures graphs of what it runs beside its model runner, for steps of up to so many requests."""
 
     def profile_request(self, add: Add, tokens: int) -> Add:
-        """From a request with one row of blank tokens, the one that takes the most memory in a step of `tokens`."""
+        """Turns a request of blank tokens into the one that takes the most memory in a step of `tokens`."""
         return add
 
     def profile_media(self, task: Task, tokens: int, meter: MemoryMeter, room: int) -> None:
-        """Runs its encoders or its decoder on the largest that a step of `tokens` allows, so that the pool leaves room.
+        """Runs its encoders or its decoder on the largest input that a step of `tokens` allows, to measure their peak.
 
         Where it has a choice, as a VAE has with tiles, it keeps within `room` bytes.
         """
 
 
 class OverlappingRunner(Runner[Task]):
-    """If it samples, its next step is planned and launched before `advance` has had the outputs of the one before."""
+    """A runner whose next step can be launched before `advance` has had the outputs of the step before."""
 
     @abstractmethod
     def launch(self, batch: Batch[Task], cache: KVCache, pending: Pending | None) -> Iterable[Any]:
-        """As `forward`. It does not wait for the device, and the outputs are not read before that is done."""
+        """Launches the pass without waiting for the device. Its outputs are read only once the device has run it."""
 
     def forward(self, batch: Batch[Task], cache: KVCache) -> Iterable[Any]:
         return self.launch(batch, cache, None)

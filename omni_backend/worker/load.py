@@ -21,9 +21,9 @@ class LoadedRank:
     runner: Runner[Any]
     placement: Placement
     whole: Layout  # of all ranks' pages together
-    layout: Layout
+    layout: Layout  # of this rank's pages
     digest: str  # of the checkpoint
-    checks: dict[str, str | None]  # on a GPU, for each fast form: what is wrong with it, or None
+    checks: dict[str, str | None]  # on a GPU, for each kernel: what is wrong with it, or None
 
     @property
     def fallbacks(self) -> dict[str, str]:
@@ -31,7 +31,8 @@ class LoadedRank:
 
 
 def load_rank(pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | None = None) -> LoadedRank:
-    config, placement = pipeline.stages[stage], choose_placement(pipeline, stage, gpu)
+    config = pipeline.stages[stage]
+    placement = choose_placement(pipeline, stage, gpu)
     if config.parallel.ranks > 1:
         placement = replace(placement, rank=Rank(config.parallel, number))
     if gpu is not None:
@@ -42,7 +43,8 @@ def load_rank(pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | 
     module, checkpoint = locate(pipeline, stage)
     digest = checkpoint.digest()
     runner = load_runner(module, checkpoint, pipeline, stage, placement)
-    own = whole = runner.spec.layout(config, placement.dtype_name)
+    whole = runner.spec.layout(config, placement.dtype_name)
+    own = whole
     if placement.rank:
         own = shard_layout(whole, config.parallel, placement.rank.place)
     checks = runner.spec.kernels.check(whole.block_size) if gpu is not None and runner.spec.kernels else {}

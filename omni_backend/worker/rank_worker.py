@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.distributed.commands import Allocate, Beat, Disconnect, Join, Load, Measure, Read, ReadEnded
+from omni_backend.distributed.commands import Allocate, Disconnect, Heartbeat, Join, Load, Measure, Read, ReadEnded
 from omni_backend.errors import StartError
 from omni_backend.host.child import become_child, exit_now
 from omni_backend.ops.device import MemoryMeter
@@ -26,104 +26,117 @@ from omni_backend.worker.sizing import pool_bytes
 
 log = logging.getLogger(__name__)
 
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
-class _RankWorker:
+class RankWorker:
     _connector: Connector
 
-    def __init__(self, line: Connection) -> None:
-        self._line = line
-        self._sending = threading.Lock()
-        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()  # the first rank waits for each
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._send_lock = threading.Lock()
+        self._commands: queue.SimpleQueue[Any] = (
+            queue.SimpleQueue()
+        )  # bounded, since the first rank waits for each pass
 
     def run(self) -> None:
-        threading.Thread(target=self._listen, daemon=True).start()
+        """Serves until the first rank has gone or this one fails, and then ends the process."""
+        threading.Thread(target=self._receive, daemon=True).start()
         try:
-            self._serve()
+            with torch.inference_mode():
+                self._load(self._commands.get())
+                while True:
+                    self._handle(self._commands.get())
         except Exception as error:
             if not isinstance(error, StartError):
                 log.exception("this rank failed")
             self._send(StartError(str(error) or repr(error)))
         exit_now(1)
 
-    @torch.inference_mode()
-    def _serve(self) -> None:
-        load: Load = self._requests.get()
-        loaded = load_rank(load.pipeline, load.stage, load.rank, load.gpu)
-        config = load.pipeline.stages[load.stage]
-        placement = loaded.placement
-        layout = loaded.layout
+    def _load(self, command: Load) -> None:
+        loaded = load_rank(command.pipeline, command.stage, command.rank, command.gpu)
+        spec = loaded.runner.spec
+        assert spec.model_runner is not None
+        self._pipeline = command.pipeline
+        self._config = command.pipeline.stages[command.stage]
+        self._budget = command.budget
+        self._model_runner = spec.model_runner
+        self._weight_bytes = spec.weight_bytes
+        self._placement = loaded.placement
+        self._layout = loaded.layout
         fallbacks = loaded.fallbacks
-        rank = placement.rank
-        model_runner = loaded.runner.spec.model_runner
-        weight_bytes = loaded.runner.spec.weight_bytes
-        assert rank is not None and model_runner is not None
-        del loaded  # with the family's embeddings and encoders, which only the first rank runs
+        del loaded, spec  # with the family's encoders and decoders, which only the first rank runs
         gc.collect()
         gc.freeze()  # else each full collection would hold up a step for a third of a second
         gc.enable()
-        placement.adopt_thread()
-        meter = None if load.budget is None else MemoryMeter(placement.device)
-        cache = KVCache(layout, 1, placement)  # for a profile run
-        cache.memory.zero_()
-        resident = meter.reset() if meter else 0
-        self._send((layout, fallbacks))
-        while True:
-            match request := self._requests.get():
-                case bytes():
-                    model_runner.follow(request, cache)
-                case Capture():
-                    model_runner.capture(cache, request.mode, request.max_tokens)
-                case WriteAdapter():
-                    model_runner.adapters.follow(request)
-                case Join():
-                    model_runner.kernels.leave_out(request.fallbacks)
-                    rank.join(request.store, placement.device)
-                    self._send(None)
-                case Measure():
-                    needed = with_fragmentation(resident, meter.peak()) if meter else 0
-                    self._send((pool_bytes(config, weight_bytes, load.budget, needed), layout.page_bytes))
-                case Allocate():
-                    if meter:
-                        meter.reset()
-                    cache = KVCache(layout, request.pages, placement)
-                    self._connector = make_connector(load.pipeline.kv_transfer_config, cache.memory, layout)
-                    if request.connects:
-                        self._connector.start(self.read_ended)
-                    self._send(self._connector.address)
-                    threading.Thread(target=self._beat, daemon=True).start()
+        self._placement.adopt_thread()
+        self._meter = None if command.budget is None else MemoryMeter(self._placement.device)
+        self._cache = KVCache(self._layout, 1, self._placement)  # for the profile run
+        self._cache.memory.zero_()
+        self._resident_bytes = self._meter.reset() if self._meter else 0
+        self._send((self._layout, fallbacks))
 
-    def _listen(self) -> None:
-        """Reads start from here, beside the passes."""
+    def _handle(self, command: object) -> None:
+        match command:
+            case bytes():
+                self._model_runner.follow(command, self._cache)
+            case Capture():
+                self._model_runner.capture(self._cache, command.mode, command.max_tokens)
+            case WriteAdapter():
+                self._model_runner.adapters.follow(command)
+            case Join():
+                assert self._placement.rank is not None
+                self._model_runner.kernels.leave_out(command.fallbacks)
+                self._placement.rank.join(command.store, self._placement.device)
+                self._send(None)
+            case Measure():
+                needed = with_fragmentation(self._resident_bytes, self._meter.peak()) if self._meter else 0
+                room = pool_bytes(self._config, self._weight_bytes, self._budget, needed)
+                self._send((room, self._layout.page_bytes))
+            case Allocate():
+                self._allocate(command)
+
+    def _allocate(self, command: Allocate) -> None:
+        if self._meter:
+            self._meter.reset()
+        self._cache = KVCache(self._layout, command.pages, self._placement)
+        self._connector = make_connector(self._pipeline.kv_transfer_config, self._cache.memory, self._layout)
+        if command.connects:
+            self._connector.start(self._read_ended)
+        self._send(self._connector.address)
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+
+    def _receive(self) -> None:
+        """Reads of pages start from this thread, so that they overlap the passes."""
         try:
             while True:
-                if isinstance(request := self._line.recv(), Read):
-                    self._connector.read(request.ticket, request.pages)
-                elif isinstance(request, Disconnect):
-                    self._connector.disconnect(request.address)
+                command = self._connection.recv()
+                if isinstance(command, Read):
+                    self._connector.read(command.ticket, command.pages)
+                elif isinstance(command, Disconnect):
+                    self._connector.disconnect(command.address)
                 else:
-                    self._requests.put(request)
+                    self._commands.put(command)
         except (EOFError, OSError):  # the first rank has gone
             pass
         except Exception:
             log.exception("this rank failed")
         exit_now(0)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
-            time.sleep(BEAT_SECONDS)
-            self._send(Beat())
+            time.sleep(HEARTBEAT_SECONDS)
+            self._send(Heartbeat())
+
+    def _read_ended(self, transfer_id: str, error: str | None) -> None:
+        self._send(ReadEnded(transfer_id, error))
 
     def _send(self, message: object) -> None:
-        with self._sending:
-            self._line.send(message)
-
-    def read_ended(self, transfer_id: str, error: str | None) -> None:
-        self._send(ReadEnded(transfer_id, error))
+        with self._send_lock:
+            self._connection.send(message)
 
 
 def main() -> None:
     model, rank, descriptor = sys.argv[1:]
     become_child(f"{model} rank {rank}")
-    _RankWorker(Connection(int(descriptor))).run()
+    RankWorker(Connection(int(descriptor))).run()
