@@ -20,7 +20,7 @@ def first_case(name):
 
 def deltas_of(loras, model):
     names = {module: name for name, module in model.named_modules()}
-    return {names[module]: lora.up @ lora.down.flatten(1) for module, lora in loras.items()}
+    return {names[module]: update.lora.up @ update.lora.down.flatten(1) for module, update in loras.items()}
 
 
 def deltas_read(path, model, part="transformer", max_rank=trainers.RANK):
@@ -215,4 +215,4 @@ def test_diffusers_names_the_layers_of_another_model_and_the_alphas_are_kept(tmp
     loras = read_adapter(path, {"transformer": model}, diffusers.Lumina2Pipeline)
     assert len(loras) == 8
     fused = layers["layers.0.attention.qkv"]
-    torch.testing.assert_close(loras[model.layers[0].attn.to_v].up, fused.up[-768:] * fused.alpha / trainers.RANK)
+    torch.testing.assert_close(loras[model.layers[0].attn.to_v].lora.up, fused.up[-768:] * fused.alpha / trainers.RANK)

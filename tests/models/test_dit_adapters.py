@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from omni_backend.errors import RequestError, StartError
 from omni_backend.loading.diffusion_adapters import match_layers, read_layers
+from omni_backend.runners.adapter_manager import EXTRA_SLOTS
 from tests.families import dit
 from tests.support.local import local
 
@@ -108,9 +109,9 @@ def test_wan_s_second_transformer_has_a_file_of_its_own(dit_folder, tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
+        (kohya(FLUX) | {f"{QKV}.diff_b": torch.ones(95)}, "is for a model of other sizes"),
+        (kohya(FLUX) | {f"{QKV}.diff_b": torch.full((96,), torch.nan)}, "are not finite"),
         (kohya(FLUX) | {f"{QKV}.dora_scale": torch.ones(96)}, "belongs to DoRA"),
-        (kohya(FLUX) | {f"{QKV}.diff_b": torch.ones(96)}, "diff_b', which changes a bias; only a plain LoRA"),
-        (kohya(FLUX) | {"diffusion_model.img_in.diff": torch.ones(32, 16)}, "changes a whole weight"),
         (kohya(FLUX) | {"step": torch.ones(1)}, "'step', which is not part of a plain LoRA"),
         (kohya(FLUX) | {"lora_unet_img_in.alpha": torch.ones(())}, "lacks the down matrix of 'lora_unet_img_in'"),
         (kohya(FLUX) | {f"{QKV}.alpha": torch.ones(2)}, "is not one finite number"),
@@ -133,8 +134,8 @@ def test_one_that_would_be_partly_ignored_or_is_for_another_model_is_refused(dit
 
 
 def test_a_refusal_at_start_names_the_adapter(dit_folder, tmp_path):
-    saved(tmp_path, kohya(FLUX) | {f"{QKV}.diff_b": torch.ones(96)})
-    with pytest.raises(StartError, match="^lora_modules.own: it has .*diff_b', which changes a bias"):
+    saved(tmp_path, kohya(FLUX) | {f"{QKV}.diff": torch.ones(96, 32)})
+    with pytest.raises(StartError, match="^lora_modules.own: it changes the whole weight of .*attn.to_q"):
         local("image", dit_folder("flux"), f"lora_modules.own={tmp_path}")
     saved(tmp_path, kohya(FLUX), "other.safetensors")
     with pytest.raises(StartError, match="^lora_modules.own: it has several files, .*; name one"):
@@ -159,4 +160,4 @@ def test_a_file_is_loaded_replaced_and_unloaded_while_serving(dit_folder, dit_ad
         adapted.submit(pipeline, unload_lora=True).last()
         with pytest.raises(RequestError, match="there is no adapter 'own'"):
             adapted.submit(pipeline).last()
-        assert len(pipeline.stages["diffusion"].parts.worker.runner.dit._adapters) == 1
+        assert len(pipeline.stages["diffusion"].parts.worker.runner.spec.adapters._loaded) <= 1 + EXTRA_SLOTS
