@@ -7,7 +7,7 @@ from diffusers.loaders import single_file_utils
 
 from omni_backend.loading.diffusion_adapters import match_layers, read_layers
 from omni_backend.loading.trainer_names import trainer_names
-from omni_backend.models.diffusers_backend.adapters import read_adapter
+from omni_backend.models.diffusers_backend.adapters import match_any_names
 from tests.families import dit, trainers, whole
 from tests.families.trainers import Layer, Trained, kohya, random_layers, with_alpha, without_alpha, write
 from tests.support.local import local, picture
@@ -212,7 +212,7 @@ def test_diffusers_names_the_layers_of_another_model_and_the_alphas_are_kept(tmp
     sizes = {f"layers.0.{saved}": model.layers[0].get_submodule(own).weight.shape for saved, own in names.items()}
     layers = random_layers(sizes | {"layers.0.attention.qkv": (3840, 2304)})
     path = write(tmp_path / "a", with_alpha(layers, "diffusion_model.", "lora_A", "lora_B"))
-    loras = read_adapter(path, {"transformer": model}, diffusers.Lumina2Pipeline)
+    loras = match_any_names(diffusers.Lumina2Pipeline, read_layers(path, ["transformer"]), {"transformer": model})
     assert len(loras) == 8
     fused = layers["layers.0.attention.qkv"]
     torch.testing.assert_close(loras[model.layers[0].attn.to_v].lora.up, fused.up[-768:] * fused.alpha / trainers.RANK)
