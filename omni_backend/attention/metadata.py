@@ -7,7 +7,7 @@ attend both ways, and cross-attention.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
+from omni_backend.kv.layout import Layout
 from omni_backend.ops.device import upload
 
 if TYPE_CHECKING:  # they need msgspec
@@ -25,6 +26,9 @@ if TYPE_CHECKING:  # they need msgspec
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+
+_CONTEXT = 1
+_PAGE_COUNT = 2
 
 
 class KVMode(Enum):
@@ -144,6 +148,28 @@ class AttentionMetadata:
         return AttentionMetadata(
             self.mode, self.segments[chosen], pages, self.kv_lens[tokens], second_branch, self.adapters
         ), tokens
+
+    def of_group(self, group: int, layout: Layout) -> AttentionMetadata:
+        """Returns the metadata of one group of layers, from that of a step whose pages interleave all groups.
+
+        The pages before the group's window have been freed. They are cut off, and each sequence is shortened by their
+        tokens. The masks stay the same, since they depend only on distances.
+        """
+        num_groups = len(layout.groups)
+        window = layout.groups[group].window
+        segments = self.segments.copy()
+        segments[:, _PAGE_COUNT] //= num_groups
+        pages = self.pages[group::num_groups]
+        if window is None:
+            return replace(self, segments=segments, pages=np.ascontiguousarray(pages))
+        cut_pages = np.maximum(self.contexts + 1 - window, 0) // layout.block_size  # as in `first_page_read`
+        cut_tokens = cut_pages * layout.block_size
+        segments[:, _CONTEXT] -= cut_tokens
+        segments[:, _PAGE_COUNT] -= cut_pages
+        page_counts = segments[:, _PAGE_COUNT]
+        kept = np.arange(page_counts.sum()) + cut_pages.cumsum().repeat(page_counts)
+        kv_lens = self.kv_lens - cut_tokens.repeat(self.counts)
+        return replace(self, segments=segments, pages=pages[kept], kv_lens=kv_lens)
 
     def check(self, cache: KVCache) -> None:
         """Kernels check nothing, and would read or write outside the pool."""

@@ -44,8 +44,13 @@ class RanksConnector:
 
     def read(self, ticket: Ticket, pages: Moves) -> None:
         parallel = self._rank_workers.parallel
-        lanes = [[move for move in pages if move.seq % parallel.cfg == lane] for lane in range(parallel.cfg)]
-        parts = {rank: moves for rank in range(parallel.ranks) if (moves := lanes[parallel.place(rank).cfg])}
+        parts = {}
+        for rank, layout in enumerate(self._layouts):
+            cfg_rank = parallel.place(rank).cfg
+            layers = layout.layers_by_group  # a pipeline rank may have no layer of some groups
+            moves = [move for move in pages if move.seq % parallel.cfg == cfg_rank and layers[move.group]]
+            if moves:
+                parts[rank] = moves
         with self._lock:
             self._readings[ticket.transfer_id] = _Reading(len(parts))
         for rank, moves in parts.items():

@@ -13,6 +13,7 @@ from omni_backend.config.settings import TransferConfig
 from omni_backend.errors import Code, RequestError, as_request_error
 from omni_backend.executor.interface import Identity
 from omni_backend.executor.result import Deferred, Render, Result
+from omni_backend.kv.groups import first_page_read, interleave
 from omni_backend.kv.layout import pages_for
 from omni_backend.kv.sequences import extend_hashes
 from omni_backend.messages import (
@@ -360,9 +361,11 @@ class StageCore:
         layout = self.identity.layout
         seqs = tuple(
             TicketSequence(
-                tuple(pages), tuple(extend_hashes(seq.hashes, seq.spec, seq.tokens, layout.block_size)), seq.computed
+                pages=tuple(interleave(entry.pages_of(index))),
+                hashes=tuple(extend_hashes(seq.hashes, seq.spec, seq.tokens, layout.block_size)),
+                num_tokens=seq.computed,
             )
-            for seq, pages in zip(entry.seqs, entry.pages, strict=True)
+            for index, seq in enumerate(entry.seqs)
         )
         lease = self._transfer.kv_lease_duration
         ticket = Ticket(entry.add.transfer_id, own.engine_id, own.incarnation, own.fingerprint, lease, own.shards, seqs)
@@ -385,13 +388,14 @@ class StageCore:
         for entry in self.scheduler.start_loads():
             ticket = entry.add.ticket
             assert ticket is not None and entry.job.imported is not None
-            pairs = [
-                Move(theirs.pages[page], ours[page], index)
-                for index, (theirs, ours, seq, tokens) in enumerate(
-                    zip(ticket.seqs, entry.pages, entry.seqs, entry.job.imported, strict=True)
-                )
-                for page in range(seq.computed // size, pages_for(tokens, size))
-            ]
+            pairs = []
+            windows = self.identity.layout.windows
+            for index, tokens in enumerate(entry.job.imported):
+                cached = entry.seqs[index].computed // size
+                for group, ours in enumerate(entry.pages_of(index)):
+                    theirs = ticket.seqs[index].pages[group :: len(windows)]
+                    first = max(cached, first_page_read(tokens, windows[group], size))
+                    pairs += [Move(theirs[at], ours[at], index, group) for at in range(first, pages_for(tokens, size))]
             entry.load_started_at = now
             entry.load_bytes = len(pairs) * self.identity.layout.page_bytes
             self.imports.start(ticket.transfer_id, pairs, now)

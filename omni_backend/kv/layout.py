@@ -3,9 +3,13 @@
 A page's layers lie together, so adjacent pages move as one descriptor.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from omni_backend.kv.groups import LayerGroup
+
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+MAX_STEPS_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,24 @@ class Layout:
     block_size: int
     dtype: str
     first_head: int = 0  # among the model's, where a rank keeps only some
+    groups: tuple[LayerGroup, ...] = ()  # of the whole model. Without groups, a page holds all of `layers`.
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Returns the window of each group. A layout without groups counts as one group without a window."""
+        return tuple(group.window for group in self.groups) or (None,)
+
+    @property
+    def layers_by_group(self) -> list[tuple[int, ...]]:
+        """Returns the layers that a page of each group holds in this pool, in their order in the page."""
+        if not self.groups:
+            return [self.layers]
+        return [tuple(layer for layer in self.layers if layer in group.layers) for group in self.groups]
+
+    @property
+    def page_layers(self) -> int:
+        """Returns how many layers a page has room for."""
+        return max(map(len, self.layers_by_group))
 
     @property
     def item_bytes(self) -> int:
@@ -27,7 +49,7 @@ class Layout:
 
     @property
     def page_bytes(self) -> int:
-        return len(self.layers) * self.layer_bytes
+        return self.page_layers * self.layer_bytes
 
     def side_layers(self, width: int) -> int:
         """How many further layers would hold `width` values for each token."""
@@ -43,3 +65,19 @@ TENSOR_LAYOUT = Layout((0,), 1, 1 << 15, 1, "float32")
 
 def pages_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
+
+
+def window_pages(window: int, block_size: int, step_tokens: int) -> int:
+    """Returns the most pages that a sequence holds in a group with this window, if a step has up to `step_tokens`."""
+    # The last computed page may be partly full, and the steps in flight go on from there.
+    ahead = block_size - 1 + MAX_STEPS_IN_FLIGHT * step_tokens
+    return pages_for(window, block_size) + pages_for(ahead, block_size)
+
+
+def sequence_pages(tokens: int, windows: Sequence[int | None], block_size: int, step_tokens: int) -> int:
+    """Returns the most pages that a sequence of so many tokens holds at once, in all groups together."""
+    length = pages_for(tokens, block_size)
+    total = 0
+    for window in windows:
+        total += length if window is None else min(length, window_pages(window, block_size, step_tokens))
+    return total

@@ -1,10 +1,12 @@
 """The page pool and its prefix cache. Pages leave the pool only inside a reservation."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import count, takewhile
+
+from omni_backend.kv.groups import NO_PAGE
 
 
 class Use(Enum):
@@ -20,10 +22,15 @@ class Reservation:
     generation: int
     seqs: list[list[int]]
     use: Use = Use.IN_USE
+    gaps: int = 0  # how often NO_PAGE stands in the lists
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.seqs))
+        return sum(map(len, self.seqs)) - self.gaps
+
+    @property
+    def pages(self) -> list[int]:
+        return [page for pages in self.seqs for page in pages if page != NO_PAGE]
 
 
 class PagePool:
@@ -41,7 +48,7 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
-    def lookup(self, hashes: Sequence[bytes]) -> list[int]:
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest known prefix."""
         return [self._page_of[known] for known in takewhile(self._page_of.__contains__, hashes)]
 
@@ -58,21 +65,25 @@ class PagePool:
             return None
         for page in revived:
             del self._cached[page]
+        gaps = 0
         for seq in shared:
             for page in seq:
-                self._references[page] += 1
+                if page == NO_PAGE:
+                    gaps += 1
+                else:
+                    self._references[page] += 1
         seqs: list[list[int]] = []
         for seq, pages, size in zip(shared, given, sizes, strict=True):
             borrowed = seqs[0][len(seq) : pages] if seqs else []
             for page in borrowed:
                 self._references[page] += 1
             seqs.append(seq + borrowed + self._take(size - pages))
-        reservation = Reservation(next(self._generations), seqs)
+        reservation = Reservation(next(self._generations), seqs, gaps=gaps)
         self._live[reservation.generation] = reservation
         return reservation
 
     def grow(self, reservation: Reservation, sizes: Sequence[int]) -> bool:
-        if sum(sizes) - reservation.size > self.available:
+        if sum(sizes) - sum(map(len, reservation.seqs)) > self.available:
             return False
         for seq, size in zip(reservation.seqs, sizes, strict=True):
             seq += self._take(size - len(seq))
@@ -87,15 +98,16 @@ class PagePool:
     def release(self, reservation: Reservation) -> None:
         if self._live.pop(reservation.generation, None) is None:
             return  # a late second clean-up: these pages may be somebody else's by now
-        for seq in reversed(reservation.seqs):
-            for page in reversed(seq):  # a prefix is then evicted after its tail
-                self._references[page] -= 1
-                if self._references[page]:
-                    continue
-                if page in self._hash_of:
-                    self._cached[page] = None
-                else:
-                    self._free.append(page)
+        self._give_back(reversed(reservation.pages))  # a prefix is then evicted after its tail
+
+    def release_front(self, reservation: Reservation, pages: list[int], end: int) -> None:
+        """Releases the pages before index `end` in one of a reservation's lists, and puts NO_PAGE in their place."""
+        start = end
+        while start > 0 and pages[start - 1] != NO_PAGE:
+            start -= 1
+        self._give_back(pages[start:end])
+        pages[start:end] = [NO_PAGE] * (end - start)
+        reservation.gaps += end - start
 
     def counts(self) -> dict[str, int]:
         counts = {"free": len(self._free), "cached": len(self._cached)}
@@ -103,8 +115,19 @@ class PagePool:
         for use in Use:
             before = len(seen)
             seen.update(*(seq for owner in self._live.values() if owner.use is use for seq in owner.seqs))
+            seen.discard(NO_PAGE)
             counts[use.value] = len(seen) - before
         return counts
+
+    def _give_back(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._references[page] -= 1
+            if self._references[page]:
+                continue
+            if page in self._hash_of:
+                self._cached[page] = None
+            else:
+                self._free.append(page)
 
     def _take(self, amount: int) -> list[int]:
         pages = []

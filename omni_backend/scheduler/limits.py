@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from omni_backend.errors import invalid, too_long
-from omni_backend.kv.layout import pages_for
+from omni_backend.kv.layout import sequence_pages, window_pages
 from omni_backend.scheduler.request import RequestSpec
 
 
@@ -22,6 +22,7 @@ class Limits:
     saturation: int | None = None  # tokens beyond which a denoising step gets no faster for each
     overlap: bool = False  # a step is planned while the one before runs
     lanes: int = 1  # row r lies only in the ranks of lane r % lanes, so the lanes share no pages
+    windows: tuple[int | None, ...] = (None,)  # of each group of layers
 
     @property
     def places(self) -> int:
@@ -30,7 +31,13 @@ class Limits:
 
     def final_pages(self, job: RequestSpec) -> int:
         growth = max(job.max_new_tokens - 1, 0)  # the last token is never computed
-        return sum(pages_for(len(seq.tokens) + growth, self.block_size) for seq in job.rows)
+        return sum(self.sequence_pages(len(seq.tokens) + growth) for seq in job.rows)
+
+    def sequence_pages(self, tokens: int) -> int:
+        return sequence_pages(tokens, self.windows, self.block_size, self.max_num_batched_tokens)
+
+    def window_pages(self, window: int) -> int:
+        return window_pages(window, self.block_size, self.max_num_batched_tokens)
 
     def check(self, job: RequestSpec, pool_size: int) -> None:
         if len(job.rows) > self.max_rows_per_request:

@@ -107,6 +107,15 @@ class Request:
         return self.reservation.seqs
 
     @property
+    def num_pages(self) -> int:
+        return self.reservation.size if self.reservation else 0
+
+    def pages_of(self, index: int) -> list[list[int]]:
+        """Returns a sequence's list of pages for each group of layers."""
+        groups = len(self.pages) // len(self.seqs)
+        return self.pages[index * groups : (index + 1) * groups]
+
+    @property
     def unplanned(self) -> int:
         return sum(len(seq.tokens) - seq.planned for seq in self.seqs)
 

@@ -7,12 +7,11 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from omni_backend.errors import Reason, invalid, unavailable
-from omni_backend.kv.layout import pages_for
 from omni_backend.kv.pool import PagePool, Reservation, Use
-from omni_backend.kv.sequences import extend_hashes
 from omni_backend.scheduler.encoder import encoder_work
+from omni_backend.scheduler.kv_cache_manager import KVCacheManager
 from omni_backend.scheduler.limits import Limits
-from omni_backend.scheduler.output import PAGE_BYTES, ScheduledRequest, ScheduledSequence, block_table, chunk_ends
+from omni_backend.scheduler.output import ScheduledRequest, ScheduledSequence, chunk_ends
 from omni_backend.scheduler.pace import Pace
 from omni_backend.scheduler.request import Request, RequestSpec, SequenceState, State
 
@@ -40,7 +39,7 @@ class Scheduler(Generic[R]):
         self.pace = Pace()
         self.requests: dict[str, R] = {}
         self._in_flight = 0  # parts of steps
-        self._filling: dict[str, list[bytes]] = {}  # for each prompt in flight, the hashes of the pages being computed
+        self._kv = KVCacheManager(pool, limits)
         # Each line is sorted by `order`.
         self._queue: list[R] = []  # WAITING and PREEMPTED
         self._ready: list[R] = []
@@ -64,7 +63,9 @@ class Scheduler(Generic[R]):
 
     @property
     def cache_tokens(self) -> int:
-        return self.pool.size * self.limits.block_size * self.limits.enable_prefix_caching
+        if not self.limits.enable_prefix_caching:
+            return 0
+        return self.pool.size // len(self.limits.windows) * self.limits.block_size
 
     def accept(self, request: R) -> None:
         if request.id in self.requests:
@@ -78,7 +79,7 @@ class Scheduler(Generic[R]):
     def enqueue(self, request: R, job: RequestSpec, now: float) -> None:
         """Also for a request that runs, which then gives up its pages and waits again."""
         self.limits.check(job, self.pool.size)
-        self._release(request)
+        self._kv.release(request)
         request.job = job
         request.since = now
         request.final_pages = self.limits.final_pages(job)
@@ -106,7 +107,7 @@ class Scheduler(Generic[R]):
     def loaded(self, request: R, now: float) -> None:
         assert request.job.imported is not None
         for index, tokens in enumerate(request.job.imported):
-            self._advance(request, index, tokens)
+            self._kv.advance(request, index, tokens)
             request.seqs[index].planned = tokens
         request.since = now
         self._move(request, State.READY)
@@ -181,8 +182,8 @@ class Scheduler(Generic[R]):
         """Takes in a request's part of a step, and the token that it sampled."""
         request.in_flight -= 1
         self._in_flight -= 1
-        if self._filling and (not request.in_flight or scheduled.catches_up):
-            self._filling.pop(request.id, None)
+        if self._kv.filling and (not request.in_flight or scheduled.catches_up):
+            self._kv.filling.pop(request.id, None)
         if request.state is State.DRAINING:
             if not request.in_flight:
                 self.finish(request)
@@ -190,7 +191,7 @@ class Scheduler(Generic[R]):
             request.void_steps -= 1
         elif not failed:
             for scheduled_seq in scheduled.seqs:
-                self._advance(request, scheduled_seq.index, scheduled_seq.start + len(scheduled_seq.tokens))
+                self._kv.advance(request, scheduled_seq.index, scheduled_seq.start + len(scheduled_seq.tokens))
             if token is not None:
                 request.seqs[0].tokens.append(token)
             elif scheduled.catches_up:
@@ -207,7 +208,7 @@ class Scheduler(Generic[R]):
     def finish(self, request: R) -> None:
         """The one way out."""
         self._move(request, State.FINISHED)
-        self._release(request)
+        self._kv.release(request)
         del self.requests[request.id]
 
     def hand_over(self, request: R) -> Reservation:
@@ -277,7 +278,7 @@ class Scheduler(Generic[R]):
                 return False
             if not start(request):
                 if request.state is not State.READY:
-                    self._release(request)
+                    self._kv.release(request)
                 return False
             self._move(request, State.RUNNING)
             return True
@@ -288,9 +289,7 @@ class Scheduler(Generic[R]):
 
     def _find_pages(self, request: R, plan: SchedulerOutput[R]) -> bool:
         """If nothing runs, no page will come back by itself, and a blocked stream may be waiting for this very one."""
-        while not (
-            self.pool.grow(request.reservation, self._sizes(request)) if request.reservation else self._reserve(request)
-        ):
+        while not (self._kv.grow(request) if request.reservation else self._reserve(request)):
             later = [other for other in (*self._ready, *self._waiting_for_chunk) if other.key > request.key]
             holders = [other for other in (*later, *self._blocked) if other.reservation]
             if self._running or self._in_flight or not holders:
@@ -312,83 +311,17 @@ class Scheduler(Generic[R]):
         for request in self._running:
             request.rank -= request.job.step_tokens if request.in_flight else CREDIT * spent
 
-    def _sizes(self, request: R) -> list[int]:
-        size = self.limits.block_size
-        if request.decoding:
-            return [request.seqs[0].planned // size + 1]
-        return [pages_for(len(seq.tokens), size) for seq in request.seqs]
-
     def _reserve(self, request: R, prefetch: bool = False) -> bool:
-        # A stage that computes a row needs at least its last token's output.
-        usable = request.job.imported or [max(len(seq.tokens) - 1, 0) for seq in request.seqs]
-        shared = [self._cached_prefix(request, index, tokens) for index, tokens in enumerate(usable)]
-        if self._filling and self._is_being_filled(request, shared, usable):
-            return False
-        common = [self._common_prefix(request, index, tokens) for index, tokens in enumerate(usable)]
-        sizes = self._sizes(request)
-        request.reservation = self.pool.reserve(shared, sizes, self._spare(sum(sizes), prefetch), common)
-        if request.reservation is None:
-            return False
-        for seq, pages, borrowed in zip(request.seqs, shared, common, strict=True):
-            seq.computed = seq.planned = max(len(pages), borrowed) * self.limits.block_size
-            seq.block_table = b""
-        if request.state is State.WAITING:
-            request.cached_tokens = sum(map(len, shared)) * self.limits.block_size
-        return True
+        return self._kv.reserve(request, spare=lambda needed: self._spare(needed, prefetch))
 
     def _spare(self, needed: int, prefetch: bool) -> int:
         """A prefetch leaves the others every page that they may need. An admission leaves them their next one."""
-        if not prefetch and needed + self._admitted <= self.pool.available:
+        groups = len(self.limits.windows)
+        if not prefetch and needed + groups * self._admitted <= self.pool.available:
             return 0
         others = (*self._running, *self._ready, *self._loading)
-        growths = [other.final_pages - sum(map(len, other.pages)) for other in others if other.job.max_new_tokens]
-        return sum(growths) if prefetch else sum(growth > 0 for growth in growths)
-
-    def _is_being_filled(self, request: R, shared: Sequence[list[int]], usable: Sequence[int]) -> bool:
-        """Whether the step in flight computes the first page that a row lacks. It then waits, and finds it cached."""
-        filling = {content for contents in self._filling.values() for content in contents}
-        lacking = (
-            self._contents(request, index, slice(len(pages), min(len(pages) + 1, tokens // self.limits.block_size)))
-            for index, (pages, tokens) in enumerate(zip(shared, usable, strict=True))
-        )
-        return any(filling.intersection(contents) for contents in lacking)
-
-    def _common_prefix(self, request: R, index: int, tokens: int) -> int:
-        """How many of the first row's pages a later row can use. They are filled before it needs them."""
-        if not index:
-            return 0
-        size = self.limits.block_size
-        pairs = zip(*(self._contents(request, at, slice(tokens // size)) for at in (0, index)), strict=False)
-        return sum(first == own for first, own in pairs)  # a hash covers all before it
-
-    def _contents(self, request: R, index: int, pages: slice) -> list[bytes]:
-        """What the prefix cache knows these full pages of a row by."""
-        seq = request.seqs[index]
-        lane = index % self.limits.lanes
-        hashes = extend_hashes(seq.hashes, seq.spec, seq.tokens, self.limits.block_size)[pages]
-        return [content + bytes([lane]) for content in hashes] if lane else hashes
-
-    def _cached_prefix(self, request: R, index: int, tokens: int) -> list[int]:
-        """It may end inside a span, since each page's hash covers the whole span's content."""
-        if not self.limits.enable_prefix_caching:
-            return []
-        return self.pool.lookup(self._contents(request, index, slice(tokens // self.limits.block_size)))
-
-    def _advance(self, request: R, index: int, computed: int) -> None:
-        seq = request.seqs[index]
-        size = self.limits.block_size
-        if seq.computed // size < computed // size and self.limits.enable_prefix_caching:
-            filled = slice(seq.computed // size, computed // size)
-            for page, content in zip(request.pages[index][filled], self._contents(request, index, filled), strict=True):
-                self.pool.publish(page, content)
-        seq.computed = computed
-
-    def _release(self, request: R) -> None:
-        if request.reservation is not None:
-            self.pool.release(request.reservation)
-            request.reservation = None
-            request.decoding = False
-            request.encoder_blocks_done = 0
+        growths = [other.final_pages - other.num_pages for other in others if other.job.max_new_tokens]
+        return sum(growths) if prefetch else groups * sum(growth > 0 for growth in growths)
 
     def _with_room(self, plan: SchedulerOutput[R]) -> tuple[list[R], list[R]]:
         """The running requests that have work and pages for it: those that decode, and the others."""
@@ -419,8 +352,7 @@ class Scheduler(Generic[R]):
     def _make_room(self, request: R, plan: SchedulerOutput[R]) -> bool:
         """Finds pages for a running request's new token. Called in `order`, so no victim has been given any."""
         while request.state is State.RUNNING:
-            assert request.reservation is not None
-            if self.pool.grow(request.reservation, self._sizes(request)):
+            if self._kv.grow(request):
                 return True
             paused = [other for other in (*self._waiting_for_chunk, *self._blocked) if other.reservation]
             victim = max((*self._running[-1:], *self._ready[-1:], *paused), key=_key)
@@ -437,7 +369,7 @@ class Scheduler(Generic[R]):
         if victim.job.imported is not None:
             self.finish(victim)
             return
-        self._release(victim)
+        self._kv.release(victim)
         if victim.state in (State.RUNNING, State.READY):  # any other goes on waiting
             self._move(victim, State.PREEMPTED)
 
@@ -456,8 +388,7 @@ class Scheduler(Generic[R]):
         for index, (seq, end) in enumerate(zip(request.seqs, ends, strict=True)):
             if end > seq.planned or not unplanned:
                 tokens = tuple(seq.tokens[seq.planned : end])
-                table = _table(seq, request.pages[index])
-                scheduled_seqs.append(ScheduledSequence(index, table, seq.planned, tokens, seq.spec.adapter))
+                scheduled_seqs.append(ScheduledSequence(index, seq.block_table, seq.planned, tokens, seq.spec.adapter))
                 seq.planned = end
         plan.budget -= cost
         plan.scheduled.append(ScheduledRequest(request.id, tuple(scheduled_seqs), cost, computes == unplanned))
@@ -466,7 +397,7 @@ class Scheduler(Generic[R]):
         request.in_flight += 1
         self._in_flight += 1
         if self.limits.overlap and self.limits.enable_prefix_caching:
-            self._note_filling(request)
+            self._kv.note_filling(request)
         return True
 
     def _schedule_encoder(self, request: R, plan: SchedulerOutput[R]) -> bool:
@@ -490,25 +421,10 @@ class Scheduler(Generic[R]):
         for request in requests:
             seq = request.seqs[0]
             pending = request.in_flight > 0
-            table = _table(seq, request.pages[0])
             tokens = (0,) if pending else (seq.tokens[-1],)
-            scheduled_seq = ScheduledSequence(0, table, seq.planned, tokens, seq.spec.adapter, pending)
+            scheduled_seq = ScheduledSequence(0, seq.block_table, seq.planned, tokens, seq.spec.adapter, pending)
             plan.scheduled.append(ScheduledRequest(request.id, (scheduled_seq,), 1, True))
             seq.planned += 1
             request.in_flight += 1
         plan.budget -= len(requests)
         self._in_flight += len(requests)
-
-    def _note_filling(self, request: R) -> None:
-        size = self.limits.block_size
-        contents = []
-        for index, seq in enumerate(request.seqs):
-            contents += self._contents(request, index, slice(seq.computed // size, seq.planned // size))
-        if contents:
-            self._filling[request.id] = contents
-
-
-def _table(seq: SequenceState, pages: list[int]) -> bytes:
-    if len(seq.block_table) < PAGE_BYTES * len(pages):
-        seq.block_table += block_table(pages[len(seq.block_table) // PAGE_BYTES :])
-    return seq.block_table

@@ -12,6 +12,7 @@ class Move(NamedTuple):
     theirs: int
     ours: int
     seq: int = 0
+    group: int = 0  # of layers
 
 
 Moves = Sequence[Move]

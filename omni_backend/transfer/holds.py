@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import chain
 
 from omni_backend.kv.pool import PagePool, Reservation
 from omni_backend.transfer.control import Ack, AckReply
@@ -38,7 +37,7 @@ class Holds:
     def hold(self, transfer_id: str, reservation: Reservation, now: float) -> None:
         self.release(transfer_id)
         self._holds[transfer_id] = _Hold(reservation, now + self._lease)
-        self._pages.update(chain.from_iterable(reservation.seqs))
+        self._pages.update(reservation.pages)
 
     def renew(self, transfer_id: str, now: float) -> None:
         if hold := self._holds.get(transfer_id):
@@ -46,7 +45,7 @@ class Holds:
 
     def release(self, transfer_id: str) -> None:
         if hold := self._holds.pop(transfer_id, None):
-            for page in chain.from_iterable(hold.reservation.seqs):
+            for page in hold.reservation.pages:
                 self._pages[page] -= 1
                 if not self._pages[page]:
                     del self._pages[page]

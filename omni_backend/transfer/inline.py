@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from omni_backend.errors import invalid
 from omni_backend.host.work_queue import WorkQueue
+from omni_backend.kv.groups import NO_PAGE
 from omni_backend.kv.layout import Layout
 from omni_backend.transfer.connector import Moves, ReadEnded
 from omni_backend.transfer.extents import extents
@@ -28,14 +29,18 @@ class InlineConnector:
         self._read_ended = read_ended
 
     def export(self, ticket: Ticket) -> Ticket:
-        pages = [page for seq in ticket.seqs for page in seq.pages]
+        pages = [page for seq in ticket.seqs for page in seq.pages if page != NO_PAGE]
         if len(pages) * self._layout.page_bytes > MAX_PAYLOAD_BYTES:
             raise invalid("text_input", f"its KV is over the inline connector's limit of {MAX_PAYLOAD_BYTES} bytes")
         numbers = count()
+        seqs = []
+        for seq in ticket.seqs:
+            in_payload = [NO_PAGE if page == NO_PAGE else next(numbers) for page in seq.pages]
+            seqs.append(replace(seq, pages=tuple(in_payload)))
         return replace(
             ticket,
             shards=(replace(ticket.shards[0], num_pages=len(pages)),),
-            seqs=tuple(replace(seq, pages=tuple(next(numbers) for _ in seq.pages)) for seq in ticket.seqs),
+            seqs=tuple(seqs),
             payload=self._memory.view(-1, self._layout.page_bytes)[pages].cpu().numpy().tobytes(),
         )
 
@@ -53,7 +58,7 @@ class InlineConnector:
 
     def _copy(self, ticket: Ticket, pages: Moves) -> str | None:
         shard = ticket.shards[0]
-        if not ticket.payload or len(ticket.payload) != shard.num_pages * len(shard.layers) * self._layout.layer_bytes:
+        if not ticket.payload or len(ticket.payload) != shard.num_pages * shard.layout(self._layout).page_bytes:
             return "the payload is not whole pages"
         payload = torch.frombuffer(bytearray(ticket.payload), dtype=torch.uint8)
         for source, target, length in extents(pages, [shard], self._layout)[shard].tolist():

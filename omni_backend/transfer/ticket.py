@@ -1,9 +1,11 @@
 """The ticket that a producer gives for its held pages, and a consumer's check of it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from msgspec import Struct
 
+from omni_backend.kv.groups import NO_PAGE, first_page_read
 from omni_backend.kv.layout import Layout, pages_for
 from omni_backend.kv.sequences import SequenceSpec, extend_hashes
 
@@ -21,9 +23,14 @@ class Shard(Struct, frozen=True):
     def of(cls, rank: int, layout: Layout, num_pages: int, address: bytes) -> "Shard":
         return cls(rank, layout.layers, (layout.first_head, layout.first_head + layout.heads), num_pages, address)
 
+    def layout(self, reader: Layout) -> Layout:
+        """Returns this shard's layout. It differs from that of a stage that may read it only in layers and heads."""
+        first_head, end = self.heads
+        return replace(reader, layers=self.layers, heads=end - first_head, first_head=first_head)
+
 
 class TicketSequence(Struct, frozen=True):
-    pages: tuple[int, ...]
+    pages: tuple[int, ...]  # the groups of layers are interleaved, and have NO_PAGE before their windows
     hashes: tuple[bytes, ...]
     num_tokens: int
 
@@ -72,11 +79,16 @@ def check_ticket(
     sources(ticket.shards, layout)
     num_pages = min(shard.num_pages for shard in ticket.shards)
     for index, (seq, spec, tokens) in enumerate(zip(ticket.seqs, seqs, reusable, strict=True)):
-        if not 0 <= tokens <= seq.num_tokens or pages_for(seq.num_tokens, layout.block_size) > len(seq.pages):
+        groups = len(layout.windows)
+        if not 0 <= tokens <= seq.num_tokens or groups * pages_for(seq.num_tokens, layout.block_size) > len(seq.pages):
             raise BadTicket(
                 f"row {index} has {seq.num_tokens} tokens in {len(seq.pages)} pages, and {tokens} are needed"
             )
-        if not all(0 <= page < num_pages for page in seq.pages):
-            raise BadTicket(f"row {index} names a page outside the producer's pool")
+        for group, window in enumerate(layout.windows):
+            read = seq.pages[group::groups][first_page_read(tokens, window, layout.block_size) :]
+            if window is not None and NO_PAGE in read:
+                raise BadTicket(f"row {index} lacks a page that a window of this stage reaches")
+            if not all(0 <= page < num_pages for page in read):
+                raise BadTicket(f"row {index} names a page outside the producer's pool")
         if list(seq.hashes) != extend_hashes([], spec, spec.tokens, layout.block_size):
             raise BadTicket(f"row {index} holds other tokens than the request's")

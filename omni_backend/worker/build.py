@@ -128,8 +128,8 @@ def _build(
     elif rank_workers:
         connector = RanksConnector(connector, layout, pages, rank_workers, connects=KV in pipeline.edge_types(stage))
     capture_graphs(runner, cache, pipeline.role(stage), limits)
-    # The layers are left out: a consumer may keep fewer than its producer.
-    facts = (whole.heads, whole.head_dim, whole.block_size, whole.dtype, transfer.kv_connector)
+    # The layers are left out, since a consumer may keep fewer than its producer. Groups of layers must be equal.
+    facts = (whole.heads, whole.head_dim, whole.block_size, whole.dtype, transfer.kv_connector, *whole.groups)
     fingerprint = fingerprint_of(loaded.digest, facts)
     alone = config.num_replicas * config.parallel.ranks == 1
     cpu = socket.gethostname() if placement.device.type == "cpu" and alone and not config.cpu_threads else ""

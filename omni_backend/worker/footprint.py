@@ -5,7 +5,7 @@ from typing import Any
 
 from omni_backend.config.parallel import shard_range
 from omni_backend.config.settings import WHOLE_CHECKPOINT, StageConfig
-from omni_backend.kv.layout import ITEM_BYTES, Layout, pages_for
+from omni_backend.kv.layout import ITEM_BYTES, Layout, sequence_pages
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.sharding import shard_layout
 from omni_backend.runners.base import Runner
@@ -62,7 +62,7 @@ class Footprint:
 
     @property
     def can_offload(self) -> bool:
-        """Tells whether the plan may offload the stage unasked. Decoding from offloaded weights is too slow for that."""
+        """Tells whether the plan may offload the stage unasked. Offloaded weights are too slow for decoding."""
         return self.layout is None and bool(self.largest_block or self.encoder_bytes)
 
     @classmethod
@@ -105,7 +105,7 @@ class Footprint:
         layout = shard_layout(self.layout, config.parallel, config.parallel.place(rank))
         if rank == 0:
             layout = layout.with_side_layers(self.side_width)
-        token_bytes = layout.page_bytes // layout.block_size
+        token_bytes = len(layout.windows) * layout.page_bytes // layout.block_size  # of a token within all windows
         least_pool = config.kv_cache_memory_bytes or self._one_request_bytes(config, layout)
         return Demand(
             weights=weights,
@@ -153,7 +153,8 @@ class Footprint:
         else:
             length = config.max_model_len or min(self.max_model_len, MIN_TOKENS)
         seqs = min(config.max_rows_per_request or self.max_seqs, self.max_seqs)
-        return seqs * pages_for(length, layout.block_size) * layout.page_bytes
+        step_tokens = config.max_num_batched_tokens or self.max_num_batched_tokens
+        return seqs * sequence_pages(length, layout.windows, layout.block_size, step_tokens) * layout.page_bytes
 
 
 def process_bytes(config: StageConfig) -> int:

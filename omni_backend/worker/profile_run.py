@@ -41,7 +41,7 @@ def profile_run(
     params = replace(params, **HEAVIEST_FIELDS) if isinstance(params, TextParams) else params
     add = Add("profile", Query(params, seed=0), 0.0, seqs=(SequenceSpec((0,) * length),))
     job, task = runner.prepare(runner.profile_request(add, tokens))
-    pages = block_table([0] * pages_for(length, limits.block_size))
+    pages = block_table([0] * (pages_for(length, limits.block_size) * len(limits.windows)))
     # The tokens that a row computes, and the requests in the step: a full step of prompts, and one of decodes.
     chunk = min(length, tokens)
     steps = [(0, -(-tokens // job.step_tokens))] if job.step_tokens else [(chunk, -(-tokens // chunk)), (1, tokens)]

@@ -1,6 +1,7 @@
 """Chooses the size of a stage's pool, and the limits that its settings leave open."""
 
 import gc
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from omni_backend.attention.metadata import KVMode
 from omni_backend.config.roles import TENSORS, Role
 from omni_backend.config.settings import WHOLE_CHECKPOINT, PipelineConfig, StageConfig
 from omni_backend.errors import StartError
-from omni_backend.kv.layout import TENSOR_LAYOUT, pages_for
+from omni_backend.kv.layout import TENSOR_LAYOUT
 from omni_backend.ops.device import MemoryMeter
 from omni_backend.runners.base import OverlappingRunner, Runner
 from omni_backend.scheduler.limits import Limits
@@ -50,6 +51,7 @@ def size_stage(
         saturation=runner.spec.saturation,
         overlap=isinstance(runner, OverlappingRunner) and runner.spec.vocab_size > 0,
         lanes=config.cfg_parallel_size,
+        windows=layout.windows,
     )
     if not layout.layers:
         return _size_without_kv(pipeline, stage, loaded, budget, limits)
@@ -121,11 +123,11 @@ def asked_length(config: StageConfig, runner: Runner[Any], on_gpu: bool) -> int:
 
 def _fitting_length(config: StageConfig, limits: Limits, memory: int, page_bytes: int) -> int:
     length, seqs = limits.max_model_len, limits.max_rows_per_request
-    fits = memory // page_bytes // seqs * limits.block_size
+    fits = bisect_right(range(1, length + 1), memory // page_bytes // seqs, key=limits.sequence_pages)
     if config.max_model_len is None and config.kv_cache_memory_bytes is None and fits:
         length = min(length, fits)
     if length > fits:
-        needed = seqs * pages_for(length, limits.block_size) * page_bytes
+        needed = seqs * limits.sequence_pages(length) * page_bytes
         raise StartError(
             f"kv_cache_memory_bytes: a pool of {memory} bytes cannot hold one request of {length} tokens in {seqs} "
             f"row(s); raise it to {needed}" + (f", or lower max_model_len to {fits}" if fits else "")

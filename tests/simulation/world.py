@@ -240,7 +240,7 @@ class Stage:
 
         def land():
             failed = not peer.alive or world.chance("read_error")
-            theirs, ours, _ = pages.pop()
+            theirs, ours, *_ = pages.pop()
             self.memory[ours] = ["junk"] * self.size if failed else list(peer.memory[theirs])
             self.pages_read += 1
             if pages and not failed:

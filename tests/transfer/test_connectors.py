@@ -18,6 +18,7 @@ import torch
 from omni_backend.config.settings import ConnectorConfig, TransferConfig
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
+from omni_backend.transfer.connector import Move
 from omni_backend.transfer.registry import make_connector
 from omni_backend.transfer.ticket import Shard, Ticket, TicketSequence
 
@@ -60,7 +61,7 @@ class End:
         self.heard.put((transfer_id, error))
 
     def read(self, ticket, targets):
-        self.connector.read(ticket, list(zip(ticket.seqs[0].pages, targets, strict=True)))
+        self.connector.read(ticket, [Move(*pair) for pair in zip(ticket.seqs[0].pages, targets, strict=True)])
 
     def next(self):
         return self.heard.get(timeout=10)

@@ -1,0 +1,67 @@
+"""Splits a model's layers into groups, so that a layer with a sliding window can give up its old pages.
+
+A page holds one group's layers, and a sequence has a list of pages for each group. The groups have about equally many
+layers, so all pages have one size and come from one pool.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+NO_PAGE = -1  # stands in a list of pages for one that lies before the window
+MAX_GROUPS = 8  # each group costs the host a plan of attention in every step
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    layers: tuple[int, ...]  # counted through the whole model
+    window: int | None
+
+
+def group_layers(windows: Mapping[int, int | None]) -> tuple[LayerGroup, ...]:
+    """Groups the layers, given each one's window. There are no groups if they would save no memory."""
+    by_window = defaultdict(list)
+    for layer, window in windows.items():
+        by_window[window].append(layer)
+    if set(by_window) <= {None}:
+        return ()
+    size = _group_size([len(layers) for layers in by_window.values()])
+    groups = []
+    for window, layers in by_window.items():
+        count = _groups_for(len(layers), size)
+        # The groups take turns, so that each pipeline rank has about equally many layers of every group.
+        groups += [LayerGroup(tuple(layers[first::count]), window) for first in range(count)]
+    groups_without_window = sum(group.window is None for group in groups)
+    return tuple(groups) if groups_without_window * size < len(windows) else ()
+
+
+def _group_size(layer_counts: Sequence[int]) -> int:
+    """Returns the size that leaves the least of the pages unused, and among those the largest."""
+
+    def groups(size: int) -> int:
+        return sum(_groups_for(count, size) for count in layer_counts)
+
+    most_groups = max(MAX_GROUPS, len(layer_counts))
+    sizes = [size for size in range(max(layer_counts), 0, -1) if groups(size) <= most_groups]
+    return min(sizes, key=lambda size: groups(size) * size)
+
+
+def _groups_for(layers: int, size: int) -> int:
+    return -(-layers // size)
+
+
+def first_page_read(position: int, window: int | None, block_size: int) -> int:
+    """Returns the index of the first page that the token at `position`, or any later one, attends to."""
+    if window is None:
+        return 0
+    return max(position + 1 - window, 0) // block_size
+
+
+def interleave(pages_by_group: Sequence[Sequence[int]], start: int = 0) -> list[int]:
+    """Joins a sequence's lists of pages from index `start` on: the first of each group, then the second, and so on.
+
+    Block tables and tickets have this order. It ends with the shortest list.
+    """
+    tails = [pages[start:] for pages in pages_by_group]
+    return list(chain.from_iterable(zip(*tails, strict=False)))
