@@ -1,4 +1,4 @@
-"""The plain form of attention: it gathers the pages for torch's."""
+"""The plain form of attention. It gathers each sequence's keys and values from their pages, and calls torch."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,31 +9,34 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.attention.backend import AttentionBackend
+from omni_backend.attention.backend import DEFAULT_SOFTMAX, AttentionBackend, Softmax
 from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode
 from omni_backend.ops.device import upload
 
-NEVER = 1 << 40  # as the place of a key that is only padding
-MAX_GATHERED = 1 << 15  # keys in one call, unless one row has more; so a step's memory does not grow with its rows
+PADDING_POSITION = 1 << 40  # no query sees a key at this position
+MAX_GATHERED = 1 << 15  # keys in one call, unless one sequence has more. This bounds a step's memory.
+MAX_SCORES = 1 << 24  # that `_attend_with_scores` holds at a time
 
 
 class _Member(NamedTuple):
-    """Queries of one row."""
+    """Holds some queries of one sequence, and the keys that they may see."""
 
-    queries: Ints  # places among the step's tokens
+    queries: Ints  # indices into the step's tokens
+    positions: Ints  # of those queries in their sequence
     slots: Ints  # of the keys in pages
-    own: Ints  # places of the step's keys that follow those
+    own: Ints  # indices of the step's unstored keys, which follow those in pages
 
 
 @dataclass
 class _Group:
-    """Members with as many queries, and about as many keys, which are padded into one call."""
+    """Holds members with equally many queries and about as many keys, padded for one call."""
 
     queries: Tensor  # [members, queries]
     slots: Tensor  # [members, keys in pages]
     own: Tensor  # [members, own keys]
-    key_numbers: Tensor  # [members, 1, 1, keys]: places in the row
+    key_positions: Tensor  # [members, 1, 1, keys]
     kv_lens: Tensor  # [members, 1, queries, 1]
+    window_ends: Tensor  # like `kv_lens`: the positions from which the windows count back
     sees_all: bool
     masks: dict[int | None, Tensor] = field(default_factory=dict)
 
@@ -41,65 +44,127 @@ class _Group:
         if self.sees_all and window is None:
             return None
         if window not in self.masks:
-            visible = self.key_numbers < self.kv_lens
+            visible = self.key_positions < self.kv_lens
             if window is not None:
-                visible &= self.key_numbers >= self.kv_lens - window
+                visible &= self.key_positions >= self.window_ends - window
             self.masks[window] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         return self.masks[window]
 
 
 class TorchAttention(AttentionBackend):
-    def plan(self, plan: AttentionMetadata) -> None:
-        size, alike = self.cache.layout.block_size, defaultdict(list)
-        uncached = plan.mode is KVMode.UNCACHED
-        if plan.mode is KVMode.STORED:
-            self.slots = self._tensor(plan.slots(self.cache))
-        lines = zip(plan.first_tokens, plan.counts, plan.first_pages, plan.page_counts, plan.paged_lens, strict=True)
-        for first, count, first_page, page_count, paged in lines:
-            pages, queries = plan.pages[first_page : first_page + page_count], np.arange(first, first + count)
-            slots = (pages[:, None] * self.cache.page_stride + np.arange(size)).ravel()[:paged]
-            if not uncached:
-                alike[count, int(paged).bit_length(), 0].append(_Member(queries, slots, queries[:0]))
-                continue
-            # An image is not padded, and goes apart from any token that sees only a part of it. So it needs no mask.
-            whole = plan.kv_lens[queries] == paged + count
-            for part in filter(len, (queries[whole], queries[~whole])):
-                alike[len(part), paged, count].append(_Member(part, slots, queries))
+    def plan(self, metadata: AttentionMetadata) -> None:
+        if metadata.mode is KVMode.STORED:
+            self.slots = self._upload(metadata.slots(self.cache))
         self._groups = []
-        for members in alike.values():
-            most = max(MAX_GATHERED // max(*(len(each.slots) + len(each.own) for each in members), 1), 1)
-            self._groups += [self._group(members[at : at + most], plan.kv_lens) for at in range(0, len(members), most)]
+        for members in self._members_by_size(metadata):
+            most_keys = max(len(member.slots) + len(member.own) for member in members)
+            per_group = max(MAX_GATHERED // max(most_keys, 1), 1)
+            for first in range(0, len(members), per_group):
+                self._groups.append(self._group(members[first : first + per_group], metadata.kv_lens))
 
     def __call__(
-        self, layer: int, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, window: int | None = None
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        window: int | None = None,
+        softmax: Softmax = DEFAULT_SOFTMAX,
     ) -> Tensor:
-        out, (keys, values) = q.new_empty(q.shape), self.cache.slots(layer)
-        shared = q.shape[1] // keys.shape[1]
+        out = q.new_empty(q.shape)
+        paged_keys, paged_values = self.cache.slots(layer)
+        needs_scores = softmax.soft_cap is not None or softmax.sinks is not None
+        attend = _attend_with_scores if needs_scores else _attend_fused
         for group in self._groups:
-            mask, gathered = group.mask(window, q.dtype), [_gather(keys, k, group), _gather(values, v, group)]
-            if q.is_cuda:  # there only torch's math kernel, which keeps all scores, takes shared heads with any input
-                gathered = [x.repeat_interleave(shared, dim=1) if shared > 1 else x for x in gathered]
             queries = _pick(q, group.queries).transpose(1, 2)
-            found = F.scaled_dot_product_attention(
-                queries, gathered[0], gathered[1], mask, enable_gqa=shared > 1 and not q.is_cuda
-            )
-            out.index_copy_(0, group.queries.flatten(), found.transpose(1, 2).flatten(0, 1))
+            keys = _gather(paged_keys, k, group)
+            values = _gather(paged_values, v, group)
+            attended = attend(queries, keys, values, group.mask(window, q.dtype), softmax)
+            out.index_copy_(0, group.queries.flatten(), attended.transpose(1, 2).flatten(0, 1))
         return out
 
-    def _group(self, members: list[_Member], kv_lens: Ints) -> _Group:
-        queries, own = np.stack([each.queries for each in members]), np.stack([each.own for each in members])
-        paged = np.array([len(each.slots) for each in members])[:, None]
-        places = np.arange(paged.max())
-        numbers = np.hstack([np.where(places < paged, places, NEVER), paged + np.arange(own.shape[1])])
-        # Padding repeats the row's own slots. Any other may hold a NaN, which no mask can hide.
-        slots = np.stack([np.resize(each.slots, len(places)) for each in members])
-        arrays = queries, slots, own, numbers[:, None, None, :], kv_lens[queries][:, None, :, None]
-        queries_at, slots_at, own_at, numbers_at, kv_lens_at = map(self._tensor, arrays)
-        sees_all = bool((kv_lens[queries] == numbers.shape[1]).all())
-        return _Group(queries_at, slots_at, own_at, numbers_at, kv_lens_at, sees_all)
+    def _members_by_size(self, metadata: AttentionMetadata) -> list[list[_Member]]:
+        """Sorts the step's queries into lists of members that can share a call."""
+        by_size = defaultdict(list)
+        first_tokens = metadata.first_tokens
+        first_pages = metadata.first_pages
+        paged_lens = metadata.paged_lens
+        for seq, count in enumerate(metadata.counts):
+            queries = first_tokens[seq] + np.arange(count)
+            positions = metadata.contexts[seq] + np.arange(count)
+            paged_len = int(paged_lens[seq])
+            pages = metadata.pages[first_pages[seq] :][: metadata.page_counts[seq]]
+            page_slots = pages[:, None] * self.cache.page_stride + np.arange(self.cache.layout.block_size)
+            slots = page_slots.ravel()[:paged_len]
+            if metadata.mode is not KVMode.UNCACHED:
+                by_size[count, paged_len.bit_length(), 0].append(_Member(queries, positions, slots, own=queries[:0]))
+                continue
+            # An image needs no mask if it is not padded, and goes apart from any token that sees only a part of it.
+            sees_all = metadata.kv_lens[queries] == paged_len + count
+            for part in (sees_all, ~sees_all):
+                if part.any():
+                    member = _Member(queries[part], positions[part], slots, own=queries)
+                    by_size[len(member.queries), paged_len, count].append(member)
+        return list(by_size.values())
 
-    def _tensor(self, array: Ints) -> Tensor:
+    def _group(self, members: list[_Member], step_kv_lens: Ints) -> _Group:
+        queries = np.stack([member.queries for member in members])
+        positions = np.stack([member.positions for member in members])
+        own = np.stack([member.own for member in members])
+        paged_lens = np.array([len(member.slots) for member in members])[:, None]
+        paged_positions = np.arange(paged_lens.max())
+        padded_positions = np.where(paged_positions < paged_lens, paged_positions, PADDING_POSITION)
+        key_positions = np.hstack([padded_positions, paged_lens + np.arange(own.shape[1])])
+        # Padding repeats the sequence's own slots. Any other slot may hold a NaN, which no mask can hide.
+        slots = np.stack([np.resize(member.slots, len(paged_positions)) for member in members])
+        kv_lens = step_kv_lens[queries]
+        window_ends = np.minimum(kv_lens, positions + 1)
+        return _Group(
+            queries=self._upload(queries),
+            slots=self._upload(slots),
+            own=self._upload(own),
+            key_positions=self._upload(key_positions[:, None, None, :]),
+            kv_lens=self._upload(kv_lens[:, None, :, None]),
+            window_ends=self._upload(window_ends[:, None, :, None]),
+            sees_all=bool((kv_lens == key_positions.shape[1]).all()),
+        )
+
+    def _upload(self, array: Ints) -> Tensor:
         return upload(array, self.cache.tensor.device)
+
+
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, softmax: Softmax) -> Tensor:
+    """Attends in torch's own kernels. The tensors are [members, heads, tokens, head_dim]."""
+    heads_per_kv_head = q.shape[1] // k.shape[1]
+    # On a GPU, only torch's math kernel takes shared heads with any input, and that kernel keeps all scores.
+    if q.is_cuda and heads_per_kv_head > 1:
+        k = k.repeat_interleave(heads_per_kv_head, dim=1)
+        v = v.repeat_interleave(heads_per_kv_head, dim=1)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=softmax.scale, enable_gqa=q.shape[1] > k.shape[1])
+
+
+def _attend_with_scores(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, softmax: Softmax) -> Tensor:
+    """Attends with a soft cap or sinks, which torch's kernels lack. It takes a few queries at a time, in float32."""
+    members, heads, num_queries, head_dim = q.shape
+    keys = k.float().mT
+    values = v.float()
+    by_kv_head = (members, k.shape[1], -1)  # the heads that share keys are multiplied as one matrix
+    chunk_size = max(MAX_SCORES // (members * heads * k.shape[2]), 1)
+    out = torch.empty_like(q)
+    for first in range(0, num_queries, chunk_size):
+        chunk = slice(first, first + chunk_size)
+        queries = q[:, :, chunk].float() * softmax.scale_for(head_dim)
+        scores = (queries.reshape(*by_kv_head, head_dim) @ keys).view(members, heads, -1, k.shape[2])
+        if softmax.soft_cap is not None:
+            scores = softmax.soft_cap * torch.tanh(scores / softmax.soft_cap)
+        if mask is not None:
+            scores += mask[:, :, chunk]
+        log_sum = scores.logsumexp(3, keepdim=True)
+        if softmax.sinks is not None:
+            log_sum = torch.logaddexp(log_sum, softmax.sinks[:, None, None])
+        weights = (scores - log_sum).exp().view(*by_kv_head, k.shape[2])
+        out[:, :, chunk] = (weights @ values).view(queries.shape)
+    return out
 
 
 def _gather(paged: Tensor, own: Tensor | None, group: _Group) -> Tensor:
@@ -110,5 +175,5 @@ def _gather(paged: Tensor, own: Tensor | None, group: _Group) -> Tensor:
     return gathered.transpose(1, 2)
 
 
-def _pick(tokens: Tensor, places: Tensor) -> Tensor:
-    return tokens.index_select(0, places.flatten()).unflatten(0, places.shape)
+def _pick(tokens: Tensor, indices: Tensor) -> Tensor:
+    return tokens.index_select(0, indices.flatten()).unflatten(0, indices.shape)

@@ -42,6 +42,10 @@ class Collectives:
         """Counts the heads that this rank attends with, after `tokens_to_heads`."""
         return max(len(self.own_heads(heads)) // self._sequence, 1)
 
+    def attending_slice(self, heads: int) -> slice:
+        """Returns the query heads that this rank attends with, after `tokens_to_heads`."""
+        return _share(heads, self._shard * self._sequence + self._place.sequence, self._shards * self._sequence)
+
     def own_experts(self, experts: int) -> range:
         return shard_range(experts, self._place.expert, self.parallel.expert)
 

@@ -1,7 +1,9 @@
 """Attention over the paged KV cache."""
 
+import torch
 from torch import Tensor, nn
 
+from omni_backend.attention.backend import Softmax
 from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.kernel_uses import AttentionUse
 from omni_backend.layers.loader import LayerLoader
@@ -9,12 +11,14 @@ from omni_backend.layers.norm import QKNorm
 from omni_backend.layers.rotary import RotateQK
 
 
-class KeysStored(Exception):  # noqa: N818
+class KeysStored(Exception):
     """Ends a pass whose hidden states nobody wants, as soon as its last keys and values are in their pages."""
 
 
 class Attention(nn.Module):
     """Applies RoPE, stores the step's keys and values in their pages, and attends to each sequence's pages."""
+
+    sinks: Tensor | None
 
     def __init__(
         self,
@@ -26,8 +30,14 @@ class Attention(nn.Module):
         rotary_dim: int | None = None,
         qk_norm: QKNorm | None = None,
         window: int | None = None,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
-        """The heads are those of the whole model. With a `window`, a query sees only so many keys."""
+        """The heads and the sinks are those of the whole model.
+
+        With a `window`, a query looks back over only so many keys, its own included. `Softmax` explains the rest.
+        """
         super().__init__()
         self.rotate = RotateQK(
             loader, heads=heads, kv_heads=kv_heads, head_dim=head_dim, rotary_dim=rotary_dim, qk_norm=qk_norm
@@ -35,7 +45,20 @@ class Attention(nn.Module):
         self.window = window
         self._layer = loader.cache_layer
         self._ranks = loader.ranks
-        loader.kernels.uses.attentions.add(AttentionUse(self.rotate.heads, self.rotate.kv_heads, head_dim))
+        self._softmax = Softmax(scale, soft_cap)
+        if sinks is not None:
+            sinks = loader.place(sinks[loader.ranks.attending_slice(heads)], torch.float32)
+        self.register_buffer("sinks", sinks)
+        self._has_sinks = sinks is not None  # reading a buffer takes a microsecond
+        use = AttentionUse(
+            heads=self.rotate.heads,
+            kv_heads=self.rotate.kv_heads,
+            head_dim=head_dim,
+            scale=scale,
+            soft_cap=soft_cap,
+            has_sinks=self._has_sinks,
+        )
+        loader.kernels.uses.attentions.add(use)
 
     def forward(self, qkv: Tensor, cos_sin: Tensor, batch: ForwardBatch) -> Tensor:
         """Takes the output of a `QKVParallelLinear`, and returns the input of the output projection."""
@@ -44,5 +67,6 @@ class Attention(nn.Module):
         q, k, v = self.rotate(qkv, cos_sin, batch, backend.store(self._layer))
         if self._layer == batch.last_cache_layer:
             raise KeysStored
-        attended = backend(self._layer, q, k, v, self.window)
+        softmax = self._softmax._replace(sinks=self.sinks) if self._has_sinks else self._softmax
+        attended = backend(self._layer, q, k, v, self.window, softmax)
         return self._ranks.heads_to_tokens(attended).flatten(1)

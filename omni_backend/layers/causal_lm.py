@@ -60,8 +60,12 @@ class LMHead(nn.Module):
     def load(cls, loader: LayerLoader, name: str, vocab_size: int, hidden_size: int) -> "LMHead":
         return cls(loader, place_matrix(loader, [loader.linear(name, vocab_size, hidden_size)]))
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.linear.compute(hidden).float()
+    def forward(self, hidden: Tensor, soft_cap: float | None = None) -> Tensor:
+        """With `soft_cap`, the logits approach that value and its negative, and never exceed them."""
+        logits = self.linear.compute(hidden).float()
+        if soft_cap is None:
+            return logits
+        return logits.div_(soft_cap).tanh_().mul_(soft_cap)
 
 
 def load_embedding_and_head(

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from omni_backend.ops.plain import Activation
 
 
@@ -19,6 +21,9 @@ class AttentionUse(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    scale: float | None = None
+    soft_cap: float | None = None
+    has_sinks: bool = False
 
 
 class ExpertsUse(NamedTuple):
@@ -30,6 +35,7 @@ class ExpertsUse(NamedTuple):
     activation: Activation
     gate_up_scale_width: int = 0  # 0 if the weights are not in fp8
     down_scale_width: int = 0
+    has_biases: bool = False
 
 
 class ScaledLinearUse(NamedTuple):
@@ -49,6 +55,7 @@ class KernelUses:
     """Each layer adds its own sizes on this rank when it is built."""
 
     rms_norms: set[int] = field(default_factory=set)  # widths
+    norm_dtypes: set[torch.dtype] = field(default_factory=set)  # of the weights of `RMSNorm` and `QKNorm`
     modulations: set[ModulationUse] = field(default_factory=set)
     ropes: set[RopeUse] = field(default_factory=set)
     attentions: set[AttentionUse] = field(default_factory=set)  # over pages

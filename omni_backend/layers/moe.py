@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -43,6 +44,9 @@ class FusedMoE(TokenwiseLayer):
     """
 
     router: Tensor
+    router_bias: Tensor | None
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
 
     def __init__(
         self,
@@ -65,9 +69,15 @@ class FusedMoE(TokenwiseLayer):
         self._activation = activation
         # The router is rounded to the model's dtype, as in transformers. In 16 bits its scores would often tie.
         self.register_buffer("router", loader.place(router.dequantized().weight).float())
+        self.register_buffer("router_bias", None if router.bias is None else loader.place(router.bias).float())
         shards = [_shard(loader, experts[index]) for index in self._own]
-        self.gate_up = _stack(loader, [(shard.gate, shard.up) for shard in shards])
-        self.down = _stack(loader, [(shard.down,) for shard in shards])
+        gate_ups = [(shard.gate, shard.up) for shard in shards]
+        downs = [(shard.down,) for shard in shards]
+        self.gate_up = _stack(loader, gate_ups)
+        self.down = _stack(loader, downs)
+        has_biases = shards[0].gate.bias is not None
+        self.register_buffer("gate_up_bias", _stack_biases(loader, gate_ups) if has_biases else None)
+        self.register_buffer("down_bias", _stack_biases(loader, downs) if has_biases else None)
         use = ExpertsUse(
             hidden_size=self.outputs,
             inner_size=self.down.inputs,
@@ -77,12 +87,23 @@ class FusedMoE(TokenwiseLayer):
             activation=activation,
             gate_up_scale_width=self.gate_up.scale_width,
             down_scale_width=self.down.scale_width,
+            has_biases=has_biases,
         )
         loader.kernels.uses.experts.add(use)
         loader.kernels.uses.activations.add((self.down.inputs, activation))
 
     def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
-        experts = Experts(self.router, self._own, self.gate_up, self.down, self._top_k, self._renormalize)
+        experts = Experts(
+            router=self.router,
+            own=self._own,
+            gate_up=self.gate_up,
+            down=self.down,
+            top_k=self._top_k,
+            normalised=self._renormalize,
+            router_bias=self.router_bias,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+        )
         y = self._kernels.ops.experts(x, experts, self._activation, tokens.kv_slots)
         return y if out is None else out.copy_(y)
 
@@ -99,11 +120,13 @@ def _shard(loader: LayerLoader, expert: SavedMLP) -> SavedMLP:
     missing = -down.inputs % ALIGNMENT
     if not missing:
         return SavedMLP(gate, up, down)
-    return SavedMLP(_padded(gate, (0, 0, 0, missing)), _padded(up, (0, 0, 0, missing)), _padded(down, (0, missing)))
+    return SavedMLP(_padded(gate, outputs=missing), _padded(up, outputs=missing), _padded(down, inputs=missing))
 
 
-def _padded(saved: SavedLinear, padding: tuple[int, ...]) -> SavedLinear:
-    return SavedLinear.of(saved.source.layer, F.pad(saved.dequantized().weight, padding))
+def _padded(saved: SavedLinear, outputs: int = 0, inputs: int = 0) -> SavedLinear:
+    weight = F.pad(saved.dequantized().weight, (0, inputs, 0, outputs))
+    bias = None if saved.bias is None else F.pad(saved.bias, (0, outputs))
+    return SavedLinear.of(saved.source.layer, weight, bias)
 
 
 def _stack(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Matrix:
@@ -113,3 +136,15 @@ def _stack(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Mat
     scale = joined.scale and Scale(joined.scale.values.unflatten(0, by_expert), joined.scale_width)
     matrix = Matrix(joined.values.unflatten(0, by_expert), scale)
     return method_for(loader.placement, matrix).process_weights(matrix, loader.kernels)
+
+
+def _stack_biases(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Tensor:
+    """Copies the biases that belong to `_stack`'s matrices to the device, as [experts, outputs].
+
+    The tensor ranks' results are added up, so only the first rank has the down projection's bias. The others get zeros.
+    """
+    parts = [part for expert in experts for part in expert]
+    biases = [
+        part.weight.new_zeros(part.outputs, dtype=torch.float32) if part.bias is None else part.bias for part in parts
+    ]
+    return loader.place(torch.cat(biases)).view(len(experts), -1)

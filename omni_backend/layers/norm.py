@@ -41,13 +41,16 @@ class NormWeight(nn.Module):
 class RMSNorm(nn.Module):
     """An RMS norm that also adds the previous layer's output to the residual stream, in the same kernel."""
 
-    def __init__(self, loader: LayerLoader, *branches: SavedVector, eps: float) -> None:
-        """A layer with two branches has a weight for each."""
+    def __init__(
+        self, loader: LayerLoader, *branches: SavedVector, eps: float, dtype: torch.dtype | None = None
+    ) -> None:
+        """A layer with two branches has a weight for each. The weights are kept in `dtype`, or else in the model's."""
         super().__init__()
-        self.weight = NormWeight(loader, [[vector] for vector in branches])
+        self.weight = NormWeight(loader, [[vector] for vector in branches], dtype)
         self._eps = eps
         self._kernels = loader.kernels
         loader.kernels.uses.rms_norms.add(len(branches[0].values))
+        loader.kernels.uses.norm_dtypes.add(self.weight.values.dtype)
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, tokens: TokenMapping = NO_MAPPING
@@ -68,13 +71,15 @@ class QKNorm(nn.Module):
         eps: float,
         after_rope: bool = False,
         groups: int = 1,
+        dtype: torch.dtype | None = None,
     ) -> None:
         """Each branch has the queries' weight and the keys'. `groups` equal parts of RoPE's pairs are normed apart."""
         super().__init__()
-        self.weight = NormWeight(loader, branches)
+        self.weight = NormWeight(loader, branches, dtype)
         self.eps = eps
         self.after_rope = after_rope
         self.groups = groups
+        loader.kernels.uses.norm_dtypes.add(self.weight.values.dtype)
 
     def operands(self, tokens: TokenMapping) -> tuple[QkNorm, Tensor | None]:
         table, rows = self.weight.table(tokens)

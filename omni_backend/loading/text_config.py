@@ -11,7 +11,10 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from omni_backend.errors import StartError
 from omni_backend.layers.rotary import RotaryEmbedding
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.ops.plain import Activation
+from omni_backend.ops.plain import Activation, gelu_tanh
+
+# The kernels know these by identity, and would not recognize transformers' modules for them.
+_KERNEL_ACTIVATIONS: dict[str, Activation] = {"silu": F.silu, "relu": F.relu, "gelu_pytorch_tanh": gelu_tanh}
 
 
 def read_causal_config(checkpoint: Checkpoint) -> Any:
@@ -39,26 +42,35 @@ def configured_eos(checkpoint: Checkpoint, config: Any) -> list[int | None]:
 
 
 def activation_named(name: str) -> Activation:
+    if name in _KERNEL_ACTIVATIONS:
+        return _KERNEL_ACTIVATIONS[name]
     if name not in ACT2FN:
         raise StartError(f"model: transformers does not know its hidden_act, {name!r}")
-    return F.silu if name == "silu" else ACT2FN[name]
+    return ACT2FN[name]
 
 
 def rotary_embedding(
-    config: Any, rotary_dim: int, device: torch.device, mrope_section: tuple[int, ...] = ()
+    config: Any,
+    rotary_dim: int,
+    device: torch.device,
+    mrope_section: tuple[int, ...] = (),
+    layer_type: str | None = None,
 ) -> RotaryEmbedding:
-    """Returns the RoPE that `config.rope_parameters` describes, with transformers' frequencies for a scaled one."""
-    rope = config.rope_parameters
+    """Returns the RoPE that `config.rope_parameters` describes, with transformers' frequencies for a scaled one.
+
+    A config that has parameters for each type of layer needs the `layer_type`.
+    """
+    rope = _rope_parameters(config, layer_type)
     if rope["rope_type"] == "default":
         frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
         scale = 1.0
     else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
     return RotaryEmbedding(frequencies, device, scale, mrope_section)
 
 
-def max_model_len(config: Any) -> int:
-    rope = config.rope_parameters
+def max_model_len(config: Any, layer_type: str | None = None) -> int:
+    rope = _rope_parameters(config, layer_type)
     longest = config.max_position_embeddings
     if rope["rope_type"] == "longrope":
         # Beyond this length transformers switches every position to other frequencies, and with them
@@ -69,7 +81,12 @@ def max_model_len(config: Any) -> int:
     return int(longest)
 
 
+def _rope_parameters(config: Any, layer_type: str | None) -> Any:
+    return config.rope_parameters if layer_type is None else config.rope_parameters[layer_type]
+
+
 def _refuse_bidirectional(checkpoint: Checkpoint) -> None:
     settings = checkpoint.read_json("config.json")
-    if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
-        raise StartError("model: its tokens attend both ways, which paged attention would get wrong")
+    for part in (settings, settings.get("text_config") or {}):
+        if part.get("is_causal") is False or part.get("use_bidirectional_attention"):
+            raise StartError("model: its tokens attend both ways, which paged attention would get wrong")

@@ -15,12 +15,21 @@ ALIGNMENT = 8  # of the grouped product's sizes
 
 @dataclass(frozen=True)
 class Experts:
-    router: Tensor  # [all experts, width]. In 16 bits, many tokens' scores would tie.
+    """Holds one layer's router, and this rank's experts."""
+
+    router: Tensor  # [all experts, width] in float32. In 16 bits, many tokens' scores would tie.
     own: range
     gate_up: Matrix  # [own experts, 2 * inner, width]
     down: Matrix
     top_k: int
     normalised: bool  # the chosen experts' weights add up to 1
+    router_bias: Tensor | None = None  # [all experts] in float32
+    gate_up_bias: Tensor | None = None  # [own experts, 2 * inner]
+    down_bias: Tensor | None = None  # [own experts, width]
+
+    def scores(self, x: Tensor) -> Tensor:
+        """Returns the router's logits, as [tokens, all experts] in float32."""
+        return F.linear(x.float(), self.router.float(), self.router_bias)
 
 
 def experts(
@@ -30,21 +39,33 @@ def experts(
     slots: Tensor | None = None,
     gated_activation: Callable[[Tensor, plain.Activation], Tensor] = plain.gated_activation,
 ) -> Tensor:
-    """What these experts add to each token. A kernel may skip those whose slot is -1, which are a graph's padding."""
-    scores, own = F.linear(x.float(), mixture.router.float()), mixture.own
+    """Returns what this rank's experts add to each token.
+
+    A kernel may skip the tokens whose slot is -1, which are a graph's padding.
+    """
+    scores = mixture.scores(x)
     chosen = scores.topk(mixture.top_k).indices
     weights = scores.softmax(1).gather(1, chosen)
     if mixture.normalised:
         weights = weights / weights.sum(1, keepdim=True)
-    ranked, order = chosen.flatten().sort()
-    ends = torch.searchsorted(ranked, torch.arange(own.start, own.stop + 1, device=x.device))
+
+    # A pair is a token and one of its chosen experts.
+    own = mixture.own
+    pair_experts, pairs = chosen.flatten().sort()
+    bounds = torch.searchsorted(pair_experts, torch.arange(own.start, own.stop + 1, device=x.device))
     if len(own) < len(mixture.router):
-        order = order[ends[0] : ends[-1]]
-    offsets = (ends[1:] - ends[0]).int()
-    # Not index_add: on a GPU its order, and so its rounding, changes from run to run.
-    added = x.new_zeros(chosen.numel(), x.shape[1])
-    if len(order):
-        gate_up = mixture.gate_up.dequantized(x.dtype)
-        inner = gated_activation(F.grouped_mm(x[order // mixture.top_k], gate_up.mT, offs=offsets), activation)
-        added[order] = F.grouped_mm(inner, mixture.down.dequantized(x.dtype).mT, offs=offsets)
-    return (added.unflatten(0, chosen.shape) * weights[..., None].to(x.dtype)).sum(1)
+        own_pairs = slice(int(bounds[0]), int(bounds[-1]))
+        pairs = pairs[own_pairs]
+        pair_experts = pair_experts[own_pairs] - own.start
+    ends = (bounds[1:] - bounds[0]).int()
+
+    def linear(inputs: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        products = F.grouped_mm(inputs, matrix.dequantized(x.dtype).mT, offs=ends)
+        return products if bias is None else products + bias[pair_experts]
+
+    # Each pair gets a row of its own. On a GPU, index_add's order, and so its rounding, would change from run to run.
+    outputs = x.new_zeros(chosen.numel(), x.shape[1])
+    if len(pairs):
+        gate_up = linear(x[pairs // mixture.top_k], mixture.gate_up, mixture.gate_up_bias)
+        outputs[pairs] = linear(gated_activation(gate_up, activation), mixture.down, mixture.down_bias)
+    return (outputs.unflatten(0, chosen.shape) * weights[..., None].to(x.dtype)).sum(1)

@@ -1,22 +1,65 @@
 """The ops between a block's matrix products, in plain torch. These define what a kernel must compute.
 
-A norm's weight has a line for each branch of the block. `branches` gives each token's line; without it, all take the
-first.
+A norm's weight is a table, with a row for each branch of the block or for each adapter that changes the weight.
+`branches` gives each token's row. Without it, all tokens take the first row. The weight may be in float32 while the
+activations are in 16 bits.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-Activation = Callable[[Tensor], Tensor]
-KERNEL_ACTIVATIONS = (F.silu, F.relu)  # which are all that the published models use
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """Computes `gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most `limit`, and `up` within +-`limit`."""
+
+    alpha: float
+    limit: float
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+Activation = Callable[[Tensor], Tensor] | ClampedSwiGLU  # a function is applied to the gate alone
+KERNEL_ACTIVATIONS = (F.silu, F.relu)
+
+# The kinds of activation that the kernels compute.
+SILU = 0
+RELU = 1
+GELU_TANH = 2
+CLAMPED_SWIGLU = 3
+
+
+class KernelActivation(NamedTuple):
+    """Describes an activation by numbers, which a kernel can take as arguments."""
+
+    kind: int
+    alpha: float = 0.0
+    limit: float = 0.0
+
+
+_KERNEL_FUNCTIONS: dict[Activation, KernelActivation] = {
+    F.silu: KernelActivation(SILU),
+    F.relu: KernelActivation(RELU),
+    gelu_tanh: KernelActivation(GELU_TANH),
+}
+
+
+def kernel_activation(activation: Activation) -> KernelActivation | None:
+    """Returns the kernels' description of an activation, or None if only the plain ops can compute it."""
+    if isinstance(activation, ClampedSwiGLU):
+        return KernelActivation(CLAMPED_SWIGLU, float(activation.alpha), float(activation.limit))
+    return _KERNEL_FUNCTIONS.get(activation)
 
 
 class QkNorm(NamedTuple):
-    """An RMS norm over each head of the queries and keys."""
+    """Describes an RMS norm over each head of the queries and keys."""
 
     weight: Tensor  # [branches, query or key, head_dim]
     eps: float
@@ -25,7 +68,7 @@ class QkNorm(NamedTuple):
 
 
 class KVStore(NamedTuple):
-    """Where a step's keys and values go in one layer."""
+    """Tells where a step's keys and values are stored in one layer."""
 
     keys: Tensor  # [slots, kv_heads, head_dim]
     values: Tensor
@@ -35,20 +78,26 @@ class KVStore(NamedTuple):
 def add_rms_norm(
     hidden: Tensor, delta: Tensor | None, weight: Tensor, eps: float, branches: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`hidden + delta`, and its norm."""
+    """Returns `hidden + delta`, and the norm of that sum."""
     total = hidden if delta is None else hidden + delta
-    if branches is None:
+    if branches is None and weight.dtype is total.dtype:
         return total, F.rms_norm(total, total.shape[1:], weight[0], eps)
-    return total, (F.rms_norm(total.float(), total.shape[1:], eps=eps) * weight[branches]).to(total.dtype)
+    token_weights = weight[0] if branches is None else weight[branches]
+    normed = F.rms_norm(total.float(), total.shape[1:], eps=eps) * token_weights
+    return total, normed.to(total.dtype)
 
 
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.chunk(2, dim=1)
-    return activation(gate) * up
+    if not isinstance(activation, ClampedSwiGLU):
+        return activation(gate) * up
+    gate = gate.clamp(max=activation.limit)
+    up = up.clamp(-activation.limit, activation.limit)
+    return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
 
 
 def gelu_(x: Tensor) -> Tensor:
-    """In place, as approximated by tanh."""
+    """Applies the tanh approximation of GELU in place."""
     return torch.ops.aten.gelu_(x, approximate="tanh")
 
 
@@ -62,7 +111,8 @@ def rope_store(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Norms and rotates the queries and keys of [tokens, heads, head_dim], and stores the keys and values."""
     heads = qkv.shape[1] - 2 * kv_heads
-    qk, v = qkv[:, :-kv_heads].float(), qkv[:, -kv_heads:]
+    qk = qkv[:, :-kv_heads].float()
+    v = qkv[:, -kv_heads:]
     if norm and not norm.after_rope:
         qk = _qk_norm(qk, heads, norm, branches)
     qk = apply_rope(qk, cos_sin)
@@ -76,15 +126,19 @@ def rope_store(
 
 
 def apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """`cos_sin` is [2, tokens, pairs]. Channel i rotates with channel i + pairs, and any beyond those stay."""
-    (cos, sin), pairs = cos_sin[:, :, None], cos_sin.shape[2]
+    """Rotates channel i with channel i + pairs, and leaves any further channels. `cos_sin` is [2, tokens, pairs]."""
+    cos, sin = cos_sin[:, :, None]
+    pairs = cos_sin.shape[2]
     low, high, rest = x.split([pairs, pairs, x.shape[2] - 2 * pairs], dim=2)
-    return torch.cat([torch.addcmul(low * cos, high, sin, value=-1), torch.addcmul(high * cos, low, sin), rest], dim=2)
+    rotated_low = torch.addcmul(low * cos, high, sin, value=-1)
+    rotated_high = torch.addcmul(high * cos, low, sin)
+    return torch.cat([rotated_low, rotated_high, rest], dim=2)
 
 
 def _qk_norm(qk: Tensor, heads: int, norm: QkNorm, branches: Tensor | None) -> Tensor:
     parts = qk.unflatten(2, (2, norm.groups, -1))
-    normed = (parts * (parts.square().mean((2, 4), keepdim=True) + norm.eps).rsqrt()).flatten(2)
+    mean_squares = parts.square().mean((2, 4), keepdim=True)
+    normed = (parts * (mean_squares + norm.eps).rsqrt()).flatten(2)
     weight = norm.weight[:1] if branches is None else norm.weight[branches]
     normed[:, :heads] *= weight[:, :1]
     normed[:, heads:] *= weight[:, 1:]

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_backend.attention import registry
+from omni_backend.attention import registry, torch_backend
 from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.ops.registry import Ops
@@ -18,9 +18,16 @@ from tests.support.kernels import PLAIN, Seqs, assert_near, random_runner, sizes
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(**batches, dtype=st.sampled_from([torch.float32, torch.bfloat16]))
-def test_the_plain_backend(seqs, mode, window, shape, dtype):
+def test_the_plain_backend(seqs, mode, window, shape, softmax, dtype):
     tolerance = 1e-5 if dtype is torch.float32 else 0.03
-    assert_equals_torch(TorchAttention, Ops(), replace(PLAIN, dtype=dtype), seqs, mode, window, shape, tolerance)
+    placement = replace(PLAIN, dtype=dtype)
+    assert_equals_torch(TorchAttention, Ops(), placement, seqs, mode, window, shape, tolerance, softmax)
+
+
+def test_the_plain_backend_takes_a_long_prompt_with_sinks_a_few_queries_at_a_time(monkeypatch):
+    monkeypatch.setattr(torch_backend, "MAX_SCORES", 5000)
+    seqs = [(20, 101, "text around an image")]
+    assert_equals_torch(TorchAttention, Ops(), PLAIN, seqs, KVMode.STORED, 30, (3, 16, 16), 1e-5, (0.1, 2.0, True))
 
 
 class Counting(TorchAttention):

@@ -22,10 +22,10 @@ from tests.support.kernels import DEVICE, DTYPES, FAST, TOLERANCE, assert_near
 @pytest.mark.parametrize("ops", [choose_ops, lambda *_: Ops()], ids=["with a dense kernel", "without"])
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(**batches, dtype=st.sampled_from(DTYPES))
-def test_the_triton_backend(ops, seqs, mode, window, shape, dtype):
+def test_the_triton_backend(ops, seqs, mode, window, shape, softmax, dtype):
     placement = replace(FAST, dtype=dtype)
     chosen = ops(placement, shape[1])
-    assert_equals_torch(TritonAttention, chosen, placement, seqs, mode, window, shape, TOLERANCE[dtype])
+    assert_equals_torch(TritonAttention, chosen, placement, seqs, mode, window, shape, TOLERANCE[dtype], softmax)
 
 
 @pytest.mark.parametrize(
@@ -44,9 +44,10 @@ def test_the_kernels_are_never_given_a_step_that_reaches_outside_its_pages(segme
 
 
 @pytest.mark.parametrize("window", [None, 100])
-def test_decodes_whose_keys_are_split_unevenly(window):
+@pytest.mark.parametrize("softmax", [(None, None, False), (0.1, 2.0, True)], ids=["plain", "capped, with sinks"])
+def test_decodes_whose_keys_are_split_unevenly(window, softmax):
     seqs = [(3, 1, "causal"), (1000, 1, "causal"), (64, 1, "causal"), (290, 1, "causal")]
-    assert_equals_torch(TritonAttention, Ops(), FAST, seqs, KVMode.STORED, window, (3, 16, 16), 2e-5)
+    assert_equals_torch(TritonAttention, Ops(), FAST, seqs, KVMode.STORED, window, (3, 16, 16), 2e-5, softmax)
 
 
 @pytest.mark.parametrize("in_a_graph", [False, True])

@@ -15,6 +15,7 @@ from tests.support.kernels import DEVICE, DTYPES, assert_near
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 dtypes = st.sampled_from(DTYPES)
+activations = st.sampled_from([F.silu, F.relu, F.gelu, plain.gelu_tanh, plain.ClampedSwiGLU(alpha=1.702, limit=0.8)])
 
 
 def randoms(dtype):
@@ -27,11 +28,12 @@ def branches_of(tokens, branched):
 
 
 @quick
-@given(st.integers(1, 300), st.sampled_from([8, 96, 576, 3584]), dtypes, st.booleans(), st.booleans())
-def test_add_rms_norm(tokens, width, dtype, adds, branched):
+@given(st.integers(1, 300), st.sampled_from([8, 96, 576, 3584]), dtypes, st.booleans(), st.booleans(), st.booleans())
+def test_add_rms_norm(tokens, width, dtype, adds, branched, float32_weight):
     random = randoms(dtype)
     hidden = random(tokens, width)
-    arguments = (hidden, random(tokens, width) if adds else None, random(2, width), 1e-2, branches_of(tokens, branched))
+    weight = random(2, width).to(torch.float32 if float32_weight else dtype)
+    arguments = (hidden, random(tokens, width) if adds else None, weight, 1e-2, branches_of(tokens, branched))
     before = hidden.clone()
     for ours, theirs in zip(add_rms_norm(*arguments), plain.add_rms_norm(*arguments), strict=True):
         assert_near(ours, theirs, dtype)
@@ -39,7 +41,7 @@ def test_add_rms_norm(tokens, width, dtype, adds, branched):
 
 
 @quick
-@given(st.integers(1, 300), st.sampled_from([1, 97, 1024, 1536]), dtypes, st.sampled_from([F.silu, F.relu, F.gelu]))
+@given(st.integers(1, 300), st.sampled_from([1, 97, 1024, 1536]), dtypes, activations)
 def test_gated_activation(tokens, width, dtype, activation):
     gate_up = randoms(dtype)(tokens, 2 * width)
     gate_up[0, 0], gate_up[-1, width // 2] = -200, torch.nan  # neither overflow nor a NaN may be hidden
@@ -59,8 +61,8 @@ def test_gated_activation(tokens, width, dtype, activation):
 )
 def test_rope_store_writes_its_slots_and_no_others(tokens, heads, sizes, dtype, norm, branched, stores):
     (heads, kv_heads), (dim, pairs, groups), random = heads, sizes, randoms(dtype)
-    qkv, angles = random(tokens, heads + 2 * kv_heads, dim), 3 * random(tokens + 5, pairs).float()
-    cos_sin = torch.stack([angles.cos(), angles.sin()])[:, :tokens]  # as a graph's
+    qkv, angles = random(tokens, heads + 2 * kv_heads, dim), 3 * random(tokens + 5, 2 * pairs).float()
+    cos_sin = torch.stack([angles.cos(), angles.sin()])[:, :tokens, pairs:]  # a graph's second table
     norm = norm and QkNorm(random(2, 2, dim), 1e-2, norm == "after", groups)
     slots = torch.randperm(2 * tokens, generator=torch.Generator().manual_seed(0))[:tokens].to(DEVICE)
     results = []

@@ -1,13 +1,19 @@
 """The kernels that read weights, against plain arithmetic in float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional as F
+from transformers import GptOssConfig
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 
 from omni_backend.ops import experts as plain
 from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import FP8, Scale
 from omni_backend.ops.kernels import experts, fp8
+from omni_backend.ops.matrix import Matrix
+from omni_backend.ops.plain import ClampedSwiGLU
 from tests.support.kernels import DEVICE, DTYPES, assert_near
 
 WIDTH, INNER = 168, 136  # over a tile's end
@@ -40,7 +46,7 @@ def mixture_of(own, width, dtype, normalised=True):
             total += (shares * (chosen == expert)).sum(1, keepdim=True) * ((F.silu(gate) * up) @ all_down[place].T)
         return total
 
-    return Experts(router.to(DEVICE), own, gate_up, down, 2, normalised, first, second), exact
+    return Experts(router.to(DEVICE), own, Matrix(gate_up, first), Matrix(down, second), 2, normalised), exact
 
 
 @pytest.mark.parametrize(
@@ -62,6 +68,49 @@ def test_experts(own, width, normalised, tokens, dtype):
     x = torch.randn(tokens, WIDTH).to(dtype)
     for form in (experts, plain):
         assert_near(form.experts(x.to(DEVICE), mixture, F.silu), exact(x), dtype)
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_experts_with_biases_and_a_clamped_swiglu_add_up_to_transformers_over_two_ranks(tokens):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_local_experts": 6, "num_experts_per_tok": 2}
+    reference = GptOssMLP(GptOssConfig(**sizes, swiglu_limit=1.0, experts_implementation="eager")).requires_grad_(False)
+    for name, parameter in reference.named_parameters():
+        parameter.normal_(std=0.5 if "bias" in name else 0.1)
+    x = torch.randn(tokens, WIDTH)
+    saved = reference.experts
+    gate_then_up = torch.arange(2 * INNER).view(-1, 2).T.flatten()
+
+    def mixture(own):
+        return Experts(
+            router=reference.router.weight.data.to(DEVICE),
+            own=own,
+            gate_up=Matrix(saved.gate_up_proj[own].mT[:, gate_then_up].contiguous().to(DEVICE)),
+            down=Matrix(saved.down_proj[own].mT.contiguous().to(DEVICE)),
+            top_k=2,
+            normalised=True,
+            router_bias=reference.router.bias.data.to(DEVICE),
+            gate_up_bias=saved.gate_up_proj_bias[own][:, gate_then_up].to(DEVICE),
+            down_bias=saved.down_proj_bias[own].to(DEVICE),
+        )
+
+    activation = ClampedSwiGLU(saved.alpha, saved.limit)
+    for form in (experts, plain):
+        parts = [form.experts(x.to(DEVICE), mixture(own), activation) for own in (range(3), range(3, 6))]
+        assert_near(sum(parts), reference(x[None])[0][0])
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_experts_in_int8(tokens):
+    def int8_matrix(outputs, inputs):
+        values = torch.randint(-127, 128, (6, outputs, inputs), dtype=torch.int8)
+        scales = (1 + torch.rand(6, outputs, 1)) / 100 / inputs**0.5
+        return Matrix(values.to(DEVICE), Scale(scales.to(DEVICE), inputs))
+
+    mixture, _ = mixture_of(range(6), 0, torch.float32)
+    mixture = replace(mixture, gate_up=int8_matrix(2 * INNER, WIDTH), down=int8_matrix(WIDTH, INNER))
+    x = torch.randn(tokens, WIDTH).to(DEVICE)
+    assert_near(experts.experts(x, mixture, F.silu), plain.experts(x, mixture, F.silu))
 
 
 @pytest.mark.parametrize("tokens", [3, 9])

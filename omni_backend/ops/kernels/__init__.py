@@ -1,5 +1,5 @@
 """The GPU's kernels, in OpenAI's Triton language. Under TRITON_INTERPRET=1 the same code runs on a CPU.
 
-Whatever changes from step to step is in `do_not_specialize`, so that no kernel compiles once a stage serves. Strides
-are counted in heads, which lets the compiler see their alignment all the same.
+Every argument that changes from step to step is in `do_not_specialize`, so that no kernel compiles once a stage
+serves. Strides are counted in heads, so that the compiler still knows their alignment.
 """

@@ -3,17 +3,42 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
 
 from omni_backend.ops import plain
 from omni_backend.ops.kernels.launch import launch, rows_per_program
 
 MAX_COLUMNS = 1024
+SILU = tl.constexpr(plain.SILU)
+RELU = tl.constexpr(plain.RELU)
+GELU_TANH = tl.constexpr(plain.GELU_TANH)
+GELU_SCALE = tl.constexpr(0.7978845608028654)  # sqrt(2 / pi)
+GELU_CUBIC = tl.constexpr(0.044715)
 
 
 @triton.jit
-def activated(gate: tl.tensor, up: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
-    return (gate / (1 + tl.exp(-gate)) if SILU else tl.where(gate < 0, 0.0, gate)) * up
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Triton's own tanh comes from libdevice, which its interpreter lacks."""
+    return 2 / (1 + tl.exp(-2 * x)) - 1
+
+
+@triton.jit
+def activated(
+    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """Computes the activation that a `KernelActivation` describes. A NaN in `gate` or `up` stays one."""
+    if KIND == SILU:
+        result = gate / (1 + tl.exp(-gate)) * up
+    elif KIND == RELU:
+        result = tl.where(gate < 0, 0.0, gate) * up
+    elif KIND == GELU_TANH:  # (1 + tanh(x)) / 2 is sigmoid(2 * x)
+        inner = GELU_SCALE * (gate + GELU_CUBIC * gate * gate * gate)
+        result = gate / (1 + tl.exp(-2 * inner)) * up
+    else:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, up)
+        up = tl.where(up < -LIMIT, -LIMIT, up)
+        result = gate / (1 + tl.exp(-ALPHA * gate)) * (up + 1)
+    return result
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -22,7 +47,9 @@ def _gated_activation(
     out: tl.tensor,
     tokens: tl.tensor,
     WIDTH: tl.constexpr,
-    SILU: tl.constexpr,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -31,15 +58,29 @@ def _gated_activation(
     inside = (token < tokens) & (column < WIDTH)
     gate = tl.load(gate_up + token * 2 * WIDTH + column, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, inside, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, activated(gate, up, SILU), inside)
+    tl.store(out + token * WIDTH + column, activated(gate, up, KIND, ALPHA, LIMIT), inside)
 
 
 def gated_activation(gate_up: Tensor, activation: plain.Activation) -> Tensor:
-    if activation not in plain.KERNEL_ACTIVATIONS:
+    described = plain.kernel_activation(activation)
+    if described is None:
         return plain.gated_activation(gate_up, activation)
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
-    out, columns = gate_up.new_empty(tokens, width), min(triton.next_power_of_2(width), MAX_COLUMNS)
+    tokens = len(gate_up)
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    columns = min(triton.next_power_of_2(width), MAX_COLUMNS)
     rows = rows_per_program(columns, MAX_COLUMNS)
-    grid = triton.cdiv(tokens, rows), triton.cdiv(width, columns)
-    launch(_gated_activation, grid, gate_up.contiguous(), out, tokens, width, activation is F.silu, rows, columns)
+    launch(
+        _gated_activation,
+        (triton.cdiv(tokens, rows), triton.cdiv(width, columns)),
+        gate_up=gate_up.contiguous(),
+        out=out,
+        tokens=tokens,
+        WIDTH=width,
+        KIND=described.kind,
+        ALPHA=described.alpha,
+        LIMIT=described.limit,
+        ROWS=rows,
+        COLUMNS=columns,
+    )
     return out

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from omni_backend.ops.device import multiprocessors
 from omni_backend.ops.kernels.launch import launch, rows_per_program
-from omni_backend.ops.kernels.softmax import LOG2_E, NO_WINDOW, PagedKV, over_pages, padded_dim
+from omni_backend.ops.kernels.softmax import NO_WINDOW, PagedKV, add_sink, over_pages, padded_dim
 
 PROGRAMS_PER_MULTIPROCESSOR = 4
 MIN_SPLIT_KEYS = 64
 MAX_SPLITS = 64  # of one sequence
+MERGED_ELEMENTS = 8192  # by one program
 
-# The table of splits has a line for each, and a sequence's lines follow each other. Its columns:
+# The table of splits has a row for each, and a sequence's rows follow each other. Its columns:
 #   0  the sequence's query among the step's tokens
 #   1  the number of the sequence's splits; 0 in a graph's padding
 #   2  where the sequence's pages start in `PagedKV.pages`
@@ -35,7 +36,7 @@ def target_splits(device: torch.device, kv_heads: int) -> int:
 
 
 def max_splits(sequences: int, target: int) -> int:
-    """Returns the most lines that `plan_splits` makes for so many sequences."""
+    """Returns the most rows that `plan_splits` makes for so many sequences."""
     return min(sequences + target, sequences * MAX_SPLITS)
 
 
@@ -43,8 +44,8 @@ def plan_splits(tokens: Ints, first_pages: Ints, kv_lens: Ints, target: int) -> 
     """Returns the table of splits. The arrays have an entry for each sequence."""
     split_keys = max(-(-int(kv_lens.sum()) // target), MIN_SPLIT_KEYS)
     counts = (-(-kv_lens // split_keys)).clip(1, MAX_SPLITS)
-    first_lines = counts.cumsum() - counts
-    table = np.column_stack([tokens, counts, first_pages, -first_lines]).repeat(counts, axis=0)
+    first_rows = counts.cumsum() - counts
+    table = np.column_stack([tokens, counts, first_pages, -first_rows]).repeat(counts, axis=0)
     table[:, 3] += np.arange(len(table))
     return table
 
@@ -57,12 +58,14 @@ def _decode(
     pages: tl.tensor,
     kv_lens: tl.tensor,
     table: tl.tensor,
+    sinks: tl.tensor,
     parts: tl.tensor,
     lse: tl.tensor,
     q_stride: tl.tensor,
     page_stride: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    soft_cap: tl.tensor,
     group: tl.tensor,
     kv_heads: tl.tensor,
     DIM: tl.constexpr,
@@ -71,33 +74,46 @@ def _decode(
     KEYS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """The heads that share keys stand where a tile's queries would."""
+    """Attends to one split with the `group` of query heads that share a KV head. Each of those is a row of the tile."""
     kv_head = tl.program_id(0)
     entry = table + tl.program_id(1) * SPLIT_COLUMNS
     splits = tl.load(entry + 1).to(tl.int32)
     if splits == 0:
         return
     token = tl.load(entry)
+    pages += tl.load(entry + 2)
     split = tl.load(entry + 3).to(tl.int32)
+
     row = tl.arange(0, ROWS)
     channel = tl.arange(0, PADDED_DIM)[None, :]
     head = kv_head * group + row
     inside = (row < group)[:, None] & (channel < DIM)
     q = tl.load(queries + (token * q_stride + head[:, None]) * DIM + channel, inside, 0.0)
     kv_len = tl.load(kv_lens + token).to(tl.int32)
-    oldest = tl.maximum(kv_len - window, 0)
-    each = ((kv_len - oldest + splits - 1) // splits + KEYS - 1) // KEYS * KEYS
-    start = oldest + split * each
+    first_key = tl.maximum(kv_len - window, 0)
+    split_keys = ((kv_len - first_key + splits - 1) // splits + KEYS - 1) // KEYS * KEYS
+    start = first_key + split * split_keys
+    stop = tl.minimum(kv_len, start + split_keys)
+
+    total = tl.full((ROWS, PADDED_DIM), 0.0, tl.float32)
+    top = tl.full((ROWS,), -1e30, tl.float32)
+    mass = tl.full((ROWS,), 0.0, tl.float32)
+    zeros = tl.full((ROWS,), 0, tl.int32)
+    keys += kv_head * DIM
+    values += kv_head * DIM
     total, top, mass = over_pages(
-        tl.full((ROWS, PADDED_DIM), 0.0, tl.float32), tl.full((ROWS,), -1e30, tl.float32),
-        tl.full((ROWS,), 0.0, tl.float32), q, tl.full((ROWS,), 0, tl.int32) + kv_len, window,
-        keys + kv_head * DIM, values + kv_head * DIM, pages + tl.load(entry + 2), page_stride,
-        start, tl.minimum(kv_len, start + each), scale, kv_heads, DIM, BLOCK_SIZE, KEYS, PADDED_DIM, True,
+        total, top, mass, q, zeros + first_key, zeros + kv_len, keys, values, pages, page_stride,
+        start=start, stop=stop, scale=scale, soft_cap=soft_cap, kv_heads=kv_heads,
+        DIM=DIM, BLOCK_SIZE=BLOCK_SIZE, KEYS=KEYS, PADDED_DIM=PADDED_DIM, MASKED=True,
     )  # fmt: skip
+    if sinks is not None:  # only a sequence's first split counts its sinks
+        sink = tl.load(sinks + head, (row < group) & (split == 0), float("-inf"))
+        total, top, mass = add_sink(total, top, mass, sink)
+
     mass = tl.maximum(mass, 1e-30)  # a split may have no keys
-    line = tl.program_id(1) * kv_heads * group + head
-    tl.store(parts + line[:, None] * DIM + channel, total / mass[:, None], inside)
-    tl.store(lse + line, top + tl.log2(mass), row < group)
+    part = tl.program_id(1) * kv_heads * group + head
+    tl.store(parts + part[:, None] * DIM + channel, total / mass[:, None], inside)
+    tl.store(lse + part, top + tl.log2(mass), row < group)
 
 
 @triton.jit(do_not_specialize=["heads"])
@@ -120,14 +136,20 @@ def _merge_splits(
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     split = tl.arange(0, MAX_SPLITS)[None, :]
     channel = tl.arange(0, PADDED_DIM)[None, :]
-    line = (tl.program_id(0) + split) * heads + head
+    part = (tl.program_id(0) + split) * heads + head
     present = (head < heads) & (split < splits)
-    logs = tl.load(lse + line, present, -3e30)
+    logs = tl.load(lse + part, present, -3e30)
     weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
-    at = line[:, :, None] * DIM + channel[:, None, :]
-    found = tl.load(parts + at, present[:, :, None] & (channel < DIM)[:, None, :], 0.0)
-    merged = tl.sum(found * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    offset = part[:, :, None] * DIM + channel[:, None, :]
+    outputs = tl.load(parts + offset, present[:, :, None] & (channel < DIM)[:, None, :], 0.0)
+    merged = tl.sum(outputs * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
     tl.store(out + (tl.load(entry) * heads + head) * DIM + channel, merged, (head < heads) & (channel < DIM))
+
+
+def _keys_per_iteration(itemsize: int, padded_head_dim: int) -> int:
+    if itemsize == 4:
+        return 16
+    return 64 if padded_head_dim <= 128 else 32
 
 
 def decode_attention(q: Tensor, paged: PagedKV, table: Tensor, out: Tensor) -> None:
@@ -138,16 +160,44 @@ def decode_attention(q: Tensor, paged: PagedKV, table: Tensor, out: Tensor) -> N
     padded = padded_dim(dim)
     parts = q.new_empty(len(table), heads, dim, dtype=torch.float32)
     lse = q.new_empty(len(table), heads, dtype=torch.float32)
-    keys = 16 if q.itemsize == 4 else 64 if padded <= 128 else 32  # in one turn of the loop
     launch(
         _decode,
         (kv_heads, len(table)),
-        *(q, paged.keys, paged.values, paged.pages, paged.kv_lens, table, parts, lse),
-        *(q.stride(0) // dim, paged.page_stride, paged.window or NO_WINDOW, dim**-0.5 * LOG2_E),
-        *(group, kv_heads, dim, paged.block_size, padded_dim(group), keys, padded),
+        queries=q,
+        keys=paged.keys,
+        values=paged.values,
+        pages=paged.pages,
+        kv_lens=paged.kv_lens,
+        table=table,
+        sinks=paged.sinks,
+        parts=parts,
+        lse=lse,
+        q_stride=q.stride(0) // dim,
+        page_stride=paged.page_stride,
+        window=paged.window or NO_WINDOW,
+        scale=paged.scale,
+        soft_cap=paged.soft_cap,
+        group=group,
+        kv_heads=kv_heads,
+        DIM=dim,
+        BLOCK_SIZE=paged.block_size,
+        ROWS=padded_dim(group),
+        KEYS=_keys_per_iteration(q.itemsize, padded),
+        PADDED_DIM=padded,
         num_warps=4,
         num_stages=2,
     )
-    rows = rows_per_program(MAX_SPLITS * padded, 8192)
-    grid = len(table), triton.cdiv(heads, rows)
-    launch(_merge_splits, grid, parts, lse, table, out, heads, dim, rows, padded, MAX_SPLITS)
+    rows = rows_per_program(MAX_SPLITS * padded, MERGED_ELEMENTS)
+    launch(
+        _merge_splits,
+        (len(table), triton.cdiv(heads, rows)),
+        parts=parts,
+        lse=lse,
+        table=table,
+        out=out,
+        heads=heads,
+        DIM=dim,
+        ROWS=rows,
+        PADDED_DIM=padded,
+        MAX_SPLITS=MAX_SPLITS,
+    )

@@ -1,71 +1,89 @@
-"""A mixture's experts. What is launched depends only on the number of tokens, so a graph can hold it.
+"""A mixture's experts. The launches depend only on the number of tokens, so a graph can hold them.
 
 A pair is a token and one of its experts. With a few tokens, each pair reads its expert's weights by itself. With more,
 the pairs are listed by expert, and each expert is read once.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
 
 from omni_backend.ops import experts as plain
 from omni_backend.ops.experts import Experts
-from omni_backend.ops.fp8 import Scale
 from omni_backend.ops.kernels.activation import activated, gated_activation
-from omni_backend.ops.kernels.fp8 import operands, tiling, weights_at
+from omni_backend.ops.kernels.fp8 import load_weights, tiling, weight_arguments
 from omni_backend.ops.kernels.launch import launch, rows_per_program
-from omni_backend.ops.plain import KERNEL_ACTIVATIONS, Activation
+from omni_backend.ops.matrix import Matrix
+from omni_backend.ops.plain import Activation, KernelActivation, kernel_activation
 
-GROUPED_FROM, WIDE_FROM = 4, 129  # tokens
+# The numbers of tokens from which another method is used.
+LISTS_FROM = 4
+WIDE_TILES_FROM = 129
 LIBRARY_FROM = 1025  # torch's grouped product is tuned for many tokens, and no graph has so many
-PAIRS = 1024  # that are listed at a time
+
+PAIRS_PER_ITERATION = 1024  # while they are listed
+MAX_COLUMNS = 512
 
 
-@triton.jit(do_not_specialize=["tokens", "first", "owned"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["tokens", "first_own", "num_own"], do_not_specialize_on_alignment=["slots"])
 def _route(
     scores: tl.tensor,
     slots: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
     tokens: tl.tensor,
-    first: tl.tensor,
-    owned: tl.tensor,
+    first_own: tl.tensor,
+    num_own: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALISED: tl.constexpr,
     ROWS: tl.constexpr,
-    PADDED: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
 ) -> None:
-    """For each pair: its expert's place among this rank's, or -1, and its share."""
-    token, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    """Stores each pair's expert, as an index into this rank's or as -1, and its share of the token's result."""
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    expert = tl.arange(0, PADDED_EXPERTS)[None, :]
     inside = (token < tokens) & (expert < EXPERTS)
-    left = tl.load(scores + token * EXPERTS + expert, inside, 0.0)
+    score = tl.load(scores + token * EXPERTS + expert, inside, 0.0)
     # A token that is not finite must still have experts, through which its NaN then comes.
-    left = tl.where(inside, tl.minimum(tl.maximum(tl.where(left == left, left, 0.0), -1e30), 1e30), float("-inf"))
-    weight, rank = tl.exp(left - tl.max(left, 1)[:, None]), tl.full((ROWS, PADDED), -1, tl.int32)
-    for place in tl.static_range(TOP_K):
-        best = tl.min(tl.where(left == tl.max(left, 1)[:, None], expert, PADDED), 1)[:, None]
-        rank, left = tl.where(expert == best, place, rank), tl.where(expert == best, float("-inf"), left)
-    total = tl.sum(tl.where(rank >= 0, weight, 0.0) if NORMALISED else weight, 1)[:, None]
-    ours = inside & (expert >= first) & (expert < first + owned)
+    score = tl.where(score == score, score, 0.0)
+    score = tl.minimum(tl.maximum(score, -1e30), 1e30)
+    score = tl.where(inside, score, float("-inf"))
+    weight = tl.exp(score - tl.max(score, 1)[:, None])
+
+    choice = tl.full((ROWS, PADDED_EXPERTS), -1, tl.int32)  # 0 for a token's best expert, 1 for the next, and so on
+    for index in tl.static_range(TOP_K):
+        is_highest = score == tl.max(score, 1)[:, None]
+        best = tl.min(tl.where(is_highest, expert, PADDED_EXPERTS), 1)[:, None]
+        choice = tl.where(expert == best, index, choice)
+        score = tl.where(expert == best, float("-inf"), score)
+    if NORMALISED:
+        weight = tl.where(choice >= 0, weight, 0.0)
+
+    is_own = inside & (expert >= first_own) & (expert < first_own + num_own)
     if slots is not None:
-        ours &= tl.load(slots + token, token < tokens, -1) >= 0
-    tl.store(chosen + token * TOP_K + rank, tl.where(ours, expert - first, -1), inside & (rank >= 0))
-    tl.store(shares + token * TOP_K + rank, weight / total, inside & (rank >= 0))
+        is_own &= tl.load(slots + token, token < tokens, -1) >= 0
+    pair = token * TOP_K + choice
+    tl.store(chosen + pair, tl.where(is_own, expert - first_own, -1), inside & (choice >= 0))
+    tl.store(shares + pair, weight / tl.sum(weight, 1)[:, None], inside & (choice >= 0))
 
 
-@triton.jit(do_not_specialize=["pairs", "room"])
-def _list_pairs(chosen: tl.tensor, lists: tl.tensor, pairs: tl.tensor, room: tl.tensor, PAIRS: tl.constexpr) -> None:
-    """An expert's list is the number of its pairs, and then those."""
-    expert, count = tl.program_id(0), tl.zeros((), tl.int32)
+@triton.jit(do_not_specialize=["pairs", "list_size"])
+def _list_pairs(
+    chosen: tl.tensor, lists: tl.tensor, pairs: tl.tensor, list_size: tl.tensor, PAIRS: tl.constexpr
+) -> None:
+    """Writes one expert's list: the number of its pairs, and then those pairs."""
+    expert = tl.program_id(0)
+    count = tl.zeros((), tl.int32)
     for start in range(0, pairs, PAIRS):
         pair = start + tl.arange(0, PAIRS)
-        ours = tl.load(chosen + pair, pair < pairs, -1) == expert
-        tl.store(lists + expert * room + count + tl.cumsum(ours.to(tl.int32), 0), pair, ours)
-        count += tl.sum(ours.to(tl.int32))
-    tl.store(lists + expert * room, count)
+        matches = tl.load(chosen + pair, pair < pairs, -1) == expert
+        tl.store(lists + expert * list_size + count + tl.cumsum(matches.to(tl.int32), 0), pair, matches)
+        count += tl.sum(matches.to(tl.int32))
+    tl.store(lists + expert * list_size, count)
 
 
 @triton.jit
@@ -73,69 +91,95 @@ def _multiply_pairs(
     x: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
-    WIDTH: tl.constexpr,
+    bias: tl.tensor,
     chosen: tl.tensor,
     out: tl.tensor,
+    SCALE_WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    SHARING: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
     GATED: tl.constexpr,
-    SILU: tl.constexpr,
-    LINES: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
 ) -> None:
-    """SHARING pairs have one row of `x`."""
-    pair, output = tl.program_id(1), tl.program_id(0) * LINES + tl.arange(0, LINES)
+    """Computes some outputs of one pair. If GATED, the matrix has the gate's rows and then the up projection's."""
+    pair = tl.program_id(1)
+    output = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     expert = tl.load(chosen + pair).to(tl.int64)
     if expert >= 0:
-        line, there = expert * (2 if GATED else 1) * OUTPUTS + output, output < OUTPUTS
-        first, second = tl.zeros((LINES, COLUMNS), tl.float32), tl.zeros((LINES, COLUMNS), tl.float32)
-        for start in range(0, INPUTS, COLUMNS):
-            column = start + tl.arange(0, COLUMNS)[None, :]
-            given = tl.load(x + pair // SHARING * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
-            first += given * weights_at(weight, scale, line, there, start, WIDTH, INPUTS, COLUMNS).to(tl.float32)
+        row = expert * (2 * OUTPUTS if GATED else OUTPUTS) + output
+        exists = output < OUTPUTS
+        products = tl.zeros((TILE_OUTPUTS, TILE_INPUTS), tl.float32)
+        up_products = tl.zeros((TILE_OUTPUTS, TILE_INPUTS), tl.float32)
+        for start in range(0, INPUTS, TILE_INPUTS):
+            column = start + tl.arange(0, TILE_INPUTS)[None, :]
+            inputs = tl.load(x + pair // PAIRS_PER_INPUT * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
+            tile = load_weights(weight, scale, row, exists, start, SCALE_WIDTH, INPUTS, TILE_INPUTS)
+            products += inputs * tile.to(tl.float32)
             if GATED:
-                up = weights_at(weight, scale, line + OUTPUTS, there, start, WIDTH, INPUTS, COLUMNS)
-                second += given * up.to(tl.float32)
-        total = activated(tl.sum(first, 1), tl.sum(second, 1), SILU) if GATED else tl.sum(first, 1)
-        tl.store(out + pair * OUTPUTS + output, total, there)
+                tile = load_weights(weight, scale, row + OUTPUTS, exists, start, SCALE_WIDTH, INPUTS, TILE_INPUTS)
+                up_products += inputs * tile.to(tl.float32)
+        total = tl.sum(products, 1)
+        if bias is not None:
+            total += tl.load(bias + row, exists, 0.0).to(tl.float32)
+        if GATED:
+            up = tl.sum(up_products, 1)
+            if bias is not None:
+                up += tl.load(bias + row + OUTPUTS, exists, 0.0).to(tl.float32)
+            total = activated(total, up, KIND, ALPHA, LIMIT)
+        tl.store(out + pair * OUTPUTS + output, total, exists)
 
 
-@triton.jit(do_not_specialize=["room"])
+@triton.jit(do_not_specialize=["list_size"])
 def _multiply_lists(
     x: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
-    WIDTH: tl.constexpr,
+    bias: tl.tensor,
     lists: tl.tensor,
-    room: tl.tensor,
+    list_size: tl.tensor,
     out: tl.tensor,
+    SCALE_WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    SHARING: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
     GATED: tl.constexpr,
-    SILU: tl.constexpr,
-    ROWS: tl.constexpr,
-    LINES: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TILE_PAIRS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
 ) -> None:
-    expert, output = tl.program_id(1).to(tl.int64), tl.program_id(0) * LINES + tl.arange(0, LINES)
-    line, there = expert * (2 if GATED else 1) * OUTPUTS + output, output < OUTPUTS
-    count = tl.load(lists + expert * room)
-    for done in range(0, count, ROWS):
-        row = done + tl.arange(0, ROWS)[:, None]
-        pair = tl.load(lists + expert * room + 1 + row, row < count, 0).to(tl.int64)
-        first, second = tl.zeros((ROWS, LINES), tl.float32), tl.zeros((ROWS, LINES), tl.float32)
-        for start in range(0, INPUTS, COLUMNS):
-            column = start + tl.arange(0, COLUMNS)[None, :]
-            given = tl.load(x + pair // SHARING * INPUTS + column, (row < count) & (column < INPUTS), 0.0)
-            tile = weights_at(weight, scale, line, there, start, WIDTH, INPUTS, COLUMNS)
-            first = tl.dot(given, tl.trans(tile.to(given.dtype)), first, input_precision="ieee")
+    """Computes some outputs of all of one expert's pairs."""
+    expert = tl.program_id(1).to(tl.int64)
+    output = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    row = expert * (2 * OUTPUTS if GATED else OUTPUTS) + output
+    exists = output < OUTPUTS
+    count = tl.load(lists + expert * list_size)
+    for done in range(0, count, TILE_PAIRS):
+        index = done + tl.arange(0, TILE_PAIRS)[:, None]
+        pair = tl.load(lists + expert * list_size + 1 + index, index < count, 0).to(tl.int64)
+        total = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
+        up = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
+        for start in range(0, INPUTS, TILE_INPUTS):
+            column = start + tl.arange(0, TILE_INPUTS)[None, :]
+            inputs = tl.load(x + pair // PAIRS_PER_INPUT * INPUTS + column, (index < count) & (column < INPUTS), 0.0)
+            tile = load_weights(weight, scale, row, exists, start, SCALE_WIDTH, INPUTS, TILE_INPUTS)
+            total = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), total, input_precision="ieee")
             if GATED:
-                tile = weights_at(weight, scale, line + OUTPUTS, there, start, WIDTH, INPUTS, COLUMNS)
-                second = tl.dot(given, tl.trans(tile.to(given.dtype)), second, input_precision="ieee")
-        total = activated(first, second, SILU) if GATED else first
-        tl.store(out + pair * OUTPUTS + output[None, :], total, (row < count) & there[None, :])
+                tile = load_weights(weight, scale, row + OUTPUTS, exists, start, SCALE_WIDTH, INPUTS, TILE_INPUTS)
+                up = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), up, input_precision="ieee")
+        if bias is not None:
+            total += tl.load(bias + row, exists, 0.0).to(tl.float32)[None, :]
+        if GATED:
+            if bias is not None:
+                up += tl.load(bias + row + OUTPUTS, exists, 0.0).to(tl.float32)[None, :]
+            total = activated(total, up, KIND, ALPHA, LIMIT)
+        tl.store(out + pair * OUTPUTS + output[None, :], total, (index < count) & exists[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -153,61 +197,121 @@ def _add_pairs(
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for place in tl.static_range(TOP_K):
-        pair = token * TOP_K + place
-        ours = tl.load(chosen + pair, token < tokens, -1) >= 0
-        found = tl.load(outputs + pair * WIDTH + column, ours & (column < WIDTH), 0.0)
-        total += found.to(tl.float32) * tl.load(shares + pair, ours, 0.0)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        is_own = tl.load(chosen + pair, token < tokens, -1) >= 0
+        output = tl.load(outputs + pair * WIDTH + column, is_own & (column < WIDTH), 0.0)
+        total += output.to(tl.float32) * tl.load(shares + pair, is_own, 0.0)
     tl.store(out + token * WIDTH + column, total, (token < tokens) & (column < WIDTH))
 
 
+class _Routing(NamedTuple):
+    tokens: int
+    chosen: Tensor  # each pair's expert, as an index into this rank's, or -1
+    shares: Tensor  # each pair's weight in its token's result
+    lists: Tensor | None  # [own experts, 1 + tokens], as `_list_pairs` writes them
+
+
 def experts(x: Tensor, mixture: Experts, activation: Activation, slots: Tensor | None = None) -> Tensor:
-    (tokens, width), top_k, owned = x.shape, mixture.top_k, len(mixture.own)
-    whole = owned == len(mixture.router) and mixture.down.scale is None
-    if activation not in KERNEL_ACTIVATIONS or (tokens >= LIBRARY_FROM and whole):
+    tokens, width = x.shape
+    described = kernel_activation(activation)
+    suits_library = len(mixture.own) == len(mixture.router) and mixture.down.scale is None
+    if described is None or (tokens >= LIBRARY_FROM and suits_library):
         return plain.experts(x, mixture, activation, slots, gated_activation)
-    chosen, shares = _routed(x, mixture, slots)
-    lists = None
-    if tokens >= GROUPED_FROM:
-        lists = chosen.new_empty(owned, 1 + tokens)
-        launch(_list_pairs, (owned,), chosen, lists, len(chosen), 1 + tokens, PAIRS)
-
-    def multiply(inputs: Tensor, weight: Tensor, scale: Scale | None, gated: bool) -> Tensor:
-        outputs = weight.shape[1] // (2 if gated else 1)
-        out, given = x.new_empty(len(chosen), outputs), (inputs, *operands(weight, scale))
-        form = outputs, weight.shape[2], top_k if gated else 1, gated, activation is F.silu
-        if lists is None:
-            columns = min(triton.next_power_of_2(weight.shape[2]), 512)
-            lines = rows_per_program(columns, 4096)
-            launch(_multiply_pairs, (triton.cdiv(outputs, lines), len(out)), *given, chosen, out, *form, lines, columns)
-        else:
-            tile = tiling(tokens < WIDE_FROM, x.itemsize)
-            launch(
-                _multiply_lists,
-                (triton.cdiv(outputs, tile.outputs), owned),
-                *given,
-                lists,
-                1 + tokens,
-                out,
-                *form,
-                *tile,
-            )
-        return out
-
-    inner = multiply(x.contiguous(), mixture.gate_up.values, mixture.gate_up.scale, gated=True)
-    outputs, out = multiply(inner, mixture.down.values, mixture.down.scale, gated=False), x.new_empty(tokens, width)
-    columns = min(triton.next_power_of_2(width), 512)
-    rows = rows_per_program(columns, 512)
-    grid = triton.cdiv(tokens, rows), triton.cdiv(width, columns)
-    launch(_add_pairs, grid, outputs, chosen, shares, out, tokens, width, top_k, rows, columns)
+    routing = _routing(x, mixture, slots)
+    inner = _multiply(x.contiguous(), mixture.gate_up, mixture.gate_up_bias, routing, described, gated=True)
+    outputs = _multiply(inner, mixture.down, mixture.down_bias, routing, described, gated=False)
+    out = x.new_empty(tokens, width)
+    columns = min(triton.next_power_of_2(width), MAX_COLUMNS)
+    rows = rows_per_program(columns, MAX_COLUMNS)
+    launch(
+        _add_pairs,
+        (triton.cdiv(tokens, rows), triton.cdiv(width, columns)),
+        outputs=outputs,
+        chosen=routing.chosen,
+        shares=routing.shares,
+        out=out,
+        tokens=tokens,
+        WIDTH=width,
+        TOP_K=mixture.top_k,
+        ROWS=rows,
+        COLUMNS=columns,
+    )
     return out
 
 
-def _routed(x: Tensor, mixture: Experts, slots: Tensor | None) -> tuple[Tensor, Tensor]:
-    scores, own, pairs = F.linear(x.float(), mixture.router.float()), mixture.own, len(x) * mixture.top_k
-    chosen, shares = scores.new_empty(pairs, dtype=torch.int32), scores.new_empty(pairs)
-    padded = triton.next_power_of_2(len(mixture.router))
-    rows = min(rows_per_program(padded, 128), 256)
-    form = len(mixture.router), mixture.top_k, mixture.normalised, rows, padded
-    launch(_route, (triton.cdiv(len(x), rows),), scores, slots, chosen, shares, len(x), own.start, len(own), *form)
-    return chosen, shares
+def _routing(x: Tensor, mixture: Experts, slots: Tensor | None) -> _Routing:
+    tokens = len(x)
+    pairs = tokens * mixture.top_k
+    scores = mixture.scores(x)
+    chosen = scores.new_empty(pairs, dtype=torch.int32)
+    shares = scores.new_empty(pairs)
+    padded_experts = triton.next_power_of_2(len(mixture.router))
+    rows = rows_per_program(padded_experts, 128)
+    launch(
+        _route,
+        (triton.cdiv(tokens, rows),),
+        scores=scores,
+        slots=slots,
+        chosen=chosen,
+        shares=shares,
+        tokens=tokens,
+        first_own=mixture.own.start,
+        num_own=len(mixture.own),
+        EXPERTS=len(mixture.router),
+        TOP_K=mixture.top_k,
+        NORMALISED=mixture.normalised,
+        ROWS=rows,
+        PADDED_EXPERTS=padded_experts,
+    )
+    if tokens < LISTS_FROM:
+        return _Routing(tokens, chosen, shares, lists=None)
+    lists = chosen.new_empty(len(mixture.own), 1 + tokens)
+    grid = (len(mixture.own),)
+    launch(_list_pairs, grid, chosen=chosen, lists=lists, pairs=pairs, list_size=1 + tokens, PAIRS=PAIRS_PER_ITERATION)
+    return _Routing(tokens, chosen, shares, lists)
+
+
+def _multiply(
+    x: Tensor, matrix: Matrix, bias: Tensor | None, routing: _Routing, activation: KernelActivation, gated: bool
+) -> Tensor:
+    """Returns a row for each pair. `x` has a row for each token, or for each pair."""
+    pairs = len(routing.chosen)
+    outputs = matrix.outputs // 2 if gated else matrix.outputs
+    out = x.new_empty(pairs, outputs)
+    arguments = weight_arguments(matrix.values, matrix.scale) | {
+        "x": x,
+        "bias": bias,
+        "out": out,
+        "OUTPUTS": outputs,
+        "INPUTS": matrix.inputs,
+        "PAIRS_PER_INPUT": pairs // len(x),
+        "GATED": gated,
+        "KIND": activation.kind,
+        "ALPHA": activation.alpha,
+        "LIMIT": activation.limit,
+    }
+    if routing.lists is None:
+        tile_inputs = min(triton.next_power_of_2(matrix.inputs), MAX_COLUMNS)
+        tile_outputs = rows_per_program(tile_inputs, 4096)
+        launch(
+            _multiply_pairs,
+            (triton.cdiv(outputs, tile_outputs), pairs),
+            chosen=routing.chosen,
+            TILE_OUTPUTS=tile_outputs,
+            TILE_INPUTS=tile_inputs,
+            **arguments,
+        )
+        return out
+    tile = tiling(routing.tokens < WIDE_TILES_FROM, x.itemsize)
+    launch(
+        _multiply_lists,
+        (triton.cdiv(outputs, tile.outputs), len(routing.lists)),
+        lists=routing.lists,
+        list_size=routing.lists.shape[1],
+        TILE_PAIRS=tile.tokens,
+        TILE_OUTPUTS=tile.outputs,
+        TILE_INPUTS=tile.inputs,
+        **arguments,
+    )
+    return out

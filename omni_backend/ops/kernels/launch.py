@@ -10,9 +10,10 @@ import triton
 _launching = threading.Lock() if triton.knobs.runtime.interpret else nullcontext()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
+    """Passes the kernel's arguments and Triton's options, such as `num_warps`, by name."""
     with _launching:
-        kernel[grid](*arguments, **options, enable_fp_fusion=True)  # whose default changes in Triton 3.10
+        kernel[grid](**arguments, enable_fp_fusion=True)  # this option's default changes in Triton 3.10
 
 
 def rows_per_program(width: int, elements: int) -> int:

@@ -8,6 +8,8 @@ from torch import Tensor
 from omni_backend.ops.kernels.launch import launch, rows_per_program
 from omni_backend.ops.modulation import Lines
 
+FLOAT16_MAX = tl.constexpr(65504.0)
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def _add_modulate(
@@ -16,13 +18,13 @@ def _add_modulate(
     gate: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
-    lines: tl.tensor,
+    table_rows: tl.tensor,
     total: tl.tensor,
     normed: tl.tensor,
     tokens: tl.tensor,
     eps: tl.tensor,
     SANDWICH: tl.constexpr,
-    HALF: tl.constexpr,
+    IS_FLOAT16: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -30,23 +32,24 @@ def _add_modulate(
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (token < tokens) & (column < WIDTH)
-    at = token.to(tl.int64) * WIDTH + column
-    line = tl.load(lines + token, token < tokens, 0) * WIDTH + column
-    x = tl.load(hidden + at, inside, 0.0).to(tl.float32)
+    offset = token.to(tl.int64) * WIDTH + column
+    table_offset = tl.load(table_rows + token, token < tokens, 0) * WIDTH + column
+    x = tl.load(hidden + offset, inside, 0.0).to(tl.float32)
     if delta is not None:
-        added = tl.load(delta + at, inside, 0.0).to(tl.float32)
+        added = tl.load(delta + offset, inside, 0.0).to(tl.float32)
         if SANDWICH:
             added *= tl.rsqrt(tl.sum(added * added, 1) / WIDTH + eps)[:, None]
-        x += added * tl.load(gate + line, inside, 0.0)
-        if HALF:
-            x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
-        tl.store(total + at, x, inside)
+        x += added * tl.load(gate + table_offset, inside, 0.0)
+        if IS_FLOAT16:  # diffusers clips this sum, which would overflow
+            x = tl.where(x > FLOAT16_MAX, FLOAT16_MAX, x)
+            x = tl.where(x < -FLOAT16_MAX, -FLOAT16_MAX, x)
+        tl.store(total + offset, x, inside)
     if not SANDWICH:
         x = tl.where(inside, x - (tl.sum(x, 1) / WIDTH)[:, None], 0.0)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None] * tl.load(scale + line, inside, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None] * tl.load(scale + table_offset, inside, 0.0)
     if not SANDWICH:
-        x += tl.load(shift + line, inside, 0.0)
-    tl.store(normed + at, x, inside)
+        x += tl.load(shift + table_offset, inside, 0.0)
+    tl.store(normed + offset, x, inside)
 
 
 def add_modulate(
@@ -59,16 +62,30 @@ def add_modulate(
     eps: float,
     sandwich: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    hidden, delta = hidden.contiguous(), None if delta is None else delta.contiguous()
-    total, normed = hidden if delta is None else torch.empty_like(hidden), torch.empty_like(hidden)
+    hidden = hidden.contiguous()
+    total = hidden if delta is None else torch.empty_like(hidden)
+    normed = torch.empty_like(hidden)
     tokens, width = hidden.shape
     columns = triton.next_power_of_2(width)
     rows = rows_per_program(columns, 2048)
     launch(
         _add_modulate,
         (triton.cdiv(tokens, rows),),
-        *(hidden, delta, gate.contiguous(), scale.contiguous(), shift.contiguous(), lines.of_tokens, total, normed),
-        *(tokens, eps, sandwich, hidden.dtype is torch.float16, width, rows, columns),
+        hidden=hidden,
+        delta=None if delta is None else delta.contiguous(),
+        gate=gate.contiguous(),
+        scale=scale.contiguous(),
+        shift=shift.contiguous(),
+        table_rows=lines.of_tokens,
+        total=total,
+        normed=normed,
+        tokens=tokens,
+        eps=eps,
+        SANDWICH=sandwich,
+        IS_FLOAT16=hidden.dtype is torch.float16,
+        WIDTH=width,
+        ROWS=rows,
+        COLUMNS=columns,
         num_warps=8,
     )
     return total, normed

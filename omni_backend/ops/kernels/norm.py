@@ -25,33 +25,44 @@ def _add_rms_norm(
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (token < tokens) & (column < WIDTH)
-    at = token.to(tl.int64) * WIDTH + column
-    x = tl.load(hidden + at, inside, 0.0)
+    offset = token.to(tl.int64) * WIDTH + column
+    x = tl.load(hidden + offset, inside, 0.0)
     if delta is not None:
-        x += tl.load(delta + at, inside, 0.0)
-        tl.store(total + at, x, inside)
+        x += tl.load(delta + offset, inside, 0.0)
+        tl.store(total + offset, x, inside)
     if branches is not None:
-        scale = tl.load(weight + tl.load(branches + token, token < tokens, 0) * WIDTH + column, inside, 0.0)
+        weight_row = tl.load(branches + token, token < tokens, 0)
+        scale = tl.load(weight + weight_row * WIDTH + column, inside, 0.0)
     else:
         scale = tl.load(weight + column, column < WIDTH, 0.0)
-    wide = x.to(tl.float32)
-    inverse = tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + eps)
-    tl.store(normed + at, wide * inverse[:, None] * scale.to(tl.float32), inside)
+    precise = x.to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(precise * precise, 1) / WIDTH + eps)
+    tl.store(normed + offset, precise * inverse_rms[:, None] * scale.to(tl.float32), inside)
 
 
 def add_rms_norm(
     hidden: Tensor, delta: Tensor | None, weight: Tensor, eps: float, branches: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     hidden = hidden.contiguous()
-    total, normed = hidden if delta is None else torch.empty_like(hidden), torch.empty_like(hidden)
+    total = hidden if delta is None else torch.empty_like(hidden)
+    normed = torch.empty_like(hidden)
     tokens, width = hidden.shape
     columns = triton.next_power_of_2(width)
     rows = rows_per_program(columns, 2048)
     launch(
         _add_rms_norm,
         (triton.cdiv(tokens, rows),),
-        *(hidden, None if delta is None else delta.contiguous(), weight, branches, total, normed, tokens, eps),
-        *(width, rows, columns),
+        hidden=hidden,
+        delta=None if delta is None else delta.contiguous(),
+        weight=weight,
+        branches=branches,
+        total=total,
+        normed=normed,
+        tokens=tokens,
+        eps=eps,
+        WIDTH=width,
+        ROWS=rows,
+        COLUMNS=columns,
         num_warps=8,
     )
     return total, normed

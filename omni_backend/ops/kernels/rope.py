@@ -8,7 +8,13 @@ from omni_backend.ops.kernels.launch import launch, rows_per_program
 from omni_backend.ops.plain import KVStore, QkNorm
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def rotated(low: tl.tensor, high: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return low * cos - high * sin, high * cos + low * sin
+
+
+# A model with several RoPE tables gives each layer a slice of the step's cosines and sines.
+@triton.jit(do_not_specialize=["tokens", "cos_sin_stride"], do_not_specialize_on_alignment=["cosines", "sines"])
 def _rope_store(
     qkv: tl.tensor,
     cosines: tl.tensor,
@@ -20,6 +26,7 @@ def _rope_store(
     values: tl.tensor,
     slots: tl.tensor,
     tokens: tl.tensor,
+    cos_sin_stride: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -31,7 +38,7 @@ def _rope_store(
     PADDED_PAIRS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """A row is one head of one token, in three parts: the pairs' low and high halves, and the rest that stays."""
+    """A row is one head of one token, in three parts: the pairs' low halves, their high halves, and the rest."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     token = row // (HEADS + KV_HEADS)
     head = row % (HEADS + KV_HEADS)
@@ -45,28 +52,28 @@ def _rope_store(
     high = tl.load(source + PAIRS + pair, in_pairs, 0.0).to(tl.float32)
     if 2 * PAIRS < DIM:
         rest = tl.load(source + channel, in_rest, 0.0).to(tl.float32)
-    cos = tl.load(cosines + token * PAIRS + pair, in_pairs, 0.0)
-    sin = tl.load(sines + token * PAIRS + pair, in_pairs, 0.0)
+    cos = tl.load(cosines + token * cos_sin_stride + pair, in_pairs, 0.0)
+    sin = tl.load(sines + token * cos_sin_stride + pair, in_pairs, 0.0)
 
     if AFTER_ROPE:
-        low, high = low * cos - high * sin, high * cos + low * sin
+        low, high = rotated(low, high, cos, sin)
     if weight is not None:
-        line = weight + (head >= HEADS).to(tl.int64) * DIM
+        head_weight = weight + (head >= HEADS).to(tl.int64) * DIM
         if branches is not None:
-            line += tl.load(branches + token, present, 0) * 2 * DIM
+            head_weight += tl.load(branches + token, present, 0) * 2 * DIM
         squares = low * low + high * high
-        inverse = tl.zeros((ROWS, PADDED_PAIRS), tl.float32)
+        inverse_rms = tl.zeros((ROWS, PADDED_PAIRS), tl.float32)
         for group in tl.static_range(GROUPS):
             member = pair // (PAIRS // GROUPS) == group
             total = tl.sum(tl.where(member, squares, 0.0), 1)[:, None]
             if 2 * PAIRS < DIM:
                 total += tl.sum(rest * rest, 1)[:, None]
-                rest *= tl.rsqrt(total / DIM + eps) * tl.load(line + channel, in_rest, 0.0).to(tl.float32)
-            inverse = tl.where(member, tl.rsqrt(total * GROUPS / DIM + eps), inverse)
-        low *= inverse * tl.load(line + pair, in_pairs, 0.0).to(tl.float32)
-        high *= inverse * tl.load(line + PAIRS + pair, in_pairs, 0.0).to(tl.float32)
+                rest *= tl.rsqrt(total / DIM + eps) * tl.load(head_weight + channel, in_rest, 0.0).to(tl.float32)
+            inverse_rms = tl.where(member, tl.rsqrt(total * GROUPS / DIM + eps), inverse_rms)
+        low *= inverse_rms * tl.load(head_weight + pair, in_pairs, 0.0).to(tl.float32)
+        high *= inverse_rms * tl.load(head_weight + PAIRS + pair, in_pairs, 0.0).to(tl.float32)
     if not AFTER_ROPE:
-        low, high = low * cos - high * sin, high * cos + low * sin
+        low, high = rotated(low, high, cos, sin)
 
     tl.store(qk + row * DIM + pair, low, in_pairs)
     tl.store(qk + row * DIM + PAIRS + pair, high, in_pairs)
@@ -92,19 +99,42 @@ def rope_store(
     branches: Tensor | None = None,
     store: KVStore | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    qkv, pairs = qkv.contiguous(), cos_sin.shape[2]
-    tokens, heads, dim = len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]
+    qkv = qkv.contiguous()
+    tokens, all_heads, dim = qkv.shape
+    heads = all_heads - 2 * kv_heads
+    pairs = cos_sin.shape[2]
     weight, eps, after_rope, groups = norm or (None, 0.0, False, 1)
     if groups > 1 and 2 * pairs < dim:
         raise ValueError("a norm in groups needs RoPE over the whole head")
-    qk, padded_dim = qkv.new_empty(tokens, heads + kv_heads, dim), triton.next_power_of_2(dim)
+    if cos_sin.stride(2) != 1:
+        cos_sin = cos_sin.contiguous()
+    keys, values, slots = store or (None, None, None)
+    qk = qkv.new_empty(tokens, heads + kv_heads, dim)
+    padded_dim = triton.next_power_of_2(dim)
     rows = rows_per_program(padded_dim, 2048)
     launch(
         _rope_store,
         (triton.cdiv(tokens * (heads + kv_heads), rows),),
-        *(qkv, cos_sin[0].contiguous(), cos_sin[1].contiguous(), weight, branches if norm else None, qk),
-        *(store or (None, None, None)),
-        *(tokens, eps, heads, kv_heads, dim, pairs, after_rope, groups),
-        *(rows, triton.next_power_of_2(pairs), padded_dim),
+        qkv=qkv,
+        cosines=cos_sin[0],
+        sines=cos_sin[1],
+        weight=weight,
+        branches=branches if norm else None,
+        qk=qk,
+        keys=keys,
+        values=values,
+        slots=slots,
+        tokens=tokens,
+        cos_sin_stride=cos_sin.stride(1),
+        eps=eps,
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        DIM=dim,
+        PAIRS=pairs,
+        AFTER_ROPE=after_rope,
+        GROUPS=groups,
+        ROWS=rows,
+        PADDED_PAIRS=triton.next_power_of_2(pairs),
+        PADDED_DIM=padded_dim,
     )
     return qk[:, :heads], qk[:, heads:], qkv[:, -kv_heads:]

@@ -1,7 +1,7 @@
-"""Draws each request's token with no sort.
+"""Samples each request's token without sorting, by the race that `ops/sampling.py` describes.
 
-The race's winner stands if the likelier tokens together weigh less than top_p. If not, only those race again, with
-the same waiting times. So it ends with the winner among just the tokens that top_p leaves.
+The race's winner stands if the likelier tokens together weigh less than top_p. If not, only those tokens race again,
+with the same waiting times. So the last winner is the winner among just the tokens that top_p leaves.
 """
 
 import torch
@@ -13,8 +13,12 @@ from omni_backend.ops import sampling
 from omni_backend.ops.kernels.launch import launch
 
 MAX_COLUMNS = 4096
-SPREAD, FIRST_MIX, SECOND_MIX = map(tl.constexpr, (sampling.SPREAD, sampling.FIRST_MIX, sampling.SECOND_MIX))
-SERIES_BELOW, MOST_UNIFORM = map(tl.constexpr, (sampling.SERIES_BELOW, sampling.MOST_UNIFORM))
+COLUMNS_PER_WARP = 256
+SPREAD = tl.constexpr(sampling.SPREAD)
+FIRST_MIX = tl.constexpr(sampling.FIRST_MIX)
+SECOND_MIX = tl.constexpr(sampling.SECOND_MIX)
+SERIES_BELOW = tl.constexpr(sampling.SERIES_BELOW)
+MOST_UNIFORM = tl.constexpr(sampling.MOST_UNIFORM)
 
 
 @triton.jit
@@ -34,6 +38,7 @@ def waiting_times(token: tl.tensor, first_key: tl.tensor, second_key: tl.tensor)
 
 @triton.jit
 def first_best(scores: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Returns the lowest of the tokens that have the highest score."""
     return tl.min(tl.where(scores == tl.max(scores), tokens, 1 << 30))
 
 
@@ -47,38 +52,48 @@ def _sample(
     VOCABULARY: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    request, lane = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    request = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, COLUMNS)
     logits += request * VOCABULARY
-    temperature, top_p = tl.load(settings + 3 * request), tl.load(settings + 3 * request + 1)
-    min_p, floor = tl.load(settings + 3 * request + 2), tl.load(floors + request)
+    temperature = tl.load(settings + 3 * request)
+    top_p = tl.load(settings + 3 * request + 1)
+    min_p = tl.load(settings + 3 * request + 2)
+    floor = tl.load(floors + request)
     first_key = tl.load(keys + 2 * request).to(tl.uint32, bitcast=True)
     second_key = tl.load(keys + 2 * request + 1).to(tl.uint32, bitcast=True)
 
-    highest, tokens = tl.full((COLUMNS,), float("-inf"), tl.float32), tl.zeros((COLUMNS,), tl.int32)
+    highest = tl.full((COLUMNS,), float("-inf"), tl.float32)
+    tokens = tl.zeros((COLUMNS,), tl.int32)
     for start in range(0, VOCABULARY, COLUMNS):
-        x = tl.load(logits + start + lane, start + lane < VOCABULARY, float("-inf"))
+        x = tl.load(logits + start + column, start + column < VOCABULARY, float("-inf"))
         x = tl.where(x == x, x, float("inf"))
-        highest, tokens = tl.maximum(highest, x), tl.where(x > highest, start + lane, tokens)
+        tokens = tl.where(x > highest, start + column, tokens)
+        highest = tl.maximum(highest, x)
     top = tl.max(highest)
     finite = tl.abs(top) < float("inf")
     winner = tl.where(finite, first_best(highest, tokens), -1)
 
-    beaten, racing = tl.full((), float("-inf"), tl.float32), finite & (temperature > 0)
+    winner_logit = tl.full((), float("-inf"), tl.float32)
+    racing = finite & (temperature > 0)
     while racing:
-        best, mass = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+        best = tl.zeros((COLUMNS,), tl.float32)
+        mass = tl.zeros((COLUMNS,), tl.float32)
         for start in range(0, VOCABULARY, COLUMNS):
-            x = tl.load(logits + start + lane, start + lane < VOCABULARY, float("-inf"))
+            x = tl.load(logits + start + column, start + column < VOCABULARY, float("-inf"))
             weight = tl.where(x >= floor, tl.exp((x - top) / temperature), 0.0)
-            score = weight / waiting_times(start + lane, first_key, second_key)
-            better = (score > best) & (weight >= min_p) & (x > beaten)
-            best, tokens, mass = tl.where(better, score, best), tl.where(better, start + lane, tokens), mass + weight
+            score = weight / waiting_times(start + column, first_key, second_key)
+            better = (score > best) & (weight >= min_p) & (x > winner_logit)
+            best = tl.where(better, score, best)
+            tokens = tl.where(better, start + column, tokens)
+            mass += weight
         winner = first_best(best, tokens)
-        beaten, above = tl.load(logits + winner), tl.zeros((COLUMNS,), tl.float32)
+        winner_logit = tl.load(logits + winner)
+        likelier_mass = tl.zeros((COLUMNS,), tl.float32)
         if top_p < 1:
             for start in range(0, VOCABULARY, COLUMNS):
-                x = tl.load(logits + start + lane, start + lane < VOCABULARY, float("-inf"))
-                above += tl.where(x > beaten, tl.exp((x - top) / temperature), 0.0)
-        racing = (tl.sum(above) > 0) & (tl.sum(above) >= top_p * tl.sum(mass))
+                x = tl.load(logits + start + column, start + column < VOCABULARY, float("-inf"))
+                likelier_mass += tl.where(x > winner_logit, tl.exp((x - top) / temperature), 0.0)
+        racing = (tl.sum(likelier_mass) > 0) & (tl.sum(likelier_mass) >= top_p * tl.sum(mass))
     tl.store(out + request, winner)
 
 
@@ -86,6 +101,16 @@ def sample(logits: Tensor, rules: sampling.Rules) -> Tensor:
     requests, vocabulary = logits.shape
     out = logits.new_empty(requests, dtype=torch.int64)
     columns = min(triton.next_power_of_2(vocabulary), MAX_COLUMNS)
-    inputs = (each.contiguous() for each in (logits, rules.settings, rules.keys, rules.floors))
-    launch(_sample, (requests,), *inputs, out, vocabulary, columns, num_warps=min(max(columns // 256, 1), 16))
+    launch(
+        _sample,
+        (requests,),
+        logits=logits.contiguous(),
+        settings=rules.settings.contiguous(),
+        keys=rules.keys.contiguous(),
+        floors=rules.floors.contiguous(),
+        out=out,
+        VOCABULARY=vocabulary,
+        COLUMNS=columns,
+        num_warps=max(columns // COLUMNS_PER_WARP, 1),
+    )
     return out

@@ -1,4 +1,8 @@
-"""What the attention kernels share: their table of tiles, and the online softmax over pages, in base 2."""
+"""The online softmax over pages, which both attention kernels use. It computes in base 2.
+
+Its state has three parts for each query. `top` is the highest score so far. `mass` is the sum of the keys' weights,
+which are exp2(score - top). `total` is the sum of their values, each times its weight.
+"""
 
 from typing import NamedTuple
 
@@ -6,45 +10,64 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-LOG2_E = 1.4426950408889634
-NO_WINDOW = 1 << 30
+from omni_backend.ops.kernels.activation import tanh
 
-# A tile is a line of a table, and says which queries one program takes. Its columns:
-#   0  the first query among the step's tokens
-#   1  the number of queries; 0 in a graph's padding
-#   2  where its row's pages start in `PagedKV.pages`
-#   3  how many of its row's keys lie in pages. Any later ones are the step's own.
-#   4  its row's first token among the step's
-#   5  its row's place in the dense call that has attended to the step's own keys, or -1
-TILE_COLUMNS = tl.constexpr(6)
+LOG2_E = tl.constexpr(1.4426950408889634)
+NO_WINDOW = 1 << 30
+MIN_DOT_SIZE = 16  # of each side of `tl.dot`'s operands
 
 
 class PagedKV(NamedTuple):
-    """One layer of the pool, and the step's view of it."""
+    """Holds one layer's pages, and tells how the step's queries attend to them."""
 
     keys: Tensor  # [slots, kv_heads, head_dim]
     values: Tensor
-    pages: Tensor  # of all rows, one after another
+    pages: Tensor  # of all sequences, one after another
     kv_lens: Tensor  # for each token of the step
     page_stride: int  # in slots
     block_size: int
     window: int | None
+    scale: float
+    soft_cap: float | None
+    sinks: Tensor | None  # [heads] in float32
 
 
-def padded_dim(head_dim: int) -> int:
-    return max(triton.next_power_of_2(head_dim), 16)  # the least that `tl.dot` takes
+def padded_dim(size: int) -> int:
+    return max(triton.next_power_of_2(size), MIN_DOT_SIZE)
+
+
+@triton.jit
+def scores_of(q: tl.tensor, k: tl.tensor, scale: tl.tensor, soft_cap: tl.tensor) -> tl.tensor:
+    """Returns [queries, keys] in base 2."""
+    products = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if soft_cap is None:
+        scores = products * (scale * LOG2_E)
+    else:
+        scores = tanh(products * (scale / soft_cap)) * (soft_cap * LOG2_E)
+    return scores
 
 
 @triton.jit
 def accumulate(
     total: tl.tensor, top: tl.tensor, mass: tl.tensor, scores: tl.tensor, values: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`top` starts finite, so that keys which are all masked give no NaN."""
-    higher = tl.maximum(top, tl.max(scores, 1))
-    weights = tl.exp2(scores - higher[:, None])
-    fade = tl.exp2(top - higher)
-    total = tl.dot(weights.to(values.dtype), values, total * fade[:, None], input_precision="ieee")
-    return total, higher, mass * fade + tl.sum(weights, 1)
+    """Adds some keys to the state. `top` starts finite, so that keys which are all masked give no NaN."""
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_top[:, None])
+    rescale = tl.exp2(top - new_top)
+    total = tl.dot(weights.to(values.dtype), values, total * rescale[:, None], input_precision="ieee")
+    return total, new_top, mass * rescale + tl.sum(weights, 1)
+
+
+@triton.jit
+def add_sink(
+    total: tl.tensor, top: tl.tensor, mass: tl.tensor, sink: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds a logit that has no value to the state. A sink of minus infinity changes nothing."""
+    score = sink * LOG2_E
+    new_top = tl.maximum(top, score)
+    rescale = tl.exp2(top - new_top)
+    return total * rescale[:, None], new_top, mass * rescale + tl.exp2(score - new_top)
 
 
 @triton.jit
@@ -53,8 +76,8 @@ def over_pages(
     top: tl.tensor,
     mass: tl.tensor,
     q: tl.tensor,
+    first_key: tl.tensor,
     kv_len: tl.tensor,
-    window: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     pages: tl.tensor,
@@ -62,6 +85,7 @@ def over_pages(
     start: tl.tensor,
     stop: tl.tensor,
     scale: tl.tensor,
+    soft_cap: tl.tensor,
     kv_heads: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -69,16 +93,21 @@ def over_pages(
     PADDED_DIM: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Over a row's keys from `start` to `stop`. None beyond is read: a slot that was not written may hold a NaN."""
+    """Adds a sequence's keys from `start` to `stop` to the state.
+
+    If MASKED, each query sees only those from its `first_key` to its `kv_len`. No key beyond `stop` is read, since a
+    slot that was not written may hold a NaN.
+    """
     channel = tl.arange(0, PADDED_DIM)[None, :]
     for first in range(start, stop, KEYS):
-        number = first + tl.arange(0, KEYS)
-        page = tl.load(pages + number // BLOCK_SIZE, number < stop, 0)
-        at = ((page * page_stride + number % BLOCK_SIZE) * kv_heads)[:, None] * DIM + channel
-        written = (number < stop)[:, None] & (channel < DIM)
-        scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0.0)), input_precision="ieee") * scale
+        position = first + tl.arange(0, KEYS)
+        page = tl.load(pages + position // BLOCK_SIZE, position < stop, 0)
+        slot = page * page_stride + position % BLOCK_SIZE
+        offset = (slot * kv_heads)[:, None] * DIM + channel
+        written = (position < stop)[:, None] & (channel < DIM)
+        scores = scores_of(q, tl.load(keys + offset, written, 0.0), scale, soft_cap)
         if MASKED:
-            distance = kv_len[:, None] - number[None, :]
-            scores = tl.where((distance > 0) & (distance <= window) & (number < stop)[None, :], scores, float("-inf"))
-        total, top, mass = accumulate(total, top, mass, scores, tl.load(values + at, written, 0.0))
+            visible = (position[None, :] >= first_key[:, None]) & (position[None, :] < kv_len[:, None])
+            scores = tl.where(visible & (position < stop)[None, :], scores, float("-inf"))
+        total, top, mass = accumulate(total, top, mass, scores, tl.load(values + offset, written, 0.0))
     return total, top, mass
