@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from omni_backend.attention.backend import AttentionBackend
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.grouped import GroupedAttention
 from omni_backend.attention.metadata import AttentionMetadata
 from omni_backend.attention.registry import choose_backend
 from omni_backend.layers.kernel_check import check_kernels
 from omni_backend.layers.kernel_uses import KernelUses
 from omni_backend.ops.device import Placement
-from omni_backend.ops.plain import KERNEL_ACTIVATIONS
+from omni_backend.ops.plain import kernel_activation
 from omni_backend.ops.registry import choose_ops
 
 
@@ -45,11 +46,17 @@ class Kernels:
         """Tells whether a padded step can be a graph. Only the kernels skip padding, and route without the host."""
         if self.uses.experts and "experts" in self.fallbacks:
             return False
-        if any(use.activation not in KERNEL_ACTIVATIONS for use in self.uses.experts):
+        if any(kernel_activation(use.activation) is None for use in self.uses.experts):
             return False
         return self.backend.capturable and self.placement.uses_triton and "rope_store" not in self.fallbacks
 
+    def new_attention(self, cache: KVCache) -> AttentionBackend:
+        """Returns a backend for one step, which has yet to be planned."""
+        if cache.layout.groups:
+            return GroupedAttention(cache, self.ops, self.backend)
+        return self.backend(cache, self.ops)
+
     def attention(self, cache: KVCache, metadata: AttentionMetadata) -> AttentionBackend:
-        attention = self.backend(cache, self.ops)
+        attention = self.new_attention(cache)
         attention.plan(metadata)
         return attention

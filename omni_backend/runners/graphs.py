@@ -96,7 +96,7 @@ class PaddedGraphs:
             return None
         if not self._upload_mapping(host, size):
             return None
-        if not self._kernels.backend(self._cache, self._kernels.ops).plan_static(metadata, size, self._plan):
+        if not self._kernels.new_attention(self._cache).plan_static(metadata, size, self._plan):
             return None
         self._hidden[:tokens] = step.hidden
         self._cos_sin[:, :tokens] = step.cos_sin
@@ -106,7 +106,7 @@ class PaddedGraphs:
         def adapters(slots: Tensor) -> AdapterMapping | None:
             return AdapterMapping(slots) if with_adapters else None
 
-        attention = self._kernels.backend(self._cache, self._kernels.ops)
+        attention = self._kernels.new_attention(self._cache)
         attention.plan_static(AttentionMetadata.of(self._mode, []), size, self._plan)
         all_tokens = TokenMapping(adapters(self._adapter_slots[:size]), kv_slots=attention.slots)
         if self._two_branches:
