@@ -11,6 +11,7 @@ from itertools import chain
 
 NO_PAGE = -1  # stands in a list of pages for one that lies before the window
 MAX_GROUPS = 8  # each group costs the host a plan of attention in every step
+TYPICAL_WINDOWS = 8  # the groups' size is chosen for a sequence that is so many windows long
 
 
 @dataclass(frozen=True)
@@ -26,25 +27,35 @@ def group_layers(windows: Mapping[int, int | None]) -> tuple[LayerGroup, ...]:
         by_window[window].append(layer)
     if set(by_window) <= {None}:
         return ()
-    size = _group_size([len(layers) for layers in by_window.values()])
+    layer_counts = {window: len(layers) for window, layers in by_window.items()}
+    size = _group_size(layer_counts)
+    if _memory(layer_counts, size) >= TYPICAL_WINDOWS * len(windows):
+        return ()
     groups = []
     for window, layers in by_window.items():
         count = _groups_for(len(layers), size)
         # The groups take turns, so that each pipeline rank has about equally many layers of every group.
         groups += [LayerGroup(tuple(layers[first::count]), window) for first in range(count)]
-    groups_without_window = sum(group.window is None for group in groups)
-    return tuple(groups) if groups_without_window * size < len(windows) else ()
+    return tuple(groups)
 
 
-def _group_size(layer_counts: Sequence[int]) -> int:
-    """Returns the size that leaves the least of the pages unused, and among those the largest."""
-
-    def groups(size: int) -> int:
-        return sum(_groups_for(count, size) for count in layer_counts)
-
+def _group_size(layer_counts: Mapping[int | None, int]) -> int:
+    """Returns the number of layers in a page that takes the least memory. Of equally good ones it takes the largest."""
     most_groups = max(MAX_GROUPS, len(layer_counts))
-    sizes = [size for size in range(max(layer_counts), 0, -1) if groups(size) <= most_groups]
-    return min(sizes, key=lambda size: groups(size) * size)
+    sizes = []
+    for size in range(max(layer_counts.values()), 0, -1):
+        if sum(_groups_for(count, size) for count in layer_counts.values()) <= most_groups:
+            sizes.append(size)
+    return min(sizes, key=lambda size: _memory(layer_counts, size))
+
+
+def _memory(layer_counts: Mapping[int | None, int], size: int) -> int:
+    """Returns what a typical long sequence takes in groups of `size` layers. One window of one layer counts as 1."""
+    total = 0
+    for window, count in layer_counts.items():
+        length = TYPICAL_WINDOWS if window is None else 1
+        total += _groups_for(count, size) * size * length
+    return total
 
 
 def _groups_for(layers: int, size: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from omni_backend.distributed.collectives import Collectives
+from omni_backend.layers.attention import Attention
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.kernels import Kernels
@@ -79,6 +80,19 @@ class Model(nn.Module):
                 self.offloader.add(index, block)
             blocks.append(block)
         return Blocks(blocks, first, self.offloader)
+
+    @property
+    def windows(self) -> dict[int, int]:
+        """Returns the sliding window of each block that has one, also of the blocks that other ranks run."""
+        windows = {}
+        for blocks in self.modules():
+            if not isinstance(blocks, Blocks):
+                continue
+            for index, block in zip(blocks.indices, blocks, strict=True):
+                for module in block.modules():
+                    if isinstance(module, Attention) and module.window:
+                        windows[index] = module.window
+        return windows
 
     @property
     def weight_bytes(self) -> int:

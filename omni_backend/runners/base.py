@@ -10,6 +10,7 @@ from torch import nn
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.executor.result import Result
+from omni_backend.kv.groups import group_layers
 from omni_backend.kv.layout import Layout
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.model import Model, weight_bytes
@@ -88,7 +89,17 @@ class RunnerSpec:
 
     def layout(self, config: StageConfig, dtype: str) -> Layout:
         """Returns the layout of all its ranks' pages together."""
-        return Layout(self.kv_layers, self.kv_heads, self.head_dim, config.block_size or BLOCK_SIZE, dtype)
+        block_size = config.block_size or BLOCK_SIZE
+        groups = group_layers(self._kv_windows())
+        return Layout(self.kv_layers, self.kv_heads, self.head_dim, block_size, dtype, groups=groups)
+
+    def _kv_windows(self) -> dict[int, int | None]:
+        """Returns, for each layer that it keeps, the window beyond which the layer's pages can be freed."""
+        if self.model_runner is None or self.side_width:  # the further values are kept for every token
+            return {}
+        windows = self.model_runner.model.windows
+        reached = {layer: window for layer, window in windows.items() if window < self.max_model_len}
+        return {layer: reached.get(layer) for layer in self.kv_layers}
 
 
 class Runner(ABC, Generic[Task]):

@@ -27,7 +27,7 @@ class KVCacheManager:
         self._limits = limits
         self._block_size = limits.block_size
         self._windows = limits.windows
-        self._has_windows = any(limits.windows)
+        self._has_windows = limits.windows != (None,)
         self.filling: dict[str, list[bytes]] = {}  # for each prompt in flight, the keys of the pages being computed
 
     def reserve(self, request: Request, spare: Callable[[int], int]) -> bool:

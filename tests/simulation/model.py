@@ -99,7 +99,7 @@ class Voice:
         self.skip -= bool(self.skip and data)
         return ()
 
-    def run(self, scheduled, memory, size):
+    def run(self, scheduled, memory, layout):
         assert not self.needs_input
         fresh, self.fresh = self.fresh, b""
         return Result(done=self.ended, output=AudioOutput(fresh, 10) if fresh else None)
@@ -130,9 +130,9 @@ class Talker:
         self.owed, self.ended = 2 * bool(data), last
         return tokens
 
-    def run(self, scheduled, memory, size):
+    def run(self, scheduled, memory, layout):
         assert not self.needs_input
-        values = compute(scheduled.seqs[0], SequenceSpec(()), self.seq, memory, size)
+        values = compute(scheduled.seqs[0], SequenceSpec(()), self.seq, memory, layout)
         if not scheduled.catches_up:
             return Result()
         if not self.owed:
@@ -157,8 +157,9 @@ class Tensors:
         params, lengths = self.add.query.params, (len(self.add.seqs[0].tokens),)
         return RequestSpec(self.add.seqs, lengths, step_tokens=params.height, steps=params.num_inference_steps)
 
-    def run(self, scheduled, memory, size):
+    def run(self, scheduled, memory, layout):
         query, index = self.add.query, self.add.index
+        size = layout.block_size
         if self.role is Role.ENCODE:
             (seq,) = rows_of(query)
             values = slot_values(seq, seq.tokens)
@@ -180,18 +181,27 @@ class Tensors:
         return Result(done=True)
 
 
-def compute(scheduled_seq, spec, tokens, memory, size):
+def positions_read(scheduled_seq, window):
+    first = 0 if window is None else max(scheduled_seq.start + 1 - window, 0)
+    return range(first, scheduled_seq.start + len(scheduled_seq.tokens))
+
+
+def compute(scheduled_seq, spec, tokens, memory, layout):
     end = scheduled_seq.start + len(scheduled_seq.tokens)
     right = slot_values(spec, tokens[:end])
     assert (
         end == len(tokens) if scheduled_seq.pending else list(scheduled_seq.tokens) == tokens[scheduled_seq.start : end]
     )
     assert not spec.span_around(end), "a step ended inside an image"
-    for at in range(scheduled_seq.start, end):
-        memory[scheduled_seq.pages[at // size]][at % size] = right[at]
-    seen = [memory[scheduled_seq.pages[at // size]][at % size] for at in range(end)]
-    assert seen == right, "a request read what its producer did not write"
-    return seen
+    size = layout.block_size
+    for group, window in enumerate(layout.windows):
+        pages = scheduled_seq.pages[group :: len(layout.windows)]
+        for at in range(scheduled_seq.start, end):
+            memory[pages[at // size]][at % size] = (group, right[at])
+        for at in positions_read(scheduled_seq, window):
+            seen = memory[pages[at // size]][at % size]
+            assert seen == (group, right[at]), "a request read what its producer did not write"
+    return right
 
 
 @dataclass
@@ -234,10 +244,11 @@ class Task:
             )
         return job, cls(add, role, seqs, thinks)
 
-    def run(self, scheduled, memory, size):
+    def run(self, scheduled, memory, layout):
         specs = [self.seqs[scheduled_seq.index] for scheduled_seq in scheduled.seqs]
         seen = [
-            compute(p, s, [*s.tokens, *self.written], memory, size) for p, s in zip(scheduled.seqs, specs, strict=True)
+            compute(p, s, [*s.tokens, *self.written], memory, layout)
+            for p, s in zip(scheduled.seqs, specs, strict=True)
         ]
         if not scheduled.catches_up:
             return Result()

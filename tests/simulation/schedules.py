@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from omni_backend.config.params import ImageParams, SpeechParams, TextParams
 from omni_backend.config.query import Query
+from omni_backend.kv.layout import sequence_pages
 from omni_backend.scheduler import Scheduler
 from tests.simulation.world import Weather, World
 
 SPEAKING = ("speech", "speech-split", "omni")
+WINDOWS = [(1,), (3,), (4, None), (None, 2, 2), (2, 5)]  # of the groups of layers
 DRAWING = ("image", "tensors")
 COUNTED = ["choked", "omni_preemptions_total", "preemptions put off", "reloads", "drained reloads"]
 COUNTED += ["started over on a new checkpoint"]
@@ -64,9 +66,13 @@ def play(seed):
         kind = rng.choice((*SPEAKING, "omni"))
     if seed % 8 == 1:
         kind = "tensors"
-    largest = (
-        3 * -(-12 // size) + 2 if kind == "image" else -(-(24 if kind == "omni" else 15 + (kind in SPEAKING)) // size)
-    )
+    has_windows = seed % 11 < 4 and kind != "tensors"
+    windows = rng.choice(WINDOWS) if has_windows else (None,)
+    step_tokens = rng.randint(4, 5 if has_windows else 12)
+    longest = {"image": 12, "omni": 24, "speech": 16, "speech-split": 16}.get(kind, 15)
+    largest = sequence_pages(longest, windows, size, step_tokens)
+    if kind == "image":
+        largest = 3 * largest + 2 * len(windows)
     faults = [rng.choice((0, 0.03, 0.2)) for _ in range(5)] + [rng.choice((0, 0.02))] if stormy else []
     world = World(
         kind,
@@ -78,7 +84,8 @@ def play(seed):
         cpus=("one", "one") if seed % 8 == 3 else ("", ""),
         block_size=size,
         max_num_seqs=rng.randint(1, 4),
-        max_num_batched_tokens=rng.randint(4, 12),
+        max_num_batched_tokens=step_tokens,
+        windows=windows,
         max_queue_size=rng.choice((2, 99)) if stormy else 99,
         enable_prefix_caching=rng.random() < 0.8 and kind != "tensors",
         active_stream_window=rng.choice((0, 1, 2)) if kind in SPEAKING else 0,
@@ -117,7 +124,8 @@ def play(seed):
     outcomes = Counter(re.sub(r"[\d.]+", "N", call.outcome) for call in world.calls)
     for call in world.calls:
         if "changed its checkpoint" in call.outcome:
-            assert world.seen["new checkpoints"] and call.query.stream and any(call.outputs), "it could have gone on"
+            has_had_a_part = call.query.stream and any(call.outputs + call.sounds)
+            assert world.seen["new checkpoints"] and has_had_a_part, "it could have gone on"
         else:
             assert stormy or call.outcome in ("completed", "cancelled"), f"requests were lost: {outcomes}"
     return outcomes + Counter({name: world.seen[name] for name in COUNTED})

@@ -13,6 +13,7 @@ from omni_backend.engine.mailbox import Mailboxes
 from omni_backend.errors import Code, RequestError
 from omni_backend.executor.interface import Identity
 from omni_backend.executor.result import Result
+from omni_backend.kv.groups import LayerGroup
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
 from omni_backend.messages import AudioOutput, Commands, ImageOutput, Output, Poll, Reply, Status, TextOutput
@@ -61,7 +62,9 @@ class Stage:
         self.address = f"{name} {incarnation}".encode()
         self.memory = [[None] * self.size for _ in range(world.pages[self.replica_id.stage] if role.paged else 0)]
         self.pool, self.mailboxes = PagePool(len(self.memory)), Mailboxes(incarnation)
-        layout = Layout((0,), 1, 1, self.size, "float32")
+        windows = world.limits.windows
+        groups = tuple(LayerGroup((layer,), window) for layer, window in enumerate(windows) if any(windows))
+        self.layout = layout = Layout(tuple(range(len(windows))), 1, 1, self.size, "float32", groups=groups)
         shards = (Shard.of(0, layout, len(self.memory), self.address),)
         identity = Identity(f"{name} {index}", incarnation, role, world.fingerprint, layout, shards, world.cpu_of(role))
         overlap = world.limits.overlap and role.paged and role not in (Role.DENOISE, *TENSOR_ROLES)
@@ -186,10 +189,11 @@ class Stage:
 
     def _places(self, scheduled):
         """The page and the slot of each token that it writes."""
+        groups = len(self.layout.windows)
         for seq in scheduled.seqs:
-            yield from (
-                (seq.pages[at // self.size], at % self.size) for at in range(seq.start, seq.start + len(seq.tokens))
-            )
+            for at in range(seq.start, seq.start + len(seq.tokens)):
+                for group in range(groups):
+                    yield seq.pages[at // self.size * groups + group], at % self.size
 
     def _note_writes(self):
         pages = {(each.request_id, page) for step in self._steps for each in step for page, _ in self._places(each)}
@@ -219,7 +223,7 @@ class Stage:
             return Result()
         if self.world.chance("model_error"):
             return Result(error=RequestError(Code.INTERNAL, "the model failed"))
-        return entry.task.run(scheduled, self.memory, self.size)
+        return entry.task.run(scheduled, self.memory, self.layout)
 
     # The connector.
 

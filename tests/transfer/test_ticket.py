@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from omni_backend.kv.groups import NO_PAGE, LayerGroup
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.sequences import SequenceSpec, extend_hashes
 from omni_backend.transfer.connector import Move
@@ -65,3 +66,11 @@ def test_extents_move_just_the_wanted_layers_and_heads_to_the_right_places(their
     assert sorted(moved) == sorted(
         (our * len(page) + i, (their, *at)) for their, our in pairs for i, at in enumerate(page)
     )
+
+
+def test_a_ticket_may_lack_only_the_pages_before_a_window():
+    layout = Layout((1, 2), 2, 4, 4, "float32", groups=(LayerGroup((1,), None), LayerGroup((2,), 3)))
+    ticket = replace(TICKET, seqs=(replace(ROW, pages=(3, NO_PAGE, 9, 4)),))
+    check_ticket(ticket, "print", layout, [SPEC], [6])
+    with pytest.raises(BadTicket, match="lacks a page that a window of this stage reaches"):
+        check_ticket(ticket, "print", layout, [SPEC], [5])
