@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from omni_backend.attention.metadata import Ints
@@ -22,9 +23,16 @@ class RotaryEmbedding:
     """
 
     def __init__(
-        self, frequencies: Tensor, device: torch.device, scale: float = 1.0, mrope_section: Sequence[int] = ()
+        self,
+        frequencies: Tensor,
+        device: torch.device,
+        scale: float | NDArray[np.float32] = 1.0,
+        mrope_section: Sequence[int] = (),
     ) -> None:
-        """`mrope_section` counts the pairs that follow an image token's time, row and column, which are interleaved."""
+        """`scale` multiplies the cosines and sines. It is one number, or one for each pair.
+
+        `mrope_section` counts the pairs that follow an image token's time, row and column, which are interleaved.
+        """
         self.rotary_dim = 2 * len(frequencies)
         self._frequencies = frequencies.float().numpy()
         self._device = device
@@ -32,6 +40,15 @@ class RotaryEmbedding:
         self._axes = np.zeros(len(frequencies), int)  # for each pair: 0 for time, 1 for the row, 2 for the column
         for axis, pairs in enumerate(mrope_section[1:], start=1):
             self._axes[axis : 3 * pairs : 3] = axis
+
+    @classmethod
+    def side_by_side(cls, tables: Sequence["RotaryEmbedding"]) -> "RotaryEmbedding":
+        """Joins the pairs of several embeddings, for a model whose layers each take one slice of the result."""
+        frequencies = np.concatenate([table._frequencies for table in tables])
+        scales = np.concatenate([np.full_like(table._frequencies, table._scale) for table in tables])
+        joined = cls(torch.from_numpy(frequencies), tables[0]._device, scales)
+        joined._axes = np.concatenate([table._axes for table in tables])
+        return joined
 
     def __call__(self, positions: Ints) -> Tensor:
         """Returns [2, tokens, pairs], from positions as [tokens] or [3, tokens]."""

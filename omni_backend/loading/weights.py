@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -100,6 +100,10 @@ class Weights(ABC):
         """Tells whether a tensor is saved. Dummy weights have none that is optional."""
         return self.optional(name, expected=False) is not None
 
+    def prefix_of(self, name: str, prefixes: Sequence[str]) -> str:
+        """Returns the first of the prefixes under which a tensor is saved, or else the first of them all."""
+        return next((prefix for prefix in prefixes if self.has(f"{prefix}.{name}")), prefixes[0])
+
 
 class SafetensorsWeights(Weights):
     """The tensors in STEM.safetensors or its variant, or in the shards that its index names. Each is mapped."""
@@ -190,18 +194,30 @@ class DummyWeights(Weights):
 
 
 def open_weights(
-    checkpoint: Checkpoint, placement: Placement, folder: str = "", stem: str = "model", fp8: bool = False
+    checkpoint: Checkpoint,
+    placement: Placement,
+    folder: str = "",
+    stem: str = "model",
+    fp8: bool = False,
+    own_format: str = "",
 ) -> Weights:
-    """`fp8` says that the family takes every linear layer through `linear` or `scaled`."""
+    """Opens the weights in one of a checkpoint's folders.
+
+    `fp8` says that the family reads every linear layer through `linear` or `scaled`, and so can take fp8 checkpoints.
+    `own_format` is a further `quant_method`, whose tensors the family reads by itself.
+    """
     path = checkpoint.folder / folder
     if not fp8:
         refuse_quantized(path)
-    quantized = Fp8Format.of(config) if (config := _quantization(path)) else None
+    quantization = _quantization(path)
+    fp8_format = None
+    if quantization and quantization.get("quant_method") != own_format:
+        fp8_format = Fp8Format.of(quantization)
     if checkpoint.dummy:
         weights: Weights = DummyWeights(placement.device, placement.dtype)
     else:
         weights = SafetensorsWeights(path, stem, checkpoint.variant)
-    weights.fp8 = quantized
+    weights.fp8 = fp8_format
     weights.part = folder
     return weights
 

@@ -17,6 +17,8 @@ from omni_backend.runners.family import Family
 FAMILIES = (
     "causal_lm",
     "vision_lm",
+    "gemma3",
+    "gpt_oss",
     "sketch",
     "omnigen",
     "hunyuan_image3",

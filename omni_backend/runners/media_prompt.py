@@ -43,8 +43,12 @@ class Media:
     encoded: Sequence[Tensor] = ()  # its embeddings, and what is added after each of the first blocks
 
     @property
+    def num_tokens(self) -> int:
+        return self.offsets.shape[1]
+
+    @property
     def end(self) -> int:
-        return self.start + self.offsets.shape[1]
+        return self.start + self.num_tokens
 
 
 @dataclass
@@ -68,6 +72,14 @@ class Prompt:
             steps[media.start : media.end] = 0
             steps[media.end - 1] = media.offsets.max() + 1
         return np.cumsum(steps[kept]) - steps[kept] + offsets[:, kept]
+
+
+def square_tile(pixels: Tensor, vision_config: Any, num_tokens: int) -> Media:
+    """Describes one input of an encoder with a fixed resolution. Its tokens have consecutive positions, as text has."""
+    patches = (vision_config.image_size // vision_config.patch_size) ** 2
+    size = EncoderSize(blocks=vision_config.num_hidden_layers, width=vision_config.hidden_size, tokens=patches)
+    offsets = np.tile(np.arange(num_tokens), (3, 1))
+    return Media(pixels[None], grid=None, offsets=offsets, key=0, encoder_size=size)
 
 
 def qwen_image(images: Any, image: Image.Image, vision_config: Any, key: int) -> Media:

@@ -82,13 +82,13 @@ def smolvlm(folder, side):
     return folder
 
 
-def expected(folder, chats, count):
+def expected(folder, chats, count, **image_options):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(folder)
     processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     for messages, images in chats:
         prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
-        inputs = processor(text=prompt, images=images or None, return_tensors="pt")
+        inputs = processor(text=prompt, images=images or None, return_tensors="pt", **image_options)
         yield model.generate(**inputs, max_new_tokens=count, do_sample=False)[0, inputs.input_ids.shape[1] :].tolist()
 
 

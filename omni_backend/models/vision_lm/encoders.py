@@ -1,108 +1,73 @@
-"""Each model's way from an image to its marks in the prompt and their embeddings, in transformers' own modules."""
+"""The image encoders of Qwen3-VL and SmolVLM. They run in transformers' own modules."""
 
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModel, Idefics3ImageProcessorPil, Idefics3Processor, Qwen2VLImageProcessorPil
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.loading.weights import Weights, placed
+from omni_backend.loading.weights import Weights
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.media_encoder import make_resumable
-from omni_backend.runners.media_prompt import EncoderSize, Media, largest_qwen_image, qwen_image
+from omni_backend.runners.media_prompt import Media, largest_qwen_image, qwen_image, square_tile
+from omni_backend.runners.vision_runner import ImageEncoder
 
 
-class ImageEncoder(ABC):
-    tower: ClassVar[str]  # the language model's place in the checkpoint
-    modules: list[nn.Module]
-
-    def __init__(self, checkpoint: Checkpoint, config: Any, tokenizer: Any, placement: Placement) -> None:
-        self._config = config
-        self._placement = placement
-        self.token: int = config.image_token_id
-        self.mark: str = tokenizer.convert_ids_to_tokens(self.token)
-
-    @abstractmethod
-    def load(self, weights: Weights) -> None: ...
-
-    @abstractmethod
-    def look(self, image: Image.Image) -> tuple[str, list[Media]]:
-        """What takes the place of the image's mark, and a medium for each run of marks in that."""
-
-    @abstractmethod
-    def encode(self, media: Media) -> list[Tensor]: ...
-
-    @abstractmethod
-    def largest(self, limit: int) -> Media:
-        """Blank, for a profile run, and of at most `limit` tokens."""
-
-    def _read(self, weights: Weights, build: Any, prefix: str) -> Any:
-        return placed(weights.module(build, prefix), self._placement.device, self._placement.dtype)
-
-    def _pixels(self, media: Media) -> Tensor:
-        return upload(media.features, self._placement.device).to(self._placement.dtype)
-
-
-class Qwen3VL(ImageEncoder):
-    tower = "model.language_model"
+class Qwen3VLEncoder(ImageEncoder):
+    """Encodes an image whole, at a resolution that follows its own."""
 
     def __init__(self, checkpoint: Checkpoint, config: Any, tokenizer: Any, placement: Placement) -> None:
         super().__init__(checkpoint, config, tokenizer, placement)
-        self._images = Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._image_processor = Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
 
     def load(self, weights: Weights) -> None:
-        self.modules = [self._read(weights, lambda: AutoModel.from_config(self._config.vision_config), "model.visual.")]
-        make_resumable(self.modules[0].get_submodule("blocks").children())
+        tower = self._load_module(weights, lambda: AutoModel.from_config(self._config.vision_config), "model.visual.")
+        make_resumable(tower.get_submodule("blocks").children())
+        self.modules = [tower]
 
-    def look(self, image: Image.Image) -> tuple[str, list[Media]]:
-        media = qwen_image(self._images, image, self._config.vision_config, key=0)
-        return self.mark * media.offsets.shape[1], [media]
+    def preprocess(self, image: Image.Image) -> tuple[str, list[Media]]:
+        media = qwen_image(self._image_processor, image, self._config.vision_config, key=0)
+        return self.placeholder * media.num_tokens, [media]
 
     def encode(self, media: Media) -> list[Tensor]:
-        seen = self.modules[0](self._pixels(media), grid_thw=upload(media.grid, self._placement.device))
-        return [seen.pooler_output, *seen.deepstack_features]
+        (tower,) = self.modules
+        output = tower(self._pixels(media), grid_thw=upload(media.grid, self._placement.device))
+        return [output.pooler_output, *output.deepstack_features]
 
     def largest(self, limit: int) -> Media:
-        return largest_qwen_image(self._images, limit)
+        return largest_qwen_image(self._image_processor, limit)
 
 
-class SmolVLM(ImageEncoder):
-    """An image is cut into tiles, each of which is encoded alone."""
-
-    tower = "model.text_model"
+class SmolVLMEncoder(ImageEncoder):
+    """Cuts an image into tiles, and encodes each tile by itself."""
 
     def __init__(self, checkpoint: Checkpoint, config: Any, tokenizer: Any, placement: Placement) -> None:
         super().__init__(checkpoint, config, tokenizer, placement)
-        vision = config.vision_config
-        self._images = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
-        side = vision.image_size // vision.patch_size
-        self._tile_size = EncoderSize(blocks=vision.num_hidden_layers, width=vision.hidden_size, tokens=side**2)
-        self._offsets = np.tile(np.arange((side // config.scale_factor) ** 2), (3, 1))
-        self._processor = Idefics3Processor(self._images, tokenizer, image_seq_len=self._offsets.shape[1])
+        self._vision = config.vision_config
+        patches_per_side = self._vision.image_size // self._vision.patch_size
+        self._tile_tokens = (patches_per_side // config.scale_factor) ** 2
+        self._image_processor = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._processor = Idefics3Processor(self._image_processor, tokenizer, image_seq_len=self._tile_tokens)
 
     def load(self, weights: Weights) -> None:
-        self.modules = [
-            self._read(weights, lambda: AutoModel.from_config(self._config.vision_config), "model.vision_model."),
-            self._read(weights, lambda: Idefics3Connector(self._config), "model.connector."),
-        ]
-        make_resumable(self.modules[0].get_submodule("encoder.layers").children())
+        tower = self._load_module(weights, lambda: AutoModel.from_config(self._vision), "model.vision_model.")
+        connector = self._load_module(weights, lambda: Idefics3Connector(self._config), "model.connector.")
+        make_resumable(tower.get_submodule("encoder.layers").children())
+        self.modules = [tower, connector]
 
-    def look(self, image: Image.Image) -> tuple[str, list[Media]]:
-        inputs = self._images([[image]], return_tensors="pt", return_row_col_info=True)
-        tiles = [Media(tile[None], None, self._offsets, 0, self._tile_size) for tile in inputs.pixel_values[0]]
+    def preprocess(self, image: Image.Image) -> tuple[str, list[Media]]:
+        inputs = self._image_processor([[image]], return_tensors="pt", return_row_col_info=True)
+        tiles = [square_tile(pixels, self._vision, self._tile_tokens) for pixels in inputs.pixel_values[0]]
         return self._processor.replace_image_token(inputs, 0), tiles
 
     def encode(self, media: Media) -> list[Tensor]:
-        return [self.modules[1](self.modules[0](self._pixels(media)).last_hidden_state)[0]]
+        tower, connector = self.modules
+        patches = tower(self._pixels(media)).last_hidden_state
+        return [connector(patches)[0]]
 
     def largest(self, limit: int) -> Media:
-        side = self._config.vision_config.image_size
-        return Media(torch.zeros(1, 3, side, side), None, self._offsets, 0)
-
-
-ENCODERS: dict[str, type[ImageEncoder]] = {"qwen3_vl": Qwen3VL, "idefics3": SmolVLM, "smolvlm": SmolVLM}
+        side = self._vision.image_size
+        return square_tile(torch.zeros(3, side, side), self._vision, self._tile_tokens)

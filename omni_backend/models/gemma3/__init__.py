@@ -1,0 +1,5 @@
+"""Gemma 3, with or without its image encoder."""
+
+from omni_backend.runners.family import Family
+
+FAMILY = Family(("gemma3_text", "gemma3"), {"text": f"{__name__}.runner"}, loads_dummy=True)

@@ -1,0 +1,230 @@
+"""Generates text from a chat with images. A family supplies the language model and an `ImageEncoder`."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+from msgspec import structs
+from PIL import Image
+from torch import Tensor, nn
+
+from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, prompt_segment
+from omni_backend.config.chat import Message
+from omni_backend.config.params import TextParams
+from omni_backend.config.query import Query
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.errors import invalid, too_long
+from omni_backend.kv.sequences import Span
+from omni_backend.layers.causal_lm import CausalLM
+from omni_backend.layers.model import weight_bytes
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.weights import Weights, open_weights, placed
+from omni_backend.media.images import read_image
+from omni_backend.messages import Add
+from omni_backend.ops.device import MemoryMeter, Placement, upload
+from omni_backend.runners.autoregressive import GenerationState, input_tokens
+from omni_backend.runners.media_encoder import advance_encoder, encoder_inputs
+from omni_backend.runners.media_prompt import Media, Piece, Prompt, key_of, pieces_in, step_positions
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.model_runner import ModelRunner
+from omni_backend.runners.text_runner import TextRunner
+from omni_backend.sampling.sampler import Latest
+from omni_backend.scheduler.output import ScheduledSequence
+from omni_backend.scheduler.request import RequestSpec
+
+ENCODER_WORKSPACE_BYTES = 2 << 30  # to encode the largest image
+_PLACEHOLDER_IN_TEXT = "have the model's own mark for an image in their text"
+
+
+class ImageEncoder(ABC):
+    """Turns an image into its tokens in the prompt, and into their embeddings."""
+
+    bidirectional: ClassVar[bool] = False  # whether an image's tokens attend to each other both ways
+    modules: list[nn.Module]  # `load` sets them
+
+    def __init__(self, checkpoint: Checkpoint, config: Any, tokenizer: Any, placement: Placement) -> None:
+        """`config` is transformers' config of the whole model."""
+        self._config = config
+        self._placement = placement
+        self.token: int = config.image_token_id  # stands in the prompt for each of an image's embeddings
+        self.placeholder: str = tokenizer.convert_ids_to_tokens(self.token)  # the chat template's text for an image
+
+    @abstractmethod
+    def load(self, weights: Weights) -> None:
+        """Loads `modules`, and passes their blocks to `make_resumable`. A stage that only decodes does not call it."""
+
+    @abstractmethod
+    def preprocess(self, image: Image.Image) -> tuple[str, list[Media]]:
+        """Returns the text that replaces the image's placeholder, and a `Media` for each run of image tokens in it."""
+
+    @abstractmethod
+    def encode(self, media: Media) -> list[Tensor]:
+        """Returns the tokens' embeddings, and then whatever is added to them after each of the first blocks."""
+
+    @abstractmethod
+    def largest(self, limit: int) -> Media:
+        """Returns the largest blank input of at most `limit` tokens, for the profile run."""
+
+    def _load_module(self, weights: Weights, build: Callable[[], nn.Module], prefix: str) -> nn.Module:
+        return placed(weights.module(build, prefix), self._placement.device, self._placement.dtype)
+
+    def _pixels(self, media: Media) -> Tensor:
+        return upload(media.features, self._placement.device).to(self._placement.dtype)
+
+
+@dataclass(frozen=True)
+class PromptImages:
+    """Holds what the steps of one request need to know of its images."""
+
+    media: Sequence[Media]
+    positions: Ints  # of the prompt's tokens, as [3, tokens]
+    spans: tuple[Span, ...]  # empty unless the images are bidirectional
+
+
+class VisionRunner(TextRunner):
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model_runner: ModelRunner[CausalLM],
+        role: Role,
+        config: StageConfig,
+        *,
+        encoder_class: type[ImageEncoder],
+        whole_config: Any,
+    ) -> None:
+        super().__init__(checkpoint, model_runner, role, config, takes_parts=True)
+        placement = model_runner.placement
+        self._encoder = encoder_class(checkpoint, whole_config, self.tokenizer, placement)
+        if not role.consumes:
+            self._encoder.load(open_weights(checkpoint, placement, fp8=True))
+            all_weights = self.spec.weight_bytes + weight_bytes(*self._encoder.modules)
+            self.spec = replace(self.spec, weight_bytes=all_weights, workspace_bytes=ENCODER_WORKSPACE_BYTES)
+
+    def prepare(self, add: Add) -> tuple[RequestSpec, GenerationState]:
+        if _has_images(add.query):
+            job, task = self._prepare_with_images(add)
+        else:
+            job, task = self._prepare_from_tokens(add)
+        seq = structs.replace(job.rows[0], spans=task.family.spans)
+        return replace(job, rows=(seq,)), task
+
+    def prompt_tokens(self, query: Query) -> Sequence[int]:
+        if query.images:
+            raise invalid("image", "needs messages, so that the chat template can place it")
+        if _has_images(query):
+            return self._prompt_with_images(query).tokens
+        return super().prompt_tokens(query)
+
+    def advance_encoder(self, task: GenerationState, position: int, blocks_done: int) -> None:
+        advance_encoder(task.family.media, position, blocks_done, self._encoder.encode)
+
+    def profile_media(self, task: GenerationState, tokens: int, meter: MemoryMeter, room: int) -> None:
+        if not self._role.consumes:
+            self._encoder.encode(self._encoder.largest(self.max_model_len))
+
+    def _prepare_with_images(self, add: Add) -> tuple[RequestSpec, GenerationState]:
+        prompt = self._prompt_with_images(add.query)
+        job, task = self._job(add, (*prompt.seq, *add.delivered), prompt.tokens)
+        positions = prompt.positions(np.arange(len(prompt.tokens)))
+        spans: tuple[Span, ...] = ()
+        if self._encoder.bidirectional:  # the spans need no digest, since their tokens are the images' keys
+            spans = tuple(Span(media.start, media.end, digest=b"") for media in prompt.media)
+        task.family = PromptImages(prompt.media, positions, spans)
+        # A decode stage gets no images. It learns from `shift` how far they have moved the later positions.
+        shift = int(positions[0, -1]) + 1 - len(prompt.tokens)
+        inputs = encoder_inputs(prompt.media, self._model.model_config)
+        return replace(job, facts={"shift": shift}, encoder_inputs=inputs), task
+
+    def _prepare_from_tokens(self, add: Add) -> tuple[RequestSpec, GenerationState]:
+        """Prepares a request that has only text, or whose images a prefill stage has already put into pages."""
+        seq = add.seqs[0].tokens if add.seqs else (*self.prompt_tokens(add.query), *add.delivered)
+        prompt_length = len(seq) - len(add.delivered)
+        prompt = [self._encoder.token if token < 0 else token for token in seq[:prompt_length]]
+        job, task = self._job(add, seq, prompt)
+        positions = np.tile(np.arange(prompt_length) + add.facts.get("shift", 0), (3, 1))
+        task.family = PromptImages((), positions, add.seqs[0].spans if add.seqs else ())
+        return job, task
+
+    def _prompt_with_images(self, query: Query) -> Prompt:
+        params = query.params
+        assert isinstance(params, TextParams)
+        for name in ("prompt_logprobs", "truncate_prompt_tokens"):
+            if getattr(params, name) is not None:
+                raise invalid(name, "cannot go with images")
+        if any(message.audio for message in query.messages):
+            raise invalid("audio", "this pipeline has no stage that transcribes")
+        messages = self.fitting(query, lambda kept: len(self._prompt(kept, params, math.inf).tokens))
+        return self._prompt(messages, params, self.max_model_len)
+
+    def _prompt(self, messages: Sequence[Message], params: TextParams, limit: float) -> Prompt:
+        """Renders and tokenizes a chat. It stops reading images as soon as they have more than `limit` tokens."""
+        files = [file for message in messages for file in message.images]
+        text, *texts_after_images = self.template.render(messages, params).split(self._encoder.placeholder)
+        if len(texts_after_images) > len(files):
+            raise invalid("messages", _PLACEHOLDER_IN_TEXT)
+        if len(texts_after_images) < len(files):
+            raise invalid("messages", "have an image where the model's chat template takes none")
+        all_media = []
+        image_tokens = 0
+        for number, (file, text_after) in enumerate(zip(files, texts_after_images, strict=True)):
+            image_text, image_media = read_image(number, file, self._encoder.preprocess)
+            text += image_text + text_after
+            key = key_of(file)
+            all_media += [replace(media, key=key) for media in image_media]
+            image_tokens += sum(media.num_tokens for media in image_media)
+            if image_tokens > limit:
+                cause = f"takes the prompt to over {image_tokens} tokens, and max_model_len is {limit}"
+                raise too_long("image", cause, int(limit))
+        tokens = self.encode(text, add_special_tokens=bool(params.add_special_tokens))
+        if tokens.count(self._encoder.token) != image_tokens:
+            raise invalid("messages", _PLACEHOLDER_IN_TEXT)
+        end = 0
+        for media in all_media:
+            media.start = tokens.index(self._encoder.token, end)
+            end = media.end
+        return Prompt(tokens, all_media)
+
+    def _hidden(
+        self,
+        seqs: Sequence[ScheduledSequence],
+        tasks: Sequence[GenerationState],
+        cache: KVCache,
+        latest: Latest | None,
+        keys_only: bool,
+    ) -> Tensor:
+        images: list[PromptImages] = [task.family for task in tasks]
+        metadata = AttentionMetadata.causal(seqs)
+        cos_sin = self._model.cos_sin(step_positions(seqs, metadata, [each.positions for each in images]))
+        tokens = input_tokens(seqs, metadata, latest, self._model.placement.device)
+        hidden = self._model.embed(tokens.clamp(min=0))  # an image's tokens are negative keys
+        pieces = list(pieces_in(seqs, [each.media for each in images], self._encoder.encode))
+        for piece in pieces:
+            hidden[piece.where] = piece.encoded[0]
+        if pieces and self._encoder.bidirectional:
+            segments = [prompt_segment(seq, each.spans) for seq, each in zip(seqs, images, strict=True)]
+            metadata = AttentionMetadata.of(KVMode.STORED, segments)
+        return self._run_blocks(ModelInput(hidden, cos_sin, metadata, cache, keys_only=keys_only), pieces)
+
+    def _run_blocks(self, step: ModelInput, pieces: Sequence[Piece]) -> Tensor:
+        """Runs the blocks, and adds the images' further features after each of the first ones."""
+        num_layers = len(self.spec.kv_layers)
+        num_features = max((len(piece.encoded) - 1 for piece in pieces), default=0)
+        num_features = min(num_features, num_layers)
+        hidden = step.hidden
+        for first, end in pairwise(sorted({*range(num_features + 1), num_layers})):
+            keys_only = step.keys_only and end == num_layers
+            hidden = self._model_runner.run(replace(step, hidden=hidden, layers=range(first, end), keys_only=keys_only))
+            if end <= num_features:
+                for piece in pieces:
+                    hidden[piece.where] += piece.encoded[end]
+        return hidden
+
+
+def _has_images(query: Query) -> bool:
+    return any(message.images for message in query.messages)
