@@ -27,7 +27,6 @@ def gelu_tanh(x: Tensor) -> Tensor:
 
 
 Activation = Callable[[Tensor], Tensor] | ClampedSwiGLU  # a function is applied to the gate alone
-KERNEL_ACTIVATIONS = (F.silu, F.relu)
 
 # The kinds of activation that the kernels compute.
 SILU = 0
