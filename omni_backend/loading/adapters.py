@@ -44,10 +44,13 @@ class AdapterFiles:
         return self.checkpoint.spare.rank if self.checkpoint.spare else 0
 
 
-def peft_adapters(checkpoint: Checkpoint, weights: Weights, adaptable: str) -> AdapterFiles:
+def peft_adapters(
+    checkpoint: Checkpoint, weights: Weights, adaptable: str, rename: Callable[[str], str] = str
+) -> AdapterFiles:
     """Describes the adapters of a language model or a paged image family.
 
     `adaptable` matches the names of the layers that an adapter may change, in any of the pipeline's stages.
+    `rename` turns an adapter's name of a layer into the checkpoint's.
     """
     part = weights.part
     shapes = {}
@@ -57,10 +60,12 @@ def peft_adapters(checkpoint: Checkpoint, weights: Weights, adaptable: str) -> A
             name: weights.tensor(f"{name}.weight").shape for name in saved_layers if re.fullmatch(adaptable, name)
         }
     pattern = re.compile(f"{re.escape(layer_key(part, ''))}({adaptable})")
-    return AdapterFiles(checkpoint, partial(_read_peft, part, shapes), lambda key: bool(pattern.fullmatch(key)))
+    return AdapterFiles(checkpoint, partial(_read_peft, part, shapes, rename), lambda key: bool(pattern.fullmatch(key)))
 
 
-def _read_peft(part: str, shapes: Mapping[str, torch.Size], folder: Path, max_rank: int | None) -> Updates:
+def _read_peft(
+    part: str, shapes: Mapping[str, torch.Size], rename: Callable[[str], str], folder: Path, max_rank: int | None
+) -> Updates:
     files = files_of(folder)
     if files.keys() != {PEFT_CONFIG, PEFT_FILE}:
         raise ValueError(f"this model's adapters are folders with {PEFT_CONFIG} and {PEFT_FILE}")
@@ -68,13 +73,14 @@ def _read_peft(part: str, shapes: Mapping[str, torch.Size], folder: Path, max_ra
     saved_layers, _ = read_lora_file(files[PEFT_FILE])
     updates = {}
     for saved_name, saved in saved_layers.items():
-        layer = saved_name.removeprefix("base_model.model.")
+        adapter_name = saved_name.removeprefix("base_model.model.")
+        layer = rename(adapter_name)
         if layer not in shapes:
             raise ValueError(f"it changes {shown(layer)}; only a block's attention and dense MLP can be adapted")
         key = layer_key(part, layer)
         if key in updates:
             raise ValueError(f"it changes {layer} twice")
-        updates[key] = saved.scaled(layer, options)
+        updates[key] = saved.scaled(adapter_name, options)
         check_update(layer, updates[key], shapes[layer], max_rank)
     return updates
 
