@@ -73,8 +73,8 @@ def test_images_equal_transformers_alone_in_a_batch_and_on_a_hit(vision_folder, 
     with local(kind, vision_folder, "max_num_batched_tokens=21", "block_size=4", *settings) as pipeline:
         assert [tokens(ask(pipeline, *chat, max_tokens=NEW_TOKENS)) for chat in CHATS] == answers
         assert answer_all(pipeline, cache_salt="anew") == answers
-        again = ask(pipeline, *CHATS[0], max_tokens=NEW_TOKENS)
-        assert tokens(again) == answers[0]
+        assert answer_all(pipeline) == answers
+        again = ask(pipeline, *CHATS[0], max_tokens=1)
         assert cached_tokens(again.last(), next(iter(pipeline.stages))) > IMAGE_TOKENS
         assert_nothing_leaks(pipeline)
 

@@ -78,7 +78,7 @@ def test_a_chats_answer_is_the_final_channel_alone(harmony, monkeypatch, script,
     monkeypatch.setattr(runner.spec.model_runner.model, "compute_logits", scripted_logits)
     answer = result(chat(harmony, "Where?", temperature=0, max_tokens=20))
     assert answer.text == "Paris"
-    assert answer.reasoning == reasoning
+    assert "".join(answer.reasonings) == reasoning
 
 
 def test_an_answer_of_a_demanded_form_starts_in_the_final_channel(harmony):

@@ -36,7 +36,7 @@ def assert_text_equals_transformers(folder, kind, settings):
         for _ in ("cold", "cached"):
             asked = [greedy(pipeline, prompt, NEW_TOKENS) for prompt in prompts]
             assert [tokens(responses) for responses in asked] == wanted
-        assert cached_tokens(asked[0].last(), next(iter(pipeline.stages))) >= 64
+        assert cached_tokens(greedy(pipeline, prompts[0], 1).last(), next(iter(pipeline.stages))) >= 64
         entries = result(greedy(pipeline, prompts[0], 1, prompt_logprobs=0)).prompt_logprobs
         assert_nothing_leaks(pipeline)
 
