@@ -1,39 +1,88 @@
-"""The blocks' sizes in the published models."""
+"""The sizes at which the published models call the kernels."""
 
-from omni_backend.layers.block import Shape
+from dataclasses import replace
 
-from omni_backend.layers import kernel_check
+import torch
+from torch.nn import functional as F
 
-# Their layers' number does not matter. An expert's size stands for the MLP's.
+from omni_backend.layers.kernel_check import check_kernels
+from omni_backend.layers.kernel_uses import (
+    AttentionUse,
+    ExpertsUse,
+    KernelUses,
+    ModulationUse,
+    RopeUse,
+    ScaledLinearUse,
+)
+from omni_backend.ops.plain import ClampedSwiGLU, gelu_tanh
+
+BLOCK_SIZE = 16
+FP8_BLOCK = 128
+GPT_OSS_SWIGLU = ClampedSwiGLU(alpha=1.702, limit=7.0)
+
+
+def language_model(hidden_size, inner_size, heads, kv_heads, head_dim, activation=F.silu, **rope):
+    """`inner_size` is that of the MLP, or of one expert."""
+    return KernelUses(
+        rms_norms={hidden_size},
+        ropes={RopeUse(heads, kv_heads, head_dim, **{"pairs": head_dim // 2} | rope)},
+        attentions={AttentionUse(heads, kv_heads, head_dim)},
+        activations={(inner_size, activation)},
+        vocabularies={151_936},
+    )
+
+
+def diffusion_transformer(hidden_size, inner_size, heads, sandwich=False, **rope):
+    return KernelUses(
+        modulations={ModulationUse(hidden_size, sandwich)},
+        ropes={RopeUse(heads, heads, head_dim=128, pairs=64, **rope)},
+        joint_attentions={AttentionUse(heads, heads, head_dim=128)},
+        activations={(inner_size, F.silu)},
+    )
+
+
+QWEN3_EXPERTS = ExpertsUse(2048, 768, experts=128, top_k=8, normalised=True, activation=F.silu)
 PUBLISHED = {
-    "OmniGen, Phi-3": Shape(1, 3072, 8192, 32, 32, 96, 1e-5),
-    "BAGEL": Shape(1, 3584, 18944, 28, 4, 128, 1e-6, qk_norm=True, branched=True),
-    "Cosmos3-Nano, Qwen3-8B": Shape(1, 4096, 12288, 32, 8, 128, 1e-6, qk_norm=True),
-    "SenseNova-U1": Shape(1, 4096, 12288, 32, 8, 128, 1e-6, qk_norm=True, qk_norm_groups=2),
-    "HunyuanImage-3": Shape(1, 4096, 3072, 32, 8, 128, 1e-5, qk_norm=True, norm_after_rope=True),
-    "Qwen3-30B-A3B, Qwen3-Omni's thinker": Shape(1, 2048, 768, 32, 4, 128, 1e-6, qk_norm=True, experts=128, top_k=8),
-    "Qwen3-Omni's talker": Shape(1, 1024, 384, 16, 2, 128, 1e-6, qk_norm=True),
-    "Phi-4-mini": Shape(1, 3072, 8192, 24, 8, 128, 1e-5, rotary_dim=96),
-    "SmolLM2-135M": Shape(1, 576, 1536, 9, 3, 64, 1e-5),
+    "OmniGen, Phi-3": language_model(3072, 8192, 32, 32, 96),
+    "BAGEL": language_model(3584, 18944, 28, 4, 128, norm_groups=1),
+    "Cosmos3-Nano, Qwen3-8B": language_model(4096, 12288, 32, 8, 128, norm_groups=1),
+    "SenseNova-U1": language_model(4096, 12288, 32, 8, 128, norm_groups=2),
+    "HunyuanImage-3": language_model(4096, 3072, 32, 8, 128, norm_groups=1, norm_after_rope=True),
+    "Qwen3-30B-A3B, Qwen3-Omni's thinker": replace(  # also in fp8, as Qwen publishes it
+        language_model(2048, 768, 32, 4, 128, norm_groups=1),
+        experts={QWEN3_EXPERTS, QWEN3_EXPERTS._replace(gate_up_scale_width=FP8_BLOCK, down_scale_width=FP8_BLOCK)},
+        scaled_linears={ScaledLinearUse(2048, 32 * 128, FP8_BLOCK, has_bias=False)},
+    ),
+    "Qwen3-Omni's talker": language_model(1024, 384, 16, 2, 128, norm_groups=1),
+    "Phi-4-mini": language_model(3072, 8192, 24, 8, 128, pairs=48),
+    "SmolLM2-135M": language_model(576, 1536, 9, 3, 64),
+    "Gemma 3 27B": replace(
+        language_model(5376, 21504, 32, 16, 128, gelu_tanh, norm_groups=1),
+        norm_dtypes={torch.float32},
+        attentions={AttentionUse(32, 16, 128, scale=168**-0.5)},
+        vocabularies={262_208},
+    ),
+    "Gemma 2 9B, for its soft cap and Gemma 3 4B's head size": replace(
+        language_model(3584, 14336, 16, 8, 256, gelu_tanh), attentions={AttentionUse(16, 8, 256, soft_cap=50.0)}
+    ),
+    "gpt-oss-120b": replace(
+        language_model(2880, 2880, 64, 8, 64, GPT_OSS_SWIGLU),
+        attentions={AttentionUse(64, 8, 64, has_sinks=True)},
+        experts={
+            ExpertsUse(2880, 2880, experts=128, top_k=4, normalised=True, activation=GPT_OSS_SWIGLU, has_biases=True)
+        },
+        vocabularies={201_088},
+    ),
 }
-# With whether their norms are a sandwich.
 DIFFUSION = {
-    "FLUX, Qwen-Image": (Shape(1, 3072, 9216, 24, 24, 128, 1e-6, qk_norm=True, branched=True), False),
-    "Z-Image": (Shape(1, 3840, 10240, 30, 30, 128, 1e-5, qk_norm=True), True),
-    "Wan 14B": (Shape(1, 5120, 13824, 40, 40, 128, 1e-6), False),
+    "FLUX, Qwen-Image": diffusion_transformer(3072, 9216, 24, norm_groups=1),
+    "Z-Image": diffusion_transformer(3840, 10240, 30, sandwich=True, norm_groups=1),
+    "Wan 14B": diffusion_transformer(5120, 13824, 40),
 }
 
 
-def uses_of(shape):
-    """With experts also in fp8, as Qwen publishes them."""
-    uses = kernel_check.Uses({shape.intermediate_size}, vocabularies={151_936})
-    if shape.experts:
-        uses.experts = {(shape.intermediate_size, 0, 0, True), (shape.intermediate_size, 128, 128, True)}
-        uses.scaled = {(shape.hidden_size, shape.heads * shape.head_dim, 128, False)}
-    return uses
-
-
-def check_diffusion(model, placement):
-    shape, sandwich = DIFFUSION[model]
-    uses = kernel_check.Uses({shape.intermediate_size}, modulations={sandwich})
-    return kernel_check.check_kernels(shape, placement, 16, uses)
+def check(uses, placement):
+    """Returns what is wrong with each kernel at these sizes, or None."""
+    (rope,) = uses.ropes
+    uses = replace(uses, norm_dtypes=uses.norm_dtypes or {placement.dtype})
+    return check_kernels(uses, placement, BLOCK_SIZE, rope.head_dim)

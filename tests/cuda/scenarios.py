@@ -15,6 +15,8 @@ from tests.models.test_causal_lm import ARCHITECTURES
 from tests.models.test_qwen3_omni import Ask
 from tests.support.families import answer_in, submit
 from tests.support.fp8 import FORMATS, save_fp8
+from tests.support.gemma3 import save_random_gemma3, save_random_gemma3_text
+from tests.support.gpt_oss import save_random_gpt_oss
 from tests.support.local import greedy, picture, result, tokens
 from tests.support.pictures import noise_png
 from tests.support.qwen import save_random_qwen
@@ -126,6 +128,9 @@ SCENARIOS |= {
     "qwen3-vl": Scenario(
         "text", test_vision_lm.save_random_qwen3_vl, partial(ask_about_images, chats=(0, 2)), PAGED, ("ar",)
     ),
+    "gemma3 text": Scenario("text", save_random_gemma3_text, generate, PAGED, ("ar",)),
+    "gemma3": Scenario("text", save_random_gemma3, partial(ask_about_images, chats=(0, 2)), PAGED, ("ar",)),
+    "gpt-oss": Scenario("text", save_random_gpt_oss, generate, PAGED, ("ar",)),
 }
 
 

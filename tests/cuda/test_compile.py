@@ -10,7 +10,6 @@ from dataclasses import replace
 import pytest
 import torch
 import triton
-from omni_backend.layers.block import Shape
 from triton.runtime.jit import KernelInterface
 
 from omni_backend.attention.metadata import KVMode
@@ -18,7 +17,7 @@ from omni_backend.ops import kernels
 from tests.simulated_cuda.kernels import computing_with
 from tests.simulated_cuda.quick_start import compute_nothing
 from tests.simulated_cuda.state import record
-from tests.support.kernels import FAST, Rows, random_stack
+from tests.support.kernels import FAST, Seqs, random_runner, sizes
 from tests.support.server import ROOT
 
 pytestmark = pytest.mark.simulated
@@ -42,21 +41,20 @@ def test_the_kernels_are_compiled_by_the_triton_that_this_torch_brings():
 
 
 def test_steps_of_any_size_launch_only_what_the_start_has_compiled():
-    stack = random_stack(
-        Shape(2, 128, 192, 4, 2, 64, 1e-5, branched=True), replace(FAST, dtype=torch.bfloat16), (None, 48)
-    )
-    seqs = Rows(stack, 17, 400)
+    placement = replace(FAST, dtype=torch.bfloat16)
+    runner = random_runner(sizes(2, 128, 192, 4, 2, 64), placement, windows=(None, 48), branched=True)
+    seqs = Seqs(runner, 17, 400)
     with computing_with(compute_nothing):
-        stack.kernels.check(16)
+        runner.kernels.check(16)
         compiled_at_start = dict(record.compiled)
         for counts in ([1], [16] * 17, [129, 1, 0, 3], [1] * 16, [1] * 17):
             seqs.step(counts)
         for counts in ([16], [17, 17, 64], [1025] * 2):
             seqs.step(counts, KVMode.UNCACHED, time_token=True, marks=True)
         for mode, counts in ((KVMode.STORED, [1] * 3), (KVMode.UNCACHED, [33, 33])):
-            stack.capture(seqs.cache, mode, 128)
+            runner.capture(seqs.cache, mode, 128)
             seqs.step(counts, mode, marks=True)
-    assert stack.replays == 2
+    assert runner.replays == 2
     assert record.compiled == compiled_at_start
 
 

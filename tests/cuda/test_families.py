@@ -44,6 +44,8 @@ SAMPLE = [
     ("text-split", "stages.decode.devices=1"),
     ("adapters", ""),
     ("qwen3-vl", ""),
+    ("gemma3", ""),
+    ("gpt-oss", ""),
     ("omnigen", f"{BFLOAT16} {SECOND_GPU}"),
     ("bagel", ""),
     ("bagel edit", EAGER),
@@ -73,6 +75,8 @@ MATRIX += [
     ("bagel", ranks("tensor", "diffusion")),
     ("hunyuan_image3", ranks("expert", "diffusion")),
     ("fp8 blocks that ranks cut", ranks("tensor")),
+    ("gpt-oss", ranks("expert")),
+    ("gpt-oss", FP8),
     ("a fixed adapter", ranks("tensor")),
     ("qwen3-omni", SECOND_GPU),
 ]
@@ -87,6 +91,7 @@ OTHER_WAITS = {
     "runners/dit/tensor_pages.py:packed",
     "runners/prefill.py:_inputs",
     "models/vision_lm/encoders.py:encode",
+    "models/gemma3/encoder.py:encode",
     "models/qwen3_omni/thinker.py:_encode",
     "models/qwen3_omni/thinker.py:_embed",
     # The noise scheduler, when the step is over and no other has been launched.

@@ -7,10 +7,9 @@ import torch
 
 from omni_backend.attention.metadata import KVMode
 from omni_backend.layers.causal_lm import LMHead
-from omni_backend.layers.kernel_check import check_kernels
 from omni_backend.ops.matrix import Matrix
 from tests.cuda.conftest import SIMULATED
-from tests.cuda.published_shapes import DIFFUSION, PUBLISHED, check_diffusion, uses_of
+from tests.cuda.published_shapes import DIFFUSION, PUBLISHED, check
 from tests.support.kernels import FAST, PLAIN, Seqs, random_runner, sizes
 
 pytestmark = pytest.mark.checks_kernels
@@ -18,7 +17,7 @@ SHAPE = sizes(2, 128, 256, 4, 2, 64)
 CUDA = replace(FAST, dtype=torch.bfloat16)
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.005}
 needs_fp8 = pytest.mark.skipif(torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no fp8")
-# Each step's tokens for three rows: prompts, a chunk beside decodes, and decodes of several sizes over a page's end.
+# Each step's tokens for three sequences: prompts, a chunk beside decodes, and decodes of several sizes over a page's end.
 TEXT = [(62, 7, 140), (1, 40, 1), (1, 1, 1), (1, 1, 1), (1, 1, 0), (1, 1, 1), (0, 1, 0)]
 IMAGES = [(33, 9, 17), (129, 129, 65)]  # from a graph, and with the dense kernel
 
@@ -39,9 +38,10 @@ def error(ours, theirs):
 @pytest.mark.skipif(SIMULATED, reason="the interpreter is too slow at these sizes")
 @pytest.mark.parametrize("model", PUBLISHED)
 def test_no_kernel_falls_back_at_the_published_shapes(model):
-    shape = PUBLISHED[model]
-    causes = check_kernels(shape, CUDA, 16, uses_of(shape))
-    assert len(causes) == (8 if shape.experts else 6) and not any(causes.values()), causes
+    uses = PUBLISHED[model]
+    causes = check(uses, CUDA)
+    assert len(causes) == 6 + bool(uses.experts) + bool(uses.scaled_linears), causes
+    assert not any(causes.values()), causes
 
 
 @pytest.mark.parametrize("model", DIFFUSION)
@@ -49,7 +49,7 @@ def test_no_kernel_falls_back_at_a_diffusion_transformer_s_shape(model):
     checked = ["add_modulate", "rope_store", "gated_activation"]
     if torch.cuda.get_device_capability() >= (9, 0):
         checked.append("cudnn_attention")
-    assert check_diffusion(model, CUDA) == dict.fromkeys(checked)
+    assert check(DIFFUSION[model], CUDA) == dict.fromkeys(checked)
 
 
 @pytest.mark.parametrize(
