@@ -13,10 +13,10 @@ from torch.nn import functional as F
 from omni_backend.bench.contest import Machine
 from omni_backend.bench.options import Options
 from omni_backend.errors import StartError
-from omni_backend.layers.block import Shape
-from omni_backend.layers.linear import Linear
+from omni_backend.layers.config import ModelConfig
 from omni_backend.ops.device import Placement, cores
-from omni_backend.runners.make_stack import stack_of
+from omni_backend.ops.matrix import Matrix
+from omni_backend.ops.registry import choose_ops
 
 
 def check_device(options: Options) -> None:
@@ -31,12 +31,12 @@ def placement_of(options: Options) -> Placement:
     )
 
 
-def block_weights(shape: Shape) -> int:
+def block_weights(shape: ModelConfig) -> int:
     attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
     return shape.num_layers * shape.hidden_size * (attention + 3 * shape.intermediate_size)
 
 
-def flops(shape: Shape, tokens: float, keys: float) -> float:
+def flops(shape: ModelConfig, tokens: float, keys: float) -> float:
     """Of so many tokens, each of which attends to `keys`."""
     return tokens * (2 * block_weights(shape) + 4 * keys * shape.num_layers * shape.heads * shape.head_dim)
 
@@ -51,8 +51,8 @@ def measure_machine(options: Options) -> Machine:
         x, weight = (torch.ones(n, inputs, dtype=placement.dtype, device=placement.device) for n in (rows, outputs))
         ways: list[Callable[[], object]] = [partial(F.linear, x, weight)]
         if not on_gpu:
-            stack = stack_of(Shape(0, inputs, inputs, 1, 1, 64, 0), [], placement)
-            ways.append(partial(stack.projection(None, Linear(weight)), x))
+            ops = choose_ops(placement, head_dim=64)
+            ways.append(partial(ops.linear, x, ops.pack(Matrix(weight))))
             with suppress(RuntimeError, AttributeError):
                 packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
                 ways.append(partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""))

@@ -17,7 +17,7 @@ from omni_backend.bench.reference import enable_torchvision, save_random_omnigen
 from omni_backend.bench.serving import from_clients
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import ITEM_BYTES
-from omni_backend.layers.block import Shape
+from omni_backend.layers.config import ModelConfig
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.plan.prompts import random_prompt
 from omni_client import Client
@@ -95,15 +95,15 @@ def omnigen(options: Options) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def shape_of(config: dict[str, Any]) -> Shape:
-    width, heads = config["hidden_size"], config["num_attention_heads"]
-    sizes = (
-        config["intermediate_size"],
-        heads,
-        config["num_key_value_heads"],
-        config.get("head_dim") or width // heads,
+def shape_of(config: dict[str, Any]) -> ModelConfig:
+    return ModelConfig(
+        num_layers=config.get("num_layers") or config["num_hidden_layers"],
+        hidden_size=config["hidden_size"],
+        intermediate_size=config["intermediate_size"],
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_dim=config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
     )
-    return Shape(config.get("num_layers") or config["num_hidden_layers"], width, *sizes, 0)
 
 
 def image_cost(folder: Path, lengths: Sequence[int], size: int, steps: int, prompt_once: bool = True) -> Cost:

@@ -16,7 +16,7 @@ from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
 from omni_backend.executor.result import Result
 from omni_backend.messages import Add, AudioOutput, Report
-from omni_backend.runners.base import Batch, Runner
+from omni_backend.runners.base import Batch, Runner, RunnerSpec
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.text.clauses import Clauses
 from omni_backend.text.spoken_text import speakable, with_times
@@ -47,7 +47,7 @@ class SpeechState:
 class SpeechRunner(Runner[SpeechState]):
     """Synthesizes speech from text. A subclass implements `voice` and `speak`."""
 
-    saturation = 1  # A step then has one clause: the one whose audio is needed first.
+    spec = RunnerSpec(saturation=1)  # A step then has one clause: the one whose audio is needed first.
     voices: Sequence[str] = ()  # the names that `list_voices` returns
 
     def __init__(self, config: StageConfig) -> None:

@@ -6,25 +6,25 @@ import pytest
 import torch
 
 from omni_backend.attention.metadata import KVMode
-from omni_backend.layers.block import Shape
 from omni_backend.ops.kernels.decode_attention import max_splits, target_splits
 from omni_backend.runners import graphs
-from tests.support.kernels import DTYPES, FAST, PLAIN, Rows, assert_near, random_stack
+from tests.support.kernels import DTYPES, FAST, PLAIN, Seqs, assert_near, random_runner, sizes
 
-SHAPE = Shape(2, 64, 96, 4, 2, 16, 1e-5)
+SHAPE = sizes(2, 64, 96, 4, 2, 16)
 IN_CI = [(torch.float32, False), (torch.bfloat16, True)]  # of the denoising steps: with a time token, with two branches
 
 
-def both(shape, dtype, mode, max_tokens):
-    ours, theirs = (Rows(random_stack(shape, at, (None, 40)), 27, 128) for at in (replace(FAST, dtype=dtype), PLAIN))
-    ours.stack.capture(ours.cache, mode, max_tokens)
+def both(shape, dtype, mode, max_tokens, branched=False):
+    ours = Seqs(random_runner(shape, replace(FAST, dtype=dtype), (None, 40), branched), 27, 128)
+    theirs = Seqs(random_runner(shape, PLAIN, (None, 40), branched), 27, 128)
+    ours.runner.capture(ours.cache, mode, max_tokens)
 
     def replays(*arguments, **options):
         """Whether the step was replayed."""
-        before = ours.stack.replays
+        before = ours.runner.replays
         assert_near(ours.step(*arguments, **options), theirs.step(*arguments, **options), dtype)
         assert_near(ours.cache.tensor, theirs.cache.tensor, dtype)  # so padding has stored nothing
-        return ours.stack.replays > before
+        return ours.runner.replays > before
 
     return ours, replays
 
@@ -50,7 +50,7 @@ def test_decodes_of_any_number_and_length(dtype):
     ids=str,
 )
 def test_small_denoising_steps_of_any_sizes(dtype, branched):
-    _, replays = both(replace(SHAPE, branched=branched), dtype, KVMode.UNCACHED, 128)
+    _, replays = both(SHAPE, dtype, KVMode.UNCACHED, 128, branched)
     options = {"mode": KVMode.UNCACHED, "time_token": not branched, "marks": branched}
     assert not replays([62, 7, 100])
     for counts in ([64, 64], [17, 5, 70], [0, 66], [9, 9, 0, 9], [3]):
@@ -62,11 +62,11 @@ def test_small_denoising_steps_of_any_sizes(dtype, branched):
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_a_nan_in_one_step_does_not_reach_the_next_through_the_padding():
     ours, _ = both(SHAPE, torch.float32, KVMode.UNCACHED, 64)
-    hidden, batch = ours.batch([60], KVMode.UNCACHED)
+    step = ours.batch([60], KVMode.UNCACHED)
     with torch.inference_mode():
-        assert ours.stack.run(hidden * torch.nan, batch).isnan().all()
+        assert ours.runner.run(replace(step, hidden=step.hidden * torch.nan)).isnan().all()
     assert ours.step([10], KVMode.UNCACHED).isfinite().all()
-    assert ours.stack.replays == 2
+    assert ours.runner.replays == 2
 
 
 def test_a_step_with_more_pages_than_the_static_plan_holds_runs_without_a_graph(monkeypatch):
@@ -78,7 +78,7 @@ def test_a_step_with_more_pages_than_the_static_plan_holds_runs_without_a_graph(
 
 
 def test_without_the_kernel_that_skips_padding_there_are_no_graphs():
-    seqs = Rows(random_stack(SHAPE, FAST), 1, 16)
-    seqs.stack.kernels.leave_out({"rope_store": "it differed"})
-    seqs.stack.capture(seqs.cache, KVMode.STORED, 8)
-    assert seqs.step([1]).isfinite().all() and not seqs.stack.replays
+    seqs = Seqs(random_runner(SHAPE, FAST), 1, 16)
+    seqs.runner.kernels.leave_out({"rope_store": "it differed"})
+    seqs.runner.capture(seqs.cache, KVMode.STORED, 8)
+    assert seqs.step([1]).isfinite().all() and not seqs.runner.replays

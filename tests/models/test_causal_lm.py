@@ -61,7 +61,7 @@ def test_the_gpus_kernels_run_on_a_cpu_in_their_interpreter(folder, reference):
     program = f"""
 from tests.support.local import greedy, local, tokens
 with local("text", "{folder}", "kernels=triton") as pipeline:
-    print(pipeline.stages["ar"].parts.worker.runner.kernels.name, tokens(greedy(pipeline, "Once upon a time", 3)))
+    print(pipeline.stages["ar"].parts.worker.runner.spec.kernels.name, tokens(greedy(pipeline, "Once upon a time", 3)))
 """
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=ROOT, text=True)

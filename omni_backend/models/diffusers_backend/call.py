@@ -122,4 +122,4 @@ def _run(pipeline: Any, arguments: dict[str, Any]) -> Drawn | RequestError:
         if vae and vae.dtype != dtype:  # SDXL widens it for a while
             vae.to(dtype)
         failure = as_request_error(error)
-        return RequestError(failure.code, failure.message)  # without the traceback, which holds the call's tensors
+        return RequestError(failure.code, failure.message, failure.details)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +15,17 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import RequestError, StartError, invalid
 from omni_backend.executor.result import Result
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.images import decode_image, encode_image, with_hole_as_mask
 from omni_backend.messages import Add, ImageOutput, Progress
-from omni_backend.models.diffusers_backend.adapters import Adapters
+from omni_backend.models.diffusers_backend.adapters import pipeline_adapters
 from omni_backend.models.diffusers_backend.call import Call, CallThread, State
 from omni_backend.models.diffusers_backend.loading import IMAGE, MASK, TEXT, load_pipelines
 from omni_backend.models.diffusers_backend.options import USUAL_SIDE, Options, Work
 from omni_backend.ops.device import Placement
-from omni_backend.runners.base import Batch, Runner, weight_bytes
+from omni_backend.runners.adapter_manager import AdapterManager
+from omni_backend.runners.base import Batch, Runner, RunnerSpec
 from omni_backend.runners.diffusion import TokenCounts
 from omni_backend.runners.model_cards import model_card
 from omni_backend.scheduler.request import RequestSpec
@@ -30,6 +33,10 @@ from omni_backend.scheduler.request import RequestSpec
 # Tested to give a prompt the same image beside any other. In another class, each request has a call of its own.
 BATCHING = {"StableDiffusionPipeline", "StableDiffusionXLPipeline", "FluxPipeline", "QwenImagePipeline"}
 TOKEN_PIXELS = 16 * 16  # for the budget of a step
+
+
+MAX_NUM_BATCHED_TOKENS = 16_384
+WORKSPACE_BYTES = 4 << 30  # about one image of the usual size
 
 
 @dataclass
@@ -44,21 +51,25 @@ class PipelineCallState:
 
 
 class WholeRunner(Runner[PipelineCallState]):
-    whole_batches = True
-    max_num_batched_tokens = 16_384
-    workspace_bytes = 4 << 30  # about one image of the usual size
-
     def __init__(self, checkpoint: Checkpoint, placement: Placement, config: StageConfig) -> None:
         pipelines = load_pipelines(checkpoint, placement, config.safety_checker)
         self._thread = CallThread(placement.adopt_thread)
         card = model_card(checkpoint)
         self._options = {kind: Options(each, card, edits=kind != TEXT) for kind, each in pipelines.items()}
         self._pipeline = next(iter(pipelines.values()))  # all have the same models
-        self._adapters = Adapters(self._pipeline, checkpoint.adapters)
+        self._adapters = AdapterManager(pipeline_adapters(checkpoint, self._pipeline), placement)
+        self._hooks = ExitStack()
+        self._applied: tuple[str, float | None] = ("", None)  # the adapter that the hooks apply, and its scale
         # Unless a limit is set, an image that is larger than the budget fills a call.
-        self._most_tokens = sys.maxsize if config.max_num_batched_tokens else self.max_num_batched_tokens
+        self._most_tokens = sys.maxsize if config.max_num_batched_tokens else MAX_NUM_BATCHED_TOKENS
         parts = self._pipeline.components.values()
-        self.weight_bytes = weight_bytes(*(part for part in parts if isinstance(part, torch.nn.Module)))
+        self.spec = RunnerSpec(
+            adapters=self._adapters if self._adapters.takes_adapters else None,
+            weight_bytes=weight_bytes(*(part for part in parts if isinstance(part, torch.nn.Module))),
+            workspace_bytes=WORKSPACE_BYTES,
+            max_num_batched_tokens=MAX_NUM_BATCHED_TOKENS,
+            whole_batches=True,
+        )
 
     def prepare(self, add: Add) -> tuple[RequestSpec, PipelineCallState]:
         query = with_hole_as_mask(add.query) if MASK in self._options else add.query
@@ -67,7 +78,8 @@ class WholeRunner(Runner[PipelineCallState]):
         options = self._options_for(query)
         work = options.of(query)
         batches = type(options.pipeline).__name__ in BATCHING
-        key = repr((work, work.negative_prompt is None, params.lora, params.lora_scale)) if batches else add.id
+        adapter = self._adapters.of(query).name
+        key = repr((work, work.negative_prompt is None, adapter, params.lora_scale)) if batches else add.id
         tokens = min(max(work.pixels // TOKEN_PIXELS, 1), self._most_tokens)
         job = RequestSpec((), step_tokens=tokens, steps=work.steps, batch_key=key)
         return job, PipelineCallState(add, params, options.pipeline, work)
@@ -78,10 +90,19 @@ class WholeRunner(Runner[PipelineCallState]):
         if new := [task for task in tasks if task.call is None]:
             self._begin(new)
         states = {}
-        for call, params in {task.call: task.params for task in tasks if task.call}.items():
-            self._adapters.choose(params.lora, 1.0 if params.lora_scale is None else params.lora_scale)
+        for call, task in {task.call: task for task in tasks if task.call}.items():
+            self._apply_adapter(task)
             states[call] = call.step()
         return [states[task.call] for task in tasks if task.call]
+
+    def _apply_adapter(self, task: PipelineCallState) -> None:
+        """Hooks the request's adapter into the pipeline. The hooks stay until a request has another."""
+        adapter = self._adapters.of(task.add.query)
+        wanted = (adapter.name, task.params.lora_scale)
+        if wanted != self._applied:
+            self._hooks.close()
+            self._hooks.enter_context(adapter.applied(task.params.lora_scale))
+            self._applied = wanted
 
     def advance(self, task: PipelineCallState, output: State) -> Result:
         if isinstance(output, Progress):

@@ -14,6 +14,7 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid, shown, warn
 from omni_backend.executor.result import Result
+from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.audio import MAX_SECONDS, MAX_TRANSCRIBED_SECONDS, Samples, blocks_of
 from omni_backend.media.inputs import read_once
@@ -24,7 +25,7 @@ from omni_backend.models.whisper.decoding import DecodingOptions, WindowDecoder
 from omni_backend.models.whisper.recording import Recording
 from omni_backend.models.whisper.windows import Window, WindowReader
 from omni_backend.ops.device import Placement
-from omni_backend.runners.base import Batch, Runner, weight_bytes
+from omni_backend.runners.base import Batch, Runner, RunnerSpec
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.text.control_tokens import ControlTokens
 
@@ -58,13 +59,16 @@ class Transcriber(Runner[TranscriptionState]):
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         self._decoder = WindowDecoder(checkpoint, placement)
         self._control_tokens = ControlTokens(self._decoder.tokenizer)
-        self.saturation = 1 if placement.device.type == "cpu" else 16
-        self.weight_bytes = weight_bytes(self._decoder.model)
+        saturation = 1 if placement.device.type == "cpu" else 16
         config = self._decoder.model.config
         positions = config.max_source_positions + config.max_target_positions
         kv_elements = 2 * config.decoder_layers * positions * config.d_model
         encoder_elements = 4 * config.max_source_positions * config.encoder_ffn_dim
-        self.workspace_bytes = self.saturation * (kv_elements + encoder_elements) * placement.dtype.itemsize
+        self.spec = RunnerSpec(
+            weight_bytes=weight_bytes(self._decoder.model),
+            workspace_bytes=saturation * (kv_elements + encoder_elements) * placement.dtype.itemsize,
+            saturation=saturation,
+        )
 
     def prepare(self, add: Add) -> tuple[RequestSpec, TranscriptionState]:
         params = add.query.params
