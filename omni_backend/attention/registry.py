@@ -10,6 +10,7 @@ from omni_backend.ops.device import Placement
 # The fast ones, and where each can run. A stage takes the first that passes its check, and else the plain one.
 BACKENDS: dict[str, tuple[str, Callable[[Placement], bool]]] = {
     "triton_attention": ("omni_backend.attention.triton_backend:TritonAttention", lambda at: at.uses_triton),
+    "native_attention": ("omni_backend.attention.native_backend:NativeAttention", lambda at: at.uses_native),
 }
 
 

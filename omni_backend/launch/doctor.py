@@ -143,6 +143,8 @@ def _stage(pipeline: PipelineConfig, stage: str, plan: MemoryPlan) -> Iterator[s
         return
     placement.adopt_thread()
     for op, cause in runner.spec.kernels.check(layout.block_size, placement).items():
+        if cause and placement.uses_native:
+            raise StartError(f"kernel {op} differs from the plain op, because {cause}; set kernels to torch")
         verdict = f"would be left out, because {cause}" if cause else "equals the plain op"
         yield f"kernel {op}: {verdict}"
 

@@ -10,27 +10,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_backend.attention.backend import AttentionBackend
+from omni_backend.attention.backend import AttentionBackend, Softmax
 from omni_backend.attention.cache import KVCache
 from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
 from omni_backend.attention.registry import fast_backends
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.kv.layout import Layout, pages_for
-from omni_backend.layers.kernel_uses import AttentionUse, KernelUses
+from omni_backend.layers.kernel_uses import AttentionUse, KernelUses, RopeUse
 from omni_backend.ops.dense_attention import cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement, upload
 from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import FP8, Scale
 from omni_backend.ops.joint_attention import CUDNN_LENGTH_MULTIPLE
+from omni_backend.ops.lora import AdapterMapping, LoraWeights
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.modulation import Lines
 from omni_backend.ops.plain import KVStore, QkNorm
-from omni_backend.ops.registry import KERNELS, Ops, choose_ops
+from omni_backend.ops.registry import KERNELS, NATIVE_OPS, Ops, choose_ops
 from omni_backend.ops.sampling import Rules
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of any token's norm
 EPS = 1e-6
 TOKENS = 37
+WIDTH = 256  # for the ops whose sizes the layers do not record
+INT8_PER_UNIT = 256  # which keeps random weights of that width within int8
 ROWS = ((150, 1), (3, 1), (21, 135), (70, 135))  # the context and the queries of each
 TOKENS_FOR_WEIGHTS = (3, TOKENS, 150)  # each in another kernel, or other tiles
 
@@ -41,23 +44,38 @@ def check_kernels(uses: KernelUses, placement: Placement, block_size: int, head_
     trial = _Trial(uses, placement, block_size)
     fast = choose_ops(placement, head_dim)
     causes = {}
-    for op in KERNELS:
-        if placement.uses_triton and uses.includes(op):
-            outputs = getattr(trial, op)
-            causes[op] = trial.compare(partial(outputs, fast), partial(outputs, Ops()))
+    for op in _fast_ops(uses, placement):
+        outputs = getattr(trial, op)
+        causes[op] = trial.compare(partial(outputs, fast), partial(outputs, Ops()))
     if uses.joint_attentions and fast.dense_attention is cudnn_attention:
         outputs = trial.joint_attention
         causes[cudnn_attention.__name__] = trial.compare(partial(outputs, fast), partial(outputs, Ops()))
     if uses.attentions:
-        causes |= _check_attention(trial, placement, head_dim)
+        causes |= _check_attention(trial, fast, placement, head_dim)
     return causes
 
 
-def _check_attention(trial: "_Trial", placement: Placement, head_dim: int) -> dict[str, str | None]:
+def _fast_ops(uses: KernelUses, placement: Placement) -> list[str]:
+    """Returns the names of the ops that the model calls, and that have a kernel here."""
+    if placement.uses_triton:
+        return [op for op in KERNELS if uses.includes(op)]
+    if not placement.uses_native:
+        return []
+    names = []
+    for op in NATIVE_OPS:
+        if op in KERNELS and not uses.includes(op):
+            continue
+        if op == "joint_attention" and not uses.joint_attentions:
+            continue
+        names.append(op)
+    return names
+
+
+def _check_attention(trial: "_Trial", fast: Ops, placement: Placement, head_dim: int) -> dict[str, str | None]:
     """Checks the backends until one passes, and then the dense kernels with that one."""
     causes = {}
     for name, backend in fast_backends(placement).items():
-        causes[name] = trial.compare_attention(backend, Ops(), list(KVMode))
+        causes[name] = trial.compare_attention(backend, Ops(native=fast.native), list(KVMode))
         if causes[name] is not None:
             continue
         for dense in dense_kernels(placement, head_dim):
@@ -97,10 +115,10 @@ class _Trial:
         )
 
     def add_rms_norm(self, ops: Ops) -> Iterator[Tensor]:
-        for width in self._uses.rms_norms:
+        for width, dtype in product(self._uses.rms_norms, self._uses.norm_dtypes):
             hidden = self._random(TOKENS, width)
             delta = self._random(TOKENS, width)
-            weight = self._random(2, width)
+            weight = self._random(2, width).to(dtype)
             for added, rows in product((None, delta), self._weight_rows):
                 yield from ops.add_rms_norm(hidden, added, weight, EPS, rows)
 
@@ -130,16 +148,55 @@ class _Trial:
             qkv = self._random(TOKENS, use.heads + 2 * use.kv_heads, use.head_dim)
             angles = self._random(TOKENS, use.pairs).float()
             cos_sin = torch.stack([angles.cos(), angles.sin()])
-            norm = None
-            if use.norm_groups:
-                norm = QkNorm(self._random(2, 2, use.head_dim), EPS, use.norm_after_rope, use.norm_groups)
-            for stores, rows in product((False, True), self._weight_rows if norm else (None,)):
+            for stores, (norm, rows) in product((False, True), self._qk_norms(use)):
                 keys = self._random(2 * TOKENS, use.kv_heads, use.head_dim)
                 values = self._random(2 * TOKENS, use.kv_heads, use.head_dim)
                 store = KVStore(keys, values, slots) if stores else None
                 yield from ops.rope_store(qkv, use.kv_heads, cos_sin, norm, rows, store)
                 yield keys
                 yield values
+
+    def _qk_norms(self, use: RopeUse) -> list[tuple[QkNorm | None, Tensor | None]]:
+        """Returns each variant of a norm over the heads, with each token's row in its weight."""
+        if not use.norm_groups:
+            return [(None, None)]
+        variants: list[tuple[QkNorm | None, Tensor | None]] = []
+        for dtype, rows in product(self._uses.norm_dtypes, self._weight_rows):
+            weight = self._random(2, 2, use.head_dim).to(dtype)
+            variants.append((QkNorm(weight, EPS, use.norm_after_rope, use.norm_groups), rows))
+        return variants
+
+    def add(self, ops: Ops) -> Iterator[Tensor]:
+        yield ops.add(self._random(TOKENS, WIDTH), self._random(TOKENS, WIDTH))
+
+    def gelu_(self, ops: Ops) -> Iterator[Tensor]:
+        yield ops.gelu_(self._random(TOKENS, WIDTH))
+
+    def linear(self, ops: Ops) -> Iterator[Tensor]:
+        """Multiplies by weights in the model's dtype, by weights that are whole in bfloat16, and by int8 weights."""
+        weight, _ = self._weight(0, WIDTH, WIDTH)
+        scale = Scale(torch.full((WIDTH, 1), 1 / INT8_PER_UNIT), WIDTH)
+        matrices = [
+            Matrix(weight),
+            Matrix(weight.bfloat16().to(weight.dtype)),
+            Matrix((weight * INT8_PER_UNIT).to(torch.int8), scale),
+        ]
+        for matrix, tokens in product(map(ops.pack, matrices), TOKENS_FOR_WEIGHTS):
+            yield ops.linear(self._random(tokens, WIDTH), matrix, self._random(WIDTH))
+
+    def add_lora(self, ops: Ops) -> Iterator[Tensor]:
+        used = [slice(0, 0), slice(0, 8), slice(8, 13)]
+        weights = LoraWeights(
+            down=self._random(13, WIDTH),
+            up=self._random(13, WIDTH),
+            owners=torch.tensor([1] * 8 + [2] * 5),
+            used=used,
+            used_bounds=torch.tensor([(ranks.start, ranks.stop) for ranks in used]),
+        )
+        slots = torch.arange(TOKENS)[:, None] // 5 % len(used)
+        y = self._random(TOKENS, WIDTH)
+        ops.add_lora(y, self._random(TOKENS, WIDTH), weights, AdapterMapping(slots))
+        yield y
 
     def experts(self, ops: Ops) -> Iterator[Tensor]:
         """This rank has two of the experts, which every token prefers."""
@@ -150,7 +207,10 @@ class _Trial:
             router[: len(own), 0] = 1
             gate_up = Matrix(*self._weight(use.gate_up_scale_width, len(own), 2 * use.inner_size, width))
             down = Matrix(*self._weight(use.down_scale_width, len(own), width, use.inner_size))
-            mixture = Experts(router, own, gate_up, down, use.top_k, use.normalised)
+            mixture = Experts(router, own, ops.pack(gate_up), ops.pack(down), use.top_k, use.normalised)
+            if use.has_biases:
+                gate_up_bias = self._random(len(own), 2 * use.inner_size)
+                mixture = replace(mixture, gate_up_bias=gate_up_bias, down_bias=self._random(len(own), width))
             for tokens in TOKENS_FOR_WEIGHTS:
                 x = self._random(tokens, width)
                 x[:, 0] = 4
@@ -214,7 +274,8 @@ class _Trial:
             q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
             attention = backend(cache, ops)
             attention.plan(plan)
-            yield attention(0, q, k, v, window)
+            sinks = self._random(shape.heads).float() if shape.has_sinks else None
+            yield attention(0, q, k, v, window, Softmax(shape.scale, shape.soft_cap, sinks))
 
     def _outputs(self, make: Callable[[], Iterator[Tensor]]) -> list[Tensor]:
         self._generator.manual_seed(0)

@@ -19,7 +19,7 @@ class Kernels:
 
     def __init__(self, placement: Placement, head_dim: int) -> None:
         self.placement = placement
-        self.name = "triton" if placement.uses_triton else "torch"
+        self.name = placement.kernels
         self.uses = KernelUses()
         self.fallbacks: dict[str, str] = {}  # the kernels that are left out, and why
         self.others: list[Kernels] = []  # of the stage's further models, which leave out the same kernels

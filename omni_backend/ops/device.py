@@ -24,7 +24,7 @@ class Placement:
     threads: int
     eager: bool = False  # no graphs
     quantization: str | None = None
-    kernels: str = "auto"  # on a CPU, auto is native where that can run the model
+    kernels: str = "torch"  # or "triton" or "native"
     rank: Rank | None = field(default=None, repr=False)  # if the stage has several
     keeps_fp8: bool = False  # else a checkpoint's fp8 weights are widened as they load
     offloads: bool = False  # its weights wait in host memory
@@ -38,7 +38,12 @@ class Placement:
         return self.kernels == "triton"
 
     @property
+    def uses_native(self) -> bool:
+        return self.kernels == "native" and self.device.type == "cpu"
+
+    @property
     def uses_graphs(self) -> bool:
+        """Tells whether steps are replayed from CUDA graphs."""
         return self.uses_triton and self.device.type == "cuda" and not self.eager
 
     def adopt_thread(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch import Tensor
 from omni_backend.ops import experts, fp8, joint_attention, lora, matrix, modulation, plain, sampling
 from omni_backend.ops.dense_attention import DenseAttention, cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement
+
+if TYPE_CHECKING:
+    from omni_backend.ops.native.ops import NativeOps
 
 # By name, since a CPU's torch comes without Triton's language.
 KERNELS = {
@@ -21,6 +25,19 @@ KERNELS = {
     "scaled_linear": "omni_backend.ops.kernels.fp8:scaled_linear",
     "sample": "omni_backend.ops.kernels.sample:sample",
 }
+NATIVE_OPS = (
+    "add",
+    "add_rms_norm",
+    "add_modulate",
+    "rope_store",
+    "gated_activation",
+    "gelu_",
+    "joint_attention",
+    "linear",
+    "add_lora",
+    "experts",
+    "sample",
+)
 
 
 @dataclass(frozen=True)
@@ -39,9 +56,13 @@ class Ops:
     scaled_linear: Callable[..., Tensor] = fp8.scaled_linear
     sample: sampling.Sample = sampling.sample
     dense_attention: DenseAttention | None = None
+    native: "NativeOps | None" = None  # what the native ops share with their attention backend and their graphs
 
 
 def choose_ops(placement: Placement, head_dim: int, left_out: Collection[str] = ()) -> Ops:
+    if placement.uses_native:
+        native = resolve_name("omni_backend.ops.native.ops:NativeOps")(placement.threads)
+        return Ops(**{op: getattr(native, op) for op in NATIVE_OPS}, pack=native.pack, native=native)
     if not placement.uses_triton:
         return Ops()
     dense = [kernel for kernel in dense_kernels(placement, head_dim) if kernel.__name__ not in left_out]

@@ -14,7 +14,10 @@ from omni_backend.runners.adapter_manager import AdapterManager
 from omni_backend.runners.graphs import ExactGraphs, PaddedGraphs
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_pass import ModelPass
+from omni_backend.runners.native_graphs import NativeGraphs
 from omni_backend.runners.rank_steps import Capture, RankSteps
+
+NATIVE_SATURATION = 128  # tokens, from which on a thread of the native ops was measured to be at its full rate
 
 M = TypeVar("M", bound=Model, covariant=True)
 
@@ -32,7 +35,7 @@ class ModelRunner(Generic[M]):
         self.adapters = AdapterManager(adapter_files, model.placement, model)
         self.eager = ModelPass(model, self.adapters)
         self.replays = 0  # counts the passes that a graph has run
-        self._padded_graphs: PaddedGraphs | None = None
+        self._paged_graphs: PaddedGraphs | NativeGraphs | None = None
         self._exact_graphs = ExactGraphs(self.eager) if self._uses_graphs else None
         self._rank_steps = RankSteps(model.placement, self._run_shard) if model.placement.rank else None
 
@@ -40,6 +43,20 @@ class ModelRunner(Generic[M]):
     def _uses_graphs(self) -> bool:
         """An offloaded model waits for its weights, and not for its launches, so a graph would gain nothing."""
         return self.placement.uses_graphs and not self.placement.offloads
+
+    @property
+    def _uses_native_graphs(self) -> bool:
+        """A native graph holds only kernels, and so no exchange between ranks within a block."""
+        parallel = self.model.ranks.parallel
+        exchanges = parallel.tensor * parallel.expert * parallel.sequence > 1
+        return self.placement.uses_native and not self.placement.eager and not exchanges
+
+    @property
+    def saturation(self) -> int | None:
+        """Returns the tokens in a step beyond which the time for each no longer falls, if that is known."""
+        if not self.placement.uses_native:
+            return None
+        return NATIVE_SATURATION * self.placement.threads * self.model.ranks.parallel.ranks
 
     def run(self, step: ModelInput) -> Tensor:
         """Returns the hidden states after the step's blocks. Only the first rank calls it."""
@@ -58,16 +75,24 @@ class ModelRunner(Generic[M]):
         rank = self.placement.rank
         if rank and rank.number == 0:
             rank.tell(Capture(mode, max_tokens))
-        self._padded_graphs = None  # first, so that their memory is free
+        self._paged_graphs = None  # first, so that their memory is free
         if self._uses_graphs and max_tokens and PaddedGraphs.supports(self.eager, mode):
-            self._padded_graphs = PaddedGraphs(self.eager, cache, mode, max_tokens)
+            self._paged_graphs = PaddedGraphs(self.eager, cache, mode, max_tokens)
+        elif self._uses_native_graphs and max_tokens:
+            self._paged_graphs = NativeGraphs(self.eager, cache, mode)
         if rank:
             dist.barrier()
 
     def _run_shard(self, step: ModelInput) -> Tensor:
         if not self.eager.layers_of(step):
             return step.hidden
-        graphs = self._padded_graphs if step.cache else self._exact_graphs
+        if not torch.autograd._profiler_enabled():
+            return self._run_blocks(step)
+        with torch.profiler.record_function("omni::blocks"):  # the profiler does not see the native kernels
+            return self._run_blocks(step)
+
+    def _run_blocks(self, step: ModelInput) -> Tensor:
+        graphs = self._paged_graphs if step.cache else self._exact_graphs
         output = graphs.replay(step) if graphs else None
         if output is None:
             return self.eager.forward(step.hidden, self.eager.prepare(step))

@@ -40,7 +40,7 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
         raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; on a CPU, use int8")
     threads = config.cpu_threads or max(cores() // (config.num_replicas * config.parallel.ranks), 1)
     role = pipeline.role(stage)
-    kernels = _choose_kernels(config, device, dtype) if role.paged or role is Role.DRAW else "torch"
+    kernels = _choose_kernels(config, role, device, dtype) if role.paged or role is Role.DRAW else "torch"
     if config.cpu_offload and device.type == "cpu":
         raise StartError("cpu_offload: has no effect on a CPU")
     return Placement(
@@ -82,10 +82,11 @@ def _runs_bfloat16(pipeline: PipelineConfig, stage: str) -> bool:
     return pipeline.stages[stage].kernels != "triton" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def _choose_kernels(config: StageConfig, device: torch.device, dtype: torch.dtype) -> str:
-    """On a CPU, auto is left to the stack, which knows whether the CPU kernel can run the model."""
+def _choose_kernels(config: StageConfig, role: Role, device: torch.device, dtype: torch.dtype) -> str:
     if config.kernels == "native" and device.type != "cpu":
-        raise StartError("kernels: native is the CPU kernel, and this stage is on a GPU")
+        raise StartError("kernels: native is for a CPU, and this stage is on a GPU")
+    if config.kernels == "native" and dtype is torch.float16:
+        raise StartError("kernels: native has no float16; set dtype to float32 or bfloat16")
     if config.kernels == "triton" and (cause := _against_triton(device, dtype)):
         raise StartError(f"kernels: triton {cause}")
     if config.kernels != "auto":
@@ -93,10 +94,17 @@ def _choose_kernels(config: StageConfig, device: torch.device, dtype: torch.dtyp
     if config.enforce_eager:
         return "torch"
     if device.type == "cpu":
-        return "auto"
+        return "native" if _suits_native(role, dtype) else "torch"
     if cause := _against_triton(device, dtype):
         log.warning("running in plain torch, which is much slower, because the kernels' language, triton, %s", cause)
     return "torch" if cause else "triton"
+
+
+def _suits_native(role: Role, dtype: torch.dtype) -> bool:
+    """A diffusion transformer's time goes to large products, which in bfloat16 torch can give to a CPU's AMX units."""
+    if role is Role.DRAW:
+        return dtype is torch.float32
+    return dtype is not torch.float16
 
 
 def _against_triton(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -1,6 +1,5 @@
 """Random blocks and batches for the tests of the model runner and the kernels."""
 
-import platform
 import zlib
 
 import numpy as np
@@ -27,8 +26,7 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 FAST = Placement(DEVICE, torch.float32, 1, kernels="triton")
 PLAIN = Placement(torch.device("cpu"), torch.float32, 1, kernels="torch")
-# Of the CPU kernel: narrower vectors than this machine may have, and no bfloat16 instructions.
-BUILDS = ["", *["-mno-avx512f", "-mno-avx"] * (platform.machine() == "x86_64")]
+NATIVE = Placement(torch.device("cpu"), torch.float32, 3, kernels="native")
 
 
 def assert_near(ours, theirs, dtype=torch.float32):

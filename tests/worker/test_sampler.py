@@ -17,13 +17,11 @@ from transformers import (
 
 from omni_backend.config.params import TextParams
 from omni_backend.ops import sampling
-from omni_backend.ops.native.sample import native_sampler
 from omni_backend.ops.registry import choose_ops
 from omni_backend.sampling.sampler import Latest, SamplingState, sample
-from tests.support.kernels import FAST
+from tests.support.kernels import FAST, NATIVE
 
-needs_compiler = pytest.mark.system
-FORMS = ["torch", pytest.param("native", marks=needs_compiler)]
+FORMS = ["torch", "native"]
 FILTERS = [
     {"temperature": 2},
     {"temperature": 0.5},
@@ -43,7 +41,8 @@ def choices(form, logits, states):
         draws = sample(choose_ops(FAST, 16).sample, logits.to(FAST.device), states, range(len(states)))
         torch.cuda.synchronize()
     else:
-        draws = sample(native_sampler(2) if form == "native" else sampling.sample, logits, states, range(len(states)))
+        op = choose_ops(NATIVE, 16).sample if form == "native" else sampling.sample
+        draws = sample(op, logits, states, range(len(states)))
     return list(draws)
 
 
@@ -106,7 +105,6 @@ def test_frequencies_fit_the_exact_distribution(form, options):
     assert misfit(tokens, tilted / tilted.sum()) > 4, "this test could not tell a temperature that is a fifth off"
 
 
-@needs_compiler
 def test_one_seeds_draws_fit_from_place_to_place_and_are_independent():
     logits, states = noise(6), [state() for _ in range(20_000)]
     for place, each in enumerate(states):
@@ -115,7 +113,6 @@ def test_one_seeds_draws_fit_from_place_to_place_and_are_independent():
     assert misfit(6 * tokens[::2] + tokens[1::2], probabilities.outer(probabilities).flatten()) < 4
 
 
-@needs_compiler
 def test_the_rare_tokens_of_a_large_vocabulary_get_their_share():
     logits = torch.zeros(50_000)
     logits[0] = np.log(9 * 49_999)

@@ -1,26 +1,36 @@
-"""Every way to run the blocks, against transformers and diffusers."""
+"""The native ops and the plain ops in whole models, against transformers and diffusers."""
 
-import logging
 import shutil
 
 import pytest
 import torch
-from omni_backend.layers.native_stack import NativeStack
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
+from omni_backend.attention.metadata import last_of
 from omni_backend.bench.reference import StockOmniGen
 from omni_backend.config.pipeline_file import load_pipeline
+from omni_backend.runners.text_runner import causal_input
 from omni_backend.scheduler.output import ScheduledSequence, block_table
 from omni_backend.worker.build import build_stage
 from tests.models.test_causal_lm import ARCHITECTURES
-from tests.support.kernels import BUILDS
 from tests.support.local import greedy, local, picture, tokens
 from tests.support.pictures import largest_error
 from tests.support.text import PROMPTS, Reference, save_random_model, words
 
 
 def is_native(pipeline):
-    return isinstance(pipeline.stages["ar"].parts.worker.runner.stack, NativeStack)
+    return pipeline.stages["ar"].parts.worker.runner.spec.kernels.name == "native"
+
+
+@torch.inference_mode()
+def last_logits(worker, seqs):
+    runner = worker.runner.spec.model_runner
+    hidden = runner.run(causal_input(runner.model, seqs, worker.cache, latest=None, keys_only=False))
+    return runner.model.compute_logits(last_of(seqs, range(len(seqs)), hidden))
+
+
+def block_bytes(worker):
+    return sum(worker.runner.spec.model_runner.model.block_sizes)
 
 
 def assert_equals_transformers(pipeline, reference):
@@ -44,23 +54,12 @@ def test_with_enforce_eager_omnigen_equals_diffusers(omnigen_folder, stock_omnig
     assert largest_error(ours, stock_omnigen("a cat", seed=1, **size)[0]) <= 2
 
 
-@pytest.mark.parametrize(
-    ("compiler", "options", "cause"),
-    [
-        ("/no/such/cc", {}, "it could not be built with /no/such/cc"),
-        ("false", {}, "false failed"),
-        ("cc", {"hidden_act": "gelu"}, "it has no activation but SiLU"),
-        ("cc", {"intermediate_size": 90}, "this model's sizes do not fill its vectors"),
-    ],
-)
-def test_where_the_kernel_cannot_run_torch_does_and_the_log_says_why(
-    tmp_path, monkeypatch, caplog, compiler, options, cause
-):
-    monkeypatch.setenv("CC", compiler)
+@pytest.mark.parametrize("options", [{"hidden_act": "gelu"}, {"intermediate_size": 90}], ids=str)
+def test_a_case_that_the_kernels_lack_runs_in_the_plain_op_and_without_graphs(tmp_path, options):
     reference = Reference(save_random_model(tmp_path, "llama", **options))
-    with caplog.at_level(logging.WARNING), local("text", tmp_path) as pipeline:
+    with local("text", tmp_path) as pipeline:
+        assert is_native(pipeline)
         assert_equals_transformers(pipeline, reference)
-    assert cause in caplog.text
 
 
 @pytest.fixture(scope="module")
@@ -71,23 +70,19 @@ def odd_model(tmp_path_factory):
     return save_random_model(tmp_path_factory.mktemp("qwen3"), "qwen3", **sizes, **sliding)
 
 
-@pytest.mark.parametrize("flags", [*BUILDS, "eager"])
+@pytest.mark.parametrize("kernels", ["native", "torch"])
 @pytest.mark.parametrize(
     ("dtype", "quantization", "tolerance"),
     [("float32", None, 1e-5), ("bfloat16", None, 0.03), ("float32", "int8", 1e-5)],
 )
-def test_logits_equal_transformers_whatever_lies_in_the_pool(
-    odd_model, monkeypatch, flags, dtype, quantization, tolerance
-):
-    monkeypatch.setenv("CFLAGS", flags)
-    settings = [f"dtype={dtype}", f"quantization={quantization or ''}", f"enforce_eager={flags == 'eager'}"]
+def test_logits_equal_transformers_whatever_lies_in_the_pool(odd_model, kernels, dtype, quantization, tolerance):
+    settings = [f"dtype={dtype}", f"quantization={quantization or ''}", f"enforce_eager={kernels == 'torch'}"]
     settings += ["devices=cpu", "block_size=7", "kv_cache_memory_bytes=2MiB", "max_model_len=256", "cpu_threads=3"]
     worker = build_stage(load_pipeline("text", str(odd_model), settings), "ar").worker
     model = Reference(odd_model).model.requires_grad_(False)
     if quantization:
         quantize_(model, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
-    decoder = worker.runner._decoder
-    assert isinstance(decoder.stack, NativeStack) == (flags != "eager")
+    assert worker.runner.spec.kernels.name == kernels
     worker.cache.tensor[:] = torch.nan
 
     torch.manual_seed(0)
@@ -96,34 +91,32 @@ def test_logits_equal_transformers_whatever_lies_in_the_pool(
         torch.randperm(len(worker.cache.tensor))[: 4 * 29].view(4, 29).tolist(),
     )
     expected, done = model(seqs).logits, [0] * 4
-    for counts in [(1, 2, 13, 150), (64, 1, 3, 1), (1, 1, 1, 1), (43, 6, 22, 11), (1, 1, 1, 1)]:
+    for counts in [(1, 2, 13, 150), (64, 1, 3, 1), (1, 1, 1, 1), (43, 6, 22, 11), (1, 1, 1, 1), (1, 1, 1, 1)]:
         ends = [start + count for start, count in zip(done, counts, strict=True)]
         scheduled_seqs = [
             ScheduledSequence(0, block_table(pages[i]), done[i], tuple(seqs[i, done[i] : ends[i]].tolist()))
             for i in range(4)
         ]
-        with torch.inference_mode():
-            ours = decoder.run(scheduled_seqs, worker.cache, range(4))
+        ours = last_logits(worker, scheduled_seqs)
         theirs = expected[range(4), [end - 1 for end in ends]]
         assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < tolerance
         done = ends
+    assert worker.runner.spec.model_runner.replays == (2 if kernels == "native" else 0)
 
 
-@pytest.mark.parametrize("flags", BUILDS)
-def test_weights_saved_in_bfloat16_give_float32s_logits_from_half_the_memory(odd_model, tmp_path, monkeypatch, flags):
-    monkeypatch.setenv("CFLAGS", flags)
+def test_weights_saved_in_bfloat16_give_float32s_logits_from_half_the_memory(odd_model, tmp_path):
     shutil.copytree(odd_model, tmp_path, dirs_exist_ok=True)
     Reference(odd_model).model.bfloat16().save_pretrained(tmp_path)
     settings = ["dtype=float32", "devices=cpu", "kv_cache_memory_bytes=2MiB", "max_model_len=256"]
     wide, narrow = (
         build_stage(load_pipeline("text", str(each), settings), "ar").worker for each in (odd_model, tmp_path)
     )
-    assert narrow.runner.stack.weight_bytes < 0.52 * wide.runner.stack.weight_bytes
+    assert block_bytes(narrow) < 0.52 * block_bytes(wide)
     with torch.inference_mode():
         for count in (1, 7, 30):
             seq = ScheduledSequence(0, block_table([0, 1]), 0, tuple(range(100, 100 + count)))
             theirs = Reference(tmp_path).model(torch.tensor([seq.tokens])).logits[0, -1]
-            assert (narrow.runner._decoder.run([seq], narrow.cache, [0])[0] - theirs).norm() < 1e-5 * theirs.norm()
+            assert (last_logits(narrow, [seq])[0] - theirs).norm() < 1e-5 * theirs.norm()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +126,7 @@ def test_weights_saved_in_bfloat16_give_float32s_logits_from_half_the_memory(odd
 def test_the_kernel_is_never_given_a_step_that_reaches_outside_its_pages(odd_model, scheduled_seq):
     worker = build_stage(load_pipeline("text", str(odd_model), ["dtype=float32", "devices=cpu"]), "ar").worker
     with pytest.raises(ValueError, match="outside its pages"):
-        worker.runner._decoder.run([scheduled_seq], worker.cache)
+        last_logits(worker, [scheduled_seq])
 
 
 def test_omnigen_in_int8_equals_diffusers_with_its_blocks_quantized(omnigen_folder):

@@ -1,0 +1,230 @@
+"""The arguments of each kernel. The ops fill them in, and the kernels read the same classes.
+
+Every field takes eight bytes, and a nested class takes those of its fields. A pointer is an address in Python, where 0
+means that there is none, and can be indexed in a kernel.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+Floats = Annotated[Any, "float32"]
+Ints = Annotated[Any, "int64"]
+Words = Annotated[Any, "uint32"]
+
+MAX_HEAD_DIM = 256
+NO_WINDOW = 1 << 40
+
+# A program is a header and then its instructions, all in int64. These are indices into the header. The two counters
+# that all threads update have a cache line each.
+THREADS = 0
+INSTRUCTIONS = 1
+FAILED = 2  # a kernel sets it if a tensor holds an index that is out of range
+STARTED = 3  # the threads that have joined
+CLAIMED = 16
+FINISHED = 32
+HEADER_SIZE = 48
+
+# These are indices into an instruction.
+KERNEL_ADDRESS = 0
+INSTRUCTION_SIZE = 1
+ARGUMENTS = 2
+
+
+class Array(NamedTuple):
+    """Points to rows of float32 or bfloat16 values. Each row is contiguous."""
+
+    address: int
+    stride: int  # the bytes from one row to the next
+    itemsize: int
+
+
+class Panels(NamedTuple):
+    """Points to a packed matrix, or to one for each expert."""
+
+    values: Floats
+    weights_per_lane: int  # 1 for float32, 2 for bfloat16 and 4 for int8
+    inputs: int
+    outputs: int
+    scales: Floats  # one for each output
+    bias: Array
+
+
+class Activation(NamedTuple):
+    kind: int
+    alpha: float
+    limit: float
+
+
+class Add(NamedTuple):
+    out: Array
+    first: Array
+    second: Array
+    tokens: int
+    width: int
+
+
+class AddRmsNorm(NamedTuple):
+    total: Array  # it is written only if there is a delta
+    normed: Array
+    hidden: Array
+    delta: Array
+    weight: Array
+    weight_rows: int
+    row_of_token: Ints
+    tokens: int
+    width: int
+    eps: float
+
+
+class AddModulate(NamedTuple):
+    total: Array  # it is written only if there is a delta
+    normed: Array
+    hidden: Array
+    delta: Array
+    gate: Array
+    scale: Array
+    shift: Array
+    table_rows: int
+    row_of_token: Ints
+    tokens: int
+    width: int
+    sandwich: int
+    eps: float
+
+
+class GatedActivation(NamedTuple):
+    out: Array
+    gate_up: Array
+    tokens: int
+    width: int  # of `out`
+    activation: Activation
+
+
+class Gelu(NamedTuple):
+    x: Array
+    tokens: int
+    width: int
+
+
+class RopeStore(NamedTuple):
+    qk: Array  # the result
+    qkv: Array
+    cos: Array
+    sin: Array
+    norm_weight: Array  # each row has the queries' weight and then the keys'
+    norm_rows: int
+    row_of_token: Ints
+    norm_after_rope: int
+    norm_groups: int
+    eps: float
+    keys: Array
+    values: Array
+    slot_of_token: Ints
+    slots: int
+    tokens: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    pairs: int
+
+
+class Linear(NamedTuple):
+    out: Array
+    x: Array
+    matrix: Panels
+    rows: int
+    tiles: Floats  # scratch for `x`, with its rows rounded up to whole tiles
+
+
+class AddLora(NamedTuple):
+    y: Array
+    x: Array
+    down: Array
+    up: Array
+    used_bounds: Ints
+    slots: int
+    slot_of_token: Ints
+    scale_of_token: Floats
+    inner: Floats  # scratch of [tokens, ranks]
+    tokens: int
+    ranks: int
+    inputs: int
+    outputs: int
+
+
+class Attention(NamedTuple):
+    """Describes attention over packed sequences. Each has some keys in pages, and may have its own after those."""
+
+    out: Array
+    q: Array
+    k: Array  # given only if the step's keys are attended to and are not in the pages
+    v: Array
+    paged_keys: Array
+    paged_values: Array
+    plan: Ints  # as `attention_plan` lays it out
+    tokens: int
+    is_stored: int  # the pages hold the step's keys too
+    block_size: int
+    page_stride: int  # in slots
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int
+    scale: float
+    soft_cap: float  # 0 for none
+    sinks: Floats
+
+
+class Experts(NamedTuple):
+    """Describes a mixture of experts. An assignment is one of a token's `top_k` choices."""
+
+    out: Array
+    x: Array
+    router: Array
+    router_bias: Floats
+    gate_up: Panels
+    down: Panels
+    activation: Activation
+    tokens: int
+    experts: int
+    first_own: int
+    own_experts: int
+    top_k: int
+    normalised: int
+    # The rest is scratch. Each expert's assignments get consecutive rows, which start at a whole tile.
+    scores: Floats  # [tokens, experts]
+    weights: Floats  # for each assignment
+    chosen: Ints  # each assignment's expert, counted from `first_own`
+    row_of_assignment: Ints
+    groups: Ints  # [own experts, 3]: an expert, its first row and its number of rows. Those without rows come last.
+    tiles: Floats
+    inner: Array  # [rows, 2 * inner size]
+    results: Array  # [rows, hidden size]
+
+
+class Sample(NamedTuple):
+    tokens: Ints  # the result
+    logits: Array
+    settings: Floats
+    keys: Words
+    floors: Floats
+    weights: Floats  # scratch of [threads, padded_vocabulary]
+    requests: int
+    vocabulary: int
+    padded_vocabulary: int
+
+
+SAMPLE_BLOCK = 64  # tokens that the sampler looks at together, to which the vocabulary is padded
+
+KERNEL_ARGUMENTS = (
+    Add,
+    AddRmsNorm,
+    AddModulate,
+    GatedActivation,
+    Gelu,
+    RopeStore,
+    Linear,
+    AddLora,
+    Attention,
+    Experts,
+    Sample,
+)

@@ -1,0 +1,319 @@
+"""Adds to Numba what the kernels need: vectors as wide as the CPU's, pointers, and memory on the stack.
+
+Vectors hold float32. The operators + - * / and < > >= == work lane by lane, and a number stands for a vector of it.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Annotated, Any, get_args, get_origin
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from omni_backend.ops.native.target import host_target
+
+TARGET = host_target()
+LANES = TARGET.lanes
+HAS_BFLOAT16_DOT = TARGET.has("avx512bf16")
+CACHE_LINE = 64  # bytes
+
+_INT32 = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_WORDS = ir.VectorType(_INT32, LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
+_FLAGS = ir.VectorType(ir.IntType(1), LANES)
+
+
+class _VectorType(types.Type):
+    pass
+
+
+class _MaskType(types.Type):
+    pass
+
+
+_vector = _VectorType("vector")
+_mask = _MaskType("mask")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+register_model(_MaskType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLAGS))
+
+Vector = Annotated[Any, _vector]
+Vectors = Annotated[Any, types.CPointer(_vector)]  # must be aligned, as memory on the stack is
+
+# The kernels use no Python objects, no heap and no exceptions, so their machine code runs without Numba.
+OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def numba_type(annotation: Any) -> Any:
+    """Returns Numba's type for one of the annotations that the kernels use."""
+    if get_origin(annotation) is Annotated:
+        _, kind = get_args(annotation)
+        return types.CPointer(getattr(types, kind)) if isinstance(kind, str) else kind
+    if hasattr(annotation, "_fields"):
+        fields = [numba_type(field) for field in annotation.__annotations__.values()]
+        return types.BaseTuple.from_types(fields, annotation)
+    return {int: types.int64, float: types.float32, bool: types.boolean}[annotation]
+
+
+def jit(function: Callable[..., Any], always_inline: bool = False) -> Any:
+    """Compiles a function once, for the types that its parameters are annotated with."""
+    parameters = inspect.signature(function).parameters.values()
+    signature = tuple(numba_type(parameter.annotation) for parameter in parameters)
+    options = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": always_inline}
+    return numba.njit([signature], **options)(function)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Compiles a function into each of its callers, where a loop over a constant argument is then unrolled."""
+    return jit(function, always_inline=True)
+
+
+def _as_vector(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    if kind == _vector:
+        return value
+    number = context.cast(builder, value, kind, types.float32)
+    first_lane = builder.insert_element(ir.Constant(_FLOATS, None), number, _INT32(0))
+    return builder.shuffle_vector(first_lane, first_lane, _words(0))
+
+
+def _words(value: int) -> Any:
+    return ir.Constant(_WORDS, [value] * LANES)
+
+
+def _define_operator(operators: list[Any], result: Any, emit: Callable[..., Any]) -> None:
+    @intrinsic
+    def apply(_, left, right):
+        def generate(context, builder, signature, args):
+            first = _as_vector(context, builder, left, args[0])
+            second = _as_vector(context, builder, right, args[1])
+            return emit(builder, first, second)
+
+        return result(left, right), generate
+
+    def implementation(left, right):
+        if _vector in (left, right):
+            return lambda left, right: apply(left, right)
+        return None
+
+    for each in operators:
+        overload(each, inline="always")(implementation)
+
+
+# With `contract`, a product and a sum may become one fused instruction.
+_FUSE = ["contract"]
+_define_operator([operator.add, operator.iadd], _vector, lambda builder, a, b: builder.fadd(a, b, flags=_FUSE))
+_define_operator([operator.sub, operator.isub], _vector, lambda builder, a, b: builder.fsub(a, b, flags=_FUSE))
+_define_operator([operator.mul, operator.imul], _vector, lambda builder, a, b: builder.fmul(a, b, flags=_FUSE))
+_define_operator([operator.truediv], _vector, lambda builder, a, b: builder.fdiv(a, b))
+_define_operator([operator.lt], _mask, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
+_define_operator([operator.gt], _mask, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
+_define_operator([operator.ge], _mask, lambda builder, a, b: builder.fcmp_ordered(">=", a, b))
+_define_operator([operator.eq], _mask, lambda builder, a, b: builder.fcmp_ordered("==", a, b))
+
+
+@intrinsic
+def splat(_, number):
+    """Returns a vector with the number in every lane."""
+    return _vector(number), lambda context, builder, signature, args: _as_vector(context, builder, number, args[0])
+
+
+@intrinsic
+def lane_indices(_):
+    return _vector(), lambda *_: ir.Constant(_FLOATS, [float(lane) for lane in range(LANES)])
+
+
+@intrinsic
+def first_lane(_, vector):
+    return types.float32(vector), lambda context, builder, signature, args: builder.extract_element(args[0], _INT32(0))
+
+
+@intrinsic
+def where(_, mask, chosen, other):
+    def generate(context, builder, signature, args):
+        first = _as_vector(context, builder, chosen, args[1])
+        second = _as_vector(context, builder, other, args[2])
+        return builder.select(args[0], first, second)
+
+    return _vector(mask, chosen, other), generate
+
+
+@intrinsic
+def even_and_odd(_, first, second):
+    """Returns the even lanes and the odd lanes of two vectors that are laid end to end."""
+
+    def generate(context, builder, signature, args):
+        orders = [ir.Constant(_WORDS, list(range(start, 2 * LANES, 2))) for start in (0, 1)]
+        halves = [builder.shuffle_vector(args[0], args[1], order) for order in orders]
+        return context.make_tuple(builder, signature.return_type, halves)
+
+    return types.UniTuple(_vector, 2)(first, second), generate
+
+
+@intrinsic
+def power_of_two(_, rounded):
+    """Returns 2 ** n, where the lowest bits of each lane hold the integer n."""
+
+    def generate(context, builder, signature, args):
+        exponent = builder.add(builder.bitcast(args[0], _WORDS), _words(127))
+        return builder.bitcast(builder.shl(exponent, _words(23)), _FLOATS)
+
+    return _vector(rounded), generate
+
+
+def _element(builder: Any, pointer: Any, index: Any, element: Any, loaded: Any) -> Any:
+    """Returns a pointer to a `loaded` at an index. `pointer` may also be an address."""
+    cast = builder.inttoptr if isinstance(pointer.type, ir.IntType) else builder.bitcast
+    return builder.bitcast(builder.gep(cast(pointer, element.as_pointer()), [index]), loaded.as_pointer())
+
+
+@intrinsic
+def load(_, floats, index):
+    """Loads the vector that starts at `floats[index]`."""
+
+    def generate(context, builder, signature, args):
+        return builder.load(_element(builder, args[0], args[1], ir.FloatType(), _FLOATS), align=4)
+
+    return _vector(floats, types.int64), generate
+
+
+@intrinsic
+def store(_, floats, index, vector):
+    def generate(context, builder, signature, args):
+        builder.store(args[2], _element(builder, args[0], args[1], ir.FloatType(), _FLOATS), align=4)
+
+    return types.none(floats, types.int64, vector), generate
+
+
+@intrinsic
+def load_bfloat16(_, address, index):
+    def generate(context, builder, signature, args):
+        halves = builder.load(_element(builder, args[0], args[1], ir.IntType(16), _HALVES), align=2)
+        return builder.bitcast(builder.shl(builder.zext(halves, _WORDS), _words(16)), _FLOATS)
+
+    return _vector(address, types.int64), generate
+
+
+@intrinsic
+def store_bfloat16(_, address, index, vector):
+    """Rounds to the nearest bfloat16, with ties to even. A NaN stays one."""
+
+    def generate(context, builder, signature, args):
+        bits = builder.bitcast(args[2], _WORDS)
+        is_odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
+        nearest = builder.add(builder.add(bits, _words(0x7FFF)), is_odd)
+        rounded = builder.select(builder.fcmp_ordered("==", args[2], args[2]), nearest, bits)
+        halves = builder.trunc(builder.lshr(rounded, _words(16)), _HALVES)
+        builder.store(halves, _element(builder, args[0], args[1], ir.IntType(16), _HALVES), align=2)
+
+    return types.none(address, types.int64, vector), generate
+
+
+@intrinsic
+def unpack_bfloat16(_, lanes, index):
+    """Returns the first or the second of the two bfloat16 values in each lane."""
+
+    def generate(context, builder, signature, args):
+        words = builder.bitcast(args[0], _WORDS)
+        first = builder.shl(words, _words(16))
+        second = builder.and_(words, _words(-(1 << 16)))
+        return builder.bitcast(builder.select(cgutils.is_null(builder, args[1]), first, second), _FLOATS)
+
+    return _vector(lanes, types.int64), generate
+
+
+@intrinsic
+def unpack_int8(_, lanes, index):
+    """Returns one of the four int8 values in each lane."""
+
+    def generate(context, builder, signature, args):
+        bits_above = builder.sub(_INT32(24), builder.mul(args[1], _INT32(8)))
+        shifts = builder.insert_element(_words(0), bits_above, _INT32(0))
+        highest = builder.shl(builder.bitcast(args[0], _WORDS), builder.shuffle_vector(shifts, shifts, _words(0)))
+        return builder.sitofp(builder.ashr(highest, _words(24)), _FLOATS)
+
+    return _vector(lanes, types.int32), generate
+
+
+class _BFloat16(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+@intrinsic
+def add_bfloat16_dot(_, total, first, second):
+    """Adds to each lane the dot product of two pairs of bfloat16 values. Call it only if HAS_BFLOAT16_DOT."""
+
+    def generate(context, builder, signature, args):
+        if not HAS_BFLOAT16_DOT:  # Numba also compiles a branch that is never taken
+            return args[0]
+        pairs = ir.VectorType(_BFloat16(), 2 * LANES)
+        kind = ir.FunctionType(_FLOATS, [_FLOATS, pairs, pairs])
+        dot = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
+        return builder.call(dot, [args[0], builder.bitcast(args[1], pairs), builder.bitcast(args[2], pairs)])
+
+    return _vector(total, first, second), generate
+
+
+@intrinsic
+def offset(_, pointer, count):
+    """Returns the pointer that is so many elements further on."""
+    return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def address_of(_, pointer):
+    return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(args[0], ir.IntType(64))
+
+
+@intrinsic
+def as_floats(_, pointer):
+    """Reads an address, or a pointer to vectors, as a pointer to single values."""
+
+    def generate(context, builder, signature, args):
+        return _element(builder, args[0], _INT32(0), ir.FloatType(), ir.FloatType())
+
+    return types.CPointer(types.float32)(pointer), generate
+
+
+def _stack_allocator(element: Any) -> Any:
+    @intrinsic(prefer_literal=True)
+    def allocate(_, count):
+        if not isinstance(count, types.IntegerLiteral):
+            return None
+
+        def generate(context, builder, signature, args):
+            kind = context.get_value_type(element)
+            with builder.goto_block(builder.function.entry_basic_block):
+                builder.position_at_start(builder.block)
+                memory = builder.alloca(ir.ArrayType(kind, count.literal_value))
+            memory.align = CACHE_LINE
+            return builder.bitcast(memory, kind.as_pointer())
+
+        return types.CPointer(element)(count), generate
+
+    return allocate
+
+
+# Each returns memory for so many elements, which lasts until its caller returns. The count must be a named constant.
+stack_vectors = _stack_allocator(_vector)
+stack_floats = _stack_allocator(types.float32)
+stack_ints = _stack_allocator(types.int64)
+
+
+@intrinsic
+def prefetch(_, address):
+    """Starts to fetch a cache line into L2. Any address is allowed."""
+
+    def generate(context, builder, signature, args):
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading = _INT32(0)
+        locality = _INT32(2)
+        is_data = _INT32(1)
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), for_reading, locality, is_data])
+
+    return types.none(types.int64), generate

@@ -1,0 +1,164 @@
+"""Runs a program of kernels on a team of threads.
+
+Every thread runs every kernel. A kernel is one or more phases, and the threads share out each phase's tasks. A phase
+ends when its tasks are done, not when every thread has arrived, so a thread that has lost its core to another process
+seldom holds up the rest. Such a thread goes through the finished phases later, and finds no task in them. Therefore a
+phase's number of tasks must not depend on anything that a kernel writes.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from llvmlite import binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from omni_backend.ops.native.arguments import (
+    ARGUMENTS,
+    CLAIMED,
+    FAILED,
+    FINISHED,
+    HEADER_SIZE,
+    INSTRUCTION_SIZE,
+    INSTRUCTIONS,
+    KERNEL_ADDRESS,
+    STARTED,
+    Ints,
+)
+from omni_backend.ops.native.kernels.language import inline, jit, offset, stack_ints
+
+SPINS_BEFORE_SLEEP = 4000
+SLEEP_MICROSECONDS = 20
+NO_TASK = -1
+IS_X86 = llvm.get_process_triple().startswith("x86_64")
+
+# These are indices into a worker's own state. Tasks are numbered through all phases of the program.
+FIRST_TASK = 0  # of the current phase
+END_TASK = 1
+TAKEN = 2  # the tasks of the current phase that this thread has claimed
+THREAD_INDEX = 3
+STATE_SIZE = 4
+
+
+class Worker(NamedTuple):
+    """One thread of the team."""
+
+    program: Ints
+    state: Ints
+
+
+_usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+
+
+@intrinsic
+def _atomic_load(_, pointer):
+    return types.int64(pointer), lambda context, builder, signature, args: builder.load_atomic(args[0], "acquire", 8)
+
+
+@intrinsic
+def _atomic_add(_, pointer, value):
+    def generate(context, builder, signature, args):
+        return builder.atomic_rmw("add", args[0], args[1], "acq_rel")
+
+    return types.int64(pointer, types.int64), generate
+
+
+@intrinsic
+def _compare_and_swap(_, pointer, expected, value):
+    """Returns what was there, which is `expected` if the value was stored."""
+
+    def generate(context, builder, signature, args):
+        return builder.extract_value(builder.cmpxchg(args[0], args[1], args[2], "acq_rel", "acquire"), 0)
+
+    return types.int64(pointer, types.int64, types.int64), generate
+
+
+@intrinsic
+def _pause(_):
+    def generate(context, builder, signature, args):
+        if IS_X86:
+            kind = ir.FunctionType(ir.VoidType(), [])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
+
+    return types.none(), generate
+
+
+@intrinsic
+def _call_kernel(_, address, program, state, arguments):
+    def generate(context, builder, signature, args):
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in args[1:]])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.none(address, program, state, arguments), generate
+
+
+@inline
+def thread_index(worker: Worker) -> int:
+    return worker.state[THREAD_INDEX]
+
+
+@inline
+def open_phase(worker: Worker, count: int) -> None:
+    worker.state[FIRST_TASK] = worker.state[END_TASK]
+    worker.state[END_TASK] += count
+    worker.state[TAKEN] = 0
+
+
+@jit
+def claim(worker: Worker) -> int:
+    """Returns a task of the current phase, or NO_TASK if none is left. One thread's tasks come in rising order."""
+    claimed = offset(worker.program, CLAIMED)
+    task = _atomic_load(claimed)
+    while task < worker.state[END_TASK]:
+        found = _compare_and_swap(claimed, task, task + 1)
+        if found == task:
+            worker.state[TAKEN] += 1
+            return task - worker.state[FIRST_TASK]
+        task = found
+    return NO_TASK
+
+
+@jit
+def close_phase(worker: Worker) -> None:
+    """Waits until all of the phase's tasks are done."""
+    finished = offset(worker.program, FINISHED)
+    if worker.state[TAKEN]:
+        _atomic_add(finished, worker.state[TAKEN])
+    spins = 0
+    while _atomic_load(finished) < worker.state[END_TASK]:
+        _pause()
+        spins += 1
+        if spins > SPINS_BEFORE_SLEEP:  # the thread that we wait for may need this core
+            _usleep(SLEEP_MICROSECONDS)
+
+
+@jit
+def tasks(worker: Worker, count: int) -> Iterator[int]:
+    """Yields this thread's share of a phase's tasks. The loop over it must not be left early."""
+    open_phase(worker, count)
+    task = claim(worker)
+    while task != NO_TASK:
+        yield task
+        task = claim(worker)
+    close_phase(worker)
+
+
+@inline
+def checked(worker: Worker, index: int, size: int) -> int:
+    """Returns an index that was read from a tensor. One that is out of range becomes 0, and makes the program fail."""
+    if 0 <= index < size:
+        return index
+    worker.program[FAILED] = 1
+    return 0
+
+
+def run_program(program: Ints) -> None:
+    state = stack_ints(STATE_SIZE)
+    state[END_TASK] = 0
+    state[THREAD_INDEX] = _atomic_add(offset(program, STARTED), 1)
+    instruction = offset(program, HEADER_SIZE)
+    for _ in range(program[INSTRUCTIONS]):
+        _call_kernel(instruction[KERNEL_ADDRESS], program, state, offset(instruction, ARGUMENTS))
+        instruction = offset(instruction, instruction[INSTRUCTION_SIZE])

@@ -1,0 +1,116 @@
+"""Launches kernels: writes their arguments into a program, and runs that on torch's threads."""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from omni_backend.ops.native.arguments import (
+    ARGUMENTS,
+    CLAIMED,
+    FAILED,
+    FINISHED,
+    HEADER_SIZE,
+    INSTRUCTIONS,
+    STARTED,
+    THREADS,
+)
+from omni_backend.ops.native.library import Library
+
+WORD_BYTES = 8
+# Less work than this, counted in multiply-adds, is done before another thread would have woken.
+MIN_SHARED_WORK = 1 << 20
+
+# OpenMP's entry to a parallel region, from the runtime that torch has loaded. With a thread pool of our own, the two
+# pools would spin on each other's cores. ctypes releases the GIL during the call.
+_run_on_threads = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+_run_on_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+_run_on_threads.restype = None
+
+
+class Recorder(Protocol):
+    """Takes part in the launches of one thread while a graph is captured."""
+
+    def record(self, instruction: bytes, work: int) -> None: ...
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+
+class _Capture(threading.local):
+    recorder: Recorder | None = None
+
+
+capture = _Capture()
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Allocates a kernel's result or scratch. During a capture, the memory belongs to the graph."""
+    if capture.recorder:
+        return capture.recorder.empty(shape, dtype)
+    return torch.empty(shape, dtype=dtype)
+
+
+class Program:
+    """Holds instructions that run one after another, in one call. Only one thread at a time may run it."""
+
+    def __init__(self, library: Library, instructions: Sequence[bytes], threads: int, work: int) -> None:
+        self._library = library
+        # It is all threads or one, since OpenMP ends the threads that a smaller team leaves out.
+        self._threads = threads if work >= MIN_SHARED_WORK else 1
+        self._memory = bytearray(HEADER_SIZE * WORD_BYTES) + b"".join(instructions)
+        self._header = (ctypes.c_int64 * HEADER_SIZE).from_buffer(self._memory)
+        self._header[THREADS] = self._threads
+        self._header[INSTRUCTIONS] = len(instructions)
+
+    def run(self) -> None:
+        header = self._header
+        header[CLAIMED] = 0
+        header[FINISHED] = 0
+        header[FAILED] = 0
+        header[STARTED] = 0
+        if self._threads == 1:
+            self._library.run_program(header)
+        else:
+            _run_on_threads(self._library.run_program, header, self._threads, 0)
+        if header[FAILED]:
+            raise ValueError("these operands do not fit the op: one of them holds an index that is out of range")
+
+
+class Launcher:
+    def __init__(self, library: Library, threads: int) -> None:
+        self.library = library
+        self.threads = threads
+
+    def launch(self, arguments: tuple[Any, ...], work: int) -> None:
+        """Runs the kernel that takes this class of arguments. `work` estimates its cost, in multiply-adds."""
+        layout = _instruction_layout(type(arguments))
+        words = [self.library.kernels[type(arguments)], layout.size // WORD_BYTES]
+        _flatten(arguments, words)
+        instruction = layout.pack(*words)
+        Program(self.library, [instruction], self.threads, work).run()
+        if capture.recorder:
+            capture.recorder.record(instruction, work)
+
+
+def _flatten(arguments: tuple[Any, ...], words: list[Any]) -> None:
+    for field in arguments:
+        if isinstance(field, tuple):
+            _flatten(field, words)
+        else:
+            words.append(field)
+
+
+@functools.cache
+def _instruction_layout(arguments: type) -> struct.Struct:
+    return struct.Struct("q" * ARGUMENTS + _format(arguments))
+
+
+def _format(annotation: Any) -> str:
+    if hasattr(annotation, "_fields"):
+        return "".join(map(_format, annotation.__annotations__.values()))
+    return "d" if annotation is float else "q"

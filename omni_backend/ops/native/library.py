@@ -1,0 +1,96 @@
+"""Loads the kernels' machine code. It is compiled once for each CPU and version, and kept in the cache folder."""
+
+import ctypes
+import fcntl
+import functools
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+from llvmlite import binding as llvm
+
+from omni_backend.errors import StartError
+from omni_backend.host.cache import cache_folder
+from omni_backend.ops import plain, sampling
+from omni_backend.ops.native.arguments import KERNEL_ARGUMENTS
+from omni_backend.ops.native.target import Target
+
+log = logging.getLogger(__name__)
+
+RUN_PROGRAM = "omni_run_program"
+COMPILE_SECONDS = 600
+FOLDER = Path(__file__).parent
+SOURCES = [FOLDER / "arguments.py", FOLDER / "build.py", FOLDER / "target.py", *sorted(FOLDER.glob("kernels/*.py"))]
+# The kernels import these from the plain ops.
+SHARED_CONSTANTS = (
+    (plain.RELU, plain.GELU_TANH, plain.CLAMPED_SWIGLU),
+    (sampling.SPREAD, sampling.FIRST_MIX, sampling.SECOND_MIX, sampling.MOST_UNIFORM),
+)
+
+
+def symbol_of(arguments: type) -> str:
+    """Returns the name in the machine code of the kernel that takes these arguments."""
+    return f"omni_{arguments.__name__}"
+
+
+def target_machine(target: Target) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    architecture = llvm.Target.from_triple(llvm.get_process_triple())
+    return architecture.create_target_machine(cpu=target.cpu, features=target.features, opt=3, jit=True)
+
+
+class Library:
+    """Holds the kernels in executable memory."""
+
+    def __init__(self, target: Target, machine_code: bytes) -> None:
+        self.target = target
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+        self._engine.finalize_object()
+        self.run_program = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address(RUN_PROGRAM))
+        self.kernels = {each: self._engine.get_function_address(symbol_of(each)) for each in KERNEL_ARGUMENTS}
+
+
+@functools.cache
+def load_library(target: Target) -> Library:
+    path = cache_folder() / f"kernels-{_digest(target)}.o"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # of the workers that start together, only the first compiles
+            if not path.exists():
+                _compile(target, path)
+    return Library(target, path.read_bytes())
+
+
+def _digest(target: Target) -> str:
+    """Hashes all that the machine code depends on. Machines with different CPUs may share a home folder."""
+    versions = (metadata.version("numba"), llvmlite.__version__)
+    digest = hashlib.sha256(repr((target, llvm.get_process_triple(), versions, SHARED_CONSTANTS)).encode())
+    for source in SOURCES:
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:24]
+
+
+def _compile(target: Target, path: Path) -> None:
+    log.info("compiling the native kernels for this CPU into %s", path)
+    draft = path.with_suffix(f".{os.getpid()}.draft")
+    # The user's own settings for Numba could turn compiling off, or add checks that need Numba at run time.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment |= {"NUMBA_OPT": "0", "NUMBA_CPU_NAME": target.cpu, "NUMBA_CPU_FEATURES": target.features}
+    command = [sys.executable, "-P", "-m", "omni_backend.ops.native.build", str(draft)]
+    try:
+        subprocess.run(command, env=environment, check=True, capture_output=True, text=True, timeout=COMPILE_SECONDS)
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.strip()[-500:]
+        raise StartError(f"kernels: the native kernels did not compile, so set it to torch: {cause}") from None
+    except subprocess.TimeoutExpired:
+        raise StartError(f"kernels: the native kernels did not compile within {COMPILE_SECONDS} s") from None
+    draft.replace(path)
