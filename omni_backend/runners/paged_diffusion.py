@@ -1,79 +1,135 @@
-"""A denoising stage whose image goes through a stack, as tokens after each row's prompt."""
+"""A denoising stage whose image goes through a language model's blocks, as tokens after each sequence's prompt."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, Flags, ForwardBatch, KVMode, SeqMetadata
-from omni_backend.layers.stack import Stack
-from omni_backend.runners.base import Batch
-from omni_backend.runners.diffusion import DenoiseState, DiffusionRunner, Prediction
+from omni_backend.attention.metadata import AttentionMetadata, Flags, KVMode, SeqMetadata
+from omni_backend.layers.model import Model
+from omni_backend.runners.base import Batch, RunnerSpec
+from omni_backend.runners.diffusion import (
+    DENOISING_BATCHED_TOKENS,
+    VAE_WORKSPACE_BYTES,
+    DenoiseState,
+    DiffusionRunner,
+    Prediction,
+)
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.model_runner import ModelRunner
 from omni_backend.runners.step_cache import run_or_reuse
 from omni_backend.scheduler.output import ScheduledSequence
+
+NATIVE_SATURATION_PER_THREAD = 128  # tokens in a step, beyond which the CPU's kernels get no faster for each
 
 
 @dataclass(frozen=True)
 class StepConstants:
-    """What an image's steps need and its latents do not change."""
+    """Holds what all steps of one image need, and what does not depend on its latents."""
 
-    cos_sin: Tensor  # the cosines and sines, as [2, tokens of all rows, pairs]
+    cos_sin: Tensor  # RoPE's, as [2, tokens of all sequences, pairs]
     family: Any = None
-    causal: int = 0  # so many of a row's first tokens do not see those after them
-    generation: Flags | None = None  # for a row's tokens
+    causal: int = 0  # so many of a sequence's first tokens do not attend to those after them
+    second_branch: Flags | None = None  # for the tokens of one sequence
+
+
+class _ActiveRequest(NamedTuple):
+    seqs: Sequence[ScheduledSequence]  # those that this step needs
+    task: DenoiseState
+
+    @property
+    def tokens(self) -> int:
+        return len(self.seqs) * self.task.spec.tokens
+
+
+def denoiser_spec(
+    model_runner: ModelRunner[Model],
+    *modules: nn.Module,
+    max_model_len: int,
+    max_seqs: int,
+    workspace_bytes: int = VAE_WORKSPACE_BYTES,
+) -> RunnerSpec:
+    """Describes a `PagedDiffusionRunner`. `modules` are its weights beside the model's."""
+    saturation = None
+    if model_runner.kernels.name == "native":
+        threads = model_runner.placement.threads * model_runner.model.ranks.parallel.ranks
+        saturation = NATIVE_SATURATION_PER_THREAD * threads
+    return RunnerSpec.paged(
+        model_runner,
+        *modules,
+        max_model_len=max_model_len,
+        max_seqs=max_seqs,
+        max_num_batched_tokens=DENOISING_BATCHED_TOKENS,
+        workspace_bytes=workspace_bytes,
+        saturation=saturation,
+    )
 
 
 class PagedDiffusionRunner(DiffusionRunner):
-    stack: Stack
+    """Packs the images of all requests into one pass, in which each attends to its prompt's pages."""
 
     @abstractmethod
     def step_constants(self, task: DenoiseState) -> StepConstants:
-        """Asked once, and then kept as the task's `constants`."""
+        """Computes the task's `constants`, before its first step."""
 
     @abstractmethod
     def embed(self, task: DenoiseState) -> Tensor:
-        """A row's tokens at this step, as [tokens, width]. All rows have the same."""
+        """Returns this step's input as [tokens, hidden_size]. It is the same in all of a request's sequences."""
 
     @abstractmethod
     def predict(self, task: DenoiseState, hidden: Tensor) -> Tensor:
-        """From the last block's [rows, tokens, width] to [rows, *latent_shape]."""
+        """Turns the last block's [sequences, tokens, hidden_size] into [sequences, *latent_shape]."""
 
     def active_seqs(self, task: DenoiseState) -> int:
-        """How many of its first rows this step needs. Guidance may end before the steps do."""
+        """Returns how many of the request's first sequences this step needs. Guidance may end before the steps do."""
         return len(task.seqs)
 
     def forward(self, batch: Batch[DenoiseState], cache: KVCache) -> Sequence[Prediction]:
-        active = [(scheduled.seqs[: self.active_seqs(task)], task) for scheduled, task in batch]
-        sizes, inputs = [len(seqs) * task.spec.tokens for seqs, task in active], []
-        for seqs, task in active:
+        model_runner = self.spec.model_runner
+        assert model_runner is not None
+        requests = [_ActiveRequest(scheduled.seqs[: self.active_seqs(task)], task) for scheduled, task in batch]
+        inputs = []
+        for seqs, task in requests:
             self.move_to_device(task)
             task.constants = task.constants or self.step_constants(task)
             inputs += [self.embed(task)] * len(seqs)
 
         def run(hidden: Tensor, chosen: Sequence[int], layers: range) -> Tensor:
-            return self.stack.run(hidden, _forward_batch([active[index] for index in chosen], cache), layers)
+            return model_runner.run(_model_input(hidden, [requests[index] for index in chosen], cache, layers))
 
-        caches = [task.step_cache.of_first(size) for (_, task), size in zip(active, sizes, strict=True)]
-        hidden, caches = run_or_reuse(torch.cat(inputs), sizes, caches, self.stack.shape.num_layers, run)
-        return [
-            Prediction(self.predict(task, own.unflatten(0, (len(seqs), -1))), kept)
-            for (seqs, task), own, kept in zip(active, hidden.split(sizes), caches, strict=True)
-        ]
+        sizes = [request.tokens for request in requests]
+        step_caches = [request.task.step_cache.of_first(request.tokens) for request in requests]
+        hidden, step_caches = run_or_reuse(torch.cat(inputs), sizes, step_caches, model_runner.config.num_layers, run)
+        predictions = []
+        for (seqs, task), output, step_cache in zip(requests, hidden.split(sizes), step_caches, strict=True):
+            predicted = self.predict(task, output.unflatten(0, (len(seqs), -1)))
+            predictions.append(Prediction(predicted, step_cache))
+        return predictions
 
 
-def _forward_batch(active: Sequence[tuple[Sequence[ScheduledSequence], DenoiseState]], cache: KVCache) -> ForwardBatch:
-    segments, cos_sin = [], []
-    for seqs, task in active:
-        constants: StepConstants = task.constants
-        own = np.full(task.spec.tokens, task.spec.tokens)
-        own[: constants.causal] = np.arange(1, constants.causal + 1)
-        segments += [
-            SeqMetadata(r.pages, r.start, r.start + own, r.index, r.adapter, constants.generation) for r in seqs
-        ]
-        cos_sin.append(constants.cos_sin[:, : len(seqs) * task.spec.tokens])
-    return ForwardBatch(cache, AttentionMetadata.of(KVMode.UNCACHED, segments), torch.cat(cos_sin, dim=1))
+def _model_input(hidden: Tensor, requests: Sequence[_ActiveRequest], cache: KVCache, layers: range) -> ModelInput:
+    segments = []
+    cos_sins = []
+    for request in requests:
+        constants: StepConstants = request.task.constants
+        tokens = request.task.spec.tokens
+        visible = np.full(tokens, tokens)  # how many of the step's own tokens each one attends to
+        visible[: constants.causal] = np.arange(1, constants.causal + 1)
+        for seq in request.seqs:
+            segment = SeqMetadata(
+                pages=seq.pages,
+                context=seq.start,
+                kv_lens=seq.start + visible,
+                seq=seq.index,
+                adapter=seq.adapter,
+                second_branch=constants.second_branch,
+            )
+            segments.append(segment)
+        cos_sins.append(constants.cos_sin[:, : request.tokens])
+    metadata = AttentionMetadata.of(KVMode.UNCACHED, segments)
+    return ModelInput(hidden, torch.cat(cos_sins, dim=1), metadata, cache, layers)

@@ -1,4 +1,4 @@
-"""What the first stages of the image families share: they read a prompt, may think, and then hand over their rows."""
+"""The first stage of the paged image families. It reads a prompt, may generate text, and hands over its pages."""
 
 import functools
 from abc import abstractmethod
@@ -6,49 +6,54 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from msgspec import structs
-from torch import Tensor, nn
+from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, Flags, ForwardBatch, last_of, prompt_segment
+from omni_backend.attention.metadata import AttentionMetadata, Flags, prompt_segment
 from omni_backend.config.params import FOR_TEXT, ImageParams, TextParams
 from omni_backend.executor.result import Result
 from omni_backend.kv.sequences import SequenceSpec, Span
-from omni_backend.layers.stack import Stack
 from omni_backend.messages import Add
 from omni_backend.ops.device import MemoryMeter, upload
 from omni_backend.runners.autoregressive import GenerationState, TextGenerator
 from omni_backend.runners.base import Batch, OverlappingRunner
-from omni_backend.sampling.sampler import HEAVIEST, Choice, Pending, SamplerOutput, latest_of, sample
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.sampling_step import SamplingStep
+from omni_backend.sampling.sampler import HEAVIEST, Choice, Pending, SamplerOutput
 from omni_backend.scheduler.output import ScheduledSequence
 from omni_backend.scheduler.request import RequestSpec
 
-MAX_TAIL_TOKENS = 8192  # of embeddings that are kept on the host
+MAX_TAIL_TOKENS = 8192  # the most embeddings of spans that are kept on the host
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """Rows to hand over, or one row to write on from."""
+    """Holds either the sequences to hand over, or one sequence from which text is generated."""
 
     seqs: tuple[SequenceSpec, ...]
     family: Any = None  # whatever `encode` needs, such as the images behind the spans
-    facts: Mapping[str, int] = field(default_factory=dict)  # for the next stage, which sees no images
-    writes: TextParams | None = None
-    ends: Collection[int] = ()  # the tokens that end the writing
-    silent: bool = False  # the client does not get what is written. A request has one writing that is not.
+    facts: Mapping[str, int] = field(default_factory=dict)  # for the next stage, which gets no images
+    sampling: TextParams | None = None  # if text is generated
+    stop_tokens: Collection[int] = ()
+    silent: bool = False  # the client does not get this text. At most one of a request's prompts gives it text.
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """A scheduled row, ready for the blocks."""
+class TokenLayout(NamedTuple):
+    """Describes consecutive tokens of a step."""
 
-    hidden: Tensor
-    cos_sin: Tensor  # the cosines and sines, as [2, tokens, pairs]
-    generation: Flags | None = None
+    cos_sin: Tensor  # RoPE's, as [2, tokens, pairs]
+    second_branch: Flags | None = None
+
+
+class ScheduledSpan(NamedTuple):
+    span: Span
+    tokens: slice  # among its sequence's scheduled tokens
+    cached: int  # how many of the span's first tokens a cache hit has left out
 
 
 @dataclass
@@ -59,67 +64,70 @@ class PrefillState:
 
 
 class PrefillRunner(OverlappingRunner[PrefillState]):
-    """Each prompt after the first is a new job, which finds in the prefix cache what the one before has computed."""
+    """Runs a request as a series of prompts. Each finds in the prefix cache what the one before has computed.
 
-    stack: Stack
-    workspace_bytes = 3 << 30  # about what a VAE takes to encode 1024x1024
-    text_generator: TextGenerator  # this, `words`, `written_cos_sin` and `logits` are needed only if it writes
-    words: nn.Embedding
+    Only a family that generates text needs `text_generator`, `next_prompt`, `decode_cos_sin` and `compute_logits`.
+    """
+
+    text_generator: TextGenerator
 
     @abstractmethod
-    def first(self, add: Add) -> Prompt:
-        """Checks the request. Several threads may be in here, also during a step."""
+    def first_prompt(self, add: Add) -> Prompt:
+        """Checks and tokenizes a request. Several threads may be in here, also during a step."""
 
-    def then(self, add: Add, prompt: Prompt, written: Sequence[int]) -> Prompt:
-        """What follows a writing, whose end token is the last of `written`. It runs between steps."""
+    def next_prompt(self, add: Add, prompt: Prompt, generated: Sequence[int]) -> Prompt:
+        """Returns the prompt that follows generated text, which includes its stop token. It runs between steps."""
         raise NotImplementedError
 
     @abstractmethod
-    def embed(self, prompt: Prompt, scheduled: ScheduledSequence) -> Tokens:
-        """The tokens may go on beyond their row, with what has been written. Those of spans are filled in later."""
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Looks up the embeddings of a step's tokens. Those of the spans are replaced afterwards."""
+
+    @abstractmethod
+    def token_layout(self, prompt: Prompt, scheduled: ScheduledSequence) -> TokenLayout:
+        """Describes a sequence's scheduled tokens, which may go on beyond the prompt with generated ones."""
 
     def encode(self, prompt: Prompt, span: Span) -> Tensor:
-        """The embeddings of all of a span's tokens."""
+        """Returns the embeddings of all of a span's tokens."""
         raise NotImplementedError
 
     def encode_largest(self, tokens: int) -> None:
-        """For a profile run: encodes the largest input image that a step of so many tokens can take."""
+        """Encodes the largest input image that a step of so many tokens can take, for the profile run."""
+
+    def decode_cos_sin(self, seqs: Sequence[SequenceSpec], indices: Sequence[int]) -> Tensor:
+        """Returns RoPE's cosines and sines for one generated token of each sequence, at these indices."""
+        raise NotImplementedError
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def profile_media(self, task: PrefillState, tokens: int, meter: MemoryMeter, room: int) -> None:
         self.encode_largest(tokens)
 
-    def written_cos_sin(self, seqs: Sequence[SequenceSpec], places: Sequence[int]) -> Tensor:
-        """For one token of each row, beyond its prompt."""
-        raise NotImplementedError
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        raise NotImplementedError
-
     def prepare(self, add: Add) -> tuple[RequestSpec, PrefillState]:
-        if add.seqs:  # only a profile run brings its own
-            task = PrefillState(add, Prompt(add.seqs, writes=HEAVIEST if self.vocab_size else None))
+        if add.seqs:  # only the profile run brings its own sequences
+            prompt = Prompt(add.seqs, sampling=HEAVIEST if self.spec.vocab_size else None)
         else:
-            task = PrefillState(add, self.first(add))
-        return self._job(task), task
+            prompt = self.first_prompt(add)
+        task = PrefillState(add, prompt)
+        return self._begin_prompt(task), task
 
     def launch(self, batch: Batch[PrefillState], cache: KVCache, pending: Pending | None) -> SamplerOutput:
+        model_runner = self.spec.model_runner
+        assert model_runner is not None
+        step = SamplingStep(model_runner.model, batch, [task.generating for _, task in batch], pending)
         seqs = [(seq, task.prompt) for scheduled, task in batch for seq in scheduled.seqs]
-        ends = np.cumsum([len(scheduled.seqs) for scheduled, _ in batch])  # of each request's rows
-        wanted = [at for at, (scheduled, task) in enumerate(batch) if task.generating and scheduled.catches_up]
-        latest, parts = latest_of(pending), list[Tokens]()
-        for decodes, neighbours in groupby(seqs, _decodes):
-            if decodes:
-                parts.append(self._written_inputs(list(neighbours)))
-            else:
-                parts += [self._inputs(prompt, seq, cache.layout.block_size) for seq, prompt in neighbours]
-        plan = _plan(seqs, parts)
-        hidden, cos_sin = torch.cat([part.hidden for part in parts]), torch.cat([part.cos_sin for part in parts], dim=1)
-        if latest:
-            places = upload(plan.first_tokens[ends[latest.requests] - 1], hidden.device)
-            hidden.index_copy_(0, places, self.words(latest.tokens))
-        hidden = self.stack.run(hidden, ForwardBatch(cache, plan, cos_sin, keys_only=not wanted))
-        logits = self.logits(last_of([seq for seq, _ in seqs], (ends[wanted] - 1).tolist(), hidden)) if wanted else None
-        return sample(self.stack.kernels.ops.sample, logits, [task.generating for _, task in batch], wanted, latest)
+        hidden = self.embed(step.input_tokens())
+        self._fill_spans(hidden, step.metadata, seqs, cache.layout.block_size)
+        layouts = self._token_layouts(seqs)
+        model_input = ModelInput(
+            hidden=hidden,
+            cos_sin=torch.cat([layout.cos_sin for layout in layouts], dim=1),
+            metadata=replace(step.metadata, second_branch=_second_branch(layouts)),
+            cache=cache,
+            keys_only=not step.sampling_requests,
+        )
+        return step.sample(model_runner.run(model_input), self.compute_logits)
 
     def advance(self, task: PrefillState, output: Choice | None) -> Result:
         if task.generating is None:
@@ -127,84 +135,122 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
         result = self.text_generator.advance(task.generating, output)
         if task.prompt.silent:
             result.output = None
-        if not (result.done and task.add.transfer_id):  # without one, the text is the answer
+        if not (result.done and task.add.transfer_id):  # without a transfer id, the text is the answer
             return result
-        task.prompt = self.then(task.add, task.prompt, task.generating.written)
-        return replace(result, done=False, then=self._job(task))
+        task.prompt = self.next_prompt(task.add, task.prompt, task.generating.written)
+        return replace(result, done=False, then=self._begin_prompt(task))
 
-    def _written_inputs(self, seqs: Sequence[tuple[ScheduledSequence, Prompt]]) -> Tokens:
-        hidden = self.words(upload([seq.tokens[0] for seq, _ in seqs], self.stack.placement.device))
-        return Tokens(hidden, self.written_cos_sin([each.seqs[0] for _, each in seqs], [seq.start for seq, _ in seqs]))
+    def _begin_prompt(self, task: PrefillState) -> RequestSpec:
+        prompt = task.prompt
+        task.generating = None
+        if prompt.sampling is None:
+            return RequestSpec(prompt.seqs, facts=dict(prompt.facts))
+        (seq,) = prompt.seqs
+        add = structs.replace(task.add, delivered=()) if prompt.silent else task.add
+        task.generating = self.text_generator.begin(
+            add, prompt.sampling, seq.tokens, self.max_model_len, prompt.stop_tokens
+        )
+        resumed = structs.replace(seq, tokens=seq.tokens + add.delivered)
+        return RequestSpec((resumed,), max_new_tokens=task.generating.tokens_left)
 
-    def _inputs(self, prompt: Prompt, scheduled: ScheduledSequence, block_size: int) -> Tokens:
-        tokens, seq = self.embed(prompt, scheduled), prompt.seqs[scheduled.index]
-        if prompt.family is None and self.stack.shape.branched:  # a profile run: half in each branch takes the most
-            return replace(tokens, generation=np.arange(len(scheduled.tokens)) % 2 == 1)
-        for span, place, skipped in spans_in(scheduled, seq):
-            key, needed = (seq.salt, span.digest), place.stop - place.start
-            if (tail := self._tails.get(key)) is not None and len(tail) >= needed:
-                tokens.hidden[place] = upload(tail[-needed:], tokens.hidden.device)
+    def _token_layouts(self, seqs: Sequence[tuple[ScheduledSequence, Prompt]]) -> list[TokenLayout]:
+        """Describes all of the step's tokens. Neighbouring decodes take one call together."""
+        layouts = []
+        for are_decodes, group in groupby(seqs, _is_decode):
+            neighbours = list(group)
+            if are_decodes:
+                specs = [prompt.seqs[0] for _, prompt in neighbours]
+                indices = [seq.start for seq, _ in neighbours]
+                layouts.append(TokenLayout(self.decode_cos_sin(specs, indices)))
             else:
-                tokens.hidden[place] = (encoded := self.encode(prompt, span))[skipped:]
-                self._tails[key] = encoded[-block_size:].to("cpu", copy=True)
-            self._tails.move_to_end(key)
-            if len(self._tails) > max(MAX_TAIL_TOKENS // block_size, 1):
-                self._tails.popitem(last=False)
-        return tokens
+                layouts += [self.token_layout(prompt, seq) for seq, prompt in neighbours]
+        return layouts
+
+    def _fill_spans(
+        self,
+        hidden: Tensor,
+        metadata: AttentionMetadata,
+        seqs: Sequence[tuple[ScheduledSequence, Prompt]],
+        block_size: int,
+    ) -> None:
+        """Gives the tokens of the scheduled spans their embeddings, and lets each attend to its whole span."""
+        for (scheduled, prompt), first in zip(seqs, metadata.first_tokens.tolist(), strict=True):
+            seq = prompt.seqs[scheduled.index]
+            if not seq.spans:
+                continue
+            tokens = slice(first, first + len(scheduled.tokens))
+            if len(scheduled.tokens) > 1:
+                metadata.kv_lens[tokens] = prompt_segment(scheduled, seq.spans).kv_lens
+            for part in spans_in(scheduled, seq):
+                hidden[tokens][part.tokens] = upload(
+                    self._span_embeddings(prompt, seq, part, block_size), hidden.device
+                )
+
+    def _span_embeddings(self, prompt: Prompt, seq: SequenceSpec, part: ScheduledSpan, block_size: int) -> Tensor:
+        key = (seq.salt, part.span.digest)
+        needed = part.tokens.stop - part.tokens.start
+        tail = self._tails.get(key)
+        if tail is not None and len(tail) >= needed:
+            embeddings = tail[-needed:]
+        else:
+            encoded = self.encode(prompt, part.span)
+            self._tails[key] = encoded[-block_size:].to("cpu", copy=True)
+            embeddings = encoded[part.cached :]
+        self._tails.move_to_end(key)
+        if len(self._tails) > max(MAX_TAIL_TOKENS // block_size, 1):
+            self._tails.popitem(last=False)
+        return embeddings
 
     @functools.cached_property
     def _tails(self) -> OrderedDict[tuple[str, bytes], Tensor]:
-        """The last page of each recent span's embeddings, which is all that a hit inside the span usually lacks."""
+        """Holds the last page of each recent span's embeddings. A cache hit inside a span usually lacks only that."""
         return OrderedDict()
 
-    def _job(self, task: PrefillState) -> RequestSpec:
-        prompt, task.generating = task.prompt, None
-        if prompt.writes is None:
-            return RequestSpec(prompt.seqs, facts=dict(prompt.facts))
-        (seq,), add = prompt.seqs, structs.replace(task.add, delivered=()) if prompt.silent else task.add
-        task.generating = self.text_generator.begin(add, prompt.writes, seq.tokens, self.max_model_len, prompt.ends)
-        return RequestSpec(
-            (structs.replace(seq, tokens=seq.tokens + add.delivered),), max_new_tokens=task.generating.tokens_left
-        )
 
-
-def _decodes(scheduled: tuple[ScheduledSequence, Prompt]) -> bool:
+def _is_decode(scheduled: tuple[ScheduledSequence, Prompt]) -> bool:
     seq, prompt = scheduled
     return len(seq.tokens) == 1 and seq.start >= len(prompt.seqs[seq.index].tokens)
 
 
-def _plan(seqs: Sequence[tuple[ScheduledSequence, Prompt]], parts: Sequence[Tokens]) -> AttentionMetadata:
-    plan = AttentionMetadata.causal([seq for seq, _ in seqs])
-    for (seq, prompt), first in zip(seqs, plan.first_tokens.tolist(), strict=True):
-        if (spans := prompt.seqs[seq.index].spans) and len(seq.tokens) > 1:
-            plan.kv_lens[first : first + len(seq.tokens)] = prompt_segment(seq, spans).kv_lens
-    if all(part.generation is None for part in parts):
-        return plan
-    flags = [np.zeros(len(part.hidden), bool) if part.generation is None else part.generation for part in parts]
-    return replace(plan, generation=np.concatenate(flags))
+def _second_branch(layouts: Sequence[TokenLayout]) -> Flags | None:
+    if all(layout.second_branch is None for layout in layouts):
+        return None
+    flags = []
+    for cos_sin, second_branch in layouts:
+        flags.append(np.zeros(cos_sin.shape[1], bool) if second_branch is None else second_branch)
+    return np.concatenate(flags)
 
 
 def text_params(params: ImageParams, **defaults: Any) -> TextParams:
-    """The request's choices for its writing, over the family's. The family's max_tokens shrinks to what fits."""
+    """Returns the request's sampling parameters over the family's defaults. A default max_tokens shrinks to fit."""
     given = {name: getattr(params, name) for name in FOR_TEXT}
     chosen = defaults | {name: value for name, value in given.items() if value is not None}
     return TextParams(**chosen, fit_max_tokens=params.max_tokens is None)
 
 
-def spans_in(scheduled: ScheduledSequence, seq: SequenceSpec) -> Iterator[tuple[Span, slice, int]]:
-    """Each with its place among the scheduled tokens, and how many of its first tokens a cache hit has left out."""
+def spans_in(scheduled: ScheduledSequence, seq: SequenceSpec) -> Iterator[ScheduledSpan]:
+    """Yields the spans that end among a sequence's scheduled tokens."""
     for span in seq.spans:
         if scheduled.start < span.end <= scheduled.start + len(scheduled.tokens):
-            skipped = max(scheduled.start - span.start, 0)
-            yield span, slice(span.start + skipped - scheduled.start, span.end - scheduled.start), skipped
+            cached = max(scheduled.start - span.start, 0)
+            tokens = slice(span.start + cached - scheduled.start, span.end - scheduled.start)
+            yield ScheduledSpan(span, tokens, cached)
 
 
-def positions_by_span(seq: SequenceSpec, places: Tensor) -> Tensor:
-    """For a family in which all the tokens of an image share one."""
-    return places - sum((places - span.start).clamp(0, span.end - span.start - 1) for span in seq.spans)
+def token_indices(scheduled: ScheduledSequence) -> Tensor:
+    """Returns the index of each scheduled token in its sequence."""
+    return torch.arange(scheduled.start, scheduled.start + len(scheduled.tokens))
 
 
-def written_positions(seqs: Sequence[SequenceSpec], places: Sequence[int]) -> Tensor:
-    """As `positions_by_span`, for one token of each row that comes after all its spans."""
+def positions_by_span(seq: SequenceSpec, indices: Tensor) -> Tensor:
+    """Returns the positions of the tokens at these indices, where all the tokens of a span share one position."""
+    positions = indices
+    for span in seq.spans:
+        positions = positions - (indices - span.start).clamp(0, span.end - span.start - 1)
+    return positions
+
+
+def decode_positions_by_span(seqs: Sequence[SequenceSpec], indices: Sequence[int]) -> Tensor:
+    """Does what `positions_by_span` does, for one token of each sequence that comes after all its spans."""
     shared = [sum(span.end - span.start - 1 for span in seq.spans) for seq in seqs]
-    return torch.from_numpy(np.subtract(places, shared))
+    return torch.from_numpy(np.subtract(indices, shared))

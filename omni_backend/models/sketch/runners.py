@@ -1,7 +1,9 @@
-"""The sketch model's two stages: SmolLM2 reads the prompt, and the network draws from its pages."""
+"""The sketch model's two stages: SmolLM2 reads the prompt, and the network denoises while it attends to those pages."""
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +21,31 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError, invalid, warn
 from omni_backend.kv.sequences import SequenceSpec
-from omni_backend.layers.block import Shape
+from omni_backend.layers.kernel_uses import AttentionUse
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.model import weight_bytes
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.text_config import read_causal_config
+from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.messages import Add
-from omni_backend.models.causal_lm.decoder import Decoder
+from omni_backend.models.causal_lm.llama import LlamaForCausalLM
 from omni_backend.models.sketch import network
 from omni_backend.models.sketch.subjects import warn_of_unknown_subject
 from omni_backend.ops.device import Placement, upload
-from omni_backend.runners.base import Batch, Runner
+from omni_backend.runners.base import Batch, Runner, RunnerSpec
 from omni_backend.runners.diffusion import DenoiseState, DiffusionRunner, LatentSpec, Prediction, honour_only
+from omni_backend.runners.sampling_step import SamplingStep
+from omni_backend.runners.text_runner import causal_input, load_causal_lm
 from omni_backend.scheduler.request import RequestSpec
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 STEPS = 8
 GUIDANCE = 1.5
-ENCODER_SIZES = [576, 30, network.KV_HEADS]
-# Of the last key projection that the network reads, in bfloat16. Another model's keys would mean nothing to it.
+SEQS = 2  # the prompt and the negative prompt
+BATCHED_TOKENS = 4096
+WORKSPACE_BYTES = 256 << 20
+ENCODER_SIZES = {"hidden_size": 576, "num_hidden_layers": 30, "num_key_value_heads": network.KV_HEADS}
+# The hash of the last key projection that the network reads, in bfloat16. Another model's keys would mean nothing to it.
 ENCODER_DIGEST = "02624f68a3f39e96844b93697e695413f8f52eab350e040c01c173028f605c20"
 
 
@@ -46,56 +55,66 @@ def _latent_spec(query: Query) -> LatentSpec:
         if side not in (None, network.SIZE):
             raise invalid(field, f"the sketch model draws only at {network.SIZE}x{network.SIZE}, not {side}")
     scale = GUIDANCE if params.guidance_scale is None else params.guidance_scale
-    shape = (3, network.SIZE, network.SIZE)
-    return LatentSpec(shape, network.GRID**2, params.num_inference_steps or STEPS, (scale, 1 - scale))
+    return LatentSpec(
+        latent_shape=(3, network.SIZE, network.SIZE),
+        tokens=network.GRID**2,
+        steps=params.num_inference_steps or STEPS,
+        weights=(scale, 1 - scale),
+    )
 
 
 class SketchPrompt(Runner[None]):
-    max_seqs = 2
+    """Runs the language model's blocks up to the last one that the network reads."""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
-        self._decoder = decoder = Decoder(checkpoint, placement, writes=False, layers=max(network.LAYERS) + 1)
-        self.layers = decoder.layers
-        self.heads = decoder.heads
-        self.head_dim = decoder.head_dim
-        self.stack = decoder.stack
-        self.max_model_len = decoder.max_len
-        self.weight_bytes = decoder.weight_bytes
+        config = read_causal_config(checkpoint)
+        config.num_hidden_layers = max(network.LAYERS) + 1
+        self._model_runner = load_causal_lm(LlamaForCausalLM, checkpoint, placement, config, has_head=False)
+        self._tokenizer = load_tokenizer(checkpoint.folder)
+        self.spec = RunnerSpec.paged(
+            self._model_runner, max_model_len=self._model_runner.model.max_model_len, max_seqs=SEQS
+        )
 
     def prepare(self, add: Add) -> tuple[RequestSpec, None]:
-        _latent_spec(add.query)
+        _latent_spec(add.query)  # refuses a bad request before any work is done
+        if add.seqs:  # only the profile run brings its own sequences
+            return RequestSpec(add.seqs), None
         params = add.query.params
-        tokenizer = self._decoder.tokenizer
         assert isinstance(params, ImageParams)
-
-        if not add.seqs:
-            warn_of_unknown_subject(add.query.prompt)
-            if params.guidance_scale == 1 and params.negative_prompt is not None:
-                warn("negative_prompt", "has no effect with a guidance_scale of 1")
-
-        def seq(prompt: str) -> SequenceSpec:
-            tokens = network.prompt_tokens(
-                lambda text: tokenizer.encode(text, verbose=False), tokenizer.bos_token_id, prompt
-            )
-            return SequenceSpec(tuple(tokens), salt=params.cache_salt)
-
-        return RequestSpec(add.seqs or (seq(add.query.prompt), seq(params.negative_prompt or ""))), None
+        warn_of_unknown_subject(add.query.prompt)
+        if params.guidance_scale == 1 and params.negative_prompt is not None:
+            warn("negative_prompt", "has no effect with a guidance_scale of 1")
+        prompt = SequenceSpec(self._tokens(add.query.prompt), salt=params.cache_salt)
+        negative_prompt = SequenceSpec(self._tokens(params.negative_prompt or ""), salt=params.cache_salt)
+        return RequestSpec((prompt, negative_prompt)), None
 
     def forward(self, batch: Batch[None], cache: KVCache) -> Sequence[None]:
-        self._decoder.run([scheduled_seq for scheduled, _ in batch for scheduled_seq in scheduled.seqs], cache)
-        return [None] * len(batch)
+        model = self._model_runner.model
+        nothing_sampled = [None] * len(batch)
+        step = SamplingStep(model, batch, nothing_sampled, pending=None)
+        self._model_runner.run(causal_input(model, step.seqs, cache, None, keys_only=True))
+        return nothing_sampled
+
+    def _tokens(self, prompt: str) -> tuple[int, ...]:
+        encode = partial(self._tokenizer.encode, verbose=False)
+        return tuple(network.prompt_tokens(encode, self._tokenizer.bos_token_id, prompt))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DenoiserSpec(RunnerSpec):
+    """Describes a stage that has no model runner, and still reads pages with an attention kernel."""
+
+    attention_kernels: Kernels
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.attention_kernels
 
 
 class SketchDenoiser(DiffusionRunner):
-    layers = network.LAYERS
-    heads = network.KV_HEADS
-    head_dim = network.HEAD_DIM
-    max_seqs = 2
-    max_num_batched_tokens = 4096
-    workspace_bytes = 256 << 20
     cell = network.PATCH
     max_side = network.SIZE
-    min_seqs = 2
+    min_seqs = SEQS
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         if placement.quantization:
@@ -104,33 +123,39 @@ class SketchDenoiser(DiffusionRunner):
         self._network = network.SketchNetwork()
         self._network.load_state_dict(load_file(WEIGHTS))
         self._network.to(self.device, self.dtype).eval()
-        self.max_model_len = checkpoint.read_json("config.json")["max_position_embeddings"]
-        self.weight_bytes = weight_bytes(self._network)
-        self._kernels = Kernels(Shape(0, network.WIDTH, 0, self.heads, self.heads, self.head_dim, 1e-5), placement)
-
-    @property
-    def kernels(self) -> Kernels:
-        """It has no blocks of ours, and uses only their attention."""
-        return self._kernels
+        self._kernels = Kernels(placement, network.HEAD_DIM)
+        use = AttentionUse(heads=network.KV_HEADS, kv_heads=network.KV_HEADS, head_dim=network.HEAD_DIM)
+        self._kernels.uses.attentions.add(use)
+        self.spec = _DenoiserSpec(
+            attention_kernels=self._kernels,
+            weight_bytes=weight_bytes(self._network),
+            workspace_bytes=WORKSPACE_BYTES,
+            kv_layers=network.LAYERS,
+            kv_heads=network.KV_HEADS,
+            head_dim=network.HEAD_DIM,
+            max_model_len=checkpoint.read_json("config.json")["max_position_embeddings"],
+            max_seqs=SEQS,
+            max_num_batched_tokens=BATCHED_TOKENS,
+        )
 
     def latent_spec(self, add: Add) -> LatentSpec:
         return _latent_spec(add.query)
 
     def forward(self, batch: Batch[DenoiseState], cache: KVCache) -> Sequence[Prediction]:
-        for _, task in batch:
+        segments = []
+        noisy = []
+        sigmas = []
+        for scheduled, task in batch:
             self.move_to_device(task)
-        seqs = [(scheduled_seq, task) for scheduled, task in batch for scheduled_seq in scheduled.seqs]
-        segments = [
-            SeqMetadata(scheduled_seq.pages, scheduled_seq.start, np.full(network.QUERIES, scheduled_seq.start))
-            for scheduled_seq, _ in seqs
-        ]
-        prompt = self._network.read(
-            len(seqs), self._kernels.attention(cache, AttentionMetadata.of(KVMode.NONE, segments))
-        )
-        noisy = torch.stack([task.latents for _, task in seqs]).to(self.dtype)
-        sigma = upload([task.sigma for _, task in seqs], self.device)
-        clean = self._network(noisy, sigma, prompt).split([len(scheduled.seqs) for scheduled, _ in batch])
-        return [Prediction(each, task.step_cache) for each, (_, task) in zip(clean, batch, strict=True)]
+            for seq in scheduled.seqs:
+                segments.append(SeqMetadata(seq.pages, seq.start, kv_lens=np.full(network.QUERIES, seq.start)))
+                noisy.append(task.latents)
+                sigmas.append(task.sigma)
+        attend = self._kernels.attention(cache, AttentionMetadata.of(KVMode.NONE, segments))
+        condition = self._network.read(len(segments), attend)
+        clean = self._network(torch.stack(noisy).to(self.dtype), upload(sigmas, self.device), condition)
+        by_request = clean.split([len(scheduled.seqs) for scheduled, _ in batch])
+        return [Prediction(images, task.step_cache) for images, (_, task) in zip(by_request, batch, strict=True)]
 
     def velocity(self, task: DenoiseState, guided: Tensor) -> Tensor:
         return (task.latents - guided.clamp(-1, 1)) / task.sigma
@@ -141,14 +166,16 @@ class SketchDenoiser(DiffusionRunner):
 
 def _is_the_encoder(checkpoint: Checkpoint) -> bool:
     config = checkpoint.read_json("config.json")
-    if [config.get(key) for key in ("hidden_size", "num_hidden_layers", "num_key_value_heads")] != ENCODER_SIZES:
+    if any(config.get(name) != size for name, size in ENCODER_SIZES.items()):
         return False
     if checkpoint.dummy:
         return True
     name = f"model.layers.{max(network.LAYERS)}.self_attn.k_proj.weight"
     for path in checkpoint.folder.glob("*.safetensors"):
-        if (weight := load_file(path).get(name)) is not None:  # mapped, not read
-            return hashlib.sha256(weight.bfloat16().view(torch.uint8).numpy().tobytes()).hexdigest() == ENCODER_DIGEST
+        weight = load_file(path).get(name)  # the file is mapped, and only this tensor is read
+        if weight is not None:
+            content = weight.bfloat16().view(torch.uint8).numpy().tobytes()
+            return hashlib.sha256(content).hexdigest() == ENCODER_DIGEST
     return False
 
 
