@@ -37,8 +37,10 @@ def lacks(folder: Path, missing: list[str]) -> StartError:
 
 def _quantization(folder: Path) -> Any:
     config = folder / "config.json"
-    mentioned = config.is_file() and b"quantization_config" in config.read_bytes()  # else it need not be valid JSON
-    return mentioned and Checkpoint(folder).read_json(config.name).get("quantization_config")
+    # A config that does not mention quantization is not parsed, since some families' configs are not valid JSON.
+    if not config.is_file() or b"quantization_config" not in config.read_bytes():
+        return None
+    return Checkpoint(folder).read_json(config.name).get("quantization_config")
 
 
 def refuse_quantized(folder: Path) -> None:
@@ -47,9 +49,9 @@ def refuse_quantized(folder: Path) -> None:
 
 
 class Weights(ABC):
-    """A tensor costs nothing until it is copied, so a slice costs only its own bytes.
+    """Gives a model its tensors by name. A tensor takes no memory until it is copied, so a shard costs only its bytes.
 
-    The sizes and flags that these methods take say what the configs lead one to expect. Only dummy weights use them.
+    The sizes and flags that these methods take are what the configs imply. Only dummy weights use them.
     """
 
     def __init__(self) -> None:
@@ -71,9 +73,10 @@ class Weights(ABC):
         aliases: Mapping[str, str] | None = None,
         convert: Callable[[State], State] | None = None,
     ) -> M:
-        """`placed` then reads those of its weights that are left.
+        """Builds a library's module on the mapped weights. `placed` then copies those that the caller has kept.
 
-        An alias is for a weight that may be absent. `convert` turns all the checkpoint's into the module's.
+        `aliases` names the saved tensor to use where one of the module's is absent. `convert` turns all of the
+        checkpoint's tensors into the module's state dict.
         """
 
     def layer_key(self, name: str) -> str:
@@ -106,12 +109,14 @@ class Weights(ABC):
 
 
 class SafetensorsWeights(Weights):
-    """The tensors in STEM.safetensors or its variant, or in the shards that its index names. Each is mapped."""
+    """Maps the tensors of STEM.safetensors or its variant, or of the shards that its index names."""
 
     def __init__(self, folder: Path, stem: str = "model", variant: str | None = None) -> None:
         super().__init__()
-        self._folder, variant = folder, variant_of(folder, stem, variant)
-        names = {single := f"{stem}.{variant}.safetensors" if variant else f"{stem}.safetensors"}
+        self._folder = folder
+        variant = variant_of(folder, stem, variant)
+        single = f"{stem}.{variant}.safetensors" if variant else f"{stem}.safetensors"
+        names = {single}
         index = next((name for name in index_names(stem, variant) if (folder / name).exists()), None)
         if index and not (folder / single).exists():
             names = set(Checkpoint(folder).read_json(index)["weight_map"].values())
@@ -143,9 +148,9 @@ class SafetensorsWeights(Weights):
             module.load_state_dict(convert({name: self.tensor(name) for name in self.names}), assign=True)
             return module
         names = {own: prefix + own for own in module.state_dict()}
-        names |= {
-            own: alias for own, alias in (aliases or {}).items() if own in names and names[own] not in self._files
-        }
+        for own, alias in (aliases or {}).items():
+            if own in names and names[own] not in self._files:
+                names[own] = alias
         if missing := sorted(name for name in names.values() if name not in self._files):
             raise lacks(self._folder, missing)
         module.load_state_dict({own: self.tensor(name) for own, name in names.items()}, assign=True)
@@ -153,19 +158,22 @@ class SafetensorsWeights(Weights):
 
 
 class DummyWeights(Weights):
-    """Random, and the same for one name in every process. On the device `meta` they have only sizes."""
+    """Makes up random weights, the same for one name in every process. On the device `meta` they have only sizes."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
 
     def tensor(self, name: str, *sizes: int) -> Tensor:
         if prod(sizes) == max(sizes, default=1):  # a bias, or a norm's weight
             return torch.full(sizes, 0.0 if name.endswith("bias") else 1.0, dtype=self._dtype, device=self._device)
         # Each row is the one before, moved along a short run of noise. So, like a mapped tensor, it takes no memory.
-        inputs, generator = prod(sizes[1:]), torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        inputs = prod(sizes[1:])
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         noise = (torch.randn(sizes[0] + inputs, generator=generator) / inputs**0.5).to(self._device, self._dtype)
-        return noise.as_strided(sizes, (1, *(prod(sizes[axis + 1 :]) for axis in range(1, len(sizes)))))
+        strides_in_row = [prod(sizes[axis + 1 :]) for axis in range(1, len(sizes))]
+        return noise.as_strided(sizes, (1, *strides_in_row))
 
     def optional(self, name: str, *sizes: int, expected: bool = True) -> Tensor | None:
         return self.tensor(name, *sizes) if expected else None
@@ -173,10 +181,11 @@ class DummyWeights(Weights):
     def scaled(self, name: str, linear: SavedLinear) -> SavedLinear:
         if not (self.fp8 and self.fp8.covers(name)):
             return linear
-        (outputs, inputs), size = linear.weight.shape, linear.weight.shape[1] ** 0.5
+        outputs, inputs = linear.weight.shape
+        factor = inputs**0.5  # which brings the noise back to about 1
         width = self.fp8.block[1] if self.fp8.block else inputs
-        values = torch.full((outputs, -(-inputs // width)), 1 / size, device=self._device)
-        return replace(linear, weight=(linear.weight * size).to(FP8), scale=Scale(values, width))
+        values = torch.full((outputs, -(-inputs // width)), 1 / factor, device=self._device)
+        return replace(linear, weight=(linear.weight * factor).to(FP8), scale=Scale(values, width))
 
     def module(
         self,
@@ -223,10 +232,11 @@ def open_weights(
 
 
 def placed(module: M, device: torch.device, dtype: torch.dtype) -> M:
-    """Copies, or else the whole checkpoint would stay mapped."""
-    options = {"copy": True, "memory_format": torch.contiguous_format}
-    state = module.state_dict().items()
-    copies = {name: x.to(device, dtype if x.is_floating_point() else x.dtype, **options) for name, x in state}
+    """Moves a module to the device. Its weights are always copied, or else the whole checkpoint would stay mapped."""
+    copies = {}
+    for name, tensor in module.state_dict().items():
+        copy_dtype = dtype if tensor.is_floating_point() else tensor.dtype
+        copies[name] = tensor.to(device, copy_dtype, copy=True, memory_format=torch.contiguous_format)
     module.load_state_dict(copies, assign=True)
     return module.to(device)
 

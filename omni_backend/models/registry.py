@@ -1,10 +1,8 @@
-"""Which family serves which checkpoint. A new family is a folder beside this file, and a line here."""
+"""Finds the family that serves a checkpoint. A new family is a folder beside this file, and a line in `FAMILIES`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from importlib import import_module
-from importlib.metadata import entry_points
-from itertools import chain
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from omni_backend.config.pipeline_file import load_pipeline
@@ -37,67 +35,89 @@ FAMILIES = (
     "stand_in",
 )
 ENTRY_POINTS = "omni_backend.families"
-_ROLE_JOBS = (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.TALK, Role.VOCODE)
+_KINDS_BY_PREFERENCE = ("text", "speech", "image", "video")  # for a checkpoint that several pipelines can serve
+_ROLE_JOBS = (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.TALK, Role.VOCODE)  # the roles that are jobs of their own
 _NAMING = ("config.json", "model_index.json")  # the files that name an architecture
 
 
 def families() -> list[Family]:
-    """Other packages' come first. An entry point is a Family, or is named JOB.ARCHITECTURE and is a module."""
-    found = []
-    for point in entry_points(group=ENTRY_POINTS):
-        job, dot, architecture = point.name.partition(".")
-        try:
-            found.append(Family((architecture,), {job: point.value}) if dot else point.load())
-        except Exception as error:  # importing runs the module
-            raise StartError(f"the family {shown(point.name)} of another package did not load: {error!r}") from None
-        if not isinstance(found[-1], Family):
-            raise StartError(f"the entry point {shown(point.name)} of {ENTRY_POINTS} is not a Family")
-    return found + [import_module(f"{__package__}.{name}").FAMILY for name in FAMILIES]
+    """Returns all families. Those of other packages come first, so that they can replace ours."""
+    plug_ins = [_load_plug_in(point) for point in entry_points(group=ENTRY_POINTS)]
+    return plug_ins + [import_module(f"{__package__}.{name}").FAMILY for name in FAMILIES]
 
 
 def open_pipeline(source: str, model: str | None = None, overrides: Sequence[str] = ()) -> PipelineConfig:
-    """As `load_pipeline`, with the stages chosen by the checkpoint."""
-    kinds = {stage: _kind(each) for each in families() for stage in each.stages if stage not in KINDS[_kind(each)]}
-    return load_pipeline(source, model, overrides, _stages_of, kinds)
+    """Loads a pipeline's config as `load_pipeline` does, and lets the checkpoint's family choose the stages."""
+    kind_of_stage = {}  # for the stage names that only a family knows
+    for family in families():
+        for stage in family.stages:
+            if stage not in KINDS[_kind(family)]:
+                kind_of_stage[stage] = _kind(family)
+    return load_pipeline(source, model, overrides, _stages_of, kind_of_stage)
 
 
 def kind_of_model(model: str) -> str:
-    """The pipeline that a checkpoint belongs in."""
-    checkpoint, known = Checkpoint.locate(model, CONFIGS), families()
-    kinds = "text", "speech", "image", "video"
-    named = (kind for kind in kinds if _by_name(checkpoint, _serving(kind, known)))
-    if kind := next(chain(named, (kind for kind in kinds if _match(checkpoint, _serving(kind, known)))), None):
-        return kind
+    """Returns the kind of pipeline that serves a checkpoint."""
+    checkpoint = Checkpoint.locate(model, CONFIGS)
+    known = families()
+    for find in (_by_name, _match):  # a family that names the architecture goes before one that only recognizes it
+        for kind in _KINDS_BY_PREFERENCE:
+            if find(checkpoint, _serving(kind, known)):
+                return kind
     if (checkpoint.folder / "model_index.json").exists():
         return "image"
-    names = ", ".join(name for family in _serving("text", known) for name in family.architectures)
+    names = _architecture_names(_serving("text", known))
     raise StartError(
         f"model: no pipeline serves the architecture {shown(checkpoint.architecture)}; text serves {names}"
     )
 
 
 def find_family(pipeline: PipelineConfig, stage: str) -> tuple[Family, str, Checkpoint]:
-    """With the module that loads the stage, and the checkpoint. Only its configs are fetched, if it has any."""
-    (job, asker), model, known = _job(pipeline, stage), pipeline.model_of(stage), families()
+    """Returns a stage's family, the module that loads the stage, and the checkpoint. It fetches only configs."""
+    job, job_description = _job(pipeline, stage)
+    model = pipeline.model_of(stage)
+    known = families()
     able = [family for family in known if job in family.runners]
-    plain = [family for family in able if not family.locate]
-    own_way = next((family for family in able if family.locate), None)
-    if own_way and not (plain and _match(Checkpoint.locate(model, _NAMING), plain)):
-        return own_way, own_way.runners[job], Checkpoint(Path(model))
+
+    # A family with `locate` takes checkpoints that have no config.json. It gets whatever the others do not match.
+    with_configs = [family for family in able if not family.locate]
+    without_configs = next((family for family in able if family.locate), None)
+    if without_configs:
+        is_matched = with_configs and _match(Checkpoint.locate(model, _NAMING), with_configs)
+        if not is_matched:
+            return without_configs, without_configs.runners[job], Checkpoint(Path(model))
+
     checkpoint = Checkpoint.locate(model, CONFIGS)
-    if family := _match(checkpoint, plain):
-        checkpoint = checkpoint if family.configs == CONFIGS else Checkpoint.locate(model, family.configs)
+    family = _match(checkpoint, with_configs)
+    if family:
+        if family.configs != CONFIGS:
+            checkpoint = Checkpoint.locate(model, family.configs)
         return family, family.runners[job], checkpoint
+
     architecture = checkpoint.architecture
-    other = next((kind for kind in KINDS if kind != job and _named(architecture, _serving(kind, known))), None)
-    names = ", ".join(name for family in able for name in family.architectures)
-    advice = f"it belongs in the {other} pipeline" if other else f"it serves {names}"
-    raise StartError(f"model: {asker} cannot serve the architecture {shown(architecture)}; {advice}")
+    other_kinds = [kind for kind in KINDS if kind != job and _named(architecture, _serving(kind, known))]
+    advice = f"it belongs in the {other_kinds[0]} pipeline" if other_kinds else f"it serves {_architecture_names(able)}"
+    raise StartError(f"model: {job_description} cannot serve the architecture {shown(architecture)}; {advice}")
+
+
+def _load_plug_in(point: EntryPoint) -> Family:
+    """An entry point is a `Family`, or it is named JOB.ARCHITECTURE and is the module that loads that job's stage."""
+    job, dot, architecture = point.name.partition(".")
+    if dot:
+        return Family((architecture,), {job: point.value})
+    try:
+        family = point.load()
+    except Exception as error:  # importing runs the module
+        raise StartError(f"the family {shown(point.name)} of another package did not load: {error!r}") from None
+    if not isinstance(family, Family):
+        raise StartError(f"the entry point {shown(point.name)} of {ENTRY_POINTS} is not a Family")
+    return family
 
 
 def _job(pipeline: PipelineConfig, stage: str) -> tuple[str, str]:
-    """And who asks for it, in an error's words."""
-    role, outlet = pipeline.role(stage), pipeline.outlet(stage)
+    """Returns a stage's key in `Family.runners`, and the words by which an error describes the stage."""
+    role = pipeline.role(stage)
+    outlet = pipeline.outlet(stage)
     if pipeline.kind == "video":
         return "video", "the video pipeline"
     if TENSORS in pipeline.edge_types(stage):
@@ -106,10 +126,12 @@ def _job(pipeline: PipelineConfig, stage: str) -> tuple[str, str]:
         return role.value, f"a {role.value} stage"
     if outlet and pipeline.role(outlet.target) is Role.TALK:
         return "speech", "the stage before a talk stage"
-    return "image" if pipeline.kind == "image" else "text", f"the {pipeline.kind} pipeline"
+    job = "image" if pipeline.kind == "image" else "text"
+    return job, f"the {pipeline.kind} pipeline"
 
 
 def _kind(family: Family) -> str:
+    """Returns the kind of pipeline that a family's own stages form."""
     return "video" if family.runners.keys() == {"video"} else kind_of(list(family.stages.values()))
 
 
@@ -117,32 +139,41 @@ def _serving(kind: str, known: Iterable[Family]) -> list[Family]:
     return [family for family in known if kind in family.runners or (family.stages and _kind(family) == kind)]
 
 
+def _architecture_names(candidates: Iterable[Family]) -> str:
+    return ", ".join(name for family in candidates for name in family.architectures)
+
+
 def _named(architecture: str, candidates: Iterable[Family]) -> Family | None:
     return next((family for family in candidates if architecture in family.architectures), None)
 
 
 def _by_name(checkpoint: Checkpoint, candidates: Sequence[Family]) -> Family | None:
-    with suppress(StartError):  # it has no readable config
+    """Returns the first family that names the checkpoint's architecture, unless it declines the checkpoint."""
+    try:
         family = _named(checkpoint.architecture, candidates)
-        if family and not (family.declines and family.declines(checkpoint)):
-            return family
-    return None
+        if family and family.declines and family.declines(checkpoint):
+            return None
+    except StartError:  # the checkpoint has no readable config
+        return None
+    return family
 
 
 def _match(checkpoint: Checkpoint, candidates: Sequence[Family]) -> Family | None:
+    """Returns the family that names the checkpoint's architecture, or else the first that recognizes its files."""
     if family := _by_name(checkpoint, candidates):
         return family
     return next((family for family in candidates if family.recognizes and family.recognizes(checkpoint)), None)
 
 
 def _stages_of(model: str, kind: str) -> Mapping[str, Role]:
+    """Returns the stages of the model's family. It is empty if those are the usual stages of this kind of pipeline."""
     candidates = _serving(kind, families())
     if not any(family.stages for family in candidates):
         return {}
     try:
         family = _match(Checkpoint.locate(model, _NAMING), candidates)
     except StartError:
-        if kind in DRAWING:  # the stages will say so; an export does not need the checkpoint
+        if kind in DRAWING:  # an export does not need the checkpoint, and a stage that starts reports the error
             return {}
         raise
     return family.stages if family else {}

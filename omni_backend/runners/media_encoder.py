@@ -34,7 +34,7 @@ def _suspend(*hook_arguments: object) -> None:
 
 
 def encoder_inputs(media: Sequence[Media], language_model: ModelConfig) -> tuple[EncoderInput, ...]:
-    """Describes each medium to the scheduler. A block's cost is its multiplications, in the language model's tokens."""
+    """Describes each input to the scheduler. A block's cost is its multiplications, in the language model's tokens."""
     per_token = language_model.num_layers * WEIGHTS_PER_SQUARED_WIDTH * language_model.hidden_size**2
     inputs = []
     for each in media:

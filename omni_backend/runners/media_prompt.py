@@ -1,4 +1,4 @@
-"""A prompt in which images or recordings stand between the tokens, each with positions in time, row and column."""
+"""A prompt with images or recordings between its tokens. Each token has a position in time, row and column (M-RoPE)."""
 
 import hashlib
 import math
@@ -17,13 +17,18 @@ from omni_backend.scheduler.output import ScheduledSequence
 
 
 def key_of(*facts: object) -> int:
-    """Stands in a row for a token whose embedding is not in a table. Below zero, where no real token is."""
-    digest = hashlib.sha256(b"".join(fact if isinstance(fact, bytes) else repr(fact).encode() for fact in facts))
+    """Hashes what decides an embedding into an id, which stands in a sequence where no token of the vocabulary does.
+
+    The id is negative, so it equals no real token. The prefix cache then tells different images apart by it.
+    """
+    digest = hashlib.sha256()
+    for fact in facts:
+        digest.update(fact if isinstance(fact, bytes) else repr(fact).encode())
     return -1 - (int.from_bytes(digest.digest()[:8], "little") >> 1)
 
 
 class EncoderSize(NamedTuple):
-    """The size of one medium's pass through its encoder."""
+    """Describes one input's pass through its encoder, so that the scheduler can estimate its cost."""
 
     blocks: int = 0
     width: int = 0
@@ -32,12 +37,14 @@ class EncoderSize(NamedTuple):
 
 @dataclass
 class Media:
+    """Holds one input of an encoder: an image, a tile of an image, or a recording."""
+
     features: Tensor
-    grid: Tensor | None  # an image's
-    offsets: Ints  # [3, tokens]: its positions, from its first
-    key: int
+    grid: Tensor | None  # the patches in time, height and width, for an encoder that takes any resolution
+    offsets: Ints  # [3, tokens]: its tokens' positions, counted from the first
+    key: int  # from `key_of`
     encoder_size: EncoderSize = field(default_factory=EncoderSize)
-    start: int = 0
+    start: int = 0  # the index of its first token in the prompt
     encoder_pass: greenlet | None = None  # while it is partly encoded
     blocks_done: int = 0  # of that pass
     encoded: Sequence[Tensor] = ()  # its embeddings, and what is added after each of the first blocks
@@ -58,14 +65,15 @@ class Prompt:
 
     @property
     def seq(self) -> list[int]:
+        """Returns the tokens, with each input's key in place of its placeholder tokens."""
         seq = list(self.tokens)
         for media in self.media:
-            seq[media.start : media.end] = [media.key] * (media.end - media.start)
+            seq[media.start : media.end] = [media.key] * media.num_tokens
         return seq
 
     def positions(self, kept: Ints) -> Ints:
-        """Of the tokens at `kept`, as if there were no others."""
-        steps = np.ones(len(self.tokens), np.int64)
+        """Returns the positions of the tokens at the indices `kept` as [3, tokens], as if there were no others."""
+        steps = np.ones(len(self.tokens), np.int64)  # how far each token moves the positions after it
         offsets = np.zeros((3, len(self.tokens)), np.int64)
         for media in self.media:
             offsets[:, media.start : media.end] = media.offsets
@@ -92,47 +100,63 @@ def qwen_image(images: Any, image: Image.Image, vision_config: Any, key: int) ->
 
 
 def largest_qwen_image(images: Any, limit: int) -> Media:
-    """Blank, for a profile run. `images` is Qwen's image processor."""
-    tokens = min(images.size["longest_edge"] // (images.patch_size * images.merge_size) ** 2, limit)
+    """Returns the largest blank image of about `limit` tokens at most. `images` is Qwen's image processor."""
+    pixels_per_token = (images.patch_size * images.merge_size) ** 2
+    tokens = min(images.size["longest_edge"] // pixels_per_token, limit)  # "longest_edge" is an area in its config
     side = math.ceil(tokens**0.5) * images.merge_size
     pixels = torch.zeros(side**2, 3 * images.temporal_patch_size * images.patch_size**2)
-    return Media(pixels, torch.tensor([[1, side, side]]), np.zeros((3, 0), np.int64), 0)
+    return Media(pixels, grid=torch.tensor([[1, side, side]]), offsets=np.zeros((3, 0), np.int64), key=0)
 
 
 class Piece(NamedTuple):
-    """The part of a medium that lies in a step."""
+    """Holds the part of a `Media` whose tokens lie in one step."""
 
     seq: ScheduledSequence
-    places: Ints  # in the row
-    where: slice  # in the step
+    places: Ints  # its tokens' indices in the sequence
+    where: slice  # its tokens among the step's
     encoded: list[Tensor]
 
 
 def pieces_in(
     seqs: Sequence[ScheduledSequence], media: Sequence[Sequence[Media]], encode: Callable[[Media], list[Tensor]]
 ) -> Iterator[Piece]:
-    """`media` are each row's. Earlier steps have encoded them, unless this step is being run again after a fault."""
-    offset = 0
-    for seq, own in zip(seqs, media, strict=True):
-        for each in own:
+    """Yields the step's pieces. `media` has a list for each sequence.
+
+    Earlier steps have encoded them, unless this step is being run again after a fault.
+    """
+    first_token = 0
+    for seq, seq_media in zip(seqs, media, strict=True):
+        for each in seq_media:
             first = max(each.start, seq.start)
             end = min(each.end, seq.start + len(seq.tokens))
-            if first < end:
-                encoded = each.encoded or encode(each)
-                each.encoded = encoded if end < each.end else ()
-                parts = [part[first - each.start : end - each.start] for part in encoded]
-                yield Piece(
-                    seq, np.arange(first, end), slice(offset + first - seq.start, offset + end - seq.start), parts
-                )
-        offset += len(seq.tokens)
+            if first >= end:
+                continue
+            encoded = each.encoded or encode(each)
+            each.encoded = encoded if end < each.end else ()  # its memory is freed with its last piece
+            parts = [part[first - each.start : end - each.start] for part in encoded]
+            in_step = slice(first_token + first - seq.start, first_token + end - seq.start)
+            yield Piece(seq, np.arange(first, end), in_step, parts)
+        first_token += len(seq.tokens)
 
 
-def step_positions(seqs: Sequence[ScheduledSequence], plan: AttentionMetadata, known: Sequence[Ints]) -> Ints:
-    """`known` has each prompt's, as [3, tokens]. Beyond those, all three count up from the last token's highest."""
-    shifts = [max(each[:, -1].tolist()) + 1 - each.shape[1] if each.size else 0 for each in known]
-    positions = np.tile(plan.kv_lens - 1 + np.repeat(shifts, plan.counts), (3, 1))
-    for seq, each, first in zip(seqs, known, plan.first_tokens.tolist(), strict=True):
-        if seq.start < each.shape[1]:
-            own = each[:, seq.start : seq.start + len(seq.tokens)]
-            positions[:, first : first + own.shape[1]] = own
+def step_positions(
+    seqs: Sequence[ScheduledSequence], metadata: AttentionMetadata, prompt_positions: Sequence[Ints]
+) -> Ints:
+    """Returns the positions of a causal step's tokens, as [3, tokens].
+
+    `prompt_positions` has those of each sequence's prompt. After it, all three count up from its last token's highest.
+    """
+    shifts = [_shift_after(prompt) for prompt in prompt_positions]
+    positions = np.tile(metadata.kv_lens - 1 + np.repeat(shifts, metadata.counts), (3, 1))
+    for seq, prompt, first in zip(seqs, prompt_positions, metadata.first_tokens.tolist(), strict=True):
+        if seq.start < prompt.shape[1]:
+            in_step = prompt[:, seq.start : seq.start + len(seq.tokens)]
+            positions[:, first : first + in_step.shape[1]] = in_step
     return positions
+
+
+def _shift_after(prompt_positions: Ints) -> int:
+    """Returns the difference between a generated token's position and its index in the sequence."""
+    if not prompt_positions.size:
+        return 0
+    return max(prompt_positions[:, -1].tolist()) + 1 - prompt_positions.shape[1]
