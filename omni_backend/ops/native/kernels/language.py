@@ -243,6 +243,9 @@ class _BFloat16(ir.Type):
         return "bfloat"
 
 
+_BFLOAT16_PAIRS = ir.VectorType(_BFloat16(), 2 * LANES)
+
+
 @intrinsic
 def add_bfloat16_dot(_, total, first, second):
     """Adds to each lane the dot product of two pairs of bfloat16 values. Call it only if HAS_BFLOAT16_DOT."""
@@ -250,10 +253,10 @@ def add_bfloat16_dot(_, total, first, second):
     def generate(context, builder, signature, args):
         if not HAS_BFLOAT16_DOT:  # Numba also compiles a branch that is never taken
             return args[0]
-        pairs = ir.VectorType(_BFloat16(), 2 * LANES)
-        kind = ir.FunctionType(_FLOATS, [_FLOATS, pairs, pairs])
+        kind = ir.FunctionType(_FLOATS, [_FLOATS, _BFLOAT16_PAIRS, _BFLOAT16_PAIRS])
         dot = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
-        return builder.call(dot, [args[0], builder.bitcast(args[1], pairs), builder.bitcast(args[2], pairs)])
+        pairs = [builder.bitcast(lanes, _BFLOAT16_PAIRS) for lanes in args[1:]]
+        return builder.call(dot, [args[0], *pairs])
 
     return _vector(total, first, second), generate
 
