@@ -1,6 +1,6 @@
 """Two sets of weights in one layer, for two kinds of token."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_backend.layers.linear import NO_MAPPING, TokenwiseLayer
 from omni_backend.layers.token_mapping import TokenMapping
@@ -31,3 +31,7 @@ class Branches(TokenwiseLayer):
 
     def reduce(self, y: Tensor) -> Tensor:
         return self.first.reduce(y)
+
+
+def has_branches(model: nn.Module) -> bool:
+    return any(isinstance(module, Branches) for module in model.modules())

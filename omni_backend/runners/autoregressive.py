@@ -4,23 +4,16 @@ import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
-import numpy as np
-import torch
 from msgspec.structs import replace
-from torch import Tensor
 
-from omni_backend.attention.metadata import AttentionMetadata
 from omni_backend.config.params import TextParams
 from omni_backend.errors import Code, RequestError, invalid
 from omni_backend.executor.result import Result
 from omni_backend.messages import Add, Logprob, TextOutput
-from omni_backend.ops.device import upload
 from omni_backend.sampling.logprobs import PromptScores
-from omni_backend.sampling.sampler import Choice, GrammarMatcher, Latest, SamplingState
-from omni_backend.scheduler.output import ScheduledSequence
+from omni_backend.sampling.sampler import Choice, GrammarMatcher, SamplingState
 from omni_backend.text.answer_parser import AnswerParser, Parsed
 from omni_backend.text.clauses import Clauses
 from omni_backend.text.control_tokens import ControlTokens
@@ -186,11 +179,3 @@ class TextGenerator:
             output = replace(output, prompt_logprobs=found)
             task.prompt_scores = None
         return output
-
-
-def input_tokens(
-    seqs: Sequence[ScheduledSequence], plan: AttentionMetadata, latest: Latest | None, device: torch.device
-) -> Tensor:
-    """Of a step in which each request has one row."""
-    tokens = upload(np.fromiter(chain.from_iterable([seq.tokens for seq in seqs]), np.int64), device)
-    return tokens.index_copy(0, upload(plan.first_tokens[latest.requests], device), latest.tokens) if latest else tokens

@@ -25,8 +25,6 @@ from omni_backend.runners.model_runner import ModelRunner
 from omni_backend.runners.step_cache import run_or_reuse
 from omni_backend.scheduler.output import ScheduledSequence
 
-NATIVE_SATURATION_PER_THREAD = 128  # tokens in a step, beyond which the CPU's kernels get no faster for each
-
 
 @dataclass(frozen=True)
 class StepConstants:
@@ -55,10 +53,6 @@ def denoiser_spec(
     workspace_bytes: int = VAE_WORKSPACE_BYTES,
 ) -> RunnerSpec:
     """Describes a `PagedDiffusionRunner`. `modules` are its weights beside the model's."""
-    saturation = None
-    if model_runner.kernels.name == "native":
-        threads = model_runner.placement.threads * model_runner.model.ranks.parallel.ranks
-        saturation = NATIVE_SATURATION_PER_THREAD * threads
     return RunnerSpec.paged(
         model_runner,
         *modules,
@@ -66,7 +60,7 @@ def denoiser_spec(
         max_seqs=max_seqs,
         max_num_batched_tokens=DENOISING_BATCHED_TOKENS,
         workspace_bytes=workspace_bytes,
-        saturation=saturation,
+        saturation=model_runner.saturation,
     )
 
 

@@ -18,6 +18,7 @@ from omni_backend.attention.metadata import AttentionMetadata, Flags, prompt_seg
 from omni_backend.config.params import FOR_TEXT, ImageParams, TextParams
 from omni_backend.executor.result import Result
 from omni_backend.kv.sequences import SequenceSpec, Span
+from omni_backend.layers.branches import has_branches
 from omni_backend.messages import Add
 from omni_backend.ops.device import MemoryMeter, upload
 from omni_backend.runners.autoregressive import GenerationState, TextGenerator
@@ -120,10 +121,14 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
         hidden = self.embed(step.input_tokens())
         self._fill_spans(hidden, step.metadata, seqs, cache.layout.block_size)
         layouts = self._token_layouts(seqs)
+        second_branch = _second_branch(layouts)
+        is_profile_run = bool(batch[0][1].add.seqs)
+        if is_profile_run and has_branches(model_runner.model):  # alternating branches take the most memory
+            second_branch = np.arange(len(hidden)) % 2 == 1
         model_input = ModelInput(
             hidden=hidden,
             cos_sin=torch.cat([layout.cos_sin for layout in layouts], dim=1),
-            metadata=replace(step.metadata, second_branch=_second_branch(layouts)),
+            metadata=replace(step.metadata, second_branch=second_branch),
             cache=cache,
             keys_only=not step.sampling_requests,
         )
@@ -182,16 +187,16 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
             if len(scheduled.tokens) > 1:
                 metadata.kv_lens[tokens] = prompt_segment(scheduled, seq.spans).kv_lens
             for part in spans_in(scheduled, seq):
-                hidden[tokens][part.tokens] = upload(
-                    self._span_embeddings(prompt, seq, part, block_size), hidden.device
-                )
+                hidden[tokens][part.tokens] = self._span_embeddings(prompt, seq, part, block_size, hidden.device)
 
-    def _span_embeddings(self, prompt: Prompt, seq: SequenceSpec, part: ScheduledSpan, block_size: int) -> Tensor:
+    def _span_embeddings(
+        self, prompt: Prompt, seq: SequenceSpec, part: ScheduledSpan, block_size: int, device: torch.device
+    ) -> Tensor:
         key = (seq.salt, part.span.digest)
         needed = part.tokens.stop - part.tokens.start
         tail = self._tails.get(key)
         if tail is not None and len(tail) >= needed:
-            embeddings = tail[-needed:]
+            embeddings = upload(tail[-needed:], device)
         else:
             encoded = self.encode(prompt, part.span)
             self._tails[key] = encoded[-block_size:].to("cpu", copy=True)

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, last_of
 from omni_backend.config.params import TextParams
 from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
@@ -23,14 +22,14 @@ from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.loading.weights import open_weights
 from omni_backend.messages import Add
 from omni_backend.ops.device import Placement
-from omni_backend.runners.autoregressive import GenerationState, input_tokens
+from omni_backend.runners.autoregressive import GenerationState
 from omni_backend.runners.base import Batch, OverlappingRunner, RunnerSpec
 from omni_backend.runners.language_model import LanguageModel
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_runner import ModelRunner
+from omni_backend.runners.sampling_step import SamplingStep
 from omni_backend.sampling.logprobs import PromptScores
-from omni_backend.sampling.sampler import Latest, Pending, SamplerOutput, latest_of, sample
-from omni_backend.scheduler.output import ScheduledSequence
+from omni_backend.sampling.sampler import Pending, SamplerOutput
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.text.clauses import Clauses
 from omni_backend.text.spoken_text import speakable
@@ -53,15 +52,6 @@ def load_causal_lm(
     model = model_class(config, weights, placement, prefix, has_head)
     adaptable = rf"{re.escape(prefix)}\.{model.adaptable}"
     return ModelRunner(model, peft_adapters(checkpoint, weights, adaptable))
-
-
-def causal_input(
-    model: CausalLM, seqs: Sequence[ScheduledSequence], cache: KVCache, latest: Latest | None, keys_only: bool
-) -> ModelInput:
-    """Embeds a step of text, in which each request has one sequence."""
-    metadata = AttentionMetadata.causal(seqs)
-    tokens = input_tokens(seqs, metadata, latest, model.placement.device)
-    return ModelInput(model.embed(tokens), model.cos_sin(metadata.kv_lens - 1), metadata, cache, keys_only=keys_only)
 
 
 class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
@@ -90,19 +80,18 @@ class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
         return self._job(add, seq, seq[: len(seq) - len(add.delivered)])
 
     def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> SamplerOutput:
-        seqs = [scheduled.seqs[0] for scheduled, _ in batch]
         tasks = [task for _, task in batch]
-        wanted = [index for index, (each, _) in enumerate(batch) if each.catches_up] if self.spec.vocab_size else []
+        states = [None] * len(tasks) if self._role.produces else tasks
+        step = SamplingStep(self._model, batch, states, pending)
         scored = [index for index, task in enumerate(tasks) if task.prompt_scores]
-        latest = latest_of(pending)
-        hidden = self._hidden(seqs, tasks, cache, latest, keys_only=not (wanted or scored))
+        hidden = self._hidden(step, tasks, cache, keys_only=not (step.sampling_requests or scored))
         for index in scored:
-            first = sum(len(seq.tokens) for seq in seqs[:index])
             scores = tasks[index].prompt_scores
             assert scores is not None
-            scores.add(seqs[index].start, hidden[first : first + len(seqs[index].tokens)], self._model.compute_logits)
-        logits = self._model.compute_logits(last_of(seqs, wanted, hidden)) if wanted else None
-        return sample(self._model.kernels.ops.sample, logits, tasks, wanted, latest)
+            seq = step.seqs[index]
+            first = step.metadata.first_tokens[index]
+            scores.add(seq.start, hidden[first : first + len(seq.tokens)], self._model.compute_logits)
+        return step.sample(hidden, self._model.compute_logits)
 
     def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[str]:
         assert task.clauses is not None
@@ -111,15 +100,11 @@ class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
     def process(self, chunk: str) -> str:
         return speakable(chunk)
 
-    def _hidden(
-        self,
-        seqs: Sequence[ScheduledSequence],
-        tasks: Sequence[GenerationState],
-        cache: KVCache,
-        latest: Latest | None,
-        keys_only: bool,
-    ) -> Tensor:
-        return self._model_runner.run(causal_input(self._model, seqs, cache, latest, keys_only))
+    def _hidden(self, step: SamplingStep, tasks: Sequence[GenerationState], cache: KVCache, keys_only: bool) -> Tensor:
+        """Embeds the step's tokens, and returns the last block's output."""
+        hidden = self._model.embed(step.input_tokens())
+        cos_sin = self._model.cos_sin(step.metadata.kv_lens - 1)
+        return self._model_runner.run(ModelInput(hidden, cos_sin, step.metadata, cache, keys_only=keys_only))
 
     def _job(self, add: Add, seq: tuple[int, ...], prompt: Sequence[int]) -> tuple[RequestSpec, GenerationState]:
         params = add.query.params

@@ -28,14 +28,13 @@ from omni_backend.loading.weights import Weights, open_weights, placed
 from omni_backend.media.images import read_image
 from omni_backend.messages import Add
 from omni_backend.ops.device import MemoryMeter, Placement, upload
-from omni_backend.runners.autoregressive import GenerationState, input_tokens
+from omni_backend.runners.autoregressive import GenerationState
 from omni_backend.runners.media_encoder import advance_encoder, encoder_inputs
 from omni_backend.runners.media_prompt import Media, Piece, Prompt, key_of, pieces_in, step_positions
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_runner import ModelRunner
+from omni_backend.runners.sampling_step import SamplingStep
 from omni_backend.runners.text_runner import TextRunner
-from omni_backend.sampling.sampler import Latest
-from omni_backend.scheduler.output import ScheduledSequence
 from omni_backend.scheduler.request import RequestSpec
 
 ENCODER_WORKSPACE_BYTES = 2 << 30  # to encode the largest image
@@ -190,18 +189,12 @@ class VisionRunner(TextRunner):
             end = media.end
         return Prompt(tokens, all_media)
 
-    def _hidden(
-        self,
-        seqs: Sequence[ScheduledSequence],
-        tasks: Sequence[GenerationState],
-        cache: KVCache,
-        latest: Latest | None,
-        keys_only: bool,
-    ) -> Tensor:
+    def _hidden(self, step: SamplingStep, tasks: Sequence[GenerationState], cache: KVCache, keys_only: bool) -> Tensor:
+        seqs = step.seqs
         images: list[PromptImages] = [task.family for task in tasks]
-        metadata = AttentionMetadata.causal(seqs)
+        metadata = step.metadata
         cos_sin = self._model.cos_sin(step_positions(seqs, metadata, [each.positions for each in images]))
-        tokens = input_tokens(seqs, metadata, latest, self._model.placement.device)
+        tokens = step.input_tokens()
         hidden = self._model.embed(tokens.clamp(min=0))  # an image's tokens are negative keys
         pieces = list(pieces_in(seqs, [each.media for each in images], self._encoder.encode))
         for piece in pieces:

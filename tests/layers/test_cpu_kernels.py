@@ -6,10 +6,10 @@ import pytest
 import torch
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from omni_backend.attention.metadata import last_of
+from omni_backend.attention.metadata import AttentionMetadata
 from omni_backend.bench.reference import StockOmniGen
 from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.runners.text_runner import causal_input
+from omni_backend.runners.model_input import ModelInput
 from omni_backend.scheduler.output import ScheduledSequence, block_table
 from omni_backend.worker.build import build_stage
 from tests.models.test_causal_lm import ARCHITECTURES
@@ -25,8 +25,10 @@ def is_native(pipeline):
 @torch.inference_mode()
 def last_logits(worker, seqs):
     runner = worker.runner.spec.model_runner
-    hidden = runner.run(causal_input(runner.model, seqs, worker.cache, latest=None, keys_only=False))
-    return runner.model.compute_logits(last_of(seqs, range(len(seqs)), hidden))
+    metadata = AttentionMetadata.causal(seqs)
+    embedded = runner.model.embed(torch.tensor([token for seq in seqs for token in seq.tokens]))
+    hidden = runner.run(ModelInput(embedded, runner.model.cos_sin(metadata.kv_lens - 1), metadata, worker.cache))
+    return runner.model.compute_logits(hidden[metadata.counts.cumsum() - 1])
 
 
 def block_bytes(worker):

@@ -42,15 +42,16 @@ def test_after_a_hit_inside_an_input_image_only_its_last_page_is_computed_and_no
     family, pipeline, monkeypatch
 ):
     runner, encoded, computed = pipeline.stages["ar"].parts.worker.runner, [], []
-    embed, encode = runner.embed, runner.encode
+    token_layout = runner.token_layout
+    encode = runner.encode
     monkeypatch.setattr(runner, "encode", lambda prompt, span: encoded.append(span) or encode(prompt, span))
 
     def watched(prompt, scheduled):
         for _, place, _ in spans_in(scheduled, prompt.seqs[scheduled.index]):
             computed.append(place.stop - place.start)
-        return embed(prompt, scheduled)
+        return token_layout(prompt, scheduled)
 
-    monkeypatch.setattr(runner, "embed", watched)
+    monkeypatch.setattr(runner, "token_layout", watched)
     for name, case in family.cases.items():
         submit(pipeline, case, cache_salt=f"inside {name}").last()
         assert bool(encoded) == bool(case.images)

@@ -34,9 +34,9 @@ from omni_backend.models.sketch.subjects import warn_of_unknown_subject
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.base import Batch, Runner, RunnerSpec
 from omni_backend.runners.diffusion import DenoiseState, DiffusionRunner, LatentSpec, Prediction, honour_only
-from omni_backend.runners.sampling_step import SamplingStep
-from omni_backend.runners.text_runner import causal_input, load_causal_lm
-from omni_backend.scheduler.request import RequestSpec
+from omni_backend.runners.prefill import PrefillRunner, Prompt, TokenLayout, token_indices
+from omni_backend.runners.text_runner import load_causal_lm
+from omni_backend.scheduler.output import ScheduledSequence
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 STEPS = 8
@@ -45,7 +45,7 @@ SEQS = 2  # the prompt and the negative prompt
 BATCHED_TOKENS = 4096
 WORKSPACE_BYTES = 256 << 20
 ENCODER_SIZES = {"hidden_size": 576, "num_hidden_layers": 30, "num_key_value_heads": network.KV_HEADS}
-# The hash of the last key projection that the network reads, in bfloat16. Another model's keys would mean nothing to it.
+# The hash of the last key projection that the network reads, in bfloat16. It cannot read another model's keys.
 ENCODER_DIGEST = "02624f68a3f39e96844b93697e695413f8f52eab350e040c01c173028f605c20"
 
 
@@ -63,22 +63,19 @@ def _latent_spec(query: Query) -> LatentSpec:
     )
 
 
-class SketchPrompt(Runner[None]):
+class SketchPrompt(PrefillRunner):
     """Runs the language model's blocks up to the last one that the network reads."""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         config = read_causal_config(checkpoint)
         config.num_hidden_layers = max(network.LAYERS) + 1
-        self._model_runner = load_causal_lm(LlamaForCausalLM, checkpoint, placement, config, has_head=False)
+        model_runner = load_causal_lm(LlamaForCausalLM, checkpoint, placement, config, has_head=False)
+        self._model = model_runner.model
         self._tokenizer = load_tokenizer(checkpoint.folder)
-        self.spec = RunnerSpec.paged(
-            self._model_runner, max_model_len=self._model_runner.model.max_model_len, max_seqs=SEQS
-        )
+        self.spec = RunnerSpec.paged(model_runner, max_model_len=self._model.max_model_len, max_seqs=SEQS)
 
-    def prepare(self, add: Add) -> tuple[RequestSpec, None]:
+    def first_prompt(self, add: Add) -> Prompt:
         _latent_spec(add.query)  # refuses a bad request before any work is done
-        if add.seqs:  # only the profile run brings its own sequences
-            return RequestSpec(add.seqs), None
         params = add.query.params
         assert isinstance(params, ImageParams)
         warn_of_unknown_subject(add.query.prompt)
@@ -86,14 +83,13 @@ class SketchPrompt(Runner[None]):
             warn("negative_prompt", "has no effect with a guidance_scale of 1")
         prompt = SequenceSpec(self._tokens(add.query.prompt), salt=params.cache_salt)
         negative_prompt = SequenceSpec(self._tokens(params.negative_prompt or ""), salt=params.cache_salt)
-        return RequestSpec((prompt, negative_prompt)), None
+        return Prompt((prompt, negative_prompt))
 
-    def forward(self, batch: Batch[None], cache: KVCache) -> Sequence[None]:
-        model = self._model_runner.model
-        nothing_sampled = [None] * len(batch)
-        step = SamplingStep(model, batch, nothing_sampled, pending=None)
-        self._model_runner.run(causal_input(model, step.seqs, cache, None, keys_only=True))
-        return nothing_sampled
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._model.embed(tokens)
+
+    def token_layout(self, prompt: Prompt, scheduled: ScheduledSequence) -> TokenLayout:
+        return TokenLayout(self._model.cos_sin(token_indices(scheduled).numpy()))
 
     def _tokens(self, prompt: str) -> tuple[int, ...]:
         encode = partial(self._tokenizer.encode, verbose=False)
