@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from transformers import VitsConfig, VitsModel, VitsTokenizer
 
+from tests.models.test_lora import OPTIONS, adapted
 from tests.support.server import BIN, ROOT, Served
-from tests.support.text import PROMPTS, Reference
+from tests.support.text import PROMPTS, Reference, save_random_model, words
 
 
 def install_from_the_manual(venv, page):
@@ -65,6 +66,22 @@ def test_it_speaks_as_transformers_does_alone_and_after_a_language_model(tmp_pat
         server.assert_nothing_leaks()
         server.process.terminate()
         assert server.process.wait(30) == 0 and "Fatal Python error" not in server.log, "a model crashed as it exited"
+
+
+def test_its_language_model_equals_transformers_over_ranks_and_with_an_adapter(tmp_path, small_vocabulary):
+    program = install_from_the_manual(tmp_path / "venv", "docs/families.md")
+    scales = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 2}
+    folder = save_random_model(tmp_path / "granite", "granite", small_vocabulary, **scales)
+    base = Reference(folder)
+    tuned = Reference(folder)
+    tuned.model = adapted(tuned.model, tmp_path / "adapter", **OPTIONS["wide"])
+    prompt = words(20)
+    assert base.text(prompt, 12) != tuned.text(prompt, 12)
+    settings = ["dtype=float32", "tensor_parallel_size=2", f"lora_modules.own={tmp_path}/adapter"]
+    with Served(folder, *(f"--set={each}" for each in settings), name="text", program=program) as server:
+        assert server.client.text(prompt, max_tokens=12, temperature=0).text == base.text(prompt, 12)
+        assert server.client.text(prompt, max_tokens=12, temperature=0, lora="own").text == tuned.text(prompt, 12)
+        server.assert_nothing_leaks()
 
 
 def test_a_connector_of_another_package_moves_the_pages(tmp_path, small_model):

@@ -14,18 +14,18 @@ from omni_backend.models.registry import open_pipeline
 from tests.support.local import assert_nothing_leaks, local
 
 PARROT = """
-from omni_backend.kv.sequences import RowSpec
+from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.messages import TextOutput
-from omni_backend.scheduler.request import Job
+from omni_backend.scheduler.request import RequestSpec
 from omni_backend.executor.result import Result
-from omni_backend.runners.base import Runner
+from omni_backend.runners.base import Runner, RunnerSpec
 
 
 class Parrot(Runner):
-    layers, heads, head_dim, max_model_len = (0,), 1, 8, 64
+    spec = RunnerSpec(kv_layers=(0,), kv_heads=1, head_dim=8, max_model_len=64)
 
     def prepare(self, add):
-        return Job((RowSpec(tuple(add.query.prompt.encode())),), max_new_tokens=1), add.query.prompt
+        return RequestSpec((SequenceSpec(tuple(add.query.prompt.encode())),), max_new_tokens=1), add.query.prompt
 
     def forward(self, batch, cache):
         return [prompt[::-1] for _, prompt in batch]
