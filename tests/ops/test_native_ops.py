@@ -17,15 +17,39 @@ from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.modulation import Lines
 from omni_backend.ops.native import launch
 from omni_backend.ops.native.packing import PackedMatrix
+from omni_backend.ops.native.target import host_target
 from omni_backend.ops.plain import ClampedSwiGLU, KVStore, QkNorm, gelu_tanh
 from omni_backend.ops.registry import Ops, choose_ops
 from tests.support.attention import assert_equals_torch, batches
 from tests.support.kernels import NATIVE, assert_near
 
+HOST = host_target()
 HEAD_DIM = 48
 PLAIN = Ops()
 ACTIVATIONS = [F.silu, F.relu, gelu_tanh, ClampedSwiGLU(1.702, 1.5), F.gelu]
 in_both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+def without_features(*prefixes):
+    """Returns this CPU's features, with those turned off whose names start with one of the prefixes."""
+    features = HOST.features.split(",")
+    return ",".join(f"-{each[1:]}" if each[1:].startswith(prefixes) else each for each in features)
+
+
+FEATURES = {"this CPU": HOST.features}
+if HOST.has("avx512bf16"):
+    FEATURES["no bfloat16"] = without_features("avx512bf16", "avx10")
+if HOST.has("avx512f"):
+    FEATURES["AVX2"] = without_features("avx512", "avx10", "amx", "evex512")
+
+
+@pytest.fixture(scope="module", autouse=True, params=FEATURES)
+def cpu(request):
+    """Runs each test on the kernels for this CPU, and on those for older ones that it can run too."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("NUMBA_CPU_FEATURES", FEATURES[request.param])
+        assert (host_target() == HOST) == (request.param == "this CPU")
+        yield
 
 
 @pytest.fixture

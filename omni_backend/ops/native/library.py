@@ -8,6 +8,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 RUN_PROGRAM = "omni_run_program"
 COMPILE_SECONDS = 600
+CHECKSUM_BYTES = hashlib.sha256().digest_size
 FOLDER = Path(__file__).parent
 SOURCES = [FOLDER / "arguments.py", FOLDER / "build.py", FOLDER / "target.py", *sorted(FOLDER.glob("kernels/*.py"))]
 # The kernels import these from the plain ops.
@@ -61,13 +63,38 @@ class Library:
 @functools.cache
 def load_library(target: Target) -> Library:
     path = cache_folder() / f"kernels-{_digest(target)}.o"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path.with_suffix(".lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # of the workers that start together, only the first compiles
-            if not path.exists():
-                _compile(target, path)
-    return Library(target, path.read_bytes())
+    return Library(target, _read_cached(path) or _fill_cache(target, path))
+
+
+def _read_cached(path: Path) -> bytes | None:
+    """Returns the machine code in a cache file, unless it is missing or damaged. Damaged code would crash LLVM."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    machine_code = content[:-CHECKSUM_BYTES]
+    return machine_code if content == _with_checksum(machine_code) else None
+
+
+def _with_checksum(machine_code: bytes) -> bytes:
+    return machine_code + hashlib.sha256(machine_code).digest()
+
+
+def _fill_cache(target: Target, path: Path) -> bytes:
+    """Compiles the kernels. Of the workers that start together, the first does so and the others read its result."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        cached = _read_cached(path)
+        if cached:
+            return cached
+        log.info("compiling the native kernels for this CPU into %s", path)
+        machine_code = _compile(target)
+        try:
+            path.write_bytes(_with_checksum(machine_code))
+        except OSError as error:
+            log.warning("cannot keep the native kernels, so the next start compiles them again: %s", error)
+        return machine_code
 
 
 def _digest(target: Target) -> str:
@@ -79,18 +106,20 @@ def _digest(target: Target) -> str:
     return digest.hexdigest()[:24]
 
 
-def _compile(target: Target, path: Path) -> None:
-    log.info("compiling the native kernels for this CPU into %s", path)
-    draft = path.with_suffix(f".{os.getpid()}.draft")
+def _compile(target: Target) -> bytes:
     # The user's own settings for Numba could turn compiling off, or add checks that need Numba at run time.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    environment |= {"NUMBA_OPT": "0", "NUMBA_CPU_NAME": target.cpu, "NUMBA_CPU_FEATURES": target.features}
-    command = [sys.executable, "-P", "-m", "omni_backend.ops.native.build", str(draft)]
-    try:
-        subprocess.run(command, env=environment, check=True, capture_output=True, text=True, timeout=COMPILE_SECONDS)
-    except subprocess.CalledProcessError as error:
-        cause = error.stderr.strip()[-500:]
-        raise StartError(f"kernels: the native kernels did not compile, so set it to torch: {cause}") from None
-    except subprocess.TimeoutExpired:
-        raise StartError(f"kernels: the native kernels did not compile within {COMPILE_SECONDS} s") from None
-    draft.replace(path)
+    environment["NUMBA_OPT"] = "0"
+    environment["NUMBA_CPU_NAME"] = target.cpu
+    environment["NUMBA_CPU_FEATURES"] = target.features
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that it compiles the sources that were hashed
+    with tempfile.NamedTemporaryFile() as output:
+        command = [sys.executable, "-P", "-m", "omni_backend.ops.native.build", output.name]
+        try:
+            subprocess.run(command, env=environment, check=True, capture_output=True, timeout=COMPILE_SECONDS)
+        except subprocess.CalledProcessError as error:
+            cause = error.stderr.decode(errors="replace").strip()[-500:]
+            raise StartError(f"kernels: the native kernels did not compile, so set it to torch: {cause}") from None
+        except subprocess.TimeoutExpired:
+            raise StartError(f"kernels: the native kernels did not compile within {COMPILE_SECONDS} s") from None
+        return output.read()
