@@ -87,9 +87,9 @@ def test_a_broken_entry_point_is_named(tmp_path, monkeypatch, entry_point, messa
 
 
 def test_nothing_outside_a_familys_folder_imports_it_but_the_benchmarks():
-    """The sketch model, the stand-in device and the models that see are built on the language models."""
+    """Other families may be built on the language models, as many are on Llama or Qwen."""
     package = Path(registry.__file__).parents[1]
     for path in package.rglob("*.py"):
         named = set(re.findall(r"omni_backend\.models\.(\w+)", path.read_text())) - {"registry", path.parent.name}
-        allowed = {"causal_lm"} if path.parent.name in ("sketch", "stand_in", "vision_lm") else set()
+        allowed = {"causal_lm"} if path.parent.parent.name == "models" else set()
         assert path.parent.name == "bench" or named <= allowed, path
