@@ -1,6 +1,7 @@
 """The first stage of the paged image families. It reads a prompt, may generate text, and hands over its pages."""
 
 import functools
+import hashlib
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from msgspec import structs
+from PIL import Image
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
@@ -231,6 +233,20 @@ def text_params(params: ImageParams, **defaults: Any) -> TextParams:
     given = {name: getattr(params, name) for name in FOR_TEXT}
     chosen = defaults | {name: value for name, value in given.items() if value is not None}
     return TextParams(**chosen, fit_max_tokens=params.max_tokens is None)
+
+
+def image_pixels(image: Image.Image) -> Tensor:
+    """Returns an RGB image as [3, height, width], in bytes."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
+
+
+def image_digest(pixels: Tensor, noise: Tensor | None = None) -> bytes:
+    """Hashes all that decides the embeddings of an input image's span. `noise` samples its latents."""
+    digest = hashlib.sha256(repr(pixels.shape).encode())
+    digest.update(pixels.numpy().tobytes())
+    if noise is not None:
+        digest.update(noise.numpy().tobytes())
+    return digest.digest()
 
 
 def spans_in(scheduled: ScheduledSequence, seq: SequenceSpec) -> Iterator[ScheduledSpan]:

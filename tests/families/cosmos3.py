@@ -11,7 +11,7 @@ from PIL import Image, ImageSequence
 from safetensors.torch import load_file, save_file
 
 from omni_backend.bench.cosmos3 import StockCosmos3, save_random_cosmos3
-from omni_backend.models.cosmos3.tower import ADAPTABLE
+from omni_backend.models.cosmos3.model import ADAPTABLE
 from tests.support.families import Answer, Case
 
 

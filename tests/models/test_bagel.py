@@ -93,12 +93,11 @@ def test_a_scaled_rope_is_refused(folder, tmp_path):
 
 
 @pytest.mark.parametrize("threshold", [0, 1e-9])
-def test_once_guidance_has_ended_only_the_first_row_is_computed(pipeline, monkeypatch, threshold):
-    stack, seqs = pipeline.stages["diffusion"].parts.worker.runner.stack, []
-    run = stack.run
-    monkeypatch.setattr(
-        stack, "run", lambda x, batch, layers: seqs.append(batch.plan.seqs.tolist()) or run(x, batch, layers)
-    )
+def test_once_guidance_has_ended_only_the_first_sequence_is_computed(pipeline, monkeypatch, threshold):
+    model_runner = pipeline.stages["diffusion"].parts.worker.runner.spec.model_runner
+    run = model_runner.run
+    seqs = []
+    monkeypatch.setattr(model_runner, "run", lambda step: seqs.append(step.metadata.seqs.tolist()) or run(step))
     submit(pipeline, bagel.CASES["draw"], step_cache_threshold=threshold).last()
     # Its noise levels are 1, 0.89, 0.75, 0.57 and 0.33, and guidance ends at 0.4.
     assert seqs[:: 2 if threshold else 1] == [[0, 1]] * 4 + [[0]]

@@ -1,12 +1,12 @@
-"""BAGEL, split into a stage that reads and writes, and a denoising stage."""
+"""BAGEL, split into a stage that reads the prompt and generates text, and a denoising stage."""
 
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.runners.family import Family
 
 
-def _by_its_files(checkpoint: Checkpoint) -> bool:
-    """Its config.json first held only a name, and was not valid JSON."""
+def _has_bagel_files(checkpoint: Checkpoint) -> bool:
+    """Recognizes BAGEL by its files, since some revisions have a config.json that is not valid JSON."""
     return all((checkpoint.folder / name).exists() for name in ("llm_config.json", "vit_config.json"))
 
 
-FAMILY = Family(("bagel",), {"image": f"{__name__}.runners"}, recognizes=_by_its_files, loads_dummy=True)
+FAMILY = Family(("bagel",), {"image": f"{__name__}.runners"}, recognizes=_has_bagel_files, loads_dummy=True)

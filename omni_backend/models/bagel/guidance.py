@@ -1,4 +1,4 @@
-"""BAGEL's noise schedule and guidance, with the settings that the reference's app.py has for drawing and editing."""
+"""BAGEL's noise schedule and guidance, with the settings of the reference's app.py."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,11 @@ MIN_SHIFT = 0.01
 TEXT_SCALE = 4.0
 IMAGE_SCALE = 1.5
 EDIT_IMAGE_SCALE = 2.0
-UNGUIDED = 0.4  # the noise level from which an image goes on without guidance; an edit never does
+UNGUIDED = 0.4  # guidance ends at this noise level, except in an edit
 
 
 def sigmas(params: ImageParams) -> Tensor:
+    """Returns the noise level at the start of each step."""
     shift = params.flow_shift or SHIFT
     if shift < MIN_SHIFT:
         raise invalid("flow_shift", f"must be at least {MIN_SHIFT}, not {shift}")
@@ -25,42 +26,55 @@ def sigmas(params: ImageParams) -> Tensor:
     return shift * even / (1 + (shift - 1) * even)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Guidance:
-    """The rows are: everything; what comes before the prompt; and everything but the images and the thought."""
+    """Combines the predictions of up to three sequences.
 
-    text: float
-    image: float
+    The first has the whole prompt. The second has what comes before the request's text. The third has everything but
+    the images and the thought.
+    """
+
+    text_scale: float
+    image_scale: float
     edits: bool
-    seqs: int
+    num_seqs: int
 
     @classmethod
     def of(cls, params: ImageParams, edits: bool) -> "Guidance":
-        text = TEXT_SCALE if params.guidance_scale is None else params.guidance_scale
-        image = params.img_guidance_scale
-        if image is None:
-            image = EDIT_IMAGE_SCALE if edits else IMAGE_SCALE
-        elif text <= 1 < image:
+        text_scale = TEXT_SCALE if params.guidance_scale is None else params.guidance_scale
+        image_scale = params.img_guidance_scale
+        if image_scale is None:
+            image_scale = EDIT_IMAGE_SCALE if edits else IMAGE_SCALE
+        elif text_scale <= 1 < image_scale:
             warn("img_guidance_scale", "has no effect unless guidance_scale is above 1")
-        third = image > 1 and (edits or params.think)  # or else it is not needed, or the same as the first
-        return cls(text, max(image, 1), edits, 1 if text <= 1 else 2 + third)
+        if text_scale <= 1:
+            num_seqs = 1
+        elif image_scale > 1 and (edits or params.think):
+            num_seqs = 3
+        else:  # the third sequence would have no weight, or would equal the first
+            num_seqs = 2
+        return cls(text_scale=text_scale, image_scale=max(image_scale, 1), edits=edits, num_seqs=num_seqs)
 
     def applies(self, sigma: Tensor) -> bool:
-        return bool((0 if self.edits else UNGUIDED) < sigma <= 1)
+        unguided = 0 if self.edits else UNGUIDED
+        return bool(unguided < sigma <= 1)
 
-    def apply(self, seqs: Tensor) -> Tensor:
-        full = seqs[0]
-        if len(seqs) == 1:
+    def apply(self, predictions: Tensor) -> Tensor:
+        full = predictions[0]
+        if len(predictions) == 1:
             return full
-        no_text = seqs[1]
-        no_image = seqs[2] if len(seqs) == 3 else full
-        by_text = no_text + self.text * (full - no_text)
-        if self.edits:  # the reference's "text_channel"
-            return no_image + self.image * (_no_longer(by_text, full, -1) - no_image)
-        return _no_longer(no_image + self.image * (by_text - no_image), full, None)
+        without_text = predictions[1]
+        without_images = predictions[2] if len(predictions) == 3 else full
+        by_text = without_text + self.text_scale * (full - without_text)
+        if self.edits:  # the reference calls this renormalisation "text_channel"
+            by_text = _limit_norm(by_text, full, dim=-1)
+            return without_images + self.image_scale * (by_text - without_images)
+        guided = without_images + self.image_scale * (by_text - without_images)
+        return _limit_norm(guided, full, dim=None)
 
 
-def _no_longer(x: Tensor, than: Tensor, dim: int | None) -> Tensor:
-    limit, length = (torch.linalg.vector_norm(each, dim=dim, keepdim=True) for each in (than, x))
-    shortened: Tensor = x * (limit / (length + 1e-8)).clamp(max=1)
-    return shortened
+def _limit_norm(x: Tensor, limit: Tensor, dim: int | None) -> Tensor:
+    """Scales `x` down where its norm along `dim` is larger than that of `limit`."""
+    max_norm = torch.linalg.vector_norm(limit, dim=dim, keepdim=True)
+    norm = torch.linalg.vector_norm(x, dim=dim, keepdim=True)
+    return x * (max_norm / (norm + 1e-8)).clamp(max=1)

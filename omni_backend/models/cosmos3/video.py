@@ -1,6 +1,7 @@
 """Cosmos3's stages in the video pipeline. Frames are further tokens of the same towers."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from msgspec import structs
@@ -10,13 +11,13 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.messages import Add
-from omni_backend.models.cosmos3.runners import Cosmos3Denoiser, Cosmos3Prompt, check_guardrail
+from omni_backend.models.cosmos3.runners import MAX_SEQS, Cosmos3Denoiser, Cosmos3Prompt, check_guardrail
 from omni_backend.ops.device import MemoryMeter, Placement
 from omni_backend.runners.base import Runner
 from omni_backend.runners.diffusion import DenoiseState
 
-PROFILED_SIDE = 2048
-PROFILED_LATENTS = 3  # at least, in time: the VAE takes less for the first two than for each further one
+MAX_PROFILED_SIDE = 2048
+MIN_PROFILED_LATENT_FRAMES = 3  # the VAE takes less memory for the first two than for each further one
 
 
 class Cosmos3VideoDenoiser(Cosmos3Denoiser):
@@ -25,17 +26,21 @@ class Cosmos3VideoDenoiser(Cosmos3Denoiser):
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         super().__init__(checkpoint, placement)
-        self.max_num_batched_tokens = self.max_seqs * self._specs.of_params(VideoParams()).tokens
+        default_video = self._specs.of_params(VideoParams())
+        self.spec = replace(self.spec, max_num_batched_tokens=MAX_SEQS * default_video.tokens)
 
     def profile_request(self, add: Add, tokens: int) -> Add:
-        """Square and guided, with as many frames as fill the step."""
-        cells = min(math.ceil((tokens / self.max_seqs / PROFILED_LATENTS) ** 0.5), PROFILED_SIDE // self.cell)
+        """Asks for a square, guided video with as many frames as fill the step."""
+        seq_tokens = tokens / MAX_SEQS
+        cells = math.ceil((seq_tokens / MIN_PROFILED_LATENT_FRAMES) ** 0.5)  # along each side
+        cells = min(cells, MAX_PROFILED_SIDE // self.cell)
         side = cells * self.cell
         stride = self._specs.stride
-        latents = max(math.ceil(tokens / self.max_seqs / cells**2), PROFILED_LATENTS)
-        further = min(latents - 1, (MAX_VIDEO_PIXELS // side**2 - 1) // stride)
-        params = VideoParams(height=side, width=side, num_frames=further * stride + 1)
-        return structs.replace(add, query=structs.replace(add.query, params=params), seqs=add.seqs * self.max_seqs)
+        latent_frames = max(math.ceil(seq_tokens / cells**2), MIN_PROFILED_LATENT_FRAMES)
+        max_frames = MAX_VIDEO_PIXELS // side**2
+        further_latent_frames = min(latent_frames - 1, (max_frames - 1) // stride)
+        params = VideoParams(height=side, width=side, num_frames=further_latent_frames * stride + 1)
+        return structs.replace(add, query=structs.replace(add.query, params=params), seqs=add.seqs * MAX_SEQS)
 
     def profile_media(self, task: DenoiseState, tokens: int, meter: MemoryMeter, room: int) -> None:
         super().profile_media(task, tokens, meter, room)
