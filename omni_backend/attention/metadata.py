@@ -1,12 +1,12 @@
-"""What the blocks need to know of a step. Its tokens are packed, row after row.
+"""Describes a step's sequences to the attention backends. The step's tokens are packed, sequence after sequence.
 
-A mask is each query's KV length: it sees so many of its row's first keys. That covers causal text, images whose tokens
-attend both ways, and cross-attention.
+There is no mask tensor. Each query has a KV length, and sees so many of its sequence's first keys. That covers causal
+text, images whose tokens attend both ways, and cross-attention.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import chain
@@ -20,134 +20,153 @@ from omni_backend.attention.cache import KVCache
 from omni_backend.kv.layout import Layout
 from omni_backend.ops.device import upload
 
-if TYPE_CHECKING:  # they need msgspec
+if TYPE_CHECKING:  # importing these needs msgspec, which the attention backends do not
     from omni_backend.kv.sequences import Span
     from omni_backend.scheduler.output import ScheduledSequence
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
+# The columns of `AttentionMetadata.table`. The properties that read them say what each means.
+_COUNT = 0
 _CONTEXT = 1
 _PAGE_COUNT = 2
+_SEQ = 3
+_ADAPTER = 4
+_COLUMNS = 5
+
+_HEADER_NUMBERS = 5  # in the bytes of `to_bytes`: the mode, and the sizes of four arrays
+_PAGE_NUMBER_BYTES = 4  # in a block table
 
 
 class KVMode(Enum):
-    """What becomes of the step's own keys and values."""
+    """Says what becomes of the step's own keys and values."""
 
-    STORED = 0  # written to the pages, after the context
-    UNCACHED = 1  # attended to after the context, and then dropped
+    STORED = 0  # they are written to the pages, after the context
+    UNCACHED = 1  # they are attended to after the context, and then dropped
     NONE = 2  # there are none, as in cross-attention
 
 
 @dataclass(frozen=True)
 class SeqMetadata:
-    """One row's queries."""
+    """Describes one sequence's queries in a step."""
 
     pages: Sequence[int]
-    context: int  # tokens that the pages hold before this step
+    context: int  # the number of tokens that the pages hold before this step
     kv_lens: Ints  # for each query
-    seq: int = 0  # among its request's
+    seq: int = 0  # its index among its request's sequences
     adapter: str = ""
-    second_branch: Flags | None = None  # for each query: whether it takes the blocks' generation branch
+    second_branch: Flags | None = None  # for each query: whether it goes through the blocks' second set of weights
 
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """A step's segments, as a few arrays."""
+    """Holds all of a step's sequences in a few arrays."""
 
     mode: KVMode
-    segments: Ints  # a line for each: its queries, context, number of pages, row, and place in `adapters`
-    pages: Ints  # of all segments, one after another
-    kv_lens: Ints
+    table: Ints  # [sequences, _COLUMNS]
+    pages: Ints  # of all sequences, one after another
+    kv_lens: Ints  # for each query
     second_branch: Flags | None = None  # None if no token takes that branch
     adapters: tuple[str, ...] = ("",)
 
     @classmethod
-    def of(cls, mode: KVMode, segments: Sequence[SeqMetadata]) -> AttentionMetadata:
-        adapters = {name: place for place, name in enumerate(sorted({"", *(each.adapter for each in segments)}))}
-        lines = [(len(s.kv_lens), s.context, len(s.pages), s.seq, adapters[s.adapter]) for s in segments]
-        pages = np.fromiter(chain.from_iterable(each.pages for each in segments), np.int64)
-        kv_lens = np.concatenate([each.kv_lens for each in segments] or [pages], dtype=np.int64)
-        second_branch = None
-        if any(each.second_branch is not None for each in segments):
-            flags = [np.zeros(len(s.kv_lens), bool) if s.second_branch is None else s.second_branch for s in segments]
-            second_branch = np.concatenate(flags)
-        return cls(mode, np.array(lines, np.int64).reshape(-1, 5), pages, kv_lens, second_branch, tuple(adapters))
+    def of(cls, mode: KVMode, seqs: Sequence[SeqMetadata]) -> AttentionMetadata:
+        adapters = _number_adapters(seq.adapter for seq in seqs)
+        lines = [(len(seq.kv_lens), seq.context, len(seq.pages), seq.seq, adapters[seq.adapter]) for seq in seqs]
+        table = np.array(lines, np.int64).reshape(-1, _COLUMNS)
+        pages = np.fromiter(chain.from_iterable(seq.pages for seq in seqs), np.int64)
+        kv_lens = np.concatenate([seq.kv_lens for seq in seqs], dtype=np.int64) if seqs else np.zeros(0, np.int64)
+        return cls(mode, table, pages, kv_lens, _joined_branches(seqs), tuple(adapters))
 
     @classmethod
     def causal(cls, seqs: Sequence[ScheduledSequence]) -> AttentionMetadata:
-        """As `of` gives for their `prompt_segment`s, with no array made for each row."""
-        adapters = {name: place for place, name in enumerate(sorted({"", *[seq.adapter for seq in seqs]}))}
-        lines = [(len(r.tokens), r.start, len(r.block_table) // 4, r.index, adapters[r.adapter]) for r in seqs]
-        segments = np.fromiter(chain.from_iterable(lines), np.int64, 5 * len(lines)).reshape(-1, 5)
+        """Describes a step of causal text. It is quicker than `of`, since it makes no array for each sequence."""
+        adapters = _number_adapters([seq.adapter for seq in seqs])
+        lines = [
+            (len(seq.tokens), seq.start, len(seq.block_table) // _PAGE_NUMBER_BYTES, seq.index, adapters[seq.adapter])
+            for seq in seqs
+        ]
+        table = np.fromiter(chain.from_iterable(lines), np.int64, _COLUMNS * len(lines)).reshape(-1, _COLUMNS)
         pages = np.frombuffer(b"".join([seq.block_table for seq in seqs]), np.int32).astype(np.int64)
-        counts, ends = segments[:, 0], segments[:, 0].cumsum()
-        kv_lens = np.arange(1, ends[-1] + 1) + (segments[:, 1] + counts - ends).repeat(counts)
-        return cls(KVMode.STORED, segments, pages, kv_lens, None, tuple(adapters))
+        counts = table[:, _COUNT]
+        ends = counts.cumsum()
+        kv_lens = np.arange(1, ends[-1] + 1) + (table[:, _CONTEXT] + counts - ends).repeat(counts)
+        return cls(KVMode.STORED, table, pages, kv_lens, None, tuple(adapters))
 
     def to_bytes(self) -> bytes:
         second_branch = np.zeros(0, bool) if self.second_branch is None else self.second_branch
-        sizes = [self.mode.value, self.segments.size, len(self.pages), len(self.kv_lens), len(second_branch)]
-        numbers = np.concatenate([sizes, self.segments.ravel(), self.pages, self.kv_lens], dtype=np.int64)
+        header = [self.mode.value, self.table.size, len(self.pages), len(self.kv_lens), len(second_branch)]
+        numbers = np.concatenate([header, self.table.ravel(), self.pages, self.kv_lens], dtype=np.int64)
         return numbers.tobytes() + second_branch.tobytes() + ",".join(self.adapters).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> AttentionMetadata:
-        mode, *sizes, flags = np.frombuffer(data, np.int64, 5).tolist()
-        numbers = np.frombuffer(data, np.int64, 5 + sum(sizes)).copy()
-        segments, pages, kv_lens = np.split(numbers[5:], np.cumsum(sizes[:2]))
-        second_branch = np.frombuffer(data, bool, flags, numbers.nbytes) if flags else None
-        adapters = data[numbers.nbytes + flags :].decode().split(",")
-        return cls(KVMode(mode), segments.reshape(-1, 5), pages, kv_lens, second_branch, tuple(adapters))
+        mode, table_size, num_pages, num_tokens, num_flags = np.frombuffer(data, np.int64, _HEADER_NUMBERS).tolist()
+        numbers = np.frombuffer(data, np.int64, _HEADER_NUMBERS + table_size + num_pages + num_tokens).copy()
+        table, pages, kv_lens = np.split(numbers[_HEADER_NUMBERS:], [table_size, table_size + num_pages])
+        second_branch = np.frombuffer(data, bool, num_flags, numbers.nbytes) if num_flags else None
+        adapters = data[numbers.nbytes + num_flags :].decode().split(",")
+        return cls(KVMode(mode), table.reshape(-1, _COLUMNS), pages, kv_lens, second_branch, tuple(adapters))
 
     @property
     def counts(self) -> Ints:
-        return self.segments[:, 0]
+        """Returns each sequence's number of queries."""
+        return self.table[:, _COUNT]
 
     @property
     def contexts(self) -> Ints:
-        return self.segments[:, 1]
+        """Returns how many tokens each sequence's pages hold before this step."""
+        return self.table[:, _CONTEXT]
 
     @property
     def page_counts(self) -> Ints:
-        return self.segments[:, 2]
+        return self.table[:, _PAGE_COUNT]
 
     @property
     def seqs(self) -> Ints:
-        return self.segments[:, 3]
+        """Returns each sequence's index among its request's sequences."""
+        return self.table[:, _SEQ]
 
     @property
     def adapter_ids(self) -> Ints:
-        return self.segments[:, 4]
+        """Returns the index of each sequence's adapter in `adapters`."""
+        return self.table[:, _ADAPTER]
 
     @property
     def first_tokens(self) -> Ints:
+        """Returns the index at which each sequence starts among the step's tokens."""
         return self.counts.cumsum() - self.counts
 
     @property
     def first_pages(self) -> Ints:
+        """Returns the index at which each sequence starts in `pages`."""
         return self.page_counts.cumsum() - self.page_counts
 
     @property
     def paged_lens(self) -> Ints:
-        """How many of each segment's keys lie in pages, once the step has stored its own."""
+        """Returns how many of each sequence's keys lie in pages, once the step has stored its own."""
         return self.contexts + self.counts if self.mode is KVMode.STORED else self.contexts
 
     def slots(self, cache: KVCache) -> Ints:
-        """Where each token's key and value are stored."""
-        segment = np.repeat(np.arange(len(self.segments)), self.counts)
-        place = np.arange(len(segment)) + (self.contexts - self.first_tokens)[segment]
-        page, slot = np.divmod(place, cache.layout.block_size)
-        return self.pages[self.first_pages[segment] + page] * cache.page_stride + slot
+        """Returns the slot in which each token's key and value are stored."""
+        seq_of_token = np.repeat(np.arange(len(self.table)), self.counts)
+        positions = np.arange(len(seq_of_token)) + (self.contexts - self.first_tokens)[seq_of_token]
+        page, slot = np.divmod(positions, cache.layout.block_size)
+        return self.pages[self.first_pages[seq_of_token] + page] * cache.page_stride + slot
 
-    def select(self, segments: Ints) -> tuple[AttentionMetadata, Ints]:
-        """The plan of some segments, given in order, and their tokens' places in this one."""
-        chosen = np.isin(np.arange(len(self.segments)), segments)
-        tokens, pages = np.flatnonzero(chosen.repeat(self.counts)), self.pages[chosen.repeat(self.page_counts)]
-        second_branch = None if self.second_branch is None else self.second_branch[tokens]
-        return AttentionMetadata(
-            self.mode, self.segments[chosen], pages, self.kv_lens[tokens], second_branch, self.adapters
-        ), tokens
+    def select(self, indices: Ints) -> tuple[AttentionMetadata, Ints]:
+        """Returns the metadata of some sequences, given in order, and the indices of their tokens in this step."""
+        chosen = np.isin(np.arange(len(self.table)), indices)
+        tokens = np.flatnonzero(chosen.repeat(self.counts))
+        selected = replace(
+            self,
+            table=self.table[chosen],
+            pages=self.pages[chosen.repeat(self.page_counts)],
+            kv_lens=self.kv_lens[tokens],
+            second_branch=None if self.second_branch is None else self.second_branch[tokens],
+        )
+        return selected, tokens
 
     def of_group(self, group: int, layout: Layout) -> AttentionMetadata:
         """Returns the metadata of one group of layers, from that of a step whose pages interleave all groups.
@@ -157,36 +176,35 @@ class AttentionMetadata:
         """
         num_groups = len(layout.groups)
         window = layout.groups[group].window
-        segments = self.segments.copy()
-        segments[:, _PAGE_COUNT] //= num_groups
+        table = self.table.copy()
+        table[:, _PAGE_COUNT] //= num_groups
         pages = self.pages[group::num_groups]
         if window is None:
-            return replace(self, segments=segments, pages=np.ascontiguousarray(pages))
+            return replace(self, table=table, pages=np.ascontiguousarray(pages))
         cut_pages = np.maximum(self.contexts + 1 - window, 0) // layout.block_size  # as in `first_page_read`
         cut_tokens = cut_pages * layout.block_size
-        segments[:, _CONTEXT] -= cut_tokens
-        segments[:, _PAGE_COUNT] -= cut_pages
-        page_counts = segments[:, _PAGE_COUNT]
+        table[:, _CONTEXT] -= cut_tokens
+        table[:, _PAGE_COUNT] -= cut_pages
+        page_counts = table[:, _PAGE_COUNT]
         kept = np.arange(page_counts.sum()) + cut_pages.cumsum().repeat(page_counts)
         kv_lens = self.kv_lens - cut_tokens.repeat(self.counts)
-        return replace(self, segments=segments, pages=pages[kept], kv_lens=kv_lens)
+        return replace(self, table=table, pages=pages[kept], kv_lens=kv_lens)
 
     def check(self, cache: KVCache) -> None:
-        """Kernels check nothing, and would read or write outside the pool."""
+        """Raises if the step would read or write outside its pages. The kernels themselves check nothing."""
         paged = self.paged_lens
         keys = self.contexts + self.counts if self.mode is KVMode.UNCACHED else paged
-        if (
-            ((self.contexts < 0) | (paged > self.page_counts * cache.layout.block_size)).any()
-            or (self.kv_lens > keys.repeat(self.counts)).any()
-            or (self.pages.view(np.uint64) >= cache.pages).any()  # a negative page is then a very large one
-        ):
+        lacks_pages = ((self.contexts < 0) | (paged > self.page_counts * cache.layout.block_size)).any()
+        lacks_keys = (self.kv_lens > keys.repeat(self.counts)).any()
+        leaves_pool = (self.pages.view(np.uint64) >= cache.pages).any()  # a negative page is then a very large one
+        if lacks_pages or lacks_keys or leaves_pool:
             raise ValueError("this step reaches outside its pages")
 
 
 def prompt_segment(
     seq: ScheduledSequence, spans: Sequence[Span] = (), second_branch: Flags | None = None
 ) -> SeqMetadata:
-    """Causal, but for the spans."""
+    """Describes a chunk of a prompt. It is causal, except that each token of a span sees the whole span."""
     kv_lens = np.arange(seq.start + 1, seq.start + len(seq.tokens) + 1)
     for span in spans:
         kv_lens[(kv_lens > span.start) & (kv_lens <= span.end)] = span.end
@@ -194,8 +212,20 @@ def prompt_segment(
 
 
 def last_of(seqs: Sequence[ScheduledSequence], wanted: Sequence[int], hidden: Tensor) -> Tensor:
-    """The hidden state of each wanted row's last token."""
+    """Returns the hidden state of each wanted sequence's last token."""
     if len(wanted) == len(hidden):
         return hidden
     last = np.cumsum([len(seq.tokens) for seq in seqs])[list(wanted)] - 1
     return hidden.index_select(0, upload(last, hidden.device))
+
+
+def _number_adapters(names: Iterable[str]) -> dict[str, int]:
+    """Numbers the distinct adapters. Number 0 stands for no adapter."""
+    return {name: number for number, name in enumerate(sorted({"", *names}))}
+
+
+def _joined_branches(seqs: Sequence[SeqMetadata]) -> Flags | None:
+    if all(seq.second_branch is None for seq in seqs):
+        return None
+    flags = [np.zeros(len(seq.kv_lens), bool) if seq.second_branch is None else seq.second_branch for seq in seqs]
+    return np.concatenate(flags)

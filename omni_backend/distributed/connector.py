@@ -1,4 +1,4 @@
-"""The connector of a stage that has several ranks."""
+"""Joins the connectors of a stage that has several ranks."""
 
 import threading
 from dataclasses import dataclass
@@ -17,26 +17,37 @@ class _Reading:
 
 
 class RanksConnector:
-    """All ranks' connectors as one. A read ends, and so is acknowledged, only when it has ended in every rank."""
+    """Presents all ranks' connectors as one. A read ends, and is acknowledged, only when it has ended in every rank."""
 
     carries_pages = False
 
     def __init__(self, own: Connector, layout: Layout, pages: int, rank_workers: RankWorkers, connects: bool) -> None:
-        self._own, self._pages, self._rank_workers = own, pages, rank_workers
-        self._layouts, self._addresses = [layout, *rank_workers.layouts], rank_workers.allocate(pages, connects)
-        self._readings: dict[str, _Reading] = {}
+        """Also has the further ranks allocate their pools, and start their connectors if the stage `connects`."""
+        self.address = b""
+        self._own = own
+        self._pages = pages
+        self._rank_workers = rank_workers
+        self._layouts = [layout, *rank_workers.layouts]
+        self._other_addresses = rank_workers.allocate(pages, connects)
+        self._readings: dict[str, _Reading] = {}  # by transfer id
         self._lock = threading.Lock()
-        self.address, self.export, self.close = b"", own.export, own.close
 
     @property
     def shards(self) -> tuple[Shard, ...]:
-        pools = enumerate(zip(self._layouts, [self.address, *self._addresses], strict=True))
-        return tuple(Shard.of(rank, layout, self._pages, address) for rank, (layout, address) in pools)
+        addresses = [self.address, *self._other_addresses]
+        return tuple(Shard.of(rank, layout, self._pages, addresses[rank]) for rank, layout in enumerate(self._layouts))
 
     def start(self, read_ended: ReadEnded) -> None:
-        self._read_ended, self._rank_workers.read_ended = read_ended, self.read_ended
+        self._read_ended = read_ended
+        self._rank_workers.read_ended = self.read_ended
         self._own.start(self.read_ended)
         self.address = self._own.address
+
+    def export(self, ticket: Ticket) -> Ticket:
+        return self._own.export(ticket)
+
+    def close(self) -> None:
+        self._own.close()
 
     def disconnect(self, address: bytes) -> None:
         self._own.disconnect(address)
@@ -60,9 +71,11 @@ class RanksConnector:
                 self._own.read(ticket, moves)
 
     def read_ended(self, transfer_id: str, error: str | None) -> None:
+        """Notes that one rank has ended its part of a read."""
         with self._lock:
             reading = self._readings[transfer_id]
-            reading.ranks_left, reading.error = reading.ranks_left - 1, reading.error or error
+            reading.ranks_left -= 1
+            reading.error = reading.error or error
             if reading.ranks_left:
                 return
             del self._readings[transfer_id]

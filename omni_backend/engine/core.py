@@ -1,4 +1,7 @@
-"""A stage's decisions: joins the scheduler to handoffs and chunk streams. Pure, so that it can be simulated."""
+"""Makes a stage's decisions, by joining the scheduler to handoffs and chunk streams.
+
+It has no threads and no clock of its own, so it can be simulated.
+"""
 
 import logging
 from collections import Counter, deque
@@ -10,12 +13,11 @@ from msgspec import structs
 
 from omni_backend import metrics
 from omni_backend.config.settings import TransferConfig
+from omni_backend.engine.handoff import pages_to_read, ticket_sequences
 from omni_backend.errors import Code, RequestError, as_request_error
 from omni_backend.executor.interface import Identity
 from omni_backend.executor.result import Deferred, Render, Result
-from omni_backend.kv.groups import first_page_read, interleave
-from omni_backend.kv.layout import pages_for
-from omni_backend.kv.sequences import extend_hashes
+from omni_backend.kv.layout import MAX_STEPS_IN_FLIGHT
 from omni_backend.messages import (
     Abort,
     Accepted,
@@ -35,38 +37,43 @@ from omni_backend.messages import (
     Stats,
 )
 from omni_backend.scheduler.output import ScheduledRequest
+from omni_backend.scheduler.pace import SMOOTHING
 from omni_backend.scheduler.request import Request, RequestSpec, State
 from omni_backend.scheduler.scheduler import Scheduler, SchedulerOutput
-from omni_backend.transfer.connector import Move, PageMover
+from omni_backend.transfer.connector import PageMover
 from omni_backend.transfer.control import Ack, AckReply, Channel, Chunk, Claim, ControlMessage, Renew, Want
 from omni_backend.transfer.holds import Holds
 from omni_backend.transfer.imports import Imports
 from omni_backend.transfer.streams import Inboxes, Outboxes
-from omni_backend.transfer.ticket import BadTicket, Ticket, TicketSequence, check_ticket
+from omni_backend.transfer.ticket import BadTicket, Ticket, check_ticket
 from omni_backend.transfer.turns import URGENT_SECONDS, Turns
 
 log = logging.getLogger(__name__)
 
+YIELDED_STEPS = 4  # a new real-time request waits for so many steps of each other request
+
 
 @dataclass(eq=False, kw_only=True)
 class Entry(Request):
+    """Adds to a request what the engine knows of it and the scheduler does not."""
+
     caller: str
     add: Add
     accepted_at: float
     task: Any = None  # an Intake, if the request takes chunks
     stats: Stats = field(default_factory=Stats)
     started: bool = False
-    heard: bool = False  # its listener has had audio
+    is_playing: bool = False  # its client has had a `Playable` output
     load_started_at: float = 0.0
     load_bytes: int = 0
-    token_at: float | None = None
-    gaps: list[float] = field(default_factory=list)  # between its tokens, since its last output
-    outcome: Result | None = None  # that has ended its job, while a later step still has its pages
+    token_at: float | None = None  # the time of its latest token
+    gaps: list[float] = field(default_factory=list)  # the seconds between its tokens, since its last output
+    outcome: Result | None = None  # the result that ended its job, kept while a later step still has its pages
 
 
 @dataclass(slots=True)
 class Delivery:
-    """An output that is yet to be rendered and sent."""
+    """Holds an output that is yet to be rendered and sent."""
 
     entry: Entry
     output: Render | Deferred | None
@@ -75,12 +82,16 @@ class Delivery:
 
 
 def _adapted(job: RequestSpec, add: Add) -> RequestSpec:
-    """Here, so that no family can let two adapters share a page."""
+    """Names the request's adapter in its sequences. The engine does that, so no family lets adapters share a page."""
     name = add.query.adapter.version if add.query.adapter else add.query.params.lora
-    return replace(job, rows=tuple(structs.replace(seq, adapter=name) for seq in job.rows)) if name else job
+    if not name:
+        return job
+    return replace(job, rows=tuple(structs.replace(seq, adapter=name) for seq in job.rows))
 
 
 class StageCore:
+    """Takes commands, step results and control messages, and answers with steps and events."""
+
     def __init__(
         self,
         identity: Identity,
@@ -92,6 +103,7 @@ class StageCore:
         record: metrics.Recorder,
         mint: Callable[[], str],
     ) -> None:
+        """`post` sends an event to a caller, `record` takes a metric, and `mint` returns a new unique id."""
         self.identity = identity
         self.scheduler = scheduler
         self.holds = Holds(scheduler.pool, transfer.kv_lease_duration)
@@ -105,8 +117,10 @@ class StageCore:
         self._post = post
         self._record = record
         self._planned_at: deque[float] = deque()  # of each step in flight
-        self._completed_at = self._usual_step = 0.0
-        for counter in (metrics.PREEMPTIONS, metrics.HIT_TOKENS):  # so that a scraper sees the first increase
+        self._completed_at = 0.0  # of the latest step
+        self._usual_step = 0.0  # a moving average, in seconds
+        # The counters start at 0, so that a scraper sees their first increase.
+        for counter in (metrics.PREEMPTIONS, metrics.HIT_TOKENS):
             record(counter, 0)
         if identity.role.consumes:
             record(metrics.TRANSFER_BYTES, 0, connector=transfer.kv_connector)
@@ -117,13 +131,13 @@ class StageCore:
 
     @property
     def callers(self) -> set[str]:
-        """Those that have something here."""
+        """Returns the callers that have a request or a stream in this stage."""
         return {entry.caller for entry in self.scheduler.requests.values()} | self.outboxes.callers
 
-    # Requests come and go.
+    # A request's life.
 
     def handle_command(self, caller: str, command: Command, now: float) -> Entry | None:
-        """An entry to prepare, if the command brought one."""
+        """Carries out a command. If that adds a request, it returns the entry, which the worker must prepare."""
         match command:
             case Add():
                 return self.accept(caller, command, now)
@@ -131,7 +145,7 @@ class StageCore:
                 self.abort(command.id, now)
             case Detach():
                 self.outboxes.close(command.id)
-                self._pump(self.scheduler.requests.get(command.id), now)
+                self._update_stream(self.scheduler.requests.get(command.id), now)
             case Extend():
                 self.holds.renew(command.transfer_id, now)
             case Release():
@@ -163,6 +177,7 @@ class StageCore:
         return entry
 
     def prepared(self, entry: Entry, job: RequestSpec, task: object, now: float) -> None:
+        """Queues a request that the worker has prepared, unless it has ended meanwhile."""
         if entry.state is not State.PREPARING:
             return
         job = _adapted(job, entry.add)
@@ -177,14 +192,17 @@ class StageCore:
             self.fail(entry, error, now)
         else:
             entry.task = task
-            if not (job.rows or job.steps or entry.add.spoken):
-                entry.due += self._grace
-            self._pump(entry, now)
+            if job.is_real_time and not entry.add.spoken:  # a retried request's client is playing already
+                entry.due += self._new_stream_delay()
+            self._update_stream(entry, now)
             self._start_loads(now)
 
     def tell(self, entry: Entry, report: Report, now: float, last: bool = False) -> None:
-        if not last or self._end(entry, now):
-            self._post(entry.caller, Output(entry.id, report, entry.stats if last else None))
+        """Sends a report to the request's caller. The last one also ends the request."""
+        if not last:
+            self._post(entry.caller, Output(entry.id, report, None))
+        elif self._end(entry, now):
+            self._post(entry.caller, Output(entry.id, report, entry.stats))
 
     def fail(self, entry: Entry, error: RequestError, now: float, retry: Retry | None = None) -> None:
         if self._end(entry, now):
@@ -194,7 +212,8 @@ class StageCore:
 
     def abort(self, request_id: str, now: float) -> None:
         self.outboxes.close(request_id)
-        if entry := self.scheduler.requests.get(request_id):
+        entry = self.scheduler.requests.get(request_id)
+        if entry:
             self._end(entry, now)
 
     def abort_caller(self, caller: str, now: float) -> None:
@@ -203,6 +222,7 @@ class StageCore:
             self._end(entry, now)
 
     def _end(self, entry: Entry, now: float) -> bool:
+        """Stops all work on a request. Returns False if it had ended before."""
         if entry.state in (State.DRAINING, State.FINISHED):
             return False
         self.outboxes.close(entry.id)
@@ -220,14 +240,16 @@ class StageCore:
 
     @property
     def can_plan(self) -> bool:
-        return len(self._planned_at) <= self.scheduler.limits.overlap
+        most_in_flight = MAX_STEPS_IN_FLIGHT if self.scheduler.limits.overlap else 1
+        return len(self._planned_at) < most_in_flight
 
     def plan(self, now: float) -> SchedulerOutput[Entry]:
-        if now < self._turns.waits_until and all(entry.add.streams for entry in self.scheduler.requests.values()):
-            return SchedulerOutput(0, [], [], retry_at=self._turns.waits_until)
+        entries = self.scheduler.requests
+        if now < self._turns.waits_until and all(entry.add.streams for entry in entries.values()):
+            return SchedulerOutput(budget=0, scheduled=[], preempted=[], retry_at=self._turns.waits_until)
         plan = self.scheduler.plan(now, admit=not self.holds.full)
         if self.identity.cpu and not self.identity.role.paged and (plan.scheduled or not self._planned_at):
-            self._turns.claim(self._producers_that_can_wait(plan, now))
+            self._turns.claim(self._producers_to_pause(plan, now))
         if plan.scheduled:
             self._planned_at.append(now)
         for entry in plan.preempted:
@@ -236,22 +258,25 @@ class StageCore:
                 self.outboxes.close(entry.id)
                 self._post(entry.caller, Failed(entry.id, Code.UNAVAILABLE, "preempted", Retry.PREEMPTED))
         for scheduled in plan.scheduled:
-            entry = self.scheduler.requests[scheduled.request_id]
+            entry = entries[scheduled.request_id]
             if not entry.started:
-                entry.started = True
-                entry.stats.queue_ms = (now - entry.accepted_at) * 1000 - entry.stats.transfer_ms
-                entry.stats.cached_tokens = entry.cached_tokens
-                self._record(metrics.QUEUE_SECONDS, entry.stats.queue_ms / 1000)
-                self._record(metrics.HIT_TOKENS, entry.cached_tokens)
+                self._record_start(entry, now)
         if plan.preempted:
             self._start_loads(now)
         return plan
 
+    def _record_start(self, entry: Entry, now: float) -> None:
+        entry.started = True
+        entry.stats.queue_ms = (now - entry.accepted_at) * 1000 - entry.stats.transfer_ms
+        entry.stats.cached_tokens = entry.cached_tokens
+        self._record(metrics.QUEUE_SECONDS, entry.stats.queue_ms / 1000)
+        self._record(metrics.HIT_TOKENS, entry.cached_tokens)
+
     def complete(self, step: Sequence[ScheduledRequest], results: Sequence[Result], now: float) -> list[Delivery]:
-        """Takes in the oldest step in flight."""
+        """Takes in the results of the oldest step in flight, and returns the outputs to send."""
         seconds = now - max(self._planned_at.popleft(), self._completed_at)
         self._completed_at = now
-        self._usual_step += (seconds - self._usual_step) / 8
+        self._usual_step += SMOOTHING * (seconds - self._usual_step)
         self.scheduler.pace.observe(step, seconds)
         self._record(metrics.STEP_SECONDS, seconds)
         self._record(metrics.BATCH_SIZE, len(step))
@@ -260,16 +285,18 @@ class StageCore:
         produces = self.identity.role.produces
         for scheduled, result in zip(step, results, strict=True):
             entry = scheduler.requests[scheduled.request_id]
-            ended = entry.state is State.DRAINING  # before the step did
-            scheduler.complete(entry, scheduled, result.token, result.error is not None or entry.outcome is not None)
-            if ended:
+            ended_before_step = entry.state is State.DRAINING
+            failed = result.error is not None or entry.outcome is not None
+            scheduler.complete(entry, scheduled, result.token, failed)
+            if ended_before_step:
                 continue
             if entry.outcome:
                 self._end_job(entry, entry.outcome, now)
                 continue
             entry.stats.compute_ms += seconds * 1000
-            if not (entry.job.rows or entry.job.steps or entry.heard) and entry.add.source is None:
-                entry.due = now  # transcriptions take turns, so that a long one does not hold up those behind it
+            if not (entry.job.rows or entry.job.steps or entry.is_playing) and entry.add.source is None:
+                # Requests without a known length or a deadline take turns, so that a long one holds up no others.
+                entry.due = now
             if result.token is not None and not entry.job.grows:
                 if entry.token_at is not None:
                     entry.gaps.append(now - entry.token_at)
@@ -280,9 +307,9 @@ class StageCore:
                 deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None, entry.gaps))
                 entry.gaps = []
                 if isinstance(result.output, Playable):
-                    starts = max(entry.due, now) if entry.heard else now
+                    starts = max(entry.due, now) if entry.is_playing else now
                     entry.due = starts + result.output.seconds
-                    entry.heard = True
+                    entry.is_playing = True
             if result.chunks or result.done:
                 self.outboxes.put(entry.id, result.chunks, last=result.done)
             if result.error is not None:
@@ -290,16 +317,20 @@ class StageCore:
             elif result.done or result.then:
                 self._end_job(entry, result, now)
             elif entry.add.streams or entry.add.source is not None:
-                self._pump(entry, now)
+                self._update_stream(entry, now)
         self._start_loads(now)
         return deliveries
 
     def _end_job(self, entry: Entry, result: Result, now: float) -> None:
-        """A step that was planned before this was known gives the request nothing, but may write to its pages."""
+        """Finishes a request whose job is done, starts its next job, or hands its pages over.
+
+        A step that was planned before the end was known gives the request nothing, but may still write to its pages.
+        """
         entry.stats.total_ms = (now - entry.accepted_at) * 1000
         entry.outcome = None
         entry.overlaps = True
-        if not (result.then or (self.identity.role.produces and entry.add.transfer_id)):
+        hands_over = self.identity.role.produces and entry.add.transfer_id
+        if not (result.then or hands_over):
             self.inboxes.close(entry.id)
             if entry.in_flight:
                 self.scheduler.drain(entry, now)
@@ -309,11 +340,11 @@ class StageCore:
             entry.outcome = result
             entry.overlaps = False
         elif result.then:
-            self._go_on(entry, result.then, now)
+            self._start_next_job(entry, result.then, now)
         else:
             self._hand_over(entry, now)
 
-    def _go_on(self, entry: Entry, job: RequestSpec, now: float) -> None:
+    def _start_next_job(self, entry: Entry, job: RequestSpec, now: float) -> None:
         try:
             self.scheduler.enqueue(entry, _adapted(job, entry.add), now)
         except RequestError as error:
@@ -321,54 +352,71 @@ class StageCore:
 
     # Chunk streams.
 
-    @property
-    def _grace(self) -> float:
-        """How long a new listener yields to those who play: four steps for each. A late start is better than a gap."""
-        return min(4 * self._usual_step * (len(self.scheduler.requests) - 1), URGENT_SECONDS)
+    def _new_stream_delay(self) -> float:
+        """Returns how long a new real-time request yields to those that play. A late start is better than a gap."""
+        others = len(self.scheduler.requests) - 1
+        return min(YIELDED_STEPS * self._usual_step * others, URGENT_SECONDS)
 
-    def _producers_that_can_wait(self, plan: SchedulerOutput[Entry], now: float) -> set[bytes]:
-        """Those of this step's listeners who will run out soon, and before any listener who lacks a chunk."""
+    def _producers_to_pause(self, plan: SchedulerOutput[Entry], now: float) -> set[bytes]:
+        """Returns the producers of this step's urgent requests.
+
+        A request is urgent if its output runs out soon, and before that of any request that waits for a chunk.
+        """
         entries = self.scheduler.requests
-        lacking = [entry.due for entry in entries.values() if entry.state is State.WAITING_FOR_CHUNK]
-        before = min([now + URGENT_SECONDS, *lacking])
-        served = (entries[each.request_id] for each in plan.scheduled)
-        return {entry.add.source for entry in served if entry.add.source is not None and entry.due < before}
+        urgent_before = now + URGENT_SECONDS
+        for entry in entries.values():
+            if entry.state is State.WAITING_FOR_CHUNK:
+                urgent_before = min(urgent_before, entry.due)
+        producers = set()
+        for scheduled in plan.scheduled:
+            entry = entries[scheduled.request_id]
+            if entry.add.source is not None and entry.due < urgent_before:
+                producers.add(entry.add.source)
+        return producers
 
-    def _pump(self, entry: Entry | None, now: float) -> None:
-        """Feeds a request only what its next step needs, and holds it while it lacks chunks or has too many to send."""
+    def _update_stream(self, entry: Entry | None, now: float) -> None:
+        """Feeds a request the chunks for its next step, and pauses it while it lacks some or has too many to send."""
         if entry is None or entry.task is None or entry.state is State.DRAINING or entry.outcome:
             return
-        takes = entry.add.source is not None
+        takes_chunks = entry.add.source is not None
+        if takes_chunks and not entry.in_flight:
+            try:
+                self._feed(entry)
+            except Exception as error:
+                self.fail(entry, as_request_error(error), now)
+                return
         room = self.outboxes.room(entry.id)
-        try:
-            while takes and entry.task.needs_input and not entry.in_flight and (chunk := self.inboxes.take(entry.id)):
-                self.scheduler.extend(entry, entry.task.feed(chunk.data, chunk.last))
-        except Exception as error:
-            self.fail(entry, as_request_error(error), now)
-            return
-        entry.overlaps = self.scheduler.limits.overlap and room > 1 and (not takes or entry.task.spare_input)
+        entry.overlaps = self.scheduler.limits.overlap and room > 1 and (not takes_chunks or entry.task.spare_input)
         if entry.in_flight:
             return
         if room <= 0:
             self.scheduler.hold(entry, State.BLOCKED)
+        elif takes_chunks and entry.task.needs_input:
+            self.scheduler.hold(entry, State.WAITING_FOR_CHUNK)
         else:
-            self.scheduler.hold(entry, State.WAITING_FOR_CHUNK if takes and entry.task.needs_input else None)
+            self.scheduler.hold(entry, None)
+
+    def _feed(self, entry: Entry) -> None:
+        while entry.task.needs_input:
+            chunk = self.inboxes.take(entry.id)
+            if chunk is None:
+                return
+            self.scheduler.extend(entry, entry.task.feed(chunk.data, chunk.last))
 
     # The handoff.
 
     def _hand_over(self, entry: Entry, now: float) -> None:
+        """Ends a producer's request with a ticket for its pages."""
         own = self.identity
-        layout = self.identity.layout
-        seqs = tuple(
-            TicketSequence(
-                pages=tuple(interleave(entry.pages_of(index))),
-                hashes=tuple(extend_hashes(seq.hashes, seq.spec, seq.tokens, layout.block_size)),
-                num_tokens=seq.computed,
-            )
-            for index, seq in enumerate(entry.seqs)
+        ticket = Ticket(
+            transfer_id=entry.add.transfer_id,
+            engine_id=own.engine_id,
+            incarnation=own.incarnation,
+            fingerprint=own.fingerprint,
+            lease=self._transfer.kv_lease_duration,
+            shards=own.shards,
+            seqs=ticket_sequences(entry, own.layout),
         )
-        lease = self._transfer.kv_lease_duration
-        ticket = Ticket(entry.add.transfer_id, own.engine_id, own.incarnation, own.fingerprint, lease, own.shards, seqs)
         try:
             ticket = self._connector.export(ticket)
         except RequestError as error:
@@ -384,21 +432,14 @@ class StageCore:
     def _start_loads(self, now: float) -> None:
         if not self.identity.role.consumes:
             return
-        size = self.identity.layout.block_size
+        layout = self.identity.layout
         for entry in self.scheduler.start_loads():
             ticket = entry.add.ticket
-            assert ticket is not None and entry.job.imported is not None
-            pairs = []
-            windows = self.identity.layout.windows
-            for index, tokens in enumerate(entry.job.imported):
-                cached = entry.seqs[index].computed // size
-                for group, ours in enumerate(entry.pages_of(index)):
-                    theirs = ticket.seqs[index].pages[group :: len(windows)]
-                    first = max(cached, first_page_read(tokens, windows[group], size))
-                    pairs += [Move(theirs[at], ours[at], index, group) for at in range(first, pages_for(tokens, size))]
+            assert ticket is not None
+            moves = pages_to_read(entry, ticket, layout)
             entry.load_started_at = now
-            entry.load_bytes = len(pairs) * self.identity.layout.page_bytes
-            self.imports.start(ticket.transfer_id, pairs, now)
+            entry.load_bytes = len(moves) * layout.page_bytes
+            self.imports.start(ticket.transfer_id, moves, now)
 
     def import_loaded(self, request_id: str, now: float) -> None:
         entry = self.scheduler.requests[request_id]
@@ -415,11 +456,13 @@ class StageCore:
         self.scheduler.finish(self.scheduler.requests[request_id])
         self._start_loads(now)
 
+    # Messages from other stages.
+
     def message_received(self, sender: bytes, message: ControlMessage, now: float) -> None:
         match message:
             case Ack():
                 self._channel.send(sender, self.holds.acknowledge(message, now))
-                self._start_loads(now)  # a stage between two others reads into the pages that it has held
+                self._start_loads(now)  # a stage between two others may now read into the pages that it held
             case Renew():
                 for transfer_id in message.transfer_ids:
                     self.holds.renew(transfer_id, now)
@@ -427,10 +470,10 @@ class StageCore:
                 self.imports.ack_replied(message, now)
             case Want():
                 self.outboxes.wanted(sender, message)
-                self._pump(self.scheduler.requests.get(message.stream), now)
+                self._update_stream(self.scheduler.requests.get(message.stream), now)
             case Chunk():
                 self.inboxes.receive(message, now)
-                self._pump(self.scheduler.requests.get(message.stream), now)
+                self._update_stream(self.scheduler.requests.get(message.stream), now)
             case Claim():
                 self._turns.claimed(message, now)
 
@@ -443,10 +486,11 @@ class StageCore:
         self.inboxes.tick(now)
 
     def choked(self, now: float) -> bool:
-        """Only a restart can take pages back from a read that never ends."""
+        """Tells whether reads that never end leave the next request no room. Only a restart gets their pages back."""
         return self.scheduler.choked(before=now - self._transfer.transfer_timeout)
 
     def report(self) -> None:
+        """Records the gauges of pages and requests."""
         for name, pages in self.scheduler.pool.counts().items():
             self._record(metrics.PAGES, pages, state=name)
         states = Counter(entry.state for entry in self.scheduler.requests.values())

@@ -1,1 +1,1 @@
-"""Pages, the prefix cache and reservations: numbers only, no tensors."""
+"""Keeps account of pages, reservations and the prefix cache. It works with page numbers, and has no tensors."""

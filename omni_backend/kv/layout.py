@@ -1,6 +1,6 @@
-"""How a pool's bytes are laid out: [page, layer, key or value, slot, head, channel].
+"""Describes the layout of a pool's bytes, which is [page, layer, key or value, slot, head, channel].
 
-A page's layers lie together, so adjacent pages move as one descriptor.
+A page's layers lie together, so a handoff moves adjacent pages as one range.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from omni_backend.kv.groups import LayerGroup
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 MAX_STEPS_IN_FLIGHT = 2
+SIDE_LAYER = -1  # stands in `Layout.layers` for a layer that holds no keys and values
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Layout:
     head_dim: int
     block_size: int
     dtype: str
-    first_head: int = 0  # among the model's, where a rank keeps only some
+    first_head: int = 0  # its index among the model's KV heads, where a rank keeps only some
     groups: tuple[LayerGroup, ...] = ()  # of the whole model. Without groups, a page holds all of `layers`.
 
     @property
@@ -52,15 +53,16 @@ class Layout:
         return self.page_layers * self.layer_bytes
 
     def side_layers(self, width: int) -> int:
-        """How many further layers would hold `width` values for each token."""
+        """Returns how many further layers would hold `width` values for each token."""
         return -(-width // (2 * self.heads * self.head_dim)) if width else 0
 
     def with_side_layers(self, width: int) -> "Layout":
-        return replace(self, layers=self.layers + (-1,) * self.side_layers(width))
+        """Returns the layout with further layers, in which a family keeps `width` values for each token."""
+        return replace(self, layers=self.layers + (SIDE_LAYER,) * self.side_layers(width))
 
 
-# A tensors edge's pages lie in host memory. Each is one token, and holds 256 KiB of whatever the family packs.
-TENSOR_LAYOUT = Layout((0,), 1, 1 << 15, 1, "float32")
+# The pages of a `tensors` edge lie in host memory. Each counts as one token, and holds 256 KiB of packed tensors.
+TENSOR_LAYOUT = Layout(layers=(0,), heads=1, head_dim=1 << 15, block_size=1, dtype="float32")
 
 
 def pages_for(tokens: int, block_size: int) -> int:

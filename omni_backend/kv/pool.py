@@ -1,4 +1,4 @@
-"""The page pool and its prefix cache. Pages leave the pool only inside a reservation."""
+"""Holds the page pool and its prefix cache. A page leaves the pool only as part of a reservation."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -10,17 +10,19 @@ from omni_backend.kv.groups import NO_PAGE
 
 
 class Use(Enum):
-    """A page that several reservations share counts under the first of their uses."""
+    """Says what a reservation's pages are for. A page that several share counts under the first of their uses."""
 
     IN_USE = "in_use"
     HELD = "held"  # for a consumer to read
-    QUARANTINED = "quarantined"  # a read that nobody wants may still write here
+    QUARANTINED = "quarantined"  # an abandoned read may still write here
 
 
 @dataclass(eq=False)
 class Reservation:
-    generation: int
-    seqs: list[list[int]]
+    """Holds all the pages of one request."""
+
+    generation: int  # unique, so that a late release cannot free a later reservation's pages
+    seqs: list[list[int]]  # a list of pages for each sequence and group of layers
     use: Use = Use.IN_USE
     gaps: int = 0  # how often NO_PAGE stands in the lists
 
@@ -36,12 +38,12 @@ class Reservation:
 class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._free = list(reversed(range(size)))  # a stack, so that warm pages are used again first
-        self._cached: OrderedDict[int, None] = OrderedDict()  # unreferenced, in the order of eviction
+        self._free = list(reversed(range(size)))  # a stack, so that recently used pages are used again first
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the unreferenced pages, in the order of eviction
         self._references = [0] * size
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._live: dict[int, Reservation] = {}
+        self._live: dict[int, Reservation] = {}  # by generation
         self._generations = count()
 
     @property
@@ -49,59 +51,60 @@ class PagePool:
         return len(self._free) + len(self._cached)
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known prefix."""
+        """Returns the pages of the given hashes, up to the first that the prefix cache lacks."""
         return [self._page_of[known] for known in takewhile(self._page_of.__contains__, hashes)]
 
     def reserve(
         self, shared: Sequence[list[int]], sizes: Sequence[int], spare: int = 0, common: Sequence[int] = ()
     ) -> Reservation | None:
-        """Every row at its size, starting with its shared pages; or None, unless `spare` pages would remain.
+        """Reserves lists of pages of the given sizes. It returns None unless `spare` pages would remain available.
 
-        Up to its number in `common`, a row goes on with the first row's pages.
+        Each list starts with its `shared` pages from the prefix cache. Up to its length in `common`, it goes on with
+        the first list's pages. The rest are new pages.
         """
-        revived = {page for seq in shared for page in seq if page in self._cached}
-        given = list(map(max, map(len, shared), common or [0] * len(shared)))
+        hits = [page for pages in shared for page in pages if page != NO_PAGE]
+        revived = {page for page in hits if page in self._cached}
+        given = [len(pages) for pages in shared]
+        gaps = sum(given) - len(hits)
+        if common:
+            given = list(map(max, given, common))
         if sum(sizes) - sum(given) + len(revived) + spare > self.available:
             return None
         for page in revived:
             del self._cached[page]
-        gaps = 0
-        for seq in shared:
-            for page in seq:
-                if page == NO_PAGE:
-                    gaps += 1
-                else:
-                    self._references[page] += 1
+        for page in hits:
+            self._references[page] += 1
         seqs: list[list[int]] = []
-        for seq, pages, size in zip(shared, given, sizes, strict=True):
-            borrowed = seqs[0][len(seq) : pages] if seqs else []
+        for pages, num_given, size in zip(shared, given, sizes, strict=True):
+            borrowed = seqs[0][len(pages) : num_given] if seqs else []
             for page in borrowed:
                 self._references[page] += 1
-            seqs.append(seq + borrowed + self._take(size - pages))
+            seqs.append(pages + borrowed + self._take(size - num_given))
         reservation = Reservation(next(self._generations), seqs, gaps=gaps)
         self._live[reservation.generation] = reservation
         return reservation
 
     def grow(self, reservation: Reservation, sizes: Sequence[int]) -> bool:
+        """Extends all of a reservation's lists to the given sizes, or none of them."""
         if sum(sizes) - sum(map(len, reservation.seqs)) > self.available:
             return False
-        for seq, size in zip(reservation.seqs, sizes, strict=True):
-            seq += self._take(size - len(seq))
+        for pages, size in zip(reservation.seqs, sizes, strict=True):
+            pages += self._take(size - len(pages))
         return True
 
-    def publish(self, page: int, content: bytes) -> None:
-        """Offers a full page, which nobody will write again, to later requests."""
-        if content not in self._page_of:
-            self._page_of[content] = page
-            self._hash_of[page] = content
+    def publish(self, page: int, page_hash: bytes) -> None:
+        """Puts a full page, which nobody will write again, into the prefix cache."""
+        if page_hash not in self._page_of:
+            self._page_of[page_hash] = page
+            self._hash_of[page] = page_hash
 
     def release(self, reservation: Reservation) -> None:
         if self._live.pop(reservation.generation, None) is None:
-            return  # a late second clean-up: these pages may be somebody else's by now
+            return  # it was released before, and its pages may belong to another request by now
         self._give_back(reversed(reservation.pages))  # a prefix is then evicted after its tail
 
     def release_front(self, reservation: Reservation, pages: list[int], end: int) -> None:
-        """Releases the pages before index `end` in one of a reservation's lists, and puts NO_PAGE in their place."""
+        """Releases the pages before index `end` in one of a reservation's lists, and replaces them with NO_PAGE."""
         start = end
         while start > 0 and pages[start - 1] != NO_PAGE:
             start -= 1
@@ -110,12 +113,14 @@ class PagePool:
         reservation.gaps += end - start
 
     def counts(self) -> dict[str, int]:
+        """Returns the number of pages in each state. The numbers add up to the pool's size."""
         counts = {"free": len(self._free), "cached": len(self._cached)}
-        seen: set[int] = set()
+        seen = {NO_PAGE}
         for use in Use:
             before = len(seen)
-            seen.update(*(seq for owner in self._live.values() if owner.use is use for seq in owner.seqs))
-            seen.discard(NO_PAGE)
+            for reservation in self._live.values():
+                if reservation.use is use:
+                    seen.update(*reservation.seqs)
             counts[use.value] = len(seen) - before
         return counts
 
@@ -130,6 +135,7 @@ class PagePool:
                 self._free.append(page)
 
     def _take(self, amount: int) -> list[int]:
+        """Takes free pages, and evicts cached ones if there are too few."""
         pages = []
         for _ in range(amount):
             if self._free:
@@ -139,4 +145,4 @@ class PagePool:
                 del self._page_of[self._hash_of.pop(page)]
             self._references[page] = 1
             pages.append(page)
-        return sorted(pages)  # adjacent pages move as one
+        return sorted(pages)  # a handoff moves adjacent pages as one range

@@ -1,4 +1,4 @@
-"""A row is one KV sequence. Its description holds everything that its keys and values depend on."""
+"""Describes a KV sequence by everything that its keys and values depend on, and hashes its pages."""
 
 from array import array
 from collections.abc import Sequence
@@ -7,9 +7,11 @@ from hashlib import sha256
 import msgspec
 from msgspec import Struct
 
+_encode = msgspec.msgpack.encode
+
 
 class Span(Struct, frozen=True, array_like=True):
-    """Tokens that stand for an image, and attend to each other both ways."""
+    """Marks the tokens that stand for an image. They attend to each other both ways."""
 
     start: int
     end: int
@@ -25,22 +27,19 @@ class SequenceSpec(Struct, frozen=True, omit_defaults=True):
     adapter: str = ""  # set by the engine
 
     def span_around(self, boundary: int) -> Span | None:
-        """The span that a cut before token `boundary` would split."""
+        """Returns the span that a cut before token `boundary` would split."""
         return next((span for span in self.spans if span.start < boundary < span.end), None)
 
 
 def extend_hashes(hashes: list[bytes], spec: SequenceSpec, tokens: Sequence[int], block_size: int) -> list[bytes]:
-    """Appends the hashes of the full pages that `hashes` lacks. `tokens` may go on past the spec's."""
+    """Appends the hashes of the full pages that `hashes` lacks. `tokens` may go on past the spec's tokens."""
     for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
         end = start + block_size
-        parent = (
-            hashes[-1]
-            if hashes
-            else sha256(_encode((spec.salt, spec.adapter, spec.first_position, spec.variant))).digest()
-        )
+        parent = hashes[-1] if hashes else _root_hash(spec)
         spans = [span for span in spec.spans if span.start < end and span.end > start]
         hashes.append(sha256(parent + array("q", tokens[start:end]).tobytes() + _encode(spans)).digest())
     return hashes
 
 
-_encode = msgspec.msgpack.encode
+def _root_hash(spec: SequenceSpec) -> bytes:
+    return sha256(_encode((spec.salt, spec.adapter, spec.first_position, spec.variant))).digest()

@@ -83,7 +83,7 @@ class NativeGraphs:
         tokens = len(metadata.kv_lens)
         if step.cache is not self._cache or metadata.mode is not self._mode or not 0 < tokens <= MAX_TOKENS:
             return False
-        if metadata.mode is KVMode.STORED and tokens > len(metadata.segments):  # a prefill's size seldom comes again
+        if metadata.mode is KVMode.STORED and tokens > len(metadata.table):  # a prefill's size seldom comes again
             return False
         if step.keys_only or metadata.second_branch is not None or step.adapter_scales is not None:
             return False

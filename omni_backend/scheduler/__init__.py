@@ -1,4 +1,4 @@
-"""Request states, admission, batching and preemption. Pure: no tensors, threads or clock."""
+"""Decides on admission, batching and preemption. It uses no tensors, threads or clock, so it can be simulated."""
 
 from omni_backend.scheduler.scheduler import Scheduler
 

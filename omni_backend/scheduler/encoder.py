@@ -1,4 +1,4 @@
-"""Spreads the encoding of a prompt's images and recordings over steps, a few of the encoder's blocks in each."""
+"""Spreads the encoding of a prompt's media inputs over steps, with a few of the encoder's blocks in each."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ class EncoderWork(NamedTuple):
 def encoder_work(request: Request, horizon: int, budget: int) -> EncoderWork | None:
     """Returns the next work on the inputs that the request's next `horizon` tokens need, or None if they are encoded.
 
-    It has one block at least, even if that is over the budget. An input that the prefix cache covers is skipped.
+    The work has at least one block, even if that exceeds the budget.
+    An input that the prefix cache covers is skipped.
     """
     position = request.seqs[0].planned
     done = request.encoder_blocks_done

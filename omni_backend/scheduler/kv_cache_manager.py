@@ -8,7 +8,7 @@ from omni_backend.kv.layout import pages_for
 from omni_backend.kv.pool import PagePool
 from omni_backend.kv.sequences import extend_hashes
 from omni_backend.scheduler.limits import Limits
-from omni_backend.scheduler.output import PAGE_BYTES, block_table
+from omni_backend.scheduler.output import PAGE_NUMBER_BYTES, block_table
 from omni_backend.scheduler.request import Request, State
 
 
@@ -20,7 +20,7 @@ class _Hit(NamedTuple):
 
 
 class KVCacheManager:
-    """A request's reservation has one list of pages for each group of layers, sequence after sequence."""
+    """Manages the requests' reservations. Each has a list of pages for every sequence and group of layers."""
 
     def __init__(self, pool: PagePool, limits: Limits) -> None:
         self._pool = pool
@@ -116,13 +116,16 @@ class KVCacheManager:
         return sizes
 
     def _first_page_kept(self, full_pages: int, window: int) -> int:
-        """Keeps one token more than the next token's window, since a decode stage computes the last token again."""
+        """Returns the index of the first page that a window group keeps.
+
+        It keeps at least one token more than the next token reads, since a decode stage computes the last token again.
+        """
         return max(full_pages - pages_for(window, self._block_size), 0)
 
     def _extend_block_tables(self, request: Request) -> None:
-        """A table only grows. It still names the pages that a window has freed, and the worker cuts those off."""
+        """Appends the new pages. Freed pages stay in the table, and the worker cuts them off."""
         for index, seq in enumerate(request.seqs):
-            length = len(seq.block_table) // (PAGE_BYTES * len(self._windows))
+            length = len(seq.block_table) // (PAGE_NUMBER_BYTES * len(self._windows))
             seq.block_table += block_table(interleave(request.pages_of(index), length))
 
     def _pages_filled(self, request: Request, index: int, filled: slice) -> None:
@@ -196,7 +199,7 @@ class KVCacheManager:
         """Returns the prefix cache's keys for some full pages of a sequence, in the first group."""
         seq = request.seqs[index]
         hashes = extend_hashes(seq.hashes, seq.spec, seq.tokens, self._block_size)[pages]
-        cfg_rank = index % self._limits.lanes
+        cfg_rank = index % self._limits.cfg_parallel_size
         if cfg_rank:
             return [page_hash + bytes([cfg_rank]) for page_hash in hashes]
         return hashes

@@ -1,4 +1,4 @@
-"""What one step computes. Plain data, so that it can be sent to another process."""
+"""Describes what one step computes, as plain data that can be sent to another process."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -7,23 +7,23 @@ from msgspec import Struct
 
 from omni_backend.scheduler.request import SequenceState
 
-PAGE_BYTES = 4  # of a page's number
+PAGE_NUMBER_BYTES = 4
 
 
 def block_table(pages: Iterable[int]) -> bytes:
-    """In this form, a row's pages cost a step no more than copying them."""
+    """Packs page numbers into bytes, so that sending them with each step costs only a copy."""
     return array("i", pages).tobytes()
 
 
 class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
-    """Of one row: the tokens to compute, after the `start` that its pages hold. Denoising has none."""
+    """Holds the tokens of one sequence that a step computes. A denoising step has none."""
 
-    index: int  # among its request's
-    block_table: bytes
-    start: int
+    index: int  # among its request's sequences
+    block_table: bytes  # with groups of layers, their pages are interleaved
+    start: int  # the number of tokens that are computed before this step
     tokens: tuple[int, ...]
     adapter: str = ""
-    pending: bool = False  # its one token is being sampled by the step before, and a 0 stands in its place
+    pending: bool = False  # the previous step is still sampling its one token, and a 0 stands in for that
 
     @property
     def pages(self) -> Sequence[int]:
@@ -33,19 +33,22 @@ class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
 class ScheduledRequest(Struct, frozen=True, array_like=True, gc=False):
     request_id: str
     seqs: tuple[ScheduledSequence, ...]
-    cost: int
+    cost: int  # in tokens of the step's budget
     catches_up: bool  # every token is computed after this step, so the request gets a result
     encoder_blocks_done: int = 0  # if not 0, the step computes no token of the request, and runs its encoder this far
 
 
 def chunk_ends(seqs: Sequence[SequenceState], budget: int) -> list[int]:
-    """How far each row gets with `budget` tokens. A chunk may start inside a span, but never ends in one."""
+    """Returns how far each sequence gets with `budget` tokens. A chunk may start inside a span, but not end in one."""
     ends = []
     for seq in seqs:
         end = min(len(seq.tokens), seq.planned + budget)
-        if span := seq.spec.span_around(end):
+        span = seq.spec.span_around(end)
+        if span:
             end = max(span.start, seq.planned)
         ends.append(end)
-        # A later row may share the pages that this one has yet to fill.
-        budget = budget - (end - seq.planned) if end == len(seq.tokens) else 0
+        if end == len(seq.tokens):
+            budget -= end - seq.planned
+        else:  # the later sequences wait, since they may share pages that this one has yet to fill
+            budget = 0
     return ends

@@ -5,9 +5,9 @@ from operator import attrgetter
 
 from omni_backend.scheduler.output import ScheduledRequest
 
-STEP_SECONDS = 0.15  # the aim for a step with both prompts and decodes
-DECODE_STEPS = 4  # the aim, counted in steps of decodes alone, where that is longer
-MIN_PROMPT_TOKENS = 16  # in a step, so that a prompt always advances
+STEP_SECONDS = 0.15  # the target time for a step with both prompts and decodes
+DECODE_STEPS = 4  # the target is the time of so many steps with only decodes, if that is longer
+MIN_PROMPT_TOKENS = 16  # that a step always has room for, so that a prompt always advances
 SMOOTHING = 1 / 8
 
 _cost = attrgetter("cost")
@@ -27,15 +27,18 @@ class Pace:
         return min(budget, max(self._step_tokens - decodes, MIN_PROMPT_TOKENS))
 
     def observe(self, step: Sequence[ScheduledRequest], seconds: float) -> None:
+        """Learns from the time that a step took."""
         tokens = sum(map(_cost, step))
-        if tokens == len(step):
+        only_decodes = tokens == len(step)
+        if only_decodes:
             self._decode_seconds += SMOOTHING * (seconds - self._decode_seconds)
-            if self._step_tokens is not None:  # else a stream whose prompt was one token would leave no estimate
+            # The first estimate may come from decodes, or a request whose prompt was one token would leave none.
+            if self._step_tokens is not None:
                 return
         if seconds <= 0:
             return
-        aim = max(STEP_SECONDS, DECODE_STEPS * self._decode_seconds)
-        fitting = int(tokens * aim / seconds)
-        # A small step's time is mostly fixed cost. So one that kept to the aim never lowers the estimate.
-        if self._step_tokens is None or seconds > aim or fitting > self._step_tokens:
+        target = max(STEP_SECONDS, DECODE_STEPS * self._decode_seconds)
+        fitting = int(tokens * target / seconds)
+        # A small step's time is mostly fixed cost. So one that met the target never lowers the estimate.
+        if self._step_tokens is None or seconds > target or fitting > self._step_tokens:
             self._step_tokens = fitting

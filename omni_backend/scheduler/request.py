@@ -1,4 +1,4 @@
-"""A request inside one stage: one object, in one state."""
+"""Describes a request inside one stage. It is one object, which is in one state at a time."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -9,15 +9,15 @@ from omni_backend.kv.sequences import SequenceSpec
 
 
 class State(Enum):
-    PREPARING = "preparing"  # being tokenized
+    PREPARING = "preparing"  # the worker is checking and tokenizing it
     WAITING = "waiting"
-    LOADING = "loading"  # has pages, which a read is filling
-    READY = "ready"  # has its pages, and waits for a place in the batch
+    LOADING = "loading"  # it has pages, which a read is filling
+    READY = "ready"  # it has its pages, and waits for room in the batch
     RUNNING = "running"
-    WAITING_FOR_CHUNK = "waiting_for_chunk"  # keeps its place in the batch, if it had one
+    WAITING_FOR_CHUNK = "waiting_for_chunk"  # if it was running, it still counts towards the batch's size
     BLOCKED = "blocked"  # the next stage has not taken its chunks
     PREEMPTED = "preempted"
-    DRAINING = "draining"  # has ended, but a step or a read still touches its pages
+    DRAINING = "draining"  # it has ended, but a step or a read still touches its pages
     FINISHED = "finished"
 
 
@@ -44,65 +44,77 @@ TRANSITIONS = {
 
 @dataclass(frozen=True)
 class EncoderInput:
-    """An image or a recording in a prompt. It goes through an encoder's blocks before its tokens can be computed."""
+    """Marks the prompt tokens of one media input, which an encoder must process before they can be computed."""
 
     start: int
     end: int
-    blocks: int
-    block_cost: int  # in tokens that take as long
+    blocks: int  # of the encoder
+    block_cost: int  # the number of prompt tokens that take as long as one block
 
 
 @dataclass(frozen=True)
 class RequestSpec:
-    """All that the scheduler knows of a request's work, whatever the kind of stage."""
+    """Holds all that the scheduler knows of a request's work, whatever the kind of stage."""
 
     rows: tuple[SequenceSpec, ...]  # its sequences, under the name that users' schedulers read
-    imported: tuple[int, ...] | None = None  # for each row, the tokens that a handoff brings
+    imported: tuple[int, ...] | None = None  # for each sequence, the number of tokens that a handoff brings
     max_new_tokens: int = 0
     step_tokens: int = 0  # what a step costs once every token is computed, as in denoising
-    steps: int = 0  # how many of those it takes
-    batch_key: str = ""  # requests share a step only if theirs are equal
-    facts: dict[str, Any] = field(default_factory=dict)  # that go with a handoff
-    grows: bool = False  # its row starts empty, and chunks bring the tokens
-    encoder_inputs: tuple[EncoderInput, ...] = ()  # of the first row, in order
+    steps: int = 0  # how many such steps it takes
+    batch_key: str = ""  # requests share a step only if their keys are equal
+    facts: dict[str, Any] = field(default_factory=dict)  # the family's metadata for the next stage
+    grows: bool = False  # its sequence starts empty, and chunks bring the tokens
+    encoder_inputs: tuple[EncoderInput, ...] = ()  # of the first sequence, in order
+
+    @property
+    def is_real_time(self) -> bool:
+        """Tells whether it is ordered by a deadline, since it has neither tokens nor a known number of steps."""
+        return not (self.rows or self.steps)
 
 
 @dataclass(eq=False)
 class SequenceState:
     spec: SequenceSpec
-    tokens: list[int]
-    hashes: list[bytes] = field(default_factory=list)
-    computed: int = 0
-    planned: int = 0  # as many, once the steps in flight have ended
-    block_table: bytes = b""  # its pages, packed
+    tokens: list[int]  # the prompt, and then the generated tokens
+    hashes: list[bytes] = field(default_factory=list)  # of its full pages
+    computed: int = 0  # the number of tokens whose keys and values are computed
+    planned: int = 0  # what `computed` will be, once the steps in flight have ended
+    block_table: bytes = b""
 
 
 @dataclass(eq=False)
 class Request:
     id: str
     priority: int
-    arrival: float  # at the pipeline's door, so that a request which starts again keeps its place
+    arrival: float  # at the pipeline, so that a request that starts again is not put at the back of the queue
     state: State = State.PREPARING
     job: RequestSpec = RequestSpec(())
     seqs: list[SequenceState] = field(default_factory=list)
+
+    # Its pages.
     reservation: Reservation | None = None
-    final_pages: int = 0  # once it has written all that it may
-    in_flight: int = 0  # how many steps that have it are planned, and not complete
-    decoding: bool = False  # its next step computes the one token that its last has sampled
-    overlaps: bool = True  # whether it may be planned while it is in flight
-    void_steps: int = 0  # of those in flight, how many give it nothing
-    waits: int = 0  # for how many things of the worker's; below 0 if the worker's notice has overtaken its result
-    since: float = 0.0  # when it began to wait for the batch, or to drain
-    key: tuple[Any, ...] = ()  # its place in the line that it is in
-    passed_over: int = 0
-    starved: int = 0  # the steps in a row whose budget had no room for its span
-    rank: float = 0.0  # the denoising tokens that it has left, less a credit for waiting
-    due: float = 0.0  # when its listener will have played all its audio so far
-    cached_tokens: int = 0
+    final_pages: int = 0  # the most that it can hold at once
+    cached_tokens: int = 0  # that its first admission found in the prefix cache
+
+    # Its steps.
+    in_flight: int = 0  # the number of its steps that are planned and not complete
+    decoding: bool = False  # its next step computes the one token that its last step sampled
+    overlaps: bool = True  # it may be scheduled while it is in a step in flight
+    discarded_steps: int = 0  # the number of its steps in flight whose results are of no use
+    waits: int = 0  # `sit_out` counts up and `resume` down. It is negative if the second came first.
     encoder_blocks_done: int = 0  # counted through all of its encoder inputs, once the steps in flight have ended
+
+    # Its turn.
+    key: tuple[Any, ...] = ()  # by which its queue is sorted
+    since: float = 0.0  # the time at which it began to wait for the batch, or to drain
+    passed_over: int = 0  # how often a request behind it in its queue was taken first
+    starved: int = 0  # the number of consecutive steps whose budget had no room for its span
+    work_left: float = 0.0  # the denoising tokens that it has left, less a credit for waiting
+    due: float = 0.0  # for a real-time request, the time at which its client will have played all output so far
 
     @property
     def pages(self) -> list[list[int]]:
+        """Returns a list of pages for each group of layers, sequence after sequence."""
         assert self.reservation is not None
         return self.reservation.seqs
 
@@ -111,12 +123,14 @@ class Request:
         return self.reservation.size if self.reservation else 0
 
     def pages_of(self, index: int) -> list[list[int]]:
-        """Returns a sequence's list of pages for each group of layers."""
-        groups = len(self.pages) // len(self.seqs)
-        return self.pages[index * groups : (index + 1) * groups]
+        """Returns one sequence's list of pages for each group of layers."""
+        pages = self.pages
+        groups = len(pages) // len(self.seqs)
+        return pages[index * groups : (index + 1) * groups]
 
     @property
     def unplanned(self) -> int:
+        """Counts the tokens that no step has been planned for."""
         return sum(len(seq.tokens) - seq.planned for seq in self.seqs)
 
     def move(self, state: State) -> None:

@@ -1,4 +1,4 @@
-"""The handoff of pages between stages: tickets, leases, and one file for each connector."""
+"""Hands pages and chunks from one stage to the next. It has tickets, leases, and one file for each connector."""
 
 from omni_backend.transfer.transport import Transport
 

@@ -1,4 +1,4 @@
-"""The control channel between stages, on ZeroMQ. It is the same whichever connector moves the pages."""
+"""Carries control messages between stages over ZeroMQ, whichever connector moves the pages."""
 
 import hmac
 import secrets
@@ -12,20 +12,23 @@ import zmq
 from omni_backend.errors import StartError
 from omni_backend.transfer.control import ControlMessage
 
-MAX_MESSAGE_BYTES, MAX_UNSENT_MESSAGES = 256 << 20, 10_000
-HEARTBEAT_MS, SILENCE_MS = 5_000, 60_000  # a host that vanishes says nothing
-_KEY_BYTES = 16  # an address starts with a key, which keeps strangers out and tells two lives on one port apart
+MAX_MESSAGE_BYTES = 256 << 20
+MAX_UNSENT_MESSAGES = 10_000
+HEARTBEAT_MS = 5_000
+SILENCE_MS = 60_000  # a host that vanishes closes no connection, so a peer counts as lost after this time
+# An address starts with a random key. It keeps strangers out, and tells a restarted stage from the old one on its port.
+_KEY_BYTES = 16
 _WAKE = "inproc://wake"
 _decode = msgspec.msgpack.Decoder(tuple[bytes, ControlMessage]).decode
 
 
 class Listener(Protocol):
-    """Called from the channel's thread."""
+    """Receives what arrives on a channel. Its methods are called from the channel's thread."""
 
     def message_received(self, sender: bytes, message: ControlMessage) -> None: ...
 
     def peer_lost(self, address: bytes) -> None:
-        """A peer that we have sent to has gone, or cannot be reached."""
+        """Reports that a peer that we have sent to has gone, or cannot be reached."""
 
 
 class _Peer(NamedTuple):
@@ -35,16 +38,17 @@ class _Peer(NamedTuple):
 
 class ControlChannel:
     def __init__(self, host: str) -> None:
-        self._context = context = zmq.Context()
-        context.linger = 0
-        self._incoming, self._wake = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+        self._context = zmq.Context()
+        self._context.linger = 0
+        self._incoming = self._context.socket(zmq.PULL)
+        self._wake = self._context.socket(zmq.PUSH)  # interrupts the wait in `run`
         self._incoming.maxmsgsize = MAX_MESSAGE_BYTES
         self._incoming.bind(_WAKE)
         self._wake.connect(_WAKE)
         try:
             self._incoming.bind(f"tcp://{host}:0")
         except zmq.ZMQError as error:
-            context.destroy()
+            self._context.destroy()
             raise StartError(f"net_devices: cannot listen on {host}: {error}") from None
         self._key = secrets.token_bytes(_KEY_BYTES)
         self.address = self._key + self._incoming.last_endpoint  # type: ignore[operator]
@@ -60,20 +64,17 @@ class ControlChannel:
                 peer.outgoing.send(address[:_KEY_BYTES] + payload, zmq.NOBLOCK)
 
     def run(self, listener: Listener) -> None:
-        """Receives until `close`."""
+        """Receives messages until `close` is called."""
         try:
             while not self._closed:
                 with self._lock:
                     monitors = {peer.monitor: address for address, peer in self._peers.items()}
                 ready = zmq.select([self._incoming, *monitors], [], [])[0]
-                if self._incoming in ready:  # first, since a peer's last words count
+                if self._incoming in ready:  # a peer's last messages must be handled before its loss
                     self._receive(listener)
                 else:
-                    with self._lock:
-                        peer = self._peers.pop(address := monitors[ready[0]])
-                        peer.outgoing.disable_monitor()
-                        peer.outgoing.close()
-                        peer.monitor.close()
+                    address = monitors[ready[0]]
+                    self._disconnect(address)
                     listener.peer_lost(address)
         finally:
             with self._lock:
@@ -88,8 +89,10 @@ class ControlChannel:
 
     def _connect(self, address: bytes) -> _Peer:
         outgoing = self._context.socket(zmq.PUSH)
-        outgoing.sndhwm, outgoing.connect_timeout = MAX_UNSENT_MESSAGES, SILENCE_MS
-        outgoing.heartbeat_ivl, outgoing.heartbeat_timeout = HEARTBEAT_MS, SILENCE_MS
+        outgoing.sndhwm = MAX_UNSENT_MESSAGES
+        outgoing.connect_timeout = SILENCE_MS
+        outgoing.heartbeat_ivl = HEARTBEAT_MS
+        outgoing.heartbeat_timeout = SILENCE_MS
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
         peer = _Peer(outgoing, outgoing.get_monitor_socket(events, f"inproc://{secrets.token_hex(8)}"))
         self._peers[address] = peer
@@ -97,7 +100,15 @@ class ControlChannel:
         self._wake.send(b"", zmq.NOBLOCK)
         return peer
 
+    def _disconnect(self, address: bytes) -> None:
+        with self._lock:
+            peer = self._peers.pop(address)
+            peer.outgoing.disable_monitor()
+            peer.outgoing.close()
+            peer.monitor.close()
+
     def _receive(self, listener: Listener) -> None:
         payload = self._incoming.recv()
         if hmac.compare_digest(payload[:_KEY_BYTES], self._key):
-            listener.message_received(*_decode(memoryview(payload)[_KEY_BYTES:]))
+            sender, message = _decode(memoryview(payload)[_KEY_BYTES:])
+            listener.message_received(sender, message)

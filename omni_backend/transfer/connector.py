@@ -1,4 +1,4 @@
-"""The worker's side of a handoff, which only moves bytes. `Holds` and `Imports` are the scheduler's side."""
+"""Defines the worker's side of a handoff, which only moves bytes. `Holds` and `Imports` are the scheduler's side."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -7,39 +7,39 @@ from omni_backend.transfer.ticket import Ticket
 
 
 class Move(NamedTuple):
-    """One page of a read."""
+    """Names one page of a read, in the producer's pool and in ours."""
 
     theirs: int
     ours: int
-    seq: int = 0
+    seq: int = 0  # its sequence's index in the request
     group: int = 0  # of layers
 
 
 Moves = Sequence[Move]
-# Gets a transfer id and any error, from a thread of the connector's, once nothing more will land in the read's pages.
+# A connector's thread calls this with the transfer id and any error, once no more data will arrive in the read's pages.
 ReadEnded = Callable[[str, str | None], None]
 
 
 class PageMover(Protocol):
-    """What a stage's decisions need of its connector."""
+    """Defines what the engine needs of its connector."""
 
-    carries_pages: bool  # in the ticket itself
+    carries_pages: bool  # the pages travel inside the ticket
 
     def export(self, ticket: Ticket) -> Ticket:
-        """Readies a ticket's pages for reading."""
+        """Makes a ticket's pages ready for reading, and returns the ticket to send."""
 
     def read(self, ticket: Ticket, pages: Moves) -> None:
-        """Of at least one page, from whichever shards have our layers and heads. Returns at once."""
+        """Starts to read at least one page, from whichever shards have our layers and heads. It does not wait."""
 
 
 class Connector(PageMover, Protocol):
-    """`start` and `close` may block, and may be called twice."""
+    """Defines what the worker needs of its connector. `start` and `close` may block, and may be called twice."""
 
     address: bytes
 
     def start(self, read_ended: ReadEnded) -> None: ...
 
     def disconnect(self, address: bytes) -> None:
-        """That peer has gone. A mapping of its pool would keep a GPU's memory from its successor."""
+        """Unmaps the pool of a peer that has gone, so that its successor can have that GPU memory."""
 
     def close(self) -> None: ...

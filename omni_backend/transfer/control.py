@@ -1,4 +1,4 @@
-"""The control messages that pass between a consumer and a producer, outside Triton."""
+"""Defines the control messages that pass between a consumer and a producer, outside Triton."""
 
 from typing import Protocol
 
@@ -6,29 +6,33 @@ from msgspec import Struct
 
 
 class Renew(Struct, frozen=True, tag=True):
+    """Renews the leases of tickets that the consumer has yet to read."""
+
     transfer_ids: tuple[str, ...]
 
 
 class Ack(Struct, frozen=True, tag=True):
-    """No rank of the consumer will read this ticket's pages again."""
+    """Says that no rank of the consumer will read this ticket's pages again."""
 
     transfer_id: str
-    read_id: str  # unique, so that an answer is never taken for another read of the same ticket
+    read_id: str  # unique, so that a reply is never taken for that of another read of the same ticket
 
 
 class AckReply(Struct, frozen=True, tag=True):
+    """Answers an `Ack`."""
+
     transfer_id: str
     read_id: str
     held: bool  # the pages were still held when the acknowledgement came, so the read counts
 
 
 class Want(Struct, frozen=True, tag=True):
-    """The consumer has the chunks before `received`, and room for those before `limit`."""
+    """Says that the consumer has the chunks before `received`, and has room for those before `limit`."""
 
     stream: str
     received: int
     limit: int
-    again: bool = False  # it has waited in vain, so whatever was sent may be lost
+    again: bool = False  # the consumer has waited in vain, so the chunks that were sent may be lost
 
 
 class Chunk(Struct, frozen=True, tag=True):
@@ -39,9 +43,9 @@ class Chunk(Struct, frozen=True, tag=True):
 
 
 class Claim(Struct, frozen=True, tag=True):
-    """The consumer needs this host's cores more than its producer does. No seconds end an earlier claim."""
+    """Pauses a producer whose consumer needs the host's cores more. A claim of 0 seconds ends an earlier one."""
 
-    cpu: str
+    cpu: str  # the host's name
     seconds: float
 
 
@@ -52,4 +56,4 @@ class Channel(Protocol):
     address: bytes
 
     def send(self, address: bytes, message: ControlMessage) -> None:
-        """Never blocks. A message may be lost, repeated or overtaken."""
+        """Sends a message without blocking. A message may be lost, repeated or overtaken."""

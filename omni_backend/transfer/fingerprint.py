@@ -1,4 +1,4 @@
-"""A stage's fingerprint says whose pages it can use. Its first part names the checkpoint alone."""
+"""Makes a stage's fingerprint, which says whose pages it can use. The first part names the checkpoint alone."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""The producer's side of a handoff: pages are held until their read is acknowledged, or their lease runs out."""
+"""Holds a producer's finished pages until their read is acknowledged, or their lease runs out."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from omni_backend.kv.pool import PagePool, Reservation
 from omni_backend.transfer.control import Ack, AckReply
 
-MAX_HELD_SHARE = 0.75  # of the pool; the rest stays for the prefix cache and for prompts under way
+MAX_HELD_SHARE = 0.75  # of the pool. The rest is for the prefix cache and for the prompts being computed.
 
 
 @dataclass
@@ -19,9 +19,10 @@ class Holds:
     def __init__(self, pool: PagePool, lease: float) -> None:
         self._pool = pool
         self._lease = lease
-        self._holds: dict[str, _Hold] = {}
-        self._pages: Counter[int] = Counter()  # several holds may share one
-        # Reads that counted, oldest first, with when to forget them: a lost answer is asked for again.
+        self._holds: dict[str, _Hold] = {}  # by transfer id
+        self._pages: Counter[int] = Counter()  # counts the holds of each page
+        # A consumer whose reply was lost asks again. So the reads that were acknowledged in time are remembered, oldest
+        # first, each with the time at which to forget it.
         self._counted: dict[tuple[str, str], float] = {}
 
     def __len__(self) -> int:
@@ -32,6 +33,7 @@ class Holds:
 
     @property
     def full(self) -> bool:
+        """Tells whether so many pages are held that the producer must admit no further request."""
         return len(self._pages) > MAX_HELD_SHARE * self._pool.size
 
     def hold(self, transfer_id: str, reservation: Reservation, now: float) -> None:
@@ -40,16 +42,19 @@ class Holds:
         self._pages.update(reservation.pages)
 
     def renew(self, transfer_id: str, now: float) -> None:
-        if hold := self._holds.get(transfer_id):
+        hold = self._holds.get(transfer_id)
+        if hold:
             hold.expires = now + self._lease
 
     def release(self, transfer_id: str) -> None:
-        if hold := self._holds.pop(transfer_id, None):
-            for page in hold.reservation.pages:
-                self._pages[page] -= 1
-                if not self._pages[page]:
-                    del self._pages[page]
-            self._pool.release(hold.reservation)
+        hold = self._holds.pop(transfer_id, None)
+        if hold is None:
+            return
+        for page in hold.reservation.pages:
+            self._pages[page] -= 1
+            if not self._pages[page]:
+                del self._pages[page]
+        self._pool.release(hold.reservation)
 
     def acknowledge(self, ack: Ack, now: float) -> AckReply:
         read = (ack.transfer_id, ack.read_id)
@@ -59,7 +64,11 @@ class Holds:
         return AckReply(ack.transfer_id, ack.read_id, held=read in self._counted)
 
     def expire(self, now: float) -> None:
-        for transfer_id in [key for key, hold in self._holds.items() if hold.expires <= now]:
+        expired = [transfer_id for transfer_id, hold in self._holds.items() if hold.expires <= now]
+        for transfer_id in expired:
             self.release(transfer_id)
-        while self._counted and self._counted[oldest := next(iter(self._counted))] <= now:
+        while self._counted:
+            oldest = next(iter(self._counted))
+            if self._counted[oldest] > now:
+                break
             del self._counted[oldest]

@@ -1,4 +1,8 @@
-"""The consumer's side of a handoff: renew, read, acknowledge, and trust a read only once it is confirmed."""
+"""Runs the consumer's side of a handoff.
+
+The consumer renews a ticket's lease, reads the pages and acknowledges them. It trusts them only once the producer has
+confirmed that they were still held.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,7 +21,7 @@ RENEWALS_PER_LEASE = 4
 class Phase(Enum):
     QUEUED = auto()
     READING = auto()
-    CONFIRMING = auto()  # has read and acknowledged, and waits to hear that the pages were still held
+    CONFIRMING = auto()  # the read is acknowledged, and the producer has yet to confirm it
     LEAVING = auto()  # nobody wants the pages, and the producer is being told
 
 
@@ -28,7 +32,7 @@ class _Import:
     read_id: str
     phase: Phase = Phase.QUEUED
     deadline: float = float("inf")
-    next_message: float = 0.0
+    next_message: float = 0.0  # the time of the next renewal or repeated acknowledgement
 
     @property
     def producer(self) -> bytes:
@@ -36,13 +40,15 @@ class _Import:
 
 
 class Owner(Protocol):
+    """Is told how each import ends."""
+
     def import_loaded(self, request_id: str, now: float) -> None: ...
 
     def import_lost(self, request_id: str, cause: str, now: float) -> None:
-        """Must call `leave`."""
+        """Fails or retries the request. It must call `Imports.leave`."""
 
     def import_drained(self, request_id: str, now: float) -> None:
-        """A read that went on after `leave` is over."""
+        """Frees the request's pages, since a read that went on after `leave` is over."""
 
 
 class Imports:
@@ -54,15 +60,16 @@ class Imports:
         self._owner = owner
         self._timeout = timeout
         self._mint = mint
-        self._imports: dict[str, _Import] = {}
-        self._in_flight: dict[str, str] = {}  # the transport's reads, to their requests; may outlive the import
-        self._incarnations: dict[str, int] = {}
+        self._imports: dict[str, _Import] = {}  # by transfer id
+        # The request id of each transfer that the connector is reading. A read may outlive its import.
+        self._in_flight: dict[str, str] = {}
+        self._incarnations: dict[str, int] = {}  # the latest that was seen of each producer
 
     def __len__(self) -> int:
         return len(self._imports.keys() | self._in_flight.keys())
 
     def register(self, request_id: str, ticket: Ticket) -> None:
-        """From here on, `leave` must be called unless the import loads. That holds also when this raises."""
+        """Takes over a ticket. Unless the import loads, the caller must later call `leave`, also if this raises."""
         if ticket.transfer_id in self._imports or ticket.transfer_id in self._in_flight:
             raise BadTicket("its transfer id is in use")
         if not ticket.shards:
@@ -85,7 +92,7 @@ class Imports:
             self._acknowledge(item, Phase.CONFIRMING, now)
 
     def leave(self, request_id: str, transfer_id: str, now: float) -> bool:
-        """Gives up an import. True if the transport may still write to its pages."""
+        """Gives up an import. Returns True if the transport may still write to its pages."""
         item = self._imports.get(transfer_id)
         if item and item.request_id == request_id and item.phase is not Phase.LEAVING:
             item.deadline = now + min(item.ticket.lease, self._timeout)
@@ -104,14 +111,14 @@ class Imports:
         else:
             self._owner.import_lost(request_id, f"the read failed: {error}", now)
 
-    def ack_replied(self, answer: AckReply, now: float) -> None:
-        item = self._imports.get(answer.transfer_id)
-        if item is None or item.read_id != answer.read_id:
+    def ack_replied(self, reply: AckReply, now: float) -> None:
+        item = self._imports.get(reply.transfer_id)
+        if item is None or item.read_id != reply.read_id:
             return
-        del self._imports[answer.transfer_id]
+        del self._imports[reply.transfer_id]
         if item.phase is Phase.LEAVING:
             return
-        if answer.held:
+        if reply.held:
             self._owner.import_loaded(item.request_id, now)
         else:
             self._owner.import_lost(item.request_id, "the producer no longer held the pages", now)
@@ -139,8 +146,9 @@ class Imports:
                 self._channel.send(producer, Renew(tuple(transfer_ids)))
 
     def _acknowledge(self, item: _Import, phase: Phase, now: float) -> None:
-        item.phase, item.next_message = phase, now + RESEND_SECONDS
+        item.phase = phase
+        item.next_message = now + RESEND_SECONDS
         if item.producer:
             self._channel.send(item.producer, Ack(item.ticket.transfer_id, item.read_id))
-        else:  # nobody can have taken the ticket's own copy back
+        else:  # the ticket carries its own copy of the pages, which no lease can take away
             self.ack_replied(AckReply(item.ticket.transfer_id, item.read_id, held=True), now)

@@ -1,4 +1,4 @@
-"""The baseline connector: pages travel inside the ticket, through Triton's tensors."""
+"""Moves pages inside the ticket, through Triton's tensors. It is the baseline for the other connectors."""
 
 from itertools import count
 
@@ -29,6 +29,7 @@ class InlineConnector:
         self._read_ended = read_ended
 
     def export(self, ticket: Ticket) -> Ticket:
+        """Copies the pages into the ticket, and numbers them by their order in its payload."""
         pages = [page for seq in ticket.seqs for page in seq.pages if page != NO_PAGE]
         if len(pages) * self._layout.page_bytes > MAX_PAYLOAD_BYTES:
             raise invalid("text_input", f"its KV is over the inline connector's limit of {MAX_PAYLOAD_BYTES} bytes")
@@ -57,6 +58,7 @@ class InlineConnector:
         self._work.close()
 
     def _copy(self, ticket: Ticket, pages: Moves) -> str | None:
+        """Copies pages from the payload into the pool, and returns an error or None."""
         shard = ticket.shards[0]
         if not ticket.payload or len(ticket.payload) != shard.num_pages * shard.layout(self._layout).page_bytes:
             return "the payload is not whole pages"

@@ -21,7 +21,7 @@ from omni_backend.transfer.extents import Extents
 from omni_backend.transfer.peers import pauses
 from omni_backend.transfer.transport import Transport
 
-os.environ.setdefault("MC_LOG_LEVEL", "ERROR")  # read at the import
+os.environ.setdefault("MC_LOG_LEVEL", "ERROR")  # Mooncake reads it as it is imported
 try:
     from mooncake.engine import TransferEngine
 except ImportError as error:
@@ -29,40 +29,49 @@ except ImportError as error:
         f"kv_connector: mooncake needs `pip install 'omni-backend[mooncake]'` and the system's libibverbs1: {error}"
     ) from error
 
-IN_FLIGHT = 32  # ranges of one thread; Mooncake fails what its queue has no room for
-# Each range costs a round trip. So small ones are fetched with the gaps between them, and put in place from a buffer.
-SMALL_BYTES, SMALL_RANGES = 16 << 10, 2048
-COMPLETED, FAILED = 1, -1
+IN_FLIGHT = 32  # the ranges that one thread reads at once. Mooncake fails those that its queue has no room for.
+# Each range costs a round trip. So small ranges are read into a buffer with the gaps between them, and copied from it.
+SMALL_BYTES = 16 << 10
+SMALL_RANGES = 2048  # in one buffer
+# Mooncake's statuses of a batch.
+COMPLETED = 1
+FAILED = -1
 
 _starting = threading.Lock()
 
 
 class _Address(msgspec.Struct, frozen=True, array_like=True):
-    segment: str
-    base: int
+    segment: str  # the host and port of its engine
+    base: int  # the address of the pool in its process
 
 
 def _open_listeners() -> dict[int, socket.socket]:
-    """Copies of this process's sockets that listen on every interface, by inode."""
-    found = {}
+    """Returns copies of this process's sockets that listen on every interface, by inode."""
+    listeners = {}
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                # The flag only keeps Python from imposing its default timeout on the original.
-                each = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=os.dup(int(name)))
-                if (
-                    each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                    and each.family in (socket.AF_INET, socket.AF_INET6)
-                    and each.getsockname()[0] in ("0.0.0.0", "::")
-                ):
-                    found[os.fstat(each.fileno()).st_ino] = each
-                else:
-                    each.close()
-    return found
+            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                continue
+            # SOCK_NONBLOCK only keeps Python from imposing its default timeout on the original.
+            copy = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=os.dup(int(name)))
+            if _listens_everywhere(copy):
+                listeners[os.fstat(copy.fileno()).st_ino] = copy
+            else:
+                copy.close()
+    return listeners
+
+
+def _listens_everywhere(sock: socket.socket) -> bool:
+    if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        return False
+    return sock.family in (socket.AF_INET, socket.AF_INET6) and sock.getsockname()[0] in ("0.0.0.0", "::")
 
 
 class _Engine:
-    """Mooncake listens on every interface, and lets anyone read and write. So we tie its two ports to one device."""
+    """Wraps a Mooncake engine, and ties its two ports to one network device.
+
+    By itself, the engine listens on every interface, and lets anyone read and write.
+    """
 
     def __init__(self, device: str, host: str) -> None:
         with _starting:
@@ -83,32 +92,38 @@ class _Engine:
         if self._engine.register_memory(base, size):
             raise RuntimeError("its engine refused the pool")
 
-    def read(self, at: _Address, base: int, found: Extents) -> None:
-        """A batch for each range, as no other status means that all is over.
+    def read(self, peer: _Address, base: int, extents: Extents) -> None:
+        """Reads each range as a batch of its own, since only then does a batch's status mean that all of it is over.
 
-        The blocking calls spin, and give up at a timeout or a batch's first failure while data still lands.
+        Mooncake's blocking calls spin, and give up at a timeout or a batch's first failure while data still arrives.
         """
-        waiting, failed = deque(found.tolist()), False
+        waiting = deque(extents.tolist())
         batches: deque[int] = deque()
+        failed = False
         while batches or (waiting and not failed):
             while waiting and not failed and len(batches) < IN_FLIGHT:
                 theirs, ours, size = waiting.popleft()
-                if batch := self._engine.batch_transfer_async_read(
-                    at.segment, [base + ours], [at.base + theirs], [size]
-                ):
+                target = base + ours
+                batch = self._engine.batch_transfer_async_read(peer.segment, [target], [peer.base + theirs], [size])
+                if batch:
                     batches.append(batch)
                 else:
                     failed = True
-            if batches:
-                batch, pause = batches.popleft(), pauses()
-                while (status := self._engine.transfer_check_status(batch)) not in (COMPLETED, FAILED):
-                    time.sleep(next(pause))
-                failed |= status == FAILED
+            if batches and self._wait_for(batches.popleft()) == FAILED:
+                failed = True
         if failed:
-            raise RuntimeError(f"Mooncake could not read from {at.segment}")
+            raise RuntimeError(f"Mooncake could not read from {peer.segment}")
+
+    def _wait_for(self, batch: int) -> int:
+        pause = pauses()
+        while True:
+            status: int = self._engine.transfer_check_status(batch)
+            if status in (COMPLETED, FAILED):
+                return status
+            time.sleep(next(pause))
 
     def close(self) -> None:
-        """The destructor holds the GIL until `accept` times out. So that gets a millisecond, in place of a second."""
+        """Destroys the engine. That holds the GIL until `accept` times out, so the timeout is cut to a millisecond."""
         for port in self._ports:
             port.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))
             port.close()
@@ -117,15 +132,15 @@ class _Engine:
 
 
 class _Link(NamedTuple):
-    at: _Address
-    free: deque[_Engine]
+    peer: _Address
+    free: deque[_Engine]  # the engines that have read from this peer, and are idle
 
 
 class MooncakeTransport(Transport[_Link]):
-    """One engine serves. Others read, each from one peer until it fails.
+    """Serves the pool with one engine, and reads with others. Each of those reads from one peer, until a read fails.
 
-    An engine greets a peer under a lock that all its reads need, never forgets what it learnt of a host and port, and
-    after a timeout may fail a read from a peer that is well again.
+    One engine would not do. It does its handshakes under a lock that all its reads need, and it never forgets what it
+    learnt of a host and port. After a timeout, it may also fail a read from a peer that has recovered.
     """
 
     def __init__(self, memory: torch.Tensor, config: ConnectorConfig) -> None:
@@ -155,9 +170,9 @@ class MooncakeTransport(Transport[_Link]):
         small = extents[extents[:, 2] < SMALL_BYTES]
         small = small[small[:, 0].argsort()]
         try:
-            engine.read(link.at, self._memory.data_ptr(), extents[extents[:, 2] >= SMALL_BYTES])
+            engine.read(link.peer, self._memory.data_ptr(), extents[extents[:, 2] >= SMALL_BYTES])
             for first in range(0, len(small), SMALL_RANGES):
-                self._gather(engine, link.at, small[first : first + SMALL_RANGES])
+                self._gather(engine, link.peer, small[first : first + SMALL_RANGES])
         except Exception:
             engine.close()
             raise
@@ -170,19 +185,19 @@ class MooncakeTransport(Transport[_Link]):
     def close(self) -> None:
         self._server.close()
 
-    def _gather(self, engine: _Engine, at: _Address, found: Extents) -> None:
-        """Small ranges, in the order of the peer's memory."""
-        theirs, ours, sizes = found.T
+    def _gather(self, engine: _Engine, peer: _Address, extents: Extents) -> None:
+        """Reads small ranges, which are sorted by their offset in the peer's pool, through a buffer."""
+        theirs, ours, sizes = extents.T
         ends = np.maximum.accumulate(theirs + sizes)
         gaps = theirs - np.concatenate([[0], ends[:-1]])
-        opens = gaps > SMALL_BYTES
-        opens[0] = True
-        buffered = theirs - np.cumsum(gaps * opens)
-        buffer = np.empty((buffered + sizes).max(), np.uint8)
-        starts = buffered[opens]
-        engine.read(
-            at, buffer.ctypes.data, np.column_stack([theirs[opens], starts, np.diff(starts, append=len(buffer))])
-        )
+        starts_read = gaps > SMALL_BYTES  # a larger gap is left out, and the range after it starts a new read
+        starts_read[0] = True
+        in_buffer = theirs - np.cumsum(np.where(starts_read, gaps, 0))
+        buffer = np.empty((in_buffer + sizes).max(), np.uint8)
+        read_starts = in_buffer[starts_read]
+        read_sizes = np.diff(read_starts, append=len(buffer))
+        engine.read(peer, buffer.ctypes.data, np.column_stack([theirs[starts_read], read_starts, read_sizes]))
         for size in np.unique(sizes):
-            these, pool = sizes == size, sliding_window_view(self._memory.numpy(), size, writeable=True)
-            pool[ours[these]] = sliding_window_view(buffer, size)[buffered[these]]
+            of_this_size = sizes == size
+            pool = sliding_window_view(self._memory.numpy(), size, writeable=True)
+            pool[ours[of_this_size]] = sliding_window_view(buffer, size)[in_buffer[of_this_size]]

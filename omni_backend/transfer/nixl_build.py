@@ -14,16 +14,20 @@ from typing import Any
 
 from omni_backend.errors import StartError
 
+CUDA_WITHOUT_GPU = "12"  # the build that is used with a torch for the CPU
+
 
 def nixl_package() -> str:
+    """Returns the name of the package to load. It reads torch's version without importing torch."""
     spec = find_spec("torch")
     assert spec is not None and spec.origin is not None
     cuda = runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
-    return f"nixl_cu{cuda.partition('.')[0] if cuda else 12}"
+    major = cuda.partition(".")[0] if cuda else CUDA_WITHOUT_GPU
+    return f"nixl_cu{major}"
 
 
 def load_nixl() -> Any:
-    """Its bindings, rather than its `_api`, whose agent has a progress thread that spins while idle.
+    """Returns NIXL's bindings. The agent in its `_api` module would have a progress thread that spins while idle.
 
     Call this before torch is imported: conda-forge's torch loads another protobuf, and NIXL then crashes as it loads.
     """

@@ -1,4 +1,4 @@
-"""Makes a connector of a transport. Each peer has threads of its own, so that a stuck one blocks no other."""
+"""Builds a connector on a transport. Each peer has threads of its own, so that a stuck peer blocks no other."""
 
 import logging
 import queue
@@ -13,24 +13,33 @@ import torch
 from omni_backend.kv.layout import Layout
 from omni_backend.transfer.connector import Moves, ReadEnded
 from omni_backend.transfer.extents import Extents, extents
-from omni_backend.transfer.ticket import Ticket
+from omni_backend.transfer.ticket import Shard, Ticket
 from omni_backend.transfer.transport import Transport
 
 log = logging.getLogger(__name__)
 
-# No transport has anything to wait on for a read. So we look again, ever more slowly.
-FIRST_LOOK, LAST_LOOK = 0.00002, 0.005
-# Within a host NIXL's read is a copy by the calling thread, and one core cannot keep the memory busy.
-LANES, SPLIT_BYTES = 2, 4 << 20
-# Bytes a second in one lane, below which a large read has taken a slow path, such as TCP between GPUs.
-SLOW_RATE, LARGE_BYTES = {"cuda": 2e9, "cpu": 1e8}, 16 << 20
+# No transport has an event to wait on for a read, so it is polled, ever more slowly. The pauses are in seconds.
+FIRST_PAUSE = 0.00002
+LONGEST_PAUSE = 0.005
+PAUSE_GROWTH = 1.2
+
+# Within a host, NIXL's read is a copy by the calling thread, and one core cannot keep the memory busy.
+READ_THREADS = 2  # for each peer
+SPLIT_BYTES = 4 << 20  # a read of this size or more is split over the threads
+
+# A large read that moves fewer bytes a second in one thread has taken a slow path, such as TCP between GPUs.
+SLOW_RATE = {"cuda": 2e9, "cpu": 1e8}
+LARGE_BYTES = 16 << 20
+
+CLOSE_SECONDS = 2.0  # closing waits so long for the reads in flight
 
 
 def pauses() -> Iterator[float]:
-    pause = FIRST_LOOK
+    """Yields the times to sleep between polls of a read."""
+    pause = FIRST_PAUSE
     while True:
         yield pause
-        pause = min(pause * 1.2, LAST_LOOK)
+        pause = min(pause * PAUSE_GROWTH, LONGEST_PAUSE)
 
 
 @dataclass
@@ -46,10 +55,10 @@ class _Peer:
     link: Any = None  # the transport's, once connected
     connecting: threading.Lock = field(default_factory=threading.Lock)
     parts: queue.SimpleQueue[tuple[_Read, Extents] | None] = field(default_factory=queue.SimpleQueue)
-    reads: int = 0  # parts that have not ended
+    reads: int = 0  # the number of its parts that have not ended
     broken: bool = False
     slow_reads: int = 0
-    thread: threading.Thread = field(init=False)  # outlives those that read
+    thread: threading.Thread = field(init=False)  # it outlives the threads that read
 
 
 class PeerConnector:
@@ -76,19 +85,24 @@ class PeerConnector:
         return ticket
 
     def read(self, ticket: Ticket, pages: Moves) -> None:
-        size = -(-len(pages) // LANES) if len(pages) * self._layout.page_bytes >= SPLIT_BYTES else len(pages)
-        lanes = [pages[first : first + size] for first in range(0, len(pages), size)]
-        parts = [part for lane in lanes for part in extents(lane, ticket.shards, self._layout).items()]
+        threads = READ_THREADS if len(pages) * self._layout.page_bytes >= SPLIT_BYTES else 1
+        share = -(-len(pages) // threads)
+        parts: list[tuple[Shard, Extents]] = []
+        for first in range(0, len(pages), share):
+            parts += extents(pages[first : first + share], ticket.shards, self._layout).items()
         read = _Read(ticket, len(parts))
         with self._changed:
-            for shard, found in () if self._closed else parts:
-                peer = self._peers.get(shard.address) or self._meet(shard.address)
+            if self._closed:
+                return
+            for shard, ranges in parts:
+                peer = self._peers.get(shard.address) or self._add_peer(shard.address)
                 peer.reads += 1
-                peer.parts.put((read, found))
+                peer.parts.put((read, ranges))
 
     def disconnect(self, address: bytes) -> None:
         with self._changed:
-            if peer := self._peers.get(address):
+            peer = self._peers.get(address)
+            if peer:
                 peer.broken = True
                 self._changed.notify_all()
 
@@ -99,7 +113,7 @@ class PeerConnector:
             self._closed = True
             self._changed.notify_all()
             threads = [peer.thread for peer in self._peers.values()]
-        deadline = time.monotonic() + 2
+        deadline = time.monotonic() + CLOSE_SECONDS
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
         if any(thread.is_alive() for thread in threads):
@@ -109,49 +123,54 @@ class PeerConnector:
             self._transport.close()
 
     def _adopt_thread(self) -> None:
-        """A transport calls CUDA from whichever thread calls it."""
+        """Selects the pool's GPU for this thread, since a transport calls CUDA from whichever thread calls it."""
         if self._memory.is_cuda:
             torch.cuda.set_device(self._memory.device)
 
     def _note_rate(self, peer: _Peer, size: int, seconds: float) -> None:
-        """Warns once for each peer, and not for its first read, whose time includes connecting."""
-        if size >= LARGE_BYTES and size < SLOW_RATE[self._memory.device.type] * seconds:
-            peer.slow_reads += 1
-            if peer.slow_reads == LANES + 1:
-                log.warning(
-                    "pages move at only %.2f GB/s in each of %d lanes. Check that the stages see each other's GPUs, "
-                    "and transport and net_devices in kv_connector_extra_config: lo, the default, rules out RDMA",
-                    *(size / seconds / 1e9, LANES),
-                )
+        """Warns of a slow path once for each peer, but not at its first read, whose time includes connecting."""
+        if size < LARGE_BYTES or size >= SLOW_RATE[self._memory.device.type] * seconds:
+            return
+        peer.slow_reads += 1
+        if peer.slow_reads == READ_THREADS + 1:
+            log.warning(
+                "pages move at only %.2f GB/s in each of %d threads. Check that the stages see each other's GPUs, "
+                "and transport and net_devices in kv_connector_extra_config: lo, the default, rules out RDMA",
+                size / seconds / 1e9,
+                READ_THREADS,
+            )
 
-    def _meet(self, address: bytes) -> _Peer:
-        peer = self._peers[address] = _Peer(address)
-        peer.thread = threading.Thread(target=self._attend, args=(peer,), name="omni-peer", daemon=True)
+    def _add_peer(self, address: bytes) -> _Peer:
+        peer = _Peer(address)
+        self._peers[address] = peer
+        peer.thread = threading.Thread(target=self._run_peer, args=(peer,), name="omni-peer", daemon=True)
         peer.thread.start()
         return peer
 
-    def _attend(self, peer: _Peer) -> None:
+    def _run_peer(self, peer: _Peer) -> None:
+        """Starts a peer's reading threads, and stops them once the peer is removed."""
         self._adopt_thread()
-        lanes = [
-            threading.Thread(target=self._read_from, args=(peer,), name="omni-read", daemon=True) for _ in range(LANES)
-        ]
-        for lane in lanes:
-            lane.start()
-        while not self._let_go(peer):
+        readers = []
+        for _ in range(READ_THREADS):
+            reader = threading.Thread(target=self._read_from, args=(peer,), name="omni-read", daemon=True)
+            reader.start()
+            readers.append(reader)
+        while not self._remove_when_unused(peer):
             pass
-        for _ in lanes:
+        for _ in readers:
             peer.parts.put(None)
-        for lane in lanes:
-            lane.join()
+        for reader in readers:
+            reader.join()
 
-    def _let_go(self, peer: _Peer) -> bool:
-        """Waits until its link is of no more use, and ends that. False if a new read has come meanwhile."""
+    def _remove_when_unused(self, peer: _Peer) -> bool:
+        """Waits until the peer's link is of no more use, and closes it. Returns False if a new read came meanwhile."""
         with self._changed:
             self._changed.wait_for(lambda: (peer.broken or self._closed) and not peer.reads)
             peer.broken = False
             peer.connecting.acquire()
         try:
-            link, peer.link = peer.link, None
+            link = peer.link
+            peer.link = None
             if link is not None:
                 self._transport.disconnect(link)
         finally:
@@ -165,16 +184,17 @@ class PeerConnector:
     def _read_from(self, peer: _Peer) -> None:
         self._adopt_thread()
         while part := peer.parts.get():
-            read, found = part
+            read, ranges = part
             try:
                 started = time.monotonic()
                 with peer.connecting:
                     if peer.link is None:
                         peer.link = self._transport.connect(peer.address)
-                self._transport.read(peer.link, found)
-                self._note_rate(peer, int(found[:, 2].sum()), time.monotonic() - started)
+                self._transport.read(peer.link, ranges)
+                self._note_rate(peer, int(ranges[:, 2].sum()), time.monotonic() - started)
             except Exception as error:  # NIXL's errors have no base class of their own
-                peer.broken, read.failure = True, str(error) or repr(error)
+                peer.broken = True
+                read.failure = str(error) or repr(error)
             with self._changed:
                 read.parts_left -= 1
                 ended = not read.parts_left

@@ -1,4 +1,4 @@
-"""The connectors, by their name in `kv_connector`. Each is imported only when it is used."""
+"""Finds a connector by its name in `kv_connector`. Each is imported only when it is used."""
 
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
@@ -20,20 +20,20 @@ TRANSPORTS = {
 
 
 def make_connector(config: TransferConfig, memory: torch.Tensor, layout: Layout) -> Connector:
-    """`memory` is the whole pool, as bytes."""
+    """Returns the configured connector. `memory` is the whole pool, as bytes."""
     if config.kv_connector == "inline":
         return InlineConnector(memory, layout)
     return PeerConnector(memory, layout, lambda: _find(config.kv_connector)(memory, config.kv_connector_extra_config))
 
 
 def _find(name: str) -> type[Transport[object]]:
-    place = TRANSPORTS.get(name) or entry_points(group=CONNECTOR_GROUP)[name].value
+    target = TRANSPORTS.get(name) or entry_points(group=CONNECTOR_GROUP)[name].value
     try:
-        found = resolve_name(place)
+        found = resolve_name(target)
     except StartError:
         raise
-    except Exception as error:  # importing runs the module
-        raise StartError(f"kv_connector: cannot import {place}: {error}") from None
+    except Exception as error:  # importing runs the module's code, which may raise anything
+        raise StartError(f"kv_connector: cannot import {target}: {error}") from None
     if not (isinstance(found, type) and issubclass(found, Transport)):
-        raise StartError(f"kv_connector: {place} is not a subclass of omni_backend.transfer.Transport")
+        raise StartError(f"kv_connector: {target} is not a subclass of omni_backend.transfer.Transport")
     return found

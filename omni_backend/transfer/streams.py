@@ -1,4 +1,7 @@
-"""Both ends of a stream of chunks. The consumer asks, so a slow one slows its producer and no buffer grows."""
+"""Runs both ends of a stream of chunks.
+
+The consumer asks for chunks, so a slow consumer slows its producer, and no buffer grows.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,23 +9,25 @@ from dataclasses import dataclass, field
 
 from omni_backend.transfer.control import Channel, Chunk, Want
 
-WINDOW = 4  # chunks, at each end
-FIRST_WAIT, LAST_WAIT = 0.5, 4.0  # before a consumer asks again
+WINDOW = 4  # the number of chunks that each end buffers
+# A consumer that gets nothing asks again, after a wait that doubles from the first to the last, in seconds.
+FIRST_WAIT = 0.5
+LAST_WAIT = 4.0
 
 
 @dataclass
 class _Outbox:
     caller: str
     chunks: deque[Chunk] = field(default_factory=deque)  # that the consumer does not have yet
-    made: int = 0
+    made: int = 0  # the number of chunks so far
     sent: int = 0
-    limit: int = 0
+    limit: int = 0  # the consumer has room for the chunks before this number
     consumer: bytes = b""
     ended: bool = False
 
 
 class Outboxes:
-    """A stream is here until its last chunk has arrived, which may be after its request has left the stage."""
+    """Holds the producer's streams. Each stays until its last chunk has arrived, also after its request has left."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -39,9 +44,12 @@ class Outboxes:
         self._boxes[stream] = _Outbox(caller)
 
     def put(self, stream: str, pieces: Sequence[bytes], last: bool) -> None:
-        if (box := self._boxes.get(stream)) is None:
+        box = self._boxes.get(stream)
+        if box is None:
             return
-        pieces = [piece for piece in pieces if piece] or [b""] * last
+        pieces = [piece for piece in pieces if piece]
+        if last and not pieces:  # the end must arrive, also without data
+            pieces = [b""]
         for index, piece in enumerate(pieces, 1):
             box.chunks.append(Chunk(stream, box.made, piece, last and index == len(pieces)))
             box.made += 1
@@ -49,15 +57,17 @@ class Outboxes:
         self._send(box)
 
     def room(self, stream: str) -> int:
-        """For how many more chunks."""
+        """Returns how many more chunks the stream can buffer."""
         return WINDOW - len(self._boxes[stream].chunks) if stream in self._boxes else WINDOW
 
     def wanted(self, consumer: bytes, want: Want) -> None:
-        if (box := self._boxes.get(want.stream)) is None:
+        box = self._boxes.get(want.stream)
+        if box is None:
             return
         while box.chunks and box.chunks[0].number < want.received:
             box.chunks.popleft()
-        box.consumer, box.limit = consumer, max(box.limit, want.limit)
+        box.consumer = consumer
+        box.limit = max(box.limit, want.limit)
         if want.again:
             box.sent = min(box.sent, want.received)
         self._send(box)
@@ -84,11 +94,13 @@ class _Inbox:
     wait: float = FIRST_WAIT
     chunks: dict[int, Chunk] = field(default_factory=dict)
     taken: int = 0
-    received: int = 0  # without a gap
+    received: int = 0  # the number of chunks that have arrived without a gap
     ended: bool = False
 
 
 class Inboxes:
+    """Holds the consumer's streams."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._boxes: dict[str, _Inbox] = {}
@@ -108,11 +120,12 @@ class Inboxes:
         while box.received in box.chunks:
             box.ended = box.chunks[box.received].last
             box.received += 1
-            box.wait, box.ask_at = FIRST_WAIT, now + FIRST_WAIT
+            box.wait = FIRST_WAIT
+            box.ask_at = now + FIRST_WAIT
         self._ask(chunk.stream)
 
     def take(self, stream: str) -> Chunk | None:
-        """Each once, and in order."""
+        """Returns the stream's next chunk, if it has arrived. Each chunk is returned once, and in order."""
         box = self._boxes.get(stream)
         if box is None or box.taken == box.received:
             return None

@@ -1,4 +1,4 @@
-"""What a package must write to add a connector."""
+"""Defines the class that a package implements to add a connector."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
@@ -18,17 +18,18 @@ class Transport(ABC, Generic[Link]):
         """`memory` is the whole pool, as a flat tensor of bytes."""
 
     @abstractmethod
-    def connect(self, address: bytes) -> Link: ...
+    def connect(self, address: bytes) -> Link:
+        """Connects to a peer's pool, and returns whatever `read` needs of that connection."""
 
     @abstractmethod
     def read(self, link: Link, extents: Any) -> None:
-        """Each row of the array `extents` is an offset in their pool, an offset in ours, and a length.
+        """Copies ranges. Each row of the array `extents` is an offset in their pool, an offset in ours, and a length.
 
-        It must neither return nor raise while data may still land. Two threads may be in here for each link.
+        It must neither return nor raise while data may still arrive. Two threads may call it at once for each link.
         """
 
     def disconnect(self, link: Link) -> None:
-        """After the link's last read, if one has failed or the peer has gone."""
+        """Closes a link after its last read. It is called if a read has failed or the peer has gone."""
 
     def close(self) -> None:
-        """No read is under way."""
+        """Frees the transport's resources. No read is under way when it is called."""

@@ -1,27 +1,32 @@
-"""Turns on a CPU, for two stages that would each use all of its cores: one that gives audio, and its producer.
+"""Lets a real-time stage pause its producer, where both run on one host's CPU and each would use all of its cores.
 
-Left to itself, the producer writes far ahead on half of the cores, while the first clauses wait for the other half.
+Otherwise the producer runs far ahead on half of the cores, while its first chunks wait for the other half.
 """
 
 from omni_backend.transfer.control import Channel, Claim
 
-URGENT_SECONDS = 4.0  # a listener with more audio in hand can wait for a stage that shares the cores
-CLAIM_SECONDS = 1.0  # at most, since its end may be lost, or its stage may die
+URGENT_SECONDS = 4.0  # a client that has more output left to play can wait for a stage that shares the cores
+CLAIM_SECONDS = 1.0  # a claim expires after this time, since its end may be lost, or its stage may die
 
 
 class Turns:
+    """Holds both sides: the claims that this stage makes on its producers, and its consumer's claim on it."""
+
     def __init__(self, channel: Channel, cpu: str) -> None:
-        """`cpu` names the host whose cores this stage uses all of, if there is one."""
-        self._channel, self._cpu = channel, cpu
-        self._claimed: set[bytes] = set()  # the producers that are waiting for this stage
-        self.waits_until = 0.0  # for its consumer
+        """`cpu` names the host of which this stage uses all cores. It is empty if there is none."""
+        self._channel = channel
+        self._cpu = cpu
+        self._paused: set[bytes] = set()  # the producers that are waiting for this stage
+        self.waits_until = 0.0  # this stage is paused for its consumer until then
 
     def claim(self, producers: set[bytes]) -> None:
-        """For one step. Those of the last claim that are not among them may go on."""
-        if self._cpu:
-            for producer in sorted(self._claimed | producers):
-                self._channel.send(producer, Claim(self._cpu, CLAIM_SECONDS * (producer in producers)))
-            self._claimed = producers
+        """Pauses these producers for one step, and lets any others that were paused go on."""
+        if not self._cpu:
+            return
+        for producer in sorted(self._paused | producers):
+            seconds = CLAIM_SECONDS if producer in producers else 0.0
+            self._channel.send(producer, Claim(self._cpu, seconds))
+        self._paused = producers
 
     def claimed(self, claim: Claim, now: float) -> None:
         if claim.cpu == self._cpu:

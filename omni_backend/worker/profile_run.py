@@ -50,7 +50,7 @@ def profile_run(
     for count, requests in steps:
         seqs = tuple(ScheduledSequence(index, pages, length - count, (0,) * count) for index in range(len(job.rows)))
         scheduled = ScheduledRequest(add.id, seqs, job.step_tokens or count, catches_up=True)
-        runner.forward([(scheduled, task)] * min(requests, limits.places), cache)
+        runner.forward([(scheduled, task)] * min(requests, limits.max_running), cache)
     needed = with_fragmentation(resident, meter.peak())
     resident = meter.reset()
     runner.profile_media(task, tokens, meter, max((budget - needed) // 2, runner.spec.workspace_bytes))

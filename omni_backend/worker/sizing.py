@@ -50,7 +50,7 @@ def size_stage(
         active_stream_window=config.active_stream_window,
         saturation=runner.spec.saturation,
         overlap=isinstance(runner, OverlappingRunner) and runner.spec.vocab_size > 0,
-        lanes=config.cfg_parallel_size,
+        cfg_parallel_size=config.cfg_parallel_size,
         windows=layout.windows,
     )
     if not layout.layers:
@@ -99,7 +99,7 @@ def capture_graphs(runner: Runner[Any], cache: KVCache, role: Role, limits: Limi
     if role is Role.DENOISE:
         model_runner.capture(cache, KVMode.UNCACHED, limits.max_num_batched_tokens)
     elif runner.spec.vocab_size:
-        requests = min(limits.places, limits.max_num_batched_tokens)
+        requests = min(limits.max_running, limits.max_num_batched_tokens)
         model_runner.capture(cache, KVMode.STORED, requests)
         runner.capture(requests)
 

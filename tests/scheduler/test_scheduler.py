@@ -8,8 +8,8 @@ from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.output import chunk_ends
+from omni_backend.scheduler.queues import PATIENCE
 from omni_backend.scheduler.request import Request, RequestSpec, SequenceState, State
-from omni_backend.scheduler.scheduler import PATIENCE
 
 LIMITS = {"block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 64}
 

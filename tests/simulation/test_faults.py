@@ -114,10 +114,10 @@ def test_after_a_restart_the_next_request_succeeds_and_an_older_ticket_is_refuse
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda ticket: replace(ticket, seqs=ticket.seqs[:1]), "it has 1 rows, and the request has 2"),
+        (lambda ticket: replace(ticket, seqs=ticket.seqs[:1]), "it has 1 sequences, and the request has 2"),
         (
             lambda ticket: replace(ticket, seqs=(ticket.seqs[0], replace(ticket.seqs[1], pages=()))),
-            "row 1 has 2 tokens in 0",
+            "sequence 1 has 2 tokens in 0",
         ),
         (lambda ticket: replace(ticket, payload=b"dense"), "it carries KV that should move out of band"),
     ],

@@ -171,7 +171,7 @@ class Stage:
         while self.alive and self.core.can_plan:
             plan = self.core.plan(self.world.now)
             assert sum(scheduled.cost for scheduled in plan.scheduled) <= self.world.limits.max_num_batched_tokens
-            assert len(plan.scheduled) <= self.world.limits.places
+            assert len(plan.scheduled) <= self.world.limits.max_running
             self.world.seen["preemptions put off"] += plan.stalled
             if not plan.scheduled:
                 if plan.preempted:

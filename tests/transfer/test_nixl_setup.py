@@ -85,4 +85,4 @@ def test_a_slow_path_is_logged_once_with_its_rate(monkeypatch, caplog, least):
     monkeypatch.setitem(peers.SLOW_RATE, "cpu", least)
     with caplog.at_level(logging.WARNING):
         assert probe.measure_rate(TransferConfig(), "cpu", "cpu") > 1e6
-    assert sum("GB/s in each of 2 lanes" in message for message in caplog.messages) == (least > 1e6)
+    assert sum("GB/s in each of 2 threads" in message for message in caplog.messages) == (least > 1e6)
