@@ -1,4 +1,4 @@
-"""The errors and warnings that users see."""
+"""Defines the errors and warnings that users see."""
 
 import logging
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""A batch's metadata, the KV cache, and the attention backends."""
+"""Holds the KV cache, the metadata that describes a step's sequences, and the attention backends."""

@@ -1,4 +1,4 @@
-"""The interface of an attention backend."""
+"""Defines the interface of an attention backend."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -36,7 +36,8 @@ class AttentionBackend(ABC):
         self.slots: Tensor | None = None  # of the step's tokens, if they are stored
 
     @abstractmethod
-    def plan(self, metadata: AttentionMetadata) -> None: ...
+    def plan(self, metadata: AttentionMetadata) -> None:
+        """Prepares the step's calls, and sets `slots` if the step stores its keys and values."""
 
     def plan_static(self, metadata: AttentionMetadata, tokens: int, buffer: Tensor) -> bool:
         """Plans a graph's step into `buffer`, padded to so many tokens. Returns False if the step does not fit.
@@ -62,6 +63,7 @@ class AttentionBackend(ABC):
         """
 
     def store(self, layer: int) -> KVStore | None:
+        """Returns where this layer stores the step's keys and values, or None if the step stores none."""
         if self.slots is None:
             return None
         keys, values = self.cache.slots(layer)

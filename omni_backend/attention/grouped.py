@@ -1,4 +1,4 @@
-"""Attention for a model whose layers are split into groups, each with pages of its own."""
+"""Computes attention for a model whose layers are split into groups, each with pages of its own."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The plain form of attention. It gathers each sequence's keys and values from their pages, and calls torch."""
+"""Computes attention in plain torch, after gathering each sequence's keys and values from their pages."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -41,6 +41,7 @@ class _Group:
     masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor | None:
+        """Returns the mask to add to the scores, or None if every query sees every key."""
         if self.sees_all and window is None:
             return None
         if window not in self.masks:
@@ -85,7 +86,7 @@ class TorchAttention(AttentionBackend):
 
     def _members_by_size(self, metadata: AttentionMetadata) -> list[list[_Member]]:
         """Sorts the step's queries into lists of members that can share a call."""
-        by_size = defaultdict(list)
+        by_size = defaultdict(list)  # by the number of queries, of keys in pages, and of own keys
         first_tokens = metadata.first_tokens
         first_pages = metadata.first_pages
         paged_lens = metadata.paged_lens
@@ -97,7 +98,8 @@ class TorchAttention(AttentionBackend):
             page_slots = pages[:, None] * self.cache.page_stride + np.arange(self.cache.layout.block_size)
             slots = page_slots.ravel()[:paged_len]
             if metadata.mode is not KVMode.UNCACHED:
-                by_size[count, paged_len.bit_length(), 0].append(_Member(queries, positions, slots, own=queries[:0]))
+                length_class = paged_len.bit_length()  # so that padding at most doubles a sequence's keys
+                by_size[count, length_class, 0].append(_Member(queries, positions, slots, own=queries[:0]))
                 continue
             # An image needs no mask if it is not padded, and goes apart from any token that sees only a part of it.
             sees_all = metadata.kv_lens[queries] == paged_len + count

@@ -1,4 +1,4 @@
-"""Attention in our GPU kernels, which read the pages where they lie.
+"""Computes attention in our GPU kernels, which read the pages in place.
 
 An image that is being denoised attends to itself in torch's dense kernel, whose shape does not depend on the prompt.
 Our kernel then merges the prompt's pages in. In a graph ours does both, so one graph serves any mix of small images.
@@ -76,8 +76,11 @@ class TritonAttention(AttentionBackend):
         most_tiles = tokens // self._tile_size + SPARE_TILES if denoises else 0
         if len(metadata.kv_lens) > tokens or len(splits) > most_splits or len(tiles) > most_tiles:
             return False
+        # These are upper bounds for the parts that `_upload` joins, with their padding.
+        kv_lens_and_slots_size = 2 * (tokens + 1)
         tables_size = _SPLIT_COLUMNS * most_splits + _TILE_COLUMNS * most_tiles
-        if 2 * (tokens + 1) + tables_size + len(metadata.pages) + 2 > len(buffer):
+        pages_size = len(metadata.pages) + 2
+        if kv_lens_and_slots_size + tables_size + pages_size > len(buffer):
             return False
         self._upload(metadata, tokens, _padded(splits, most_splits, 0), _padded(tiles, most_tiles, 0), into_buffer)
         return True

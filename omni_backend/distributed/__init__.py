@@ -1,1 +1,1 @@
-"""The ranks of one replica: their processes, their mesh, and what passes between them."""
+"""Starts the ranks of one replica, joins them in a mesh, and carries commands and tensors between them."""

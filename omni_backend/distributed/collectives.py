@@ -53,6 +53,7 @@ class Collectives:
         return shard_range(layers, self._place.pipeline, self.parallel.pipeline)
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums `x` in place over the tensor and the expert ranks."""
         if self._shards > 1:
             dist.all_reduce(x, group=self._group("heads"))
         return x
@@ -65,9 +66,11 @@ class Collectives:
         return np.minimum(self._place.sequence * per_rank + np.arange(per_rank), tokens - 1)
 
     def own_tokens(self, x: Tensor) -> Tensor:
+        """Returns this rank's share of the step's tokens, padded with zeros so that all ranks have equally many."""
         return x if self._sequence == 1 else self._by_rank(x)[self._place.sequence]
 
     def all_tokens(self, x: Tensor, tokens: int) -> Tensor:
+        """Gathers the step's tokens from the sequence ranks, and drops the padding."""
         if self._sequence == 1:
             return x
         gathered = x.new_empty(self._sequence * len(x), x.shape[1])
@@ -86,6 +89,7 @@ class Collectives:
         return self._all_to_all(torch.cat(by_rank, dim=2)).flatten(0, 1)[:tokens]
 
     def heads_to_tokens(self, x: Tensor) -> Tensor:
+        """Exchanges all tokens of this rank's heads for its own tokens of all heads."""
         if self._sequence == 1:
             return x
         return self._all_to_all(self._by_rank(x)).transpose(0, 1).flatten(1, 2)

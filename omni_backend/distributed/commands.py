@@ -1,4 +1,4 @@
-"""The messages between the first rank and the rank workers, beside their collectives.
+"""Defines the messages between the first rank and the rank workers. Tensors go through collectives instead.
 
 A rank worker gets `Load`, `Join`, `Measure` and `Allocate` in this order, and answers each.
 Passes and reads may come at any time after `Join`.
@@ -45,12 +45,16 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Read:
+    """Tells the rank to read its layers and heads of these pages. It answers with `ReadEnded`."""
+
     ticket: Ticket
     pages: Moves
 
 
 @dataclass(frozen=True)
 class Disconnect:
+    """Tells the rank to close its connection to a producer's pool."""
+
     address: bytes
 
 

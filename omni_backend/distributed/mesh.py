@@ -27,7 +27,7 @@ class Rank:
     def __init__(self, parallel: ParallelConfig, number: int) -> None:
         self.parallel = parallel
         self.number = number
-        self.place = parallel.place(number)
+        self.place = parallel.place(number)  # its index in each kind of parallelism
         self.graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # those that may have captured a collective
 
     def join(self, store: str, device: torch.device) -> None:
@@ -35,15 +35,16 @@ class Rank:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[variable] = "lo"  # all ranks are on one host
         parallel = self.parallel
-        gpu = device.type == "cuda"
+        on_gpu = device.type == "cuda"
         dist.init_process_group(
-            "nccl" if gpu else "gloo",
+            "nccl" if on_gpu else "gloo",
             init_method=f"file://{store}",
             rank=self.number,
             world_size=parallel.ranks,
             timeout=timedelta(seconds=COLLECTIVE_SECONDS),
-            device_id=device if gpu else None,
+            device_id=device if on_gpu else None,
         )
+        # The expert and the tensor ranks together split the heads, so they form one axis.
         ranks = torch.arange(parallel.ranks).view(astuple(parallel)).flatten(-2)
         self.mesh = DeviceMesh(device.type, ranks, mesh_dim_names=("cfg", "pipeline", "sequence", "heads"))
 

@@ -1,4 +1,4 @@
-"""The first rank's side of the other ranks: it starts their processes, sends them commands, and watches them."""
+"""Lets the first rank start the other ranks' processes, send them commands, and watch them."""
 
 import socket
 import subprocess
@@ -33,7 +33,7 @@ def start_process(model: str, rank: int, channel: socket.socket, uses_nixl: bool
 
 
 class RankWorkers:
-    """If any rank dies or falls silent, all are ended, and the stage restarts."""
+    """Manages all ranks but the first. If any dies or falls silent, all are ended, and the stage restarts."""
 
     layouts: list[Layout]  # of their pools, once they have joined
 
@@ -86,6 +86,7 @@ class RankWorkers:
         return self._answers()
 
     def watch(self, fail_stage: Callable[[str], None]) -> None:
+        """Starts to listen to the ranks. `fail_stage` gets the cause if one is lost."""
         self._fail_stage = fail_stage
         for rank in self._ranks:
             threading.Thread(target=self._listen, args=(rank,), name="omni-rank", daemon=True).start()
@@ -99,6 +100,7 @@ class RankWorkers:
             self._connections[rank].send(command)
 
     def give_up(self, cause: str) -> None:
+        """Kills the ranks, which ends any collective that waits for them, and fails the stage."""
         if not self._closed:
             self._kill()
             self._fail_stage(cause)

@@ -184,7 +184,8 @@ class Engine:
 
     def resumed(self, request_id: str) -> None:
         with self._locked():
-            if entry := self.core.scheduler.requests.get(request_id):
+            entry = self.core.scheduler.requests.get(request_id)
+            if entry:
                 self.core.scheduler.resume(entry)
 
     def read_ended(self, transfer_id: str, error: str | None) -> None:

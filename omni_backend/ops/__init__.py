@@ -1,1 +1,1 @@
-"""Each op in plain torch, its GPU kernel, and the CPU kernel."""
+"""Defines each op in plain torch. Its faster forms are in `kernels` for a GPU, and in `native` for a CPU."""

@@ -1,7 +1,7 @@
-"""Where ops run. Every move between devices is here.
+"""Describes where a stage's ops run, and moves tensors between the host and the device.
 
-This package, `attention`, `layers` and the graphs import only torch, numpy and Triton's language, so that they can be
-tested wherever there is a GPU.
+The GPU's path through `ops`, `attention` and `layers` imports only torch, numpy and Triton's language, so that it can
+be tested wherever there is a GPU.
 """
 
 import mmap
@@ -19,15 +19,17 @@ from omni_backend.distributed.mesh import Rank
 
 @dataclass(frozen=True)
 class Placement:
+    """Says on which device, in which precision and with which kernels one rank runs."""
+
     device: torch.device
     dtype: torch.dtype
     threads: int
-    eager: bool = False  # no graphs
+    eager: bool = False  # no step is replayed from a graph
     quantization: str | None = None
     kernels: str = "torch"  # or "triton" or "native"
     rank: Rank | None = field(default=None, repr=False)  # if the stage has several
-    keeps_fp8: bool = False  # else a checkpoint's fp8 weights are widened as they load
-    offloads: bool = False  # its weights wait in host memory
+    keeps_fp8: bool = False  # if False, a checkpoint's fp8 weights are dequantized at load time
+    offloads: bool = False  # the blocks' weights stay in host memory, and are copied in for each step
 
     @property
     def dtype_name(self) -> str:
@@ -47,37 +49,42 @@ class Placement:
         return self.uses_triton and self.device.type == "cuda" and not self.eager
 
     def adopt_thread(self) -> None:
+        """Sets up the calling thread to run ops here."""
         torch.set_num_threads(self.threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
 
 def upload(values: Any, device: torch.device) -> torch.Tensor:
-    """A list, an array or a tensor. A copy from memory that is not pinned would wait for the GPU."""
+    """Puts a list, an array or a tensor on the device, without waiting for the device."""
     tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and tensor.is_cpu else tensor
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)  # a copy from unpinned memory would wait
+    return tensor
 
 
 def upload_into(target: torch.Tensor, values: Any) -> None:
-    """To the start of a static buffer."""
+    """Copies values to the start of a static buffer, without waiting for the device."""
     tensor = torch.as_tensor(values)
-    target[: len(tensor)].copy_(tensor.pin_memory() if target.is_cuda else tensor, non_blocking=True)
+    if target.is_cuda:
+        tensor = tensor.pin_memory()
+    target[: len(tensor)].copy_(tensor, non_blocking=True)
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the host, which is there once the next fence has been waited for."""
+    """Starts a copy to the host. The result may be read only after waiting for a later `Stream.fence`."""
     return tensor.to("cpu", non_blocking=True)
 
 
 class Stream:
-    """The device's queue of work."""
+    """Lets the host wait for the work that it has launched on the device."""
 
     def __init__(self, placement: Placement) -> None:
         self._device = placement.device
         self.asynchronous = placement.device.type == "cuda"  # a launch returns before its work is done
 
     def fence(self) -> Callable[[], object]:
-        """A function that waits for all that has been launched so far, and for nothing later."""
+        """Returns a function that waits for all that has been launched so far, and for nothing later."""
         if self._device.type != "cuda":
             return lambda: None
         return torch.cuda.current_stream(self._device).record_event().synchronize
@@ -109,11 +116,11 @@ class CopyStream:
 
 
 def huge_pages(size: int) -> torch.Tensor:
-    """Bytes that cost no RAM until they are touched. In small pages, a step would miss the TLB throughout."""
+    """Allocates bytes that cost no RAM until they are touched. Huge pages spare a step most of its TLB misses."""
     if not size:
         return torch.empty(0, dtype=torch.uint8)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):  # a system without them
+    with suppress(OSError):  # the system has no huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
@@ -127,13 +134,13 @@ def multiprocessors(device: torch.device) -> int:
 
 
 class MemoryMeter:
-    """What this process's allocator holds of a GPU, in bytes."""
+    """Measures the bytes of a GPU that this process's allocator holds."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def reset(self) -> int:
-        """Gives back what is only cached, and returns what stays. The peak starts again from there."""
+        """Frees the allocator's cache, and returns the bytes that stay. The peak starts again from there."""
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -145,11 +152,11 @@ class MemoryMeter:
 
 
 def cores() -> int:
-    """A container sees all of its host's cores, and threads beyond its quota only wait for each other."""
+    """Counts the cores that this process can use. A container sees all of its host's, so its quota counts too."""
     seen = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
     try:
         with open("/sys/fs/cgroup/cpu.max") as file:
             quota, period = map(int, file.read().split())
-    except (OSError, ValueError):
+    except (OSError, ValueError):  # there is no quota
         return seen
     return max(min(seen, quota // period), 1)

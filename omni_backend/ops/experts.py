@@ -1,4 +1,4 @@
-"""A mixture's experts, in plain torch. A step's tokens are sorted by expert, and multiplied in one call."""
+"""Computes a mixture of experts in plain torch. A step's tokens are sorted by expert, and multiplied in one call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Experts:
     """Holds one layer's router, and this rank's experts."""
 
     router: Tensor  # [all experts, width] in float32. In 16 bits, many tokens' scores would tie.
-    own: range
+    own: range  # the indices of this rank's experts
     gate_up: Matrix  # [own experts, 2 * inner, width]
     down: Matrix
     top_k: int

@@ -1,4 +1,4 @@
-"""Weights that a checkpoint has in fp8, in plain torch. They are widened, and the inputs are never rounded."""
+"""Multiplies by quantized weights in plain torch. The weights are dequantized, and the inputs are never rounded."""
 
 from math import gcd
 from typing import NamedTuple
@@ -11,10 +11,13 @@ FP8 = torch.float8_e4m3fn
 
 
 class Scale(NamedTuple):
-    values: Tensor  # [..., outputs, runs] in float32
-    width: int  # the inputs in a run, which share a value
+    """Holds the factors that dequantize a weight. Each output has one for every block of adjacent inputs."""
+
+    values: Tensor  # [..., outputs, blocks] in float32
+    width: int  # the number of inputs in a block
 
     def of_inputs(self, start: int, stop: int) -> "Scale":
+        """Returns the scale of a slice of the inputs. Its blocks are narrower if the slice starts inside one."""
         if self.values.shape[-1] == 1:
             return self
         width = gcd(self.width, start)
@@ -25,8 +28,10 @@ class Scale(NamedTuple):
 def dequantize(weight: Tensor, scale: Scale | None, dtype: torch.dtype) -> Tensor:
     if scale is None:
         return weight.to(dtype)
-    values = scale.values if scale.values.shape[-1] == 1 else scale.values.repeat_interleave(scale.width, dim=-1)
-    return weight.float().mul_(values[..., : weight.shape[-1]]).to(dtype)
+    factors = scale.values
+    if factors.shape[-1] > 1:
+        factors = factors.repeat_interleave(scale.width, dim=-1)
+    return weight.float().mul_(factors[..., : weight.shape[-1]]).to(dtype)
 
 
 def scaled_linear(x: Tensor, weight: Tensor, scale: Scale, bias: Tensor | None) -> Tensor:

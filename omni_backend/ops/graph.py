@@ -10,7 +10,7 @@ from omni_backend.ops.device import Placement
 
 
 class GraphPool:
-    """Graphs that share their memory, so that one's output is good only until the next replay of any."""
+    """Captures graphs that share their memory. So a graph's output is valid only until the next replay of any."""
 
     def __init__(self, placement: Placement) -> None:
         self._pool: Any = torch.cuda.graph_pool_handle()

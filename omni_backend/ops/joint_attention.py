@@ -1,4 +1,4 @@
-"""Attention without pages or masks, over packed rows.
+"""Computes a diffusion transformer's attention over packed sequences, without pages or masks.
 
 Tensors are [tokens, heads, head_dim].
 """
@@ -16,24 +16,33 @@ CUDNN_LENGTH_MULTIPLE = 512  # tokens
 
 
 def joint_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> Tensor:
-    """Each row's text and image attend to all of that row. Neighbours of one length share a call."""
-    alike = [(len(list(rows)), length) for length, rows in groupby(lengths)]
-    parts = zip(alike, *(x.split([count * length for count, length in alike]) for x in (q, k, v)), strict=True)
-    return _joined([_attend(*(x.unflatten(0, size) for x in qkv)) for size, *qkv in parts])
+    """Lets each token attend to all of its sequence. Adjacent sequences of one length share a call."""
+    outputs = []
+    start = 0
+    for length, equal_lengths in groupby(lengths):
+        count = len(list(equal_lengths))
+        tokens = slice(start, start + count * length)
+        batched = [x[tokens].unflatten(0, (count, length)) for x in (q, k, v)]
+        outputs.append(_attend(*batched))
+        start = tokens.stop
+    return _joined(outputs)
 
 
 def cudnn_joint_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> Tensor:
     """Equals `joint_attention`, with most of the work in cuDNN, which is reported to be the fastest on an H100.
 
-    cuDNN builds a plan for each new shape, and a row's length depends on its prompt. So cuDNN gets only the bulk of a
-    row, whose length is a multiple of CUDNN_LENGTH_MULTIPLE. FlashAttention, which needs no plan, does the rest.
+    cuDNN builds a plan for each new shape, and a sequence's length depends on its prompt. So cuDNN gets only a
+    sequence's bulk, which is a multiple of CUDNN_LENGTH_MULTIPLE. FlashAttention, which needs no plan, does the rest.
     """
-    rows = zip(q.split(list(lengths)), k.split(list(lengths)), v.split(list(lengths)), strict=True)
-    return _joined([part for row in rows for part in _bulk_and_rest(*row)])
+    sizes = list(lengths)
+    outputs = []
+    for seq_q, seq_k, seq_v in zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+        outputs += _bulk_and_rest(seq_q, seq_k, seq_v)
+    return _joined(outputs)
 
 
 def _bulk_and_rest(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """Returns the outputs for one row's bulk and for its rest, if it has them."""
+    """Returns the outputs for one sequence's bulk and for its rest, if it has them."""
     length = len(q)
     bulk = slice(0, length - length % CUDNN_LENGTH_MULTIPLE)
     rest = slice(bulk.stop, length)
@@ -56,9 +65,9 @@ def _bulk_and_rest(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [output[0].transpose(0, 1) for output in outputs]
 
 
-def cross_attention(q: Tensor, k: Tensor, v: Tensor, rows: Sequence[tuple[slice, int]]) -> Tensor:
-    """Each run of queries attends to its row's context. Keys and values are [rows, tokens, heads, head_dim]."""
-    return _joined([_attend(q[None, tokens], k[None, row], v[None, row]) for tokens, row in rows])
+def cross_attention(q: Tensor, k: Tensor, v: Tensor, seq_runs: Sequence[tuple[slice, int]]) -> Tensor:
+    """Lets each run of queries attend to its sequence's context. `k` and `v` have a leading axis of sequences."""
+    return _joined([_attend(q[None, tokens], k[None, seq], v[None, seq]) for tokens, seq in seq_runs])
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

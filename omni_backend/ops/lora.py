@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 
 class AdapterRun(NamedTuple):
-    """Adjacent tokens that have the same adapter at the same scale."""
+    """Marks adjacent tokens that have the same adapter at the same scale."""
 
     tokens: slice
     slot: int

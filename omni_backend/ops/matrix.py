@@ -1,4 +1,4 @@
-"""The weight of a linear layer as the device holds it, and its product in plain torch."""
+"""Holds a linear layer's weight on the device, and multiplies by it in plain torch."""
 
 import torch
 from torch import Tensor, nn

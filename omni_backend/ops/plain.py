@@ -1,4 +1,4 @@
-"""The ops between a block's matrix products, in plain torch. These define what a kernel must compute.
+"""Computes the ops between a block's matrix products in plain torch. This defines what a kernel must compute.
 
 A norm's weight is a table, with a row for each branch of the block or for each adapter that changes the weight.
 `branches` gives each token's row. Without it, all tokens take the first row. The weight may be in float32 while the

@@ -44,7 +44,7 @@ def sample(logits: Tensor, rules: Rules) -> Tensor:
 
 
 def weights(logits: Tensor, rules: Rules) -> Tensor:
-    """Returns the probabilities over the highest one, and 0 for what top_k, top_p and min_p rule out, in that order."""
+    """Returns each probability divided by the highest, and 0 for what top_k, top_p and then min_p rule out."""
     temperature, top_p, least = rules.settings.T[..., None]
     scaled = (logits - logits.amax(1, keepdim=True)) / temperature.where(temperature > 0, 1)
     kept = scaled.exp().where(logits >= rules.floors[:, None], 0)
@@ -58,6 +58,7 @@ def weights(logits: Tensor, rules: Rules) -> Tensor:
 
 
 def waiting_times(keys: Tensor, vocabulary: int) -> Tensor:
+    """Returns exponentially distributed numbers as [requests, vocabulary]. They depend only on the keys."""
     tokens = torch.arange(vocabulary, dtype=torch.int32, device=keys.device)
     bits = _mixed(tokens * SPREAD + keys[:, :1])
     bits = _mixed(bits ^ keys[:, 1:])

@@ -41,7 +41,8 @@ class Counting(TorchAttention):
 def test_a_new_backend_is_one_line_in_the_registry(monkeypatch):
     shape = sizes(2, 32, 32, 2, 1, 16)
     expected = Seqs(random_runner(shape, PLAIN), 1, 16).step([5])
-    monkeypatch.setitem(registry.BACKENDS, "counting", (f"{__name__}:Counting", lambda placement: True))
+    entry = registry.BackendEntry(f"{__name__}:Counting", can_run=lambda placement: True)
+    monkeypatch.setitem(registry.BACKENDS, "counting", entry)
     assert_near(Seqs(random_runner(shape, PLAIN), 1, 16).step([5]), expected)
     assert Counting.calls == 2
 

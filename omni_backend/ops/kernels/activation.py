@@ -1,4 +1,4 @@
-"""A gated MLP's activation and product, in one kernel."""
+"""Computes a gated MLP's activation and product in one kernel."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ GELU_CUBIC = tl.constexpr(0.044715)
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Triton's own tanh comes from libdevice, which its interpreter lacks."""
+    """Computes tanh from exp. Triton's own comes from libdevice, which its interpreter lacks."""
     return 2 / (1 + tl.exp(-2 * x)) - 1
 
 

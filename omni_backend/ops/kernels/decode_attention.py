@@ -1,4 +1,4 @@
-"""Attention for sequences with one query.
+"""Computes attention for sequences with one query.
 
 Each sequence's keys are split over programs in proportion to their number. So a few sequences fill the GPU, and one
 long sequence among many short ones does not set the step's time. A second kernel merges each sequence's splits.
@@ -128,7 +128,7 @@ def _merge_splits(
     PADDED_DIM: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """The program of a sequence's first split merges them all."""
+    """Merges each sequence's splits by their log-sum-exp. The program of the sequence's first split does it."""
     entry = table + tl.program_id(0) * SPLIT_COLUMNS
     splits = tl.load(entry + 1).to(tl.int32)
     if (splits == 0) | (tl.load(entry + 3) > 0):
@@ -153,7 +153,10 @@ def _keys_per_iteration(itemsize: int, padded_head_dim: int) -> int:
 
 
 def decode_attention(q: Tensor, paged: PagedKV, table: Tensor, out: Tensor) -> None:
-    """The launch depends only on the length of the table of splits, so one graph serves every length of sequence."""
+    """Writes the attention of the queries that `table` names into `out`.
+
+    The launches depend only on the table's length, so one graph serves every length of sequence.
+    """
     _, heads, dim = q.shape
     kv_heads = paged.keys.shape[1]
     group = heads // kv_heads

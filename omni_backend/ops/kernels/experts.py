@@ -1,4 +1,4 @@
-"""A mixture's experts. The launches depend only on the number of tokens, so a graph can hold them.
+"""Computes a mixture of experts. The launches depend only on the number of tokens, so a graph can hold them.
 
 A pair is a token and one of its experts. With a few tokens, each pair reads its expert's weights by itself. With more,
 the pairs are listed by expert, and each expert is read once.
@@ -26,6 +26,8 @@ LIBRARY_FROM = 1025  # torch's grouped product is tuned for many tokens, and no 
 
 PAIRS_PER_ITERATION = 1024  # while they are listed
 MAX_COLUMNS = 512
+ROUTED_SCORES = 128  # by one program of `_route`
+TILE_WEIGHTS = 4096  # in one iteration of `_multiply_pairs`
 
 
 @triton.jit(do_not_specialize=["tokens", "first_own", "num_own"], do_not_specialize_on_alignment=["slots"])
@@ -194,6 +196,7 @@ def _add_pairs(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Sums each token's pairs, weighted by their shares."""
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -247,7 +250,7 @@ def _routing(x: Tensor, mixture: Experts, slots: Tensor | None) -> _Routing:
     chosen = scores.new_empty(pairs, dtype=torch.int32)
     shares = scores.new_empty(pairs)
     padded_experts = triton.next_power_of_2(len(mixture.router))
-    rows = rows_per_program(padded_experts, 128)
+    rows = rows_per_program(padded_experts, ROUTED_SCORES)
     launch(
         _route,
         (triton.cdiv(tokens, rows),),
@@ -293,7 +296,7 @@ def _multiply(
     }
     if routing.lists is None:
         tile_inputs = min(triton.next_power_of_2(matrix.inputs), MAX_COLUMNS)
-        tile_outputs = rows_per_program(tile_inputs, 4096)
+        tile_outputs = rows_per_program(tile_inputs, TILE_WEIGHTS)
         launch(
             _multiply_pairs,
             (triton.cdiv(outputs, tile_outputs), pairs),

@@ -1,4 +1,4 @@
-"""A linear layer whose weights stay in fp8, so that a decode step reads half as many bytes."""
+"""Multiplies by weights that stay in 8 bits, so that a decode step reads half as many bytes."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(few_tokens: bool, itemsize: int) -> Tiling:
-    """With few tokens only the weights' bytes count, and narrow tiles make enough programs to fetch them."""
+    """Chooses a tile. A step of few tokens waits for the weights, so it gets narrow tiles, and more programs."""
     if few_tokens:
         return Tiling(tokens=FEW_TOKENS, outputs=32, inputs=256 // itemsize)
     return Tiling(tokens=64, outputs=64, inputs=128 // itemsize)

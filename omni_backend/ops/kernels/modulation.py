@@ -1,4 +1,4 @@
-"""A gated sum and its modulated norm, in one kernel."""
+"""Computes a gated residual sum and its modulated norm in one kernel."""
 
 import torch
 import triton
@@ -67,7 +67,7 @@ def add_modulate(
     normed = torch.empty_like(hidden)
     tokens, width = hidden.shape
     columns = triton.next_power_of_2(width)
-    rows = rows_per_program(columns, 2048)
+    rows = rows_per_program(columns)
     launch(
         _add_modulate,
         (triton.cdiv(tokens, rows),),

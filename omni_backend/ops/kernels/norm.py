@@ -1,4 +1,4 @@
-"""The residual's sum and its RMS norm, in one kernel."""
+"""Computes a residual sum and its RMS norm in one kernel."""
 
 import torch
 import triton
@@ -48,7 +48,7 @@ def add_rms_norm(
     normed = torch.empty_like(hidden)
     tokens, width = hidden.shape
     columns = triton.next_power_of_2(width)
-    rows = rows_per_program(columns, 2048)
+    rows = rows_per_program(columns)
     launch(
         _add_rms_norm,
         (triton.cdiv(tokens, rows),),

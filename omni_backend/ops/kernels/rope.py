@@ -1,4 +1,4 @@
-"""The norm over each head, RoPE, and the store into pages, in one kernel."""
+"""Norms each head, applies RoPE, and stores the keys and values in their pages, in one kernel."""
 
 import triton
 import triton.language as tl
@@ -38,7 +38,7 @@ def _rope_store(
     PADDED_PAIRS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """A row is one head of one token, in three parts: the pairs' low halves, their high halves, and the rest."""
+    """Takes one head of one token in each row, in three parts: the pairs' low halves, their high halves, the rest."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     token = row // (HEADS + KV_HEADS)
     head = row % (HEADS + KV_HEADS)
@@ -111,7 +111,7 @@ def rope_store(
     keys, values, slots = store or (None, None, None)
     qk = qkv.new_empty(tokens, heads + kv_heads, dim)
     padded_dim = triton.next_power_of_2(dim)
-    rows = rows_per_program(padded_dim, 2048)
+    rows = rows_per_program(padded_dim)
     launch(
         _rope_store,
         (triton.cdiv(tokens * (heads + kv_heads), rows),),

@@ -1,4 +1,4 @@
-"""The online softmax over pages, which both attention kernels use. It computes in base 2.
+"""Computes the online softmax over pages for both attention kernels, in base 2.
 
 Its state has three parts for each query. `top` is the highest score so far. `mass` is the sum of the keys' weights,
 which are exp2(score - top). `total` is the sum of their values, each times its weight.

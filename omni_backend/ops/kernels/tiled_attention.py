@@ -1,4 +1,4 @@
-"""Attention for sequences with several queries: prompts, and images that are being denoised."""
+"""Computes attention for sequences with several queries: prompts, and images that are being denoised."""
 
 from typing import NamedTuple
 
@@ -94,6 +94,7 @@ def _attend(
     KEYS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
+    """Attends with one head of one tile's queries."""
     head = tl.program_id(0)
     kv_head = head // (heads // kv_heads)
     tile = tiles + (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE_COLUMNS  # a prompt's longest tiles start first
