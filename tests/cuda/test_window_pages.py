@@ -26,8 +26,9 @@ def serve(checkpoint, pages):
 def test_replayed_decodes_run_in_a_pool_that_is_too_small_for_the_whole_sequence(checkpoint, monkeypatch):
     in_use = watch_pages_in_use(monkeypatch)
     with serve(checkpoint, checkpoint.pages(MAX_MODEL_LEN, WINDOW_PAGES)) as pipeline:
+        replays_at_start = replays(pipeline, "ar")
         checkpoint.assert_equal(pipeline, [words(28)], 20)
-        assert replays(pipeline, "ar") == 19
+        assert replays(pipeline, "ar") - replays_at_start == 19  # the first token comes from the prompt's last chunk
     assert in_use[-1] == checkpoint.pages(MAX_MODEL_LEN, DECODING_PAGES)
 
 
