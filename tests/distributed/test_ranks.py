@@ -50,7 +50,8 @@ def folder(tmp_path_factory):
     ],
 )
 def test_greedy_tokens_equal_transformers(folder, kind, stage, sizes):
-    reference, prompts = Reference(folder), [*PROMPTS[3:6], PROMPTS[12], words(17)]
+    reference = Reference(folder)
+    prompts = [*PROMPTS[3:6], PROMPTS[12], words(17)]
     with local(kind, folder, "max_num_batched_tokens=25", *split(stage, sizes)) as pipeline:
         for _ in ("cold", "cached"):
             asked = [greedy(pipeline, prompt, 12) for prompt in prompts]
@@ -71,8 +72,10 @@ def test_greedy_tokens_equal_transformers(folder, kind, stage, sizes):
     ],
 )
 def test_pictures_equal_diffusers(omnigen_folder, stock_omnigen, stage, sizes):
-    size, source = {"height": 48, "width": 32, "num_inference_steps": 3}, noise_png(32, 48, 0)
-    edit, one = "<img><|image_1|></img> in blue", words(40)
+    size = {"height": 48, "width": 32, "num_inference_steps": 3}
+    source = noise_png(32, 48, 0)
+    edit = "<img><|image_1|></img> in blue"
+    one = words(40)
     with local("image", omnigen_folder, *split(stage, sizes)) as pipeline:
         edited = pipeline.submit(edit, [base64.b64encode(source)], seed=2, **size)
         plain = pipeline.submit(one, seed=1, **size)

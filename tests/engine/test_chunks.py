@@ -53,9 +53,11 @@ def test_a_processor_that_fails_ends_its_request(example, monkeypatch, processor
 
 
 def test_a_stalled_reader_of_chunks_stops_the_writer_with_a_few_in_hand(example, monkeypatch):
-    runner, go_on = example.stages["mouth"].parts.worker.runner, threading.Event()
+    runner = example.stages["mouth"].parts.worker.runner
+    go_on = threading.Event()
     monkeypatch.setattr(runner, "speak", lambda voice, text: go_on.wait(60) and None)
-    responses, core = example.submit("hi", max_tokens=400, **WRITING), example.stages["write"].engine.core
+    responses = example.submit("hi", max_tokens=400, **WRITING)
+    core = example.stages["write"].engine.core
     try:
         (entry,) = eventually(lambda: [e for e in list(core.scheduler.requests.values()) if e.state.value == "blocked"])
         eventually(lambda: core.outboxes._boxes[entry.id].made >= 2 * WINDOW)

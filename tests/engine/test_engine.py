@@ -88,7 +88,8 @@ def test_a_step_is_one_pass_and_a_fault_in_it_ends_only_the_request_that_caused_
     reference = Reference(folder)
     with local("text", folder, "admission_wait_ms=60000", "max_num_seqs=5") as pipeline:
         runner = pipeline.stages["ar"].parts.worker.runner
-        forward, sizes = runner.forward, []
+        forward = runner.forward
+        sizes = []
 
         def fragile(batch, cache):
             sizes.append(len(batch))
@@ -127,7 +128,9 @@ def test_a_nan_in_one_drawing_is_its_own_error():
 def test_after_an_abort_no_further_step_runs(folder, kind):
     with local(kind, folder) as pipeline:
         stage = list(pipeline.stages.values())[-1]
-        runner, steps, go_on = stage.parts.worker.runner, [], threading.Event()
+        runner = stage.parts.worker.runner
+        steps = []
+        go_on = threading.Event()
         forward = runner.forward
 
         def held_up(batch, cache):

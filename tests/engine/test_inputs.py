@@ -22,7 +22,9 @@ def ask(pipeline, count, **options):
 
 
 def test_images_are_decoded_once_for_all_outputs_and_hold_up_no_other_request(omnigen_folder, monkeypatch):
-    decode, decoded, go_on = images.decode_image, [], threading.Event()
+    decode = images.decode_image
+    decoded = []
+    go_on = threading.Event()
 
     def slow(field, file):
         decoded.append(field)

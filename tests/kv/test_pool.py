@@ -36,7 +36,8 @@ def test_the_oldest_cached_tail_is_evicted_first_and_a_hit_is_never_evicted_for_
 
 @given(st.lists(st.tuples(st.sampled_from(["reserve", "release", "grow", *Use]), st.integers(0, 5), st.integers(0, 2))))
 def test_every_page_is_in_exactly_one_state(actions):
-    pool, live = PagePool(12), []
+    pool = PagePool(12)
+    live = []
     for action, size, prompt in actions:
         if action == "reserve":
             hashes = [bytes([prompt, page]) for page in range(size)]

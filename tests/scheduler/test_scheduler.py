@@ -17,7 +17,8 @@ LIMITS = {"block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 16, "max
 class Desk:
     def __init__(self, pages=32, cls=Scheduler, **limits):
         limits = LIMITS | {"max_queue_size": 100, "max_rows_per_request": 2} | limits
-        self.scheduler, self.arrivals = cls(PagePool(pages), Limits(**limits)), 0
+        self.scheduler = cls(PagePool(pages), Limits(**limits))
+        self.arrivals = 0
 
     def add(self, name, *lengths, priority=0, new=0, spans=(), salt=None, now=0, **job):
         self.arrivals += 1
@@ -92,7 +93,8 @@ def test_a_request_that_cannot_run_blocks_nobody_and_does_not_starve():
     desk.step()
     desk.drawing("large", 14)
     for number in range(PATIENCE + 1):  # small ones overlap, so there is never room by chance
-        previous, small = small, desk.drawing(f"small{number}", 4)
+        previous = small
+        small = desk.drawing(f"small{number}", 4)
         assert (small.id in desk.step()) == (number < PATIENCE)
         desk.scheduler.finish(previous)
     assert desk.step() == {"large": 14}
@@ -210,7 +212,8 @@ def test_a_cache_hit_leaves_the_last_token_to_compute_in_a_page_of_its_own():
 
 
 def test_a_cache_hit_may_end_inside_a_span_and_a_chunk_may_not():
-    desk, spans = Desk(), (Span(6, 19, b"image"),)
+    desk = Desk()
+    spans = (Span(6, 19, b"image"),)
     desk.add("a", 20, spans=spans, salt="same")
     assert [desk.step() for _ in range(2)] == [{"a": 6}, {"a": 14}]
     again = desk.add("b", 20, spans=spans, salt="same")
@@ -252,7 +255,8 @@ def test_an_order_that_follows_the_job_may_change_when_a_request_goes_on_with_an
             return request.priority, sum(len(seq.tokens) for seq in request.job.rows), request.arrival
 
     desk = Desk(cls=ShortestFirst)
-    first, _ = desk.add("first", 2, new=9), desk.add("second", 4, new=9)
+    first = desk.add("first", 2, new=9)
+    _ = desk.add("second", 4, new=9)
     desk.step()
     desk.scheduler.enqueue(first, RequestSpec((SequenceSpec(tuple(range(9))),), max_new_tokens=9), 0)
     desk.step()

@@ -50,7 +50,9 @@ class Stage:
         for request in self.scheduler.requests.values():
             assert request.num_pages <= request.final_pages
         assert sum(self.pool.counts().values()) == self.pool.size
-        for scheduled in self.in_flight.popleft() if self.in_flight else ():
+        if not self.in_flight:
+            return
+        for scheduled in self.in_flight.popleft():
             request = self.scheduler.requests[scheduled.request_id]
             self.attend(request, scheduled.seqs[0])
             self.scheduler.complete(request, scheduled, 7 if scheduled.catches_up else None)
@@ -63,7 +65,8 @@ class Stage:
         for group, window in enumerate(self.limits.windows):
             pages = seq.pages[group :: len(self.limits.windows)]
             for position in range(max(seq.start + 1 - (window or end), 0), end):
-                page, slot = pages[position // BLOCK_SIZE], position % BLOCK_SIZE
+                page = pages[position // BLOCK_SIZE]
+                slot = position % BLOCK_SIZE
                 assert page in request.pages[group]
                 if position >= seq.start:
                     self.memory[page, slot] = (group, tokens[: position + 1])
@@ -86,7 +89,7 @@ def test_every_request_ends_in_the_smallest_pool_and_reads_only_what_it_holds(
     stage = Stage(tuple(windows), step_tokens=step_tokens, overlap=overlap, enable_prefix_caching=caching)
     added = []
     for number, (shared, own, new, steps) in enumerate(requests):
-        added.append(stage.add([*range(shared), *[number] * own], new))
+        added.append(stage.add(list(range(shared)) + [number] * own, new))
         for _ in range(steps):
             stage.step()
     stage.drain()

@@ -16,7 +16,8 @@ def rows_of(query):
     """A prompt's rows are parted by commas. A digit is a token, and a payload is an image of three."""
     seqs = []
     for text in query.prompt.split(","):
-        tokens, spans = [], []
+        tokens = []
+        spans = []
         for character in text:
             if character.isalpha():
                 spans.append(Span(len(tokens), len(tokens) + 3, character.encode()))
@@ -27,7 +28,8 @@ def rows_of(query):
 
 def slot_values(spec, tokens):
     images = {at: span.digest[0] for span in spec.spans for at in range(span.start, span.end)}
-    values, value = [], len(spec.salt)
+    values = []
+    value = len(spec.salt)
     for at, token in enumerate(tokens):
         value = hash((value, token, images.get(at, 0)))
         values.append(value)
@@ -71,7 +73,8 @@ def expected_sounds(query, index, talks):
     spoken = [token for token in expected(query, index) if token]
     if not talks:
         return [b"%d" % token for token in spoken]
-    seq, codes = [], []
+    seq = []
+    codes = []
     for token in spoken:
         seq.append(token)
         for _ in range(2):
@@ -95,13 +98,15 @@ class Voice:
 
     def feed(self, data, last):
         assert self.needs_input and (data or last)
-        self.fresh, self.ended = b"" if self.skip else data, last
+        self.fresh = b"" if self.skip else data
+        self.ended = last
         self.skip -= bool(self.skip and data)
         return ()
 
     def run(self, scheduled, memory, layout):
         assert not self.needs_input
-        fresh, self.fresh = self.fresh, b""
+        fresh = self.fresh
+        self.fresh = b""
         return Result(done=self.ended, output=AudioOutput(fresh, 10) if fresh else None)
 
 
@@ -125,9 +130,12 @@ class Talker:
 
     def feed(self, data, last):
         assert self.needs_input and (data or last)
-        tokens = [int(data)] if data else [] if self.seq else [0]
+        tokens = [int(data)] if data else []
+        if not (tokens or self.seq):
+            tokens = [0]
         self.seq += tokens
-        self.owed, self.ended = 2 * bool(data), last
+        self.owed = 2 if data else 0
+        self.ended = last
         return tokens
 
     def run(self, scheduled, memory, layout):
@@ -138,7 +146,8 @@ class Talker:
         if not self.owed:
             return Result(done=True)
         self.seq.append(code := next_token(values[-1], self.add.query.seed, self.add.index))
-        self.owed, self.made = self.owed - 1, self.made + 1
+        self.owed = self.owed - 1
+        self.made = self.made + 1
         done = (self.ended and not self.owed) or self.made == self.add.query.params.max_audio_tokens
         return Result(code, done, chunks=[b"%d" % code])
 
@@ -154,11 +163,13 @@ class Tensors:
     def job(self):
         if self.role is Role.ENCODE:
             return RequestSpec((), step_tokens=1, steps=1)
-        params, lengths = self.add.query.params, (len(self.add.seqs[0].tokens),)
+        params = self.add.query.params
+        lengths = (len(self.add.seqs[0].tokens),)
         return RequestSpec(self.add.seqs, lengths, step_tokens=params.height, steps=params.num_inference_steps)
 
     def run(self, scheduled, memory, layout):
-        query, index = self.add.query, self.add.index
+        query = self.add.query
+        index = self.add.index
         size = layout.block_size
         if self.role is Role.ENCODE:
             (seq,) = rows_of(query)
@@ -173,7 +184,8 @@ class Tensors:
             ]
             if self.role is Role.RENDER:
                 return Result(done=True, output=ImageOutput(picture_of([[x for (x,) in values]], query.seed, index)))
-            self.steps, values = self.steps + 1, [(x,) for x in values]
+            self.steps = self.steps + 1
+            values = [(x,) for x in values]
             if self.steps < query.params.num_inference_steps:
                 return Result(output=Progress(self.steps, 0))
         for at, value in enumerate(values):
@@ -221,7 +233,8 @@ class Task:
             return RequestSpec((SequenceSpec(()),), grows=True), Talker(add)
         if not role.paged:
             return RequestSpec((), step_tokens=1), Voice(len(add.spoken))
-        params, seqs = add.query.params, add.seqs or rows_of(add.query)
+        params = add.query.params
+        seqs = add.seqs or rows_of(add.query)
         thinks = role is Role.PREFILL and getattr(params, "think", False)
         if not add.seqs and (add.delivered or thinks):
             seqs = after(seqs, add.delivered)[:1]
@@ -252,7 +265,8 @@ class Task:
         ]
         if not scheduled.catches_up:
             return Result()
-        query, index = self.add.query, self.add.index
+        query = self.add.query
+        index = self.add.index
         if self.role is Role.PREFILL and not self.thinks:
             return Result(done=True)
         if self.role is Role.DENOISE:
@@ -261,7 +275,8 @@ class Task:
             return Result(
                 done=done, output=ImageOutput(picture_of(seen, query.seed, index)) if done else Progress(self.steps, 0)
             )
-        unspoken, output = [] if self.written else list(self.add.delivered), None
+        unspoken = [] if self.written else list(self.add.delivered)
+        output = None
         token = next_token(seen[0][-1], query.seed, index)
         if not is_finished(query, list(self.add.delivered)):
             self.written.append(token)
@@ -269,10 +284,8 @@ class Task:
             output = TextOutput([token], "", 0)
         done = is_finished(query, [*self.add.delivered, *self.written])
         if done and self.thinks:
-            self.seqs, self.written, self.thinks = (
-                after(rows_of(query), [*self.add.delivered, *self.written]),
-                [],
-                False,
-            )
+            self.seqs = after(rows_of(query), [*self.add.delivered, *self.written])
+            self.written = []
+            self.thinks = False
             return Result(token, False, output, then=RequestSpec(self.seqs))
         return Result(token, done, output, chunks=[b"%d" % each if each else b"" for each in unspoken])

@@ -29,6 +29,14 @@ class ShortestFirst(Scheduler):
         return request.priority, sum(len(seq.tokens) for seq in request.seqs or request.job.rows), request.arrival
 
 
+def random_saturation(rng, kind):
+    if kind in DRAWING:
+        return rng.choice((None, 3))
+    if kind == "speech":
+        return rng.choice((None, 1))
+    return None
+
+
 def random_query(rng, kind, timeout):
     def seq(alphabet):  # few stems, so that requests share pages
         return rng.choice(("1", "1212", "121221", "22")) + "".join(rng.choices(alphabet, k=rng.randrange(3)))
@@ -60,8 +68,10 @@ def play(seed):
 
     Half of each have reloads, which must cost no request but a stream whose checkpoint has gone.
     """
-    rng, stormy = random.Random(seed), seed % 3 == 2
-    kind, size = rng.choice(("image", "image", "text", "text-split", "text-split")), rng.choice((2, 3))
+    rng = random.Random(seed)
+    stormy = seed % 3 == 2
+    kind = rng.choice(("image", "image", "text", "text-split", "text-split"))
+    size = rng.choice((2, 3))
     if seed % 4 == 3:
         kind = rng.choice((*SPEAKING, "omni"))
     if seed % 8 == 1:
@@ -92,7 +102,7 @@ def play(seed):
         admission_wait=rng.choice((0, 0, 0.05)),
         step_execution=rng.random() < 0.8,
         overlap=rng.random() < 0.7,
-        saturation=rng.choice((None, 3)) if kind in DRAWING else rng.choice((None, 1)) if kind == "speech" else None,
+        saturation=random_saturation(rng, kind),
     )
 
     def arrive():

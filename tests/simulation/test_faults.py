@@ -9,7 +9,8 @@ from omni_backend.messages import Add
 from omni_backend.transfer.control import Ack, AckReply
 from tests.simulation.world import TRANSFER, World
 
-LEASE, TIMEOUT = TRANSFER.kv_lease_duration, TRANSFER.transfer_timeout
+LEASE = TRANSFER.kv_lease_duration
+TIMEOUT = TRANSFER.transfer_timeout
 AT_ONCE = 0.2  # far less than a lease
 
 
@@ -105,7 +106,8 @@ def test_after_a_restart_the_next_request_succeeds_and_an_older_ticket_is_refuse
     call = world.submit(drawing())
     world.settle()
     assert call.outcome == "completed"
-    consumer, events = world.stages[1], []
+    consumer = world.stages[1]
+    events = []
     consumer.core._post = lambda caller, event: events.append(event)
     assert consumer.core.accept("router", Add("old", drawing(), 0, ticket=tickets[0]), world.now) is None
     assert "from before its producer's restart" in events[-1].message
@@ -125,7 +127,8 @@ def test_after_a_restart_the_next_request_succeeds_and_an_older_ticket_is_refuse
 )
 @pytest.mark.parametrize("times", [1, 2])
 def test_a_damaged_ticket_is_retried_once_under_a_new_transfer_id(damage, cause, times):
-    world, transfers = World(), []
+    world = World()
+    transfers = []
     world.tamper = lambda ticket: (
         transfers.append(ticket.transfer_id) or (damage(ticket) if len(transfers) <= times else ticket)
     )
@@ -158,7 +161,8 @@ def test_a_read_of_pages_whose_lease_ran_out_does_not_count():
     world = World(pages=(4, 32), enable_prefix_caching=False)
     world.intercept = lambda message: not isinstance(message, Ack | AckReply)  # no renewal arrives
     world.read_seconds = first_then([LEASE + 0.7], 0.01)
-    late, usurper = world.submit(drawing("11111,33")), world.submit(drawing("22222,44"))
+    late = world.submit(drawing("11111,33"))
+    usurper = world.submit(drawing("22222,44"))
     world.settle()
     assert (late.outcome, usurper.outcome) == ("completed", "completed")
     assert world.stages[1].pages_read == 12  # one of them twice

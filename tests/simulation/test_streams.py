@@ -85,7 +85,8 @@ def test_a_blocked_stream_gives_its_pages_to_the_one_that_the_next_stage_is_wait
 def in_a_long_clause(cpus):
     """The consumer has begun a step for a listener who is about to run out, and stands still in it."""
     world = World("speech", pages=PAGES, cpus=cpus)
-    call, consumer = world.submit(speech(90)), world.stages[1]
+    call = world.submit(speech(90))
+    consumer = world.stages[1]
     world.run_until(lambda: consumer._steps)
     consumer.frozen_until = world.now + 20
     world.run_for(0.1)
@@ -117,13 +118,15 @@ def test_the_producer_keeps_the_cores_while_the_listener_who_runs_out_first_lack
     world.intercept = lambda message: isinstance(message, Chunk)
     world.submit(speech())
     world.run_for(1)
-    (starved,), claims = world.stages[1].core.scheduler.requests, []
+    (starved,) = world.stages[1].core.scheduler.requests
+    claims = []
 
     def intercept(message):
         claims.extend([message] if isinstance(message, Claim) else [])
         return isinstance(message, Chunk) and message.stream == starved
 
-    world.intercept, other = intercept, world.submit(speech(seed=2))
+    world.intercept = intercept
+    other = world.submit(speech(seed=2))
     world.run_until(lambda: other.outcome)
     assert (other.outcome, claims) == ("completed", [])
 

@@ -50,18 +50,30 @@ class Weather:
     model_error: float = 0
 
 
+def cause_of_end(result):
+    if result.error:
+        return "a fault"
+    return "a stop" if result.done or result.then else None
+
+
 class Stage:
     """One life of a stage's process. It is its own connector and control channel."""
 
     carries_pages = False
 
     def __init__(self, world, index, name, role):
-        self.world, self.index, self.replica_id, self.role = world, index, world.replica_ids[index], role
-        self.alive, self.retiring = True, False
-        incarnation, self.size = next(world.numbers), world.limits.block_size
+        self.world = world
+        self.index = index
+        self.replica_id = world.replica_ids[index]
+        self.role = role
+        self.alive = True
+        self.retiring = False
+        incarnation = next(world.numbers)
+        self.size = world.limits.block_size
         self.address = f"{name} {incarnation}".encode()
         self.memory = [[None] * self.size for _ in range(world.pages[self.replica_id.stage] if role.paged else 0)]
-        self.pool, self.mailboxes = PagePool(len(self.memory)), Mailboxes(incarnation)
+        self.pool = PagePool(len(self.memory))
+        self.mailboxes = Mailboxes(incarnation)
         windows = world.limits.windows
         groups = tuple(LayerGroup((layer,), window) for layer, window in enumerate(windows) if any(windows))
         self.layout = layout = Layout(tuple(range(len(windows))), 1, 1, self.size, "float32", groups=groups)
@@ -75,8 +87,12 @@ class Stage:
         self.writers = {}  # the pages that each step and read under way may write to
         self.pages_read = 0
         self.frozen_until = 0
-        self._received, self._commands, self._outbox = 0, count(), []
-        self._wake_at, self._steps, self._ended = None, [], {}
+        self._received = 0
+        self._commands = count()
+        self._outbox = []
+        self._wake_at = None
+        self._steps = []
+        self._ended = {}
         world.peers[self.address] = self
         self.mailboxes.poll(Poll("router", 0, opening=True), lambda reply: self._poll(), world.now)
         self.later(0, self._tick)
@@ -120,7 +136,8 @@ class Stage:
             self.later(self.world.latency(), self._receive)
 
     def _receive(self):
-        call, self._outbox = Commands("router", next(self._commands), self._outbox), []
+        call = Commands("router", next(self._commands), self._outbox)
+        self._outbox = []
         self._obey(call)
         if self.world.chance("repeat"):
             self.later(self.world.latency(), self._obey, call)
@@ -150,7 +167,8 @@ class Stage:
         self.later(0, lambda: self.mailboxes.poll(Poll("router", self._received), respond, self.world.now))
 
     def tell_news(self):
-        scheduler, status = self.core.scheduler, Status.RETIRING if self.retiring else Status.SERVING
+        scheduler = self.core.scheduler
+        status = Status.RETIRING if self.retiring else Status.SERVING
         news = {"requests": len(scheduler.requests), "cache_tokens": scheduler.cache_tokens}
         news["fingerprint"] = self.core.identity.fingerprint
         self.world.router.on_news(self.replica_id, Reply(0, True, status=status, **news))
@@ -202,9 +220,10 @@ class Stage:
             del self.writers["step"]
 
     def _finish_step(self):
-        step, ended = self._steps.pop(0), self._ended
+        step = self._steps.pop(0)
+        ended = self._ended
         results = [self._run(scheduled, ended.get(scheduled.request_id)) for scheduled in step]
-        causes = ("a fault" if each.error else "a stop" if each.done or each.then else None for each in results)
+        causes = map(cause_of_end, results)
         self._ended = {each.request_id: cause for each, cause in zip(step, causes, strict=True)} if self._steps else {}
         self._note_writes()
         if self._steps:
@@ -231,7 +250,8 @@ class Stage:
         return self.world.tamper(ticket)
 
     def send(self, address, message):
-        peer, world = self.world.peers[address], self.world
+        peer = self.world.peers[address]
+        world = self.world
         if not peer.alive and world.rng.random() < 0.5:  # a transport does not always notice
             self.later(world.quick(), lambda: self.core.imports.peer_lost(address, world.now))
         for _ in range((not world.chance("drop") and not world.intercept(message)) + world.chance("repeat")):
@@ -239,7 +259,9 @@ class Stage:
 
     def read(self, ticket, pages):
         """Pages land one by one, whatever has become of them or of their request in the meantime."""
-        peer, world, pages = self.world.peers[ticket.shards[0].address], self.world, list(pages)
+        peer = self.world.peers[ticket.shards[0].address]
+        world = self.world
+        pages = list(pages)
         self.writers[ticket.transfer_id] = [move.ours for move in pages]
 
         def land():
@@ -260,7 +282,9 @@ class Call:
     """A client. It checks what it gets."""
 
     def __init__(self, world, query):
-        self.world, self.query, self.started = world, query, world.now
+        self.world = world
+        self.query = query
+        self.started = world.now
         self.outputs = [[] for _ in range(query.params.n)]
         self.sounds = [[] for _ in range(query.params.n)]
         self.outcome = self.request = None
@@ -304,7 +328,8 @@ class Call:
     def _end(self, outcome):
         assert self.outcome is None, "a request ended twice"
         assert self.world.now <= self.started + (self.query.params.timeout or 60) + TICK + 1e-6, "a deadline was missed"
-        self.outcome, self.ended = outcome, self.world.now
+        self.outcome = outcome
+        self.ended = self.world.now
 
 
 class World:
@@ -321,10 +346,17 @@ class World:
     ):
         """`stages` has each stage's first replica, and then the others. `cpus` are the paged stages' and the rest's."""
         self.cpu_of = lambda role: cpus[not role.paged]
-        self.rng, self.weather, self.now = random.Random(seed), weather or Weather(), 0.0
+        self.rng = random.Random(seed)
+        self.weather = weather or Weather()
+        self.now = 0.0
         self.limits = Limits(**LIMITS | {"max_queue_size": 99, "max_rows_per_request": 3} | limits)
-        self.pages, self.numbers, self.peers, self.calls, self.seen = pages, count(1), {}, [], Counter()
-        self._agenda, self._roles = [], list(PIPELINES[kind].items())
+        self.pages = pages
+        self.numbers = count(1)
+        self.peers = {}
+        self.calls = []
+        self.seen = Counter()
+        self._agenda = []
+        self._roles = list(PIPELINES[kind].items())
         self.scheduler_class = order
         self.fingerprint = "first-format"
         self.sender = None  # the stage whose events the router is handling
@@ -339,7 +371,8 @@ class World:
             lambda replica_id, command: self.connected[self.replica_ids.index(replica_id)].command(command),
             self.mint,
         )
-        self.stages, self.connected = [None] * len(self.replica_ids), [None] * len(self.replica_ids)
+        self.stages = [None] * len(self.replica_ids)
+        self.connected = [None] * len(self.replica_ids)
         for index, replica_id in enumerate(self.replica_ids):
             stages[replica_id.stage].add(replica_id.replica)
             self._start(index)
@@ -406,7 +439,8 @@ class World:
 
     def drain_and_reload(self, index, patience=1.0):
         """As where two copies do not fit."""
-        old, deadline = self.stages[index], self.now + patience
+        old = self.stages[index]
+        deadline = self.now + patience
 
         def look():
             if old.alive and old is self.stages[index] and (old.idle or self.now > deadline):

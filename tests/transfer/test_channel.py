@@ -12,8 +12,10 @@ from omni_backend.transfer.control import Ack, Chunk
 
 class End:
     def __init__(self):
-        self.channel, self.heard = ControlChannel("127.0.0.1"), queue.SimpleQueue()
-        self.address, self.send = self.channel.address, self.channel.send
+        self.channel = ControlChannel("127.0.0.1")
+        self.heard = queue.SimpleQueue()
+        self.address = self.channel.address
+        self.send = self.channel.send
         self.thread = threading.Thread(target=self.channel.run, args=(self,), daemon=True)
         self.thread.start()
 

@@ -25,7 +25,8 @@ from omni_backend.transfer.ticket import Shard, Ticket, TicketSequence
 THEIRS = Layout((0, 1, 2), heads=4, head_dim=32, block_size=16, dtype="float32")
 OURS = replace(THEIRS, layers=(0, 2))
 HALVES = [replace(THEIRS, heads=2, first_head=first) for first in (0, 2)]
-PAGES, HELD = 256, (5, 6, 30, 2)
+PAGES = 256
+HELD = (5, 6, 30, 2)
 MANY = tuple(page for page in reversed(range(PAGES)) if page % 8)  # 14,336 ranges from each of the halves
 TRANSPORTS = {
     "nixl": ("nixl", "auto"),
@@ -51,7 +52,9 @@ def content(layout):
 class End:
     def __init__(self, transport, memory, layout, net_devices=None):
         name, kind = TRANSPORTS[transport]
-        self.memory, self.layout, self.heard = memory, layout, queue.SimpleQueue()
+        self.memory = memory
+        self.layout = layout
+        self.heard = queue.SimpleQueue()
         config = TransferConfig(name, kv_connector_extra_config=ConnectorConfig(kind, net_devices))
         self.connector = make_connector(config, memory.view(-1).view(torch.uint8), layout)
         self.connector.start(self.read_ended)
@@ -76,7 +79,8 @@ class End:
 def produce(transport, layout, pages, pipe):
     end = End(transport, content(layout), layout)
     heads = (layout.first_head, layout.first_head + layout.heads)
-    shard, seqs = Shard(0, layout.layers, heads, PAGES, end.connector.address), (TicketSequence(pages, (), 64),)
+    shard = Shard(0, layout.layers, heads, PAGES, end.connector.address)
+    seqs = (TicketSequence(pages, (), 64),)
     pipe.send(end.connector.export(Ticket(f"from {os.getpid()}", "engine", 1, "", 30, (shard,), seqs)))
     pipe.poll(600)
 
@@ -93,7 +97,8 @@ def running():
 
 @pytest.fixture
 def producers(transport, running):
-    context, taken = multiprocessing.get_context("forkserver"), []
+    context = multiprocessing.get_context("forkserver")
+    taken = []
     context.set_forkserver_preload(["psutil", "pytest", "omni_backend.transfer.registry"])  # torch is imported once
 
     def start(layout=THEIRS, pages=HELD):
@@ -158,7 +163,8 @@ def test_a_read_is_bit_exact_and_touches_no_other_page(producers, consumer):
 
 @out_of_band
 def test_a_rank_reads_only_its_own_heads(producers, ends):
-    (_, ticket), consumer = producers(), ends(replace(OURS, heads=2, first_head=1))
+    _, ticket = producers()
+    consumer = ends(replace(OURS, heads=2, first_head=1))
     consumer.read(ticket, [9, 10, 0, 255])
     assert consumer.next() == (ticket.transfer_id, None)
     assert consumer.has([9, 10, 0, 255])
@@ -167,7 +173,8 @@ def test_a_rank_reads_only_its_own_heads(producers, ends):
 
 @out_of_band
 def test_a_read_from_two_ranks_that_each_have_half_the_heads_ends_once(producers, ends):
-    ticket, targets = joined(*(producers(half, MANY)[1] for half in HALVES)), list(range(len(MANY)))
+    ticket = joined(*(producers(half, MANY)[1] for half in HALVES))
+    targets = list(range(len(MANY)))
     for consumer in (ends(), ends(replace(OURS, heads=2, first_head=1))):
         consumer.read(ticket, targets)
         assert consumer.next() == (ticket.transfer_id, None)
@@ -191,7 +198,8 @@ def test_a_read_from_a_dead_rank_fails_only_when_the_stuck_one_is_over_too(produ
 
 @out_of_band
 def test_a_stuck_peer_blocks_no_other_a_dead_one_is_an_error_and_a_restarted_one_works(producers, consumer):
-    (stuck, late), (other, prompt) = producers(), producers()
+    stuck, late = producers()
+    other, prompt = producers()
     freeze(stuck)
     consumer.read(late, [0, 1, 2, 3])
     time.sleep(0.05)  # until it is stuck in its greeting
@@ -217,7 +225,8 @@ def test_a_stuck_peer_blocks_no_other_a_dead_one_is_an_error_and_a_restarted_one
 @out_of_band
 def test_a_read_that_is_split_over_threads_ends_once_when_all_has_landed(producers, consumer, monkeypatch):
     monkeypatch.setattr("omni_backend.transfer.peers.SPLIT_BYTES", 1)
-    (_, ticket), expected = producers(), content(OURS)[list(HELD)]
+    _, ticket = producers()
+    expected = content(OURS)[list(HELD)]
     for _ in range(50):
         consumer.memory[:32] = 0
         consumer.read(ticket, [9, 10, 0, 31])
@@ -228,7 +237,8 @@ def test_a_read_that_is_split_over_threads_ends_once_when_all_has_landed(produce
 
 @out_of_band
 def test_a_forgotten_peer_leaves_no_port_and_can_be_read_again(producers, consumer):
-    (_, ticket), before = producers(), listening()
+    _, ticket = producers()
+    before = listening()
     for targets in ([0, 1, 2, 3], [4, 5, 6, 7]):
         consumer.read(ticket, targets)
         (peer,) = consumer.connector._peers.values()
@@ -266,7 +276,8 @@ def test_nothing_lands_after_mooncake_gives_up_on_a_frozen_peer(producers, consu
 
 @on_mooncake
 def test_mooncake_listens_on_one_device_and_not_after_closing(producers, ends):
-    (_, ticket), before = producers(), listening()
+    _, ticket = producers()
+    before = listening()
     consumer = ends()
     consumer.read(ticket, [0, 1, 2, 3])
     assert consumer.next() == (ticket.transfer_id, None)

@@ -47,7 +47,8 @@ def test_a_lease_runs_out_unless_it_is_renewed(holds, pool):
 
 def test_a_page_that_several_tickets_share_counts_once():
     pool = PagePool(100)
-    holds, first = Holds(pool, lease=10), pool.reserve([[]], [11])
+    holds = Holds(pool, lease=10)
+    first = pool.reserve([[]], [11])
     prompt = first.seqs[0][:10]
     for number, page in enumerate(prompt):
         pool.publish(page, bytes([number]))

@@ -41,7 +41,8 @@ def test_every_part_of_a_ticket_is_checked(change, cause):
 
 
 def test_adjacent_pages_share_a_descriptor():
-    size, shard = LAYOUT.page_bytes, replace(SHARD, layers=(1, 2))
+    size = LAYOUT.page_bytes
+    shard = replace(SHARD, layers=(1, 2))
     assert extents([Move(4, 0), Move(5, 1), Move(6, 2), Move(7, 9)], [shard], LAYOUT)[shard].tolist() == [
         [4 * size, 0, 3 * size],
         [7 * size, 9 * size, size],
@@ -58,7 +59,8 @@ def test_adjacent_pages_share_a_descriptor():
 def test_extents_move_just_the_wanted_layers_and_heads_to_the_right_places(theirs, ours, layers, heads, own):
     layout = Layout((1, 2), own[1], head_dim=1, block_size=2, dtype="float32", first_head=own[0])
     shards = [Shard(rank, *part, 10, b"") for rank, part in enumerate(product(layers, heads))]
-    pairs, moved = list(zip(theirs, ours, strict=False)), []
+    pairs = list(zip(theirs, ours, strict=False))
+    moved = []
     for shard, found in extents([Move(*pair) for pair in pairs], shards, layout).items():
         source = list(product(range(10), shard.layers, range(4), range(*shard.heads)))
         moved += [(target + i, source[start + i]) for start, target, length in found // 4 for i in range(length)]
