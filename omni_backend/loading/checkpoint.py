@@ -12,11 +12,13 @@ from typing import Any
 from omni_backend.errors import StartError, shown
 from omni_backend.host.adapter_files import PEFT_FILE, version_of
 from omni_backend.loading.hub import NAMING, download_folder, explain, listed_files, repository_of
-from omni_backend.loading.variants import check_variant, unread
+from omni_backend.loading.variants import check_variant, other_variants
 
 CONFIGS = ("*.json", "*.txt", "*.jinja", "*tokenizer.model", "*spiece.model")
 WEIGHTS = ("*.safetensors",)
-SKIPPED = ["onnx/*", "original/*", "consolidated*"]
+SKIPPED = ["onnx/*", "original/*", "consolidated*"]  # copies of the weights in other formats
+SAMPLES_PER_FILE = 256  # that the digest reads of each weights file
+SAMPLE_BYTES = 4096
 
 
 def check_hub_id(model: str) -> None:
@@ -29,7 +31,7 @@ def first_line(error: Exception) -> str:
 
 
 def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """As the hub matches them."""
+    """Returns the names that match, by the rules of the hub's downloads."""
     from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
     return list(filter_repo_objects(sorted(names), allow_patterns=list(patterns), ignore_patterns=SKIPPED))
@@ -70,7 +72,7 @@ def _fetch(model: str, patterns: Sequence[str], variant: str | None) -> Path:
     weights = _within_parts(folder, WEIGHTS)
     names = _matching(listed_files(model, folder.name) or _names_in(folder), weights)
     check_variant(names, variant)
-    return _download(model, weights, unread(names, variant))
+    return _download(model, weights, other_variants(names, variant))
 
 
 def _wants_weights(patterns: Sequence[str], variant: str | None) -> bool:
@@ -79,18 +81,20 @@ def _wants_weights(patterns: Sequence[str], variant: str | None) -> bool:
 
 @dataclass(frozen=True)
 class SpareAdapters:
-    """The room that a stage keeps for adapters that are loaded while it serves."""
+    """Describes the room that a stage keeps for adapters that are loaded while it serves."""
 
-    count: int
-    rank: int
+    count: int  # the setting max_loras
+    rank: int  # the setting max_lora_rank
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path  # an adapter's may be one file
+    """Says where a model's files are on this machine, and which of them to load."""
+
+    folder: Path  # for an adapter, it may be a single file
     adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # those in `lora_modules`
     dummy: bool = False  # its weights are made up from its configs
-    spare: "SpareAdapters | None" = None
+    spare: SpareAdapters | None = None
     variant: str | None = None  # None is the plain files, or the only variant of a model that has none
 
     @classmethod
@@ -107,13 +111,13 @@ class Checkpoint:
 
     @property
     def architecture(self) -> str:
-        """A diffusers pipeline's class, or a transformers model's type."""
+        """Returns a diffusers pipeline's class name, or a transformers model's type."""
         if (self.folder / "model_index.json").exists():
             return str(self.read_json("model_index.json").get("_class_name"))
         return str(self.read_json("config.json").get("model_type"))
 
     def files(self, patterns: Sequence[str]) -> list[Path]:
-        """Those that match, of whichever variants are here."""
+        """Returns the files that match the patterns, in all variants that are on this machine."""
         return [self.folder / name for name in _matching(_names_in(self.folder), patterns)]
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -135,13 +139,13 @@ class Checkpoint:
         if self.dummy:
             return digest.hexdigest()
         weights = [self.folder] if self.folder.is_file() else self.files(_within_parts(self.folder, WEIGHTS))
-        other_variants = set(unread(map(str, weights), self.variant))
+        skipped = set(other_variants(map(str, weights), self.variant))
         for path in weights:
-            if str(path) in other_variants or path.name == PEFT_FILE:  # adapters in its folder may come and go
+            if str(path) in skipped or path.name == PEFT_FILE:  # adapters in its folder may come and go
                 continue
             size = path.stat().st_size
             with path.open("rb") as file:
-                for offset in range(0, size, max(size // 256, 4096)):
+                for offset in range(0, size, max(size // SAMPLES_PER_FILE, SAMPLE_BYTES)):
                     file.seek(offset)
-                    digest.update(file.read(4096))
+                    digest.update(file.read(SAMPLE_BYTES))
         return digest.hexdigest()

@@ -1,5 +1,6 @@
-"""Checkpoints whose linear layers are in fp8: block-wise as Qwen publishes them, or in compressed-tensors' format."""
+"""Reads the scales of a checkpoint in fp8: block-wise as Qwen publishes them, or in compressed-tensors' format."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,63 +11,76 @@ from torch import Tensor
 from omni_backend.errors import StartError, shown
 from omni_backend.ops.fp8 import Scale
 
-SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # either is what the weight is multiplied by
+SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # the weight is multiplied by either, despite the name
 
 
 @dataclass(frozen=True)
 class Fp8Format:
-    block: tuple[int, int] | None  # the outputs and inputs that share a scale. Without it, all inputs do.
-    ignored: tuple[str, ...]  # layers' names, or patterns after "re:"
+    """Holds what a checkpoint's `quantization_config` says of its weights."""
+
+    block: tuple[int, int] | None  # the outputs and inputs that share a scale; with None, all inputs share one
+    ignored: tuple[str, ...]  # the layers that are not in fp8: names, or regular expressions after "re:"
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Fp8Format":
-        """From a `quantization_config`. What it says of activations and of the KV cache is not needed."""
+        """Reads a `quantization_config`. What it says of activations and of the KV cache is not needed."""
         method = config.get("quant_method")
+        if method == "compressed-tensors":
+            return cls(_compressed_tensors_block(config), tuple(config.get("ignore") or ()))
         if method == "fp8" and config.get("fmt", "e4m3") == "e4m3":
             ignored = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
-            blocks = {_block(config.get("weight_block_size"))}
-        elif method == "compressed-tensors":
-            schemes = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
-            if not schemes or not all(map(_is_fp8, schemes)) or config.get("transform_config") or _is_sparse(config):
-                raise StartError(
-                    "model: of compressed-tensors, only dense fp8 weights are supported, with no transform"
-                )
-            ignored, blocks = config.get("ignore") or (), {_block(each.get("block_structure")) for each in schemes}
-        else:
-            raise StartError(f"model: of quantized checkpoints only those in fp8 are supported, not {shown(method)}")
-        if len(blocks := blocks - {None}) > 1:
-            raise StartError("model: its layers have fp8 blocks of different sizes")
-        return cls(next(iter(blocks), None), tuple(ignored))
+            return cls(_block(config.get("weight_block_size")), tuple(ignored))
+        raise StartError(f"model: of quantized checkpoints only those in fp8 are supported, not {shown(method)}")
 
     def covers(self, name: str) -> bool:
-        """Only for dummy weights. Real ones say so themselves."""
-        patterns = (each[3:] if each.startswith("re:") else rf"(.*\.)?{re.escape(each)}$" for each in self.ignored)
-        return name != "lm_head" and not any(re.match(pattern, name) for pattern in patterns)
+        """Tells whether a layer is in fp8. Only dummy weights need this, since real ones have a dtype."""
+        is_ignored = any(re.match(_as_pattern(ignored), name) for ignored in self.ignored)
+        return name != "lm_head" and not is_ignored
 
-    def scale(self, name: str, found: Tensor, outputs: int, inputs: int) -> Scale:
-        """From one for the whole weight, one for each output, or one for each block."""
-        found = found.float()
-        if found.numel() == 1 or found.shape in ((outputs,), (outputs, 1)):
-            return Scale(found.reshape(-1, 1).expand(outputs, 1), inputs)
-        if not self.block or found.shape != (-(-outputs // self.block[0]), -(-inputs // self.block[1])):
-            raise StartError(
-                f"model: the scales of {name} have the shape {list(found.shape)}, which fits no fp8 format"
-            )
-        return Scale(found.repeat_interleave(self.block[0], dim=0)[:outputs], self.block[1])
+    def scale(self, name: str, saved: Tensor, outputs: int, inputs: int) -> Scale:
+        """Expands a saved scale, which has one value for the whole weight, for each output, or for each block."""
+        saved = saved.float()
+        if saved.numel() == 1 or saved.shape in ((outputs,), (outputs, 1)):
+            return Scale(saved.reshape(-1, 1).expand(outputs, 1), inputs)
+        if self.block:
+            height, width = self.block
+            if saved.shape == (math.ceil(outputs / height), math.ceil(inputs / width)):
+                return Scale(saved.repeat_interleave(height, dim=0)[:outputs], width)
+        raise StartError(f"model: the scales of {name} have the shape {list(saved.shape)}, which fits no fp8 format")
+
+
+def _as_pattern(ignored: str) -> str:
+    if ignored.startswith("re:"):
+        return ignored.removeprefix("re:")
+    return rf"(.*\.)?{re.escape(ignored)}$"
+
+
+def _compressed_tensors_block(config: Mapping[str, Any]) -> tuple[int, int] | None:
+    groups = config.get("config_groups") or {}
+    schemes = [group.get("weights") or {} for group in groups.values()]
+    if not schemes or not all(map(_is_fp8, schemes)) or config.get("transform_config") or _is_sparse(config):
+        raise StartError("model: of compressed-tensors, only dense fp8 weights are supported, with no transform")
+    blocks = {_block(scheme.get("block_structure")) for scheme in schemes} - {None}
+    if len(blocks) > 1:
+        raise StartError("model: its layers have fp8 blocks of different sizes")
+    return next(iter(blocks), None)
 
 
 def _block(sizes: Any) -> tuple[int, int] | None:
     if not sizes:
         return None
-    if not (isinstance(sizes, list) and len(sizes) == 2 and all(isinstance(size, int) and size > 0 for size in sizes)):
+    is_pair = isinstance(sizes, list) and len(sizes) == 2
+    if not (is_pair and all(isinstance(size, int) and size > 0 for size in sizes)):
         raise StartError(f"model: the size of its fp8 blocks is {shown(sizes)}, and not two whole numbers")
     return sizes[0], sizes[1]
 
 
 def _is_fp8(scheme: Mapping[str, Any]) -> bool:
-    kind = scheme.get("type"), scheme.get("num_bits"), scheme.get("symmetric", True)
-    return kind == ("float", 8, True) and scheme.get("strategy") in ("tensor", "channel", "block")
+    is_float8 = scheme.get("type") == "float" and scheme.get("num_bits") == 8
+    is_symmetric = scheme.get("symmetric", True) is True
+    return is_float8 and is_symmetric and scheme.get("strategy") in ("tensor", "channel", "block")
 
 
 def _is_sparse(config: Mapping[str, Any]) -> bool:
-    return bool((config.get("sparsity_config") or {}).get("format", "dense") != "dense")
+    sparsity = config.get("sparsity_config") or {}
+    return bool(sparsity.get("format", "dense") != "dense")

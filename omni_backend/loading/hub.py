@@ -1,5 +1,6 @@
-"""Files from the hub. A server keeps to the revision that it first saw of each repository, through every restart.
+"""Downloads files from the hub.
 
+A server pins the revision that it first saw of each repository, and keeps to it through every restart of a worker.
 A `model` here is a hub id, which may be followed by @ and a revision.
 """
 
@@ -28,9 +29,11 @@ def repository_of(model: str) -> str:
 def download_file(model: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    path = Path(hf_hub_download(repository_of(model), name, revision=_pinned(model) or _named(model)))
+    path = Path(hf_hub_download(repository_of(model), name, revision=_pinned_revision(model) or _named_revision(model)))
     revision = path.parents[name.count("/")].name
-    return path if _pin(model, revision) == revision else download_file(model, name)
+    if _pin(model, revision) != revision:  # another process has pinned another revision meanwhile
+        return download_file(model, name)
+    return path
 
 
 def download_folder(model: str, patterns: Sequence[str], skipped: Sequence[str]) -> Path:
@@ -42,14 +45,14 @@ def download_folder(model: str, patterns: Sequence[str], skipped: Sequence[str])
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
     from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
-    revision = _pinned(model)
+    revision = _pinned_revision(model)
     for name in NAMING:
         with suppress(EntryNotFoundError):
             revision = revision or download_file(model, name).parent.name
     repository = repository_of(model)
     filters: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": list(skipped)}
     try:
-        return Path(snapshot_download(repository, revision=revision or _named(model), **filters))
+        return Path(snapshot_download(repository, revision=revision or _named_revision(model), **filters))
     except LocalEntryNotFoundError:
         if revision is None:  # not even a config is cached
             raise
@@ -85,7 +88,7 @@ def explain(error: Exception) -> str:
 
 
 def listed_files(model: str, revision: str) -> list[str]:
-    """All that the repository has, as `download_folder` saw it. A cache that was filled otherwise has no such list."""
+    """Returns the repository's files as `download_folder` saw them. A cache that another program filled has no list."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
@@ -97,7 +100,7 @@ def listed_files(model: str, revision: str) -> list[str]:
 
 @contextmanager
 def pinning(folder: Path) -> Iterator[None]:
-    """For what this process downloads."""
+    """Pins the revisions of what this process downloads, by links in `folder`."""
     os.environ[PINS_VARIABLE] = str(folder)
     try:
         yield
@@ -110,28 +113,28 @@ def read_pins(folder: Path) -> dict[str, str]:
 
 
 def write_pins(folder: Path, pins: Mapping[str, str]) -> None:
-    """On another host."""
+    """Gives another host the pins that `read_pins` has returned."""
     for name, revision in pins.items():
         (folder / name).symlink_to(revision)
 
 
-def _named(model: str) -> str | None:
+def _named_revision(model: str) -> str | None:
     return model.partition("@")[2] or None
 
 
-def _link(model: str) -> Path | None:
+def _pin_link(model: str) -> Path | None:
     folder = os.environ.get(PINS_VARIABLE)
     return Path(folder, f"{quote(model, safe='')}.revision") if folder else None
 
 
-def _pinned(model: str) -> str | None:
-    link = _link(model)
+def _pinned_revision(model: str) -> str | None:
+    link = _pin_link(model)
     return os.readlink(link) if link and link.is_symlink() else None
 
 
 def _pin(model: str, revision: str) -> str:
-    """The first process to pin one wins."""
-    if link := _link(model):
+    """Pins a revision unless another process has pinned one, and returns the revision that holds."""
+    if link := _pin_link(model):
         with suppress(FileExistsError):
             link.symlink_to(revision)
-    return _pinned(model) or revision
+    return _pinned_revision(model) or revision

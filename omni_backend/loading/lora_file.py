@@ -44,7 +44,7 @@ _UNSUPPORTED = {
 }
 _DIFFUSERS_OPTIONS = "lora_adapter_metadata"  # in the file's header
 
-# These choose the layers and tensors, set the scale, or matter only in training. Any other option changes the arithmetic.
+# These choose the layers and tensors, set the scale, or matter only in training. Any other changes the arithmetic.
 _HARMLESS_OPTIONS = {
     "alpha_pattern",
     "auto_mapping",
@@ -74,7 +74,7 @@ _HARMLESS_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "
 
 @dataclass(frozen=True)
 class SavedLora:
-    """One layer's tensors as they were saved."""
+    """Holds one layer's tensors as they were saved."""
 
     lora: Lora | None = None  # not yet scaled
     alpha: float | None = None
@@ -102,7 +102,7 @@ class SavedLora:
 
 
 def _copied(tensor: Tensor | None) -> Tensor | None:
-    """A tensor that is not copied would follow the mapped file when that is overwritten."""
+    """Copies a tensor out of the mapped file, which may be overwritten later."""
     return None if tensor is None else tensor.to(torch.float32, copy=True)
 
 

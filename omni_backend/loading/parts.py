@@ -1,5 +1,6 @@
-"""The parts of a diffusers pipeline. `from_pretrained` would import what a checkpoint names, and would only warn of
-missing weights.
+"""Loads the parts of a diffusers pipeline one by one.
+
+The pipeline's own `from_pretrained` would import any module that a checkpoint names, and only warn of missing weights.
 """
 
 from collections.abc import Callable
@@ -25,11 +26,14 @@ _PARTS = (
     transformers.ImageProcessingMixin,
     transformers.ProcessorMixin,
 )
-_RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}  # as in Stable Diffusion 1
+_RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}  # Stable Diffusion 1 names a class that is gone
 
 
 def named_class(library: str, name: object, *bases: type) -> Any:
-    """`library` may also be one of diffusers' pipeline packages, where the safety checkers are."""
+    """Returns the class that model_index.json names, if it is installed and has one of these bases.
+
+    `library` may also be one of diffusers' pipeline packages, where the safety checkers are.
+    """
     if library in ("diffusers", "transformers"):
         module = import_module(library)
     else:
@@ -44,13 +48,14 @@ def named_class(library: str, name: object, *bases: type) -> Any:
 
 
 def load_part(checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
-    """None if model_index.json names no such part."""
+    """Loads a model, a scheduler, a tokenizer or a processor. Returns None if model_index.json names no such part."""
     match checkpoint.read_json("model_index.json").get(name):
         case [str(library), kind]:
             cls = named_class(library, kind, *_PARTS)
         case _:
             return None
-    if not (folder := checkpoint.folder / name).is_dir():
+    folder = checkpoint.folder / name
+    if not folder.is_dir():
         raise StartError(f"model: {checkpoint.folder} has no folder {name}")
     if not issubclass(cls, _MODELS):
         return cls.from_pretrained(folder, trust_remote_code=False)
@@ -58,14 +63,15 @@ def load_part(checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
     config = checkpoint.read_json(f"{name}/config.json")
     if config.get("transformers_weights") or (folder / "adapter_config.json").exists():
         raise StartError(f"model: {folder} has an adapter or names its own weights file, which is not supported")
-    open_weights(checkpoint, placement, name, stem_of(cls))
+    open_weights(checkpoint, placement, name, stem_of(cls))  # refuses files that are absent or outside the folder
     return load_pretrained(cls, checkpoint, name, placement.device, placement.dtype)
 
 
 def load_pruned(checkpoint: Checkpoint, name: str, placement: Placement, prune: Callable[[Any], None]) -> Any:
-    """A model, of which `prune` takes out what is not needed before the rest goes to the device."""
+    """Loads a model on the host, lets `prune` take out what is not needed, and moves the rest to the device."""
     host = placement if placement.device.type == "meta" else replace(placement, device=torch.device("cpu"))
-    if (model := load_part(checkpoint, name, host)) is None:
+    model = load_part(checkpoint, name, host)
+    if model is None:
         raise StartError(f"model: model_index.json names no {name}")
     prune(model)
     return model.to(placement.device)

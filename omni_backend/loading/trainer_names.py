@@ -1,4 +1,4 @@
-"""The names that trainers give to a denoiser's layers, where they are not diffusers' names.
+"""Translates the names that trainers give to a denoiser's layers into diffusers' names.
 
 Most trainers use the module names of a model's original code. Each table maps such a name to diffusers' layer. A fused
 layer maps to several, joined by " + ", in the order of its outputs.

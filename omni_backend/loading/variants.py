@@ -1,4 +1,7 @@
-"""Which of a checkpoint's weight files are read, where it has variants such as fp16."""
+"""Chooses which of a checkpoint's weights files are read, where it has variants such as fp16.
+
+The variant None stands for the plain files.
+"""
 
 import re
 from collections import defaultdict
@@ -7,51 +10,67 @@ from pathlib import Path
 
 from omni_backend.errors import StartError, shown
 
-DIFFUSERS, TRANSFORMERS = "diffusion_pytorch_model", "model"  # the stems of their files
-_SHARD = r"(?:-\d+-of-\d+)?"  # after the variant, or in earlier releases of diffusers before it
+# The stems of the two libraries' weights files.
+DIFFUSERS = "diffusion_pytorch_model"
+TRANSFORMERS = "model"
+_SHARD = r"(?:-\d+-of-\d+)?"  # stands after the variant, or in older files of diffusers before it
 _FILE = re.compile(rf"(?P<stem>(?:.*/)?[^./]+?){_SHARD}(?:\.(?!safetensors)(?P<variant>[\w-]+?){_SHARD})?\.safetensors")
 
 
 def index_names(stem: str, variant: str | None) -> list[str]:
-    """Of its shards, as the libraries name it now and as diffusers did."""
+    """Returns the names that the index of a model's shards may have. Older releases of diffusers used the last two."""
     if variant is None:
         return [f"{stem}.safetensors.index.json"]
-    forms = "safetensors.index.{}", "safetensors.{}.index", "{}.safetensors.index"
-    return [f"{stem}.{form.format(variant)}.json" for form in forms]
+    return [
+        f"{stem}.safetensors.index.{variant}.json",
+        f"{stem}.safetensors.{variant}.index.json",
+        f"{stem}.{variant}.safetensors.index.json",
+    ]
 
 
 def variants_in(names: Iterable[str]) -> set[str]:
-    return {variant for found in _by_stem(names).values() for variant in found if variant}
+    return {variant for by_variant in _grouped(names).values() for variant in by_variant if variant}
 
 
 def variant_of(folder: Path, stem: str, wanted: str | None) -> str | None:
-    """That of one model's files. None is the plain ones."""
-    found = _by_stem(path.name for path in folder.glob("*.safetensors")).get(stem, {})
-    return _choose(found, wanted)
+    """Returns the variant of one model's files that is read."""
+    names = [path.name for path in folder.glob("*.safetensors")]
+    return _choose(_grouped(names).get(stem, {}), wanted)
 
 
-def unread(names: Iterable[str], wanted: str | None) -> list[str]:
-    """Those of other variants."""
-    models = _by_stem(names).values()
-    return [name for found in models for each in found.keys() - {_choose(found, wanted)} for name in found[each]]
+def other_variants(names: Iterable[str], wanted: str | None) -> list[str]:
+    """Returns the files that are not read, because their model has another variant that is."""
+    others = []
+    for by_variant in _grouped(names).values():
+        chosen = _choose(by_variant, wanted)
+        for variant, files in by_variant.items():
+            if variant != chosen:
+                others += files
+    return others
 
 
 def check_variant(names: Collection[str], wanted: str | None) -> None:
-    if wanted and wanted not in (there := variants_in(names)):
-        raise StartError(f"variant: the checkpoint has no {shown(wanted)}; it has {', '.join(sorted(there)) or 'none'}")
-    for stem, found in _by_stem(names).items():
-        if Path(stem).name in (DIFFUSERS, TRANSFORMERS) and _choose(found, wanted) not in found:
-            raise StartError(f"variant: must be one of {', '.join(sorted(map(str, found)))}, as {stem} has only those")
+    """Refuses a variant that no model has, and a setting that leaves some model without files."""
+    present = variants_in(names)
+    if wanted and wanted not in present:
+        listed = ", ".join(sorted(present)) or "none"
+        raise StartError(f"variant: the checkpoint has no {shown(wanted)}; it has {listed}")
+    for stem, by_variant in _grouped(names).items():
+        if Path(stem).name in (DIFFUSERS, TRANSFORMERS) and _choose(by_variant, wanted) not in by_variant:
+            listed = ", ".join(sorted(map(str, by_variant)))
+            raise StartError(f"variant: must be one of {listed}, as {stem} has only those")
 
 
-def _choose(found: Collection[str | None], wanted: str | None) -> str | None:
-    if wanted is None and len(found) == 1:
-        return next(iter(found))
-    return wanted if wanted in found else None
+def _choose(present: Collection[str | None], wanted: str | None) -> str | None:
+    if wanted is None and len(present) == 1:
+        return next(iter(present))
+    return wanted if wanted in present else None
 
 
-def _by_stem(names: Iterable[str]) -> dict[str, dict[str | None, list[str]]]:
-    found: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for match in filter(None, map(_FILE.fullmatch, names)):
-        found[match["stem"]][match["variant"]].append(match[0])
-    return found
+def _grouped(names: Iterable[str]) -> dict[str, dict[str | None, list[str]]]:
+    """Groups the weights files among these names by their stem, and then by their variant."""
+    groups: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in names:
+        if match := _FILE.fullmatch(name):
+            groups[match["stem"]][match["variant"]].append(name)
+    return groups

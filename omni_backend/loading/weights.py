@@ -4,7 +4,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from math import prod
+from math import ceil, prod
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -184,7 +184,7 @@ class DummyWeights(Weights):
         outputs, inputs = linear.weight.shape
         factor = inputs**0.5  # which brings the noise back to about 1
         width = self.fp8.block[1] if self.fp8.block else inputs
-        values = torch.full((outputs, -(-inputs // width)), 1 / factor, device=self._device)
+        values = torch.full((outputs, ceil(inputs / width)), 1 / factor, device=self._device)
         return replace(linear, weight=(linear.weight * factor).to(FP8), scale=Scale(values, width))
 
     def module(
@@ -242,5 +242,6 @@ def placed(module: M, device: torch.device, dtype: torch.dtype) -> M:
 
 
 def _empty(build: Callable[[], M]) -> M:
+    """Builds a module whose parameters take no memory."""
     with init_empty_weights():
         return build().requires_grad_(False).eval()

@@ -10,22 +10,26 @@ from omni_backend.loading.checkpoint import CONFIGS, WEIGHTS, Checkpoint
 
 @dataclass(frozen=True)
 class Family:
-    architectures: tuple[str, ...]  # a transformers model's type, or a diffusers pipeline's class
-    # For each job, the module that has its `load`. A job is text, image, video, speech (for the stage before a talker),
-    # tensors (for an image's stages with such an edge), or one of the roles draw, transcribe, speak, talk and vocode.
+    """Tells the registry which checkpoints a family serves, and which modules load its stages."""
+
+    architectures: tuple[str, ...]  # transformers' model types, or the class names of diffusers pipelines
+    # For each job, the module that has its `load` function. A job is one of:
+    # - text, image or video, for the stages of such a pipeline;
+    # - tensors, for a diffusion stage with a tensors edge, or speech, for the stage before a talker;
+    # - the role draw, transcribe, speak, talk or vocode.
     runners: Mapping[str, str]
     stages: Mapping[str, Role] = field(default_factory=dict)  # in order, if they are not those of its kind of pipeline
-    recognizes: Callable[[Checkpoint], bool] | None = None  # a checkpoint whose architecture no family names
-    configs: tuple[str, ...] = CONFIGS  # the files that are fetched first, as the hub's patterns
+    recognizes: Callable[[Checkpoint], bool] | None = None  # claims a checkpoint whose architecture no family names
+    configs: tuple[str, ...] = CONFIGS  # the hub's patterns for the files that are fetched first
     weights: tuple[str, ...] = WEIGHTS
-    locate: Callable[[str, StageConfig], Checkpoint] | None = None  # for checkpoints that have no config.json
-    files: Callable[[Checkpoint, StageConfig], list[str]] | None = None  # those that `locate` has fetched
-    # It loads from the configs alone if `checkpoint.dummy`, also on the device meta. It is then checked, and its memory
-    # planned, before any weight is fetched.
+    locate: Callable[[str, StageConfig], Checkpoint] | None = None  # fetches a checkpoint that has no config.json
+    files: Callable[[Checkpoint, StageConfig], list[str]] | None = None  # lists the files that `locate` has fetched
+    # True if the family loads from the configs alone when `checkpoint.dummy` is set, also on the device meta. A stage
+    # is then checked, and its memory planned, before any weight is fetched.
     loads_dummy: bool = False
-    declines: Callable[[Checkpoint], bool] | None = None  # a checkpoint of its architectures that it leaves to another
+    declines: Callable[[Checkpoint], bool] | None = None  # leaves a checkpoint of its architectures to another family
 
 
 def lacks_flow_euler(checkpoint: Checkpoint) -> bool:
-    """Whether a diffusers pipeline has another noise scheduler than the one that these models are published with."""
+    """Tells whether a diffusers pipeline's noise scheduler is another than the flow-matching Euler scheduler."""
     return checkpoint.read_json("model_index.json").get("scheduler") != ["diffusers", "FlowMatchEulerDiscreteScheduler"]

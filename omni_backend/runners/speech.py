@@ -1,4 +1,4 @@
-"""Has the base class of text-to-speech runners.
+"""The base class of text-to-speech runners.
 
 Such a stage receives text clause by clause, while the previous stage generates it. A step synthesizes one clause for
 each request in the batch.

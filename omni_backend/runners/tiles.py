@@ -6,32 +6,40 @@ from itertools import product
 import torch
 from torch import Tensor
 
-OVERLAP = 4  # a tile shares a quarter of its side with the next
+OVERLAP_DIVISOR = 4  # a tile shares a quarter of its side with the next
 
 
 def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, axes: tuple[int, int], side: int) -> Tensor:
-    """Tiles have at most `side` latents along each of `axes`. The pixels gather on the host."""
-    sizes = [latents.shape[axis] for axis in axes]
-    height, width = (min(side, size) for size in sizes)
-    total = weights = torch.empty(0)
-    for top, left in product(*(_starts(size, side) for size in sizes)):
-        pixels = decode(latents.narrow(axes[0], top, height).narrow(axes[1], left, width)).cpu().float()
-        scale = pixels.shape[-2] // height
-        if not total.numel():
-            weights = torch.zeros(scale * sizes[0], scale * sizes[1])
-            total = torch.zeros(*pixels.shape[:-2], *weights.shape)
-        place = ..., slice(scale * top, scale * (top + height)), slice(scale * left, scale * (left + width))
-        weight = _ramp(scale * height)[:, None] * _ramp(scale * width)
-        total[place] += pixels * weight
-        weights[place] += weight
-    return total.div_(weights)
+    """Decodes tiles of at most `side` latents along the height and width `axes`, and blends them on the host."""
+    height_axis, width_axis = axes
+    height = latents.shape[height_axis]
+    width = latents.shape[width_axis]
+    tile_height = min(side, height)
+    tile_width = min(side, width)
+    total = torch.empty(0)
+    total_weight = torch.empty(0)
+    for top, left in product(_tile_starts(height, side), _tile_starts(width, side)):
+        tile = latents.narrow(height_axis, top, tile_height).narrow(width_axis, left, tile_width)
+        pixels = decode(tile).cpu().float()
+        scale = pixels.shape[-2] // tile_height
+        if not total.numel():  # the first tile shows the size of the result
+            total_weight = torch.zeros(scale * height, scale * width)
+            total = torch.zeros(*pixels.shape[:-2], *total_weight.shape)
+        rows = slice(scale * top, scale * (top + tile_height))
+        columns = slice(scale * left, scale * (left + tile_width))
+        weight = _blend_weights(scale * tile_height)[:, None] * _blend_weights(scale * tile_width)
+        total[..., rows, columns] += pixels * weight
+        total_weight[rows, columns] += weight
+    return total.div_(total_weight)
 
 
-def _starts(size: int, side: int) -> list[int]:
-    return [*range(0, size - side, side - side // OVERLAP), max(size - side, 0)]
+def _tile_starts(size: int, side: int) -> list[int]:
+    last = max(size - side, 0)
+    stride = side - side // OVERLAP_DIVISOR
+    return [*range(0, last, stride), last]
 
 
-def _ramp(length: int) -> Tensor:
-    """A tile counts least at its edges, where its convolutions have seen padding."""
-    places = torch.arange(1.0, length + 1)
-    return torch.minimum(places, places.flip(0)).square()
+def _blend_weights(length: int) -> Tensor:
+    """Returns the weights along a tile's side. They are lowest at its edges, where convolutions see padding."""
+    from_start = torch.arange(1.0, length + 1)
+    return torch.minimum(from_start, from_start.flip(0)).square()

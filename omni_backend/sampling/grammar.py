@@ -56,6 +56,8 @@ def _result_while_wanted(work: Future[T]) -> T:
 
 
 class Grammars:
+    """Makes the matchers of one tokenizer's requests. It writes their grammars in Lark's notation, for llguidance."""
+
     def __init__(self, tokenizer: Any, vocabulary: int, eos: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary

@@ -1,4 +1,4 @@
-"""Chooses the next token of all a step's requests, in as many tensor operations for many of them as for two."""
+"""Samples the next token of all of a step's requests. The number of tensor operations does not grow with theirs."""
 
 import hashlib
 import struct
@@ -21,15 +21,30 @@ from omni_backend.ops.sampling import Rules, Sample
 from omni_backend.sampling.logprobs import StepScores
 from omni_backend.text.vocabulary import Scores
 
-GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5  # a temperature
 # How long a step waits for the masks of quick grammars, and how much longer for each of them.
 MASK_WAIT_SECONDS = 0.002
 WAIT_SECONDS_PER_MASK = 0.0005
-LINE = np.dtype(
-    [("key", "u8"), ("settings", "f4", 3), ("penalties", "f4", 3)]
-    + [(name, "i4") for name in ("top_k", "min_tokens", "logprobs", "scripted", "penalised", "biased", "guided")]
+# A request's parameters as bytes. Joining those of a step's requests gives an array with a column for each parameter.
+PACKED_PARAMS = np.dtype(
+    [
+        ("key", "u8"),  # of its random numbers
+        ("settings", "f4", 3),  # the temperature, top_p and min_p
+        ("penalties", "f4", 3),  # for repetition, presence and frequency
+        ("top_k", "i4"),
+        ("min_tokens", "i4"),
+        ("logprobs", "i4"),  # -1 for none
+        ("forced_tokens", "i4"),
+        ("has_penalties", "i4"),
+        ("has_logit_bias", "i4"),
+        ("has_grammar", "i4"),
+    ]
 )
-NEUTRAL = (1.0, 0.0, 0.0)  # of the penalties: for repetition, presence and frequency
+NO_PENALTIES = (1.0, 0.0, 0.0)
+# The constants of the SplitMix64 generator: its increment, the shift and the factor of each round, and its last shift.
+SPLITMIX_INCREMENT = 0x9E3779B97F4A7C15
+SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+SPLITMIX_LAST_SHIFT = 31
 
 HEAVIEST_FIELDS: dict[str, Any] = {
     "temperature": 1.0,
@@ -56,20 +71,23 @@ class GrammarMatcher(Protocol):
 
 @dataclass
 class SamplingState:
-    """A draw depends only on these, so a request that is preempted or restarted goes on as it would have."""
+    """Holds all that a request's next token depends on, beside the logits.
+
+    So a request that is preempted or restarted goes on as it would have.
+    """
 
     params: TextParams
-    stream: tuple[int, ...]  # the seed, which of `n` this is, and whatever else tells draws apart
+    stream: tuple[int, ...]  # the seed, which of `n` this is, and whatever else tells random streams apart
     prompt: Sequence[int]
-    written: list[int]  # only ever appended to
+    written: list[int]  # the generated tokens, which are only ever appended to
     ends: Collection[int] = field(default=(), kw_only=True)  # the tokens that end it
     logprobs: int | None = field(default=None, kw_only=True)  # how many to give beside the chosen token's
     script: Sequence[int] = field(default=(), kw_only=True)  # its first tokens, whatever the logits say
     guide: GrammarMatcher | None = field(default=None, kw_only=True)
 
     @cached_property
-    def line(self) -> bytes:
-        """What never changes, as a `LINE`."""
+    def packed_params(self) -> bytes:
+        """Returns the parameters that never change, as one element of `PACKED_PARAMS`."""
         params = self.params
         key = hashlib.sha256(repr(self.stream).encode()).digest()[:8]
         greedy = params.temperature < GREEDY_BELOW or params.top_p == 0
@@ -84,63 +102,67 @@ class SamplingState:
             params.min_tokens,
             -1 if self.logprobs is None else self.logprobs,
             len(self.script),
-            penalties != NEUTRAL,
+            penalties != NO_PENALTIES,
             bool(params.logit_bias),
             self.guide is not None,
         )
 
     @cached_property
-    def biases(self) -> NDArray[np.float64]:
+    def logit_bias(self) -> NDArray[np.float64]:
+        """Returns pairs of a token and its bias."""
         return np.array(self.params.logit_bias)
 
     @cached_property
-    def tally(self) -> "_Tally":
-        return _Tally(self.prompt if self.params.repetition_penalty != 1 else ())
+    def token_counts(self) -> "_TokenCounts":
+        # Only the repetition penalty applies to the prompt's tokens.
+        return _TokenCounts(self.prompt if self.params.repetition_penalty != 1 else ())
 
 
-class _Tally:
-    """The tokens that the penalties apply to, and how often each has been written."""
+class _TokenCounts:
+    """Holds the tokens that the penalties apply to, and how often each has been generated."""
 
     def __init__(self, prompt: Sequence[int]) -> None:
         self.tokens = array("i", set(prompt))
-        self.counts = array("i", bytes(4 * len(self.tokens)))
-        self._places = {token: place for place, token in enumerate(self.tokens)}
-        self._counted = 0
+        self.counts = array("i", [0]) * len(self.tokens)
+        self._indices = {token: index for index, token in enumerate(self.tokens)}
+        self._num_counted = 0
 
-    def of(self, written: Sequence[int]) -> "_Tally":
-        for token in written[self._counted :]:
-            if (place := self._places.setdefault(token, len(self.tokens))) == len(self.tokens):
+    def update(self, generated: Sequence[int]) -> "_TokenCounts":
+        """Counts the tokens that have been generated since the last call."""
+        for token in generated[self._num_counted :]:
+            if token not in self._indices:
+                self._indices[token] = len(self.tokens)
                 self.tokens.append(token)
                 self.counts.append(0)
-            self.counts[place] += 1
-        self._counted = len(written)
+            self.counts[self._indices[token]] += 1
+        self._num_counted = len(generated)
         return self
 
 
 class Pending(NamedTuple):
-    """The requests whose input is being sampled by the step before, and so is only on the device."""
+    """Names the requests whose input token the previous step is sampling, so that it is only on the device."""
 
-    outputs: Any  # of that step
-    requests: Ints  # their places in this step
-    places: Ints  # and in that one
-    wait: Callable[[], object]  # for that step
+    outputs: Any  # of the previous step
+    requests: Ints  # their indices in this step
+    places: Ints  # their indices in the previous step
+    wait: Callable[[], object]  # waits for the previous step
 
 
 class Latest(NamedTuple):
-    """What the step before has drawn for some requests, which their states do not have yet."""
+    """Holds the tokens that the previous step has sampled for some requests, which their states do not have yet."""
 
-    requests: Ints  # their places in this step
+    requests: Ints  # their indices in this step
     tokens: Tensor
-    on_host: Callable[[], list[int]] = list  # waits for that step; -1 where it sampled nothing
+    on_host: Callable[[], list[int]] = list  # waits for the previous step; -1 where it sampled nothing
 
 
 @dataclass
 class SamplerOutput:
-    """A step's outputs. On the host they can be read once the device has done the step."""
+    """Holds a step's tokens. On the host they can be read once the device has done the step."""
 
-    requests: int
-    wanted: Ints  # the places of those that have sampled
-    tokens: Tensor | None = None  # theirs, on the device
+    requests: int  # how many the step has
+    wanted: Ints  # the indices of those that have sampled; each has a row of the logits
+    tokens: Tensor | None = None  # by row, on the device
     on_host: Tensor | None = None
     scores: StepScores | None = None
     late_masks: dict[int, Future[bytes]] = field(default_factory=dict)  # by row; these stand in place of a token
@@ -149,129 +171,162 @@ class SamplerOutput:
         tokens = [] if self.on_host is None else self.on_host.tolist()
         scores = self.scores.read(tokens) if self.scores else {}
         choices: list[Choice | Future[bytes] | None] = [None] * self.requests
-        for row, (place, token) in enumerate(zip(self.wanted.tolist(), tokens, strict=True)):
-            choices[place] = token, scores.get(row)
+        for row, (request, token) in enumerate(zip(self.wanted.tolist(), tokens, strict=True)):
+            choices[request] = token, scores.get(row)
         for row, mask in self.late_masks.items():
             choices[self.wanted[row]] = mask
         return iter(choices)
 
 
 def latest_of(pending: Pending | None) -> Latest | None:
+    """Takes the pending requests' tokens from the previous step's output, without waiting for it."""
     if pending is None:
         return None
-    before: SamplerOutput = pending.outputs
-    assert before.tokens is not None
-    rows = before.wanted.searchsorted(pending.places)
-    device = before.tokens.device
+    previous: SamplerOutput = pending.outputs
+    assert previous.tokens is not None
+    rows = previous.wanted.searchsorted(pending.places)
+    tokens = previous.tokens.index_select(0, upload(rows, previous.tokens.device))
 
     def on_host() -> list[int]:
         pending.wait()
-        assert before.on_host is not None
-        return before.on_host.numpy()[rows].tolist()
+        assert previous.on_host is not None
+        return previous.on_host.numpy()[rows].tolist()
 
-    return Latest(pending.requests, before.tokens.index_select(0, upload(rows, device)).clamp(min=0), on_host)
+    return Latest(pending.requests, tokens.clamp(min=0), on_host)
 
 
 def sample(
-    draw: Sample,
+    sample_op: Sample,
     logits: Tensor | None,
     states: Sequence[Any],
     wanted: Sequence[int],
     latest: Latest | None = None,
 ) -> SamplerOutput:
-    """`logits` are those of the states that are `wanted`, and are left as they are."""
-    places = np.array(wanted, np.int64)
+    """Samples a token for the states at the indices `wanted`. `logits` has a row for each, and is not changed."""
+    indices = np.array(wanted, np.int64)
     if logits is None:
-        return SamplerOutput(len(states), places)
-    own: Sequence[SamplingState] = states if len(wanted) == len(states) else [states[place] for place in wanted]
-    latest = latest and latest._replace(requests=places.searchsorted(latest.requests))
-    lines, written = lines_of(own, latest)
-    adjusted = _penalised(_biased(logits, own, lines), own, lines, latest)
-    adjusted = _without_ends(adjusted, own, np.flatnonzero(written < lines["min_tokens"]))
+        return SamplerOutput(len(states), indices)
+    sampling: Sequence[SamplingState] = states if len(wanted) == len(states) else [states[index] for index in wanted]
+    if latest:
+        latest = latest._replace(requests=indices.searchsorted(latest.requests))
+    params, positions = lines_of(sampling, latest)
+
+    adjusted = _apply_logit_bias(logits, sampling, params)
+    adjusted = _apply_penalties(adjusted, sampling, params, latest)
+    adjusted = _apply_min_tokens(adjusted, sampling, params, positions)
     late_masks: dict[int, Future[bytes]] = {}
-    if len(guided := np.flatnonzero(lines["guided"])):
-        masks, late_masks = _masks(own, guided, latest)
-        adjusted = _masked(adjusted, guided, masks)
-    tokens = draw(adjusted, _rules(adjusted, lines, written))
-    if len(rows := np.flatnonzero(written < lines["scripted"])):
-        given = [own[row].script[written[row]] for row in rows]
-        tokens = tokens.index_copy(0, *upload(np.array([rows, given]), logits.device))
-    scores = StepScores(logits, tokens, lines["logprobs"]) if lines["logprobs"].max() >= 0 else None
-    return SamplerOutput(len(states), places, tokens, download(tokens), scores, late_masks)
+    grammar_rows = np.flatnonzero(params["has_grammar"])
+    if len(grammar_rows):
+        masks, late_masks = _masks(sampling, grammar_rows, latest)
+        adjusted = _apply_masks(adjusted, grammar_rows, masks)
+    tokens = sample_op(adjusted, _rules(adjusted, params, positions))
+
+    forced_rows = np.flatnonzero(positions < params["forced_tokens"])
+    if len(forced_rows):
+        forced = [sampling[row].script[positions[row]] for row in forced_rows]
+        tokens = tokens.index_copy(0, *upload(np.array([forced_rows, forced]), logits.device))
+    scores = StepScores(logits, tokens, params["logprobs"]) if params["logprobs"].max() >= 0 else None
+    return SamplerOutput(len(states), indices, tokens, download(tokens), scores, late_masks)
 
 
 def lines_of(states: Sequence[SamplingState], latest: Latest | None = None) -> tuple[NDArray[Any], Ints]:
-    """With the place of the token that each is about to draw."""
-    written = np.array([len(state.written) for state in states])
+    """Returns the states' `PACKED_PARAMS`, and the position in its answer of the token that each samples next."""
+    positions = np.array([len(state.written) for state in states])
     if latest:
-        written[latest.requests] += 1
-    return np.frombuffer(b"".join([state.line for state in states]), LINE), written
+        positions[latest.requests] += 1
+    params = np.frombuffer(b"".join([state.packed_params for state in states]), PACKED_PARAMS)
+    return params, positions
 
 
-def keys_of(lines: NDArray[Any], places: Ints) -> NDArray[np.int32]:
-    """Two words for each of `places`, whose last axis is that of `lines`. This is SplitMix64."""
-    bits = lines["key"] + places.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+def keys_of(params: NDArray[Any], positions: Ints) -> NDArray[np.int32]:
+    """Hashes each request's key with a token's position into two int32. The last axis of `positions` is by request."""
+    bits = params["key"] + positions.astype(np.uint64) * np.uint64(SPLITMIX_INCREMENT)
+    for shift, factor in SPLITMIX_ROUNDS:
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return np.ascontiguousarray(bits ^ (bits >> np.uint64(31)))[..., None].view(np.int32)
+    bits = bits ^ (bits >> np.uint64(SPLITMIX_LAST_SHIFT))
+    return np.ascontiguousarray(bits)[..., None].view(np.int32)
 
 
-def _rules(logits: Tensor, lines: NDArray[Any], written: Ints) -> Rules:
+def _rules(logits: Tensor, params: NDArray[Any], positions: Ints) -> Rules:
     device = logits.device
-    settings = lines["settings"].copy()
-    top_k = lines["top_k"]
-    draws = settings[:, 0] > 0
-    floors = upload(np.full(len(lines), -np.inf, np.float32), device)
-    if len(rows := np.flatnonzero(draws & (top_k > 0) & (top_k < logits.shape[1]))):
-        at, last = upload(np.array([rows, top_k[rows] - 1]), device)
-        likeliest = logits.index_select(0, at).topk(int(top_k[rows].max())).values
-        floors = floors.index_copy(0, at, likeliest.gather(1, last[:, None])[:, 0])
-    hints = not draws.any(), bool((settings[draws, 1] < 1).any())
-    return Rules(upload(settings, device), upload(keys_of(lines, written), device), floors, *hints)
+    settings = params["settings"].copy()
+    is_random = settings[:, 0] > 0
+    return Rules(
+        settings=upload(settings, device),
+        keys=upload(keys_of(params, positions), device),
+        floors=_top_k_floors(logits, params["top_k"], is_random),
+        greedy=not is_random.any(),
+        nucleus=bool((settings[is_random, 1] < 1).any()),
+    )
 
 
-def _penalised(logits: Tensor, states: Sequence[SamplingState], lines: NDArray[Any], latest: Latest | None) -> Tensor:
-    if not len(rows := np.flatnonzero(lines["penalised"])):
+def _top_k_floors(logits: Tensor, top_k: NDArray[np.int32], is_random: NDArray[np.bool_]) -> Tensor:
+    """Returns the lowest logit that top_k leaves in each row."""
+    floors = upload(np.full(len(top_k), -np.inf, np.float32), logits.device)
+    rows = np.flatnonzero(is_random & (top_k > 0) & (top_k < logits.shape[1]))
+    if not len(rows):
+        return floors
+    device_rows, last_kept = upload(np.array([rows, top_k[rows] - 1]), logits.device)
+    highest = logits.index_select(0, device_rows).topk(int(top_k[rows].max())).values
+    return floors.index_copy(0, device_rows, highest.gather(1, last_kept[:, None])[:, 0])
+
+
+def _apply_logit_bias(logits: Tensor, states: Sequence[SamplingState], params: NDArray[Any]) -> Tensor:
+    rows = np.flatnonzero(params["has_logit_bias"])
+    if not len(rows):
+        return logits
+    by_row = [states[row].logit_bias for row in rows.tolist()]
+    tokens, biases = np.concatenate(by_row).T
+    row_of_bias = rows.repeat([len(pairs) for pairs in by_row])
+    indices = upload(np.array([row_of_bias, tokens], np.int64), logits.device)
+    return logits.index_put(tuple(indices), upload(biases.astype(np.float32), logits.device), accumulate=True)
+
+
+def _apply_penalties(
+    logits: Tensor, states: Sequence[SamplingState], params: NDArray[Any], latest: Latest | None
+) -> Tensor:
+    penalized_rows = np.flatnonzero(params["has_penalties"])
+    if not len(penalized_rows):
         return logits
     device = logits.device
-    tallies = [states[row].tally.of(states[row].written) for row in rows.tolist()]
-    penalties = upload(lines["penalties"].copy(), device)
-    numbers = b"".join([*(tally.tokens for tally in tallies), *(tally.counts for tally in tallies)])
-    owners = rows.repeat([len(tally.tokens) for tally in tallies])
-    requests, tokens, counts = upload(np.vstack([owners, np.frombuffer(numbers, np.int32).reshape(2, -1)]), device)
-
-    def scores(requests: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:
-        found = logits[requests, tokens]
-        (repetition, presence, frequency) = penalties[requests].T
-        return (
-            torch.where(found > 0, found / repetition, found * repetition)
-            - frequency * counts
-            - presence * (counts > 0)
-        )
+    penalties = upload(params["penalties"].copy(), device)
+    by_row = [states[row].token_counts.update(states[row].written) for row in penalized_rows.tolist()]
+    host_rows = penalized_rows.repeat([len(each.tokens) for each in by_row])
+    host_tokens = np.frombuffer(b"".join([each.tokens for each in by_row]), np.int32)
+    host_counts = np.frombuffer(b"".join([each.counts for each in by_row]), np.int32)
+    rows, tokens, counts = upload(np.array([host_rows, host_tokens, host_counts]), device)
 
     adjusted = logits.clone()
-    if latest:  # as if it were new. If the tally has it, what follows writes over this.
-        at = upload(latest.requests, device)
-        adjusted[at, latest.tokens] = scores(at, latest.tokens, torch.ones_like(at))
-        counts = counts + (tokens == tokens.new_full((len(lines),), -1).index_copy(0, at, latest.tokens)[requests])
-    adjusted[requests, tokens] = scores(requests, tokens, counts)
+    if latest:
+        # The host has not counted the latest tokens. Each is first penalized as if it were new. If it is not new, it
+        # is among `tokens`, and the last assignment below replaces that value.
+        latest_rows = upload(latest.requests, device)
+        once = torch.ones_like(latest_rows)
+        adjusted[latest_rows, latest.tokens] = _penalized(
+            logits[latest_rows, latest.tokens], penalties[latest_rows], once
+        )
+        latest_of_row = tokens.new_full((len(params),), -1).index_copy(0, latest_rows, latest.tokens)
+        counts = counts + (tokens == latest_of_row[rows])
+    adjusted[rows, tokens] = _penalized(logits[rows, tokens], penalties[rows], counts)
     return adjusted
 
 
-def _without_ends(logits: Tensor, states: Sequence[SamplingState], rows: Ints) -> Tensor:
-    if not (pairs := [(row, token) for row in rows.tolist() for token in states[row].ends]):
-        return logits
-    return logits.index_put(tuple(upload(pairs, logits.device).T), logits.new_full((), -torch.inf))
+def _penalized(logits: Tensor, penalties: Tensor, counts: Tensor) -> Tensor:
+    """Applies the penalties to single logits, whose tokens have been generated `counts` times."""
+    repetition, presence, frequency = penalties.T
+    logits = torch.where(logits > 0, logits / repetition, logits * repetition)
+    is_present = counts > 0
+    return logits - frequency * counts - presence * is_present
 
 
-def _biased(logits: Tensor, states: Sequence[SamplingState], lines: NDArray[Any]) -> Tensor:
-    if not len(rows := np.flatnonzero(lines["biased"])):
+def _apply_min_tokens(logits: Tensor, states: Sequence[SamplingState], params: NDArray[Any], positions: Ints) -> Tensor:
+    """Rules out the tokens that would end an answer before it has `min_tokens`."""
+    rows = np.flatnonzero(positions < params["min_tokens"])
+    forbidden = [(row, token) for row in rows.tolist() for token in states[row].ends]
+    if not forbidden:
         return logits
-    biases = [states[row].biases for row in rows.tolist()]
-    pairs = np.concatenate(biases)
-    owners = rows.repeat([len(each) for each in biases])
-    at = upload(np.array([owners, pairs[:, 0]], np.int64), logits.device)
-    return logits.index_put(tuple(at), upload(pairs[:, 1].astype(np.float32), logits.device), accumulate=True)
+    indices = upload(forbidden, logits.device).T
+    return logits.index_put(tuple(indices), logits.new_full((), -torch.inf))
 
 
 def _masks(
@@ -298,7 +353,7 @@ def _masks(
     return ready, late
 
 
-def _masked(logits: Tensor, rows: Ints, masks: dict[int, bytes]) -> Tensor:
+def _apply_masks(logits: Tensor, rows: Ints, masks: dict[int, bytes]) -> Tensor:
     """Rules out the tokens that the rows' masks forbid. A row without a mask has none left, and so samples -1."""
     device = logits.device
     vocabulary = logits.shape[1]
@@ -308,5 +363,6 @@ def _masked(logits: Tensor, rows: Ints, masks: dict[int, bytes]) -> Tensor:
             packed[index] = np.frombuffer(masks[row], np.uint8, packed.shape[1])
     bits = upload(packed, device)[..., None] >> torch.arange(8, dtype=torch.uint8, device=device)
     forbidden = (bits & 1).flatten(1)[:, :vocabulary] == 0
-    at = upload(rows, device)
-    return logits.index_copy(0, at, logits.index_select(0, at).masked_fill(forbidden, -torch.inf))
+    device_rows = upload(rows, device)
+    masked = logits.index_select(0, device_rows).masked_fill(forbidden, -torch.inf)
+    return logits.index_copy(0, device_rows, masked)

@@ -1,1 +1,1 @@
-"""Runs a stage's steps: placement, the memory plan, graphs, the sampler, and the step itself."""
+"""The worker process: it plans a stage's memory, loads its model, and runs its steps."""

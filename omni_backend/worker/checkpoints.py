@@ -16,22 +16,24 @@ from omni_backend.models.registry import find_family
 
 
 def lacks_weights(pipeline: PipelineConfig, stage: str) -> bool:
-    """Whether `locate` has yet to fetch them."""
+    """Tells whether `locate` has yet to fetch the stage's weights."""
     config = pipeline.stages[stage]
-    (family, _, checkpoint) = find_family(pipeline, stage)
-    return not (
-        family.locate or config.load_format == "dummy" or _has(checkpoint.files(family.weights), config.variant)
-    )
+    family, _, checkpoint = find_family(pipeline, stage)
+    if family.locate or config.load_format == "dummy":
+        return False
+    return not _has_weights(checkpoint.files(family.weights), config.variant)
 
 
-def _has(files: list[Path], variant: str | None) -> bool:
-    return variant in variants_in(map(str, files)) if variant else bool(files)
+def _has_weights(files: list[Path], variant: str | None) -> bool:
+    if variant:
+        return variant in variants_in(map(str, files))
+    return bool(files)
 
 
 def locate(pipeline: PipelineConfig, stage: str) -> tuple[str, Checkpoint]:
-    """The module that loads the stage, and the checkpoint with its weights and adapters."""
+    """Fetches a stage's weights and adapters. Returns the module that loads the stage, and the checkpoint."""
     config = pipeline.stages[stage]
-    (family, module, checkpoint) = find_family(pipeline, stage)
+    family, module, checkpoint = find_family(pipeline, stage)
     if config.load_format == "dummy":
         if not family.loads_dummy:
             raise StartError(f"load_format: the model of stage {stage} has no dummy weights")
@@ -43,10 +45,10 @@ def locate(pipeline: PipelineConfig, stage: str) -> tuple[str, Checkpoint]:
         if config.variant:
             check_variant([str(path) for path in checkpoint.files(family.weights)], config.variant)
     else:
-        if family.loads_dummy and not _has(checkpoint.files(family.weights), config.variant):
+        if family.loads_dummy and not _has_weights(checkpoint.files(family.weights), config.variant):
             from omni_backend.worker.load_runner import load_on_meta  # the command line needs torch only for this
 
-            load_on_meta(module, checkpoint, pipeline, stage)
+            load_on_meta(module, checkpoint, pipeline, stage)  # refuses a bad config before the download
         checkpoint = Checkpoint.locate(pipeline.model_of(stage), family.configs + family.weights, config.variant)
     adapters = locate_adapters(config)
     if config.lora_folder and not Path(config.lora_folder).is_dir():

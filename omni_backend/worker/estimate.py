@@ -16,51 +16,63 @@ from omni_backend.worker.memory_plan import Gpu, MemoryPlan, ReplicaFootprint, p
 from omni_backend.worker.placement import choose_dtype, wants_gpu
 from omni_backend.worker.sizing import asked_length
 
-# For a family that cannot be loaded from its configs: about what a model of 8B has.
-UNKNOWN_LAYOUT = Layout(tuple(range(32)), 8, 128, BLOCK_SIZE, "bfloat16")
+# A family that cannot be loaded from its configs is assumed to need about what a model of 8B does.
+UNKNOWN_LAYOUT = Layout(layers=tuple(range(32)), heads=8, head_dim=128, block_size=BLOCK_SIZE, dtype="bfloat16")
 UNKNOWN_WORKSPACE_BYTES = 2 << 30
 
 
 def visible_gpus() -> list[Gpu]:
-    """This opens each of them, which costs memory there until the process ends."""
+    """Describes each GPU. That opens it, which takes some of its memory until the process ends."""
     gpus = []
     for index in range(torch.cuda.device_count()):
         free, total = torch.cuda.mem_get_info(index)
-        gpus.append(
-            Gpu(torch.cuda.get_device_name(index), total, free, capability(torch.device("cuda", index)) >= (8, 9))
-        )
+        has_fp8 = capability(torch.device("cuda", index)) >= (8, 9)
+        gpus.append(Gpu(name=torch.cuda.get_device_name(index), total=total, free=free, has_fp8=has_fp8))
     return gpus
 
 
 def footprint_of(pipeline: PipelineConfig, stage: str) -> Footprint:
+    """Returns a stage's sizes: from its configs if its family loads from those alone, and else from its files."""
     family, module, checkpoint = find_family(pipeline, stage)
     if family.loads_dummy:
-        runner, config = load_on_meta(module, checkpoint, pipeline, stage), pipeline.stages[stage]
+        config = pipeline.stages[stage]
+        runner = load_on_meta(module, checkpoint, pipeline, stage)
         if runner.spec.kv_layers:
-            asked_length(config, runner, wants_gpu(pipeline, stage))  # which refuses one that the model cannot take
+            asked_length(config, runner, wants_gpu(pipeline, stage))  # refuses a length that the model cannot take
         return Footprint.of(runner, config, choose_dtype(pipeline, stage), saved_adapter_elements(config))
-    size = sum(path.stat().st_size for path in locate(pipeline, stage)[1].files(family.weights))
-    layout = UNKNOWN_LAYOUT if pipeline.role(stage).paged else None
-    return Footprint(other_bytes=size, layout=layout, max_model_len=BLOCK_SIZE, workspace_bytes=UNKNOWN_WORKSPACE_BYTES)
+    _, checkpoint = locate(pipeline, stage)
+    return Footprint(
+        other_bytes=sum(path.stat().st_size for path in checkpoint.files(family.weights)),
+        layout=UNKNOWN_LAYOUT if pipeline.role(stage).paged else None,
+        max_model_len=BLOCK_SIZE,
+        workspace_bytes=UNKNOWN_WORKSPACE_BYTES,
+    )
 
 
-def tenants_of(pipeline: PipelineConfig, stage: str, replicas: Iterable[int]) -> list[ReplicaFootprint]:
-    """There are none if the stage runs on the CPU."""
+def replica_footprints(pipeline: PipelineConfig, stage: str, numbers: Iterable[int]) -> list[ReplicaFootprint]:
+    """Describes these replicas of a stage. The list is empty if the stage runs on the CPU."""
     if not wants_gpu(pipeline, stage):
         return []
-    config, footprint = pipeline.stages[stage], footprint_of(pipeline, stage)
+    footprint = footprint_of(pipeline, stage)
     return [
-        ReplicaFootprint(pipeline.stage_model(stage, each), pipeline.name, stage, each, config, footprint)
-        for each in replicas
+        ReplicaFootprint(
+            model=pipeline.stage_model(stage, number),
+            pipeline=pipeline.name,
+            stage=stage,
+            number=number,
+            config=pipeline.stages[stage],
+            footprint=footprint,
+        )
+        for number in numbers
     ]
 
 
 def plan_pipelines(pipelines: Sequence[PipelineConfig]) -> MemoryPlan:
-    """For a server that has just these."""
-    tenants = [
-        tenant
-        for pipeline in pipelines
-        for stage, config in pipeline.stages.items()
-        for tenant in tenants_of(pipeline, stage, range(config.num_replicas))
-    ]
-    return plan_memory(tenants, visible_gpus(), available_bytes()) if tenants else {}
+    """Plans a server that has only these pipelines."""
+    replicas = []
+    for pipeline in pipelines:
+        for stage, config in pipeline.stages.items():
+            replicas += replica_footprints(pipeline, stage, range(config.num_replicas))
+    if not replicas:
+        return {}
+    return plan_memory(replicas, visible_gpus(), available_bytes())

@@ -18,6 +18,8 @@ from omni_backend.worker.placement import choose_placement
 
 @dataclass(frozen=True)
 class LoadedRank:
+    """Holds one rank's runner, before its pool has been sized."""
+
     runner: Runner[Any]
     placement: Placement
     whole: Layout  # of all ranks' pages together
@@ -47,7 +49,9 @@ def load_rank(pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | 
     own = whole
     if placement.rank:
         own = shard_layout(whole, config.parallel, placement.rank.place)
-    checks = runner.spec.kernels.check(whole.block_size) if gpu is not None and runner.spec.kernels else {}
     if number == 0:
         own = own.with_side_layers(runner.spec.side_width)
+    checks = {}
+    if gpu is not None and runner.spec.kernels:
+        checks = runner.spec.kernels.check(whole.block_size)
     return LoadedRank(runner=runner, placement=placement, whole=whole, layout=own, digest=digest, checks=checks)

@@ -1,4 +1,4 @@
-"""Has a family load one stage's runner."""
+"""Loads one stage's runner from its family's module."""
 
 from dataclasses import replace
 from importlib import import_module
@@ -58,9 +58,13 @@ def _check_settings(spec: RunnerSpec, checkpoint: Checkpoint, pipeline: Pipeline
 
 
 def load_on_meta(module: str, checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str) -> Runner[Any]:
-    """The whole stage, from its configs. It has all its sizes and no weights, and cannot run."""
-    quantization, dtype = pipeline.stages[stage].quantization, getattr(torch, choose_dtype(pipeline, stage))
+    """Loads the whole stage from its configs. The runner has all of its sizes and no weights, and cannot run."""
     placement = Placement(
-        torch.device("meta"), dtype, 1, quantization=quantization, kernels="torch", keeps_fp8=keeps_fp8(pipeline, stage)
+        device=torch.device("meta"),
+        dtype=getattr(torch, choose_dtype(pipeline, stage)),
+        threads=1,
+        quantization=pipeline.stages[stage].quantization,
+        kernels="torch",
+        keeps_fp8=keeps_fp8(pipeline, stage),
     )
     return load_runner(module, replace(checkpoint, dummy=True), pipeline, stage, placement)

@@ -75,6 +75,7 @@ class LocalExecutor:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._worker = parts.worker
+        self._adapters = parts.worker.runner.spec.adapters
         connector = parts.connector
         if parts.identity.role.produces or parts.identity.role.consumes:
             connector.start(lambda transfer_id, error: self._listener.read_ended(transfer_id, error))
@@ -116,8 +117,8 @@ class LocalExecutor:
         queue.submit(request.group, add.id, partial(self._prepare, add.id, queue))
 
     def step(self, planned: Sequence[Sequence[ScheduledRequest]]) -> list[Result]:
-        if self._parts.adapter_slots:
-            self._parts.adapter_slots.write()
+        if self._adapters:
+            self._adapters.write()
         for batch in planned:
             requests = [self._requests[scheduled.request_id] for scheduled in batch]
             self._steps.append(requests)
@@ -235,8 +236,8 @@ class LocalExecutor:
             adapters = [request.add.query.adapter for request in list(self._requests.values())]
             return {adapter.version for adapter in adapters if adapter}
 
-        if add.query.adapter and self._parts.adapter_slots:
-            self._parts.adapter_slots.reserve(add.query.adapter, versions_in_use)
+        if add.query.adapter and self._adapters:
+            self._adapters.reserve(add.query.adapter, versions_in_use)
 
     def _render(self, request_id: str, output: Callable[[], Payload]) -> None:
         started = time.monotonic()

@@ -1,6 +1,6 @@
 """Places a server's stages on its GPUs, and shares the memory that their weights and peaks leave among their pools."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
@@ -14,10 +14,9 @@ from omni_backend.layers.sharding import check_parallel
 from omni_backend.worker.footprint import Demand, Footprint
 from omni_backend.worker.placement import candidate_gpus
 
-# Without gpu_memory_utilization: the first, and up to the second where the pools would be small or nothing would fit.
-UTILIZATION = 0.9
-MAX_UTILIZATION = 0.95
-MARGIN_BYTES = 512 << 20  # of what is free, if others use the GPU too
+UTILIZATION = 0.9  # the default of gpu_memory_utilization
+MAX_UTILIZATION = 0.95  # the default grows up to this, if the pools would otherwise be small or nothing would fit
+MARGIN_BYTES = 512 << 20  # stays free on a GPU that other programs use too
 HOST_PROCESS_BYTES = 2 << 30  # what a rank takes of the host's memory beside its offloaded weights
 
 
@@ -30,7 +29,10 @@ class Gpu(Struct, frozen=True):
 
 
 class MemoryBudget(Struct, frozen=True):
-    """One rank's, in bytes. The parts are estimates: the rank measures its peak, and its pool takes the rest."""
+    """Holds one rank's share of a GPU, in bytes.
+
+    The parts are estimates. The rank measures its real peak, and its pool takes the rest of the budget.
+    """
 
     gpu: int
     weights: int
@@ -45,12 +47,12 @@ class MemoryBudget(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class ReplicaFootprint:
-    """One replica of a stage."""
+    """Describes one replica of a stage to the plan."""
 
     model: str  # its name in Triton
     pipeline: str
     stage: str
-    replica: int
+    number: int  # among the stage's replicas
     config: StageConfig
     footprint: Footprint
 
@@ -60,213 +62,263 @@ class ReplicaFootprint:
 
     @property
     def offloaded(self) -> int:
-        """The bytes that all of its ranks keep in host memory."""
+        """Returns the bytes that all of its ranks keep in host memory."""
         return sum(demand.offloaded for demand in self.demands)
 
 
-MemoryPlan = dict[str, tuple[MemoryBudget, ...]]  # for each model, its ranks'
+MemoryPlan = dict[str, tuple[MemoryBudget, ...]]  # for each Triton model, a budget for each of its ranks
 
 
 @dataclass(frozen=True, eq=False)
-class _Placed:
-    tenant: ReplicaFootprint
+class _PlacedRank:
+    replica: ReplicaFootprint
     demand: Demand
     gpu: int
 
 
 class _DoesNotFit(Exception):
-    def __init__(self, message: str, tenants: Sequence[ReplicaFootprint]) -> None:
-        """`tenants` are those that ask for too much together, the largest first."""
+    def __init__(self, message: str, replicas: Sequence[ReplicaFootprint]) -> None:
+        """`replicas` are those that need too much together, the largest first."""
         super().__init__(message)
-        self.tenants = tenants
-        self.largest = tenants[0]
+        self.replicas = replicas
 
 
 class _GpuTooSmall(_DoesNotFit):
-    def __init__(self, gpu: int, limit: int, ranks: Sequence[_Placed]) -> None:
-        needs = (
-            f"{rank.tenant.model} ({gigabytes(rank.demand.weights)} of weights, {gigabytes(rank.demand.peak)} at its "
+    def __init__(self, gpu: int, limit: int, ranks: Sequence[_PlacedRank]) -> None:
+        needs = ", ".join(
+            f"{rank.replica.model} ({gigabytes(rank.demand.weights)} of weights, {gigabytes(rank.demand.peak)} at its "
             f"peak, and {gigabytes(rank.demand.least_pool)} of pages)"
             for rank in ranks
         )
         total = gigabytes(sum(rank.demand.least for rank in ranks))
-        super().__init__(
-            f"GPU {gpu} has {gigabytes(max(limit, 0))} for us, and would need {total}: {', '.join(needs)}",
-            [rank.tenant for rank in sorted(ranks, key=lambda rank: -rank.demand.least)],
-        )
+        message = f"GPU {gpu} has {gigabytes(max(limit, 0))} for us, and would need {total}: {needs}"
+        largest_first = sorted(ranks, key=lambda rank: -rank.demand.least)
+        super().__init__(message, [rank.replica for rank in largest_first])
 
 
 class _HostTooSmall(_DoesNotFit):
-    def __init__(self, limit: int, tenants: Sequence[ReplicaFootprint]) -> None:
-        offloading = sorted((each for each in tenants if each.offloaded), key=lambda each: -each.offloaded)
-        needs = ", ".join(f"{gigabytes(each.offloaded)} of {each.model}" for each in offloading)
-        super().__init__(
-            f"the host has {gigabytes(max(limit, 0))} for us, and cpu_offload would keep {needs} there", offloading
-        )
+    def __init__(self, limit: int, replicas: Sequence[ReplicaFootprint]) -> None:
+        offloading = [replica for replica in replicas if replica.offloaded]
+        offloading.sort(key=lambda replica: -replica.offloaded)
+        needs = ", ".join(f"{gigabytes(replica.offloaded)} of {replica.model}" for replica in offloading)
+        message = f"the host has {gigabytes(max(limit, 0))} for us, and cpu_offload would keep {needs} there"
+        super().__init__(message, offloading)
 
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
 
 
-def plan_memory(tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_free: int) -> MemoryPlan:
-    """`host_free` is the bytes of host memory that are available."""
-    host_limit = host_free - HOST_PROCESS_BYTES * sum(tenant.config.parallel.ranks for tenant in tenants)
+def plan_memory(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_free_bytes: int) -> MemoryPlan:
+    """Returns the plan, or raises an error with the sizes and, if there is one, a setting with which they fit."""
+    processes = sum(replica.config.parallel.ranks for replica in replicas)
+    host_limit = host_free_bytes - HOST_PROCESS_BYTES * processes
     try:
-        return _plan_offloading(tenants, gpus, host_limit)
+        return _plan_with_offloading(replicas, gpus, host_limit)
     except _DoesNotFit as error:
-        for settings, changed in _remedies(tenants, gpus, error.largest):
-            on_gpus = [tenant for tenant in changed if tenant.config.devices != "cpu"]
-            on_cpu = sum(_bytes_on_cpu(tenant) for tenant in changed if tenant.config.devices == "cpu")
-            if on_cpu > max(host_limit, 0):
-                continue
-            try:
-                _plan_offloading(on_gpus, gpus, host_limit - on_cpu)
-            except (_DoesNotFit, StartError):
-                continue
-            raise StartError(f"memory: {error}. It fits if {error.largest.pipeline} has {settings}") from None
+        largest = error.replicas[0]
+        for settings, changed in _remedies(replicas, gpus, largest):
+            if _fits(changed, gpus, host_limit):
+                raise StartError(f"memory: {error}. It fits if {largest.pipeline} has {settings}") from None
         raise StartError(f"memory: {error}. No single setting makes it fit on this machine") from None
 
 
-def _bytes_on_cpu(tenant: ReplicaFootprint) -> int:
-    """Returns the size of its weights on a CPU, where `auto` may be float32."""
-    footprint = tenant.footprint
-    values = (footprint.other_bytes + footprint.block_bytes) // footprint.item_bytes
-    return values * ITEM_BYTES.get(tenant.config.dtype, 4)
-
-
-def _plan_offloading(tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
-    """Where they do not fit, those that leave cpu_offload open get it, the largest first."""
+def _fits(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> bool:
+    on_gpus = [replica for replica in replicas if replica.config.devices != "cpu"]
+    cpu_bytes = sum(_bytes_on_cpu(replica) for replica in replicas if replica.config.devices == "cpu")
+    if cpu_bytes > max(host_limit, 0):
+        return False
     try:
-        return _plan(tenants, gpus, host_limit)
+        _plan_with_offloading(on_gpus, gpus, host_limit - cpu_bytes)
+    except (_DoesNotFit, StartError):
+        return False
+    return True
+
+
+def _bytes_on_cpu(replica: ReplicaFootprint) -> int:
+    """Returns the size of a replica's weights on a CPU, where the dtype `auto` may be float32."""
+    footprint = replica.footprint
+    values = (footprint.other_bytes + footprint.block_bytes) // footprint.item_bytes
+    return values * ITEM_BYTES.get(replica.config.dtype, ITEM_BYTES["float32"])
+
+
+def _plan_with_offloading(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
+    """Plans the replicas. While they do not fit, it offloads the largest one that has not set cpu_offload."""
+    try:
+        return _plan(replicas, gpus, host_limit)
     except _GpuTooSmall as error:
-        open_ones = [each for each in error.tenants if each.config.cpu_offload is None]
-        if (first := next((each for each in open_ones if each.footprint.can_offload), None)) is None:
+        candidates = [each for each in error.replicas if each.config.cpu_offload is None and each.footprint.can_offload]
+        if not candidates:
             raise
-        offloaded = replace(first, config=structs.replace(first.config, cpu_offload=True))
+        largest = candidates[0]
+        offloaded = replace(largest, config=structs.replace(largest.config, cpu_offload=True))
+        changed = [offloaded if replica is largest else replica for replica in replicas]
         try:
-            return _plan_offloading([offloaded if each is first else each for each in tenants], gpus, host_limit)
+            return _plan_with_offloading(changed, gpus, host_limit)
         except _HostTooSmall as host_error:
-            raise _DoesNotFit(f"{error}; {host_error}", error.tenants) from None
+            raise _DoesNotFit(f"{error}; {host_error}", error.replicas) from None
 
 
-def _plan(tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
-    if sum(tenant.offloaded for tenant in tenants) > max(host_limit, 0):
-        raise _HostTooSmall(host_limit, tenants)
-    placed = _place(tenants, gpus)
-    pools: dict[_Placed, int] = {}
+def _plan(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
+    if sum(replica.offloaded for replica in replicas) > max(host_limit, 0):
+        raise _HostTooSmall(host_limit, replicas)
+    placed = _place(replicas, gpus)
+    pools: dict[_PlacedRank, int] = {}
     for index, gpu in enumerate(gpus):
-        pools |= _share(index, gpu, [rank for rank in placed if rank.gpu == index])
-    return {
-        tenant.model: tuple(
-            MemoryBudget(rank.gpu, rank.demand.weights, rank.demand.peak, pools[rank], bool(tenant.config.cpu_offload))
-            for rank in placed
-            if rank.tenant is tenant
+        pools |= _pool_sizes(index, gpu, [rank for rank in placed if rank.gpu == index])
+    plan: MemoryPlan = {replica.model: () for replica in replicas}
+    for rank in placed:
+        budget = MemoryBudget(
+            gpu=rank.gpu,
+            weights=rank.demand.weights,
+            peak=rank.demand.peak,
+            pool=pools[rank],
+            offloads=bool(rank.replica.config.cpu_offload),
         )
-        for tenant in tenants
-    }
+        plan[rank.replica.model] += (budget,)
+    return plan
 
 
 def _limit(gpu: Gpu, utilization: float) -> int:
+    """Returns the bytes of a GPU that this plan may give out."""
     return min(int(utilization * gpu.total) - gpu.claimed, gpu.free - MARGIN_BYTES)
 
 
-def _place(tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu]) -> list[_Placed]:
-    """Those that name their GPUs go first. The others go, the largest first, where the most room is left."""
+def _place(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu]) -> list[_PlacedRank]:
+    """Gives each rank a GPU.
+
+    The replicas that name their GPUs go first. The others go, the largest first, where the most room is left.
+    """
     room = [_limit(gpu, MAX_UTILIZATION) for gpu in gpus]
     placed = []
-    for tenant in sorted(tenants, key=lambda each: (not each.config.gpus, -each.demands[0].least)):
-        candidates = candidate_gpus(tenant.config, len(gpus))
-        demands = tenant.demands
-        if tenant.config.gpus:  # dealt out to the replicas' ranks in turn, and again from the first
-            first = tenant.replica * len(demands)
+    for replica in sorted(replicas, key=lambda each: (not each.config.gpus, -each.demands[0].least)):
+        candidates = candidate_gpus(replica.config, len(gpus))
+        demands = replica.demands
+        if replica.config.gpus:  # the replicas' ranks take the named GPUs in turn, and then start again at the first
+            first = replica.number * len(demands)
             chosen = [candidates[(first + rank) % len(candidates)] for rank in range(len(demands))]
         else:
             chosen = sorted(candidates, key=lambda index: -room[index])
         for demand, index in zip(demands, chosen, strict=False):
             room[index] -= demand.least
-            placed.append(_Placed(tenant, demand, index))
+            placed.append(_PlacedRank(replica, demand, index))
     return placed
 
 
-def _share(index: int, gpu: Gpu, ranks: Sequence[_Placed]) -> dict[_Placed, int]:
-    """Each rank's pool. Beyond its least, every pool gets as many tokens."""
-    given = max((rank.tenant.config.gpu_memory_utilization or 0 for rank in ranks), default=0)
+def _pool_sizes(index: int, gpu: Gpu, ranks: Sequence[_PlacedRank]) -> dict[_PlacedRank, int]:
+    """Shares one GPU among its ranks' pools. Beyond its least size, every pool gets the same number of tokens."""
+    highest_setting = max((rank.replica.config.gpu_memory_utilization or 0 for rank in ranks), default=0)
+    usual_limit = _limit(gpu, max(UTILIZATION, highest_setting))
+    hard_limit = _limit(gpu, max(MAX_UTILIZATION, highest_setting))
     least = sum(rank.demand.least for rank in ranks)
-    most = _limit(gpu, max(MAX_UTILIZATION, given))
-    if ranks and least > most:
-        raise _GpuTooSmall(index, most, ranks)
+    if ranks and least > hard_limit:
+        raise _GpuTooSmall(index, hard_limit, ranks)
+
     growing = [rank for rank in ranks if not rank.demand.fixed_pool]
     wanted = least + sum(rank.demand.wanted_pool - rank.demand.least_pool for rank in growing)
-    spare = min(max(_limit(gpu, max(UTILIZATION, given)), wanted), most) - least
-    tokens = dict.fromkeys(growing, spare // max(sum(rank.demand.token_bytes for rank in growing), 1))
-    for pipeline in {rank.tenant.pipeline for rank in ranks if rank.tenant.config.gpu_memory_utilization}:
-        own = [rank for rank in ranks if rank.tenant.pipeline == pipeline]
-        cap = int(mean(filter(None, (rank.tenant.config.gpu_memory_utilization for rank in own))) * gpu.total)
-        if (room := cap - sum(rank.demand.least for rank in own)) < 0:
-            raise _GpuTooSmall(index, cap, own)
-        capped = [rank for rank in own if rank in tokens]
-        for rank in capped:
-            tokens[rank] = min(tokens[rank], room // sum(each.demand.token_bytes for each in capped))
-    return {rank: rank.demand.least_pool + tokens.get(rank, 0) * rank.demand.token_bytes for rank in ranks}
+    limit = min(max(usual_limit, wanted), hard_limit)
+    shared_tokens = _tokens_for_each(limit - least, growing)
+
+    pools = {}
+    for rank in ranks:
+        pools[rank] = rank.demand.least_pool
+        own = [other for other in ranks if other.replica.pipeline == rank.replica.pipeline]
+        allowed_tokens = _tokens_within_setting(index, gpu, own)
+        if not rank.demand.fixed_pool:
+            tokens = shared_tokens if allowed_tokens is None else min(shared_tokens, allowed_tokens)
+            pools[rank] += tokens * rank.demand.token_bytes
+    return pools
+
+
+def _tokens_within_setting(index: int, gpu: Gpu, ranks: Sequence[_PlacedRank]) -> int | None:
+    """Returns the further tokens that a pipeline's gpu_memory_utilization allows each of its pools, if it sets one."""
+    settings = [rank.replica.config.gpu_memory_utilization for rank in ranks]
+    given = [setting for setting in settings if setting]
+    if not given:
+        return None
+    limit = int(mean(given) * gpu.total)
+    least = sum(rank.demand.least for rank in ranks)
+    if least > limit:
+        raise _GpuTooSmall(index, limit, ranks)
+    return _tokens_for_each(limit - least, [rank for rank in ranks if not rank.demand.fixed_pool])
+
+
+def _tokens_for_each(spare_bytes: int, ranks: Sequence[_PlacedRank]) -> int:
+    token_bytes = sum(rank.demand.token_bytes for rank in ranks)
+    return spare_bytes // max(token_bytes, 1)
 
 
 def _remedies(
-    tenants: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], largest: ReplicaFootprint
+    replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], largest: ReplicaFootprint
 ) -> Iterator[tuple[str, list[ReplicaFootprint]]]:
-    """Settings to try in the largest tenant's pipeline, the mildest first: on its stage, and then on all stages."""
-    changes: list[dict[str, Any]] = [
-        {"devices": "auto"},
-        {"gpu_memory_utilization": None},
-        {"kv_cache_memory_bytes": None, "max_model_len": None},
-        *({f"{kind}_parallel_size": size} for kind in ("tensor", "pipeline") for size in range(2, len(gpus) + 1)),
-        {"num_replicas": 1},
-        {"cpu_offload": None},
-        {"max_num_batched_tokens": largest.footprint.default_request_tokens or None},
-        {"gpu_memory_utilization": 0.98},
-    ]
-    if all(gpu.has_fp8 for gpu in gpus):
-        changes.append({"quantization": "fp8"})
-    changes.append({"devices": "cpu"})
-    own = [tenant for tenant in tenants if tenant.pipeline == largest.pipeline]
-    others = [tenant for tenant in tenants if tenant.pipeline != largest.pipeline]
-    for change in changes:
-        for stages in ([largest.stage], dict.fromkeys(tenant.stage for tenant in own)):
-            changed = [_changed(tenant, change) if tenant.stage in stages else tenant for tenant in own]
-            settings = dict.fromkeys(
-                f"no {key}" if value is None else f"--set stages.{after.stage}.{key}={value}"
-                for before, after in zip(own, changed, strict=True)
-                for key, value in change.items()
-                if getattr(before.config, key) != getattr(after.config, key)
-            )
-            staying = [each for each in changed if each.replica < each.config.num_replicas]
+    """Yields settings for the largest replica's pipeline as a user would give them, and the replicas that result.
+
+    Each change is tried on that replica's stage, and then on all of the pipeline's stages.
+    """
+    own = [replica for replica in replicas if replica.pipeline == largest.pipeline]
+    others = [replica for replica in replicas if replica.pipeline != largest.pipeline]
+    all_stages = {replica.stage for replica in own}
+    for change in _changes_to_try(gpus, largest):
+        for stages in ({largest.stage}, all_stages):
+            settings, changed = _apply_change(own, stages, change)
             if settings:
-                yield " ".join(settings), others + staying
+                yield settings, others + changed
 
 
-def _changed(tenant: ReplicaFootprint, change: dict[str, Any]) -> ReplicaFootprint:
-    """As it is, if its model cannot take the change."""
-    config = structs.replace(tenant.config, **change)
-    footprint = tenant.footprint
-    shape = tenant.footprint.model
+def _changes_to_try(gpus: Sequence[Gpu], largest: ReplicaFootprint) -> Iterator[dict[str, Any]]:
+    """Yields changes of settings, the mildest first. None removes a setting."""
+    yield {"devices": "auto"}
+    yield {"gpu_memory_utilization": None}
+    yield {"kv_cache_memory_bytes": None, "max_model_len": None}
+    for kind in ("tensor", "pipeline"):
+        for size in range(2, len(gpus) + 1):
+            yield {f"{kind}_parallel_size": size}
+    yield {"num_replicas": 1}
+    yield {"cpu_offload": None}
+    yield {"max_num_batched_tokens": largest.footprint.default_request_tokens or None}
+    yield {"gpu_memory_utilization": 0.98}
+    if all(gpu.has_fp8 for gpu in gpus):
+        yield {"quantization": "fp8"}
+    yield {"devices": "cpu"}
+
+
+def _apply_change(
+    replicas: Sequence[ReplicaFootprint], stages: Collection[str], change: dict[str, Any]
+) -> tuple[str, list[ReplicaFootprint]]:
+    """Changes the settings of these stages. Returns the options that say so, and the replicas that are left."""
+    options = []
+    remaining = []
+    for before in replicas:
+        after = _changed(before, change) if before.stage in stages else before
+        for key, value in change.items():
+            if getattr(before.config, key) != getattr(after.config, key):
+                options.append(f"no {key}" if value is None else f"--set stages.{after.stage}.{key}={value}")
+        if after.number < after.config.num_replicas:
+            remaining.append(after)
+    return " ".join(dict.fromkeys(options)), remaining
+
+
+def _changed(replica: ReplicaFootprint, change: dict[str, Any]) -> ReplicaFootprint:
+    """Returns the replica with the changed settings, or as it is if its model cannot take them."""
+    config = structs.replace(replica.config, **change)
+    footprint = replica.footprint
     if change.keys() <= {"devices", "num_replicas"}:
-        return replace(tenant, config=config)
-    if shape is None or (config.kv_cache_memory_bytes and config.gpu_memory_utilization):
-        return tenant
+        return replace(replica, config=config)
+    if footprint.model is None or (config.kv_cache_memory_bytes and config.gpu_memory_utilization):
+        return replica
     if change.keys() & {"cpu_offload", "max_num_batched_tokens"} and footprint.layout:
-        return tenant
-    if config.quantization != tenant.config.quantization:
-        bfloat16 = footprint.layout.dtype == "bfloat16" if footprint.layout else config.dtype in ("auto", "bfloat16")
-        if not bfloat16:
-            return tenant
-        footprint = replace(
-            footprint, block_bytes=footprint.block_bytes // 2, largest_block=footprint.largest_block // 2
-        )
-    if config.parallel != tenant.config.parallel:
+        return replica
+    if config.parallel != replica.config.parallel:
+        if config.gpus:  # the GPUs that it names would be too few for its ranks
+            return replica
         try:
-            check_parallel(shape, config.parallel, footprint.max_seqs)
+            check_parallel(footprint.model, config.parallel, footprint.max_seqs)
         except StartError:
-            return tenant
-        if config.gpus:  # they would be too few for its ranks
-            return tenant
-    return replace(tenant, config=config, footprint=footprint)
+            return replica
+    if config.quantization != replica.config.quantization:
+        dtype = footprint.layout.dtype if footprint.layout else config.dtype
+        if dtype not in ("auto", "bfloat16"):
+            return replica
+        block_bytes = footprint.block_bytes // 2
+        footprint = replace(footprint, block_bytes=block_bytes, largest_block=footprint.largest_block // 2)
+    return replace(replica, config=config, footprint=footprint)

@@ -23,19 +23,21 @@ class Profiler:
             raise StartError(f"profiler: {error}") from None
         if not os.access(folder, os.W_OK):
             raise StartError(f"profiler: cannot write to {folder}")
-        self._folder, self._name = folder, name
+        self._folder = folder
+        self._name = name
         self._trace: torch.profiler.profile | None = None
-        self._steps = 0
+        self._steps = 0  # how many steps in a row have had a request that asks for a trace
 
     def follow(self, wanted: bool) -> None:
-        """Call it from the steps' thread, before each step and when there is none."""
+        """Starts or ends a trace. The steps' thread calls it before each step, and when it has no step to run."""
         self._steps = self._steps + 1 if wanted else 0
         try:
             if self._steps == 1:
                 self._trace = torch.profiler.profile(record_shapes=True)
                 self._trace.start()
-            elif self._trace and not 0 < self._steps <= MAX_STEPS:
-                trace, self._trace = self._trace, None
+            elif self._trace and (not wanted or self._steps > MAX_STEPS):
+                trace = self._trace
+                self._trace = None
                 trace.stop()
                 self._save(trace)
         except Exception:  # a full disk must not stop the stage
@@ -43,7 +45,8 @@ class Profiler:
 
     def _save(self, trace: torch.profiler.profile) -> None:
         path = self._folder / f"{self._name}.{time.time_ns()}.trace.json"
-        for old in sorted(self._folder.glob(f"{self._name}.*.trace.json"), reverse=True)[MAX_TRACES - 1 :]:
+        newest_first = sorted(self._folder.glob(f"{self._name}.*.trace.json"), reverse=True)
+        for old in newest_first[MAX_TRACES - 1 :]:
             old.unlink()
         trace.export_chrome_trace(str(path))
         log.info("wrote %s", path)

@@ -1,4 +1,4 @@
-"""The process of a further rank. It has its shard of the blocks and of the pool, and does what the first rank says."""
+"""Runs the process of a further rank, which has a shard of the blocks and of the pool, and follows the first rank."""
 
 import gc
 import logging
@@ -35,9 +35,8 @@ class RankWorker:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._send_lock = threading.Lock()
-        self._commands: queue.SimpleQueue[Any] = (
-            queue.SimpleQueue()
-        )  # bounded, since the first rank waits for each pass
+        # The queue stays short, since the first rank waits for each pass.
+        self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def run(self) -> None:
         """Serves until the first rank has gone or this one fails, and then ends the process."""
@@ -65,7 +64,7 @@ class RankWorker:
         self._placement = loaded.placement
         self._layout = loaded.layout
         fallbacks = loaded.fallbacks
-        del loaded, spec  # with the family's encoders and decoders, which only the first rank runs
+        del loaded, spec  # frees the family's encoders and decoders, which only the first rank runs
         gc.collect()
         gc.freeze()  # else each full collection would hold up a step for a third of a second
         gc.enable()
@@ -107,7 +106,7 @@ class RankWorker:
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def _receive(self) -> None:
-        """Reads of pages start from this thread, so that they overlap the passes."""
+        """Receives the first rank's commands. It starts reads of pages itself, so that they overlap the passes."""
         try:
             while True:
                 command = self._connection.recv()

@@ -1,6 +1,6 @@
-"""One memory plan for all the stages of a Triton server. The first of them to start makes it, and the others read it.
+"""Makes one memory plan for all stages of a Triton server. The first stage to start makes it, and the others read it.
 
-It is made in a process of its own: that imports every family, and opens every GPU, and must keep neither.
+Planning imports every family and opens every GPU. A worker must keep neither, so a child process does it.
 """
 
 import os
@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from omni_backend.errors import StartError
 from omni_backend.host.memory import available_bytes
 from omni_backend.host.processes import flags
 from omni_backend.host.rundir import RunDir
-from omni_backend.worker.estimate import tenants_of, visible_gpus
+from omni_backend.worker.estimate import replica_footprints, visible_gpus
 from omni_backend.worker.memory_plan import MemoryBudget, MemoryPlan, plan_memory
 from omni_backend.worker.placement import wants_gpu
 
@@ -28,91 +29,120 @@ PLAN_SECONDS = 3600.0  # a family of another package may have to fetch its weigh
 _FILE = "memory-plan.json"
 _MAIN = "from omni_backend.worker.server_plan import main; main()"
 
-Wanted = tuple[PipelineConfig, str, list[int]]  # a stage, and replicas of it
+
+class _StageToPlan(NamedTuple):
+    pipeline: PipelineConfig
+    stage: str
+    replicas: list[int]
 
 
 def memory_budgets_in(
     run: RunDir, repository: Path, pipeline: PipelineConfig, stage: str, replica: int
 ) -> tuple[MemoryBudget, ...]:
-    """There are none on the CPU. A model that is loaded later is planned into what the earlier ones have left."""
+    """Returns a budget for each of a replica's ranks, or none on the CPU.
+
+    A model that is loaded later is planned into what the earlier ones have left.
+    """
     if not wants_gpu(pipeline, stage):
         return ()
     model = pipeline.stage_model(stage, replica)
     with run.turn("memory-plan"):
         plan = msgspec.json.decode("".join(run.marks(_FILE)) or "{}", type=MemoryPlan)
-        if run.marks(f"{model}.planned") != [_settings(pipeline, stage)]:  # a reload has changed them
+        if run.marks(f"{model}.planned") != [_settings(pipeline, stage)]:  # a reload has changed the settings
             plan.pop(model, None)
-        if model not in plan:
-            others = _unplanned(repository, flags(run.server_pid, "--load-model"), {*plan, model})
-            plan |= _planned(wanted := [(pipeline, stage, [replica]), *others], plan)
-            run.put(_FILE, msgspec.json.encode(plan))
-            for its_pipeline, its_stage, replicas in wanted:
-                for number in replicas:
-                    run.put(
-                        f"{its_pipeline.stage_model(its_stage, number)}.planned", _settings(its_pipeline, its_stage)
-                    )
+        if model in plan:
+            return plan[model]
+        named_models = flags(run.server_pid, "--load-model")
+        stages = [_StageToPlan(pipeline, stage, [replica])]
+        stages += _unplanned(repository, named_models, planned={*plan, model})
+        plan |= _plan_in_child(stages, plan)
+        run.put(_FILE, msgspec.json.encode(plan))
+        for each in stages:
+            for number in each.replicas:
+                planned_model = each.pipeline.stage_model(each.stage, number)
+                run.put(f"{planned_model}.planned", _settings(each.pipeline, each.stage))
     return plan[model]
+
+
+def check_memory(pipelines: Sequence[PipelineConfig]) -> None:
+    """Raises a `StartError` if a server with these pipelines would not fit."""
+    stages = []
+    for pipeline in pipelines:
+        for stage, config in pipeline.stages.items():
+            if wants_gpu(pipeline, stage):
+                stages.append(_StageToPlan(pipeline, stage, list(range(config.num_replicas))))
+    if stages:
+        _plan_in_child(stages, {})
 
 
 def _settings(pipeline: PipelineConfig, stage: str) -> str:
     return repr((pipeline.model_of(stage), pipeline.stages[stage]))
 
 
-def check_memory(pipelines: Sequence[PipelineConfig]) -> None:
-    """Raises if a server of these would not fit."""
-    stages = [(pipeline, stage, config) for pipeline in pipelines for stage, config in pipeline.stages.items()]
-    if wanted := [(p, stage, list(range(config.num_replicas))) for p, stage, config in stages if wants_gpu(p, stage)]:
-        _planned(wanted, {})
-
-
-def _unplanned(repository: Path, named: Sequence[str], planned: set[str]) -> list[Wanted]:
-    """The repository's other stages: all, or those of the pipelines that the command line loads a model of."""
-    wanted = []
+def _unplanned(repository: Path, named_models: Sequence[str], planned: set[str]) -> list[_StageToPlan]:
+    """Returns the repository's stages that the server will load, and that have no budget yet."""
+    stages = []
     for path in sorted(repository.glob(f"*/{FILE_NAME}")):
-        with suppress(StartError):  # its own models will say what is wrong with it
+        try:
             pipeline = load_pipeline(str(path))
-            models = {
-                pipeline.stage_model(stage, replica): (stage, replica)
-                for stage, config in pipeline.stages.items()
-                for replica in range(config.num_replicas)
-            }
-            if not named or {"*", *models, *pipeline.public_models} & {*named} or models.keys() & planned:
-                here = [
-                    place for model, place in models.items() if model not in planned and (repository / model).is_dir()
-                ]
-                wanted += [(pipeline, stage, [r for s, r in here if s == stage]) for stage in dict(here)]
-    return wanted
+        except StartError:  # the pipeline's own models will report what is wrong with it
+            continue
+        if not _will_load(pipeline, named_models, planned):
+            continue
+        for stage, config in pipeline.stages.items():
+            replicas = []
+            for number in range(config.num_replicas):
+                model = pipeline.stage_model(stage, number)
+                if model not in planned and (repository / model).is_dir():
+                    replicas.append(number)
+            if replicas:
+                stages.append(_StageToPlan(pipeline, stage, replicas))
+    return stages
 
 
-def _planned(wanted: Sequence[Wanted], earlier: MemoryPlan) -> MemoryPlan:
+def _will_load(pipeline: PipelineConfig, named_models: Sequence[str], planned: set[str]) -> bool:
+    """Tells whether the server loads a pipeline. `named_models` are the values of its option --load-model."""
+    if not named_models or "*" in named_models:
+        return True
+    models = set(pipeline.public_models)
+    for stage, config in pipeline.stages.items():
+        models.update(pipeline.stage_model(stage, number) for number in range(config.num_replicas))
+    return not models.isdisjoint({*named_models, *planned})
+
+
+def _plan_in_child(stages: Sequence[_StageToPlan], earlier: MemoryPlan) -> MemoryPlan:
     command = [sys.executable, "-P", "-c", _MAIN]
     try:
-        answer = subprocess.check_output(command, input=pickle.dumps((wanted, earlier)), timeout=PLAN_SECONDS)
+        answer = subprocess.check_output(command, input=pickle.dumps((stages, earlier)), timeout=PLAN_SECONDS)
     except subprocess.SubprocessError as error:
         raise StartError(f"memory: the plan could not be made: {error}") from None
-    if isinstance(result := pickle.loads(answer), StartError):
+    result = pickle.loads(answer)
+    if isinstance(result, StartError):
         raise result
     return result
 
 
-def _plan(wanted: Sequence[Wanted], earlier: MemoryPlan) -> MemoryPlan:
-    """The first stage is the one that asks."""
-    tenants = tenants_of(*wanted[0])
-    for other in wanted[1:]:
-        with suppress(StartError):  # it must not keep the others from starting, and will be refused when it asks
-            tenants += tenants_of(*other)
-    ranks = [rank for memory_budgets in earlier.values() for rank in memory_budgets]
-    gpus = [
-        replace(gpu, claimed=sum(rank.budget for rank in ranks if rank.gpu == index))
-        for index, gpu in enumerate(visible_gpus())
-    ]
-    return plan_memory(sorted(tenants, key=lambda tenant: tenant.model), gpus, available_bytes())
+def _plan(stages: Sequence[_StageToPlan], earlier: MemoryPlan) -> MemoryPlan:
+    """Plans the stages into what an earlier plan has left. The first of them is the one that is starting."""
+    starting, *others = stages
+    replicas = replica_footprints(*starting)
+    for other in others:
+        with suppress(StartError):  # a broken stage is refused when it starts, and must not keep the others from it
+            replicas += replica_footprints(*other)
+    replicas.sort(key=lambda replica: replica.model)
+    earlier_ranks = [rank for ranks in earlier.values() for rank in ranks]
+    gpus = []
+    for index, gpu in enumerate(visible_gpus()):
+        claimed = sum(rank.budget for rank in earlier_ranks if rank.gpu == index)
+        gpus.append(replace(gpu, claimed=claimed))
+    return plan_memory(replicas, gpus, available_bytes())
 
 
 def main() -> None:
     with open(os.dup(1), "wb") as answer:
-        os.dup2(2, 1)  # libraries print
+        os.dup2(2, 1)  # what libraries print must not mix with the answer
+        stages, earlier = pickle.load(sys.stdin.buffer)
         try:
-            pickle.dump(_plan(*pickle.load(sys.stdin.buffer)), answer)
+            pickle.dump(_plan(stages, earlier), answer)
         except StartError as error:
             pickle.dump(error, answer)

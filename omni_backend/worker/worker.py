@@ -21,21 +21,26 @@ from omni_backend.scheduler.output import ScheduledRequest, ScheduledSequence
 
 @dataclass
 class _Step:
+    """Holds a step from its submission until it is collected."""
+
     planned: Batch[Any]
-    before: dict[str, Result] = field(default_factory=dict)  # of the step that was in flight when it was planned
+    previous: dict[str, Result] = field(default_factory=dict)  # of the step that was in flight when it was planned
     launched: Batch[Any] | None = None  # without the requests that had ended by then
     encoder_faults: dict[str, Result] = field(default_factory=dict)
     outputs: Iterable[Any] = ()
-    wait: Callable[[], object] | None = None  # None if the launch failed
+    wait: Callable[[], object] | None = None  # waits for the device; None if the launch failed
 
 
 class Worker:
-    """Steps are collected in the order of their submission. The second in line may be launched behind the first."""
+    """Runs a runner's steps in the order of their submission.
+
+    On an asynchronous device, it launches the next step while the oldest is still running.
+    """
 
     def __init__(
         self, runner: Runner[Any], cache: KVCache, placement: Placement, processor: Processor | None = None
     ) -> None:
-        """`processor` takes the place of the runner's own."""
+        """`processor` turns a chunk into the next stage's input, in place of the runner's `process`."""
         self._processor = processor or runner.process
         self._stream = runner.spec.stream or Stream(placement)
         self._steps: deque[_Step] = deque()
@@ -50,35 +55,40 @@ class Worker:
 
     @torch.inference_mode()
     def launch(self) -> None:
-        """The oldest step, unless that has been done."""
-        if self._steps and (step := self._steps[0]).launched is None:
-            batch = self._run_encoders(step)
-            if step.before:
-                batch = [(_with_token(scheduled, step.before), task) for scheduled, task in batch]
-            step.launched = batch
-            try:
-                step.outputs = self.runner.forward(batch, self.cache) if batch else ()
-            except Exception as error:
-                step.outputs = self._after_fault(batch, error)
-            else:
-                step.wait = self._stream.fence()
+        """Launches the oldest step, unless that has been done."""
+        if not self._steps or self._steps[0].launched is not None:
+            return
+        step = self._steps[0]
+        batch = self._run_encoders(step)
+        if step.previous:
+            batch = [(_with_sampled_token(scheduled, step.previous), task) for scheduled, task in batch]
+        step.launched = batch
+        try:
+            step.outputs = self.runner.forward(batch, self.cache) if batch else ()
+        except Exception as error:
+            step.outputs = self._after_fault(batch, error)
+        else:
+            step.wait = self._stream.fence()
 
     @torch.inference_mode()
     def collect(self) -> list[Result]:
-        """Waits for the oldest step. NIXL knows no streams, so only now may a peer read its pages, or fill them."""
+        """Waits for the oldest step, and returns a result for each of its requests.
+
+        NIXL knows nothing of CUDA's streams, so only after this may a peer read the step's pages, or fill them.
+        """
         self.launch()
         step = self._steps.popleft()
         assert step.launched is not None
-        results = step.outputs
+        results = step.outputs  # after a failed launch, these are already results
         if step.wait:
             if self._steps and self._stream.asynchronous:
                 self._launch_behind(step, self._steps[0])
             step.wait()
-            results = self._advance_all(step.launched, step.outputs, step.before)
+            results = self._advance_all(step.launched, step.outputs, step.previous)
         by_id = {scheduled.request_id: result for (scheduled, _), result in zip(step.launched, results, strict=True)}
         by_id |= step.encoder_faults
         if self._steps:
-            self._steps[0].before = by_id
+            self._steps[0].previous = by_id
         return [by_id.get(scheduled.request_id) or Result() for scheduled, _ in step.planned]
 
     @torch.inference_mode()
@@ -86,8 +96,10 @@ class Worker:
         return output()
 
     def _without_ended(self, step: _Step) -> Batch[Any]:
-        ended = self.cancelled | _ended(step.before)
-        return [each for each in step.planned if each[0].request_id not in ended] if ended else step.planned
+        ended = self.cancelled | _ended(step.previous)
+        if not ended:
+            return step.planned
+        return [(scheduled, task) for scheduled, task in step.planned if scheduled.request_id not in ended]
 
     def _run_encoders(self, step: _Step) -> Batch[Any]:
         """Does the step's work on encoder inputs, and returns the requests that have tokens to compute.
@@ -108,43 +120,50 @@ class Worker:
         return [(scheduled, task) for scheduled, task in batch if not scheduled.encoder_blocks_done]
 
     def _launch_behind(self, running: _Step, step: _Step) -> None:
-        assert isinstance(self.runner, OverlappingRunner) and running.launched is not None and running.wait
-        if not (batch := self._run_encoders(step)):
+        """Launches a step while the one before it runs. It takes its input tokens from that one, on the device."""
+        assert isinstance(self.runner, OverlappingRunner)
+        batch = self._run_encoders(step)
+        if not batch:
             return
-        place_of = {scheduled.request_id: place for place, (scheduled, _) in enumerate(running.launched)}
-        pending = [(at, place_of[each.request_id]) for at, (each, _) in enumerate(batch) if each.seqs[0].pending]
+        pending = _pending_tokens(running, batch)
         try:
-            requests, places = np.array(pending, np.int64).reshape(-1, 2).T
-            before = Pending(running.outputs, requests, places, running.wait) if pending else None
-            step.outputs = self.runner.launch(batch, self.cache, before)
-        except Exception:  # it is launched again once it is the oldest, and the culprit is looked for then
+            step.outputs = self.runner.launch(batch, self.cache, pending)
+        except Exception:  # the step is launched again once it is the oldest, and `_after_fault` then handles it
             return
         step.launched = batch
         step.wait = self._stream.fence()
 
     def _after_fault(self, batch: Batch[Any], error: Exception) -> list[Result]:
-        """The culprit is found by halving."""
-        self._stream.fence()()  # raises if the fault has broken the GPU's context, which only a restart mends
+        """Runs each half of a failed batch again, until only the requests that cause the fault fail."""
+        self._wait_for_device()  # raises if the fault has broken the GPU's context, which only a restart mends
         if len(batch) == 1:
             return [Result(error=as_request_error(error))]
-        error.with_traceback(None)  # its frames hold the pass's tensors, and it may have been for want of memory
+        error.with_traceback(None)  # its frames hold the pass's tensors, and the fault may be a lack of memory
+        middle = len(batch) // 2
         results = []
-        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+        for half in (batch[:middle], batch[middle:]):
             try:
                 outputs = self.runner.forward(half, self.cache)
-            except Exception as again:
-                results += self._after_fault(half, again)
+            except Exception as half_error:
+                results += self._after_fault(half, half_error)
             else:
-                self._stream.fence()()
+                self._wait_for_device()
                 results += self._advance_all(half, outputs, {})
         return results
 
-    def _advance_all(self, batch: Batch[Any], outputs: Iterable[Any], before: dict[str, Result]) -> list[Result]:
-        ended = _ended(before)
-        return [
-            self._advance(task, output) if scheduled.catches_up and scheduled.request_id not in ended else Result()
-            for (scheduled, task), output in zip(batch, outputs, strict=True)
-        ]
+    def _wait_for_device(self) -> None:
+        wait = self._stream.fence()
+        wait()
+
+    def _advance_all(self, batch: Batch[Any], outputs: Iterable[Any], previous: dict[str, Result]) -> list[Result]:
+        ended = _ended(previous)
+        results = []
+        for (scheduled, task), output in zip(batch, outputs, strict=True):
+            if scheduled.catches_up and scheduled.request_id not in ended:
+                results.append(self._advance(task, output))
+            else:
+                results.append(Result())
+        return results
 
     def _advance(self, task: object, output: object) -> Result:
         try:
@@ -165,12 +184,23 @@ def _ended(results: dict[str, Result]) -> set[str]:
     }
 
 
-def _with_token(scheduled: ScheduledRequest, before: dict[str, Result]) -> ScheduledRequest:
+def _pending_tokens(running: _Step, batch: Batch[Any]) -> Pending | None:
+    """Finds the batch's requests whose input token the running step is sampling."""
+    assert running.launched is not None and running.wait is not None
+    indices = [index for index, (scheduled, _) in enumerate(batch) if scheduled.seqs[0].pending]
+    if not indices:
+        return None
+    running_index = {scheduled.request_id: index for index, (scheduled, _) in enumerate(running.launched)}
+    running_indices = [running_index[batch[index][0].request_id] for index in indices]
+    return Pending(running.outputs, np.array(indices, np.int64), np.array(running_indices, np.int64), running.wait)
+
+
+def _with_sampled_token(scheduled: ScheduledRequest, previous: dict[str, Result]) -> ScheduledRequest:
+    """Fills in the input token of a request that was planned before the previous step had sampled it."""
     seq = scheduled.seqs[0]
     if not seq.pending:
         return scheduled
-    token = before[scheduled.request_id].token
+    token = previous[scheduled.request_id].token
     assert token is not None
-    return ScheduledRequest(
-        scheduled.request_id, (ScheduledSequence(0, seq.block_table, seq.start, (token,), seq.adapter),), 1, True
-    )
+    filled = ScheduledSequence(0, seq.block_table, seq.start, (token,), seq.adapter)
+    return ScheduledRequest(scheduled.request_id, (filled,), 1, catches_up=True)

@@ -178,8 +178,8 @@ def test_the_stages_of_a_repository_get_one_plan_and_a_later_one_what_is_left(pi
     broken = open_pipeline("text", str(tmp_path), ["name=broken"])
     export([text, image, broken], tmp_path / "models")
     monkeypatch.setattr("omni_backend.host.rundir.ROOT", tmp_path)
-    run, planned, plans = RunDir(os.getpid()), server_plan._planned, []
-    monkeypatch.setattr(server_plan, "_planned", lambda *arguments: plans.append(1) or planned(*arguments))
+    run, planned, plans = RunDir(os.getpid()), server_plan._plan_in_child, []
+    monkeypatch.setattr(server_plan, "_plan_in_child", lambda *arguments: plans.append(1) or planned(*arguments))
     asking = [(text, "ar"), (image, "diffusion"), (image, "ar"), (text, "ar")]
     ranks = [server_plan.memory_budgets_in(run, tmp_path / "models", *each, 0)[0] for each in asking]
     assert len(plans) == 1 and ranks[0] == ranks[3]

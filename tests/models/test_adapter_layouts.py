@@ -56,7 +56,7 @@ def test_the_diffusers_backend_reads_the_same_layouts(tmp_path):
     layouts = ("kohya", "diffsynth", "onetrainer_legacy")
     settings = [f"lora_modules.{layout}={trained.save(layout, tmp_path / layout)}" for layout in layouts]
     with local("image", folder, *settings) as served:
-        assert type(served.stages["diffusion"].parts.worker.runner).__name__ == "WholeRunner"
+        assert type(served.stages["diffusion"].parts.worker.runner).__name__ == "DiffusersRunner"
         for layout in layouts:
             assert dit.largest_error(dit.drawn(case.submit(served, lora=layout)), expected) <= 2
         assert dit.largest_error(dit.drawn(case.submit(served)), expected) > 10

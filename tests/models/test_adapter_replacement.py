@@ -78,7 +78,7 @@ def test_every_replica_and_stage_of_a_language_model_follows_the_content(model, 
             load()
         shutil.rmtree(file.parent)
         assert answers() == [expected["second"]] * 2
-        assert all(stage.parts.adapter_slots._slots for stage in pipeline.stages.values())
+        assert all(stage.parts.worker.runner.spec.adapters._slots for stage in pipeline.stages.values())
 
 
 def test_so_do_those_of_a_diffusion_model(dit_folder, tmp_path):

@@ -1,4 +1,4 @@
-"""Any diffusers text-to-image checkpoint, run whole by its own pipeline class."""
+"""The diffusers backend, which serves any text-to-image checkpoint by calling its own pipeline class."""
 
 from omni_backend.config.roles import Role
 from omni_backend.runners.family import Family

@@ -1,4 +1,4 @@
-"""A pipeline's call, which is suspended after each denoising step until the engine asks for the next.
+"""Calls a diffusers pipeline, and suspends the call after each denoising step until the engine asks for the next.
 
 A call is a greenlet, and all calls of a stage run on one lasting thread. torch keeps cuDNN's plans for each thread, so
 with a thread for each call they would be built again for every request, and never freed.
@@ -23,20 +23,20 @@ from omni_backend.loading.checkpoint import first_line
 from omni_backend.messages import Progress
 
 T = TypeVar("T")
-_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
+_SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")  # in a pipeline's output
 
 
 @dataclass(frozen=True)
-class Drawn:
+class Generated:
     images: Any  # [requests, height, width, 3], from 0 to 1
-    withheld: list[bool]  # by the checkpoint's safety checker
+    blanked: list[bool]  # by the checkpoint's safety checker
 
 
-State = Progress | Drawn | RequestError
+State = Progress | Generated | RequestError
 
 
 class CallThread:
-    """The thread on which a stage's calls take turns. It ends when this object is freed."""
+    """Owns the thread on which a stage's calls take turns. The thread ends when this object is freed."""
 
     def __init__(self, adopt_thread: Callable[[], None]) -> None:
         self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -70,21 +70,24 @@ def _serve(work: SimpleQueue[Callable[[], object] | None], adopt_thread: Callabl
 
 
 class Call:
-    """Only its requests may refer to it, so that it is freed with the last of them. That ends its greenlet."""
+    """Runs one call of a pipeline, a step at a time.
+
+    Only its requests may refer to it, so that it is freed with the last of them. That ends its greenlet.
+    """
 
     def __init__(self, pipeline: Any, arguments: dict[str, Any], thread: CallThread) -> None:
         self._thread = thread
-        run_pipeline = partial(_run, _own(pipeline), arguments)
+        run_pipeline = partial(_run, _copy_for_call(pipeline), arguments)
         self._greenlet = thread.run(lambda: greenlet(run_pipeline))  # it belongs to the thread that makes it
         weakref.finalize(self, thread.abandon, self._greenlet).atexit = False
 
     def step(self) -> State:
-        """It can be asked again only after a Progress."""
+        """Runs the next denoising step. The call is over unless this returns a `Progress`."""
         return self._thread.run(self._greenlet.switch)
 
 
-def _own(shared: Any) -> Any:
-    """With the same weights. A call keeps its state in the pipeline and in the scheduler."""
+def _copy_for_call(shared: Any) -> Any:
+    """Copies a pipeline without its weights, since a call keeps its state in the pipeline and in the scheduler."""
     pipeline = copy.copy(shared)
 
     def check_inputs(*arguments: Any, **options: Any) -> Any:
@@ -97,29 +100,38 @@ def _own(shared: Any) -> Any:
     return pipeline
 
 
-def _run(pipeline: Any, arguments: dict[str, Any]) -> Drawn | RequestError:
-    done = 0
+def _run(pipeline: Any, arguments: dict[str, Any]) -> Generated | RequestError:
+    steps_done = 0
     caller = getcurrent().parent
     assert caller is not None
 
-    def stepped(*given: Any) -> Any:
-        nonlocal done
-        # Some schedulers take more than were asked for, and an edit skips the first.
-        done, steps = done + 1, pipeline.num_timesteps if "strength" in arguments else len(pipeline.scheduler.timesteps)
-        if done < steps:
-            caller.switch(Progress(done, steps))
-        return given[-1]
+    def on_step_end(*callback_arguments: Any) -> Any:
+        nonlocal steps_done
+        steps_done += 1
+        # Some schedulers take more steps than were asked for, and an edit skips the first ones.
+        steps = pipeline.num_timesteps if "strength" in arguments else len(pipeline.scheduler.timesteps)
+        if steps_done < steps:
+            caller.switch(Progress(steps_done, steps))
+        return callback_arguments[-1]  # the tensors that a callback may replace
 
+    callback: dict[str, Any]
+    if "callback_on_step_end" in inspect.signature(pipeline.__call__).parameters:
+        callback = {"callback_on_step_end": on_step_end}
+    else:
+        callback = {"callback": on_step_end, "callback_steps": 1}
     vae = getattr(pipeline, "vae", None)
-    dtype = vae and vae.dtype
+    vae_dtype = vae.dtype if vae else None
     try:
-        modern = "callback_on_step_end" in inspect.signature(pipeline.__call__).parameters
-        hook = {"callback_on_step_end": stepped} if modern else {"callback": stepped, "callback_steps": 1}
-        output = pipeline(**arguments, **hook, output_type="np")
-        flags = [found for name in _FLAGS if (found := getattr(output, name, None)) is not None]
-        return Drawn(output.images, [any(each[index] for each in flags) for index in range(len(output.images))])
+        output = pipeline(**arguments, **callback, output_type="np")
+        return Generated(output.images, _blanked_images(output))
     except Exception as error:
-        if vae and vae.dtype != dtype:  # SDXL widens it for a while
-            vae.to(dtype)
+        if vae and vae.dtype != vae_dtype:  # SDXL casts its VAE to float32 while it decodes
+            vae.to(vae_dtype)
         failure = as_request_error(error)
+        # The error is rebuilt without its traceback, whose frames hold the call's tensors.
         return RequestError(failure.code, failure.message, failure.details)
+
+
+def _blanked_images(output: Any) -> list[bool]:
+    checks = [getattr(output, name) for name in _SAFETY_FLAGS if getattr(output, name, None) is not None]
+    return [any(flags[index] for flags in checks) for index in range(len(output.images))]

@@ -17,12 +17,13 @@ from omni_backend.runners.model_cards import ModelCard, given_or
 from omni_backend.text.control_tokens import ControlTokens
 
 USUAL_SIDE = 1024
+LEAST_SIDE_MULTIPLE = 8
 MAX_STEPS = 1000
 
 
 @dataclass(frozen=True)
-class Work:
-    """Holds what a request needs of a call. Requests whose works have the same `repr` can share one."""
+class CallInputs:
+    """Holds what a request needs of a call. Requests whose inputs have the same `repr` can share one."""
 
     arguments: dict[str, Any]
     steps: int
@@ -34,43 +35,37 @@ class Work:
 
 
 class Options:
+    """Knows one pipeline's arguments and defaults, which it finds out from the pipeline's class and configs."""
+
     def __init__(self, pipeline: Any, card: ModelCard, edits: bool = False) -> None:
         self.pipeline = pipeline
-        self._defaults = {name: each.default for name, each in inspect.signature(pipeline.__call__).parameters.items()}
+        self._card = card
+        self._defaults = _call_defaults(pipeline, card)
         self._honoured = ["negative_prompt", "lora_scale"]
         self._honoured += self._defaults.keys() & {"true_cfg_scale", "strength"}
         if edits:
             self._honoured.append("image")
-        card_values = asdict(card)
         if "mask_image" in self._defaults:
             self._honoured.append("mask")
-            del card_values["strength"]
-        for name, value in card_values.items():
-            if value is not None and name in self._defaults:
-                self._defaults[name] = value
-        self._card = card
-        config = getattr(getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None), "config", {})
-        self._embeds_guidance = bool(config.get("guidance_embeds") or config.get("time_cond_proj_dim"))
-        # In Qwen-Image, what others call guidance_scale has this name.
-        self._true_cfg = self._defaults.get("true_cfg_scale", 1) > 1 and not self._embeds_guidance
 
-        scale = getattr(pipeline, "vae_scale_factor", 1)
-        patch = config.get("patch_size")
-        packed = getattr(getattr(pipeline, "image_processor", None), "config", {}).get("vae_scale_factor", 1)
-        self._multiple = math.lcm(8, packed, scale * (patch if isinstance(patch, int) else 1))
-        latent = getattr(pipeline, "default_sample_size", None) or config.get("sample_size")
-        self._side = latent * scale if isinstance(latent, int) else None
+        denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
+        config = getattr(denoiser, "config", {})
+        self._embeds_guidance = bool(config.get("guidance_embeds") or config.get("time_cond_proj_dim"))
+        # In Qwen-Image, what others call guidance_scale has the name true_cfg_scale.
+        self._guidance_is_true_cfg = self._defaults.get("true_cfg_scale", 1) > 1 and not self._embeds_guidance
+        self._side_multiple = _side_multiple(pipeline, config)
+        self._default_side = _default_side(pipeline, config)
 
         tokenizers = [part for part in pipeline.components.values() if isinstance(part, PreTrainedTokenizerBase)]
         self._control_tokens = None
         has_template = hasattr(pipeline, "prompt_template_encode") or any(each.chat_template for each in tokenizers)
         if has_template and len(tokenizers) == 1:  # a second tokenizer would read the escapes as text
             self._control_tokens = ControlTokens(tokenizers[0])
-        # Copies, because the pipeline changes its tokenizers' padding and truncation while we count.
+        # These are copies, because the pipeline changes its tokenizers' padding and truncation while we count.
         self._tokenizers = [copy.deepcopy(tokenizer) for tokenizer in tokenizers]
-        self._check_length("text_input", "")  # which settles theirs
+        self._check_length("text_input", "")  # the first call changes the copies too, so it comes before any thread's
 
-    def of(self, query: Query) -> Work:
+    def of(self, query: Query) -> CallInputs:
         params = honour_only(query, *self._honoured)
         for name in ("preview_every", "num_previews"):
             if getattr(params, name):
@@ -87,16 +82,18 @@ class Options:
         if "strength" in self._defaults:
             arguments["strength"] = params.strength or self._defaults["strength"]
             steps = steps_left(self.pipeline, steps, arguments["strength"])
-            usual_pixels = (self._side or USUAL_SIDE) ** 2
-            arguments |= starting_images(self.pipeline, query, size, self._multiple, usual_pixels)
+            usual_pixels = (self._default_side or USUAL_SIDE) ** 2
+            arguments |= starting_images(self.pipeline, query, size, self._side_multiple, usual_pixels)
             size = {"height": arguments["image"].height, "width": arguments["image"].width}
-        elif references := query.images:
+        elif query.images:
+            references = query.images
             check_references(self.pipeline, references)
         area = size.get("height", USUAL_SIDE) * size.get("width", USUAL_SIDE)
         if "max_area" in self._defaults:  # to which Kontext scales any size
             arguments["max_area"] = area if params.height or params.width else self._defaults["max_area"]
-        arguments |= size if "height" in self._defaults else {}
-        return Work(
+        if "height" in self._defaults:
+            arguments |= size
+        return CallInputs(
             arguments=arguments,
             steps=steps,
             pixels=area + len(references) * USUAL_SIDE**2,
@@ -112,7 +109,7 @@ class Options:
     def _negative_prompt(self, params: ImageParams) -> str | None:
         if params.negative_prompt is None:
             return self._card.negative_prompt
-        if "negative_prompt" not in self._defaults or not self._contrasts(math.inf):
+        if "negative_prompt" not in self._defaults or not self._uses_cfg(math.inf):
             warn("negative_prompt", "has no effect on this model")
             return None
         negative_prompt = self._escape(params.negative_prompt)
@@ -120,24 +117,31 @@ class Options:
         return negative_prompt
 
     def _size(self, params: ImageParams, edits: bool) -> dict[str, int]:
-        """Both sides or none: given one, Stable Diffusion takes its default for both. An edit may take its image's."""
-        follows = edits and ("height" not in self._defaults or not self._defaults.keys() & {"strength", "max_area"})
+        """Returns the height and the width. In an edit, a side that is left out follows from the image."""
+        takes_size = "height" in self._defaults
+        has_own_default = takes_size and bool(self._defaults.keys() & {"strength", "max_area"})
+        follows_image = edits and not has_own_default
         size = {}
         for name in ("height", "width"):
-            if (given := getattr(params, name)) and given % self._multiple:
-                raise invalid(name, f"must be a multiple of {self._multiple}, not {given}")
-            if side := given or self._defaults.get(name) or (None if follows else self._side):
+            given = getattr(params, name)
+            if given and given % self._side_multiple:
+                raise invalid(name, f"must be a multiple of {self._side_multiple}, not {given}")
+            side = given or self._defaults.get(name)
+            if not side and not follows_image:
+                side = self._default_side
+            if side:
                 size[name] = side
+        # Given only one side, Stable Diffusion would take its default for both.
         if len(size) == 1 and not edits:
             raise invalid("width" if "height" in size else "height", "this model takes height and width only together")
         return size
 
     def _guidance(self, params: ImageParams, negative_prompt: str | None) -> dict[str, float]:
         """Returns the scales that the class takes, and warns of what has no effect."""
-        contrast_scale = "true_cfg_scale" if "true_cfg_scale" in self._defaults else "guidance_scale"
-        field = contrast_scale  # the request's name for it
+        cfg_argument = "true_cfg_scale" if "true_cfg_scale" in self._defaults else "guidance_scale"
+        field = cfg_argument  # the request's name for it
         given = {"guidance_scale": params.guidance_scale, "true_cfg_scale": params.true_cfg_scale}
-        if params.guidance_scale is not None and self._true_cfg:
+        if params.guidance_scale is not None and self._guidance_is_true_cfg:
             if params.true_cfg_scale not in (None, params.guidance_scale):
                 raise invalid("guidance_scale", "in this model it is another name for true_cfg_scale; give one")
             given = {"guidance_scale": None, "true_cfg_scale": params.guidance_scale}
@@ -154,17 +158,17 @@ class Options:
         if negative_prompt is None:
             if (given["true_cfg_scale"] or 0) > 1:
                 warn(field, "has no effect without a negative_prompt, which may be a space")
-        elif params.negative_prompt is not None and not self._contrasts(scales.get(contrast_scale, math.inf)):
-            warn("negative_prompt", f"has no effect with a {field} of {scales[contrast_scale]:g}")
+        elif params.negative_prompt is not None and not self._uses_cfg(scales.get(cfg_argument, math.inf)):
+            warn("negative_prompt", f"has no effect with a {field} of {scales[cfg_argument]:g}")
         return scales
 
     def _uses_guidance_scale(self) -> bool:
         if "guidance_scale" not in self._defaults:
             return False
-        return self._embeds_guidance or ("true_cfg_scale" not in self._defaults and self._contrasts(math.inf))
+        return self._embeds_guidance or ("true_cfg_scale" not in self._defaults and self._uses_cfg(math.inf))
 
-    def _contrasts(self, scale: float) -> bool:
-        """Whether it then guides away from a negative prompt."""
+    def _uses_cfg(self, scale: float) -> bool:
+        """Tells whether the pipeline guides away from a negative prompt at this scale."""
         if "true_cfg_scale" in self._defaults:
             return scale > 1
         probe = copy.copy(self.pipeline)
@@ -201,10 +205,41 @@ class Options:
         dropped = getattr(self.pipeline, "prompt_template_encode_start_idx", 0)
         counts = []
         for tokenizer in self._tokenizers:
-            own = None if isinstance(tokenizer, CLIPTokenizer) else self._defaults.get("max_sequence_length")
+            limit = tokenizer.model_max_length
+            if not isinstance(tokenizer, CLIPTokenizer):
+                limit = self._defaults.get("max_sequence_length") or limit
             tokens = len(tokenizer(template.format(text), verbose=False).input_ids) - dropped
-            counts.append((own or tokenizer.model_max_length, tokens))
+            counts.append((limit, tokens))
         if counts and all(tokens > limit for limit, tokens in counts):
             limit, tokens = max(counts)
             warn(field, f"has {tokens} tokens, and this model reads only {limit}")
         return max((min(limit, tokens) for limit, tokens in counts), default=0)
+
+
+def _call_defaults(pipeline: Any, card: ModelCard) -> dict[str, Any]:
+    """Returns each argument of the pipeline's call with its default: the model card's, or else the class's."""
+    defaults = {name: each.default for name, each in inspect.signature(pipeline.__call__).parameters.items()}
+    card_values = asdict(card)
+    if "mask_image" in defaults:  # a card's strength is for image to image
+        del card_values["strength"]
+    for name, value in card_values.items():
+        if value is not None and name in defaults:
+            defaults[name] = value
+    return defaults
+
+
+def _side_multiple(pipeline: Any, denoiser_config: Any) -> int:
+    """Returns the number of pixels that a side must be a multiple of, so that the pipeline does not round it."""
+    patch_pixels = getattr(pipeline, "vae_scale_factor", 1)
+    if isinstance(denoiser_config.get("patch_size"), int):
+        patch_pixels *= denoiser_config["patch_size"]
+    processor = getattr(pipeline, "image_processor", None)
+    processor_multiple = getattr(processor, "config", {}).get("vae_scale_factor", 1)
+    return math.lcm(LEAST_SIDE_MULTIPLE, processor_multiple, patch_pixels)
+
+
+def _default_side(pipeline: Any, denoiser_config: Any) -> int | None:
+    latent_side = getattr(pipeline, "default_sample_size", None) or denoiser_config.get("sample_size")
+    if not isinstance(latent_side, int):
+        return None
+    return latent_side * getattr(pipeline, "vae_scale_factor", 1)

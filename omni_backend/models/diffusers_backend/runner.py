@@ -1,4 +1,4 @@
-"""The one stage of a diffusers pipeline that has no family. A batch is one call, and a step is one of its steps."""
+"""Runs the diffusers backend's one stage. A batch is one call of the pipeline, and a step is one denoising step."""
 
 import sys
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from omni_backend.messages import Add, ImageOutput, Progress
 from omni_backend.models.diffusers_backend.adapters import pipeline_adapters
 from omni_backend.models.diffusers_backend.call import Call, CallThread, State
 from omni_backend.models.diffusers_backend.loading import IMAGE, MASK, TEXT, load_pipelines
-from omni_backend.models.diffusers_backend.options import USUAL_SIDE, Options, Work
+from omni_backend.models.diffusers_backend.options import USUAL_SIDE, CallInputs, Options
 from omni_backend.ops.device import Placement
 from omni_backend.runners.adapter_manager import AdapterManager
 from omni_backend.runners.base import Batch, Runner, RunnerSpec
@@ -30,13 +30,11 @@ from omni_backend.runners.diffusion import TokenCounts
 from omni_backend.runners.model_cards import model_card
 from omni_backend.scheduler.request import RequestSpec
 
-# Tested to give a prompt the same image beside any other. In another class, each request has a call of its own.
+# These classes are tested to give a prompt the same image in any batch. In others, each request has a call of its own.
 BATCHING = {"StableDiffusionPipeline", "StableDiffusionXLPipeline", "FluxPipeline", "QwenImagePipeline"}
-TOKEN_PIXELS = 16 * 16  # for the budget of a step
-
-
+TOKEN_PIXELS = 16 * 16  # that count as one token in a step's budget
 MAX_NUM_BATCHED_TOKENS = 16_384
-WORKSPACE_BYTES = 4 << 30  # about one image of the usual size
+WORKSPACE_BYTES = 4 << 30  # about what one image of the usual size needs
 
 
 @dataclass
@@ -44,13 +42,13 @@ class PipelineCallState:
     add: Add
     params: ImageParams
     pipeline: Any
-    work: Work
+    inputs: CallInputs
     call: Call | None = None
-    place: int = 0  # in the call
-    shares: bool = False  # the call was begun with others
+    index: int = 0  # among the call's images
+    shares_call: bool = False  # the call was begun with other requests
 
 
-class WholeRunner(Runner[PipelineCallState]):
+class DiffusersRunner(Runner[PipelineCallState]):
     def __init__(self, checkpoint: Checkpoint, placement: Placement, config: StageConfig) -> None:
         pipelines = load_pipelines(checkpoint, placement, config.safety_checker)
         self._thread = CallThread(placement.adopt_thread)
@@ -61,7 +59,7 @@ class WholeRunner(Runner[PipelineCallState]):
         self._hooks = ExitStack()
         self._applied: tuple[str, float | None] = ("", None)  # the adapter that the hooks apply, and its scale
         # Unless a limit is set, an image that is larger than the budget fills a call.
-        self._most_tokens = sys.maxsize if config.max_num_batched_tokens else MAX_NUM_BATCHED_TOKENS
+        self._max_request_tokens = sys.maxsize if config.max_num_batched_tokens else MAX_NUM_BATCHED_TOKENS
         parts = self._pipeline.components.values()
         self.spec = RunnerSpec(
             adapters=self._adapters if self._adapters.takes_adapters else None,
@@ -76,24 +74,31 @@ class WholeRunner(Runner[PipelineCallState]):
         params = query.params
         assert isinstance(params, ImageParams)
         options = self._options_for(query)
-        work = options.of(query)
-        batches = type(options.pipeline).__name__ in BATCHING
-        adapter = self._adapters.of(query).name
-        key = repr((work, work.negative_prompt is None, adapter, params.lora_scale)) if batches else add.id
-        tokens = min(max(work.pixels // TOKEN_PIXELS, 1), self._most_tokens)
-        job = RequestSpec((), step_tokens=tokens, steps=work.steps, batch_key=key)
-        return job, PipelineCallState(add, params, options.pipeline, work)
+        inputs = options.of(query)
+        key = add.id
+        if type(options.pipeline).__name__ in BATCHING:
+            adapter = self._adapters.of(query).name
+            key = repr((inputs, inputs.negative_prompt is None, adapter, params.lora_scale))
+        tokens = min(max(inputs.pixels // TOKEN_PIXELS, 1), self._max_request_tokens)
+        job = RequestSpec((), step_tokens=tokens, steps=inputs.steps, batch_key=key)
+        return job, PipelineCallState(add, params, options.pipeline, inputs)
 
     def forward(self, batch: Batch[PipelineCallState], cache: KVCache) -> Sequence[State]:
-        """A fault is an output: the worker's halves cannot take a call apart, whose culprit may have left."""
+        """Runs a step of each call.
+
+        A fault is returned and not raised. The worker would run halves of the batch again, and a call cannot be split.
+        """
         tasks = [task for _, task in batch]
-        if new := [task for task in tasks if task.call is None]:
-            self._begin(new)
-        states = {}
-        for call, task in {task.call: task for task in tasks if task.call}.items():
-            self._apply_adapter(task)
-            states[call] = call.step()
-        return [states[task.call] for task in tasks if task.call]
+        new_tasks = [task for task in tasks if task.call is None]
+        if new_tasks:
+            self._begin(new_tasks)
+        states: dict[Call | None, State] = {}
+        for task in tasks:
+            assert task.call is not None
+            if task.call not in states:
+                self._apply_adapter(task)
+                states[task.call] = task.call.step()
+        return [states[task.call] for task in tasks]
 
     def _apply_adapter(self, task: PipelineCallState) -> None:
         """Hooks the request's adapter into the pipeline. The hooks stay until a request has another."""
@@ -109,19 +114,22 @@ class WholeRunner(Runner[PipelineCallState]):
             return Result(output=output if task.add.query.stream else None)
         task.call = None
         if isinstance(output, RequestError):
-            if not task.shares:
+            if not task.shares_call:
                 return Result(error=output)
-            self._begin([task])  # again and alone, to see whose fault it was
+            self._begin([task])  # each request runs again alone, so that only the one at fault fails
             return Result()
-        if output.withheld[task.place]:
+        if output.blanked[task.index]:
             raise invalid("text_input", "the checkpoint's safety checker blanked the image")
-        pixels = torch.from_numpy(output.images[task.place]).permute(2, 0, 1)
+        pixels = torch.from_numpy(output.images[task.index]).permute(2, 0, 1)
         for name, side in zip(("height", "width"), pixels.shape[1:], strict=True):
             if getattr(task.params, name) not in (None, side):
                 raise invalid(name, f"this model makes {side} of {getattr(task.params, name)}")
-        input_pixels = task.work.pixels if "image" in task.work.arguments else len(task.work.references) * USUAL_SIDE**2
+        if "image" in task.inputs.arguments:
+            input_pixels = task.inputs.pixels
+        else:
+            input_pixels = len(task.inputs.references) * USUAL_SIDE**2
         counts = TokenCounts(
-            input_text=task.work.prompt_tokens,
+            input_text=task.inputs.prompt_tokens,
             input_images=input_pixels // TOKEN_PIXELS,
             output=pixels[0].numel() // TOKEN_PIXELS,
         )
@@ -132,33 +140,44 @@ class WholeRunner(Runner[PipelineCallState]):
         )
 
     def _options_for(self, query: Query) -> Options:
-        """Where it has no pipeline for an image or a mask, the one before refuses that."""
+        """Chooses the pipeline. A request whose own kind is missing goes to a simpler one, which refuses its input."""
         if not query.images and getattr(query.params, "strength", None) and IMAGE in self._options:
             raise invalid("strength", "needs an image")
-        for kind, given in ((MASK, query.mask is not None), (IMAGE, bool(query.images)), (TEXT, True)):
-            if given and kind in self._options:
-                return self._options[kind]
+        if query.mask is not None and MASK in self._options:
+            return self._options[MASK]
+        if query.images and IMAGE in self._options:
+            return self._options[IMAGE]
+        if TEXT in self._options:
+            return self._options[TEXT]
         raise invalid("mask", "is required with an image, since this checkpoint only inpaints")
 
     def _begin(self, tasks: list[PipelineCallState]) -> None:
-        """Image i of a request has the generator of seed + i, so that no other image moves its noise."""
-        own: dict[str, list[Any]] = {
-            "prompt": [task.work.prompt for task in tasks],
-            "generator": [torch.Generator().manual_seed((t.add.query.seed + t.add.index) % 2**64) for t in tasks],
+        """Starts one call for requests that have the same batch key."""
+        first = tasks[0]
+        by_request: dict[str, list[Any]] = {
+            "prompt": [task.inputs.prompt for task in tasks],
+            "generator": [_generator(task.add) for task in tasks],
         }
-        if tasks[0].work.negative_prompt is not None:
-            own["negative_prompt"] = [task.work.negative_prompt for task in tasks]
-        arguments = own if len(tasks) > 1 else {name: value for name, (value,) in own.items()}
-        if files := tasks[0].work.references:
-            arguments["image"] = [decode_image("image", file) for file in files]
-        call = Call(tasks[0].pipeline, tasks[0].work.arguments | arguments, self._thread)
-        for place, task in enumerate(tasks):
+        if first.inputs.negative_prompt is not None:
+            by_request["negative_prompt"] = [task.inputs.negative_prompt for task in tasks]
+        arguments = dict(first.inputs.arguments)
+        for name, values in by_request.items():
+            arguments[name] = values if len(tasks) > 1 else values[0]  # not every class takes lists
+        if first.inputs.references:
+            arguments["image"] = [decode_image("image", file) for file in first.inputs.references]
+        call = Call(first.pipeline, arguments, self._thread)
+        for index, task in enumerate(tasks):
             task.call = call
-            task.place = place
-            task.shares = len(tasks) > 1
+            task.index = index
+            task.shares_call = len(tasks) > 1
 
 
-def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> WholeRunner:
+def _generator(add: Add) -> torch.Generator:
+    """Image i of a request has a generator of its own, with seed + i, so that no other image changes its noise."""
+    return torch.Generator().manual_seed((add.query.seed + add.index) % 2**64)
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> DiffusersRunner:
     refused = {
         "quantization": config.quantization,
         "cpu_offload": config.cpu_offload,
@@ -166,5 +185,5 @@ def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stage
     }
     for name, given in refused.items():
         if given:
-            raise StartError(f"{name}: a pipeline that diffusers runs whole takes none")
-    return WholeRunner(checkpoint, placement, config)
+            raise StartError(f"{name}: the diffusers backend does not support it")
+    return DiffusersRunner(checkpoint, placement, config)

@@ -1,4 +1,4 @@
-"""A tiny language model on a device that is not there, for `omni bench host`."""
+"""A tiny language model whose device is simulated by a wait, for `omni bench host`."""
 
 from omni_backend.runners.family import Family
 

@@ -1,4 +1,4 @@
-"""All the host's work for a step is real. The device's is a wait, as long as `step_seconds` in config.json."""
+"""Loads the stand-in. The host does all of its real work for a step, and the device takes `step_seconds` for it."""
 
 import time
 from collections.abc import Callable
@@ -13,13 +13,16 @@ from omni_backend.runners.text_runner import TextRunner
 
 
 class StandInStream(Stream):
-    """It takes one step after another, and begins none before the host has launched all of it."""
+    """Simulates a device that runs one step after another, and begins none before the host has launched all of it."""
 
     def __init__(self, seconds: float) -> None:
-        self.asynchronous, self._seconds, self._free_at = True, seconds, 0.0
+        self.asynchronous = True
+        self._step_seconds = seconds
+        self._free_at = 0.0
 
     def fence(self) -> Callable[[], object]:
-        self._free_at = done_at = max(self._free_at, time.monotonic()) + self._seconds
+        done_at = max(self._free_at, time.monotonic()) + self._step_seconds
+        self._free_at = done_at
         return lambda: time.sleep(max(done_at - time.monotonic(), 0))
 
 
