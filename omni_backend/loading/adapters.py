@@ -76,7 +76,7 @@ def _read_peft(
         adapter_name = saved_name.removeprefix("base_model.model.")
         layer = rename(adapter_name)
         if layer not in shapes:
-            raise ValueError(f"it changes {shown(layer)}; only a block's attention and dense MLP can be adapted")
+            raise ValueError(f"it changes {shown(layer)}, which is not among the layers that can be adapted")
         key = layer_key(part, layer)
         if key in updates:
             raise ValueError(f"it changes {layer} twice")

@@ -83,8 +83,13 @@ class AdapterManager:
         return self._files is not None
 
     def spare_bytes(self, max_loras: int, max_rank: int) -> int:
-        """Returns the size of the slots for adapters that are loaded while the stage serves."""
+        """Returns the most memory that the adapters take which are loaded while the stage serves."""
+        assert self._files is not None
         per_slot = 0
+        for layer in self._files.library_layers.values():
+            if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
+                inputs_and_outputs = layer.weight.shape[1:].numel() + len(layer.weight)
+                per_slot += max_rank * inputs_and_outputs * self._placement.dtype.itemsize
         for linear in self._linears:
             rank_bytes = (linear.inputs + linear.outputs) * self._placement.dtype.itemsize + torch.int64.itemsize
             per_slot += self._spare_rank(linear, max_rank) * rank_bytes

@@ -7,18 +7,21 @@ from omni_backend.config.parallel import shard_range
 from omni_backend.config.settings import WHOLE_CHECKPOINT, StageConfig
 from omni_backend.kv.layout import ITEM_BYTES, Layout, sequence_pages
 from omni_backend.layers.config import ModelConfig
+from omni_backend.layers.model import Model
 from omni_backend.layers.sharding import shard_layout
+from omni_backend.ops.matrix import Matrix
 from omni_backend.runners.base import Runner
 
 PROCESS_BYTES = 512 << 20  # outside torch's allocator: CUDA's context, and the libraries' code
 NCCL_BYTES = 1 << 30
 ENCODER_LAYER_BYTES = 2 << 30  # the most of an offloaded encoder that is on the device at once: its embeddings
+OFFLOAD_BUFFERS = 2  # on the GPU: for the block that runs, and for the one that is being copied
 DECODER_SHARE = 1 << 16  # a VAE gets spare memory as a pool with tokens of this size would, as in a model of 4B
 MIN_TOKENS = 2048  # in each sequence of one request, for a stage that may shorten max_model_len to fit
 WANTED_TOKENS = 32_768  # in a pool, below which it would serve few requests
 LOGITS_COPIES = 3  # the logits themselves, and two copies in the sampler
 FLOAT32_BYTES = 4
-# A fused layer pads each part's adapter with zeros to all of its outputs, which at most doubles an adapter.
+# A fused layer pads each part's adapter with zeros to all of its outputs, which roughly doubles the adapter there.
 ADAPTER_PADDING = 2
 
 
@@ -28,9 +31,9 @@ class Demand:
 
     weights: int
     peak: int  # of a step and of the work beside it, with the process itself
-    token_bytes: int  # in the pool
-    least_pool: int = 0
-    wanted_pool: int = 0
+    token_bytes: int  # of one token in the pool
+    least_pool: int = 0  # holds one request
+    wanted_pool: int = 0  # the plan raises its default utilization to reach this
     fixed_pool: bool  # it takes no share of the memory that is left over
     offloaded: int = 0  # the weights that it keeps in host memory
 
@@ -44,8 +47,8 @@ class Footprint:
     """Holds the sizes of a whole stage, before it is split over ranks. Most come from its `RunnerSpec`."""
 
     other_bytes: int  # of the weights that only the first rank has
-    block_bytes: int = 0
-    largest_block: int = 0
+    block_sizes: tuple[int, ...] = ()  # in bytes
+    is_quantized: bool = False  # its blocks' weights take one byte each
     adapter_bytes: int = 0  # in each rank
     encoder_bytes: int = 0
     workspace_bytes: int = 0
@@ -61,27 +64,36 @@ class Footprint:
     chooses_tiles: bool = False
 
     @property
+    def block_bytes(self) -> int:
+        return sum(self.block_sizes)
+
+    @property
     def can_offload(self) -> bool:
         """Tells whether the plan may offload the stage unasked. Offloaded weights are too slow for decoding."""
-        return self.layout is None and bool(self.largest_block or self.encoder_bytes)
+        return self.layout is None and bool(self.block_sizes or self.encoder_bytes)
 
     @classmethod
     def of(cls, runner: Runner[Any], config: StageConfig, dtype: str, saved_adapter_elements: int) -> "Footprint":
-        """`saved_adapter_elements` is the number of elements in the files of the stage's `lora_modules`."""
+        """Measures a runner. `saved_adapter_elements` counts the elements in the files of `lora_modules`.
+
+        Of a runner that is one of several ranks, the result gives only the first rank's demand rightly.
+        """
         spec = runner.spec
-        block_sizes = spec.model_runner.model.block_sizes if spec.model_runner else []
+        model = spec.model_runner.model if spec.model_runner else None
+        own_block_sizes = model.block_sizes if model else []
+        shards = model.ranks.parallel.tensor * model.ranks.parallel.expert if model else 1
         adapter_bytes = ADAPTER_PADDING * saved_adapter_elements * ITEM_BYTES[dtype]
         if config.lora_folder and spec.adapters:
             adapter_bytes += spec.adapters.spare_bytes(config.max_loras, config.max_lora_rank)
         return cls(
-            other_bytes=spec.weight_bytes - sum(block_sizes),
-            block_bytes=sum(block_sizes),
-            largest_block=max(block_sizes, default=0),
+            other_bytes=spec.weight_bytes - sum(own_block_sizes),
+            block_sizes=tuple(size * shards for size in own_block_sizes),
+            is_quantized=model is not None and _is_quantized(model),
             adapter_bytes=adapter_bytes,
             encoder_bytes=spec.encoder_bytes,
             workspace_bytes=spec.workspace_bytes,
             item_bytes=ITEM_BYTES[dtype],
-            model=spec.model_runner.config if spec.model_runner else None,
+            model=model.model_config if model else None,
             layout=spec.layout(config, dtype) if spec.kv_layers else None,
             side_width=spec.side_width,
             max_model_len=spec.max_model_len,
@@ -131,10 +143,10 @@ class Footprint:
             return on_gpu, on_host
         shards = parallel.tensor * parallel.expert
         own_layers = shard_range(self.model.num_layers, parallel.place(rank).pipeline, parallel.pipeline)
-        blocks = self.block_bytes * len(own_layers) // (self.model.num_layers * shards)
+        sizes = [size // shards for size in self.block_sizes[own_layers.start : own_layers.stop]]
         if config.cpu_offload:
-            return on_gpu + 2 * self.largest_block // shards, on_host + blocks
-        return on_gpu + blocks, on_host
+            return on_gpu + OFFLOAD_BUFFERS * max(sizes), on_host + sum(sizes)
+        return on_gpu + sum(sizes), on_host
 
     def _peak(self, config: StageConfig, rank: int) -> int:
         peak = process_bytes(config)
@@ -159,6 +171,10 @@ class Footprint:
 
 def process_bytes(config: StageConfig) -> int:
     return PROCESS_BYTES + (NCCL_BYTES if config.parallel.ranks > 1 else 0)
+
+
+def _is_quantized(model: Model) -> bool:
+    return any(isinstance(module, Matrix) and module.scales is not None for module in model.modules())
 
 
 def _paged_block_values(model: ModelConfig, config: StageConfig) -> int:

@@ -138,7 +138,8 @@ def _fits(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit:
 def _bytes_on_cpu(replica: ReplicaFootprint) -> int:
     """Returns the size of a replica's weights on a CPU, where the dtype `auto` may be float32."""
     footprint = replica.footprint
-    values = (footprint.other_bytes + footprint.block_bytes) // footprint.item_bytes
+    block_item_bytes = 1 if footprint.is_quantized else footprint.item_bytes
+    values = footprint.other_bytes // footprint.item_bytes + footprint.block_bytes // block_item_bytes
     return values * ITEM_BYTES.get(replica.config.dtype, ITEM_BYTES["float32"])
 
 
@@ -280,6 +281,7 @@ def _changes_to_try(gpus: Sequence[Gpu], largest: ReplicaFootprint) -> Iterator[
     if all(gpu.has_fp8 for gpu in gpus):
         yield {"quantization": "fp8"}
     yield {"devices": "cpu"}
+    yield {"cpu_offload": True}  # for a stage with a KV cache, which the plan never offloads unasked
 
 
 def _apply_change(
@@ -292,21 +294,29 @@ def _apply_change(
         after = _changed(before, change) if before.stage in stages else before
         for key, value in change.items():
             if getattr(before.config, key) != getattr(after.config, key):
-                options.append(f"no {key}" if value is None else f"--set stages.{after.stage}.{key}={value}")
+                options.append(_as_option(after.stage, key, value))
         if after.number < after.config.num_replicas:
             remaining.append(after)
     return " ".join(dict.fromkeys(options)), remaining
+
+
+def _as_option(stage: str, key: str, value: object) -> str:
+    if value is None:
+        return f"no {key}"
+    return f"--set stages.{stage}.{key}={str(value).lower()}"
 
 
 def _changed(replica: ReplicaFootprint, change: dict[str, Any]) -> ReplicaFootprint:
     """Returns the replica with the changed settings, or as it is if its model cannot take them."""
     config = structs.replace(replica.config, **change)
     footprint = replica.footprint
+    if config.devices == "cpu" and _needs_gpu(config):
+        return replica
     if change.keys() <= {"devices", "num_replicas"}:
         return replace(replica, config=config)
     if footprint.model is None or (config.kv_cache_memory_bytes and config.gpu_memory_utilization):
         return replica
-    if change.keys() & {"cpu_offload", "max_num_batched_tokens"} and footprint.layout:
+    if "max_num_batched_tokens" in change and footprint.layout:
         return replica
     if config.parallel != replica.config.parallel:
         if config.gpus:  # the GPUs that it names would be too few for its ranks
@@ -317,8 +327,13 @@ def _changed(replica: ReplicaFootprint, change: dict[str, Any]) -> ReplicaFootpr
             return replica
     if config.quantization != replica.config.quantization:
         dtype = footprint.layout.dtype if footprint.layout else config.dtype
-        if dtype not in ("auto", "bfloat16"):
+        if dtype not in ("auto", "bfloat16") or footprint.is_quantized:
             return replica
-        block_bytes = footprint.block_bytes // 2
-        footprint = replace(footprint, block_bytes=block_bytes, largest_block=footprint.largest_block // 2)
+        footprint = replace(footprint, block_sizes=tuple(size // 2 for size in footprint.block_sizes))
     return replace(replica, config=config, footprint=footprint)
+
+
+def _needs_gpu(config: StageConfig) -> bool:
+    """Tells whether a stage has a setting that is refused on a CPU."""
+    has_gpu_kernels = config.kernels == "triton" or config.quantization == "fp8"
+    return bool(has_gpu_kernels or config.cpu_offload or config.gpu_memory_utilization)

@@ -98,7 +98,7 @@ OTHER_WAITS = {
     "runners/diffusion.py:advance",
     # Only for a request that asks for it: whether to reuse a step, and the token that a grammar's next mask needs.
     "runners/step_cache.py:holds_for",
-    "worker/sampler.py:on_host",
+    "sampling/sampler.py:on_host",
 }
 
 

@@ -12,6 +12,7 @@ from omni_backend.host.rundir import RunDir
 from omni_backend.launch.export import export
 from omni_backend.launch.server import Addresses
 from omni_backend.launch.supervisor import Supervisor
+from omni_backend.layers.linear import Linear
 from omni_backend.models.registry import open_pipeline
 from omni_backend.worker import estimate, server_plan
 from omni_backend.worker.estimate import footprint_of, plan_pipelines
@@ -19,11 +20,13 @@ from omni_backend.worker.load import load_rank
 from tests.cuda.scenarios import save_with_adapters
 from tests.simulated_cuda.state import H100_BYTES as H100
 from tests.support import published as more
+from tests.support.fp8 import QWEN, edit_config
+from tests.support.gpt_oss import save_random_gpt_oss
 
 pytestmark = pytest.mark.simulated
 
 GB = 1e9
-KINDS = {"qwen3_omni": "speech", "qwen3_8b": "text", "wan_a14b": "video"}
+KINDS = {"qwen3_omni": "speech", "qwen3_8b": "text", "qwen3_30b": "text", "wan_a14b": "video"}
 
 
 @pytest.fixture(scope="module")
@@ -225,6 +228,11 @@ def test_tensor_ranks_share_out_all_of_flux_s_blocks(pipeline, plan):
     assert second.weights / GB == pytest.approx(23.67 / 2, abs=0.02)
 
 
+def test_pipeline_ranks_count_flux_s_two_sizes_of_block(pipeline, plan):
+    ((_, second),) = plan([pipeline("flux", "pipeline_parallel_size=2")], 2).values()
+    assert 28 * 0.283 < second.weights / GB < 29 * 0.284  # it has only single blocks, which are the smaller ones
+
+
 DEFAULT_VIDEO_TOKENS = 2 * 21 * 52 * 30  # 81 guided frames of 832x480
 
 
@@ -259,6 +267,60 @@ def test_the_adapters_of_a_folder_are_in_the_plan(pipeline, plan, tmp_path):
     assert 8 * 1.76 * GB < adapted.weights - plain.weights < 8 * 3 * GB  # one on every layer takes 1.76 GB
 
 
+def bytes_on_gpu(pipeline):
+    """Loads the stage `ar`, and returns the bytes of the GPU's tensors that its model and its adapters hold."""
+    runner = load_rank(pipeline, "ar", gpu=0).runner.spec.model_runner
+    tensors = list(runner.model.buffers())
+    for layer in runner.model.modules():
+        if isinstance(layer, Linear) and layer.adapters:
+            slots = layer.adapters._weights
+            tensors += [slots.down, slots.up, slots.owners]
+    assert all(tensor.is_cuda for tensor in tensors)
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize("settings", [[], ["quantization=fp8"], ["quantization=fp8", "cpu_offload=true"]], ids=str)
+def test_the_estimate_of_experts_is_what_they_take(tmp_path, small_vocabulary, one_gpu, settings):
+    folder = save_random_gpt_oss(tmp_path, small_vocabulary, num_hidden_layers=6)
+    text = open_pipeline("text", str(folder), ["kernels=torch", *settings])
+    planned = footprint_of(text, "ar").demand(text.stages["ar"], 0).weights
+    assert planned == pytest.approx(bytes_on_gpu(text), rel=0.02)
+
+
+def test_fp8_halves_the_experts_unless_the_checkpoint_already_has_it(pipeline, plan, tmp_path):
+    with pytest.raises(StartError) as error:
+        plan([pipeline("qwen3_30b")], total=48 << 30)
+    assert advice(error) == ["stages.ar.quantization=fp8"]
+    (ranks,) = plan([pipeline("qwen3_30b", *advice(error))], total=48 << 30).values()
+    assert weights(ranks) == pytest.approx(30.5 + 0.4, abs=0.1)  # the embeddings stay in bfloat16
+
+    folder = published.qwen3_30b(tmp_path)
+    edit_config(folder, quantization_config=QWEN | {"weight_block_size": [128, 128]})
+    with pytest.raises(StartError) as error:
+        plan([open_pipeline("text", str(folder))], total=SMALL_GPU)
+    assert advice(error) == ["stages.ar.devices=cpu"]
+
+
+def test_a_language_model_is_offloaded_only_when_asked_for(pipeline, plan):
+    hardware = {"total": 12 << 30, "host": 24 << 30}  # in float32, it would not fit on this CPU
+    with pytest.raises(StartError) as error:
+        plan([pipeline("qwen3_8b")], **hardware)
+    assert advice(error) == ["stages.ar.cpu_offload=true"]
+    (ranks,) = plan([pipeline("qwen3_8b", *advice(error))], most=0.95, **hardware).values()
+    assert weights(ranks) == pytest.approx(2.49 + 2 * 0.386, abs=0.01)  # the embeddings, the head and two blocks
+    with pytest.raises(StartError, match="the host has") as error:
+        plan([pipeline("qwen3_8b", "cpu_offload=true")], host=8 << 30)
+    assert advice(error) == ["no cpu_offload"]
+
+
+def test_a_long_request_needs_only_a_windows_pages_in_the_sliding_layers(tmp_path, small_vocabulary):
+    folder = save_random_gpt_oss(tmp_path, small_vocabulary, num_hidden_layers=4, max_position_embeddings=4096)
+    text = open_pipeline("text", str(folder), ["max_model_len=4096", "max_num_batched_tokens=16"])
+    demand = footprint_of(text, "ar").demand(text.stages["ar"], 0)
+    assert 0.5 < demand.least_pool / (4096 * demand.token_bytes) < 0.52  # half of the layers have a window
+
+
 @pytest.mark.parametrize("setting", ["lora_modules.wide={}/adapters/wide", "lora_folder={}/adapters"])
 def test_the_estimate_of_adapters_is_no_less_than_they_take(tmp_path, vocabulary, plan, setting):
     save_with_adapters(tmp_path, vocabulary)
@@ -266,6 +328,6 @@ def test_the_estimate_of_adapters_is_no_less_than_they_take(tmp_path, vocabulary
     for settings in ([], [setting.format(tmp_path)]):
         text = open_pipeline("text", str(tmp_path), settings)
         planned.append(footprint_of(text, "ar").demand(text.stages["ar"], 0).weights)
-        loaded.append(load_rank(text, "ar", gpu=0).runner.spec.weight_bytes)
+        loaded.append(bytes_on_gpu(text))
     taken = loaded[1] - loaded[0]
     assert 0 < taken <= planned[1] - planned[0] < 2 * taken

@@ -1,4 +1,4 @@
-"""diffusers pipelines that run whole, against their stock pipelines."""
+"""The diffusers backend, against the stock pipelines."""
 
 import base64
 import copy
@@ -27,7 +27,9 @@ from omni_backend.config.query import Query
 from omni_backend.errors import Code, RequestError, StartError, collecting_warnings
 from omni_backend.models.diffusers_backend.options import Options
 from omni_backend.models.registry import open_pipeline
+from omni_backend.runners.adapter_manager import EXTRA_SLOTS
 from omni_backend.runners.model_cards import ModelCard
+from omni_backend.worker.estimate import footprint_of
 from omni_backend.worker.load import load_rank
 from tests.families import whole
 from tests.support.local import assert_nothing_leaks, local, picture, result
@@ -341,7 +343,7 @@ def test_missing_weights_and_other_formats_are_refused(folder_of, tmp_path, part
 @pytest.mark.parametrize(
     "setting",
     [
-        *("quantization=int8", "kernels=native", "cpu_offload=true", "gpu_memory_utilization=0.5", "lora_folder=/"),
+        *("quantization=int8", "kernels=native", "cpu_offload=true", "gpu_memory_utilization=0.5"),
         *(f"{kind}_parallel_size=2" for kind in ("tensor", "cfg", "sequence")),
     ],
 )
@@ -502,7 +504,7 @@ def adapted(folder_of, tmp_path_factory):
     for part, model in made["peft"][1].items():
         model.save_pretrained(root / "peft" / part)
     settings = [f"lora_modules.{name}={root / name}" for name in made] + [f"lora_modules.train={root / 'peft/unet'}"]
-    with local("image", folder, *settings) as served:
+    with local("image", folder, *settings, f"lora_folder={root}", "max_loras=1") as served:
         yield Running(folder, served), {name: pipeline for name, (pipeline, _) in made.items()}
 
 
@@ -522,6 +524,27 @@ def test_each_request_has_its_own_adapter_and_scale(adapted):
     ):
         assert largest_error(picture(responses), image) <= 2
     served.check(served.submit("a cat", lora="peft", lora_scale=0), "a cat")
+
+
+def test_adapters_are_loaded_and_replaced_while_it_serves(adapted):
+    served, stock = adapted
+    for name in ("kohya", "peft", "diffusers", "kohya"):  # more than it has room for
+        served.submit("a cat", lora="loaded", load_lora=name).last()
+        assert largest_error(picture(served.submit("a cat", lora="loaded")), drawn(stock[name], **SMALL)) <= 2
+    served.check(served.submit("a cat"), "a cat")
+
+
+def test_the_memory_estimate_has_room_for_loaded_adapters(folder_of, tmp_path):
+    pipeline = open_pipeline("image", str(folder_of("sd")), [f"lora_folder={tmp_path}", "max_lora_rank=2"])
+    stock = diffusers.DiffusionPipeline.from_pretrained(folder_of("sd"))
+    elements = 0
+    for model in (stock.unet, stock.text_encoder):
+        layers = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)]
+        wrapped = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="|".join(layers)))
+        elements += wrapped.get_nb_trainable_parameters()[0]
+    footprint = footprint_of(pipeline, "diffusion")
+    slots = pipeline.stages["diffusion"].max_loras + EXTRA_SLOTS
+    assert footprint.adapter_bytes == slots * elements * footprint.item_bytes
 
 
 def test_a_folder_of_peft_s_alone_is_the_denoiser_s_and_edits_have_adapters_too(adapted):
