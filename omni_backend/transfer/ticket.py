@@ -95,9 +95,10 @@ def _check_pages(name: str, seq: TicketSequence, tokens: int, layout: Layout, po
     has_all_pages = len(seq.pages) >= groups * pages_for(seq.num_tokens, layout.block_size)
     if not (0 <= tokens <= seq.num_tokens and has_all_pages):
         raise BadTicket(f"{name} has {seq.num_tokens} tokens in {len(seq.pages)} pages, and {tokens} are needed")
+    end = pages_for(tokens, layout.block_size)
     for group, window in enumerate(layout.windows):
         first = first_page_read(tokens, window, layout.block_size)
-        read = seq.pages[group::groups][first:]
+        read = seq.pages[group::groups][first:end]
         if window is not None and NO_PAGE in read:
             raise BadTicket(f"{name} lacks a page that a window of this stage reaches")
         if not all(0 <= page < pool_size for page in read):

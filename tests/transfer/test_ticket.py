@@ -74,5 +74,6 @@ def test_a_ticket_may_lack_only_the_pages_before_a_window():
     layout = Layout((1, 2), 2, 4, 4, "float32", groups=(LayerGroup((1,), None), LayerGroup((2,), 3)))
     ticket = replace(TICKET, seqs=(replace(ROW, pages=(3, NO_PAGE, 9, 4)),))
     check_ticket(ticket, "print", layout, [SPEC], [6])
+    check_ticket(ticket, "print", layout, [SPEC], [0])  # for prompt_logprobs, a decode stage reads no page
     with pytest.raises(BadTicket, match="lacks a page that a window of this stage reaches"):
         check_ticket(ticket, "print", layout, [SPEC], [5])
