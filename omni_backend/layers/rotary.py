@@ -1,13 +1,13 @@
 """Rotary position embedding: the cosines and sines of a step, and the layer that rotates queries and keys by them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from omni_backend.attention.metadata import Ints
 from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.kernel_uses import RopeUse
 from omni_backend.layers.loader import LayerLoader
@@ -50,7 +50,7 @@ class RotaryEmbedding:
         joined._axes = np.concatenate([table._axes for table in tables])
         return joined
 
-    def __call__(self, positions: Ints) -> Tensor:
+    def __call__(self, positions: NDArray[np.number[Any]]) -> Tensor:
         """Returns [2, tokens, pairs], from positions as [tokens] or [3, tokens]."""
         by_pair = positions[:, None] if positions.ndim == 1 else positions[self._axes].T
         angles = by_pair.astype(np.float32) * self._frequencies

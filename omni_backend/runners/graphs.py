@@ -12,7 +12,7 @@ from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.attention.metadata import AttentionMetadata, KVMode
-from omni_backend.layers.branches import Branches
+from omni_backend.layers.branches import has_branches
 from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.token_mapping import BranchPart, HostTokens, TokenMapping
 from omni_backend.ops.device import upload_into
@@ -148,7 +148,7 @@ class PaddedGraphs:
 
 def _has_two_branches(eager: ModelPass, mode: KVMode) -> bool:
     """Decoding takes only the first branch. Denoising takes the second for most tokens."""
-    return mode is KVMode.UNCACHED and any(isinstance(module, Branches) for module in eager.model.modules())
+    return mode is KVMode.UNCACHED and has_branches(eager.model)
 
 
 @dataclass

@@ -24,7 +24,7 @@ from safetensors.torch import load_file, save_file
 from omni_backend.attention.cache import KVCache
 from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
 from omni_backend.distributed.rank_workers import RankWorkers
-from omni_backend.layers.branches import Branches
+from omni_backend.layers.branches import has_branches
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.model import Blocks
 from omni_backend.models.registry import open_pipeline
@@ -125,7 +125,6 @@ def paged_steps(model, layout, mode):
     """Returns two random prompts, and then a decode step or a denoising step of both."""
     generator = torch.Generator().manual_seed(0)
     pages = np.arange(2 * PAGES_PER_SEQ * len(layout.windows)).reshape(2, -1).tolist()
-    has_branches = any(isinstance(module, Branches) for module in model.modules())
 
     def step(mode, seqs):
         metadata = AttentionMetadata.of(mode, seqs)
@@ -139,7 +138,7 @@ def paged_steps(model, layout, mode):
     for index, length in enumerate(PROMPT_TOKENS):
         prompts.append(SeqMetadata(pages[index], 0, np.arange(1, length + 1), index))
         count = 1 if mode is KVMode.STORED else IMAGE_TOKENS
-        between_marks = np.pad(np.ones(IMAGE_TOKENS - 2, bool), 1) if has_branches else None
+        between_marks = np.pad(np.ones(IMAGE_TOKENS - 2, bool), 1) if has_branches(model) else None
         following.append(SeqMetadata(pages[index], length, np.full(count, length + count), index, "", between_marks))
     return [step(KVMode.STORED, prompts), step(mode, following)]
 
