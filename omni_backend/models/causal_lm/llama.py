@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from omni_backend.attention.metadata import Ints
 from omni_backend.layers.attention import Attention
-from omni_backend.layers.causal_lm import CausalLM, load_embedding_and_head
+from omni_backend.layers.causal_lm import CausalLM, Embedding, LMHead, load_embedding_and_head
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.linear import QKVParallelLinear, RowParallelLinear, TokenwiseLayer
@@ -83,7 +83,7 @@ class LlamaForCausalLM(CausalLM):
         self.cos_sin_pairs = self.rotary_emb.rotary_dim // 2
         root = self.loader(weights)
         loader = root.at(prefix)
-        self.embed_tokens, self.lm_head = load_embedding_and_head(root, prefix, config, has_head)
+        self.embed_tokens, self.lm_head = self.make_embedding_and_head(root, prefix, has_head)
         self.layers = self.make_blocks(loader.at("layers"), config.num_hidden_layers, self.make_layer)
         self.norm = rms_norm(loader.for_first_rank(), "norm", config) if has_head else None
 
@@ -116,6 +116,11 @@ class LlamaForCausalLM(CausalLM):
             kv_heads=config.num_key_value_heads,
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         )
+
+    def make_embedding_and_head(
+        self, root: LayerLoader, prefix: str, has_head: bool
+    ) -> tuple[Embedding, LMHead | None]:
+        return load_embedding_and_head(root, prefix, self.config, has_head)
 
     def make_rotary(self) -> RotaryEmbedding:
         return rotary_embedding(self.config, self.model_config.head_dim, self.placement.device)

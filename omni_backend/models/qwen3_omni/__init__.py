@@ -1,4 +1,4 @@
-"""Qwen3-Omni: a thinker that writes, a talker that turns its words into codes, and a codec."""
+"""Qwen3-Omni: a thinker that generates text, a talker that turns it into audio codes, and a codec that decodes them."""
 
 from omni_backend.config.roles import Role
 from omni_backend.runners.family import Family

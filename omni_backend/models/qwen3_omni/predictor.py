@@ -1,115 +1,127 @@
-"""The talker's code predictor: a small model that gives a frame's other codes in turn, for all callers at once.
+"""Runs the talker's code predictor, which completes one audio frame for each of a step's requests.
 
-What it computes depends only on their number, so one graph holds all its passes and draws.
+Its passes depend only on the number of frames, so one graph holds all of them, with the sampling between them.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, SeqMetadata
 from omni_backend.kv.layout import Layout, pages_for
-from omni_backend.layers.block import Layer, Mlp, Shape
-from omni_backend.layers.decoder import DecoderStack
-from omni_backend.layers.linear import Linear
-from omni_backend.layers.sharding import shard_layer
-from omni_backend.layers.token_mapping import TokenMapping
-from omni_backend.ops.device import Placement, upload, upload_into
+from omni_backend.layers.forward_batch import ForwardBatch
+from omni_backend.models.qwen3_omni.model import CodePredictorModel
+from omni_backend.ops.device import upload, upload_into
 from omni_backend.ops.graph import GraphPool
 from omni_backend.ops.sampling import Rules
 from omni_backend.runners.graphs import graph_sizes
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.model_runner import ModelRunner
 from omni_backend.sampling.sampler import SamplingState, keys_of, lines_of
 
-TOP_K, TOP_P = 50, 0.8  # transformers'
-
-Pass = Callable[[Tensor], Tensor]
-
-
-def _layer(layer: Any) -> Layer:
-    attention, mlp = layer.self_attn, layer.mlp
-    q, k, v, out = map(Linear.of, (attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj))
-    return Layer(
-        *(layer.input_layernorm.weight, q, k, v, out, layer.post_attention_layernorm.weight),
-        Mlp(*map(Linear.of, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))),
-        *(attention.q_norm.weight, attention.k_norm.weight, attention.sliding_window),
-    )
+# transformers samples the predictor's codes with these.
+TOP_K = 50
+TOP_P = 0.8
+PROMPT_TOKENS = 2  # the talker's hidden state, and the embedding of the frame's first code
 
 
-class Predictor:
-    def __init__(self, module: Any, tables: Sequence[Tensor], placement: Placement, block_size: int) -> None:
-        """It takes the blocks out of `module`. `tables` are the embeddings of each group's codes."""
-        config, layers, self._placement = module.config, module.model.layers, replace(placement, rank=None)
-        heads = config.num_attention_heads, config.num_key_value_heads, layers[0].self_attn.head_dim
-        shape = Shape(len(layers), config.hidden_size, config.intermediate_size, *heads, config.rms_norm_eps)
-        self.stack = DecoderStack(shape, [shard_layer(_layer(layer), shape) for layer in layers], self._placement)
-        self.stack.kernels.uses.vocabularies.add(config.vocab_size)
-        del layers[:]
-        self._norm, self._heads, self._tables = module.model.norm.weight[None], module.lm_head, tables
-        self._layout = Layout(tuple(range(shape.num_layers)), *heads[1:], block_size, placement.dtype_name)
-        self._pages = pages_for(len(tables), block_size)  # of each frame
-        places = torch.arange(len(tables), device=placement.device)
-        self._cos_sin = torch.cat(module.model.rotary_emb(places.float(), places[None]))[..., : shape.rope_pairs]
-        self._passes: dict[int, list[Pass]] = {}
+class _Inputs(NamedTuple):
+    prompts: Tensor  # [frames, PROMPT_TOKENS, hidden_size]
+    settings: Tensor  # [frames, 3], as in `Rules`
+    keys: Tensor  # [frames, groups, 2], for the random numbers
+
+    def first(self, frames: int) -> "_Inputs":
+        return _Inputs(*(tensor[:frames] for tensor in self))
+
+
+class CodePredictor:
+    """Each frame is a sequence of its own, in a small KV cache that the next step overwrites."""
+
+    def __init__(self, model: CodePredictorModel, block_size: int) -> None:
+        self.model = model
+        self._model_runner = ModelRunner(model)
+        self._device = model.placement.device
+        sizes = model.model_config
+        layers = tuple(range(sizes.num_layers))
+        self._layout = Layout(layers, sizes.kv_heads, sizes.head_dim, block_size, model.placement.dtype_name)
+        self._frame_tokens = PROMPT_TOKENS + model.num_groups - 1  # the last code is not an input
+        self._frame_pages = pages_for(self._frame_tokens, block_size)
+        self._passes: dict[int, list[ForwardBatch]] = {}  # by the number of frames
         self._replays: dict[int, Callable[[], Tensor]] = {}
-        self.replays = 0
 
     @torch.inference_mode()
-    def capture(self, requests: int) -> None:
-        self._replays, self._passes, placement, kernels = {}, {}, self._placement, self.stack.kernels
-        sizes = graph_sizes(KVMode.STORED, requests)
-        self._cache = KVCache(self._layout, max(requests, sizes[-1]) * self._pages, placement)
+    def capture(self, max_frames: int) -> None:
+        """Allocates the KV cache and, on a GPU, captures the graphs. It must be called before `predict`."""
+        placement = self.model.placement
+        kernels = self.model.kernels
+        sizes = graph_sizes(KVMode.STORED, max_frames)
+        largest = sizes[-1]
+        self._replays = {}
+        self._passes = {}
+        self._cache = KVCache(self._layout, max(max_frames, largest) * self._frame_pages, placement)
         if not placement.uses_graphs or not kernels.capturable or "sample" in kernels.fallbacks:
             return
-        most, zeros, pool = sizes[-1], partial(torch.zeros, device=placement.device), GraphPool(placement)
-        self._hidden = zeros(most, self.stack.shape.hidden_size, dtype=placement.dtype)
-        self._first, self._settings = zeros(most, dtype=torch.int64), zeros(most, 3)
-        self._keys = zeros(most, len(self._heads), 2, dtype=torch.int32)
+        zeros = partial(torch.zeros, device=self._device)
+        self._static = _Inputs(
+            prompts=zeros(largest, PROMPT_TOKENS, self.model.model_config.hidden_size, dtype=placement.dtype),
+            settings=zeros(largest, 3),
+            keys=zeros(largest, self.model.num_groups, 2, dtype=torch.int32),
+        )
+        pool = GraphPool(placement)
         for size in reversed(sizes):
-            inputs = (each[:size] for each in (self._hidden, self._first, self._settings, self._keys))
-            self._replays[size] = pool.capture(partial(self._frames, self._plan(size), *inputs))
+            self._replays[size] = pool.capture(partial(self._run, self._passes_for(size), self._static.first(size)))
 
-    def __call__(self, hidden: Tensor, first: Tensor, states: Sequence[SamplingState], places: Ints) -> Tensor:
-        """Whole frames, from their first codes. A code is -1 where the logits were not finite."""
-        (lines, _), count, groups = lines_of(states), len(states), len(self._heads)
+    def predict(self, prompts: Tensor, states: Sequence[SamplingState], frame_indices: Ints) -> Tensor:
+        """Returns the codes after each frame's first, as [frames, groups]. Logits that are not finite give -1."""
+        frames = len(states)
+        groups = self.model.num_groups
+        lines, _ = lines_of(states)
         settings = lines["settings"].copy()
-        keys = keys_of(lines, places * groups + np.arange(groups)[:, None]).swapaxes(0, 1).copy()
-        if not self._replays or count > (sizes := sorted(self._replays))[-1]:
-            return self._frames(self._plan(count), hidden, first, *(upload(x, hidden.device) for x in (settings, keys)))
-        self._hidden[:count], self._first[:count] = hidden, first
-        upload_into(self._settings, settings)
-        upload_into(self._keys, keys)
-        self.replays += 1
-        return self._replays[sizes[bisect_left(sizes, count)]]()[:count].clone()
+        code_indices = frame_indices * groups + np.arange(groups)[:, None]
+        keys = keys_of(lines, code_indices).swapaxes(0, 1).copy()
+        sizes = sorted(self._replays)
+        if not sizes or frames > sizes[-1]:
+            inputs = _Inputs(prompts, upload(settings, self._device), upload(keys, self._device))
+            return self._run(self._passes_for(frames), inputs)
+        self._static.prompts[:frames] = prompts
+        upload_into(self._static.settings, settings)
+        upload_into(self._static.keys, keys)
+        replay = self._replays[sizes[bisect_left(sizes, frames)]]
+        return replay()[:frames].clone()
 
-    def _plan(self, count: int) -> list[Pass]:
-        """The first pass has the talker's state and the first code, and each later one the code before."""
-        if count not in self._passes:
-            bounds = [0, *range(2, len(self._tables) + 1)]
-            self._passes[count] = [self._pass(count, start, end) for start, end in pairwise(bounds)]
-        return self._passes[count]
-
-    def _pass(self, count: int, start: int, end: int) -> Pass:
-        pages, kv_lens = np.arange(count * self._pages).reshape(count, -1).tolist(), np.arange(start, end) + 1
-        plan = AttentionMetadata.of(KVMode.STORED, [SeqMetadata(own, start, kv_lens) for own in pages])
-        attention = self.stack.kernels.attention(self._cache, plan)
-        cos_sin = self._cos_sin[:, start:end].repeat(1, count, 1)
-        return lambda hidden: self.stack.forward(hidden, cos_sin, attention, TokenMapping(), None)
-
-    def _frames(self, passes: Sequence[Pass], hidden: Tensor, first: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
-        ops, codes, keys = self.stack.kernels.ops, [first], keys.transpose(0, 1).contiguous()
-        for group, (run, head) in enumerate(zip(passes, self._heads, strict=True)):
-            latest = F.embedding(codes[-1].clamp(min=0), self._tables[group])
-            state = run(latest) if group else run(torch.stack([hidden, latest], 1).flatten(0, 1))[1::2].contiguous()
-            logits = head(ops.add_rms_norm(state, None, self._norm, self.stack.shape.rms_norm_eps)[1]).float()
+    def _run(self, passes: Sequence[ForwardBatch], inputs: _Inputs) -> Tensor:
+        frames = len(inputs.prompts)
+        keys_by_group = inputs.keys.transpose(0, 1).contiguous()
+        codes: list[Tensor] = []
+        hidden = inputs.prompts.flatten(0, 1)
+        for group, batch in enumerate(passes):
+            if codes:
+                hidden = self.model.embed_group(codes[-1].clamp(min=0), group - 1)
+            hidden = self._model_runner.eager.forward(hidden, batch)
+            last_hidden = hidden.unflatten(0, (frames, -1))[:, -1].contiguous()
+            logits = self.model.group_logits(last_hidden, group)
             floors = logits.topk(min(TOP_K, logits.shape[1]), sorted=False).values.amin(1)
-            codes.append(ops.sample(logits, Rules(settings, keys[group], floors)))
+            codes.append(self.model.kernels.ops.sample(logits, Rules(inputs.settings, keys_by_group[group], floors)))
         return torch.stack(codes, 1)
+
+    def _passes_for(self, frames: int) -> list[ForwardBatch]:
+        """Plans one pass for each group. The first reads the prompts, and each later one the code before."""
+        if frames not in self._passes:
+            bounds = [0, *range(PROMPT_TOKENS, self._frame_tokens + 1)]
+            self._passes[frames] = [self._plan(frames, start, end) for start, end in pairwise(bounds)]
+        return self._passes[frames]
+
+    def _plan(self, frames: int, start: int, end: int) -> ForwardBatch:
+        pages_by_frame = np.arange(frames * self._frame_pages).reshape(frames, -1).tolist()
+        kv_lens = np.arange(start, end) + 1
+        metadata = AttentionMetadata.of(KVMode.STORED, [SeqMetadata(pages, start, kv_lens) for pages in pages_by_frame])
+        cos_sin = self.model.cos_sin(metadata.kv_lens - 1)
+        unread_hidden = torch.empty(0)
+        return self._model_runner.eager.prepare(ModelInput(unread_hidden, cos_sin, metadata, self._cache))

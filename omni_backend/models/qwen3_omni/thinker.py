@@ -1,19 +1,21 @@
-"""The thinker writes the answer, and sends the talker the embeddings of the user's turns and of each new token."""
+"""The thinker's stage. It generates the answer, and sends the talker embeddings of the prompt and of each token."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace
+from msgspec import structs
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import Ints, last_of
+from omni_backend.attention.metadata import Ints
 from omni_backend.config.chat import Message
 from omni_backend.config.params import SpeechParams
 from omni_backend.config.query import Query
@@ -21,98 +23,147 @@ from omni_backend.config.roles import Role
 from omni_backend.config.settings import StageConfig
 from omni_backend.errors import invalid
 from omni_backend.kv.sequences import SequenceSpec
-from omni_backend.layers.model import weight_bytes
+from omni_backend.loading.adapters import AdapterFiles, peft_adapters
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.tokenizer import load_tokenizer
+from omni_backend.loading.weights import Weights, open_weights
 from omni_backend.messages import Add
-from omni_backend.models.qwen3_omni.parts import Tower, chunk_size, load_part
-from omni_backend.models.qwen3_omni.prompt import Senses
+from omni_backend.models.qwen3_omni.config import next_chunk_size, read_config
+from omni_backend.models.qwen3_omni.model import ThinkerModel
+from omni_backend.models.qwen3_omni.prompt import MediaProcessor
 from omni_backend.ops.device import MemoryMeter, Placement, download, upload
-from omni_backend.runners.autoregressive import GenerationState, input_tokens
-from omni_backend.runners.base import Batch, OverlappingRunner
+from omni_backend.runners.autoregressive import GenerationState
+from omni_backend.runners.base import Batch, OverlappingRunner, RunnerSpec
 from omni_backend.runners.chunks import Arrays
 from omni_backend.runners.language_model import LanguageModel
 from omni_backend.runners.media_encoder import advance_encoder, encoder_inputs, make_resumable
-from omni_backend.runners.media_prompt import Media, Prompt, key_of, pieces_in
-from omni_backend.sampling.sampler import Pending, SamplerOutput, latest_of, sample
+from omni_backend.runners.media_prompt import Media, Piece, Prompt, key_of, pieces_in, step_positions
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.model_runner import ModelRunner
+from omni_backend.runners.sampling_step import SamplingStep
+from omni_backend.runners.vision_runner import ENCODER_WORKSPACE_BYTES
+from omni_backend.sampling.sampler import Pending, SamplerOutput
 from omni_backend.scheduler.output import ScheduledSequence
 from omni_backend.scheduler.request import RequestSpec
 
-FIRST_TOKENS = 1  # in the first chunk
-TOKENS = 8  # in each later one
-PROMPT_TOKENS = 256  # in a chunk of the user's turns
+FIRST_CHUNK_TOKENS = 1
+LARGEST_CHUNK_TOKENS = 8
+PROMPT_CHUNK_TOKENS = 256  # of the user's turns
 READ_ALOUD = "Read this aloud, word for word: "
 
 
 @dataclass
-class Thought:
+class ThinkerState:
     prompt: Prompt
-    positions: Ints
-    heard: Tensor | None = None  # the hidden states of the prompt's media, until the talker has been sent them
-    opened: bool = False
-    calling: bool = False  # it has begun a tool call, which is not spoken
-    unsent: list[int] = field(default_factory=list)
-    sent: int = 0
+    positions: Ints  # of the prompt's tokens, as [3, tokens]
+    media_hidden: Tensor | None = None  # the hidden states of the prompt's media, until the talker has been sent them
+    prompt_is_sent: bool = False
+    in_tool_call: bool = False  # which is not spoken
+    unsent_tokens: list[int] = field(default_factory=list)
+    sent_tokens: int = 0
 
 
 class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
-    """The talker reads media from the hidden states of one layer. Those lie in the pages too, in layers after the
-    model's own, so a prefix hit has them.
+    """Generates text, and keeps for the talker one layer's hidden states of the prompt's images and audio.
+
+    Those lie in the pages too, in layers after the model's own, so a prefix hit has them.
     """
 
-    workspace_bytes = 2 << 30  # to encode the largest image
-
-    def __init__(self, checkpoint: Checkpoint, placement: Placement, settings: StageConfig) -> None:
-        thinker, self._config = load_part(checkpoint, "thinker", placement)
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, stage: StageConfig) -> None:
+        self._config = read_config(checkpoint)
+        self._stage = stage
+        self._device = placement.device
+        weights = open_weights(checkpoint, placement)
+        model = ThinkerModel(self._config.thinker_config, weights, placement)
         tokenizer = load_tokenizer(checkpoint.folder)
-        text = thinker.config.text_config
-        super().__init__(checkpoint, settings, tokenizer, text.vocab_size, [self._config.im_end_token_id])
-        self._settings = settings
-        self._placement = placement
-        self._model = thinker.model
-        self._language = thinker.model.language_model
-        self._head = thinker.lm_head
-        make_resumable(self._model.visual.blocks)
-        make_resumable(self._model.audio_tower.layers)
-        # For the chunks. Asking the device for them would wait for the step in flight.
-        table = self._language.embed_tokens.weight
-        self._embeddings = table if table.is_meta else table.cpu()
-        self._senses = Senses(checkpoint, tokenizer, thinker.config)
-        self._tower = tower = Tower(checkpoint, "thinker", self._language, placement)
-        self.weight_bytes = weight_bytes(thinker) + tower.stack.weight_bytes
-        self.side_width = text.hidden_size
-        self._tapped = self._config.talker_config.accept_hidden_layer
-        self.heads = tower.heads
-        self.head_dim = tower.head_dim
-        self.max_model_len = text.max_position_embeddings
-        self.stack = tower.stack
-        self.layers = tuple(range(tower.depth))
-        self.vocab_size = text.vocab_size
+        super().__init__(checkpoint, stage, tokenizer, model.config.vocab_size, [self._config.im_end_token_id])
+        self._model = model
+        self._model_runner = ModelRunner(model, _adapter_files(checkpoint, weights, model))
+        self._processor = MediaProcessor(checkpoint, tokenizer, self._config.thinker_config)
+        make_resumable(model.visual.blocks)
+        make_resumable(model.audio_tower.layers)
+        # The chunks take their embeddings from the host, since asking the device would wait for the step in flight.
+        table = model.embed_tokens.weight
+        self._host_embeddings = table if table.is_meta else table.cpu()
+        self.spec = RunnerSpec.paged(
+            self._model_runner,
+            max_model_len=model.max_model_len,
+            vocab_size=model.config.vocab_size,
+            side_width=model.config.hidden_size,
+            workspace_bytes=ENCODER_WORKSPACE_BYTES,
+        )
 
     def prepare(self, add: Add) -> tuple[RequestSpec, GenerationState]:
         params = add.query.params
         messages = add.query.messages
         assert isinstance(params, SpeechParams)
-        script = []
+        forced_tokens = []
         if params.verbatim:
             words = messages[0].content
-            script = self.encode(self.control_tokens.escape(words), add_special_tokens=False)
-            script.append(self._config.im_end_token_id)
-            params = replace(params, max_tokens=len(script), stop=(), ignore_eos=False)
+            forced_tokens = self.encode(self.control_tokens.escape(words), add_special_tokens=False)
+            forced_tokens.append(self._config.im_end_token_id)
+            params = structs.replace(params, max_tokens=len(forced_tokens), stop=(), ignore_eos=False)
             messages = (Message("user", READ_ALOUD + words),)
-        if add.seqs:  # a profile run
+        if add.seqs:  # only the profile run brings its own sequences
             prompt = Prompt(list(add.seqs[0].tokens), [])
         else:
-            prompt = self._checked_prompt(replace(add.query, params=params, messages=messages))
+            prompt = self._checked_prompt(structs.replace(add.query, params=params, messages=messages))
         task = self.start(add, params, prompt.tokens)
-        task.family = Thought(prompt, prompt.positions(np.arange(len(prompt.tokens))))
-        task.script = script
+        task.family = ThinkerState(prompt, prompt.positions(np.arange(len(prompt.tokens))))
+        task.script = forced_tokens
         seq = SequenceSpec((*prompt.seq, *add.delivered), salt=params.cache_salt)
-        inputs = encoder_inputs(prompt.media, self._tower.stack.shape)
+        inputs = encoder_inputs(prompt.media, self._model.model_config)
         return RequestSpec((seq,), max_new_tokens=task.tokens_left, encoder_inputs=inputs), task
 
     def prompt_tokens(self, query: Query) -> Sequence[int]:
         return self._checked_prompt(query).tokens
+
+    def advance_encoder(self, task: GenerationState, position: int, blocks_done: int) -> None:
+        advance_encoder(task.family.prompt.media, position, blocks_done, self._encode)
+
+    def profile_media(self, task: GenerationState, tokens: int, meter: MemoryMeter, room: int) -> None:
+        for media in self._processor.largest(self.max_model_len):
+            self._encode(media)
+
+    def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> SamplerOutput:
+        tasks = [task for _, task in batch]
+        states: list[ThinkerState] = [task.family for task in tasks]
+        step = SamplingStep(self._model, batch, tasks, pending)
+        hidden = self._model.embed(step.input_tokens().clamp(min=0))  # a medium's tokens are negative keys
+        pieces = list(pieces_in(step.seqs, [state.prompt.media for state in states], self._encode))
+        positions = step_positions(step.seqs, step.metadata, [state.positions for state in states])
+        model_input = ModelInput(hidden, self._model.cos_sin(positions), step.metadata, cache)
+        hidden = self._run_with_media(model_input, pieces, cache) if pieces else self._model_runner.run(model_input)
+        for index in step.sampling_requests:
+            state = states[index]
+            seq = step.seqs[index]
+            if tasks[index].streams and not state.prompt_is_sent and not seq.pending:
+                state.media_hidden = download(self._read_hidden(cache, seq, _media_indices(state.prompt)))
+        return step.sample(hidden, self._model.compute_logits)
+
+    def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[Arrays]:
+        state: ThinkerState = task.family
+        chunks: list[Arrays] = []
+        if not state.prompt_is_sent:
+            chunks += self._prompt_chunks(state)
+            state.prompt_is_sent = True
+            state.media_hidden = None
+        done = task.finish_reason is not None
+        # The last token ends the text and is not spoken, as in transformers.
+        for token, _ in fresh[:-1] if done else fresh:
+            state.in_tool_call = state.in_tool_call or self._opens_tool_call(task, token)
+            if not state.in_tool_call:
+                state.unsent_tokens.append(token)
+        while state.unsent_tokens:
+            size = next_chunk_size(
+                self._stage, state.sent_tokens, default_first=FIRST_CHUNK_TOKENS, default_largest=LARGEST_CHUNK_TOKENS
+            )
+            if len(state.unsent_tokens) < size and not done:
+                break
+            chunks.append({"text": self._embed(state.unsent_tokens[:size])})
+            state.unsent_tokens = state.unsent_tokens[size:]
+            state.sent_tokens += size
+        return chunks
 
     def _checked_prompt(self, query: Query) -> Prompt:
         params = query.params
@@ -120,134 +171,111 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         for name in ("prompt_logprobs", "truncate_prompt_tokens"):
             if getattr(params, name) is not None:
                 raise invalid(name, "is not supported by this model")
-        messages = self.fitting(query, lambda some: len(self._prompt(some, params, math.inf).tokens))
+        messages = self.fitting(query, lambda kept: len(self._prompt(kept, params, math.inf).tokens))
         return self._prompt(messages, params, self.max_model_len)
 
-    def advance_encoder(self, task: GenerationState, position: int, blocks_done: int) -> None:
-        advance_encoder(task.family.prompt.media, position, blocks_done, self._encode)
-
-    def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> SamplerOutput:
-        scheduled_seqs = [scheduled.seqs[0] for scheduled, _ in batch]
-        tasks = [task for _, task in batch]
-        step = self._tower.begin(scheduled_seqs, [t.family.positions for t in tasks], cache)
-        latest = latest_of(pending)
-        tokens = input_tokens(scheduled_seqs, step.plan, latest, self._placement.device)
-        hidden = self._language.embed_tokens(tokens.clamp(min=0))  # a medium's tokens are its keys
-        spans = list(pieces_in(scheduled_seqs, [task.family.prompt.media for task in tasks], self._encode))
-        for _, _, where, encoded in spans:
-            hidden[where] = encoded[0]
-        deep = max((len(encoded) - 1 for *_, encoded in spans), default=0)
-        depth = self._tower.depth
-        tapped = hidden
-        bounds = sorted({*range(min(deep, depth) + 1), self._tapped if spans else 0, depth})
-        for first, end in pairwise(bounds):
-            hidden = self._tower.stack.run(hidden, step, range(first, end))
-            if end == self._tapped and spans:
-                tapped = self._language.norm(hidden) if end == depth else hidden.clone()
-            for _, _, where, encoded in spans:
-                if end < len(encoded):
-                    hidden[where] += encoded[end]
-        for scheduled_seq, places, where, _ in spans:
-            self._store(cache, scheduled_seq, places, tapped[where])
-
-        wanted = [index for index, (scheduled, _) in enumerate(batch) if scheduled.catches_up]
-        logits = self._head(self._language.norm(last_of(scheduled_seqs, wanted, hidden))).float() if wanted else None
-        for index in wanted:
-            thought = tasks[index].family
-            if tasks[index].streams and not thought.opened and not scheduled_seqs[index].pending:
-                thought.heard = download(self._fetch(cache, scheduled_seqs[index], _places(thought.prompt.media)))
-        return sample(self._tower.stack.kernels.ops.sample, logits, tasks, wanted, latest)
-
-    def profile_media(self, task: GenerationState, tokens: int, meter: MemoryMeter, room: int) -> None:
-        for media in self._senses.largest(self.max_model_len):
-            self._encode(media)
-
-    def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[Arrays]:
-        thought: Thought = task.family
-        chunks = [] if thought.opened else list(self._opening(thought))
-        done = task.finish_reason is not None
-        # The last token ends the text and is not spoken, as in transformers.
-        spoken = fresh[:-1] if done else fresh
-        calls = self.template.call_format(task.params)
-        for token, _ in spoken:
-            if calls and (task.params.tool_choice.demands or calls.is_opened_by(self.vocabulary.piece(token)[0])):
-                thought.calling = True
-            if not thought.calling:
-                thought.unsent.append(token)
-        while thought.unsent:
-            size = chunk_size(self._settings, FIRST_TOKENS, TOKENS, thought.sent)
-            if len(thought.unsent) < size and not done:
-                break
-            chunks.append({"text": _array(self._embed(thought.unsent[:size]))})
-            thought.unsent = thought.unsent[size:]
-            thought.sent += size
-        return chunks
-
     def _prompt(self, messages: Sequence[Message], params: SpeechParams, limit: float) -> Prompt:
-        tokens = self.chat_tokens(messages, params, mark_media=self._senses.marked)
-        return self._senses.expand(tokens, messages, limit)
-
-    def _opening(self, thought: Thought) -> Iterator[Arrays]:
-        config = self._config
-        prompt = thought.prompt
-        tokens = np.array(prompt.tokens)
-        starts = np.flatnonzero(tokens[:-1] == config.im_start_token_id)
-        answers = starts[tokens[starts + 1] == config.assistant_token_id]
-        if not len(answers):
-            raise invalid("messages", "the model's chat template did not open the assistant's turn")
-        roles = tokens[starts[np.maximum(np.searchsorted(starts, np.arange(len(tokens)), "right") - 1, 0)] + 1]
-        kept = np.flatnonzero(roles == config.user_token_id)
-        places = _places(prompt.media)
-        embeddings = self._embed(prompt.tokens)
-        assert thought.heard is not None
-        embeddings[torch.from_numpy(places)] = thought.heard
-        thought.heard = None
-        thought.opened = True
-        # A medium's hidden state depends on all before it, so each key does.
-        keys = np.array(list(accumulate(prompt.seq, key_of, initial=0))[1:], np.int64)
-        positions = prompt.positions(kept)
-        values = _array(embeddings)
-        for at in range(0, len(kept), PROMPT_TOKENS):
-            part = kept[at : at + PROMPT_TOKENS]
-            where = positions[:, at : at + PROMPT_TOKENS]
-            yield {"prompt": values[part], "media": np.isin(part, places), "positions": where, "keys": keys[part]}
-        marks = self._embed([config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id])
-        yield {"marks": _array(marks), "text": values[answers[-1] :]}
-
-    def _embed(self, tokens: Sequence[int]) -> Tensor:
-        return self._embeddings[list(tokens)]
+        tokens = self.chat_tokens(messages, params, mark_media=self._processor.with_placeholders)
+        return self._processor.expand_placeholders(tokens, messages, limit)
 
     def _encode(self, media: Media) -> list[Tensor]:
-        device = self._placement.device
-        features = media.features.to(device, self._placement.dtype)
+        features = media.features.to(self._device, self._model.placement.dtype)
         if media.grid is None:
-            frames = torch.tensor([features.shape[1]], device=device)
+            frames = torch.tensor([features.shape[1]], device=self._device)
             return [self._model.audio_tower(features, feature_lens=frames).last_hidden_state]
-        seen = self._model.visual(features, grid_thw=media.grid.to(device))
-        return [seen.pooler_output, *seen.deepstack_features]
+        output = self._model.visual(features, grid_thw=media.grid.to(self._device))
+        return [output.pooler_output, *output.deepstack_features]
 
-    def _slots(self, cache: KVCache, scheduled_seq: ScheduledSequence, places: Ints) -> tuple[Any, ...]:
-        pages, slots = np.divmod(places, cache.layout.block_size)
-        pages = np.array(scheduled_seq.pages)[pages]
-        device = self._placement.device
-        side = slice(-cache.layout.side_layers(self.side_width), None)
-        return upload(pages, device), side, slice(None), upload(slots, device)
+    def _run_with_media(self, step: ModelInput, pieces: Sequence[Piece], cache: KVCache) -> Tensor:
+        """Runs the blocks in parts. Between those it stores the talker's hidden states, and adds images' features."""
+        num_layers = self._model.model_config.num_layers
+        talker_layer = self._config.talker_config.accept_hidden_layer
+        num_features = min(max(len(piece.encoded) - 1 for piece in pieces), num_layers)
+        hidden = step.hidden
+        for piece in pieces:
+            hidden[piece.where] = piece.encoded[0]
+        if talker_layer == 0:
+            self._store_hidden(cache, pieces, hidden)
+        for first, end in pairwise(sorted({*range(num_features + 1), talker_layer, num_layers})):
+            hidden = self._model_runner.run(replace(step, hidden=hidden, layers=range(first, end)))
+            if end == talker_layer:  # Of its hidden states, transformers norms only the last.
+                self._store_hidden(cache, pieces, self._model.final_norm(hidden) if end == num_layers else hidden)
+            for piece in pieces:
+                if end < len(piece.encoded):
+                    hidden[piece.where] += piece.encoded[end]
+        return hidden
 
-    def _store(self, cache: KVCache, scheduled_seq: ScheduledSequence, places: Ints, hidden: Tensor) -> None:
-        shape = (cache.layout.side_layers(self.side_width), 2, cache.layout.heads, self.head_dim)
-        padded = F.pad(hidden, (0, int(np.prod(shape)) - self.side_width))
-        cache.tensor[self._slots(cache, scheduled_seq, places)] = padded.unflatten(1, shape)
+    def _store_hidden(self, cache: KVCache, pieces: Sequence[Piece], hidden: Tensor) -> None:
+        layout = cache.layout
+        shape = (layout.side_layers(self.spec.side_width), 2, layout.heads, layout.head_dim)
+        for piece in pieces:
+            padded = F.pad(hidden[piece.where], (0, math.prod(shape) - self.spec.side_width))
+            cache.tensor[self._hidden_slots(cache, piece.seq, piece.places)] = padded.unflatten(1, shape)
 
-    def _fetch(self, cache: KVCache, scheduled_seq: ScheduledSequence, places: Ints) -> Tensor:
-        return cache.tensor[self._slots(cache, scheduled_seq, places)].flatten(1)[:, : self.side_width]
+    def _read_hidden(self, cache: KVCache, seq: ScheduledSequence, indices: Ints) -> Tensor:
+        padded = cache.tensor[self._hidden_slots(cache, seq, indices)].flatten(1)
+        return padded[:, : self.spec.side_width]
+
+    def _hidden_slots(self, cache: KVCache, seq: ScheduledSequence, indices: Ints) -> tuple[Any, ...]:
+        """Returns the index into the cache's tensor at which these tokens' hidden states lie."""
+        page_indices, slots = np.divmod(indices, cache.layout.block_size)
+        pages = np.array(seq.pages)[page_indices]
+        side_layers = slice(-cache.layout.side_layers(self.spec.side_width), None)
+        return upload(pages, self._device), side_layers, slice(None), upload(slots, self._device)
+
+    def _opens_tool_call(self, task: GenerationState, token: int) -> bool:
+        call_format = self.template.call_format(task.params)
+        if not call_format:
+            return False
+        return task.params.tool_choice.demands or call_format.is_opened_by(self.vocabulary.piece(token)[0])
+
+    def _prompt_chunks(self, state: ThinkerState) -> Iterator[Arrays]:
+        """Yields the user's turns, and then the opening of the assistant's turn."""
+        config = self._config
+        prompt = state.prompt
+        tokens = np.array(prompt.tokens)
+        turn_starts = np.flatnonzero(tokens[:-1] == config.im_start_token_id)
+        turn_roles = tokens[turn_starts + 1]
+        assistant_starts = turn_starts[turn_roles == config.assistant_token_id]
+        if not len(assistant_starts):
+            raise invalid("messages", "the model's chat template did not open the assistant's turn")
+        turn_of_token = np.searchsorted(turn_starts, np.arange(len(tokens)), "right") - 1
+        in_user_turns = np.flatnonzero(turn_roles[turn_of_token.clip(min=0)] == config.user_token_id)
+
+        assert state.media_hidden is not None
+        in_media = _media_indices(prompt)
+        embeddings = self._embed(prompt.tokens)
+        embeddings[in_media] = state.media_hidden.float().numpy()
+        # A medium's hidden state depends on all tokens before it, so each key does too.
+        keys = np.array(list(accumulate(prompt.seq, key_of, initial=0))[1:], np.int64)
+        positions = prompt.positions(in_user_turns)
+        for start in range(0, len(in_user_turns), PROMPT_CHUNK_TOKENS):
+            part = slice(start, start + PROMPT_CHUNK_TOKENS)
+            indices = in_user_turns[part]
+            yield {
+                "prompt": embeddings[indices],
+                "media": np.isin(indices, in_media),
+                "positions": positions[:, part],
+                "keys": keys[indices],
+            }
+        marks = self._embed([config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id])
+        yield {"marks": marks, "text": embeddings[assistant_starts[-1] :]}
+
+    def _embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        return self._host_embeddings[list(tokens)].float().numpy()
 
 
-def _places(media: Sequence[Media]) -> Ints:
-    return np.array([place for each in media for place in range(each.start, each.end)], np.int64)
+def _media_indices(prompt: Prompt) -> Ints:
+    return np.array([index for media in prompt.media for index in range(media.start, media.end)], np.int64)
 
 
-def _array(tensor: Tensor) -> Any:
-    return tensor.float().numpy()
+def _adapter_files(checkpoint: Checkpoint, weights: Weights, model: ThinkerModel) -> AdapterFiles:
+    """Takes adapters that were trained on the whole model, or on the thinker alone."""
+
+    def rename(layer: str) -> str:
+        return re.sub(r"^(thinker\.)?model\.(language_model\.)?", f"{model.prefix}.", layer)
+
+    return peft_adapters(checkpoint, weights, rf"{re.escape(model.prefix)}\.{model.adaptable}", rename)
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Thinker:

@@ -1,0 +1,163 @@
+"""Qwen3-Omni's three transformers. All have Qwen3's blocks, and differ in their MLPs, embeddings and heads."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
+    Qwen3OmniMoeAudioEncoder,
+    Qwen3OmniMoeTalkerResizeMLP,
+    Qwen3OmniMoeVisionEncoder,
+)
+
+from omni_backend.layers.causal_lm import Embedding, LMHead, load_embedding_and_head
+from omni_backend.layers.config import ModelConfig
+from omni_backend.layers.linear import NO_MAPPING, TokenwiseLayer
+from omni_backend.layers.loader import LayerLoader
+from omni_backend.layers.mlp import GatedMLP, read_mlp
+from omni_backend.layers.token_mapping import TokenMapping
+from omni_backend.loading.modules import load_module
+from omni_backend.loading.text_config import activation_named
+from omni_backend.loading.weights import Weights
+from omni_backend.models.causal_lm.qwen import Qwen3ForCausalLM, Qwen3MoeForCausalLM, Qwen3VLText
+from omni_backend.ops.device import Placement
+
+SPECIAL_CODES = 1024  # at the end of the talker's vocabulary
+
+
+class ThinkerModel(Qwen3VLText, Qwen3MoeForCausalLM):
+    """Qwen3-MoE with Qwen3-VL's positions, and with transformers' encoders for images and audio."""
+
+    def __init__(self, config: Any, weights: Weights, placement: Placement) -> None:
+        # The published checkpoint has the first of each pair of names, and transformers' modules have the second.
+        prefix = weights.prefix_of("norm.weight", ["thinker.model", "thinker.model.language_model"])
+        encoders = weights.prefix_of("visual.pos_embed.weight", ["thinker", "thinker.model"])
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings
+        super().__init__(config.text_config, weights, placement, prefix, has_head=True)
+        self.prefix = prefix
+        first_rank = self.loader(weights).for_first_rank().placement
+        self.visual: Any = load_module(
+            weights,
+            first_rank,
+            lambda: Qwen3OmniMoeVisionEncoder._from_config(config.vision_config),
+            f"{encoders}.visual.",
+        )
+        self.audio_tower: Any = load_module(
+            weights,
+            first_rank,
+            lambda: Qwen3OmniMoeAudioEncoder._from_config(config.audio_config),
+            f"{encoders}.audio_tower.",
+        )
+
+    def make_embedding_and_head(
+        self, root: LayerLoader, prefix: str, has_head: bool
+    ) -> tuple[Embedding, LMHead | None]:
+        return load_embedding_and_head(root, prefix, self.config, has_head, head_name="thinker.lm_head")
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        assert self.norm is not None
+        normed, _ = self.norm(hidden)
+        return normed
+
+
+class TalkerMoE(TokenwiseLayer):
+    """Adds to the routed experts a shared one, whose output is scaled by a gate."""
+
+    shared_expert_gate: Tensor
+
+    def __init__(self, loader: LayerLoader, config: Any, experts: TokenwiseLayer) -> None:
+        super().__init__()
+        self.outputs = config.hidden_size
+        self.experts = experts
+        saved = read_mlp(loader.at("shared_expert"), config.hidden_size, config.shared_expert_intermediate_size)
+        self.shared_expert = GatedMLP(loader, saved, activation_named(config.hidden_act))
+        gate = loader.tensor("shared_expert_gate.weight", 1, config.hidden_size)
+        self.register_buffer("shared_expert_gate", loader.place(gate))
+
+    def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
+        routed = self.experts.compute(x, tokens, out)
+        shared = self.shared_expert.compute(x, tokens)
+        return routed.addcmul_(shared, F.linear(x, self.shared_expert_gate).sigmoid())
+
+    def reduce(self, y: Tensor) -> Tensor:
+        return self.experts.reduce(y)
+
+
+class TalkerModel(Qwen3VLText, Qwen3MoeForCausalLM):
+    """Predicts the first code of each audio frame, from the frame before and from the thinker's embeddings."""
+
+    forbidden_codes: Tensor  # minus infinity for the special codes, but for the one that ends the audio
+
+    def __init__(self, config: Any, weights: Weights, placement: Placement) -> None:
+        super().__init__(config.text_config, weights, placement, "talker.model", has_head=True)
+        loader = self.loader(weights).for_first_rank()
+
+        def projection(name: str) -> nn.Module:
+            return load_module(weights, loader.placement, lambda: Qwen3OmniMoeTalkerResizeMLP(config), name)
+
+        self.text_projection = projection("talker.text_projection.")
+        self.hidden_projection = projection("talker.hidden_projection.")
+        forbidden = torch.zeros(self.config.vocab_size)
+        forbidden[-SPECIAL_CODES:] = -torch.inf
+        forbidden[config.codec_eos_token_id] = 0
+        self.register_buffer("forbidden_codes", loader.place(forbidden, torch.float32))
+
+    @classmethod
+    def sizes(cls, config: Any) -> ModelConfig:
+        return replace(super().sizes(config), intermediate_size=config.shared_expert_intermediate_size)
+
+    def make_embedding_and_head(self, root: LayerLoader, prefix: str, has_head: bool) -> tuple[Embedding, LMHead]:
+        root = root.for_first_rank()
+        sizes = (self.config.vocab_size, self.config.hidden_size)
+        embedding = Embedding(root, root.tensor(f"{prefix}.codec_embedding.weight", *sizes))
+        return embedding, LMHead.load(root, "talker.codec_head", *sizes)
+
+    def make_mlp(self, layer: LayerLoader, index: int) -> TokenwiseLayer:
+        return TalkerMoE(layer.at("mlp"), self.config, experts=super().make_mlp(layer, index))
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        assert self.norm is not None
+        normed, _ = self.norm(hidden)
+        return normed
+
+    def first_code_logits(self, normed: Tensor) -> Tensor:
+        assert self.lm_head is not None
+        return self.lm_head(normed) + self.forbidden_codes
+
+
+class CodePredictorModel(Qwen3ForCausalLM):
+    """Predicts a frame's other codes, one group after another. Each group has its own embeddings and its own head."""
+
+    group_offsets: Tensor  # where each group starts in the one table of embeddings
+
+    def __init__(self, config: Any, weights: Weights, placement: Placement) -> None:
+        super().__init__(config, weights, placement, "talker.code_predictor.model", has_head=True)
+        self.num_groups = config.num_code_groups - 1
+        loader = self.loader(weights, "talker.code_predictor.lm_head")
+        self.heads = nn.ModuleList(
+            LMHead.load(loader, str(group), config.vocab_size, config.hidden_size) for group in range(self.num_groups)
+        )
+        offsets = torch.arange(self.num_groups) * config.vocab_size
+        self.register_buffer("group_offsets", loader.place(offsets, torch.int64))
+        self.kernels.uses.vocabularies.add(config.vocab_size)
+
+    def make_embedding_and_head(self, root: LayerLoader, prefix: str, has_head: bool) -> tuple[Embedding, None]:
+        sizes = (self.config.vocab_size, self.config.hidden_size)
+        groups = range(self.config.num_code_groups - 1)
+        tables = [root.tensor(f"{prefix}.codec_embedding.{group}.weight", *sizes) for group in groups]
+        return Embedding(root, torch.cat(tables)), None
+
+    def embed_group(self, codes: Tensor, group: int) -> Tensor:
+        table = self.embed_tokens.weight.unflatten(0, (self.num_groups, -1))[group]
+        return F.embedding(codes, table)
+
+    def embed_all_groups(self, codes: Tensor) -> Tensor:
+        """Turns [frames, groups] of codes into [frames, groups, hidden_size]."""
+        return self.embed(codes + self.group_offsets)
+
+    def group_logits(self, hidden: Tensor, group: int) -> Tensor:
+        assert self.norm is not None
+        normed, _ = self.norm(hidden)
+        return self.heads[group](normed)
