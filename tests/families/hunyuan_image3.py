@@ -107,7 +107,7 @@ def _config(width, layers):
 
 def _shapes(settings, width, layers):
     with torch.device("meta"):
-        modules = [("", Patches(settings, draws=True)), ("", Vision(settings)), ("vae.decoder.", Decoder(settings.vae))]
+        modules = [("", Patches(settings, denoises=True)), ("", Vision(settings)), ("vae.decoder.", Decoder(settings.vae))]
     shapes = {prefix + name: x.shape for prefix, module in modules for name, x in module.state_dict().items()}
     block = {"self_attn.qkv_proj": (2 * width, width), "self_attn.o_proj": (width, width), "mlp.gate.wg": (4, width)}
     block |= {f"self_attn.{name}_layernorm": (width // 4,) for name in ("query", "key")}

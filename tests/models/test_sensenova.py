@@ -7,7 +7,7 @@ import pytest
 
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.models.sensenova.tower import read_config
+from omni_backend.models.sensenova.config import read_config
 from tests.families.sensenova import SMALL, TALL, VARIANT, WIDE, config_of, save
 from tests.support.families import Case, answer_in, assert_no_effect, recorded, submit
 from tests.support.local import local

@@ -1,4 +1,4 @@
-"""HunyuanImage-3: one mixture of experts reads the prompt, may think, and draws."""
+"""HunyuanImage-3. One mixture of experts reads the prompt, may reason about it, and generates the image."""
 
 from omni_backend.loading.checkpoint import CONFIGS
 from omni_backend.runners.family import Family

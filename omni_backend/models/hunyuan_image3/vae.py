@@ -1,5 +1,6 @@
-"""The autoencoder, which takes an image as a short still video. diffusers' Hunyuan VAEs are causal or flat, and this
-one is neither. The modules' names are the checkpoint's.
+"""HunyuanImage-3's VAE, which takes an image as a short still video.
+
+diffusers' Hunyuan VAEs are causal or two-dimensional, and this one is neither. The modules' names are the checkpoint's.
 """
 
 from collections import OrderedDict
@@ -10,114 +11,155 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-def _conv(inputs: int, outputs: int, size: int = 3) -> nn.Conv3d:
-    return nn.Conv3d(inputs, outputs, size, padding=size // 2)
+def _conv(inputs: int, outputs: int, kernel_size: int = 3) -> nn.Conv3d:
+    return nn.Conv3d(inputs, outputs, kernel_size, padding=kernel_size // 2)
 
 
 def _norm(channels: int) -> nn.GroupNorm:
     return nn.GroupNorm(32, channels, eps=1e-6)
 
 
-def _chain(**parts: nn.Module) -> nn.Sequential:
+def _named_sequence(**parts: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict(parts))
 
 
-def _resized(x: Tensor, channels: int) -> Tensor:
-    """A shortcut to another number of channels: neighbours are averaged, or each is repeated."""
+def _shortcut(x: Tensor, channels: int) -> Tensor:
+    """Changes the number of channels without weights: it averages neighbours, or repeats each channel."""
     if channels < x.shape[1]:
         return x.unflatten(1, (channels, -1)).mean(2)
     return x.repeat_interleave(channels // x.shape[1], dim=1)
 
 
-class _Residual(nn.Module):
+class _ResidualBlock(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(channels), _conv(channels, channels)
-        self.norm2, self.conv2 = _norm(channels), _conv(channels, channels)
+        self.norm1 = _norm(channels)
+        self.conv1 = _conv(channels, channels)
+        self.norm2 = _norm(channels)
+        self.conv2 = _conv(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.conv2(F.silu(self.norm2(self.conv1(F.silu(self.norm1(x))))))
+        hidden = self.conv1(F.silu(self.norm1(x)))
+        hidden = self.conv2(F.silu(self.norm2(hidden)))
+        return x + hidden
 
 
-class _Attention(nn.Module):
+class _AttentionBlock(nn.Module):
+    """Attends over all positions, with one head."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.norm = _norm(channels)
-        self.q, self.k, self.v, self.proj_out = (_conv(channels, channels, 1) for _ in range(4))
+        self.q = _conv(channels, channels, kernel_size=1)
+        self.k = _conv(channels, channels, kernel_size=1)
+        self.v = _conv(channels, channels, kernel_size=1)
+        self.proj_out = _conv(channels, channels, kernel_size=1)
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm(x)
-        q, k, v = (part(normed).flatten(2).mT[:, None].contiguous() for part in (self.q, self.k, self.v))
-        return x + self.proj_out(F.scaled_dot_product_attention(q, k, v).mT.reshape(x.shape))
+        q = _as_one_head(self.q(normed))
+        k = _as_one_head(self.k(normed))
+        v = _as_one_head(self.v(normed))
+        attended = F.scaled_dot_product_attention(q, k, v)
+        return x + self.proj_out(attended.mT.reshape(x.shape))
 
 
-class _Down(nn.Module):
-    """Folds each block of `frames` by 2 by 2 places into the channels."""
+def _as_one_head(x: Tensor) -> Tensor:
+    """Turns [batch, channels, frames, height, width] into [batch, 1, positions, channels]."""
+    return x.flatten(2).mT[:, None].contiguous()
+
+
+class _Downsample(nn.Module):
+    """Folds each block of `frames` by 2 by 2 positions into the channels."""
 
     def __init__(self, inputs: int, outputs: int, frames: int) -> None:
         super().__init__()
-        self.conv, self._frames = _conv(inputs, outputs // (4 * frames)), frames
+        self.conv = _conv(inputs, outputs // (4 * frames))
+        self._frames = frames
 
     def forward(self, x: Tensor) -> Tensor:
         folded = self._fold(self.conv(x))
-        return folded + _resized(self._fold(x), folded.shape[1])
+        return folded + _shortcut(self._fold(x), folded.shape[1])
 
     def _fold(self, x: Tensor) -> Tensor:
         blocks = x.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, self._frames))
         return blocks.permute(0, 3, 5, 7, 1, 2, 4, 6).flatten(1, 4)
 
 
-class _Up(nn.Module):
+class _Upsample(nn.Module):
+    """Unfolds each position's channels into a block of `frames` by 2 by 2 positions."""
+
     def __init__(self, inputs: int, outputs: int, frames: int) -> None:
         super().__init__()
-        self.conv, self._frames = _conv(inputs, outputs * 4 * frames), frames
+        self.conv = _conv(inputs, outputs * 4 * frames)
+        self._frames = frames
 
     def forward(self, x: Tensor) -> Tensor:
-        blocks = (self.conv(x) + _resized(x, self.conv.out_channels)).unflatten(1, (self._frames, 2, 2, -1))
+        x = self.conv(x) + _shortcut(x, self.conv.out_channels)
+        blocks = x.unflatten(1, (self._frames, 2, 2, -1))
         return blocks.permute(0, 4, 5, 1, 6, 2, 7, 3).flatten(6, 7).flatten(4, 5).flatten(2, 3)
 
 
 def _middle(channels: int) -> nn.Sequential:
-    return _chain(block_1=_Residual(channels), attn_1=_Attention(channels), block_2=_Residual(channels))
+    return _named_sequence(
+        block_1=_ResidualBlock(channels), attn_1=_AttentionBlock(channels), block_2=_ResidualBlock(channels)
+    )
 
 
-def _levels(config: dict[str, Any], up: bool) -> nn.Sequential:
-    """Time is scaled only at the coarsest levels."""
-    order = -1 if up else 1
-    widths = config["block_out_channels"][::order]
-    scalings, of_time = (config[f"ffactor_{axis}"].bit_length() - 1 for axis in ("spatial", "temporal"))
-    blocks = config["layers_per_block"] + up
-    levels = [_chain(block=nn.Sequential(*(_Residual(width) for _ in range(blocks)))) for width in widths]
-    name, scale = ("upsample", _Up) if up else ("downsample", _Down)
-    for at, frames in enumerate(([1] * (scalings - of_time) + [2] * of_time)[::order]):
-        levels[at].add_module(name, scale(widths[at], widths[at + 1], frames))
-    return nn.Sequential(*levels)
+def _level(channels: int, num_blocks: int) -> nn.Sequential:
+    return _named_sequence(block=nn.Sequential(*(_ResidualBlock(channels) for _ in range(num_blocks))))
+
+
+def _frames_folded(config: dict[str, Any]) -> list[int]:
+    """Returns the frames that each downsampling folds into one. Only the last ones shorten time."""
+    spatial_halvings = config["ffactor_spatial"].bit_length() - 1
+    temporal_halvings = config["ffactor_temporal"].bit_length() - 1
+    return [1] * (spatial_halvings - temporal_halvings) + [2] * temporal_halvings
 
 
 class Encoder(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        first, *_, last = config["block_out_channels"]
-        self.conv_in, self.down, self.mid = _conv(3, first), _levels(config, up=False), _middle(last)
-        self.norm_out, self.conv_out = _norm(last), _conv(last, 2 * config["latent_channels"])
-        self._frames, self._scale = config["ffactor_temporal"], config.get("scaling_factor") or 1
+        channels = config["block_out_channels"]
+        levels = [_level(count, config["layers_per_block"]) for count in channels]
+        for index, frames in enumerate(_frames_folded(config)):
+            levels[index].add_module("downsample", _Downsample(channels[index], channels[index + 1], frames))
+        self.conv_in = _conv(3, channels[0])
+        self.down = nn.Sequential(*levels)
+        self.mid = _middle(channels[-1])
+        self.norm_out = _norm(channels[-1])
+        self.conv_out = _conv(channels[-1], 2 * config["latent_channels"])
+        self._frames = config["ffactor_temporal"]
+        self._scaling_factor = config.get("scaling_factor") or 1
 
     def forward(self, pixels: Tensor, noise: Tensor) -> Tensor:
-        x = self.mid(self.down(self.conv_in(pixels[None, :, None].expand(-1, -1, self._frames, -1, -1))))
-        moments = self.conv_out(F.silu(self.norm_out(x))) + _resized(x, self.conv_out.out_channels)
+        """Samples the latents of [3, height, width] with this noise."""
+        video = pixels[None, :, None].expand(-1, -1, self._frames, -1, -1)
+        x = self.mid(self.down(self.conv_in(video)))
+        moments = self.conv_out(F.silu(self.norm_out(x))) + _shortcut(x, self.conv_out.out_channels)
         mean, log_variance = moments[0, :, 0].chunk(2)
-        return torch.addcmul(mean, (log_variance.clamp(-30, 20) / 2).exp(), noise) * self._scale
+        std = (log_variance.clamp(-30, 20) / 2).exp()
+        return torch.addcmul(mean, std, noise) * self._scaling_factor
 
 
 class Decoder(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        first, *_, last = config["block_out_channels"]
-        self.conv_in, self.mid, self.up = _conv(config["latent_channels"], last), _middle(last), _levels(config, True)
-        self.norm_out, self.conv_out = _norm(first), _conv(first, 3)
-        self._scale = config.get("scaling_factor") or 1
+        channels = config["block_out_channels"][::-1]
+        levels = [_level(count, config["layers_per_block"] + 1) for count in channels]
+        for index, frames in enumerate(reversed(_frames_folded(config))):
+            levels[index].add_module("upsample", _Upsample(channels[index], channels[index + 1], frames))
+        self.conv_in = _conv(config["latent_channels"], channels[0])
+        self.mid = _middle(channels[0])
+        self.up = nn.Sequential(*levels)
+        self.norm_out = _norm(channels[-1])
+        self.conv_out = _conv(channels[-1], 3)
+        self._scaling_factor = config.get("scaling_factor") or 1
 
     def forward(self, latents: Tensor) -> Tensor:
-        x = latents[None, :, None] / self._scale
-        x = self.up(self.mid(self.conv_in(x) + _resized(x, self.conv_in.out_channels)))
-        return self.conv_out(F.silu(self.norm_out(x)))[0, :, -1]
+        """Returns the video's last frame, as [3, height, width]."""
+        x = latents[None, :, None] / self._scaling_factor
+        x = self.conv_in(x) + _shortcut(x, self.conv_in.out_channels)
+        x = self.up(self.mid(x))
+        video = self.conv_out(F.silu(self.norm_out(x)))
+        return video[0, :, -1]

@@ -1,4 +1,4 @@
-"""SenseNova-U1, whose two towers of blocks become the two stages."""
+"""SenseNova-U1. It has one set of blocks for text and one for the generated image, and each set is a stage."""
 
 from omni_backend.runners.family import Family
 
