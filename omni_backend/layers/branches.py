@@ -1,5 +1,7 @@
 """Two sets of weights in one layer, for two kinds of token."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
 from omni_backend.layers.linear import NO_MAPPING, TokenwiseLayer
@@ -35,3 +37,8 @@ class Branches(TokenwiseLayer):
 
 def has_branches(model: nn.Module) -> bool:
     return any(isinstance(module, Branches) for module in model.modules())
+
+
+def branched(layers: Sequence[TokenwiseLayer]) -> TokenwiseLayer:
+    """Returns the only layer as it is, or two layers as branches."""
+    return layers[0] if len(layers) == 1 else Branches(*layers)

@@ -184,6 +184,12 @@ class _Trial:
         for matrix, tokens in product(map(ops.pack, matrices), TOKENS_FOR_WEIGHTS):
             yield ops.linear(self._random(tokens, WIDTH), matrix, self._random(WIDTH))
 
+    def add_linear(self, ops: Ops) -> Iterator[Tensor]:
+        weight, _ = self._weight(0, WIDTH, WIDTH)
+        y = self._random(TOKENS, WIDTH)
+        ops.add_linear(y, self._random(TOKENS, WIDTH), ops.pack(Matrix(weight)))
+        yield y
+
     def add_lora(self, ops: Ops) -> Iterator[Tensor]:
         used = [slice(0, 0), slice(0, 8), slice(8, 13)]
         weights = LoraWeights(

@@ -62,6 +62,14 @@ class Linear(TokenwiseLayer):
             self.adapters.add_to(y, x, tokens.adapters, ops)
         return y
 
+    def add_to(self, y: Tensor, x: Tensor, tokens: TokenMapping = NO_MAPPING) -> None:
+        """Adds this rank's result to `y`, which saves a kernel for the sum. It is for a layer without a bias."""
+        assert self.bias is None
+        ops = self._kernels.ops
+        self.quant_method.add_to(ops, y, x, self.matrix)
+        if tokens.adapters and self.adapters:
+            self.adapters.add_to(y, x, tokens.adapters, ops)
+
 
 class ReplicatedLinear(Linear):
     """Every rank has the whole of these saved layers, whose outputs lie side by side."""

@@ -64,6 +64,13 @@ class GeluMLP(TokenwiseLayer):
         self.outputs = self.down_proj.outputs
         self._kernels = loader.kernels
 
+    @classmethod
+    def load(cls, loader: LayerLoader, hidden_size: int, inner_size: int) -> "GeluMLP":
+        """Loads one that diffusers' `FeedForward` has saved."""
+        up = loader.linear("net.0.proj", inner_size, hidden_size, bias=True)
+        down = loader.linear("net.2", hidden_size, inner_size, bias=True)
+        return cls(loader, up, down)
+
     def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
         inner = self._kernels.ops.gelu_(self.up_proj.compute(x, tokens))
         return self.down_proj.compute(inner, tokens, out)

@@ -14,7 +14,7 @@ from omni_backend.ops.device import upload
 from omni_backend.ops.lora import AdapterMapping, AdapterRun
 
 MAX_BRANCH_RUNS = 16  # with more runs, the tokens of the smaller branch are gathered
-SMALL_BRANCH_SHARE = 1 / 8  # so are those of a branch that has less than this share of the tokens
+SMALL_BRANCH_SHARE = 1 / 32  # so are those of a branch that has less than this share of the tokens
 MAX_ADAPTER_RUNS = 2  # with more runs, one product with all the adapters is cheaper
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import torch
 from diffusers.models.normalization import AdaLayerNormContinuous, RMSNorm
@@ -25,6 +26,7 @@ from omni_backend.loading.weights import layer_key
 Adaptable = nn.Linear | nn.Conv2d | nn.Conv3d | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm | RMSNorm
 Match = Callable[[list["SavedLayer"], Mapping[str, nn.Module], int | None], dict[nn.Module, LayerUpdate]]
 
+_ADAPTABLE_PARTS = ("transformer", "transformer_2", "text_encoder", "text_encoder_2")
 # The prefixes of trainers' keys, with the parts that each may mean. The first part that the pipeline has is taken.
 # With no parts, a prefix means the file's own part, which is usually the denoiser.
 _PREFIXES: dict[str, tuple[str, ...]] = {
@@ -51,6 +53,11 @@ class SavedLayer:
     part: str  # of the pipeline
     name: str  # its name within that part
     update: LayerUpdate
+
+
+def adaptable_parts(model_index: Mapping[str, Any]) -> list[str]:
+    """Returns the transformers and text encoders that a diffusion transformer's pipeline has."""
+    return [part for part in _ADAPTABLE_PARTS if any(model_index.get(part) or ())]
 
 
 def diffusion_adapters(

@@ -46,3 +46,8 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None, out: Tensor | 
     if bias is None:
         return torch.mm(x, weight.T, out=out)
     return torch.addmm(bias, x, weight.T, out=out)
+
+
+def add_linear(y: Tensor, x: Tensor, matrix: Matrix) -> None:
+    """Adds `x @ matrix.T` to `y`. The matrix is not quantized."""
+    y.addmm_(x, matrix.values.T)

@@ -34,6 +34,7 @@ NATIVE_OPS = (
     "gelu_",
     "joint_attention",
     "linear",
+    "add_linear",
     "add_lora",
     "experts",
     "sample",
@@ -51,6 +52,7 @@ class Ops:
     joint_attention: Callable[..., Tensor] = joint_attention.joint_attention
     pack: Callable[[matrix.Matrix], matrix.Matrix] = matrix.pack
     linear: Callable[..., Tensor] = matrix.linear
+    add_linear: Callable[[Tensor, Tensor, matrix.Matrix], None] = matrix.add_linear
     add_lora: Callable[..., None] = lora.add_lora
     experts: Callable[..., Tensor] = experts.experts
     scaled_linear: Callable[..., Tensor] = fp8.scaled_linear

@@ -52,7 +52,7 @@ def together(pipeline, cases):
 @pytest.mark.parametrize("kernels", ["native", "torch"])
 def test_each_family_equals_its_pipeline_with_the_cpu_kernel_and_without(dit_folder, name, kernels):
     with serving(dit_folder(name), name, f"kernels={kernels}") as pipeline:
-        assert pipeline.stages["diffusion"].parts.worker.runner.kernels.name == kernels
+        assert pipeline.stages["diffusion"].parts.worker.runner.spec.kernels.name == kernels
         case = next(iter(dit.CASES[name].values()))
         check(dit.drawn(case.submit(pipeline)), case, dit_folder(name))
 

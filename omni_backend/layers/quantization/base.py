@@ -29,6 +29,13 @@ class QuantMethod:
         """Computes a linear layer, into `out` if that is given."""
         return ops.linear(x, matrix, bias, out)
 
+    def add_to(self, ops: Ops, y: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """Adds a linear layer's product to `y`."""
+        if matrix.scales is None:
+            ops.add_linear(y, x, matrix)
+        else:
+            y.add_(self.apply(ops, x, matrix, None, None))
+
     def note_use(self, matrix: Matrix, has_bias: bool, kernels: Kernels) -> None:
         """Records a linear layer's sizes, if `apply` launches a kernel that is checked at start."""
 

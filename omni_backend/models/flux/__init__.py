@@ -5,7 +5,7 @@ from omni_backend.runners.family import Family, lacks_flow_euler
 
 FAMILY = Family(
     ("FluxPipeline", "FluxKontextPipeline"),
-    dict.fromkeys(("draw", "tensors"), f"{__name__}.transformer"),
+    dict.fromkeys(("draw", "tensors"), f"{__name__}.denoiser"),
     stages={"diffusion": Role.DRAW},
     loads_dummy=True,
     declines=lacks_flow_euler,

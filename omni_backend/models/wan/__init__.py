@@ -5,7 +5,7 @@ from omni_backend.runners.family import Family
 
 FAMILY = Family(
     ("WanPipeline", "WanImageToVideoPipeline"),
-    {"video": f"{__name__}.transformer"},
+    {"video": f"{__name__}.denoiser"},
     stages={"diffusion": Role.DRAW},
     loads_dummy=True,
 )

@@ -18,8 +18,8 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.images import read_image
 from omni_backend.media.video import frame_count
 from omni_backend.messages import Add
+from omni_backend.runners.adapter_manager import Adapter
 from omni_backend.runners.diffusion import honour_only
-from omni_backend.runners.dit.adapters import Adapter
 from omni_backend.runners.dit.encoder import Encoder, Plan, pixels_of
 from omni_backend.runners.dit.plan import (
     Edit,
@@ -129,8 +129,8 @@ class WanEncoder(Encoder):
             return inputs | {"first_frame": self.vae.encode(frames[0])}
         if self._sees:
             seen = torch.cat([frame.seen for frame in given]).to(self.device, self.dtype)
-            inputs["seen"] = self.models["image_encoder"](seen, output_hidden_states=True).hidden_states[-2]
-        return inputs | {"condition": self._condition(frames, *plan.drawing.latent_shape[1:])}
+            inputs["image_embeds"] = self.models["image_encoder"](seen, output_hidden_states=True).hidden_states[-2]
+        return inputs | {"condition": self._condition(frames, *plan.diffusion_params.latent_shape[1:])}
 
     def _condition(self, frames: Sequence[Tensor], depth: int, height: int, width: int) -> Tensor:
         """Which frames are given, and the latents of a grey video that has those."""

@@ -6,14 +6,14 @@ from omni_backend.runners.family import Family, lacks_flow_euler
 
 
 def _is_unusual(checkpoint: Checkpoint) -> bool:
-    """Our block has one epsilon, and diffusers gives the heads' norms this one."""
+    """Our blocks always norm their queries and keys."""
     config = checkpoint.read_json("transformer/config.json")
-    return lacks_flow_euler(checkpoint) or not config.get("qk_norm", True) or config.get("norm_eps", 1e-5) != 1e-5
+    return lacks_flow_euler(checkpoint) or not config.get("qk_norm", True)
 
 
 FAMILY = Family(
     ("ZImagePipeline",),
-    dict.fromkeys(("draw", "tensors"), f"{__name__}.transformer"),
+    dict.fromkeys(("draw", "tensors"), f"{__name__}.denoiser"),
     stages={"diffusion": Role.DRAW},
     loads_dummy=True,
     declines=_is_unusual,

@@ -213,6 +213,9 @@ class NativeOps:
             bias = F.pad(bias, (0, -weight.outputs % self._lanes))
         return _into(out, self._multiply(x, weight, bias, None)[:, : weight.outputs])
 
+    def add_linear(self, y: Tensor, x: Tensor, weight: Matrix) -> None:
+        y.add_(self.linear(x, weight))
+
     def _multiply(self, x: Tensor, weight: PackedMatrix, bias: Tensor | None, out: Tensor | None) -> Tensor:
         """Returns the product with its outputs rounded up to a whole vector."""
         rows = x.shape[0]

@@ -1,1 +1,1 @@
-"""What the families of diffusion transformers share. Each gives an `Encoder` and a `Transformer` to `stages.load`."""
+"""What the families of diffusion transformers share. Each gives an `Encoder` and a `Denoiser` to `load_stage`."""

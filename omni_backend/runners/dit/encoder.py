@@ -27,8 +27,8 @@ from omni_backend.loading.parts import load_part, load_pruned
 from omni_backend.media.images import edit_size, read_image, read_mask, with_hole_as_mask
 from omni_backend.messages import Add
 from omni_backend.ops.device import Placement
+from omni_backend.runners.adapter_manager import Adapter
 from omni_backend.runners.diffusion import TokenCounts
-from omni_backend.runners.dit.adapters import Adapter
 from omni_backend.runners.dit.plan import USUAL_SIZE, Edit, Guidance, Size, check_count, output_size, resized
 from omni_backend.runners.dit.state import DiffusionParams, Inputs
 from omni_backend.runners.model_cards import model_card
@@ -42,7 +42,7 @@ LONG_TEXT = 16_384  # characters, of which no encoder here reads all
 
 @dataclass(frozen=True)
 class Plan:
-    drawing: DiffusionParams
+    diffusion_params: DiffusionParams
     prompts: tuple[str, ...]
     edit: Edit
     mask: Image.Image | None
@@ -190,7 +190,7 @@ class Encoder(ABC):
 
     def encode(self, plan: Plan, adapter: Adapter) -> Inputs:
         edit = plan.edit
-        shape = plan.drawing.latent_shape
+        shape = plan.diffusion_params.latent_shape
         generator = torch.Generator().manual_seed(plan.seed)
         inputs = {
             f"{name}.{seq}": x
@@ -231,7 +231,7 @@ class Encoder(ABC):
     def _embedded(self, prompt: str, plan: Plan, adapter: Adapter) -> Inputs:
         params = plan.params
         shown = plan.edit.shown
-        adapted = not self._layers.isdisjoint(adapter.loras or ())
+        adapted = not self._layers.isdisjoint(adapter.library_updates)
         facts = prompt, params.cache_salt, adapted and (adapter.name, params.lora_scale), [x.size for x in shown]
         key = hashlib.sha256(b"".join([ascii(facts).encode(), *(image.tobytes() for image in shown)])).digest()
         if self._cache is None or (found := self._cache.pop(key, None)) is None:

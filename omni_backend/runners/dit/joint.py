@@ -1,88 +1,92 @@
-"""A transformer whose rows are the text, the image and any references, all attending to each other."""
+"""The denoiser of a model whose sequences hold the text, the image and any reference images, in that order."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.layers.dit.batch import DitRow, Segment
-from omni_backend.layers.dit.block import Branch
-from omni_backend.layers.linear import Linear
+from omni_backend.layers.model import Model
+from omni_backend.runners.dit.denoiser import Denoiser
+from omni_backend.runners.dit.packing import DitSequence, Segment
 from omni_backend.runners.dit.state import DitState
-from omni_backend.runners.dit.transformer import Transformer
 
 Grid = tuple[int, int]  # an image's rows and columns of tokens
-_NAMES = (
-    ("to_q", "to_k", "to_v", "to_out.0", "norm_q", "norm_k"),
-    ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out", "norm_added_q", "norm_added_k"),
-)
 
 
-class _Row(NamedTuple):
+class _SeqConstants(NamedTuple):
     text: Tensor
-    references: list[Tensor]
+    references: Tensor | None  # the tokens of all reference images
     cos_sin: Tensor
-    times: Tensor  # the embedding of each step's
+    time_embeddings: Tensor  # a row for each step
 
 
-def branch_of(attention: Any, text: bool, up: Linear, down: Linear, **more: Linear) -> Branch:
-    """One side of diffusers' joint attention, with its MLP."""
-    *linears, q_norm, k_norm = map(attention.get_submodule, _NAMES[text])
-    q, k, v, out = map(Linear.of, linears)
-    return Branch(q, k, v, out, q_norm.weight, k_norm.weight, up, down, **more)
-
-
-class JointTransformer(Transformer):
+class JointDenoiser(Denoiser[Model]):
     @abstractmethod
     def embed_text(self, text: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def embed_image(self, patches: Tensor) -> Tensor: ...
+    def embed_patches(self, patches: Tensor) -> Tensor: ...
 
     @abstractmethod
     def embed_times(self, task: DitState, seq: int, times: Tensor) -> Tensor:
-        """`times` are from 1 to 0."""
+        """Embeds the times of all steps, which fall from 1 to 0."""
 
     @abstractmethod
     def cos_sin(self, text_tokens: int, grids: Sequence[Grid]) -> Tensor:
-        """The first grid is the image's."""
+        """Returns RoPE's cosines and sines. The first grid is the image's, and the others are its references'."""
 
-    def conditioning(self, time: Tensor, has_references: bool) -> Tensor:
-        """From [1, width], a line for the text, one for the image, and one for the references if it has any."""
-        return F.silu(time).expand(2 + has_references, -1)
+    def conditioning(self, time_embedding: Tensor, has_references: bool) -> Tensor:
+        """Turns [1, width] into a row for the text, one for the image, and one for the references if there are any."""
+        return F.silu(time_embedding).expand(3 if has_references else 2, -1)
 
-    def begin(self, task: DitState) -> list[_Row]:
-        latents, patch = [task.latents, *task.references], self.patch
-        grids = [(each.shape[1] // patch, each.shape[2] // patch) for each in latents]
-        references = [torch.cat([self._tokens(each) for each in latents[1:]])] if latents[1:] else []
-        times = task.schedule.timesteps.to(self.device, self.dtype) / 1000  # rounded, as in training
+    def begin(self, task: DitState) -> list[_SeqConstants]:
+        grids = [self._grid(latents) for latents in (task.latents, *task.references)]
+        references = None
+        if task.references:
+            references = torch.cat([self._embed_latents(latents) for latents in task.references])
+        times = task.schedule.timesteps.to(self.device, self.dtype) / 1000  # rounded to the dtype, as in training
         return [
-            _Row(
-                self.embed_text(text.to(self.dtype)),
-                references,
-                self.cos_sin(len(text), grids),
-                self.embed_times(task, seq, times),
+            _SeqConstants(
+                text=self.embed_text(text.to(self.dtype)),
+                references=references,
+                cos_sin=self.cos_sin(len(text), grids),
+                time_embeddings=self.embed_times(task, seq, times),
             )
             for seq, text in enumerate(task.texts)
         ]
 
-    def seqs(self, task: DitState) -> list[DitRow]:
-        image, seqs = self._tokens(task.latents), []
-        for text, references, cos_sin, times in task.constants:
-            segments = Segment(len(text), text=True), *(Segment(len(each)) for each in (image, *references))
-            conditioning = self.conditioning(times[task.step, None], bool(references))
-            seqs.append(DitRow(torch.cat([text, image, *references]), cos_sin, conditioning, segments))
+    def sequences(self, task: DitState) -> list[DitSequence]:
+        image = self._embed_latents(task.latents)
+        seqs = []
+        for text, references, cos_sin, time_embeddings in task.constants:
+            images = [image] if references is None else [image, references]
+            seq = DitSequence(
+                hidden=torch.cat([text, *images]),
+                cos_sin=cos_sin,
+                conditioning=self.conditioning(time_embeddings[task.step, None], references is not None),
+                segments=(Segment(len(text), is_text=True), *(Segment(len(tokens)) for tokens in images)),
+            )
+            seqs.append(seq)
         return seqs
 
     def predict(self, task: DitState, hidden: Sequence[Tensor]) -> Tensor:
-        grid = [side // self.patch for side in task.spec.latent_shape[1:]]
-        seqs: list[_Row] = task.constants
-        image = torch.stack([x[len(seq.text) :][: grid[0] * grid[1]] for x, seq in zip(hidden, seqs, strict=True)])
-        patches = self.model.proj_out(self.model.norm_out(image, torch.stack([seq.times[task.step] for seq in seqs])))
-        return F.pixel_shuffle(patches.transpose(1, 2).unflatten(2, grid), self.patch)
+        rows, columns = self._grid(task.latents)
+        images = []
+        time_embeddings = []
+        for tokens, constants in zip(hidden, task.constants, strict=True):
+            images.append(tokens.narrow(0, len(constants.text), rows * columns))
+            time_embeddings.append(constants.time_embeddings[task.step])
+        normed = self.outer.norm_out(torch.stack(images), torch.stack(time_embeddings))
+        patches = self.outer.proj_out(normed)
+        return F.pixel_shuffle(patches.transpose(1, 2).unflatten(2, (rows, columns)), self.patch)
 
-    def _tokens(self, latents: Tensor) -> Tensor:
-        return self.embed_image(F.pixel_unshuffle(latents.to(self.dtype), self.patch).flatten(1).T)
+    def _grid(self, latents: Tensor) -> Grid:
+        _, height, width = latents.shape
+        return height // self.patch, width // self.patch
+
+    def _embed_latents(self, latents: Tensor) -> Tensor:
+        patches = F.pixel_unshuffle(latents.to(self.dtype), self.patch)
+        return self.embed_patches(patches.flatten(1).T)

@@ -1,54 +1,72 @@
-"""What a request draws, in the form that all its stages know."""
+"""Describes what a request generates, in the form that all its stages share."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from msgspec import Struct
 from torch import Tensor
 
-from omni_backend.layers.dit.batch import DitRow
-from omni_backend.runners.diffusion import DenoiseState, TokenCounts
+from omni_backend.runners.adapter_manager import Adapter
+from omni_backend.runners.diffusion import DenoiseState, LatentSpec, TokenCounts
+from omni_backend.runners.dit.packing import DitSequence
+from omni_backend.runners.dit.tensor_pages import TensorPages
 
-# What the encoder gives. Each row has text.ROW, and may have pooled.ROW. All else is in the VAE's latents: noise, and
-# for an edit source, mask and reference.NUMBER. A family may add more.
+# The encoder's output. Each sequence has "text.SEQ", and may have "pooled.SEQ". The rest are in the VAE's latent space:
+# "noise", and for an edit "source", "mask" and "reference.NUMBER". A family may add more.
 Inputs = dict[str, Tensor]
 
 
 class DiffusionParams(Struct, frozen=True):
-    """A request's parameters, with its family's defaults filled in. It is known before any step."""
+    """Holds a request's parameters, with its family's defaults filled in. They are known before any step."""
 
     latent_shape: tuple[int, ...]
-    tokens: int  # in each row at each step, with the text and the references
+    tokens: int  # in each sequence at each step, with the text and the references
     steps: int  # of the whole schedule
-    skipped: int  # so many of the first, where it starts from an image
-    weights: tuple[float, ...]  # of each row's prediction in the guided one
+    skipped: int  # the first steps, which a request that starts from an image leaves out
+    weights: tuple[float, ...]  # of each sequence's prediction in the guided one
     token_counts: TokenCounts
     guidance: float | None = None  # for a model that embeds it
-    second_scale: float | None = None  # of guidance, for a model that has a second transformer
+    second_scale: float | None = None  # the guidance scale of a second transformer
     fps: float | None = None  # of a video
+
+    def latent_spec(self) -> LatentSpec:
+        return LatentSpec(
+            latent_shape=self.latent_shape,
+            tokens=self.tokens,
+            steps=self.steps - self.skipped,
+            weights=self.weights,
+            family=self,
+            fps=self.fps,
+        )
 
 
 @dataclass
 class DitState(DenoiseState):
-    """Until its first step it has neither inputs nor latents."""
+    """Holds a request's state in one stage. Until its first step it has neither inputs nor latents."""
 
     inputs: Inputs = field(default_factory=dict)
-    adapter: Any = None
-    plan: Any = None  # if this stage encodes it
-    pages: Any = None  # in which its inputs came
-
-    def adapted(self, seq: DitRow) -> DitRow:
-        scale = self.params.lora_scale
-        return replace(seq, adapter=self.adapter.name, adapter_scale=1.0 if scale is None else scale)
+    adapter: Adapter = field(default_factory=Adapter)
+    plan: Any = None  # the encoder's `Plan`, if this stage encodes the request
+    pages: TensorPages | None = None  # those that its inputs came in, if another stage has encoded it
 
     @property
-    def drawing(self) -> DiffusionParams:
+    def diffusion_params(self) -> DiffusionParams:
         return self.spec.family
 
     @property
     def references(self) -> list[Tensor]:
-        return [x for name, x in sorted(self.inputs.items()) if name.startswith("reference.")]
+        return [latents for name, latents in sorted(self.inputs.items()) if name.startswith("reference.")]
 
     @property
     def texts(self) -> list[Tensor]:
         return [self.inputs[f"text.{seq}"] for seq in range(len(self.spec.weights))]
+
+    def with_adapter(self, seq: DitSequence) -> DitSequence:
+        """Gives a sequence this request's adapter, which then applies in the blocks."""
+        scale = self.params.lora_scale
+        return replace(seq, adapter=self.adapter.name, adapter_scale=1.0 if scale is None else scale)
+
+    def adapter_applied(self) -> AbstractContextManager[None]:
+        """Applies this request's adapter to the layers outside the blocks."""
+        return self.adapter.applied(self.params.lora_scale)
