@@ -2,7 +2,6 @@
 
 import gc
 import os
-from contextlib import suppress
 
 import pytest
 import torch
@@ -43,8 +42,7 @@ def shorter_starts(request, monkeypatch):
         quick_start.install(monkeypatch.setattr)
         monkeypatch.setenv(quick_start.QUICK_START_VARIABLE, "1")
     if SIMULATED:  # a diffusion transformer's stage decodes its largest image as it starts
-        with suppress(ImportError):  # TODO: remove
-            monkeypatch.setattr("omni_backend.runners.dit.stages.LARGEST_SIDE", 384)
+        monkeypatch.setattr("omni_backend.runners.dit.stages.LARGEST_SIDE", 384)
 
 
 @pytest.fixture
