@@ -45,7 +45,7 @@ class _Grpc:
             }
 
         async def read_to_end() -> None:
-            """Waits for the stream's end, because a cancel that meets that end can crash Triton 2.51."""
+            """Waits for the stream's end, because a cancel just as it ends can crash Triton 2.51."""
             async for _ in responses:
                 pass
 

@@ -19,7 +19,7 @@ from omni_client._wire import ImageInput, Prompt, Request
 
 
 class _Grpc:
-    """Calls Triton through tritonclient's gRPC stubs, because its own client allows only one stream at a time."""
+    """Calls Triton through raw gRPC stubs, because tritonclient's client class allows only one stream at a time."""
 
     def __init__(self, address: str, key_headers: dict[str, str]) -> None:
         self._key_headers = key_headers
@@ -49,7 +49,7 @@ class _Grpc:
         )
         try:
             for response in call:
-                # The stream is read to its end first, because a cancel that meets that end can crash Triton 2.51.
+                # The stream is read to its end first, because a cancel just as it ends can crash Triton 2.51.
                 if response.error_message:
                     list(call)
                     raise _wire.grpc_error(response.error_message)
@@ -73,7 +73,7 @@ class _Grpc:
 
 def _message(request: Request) -> Any:
     message = service_pb2.ModelInferRequest(model_name=request.model, id=request.id)
-    for name, value in request.headers.items():  # Triton 2.51 loses some traceparent headers
+    for name, value in request.headers.items():  # also sent as parameters, since Triton 2.51 loses some headers
         message.parameters[name].string_param = value
     for name, value in _wire.GRPC_PARAMETERS.items():
         message.parameters[name].string_param = value

@@ -1,1 +1,4 @@
-"""`omni bench` measures the real server beside its peers. A suite is a module whose `run` yields figures."""
+"""Implements `omni bench`, which compares the real server with baselines such as diffusers and llama.cpp.
+
+A baseline is called a peer here. A suite is a module whose `run` yields a `Figure` for each measurement.
+"""

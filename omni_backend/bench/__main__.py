@@ -1,4 +1,4 @@
-"""`python -m omni_backend.bench`, which runs the worker suite where only torch and numpy are installed."""
+"""Lets `python -m omni_backend.bench` run the worker suite where only torch and numpy are installed."""
 
 import sys
 

@@ -28,8 +28,8 @@ class Machine:
     """Describes the best rates that were measured on this machine."""
 
     name: str
-    flops: float  # a second, in the quickest matrix product at hand
-    bytes: float  # a second, read from memory
+    flops: float  # operations per second, in the fastest available matrix product
+    bytes: float  # bytes read from memory per second
 
     def __str__(self) -> str:
         return f"{self.name}, {self.flops / 1e9:.0f} GFLOP/s, {self.bytes / 1e9:.0f} GB/s"
@@ -50,8 +50,8 @@ class Machine:
 class KernelTime:
     name: str
     calls: int
-    seconds: float  # in all of its calls
-    share: float  # of all kernels' time
+    seconds: float  # the total over all calls of the kernel
+    share: float  # the kernel's fraction of the time of all kernels
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Figure:
     spread: dict[str, tuple[float, float]] = field(default_factory=dict)  # the lowest rate and the highest
     remarks: dict[str, str] = field(default_factory=dict)  # for each peer, such as how the outputs agree
     costs: dict[str, Cost] = field(default_factory=dict)
-    kernels: list[KernelTime] = field(default_factory=list)  # our slowest, where a suite profiles them
+    kernels: list[KernelTime] = field(default_factory=list)  # our slowest kernels, if the suite profiles
 
     def ratio(self, peer: str) -> float | None:
         """Returns our rate divided by a peer's. Above 1, we are the quicker."""

@@ -1,4 +1,4 @@
-"""The gateway suite: the image and text suites' work through OpenAI's routes, beside gRPC to the same server."""
+"""Compares OpenAI's routes with gRPC to the same server, on the requests of the image and text suites."""
 
 import base64
 import http.client

@@ -1,4 +1,4 @@
-"""The gpu suite: the published models' sizes with dummy weights, through the real server and beside diffusers.
+"""Compares the real server with diffusers on a GPU, at the published models' sizes and with dummy weights.
 
 diffusers gets the same weights, and runs both as it is and with its blocks compiled.
 """

@@ -1,4 +1,4 @@
-"""The handoff suite: scattered pages between the stages of a real text-split server, beside bare NIXL and inline."""
+"""Times the handoff of scattered pages in a real text-split server, against bare NIXL and the inline connector."""
 
 import multiprocessing
 import os
@@ -114,7 +114,7 @@ def _bare_nixl(max_size: int) -> Iterator[Callable[[int], Timed]]:
 
 
 def _time_request(client: Client, pages: int, only_transfer: bool) -> Timed:
-    """Times a request that is little but its handoff: the producer has the prompt cached, and the consumer has not."""
+    """Times a request whose cost is mostly its handoff, since only the producer has the prompt cached."""
     prompt = prompts(1, [PAGE_TOKENS * pages])[0]
     started = time.perf_counter()
     result = client.text(prompt, max_tokens=1, temperature=0, logprobs=0)

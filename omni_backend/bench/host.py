@@ -1,4 +1,4 @@
-"""The host suite: what our own code costs for each token, with a model that costs almost nothing."""
+"""Measures the time that our own code takes for each token, with a model that takes almost none."""
 
 import statistics
 import tempfile
@@ -24,7 +24,7 @@ from omni_client import Client
 PROMPT_WORDS = 16
 VOCABULARY = 320
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9, "ignore_eos": True}
-STEP_SECONDS = 0.01  # of the stand-in device
+STEP_SECONDS = 0.01  # the time of one step on the simulated device
 BUSY_CLIENTS = 128
 METRICS_LAG_SECONDS = 0.3
 DESCRIPTIONS = {"whole": "not streamed", "streamed": "streamed", "gateway": "streamed through the gateway"}

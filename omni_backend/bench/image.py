@@ -1,4 +1,4 @@
-"""The image suite: OmniGen, Cosmos3, FLUX and Qwen-Image through the real server, beside diffusers."""
+"""Compares the real server with diffusers on OmniGen, Cosmos3, FLUX and Qwen-Image."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ from omni_backend.errors import StartError
 from omni_backend.loading.checkpoint import Checkpoint
 
 LOAD_PARTS = ("throughput", "latency")
-MIXED_LOAD = 0.7  # of the server's capacity
+MIXED_LOAD = 0.7  # the arrival rate, as a fraction of the server's capacity
 
 
 def run(options: Options) -> Iterator[Figure]:

@@ -1,4 +1,4 @@
-"""The interference suite: the longest gap in an ordinary stream, while a heavy request is served beside it."""
+"""Measures the longest gap in an ordinary stream while the server also serves a heavy request."""
 
 import asyncio
 import statistics
@@ -20,7 +20,7 @@ from omni_backend.bench.options import Options
 from omni_backend.bench.serving import PEER, serving_command
 from omni_backend.host.network import allow_many_connections
 
-QUIET_SECONDS = 2.0  # for which the stream runs alone, before the heavy request and after it
+QUIET_SECONDS = 2.0  # the stream runs alone for this long, before the heavy request and after it
 STREAM = {"prompt": "Once upon a time", "max_tokens": 7000, "ignore_eos": True, "stream": True}
 
 

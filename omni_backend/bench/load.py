@@ -1,4 +1,4 @@
-"""The load suite: the latency of mixed images that arrive at random, beside step_execution: false."""
+"""Measures the latency of mixed image requests that arrive at random, with and without `step_execution`."""
 
 import random
 import statistics

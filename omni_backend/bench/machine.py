@@ -37,17 +37,20 @@ def block_weights(shape: ModelConfig) -> int:
 
 
 def flops(shape: ModelConfig, tokens: float, keys: float) -> float:
-    """Of so many tokens, each of which attends to `keys`."""
+    """Returns the floating-point operations for `tokens` tokens, each of which attends to `keys` keys."""
     return tokens * (2 * block_weights(shape) + 4 * keys * shape.num_layers * shape.heads * shape.head_dim)
 
 
 @torch.inference_mode()
 def measure_machine(options: Options) -> Machine:
-    """The best of torch's, oneDNN's and our own kernel, so that no share is flattered by a slow yardstick."""
+    """Measures the machine's peak FLOPs and memory bandwidth.
+
+    It takes the fastest of torch's, oneDNN's and our own kernel, since a low peak would overstate our utilization.
+    """
     placement = placement_of(options)
     on_gpu = placement.device.type == "cuda"
 
-    def least(rows: int, inputs: int, outputs: int) -> float:
+    def best_seconds(rows: int, inputs: int, outputs: int) -> float:
         x, weight = (torch.ones(n, inputs, dtype=placement.dtype, device=placement.device) for n in (rows, outputs))
         ways: list[Callable[[], object]] = [partial(F.linear, x, weight)]
         if not on_gpu:
@@ -60,8 +63,8 @@ def measure_machine(options: Options) -> Machine:
 
     size = 8192 if on_gpu else 1024
     rows = 2**21 if on_gpu else 2**17  # enough that neither a cache nor the launch counts
-    rate = 2 * size**3 / least(size, size, size)
-    bandwidth = 1024 * rows * placement.dtype.itemsize / least(1, 1024, rows)
+    rate = 2 * size**3 / best_seconds(size, size, size)
+    bandwidth = 1024 * rows * placement.dtype.itemsize / best_seconds(1, 1024, rows)
     names = [line.partition(": ")[2] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
     cpu = f"{names[0] if names else os.uname().machine}, {placement.threads} cores"
     return Machine(torch.cuda.get_device_name() if on_gpu else cpu, rate, bandwidth)

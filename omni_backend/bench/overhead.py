@@ -1,4 +1,4 @@
-"""The overhead suite: the image and text suites' work through Triton, beside the same engines in this process."""
+"""Measures Triton's overhead, by sending the same requests through Triton and to engines in this process."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""The overload suite: throughput while ten times too much arrives, beside the same server kept just full."""
+"""Compares a server's throughput at ten times its capacity with its throughput when it is kept just full."""
 
 import asyncio
 import statistics
@@ -17,7 +17,7 @@ from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.errors import Reason
 from omni_client import AsyncClient, OmniError
 
-OVERLOAD = 10  # times the rate that the server can serve
+OVERLOAD = 10  # the arrival rate, as a multiple of the server's capacity
 TIMEOUT_SECONDS = 600  # for a round
 _prompt_numbers = count(1)
 
@@ -25,11 +25,11 @@ _prompt_numbers = count(1)
 @dataclass(frozen=True)
 class Workload:
     name: str
-    kind: str  # of the pipeline
+    kind: str  # the kind of pipeline
     model: object
     send: Callable[[AsyncClient, str], Awaitable[Any]]
     prompt_tokens: int
-    requests: int  # that are served in a round
+    requests: int  # how many are served in a round
 
 
 def run(options: Options) -> Iterator[Figure]:

@@ -37,7 +37,10 @@ def write_tokenizer(folder: Path, special: Sequence[str] = QWEN_TOKENS, vocabula
 
 
 def _decoder(small: bool, *, layers: int, width: int, inner: int, heads: int, kv_heads: int) -> dict[str, Any]:
-    """Returns a transformer's sizes under transformers' names. A small one keeps only whether it groups its heads."""
+    """Returns a transformer's sizes under transformers' names.
+
+    A `small` model has fixed tiny sizes, and uses grouped-query attention if the published model does.
+    """
     if small:
         return _decoder(False, layers=2, width=64, inner=128, heads=4, kv_heads=4 if heads == kv_heads else 2)
     return {

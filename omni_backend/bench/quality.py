@@ -1,4 +1,4 @@
-"""The quality suite: what quantization and step reuse gain, and what they lose."""
+"""Measures the speed that quantization and step reuse gain, and the quality that they lose."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The replicas suite: what a second replica gains, what routing by cache gains, and whether `omni plan` is right."""
+"""Measures the gains from a second replica and from routing by cache, and checks `omni plan`'s predictions."""
 
 import os
 import random
@@ -40,7 +40,7 @@ ONE_THREAD = "cpu_threads=1"
 IMAGE_PROMPT_TOKENS = 20
 TEXT_CLIENT_FACTOR = 4  # text has this many times --clients, since it takes a batch of texts to fill a core
 
-# The part routing. The shared prompts take one and a half pools, or two, so they fit in two replicas and not in one.
+# For `--part routing`. The shared prompts fill 1.5 or 2 pools, so they fit in two replicas and not in one.
 SHARED_PROMPT_COUNTS = (12, 16)
 PROMPTS_PER_POOL = 8
 REQUESTS_PER_PROMPT = 3
@@ -51,7 +51,7 @@ BLOCK_SIZE = 16
 @dataclass(frozen=True)
 class Workload:
     description: str
-    kind: str  # of the pipeline
+    kind: str  # the kind of pipeline
     stage: str  # the one that gets a second replica
     folder: Path
     clients: int
@@ -155,8 +155,8 @@ def _two_replicas(workload: Workload, options: Options) -> Iterator[Figure]:
 def _pin_to_cores(served: Serving, model: str) -> None:
     """Gives each replica of a stage's model one core. With `cpu_threads` alone, its VAE would use another."""
     cores = sorted(os.sched_getaffinity(0))
-    with served.server.run.lives() as instances:
-        stubs = [psutil.Process(each.resident.pid) for each in instances if each.model.startswith(model)]
+    with served.server.run.open_instances() as instances:
+        stubs = [psutil.Process(each.process.pid) for each in instances if each.model.startswith(model)]
     for index, stub in enumerate(stubs):
         core = cores[index % len(cores)]
         for process in (stub, *stub.children(recursive=True)):

@@ -1,4 +1,4 @@
-"""The scaling suite: ten times the prompt, the image or the clients, beside the usual; and an idle server."""
+"""Measures the cost of ten times the prompt length, image area or clients, and the cost of an idle server."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,14 +19,14 @@ from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.loading.checkpoint import Checkpoint
 
 IDLE_SECONDS = 5
-IDLE_GOAL = 0.02  # of a core
+IDLE_GOAL = 0.02  # the fraction of a core that an idle server may use
 CLOCK_TICK_SECONDS = 0.01  # the resolution of a process's CPU time
 IMAGE_PROMPT_TOKENS = 20
 
 
 class Workload(NamedTuple):
     run_round: Callable[[Serving, int], object]
-    flops: float  # of one round
+    flops: float  # the floating-point operations in one round
 
 
 def run(options: Options) -> Iterator[Figure]:
@@ -71,7 +71,7 @@ def _image_workload(folder: Path, options: Options) -> Workload:
 
 
 def _figure(name: str, kind: str, model: Path, large: Workload, usual: Workload, options: Options) -> Figure:
-    """Compares two workloads' arithmetic a second. A ratio of 1 says that the time grew as the arithmetic did."""
+    """Compares two workloads' FLOPs per second. A ratio of 1 says that the time grew as the arithmetic did."""
 
     def timed(ours: Serving, workload: Workload, idle_megabytes: int, number: int) -> Timed:
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""The scheduler suite: a step's bookkeeping must not grow with the queue."""
+"""Checks that the scheduler's time for a step does not grow with the length of the queue."""
 
 import random
 import time

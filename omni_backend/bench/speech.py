@@ -1,4 +1,4 @@
-"""The speech suite: how soon audio starts, and how many callers can play theirs without a gap."""
+"""Measures how soon audio starts, and how many callers can play their audio without a gap."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ TOPICS = ("the sea", "bread", "the moon", "trains", "bees", "winter", "music", "
 @dataclass(frozen=True)
 class Playback:
     first_audio_seconds: float
-    gap_seconds: float  # of silence, for a player that starts at the first audio
+    gap_seconds: float  # the silence that a listener hears, if playback starts with the first audio
     samples: Any
 
 
@@ -36,7 +36,7 @@ def _request(number: int) -> dict[str, Any]:
 
 
 def listen(client: Client, number: int) -> Playback:
-    """Streams one answer, and works out how a player would have fared."""
+    """Streams one answer, and works out when its playback would start and how long it would stall."""
     started = time.perf_counter()
     first_audio = 0.0
     gaps = 0.0

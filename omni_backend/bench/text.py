@@ -1,4 +1,4 @@
-"""The text suite: greedy text through the real server, beside llama.cpp and transformers, and with a LoRA adapter."""
+"""Compares greedy decoding in the real server with llama.cpp and transformers, and measures a LoRA adapter's cost."""
 
 import tempfile
 from collections.abc import Callable, Iterator

@@ -44,7 +44,7 @@ def counted(number: int, noun: str) -> str:
 
 class ImageLoad(NamedTuple):
     clients: int
-    lengths: list[int]  # of a round's prompts
+    lengths: list[int]  # the length of each prompt in a round
     description: str
 
 

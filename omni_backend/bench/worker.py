@@ -1,4 +1,4 @@
-"""The worker suite: single steps of a Llama with random weights, beside enforce_eager."""
+"""Times single steps of a Llama with random weights, with and without `enforce_eager`."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -16,7 +16,7 @@ from omni_backend.config.params import TextParams
 from omni_backend.config.query import Query
 from omni_backend.errors import invalid, shown
 
-FORMAT_VERSION = 2  # of pipeline files and exports
+FORMAT_VERSION = 2  # the current format of pipeline files and exports
 _STAGE_DEFAULTS: dict[int, dict[str, Any]] = {1: {"generation_config": False}, FORMAT_VERSION: {}}
 
 

@@ -1,4 +1,4 @@
-"""How one replica of a stage is split over ranks."""
+"""Describes how one replica of a stage is split over ranks."""
 
 from dataclasses import astuple, dataclass, fields
 from math import prod
@@ -8,7 +8,7 @@ from math import prod
 class ParallelConfig:
     """Holds the size of each kind of parallelism, or else one rank's index in each.
 
-    The later a kind stands here, the more its ranks exchange, and the closer their numbers are.
+    The kinds are ordered by how much their ranks communicate. Ranks that communicate more get closer rank numbers.
     """
 
     cfg: int = 1

@@ -44,8 +44,8 @@ _MODEL_RUNNER_SETTINGS = {
     *(f"{kind}_parallel_size" for kind in PARALLEL_KINDS),
 }
 _POOL_SETTINGS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "enable_prefix_caching"}
-# For a stage that draws or helps to, and has no keys and values.
-_IDLE_WITHOUT_KV = {
+# By role, the further settings that have no effect on a stage of a diffusion pipeline that has no KV cache.
+_INEFFECTIVE_WITHOUT_KV = {
     Role.DRAW: {"kv_cache_memory_bytes"},
     Role.ENCODE: _MODEL_RUNNER_SETTINGS | {"gpu_memory_utilization", "step_execution"},
     Role.DENOISE: {"enable_prefix_caching"},
@@ -66,8 +66,9 @@ def load_pipeline(
     stages_of: StagesOf = lambda model, kind: {},
     stage_kinds: Mapping[str, str] | None = None,
 ) -> PipelineConfig:
-    """`source` is a kind of pipeline or the path of a file; each override is `dotted.key=value` or `--flag=value`.
+    """Builds and checks a pipeline's settings.
 
+    `source` is a kind of pipeline or the path of a file. Each override is `dotted.key=value` or `--flag=value`.
     `stages_of` gives a checkpoint's own stages, if it has any. `stage_kinds` has the kind of each such stage's name.
     """
     document = Document()
@@ -94,7 +95,7 @@ def load_pipeline(
 
 def dump_pipeline(config: PipelineConfig) -> str:
     tree = msgspec.to_builtins(config)
-    if not any(stage.role for stage in config.stages.values()):  # they follow from the kind
+    if not any(stage.role for stage in config.stages.values()):  # without roles, the kind implies the edges
         tree.pop("edges", None)
     return yaml.safe_dump(tree, sort_keys=False)
 
@@ -122,7 +123,10 @@ def _read(document: Document, path: Path) -> None:
 
 
 def _resolve_paths(section: dict[str, Any], folder: Path) -> None:
-    """Makes a section's paths relative to its file's folder. What is not found there may be a hub id, and stays."""
+    """Resolves a section's relative paths against the pipeline file's folder.
+
+    A model or adapter that is not found there may be a hub id, so it is left unchanged.
+    """
 
     def beside(place: object) -> str:
         return os.path.join(folder, os.path.expanduser(place)) if isinstance(place, str) and place else ""
@@ -139,6 +143,7 @@ def _resolve_paths(section: dict[str, Any], folder: Path) -> None:
 
 
 def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, str]) -> PipelineConfig:
+    """Builds the pipeline. Each stage inherits the top-level settings that have an effect on it."""
     stage_checks = checks_of(StageConfig)
     shared_checks = {key: check for key, check in stage_checks.items() if key not in ("role", "model")}
     sections = ("stages", "edges", "kv_transfer_config", DEFAULTS)
@@ -158,37 +163,35 @@ def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, st
 
     migrated = migrations.stage_defaults(top.pop("version", migrations.FORMAT_VERSION))
     stages = {}
-    unused = set(shared)
+    unused = set(shared)  # the top-level settings that no stage has inherited so far
     pipeline_model = top.get("model", DEFAULT_MODEL)
     takes_model = False
     for stage in order:
-        idle = _without_effect(stage, roles[stage], edges, kind)
-        if refused := _changed(idle, own.get(stage, {})):
+        ineffective = _without_effect(stage, roles[stage], edges, kind)
+        if refused := _non_default(ineffective, own.get(stage, {})):
             raise FieldError(f"stages.{stage}.{refused[0]}", f"has no effect on this {roles[stage].value} stage")
         own_model = own.get(stage, {}).get("model")
         model = own_model or default_model(roles[stage], pipeline_model, len(order))
         if not own_model and model == pipeline_model:
             takes_model = True
         else:
-            idle |= {"revision", "variant"}  # those at the top are of the pipeline's model
-        unused &= idle
-        values = {key: value for key, value in (migrated | shared).items() if key not in idle} | own.get(stage, {})
+            ineffective |= {"revision", "variant"}  # at the top level, these apply only to the pipeline's model
+        unused &= ineffective
+        inherited = {key: value for key, value in (migrated | shared).items() if key not in ineffective}
+        values = inherited | own.get(stage, {})
         if kind == "speech" or roles != KINDS[kind]:  # an export must not need the checkpoint to know its stages
             values["role"] = roles[stage].value
         stages[stage] = StageConfig(**values)
         _check_devices(stages[stage], f"stages.{stage}.devices" if "devices" in own.get(stage, {}) else "devices")
         _check_adapters(stages[stage], values)
         _check_revision(model, stages[stage].revision, f"stages.{stage}.revision")
-    if refused := _changed(unused, shared):
+    if refused := _non_default(unused, shared):
         raise FieldError(refused[0], "has no effect on any stage of this pipeline")
     if pipeline_model != DEFAULT_MODEL and not takes_model:
         raise FieldError("model", "no stage takes it; give it as the stage's own model")
     for before, after in pairwise(order):
-        if not roles[before].produces:
-            continue
-        for setting in _SHARED_WITH_CONSUMER:
-            if getattr(stages[before], setting) != getattr(stages[after], setting):
-                raise StartError(f"{setting}: pages move between the stages, so all need the same; set it at the top")
+        if roles[before].produces:
+            _check_can_share_pages(stages[before], stages[after])
 
     defaults: dict[str, Any] = {"name": kind.partition("-")[0], "model": DEFAULT_MODEL}
     transfer = _transfer(document, edges)
@@ -225,6 +228,12 @@ def _with_request_defaults(pipeline: PipelineConfig, document: Document) -> Pipe
     return pipeline
 
 
+def _check_can_share_pages(producer: StageConfig, consumer: StageConfig) -> None:
+    for setting in _SHARED_WITH_CONSUMER:
+        if getattr(producer, setting) != getattr(consumer, setting):
+            raise StartError(f"{setting}: pages move between the stages, so all need the same; set it at the top")
+
+
 def _check_devices(stage: StageConfig, field: str) -> None:
     gpus = stage.gpus
     ranks = stage.parallel.ranks
@@ -240,9 +249,9 @@ def _check_revision(model: str | None, revision: str | None, field: str) -> None
 
 
 def _check_adapters(stage: StageConfig, values: Mapping[str, Any]) -> None:
-    if stage.load_format == "dummy" and (given := _changed({"lora_modules", "lora_folder"}, values)):
+    if stage.load_format == "dummy" and (given := _non_default({"lora_modules", "lora_folder"}, values)):
         raise FieldError(given[-1], "an adapter needs the real weights, and load_format is dummy")
-    if not stage.lora_folder and (given := _changed({"max_loras", "max_lora_rank"}, values)):
+    if not stage.lora_folder and (given := _non_default({"max_loras", "max_lora_rank"}, values)):
         raise FieldError(given[0], "has no effect without lora_folder")
 
 
@@ -281,29 +290,30 @@ def _edges(document: Document) -> list[Edge]:
 
 
 def _without_effect(stage: str, role: Role, edges: Sequence[Edge], kind: str) -> set[str]:
+    """Returns the names of the settings that have no effect on this stage."""
     own = [edge for edge in edges if stage in (edge.source, edge.target)]
     streams = [edge for edge in own if edge.type == CHUNKS]
     if role is Role.DRAW or any(edge.type == TENSORS for edge in own):
-        idle = _KV_SETTINGS | _IDLE_WITHOUT_KV[role]
+        ineffective = _KV_SETTINGS | _INEFFECTIVE_WITHOUT_KV[role]
     else:
-        idle = set() if role.paged else _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
+        ineffective = set() if role.paged else _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
         if not role.paged or role is Role.TALK:
-            idle |= set(_ADAPTER_SETTINGS)
+            ineffective |= set(_ADAPTER_SETTINGS)
         if role is not Role.DENOISE:
-            idle.add("cfg_parallel_size")
-    idle |= {"devices", "dtype", "load_format", "variant"} if role is Role.SPEAK else {"voices"}
+            ineffective.add("cfg_parallel_size")
+    ineffective |= {"devices", "dtype", "load_format", "variant"} if role is Role.SPEAK else {"voices"}
     if kind in DRAWING or role not in (Role.GENERATE, Role.PREFILL, Role.DECODE):
-        idle |= {"chat_template", "generation_config"}
+        ineffective |= {"chat_template", "generation_config"}
     if kind not in DRAWING:
-        idle.add("safety_checker")
+        ineffective.add("safety_checker")
     if not streams and role is not Role.SPEAK:
-        idle.add("active_stream_window")
+        ineffective.add("active_stream_window")
     if not any(edge.source == stage for edge in streams) and role is not Role.SPEAK:
-        idle |= {"first_chunk_size", "chunk_size"}
-    return idle
+        ineffective |= {"first_chunk_size", "chunk_size"}
+    return ineffective
 
 
-def _changed(keys: set[str], values: Mapping[str, Any]) -> list[str]:
+def _non_default(keys: set[str], values: Mapping[str, Any]) -> list[str]:
     return sorted(key for key in keys & values.keys() if values[key] != getattr(StageConfig(), key))
 
 
@@ -312,7 +322,9 @@ def _transfer(document: Document, edges: Sequence[Edge]) -> TransferConfig:
     extra = document.parse((*at, "kv_connector_extra_config"), checks_of(ConnectorConfig))
     transfer = document.parse(at, checks_of(TransferConfig), "kv_connector_extra_config")
     types = {edge.type for edge in edges}
-    if not HANDOFFS & types and (transfer.keys() - {"kv_connector"} or (CHUNKS not in types and (transfer or extra))):
+    configures_handoff = bool(transfer.keys() - {"kv_connector"})
+    configures_connector = bool(transfer or extra)
+    if not HANDOFFS & types and (configures_handoff or (configures_connector and CHUNKS not in types)):
         raise document.error(at, f"this pipeline {'' if edges else 'has one stage, and '}moves no pages")
     if transfer.get("kv_connector") == "inline" and (extra or "kv_lease_duration" in transfer):
         raise document.error(at, "the inline connector has no lease and no kv_connector_extra_config")
@@ -328,5 +340,5 @@ def _infer_kind(name: str | None, stages: set[str], stage_kinds: Mapping[str, st
         return "speech"
     if known := sorted(stages & stage_kinds.keys()):
         return stage_kinds[known[0]]
-    # The kind video has the stages of image, so a file must give it as `kind`.
+    # A video pipeline has the same stages as an image pipeline, so it is never inferred, and needs `kind: video`.
     return name if name in KINDS and name != "video" and "diffusion" not in stages else "image"

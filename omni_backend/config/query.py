@@ -29,7 +29,7 @@ MAX_FILES = {"image": 8, "audio": 64}
 MAX_FILE_BYTES = 32 << 20
 MAX_VERBATIM_CHARACTERS = 4096
 MAX_SESSION_ID_CHARACTERS = 256
-CODE_IN_ERROR = "code_in_error"  # a request parameter on which the Triton model acts, and not the pipeline
+CODE_IN_ERROR = "code_in_error"  # a request parameter that the Triton model handles, and the stages never see
 # The outputs that a request asks for with an input named return_NAME.
 RETURNS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
 # The parameters for which a checkpoint may have its own defaults.
@@ -62,7 +62,7 @@ Inputs = Mapping[str, Sequence[object]]  # the elements of each input tensor
 
 
 class LoadedAdapter(Struct, frozen=True):
-    """Says where the files are of an adapter that was loaded while the server ran."""
+    """Locates the files of an adapter that was loaded at run time."""
 
     folder: str
     version: str  # a hash of the files. Cached pages are keyed by it, because a name can be reused.

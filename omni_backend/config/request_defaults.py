@@ -1,4 +1,4 @@
-"""The setting `default_sampling_params`: checks it at start, and fills in what a request leaves out."""
+"""Checks the setting `default_sampling_params` at start, and uses it to fill in what a request leaves out."""
 
 from collections.abc import Mapping
 from typing import Any

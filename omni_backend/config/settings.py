@@ -1,4 +1,4 @@
-"""A pipeline's settings, with their defaults and limits. None leaves the choice to the stage."""
+"""Defines a pipeline's settings, with their defaults and limits. None leaves the choice to the stage."""
 
 import os
 from importlib.metadata import entry_points
@@ -14,12 +14,13 @@ from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, Role
 from omni_backend.errors import shown
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROLE_MODELS = {Role.TRANSCRIBE: "openai/whisper-tiny", Role.SPEAK: "rhasspy/piper-voices"}  # in place of `model`
+# These roles have their own default checkpoint, in place of the pipeline's `model`.
+ROLE_MODELS = {Role.TRANSCRIBE: "openai/whisper-tiny", Role.SPEAK: "rhasspy/piper-voices"}
 BLOCK_SIZE = 16
-CONNECTOR_GROUP = "omni_backend.connectors"  # of entry points
+CONNECTOR_GROUP = "omni_backend.connectors"  # the entry point group in which packages register connectors
 MAX_REPLICAS = 1024
 MAX_ADAPTERS = 256
-WHOLE_CHECKPOINT = -1  # as max_model_len
+WHOLE_CHECKPOINT = -1  # as max_model_len, it asks for the checkpoint's whole context length
 _PATH = r"[^\x00-\x1f]{1,4096}"
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
@@ -101,7 +102,7 @@ def at_revision(model: str, revision: str | None) -> str:
 
 
 class StageConfig(Struct, frozen=True, omit_defaults=True):
-    role: Annotated[str | None, choice(*(role.value for role in Role))] = None  # None is the kind's
+    role: Annotated[str | None, choice(*(role.value for role in Role))] = None  # None: the kind decides
     model: Annotated[str | None, _checkpoint] = None
     revision: Annotated[str | None, _revision] = None
     variant: Annotated[str | None, matching(r"\w[\w-]{0,31}", "a name such as fp16")] = None
@@ -153,7 +154,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
 
     @property
     def gpus(self) -> list[int]:
-        """Those that `devices` names."""
+        """Returns the indices of the GPUs that `devices` names."""
         return [] if self.devices in ("auto", "cpu") else list(map(int, self.devices.split(",")))
 
     @property
@@ -205,12 +206,12 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
 
     @property
     def params(self) -> type[TextParams] | type[ImageParams]:
-        if self.draws:
+        if self.is_diffusion:
             return VideoParams if self.kind == "video" else ImageParams
         return SpeechParams if self.kind == "speech" else TextParams
 
     @property
-    def draws(self) -> bool:
+    def is_diffusion(self) -> bool:
         return self.kind in DRAWING
 
     @property
@@ -223,7 +224,7 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
 
     @property
     def adapter_stage(self) -> StageConfig | None:
-        """One that takes adapters while it serves."""
+        """Returns the first stage that can load adapters at run time, or None."""
         return next((stage for stage in self.stages.values() if stage.lora_folder), None)
 
     @property
@@ -244,5 +245,5 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
         return {edge.type for edge in self.edges if stage in (edge.source, edge.target)}
 
     def outlet(self, stage: str) -> Edge | None:
-        """The edge on which a stage sends chunks."""
+        """Returns the edge on which a stage sends chunks, or None."""
         return next((edge for edge in self.edges if edge.source == stage and edge.type == CHUNKS), None)

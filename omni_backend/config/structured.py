@@ -32,6 +32,7 @@ class ToolChoice(Struct, frozen=True):
 
     @property
     def demands(self) -> bool:
+        """Tells whether the model must call a tool."""
         return self.mode in ("required", "named")
 
 

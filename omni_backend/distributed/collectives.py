@@ -1,7 +1,8 @@
-"""Tells a layer which shard is its rank's, and exchanges tensors between the ranks. One rank exchanges nothing.
+"""Tells a layer which shard is its rank's, and exchanges tensors between the ranks. A single rank needs no exchange.
 
-Tensor and expert ranks add up their parts of each layer. Sequence ranks each take some tokens, and in attention swap
-those for some heads (Ulysses). No size depends on a tensor's values, so a graph can replay every exchange.
+Tensor and expert parallelism all-reduce each layer's output. With sequence parallelism (Ulysses), a rank has a share of
+the tokens, and an all-to-all before attention gives it all tokens for a share of the heads. No size depends on a
+tensor's values, so a graph can replay every collective.
 """
 
 import numpy as np
@@ -21,7 +22,8 @@ class Collectives:
         self.parallel = rank.parallel if rank else ParallelConfig()
         self._place = self.parallel.place(rank.number if rank else 0)
         self.is_first = rank is None or rank.number == 0
-        # Attention and the dense MLPs are split over the tensor and the expert ranks alike, so one sum joins them all.
+        # Attention and the dense MLPs are split over the tensor and the expert ranks alike, so one all-reduce covers
+        # both.
         self._shards = self.parallel.tensor * self.parallel.expert
         self._shard = self._place.expert * self.parallel.tensor + self._place.tensor
         self._sequence = self.parallel.sequence

@@ -27,7 +27,8 @@ class Join:
     """Tells the rank to join the process group."""
 
     store: str  # the file in which the ranks find each other
-    fallbacks: dict[str, str]  # the kernels that any rank has left out, since their graphs must agree
+    # The kernels that failed their check on any rank. All ranks avoid them, since their graphs must agree.
+    fallbacks: dict[str, str]
 
 
 @dataclass(frozen=True)

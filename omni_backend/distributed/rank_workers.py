@@ -21,7 +21,7 @@ from omni_backend.kv.layout import Layout
 START_SECONDS = 3600.0
 SILENCE_SECONDS = 20.0
 _LOAD_NIXL = "from omni_backend.transfer.nixl_build import load_nixl; load_nixl(); "
-# The imports make millions of objects that all stay, so the collector is off until the rank has loaded.
+# The imports create millions of long-lived objects, so garbage collection is off until the rank has loaded.
 _MAIN = "import gc; gc.disable(); from omni_backend.worker.rank_worker import main; main()"
 
 
@@ -33,9 +33,12 @@ def start_process(model: str, rank: int, channel: socket.socket, uses_nixl: bool
 
 
 class RankWorkers:
-    """Manages all ranks but the first. If any dies or falls silent, all are ended, and the stage restarts."""
+    """Manages all ranks but the first.
 
-    layouts: list[Layout]  # of their pools, once they have joined
+    If one dies or stops sending heartbeats, all are killed, and the stage restarts.
+    """
+
+    layouts: list[Layout]  # the layout of each rank's pool, set by `join`
 
     def __init__(self, pipeline: PipelineConfig, stage: str, replica: int, budgets: Sequence[tuple[int, int]]) -> None:
         """The ranks begin to load at once. On GPUs, `budgets` has each rank's GPU and its bytes there."""
@@ -58,7 +61,10 @@ class RankWorkers:
             self.send(rank, Load(pipeline, stage, rank, gpu, budget))
 
     def join(self, rank: Rank, device: torch.device, fallbacks: dict[str, str]) -> dict[str, str]:
-        """Waits until all ranks can run a pass together, and returns the kernels that any has had to leave out."""
+        """Waits until all ranks have joined the process group.
+
+        Returns the kernels that failed their check on any rank.
+        """
         self.layouts = []
         all_fallbacks: dict[str, str] = {}
         for layout, their_fallbacks in self._answers():
@@ -92,6 +98,7 @@ class RankWorkers:
             threading.Thread(target=self._listen, args=(rank,), name="omni-rank", daemon=True).start()
 
     def tell(self, command: object) -> None:
+        """Sends a command to every rank but the first."""
         for rank in self._ranks:
             self.send(rank, command)
 

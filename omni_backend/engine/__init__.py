@@ -1,1 +1,1 @@
-"""Runs one stage: joins its scheduler, worker and connector."""
+"""Runs one stage's loop, which drives the stage's scheduler, worker and KV connector."""

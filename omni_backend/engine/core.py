@@ -1,6 +1,8 @@
-"""Makes a stage's decisions, by joining the scheduler to handoffs and chunk streams.
+"""Makes a stage's decisions: it drives the scheduler, the KV handoffs and the chunk streams.
 
-It has no threads and no clock of its own, so it can be simulated.
+A request's `job` is its `RequestSpec`, the work that the scheduler sees. Its `task` is the runner's state for it.
+
+The core has no threads and no clock of its own, so it can be simulated.
 """
 
 import logging
@@ -46,29 +48,30 @@ from omni_backend.transfer.holds import Holds
 from omni_backend.transfer.imports import Imports
 from omni_backend.transfer.streams import Inboxes, Outboxes
 from omni_backend.transfer.ticket import BadTicket, Ticket, check_ticket
-from omni_backend.transfer.turns import URGENT_SECONDS, Turns
+from omni_backend.transfer.turns import URGENT_SECONDS, CpuTurns
 
 log = logging.getLogger(__name__)
 
-YIELDED_STEPS = 4  # a new real-time request waits for so many steps of each other request
+NEW_STREAM_DELAY_STEPS = 4  # A new real-time request is delayed by this many steps for each other request in the stage.
 
 
 @dataclass(eq=False, kw_only=True)
 class Entry(Request):
-    """Adds to a request what the engine knows of it and the scheduler does not."""
+    """Extends the scheduler's `Request` with the engine's own state for that request."""
 
     caller: str
     add: Add
     accepted_at: float
-    task: Any = None  # an Intake, if the request takes chunks
+    task: Any = None  # a `runners.base.Intake`, if the request's input is a chunk stream
     stats: Stats = field(default_factory=Stats)
     started: bool = False
-    is_playing: bool = False  # its client has had a `Playable` output
+    is_playing: bool = False  # its client has received audio, and is assumed to be playing it
     load_started_at: float = 0.0
     load_bytes: int = 0
     token_at: float | None = None  # the time of its latest token
     gaps: list[float] = field(default_factory=list)  # the seconds between its tokens, since its last output
-    outcome: Result | None = None  # the result that ended its job, kept while a later step still has its pages
+    # The result that ended its job. It is kept until the request's last step in flight has ended.
+    outcome: Result | None = None
 
 
 @dataclass(slots=True)
@@ -81,8 +84,11 @@ class Delivery:
     gaps: list[float]
 
 
-def _adapted(job: RequestSpec, add: Add) -> RequestSpec:
-    """Names the request's adapter in its sequences. The engine does that, so no family lets adapters share a page."""
+def _with_adapter(job: RequestSpec, add: Add) -> RequestSpec:
+    """Tags the job's sequences with the request's adapter, so that different adapters never share cached pages.
+
+    The engine does this, so that no model family can forget it.
+    """
     name = add.query.adapter.version if add.query.adapter else add.query.params.lora
     if not name:
         return job
@@ -101,23 +107,23 @@ class StageCore:
         transfer: TransferConfig,
         post: Callable[[str, Event], None],
         record: metrics.Recorder,
-        mint: Callable[[], str],
+        new_id: Callable[[], str],
     ) -> None:
-        """`post` sends an event to a caller, `record` takes a metric, and `mint` returns a new unique id."""
+        """`post` sends an event to a caller, `record` takes a metric, and `new_id` returns a new unique id."""
         self.identity = identity
         self.scheduler = scheduler
         self.holds = Holds(scheduler.pool, transfer.kv_lease_duration)
-        self.imports = Imports(connector, channel, self, transfer.transfer_timeout, mint)
+        self.imports = Imports(connector, channel, self, transfer.transfer_timeout, new_id)
         self.outboxes = Outboxes(channel)
         self.inboxes = Inboxes(channel)
-        self._turns = Turns(channel, identity.cpu)
+        self._cpu_turns = CpuTurns(channel, identity.cpu)
         self._channel = channel
         self._connector = connector
         self._transfer = transfer
         self._post = post
         self._record = record
-        self._planned_at: deque[float] = deque()  # of each step in flight
-        self._completed_at = 0.0  # of the latest step
+        self._planned_at: deque[float] = deque()  # when each step in flight was planned
+        self._completed_at = 0.0  # when the latest step ended
         self._usual_step = 0.0  # a moving average, in seconds
         # The counters start at 0, so that a scraper sees their first increase.
         for counter in (metrics.PREEMPTIONS, metrics.HIT_TOKENS):
@@ -134,7 +140,7 @@ class StageCore:
         """Returns the callers that have a request or a stream in this stage."""
         return {entry.caller for entry in self.scheduler.requests.values()} | self.outboxes.callers
 
-    # A request's life.
+    # Request lifecycle.
 
     def handle_command(self, caller: str, command: Command, now: float) -> Entry | None:
         """Carries out a command. If that adds a request, it returns the entry, which the worker must prepare."""
@@ -180,7 +186,7 @@ class StageCore:
         """Queues a request that the worker has prepared, unless it has ended meanwhile."""
         if entry.state is not State.PREPARING:
             return
-        job = _adapted(job, entry.add)
+        job = _with_adapter(job, entry.add)
         try:
             if entry.add.ticket:
                 own = self.identity
@@ -197,7 +203,7 @@ class StageCore:
             self._update_stream(entry, now)
             self._start_loads(now)
 
-    def tell(self, entry: Entry, report: Report, now: float, last: bool = False) -> None:
+    def send_report(self, entry: Entry, report: Report, now: float, last: bool = False) -> None:
         """Sends a report to the request's caller. The last one also ends the request."""
         if not last:
             self._post(entry.caller, Output(entry.id, report, None))
@@ -245,11 +251,11 @@ class StageCore:
 
     def plan(self, now: float) -> SchedulerOutput[Entry]:
         entries = self.scheduler.requests
-        if now < self._turns.waits_until and all(entry.add.streams for entry in entries.values()):
-            return SchedulerOutput(budget=0, scheduled=[], preempted=[], retry_at=self._turns.waits_until)
+        if now < self._cpu_turns.waits_until and all(entry.add.streams for entry in entries.values()):
+            return SchedulerOutput(budget=0, scheduled=[], preempted=[], retry_at=self._cpu_turns.waits_until)
         plan = self.scheduler.plan(now, admit=not self.holds.full)
         if self.identity.cpu and not self.identity.role.paged and (plan.scheduled or not self._planned_at):
-            self._turns.claim(self._producers_to_pause(plan, now))
+            self._cpu_turns.claim(self._producers_to_pause(plan, now))
         if plan.scheduled:
             self._planned_at.append(now)
         for entry in plan.preempted:
@@ -302,7 +308,7 @@ class StageCore:
                     entry.gaps.append(now - entry.token_at)
                 entry.token_at = now
             if result.report:
-                self.tell(entry, result.report, now)
+                self.send_report(entry, result.report, now)
             if result.output is not None or (result.done and not (produces and entry.add.transfer_id)):
                 deliveries.append(Delivery(entry, result.output, entry.stats if result.done else None, entry.gaps))
                 entry.gaps = []
@@ -324,7 +330,8 @@ class StageCore:
     def _end_job(self, entry: Entry, result: Result, now: float) -> None:
         """Finishes a request whose job is done, starts its next job, or hands its pages over.
 
-        A step that was planned before the end was known gives the request nothing, but may still write to its pages.
+        The request may be in a further step that is already in flight. Its result from that step is discarded, but
+        the step may still write to its pages.
         """
         entry.stats.total_ms = (now - entry.accepted_at) * 1000
         entry.outcome = None
@@ -346,16 +353,16 @@ class StageCore:
 
     def _start_next_job(self, entry: Entry, job: RequestSpec, now: float) -> None:
         try:
-            self.scheduler.enqueue(entry, _adapted(job, entry.add), now)
+            self.scheduler.enqueue(entry, _with_adapter(job, entry.add), now)
         except RequestError as error:
             self.fail(entry, error, now)
 
     # Chunk streams.
 
     def _new_stream_delay(self) -> float:
-        """Returns how long a new real-time request yields to those that play. A late start is better than a gap."""
+        """Returns how long a new real-time request waits for the others. A late start is better than a gap in audio."""
         others = len(self.scheduler.requests) - 1
-        return min(YIELDED_STEPS * self._usual_step * others, URGENT_SECONDS)
+        return min(NEW_STREAM_DELAY_STEPS * self._usual_step * others, URGENT_SECONDS)
 
     def _producers_to_pause(self, plan: SchedulerOutput[Entry], now: float) -> set[bytes]:
         """Returns the producers of this step's urgent requests.
@@ -375,7 +382,7 @@ class StageCore:
         return producers
 
     def _update_stream(self, entry: Entry | None, now: float) -> None:
-        """Feeds a request the chunks for its next step, and pauses it while it lacks some or has too many to send."""
+        """Feeds a request the chunks for its next step. Pauses it while it lacks input or its output buffer is full."""
         if entry is None or entry.task is None or entry.state is State.DRAINING or entry.outcome:
             return
         takes_chunks = entry.add.source is not None
@@ -462,7 +469,7 @@ class StageCore:
         match message:
             case Ack():
                 self._channel.send(sender, self.holds.acknowledge(message, now))
-                self._start_loads(now)  # a stage between two others may now read into the pages that it held
+                self._start_loads(now)  # a stage that both imports and exports can now reuse the freed pages
             case Renew():
                 for transfer_id in message.transfer_ids:
                     self.holds.renew(transfer_id, now)
@@ -475,7 +482,7 @@ class StageCore:
                 self.inboxes.receive(message, now)
                 self._update_stream(self.scheduler.requests.get(message.stream), now)
             case Claim():
-                self._turns.claimed(message, now)
+                self._cpu_turns.claimed(message, now)
 
     # Time.
 
@@ -485,9 +492,12 @@ class StageCore:
         self.imports.tick(now)
         self.inboxes.tick(now)
 
-    def choked(self, now: float) -> bool:
-        """Tells whether reads that never end leave the next request no room. Only a restart gets their pages back."""
-        return self.scheduler.choked(before=now - self._transfer.transfer_timeout)
+    def is_stuck_on_quarantine(self, now: float) -> bool:
+        """Tells whether pages quarantined for hung reads leave no room for the next request.
+
+        Only a restart of the worker frees those pages.
+        """
+        return self.scheduler.is_stuck_on_quarantine(before=now - self._transfer.transfer_timeout)
 
     def report(self) -> None:
         """Records the gauges of pages and requests."""

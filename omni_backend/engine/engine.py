@@ -1,4 +1,4 @@
-"""Runs the threads around a stage's core, for as long as one worker lasts.
+"""Runs the threads that drive a `StageCore`. Each new worker process gets a new engine.
 
 One lock guards the core. No thread holds that lock while a step runs.
 """
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.2
 IDLE_SECONDS = 0.9  # An idle stage answers its callers' polls this often.
 JOIN_SECONDS = 30.0
-MAX_RENDERS_PER_SEQ = 2  # times max_num_seqs. With more outputs waiting to be rendered, no step is planned.
+MAX_RENDERS_PER_SEQ = 2  # No step is planned while this many times max_num_seqs outputs wait to be rendered.
 LOOPBACK = "127.0.0.1"
 
 
@@ -130,7 +130,10 @@ class Engine:
             thread.start()
 
     def stop(self) -> None:
-        """Disconnects all callers. They send their requests to the next engine, and count no death against them."""
+        """Disconnects all callers.
+
+        They resend their requests to the next engine. That does not count towards the router's MAX_DEATHS.
+        """
         with self._locked():
             self._end()
 
@@ -158,7 +161,7 @@ class Engine:
                 self.core.fail(entry, outcome, now)
                 return
             if outcome.report:
-                self.core.tell(entry, outcome.report, now, last=outcome.job is None)
+                self.core.send_report(entry, outcome.report, now, last=outcome.job is None)
             if outcome.job:
                 task = _TaskProxy(self._executor, request_id, outcome.needs_input)
                 self.core.prepared(entry, outcome.job, task, now)
@@ -346,7 +349,7 @@ class Engine:
                 task.spare_input = result.spare_input
         for scheduled, result in zip(step, results, strict=True):
             if result.waits_for:
-                scheduler.sit_out(scheduler.requests[scheduled.request_id])
+                scheduler.suspend(scheduler.requests[scheduled.request_id])
         for delivery in self.core.complete(step, results, now):
             entry = delivery.entry
             payload = delivery.output
@@ -372,7 +375,7 @@ class Engine:
                 # An idle stage only answers polls. A full tick would wake the steps' thread and count the pages.
                 with self._locked(wake=False) as now:
                     self._mailboxes.drop_silent(now, busy_callers=set)
-                    self._mailboxes.hurry()
+                    self._mailboxes.make_polls_due()
 
     def _tick(self) -> None:
         with self._locked() as now:
@@ -382,11 +385,11 @@ class Engine:
             for caller in self._mailboxes.drop_silent(now, busy_callers=lambda: self.core.callers):
                 self.core.abort_caller(caller, now)
             self.core.report()
-            if self.core.choked(now):
+            if self.core.is_stuck_on_quarantine(now):
                 self._end("pages that are quarantined for unfinished reads leave no room in the pool")
             elif self.core.idle:
                 self._active.clear()
-                self._mailboxes.hurry()
+                self._mailboxes.make_polls_due()
 
 
 def _open_channel(pipeline: PipelineConfig, stage: str, executor: Executor, host: str) -> ControlChannel | None:

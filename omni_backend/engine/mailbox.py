@@ -108,7 +108,7 @@ class Mailboxes:
             if box.respond:
                 self._due.append((box.respond, self._empty_reply(caller)))
 
-    def hurry(self) -> None:
+    def make_polls_due(self) -> None:
         """Makes every open poll due."""
         for box in self._boxes.values():
             if box.respond:

@@ -1,4 +1,4 @@
-"""Runs a stage's worker in a child process, which has all that can crash, hang or be killed for memory."""
+"""Runs a stage's worker in a child process, so that a crash, a hang or an OOM kill ends only that process."""
 
 import logging
 import os
@@ -51,7 +51,7 @@ class ProcessExecutor:
         self._steps, self._calls, self._notifications = self._connections
         self.pid = self._process.pid
         self._heard_at = time.monotonic()
-        self._longest_wait = 0.0  # of the work beside the steps, as the last heartbeat reported it
+        self._longest_wait = 0.0  # how long the worker's oldest background task has run, as of its last heartbeat
         self._waiting_since: dict[Connection, float] = {}  # for each connection on which an answer is due
         self._kill_cause: str | None = None
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()  # The scheduler's limits bound this queue.

@@ -175,7 +175,7 @@ class WorkerSupervisor:
 
 
 def _stop(executor: ProcessExecutor, engine: Engine) -> None:
-    """Stops the engine and then kills the worker, so that the callers count no death."""
+    """Stops the engine and then kills the worker, so that the callers do not count the stop as a crash."""
     # A call to a frozen worker holds the lock that `engine.stop` needs. Killing the worker releases it.
     timer = threading.Timer(STOP_SECONDS, executor.kill)
     timer.start()

@@ -48,12 +48,12 @@ class Identity:
     """Describes a running stage to the stages that exchange pages or chunks with it."""
 
     engine_id: str
-    incarnation: int
+    incarnation: int  # grows with each start of the engine
     role: Role
     fingerprint: str
     layout: Layout
     shards: tuple[Shard, ...] = ()  # the page pool of each rank
-    cpu: str = ""  # names the host, if the stage uses all of that host's cores
+    cpu: str = ""  # the host's name if the stage uses all of its cores, and otherwise empty; see `CpuTurns`
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,16 @@ class WorkerInfo:
 class Prepared(NamedTuple):
     """Holds the outcome of checking and tokenizing a request."""
 
-    job: RequestSpec | None  # None if the report is the whole answer
+    job: RequestSpec | None  # None if there is nothing to compute, and `report` answers the request
     needs_input: bool  # whether the first step has to wait for a chunk
     report: Report | None = None
 
 
 class Listener(Protocol):
-    """Receives an executor's callbacks. They come from the executor's own threads, never from inside a call to it."""
+    """Receives an executor's callbacks.
+
+    Except for `resumed`, they come from the executor's own threads, and never from inside a call to it.
+    """
 
     def prepared(self, request_id: str, outcome: Prepared | RequestError) -> None: ...
 
@@ -91,7 +94,7 @@ class Listener(Protocol):
     def read_ended(self, transfer_id: str, error: str | None) -> None: ...
 
     def fail(self, cause: str) -> None:
-        """Reports a fault that only a new worker can mend."""
+        """Reports a fault that requires a restart of the worker."""
 
 
 class Executor(PageMover, Protocol):
@@ -120,7 +123,11 @@ class Executor(PageMover, Protocol):
         """Leaves a request out of the steps that have been submitted but not yet launched."""
 
     def feed(self, request_id: str, data: bytes, last: bool) -> tuple[Sequence[int], bool, bool]:
-        """Gives a request a chunk. Returns the tokens to append to its sequence, `needs_input` and `spare_input`."""
+        """Gives a request a chunk.
+
+        Returns the tokens to append to its sequence, and then `needs_input` and `spare_input`, which mean the same as
+        in `Result`.
+        """
 
     def render(self, request_id: str) -> None:
         """Starts to render the request's oldest deferred output. The listener's `rendered` gets the outcome."""

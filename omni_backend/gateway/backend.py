@@ -25,8 +25,8 @@ from omni_backend.gateway.errors import ApiError, api_field, bad, from_triton, k
 from omni_client import AsyncClient, OmniError, Result
 from omni_client._wire import CHANNEL_OPTIONS, key_headers, translated
 
-ASK_SECONDS = 5.0  # the timeout for metadata, descriptions and metrics
-FRESH_SECONDS = 1.0  # The list of models is cached for this long.
+METADATA_TIMEOUT_SECONDS = 5.0  # the timeout for metadata, descriptions and metrics
+MODEL_CACHE_SECONDS = 1.0  # The list of models is cached for this long.
 RESTART_SECONDS = 120.0  # Requests wait this long for a Triton that has gone away.
 LIVENESS_POLL_SECONDS = 0.5
 MIN_TIMEOUT_SECONDS = 0.01
@@ -39,7 +39,7 @@ Events = AsyncGenerator[Result, None]
 
 
 class Task(Enum):
-    """Lists what a route may need of a pipeline, beyond its kind. Each value completes "it cannot" in a message."""
+    """Lists what a route may need of a pipeline, beyond its kind. The values appear in errors: "MODEL cannot speak"."""
 
     ANSWER = "answer a prompt"
     TRANSCRIBE = "transcribe"
@@ -64,16 +64,16 @@ class Backend:
     ) -> None:
         """Opens the connections. It must be called inside the event loop."""
         self._client = AsyncClient(url, timeout=CLIENT_TIMEOUT_SECONDS, api_key=api_key)
-        self._call_options = {"client_timeout": ASK_SECONDS, "headers": key_headers(api_key, "grpc")}
+        self._call_options = {"client_timeout": METADATA_TIMEOUT_SECONDS, "headers": key_headers(api_key, "grpc")}
         self._address = url.removeprefix("grpc://").rstrip("/")
         self._triton = triton_grpc.InferenceServerClient(self._address, channel_args=CHANNEL_OPTIONS)
-        self._http = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(ASK_SECONDS))
+        self._http = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(METADATA_TIMEOUT_SECONDS))
         self._metrics_url = metrics_url
         self._aliases = aliases
         self._models: list[tuple[str, Model]] = []
         self._descriptions: dict[str, dict[str, Any]] = {}
-        self._asked_at = -FRESH_SECONDS
-        self._asking: asyncio.Task[list[tuple[str, Model]]] | None = None
+        self._fetched_at = -MODEL_CACHE_SECONDS
+        self._fetch_task: asyncio.Task[list[tuple[str, Model]]] | None = None
         self._down_since = math.inf
 
     async def close(self) -> None:
@@ -83,41 +83,41 @@ class Backend:
 
     async def models(self) -> list[tuple[str, Model]]:
         """Returns each model with its name: first the pipelines, then their served model names, then their adapters."""
-        if time.monotonic() - self._asked_at < FRESH_SECONDS:
+        if time.monotonic() - self._fetched_at < MODEL_CACHE_SECONDS:
             return self._models
         # Concurrent requests share one task. Otherwise a burst of requests would ask Triton thousands of times.
-        if self._asking is None or self._asking.done():
-            self._asking = asyncio.create_task(self._ask_for_models())
-        return await asyncio.shield(self._asking)
+        if self._fetch_task is None or self._fetch_task.done():
+            self._fetch_task = asyncio.create_task(self._fetch_models())
+        return await asyncio.shield(self._fetch_task)
 
-    async def _ask_for_models(self) -> list[tuple[str, Model]]:
+    async def _fetch_models(self) -> list[tuple[str, Model]]:
         pipelines = await self._pipelines()
         descriptions = [self._describe(model.pipeline) for model in pipelines]
         await asyncio.gather(*descriptions)
         models = self._with_names(pipelines)
-        if asyncio.current_task() is self._asking:  # Otherwise `forget_models` was called meanwhile.
+        if asyncio.current_task() is self._fetch_task:  # Otherwise `forget_models` was called meanwhile.
             self._models = models
-            self._asked_at = time.monotonic()
+            self._fetched_at = time.monotonic()
         return models
 
     def _with_names(self, pipelines: Sequence[Model]) -> list[tuple[str, Model]]:
-        own_names = []
-        further_names = []
+        pipeline_names = []
+        served_names = []
         adapters = []
         for model in pipelines:
             description = self._descriptions.get(model.pipeline, {})
             if "roles" in description:
                 tasks = frozenset(_TASK_OF_ROLE.get(role, Task.ANSWER) for role in description["roles"])
                 model = model._replace(tasks=tasks)
-            own_names.append((model.pipeline, model))
-            further_names += [(name, model) for name in description.get("served_model_name", ())]
+            pipeline_names.append((model.pipeline, model))
+            served_names += [(name, model) for name in description.get("served_model_name", ())]
             adapters += [(name, model._replace(adapter=name)) for name in description.get("adapters", ())]
-        return own_names + further_names + adapters
+        return pipeline_names + served_names + adapters
 
     def forget_models(self) -> None:
         """Empties the cache of models, after an adapter was loaded or unloaded."""
-        self._asked_at = -math.inf
-        self._asking = None
+        self._fetched_at = -math.inf
+        self._fetch_task = None
 
     def loads_adapters(self, model: Model) -> bool:
         return bool(self._descriptions.get(model.pipeline, {}).get("loads_adapters"))
@@ -144,25 +144,31 @@ class Backend:
     async def _describe(self, pipeline: str) -> None:
         """Fetches a pipeline's description. If the pipeline does not answer, its previous description is kept."""
         with suppress(OmniError, TimeoutError):
-            async with asyncio.timeout(ASK_SECONDS), aclosing(self._client.stream(pipeline, describe=True)) as events:
+            async with (
+                asyncio.timeout(METADATA_TIMEOUT_SECONDS),
+                aclosing(self._client.stream(pipeline, describe=True)) as events,
+            ):
                 async for event in events:
                     self._descriptions[pipeline] = event.stats or {}
 
     async def choose(self, name: str | None, *kinds: str, tasks: Collection[Task] = ()) -> Model:
-        """Finds the model that a request means, among those that can do its tasks. The earlier kind wins."""
+        """Finds the model with this name, or any model if `name` is None, that has one of `kinds` and can do `tasks`.
+
+        If several match, the one whose kind comes first in `kinds` is chosen.
+        """
         known = await self._known_models(name)
         aliased = [pipeline for alias, pipeline in self._aliases if alias == name]
         named = [model for model_name, model in known if name is None or model_name == name]
         if not named:
             named = [model for model_name, model in known if model_name in aliased]
-        of_a_kind = [model for kind in kinds for model in named if model.kind == kind]
-        for model in of_a_kind:
+        right_kind = [model for kind in kinds for model in named if model.kind == kind]
+        for model in right_kind:
             if model.tasks.issuperset(tasks):
                 return model
         work = " and ".join(task.value for task in tasks)
         if name is None:
-            wanted = f"that can {work}" if of_a_kind else f"of the kind {kinds[0]}"
-        elif of_a_kind:
+            wanted = f"that can {work}" if right_kind else f"of the kind {kinds[0]}"
+        elif right_kind:
             raise bad("model", f"{shown(name)} cannot {work}")
         elif named:
             raise bad("model", f"{shown(name)} is of the kind {named[0].kind}, and this route needs {kinds[0]}")
@@ -172,7 +178,11 @@ class Backend:
         raise ApiError(404, f"model: there is none {wanted}; there are {names}", param="model", code="model_not_found")
 
     async def _known_models(self, name: str | None) -> list[tuple[str, Model]]:
-        """Returns the models. It asks Triton only if the name could have changed its meaning, as an adapter's can."""
+        """Returns the models.
+
+        A known pipeline's name needs no call to Triton. Any other name does, since adapters are loaded and unloaded at
+        run time.
+        """
         if any(name == model_name and not model.adapter for model_name, model in self._models):
             return self._models
         try:
@@ -198,7 +208,7 @@ class Backend:
                     yield event
         except OmniError as error:
             if "timeout" in given and error.reason == Reason.TIMEOUT.value:
-                raise ApiError(408, str(error), param="timeout") from None  # The limit was the client's own.
+                raise ApiError(408, str(error), param="timeout") from None  # The client set this timeout itself.
             raise from_triton(error, prompt_field) from None
         except UnicodeEncodeError:
             raise bad(prompt_field, "is not valid Unicode") from None
@@ -219,7 +229,7 @@ class Backend:
                         yield event
                 return
             except OmniError as error:
-                # Only a running pipeline gives an error a reason.
+                # An error with a `reason` comes from a running pipeline, so Triton has not restarted.
                 refused = error.code in ("INVALID_ARG", "UNAUTHENTICATED") or error.reason is not None
                 if refused or not (may_retry and await self._wait_for_restart(deadline)):
                     raise

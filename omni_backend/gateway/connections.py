@@ -16,7 +16,7 @@ LISTEN_BACKLOG = 4096  # the connections that the kernel queues until they are a
 
 
 class Server(uvicorn.Server):
-    """Sets the kernel's backlog apart from the accepts per iteration. asyncio uses one number for both."""
+    """Sets the listen backlog separately from the accepts per loop iteration. asyncio uses one number for both."""
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.config.backlog = ACCEPTS_AT_ONCE

@@ -57,13 +57,13 @@ class ApiError(Exception):
         cause = str(self).removeprefix(f"{self.param}: ")
         return ApiError(self.status, f"{field}: {cause}", field, self.code)
 
-    def note(self) -> None:
+    def write_to_log(self) -> None:
         """Logs the refusal with its cause."""
         request_id = CALL.get({}).get("request_id")
         log.warning("request %s refused with %d: %s", request_id, self.status, without_user_text(str(self)))
 
     def response(self) -> Response:
-        self.note()
+        self.write_to_log()
         content = json.dumps({"error": self.body})
         return Response(content, self.status, headers=_HEADERS.get(self.status), media_type="application/json")
 

@@ -73,7 +73,7 @@ def _refusal(field: str, cause: str) -> PydanticCustomError:
 
 
 class StrictModel(BaseModel):
-    """Is the base of all request models. It refuses an unknown field, and treats a null as the field's default."""
+    """Refuses an unknown field, and treats a null as the field's default. All request models derive from it."""
 
     model_config = ConfigDict(extra="forbid")
     UNUSED: ClassVar[Mapping[str, FieldPolicy]] = {}

@@ -34,7 +34,7 @@ MAX_KEPT = 256  # jobs that have ended
 MAX_KEPT_BYTES = 1 << 30
 KEEP_SECONDS = 3600
 VALIDATION_SECONDS = 10.0  # if the stages have not checked a job by then, it is accepted unchecked
-ASK_SECONDS = 5.0
+METADATA_TIMEOUT_SECONDS = 5.0
 RETRY_SECONDS = 1.0
 MAX_ATTEMPTS = 3  # if Triton goes down this often during one job, the job may be the cause
 STOP_SECONDS = 3.0
@@ -266,7 +266,7 @@ class VideoJobs:
         """Sends a health check or `describe` to the job's pipeline. Returns its `stats`, or None if it fails."""
         events = self._backend.events(Model(job.pipeline, "video"), "", "", **question)
         try:
-            async with asyncio.timeout(ASK_SECONDS), aclosing(events):
+            async with asyncio.timeout(METADATA_TIMEOUT_SECONDS), aclosing(events):
                 answer = await anext(events)
         except (ApiError, TimeoutError):
             return None

@@ -1,1 +1,1 @@
-"""Helpers for the processes of one host: shared folders, liveness, logging and threads."""
+"""Provides helpers for the processes of one host: shared folders, liveness, logging and threads."""

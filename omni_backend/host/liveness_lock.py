@@ -14,7 +14,7 @@ from pathlib import Path
 from struct import Struct
 from typing import Self
 
-from omni_backend.host.processes import Resident
+from omni_backend.host.processes import ProcessIdentity
 
 SUFFIX = ".presence"
 
@@ -42,7 +42,7 @@ class LivenessLock:
         """Creates and locks the file for a new instance in this process."""
         descriptor, draft = tempfile.mkstemp(dir=folder)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        process = json.dumps(asdict(Resident.of(os.getpid())))
+        process = json.dumps(asdict(ProcessIdentity.of(os.getpid())))
         os.write(descriptor, bytes(_PROCESS) + process.encode())
         # The file gets its name last, so that nobody finds it unlocked or half written.
         path = Path(draft).rename(folder / f"{model}.{time.monotonic_ns():020}{SUFFIX}")
@@ -55,7 +55,7 @@ class LivenessLock:
 
     @property
     def busy(self) -> bool:
-        """Tells whether the instance owes a client a response."""
+        """Tells whether the instance has a request that it has not answered."""
         return bool(self._read(_BUSY))
 
     @property
@@ -68,8 +68,8 @@ class LivenessLock:
         return self._read(_BEATS)
 
     @property
-    def resident(self) -> Resident:
-        return Resident(**json.loads(os.pread(self._descriptor, _MAX_PROCESS_BYTES, _PROCESS)))
+    def process(self) -> ProcessIdentity:
+        return ProcessIdentity(**json.loads(os.pread(self._descriptor, _MAX_PROCESS_BYTES, _PROCESS)))
 
     def alive(self, wait: bool = False) -> bool:
         """Tells whether another instance still runs. With `wait`, blocks until it has ended."""

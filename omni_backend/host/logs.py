@@ -34,7 +34,7 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self._lines.put_nowait(f"{self._note_of_gap()}{self.format(record)}\n")
+            self._lines.put_nowait(f"{self._dropped_lines_warning()}{self.format(record)}\n")
             self._dropped = 0
         except queue.Full:
             self._dropped += 1
@@ -46,7 +46,7 @@ class _Handler(logging.Handler):
         while self._lines.unfinished_tasks and time.monotonic() < deadline:
             time.sleep(0.005)
 
-    def _note_of_gap(self) -> str:
+    def _dropped_lines_warning(self) -> str:
         if not self._dropped:
             return ""
         message = f"{self._dropped} lines of the log were dropped, because it was not read"
@@ -84,7 +84,7 @@ def start(line_format: str, level: int = logging.INFO) -> None:
         for name in _NOISY_LOGGERS:
             logging.getLogger(name).setLevel(logging.ERROR)
         warnings.showwarning = _log_warning
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # transformers heeds it too
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # transformers reads this variable too
         atexit.register(flush)
     logging.getLogger("omni_backend").setLevel(level)
 
@@ -105,7 +105,7 @@ def _log_warning(
 def without_user_text(message: str) -> str:
     """Returns a refusal's field and cause for the log, without any text that the message quotes from the request."""
     redacted = _QUOTED.sub("...", message)
-    # A library's words follow the cause after a colon or on further lines, and may repeat the request unquoted.
+    # A library's own message may follow the cause, after a colon or a newline, and may repeat the request unquoted.
     field_and_cause = redacted.partition("\n")[0].split(": ")[:2]
     return ": ".join(field_and_cause)[:MAX_CAUSE_CHARACTERS]
 

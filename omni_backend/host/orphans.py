@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 
 from omni_backend.host import rundir
-from omni_backend.host.processes import Resident, wait_for_end
+from omni_backend.host.processes import ProcessIdentity, wait_for_end
 from omni_backend.host.sweep import sweep_after
 
 LOCK_SECONDS = 3  # the wait for the lock has a limit, because a model that holds it may lose the GIL for good
@@ -35,11 +35,11 @@ def follow_server(run: rundir.RunDir) -> None:
 
 
 def _clean_up(run: rundir.RunDir, folder: int) -> None:
-    with run.lives() as instances:
-        models = [instance.resident for instance in instances if instance.model != rundir.OWNER]
-        owners = [instance.resident for instance in instances if instance.model == rundir.OWNER]
+    with run.open_instances() as instances:
+        models = [instance.process for instance in instances if instance.model != rundir.OWNER]
+        owners = [instance.process for instance in instances if instance.model == rundir.OWNER]
     _wait_for_lock(folder)
-    processes = {process.pid: process for process in (*models, Resident.of(os.getpid()))}
+    processes = {process.pid: process for process in (*models, ProcessIdentity.of(os.getpid()))}
     for process in processes.values():
         process.remove_shared_memory()
     live_owners = [owner for owner in owners if owner.alive]

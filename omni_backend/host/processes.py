@@ -77,7 +77,7 @@ def pool_threads(server_pid: int) -> int:
 
 
 @dataclass(frozen=True)
-class Resident:
+class ProcessIdentity:
     """Identifies a process of a server, such that a later process with the same pid is not mistaken for it."""
 
     pid: int
@@ -85,7 +85,7 @@ class Resident:
     shared_memory: list[str]  # the regions that Triton leaves behind if the process is killed
 
     @classmethod
-    def of(cls, pid: int) -> "Resident":
+    def of(cls, pid: int) -> "ProcessIdentity":
         regions = [word for word in command_line(pid) if re.fullmatch(r"triton_python_backend_shm_region_[\w-]+", word)]
         return cls(pid, start_time_of(pid), regions)
 

@@ -19,9 +19,10 @@ from omni_backend.host.liveness_lock import SUFFIX, LivenessLock
 from omni_backend.host.permissions import is_private
 from omni_backend.host.processes import start_time_of
 
-ROOT = Path("/dev/shm")  # Triton's own files are there too. TMPDIR would not do, because cleaners empty it.
-AMPLE_BYTES = 256 << 20  # with less free in ROOT, the server warns
-OWNER = "+owner"  # stands for the process that started the server, if that is ours. No model can have this name.
+ROOT = Path("/dev/shm")  # Triton's own files are there too. TMPDIR would not do, because cleanup jobs empty it.
+LOW_SPACE_BYTES = 256 << 20  # the server warns if ROOT has less free space than this
+# The name under which our launcher, such as `omni serve`, holds its liveness lock. No model can have this name.
+OWNER = "+owner"
 _PREFIX = f"omni-backend-{os.getuid()}-"
 _DISK_SUFFIX = ".disk"  # marks a link to a folder that `disk_folder` made
 _MEMBERSHIP_LOCK = "door"  # held while an instance enters or leaves
@@ -59,22 +60,22 @@ class RunDir:
 
     def leave(self, instance: LivenessLock) -> None:
         """Unregisters this process's instance. The last instance to leave removes the folder."""
-        self.bury(instance.model)
+        self.remove_dead_instances(instance.model)
         with suppress(FileNotFoundError), self.turn(_MEMBERSHIP_LOCK):
             instance.remove()
             if not _has_live_instance(self.path):
                 self.remove()
         instance.close()
 
-    def bury(self, model: str) -> None:
+    def remove_dead_instances(self, model: str) -> None:
         """Removes the files and the shared memory that a model's dead instances have left."""
-        with self.lives(model) as instances:
+        with self.open_instances(model) as instances:
             for instance in instances:
                 if not instance.alive():
-                    instance.resident.remove_shared_memory()
+                    instance.process.remove_shared_memory()
                     instance.remove()
 
-    def lives(self, model: str = "*") -> AbstractContextManager[list[LivenessLock]]:
+    def open_instances(self, model: str = "*") -> AbstractContextManager[list[LivenessLock]]:
         """Opens the locks of a model's instances, the oldest first. There are two while Triton reloads the model."""
         return _instances(self.path, model)
 
@@ -125,7 +126,7 @@ class RunDir:
         """Returns a private folder on disk, for files that are too large for ROOT. It is removed with this folder."""
         link = self.path / f"{name}{_DISK_SUFFIX}"
         with self.turn(link.name):
-            if not is_private(link.resolve()):  # the folder is not made yet, or a cleaner has removed it
+            if not is_private(link.resolve()):  # the folder is not made yet, or a cleanup job has removed it
                 link.unlink(missing_ok=True)
                 link.symlink_to(tempfile.mkdtemp(prefix=_PREFIX))
             return link.resolve()
@@ -198,7 +199,7 @@ def _has_live_instance(folder: Path, model: str = "*") -> bool:
 def _remove(folder: Path) -> None:
     with _instances(folder, "*") as instances:
         for instance in instances:
-            instance.resident.remove_shared_memory()
+            instance.process.remove_shared_memory()
     for link in folder.glob(f"*{_DISK_SUFFIX}"):
         if is_private(link.resolve()):
             shutil.rmtree(link.resolve(), ignore_errors=True)

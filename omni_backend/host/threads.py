@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 PAUSE_SECONDS = 1.0
 
 
-def lasting(name: str, loop: Callable[[], None]) -> threading.Thread:
+def restarting_thread(name: str, loop: Callable[[], None]) -> threading.Thread:
     """Returns a thread, not yet started, that runs `loop` again after each exception, until `loop` returns."""
 
     def run() -> None:

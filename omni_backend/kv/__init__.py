@@ -1,1 +1,1 @@
-"""Keeps account of pages, reservations and the prefix cache. It works with page numbers, and has no tensors."""
+"""Tracks KV pages, reservations and the prefix cache. It works with page numbers, and has no tensors."""

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-NO_PAGE = -1  # stands in a list of pages for one that lies before the window
-MAX_GROUPS = 8  # each group costs the host a plan of attention in every step
-TYPICAL_WINDOWS = 8  # the groups' size is chosen for a sequence that is so many windows long
+NO_PAGE = -1  # the placeholder, in a list of pages, for a page that lies before the sliding window
+MAX_GROUPS = 8  # the host builds attention metadata for each group in every step
+TYPICAL_WINDOWS = 8  # the groups' size is chosen for a sequence that is this many windows long
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def group_layers(windows: Mapping[int, int | None]) -> tuple[LayerGroup, ...]:
     groups = []
     for window, layers in by_window.items():
         count = _groups_for(len(layers), size)
-        # The groups take turns, so that each pipeline rank has about equally many layers of every group.
+        # The layers are assigned round robin, so that each pipeline rank has about equally many layers of every group.
         groups += [LayerGroup(tuple(layers[first::count]), window) for first in range(count)]
     return tuple(groups)
 

@@ -21,7 +21,7 @@ class Layout:
     block_size: int
     dtype: str
     first_head: int = 0  # its index among the model's KV heads, where a rank keeps only some
-    groups: tuple[LayerGroup, ...] = ()  # of the whole model. Without groups, a page holds all of `layers`.
+    groups: tuple[LayerGroup, ...] = ()  # the whole model's groups. Without groups, a page holds all of `layers`.
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -77,7 +77,7 @@ def window_pages(window: int, block_size: int, step_tokens: int) -> int:
 
 
 def sequence_pages(tokens: int, windows: Sequence[int | None], block_size: int, step_tokens: int) -> int:
-    """Returns the most pages that a sequence of so many tokens holds at once, in all groups together."""
+    """Returns the most pages that a sequence of this many tokens holds at once, in all groups together."""
     length = pages_for(tokens, block_size)
     total = 0
     for window in windows:

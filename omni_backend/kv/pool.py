@@ -10,7 +10,10 @@ from omni_backend.kv.groups import NO_PAGE
 
 
 class Use(Enum):
-    """Says what a reservation's pages are for. A page that several share counts under the first of their uses."""
+    """Says what a reservation's pages are for.
+
+    The metrics count a shared page once, under the first of its uses in this list.
+    """
 
     IN_USE = "in_use"
     HELD = "held"  # for a consumer to read
@@ -24,7 +27,7 @@ class Reservation:
     generation: int  # unique, so that a late release cannot free a later reservation's pages
     seqs: list[list[int]]  # a list of pages for each sequence and group of layers
     use: Use = Use.IN_USE
-    gaps: int = 0  # how often NO_PAGE stands in the lists
+    gaps: int = 0  # the number of NO_PAGE entries in `seqs`
 
     @property
     def size(self) -> int:
@@ -59,18 +62,20 @@ class PagePool:
     ) -> Reservation | None:
         """Reserves lists of pages of the given sizes. It returns None unless `spare` pages would remain available.
 
-        Each list starts with its `shared` pages from the prefix cache. Up to its length in `common`, it goes on with
-        the first list's pages. The rest are new pages.
+        List `i` has three parts:
+        1. `shared[i]`, its hits in the prefix cache.
+        2. The first list's pages up to index `common[i]`, for a prefix that both sequences have.
+        3. New pages, up to the length `sizes[i]`.
         """
         hits = [page for pages in shared for page in pages if page != NO_PAGE]
-        revived = {page for page in hits if page in self._cached}
+        unreferenced_hits = {page for page in hits if page in self._cached}
         given = [len(pages) for pages in shared]
         gaps = sum(given) - len(hits)
         if common:
             given = list(map(max, given, common))
-        if sum(sizes) - sum(given) + len(revived) + spare > self.available:
+        if sum(sizes) - sum(given) + len(unreferenced_hits) + spare > self.available:
             return None
-        for page in revived:
+        for page in unreferenced_hits:
             del self._cached[page]
         for page in hits:
             self._references[page] += 1

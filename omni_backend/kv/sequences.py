@@ -15,7 +15,7 @@ class Span(Struct, frozen=True, array_like=True):
 
     start: int
     end: int
-    digest: bytes  # of whatever decides their embeddings
+    digest: bytes  # a hash of whatever determines the tokens' embeddings
 
 
 class SequenceSpec(Struct, frozen=True, omit_defaults=True):

@@ -25,7 +25,7 @@ from omni_backend.loading.checkpoint import first_line
 from omni_backend.loading.hub import write_pins
 from omni_backend.messages import Poll
 from omni_backend.pipeline.stage_client import STALL_SECONDS, CallFailed
-from omni_backend.triton.remote import Line
+from omni_backend.triton.remote import StageConnection
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class StageActor:
         self._report = Report(incarnation=secrets.token_hex(8), host=ray.util.get_node_ip_address())
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
-        os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it, to 1 for an actor that reserves no core
+        os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets this to 1 for an actor that reserves no core
 
     def choose_dtype(self, devices: str) -> str:
         """Returns what `dtype: auto` means on this host. A subprocess finds out, so that the actor needs no torch."""
@@ -112,7 +112,7 @@ class StageActor:
 
         def ping() -> str | None:
             """Returns why the stage does not answer, or None if it does."""
-            with closing(Line(address, model, spec.secret)) as connection:
+            with closing(StageConnection(address, model, spec.secret)) as connection:
                 try:
                     connection.call(Poll("", 0), STALL_SECONDS)  # an unknown caller's poll is answered at once
                 except CallFailed as error:

@@ -35,7 +35,7 @@ from omni_backend.launch.server import (
     tracing_flags,
 )
 from omni_backend.launch.setting_flags import settings_parser, with_dashes
-from omni_backend.launch.sources import check_places, open_pipelines
+from omni_backend.launch.sources import check_paths, open_pipelines
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.transfer.nixl_build import load_nixl
 
@@ -45,8 +45,8 @@ if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 
 PIPELINE_HELP = f"a model's hub id or folder, a YAML file, or one of {', '.join(KINDS)} (default: image, or --model's)"
-SPARE_PORT = 8003  # a service of Triton's moves here if the gateway is given its default port, such as vLLM's 8000
-SHOWN_LOG_BYTES = 4000  # from the end of Triton's log, if it does not start
+SPARE_PORT = 8003  # If the gateway is given one of Triton's default ports, such as 8000, Triton uses this port instead.
+SHOWN_LOG_BYTES = 4000  # how much of the end of Triton's log is printed if Triton does not start
 
 
 def _port(value: str) -> int:
@@ -182,7 +182,7 @@ def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[Pipelin
 
 
 def _check_extras(pipelines: Sequence[PipelineConfig]) -> None:
-    """Raises if a package is missing that a request would need only after its last step."""
+    """Raises now if an optional package is missing. A request would otherwise fail only after its last step."""
     if any(pipeline.kind == "video" for pipeline in pipelines) and importlib.util.find_spec("av") is None:
         raise StartError("the video pipeline needs av; install omni-backend[video]")
 
@@ -205,7 +205,7 @@ def _join_cluster(address: str) -> "Cluster":
 def _export(args: argparse.Namespace) -> None:
     pipelines = _pipelines(args, args.pipelines)
     for pipeline in pipelines:
-        check_places(pipeline)
+        check_paths(pipeline)
     export(pipelines, args.output)
 
 
@@ -248,7 +248,7 @@ def _serve(args: argparse.Namespace) -> None:
         urls = f"{addresses.url('http')} {addresses.url('grpc')} metrics {addresses.url('metrics')}/metrics"
         if gateway_process:
             urls += f" openai {addresses.url('openai')}/v1"
-        logs.flush()  # so that this line comes after those of the start
+        logs.flush()  # so that the ready line comes after the startup log
         print(f"omni: serving {names} at {urls}", flush=True)
         supervisor.watch()
 
@@ -258,7 +258,7 @@ def _stop_on_signals(supervisor: Supervisor) -> None:
 
     def handle(*_: object) -> None:
         if supervisor.stop.is_set():
-            supervisor.hurry.set()
+            supervisor.stop_now.set()
         else:
             supervisor.stop.set()
 
@@ -294,15 +294,16 @@ def _generate(args: argparse.Namespace) -> None:
     (pipeline,) = _pipelines(args, sources)
     generate.check_options(args, pipeline)
     parameters = dict(map(_parameter, args.param))
-    key = access.checked_key(args) if args.url else secrets.token_hex(16)  # our own server is for nobody else
+    # A temporary server gets a random key, so that no other client can use it.
+    key = access.checked_key(args) if args.url else secrets.token_hex(16)
     try:
-        parse_fields(request_checks(pipeline.params), parameters)  # a mistake should not cost a server's start
+        parse_fields(request_checks(pipeline.params), parameters)  # reports a bad parameter before the slow start
         inputs = generate.read_files(args) | parameters
         server = nullcontext(args.url) if args.url else _own_server(pipeline, key)
         with server as url, Client(url, api_key=key) as client:
             if pipeline.kind == "speech":
                 generate.speech(client, pipeline, args.prompt, inputs, args.output or Path("output.wav"))
-            elif pipeline.draws:
+            elif pipeline.is_diffusion:
                 generate.image_or_video(client, pipeline.name, pipeline.kind, args.prompt, inputs, args.output)
             else:
                 generate.text(client, pipeline.name, args.prompt, inputs, args.output, raw=args.raw)
@@ -370,7 +371,7 @@ def main() -> None:
     process = "gateway" if sys.argv[1:2] == ["gateway"] else "omni"
     logs.start(logs.line_format(process), logging.WARNING)
     args = _parse(sys.argv[1:])
-    if args.run in (_serve, _generate):  # these take long, so they say what is happening
+    if args.run in (_serve, _generate):  # these commands take long, so they log their progress
         logging.getLogger("omni_backend").setLevel(logging.INFO)
     move_read_only_caches()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server that is starting is stopped too

@@ -22,15 +22,15 @@ from omni_backend.launch.actor import CHOOSE_DTYPE_SECONDS, Report, StageActor
 from omni_backend.launch.replica_spec import ReplicaSpec, Source
 from omni_backend.launch.server import START_SECONDS
 from omni_backend.loading.checkpoint import first_line
-from omni_backend.pipeline.replica_set import Post, ReplicaSet
+from omni_backend.pipeline.replica_set import RemoteStatus, ReplicaSet
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
-PLACEMENT_SECONDS = 60.0  # for Ray to find a host with room
+PLACEMENT_SECONDS = 60.0  # how long Ray may take to find a host with free resources
 STOP_SECONDS = 10.0
 
-Resources = dict[str, float]  # in Ray's names
+Resources = dict[str, float]  # amounts, by Ray's name for each resource
 
 
 class _Key(NamedTuple):
@@ -53,8 +53,8 @@ class _Replica:
 
     def __init__(self, name: str, resources: Resources) -> None:
         self.name = name
-        self.status = Post()  # what the public models are told
-        self.report: Report | None = None  # the actor's latest
+        self.status = RemoteStatus()  # what the public models are told
+        self.report: Report | None = None  # the actor's latest report
         self.stop_deadline: float | None = None  # set once the replica is being stopped
         self._resources = resources
         self._placement_deadline = time.monotonic() + PLACEMENT_SECONDS
@@ -84,7 +84,7 @@ class _Replica:
         unplaced = not self.report and not self.status.error
         if unplaced and time.monotonic() > self._placement_deadline:
             wanted = _listed(self._resources)
-            self.status = Post(error=f"no host of the cluster had {wanted} free within {PLACEMENT_SECONDS:g} s")
+            self.status = RemoteStatus(error=f"no host of the cluster had {wanted} free within {PLACEMENT_SECONDS:g} s")
 
     def try_to_stop(self) -> bool:
         """Asks the actor to stop, and tells whether it is gone. Call this until it is."""
@@ -109,7 +109,7 @@ class _Replica:
             log.error("%s has died, and Ray has restarted it on %s", self.name, report.host)
             restarts += 1
         if report.addresses:
-            self.status = Post(
+            self.status = RemoteStatus(
                 address=f"{report.addresses.host}:{report.addresses.grpc}",
                 metrics=f"{report.addresses.url('metrics')}/metrics",
                 restarts=restarts,
@@ -119,12 +119,12 @@ class _Replica:
         if report.error:
             error = f"{report.error} (on {report.host})"
         elif previous:
-            error = self.status.error  # a failed start's error stands while the actor tries again
+            error = self.status.error  # the error of a failed start is kept while the actor retries
         else:
             error = ""
         if error != self.status.error and self.status.restarts:
             log.error("%s did not start: %s", self.name, error)
-        self.status = Post(restarts=restarts, starting_at=time.monotonic(), error=error)
+        self.status = RemoteStatus(restarts=restarts, starting_at=time.monotonic(), error=error)
 
 
 class Cluster:
@@ -135,7 +135,7 @@ class Cluster:
         self.run: RunDir | None = None  # the folder of the Triton that has the public models
         self._pipelines: dict[str, PipelineConfig] = {}
         self._sources: dict[tuple[str, str], Source] = {}  # by pipeline and stage
-        self._resources: dict[tuple[str, str], Resources] = {}  # likewise
+        self._resources: dict[tuple[str, str], Resources] = {}  # by pipeline and stage
         self._replicas: dict[_Key, _Replica] = {}
         self._pins: dict[str, str] = {}
         self._dtypes_chosen = False
@@ -264,11 +264,11 @@ class Cluster:
                 continue
             if key in wanted and replica.stop_deadline is None:
                 self._poll(key)
-                if replica_set.post(key.stage, key.replica) != replica.status:
-                    replica_set.set_post(key.stage, key.replica, replica.status)
+                if replica_set.remote_status(key.stage, key.replica) != replica.status:
+                    replica_set.set_remote_status(key.stage, key.replica, replica.status)
             elif replica.try_to_stop():
                 del self._replicas[key]
-                replica_set.set_post(key.stage, key.replica, None)
+                replica_set.set_remote_status(key.stage, key.replica, None)
 
 
 def _resources_of(pipeline: PipelineConfig, stage: str) -> Resources:

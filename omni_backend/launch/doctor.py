@@ -1,4 +1,4 @@
-"""`omni doctor`: says whether pipelines could start on this machine, and how. It reads no weights."""
+"""Implements `omni doctor`, which says whether pipelines could start on this machine, and how. It reads no weights."""
 
 import shutil
 import subprocess
@@ -16,7 +16,7 @@ from omni_backend.engine.extensions import scheduler_class_of
 from omni_backend.errors import StartError
 from omni_backend.host import rundir
 from omni_backend.host.permissions import can_write
-from omni_backend.launch.sources import check_places
+from omni_backend.launch.sources import check_paths
 from omni_backend.launch.tritonserver import command
 from omni_backend.models.registry import find_family
 from omni_backend.ops.device import capability, cores
@@ -84,13 +84,13 @@ def _shared_memory() -> Iterator[str]:
     except OSError as error:
         raise StartError(f"Triton's Python backend needs it: {error}") from None
     yield f"{usage.free >> 20} MiB free of {usage.total >> 20}"
-    if usage.free < rundir.AMPLE_BYTES:
+    if usage.free < rundir.LOW_SPACE_BYTES:
         yield "warning: requests and responses pass through it, so large ones may fail; give Docker --shm-size=1g"
 
 
 def _settings(pipelines: Sequence[PipelineConfig]) -> Iterator[str]:
     for pipeline in pipelines:
-        check_places(pipeline)
+        check_paths(pipeline)
         for edge in pipeline.edges:
             if edge.processor:
                 processor_named(edge.processor)

@@ -116,7 +116,7 @@ def _absolute(model: str) -> str:
 
 
 def _public_config(pipeline: PipelineConfig, streams: bool) -> str:
-    if pipeline.draws:
+    if pipeline.is_diffusion:
         inputs = [*_INPUTS, Tensor("mask")]
         outputs = [Tensor(f"{pipeline.kind}_output", length=ANY_LENGTH)]
         if streams:

@@ -27,11 +27,11 @@ FORMATS = {
 def check_options(args: argparse.Namespace, pipeline: PipelineConfig) -> None:
     """Raises if the options do not suit the pipeline. Call this before the request, so that no work is lost."""
     is_speech = pipeline.kind == "speech"
-    if args.mask and not (args.image and pipeline.draws):
+    if args.mask and not (args.image and pipeline.is_diffusion):
         raise StartError("--mask: needs --image, and an image or video pipeline")
     if args.audio and not is_speech:
         raise StartError("--audio: only a speech pipeline takes audio; give --pipeline speech")
-    if args.raw and (is_speech or pipeline.draws or args.image):
+    if args.raw and (is_speech or pipeline.is_diffusion or args.image):
         raise StartError("--raw: needs a text pipeline, and no --image")
     if not (args.prompt or args.audio):
         raise StartError("PROMPT: is required, unless there is --audio" if is_speech else "PROMPT: is required")

@@ -8,12 +8,12 @@ from contextlib import suppress
 from http.client import HTTPException
 
 from omni_backend.host.network import direct_opener
-from omni_backend.host.threads import lasting
+from omni_backend.host.threads import restarting_thread
 
-FROZEN_SECONDS = 15.0  # without a heartbeat
-START_SECONDS = 60.0  # the same, before the first heartbeat
+FROZEN_SECONDS = 15.0  # a process counts as frozen after this long without a heartbeat
+START_SECONDS = 60.0  # the longest wait for the first heartbeat
 PING_SECONDS = 2.0
-FIRST_PING_SECONDS = 0.2  # between pings until one is answered
+FIRST_PING_SECONDS = 0.2  # the interval between pings, until one is answered
 MAX_COUNTED_GAP_SECONDS = 1.0  # a longer gap between two checks means that the detector itself was suspended
 
 
@@ -45,7 +45,7 @@ class HttpHangDetector:
         self._beats = 0
         self._detector = HangDetector()
         self._closed = threading.Event()
-        lasting("omni-ping", self._ping_until_closed).start()
+        restarting_thread("omni-ping", self._ping_until_closed).start()
 
     def is_frozen(self) -> bool:
         return self._detector.is_frozen(self._beats, FROZEN_SECONDS if self._beats else START_SECONDS)

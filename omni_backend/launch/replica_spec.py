@@ -48,7 +48,7 @@ class Source:
         except Exception as error:  # the hub's errors share no base class
             cause = first_line(error)
             raise StartError(f"model: the hub did not give {shown(self.model)} at {self.revision}: {cause}") from None
-        depth = self.files[0].count("/")  # of the first file, within the checkpoint's folder
+        depth = self.files[0].count("/")  # how many folders deep the first file is in the checkpoint
         return paths[0].parents[depth]
 
 

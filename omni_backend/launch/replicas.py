@@ -1,4 +1,4 @@
-"""`omni replicas`: lists, adds and drains the replicas of a server that this user runs on this host."""
+"""Implements `omni replicas`, which lists, adds and drains the replicas of this user's server on this host."""
 
 import argparse
 import time
@@ -11,7 +11,7 @@ from omni_backend.errors import StartError, shown
 from omni_backend.host import processes, rundir
 from omni_backend.launch.access import headers_for_inference
 from omni_backend.launch.server import POLL_SECONDS, START_SECONDS, Addresses, is_pipeline_name, probe
-from omni_backend.pipeline.replica_set import FOLLOW_SECONDS, HERE, UP, Members, Post, ReplicaSet
+from omni_backend.pipeline.replica_set import FOLLOW_SECONDS, HERE, UP, Members, RemoteStatus, ReplicaSet
 
 
 class _RunningPipeline:
@@ -39,7 +39,7 @@ class _RunningPipeline:
         return {self.replica_set.states(model).get(stage, {}).get(number) for model in self.public_models}
 
     def is_gone(self, stage: str, number: int) -> bool:
-        return self.states(stage, number) == {None} and self.replica_set.post(stage, number) is None
+        return self.states(stage, number) == {None} and self.replica_set.remote_status(stage, number) is None
 
     def replicas_to_change(self, members: Members, stage: str) -> dict[int, str]:
         """Returns one stage's entry in `members`. Raises if the server could not follow a change to it."""
@@ -70,13 +70,13 @@ def _find_server(port: int) -> rundir.RunDir:
 
 def show(args: argparse.Namespace) -> None:
     pipeline = _RunningPipeline(args.pipeline, args.http_port)
-    time.sleep(2 * FOLLOW_SECONDS)  # for the public models to report
+    time.sleep(2 * FOLLOW_SECONDS)  # gives the public models time to report
     members = pipeline.replica_set.read()
     reported = pipeline.replica_set.states(pipeline.name)
     for stage, replicas in members.items():
         states = reported.get(stage, {})
         for number in sorted({*replicas, *states}):
-            status = pipeline.replica_set.post(stage, number) or Post()
+            status = pipeline.replica_set.remote_status(stage, number) or RemoteStatus()
             details = [text for text in (status.address, status.metrics, status.error) if text]
             print(stage, number, states.get(number, "starting"), *details)
 
@@ -98,7 +98,7 @@ def add(args: argparse.Namespace) -> None:
         replicas[number] = next(iter(replicas.values()))  # it runs where the others do: here, or on Ray
 
     def is_up() -> bool:
-        status = pipeline.replica_set.post(stage, number) or Post()
+        status = pipeline.replica_set.remote_status(stage, number) or RemoteStatus()
         cause = status.error or "".join(pipeline.run.marks(f"{model}.failing"))
         if cause:
             with pipeline.replica_set.changing() as members:

@@ -1,4 +1,4 @@
-"""Starts one tritonserver, and stops it so that nothing stays behind."""
+"""Starts one tritonserver, and stops it without leaving processes or shared memory behind."""
 
 import ctypes
 import json
@@ -25,7 +25,7 @@ from omni_backend.errors import StartError, shown
 from omni_backend.host.child import PR_SET_PDEATHSIG
 from omni_backend.host.liveness_lock import LivenessLock
 from omni_backend.host.network import direct_opener
-from omni_backend.host.processes import Resident
+from omni_backend.host.processes import ProcessIdentity
 from omni_backend.host.rundir import OWNER, RunDir
 from omni_backend.launch.access import KEY_VARIABLE, Access, key_headers
 from omni_backend.launch.hang_detector import FROZEN_SECONDS, HangDetector
@@ -130,7 +130,7 @@ def _flags_without_gpu() -> list[str]:
 
 
 def _log_lines(output: IO[bytes]) -> None:
-    """Logs what Triton and the models print, so that it has a time. Our own standard output is for the ready line."""
+    """Logs what Triton and the models print, to give each line a timestamp and keep it off our standard output."""
     with output:
         while line := output.readline(MAX_LINE_BYTES):
             log.info("tritonserver: %s", line.decode(errors="replace").rstrip())
@@ -169,7 +169,7 @@ def probe(url: str, model: str, timeout: float = 5.0, headers: dict[str, str] | 
 
 class InstanceState(NamedTuple):
     alive: bool
-    busy: bool  # it owes a client a response
+    busy: bool  # the instance has a request that it has not answered
 
 
 class Server:
@@ -190,8 +190,8 @@ class Server:
         """Starts the server. It dies with the calling thread, so call this from a thread that outlives it.
 
         `models` are the ones to watch. Unless `load_all`, no other model of the repository is loaded.
-        `notes` are put into the server's private folder before it starts.
-        `pins` is a folder that keeps the revisions from the hub, if they are to outlive this server.
+        `notes` are small files, by name, that are written to the server's `RunDir` before it starts.
+        `pins` is a folder that records the hub revisions in use, so that a restarted server uses the same ones.
         """
         addresses.check_free()
         self.addresses = addresses
@@ -215,10 +215,11 @@ class Server:
                 *flags,
             ]
         )
-        environment.pop(KEY_VARIABLE, None)  # the models have no use for it
+        environment.pop(KEY_VARIABLE, None)  # the models do not need the API key
         if pins:
             environment[PINS_VARIABLE] = str(pins)
-        # The private folder is named after the pid. So a shell takes the pid first, and waits for the folder.
+        # The RunDir is named after Triton's pid, but must exist before Triton starts. So we start a shell, create the
+        # RunDir for the shell's pid, and then let the shell exec Triton.
         self.process = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r _ && exec "$@"', "sh", *arguments],
             env=environment,
@@ -256,30 +257,30 @@ class Server:
 
     def states(self) -> list[InstanceState]:
         """Returns the state of each instance of a watched model that has begun to serve."""
-        with self.run.lives() as instances:
+        with self.run.open_instances() as instances:
             return [InstanceState(each.alive(), each.busy) for each in instances if self._is_watched(each)]
 
     def kill_frozen(self) -> None:
         """Kills any watched model that has had no heartbeat for FROZEN_SECONDS. Call this at intervals."""
-        with self.run.lives() as instances:
+        with self.run.open_instances() as instances:
             running = [each for each in instances if self._is_watched(each) and each.alive()]
             known = self._hang_detectors
             self._hang_detectors = {each.name: known.get(each.name) or HangDetector() for each in running}
             for instance in running:
                 if self._hang_detectors[instance.name].is_frozen(instance.beats):
                     log.error("%s has been frozen for %g s; killing it", instance.model, FROZEN_SECONDS)
-                    instance.resident.signal(signal.SIGKILL)
+                    instance.process.signal(signal.SIGKILL)
 
-    def drain(self, hurry: threading.Event) -> None:
-        """Refuses new requests, and waits for the running ones, each of which has a deadline. `hurry` ends the wait."""
+    def drain(self, stop_now: threading.Event) -> None:
+        """Refuses new requests, and waits until the running ones finish or time out, or `stop_now` is set."""
         self.run.mark("draining")
         while self.process.poll() is None and InstanceState(alive=True, busy=True) in self.states():
-            if hurry.wait(POLL_SECONDS):
+            if stop_now.wait(POLL_SECONDS):
                 return
             self.kill_frozen()
 
     def stop(self, gently: bool = True) -> None:
-        processes = [Resident.of(pid) for pid in self.pids()]
+        processes = [ProcessIdentity.of(pid) for pid in self.pids()]
         if gently and self.process.poll() is None:
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):

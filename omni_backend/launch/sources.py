@@ -49,7 +49,7 @@ def _is_model(source: str) -> bool:
     return "/" in source or not difflib.get_close_matches(source, KINDS, cutoff=_TYPO_SIMILARITY)
 
 
-def check_places(pipeline: PipelineConfig) -> None:
+def check_paths(pipeline: PipelineConfig) -> None:
     """Raises if a path in the settings does not exist. This neither asks the hub nor reads a checkpoint."""
     for name, stage in pipeline.stages.items():
         if not os.path.isdir(pipeline.model_of(name)):

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-RELOAD_SECONDS = 15.0  # for a dead public model to be loaded again by the pipeline's other public model
+RELOAD_SECONDS = 15.0  # how long a pipeline's other public model may take to reload a dead one
 MAX_FAILED_STARTS = 5
 
 
@@ -49,10 +49,10 @@ class Supervisor:
         cluster: "Cluster | None" = None,
         access: Access | None = None,
     ) -> None:
-        """`flags` are passed to tritonserver. With a `cluster`, it has only the public models, and Ray the stages."""
+        """`flags` are passed to tritonserver. With a `cluster`, Triton runs the public models and Ray the stages."""
         self.addresses = addresses
         self.stop = threading.Event()
-        self.hurry = threading.Event()  # cuts the drain short
+        self.stop_now = threading.Event()  # cuts the drain short
         self._pipelines = pipelines
         self._log = log
         self._gateway = gateway
@@ -85,18 +85,18 @@ class Supervisor:
                 self._gateway.keep_running()
                 self._gateway.wait_until_ready(self.stop)
             except BaseException:
-                self.hurry.set()
+                self.stop_now.set()
                 self.__exit__()
                 raise
         return self
 
     def __exit__(self, *error: object) -> None:
         try:
-            self.server.drain(self.hurry)
+            self.server.drain(self.stop_now)
         finally:
             if self._gateway:
-                self._gateway.stop(gently=not self.hurry.is_set())
-            self.server.stop(gently=not self.hurry.is_set())
+                self._gateway.stop(gently=not self.stop_now.is_set())
+            self.server.stop(gently=not self.stop_now.is_set())
             self._held.close()
 
     def watch(self) -> None:
@@ -162,7 +162,7 @@ class Supervisor:
             self.server.stop(gently=False)
             raise
         if self.stop.is_set():
-            self.hurry.set()
+            self.stop_now.set()
 
     def _thread_flags(self) -> list[str]:
         """Enlarges Triton's thread pool if necessary. A public model needs a thread to poll each replica."""

@@ -1,4 +1,4 @@
-"""The `tritonserver` console script: runs an installed Triton, or else the one in the nvidia-pytriton wheel."""
+"""Implements the `tritonserver` script, which runs an installed Triton or else the nvidia-pytriton wheel's."""
 
 import hashlib
 import importlib.util

@@ -14,7 +14,7 @@ from omni_backend.errors import Code, RequestError, invalid, warn
 from omni_backend.media.inputs import check_wanted, read_once
 
 Samples = NDArray[np.float32]
-MAX_SECONDS = 120  # in a chat
+MAX_SECONDS = 120  # the longest recording in a chat message
 MAX_TRANSCRIBED_SECONDS = 3600
 RATES = range(4000, 384_001)
 # Formats such as playlists name other files or URLs. With no protocol allowed, FFmpeg opens none.
@@ -32,7 +32,10 @@ def open_recording(files: Sequence[bytes], rate: int) -> Samples:
 
 
 def blocks_of(files: Sequence[bytes], rate: int, limit: int = MAX_SECONDS) -> Iterator[Samples]:
-    """Yields the files' samples in order, in mono at `rate`. It counts them, since a header's length may be false."""
+    """Yields the files' samples in order, in mono at `rate`.
+
+    The `limit`, in seconds, is checked on the decoded samples, since a header's length may be false.
+    """
     frames = (frame for index, file in enumerate(files) for frame in _decode(f"audio[{index}]", file))
     seconds = 0.0
     for own_rate, run in groupby(frames, lambda frame: frame[0]):
@@ -97,8 +100,9 @@ def at_speed(samples: Samples, rate: int, speed: float) -> Samples:
     graph = av.filter.Graph()
     padded = np.pad(samples, (0, rate // 4))[None]  # the filter never outputs its last windows
     source = graph.add_abuffer(format="flt", sample_rate=rate, layout="mono")
-    halves = [graph.add("atempo", str(speed**0.5)) for _ in range(2)]  # one goes from 0.5 to 2 without skipping
-    graph.link_nodes(source, *halves, graph.add("abuffersink")).configure()
+    # One atempo filter covers only speeds from 0.5 to 2 without skipping samples, so two are chained.
+    tempo_filters = [graph.add("atempo", str(speed**0.5)) for _ in range(2)]
+    graph.link_nodes(source, *tempo_filters, graph.add("abuffersink")).configure()
     frame = av.AudioFrame.from_ndarray(padded.astype(np.float32), "flt", "mono")
     frame.sample_rate = rate
     graph.push(frame)

@@ -1,4 +1,4 @@
-"""Encodes audio as it comes, at OpenAI's 24 kHz, or at a telephone's 8."""
+"""Encodes audio as it comes, at OpenAI's 24 kHz, or at the 8 kHz of telephony."""
 
 import io
 from typing import Any, Literal, cast

@@ -38,13 +38,13 @@ FORMATS = (
     "SUN",
     "TGA",
 )
-MAX_PIXELS = 70_000_000  # as decoded. A phone's 64 megapixels fit.
+MAX_PIXELS = 70_000_000  # the limit on a decoded image, which allows a phone's 64 megapixels
 MAX_JPEG_PIXELS = 4 * MAX_PIXELS  # a larger JPEG is decoded at half its width and height. Phones reach 200 megapixels.
 MAX_PIXELS_IN_PYTHON = 2048 * 2048  # some decoders are written in Python, and take a second for each megapixel
 MAX_ASPECT_RATIO = 64
 HALF_OPAQUE = 128
-# An edit that would take its size from a larger image is scaled down, since models are trained far below this.
-MAX_OWN_PIXELS = 2048 * 2048
+# An edit's size defaults to its input image's. A larger input is scaled down, since models are trained far below this.
+MAX_UNSCALED_PIXELS = 2048 * 2048
 
 Image.MAX_IMAGE_PIXELS = MAX_JPEG_PIXELS  # Pillow's own limit would refuse a phone's photo before ours is checked
 
@@ -65,7 +65,7 @@ def decode_image(field: str, file: bytes) -> Image.Image:
 
 
 def with_hole_as_mask(query: Query) -> Query:
-    """Makes the first image its own mask, as OpenAI does, if it has a transparent hole and the request has no mask."""
+    """Uses the first image's transparent area as the mask, as OpenAI does, if the request has no mask."""
     if not query.images or query.mask is not None:
         return query
     if read_once("hole", lambda: _has_hole("image[0]", query.images[0])):
@@ -74,9 +74,12 @@ def with_hole_as_mask(query: Query) -> Query:
 
 
 def edit_size(image: Image.Image, usual_pixels: int) -> tuple[int, int]:
-    """Returns the size at which an image is edited if the request gives none: its own, unless it is very large."""
+    """Returns the default size of an edit.
+
+    That is the image's own size, but a very large image is scaled to an area of `usual_pixels`.
+    """
     pixels = image.width * image.height
-    if pixels <= MAX_OWN_PIXELS:
+    if pixels <= MAX_UNSCALED_PIXELS:
         return image.size
     scale = math.sqrt(usual_pixels / pixels)
     return round(image.width * scale), round(image.height * scale)
@@ -98,7 +101,10 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def _as_mask(image: Image.Image) -> Image.Image:
-    """Marks the transparent pixels, or else the white ones. Editors save black and white with an opaque alpha."""
+    """Returns a mask of the transparent pixels, or of the white ones if no pixel is transparent.
+
+    An alpha channel alone does not decide that, since image editors save black-and-white masks with an opaque one.
+    """
     holes = ImageOps.invert(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
     return holes if holes and holes.getbbox() else image.convert("L")
 

@@ -40,7 +40,7 @@ def frame_count(params: VideoParams, default: int, fps: float, stride: int, pixe
 
 def encode_video(pixels: Tensor, file_format: str, fps: float) -> bytes:
     """Returns a video file for `pixels`, which is [3, frames, height, width] with values from -1 to 1."""
-    import av  # of the extra `video`
+    import av  # an optional dependency, from the extra `video`
 
     codec, pixel_format, options = _CODECS[file_format]
     file = io.BytesIO()

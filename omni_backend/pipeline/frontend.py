@@ -21,7 +21,7 @@ from omni_backend.config.query import Describe, LoadAdapter, Query, UnloadAdapte
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import RequestError, as_request_error, cancelled, invalid, unavailable
-from omni_backend.host.threads import lasting
+from omni_backend.host.threads import restarting_thread
 from omni_backend.messages import Command, Output, Reply, TextOutput
 from omni_backend.pipeline.adapters import Adapters
 from omni_backend.pipeline.conversations import Conversation, Conversations, SessionStore, Turn
@@ -60,7 +60,7 @@ class Coordinator(Protocol):
     """Shares a public model's state with the server's other processes."""
 
     def set_load(self, busy: bool, admitted: int) -> None:
-        """Publishes whether this model owes a client a response, and how many outputs it has admitted."""
+        """Publishes whether this model has an unanswered request, and how many outputs it has admitted."""
 
     def admitted_elsewhere(self) -> int:
         """Returns how many outputs the pipeline's other public model instances have admitted."""
@@ -73,7 +73,7 @@ class Coordinator(Protocol):
 
 
 class NoCoordinator:
-    """Is the coordinator of a frontend that runs outside Triton, where there are no other processes."""
+    """Stands in for the coordinator when a frontend runs outside Triton, where there are no other processes."""
 
     def set_load(self, busy: bool, admitted: int) -> None:
         pass
@@ -124,7 +124,7 @@ class Frontend:
         self._closed = threading.Event()
         for outcome in OUTCOMES:
             record(metrics.OUTCOMES, 0, outcome=outcome)
-        lasting("omni-clock", self._run_clock).start()
+        restarting_thread("omni-clock", self._run_clock).start()
 
     def handle_request(
         self,
@@ -279,7 +279,7 @@ class Frontend:
                     self._router.fail(handler.request, handler.stopped_by)
         with self._lock:
             if replica_id in self._stage_clients:
-                self._router.on_news(replica_id, reply)
+                self._router.update_replica(replica_id, reply)
 
     # Admitting requests.
 
@@ -321,7 +321,7 @@ class Frontend:
             self._publish_load()
 
     def _add_segment(self, query: Query, now: float) -> Turn | None:
-        """Adds a segment to its conversation. New input interrupts the conversation's running answer."""
+        """Adds a segment, which is one part of a user's turn, to its conversation. It interrupts a running answer."""
         running = self._running_turns.get(query.session)
         if running and self._router.stop(running.request):
             running.interrupt()
@@ -366,11 +366,11 @@ class Frontend:
         return description
 
     def _answer_health_checks(self) -> None:
-        """Answers the health checks that are due. After a pause in polling, they wait for news from the stages."""
+        """Answers the health checks that are due. After a pause in polling, they wait for the stages' status."""
         stopping = self._closed.is_set() or self._coordinator.draining()
         while self._health_checks:
             client, deadline = self._health_checks[0]
-            if not (stopping or self._knows_stages or time.monotonic() > deadline):
+            if not (stopping or self._all_statuses_known or time.monotonic() > deadline):
                 return
             del self._health_checks[0]
             problem = STOPPING if stopping else self._why_unhealthy()
@@ -383,7 +383,9 @@ class Frontend:
     def _why_unhealthy(self) -> str | None:
         if cause := self._router.why_not_ready():
             return cause
-        answered = {replica_id.stage for replica_id, stage_client in self._stage_clients.items() if stage_client.fresh}
+        answered = {
+            replica_id.stage for replica_id, stage_client in self._stage_clients.items() if stage_client.status_known
+        }
         for index, stage in enumerate(self._stages):
             if index not in answered:
                 return f"stage {stage.name} does not answer"
@@ -399,13 +401,13 @@ class Frontend:
             self._polling_until = deadline
             for stage_client in self._stage_clients.values():
                 stage_client.start()
-            while not self._knows_stages and time.monotonic() < deadline:
+            while not self._all_statuses_known and time.monotonic() < deadline:
                 self._lock.wait(CONNECT_POLL_SECONDS)
             self._publish_load()
 
     @property
-    def _knows_stages(self) -> bool:
-        return all(stage_client.fresh for stage_client in self._stage_clients.values())
+    def _all_statuses_known(self) -> bool:
+        return all(stage_client.status_known for stage_client in self._stage_clients.values())
 
     def _publish_load(self) -> None:
         """Tells the other processes, the stage clients and the clock thread whether there is work."""
@@ -449,7 +451,7 @@ class Frontend:
                 self._stop_if_cancelled(handlers.pop())
 
     def _stop_if_cancelled(self, handler: RequestHandler) -> None:
-        with self._lock:  # A response sender must not be asked once it has sent its last response.
+        with self._lock:  # The lock keeps us from querying a response sender after its last response.
             is_due = time.monotonic() > handler.checked_at + TICK_SECONDS / 2
             if not is_due or handler not in self._handlers:
                 return

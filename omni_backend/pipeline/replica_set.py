@@ -23,10 +23,10 @@ FOLLOW_SECONDS = 0.5  # A public model reads the replica set this often.
 Members = dict[str, dict[int, str]]  # a placement or a state, by stage name and replica number
 
 
-class Post(msgspec.Struct, frozen=True):
+class RemoteStatus(msgspec.Struct, frozen=True):
     """Holds the latest status that a replica on Ray has reported."""
 
-    address: str = ""  # of its gRPC port, and empty while the replica starts
+    address: str = ""  # the replica's gRPC address, which is empty while it starts
     metrics: str = ""  # the address of its metrics
     restarts: int = 0
     starting_at: float = 0.0  # when the replica last reported that it is starting, by this host's monotonic clock
@@ -79,14 +79,14 @@ class ReplicaSet:
                     members[stage] = replicas
         return members
 
-    def post(self, stage: str, replica: int) -> Post | None:
+    def remote_status(self, stage: str, replica: int) -> RemoteStatus | None:
         """Returns the status of a replica on Ray."""
         found = self._run.marks(f"{self._name}.{stage}.{replica}")
-        return msgspec.json.decode(found[0], type=Post) if found else None
+        return msgspec.json.decode(found[0], type=RemoteStatus) if found else None
 
-    def set_post(self, stage: str, replica: int, post: Post | None) -> None:
-        if post:
-            self._run.put(f"{self._name}.{stage}.{replica}", msgspec.json.encode(post).decode())
+    def set_remote_status(self, stage: str, replica: int, status: RemoteStatus | None) -> None:
+        if status:
+            self._run.put(f"{self._name}.{stage}.{replica}", msgspec.json.encode(status).decode())
         else:
             self._run.unmark(f"{self._name}.{stage}.{replica}")
 

@@ -41,7 +41,7 @@ class Replica:
     others: int = 0  # its requests from other routers
     cache_tokens: int = 0  # the capacity of its prefix cache
     seen: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the hashes of blocks, in order of eviction
-    last_chosen: int = -1  # the number of the latest choice that fell on this replica
+    last_chosen: int = -1  # the sequence number of the latest request that was routed to this replica
 
     @property
     def load(self) -> int:

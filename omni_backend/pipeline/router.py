@@ -39,7 +39,7 @@ from omni_backend.pipeline.replicas import Replica, ReplicaId, Replicas
 from omni_backend.pipeline.routes import route, with_transcripts
 from omni_backend.transfer.imports import RENEWALS_PER_LEASE
 
-MAX_DEATHS = 3  # A request that was in a worker at this many deaths may be their cause, so it fails.
+MAX_DEATHS = 3  # A request fails once this many workers have died while they had it, since it may be the cause.
 MAX_LOST_HANDOFFS = 2
 MISMATCH = "differ in their checkpoint, adapters, dtype, block_size or connector"
 
@@ -78,7 +78,7 @@ class PipelineRequest:
     stage_requests: list["StageRequest"] = field(default_factory=list)  # the outputs that have not finished
     stats: dict[str, Stats] = field(default_factory=dict)  # by stage name
     spans: list[StageSpan] = field(default_factory=list)
-    # By stage: the checkpoint that the request met there. Its other outputs and retries must use the same one.
+    # The checkpoint that first served the request, by stage. Its other outputs and its retries must use the same one.
     checkpoints: dict[int, str] = field(default_factory=dict)
     committed: bool = False  # whether the client has received text or audio, which cannot be taken back
 
@@ -94,7 +94,7 @@ class StageRequest:
 
     # These fields describe the current attempt.
     id: str = ""
-    stage: int = 0  # the stage that has been reached. The stages that take its chunks run at the same time.
+    stage: int = 0  # The current stage. Later stages that consume its chunk stream run at the same time.
     sent: set[int] = field(default_factory=set)  # the stages that have the attempt, or still have chunks of it
     replica_ids: dict[int, ReplicaId] = field(default_factory=dict)  # by stage: the replica that it was sent to
     unfinished: set[int] = field(default_factory=set)  # the stages that have not sent their last output
@@ -104,8 +104,8 @@ class StageRequest:
     producer_died: bool = False
 
     # These fields last over all attempts.
-    delivered: list[int] = field(default_factory=list)  # the tokens so far
-    spoken: list[bytes] = field(default_factory=list)  # the codes of each piece of audio so far
+    delivered: list[int] = field(default_factory=list)  # the tokens generated so far, from which a retry resumes
+    spoken: list[bytes] = field(default_factory=list)  # the codec's codes for each piece of audio so far
     deaths: int = 0
     lost_handoffs: int = 0
 
@@ -181,7 +181,7 @@ class Router:
         self._flush()
         return bool(stage_requests)
 
-    def on_news(self, replica_id: ReplicaId, reply: Reply) -> None:
+    def update_replica(self, replica_id: ReplicaId, reply: Reply) -> None:
         """Updates a replica's load and status from its reply. The reply's events go to `on_event`."""
         replica = self.replica(replica_id)
         replica.others = max(reply.requests - replica.own, 0)
@@ -232,7 +232,8 @@ class Router:
                 continue
             if stage in stage_request.sent:
                 if stage == stage_request.stage:
-                    stage_request.renew_at = 0.0  # The consumer is gone, so the router has to release the ticket.
+                    # The consumer is gone, so the router owns the ticket again, and `_withdraw` releases it.
+                    stage_request.renew_at = 0.0
                 self._restart(stage_request, death=died)
             elif stage_request.handoff and stage_request.stage == stage + 1:  # The replica held the handoff's pages.
                 if stage_request.stage in stage_request.sent:
@@ -386,7 +387,9 @@ class Router:
         for stage_request in request.stage_requests:
             self._withdraw(stage_request)
         request.checkpoints.clear()
-        if not request.query.stream:  # A stream has had only progress, which must not be sent twice.
+        # A streaming client has received only progress events so far. Its handler keeps its state, so that it does not
+        # repeat them.
+        if not request.query.stream:
             request.handler.start_over()
         self._start_all(request, self._route(request.query))
 
@@ -474,7 +477,7 @@ class Router:
             self._send(replica_id, self._unsent[stage].pop(add.id))
 
     def _fingerprints_for(self, stage: int, add: Add) -> set[str]:
-        """Returns the fingerprints of which a replica needs one to take this request. An empty set allows any.
+        """Returns the fingerprints that are acceptable in a replica for this request. An empty set accepts any.
 
         Pages can move only between replicas with the same fingerprint, and during a rollout the fingerprints differ.
         """

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from omni_backend.host.threads import lasting
+from omni_backend.host.threads import restarting_thread
 from omni_backend.messages import Add, Call, Command, Commands, Poll, Reply, Status
 from omni_backend.pipeline.replicas import ReplicaId
 
@@ -43,7 +43,7 @@ class StageTransport(Protocol):
         """Tells whether requests should wait for the replica while it does not answer."""
 
     def stalled(self, since: float) -> None:
-        """Is told that a call which began at `since` has not returned."""
+        """Handles a call that began at `since` and has not returned."""
 
 
 class Listener(Protocol):
@@ -56,7 +56,7 @@ class Listener(Protocol):
     def stage_down(self, replica_id: ReplicaId, died: bool) -> None: ...
 
     def stage_gone(self, replica_id: ReplicaId, cause: str | None) -> None:
-        """Is told why a replica is not expected back, or with None that it is expected after all."""
+        """Records why a replica is not expected back. None means that it is expected after all."""
 
     def on_reply(self, replica_id: ReplicaId, reply: Reply) -> None: ...
 
@@ -84,7 +84,7 @@ class StageClient:
     """Keeps a connection to one replica, and opens a new one whenever it breaks."""
 
     def __init__(self, replica_id: ReplicaId, transport: StageTransport, listener: Listener) -> None:
-        self.fresh = False  # whether the listener knows the replica's current state
+        self.status_known = False  # whether the listener knows the replica's current state
         self._replica_id = replica_id
         self._transport = transport
         self._listener = listener
@@ -92,7 +92,7 @@ class StageClient:
         self._connection = _Connection(caller="")
         self._closed = threading.Event()
         self._running_calls = 0
-        self._thread = lasting("omni-events", self._run)
+        self._thread = restarting_thread("omni-events", self._run)
 
     def start(self) -> None:
         self._thread.start()
@@ -132,7 +132,7 @@ class StageClient:
     def _pause_while_idle(self, until: Callable[[], object]) -> None:
         if self._may_call():
             return
-        self.fresh = False
+        self.status_known = False
         self._listener.stage_gone(self._replica_id, None)  # The replica may come back unnoticed during the pause.
         with self._changed:
             self._changed.wait_for(lambda: self._may_call() or until())
@@ -161,7 +161,7 @@ class StageClient:
                 self._listener.stage_gone(self._replica_id, None)
             successor_is_up = first_reply is not None and status is Status.SERVING
             if not successor_is_up:
-                self.fresh = True
+                self.status_known = True
                 self._closed.wait(RECONNECT_SECONDS)  # Nothing announces that a replica is back.
 
     def _poll_until_broken(self, connection: _Connection, first_reply: Reply) -> None:
@@ -171,16 +171,16 @@ class StageClient:
             self._listener.on_reply(replica_id, first_reply)
             self._listener.stage_up(replica_id)
             _in_background(lambda: self._send_commands(connection))
-            self.fresh = True
+            self.status_known = True
             while True:
                 self._pause_while_idle(until=lambda: connection.broken)
-                poll = Poll(connection.caller, received, hurried=not self.fresh)
+                poll = Poll(connection.caller, received, hurried=not self.status_known)
                 reply = self._call(connection, poll, STALL_SECONDS)
                 if reply is None:
                     break
                 received += len(reply.events)
                 self._listener.on_reply(replica_id, reply)
-                self.fresh = True
+                self.status_known = True
         finally:
             # If the connection is not broken yet, the listener has raised.
             self._disconnect(connection, _Disconnect("has sent a reply that could not be handled", died=True))
@@ -188,7 +188,7 @@ class StageClient:
             assert broken
             if broken.died:
                 log.warning("stage %d, replica %d %s", replica_id.stage + 1, replica_id.replica, broken.cause)
-            self.fresh = False
+            self.status_known = False
             self._listener.stage_down(replica_id, broken.died)
 
     def _send_commands(self, connection: _Connection) -> None:

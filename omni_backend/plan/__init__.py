@@ -1,1 +1,1 @@
-"""`omni plan` suggests replicas and bandwidth for a load, from measured step times and a simulation."""
+"""Implements `omni plan`, which suggests replicas and bandwidth for a load by simulating measured step times."""

@@ -158,7 +158,7 @@ def _check_can_plan(pipeline: PipelineConfig) -> None:
 
 def _measure(pipeline: PipelineConfig, args: argparse.Namespace) -> Times:
     parameters = _parameters(pipeline, args.param or ())
-    if args.save_times and not args.save_times.parent.is_dir():  # a mistake should not cost a measurement
+    if args.save_times and not args.save_times.parent.is_dir():  # checked before the slow measurement
         raise StartError(f"--save-times: there is no folder {args.save_times.parent}")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as in a stage's process

@@ -15,8 +15,8 @@ from omni_backend.plan.times import Times
 SAMPLE_REQUESTS = 128
 MIN_SAMPLE_REPLICAS = 2
 MAX_SAMPLE_REPLICAS = 32
-SEARCH_STEPS = 50  # a search ends within one part in this many of its answer
-ROUNDING = 1e-9  # keeps a float's error from costing a whole replica
+SEARCH_STEPS = 50  # a search has a resolution of 1 / SEARCH_STEPS
+ROUNDING = 1e-9  # keeps a floating-point error from rounding up to another replica
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Planner:
         fewest = [max(ceil(need - ROUNDING), 1) for need in needs]
 
         def scaled(most: int) -> list[int]:
-            """Gives the neediest stage `most` replicas, and the other stages theirs in proportion."""
+            """Gives `most` replicas to the stage that needs the most, and scales the other stages in proportion."""
             shares = [ceil(need / max(needs) * most - ROUNDING) for need in needs]
             return [max(share, least) for share, least in zip(shares, fewest, strict=True)]
 

@@ -33,16 +33,20 @@ from omni_backend.transfer.connector import Moves
 from omni_backend.transfer.control import ControlMessage
 from omni_backend.transfer.ticket import Shard, Ticket
 
-MAX_STEPS = 16  # for one request. If it has more, each simulated step stands for several real ones.
+# A request is simulated in at most this many steps. If it has more, each simulated step stands for several real ones.
+MAX_STEPS = 16
 # Random arrivals go on for at least this many requests, and for at least this many times a request's latency.
 MIN_ARRIVALS = 600
 MIN_LATENCIES = 6
-ROUNDS = 3  # the requests that each client sends after its first
+ROUNDS = 3  # each client's requests that are measured, after one for warm-up
 UNBOUNDED = 1 << 30
 
 
 class _Replica:
-    """Simulates one replica of a stage. It is also its core's control channel and connector, which take no time."""
+    """Simulates one replica of a stage.
+
+    It also stands in for the control channel and the connector of its `StageCore`, and both take no time.
+    """
 
     carries_pages = False
 
@@ -149,6 +153,7 @@ class _Replica:
             curve = times.prefill or times.step
             passes = ceil(prompt_tokens / times.max_num_batched_tokens)
             # A step that both prefills and decodes reads the weights only once.
+            # That time is estimated as the shorter of the two curves' first points.
             shared = min(curve[0][1], times.step[0][1]) if requests else 0
             seconds += passes * (seconds_at(curve, prompt_tokens / passes) - shared)
         return seconds
@@ -202,7 +207,7 @@ class _Call:
 
 
 class Simulation:
-    """Simulates a pipeline for one run. Nothing in it fails, so it needs no timeouts, and its queues have no bound."""
+    """Simulates a pipeline for one run. No failures are simulated, so there are no timeouts or queue limits."""
 
     def __init__(self, pipeline: PipelineConfig, times: Times, replicas: Sequence[int], timed: Collection[int]) -> None:
         """`replicas` has each stage's count. Only the stages whose indices are in `timed` take any time."""
@@ -237,7 +242,11 @@ class Simulation:
         return tuple(seqs)
 
     def later(self, delay: float, action: Callable[[], object], late: bool = False) -> None:
-        """Schedules an action. A `late` one follows the others of its instant, so that their requests share a step."""
+        """Schedules an action.
+
+        A `late` action runs after all others that are due at the same time, so that requests which arrive together
+        share a step.
+        """
         heapq.heappush(self._events, (self.now + delay, late, next(self._numbers), action))
 
     def with_clients(self, clients: int) -> tuple[float, list[float]]:

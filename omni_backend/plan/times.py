@@ -47,8 +47,8 @@ class StageTimes(_Record, frozen=True):
     page_bytes: Annotated[int, Meta(ge=1, le=1 << 40)]  # over all ranks
     max_num_batched_tokens: Count
     settings: dict[str, Any] = {}
-    prefill: Curve = ()  # by tokens
-    step: Curve = ()  # of decoding or denoising, by requests
+    prefill: Curve = ()  # a prefill step's time, by its number of tokens
+    step: Curve = ()  # a decoding or denoising step's time, by its number of requests
     render_seconds: Annotated[float, Meta(ge=0, le=3600)] = 0.0
     saturation: Count | None = None
 
@@ -61,7 +61,7 @@ class Times(_Record, frozen=True):
     rows: Annotated[tuple[SequenceTokens, ...], Meta(min_length=1, max_length=8)]
     steps: Count  # the denoising steps, or the generated tokens
     stages: tuple[StageTimes, ...]
-    step_tokens: Tokens = 0  # of one request in a denoising step
+    step_tokens: Tokens = 0  # one request's tokens in a denoising step
 
 
 def seconds_at(curve: Curve, size: float) -> float:

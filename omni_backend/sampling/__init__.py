@@ -1,1 +1,1 @@
-"""The sampler, log probabilities and grammars."""
+"""Samples tokens, computes log probabilities, and enforces grammars."""

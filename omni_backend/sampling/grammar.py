@@ -15,7 +15,7 @@ from omni_backend.config.structured import functions_of
 from omni_backend.errors import invalid, warn
 from omni_backend.media.inputs import check_wanted
 from omni_backend.sampling.grammar_matcher import GrammarMatcher, slow_work
-from omni_backend.sampling.grammar_process import POLL_SECONDS, tried_grammar
+from omni_backend.sampling.grammar_process import POLL_SECONDS, checked_grammar
 from omni_backend.sampling.grammar_source import GrammarSource, GrammarSpec, Part, refusal
 from omni_backend.sampling.json_schema import Json
 from omni_backend.text.answer_parser import THOUGHT_GAP
@@ -23,7 +23,7 @@ from omni_backend.text.call_parser import CallFormat
 
 T = TypeVar("T")
 
-MAX_CALLS = 16  # in an answer
+MAX_CALLS = 16  # the most tool calls in one answer
 CACHED_GRAMMARS = 32
 SLOW_COMPILE_SECONDS = 0.1
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -43,7 +43,7 @@ def may_need_grammar(params: TextParams) -> bool:
 
 @lru_cache(CACHED_GRAMMARS)
 def _source_of(spec: GrammarSpec) -> GrammarSource:
-    return tried_grammar(spec, check_wanted)
+    return checked_grammar(spec, check_wanted)
 
 
 def _result_while_wanted(work: Future[T]) -> T:

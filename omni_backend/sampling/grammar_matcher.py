@@ -9,12 +9,12 @@ from llguidance import LLMatcher
 
 from omni_backend.sampling.grammar_source import refusal
 
-SLOW_MASK_SECONDS = 0.005  # of a core
+SLOW_MASK_SECONDS = 0.005  # a grammar counts as slow if its masks take more CPU time than this
 AVERAGED_MASKS = 4  # so that the one slow mask at a schema's first string does not make its grammar slow
 QUICK_THREADS = 8
 CORES_PER_SLOW_THREAD = 4
 
-# Slow grammars take turns on a few threads, so they neither take the steps' cores nor stand before the quick ones.
+# Slow grammars take turns on a few threads, so they neither take the steps' cores nor delay the quick grammars.
 _quick_work = ThreadPoolExecutor(QUICK_THREADS, "omni-mask")
 slow_work = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // CORES_PER_SLOW_THREAD, 1), "omni-slow-mask")
 

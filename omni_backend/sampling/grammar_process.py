@@ -75,7 +75,7 @@ _idle: queue.Queue[_Child] = queue.Queue(MAX_IDLE_CHILDREN)
 _taking_child = threading.Lock()  # so that a burst of requests starts only as many children as it keeps busy
 
 
-def tried_grammar(spec: GrammarSpec, check_wanted: Callable[[], None]) -> GrammarSource:
+def checked_grammar(spec: GrammarSpec, check_wanted: Callable[[], None]) -> GrammarSource:
     """Returns a grammar that compiles within the limits. `check_wanted` raises once the request has ended."""
     with _taking_child:
         check_wanted()

@@ -32,7 +32,7 @@ class Part(NamedTuple):
     """Holds one named part of a grammar: a structured output, or a function's parameters."""
 
     name: str  # by which the start rule refers to it
-    field: str  # of the request
+    field: str  # the request's field that this part comes from
     kind: str  # json, regex, choice or grammar
     source: str
     strict: bool = True  # else a keyword that cannot be enforced is skipped, with a warning

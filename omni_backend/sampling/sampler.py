@@ -1,4 +1,4 @@
-"""Samples the next token of all of a step's requests. The number of tensor operations does not grow with theirs."""
+"""Samples the next token of all of a step's requests, with a number of tensor operations independent of batch size."""
 
 import hashlib
 import struct
@@ -21,14 +21,14 @@ from omni_backend.ops.sampling import Rules, Sample
 from omni_backend.sampling.logprobs import StepScores
 from omni_backend.text.vocabulary import Scores
 
-GREEDY_BELOW = 1e-5  # a temperature
+GREEDY_BELOW = 1e-5  # sampling is greedy below this temperature
 # How long a step waits for the masks of quick grammars, and how much longer for each of them.
 MASK_WAIT_SECONDS = 0.002
 WAIT_SECONDS_PER_MASK = 0.0005
 # A request's parameters as bytes. Joining those of a step's requests gives an array with a column for each parameter.
 PACKED_PARAMS = np.dtype(
     [
-        ("key", "u8"),  # of its random numbers
+        ("key", "u8"),  # the seed of the request's noise
         ("settings", "f4", 3),  # the temperature, top_p and min_p
         ("penalties", "f4", 3),  # for repetition, presence and frequency
         ("top_k", "i4"),
@@ -53,7 +53,7 @@ HEAVIEST_FIELDS: dict[str, Any] = {
     "repetition_penalty": 1.1,
     "logprobs": 20,
 }
-HEAVIEST = TextParams(**HEAVIEST_FIELDS)  # with these, the sampler takes the most memory
+HEAVIEST = TextParams(**HEAVIEST_FIELDS)  # the parameters with which the sampler takes the most memory
 
 Choice = tuple[int, Scores | None]  # the token is -1 where the logits are not finite
 
@@ -66,7 +66,10 @@ class GrammarMatcher(Protocol):
         """Tells whether its masks take too long for a step to wait for them at all."""
 
     def expect(self, written: Sequence[int], latest: int | None = None) -> Future[bytes]:
-        """Returns a mask with one bit for each token, the lowest first. It fails if the grammar cannot be followed."""
+        """Returns a future for the bitmask of the tokens that may follow `written` and `latest`.
+
+        Token 0 is the lowest bit. The future fails if the grammar cannot be followed.
+        """
 
 
 @dataclass
@@ -77,12 +80,12 @@ class SamplingState:
     """
 
     params: TextParams
-    stream: tuple[int, ...]  # the seed, which of `n` this is, and whatever else tells random streams apart
+    stream: tuple[int, ...]  # identifies its random stream: the seed, the index among `n`, and any further numbers
     prompt: Sequence[int]
     written: list[int]  # the generated tokens, which are only ever appended to
-    ends: Collection[int] = field(default=(), kw_only=True)  # the tokens that end it
-    logprobs: int | None = field(default=None, kw_only=True)  # how many to give beside the chosen token's
-    script: Sequence[int] = field(default=(), kw_only=True)  # its first tokens, whatever the logits say
+    ends: Collection[int] = field(default=(), kw_only=True)  # the stop tokens
+    logprobs: int | None = field(default=None, kw_only=True)  # the number of top log probabilities to return
+    script: Sequence[int] = field(default=(), kw_only=True)  # forced tokens, with which the answer starts
     guide: GrammarMatcher | None = field(default=None, kw_only=True)
 
     @cached_property
@@ -140,9 +143,9 @@ class _TokenCounts:
 
 
 class Pending(NamedTuple):
-    """Names the requests whose input token the previous step is sampling, so that it is only on the device."""
+    """Lists the requests whose input token the previous step is still sampling. The host does not have it yet."""
 
-    outputs: Any  # of the previous step
+    outputs: Any  # the previous step's outputs
     requests: Ints  # their indices in this step
     places: Ints  # their indices in the previous step
     wait: Callable[[], object]  # waits for the previous step
@@ -334,7 +337,7 @@ def _masks(
 ) -> tuple[dict[int, bytes], dict[int, Future[bytes]]]:
     """Returns, by row, the masks that are ready and those that are late or have failed.
 
-    Here the host needs the tokens of the step before. It waits for those while the device runs this one's blocks.
+    A mask depends on the previous step's token. The host waits for that while the device runs this step's forward pass.
     """
     sampled = dict(zip(latest.requests.tolist(), latest.on_host(), strict=True)) if latest else {}
     expected = {}
@@ -342,7 +345,7 @@ def _masks(
     for row in rows.tolist():
         guide = states[row].guide
         assert guide is not None
-        if sampled.get(row) == -1:  # the step before gave it no token, so this one's is thrown away
+        if sampled.get(row) == -1:  # the previous step sampled no token for it, so this step's token is discarded
             continue
         expected[row] = guide.expect(states[row].written, sampled.get(row))
         if not guide.slow:

@@ -16,7 +16,7 @@ class _Hit(NamedTuple):
     """Describes the prefix of one sequence that need not be computed or imported."""
 
     length: int  # in pages
-    pages: list[list[int]]  # of each group, with NO_PAGE before its window
+    pages: list[list[int]]  # a list for each group, with NO_PAGE before its window
 
 
 class KVCacheManager:

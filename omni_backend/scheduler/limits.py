@@ -19,7 +19,7 @@ class Limits:
     admission_wait: float = 0.0  # in seconds
     step_execution: bool = True
     active_stream_window: int = 0
-    saturation: int | None = None  # the tokens in a step beyond which the time for each no longer falls
+    saturation: int | None = None  # the number of tokens in a step beyond which throughput no longer rises
     overlap: bool = False  # a step is planned while the one before it runs
     cfg_parallel_size: int = 1  # sequence i lies only on CFG rank i % size, so different CFG ranks share no pages
     windows: tuple[int | None, ...] = (None,)  # the sliding window of each group of layers
@@ -31,7 +31,7 @@ class Limits:
 
     def final_pages(self, job: RequestSpec) -> int:
         """Returns the most pages that a request can hold at once."""
-        growth = max(job.max_new_tokens - 1, 0)  # the last token is never computed
+        growth = max(job.max_new_tokens - 1, 0)  # the last sampled token gets no keys and values
         return sum(self.sequence_pages(len(seq.tokens) + growth) for seq in job.rows)
 
     def sequence_pages(self, tokens: int) -> int:

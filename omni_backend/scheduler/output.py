@@ -18,7 +18,7 @@ def block_table(pages: Iterable[int]) -> bytes:
 class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     """Holds the tokens of one sequence that a step computes. A denoising step has none."""
 
-    index: int  # among its request's sequences
+    index: int  # the sequence's index in its request
     block_table: bytes  # with groups of layers, their pages are interleaved
     start: int  # the number of tokens that are computed before this step
     tokens: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Finds how many tokens a step may have, so that the requests that decode beside a long prompt keep their pace."""
+"""Finds how many tokens a step may have, so that a long prefill does not raise the inter-token latency."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -6,22 +6,22 @@ from operator import attrgetter
 from omni_backend.scheduler.output import ScheduledRequest
 
 STEP_SECONDS = 0.15  # the target time for a step with both prompts and decodes
-DECODE_STEPS = 4  # the target is the time of so many steps with only decodes, if that is longer
-MIN_PROMPT_TOKENS = 16  # that a step always has room for, so that a prompt always advances
+DECODE_STEPS = 4  # the target is the time of this many decode-only steps, if that is longer
+MIN_PROMPT_TOKENS = 16  # a step always has room for this many prompt tokens, so that a prompt always advances
 SMOOTHING = 1 / 8
 
 _cost = attrgetter("cost")
 
 
 class Pace:
-    """Learns from the times of past steps, since a token costs a thousand times more on one device than on another."""
+    """Estimates a step's token budget from past step times, since devices differ in speed a thousandfold."""
 
     def __init__(self) -> None:
         self._step_tokens: int | None = None  # None until a step has been timed
         self._decode_seconds = 0.0
 
     def prompt_budget(self, budget: int, decodes: int) -> int:
-        """Returns how much of the remaining `budget` prompts may have, in a step that has so many decodes."""
+        """Returns how much of the remaining `budget` prompts may have, given the number of decodes in the step."""
         if self._step_tokens is None:
             return budget
         return min(budget, max(self._step_tokens - decodes, MIN_PROMPT_TOKENS))

@@ -7,15 +7,15 @@ from typing import Generic, TypeVar
 
 from omni_backend.scheduler.request import Request, State
 
-LOOKAHEAD = 16  # admission looks past so many requests that cannot run
-PATIENCE = 8  # after a request has been passed over so often, no later one may overtake it
+LOOKAHEAD = 16  # admission skips at most this many requests that cannot run
+MAX_SKIPS = 8  # once a request has been skipped this often, no later one may overtake it
 
 R = TypeVar("R", bound=Request)
 sort_key = attrgetter("key")
 
 
 class RequestQueues(Generic[R]):
-    """Each queue is sorted by `order`, with the request that should run first at its front."""
+    """Holds a queue for each state. Each is sorted by `order`, with the request that should run first at its front."""
 
     def __init__(self, order: Callable[[Request], tuple[float, ...]]) -> None:
         self._order = order
@@ -63,5 +63,5 @@ def take_in_order(queue: list[R], take: Callable[[R], bool]) -> None:
                 request.passed_over += 1
         else:
             skipped += 1
-        if any(request.passed_over >= PATIENCE for request in queue[:skipped]):
+        if any(request.passed_over >= MAX_SKIPS for request in queue[:skipped]):
             return

@@ -48,7 +48,7 @@ class EncoderInput:
 
     start: int
     end: int
-    blocks: int  # of the encoder
+    blocks: int  # the number of the encoder's blocks
     block_cost: int  # the number of prompt tokens that take as long as one block
 
 
@@ -64,7 +64,7 @@ class RequestSpec:
     batch_key: str = ""  # requests share a step only if their keys are equal
     facts: dict[str, Any] = field(default_factory=dict)  # the family's metadata for the next stage
     grows: bool = False  # its sequence starts empty, and chunks bring the tokens
-    encoder_inputs: tuple[EncoderInput, ...] = ()  # of the first sequence, in order
+    encoder_inputs: tuple[EncoderInput, ...] = ()  # the first sequence's media inputs, in order
 
     @property
     def is_real_time(self) -> bool:
@@ -76,7 +76,7 @@ class RequestSpec:
 class SequenceState:
     spec: SequenceSpec
     tokens: list[int]  # the prompt, and then the generated tokens
-    hashes: list[bytes] = field(default_factory=list)  # of its full pages
+    hashes: list[bytes] = field(default_factory=list)  # a hash for each of its full pages
     computed: int = 0  # the number of tokens whose keys and values are computed
     planned: int = 0  # what `computed` will be, once the steps in flight have ended
     block_table: bytes = b""
@@ -86,7 +86,7 @@ class SequenceState:
 class Request:
     id: str
     priority: int
-    arrival: float  # at the pipeline, so that a request that starts again is not put at the back of the queue
+    arrival: float  # when it reached the pipeline, so that a retry is not put at the back of the queue
     state: State = State.PREPARING
     job: RequestSpec = RequestSpec(())
     seqs: list[SequenceState] = field(default_factory=list)
@@ -94,18 +94,18 @@ class Request:
     # Its pages.
     reservation: Reservation | None = None
     final_pages: int = 0  # the most that it can hold at once
-    cached_tokens: int = 0  # that its first admission found in the prefix cache
+    cached_tokens: int = 0  # the tokens that its first admission found in the prefix cache
 
     # Its steps.
     in_flight: int = 0  # the number of its steps that are planned and not complete
     decoding: bool = False  # its next step computes the one token that its last step sampled
     overlaps: bool = True  # it may be scheduled while it is in a step in flight
     discarded_steps: int = 0  # the number of its steps in flight whose results are of no use
-    waits: int = 0  # `sit_out` counts up and `resume` down. It is negative if the second came first.
+    waits: int = 0  # calls to `suspend` minus calls to `resume`; negative if `resume` came first
     encoder_blocks_done: int = 0  # counted through all of its encoder inputs, once the steps in flight have ended
 
-    # Its turn.
-    key: tuple[Any, ...] = ()  # by which its queue is sorted
+    # Its position in the queue.
+    key: tuple[Any, ...] = ()  # the sort key in its queue
     since: float = 0.0  # the time at which it began to wait for the batch, or to drain
     passed_over: int = 0  # how often a request behind it in its queue was taken first
     starved: int = 0  # the number of consecutive steps whose budget had no room for its span

@@ -11,13 +11,13 @@ from omni_backend.scheduler.kv_cache_manager import KVCacheManager
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.output import ScheduledRequest, ScheduledSequence, chunk_ends
 from omni_backend.scheduler.pace import Pace
-from omni_backend.scheduler.queues import LOOKAHEAD, PATIENCE, R, RequestQueues, sort_key, take_in_order
+from omni_backend.scheduler.queues import LOOKAHEAD, MAX_SKIPS, R, RequestQueues, sort_key, take_in_order
 from omni_backend.scheduler.request import Request, RequestSpec, SequenceState, State
 
-# A request that waits moves up by this much for each token that overtakes it. So a diffusion request waits for at most
-# twenty times its own work.
+# Denoising requests run in the order of their `work_left`. To prevent starvation, that of a waiting request falls by
+# this much for each token that other requests compute. So a request waits for at most twenty times its own work.
 WAITING_CREDIT = 0.05
-MAX_OVERSHOOT = 1.5  # a request may take a step this far beyond saturation, unless it runs alone
+MAX_OVERSHOOT = 1.5  # a step with several requests stays below this multiple of `Limits.saturation`
 MAX_ADMITTED_BATCHES = 2  # imports load up to one batch ahead of the batch that runs
 
 
@@ -56,7 +56,7 @@ class Scheduler(Generic[R]):
             return 0
         return self.pool.size // len(self.limits.windows) * self.limits.block_size
 
-    # A request's life.
+    # Request lifecycle.
 
     def accept(self, request: R) -> None:
         if request.id in self.requests:
@@ -105,7 +105,7 @@ class Scheduler(Generic[R]):
         self._queues.move(request, State.READY)
 
     def extend(self, request: R, tokens: Sequence[int]) -> None:
-        """Appends the tokens that a chunk has brought."""
+        """Appends the tokens from an input chunk to the request's sequence."""
         if not tokens:
             return
         request.seqs[0].tokens += tokens
@@ -126,7 +126,7 @@ class Scheduler(Generic[R]):
         elif request.state is State.BLOCKED:
             self._queues.move(request, State.READY if request.reservation else State.WAITING)
 
-    def sit_out(self, request: R) -> None:
+    def suspend(self, request: R) -> None:
         """Discards the request's part of the steps in flight, and schedules it no further until `resume`.
 
         It keeps its pages, and still counts towards `max_num_seqs`.
@@ -163,8 +163,8 @@ class Scheduler(Generic[R]):
         self.finish(request)
         return reservation
 
-    def choked(self, before: float) -> bool:
-        """Tells whether pages that were quarantined before that time leave the first waiting request no room at all."""
+    def is_stuck_on_quarantine(self, before: float) -> bool:
+        """Tells whether the first waiting request cannot fit, because of pages quarantined earlier than `before`."""
         if not self._queues.waiting:
             return False
         quarantined = 0
@@ -197,12 +197,12 @@ class Scheduler(Generic[R]):
             self._schedule_most_urgent(plan, self.limits.saturation)
             return plan
 
-        # Decodes go before prompts, so that a long prompt cannot take the whole budget from them. But a span cannot be
-        # cut, so a prompt whose span they have starved goes before them.
+        # Decodes go before prompts, so that a long prompt cannot take the whole budget from them. But an image's span
+        # cannot be chunked, so a prompt whose span has not fit into MAX_SKIPS steps goes before the decodes.
         if admit and self._queues.waiting:
             self._admit_starved(plan, now)
         others.sort(key=lambda request: request.unplanned > 1)
-        starved = [request for request in others if request.starved >= PATIENCE]
+        starved = [request for request in others if request.starved >= MAX_SKIPS]
         for request in starved:
             self._schedule(request, plan)
         self._schedule_decodes(decodes, plan)
@@ -246,7 +246,7 @@ class Scheduler(Generic[R]):
             if request.decoding:
                 seq = request.seqs[0]
                 job = request.job
-                # The last token is never computed.
+                # The last sampled token is never fed back into the model, so it needs no step.
                 end = self.limits.max_model_len if job.grows else len(seq.spec.tokens) + job.max_new_tokens - 1
                 if request.in_flight and seq.planned >= end:
                     continue
@@ -261,9 +261,9 @@ class Scheduler(Generic[R]):
         return decodes, others
 
     def _schedule_most_urgent(self, plan: SchedulerOutput[R], saturation: int) -> None:
-        """Fills a step only up to saturation, beyond which more tokens only make all of its requests wait longer.
+        """Fills a step with about `saturation` tokens. More would add latency and no throughput.
 
-        Real-time requests go by their deadlines, and others by the work that they have left.
+        Real-time requests are ordered by their deadlines, and others by the work that they have left.
         """
         running = self._queues.running
         spent = 0
@@ -324,7 +324,7 @@ class Scheduler(Generic[R]):
         return True
 
     def _schedule_decodes(self, requests: list[R], plan: SchedulerOutput[R]) -> None:
-        """Adds one token of each request. It does the work of `_schedule` in fewer lines, as it runs for each token."""
+        """Schedules one token of each request. This is a fast path of `_schedule`, since it runs for every token."""
         requests = requests[: plan.budget]
         for request in requests:
             seq = request.seqs[0]
@@ -340,7 +340,7 @@ class Scheduler(Generic[R]):
     # Admission.
 
     def _admit_starved(self, plan: SchedulerOutput[R], now: float) -> None:
-        starved = [request for request in self._queues.waiting[:LOOKAHEAD] if request.starved >= PATIENCE]
+        starved = [request for request in self._queues.waiting[:LOOKAHEAD] if request.starved >= MAX_SKIPS]
         if not starved:
             return
         self._admit(plan, now, start=lambda request: request in starved and self._schedule(request, plan))
@@ -385,8 +385,8 @@ class Scheduler(Generic[R]):
     def _find_pages(self, request: R, plan: SchedulerOutput[R]) -> bool:
         """Finds pages for a request that is being admitted.
 
-        It preempts only while nothing runs. No page would then come back by itself, and a blocked stream may be waiting
-        for this very request.
+        It preempts only while no request runs. Waiting would then deadlock: no running request will free a page, and
+        the next stage may need this request before it reads from a blocked stream.
         """
         queues = self._queues
         while True:
@@ -405,7 +405,8 @@ class Scheduler(Generic[R]):
     def _spare_pages(self, needed: int, prefetch: bool) -> int:
         """Returns how many pages must stay available for the admitted requests, when another takes `needed`.
 
-        A prefetch leaves them every page that they may need. An admission leaves them their next one in each group.
+        A prefetch, which imports pages beyond the current batch, must leave every page that they may still need.
+        An ordinary admission must leave each of them one more page for each group of layers.
         """
         queues = self._queues
         groups = len(self.limits.windows)
@@ -418,7 +419,10 @@ class Scheduler(Generic[R]):
         return groups * sum(growth > 0 for growth in growths)
 
     def _grow_or_preempt(self, request: R, plan: SchedulerOutput[R]) -> bool:
-        """Finds pages for a running request's next step. Requests come here in order, so no victim is scheduled yet."""
+        """Finds pages for a running request's next step, and preempts if necessary.
+
+        It is called for the requests in priority order, so a victim is never one that this step has already taken.
+        """
         queues = self._queues
         while request.state is State.RUNNING:
             if self._kv.grow(request):

@@ -16,17 +16,18 @@ class Parsed(NamedTuple):
     reasoning: str
     text: str
     calls: list[CallDelta]
-    shown: str  # what the client gets as text
+    shown: str  # the client's text, which includes the thought unless the parser `separates` it
 
 
 class ThoughtParser:
-    """Finds the thought between two marks with which an answer may start."""
+    """Splits off the reasoning with which an answer may start, between tags such as <think> and </think>."""
 
     def __init__(self, opening: str, closing: str, *, before_form: bool = False, opening_id: int | None = None) -> None:
         """Takes the tags around a thought. `opening` is empty if the prompt already ends in it.
 
-        A structured output may itself start with white space, or with the tag's characters. So `before_form` drops
-        only the grammar's own gap, and with `opening_id` only that token opens a thought.
+        `before_form` says that a structured output follows the thought. Such output may start with white space, so
+        only THOUGHT_GAP is then dropped after the closing tag. It may also start with the opening tag's characters,
+        so with `opening_id` only that token opens a thought.
         """
         self._opening = opening
         self._closing = closing
@@ -44,7 +45,10 @@ class ThoughtParser:
             self._state = "answering"
 
     def push(self, text: str, last: bool) -> tuple[str, str]:
-        """Returns what is now certain of the thought, and of the rest. The white space around a thought is dropped."""
+        """Returns the new reasoning and the new answer text.
+
+        Text that may be the start of a tag is held back, and the white space around a thought is dropped.
+        """
         self.held += text
         thought = ""
         if self._state == "undecided":
@@ -94,7 +98,7 @@ class ThoughtParser:
 
 
 class CallsInThought:
-    """Holds back the calls with which a thought ends. A call that more thought follows was only a draft."""
+    """Holds back tool calls at the end of a thought. If more reasoning follows a call, the call was only a draft."""
 
     def __init__(self, parser: CallParser) -> None:
         self._parser = parser
@@ -141,7 +145,7 @@ class AnswerParser:
         separates: bool = True,
         calls_in_thought: bool = True,
     ) -> None:
-        """If `separates` is False, the client gets the thought inside the text, and only speech leaves it out."""
+        """If `separates` is False, the client's text includes the thought. Synthesized speech never does."""
         self.separates = separates
         self._thoughts = thoughts
         self._calls = calls

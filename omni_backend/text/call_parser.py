@@ -98,8 +98,8 @@ class CallParser:
         self.several = several
         self._after_text = after_text and syntax.marked
         self._only_text = False
-        self._awaits_end = False  # of a call that has begun
-        self._depth = 0  # of the braces in a call's arguments
+        self._awaits_end = False  # a call has begun, and its end has not been read
+        self._depth = 0  # the number of open braces in a call's arguments
         self._quoted = False
         self._escaped = False
         self.held = ""  # the end of the text, which is not parsed yet

@@ -22,9 +22,9 @@ Json = dict[str, Any]
 
 MAX_TEMPLATE_BYTES = 1 << 20
 THOUGHT_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-# The text of their messages may have control tokens. That of any other role is only text.
+# Messages of these roles may contain control tokens. In messages of any other role, control tokens are escaped.
 TRUSTED_ROLES = ("system", "developer", "assistant")
-# For a template that knows no tools.
+# The tool call format and the system prompt for a template without tool support.
 STANDARD_FORMAT = CallFormat('{"name": "', '", "arguments": ', "}")
 STANDARD_PROMPT = """You can call these functions:
 {}
@@ -110,7 +110,7 @@ class ChatTemplate:
                 continue_final_message=params.continue_final_message,
                 **self._variables(params),
             )
-        except Exception as error:  # a template is a program
+        except Exception as error:  # a Jinja template can raise any exception
             raise invalid("messages", f"the model's chat template refuses them: {shown(str(error))}") from None
 
     def check(self) -> None:
@@ -138,7 +138,7 @@ class ChatTemplate:
         )
 
     def _with_tools_as_text(self, messages: Sequence[Message], params: TextParams) -> list[Message]:
-        """Rewrites a chat for a template that knows no tools. A demanded call gets the standard prompt."""
+        """Rewrites a chat for a template without tool support. If a call is required, adds STANDARD_PROMPT."""
         if params.tools and params.tool_choice.mode == "auto":
             warn("tools", "this model's chat template knows none, so it calls one only if tool_choice demands it")
         plain = _with_results_as_text(messages)
@@ -176,11 +176,11 @@ class ChatTemplate:
         if message.tool_calls:
             found["tool_calls"] = [self._call_as_json(call) for call in message.tool_calls]
         if message.tool_call_id:
-            found["tool_call_id"] = _short(message.tool_call_id)
+            found["tool_call_id"] = _nine_character_id(message.tool_call_id)
         return found
 
     def _call_as_json(self, call: ToolCall) -> Json:
-        # Parsing may bring out a control token that was written with JSON's escapes.
+        # JSON escapes can hide a control token, so the arguments are escaped again after parsing.
         arguments = self._control_tokens.escape_json(_parsed(call.arguments))
         return _call(call.id, call.name, arguments)
 
@@ -201,10 +201,10 @@ class ChatTemplate:
 
 
 def _call(call_id: str, name: str, arguments: object) -> Json:
-    return {"id": _short(call_id), "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": _nine_character_id(call_id), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _short(call_id: str) -> str:
+def _nine_character_id(call_id: str) -> str:
     """Returns an id of nine letters and digits, since Mistral's templates refuse any other."""
     return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
@@ -238,7 +238,7 @@ def _parts(message: Message) -> list[Json]:
 def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     """Puts each tool call and its result into a user's message.
 
-    A model that saw its calls as its own answers would write another in place of the next answer.
+    If earlier calls appeared as assistant messages, the model would imitate them, and call a tool instead of answering.
     """
     calls = {call.id: call for message in messages for call in message.tool_calls}
     plain: list[Message] = []

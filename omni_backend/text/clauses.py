@@ -8,10 +8,10 @@ from omni_backend.text.spoken_text import URL
 
 FIRST_WORDS = 6
 WORDS = 40
-MAX_WORD = 60  # characters, in a script without spaces
-MAX_AMOUNT_WORDS = 2  # by which a piece may exceed its size to end an amount
-MAX_LABEL_WORDS = 20  # and to end a link's label
-MAX_LINK = 2000  # characters of a piece that waits for the end of a link
+MAX_WORD = 60  # the most characters that count as one word, in a script without spaces
+MAX_AMOUNT_WORDS = 2  # a piece may have this many extra words, so that it does not split an amount
+MAX_LABEL_WORDS = 20  # a piece may have this many extra words, so that it does not split a link's label
+MAX_LINK = 2000  # the most characters in a piece that waits for the end of a link
 # A word is whole only once something follows it.
 _WORD = re.compile(
     rf"\s*(\S{{1,{MAX_WORD}}}?(?:(?<=[\u3002\uff01\uff1f\uff0c\uff1b])|(?=\s))|\S{{{MAX_WORD}}})(?=(.))", re.S

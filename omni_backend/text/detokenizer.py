@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from omni_backend.text.stop_strings import StopStrings
 
 CONTEXT = 6  # a token's text can depend on those before it, as with a leading space
-MAX_PENDING = 32  # bytes that have made no character by then never will
+MAX_PENDING = 32  # pending bytes that form no character within this many tokens never will
 
 
 class Detokenizer:

@@ -21,7 +21,7 @@ _EMOJI = regex.compile(
 
 
 def with_times(text: str) -> str:
-    """A star between two operands becomes the sign that a voice reads as "times" in its language."""
+    """Replaces a star between two operands by the sign that a voice reads as "times" in its language."""
     return re.sub(r"(?<=[\w)]) \*(?= [\w(-]|$)|(?<=[\d)])\*(?=[\d(])", " \u00d7 ", text)
 
 

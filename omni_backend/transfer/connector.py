@@ -9,10 +9,10 @@ from omni_backend.transfer.ticket import Ticket
 class Move(NamedTuple):
     """Names one page of a read, in the producer's pool and in ours."""
 
-    theirs: int
-    ours: int
+    theirs: int  # the page's number in the producer's pool
+    ours: int  # the page's number in the consumer's pool
     seq: int = 0  # its sequence's index in the request
-    group: int = 0  # of layers
+    group: int = 0  # the index of its group of layers
 
 
 Moves = Sequence[Move]

@@ -32,7 +32,7 @@ class Want(Struct, frozen=True, tag=True):
     stream: str
     received: int
     limit: int
-    again: bool = False  # the consumer has waited in vain, so the chunks that were sent may be lost
+    again: bool = False  # the consumer's wait has timed out, so the chunks that were sent may be lost
 
 
 class Chunk(Struct, frozen=True, tag=True):

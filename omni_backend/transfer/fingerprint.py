@@ -1,8 +1,11 @@
-"""Makes a stage's fingerprint, which says whose pages it can use. The first part names the checkpoint alone."""
+"""Makes a stage's fingerprint, which must match for two stages to exchange pages.
+
+Its first part depends only on the checkpoint.
+"""
 
 import hashlib
 
-_DIGITS = 16  # of each part
+_DIGITS = 16  # the length of each of the two parts
 
 
 def fingerprint_of(checkpoint_digest: str, page_format: object) -> str:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from omni_backend.kv.pool import PagePool, Reservation
 from omni_backend.transfer.control import Ack, AckReply
 
-MAX_HELD_SHARE = 0.75  # of the pool. The rest is for the prefix cache and for the prompts being computed.
+# The fraction of the pool that may be held. The rest is for the prefix cache and for the prompts being computed.
+MAX_HELD_SHARE = 0.75
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Holds:
         self._pages: Counter[int] = Counter()  # counts the holds of each page
         # A consumer whose reply was lost asks again. So the reads that were acknowledged in time are remembered, oldest
         # first, each with the time at which to forget it.
-        self._counted: dict[tuple[str, str], float] = {}
+        self._confirmed_reads: dict[tuple[str, str], float] = {}
 
     def __len__(self) -> int:
         return len(self._holds)
@@ -59,16 +60,16 @@ class Holds:
     def acknowledge(self, ack: Ack, now: float) -> AckReply:
         read = (ack.transfer_id, ack.read_id)
         if ack.transfer_id in self._holds:
-            self._counted[read] = now + self._lease
+            self._confirmed_reads[read] = now + self._lease
             self.release(ack.transfer_id)
-        return AckReply(ack.transfer_id, ack.read_id, held=read in self._counted)
+        return AckReply(ack.transfer_id, ack.read_id, held=read in self._confirmed_reads)
 
     def expire(self, now: float) -> None:
         expired = [transfer_id for transfer_id, hold in self._holds.items() if hold.expires <= now]
         for transfer_id in expired:
             self.release(transfer_id)
-        while self._counted:
-            oldest = next(iter(self._counted))
-            if self._counted[oldest] > now:
+        while self._confirmed_reads:
+            oldest = next(iter(self._confirmed_reads))
+            if self._confirmed_reads[oldest] > now:
                 break
-            del self._counted[oldest]
+            del self._confirmed_reads[oldest]

@@ -40,7 +40,7 @@ class _Import:
 
 
 class Owner(Protocol):
-    """Is told how each import ends."""
+    """Receives a callback when an import ends. `StageCore` implements this."""
 
     def import_loaded(self, request_id: str, now: float) -> None: ...
 
@@ -53,28 +53,28 @@ class Owner(Protocol):
 
 class Imports:
     def __init__(
-        self, connector: PageMover, channel: Channel, owner: Owner, timeout: float, mint: Callable[[], str]
+        self, connector: PageMover, channel: Channel, owner: Owner, timeout: float, new_id: Callable[[], str]
     ) -> None:
         self._channel = channel
         self._connector = connector
         self._owner = owner
         self._timeout = timeout
-        self._mint = mint
+        self._new_id = new_id
         self._imports: dict[str, _Import] = {}  # by transfer id
         # The request id of each transfer that the connector is reading. A read may outlive its import.
         self._in_flight: dict[str, str] = {}
-        self._incarnations: dict[str, int] = {}  # the latest that was seen of each producer
+        self._incarnations: dict[str, int] = {}  # each producer's latest known incarnation, by engine id
 
     def __len__(self) -> int:
         return len(self._imports.keys() | self._in_flight.keys())
 
     def register(self, request_id: str, ticket: Ticket) -> None:
-        """Takes over a ticket. Unless the import loads, the caller must later call `leave`, also if this raises."""
+        """Takes over a ticket. The caller must later call `leave` unless the import succeeds, even if this raises."""
         if ticket.transfer_id in self._imports or ticket.transfer_id in self._in_flight:
             raise BadTicket("its transfer id is in use")
         if not ticket.shards:
             raise BadTicket("it names no producer")
-        self._imports[ticket.transfer_id] = _Import(ticket, request_id, self._mint())
+        self._imports[ticket.transfer_id] = _Import(ticket, request_id, self._new_id())
         if (ticket.payload is not None) != self._connector.carries_pages:
             raise BadTicket("it carries KV that should move out of band" if ticket.payload else "it carries no pages")
         if ticket.incarnation < self._incarnations.get(ticket.engine_id, 0):

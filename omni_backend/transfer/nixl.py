@@ -24,7 +24,7 @@ PROGRESS_SLEEP_MICROSECONDS = 250_000  # traffic cuts this sleep short
 
 
 class _Address(msgspec.Struct, frozen=True, array_like=True):
-    metadata: bytes  # the agent's
+    metadata: bytes  # the NIXL agent's metadata
     base: int  # the address of the pool in its process
     gpu: int | None
 

@@ -31,7 +31,7 @@ SPLIT_BYTES = 4 << 20  # a read of this size or more is split over the threads
 SLOW_RATE = {"cuda": 2e9, "cpu": 1e8}
 LARGE_BYTES = 16 << 20
 
-CLOSE_SECONDS = 2.0  # closing waits so long for the reads in flight
+CLOSE_SECONDS = 2.0  # `close` waits this long for the reads in flight
 
 
 def pauses() -> Iterator[float]:
@@ -52,11 +52,11 @@ class _Read:
 @dataclass(eq=False)
 class _Peer:
     address: bytes
-    link: Any = None  # the transport's, once connected
+    link: Any = None  # the transport's connection to the peer, once it is open
     connecting: threading.Lock = field(default_factory=threading.Lock)
     parts: queue.SimpleQueue[tuple[_Read, Extents] | None] = field(default_factory=queue.SimpleQueue)
-    reads: int = 0  # the number of its parts that have not ended
-    broken: bool = False
+    unfinished_parts: int = 0  # the parts of reads that are queued or running
+    broken: bool = False  # the link is to be closed, since a read failed or the peer has gone
     slow_reads: int = 0
     thread: threading.Thread = field(init=False)  # it outlives the threads that read
 
@@ -96,7 +96,7 @@ class PeerConnector:
                 return
             for shard, ranges in parts:
                 peer = self._peers.get(shard.address) or self._add_peer(shard.address)
-                peer.reads += 1
+                peer.unfinished_parts += 1
                 peer.parts.put((read, ranges))
 
     def disconnect(self, address: bytes) -> None:
@@ -128,7 +128,10 @@ class PeerConnector:
             torch.cuda.set_device(self._memory.device)
 
     def _note_rate(self, peer: _Peer, size: int, seconds: float) -> None:
-        """Warns of a slow path once for each peer, but not at its first read, whose time includes connecting."""
+        """Warns once for each peer if its reads are slow.
+
+        One slow read for each thread is tolerated, since a thread's first read includes the time to connect.
+        """
         if size < LARGE_BYTES or size >= SLOW_RATE[self._memory.device.type] * seconds:
             return
         peer.slow_reads += 1
@@ -165,7 +168,7 @@ class PeerConnector:
     def _remove_when_unused(self, peer: _Peer) -> bool:
         """Waits until the peer's link is of no more use, and closes it. Returns False if a new read came meanwhile."""
         with self._changed:
-            self._changed.wait_for(lambda: (peer.broken or self._closed) and not peer.reads)
+            self._changed.wait_for(lambda: (peer.broken or self._closed) and not peer.unfinished_parts)
             peer.broken = False
             peer.connecting.acquire()
         try:
@@ -176,7 +179,7 @@ class PeerConnector:
         finally:
             peer.connecting.release()
         with self._changed:
-            if peer.reads or peer.link is not None:
+            if peer.unfinished_parts or peer.link is not None:
                 return False
             del self._peers[peer.address]
             return True
@@ -191,14 +194,15 @@ class PeerConnector:
                     if peer.link is None:
                         peer.link = self._transport.connect(peer.address)
                 self._transport.read(peer.link, ranges)
-                self._note_rate(peer, int(ranges[:, 2].sum()), time.monotonic() - started)
+                lengths = ranges[:, 2]
+                self._note_rate(peer, int(lengths.sum()), time.monotonic() - started)
             except Exception as error:  # NIXL's errors have no base class of their own
                 peer.broken = True
                 read.failure = str(error) or repr(error)
             with self._changed:
                 read.parts_left -= 1
                 ended = not read.parts_left
-                peer.reads -= 1
+                peer.unfinished_parts -= 1
                 if peer.broken or self._closed:
                     self._changed.notify_all()
             if ended:

@@ -18,7 +18,7 @@ LAST_WAIT = 4.0
 @dataclass
 class _Outbox:
     caller: str
-    chunks: deque[Chunk] = field(default_factory=deque)  # that the consumer does not have yet
+    chunks: deque[Chunk] = field(default_factory=deque)  # the chunks that the consumer does not have yet
     made: int = 0  # the number of chunks so far
     sent: int = 0
     limit: int = 0  # the consumer has room for the chunks before this number

@@ -25,14 +25,14 @@ class Shard(Struct, frozen=True):
         return cls(rank, layout.layers, heads, num_pages, address)
 
     def layout(self, reader: Layout) -> Layout:
-        """Returns this shard's layout, which differs from that of a stage that may read it only in layers and heads."""
+        """Returns this shard's layout. Apart from the layers and heads, it equals the reader's."""
         first_head, end = self.heads
         return replace(reader, layers=self.layers, heads=end - first_head, first_head=first_head)
 
 
 class TicketSequence(Struct, frozen=True):
     pages: tuple[int, ...]  # the groups of layers are interleaved, and have NO_PAGE before their windows
-    hashes: tuple[bytes, ...]  # of its full pages
+    hashes: tuple[bytes, ...]  # a hash for each full page
     num_tokens: int
 
 
@@ -40,7 +40,7 @@ class Ticket(Struct, frozen=True):
     transfer_id: str
     engine_id: str
     incarnation: int  # grows with each start of the engine
-    fingerprint: str  # of the model, the page layout and the connector
+    fingerprint: str  # a hash of the model, the page layout and the connector
     lease: float  # in seconds
     shards: tuple[Shard, ...]
     seqs: tuple[TicketSequence, ...]
@@ -76,7 +76,7 @@ def sources(shards: Sequence[Shard], layout: Layout) -> list[tuple[Shard, int, r
 def check_ticket(
     ticket: Ticket, fingerprint: str, layout: Layout, seqs: Sequence[SequenceSpec], reusable: Sequence[int]
 ) -> None:
-    """Raises `BadTicket` unless the ticket brings the first `reusable` tokens of each sequence, in a form that fits."""
+    """Raises `BadTicket` unless the ticket has the first `reusable` tokens of each sequence, in our layout."""
     if ticket.fingerprint != fingerprint:
         raise BadTicket("its fingerprint differs: the stages have different weights, dtypes, pages or connectors")
     if len(ticket.seqs) != len(seqs):

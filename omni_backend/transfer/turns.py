@@ -5,15 +5,15 @@ Otherwise the producer runs far ahead on half of the cores, while its first chun
 
 from omni_backend.transfer.control import Channel, Claim
 
-URGENT_SECONDS = 4.0  # a client that has more output left to play can wait for a stage that shares the cores
+URGENT_SECONDS = 4.0  # a request is urgent once its client has less than this much audio left to play
 CLAIM_SECONDS = 1.0  # a claim expires after this time, since its end may be lost, or its stage may die
 
 
-class Turns:
-    """Holds both sides: the claims that this stage makes on its producers, and its consumer's claim on it."""
+class CpuTurns:
+    """Sends this stage's claims, which pause its producers, and records the claims by which its consumer pauses it."""
 
     def __init__(self, channel: Channel, cpu: str) -> None:
-        """`cpu` names the host of which this stage uses all cores. It is empty if there is none."""
+        """`cpu` is the host's name if this stage uses all of its cores, and otherwise empty."""
         self._channel = channel
         self._cpu = cpu
         self._paused: set[bytes] = set()  # the producers that are waiting for this stage

@@ -13,7 +13,7 @@ import triton_python_backend_utils as pb
 
 from omni_backend.config.query import CODE_IN_ERROR
 from omni_backend.errors import RequestError, cancelled
-from omni_backend.host.threads import lasting
+from omni_backend.host.threads import restarting_thread
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,8 @@ def with_code_in_message(error: RequestError, parameters: str) -> RequestError:
 class CallError(Enum):
     """Lists the kinds of failure of a BLS call."""
 
-    # The called model stood still for a second, and Triton has freed the call's memory. If the model woke up and used
+    # The called model was unresponsive for a second, and Triton has freed the call's memory. If the model woke up and
+    # used
     # that memory, the whole server would crash.
     ABANDONED = "abandoned"
     NOT_LOADED = "not loaded"
@@ -109,7 +110,7 @@ class LateCloser:
 
     def __init__(self) -> None:
         self._due: queue.SimpleQueue[tuple[float, Any] | None] = queue.SimpleQueue()
-        self._thread = lasting("omni-closer", self._run)
+        self._thread = restarting_thread("omni-closer", self._run)
         self._thread.start()
 
     def end(self, sender: Any) -> None:

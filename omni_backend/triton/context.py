@@ -18,7 +18,7 @@ from omni_backend.errors import StartError
 from omni_backend.host import logs, rundir
 from omni_backend.host.liveness_lock import LivenessLock
 from omni_backend.host.orphans import follow_server
-from omni_backend.host.threads import lasting
+from omni_backend.host.threads import restarting_thread
 from omni_backend.loading.hub import PINS_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Context:
 
     def live_instances(self) -> list[str]:
         """Returns the names of this model's instances that have not ended. The names sort by start time."""
-        with self.run.lives(self.model) as instances:
+        with self.run.open_instances(self.model) as instances:
             return [instance.name for instance in instances if instance.alive()]
 
     def older_instances(self) -> list[str]:
@@ -57,7 +57,7 @@ class Context:
 
     def leave(self) -> None:
         """Cleans up after this instance, when Triton unloads it."""
-        self.instance.resident.remove_shared_memory()  # Triton leaves it behind if its exit timeout runs out.
+        self.instance.process.remove_shared_memory()  # Triton leaves it behind if its exit timeout runs out.
         self.run.leave(self.instance)
         logs.flush()
 
@@ -75,7 +75,7 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
     run = rundir.RunDir(os.getppid())
     instance = run.enter(model)
     os.environ.setdefault(PINS_VARIABLE, str(run.path))
-    lasting("omni-orphan", lambda: follow_server(run)).start()
+    restarting_thread("omni-orphan", lambda: follow_server(run)).start()
     try:
         _check_shared_memory(run)
         yield _read_context(args, run, instance)
@@ -89,7 +89,7 @@ def starting(args: dict[str, str]) -> Iterator[Context]:
         raise
     run.put(f"{model}.config", args["model_config"])
     instance.serve()
-    run.bury(model)
+    run.remove_dead_instances(model)
 
 
 def _read_context(args: dict[str, str], run: rundir.RunDir, instance: LivenessLock) -> Context:
@@ -117,7 +117,7 @@ def _read_context(args: dict[str, str], run: rundir.RunDir, instance: LivenessLo
 
 def _check_shared_memory(run: rundir.RunDir) -> None:
     free = shutil.disk_usage(rundir.ROOT).free
-    if free < rundir.AMPLE_BYTES and run.mark("short-of-shared-memory"):
+    if free < rundir.LOW_SPACE_BYTES and run.mark("short-of-shared-memory"):
         log.warning(
             "%s has %d MB free, and Triton passes every request and response through it. Large ones will fail. "
             "Give it 1 GB: --shm-size=1g in Docker, or an emptyDir with medium: Memory in Kubernetes",

@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 
 from omni_backend.host.liveness_lock import LivenessLock
-from omni_backend.host.threads import lasting
+from omni_backend.host.threads import restarting_thread
 from omni_backend.pipeline.frontend import Frontend
 from omni_backend.pipeline.session_store import FileSessionStore
 from omni_backend.triton.context import Context
@@ -32,11 +32,11 @@ class PublicModelCoordinator:
         self._store = FileSessionStore(context.run, context.model)
         self._others: list[LivenessLock] = []  # the other live instances of both public models
         self._open_files = ExitStack()  # keeps the files of `_others` open
-        self._newer_instances: list[str] = []  # of this model
+        self._newer_instances: list[str] = []  # the instances of this model that started after this one
         self._importing = True  # whether the store may have conversations for this instance
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._thread = lasting("omni-instances", self._keep_refreshing)
+        self._thread = restarting_thread("omni-instances", self._keep_refreshing)
 
     def start(self, frontend: Frontend) -> None:
         """Returns once this model's older instances have stored their conversations."""
@@ -75,7 +75,7 @@ class PublicModelCoordinator:
             self._open_files.close()
             instances = []
             for model in self._context.pipeline.public_models:
-                instances += self._open_files.enter_context(self._run.lives(model))
+                instances += self._open_files.enter_context(self._run.open_instances(model))
             self._others = [instance for instance in instances if instance.name != own_name and instance.alive()]
 
         same_model = [instance.name for instance in self._others if instance.model == self._context.model]

@@ -1,4 +1,4 @@
-"""Has the Triton model that clients call, as NAME and NAME_stream. Exported repositories import its class by name."""
+"""Implements the public models, NAME and NAME_stream. Exported repositories import the class by name."""
 
 import gc
 import json

@@ -9,12 +9,12 @@ from typing import Any
 
 import triton_python_backend_utils as pb
 
-from omni_backend.host.threads import lasting
+from omni_backend.host.threads import restarting_thread
 from omni_backend.metrics import Metric
 from omni_backend.triton.context import Context
 
 FLUSH_SECONDS = 0.05
-CHECK_SECONDS = 1.0  # between checks for other instances of the model
+CHECK_SECONDS = 1.0  # the interval between checks for other instances of the model
 MAX_QUEUED_OBSERVATIONS = 100_000
 JOIN_SECONDS = 5.0
 
@@ -38,7 +38,7 @@ class TritonRecorder:
         self._handles: dict[Series, Any] = {}
         self._pending = threading.Event()
         self._closed = threading.Event()
-        self._thread = lasting("omni-metrics", self._run)
+        self._thread = restarting_thread("omni-metrics", self._run)
         self._thread.start()
 
     def __call__(self, metric: Metric, value: float, **labels: str) -> None:

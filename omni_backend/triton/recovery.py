@@ -17,7 +17,7 @@ import triton_python_backend_utils as pb
 from omni_backend.host.liveness_lock import LivenessLock
 from omni_backend.host.processes import loads_models
 from omni_backend.host.rundir import RunDir
-from omni_backend.host.threads import lasting
+from omni_backend.host.threads import restarting_thread
 
 log = logging.getLogger(__name__)
 
@@ -64,14 +64,14 @@ class Watcher:
         self._closed = threading.Event()
 
     def start(self) -> None:
-        lasting("omni-watch", self._watch).start()
+        restarting_thread("omni-watch", self._watch).start()
 
     def close(self) -> None:
         self._closed.set()
 
     def expected_back(self) -> bool:
         """Tells whether requests should wait for the model while it does not answer. They do not after an unload."""
-        with self._run.lives(self._model) as instances:
+        with self._run.open_instances(self._model) as instances:
             if any(instance.alive() for instance in instances):
                 return True
         has_died = bool(instances)  # An instance that is unloaded removes its lock file, and one that dies does not.
@@ -84,15 +84,15 @@ class Watcher:
 
     def kill(self, called_at: float) -> None:
         """Kills the stub of the model instance that got a call at this time."""
-        with self._run.lives(self._model) as instances:
+        with self._run.open_instances(self._model) as instances:
             instance = _newest(instances, before=called_at)
             if instance and instance.alive() and called_at > instance.serving_since + HANDOVER_SECONDS:
                 log.error("%s does not answer; killing it", self._model)
-                instance.resident.signal(signal.SIGKILL)
+                instance.process.signal(signal.SIGKILL)
 
     def _watch(self) -> None:
         while not self._closed.is_set():
-            with self._run.lives(self._model) as instances:
+            with self._run.open_instances(self._model) as instances:
                 if instance := _newest(instances):
                     instance.alive(wait=True)
                     if self._is_current(instance):
@@ -101,7 +101,7 @@ class Watcher:
 
     def _is_current(self, instance: LivenessLock) -> bool:
         """Tells whether Triton still sends the model's requests to this instance, and this watcher is open."""
-        with self._run.lives(self._model) as instances:
+        with self._run.open_instances(self._model) as instances:
             newest = _newest(instances)
         return newest is not None and newest.name == instance.name and not self._closed.is_set()
 
@@ -109,7 +109,7 @@ class Watcher:
         """Cleans up after a dead instance, and returns once a new one has replaced it."""
         log.error("the process of %s has died", self._model)
         self._on_death()
-        instance.resident.remove_shared_memory()
+        instance.process.remove_shared_memory()
         backoff = FIRST_BACKOFF_SECONDS
         # The other public model waits here, and takes over if this one dies meanwhile.
         with self._run.turn(self._model):

@@ -9,7 +9,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from omni_backend.messages import Call, Poll, Reply
 from omni_backend.pipeline.pieces import PIECE_BYTES, call_in_pieces
-from omni_backend.pipeline.replica_set import Post
+from omni_backend.pipeline.replica_set import RemoteStatus
 from omni_backend.pipeline.stage_client import CallFailed
 
 CALL_SECONDS = 10.0
@@ -24,7 +24,7 @@ _OPTIONS = [
 ]
 
 
-class Line:
+class StageConnection:
     """Holds one gRPC connection to a stage's Triton model."""
 
     def __init__(self, address: str, model: str, secret: bytes, piece_bytes: int = PIECE_BYTES) -> None:
@@ -52,20 +52,25 @@ class Line:
 
 
 class Remote:
-    """Is the `StageTransport` to a replica on Ray."""
+    """Carries calls to a replica on Ray. It implements `StageTransport`."""
 
     pauses_when_idle = False
 
     def __init__(
-        self, model: str, secret: bytes, read_status: Callable[[], Post | None], patience: float, piece_bytes: int
+        self,
+        model: str,
+        secret: bytes,
+        read_status: Callable[[], RemoteStatus | None],
+        grace_seconds: float,
+        piece_bytes: int,
     ) -> None:
-        """Requests wait for `patience` seconds for a replica that neither answers nor reports that it is starting."""
+        """Requests wait for `grace_seconds` for a replica that neither answers nor reports that it is starting."""
         self._model = model
         self._secret = secret
         self._read_status = read_status
         self._piece_bytes = piece_bytes
-        self._patience = max(patience, CALL_SECONDS)  # Ray needs a few seconds to restart an actor.
-        self._connection: Line | None = None
+        self._grace_seconds = max(grace_seconds, CALL_SECONDS)  # Ray needs a few seconds to restart an actor.
+        self._connection: StageConnection | None = None
         self._answered_at = time.monotonic()
         self._restarts = self._status().restarts
 
@@ -74,7 +79,7 @@ class Remote:
         if opening:  # The replica may have moved to another host.
             self.close()
             if address := self._status().address:
-                self._connection = Line(address, self._model, self._secret, self._piece_bytes)
+                self._connection = StageConnection(address, self._model, self._secret, self._piece_bytes)
         connection = self._connection
         if connection is None:
             raise CallFailed("it runs on no host")
@@ -85,7 +90,7 @@ class Remote:
     def expected_back(self) -> bool:
         status = self._status()
         heard_at = max(self._answered_at, status.starting_at)
-        return not status.error and time.monotonic() < heard_at + self._patience
+        return not status.error and time.monotonic() < heard_at + self._grace_seconds
 
     def stalled(self, since: float) -> None:
         """Does nothing. From here a frozen stage looks like a network fault, so only its own host may kill it."""
@@ -102,5 +107,5 @@ class Remote:
         if connection:
             connection.close()
 
-    def _status(self) -> Post:
-        return self._read_status() or Post()
+    def _status(self) -> RemoteStatus:
+        return self._read_status() or RemoteStatus()

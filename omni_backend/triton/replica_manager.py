@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import triton_python_backend_utils as pb
 
 from omni_backend import metrics
-from omni_backend.host.threads import lasting
+from omni_backend.host.threads import restarting_thread
 from omni_backend.messages import Call, Reply
 from omni_backend.pipeline.frontend import Frontend
 from omni_backend.pipeline.pieces import call_in_pieces, piece_bytes
@@ -35,7 +35,7 @@ JOIN_SECONDS = 5.0
 
 
 class _BlsTransport:
-    """Is the `StageTransport` to a replica in this Triton.
+    """Carries calls to a replica in this Triton. It implements `StageTransport`.
 
     It makes only non-decoupled BLS calls, because decoupled ones crash the caller and lose errors.
     """
@@ -88,13 +88,14 @@ class ReplicaManager:
         self._closed = threading.Event()
         replicas = self._by_replica_id(self._replica_set.apply_settings(context.pipeline))
         if RAY not in replicas.values():
-            # Triton loads the configured replicas by itself. An added one counts only if it is loaded already.
+            # Triton loads the configured replicas by itself. One that was added at run time is connected here only if
+            # it is already loaded. Otherwise `_reconcile` loads it later.
             added = {replica_id: HERE for replica_id in replicas if self._is_loaded(self._model_of(replica_id))}
             replicas = self._by_replica_id(configured(context.pipeline)) | added
         for replica_id, placement in replicas.items():
             self._connect(replica_id, placement)
         self._report_states()
-        self._thread = lasting("omni-replicas", self._follow)
+        self._thread = restarting_thread("omni-replicas", self._follow)
         self._thread.start()
 
     def close(self) -> None:
@@ -139,7 +140,7 @@ class ReplicaManager:
                 if isinstance(transport, _BlsTransport):
                     self._unload(replica_id)
             elif not isinstance(transport, _BlsTransport) and self._context.model == self._context.pipeline.name:
-                # Both public models add to the same series, so only one of them counts.
+                # Both public models share this metric, so only the non-streaming one records the restarts.
                 self._count_restarts(replica_id, transport.new_restarts())
         self._report_states()
 
@@ -154,10 +155,14 @@ class ReplicaManager:
         else:
             from omni_backend.triton.remote import Remote  # A server on one host need not import gRPC.
 
-            read_status = partial(self._replica_set.post, self._stages[replica_id.stage], replica_id.replica)
-            patience = context.pipeline.kv_transfer_config.transfer_timeout
+            read_status = partial(self._replica_set.remote_status, self._stages[replica_id.stage], replica_id.replica)
+            grace_seconds = context.pipeline.kv_transfer_config.transfer_timeout
             self._transports[replica_id] = Remote(
-                model, context.run.secret(), read_status, patience=patience, piece_bytes=piece_bytes(context.pipeline)
+                model,
+                context.run.secret(),
+                read_status,
+                grace_seconds=grace_seconds,
+                piece_bytes=piece_bytes(context.pipeline),
             )
         self._frontend.add_replica(replica_id, self._transports[replica_id])
 
@@ -198,7 +203,7 @@ class ReplicaManager:
                     raise
 
     def _unload(self, replica_id: ReplicaId) -> None:
-        """Unloads a replica, unless the sibling still uses it. A call that meets an unload can crash Triton."""
+        """Unloads a replica, unless the other public model still uses it. A call during an unload can crash Triton."""
         context = self._context
         model = self._model_of(replica_id)
         with context.run.turn(f"{model}.loading"):

@@ -85,7 +85,7 @@ def _stage_models(context: Context) -> dict[str, str]:
 
 
 def _is_outdated(context: Context, model: str, stage: str | None) -> bool:
-    with context.run.lives(model) as instances:
+    with context.run.open_instances(model) as instances:
         names = [instance.name for instance in instances if instance.alive()]
     if not names:
         return False

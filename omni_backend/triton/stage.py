@@ -1,4 +1,4 @@
-"""Has the Triton model of one stage. Exported repositories import its class by name."""
+"""Implements the Triton model of one stage. Exported repositories import its class by name."""
 
 import hmac
 from functools import partial

@@ -9,7 +9,7 @@ import pytest
 from omni_backend.config.chat import Message
 from omni_backend.config.params import ImageParams, SpeechParams, TextParams
 from omni_backend.config.query import Query
-from omni_backend.engine.core import _adapted
+from omni_backend.engine.core import _with_adapter
 from omni_backend.errors import RequestError
 from omni_backend.kv.pool import PagePool
 from omni_backend.messages import Add
@@ -40,7 +40,7 @@ def decode_step(pipeline, stage, queries, chunk=None):
     for number, query in enumerate(queries):
         job, tasks[str(number)] = worker.runner.prepare(Add(str(number), query, number))
         scheduler.accept(request := Request(str(number), 0, number))
-        scheduler.enqueue(request, _adapted(job, Add("", query, 0)), 0)
+        scheduler.enqueue(request, _with_adapter(job, Add("", query, 0)), 0)
         if chunk:
             scheduler.extend(request, tasks[str(number)].feed(chunk, True))
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.host.processes import Resident
+from omni_backend.host.processes import ProcessIdentity
 from omni_backend.worker.checkpoints import locate
 from tests.support.cluster import ADDRESS, IPS, OnHead, OnRay, TwoHosts
 from tests.support.grpc_methods import HEALTH_METHODS
@@ -68,7 +68,7 @@ def whole(server):
 
 
 def shared_memory(hosts):
-    names = [name for process in hosts.processes() for name in Resident.of(process.pid).shared_memory]
+    names = [name for process in hosts.processes() for name in ProcessIdentity.of(process.pid).shared_memory]
     assert names
     return [Path("/dev/shm", name) for name in names]
 
@@ -127,7 +127,7 @@ class TestPictures:
             return server.metric("omni_stage_restarts_total", stage="diffusion", replica=1)
 
         before, stub = restarts(), server.processes()["image_diffusion_1"]
-        memory = [Path("/dev/shm", name) for name in Resident.of(stub.pid).shared_memory]
+        memory = [Path("/dev/shm", name) for name in ProcessIdentity.of(stub.pid).shared_memory]
         with load_on(server) as load:
             eventually(lambda: len(load.outcomes) > 8, 60)
             assert server.metric("omni_batch_size_count", stage="diffusion", replica=1)

@@ -14,10 +14,10 @@ import signal, subprocess, sys, time
 from omni_backend.host import child, orphans, processes, rundir
 
 name, run = sys.argv[1], rundir.RunDir(int(sys.argv[2]))
-wait, send = orphans.wait_for_end, processes.Resident.signal
+wait, send = orphans.wait_for_end, processes.ProcessIdentity.signal
 if name == "worker":
     child.become_child(name)
-    processes.Resident.signal = lambda *arguments: time.sleep(1) or send(*arguments)
+    processes.ProcessIdentity.signal = lambda *arguments: time.sleep(1) or send(*arguments)
 else:
     life = run.enter(name)
 if name == "late":

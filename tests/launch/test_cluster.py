@@ -12,7 +12,7 @@ from omni_backend.launch import cli
 from omni_backend.launch.export import export
 from omni_backend.launch.replica_spec import ReplicaSpec, Source
 from omni_backend.messages import Poll
-from omni_backend.pipeline.replica_set import Post
+from omni_backend.pipeline.replica_set import RemoteStatus
 from omni_backend.pipeline.stage_client import CallFailed
 from omni_backend.triton import remote
 
@@ -58,15 +58,15 @@ def test_a_folder_that_a_host_lacks_is_named(tmp_path):
 
 
 def test_a_silent_replica_is_waited_for_only_while_it_is_heard_to_be_starting(monkeypatch):
-    now, post = 1000.0, Post()
+    now, post = 1000.0, RemoteStatus()
     monkeypatch.setattr(remote.time, "monotonic", lambda: now)
-    end = remote.Remote("image_ar", b"", lambda: post, patience=30, piece_bytes=1 << 20)
+    end = remote.Remote("image_ar", b"", lambda: post, grace_seconds=30, piece_bytes=1 << 20)
     with pytest.raises(CallFailed, match="no host"):
         end.call(Poll("caller", 0, opening=True))
     assert end.expected_back()
     now += 31
     assert not end.expected_back()
-    post = Post(starting_at=now - 1)
+    post = RemoteStatus(starting_at=now - 1)
     assert end.expected_back()
-    post = Post(starting_at=now, error="out of memory")
+    post = RemoteStatus(starting_at=now, error="out of memory")
     assert not end.expected_back()

@@ -8,7 +8,7 @@ from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.scheduler import Scheduler
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.output import chunk_ends
-from omni_backend.scheduler.queues import PATIENCE
+from omni_backend.scheduler.queues import MAX_SKIPS
 from omni_backend.scheduler.request import Request, RequestSpec, SequenceState, State
 
 LIMITS = {"block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 64}
@@ -92,10 +92,10 @@ def test_a_request_that_cannot_run_blocks_nobody_and_does_not_starve():
     small = desk.drawing("small", 4)
     desk.step()
     desk.drawing("large", 14)
-    for number in range(PATIENCE + 1):  # small ones overlap, so there is never room by chance
+    for number in range(MAX_SKIPS + 1):  # small ones overlap, so there is never room by chance
         previous = small
         small = desk.drawing(f"small{number}", 4)
-        assert (small.id in desk.step()) == (number < PATIENCE)
+        assert (small.id in desk.step()) == (number < MAX_SKIPS)
         desk.scheduler.finish(previous)
     assert desk.step() == {"large": 14}
 
@@ -269,7 +269,7 @@ def test_a_span_as_large_as_the_budget_gets_its_step_beside_a_steady_flow_of_dec
     desk.add("long", 1, new=60)
     desk.step()
     desk.add("image", start + 17, new=1, spans=(Span(start, start + 16, b"pixels"),))
-    for number in range(PATIENCE + 4):
+    for number in range(MAX_SKIPS + 4):
         desk.add(f"short {number}", 1, new=2)
         if desk.step().get("image") == 16:
             return

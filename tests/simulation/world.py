@@ -171,7 +171,7 @@ class Stage:
         status = Status.RETIRING if self.retiring else Status.SERVING
         news = {"requests": len(scheduler.requests), "cache_tokens": scheduler.cache_tokens}
         news["fingerprint"] = self.core.identity.fingerprint
-        self.world.router.on_news(self.replica_id, Reply(0, True, status=status, **news))
+        self.world.router.update_replica(self.replica_id, Reply(0, True, status=status, **news))
 
     # What the engine's threads do.
 
@@ -180,7 +180,7 @@ class Stage:
 
     def _tick(self):
         self.core.tick(self.world.now)
-        if self.core.choked(self.world.now):
+        if self.core.is_stuck_on_quarantine(self.world.now):
             self.world.seen["choked"] += 1
             self.world.end(self)
         self.later(TICK, self._tick)

@@ -1,1 +1,1 @@
-"""`make gpu`: checks and measures the product on a GPU within a time budget, and writes a report as it goes."""
+"""Implements `make gpu`, which tests and benchmarks on a GPU within a time budget, and writes a report as it goes."""

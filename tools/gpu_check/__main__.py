@@ -1,4 +1,4 @@
-"""Runs the parts in order, each in a process of its own, so that a crash or a hang costs only that part."""
+"""Runs the parts in order, each in a process of its own, so that a crash or a hang fails only that part."""
 
 import argparse
 import math
@@ -14,7 +14,7 @@ from tools.gpu_check.process import run_until
 from tools.gpu_check.report import Report
 from tools.gpu_check.versions import describe_machine, has_gpu
 
-MIN_SECONDS = 20  # no part can finish in less, so none is started with less
+MIN_SECONDS = 20  # no part can finish faster, so none is started with less time left
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -56,7 +56,7 @@ def run_parts(parts: dict[str, Part], deadline: float, report: Report, small: bo
 
 def main() -> None:
     arguments = parse_arguments()
-    # In a shell's background SIGINT is ignored. The parts would inherit that, and could not be interrupted.
+    # A shell's background jobs ignore SIGINT. The parts would inherit that, and could not be interrupted.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     deadline = time.monotonic() + 60 * arguments.minutes
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")

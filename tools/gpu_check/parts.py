@@ -37,7 +37,7 @@ class Part(ABC):
 @dataclass(frozen=True)
 class Doctor(Part):
     def command(self, setup: Setup) -> list[str]:
-        # The configs are written by the part's own process, since a failed import must cost only this part.
+        # The configs are written by the part's own process, so that a failed import fails only this part.
         program = (
             "import pathlib, sys; from omni_backend.bench import published; from omni_backend.launch import cli; "
             f"published.qwen3_8b(pathlib.Path(sys.argv[-1]), small={setup.small}); cli.main()"

@@ -156,7 +156,7 @@ class Response:
             elif self._generation.result() == "length":
                 details = {"type": "incomplete", "reason": "max_output_tokens"}
         except ApiError as error:
-            error.note()
+            error.write_to_log()
             details = {"type": "failed", "error": error.body}
         finally:
             self.active = False

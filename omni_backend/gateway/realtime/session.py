@@ -71,7 +71,7 @@ class Session:
             except ValidationError as error:
                 raise from_validation(error.errors()) from None
         except ApiError as error:
-            error.note()
+            error.write_to_log()
             event_id = fields.get("event_id") if isinstance(fields, dict) else None
             if not isinstance(event_id, str):
                 event_id = None
@@ -120,7 +120,7 @@ class Session:
         if settings.model != self._settings.model:
             try:
                 model = await self._triton.choose(settings.model, "speech", "text", tasks=[Task.ANSWER])
-            except ApiError:  # clients send their own default model, whatever the URL has named
+            except ApiError:  # clients send their default model's name here, even if the URL names another
                 warn("model", f"there is none named {shown(settings.model)}, so the session keeps its own")
                 model = self._model
                 settings.model = self._settings.model
@@ -189,7 +189,7 @@ class Session:
         try:
             result = await self._triton.answer(self._model, "", "audio", **options)
         except ApiError as error:
-            if error.param == "transcribe":  # the pipeline has no such stage: its model takes audio directly
+            if error.param == "transcribe":  # no stage transcribes, since the model takes audio directly
                 self._transcribes = False
             else:
                 await self._send("conversation.item.input_audio_transcription.failed", **location, error=error.body)
@@ -244,7 +244,7 @@ class Session:
         boundaries = await asyncio.to_thread(list, self._input_audio.append(audio, detection))
         for time_ms, speech in boundaries:
             assert detection is not None
-            if speech is None:
+            if speech is None:  # speech starts here; its audio comes with the boundary at which it stops
                 await self._send(
                     "input_audio_buffer.speech_started", audio_start_ms=time_ms, item_id=self._audio_item_id
                 )

@@ -71,7 +71,7 @@ class Speaker(SpeechRunner):
             raise invalid("max_audio_tokens", "a Piper voice has no tokens; max_tokens bounds the text")
         name = choose_voice(params.voice, self.voices)
         voice = self._voices[name]
-        noise = params.voice_temperature or 0.0  # onnxruntime's noise cannot be seeded
+        noise = params.voice_temperature or 0.0  # off by default, since onnxruntime's noise cannot be seeded
         style = SynthesisConfig(
             noise_scale=voice.config.noise_scale * noise,
             noise_w_scale=voice.config.noise_w_scale * noise,
@@ -81,7 +81,7 @@ class Speaker(SpeechRunner):
     def unreadable(self, voice: Voice, text: str) -> tuple[float, str]:
         """Returns the share of the text's letters that the voice cannot read, and the cause.
 
-        Given a letter of another script, the voice would say what kind of letter it is.
+        The voice cannot pronounce a letter of another script. It would describe the letter instead.
         """
         language = self._languages[voice.name]
         if text.isascii() or not language.get("name_native"):
@@ -96,7 +96,7 @@ class Speaker(SpeechRunner):
         rate = model.config.sample_rate
         if amounts := self._amounts.get(voice.name):
             text = amounts.spell(text)
-        text = re.sub(r"[\[\]\x00-\x1f]", " ", text)  # Piper takes what is in brackets for phonemes
+        text = re.sub(r"[\[\]\x00-\x1f]", " ", text)  # Piper would read text in brackets as phonemes
         pcm_parts = []
         for phonemes in model.phonemize(text):
             for start in range(0, len(phonemes), MAX_PHONEMES):

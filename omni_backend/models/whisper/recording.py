@@ -24,7 +24,7 @@ class Recording:
         self.words: list[dict[str, Any]] = []
         self._options = options
         self._decoder = decoder
-        self._attempts: list[Attempt] = []  # at the current window
+        self._attempts: list[Attempt] = []  # the attempts at the current window
         # Counts the samples of speech in the window that the language was detected from.
         self._language_speech = LANGUAGE_SPEECH if options.language else 0
 

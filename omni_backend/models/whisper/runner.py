@@ -1,4 +1,7 @@
-"""Transcribes the audio in a request's messages. A step makes one attempt at one window, so requests take turns."""
+"""Transcribes the audio in a request's messages.
+
+A step decodes one window of a recording once, so a long recording does not hold up other requests.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -59,7 +62,7 @@ class Transcriber(Runner[TranscriptionState]):
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         self._decoder = WindowDecoder(checkpoint, placement)
         self._control_tokens = ControlTokens(self._decoder.tokenizer)
-        saturation = 1 if placement.device.type == "cpu" else 16
+        saturation = 1 if placement.device.type == "cpu" else 16  # the most windows in one step
         config = self._decoder.model.config
         positions = config.max_source_positions + config.max_target_positions
         kv_elements = 2 * config.decoder_layers * positions * config.d_model
@@ -75,7 +78,7 @@ class Transcriber(Runner[TranscriptionState]):
         assert isinstance(params, SpeechParams)
         if params.timestamps == "word" and not getattr(self._decoder.model.generation_config, "alignment_heads", None):
             raise invalid("timestamps", "this checkpoint names no alignment_heads, which word timestamps need")
-        # A request that asks for no sampling gets the same transcript each time, even if a window needs a retry.
+        # A retry samples at a higher temperature. A greedy request gets a fixed seed, so its transcript is repeatable.
         seed = add.query.seed if params.transcription_temperature else params.seed
         options = DecodingOptions(
             language=self._language(params),
@@ -131,7 +134,10 @@ class Transcriber(Runner[TranscriptionState]):
             step.attempt = attempt
 
     def _language(self, params: SpeechParams) -> str | None:
-        """Returns the code of the requested language. None means detect it, or that the model is English-only."""
+        """Returns the code of the requested language.
+
+        It is None if the language is to be detected, or the model knows only English.
+        """
         languages = self._decoder.languages
         if params.translate and not languages:
             raise invalid("translate", "this model knows only English")
