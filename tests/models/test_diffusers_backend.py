@@ -565,9 +565,9 @@ def lora(layer=LAYER, width=16):
 @pytest.mark.parametrize(
     ("tensors", "options", "message"),
     [
-        (lora() | lora(LAYER.replace("to_q", "to_x")), {}, "no linear .* layer of this model's unet"),
+        (lora() | lora(LAYER.replace("to_q", "to_x")), {}, "no linear layer, .* of this model's unet"),
         (lora() | lora("text_encoder_2.encoder.layers.0.mlp.fc1"), {}, "it changes 'text_encoder_2', and only"),
-        (lora("transformer.blocks.0.to_q"), {}, "no linear .* layer of this model's unet"),
+        (lora("transformer.blocks.0.to_q"), {}, "no linear layer, .* of this model's unet"),
         (lora() | {f"{LAYER}.dora_scale": torch.ones(16)}, {}, "belongs to DoRA"),
         (lora(width=8), {}, "for a model of other sizes"),
         (dict([lora().popitem()]), {}, "lacks the down matrix of 'unet.down_blocks"),
