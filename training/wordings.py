@@ -70,29 +70,43 @@ ARTICLES = (
     "just a", "a bright", "",
 )  # fmt: skip
 FRAMES = ["", "", "", "", "", " of the picture", " of the image", " of the canvas", " of the frame", " of the page"]
+PREPOSITIONS = ("on the", "at the", "in the", "to the", "near the", "towards the", "at", "on")
+SEPARATORS = (" ", ", ", " - ", "/", "; ")  # in a prompt that only lists its three words
+FILLER_COUNTS = (0, 0, 0, 1, 2, 3, 6, 12)
 
 
-def wording(rng: random.Random, colour: str | None, shape: str | None, place: str | None, noise: list[str]) -> str:
-    """A prompt that names what is not None. Words from `noise` teach the model to pass over unknown ones."""
-
-    def name(word: str) -> str:
-        return rng.choice(OTHER_NAMES[word]) if word in OTHER_NAMES and rng.random() < 0.3 else word
-
-    c, s, w = name(colour) if colour else "", name(shape) if shape else "shape", name(place) if place else ""
-    phrase = ""
-    if place in BARE_PLACES and rng.random() < 0.1:
-        phrase = rng.choice(BARE_PLACES[place])
-    elif place:
-        where = rng.choice(SIDES[place]) if rng.random() < 0.3 else w
-        preposition = rng.choice(("on the", "at the", "in the", "to the", "near the", "towards the", "at", "on"))
-        phrase = f"{preposition} {where}{rng.choice(FRAMES)}"
+def wording(rng: random.Random, colour: str | None, shape: str | None, place: str | None, fillers: list[str]) -> str:
+    """Returns a prompt that names what is not None. Words from `fillers` teach the model to ignore unknown ones."""
+    colour_name = _name(rng, colour) if colour else ""
+    shape_name = _name(rng, shape) if shape else "shape"
+    place_name = _name(rng, place) if place else ""
+    place_phrase = _place_phrase(rng, place, place_name) if place else ""
     if rng.random() < 0.12:
-        text = rng.choice((" ", ", ", " - ", "/", "; ")).join(rng.sample([c, s, w], 3))
+        separator = rng.choice(SEPARATORS)
+        text = separator.join(rng.sample([colour_name, shape_name, place_name], 3))
     else:
-        form = rng.choice(FORMS if colour and place else FORMS[:5])
-        text = form.format(a=rng.choice(ARTICLES), c=c, s=s, p=phrase, w=w)
-    words = (f"{rng.choice(OPENINGS)} {text}" if rng.random() < 0.5 else text).split()
-    for _ in range(rng.choice((0, 0, 0, 1, 2, 3, 6, 12))):
-        words.insert(rng.randint(0, len(words)), rng.choice(noise))
-    text = " ".join(words) + (rng.choice(CLOSINGS) if rng.random() < 0.5 else "")
-    return rng.choices((text, text[:1].upper() + text[1:], text.title(), text.upper()), (60, 28, 6, 6))[0]
+        form = rng.choice(FORMS if colour and place else FORMS[:5])  # the first five may lack a colour or a place
+        text = form.format(a=rng.choice(ARTICLES), c=colour_name, s=shape_name, p=place_phrase, w=place_name)
+    if rng.random() < 0.5:
+        text = f"{rng.choice(OPENINGS)} {text}"
+    words = text.split()
+    for _ in range(rng.choice(FILLER_COUNTS)):
+        words.insert(rng.randint(0, len(words)), rng.choice(fillers))
+    text = " ".join(words)
+    if rng.random() < 0.5:
+        text += rng.choice(CLOSINGS)
+    capitalized = text[:1].upper() + text[1:]
+    return rng.choices((text, capitalized, text.title(), text.upper()), weights=(60, 28, 6, 6))[0]
+
+
+def _name(rng: random.Random, word: str) -> str:
+    if word in OTHER_NAMES and rng.random() < 0.3:
+        return rng.choice(OTHER_NAMES[word])
+    return word
+
+
+def _place_phrase(rng: random.Random, place: str, place_name: str) -> str:
+    if place in BARE_PLACES and rng.random() < 0.1:
+        return rng.choice(BARE_PLACES[place])
+    where = rng.choice(SIDES[place]) if rng.random() < 0.3 else place_name
+    return f"{rng.choice(PREPOSITIONS)} {where}{rng.choice(FRAMES)}"

@@ -1,4 +1,4 @@
-"""What every stage that writes text shares: sampling, stopping, log probabilities, and going on after a restart."""
+"""Turns a request's sampled tokens into its output: text, stopping, log probabilities and parsed parts."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -20,23 +20,27 @@ from omni_backend.text.control_tokens import ControlTokens
 from omni_backend.text.detokenizer import Detokenizer
 from omni_backend.text.vocabulary import Vocabulary
 
-UNSTREAMED_SECONDS = 0.2  # between the outputs of a request that nobody reads along with
+UNSTREAMED_SECONDS = 0.2  # between the outputs of a request that does not stream
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GenerationState(SamplingState):
+    """Holds what one request has generated, and the part of it that has not been sent yet."""
+
     detokenizer: Detokenizer
-    streams: bool  # the next stage wants its chunks
-    patience: float  # for how long its tokens may wait to be sent
+    streams: bool  # the next stage takes its text in chunks
+    send_interval: float  # for how many seconds its tokens may wait to be sent
     parser: AnswerParser | None = None
-    clauses: Clauses | None = None  # for a voice that takes text
+    clauses: Clauses | None = None  # cuts its text into chunks for a stage that synthesizes speech
     family: Any = None
-    prompt_scores: PromptScores | None = None  # until they are sent
-    unspoken: list[tuple[int, str]] = field(default_factory=list)  # tokens and their text, not yet in any chunk
     finish_reason: str | None = None
-    unsent: list[str] = field(default_factory=list)  # the text of each of its last tokens
+    unchunked: list[tuple[int, str]] = field(default_factory=list)  # tokens and their text, not yet in any chunk
+
+    # What its next output will hold.
+    unsent_texts: list[str] = field(default_factory=list)  # for each of its last tokens
     unsent_parts: list[Parsed] = field(default_factory=list)
     unsent_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    prompt_scores: PromptScores | None = None
     send_at: float = 0.0
 
     @property
@@ -45,17 +49,21 @@ class GenerationState(SamplingState):
 
 
 class TextGenerator:
-    def __init__(self, tokenizer: Any, vocabulary: int, eos: Collection[int | None] = ()) -> None:
+    """Begins and advances the generation of each request, for every stage that generates text."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos: Collection[int | None] = ()) -> None:
         self.tokenizer = tokenizer
         self.control_tokens = ControlTokens(tokenizer)
         self.vocabulary = Vocabulary(tokenizer)
-        self.size = vocabulary
-        self.eos = frozenset(token for token in eos if token is not None and token < vocabulary)
+        self.size = vocab_size  # the model's, which may differ from the tokenizer's
+        self.eos = frozenset(token for token in eos if token is not None and token < vocab_size)
 
     def detokenizer(self, params: TextParams, before: Sequence[int], marks: Sequence[str] = ()) -> Detokenizer:
-        """It keeps the special tokens that stand in one of the marks, or in a stop string."""
-        words = self.vocabulary
-        decode = words.decoder([*marks, *params.stop]) if params.skip_special_tokens else words.whole_text
+        """Makes a detokenizer. It never skips a special token that occurs in one of the marks or in a stop string."""
+        if params.skip_special_tokens:
+            decode = self.vocabulary.decoder([*marks, *params.stop])
+        else:
+            decode = self.vocabulary.whole_text
         return Detokenizer(decode, before, params.stop, params.include_stop_str_in_output)
 
     def begin(
@@ -63,65 +71,74 @@ class TextGenerator:
         add: Add,
         params: TextParams,
         prompt: Sequence[int],
-        longest: int,
-        ends: Collection[int] = (),
+        max_model_len: int,
+        stop_tokens: Collection[int] = (),
         *,
         detokenizer: Detokenizer | None = None,
         parser: AnswerParser | None = None,
         guide: GrammarMatcher | None = None,
     ) -> GenerationState:
-        """`longest` is the stage's max_model_len. `ends` take the place of the model's own."""
+        """Makes a request's state, in which it goes on after the tokens that were delivered before a restart.
+
+        `stop_tokens` take the place of the model's end tokens.
+        """
         if params.fit_max_tokens:
-            params = replace(params, max_tokens=max(min(params.max_tokens, longest - len(prompt)), 1))
-        logprobs = 0 if params.logprobs is None and "cumulative_logprob" in add.query.returns else params.logprobs
+            room = max(max_model_len - len(prompt), 1)
+            params = replace(params, max_tokens=min(params.max_tokens, room))
+        logprobs = params.logprobs
+        if logprobs is None and "cumulative_logprob" in add.query.returns:
+            logprobs = 0  # only the sampled token's
+        end_tokens = stop_tokens or self.eos
         task = GenerationState(
-            params,
-            (add.query.seed, add.index),
-            prompt,
-            [],
-            detokenizer or self.detokenizer(params, prompt),
-            add.streams,
-            0.0 if add.query.stream or add.streams else UNSTREAMED_SECONDS,
-            parser,
-            ends={*(ends or self.eos), *params.stop_token_ids},
+            params=params,
+            stream=(add.query.seed, add.index),
+            prompt=prompt,
+            written=[],
+            ends={*end_tokens, *params.stop_token_ids},
             logprobs=logprobs,
             guide=guide,
+            detokenizer=detokenizer or self.detokenizer(params, prompt),
+            streams=add.streams,
+            send_interval=0.0 if add.query.stream or add.streams else UNSTREAMED_SECONDS,
+            parser=parser,
         )
         for token in add.delivered:
-            self._write(task, token)
-        task.unsent_parts = []
+            self._append(task, token)
+        task.unsent_parts = []  # the client already has those
         if guide and not task.finish_reason:
             guide.expect(task.written)
         return task
 
     def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[Any]:
-        """What the next stage gets of these tokens and their texts."""
+        """Returns the chunks that the next stage gets of these new tokens and their texts."""
         return ()
 
     def advance(self, task: GenerationState, output: Choice | Future[bytes] | None) -> Result:
+        """Takes in a request's sampled token. A future stands for a grammar's mask that came too late for the step."""
         if output is None:
             return Result(done=True)
-        if isinstance(output, Future):  # its mask, which the step did not have
+        if isinstance(output, Future):
             if output.done():
                 output.result()  # raises if the grammar could not be followed
             return Result(waits_for=output)
         token, scores = output
-        payload = None
-        if task.finish_reason is None:  # else the text is all delivered, and only its audio is not
+        text_output = None
+        if task.finish_reason is None:  # after a restart, all the text may be delivered and only its audio missing
             if token < 0:
                 raise RequestError(Code.INTERNAL, "the model's output is not finite; try dtype float32")
-            task.unsent.append(self._write(task, token))
+            task.unsent_texts.append(self._append(task, token))
             if task.guide and not task.finish_reason:
                 task.guide.expect(task.written)
             if scores:
                 task.unsent_logprobs.append(self.vocabulary.logprobs(scores))
-            if (now := time.monotonic()) >= task.send_at or task.finish_reason:
-                payload = self._unsent(task)
-                task.send_at = now + task.patience
-        result = Result(token, task.finish_reason is not None, payload)
+            now = time.monotonic()
+            if now >= task.send_at or task.finish_reason:
+                text_output = self._take_unsent(task)
+                task.send_at = now + task.send_interval
+        result = Result(token, task.finish_reason is not None, text_output)
         if task.streams:
-            result.chunks = self.chunks(task, task.unspoken)
-            task.unspoken = []
+            result.chunks = self.chunks(task, task.unchunked)
+            task.unchunked = []
         return result
 
     def encode(self, text: str, **options: bool) -> list[int]:
@@ -130,21 +147,22 @@ class TextGenerator:
             raise invalid("text_input", "has a token that the tokenizer knows and the model does not")
         return tokens
 
-    def _write(self, task: GenerationState, token: int) -> str:
-        """Takes in a token, and returns the text that the client gets for it."""
+    def _append(self, task: GenerationState, token: int) -> str:
+        """Adds a token to the generation, and returns the text that the client gets for it."""
         task.written.append(token)
         params = task.params
-        ended = token in task.ends and self._ends_here(task, token)
-        full = len(task.written) >= params.max_tokens
+        is_end = token in task.ends and self._ends_generation(task, token)
+        is_full = len(task.written) >= params.max_tokens
         may_stop = len(task.written) > params.min_tokens
-        shown = None if ended and not params.include_stop_str_in_output else token
-        text = task.detokenizer.push(shown, ended or full, may_stop)
-        if ended or task.detokenizer.stopped:
+        shown_token = None if is_end and not params.include_stop_str_in_output else token
+        text = task.detokenizer.push(shown_token, is_end or is_full, may_stop)
+        if is_end or task.detokenizer.stopped:
             task.finish_reason = "stop"
-        elif full:
+        elif is_full:
             task.finish_reason = "length"
-        spoken = text
-        if parser := task.parser:
+        chunk_text = text
+        parser = task.parser
+        if parser:
             if len(task.written) == 1:
                 parser.note_first_token(token)
             parts = parser.push(text, task.finish_reason is not None, may_stop)
@@ -152,30 +170,34 @@ class TextGenerator:
             if parser.separates:
                 task.unsent_parts.append(parts)
             text = parts.shown
-            spoken = parts.text
+            chunk_text = parts.text
         if task.streams:
-            task.unspoken.append((token, spoken))
+            task.unchunked.append((token, chunk_text))
         return text
 
-    def _ends_here(self, task: GenerationState, token: int) -> bool:
-        """Tells whether one of the task's `ends` does end it. An ordinary token stops only text, as a string does."""
+    def _ends_generation(self, task: GenerationState, token: int) -> bool:
+        """Tells whether one of the task's `ends` applies here.
+
+        Like a stop string, an ordinary token among `stop_token_ids` does not stop reasoning or a tool call.
+        """
         if token not in task.params.stop_token_ids:
             return not task.params.ignore_eos
-        return task.parser is None or task.parser.in_text or token in self.eos or token in self.vocabulary.added
+        is_special = token in self.eos or token in self.vocabulary.added
+        return is_special or task.parser is None or task.parser.in_text
 
-    def _unsent(self, task: GenerationState) -> TextOutput:
-        tokens = task.written[-len(task.unsent) :]
-        text = "".join(task.unsent)
-        logprobs = task.unsent_logprobs
-        output = TextOutput(tokens, text, len(task.prompt), task.finish_reason, logprobs or None)
-        task.unsent = []
+    def _take_unsent(self, task: GenerationState) -> TextOutput:
+        tokens = task.written[-len(task.unsent_texts) :]
+        text = "".join(task.unsent_texts)
+        output = TextOutput(tokens, text, len(task.prompt), task.finish_reason, task.unsent_logprobs or None)
+        task.unsent_texts = []
         task.unsent_logprobs = []
-        if parts := task.unsent_parts:
-            calls = tuple(delta for each in parts for delta in each.calls)
-            output = replace(output, reasoning="".join(p.reasoning for p in parts), calls=calls)
+        if task.unsent_parts:
+            reasoning = "".join(part.reasoning for part in task.unsent_parts)
+            calls = tuple(delta for part in task.unsent_parts for delta in part.calls)
+            output = replace(output, reasoning=reasoning, calls=calls)
             task.unsent_parts = []
-        if scores := task.prompt_scores:
-            found = [None, *map(self.vocabulary.logprobs, scores.read())]  # nothing predicts the first token
-            output = replace(output, prompt_logprobs=found)
+        if task.prompt_scores:
+            predicted = map(self.vocabulary.logprobs, task.prompt_scores.read())
+            output = replace(output, prompt_logprobs=[None, *predicted])  # nothing predicts the first token
             task.prompt_scores = None
         return output

@@ -1,4 +1,4 @@
-"""What the denoising stages of all image families share."""
+"""The base class of every denoising stage. It applies guidance, steps the noise scheduler, and decodes the result."""
 
 import copy
 import logging
@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 
 DENOISING_BATCHED_TOKENS = 16_384  # the default of max_num_batched_tokens
 VAE_WORKSPACE_BYTES = 3 << 30  # about what a VAE takes to encode or decode 1024x1024
-SMALLEST_TILE = 32  # latents along its side
-# What not every family has, and why it is refused.
-OPTIONAL = {
+SMALLEST_TILE = 32  # in latents along a tile's side
+# The inputs that not every family has, each with the reason for which a family without it refuses it.
+OPTIONAL_INPUTS = {
     "image": "takes no input images",
     "mask": "draws no part of an image anew",
     "strength": "does not start from an input image",
@@ -64,24 +64,26 @@ class TokenCounts(NamedTuple):
 
 @dataclass(frozen=True)
 class LatentSpec:
-    """A request's image parameters, with its family's defaults filled in."""
+    """Holds a request's image parameters, with its family's defaults filled in."""
 
     latent_shape: tuple[int, ...]
-    tokens: int  # in each row, at each step
+    tokens: int  # in each sequence, at each step
     steps: int
-    weights: tuple[float, ...]  # of each row's prediction in the guided one
+    weights: tuple[float, ...]  # of each sequence's prediction in the guided one
     family: Any = None
     fps: float | None = None  # of a video, whose latents are [channels, frames, height, width]
 
 
 @dataclass
 class DenoiseState:
+    """Holds one request from one denoising step to the next."""
+
     params: ImageParams
     spec: LatentSpec
     seqs: tuple[SequenceSpec, ...]
     stream: bool
     latents: Tensor
-    schedule: Any  # a diffusers scheduler of its own, because they keep state
+    schedule: Any  # its own copy of diffusers' noise scheduler, which keeps state
     step_cache: StepCache
     step: int = 0
     constants: Any = None  # whatever the family computes once for all steps
@@ -93,32 +95,32 @@ class DenoiseState:
 
 @dataclass(frozen=True)
 class Prediction:
-    seqs: Tensor  # [rows, *latent_shape]
+    seqs: Tensor  # [sequences, *latent_shape]
     step_cache: StepCache
 
 
 def honour_only(query: Query, *honoured: str, model: str = "this model") -> ImageParams:
-    """Refuses whatever else of the OPTIONAL the request has."""
+    """Returns a request's parameters. Refuses any of the `OPTIONAL_INPUTS` that it has, unless that is honoured."""
     params = query.params
     assert isinstance(params, ImageParams)
-    files = {"image": bool(query.images), "mask": query.mask is not None}
     defaults = type(params)()
-    for name in OPTIONAL:
-        given = files[name] if name in files else getattr(params, name, None) != getattr(defaults, name, None)
-        if given and name not in honoured and (name != "modalities" or params.answers):
-            raise invalid(name, f"{model} {OPTIONAL[name]}")
+    special_cases = {"image": bool(query.images), "mask": query.mask is not None, "modalities": params.answers}
+    for name, reason in OPTIONAL_INPUTS.items():
+        is_changed = getattr(params, name, None) != getattr(defaults, name, None)
+        if special_cases.get(name, is_changed) and name not in honoured:
+            raise invalid(name, f"{model} {reason}")
     return params
 
 
 class DiffusionRunner(Runner[DenoiseState]):
-    """`forward` gives each request a Prediction."""
+    """A family's `forward` returns a `Prediction` for each request, and this class does the rest of the step."""
 
     spec = RunnerSpec(max_num_batched_tokens=DENOISING_BATCHED_TOKENS, workspace_bytes=VAE_WORKSPACE_BYTES)
     cell: int  # pixels along one token's side
     max_side = MAX_SIDE
-    min_seqs = 1  # with a guidance_scale of 1
-    latent_axes = (1, 2)  # of the height and the width
-    tile_side: int | None = None  # in latents. An image of more than such a square's is decoded in tiles.
+    min_seqs = 1  # the sequences of a request with a guidance_scale of 1
+    latent_axes = (1, 2)  # the axes of the latents' height and width
+    tile_side: int | None = None  # in latents. An image with a larger area than such a square is decoded in tiles.
 
     def __init__(self, schedule: Any, placement: Placement) -> None:
         self._schedule = schedule
@@ -126,30 +128,33 @@ class DiffusionRunner(Runner[DenoiseState]):
         self.dtype = placement.dtype
 
     @abstractmethod
-    def latent_spec(self, add: Add) -> LatentSpec: ...
+    def latent_spec(self, add: Add) -> LatentSpec:
+        """Checks a request's parameters, and fills in the family's defaults."""
 
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor:
-        """The pixels, as [3, height, width] from -1 to 1. A video's are [3, frames, height, width]."""
+        """Returns pixels from -1 to 1, as [3, height, width], or as [3, frames, height, width] for a video."""
 
     def noise(self, add: Add, spec: LatentSpec) -> Tensor:
-        """All `n` are drawn together, as diffusers draws them."""
+        """Returns the first latents. As in diffusers, the noise of all of a request's `n` images is sampled at once."""
         generator = torch.Generator().manual_seed(add.query.seed)
-        return torch.randn((add.query.params.n, *spec.latent_shape), generator=generator)[add.index].clone()
+        noises = torch.randn((add.query.params.n, *spec.latent_shape), generator=generator)
+        return noises[add.index].clone()
 
     def set_steps(self, schedule: Any, params: ImageParams, spec: LatentSpec) -> None:
-        """On the request's own copy of the noise scheduler."""
+        """Sets the timesteps of the request's own copy of the noise scheduler."""
         schedule.set_timesteps(sigmas=np.linspace(1, 0, spec.steps + 1)[:-1])
 
     def guide(self, task: DenoiseState, seqs: Tensor) -> Tensor:
+        """Combines the predictions of a request's sequences into one."""
         return torch.tensordot(upload(task.spec.weights, self.device), seqs, 1)
 
     def velocity(self, task: DenoiseState, guided: Tensor) -> Tensor:
-        """What the noise scheduler takes, from what the model predicts."""
+        """Turns what the model predicts into what the noise scheduler takes."""
         return guided
 
     def constrain(self, task: DenoiseState) -> None:
-        """After each step: puts back those of its latents that an input image decides."""
+        """After each step, puts back those of a request's latents that an input image decides."""
 
     def token_counts(self, task: DenoiseState) -> TokenCounts:
         prompt = task.seqs[0]
@@ -158,51 +163,50 @@ class DiffusionRunner(Runner[DenoiseState]):
 
     def prepare(self, add: Add) -> tuple[RequestSpec, DenoiseState]:
         params = add.query.params
-        spec = self.latent_spec(add)
         assert isinstance(params, ImageParams)
+        spec = self.latent_spec(add)
         if len(spec.weights) != len(add.seqs):
-            raise ValueError(f"guidance needs {len(spec.weights)} rows, and {len(add.seqs)} came")
+            raise ValueError(f"guidance needs {len(spec.weights)} sequences, and the handoff has {len(add.seqs)}")
         schedule = copy.deepcopy(self._schedule)
         self.set_steps(schedule, params, spec)
         schedule.set_begin_index(0)
-        latents = self.noise(add, spec)  # on the host while the request waits, since nothing bounds them otherwise
         task = DenoiseState(
-            params, spec, add.seqs, add.query.stream, latents, schedule, StepCache(params.step_cache_threshold)
+            params=params,
+            spec=spec,
+            seqs=add.seqs,
+            stream=add.query.stream,
+            latents=self.noise(add, spec),  # on the host, since the memory plan does not count waiting requests
+            schedule=schedule,
+            step_cache=StepCache(params.step_cache_threshold),
         )
-        lengths = tuple(len(seq.tokens) for seq in add.seqs)
-        return RequestSpec(add.seqs, imported=lengths, step_tokens=spec.tokens * len(add.seqs), steps=spec.steps), task
+        request = RequestSpec(
+            add.seqs,
+            imported=tuple(len(seq.tokens) for seq in add.seqs),
+            step_tokens=spec.tokens * len(add.seqs),
+            steps=spec.steps,
+        )
+        return request, task
 
     def move_to_device(self, task: DenoiseState) -> None:
-        """`forward` begins with this."""
+        """Uploads the latents of a request that has not run yet. `forward` calls it first."""
         if task.latents.device != self.device:
             task.latents = upload(task.latents, self.device)
 
     def advance(self, task: DenoiseState, output: Prediction) -> Result:
         task.step_cache = output.step_cache
         velocity = self.velocity(task, self.guide(task, output.seqs.float()))
-        schedule = task.schedule
-        task.latents = schedule.step(velocity, schedule.timesteps[task.step], task.latents, return_dict=False)[0]
+        timestep = task.schedule.timesteps[task.step]
+        task.latents = task.schedule.step(velocity, timestep, task.latents, return_dict=False)[0]
         task.step += 1
         self.constrain(task)
-        step = task.step
-        steps = task.spec.steps
-        every = task.params.preview_every
-        latents = task.latents
-        if step == steps:
-            task.latents = final = latents.cpu()  # it may have to wait for the decoder
-            task.constants = None
-            task.step_cache = StepCache(0)
-            task.schedule = None
-            return self.finished(task, final)
-        if not task.stream:
-            return Result()
-        parts = task.params.num_previews + 1  # into which the previews cut the way
-        if step % every == 0 if every else step * parts // steps > (step - 1) * parts // steps:
-            # Where the present course would end, which shows more than the noise does.
-            clean = (latents + (schedule.sigmas[-1] - schedule.sigmas[step]) * velocity).cpu()
-            return Result(output=lambda: Progress(step, steps, self._preview(task, clean)))
-        # Progress takes the renderer's way too, so that it cannot overtake a preview.
-        return Result(output=(lambda: Progress(step, steps)) if every or parts > 1 else Progress(step, steps))
+        if task.step < task.spec.steps:
+            return self._progress(task, velocity) if task.stream else Result()
+        # The request may have to wait for the decoder, and holds none of the device's memory meanwhile.
+        task.latents = task.latents.cpu()
+        task.constants = None
+        task.step_cache = StepCache(0)
+        task.schedule = None
+        return self.finished(task, task.latents)
 
     def finished(self, task: DenoiseState, latents: Tensor) -> Result:
         """Returns a request's last result, whose file is decoded beside the steps."""
@@ -213,7 +217,8 @@ class DiffusionRunner(Runner[DenoiseState]):
         )
 
     def profile_request(self, add: Add, tokens: int) -> Add:
-        side = min(math.ceil((tokens / self.min_seqs) ** 0.5) * self.cell, self.max_side, MAX_SIDE)
+        cells = math.ceil((tokens / self.min_seqs) ** 0.5)  # along each side
+        side = min(cells * self.cell, self.max_side, MAX_SIDE)
         query = structs.replace(add.query, params=ImageParams(height=side, width=side, guidance_scale=1.0))
         return structs.replace(add, query=query, seqs=add.seqs * self.min_seqs, facts={"height": side, "width": side})
 
@@ -221,31 +226,46 @@ class DiffusionRunner(Runner[DenoiseState]):
         self.choose_tiles(task.latents, meter, room)
 
     def choose_tiles(self, latents: Tensor, meter: MemoryMeter, room: int) -> None:
-        """Decodes twice the area each time, until it is all of these square latents or the next would not fit."""
-        (first, second) = self.latent_axes
+        """Decodes ever larger corners of square latents, and sets `tile_side` if the next would not fit in `room`."""
+        height_axis, width_axis = self.latent_axes
         resident = meter.reset()
-        largest = latents.shape[first]
+        largest = latents.shape[height_axis]
         side = 0
         area = SMALLEST_TILE**2
         while side < largest:
-            larger = min(math.ceil(area**0.5), largest)
-            if side and (meter.peak() - resident) * (larger / side) ** 2 > room:
+            next_side = min(math.ceil(area**0.5), largest)
+            if side and (meter.peak() - resident) * (next_side / side) ** 2 > room:
                 self.tile_side = side
                 log.info("images of more than %d by %d latents are decoded in tiles, to fit in memory", side, side)
                 return
-            side = larger
-            area = 2 * area
+            side = next_side
+            area *= 2
             meter.reset()
-            pixels = self.decode(latents.narrow(first, 0, side).narrow(second, 0, side))
-            as_bytes(pixels if pixels.ndim == 3 else pixels[:, 0])
+            pixels = self.decode(latents.narrow(height_axis, 0, side).narrow(width_axis, 0, side))
+            as_bytes(pixels if pixels.ndim == 3 else pixels[:, 0])  # the conversion's memory counts too
 
     def file(self, params: ImageParams, spec: LatentSpec, latents: Tensor) -> bytes:
+        """Decodes latents into an image file or a video file."""
         if spec.fps:
             return encode_video(self._pixels(latents), params.output_format, spec.fps)
         return encode_image(self._pixels(latents), params.output_format)
 
+    def _progress(self, task: DenoiseState, velocity: Tensor) -> Result:
+        """Reports a step of a request that streams, with a preview if one is due."""
+        step = task.step
+        steps = task.spec.steps
+        if _is_preview_due(task):
+            # The preview shows where the present velocity would end, which says more than the noisy latents do.
+            sigmas = task.schedule.sigmas
+            clean = (task.latents + (sigmas[-1] - sigmas[step]) * velocity).cpu()
+            return Result(output=lambda: Progress(step, steps, self._preview(task, clean)))
+        if task.params.preview_every or task.params.num_previews:
+            # A function waits in the renderer's queue, so this progress cannot overtake an earlier preview.
+            return Result(output=lambda: Progress(step, steps))
+        return Result(output=Progress(step, steps))
+
     def _preview(self, task: DenoiseState, latents: Tensor) -> bytes:
-        """A video's is its first frame."""
+        """Returns an image file. A video's preview is its first frame."""
         if task.spec.fps:
             return encode_image(self._pixels(latents[:, :1])[:, 0], "jpeg")
         return self.file(task.params, task.spec, latents)
@@ -256,3 +276,11 @@ class DiffusionRunner(Runner[DenoiseState]):
         if side and math.prod(latents.shape[axis] for axis in self.latent_axes) > side**2:
             return decode_in_tiles(self.decode, latents, self.latent_axes, side)
         return self.decode(latents)
+
+
+def _is_preview_due(task: DenoiseState) -> bool:
+    if task.params.preview_every:
+        return task.step % task.params.preview_every == 0
+    parts = task.params.num_previews + 1  # the previews cut the steps into so many equal parts
+    steps = task.spec.steps
+    return task.step * parts // steps > (task.step - 1) * parts // steps

@@ -45,11 +45,11 @@ class LanguageModel(TextGenerator):
         checkpoint: Checkpoint,
         config: StageConfig,
         tokenizer: Any,
-        vocabulary: int,
+        vocab_size: int,
         eos: Collection[int | None],
         takes_parts: bool = False,
     ) -> None:
-        super().__init__(tokenizer, vocabulary, eos)
+        super().__init__(tokenizer, vocab_size, eos)
         self.template = ChatTemplate(tokenizer, self.control_tokens, takes_parts)
         self._answers = Answers(self)
         if config.chat_template:

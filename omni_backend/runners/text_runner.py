@@ -1,4 +1,4 @@
-"""Text generation, as one stage or as prefill and decode."""
+"""Generates text with a language model, as one stage or as a prefill stage and a decode stage."""
 
 import re
 import secrets
@@ -71,13 +71,13 @@ class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
         self._model_runner = model_runner
         self._role = role
         self._config = config
-        self.spec = RunnerSpec.paged(
-            model_runner, max_model_len=model.max_model_len, vocab_size=0 if role.produces else model.config.vocab_size
-        )
+        vocab_size = 0 if role.produces else model.config.vocab_size  # a prefill stage samples nothing
+        self.spec = RunnerSpec.paged(model_runner, max_model_len=model.max_model_len, vocab_size=vocab_size)
 
     def prepare(self, add: Add) -> tuple[RequestSpec, GenerationState]:
         seq = add.seqs[0].tokens if add.seqs else (*self.prompt_tokens(add.query), *add.delivered)
-        return self._job(add, seq, seq[: len(seq) - len(add.delivered)])
+        prompt = seq[: len(seq) - len(add.delivered)]
+        return self._job(add, seq, prompt)
 
     def launch(self, batch: Batch[GenerationState], cache: KVCache, pending: Pending | None) -> SamplerOutput:
         tasks = [task for _, task in batch]
@@ -107,26 +107,30 @@ class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
         return self._model_runner.run(ModelInput(hidden, cos_sin, step.metadata, cache, keys_only=keys_only))
 
     def _job(self, add: Add, seq: tuple[int, ...], prompt: Sequence[int]) -> tuple[RequestSpec, GenerationState]:
+        """Describes a request to the scheduler. `seq` is its prompt, and what was delivered before a restart."""
         params = add.query.params
-        role = self._role
         assert isinstance(params, TextParams)
+        role = self._role
         task = self.start(add, params, prompt, writes=not role.produces)
         task.clauses = Clauses(self._config) if add.streams else None
         salt = add.seqs[0].salt if add.seqs else params.cache_salt
-        reused = len(seq) - 1  # the last token gives the logits
-        if params.prompt_logprobs is not None and not (add.delivered or add.index):
-            if (count := len(prompt) * (params.prompt_logprobs + 1)) > MAX_PROMPT_LOGPROBS:
+        imported_tokens = len(seq) - 1  # the last token is computed again, for its logits
+        if params.prompt_logprobs is not None and not add.delivered and add.index == 0:
+            count = len(prompt) * (params.prompt_logprobs + 1)
+            if count > MAX_PROMPT_LOGPROBS:
                 raise invalid("prompt_logprobs", f"would be {count}, and the limit is {MAX_PROMPT_LOGPROBS}")
-            # Pages hold no logits, so this request shares none.
-            salt = salt if add.seqs else secrets.token_hex(16)
-            reused = 0
-            task.prompt_scores = None if role.produces else PromptScores(prompt, params.prompt_logprobs)
-        job = RequestSpec(
+            # Pages hold no logits, so this request takes none from the prefix cache or from a handoff.
+            imported_tokens = 0
+            if not add.seqs:
+                salt = secrets.token_hex(16)
+            if not role.produces:
+                task.prompt_scores = PromptScores(prompt, params.prompt_logprobs)
+        request = RequestSpec(
             (SequenceSpec(seq, salt=salt),),
-            imported=(reused,) if role.consumes else None,
+            imported=(imported_tokens,) if role.consumes else None,
             max_new_tokens=0 if role.produces else task.tokens_left,
         )
-        return job, task
+        return request, task
 
     def prompt_tokens(self, query: Query) -> Sequence[int]:
         params = query.params
@@ -135,10 +139,12 @@ class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
             raise invalid("image", "this model reads only text")
         if any(message.audio for message in query.messages):
             raise invalid("audio", "this pipeline has no stage that transcribes")
-        if tokens := list(params.prompt_token_ids):
+        if params.prompt_token_ids:
+            tokens = list(params.prompt_token_ids)
             self.check_tokens("prompt_token_ids", tokens)
         elif query.messages:
-            tokens = self.chat_tokens(self.fitting(query, lambda some: len(self.chat_tokens(some, params))), params)
+            messages = self.fitting(query, lambda kept: len(self.chat_tokens(kept, params)))
+            tokens = self.chat_tokens(messages, params)
         else:
             tokens = self.encode(query.prompt, add_special_tokens=params.add_special_tokens is not False)
         return self.finish_prompt(tokens, params)

@@ -25,7 +25,8 @@ long = pytest.mark.long
 
 
 def split(stage, sizes):
-    return [f"stages.{stage}.{kind}_parallel_size={size}" for kind, size in (each.split("=") for each in sizes.split())]
+    """Turns "tensor=2 cfg=2" into a stage's settings."""
+    return [f"stages.{stage}." + each.replace("=", "_parallel_size=") for each in sizes.split()]
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +83,7 @@ def test_pictures_equal_diffusers(omnigen_folder, stock_omnigen, stage, sizes):
         assert largest_error(picture(edited), stock_omnigen(edit, 2, [source], **size)[0]) <= 2
         assert largest_error(picture(plain), stock_omnigen(one, 1, **size)[0]) <= 2
         assert cached_tokens(pipeline.submit(one, seed=3, **size).last(), "diffusion") > 100
-        # Both rows are now `one`. The first row's pages must not be taken for the second's, which lie in other ranks.
+        # Both sequences are now `one`. The first one's pages must not be taken for the second's, on other ranks.
         swapped = pipeline.submit(one, seed=1, negative_prompt=one, guidance_scale=3, **size)
         assert largest_error(picture(swapped), stock_omnigen(one, 1, guidance_scale=1, **size)[0]) <= 2
         assert_nothing_leaks(pipeline)
@@ -132,9 +133,9 @@ def test_such_a_stage_does_not_start_and_leaves_no_process(stage, message):
 
 
 def test_a_rank_reads_only_its_own_cut_of_a_checkpoint(tmp_path):
-    seqs = 1 << 14  # of 4 KiB each
-    save_file({"weight": torch.ones(seqs, 2048, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
+    rows = 1 << 14  # of 4 KiB each
+    save_file({"weight": torch.ones(rows, 2048, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
     whole = SafetensorsWeights(tmp_path).tensor("weight")
-    assert whole[: seqs // 8].float().sum() == seqs // 8 * 2048
+    assert whole[: rows // 8].float().sum() == rows // 8 * 2048
     (mapped,) = {each.rss for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path))}
     assert whole.nbytes / 8 <= mapped < whole.nbytes / 4

@@ -31,7 +31,9 @@ def ask(server, case, model="image", **more):
 
 def parts_of(event):
     """A stage joins the tokens that its caller has not fetched yet, so a response may have several."""
-    parts = ["token" for each in event.logprobs for _ in tokens_in(each)] + ["step"] * bool(event.progress)
+    parts = ["token" for each in event.logprobs for _ in tokens_in(each)]
+    if event.progress:
+        parts.append("step")
     assert parts, event
     return parts
 
@@ -53,7 +55,8 @@ def test_each_family_equals_its_reference_in_one_server(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "split"), SPLITS)
 def test_it_equals_its_reference_alone_on_a_prefix_hit_and_in_a_mixed_batch(tmp_path, name, split):
-    family, settings = Family(name, tmp_path), [*SETTINGS, split.replace("=", "_parallel_size=")]
+    family = Family(name, tmp_path)
+    settings = [*SETTINGS, split.replace("=", "_parallel_size=")]
     gateway = (name, split) == ("bagel", "tensor=1")
     with Served("--model", tmp_path, *(f"--set={each}" for each in settings), openai=gateway) as server:
         for label, case in family.cases.items():
@@ -79,7 +82,8 @@ def test_it_equals_its_reference_alone_on_a_prefix_hit_and_in_a_mixed_batch(tmp_
 def check_gateway(server, family):
     thinking = next(name for name, case in family.cases.items() if case.params.get("think") and not case.images)
     asking = next(case for case in family.cases.values() if "modalities" in case.params)
-    case, picture = family.cases[thinking], Answer(family.expected(thinking).pictures)
+    case = family.cases[thinking]
+    picture = Answer(family.expected(thinking).pictures)
     thought, answer = ("".join(event.text for event in ask(server, each)[1]) for each in (case, asking))
     assert thought and answer
     with openai.OpenAI(base_url=f"{server.gateway}/v1", api_key="unused", max_retries=0) as api:

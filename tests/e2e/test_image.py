@@ -19,7 +19,8 @@ from omni_client import AsyncClient, Client, OmniError
 from tests.support.pictures import from_base64, judge, largest_error
 from tests.support.server import ROOT, Served, eventually, omni
 
-PROMPT, SUBJECT = "a red circle on the left", ("red", "circle", "left")
+PROMPT = "a red circle on the left"
+SUBJECT = ("red", "circle", "left")
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +165,8 @@ def test_metrics_count_pages_transfers_and_requests(server):
 
     server.client.image(PROMPT)
     server.assert_nothing_leaks()
-    before, moved = counts(), server.metric("omni_kv_transfer_bytes_total")
+    before = counts()
+    moved = server.metric("omni_kv_transfer_bytes_total")
     pool = server.metric("omni_kv_pages", stage="diffusion")
     server.client.image(PROMPT + " and so on" * 10)
     eventually(lambda: counts() == [count + 1 for count in before])

@@ -109,7 +109,9 @@ def test_another_image_of_the_same_size_hits_no_page_of_the_first(server, stock_
         assert largest_error(result.images[0], stock_omnigen(prompt, **options)[0]) <= 2
         return [stage["cached_tokens"] for stage in result.stats["stages"].values()]
 
-    first, other, again = edit(10), edit(11), edit(11)
+    first = edit(10)
+    other = edit(11)
+    again = edit(11)
     assert first == [0, 0]
     negative = len(
         stock_omnigen.pipeline.multimodal_processor.process_multi_modal_prompt(NEGATIVE_PROMPT, None)["input_ids"]
@@ -144,7 +146,8 @@ def test_bad_requests_are_refused(server, prompt, options, message):
 
 
 def test_openais_edits_place_the_picture_and_equal_diffusers(server, api, stock_omnigen):
-    file, size = noise_png(32, 48, 5), {"height": 32, "width": 64, "num_inference_steps": 3}
+    file = noise_png(32, 48, 5)
+    size = {"height": 32, "width": 64, "num_inference_steps": 3}
     (expected,) = stock_omnigen("<img><|image_1|></img> in winter", seed=1, images=[file], **size)
     options = {"prompt": "in winter", "size": "64x32", "extra_body": {"seed": 1, "num_inference_steps": 3}}
     whole = api.images.edit(image=("a.png", file), model="image", **options)

@@ -11,7 +11,8 @@ from tests.support.pictures import noise_png
 
 SMALL = {"height": 32, "width": 48, "num_inference_steps": 5}
 EDIT = {"max_input_image_size": 48, "num_inference_steps": 3}
-WIDE, TALL = noise_png(90, 60, 1), noise_png(20, 23, 2)
+WIDE = noise_png(90, 60, 1)
+TALL = noise_png(20, 23, 2)
 ANSWER = {"modalities": ["text"], "max_input_image_size": 48, "max_tokens": 8, "seed": 0}
 CASES = {
     "draw": Case("a red fox <|vision_end|> in the snow", SMALL | {"seed": 1, "flow_shift": 2}),  # ends unguided
@@ -27,13 +28,13 @@ CASES = {
     "think_and_answer": Case("why is the sky blue?", ANSWER | {"think": True}, (WIDE,)),
 }
 CASE_WITH_CONTROL_TOKENS = "draw"
-VIT_PLACES = "vit_model.vision_model.embeddings.position_embedding.weight"
+VIT_POSITIONS = "vit_model.vision_model.embeddings.position_embedding.weight"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("Ġ", "in"), ("e", "r"), ("Ġ", "a"), ("r", "e")]
 
 
 class Random(dict):
-    """Tensors by name, with sizes that keep each layer's output near 1."""
+    """Holds random tensors by name, with scales that keep each layer's output near 1."""
 
     def __init__(self, seed):
         self.generator = torch.Generator().manual_seed(seed)
@@ -55,7 +56,8 @@ class Random(dict):
 def _tokenizer():
     words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
     tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, MERGES))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
     return tokenizer
 
@@ -63,7 +65,7 @@ def _tokenizer():
 def _language_model(made, width, layers, vocabulary):
     made.add("language_model.model.embed_tokens.weight", vocabulary, width)
     made.linear("language_model.lm_head", vocabulary, width, bias=False, gain=4)
-    made["language_model.lm_head.weight"][vocabulary - 3] *= 2  # <|im_end|>, so that some writings end
+    made["language_model.lm_head.weight"][vocabulary - 3] *= 2  # <|im_end|>, so that some generations end
     for tower in ("", "_moe_gen"):
         made.norm(f"language_model.model.norm{tower}", width)
         for name in (f"language_model.model.layers.{index}" for index in range(layers)):
@@ -85,7 +87,7 @@ def _language_model(made, width, layers, vocabulary):
 def _vision_tower(made, width, inner):
     name = "vit_model.vision_model"
     made.linear(f"{name}.embeddings.patch_embedding", inner, 3 * 14**2, gain=2)
-    made.add(VIT_PLACES, 70**2, inner, scale=0.5)
+    made.add(VIT_POSITIONS, 70**2, inner, scale=0.5)
     for part in ("q", "k", "v", "out"):
         made.linear(f"{name}.encoder.layers.0.self_attn.{part}_proj", inner, inner)
     for number in (1, 2):
@@ -115,7 +117,8 @@ def _vae(widths=(32, 32, 32, 64)):
         made.linear(f"{half}.conv_in", width, inputs, 3, 3)
         for level in levels:
             for index in range(blocks):
-                block(f"{half}.{way}.{level}.block.{index}", width, width := widths[level])
+                block(f"{half}.{way}.{level}.block.{index}", width, widths[level])
+                width = widths[level]
             if level != levels[-1]:
                 made.linear(f"{half}.{way}.{level}.{way}sample.conv", width, width, 3, 3)
         for number in (1, 2):
@@ -129,12 +132,14 @@ def _vae(widths=(32, 32, 32, 64)):
 
 
 def save(folder, width=64, layers=2, side=None):
-    """With `side`, for images of at most so many tokens along each side."""
-    tokenizer, made = _tokenizer(), Random(0)
+    """Saves a checkpoint. With `side`, its images have at most so many tokens along each side."""
+    tokenizer = _tokenizer()
+    made = Random(0)
     _language_model(made, width, layers, tokenizer.get_vocab_size())
     _vision_tower(made, width, 16)
-    for name in ("latent_pos_embed.pos_embed", "vit_pos_embed.pos_embed", VIT_PLACES) if side else ():
-        made[name] = made[name][: side**2].clone()
+    if side:
+        for name in ("latent_pos_embed.pos_embed", "vit_pos_embed.pos_embed", VIT_POSITIONS):
+            made[name] = made[name][: side**2].clone()
     save_file(dict(made), folder / "ema.safetensors")
     save_file(dict(_vae()), folder / "ae.safetensors")
     tokenizer.save(str(folder / "tokenizer.json"))

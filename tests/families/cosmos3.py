@@ -38,14 +38,17 @@ def save(folder, **settings):
 
 
 def save_adapter(folder, adapter, merged):
-    """A random one, and a checkpoint that has it in its weights."""
-    halves, generator = {}, torch.Generator().manual_seed(0)
+    """Saves a random adapter, and a copy of the checkpoint with the adapter merged in."""
+    halves = {}
+    generator = torch.Generator().manual_seed(0)
     for path in shutil.copytree(folder, merged).glob("transformer/*.safetensors"):
         weights = {name: weight.clone() for name, weight in load_file(path).items()}
         for name, weight in weights.items():
-            if re.fullmatch(ADAPTABLE, layer := name.removesuffix(".weight")):
+            layer = name.removesuffix(".weight")
+            if re.fullmatch(ADAPTABLE, layer):
                 up, down = (torch.randn(size, 2, generator=generator) / 6 for size in weight.shape)
-                halves |= {f"base_model.model.{layer}.lora_{k}.weight": x for k, x in (("A", down.T), ("B", up))}
+                halves[f"base_model.model.{layer}.lora_A.weight"] = down.T
+                halves[f"base_model.model.{layer}.lora_B.weight"] = up
                 weight += up @ down.T
         save_file(weights, path, {"format": "pt"})
     save_file({name: half.contiguous() for name, half in halves.items()}, adapter / "adapter_model.safetensors")

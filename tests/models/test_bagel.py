@@ -1,4 +1,4 @@
-"""What is BAGEL's own. test_families.py compares it with its reference."""
+"""BAGEL's sizes, refusals and guidance. test_families.py compares it with its reference."""
 
 import json
 import shutil

@@ -28,7 +28,8 @@ def edit(path, **changes):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    cosmos3.save(folder := tmp_path_factory.mktemp("cosmos3"))
+    folder = tmp_path_factory.mktemp("cosmos3")
+    cosmos3.save(folder)
     edit(folder / "model_index.json", _class_name="Cosmos3OmniDiffusersPipeline")  # as in Cosmos3-Nano
     return folder
 
@@ -142,6 +143,7 @@ def test_checkpoints_that_it_cannot_compute_are_refused(folder, tmp_path, file, 
 def test_an_adapter_equals_its_merged_weights(folder, tmp_path):
     merged = cosmos3.save_adapter(folder, tmp_path, tmp_path / "merged")
     with local("image", folder, *SMALL, f"lora_modules={{style: {tmp_path}}}") as pipeline:
-        adapted, plain = submit(pipeline, PLAIN, lora="style"), submit(pipeline, PLAIN)
+        adapted = submit(pipeline, PLAIN, lora="style")
+        plain = submit(pipeline, PLAIN)
         answer_in(adapted.last()).assert_equals(cosmos3.expected(merged, "plain"))
         answer_in(plain.last()).assert_equals(cosmos3.expected(folder, "plain"))

@@ -41,32 +41,37 @@ def test_in_a_mixed_batch(family, pipeline):
 def test_after_a_hit_inside_an_input_image_only_its_last_page_is_computed_and_nothing_is_encoded(
     family, pipeline, monkeypatch
 ):
-    runner, encoded, computed = pipeline.stages["ar"].parts.worker.runner, [], []
+    runner = pipeline.stages["ar"].parts.worker.runner
+    encoded = []
+    computed = []
     token_layout = runner.token_layout
     encode = runner.encode
     monkeypatch.setattr(runner, "encode", lambda prompt, span: encoded.append(span) or encode(prompt, span))
 
     def watched(prompt, scheduled):
-        for _, place, _ in spans_in(scheduled, prompt.seqs[scheduled.index]):
-            computed.append(place.stop - place.start)
+        for _, tokens, _ in spans_in(scheduled, prompt.seqs[scheduled.index]):
+            computed.append(tokens.stop - tokens.start)
         return token_layout(prompt, scheduled)
 
     monkeypatch.setattr(runner, "token_layout", watched)
     for name, case in family.cases.items():
         submit(pipeline, case, cache_salt=f"inside {name}").last()
         assert bool(encoded) == bool(case.images)
-        encoded.clear(), computed.clear()
+        encoded.clear()
+        computed.clear()
         submit(pipeline, replace(case, prompt=f"now {case.prompt}"), cache_salt=f"inside {name}").last()
         assert not encoded and all(tokens <= 4 for tokens in computed), name
 
 
 def test_a_hit_that_ends_anywhere_in_an_input_image_or_a_prompt_gives_the_same(family, pipeline):
-    """As when the pool has evicted the rest."""
-    pool, lookup = pipeline.stages["ar"].engine.core.scheduler.pool, PagePool.lookup
+    """Such hits occur when the pool has evicted a prompt's later pages."""
+    pool = pipeline.stages["ar"].engine.core.scheduler.pool
+    lookup = PagePool.lookup
     with_images = [name for name, case in family.cases.items() if case.images]
     for name in (with_images or ["unguided", "negative"])[:2]:  # Cosmos3 takes no images
         case = family.cases[name]
-        whole = cached_tokens([submit(pipeline, case).last() for _ in range(2)][1], "ar") // 4
+        submit(pipeline, case).last()
+        whole = cached_tokens(submit(pipeline, case).last(), "ar") // 4
         assert whole > 2
         for pages in range(1, whole, max(whole // 9, 1)):
             pool.lookup = lambda hashes, pages=pages: lookup(pool, hashes)[:pages]

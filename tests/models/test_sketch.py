@@ -86,7 +86,8 @@ def test_what_it_was_not_trained_to_draw_gets_a_warning(sketch, prompt, warning)
 def test_with_the_transferred_pages_zeroed_it_falls_to_chance():
     with local("image", None, "enable_prefix_caching=false") as pipeline:
         stage = pipeline.stages["diffusion"]
-        read_ended, pages = stage.engine.read_ended, stage.parts.worker.cache.tensor
+        read_ended = stage.engine.read_ended
+        pages = stage.parts.worker.cache.tensor
 
         def zero_then_report(transfer_id, error):
             for entry in list(stage.engine.core.scheduler.requests.values()):

@@ -10,10 +10,13 @@ SIZE = {"height": 32, "width": 48, "num_inference_steps": 30}
 
 
 def test_a_request_reuses_while_it_stays_near_its_last_full_step_and_its_neighbour_never_does():
-    caches, computed, outputs = [StepCache(0.25), StepCache(0)], [], []
+    caches = [StepCache(0.25), StepCache(0)]
+    computed = []
+    outputs = []
 
     def run(hidden, chosen, layers):  # each block doubles
-        computed.extend([list(chosen)] * (layers.start > 0))
+        if layers.start > 0:
+            computed.append(list(chosen))
         return hidden * 2 ** len(layers)
 
     for value in (10.0, 12.0, 13.0, 14.0):
@@ -23,7 +26,7 @@ def test_a_request_reuses_while_it_stays_near_its_last_full_step_and_its_neighbo
     assert outputs == [[80, 80, 80], [24 + 60, 96, 96], [104, 104, 104], [28 + 78, 112, 112]]
 
 
-def test_in_a_mixed_batch_each_request_draws_as_it_does_alone(omnigen_folder, stock_omnigen):
+def test_in_a_mixed_batch_each_request_gets_the_image_that_it_gets_alone(omnigen_folder, stock_omnigen):
     thresholds = (0, 1e-9, 0.2, 1)
     with local("image", omnigen_folder, "admission_wait_ms=200") as pipeline:
         alone = [picture(pipeline.submit("a cat", seed=1, step_cache_threshold=each, **SIZE)) for each in thresholds]

@@ -103,7 +103,7 @@ class PromptParts:
     system: list[int]
     images: list[InputImage]
     text: list[int]
-    num_seqs: int  # that its guidance needs
+    num_seqs: int  # how many sequences its guidance needs
 
     def image(self, span: Span) -> InputImage:
         return next(image for image in self.images if image.digest == span.digest)

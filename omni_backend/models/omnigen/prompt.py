@@ -1,13 +1,12 @@
-"""Turns an OmniGen request into rows, exactly as diffusers' pipeline does."""
+"""Turns an OmniGen request into sequences, exactly as diffusers' pipeline does."""
 
-import hashlib
 import inspect
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers.pipelines.omnigen.processor_omnigen import OmniGenMultiModalProcessor, crop_image
 from PIL import Image
@@ -20,6 +19,7 @@ from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.media.images import read_image
 from omni_backend.messages import Add
 from omni_backend.runners.diffusion import LatentSpec, honour_only
+from omni_backend.runners.prefill import image_digest, image_pixels
 from omni_backend.text.control_tokens import ControlTokens
 
 VAE_SCALE = 8
@@ -33,7 +33,7 @@ MAX_INPUT_SIDE = 1024
 PLACEHOLDER = r"<img><\|image_\d+\|></img>"
 MAX_PLACEHOLDERS = 16
 NEGATIVE_PROMPT: str = inspect.signature(OmniGenMultiModalProcessor.__call__).parameters["negative_prompt"].default
-LONG_ROPE = 1  # as a row's variant
+LONG_ROPE = 1  # the `variant` of a sequence that takes RoPE's long frequencies
 
 
 @dataclass(frozen=True)
@@ -58,74 +58,90 @@ def latent_spec_of(query: Query, config: Any, with_images: bool) -> LatentSpec:
     ):
         if value is not None and not with_images:
             warn(field, "has no effect without an input image")
-    text = GUIDANCE if params.guidance_scale is None else params.guidance_scale
-    image = IMAGE_GUIDANCE if params.img_guidance_scale is None else params.img_guidance_scale
+    text_scale = GUIDANCE if params.guidance_scale is None else params.guidance_scale
+    image_scale = IMAGE_GUIDANCE if params.img_guidance_scale is None else params.img_guidance_scale
+    weights: tuple[float, ...] = (text_scale, 1 - text_scale)  # of the prompt and the negative prompt
+    if with_images:  # a third sequence has the images without the prompt
+        weights = (text_scale, 1 - image_scale, image_scale - text_scale)
     return LatentSpec(
-        (config.in_channels, height // VAE_SCALE, width // VAE_SCALE),
-        tokens=1 + height * width // CELL**2,  # the first is the time
+        latent_shape=(config.in_channels, height // VAE_SCALE, width // VAE_SCALE),
+        tokens=1 + height * width // CELL**2,  # the time token comes first
         steps=params.num_inference_steps or STEPS,
-        # The rows are the prompt, the negative prompt, and the images without the prompt.
-        weights=(text, 1 - image, image - text) if with_images else (text, 1 - text),
+        weights=weights,
     )
 
 
 class Templates(OmniGenMultiModalProcessor):
     def __init__(self, tokenizer: Any, config: Any) -> None:
-        # Not the base class's constructor, which needs torchvision only to scale pixels.
-        self.text_tokenizer = lambda text: tokenizer(text, verbose=False)
+        # The base class's constructor is not called, since it needs torchvision.
+        self.text_tokenizer = partial(tokenizer, verbose=False)
         self._control_tokens = ControlTokens(tokenizer)
         self._config = config
 
     def seqs(self, add: Add) -> tuple[tuple[SequenceSpec, ...], dict[bytes, InputImage]]:
-        """The rows, and the image behind each span's digest."""
+        """Returns the request's sequences, and the image behind each span's digest."""
         query = add.query
-        params = add.query.params
+        params = query.params
         assert isinstance(params, ImageParams)
-        spec = latent_spec_of(query, self._config, bool(query.images))
-        negative = NEGATIVE_PROMPT if params.negative_prompt is None else params.negative_prompt
-        prompt = self._control_tokens.escape_except(query.prompt, PLACEHOLDER)
-        only_images = " ".join(f"<img><|image_{i + 1}|></img>" for i in range(len(query.images)))
-        if params.place_images and only_images and "<|image_" not in prompt:
-            prompt = f"{only_images} {prompt}"
-        _check_placeholders(prompt, len(query.images))
-        inputs = [
-            read_image(i, file, partial(self._pixels, f"image[{i}]", params)) for i, file in enumerate(query.images)
-        ]
-        parts = [
-            self.process_multi_modal_prompt(prompt, inputs),
-            self.process_multi_modal_prompt(self._control_tokens.escape(negative), None),
-        ]
-        if inputs:
-            parts.append(self.process_multi_modal_prompt(only_images, inputs))
-
-        length = len(parts[0]["input_ids"])
-        longest = max(len(part["input_ids"]) for part in parts)  # diffusers chooses the RoPE of all rows by this one
-        is_long = longest + spec.tokens > self._config.original_max_position_embeddings
-        variant = LONG_ROPE if is_long else 0
-        # diffusers samples the latents from torch's global generator: row by row, and for each of `n`.
+        spec = latent_spec_of(query, self._config, with_images=bool(query.images))
+        prompts = self._tokenized_prompts(query, params)
+        lengths = [len(prompt["input_ids"]) for prompt in prompts]
+        # diffusers chooses the RoPE of all sequences by the longest.
+        is_long = max(lengths) + spec.tokens > self._config.original_max_position_embeddings
         generator = torch.Generator().manual_seed(query.seed)
         seqs = []
-        images = {}
-        for part in parts:
-            tokens = tuple(part["input_ids"])
-            spans = []
+        images_by_digest = {}
+        for prompt in prompts:
+            tokens = tuple(prompt["input_ids"])
             if max(tokens) >= self._config.vocab_size:
                 raise invalid("text_input", "has a token that the tokenizer knows and the model does not")
-            shapes = [
-                (self._config.in_channels, *(s // VAE_SCALE for s in p.shape[1:])) for p in part["pixel_values"] or ()
-            ]
-            noises = [[torch.randn(shape, generator=generator) for shape in shapes] for _ in range(params.n)][add.index]
-            for pixels, (start, end), noise in zip(
-                part["pixel_values"] or (), part["image_sizes"] or (), noises, strict=True
-            ):
-                content = repr(pixels.shape).encode() + pixels.numpy().tobytes() + noise.numpy().tobytes()
-                spans.append(Span(start, end, hashlib.sha256(content).digest()))
-                images[spans[-1].digest] = InputImage(pixels, noise)
-            # diffusers gives every row the first one's left-padded positions. So a longer row starts with
-            # several at position 0. A shorter one is only shifted, which RoPE cannot tell: it starts at 0 here,
-            # and its pages are the same whatever the prompt.
-            seqs.append(SequenceSpec(tokens, tuple(spans), params.cache_salt, min(length - len(tokens), 0), variant))
-        return tuple(seqs), images
+            # diffusers samples the input images' latents sequence by sequence, and within that for each of `n`.
+            samples = [self._with_noise(prompt["pixel_values"] or (), generator) for _ in range(params.n)]
+            spans = []
+            for image, (start, end) in zip(samples[add.index], prompt["image_sizes"] or (), strict=True):
+                digest = image_digest(image.pixels, image.noise)
+                spans.append(Span(start, end, digest))
+                images_by_digest[digest] = image
+            # diffusers gives every sequence the first one's left-padded positions, so a longer one starts with
+            # several tokens at position 0. A shorter one is only shifted, which makes no difference to RoPE.
+            # Here it starts at 0, so that its pages are the same whatever the prompt.
+            seq = SequenceSpec(
+                tokens,
+                spans=tuple(spans),
+                salt=params.cache_salt,
+                first_position=min(lengths[0] - len(tokens), 0),
+                variant=LONG_ROPE if is_long else 0,
+            )
+            seqs.append(seq)
+        return tuple(seqs), images_by_digest
+
+    def _tokenized_prompts(self, query: Query, params: ImageParams) -> list[dict[str, Any]]:
+        """Returns diffusers' inputs for the prompt, the negative prompt, and the input images alone, if any."""
+        text = self._control_tokens.escape_except(query.prompt, PLACEHOLDER)
+        only_images = " ".join(_placeholder(number) for number in range(1, len(query.images) + 1))
+        if params.place_images and only_images and "<|image_" not in text:
+            text = f"{only_images} {text}"
+        _check_placeholders(text, len(query.images))
+        images = [
+            read_image(index, file, partial(self._pixels, f"image[{index}]", params))
+            for index, file in enumerate(query.images)
+        ]
+        negative = NEGATIVE_PROMPT if params.negative_prompt is None else params.negative_prompt
+        prompts = [
+            self.process_multi_modal_prompt(text, images),
+            self.process_multi_modal_prompt(self._control_tokens.escape(negative), None),
+        ]
+        if images:
+            prompts.append(self.process_multi_modal_prompt(only_images, images))
+        return prompts
+
+    def _with_noise(self, images: Sequence[Tensor], generator: torch.Generator) -> list[InputImage]:
+        with_noise = []
+        for pixels in images:
+            _, height, width = pixels.shape
+            noise = torch.randn(self._config.in_channels, height // VAE_SCALE, width // VAE_SCALE, generator=generator)
+            with_noise.append(InputImage(pixels, noise))
+        return with_noise
 
     def _pixels(self, field: str, params: ImageParams, image: Image.Image) -> Tensor:
         side = params.max_input_image_size or MAX_INPUT_SIDE
@@ -134,15 +150,20 @@ class Templates(OmniGenMultiModalProcessor):
         image = crop_image(image, side)
         if max(image.size) > self._config.pos_embed_max_size * CELL:
             raise invalid(field, "is larger than this model's position embedding; lower max_input_image_size")
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
+        return image_pixels(image)
 
 
-def _check_placeholders(prompt: str, images: int) -> None:
+def _placeholder(number: int) -> str:
+    return f"<img><|image_{number}|></img>"
+
+
+def _check_placeholders(prompt: str, num_images: int) -> None:
     named = re.findall(r"<\|image_(\d+)\|>", prompt)
     if len(named) > MAX_PLACEHOLDERS:
         raise invalid("text_input", f"has {len(named)} image placeholders, and the limit is {MAX_PLACEHOLDERS}")
-    for number in range(1, images + 1):
-        if (placeholder := f"<img><|image_{number}|></img>") not in prompt:
-            raise invalid("text_input", f"must place image {number} with {placeholder}")
-    if set(named) - {str(number) for number in range(1, images + 1)}:
-        raise invalid("text_input", f"has a placeholder for an image that is not among the {images} given")
+    numbers = range(1, num_images + 1)
+    for number in numbers:
+        if _placeholder(number) not in prompt:
+            raise invalid("text_input", f"must place image {number} with {_placeholder(number)}")
+    if set(named) - set(map(str, numbers)):
+        raise invalid("text_input", f"has a placeholder for an image that is not among the {num_images} given")

@@ -1,6 +1,6 @@
 """The sketch model's network: a small diffusion transformer that predicts the clean image.
 
-It sees the prompt only through `attend`, which reads a frozen language model's keys and values.
+It gets the prompt only through `attend`, which reads a frozen language model's keys and values.
 """
 
 from collections.abc import Callable
@@ -12,23 +12,28 @@ from torch.nn import functional as F
 
 ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = (2, 5, 8, 11)  # the encoder's layers that are read
-KV_HEADS, HEAD_DIM = 3, 64
-QUERIES = 4  # for each row and layer
-SIZE, PATCH, WIDTH, DEPTH, HEADS = 64, 8, 192, 4, 4
+KV_HEADS = 3
+HEAD_DIM = 64
+QUERIES = 4  # for each sequence, in each of those layers
+SIZE = 64  # pixels along the image's side
+PATCH = 8
 GRID = SIZE // PATCH
+WIDTH = 192
+DEPTH = 4
+HEADS = 4
 
-# (index into LAYERS, queries as [rows * QUERIES, KV_HEADS, HEAD_DIM]) -> values in the same shape
+# It takes an index into LAYERS and queries of [sequences * QUERIES, KV_HEADS, HEAD_DIM], and returns the same shape.
 Attend = Callable[[int, Tensor], Tensor]
 
 
 def prompt_tokens(encode: Callable[[str], list[int]], bos: int, prompt: str) -> list[int]:
-    """The first token soaks up attention and says little, so it must not be one of the prompt's."""
+    """Tokenizes a prompt after `bos`. A first token is an attention sink, whose value says little of its word."""
     prompt = prompt.strip()
     return [bos, *encode(" " + prompt)] if prompt else [bos]
 
 
 class Reader(nn.Module):
-    """Attends to one layer of the encoder, and adds what it finds to the condition."""
+    """Attends to one layer of the encoder, and adds the result to the condition."""
 
     key_scale: Tensor
     value_mean: Tensor
@@ -45,8 +50,9 @@ class Reader(nn.Module):
 
     def forward(self, condition: Tensor, layer: int, attend: Attend) -> Tensor:
         query = self.query(F.layer_norm(condition, (WIDTH,))).view(-1, KV_HEADS, HEAD_DIM)
-        found = (attend(layer, query / self.key_scale) - self.value_mean) / self.value_scale
-        return condition + self.out(found.reshape(len(condition), -1))
+        attended = attend(layer, query / self.key_scale)
+        attended = (attended - self.value_mean) / self.value_scale
+        return condition + self.out(attended.reshape(len(condition), -1))
 
 
 class Block(nn.Module):
@@ -61,7 +67,8 @@ class Block(nn.Module):
         shift1, scale1, shift2, scale2 = self.modulation(condition)[:, None].chunk(4, dim=-1)
         qkv = self.qkv(F.layer_norm(x, (WIDTH,)) * (1 + scale1) + shift1)
         q, k, v = qkv.view(len(x), GRID * GRID, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
-        x = x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(q, k, v)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(F.layer_norm(x, (WIDTH,)) * (1 + scale2) + shift2)
 
 
@@ -77,17 +84,19 @@ class SketchNetwork(nn.Module):
         self.blocks = nn.ModuleList(Block() for _ in range(DEPTH))
         self.patch_out = nn.Linear(WIDTH, 3 * PATCH * PATCH)
 
-    def read(self, rows: int, attend: Attend) -> Tensor:
-        """What each row's prompt asks for, as [rows, WIDTH]."""
-        condition = self.start.expand(rows, -1)
+    def read(self, num_seqs: int, attend: Attend) -> Tensor:
+        """Returns what each sequence's prompt asks for, as [sequences, WIDTH]."""
+        condition = self.start.expand(num_seqs, -1)
         for layer, reader in enumerate(self.readers):
             condition = reader(condition, layer, attend)
         return F.layer_norm(condition, (WIDTH,))
 
     def forward(self, noisy: Tensor, sigma: Tensor, prompt: Tensor) -> Tensor:
-        """`noisy` is [rows, 3, SIZE, SIZE], with a share `sigma` of noise in it."""
-        condition = self.mix(prompt + self.time(get_timestep_embedding(sigma * 1000, WIDTH).to(prompt.dtype)))
-        x = self.patch_in(F.pixel_unshuffle(noisy, PATCH).flatten(2).transpose(1, 2)) + self.position
+        """Predicts the clean images from [sequences, 3, SIZE, SIZE], each of which has a share `sigma` of noise."""
+        time = get_timestep_embedding(sigma * 1000, WIDTH).to(prompt.dtype)
+        condition = self.mix(prompt + self.time(time))
+        patches = F.pixel_unshuffle(noisy, PATCH).flatten(2).transpose(1, 2)
+        x = self.patch_in(patches) + self.position
         for block in self.blocks:
             x = block(x, condition)
         patches = self.patch_out(F.layer_norm(x, (WIDTH,)))
