@@ -1,6 +1,5 @@
 """Attention in the native kernel, which reads the pages where they lie."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,41 +27,41 @@ class NativeAttention(TorchAttention):
         if not self._has_kernel:
             super().plan(metadata)
             return
-        self._adopt(metadata, torch.from_numpy(np.concatenate(self._parts(metadata), dtype=np.int64)))
+        tokens = len(metadata.kv_lens)
+        plan = self._kernel_plan(metadata)
+        self._fill(torch.empty(tokens + len(plan), dtype=torch.int64), metadata, tokens, plan)
 
     def plan_static(self, metadata: AttentionMetadata, tokens: int, buffer: Tensor) -> bool:
-        """A CPU's graphs are not padded, so the step must have exactly so many tokens."""
-        if not self._has_kernel or len(metadata.kv_lens) != tokens:
+        """Leaves room for so many tokens. A CPU's graph computes only the step's own, so nothing is padded."""
+        if not self._has_kernel:
             return False
-        parts = self._parts(metadata)
-        size = sum(map(len, parts))
-        if size > len(buffer):
+        plan = self._kernel_plan(metadata)
+        if len(metadata.kv_lens) > tokens or tokens + len(plan) > len(buffer):
             return False
-        np.concatenate(parts, out=buffer.numpy()[:size])
-        self._adopt(metadata, buffer)
+        self._fill(buffer, metadata, tokens, plan)
         return True
 
-    def _parts(self, metadata: AttentionMetadata) -> list[Ints]:
-        """Returns the tokens' slots, if they are stored, and then the kernel's plan."""
+    def _kernel_plan(self, metadata: AttentionMetadata) -> Ints:
         metadata.check(self.cache)
-        parts = attention_plan(
+        return attention_plan(
             kv_lens=metadata.kv_lens,
             token_counts=metadata.counts,
             contexts=metadata.contexts,
             page_counts=metadata.page_counts,
             pages=metadata.pages,
         )
-        if metadata.mode is KVMode.STORED:
-            parts.insert(0, metadata.slots(self.cache))
-        return parts
 
-    def _adopt(self, metadata: AttentionMetadata, buffer: Tensor) -> None:
+    def _fill(self, buffer: Tensor, metadata: AttentionMetadata, tokens: int, plan: Ints) -> None:
+        """Writes each token's slot into the buffer, and the kernel's plan after the room for those."""
         self._metadata = metadata
-        self._buffer = buffer
-        self._plan_address = buffer.data_ptr()
+        self._tokens = tokens
+        self._buffer = buffer  # keeps the plan alive
+        self._plan_address = buffer.data_ptr() + tokens * buffer.itemsize
+        numbers = buffer.numpy()
+        numbers[tokens : tokens + len(plan)] = plan
         if metadata.mode is KVMode.STORED:
-            self.slots = buffer[: len(metadata.kv_lens)]
-            self._plan_address += self.slots.nbytes
+            numbers[: len(metadata.kv_lens)] = metadata.slots(self.cache)
+            self.slots = buffer[:tokens]
 
     def __call__(
         self,
@@ -77,7 +76,7 @@ class NativeAttention(TorchAttention):
             return super().__call__(layer, q, k, v, window, softmax)
         metadata = self._metadata
         layout = self.cache.layout
-        tokens = len(metadata.kv_lens)
+        tokens = self._tokens
         heads = q.shape[1]
         head_dim = layout.head_dim
         require(heads % layout.heads == 0 and 0 <= layer < layout.page_layers)

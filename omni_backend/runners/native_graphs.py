@@ -1,120 +1,91 @@
-"""Replays a CPU's small steps from graphs. Calling their ops one by one from Python would take as long as the ops."""
+"""Replays a CPU's steps from graphs. Calling a small step's ops one by one from Python takes as long as the ops."""
 
-from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from omni_backend.attention.backend import AttentionBackend
 from omni_backend.attention.cache import KVCache
 from omni_backend.attention.metadata import KVMode
 from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.ops.lora import AdapterMapping
-from omni_backend.ops.native.graph import NativeGraphPool
-from omni_backend.runners.graphs import EAGER_STEPS, PLAN_SIZE
+from omni_backend.ops.native.graph import NativeGraph, NativeGraphPool
+from omni_backend.runners.graphs import PLAN_SIZE
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_pass import ModelPass
 
-MAX_TOKENS = 256  # in a larger step, the time in Python is small beside that in the kernels
-MAX_GRAPHS = 128
+MAX_TOKENS = 4096  # the graphs keep the memory of their largest step, so a larger one runs eagerly
 
 
 class _Key(NamedTuple):
-    tokens: int
+    """Holds all that decides which kernels a step launches."""
+
+    layers: range
+    keys_only: bool
     with_adapters: bool
 
 
-@dataclass
-class _Graph:
-    """Holds the static buffers of the steps that have one key. The graph reads them, so they must stay alive."""
-
-    hidden: Tensor
-    cos_sin: Tensor
-    adapter_slots: Tensor | None
-    attention: AttentionBackend
-    steps: int = 0
-    replay: Callable[[], Tensor] | None = None
-
-
 class NativeGraphs:
-    """Holds the graphs of a model with a KV cache, one for each number of tokens.
-
-    Padding would cost a CPU as much as real tokens. A capture costs it little more than the step itself, so a number
-    of tokens is captured when it comes for the second time.
-    """
+    """Holds the graphs of a model with a KV cache. Each is captured at its first step, and takes any number of tokens."""
 
     def __init__(self, eager: ModelPass, cache: KVCache, mode: KVMode) -> None:
+        model = eager.model
+        assert model.kernels.ops.native is not None
         self._eager = eager
-        self._kernels = eager.model.kernels
         self._cache = cache
         self._mode = mode
-        assert self._kernels.ops.native is not None
-        self._pool = NativeGraphPool(self._kernels.ops.native.launcher)
+        self._pool = NativeGraphPool(model.kernels.ops.native.launcher, MAX_TOKENS)
+        self._graphs: dict[_Key, NativeGraph | None] = {}  # None where the model calls torch
+        self._attention = model.kernels.new_attention(cache)
         self._plan = torch.empty(PLAN_SIZE, dtype=torch.int64)
-        self._graphs: OrderedDict[_Key, _Graph] = OrderedDict()  # the least recently used first
-        self._uncapturable: set[bool] = set()  # the values of `with_adapters` at which the model calls torch
+        self._hidden = torch.empty(MAX_TOKENS, model.model_config.hidden_size, dtype=model.placement.dtype)
+        self._cos_sin = torch.empty(2, MAX_TOKENS, model.cos_sin_pairs)
+        self._adapter_slots = torch.empty(MAX_TOKENS, 1, dtype=torch.int64)
 
     def replay(self, step: ModelInput) -> Tensor | None:
         """Returns the step's hidden states, or None if it should run eagerly."""
         if not self._suits(step):
             return None
         adapters = self._eager.adapters.of_tokens(step.metadata, None)
-        key = _Key(len(step.metadata.kv_lens), with_adapters=adapters is not None)
-        if key.with_adapters in self._uncapturable or (adapters and adapters.changes_norms):
+        if adapters and adapters.changes_norms:
             return None
-        graph = self._graph_of(key, step)
-        graph.steps += 1
-        if graph.steps <= EAGER_STEPS or not graph.attention.plan_static(step.metadata, key.tokens, self._plan):
+        if not self._attention.plan_static(step.metadata, MAX_TOKENS, self._plan):
             return None
-        graph.hidden.copy_(step.hidden)
-        graph.cos_sin.copy_(step.cos_sin)
-        if adapters and graph.adapter_slots is not None:
-            graph.adapter_slots.numpy()[:, 0] = adapters.slots
-        output = graph.replay() if graph.replay else self._capture(key, graph)
-        return output.clone()
+        key = _Key(self._eager.layers_of(step), step.keys_only, with_adapters=adapters is not None)
+        if key not in self._graphs:
+            self._graphs[key] = self._capture(key)
+        graph = self._graphs[key]
+        if graph is None:
+            return None
+
+        tokens = len(step.metadata.kv_lens)
+        self._hidden[:tokens] = step.hidden
+        self._cos_sin[:, :tokens] = step.cos_sin
+        if adapters:
+            self._adapter_slots.numpy()[:tokens, 0] = adapters.slots
+        return graph.replay(tokens).clone()
 
     def _suits(self, step: ModelInput) -> bool:
         metadata = step.metadata
-        tokens = len(metadata.kv_lens)
-        if step.cache is not self._cache or metadata.mode is not self._mode or not 0 < tokens <= MAX_TOKENS:
+        if step.cache is not self._cache or metadata.mode is not self._mode:
             return False
-        if metadata.mode is KVMode.STORED and tokens > len(metadata.table):  # a prefill's size seldom comes again
+        if metadata.second_branch is not None or step.adapter_scales is not None:
             return False
-        if step.keys_only or metadata.second_branch is not None or step.adapter_scales is not None:
-            return False
-        return self._eager.layers_of(step) == self._eager.model.own_layers
+        return 0 < len(metadata.kv_lens) <= MAX_TOKENS
 
-    def _graph_of(self, key: _Key, step: ModelInput) -> _Graph:
-        if key not in self._graphs:
-            self._graphs[key] = _Graph(
-                hidden=step.hidden.new_empty(step.hidden.shape),
-                cos_sin=step.cos_sin.new_empty(step.cos_sin.shape),
-                adapter_slots=torch.empty(key.tokens, 1, dtype=torch.int64) if key.with_adapters else None,
-                attention=self._kernels.new_attention(self._cache),
-            )
-            if len(self._graphs) > MAX_GRAPHS:
-                self._graphs.popitem(last=False)
-        self._graphs.move_to_end(key)
-        return self._graphs[key]
-
-    def _capture(self, key: _Key, graph: _Graph) -> Tensor:
-        """Runs the step that is in the graph's buffers, and keeps its launches."""
-        adapters = None if graph.adapter_slots is None else AdapterMapping(graph.adapter_slots)
-        tokens = TokenMapping(adapters, kv_slots=graph.attention.slots)
+    def _capture(self, key: _Key) -> NativeGraph | None:
+        adapters = AdapterMapping(self._adapter_slots) if key.with_adapters else None
+        tokens = TokenMapping(adapters, kv_slots=self._attention.slots)
+        last_cache_layer = key.layers[-1] - self._eager.model.own_layers.start
         batch = ForwardBatch(
-            layers=self._eager.model.own_layers,
-            num_tokens=key.tokens,
-            cos_sin=graph.cos_sin,
+            layers=key.layers,
+            num_tokens=MAX_TOKENS,
+            cos_sin=self._cos_sin,
             tokens=tokens,
             all_tokens=tokens,
-            attention=graph.attention,
+            attention=self._attention,
+            last_cache_layer=last_cache_layer if key.keys_only else None,
         )
-        output, graph.replay = self._pool.capture(partial(self._eager.forward, graph.hidden, batch))
-        if graph.replay is None:
-            self._uncapturable.add(key.with_adapters)
-        return output
+        return self._pool.capture(partial(self._eager.forward, self._hidden, batch))

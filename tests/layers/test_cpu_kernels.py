@@ -62,6 +62,7 @@ def test_a_case_that_the_kernels_lack_runs_in_the_plain_op_and_without_graphs(tm
     with local("text", tmp_path) as pipeline:
         assert is_native(pipeline)
         assert_equals_transformers(pipeline, reference)
+        assert not pipeline.stages["ar"].parts.worker.runner.spec.model_runner.replays
 
 
 @pytest.fixture(scope="module")
@@ -88,11 +89,11 @@ def test_logits_equal_transformers_whatever_lies_in_the_pool(odd_model, kernels,
     worker.cache.tensor[:] = torch.nan
 
     torch.manual_seed(0)
-    seqs, pages = (
-        torch.randint(49157, (4, 200)),
-        torch.randperm(len(worker.cache.tensor))[: 4 * 29].view(4, 29).tolist(),
-    )
-    expected, done = model(seqs).logits, [0] * 4
+    seqs = torch.randint(49157, (4, 200))
+    pages_per_seq = 29 * len(worker.cache.layout.windows)
+    pages = torch.randperm(len(worker.cache.tensor))[: 4 * pages_per_seq].view(4, pages_per_seq).tolist()
+    expected = model(seqs).logits
+    done = [0] * 4
     for counts in [(1, 2, 13, 150), (64, 1, 3, 1), (1, 1, 1, 1), (43, 6, 22, 11), (1, 1, 1, 1), (1, 1, 1, 1)]:
         ends = [start + count for start, count in zip(done, counts, strict=True)]
         scheduled_seqs = [
@@ -103,7 +104,7 @@ def test_logits_equal_transformers_whatever_lies_in_the_pool(odd_model, kernels,
         theirs = expected[range(4), [end - 1 for end in ends]]
         assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < tolerance
         done = ends
-    assert worker.runner.spec.model_runner.replays == (2 if kernels == "native" else 0)
+    assert worker.runner.spec.model_runner.replays == (6 if kernels == "native" else 0)
 
 
 def test_weights_saved_in_bfloat16_give_float32s_logits_from_half_the_memory(odd_model, tmp_path):
@@ -116,17 +117,15 @@ def test_weights_saved_in_bfloat16_give_float32s_logits_from_half_the_memory(odd
     assert block_bytes(narrow) < 0.52 * block_bytes(wide)
     with torch.inference_mode():
         for count in (1, 7, 30):
-            seq = ScheduledSequence(0, block_table([0, 1]), 0, tuple(range(100, 100 + count)))
+            seq = ScheduledSequence(0, block_table(range(2 * len(narrow.cache.layout.windows))), 0, tuple(range(100, 100 + count)))
             theirs = Reference(tmp_path).model(torch.tensor([seq.tokens])).logits[0, -1]
             assert (last_logits(narrow, [seq])[0] - theirs).norm() < 1e-5 * theirs.norm()
 
 
-@pytest.mark.parametrize(
-    "scheduled_seq",
-    [ScheduledSequence(0, block_table([page]), start, (1,)) for page, start in [(1 << 30, 0), (-1, 0), (0, 16)]],
-)
-def test_the_kernel_is_never_given_a_step_that_reaches_outside_its_pages(odd_model, scheduled_seq):
+@pytest.mark.parametrize(("page", "start"), [(1 << 30, 0), (-1, 0), (0, 16)])
+def test_the_kernel_is_never_given_a_step_that_reaches_outside_its_pages(odd_model, page, start):
     worker = build_stage(load_pipeline("text", str(odd_model), ["dtype=float32", "devices=cpu"]), "ar").worker
+    scheduled_seq = ScheduledSequence(0, block_table([page] * len(worker.cache.layout.windows)), start, (1,))
     with pytest.raises(ValueError, match="outside its pages"):
         last_logits(worker, [scheduled_seq])
 

@@ -2,6 +2,9 @@
 
 Every field takes eight bytes, and a nested class takes those of its fields. A pointer is an address in Python, where 0
 means that there is none, and can be indexed in a kernel.
+
+A kernel's first argument is `tokens`, the number of rows that it works on. A graph replays the kernel with fewer tokens
+than it was captured with, so no other argument may depend on that number.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -10,6 +13,7 @@ Floats = Annotated[Any, "float32"]
 Ints = Annotated[Any, "int64"]
 Words = Annotated[Any, "uint32"]
 
+RUN_PROGRAM = "omni_run_program"  # the name of the machine code's entry point
 MAX_HEAD_DIM = 256
 NO_WINDOW = 1 << 40
 
@@ -27,6 +31,7 @@ HEADER_SIZE = 48
 KERNEL_ADDRESS = 0
 INSTRUCTION_SIZE = 1
 ARGUMENTS = 2
+TOKENS = ARGUMENTS
 
 
 class Array(NamedTuple):
@@ -55,14 +60,15 @@ class Activation(NamedTuple):
 
 
 class Add(NamedTuple):
+    tokens: int
     out: Array
     first: Array
     second: Array
-    tokens: int
     width: int
 
 
 class AddRmsNorm(NamedTuple):
+    tokens: int
     total: Array  # it is written only if there is a delta
     normed: Array
     hidden: Array
@@ -70,12 +76,12 @@ class AddRmsNorm(NamedTuple):
     weight: Array
     weight_rows: int
     row_of_token: Ints
-    tokens: int
     width: int
     eps: float
 
 
 class AddModulate(NamedTuple):
+    tokens: int
     total: Array  # it is written only if there is a delta
     normed: Array
     hidden: Array
@@ -85,27 +91,27 @@ class AddModulate(NamedTuple):
     shift: Array
     table_rows: int
     row_of_token: Ints
-    tokens: int
     width: int
     sandwich: int
     eps: float
 
 
 class GatedActivation(NamedTuple):
+    tokens: int
     out: Array
     gate_up: Array
-    tokens: int
     width: int  # of `out`
     activation: Activation
 
 
 class Gelu(NamedTuple):
-    x: Array
     tokens: int
+    x: Array
     width: int
 
 
 class RopeStore(NamedTuple):
+    tokens: int
     qk: Array  # the result
     qkv: Array
     cos: Array
@@ -120,7 +126,6 @@ class RopeStore(NamedTuple):
     values: Array
     slot_of_token: Ints
     slots: int
-    tokens: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -128,14 +133,15 @@ class RopeStore(NamedTuple):
 
 
 class Linear(NamedTuple):
+    tokens: int
     out: Array
     x: Array
     matrix: Panels
-    rows: int
     tiles: Floats  # scratch for `x`, with its rows rounded up to whole tiles
 
 
 class AddLora(NamedTuple):
+    tokens: int
     y: Array
     x: Array
     down: Array
@@ -145,7 +151,6 @@ class AddLora(NamedTuple):
     slot_of_token: Ints
     scale_of_token: Floats
     inner: Floats  # scratch of [tokens, ranks]
-    tokens: int
     ranks: int
     inputs: int
     outputs: int
@@ -154,6 +159,7 @@ class AddLora(NamedTuple):
 class Attention(NamedTuple):
     """Describes attention over packed sequences. Each has some keys in pages, and may have its own after those."""
 
+    tokens: int
     out: Array
     q: Array
     k: Array  # given only if the step's keys are attended to and are not in the pages
@@ -161,7 +167,6 @@ class Attention(NamedTuple):
     paged_keys: Array
     paged_values: Array
     plan: Ints  # as `attention_plan` lays it out
-    tokens: int
     is_stored: int  # the pages hold the step's keys too
     block_size: int
     page_stride: int  # in slots
@@ -177,6 +182,7 @@ class Attention(NamedTuple):
 class Experts(NamedTuple):
     """Describes a mixture of experts. An assignment is one of a token's `top_k` choices."""
 
+    tokens: int
     out: Array
     x: Array
     router: Array
@@ -184,7 +190,6 @@ class Experts(NamedTuple):
     gate_up: Panels
     down: Panels
     activation: Activation
-    tokens: int
     experts: int
     first_own: int
     own_experts: int
@@ -202,13 +207,13 @@ class Experts(NamedTuple):
 
 
 class Sample(NamedTuple):
-    tokens: Ints  # the result
+    tokens: int  # one for each request
+    out: Ints
     logits: Array
     settings: Floats
     keys: Words
     floors: Floats
     weights: Floats  # scratch of [threads, padded_vocabulary]
-    requests: int
     vocabulary: int
     padded_vocabulary: int
 
@@ -228,3 +233,8 @@ KERNEL_ARGUMENTS = (
     Experts,
     Sample,
 )
+
+
+def symbol_of(arguments: type) -> str:
+    """Returns the name in the machine code of the kernel that takes these arguments."""
+    return f"omni_{arguments.__name__}"

@@ -15,10 +15,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from omni_backend.ops.native.arguments import RUN_PROGRAM, symbol_of
 from omni_backend.ops.native.kernels import attention, elementwise, experts, lora, matmul, rope, sample
 from omni_backend.ops.native.kernels.language import OPTIONS, TARGET, jit, numba_type
 from omni_backend.ops.native.kernels.team import Worker, run_program
-from omni_backend.ops.native.library import RUN_PROGRAM, symbol_of, target_machine
 
 KERNELS = (
     elementwise.add,
@@ -101,7 +101,7 @@ def optimize(module: Any, machine: Any) -> None:
 
 
 def main(path: Path) -> None:
-    machine = target_machine(TARGET)
+    machine = TARGET.machine()
     module = build_module()
     optimize(module, machine)
     unresolved = [function.name for function in module.functions if function.name.startswith(RUNTIME_PREFIXES)]

@@ -1,4 +1,8 @@
-"""Captures a function's kernel launches as a graph, which a CPU replays in one call."""
+"""Captures a function's kernel launches as a graph, which a CPU replays in one call.
+
+Every kernel works on the first `tokens` rows of its arrays. So a graph is captured once, on buffers with room for many
+tokens, and a replay only lowers that number in each instruction. Nothing is padded.
+"""
 
 import math
 import weakref
@@ -10,49 +14,65 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from omni_backend.ops.device import huge_pages
 from omni_backend.ops.native.launch import Launcher, Program, capture
 
-MIN_BLOCK_BYTES = 256
+MIN_BLOCK_BYTES = 4096
+
+
+class NotCapturable(Exception):
+    """The function computes something in torch, or launches a kernel on other rows than the step's tokens."""
+
+
+class NativeGraph:
+    def __init__(self, program: Program, output: Tensor, capacity: int, work: int) -> None:
+        self._program = program
+        self._output = output
+        self._capacity = capacity
+        self._work = work  # at full capacity
+
+    def replay(self, tokens: int) -> Tensor:
+        """Runs on the first rows of the static buffers. The output is good until the pool's next replay."""
+        assert 0 < tokens <= self._capacity
+        self._program.set_tokens(tokens)
+        self._program.run(work=self._work * tokens // self._capacity)
+        return self._output[:tokens]
 
 
 class NativeGraphPool:
-    """Captures graphs that share their memory, so one graph's output is good only until the next replay of any."""
+    """Captures graphs that share their memory. A row costs no RAM until a step is large enough to reach it."""
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, capacity: int) -> None:
         self._launcher = launcher
+        self._capacity = capacity  # in tokens
         self._blocks: dict[int, list[Tensor]] = defaultdict(list)  # by their size in bytes, a power of two
 
-    def capture(self, function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | None]:
-        """Runs `function`, which must read only static buffers. Returns its output, and a function that replays it.
+    def capture(self, function: Callable[[], Tensor]) -> NativeGraph | None:
+        """Records the launches of `function` without running them. Returns None if it does anything else.
 
-        There is no replay if `function` has computed anything outside the native kernels.
+        `function` must read only static buffers, which have a row for each token of the pool's capacity.
         """
-        recording = _Recording(self._blocks)
+        recording = _Recording(self._blocks, self._capacity)
         capture.recorder = recording
         try:
             with recording:
                 output = function()
+        except NotCapturable:
+            return None
         finally:
             capture.recorder = None
-        if not recording.is_complete:
-            return output, None
-        program = Program(self._launcher.library, recording.instructions, self._launcher.threads, recording.work)
-
-        def replay() -> Tensor:
-            program.run()
-            return output
-
-        return output, replay
+        program = Program(self._launcher, recording.instructions)
+        return NativeGraph(program, output, self._capacity, recording.work)
 
 
 class _Recording(TorchDispatchMode):
-    """Collects the launches of one capture, gives them memory, and notices any computation by torch."""
+    """Collects the launches of one capture, gives them memory, and stops at any computation by torch."""
 
-    def __init__(self, blocks: dict[int, list[Tensor]]) -> None:
+    def __init__(self, blocks: dict[int, list[Tensor]], capacity: int) -> None:
         super().__init__()
         self.instructions: list[bytes] = []
         self.work = 0
-        self.is_complete = True
+        self._capacity = capacity
         self._blocks = blocks
         self._free = defaultdict(list, {size: list(each) for size, each in blocks.items()})
         self._is_allocating = False
@@ -62,12 +82,18 @@ class _Recording(TorchDispatchMode):
         return False  # or torch would import its compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_allocating:
+            return func(*args, **(kwargs or {}))
+        if not func.is_view:
+            raise NotCapturable
         result = func(*args, **(kwargs or {}))
-        if not self._is_allocating and not _is_view(func, args, result):
-            self.is_complete = False
+        if not _shares_memory(result, args[0]):  # some view ops, such as `reshape`, copy where they have to
+            raise NotCapturable
         return result
 
-    def record(self, instruction: bytes, work: int) -> None:
+    def record(self, instruction: bytes, tokens: int, work: int) -> None:
+        if tokens != self._capacity:
+            raise NotCapturable
         self.instructions.append(instruction)
         self.work += work
 
@@ -78,7 +104,7 @@ class _Recording(TorchDispatchMode):
         free = self._free[block_size]
         self._is_allocating = True
         if not free:
-            free.append(torch.empty(block_size, dtype=torch.uint8))
+            free.append(huge_pages(block_size))
             self._blocks[block_size].append(free[-1])
         block = free.pop()
         # The tensor and all its views keep this array alive, so the block is free again once the array is gone.
@@ -89,10 +115,7 @@ class _Recording(TorchDispatchMode):
         return tensor
 
 
-def _is_view(func: Any, args: Any, result: Any) -> bool:
-    """Tells whether an op has only made views. Some view ops, such as `reshape`, copy where they have to."""
-    if not func.is_view:
-        return False
-    outputs = result if isinstance(result, list | tuple) else [result]
-    memory = args[0].untyped_storage().data_ptr()
+def _shares_memory(result: Tensor | Sequence[Tensor], source: Tensor) -> bool:
+    outputs = [result] if isinstance(result, Tensor) else result
+    memory = source.untyped_storage().data_ptr()
     return all(output.untyped_storage().data_ptr() == memory for output in outputs)

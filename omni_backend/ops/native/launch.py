@@ -7,7 +7,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_backend.ops.native.arguments import (
@@ -19,6 +21,7 @@ from omni_backend.ops.native.arguments import (
     INSTRUCTIONS,
     STARTED,
     THREADS,
+    TOKENS,
 )
 from omni_backend.ops.native.library import Library
 
@@ -34,9 +37,9 @@ _run_on_threads.restype = None
 
 
 class Recorder(Protocol):
-    """Takes part in the launches of one thread while a graph is captured."""
+    """Takes the launches of one thread while a graph is captured."""
 
-    def record(self, instruction: bytes, work: int) -> None: ...
+    def record(self, instruction: bytes, tokens: int, work: int) -> None: ...
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
@@ -55,46 +58,59 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype)
 
 
-class Program:
-    """Holds instructions that run one after another, in one call. Only one thread at a time may run it."""
-
-    def __init__(self, library: Library, instructions: Sequence[bytes], threads: int, work: int) -> None:
-        self._library = library
-        # It is all threads or one, since OpenMP ends the threads that a smaller team leaves out.
-        self._threads = threads if work >= MIN_SHARED_WORK else 1
-        self._memory = bytearray(HEADER_SIZE * WORD_BYTES) + b"".join(instructions)
-        self._header = (ctypes.c_int64 * HEADER_SIZE).from_buffer(self._memory)
-        self._header[THREADS] = self._threads
-        self._header[INSTRUCTIONS] = len(instructions)
-
-    def run(self) -> None:
-        header = self._header
-        header[CLAIMED] = 0
-        header[FINISHED] = 0
-        header[FAILED] = 0
-        header[STARTED] = 0
-        if self._threads == 1:
-            self._library.run_program(header)
-        else:
-            _run_on_threads(self._library.run_program, header, self._threads, 0)
-        if header[FAILED]:
-            raise ValueError("these operands do not fit the op: one of them holds an index that is out of range")
-
-
 class Launcher:
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
         self.threads = threads
 
-    def launch(self, arguments: tuple[Any, ...], work: int) -> None:
+    def launch(self, arguments: Any, work: int) -> None:
         """Runs the kernel that takes this class of arguments. `work` estimates its cost, in multiply-adds."""
         layout = _instruction_layout(type(arguments))
         words = [self.library.kernels[type(arguments)], layout.size // WORD_BYTES]
         _flatten(arguments, words)
         instruction = layout.pack(*words)
-        Program(self.library, [instruction], self.threads, work).run()
         if capture.recorder:
-            capture.recorder.record(instruction, work)
+            capture.recorder.record(instruction, arguments.tokens, work)
+        else:
+            Program(self, [instruction]).run(work)
+
+
+class Program:
+    """Holds instructions that run one after another, in one call. Only one thread at a time may run it."""
+
+    def __init__(self, launcher: Launcher, instructions: Sequence[bytes]) -> None:
+        self._launcher = launcher
+        self._instructions = instructions
+        self._memory = bytearray(HEADER_SIZE * WORD_BYTES) + b"".join(instructions)
+        self._header = (ctypes.c_int64 * HEADER_SIZE).from_buffer(self._memory)
+        self._header[INSTRUCTIONS] = len(instructions)
+
+    def set_tokens(self, tokens: int) -> None:
+        """Makes every instruction work on so many rows."""
+        np.frombuffer(self._memory, np.int64)[self._token_words] = tokens
+
+    @functools.cached_property
+    def _token_words(self) -> NDArray[np.int64]:
+        sizes = np.array([len(instruction) // WORD_BYTES for instruction in self._instructions], np.int64)
+        starts = HEADER_SIZE + sizes.cumsum() - sizes
+        return starts + TOKENS
+
+    def run(self, work: int) -> None:
+        # It is all threads or one, since OpenMP ends the threads that a smaller team leaves out.
+        threads = self._launcher.threads if work >= MIN_SHARED_WORK else 1
+        run_program = self._launcher.library.run_program
+        header = self._header
+        header[THREADS] = threads
+        header[CLAIMED] = 0
+        header[FINISHED] = 0
+        header[FAILED] = 0
+        header[STARTED] = 0
+        if threads == 1:
+            run_program(header)
+        else:
+            _run_on_threads(run_program, header, threads, 0)
+        if header[FAILED]:
+            raise ValueError("these operands do not fit the op: one of them holds an index that is out of range")
 
 
 def _flatten(arguments: tuple[Any, ...], words: list[Any]) -> None:

@@ -11,7 +11,6 @@ import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 from llvmlite import binding as llvm
@@ -19,12 +18,11 @@ from llvmlite import binding as llvm
 from omni_backend.errors import StartError
 from omni_backend.host.cache import cache_folder
 from omni_backend.ops import plain, sampling
-from omni_backend.ops.native.arguments import KERNEL_ARGUMENTS
+from omni_backend.ops.native.arguments import KERNEL_ARGUMENTS, RUN_PROGRAM, symbol_of
 from omni_backend.ops.native.target import Target
 
 log = logging.getLogger(__name__)
 
-RUN_PROGRAM = "omni_run_program"
 COMPILE_SECONDS = 600
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 FOLDER = Path(__file__).parent
@@ -36,24 +34,12 @@ SHARED_CONSTANTS = (
 )
 
 
-def symbol_of(arguments: type) -> str:
-    """Returns the name in the machine code of the kernel that takes these arguments."""
-    return f"omni_{arguments.__name__}"
-
-
-def target_machine(target: Target) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    architecture = llvm.Target.from_triple(llvm.get_process_triple())
-    return architecture.create_target_machine(cpu=target.cpu, features=target.features, opt=3, jit=True)
-
-
 class Library:
     """Holds the kernels in executable memory."""
 
     def __init__(self, target: Target, machine_code: bytes) -> None:
         self.target = target
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
         self.run_program = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address(RUN_PROGRAM))

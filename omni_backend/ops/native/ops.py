@@ -153,7 +153,8 @@ class NativeOps:
         if x.ndim != 2 or x.stride(1) != 1 or not self.fills_vectors(x, x.shape[1]):
             return plain.gelu_(x)
         tokens, width = x.shape
-        self._launch(arguments.Gelu(array(x, tokens, width), tokens, width), work=tokens * width * WORK_PER_ELEMENT)
+        args = arguments.Gelu(tokens=tokens, x=array(x, tokens, width), width=width)
+        self._launch(args, work=tokens * width * WORK_PER_ELEMENT)
         return x
 
     def rope_store(
@@ -228,7 +229,7 @@ class NativeOps:
             out=array(out, rows, panels.outputs),
             x=array(x, rows, panels.inputs),
             matrix=panels,
-            rows=rows,
+            tokens=rows,
             tiles=tiles.data_ptr(),
         )
         self._launch(args, work=(rows + WORK_PER_WEIGHT) * panels.inputs * panels.outputs)
@@ -355,13 +356,13 @@ class NativeOps:
         tokens = empty(requests, dtype=torch.int64)
         weights = empty(self.launcher.threads, padded_vocabulary)
         args = arguments.Sample(
-            tokens=tokens.data_ptr(),
+            out=tokens.data_ptr(),
             logits=array(logits, requests, vocabulary),
             settings=pointer(settings, torch.float32, 3 * requests),
             keys=pointer(keys, torch.int32, 2 * requests),
             floors=pointer(floors, torch.float32, requests),
             weights=weights.data_ptr(),
-            requests=requests,
+            tokens=requests,
             vocabulary=vocabulary,
             padded_vocabulary=padded_vocabulary,
         )
@@ -373,9 +374,9 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
-def attention_plan(*, kv_lens: Ints, token_counts: Ints, contexts: Ints, page_counts: Ints, pages: Ints) -> list[Ints]:
-    """Returns, in their order, the parts of the array from which the attention kernel reads a step's sequences."""
-    return [np.array([len(token_counts)]), kv_lens, token_counts, contexts, page_counts, pages]
+def attention_plan(*, kv_lens: Ints, token_counts: Ints, contexts: Ints, page_counts: Ints, pages: Ints) -> Ints:
+    """Returns the array from which the attention kernel reads a step's sequences."""
+    return np.concatenate([[len(token_counts)], kv_lens, token_counts, contexts, page_counts, pages], dtype=np.int64)
 
 
 @functools.lru_cache(maxsize=8)  # all the layers of a step have the same lengths
@@ -383,5 +384,4 @@ def _joint_plan(lengths: tuple[int, ...]) -> Ints:
     counts = np.array(lengths, np.int64)
     zeros = np.zeros_like(counts)
     kv_lens = counts.repeat(counts)
-    parts = attention_plan(kv_lens=kv_lens, token_counts=counts, contexts=zeros, page_counts=zeros, pages=zeros[:0])
-    return np.concatenate(parts)
+    return attention_plan(kv_lens=kv_lens, token_counts=counts, contexts=zeros, page_counts=zeros, pages=zeros[:0])

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from llvmlite import binding as llvm
 
@@ -34,6 +35,13 @@ class Target:
     def tile_rows(self) -> int:
         """Counts the rows of a matrix product whose sums for one panel fit in the registers."""
         return 12 if self.registers == 32 else 6
+
+    def machine(self) -> Any:
+        """Returns LLVM's code generator for this CPU."""
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        architecture = llvm.Target.from_triple(llvm.get_process_triple())
+        return architecture.create_target_machine(cpu=self.cpu, features=self.features, opt=3, jit=True)
 
 
 def host_target() -> Target:

@@ -197,15 +197,15 @@ def prefetch_pace(has_next: bool, tiles: int) -> int:
 @jit
 def _multiply_block(args: Linear, first_tile: int, end_tile: int, panel: int, next_panel: int) -> None:
     matrix = args.matrix
-    tiles = parts(args.rows, TILE_ROWS)
+    tiles = parts(args.tokens, TILE_ROWS)
     size = panel_size(matrix)
     weights = offset(matrix.values, panel * size)
     ahead = address_of(offset(matrix.values, next_panel * size))
     pace = prefetch_pace(next_panel != panel, end_tile - first_tile)
     in_pairs = takes_pairs(matrix, args.x)
     for tile in range(first_tile, end_tile):
-        first_row = tile * args.rows // tiles
-        end_row = (tile + 1) * args.rows // tiles
+        first_row = tile * args.tokens // tiles
+        end_row = (tile + 1) * args.tokens // tiles
         x = offset(args.tiles, tile * TILE_ROWS * matrix.inputs)
         product = TileProduct(x, weights, matrix.inputs, matrix.weights_per_lane, in_pairs, ahead, pace)
         multiply_tile(product, end_row - first_row, matrix, panel, row_of(args.out, first_row))
@@ -215,11 +215,11 @@ def _multiply_block(args: Linear, first_tile: int, end_tile: int, panel: int, ne
 def linear(worker: Worker, args: Linear) -> None:
     """The rows are spread evenly over the tiles. A task is one panel with one block of tiles."""
     matrix = args.matrix
-    tiles = parts(args.rows, TILE_ROWS)
+    tiles = parts(args.tokens, TILE_ROWS)
     in_pairs = takes_pairs(matrix, args.x)
     for tile in tasks(worker, tiles):
-        first_row = tile * args.rows // tiles
-        for row in range(first_row, (tile + 1) * args.rows // tiles):
+        first_row = tile * args.tokens // tiles
+        for row in range(first_row, (tile + 1) * args.tokens // tiles):
             pack_row(args.tiles, tile, row - first_row, row_of(args.x, row), matrix.inputs, in_pairs)
 
     tile_bytes = TILE_ROWS * matrix.inputs * (BFLOAT16_BYTES if in_pairs else FLOAT32_BYTES)

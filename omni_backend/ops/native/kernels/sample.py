@@ -122,5 +122,5 @@ def _sample_request(args: Sample, request: int, weights: Floats) -> int:
 
 def sample(worker: Worker, args: Sample) -> None:
     weights = offset(args.weights, thread_index(worker) * args.padded_vocabulary)
-    for request in tasks(worker, args.requests):
-        args.tokens[request] = _sample_request(args, request, weights)
+    for request in tasks(worker, args.tokens):
+        args.out[request] = _sample_request(args, request, weights)
