@@ -28,7 +28,7 @@ class _Key(NamedTuple):
 
 
 class NativeGraphs:
-    """Holds the graphs of a model with a KV cache. Each is captured at its first step, and takes any number of tokens."""
+    """Holds the graphs of a model with a KV cache. Each is captured at its first step, for all later sizes."""
 
     def __init__(self, eager: ModelPass, cache: KVCache, mode: KVMode) -> None:
         model = eager.model

@@ -117,7 +117,9 @@ def test_weights_saved_in_bfloat16_give_float32s_logits_from_half_the_memory(odd
     assert block_bytes(narrow) < 0.52 * block_bytes(wide)
     with torch.inference_mode():
         for count in (1, 7, 30):
-            seq = ScheduledSequence(0, block_table(range(2 * len(narrow.cache.layout.windows))), 0, tuple(range(100, 100 + count)))
+            seq = ScheduledSequence(
+                0, block_table(range(2 * len(narrow.cache.layout.windows))), 0, tuple(range(100, 100 + count))
+            )
             theirs = Reference(tmp_path).model(torch.tensor([seq.tokens])).logits[0, -1]
             assert (last_logits(narrow, [seq])[0] - theirs).norm() < 1e-5 * theirs.norm()
 
