@@ -1,4 +1,4 @@
-"""Lets `python -m omni_backend.bench` run the worker suite where only torch and numpy are installed."""
+"""Makes `python -m omni_backend.bench` the same as `omni bench`."""
 
 import sys
 

@@ -116,10 +116,9 @@ def main(arguments: Sequence[str]) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if suite == "overhead":  # it runs stages in this process, so OpenMP must be set up as in a stage's process
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    if suite != "worker":  # that suite must run where only torch is installed
-        from omni_backend.bench.reference import enable_torchvision
+    from omni_backend.bench.reference import enable_torchvision
 
-        enable_torchvision()
+    enable_torchvision()
     from omni_backend.bench.machine import check_device, measure_machine
 
     check_device(options)

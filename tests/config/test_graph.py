@@ -87,7 +87,7 @@ def test_a_setting_at_the_top_goes_to_those_of_a_diffusion_model_s_stages_that_h
         ("stages: {a: {role: encode}, b: {role: diffuse}}", "cannot end with diffuse"),
         ("stages: {a: {role: encode}, b: {role: render}}", "after encode comes denoise, diffuse"),
         (TENSORS + "\nblock_size: 8", "block_size.*has no effect"),
-        ("kind: text\ncpu_offload: true", "cpu_offload.*has no effect"),
+        ("stages: {a: {role: speak, cpu_offload: true}}", "cpu_offload.*has no effect"),
     ],
 )
 def test_what_a_diffusion_model_s_stages_cannot_do_is_refused(tmp_path, text, message):

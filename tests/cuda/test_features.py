@@ -4,8 +4,8 @@ Each case loads one stage's model with those features, and runs a few steps thro
 must be those of the same model in plain torch on one CPU rank, which the tests in tests/models hold to the references.
 In a case with adapters, the first sequence has one, and must give what a checkpoint with the adapter merged in gives.
 
-Graphs and offloading run on the GPU's path, and all else on the CPU. CI runs a sample in which each family and each pair
-of features occurs. `make long` runs the whole matrix.
+Graphs and offloading run on the GPU's path, and all else on the CPU. CI runs a sample in which each family and each
+pair of features occurs. `make long` runs the whole matrix.
 """
 
 import copy

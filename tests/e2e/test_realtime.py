@@ -93,6 +93,20 @@ def test_the_server_finds_the_turns_and_speech_interrupts_an_answer(server, api,
     server.assert_nothing_leaks(5)  # closing has cancelled the last one
 
 
+def test_turns_that_end_during_an_answer_are_all_kept(api, spoken):
+    silence = np.zeros(18_000, np.int16)
+    detection = {"type": "server_vad", "interrupt_response": False}
+    with api.realtime.connect(model="speech") as line:
+        line.session.update(session=MANUAL | {"audio": {"input": {"turn_detection": detection}}})
+        say(line, "Write a long story about the sea.")
+        line.response.create()
+        two_turns = np.concatenate([silence, spoken, silence, spoken, silence])
+        line.input_audio_buffer.append(audio=base64.b64encode(two_turns.tobytes()).decode())
+        events = until(line, "error")
+        assert events[-1].error.code == "conversation_already_has_active_response"
+        assert [event.type for event in events].count("input_audio_buffer.committed") == 2
+
+
 def test_mistakes_are_error_events_and_the_session_goes_on(api):
     mistakes = {
         "{": "not valid JSON",

@@ -1,8 +1,6 @@
 """The benchmarks' options and reports. `make long` also runs each suite at a toy size, and never checks its speed."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -104,12 +102,6 @@ def test_the_slowest_kernels_are_summed_over_traces_without_the_hosts_ops(tmp_pa
     lines = kernel_table(Figure("gpu", "work", "s", {}, kernels=kernels_in(tmp_path, "cuda"))).splitlines()[4:]
     assert len(lines) == 10
     assert (lines[0], lines[-1]) == ("| `kernel 12` | 2 | 24.00 | 15% |", "| `kernel 3` | 2 | 6.00 | 4% |")
-
-
-def test_the_worker_suite_imports_only_torch_and_numpy():
-    others = "{'msgspec', 'transformers', 'diffusers', 'tritonclient', 'nixl_cu12', 'nixl_cu13', 'PIL', 'yaml'}"
-    program = f"import sys, omni_backend.bench.worker; print({others} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", program], timeout=120) == b"set()\n"
 
 
 def test_outputs_that_differ_stop_the_benchmark():

@@ -124,7 +124,7 @@ PARTS: dict[str, Part] = {
     "families": Tests("Every family and feature, against the CPU.", _files("families", "whisper"), max_minutes=8),
     "blocks": Tests(
         "The blocks in each dtype, graphs, overlap, the published shapes, and errors at the start.",
-        _files("stack", "graphs", "overlap", "start"),
+        _files("blocks", "graphs", "overlap", "window_pages", "start"),
         max_minutes=8,
     ),
     "experts": _benchmark("experts", "12.5 ms"),
@@ -138,6 +138,7 @@ PARTS: dict[str, Part] = {
         "handoff",
         environment={"UCX_CUDA_IPC_CACHE": "y"},
     ),
+    "features": Tests("A sample of the families with pairs of features.", _files("features"), max_minutes=8),
     "kernels": Tests(
         "Each kernel on random shapes, against its plain op.",
         _files("attention", "kernels", "weight_kernels", "sampler"),

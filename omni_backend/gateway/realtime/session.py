@@ -17,7 +17,7 @@ from omni_backend.gateway.large_bodies import parse
 from omni_backend.gateway.realtime import events
 from omni_backend.gateway.realtime.items import Conversation, Item, chat_of
 from omni_backend.gateway.realtime.response import Response
-from omni_backend.gateway.realtime.turns import BYTES_PER_MS, MAX_BYTES, InputAudioBuffer
+from omni_backend.gateway.realtime.turns import BYTES_PER_MS, MAX_BYTES, InputAudioBuffer, TurnDetection
 from omni_backend.gateway.response_events import new_id
 from omni_backend.media.audio_encoder import RATE, TelephoneDecoder
 from omni_backend.media.voice_activity import VoiceActivity
@@ -242,19 +242,30 @@ class Session:
         detection = self._settings.audio.input.turn_detection or None
         # The detector runs as the generator is consumed, which `list` does on another thread.
         boundaries = await asyncio.to_thread(list, self._input_audio.append(audio, detection))
+        # The later turns have already left the buffer, so an error in one turn must not end the loop.
+        errors = []
         for time_ms, speech in boundaries:
             assert detection is not None
-            if speech is None:  # speech starts here; its audio comes with the boundary at which it stops
-                await self._send(
-                    "input_audio_buffer.speech_started", audio_start_ms=time_ms, item_id=self._audio_item_id
-                )
-                if detection.interrupt_response:
-                    await self._cancel("turn_detected")
-            else:
-                await self._send("input_audio_buffer.speech_stopped", audio_end_ms=time_ms, item_id=self._audio_item_id)
-                await self._commit(speech)
-                if detection.create_response:
-                    await self._respond(events.updated(self._settings, {}, events.ResponseSettings))
+            try:
+                if speech is None:  # speech starts here; its audio comes with the boundary at which it stops
+                    await self._start_turn(time_ms, detection)
+                else:
+                    await self._end_turn(time_ms, speech, detection)
+            except ApiError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    async def _start_turn(self, time_ms: int, detection: TurnDetection) -> None:
+        await self._send("input_audio_buffer.speech_started", audio_start_ms=time_ms, item_id=self._audio_item_id)
+        if detection.interrupt_response:
+            await self._cancel("turn_detected")
+
+    async def _end_turn(self, time_ms: int, speech: bytes, detection: TurnDetection) -> None:
+        await self._send("input_audio_buffer.speech_stopped", audio_end_ms=time_ms, item_id=self._audio_item_id)
+        await self._commit(speech)
+        if detection.create_response:
+            await self._respond(events.updated(self._settings, {}, events.ResponseSettings))
 
     async def _commit(self, audio: bytes) -> None:
         item = Item(self._audio_item_id, "user", audio=[self._to_wav(audio)], spoken=True)
