@@ -39,13 +39,13 @@ def test_a_preempted_request_resumes_to_the_same_tokens(checkpoint):
         assert replays(pipeline, "ar") > 20
 
 
-def test_a_prefix_hit_takes_only_the_pages_that_the_window_reaches(checkpoint, monkeypatch):
+def test_a_prefix_hit_takes_only_its_windows_pages_and_frees_them_as_it_decodes(checkpoint, monkeypatch):
     with serve(checkpoint, pages=64) as pipeline:
-        greedy(pipeline, words(41), 1).last()
+        greedy(pipeline, words(33), 1).last()
         in_use = watch_pages_in_use(monkeypatch)
         # The second prompt leaves the first at pages that the window has long freed, and that are still cached.
-        for prompt, hit in [(words(41), 40), (words(22) + PROMPTS[1], 20)]:
+        for prompt, hit in [(words(33), 32), (words(22) + PROMPTS[1], 20)]:
             assert cached_tokens(greedy(pipeline, prompt, 1).last(), "ar") == hit
-            checkpoint.assert_equal(pipeline, [prompt], 6)
-        assert replays(pipeline, "ar") >= 10
+            checkpoint.assert_equal(pipeline, [prompt], 15)
+        assert replays(pipeline, "ar") >= 2 * 14
     assert max(in_use) == checkpoint.pages(MAX_MODEL_LEN, DECODING_PAGES)
