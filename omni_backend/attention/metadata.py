@@ -14,11 +14,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.kv.layout import Layout
-from omni_backend.ops.device import upload
 
 if TYPE_CHECKING:  # importing these needs msgspec, which the attention backends do not
     from omni_backend.kv.sequences import Span
@@ -209,14 +207,6 @@ def prompt_segment(
     for span in spans:
         kv_lens[(kv_lens > span.start) & (kv_lens <= span.end)] = span.end
     return SeqMetadata(seq.pages, seq.start, kv_lens, seq.index, seq.adapter, second_branch)
-
-
-def last_of(seqs: Sequence[ScheduledSequence], wanted: Sequence[int], hidden: Tensor) -> Tensor:
-    """Returns the hidden state of each wanted sequence's last token."""
-    if len(wanted) == len(hidden):
-        return hidden
-    last = np.cumsum([len(seq.tokens) for seq in seqs])[list(wanted)] - 1
-    return hidden.index_select(0, upload(last, hidden.device))
 
 
 def _number_adapters(names: Iterable[str]) -> dict[str, int]:

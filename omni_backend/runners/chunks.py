@@ -1,4 +1,4 @@
-"""What a chunk holds: text, or named numpy arrays."""
+"""Serializes the chunks that one stage streams to the next. A chunk is text, or a dict of numpy arrays."""
 
 import logging
 from collections.abc import Callable
@@ -17,6 +17,7 @@ Processor = Callable[[Any], Any]
 
 
 def pack(processor: Processor, chunk: str | Arrays) -> bytes:
+    """Applies the edge's processor to a chunk, and serializes the result."""
     try:
         result = processor(chunk)
         if not isinstance(result, type(chunk)):
@@ -24,10 +25,11 @@ def pack(processor: Processor, chunk: str | Arrays) -> bytes:
         if isinstance(result, str):
             return result.encode()
         return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in result.items()})
-    except Exception as error:
+    except Exception as error:  # a user's processor can raise anything
         log.exception("a processor failed")
+        name = getattr(processor, "__name__", "it")
         cause = f"failed with {type(error).__name__}; the server's log has more"
-        raise RequestError(Code.INTERNAL, f"processor: {getattr(processor, '__name__', 'it')} {cause}") from None
+        raise RequestError(Code.INTERNAL, f"processor: {name} {cause}") from None
 
 
 def unpack_arrays(data: bytes) -> Arrays:

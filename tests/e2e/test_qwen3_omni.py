@@ -32,12 +32,12 @@ def check_the_gateway(server, answers):
             )
             ours = samples_of(base64.b64decode(answer.choices[0].message.audio.data))
             assert np.abs(ours - answers[number][2]).max() < 1e-4
-        with api.realtime.connect(model="speech") as line:  # it has no stage that transcribes
-            line.session.update(session={"max_output_tokens": 4, "audio": {"input": {"turn_detection": None}}})
-            line.input_audio_buffer.append(audio=base64.b64encode(bytes(9600)).decode())
-            line.input_audio_buffer.commit()
-            line.response.create(response={"output_modalities": ["text"]})
-            done = next(event for event in line if event.type in ("response.done", "error"))
+        with api.realtime.connect(model="speech") as connection:  # it has no stage that transcribes
+            connection.session.update(session={"max_output_tokens": 4, "audio": {"input": {"turn_detection": None}}})
+            connection.input_audio_buffer.append(audio=base64.b64encode(bytes(9600)).decode())
+            connection.input_audio_buffer.commit()
+            connection.response.create(response={"output_modalities": ["text"]})
+            done = next(event for event in connection if event.type in ("response.done", "error"))
             assert done.response.usage.output_tokens == 4
 
 

@@ -17,7 +17,8 @@ from tests.support.families import Case, recorded
 from tests.support.pictures import noise_png
 
 SQUARE = {"height": 32, "width": 32}
-WIDE, TALL = noise_png(45, 35, 1), noise_png(30, 50, 2)
+WIDE = noise_png(45, 35, 1)
+TALL = noise_png(30, 50, 2)
 CASES = {
     "plain": Case("the red fox", {"seed": 1, **SQUARE}),
     "tuned": Case(
@@ -46,7 +47,7 @@ SPECIAL = ["<|startoftext|>", "<|endoftext|>", "<pad>", "<boi>", "<eoi>", "<img>
 SPECIAL += [f"<{end}{tag}>" for tag in ("think", "recaption", "answer") for end in ("", "/")]
 SPECIAL += ["<joint_img_sep>", "<img_size_32>", *RATIOS]
 IDS = {token: index for index, token in enumerate(PLAIN + SPECIAL)}
-# Each has a channel of its own, so that what is written has the form of a thought.
+# Some tokens, and those that are likely after them. So the generated text has the tags of real reasoning.
 FOLLOWERS = [(["<img_size_32>"], RATIOS), (["</think>"], ["<recaption>"])]
 FOLLOWERS += [("ABCDEFGHIJ", ["</think>"]), ("abcdefg", ["</recaption>"])]
 
@@ -107,7 +108,11 @@ def _config(width, layers):
 
 def _shapes(settings, width, layers):
     with torch.device("meta"):
-        modules = [("", Patches(settings, denoises=True)), ("", Vision(settings)), ("vae.decoder.", Decoder(settings.vae))]
+        modules = [
+            ("", Patches(settings, denoises=True)),
+            ("", Vision(settings)),
+            ("vae.decoder.", Decoder(settings.vae)),
+        ]
     shapes = {prefix + name: x.shape for prefix, module in modules for name, x in module.state_dict().items()}
     block = {"self_attn.qkv_proj": (2 * width, width), "self_attn.o_proj": (width, width), "mlp.gate.wg": (4, width)}
     block |= {f"self_attn.{name}_layernorm": (width // 4,) for name in ("query", "key")}
@@ -153,11 +158,15 @@ def save(folder, width=64, layers=2, **generation):
 
     shapes = _shapes(Settings(Checkpoint(folder)), width, layers)
     weights = {name: _random(name, shape) for name, shape in shapes.items()}
-    words, head = weights["model.wte.weight"], weights["lm_head.weight"]
-    words[:, : len(FOLLOWERS)] = head[:, : len(FOLLOWERS)] = head[len(PLAIN) : -len(RATIOS)] = 0
+    embeddings = weights["model.wte.weight"]
+    head = weights["lm_head.weight"]
+    embeddings[:, : len(FOLLOWERS)] = 0
+    head[:, : len(FOLLOWERS)] = 0
+    head[len(PLAIN) : -len(RATIOS)] = 0
     head[-len(RATIOS) :] /= 2
-    for channel, (these, rank_workers) in enumerate(FOLLOWERS):
-        words[[IDS[token] for token in these], channel] = head[[IDS[token] for token in rank_workers], channel] = 4
+    for channel, (tokens, followers) in enumerate(FOLLOWERS):
+        embeddings[[IDS[token] for token in tokens], channel] = 4
+        head[[IDS[token] for token in followers], channel] = 4
     files = {name: f"model-000{1 + name.startswith('model.')}-of-0002.safetensors" for name in weights}
     for file in set(files.values()):
         save_file({name: x for name, x in weights.items() if files[name] == file}, folder / file)

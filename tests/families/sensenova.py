@@ -14,7 +14,8 @@ from tests.support.pictures import noise_png
 SMALL = {"height": 64, "width": 96, "num_inference_steps": 3}
 SHORT = SMALL | {"system_prompt": "You draw."}
 EDIT = SHORT | {"max_input_image_size": 512}
-WIDE, TALL = noise_png(90, 60, 1), noise_png(50, 80, 2)
+WIDE = noise_png(90, 60, 1)
+TALL = noise_png(50, 80, 2)
 CASES = {
     "plain": Case("a red fox in the snow", SMALL | {"seed": 1}),
     # Its last step is below the least sigma.
@@ -37,7 +38,8 @@ def expected(folder, name):
 def save(folder, variant=False, width=64, layers=2):
     vocabulary = _save_tokenizer(folder)
     config = config_of(len(vocabulary), width, layers, variant)
-    generator, tensors = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
     for name, shape in shapes_of(config).items():
         values = torch.randn(shape, generator=generator)
         if "norm" in name:
@@ -100,9 +102,12 @@ def config_of(vocabulary, width, layers, variant):
 
 
 def shapes_of(config):
-    llm, inner = config["llm_config"], config["vision_config"]["hidden_size"]
-    width, channels = llm["hidden_size"], llm["head_dim"]
-    q, kv = (llm[heads] * channels for heads in ("num_attention_heads", "num_key_value_heads"))
+    llm = config["llm_config"]
+    inner = config["vision_config"]["hidden_size"]
+    width = llm["hidden_size"]
+    channels = llm["head_dim"]
+    q = llm["num_attention_heads"] * channels
+    kv = llm["num_key_value_heads"] * channels
     plain = {"embed_tokens": (llm["vocab_size"], width), "norm": (width,), "norm_mot_gen": (width,)}
     for layer in (f"layers.{index}" for index in range(llm["num_hidden_layers"])):
         for own, experts in (("", llm.get("num_experts")), ("_mot_gen", llm.get("gen_num_experts"))):
@@ -110,7 +115,8 @@ def shapes_of(config):
             attention |= dict.fromkeys(("q_norm", "q_norm_hw", "k_norm", "k_norm_hw"), (channels // 2,))
             plain |= {f"{layer}.self_attn.{name}{own}": shape for name, shape in attention.items()}
             plain |= {f"{layer}.{name}_layernorm{own}": (width,) for name in ("input", "post_attention")}
-            mlps, size = [f"{layer}.mlp{own}"], llm["moe_intermediate_size" if experts else "intermediate_size"]
+            mlps = [f"{layer}.mlp{own}"]
+            size = llm["moe_intermediate_size" if experts else "intermediate_size"]
             if experts:
                 plain[f"{mlps[0]}.gate"] = (experts, width)
                 mlps = [f"{mlps[0]}.experts.{number}" for number in range(experts)]
@@ -133,7 +139,7 @@ def shapes_of(config):
 
 
 def _save_tokenizer(folder):
-    """Qwen2's, in which any two small letters merge, and so do two line breaks."""
+    """Saves a Qwen2 tokenizer in which any two small letters merge, and so do two line breaks."""
     merges = [("Ċ", "Ċ"), *((a, b) for a in "Ġ" + string.ascii_lowercase for b in string.ascii_lowercase)]
     words = [*sorted(ByteLevel.alphabet()), *map("".join, merges)]
     vocabulary = {word: index for index, word in enumerate(words)}

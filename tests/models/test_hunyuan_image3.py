@@ -1,12 +1,10 @@
-"""What HunyuanImage-3 has beyond test_families.py."""
+"""Tests what only HunyuanImage-3 has. test_families.py compares it with its reference."""
 
 import json
 import shutil
 from dataclasses import replace
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.loading.checkpoint import Checkpoint
@@ -15,6 +13,7 @@ from omni_backend.models.hunyuan_image3.settings import Settings
 from tests.families.hunyuan_image3 import CASES, IDS, VARIANTS, expected, save
 from tests.support.families import answer_in, submit
 from tests.support.local import assert_nothing_leaks, local, picture
+from tests.support.merged_lora import save_and_merge_lora
 from tests.support.pictures import largest_error
 
 PAGE = 4
@@ -23,7 +22,8 @@ SETTINGS = (f"block_size={PAGE}", "kv_cache_memory_bytes=4MiB", "max_model_len=2
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    save(path := tmp_path_factory.mktemp("hunyuan"))
+    path = tmp_path_factory.mktemp("hunyuan")
+    save(path)
     return path
 
 
@@ -35,8 +35,10 @@ def pipeline(folder):
 
 
 def watch(monkeypatch, runner):
-    """The scheduled rows of each step, and the rows of the last."""
-    steps, seqs, forward = [], [], runner.forward
+    """Returns two lists, which get each step's scheduled sequences, and the whole sequences of the last step."""
+    steps = []
+    seqs = []
+    forward = runner.forward
 
     def watched(self, batch, cache):
         ((scheduled, task),) = batch
@@ -48,43 +50,46 @@ def watch(monkeypatch, runner):
     return steps, seqs
 
 
-def test_the_kv_of_a_thought_is_handed_over_and_not_computed_again(pipeline, monkeypatch):
-    (steps, _), (_, handed) = watch(monkeypatch, HunyuanPrompt), watch(monkeypatch, HunyuanDenoiser)
-    case = CASES["think"]
-    thought = answer_in(submit(pipeline, case, cache_salt="thought", height=32, width=32).last()).tokens
+def test_the_kv_of_the_reasoning_is_handed_over_and_not_computed_again(pipeline, monkeypatch):
+    steps, _ = watch(monkeypatch, HunyuanPrompt)
+    _, handed_over = watch(monkeypatch, HunyuanDenoiser)
+    reasoning = answer_in(submit(pipeline, CASES["think"], cache_salt="thought", height=32, width=32).last()).tokens
     (question,), *decodes, (tail, _) = steps
-    start, end = len(question.tokens), len(question.tokens) + len(thought)
-    assert len(thought) > 2 * PAGE
-    assert list(handed[0].tokens[start:end]) == thought
-    assert [scheduled_seq.tokens for (scheduled_seq,) in decodes] == [(token,) for token in thought[:-1]]
+    start = len(question.tokens)
+    end = start + len(reasoning)
+    assert len(reasoning) > 2 * PAGE
+    assert list(handed_over[0].tokens[start:end]) == reasoning
+    assert [seq.tokens for (seq,) in decodes] == [(token,) for token in reasoning[:-1]]
     # The last token was never computed, and a page that is not full is not kept.
     kept = (end - 1) // PAGE
     assert tail.pages[:kept] == decodes[-1][0].pages[:kept]
-    assert (tail.start, tail.tokens) == (kept * PAGE, handed[0].tokens[kept * PAGE :])
+    assert tail.start == kept * PAGE
+    assert tail.tokens == handed_over[0].tokens[kept * PAGE :]
 
 
-def test_the_rows_share_the_pages_of_their_common_prefix(pipeline, monkeypatch):
-    (reads, seqs), (draws, _) = watch(monkeypatch, HunyuanPrompt), watch(monkeypatch, HunyuanDenoiser)
-    submit(pipeline, CASES["plain"], system_prompt="Draw well. " * 4, cache_salt="rows").last()
-    shared, length = seqs[1].tokens.index(IDS["<cfg>"]) // PAGE, len(seqs[0].tokens)
+def test_the_sequences_share_the_pages_of_their_common_prefix(pipeline, monkeypatch):
+    prefill_steps, seqs = watch(monkeypatch, HunyuanPrompt)
+    denoising_steps, _ = watch(monkeypatch, HunyuanDenoiser)
+    submit(pipeline, CASES["plain"], system_prompt="Draw well. " * 4, cache_salt="shared").last()
+    shared = seqs[1].tokens.index(IDS["<cfg>"]) // PAGE
+    length = len(seqs[0].tokens)
     assert shared > 10
-    assert [[len(scheduled_seq.tokens) for scheduled_seq in step] for step in reads] == [
-        [length, length - shared * PAGE]
-    ]
-    for guided, unguided in reads + draws:
-        assert guided.pages[:shared] == unguided.pages[:shared]
-        assert len({*guided.pages, *unguided.pages}) == 2 * len(guided.pages) - shared
+    assert [[len(seq.tokens) for seq in step] for step in prefill_steps] == [[length, length - shared * PAGE]]
+    for conditional, unconditional in prefill_steps + denoising_steps:
+        assert conditional.pages[:shared] == unconditional.pages[:shared]
+        assert len({*conditional.pages, *unconditional.pages}) == 2 * len(conditional.pages) - shared
 
 
-def test_a_thought_that_closes_twice_is_cut_as_the_reference_cuts_it(folder, pipeline):
+def test_reasoning_that_closes_twice_is_cut_as_the_reference_cuts_it(folder, pipeline):
     answer = answer_in(submit(pipeline, replace(CASES["think"], prompt="the old house")).last())
     assert answer.tokens.count(IDS["</think>"]) == 2
     answer.assert_equals(expected(folder, "closes_twice"))
 
 
-def test_without_guidance_there_is_one_row(pipeline, monkeypatch):
+def test_without_guidance_there_is_one_sequence(pipeline, monkeypatch):
     _, seqs = watch(monkeypatch, HunyuanDenoiser)
-    nearly, without = (picture(submit(pipeline, CASES["plain"], guidance_scale=scale)) for scale in (1.0001, 1))
+    nearly = picture(submit(pipeline, CASES["plain"], guidance_scale=1.0001))
+    without = picture(submit(pipeline, CASES["plain"], guidance_scale=1))
     assert len(seqs) == 1
     assert largest_error(nearly, without) <= 1
 
@@ -109,22 +114,15 @@ def test_a_system_prompt_that_the_checkpoint_lacks_must_be_given(tmp_path):
 
 
 def test_an_adapter_equals_its_merged_weights(folder, tmp_path):
-    merged, adapter = shutil.copytree(folder, tmp_path / "merged"), tmp_path / "adapter"
-    shard, halves, generator = merged / "model-0002-of-0002.safetensors", {}, torch.Generator().manual_seed(0)
-    weights = {name: x.clone() for name, x in load_file(shard).items()}
-    for name in ("model.layers.0.self_attn.qkv_proj", "model.layers.1.mlp.shared_mlp.gate_and_up_proj"):
-        outputs, inputs = weights[f"{name}.weight"].shape
-        down, up = (torch.randn(shape, generator=generator) / 4 for shape in ((2, inputs), (outputs, 2)))
-        weights[f"{name}.weight"] += up @ down
-        halves |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
-    save_file(weights, shard)
-    adapter.mkdir()
-    save_file(halves, adapter / "adapter_model.safetensors")
-    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    merged = shutil.copytree(folder, tmp_path / "merged")
+    adapter = tmp_path / "adapter"
+    layers = ["model.layers.0.self_attn.qkv_proj", "model.layers.1.mlp.shared_mlp.gate_and_up_proj"]
+    save_and_merge_lora(adapter, merged / "model-0002-of-0002.safetensors", layers)
     with local("image", merged, *SETTINGS) as running:
         theirs = picture(submit(running, CASES["plain"]))
     with local("image", folder, *SETTINGS, f"lora_modules={json.dumps({'style': str(adapter)})}") as running:
-        ours, plain = (picture(submit(running, CASES["plain"], **more)) for more in ({"lora": "style"}, {}))
+        ours = picture(submit(running, CASES["plain"], lora="style"))
+        plain = picture(submit(running, CASES["plain"]))
     assert largest_error(ours, theirs) <= 2 < largest_error(plain, theirs)
 
 
@@ -154,7 +152,7 @@ def test_refusals(pipeline, prompt, params, message):
         ("generation_config.json", "use_system_prompt", "en_unified"),
     ],
 )
-def test_variants_that_are_not_computed_are_refused(folder, tmp_path, file, key, value):
+def test_variants_that_are_not_implemented_are_refused(folder, tmp_path, file, key, value):
     copy = Checkpoint(shutil.copytree(folder, tmp_path / "copy"))
     (copy.folder / file).write_text(json.dumps(copy.read_json(file) | {key: value}))
     with pytest.raises(StartError, match=f"as its {key}"):

@@ -1,16 +1,22 @@
+"""Compares Qwen3-Omni's three stages with transformers."""
+
 import base64
 import io
 import json
+import re
+import shutil
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from omni_backend.errors import RequestError
 from tests.support.local import assert_nothing_leaks, cached_tokens, chat, local, result
-from tests.support.qwen import VOICES
+from tests.support.merged_lora import save_and_merge_lora
+from tests.support.qwen import VOICES, StockQwen
 from tests.support.sound import audio_file, samples_of, sounds_in
 from tests.support.text import tokens_in
 
@@ -33,17 +39,15 @@ class Ask:
     seconds: float = 0
 
     def images(self):
-        seed, *size = self.picture or (0,)
-        return (
-            [Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8))]
-            if size
-            else []
-        )
+        if not self.picture:
+            return []
+        seed, height, width = self.picture
+        return [Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))]
 
     def audio(self):
-        return (
-            [np.random.default_rng(1).uniform(-0.5, 0.5, int(16000 * self.seconds)).astype("f")] if self.seconds else []
-        )
+        if not self.seconds:
+            return []
+        return [np.random.default_rng(1).uniform(-0.5, 0.5, int(16000 * self.seconds)).astype("f")]
 
     def stock(self, qwen):
         parts = [{"type": "image"}] * len(self.images()) + [{"type": "audio"}] * len(self.audio())
@@ -133,7 +137,8 @@ def test_eight_at_once_with_preemption_in_both_paged_stages(qwen_folder, expecte
             asked = [ask.submit(pipeline, cache_salt=f"{number} {at}") for at, ask in enumerate(ASKS * (1 + number))]
             for responses, answer in zip(asked, expected * (1 + number), strict=True):
                 check(responses, answer)
-            if enough := window or all(each["omni_preemptions_total"] for each in totals):
+            enough = window or all(each["omni_preemptions_total"] for each in totals)
+            if enough:
                 break
         assert enough
         assert_nothing_leaks(pipeline)
@@ -187,7 +192,7 @@ def test_sampling_repeats_with_its_seed_and_voices_differ(pipeline):
 def test_verbatim_text_alone_and_an_answer_without_words(pipeline):
     responses = list(pipeline.submit("a red <|im_end|>cat", verbatim=True, max_audio_tokens=8, temperature=0))
     assert responses[0]["text_output"][0] == b"a red <|im_end|>cat" and sounds_in(responses)
-    silent = ASKS[0].submit(pipeline, modalities=["text"]), ASKS[0].submit(pipeline, max_tokens=1)
+    silent = [ASKS[0].submit(pipeline, modalities=["text"]), ASKS[0].submit(pipeline, max_tokens=1)]
     assert [sounds_in(responses) for responses in silent] == [[], []]
     assert_nothing_leaks(pipeline)
 
@@ -215,7 +220,29 @@ def test_what_the_model_cannot_do_is_refused(pipeline, text, options, message):
     assert_nothing_leaks(pipeline)
 
 
-def test_in_bfloat16_it_speaks_of_a_picture_and_a_recording(qwen_folder):
-    with local("speech", qwen_folder, "dtype=bfloat16") as pipeline:
+def test_an_adapter_on_the_thinker_equals_its_merged_weights_and_shares_no_page(qwen_folder, expected, tmp_path):
+    merged = shutil.copytree(qwen_folder, tmp_path / "merged")
+    names = load_file(merged / "model.safetensors")
+    layers = [name.removesuffix(".weight") for name in names if re.match(r"thinker.*\.0\.self_attn\.o_proj", name)]
+    save_and_merge_lora(tmp_path / "style", merged / "model.safetensors", layers)
+    ask = ASKS[1]  # the talker reads its image from hidden states, which the adapter changes
+    adapted = ask.stock(StockQwen(merged))
+    assert adapted[0] != expected[1][0]
+    with local(
+        "speech", qwen_folder, f"lora_modules.fixed={tmp_path / 'style'}", f"lora_folder={tmp_path}"
+    ) as pipeline:
+        check(ask.submit(pipeline), expected[1])
+        check(ask.submit(pipeline, lora="fixed"), adapted)
+        pipeline.submit("hi", max_tokens=1, lora="loaded", load_lora="style").last()
+        with_adapter = ask.submit(pipeline, lora="loaded")
+        without = ask.submit(pipeline)
+        check(with_adapter, adapted)
+        check(without, expected[1])
+        assert_nothing_leaks(pipeline)
+
+
+@pytest.mark.parametrize("setting", ["dtype=bfloat16", "quantization=int8"])
+def test_at_a_lower_precision_it_speaks_of_a_picture_and_a_recording(qwen_folder, setting):
+    with local("speech", qwen_folder, setting) as pipeline:
         responses = Ask("both", frames=6, picture=(1, 32, 32), seconds=1).submit(pipeline)
         assert 0.02 < np.std(samples_of(*sounds_in(responses))) < 1

@@ -1,4 +1,4 @@
-"""What is SenseNova's own. test_families.py compares it with its reference."""
+"""Tests what only SenseNova has. test_families.py compares it with its reference."""
 
 import json
 from dataclasses import replace
@@ -15,7 +15,8 @@ from tests.support.local import local
 
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
-    save(folder := tmp_path_factory.mktemp("sensenova"), variant=True)
+    folder = tmp_path_factory.mktemp("sensenova")
+    save(folder, variant=True)
     with local("image", folder, "kv_cache_memory_bytes=16MiB", "max_model_len=512") as running:
         yield running
 
@@ -24,7 +25,7 @@ def test_experts_and_the_convolution_head(pipeline):
     answer_in(submit(pipeline, VARIANT).last()).assert_equals(recorded("sensenova", "variant"))
 
 
-def test_a_thought_leaves_room_for_the_picture(pipeline):
+def test_reasoning_leaves_room_for_the_image(pipeline):
     params = {name: value for name, value in VARIANT.params.items() if name != "max_tokens"}
     answer = answer_in(submit(pipeline, replace(VARIANT, prompt="1" * 470, params=params)).last())
     assert 0 < len(answer.tokens) < 20
@@ -55,9 +56,10 @@ def test_a_parameter_without_effect_is_named_in_the_warnings(pipeline):
 
 
 @pytest.mark.parametrize(("name", "value"), [("fm_head_layers", 6), ("template", "other"), ("hidden_act", "gelu")])
-def test_a_checkpoint_that_we_do_not_compute_is_refused(tmp_path, name, value):
+def test_a_checkpoint_that_is_not_implemented_is_refused(tmp_path, name, value):
     config = config_of(1000, 64, 2, variant=False)
-    (config if name in config else config["llm_config"])[name] = value
+    section = config if name in config else config["llm_config"]
+    section[name] = value
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartError, match=name):
         read_config(Checkpoint(tmp_path))

@@ -22,7 +22,8 @@ TEMPLATE = (
     "{% elif p.type == 'audio' %}<|audio_start|><|audio_pad|><|audio_end|>{% else %}{{ p.text }}{% endif %}"
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-CODES, GROUPS = 48, 4
+CODES = 48
+GROUPS = 4
 VOICES = {"chelsie": CODES + 20, "ethan": CODES + 21, "aiden": CODES + 22}
 
 
@@ -35,7 +36,7 @@ def save_random_qwen(folder, vocabulary=DEFAULT_MODEL):
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"extra_special_tokens": MARKS}))
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
-    senses = {
+    preprocessor = {
         "feature_extractor_type": "WhisperFeatureExtractor",
         "feature_size": 32,
         "sampling_rate": 16000,
@@ -46,26 +47,26 @@ def save_random_qwen(folder, vocabulary=DEFAULT_MODEL):
         "max_pixels": 16384,
         "processor_class": "Qwen3OmniMoeProcessor",
     }
-    (folder / "preprocessor_config.json").write_text(json.dumps(senses))
+    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
 
     token = small.convert_tokens_to_ids
     media = {f"{kind}_token_id": token(MARKS[f"{kind}_token"]) for kind in ("image", "audio", "video")}
     media |= {"vision_start_token_id": token("<|vision_start|>"), "audio_start_token_id": token("<|audio_start|>")}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
-    tower = heads | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "rope_parameters": rope}
-    hearing = {"num_mel_bins": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32}
-    sight = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
+    blocks = heads | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "rope_parameters": rope}
+    audio = {"num_mel_bins": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32}
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
     specials = ["eos_token", "nothink", "think_bos", "think_eos", "pad", "bos"]
     config = Qwen3OmniMoeConfig(
         thinker_config={
-            "text_config": tower | {"vocab_size": len(small), "hidden_size": 96, "num_hidden_layers": 4},
-            "audio_config": hearing | {"d_model": 32, "output_dim": 96, "downsample_hidden_size": 8},
-            "vision_config": sight | {"patch_size": 8, "out_hidden_size": 96, "deepstack_visual_indexes": [0, 1]},
+            "text_config": blocks | {"vocab_size": len(small), "hidden_size": 96, "num_hidden_layers": 4},
+            "audio_config": audio | {"d_model": 32, "output_dim": 96, "downsample_hidden_size": 8},
+            "vision_config": vision | {"patch_size": 8, "out_hidden_size": 96, "deepstack_visual_indexes": [0, 1]},
             **media,
         },
         talker_config={
-            "text_config": tower
+            "text_config": blocks
             | {"vocab_size": CODES + 1024, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
             | {"shared_expert_intermediate_size": 32},
             "code_predictor_config": heads
@@ -126,7 +127,7 @@ class StockQwen:
         return self.model.code2wav(codes)
 
     def answer(self, chat, images=(), audio=(), voice="ethan", max_tokens=12, frames=30):
-        """The tokens, the codes as [frames, groups], and the samples."""
+        """Returns the tokens, the codes as [frames, groups], and the samples."""
         text = self.processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         inputs = self.processor(text=text, images=list(images) or None, audio=list(audio) or None, return_tensors="pt")
         inputs.pop("num_audio_tokens", None)

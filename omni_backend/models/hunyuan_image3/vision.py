@@ -4,7 +4,6 @@ import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from omni_backend.models.hunyuan_image3.rope import grid_positions, text_positio
 from omni_backend.models.hunyuan_image3.settings import Settings
 from omni_backend.models.hunyuan_image3.vae import Encoder
 from omni_backend.ops.device import Placement, upload
+from omni_backend.runners.prefill import image_digest, image_pixels
 
 _SIGLIP_SETTINGS = (
     "hidden_size",
@@ -52,9 +52,9 @@ class ReferenceImage:
 
     @property
     def digest(self) -> bytes:
-        digest = hashlib.sha256(repr((self.resized.ratio, self.resized.patch_grid)).encode())
-        for tensor in (self.resized.pixels, self.noise, self.resized.patches):
-            digest.update(tensor.numpy().tobytes())
+        digest = hashlib.sha256(image_digest(self.resized.pixels, self.noise))
+        digest.update(repr((self.resized.ratio, self.resized.patch_grid)).encode())
+        digest.update(self.resized.patches.numpy().tobytes())
         return digest.digest()
 
     def positions(self, start: int) -> Tensor:
@@ -74,8 +74,7 @@ class ImageProcessor:
 
     def resize(self, image: Image.Image) -> ResizedImage:
         ratio = self._settings.nearest_ratio(image.height, image.width)
-        cropped = _resize_and_crop(image, *self._settings.size(ratio))
-        pixels = torch.from_numpy(np.array(cropped)).permute(2, 0, 1)
+        pixels = image_pixels(_resize_and_crop(image, *self._settings.size(ratio)))
         inputs = self._siglip_processor(image, return_tensors="pt", input_data_format="channels_last")
         rows, columns = inputs["spatial_shapes"][0].tolist()
         return ResizedImage(ratio, pixels, patches=inputs["pixel_values"][0], patch_grid=(rows, columns))

@@ -27,8 +27,17 @@ from omni_backend.ops.device import Placement
 SPECIAL_CODES = 1024  # at the end of the talker's vocabulary
 
 
-class ThinkerModel(Qwen3VLText, Qwen3MoeForCausalLM):
-    """Qwen3-MoE with Qwen3-VL's positions, and with transformers' encoders for images and audio."""
+class Qwen3OmniDecoder(Qwen3VLText, Qwen3MoeForCausalLM):
+    """Qwen3-MoE, in which a token has a time, a row and a column as its position, as in Qwen3-VL."""
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        assert self.norm is not None
+        normed, _ = self.norm(hidden)
+        return normed
+
+
+class ThinkerModel(Qwen3OmniDecoder):
+    """Generates text. It has transformers' encoders for images and audio."""
 
     def __init__(self, config: Any, weights: Weights, placement: Placement) -> None:
         # The published checkpoint has the first of each pair of names, and transformers' modules have the second.
@@ -56,11 +65,6 @@ class ThinkerModel(Qwen3VLText, Qwen3MoeForCausalLM):
     ) -> tuple[Embedding, LMHead | None]:
         return load_embedding_and_head(root, prefix, self.config, has_head, head_name="thinker.lm_head")
 
-    def final_norm(self, hidden: Tensor) -> Tensor:
-        assert self.norm is not None
-        normed, _ = self.norm(hidden)
-        return normed
-
 
 class TalkerMoE(TokenwiseLayer):
     """Adds to the routed experts a shared one, whose output is scaled by a gate."""
@@ -85,7 +89,7 @@ class TalkerMoE(TokenwiseLayer):
         return self.experts.reduce(y)
 
 
-class TalkerModel(Qwen3VLText, Qwen3MoeForCausalLM):
+class TalkerModel(Qwen3OmniDecoder):
     """Predicts the first code of each audio frame, from the frame before and from the thinker's embeddings."""
 
     forbidden_codes: Tensor  # minus infinity for the special codes, but for the one that ends the audio
@@ -116,11 +120,6 @@ class TalkerModel(Qwen3VLText, Qwen3MoeForCausalLM):
 
     def make_mlp(self, layer: LayerLoader, index: int) -> TokenwiseLayer:
         return TalkerMoE(layer.at("mlp"), self.config, experts=super().make_mlp(layer, index))
-
-    def final_norm(self, hidden: Tensor) -> Tensor:
-        assert self.norm is not None
-        normed, _ = self.norm(hidden)
-        return normed
 
     def first_code_logits(self, normed: Tensor) -> Tensor:
         assert self.lm_head is not None

@@ -74,8 +74,10 @@ class Talker(OverlappingRunner[TalkerState]):
         whole = replace(self._model.loader(weights).for_first_rank().placement, rank=None, offloads=False)
         predictor_model = CodePredictorModel(self._config.code_predictor_config, weights, whole)
         self._predictor = CodePredictor(predictor_model, stage.block_size or BLOCK_SIZE)
-        further_models = [predictor_model] if self._model.ranks.is_first else []
-        self._model.kernels.others += [model.kernels for model in further_models]
+        further_models = []
+        if self._model.ranks.is_first:
+            further_models.append(predictor_model)
+            self._model.kernels.others.append(predictor_model.kernels)
         self.voices = sorted(self._config.speaker_id, key=lambda name: name != DEFAULT_VOICE)
         self.spec = RunnerSpec.paged(
             self._model_runner,

@@ -150,7 +150,8 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
             state.media_hidden = None
         done = task.finish_reason is not None
         # The last token ends the text and is not spoken, as in transformers.
-        for token, _ in fresh[:-1] if done else fresh:
+        spoken = fresh[:-1] if done else fresh
+        for token, _ in spoken:
             state.in_tool_call = state.in_tool_call or self._opens_tool_call(task, token)
             if not state.in_tool_call:
                 state.unsent_tokens.append(token)

@@ -1,13 +1,10 @@
 """Turns a SenseNova request into sequences, with the defaults of its authors' scripts."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -19,7 +16,7 @@ from omni_backend.kv.sequences import SequenceSpec, Span
 from omni_backend.media.images import read_image
 from omni_backend.runners.autoregressive import TextGenerator
 from omni_backend.runners.diffusion import honour_only
-from omni_backend.runners.prefill import Prompt, text_params
+from omni_backend.runners.prefill import Prompt, image_digest, image_pixels, text_params
 
 SUPPORTED_PARAMS = (
     "image",
@@ -200,9 +197,8 @@ class Templates:
             image = image.resize(self._fit(image.size, area, area), Image.Resampling.LANCZOS)
             min_area = MIN_SIDE_TO_EDIT**2
             max_area = 4 * SIDE**2 // max(num_images, 4)
-        pixels = np.array(image.resize(self._fit(image.size, min_area, max_area), Image.Resampling.BICUBIC))
-        digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()
-        return InputImage(digest, torch.from_numpy(pixels).permute(2, 0, 1), image.size)
+        pixels = image_pixels(image.resize(self._fit(image.size, min_area, max_area), Image.Resampling.BICUBIC))
+        return InputImage(image_digest(pixels), pixels, image.size)
 
     def _fit(self, size: tuple[int, int], min_area: int, max_area: int) -> tuple[int, int]:
         """Returns the nearest width and height of whole tokens that have an area within these limits."""
