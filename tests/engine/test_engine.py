@@ -163,7 +163,6 @@ def test_a_caller_that_stops_polling_has_its_requests_aborted(folder, monkeypatc
         assert_nothing_leaks(pipeline)
 
 
-@pytest.mark.system  # the CPU kernel names the blocks
 def test_a_request_that_asks_for_a_profile_gets_its_steps_traced(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(profiler, "MAX_TRACES", 2)
     monkeypatch.setattr(profiler, "MAX_STEPS", 5)

@@ -10,7 +10,6 @@ from omni_backend.launch import doctor
 from tests.support.server import omni
 
 
-@pytest.mark.system
 def test_it_reports_on_the_default_pipelines_and_fetches_no_weights(tmp_path):
     done = omni("doctor", "image", "speech", env=os.environ | {"HF_HUB_CACHE": str(tmp_path)})
     assert done.returncode == 0, done.stdout + done.stderr
