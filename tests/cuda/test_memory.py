@@ -3,6 +3,7 @@
 import base64
 import gc
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from omni_backend.config.query import Query
 from omni_backend.messages import Add
 from omni_backend.models.registry import open_pipeline
 from omni_backend.ops.device import MemoryMeter
+from omni_backend.runners.paged_diffusion import denoiser_spec
 from omni_backend.worker.footprint import PROCESS_BYTES
 from omni_backend.worker.load import load_rank
 from omni_backend.worker.memory_plan import MemoryBudget
@@ -35,7 +37,8 @@ def with_budgets(kind, model, *settings, budget=1 << 30):
 
     The stages run in plain torch, which takes more memory than the kernels and is quicker than their interpreter.
     """
-    build, held_before = local_pipeline.build_stage, []
+    build = local_pipeline.build_stage
+    held_before = []
 
     def build_on_next_gpu(pipeline, stage, replica, memory_budgets):
         gpu = len(held_before)
@@ -121,7 +124,7 @@ def test_qwen3_omni_with_the_largest_image(qwen_folder):
 
 
 def test_a_vae_decodes_in_tiles_only_what_it_has_no_room_for(omnigen_folder, stock_omnigen, monkeypatch):
-    monkeypatch.setattr("omni_backend.runners.diffusion.DiffusionRunner.workspace_bytes", 0)
+    monkeypatch.setattr("omni_backend.models.omnigen.runners.denoiser_spec", partial(denoiser_spec, workspace_bytes=0))
     settings = [
         "stages.ar.max_num_batched_tokens=64",
         "stages.diffusion.max_num_batched_tokens=3300",
@@ -139,7 +142,8 @@ def test_a_vae_decodes_in_tiles_only_what_it_has_no_room_for(omnigen_folder, sto
 
 def test_a_video_s_memory_grows_linearly_with_its_frames(dit_folder):
     pipeline = open_pipeline("video", str(dit_folder("wan")), ["devices=0", "dtype=float32", "kernels=torch"])
-    runner, meter = load_rank(pipeline, "diffusion", gpu=0).runner, MemoryMeter(DEVICE)
+    runner = load_rank(pipeline, "diffusion", gpu=0).runner
+    meter = MemoryMeter(DEVICE)
 
     def peak(frames):
         params = VideoParams(height=64, width=64, num_frames=frames, num_inference_steps=1)
@@ -152,7 +156,8 @@ def test_a_video_s_memory_grows_linearly_with_its_frames(dit_folder):
         return meter.peak() - resident
 
     peak(1)  # the prompt's encoder has run
-    short, long = peak(21), peak(201)
+    short = peak(21)
+    long = peak(201)
     print(f"{short} bytes at 21 frames, and {long} at 201")
     assert 2 * short < long < 10 * short
 

@@ -31,7 +31,8 @@ KINDS = {"qwen3_omni": "speech", "qwen3_8b": "text", "qwen3_30b": "text", "wan_a
 
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
-    folders, footprints = {}, {}
+    folders = {}
+    footprints = {}
 
     def make(model, *settings):
         if model not in folders:
@@ -53,7 +54,8 @@ def plan(monkeypatch, set_hardware):
     def plan(pipelines, gpus=1, most=0.9, total=H100, taken=0, host=512 << 30):
         set_hardware(gpus=gpus, memory_bytes=total, used_by_others=taken)
         monkeypatch.setattr(estimate, "available_bytes", lambda: host)
-        found, used = plan_pipelines(pipelines), defaultdict(int)
+        found = plan_pipelines(pipelines)
+        used = defaultdict(int)
         for ranks in found.values():
             assert len({rank.gpu for rank in ranks}) == len(ranks)
             for rank in ranks:
@@ -75,8 +77,11 @@ def advice(error):
 def test_qwen3_omni_on_one_gpu(pipeline, plan):
     found = plan([pipeline("qwen3_omni")], most=0.95)
     (thinker,), (talker,), (codec,) = found.values()
-    parameters, routers = 35_259_818_545, 128 * (48 * 2048 + 20 * 1024)  # those are kept in float32
-    assert sum(map(weights, found.values())) == pytest.approx(2 * (parameters + routers) / GB, rel=1e-4)
+    parameters = 35_259_818_545
+    routers = 128 * (48 * 2048 + 20 * 1024)  # are kept in float32
+    audio_positions = 1500 * 1280  # a buffer of the audio encoder, in float32
+    expected = 2 * (parameters + routers) + 4 * audio_positions
+    assert sum(map(weights, found.values())) == pytest.approx(expected / GB, rel=1e-4)
     assert (round(thinker.weights / GB, 1), round(talker.weights / GB, 1), codec.pool) == (63.5, 6.7, 0)
     assert min(thinker.pool / (2 * 2 * 50 * 4 * 128), talker.pool / (2 * 2 * 20 * 2 * 128)) >= 32_000  # tokens
 
@@ -116,7 +121,7 @@ def test_three_pipelines_share_one_gpu(pipeline, plan):
         "text_ar": 36 * 8 * 128,
         "speech_ar": 30 * 3 * 64,
     }
-    assert all(30_000 < found[model][0].pool / (4 * size) < 45_000 for model, size in token_bytes.items())
+    assert all(29_500 < found[model][0].pool / (4 * size) < 34_500 for model, size in token_bytes.items())
 
 
 def test_the_three_default_pipelines_share_a_small_gpu(plan):
@@ -177,11 +182,14 @@ def one_gpu(set_hardware):
 
 
 def test_the_stages_of_a_repository_get_one_plan_and_a_later_one_what_is_left(pipeline, one_gpu, tmp_path, monkeypatch):
-    text, image = pipeline("qwen3_8b"), pipeline("bagel", "quantization=fp8")
+    text = pipeline("qwen3_8b")
+    image = pipeline("bagel", "quantization=fp8")
     broken = open_pipeline("text", str(tmp_path), ["name=broken"])
     export([text, image, broken], tmp_path / "models")
     monkeypatch.setattr("omni_backend.host.rundir.ROOT", tmp_path)
-    run, planned, plans = RunDir(os.getpid()), server_plan._plan_in_child, []
+    run = RunDir(os.getpid())
+    planned = server_plan._plan_in_child
+    plans = []
     monkeypatch.setattr(server_plan, "_plan_in_child", lambda *arguments: plans.append(1) or planned(*arguments))
     asking = [(text, "ar"), (image, "diffusion"), (image, "ar"), (text, "ar")]
     ranks = [server_plan.memory_budgets_in(run, tmp_path / "models", *each, 0)[0] for each in asking]
@@ -303,7 +311,7 @@ def test_fp8_halves_the_experts_unless_the_checkpoint_already_has_it(pipeline, p
 
 
 def test_a_language_model_is_offloaded_only_when_asked_for(pipeline, plan):
-    hardware = {"total": 12 << 30, "host": 24 << 30}  # in float32, it would not fit on this CPU
+    hardware = {"total": 8 << 30, "host": 24 << 30}  # it fits neither in fp8 on the GPU, nor in float32 on the CPU
     with pytest.raises(StartError) as error:
         plan([pipeline("qwen3_8b")], **hardware)
     assert advice(error) == ["stages.ar.cpu_offload=true"]
@@ -324,7 +332,8 @@ def test_a_long_request_needs_only_a_windows_pages_in_the_sliding_layers(tmp_pat
 @pytest.mark.parametrize("setting", ["lora_modules.wide={}/adapters/wide", "lora_folder={}/adapters"])
 def test_the_estimate_of_adapters_is_no_less_than_they_take(tmp_path, vocabulary, plan, setting):
     save_with_adapters(tmp_path, vocabulary)
-    planned, loaded = [], []
+    planned = []
+    loaded = []
     for settings in ([], [setting.format(tmp_path)]):
         text = open_pipeline("text", str(tmp_path), settings)
         planned.append(footprint_of(text, "ar").demand(text.stages["ar"], 0).weights)
