@@ -89,7 +89,7 @@ OTHER_WAITS = {
     "runners/dit/stages.py:_begin",
     "runners/dit/encoder.py:encode",
     "runners/dit/tensor_pages.py:packed",
-    "runners/prefill.py:_inputs",
+    "runners/prefill.py:_span_embeddings",
     "models/vision_lm/encoders.py:encode",
     "models/gemma3/encoder.py:encode",
     "models/qwen3_omni/thinker.py:_encode",
