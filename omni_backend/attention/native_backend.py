@@ -87,6 +87,7 @@ class NativeAttention(TorchAttention):
             assert k is not None and v is not None
             k = with_contiguous_rows(k)
             v = with_contiguous_rows(v)
+            require(k.dtype is v.dtype)
             own_keys = array(k, tokens, layout.heads, head_dim)
             own_values = array(v, tokens, layout.heads, head_dim)
         keys, values = self.cache.slots(layer)

@@ -86,6 +86,10 @@ def test_linear(native, sizes, saved_as, dtype):
         if rows:
             assert_near(out[1:-1], x.float() @ weight.T, dtype)
             assert_near(native.linear(x, packed, bias), x.float() @ weight.T + bias, dtype)
+            y = torch.randn(rows, outputs).to(dtype)
+            expected = y + x.float() @ weight.T
+            native.add_linear(y, x, packed)
+            assert_near(y, expected, dtype)
 
 
 @in_both_dtypes

@@ -137,6 +137,7 @@ class Linear(NamedTuple):
     out: Array
     x: Array
     matrix: Panels
+    adds: int  # the product is added to `out`
     tiles: Floats  # scratch for `x`, with its rows rounded up to whole tiles
 
 

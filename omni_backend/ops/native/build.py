@@ -96,6 +96,8 @@ def build_module() -> Any:
 
 
 def optimize(module: Any, machine: Any) -> None:
+    # LLVM would turn loops that copy a few vectors into calls of memcpy, which take longer than the loops.
+    llvm.set_option("omni", "--disable-loop-idiom-all")
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
 

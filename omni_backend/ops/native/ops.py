@@ -215,9 +215,14 @@ class NativeOps:
         return _into(out, self._multiply(x, weight, bias, None)[:, : weight.outputs])
 
     def add_linear(self, y: Tensor, x: Tensor, weight: Matrix) -> None:
-        y.add_(self.linear(x, weight))
+        if isinstance(weight, PackedMatrix) and self.fills_vectors(y, weight.outputs):
+            self._multiply(x, weight, None, y, adds=True)
+        else:
+            y.add_(self.linear(x, weight))
 
-    def _multiply(self, x: Tensor, weight: PackedMatrix, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def _multiply(
+        self, x: Tensor, weight: PackedMatrix, bias: Tensor | None, out: Tensor | None, adds: bool = False
+    ) -> Tensor:
         """Returns the product with its outputs rounded up to a whole vector."""
         rows = x.shape[0]
         panels = weight.panels(self.target, None if bias is None else bias[None])
@@ -229,6 +234,7 @@ class NativeOps:
             out=array(out, rows, panels.outputs),
             x=array(x, rows, panels.inputs),
             matrix=panels,
+            adds=adds,
             tokens=rows,
             tiles=tiles.data_ptr(),
         )
@@ -266,7 +272,7 @@ class NativeOps:
         if not self.supports_heads(q):
             return joint_attention.joint_attention(q, k, v, lengths)
         tokens, heads, head_dim = q.shape
-        require(sum(lengths) == tokens and min(lengths) >= 0)
+        require(sum(lengths) == tokens and min(lengths) >= 0 and k.dtype is v.dtype)
         q, k, v = map(with_contiguous_rows, (q, k, v))
         plan = _joint_plan(tuple(lengths))
         out = empty(tokens, heads, head_dim, dtype=q.dtype)

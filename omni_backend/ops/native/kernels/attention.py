@@ -21,6 +21,7 @@ from omni_backend.ops.native.kernels.language import (
     offset,
     splat,
     stack_floats,
+    stack_ints,
     stack_vectors,
     store,
     where,
@@ -147,8 +148,13 @@ def _attend_few(piece: Piece, keys: Floats, values: Floats) -> None:
     weighted = stack_floats(FEW_FLOATS)
     peaks = stack_vectors(FEW_QUERIES)  # the same in all lanes
     totals = stack_vectors(FEW_QUERIES)  # spread over the lanes
+    first_keys = stack_ints(FEW_QUERIES)
+    end_keys = stack_ints(FEW_QUERIES)
     scores = stack_vectors(CHUNK_VECTORS)
+    start, end = visible_to_any(piece, 0, piece.queries)
+    prefetch_keys(piece, start, min(start + CHUNK_KEYS, end))
     for query in range(piece.queries):
+        first_keys[query], end_keys[query] = visible_keys(piece, query)
         source = head_of(piece, args.q, query)
         for channel in range(0, head_dim, LANES):
             store(queries, query * head_dim + channel, read(source, channel) * args.scale)
@@ -157,7 +163,6 @@ def _attend_few(piece: Piece, keys: Floats, values: Floats) -> None:
         peaks[query] = splat(initial_peak)
         totals[query] = splat(initial_total / LANES)
 
-    start, end = visible_to_any(piece, 0, piece.queries)
     for first in range(start, end, CHUNK_KEYS):
         chunk = Chunk(keys, values, first, min(CHUNK_KEYS, end - first), end)
         copy_chunk(piece, first, chunk.count, keys, values)
@@ -166,9 +171,8 @@ def _attend_few(piece: Piece, keys: Floats, values: Floats) -> None:
         ahead = first + CHUNK_KEYS
         prefetch_end = min(ahead + CHUNK_KEYS, end)
         for query in range(piece.queries):
-            first_key, end_key = visible_keys(piece, query)
-            lowest = splat(first_key - first)
-            highest = splat(end_key - first)
+            lowest = splat(first_keys[query] - first)
+            highest = splat(end_keys[query] - first)
             peak = peaks[query]
             for part in range(vectors):
                 prefetch_keys(piece, ahead, min(ahead + share, prefetch_end))

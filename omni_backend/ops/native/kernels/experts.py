@@ -115,7 +115,7 @@ def _multiply_groups(worker: Worker, args: Experts, matrices: Panels, out: Array
             for row in range(first_row, end_row, TILE_ROWS):
                 x = offset(args.tiles, row * matrix.inputs)
                 product = TileProduct(x, weights, matrix.inputs, matrix.weights_per_lane, in_pairs, ahead, pace)
-                multiply_tile(product, min(TILE_ROWS, end_row - row), matrix, panel, row_of(out, row))
+                multiply_tile(product, min(TILE_ROWS, end_row - row), matrix, panel, row_of(out, row), False)
                 ahead += pace * size // PANEL_OUTPUTS
 
 

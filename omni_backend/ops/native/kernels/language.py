@@ -307,16 +307,22 @@ stack_floats = _stack_allocator(types.float32)
 stack_ints = _stack_allocator(types.int64)
 
 
-@intrinsic
-def prefetch(_, address):
-    """Starts to fetch a cache line into L2. Any address is allowed."""
+def _prefetcher(for_writing: bool) -> Any:
+    @intrinsic
+    def fetch(_, address):
+        def generate(context, builder, signature, args):
+            kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            pointer = builder.inttoptr(args[0], cgutils.voidptr_t)
+            into_l2 = _INT32(2)
+            is_data = _INT32(1)
+            builder.call(function, [pointer, _INT32(int(for_writing)), into_l2, is_data])
 
-    def generate(context, builder, signature, args):
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for_reading = _INT32(0)
-        locality = _INT32(2)
-        is_data = _INT32(1)
-        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), for_reading, locality, is_data])
+        return types.none(types.int64), generate
 
-    return types.none(types.int64), generate
+    return fetch
+
+
+# Each starts to fetch the cache line at an address. Any address is allowed.
+prefetch = _prefetcher(for_writing=False)
+prefetch_for_writing = _prefetcher(for_writing=True)

@@ -3,7 +3,7 @@
 It works on runs of up to RUN_TOKENS adjacent tokens that have the same adapter, and reads only that adapter's ranks.
 """
 
-from omni_backend.ops.native.arguments import AddLora, Array
+from omni_backend.ops.native.arguments import AddLora
 from omni_backend.ops.native.kernels.language import (
     CACHE_LINE,
     LANES,
@@ -23,6 +23,7 @@ from omni_backend.ops.native.kernels.vectors import (
     read,
     row_of,
     sum_lanes,
+    with_itemsize,
     write,
 )
 
@@ -34,18 +35,13 @@ OUTPUTS_PER_TASK = 256
 
 
 @inline
-def _with_itemsize(array: Array, itemsize: int) -> Array:
-    return Array(array.address, array.stride, itemsize)
-
-
-@inline
 def _project_down(args: AddLora, token: int, count: int, rank: int, end_rank: int, itemsize: int) -> None:
     """Computes two ranks of `inner` for `count` tokens. `itemsize` must be a constant.
 
     Where there are fewer tokens or ranks than it has sums for, it computes the last one again.
     """
-    x = _with_itemsize(args.x, itemsize)
-    down = _with_itemsize(args.down, itemsize)
+    x = with_itemsize(args.x, itemsize)
+    down = with_itemsize(args.down, itemsize)
     second_rank = min(rank + 1, end_rank - 1)
     first_row = row_of(down, rank)
     second_row = row_of(down, second_rank)
@@ -72,7 +68,7 @@ def _project_up(
     args: AddLora, token: int, count: int, column: int, first_rank: int, end_rank: int, itemsize: int
 ) -> None:
     """Adds two vectors of outputs for `count` tokens. `itemsize` must be a constant."""
-    up = from_column(_with_itemsize(args.up, itemsize), column)
+    up = from_column(with_itemsize(args.up, itemsize), column)
     has_second = column + LANES < args.outputs
     second_column = LANES if has_second else 0
     sums = stack_vectors(RUN_SUMS)
@@ -88,7 +84,7 @@ def _project_up(
             sums[2 * index] += left * value
             sums[2 * index + 1] += right * value
     for index in range(RUN_TOKENS):
-        y = row_of(_with_itemsize(args.y, itemsize), token + index)
+        y = row_of(with_itemsize(args.y, itemsize), token + index)
         if index < count:
             write(y, column, read(y, column) + sums[2 * index])
         if index < count and has_second:

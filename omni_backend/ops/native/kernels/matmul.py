@@ -23,6 +23,7 @@ from omni_backend.ops.native.kernels.language import (
     load,
     offset,
     prefetch,
+    prefetch_for_writing,
     splat,
     stack_vectors,
     store,
@@ -33,6 +34,7 @@ from omni_backend.ops.native.kernels.team import NO_TASK, Worker, claim, close_p
 from omni_backend.ops.native.kernels.vectors import (
     BFLOAT16_BYTES,
     FLOAT32_BYTES,
+    from_column,
     parts,
     read,
     row_of,
@@ -174,8 +176,12 @@ def pack_row(tiles: Floats, tile: int, row: int, x: Array, inputs: int, in_pairs
 
 
 @jit
-def multiply_tile(product: TileProduct, rows: int, matrix: Panels, panel: int, out: Array) -> None:
-    """Computes one panel's outputs for the rows of one tile, which are the first rows of `out`."""
+def multiply_tile(product: TileProduct, rows: int, matrix: Panels, panel: int, out: Array, adds: bool) -> None:
+    """Computes one panel's outputs for the rows of one tile, and stores them in or adds them to `out`'s first rows."""
+    first_output = from_column(out, panel * PANEL_OUTPUTS)
+    for byte in range(0, PANEL_OUTPUTS * out.itemsize, CACHE_LINE):
+        for row in range(rows):
+            prefetch_for_writing(row_of(first_output, row).address + byte)
     sums = stack_vectors(TILE_SUMS)
     _sum_any_tile(product, sums, rows)
     for half in range(2):
@@ -185,7 +191,10 @@ def multiply_tile(product: TileProduct, rows: int, matrix: Panels, panel: int, o
         scale = load(matrix.scales, column) if address_of(matrix.scales) else splat(1)
         bias = read(matrix.bias, column) if matrix.bias.address else splat(0)
         for row in range(rows):
-            write(row_of(out, row), column, sums[2 * row + half] * scale + bias)
+            result = sums[2 * row + half] * scale + bias
+            if adds:
+                result += read(row_of(out, row), column)
+            write(row_of(out, row), column, result)
 
 
 @inline
@@ -208,7 +217,7 @@ def _multiply_block(args: Linear, first_tile: int, end_tile: int, panel: int, ne
         end_row = (tile + 1) * args.tokens // tiles
         x = offset(args.tiles, tile * TILE_ROWS * matrix.inputs)
         product = TileProduct(x, weights, matrix.inputs, matrix.weights_per_lane, in_pairs, ahead, pace)
-        multiply_tile(product, end_row - first_row, matrix, panel, row_of(args.out, first_row))
+        multiply_tile(product, end_row - first_row, matrix, panel, row_of(args.out, first_row), args.adds != 0)
         ahead += pace * size // PANEL_OUTPUTS
 
 

@@ -8,11 +8,12 @@ from omni_backend.ops.native.kernels.language import (
     LANES,
     inline,
     jit,
+    offset,
     prefetch,
     splat,
     store,
 )
-from omni_backend.ops.native.kernels.vectors import from_column, read, row_of
+from omni_backend.ops.native.kernels.vectors import BFLOAT16_BYTES, FLOAT32_BYTES, from_column, read, row_of, with_itemsize
 
 CHUNK_KEYS = 32  # keys and values that are copied into L1 at a time
 KEY_STRIDE = MAX_HEAD_DIM + 16  # floats. With a power of two, a chunk's keys would compete for a few cache sets.
@@ -31,6 +32,14 @@ class Piece(NamedTuple):
     paged: int  # the keys that lie in pages
     pages: Ints
     kv_lens: Ints  # of the sequence's tokens
+
+
+class _Run(NamedTuple):
+    """Keys and values that lie in consecutive rows: of one page, or of the step's own tokens."""
+
+    keys: Array
+    values: Array
+    length: int
 
 
 @inline
@@ -69,26 +78,47 @@ def visible_to_any(piece: Piece, first_query: int, end_query: int) -> tuple[int,
 
 
 @inline
-def _key_and_value(piece: Piece, key: int) -> tuple[Array, Array]:
+def _run_at(piece: Piece, key: int, end: int) -> _Run:
+    """Returns the longest run that starts at a key and stays below `end`."""
     args = piece.args
     column = piece.kv_head * args.head_dim
-    if key < piece.paged:
-        page, slot = divmod(key, args.block_size)
-        slot += piece.pages[page] * args.page_stride
-        return from_column(row_of(args.paged_keys, slot), column), from_column(row_of(args.paged_values, slot), column)
-    token = piece.first_token + key - piece.paged
-    return from_column(row_of(args.k, token), column), from_column(row_of(args.v, token), column)
+    if key >= piece.paged:
+        token = piece.first_token + key - piece.paged
+        keys = from_column(row_of(args.k, token), column)
+        values = from_column(row_of(args.v, token), column)
+        return _Run(keys, values, end - key)
+    page, slot_in_page = divmod(key, args.block_size)
+    slot = piece.pages[page] * args.page_stride + slot_in_page
+    keys = from_column(row_of(args.paged_keys, slot), column)
+    values = from_column(row_of(args.paged_values, slot), column)
+    return _Run(keys, values, min(args.block_size - slot_in_page, min(piece.paged, end) - key))
+
+
+@inline
+def _copy_run(run: _Run, head_dim: int, keys: Floats, values: Floats, itemsize: int) -> None:
+    """Copies a run as float32. `itemsize` must be a constant."""
+    for index in range(run.length):
+        key = row_of(with_itemsize(run.keys, itemsize), index)
+        value = row_of(with_itemsize(run.values, itemsize), index)
+        for channel in range(0, head_dim, LANES):
+            store(keys, index * KEY_STRIDE + channel, read(key, channel))
+            store(values, index * KEY_STRIDE + channel, read(value, channel))
 
 
 @jit
 def copy_chunk(piece: Piece, first: int, count: int, keys: Floats, values: Floats) -> None:
     """Copies some keys and values as float32, and pads them with zeros to a whole number of vectors."""
     head_dim = piece.args.head_dim
-    for index in range(count):
-        key, value = _key_and_value(piece, first + index)
-        for channel in range(0, head_dim, LANES):
-            store(keys, index * KEY_STRIDE + channel, read(key, channel))
-            store(values, index * KEY_STRIDE + channel, read(value, channel))
+    copied = 0
+    while copied < count:
+        run = _run_at(piece, first + copied, first + count)
+        key_rows = offset(keys, copied * KEY_STRIDE)
+        value_rows = offset(values, copied * KEY_STRIDE)
+        if run.keys.itemsize == BFLOAT16_BYTES:
+            _copy_run(run, head_dim, key_rows, value_rows, BFLOAT16_BYTES)
+        else:
+            _copy_run(run, head_dim, key_rows, value_rows, FLOAT32_BYTES)
+        copied += run.length
     for index in range(count, count + -count % LANES):
         for channel in range(0, head_dim, LANES):
             store(keys, index * KEY_STRIDE + channel, splat(0))
@@ -98,8 +128,10 @@ def copy_chunk(piece: Piece, first: int, count: int, keys: Floats, values: Float
 @jit
 def prefetch_keys(piece: Piece, first: int, end: int) -> None:
     """Starts to fetch some keys and their values."""
-    for index in range(first, end):
-        key, value = _key_and_value(piece, index)
-        for byte in range(0, piece.args.head_dim * key.itemsize, CACHE_LINE):
-            prefetch(key.address + byte)
-            prefetch(value.address + byte)
+    while first < end:
+        run = _run_at(piece, first, end)
+        for byte in range(0, piece.args.head_dim * run.keys.itemsize, CACHE_LINE):
+            for index in range(run.length):
+                prefetch(row_of(run.keys, index).address + byte)
+                prefetch(row_of(run.values, index).address + byte)
+        first += run.length

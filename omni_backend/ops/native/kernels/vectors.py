@@ -48,6 +48,12 @@ def from_column(array: Array, column: int) -> Array:
 
 
 @inline
+def with_itemsize(array: Array, itemsize: int) -> Array:
+    """Restates an array's itemsize. If that is a constant, `read` and `write` need not test it."""
+    return Array(array.address, array.stride, itemsize)
+
+
+@inline
 def float32_rows(floats: Floats, width: int) -> Array:
     return Array(address_of(floats), width * FLOAT32_BYTES, FLOAT32_BYTES)
 
