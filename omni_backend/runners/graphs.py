@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -20,6 +21,9 @@ from omni_backend.ops.graph import GraphPool
 from omni_backend.ops.lora import AdapterMapping
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_pass import ModelPass
+
+if TYPE_CHECKING:
+    from omni_backend.ops.native.graph import NativeGraphPool
 
 MAX_DECODES = 512
 # From about here on, an 8B model's block takes an H100 several times as long as its launches take the host.
@@ -171,7 +175,7 @@ class ExactGraphs:
 
     def __init__(self, eager: ModelPass) -> None:
         self._eager = eager
-        self._pool: GraphPool | None = None
+        self._pool: GraphPool | NativeGraphPool | None = None
         self._layouts: OrderedDict[Hashable, _Layout] = OrderedDict()  # the least recently used first
 
     def replay(self, step: ModelInput) -> Tensor | None:
@@ -180,11 +184,11 @@ class ExactGraphs:
             return None
         layout = self._layout_of(step)
         layout.steps += 1
-        if layout.steps <= EAGER_STEPS:
-            return None
-        if layout.replay is None:
+        if layout.steps == EAGER_STEPS + 1:
             self._capture(layout, step)
-        assert layout.inputs is not None and layout.replay is not None
+        if layout.replay is None:  # it is too early, or the model calls an op that a CPU's graph cannot hold
+            return None
+        assert layout.inputs is not None
         for static, tensor in zip(layout.inputs, step.tensors, strict=True):
             static.copy_(tensor)
         return layout.replay().clone()
@@ -206,7 +210,8 @@ class ExactGraphs:
 
     def _capture(self, layout: _Layout, step: ModelInput) -> None:
         if all(other.replay is None for other in self._layouts.values()):  # torch frees a pool with its last graph
-            self._pool = GraphPool(self._eager.model.placement)
+            native = self._eager.model.kernels.ops.native
+            self._pool = native.graph_pool() if native else GraphPool(self._eager.model.placement)
         assert self._pool is not None
         layout.inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in step.tensors]
         static = step.with_tensors(layout.inputs)

@@ -36,7 +36,7 @@ class ModelRunner(Generic[M]):
         self.eager = ModelPass(model, self.adapters)
         self.replays = 0  # counts the passes that a graph has run
         self._paged_graphs: PaddedGraphs | NativeGraphs | None = None
-        self._exact_graphs = ExactGraphs(self.eager) if self._uses_graphs else None
+        self._exact_graphs = ExactGraphs(self.eager) if self._uses_graphs or self._uses_native_graphs else None
         self._rank_steps = RankSteps(model.placement, self._run_shard) if model.placement.rank else None
 
     @property

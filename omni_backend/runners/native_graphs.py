@@ -1,7 +1,7 @@
 """Replays a CPU's steps from graphs. Calling a small step's ops one by one from Python takes as long as the ops."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +11,12 @@ from omni_backend.attention.metadata import KVMode
 from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.ops.lora import AdapterMapping
-from omni_backend.ops.native.graph import NativeGraph, NativeGraphPool
 from omni_backend.runners.graphs import PLAN_SIZE
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_pass import ModelPass
+
+if TYPE_CHECKING:  # a GPU's worker does not import LLVM
+    from omni_backend.ops.native.graph import NativeGraph
 
 MAX_TOKENS = 4096  # the graphs keep the memory of their largest step, so a larger one runs eagerly
 
@@ -28,7 +30,11 @@ class _Key(NamedTuple):
 
 
 class NativeGraphs:
-    """Holds the graphs of a model with a KV cache. Each is captured at its first step, for all later sizes."""
+    """Holds the graphs of a model with a KV cache.
+
+    A graph is captured at its first step, on buffers with room for MAX_TOKENS. A replay computes only the rows that
+    its step fills, so one graph serves every size, and nothing is padded.
+    """
 
     def __init__(self, eager: ModelPass, cache: KVCache, mode: KVMode) -> None:
         model = eager.model
@@ -36,7 +42,7 @@ class NativeGraphs:
         self._eager = eager
         self._cache = cache
         self._mode = mode
-        self._pool = NativeGraphPool(model.kernels.ops.native.launcher, MAX_TOKENS)
+        self._pool = model.kernels.ops.native.graph_pool()
         self._graphs: dict[_Key, NativeGraph | None] = {}  # None where the model calls torch
         self._attention = model.kernels.new_attention(cache)
         self._plan = torch.empty(PLAN_SIZE, dtype=torch.int64)
@@ -65,7 +71,7 @@ class NativeGraphs:
         self._cos_sin[:, :tokens] = step.cos_sin
         if adapters:
             self._adapter_slots.numpy()[:tokens, 0] = adapters.slots
-        return graph.replay(tokens).clone()
+        return graph.replay_first(tokens).clone()
 
     def _suits(self, step: ModelInput) -> bool:
         metadata = step.metadata
@@ -75,7 +81,7 @@ class NativeGraphs:
             return False
         return 0 < len(metadata.kv_lens) <= MAX_TOKENS
 
-    def _capture(self, key: _Key) -> NativeGraph | None:
+    def _capture(self, key: _Key) -> "NativeGraph | None":
         adapters = AdapterMapping(self._adapter_slots) if key.with_adapters else None
         tokens = TokenMapping(adapters, kv_slots=self._attention.slots)
         last_cache_layer = key.layers[-1] - self._eager.model.own_layers.start
@@ -88,4 +94,5 @@ class NativeGraphs:
             attention=self._attention,
             last_cache_layer=last_cache_layer if key.keys_only else None,
         )
-        return self._pool.capture(partial(self._eager.forward, self._hidden, batch))
+        graph = self._pool.capture(partial(self._eager.forward, self._hidden, batch))
+        return graph if graph and graph.is_resizable() else None

@@ -12,6 +12,7 @@ from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.scheduler.output import ScheduledSequence, block_table
 from omni_backend.worker.build import build_stage
+from tests.families import dit
 from tests.models.test_causal_lm import ARCHITECTURES
 from tests.support.local import greedy, local, picture, tokens
 from tests.support.pictures import largest_error
@@ -137,3 +138,11 @@ def test_omnigen_in_int8_equals_diffusers_with_its_blocks_quantized(omnigen_fold
     quantize_(stock.pipeline.transformer.layers, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
     with local("image", omnigen_folder, "quantization=int8") as pipeline:
         assert largest_error(picture(pipeline.submit(words(40), seed=1, **size)), stock(words(40), 1, **size)[0]) <= 2
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen"])
+def test_a_diffusion_transformer_replays_from_a_graph_and_equals_diffusers(dit_folder, name):
+    case = next(iter(dit.CASES[name].values()))
+    with local("image", dit_folder(name)) as pipeline:
+        dit.check(dit.drawn(case.submit(pipeline)), case, dit_folder(name))
+        assert pipeline.stages["diffusion"].parts.worker.runner.spec.model_runner.replays

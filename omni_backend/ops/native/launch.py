@@ -5,7 +5,7 @@ import functools
 import struct
 import threading
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ WORD_BYTES = 8
 # Less work than this, counted in multiply-adds, is done before another thread would have woken.
 MIN_SHARED_WORK = 1 << 20
 
+_Header = ctypes.c_int64 * HEADER_SIZE
+
 # OpenMP's entry to a parallel region, from the runtime that torch has loaded. With a thread pool of our own, the two
 # pools would spin on each other's cores. ctypes releases the GIL during the call.
 _run_on_threads = ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -36,10 +38,19 @@ _run_on_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, cty
 _run_on_threads.restype = None
 
 
+class Instruction(NamedTuple):
+    """Describes one launch of a kernel."""
+
+    words: bytes
+    tokens: int
+    work: int  # an estimate of its cost, in multiply-adds
+    keeps_alive: object  # memory that it reads, and that nothing else holds
+
+
 class Recorder(Protocol):
     """Takes the launches of one thread while a graph is captured."""
 
-    def record(self, instruction: bytes, tokens: int, work: int) -> None: ...
+    def record(self, instruction: Instruction) -> None: ...
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
@@ -63,39 +74,50 @@ class Launcher:
         self.library = library
         self.threads = threads
 
-    def launch(self, arguments: Any, work: int) -> None:
-        """Runs the kernel that takes this class of arguments. `work` estimates its cost, in multiply-adds."""
+    def launch(self, arguments: Any, work: int, keeps_alive: object = None) -> None:
+        """Runs the kernel that takes this class of arguments, or records it if a graph is being captured."""
         layout = _instruction_layout(type(arguments))
         words = [self.library.kernels[type(arguments)], layout.size // WORD_BYTES]
         _flatten(arguments, words)
-        instruction = layout.pack(*words)
+        instruction = Instruction(layout.pack(*words), arguments.tokens, work, keeps_alive)
         if capture.recorder:
-            capture.recorder.record(instruction, arguments.tokens, work)
+            capture.recorder.record(instruction)
         else:
-            Program(self, [instruction]).run(work)
+            Program(self, [instruction])()
 
 
 class Program:
-    """Holds instructions that run one after another, in one call. Only one thread at a time may run it."""
+    """Calling a program runs its instructions one after another. Only one thread at a time may do so."""
 
-    def __init__(self, launcher: Launcher, instructions: Sequence[bytes]) -> None:
+    def __init__(self, launcher: Launcher, instructions: Sequence[Instruction]) -> None:
         self._launcher = launcher
         self._instructions = instructions
-        self._memory = bytearray(HEADER_SIZE * WORD_BYTES) + b"".join(instructions)
-        self._header = (ctypes.c_int64 * HEADER_SIZE).from_buffer(self._memory)
+        self._memory = bytearray(HEADER_SIZE * WORD_BYTES)
+        self._work = 0
+        for instruction in instructions:
+            self._memory += instruction.words
+            self._work += instruction.work
+        self._header = _Header.from_buffer(self._memory)
         self._header[INSTRUCTIONS] = len(instructions)
 
-    def set_tokens(self, tokens: int) -> None:
-        """Makes every instruction work on so many rows."""
+    def __call__(self) -> None:
+        self._run(self._work)
+
+    def token_counts(self) -> set[int]:
+        return {instruction.tokens for instruction in self._instructions}
+
+    def run_first(self, tokens: int) -> None:
+        """Runs every instruction on only its first rows, from now on."""
         np.frombuffer(self._memory, np.int64)[self._token_words] = tokens
+        self._run(self._work * tokens // self._instructions[0].tokens)
 
     @functools.cached_property
     def _token_words(self) -> NDArray[np.int64]:
-        sizes = np.array([len(instruction) // WORD_BYTES for instruction in self._instructions], np.int64)
+        sizes = np.array([len(instruction.words) // WORD_BYTES for instruction in self._instructions])
         starts = HEADER_SIZE + sizes.cumsum() - sizes
         return starts + TOKENS
 
-    def run(self, work: int) -> None:
+    def _run(self, work: int) -> None:
         # It is all threads or one, since OpenMP ends the threads that a smaller team leaves out.
         threads = self._launcher.threads if work >= MIN_SHARED_WORK else 1
         run_program = self._launcher.library.run_program

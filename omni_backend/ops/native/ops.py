@@ -13,6 +13,7 @@ from omni_backend.ops import experts, joint_attention, lora, matrix, modulation,
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.native import arguments
 from omni_backend.ops.native.arguments import MAX_HEAD_DIM, NO_WINDOW, SAMPLE_BLOCK
+from omni_backend.ops.native.graph import NativeGraphPool
 from omni_backend.ops.native.launch import Launcher, empty
 from omni_backend.ops.native.library import load_library
 from omni_backend.ops.native.operands import DTYPES, NO_ARRAY, array, pointer, require, with_contiguous_rows
@@ -36,6 +37,9 @@ class NativeOps:
         self.pack = Packer(self.target).pack
         self._launch = self.launcher.launch
         self._lanes = self.target.lanes
+
+    def graph_pool(self) -> NativeGraphPool:
+        return NativeGraphPool(self.launcher)
 
     def fills_vectors(self, x: Tensor, width: int) -> bool:
         """Tells whether the kernels can go along so many channels of this tensor."""
@@ -296,7 +300,7 @@ class NativeOps:
             soft_cap=0,
             sinks=0,
         )
-        self._launch(args, work=2 * q.numel() * max(lengths))
+        self._launch(args, work=2 * q.numel() * max(lengths), keeps_alive=plan)
         return out
 
     def experts(

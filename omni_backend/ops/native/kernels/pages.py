@@ -13,7 +13,14 @@ from omni_backend.ops.native.kernels.language import (
     splat,
     store,
 )
-from omni_backend.ops.native.kernels.vectors import BFLOAT16_BYTES, FLOAT32_BYTES, from_column, read, row_of, with_itemsize
+from omni_backend.ops.native.kernels.vectors import (
+    BFLOAT16_BYTES,
+    FLOAT32_BYTES,
+    from_column,
+    read,
+    row_of,
+    with_itemsize,
+)
 
 CHUNK_KEYS = 32  # keys and values that are copied into L1 at a time
 KEY_STRIDE = MAX_HEAD_DIM + 16  # floats. With a power of two, a chunk's keys would compete for a few cache sets.
