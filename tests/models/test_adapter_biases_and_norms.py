@@ -89,20 +89,26 @@ def test_wan_s_speed_adapter_gives_the_merged_model_s_video_in_a_mixed_batch(dit
 def test_a_language_model_takes_peft_s_lora_bias_and_changes_to_its_norms(tmp_path, small_vocabulary):
     folder = save_random_model(tmp_path / "base", "qwen3", small_vocabulary, attention_bias=True)
     prompt = words(20)
-    reference = Reference(folder)
-    expected = {None: reference.greedy(prompt, 12)}
+
+    def greedy_tokens(model):
+        reference = Reference(folder)  # a new one, since it remembers its answers
+        reference.model = model
+        return reference.greedy(prompt, 12)
+
+    model = Reference(folder).model
+    expected = {None: greedy_tokens(model)}
     options = {"r": 2, "lora_alpha": 3, "lora_bias": True, "target_modules": ["k_proj", "o_proj"]}
-    reference.model = adapted(reference.model, tmp_path / "own", **options)
-    with_biases = reference.greedy(prompt, 12)
+    model = adapted(model, tmp_path / "own", **options)
+    with_biases = greedy_tokens(model)
     tensors = load_file(tmp_path / "own/adapter_model.safetensors")
     assert any(name.endswith("lora_B.bias") for name in tensors)
-    for name, weight in reference.model.named_parameters():
+    for name, weight in model.named_parameters():
         if name.endswith(("layernorm.weight", "k_norm.weight")):
             change = 0.5 * torch.randn_like(weight)
             tensors[name.removesuffix("weight") + "diff"] = change
             weight.data += change
     save_file(tensors, tmp_path / "own/adapter_model.safetensors")
-    expected["own"] = reference.greedy(prompt, 12)
+    expected["own"] = greedy_tokens(model)
     assert expected[None] != with_biases != expected["own"]
 
     with local("text", folder, f"lora_modules.own={tmp_path / 'own'}", "admission_wait_ms=500") as pipeline:

@@ -92,6 +92,8 @@ def test_one_step_mixes_sizes_guidance_and_adapters(dit_folder, dit_adapter, nam
         pytest.param("wan-image", "tensor_parallel_size=2", marks=pytest.mark.long),
         ("wan22-5b", "sequence_parallel_size=2"),
         ("qwen", "cfg_parallel_size=2"),
+        ("z-image", "pipeline_parallel_size=2"),
+        pytest.param("wan22-image", "pipeline_parallel_size=2", marks=pytest.mark.long),
     ],
 )
 def test_two_ranks_give_the_same(dit_folder, dit_adapter, name, settings):
@@ -261,27 +263,31 @@ def test_qwen_image_takes_guidance_scale_for_true_cfg_scale(dit_folder):
         check(dit.drawn(case.submit(pipeline, true_cfg_scale=None, guidance_scale=3)), case, dit_folder("qwen"))
 
 
-@pytest.mark.parametrize("name", ["flux", "qwen", "z-image"])
-def test_a_seed_gives_diffusers_noise_in_bfloat16_too(dit_folder, name):
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("flux", "auto"), ("qwen", "auto"), ("z-image", "auto"), ("flux", "native")]
+)
+def test_a_seed_gives_diffusers_noise_in_bfloat16_too(dit_folder, name, kernels):
     """Rounding moves every pixel a little, and another seed's noise moves them far."""
     folder, case = dit_folder(name), dit.CASES[name]["plain"]
     stock = dit.load(folder).to(torch.bfloat16)
-    with serving(folder, name, "dtype=bfloat16") as pipeline:
+    with serving(folder, name, "dtype=bfloat16", f"kernels={kernels}") as pipeline:
         ours = dit.drawn(case.submit(pipeline))
     same, other = (np.abs(ours - dit.draw(stock, each)).mean() for each in (case, case.but(seed=99)))
     assert same < other / 5
 
 
-def test_int8_stays_near(dit_folder):
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_int8_stays_near(dit_folder, kernels):
     case = dit.CASES["flux"]["guided"]
-    with serving(dit_folder("flux"), "flux", "quantization=int8") as pipeline:
+    with serving(dit_folder("flux"), "flux", "quantization=int8", f"kernels={kernels}") as pipeline:
         assert 0 < np.abs(dit.drawn(case.submit(pipeline)) - dit.expected(dit_folder("flux"), case)).mean() < 2
 
 
-def test_with_another_scheduler_it_runs_whole(dit_folder, tmp_path):
+def test_with_another_scheduler_it_runs_in_the_diffusers_backend(dit_folder, tmp_path):
     folder = shutil.copytree(dit_folder("flux"), tmp_path / "copy")
     index = json.loads((file := folder / "model_index.json").read_text())
-    for scheduler, family in (("FlowMatchEulerDiscreteScheduler", "flux"), ("UniPCMultistepScheduler", "whole")):
+    families = {"FlowMatchEulerDiscreteScheduler": "flux", "UniPCMultistepScheduler": "diffusers_backend"}
+    for scheduler, family in families.items():
         file.write_text(json.dumps(index | {"scheduler": ["diffusers", scheduler]}))
         assert find_family(open_pipeline("image", str(folder)), "diffusion")[1].split(".")[2] == family
 
@@ -289,12 +295,9 @@ def test_with_another_scheduler_it_runs_whole(dit_folder, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["kernels=native", "dtype=bfloat16"], "kernels: the CPU kernel cannot.*only in float32"),
-        (["kernels=native", "quantization=int8"], "kernels: the CPU kernel cannot.*without quantization"),
-        (["pipeline_parallel_size=2"], "pipeline_parallel_size.*has no effect"),
+        (["expert_parallel_size=2"], "expert_parallel_size.*has no effect"),
         (["gpu_memory_utilization=0.5"], "gpu_memory_utilization: has no effect on a CPU"),
         (["cpu_offload=true"], "cpu_offload: has no effect on a CPU"),
-        (["cpu_offload=true", "quantization=int8"], "cpu_offload: cannot go with quantization"),
         (["stages.ar.role=prefill", "stages.diffusion.role=denoise"], "cannot serve the architecture 'FluxPipeline'"),
     ],
 )
