@@ -36,12 +36,12 @@ def test_small_steps_of_flux_are_replayed_from_a_graph(dit_folder):
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("name", "launches_by_first_block"),
-    [("flux", {0: 17, 2: 10}), ("klein", {0: 14, 2: 8}), ("qwen", {0: 17}), ("z-image", {2: 15}), ("wan", {0: 34})],
+    [("flux", {0: 17, 2: 10}), ("klein", {0: 14, 2: 8}), ("qwen", {0: 17}), ("z-image", {2: 15}), ("wan", {0: 36})],
 )
 def test_a_block_launches_few_kernels(dit_folder, name, launches_by_first_block):
     settings = ["devices=0", "dtype=bfloat16", "kernels=triton", "enforce_eager=true"]
     pipeline = open_pipeline(dit.kind_of(name), str(dit_folder(name)), settings)
-    unguided = {"height": 32, "width": 32, "guidance_scale": 0 if name == "z-image" else 1}
+    unguided = {"height": 128, "width": 128, "guidance_scale": 0 if name == "z-image" else 1}
     params = VideoParams(num_frames=1, **unguided) if name == "wan" else ImageParams(**unguided)
     with computing_with(compute_nothing), torch.inference_mode():
         runner = load_rank(pipeline, "diffusion", gpu=0).runner

@@ -15,6 +15,7 @@ import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import combinations, cycle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ from omni_backend.layers.branches import has_branches
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.model import Blocks
 from omni_backend.models.registry import open_pipeline
+from omni_backend.runners.dit.encoder import Encoder
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.worker.load import load_rank
 from tests.cuda.scenarios import SCENARIOS
@@ -43,6 +45,7 @@ PAGES = 64
 PAGES_PER_SEQ = 2  # in each group of layers
 PROMPT_TOKENS = (13, 27)
 IMAGE_TOKENS = 12
+TEXT_TOKENS = 40  # in place of 512, with which a step of two requests would be too large for a graph
 ADAPTER_RANK = 2
 # Of a token's error, relative to what the blocks add to the token.
 EXACT_TOLERANCE = 2e-4
@@ -146,7 +149,10 @@ def paged_steps(model, layout, mode):
 def recorded_steps(subject, folder):
     """Returns a real step of two requests, three times, since a layout gets its graph only when it is repeated."""
     steps = []
-    with local(dit.kind_of(subject.scenario), folder, "max_num_seqs=2", "admission_wait_ms=5000") as pipeline:
+    with (
+        mock.patch.object(Encoder, "max_text", TEXT_TOKENS),
+        local(dit.kind_of(subject.scenario), folder, "max_num_seqs=2", "admission_wait_ms=5000") as pipeline,
+    ):
         runner = pipeline.stages[subject.stage].parts.worker.runner.spec.model_runner
         run = runner.run
         runner.run = lambda step: steps.append(step) or run(step)
@@ -216,7 +222,10 @@ class Reference:
     def __init__(self, subject, scratch, vocabulary):
         self.folder = scratch / "checkpoint"
         self.folder.mkdir()
-        SCENARIOS[subject.scenario].save(self.folder, vocabulary)
+        if subject.mode:
+            SCENARIOS[subject.scenario].save(self.folder, vocabulary)
+        else:
+            dit.save(self.folder, subject.scenario, heads=4)  # enough for two kinds of ranks at once
         plain = [f"stages.{subject.stage}.kernels=torch"]
         with loaded_stage(subject, self.folder, plain) as (runner, cache):
             if subject.mode:

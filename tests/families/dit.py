@@ -8,6 +8,7 @@ import io
 import json
 import sys
 from dataclasses import dataclass, field
+from unittest import mock
 
 import av
 import diffusers
@@ -90,8 +91,9 @@ def _qwen(cls=diffusers.QwenImagePipeline, **more):
 
 
 def _z_image():
-    sizes = {"n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 16, "axes_dims": [4, 6, 6]}
-    model = diffusers.ZImageTransformer2DModel(in_channels=4, dim=32, n_layers=2, n_refiner_layers=1, **sizes)
+    heads = _HEADS["num_attention_heads"]
+    sizes = {"dim": 16 * heads, "n_heads": heads, "n_kv_heads": heads, "cap_feat_dim": 16, "axes_dims": [4, 6, 6]}
+    model = diffusers.ZImageTransformer2DModel(in_channels=4, n_layers=2, n_refiner_layers=1, **sizes)
     vae = _vae(shift_factor=0.1, scaling_factor=0.8)
     return diffusers.ZImagePipeline(_euler(shift=6.0), vae, *_qwen3(transformers.Qwen3Model, 2), model)
 
@@ -150,10 +152,11 @@ def kind_of(name):
     return "video" if name.startswith("wan") else "image"
 
 
-def save(folder, name):
+def save(folder, name, heads=2):
     """Norms and paddings start as ones and zeros, which would hide a mix-up, and the prompt would count for little."""
     torch.manual_seed(0)
-    pipeline = BUILDERS[name]()
+    with mock.patch.dict(_HEADS, num_attention_heads=heads):
+        pipeline = BUILDERS[name]()
     for model in filter(None, (pipeline.transformer, getattr(pipeline, "transformer_2", None))):
         for key, weight in model.named_parameters():
             if ("norm" in key and weight.ndim == 1) or key.endswith("pad_token"):
