@@ -78,7 +78,8 @@ def assert_estimated_as_loaded(kind, folder, copy, *settings):
     settings = ["dtype=float32", "devices=cpu", "kernels=torch", *settings]
     real, configs = (open_pipeline(kind, str(each), settings) for each in (folder, without_weights(folder, copy)))
     for stage in real.stages:
-        loaded, footprint = load_rank(real, stage), footprint_of(configs, stage)
+        loaded = load_rank(real, stage)
+        footprint = footprint_of(configs, stage)
         assert footprint.other_bytes + footprint.block_bytes == loaded.runner.spec.weight_bytes > 0
         assert footprint.layout == (loaded.whole if loaded.whole.layers else None)
 

@@ -92,7 +92,8 @@ def test_a_pipeline_with_only_fp16_files_needs_no_setting(tmp_path):
 
 
 def test_a_language_model_has_variants_too(tmp_path):
-    plain, other = save_random_model(tmp_path / "plain", "llama"), tmp_path / "other"
+    plain = save_random_model(tmp_path / "plain", "llama")
+    other = tmp_path / "other"
     model = transformers.AutoModelForCausalLM.from_pretrained(plain)
     model.model.norm.weight.data.neg_()
     model.save_pretrained(shutil.copytree(plain, other), variant="ema", max_shard_size="1MB")
@@ -130,7 +131,8 @@ def test_other_names_of_shards_are_no_variants(tmp_path, name):
     ],
 )
 def test_from_the_hub_only_the_chosen_files_are_fetched(tmp_path, monkeypatch, text_encoder, variant, fetched):
-    source, cache = save(tmp_path / "hub", [None, "fp16"], text_encoder), tmp_path / "commit"
+    source = save(tmp_path / "hub", [None, "fp16"], text_encoder)
+    cache = tmp_path / "commit"
     names = [str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()]
 
     def snapshot(model, revision=None, **patterns):

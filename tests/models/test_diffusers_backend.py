@@ -42,7 +42,8 @@ PROMPTS = ["a cat", "a red house by the old green tree, in the rain", ""]
 
 class Running:
     def __init__(self, folder, pipeline):
-        self.folder, self.pipeline = folder, pipeline
+        self.folder = folder
+        self.pipeline = pipeline
         self.stage = pipeline.stages["diffusion"]
         self.parts = self.stage.parts.worker.runner._pipeline.components
         self.model = self.parts.get("unet") or self.parts["transformer"]
@@ -131,7 +132,8 @@ def test_alone_and_in_one_call_it_equals_the_stock_pipeline(running, watch, name
 
 @pytest.mark.parametrize(("name", "other"), [("flux", {"guidance_scale": 9}), ("sdxl", {"negative_prompt": ""})])
 def test_requests_with_other_options_do_not_share_a_call(running, name, other):
-    served, requests = running(name), [("a cat", {}), ("a cat", other), ("a cat", {"num_inference_steps": 2})]
+    served = running(name)
+    requests = [("a cat", {}), ("a cat", other), ("a cat", {"num_inference_steps": 2})]
     for responses, (prompt, options) in zip(served.together(*requests), requests, strict=True):
         served.check(responses, prompt, **options)
     assert largest_error(served.expected("a cat"), served.expected("a cat", **other)) > 4
@@ -149,7 +151,8 @@ def test_a_side_that_is_left_out_is_the_default(running):
 
 
 def test_a_class_that_is_not_known_to_batch_runs_each_request_alone(running, watch):
-    served, options = running("pixart"), {"num_inference_steps": 2, "height": 32, "width": 32}
+    served = running("pixart")
+    options = {"num_inference_steps": 2, "height": 32, "width": 32}
     sizes = watch(served)
     first, second = served.together(("a cat", options), ("a dog", options | {"stream": True}))
     served.check(first, "a cat", **options)
@@ -162,7 +165,9 @@ def test_progress_counts_the_steps_that_the_scheduler_takes(running, name, steps
 
 
 def hold_at_the_second_pass(served, watch, then=lambda output: None):
-    reached, go, outputs = threading.Event(), threading.Event(), []
+    reached = threading.Event()
+    go = threading.Event()
+    outputs = []
 
     def hold(output):
         outputs.append(weakref.ref(output))
@@ -231,7 +236,8 @@ def test_a_picture_that_the_safety_checker_blanks_is_an_error_for_its_request_on
     checker = served.parts["safety_checker"]
 
     def resemble(module, inputs, output):  # the first picture, a forbidden concept; the second, its opposite
-        output[0], output[1] = checker.concept_embeds[0], -checker.concept_embeds[0]
+        output[0] = checker.concept_embeds[0]
+        output[1] = -checker.concept_embeds[0]
 
     checker.concept_embeds_weights.fill_(0.99)
     with checker.visual_projection.register_forward_hook(resemble):
@@ -284,7 +290,8 @@ def test_what_the_pipeline_cuts_or_leaves_unused_gives_its_image_and_a_warning(r
 
 @pytest.mark.parametrize("name", ["flux", "qwen"])
 def test_true_cfg_scale_guides_away_from_the_negative_prompt(running, name):
-    served, options = running(name), {"true_cfg_scale": 9, "negative_prompt": "dark"}
+    served = running(name)
+    options = {"true_cfg_scale": 9, "negative_prompt": "dark"}
     served.check(served.submit("a cat", **options), "a cat", **options)
     assert largest_error(served.expected("a cat", **options), served.expected("a cat", negative_prompt="dark")) > 4
 
@@ -354,7 +361,9 @@ def test_settings_that_it_cannot_honour_are_refused(folder_of, setting):
 
 def test_a_large_image_draws_unless_the_stage_has_a_limit(running, watch, folder_of):
     """Its first pass is as far as a CPU need go."""
-    served, large, shapes = running("sd"), {"height": 2304, "width": 2304}, []
+    served = running("sd")
+    large = {"height": 2304, "width": 2304}
+    shapes = []
 
     def stop(module, inputs):
         shapes.append(tuple(inputs[0].shape))
@@ -401,7 +410,8 @@ def edited(served, image=PHOTO, **options):
     + [("lcm", False), ("inpainting", True)],
 )
 def test_an_edit_equals_the_stock_pipeline_s_and_counts_its_steps(running, watch, name, masked):
-    served, size = running(name), {"height": 48, "width": 32}
+    served = running(name)
+    size = {"height": 48, "width": 32}
     own, stock = ({"mask": MASK}, {"mask_image": MASK}) if masked else ({}, {})
     answer = result(edit(served, **own))
     assert largest_error(answer.images[0], edited(served, **stock)) <= 2
@@ -422,13 +432,15 @@ def test_what_is_transparent_in_a_mask_is_drawn_anew(running):
 def test_kontext_draws_the_size_that_is_asked_for(running, monkeypatch):
     sizes = "diffusers.pipelines.flux.pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS"
     monkeypatch.setattr(sizes, [(64, 48)])  # to which it scales a reference; its own are slow on a CPU
-    served, options = running("kontext"), {"height": 32, "width": 48, "num_inference_steps": 1}
+    served = running("kontext")
+    options = {"height": 32, "width": 48, "num_inference_steps": 1}
     found = picture(edit(served, **options))
     assert found.size == (48, 32) and largest_error(found, edited(served, **options, max_area=32 * 48)) <= 2
 
 
 def test_flux2_refers_to_several_images_and_takes_the_first_one_s_size(running):
-    served, images = running("flux2"), [PHOTO.resize((100, 70)), ImageOps.invert(PHOTO).resize((64, 64))]
+    served = running("flux2")
+    images = [PHOTO.resize((100, 70)), ImageOps.invert(PHOTO).resize((64, 64))]
     found = picture(edit(served, images, num_inference_steps=2))
     assert found.size == (96, 64) and largest_error(found, edited(served, images, num_inference_steps=2)) <= 2
     assert largest_error(found, edited(served, images[:1], num_inference_steps=2)) > 4
@@ -492,7 +504,8 @@ def as_kohya(models):
 @pytest.fixture(scope="module")
 def adapted(folder_of, tmp_path_factory):
     """The server, and for each format the pipeline that was saved in it."""
-    root, folder = tmp_path_factory.mktemp("adapters"), folder_of("sdxl")
+    root = tmp_path_factory.mktemp("adapters")
+    folder = folder_of("sdxl")
     made = {"diffusers": trained(folder, 1), "kohya": trained(folder, 2), "peft": trained(folder, 3, use_rslora=True)}
     pipeline, models = made["diffusers"]
     pipeline.save_lora_weights(

@@ -46,7 +46,8 @@ def adapted(model, folder, **options):
 def test_each_request_of_a_batch_gets_its_own_adapter_and_no_others_pages(
     tmp_path, small_vocabulary, architecture, kind, settings
 ):
-    folder, prompt = save_random_model(tmp_path / "base", architecture, small_vocabulary), words(40)
+    folder = save_random_model(tmp_path / "base", architecture, small_vocabulary)
+    prompt = words(40)
     references = {name: Reference(folder) for name in (None, *OPTIONS)}
     for name, options in OPTIONS.items():
         references[name].model = adapted(references[name].model, tmp_path / name, **options)
@@ -56,7 +57,8 @@ def test_each_request_of_a_batch_gets_its_own_adapter_and_no_others_pages(
     settings = [each.format(tmp_path) for each in settings]
     with local(kind, folder, *modules, *settings, "max_num_seqs=3", "admission_wait_ms=1000") as pipeline:
         first, *_, last = [*pipeline.stages.items()] * 2
-        launch, sizes = last[1].parts.worker.runner.launch, []
+        launch = last[1].parts.worker.runner.launch
+        sizes = []
         last[1].parts.worker.runner.launch = lambda batch, *rest: sizes.append(len(batch)) or launch(batch, *rest)
         asked = {name: greedy(pipeline, prompt, 16, lora=name) for name in references}
         assert {name: tokens(responses) for name, responses in asked.items()} == expected
@@ -71,7 +73,8 @@ def test_each_request_of_a_batch_gets_its_own_adapter_and_no_others_pages(
 
 
 def test_pictures_with_two_adapters_and_none_equal_diffusers_with_peft(tmp_path, omnigen_folder, stock_omnigen):
-    size, stocks = {"height": 32, "width": 48, "num_inference_steps": 3}, {None: stock_omnigen}
+    size = {"height": 32, "width": 48, "num_inference_steps": 3}
+    stocks = {None: stock_omnigen}
     for name, targets in (("one", ["to_q", "to_k", "to_out.0"]), ("other", ["to_v", "gate_up_proj"])):
         stocks[name] = StockOmniGen(omnigen_folder)
         wrapped = adapted(stocks[name].pipeline.transformer, tmp_path / name, r=2, lora_alpha=2, target_modules=targets)
@@ -126,7 +129,9 @@ def test_an_adapter_of_another_model_or_for_a_stage_that_takes_none_is_refused(b
     ("architecture", "kind", "kernels"), [("phi3", "text-split", "auto"), ("qwen2", "text", "torch")]
 )
 def test_adapters_come_and_go_while_it_serves(tmp_path, small_vocabulary, architecture, kind, kernels):
-    folder, prompt, expected = save_random_model(tmp_path / "base", architecture, small_vocabulary), words(20), {}
+    folder = save_random_model(tmp_path / "base", architecture, small_vocabulary)
+    prompt = words(20)
+    expected = {}
     for name, options in OPTIONS.items():
         reference = Reference(folder)
         reference.model = adapted(reference.model, tmp_path / "loras" / name, **options)
@@ -146,7 +151,8 @@ def test_adapters_come_and_go_while_it_serves(tmp_path, small_vocabulary, archit
 
 
 def test_only_a_good_adapter_inside_the_folder_is_loaded(tmp_path):
-    folder, loras = save_random_model(tmp_path / "base", "qwen2"), tmp_path / "loras"
+    folder = save_random_model(tmp_path / "base", "qwen2")
+    loras = tmp_path / "loras"
     for place in (loras / "large", tmp_path / "outside"):
         adapted(Reference(folder).model, place, **OPTIONS["wide"])
     (loras / "link").symlink_to(tmp_path / "outside")
@@ -160,7 +166,8 @@ def test_only_a_good_adapter_inside_the_folder_is_loaded(tmp_path):
 
 
 def test_an_image_model_takes_an_adapter_while_it_serves(tmp_path, omnigen_folder):
-    stock, size = StockOmniGen(omnigen_folder), {"height": 32, "width": 32, "num_inference_steps": 2}
+    stock = StockOmniGen(omnigen_folder)
+    size = {"height": 32, "width": 32, "num_inference_steps": 2}
     stock.pipeline.transformer = adapted(
         stock.pipeline.transformer, tmp_path / "a", r=2, target_modules=["to_q", "gate_up_proj"]
     ).merge_and_unload()

@@ -76,7 +76,9 @@ def exact(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repetition_pen
     st.integers(0, 99), st.sampled_from([1, 5, 300]), st.sampled_from([0.01, 0.5, 0.9, 1.0]), st.sampled_from([0, 0.2])
 )
 def test_the_filters_keep_what_transformers_keeps(seed, top_k, top_p, min_p):
-    logits, filters, found = 3 * noise(1, 200, seed=seed), {"top_k": top_k, "top_p": top_p, "min_p": min_p}, []
+    logits = 3 * noise(1, 200, seed=seed)
+    filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    found = []
 
     def note_weights(logits, rules):
         found.append(sampling.weights(logits, rules)[0])
@@ -88,16 +90,19 @@ def test_the_filters_keep_what_transformers_keeps(seed, top_k, top_p, min_p):
 
 def misfit(tokens, probabilities):
     """Pearson's statistic, in its standard deviations."""
-    counts, possible = torch.tensor(tokens).bincount(minlength=len(probabilities)), probabilities > 0
+    counts = torch.tensor(tokens).bincount(minlength=len(probabilities))
+    possible = probabilities > 0
     assert not counts[~possible].any()
-    expected, freedom = probabilities[possible] * len(tokens), int(possible.sum()) - 1
+    expected = probabilities[possible] * len(tokens)
+    freedom = int(possible.sum()) - 1
     return (float(((counts[possible] - expected) ** 2 / expected).sum()) - freedom) / (2 * freedom) ** 0.5
 
 
 @pytest.mark.parametrize("options", FILTERS, ids=str)
 @pytest.mark.parametrize("form", FORMS)
 def test_frequencies_fit_the_exact_distribution(form, options):
-    logits, count = noise(40), 20_000
+    logits = noise(40)
+    count = 20_000
     logits[11] = -torch.inf
     tokens = drawn(form, logits.expand(count, 40), [state(seed, **options) for seed in range(count)])
     assert misfit(tokens, exact(logits, **options)) < 4
@@ -106,10 +111,12 @@ def test_frequencies_fit_the_exact_distribution(form, options):
 
 
 def test_one_seeds_draws_fit_from_place_to_place_and_are_independent():
-    logits, states = noise(6), [state() for _ in range(20_000)]
+    logits = noise(6)
+    states = [state() for _ in range(20_000)]
     for place, each in enumerate(states):
         each.written = range(place)
-    tokens, probabilities = np.array(drawn("native", logits.expand(len(states), 6), states)), logits.softmax(0)
+    tokens = np.array(drawn("native", logits.expand(len(states), 6), states))
+    probabilities = logits.softmax(0)
     assert misfit(6 * tokens[::2] + tokens[1::2], probabilities.outer(probabilities).flatten()) < 4
 
 
@@ -153,7 +160,9 @@ def test_presence_counts_a_written_token_once_and_frequency_each_time(penalty, e
 def test_a_token_that_is_only_on_the_device_counts_as_written(histories, seed):
     options = [{"repetition_penalty": 3}, {"presence_penalty": 1}, {}, {"frequency_penalty": -1, "top_k": 4}]
     options += [{"min_tokens": 3, "frequency_penalty": 2}, {"repetition_penalty": 0.5}]
-    logits, pending, seen = noise(6, 21, seed=seed), np.array([0, 1, 2, 3, 4]), []
+    logits = noise(6, 21, seed=seed)
+    pending = np.array([0, 1, 2, 3, 4])
+    seen = []
 
     def note(logits, rules):
         seen.append((logits, *rules[:3]))
@@ -172,10 +181,8 @@ def test_a_token_that_is_only_on_the_device_counts_as_written(histories, seed):
 
 def test_log_probabilities_are_the_models_own_with_their_ranks():
     logits = torch.tensor([[0.0, 3.0, 3.0, 1.0]] * 3)
-    params, scores = (
-        TextParams(temperature=0, presence_penalty=2, frequency_penalty=2),
-        logits[0].log_softmax(0).tolist(),
-    )
+    params = TextParams(temperature=0, presence_penalty=2, frequency_penalty=2)
+    scores = logits[0].log_softmax(0).tolist()
     states = [SamplingState(params, (0,), [], [1, 2], logprobs=asked) for asked in (0, None, 3)]
     (_, own), (_, none), (token, (chosen, *likeliest)) = choices("torch", logits, states)
     assert (token, own, none, chosen) == (3, [(3, scores[3], 3)], None, (3, scores[3], 3))
