@@ -112,7 +112,7 @@ class Piece(NamedTuple):
     """Holds the part of a `Media` whose tokens lie in one step."""
 
     seq: ScheduledSequence
-    places: Ints  # its tokens' indices in the sequence
+    indices: Ints  # of its tokens in the sequence
     where: slice  # its tokens among the step's
     encoded: list[Tensor]
 

@@ -147,7 +147,7 @@ class Pending(NamedTuple):
 
     outputs: Any  # the previous step's outputs
     requests: Ints  # their indices in this step
-    places: Ints  # their indices in the previous step
+    previous_indices: Ints  # their indices in the previous step
     wait: Callable[[], object]  # waits for the previous step
 
 
@@ -187,7 +187,7 @@ def latest_of(pending: Pending | None) -> Latest | None:
         return None
     previous: SamplerOutput = pending.outputs
     assert previous.tokens is not None
-    rows = previous.wanted.searchsorted(pending.places)
+    rows = previous.wanted.searchsorted(pending.previous_indices)
     tokens = previous.tokens.index_select(0, upload(rows, previous.tokens.device))
 
     def on_host() -> list[int]:
@@ -212,7 +212,7 @@ def sample(
     sampling: Sequence[SamplingState] = states if len(wanted) == len(states) else [states[index] for index in wanted]
     if latest:
         latest = latest._replace(requests=indices.searchsorted(latest.requests))
-    params, positions = lines_of(sampling, latest)
+    params, positions = params_and_positions(sampling, latest)
 
     adjusted = _apply_logit_bias(logits, sampling, params)
     adjusted = _apply_penalties(adjusted, sampling, params, latest)
@@ -232,7 +232,7 @@ def sample(
     return SamplerOutput(len(states), indices, tokens, download(tokens), scores, late_masks)
 
 
-def lines_of(states: Sequence[SamplingState], latest: Latest | None = None) -> tuple[NDArray[Any], Ints]:
+def params_and_positions(states: Sequence[SamplingState], latest: Latest | None = None) -> tuple[NDArray[Any], Ints]:
     """Returns the states' `PACKED_PARAMS`, and the position in its answer of the token that each samples next."""
     positions = np.array([len(state.written) for state in states])
     if latest:
@@ -241,7 +241,7 @@ def lines_of(states: Sequence[SamplingState], latest: Latest | None = None) -> t
     return params, positions
 
 
-def keys_of(params: NDArray[Any], positions: Ints) -> NDArray[np.int32]:
+def random_keys(params: NDArray[Any], positions: Ints) -> NDArray[np.int32]:
     """Hashes each request's key with a token's position into two int32. The last axis of `positions` is by request."""
     bits = params["key"] + positions.astype(np.uint64) * np.uint64(SPLITMIX_INCREMENT)
     for shift, factor in SPLITMIX_ROUNDS:
@@ -256,7 +256,7 @@ def _rules(logits: Tensor, params: NDArray[Any], positions: Ints) -> Rules:
     is_random = settings[:, 0] > 0
     return Rules(
         settings=upload(settings, device),
-        keys=upload(keys_of(params, positions), device),
+        keys=upload(random_keys(params, positions), device),
         floors=_top_k_floors(logits, params["top_k"], is_random),
         greedy=not is_random.any(),
         nucleus=bool((settings[is_random, 1] < 1).any()),

@@ -61,11 +61,10 @@ def noise(*size, seed=0):
 def exact(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0):
     """transformers' distribution."""
     warpers = [RepetitionPenaltyLogitsProcessor(repetition_penalty), TemperatureLogitsWarper(float(temperature))]
-    warpers += [
-        TopKLogitsWarper(top_k or len(logits)),
-        *[TopPLogitsWarper(top_p)] * (top_p < 1),
-        MinPLogitsWarper(min_p),
-    ]
+    warpers.append(TopKLogitsWarper(top_k or len(logits)))
+    if top_p < 1:
+        warpers.append(TopPLogitsWarper(top_p))
+    warpers.append(MinPLogitsWarper(min_p))
     scores = logits[None].clone()
     for warper in warpers:
         scores = warper(torch.tensor([PROMPT]), scores)

@@ -24,7 +24,7 @@ from omni_backend.ops.sampling import Rules
 from omni_backend.runners.graphs import graph_sizes
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_runner import ModelRunner
-from omni_backend.sampling.sampler import SamplingState, keys_of, lines_of
+from omni_backend.sampling.sampler import SamplingState, params_and_positions, random_keys
 
 # transformers samples the predictor's codes with these.
 TOP_K = 50
@@ -82,10 +82,10 @@ class CodePredictor:
         """Returns the codes after each frame's first, as [frames, groups]. Logits that are not finite give -1."""
         frames = len(states)
         groups = self.model.num_groups
-        lines, _ = lines_of(states)
-        settings = lines["settings"].copy()
+        params, _ = params_and_positions(states)
+        settings = params["settings"].copy()
         code_indices = frame_indices * groups + np.arange(groups)[:, None]
-        keys = keys_of(lines, code_indices).swapaxes(0, 1).copy()
+        keys = random_keys(params, code_indices).swapaxes(0, 1).copy()
         sizes = sorted(self._replays)
         if not sizes or frames > sizes[-1]:
             inputs = _Inputs(prompts, upload(settings, self._device), upload(keys, self._device))

@@ -30,7 +30,7 @@ from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_runner import ModelRunner
 from omni_backend.runners.sampling_step import SamplingStep
 from omni_backend.runners.voices import choose_voice
-from omni_backend.sampling.sampler import GREEDY_BELOW, Pending, SamplerOutput, SamplingState, lines_of
+from omni_backend.sampling.sampler import GREEDY_BELOW, Pending, SamplerOutput, SamplingState, params_and_positions
 from omni_backend.scheduler.request import RequestSpec
 
 # A frame lasts 80 ms.
@@ -121,7 +121,7 @@ class Talker(OverlappingRunner[TalkerState]):
             inputs += map(task.input_at, range(seq.start, seq.start + len(seq.tokens)))
         codes = self._input_codes(inputs)
         if pending:
-            codes = step.with_pending(codes, pending.outputs.frames_of(pending.places))
+            codes = step.with_pending(codes, pending.outputs.frames_of(pending.previous_indices))
         positions = step_positions(step.seqs, step.metadata, [task.positions for task in tasks])
         model_input = ModelInput(
             hidden=self._embed_codes(codes) + self._project(inputs),
@@ -193,7 +193,7 @@ class Talker(OverlappingRunner[TalkerState]):
         self, step: SamplingStep, tasks: Sequence[TalkerState], normed: Tensor, first_codes: Tensor
     ) -> Tensor:
         """Returns a whole frame for each request that samples."""
-        _, frame_counts = lines_of([task.first_code for task in tasks], step.pending_tokens)
+        _, frame_counts = params_and_positions([task.first_code for task in tasks], step.pending_tokens)
         frame_indices = frame_counts[step.sampling_requests]
         sampling = [tasks[index] for index in step.sampling_requests]
         prompts = torch.stack([normed, self._model.embed(first_codes.clamp(min=0))], dim=1)

@@ -211,7 +211,7 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         shape = (layout.side_layers(self.spec.side_width), 2, layout.heads, layout.head_dim)
         for piece in pieces:
             padded = F.pad(hidden[piece.where], (0, math.prod(shape) - self.spec.side_width))
-            cache.tensor[self._hidden_slots(cache, piece.seq, piece.places)] = padded.unflatten(1, shape)
+            cache.tensor[self._hidden_slots(cache, piece.seq, piece.indices)] = padded.unflatten(1, shape)
 
     def _read_hidden(self, cache: KVCache, seq: ScheduledSequence, indices: Ints) -> Tensor:
         padded = cache.tensor[self._hidden_slots(cache, seq, indices)].flatten(1)
