@@ -111,7 +111,10 @@ def test_a_step_of_qwen3_omni_launches_the_same_for_16_requests_as_for_4(qwen_fo
     queries = [Query(SpeechParams(ignore_eos=True), seed, messages=(Message("user", "a cat"),)) for seed in range(16)]
     text = {name: np.ones((size, 96), np.float32) for name, size in (("marks", 3), ("text", 30))}
     chunk = stage == "talker" and pack(dict, text)
-    assert decode_step(pipeline, stage, queries[:4], chunk) == decode_step(pipeline, stage, queries, chunk)
+    launches = decode_step(pipeline, stage, queries, chunk)
+    assert launches == decode_step(pipeline, stage, queries[:4], chunk)
+    # The talker's second graph has all the passes of its code predictor.
+    assert launches.count("graph replay") == {"thinker": 1, "talker": 2}[stage]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from omni_backend.errors import RequestError
@@ -166,6 +166,18 @@ def test_split_over_ranks_it_gives_the_same(qwen_folder, expected, splits):
             for responses, answer in zip([ask.submit(pipeline) for ask in ASKS[:2]], expected, strict=False):
                 check(responses, answer)
         assert_nothing_leaks(pipeline)
+
+
+def test_a_checkpoint_with_the_names_of_transformers_modules_gives_the_same(
+    qwen_folder, stock_qwen, expected, tmp_path
+):
+    folder = shutil.copytree(qwen_folder, tmp_path / "renamed")
+    weights = {name: tensor.contiguous() for name, tensor in stock_qwen.model.state_dict().items()}
+    assert weights.keys() != load_file(folder / "model.safetensors").keys()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with local("speech", folder) as pipeline:
+        for number in (1, 2):
+            check(ASKS[number].submit(pipeline), expected[number])
 
 
 def test_a_chat_of_several_turns_gives_the_talker_only_the_users(pipeline, stock_qwen):

@@ -116,7 +116,7 @@ class Talker(OverlappingRunner[TalkerState]):
         tasks = [task for _, task in batch]
         pending_first_codes = pending._replace(outputs=pending.outputs.first_codes) if pending else None
         step = SamplingStep(self._model, batch, [task.first_code for task in tasks], pending_first_codes)
-        inputs = []
+        inputs: list[TalkerInput] = []
         for task, seq in zip(tasks, step.seqs, strict=True):
             inputs += map(task.input_at, range(seq.start, seq.start + len(seq.tokens)))
         codes = self._input_codes(inputs)
