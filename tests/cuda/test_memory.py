@@ -23,10 +23,11 @@ from tests.cuda.on_gpu import on_gpu
 from tests.families import bagel, cosmos3, dit
 from tests.models.test_qwen3_omni import Ask
 from tests.support.families import Family, submit
+from tests.support.gpt_oss import save_random_gpt_oss
 from tests.support.kernels import DEVICE
-from tests.support.local import local, picture
+from tests.support.local import greedy, local, picture, tokens
 from tests.support.pictures import largest_error, noise_png
-from tests.support.text import save_random_model, words
+from tests.support.text import Reference, save_random_model, words
 
 pytestmark = pytest.mark.simulated  # a real allocator rounds these small models' tensors up
 
@@ -67,6 +68,15 @@ def test_text_with_a_full_batch_of_the_longest_prompts(tmp_path):
             pipeline.submit(words(400 + n), max_tokens=30, top_p=0.9, ignore_eos=True) for n in range(30)
         ]:
             responses.last()
+
+
+def test_an_offloaded_language_model_keeps_its_budget_and_its_tokens(tmp_path, small_vocabulary):
+    folder = save_random_gpt_oss(tmp_path, small_vocabulary)
+    prompts = [words(40), words(7)]
+    with with_budgets("text", folder, "cpu_offload=true", "max_num_seqs=4", "max_num_batched_tokens=32") as pipeline:
+        assert pipeline.stages["ar"].parts.worker.runner.spec.model_runner.model.offloader
+        asked = [greedy(pipeline, prompt, 6) for prompt in prompts]
+        assert [tokens(responses) for responses in asked] == [Reference(folder).greedy(each, 6) for each in prompts]
 
 
 def test_omnigen_with_the_largest_input_and_output_images(omnigen_folder):
