@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omni_backend.attention.backend import AttentionBackend
 from omni_backend.layers.token_mapping import TokenMapping
-from omni_backend.ops.modulation import Lines
+from omni_backend.ops.modulation import TokenRows
 
 
 class Conditioning(NamedTuple):
@@ -16,7 +16,7 @@ class Conditioning(NamedTuple):
 
     values: Tensor  # [rows, width]
     rows: TokenMapping  # the branch and the adapter of each row
-    of_tokens: Lines  # the row of each of this rank's tokens
+    of_tokens: TokenRows  # the row of each of this rank's tokens
 
 
 class Context(NamedTuple):

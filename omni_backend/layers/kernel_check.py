@@ -24,7 +24,7 @@ from omni_backend.ops.fp8 import FP8, Scale
 from omni_backend.ops.joint_attention import CUDNN_LENGTH_MULTIPLE
 from omni_backend.ops.lora import AdapterMapping, LoraWeights
 from omni_backend.ops.matrix import Matrix
-from omni_backend.ops.modulation import Lines
+from omni_backend.ops.modulation import TokenRows
 from omni_backend.ops.plain import KVStore, QkNorm
 from omni_backend.ops.registry import KERNELS, NATIVE_OPS, Ops, choose_ops
 from omni_backend.ops.sampling import Rules
@@ -124,13 +124,13 @@ class _Trial:
 
     def add_modulate(self, ops: Ops) -> Iterator[Tensor]:
         runs = [(slice(5), 1), (slice(5, TOKENS), 0)]
-        lines = Lines(runs, upload((np.arange(TOKENS) < 5).astype(int), self._placement.device))
+        token_rows = TokenRows(runs, upload((np.arange(TOKENS) < 5).astype(int), self._placement.device))
         for width, sandwich in self._uses.modulations:
             hidden = self._random(TOKENS, width) + 1
             delta = self._random(TOKENS, width) + 1
             gate, scale, shift = self._random(3, 2, width).float()
             for added in (None, delta):
-                yield from ops.add_modulate(hidden, added, gate, scale, shift, lines, EPS, sandwich)
+                yield from ops.add_modulate(hidden, added, gate, scale, shift, token_rows, EPS, sandwich)
 
     def joint_attention(self, ops: Ops) -> Iterator[Tensor]:
         lengths = [CUDNN_LENGTH_MULTIPLE + TOKENS, TOKENS]

@@ -1,7 +1,7 @@
-"""torch's own kernels for attention with no mask, called for their log-sum-exp, which its public function drops.
+"""Calls torch's kernels for attention without a mask directly, since its public function drops their log-sum-exp.
 
-Each takes [batch, heads, tokens, head_dim], with fewer heads for keys and values if they are shared. It returns the
-output in that shape, and the natural log-sum-exp as [batch, heads, tokens].
+Each takes [batch, heads, tokens, head_dim]. The keys and values have fewer heads if query heads share them. Each
+returns the output in the queries' shape, and the natural log-sum-exp as [batch, heads, tokens].
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ DenseAttention = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)[:2]
+    out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, compute_log_sumexp=True)[:2]
     return out, lse.flatten(2)
 
 
@@ -25,7 +25,7 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dense_kernels(placement: Placement, head_dim: int) -> list[DenseAttention]:
-    """Those that can run there, the fastest first."""
+    """Returns the kernels that can run on this device at this size, the fastest first."""
     if placement.device.type != "cuda" or placement.dtype is torch.float32 or head_dim % 8 or head_dim > 256:
         return []
     if capability(placement.device) >= (9, 0) and head_dim <= 128:

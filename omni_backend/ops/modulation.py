@@ -1,4 +1,4 @@
-"""What a diffusion transformer does between two layers, in plain torch: a gated sum, and a modulated norm."""
+"""The op between two layers of a diffusion transformer, in plain torch: a gated sum, and its modulated norm."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+FLOAT16_MAX = torch.finfo(torch.float16).max
 
-class Lines(NamedTuple):
-    """Which line of the gate, scale and shift each token takes, in two forms."""
 
-    runs: Sequence[tuple[slice, int]]
-    of_tokens: Tensor
+class TokenRows(NamedTuple):
+    """Tells which row of the gate, the scale and the shift each token takes."""
+
+    runs: Sequence[tuple[slice, int]]  # on the host: adjacent tokens, and their row
+    of_tokens: Tensor  # the same on the device, with a row for each token
 
 
 def add_modulate(
@@ -21,24 +23,34 @@ def add_modulate(
     gate: Tensor,
     scale: Tensor,
     shift: Tensor,
-    lines: Lines,
+    token_rows: TokenRows,
     eps: float,
     sandwich: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`hidden + gate * delta`, and its layer norm times `scale` plus `shift`. Those are [lines, width] in float32.
+    """Returns `total = hidden + gate * delta`, and `layer_norm(total) * scale + shift`.
 
-    In a `sandwich` the norm is an RMS norm with no shift, and `delta` goes through one too.
+    The gate, the scale and the shift are [rows, width] in float32. With `sandwich`, the norm is an RMS norm without a
+    shift, and `delta` goes through such a norm too.
     """
-    total, width, dtype = hidden, hidden.shape[1:], hidden.dtype
+    norm = F.rms_norm if sandwich else F.layer_norm
+    norm_shape = hidden.shape[1:]
+    total = hidden
     if delta is not None:
-        total, delta = torch.empty_like(hidden), F.rms_norm(delta, width, eps=eps) if sandwich else delta
-        for tokens, line in lines.runs:
-            torch.addcmul(hidden[tokens], delta[tokens], gate[line].to(dtype), out=total[tokens])
-        if dtype is torch.float16:  # FLUX's text overflows it
-            total.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
-    normed = F.rms_norm(total, width, eps=eps) if sandwich else F.layer_norm(total, width, eps=eps)
-    for tokens, line in lines.runs:
-        own = normed[tokens].mul_(scale[line].to(dtype))
+        if sandwich:
+            delta = F.rms_norm(delta, norm_shape, eps=eps)
+        total = _add_gated(hidden, delta, gate, token_rows)
+    normed = norm(total, norm_shape, eps=eps)
+    for tokens, row in token_rows.runs:
+        normed[tokens].mul_(scale[row].to(hidden.dtype))
         if not sandwich:
-            own.add_(shift[line].to(dtype))
+            normed[tokens].add_(shift[row].to(hidden.dtype))
     return total, normed
+
+
+def _add_gated(hidden: Tensor, delta: Tensor, gate: Tensor, token_rows: TokenRows) -> Tensor:
+    total = torch.empty_like(hidden)
+    for tokens, row in token_rows.runs:
+        torch.addcmul(hidden[tokens], delta[tokens], gate[row].to(hidden.dtype), out=total[tokens])
+    if hidden.dtype is torch.float16:  # FLUX's text tokens would overflow
+        total.clamp_(-FLOAT16_MAX, FLOAT16_MAX)
+    return total

@@ -11,7 +11,7 @@ from omni_backend.layers.forward_batch import Conditioning, Context, ForwardBatc
 from omni_backend.layers.model import Model
 from omni_backend.layers.token_mapping import HostTokens, equal_runs
 from omni_backend.ops.device import upload
-from omni_backend.ops.modulation import Lines
+from omni_backend.ops.modulation import TokenRows
 from omni_backend.runners.adapter_manager import AdapterManager
 from omni_backend.runners.model_input import ModelInput
 
@@ -92,7 +92,7 @@ class ModelPass:
         return Conditioning(
             values=step.conditioning,
             rows=host.select(first_token_of_row).upload(self._device),
-            of_tokens=Lines(_numbered_runs(rows), upload(rows, self._device)),
+            of_tokens=TokenRows(_numbered_runs(rows), upload(rows, self._device)),
         )
 
 

@@ -88,7 +88,7 @@ OTHER_WAITS = {
     # Once for each request: its prompt's or its images' encoders, which are their libraries' own.
     "runners/dit/stages.py:_begin",
     "runners/dit/encoder.py:encode",
-    "runners/dit/tensor_pages.py:packed",
+    "runners/dit/tensor_pages.py:serialize",
     "runners/prefill.py:_span_embeddings",
     "models/vision_lm/encoders.py:encode",
     "models/gemma3/encoder.py:encode",

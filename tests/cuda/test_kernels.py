@@ -87,8 +87,9 @@ def test_rope_store_stores_nothing_for_padding():
 def test_add_modulate(tokens, width, dtype, adds, sandwich):
     random, edge = randoms(dtype), tokens // 3 + 1
     hidden, table = random(tokens, width) + 2, random(3, 3, width).float()
-    lines = modulation.Lines([(slice(edge), 2), (slice(edge, tokens), 0)], 2 * (torch.arange(tokens) < edge).to(DEVICE))
-    arguments, before = (hidden, random(tokens, width) if adds else None, *table, lines, 1e-2, sandwich), hidden.clone()
+    runs = [(slice(edge), 2), (slice(edge, tokens), 0)]
+    rows = modulation.TokenRows(runs, 2 * (torch.arange(tokens) < edge).to(DEVICE))
+    arguments, before = (hidden, random(tokens, width) if adds else None, *table, rows, 1e-2, sandwich), hidden.clone()
     for ours, theirs in zip(add_modulate(*arguments), modulation.add_modulate(*arguments), strict=True):
         assert_near(ours, theirs, dtype)
     assert torch.equal(hidden, before)
@@ -96,7 +97,7 @@ def test_add_modulate(tokens, width, dtype, adds, sandwich):
 
 def test_a_sum_that_overflows_float16_is_clipped_as_in_diffusers():
     large, ones = torch.tensor([[6e4, -6e4, 1, 0]], dtype=torch.float16, device=DEVICE), torch.ones(1, 4, device=DEVICE)
-    lines = modulation.Lines([(slice(1), 0)], torch.zeros(1, dtype=torch.long, device=DEVICE))
+    lines = modulation.TokenRows([(slice(1), 0)], torch.zeros(1, dtype=torch.long, device=DEVICE))
     for op in (add_modulate, modulation.add_modulate):
         total, normed = op(large, large, ones, ones, ones, lines, 1e-6)
         assert total.tolist() == [[65504, -65504, 2, 0]] and normed.isfinite().all()

@@ -69,7 +69,8 @@ def _klein():
 
 
 def _qwen(cls=diffusers.QwenImagePipeline, **more):
-    tokenizer, rope = _letters(), {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e6}
+    tokenizer = _letters()
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e6}
     text = _CLIP | {"bos_token_id": 0, "eos_token_id": 0, "num_key_value_heads": 2, "rope_parameters": rope}
     names = "image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id"
     config = transformers.Qwen2_5_VLConfig(
@@ -174,7 +175,8 @@ def save(folder, name, heads=2):
 def save_adapter(file, folder, seed=0):
     """On every linear layer of the transformer, as diffusers' training scripts save it, with an alpha of its own."""
     torch.manual_seed(seed)
-    pipeline, config = load(folder), peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False)
+    pipeline = load(folder)
+    config = peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False)
     config.target_modules = [
         name for name, each in pipeline.transformer.named_modules() if type(each) is torch.nn.Linear
     ]
@@ -234,7 +236,9 @@ def _filled(file, mask, colour):
 TWO = "stages.encoder.role=encode", "stages.diffusion.role=denoise"
 THREE = "stages.encoder.role=encode", "stages.diffusion.role=diffuse", "stages.vae.role=render"
 LONG = "a red house by the old green tree in the rain"
-PHOTO, SECOND, MASK = noise_png(96, 64, 1), noise_png(70, 100, 2), _oval(96, 64)
+PHOTO = noise_png(96, 64, 1)
+SECOND = noise_png(70, 100, 2)
+MASK = _oval(96, 64)
 PHOTO_WITH_HOLE = _filled(PHOTO, MASK, (0, 0, 0, 0))
 PHOTO_WITH_WHITE_HOLE = _filled(PHOTO, MASK, (255, 255, 255))
 _GUIDED = {"negative_prompt": "dark and blurred", "true_cfg_scale": 3}

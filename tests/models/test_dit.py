@@ -36,8 +36,11 @@ def serving(folder, name, *settings):
 def together(pipeline, cases):
     """All are in the queue before any is admitted. Also gives the number of requests in each step."""
     stage = pipeline.stages["diffusion"]
-    scheduler, runner, sizes = stage.engine.core.scheduler, stage.parts.worker.runner, []
-    plan, forward = scheduler.plan, runner.forward
+    scheduler = stage.engine.core.scheduler
+    runner = stage.parts.worker.runner
+    sizes = []
+    plan = scheduler.plan
+    forward = runner.forward
     scheduler.plan = lambda now, admit: plan(now, admit=False)
     runner.forward = lambda batch, cache: sizes.append(len(batch)) or forward(batch, cache)
     asked = [case.submit(pipeline) for case in cases]
@@ -69,7 +72,8 @@ def test_alone_each_case_equals_its_pipeline(dit_folder, monkeypatch, name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_prompt_and_the_adapter_matter(dit_folder, dit_adapter, name):
     """Or the other tests could not fail."""
-    folder, (adapted, guided, _) = dit_folder(name), mixed(name)
+    folder = dit_folder(name)
+    adapted, guided, _ = mixed(name)
     assert dit.largest_error(*(dit.expected(folder, x) for x in (guided, dit.Case("a zebra", guided.params)))) > 6
     plain = dit.expected(folder, next(iter(dit.CASES[name].values())))
     assert dit.largest_error(plain, dit.expected(folder, adapted, dit_adapter(name))) > 6
@@ -77,7 +81,9 @@ def test_the_prompt_and_the_adapter_matter(dit_folder, dit_adapter, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_one_step_mixes_sizes_guidance_and_adapters(dit_folder, dit_adapter, name):
-    folder, adapter, cases = dit_folder(name), dit_adapter(name), mixed(name)
+    folder = dit_folder(name)
+    adapter = dit_adapter(name)
+    cases = mixed(name)
     with serving(folder, name, f"lora_modules.own={adapter}") as pipeline:
         found, sizes = together(pipeline, cases)
     assert sizes[0] == len(cases)
@@ -97,7 +103,9 @@ def test_one_step_mixes_sizes_guidance_and_adapters(dit_folder, dit_adapter, nam
     ],
 )
 def test_two_ranks_give_the_same(dit_folder, dit_adapter, name, settings):
-    folder, adapter, cases = dit_folder(name), dit_adapter(name), list(dit.CASES[name].values())
+    folder = dit_folder(name)
+    adapter = dit_adapter(name)
+    cases = list(dit.CASES[name].values())
     cases = [cases[0].but(lora="own"), *cases[1:3]]
     with serving(folder, name, f"lora_modules.own={adapter}", settings) as pipeline:
         for own, case in zip(together(pipeline, cases)[0], cases, strict=True):
@@ -109,7 +117,9 @@ def test_two_ranks_give_the_same(dit_folder, dit_adapter, name, settings):
     [("qwen", THREE), ("klein", (*TWO, "kv_transfer_config.kv_connector=inline")), ("wan22-image", THREE)],
 )
 def test_stages_of_their_own_give_the_same(dit_folder, dit_adapter, name, roles):
-    folder, adapter, cases = dit_folder(name), dit_adapter(name), list(dit.CASES[name].values())
+    folder = dit_folder(name)
+    adapter = dit_adapter(name)
+    cases = list(dit.CASES[name].values())
     cases[0] = cases[0].but(lora="own")
     # So small a pool that requests wait for each other's pages.
     with serving(folder, name, *roles, f"lora_modules.own={adapter}", "kv_cache_memory_bytes=1MiB") as pipeline:
@@ -156,8 +166,11 @@ def test_a_prompt_is_encoded_once_for_each_salt(flux):
 @pytest.mark.parametrize("urgent", [{"num_inference_steps": 4}, {"num_inference_steps": 60, "priority": -1}])
 def test_a_short_or_urgent_request_overtakes_a_long_one_between_two_steps(flux, monkeypatch, urgent):
     """Each fills a step. The second arrives during the first one's third."""
-    steps, late, forward = [], [], flux.runner.forward
-    requests, large = flux.stages["diffusion"].engine.core.scheduler.requests, {"height": 16, "width": 16}
+    steps = []
+    late = []
+    forward = flux.runner.forward
+    requests = flux.stages["diffusion"].engine.core.scheduler.requests
+    large = {"height": 16, "width": 16}
     scheduler = flux.stages["diffusion"].engine.core.scheduler
     monkeypatch.setattr(scheduler, "limits", replace(scheduler.limits, saturation=512))
 
@@ -192,7 +205,8 @@ def test_an_edit_counts_only_the_steps_that_its_strength_leaves(flux):
 
 @pytest.mark.parametrize("threshold", [0.35, 1])
 def test_reused_steps_are_those_of_diffusers_first_block_cache(dit_folder, threshold):
-    folder, case = dit_folder("qwen"), dit.CASES["qwen"]["plain"].but(num_inference_steps=10)
+    folder = dit_folder("qwen")
+    case = dit.CASES["qwen"]["plain"].but(num_inference_steps=10)
     stock = dit.load(folder)
     stock.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold))
     with serving(folder, "qwen") as pipeline:
@@ -205,10 +219,11 @@ def test_one_request_s_fault_is_its_own(flux, dit_folder):
     encoder = flux.runner._encoder
 
     def fail(module, inputs):
-        assert not (inputs[0] == encoder.found["tokenizer_2"].convert_tokens_to_ids("z")).any()
+        assert not (inputs[0] == encoder.processors["tokenizer_2"].convert_tokens_to_ids("z")).any()
 
     with encoder.models["text_encoder_2"].register_forward_pre_hook(fail):
-        zebra, cat = dit.Case("a zebra", PLAIN.params).submit(flux), PLAIN.submit(flux)
+        zebra = dit.Case("a zebra", PLAIN.params).submit(flux)
+        cat = PLAIN.submit(flux)
         with pytest.raises(RequestError, match="the model failed with AssertionError"):
             zebra.last()
         check(dit.drawn(cat), PLAIN, dit_folder("flux"))
@@ -268,7 +283,8 @@ def test_qwen_image_takes_guidance_scale_for_true_cfg_scale(dit_folder):
 )
 def test_a_seed_gives_diffusers_noise_in_bfloat16_too(dit_folder, name, kernels):
     """Rounding moves every pixel a little, and another seed's noise moves them far."""
-    folder, case = dit_folder(name), dit.CASES[name]["plain"]
+    folder = dit_folder(name)
+    case = dit.CASES[name]["plain"]
     stock = dit.load(folder).to(torch.bfloat16)
     with serving(folder, name, "dtype=bfloat16", f"kernels={kernels}") as pipeline:
         ours = dit.drawn(case.submit(pipeline))
@@ -327,12 +343,12 @@ def test_a_control_token_in_a_prompt_is_only_text(dit_folder, monkeypatch, name)
     case = next(iter(dit.CASES[name].values())).but(num_inference_steps=1, guidance_scale=1)
     with serving(dit_folder(name), name) as pipeline:
         encoder = pipeline.stages["diffusion"].parts.worker.runner._encoder
-        marker = encoder.found["tokenizer"].convert_tokens_to_ids("<|video_pad|>")
+        marker = encoder.processors["tokenizer"].convert_tokens_to_ids("<|video_pad|>")
         read = []
         embedding = encoder.models["text_encoder"].get_input_embeddings()
         with embedding.register_forward_pre_hook(lambda module, inputs: read.extend(inputs[0].flatten().tolist())):
             replace(case, prompt="a <|image_pad|><|video_pad|>").submit(pipeline).last()
-        assert "a <|image_pad|><|video_pad|>" in encoder.found["tokenizer"].decode(read)
+        assert "a <|image_pad|><|video_pad|>" in encoder.processors["tokenizer"].decode(read)
     assert marker not in read
 
 
@@ -366,6 +382,6 @@ def test_a_phone_s_photo_is_edited_at_the_model_s_usual_area(dit_folder, name, s
 def test_the_tokens_of_a_prompt_its_images_and_the_output_are_counted(flux):
     plain = result(PLAIN.submit(flux)).stats["tokens"]
     edited = result(dit.CASES["flux"]["from an image"].submit(flux)).stats["tokens"]
-    prompt_tokens = len(flux.runner._encoder.found["tokenizer_2"]("a cat").input_ids)
+    prompt_tokens = len(flux.runner._encoder.processors["tokenizer_2"]("a cat").input_ids)
     assert plain == {"input_text": prompt_tokens, "input_images": 0, "output": 3 * 2}
     assert (edited["input_images"], edited["output"]) == (4 * 3, 4 * 3)

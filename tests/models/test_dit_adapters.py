@@ -18,7 +18,8 @@ CASE = dit.CASES["flux"]["plain"]
 
 def kohya(layers, seed=0):
     """From each layer's outputs and inputs. Its alpha is not its rank."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
     for name, (outputs, inputs) in layers.items():
         tensors[f"{name}.lora_down.weight"] = 0.4 * torch.randn(4, inputs, generator=generator)
         tensors[f"{name}.lora_up.weight"] = 0.4 * torch.randn(outputs, 4, generator=generator)
@@ -63,7 +64,9 @@ def saved(folder, tensors, name="style.safetensors"):
 
 @pytest.mark.parametrize("name", KOHYA)
 def test_kohya_s_files_give_diffusers_image(dit_folder, tmp_path, name):
-    folder, file, plain = dit_folder(name), saved(tmp_path, kohya(KOHYA[name])), dit.CASES[name]["plain"]
+    folder = dit_folder(name)
+    file = saved(tmp_path, kohya(KOHYA[name]))
+    plain = dit.CASES[name]["plain"]
     with local(dit.kind_of(name), folder, f"lora_modules.own={file}") as pipeline:
         # The same prompt each time, which an adapter of the text's encoder must not find in the cache.
         for case in (plain, plain.but(lora="own"), plain.but(lora="own", lora_scale=0.4), plain):
@@ -73,7 +76,8 @@ def test_kohya_s_files_give_diffusers_image(dit_folder, tmp_path, name):
 
 
 def test_peft_s_folder_and_a_transformer_s_own_file_give_that_model_s_image(dit_folder, tmp_path):
-    folder, stock = dit_folder("flux"), dit.load(dit_folder("flux"))
+    folder = dit_folder("flux")
+    stock = dit.load(dit_folder("flux"))
     config = peft.LoraConfig(
         r=2, target_modules=["to_v", "proj_out"], lora_alpha=5, use_rslora=True, init_lora_weights=False
     )
@@ -94,11 +98,9 @@ def test_peft_s_folder_and_a_transformer_s_own_file_give_that_model_s_image(dit_
 
 
 def test_wan_s_second_transformer_has_a_file_of_its_own(dit_folder, tmp_path):
-    folder, case, stock = (
-        dit_folder("wan22-image"),
-        dit.CASES["wan22-image"]["edit"],
-        dit.load(dit_folder("wan22-image")),
-    )
+    folder = dit_folder("wan22-image")
+    case = dit.CASES["wan22-image"]["edit"]
+    stock = dit.load(dit_folder("wan22-image"))
     for second, name in enumerate(("high.safetensors", "transformer_2.safetensors")):
         saved(tmp_path, kohya(KOHYA["wan"], second), name)
         stock.load_lora_weights(tmp_path, weight_name=name, load_into_transformer_2=bool(second))
@@ -143,7 +145,8 @@ def test_a_refusal_at_start_names_the_adapter(dit_folder, tmp_path):
 
 
 def test_a_file_is_loaded_replaced_and_unloaded_while_serving(dit_folder, dit_adapter, tmp_path):
-    folder, adapted = dit_folder("flux"), CASE.but(lora="own")
+    folder = dit_folder("flux")
+    adapted = CASE.but(lora="own")
     files = [shutil.copy(dit_adapter("flux"), tmp_path / "first.safetensors"), saved(tmp_path, kohya(FLUX))]
     with local("image", folder, f"lora_folder={tmp_path}", "max_loras=1", "max_lora_rank=4") as pipeline:
         for file in files:

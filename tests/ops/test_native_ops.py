@@ -14,7 +14,7 @@ from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import Scale
 from omni_backend.ops.lora import AdapterMapping, LoraWeights
 from omni_backend.ops.matrix import Matrix
-from omni_backend.ops.modulation import Lines
+from omni_backend.ops.modulation import TokenRows
 from omni_backend.ops.native import launch
 from omni_backend.ops.native.packing import PackedMatrix
 from omni_backend.ops.native.target import host_target
@@ -126,8 +126,8 @@ def test_add_modulate(native, sandwich, adds, dtype):
     hidden = (5 + torch.randn(21, 96)).to(dtype)
     delta = torch.randn(21, 96).to(dtype) if adds else None
     gate, scale, shift = torch.randn(3, 3, 96).unbind(1)
-    lines = Lines([(slice(0, 4), 2), (slice(4, 21), 0)], torch.tensor([2] * 4 + [0] * 17))
-    operands = (hidden, delta, gate, scale, shift, lines, 1e-6, sandwich)
+    token_rows = TokenRows([(slice(0, 4), 2), (slice(4, 21), 0)], torch.tensor([2] * 4 + [0] * 17))
+    operands = (hidden, delta, gate, scale, shift, token_rows, 1e-6, sandwich)
     assert_near(torch.stack(native.add_modulate(*operands)), torch.stack(PLAIN.add_modulate(*operands)), dtype)
 
 
@@ -242,7 +242,7 @@ def test_a_kernel_is_never_given_operands_that_it_would_reach_outside(native):
         lambda: native.linear(x, weight, torch.ones(16)),
         lambda: native.add_rms_norm(x, x[:3], x, 1e-6),
         lambda: native.add_rms_norm(x, None, x, 1e-6, torch.tensor([0, 1, -1, 2])),
-        lambda: native.add_modulate(x, None, x, x, x, Lines([(slice(0, 4), 4)], torch.tensor([4] * 4)), 1e-6),
+        lambda: native.add_modulate(x, None, x, x, x, TokenRows([(slice(0, 4), 4)], torch.tensor([4] * 4)), 1e-6),
         lambda: native.rope_store(heads, 1, torch.ones(2, 3, 24), None, None),
         lambda: native.rope_store(heads, 1, torch.ones(2, 4, 24), store=KVStore(pool, pool, torch.arange(1, 5))),
         lambda: native.joint_attention(heads, heads, heads, [2, 3]),

@@ -1,4 +1,4 @@
-"""FLUX.2-klein's requests, as diffusers' pipelines for references and for a mask take them."""
+"""Reads FLUX.2-klein's requests as diffusers' pipelines do: with reference images, or with a mask."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,29 +6,36 @@ from typing import Any
 import diffusers
 from PIL import Image
 
+from omni_backend.config.params import ImageParams
+from omni_backend.config.query import Query
 from omni_backend.errors import invalid, warn
 from omni_backend.media.images import read_image
 from omni_backend.messages import Add
 from omni_backend.runners.diffusion import honour_only
-from omni_backend.runners.dit.encoder import HONOURED, Encoder, Plan
+from omni_backend.runners.dit.encoder import HONOURED, Encoder
 from omni_backend.runners.dit.plan import (
-    USUAL_SIZE,
-    Edit,
-    contrast,
+    DEFAULT_SIZE,
+    Guidance,
+    InputImages,
+    Plan,
+    Size,
+    classifier_free_guidance,
     output_size,
     resized,
 )
 from omni_backend.runners.dit.state import Inputs
 from omni_backend.runners.model_cards import given_or
 
+# The defaults of diffusers' pipelines.
 GUIDANCE = 4.0
 INPAINTING_GUIDANCE = 8.0
-MAX_AREA = 1024 * 1024  # of an input image
+INPAINTING_STRENGTH = 0.8
+MAX_INPUT_PIXELS = 1024 * 1024
 
 
 class KleinEncoder(Encoder):
     patch = 1  # its latents are patches already
-    mask_mode = "bilinear"
+    mask_interpolation = "bilinear"
     has_chat_template = True
 
     def pipeline_class(self) -> Any:
@@ -36,46 +43,64 @@ class KleinEncoder(Encoder):
 
     def plan_request(self, add: Add) -> Plan:
         query = add.query
-        params = honour_only(add.query, *HONOURED)
-        masked = query.mask is not None
-        distilled = self.index.get("is_distilled")
+        params = honour_only(query, *HONOURED)
+        size, images = self._images(query, params)
+        return self.make_plan(add, size, self._guidance(query, params), images)
+
+    def count_tokens(self, prompt: str) -> int:
+        return self.count_chat_tokens(prompt, thinking=False)
+
+    def encode_prompt(self, prompt: str, images: Sequence[Image.Image]) -> Inputs:
+        text, _ = self.pipeline.encode_prompt(prompt, self.device, max_sequence_length=self.max_text)
+        return {"text": text[0]}
+
+    def _guidance(self, query: Query, params: ImageParams) -> Guidance:
+        default = GUIDANCE if query.mask is None else INPAINTING_GUIDANCE
+        scale = given_or(params.guidance_scale, default)
+        if not self.index.get("is_distilled"):
+            return classifier_free_guidance(query, "guidance_scale", scale, guided=scale > 1)
+        if params.guidance_scale is not None and params.guidance_scale > 1:
+            warn("guidance_scale", "has no effect on a distilled model")
+        return classifier_free_guidance(query, "model", scale, guided=False)
+
+    def _images(self, query: Query, params: ImageParams) -> tuple[Size, InputImages]:
+        """All images are references. With a mask, the first is also inpainted."""
 
         def as_source(image: Image.Image) -> Image.Image:
-            image = _limited(image)
+            image = _within_max_pixels(image)
             return resized(image, output_size(params, self.cell, image.size))
 
-        references = [read_image(n, file, self._cropped) for n, file in list(enumerate(query.images))[masked:]]
-        if masked:
-            source = read_image(0, query.images[0], as_source)
-            size = source.size
-            edit = Edit(source, 0.8, sampled=False, shows_source=True, references=references)
-        else:
-            size = output_size(params, self.cell, references[0].size if references else USUAL_SIZE)
-            edit = Edit(references=references)
-        scale = given_or(params.guidance_scale, INPAINTING_GUIDANCE if masked else GUIDANCE)
-        if distilled and (params.guidance_scale or 1) > 1:
-            warn("guidance_scale", "has no effect on a distilled model")
-        guidance = contrast(query, "model" if distilled else "guidance_scale", scale, scale > 1 and not distilled)
-        return self.planned(add, size, guidance, edit)
+        first_reference = 0 if query.mask is None else 1
+        numbers = range(first_reference, len(query.images))
+        references = [read_image(number, query.images[number], self._as_reference) for number in numbers]
+        if query.mask is None:
+            default_size = references[0].size if references else DEFAULT_SIZE
+            return output_size(params, self.cell, default_size), InputImages(references=references)
+        source = read_image(0, query.images[0], as_source)
+        images = InputImages(
+            source=source,
+            strength=INPAINTING_STRENGTH,
+            samples_source=False,
+            source_is_reference=True,
+            references=references,
+        )
+        return source.size, images
 
-    def count(self, prompt: str) -> int:
-        return self.count_as_chat(prompt, thinking=False)
-
-    def embed(self, prompt: str, shown: Sequence[Image.Image]) -> Inputs:
-        return {"text": self.pipeline.encode_prompt(prompt, self.device, max_sequence_length=self.max_text)[0][0]}
-
-    def _cropped(self, image: Image.Image) -> Image.Image:
-        """To whole tokens, about its middle."""
+    def _as_reference(self, image: Image.Image) -> Image.Image:
+        """Crops an image about its middle, to whole tokens."""
         try:
-            image = _limited(self.pipeline.image_processor.check_image_input(image))
+            image = _within_max_pixels(self.pipeline.image_processor.check_image_input(image))
         except ValueError as error:
             raise invalid("image", f"FLUX.2 says: {error}") from None
-        width, height = (side // self.cell * self.cell for side in image.size)
+        width = image.width // self.cell * self.cell
+        height = image.height // self.cell * self.cell
         left = (image.width - width) // 2
         top = (image.height - height) // 2
         return image.crop((left, top, left + width, top + height))
 
 
-def _limited(image: Image.Image) -> Image.Image:
-    scale = (MAX_AREA / (image.width * image.height)) ** 0.5
-    return resized(image, (int(image.width * scale), int(image.height * scale))) if scale < 1 else image
+def _within_max_pixels(image: Image.Image) -> Image.Image:
+    scale = (MAX_INPUT_PIXELS / (image.width * image.height)) ** 0.5
+    if scale >= 1:
+        return image
+    return resized(image, (int(image.width * scale), int(image.height * scale)))

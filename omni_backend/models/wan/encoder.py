@@ -1,4 +1,4 @@
-"""Wan's requests, as diffusers' pipelines for text and for an image take them."""
+"""Reads Wan's requests as diffusers' pipelines do: for text, and for an image."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,23 +20,27 @@ from omni_backend.media.video import frame_count
 from omni_backend.messages import Add
 from omni_backend.runners.adapter_manager import Adapter
 from omni_backend.runners.diffusion import honour_only
-from omni_backend.runners.dit.encoder import Encoder, Plan, pixels_of
+from omni_backend.runners.dit.encoder import Encoder, pixels_of
 from omni_backend.runners.dit.plan import (
-    Edit,
     Guidance,
+    InputImages,
+    Plan,
     Size,
-    check_count,
-    contrast,
+    check_image_count,
+    classifier_free_guidance,
     output_size,
     resized,
 )
 from omni_backend.runners.dit.state import Inputs
 from omni_backend.runners.model_cards import ModelCard, given_or
 
+# The defaults, where the model card has none.
 WIDTH = 832
 HEIGHT = 480
 FRAMES = 81
 GUIDANCE = 5.0
+FPS = 16.0
+FPS_OF_5B = 24.0
 
 
 def default_size(card: ModelCard) -> Size:
@@ -47,29 +51,33 @@ def default_frames(card: ModelCard) -> int:
     return card.num_frames or FRAMES
 
 
-class Frame(NamedTuple):
+class GivenFrame(NamedTuple):
     image: Image.Image
-    seen: Tensor | None  # as the encoder of images takes it
+    for_image_encoder: Tensor | None
 
 
 class WanEncoder(Encoder):
-    """An image is the first frame, and a second the last."""
+    """A request's first image is the video's first frame, and its second image the last frame."""
 
     takes_mask = False
 
     def configure(self, checkpoint: Checkpoint) -> None:
-        import_module("ftfy")  # without which diffusers would clean a prompt otherwise
+        import_module("ftfy")  # without it, diffusers would clean a prompt in another way
         config = checkpoint.read_json("transformer/config.json")
-        self._pins = bool(self.index.get("expand_timesteps"))
-        self._sees = config.get("image_dim") is not None
-        if self._sees:
-            self.parts = ("tokenizer", "image_processor")
+        # Wan 2.2's 5B puts the first frame into its latents. The others take given frames in further channels.
+        self._is_5b = bool(self.index.get("expand_timesteps"))
+        self._has_image_encoder = config.get("image_dim") is not None
+        if self._has_image_encoder:
+            self.processor_names = ("tokenizer", "image_processor")
             self.model_names = ("text_encoder", "image_encoder")
-            self._images = (2, 2) if config.get("pos_embed_seq_len") else (1, 1)
+            self._min_images = 2 if config.get("pos_embed_seq_len") else 1
+            self._max_images = self._min_images
         elif config["in_channels"] > self.vae.channels:
-            self._images = 1, 2
+            self._min_images = 1
+            self._max_images = 2
         else:
-            self._images = 0, int(self._pins)
+            self._min_images = 0
+            self._max_images = 1 if self._is_5b else 0
 
     def pipeline_class(self) -> Any:
         return diffusers.WanPipeline
@@ -81,18 +89,49 @@ class WanEncoder(Encoder):
         query = add.query
         params = honour_only(query, *honoured)
         assert isinstance(params, VideoParams)
-        check_count(query, *self._images)
+        check_image_count(query, least=self._min_images, most=self._max_images)
         size = output_size(params, self.cell, default_size(self.card))
-        fps = params.fps or (24.0 if self._pins else 16.0)
+        default_fps = FPS_OF_5B if self._is_5b else FPS
+        fps = params.fps or default_fps
         frames = frame_count(params, default_frames(self.card), fps, self.vae.frame_stride, size[0] * size[1])
 
-        def scale_frame(image: Image.Image) -> Frame:
-            processor = self.found.get("image_processor")
-            seen = processor(images=image, return_tensors="pt").pixel_values if processor else None
-            return Frame(resized(image, size), seen)
+        def as_frame(image: Image.Image) -> GivenFrame:
+            processor = self.processors.get("image_processor")
+            pixels = processor(images=image, return_tensors="pt").pixel_values if processor else None
+            return GivenFrame(resized(image, size), for_image_encoder=pixels)
 
-        edit = Edit(family=[read_image(n, file, scale_frame) for n, file in enumerate(query.images)])
-        return self.planned(add, size, self._guidance(query, params), edit, frames, fps)
+        images = InputImages(family=[read_image(number, file, as_frame) for number, file in enumerate(query.images)])
+        return self.make_plan(add, size, self._guidance(query, params), images, frames=frames, fps=fps)
+
+    def count_tokens(self, prompt: str) -> int:
+        return super().count_tokens(prompt_clean(prompt))
+
+    def text_tokens(self, prompt_tokens: int, images: InputImages) -> int:
+        return 0  # the text is read in cross attention
+
+    def noise_dtype(self, plan: Plan) -> torch.dtype:
+        return torch.float32
+
+    def encode_prompt(self, prompt: str, images: Sequence[Image.Image]) -> Inputs:
+        text, _ = self.pipeline.encode_prompt(
+            prompt, do_classifier_free_guidance=False, max_sequence_length=self.max_text, device=self.device
+        )
+        return {"text": text[0]}
+
+    def encode(self, plan: Plan, adapter: Adapter) -> Inputs:
+        inputs = super().encode(plan, adapter)
+        given = plan.images.family
+        if not given:
+            return inputs
+        frames = [pixels_of(frame.image)[:, None] for frame in given]
+        if self._is_5b:
+            inputs["first_frame"] = self.vae.encode(frames[0])
+            return inputs
+        if self._has_image_encoder:
+            pixels = torch.cat([frame.for_image_encoder for frame in given]).to(self.device, self.dtype)
+            inputs["image_embeds"] = self.models["image_encoder"](pixels, output_hidden_states=True).hidden_states[-2]
+        inputs["condition"] = self._condition(frames, plan.diffusion_params.latent_shape)
+        return inputs
 
     def _guidance(self, query: Query, params: VideoParams) -> Guidance:
         """As in diffusers, a request's `guidance_scale` holds for both transformers unless it gives a second."""
@@ -102,46 +141,23 @@ class WanEncoder(Encoder):
             warn("guidance_scale_2", "has no effect with this guidance_scale")
         if params.guidance_scale is None and second_scale is None:
             second_scale = self.card.guidance_scale_2
-        negative = self.card.negative_prompt
-        guidance = contrast(query, "guidance_scale", scale, guided=scale > 1, default_negative=negative)
+        guidance = classifier_free_guidance(
+            query, "guidance_scale", scale, guided=scale > 1, default_negative=self.card.negative_prompt
+        )
         return replace(guidance, second_scale=second_scale)
 
-    def count(self, prompt: str) -> int:
-        return super().count(prompt_clean(prompt))
-
-    def text_tokens(self, counted: int, edit: Edit) -> int:
-        return 0
-
-    def noise_dtype(self, plan: Plan) -> torch.dtype:
-        return torch.float32
-
-    def embed(self, prompt: str, shown: Sequence[Image.Image]) -> Inputs:
-        options = {"do_classifier_free_guidance": False, "max_sequence_length": self.max_text, "device": self.device}
-        return {"text": self.pipeline.encode_prompt(prompt, **options)[0][0]}
-
-    def encode(self, plan: Plan, adapter: Adapter) -> Inputs:
-        inputs = super().encode(plan, adapter)
-        given = plan.edit.family
-        if not given:
-            return inputs
-        frames = [pixels_of(frame.image)[:, None] for frame in given]
-        if self._pins:
-            return inputs | {"first_frame": self.vae.encode(frames[0])}
-        if self._sees:
-            seen = torch.cat([frame.seen for frame in given]).to(self.device, self.dtype)
-            inputs["image_embeds"] = self.models["image_encoder"](seen, output_hidden_states=True).hidden_states[-2]
-        return inputs | {"condition": self._condition(frames, *plan.diffusion_params.latent_shape[1:])}
-
-    def _condition(self, frames: Sequence[Tensor], depth: int, height: int, width: int) -> Tensor:
-        """Which frames are given, and the latents of a grey video that has those."""
+    def _condition(self, frames: Sequence[Tensor], latent_shape: tuple[int, ...]) -> Tensor:
+        """Returns a mask of the given frames, and then the latents of a grey video that has those frames."""
+        _, latent_frames, height, width = latent_shape
         stride = self.vae.frame_stride
-        video = frames[0].new_zeros(3, (depth - 1) * stride + 1, *frames[0].shape[2:], device=self.device)
-        given = torch.zeros(depth * stride, device=self.device)
+        num_frames = (latent_frames - 1) * stride + 1
+        video = frames[0].new_zeros(3, num_frames, *frames[0].shape[2:], device=self.device)
+        # The mask has `stride` channels for each latent frame. The first latent frame holds only one frame.
+        is_given = torch.zeros(latent_frames * stride, device=self.device)
         video[:, :1] = frames[0]
-        given[:stride] = 1
-        if frames[1:]:
+        is_given[:stride] = 1
+        if len(frames) > 1:
             video[:, -1:] = frames[1]
-            given[-1] = 1
-        return torch.cat(
-            [given.view(depth, stride).T[..., None, None].expand(-1, -1, height, width), self.vae.encode(video)]
-        )
+            is_given[-1] = 1
+        mask = is_given.view(latent_frames, stride).T[..., None, None].expand(-1, -1, height, width)
+        return torch.cat([mask, self.vae.encode(video)])

@@ -1,4 +1,4 @@
-"""Z-Image's requests, as diffusers' pipelines for text, an image and a mask take them."""
+"""Reads Z-Image's requests as diffusers' pipelines do: for text, for an image, and for a mask."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +9,14 @@ from PIL import Image
 
 from omni_backend.messages import Add
 from omni_backend.runners.diffusion import honour_only
-from omni_backend.runners.dit.encoder import HONOURED, Encoder, Plan
-from omni_backend.runners.dit.plan import (
-    Edit,
-    contrast,
-)
+from omni_backend.runners.dit.encoder import HONOURED, Encoder
+from omni_backend.runners.dit.plan import InputImages, Plan, classifier_free_guidance
 from omni_backend.runners.dit.state import Inputs
 from omni_backend.runners.model_cards import given_or
+
+# The defaults of diffusers' pipelines.
+STRENGTH = 0.6
+INPAINTING_STRENGTH = 1.0
 
 
 class ZImageEncoder(Encoder):
@@ -25,22 +26,26 @@ class ZImageEncoder(Encoder):
         return diffusers.ZImagePipeline
 
     def plan_request(self, add: Add) -> Plan:
-        """Its guidance_scale is 0 where other models' is 1."""
         query = add.query
-        params = honour_only(add.query, *HONOURED)
-        size, edit = self.image_to_image(query, 0.6 if query.mask is None else 1.0, own_size=True)
+        params = honour_only(query, *HONOURED)
+        strength = STRENGTH if query.mask is None else INPAINTING_STRENGTH
+        size, images = self.image_to_image(query, strength, keeps_size=True)
         scale = given_or(params.guidance_scale, self.card.guidance_scale or 0.0)
-        return self.planned(add, size, contrast(query, "guidance_scale", scale + 1, scale > 0), edit)
+        # Z-Image's scale is 0 where that of other models is 1.
+        guidance = classifier_free_guidance(query, "guidance_scale", scale + 1, guided=scale > 0)
+        return self.make_plan(add, size, guidance, images)
 
-    def count(self, prompt: str) -> int:
-        return self.count_as_chat(prompt, thinking=True)
+    def count_tokens(self, prompt: str) -> int:
+        return self.count_chat_tokens(prompt, thinking=True)
 
-    def text_tokens(self, counted: int, edit: Edit) -> int:
-        return counted
+    def text_tokens(self, prompt_tokens: int, images: InputImages) -> int:
+        return prompt_tokens
 
     def noise_dtype(self, plan: Plan) -> torch.dtype:
-        return self.dtype if plan.edit.source else torch.float32
+        return self.dtype if plan.images.source else torch.float32
 
-    def embed(self, prompt: str, shown: Sequence[Image.Image]) -> Inputs:
-        (text,), _ = self.pipeline.encode_prompt(prompt, self.device, False, max_sequence_length=self.max_text)
-        return {"text": text}
+    def encode_prompt(self, prompt: str, images: Sequence[Image.Image]) -> Inputs:
+        texts, _ = self.pipeline.encode_prompt(
+            prompt, device=self.device, do_classifier_free_guidance=False, max_sequence_length=self.max_text
+        )
+        return {"text": texts[0]}

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omni_backend.ops.kernels.launch import launch, rows_per_program
-from omni_backend.ops.modulation import Lines
+from omni_backend.ops.modulation import TokenRows
 
 FLOAT16_MAX = tl.constexpr(65504.0)
 
@@ -58,7 +58,7 @@ def add_modulate(
     gate: Tensor,
     scale: Tensor,
     shift: Tensor,
-    lines: Lines,
+    token_rows: TokenRows,
     eps: float,
     sandwich: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -76,7 +76,7 @@ def add_modulate(
         gate=gate.contiguous(),
         scale=scale.contiguous(),
         shift=shift.contiguous(),
-        table_rows=lines.of_tokens,
+        table_rows=token_rows.of_tokens,
         total=total,
         normed=normed,
         tokens=tokens,

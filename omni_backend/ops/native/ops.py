@@ -102,13 +102,13 @@ class NativeOps:
         gate: Tensor,
         scale: Tensor,
         shift: Tensor,
-        lines: modulation.Lines,
+        token_rows: modulation.TokenRows,
         eps: float,
         sandwich: bool = False,
     ) -> tuple[Tensor, Tensor]:
         tokens, width = hidden.shape
         if not self.fills_vectors(hidden, width):
-            return modulation.add_modulate(hidden, delta, gate, scale, shift, lines, eps, sandwich)
+            return modulation.add_modulate(hidden, delta, gate, scale, shift, token_rows, eps, sandwich)
         hidden = with_contiguous_rows(hidden)
         total = hidden
         if delta is not None:
@@ -126,7 +126,7 @@ class NativeOps:
             scale=array(scale, table_rows, width),
             shift=NO_ARRAY if sandwich else array(shift, table_rows, width),
             table_rows=table_rows,
-            row_of_token=pointer(lines.of_tokens, torch.int64, tokens),
+            row_of_token=pointer(token_rows.of_tokens, torch.int64, tokens),
             tokens=tokens,
             width=width,
             sandwich=sandwich,

@@ -1,4 +1,4 @@
-"""From a request to the tensors that its transformer takes. The text goes through diffusers' own `encode_prompt`."""
+"""Turns a request into the tensors that its denoiser takes. The text goes through diffusers' own `encode_prompt`."""
 
 import copy
 import hashlib
@@ -7,7 +7,6 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import accelerate
@@ -29,220 +28,270 @@ from omni_backend.messages import Add
 from omni_backend.ops.device import Placement
 from omni_backend.runners.adapter_manager import Adapter
 from omni_backend.runners.diffusion import TokenCounts
-from omni_backend.runners.dit.plan import USUAL_SIZE, Edit, Guidance, Size, check_count, output_size, resized
+from omni_backend.runners.dit.plan import (
+    DEFAULT_SIZE,
+    Guidance,
+    InputImages,
+    Plan,
+    Size,
+    check_image_count,
+    output_size,
+    resized,
+)
+from omni_backend.runners.dit.prompt_cache import PromptCache
 from omni_backend.runners.dit.state import DiffusionParams, Inputs
 from omni_backend.runners.model_cards import model_card
 from omni_backend.runners.vae import Vae
 from omni_backend.text.control_tokens import ControlTokens
 
+# The optional parameters that most of these families take.
 HONOURED = ("image", "mask", "strength", "negative_prompt", "step_cache_threshold", "lora_scale")
-CACHE_BYTES = 256 << 20  # of encoded prompts, in host memory
-LONG_TEXT = 16_384  # characters, of which no encoder here reads all
-
-
-@dataclass(frozen=True)
-class Plan:
-    diffusion_params: DiffusionParams
-    prompts: tuple[str, ...]
-    edit: Edit
-    mask: Image.Image | None
-    seed: int
-    params: ImageParams
+LONG_PROMPT_CHARACTERS = 16_384  # more than any of these text encoders reads
 
 
 class Encoder(ABC):
-    """`plan` is for any thread, and `encode` for one."""
+    """Any thread may call `plan`. Only one at a time may call `encode`."""
 
-    parts: tuple[str, ...] = ("tokenizer",)  # of the pipeline, beside its models
+    processor_names: tuple[str, ...] = ("tokenizer",)  # the pipeline's parts that have no weights
     model_names: tuple[str, ...] = ("text_encoder",)
-    counter = "tokenizer"  # the part that decides how much of a prompt is read
-    max_text = 512
+    main_tokenizer = "tokenizer"  # the one that decides how much of a prompt is read
+    max_text = 512  # in tokens
     default_steps = 50
     patch = 2  # latents along a token's side
-    mask_mode = "nearest"
+    mask_interpolation = "nearest"
     takes_mask = True
-    has_chat_template = False  # a prompt goes into one, where a control token of its own would start another turn
+    has_chat_template = False  # in a template, a control token in the prompt would start another turn
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, vae: Vae, caches: bool) -> None:
         self.index = checkpoint.read_json("model_index.json")
         self.vae = vae
         self.device = placement.device
         self.dtype = placement.dtype
-        self.cell = vae.scale * self.patch
-        self.found: dict[str, Any] = {}  # the pipeline's parts
+        self.cell = vae.scale * self.patch  # pixels along a token's side
         self.card = model_card(checkpoint)
         self.max_text = self.card.max_sequence_length or self.max_text
         self.default_steps = self.card.num_inference_steps or self.default_steps
+        self.processors: dict[str, Any] = {}
         self.configure(checkpoint)
-        self.models = {name: self._load(checkpoint, name, placement) for name in self.model_names}
+
+        self.models = {name: self._load_model(checkpoint, name, placement) for name in self.model_names}
         self.weight_bytes = weight_bytes(*self.models.values())
         self._layers = {layer for model in self.models.values() for layer in model.modules()}
-        cls = self.pipeline_class()
-        parts = {name: load_part(checkpoint, name, placement) for name in self.parts}
-        required = [name for name, each in inspect.signature(cls).parameters.items() if each.default is each.empty]
-        self.found |= parts | self.models
-        self.pipeline = cls(**{name: self.found.get(name) for name in required})
-        logging.getLogger(cls.__module__).setLevel(logging.ERROR)  # it would log what it cuts off a prompt
-        self._control_tokens = ControlTokens(parts[self.counter]) if self.has_chat_template else None
-        self._tokenizer = copy.deepcopy(parts[self.counter])  # the pipeline changes its own while we count
-        self.count("")
-        self._cache: dict[bytes, Inputs] | None = {} if caches else None  # the longest unused first
+        for name in self.processor_names:
+            self.processors[name] = load_part(checkpoint, name, placement)
+        self.pipeline = self._make_pipeline()
+
+        tokenizer = self.processors[self.main_tokenizer]
+        self._control_tokens = ControlTokens(tokenizer) if self.has_chat_template else None
+        self._tokenizer = copy.deepcopy(tokenizer)  # the pipeline changes its tokenizer's settings while we count
+        self.count_tokens("")  # a tokenizer's first call changes it, which must not happen in two threads at once
+        self._cache = PromptCache() if caches else None
+
+    # A family overrides the following.
 
     def configure(self, checkpoint: Checkpoint) -> None:  # noqa: B027
-        """Before anything is loaded."""
+        """Adjusts the class's attributes to the checkpoint, before anything is loaded."""
 
     def prune(self, model: Any) -> None:
-        """Only its hidden states are used."""
+        """Removes the weights that are not needed. Only a language model's hidden states are used."""
         if hasattr(model, "lm_head"):
             model.lm_head = nn.Identity()
 
     @abstractmethod
     def pipeline_class(self) -> Any: ...
 
-    def plan(self, add: Add) -> Plan:
-        """Works out what a request will draw. For a model that takes a mask, a hole in the first image is one."""
-        if self.takes_mask:
-            add = structs.replace(add, query=with_hole_as_mask(add.query))
-        return self.plan_request(add)
-
     @abstractmethod
     def plan_request(self, add: Add) -> Plan:
-        """Checks the request and decodes its images, and ends in `planned`."""
+        """Checks the request, decodes its images, and returns the result of `make_plan`."""
 
     @abstractmethod
-    def embed(self, prompt: str, shown: Sequence[Image.Image]) -> Inputs:
-        """One row's `text`, and whatever else follows from its prompt."""
+    def encode_prompt(self, prompt: str, images: Sequence[Image.Image]) -> Inputs:
+        """Returns one sequence's "text", and whatever else follows from its prompt."""
 
-    def count(self, prompt: str) -> int:
-        """Its tokens that count towards `max_text`."""
-        return len(self._tokenizer(prompt, verbose=False).input_ids)
+    def count_tokens(self, prompt: str) -> int:
+        """Counts a prompt's tokens as `max_text` does."""
+        return self._count(prompt)
 
-    def count_as_chat(self, prompt: str, thinking: bool) -> int:
-        chat = [{"role": "user", "content": prompt}]
-        options = {"add_generation_prompt": True, "tokenize": False}
-        return Encoder.count(self, self._tokenizer.apply_chat_template(chat, enable_thinking=thinking, **options))
-
-    def too_long(self, field: str, count: int) -> None:
+    def report_long_prompt(self, field: str, count: int) -> None:
         warn(field, f"has {count} tokens, and this model reads only {self.max_text}")
 
-    def text_tokens(self, counted: int, edit: Edit) -> int:
-        """How many the transformer gets."""
+    def text_tokens(self, prompt_tokens: int, images: InputImages) -> int:
+        """Returns the number of text tokens in a sequence. By default the prompt is padded."""
         return self.max_text
 
     def noise_dtype(self, plan: Plan) -> torch.dtype:
-        """A seed gives other noise in another precision."""
+        """Returns the dtype in which diffusers samples the noise, since a seed gives other noise in another."""
         return self.dtype
 
-    def image_to_image(self, query: Query, strength: float, own_size: bool = False) -> tuple[Size, Edit]:
-        """For a model that takes an image only to start from."""
+    # A family calls the following.
+
+    def count_chat_tokens(self, prompt: str, thinking: bool) -> int:
+        chat = [{"role": "user", "content": prompt}]
+        text = self._tokenizer.apply_chat_template(
+            chat, enable_thinking=thinking, add_generation_prompt=True, tokenize=False
+        )
+        return self._count(text)
+
+    def image_to_image(self, query: Query, strength: float, keeps_size: bool = False) -> tuple[Size, InputImages]:
+        """Reads the image of a model that takes one only to start from. With `keeps_size`, it sets the default size."""
         params = query.params
         assert isinstance(params, ImageParams)
-        check_count(query, 0, 1)
+        check_image_count(query, least=0, most=1)
         if not query.images:
-            return output_size(params, self.cell), Edit()
+            return output_size(params, self.cell), InputImages()
 
-        def scale(image: Image.Image) -> Image.Image:
-            default = edit_size(image, math.prod(USUAL_SIZE)) if own_size else USUAL_SIZE
+        def as_source(image: Image.Image) -> Image.Image:
+            default = edit_size(image, math.prod(DEFAULT_SIZE)) if keeps_size else DEFAULT_SIZE
             return resized(image, output_size(params, self.cell, default))
 
-        source = read_image(0, query.images[0], scale)
-        return source.size, Edit(source, strength)
+        source = read_image(0, query.images[0], as_source)
+        return source.size, InputImages(source=source, strength=strength)
 
-    def planned(
-        self, add: Add, size: Size, guidance: Guidance, edit: Edit, frames: int = 0, fps: float | None = None
+    def make_plan(
+        self, add: Add, size: Size, guidance: Guidance, images: InputImages, frames: int = 0, fps: float | None = None
     ) -> Plan:
-        """Output i of a request has the seed plus i."""
+        """Works out what follows from the family's choices. Only a video has `frames` and `fps`."""
         query = add.query
-        params = add.query.params
-        vae = self.vae
+        params = query.params
         assert isinstance(params, ImageParams)
-        if params.strength is not None and edit.source is None:
-            raise invalid("strength", "this model takes it only with a mask" if query.images else "needs an image")
         steps = params.num_inference_steps or self.default_steps
-        strength = params.strength or edit.strength
-        if (skipped := int(steps - steps * strength)) >= steps:
-            raise invalid("strength", f"leaves none of the {steps} steps")
-        fields = zip(("text_input", "negative_prompt"), guidance.prompts, strict=False)
-        prompts, counts = zip(*(self._read(field, prompt) for field, prompt in fields), strict=True)
-        depth = ((frames - 1) // vae.frame_stride + 1,) if frames else ()
-        reference_pixels = sum(math.prod(each.size) for each in edit.references)
-        image_tokens = math.prod(size) // self.cell**2
-        output_tokens = image_tokens * math.prod(depth)
-        reference_tokens = reference_pixels // self.cell**2
-        step_tokens = output_tokens + reference_tokens + self.text_tokens(max(counts), edit)
-        if edit.shows_source:
-            step_tokens += output_tokens
-        images_at_output_size = len(query.images) - len(edit.references)
-        input_image_tokens = reference_tokens + images_at_output_size * image_tokens
-        drawing = DiffusionParams(
-            latent_shape=(vae.channels, *depth, size[1] // vae.scale, size[0] // vae.scale),
-            tokens=step_tokens,
+        skipped = _skipped_steps(query, images, steps)
+        fields = ("text_input", "negative_prompt")
+        read = [self._read_prompt(field, prompt) for field, prompt in zip(fields, guidance.prompts, strict=False)]
+        prompts, prompt_tokens = zip(*read, strict=True)
+
+        width, height = size
+        time_axis = ((frames - 1) // self.vae.frame_stride + 1,) if frames else ()
+        image_tokens = width * height // self.cell**2
+        output_tokens = image_tokens * math.prod(time_axis)
+        reference_tokens = sum(image.width * image.height for image in images.references) // self.cell**2
+        seq_tokens = output_tokens + reference_tokens + self.text_tokens(max(prompt_tokens), images)
+        if images.source_is_reference:
+            seq_tokens += output_tokens
+        images_at_output_size = len(query.images) - len(images.references)
+        token_counts = TokenCounts(
+            input_text=prompt_tokens[0],
+            input_images=reference_tokens + images_at_output_size * image_tokens,
+            output=output_tokens,
+        )
+        diffusion_params = DiffusionParams(
+            latent_shape=(self.vae.channels, *time_axis, height // self.vae.scale, width // self.vae.scale),
+            tokens=seq_tokens,
             steps=steps,
             skipped=skipped,
             weights=guidance.weights,
-            token_counts=TokenCounts(input_text=counts[0], input_images=input_image_tokens, output=output_tokens),
+            token_counts=token_counts,
             guidance=guidance.embedded,
             second_scale=guidance.second_scale,
             fps=fps,
         )
-        mask = None if query.mask is None else read_mask(query.mask, size)
-        return Plan(drawing, prompts, edit, mask, (query.seed + add.index) % 2**64, params)
+        return Plan(
+            params=params,
+            diffusion_params=diffusion_params,
+            prompts=prompts,
+            images=images,
+            mask=None if query.mask is None else read_mask(query.mask, size),
+            seed=(query.seed + add.index) % 2**64,  # each of a request's outputs has the next seed
+        )
+
+    # A runner calls the following.
+
+    def plan(self, add: Add) -> Plan:
+        """Works out what a request will generate. For a model that takes a mask, a hole in the first image is one."""
+        if self.takes_mask:
+            add = structs.replace(add, query=with_hole_as_mask(add.query))
+        return self.plan_request(add)
 
     def encode(self, plan: Plan, adapter: Adapter) -> Inputs:
-        edit = plan.edit
-        shape = plan.diffusion_params.latent_shape
-        generator = torch.Generator().manual_seed(plan.seed)
-        inputs = {
-            f"{name}.{seq}": x
-            for seq, prompt in enumerate(plan.prompts)
-            for name, x in self._embedded(prompt, plan, adapter).items()
-        }
-        references = [self.vae.encode(pixels_of(image)) for image in edit.references]
-        if edit.source:
-            inputs["source"] = self.vae.encode(pixels_of(edit.source), generator if edit.sampled else None)
-            references[:0] = [inputs["source"].clone()] * edit.shows_source
-        if plan.mask:
-            white = torch.from_numpy(np.asarray(plan.mask) >= 128).float()
-            inputs["mask"] = F.interpolate(white[None, None], shape[-2:], mode=self.mask_mode)[0]
-        inputs["noise"] = torch.randn(shape, generator=generator, dtype=self.noise_dtype(plan)).float()
-        return inputs | {f"reference.{number}": x for number, x in enumerate(references)}
+        inputs = {}
+        for seq, prompt in enumerate(plan.prompts):
+            for name, tensor in self._encode_prompt_cached(prompt, plan, adapter).items():
+                inputs[f"{name}.{seq}"] = tensor
 
-    def _load(self, checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
+        # As in diffusers, one generator samples the source's latents and then the noise.
+        generator = torch.Generator().manual_seed(plan.seed)
+        images = plan.images
+        references = [self.vae.encode(pixels_of(image)) for image in images.references]
+        if images.source:
+            inputs["source"] = self.vae.encode(pixels_of(images.source), generator if images.samples_source else None)
+            if images.source_is_reference:
+                references.insert(0, inputs["source"].clone())
+        for number, latents in enumerate(references):
+            inputs[f"reference.{number}"] = latents
+        shape = plan.diffusion_params.latent_shape
+        if plan.mask:
+            is_white = torch.from_numpy(np.asarray(plan.mask) >= 128).float()
+            inputs["mask"] = F.interpolate(is_white[None, None], shape[-2:], mode=self.mask_interpolation)[0]
+        inputs["noise"] = torch.randn(shape, generator=generator, dtype=self.noise_dtype(plan)).float()
+        return inputs
+
+    def _load_model(self, checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
         if not placement.offloads:
             return load_pruned(checkpoint, name, placement, self.prune)
         host = Placement(torch.device("cpu"), placement.dtype, placement.threads)
         return accelerate.cpu_offload(load_pruned(checkpoint, name, host, self.prune), placement.device)
 
-    def _read(self, field: str, prompt: str) -> tuple[str, int]:
+    def _make_pipeline(self) -> Any:
+        """Builds diffusers' pipeline with only the parts that encode a prompt."""
+        pipeline_class = self.pipeline_class()
+        logging.getLogger(pipeline_class.__module__).setLevel(logging.ERROR)  # it would log what it cuts off a prompt
+        parts = self.processors | self.models
+        parameters = inspect.signature(pipeline_class).parameters.values()
+        required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+        return pipeline_class(**{name: parts.get(name) for name in required})
+
+    def _count(self, text: str) -> int:
+        return len(self._tokenizer(text, verbose=False).input_ids)
+
+    def _read_prompt(self, field: str, prompt: str) -> tuple[str, int]:
         """Returns the prompt as it goes to the tokenizer, and its number of tokens."""
         escaped = self._escape(prompt)
-        count = self.count(escaped)
+        count = self.count_tokens(escaped)
         if count > self.max_text:
-            self.too_long(field, count)
-        if len(prompt) > LONG_TEXT:  # its end would only cost the step's thread time
-            start = self._escape(prompt[:LONG_TEXT])
-            if self.count(start) > 2 * self.max_text:
+            self.report_long_prompt(field, count)
+        if len(prompt) > LONG_PROMPT_CHARACTERS:  # tokenizing its end again would hold up a step
+            start = self._escape(prompt[:LONG_PROMPT_CHARACTERS])
+            if self.count_tokens(start) > 2 * self.max_text:
                 escaped = start
         return escaped, min(count, self.max_text)
 
     def _escape(self, prompt: str) -> str:
         return self._control_tokens.escape(prompt) if self._control_tokens else prompt
 
-    def _embedded(self, prompt: str, plan: Plan, adapter: Adapter) -> Inputs:
-        params = plan.params
-        shown = plan.edit.shown
-        adapted = not self._layers.isdisjoint(adapter.library_updates)
-        facts = prompt, params.cache_salt, adapted and (adapter.name, params.lora_scale), [x.size for x in shown]
-        key = hashlib.sha256(b"".join([ascii(facts).encode(), *(image.tobytes() for image in shown)])).digest()
-        if self._cache is None or (found := self._cache.pop(key, None)) is None:
-            with adapter.applied(params.lora_scale):
-                found = {name: x.to("cpu", copy=True) for name, x in self.embed(prompt, shown).items()}
-        if self._cache is not None:
-            self._cache[key] = found
-            while sum(x.nbytes for each in self._cache.values() for x in each.values()) > CACHE_BYTES:
-                del self._cache[next(iter(self._cache))]
-        return found
+    def _encode_prompt_cached(self, prompt: str, plan: Plan, adapter: Adapter) -> Inputs:
+        key = self._cache_key(prompt, plan, adapter)
+        if self._cache and (cached := self._cache.get(key)):
+            return cached
+        with adapter.applied(plan.params.lora_scale):
+            on_device = self.encode_prompt(prompt, plan.images.for_text_encoder)
+        encoded = {name: tensor.to("cpu", copy=True) for name, tensor in on_device.items()}
+        if self._cache:
+            self._cache.add(key, encoded)
+        return encoded
+
+    def _cache_key(self, prompt: str, plan: Plan, adapter: Adapter) -> bytes:
+        images = plan.images.for_text_encoder
+        changes_encoder = not self._layers.isdisjoint(adapter.library_updates)
+        adaptation = (adapter.name, plan.params.lora_scale) if changes_encoder else None
+        facts = (prompt, plan.params.cache_salt, adaptation, [image.size for image in images])
+        digest = hashlib.sha256(ascii(facts).encode())
+        for image in images:
+            digest.update(image.tobytes())
+        return digest.digest()
 
 
 def pixels_of(image: Image.Image) -> Tensor:
+    """Returns [3, height, width], from -1 to 1."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255 * 2 - 1
+
+
+def _skipped_steps(query: Query, images: InputImages, steps: int) -> int:
+    assert isinstance(query.params, ImageParams)
+    given = query.params.strength
+    if given is not None and images.source is None:
+        raise invalid("strength", "this model takes it only with a mask" if query.images else "needs an image")
+    strength = given or images.strength
+    skipped = int(steps - steps * strength)
+    if skipped >= steps:
+        raise invalid("strength", f"leaves none of the {steps} steps")
+    return skipped

@@ -27,10 +27,11 @@ from omni_backend.runners.diffusion import (
     TokenCounts,
 )
 from omni_backend.runners.dit.denoiser import Denoiser
-from omni_backend.runners.dit.encoder import Encoder, Plan
+from omni_backend.runners.dit.encoder import Encoder
 from omni_backend.runners.dit.packing import DitSequence
+from omni_backend.runners.dit.plan import Plan
 from omni_backend.runners.dit.state import DiffusionParams, DitState
-from omni_backend.runners.dit.tensor_pages import TensorPages, packed, seq_for
+from omni_backend.runners.dit.tensor_pages import TensorPages, seq_for, serialize
 from omni_backend.runners.step_cache import StepCache, run_or_reuse
 from omni_backend.runners.vae import Vae
 from omni_backend.scheduler.output import ScheduledRequest
@@ -89,8 +90,8 @@ class EncodeRunner(Runner[_EncodeState]):
 
     def _encode(self, task: _EncodeState) -> bytes:
         if task.validate_only:
-            return packed({})  # the next stage only checks the plan
-        return packed(self._encoder.encode(task.plan, task.adapter))
+            return serialize({})  # the next stage only checks the plan
+        return serialize(self._encoder.encode(task.plan, task.adapter))
 
 
 class _DecodingRunner(DiffusionRunner):
@@ -239,7 +240,7 @@ class DitRunner(_DecodingRunner):
             return result
         task.inputs = {}
         if self._sends_latents:  # the latents are no larger than the noise that came in these pages
-            task.pages.write(packed({"latents": task.latents}))
+            task.pages.write(serialize({"latents": task.latents}))
             return Result(done=True)
         return result
 
