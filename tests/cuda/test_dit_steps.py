@@ -9,6 +9,7 @@ from omni_backend.config.params import ImageParams, VideoParams
 from omni_backend.config.query import Query
 from omni_backend.messages import Add
 from omni_backend.models.registry import open_pipeline
+from omni_backend.runners.dit.encoder import Encoder
 from omni_backend.worker.load import load_rank
 from tests.cuda.on_gpu import on_gpu, replays
 from tests.families import dit
@@ -38,7 +39,8 @@ def test_small_steps_of_flux_are_replayed_from_a_graph(dit_folder):
     ("name", "launches_by_first_block"),
     [("flux", {0: 17, 2: 10}), ("klein", {0: 14, 2: 8}), ("qwen", {0: 17}), ("z-image", {2: 15}), ("wan", {0: 36})],
 )
-def test_a_block_launches_few_kernels(dit_folder, name, launches_by_first_block):
+def test_a_block_launches_few_kernels(dit_folder, monkeypatch, name, launches_by_first_block):
+    monkeypatch.setattr(Encoder, "max_text", 40)  # from 512 tokens on, attention is split over several launches
     settings = ["devices=0", "dtype=bfloat16", "kernels=triton", "enforce_eager=true"]
     pipeline = open_pipeline(dit.kind_of(name), str(dit_folder(name)), settings)
     unguided = {"height": 128, "width": 128, "guidance_scale": 0 if name == "z-image" else 1}

@@ -94,6 +94,8 @@ OTHER_WAITS = {
     "models/gemma3/encoder.py:encode",
     "models/qwen3_omni/thinker.py:_encode",
     "models/qwen3_omni/thinker.py:_embed",
+    # Once for each layout of a diffusion transformer's small steps: torch waits before it captures a graph.
+    "runners/graphs.py:_capture",
     # The noise scheduler, when the step is over and no other has been launched.
     "runners/diffusion.py:advance",
     # Only for a request that asks for it: whether to reuse a step, and the token that a grammar's next mask needs.
