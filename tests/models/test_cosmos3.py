@@ -140,7 +140,10 @@ def test_checkpoints_that_it_cannot_compute_are_refused(folder, tmp_path, file, 
         load_rank(pipeline, "diffusion")
 
 
-def test_an_adapter_equals_its_merged_weights(folder, tmp_path):
+@pytest.mark.parametrize("hidden_act", ["silu", "relu2"])  # with relu2, one saved layer is both `up` and the gate
+def test_an_adapter_equals_its_merged_weights(tmp_path_factory, tmp_path, hidden_act):
+    folder = tmp_path_factory.mktemp("cosmos3")
+    cosmos3.save(folder, hidden_act=hidden_act)
     merged = cosmos3.save_adapter(folder, tmp_path, tmp_path / "merged")
     with local("image", folder, *SMALL, f"lora_modules={{style: {tmp_path}}}") as pipeline:
         adapted = submit(pipeline, PLAIN, lora="style")
