@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from torch.nn import functional as F
 
+from omni_backend.attention.metadata import KVMode
 from omni_backend.attention.native_backend import NativeAttention
 from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import Scale
@@ -168,6 +169,13 @@ def test_attention_over_pages(dtype, tolerance, seqs, mode, window, shape, softm
     placement = replace(NATIVE, dtype=dtype)
     ops = choose_ops(placement, HEAD_DIM)
     assert_equals_torch(NativeAttention, ops, placement, seqs, mode, window, shape, tolerance, softmax)
+
+
+@pytest.mark.parametrize("sharing", [3, 9])
+@pytest.mark.parametrize("window", [None, 70])
+def test_attention_of_more_decodes_than_the_threads_need(native, sharing, window):
+    seqs = [(context, 1, "causal") for context in range(0, 140, 11)]
+    assert_equals_torch(NativeAttention, native, NATIVE, seqs, KVMode.STORED, window, (sharing, HEAD_DIM, 5), 1e-5)
 
 
 @in_both_dtypes

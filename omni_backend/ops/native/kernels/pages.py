@@ -41,12 +41,37 @@ class Piece(NamedTuple):
     kv_lens: Ints  # of the sequence's tokens
 
 
+class Chunk(NamedTuple):
+    """Holds copies of some consecutive keys and values of one KV head, in float32."""
+
+    keys: Floats
+    values: Floats
+    first: int
+    count: int
+    prefetch_end: int  # later keys below this are prefetched meanwhile
+
+
 class _Run(NamedTuple):
     """Keys and values that lie in consecutive rows: of one page, or of the step's own tokens."""
 
     keys: Array
     values: Array
     length: int
+
+
+@inline
+def of_later_head(piece: Piece, distance: int) -> Piece:
+    return Piece(
+        args=piece.args,
+        kv_head=piece.kv_head + distance,
+        first_query=piece.first_query,
+        queries=piece.queries,
+        first_token=piece.first_token,
+        context=piece.context,
+        paged=piece.paged,
+        pages=piece.pages,
+        kv_lens=piece.kv_lens,
+    )
 
 
 @inline

@@ -38,8 +38,9 @@ IS_X86 = llvm.get_process_triple().startswith("x86_64")
 FIRST_TASK = 0  # of the current phase
 END_TASK = 1
 TAKEN = 2  # the tasks of the current phase that this thread has claimed
-THREAD_INDEX = 3
-STATE_SIZE = 4
+NEXT_TASK = 3  # the lowest task that this thread does not know to be claimed
+THREAD_INDEX = 4
+STATE_SIZE = 5
 
 
 class Worker(NamedTuple):
@@ -110,13 +111,15 @@ def open_phase(worker: Worker, count: int) -> None:
 def claim(worker: Worker) -> int:
     """Returns a task of the current phase, or NO_TASK if none is left. One thread's tasks come in rising order."""
     claimed = offset(worker.program, CLAIMED)
-    task = _atomic_load(claimed)
+    task = worker.state[NEXT_TASK]  # only a guess, since reading the counter first would fetch its cache line twice
     while task < worker.state[END_TASK]:
         found = _compare_and_swap(claimed, task, task + 1)
         if found == task:
             worker.state[TAKEN] += 1
+            worker.state[NEXT_TASK] = task + 1
             return task - worker.state[FIRST_TASK]
         task = found
+    worker.state[NEXT_TASK] = task
     return NO_TASK
 
 
@@ -157,6 +160,7 @@ def checked(worker: Worker, index: int, size: int) -> int:
 def run_program(program: Ints) -> None:
     state = stack_ints(STATE_SIZE)
     state[END_TASK] = 0
+    state[NEXT_TASK] = 0
     state[THREAD_INDEX] = _atomic_add(offset(program, STARTED), 1)
     instruction = offset(program, HEADER_SIZE)
     for _ in range(program[INSTRUCTIONS]):
