@@ -124,22 +124,21 @@ def _start(piece: Piece, queries: Queries) -> None:
 
 
 @jit
-def _absorb(piece: Piece, queries: Queries, chunk: Chunk) -> None:
-    """Adds one chunk to the running softmax, and meanwhile prefetches a later one."""
+def _absorb(piece: Piece, kv_heads: int, queries: Queries, chunk: Chunk) -> None:
+    """Adds one chunk to the running softmax of one KV head. Meanwhile it prefetches later keys for all of them."""
     head_dim = piece.args.head_dim
     soft_cap = piece.args.soft_cap
     scores = stack_vectors(CHUNK_VECTORS)
     vectors = parts(chunk.count, LANES)
-    share = parts(CHUNK_KEYS, piece.queries * vectors)  # the keys to prefetch with each vector of scores
-    ahead = chunk.first + PREFETCH_KEYS
-    prefetch_end = min(ahead + CHUNK_KEYS, chunk.prefetch_end)
+    share = parts(CHUNK_KEYS, kv_heads * piece.queries * vectors)  # the keys to prefetch with each vector of scores
+    ahead = chunk.prefetch_first
     for query in range(piece.queries):
         channels = offset(queries.channels, query * head_dim)
         first_key = splat(queries.first_keys[query] - chunk.first)
         end_key = splat(queries.end_keys[query] - chunk.first)
         peak = queries.peaks[query]
         for part in range(vectors):
-            prefetch_keys(piece, ahead, min(ahead + share, prefetch_end))
+            prefetch_keys(piece, kv_heads, ahead, min(ahead + share, chunk.prefetch_end))
             ahead += share
             score = _score_keys(channels, offset(chunk.keys, part * LANES * KEY_STRIDE), head_dim)
             scores[part] = soft_capped(score, soft_cap) if soft_cap else score
@@ -179,15 +178,16 @@ def attend_few(piece: Piece, kv_heads: int, keys: Floats, values: Floats) -> Non
         end_keys=stack_ints(MAX_QUERIES),
     )
     start, end = visible_to_any(piece, 0, piece.queries)
+    prefetch_keys(piece, kv_heads, start, min(start + PREFETCH_KEYS, end))
     for index in range(kv_heads):
-        head = of_later_head(piece, index)
-        prefetch_keys(head, start, min(start + PREFETCH_KEYS, end))
-        _start(head, _of_head(queries, piece, index))
+        _start(of_later_head(piece, index), _of_head(queries, piece, index))
     for first in range(start, end, CHUNK_KEYS):
-        chunk = Chunk(keys, values, first, min(CHUNK_KEYS, end - first), end)
+        count = min(CHUNK_KEYS, end - first)
         for index in range(kv_heads):
-            head = of_later_head(piece, index)
-            copy_chunk(head, first, chunk.count, keys, values)
-            _absorb(head, _of_head(queries, piece, index), chunk)
+            prefetch_first = first + PREFETCH_KEYS + index * CHUNK_KEYS // kv_heads
+            prefetch_end = first + PREFETCH_KEYS + (index + 1) * CHUNK_KEYS // kv_heads
+            chunk = Chunk(keys, values, first, count, prefetch_first, min(prefetch_end, end))
+            copy_chunk(of_later_head(piece, index), first, count, keys, values)
+            _absorb(piece, kv_heads, _of_head(queries, piece, index), chunk)
     for index in range(kv_heads):
         _finish(of_later_head(piece, index), _of_head(queries, piece, index))

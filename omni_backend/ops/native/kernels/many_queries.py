@@ -106,9 +106,9 @@ def _absorb(piece: Piece, group: Group, chunk: Chunk, width: int) -> None:
     sums = stack_vectors(BAND_SUMS)
     fades = stack_vectors(2)
     for key in range(0, chunk.count, BAND):
-        ahead = chunk.first + CHUNK_KEYS + key
+        ahead = chunk.prefetch_first + key
         if ahead < chunk.prefetch_end:
-            prefetch_keys(piece, ahead, min(ahead + BAND, chunk.prefetch_end))
+            prefetch_keys(piece, 1, ahead, min(ahead + BAND, chunk.prefetch_end))
         for index in range(BAND_SUMS):
             sums[index] = splat(0)
         _sum_band(sums, offset(chunk.keys, key * KEY_STRIDE), KEY_STRIDE, 1, group.queries, head_dim, width)
@@ -200,7 +200,7 @@ def attend_many(piece: Piece, keys: Floats, values: Floats) -> None:
             seen = min(count, int(largest_lane(end_keys)) - first)
             if seen <= 0:
                 continue
-            chunk = Chunk(keys, values, first, seen, end if index == group_count - 1 else 0)
+            chunk = Chunk(keys, values, first, seen, first + CHUNK_KEYS, end if index == group_count - 1 else 0)
             if is_wide:
                 _absorb(piece, group, chunk, 2)
             else:

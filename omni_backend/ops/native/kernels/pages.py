@@ -48,7 +48,8 @@ class Chunk(NamedTuple):
     values: Floats
     first: int
     count: int
-    prefetch_end: int  # later keys below this are prefetched meanwhile
+    prefetch_first: int  # the bounds of the later keys that are prefetched meanwhile
+    prefetch_end: int
 
 
 class _Run(NamedTuple):
@@ -157,13 +158,19 @@ def copy_chunk(piece: Piece, first: int, count: int, keys: Floats, values: Float
             store(values, index * KEY_STRIDE + channel, splat(0))
 
 
+@inline
+def _prefetch_rows(rows: Array, count: int, width: int) -> None:
+    """Goes through memory in rising order, which makes the CPU's own prefetcher join in."""
+    for index in range(count):
+        for byte in range(0, width * rows.itemsize, CACHE_LINE):
+            prefetch(row_of(rows, index).address + byte)
+
+
 @jit
-def prefetch_keys(piece: Piece, first: int, end: int) -> None:
-    """Starts to fetch some keys and their values."""
+def prefetch_keys(piece: Piece, kv_heads: int, first: int, end: int) -> None:
+    """Starts to fetch some keys and their values, in so many KV heads from the piece's own on."""
     while first < end:
         run = _run_at(piece, first, end)
-        for byte in range(0, piece.args.head_dim * run.keys.itemsize, CACHE_LINE):
-            for index in range(run.length):
-                prefetch(row_of(run.keys, index).address + byte)
-                prefetch(row_of(run.values, index).address + byte)
+        _prefetch_rows(run.keys, run.length, kv_heads * piece.args.head_dim)
+        _prefetch_rows(run.values, run.length, kv_heads * piece.args.head_dim)
         first += run.length
