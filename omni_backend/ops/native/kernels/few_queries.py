@@ -45,7 +45,6 @@ from omni_backend.ops.native.kernels.vectors import (
 
 FEW_QUERIES = LANES // 2  # of one KV head
 MAX_QUERIES = 128  # of all of a task's KV heads
-PREFETCH_KEYS = 2 * CHUNK_KEYS  # how far ahead keys and values are prefetched
 QUERY_FLOATS = MAX_QUERIES * MAX_HEAD_DIM
 CHUNK_VECTORS = CHUNK_KEYS // LANES
 TREE_NODES = 2 * LANES
@@ -178,14 +177,14 @@ def attend_few(piece: Piece, kv_heads: int, keys: Floats, values: Floats) -> Non
         end_keys=stack_ints(MAX_QUERIES),
     )
     start, end = visible_to_any(piece, 0, piece.queries)
-    prefetch_keys(piece, kv_heads, start, min(start + PREFETCH_KEYS, end))
+    prefetch_keys(piece, kv_heads, start, min(start + CHUNK_KEYS, end))
     for index in range(kv_heads):
         _start(of_later_head(piece, index), _of_head(queries, piece, index))
     for first in range(start, end, CHUNK_KEYS):
         count = min(CHUNK_KEYS, end - first)
         for index in range(kv_heads):
-            prefetch_first = first + PREFETCH_KEYS + index * CHUNK_KEYS // kv_heads
-            prefetch_end = first + PREFETCH_KEYS + (index + 1) * CHUNK_KEYS // kv_heads
+            prefetch_first = first + CHUNK_KEYS + index * CHUNK_KEYS // kv_heads
+            prefetch_end = first + CHUNK_KEYS + (index + 1) * CHUNK_KEYS // kv_heads
             chunk = Chunk(keys, values, first, count, prefetch_first, min(prefetch_end, end))
             copy_chunk(of_later_head(piece, index), first, count, keys, values)
             _absorb(piece, kv_heads, _of_head(queries, piece, index), chunk)

@@ -98,8 +98,8 @@ def _sum_tile(product: TileProduct, results: Vectors, rows: int, weights_per_lan
     lane = 0
     for _ in range(product.inputs // weights_per_lane):
         prefetch(ahead)
-        if STEP_BYTES > CACHE_LINE:
-            prefetch(ahead + product.pace // 2)
+        if STEP_BYTES > CACHE_LINE and product.pace > CACHE_LINE:
+            prefetch(ahead + CACHE_LINE)
         ahead += product.pace
         for index in range(lanes_per_step):
             left = load(weights, 0)
