@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from diffusers.models.normalization import AdaLayerNormContinuous, RMSNorm
@@ -23,7 +23,7 @@ from omni_backend.loading.lora_file import Options, check_options, check_update,
 from omni_backend.loading.trainer_names import trainer_names
 from omni_backend.loading.weights import layer_key
 
-Adaptable = nn.Linear | nn.Conv2d | nn.Conv3d | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm | RMSNorm
+Adaptable: TypeAlias = nn.Linear | nn.Conv2d | nn.Conv3d | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm | RMSNorm
 Match = Callable[[list["SavedLayer"], Mapping[str, nn.Module], int | None], dict[nn.Module, LayerUpdate]]
 
 _ADAPTABLE_PARTS = ("transformer", "transformer_2", "text_encoder", "text_encoder_2")
