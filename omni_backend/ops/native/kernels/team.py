@@ -25,10 +25,12 @@ from omni_backend.ops.native.arguments import (
     INSTRUCTIONS,
     KERNEL_ADDRESS,
     STARTED,
+    THREADS,
     Ints,
 )
 from omni_backend.ops.native.kernels.language import inline, jit, offset, stack_ints
 
+SHARES_PER_THREAD = 3
 SPINS_BEFORE_SLEEP = 4000
 SLEEP_MICROSECONDS = 20
 NO_TASK = -1
@@ -37,10 +39,11 @@ IS_X86 = llvm.get_process_triple().startswith("x86_64")
 # These are indices into a worker's own state. Tasks are numbered through all phases of the program.
 FIRST_TASK = 0  # of the current phase
 END_TASK = 1
-TAKEN = 2  # the tasks of the current phase that this thread has claimed
-NEXT_TASK = 3  # the lowest task that this thread does not know to be claimed
-THREAD_INDEX = 4
-STATE_SIZE = 5
+TAKEN = 2  # the tasks of the current phase that this thread has reserved
+NEXT_RESERVED = 3  # the bounds of those that it has yet to run
+END_RESERVED = 4
+THREAD_INDEX = 5
+STATE_SIZE = 6
 
 
 class Worker(NamedTuple):
@@ -108,19 +111,38 @@ def open_phase(worker: Worker, count: int) -> None:
 
 
 @jit
+def _reserve(worker: Worker) -> None:
+    """Reserves a share of the phase's remaining tasks, if there are any.
+
+    An update of the shared counter can cost as much as a small task. So the shares start large, and they shrink to
+    single tasks, which lets the threads finish together.
+    """
+    claimed = offset(worker.program, CLAIMED)
+    first = worker.state[END_RESERVED]  # only a guess, since reading the counter would fetch its cache line twice
+    end = first
+    while first < worker.state[END_TASK]:
+        remaining = worker.state[END_TASK] - first
+        end = first + max(remaining // (SHARES_PER_THREAD * worker.program[THREADS]), 1)
+        found = _compare_and_swap(claimed, first, end)
+        if found == first:
+            break
+        first = found
+        end = found
+    worker.state[NEXT_RESERVED] = first
+    worker.state[END_RESERVED] = end
+    worker.state[TAKEN] += end - first
+
+
+@inline
 def claim(worker: Worker) -> int:
     """Returns a task of the current phase, or NO_TASK if none is left. One thread's tasks come in rising order."""
-    claimed = offset(worker.program, CLAIMED)
-    task = worker.state[NEXT_TASK]  # only a guess, since reading the counter first would fetch its cache line twice
-    while task < worker.state[END_TASK]:
-        found = _compare_and_swap(claimed, task, task + 1)
-        if found == task:
-            worker.state[TAKEN] += 1
-            worker.state[NEXT_TASK] = task + 1
-            return task - worker.state[FIRST_TASK]
-        task = found
-    worker.state[NEXT_TASK] = task
-    return NO_TASK
+    if worker.state[NEXT_RESERVED] == worker.state[END_RESERVED]:
+        _reserve(worker)
+    task = worker.state[NEXT_RESERVED]
+    if task == worker.state[END_RESERVED]:
+        return NO_TASK
+    worker.state[NEXT_RESERVED] = task + 1
+    return task - worker.state[FIRST_TASK]
 
 
 @jit
@@ -160,7 +182,8 @@ def checked(worker: Worker, index: int, size: int) -> int:
 def run_program(program: Ints) -> None:
     state = stack_ints(STATE_SIZE)
     state[END_TASK] = 0
-    state[NEXT_TASK] = 0
+    state[NEXT_RESERVED] = 0
+    state[END_RESERVED] = 0
     state[THREAD_INDEX] = _atomic_add(offset(program, STARTED), 1)
     instruction = offset(program, HEADER_SIZE)
     for _ in range(program[INSTRUCTIONS]):
