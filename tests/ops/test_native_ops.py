@@ -1,7 +1,9 @@
 """The native ops, against the plain ones."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from omni_backend.ops.native.packing import PackedMatrix
 from omni_backend.ops.native.target import host_target
 from omni_backend.ops.plain import ClampedSwiGLU, KVStore, QkNorm, gelu_tanh
 from omni_backend.ops.registry import Ops, choose_ops
+from omni_backend.ops.sampling import Rules
 from tests.support.attention import assert_equals_torch, batches
 from tests.support.kernels import NATIVE, assert_near
 
@@ -228,6 +231,15 @@ def test_experts(native, own, saved_as, activation, has_biases, dtype):
     for tokens in (1, 5, 70):
         x = torch.randn(tokens, width).to(dtype)
         assert_near(native.experts(x, packed, activation), PLAIN.experts(x, mixture, activation), dtype)
+
+
+def test_sampling_ends_whatever_the_settings_are(native):
+    values = [0.0, 0.5, 2.0, -1.0, math.inf, math.nan]
+    settings = torch.tensor(list(product(values, repeat=3)))
+    keys = torch.ones(len(settings), 2, dtype=torch.int32)
+    floors = torch.full((len(settings),), -math.inf)
+    tokens = native.sample(torch.randn(len(settings), 77), Rules(settings, keys, floors))
+    assert ((tokens >= 0) & (tokens < 77)).all()
 
 
 def test_several_threads_may_call_the_ops_at_once(native):

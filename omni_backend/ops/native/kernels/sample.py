@@ -114,10 +114,13 @@ def _sample_request(args: Sample, request: int, weights: Floats) -> int:
         return winner
     nucleus = top_p * _mass_above(weights, size, 0)
     while True:
-        above = _mass_above(weights, size, weights[winner])
+        beaten = weights[winner]
+        above = _mass_above(weights, size, beaten)
         if above == 0 or not above >= nucleus:
             return winner
-        winner = _race(weights, size, min_p, weights[winner], key)
+        winner = _race(weights, size, min_p, beaten, key)
+        if weights[winner] <= beaten:  # `min_p` has ruled out every token, and the race would repeat for ever
+            return winner
 
 
 def sample(worker: Worker, args: Sample) -> None:
