@@ -15,7 +15,7 @@ from omni_backend.ops.registry import Ops
 
 
 class NativeAttention(TorchAttention):
-    """Heads of a size that the kernel lacks are left to the plain backend."""
+    """Launches the native kernel, or falls back to the plain backend for a head size that the kernel lacks."""
 
     def __init__(self, cache: KVCache, ops: Ops) -> None:
         super().__init__(cache, ops)

@@ -1,10 +1,10 @@
-"""Compares each fast form with the plain one, on a stage's own shapes. That also compiles all that it launches."""
+"""Compares each kernel with its plain op, at a stage's own sizes. On a GPU, that also compiles the kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from omni_backend.attention.backend import AttentionBackend, Softmax
 from omni_backend.attention.cache import KVCache
-from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
+from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, SeqMetadata
 from omni_backend.attention.registry import fast_backends
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.kv.layout import Layout, pages_for
@@ -29,13 +29,17 @@ from omni_backend.ops.plain import KVStore, QkNorm
 from omni_backend.ops.registry import KERNELS, NATIVE_OPS, Ops, choose_ops
 from omni_backend.ops.sampling import Rules
 
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of any token's norm
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # relative to each token's norm
 EPS = 1e-6
 TOKENS = 37
 WIDTH = 256  # for the ops whose sizes the layers do not record
 INT8_PER_UNIT = 256  # which keeps random weights of that width within int8
-ROWS = ((150, 1), (3, 1), (21, 135), (70, 135))  # the context and the queries of each
-TOKENS_FOR_WEIGHTS = (3, TOKENS, 150)  # each in another kernel, or other tiles
+SEQUENCES = ((150, 1), (3, 1), (21, 135), (70, 135))  # for attention: each one's context and number of queries
+WINDOWS = (None, 50)
+TOKENS_FOR_WEIGHTS = (3, TOKENS, 150)  # a matrix product has other kernels or tiles for each of these
+TEMPERATURES = (0.0, 0.7, 1.3)
+TOP_PS = (1.0, 0.8)
+MIN_PS = (0.0, 0.1)
 
 
 @torch.inference_mode()
@@ -87,7 +91,7 @@ def _check_attention(trial: "_Trial", fast: Ops, placement: Placement, head_dim:
 
 
 class _Trial:
-    """Each op's method gives its outputs for every variant that the stage may launch, from seeded inputs."""
+    """Runs ops on seeded inputs. It has a method for each op, which yields the outputs of all variants in use."""
 
     def __init__(self, uses: KernelUses, placement: Placement, block_size: int) -> None:
         self._uses = uses
@@ -104,15 +108,16 @@ class _Trial:
         except Exception as error:  # a compiler's errors are of many kinds
             return f"it raised {type(error).__name__}: {str(error).strip()[-300:]}"
         for ours, theirs in zip(found, expected, strict=True):
-            error_size = float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-6)).max())
+            errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=EPS)
+            error_size = float(errors.max())
             if not error_size <= TOLERANCE[self._placement.dtype]:
                 return f"its relative error is {error_size:.1e}"
         return None
 
     def compare_attention(self, backend: type[AttentionBackend], ops: Ops, modes: Sequence[KVMode]) -> str | None:
-        return self.compare(
-            partial(self._attend, backend, ops, modes), partial(self._attend, TorchAttention, ops, modes)
-        )
+        fast = partial(self._attend, backend, ops, modes)
+        plain = partial(self._attend, TorchAttention, ops, modes)
+        return self.compare(fast, plain)
 
     def add_rms_norm(self, ops: Ops) -> Iterator[Tensor]:
         for width, dtype in product(self._uses.rms_norms, self._uses.norm_dtypes):
@@ -205,7 +210,7 @@ class _Trial:
         yield y
 
     def experts(self, ops: Ops) -> Iterator[Tensor]:
-        """This rank has two of the experts, which every token prefers."""
+        """Loads only two of the experts, and makes every token prefer those."""
         for use in self._uses.experts:
             width = use.hidden_size
             own = range(min(use.experts, 2))
@@ -224,64 +229,66 @@ class _Trial:
                     yield ops.experts(x, mixture, use.activation, slots)
 
     def scaled_linear(self, ops: Ops) -> Iterator[Tensor]:
-        for outputs, inputs, width, biased in sorted(self._uses.scaled_linears):
-            weight, bias = self._weight(width, outputs, inputs), self._random(outputs) if biased else None
+        for outputs, inputs, scale_width, has_bias in sorted(self._uses.scaled_linears):
+            weight, scale = self._weight(scale_width, outputs, inputs)
+            bias = self._random(outputs) if has_bias else None
             for tokens in TOKENS_FOR_WEIGHTS:
-                yield ops.scaled_linear(self._random(tokens, inputs), *weight, bias)
+                yield ops.scaled_linear(self._random(tokens, inputs), weight, scale, bias)
 
     def sample(self, ops: Ops) -> Iterator[Tensor]:
-        settings, device = list(product((0.0, 0.7, 1.3), (1.0, 0.8), (0.0, 0.1))), self._placement.device
+        device = self._placement.device
+        settings = list(product(TEMPERATURES, TOP_PS, MIN_PS))
+        requests = len(settings)
         for vocabulary in sorted(self._uses.vocabularies):
-            logits = 3 * torch.randn(len(settings), vocabulary, generator=self._generator)
-            keys = torch.randint(-(2**31), 2**31, (len(settings), 2), generator=self._generator, dtype=torch.int32)
-            floors = torch.where(torch.arange(len(settings)) % 3 == 0, logits.median(1).values, -torch.inf)
+            logits = 3 * torch.randn(requests, vocabulary, generator=self._generator)
+            keys = torch.randint(-(2**31), 2**31, (requests, 2), generator=self._generator, dtype=torch.int32)
+            has_top_k = torch.arange(requests) % 3 == 0
+            floors = torch.where(has_top_k, logits.median(1).values, -torch.inf)
             rules = Rules(upload(settings, device), upload(keys, device), upload(floors, device))
             tokens = ops.sample(upload(logits, device), rules)
-            yield (tokens[:, None] >> torch.arange(32, device=device)) & 1  # as bits, so that no miss is a near one
+            # The tokens are compared by their bits, so that a neighbouring token does not pass as a small error.
+            yield (tokens[:, None] >> torch.arange(32, device=device)) & 1
 
-    def _weight(self, width: int, *size: int) -> tuple[Tensor, Scale | None]:
-        """Each line is the one before, moved along a run of noise. Drawing them all would take seconds."""
-        lines, inputs = prod(size[:-1]), size[-1]
-        noise = self._random(lines + inputs)
-        weight = (noise.to(FP8) if width else noise / inputs**0.5).as_strided((lines, inputs), (1, 1))
-        scale = (
-            Scale((1 + self._random(*size[:-1], -(-inputs // width)).float().abs()) / inputs**0.5, width)
-            if width
-            else None
-        )
-        return weight.contiguous().view(size), scale
+    def _weight(self, scale_width: int, *size: int) -> tuple[Tensor, Scale | None]:
+        """Returns a random weight. With a `scale_width`, it is in fp8, and has a scale for each so many inputs.
+
+        Each row is the one before it, shifted by one. Generating all of them at random would take seconds.
+        """
+        *outer, inputs = size
+        rows = prod(outer)
+        noise = self._random(rows + inputs)
+        values = noise.to(FP8) if scale_width else noise / inputs**0.5
+        weight = values.as_strided((rows, inputs), (1, 1)).contiguous().view(size)
+        if not scale_width:
+            return weight, None
+        scales = 1 + self._random(*outer, ceil(inputs / scale_width)).float().abs()
+        return weight, Scale(scales / inputs**0.5, scale_width)
 
     def _attend(self, backend: type[AttentionBackend], ops: Ops, modes: Sequence[KVMode]) -> Iterator[Tensor]:
+        pages = len(SEQUENCES) * pages_for(max(map(sum, SEQUENCES)), self._block_size)
         for use in self._uses.attentions:
-            yield from self._attend_at(use, backend, ops, modes)
+            layout = Layout((0,), use.kv_heads, use.head_dim, self._block_size, self._placement.dtype_name)
+            cache = KVCache(layout, pages, self._placement)
+            for mode, window in product(modes, WINDOWS):
+                seqs = _attending_seqs(mode, pages)
+                metadata = AttentionMetadata.of(mode, seqs)
+                self._fill_pages(cache, seqs, metadata.paged_lens)
+                qkv = self._random(len(metadata.kv_lens), use.heads + 2 * use.kv_heads, use.head_dim)
+                q, k, v = qkv.split([use.heads, use.kv_heads, use.kv_heads], dim=1)
+                attention = backend(cache, ops)
+                attention.plan(metadata)
+                sinks = self._random(use.heads).float() if use.has_sinks else None
+                yield attention(0, q, k, v, window, Softmax(use.scale, use.soft_cap, sinks))
 
-    def _attend_at(
-        self, shape: AttentionUse, backend: type[AttentionBackend], ops: Ops, modes: Sequence[KVMode]
-    ) -> Iterator[Tensor]:
-        layout = Layout((0,), shape.kv_heads, shape.head_dim, self._block_size, self._placement.dtype_name)
-        pages_per_seq = pages_for(max(map(sum, ROWS)), self._block_size)
-        cache = KVCache(layout, pages_per_seq * len(ROWS), self._placement)
-        for mode, window in product(modes, (None, 50)):
-            segments = []
-            for number, (context, count) in enumerate(ROWS):
-                causal = context + 1 + np.arange(count)
-                image = np.where(causal > context + 1, context + count, causal)  # after a time token
-                kv_lens = {KVMode.STORED: causal, KVMode.UNCACHED: image, KVMode.NONE: np.full(count, context)}[mode]
-                segments.append(SeqMetadata(range(cache.pages - 1 - number, -1, -len(ROWS)), context, kv_lens))
-            plan = AttentionMetadata.of(mode, segments)
-            cache.tensor[:] = torch.nan
-            paged = [
-                replace(s, context=0, kv_lens=np.ones(n, int)) for s, n in zip(segments, plan.paged_lens, strict=True)
-            ]
-            written = upload(AttentionMetadata.of(KVMode.STORED, paged).slots(cache), self._placement.device)
-            for half in cache.slots(0):
-                half.index_copy_(0, written, self._random(len(written), shape.kv_heads, shape.head_dim))
-            qkv = self._random(len(plan.kv_lens), shape.heads + 2 * shape.kv_heads, shape.head_dim)
-            q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-            attention = backend(cache, ops)
-            attention.plan(plan)
-            sinks = self._random(shape.heads).float() if shape.has_sinks else None
-            yield attention(0, q, k, v, window, Softmax(shape.scale, shape.soft_cap, sinks))
+    def _fill_pages(self, cache: KVCache, seqs: Sequence[SeqMetadata], lengths: Ints) -> None:
+        """Gives each sequence so many random keys and values. All other slots hold NaN, which shows a stray read."""
+        cache.tensor[:] = torch.nan
+        prompts = []
+        for seq, length in zip(seqs, lengths, strict=True):
+            prompts.append(replace(seq, context=0, kv_lens=np.ones(length, int)))
+        slots = upload(AttentionMetadata.of(KVMode.STORED, prompts).slots(cache), self._placement.device)
+        for keys_or_values in cache.slots(0):
+            keys_or_values.index_copy_(0, slots, self._random(len(slots), cache.layout.heads, cache.layout.head_dim))
 
     def _outputs(self, make: Callable[[], Iterator[Tensor]]) -> list[Tensor]:
         self._generator.manual_seed(0)
@@ -290,3 +297,23 @@ class _Trial:
     def _random(self, *size: int) -> Tensor:
         values = torch.randn(size, generator=self._generator).to(self._placement.dtype)
         return upload(values, self._placement.device)
+
+
+def _attending_seqs(mode: KVMode, pages: int) -> list[SeqMetadata]:
+    """Returns a step of `SEQUENCES`, whose pages are interleaved and in falling order."""
+    seqs = []
+    for index, (context, queries) in enumerate(SEQUENCES):
+        own_pages = range(pages - 1 - index, -1, -len(SEQUENCES))
+        seqs.append(SeqMetadata(own_pages, context, _kv_lens(mode, context, queries)))
+    return seqs
+
+
+def _kv_lens(mode: KVMode, context: int, queries: int) -> Ints:
+    """Returns the mask that is usual in a mode: causal text, an image after a time token, or cross attention."""
+    if mode is KVMode.STORED:
+        return context + 1 + np.arange(queries)
+    if mode is KVMode.NONE:
+        return np.full(queries, context)
+    kv_lens = np.full(queries, context + queries)
+    kv_lens[0] = context + 1
+    return kv_lens

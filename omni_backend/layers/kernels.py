@@ -15,7 +15,10 @@ from omni_backend.ops.registry import choose_ops
 
 
 class Kernels:
-    """The layers look their ops up here at each call, so a kernel that fails its check can be replaced."""
+    """Holds a model's ops and its attention backend.
+
+    The layers look their ops up here at each call, so a kernel that fails its check can be replaced.
+    """
 
     def __init__(self, placement: Placement, head_dim: int) -> None:
         self.placement = placement
@@ -35,6 +38,7 @@ class Kernels:
         return causes
 
     def leave_out(self, causes: Mapping[str, str]) -> None:
+        """Replaces these kernels by their plain ops. `causes` tells why, for each kernel."""
         self.fallbacks |= causes
         self.ops = choose_ops(self.placement, self._head_dim, self.fallbacks)
         self.backend = choose_backend(self.placement, self.fallbacks)
@@ -57,6 +61,7 @@ class Kernels:
         return self.backend(cache, self.ops)
 
     def attention(self, cache: KVCache, metadata: AttentionMetadata) -> AttentionBackend:
+        """Returns a backend that has planned this step."""
         attention = self.new_attention(cache)
         attention.plan(metadata)
         return attention

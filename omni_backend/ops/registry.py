@@ -1,4 +1,4 @@
-"""Each op's fast form, and the forms that one stage uses."""
+"""Lists the ops that layers call, and chooses each one's implementation for a stage."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from omni_backend.ops.device import Placement
 if TYPE_CHECKING:
     from omni_backend.ops.native.ops import NativeOps
 
-# By name, since a CPU's torch comes without Triton's language.
+# The GPU's kernels are imported by name, since torch's CPU build comes without the Triton language.
 KERNELS = {
     "add_rms_norm": "omni_backend.ops.kernels.norm:add_rms_norm",
     "add_modulate": "omni_backend.ops.kernels.modulation:add_modulate",
@@ -25,6 +25,7 @@ KERNELS = {
     "scaled_linear": "omni_backend.ops.kernels.fp8:scaled_linear",
     "sample": "omni_backend.ops.kernels.sample:sample",
 }
+# These have a kernel for a CPU, as a method of `NativeOps`.
 NATIVE_OPS = (
     "add",
     "add_rms_norm",
@@ -43,6 +44,8 @@ NATIVE_OPS = (
 
 @dataclass(frozen=True)
 class Ops:
+    """Holds one implementation of each op. The defaults are the plain ops, which run in torch on any device."""
+
     add: Callable[..., Tensor] = torch.add
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = plain.add_rms_norm
     add_modulate: Callable[..., tuple[Tensor, Tensor]] = modulation.add_modulate
@@ -62,9 +65,11 @@ class Ops:
 
 
 def choose_ops(placement: Placement, head_dim: int, left_out: Collection[str] = ()) -> Ops:
+    """Returns the ops for a placement. The GPU's kernels that `left_out` names are replaced by plain ops."""
     if placement.uses_native:
         native = resolve_name("omni_backend.ops.native.ops:NativeOps")(placement.threads)
-        return Ops(**{op: getattr(native, op) for op in NATIVE_OPS}, pack=native.pack, native=native)
+        methods = {op: getattr(native, op) for op in NATIVE_OPS}
+        return Ops(**methods, pack=native.pack, native=native)
     if not placement.uses_triton:
         return Ops()
     dense = [kernel for kernel in dense_kernels(placement, head_dim) if kernel.__name__ not in left_out]

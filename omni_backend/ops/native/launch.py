@@ -70,6 +70,8 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class Launcher:
+    """Launches a library's kernels on so many threads."""
+
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
         self.threads = threads

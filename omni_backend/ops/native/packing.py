@@ -58,6 +58,8 @@ def round_up(size: int, multiple: int) -> int:
 
 
 class Packer:
+    """Packs a model's matrices, into memory that it takes from huge pages."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._arena = torch.empty(0, dtype=torch.uint8)  # what is left of it
