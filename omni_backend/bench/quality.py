@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata, KVMode, SeqMetadata
 from omni_backend.bench.contest import OURS, Figure, contest
 from omni_backend.bench.machine import placement_of
 from omni_backend.bench.options import Options
@@ -20,7 +21,11 @@ from omni_backend.bench.work import generate_images, omnigen, pixel_errors
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.kv.layout import Layout
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.scheduler.output import ScheduledSequence, block_table
+from omni_backend.loading.text_config import read_causal_config
+from omni_backend.loading.tokenizer import load_tokenizer
+from omni_backend.models.causal_lm.llama import LlamaForCausalLM
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.text_runner import load_causal_lm
 
 PASSAGES = 32
 THRESHOLDS = (0.05, 0.1, 0.2)
@@ -83,23 +88,25 @@ def _image_loss(ours: list[list[Any]], theirs: list[list[Any]]) -> str:
 @torch.inference_mode()
 def _score_passages(options: Options, quantization: str | None) -> tuple[Tensor, Tensor]:
     """Returns the mean loss on passages of Python's own manual, and the likeliest token at each position."""
-    from omni_backend.models.causal_lm.decoder import Decoder
-
     placement = replace(placement_of(options), quantization=quantization)
-    decoder = Decoder(Checkpoint.locate(DEFAULT_MODEL), placement, writes=True)
+    checkpoint = Checkpoint.locate(DEFAULT_MODEL)
+    runner = load_causal_lm(LlamaForCausalLM, checkpoint, placement, read_causal_config(checkpoint))
+    model = runner.model
+    config = runner.config
+    tokenizer = load_tokenizer(checkpoint.folder)
     length = options.tokens
-    texts = (decoder.tokenizer.encode(text, verbose=False) for _, text in sorted(topics.items()))
+    texts = (tokenizer.encode(text, verbose=False) for _, text in sorted(topics.items()))
     passages = [tokens for tokens in texts if len(tokens) > length][:PASSAGES]
-    layout = Layout(decoder.layers, decoder.heads, decoder.head_dim, length, options.dtype)
+    layout = Layout(tuple(range(config.num_layers)), config.kv_heads, config.head_dim, length, options.dtype)
     cache = KVCache(layout, len(passages), placement)  # each passage has one page
     losses = []
     likeliest = []
     for position in range(length):
-        seqs = []
-        for page, tokens in enumerate(passages):
-            seqs.append(ScheduledSequence(0, block_table([page]), position, (tokens[position],)))
-        logits = decoder.run(seqs, cache, range(len(seqs)))
-        assert logits is not None
+        seqs = [SeqMetadata([page], position, np.array([position + 1])) for page in range(len(passages))]
+        metadata = AttentionMetadata.of(KVMode.STORED, seqs)
+        inputs = torch.tensor([tokens[position] for tokens in passages], device=placement.device)
+        step = ModelInput(model.embed(inputs), model.cos_sin(metadata.kv_lens - 1), metadata, cache)
+        logits = model.compute_logits(runner.run(step))
         targets = torch.tensor([tokens[position + 1] for tokens in passages])
         losses.append(torch.nn.functional.cross_entropy(logits.cpu(), targets))
         likeliest.append(logits.argmax(1).cpu())

@@ -16,7 +16,7 @@ from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, Seq
 from omni_backend.attention.registry import fast_backends
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.kv.layout import Layout, pages_for
-from omni_backend.layers.kernel_uses import AttentionUse, KernelUses, RopeUse
+from omni_backend.layers.kernel_uses import KernelUses, RopeUse
 from omni_backend.ops.dense_attention import cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement, upload
 from omni_backend.ops.experts import Experts

@@ -29,6 +29,19 @@ class Matrix(nn.Module):
     def scale(self) -> Scale | None:
         return None if self.scales is None else Scale(self.scales, self.scale_width)
 
+    @staticmethod
+    def stack(experts: "list[Matrix]") -> "Matrix":
+        values = torch.stack([expert.values for expert in experts])
+        scales = [expert.scales for expert in experts if expert.scales is not None]
+        if not scales:
+            return Matrix(values)
+        return Matrix(values, Scale(torch.stack(scales), experts[0].scale_width))
+
+    def expert(self, index: int) -> "Matrix":
+        if self.scales is None:
+            return Matrix(self.values[index])
+        return Matrix(self.values[index], Scale(self.scales[index], self.scale_width))
+
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         return dequantize(self.values, self.scale, dtype)
 

@@ -86,7 +86,7 @@ class ModelRunner(Generic[M]):
     def _run_shard(self, step: ModelInput) -> Tensor:
         if not self.eager.layers_of(step):
             return step.hidden
-        if not torch.autograd._profiler_enabled():
+        if not torch.autograd.profiler._is_profiler_enabled:
             return self._run_blocks(step)
         with torch.profiler.record_function("omni::blocks"):  # the profiler does not see the native kernels
             return self._run_blocks(step)

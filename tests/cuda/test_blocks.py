@@ -17,7 +17,7 @@ SHAPE = sizes(2, 128, 256, 4, 2, 64)
 CUDA = replace(FAST, dtype=torch.bfloat16)
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.005}
 needs_fp8 = pytest.mark.skipif(torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no fp8")
-# Each step's tokens for three sequences: prompts, a chunk beside decodes, and decodes of several sizes over a page's end.
+# Each step's tokens for three sequences: prompts, a chunk beside decodes, and decodes that cross a page's end.
 TEXT = [(62, 7, 140), (1, 40, 1), (1, 1, 1), (1, 1, 1), (1, 1, 0), (1, 1, 1), (0, 1, 0)]
 IMAGES = [(33, 9, 17), (129, 129, 65)]  # from a graph, and with the dense kernel
 

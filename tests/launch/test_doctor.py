@@ -17,7 +17,7 @@ def test_it_reports_on_the_default_pipelines_and_fetches_no_weights(tmp_path):
         r"\d+ CPU core",
         r"/\S+/tritonserver",
         r"\d+ MiB free",
-        "the CPU kernel: equals",
+        "kernel linear: equals",
         r"NIXL: nixl-cu1\d 1",
     ):
         assert re.search(rf"^  {line}", done.stdout, re.M), done.stdout

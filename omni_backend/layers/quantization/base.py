@@ -22,7 +22,12 @@ class QuantMethod:
         return True
 
     def quantize(self, matrix: Matrix) -> Matrix:
-        """Converts a matrix from the checkpoint's format. On the device `meta`, only the sizes must be right."""
+        """Converts a matrix from the checkpoint's format, or returns the same object if it needs no conversion.
+
+        On the device `meta`, only the sizes must be right.
+        """
+        if matrix.scales is None and matrix.values.dtype == self.dtype:
+            return matrix
         return Matrix(matrix.dequantized(self.dtype))
 
     def apply(self, ops: Ops, x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor | None) -> Tensor:
@@ -40,5 +45,20 @@ class QuantMethod:
         """Records a linear layer's sizes, if `apply` launches a kernel that is checked at start."""
 
     def process_weights(self, matrix: Matrix, kernels: Kernels) -> Matrix:
-        quantized = self.quantize(matrix)
-        return quantized if quantized.values.is_meta else kernels.ops.pack(quantized)
+        """Converts a linear layer's matrix, or those of a layer's experts, and lays it out for the kernels."""
+        if matrix.values.is_meta:
+            return self.quantize(matrix)
+        if matrix.values.ndim == 3:
+            return kernels.ops.pack(self._quantize_experts(matrix))
+        return kernels.ops.pack(self.quantize(matrix))
+
+    def _quantize_experts(self, matrix: Matrix) -> Matrix:
+        """Converts one expert at a time. A conversion makes float32 copies, which for all experts take gigabytes."""
+        parts = []
+        for index in range(len(matrix.values)):
+            expert = matrix.expert(index)
+            converted = self.quantize(expert)
+            if converted is expert:
+                return matrix
+            parts.append(converted)
+        return Matrix.stack(parts)

@@ -69,10 +69,10 @@ def _entry_point(kernel: Callable[..., None], arguments: type) -> Any:
     kind = numba_type(arguments)
 
     @intrinsic
-    def read_arguments(_, words):
+    def read_arguments(_: Any, words: Any) -> Any:
         return kind(words), lambda context, builder, signature, args: _read_value(context, builder, kind, args[0], 0)[0]
 
-    def enter(program, state, words):
+    def enter(program: Any, state: Any, words: Any) -> None:
         compiled(Worker(program, state), read_arguments(words))
 
     return numba.cfunc(types.void(WORDS, WORDS, WORDS), **OPTIONS)(enter)

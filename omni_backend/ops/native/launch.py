@@ -78,8 +78,9 @@ class Launcher:
 
     def launch(self, arguments: Any, work: int, keeps_alive: object = None) -> None:
         """Runs the kernel that takes this class of arguments, or records it if a graph is being captured."""
-        layout = _instruction_layout(type(arguments))
-        words = [self.library.kernels[type(arguments)], layout.size // WORD_BYTES]
+        kind: Any = type(arguments)
+        layout = _instruction_layout(kind)
+        words = [self.library.kernels[kind], layout.size // WORD_BYTES]
         _flatten(arguments, words)
         instruction = Instruction(layout.pack(*words), arguments.tokens, work, keeps_alive)
         if capture.recorder:

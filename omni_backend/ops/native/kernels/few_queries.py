@@ -83,7 +83,7 @@ def _add_values(weighted: Floats, fade: Vector, weights: Floats, chunk: Chunk, h
     for channel in range(0, head_dim, LANES):
         for index in range(VALUE_SUMS):
             sums[index] = splat(0)
-        for key in range(0, chunk.count, VALUE_SUMS):
+        for key in range(0, chunk.length, VALUE_SUMS):
             for index in range(VALUE_SUMS):
                 sums[index] += load(chunk.values, (key + index) * KEY_STRIDE + channel) * weights[key + index]
         result = load(weighted, channel) * fade
@@ -128,7 +128,7 @@ def _absorb(piece: Piece, kv_heads: int, queries: Queries, chunk: Chunk) -> None
     head_dim = piece.args.head_dim
     soft_cap = piece.args.soft_cap
     scores = stack_vectors(CHUNK_VECTORS)
-    vectors = parts(chunk.count, LANES)
+    vectors = parts(chunk.length, LANES)
     share = parts(CHUNK_KEYS, kv_heads * piece.queries * vectors)  # the keys to prefetch with each vector of scores
     ahead = chunk.prefetch_first
     for query in range(piece.queries):

@@ -1,6 +1,9 @@
 """Adds to Numba what the kernels need: vectors as wide as the CPU's, pointers, and memory on the stack.
 
 Vectors hold float32. The operators + - * / and < > >= == work lane by lane, and a number stands for a vector of it.
+
+A function with `@intrinsic` emits LLVM's instructions. Numba calls it with a context, which callers do not pass, and
+with the types of the arguments. It returns its signature, and the function that emits the instructions.
 """
 
 import inspect
@@ -86,15 +89,15 @@ def _words(value: int) -> Any:
 
 def _define_operator(operators: list[Any], result: Any, emit: Callable[..., Any]) -> None:
     @intrinsic
-    def apply(_, left, right):
-        def generate(context, builder, signature, args):
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             first = _as_vector(context, builder, left, args[0])
             second = _as_vector(context, builder, right, args[1])
             return emit(builder, first, second)
 
         return result(left, right), generate
 
-    def implementation(left, right):
+    def implementation(left: Any, right: Any) -> Any:
         if _vector in (left, right):
             return lambda left, right: apply(left, right)
         return None
@@ -116,24 +119,24 @@ _define_operator([operator.eq], _mask, lambda builder, a, b: builder.fcmp_ordere
 
 
 @intrinsic
-def splat(_, number):
+def splat(_: Any, number: Any) -> Any:
     """Returns a vector with the number in every lane."""
     return _vector(number), lambda context, builder, signature, args: _as_vector(context, builder, number, args[0])
 
 
 @intrinsic
-def lane_indices(_):
+def lane_indices(_: Any) -> Any:
     return _vector(), lambda *_: ir.Constant(_FLOATS, [float(lane) for lane in range(LANES)])
 
 
 @intrinsic
-def first_lane(_, vector):
+def first_lane(_: Any, vector: Any) -> Any:
     return types.float32(vector), lambda context, builder, signature, args: builder.extract_element(args[0], _INT32(0))
 
 
 @intrinsic
-def where(_, mask, chosen, other):
-    def generate(context, builder, signature, args):
+def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first = _as_vector(context, builder, chosen, args[1])
         second = _as_vector(context, builder, other, args[2])
         return builder.select(args[0], first, second)
@@ -142,10 +145,10 @@ def where(_, mask, chosen, other):
 
 
 @intrinsic
-def even_and_odd(_, first, second):
+def even_and_odd(_: Any, first: Any, second: Any) -> Any:
     """Returns the even lanes and the odd lanes of two vectors that are laid end to end."""
 
-    def generate(context, builder, signature, args):
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         orders = [ir.Constant(_WORDS, list(range(start, 2 * LANES, 2))) for start in (0, 1)]
         halves = [builder.shuffle_vector(args[0], args[1], order) for order in orders]
         return context.make_tuple(builder, signature.return_type, halves)
@@ -154,10 +157,10 @@ def even_and_odd(_, first, second):
 
 
 @intrinsic
-def power_of_two(_, rounded):
+def power_of_two(_: Any, rounded: Any) -> Any:
     """Returns 2 ** n, where the lowest bits of each lane hold the integer n."""
 
-    def generate(context, builder, signature, args):
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         exponent = builder.add(builder.bitcast(args[0], _WORDS), _words(127))
         return builder.bitcast(builder.shl(exponent, _words(23)), _FLOATS)
 
@@ -171,26 +174,26 @@ def _element(builder: Any, pointer: Any, index: Any, element: Any, loaded: Any) 
 
 
 @intrinsic
-def load(_, floats, index):
+def load(_: Any, floats: Any, index: Any) -> Any:
     """Loads the vector that starts at `floats[index]`."""
 
-    def generate(context, builder, signature, args):
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_element(builder, args[0], args[1], ir.FloatType(), _FLOATS), align=4)
 
     return _vector(floats, types.int64), generate
 
 
 @intrinsic
-def store(_, floats, index, vector):
-    def generate(context, builder, signature, args):
+def store(_: Any, floats: Any, index: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.store(args[2], _element(builder, args[0], args[1], ir.FloatType(), _FLOATS), align=4)
 
     return types.none(floats, types.int64, vector), generate
 
 
 @intrinsic
-def load_bfloat16(_, address, index):
-    def generate(context, builder, signature, args):
+def load_bfloat16(_: Any, address: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         halves = builder.load(_element(builder, args[0], args[1], ir.IntType(16), _HALVES), align=2)
         return builder.bitcast(builder.shl(builder.zext(halves, _WORDS), _words(16)), _FLOATS)
 
@@ -198,10 +201,10 @@ def load_bfloat16(_, address, index):
 
 
 @intrinsic
-def store_bfloat16(_, address, index, vector):
+def store_bfloat16(_: Any, address: Any, index: Any, vector: Any) -> Any:
     """Rounds to the nearest bfloat16, with ties to even. A NaN stays one."""
 
-    def generate(context, builder, signature, args):
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits = builder.bitcast(args[2], _WORDS)
         is_odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
         nearest = builder.add(builder.add(bits, _words(0x7FFF)), is_odd)
@@ -213,10 +216,10 @@ def store_bfloat16(_, address, index, vector):
 
 
 @intrinsic
-def unpack_bfloat16(_, lanes, index):
+def unpack_bfloat16(_: Any, lanes: Any, index: Any) -> Any:
     """Returns the first or the second of the two bfloat16 values in each lane."""
 
-    def generate(context, builder, signature, args):
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         words = builder.bitcast(args[0], _WORDS)
         first = builder.shl(words, _words(16))
         second = builder.and_(words, _words(-(1 << 16)))
@@ -226,10 +229,10 @@ def unpack_bfloat16(_, lanes, index):
 
 
 @intrinsic
-def unpack_int8(_, lanes, index):
+def unpack_int8(_: Any, lanes: Any, index: Any) -> Any:
     """Returns one of the four int8 values in each lane."""
 
-    def generate(context, builder, signature, args):
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits_above = builder.sub(_INT32(24), builder.mul(args[1], _INT32(8)))
         shifts = builder.insert_element(_words(0), bits_above, _INT32(0))
         highest = builder.shl(builder.bitcast(args[0], _WORDS), builder.shuffle_vector(shifts, shifts, _words(0)))
@@ -247,10 +250,10 @@ _BFLOAT16_PAIRS = ir.VectorType(_BFloat16(), 2 * LANES)
 
 
 @intrinsic
-def add_bfloat16_dot(_, total, first, second):
+def add_bfloat16_dot(_: Any, total: Any, first: Any, second: Any) -> Any:
     """Adds to each lane the dot product of two pairs of bfloat16 values. Call it only if HAS_BFLOAT16_DOT."""
 
-    def generate(context, builder, signature, args):
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if not HAS_BFLOAT16_DOT:  # Numba also compiles a branch that is never taken
             return args[0]
         kind = ir.FunctionType(_FLOATS, [_FLOATS, _BFLOAT16_PAIRS, _BFLOAT16_PAIRS])
@@ -262,21 +265,21 @@ def add_bfloat16_dot(_, total, first, second):
 
 
 @intrinsic
-def offset(_, pointer, count):
+def offset(_: Any, pointer: Any, count: Any) -> Any:
     """Returns the pointer that is so many elements further on."""
     return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
 
 
 @intrinsic
-def address_of(_, pointer):
+def address_of(_: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(args[0], ir.IntType(64))
 
 
 @intrinsic
-def as_floats(_, pointer):
+def as_floats(_: Any, pointer: Any) -> Any:
     """Reads an address, or a pointer to vectors, as a pointer to single values."""
 
-    def generate(context, builder, signature, args):
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _element(builder, args[0], _INT32(0), ir.FloatType(), ir.FloatType())
 
     return types.CPointer(types.float32)(pointer), generate
@@ -284,11 +287,11 @@ def as_floats(_, pointer):
 
 def _stack_allocator(element: Any) -> Any:
     @intrinsic(prefer_literal=True)
-    def allocate(_, count):
+    def allocate(_: Any, count: Any) -> Any:
         if not isinstance(count, types.IntegerLiteral):
             return None
 
-        def generate(context, builder, signature, args):
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             kind = context.get_value_type(element)
             with builder.goto_block(builder.function.entry_basic_block):
                 builder.position_at_start(builder.block)
@@ -309,8 +312,8 @@ stack_ints = _stack_allocator(types.int64)
 
 def _prefetcher(for_writing: bool) -> Any:
     @intrinsic
-    def fetch(_, address):
-        def generate(context, builder, signature, args):
+    def fetch(_: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
             function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
             pointer = builder.inttoptr(args[0], cgutils.voidptr_t)

@@ -77,17 +77,17 @@ def _weigh_scores(group: Group, half: int, scores: Vectors, chunk: Chunk, soft_c
     first_key = group.first_key[half] - chunk.first
     end_key = group.end_key[half] - chunk.first
     if soft_cap:
-        for key in range(chunk.count):
+        for key in range(chunk.length):
             scores[2 * key + half] = soft_capped(scores[2 * key + half], soft_cap)
-    is_masked = largest_lane(first_key) > 0 or largest_lane(chunk.count - end_key) > 0
+    is_masked = largest_lane(first_key) > 0 or largest_lane(chunk.length - end_key) > 0
     if is_masked:
-        for key in range(chunk.count):
+        for key in range(chunk.length):
             scores[2 * key + half] = only_visible(scores[2 * key + half], splat(key), first_key, end_key, LOWEST_SCORE)
     peak = group.peak[half]
-    for key in range(chunk.count):
+    for key in range(chunk.length):
         peak = maximum(scores[2 * key + half], peak)
     total = splat(0)
-    for key in range(chunk.count):
+    for key in range(chunk.length):
         score = scores[2 * key + half]
         weight = where(score == LOWEST_SCORE, 0, exp(score - peak))
         scores[2 * key + half] = weight
@@ -105,7 +105,7 @@ def _absorb(piece: Piece, group: Group, chunk: Chunk, width: int) -> None:
     scores = stack_vectors(GROUP_SCORES)
     sums = stack_vectors(BAND_SUMS)
     fades = stack_vectors(2)
-    for key in range(0, chunk.count, BAND):
+    for key in range(0, chunk.length, BAND):
         ahead = chunk.prefetch_first + key
         if ahead < chunk.prefetch_end:
             prefetch_keys(piece, 1, ahead, min(ahead + BAND, chunk.prefetch_end))
@@ -122,7 +122,7 @@ def _absorb(piece: Piece, group: Group, chunk: Chunk, width: int) -> None:
         for index in range(BAND):
             for half in range(width):
                 sums[2 * index + half] = weighted[2 * index + half] * fades[half]
-        _sum_band(sums, offset(chunk.values, channel), 1, KEY_STRIDE, scores, chunk.count, width)
+        _sum_band(sums, offset(chunk.values, channel), 1, KEY_STRIDE, scores, chunk.length, width)
         for index in range(BAND):
             for half in range(width):
                 weighted[2 * index + half] = sums[2 * index + half]

@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
     keys: Floats
     values: Floats
     first: int
-    count: int
+    length: int
     prefetch_first: int  # the bounds of the later keys that are prefetched meanwhile
     prefetch_end: int
 

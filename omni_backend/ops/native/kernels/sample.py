@@ -21,7 +21,7 @@ UNIFORM_STEP = np.float32(2**-31)
 
 
 @inline
-def _mixed(bits: int) -> int:
+def _mixed(bits: int) -> np.uint32:
     """Mixes the lowest 32 bits."""
     word = np.uint32(bits)
     word = np.uint32((word ^ (word >> 16)) * FIRST_MIX)
@@ -30,7 +30,7 @@ def _mixed(bits: int) -> int:
 
 
 @inline
-def _uniform(token: int, key: Words) -> float:
+def _uniform(token: int, key: Words) -> np.float32:
     bits = _mixed(_mixed(token * SPREAD + key[0]) ^ key[1])
     return (np.float32(np.int32(bits >> 1)) + HALF) * UNIFORM_STEP
 

@@ -7,7 +7,7 @@ phase's number of tasks must not depend on anything that a kernel writes.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
 from llvmlite import ir
@@ -57,31 +57,31 @@ _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
 @intrinsic
-def _atomic_load(_, pointer):
+def _atomic_load(_: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda context, builder, signature, args: builder.load_atomic(args[0], "acquire", 8)
 
 
 @intrinsic
-def _atomic_add(_, pointer, value):
-    def generate(context, builder, signature, args):
+def _atomic_add(_: Any, pointer: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", args[0], args[1], "acq_rel")
 
     return types.int64(pointer, types.int64), generate
 
 
 @intrinsic
-def _compare_and_swap(_, pointer, expected, value):
+def _compare_and_swap(_: Any, pointer: Any, expected: Any, value: Any) -> Any:
     """Returns what was there, which is `expected` if the value was stored."""
 
-    def generate(context, builder, signature, args):
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.extract_value(builder.cmpxchg(args[0], args[1], args[2], "acq_rel", "acquire"), 0)
 
     return types.int64(pointer, types.int64, types.int64), generate
 
 
 @intrinsic
-def _pause(_):
-    def generate(context, builder, signature, args):
+def _pause(_: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if IS_X86:
             kind = ir.FunctionType(ir.VoidType(), [])
             builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
@@ -90,8 +90,8 @@ def _pause(_):
 
 
 @intrinsic
-def _call_kernel(_, address, program, state, arguments):
-    def generate(context, builder, signature, args):
+def _call_kernel(_: Any, address: Any, program: Any, state: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in args[1:]])
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
 

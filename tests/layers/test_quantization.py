@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from omni_backend.layers.kernels import Kernels
+from omni_backend.layers.quantization.base import QuantMethod
+from omni_backend.layers.quantization.fp8 import Fp8
+from omni_backend.layers.quantization.int8 import Int8
+from omni_backend.ops.device import Placement
+from omni_backend.ops.fp8 import FP8, Scale
+from omni_backend.ops.matrix import Matrix
+
+EXPERTS, OUTPUTS, INPUTS = 5, 32, 48
+KERNELS = Kernels(Placement(torch.device("cpu"), torch.bfloat16, threads=1), head_dim=16)
+
+
+def experts(saved_in_fp8):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(EXPERTS, OUTPUTS, INPUTS, generator=generator)
+    if not saved_in_fp8:
+        return Matrix(values.bfloat16())
+    scales = 1 + torch.rand(EXPERTS, OUTPUTS, 3, generator=generator)
+    return Matrix(values.to(FP8), Scale(scales, INPUTS // 3))
+
+
+@pytest.mark.parametrize(("method", "saved_in_fp8"), [(Fp8, False), (Fp8, True), (Int8, False), (QuantMethod, True)])
+def test_experts_are_converted_without_a_float32_copy_of_all(method, saved_in_fp8):
+    matrix = experts(saved_in_fp8)
+    all_at_once = method(torch.bfloat16).quantize(matrix)
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        converted = method(torch.bfloat16).process_weights(matrix, KERNELS)
+
+    largest_allocation = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest_allocation < matrix.values.numel() * 4
+    assert converted.values.dtype == all_at_once.values.dtype
+    assert torch.equal(converted.dequantized(torch.float32), all_at_once.dequantized(torch.float32))
+
+
+def test_experts_that_need_no_conversion_are_not_copied():
+    matrix = experts(saved_in_fp8=False)
+    assert QuantMethod(torch.bfloat16).process_weights(matrix, KERNELS) is matrix
