@@ -21,6 +21,7 @@ MIN_TOKENS = 2048  # in each sequence of one request, for a stage that may short
 WANTED_TOKENS = 32_768  # in a pool, below which it would serve few requests
 LOGITS_COPIES = 3  # the logits themselves, and two copies in the sampler
 FLOAT32_BYTES = 4
+FP8_ROUNDING_VALUES = 3  # for each input of a linear layer: a copy in float32 and one in fp8, counted in bfloat16
 # A fused layer pads each part's adapter with zeros to all of its outputs, which roughly doubles the adapter there.
 ADAPTER_PADDING = 2
 
@@ -190,4 +191,7 @@ def _diffusion_block_values(model: ModelConfig, config: StageConfig) -> int:
     """Counts the activations that a diffusion transformer's block holds at once for each token."""
     parallel = config.parallel
     sharded = max(8 * model.hidden_size, 2 * model.intermediate_size) // parallel.tensor
+    if config.quantization == "fp8":
+        widest_input = model.hidden_size + model.intermediate_size  # FLUX's single blocks join attention and the MLP
+        sharded += FP8_ROUNDING_VALUES * widest_input // parallel.tensor
     return 3 * model.hidden_size + (3 * model.hidden_size + sharded) // parallel.sequence

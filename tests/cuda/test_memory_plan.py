@@ -340,3 +340,12 @@ def test_the_estimate_of_adapters_is_no_less_than_they_take(tmp_path, vocabulary
         loaded.append(bytes_on_gpu(text))
     taken = loaded[1] - loaded[0]
     assert 0 < taken <= planned[1] - planned[0] < 2 * taken
+
+
+def test_a_diffusion_transformers_peak_counts_the_copies_that_fp8_makes_of_a_layers_input(pipeline):
+    peaks = []
+    for settings in ([], ["quantization=fp8"]):
+        video = pipeline("wan_a14b", *settings)
+        peaks.append(footprint_of(video, "diffusion").demand(video.stages["diffusion"], 0).peak)
+    mlp_width = 13_824
+    assert peaks[1] - peaks[0] >= DEFAULT_VIDEO_TOKENS * mlp_width * (4 + 1)
