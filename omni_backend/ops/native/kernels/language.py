@@ -98,12 +98,13 @@ def _define_operator(operators: list[Any], result: Any, emit: Callable[..., Any]
         return result(left, right), generate
 
     def implementation(left: Any, right: Any) -> Any:
-        if _vector in (left, right):
-            return lambda left, right: apply(left, right)
-        return None
+        return apply(left, right)
+
+    def choose_implementation(left: Any, right: Any) -> Any:
+        return implementation if _vector in (left, right) else None
 
     for each in operators:
-        overload(each, inline="always")(implementation)
+        overload(each, inline="always")(choose_implementation)
 
 
 # With `contract`, a product and a sum may become one fused instruction.
