@@ -12,7 +12,10 @@ from omni_backend.layers.rotary import RotateQK
 
 
 class KeysStored(Exception):
-    """Ends a pass whose hidden states nobody wants, as soon as its last keys and values are in their pages."""
+    """Ends a forward pass early, once its last layer has written its keys and values to the KV cache.
+
+    It is raised only if the step's hidden states are not needed. `ModelPass.forward` catches it.
+    """
 
 
 class Attention(nn.Module):
@@ -34,9 +37,10 @@ class Attention(nn.Module):
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        """The heads and the sinks are those of the whole model.
+        """`heads`, `kv_heads` and `sinks` are those of the whole model, before it is sharded.
 
-        With a `window`, a query looks back over only so many keys, its own included. `Softmax` explains the rest.
+        `window` is the size of the sliding window, which includes the query's own token. `scale`, `soft_cap` and
+        `sinks` are explained in `Softmax`.
         """
         super().__init__()
         self.rotate = RotateQK(
@@ -49,7 +53,8 @@ class Attention(nn.Module):
         if sinks is not None:
             sinks = loader.place(sinks[loader.ranks.attending_slice(heads)], torch.float32)
         self.register_buffer("sinks", sinks)
-        self._has_sinks = sinks is not None  # reading a buffer takes a microsecond
+        self._has_sinks = sinks is not None  # spares `forward` the lookup of a buffer, which takes a microsecond
+        # The GPU's kernels are checked at start, with the sizes that the layers record here.
         use = AttentionUse(
             heads=self.rotate.heads,
             kv_heads=self.rotate.kv_heads,

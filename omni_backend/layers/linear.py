@@ -17,13 +17,13 @@ NO_MAPPING = TokenMapping()
 
 
 class TokenwiseLayer(nn.Module):
-    """A layer that computes each token by itself: a linear layer, an MLP, or a mixture of experts.
+    """The base class of the layers that compute each token independently: a linear layer, an MLP, or an MoE.
 
-    Where ranks each compute a part of a sum, `compute` gives this rank's part. A model can add several parts
-    before it calls `reduce`, which saves an all-reduce.
+    Where the output is a sum over ranks, `compute` returns this rank's partial sum, and `reduce` does the all-reduce. A
+    model can add the partial sums of several layers and call `reduce` once, which saves an all-reduce.
     """
 
-    outputs: int  # on this rank
+    outputs: int  # the number of output features on this rank
 
     def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
         """Returns this rank's result, in `out` if that is given."""
@@ -63,7 +63,7 @@ class Linear(TokenwiseLayer):
         return y
 
     def add_to(self, y: Tensor, x: Tensor, tokens: TokenMapping = NO_MAPPING) -> None:
-        """Adds this rank's result to `y`, which saves a kernel for the sum. It is for a layer without a bias."""
+        """Adds this rank's result to `y` in place, without a separate kernel for the sum. The layer has no bias."""
         assert self.bias is None
         ops = self._kernels.ops
         self.quant_method.add_to(ops, y, x, self.matrix)
@@ -72,7 +72,7 @@ class Linear(TokenwiseLayer):
 
 
 class ReplicatedLinear(Linear):
-    """Every rank has the whole of these saved layers, whose outputs lie side by side."""
+    """A linear layer that is not sharded. Several `parts` are fused into one layer, with their outputs concatenated."""
 
     def __init__(self, loader: LayerLoader, *parts: SavedLinear) -> None:
         sources = [part.source for part in parts]
@@ -80,7 +80,10 @@ class ReplicatedLinear(Linear):
 
 
 class ColumnParallelLinear(ReplicatedLinear):
-    """Each rank computes a share of each saved layer's outputs. Several layers with one input become one product."""
+    """A linear layer whose outputs are sharded over the ranks.
+
+    Several `parts` that have the same input, such as the gate and up projections, are fused into one matrix product.
+    """
 
     def __init__(self, loader: LayerLoader, *parts: SavedLinear) -> None:
         shards = [part.select_outputs(loader.ranks.shard(part.outputs)) for part in parts]
@@ -88,7 +91,10 @@ class ColumnParallelLinear(ReplicatedLinear):
 
 
 class QKVParallelLinear(ReplicatedLinear):
-    """Each rank computes some heads. Where there are more ranks than KV heads, neighbours compute the same one."""
+    """Fuses the query, key and value projections, and shards them over the ranks by heads.
+
+    If there are more ranks than KV heads, each KV head is replicated on adjacent ranks.
+    """
 
     def __init__(self, loader: LayerLoader, q: SavedLinear, k: SavedLinear, v: SavedLinear, head_dim: int) -> None:
         shards = []
@@ -99,7 +105,7 @@ class QKVParallelLinear(ReplicatedLinear):
 
 
 class RowParallelLinear(ReplicatedLinear):
-    """Each rank takes the inputs that a column-parallel layer has given it, and the ranks add up their results."""
+    """A linear layer whose inputs are sharded, as a column-parallel layer leaves them. `reduce` sums over the ranks."""
 
     def __init__(self, loader: LayerLoader, saved: SavedLinear) -> None:
         super().__init__(loader, saved.select_inputs(loader.ranks.shard(saved.inputs)))
@@ -110,9 +116,9 @@ class RowParallelLinear(ReplicatedLinear):
 
 
 def place_matrix(loader: LayerLoader, parts: Sequence[SavedLinear]) -> Matrix:
-    """Copies saved weights to the device, one below the other. Weights in fp8 stay in fp8."""
+    """Copies saved weights to the device, concatenated along the output axis. Weights in fp8 stay in fp8."""
     scale_widths = {part.scale.width if part.scale else 0 for part in parts}
-    if len(scale_widths) > 1:  # the checkpoint has left some of them out of fp8
+    if len(scale_widths) > 1:  # the checkpoint has quantized only some of the parts, or not all in the same way
         parts = [part.dequantized() for part in parts]
     scales = [part.scale for part in parts if part.scale]
     dtype = parts[0].weight.dtype if scales else loader.placement.dtype
@@ -131,7 +137,7 @@ def _place_bias(loader: LayerLoader, parts: Sequence[SavedLinear]) -> Tensor | N
 
 
 def _concatenate(loader: LayerLoader, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """Copies each tensor straight into its place on the device, so that none is in memory twice."""
+    """Concatenates tensors on the device. Each is copied directly into the result, so none is in memory twice."""
     sizes = [len(tensor) for tensor in tensors]
     joined = torch.empty(sum(sizes), *tensors[0].shape[1:], dtype=dtype, device=loader.placement.device)
     for target, tensor in zip(joined.split(sizes), tensors, strict=True):

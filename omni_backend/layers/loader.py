@@ -16,7 +16,7 @@ META = torch.device("meta")
 
 
 class SavedTensors(Protocol):
-    """A checkpoint's tensors by name. With dummy weights, the sizes say what to make up."""
+    """Gives a checkpoint's tensors by name. Dummy weights use the size arguments to generate random tensors."""
 
     def tensor(self, name: str, *sizes: int) -> Tensor: ...
 
@@ -36,7 +36,7 @@ class LayerLoader:
     placement: Placement
     kernels: Kernels
     ranks: Collectives
-    cache_layer: int = 0  # within a block: the index of its keys and values in this rank's pages
+    cache_layer: int = 0  # in a block's loader: the block's layer index in this rank's KV cache
 
     def at(self, name: str | int) -> "LayerLoader":
         """Returns the loader of a submodule."""
@@ -73,7 +73,7 @@ class LayerLoader:
         return SavedVector(self.tensor(f"{name}.{parameter}", size), source)
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Copies a tensor to the device. It is always a copy, or else the whole checkpoint would stay mapped."""
+        """Copies a tensor to the device, also to a CPU. A view would keep the whole checkpoint memory-mapped."""
         device = self.placement.device
         dtype = dtype or self.placement.dtype
         return tensor.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)

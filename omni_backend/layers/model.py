@@ -23,7 +23,7 @@ class Blocks(nn.ModuleList):
 
     def __init__(self, blocks: list[nn.Module], first: int, offloader: BlockOffloader | None) -> None:
         super().__init__(blocks)
-        self.indices = range(first, first + len(blocks))  # among all of the model's blocks
+        self.indices = range(first, first + len(blocks))  # each block's index among all of the model's blocks
         self._offloader = offloader
 
     def selected(self, batch: ForwardBatch) -> Iterator[Any]:
@@ -37,10 +37,13 @@ class Blocks(nn.ModuleList):
 
 
 class Model(nn.Module):
-    """A transformer whose `forward` takes a step's packed hidden states through its blocks.
+    """The base class of every transformer. `forward` takes a step's packed hidden states through the blocks.
 
-    Every rank runs `forward`, on its own shard of the blocks, and a graph may replay it. So it must not read a tensor's
-    values on the host. The layers before and after the blocks have methods of their own, for the first rank alone.
+    Every rank runs `forward` on its own shard of the blocks. A CUDA graph may replay it, so it must not read a tensor's
+    values on the host.
+
+    The layers before and after the blocks, such as the embeddings and the LM head, are not part of `forward`. They have
+    methods of their own, which only the first rank calls.
     """
 
     def __init__(self, config: ModelConfig, placement: Placement) -> None:
@@ -48,12 +51,15 @@ class Model(nn.Module):
         self.model_config = config
         self.placement = placement
         self.ranks = Collectives(placement.rank)
-        check_parallel(config, self.ranks.parallel, seqs=self.ranks.parallel.cfg)  # the runner checks CFG later
+        # A request's number of sequences is not known yet. This `seqs` passes the check of CFG parallelism, which is
+        # repeated once the runner exists.
+        check_parallel(config, self.ranks.parallel, seqs=self.ranks.parallel.cfg)
         self.kernels = Kernels(placement, config.head_dim)
         self.own_layers = self.ranks.own_layers(config.num_layers)
         self.block_sizes: list[int] = []  # the bytes of this rank's shard of each block that it runs
         self.offloader = BlockOffloader(placement.device) if placement.offloads else None
-        self.cos_sin_pairs = config.head_dim // 2  # the last axis of a step's `cos_sin`, which a model may change
+        # The size of the last axis of a step's `cos_sin`. A subclass may change it.
+        self.cos_sin_pairs = config.head_dim // 2
         self._num_blocks = 0
 
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
@@ -64,7 +70,11 @@ class Model(nn.Module):
         return LayerLoader(weights, prefix, self.placement, self.kernels, self.ranks)
 
     def make_blocks(self, loader: LayerLoader, count: int, build: Callable[[LayerLoader, int], nn.Module]) -> Blocks:
-        """Builds the next `count` blocks. `build` gets the loader of each, and its index in this list."""
+        """Builds a list of `count` blocks, whose indices follow those of the lists that were built before.
+
+        `build` is called with each block's loader and the block's index within this list. The blocks of other pipeline
+        ranks are built on the device `meta`, so they take no memory.
+        """
         first = self._num_blocks
         self._num_blocks += count
         blocks = []
@@ -96,13 +106,13 @@ class Model(nn.Module):
 
     @property
     def weight_bytes(self) -> int:
-        """Counts the weights that this rank holds, also those that are offloaded."""
+        """Returns the bytes of the weights that this rank holds, including those that are offloaded to the host."""
         outside_blocks = [child for child in self.children() if not isinstance(child, Blocks)]
         others = weight_bytes(*outside_blocks) if self.ranks.is_first else 0
         return sum(self.block_sizes) + others
 
 
 def weight_bytes(*modules: nn.Module) -> int:
-    """Counts the modules' parameters and buffers. A tensor that two of them share counts once."""
+    """Returns the bytes of the modules' parameters and buffers. A tensor that two modules share counts once."""
     tensors = {id(x): x for module in modules for x in chain(module.parameters(), module.buffers())}
     return sum(x.nbytes for x in tensors.values())

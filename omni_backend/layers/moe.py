@@ -23,7 +23,11 @@ from omni_backend.ops.plain import Activation
 def read_experts(
     loader: LayerLoader, count: int, hidden_size: int, inner_size: int, names: Sequence[str] = MLP_NAMES
 ) -> list[SavedMLP]:
-    """Reads experts that are saved one by one, as they are published, or in two tensors, as transformers keeps them."""
+    """Reads a layer's experts, in either of two formats.
+
+    Published checkpoints have separate tensors for each expert. transformers fuses all experts into the two tensors
+    `gate_up_proj` and `down_proj`.
+    """
     if not loader.has("gate_up_proj"):
         return [read_mlp(loader.at(index), hidden_size, inner_size, names) for index in range(count)]
     gate_ups = loader.tensor("gate_up_proj", count, 2 * inner_size, hidden_size)
@@ -38,9 +42,10 @@ def read_experts(
 
 
 class FusedMoE(TokenwiseLayer):
-    """Routes each token to its `top_k` experts, and adds up their outputs by the router's softmax.
+    """Routes each token to its `top_k` experts, and sums their outputs, weighted by the router's softmax.
 
-    Expert ranks each hold some of the experts, and tensor ranks a part of each. Adapters do not change experts.
+    Expert parallelism gives each rank some of the experts. Tensor parallelism gives each rank a shard of each of those.
+    LoRA adapters do not apply to experts.
     """
 
     router: Tensor
@@ -63,14 +68,15 @@ class FusedMoE(TokenwiseLayer):
         self.outputs = router.inputs
         self._ranks = loader.ranks
         self._kernels = loader.kernels
-        self._own = loader.ranks.own_experts(len(experts))
+        self._own_experts = loader.ranks.own_experts(len(experts))
         self._top_k = top_k
         self._renormalize = renormalize
         self._activation = activation
-        # The router is rounded to the model's dtype, as in transformers. In 16 bits its scores would often tie.
+        # The router's weights are rounded to the model's dtype, as in transformers. They are then kept in float32,
+        # because scores in 16 bits would often tie.
         self.register_buffer("router", loader.place(router.dequantized().weight).float())
         self.register_buffer("router_bias", None if router.bias is None else loader.place(router.bias).float())
-        shards = [_shard(loader, experts[index]) for index in self._own]
+        shards = [_shard(loader, experts[index]) for index in self._own_experts]
         gate_ups = [(shard.gate, shard.up) for shard in shards]
         downs = [(shard.down,) for shard in shards]
         self.gate_up = _stack(loader, gate_ups)
@@ -95,7 +101,7 @@ class FusedMoE(TokenwiseLayer):
     def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
         experts = Experts(
             router=self.router,
-            own=self._own,
+            own=self._own_experts,
             gate_up=self.gate_up,
             down=self.down,
             top_k=self._top_k,
@@ -112,15 +118,15 @@ class FusedMoE(TokenwiseLayer):
 
 
 def _shard(loader: LayerLoader, expert: SavedMLP) -> SavedMLP:
-    """Returns this tensor rank's part of an expert, padded with zeros to a size that the grouped product takes."""
+    """Returns this tensor rank's shard of an expert, with its inner size zero-padded for the grouped GEMM."""
     inner = loader.ranks.tensor_shard(expert.gate.outputs)
     gate = expert.gate.select_outputs(inner)
     up = expert.up.select_outputs(inner)
     down = expert.down.select_inputs(inner)
-    missing = -down.inputs % ALIGNMENT
-    if not missing:
+    padding = -down.inputs % ALIGNMENT
+    if not padding:
         return SavedMLP(gate, up, down)
-    return SavedMLP(_padded(gate, outputs=missing), _padded(up, outputs=missing), _padded(down, inputs=missing))
+    return SavedMLP(_padded(gate, outputs=padding), _padded(up, outputs=padding), _padded(down, inputs=padding))
 
 
 def _padded(saved: SavedLinear, outputs: int = 0, inputs: int = 0) -> SavedLinear:

@@ -1,4 +1,9 @@
-"""Tells the layers which weights each token goes through: which of two branches, and which adapter on top."""
+"""Tells the layers which weights to apply to each token: which branch, and which LoRA adapter.
+
+- A branch is one of two sets of weights in a layer, such as the text and image weights of a double-stream block. Most
+  models have only the first branch. See `Branches`.
+- A run is a stretch of consecutive tokens that have the same branch, or the same adapter.
+"""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,27 +18,32 @@ from omni_backend.attention.metadata import Flags, Ints
 from omni_backend.ops.device import upload
 from omni_backend.ops.lora import AdapterMapping, AdapterRun
 
-MAX_BRANCH_RUNS = 16  # with more runs, the tokens of the smaller branch are gathered
-SMALL_BRANCH_SHARE = 1 / 32  # so are those of a branch that has less than this share of the tokens
-MAX_ADAPTER_RUNS = 2  # with more runs, one product with all the adapters is cheaper
+# Each run of a branch usually gets its own matrix product. With more runs than this, the tokens of the smaller branch
+# are gathered into one product instead.
+MAX_BRANCH_RUNS = 16
+# The smaller branch's tokens are also gathered if they are less than this share of all tokens.
+SMALL_BRANCH_SHARE = 1 / 32
+# With more runs of adapters than this, one product over all adapter slots is cheaper than a product for each run.
+MAX_ADAPTER_RUNS = 2
 
 
 class BranchPart(NamedTuple):
-    """Tokens that go through one branch together. A later part overwrites the results of an earlier one."""
+    """Selects tokens that go through one branch in one call. Where parts overlap, the later part's result is kept."""
 
     branch: int
-    tokens: slice | Tensor  # a tensor of indices may name a token twice
-    mapping: "TokenMapping"
+    tokens: slice | Tensor  # a tensor holds indices, which may repeat
+    mapping: "TokenMapping"  # the adapters of these tokens
 
 
 @dataclass(frozen=True)
 class TokenMapping:
-    """Describes the rows of one tensor. The default has the first branch and no adapter for all of them."""
+    """Gives the branch and the adapter of each token of a tensor. The default is the first branch and no adapter."""
 
     adapters: AdapterMapping | None = None
     branches: Tensor | None = None  # 0 or 1 for each token
     parts: tuple[BranchPart, ...] = ()  # empty if all tokens take the first branch
-    kv_slots: Tensor | None = None  # -1 for a graph's padding, which the experts skip
+    # Each token's slot in the KV cache. The experts skip a graph's padding, which has -1.
+    kv_slots: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -42,8 +52,8 @@ class TokenAdapters:
 
     slots: Ints
     scales: NDArray[np.float32]
-    may_join: bool  # the model has few enough adapters for a step to read them all
-    changes_norms: bool
+    may_join: bool  # the stage has few enough adapter slots for one matrix product over all of them
+    changes_norms: bool  # an adapter of the step is not a plain LoRA, and may change a norm
 
     def select(self, index: slice | Ints) -> "TokenAdapters":
         return TokenAdapters(self.slots[index], self.scales[index], self.may_join, self.changes_norms)
@@ -66,6 +76,7 @@ class TokenAdapters:
         )
 
     def _run_numbers(self, runs: list[AdapterRun]) -> Ints:
+        """Returns the number of each token's run, counted from 1. A token without an adapter gets 0."""
         numbers = np.zeros(len(self.slots), np.int64)
         for number, run in enumerate(runs, start=1):
             numbers[run.tokens] = number
@@ -76,7 +87,7 @@ class TokenAdapters:
 class HostTokens:
     """Holds each token's branch and adapter on the host, from which a `TokenMapping` is made."""
 
-    second_branch: Flags | None
+    second_branch: Flags | None  # True for each token that takes the second branch. None if no token does.
     adapters: TokenAdapters | None
 
     def select(self, index: slice | Ints) -> "HostTokens":
@@ -91,20 +102,23 @@ class HostTokens:
         return TokenMapping(adapters, branches, self._parts(self.second_branch, device), kv_slots)
 
     def _parts(self, flags: Flags, device: torch.device) -> tuple[BranchPart, ...]:
+        """Splits the tokens into the parts that `Branches` computes one by one. `flags` marks the second branch."""
+
         def mapping_of(index: slice | Ints) -> TokenMapping:
             return TokenMapping(self.adapters.select(index).upload(device) if self.adapters else None)
 
         runs = equal_runs(flags)
-        larger = int(2 * flags.sum() > len(flags))
-        others = np.flatnonzero(flags != larger)
-        is_small = len(others) < SMALL_BRANCH_SHARE * len(flags)
+        larger_branch = int(2 * flags.sum() > len(flags))
+        smaller_tokens = np.flatnonzero(flags != larger_branch)
+        is_small = len(smaller_tokens) < SMALL_BRANCH_SHARE * len(flags)
         if len(runs) <= 2 or (len(runs) <= MAX_BRANCH_RUNS and not is_small):
             return tuple(BranchPart(int(flags[run.start]), run, mapping_of(run)) for run in runs)
-        # The larger branch runs over all tokens, and the other overwrites its own. That is cheaper than sorting them.
+        # The larger branch runs over all tokens, and the smaller branch then overwrites the results of its own tokens.
+        # That is cheaper than sorting the tokens by branch.
         everything = slice(None)
         return (
-            BranchPart(larger, everything, mapping_of(everything)),
-            BranchPart(1 - larger, upload(others, device), mapping_of(others)),
+            BranchPart(larger_branch, everything, mapping_of(everything)),
+            BranchPart(1 - larger_branch, upload(smaller_tokens, device), mapping_of(smaller_tokens)),
         )
 
 

@@ -1,4 +1,4 @@
-"""Applies an adapter to layers that run as their library wrote them, such as those of a text encoder."""
+"""Applies an adapter through forward hooks to modules of transformers or diffusers, such as a text encoder's layers."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,7 +13,7 @@ from omni_backend.layers.lora.update import LayerUpdate
 
 @contextmanager
 def hooked(updates: Mapping[nn.Module, LayerUpdate], scale: float) -> Iterator[None]:
-    """Adds the updates to those layers' outputs. Only one thread may run the layers meanwhile."""
+    """Adds each update to its layer's output within the context. Only one thread may run those layers meanwhile."""
     with ExitStack() as hooks:
         for layer, update in updates.items():
             hooks.enter_context(layer.register_forward_hook(partial(_add_update, update, scale)))
@@ -44,7 +44,10 @@ def _channel_axis(layer: Any) -> int:
 
 
 def _with_weight(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
-    """Runs the layer with another weight and no bias. Each of these layers is linear in its weight."""
+    """Runs the layer with `weight` in place of its own, and without a bias.
+
+    Each of these layers is linear in its weight, so the result is what adding `weight` to its own would add.
+    """
     x = x.to(weight.dtype)
     if isinstance(layer, nn.Linear):
         return F.linear(x, weight)

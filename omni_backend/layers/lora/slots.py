@@ -15,17 +15,21 @@ from omni_backend.ops.registry import Ops
 
 
 def joined_rank(sources: Sequence[LinearSource], updates: Updates) -> int:
-    """Returns an adapter's rank in a layer that joins these saved layers: the sum of its ranks in them."""
+    """Returns an adapter's LoRA rank in a fused layer, which is the sum of its ranks in the fused `sources`."""
     layers = {source.layer for source in sources}
     loras = [updates[layer].lora for layer in layers if layer in updates]
     return sum(len(lora.down) for lora in loras if lora)
 
 
 class LinearSlots:
-    """The matrices never move, so a graph that was captured earlier reads an adapter that is written later."""
+    """Holds the LoRA matrices and the bias changes of all adapters in one linear layer.
+
+    The slots lie one after another along the LoRA rank axis. The matrices are allocated once and written in place, so a
+    CUDA graph also works with an adapter that is loaded after its capture.
+    """
 
     def __init__(self, sources: Sequence[LinearSource], capacities: Sequence[int], placement: Placement) -> None:
-        """`capacities` has the highest joined rank that each slot can hold."""
+        """`capacities` has the highest LoRA rank that each slot can hold, counted as in `joined_rank`."""
         self._sources = sources
         self._starts = list(accumulate(capacities, initial=0))
         self._outputs = sum(len(source.outputs) for source in sources)
@@ -42,14 +46,14 @@ class LinearSlots:
         self._has_ranks = total > 0
 
     def write(self, slot: int, updates: Updates) -> None:
-        """Replaces the adapter in a slot with this rank's shard of another."""
+        """Overwrites a slot with an adapter. The adapter's matrices are sharded in the same way as the layer."""
         weights = self._weights
         start = self._starts[slot]
         whole_slot = slice(start, self._starts[slot + 1])
         weights.down[whole_slot].zero_()
         weights.up[whole_slot].zero_()
         self._biases.pop(slot, None)
-        ranks_of: dict[str, slice] = {}  # parts of one saved layer share its `down`
+        ranks_of: dict[str, slice] = {}  # the rows of `down` for each saved layer. Sources from one layer share them.
         end = start
         column = 0
         for source in self._sources:
@@ -87,7 +91,7 @@ class LinearSlots:
 
 
 class VectorSlots:
-    """Holds what adapters add to a `NormWeight`."""
+    """Holds what each adapter adds to a norm's weight or bias, which is a `NormWeight`."""
 
     def __init__(self, sources: Sequence[VectorSource | None], values: Tensor) -> None:
         self._sources = sources
@@ -108,7 +112,11 @@ class VectorSlots:
             self._changes[slot] = change.to(self._device)
 
     def table(self, values: Tensor, branches: Tensor | None, adapters: AdapterMapping) -> tuple[Tensor, Tensor | None]:
-        """Extends `values` by a changed copy for each run of tokens, and returns it with each token's row."""
+        """Returns a table of the norm's weights, and each token's row in it.
+
+        The table starts with `values`, which has a row for each branch. For each run of tokens with an adapter, a copy
+        of `values` follows, with that adapter's change added.
+        """
         if not any(run.slot in self._changes for run in adapters.runs):
             return values, branches
         assert adapters.run_numbers is not None

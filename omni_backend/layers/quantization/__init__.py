@@ -1,4 +1,4 @@
-"""The quantization formats. A new one is a file beside this, and a line in `METHODS`."""
+"""Lists the quantization formats. To add one, subclass `QuantMethod` in this folder, and enter it in `METHODS`."""
 
 from omni_backend.layers.quantization.base import QuantMethod
 from omni_backend.layers.quantization.fp8 import Fp8, Fp8Checkpoint

@@ -11,7 +11,8 @@ from omni_backend.ops.registry import Ops
 class QuantMethod:
     """Stores a weight in one format, and multiplies by it. This base class keeps weights unquantized.
 
-    The linear layers and the experts both use it. The experts' op takes any matrix that has scales for its inputs.
+    Linear layers use all of its methods. `FusedMoE` uses it only to store its weights: it multiplies through
+    `Ops.experts`, which takes any `Matrix` whose scales apply to groups of input channels.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -42,7 +43,10 @@ class QuantMethod:
             y.add_(self.apply(ops, x, matrix, None, None))
 
     def note_use(self, matrix: Matrix, has_bias: bool, kernels: Kernels) -> None:
-        """Records a linear layer's sizes, if `apply` launches a kernel that is checked at start."""
+        """Records a linear layer's sizes in `kernels.uses`, so that the format's kernel is checked with them at start.
+
+        A format without a kernel of its own records nothing.
+        """
 
     def process_weights(self, matrix: Matrix, kernels: Kernels) -> Matrix:
         """Converts a linear layer's matrix, or those of a layer's experts, and lays it out for the kernels."""
