@@ -1,1 +1,4 @@
-"""What the families share: autoregressive generation, diffusion, and streaming speech."""
+"""Holds the runners, which turn a stage's requests into model steps, for text generation, diffusion and speech.
+
+The model families in `models` build on these. Start with `Runner` in `base`.
+"""

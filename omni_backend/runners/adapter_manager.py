@@ -1,7 +1,15 @@
-"""Manages a stage's adapters: those that its settings name, and those that are loaded while it serves.
+"""Manages a stage's LoRA adapters.
 
-An adapter is held once. Its changes to our layers lie in a slot of each layer, and those to a library's layers in
-its `Adapter`. The slots are allocated at start, so loading an adapter neither allocates them nor invalidates a graph.
+Fixed adapters are those in the setting `lora_modules`, and are read at start. Others are loaded while the stage serves.
+They are known by their version, and share the spare slots, from which the least recently used is evicted.
+
+An adapter can change two kinds of layer:
+
+- For a layer from `omni_backend.layers`, its weights are written into one of that layer's slots.
+- For a library layer, which is a module of transformers or diffusers, its weights stay in the `Adapter`, and forward
+  hooks apply them.
+
+The slots are allocated at start, so loading an adapter does not invalidate a CUDA graph.
 """
 
 import pickle
@@ -29,25 +37,27 @@ from omni_backend.layers.token_mapping import TokenAdapters
 from omni_backend.loading.adapters import AdapterFiles, reading_at_start, reading_for_request
 from omni_backend.ops.device import Placement
 
-MAX_JOINED_ADAPTERS = 16  # with more, a step reads only the adapters that it uses, and so has no padded graph
-EXTRA_SLOTS = 1  # beyond max_loras, for an adapter that has been replaced and still has requests
+# Up to this many adapters, a layer may compute all slots in one matrix product, which `PaddedGraphs` needs. With more,
+# it computes only the adapters in use, and a step with adapters is not replayed from those graphs.
+MAX_JOINED_ADAPTERS = 16
+EXTRA_SLOTS = 1  # in addition to max_loras, for an adapter that has been replaced while requests still use it
 
 
 @dataclass(frozen=True)
 class Adapter:
-    name: str = ""  # for one that was loaded while serving, its version
+    name: str = ""  # an adapter that was loaded while serving has its version here
     slot: int = 0
-    is_plain_lora: bool = True  # it changes no bias or norm of our layers
+    is_plain_lora: bool = True  # it has only LoRA matrices in the slots, and changes no bias or norm there
     library_updates: Mapping[nn.Module, LayerUpdate] = field(default_factory=dict)
 
     def applied(self, scale: float | None) -> AbstractContextManager[None]:
-        """Applies the adapter to the layers that run as their library wrote them."""
+        """Returns a context in which the adapter applies to the library layers."""
         return hooked(self.library_updates, 1.0 if scale is None else scale)
 
 
 @dataclass(frozen=True)
 class WriteAdapter:
-    """Tells a further rank to put an adapter into a slot."""
+    """Tells the other ranks to write an adapter into a slot. The first rank sends it."""
 
     name: str
     slot: int
@@ -61,13 +71,14 @@ class AdapterManager:
         self._placement = placement
         self._fixed = {"": Adapter()}
         self._loaded: OrderedDict[str, Adapter] = OrderedDict()  # by version, the least recently used first
-        self._unwritten: dict[str, Updates] = {}
+        self._unwritten: dict[str, Updates] = {}  # by version: the adapters that have a slot, and wait for `write`
         self._lock = threading.Lock()
-        self._reading_lock = threading.Lock()  # a request whose adapter has been read never waits for this
+        # Held while an adapter's files are read, so that `_lock` is never held for long.
+        self._reading_lock = threading.Lock()
         self._slots: list[LinearSlots | VectorSlots] = []
         self._spare_slots = range(0)
         self.writes = 0  # counts the adapters that have been put into a slot
-        self.may_join = False  # the stage has adapters, and few enough for a step to read them all
+        self.may_join = False  # the stage has adapters, and no more than `MAX_JOINED_ADAPTERS`
         modules = list(model.modules()) if model else []
         self._linears = [module for module in modules if isinstance(module, Linear)]
         self._norms = [module for module in modules if isinstance(module, NormWeight)]
@@ -76,14 +87,14 @@ class AdapterManager:
         self._norm_keys = {source.layer for source in vectors}
         self._norm_keys_with_bias = {source.layer for source in vectors if source.parameter == "bias"}
         if files and (files.fixed or files.max_loras):
-            self._start(files)
+            self._load_fixed(files)
 
     @property
     def takes_adapters(self) -> bool:
         return self._files is not None
 
     def spare_bytes(self, max_loras: int, max_rank: int) -> int:
-        """Returns the most memory that the adapters take which are loaded while the stage serves."""
+        """Returns an upper bound on the memory of the adapters that can be loaded while the stage serves."""
         assert self._files is not None
         per_slot = 0
         for layer in self._files.library_layers.values():
@@ -96,7 +107,7 @@ class AdapterManager:
         return (max_loras + EXTRA_SLOTS) * per_slot
 
     def of(self, query: Query) -> Adapter:
-        """Returns a request's adapter. One that was loaded while serving has been reserved by now."""
+        """Returns a request's adapter. For one that is loaded while serving, `reserve` must have been called."""
         return self._named(query.adapter.version if query.adapter else query.params.lora or "")
 
     def of_tokens(self, metadata: AttentionMetadata, scales: NDArray[np.float32] | None) -> TokenAdapters | None:
@@ -117,9 +128,10 @@ class AdapterManager:
         return all(self._named(name).is_plain_lora for name in metadata.adapters)
 
     def reserve(self, loaded: LoadedAdapter, in_use: Callable[[], Collection[str]]) -> None:
-        """Reads an adapter beside the steps, unless it has a slot, and gives it one.
+        """Reads an adapter and assigns it a slot, unless it has one. It runs on a background thread, during steps.
 
-        `in_use` returns the versions that the stage's requests have, including this one.
+        `write` later copies the weights into the slot. `in_use` returns the versions that the stage's requests use,
+        including this one. Those are not evicted.
         """
         if self._touch(loaded.version):
             return
@@ -130,14 +142,16 @@ class AdapterManager:
             with reading_for_request(loaded) as path:
                 updates = self._checked(self._files.read(path, self._files.max_rank))
             library_updates = self._for_library(updates)
-            own = self._for_slots(updates)
+            slot_updates = self._for_slots(updates)
             with self._lock:
                 slot = self._free_slot(in_use())
-                self._loaded[loaded.version] = Adapter(loaded.version, slot, _are_plain_loras(own), library_updates)
-                self._unwritten[loaded.version] = own
+                self._loaded[loaded.version] = Adapter(
+                    loaded.version, slot, _are_plain_loras(slot_updates), library_updates
+                )
+                self._unwritten[loaded.version] = slot_updates
 
     def write(self) -> None:
-        """Puts the adapters that have been reserved into their slots. The steps' thread calls it before a step."""
+        """Copies the reserved adapters into their slots. The thread that runs the steps calls it before each step."""
         while self._unwritten:
             with self._lock:
                 version, updates = self._unwritten.popitem()
@@ -148,7 +162,7 @@ class AdapterManager:
             self._write(slot, updates)
 
     def follow(self, command: WriteAdapter) -> None:
-        """On a further rank, writes the adapter that the first rank has sent."""
+        """Writes the adapter that the first rank has sent. The other ranks call it."""
         updates = pickle.loads(command.updates)
         for version, adapter in list(self._loaded.items()):
             if adapter.slot == command.slot:
@@ -156,14 +170,15 @@ class AdapterManager:
         self._loaded[command.name] = Adapter(command.name, command.slot, _are_plain_loras(updates))
         self._write(command.slot, updates)
 
-    def _start(self, files: AdapterFiles) -> None:
+    def _load_fixed(self, files: AdapterFiles) -> None:
+        """Reads the fixed adapters, allocates all slots, and writes those adapters. Slot 0 stands for no adapter."""
         fixed = []
         for slot, (name, path) in enumerate(files.fixed.items(), start=1):
             with reading_at_start(name):
                 updates = self._checked(files.read(path, None))
-            own = self._for_slots(updates)
-            self._fixed[name] = Adapter(name, slot, _are_plain_loras(own), self._for_library(updates))
-            fixed.append(own)
+            slot_updates = self._for_slots(updates)
+            self._fixed[name] = Adapter(name, slot, _are_plain_loras(slot_updates), self._for_library(updates))
+            fixed.append(slot_updates)
         if files.max_loras:
             self._spare_slots = range(len(self._fixed), len(self._fixed) + files.max_loras + EXTRA_SLOTS)
         self.may_join = len(fixed) + files.max_loras <= MAX_JOINED_ADAPTERS
@@ -186,6 +201,7 @@ class AdapterManager:
                 self._slots.append(norm.adapters)
 
     def _spare_rank(self, linear: Linear, max_rank: int) -> int:
+        """Returns the LoRA rank of a spare slot in this layer: `max_rank` for each adaptable layer that it fuses."""
         assert self._files is not None
         layers = {source.layer for source in linear.sources if self._files.is_adaptable(source.layer)}
         return max_rank * len(layers)
@@ -197,7 +213,7 @@ class AdapterManager:
         self.writes += 1
 
     def _checked(self, updates: Updates) -> Updates:
-        """Refuses an adapter that changes one of our layers in a way that no slot can hold."""
+        """Returns the updates, or raises if one of them cannot be applied to its layer."""
         assert self._files is not None
         for key, update in updates.items():
             if key in self._linear_keys and update.weight is not None:
@@ -233,6 +249,7 @@ class AdapterManager:
             return False
 
     def _free_slot(self, in_use: Collection[str]) -> int:
+        """Returns an empty spare slot. If there is none, it evicts the least recently used adapter that is idle."""
         taken = {adapter.slot for adapter in self._loaded.values()}
         for slot in self._spare_slots:
             if slot not in taken:

@@ -20,7 +20,7 @@ from omni_backend.text.control_tokens import ControlTokens
 from omni_backend.text.detokenizer import Detokenizer
 from omni_backend.text.vocabulary import Vocabulary
 
-UNSTREAMED_SECONDS = 0.2  # between the outputs of a request that does not stream
+UNSTREAMED_SECONDS = 0.2  # a request that does not stream sends its new tokens from the worker at this interval
 
 
 @dataclass(kw_only=True)
@@ -32,16 +32,16 @@ class GenerationState(SamplingState):
     send_interval: float  # for how many seconds its tokens may wait to be sent
     parser: AnswerParser | None = None
     clauses: Clauses | None = None  # cuts its text into chunks for a stage that synthesizes speech
-    family: Any = None
+    family: Any = None  # the model family's own state for the request
     finish_reason: str | None = None
     unchunked: list[tuple[int, str]] = field(default_factory=list)  # tokens and their text, not yet in any chunk
 
     # What its next output will hold.
-    unsent_texts: list[str] = field(default_factory=list)  # for each of its last tokens
+    unsent_texts: list[str] = field(default_factory=list)  # the text of each token that has not been sent yet
     unsent_parts: list[Parsed] = field(default_factory=list)
     unsent_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     prompt_scores: PromptScores | None = None
-    send_at: float = 0.0
+    send_at: float = 0.0  # the `time.monotonic()` from which the next output may be sent
 
     @property
     def tokens_left(self) -> int:
@@ -59,7 +59,11 @@ class TextGenerator:
         self.eos = frozenset(token for token in eos if token is not None and token < vocab_size)
 
     def detokenizer(self, params: TextParams, before: Sequence[int], marks: Sequence[str] = ()) -> Detokenizer:
-        """Makes a detokenizer. It never skips a special token that occurs in one of the marks or in a stop string."""
+        """Makes a detokenizer for the tokens that follow the tokens `before`.
+
+        `marks` are strings that a parser looks for, such as the tags of a tool call. A special token that occurs in one
+        of them, or in a stop string, is kept even with `skip_special_tokens`.
+        """
         if params.skip_special_tokens:
             decode = self.vocabulary.decoder([*marks, *params.stop])
         else:
@@ -78,9 +82,10 @@ class TextGenerator:
         parser: AnswerParser | None = None,
         guide: GrammarMatcher | None = None,
     ) -> GenerationState:
-        """Makes a request's state, in which it goes on after the tokens that were delivered before a restart.
+        """Makes a request's generation state.
 
-        `stop_tokens` take the place of the model's end tokens.
+        A request that is retried after a restart continues after the tokens in `add.delivered`, which the client
+        already has. `stop_tokens`, if given, replace the model's EOS tokens. `guide` enforces a structured output.
         """
         if params.fit_max_tokens:
             room = max(max_model_len - len(prompt), 1)
@@ -104,17 +109,21 @@ class TextGenerator:
         )
         for token in add.delivered:
             self._append(task, token)
-        task.unsent_parts = []  # the client already has those
+        task.unsent_parts = []  # the client already has the parts of the delivered tokens
         if guide and not task.finish_reason:
             guide.expect(task.written)
         return task
 
     def chunks(self, task: GenerationState, fresh: list[tuple[int, str]]) -> Sequence[Any]:
-        """Returns the chunks that the next stage gets of these new tokens and their texts."""
+        """Returns the chunks to stream to the next stage. `fresh` has each new token with its text."""
         return ()
 
     def advance(self, task: GenerationState, output: Choice | Future[bytes] | None) -> Result:
-        """Takes in a request's sampled token. A future stands for a grammar's mask that came too late for the step."""
+        """Appends a request's sampled token, and returns the step's result.
+
+        `output` is a future if the grammar's token mask was not ready in time. The request then waits for the mask, and
+        repeats the step.
+        """
         if output is None:
             return Result(done=True)
         if isinstance(output, Future):
@@ -123,7 +132,7 @@ class TextGenerator:
             return Result(waits_for=output)
         token, scores = output
         text_output = None
-        if task.finish_reason is None:  # after a restart, all the text may be delivered and only its audio missing
+        if task.finish_reason is None:  # a retried request may have finished its text, and lack only its audio
             if token < 0:
                 raise RequestError(Code.INTERNAL, "the model's output is not finite; try dtype float32")
             task.unsent_texts.append(self._append(task, token))
@@ -152,13 +161,13 @@ class TextGenerator:
         task.written.append(token)
         params = task.params
         is_end = token in task.ends and self._ends_generation(task, token)
-        is_full = len(task.written) >= params.max_tokens
+        at_max_tokens = len(task.written) >= params.max_tokens
         may_stop = len(task.written) > params.min_tokens
         shown_token = None if is_end and not params.include_stop_str_in_output else token
-        text = task.detokenizer.push(shown_token, is_end or is_full, may_stop)
+        text = task.detokenizer.push(shown_token, is_end or at_max_tokens, may_stop)
         if is_end or task.detokenizer.stopped:
             task.finish_reason = "stop"
-        elif is_full:
+        elif at_max_tokens:
             task.finish_reason = "length"
         chunk_text = text
         parser = task.parser
@@ -176,9 +185,10 @@ class TextGenerator:
         return text
 
     def _ends_generation(self, task: GenerationState, token: int) -> bool:
-        """Tells whether one of the task's `ends` applies here.
+        """Tells whether a stop token, which is one of `task.ends`, ends the generation at this point.
 
-        Like a stop string, an ordinary token among `stop_token_ids` does not stop reasoning or a tool call.
+        An ordinary token in `stop_token_ids` is treated like a stop string: it has no effect inside reasoning or a tool
+        call.
         """
         if token not in task.params.stop_token_ids:
             return not task.params.ignore_eos

@@ -1,4 +1,8 @@
-"""What a model family provides for one stage."""
+"""Defines `Runner`, the interface that a model family implements for each of its stages.
+
+The worker calls `prepare` once for each request. In each step it calls `forward` for the batch, and then `advance` for
+each request. A task is the runner's own state for one request.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -22,14 +26,15 @@ from omni_backend.sampling.sampler import Pending
 from omni_backend.scheduler.output import ScheduledRequest
 from omni_backend.scheduler.request import RequestSpec
 
-Task = TypeVar("Task")  # the family's own record of one request
+Task = TypeVar("Task")  # the runner's own state for one request
 Batch = Sequence[tuple[ScheduledRequest, Task]]
 
 
 class Intake(Protocol):
-    """The task of a request that takes chunks from the stage before. Its methods are called between its steps.
+    """The interface of a task whose input is streamed in chunks from the previous stage.
 
-    Where steps overlap, it also has `spare_input`, which tells whether it has the input for two steps.
+    Its methods are called between the request's steps. The task of an `OverlappingRunner` also has the property
+    `spare_input`, which tells whether it has enough input for the next two steps.
     """
 
     @property
@@ -47,31 +52,35 @@ class RunnerSpec:
     model_runner: ModelRunner[Model] | None = None  # if it has a model that is built from `layers/`
     adapters: AdapterManager | None = None  # if it takes adapters
     weight_bytes: int = 0
-    workspace_bytes: int = 0  # an estimate of what it needs beside its weights and its blocks' activations
+    # An estimate of the memory that it needs in addition to weights and the blocks' activations.
+    workspace_bytes: int = 0
 
     # Its KV cache.
     kv_layers: tuple[int, ...] = ()  # the model's layers whose keys and values it keeps
     kv_heads: int = 0
     head_dim: int = 0
-    side_width: int = 0  # further values that it keeps for each token, in the last layers of the first rank's pool
+    # The number of extra values that it caches for each token, such as a hidden state for the next stage.
+    # They are stored in additional layers at the end of the first rank's KV cache.
+    side_width: int = 0
     max_model_len: int = 0  # the model's limit
 
     # Its steps.
     vocab_size: int = 0  # if it samples tokens
-    max_seqs: int = 1  # in one request
-    max_num_batched_tokens: int = 2048  # the setting's default
-    saturation: int | None = None  # the tokens in a step beyond which the time for each no longer falls
-    whole_batches: bool = False  # no request can join a batch that has begun
-    stream: Stream | None = None  # in place of the device's own
+    max_seqs: int = 1  # the most sequences that one request has, such as 2 with classifier-free guidance
+    max_num_batched_tokens: int = 2048  # the default for the setting of this name
+    # The tokens in a step that saturate the device. A larger step is no faster per token.
+    saturation: int | None = None
+    whole_batches: bool = False  # turns continuous batching off: no request can join a batch that has begun
+    stream: Stream | None = None  # replaces the default `Stream`, through which the worker waits for the device
 
     # For a diffusion stage without a KV cache.
-    encoder_bytes: int = 0  # the part of `weight_bytes` that `cpu_offload` keeps on the host beside the blocks
-    chooses_tiles: bool = False  # `profile_media` fits its decoder into what the memory plan leaves it
+    encoder_bytes: int = 0  # the encoders' part of `weight_bytes`. `cpu_offload` keeps it on the host, like the blocks.
+    chooses_tiles: bool = False  # `profile_media` chooses a VAE tile size that fits in the stage's memory budget
     default_request_tokens: int = 0  # an upper bound on the tokens in a step of a request that sets no parameter
 
     @classmethod
     def paged(cls, model_runner: ModelRunner[Model], *modules: nn.Module, **fields: Any) -> "RunnerSpec":
-        """Describes a stage that keeps a model's keys and values. `modules` are its weights beside the model's."""
+        """Makes the spec of a stage with a paged KV cache. `modules` hold any weights that are not in the model."""
         config = model_runner.config
         return cls(
             model_runner=model_runner,
@@ -88,18 +97,18 @@ class RunnerSpec:
         return self.model_runner.kernels if self.model_runner else None
 
     def layout(self, config: StageConfig, dtype: str) -> Layout:
-        """Returns the layout of all its ranks' pages together."""
+        """Returns the layout of the whole KV cache, before it is sharded over the ranks."""
         block_size = config.block_size or BLOCK_SIZE
         groups = group_layers(self._kv_windows())
         return Layout(self.kv_layers, self.kv_heads, self.head_dim, block_size, dtype, groups=groups)
 
     def _kv_windows(self) -> dict[int, int | None]:
-        """Returns, for each layer that it keeps, the window beyond which the layer's pages can be freed."""
-        if self.model_runner is None or self.side_width:  # the further values are kept for every token
+        """Returns each cached layer's sliding window, before which its pages can be freed. None keeps all pages."""
+        if self.model_runner is None or self.side_width:  # the extra values are needed for every token
             return {}
         windows = self.model_runner.model.windows
-        reached = {layer: window for layer, window in windows.items() if window < self.max_model_len}
-        return {layer: reached.get(layer) for layer in self.kv_layers}
+        effective = {layer: window for layer, window in windows.items() if window < self.max_model_len}
+        return {layer: effective.get(layer) for layer in self.kv_layers}
 
 
 class Runner(ABC, Generic[Task]):
@@ -110,52 +119,62 @@ class Runner(ABC, Generic[Task]):
 
     @abstractmethod
     def prepare(self, add: Add) -> tuple[RequestSpec, Task]:
-        """Checks and tokenizes a request. Several threads may be in here, also during a step."""
+        """Validates and tokenizes a request. Several threads may call it at once, also while a step runs."""
 
     @abstractmethod
     def forward(self, batch: Batch[Task], cache: KVCache) -> Iterable[Any]:
-        """Runs one packed pass, and returns an output for each request.
+        """Runs one forward pass over the batch, and returns an output for each request.
 
-        After a fault it is run again on parts of the batch, so it must not advance any request.
+        If it raises, the worker calls it again on parts of the batch, to find the request at fault. So it must not
+        advance any request's state. `advance` does that.
         """
 
     def advance(self, task: Task, output: Any) -> Result:
-        """Takes in the output of a request whose tokens are all computed, once the device has done that step.
+        """Updates a request's state with its output from `forward`, and returns the request's result for the step.
 
-        By default the request is then done, as in a stage that only hands over its pages.
+        It is called once the device has finished the step. It is not called for a chunk of a prefill other than the
+        last. By default the request is done, as in a stage that only hands its KV cache to the next stage.
         """
         return Result(done=True)
 
     def advance_encoder(self, task: Task, position: int, blocks_done: int) -> None:
-        """Works on the job's `encoder_inputs` that end after `position`, until so many of their blocks have run."""
+        """Continues to encode the request's media, its `RequestSpec.encoder_inputs`. This work is spread over steps.
+
+        It stops once `blocks_done` encoder blocks have run, counted over all of the inputs. An input that ends at or
+        before the token `position` is already in the KV cache, and is skipped.
+        """
 
     def process(self, chunk: Any) -> Any:
-        """Turns a chunk into the next stage's input, unless the edge names a processor."""
+        """Turns a streamed chunk into the next stage's input, unless the pipeline's edge names its own processor."""
         return chunk
 
     def warm_up(self) -> None:
-        """Before a server's stage is ready, does the one-time work that would otherwise hold up others' steps."""
+        """Does one-time work before the stage is ready, so that the first request does not delay others with it."""
 
     def capture(self, requests: int) -> None:
-        """Captures graphs of what it runs beside its model runner, for steps of up to so many requests."""
+        """Captures graphs of the modules outside the model runner, for batches of up to `requests` requests."""
 
     def profile_request(self, add: Add, tokens: int) -> Add:
-        """Turns a request of blank tokens into the one that takes the most memory in a step of `tokens`."""
+        """Turns a request of dummy tokens into the one that takes the most memory in a step of `tokens` tokens."""
         return add
 
     def profile_media(self, task: Task, tokens: int, meter: MemoryMeter, room: int) -> None:
-        """Runs its encoders or its decoder on the largest input that a step of `tokens` allows, to measure their peak.
+        """Runs the media encoders or the VAE decoder on their largest input, so that their peak memory is measured.
 
-        Where it has a choice, as a VAE has with tiles, it keeps within `room` bytes.
+        `tokens` is the most tokens in a step. If the runner can trade speed for memory, as with a VAE's tiles, it stays
+        within `room` bytes.
         """
 
 
 class OverlappingRunner(Runner[Task]):
-    """A runner whose next step can be launched before `advance` has had the outputs of the step before."""
+    """A runner that supports asynchronous scheduling: a step can be launched while the previous one still runs."""
 
     @abstractmethod
     def launch(self, batch: Batch[Task], cache: KVCache, pending: Pending | None) -> Iterable[Any]:
-        """Launches the pass without waiting for the device. Its outputs are read only once the device has run it."""
+        """Launches the forward pass without waiting for the device. The outputs are read once the device has finished.
+
+        `pending` lists the requests whose input token the previous step is still sampling.
+        """
 
     def forward(self, batch: Batch[Task], cache: KVCache) -> Iterable[Any]:
         return self.launch(batch, cache, None)

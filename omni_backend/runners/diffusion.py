@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 DENOISING_BATCHED_TOKENS = 16_384  # the default of max_num_batched_tokens
 VAE_WORKSPACE_BYTES = 3 << 30  # about what a VAE takes to encode or decode 1024x1024
 SMALLEST_TILE = 32  # in latents along a tile's side
-# The inputs that not every family has, each with the reason for which a family without it refuses it.
+# The inputs that only some model families support. Each has the error text with which the others refuse it.
 OPTIONAL_INPUTS = {
     "image": "takes no input images",
     "mask": "draws no part of an image anew",
@@ -52,7 +52,7 @@ OPTIONAL_INPUTS = {
 
 
 class TokenCounts(NamedTuple):
-    """Counts the tokens of one output. Guidance and further steps read the same tokens again, and do not add to it."""
+    """Holds the token usage of one output. Each token counts once, whatever the guidance and the number of steps."""
 
     input_text: int
     input_images: int
@@ -69,8 +69,8 @@ class LatentSpec:
     latent_shape: tuple[int, ...]
     tokens: int  # in each sequence, at each step
     steps: int
-    weights: tuple[float, ...]  # of each sequence's prediction in the guided one
-    family: Any = None
+    weights: tuple[float, ...]  # the guided prediction is the sum of the sequences' predictions with these weights
+    family: Any = None  # the model family's own parameters
     fps: float | None = None  # of a video, whose latents are [channels, frames, height, width]
 
 
@@ -95,19 +95,23 @@ class DenoiseState:
 
 @dataclass(frozen=True)
 class Prediction:
+    """Holds one request's output of a step: the model's prediction for each sequence, and the updated step cache."""
+
     seqs: Tensor  # [sequences, *latent_shape]
     step_cache: StepCache
 
 
 def honour_only(query: Query, *honoured: str, model: str = "this model") -> ImageParams:
-    """Returns a request's parameters. Refuses any of the `OPTIONAL_INPUTS` that it has, unless that is honoured."""
+    """Returns a request's parameters. Raises if the request sets any of the `OPTIONAL_INPUTS` other than `honoured`."""
     params = query.params
     assert isinstance(params, ImageParams)
     defaults = type(params)()
+    # An input counts as given if it differs from its default, except for these.
     special_cases = {"image": bool(query.images), "mask": query.mask is not None, "modalities": params.answers}
     for name, reason in OPTIONAL_INPUTS.items():
         is_changed = getattr(params, name, None) != getattr(defaults, name, None)
-        if special_cases.get(name, is_changed) and name not in honoured:
+        is_given = special_cases.get(name, is_changed)
+        if is_given and name not in honoured:
             raise invalid(name, f"{model} {reason}")
     return params
 
@@ -118,7 +122,7 @@ class DiffusionRunner(Runner[DenoiseState]):
     spec = RunnerSpec(max_num_batched_tokens=DENOISING_BATCHED_TOKENS, workspace_bytes=VAE_WORKSPACE_BYTES)
     cell: int  # pixels along one token's side
     max_side = MAX_SIDE
-    min_seqs = 1  # the sequences of a request with a guidance_scale of 1
+    min_seqs = 1  # the number of sequences that a request has with a guidance_scale of 1
     latent_axes = (1, 2)  # the axes of the latents' height and width
     tile_side: int | None = None  # in latents. An image with a larger area than such a square is decoded in tiles.
 
@@ -136,7 +140,7 @@ class DiffusionRunner(Runner[DenoiseState]):
         """Returns pixels from -1 to 1, as [3, height, width], or as [3, frames, height, width] for a video."""
 
     def noise(self, add: Add, spec: LatentSpec) -> Tensor:
-        """Returns the first latents. As in diffusers, the noise of all of a request's `n` images is sampled at once."""
+        """Returns the initial latents. As in diffusers, the noise for a request's `n` images is sampled at once."""
         generator = torch.Generator().manual_seed(add.query.seed)
         noises = torch.randn((add.query.params.n, *spec.latent_shape), generator=generator)
         return noises[add.index].clone()
@@ -154,7 +158,7 @@ class DiffusionRunner(Runner[DenoiseState]):
         return guided
 
     def constrain(self, task: DenoiseState) -> None:
-        """After each step, puts back those of a request's latents that an input image decides."""
+        """Restores after each step the latents that an input image fixes, as outside an inpainting mask."""
 
     def token_counts(self, task: DenoiseState) -> TokenCounts:
         prompt = task.seqs[0]
@@ -209,7 +213,7 @@ class DiffusionRunner(Runner[DenoiseState]):
         return self.finished(task, task.latents)
 
     def finished(self, task: DenoiseState, latents: Tensor) -> Result:
-        """Returns a request's last result, whose file is decoded beside the steps."""
+        """Returns a request's last result. Its output is a function, which decodes the file on the render thread."""
         return Result(
             done=True,
             output=lambda: ImageOutput(self.file(task.params, task.spec, latents)),
@@ -226,7 +230,11 @@ class DiffusionRunner(Runner[DenoiseState]):
         self.choose_tiles(task.latents, meter, room)
 
     def choose_tiles(self, latents: Tensor, meter: MemoryMeter, room: int) -> None:
-        """Decodes ever larger corners of square latents, and sets `tile_side` if the next would not fit in `room`."""
+        """Finds the largest image that the VAE can decode within `room` bytes, and sets `tile_side` to its side.
+
+        It decodes square crops of `latents`, and doubles their area each time. It stops when the last measured peak,
+        scaled to the next area, exceeds `room`. If all of `latents` fits, `tile_side` stays as it is.
+        """
         height_axis, width_axis = self.latent_axes
         resident = meter.reset()
         largest = latents.shape[height_axis]
@@ -234,10 +242,12 @@ class DiffusionRunner(Runner[DenoiseState]):
         area = SMALLEST_TILE**2
         while side < largest:
             next_side = min(math.ceil(area**0.5), largest)
-            if side and (meter.peak() - resident) * (next_side / side) ** 2 > room:
-                self.tile_side = side
-                log.info("images of more than %d by %d latents are decoded in tiles, to fit in memory", side, side)
-                return
+            if side:
+                expected_bytes = (meter.peak() - resident) * (next_side / side) ** 2
+                if expected_bytes > room:
+                    self.tile_side = side
+                    log.info("images of more than %d by %d latents are decoded in tiles, to fit in memory", side, side)
+                    return
             side = next_side
             area *= 2
             meter.reset()
@@ -255,12 +265,12 @@ class DiffusionRunner(Runner[DenoiseState]):
         step = task.step
         steps = task.spec.steps
         if _is_preview_due(task):
-            # The preview shows where the present velocity would end, which says more than the noisy latents do.
+            # The preview shows the predicted clean latents, by following the current velocity to the last sigma.
             sigmas = task.schedule.sigmas
             clean = (task.latents + (sigmas[-1] - sigmas[step]) * velocity).cpu()
             return Result(output=lambda: Progress(step, steps, self._preview(task, clean)))
         if task.params.preview_every or task.params.num_previews:
-            # A function waits in the renderer's queue, so this progress cannot overtake an earlier preview.
+            # As a function, this output goes through the render queue, and so cannot overtake an earlier preview.
             return Result(output=lambda: Progress(step, steps))
         return Result(output=Progress(step, steps))
 
@@ -281,6 +291,6 @@ class DiffusionRunner(Runner[DenoiseState]):
 def _is_preview_due(task: DenoiseState) -> bool:
     if task.params.preview_every:
         return task.step % task.params.preview_every == 0
-    parts = task.params.num_previews + 1  # the previews cut the steps into so many equal parts
+    parts = task.params.num_previews + 1  # the previews divide the steps into this many equal parts
     steps = task.spec.steps
     return task.step * parts // steps > (task.step - 1) * parts // steps

@@ -1,4 +1,4 @@
-"""Replays from graphs the steps whose time would go to launching: decodes, and denoising of few tokens."""
+"""Captures and replays graphs of the steps that are bound by kernel launches: decoding, and denoising of few tokens."""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -25,14 +25,18 @@ from omni_backend.runners.model_pass import ModelPass
 if TYPE_CHECKING:
     from omni_backend.ops.native.graph import NativeGraphPool
 
-MAX_DECODES = 512
-# From about here on, an 8B model's block takes an H100 several times as long as its launches take the host.
+MAX_DECODES = 512  # the largest decode batch that gets a graph
+# The largest denoising step that gets a graph. At about this size, an H100 computes a block of an 8B model for several
+# times as long as the host takes to launch its kernels, so a graph gains little.
 MAX_DENOISING_TOKENS = 1024
-DENOISING_STRIDE = 64
-PLAN_SIZE = 1 << 20  # numbers in the attention backend's static buffer, most of them for pages
-FIRST_BRANCH_TOKENS = 32  # in a denoising step of a model with two branches, such as the marks around each image
-MAX_LAYOUTS = 32  # that `ExactGraphs` remembers
-EAGER_STEPS = 1  # of a layout before it is captured. A layout that comes only once is not worth a graph.
+DENOISING_STRIDE = 64  # the tokens between two sizes of padded denoising graphs
+PLAN_SIZE = 1 << 20  # the int64 elements in the attention backend's static buffer. Most of them hold page numbers.
+# The most tokens that may take the first branch in a denoising graph of a model with two branches. They are few, such
+# as the special tokens around each image.
+FIRST_BRANCH_TOKENS = 32
+MAX_LAYOUTS = 32  # the most batch layouts that `ExactGraphs` remembers
+# How often a layout runs eagerly before it is captured. One that occurs only once is not worth a graph.
+EAGER_STEPS = 1
 
 
 def graph_sizes(mode: KVMode, max_tokens: int) -> list[int]:
@@ -45,15 +49,15 @@ def graph_sizes(mode: KVMode, max_tokens: int) -> list[int]:
 
 
 class PaddedGraphs:
-    """Holds the graphs of a model with a KV cache, which are all captured before the stage is ready.
+    """Holds the CUDA graphs of a model with a KV cache. They are all captured before the stage is ready.
 
-    There is one for each of some numbers of tokens, and a step is padded to the next. Its sequences, their lengths,
-    their pages and their adapters are only contents of static buffers.
+    There is a graph for each token count in `graph_sizes`, and a step is padded to the next of those. All else that
+    varies between steps is copied into static buffers: the sequences' lengths, pages, branches and adapters.
     """
 
     @staticmethod
     def supports(eager: ModelPass, mode: KVMode) -> bool:
-        # Where the ranks share out the tokens, a rank may have no token of the first branch.
+        # With sequence parallelism, a rank may get no token of the first branch, and the graph needs at least one.
         if _has_two_branches(eager, mode) and eager.model.ranks.parallel.sequence > 1:
             return False
         return eager.model.kernels.capturable
@@ -66,17 +70,18 @@ class PaddedGraphs:
         self._mode = mode
         self._sizes = graph_sizes(mode, max_tokens)
         self._two_branches = _has_two_branches(eager, mode)
-        most = self._sizes[-1]
+        max_size = self._sizes[-1]
         device = model.placement.device
         integers = partial(torch.zeros, dtype=torch.int64, device=device)
-        self._hidden = torch.zeros(most, model.model_config.hidden_size, dtype=model.placement.dtype, device=device)
-        self._cos_sin = torch.zeros(2, most, model.cos_sin_pairs, device=device)
-        self._plan = integers(PLAN_SIZE)
-        self._branches = integers(most)
-        self._adapter_slots = integers(most, 1)
-        self._own_adapter_slots = integers(most, 1)  # of this rank's tokens, with sequence parallelism
-        self._first_branch = integers(FIRST_BRANCH_TOKENS)
+        self._hidden = torch.zeros(max_size, model.model_config.hidden_size, dtype=model.placement.dtype, device=device)
+        self._cos_sin = torch.zeros(2, max_size, model.cos_sin_pairs, device=device)
+        self._attention_plan = integers(PLAN_SIZE)
+        self._branches = integers(max_size)
+        self._adapter_slots = integers(max_size, 1)
+        self._own_adapter_slots = integers(max_size, 1)  # of this rank's tokens, with sequence parallelism
+        self._first_branch = integers(FIRST_BRANCH_TOKENS)  # the indices of the tokens that take the first branch
         self._first_branch_adapter_slots = integers(FIRST_BRANCH_TOKENS, 1)
+        # By the size, and whether the step has adapters.
         self._replays: dict[tuple[int, bool], Callable[[], Tensor]] = {}
         pool = GraphPool(model.placement)
         adapter_choices = (True, False) if eager.adapters.may_join else (False,)
@@ -100,18 +105,20 @@ class PaddedGraphs:
             return None
         if not self._upload_mapping(host, size):
             return None
-        if not self._kernels.new_attention(self._cache).plan_static(metadata, size, self._plan):
+        if not self._kernels.new_attention(self._cache).plan_static(metadata, size, self._attention_plan):
             return None
         self._hidden[:tokens] = step.hidden
         self._cos_sin[:, :tokens] = step.cos_sin
         return replay()[:tokens].clone()
 
     def _static_batch(self, size: int, with_adapters: bool) -> ForwardBatch:
+        """Returns the batch with which a graph is captured. Its tensors are views of the static buffers."""
+
         def adapters(slots: Tensor) -> AdapterMapping | None:
             return AdapterMapping(slots) if with_adapters else None
 
         attention = self._kernels.new_attention(self._cache)
-        attention.plan_static(AttentionMetadata.of(self._mode, []), size, self._plan)
+        attention.plan_static(AttentionMetadata.of(self._mode, []), size, self._attention_plan)
         all_tokens = TokenMapping(adapters(self._adapter_slots[:size]), kv_slots=attention.slots)
         if self._two_branches:
             first_branch = TokenMapping(adapters(self._first_branch_adapter_slots))
@@ -135,7 +142,7 @@ class PaddedGraphs:
             first_branch = np.flatnonzero(~host.second_branch)
             if not 0 < len(first_branch) <= FIRST_BRANCH_TOKENS:
                 return False
-            first_branch = np.resize(first_branch, FIRST_BRANCH_TOKENS)
+            first_branch = np.resize(first_branch, FIRST_BRANCH_TOKENS)  # pads by repeating the indices
             upload_into(self._branches, host.second_branch.astype(np.int64))
             upload_into(self._first_branch, first_branch)
             if host.adapters:
@@ -151,26 +158,26 @@ class PaddedGraphs:
 
 
 def _has_two_branches(eager: ModelPass, mode: KVMode) -> bool:
-    """Decoding takes only the first branch. Denoising takes the second for most tokens."""
+    """Tells whether the graphs run both branches. Decoding takes only the first, and denoising mostly the second."""
     return mode is KVMode.UNCACHED and has_branches(eager.model)
 
 
 @dataclass
 class _Layout:
-    """Holds what is known of the steps that have the same sequences, lengths, blocks and adapters."""
+    """Holds the graph for one batch layout, which is all steps with the same sequence lengths, blocks and adapters."""
 
-    steps: int = 0
+    steps: int = 0  # how many steps have had this layout
     inputs: list[Tensor] | None = None  # the graph's static copies of `ModelInput.tensors`
     batch: ForwardBatch | None = None  # the graph reads its tensors, so they must stay alive
     replay: Callable[[], Tensor] | None = None
 
 
 class ExactGraphs:
-    """Holds the graphs of a diffusion transformer, each for one exact layout of a step.
+    """Holds the graphs of a diffusion transformer, each for one exact batch layout.
 
-    Its text and its image go through different weights, and attend in dense kernels, so a step cannot be padded.
-    But a request repeats its layout for all its steps, so a layout is captured when it comes for the second time.
-    The ranks that exchange tensors see the same layouts, and so capture together.
+    A step cannot be padded, because text and image tokens go through different weights, and attention uses dense
+    kernels. But all steps of a request have the same layout, so a layout is captured when it occurs for the second
+    time. Ranks that share collectives see the same layouts, and so capture together.
     """
 
     def __init__(self, eager: ModelPass) -> None:
@@ -186,7 +193,7 @@ class ExactGraphs:
         layout.steps += 1
         if layout.steps == EAGER_STEPS + 1:
             self._capture(layout, step)
-        if layout.replay is None:  # it is too early, or the model calls an op that a CPU's graph cannot hold
+        if layout.replay is None:  # the layout is not captured yet, or has an op that a native CPU graph cannot hold
             return None
         assert layout.inputs is not None
         for static, tensor in zip(layout.inputs, step.tensors, strict=True):
@@ -209,7 +216,8 @@ class ExactGraphs:
         return layout
 
     def _capture(self, layout: _Layout, step: ModelInput) -> None:
-        if all(other.replay is None for other in self._layouts.values()):  # torch frees a pool with its last graph
+        # torch frees a memory pool with its last graph, so a new pool is needed whenever no graph is alive.
+        if all(other.replay is None for other in self._layouts.values()):
             native = self._eager.model.kernels.ops.native
             self._pool = native.graph_pool() if native else GraphPool(self._eager.model.placement)
         assert self._pool is not None

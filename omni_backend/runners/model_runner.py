@@ -1,4 +1,4 @@
-"""Runs any model, with its ranks, graphs, adapters and offloading. A family only calls `run`."""
+"""Defines the model runner, through which every model family runs its model's blocks."""
 
 from typing import Generic, TypeVar
 
@@ -17,13 +17,17 @@ from omni_backend.runners.model_pass import ModelPass
 from omni_backend.runners.native_graphs import NativeGraphs
 from omni_backend.runners.rank_steps import Capture, RankSteps
 
-NATIVE_SATURATION = 128  # tokens, from which on a thread of the native ops was measured to be at its full rate
+NATIVE_SATURATION = 128  # the tokens in a step at which one thread of the native CPU ops reaches its full throughput
 
 M = TypeVar("M", bound=Model, covariant=True)
 
 
 class ModelRunner(Generic[M]):
-    """Only one thread at a time may use it."""
+    """Runs a model's blocks, and handles its ranks, graphs, adapters and offloading. A model family only calls `run`.
+
+    A step is replayed from a graph if one fits it, and otherwise runs eagerly. Only one thread at a time may use a
+    model runner.
+    """
 
     def __init__(self, model: M, adapter_files: AdapterFiles | None = None) -> None:
         self.model = model
@@ -41,19 +45,19 @@ class ModelRunner(Generic[M]):
 
     @property
     def _uses_graphs(self) -> bool:
-        """An offloaded model waits for its weights, and not for its launches, so a graph would gain nothing."""
+        """Tells whether CUDA graphs are used. They would not help an offloaded model, which waits for its weights."""
         return self.placement.uses_graphs and not self.placement.offloads
 
     @property
     def _uses_native_graphs(self) -> bool:
-        """A native graph holds only kernels, and so no exchange between ranks within a block."""
+        """Tells whether graphs of the native CPU kernels are used. Those cannot contain a collective between ranks."""
         parallel = self.model.ranks.parallel
-        exchanges = parallel.tensor * parallel.expert * parallel.sequence > 1
-        return self.placement.uses_native and not self.placement.eager and not exchanges
+        has_collectives = parallel.tensor * parallel.expert * parallel.sequence > 1
+        return self.placement.uses_native and not self.placement.eager and not has_collectives
 
     @property
     def saturation(self) -> int | None:
-        """Returns the tokens in a step beyond which the time for each no longer falls, if that is known."""
+        """Returns the number of tokens in a step that saturates the device, or None if that is not known."""
         if not self.placement.uses_native:
             return None
         return NATIVE_SATURATION * self.placement.threads * self.model.ranks.parallel.ranks
@@ -65,17 +69,17 @@ class ModelRunner(Generic[M]):
         return self._run_shard(step)
 
     def follow(self, message: bytes, cache: KVCache) -> None:
-        """On a further rank, takes part in the pass that the first rank has announced."""
+        """Runs this rank's part of the pass that the first rank has sent in `message`. The other ranks call it."""
         assert self._rank_steps is not None
         self._rank_steps.follow(message, cache)
 
     @torch.inference_mode()
     def capture(self, cache: KVCache, mode: KVMode, max_tokens: int) -> None:
-        """Captures the graphs for this pool, in place of any others. All ranks do so together."""
+        """Captures the graphs for this KV cache, and drops any earlier ones. All ranks do so together."""
         rank = self.placement.rank
         if rank and rank.number == 0:
             rank.tell(Capture(mode, max_tokens))
-        self._paged_graphs = None  # first, so that their memory is free
+        self._paged_graphs = None  # frees the old graphs' memory before the new ones are captured
         if self._uses_graphs and max_tokens and PaddedGraphs.supports(self.eager, mode):
             self._paged_graphs = PaddedGraphs(self.eager, cache, mode, max_tokens)
         elif self._uses_native_graphs and max_tokens:

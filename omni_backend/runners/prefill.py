@@ -1,4 +1,10 @@
-"""The first stage of the paged image families. It reads a prompt, may generate text, and hands over its pages."""
+"""Runs the first stage of the image families whose denoising attends to a KV cache, such as BAGEL.
+
+The stage prefills the prompt, may generate text, and hands its KV pages to the denoising stage.
+
+A span is the range of tokens that stands for one input image. Its embeddings come from an encoder, and its tokens
+attend to each other in both directions.
+"""
 
 import functools
 import hashlib
@@ -31,32 +37,34 @@ from omni_backend.sampling.sampler import HEAVIEST, Choice, Pending, SamplerOutp
 from omni_backend.scheduler.output import ScheduledSequence
 from omni_backend.scheduler.request import RequestSpec
 
-MAX_TAIL_TOKENS = 8192  # the most embeddings of spans that are kept on the host
+MAX_TAIL_TOKENS = 8192  # the capacity of `PrefillRunner._tails`, the host's cache of span embeddings
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """Holds either the sequences to hand over, or one sequence from which text is generated."""
+    """Holds one phase of a request: either sequences to prefill and hand over, or one sequence to generate from."""
 
     seqs: tuple[SequenceSpec, ...]
     family: Any = None  # whatever `encode` needs, such as the images behind the spans
-    facts: Mapping[str, int] = field(default_factory=dict)  # for the next stage, which gets no images
+    facts: Mapping[str, int] = field(default_factory=dict)  # metadata for the next stage, which gets no images
     sampling: TextParams | None = None  # if text is generated
     stop_tokens: Collection[int] = ()
-    silent: bool = False  # the client does not get this text. At most one of a request's prompts gives it text.
+    silent: bool = False  # the generated text is not sent to the client. Only one of a request's prompts may send text.
 
 
 class TokenLayout(NamedTuple):
     """Describes consecutive tokens of a step."""
 
-    cos_sin: Tensor  # RoPE's, as [2, tokens, pairs]
+    cos_sin: Tensor  # RoPE's cosines and sines, as [2, tokens, pairs]
     second_branch: Flags | None = None
 
 
 class ScheduledSpan(NamedTuple):
+    """Describes the part of a span that a step computes."""
+
     span: Span
     tokens: slice  # among its sequence's scheduled tokens
-    cached: int  # how many of the span's first tokens a cache hit has left out
+    cached: int  # how many of the span's first tokens the prefix cache already has
 
 
 @dataclass
@@ -67,7 +75,9 @@ class PrefillState:
 
 
 class PrefillRunner(OverlappingRunner[PrefillState]):
-    """Runs a request as a series of prompts. Each finds in the prefix cache what the one before has computed.
+    """Runs a request as a series of prompts. Each prompt reuses the previous one's tokens through the prefix cache.
+
+    For example, the first prompt generates the model's reasoning, and the second prefills the sequences for the image.
 
     Only a family that generates text needs `text_generator`, `next_prompt`, `decode_cos_sin` and `compute_logits`.
     """
@@ -76,10 +86,13 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
 
     @abstractmethod
     def first_prompt(self, add: Add) -> Prompt:
-        """Checks and tokenizes a request. Several threads may be in here, also during a step."""
+        """Validates and tokenizes a request. Several threads may call it at once, also while a step runs."""
 
     def next_prompt(self, add: Add, prompt: Prompt, generated: Sequence[int]) -> Prompt:
-        """Returns the prompt that follows generated text, which includes its stop token. It runs between steps."""
+        """Returns the prompt that follows the `generated` tokens, which include the stop token.
+
+        It is called between steps.
+        """
         raise NotImplementedError
 
     @abstractmethod
@@ -88,7 +101,7 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
 
     @abstractmethod
     def token_layout(self, prompt: Prompt, scheduled: ScheduledSequence) -> TokenLayout:
-        """Describes a sequence's scheduled tokens, which may go on beyond the prompt with generated ones."""
+        """Describes a sequence's scheduled tokens. They may include generated tokens, which follow the prompt."""
 
     def encode(self, prompt: Prompt, span: Span) -> Tensor:
         """Returns the embeddings of all of a span's tokens."""
@@ -124,7 +137,8 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
         self._fill_spans(hidden, step.metadata, seqs, cache.layout.block_size)
         layouts = self._token_layouts(seqs)
         second_branch = _second_branch(layouts)
-        is_profile_run = bool(batch[0][1].add.seqs)
+        _, first_task = batch[0]
+        is_profile_run = bool(first_task.add.seqs)
         if is_profile_run and has_branches(model_runner.model):  # alternating branches take the most memory
             second_branch = np.arange(len(hidden)) % 2 == 1
         model_input = ModelInput(
@@ -142,7 +156,8 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
         result = self.text_generator.advance(task.generating, output)
         if task.prompt.silent:
             result.output = None
-        if not (result.done and task.add.transfer_id):  # without a transfer id, the text is the answer
+        # Without a transfer id there is no next stage, and the text is the request's whole answer.
+        if not (result.done and task.add.transfer_id):
             return result
         task.prompt = self.next_prompt(task.add, task.prompt, task.generating.written)
         return replace(result, done=False, then=self._begin_prompt(task))
@@ -161,7 +176,7 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
         return RequestSpec((resumed,), max_new_tokens=task.generating.tokens_left)
 
     def _token_layouts(self, seqs: Sequence[tuple[ScheduledSequence, Prompt]]) -> list[TokenLayout]:
-        """Describes all of the step's tokens. Neighbouring decodes take one call together."""
+        """Describes all of the step's tokens. Adjacent decoding sequences share one call of `decode_cos_sin`."""
         layouts = []
         for are_decodes, group in groupby(seqs, _is_decode):
             neighbours = list(group)
@@ -180,7 +195,7 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
         seqs: Sequence[tuple[ScheduledSequence, Prompt]],
         block_size: int,
     ) -> None:
-        """Gives the tokens of the scheduled spans their embeddings, and lets each attend to its whole span."""
+        """Writes the spans' embeddings into `hidden`, and changes `metadata` so that a span's tokens see all of it."""
         for (scheduled, prompt), first in zip(seqs, metadata.first_tokens.tolist(), strict=True):
             seq = prompt.seqs[scheduled.index]
             if not seq.spans:
@@ -194,6 +209,7 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
     def _span_embeddings(
         self, prompt: Prompt, seq: SequenceSpec, part: ScheduledSpan, block_size: int, device: torch.device
     ) -> Tensor:
+        """Returns the embeddings of a span's scheduled tokens. The image is encoded only if `_tails` lacks them."""
         key = (seq.salt, part.span.digest)
         needed = part.tokens.stop - part.tokens.start
         tail = self._tails.get(key)
@@ -210,7 +226,11 @@ class PrefillRunner(OverlappingRunner[PrefillState]):
 
     @functools.cached_property
     def _tails(self) -> OrderedDict[tuple[str, bytes], Tensor]:
-        """Holds the last page of each recent span's embeddings. A cache hit inside a span usually lacks only that."""
+        """Caches the embeddings of the last `block_size` tokens of each recent span.
+
+        The prefix cache holds only full pages, so a hit usually ends just before the end of a span. With those last
+        embeddings, the image need not be encoded again.
+        """
         return OrderedDict()
 
 
@@ -229,19 +249,22 @@ def _second_branch(layouts: Sequence[TokenLayout]) -> Flags | None:
 
 
 def text_params(params: ImageParams, **defaults: Any) -> TextParams:
-    """Returns the request's sampling parameters over the family's defaults. A default max_tokens shrinks to fit."""
+    """Returns the request's sampling parameters, with the family's `defaults` for those that it does not set.
+
+    If the request sets no max_tokens, the default is lowered to what fits in max_model_len.
+    """
     given = {name: getattr(params, name) for name in FOR_TEXT}
     chosen = defaults | {name: value for name, value in given.items() if value is not None}
     return TextParams(**chosen, fit_max_tokens=params.max_tokens is None)
 
 
 def image_pixels(image: Image.Image) -> Tensor:
-    """Returns an RGB image as [3, height, width], in bytes."""
+    """Returns an RGB image as [3, height, width] in uint8."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
 
 
 def image_digest(pixels: Tensor, noise: Tensor | None = None) -> bytes:
-    """Hashes all that decides the embeddings of an input image's span. `noise` samples its latents."""
+    """Hashes all that determines an input image's embeddings. `noise` is used to sample the VAE's posterior."""
     digest = hashlib.sha256(repr(pixels.shape).encode())
     digest.update(pixels.numpy().tobytes())
     if noise is not None:

@@ -1,4 +1,4 @@
-"""The part of a step that is the same in every stage that samples tokens."""
+"""Holds the part of a step that is the same in every stage that samples tokens."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -17,8 +17,10 @@ from omni_backend.sampling.sampler import Pending, SamplerOutput, SamplingState,
 class SamplingStep:
     """Gives a runner the input tokens of a causal pass, and samples from the pass's hidden states.
 
-    A request samples once all its tokens have been computed. Where steps overlap, its input token may have been
-    sampled by the previous step, and is then only on the device.
+    A request samples only in a step that computes its last token, and so not in an earlier chunk of its prefill.
+
+    With asynchronous scheduling, the previous step may still be sampling a request's input token. Such a pending token
+    exists only on the device, and is copied into the inputs there.
     """
 
     def __init__(
@@ -45,7 +47,7 @@ class SamplingStep:
         return self.with_pending(tokens, self.pending_tokens.tokens)
 
     def with_pending(self, inputs: Tensor, sampled: Tensor) -> Tensor:
-        """Returns the step's inputs with what the previous step has sampled in place of the pending tokens."""
+        """Returns `inputs` with the placeholder of each pending token replaced by its entry of `sampled`."""
         assert self.pending_tokens is not None
         indices = self.metadata.first_tokens[self._seq_indices(self.pending_tokens.requests)]
         return inputs.index_copy(0, upload(indices, self._device), sampled)
@@ -63,7 +65,7 @@ class SamplingStep:
         return sample(self._model.kernels.ops.sample, logits, self._states, self.sampling_requests, self.pending_tokens)
 
     def _seq_indices(self, requests: Sequence[int] | Ints) -> Sequence[int] | Ints:
-        """Returns the index in `seqs` of each of these requests' sequence. A request that samples has only one."""
+        """Returns the index in `seqs` of each given request's sequence. A request that samples has only one."""
         if len(self.seqs) == len(self._batch):
             return requests
         ends = np.cumsum([len(scheduled.seqs) for scheduled, _ in self._batch])

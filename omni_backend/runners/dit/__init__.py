@@ -1,1 +1,4 @@
-"""What the families of diffusion transformers share. Each gives an `Encoder` and a `Denoiser` to `load_stage`."""
+"""Holds the code that all diffusion transformers (DiTs) share.
+
+A model family subclasses `Encoder` and `Denoiser`, and passes both classes to `load_stage`.
+"""

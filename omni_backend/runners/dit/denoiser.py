@@ -1,4 +1,4 @@
-"""The base class that connects a request's latents to a diffusion transformer's blocks."""
+"""Defines the base class that connects a request's latents to a diffusion transformer's blocks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ from omni_backend.runners.model_cards import model_card
 from omni_backend.runners.model_runner import ModelRunner
 from omni_backend.runners.vae import Vae
 
-# A guided 1024x1024 with its text has 9,216 tokens in a step, and an edit of that size about as many.
+# A 1024x1024 image with guidance has 9,216 tokens in a step, including text. An edit of that size has about as many.
 DEFAULT_REQUEST_TOKENS = 16_384
 
 M = TypeVar("M", bound=Model, covariant=True)
@@ -37,11 +37,11 @@ class Denoiser(ABC, Generic[M]):
     diffusers_class: Any
     block_lists: tuple[str, ...]  # the attributes of `diffusers_class` that the `Model` replaces
     in_float32: tuple[str, ...] = ()  # the prefixes of the outer weights that stay in float32
-    patch = 2  # latents along a token's side
+    patch = 2  # the patch size: the latents along one side of a token
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, encoders: Mapping[str, nn.Module]) -> None:
         """`encoders` are the stage's other models, which the same adapters may change."""
-        self.index = checkpoint.read_json("model_index.json")
+        self.index = checkpoint.read_json("model_index.json")  # describes the diffusers pipeline
         self.card = model_card(checkpoint)
         self.device = placement.device
         self.dtype = placement.dtype
@@ -65,7 +65,7 @@ class Denoiser(ABC, Generic[M]):
 
     @abstractmethod
     def sequences(self, task: DitState) -> list[DitSequence]:
-        """Returns the input of the blocks at the request's present step."""
+        """Returns the input of the blocks for the request's current step, with a sequence for each guidance prompt."""
 
     @abstractmethod
     def predict(self, task: DitState, hidden: Sequence[Tensor]) -> Tensor:
@@ -80,7 +80,7 @@ class Denoiser(ABC, Generic[M]):
         return total
 
     def layers(self, task: DitState) -> range:
-        """Returns the blocks that the request's present step runs."""
+        """Returns the blocks that the request's current step runs."""
         return range(self.model.model_config.num_layers)
 
     def run_blocks(self, seqs: Sequence[DitSequence], layers: range) -> list[Tensor]:
@@ -121,7 +121,10 @@ class Denoiser(ABC, Generic[M]):
         return task.spec.weights[0]
 
     def _load_outer_layers(self, checkpoint: Checkpoint, weights: Weights, placement: Placement) -> Any:
-        """Returns diffusers' transformer. Its blocks have no weights, and only tell which layers an adapter means."""
+        """Loads diffusers' transformer with weights only in its outer layers.
+
+        Its blocks stay on the device `meta`. They are kept so that the layer names in an adapter can be resolved.
+        """
         config = checkpoint.read_json(f"{weights.part}/config.json")
         transformer = weights.module(partial(self.diffusers_class.from_config, config))
         is_first_rank = placement.rank is None or placement.rank.number == 0

@@ -46,21 +46,27 @@ from omni_backend.text.control_tokens import ControlTokens
 
 # The optional parameters that most of these families take.
 HONOURED = ("image", "mask", "strength", "negative_prompt", "step_cache_threshold", "lora_scale")
-LONG_PROMPT_CHARACTERS = 16_384  # more than any of these text encoders reads
+LONG_PROMPT_CHARACTERS = 16_384  # a prompt of this length usually has far more tokens than a text encoder reads
 
 
 class Encoder(ABC):
-    """Any thread may call `plan`. Only one at a time may call `encode`."""
+    """The base class of a family's text encoders and image preprocessing.
+
+    A request is handled in two parts. `plan` validates it and works out its sizes, without running a model, and any
+    thread may call it. `encode` runs the text encoders and the VAE's encoder, and only one thread at a time may call
+    it.
+    """
 
     processor_names: tuple[str, ...] = ("tokenizer",)  # the pipeline's parts that have no weights
     model_names: tuple[str, ...] = ("text_encoder",)
-    main_tokenizer = "tokenizer"  # the one that decides how much of a prompt is read
-    max_text = 512  # in tokens
+    main_tokenizer = "tokenizer"  # the tokenizer whose count decides where a prompt is truncated
+    max_text = 512  # the most tokens of a prompt that the model reads, which is diffusers' max_sequence_length
     default_steps = 50
-    patch = 2  # latents along a token's side
+    patch = 2  # the patch size: the latents along one side of a token
     mask_interpolation = "nearest"
     takes_mask = True
-    has_chat_template = False  # in a template, a control token in the prompt would start another turn
+    # If True, control tokens in the prompt are escaped, so that they cannot start a chat turn.
+    has_chat_template = False
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, vae: Vae, caches: bool) -> None:
         self.index = checkpoint.read_json("model_index.json")
@@ -83,8 +89,10 @@ class Encoder(ABC):
 
         tokenizer = self.processors[self.main_tokenizer]
         self._control_tokens = ControlTokens(tokenizer) if self.has_chat_template else None
-        self._tokenizer = copy.deepcopy(tokenizer)  # the pipeline changes its tokenizer's settings while we count
-        self.count_tokens("")  # a tokenizer's first call changes it, which must not happen in two threads at once
+        # Counting tokens needs its own tokenizer, since the pipeline changes its tokenizer's settings in another
+        # thread.
+        self._tokenizer = copy.deepcopy(tokenizer)
+        self.count_tokens("")  # a tokenizer's first call mutates it, so that call is made before threads share it
         self._cache = PromptCache() if caches else None
 
     # A family overrides the following.
@@ -93,7 +101,7 @@ class Encoder(ABC):
         """Adjusts the class's attributes to the checkpoint, before anything is loaded."""
 
     def prune(self, model: Any) -> None:
-        """Removes the weights that are not needed. Only a language model's hidden states are used."""
+        """Removes unused weights. By default that is the LM head, since only hidden states are needed."""
         if hasattr(model, "lm_head"):
             model.lm_head = nn.Identity()
 
@@ -106,10 +114,10 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode_prompt(self, prompt: str, images: Sequence[Image.Image]) -> Inputs:
-        """Returns one sequence's "text", and whatever else follows from its prompt."""
+        """Returns a prompt's embeddings under the key "text", and any other tensors for it, such as "pooled"."""
 
     def count_tokens(self, prompt: str) -> int:
-        """Counts a prompt's tokens as `max_text` does."""
+        """Returns the token count of a prompt that is compared with `max_text`."""
         return self._count(prompt)
 
     def report_long_prompt(self, field: str, count: int) -> None:
@@ -120,7 +128,7 @@ class Encoder(ABC):
         return self.max_text
 
     def noise_dtype(self, plan: Plan) -> torch.dtype:
-        """Returns the dtype in which diffusers samples the noise, since a seed gives other noise in another."""
+        """Returns the dtype in which diffusers samples the noise. The same seed gives other noise in another dtype."""
         return self.dtype
 
     # A family calls the following.
@@ -133,7 +141,10 @@ class Encoder(ABC):
         return self._count(text)
 
     def image_to_image(self, query: Query, strength: float, keeps_size: bool = False) -> tuple[Size, InputImages]:
-        """Reads the image of a model that takes one only to start from. With `keeps_size`, it sets the default size."""
+        """Returns the output size and the source image, for a model whose only use of an image is image-to-image.
+
+        With `keeps_size`, the default output size follows from the source image.
+        """
         params = query.params
         assert isinstance(params, ImageParams)
         check_image_count(query, least=0, most=1)
@@ -150,15 +161,17 @@ class Encoder(ABC):
     def make_plan(
         self, add: Add, size: Size, guidance: Guidance, images: InputImages, frames: int = 0, fps: float | None = None
     ) -> Plan:
-        """Works out what follows from the family's choices. Only a video has `frames` and `fps`."""
+        """Builds a request's plan from what the family has chosen. Only a video has `frames` and `fps`."""
         query = add.query
         params = query.params
         assert isinstance(params, ImageParams)
         steps = params.num_inference_steps or self.default_steps
         skipped = _skipped_steps(query, images, steps)
         fields = ("text_input", "negative_prompt")
-        read = [self._read_prompt(field, prompt) for field, prompt in zip(fields, guidance.prompts, strict=False)]
-        prompts, prompt_tokens = zip(*read, strict=True)
+        prompts_with_counts = [
+            self._read_prompt(field, prompt) for field, prompt in zip(fields, guidance.prompts, strict=False)
+        ]
+        prompts, prompt_tokens = zip(*prompts_with_counts, strict=True)
 
         width, height = size
         time_axis = ((frames - 1) // self.vae.frame_stride + 1,) if frames else ()
@@ -197,7 +210,10 @@ class Encoder(ABC):
     # A runner calls the following.
 
     def plan(self, add: Add) -> Plan:
-        """Works out what a request will generate. For a model that takes a mask, a hole in the first image is one."""
+        """Validates a request, and works out what it will generate.
+
+        If the model takes a mask, a transparent area in the first image serves as one.
+        """
         if self.takes_mask:
             add = structs.replace(add, query=with_hole_as_mask(add.query))
         return self.plan_request(add)
@@ -234,7 +250,7 @@ class Encoder(ABC):
     def _make_pipeline(self) -> Any:
         """Builds diffusers' pipeline with only the parts that encode a prompt."""
         pipeline_class = self.pipeline_class()
-        logging.getLogger(pipeline_class.__module__).setLevel(logging.ERROR)  # it would log what it cuts off a prompt
+        logging.getLogger(pipeline_class.__module__).setLevel(logging.ERROR)  # it would log truncated prompt text
         parts = self.processors | self.models
         parameters = inspect.signature(pipeline_class).parameters.values()
         required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
@@ -249,7 +265,9 @@ class Encoder(ABC):
         count = self.count_tokens(escaped)
         if count > self.max_text:
             self.report_long_prompt(field, count)
-        if len(prompt) > LONG_PROMPT_CHARACTERS:  # tokenizing its end again would hold up a step
+        # `encode` tokenizes the prompt again, within a step. To keep that quick, a very long prompt is cut here, if
+        # its start alone has far more tokens than the model reads.
+        if len(prompt) > LONG_PROMPT_CHARACTERS:
             start = self._escape(prompt[:LONG_PROMPT_CHARACTERS])
             if self.count_tokens(start) > 2 * self.max_text:
                 escaped = start
@@ -286,6 +304,7 @@ def pixels_of(image: Image.Image) -> Tensor:
 
 
 def _skipped_steps(query: Query, images: InputImages, steps: int) -> int:
+    """Returns how many of the first denoising steps an image-to-image request skips, according to its strength."""
     assert isinstance(query.params, ImageParams)
     given = query.params.strength
     if given is not None and images.source is None:

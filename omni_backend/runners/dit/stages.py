@@ -1,4 +1,9 @@
-"""The runners of a diffusion transformer's stages: one that does everything, or two or three with `tensors` edges."""
+"""Defines the runners of a diffusion transformer's stages.
+
+`DitRunner` can encode, denoise and decode in one stage. A pipeline may move the encoding to an `EncodeRunner`, and the
+VAE's decoding to a `RenderRunner`. Edges of the kind `tensors` then connect the stages. They carry serialized tensors
+in pages, in the same way as a KV cache is transferred.
+"""
 
 import copy
 from collections import defaultdict
@@ -43,8 +48,10 @@ VIDEO_TOKENS = 163_840  # a guided step of 81 frames at 1280x720
 # For each rank, the tokens in a step beyond which the time for each token no longer falls.
 GPU_SATURATION = 4096
 CPU_SATURATION = 2048
-LARGEST_SIDE = 2560  # of a square that a GPU decodes without tiles: its tensors then have under 2**31 values
-PEAK_LATENT_FRAMES = 3  # a video's VAE decodes one latent frame at a time, and has reached its peak at the third
+# The side in pixels of the largest square that is decoded without tiles. Up to this size, the VAE's tensors have fewer
+# than 2**31 elements.
+LARGEST_SIDE = 2560
+PEAK_LATENT_FRAMES = 3  # a video VAE decodes one latent frame at a time, and its memory peaks by the third
 
 
 @dataclass
@@ -56,7 +63,11 @@ class _EncodeState:
 
 
 class EncodeRunner(Runner[_EncodeState]):
-    """A request's first step encodes it. Then its size is known, so it waits for pages, and a second fills them."""
+    """Encodes a request's prompts and images for the denoising stage.
+
+    A request takes two steps. The first encodes it, which tells how many pages the result needs. Once the scheduler has
+    allocated those pages, the second step writes the result into them.
+    """
 
     def __init__(self, encoder: Encoder, adapters: AdapterManager) -> None:
         self._encoder = encoder
@@ -141,7 +152,7 @@ class _DecodingRunner(DiffusionRunner):
 
 
 class RenderRunner(_DecodingRunner):
-    """Decodes the latents that the stage before has sent."""
+    """Decodes the latents from the denoising stage into an image or a video."""
 
     def prepare(self, add: Add) -> tuple[RequestSpec, DitState]:
         request = RequestSpec(add.seqs, imported=_imported_tokens(add), step_tokens=1, steps=1)
@@ -161,8 +172,8 @@ class RenderRunner(_DecodingRunner):
 class DitRunner(_DecodingRunner):
     """Runs the denoising steps.
 
-    Without an encoder, it gets each request's inputs in pages. With `sends_latents`, it does not decode the final
-    latents, and hands them to the next stage in the same pages.
+    Without an `encoder`, it reads each request's encoded inputs from the pages that the previous stage has sent. With
+    `sends_latents`, it does not decode the final latents, but writes them into those same pages for the next stage.
     """
 
     def __init__(
@@ -235,11 +246,12 @@ class DitRunner(_DecodingRunner):
         layers = self._denoiser.layers(task)
         result = super().advance(task, output)
         if not result.done:
-            if self._denoiser.layers(task) != layers:  # what the cache holds came from another transformer
+            # The next step runs another transformer, so the step cache is stale.
+            if self._denoiser.layers(task) != layers:
                 task.step_cache = StepCache(task.step_cache.threshold)
             return result
         task.inputs = {}
-        if self._sends_latents:  # the latents are no larger than the noise that came in these pages
+        if self._sends_latents:  # the latents fit, since these pages held the initial noise, which has the same size
             task.pages.write(serialize({"latents": task.latents}))
             return Result(done=True)
         return result
@@ -254,7 +266,7 @@ class DitRunner(_DecodingRunner):
         schedule.set_begin_index(0)
 
     def _begin(self, task: DitState, scheduled: ScheduledRequest, cache: KVCache) -> None:
-        """Gets a request's inputs, at the start of its first step."""
+        """Encodes a request's inputs or reads them from its pages, and sets its initial latents, in its first step."""
         if self._encoder:
             inputs = self._encoder.encode(task.plan, task.adapter)
         else:
@@ -269,24 +281,25 @@ class DitRunner(_DecodingRunner):
         task.plan = None
 
     def _predict(self, tasks: Sequence[DitState], layers: range) -> list[Prediction]:
-        """Runs one step of requests that take the same blocks."""
+        """Runs one denoising step for requests that all use the blocks `layers`, with first-block caching."""
         seqs_by_task = []
         for task in tasks:
             with task.adapter_applied():
                 seqs_by_task.append([task.with_adapter(seq) for seq in self._denoiser.sequences(task)])
 
-        def run(hidden: Tensor, chosen: Sequence[int], part: range) -> Tensor:
-            seqs = [seq for index in chosen for seq in seqs_by_task[index]]
+        def run_blocks(hidden: Tensor, task_indices: Sequence[int], part: range) -> Tensor:
+            seqs = [seq for index in task_indices for seq in seqs_by_task[index]]
             seqs = [replace(seq, hidden=tokens) for seq, tokens in zip(seqs, _split(hidden, seqs), strict=True)]
             return torch.cat(self._denoiser.run_blocks(seqs, layers[part.start : part.stop]))
 
-        def watch(index: int, hidden: Tensor) -> Tensor:
+        def deciding_tokens(index: int, hidden: Tensor) -> Tensor:
+            """Selects the tokens that the step cache compares between steps."""
             return _without_text(hidden, seqs_by_task[index])
 
         sizes = [sum(len(seq.hidden) for seq in seqs) for seqs in seqs_by_task]
         hidden = torch.cat([seq.hidden for seqs in seqs_by_task for seq in seqs])
         caches = [task.step_cache for task in tasks]
-        hidden, caches = run_or_reuse(hidden, sizes, caches, len(layers), run, watch)
+        hidden, caches = run_or_reuse(hidden, sizes, caches, len(layers), run_blocks, deciding_tokens)
         predictions = []
         for task, seqs, tokens, step_cache in zip(tasks, seqs_by_task, hidden.split(sizes), caches, strict=True):
             with task.adapter_applied():
