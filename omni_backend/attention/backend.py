@@ -16,7 +16,7 @@ class Softmax(NamedTuple):
 
     scale: float | None = None  # multiplies the products. The default is head_dim ** -0.5.
     soft_cap: float | None = None  # a scaled product x becomes soft_cap * tanh(x / soft_cap)
-    sinks: Tensor | None = None  # [heads] in float32: one more logit for each head, which has no value
+    sinks: Tensor | None = None  # attention sinks, [heads] in float32: an extra logit in each head's softmax
 
     def scale_for(self, head_dim: int) -> float:
         return head_dim**-0.5 if self.scale is None else self.scale
@@ -28,21 +28,22 @@ DEFAULT_SOFTMAX = Softmax()
 class AttentionBackend(ABC):
     """Computes attention for one step. It plans the batch once, and is then called for each layer."""
 
-    capturable = False  # whether it implements `plan_static`
+    capturable = False  # whether a CUDA graph can capture it, which needs `plan_static`
 
     def __init__(self, cache: KVCache, ops: Ops) -> None:
         self.cache = cache
         self.ops = ops
-        self.slots: Tensor | None = None  # of the step's tokens, if they are stored
+        self.slots: Tensor | None = None  # each token's slot in the KV cache, if the step stores keys and values
 
     @abstractmethod
     def plan(self, metadata: AttentionMetadata) -> None:
         """Prepares the step's calls, and sets `slots` if the step stores its keys and values."""
 
     def plan_static(self, metadata: AttentionMetadata, tokens: int, buffer: Tensor) -> bool:
-        """Plans a graph's step into `buffer`, padded to so many tokens. Returns False if the step does not fit.
+        """Plans a step for a CUDA graph, padded to `tokens` tokens. Returns False if the plan does not fit in `buffer`.
 
-        The kernels that are then launched, and their arguments, must depend only on `tokens` and `metadata.mode`.
+        `buffer` is static, and gets all that varies between steps. The kernels that are then launched, and their
+        arguments, must depend only on `tokens` and `metadata.mode`.
         """
         return False
 
@@ -56,10 +57,13 @@ class AttentionBackend(ABC):
         window: int | None = None,
         softmax: Softmax = DEFAULT_SOFTMAX,
     ) -> Tensor:
-        """Attends in one layer. The tensors are [tokens, heads, head_dim], and stored keys are already in their pages.
+        """Computes one layer's attention. The tensors are [tokens, heads, head_dim].
 
-        A query sees the keys before its KV length. With a `window`, the first of those is
-        `min(kv_len, position + 1) - window`. So an image's token, which also sees later tokens, looks back from itself.
+        If the step stores its keys and values, they must already be in the KV cache.
+
+        A query sees the keys whose index is below its KV length. With a sliding `window`, the first key that it sees is
+        `min(kv_len, position + 1) - window`. So for an image's token, which also sees later tokens, the window is
+        measured back from its own position.
         """
 
     def store(self, layer: int) -> KVStore | None:

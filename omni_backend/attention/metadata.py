@@ -1,7 +1,7 @@
 """Describes a step's sequences to the attention backends. The step's tokens are packed, sequence after sequence.
 
-There is no mask tensor. Each query has a KV length, and sees so many of its sequence's first keys. That covers causal
-text, images whose tokens attend both ways, and cross-attention.
+There is no mask tensor. Each query has a KV length `n`, and sees the first `n` keys of its sequence. That is enough for
+causal text, for images with bidirectional attention, and for cross-attention.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from omni_backend.attention.cache import KVCache
 from omni_backend.kv.layout import Layout
 
-if TYPE_CHECKING:  # importing these needs msgspec, which the attention backends do not
+if TYPE_CHECKING:  # these modules need msgspec, and the attention backends must be importable without it
     from omni_backend.kv.sequences import Span
     from omni_backend.scheduler.output import ScheduledSequence
 
@@ -33,7 +33,7 @@ _SEQ = 3
 _ADAPTER = 4
 _COLUMNS = 5
 
-_HEADER_NUMBERS = 5  # in the bytes of `to_bytes`: the mode, and the sizes of four arrays
+_HEADER_NUMBERS = 5  # the int64 values that `to_bytes` starts with: the mode, and the sizes of four arrays
 _PAGE_NUMBER_BYTES = 4  # in a block table
 
 
@@ -52,7 +52,7 @@ class SeqMetadata:
     pages: Sequence[int]
     context: int  # the number of tokens that the pages hold before this step
     kv_lens: Ints  # for each query
-    seq: int = 0  # its index among its request's sequences
+    seq: int = 0  # the sequence's index within its request
     adapter: str = ""
     second_branch: Flags | None = None  # for each query: whether it goes through the blocks' second set of weights
 
@@ -66,13 +66,13 @@ class AttentionMetadata:
     pages: Ints  # of all sequences, one after another
     kv_lens: Ints  # for each query
     second_branch: Flags | None = None  # None if no token takes that branch
-    adapters: tuple[str, ...] = ("",)
+    adapters: tuple[str, ...] = ("",)  # the names of the step's adapters. The first is "", for no adapter.
 
     @classmethod
     def of(cls, mode: KVMode, seqs: Sequence[SeqMetadata]) -> AttentionMetadata:
         adapters = _number_adapters(seq.adapter for seq in seqs)
-        lines = [(len(seq.kv_lens), seq.context, len(seq.pages), seq.seq, adapters[seq.adapter]) for seq in seqs]
-        table = np.array(lines, np.int64).reshape(-1, _COLUMNS)
+        rows = [(len(seq.kv_lens), seq.context, len(seq.pages), seq.seq, adapters[seq.adapter]) for seq in seqs]
+        table = np.array(rows, np.int64).reshape(-1, _COLUMNS)
         pages = np.fromiter(chain.from_iterable(seq.pages for seq in seqs), np.int64)
         kv_lens = np.concatenate([seq.kv_lens for seq in seqs], dtype=np.int64) if seqs else np.zeros(0, np.int64)
         return cls(mode, table, pages, kv_lens, _joined_branches(seqs), tuple(adapters))
@@ -81,14 +81,15 @@ class AttentionMetadata:
     def causal(cls, seqs: Sequence[ScheduledSequence]) -> AttentionMetadata:
         """Describes a step of causal text. It is quicker than `of`, since it makes no array for each sequence."""
         adapters = _number_adapters([seq.adapter for seq in seqs])
-        lines = [
+        rows = [
             (len(seq.tokens), seq.start, len(seq.block_table) // _PAGE_NUMBER_BYTES, seq.index, adapters[seq.adapter])
             for seq in seqs
         ]
-        table = np.fromiter(chain.from_iterable(lines), np.int64, _COLUMNS * len(lines)).reshape(-1, _COLUMNS)
+        table = np.fromiter(chain.from_iterable(rows), np.int64, _COLUMNS * len(rows)).reshape(-1, _COLUMNS)
         pages = np.frombuffer(b"".join([seq.block_table for seq in seqs]), np.int32).astype(np.int64)
         counts = table[:, _COUNT]
         ends = counts.cumsum()
+        # A token's KV length is its position in its sequence, plus 1.
         kv_lens = np.arange(1, ends[-1] + 1) + (table[:, _CONTEXT] + counts - ends).repeat(counts)
         return cls(KVMode.STORED, table, pages, kv_lens, None, tuple(adapters))
 
@@ -154,7 +155,7 @@ class AttentionMetadata:
         return self.pages[self.first_pages[seq_of_token] + page] * cache.page_stride + slot
 
     def select(self, indices: Ints) -> tuple[AttentionMetadata, Ints]:
-        """Returns the metadata of some sequences, given in order, and the indices of their tokens in this step."""
+        """Returns the metadata of the sequences at the ascending `indices`, and their tokens' indices in this step."""
         chosen = np.isin(np.arange(len(self.table)), indices)
         tokens = np.flatnonzero(chosen.repeat(self.counts))
         selected = replace(
@@ -167,10 +168,13 @@ class AttentionMetadata:
         return selected, tokens
 
     def of_group(self, group: int, layout: Layout) -> AttentionMetadata:
-        """Returns the metadata of one group of layers, from that of a step whose pages interleave all groups.
+        """Returns the metadata for one KV cache group, which is a set of layers with the same sliding window.
 
-        The pages before the group's window have been freed. They are cut off, and each sequence is shortened by their
-        tokens. The masks stay the same, since they depend only on distances.
+        `self.pages` interleaves the pages of all groups, and the result has only this group's.
+
+        The pages before the group's window have been freed. They are left out, and each sequence's context and KV
+        lengths are reduced by their tokens. That does not change the masks, which depend only on distances between
+        tokens.
         """
         num_groups = len(layout.groups)
         window = layout.groups[group].window
@@ -194,7 +198,8 @@ class AttentionMetadata:
         keys = self.contexts + self.counts if self.mode is KVMode.UNCACHED else paged
         lacks_pages = ((self.contexts < 0) | (paged > self.page_counts * cache.layout.block_size)).any()
         lacks_keys = (self.kv_lens > keys.repeat(self.counts)).any()
-        leaves_pool = (self.pages.view(np.uint64) >= cache.pages).any()  # a negative page is then a very large one
+        # As unsigned, a negative page number is too large.
+        leaves_pool = (self.pages.view(np.uint64) >= cache.pages).any()
         if lacks_pages or lacks_keys or leaves_pool:
             raise ValueError("this step reaches outside its pages")
 
@@ -202,7 +207,7 @@ class AttentionMetadata:
 def prompt_segment(
     seq: ScheduledSequence, spans: Sequence[Span] = (), second_branch: Flags | None = None
 ) -> SeqMetadata:
-    """Describes a chunk of a prompt. It is causal, except that each token of a span sees the whole span."""
+    """Describes a chunk of a prefill. It is causal, except that each token of an image's span sees the whole span."""
     kv_lens = np.arange(seq.start + 1, seq.start + len(seq.tokens) + 1)
     for span in spans:
         kv_lens[(kv_lens > span.start) & (kv_lens <= span.end)] = span.end
