@@ -1,8 +1,4 @@
-"""Runs a worker in the calling process.
-
-This executor keeps each request's task. It also runs the work beside the steps: preparing requests, and rendering
-outputs.
-"""
+"""Defines the executor that runs a worker in the calling process."""
 
 import time
 from collections import deque
@@ -29,7 +25,7 @@ from omni_backend.worker.build import Parts
 
 PREPARE_THREADS = 2
 DECODE_THREADS = 4
-GRAMMAR_THREADS = 8  # They mostly wait for a child process, and a slow grammar occupies one for seconds.
+GRAMMAR_THREADS = 8  # These threads mostly wait for a child process, and a slow grammar occupies one for seconds.
 RENDER_THREADS = 1
 
 
@@ -46,7 +42,7 @@ class _HasVoices(Protocol):
 @dataclass(eq=False)
 class _Request:
     add: Add
-    inputs: SharedInputs
+    inputs: SharedInputs  # its decoded input files, which the `n` outputs of one client request share
     task: Any = None  # the runner's own state for the request
     deferred: deque[Callable[[], Payload]] = field(default_factory=deque)  # outputs that are yet to be rendered
     awaited: Future[Any] | None = None  # the latest future that a result's `waits_for` named
@@ -70,6 +66,12 @@ def _group(add: Add) -> Hashable:
 
 
 class LocalExecutor:
+    """Implements `Executor`, where its methods are documented. It keeps each request's task.
+
+    Two kinds of work run on background threads, so that they do not stall the steps: preparing a request, and rendering
+    an output, such as decoding latents into an image file.
+    """
+
     _listener: Listener
 
     def __init__(self, parts: Parts) -> None:
@@ -98,7 +100,7 @@ class LocalExecutor:
 
     @property
     def longest_wait(self) -> float:
-        """Returns the seconds since the slowest piece of work beside the steps last showed progress."""
+        """Returns the longest time, in seconds, for which any background work has shown no progress."""
         return max(queue.longest for queue in self._queues)
 
     def warm_up(self) -> None:
@@ -201,7 +203,7 @@ class LocalExecutor:
         outcome: Prepared | RequestError
         try:
             with request.inputs.reading(on_progress, request.add.query.params.n), collecting_warnings() as warnings:
-                answer = self._job_or_answer(request)
+                answer = self._spec_or_admin_answer(request)
             if isinstance(answer, RequestSpec):
                 report = Report(tuple(warnings)) if warnings else None
                 outcome = Prepared(job=answer, needs_input=request.needs_input, report=report)
@@ -211,7 +213,7 @@ class LocalExecutor:
             outcome = as_request_error(error)
         self._listener.prepared(request_id, outcome)
 
-    def _job_or_answer(self, request: _Request) -> RequestSpec | dict[str, Any]:
+    def _spec_or_admin_answer(self, request: _Request) -> RequestSpec | dict[str, Any]:
         """Returns the work to schedule, or the whole answer to an administrative message, which needs no step."""
         add = request.add
         admin = add.query.admin

@@ -46,7 +46,7 @@ def _load(spec: WorkerSpec) -> "LocalExecutor":
     executor = LocalExecutor(build_stage(spec.pipeline, spec.stage, spec.replica, budgets))
     executor.warm_up()
     gc.collect()
-    gc.freeze()  # Otherwise each full collection would hold up a step for a third of a second.
+    gc.freeze()  # Otherwise each full garbage collection would stall a step for a third of a second.
     gc.enable()
     return executor
 
@@ -59,7 +59,14 @@ def _receive(connection: Connection, decode: Callable[[bytes], Any] = pickle.loa
 
 
 class _WorkerProcess:
-    """Serves a `ProcessExecutor`: passes its messages to a `LocalExecutor`, and sends the callbacks back."""
+    """Passes the messages of the engine's `ProcessExecutor` to a `LocalExecutor`, and sends the callbacks back.
+
+    There are three connections to the engine, and each is read by its own thread:
+
+    - `steps` carries the scheduled steps and their results.
+    - `calls` carries the other method calls that the engine waits for, and their return values.
+    - `notifications` carries, in both directions, the method calls that need no answer.
+    """
 
     _executor: "LocalExecutor | None" = None
 
@@ -68,6 +75,7 @@ class _WorkerProcess:
         self._calls = calls
         self._notifications = notifications
         self._send_lock = threading.Lock()
+        # These make this object the executor's `Listener`.
         self.prepared = partial(self._notify, "prepared")
         self.rendered = partial(self._notify, "rendered")
         self.read_ended = partial(self._notify, "read_ended")

@@ -1,4 +1,8 @@
-"""Places a server's stages on its GPUs, and shares the memory that their weights and peaks leave among their pools."""
+"""Places a server's stages on its GPUs, and gives each rank a memory budget.
+
+A rank needs memory for three things: its weights, its peak during a step, and its pool, which holds the pages of its KV
+cache. The memory that weights and peaks leave on a GPU is divided among the pools.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,8 +19,8 @@ from omni_backend.worker.footprint import Demand, Footprint
 from omni_backend.worker.placement import candidate_gpus
 
 UTILIZATION = 0.9  # the default of gpu_memory_utilization
-MAX_UTILIZATION = 0.95  # the default grows up to this, if the pools would otherwise be small or nothing would fit
-MARGIN_BYTES = 512 << 20  # stays free on a GPU that other programs use too
+MAX_UTILIZATION = 0.95  # the default is raised up to this, if the stages would not fit or their pools would be small
+MARGIN_BYTES = 512 << 20  # the plan leaves this much of a GPU's free memory unused, for other programs
 HOST_PROCESS_BYTES = 2 << 30  # what a rank takes of the host's memory beside its offloaded weights
 
 
@@ -25,7 +29,7 @@ class Gpu(Struct, frozen=True):
     total: int
     free: int
     has_fp8: bool = False
-    claimed: int = 0  # by stages of this server that were planned earlier
+    claimed: int = 0  # the bytes in the budgets of this server's stages that were planned earlier
 
 
 class MemoryBudget(Struct, frozen=True):
@@ -47,12 +51,12 @@ class MemoryBudget(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class ReplicaFootprint:
-    """Describes one replica of a stage to the plan."""
+    """Holds the settings and the memory needs of one replica of a stage."""
 
     model: str  # its name in Triton
     pipeline: str
     stage: str
-    number: int  # among the stage's replicas
+    number: int  # its index among the stage's replicas
     config: StageConfig
     footprint: Footprint
 
@@ -78,7 +82,7 @@ class _PlacedRank:
 
 class _DoesNotFit(Exception):
     def __init__(self, message: str, replicas: Sequence[ReplicaFootprint]) -> None:
-        """`replicas` are those that need too much together, the largest first."""
+        """`replicas` are those that do not fit together, with the largest first."""
         super().__init__(message)
         self.replicas = replicas
 
@@ -110,7 +114,11 @@ def gigabytes(size: float) -> str:
 
 
 def plan_memory(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_free_bytes: int) -> MemoryPlan:
-    """Returns the plan, or raises an error with the sizes and, if there is one, a setting with which they fit."""
+    """Returns a memory budget for each rank of each replica.
+
+    If the replicas do not fit, it raises a `StartError` that gives their sizes. The error also suggests a setting with
+    which they would fit, if there is one.
+    """
     processes = sum(replica.config.parallel.ranks for replica in replicas)
     host_limit = host_free_bytes - HOST_PROCESS_BYTES * processes
     try:
@@ -144,7 +152,7 @@ def _bytes_on_cpu(replica: ReplicaFootprint) -> int:
 
 
 def _plan_with_offloading(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
-    """Plans the replicas. While they do not fit, it offloads the largest one that has not set cpu_offload."""
+    """Plans the replicas. Until they fit, it turns on cpu_offload for the largest one that leaves that unset."""
     try:
         return _plan(replicas, gpus, host_limit)
     except _GpuTooSmall as error:
@@ -180,7 +188,7 @@ def _plan(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit:
     return plan
 
 
-def _limit(gpu: Gpu, utilization: float) -> int:
+def _usable_bytes(gpu: Gpu, utilization: float) -> int:
     """Returns the bytes of a GPU that this plan may give out."""
     return min(int(utilization * gpu.total) - gpu.claimed, gpu.free - MARGIN_BYTES)
 
@@ -188,9 +196,10 @@ def _limit(gpu: Gpu, utilization: float) -> int:
 def _place(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu]) -> list[_PlacedRank]:
     """Gives each rank a GPU.
 
-    The replicas that name their GPUs go first. The others go, the largest first, where the most room is left.
+    The replicas whose settings name their GPUs are placed first. The others follow from the largest to the smallest,
+    each on the GPUs with the most memory left.
     """
-    room = [_limit(gpu, MAX_UTILIZATION) for gpu in gpus]
+    room = [_usable_bytes(gpu, MAX_UTILIZATION) for gpu in gpus]
     placed = []
     for replica in sorted(replicas, key=lambda each: (not each.config.gpus, -each.demands[0].least)):
         candidates = candidate_gpus(replica.config, len(gpus))
@@ -207,10 +216,14 @@ def _place(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu]) -> list[_P
 
 
 def _pool_sizes(index: int, gpu: Gpu, ranks: Sequence[_PlacedRank]) -> dict[_PlacedRank, int]:
-    """Shares one GPU among its ranks' pools. Beyond its least size, every pool gets the same number of tokens."""
+    """Returns the bytes of each rank's pool on one GPU.
+
+    Every pool gets its minimum size. The rest of the memory is divided so that each pool that can grow gets the same
+    number of additional tokens.
+    """
     highest_setting = max((rank.replica.config.gpu_memory_utilization or 0 for rank in ranks), default=0)
-    usual_limit = _limit(gpu, max(UTILIZATION, highest_setting))
-    hard_limit = _limit(gpu, max(MAX_UTILIZATION, highest_setting))
+    usual_limit = _usable_bytes(gpu, max(UTILIZATION, highest_setting))
+    hard_limit = _usable_bytes(gpu, max(MAX_UTILIZATION, highest_setting))
     least = sum(rank.demand.least for rank in ranks)
     if ranks and least > hard_limit:
         raise _GpuTooSmall(index, hard_limit, ranks)
@@ -232,7 +245,10 @@ def _pool_sizes(index: int, gpu: Gpu, ranks: Sequence[_PlacedRank]) -> dict[_Pla
 
 
 def _tokens_within_setting(index: int, gpu: Gpu, ranks: Sequence[_PlacedRank]) -> int | None:
-    """Returns the further tokens that a pipeline's gpu_memory_utilization allows each of its pools, if it sets one."""
+    """Returns how many tokens above its minimum each pool may get under its pipeline's gpu_memory_utilization.
+
+    `ranks` are one pipeline's ranks on this GPU. Returns None if none of them has that setting.
+    """
     settings = [rank.replica.config.gpu_memory_utilization for rank in ranks]
     given = [setting for setting in settings if setting]
     if not given:
@@ -252,9 +268,9 @@ def _tokens_for_each(spare_bytes: int, ranks: Sequence[_PlacedRank]) -> int:
 def _remedies(
     replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], largest: ReplicaFootprint
 ) -> Iterator[tuple[str, list[ReplicaFootprint]]]:
-    """Yields settings for the largest replica's pipeline as a user would give them, and the replicas that result.
+    """Yields changes that might make the replicas fit, each as command-line options and as the changed replicas.
 
-    Each change is tried on that replica's stage, and then on all of the pipeline's stages.
+    Each change is tried on the stage of `largest`, and then on all stages of its pipeline.
     """
     own = [replica for replica in replicas if replica.pipeline == largest.pipeline]
     others = [replica for replica in replicas if replica.pipeline != largest.pipeline]
@@ -267,7 +283,7 @@ def _remedies(
 
 
 def _changes_to_try(gpus: Sequence[Gpu], largest: ReplicaFootprint) -> Iterator[dict[str, Any]]:
-    """Yields changes of settings, the mildest first. None removes a setting."""
+    """Yields changes of settings, the least disruptive first. The value None unsets a setting."""
     yield {"devices": "auto"}
     yield {"gpu_memory_utilization": None}
     yield {"kv_cache_memory_bytes": None, "max_model_len": None}
@@ -281,13 +297,16 @@ def _changes_to_try(gpus: Sequence[Gpu], largest: ReplicaFootprint) -> Iterator[
     if all(gpu.has_fp8 for gpu in gpus):
         yield {"quantization": "fp8"}
     yield {"devices": "cpu"}
-    yield {"cpu_offload": True}  # for a stage with a KV cache, which the plan never offloads unasked
+    yield {"cpu_offload": True}  # for a stage with a KV cache, which is offloaded only if its settings say so
 
 
 def _apply_change(
     replicas: Sequence[ReplicaFootprint], stages: Collection[str], change: dict[str, Any]
 ) -> tuple[str, list[ReplicaFootprint]]:
-    """Changes the settings of these stages. Returns the options that say so, and the replicas that are left."""
+    """Changes the settings of these stages. Returns the change as command-line options, and the changed replicas.
+
+    If the change lowers num_replicas, the surplus replicas are left out.
+    """
     options = []
     remaining = []
     for before in replicas:
@@ -319,7 +338,7 @@ def _changed(replica: ReplicaFootprint, change: dict[str, Any]) -> ReplicaFootpr
     if "max_num_batched_tokens" in change and footprint.layout:
         return replica
     if config.parallel != replica.config.parallel:
-        if config.gpus:  # the GPUs that it names would be too few for its ranks
+        if config.gpus:  # the GPUs that the settings name would be too few for the new number of ranks
             return replica
         try:
             check_parallel(footprint.model, config.parallel, footprint.max_seqs)

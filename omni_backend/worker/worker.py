@@ -1,4 +1,4 @@
-"""Launches steps and collects them, and keeps one request's fault from its neighbours."""
+"""Launches steps and collects their results. A request that causes an error fails without the rest of its batch."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -24,9 +24,10 @@ class _Step:
     """Holds a step from its submission until it is collected."""
 
     planned: Batch[Any]
-    previous: dict[str, Result] = field(default_factory=dict)  # of the step that was in flight when it was planned
-    launched: Batch[Any] | None = None  # without the requests that had ended by then
-    encoder_faults: dict[str, Result] = field(default_factory=dict)
+    # The results of the previous step by request id, if that step was still in flight when this one was planned.
+    previous: dict[str, Result] = field(default_factory=dict)
+    launched: Batch[Any] | None = None  # the requests in the forward pass; None until the step is launched
+    encoder_faults: dict[str, Result] = field(default_factory=dict)  # the errors of `advance_encoder`, by request id
     outputs: Iterable[Any] = ()
     wait: Callable[[], object] | None = None  # waits for the device; None if the launch failed
 
@@ -66,7 +67,7 @@ class Worker:
         try:
             step.outputs = self.runner.forward(batch, self.cache) if batch else ()
         except Exception as error:
-            step.outputs = self._after_fault(batch, error)
+            step.outputs = self._bisect_failed_batch(batch, error)
         else:
             step.wait = self._stream.fence()
 
@@ -74,7 +75,8 @@ class Worker:
     def collect(self) -> list[Result]:
         """Waits for the oldest step, and returns a result for each of its requests.
 
-        NIXL knows nothing of CUDA's streams, so only after this may a peer read the step's pages, or fill them.
+        NIXL's transfers do not synchronize with CUDA streams. So another stage may read or write the step's pages only
+        after this has returned.
         """
         self.launch()
         step = self._steps.popleft()
@@ -82,7 +84,7 @@ class Worker:
         results = step.outputs  # after a failed launch, these are already results
         if step.wait:
             if self._steps and self._stream.asynchronous:
-                self._launch_behind(step, self._steps[0])
+                self._launch_overlapped(step, self._steps[0])
             step.wait()
             results = self._advance_all(step.launched, step.outputs, step.previous)
         by_id = {scheduled.request_id: result for (scheduled, _), result in zip(step.launched, results, strict=True)}
@@ -102,9 +104,9 @@ class Worker:
         return [(scheduled, task) for scheduled, task in step.planned if scheduled.request_id not in ended]
 
     def _run_encoders(self, step: _Step) -> Batch[Any]:
-        """Does the step's work on encoder inputs, and returns the requests that have tokens to compute.
+        """Runs the media encoders that the step schedules, and returns the other requests, which compute tokens.
 
-        A second call for the same step finds that work done.
+        It may be called twice for one step, since `advance_encoder` does not repeat work.
         """
         batch = self._without_ended(step)
         encoding = [(scheduled, task) for scheduled, task in batch if scheduled.encoder_blocks_done]
@@ -119,8 +121,8 @@ class Worker:
                 step.encoder_faults[scheduled.request_id] = Result(error=as_request_error(error))
         return [(scheduled, task) for scheduled, task in batch if not scheduled.encoder_blocks_done]
 
-    def _launch_behind(self, running: _Step, step: _Step) -> None:
-        """Launches a step while the one before it runs. It takes its input tokens from that one, on the device."""
+    def _launch_overlapped(self, running: _Step, step: _Step) -> None:
+        """Launches `step` before `running` has finished. Its pending input tokens are read on the device."""
         assert isinstance(self.runner, OverlappingRunner)
         batch = self._run_encoders(step)
         if not batch:
@@ -128,24 +130,25 @@ class Worker:
         pending = _pending_tokens(running, batch)
         try:
             step.outputs = self.runner.launch(batch, self.cache, pending)
-        except Exception:  # the step is launched again once it is the oldest, and `_after_fault` then handles it
+        except Exception:
+            # `launch` tries the step again once it is the oldest, and then handles the error.
             return
         step.launched = batch
         step.wait = self._stream.fence()
 
-    def _after_fault(self, batch: Batch[Any], error: Exception) -> list[Result]:
+    def _bisect_failed_batch(self, batch: Batch[Any], error: Exception) -> list[Result]:
         """Runs each half of a failed batch again, until only the requests that cause the fault fail."""
-        self._wait_for_device()  # raises if the fault has broken the GPU's context, which only a restart mends
+        self._wait_for_device()  # raises if the error has corrupted the CUDA context, which needs a restart
         if len(batch) == 1:
             return [Result(error=as_request_error(error))]
-        error.with_traceback(None)  # its frames hold the pass's tensors, and the fault may be a lack of memory
+        error.with_traceback(None)  # frees the tensors in its frames, since it may be an out-of-memory error
         middle = len(batch) // 2
         results = []
         for half in (batch[:middle], batch[middle:]):
             try:
                 outputs = self.runner.forward(half, self.cache)
             except Exception as half_error:
-                results += self._after_fault(half, half_error)
+                results += self._bisect_failed_batch(half, half_error)
             else:
                 self._wait_for_device()
                 results += self._advance_all(half, outputs, {})
@@ -176,7 +179,10 @@ class Worker:
 
 
 def _ended(results: dict[str, Result]) -> set[str]:
-    """Returns the requests whose job is over or must wait. A step that was planned before gives them nothing."""
+    """Returns the requests that have finished, failed, moved on to a new `RequestSpec`, or must wait for a future.
+
+    A step that was planned before these results were known must give those requests no result.
+    """
     return {
         request_id
         for request_id, result in results.items()
@@ -202,5 +208,7 @@ def _with_sampled_token(scheduled: ScheduledRequest, previous: dict[str, Result]
         return scheduled
     token = previous[scheduled.request_id].token
     assert token is not None
-    filled = ScheduledSequence(0, seq.block_table, seq.start, (token,), seq.adapter)
-    return ScheduledRequest(scheduled.request_id, (filled,), 1, catches_up=True)
+    filled = ScheduledSequence(
+        index=0, block_table=seq.block_table, start=seq.start, tokens=(token,), adapter=seq.adapter
+    )
+    return ScheduledRequest(request_id=scheduled.request_id, seqs=(filled,), cost=1, catches_up=True)
