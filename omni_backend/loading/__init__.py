@@ -1,1 +1,1 @@
-"""Checkpoints, their weights, and adapters."""
+"""Finds checkpoints, and reads their weights, tokenizers and LoRA adapters."""

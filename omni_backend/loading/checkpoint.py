@@ -1,4 +1,4 @@
-"""Finds a checkpoint, on disk or on the hub. No code in it is ever run, and no pickle read."""
+"""Finds a checkpoint, on disk or on the Hugging Face Hub. It never runs a checkpoint's code or reads its pickles."""
 
 import glob
 import hashlib
@@ -17,7 +17,7 @@ from omni_backend.loading.variants import check_variant, other_variants
 CONFIGS = ("*.json", "*.txt", "*.jinja", "*tokenizer.model", "*spiece.model")
 WEIGHTS = ("*.safetensors",)
 SKIPPED = ["onnx/*", "original/*", "consolidated*"]  # copies of the weights in other formats
-SAMPLES_PER_FILE = 256  # that the digest reads of each weights file
+SAMPLES_PER_FILE = 256  # `Checkpoint.digest` reads about this many pieces of each weights file
 SAMPLE_BYTES = 4096
 
 
@@ -42,7 +42,10 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _within_parts(folder: Path, patterns: Sequence[str]) -> list[str]:
-    """Limits patterns to the folders that a diffusers pipeline names. Beside those lie copies in other formats."""
+    """Limits file patterns to the component folders that a diffusers pipeline lists in its model_index.json.
+
+    The files outside those folders are often copies of the weights in other formats.
+    """
     if not (folder / "model_index.json").exists():
         return list(patterns)
     limited = [pattern for pattern in patterns if "*" not in pattern]
@@ -81,7 +84,7 @@ def _wants_weights(patterns: Sequence[str], variant: str | None) -> bool:
 
 @dataclass(frozen=True)
 class SpareAdapters:
-    """Describes the room that a stage keeps for adapters that are loaded while it serves."""
+    """Describes the slots that a stage reserves for adapters that are loaded while it serves."""
 
     count: int  # the setting max_loras
     rank: int  # the setting max_lora_rank
@@ -93,9 +96,10 @@ class Checkpoint:
 
     folder: Path  # for an adapter, it may be a single file
     adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # those in `lora_modules`
-    dummy: bool = False  # its weights are made up from its configs
+    dummy: bool = False  # its weights are random, with the shapes that its configs give
     spare: SpareAdapters | None = None
-    variant: str | None = None  # None is the plain files, or the only variant of a model that has none
+    # Such as "fp16". None selects the files without a variant, or else the model's only variant.
+    variant: str | None = None
 
     @classmethod
     def locate(
@@ -130,10 +134,13 @@ class Checkpoint:
         return content
 
     def digest(self) -> str:
-        """Tells checkpoints apart by their configs, samples from all over their weights, and their whole adapters."""
+        """Returns a fingerprint of the checkpoint.
+
+        It hashes the configs, the adapters' versions, and evenly spaced samples of each weights file.
+        """
         versions = {name: version_of(adapter.folder) for name, adapter in sorted(self.adapters.items())}
         digest = hashlib.sha256(repr(versions).encode())
-        # What else lies in a pipeline's folder differs between caches that different programs filled.
+        # Only the components' configs count. A pipeline's other files depend on which program has downloaded it.
         for path in self.files(_within_parts(self.folder, ["config.json", "*/config.json"])):
             digest.update(path.read_bytes())
         if self.dummy:
@@ -141,7 +148,7 @@ class Checkpoint:
         weights = [self.folder] if self.folder.is_file() else self.files(_within_parts(self.folder, WEIGHTS))
         skipped = set(other_variants(map(str, weights), self.variant))
         for path in weights:
-            if str(path) in skipped or path.name == PEFT_FILE:  # adapters in its folder may come and go
+            if str(path) in skipped or path.name == PEFT_FILE:  # an adapter in the folder is not part of the model
                 continue
             size = path.stat().st_size
             with path.open("rb") as file:

@@ -1,4 +1,7 @@
-"""Reads a checkpoint's weights, strictly, and only those that are used. With `load_format: dummy`, makes them up."""
+"""Reads a checkpoint's weights. Only the tensors that a model asks for are read, and a missing one is an error.
+
+With `load_format: dummy`, the weights are random instead.
+"""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -27,7 +30,7 @@ State = dict[str, Tensor]
 
 
 def layer_key(part: str, name: str) -> str:
-    """Returns the name by which an adapter's changes find a layer, also where a pipeline has several models."""
+    """Returns the key under which adapters refer to a layer. `part` is a pipeline's component, such as "vae"."""
     return f"{part}/{name}" if part else name
 
 
@@ -49,9 +52,11 @@ def refuse_quantized(folder: Path) -> None:
 
 
 class Weights(ABC):
-    """Gives a model its tensors by name. A tensor takes no memory until it is copied, so a shard costs only its bytes.
+    """Gives a model its tensors by name.
 
-    The sizes and flags that these methods take are what the configs imply. Only dummy weights use them.
+    The tensors are memory-mapped, and take no memory until they are copied. So a rank pays only for its own shard.
+
+    The arguments `sizes` and `expected` say what the model's config implies. Only dummy weights use them.
     """
 
     def __init__(self) -> None:
@@ -73,10 +78,13 @@ class Weights(ABC):
         aliases: Mapping[str, str] | None = None,
         convert: Callable[[State], State] | None = None,
     ) -> M:
-        """Builds a library's module on the mapped weights. `placed` then copies those that the caller has kept.
+        """Builds a module of transformers or diffusers, whose parameters are the memory-mapped weights.
 
-        `aliases` names the saved tensor to use where one of the module's is absent. `convert` turns all of the
-        checkpoint's tensors into the module's state dict.
+        The caller can delete the submodules that it does not need, and then call `placed` to copy the rest to the
+        device.
+
+        `aliases` maps a name in the module's state dict to the saved tensor to use if that name is not saved, as with
+        tied embeddings. `convert` turns all of the checkpoint's tensors into the module's state dict.
         """
 
     def layer_key(self, name: str) -> str:
@@ -100,16 +108,16 @@ class Weights(ABC):
         return replace(linear, scale=scale)
 
     def has(self, name: str) -> bool:
-        """Tells whether a tensor is saved. Dummy weights have none that is optional."""
+        """Tells whether a tensor is saved. For dummy weights it is always False."""
         return self.optional(name, expected=False) is not None
 
     def prefix_of(self, name: str, prefixes: Sequence[str]) -> str:
-        """Returns the first of the prefixes under which a tensor is saved, or else the first of them all."""
+        """Returns the first prefix under which the tensor `name` is saved. If there is none, returns `prefixes[0]`."""
         return next((prefix for prefix in prefixes if self.has(f"{prefix}.{name}")), prefixes[0])
 
 
 class SafetensorsWeights(Weights):
-    """Maps the tensors of STEM.safetensors or its variant, or of the shards that its index names."""
+    """Memory-maps the tensors of `{stem}.safetensors` or its variant, or of the shards that its index file lists."""
 
     def __init__(self, folder: Path, stem: str = "model", variant: str | None = None) -> None:
         super().__init__()
@@ -158,7 +166,7 @@ class SafetensorsWeights(Weights):
 
 
 class DummyWeights(Weights):
-    """Makes up random weights, the same for one name in every process. On the device `meta` they have only sizes."""
+    """Generates random weights. A name gives the same tensor in every process. On `meta`, tensors have only shapes."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
@@ -168,7 +176,8 @@ class DummyWeights(Weights):
     def tensor(self, name: str, *sizes: int) -> Tensor:
         if prod(sizes) == max(sizes, default=1):  # a bias, or a norm's weight
             return torch.full(sizes, 0.0 if name.endswith("bias") else 1.0, dtype=self._dtype, device=self._device)
-        # Each row is the one before, moved along a short run of noise. So, like a mapped tensor, it takes no memory.
+        # The rows are overlapping views of one short vector of noise, each shifted by one element. So the tensor takes
+        # almost no memory until it is copied, like a memory-mapped one.
         inputs = prod(sizes[1:])
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         noise = (torch.randn(sizes[0] + inputs, generator=generator) / inputs**0.5).to(self._device, self._dtype)
@@ -182,7 +191,7 @@ class DummyWeights(Weights):
         if not (self.fp8 and self.fp8.covers(name)):
             return linear
         outputs, inputs = linear.weight.shape
-        factor = inputs**0.5  # which brings the noise back to about 1
+        factor = inputs**0.5  # scales the noise back to a standard deviation of about 1, which suits fp8
         width = self.fp8.block[1] if self.fp8.block else inputs
         values = torch.full((outputs, ceil(inputs / width)), 1 / factor, device=self._device)
         return replace(linear, weight=(linear.weight * factor).to(FP8), scale=Scale(values, width))
@@ -198,7 +207,8 @@ class DummyWeights(Weights):
         state = {
             name: self.tensor(prefix + name, *x.shape) for name, x in module.named_parameters(remove_duplicate=False)
         }
-        module.load_state_dict(state, assign=True, strict=False)  # its buffers are as it has made them
+        # The buffers keep the values from the module's constructor.
+        module.load_state_dict(state, assign=True, strict=False)
         return module
 
 
@@ -212,8 +222,11 @@ def open_weights(
 ) -> Weights:
     """Opens the weights in one of a checkpoint's folders.
 
-    `fp8` says that the family reads every linear layer through `linear` or `scaled`, and so can take fp8 checkpoints.
-    `own_format` is a further `quant_method`, whose tensors the family reads by itself.
+    A family passes `fp8=True` if it supports fp8 checkpoints. It must then read every linear layer through
+    `Weights.linear` or `Weights.scaled`.
+
+    `own_format` names another `quant_method` of the checkpoint's quantization_config that is accepted. The family
+    decodes the tensors of that format itself.
     """
     path = checkpoint.folder / folder
     if not fp8:
@@ -232,7 +245,7 @@ def open_weights(
 
 
 def placed(module: M, device: torch.device, dtype: torch.dtype) -> M:
-    """Moves a module to the device. Its weights are always copied, or else the whole checkpoint would stay mapped."""
+    """Copies a module's weights to the device, also to a CPU. A view would keep the whole checkpoint memory-mapped."""
     copies = {}
     for name, tensor in module.state_dict().items():
         copy_dtype = dtype if tensor.is_floating_point() else tensor.dtype
