@@ -1,1 +1,1 @@
-"""Defines each op in plain torch. Its faster forms are in `kernels` for a GPU, and in `native` for a CPU."""
+"""Defines each op in plain torch. Faster implementations are in `kernels` for GPUs, and in `native` for CPUs."""

@@ -27,7 +27,7 @@ class Placement:
     eager: bool = False  # no step is replayed from a graph
     quantization: str | None = None
     kernels: str = "torch"  # or "triton" or "native"
-    rank: Rank | None = field(default=None, repr=False)  # if the stage has several
+    rank: Rank | None = field(default=None, repr=False)  # None if the stage has only one rank
     keeps_fp8: bool = False  # if False, a checkpoint's fp8 weights are dequantized at load time
     offloads: bool = False  # the blocks' weights stay in host memory, and are copied in for each step
 
@@ -49,7 +49,7 @@ class Placement:
         return self.uses_triton and self.device.type == "cuda" and not self.eager
 
     def adopt_thread(self) -> None:
-        """Sets up the calling thread to run ops here."""
+        """Sets the calling thread's CUDA device, and its number of torch threads."""
         torch.set_num_threads(self.threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -91,13 +91,13 @@ class Stream:
 
 
 class CopyStream:
-    """Copies from the host to a GPU, beside the GPU's other work."""
+    """Copies from the host to a GPU on a separate CUDA stream, so that the copies overlap with computation."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
 
     def host_memory(self, size: int) -> torch.Tensor:
-        """Returns pinned bytes to copy from. torch's own pinned memory would round the size up to a power of two."""
+        """Allocates `size` bytes of pinned memory. torch's own allocator would round the size up to a power of two."""
         memory = huge_pages(size)
         cudart: Any = torch.cuda.cudart()
         torch.cuda.check_error(cudart.cudaHostRegister(memory.data_ptr(), size, 0))
@@ -111,12 +111,12 @@ class CopyStream:
             target.copy_(source, non_blocking=True)
 
     def join(self) -> None:
-        """Makes what is launched from now on wait for the copies so far."""
+        """Makes all later work on the current stream wait for the copies that have been started."""
         torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
 
 def huge_pages(size: int) -> torch.Tensor:
-    """Allocates bytes that cost no RAM until they are touched. Huge pages spare a step most of its TLB misses."""
+    """Allocates host memory in huge pages, which avoid most TLB misses. It takes no RAM until it is touched."""
     if not size:
         return torch.empty(0, dtype=torch.uint8)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -140,7 +140,7 @@ class MemoryMeter:
         self._device = device
 
     def reset(self) -> int:
-        """Frees the allocator's cache, and returns the bytes that stay. The peak starts again from there."""
+        """Frees the allocator's cache and resets the peak. Returns the bytes that the allocator still holds."""
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -152,7 +152,7 @@ class MemoryMeter:
 
 
 def cores() -> int:
-    """Counts the cores that this process can use. A container sees all of its host's, so its quota counts too."""
+    """Counts the cores that this process can use. A container sees all of the host's, so its CPU quota is applied."""
     seen = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
     try:
         with open("/sys/fs/cgroup/cpu.max") as file:

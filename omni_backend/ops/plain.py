@@ -1,8 +1,8 @@
-"""Computes the ops between a block's matrix products in plain torch. This defines what a kernel must compute.
+"""Implements the norms, activations and RoPE in plain torch. These are the reference for the faster kernels.
 
-A norm's weight is a table, with a row for each branch of the block or for each adapter that changes the weight.
-`branches` gives each token's row. Without it, all tokens take the first row. The weight may be in float32 while the
-activations are in 16 bits.
+A norm's weight is a table with one or more rows. It has a row for each branch (set of weights) of the block, and
+further rows if adapters change the weight. The argument `branches` gives each token's row. If it is None, all tokens
+take the first row. The weight may be in float32 while the activations are in 16 bits.
 """
 
 from collections.abc import Callable
@@ -63,7 +63,8 @@ class QkNorm(NamedTuple):
     weight: Tensor  # [branches, query or key, head_dim]
     eps: float
     after_rope: bool = False
-    groups: int = 1  # RoPE's pairs fall into so many equal parts, which are normed apart
+    # Each head's RoPE pairs are split into this many equal groups, and each group is normalized separately.
+    groups: int = 1
 
 
 class KVStore(NamedTuple):
@@ -71,7 +72,7 @@ class KVStore(NamedTuple):
 
     keys: Tensor  # [slots, kv_heads, head_dim]
     values: Tensor
-    slots: Tensor  # for each token. A graph pads with -1, which only the kernel skips.
+    slots: Tensor  # each token's slot. A graph's padding has -1, which the kernels skip and `rope_store` here does not.
 
 
 def add_rms_norm(
@@ -108,7 +109,10 @@ def rope_store(
     branches: Tensor | None = None,
     store: KVStore | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Norms and rotates the queries and keys of [tokens, heads, head_dim], and stores the keys and values."""
+    """Applies the QK norm and RoPE, and writes the keys and values to `store`. Returns the queries, keys and values.
+
+    `qkv` is [tokens, heads + 2 * kv_heads, head_dim].
+    """
     heads = qkv.shape[1] - 2 * kv_heads
     qk = qkv[:, :-kv_heads].float()
     v = qkv[:, -kv_heads:]
@@ -125,7 +129,10 @@ def rope_store(
 
 
 def apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """Rotates channel i with channel i + pairs, and leaves any further channels. `cos_sin` is [2, tokens, pairs]."""
+    """Applies RoPE in the NeoX style, where channel i is paired with channel i + pairs.
+
+    `cos_sin` is [2, tokens, pairs]. The channels from 2 * pairs on are not rotated.
+    """
     cos, sin = cos_sin[:, :, None]
     pairs = cos_sin.shape[2]
     low, high, rest = x.split([pairs, pairs, x.shape[2] - 2 * pairs], dim=2)

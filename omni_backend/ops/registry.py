@@ -25,7 +25,7 @@ KERNELS = {
     "scaled_linear": "omni_backend.ops.kernels.fp8:scaled_linear",
     "sample": "omni_backend.ops.kernels.sample:sample",
 }
-# These have a kernel for a CPU, as a method of `NativeOps`.
+# These ops have a native CPU kernel, which is the method of `NativeOps` with the same name.
 NATIVE_OPS = (
     "add",
     "add_rms_norm",
@@ -61,7 +61,7 @@ class Ops:
     scaled_linear: Callable[..., Tensor] = fp8.scaled_linear
     sample: sampling.Sample = sampling.sample
     dense_attention: DenseAttention | None = None
-    native: "NativeOps | None" = None  # what the native ops share with their attention backend and their graphs
+    native: "NativeOps | None" = None  # set with the native CPU ops. Their attention backend and their graphs need it.
 
 
 def choose_ops(placement: Placement, head_dim: int, left_out: Collection[str] = ()) -> Ops:

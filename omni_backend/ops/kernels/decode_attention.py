@@ -1,7 +1,8 @@
-"""Computes attention for sequences with one query.
+"""Computes attention for decoding, where each sequence has one query. The method is split-KV, or flash-decoding.
 
-Each sequence's keys are split over programs in proportion to their number. So a few sequences fill the GPU, and one
-long sequence among many short ones does not set the step's time. A second kernel merges each sequence's splits.
+Each sequence's keys are cut into splits, and a longer sequence gets more splits. The splits run in parallel. So even a
+few sequences fill the GPU, and one long sequence among many short ones does not determine the step's time. A second
+kernel merges each sequence's splits.
 """
 
 import numpy as np
@@ -17,21 +18,21 @@ from omni_backend.ops.kernels.softmax import NO_WINDOW, PagedKV, add_sink, over_
 
 PROGRAMS_PER_MULTIPROCESSOR = 4
 MIN_SPLIT_KEYS = 64
-MAX_SPLITS = 64  # of one sequence
-MERGED_ELEMENTS = 8192  # by one program
+MAX_SPLITS = 64  # the most splits of one sequence
+MERGED_ELEMENTS = 8192  # the elements that one program of `_merge_splits` loads
 
-# The table of splits has a row for each, and a sequence's rows follow each other. Its columns:
-#   0  the sequence's query among the step's tokens
+# The table of splits has one row for each split. A sequence's rows are consecutive. The columns are:
+#   0  the index of the sequence's query among the step's tokens
 #   1  the number of the sequence's splits; 0 in a graph's padding
 #   2  where the sequence's pages start in `PagedKV.pages`
-#   3  this split's index among the sequence's
+#   3  this split's index within its sequence
 SPLIT_COLUMNS = tl.constexpr(4)
 
 Ints = NDArray[np.int64]
 
 
 def target_splits(device: torch.device, kv_heads: int) -> int:
-    """Returns how many splits keep the device busy. Each split is one program for every head of keys."""
+    """Returns how many splits keep the device busy. Each split launches one program for each KV head."""
     return -(-PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(device) // kv_heads)
 
 
@@ -74,7 +75,10 @@ def _decode(
     KEYS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Attends to one split with the `group` of query heads that share a KV head. Each of those is a row of the tile."""
+    """Computes attention over one split, for the `group` query heads that share one KV head.
+
+    Each of those heads is one row of the tile. The split's output goes to `parts`, and its log-sum-exp to `lse`.
+    """
     kv_head = tl.program_id(0)
     entry = table + tl.program_id(1) * SPLIT_COLUMNS
     splits = tl.load(entry + 1).to(tl.int32)
@@ -91,10 +95,12 @@ def _decode(
     q = tl.load(queries + (token * q_stride + head[:, None]) * DIM + channel, inside, 0.0)
     kv_len = tl.load(kv_lens + token).to(tl.int32)
     first_key = tl.maximum(kv_len - window, 0)
+    # The keys in each split: an equal share of the visible keys, rounded up to a multiple of KEYS.
     split_keys = ((kv_len - first_key + splits - 1) // splits + KEYS - 1) // KEYS * KEYS
     start = first_key + split * split_keys
     stop = tl.minimum(kv_len, start + split_keys)
 
+    # The state of the online softmax: the weighted sum of values, the highest score, and the sum of weights.
     total = tl.full((ROWS, PADDED_DIM), 0.0, tl.float32)
     top = tl.full((ROWS,), -1e30, tl.float32)
     mass = tl.full((ROWS,), 0.0, tl.float32)
