@@ -1,4 +1,4 @@
-"""BAGEL, split into a stage that reads the prompt and generates text, and a denoising stage."""
+"""BAGEL, in two stages: the first prefills the prompt and may generate text, and the second denoises."""
 
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.runners.family import Family
@@ -9,4 +9,9 @@ def _has_bagel_files(checkpoint: Checkpoint) -> bool:
     return all((checkpoint.folder / name).exists() for name in ("llm_config.json", "vit_config.json"))
 
 
-FAMILY = Family(("bagel",), {"image": f"{__name__}.runners"}, recognizes=_has_bagel_files, loads_dummy=True)
+FAMILY = Family(
+    architectures=("bagel",),
+    runners={"image": f"{__name__}.runners"},
+    recognizes=_has_bagel_files,
+    loads_dummy=True,
+)

@@ -3,7 +3,7 @@
 from omni_backend.runners.family import Family
 
 FAMILY = Family(
-    ("llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "mixtral", "phi3"),
-    {"text": f"{__name__}.runner"},
+    architectures=("llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "mixtral", "phi3"),
+    runners={"text": f"{__name__}.runner"},
     loads_dummy=True,
 )

@@ -1,11 +1,11 @@
-"""FLUX.1, with Kontext."""
+"""FLUX.1, and FLUX.1 Kontext for image editing."""
 
 from omni_backend.config.roles import Role
 from omni_backend.runners.family import Family, lacks_flow_euler
 
 FAMILY = Family(
-    ("FluxPipeline", "FluxKontextPipeline"),
-    dict.fromkeys(("draw", "tensors"), f"{__name__}.denoiser"),
+    architectures=("FluxPipeline", "FluxKontextPipeline"),
+    runners={"draw": f"{__name__}.denoiser", "tensors": f"{__name__}.denoiser"},
     stages={"diffusion": Role.DRAW},
     loads_dummy=True,
     declines=lacks_flow_euler,

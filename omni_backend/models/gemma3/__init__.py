@@ -2,4 +2,4 @@
 
 from omni_backend.runners.family import Family
 
-FAMILY = Family(("gemma3_text", "gemma3"), {"text": f"{__name__}.runner"}, loads_dummy=True)
+FAMILY = Family(architectures=("gemma3_text", "gemma3"), runners={"text": f"{__name__}.runner"}, loads_dummy=True)

@@ -2,4 +2,4 @@
 
 from omni_backend.runners.family import Family
 
-FAMILY = Family(("gpt_oss",), {"text": f"{__name__}.runner"}, loads_dummy=True)
+FAMILY = Family(architectures=("gpt_oss",), runners={"text": f"{__name__}.runner"}, loads_dummy=True)

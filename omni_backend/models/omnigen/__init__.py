@@ -2,4 +2,4 @@
 
 from omni_backend.runners.family import Family
 
-FAMILY = Family(("OmniGenPipeline",), {"image": f"{__name__}.runners"}, loads_dummy=True)
+FAMILY = Family(architectures=("OmniGenPipeline",), runners={"image": f"{__name__}.runners"}, loads_dummy=True)

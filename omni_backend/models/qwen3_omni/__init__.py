@@ -4,8 +4,8 @@ from omni_backend.config.roles import Role
 from omni_backend.runners.family import Family
 
 FAMILY = Family(
-    ("qwen3_omni_moe",),
-    {"speech": f"{__name__}.thinker", "talk": f"{__name__}.talker", "vocode": f"{__name__}.codec"},
+    architectures=("qwen3_omni_moe",),
+    runners={"speech": f"{__name__}.thinker", "talk": f"{__name__}.talker", "vocode": f"{__name__}.codec"},
     stages={"thinker": Role.GENERATE, "talker": Role.TALK, "code2wav": Role.VOCODE},
     loads_dummy=True,
 )

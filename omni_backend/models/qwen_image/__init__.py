@@ -1,11 +1,11 @@
-"""Qwen-Image, with its Edit."""
+"""Qwen-Image, and Qwen-Image-Edit for image editing."""
 
 from omni_backend.config.roles import Role
 from omni_backend.runners.family import Family, lacks_flow_euler
 
 FAMILY = Family(
-    ("QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline"),
-    dict.fromkeys(("draw", "tensors"), f"{__name__}.denoiser"),
+    architectures=("QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline"),
+    runners={"draw": f"{__name__}.denoiser", "tensors": f"{__name__}.denoiser"},
     stages={"diffusion": Role.DRAW},
     loads_dummy=True,
     declines=lacks_flow_euler,

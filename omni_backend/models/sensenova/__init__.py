@@ -1,5 +1,5 @@
-"""SenseNova-U1. It has one set of blocks for text and one for the generated image, and each set is a stage."""
+"""SenseNova-U1. It has one transformer for the prompt and one for the generated image, and each runs in a stage."""
 
 from omni_backend.runners.family import Family
 
-FAMILY = Family(("neo_chat",), {"image": f"{__name__}.runners"}, loads_dummy=True)
+FAMILY = Family(architectures=("neo_chat",), runners={"image": f"{__name__}.runners"}, loads_dummy=True)

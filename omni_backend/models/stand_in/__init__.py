@@ -1,6 +1,11 @@
-"""A tiny language model whose device is simulated by a wait, for `omni bench host`."""
+"""A tiny language model with which `omni bench host` measures the host's overhead. A sleep simulates the GPU."""
 
 from omni_backend.runners.family import Family
 
 ARCHITECTURE = "omni_stand_in"
-FAMILY = Family((), {"text": f"{__name__}.runner"}, recognizes=lambda found: found.architecture == ARCHITECTURE)
+# The architecture is not listed, so that error messages do not offer it to users.
+FAMILY = Family(
+    architectures=(),
+    runners={"text": f"{__name__}.runner"},
+    recognizes=lambda checkpoint: checkpoint.architecture == ARCHITECTURE,
+)

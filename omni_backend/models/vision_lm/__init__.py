@@ -1,5 +1,9 @@
-"""Language models that also read images: Qwen3-VL and SmolVLM."""
+"""Vision-language models: Qwen3-VL and SmolVLM."""
 
 from omni_backend.runners.family import Family
 
-FAMILY = Family(("qwen3_vl", "idefics3", "smolvlm"), {"text": f"{__name__}.runner"}, loads_dummy=True)
+FAMILY = Family(
+    architectures=("qwen3_vl", "idefics3", "smolvlm"),
+    runners={"text": f"{__name__}.runner"},
+    loads_dummy=True,
+)

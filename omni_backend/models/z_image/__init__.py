@@ -5,16 +5,16 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.runners.family import Family, lacks_flow_euler
 
 
-def _is_unusual(checkpoint: Checkpoint) -> bool:
-    """Our blocks always norm their queries and keys."""
+def _is_unsupported(checkpoint: Checkpoint) -> bool:
+    """Tells whether the checkpoint has another noise scheduler or no QK norm. This family's blocks always apply one."""
     config = checkpoint.read_json("transformer/config.json")
     return lacks_flow_euler(checkpoint) or not config.get("qk_norm", True)
 
 
 FAMILY = Family(
-    ("ZImagePipeline",),
-    dict.fromkeys(("draw", "tensors"), f"{__name__}.denoiser"),
+    architectures=("ZImagePipeline",),
+    runners={"draw": f"{__name__}.denoiser", "tensors": f"{__name__}.denoiser"},
     stages={"diffusion": Role.DRAW},
     loads_dummy=True,
-    declines=_is_unusual,
+    declines=_is_unsupported,
 )
