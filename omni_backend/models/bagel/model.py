@@ -1,6 +1,8 @@
-"""BAGEL's transformer: a Qwen2 whose blocks have a second branch of weights for the VAE's tokens.
+"""BAGEL's transformer: a Qwen2 whose blocks have two sets of weights, called branches.
 
-Both stages need both branches, since an input image has tokens of the VAE, and the marks around an image are text.
+The tokens of VAE latents take the second branch, and all other tokens take the first. Both stages need both branches.
+The prompt stage needs the second for the latents of input images. The denoising stage needs the first for the image
+marks, which are the text tokens at the start and the end of an image.
 """
 
 from typing import Any
@@ -28,13 +30,15 @@ from omni_backend.models.causal_lm.llama import LlamaForCausalLM, gated_mlp, rms
 from omni_backend.ops.device import Placement
 
 PREFIX = "language_model.model"
-BRANCHES = ("", "_moe_gen")  # the suffixes of the layers' names: for text, and for the VAE's tokens
+# These are the suffixes of each branch's layer names: first for text, then for VAE latents.
+BRANCHES = ("", "_moe_gen")
+# This pattern matches the layers that a LoRA adapter may change.
 ADAPTABLE = r"language_model\.model\.layers\.\d+\.(self_attn\.[qkvo]_proj(_moe_gen)?|mlp(_moe_gen)?\.\w+_proj)"
 REQUIRED_SETTINGS = {"hidden_act": "silu", "rope_scaling": None, "rope_parameters": None, "use_sliding_window": False}
 
 
 class BagelAttention(nn.Module):
-    """Each token is projected by its own branch, and then the tokens of both branches attend together."""
+    """Projects each token with its branch's weights, and then runs one attention over the tokens of both branches."""
 
     def __init__(self, loader: LayerLoader, sizes: ModelConfig, eps: float) -> None:
         super().__init__()
@@ -65,7 +69,7 @@ class BagelAttention(nn.Module):
 
 
 class BagelDecoderLayer(nn.Module):
-    """`batch.tokens` tells the norms and the linear layers which branch each token takes."""
+    """A decoder layer with two branches. `batch.tokens` tells its sublayers which branch each token takes."""
 
     def __init__(self, loader: LayerLoader, config: Any, sizes: ModelConfig) -> None:
         super().__init__()
@@ -92,8 +96,10 @@ class BagelModel(Model):
         self.rotary_emb = rotary_embedding(config, self.model_config.head_dim, placement.device)
         root = self.loader(weights)
         self.layers = self.make_blocks(root.at(f"{PREFIX}.layers"), config.num_hidden_layers, self._make_layer)
-        outer = root.for_first_rank()
-        self.embed_latents = load_module(weights, outer.placement, lambda: LatentEmbedding(weights, config.hidden_size))
+        first_rank_loader = root.for_first_rank()
+        self.embed_latents = load_module(
+            weights, first_rank_loader.placement, lambda: LatentEmbedding(weights, config.hidden_size)
+        )
 
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         residual = None
@@ -109,19 +115,19 @@ class BagelModel(Model):
 
 
 class BagelForText(BagelModel):
-    """Adds the layers that read text and input images, and those that predict the next token."""
+    """The prompt stage's model. It adds the token embedding, the vision encoder and the LM head."""
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, placement: Placement) -> None:
         super().__init__(checkpoint, weights, placement)
         hidden_size = self.config.hidden_size
-        outer = self.loader(weights).for_first_rank()
-        self.embed_tokens = Embedding(outer, _token_embeddings(weights, self.config))
+        first_rank_loader = self.loader(weights).for_first_rank()
+        self.embed_tokens = Embedding(first_rank_loader, _token_embeddings(weights, self.config))
         self.vocab_size = len(self.embed_tokens.weight)
         self.vision_encoder = load_module(
-            weights, outer.placement, lambda: VisionEncoder(checkpoint, weights, hidden_size)
+            weights, first_rank_loader.placement, lambda: VisionEncoder(checkpoint, weights, hidden_size)
         )
-        self.norm = rms_norm(outer.at(PREFIX), "norm", self.config)
-        self.lm_head = LMHead.load(outer, "language_model.lm_head", self.vocab_size, hidden_size)
+        self.norm = rms_norm(first_rank_loader.at(PREFIX), "norm", self.config)
+        self.lm_head = LMHead.load(first_rank_loader, "language_model.lm_head", self.vocab_size, hidden_size)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         hidden, _ = self.norm(hidden)
@@ -129,9 +135,9 @@ class BagelForText(BagelModel):
 
 
 class BagelForDenoising(BagelModel):
-    """Adds the marks around a noisy image, and the layers that predict its velocity."""
+    """The denoising stage's model. It adds the image marks' embeddings, and the layers that predict the velocity."""
 
-    marks: Tensor
+    marks: Tensor  # the embeddings of the start-of-image and end-of-image tokens, as [2, hidden_size]
 
     def __init__(
         self, checkpoint: Checkpoint, weights: Weights, placement: Placement, image_marks: tuple[int, int]
@@ -139,25 +145,32 @@ class BagelForDenoising(BagelModel):
         super().__init__(checkpoint, weights, placement)
         hidden_size = self.config.hidden_size
         eps = self.config.rms_norm_eps
-        outer = self.loader(weights).for_first_rank()
+        first_rank_loader = self.loader(weights).for_first_rank()
         embeddings = _token_embeddings(weights, self.config)
-        self.register_buffer("marks", outer.place(torch.stack([embeddings[token] for token in image_marks])))
-        self.norm = load_module(
-            weights, outer.placement, lambda: nn.RMSNorm(hidden_size, eps), f"{PREFIX}.norm_moe_gen."
+        self.register_buffer(
+            "marks", first_rank_loader.place(torch.stack([embeddings[token] for token in image_marks]))
         )
-        self.llm2vae = load_module(weights, outer.placement, lambda: nn.Linear(hidden_size, PATCH_VALUES), "llm2vae.")
+        self.norm = load_module(
+            weights, first_rank_loader.placement, lambda: nn.RMSNorm(hidden_size, eps), f"{PREFIX}.norm_moe_gen."
+        )
+        self.llm2vae = load_module(
+            weights, first_rank_loader.placement, lambda: nn.Linear(hidden_size, PATCH_VALUES), "llm2vae."
+        )
 
     def embed_image(self, patches: Tensor, time: Tensor) -> Tensor:
-        """Turns [rows, columns, values] into [tokens, hidden_size], with a mark at each end."""
+        """Embeds patches of shape [rows, columns, values] as [tokens, hidden_size], between the two image marks."""
         return torch.cat([self.marks[:1], self.embed_latents(patches, time), self.marks[1:]])
 
     def predict(self, hidden: Tensor) -> Tensor:
-        """Turns the last block's [sequences, tokens, hidden_size] into the velocity of each patch between the marks."""
+        """Predicts each patch's velocity from [sequences, tokens, hidden_size]. The two image marks are left out."""
         return self.llm2vae(self.norm(hidden[:, 1:-1]))
 
 
 def _read_config(checkpoint: Checkpoint) -> Any:
-    """Reads llm_config.json. As in the reference, config.json is not read, and the weights give the other sizes."""
+    """Reads the language model's config from llm_config.json.
+
+    Like BAGEL's reference implementation, this family ignores config.json. The other sizes follow from the weights.
+    """
     settings = checkpoint.read_json("llm_config.json")
     for name, required in REQUIRED_SETTINGS.items():
         if settings.get(name, required) != required:

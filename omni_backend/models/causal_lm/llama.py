@@ -1,4 +1,4 @@
-"""Llama. The other models of this folder differ from it in a few layers, and subclass it."""
+"""Llama. The other models in this folder subclass it, and override the few layers in which they differ."""
 
 from typing import Any
 
@@ -20,6 +20,7 @@ from omni_backend.ops.device import Placement
 
 
 def read_qkv(loader: LayerLoader, sizes: ModelConfig, bias: bool) -> list[SavedLinear]:
+    """Reads the query, key and value projections from the checkpoint, in that order."""
     heads = {"q_proj": sizes.heads, "k_proj": sizes.kv_heads, "v_proj": sizes.kv_heads}
     return [loader.linear(name, count * sizes.head_dim, sizes.hidden_size, bias) for name, count in heads.items()]
 
@@ -73,6 +74,7 @@ class LlamaDecoderLayer(nn.Module):
 
 
 class LlamaForCausalLM(CausalLM):
+    # This pattern matches the layers that a LoRA adapter may change.
     adaptable = r"layers\.\d+\.((self_attn|mlp)\.\w+_proj|\w+_layernorm|self_attn\.[qk]_norm)"
 
     def __init__(self, config: Any, weights: SavedTensors, placement: Placement, prefix: str, has_head: bool) -> None:
@@ -104,10 +106,11 @@ class LlamaForCausalLM(CausalLM):
         hidden, _ = self.norm(hidden)
         return self.lm_head(hidden)
 
-    # A subclass overrides those of the following in which its architecture differs.
+    # A subclass overrides the methods below where its architecture differs from Llama's.
 
     @classmethod
     def sizes(cls, config: Any) -> ModelConfig:
+        """Extracts from transformers' config the sizes that memory planning and sharding need."""
         return ModelConfig(
             num_layers=config.num_hidden_layers,
             hidden_size=config.hidden_size,
@@ -134,6 +137,7 @@ class LlamaForCausalLM(CausalLM):
         return LlamaAttention(loader, self.model_config, read_qkv(loader, self.model_config, bias), o_bias=bias)
 
     def make_mlp(self, layer: LayerLoader, index: int) -> TokenwiseLayer:
+        """Builds the MLP. `layer` is the decoder layer's loader, since the MLP's name differs between architectures."""
         return gated_mlp(layer.at("mlp"), self.config, bias=self.config.mlp_bias)
 
 

@@ -1,4 +1,7 @@
-"""Cosmos3's transformer, which has one tower for text and one for pixels. Each stage loads only its own."""
+"""Cosmos3's transformer. It has two sets of blocks, called towers: one for text, and one for image or video latents.
+
+Each stage loads only the tower that it runs.
+"""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -23,6 +26,7 @@ from omni_backend.models.causal_lm.llama import rms_norm
 from omni_backend.ops.device import Placement
 
 DEFAULT_MAX_MODEL_LEN = 32_768
+# This pattern matches the layers that a LoRA adapter may change.
 ADAPTABLE = r"layers\.\d+\.(self_attn\.(to_([qkv]|out|add_out)|add_[qkv]_proj)|mlp(_moe_gen)?\.\w+_proj)"
 
 
@@ -36,8 +40,8 @@ class TowerNames:
     out: str
     q_norm: str
     k_norm: str
-    suffix: str  # of a block's two norms and its MLP
-    outside_blocks: tuple[str, ...]
+    suffix: str  # This is appended to the names of a block's two norms and of its MLP.
+    outside_blocks: tuple[str, ...]  # These are the tower's layers before and after its blocks.
 
 
 TEXT_NAMES = TowerNames(
@@ -112,13 +116,13 @@ class Cosmos3DecoderLayer(nn.Module):
 
 
 class Cosmos3Tower(Model):
-    """Both towers have this architecture. The tower for pixels also attends to the keys and values of the other."""
+    """The architecture of both towers. The pixel tower also attends to the text tower's keys and values."""
 
     names: ClassVar[TowerNames]
 
     def __init__(self, settings: dict[str, Any], weights: Weights, placement: Placement) -> None:
-        stock = weights.module(lambda: _stock_transformer(settings, self.names))
-        config = stock.config
+        diffusers_model = weights.module(lambda: _diffusers_transformer(settings, self.names))
+        config = diffusers_model.config
         sizes = ModelConfig(
             num_layers=config.num_hidden_layers,
             hidden_size=config.hidden_size,
@@ -131,15 +135,16 @@ class Cosmos3Tower(Model):
         self.config = config
         self.max_model_len: int = settings.get("max_position_embeddings") or DEFAULT_MAX_MODEL_LEN
         self.rotary_emb = RotaryEmbedding(
-            stock.rotary_emb.inv_freq, placement.device, mrope_section=config.rope_axes_dim
+            diffusers_model.rotary_emb.inv_freq, placement.device, mrope_section=config.rope_axes_dim
         )
         loader = self.loader(weights)
         self.layers = self.make_blocks(loader.at("layers"), sizes.num_layers, self._make_layer)
+        # `outer` holds the layers outside the blocks, which are diffusers' own modules.
         self.outer: Any = nn.ModuleDict()
         device = loader.for_first_rank().placement.device
         for name in self.names.outside_blocks:
             dtype = torch.float32 if name == "time_embedder" else placement.dtype  # as in diffusers
-            self.outer[name] = placed(getattr(stock, name), device, dtype)
+            self.outer[name] = placed(getattr(diffusers_model, name), device, dtype)
 
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         residual = None
@@ -148,7 +153,7 @@ class Cosmos3Tower(Model):
         return self.kernels.ops.add(hidden, residual)
 
     def cos_sin(self, positions: Tensor) -> Tensor:
-        """Returns RoPE's cosines and sines, from positions as [tokens], or as [3, tokens] of time, row and column."""
+        """Returns RoPE's cosines and sines. `positions` is [tokens], or [3, tokens] with time, row and column."""
         return self.rotary_emb(positions.numpy())
 
     def _make_layer(self, loader: LayerLoader, index: int) -> nn.Module:
@@ -163,7 +168,7 @@ class TextTower(Cosmos3Tower):
 
 
 class PixelTower(Cosmos3Tower):
-    """Its latents are [channels, height, width], or [channels, frames, height, width] for a video."""
+    """Denoises latents of shape [channels, height, width], or [channels, frames, height, width] for a video."""
 
     names = PIXEL_NAMES
 
@@ -194,13 +199,17 @@ class PixelTower(Cosmos3Tower):
 
 def _mlp(loader: LayerLoader, config: Any) -> GatedMLP:
     sizes = (config.hidden_size, config.intermediate_size)
-    if config.hidden_act == "relu2":  # a squared ReLU is relu(up(x)) * up(x), so `up` is also the gate
+    if config.hidden_act == "relu2":
+        # A squared ReLU equals relu(up(x)) * up(x), which is a gated MLP whose gate is also `up`.
         return GatedMLP(loader, read_mlp(loader, *sizes, names=("up_proj", "up_proj", "down_proj")), F.relu)
     return GatedMLP(loader, read_mlp(loader, *sizes))
 
 
-def _stock_transformer(settings: dict[str, Any], names: TowerNames) -> Any:
-    """Builds diffusers' transformer for one tower. Its blocks stay, so that loading it finds any that are missing."""
+def _diffusers_transformer(settings: dict[str, Any], names: TowerNames) -> Any:
+    """Builds diffusers' transformer, and removes the layers outside the blocks that this tower does not use.
+
+    diffusers' blocks are never run. They are kept so that loading the module reports any missing block weights.
+    """
     model = Cosmos3OmniTransformer.from_config(settings)
     if model.config.use_und_k_norm_for_gen and not model.config.qk_norm_for_text:
         raise StartError(

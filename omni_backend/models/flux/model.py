@@ -1,4 +1,7 @@
-"""FLUX.1's blocks. The double-stream ones have separate weights for the text, and the single-stream ones do not."""
+"""FLUX.1's transformer blocks.
+
+A double-stream block has separate weights for text tokens and image tokens. A single-stream block has one set for both.
+"""
 
 from typing import Any
 
@@ -26,6 +29,7 @@ class FluxDoubleStreamBlock(nn.Module):
         inner = sizes.intermediate_size
         self.modulation = ModulationLinear(
             loader,
+            # The image and the text each have a shift, a scale and a gate for two layers: attention and the MLP.
             loader.linear("norm1.linear", 6 * width, width, bias=True),
             loader.linear("norm1_context.linear", 6 * width, width, bias=True),
             layers=2,
@@ -52,12 +56,13 @@ class FluxDoubleStreamBlock(nn.Module):
 
 
 class FluxSingleStreamBlock(nn.Module):
-    """Its attention and its MLP have the same input, and their outputs are added."""
+    """Runs attention and an MLP on the same input, and adds their outputs."""
 
     def __init__(self, loader: LayerLoader, sizes: ModelConfig) -> None:
         super().__init__()
         width = sizes.hidden_size
         inner = sizes.intermediate_size
+        # The checkpoint has one output projection for attention and the MLP together. It is split by its inputs here.
         proj_out = loader.linear("proj_out", width, width + inner, bias=True)
         attention = SavedAttention(
             q=loader.linear("attn.to_q", width, width, bias=True),
@@ -67,6 +72,7 @@ class FluxSingleStreamBlock(nn.Module):
             q_norm=loader.vector("attn.norm_q", sizes.head_dim),
             k_norm=loader.vector("attn.norm_k", sizes.head_dim),
         )
+        # Attention and the MLP share one shift, one scale and one gate.
         self.modulation = ModulationLinear(loader, loader.linear("norm.linear", 3 * width, width, bias=True), layers=1)
         self.norm = AdaLayerNorm(loader, width, EPS)
         self.attn = JointAttention(loader, attention, head_dim=sizes.head_dim, eps=EPS)
@@ -77,6 +83,7 @@ class FluxSingleStreamBlock(nn.Module):
     def forward(self, residual: Residual, batch: ForwardBatch) -> Residual:
         (modulation,) = self.modulation(batch)
         normed, hidden = self.norm(residual, modulation, batch)
+        # With tensor parallelism, both results are partial sums. They are added first, so one all-reduce serves both.
         output = self.attn.compute(normed, batch)
         inner = self._kernels.ops.gelu_(self.mlp_in(normed, batch.tokens))
         self.mlp_out.add_to(output, inner, batch.tokens)

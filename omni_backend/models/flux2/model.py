@@ -1,4 +1,8 @@
-"""FLUX.2's blocks. They are arranged as FLUX.1's, but have gated MLPs, and all of one kind share their modulation."""
+"""FLUX.2's transformer blocks.
+
+As in FLUX.1, double-stream blocks are followed by single-stream blocks. Unlike in FLUX.1, the MLPs are gated, and all
+blocks of the same type share one modulation.
+"""
 
 from typing import Any
 
@@ -41,12 +45,13 @@ class Flux2DoubleStreamBlock(nn.Module):
 
 
 class Flux2SingleStreamBlock(nn.Module):
-    """Its attention and its MLP have the same input, and their outputs are added."""
+    """Runs attention and an MLP on the same input, and adds their outputs."""
 
     def __init__(self, loader: LayerLoader, sizes: ModelConfig, eps: float) -> None:
         super().__init__()
         width = sizes.hidden_size
         inner = sizes.intermediate_size
+        # The checkpoint fuses the projections of attention with those of the MLP. They are split here.
         proj_in = loader.linear("attn.to_qkv_mlp_proj", 3 * width + 2 * inner, width)
         proj_out = loader.linear("attn.to_out", width, width + inner)
         q, k, v, gate, up = proj_in.split_outputs(width, width, width, inner, inner)
@@ -67,6 +72,7 @@ class Flux2SingleStreamBlock(nn.Module):
 
     def forward(self, residual: Residual, modulation: Modulation, batch: ForwardBatch) -> Residual:
         normed, hidden = self.norm(residual, modulation, batch)
+        # With tensor parallelism, both results are partial sums. They are added first, so one all-reduce serves both.
         output = self.attn.compute(normed, batch)
         inner = self._kernels.ops.gated_activation(self.mlp_in(normed, batch.tokens), F.silu)
         self.mlp_out.add_to(output, inner, batch.tokens)
@@ -74,7 +80,11 @@ class Flux2SingleStreamBlock(nn.Module):
 
 
 class Flux2Model(Model):
-    """A row of its conditioning has the two modulations of the double-stream blocks, and then that of the others."""
+    """Runs the blocks with modulations that the denoiser has already projected from the timestep embedding.
+
+    Each row of `batch.conditioning` holds three modulations: for the double-stream blocks' attention, for their MLP,
+    and for the single-stream blocks.
+    """
 
     def __init__(self, config: Any, weights: SavedTensors, placement: Placement) -> None:
         """`config` is that of diffusers' Flux2Transformer2DModel."""

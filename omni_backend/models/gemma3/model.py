@@ -1,7 +1,7 @@
 """Gemma 3's language model.
 
-Each block norms both the input and the output of its attention and its MLP. Most blocks attend within a sliding window,
-and have a RoPE of their own.
+Each block has an RMS norm before and after its attention, and before and after its MLP. Most blocks use sliding window
+attention. Those blocks and the ones with full attention have different RoPE frequencies.
 """
 
 from dataclasses import replace
@@ -25,12 +25,16 @@ from omni_backend.layers.saved import SavedVector
 from omni_backend.loading.text_config import activation_named, max_model_len, rotary_embedding
 from omni_backend.ops.device import Placement
 
-LAYER_TYPES = ("full_attention", "sliding_attention")  # in the order of their RoPE tables in a step's `cos_sin`
-PUBLISHED_HEAD = "language_model.lm_head"  # in a checkpoint that also has an image encoder
+# A step's `cos_sin` holds one RoPE table for each layer type, concatenated along the last axis in this order.
+LAYER_TYPES = ("full_attention", "sliding_attention")
+PUBLISHED_HEAD = "language_model.lm_head"  # This is the LM head's name in a published checkpoint with an image encoder.
 
 
 def norm_weight(loader: LayerLoader, name: str, size: int) -> SavedVector:
-    """Gemma's norms multiply by `1 + weight`. That sum must stay in float32, since bfloat16 would round it coarsely."""
+    """Reads a norm's weight, and returns the `1 + weight` by which Gemma's norms multiply.
+
+    The sum stays in float32, since bfloat16 would round it coarsely.
+    """
     saved = loader.vector(name, size)
     return replace(saved, values=1 + saved.values.float())
 
@@ -67,11 +71,11 @@ class Gemma3Attention(nn.Module):
         self.o_proj = RowParallelLinear(loader, loader.linear("o_proj", config.hidden_size, q_size, bias))
         pairs = head_dim // 2
         first_pair = LAYER_TYPES.index(layer_type) * pairs
-        self._rope_table = slice(first_pair, first_pair + pairs)
+        self._rope_slice = slice(first_pair, first_pair + pairs)
 
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self.qkv_proj(hidden, batch.tokens)
-        attended = self.attn(qkv, batch.cos_sin[:, :, self._rope_table], batch)
+        attended = self.attn(qkv, batch.cos_sin[:, :, self._rope_slice], batch)
         return self.o_proj(attended, batch.tokens)
 
 
@@ -98,6 +102,7 @@ class Gemma3DecoderLayer(nn.Module):
 
 
 class Gemma3ForCausalLM(CausalLM):
+    # This pattern matches the layers that a LoRA adapter may change.
     adaptable = r"layers\.\d+\.((self_attn|mlp)\.\w+_proj|\w+_layernorm|self_attn\.[qk]_norm)"
 
     def __init__(self, config: Any, weights: SavedTensors, placement: Placement, prefix: str, has_head: bool) -> None:

@@ -1,4 +1,7 @@
-"""gpt-oss is a mixture of experts with biases. Its heads have attention sinks, and every other block has a window."""
+"""gpt-oss, a mixture-of-experts language model.
+
+Its experts have biases, its attention heads have learned sinks, and every other block uses sliding window attention.
+"""
 
 from typing import Any
 
@@ -76,13 +79,14 @@ class GptOssDecoderLayer(nn.Module):
 
 
 class GptOssForCausalLM(CausalLM):
+    # This pattern matches the layers that a LoRA adapter may change.
     adaptable = r"layers\.\d+\.(self_attn\.\w+_proj|\w+_layernorm)"
 
     def __init__(self, config: Any, weights: SavedTensors, placement: Placement, prefix: str, has_head: bool) -> None:
         sizes = ModelConfig(
             num_layers=config.num_hidden_layers,
             hidden_size=config.hidden_size,
-            intermediate_size=0,
+            intermediate_size=0,  # The model has no dense MLP.
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
             head_dim=config.head_dim,

@@ -1,4 +1,7 @@
-"""HunyuanImage-3's transformer: a mixture of experts with a shared expert. Both stages run the same blocks."""
+"""HunyuanImage-3's transformer, a mixture of experts with a shared expert.
+
+The prompt stage and the denoising stage run the same blocks.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +31,7 @@ from omni_backend.models.hunyuan_image3.vae import Decoder
 from omni_backend.models.hunyuan_image3.vision import Vision
 from omni_backend.ops.device import Placement, upload
 
+# This pattern matches the layers that a LoRA adapter may change.
 ADAPTABLE = r"model\.layers\.\d+\.(self_attn\.(qkv|o)_proj|mlp\.shared_mlp\.\w+_proj)"
 
 
@@ -51,7 +55,7 @@ class HunyuanAttention(nn.Module):
 
 
 class HunyuanMoE(nn.Module):
-    """Adds to the routed experts a shared one, which every token goes through."""
+    """A mixture of experts with a shared expert, which runs for every token."""
 
     def __init__(self, loader: LayerLoader, sizes: ModelConfig, *, num_experts: int, top_k: int, size: int) -> None:
         """`size` is the intermediate size of each expert."""
@@ -67,6 +71,7 @@ class HunyuanMoE(nn.Module):
         self._kernels = loader.kernels
 
     def forward(self, hidden: Tensor, tokens: TokenMapping) -> Tensor:
+        # `compute` returns this rank's partial sum. The two are added first, so one all-reduce serves both.
         shared = self.shared_mlp.compute(hidden, tokens)
         routed = self.experts.compute(hidden, tokens)
         return self.experts.reduce(self._kernels.ops.add(shared, routed))
@@ -95,7 +100,7 @@ class HunyuanDecoderLayer(nn.Module):
 
 
 class HunyuanModel(Model):
-    """Holds the blocks. Each stage has a subclass, with the layers around the blocks that it needs."""
+    """Holds the blocks. Each stage has a subclass, which adds the input and output layers that the stage needs."""
 
     def __init__(self, settings: Settings, weights: Weights, placement: Placement) -> None:
         config = settings.model
@@ -121,7 +126,7 @@ class HunyuanModel(Model):
 
 
 class HunyuanTextModel(HunyuanModel):
-    """Reads the prompt and its reference images, and generates text."""
+    """Prefills the prompt and its reference images, and generates text."""
 
     def __init__(self, settings: Settings, weights: Weights, placement: Placement) -> None:
         super().__init__(settings, weights, placement)
@@ -159,14 +164,15 @@ def _sizes(config: Mapping[str, Any]) -> ModelConfig:
         heads=heads,
         kv_heads=config.get("num_key_value_heads") or heads,
         head_dim=config.get("attention_head_dim") or config["hidden_size"] // heads,
-        experts=min(_by_layer(config, "num_experts")),  # which limits the expert ranks
+        # The layer with the fewest experts limits the size of expert parallelism.
+        experts=min(_by_layer(config, "num_experts")),
         top_k=max(_by_layer(config, "moe_topk")),
         expert_size=max(_expert_sizes(config)),
     )
 
 
 def _by_layer(config: Mapping[str, Any], name: str) -> list[int]:
-    """Returns a setting that is either one number, or a list with one for each layer."""
+    """Returns a setting's value for each layer. The config has either such a list, or one number for all layers."""
     value = config[name]
     return value if isinstance(value, list) else [value] * config["num_hidden_layers"]
 
@@ -180,7 +186,10 @@ def _rms_norm(loader: LayerLoader, name: str, config: Mapping[str, Any]) -> RMSN
 
 
 def _read_qkv(loader: LayerLoader, sizes: ModelConfig) -> list[SavedLinear]:
-    """Splits the saved projection, in which each key head has its query heads before it and its value head after it."""
+    """Splits the checkpoint's fused QKV projection into the query, key and value projections.
+
+    Its outputs are grouped by KV head. Each group holds its query heads, then one key head, then one value head.
+    """
     saved = loader.linear("qkv_proj", (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim, sizes.hidden_size)
     outputs = torch.arange(saved.outputs).view(sizes.kv_heads, -1, sizes.head_dim)
     parts = outputs.split([sizes.heads // sizes.kv_heads, 1, 1], dim=1)
@@ -189,5 +198,5 @@ def _read_qkv(loader: LayerLoader, sizes: ModelConfig) -> list[SavedLinear]:
 
 def _read_mlp(loader: LayerLoader, hidden_size: int, inner_size: int) -> SavedMLP:
     fused = loader.linear("gate_and_up_proj", 2 * inner_size, hidden_size)
-    up, gate = fused.split_outputs(inner_size, inner_size)  # in this order, in spite of the layer's name
+    up, gate = fused.split_outputs(inner_size, inner_size)  # `up` comes first, despite the layer's name.
     return SavedMLP(gate, up, down=loader.linear("down_proj", hidden_size, inner_size))

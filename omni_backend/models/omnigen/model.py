@@ -1,4 +1,4 @@
-"""OmniGen's transformer: Phi-3's blocks between diffusers' layers for patches and time."""
+"""OmniGen's transformer. It has Phi-3's blocks, and diffusers' own modules for the layers before and after them."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ from omni_backend.models.causal_lm.llama import LlamaDecoderLayer
 from omni_backend.models.omnigen.prompt import LONG_ROPE, PATCH
 from omni_backend.ops.device import Placement, upload
 
+# This pattern matches the layers that a LoRA adapter may change.
 ADAPTABLE = r"layers\.\d+\.(self_attn\.to_([qkv]|out\.0)|mlp\.\w+_proj)"
 
 
@@ -44,11 +45,11 @@ class OmniGenAttention(nn.Module):
 
 
 class OmniGenModel(Model):
-    """Both stages run the same blocks. Each keeps only the layers around them that it needs."""
+    """Holds the blocks, which both stages run, and only those input and output layers that this stage needs."""
 
     def __init__(self, settings: dict[str, Any], weights: Weights, placement: Placement, denoises: bool) -> None:
-        stock = weights.module(lambda: _without_blocks(settings, denoises))
-        config = stock.config
+        diffusers_model = weights.module(lambda: _without_blocks(settings, denoises))
+        config = diffusers_model.config
         sizes = ModelConfig(
             num_layers=config.num_layers,
             hidden_size=config.hidden_size,
@@ -61,7 +62,8 @@ class OmniGenModel(Model):
         self.config = config
         loader = self.loader(weights)
         self.layers = self.make_blocks(loader.at("layers"), config.num_layers, self._make_layer)
-        self.outer: Any = placed(stock, loader.for_first_rank().placement.device, placement.dtype)
+        # `outer` holds the layers outside the blocks.
+        self.outer: Any = placed(diffusers_model, loader.for_first_rank().placement.device, placement.dtype)
 
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         residual = None
@@ -77,7 +79,7 @@ class OmniGenModel(Model):
         return self.outer.patch_embedding(latents.to(self.placement.dtype), is_input_image=is_input_image)[0]
 
     def embed_times(self, timesteps: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each step's time token, and its shift and scale for `predict`."""
+        """Returns each timestep's time token, and the shift and scale that `predict` takes as its `modulation`."""
         time = self.outer.time_proj(timesteps).to(self.placement.dtype)
         norm_out = self.outer.norm_out
         modulations = norm_out.linear(norm_out.silu(self.outer.t_embedder(time)))
@@ -93,10 +95,11 @@ class OmniGenModel(Model):
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, channels, height, width)
 
     def cos_sin(self, positions: Tensor, variant: int) -> Tensor:
-        """Returns RoPE's cosines and sines as [2, tokens, pairs], with its short or its long frequencies."""
-        # diffusers chooses the frequencies by the largest position, so one more position makes the choice.
-        deciding = self.config.original_max_position_embeddings if variant == LONG_ROPE else 0
-        extended = torch.cat([positions, positions.new_tensor([deciding])])
+        """Returns RoPE's cosines and sines as [2, tokens, pairs]. `variant` picks LongRoPE's short or long factors."""
+        # diffusers takes the long factors if the largest position reaches the original context length.
+        # An extra position is appended to force the long factors, and is dropped from the result.
+        extra_position = self.config.original_max_position_embeddings if variant == LONG_ROPE else 0
+        extended = torch.cat([positions, positions.new_tensor([extra_position])])
         cos_sin = torch.stack(self.outer.rope(positions, extended[None]))
         return upload(cos_sin[:, :-1, : self.cos_sin_pairs].contiguous(), self.placement.device)
 

@@ -1,4 +1,8 @@
-"""Qwen3-Omni's three transformers. All have Qwen3's blocks, and differ in their MLPs, embeddings and heads."""
+"""Qwen3-Omni's three transformers: the thinker, the talker and the code predictor.
+
+All have Qwen3's blocks, and they differ in their MLPs, embeddings and heads. Audio is generated in frames. A frame has
+one code from each of the codec's codebooks, which the checkpoint calls code groups.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -24,11 +28,11 @@ from omni_backend.loading.weights import Weights
 from omni_backend.models.causal_lm.qwen import Qwen3ForCausalLM, Qwen3MoeForCausalLM, Qwen3VLText
 from omni_backend.ops.device import Placement
 
-SPECIAL_CODES = 1024  # at the end of the talker's vocabulary
+SPECIAL_CODES = 1024  # The talker's vocabulary ends with this many special tokens, which are not audio.
 
 
 class Qwen3OmniDecoder(Qwen3VLText, Qwen3MoeForCausalLM):
-    """Qwen3-MoE, in which a token has a time, a row and a column as its position, as in Qwen3-VL."""
+    """A Qwen3-MoE decoder with Qwen3-VL's M-RoPE, in which a token's position is a time, a row and a column."""
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         assert self.norm is not None
@@ -37,12 +41,12 @@ class Qwen3OmniDecoder(Qwen3VLText, Qwen3MoeForCausalLM):
 
 
 class ThinkerModel(Qwen3OmniDecoder):
-    """Generates text. It has transformers' encoders for images and audio."""
+    """Generates text. Its image encoder and its audio encoder are transformers' own modules."""
 
     def __init__(self, config: Any, weights: Weights, placement: Placement) -> None:
-        # The published checkpoint has the first of each pair of names, and transformers' modules have the second.
+        # In each list, the first prefix is the published checkpoint's, and the second is that of transformers' modules.
         prefix = weights.prefix_of("norm.weight", ["thinker.model", "thinker.model.language_model"])
-        encoders = weights.prefix_of("visual.pos_embed.weight", ["thinker", "thinker.model"])
+        encoder_prefix = weights.prefix_of("visual.pos_embed.weight", ["thinker", "thinker.model"])
         config.text_config.tie_word_embeddings = config.tie_word_embeddings
         super().__init__(config.text_config, weights, placement, prefix, has_head=True)
         self.prefix = prefix
@@ -51,13 +55,13 @@ class ThinkerModel(Qwen3OmniDecoder):
             weights,
             first_rank,
             lambda: Qwen3OmniMoeVisionEncoder._from_config(config.vision_config),
-            f"{encoders}.visual.",
+            f"{encoder_prefix}.visual.",
         )
         self.audio_tower: Any = load_module(
             weights,
             first_rank,
             lambda: Qwen3OmniMoeAudioEncoder._from_config(config.audio_config),
-            f"{encoders}.audio_tower.",
+            f"{encoder_prefix}.audio_tower.",
         )
 
     def make_embedding_and_head(
@@ -67,7 +71,7 @@ class ThinkerModel(Qwen3OmniDecoder):
 
 
 class TalkerMoE(TokenwiseLayer):
-    """Adds to the routed experts a shared one, whose output is scaled by a gate."""
+    """A mixture of experts with a shared expert, whose output is scaled by a sigmoid gate."""
 
     shared_expert_gate: Tensor
 
@@ -90,9 +94,10 @@ class TalkerMoE(TokenwiseLayer):
 
 
 class TalkerModel(Qwen3OmniDecoder):
-    """Predicts the first code of each audio frame, from the frame before and from the thinker's embeddings."""
+    """Predicts the first code of each audio frame, from the previous frame and from the thinker's embeddings."""
 
-    forbidden_codes: Tensor  # minus infinity for the special codes, but for the one that ends the audio
+    # This mask is added to the logits. It is minus infinity for every special code except the end of audio.
+    forbidden_codes: Tensor
 
     def __init__(self, config: Any, weights: Weights, placement: Placement) -> None:
         super().__init__(config.text_config, weights, placement, "talker.model", has_head=True)
@@ -127,13 +132,14 @@ class TalkerModel(Qwen3OmniDecoder):
 
 
 class CodePredictorModel(Qwen3ForCausalLM):
-    """Predicts a frame's other codes, one group after another. Each group has its own embeddings and its own head."""
+    """Predicts a frame's remaining codes, one code group at a time. Each group has its own embeddings and head."""
 
-    group_offsets: Tensor  # where each group starts in the one table of embeddings
+    # The groups' embedding tables are concatenated. This holds the index at which each group starts.
+    group_offsets: Tensor
 
     def __init__(self, config: Any, weights: Weights, placement: Placement) -> None:
         super().__init__(config, weights, placement, "talker.code_predictor.model", has_head=True)
-        self.num_groups = config.num_code_groups - 1
+        self.num_groups = config.num_code_groups - 1  # The talker predicts the first group.
         loader = self.loader(weights, "talker.code_predictor.lm_head")
         self.heads = nn.ModuleList(
             LMHead.load(loader, str(group), config.vocab_size, config.hidden_size) for group in range(self.num_groups)
@@ -153,7 +159,7 @@ class CodePredictorModel(Qwen3ForCausalLM):
         return F.embedding(codes, table)
 
     def embed_all_groups(self, codes: Tensor) -> Tensor:
-        """Turns [frames, groups] of codes into [frames, groups, hidden_size]."""
+        """Embeds codes of shape [frames, groups], and returns [frames, groups, hidden_size]."""
         return self.embed(codes + self.group_offsets)
 
     def group_logits(self, hidden: Tensor, group: int) -> Tensor:

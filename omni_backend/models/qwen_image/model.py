@@ -1,4 +1,4 @@
-"""Qwen-Image's blocks, all of which have separate weights for the text."""
+"""Qwen-Image's transformer blocks. All are double-stream: text tokens and image tokens have separate weights."""
 
 from typing import Any
 
@@ -25,6 +25,7 @@ class QwenImageBlock(nn.Module):
         inner = sizes.intermediate_size
         self.modulation = ModulationLinear(
             loader,
+            # The image and the text each have a shift, a scale and a gate for two layers: attention and the MLP.
             loader.linear("img_mod.1", 6 * width, width, bias=True),
             loader.linear("txt_mod.1", 6 * width, width, bias=True),
             layers=2,

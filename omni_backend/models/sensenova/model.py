@@ -1,4 +1,8 @@
-"""SenseNova's two transformers. Both have Qwen3's blocks, with RoPE over time, row and column."""
+"""SenseNova's two transformers, called towers: one for the prompt, and one for the generated image.
+
+Both have Qwen3's blocks, with RoPE over time, row and column. In the checkpoint, the names of the image tower's layers
+have a suffix, which is `TowerConfig.suffix`.
+"""
 
 from typing import Any
 
@@ -23,6 +27,7 @@ from omni_backend.models.sensenova.rope import axis_frequencies, channel_order
 from omni_backend.ops.device import Placement, upload
 
 PREFIX = "language_model.model"
+# This pattern matches the layers that a LoRA adapter may change.
 ADAPTABLE = r"language_model\.model\.layers\.\d+\.(self_attn\.[qkvo]_proj(_mot_gen)?|mlp(_mot_gen)?\.\w+_proj)"
 
 
@@ -39,7 +44,7 @@ class SenseNovaAttention(nn.Module):
             loader, _in_rope_order(q, sizes.head_dim), _in_rope_order(k, sizes.head_dim), v, sizes.head_dim
         )
         norm_weights = (_head_norm_weight(loader, "q_norm", config), _head_norm_weight(loader, "k_norm", config))
-        # The channels of time and those of space are normed apart.
+        # Half of a head's channels rotate with time, and half with row and column. Each half is normalized separately.
         qk_norm = QKNorm(loader, norm_weights, eps=config.rms_norm_eps, groups=2)
         self.attn = Attention(
             loader, heads=sizes.heads, kv_heads=sizes.kv_heads, head_dim=sizes.head_dim, qk_norm=qk_norm
@@ -69,7 +74,7 @@ class SenseNovaDecoderLayer(nn.Module):
 
 
 class SenseNovaTower(Model):
-    """Holds one of the checkpoint's two sets of blocks, and its final norm."""
+    """Holds the blocks and the final norm of one tower."""
 
     def __init__(self, config: TowerConfig, weights: Weights, placement: Placement) -> None:
         super().__init__(config.sizes, placement)
@@ -97,7 +102,7 @@ class SenseNovaTower(Model):
 
 
 class SenseNovaTextModel(SenseNovaTower):
-    """Reads the prompt and its images, and generates text."""
+    """Prefills the prompt and its input images, and generates text."""
 
     def __init__(self, config: dict[str, Any], weights: Weights, placement: Placement) -> None:
         super().__init__(tower_config(config, denoises=False), weights, placement)
@@ -139,7 +144,11 @@ class SenseNovaImageModel(SenseNovaTower):
         )
 
     def predict(self, hidden: Tensor, rows: int) -> Tensor:
-        """Turns [sequences, tokens, hidden_size] into [sequences, 3, height, width]. The tokens form `rows` rows."""
+        """Predicts the clean images, as [sequences, 3, height, width].
+
+        `hidden` is the last block's output, as [sequences, tokens, hidden_size].
+        `rows` is the image's height in tokens.
+        """
         normed, _ = self.norm(hidden.flatten(0, 1))
         return self.head(normed.unflatten(0, (len(hidden), rows, -1)))
 
@@ -149,19 +158,21 @@ def _rms_norm(loader: LayerLoader, name: str, config: TowerConfig) -> RMSNorm:
 
 
 def _in_rope_order(saved: SavedLinear, head_dim: int) -> SavedLinear:
+    """Reorders each head's output channels into the layout that the RoPE kernel expects."""
     outputs_by_head = torch.arange(saved.outputs).view(-1, head_dim)
     return saved.select_outputs(outputs_by_head[:, channel_order(head_dim)].flatten())
 
 
 def _head_norm_weight(loader: LayerLoader, name: str, config: TowerConfig) -> SavedVector:
+    """Joins the checkpoint's norm weights for a head's time channels and space channels, in the RoPE kernel's order."""
     head_dim = config.sizes.head_dim
-    of_time = loader.tensor(f"{name}{config.suffix}.weight", head_dim // 2)
-    of_space = loader.tensor(f"{name}_hw{config.suffix}.weight", head_dim // 2)
-    return SavedVector(torch.cat([of_time, of_space])).select(channel_order(head_dim))
+    time_weight = loader.tensor(f"{name}{config.suffix}.weight", head_dim // 2)
+    space_weight = loader.tensor(f"{name}_hw{config.suffix}.weight", head_dim // 2)
+    return SavedVector(torch.cat([time_weight, space_weight])).select(channel_order(head_dim))
 
 
 def _make_mlp(loader: LayerLoader, config: TowerConfig, weights: Weights) -> TokenwiseLayer:
-    """A layer has experts if the checkpoint has its router."""
+    """Builds a mixture of experts if the checkpoint has a router for this layer, and a dense MLP otherwise."""
     sizes = config.sizes
     router_shape = (sizes.experts, sizes.hidden_size)
     if weights.optional(loader.name("gate.weight"), *router_shape, expected=sizes.experts > 0) is None:

@@ -1,6 +1,7 @@
 """The sketch model's network: a small diffusion transformer that predicts the clean image.
 
-It gets the prompt only through `attend`, which reads a frozen language model's keys and values.
+The prompt's encoder is a frozen language model. The network conditions on the prompt by attending to that model's keys
+and values, through the `attend` function that the caller passes in.
 """
 
 from collections.abc import Callable
@@ -11,29 +12,34 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYERS = (2, 5, 8, 11)  # the encoder's layers that are read
-KV_HEADS = 3
+LAYERS = (2, 5, 8, 11)  # The network attends to the keys and values of these layers of the encoder.
+KV_HEADS = 3  # KV_HEADS and HEAD_DIM are the encoder's.
 HEAD_DIM = 64
-QUERIES = 4  # for each sequence, in each of those layers
-SIZE = 64  # pixels along the image's side
+QUERIES = 4  # Each sequence has this many queries in each of LAYERS.
+SIZE = 64  # This is the image's height and width in pixels.
 PATCH = 8
 GRID = SIZE // PATCH
 WIDTH = 192
 DEPTH = 4
 HEADS = 4
 
-# It takes an index into LAYERS and queries of [sequences * QUERIES, KV_HEADS, HEAD_DIM], and returns the same shape.
+# An `Attend` function attends to one layer of the encoder. It takes an index into LAYERS, and queries of shape
+# [sequences * QUERIES, KV_HEADS, HEAD_DIM]. Its result has the shape of the queries.
 Attend = Callable[[int, Tensor], Tensor]
 
 
 def prompt_tokens(encode: Callable[[str], list[int]], bos: int, prompt: str) -> list[int]:
-    """Tokenizes a prompt after `bos`. A first token is an attention sink, whose value says little of its word."""
+    """Tokenizes a prompt, and puts `bos` before it.
+
+    A sequence's first token becomes an attention sink, and its value vector says little about the token itself. With
+    `bos` in that position, the prompt's first word is not lost.
+    """
     prompt = prompt.strip()
     return [bos, *encode(" " + prompt)] if prompt else [bos]
 
 
 class Reader(nn.Module):
-    """Attends to one layer of the encoder, and adds the result to the condition."""
+    """Attends to one layer of the encoder, and adds the result to the conditioning vector."""
 
     key_scale: Tensor
     value_mean: Tensor
@@ -43,7 +49,8 @@ class Reader(nn.Module):
         super().__init__()
         self.query = nn.Linear(WIDTH, QUERIES * KV_HEADS * HEAD_DIM)
         self.out = nn.Sequential(nn.Linear(QUERIES * KV_HEADS * HEAD_DIM, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
-        # The encoder's channels differ a hundredfold in size. Training measures them once.
+        # The encoder's channels differ a hundredfold in magnitude. These statistics normalize them.
+        # The training script measures them once.
         self.register_buffer("key_scale", torch.ones(KV_HEADS, HEAD_DIM))
         self.register_buffer("value_mean", torch.zeros(KV_HEADS, HEAD_DIM))
         self.register_buffer("value_scale", torch.ones(KV_HEADS, HEAD_DIM))
@@ -85,14 +92,18 @@ class SketchNetwork(nn.Module):
         self.patch_out = nn.Linear(WIDTH, 3 * PATCH * PATCH)
 
     def read(self, num_seqs: int, attend: Attend) -> Tensor:
-        """Returns what each sequence's prompt asks for, as [sequences, WIDTH]."""
+        """Returns the conditioning vector of each sequence's prompt, as [sequences, WIDTH]."""
         condition = self.start.expand(num_seqs, -1)
         for layer, reader in enumerate(self.readers):
             condition = reader(condition, layer, attend)
         return F.layer_norm(condition, (WIDTH,))
 
     def forward(self, noisy: Tensor, sigma: Tensor, prompt: Tensor) -> Tensor:
-        """Predicts the clean images from [sequences, 3, SIZE, SIZE], each of which has a share `sigma` of noise."""
+        """Predicts the clean images.
+
+        `noisy` is [sequences, 3, SIZE, SIZE]. `sigma` is each image's noise level, from 0 to 1. `prompt` is the result
+        of `read`.
+        """
         time = get_timestep_embedding(sigma * 1000, WIDTH).to(prompt.dtype)
         condition = self.mix(prompt + self.time(time))
         patches = F.pixel_unshuffle(noisy, PATCH).flatten(2).transpose(1, 2)

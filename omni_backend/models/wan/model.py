@@ -1,4 +1,4 @@
-"""Wan's blocks, in which the video attends to itself, and then to the text in cross attention."""
+"""Wan's transformer blocks. Each has self-attention over the video, cross attention to the text, and an MLP."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ from omni_backend.layers.norm_across_heads import RMSNormAcrossHeads
 from omni_backend.layers.saved import SavedVector
 from omni_backend.ops.device import Placement
 
-# The names of the keys' projection, the values' projection and the keys' norm.
+# These are the checkpoint's names for the key projection, the value projection and the key norm of cross attention.
 TEXT_CONTEXT_NAMES = ("to_k", "to_v", "norm_k")
 IMAGE_CONTEXT_NAMES = ("add_k_proj", "add_v_proj", "norm_added_k")
 
@@ -44,12 +44,12 @@ class WanSelfAttention(nn.Module):
 
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self.to_qkv(hidden, batch.tokens)
-        self.norm_qk(qkv, batch.tokens)
+        self.norm_qk(qkv, batch.tokens)  # in place
         return self.to_out(self.attn(qkv, batch), batch.tokens)
 
 
 class WanContextProjection(nn.Module):
-    """Computes the keys and values of one context."""
+    """Projects the text's or the input image's embeddings to the keys and values of cross attention."""
 
     def __init__(self, loader: LayerLoader, names: Sequence[str], width: int, inputs: int, eps: float) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class WanContextProjection(nn.Module):
 
     def forward(self, context: Context) -> Sequence[Tensor]:
         kv = self.to_kv(context.values, context.tokens)
-        self.norm_k(kv, context.tokens)
+        self.norm_k(kv, context.tokens)  # in place
         return kv.chunk(2, dim=1)
 
 
@@ -82,7 +82,7 @@ class WanCrossAttention(nn.Module):
 
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         q = self.to_q(hidden, batch.tokens)
-        self.norm_q(q, batch.tokens)
+        self.norm_q(q, batch.tokens)  # in place
         k, v = self.text(batch.contexts[0])
         attended = self.attn(q, k, v, batch)
         if self.image:
@@ -95,11 +95,13 @@ class WanBlock(nn.Module):
     def __init__(self, loader: LayerLoader, sizes: ModelConfig, config: Any) -> None:
         super().__init__()
         width = sizes.hidden_size
+        # The table has a shift, a scale and a gate for self-attention, and the same three for the MLP.
         scale_shift_table = loader.tensor("scale_shift_table", 1, 6, width)
         self.modulation = ModulationSplit(loader, layers=2, learned_offsets=scale_shift_table)
         self.norm = AdaLayerNorm(loader, width, config.eps)
         self.self_attn = WanSelfAttention(loader.at("attn1"), sizes, config.eps)
-        # Cross attention has an ordinary layer norm and no gate. It is written as a modulation, to use the same kernel.
+        # Cross attention has an ordinary layer norm and no gate.
+        # That norm is expressed as a modulation with a gate of 1, so that it uses the same kernel as the others.
         shift = loader.vector("norm2", width, "bias")
         scale = loader.vector("norm2", width, "weight")
         gate = SavedVector(torch.ones(width))
@@ -119,7 +121,11 @@ class WanBlock(nn.Module):
 
 
 class WanModel(Model):
-    """Wan 2.2's A14B has two experts: a transformer for the first steps, and one for the last. A pass runs only one."""
+    """Holds the blocks of one transformer, or of the two that Wan 2.2 A14B calls its experts.
+
+    The high-noise expert runs the early denoising steps, and the low-noise expert the late ones. A forward pass runs
+    only the one that `batch.layers` selects. In a checkpoint with one transformer, `low_noise_blocks` is empty.
+    """
 
     def __init__(self, config: Any, experts: Sequence[SavedTensors], placement: Placement) -> None:
         """`config` is that of diffusers' WanTransformer3DModel."""
