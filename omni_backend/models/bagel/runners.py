@@ -1,4 +1,4 @@
-"""BAGEL's two stages. The first reads the prompt and generates text, and the second denoises."""
+"""BAGEL's two stages. The first prefills the prompt and may generate text, and the second denoises."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +38,7 @@ from omni_backend.runners.prefill import (
 from omni_backend.scheduler.output import ScheduledSequence
 
 WEIGHTS_STEM = "ema"
-MAX_SEQS = 3  # `Guidance` names them
+MAX_SEQS = 3  # `Guidance` describes a request's sequences.
 PROMPT_BATCHED_TOKENS = 8192  # the largest input image has 4902 tokens, which must fit in one step
 
 
@@ -83,7 +83,8 @@ class BagelPrompt(PrefillRunner):
         is_latent = np.zeros(len(scheduled.tokens), bool)
         for span, tokens, cached in spans_in(scheduled, seq):
             if parts.image(span).is_for_vae:
-                first_patch = tokens.start if cached else tokens.start + 1  # the span has a mark at each end
+                # The span's first and last tokens are image marks, which are text. A cache hit has skipped the first.
+                first_patch = tokens.start if cached else tokens.start + 1
                 is_latent[first_patch : tokens.stop - 1] = True
         cos_sin = self._model.cos_sin(positions_by_span(seq, token_indices(scheduled)))
         return TokenLayout(cos_sin, second_branch=is_latent if is_latent.any() else None)
@@ -111,12 +112,12 @@ class BagelPrompt(PrefillRunner):
         if not image.is_for_vae:
             return self._model.vision_encoder(pixels)
         latents = self._vae.encode(pixels, upload(image.noise, self._device))
-        without_noise = self._model.embed_latents.times(torch.zeros(1))
-        return self._model.embed_latents(latents, without_noise)
+        zero_timestep_embedding = self._model.embed_latents.times(torch.zeros(1))
+        return self._model.embed_latents(latents, zero_timestep_embedding)
 
 
 class BagelDenoiser(PagedDiffusionRunner):
-    """Its latents are patches, as [rows, columns, values]."""
+    """Denoises latents that are laid out as patches, in the shape [rows, columns, values]."""
 
     cell = CELL
     latent_axes = (0, 1)
@@ -144,12 +145,17 @@ class BagelDenoiser(PagedDiffusionRunner):
             latent_shape=(rows, columns, PATCH_VALUES),
             tokens=rows * columns + 2,  # with a mark at each end
             steps=params.num_inference_steps or STEPS,
-            weights=(1.0,) * len(add.seqs),  # only their number counts, since the guidance is not linear
+            # BAGEL's guidance is not a weighted sum, so only the number of these weights is used.
+            weights=(1.0,) * len(add.seqs),
             family=Guidance.of(params, edits=bool(add.seqs[0].spans)),
         )
 
     def noise(self, add: Add, spec: LatentSpec) -> Tensor:
-        """Samples the noise as the reference does, from the generator that has sampled the input images' latents."""
+        """Samples the noise as the reference implementation does.
+
+        There, one generator first samples the input images' latents, and then the noise. So this generator skips as
+        many values as the input images took.
+        """
         generator = torch.Generator().manual_seed(add.query.seed)
         torch.randn(add.facts.get("input_noise_values", 0), generator=generator)
         return torch.randn((add.index + 1, *spec.latent_shape), generator=generator)[-1].clone()

@@ -1,4 +1,4 @@
-"""Cosmos3's two stages. The image attends to the text and not the other way, so each stage needs only its tower."""
+"""Cosmos3's prompt stage and denoising stage. The text never attends to the image, so each stage needs one tower."""
 
 from typing import Any, TypeVar
 
@@ -123,7 +123,7 @@ def _load_tower(tower_class: type[Tower], checkpoint: Checkpoint, placement: Pla
 
 
 def check_guardrail(checkpoint: Checkpoint, config: StageConfig) -> None:
-    """Refuses to serve without a guardrail that diffusers would run, unless the pipeline's settings allow that."""
+    """Refuses a checkpoint for which diffusers would run NVIDIA's guardrail, unless `safety_checker` is false."""
     if config.safety_checker and checkpoint.read_json("model_index.json").get("enable_safety_checker", True):
         raise StartError(
             "safety_checker: this checkpoint's config turns on NVIDIA's Cosmos guardrail, which this server cannot "

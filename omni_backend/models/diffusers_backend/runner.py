@@ -1,4 +1,7 @@
-"""Runs the diffusers backend's one stage. A batch is one call of the pipeline, and a step is one denoising step."""
+"""Runs the only stage of the diffusers backend.
+
+A batch of requests is one call of the diffusers pipeline. Each engine step advances that call by one denoising step.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -30,22 +33,25 @@ from omni_backend.runners.diffusion import TokenCounts
 from omni_backend.runners.model_cards import model_card
 from omni_backend.scheduler.request import RequestSpec
 
-# These classes are tested to give a prompt the same image in any batch. In others, each request has a call of its own.
-BATCHING = {"StableDiffusionPipeline", "StableDiffusionXLPipeline", "FluxPipeline", "QwenImagePipeline"}
-TOKEN_PIXELS = 16 * 16  # that count as one token in a step's budget
+# For these pipeline classes, tests show that a prompt gets the same image in any batch.
+# With any other class, each request gets a pipeline call of its own.
+BATCHABLE_PIPELINES = {"StableDiffusionPipeline", "StableDiffusionXLPipeline", "FluxPipeline", "QwenImagePipeline"}
+TOKEN_PIXELS = 16 * 16  # This many pixels count as one token against max_num_batched_tokens.
 MAX_NUM_BATCHED_TOKENS = 16_384
-WORKSPACE_BYTES = 4 << 30  # about what one image of the usual size needs
+WORKSPACE_BYTES = 4 << 30  # One image of USUAL_SIDE by USUAL_SIDE pixels needs about this much memory.
 
 
 @dataclass
 class PipelineCallState:
+    """Holds one request, and the pipeline call that generates its image."""
+
     add: Add
     params: ImageParams
     pipeline: Any
     inputs: CallInputs
     call: Call | None = None
-    index: int = 0  # among the call's images
-    shares_call: bool = False  # the call was begun with other requests
+    index: int = 0  # This is the index of the request's image in the call's output.
+    shares_call: bool = False  # This is true if the call started with other requests in its batch.
 
 
 class DiffusersRunner(Runner[PipelineCallState]):
@@ -54,11 +60,13 @@ class DiffusersRunner(Runner[PipelineCallState]):
         self._thread = CallThread(placement.adopt_thread)
         card = model_card(checkpoint)
         self._options = {kind: Options(each, card, edits=kind != TEXT) for kind, each in pipelines.items()}
-        self._pipeline = next(iter(pipelines.values()))  # all have the same models
+        self._pipeline = next(iter(pipelines.values()))  # Any one will do, since the pipelines share their models.
         self._adapters = AdapterManager(pipeline_adapters(checkpoint, self._pipeline), placement)
         self._hooks = ExitStack()
-        self._applied: tuple[str, float | None] = ("", None)  # the adapter that the hooks apply, and its scale
-        # Unless a limit is set, an image that is larger than the budget fills a call.
+        # This holds the name and the scale of the adapter that the hooks apply.
+        self._hooked_adapter: tuple[str, float | None] = ("", None)
+        # If max_num_batched_tokens is not set, a request's token count is capped at the default budget.
+        # A larger image then runs alone, and is not refused.
         self._max_request_tokens = sys.maxsize if config.max_num_batched_tokens else MAX_NUM_BATCHED_TOKENS
         parts = self._pipeline.components.values()
         self.spec = RunnerSpec(
@@ -75,18 +83,20 @@ class DiffusersRunner(Runner[PipelineCallState]):
         assert isinstance(params, ImageParams)
         options = self._options_for(query)
         inputs = options.of(query)
+        # Requests with equal keys can share a call. The repr of `inputs` leaves out the prompts.
         key = add.id
-        if type(options.pipeline).__name__ in BATCHING:
+        if type(options.pipeline).__name__ in BATCHABLE_PIPELINES:
             adapter = self._adapters.of(query).name
             key = repr((inputs, inputs.negative_prompt is None, adapter, params.lora_scale))
         tokens = min(max(inputs.pixels // TOKEN_PIXELS, 1), self._max_request_tokens)
-        job = RequestSpec((), step_tokens=tokens, steps=inputs.steps, batch_key=key)
-        return job, PipelineCallState(add, params, options.pipeline, inputs)
+        request_spec = RequestSpec((), step_tokens=tokens, steps=inputs.steps, batch_key=key)
+        return request_spec, PipelineCallState(add, params, options.pipeline, inputs)
 
     def forward(self, batch: Batch[PipelineCallState], cache: KVCache) -> Sequence[State]:
-        """Runs a step of each call.
+        """Runs one denoising step of each call in the batch.
 
-        A fault is returned and not raised. The worker would run halves of the batch again, and a call cannot be split.
+        A call's error is returned, and not raised. After an exception the worker would retry each half of the batch,
+        and a call cannot be split.
         """
         tasks = [task for _, task in batch]
         new_tasks = [task for task in tasks if task.call is None]
@@ -101,13 +111,13 @@ class DiffusersRunner(Runner[PipelineCallState]):
         return [states[task.call] for task in tasks]
 
     def _apply_adapter(self, task: PipelineCallState) -> None:
-        """Hooks the request's adapter into the pipeline. The hooks stay until a request has another."""
+        """Hooks the request's adapter into the pipeline. The hooks stay until the adapter or its scale changes."""
         adapter = self._adapters.of(task.add.query)
         wanted = (adapter.name, task.params.lora_scale)
-        if wanted != self._applied:
+        if wanted != self._hooked_adapter:
             self._hooks.close()
             self._hooks.enter_context(adapter.applied(task.params.lora_scale))
-            self._applied = wanted
+            self._hooked_adapter = wanted
 
     def advance(self, task: PipelineCallState, output: State) -> Result:
         if isinstance(output, Progress):
@@ -116,7 +126,7 @@ class DiffusersRunner(Runner[PipelineCallState]):
         if isinstance(output, RequestError):
             if not task.shares_call:
                 return Result(error=output)
-            self._begin([task])  # each request runs again alone, so that only the one at fault fails
+            self._begin([task])  # Each request of a failed call is retried alone, so only the one at fault fails.
             return Result()
         if output.blanked[task.index]:
             raise invalid("text_input", "the checkpoint's safety checker blanked the image")
@@ -140,7 +150,11 @@ class DiffusersRunner(Runner[PipelineCallState]):
         )
 
     def _options_for(self, query: Query) -> Options:
-        """Chooses the pipeline. A request whose own kind is missing goes to a simpler one, which refuses its input."""
+        """Chooses between the inpainting, image-to-image and text-to-image pipelines.
+
+        If the checkpoint lacks the one that a request needs, the next one is chosen. Its `Options` then reject the mask
+        or the image.
+        """
         if not query.images and getattr(query.params, "strength", None) and IMAGE in self._options:
             raise invalid("strength", "needs an image")
         if query.mask is not None and MASK in self._options:
@@ -162,7 +176,7 @@ class DiffusersRunner(Runner[PipelineCallState]):
             by_request["negative_prompt"] = [task.inputs.negative_prompt for task in tasks]
         arguments = dict(first.inputs.arguments)
         for name, values in by_request.items():
-            arguments[name] = values if len(tasks) > 1 else values[0]  # not every class takes lists
+            arguments[name] = values if len(tasks) > 1 else values[0]  # Some pipeline classes do not accept lists.
         if first.inputs.references:
             arguments["image"] = [decode_image("image", file) for file in first.inputs.references]
         call = Call(first.pipeline, arguments, self._thread)
@@ -173,17 +187,17 @@ class DiffusersRunner(Runner[PipelineCallState]):
 
 
 def _generator(add: Add) -> torch.Generator:
-    """Image i of a request has a generator of its own, with seed + i, so that no other image changes its noise."""
+    """Returns a generator for image i of a request, seeded with seed + i. No other image then affects its noise."""
     return torch.Generator().manual_seed((add.query.seed + add.index) % 2**64)
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> DiffusersRunner:
-    refused = {
+    unsupported = {
         "quantization": config.quantization,
         "cpu_offload": config.cpu_offload,
         "kernels": config.kernels not in ("auto", "torch"),
     }
-    for name, given in refused.items():
+    for name, given in unsupported.items():
         if given:
             raise StartError(f"{name}: the diffusers backend does not support it")
     return DiffusersRunner(checkpoint, placement, config)

@@ -1,4 +1,4 @@
-"""The layers around FLUX.1's blocks."""
+"""Runs the layers before and after FLUX.1's blocks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -38,7 +38,7 @@ class FluxDenoiser(JointDenoiser):
         return self.outer.time_text_embed(times * 1000, pooled)
 
     def cos_sin(self, text_tokens: int, grids: Sequence[Grid]) -> Tensor:
-        """The axes are an image's number, its row and its column. All text is at the origin."""
+        """Computes RoPE over three axes: image index, row and column. Every text token has the position (0, 0, 0)."""
         positions = [torch.zeros(text_tokens, 3, dtype=torch.int64)]
         for number, (rows, columns) in enumerate(grids):
             positions.append(position_grid(number, range(rows), range(columns)))

@@ -1,4 +1,4 @@
-"""The layers around FLUX.2's blocks."""
+"""Runs the layers before and after FLUX.2's blocks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +17,7 @@ from omni_backend.runners.dit.load import load_stage
 from omni_backend.runners.dit.positions import position_grid, rope_cos_sin
 from omni_backend.runners.dit.state import DitState
 
-REFERENCE_SPACING = 10  # between two images' positions on the first axis
+REFERENCE_SPACING = 10  # Consecutive images are this far apart on RoPE's first axis.
 
 
 class KleinDenoiser(JointDenoiser):
@@ -41,7 +41,7 @@ class KleinDenoiser(JointDenoiser):
         return self.outer.time_guidance_embed(times * 1000, None)
 
     def conditioning(self, time_embedding: Tensor, has_references: bool) -> Tensor:
-        """The blocks share their modulations, so those are projected here, once for all of them."""
+        """Projects the modulations once for all blocks, which share them."""
         text = self.outer.double_stream_modulation_txt(time_embedding)
         image = self.outer.double_stream_modulation_img(time_embedding)
         double_stream = torch.cat([text, image, image] if has_references else [text, image])
@@ -49,7 +49,7 @@ class KleinDenoiser(JointDenoiser):
         return torch.cat([double_stream, single_stream], dim=1)
 
     def cos_sin(self, text_tokens: int, grids: Sequence[Grid]) -> Tensor:
-        """The axes are an image's number, its row, its column, and the position in the text."""
+        """Computes RoPE over four axes: image index, row, column, and position in the text."""
         positions = [position_grid(0, 0, 0, range(text_tokens))]
         for number, (rows, columns) in enumerate(grids):
             positions.append(position_grid(REFERENCE_SPACING * number, range(rows), range(columns), 0))

@@ -18,7 +18,8 @@ from omni_backend.runners.model_runner import ModelRunner
 from omni_backend.runners.text_runner import TextRunner, load_text_runner
 from omni_backend.runners.vision_runner import VisionRunner
 
-# The published checkpoints have the first name. Versions of transformers and peft save the others.
+# These are the possible prefixes of the language model's weights. The published checkpoints use the first.
+# Some versions of transformers and peft save under the others.
 LANGUAGE_MODEL_NAMES = ("language_model.model", "model.language_model", "language_model")
 _ANY_LANGUAGE_MODEL_NAME = re.compile("^(" + "|".join(map(re.escape, LANGUAGE_MODEL_NAMES)) + ")")
 
@@ -27,12 +28,13 @@ def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stage
     if checkpoint.architecture == "gemma3_text":
         return load_text_runner(Gemma3ForCausalLM, checkpoint, role, placement, config)
 
-    whole = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    text = read_text_config(checkpoint, whole)
-    text.final_logit_softcapping = None  # transformers applies it only in the model without an image encoder
+    multimodal_config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    text_config = read_text_config(checkpoint, multimodal_config)
+    # transformers caps the logits only in the model without an image encoder.
+    text_config.final_logit_softcapping = None
     weights = open_weights(checkpoint, placement, fp8=True)
     prefix = weights.prefix_of("norm.weight", LANGUAGE_MODEL_NAMES)
-    model: CausalLM = Gemma3ForCausalLM(text, weights, placement, prefix, has_head=not role.produces)
+    model: CausalLM = Gemma3ForCausalLM(text_config, weights, placement, prefix, has_head=not role.produces)
     adapters = peft_adapters(
         checkpoint,
         weights,
@@ -40,4 +42,6 @@ def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stage
         rename=lambda layer: _ANY_LANGUAGE_MODEL_NAME.sub(prefix, layer),
     )
     model_runner = ModelRunner(model, adapters)
-    return VisionRunner(checkpoint, model_runner, role, config, encoder_class=Gemma3Encoder, whole_config=whole)
+    return VisionRunner(
+        checkpoint, model_runner, role, config, encoder_class=Gemma3Encoder, whole_config=multimodal_config
+    )

@@ -44,13 +44,14 @@ class HarmonyRunner(TextRunner):
     ) -> list[int]:
         tokens = super().chat_tokens(messages, params, mark_media)
         starts_answer = params.add_generation_prompt and not params.continue_final_message
-        # A grammar cannot let the model switch channels, so an answer of a demanded form starts in the final one.
+        # A grammar cannot let the model switch channels, so structured output and forced tool calls start in `final`.
         if self._uses_harmony and starts_answer and demands_form(params):
             tokens += self.encode(FINAL_HEADER, add_special_tokens=False)
         return tokens
 
     def start(self, add: Add, params: TextParams, prompt: Sequence[int], writes: bool = True) -> GenerationState:
-        # The headers are special tokens, which have no text. Left in the answer, the reasoning would run into it.
+        # The channel headers are special tokens, which decode to no text.
+        # Unless the reasoning is separated, nothing would show where it ends and the answer begins.
         if self._uses_harmony and add.query.chat:
             params = replace(params, separate_reasoning=True)
         return super().start(add, params, prompt, writes)
@@ -65,19 +66,20 @@ class HarmonyRunner(TextRunner):
 
 
 class _WithoutFinalHeader(Detokenizer):
-    """Drops the header with which an answer starts if the model has not reasoned first."""
+    """Removes `FINAL_HEADER` from the start of the output, where it appears if the model answers without reasoning."""
 
-    _start: str | None = ""  # the text so far, while it may still become that header
+    # Output is held back here while it is a prefix of `FINAL_HEADER`. After that, this is None.
+    _held_text: str | None = ""
 
     def push(self, token: int | None, last: bool, may_stop: bool = True) -> str:
         text = super().push(token, last, may_stop)
-        if self._start is None:
+        if self._held_text is None:
             return text
-        self._start += text
-        if FINAL_HEADER.startswith(self._start):
+        self._held_text += text
+        if FINAL_HEADER.startswith(self._held_text):
             return ""
-        text = self._start.removeprefix(FINAL_HEADER)
-        self._start = None
+        text = self._held_text.removeprefix(FINAL_HEADER)
+        self._held_text = None
         return text
 
 

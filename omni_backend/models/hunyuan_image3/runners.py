@@ -1,4 +1,7 @@
-"""HunyuanImage-3's two stages. The first may generate text twice: its reasoning, and then the image's ratio."""
+"""HunyuanImage-3's prompt stage and denoising stage.
+
+The prompt stage may generate twice: first its reasoning, and then one token that chooses the image's aspect ratio.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,17 +40,17 @@ from omni_backend.runners.prefill import PrefillRunner, Prompt, TokenLayout, spa
 from omni_backend.scheduler.output import ScheduledSequence
 
 SUPPORTED_PARAMS = ("image", "system_prompt", "think", "recaption", "flow_shift", "step_cache_threshold")
-MAX_SEQS = 2  # the conditional and the unconditional one
+MAX_SEQS = 2  # A request has a conditional and an unconditional sequence.
 MAX_REASONING_TOKENS = 8192
-PREFILL_BATCHED_TOKENS = 6144  # a reference image takes up to 5121
-WORKSPACE_BYTES = 10 << 30  # the VAE takes an image as a video of four frames
+PREFILL_BATCHED_TOKENS = 6144  # A reference image has up to 5121 tokens.
+WORKSPACE_BYTES = 10 << 30  # The VAE needs this much because it processes an image as a video of four frames.
 
 
 @dataclass(frozen=True)
 class PromptInputs:
     params: ImageParams
-    seqs: SequencePair  # all that comes before the generated image's opening tokens
-    images: dict[bytes, ReferenceImage]  # by each span's digest
+    seqs: SequencePair  # These hold everything before the tokens that open the generated image.
+    images: dict[bytes, ReferenceImage]  # The key is the digest of the image's span.
 
 
 class HunyuanPrompt(PrefillRunner):
@@ -71,7 +74,7 @@ class HunyuanPrompt(PrefillRunner):
     def first_prompt(self, add: Add) -> Prompt:
         params = honour_only(add.query, *SUPPORTED_PARAMS)
         ratio = self._settings.requested_ratio(params)
-        self._settings.guidance_scale(params)  # refuses a wrong one before any text is generated
+        self._settings.guidance_scale(params)  # This rejects an invalid scale before any text is generated.
         images = self._read_images(add.query)
         seqs = self._template.question(add.query.prompt, params, images)
         digests = [span.digest for span in seqs.spans if span.digest != TIME_DIGEST]
@@ -89,7 +92,7 @@ class HunyuanPrompt(PrefillRunner):
 
     def next_prompt(self, add: Add, prompt: Prompt, generated: Sequence[int]) -> Prompt:
         inputs: PromptInputs = prompt.family
-        if prompt.silent:  # The model has chosen the ratio.
+        if prompt.silent:  # Only the prompt that asks for the aspect ratio hides its output from the client.
             return self._image_prompt(inputs, self._template.ratio_of(generated[-1]))
         opening_tag = prompt.seqs[0].tokens[-1]
         seqs = self._template.with_reasoning(inputs.seqs, [opening_tag, *generated])
@@ -115,7 +118,7 @@ class HunyuanPrompt(PrefillRunner):
 
     def encode(self, prompt: Prompt, span: Span) -> Tensor:
         if span.digest == TIME_DIGEST:
-            return self._model.patches.time_token(self._clean_time())
+            return self._model.patches.time_token(self._zero_timestep())
         inputs: PromptInputs = prompt.family
         return self._embed_image(inputs.images[span.digest])
 
@@ -134,13 +137,13 @@ class HunyuanPrompt(PrefillRunner):
     def _embed_image(self, image: ReferenceImage) -> Tensor:
         model = self._model
         latents = model.vision.encode_latents(image, model.placement)
-        latent_tokens = model.patches.to_tokens(latents, self._clean_time())
+        latent_tokens = model.patches.to_tokens(latents, self._zero_timestep())
         separator = model.wte.weight[self._template.token_ids["joint_img_sep"], None]
         patch_tokens = model.vision.encode_patches(image, model.placement)
         return torch.cat([latent_tokens, separator, patch_tokens])
 
-    def _clean_time(self) -> Tensor:
-        """Returns the time of a reference image, which has no noise."""
+    def _zero_timestep(self) -> Tensor:
+        """Returns the timestep of a reference image, which has no noise."""
         return torch.zeros(1, device=self._model.placement.device)
 
     def _reasoning_prompt(self, inputs: PromptInputs, room: int) -> Prompt:
@@ -153,7 +156,10 @@ class HunyuanPrompt(PrefillRunner):
         return Prompt((conditional,), inputs, sampling=sampling, stop_tokens=self._template.stop_tokens)
 
     def _image_prompt(self, inputs: PromptInputs, ratio: int | None) -> Prompt:
-        """Returns the sequences to hand over. Without a ratio, it returns a prompt in which the model chooses one."""
+        """Returns the prompt whose KV pages go to the denoising stage.
+
+        If `ratio` is None, it instead returns a prompt from which the model generates the aspect ratio's token.
+        """
         params = inputs.params
         conditional, unconditional = self._template.with_image_opening(inputs.seqs, ratio).specs(params.cache_salt)
         if ratio is None:
@@ -194,7 +200,7 @@ class HunyuanDenoiser(PagedDiffusionRunner):
         )
 
     def noise(self, add: Add, spec: LatentSpec) -> Tensor:
-        """Samples the noise in bfloat16, as the reference does."""
+        """Samples the noise in bfloat16, as the reference implementation does."""
         generator = torch.Generator().manual_seed(add.query.seed)
         all_images = torch.randn((add.query.params.n, *spec.latent_shape), generator=generator, dtype=torch.bfloat16)
         return all_images[add.index].float()

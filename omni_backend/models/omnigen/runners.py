@@ -1,4 +1,7 @@
-"""OmniGen's two stages. Its prompt never attends to the noisy image, so the prompt's KV is computed once."""
+"""OmniGen's prompt stage and denoising stage.
+
+The prompt never attends to the noisy image, so the prompt's keys and values are computed once for all steps.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -28,14 +31,15 @@ from omni_backend.runners.paged_diffusion import PagedDiffusionRunner, StepConst
 from omni_backend.runners.prefill import PrefillRunner, Prompt, TokenLayout, token_indices
 from omni_backend.scheduler.output import ScheduledSequence
 
-MAX_SEQS = 3  # the prompt, the negative prompt, and the input images alone
+MAX_SEQS = 3  # Guidance uses up to three sequences: the prompt, the negative prompt, and the input images alone.
 LARGEST_IMAGE_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class PromptImages:
     by_digest: dict[bytes, InputImage]
-    # An image stands in two sequences, with different noise, and is encoded once. The key is the id of its pixels.
+    # An input image appears in two sequences, with different noise. Its VAE posterior is kept here, so that it is
+    # encoded once. The key is `id(image.pixels)`.
     posteriors: dict[int, Any] = field(default_factory=dict)
 
 

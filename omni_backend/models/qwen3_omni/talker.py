@@ -1,4 +1,4 @@
-"""The talker's stage. Each step reads the last audio frame and one more token of the thinker's, and samples a frame."""
+"""The talker's stage. Each step takes the previous audio frame and the thinker's next token, and samples a frame."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -47,7 +47,7 @@ REPETITION_PENALTY = 1.05
 
 @dataclass
 class TalkerOutput:
-    """Holds a step's frames, as [requests that have sampled, groups]."""
+    """Holds the frames that a step has sampled, as [requests that sampled, code groups]."""
 
     first_codes: SamplerOutput
     frames: Tensor
@@ -70,18 +70,20 @@ class Talker(OverlappingRunner[TalkerState]):
         weights = open_weights(checkpoint, placement)
         self._model = TalkerModel(self._config, weights, placement)
         self._model_runner = ModelRunner(self._model)
-        # The predictor is small, and runs many times in each step. So the first rank keeps all of it on the device.
-        whole = replace(self._model.loader(weights).for_first_rank().placement, rank=None, offloads=False)
-        predictor_model = CodePredictorModel(self._config.code_predictor_config, weights, whole)
+        # The predictor is small, and runs many times in each step.
+        # So it runs on the first rank only, and is neither sharded nor offloaded.
+        unsharded = replace(self._model.loader(weights).for_first_rank().placement, rank=None, offloads=False)
+        predictor_model = CodePredictorModel(self._config.code_predictor_config, weights, unsharded)
         self._predictor = CodePredictor(predictor_model, stage.block_size or BLOCK_SIZE)
-        further_models = []
+        extra_models = []
         if self._model.ranks.is_first:
-            further_models.append(predictor_model)
+            extra_models.append(predictor_model)
             self._model.kernels.others.append(predictor_model.kernels)
+        # The default voice is listed first.
         self.voices = sorted(self._config.speaker_id, key=lambda name: name != DEFAULT_VOICE)
         self.spec = RunnerSpec.paged(
             self._model_runner,
-            *further_models,
+            *extra_models,
             max_model_len=self._model.max_model_len,
             vocab_size=self._model.config.vocab_size,
         )
@@ -104,7 +106,7 @@ class Talker(OverlappingRunner[TalkerState]):
             max_frames=params.max_audio_tokens or MAX_FRAMES,
             played_frames=played_codes.reshape(-1, self._config.num_code_groups).tolist(),
         )
-        if add.seqs:  # only the profile run brings its own sequences
+        if add.seqs:  # Only the profile run's requests arrive with sequences.
             blank = TalkerInput(np.zeros(self._config.thinker_hidden_size, np.float32))
             task.prompt = [blank] * len(add.seqs[0].tokens)
         return RequestSpec((SequenceSpec((), salt=params.cache_salt),), grows=True), task
@@ -126,7 +128,8 @@ class Talker(OverlappingRunner[TalkerState]):
         model_input = ModelInput(
             hidden=self._embed_codes(codes) + self._project(inputs),
             cos_sin=self._model.cos_sin(positions),
-            # A request's adapter is the thinker's. Here it only keeps apart the pages of different adapters.
+            # A request's LoRA adapter is for the thinker, so none is applied here.
+            # In this stage the adapter's name only keeps different adapters from sharing cached pages.
             metadata=replace(step.metadata, adapters=("",)),
             cache=cache,
         )
@@ -155,11 +158,13 @@ class Talker(OverlappingRunner[TalkerState]):
         if unsent and (done or len(unsent) >= chunk_size):
             chunks.append({"codes": np.array(unsent, np.int64)})
             task.sent_frames = len(task.frames)
-        # The next input also has text that may not have come yet. A random key keeps others from reusing its page.
+        # The next input includes a text token that may not have arrived, so its content cannot be hashed yet.
+        # It gets a random id, which keeps other requests from finding its page in the prefix cache.
         next_key = -1 - secrets.randbits(62)
         return Result(next_key, done, chunks=chunks)
 
     def _voice_codes(self, voice: str) -> list[int]:
+        """Returns the codes at the end of the talker's prompt, which select the voice."""
         config = self._config
         no_thinking = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]
         return [*no_thinking, config.speaker_id[voice], config.codec_pad_id, config.codec_bos_id]
@@ -192,14 +197,15 @@ class Talker(OverlappingRunner[TalkerState]):
     def _complete_frames(
         self, step: SamplingStep, tasks: Sequence[TalkerState], normed: Tensor, first_codes: Tensor
     ) -> Tensor:
-        """Returns a whole frame for each request that samples."""
+        """Runs the code predictor after the first codes, and returns a full frame for each request that samples."""
         _, frame_counts = params_and_positions([task.first_code for task in tasks], step.pending_tokens)
         frame_indices = frame_counts[step.sampling_requests]
         sampling = [tasks[index] for index in step.sampling_requests]
         prompts = torch.stack([normed, self._model.embed(first_codes.clamp(min=0))], dim=1)
         other_codes = self._predictor.predict(prompts, [task.other_codes for task in sampling], frame_indices)
         frames = torch.cat([first_codes[:, None], other_codes], dim=1)
-        # After a restart, the audio must go on from the frames that the client has heard.
+        # After a restart, the frames that the client has already received replace the sampled ones.
+        # The audio then continues from them.
         played = {}
         for row, (task, index) in enumerate(zip(sampling, frame_indices.tolist(), strict=True)):
             if index < len(task.played_frames):

@@ -1,4 +1,7 @@
-"""The thinker's stage. It generates the answer, and sends the talker embeddings of the prompt and of each token."""
+"""The thinker's stage. It generates the answer, and streams the prompt's and the answer's embeddings to the talker.
+
+In this file, media are the images and the audio clips in a prompt.
+"""
 
 import math
 import re
@@ -48,7 +51,7 @@ from omni_backend.scheduler.request import RequestSpec
 
 FIRST_CHUNK_TOKENS = 1
 LARGEST_CHUNK_TOKENS = 8
-PROMPT_CHUNK_TOKENS = 256  # of the user's turns
+PROMPT_CHUNK_TOKENS = 256  # The user's turns are sent to the talker in chunks of this many tokens.
 READ_ALOUD = "Read this aloud, word for word: "
 
 
@@ -58,15 +61,16 @@ class ThinkerState:
     positions: Ints  # of the prompt's tokens, as [3, tokens]
     media_hidden: Tensor | None = None  # the hidden states of the prompt's media, until the talker has been sent them
     prompt_is_sent: bool = False
-    in_tool_call: bool = False  # which is not spoken
+    in_tool_call: bool = False  # The tokens of a tool call are not sent to the talker.
     unsent_tokens: list[int] = field(default_factory=list)
     sent_tokens: int = 0
 
 
 class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
-    """Generates text, and keeps for the talker one layer's hidden states of the prompt's images and audio.
+    """Generates text, and keeps one layer's hidden states of the prompt's media for the talker.
 
-    Those lie in the pages too, in layers after the model's own, so a prefix hit has them.
+    Those hidden states are stored in the KV cache's pages, as extra layers after the model's own. So they are also
+    available after a prefix cache hit.
     """
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, stage: StageConfig) -> None:
@@ -82,7 +86,7 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         self._processor = MediaProcessor(checkpoint, tokenizer, self._config.thinker_config)
         make_resumable(model.visual.blocks)
         make_resumable(model.audio_tower.layers)
-        # The chunks take their embeddings from the host, since asking the device would wait for the step in flight.
+        # Chunks are embedded from a copy of the table on the host. A read from the GPU would wait for the running step.
         table = model.embed_tokens.weight
         self._host_embeddings = table if table.is_meta else table.cpu()
         self.spec = RunnerSpec.paged(
@@ -104,7 +108,7 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
             forced_tokens.append(self._config.im_end_token_id)
             params = structs.replace(params, max_tokens=len(forced_tokens), stop=(), ignore_eos=False)
             messages = (Message("user", READ_ALOUD + words),)
-        if add.seqs:  # only the profile run brings its own sequences
+        if add.seqs:  # Only the profile run's requests arrive with sequences.
             prompt = Prompt(list(add.seqs[0].tokens), [])
         else:
             prompt = self._checked_prompt(structs.replace(add.query, params=params, messages=messages))
@@ -129,7 +133,8 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         tasks = [task for _, task in batch]
         states: list[ThinkerState] = [task.family for task in tasks]
         step = SamplingStep(self._model, batch, tasks, pending)
-        hidden = self._model.embed(step.input_tokens().clamp(min=0))  # a medium's tokens are negative keys
+        # Media tokens have negative ids. They are clamped here, and `_run_with_media` replaces their embeddings.
+        hidden = self._model.embed(step.input_tokens().clamp(min=0))
         pieces = list(pieces_in(step.seqs, [state.prompt.media for state in states], self._encode))
         positions = step_positions(step.seqs, step.metadata, [state.positions for state in states])
         model_input = ModelInput(hidden, self._model.cos_sin(positions), step.metadata, cache)
@@ -149,7 +154,7 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
             state.prompt_is_sent = True
             state.media_hidden = None
         done = task.finish_reason is not None
-        # The last token ends the text and is not spoken, as in transformers.
+        # As in transformers, the last token only ends the text, and is not sent to the talker.
         spoken = fresh[:-1] if done else fresh
         for token, _ in spoken:
             state.in_tool_call = state.in_tool_call or self._opens_tool_call(task, token)
@@ -188,7 +193,11 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         return [output.pooler_output, *output.deepstack_features]
 
     def _run_with_media(self, step: ModelInput, pieces: Sequence[Piece], cache: KVCache) -> Tensor:
-        """Runs the blocks in parts. Between those it stores the talker's hidden states, and adds images' features."""
+        """Runs the blocks for a step that contains media.
+
+        The pass pauses after each of the first blocks, to add the images' DeepStack features. It also pauses after
+        the block whose hidden states the talker needs, to store them.
+        """
         num_layers = self._model.model_config.num_layers
         talker_layer = self._config.talker_config.accept_hidden_layer
         num_features = min(max(len(piece.encoded) - 1 for piece in pieces), num_layers)
@@ -199,7 +208,8 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
             self._store_hidden(cache, pieces, hidden)
         for first, end in pairwise(sorted({*range(num_features + 1), talker_layer, num_layers})):
             hidden = self._model_runner.run(replace(step, hidden=hidden, layers=range(first, end)))
-            if end == talker_layer:  # Of its hidden states, transformers norms only the last.
+            if end == talker_layer:
+                # transformers applies the final norm to the last layer's hidden states, and to no others.
                 self._store_hidden(cache, pieces, self._model.final_norm(hidden) if end == num_layers else hidden)
             for piece in pieces:
                 if end < len(piece.encoded):
@@ -218,7 +228,7 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         return padded[:, : self.spec.side_width]
 
     def _hidden_slots(self, cache: KVCache, seq: ScheduledSequence, indices: Ints) -> tuple[Any, ...]:
-        """Returns the index into the cache's tensor at which these tokens' hidden states lie."""
+        """Returns the index into `cache.tensor` that selects these tokens' stored hidden states."""
         page_indices, slots = np.divmod(indices, cache.layout.block_size)
         pages = np.array(seq.pages)[page_indices]
         side_layers = slice(-cache.layout.side_layers(self.spec.side_width), None)
@@ -231,7 +241,7 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         return task.params.tool_choice.demands or call_format.is_opened_by(self.vocabulary.piece(token)[0])
 
     def _prompt_chunks(self, state: ThinkerState) -> Iterator[Arrays]:
-        """Yields the user's turns, and then the opening of the assistant's turn."""
+        """Yields the talker's chunks for the prompt: the user's turns, and then the opening of the assistant's turn."""
         config = self._config
         prompt = state.prompt
         tokens = np.array(prompt.tokens)
@@ -247,7 +257,8 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         in_media = _media_indices(prompt)
         embeddings = self._embed(prompt.tokens)
         embeddings[in_media] = state.media_hidden.float().numpy()
-        # A medium's hidden state depends on all tokens before it, so each key does too.
+        # The keys stand for these tokens in the talker's prefix cache.
+        # A media token's hidden state depends on all tokens before it, so each key hashes the whole prefix.
         keys = np.array(list(accumulate(prompt.seq, key_of, initial=0))[1:], np.int64)
         positions = prompt.positions(in_user_turns)
         for start in range(0, len(in_user_turns), PROMPT_CHUNK_TOKENS):
@@ -271,7 +282,7 @@ def _media_indices(prompt: Prompt) -> Ints:
 
 
 def _adapter_files(checkpoint: Checkpoint, weights: Weights, model: ThinkerModel) -> AdapterFiles:
-    """Takes adapters that were trained on the whole model, or on the thinker alone."""
+    """Accepts LoRA adapters that were trained on the whole Qwen3-Omni model, or on the thinker alone."""
 
     def rename(layer: str) -> str:
         return re.sub(r"^(thinker\.)?model\.(language_model\.)?", f"{model.prefix}.", layer)

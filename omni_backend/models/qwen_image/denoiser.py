@@ -1,4 +1,4 @@
-"""The layers around Qwen-Image's blocks."""
+"""Runs the layers before and after Qwen-Image's blocks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -41,14 +41,18 @@ class QwenImageDenoiser(JointDenoiser):
         return self._embed_times(times)
 
     def conditioning(self, time_embedding: Tensor, has_references: bool) -> Tensor:
-        """With `zero_cond_t`, the references get the time 0, since they have no noise."""
+        """Gives the reference images timestep 0 if the config sets `zero_cond_t`, since they have no noise."""
         if not (has_references and self.config.zero_cond_t):
             return super().conditioning(time_embedding, has_references)
         at_time_zero = self._embed_times(time_embedding.new_zeros(1))
         return F.silu(torch.cat([time_embedding, time_embedding, at_time_zero]))
 
     def cos_sin(self, text_tokens: int, grids: Sequence[Grid]) -> Tensor:
-        """Each image is centred on the origin. The text runs along the diagonal, from beyond the largest image."""
+        """Computes RoPE over three axes: image index, row and column.
+
+        Each image's rows and columns are centred on 0. A text token has the same position on all three axes, and the
+        text starts at half of the longest side of any image.
+        """
         text_start = max(max(grid) for grid in grids) // 2
         positions = [text_start + torch.arange(text_tokens)[:, None].expand(-1, 3)]
         for number, (rows, columns) in enumerate(grids):
@@ -56,7 +60,7 @@ class QwenImageDenoiser(JointDenoiser):
         return rope_cos_sin(torch.cat(positions), self.config.axes_dims_rope, ROPE_THETA, self.device)
 
     def guide(self, task: DitState, predictions: Tensor) -> Tensor:
-        """Rescales each token of the guided prediction to the norm that the prompt alone gives it."""
+        """Applies guidance, and rescales each token of the result to the norm of the conditional prediction."""
         if len(predictions) == 1:
             return predictions[0]
         guided = F.pixel_unshuffle(super().guide(task, predictions), self.patch)
@@ -64,7 +68,8 @@ class QwenImageDenoiser(JointDenoiser):
         return F.pixel_shuffle(guided * (unguided.norm(dim=0) / guided.norm(dim=0)), self.patch)
 
     def _embed_times(self, times: Tensor) -> Tensor:
-        return self.outer.time_text_embed(times, hidden_states=times)  # of which it reads only the dtype
+        # diffusers reads only the dtype of `hidden_states`.
+        return self.outer.time_text_embed(times, hidden_states=times)
 
 
 def _centred(length: int) -> range:

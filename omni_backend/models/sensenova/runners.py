@@ -1,4 +1,4 @@
-"""SenseNova's two stages. Each runs one set of blocks, and the second denoises the pixels themselves."""
+"""SenseNova's prompt stage and denoising stage. The model has no VAE, so its latents are the image's pixels."""
 
 import math
 from collections.abc import Sequence
@@ -39,14 +39,14 @@ from omni_backend.runners.prefill import (
 )
 from omni_backend.scheduler.output import ScheduledSequence
 
-MAX_SEQS = 3  # the prompt, the input images alone, and an empty prompt
+MAX_SEQS = 3  # Guidance uses up to three sequences: the prompt, the input images alone, and an empty prompt.
 LARGEST_IMAGE_TOKENS = 4096
-WORKSPACE_BYTES = 1 << 30  # less than other families take, since it has no VAE
+WORKSPACE_BYTES = 1 << 30  # This is less than other families need, since SenseNova has no VAE.
 
-# These are the defaults of its authors' scripts.
+# These are the defaults of SenseNova's reference scripts.
 STEPS = 50
 FLOW_SHIFT = 3.0
-MIN_SIGMA = 0.02  # by which a velocity is divided
+MIN_SIGMA = 0.02  # `velocity` divides by sigma, and this is the lower bound of that divisor.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -128,12 +128,12 @@ class SenseNovaDenoiser(PagedDiffusionRunner):
         assert isinstance(params, ImageParams)
         height = params.height or add.facts.get("height", SIDE)
         width = params.width or add.facts.get("width", SIDE)
-        of_prompt, *of_others = guidance_weights(params, with_images=bool(add.seqs[0].spans))
+        prompt_weight, *other_weights = guidance_weights(params, with_images=bool(add.seqs[0].spans))
         return LatentSpec(
             latent_shape=(3, height, width),
             tokens=height * width // self.cell**2,
             steps=params.num_inference_steps or STEPS,
-            weights=(of_prompt, *(weight for weight in of_others if weight)),
+            weights=(prompt_weight, *(weight for weight in other_weights if weight)),
         )
 
     def noise(self, add: Add, spec: LatentSpec) -> Tensor:
@@ -182,7 +182,7 @@ class SenseNovaDenoiser(PagedDiffusionRunner):
 
 
 def _text_positions(times: Tensor) -> Tensor:
-    """Returns [tokens, 3], in which the row and the column are zero."""
+    """Returns the time, row and column of text tokens, as [tokens, 3]. The row and the column are zero."""
     return F.pad(times[:, None], (0, 2))
 
 

@@ -1,4 +1,4 @@
-"""The sketch model's two stages: SmolLM2 reads the prompt, and the network denoises while it attends to those pages."""
+"""The sketch model's two stages. SmolLM2 prefills the prompt, and the denoiser attends to SmolLM2's KV pages."""
 
 import hashlib
 from collections.abc import Sequence
@@ -45,7 +45,8 @@ SEQS = 2  # the prompt and the negative prompt
 BATCHED_TOKENS = 4096
 WORKSPACE_BYTES = 256 << 20
 ENCODER_SIZES = {"hidden_size": 576, "num_hidden_layers": 30, "num_key_value_heads": network.KV_HEADS}
-# The hash of the last key projection that the network reads, in bfloat16. It cannot read another model's keys.
+# The network was trained on one encoder's keys and values, and works with no other. This hash identifies that encoder.
+# It is the SHA-256 of the key projection's weight in the last of `network.LAYERS`, in bfloat16.
 ENCODER_DIGEST = "02624f68a3f39e96844b93697e695413f8f52eab350e040c01c173028f605c20"
 
 

@@ -1,4 +1,4 @@
-"""Loads the stand-in. The host does all of its real work for a step, and the device takes `step_seconds` for it."""
+"""Loads the stand-in model. The host does all its usual work for a step, and a simulated GPU takes `step_seconds`."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from omni_backend.runners.text_runner import TextRunner
 
 
 class StandInStream(Stream):
-    """Simulates a device that runs one step after another, and begins none before the host has launched all of it."""
+    """Simulates a GPU stream that runs steps in order. A step starts only after the host has launched all of it."""
 
     def __init__(self, seconds: float) -> None:
         self.asynchronous = True
@@ -21,6 +21,7 @@ class StandInStream(Stream):
         self._free_at = 0.0
 
     def fence(self) -> Callable[[], object]:
+        """Queues one step, and returns a function that sleeps until that step would have finished."""
         done_at = max(self._free_at, time.monotonic()) + self._step_seconds
         self._free_at = done_at
         return lambda: time.sleep(max(done_at - time.monotonic(), 0))

@@ -15,7 +15,7 @@ from omni_backend.runners.text_runner import load_causal_lm
 from omni_backend.runners.vision_runner import ImageEncoder, VisionRunner
 
 TEXT_MODELS = MODELS | {"qwen3_vl_text": Qwen3VLText}
-# For each model_type: its encoder, and its language model's name in the checkpoint.
+# This maps each model_type to its image encoder, and to the prefix of its language model's weights in the checkpoint.
 PARTS: dict[str, tuple[type[ImageEncoder], str]] = {
     "qwen3_vl": (Qwen3VLEncoder, "model.language_model"),
     "idefics3": (SmolVLMEncoder, "model.text_model"),
@@ -24,11 +24,14 @@ PARTS: dict[str, tuple[type[ImageEncoder], str]] = {
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> VisionRunner:
-    whole = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    encoder_class, prefix = PARTS[whole.model_type]
-    text = read_text_config(checkpoint, whole)
-    if text.model_type not in TEXT_MODELS:
-        raise StartError(f"model: cannot serve a vision model whose language model is {shown(text.model_type)}")
-    model_class = TEXT_MODELS[text.model_type]
-    model_runner = load_causal_lm(model_class, checkpoint, placement, text, prefix, has_head=not role.produces)
-    return VisionRunner(checkpoint, model_runner, role, config, encoder_class=encoder_class, whole_config=whole)
+    multimodal_config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    encoder_class, prefix = PARTS[multimodal_config.model_type]
+    text_config = read_text_config(checkpoint, multimodal_config)
+    if text_config.model_type not in TEXT_MODELS:
+        raise StartError(f"model: cannot serve a vision model whose language model is {shown(text_config.model_type)}")
+    model_class = TEXT_MODELS[text_config.model_type]
+    has_head = not role.produces  # A prefill stage only hands over KV pages, so it needs no LM head.
+    model_runner = load_causal_lm(model_class, checkpoint, placement, text_config, prefix, has_head=has_head)
+    return VisionRunner(
+        checkpoint, model_runner, role, config, encoder_class=encoder_class, whole_config=multimodal_config
+    )

@@ -1,4 +1,4 @@
-"""The layers around Wan's blocks, and the choice between Wan 2.2's two transformers."""
+"""Runs the layers before and after Wan's blocks, and chooses one of Wan 2.2's two transformers for each step."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,7 +22,8 @@ from omni_backend.runners.dit.state import DitState
 from omni_backend.runners.vae import Vae
 
 SCHEDULERS = ("UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler")
-Contexts = tuple[Tensor, ...]  # of one sequence: its text, and in some checkpoints the input image
+# These are one sequence's inputs to cross attention: the text, and in some checkpoints the input image.
+Contexts = tuple[Tensor, ...]
 
 
 class _Constants(NamedTuple):
@@ -50,7 +51,8 @@ class WanDenoiser(Denoiser[WanModel]):
         width, height = default_size(self.card)
         cell = vae.scale * self.patch
         latent_frames = (default_frames(self.card) - 1) // vae.frame_stride + 1
-        return 2 * latent_frames * (width // cell) * (height // cell)  # the default request is guided
+        # The default request uses classifier-free guidance, so it has two sequences.
+        return 2 * latent_frames * (width // cell) * (height // cell)
 
     def set_steps(self, task: DitState) -> None:
         if task.params.flow_shift is not None:
@@ -60,7 +62,7 @@ class WanDenoiser(Denoiser[WanModel]):
         task.schedule.set_timesteps(task.diffusion_params.steps)
 
     def layers(self, task: DitState) -> range:
-        blocks = self.model.low_noise_blocks if self._has_low_noise(task) else self.model.high_noise_blocks
+        blocks = self.model.low_noise_blocks if self._is_low_noise_step(task) else self.model.high_noise_blocks
         return blocks.indices
 
     def begin(self, task: DitState) -> _Constants:
@@ -92,10 +94,14 @@ class WanDenoiser(Denoiser[WanModel]):
         ]
 
     def predict(self, task: DitState, hidden: Sequence[Tensor]) -> Tensor:
-        """All frames get the step's time here. A given first frame has another, but its prediction is not used."""
+        """Predicts all frames with the current timestep.
+
+        A first frame that the request supplies has timestep 0 in the blocks. Its prediction is discarded, so the
+        mismatch does not matter.
+        """
         outer = self.transformers[self._transformer_name(task)]
         channels, frames, height, width = task.spec.latent_shape
-        shift, scale = outer.scale_shift_table[0] + self._embed_times(outer, [_time(task)])
+        shift, scale = outer.scale_shift_table[0] + self._embed_times(outer, [_timestep(task)])
         weight = (1 + scale).to(self.dtype)
         bias = shift.to(self.dtype)
         projected = [outer.proj_out(F.layer_norm(x, bias.shape, weight, bias, self.config.eps)) for x in hidden]
@@ -104,12 +110,12 @@ class WanDenoiser(Denoiser[WanModel]):
 
     def guidance_scale(self, task: DitState) -> float:
         second_scale = task.diffusion_params.second_scale
-        if second_scale is not None and self._has_low_noise(task):
+        if second_scale is not None and self._is_low_noise_step(task):
             return second_scale
         return super().guidance_scale(task)
 
-    def _has_low_noise(self, task: DitState) -> bool:
-        """Tells whether the request's present step is one for the second transformer."""
+    def _is_low_noise_step(self, task: DitState) -> bool:
+        """Tells whether the request's current step belongs to the second transformer, the low-noise expert."""
         ratio = self.index.get("boundary_ratio")
         if ratio is None:
             return False
@@ -117,7 +123,7 @@ class WanDenoiser(Denoiser[WanModel]):
         return bool(schedule.timesteps[task.step] < ratio * schedule.config.num_train_timesteps)
 
     def _transformer_name(self, task: DitState) -> str:
-        return "transformer_2" if self._has_low_noise(task) else "transformer"
+        return "transformer_2" if self._is_low_noise_step(task) else "transformer"
 
     def _embed_contexts(self, task: DitState, outer: Any) -> list[Contexts]:
         embedder = outer.condition_embedder
@@ -128,19 +134,22 @@ class WanDenoiser(Denoiser[WanModel]):
         return [(text, image) for text in texts]
 
     def _segments(self, task: DitState) -> tuple[tuple[Segment, ...], list[float]]:
-        """Returns the video's segments, and the time of each. A given first frame has no noise, and so the time 0."""
+        """Splits the video's tokens into segments that share a timestep, and returns the segments and their timesteps.
+
+        A first frame that the request supplies has no noise, so it is a segment of its own with timestep 0.
+        """
         _, frames, height, width = task.spec.latent_shape
         frame_tokens = height * width // 4
         if "first_frame" in task.inputs:
-            return (Segment(frame_tokens), Segment((frames - 1) * frame_tokens)), [0.0, _time(task)]
-        return (Segment(frames * frame_tokens),), [_time(task)]
+            return (Segment(frame_tokens), Segment((frames - 1) * frame_tokens)), [0.0, _timestep(task)]
+        return (Segment(frames * frame_tokens),), [_timestep(task)]
 
     def _embed_times(self, outer: Any, times: list[float]) -> Tensor:
         embedder = outer.condition_embedder
         return embedder.time_embedder(embedder.timesteps_proj(upload(times, self.device))).to(self.dtype)
 
 
-def _time(task: DitState) -> float:
+def _timestep(task: DitState) -> float:
     return float(task.schedule.timesteps[task.step])
 
 

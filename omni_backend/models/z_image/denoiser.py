@@ -1,4 +1,4 @@
-"""The layers around Z-Image's blocks. A sequence holds the image and then the text."""
+"""Runs the layers before and after Z-Image's blocks. A sequence holds the image's tokens and then the text's."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,8 +19,9 @@ from omni_backend.runners.dit.packing import DitSequence, Segment
 from omni_backend.runners.dit.positions import position_grid, rope_cos_sin
 from omni_backend.runners.dit.state import DitState
 
-TOKEN_MULTIPLE = 32  # the text and the image are each padded to this, with tokens that are attended to
-PATCH_KEY = "2-1"  # under which diffusers keeps the layers for patches of 2x2 latents and one frame
+# The text and the image are each padded to a multiple of this many tokens. Attention does not mask the padding.
+TOKEN_MULTIPLE = 32
+PATCH_KEY = "2-1"  # diffusers keeps the layers for patches of 2x2 latents and one frame under this key.
 
 
 class _Constants(NamedTuple):
@@ -48,8 +49,8 @@ class ZImageDenoiser(Denoiser[ZImageModel]):
             tokens = _padded(self.outer.cap_embedder(text.to(self.dtype)), self.outer.cap_pad_token)
             cos_sin = self._cos_sin(task, len(tokens))
             cos_sins.append(cos_sin)
-            # The context refiner does not depend on the time, so any row will do.
-            text_seqs.append(_alone(tokens, cos_sin[:, -len(tokens) :], time_embeddings[:1]))
+            # The context refiner ignores the timestep, so any step's embedding will do.
+            text_seqs.append(_refiner_input(tokens, cos_sin[:, -len(tokens) :], time_embeddings[:1]))
         texts = self._refine(task, text_seqs, self.model.context_refiner)
         return _Constants(time_embeddings=time_embeddings, texts=texts, cos_sins=cos_sins)
 
@@ -57,7 +58,9 @@ class ZImageDenoiser(Denoiser[ZImageModel]):
         constants: _Constants = task.constants
         time_embedding = constants.time_embeddings[task.step, None]
         tokens = self._embed_latents(task.latents)
-        image_seqs = [_alone(tokens, cos_sin[:, : len(tokens)], time_embedding) for cos_sin in constants.cos_sins]
+        image_seqs = [
+            _refiner_input(tokens, cos_sin[:, : len(tokens)], time_embedding) for cos_sin in constants.cos_sins
+        ]
         images = self._refine(task, image_seqs, self.model.noise_refiner)
         return [
             DitSequence(
@@ -86,7 +89,11 @@ class ZImageDenoiser(Denoiser[ZImageModel]):
         return _padded(self.outer.all_x_embedder[PATCH_KEY](patches), self.outer.x_pad_token)
 
     def _cos_sin(self, task: DitState, text_tokens: int) -> Tensor:
-        """On the first axis the text counts from 1, and the image follows it. The image's padding is at the origin."""
+        """Computes RoPE for a sequence.
+
+        On the first axis, the text's positions count from 1, and the whole image has the position after them. The
+        image's padding has the position (0, 0, 0).
+        """
         _, height, width = task.spec.latent_shape
         image = position_grid(text_tokens + 1, range(height // 2), range(width // 2))
         text = position_grid(range(1, text_tokens + 1), 0, 0)
@@ -97,7 +104,7 @@ class ZImageDenoiser(Denoiser[ZImageModel]):
         return self.run_blocks([task.with_adapter(seq) for seq in seqs], refiner.indices)
 
 
-def _alone(tokens: Tensor, cos_sin: Tensor, time_embedding: Tensor) -> DitSequence:
+def _refiner_input(tokens: Tensor, cos_sin: Tensor, time_embedding: Tensor) -> DitSequence:
     """Returns a refiner's input, which has only the text or only the image."""
     return DitSequence(hidden=tokens, cos_sin=cos_sin, conditioning=time_embedding, segments=(Segment(len(tokens)),))
 
