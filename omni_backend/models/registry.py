@@ -188,7 +188,14 @@ def _match(checkpoint: Checkpoint, candidates: Sequence[Family]) -> Family | Non
     """Returns the family that lists the checkpoint's architecture, or else the first that recognizes its files."""
     if family := _match_by_name(checkpoint, candidates):
         return family
-    return next((family for family in candidates if family.recognizes and family.recognizes(checkpoint)), None)
+    return next((family for family in candidates if _recognizes(family, checkpoint)), None)
+
+
+def _recognizes(family: Family, checkpoint: Checkpoint) -> bool:
+    try:
+        return family.recognizes is not None and family.recognizes(checkpoint)
+    except StartError:  # a config that this family cannot read does not rule out the other families
+        return False
 
 
 def _stages_of(model: str, kind: str) -> Mapping[str, Role]:

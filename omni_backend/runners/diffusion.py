@@ -34,7 +34,7 @@ SMALLEST_TILE = 32  # in latents along a tile's side
 # The inputs that only some model families support. Each has the error text with which the others refuse it.
 OPTIONAL_INPUTS = {
     "image": "takes no input images",
-    "mask": "draws no part of an image anew",
+    "mask": "does no inpainting",
     "strength": "does not start from an input image",
     "true_cfg_scale": "has only guidance_scale",
     "guidance_scale_2": "has only guidance_scale",
@@ -43,9 +43,9 @@ OPTIONAL_INPUTS = {
     "max_input_image_size": "chooses the size of its input images, if it takes any",
     "negative_prompt": "takes none",
     "system_prompt": "takes none",
-    "think": "does not think before it draws",
+    "think": "does not think before it generates",
     "recaption": "does not rewrite its prompt",
-    "modalities": "only draws",
+    "modalities": "generates no text",
     "flow_shift": "has a fixed noise schedule",
     "step_cache_threshold": "reuses no steps",
 }

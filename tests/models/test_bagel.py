@@ -10,7 +10,7 @@ from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.models.bagel import FAMILY
 from omni_backend.models.bagel.prompt import fitted
-from omni_backend.models.registry import find_family, open_pipeline
+from omni_backend.models.registry import find_family, kind_of_model, open_pipeline
 from tests.families import bagel
 from tests.support.families import answer_in, assert_no_effect, submit
 from tests.support.local import local
@@ -34,6 +34,13 @@ def pipeline(folder):
 
 def test_it_is_known_without_a_valid_config(folder):
     assert find_family(open_pipeline("image", str(folder)), "ar")[0] is FAMILY
+    assert kind_of_model(str(folder)) == "image"
+
+
+def test_an_invalid_config_that_no_family_recognizes_is_reported(tmp_path):
+    (tmp_path / "config.json").write_text("{,}")
+    with pytest.raises(StartError, match=r"cannot read .*config\.json"):
+        kind_of_model(str(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -454,7 +454,7 @@ def test_flux2_refers_to_several_images_and_takes_the_first_one_s_size(running):
         ("sd", {"images": [PHOTO, PHOTO]}, "image: this model takes one, not 2"),
         ("sd", {"images": [Image.new("RGB", (4200, 80))]}, "is 4200x80, and a side must be from 8 to 4096"),
         ("sd", {"height": 36}, "height: must be a multiple of 8"),
-        ("lcm", {"mask": MASK}, "mask: this model draws no part"),
+        ("lcm", {"mask": MASK}, "mask: this model does no inpainting"),
         ("pixart", {}, "image: this model takes no input images"),
         ("flux", {}, "image: this model takes no input images"),  # with this scheduler
         ("kontext", {"strength": 0.5}, "strength: this model does not start from"),

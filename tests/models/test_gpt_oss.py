@@ -66,8 +66,12 @@ def test_experts_in_int8_keep_their_biases(folder):
     assert 0 < (logprobs("quantization=int8") - logprobs()).abs().median() < 0.1
 
 
-@pytest.mark.parametrize(("script", "reasoning"), [(REASONING + ANSWER, "Hmm"), (ANSWER, "")], ids=["reasons", "not"])
-def test_a_chats_answer_is_the_final_channel_alone(harmony, monkeypatch, script, reasoning):
+@pytest.mark.parametrize(
+    ("script", "reasoning", "text"),
+    [(REASONING + ANSWER, "Hmm", "Paris"), (ANSWER, "", "Paris"), (["<"], "", "<"), (ANSWER[:1], "", "")],
+    ids=["reasons", "does not", "starts like the header", "ends in the header"],
+)
+def test_a_chats_answer_is_the_final_channel_alone(harmony, monkeypatch, script, reasoning, text):
     """A random model would never keep to the format, so its logits are replaced by those of a script."""
     runner = harmony.stages["ar"].parts.worker.runner
     upcoming = iter(runner.tokenizer.convert_tokens_to_ids(script))
@@ -77,7 +81,7 @@ def test_a_chats_answer_is_the_final_channel_alone(harmony, monkeypatch, script,
 
     monkeypatch.setattr(runner.spec.model_runner.model, "compute_logits", scripted_logits)
     answer = result(chat(harmony, "Where?", temperature=0, max_tokens=20))
-    assert answer.text == "Paris"
+    assert answer.text == text
     assert "".join(answer.reasonings) == reasoning
 
 

@@ -132,7 +132,7 @@ def test_an_adapter_equals_its_merged_weights(folder, tmp_path):
         ("a", {"height": 48, "width": 80}, "the nearest in shape is 24 high and 40 wide"),
         ("a", {"guidance_scale": 0.5}, "guidance_scale: must be at least 1"),
         ("a", {"negative_prompt": "b"}, "negative_prompt: this model takes none"),
-        ("a", {"modalities": ["text"]}, "modalities: this model only draws"),
+        ("a", {"modalities": ["text"]}, "modalities: this model generates no text"),
         ("a", {"think": True, "max_tokens": 235}, "max_tokens: can be at most 231"),
         ("a" * 250, {"think": True}, "text_input: has 274 tokens"),
     ],

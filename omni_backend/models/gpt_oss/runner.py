@@ -26,7 +26,8 @@ from omni_backend.sampling.grammar import demands_form
 from omni_backend.text.detokenizer import Detokenizer
 
 ANALYSIS_HEADER = "<|channel|>analysis<|message|>"
-FINAL_HEADER = "<|channel|>final<|message|>"
+CHANNEL = "<|channel|>"
+FINAL_HEADER = f"{CHANNEL}final<|message|>"
 ANALYSIS_END = f"<|end|><|start|>assistant{FINAL_HEADER}"
 
 
@@ -76,7 +77,9 @@ class _WithoutFinalHeader(Detokenizer):
         if self._held_text is None:
             return text
         self._held_text += text
-        if FINAL_HEADER.startswith(self._held_text):
+        # An answer such as "<" is text. It is a header only from the special token on, even if it is cut off there.
+        is_whole_answer = last and not self._held_text.startswith(CHANNEL)
+        if FINAL_HEADER.startswith(self._held_text) and not is_whole_answer:
             return ""
         text = self._held_text.removeprefix(FINAL_HEADER)
         self._held_text = None
