@@ -1,7 +1,10 @@
-"""Captures a function as a graph, which a CPU replays without running the function's Python code.
+"""Implements the CPU counterpart of CUDA graphs: captures a function once, and replays it without its Python code.
 
-Consecutive kernel launches become one program, and so one call. The few torch ops that copy tensors are replayed
-between the programs. A function that computes anything else in torch has no graph, since it may read the results.
+Consecutive kernel launches are merged into one `Program`, which is replayed with a single call. A few torch ops that
+copy or add tensors are recorded too, and are replayed between the programs.
+
+Any other torch op that is not a view makes the capture fail. Kernels do not run during a capture, so such an op could
+read results that have not been computed.
 """
 
 import math
@@ -21,7 +24,7 @@ from omni_backend.ops.native.launch import Instruction, Launcher, Program, captu
 MIN_BLOCK_BYTES = 4096
 
 aten = torch.ops.aten
-# These write into a tensor that they are given, so a replay can call them again with the same arguments.
+# These ops write into an existing tensor, so a replay can call them again with the same arguments.
 REPLAYED_OPS = {aten.add.out, aten.add_.Tensor, aten.copy_.default, aten.index_copy_.default}
 
 Node = Callable[[], object]  # a program, or a torch op with its arguments
@@ -32,12 +35,15 @@ class _NotCapturable(Exception):
 
 
 class NativeGraph:
-    """Calling a graph replays it. Its output is valid only until the next replay of any graph of its pool."""
+    """Replays a captured function when it is called.
+
+    The graphs of a pool share their memory, so the output is valid only until any of them is next replayed.
+    """
 
     def __init__(self, nodes: Sequence[Node], output: Tensor, blocks: list[Tensor]) -> None:
         self._nodes = nodes
         self._output = output
-        self._blocks = blocks  # the kernels have only their addresses
+        self._blocks = blocks  # keeps the pool's memory alive, because the programs hold only raw addresses
 
     def __call__(self) -> Tensor:
         for node in self._nodes:
@@ -45,12 +51,15 @@ class NativeGraph:
         return self._output
 
     def is_resizable(self) -> bool:
-        """Tells whether the graph has only kernels, and each of them works on one row for each row of the output."""
+        """Tells whether `replay_first` can run this graph with fewer tokens than it was captured with.
+
+        That requires a graph without torch ops, in which every kernel's token count equals the output's row count.
+        """
         tokens = len(self._output)
         return all(isinstance(node, Program) and node.token_counts() == {tokens} for node in self._nodes)
 
     def replay_first(self, tokens: int) -> Tensor:
-        """Replays a resizable graph on only the first rows of its buffers."""
+        """Replays a resizable graph on only the first `tokens` rows of its buffers."""
         assert 0 < tokens <= len(self._output)
         for program in self._nodes:
             assert isinstance(program, Program)
@@ -59,14 +68,20 @@ class NativeGraph:
 
 
 class NativeGraphPool:
-    """Captures graphs that share their memory. That memory costs no RAM until a replay touches it."""
+    """Captures graphs that share one pool of memory blocks for their intermediate tensors and outputs.
+
+    A block holds one tensor at a time. It uses no physical memory until a replay touches it.
+    """
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        self._blocks: list[Tensor] = []  # each has a power of two of bytes
+        self._blocks: list[Tensor] = []  # uint8 tensors whose sizes are powers of two
 
     def capture(self, function: Callable[[], Tensor]) -> NativeGraph | None:
-        """Records what `function` would compute, or returns None if it cannot. It must read only static buffers."""
+        """Captures `function` as a graph, or returns None if it uses a torch op that cannot be replayed.
+
+        As with a CUDA graph, the function's inputs must be static buffers, because a replay reads the same addresses.
+        """
         recording = _Recording(self._launcher, self._blocks)
         capture.recorder = recording
         try:
@@ -81,13 +96,13 @@ class NativeGraphPool:
 
 
 class _Recording(TorchDispatchMode):
-    """Collects the launches and torch ops of one capture, without running them, and gives them memory."""
+    """Records one capture's kernel launches and torch ops without running them, and allocates their outputs."""
 
     def __init__(self, launcher: Launcher, blocks: list[Tensor]) -> None:
         super().__init__()
         self.nodes: list[Node] = []
         self._launcher = launcher
-        self._instructions: list[Instruction] = []  # since the last torch op
+        self._instructions: list[Instruction] = []  # the launches since the last recorded torch op
         self._blocks = blocks
         self._free_blocks: dict[int, list[Tensor]] = defaultdict(list)  # by size
         for block in blocks:
@@ -95,7 +110,8 @@ class _Recording(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its compiler, which takes seconds
+        # With the default of True, torch imports Dynamo to exclude this mode from tracing. That import takes seconds.
+        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -112,11 +128,12 @@ class _Recording(TorchDispatchMode):
             out = self.empty(shape, source.dtype)
             self._record_op(aten.index_select.out, args, {"out": out})
             return out
-        # `lift_fresh` counts as a view, but it brings in a new tensor, which would be freed after the capture.
+        # torch marks `lift_fresh` as a view, but it comes from `torch.tensor(...)` and similar calls. The new tensor
+        # would be freed after the capture, while the graph still had its address.
         if not func.is_view or func is aten.lift_fresh.default:
             raise _NotCapturable
         result = func(*args, **kwargs)
-        if not _shares_memory(result, args[0]):  # some view ops, such as `reshape`, copy where they have to
+        if not _shares_memory(result, args[0]):  # some view ops, such as `reshape`, may return a copy
             raise _NotCapturable
         return result
 
@@ -124,33 +141,44 @@ class _Recording(TorchDispatchMode):
         self._instructions.append(instruction)
 
     def end_program(self) -> None:
+        """Merges the pending kernel launches into one program, and appends it to the graph."""
         if self._instructions:
             self.nodes.append(Program(self._launcher, self._instructions))
             self._instructions = []
 
     def _record_op(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.end_program()
-        args = [self._without_lease(value) for value in args]
-        kwargs = {name: self._without_lease(value) for name, value in kwargs.items()}
+        args = [self._untracked_view(value) for value in args]
+        kwargs = {name: self._untracked_view(value) for name, value in kwargs.items()}
         self.nodes.append(partial(func, *args, **kwargs))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Returns a tensor in the block that was freed last, which is the likeliest to be in the CPU's cache."""
+        """Allocates a tensor in a block of the pool. The block is free again when the tensor and its views are deleted.
+
+        The most recently freed block is reused first, because it is the most likely to be in the CPU's cache.
+        """
         size = math.prod(shape) * dtype.itemsize
-        block_size = max(1 << (size - 1).bit_length(), MIN_BLOCK_BYTES)
+        next_power_of_two = 1 << (size - 1).bit_length()
+        block_size = max(next_power_of_two, MIN_BLOCK_BYTES)
         free = self._free_blocks[block_size]
         with torch._C._DisableTorchDispatch():
             if not free:
                 free.append(huge_pages(block_size))
                 self._blocks.append(free[-1])
             block = free.pop()
-            # The tensor and all its views keep this array alive, so the block is free again once the array is gone.
-            lease = block.numpy()
-            weakref.finalize(lease, free.append, block).atexit = False
-            return torch.from_numpy(lease[:size]).view(dtype).view(shape)
+            # The tensor and all its views hold a reference to this NumPy array.
+            # So the array's finalizer runs when the last of them is deleted, and returns the block to the free list.
+            tracked_array = block.numpy()
+            finalizer = weakref.finalize(tracked_array, free.append, block)
+            finalizer.atexit = False
+            return torch.from_numpy(tracked_array[:size]).view(dtype).view(shape)
 
-    def _without_lease(self, value: Any) -> Any:
-        """Returns the same view of a block, but one that the graph can keep while later ops use the block again."""
+    def _untracked_view(self, value: Any) -> Any:
+        """Returns a view of a pool tensor's memory that does not keep its block allocated. Other values pass through.
+
+        The graph stores the arguments of each torch op. If it stored the tensors from `empty`, their blocks would never
+        become free for later ops.
+        """
         if not isinstance(value, Tensor):
             return value
         memory = value.untyped_storage().data_ptr()

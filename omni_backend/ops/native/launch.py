@@ -1,4 +1,11 @@
-"""Launches kernels: writes their arguments into a program, and runs that on torch's threads."""
+"""Launches the native kernels on torch's OpenMP threads.
+
+One launch is serialized as an instruction: the kernel's address, the instruction's length, and the kernel's arguments.
+Each of these takes one 8-byte word. A program is a header followed by instructions, and runs in one call from Python.
+An eager launch is a program with one instruction, and a captured graph has programs with many.
+
+`arguments.py` defines the layout, and `run_program` in `kernels/team.py` executes it.
+"""
 
 import ctypes
 import functools
@@ -26,13 +33,15 @@ from omni_backend.ops.native.arguments import (
 from omni_backend.ops.native.library import Library
 
 WORD_BYTES = 8
-# Less work than this, counted in multiply-adds, is done before another thread would have woken.
+# A program with fewer multiply-adds than this runs on the calling thread alone, because waking the other threads would
+# take longer than the work.
 MIN_SHARED_WORK = 1 << 20
 
 _Header = ctypes.c_int64 * HEADER_SIZE
 
-# OpenMP's entry to a parallel region, from the runtime that torch has loaded. With a thread pool of our own, the two
-# pools would spin on each other's cores. ctypes releases the GIL during the call.
+# `GOMP_parallel(function, data, threads, flags)` calls `function(data)` on each thread of an OpenMP pool.
+# The kernels use torch's pool because idle threads busy-wait, so a second pool would compete with it for the cores.
+# ctypes releases the GIL during the call.
 _run_on_threads = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _run_on_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
 _run_on_threads.restype = None
@@ -41,14 +50,14 @@ _run_on_threads.restype = None
 class Instruction(NamedTuple):
     """Describes one launch of a kernel."""
 
-    words: bytes
-    tokens: int
-    work: int  # an estimate of its cost, in multiply-adds
-    keeps_alive: object  # memory that it reads, and that nothing else holds
+    words: bytes  # the serialized launch
+    tokens: int  # the number of rows that the kernel processes
+    work: int  # the estimated cost, in multiply-adds
+    keeps_alive: object  # a buffer that the kernel reads by address, and that would otherwise be freed
 
 
 class Recorder(Protocol):
-    """Takes the launches of one thread while a graph is captured."""
+    """Receives a thread's kernel launches and allocations while that thread captures a graph."""
 
     def record(self, instruction: Instruction) -> None: ...
 
@@ -63,26 +72,36 @@ capture = _Capture()
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Allocates a kernel's result or scratch. During a capture, the memory belongs to the graph."""
+    """Allocates a kernel's output or scratch buffer. During a graph capture, the memory comes from the graph's pool."""
     if capture.recorder:
         return capture.recorder.empty(shape, dtype)
     return torch.empty(shape, dtype=dtype)
 
 
 class Launcher:
-    """Launches a library's kernels on so many threads."""
+    """Launches a library's kernels. Large launches use `threads` threads, and small ones use the calling thread."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
         self.threads = threads
 
     def launch(self, arguments: Any, work: int, keeps_alive: object = None) -> None:
-        """Runs the kernel that takes this class of arguments, or records it if a graph is being captured."""
-        kind: Any = type(arguments)
-        layout = _instruction_layout(kind)
-        words = [self.library.kernels[kind], layout.size // WORD_BYTES]
-        _flatten(arguments, words)
-        instruction = Instruction(layout.pack(*words), arguments.tokens, work, keeps_alive)
+        """Runs a kernel, or only records the launch if this thread is capturing a graph.
+
+        `arguments` is one of the named tuples in `arguments.py`, and its class selects the kernel.
+        """
+        arguments_class: Any = type(arguments)
+        layout = _instruction_layout(arguments_class)
+        kernel_address = self.library.kernels[arguments_class]
+        instruction_size = layout.size // WORD_BYTES
+        words = [kernel_address, instruction_size]
+        _append_fields(arguments, words)
+        instruction = Instruction(
+            words=layout.pack(*words),
+            tokens=arguments.tokens,
+            work=work,
+            keeps_alive=keeps_alive,
+        )
         if capture.recorder:
             capture.recorder.record(instruction)
         else:
@@ -90,7 +109,7 @@ class Launcher:
 
 
 class Program:
-    """Calling a program runs its instructions one after another. Only one thread at a time may do so."""
+    """Holds a list of kernel launches, and runs them in order when it is called. It is not thread-safe."""
 
     def __init__(self, launcher: Launcher, instructions: Sequence[Instruction]) -> None:
         self._launcher = launcher
@@ -110,18 +129,23 @@ class Program:
         return {instruction.tokens for instruction in self._instructions}
 
     def run_first(self, tokens: int) -> None:
-        """Runs every instruction on only its first rows, from now on."""
-        np.frombuffer(self._memory, np.int64)[self._token_words] = tokens
+        """Runs the program with each kernel limited to its first `tokens` rows.
+
+        The token count is overwritten in the instructions, so it also applies to later calls of the program.
+        """
+        np.frombuffer(self._memory, np.int64)[self._token_count_indices] = tokens
         self._run(self._work * tokens // self._instructions[0].tokens)
 
     @functools.cached_property
-    def _token_words(self) -> NDArray[np.int64]:
+    def _token_count_indices(self) -> NDArray[np.int64]:
+        """Returns the index in the program of each instruction's `tokens` argument."""
         sizes = np.array([len(instruction.words) // WORD_BYTES for instruction in self._instructions])
         starts = HEADER_SIZE + sizes.cumsum() - sizes
         return starts + TOKENS
 
     def _run(self, work: int) -> None:
-        # It is all threads or one, since OpenMP ends the threads that a smaller team leaves out.
+        # Use either one thread or all of them. Given a number in between, OpenMP would terminate the unused threads,
+        # and would have to start them again for the next large launch.
         threads = self._launcher.threads if work >= MIN_SHARED_WORK else 1
         run_program = self._launcher.library.run_program
         header = self._header
@@ -138,20 +162,23 @@ class Program:
             raise ValueError("these operands do not fit the op: one of them holds an index that is out of range")
 
 
-def _flatten(arguments: tuple[Any, ...], words: list[Any]) -> None:
+def _append_fields(arguments: tuple[Any, ...], words: list[Any]) -> None:
+    """Appends the fields of `arguments` to `words`, flattening nested tuples."""
     for field in arguments:
         if isinstance(field, tuple):
-            _flatten(field, words)
+            _append_fields(field, words)
         else:
             words.append(field)
 
 
 @functools.cache
 def _instruction_layout(arguments: type) -> struct.Struct:
-    return struct.Struct("q" * ARGUMENTS + _format(arguments))
+    words_before_arguments = "q" * ARGUMENTS
+    return struct.Struct(words_before_arguments + _struct_format(arguments))
 
 
-def _format(annotation: Any) -> str:
+def _struct_format(annotation: Any) -> str:
+    """Returns the `struct` format of a field or a named tuple. A float is a float64, and any other field an int64."""
     if hasattr(annotation, "_fields"):
-        return "".join(map(_format, annotation.__annotations__.values()))
+        return "".join(map(_struct_format, annotation.__annotations__.values()))
     return "d" if annotation is float else "q"

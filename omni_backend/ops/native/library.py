@@ -1,4 +1,8 @@
-"""Loads the kernels' machine code. It is compiled once for each CPU and version, and kept in the cache folder."""
+"""Loads the native kernels' machine code from the cache folder, and compiles it first if it is not there.
+
+A cache file is an object file followed by its SHA-256 checksum. Its name has a hash of the CPU type, the kernels'
+sources and the compiler's version, so a change to any of them causes a new compilation.
+"""
 
 import ctypes
 import fcntl
@@ -27,7 +31,7 @@ COMPILE_SECONDS = 600
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 FOLDER = Path(__file__).parent
 SOURCES = [FOLDER / "arguments.py", FOLDER / "build.py", FOLDER / "target.py", *sorted(FOLDER.glob("kernels/*.py"))]
-# The kernels import these from the plain ops.
+# The kernels import these constants from modules outside SOURCES, so the cache key must include their values.
 SHARED_CONSTANTS = (
     (plain.RELU, plain.GELU_TANH, plain.CLAMPED_SWIGLU),
     (sampling.SPREAD, sampling.FIRST_MIX, sampling.SECOND_MIX, sampling.MOST_UNIFORM),
@@ -35,15 +39,20 @@ SHARED_CONSTANTS = (
 
 
 class Library:
-    """Holds the kernels in executable memory."""
+    """Loads the kernels' object file into executable memory.
+
+    `kernels` maps each class of arguments to the address of its kernel. `run_program` executes a `Program`.
+    """
 
     def __init__(self, target: Target, machine_code: bytes) -> None:
         self.target = target
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
-        self.run_program = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address(RUN_PROGRAM))
-        self.kernels = {each: self._engine.get_function_address(symbol_of(each)) for each in KERNEL_ARGUMENTS}
+        address_of = self._engine.get_function_address
+        run_program_type = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+        self.run_program = run_program_type(address_of(RUN_PROGRAM))
+        self.kernels = {arguments: address_of(symbol_of(arguments)) for arguments in KERNEL_ARGUMENTS}
 
 
 @functools.cache
@@ -53,7 +62,10 @@ def load_library(target: Target) -> Library:
 
 
 def _read_cached(path: Path) -> bytes | None:
-    """Returns the machine code in a cache file, unless it is missing or damaged. Damaged code would crash LLVM."""
+    """Returns the machine code in a cache file, or None if the file is missing or corrupt.
+
+    The checksum is needed because loading a corrupt object file would crash LLVM.
+    """
     try:
         content = path.read_bytes()
     except OSError:
@@ -67,7 +79,10 @@ def _with_checksum(machine_code: bytes) -> bytes:
 
 
 def _fill_cache(target: Target, path: Path) -> bytes:
-    """Compiles the kernels. Of the workers that start together, the first does so and the others read its result."""
+    """Compiles the kernels, writes them to the cache, and returns their machine code.
+
+    When several workers start together, the one that gets the file lock compiles, and the others read its result.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -84,7 +99,10 @@ def _fill_cache(target: Target, path: Path) -> bytes:
 
 
 def _digest(target: Target) -> str:
-    """Hashes all that the machine code depends on. Machines with different CPUs may share a home folder."""
+    """Returns the cache key, which is a hash of everything that the machine code depends on.
+
+    The key includes the CPU type because machines with different CPUs may share one cache folder.
+    """
     versions = (metadata.version("numba"), llvmlite.__version__)
     digest = hashlib.sha256(repr((target, llvm.get_process_triple(), versions, SHARED_CONSTANTS)).encode())
     for source in SOURCES:
@@ -93,12 +111,14 @@ def _digest(target: Target) -> str:
 
 
 def _compile(target: Target) -> bytes:
-    # The user's own settings for Numba could turn compiling off, or add checks that need Numba at run time.
+    """Runs `build.py` in a subprocess, and returns the object file that it writes."""
+    # Drop the user's NUMBA_* variables. They could disable compilation, or add checks that need Numba at run time.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    environment["NUMBA_OPT"] = "0"
+    environment["NUMBA_OPT"] = "0"  # `build.py` optimizes all kernels together, after linking them
     environment["NUMBA_CPU_NAME"] = target.cpu
     environment["NUMBA_CPU_FEATURES"] = target.features
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that it compiles the sources that were hashed
+    # The subprocess must import the same copy of the sources that `_digest` hashed.
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     with tempfile.NamedTemporaryFile() as output:
         command = [sys.executable, "-P", "-m", "omni_backend.ops.native.build", output.name]
         try:

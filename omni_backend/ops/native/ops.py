@@ -1,4 +1,8 @@
-"""The native ops. Each takes what its plain op takes, and calls the plain op for a case that its kernel lacks."""
+"""Checks each native op's operands, allocates its outputs, and launches its CPU kernel.
+
+Each op has the signature of the plain torch op of the same name, whose docstring says what it computes. An op falls
+back to the plain op when its kernel does not support the operands' shape or dtype.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -23,13 +27,14 @@ from omni_backend.ops.sampling import Rules
 
 Ints = NDArray[np.int64]
 
-# An op's work is counted in the multiply-adds that would take as long.
-WORK_PER_ELEMENT = 16  # of an elementwise op
-WORK_PER_WEIGHT = 4  # for reading it from memory
+# Each launch passes `work`, an estimate of its run time, which decides whether it runs on one thread or on all.
+# The unit of work is the time of one multiply-add.
+WORK_PER_ELEMENT = 16  # the cost of one element in an elementwise op
+WORK_PER_WEIGHT = 4  # the cost of reading one weight from memory
 
 
 class NativeOps:
-    """Has a method for each field of `Ops` that it replaces. Any thread may call them."""
+    """Provides the CPU kernels as methods, each named after the field of `Ops` that it replaces. It is thread-safe."""
 
     def __init__(self, threads: int) -> None:
         self.target = host_target()
@@ -42,16 +47,16 @@ class NativeOps:
         return NativeGraphPool(self.launcher)
 
     def fills_vectors(self, x: Tensor, width: int) -> bool:
-        """Tells whether the kernels can go along so many channels of this tensor."""
+        """Tells whether the kernels support `x`'s dtype, and `width` channels are a whole number of SIMD vectors."""
         return width % self._lanes == 0 and x.dtype in DTYPES
 
     def supports_heads(self, x: Tensor) -> bool:
-        """Tells whether the kernels have the head size that is this tensor's last axis."""
+        """Tells whether the RoPE and attention kernels support `x`, whose last axis is `head_dim`."""
         return self.fills_vectors(x, x.shape[-1]) and x.shape[-1] <= MAX_HEAD_DIM
 
     def add(self, first: Tensor, second: Tensor) -> Tensor:
-        is_alike = first.ndim == 2 and first.shape == second.shape and first.dtype is second.dtype
-        if not (is_alike and self.fills_vectors(first, first.shape[1])):
+        are_matching_matrices = first.ndim == 2 and first.shape == second.shape and first.dtype is second.dtype
+        if not (are_matching_matrices and self.fills_vectors(first, first.shape[1])):
             return torch.add(first, second)
         tokens, width = first.shape
         first = with_contiguous_rows(first)
@@ -79,6 +84,7 @@ class NativeOps:
             delta = with_contiguous_rows(delta)
             total = empty(tokens, width, dtype=hidden.dtype)
         normed = empty(tokens, width, dtype=hidden.dtype)
+        # The kernel reads row 0 in place of an out-of-range row. Expecting at least one row rejects an empty weight.
         weight_rows = max(weight.shape[0], 1)
         args = arguments.AddRmsNorm(
             total=array(total, tokens, width),
@@ -116,7 +122,7 @@ class NativeOps:
             total = empty(tokens, width, dtype=hidden.dtype)
         normed = empty(tokens, width, dtype=hidden.dtype)
         gate, scale, shift = map(with_contiguous_rows, (gate, scale, shift))
-        table_rows = max(scale.shape[0], 1)
+        table_rows = max(scale.shape[0], 1)  # rejects an empty table, as in `add_rms_norm`
         args = arguments.AddModulate(
             total=array(total, tokens, width),
             normed=array(normed, tokens, width),
@@ -138,8 +144,8 @@ class NativeOps:
     def gated_activation(self, gate_up: Tensor, activation: plain.Activation) -> Tensor:
         tokens = gate_up.shape[0]
         width = gate_up.shape[1] // 2
-        described = plain.kernel_activation(activation)
-        if described is None or not self.fills_vectors(gate_up, width):
+        kernel_activation = plain.kernel_activation(activation)
+        if kernel_activation is None or not self.fills_vectors(gate_up, width):
             return plain.gated_activation(gate_up, activation)
         gate_up = with_contiguous_rows(gate_up)
         out = empty(tokens, width, dtype=gate_up.dtype)
@@ -148,7 +154,7 @@ class NativeOps:
             gate_up=array(gate_up, tokens, 2 * width),
             tokens=tokens,
             width=width,
-            activation=arguments.Activation(*described),
+            activation=arguments.Activation(*kernel_activation),
         )
         self._launch(args, work=tokens * width * WORK_PER_ELEMENT)
         return out
@@ -178,7 +184,9 @@ class NativeOps:
         require(heads > 0 and kv_heads > 0 and 2 * pairs <= head_dim and cos_sin.dtype is torch.float32)
         require(norm is None or head_dim % (2 * norm.groups) == 0)
         qkv = with_contiguous_rows(qkv)
-        cos, sin = cos_sin if cos_sin.stride(2) == 1 else cos_sin.contiguous()
+        if cos_sin.stride(2) != 1:
+            cos_sin = cos_sin.contiguous()
+        cos, sin = cos_sin
         qk = empty(tokens, heads + kv_heads, head_dim, dtype=qkv.dtype)
         norm_rows = max(norm.weight.shape[0], 1) if norm else 0
         slots = store.values.shape[0] if store else 0
@@ -205,29 +213,39 @@ class NativeOps:
             pairs=pairs,
         )
         self._launch(args, work=qkv.numel() * WORK_PER_ELEMENT)
-        return qk[:, :heads], qk[:, heads:], qkv[:, -kv_heads:]
+        q = qk[:, :heads]
+        k = qk[:, heads:]
+        v = qkv[:, -kv_heads:]
+        return q, k, v
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         if not isinstance(weight, PackedMatrix):
             return matrix.linear(x, weight, bias, out)
         if x.ndim != 2:
-            return _into(out, self.linear(x.reshape(-1, x.shape[-1]), weight, bias).reshape(*x.shape[:-1], -1))
-        if weight.outputs % self._lanes == 0:
+            flat_result = self.linear(x.reshape(-1, x.shape[-1]), weight, bias)
+            return _copy_to_out_if_given(out, flat_result.reshape(*x.shape[:-1], -1))
+        padding = round_up(weight.outputs, self._lanes) - weight.outputs
+        if not padding:
             return self._multiply(x, weight, bias, out)
+        # The kernel writes whole SIMD vectors, so compute a padded result and drop its extra columns.
         if bias is not None:
-            bias = F.pad(bias, (0, -weight.outputs % self._lanes))
-        return _into(out, self._multiply(x, weight, bias, None)[:, : weight.outputs])
+            bias = F.pad(bias, (0, padding))
+        padded_result = self._multiply(x, weight, bias, out=None)
+        return _copy_to_out_if_given(out, padded_result[:, : weight.outputs])
 
     def add_linear(self, y: Tensor, x: Tensor, weight: Matrix) -> None:
         if isinstance(weight, PackedMatrix) and self.fills_vectors(y, weight.outputs):
-            self._multiply(x, weight, None, y, adds=True)
+            self._multiply(x, weight, bias=None, out=y, adds=True)
         else:
             y.add_(self.linear(x, weight))
 
     def _multiply(
         self, x: Tensor, weight: PackedMatrix, bias: Tensor | None, out: Tensor | None, adds: bool = False
     ) -> Tensor:
-        """Returns the product with its outputs rounded up to a whole vector."""
+        """Computes `x @ weight.T + bias`, with the columns padded to a whole number of SIMD vectors.
+
+        `bias` and `out` must have the padded width. With `adds`, the result is added to `out` instead of replacing it.
+        """
         rows = x.shape[0]
         panels = weight.panels(self.target, None if bias is None else bias[None])
         x = with_contiguous_rows(x)
@@ -308,8 +326,8 @@ class NativeOps:
     ) -> Tensor:
         gate_up = mixture.gate_up
         down = mixture.down
-        described = plain.kernel_activation(activation)
-        if described is None or not (isinstance(gate_up, PackedMatrix) and isinstance(down, PackedMatrix)):
+        kernel_activation = plain.kernel_activation(activation)
+        if kernel_activation is None or not (isinstance(gate_up, PackedMatrix) and isinstance(down, PackedMatrix)):
             return experts.experts(x, mixture, activation, slots, self.gated_activation)
         tokens, width = x.shape
         all_experts = mixture.router.shape[0]
@@ -317,9 +335,12 @@ class NativeOps:
         require(gate_up.inputs == down.outputs == width and gate_up.outputs == 2 * down.inputs)
         require(0 < mixture.top_k <= all_experts)
         x = with_contiguous_rows(x)
+        # An assignment is one token routed to one expert. The kernel groups the assignments by expert, and pads each
+        # group to a whole number of matmul tiles. The scratch buffers are sized for the worst case.
         assignments = tokens * mixture.top_k
-        most_groups = min(own_experts, assignments)
-        rows = assignments + most_groups * (self.target.tile_rows - 1)
+        max_groups = min(own_experts, assignments)
+        max_padding_rows = max_groups * (self.target.tile_rows - 1)
+        rows = assignments + max_padding_rows
         out = empty(tokens, width, dtype=x.dtype)
         scores = empty(tokens, all_experts)
         weights = empty(assignments)
@@ -336,7 +357,7 @@ class NativeOps:
             router_bias=pointer(mixture.router_bias, torch.float32, all_experts),
             gate_up=gate_up.panels(self.target, mixture.gate_up_bias, own_experts),
             down=down.panels(self.target, mixture.down_bias, own_experts),
-            activation=arguments.Activation(*described),
+            activation=arguments.Activation(*kernel_activation),
             tokens=tokens,
             experts=all_experts,
             first_own=mixture.own.start,
@@ -352,7 +373,8 @@ class NativeOps:
             inner=array(inner, rows, gate_up.outputs),
             results=array(results, rows, width),
         )
-        self._launch(args, work=(assignments + most_groups * WORK_PER_WEIGHT) * 3 * width * down.inputs)
+        weights_per_expert = 3 * width * down.inputs  # the gate, up and down projections
+        self._launch(args, work=(assignments + max_groups * WORK_PER_WEIGHT) * weights_per_expert)
         return out
 
     def sample(self, logits: Tensor, rules: Rules) -> Tensor:
@@ -376,22 +398,35 @@ class NativeOps:
             vocabulary=vocabulary,
             padded_vocabulary=padded_vocabulary,
         )
-        self._launch(args, work=(requests - 1) * vocabulary * WORK_PER_ELEMENT)  # one thread does a whole request
+        # A request is never split between threads, so only the requests after the first gain from more threads.
+        self._launch(args, work=(requests - 1) * vocabulary * WORK_PER_ELEMENT)
         return tokens
 
 
-def _into(out: Tensor | None, result: Tensor) -> Tensor:
+def _copy_to_out_if_given(out: Tensor | None, result: Tensor) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
 def attention_plan(*, kv_lens: Ints, token_counts: Ints, contexts: Ints, page_counts: Ints, pages: Ints) -> Ints:
-    """Returns the array from which the attention kernel reads a step's sequences."""
+    """Packs a step's attention metadata into the one int64 array that the attention kernel reads.
+
+    The array starts with the number of sequences, and the arguments follow in this order.
+
+    Args:
+        kv_lens: For each query token, the position in its sequence at which the keys that it attends to end.
+        token_counts: For each sequence, its number of query tokens in this step.
+        contexts: For each sequence, the number of tokens that were in the KV cache before this step.
+        page_counts: For each sequence, the length of its block table.
+        pages: The block tables of all sequences, concatenated.
+    """
     return np.concatenate([[len(token_counts)], kv_lens, token_counts, contexts, page_counts, pages], dtype=np.int64)
 
 
 @functools.lru_cache(maxsize=8)  # all the layers of a step have the same lengths
 def _joint_plan(lengths: tuple[int, ...]) -> Ints:
+    """Returns the plan for bidirectional attention within each sequence, without a KV cache."""
     counts = np.array(lengths, np.int64)
     zeros = np.zeros_like(counts)
     kv_lens = counts.repeat(counts)
-    return attention_plan(kv_lens=kv_lens, token_counts=counts, contexts=zeros, page_counts=zeros, pages=zeros[:0])
+    no_pages = np.empty(0, np.int64)
+    return attention_plan(kv_lens=kv_lens, token_counts=counts, contexts=zeros, page_counts=zeros, pages=no_pages)
