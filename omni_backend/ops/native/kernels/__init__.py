@@ -1,1 +1,5 @@
-"""The kernels of the native ops, in Python for Numba. Only the process that compiles them imports this package."""
+"""Contains the source of the native ops' CPU kernels, which Numba compiles.
+
+Only the subprocess that runs `build.py` imports this package. `language.py` defines the SIMD types and intrinsics that
+the kernels are written with, and `team.py` divides a kernel's work among threads.
+"""

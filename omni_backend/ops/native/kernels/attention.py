@@ -1,4 +1,8 @@
-"""The kernel for attention. It splits the sequences into tasks, each of which keeps a running softmax over its keys."""
+"""Splits a step's attention into tasks for the threads. Each task uses an online softmax, as FlashAttention does.
+
+A query here is one query head of one token. A piece is up to PIECE_QUERIES queries of one sequence that share a KV
+head. `few_queries.py` computes small pieces, as in decode, and `many_queries.py` computes large ones, as in prefill.
+"""
 
 from omni_backend.ops.native.arguments import THREADS, Attention, Ints
 from omni_backend.ops.native.kernels.few_queries import FEW_QUERIES, MAX_QUERIES, attend_few
@@ -13,7 +17,11 @@ MIN_TASKS_PER_THREAD = 4
 
 @inline
 def _heads_per_task(args: Attention, seqs: int, token_counts: Ints, threads: int) -> int:
-    """A task takes all KV heads, and so reads whole pages, if the step has enough decodes for all threads."""
+    """Returns the number of KV heads that one task computes, which is either one or all of them.
+
+    A task with all KV heads reads whole pages of the KV cache, but there are fewer such tasks. They are used only in a
+    decode-only step that has enough sequences to keep every thread busy, and only if `attend_few` can hold all heads.
+    """
     if seqs < MIN_TASKS_PER_THREAD * threads or args.heads > min(MAX_QUERIES, FEW_QUERIES * args.kv_heads):
         return 1
     for seq in range(seqs):
@@ -23,10 +31,11 @@ def _heads_per_task(args: Attention, seqs: int, token_counts: Ints, threads: int
 
 
 def attention(worker: Worker, args: Attention) -> None:
-    """A task is one piece of one sequence's queries, in one KV head or in all."""
+    """Computes attention for all sequences of a step. A task is one piece, or a decode token's pieces of all heads."""
     keys = stack_floats(CHUNK_FLOATS)
     values = stack_floats(CHUNK_FLOATS)
-    sharing = args.heads // args.kv_heads
+    sharing = args.heads // args.kv_heads  # the number of query heads that share one KV head
+    # `attention_plan` in `ops.py` documents the arrays of the plan.
     seqs = args.plan[0]
     kv_lens = offset(args.plan, 1)
     token_counts = offset(kv_lens, args.tokens)
@@ -39,7 +48,7 @@ def attention(worker: Worker, args: Attention) -> None:
     for seq in range(seqs):
         all_tasks += tasks_per_piece * parts(token_counts[seq] * sharing, PIECE_QUERIES)
 
-    # A thread's tasks come in rising order, so it only ever moves on to later sequences.
+    # A thread gets its tasks in increasing order, so the search for a task's sequence continues from the previous one.
     seq = 0
     first_task = 0
     first_token = 0

@@ -1,9 +1,14 @@
-"""The product with a packed matrix.
+"""Multiplies activations `x` by a weight matrix that `packing.py` has packed.
 
-The matrix lies in panels of two vectors' worth of outputs, as [panel, inputs / weights_per_lane, 2, LANES] lanes of
-four bytes. The rows of `x` are first copied into tiles, as [tile, inputs / LANES, TILE_ROWS] vectors. The sums of one
-tile with one panel stay in registers. While one panel is multiplied the next is prefetched, so a small batch costs the
-longer of its arithmetic and its memory traffic, and not their sum.
+The terms in this module are:
+- A lane is one four-byte element of a SIMD vector. It holds one float32, two bfloat16 or four int8 weights.
+- A panel holds the weights of 2 * LANES outputs. The matrix is [panels, inputs / weights_per_lane, 2, LANES] lanes.
+- A step is one iteration of the inner loop. It reads two vectors of a panel, which have one lane for each output.
+- A tile holds a copy of up to TILE_ROWS rows of `x`. The tiles are [tiles, inputs / LANES, TILE_ROWS] vectors.
+- A block is a range of tiles that are multiplied by a panel in one task.
+
+While one tile is multiplied by one panel, all accumulators stay in registers, and the next panel is prefetched. So for
+a small batch, reading the weights from memory overlaps with the arithmetic.
 """
 
 from typing import Any, NamedTuple
@@ -43,29 +48,32 @@ from omni_backend.ops.native.kernels.vectors import (
 
 PANEL_OUTPUTS = TARGET.panel_outputs
 TILE_ROWS = TARGET.tile_rows
-TILE_SUMS = 2 * TILE_ROWS  # vectors
-STEP_BYTES = PANEL_OUTPUTS * FLOAT32_BYTES  # of a panel, for one lane's inputs
-BLOCK_BYTES = 320 << 10  # of tiles, which stay in L2 while all panels pass
+TILE_SUMS = 2 * TILE_ROWS  # the number of accumulator vectors, two for each row of a tile
+STEP_BYTES = PANEL_OUTPUTS * FLOAT32_BYTES  # the bytes of a panel that one step reads
+BLOCK_BYTES = 320 << 10  # a block of this size stays in the L2 cache while it is multiplied by every panel
 MIN_BLOCK_TILES = 8
 
-# The values of `weights_per_lane`.
+# A matrix's dtype is identified by its `weights_per_lane`, which has one of these values.
 FLOAT32 = 1
 BFLOAT16 = 2
 INT8 = 4
 
 
 class TileProduct(NamedTuple):
+    """Holds the operands for multiplying one tile by one panel, and says what to prefetch meanwhile."""
+
     tile: Floats
     panel: Floats
     inputs: int
     weights_per_lane: int
-    in_pairs: bool  # the tile holds bfloat16, and is multiplied two inputs at a time
-    ahead: int  # the address from which to prefetch
-    pace: int  # the bytes to prefetch for each step through the panel
+    in_pairs: bool  # whether the tile holds bfloat16 pairs instead of float32; see `takes_pairs`
+    ahead: int  # the address in the next panel at which prefetching starts
+    pace: int  # the bytes by which the prefetch address advances in each step
 
 
 @inline
 def takes_pairs(matrix: Panels, x: Array) -> bool:
+    """Tells whether the product can use the CPU's bfloat16 dot-product instruction, which takes two inputs a lane."""
     both_bfloat16 = matrix.weights_per_lane == BFLOAT16 and x.itemsize == BFLOAT16_BYTES
     return HAS_BFLOAT16_DOT and both_bfloat16 and matrix.inputs % (2 * LANES) == 0
 
@@ -78,6 +86,7 @@ def panel_size(matrix: Panels) -> int:
 
 @inline
 def _unpack(lanes: Vector, weights_per_lane: int, index: int) -> Vector:
+    """Returns the weight at position `index` within each lane, converted to float32."""
     if weights_per_lane == BFLOAT16:
         return unpack_bfloat16(lanes, index)
     if weights_per_lane == INT8:
@@ -87,14 +96,17 @@ def _unpack(lanes: Vector, weights_per_lane: int, index: int) -> Vector:
 
 @inline
 def _sum_tile(product: TileProduct, results: Vectors, rows: int, weights_per_lane: int, in_pairs: bool) -> None:
-    """Multiplies a tile by a panel. The last three arguments must be constants, so that the loops are unrolled."""
+    """Multiplies a tile by a panel, and writes two vectors for each row to `results`.
+
+    `rows`, `weights_per_lane` and `in_pairs` must be compile-time constants, so that LLVM unrolls the inner loops.
+    """
     sums = stack_vectors(TILE_SUMS)
     for index in range(2 * rows):
         sums[index] = splat(0)
     x = product.tile
     weights = product.panel
     ahead = product.ahead
-    lanes_per_step = 1 if in_pairs else weights_per_lane  # of the tile
+    lanes_per_step = 1 if in_pairs else weights_per_lane  # the lanes that one step reads from each row of the tile
     lane = 0
     for _ in range(product.inputs // weights_per_lane):
         prefetch(ahead)
@@ -118,7 +130,7 @@ def _sum_tile(product: TileProduct, results: Vectors, rows: int, weights_per_lan
         weights = offset(weights, PANEL_OUTPUTS)
         x = offset(x, lanes_per_step)
         lane += lanes_per_step
-        if lane == LANES:
+        if lane == LANES:  # each row's current vector is used up, so skip to the first row's next vector
             x = offset(x, (TILE_ROWS - 1) * LANES)
             lane = 0
     for index in range(2 * rows):
@@ -127,6 +139,7 @@ def _sum_tile(product: TileProduct, results: Vectors, rows: int, weights_per_lan
 
 @inline
 def _sum_tile_of_any_format(product: TileProduct, results: Vectors, rows: int) -> None:
+    """Dispatches on the weights' dtype, so that each call of `_sum_tile` gets it as a compile-time constant."""
     if HAS_BFLOAT16_DOT and product.in_pairs:
         _sum_tile(product, results, rows, BFLOAT16, True)
     elif product.weights_per_lane == BFLOAT16:
@@ -138,7 +151,10 @@ def _sum_tile_of_any_format(product: TileProduct, results: Vectors, rows: int) -
 
 
 def _for_heights(lowest: int, highest: int) -> Any:
-    """Returns a function that multiplies a tile of any of these heights, with code of its own for each."""
+    """Returns a function that multiplies a tile of `lowest` to `highest` rows, inclusive.
+
+    Each row count gets its own unrolled copy of `_sum_tile`. The returned function finds that copy by binary search.
+    """
     if lowest == highest:
 
         @jit
@@ -177,7 +193,10 @@ def pack_row(tiles: Floats, tile: int, row: int, x: Array, inputs: int, in_pairs
 
 @jit
 def multiply_tile(product: TileProduct, rows: int, matrix: Panels, panel: int, out: Array, adds: bool) -> None:
-    """Computes one panel's outputs for the rows of one tile, and stores them in or adds them to `out`'s first rows."""
+    """Multiplies one tile by one panel, and applies the scales and the bias.
+
+    The result goes to the panel's columns in the first `rows` rows of `out`. With `adds`, it is added to their values.
+    """
     first_output = from_column(out, panel * PANEL_OUTPUTS)
     for byte in range(0, PANEL_OUTPUTS * out.itemsize, CACHE_LINE):
         for row in range(rows):
@@ -199,12 +218,13 @@ def multiply_tile(product: TileProduct, rows: int, matrix: Panels, panel: int, o
 
 @inline
 def prefetch_pace(has_next: bool, tiles: int) -> int:
-    """Returns the pace at which so many tiles together prefetch one panel."""
+    """Returns the bytes to prefetch per step, so that the next panel is fetched once over `tiles` tile products."""
     return parts(STEP_BYTES, tiles) if has_next else 0
 
 
 @jit
 def _multiply_block(args: Linear, first_tile: int, end_tile: int, panel: int, next_panel: int) -> None:
+    """Multiplies a range of tiles by `panel`. Meanwhile it prefetches `next_panel`, unless that is the same panel."""
     matrix = args.matrix
     tiles = parts(args.tokens, TILE_ROWS)
     size = panel_size(matrix)
@@ -218,11 +238,15 @@ def _multiply_block(args: Linear, first_tile: int, end_tile: int, panel: int, ne
         x = offset(args.tiles, tile * TILE_ROWS * matrix.inputs)
         product = TileProduct(x, weights, matrix.inputs, matrix.weights_per_lane, in_pairs, ahead, pace)
         multiply_tile(product, end_row - first_row, matrix, panel, row_of(args.out, first_row), args.adds != 0)
-        ahead += pace * size // PANEL_OUTPUTS
+        ahead += pace * size // PANEL_OUTPUTS  # the next tile continues prefetching where this one stopped
 
 
 def linear(worker: Worker, args: Linear) -> None:
-    """The rows are spread evenly over the tiles. A task is one panel with one block of tiles."""
+    """Computes `x @ matrix.T + bias` in two phases.
+
+    The first phase copies the rows of `x` into tiles, spreading them evenly. In the second phase, each task multiplies
+    one block of tiles by one panel.
+    """
     matrix = args.matrix
     tiles = parts(args.tokens, TILE_ROWS)
     in_pairs = takes_pairs(matrix, args.x)
@@ -237,7 +261,8 @@ def linear(worker: Worker, args: Linear) -> None:
     open_phase(worker, blocks * panels)
     task = claim(worker)
     while task != NO_TASK:
-        # A thread claims its next task early, to prefetch it. The last few are left to whichever thread is free.
+        # A thread claims its next task before running this one, so that it knows which panel to prefetch.
+        # It stops doing so near the end of the phase, so that the last tasks go to whichever thread is free.
         claims_early = task + 2 * worker.program[THREADS] <= blocks * panels
         next_task = claim(worker) if claims_early else NO_TASK
         block, panel = divmod(task, panels)

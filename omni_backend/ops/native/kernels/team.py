@@ -1,9 +1,14 @@
-"""Runs a program of kernels on a team of threads.
+"""Runs a program of kernels on an OpenMP team of threads, and divides each kernel's work among them.
 
-Every thread runs every kernel. A kernel is one or more phases, and the threads share out each phase's tasks. A phase
-ends when its tasks are done, not when every thread has arrived, so a thread that has lost its core to another process
-seldom holds up the rest. Such a thread goes through the finished phases later, and finds no task in them. Therefore a
-phase's number of tasks must not depend on anything that a kernel writes.
+Every thread calls every kernel. A kernel consists of one or more phases. A phase is a parallel loop over independent
+tasks, which the threads claim from a shared counter.
+
+A phase ends when all its tasks are done. Unlike a barrier, it does not wait for every thread to arrive. So a thread
+that the OS has preempted delays the others only if it holds a task. When that thread resumes, it passes through the
+finished phases and finds no tasks left in them.
+
+A phase's number of tasks must not depend on anything that a kernel writes. All threads must compute the same number,
+and a late thread computes it after later kernels may have overwritten the data.
 """
 
 from collections.abc import Iterator
@@ -30,24 +35,24 @@ from omni_backend.ops.native.arguments import (
 )
 from omni_backend.ops.native.kernels.language import inline, jit, offset, stack_ints
 
-SHARES_PER_THREAD = 3
+SHARES_PER_THREAD = 3  # a thread reserves 1 / (SHARES_PER_THREAD * threads) of the remaining tasks at a time
 SPINS_BEFORE_SLEEP = 4000
 SLEEP_MICROSECONDS = 20
 NO_TASK = -1
 IS_X86 = llvm.get_process_triple().startswith("x86_64")
 
-# These are indices into a worker's own state. Tasks are numbered through all phases of the program.
-FIRST_TASK = 0  # of the current phase
-END_TASK = 1
-TAKEN = 2  # the tasks of the current phase that this thread has reserved
-NEXT_RESERVED = 3  # the bounds of those that it has yet to run
-END_RESERVED = 4
+# These are indices into `Worker.state`. Task numbers there do not restart at a phase: they count through the program.
+FIRST_TASK = 0  # the first task of the current phase
+END_TASK = 1  # one past the last task of the current phase
+TAKEN = 2  # how many tasks of the current phase this thread has reserved
+NEXT_RESERVED = 3  # the next task that this thread has reserved and not yet started
+END_RESERVED = 4  # one past the last task that this thread has reserved
 THREAD_INDEX = 5
 STATE_SIZE = 6
 
 
 class Worker(NamedTuple):
-    """One thread of the team."""
+    """Represents one thread of the team. All threads share `program`, and each has its own `state`."""
 
     program: Ints
     state: Ints
@@ -71,7 +76,7 @@ def _atomic_add(_: Any, pointer: Any, value: Any) -> Any:
 
 @intrinsic
 def _compare_and_swap(_: Any, pointer: Any, expected: Any, value: Any) -> Any:
-    """Returns what was there, which is `expected` if the value was stored."""
+    """Atomically stores `value` if the pointer's target equals `expected`. Returns the target's previous value."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.extract_value(builder.cmpxchg(args[0], args[1], args[2], "acq_rel", "acquire"), 0)
@@ -105,6 +110,7 @@ def thread_index(worker: Worker) -> int:
 
 @inline
 def open_phase(worker: Worker, count: int) -> None:
+    """Starts a phase of `count` tasks. The caller must `claim` tasks until none is left, and then `close_phase`."""
     worker.state[FIRST_TASK] = worker.state[END_TASK]
     worker.state[END_TASK] += count
     worker.state[TAKEN] = 0
@@ -114,11 +120,13 @@ def open_phase(worker: Worker, count: int) -> None:
 def _reserve(worker: Worker) -> None:
     """Reserves a share of the phase's remaining tasks, if there are any.
 
-    An update of the shared counter can cost as much as a small task. So the shares start large, and they shrink to
-    single tasks, which lets the threads finish together.
+    This works like OpenMP's guided schedule. The first shares are large, because an update of the shared counter can
+    cost as much as a small task. The last shares are single tasks, so that the threads finish at about the same time.
     """
     claimed = offset(worker.program, CLAIMED)
-    first = worker.state[END_RESERVED]  # only a guess, since reading the counter would fetch its cache line twice
+    # Guess that the counter is where this thread left it. If not, the compare-and-swap fails and returns the true
+    # value. Reading the counter first would fetch its cache line twice, once to read and once to write.
+    first = worker.state[END_RESERVED]
     end = first
     while first < worker.state[END_TASK]:
         remaining = worker.state[END_TASK] - first
@@ -135,7 +143,10 @@ def _reserve(worker: Worker) -> None:
 
 @inline
 def claim(worker: Worker) -> int:
-    """Returns a task of the current phase, or NO_TASK if none is left. One thread's tasks come in rising order."""
+    """Returns the index within the phase of this thread's next task, or NO_TASK if none is left.
+
+    A thread gets its tasks in increasing order.
+    """
     if worker.state[NEXT_RESERVED] == worker.state[END_RESERVED]:
         _reserve(worker)
     task = worker.state[NEXT_RESERVED]
@@ -147,7 +158,7 @@ def claim(worker: Worker) -> int:
 
 @jit
 def close_phase(worker: Worker) -> None:
-    """Waits until all of the phase's tasks are done."""
+    """Reports this thread's tasks as done, and waits until all of the phase's tasks are done."""
     finished = offset(worker.program, FINISHED)
     if worker.state[TAKEN]:
         _atomic_add(finished, worker.state[TAKEN])
@@ -161,7 +172,10 @@ def close_phase(worker: Worker) -> None:
 
 @jit
 def tasks(worker: Worker, count: int) -> Iterator[int]:
-    """Yields this thread's share of a phase's tasks. The loop over it must not be left early."""
+    """Runs a phase of `count` tasks, and yields the indices of those that this thread claims.
+
+    Do not `break` or `return` from the loop. The phase would never be closed, and the other threads would wait forever.
+    """
     open_phase(worker, count)
     task = claim(worker)
     while task != NO_TASK:
@@ -172,7 +186,11 @@ def tasks(worker: Worker, count: int) -> Iterator[int]:
 
 @inline
 def checked(worker: Worker, index: int, size: int) -> int:
-    """Returns an index that was read from a tensor. One that is out of range becomes 0, and makes the program fail."""
+    """Bounds-checks an index that was read from a tensor, and returns it.
+
+    A kernel cannot raise. So for an index that is out of range, this returns 0 and sets the program's FAILED flag.
+    `launch.py` then raises a ValueError after the program has ended.
+    """
     if 0 <= index < size:
         return index
     worker.program[FAILED] = 1
@@ -180,6 +198,7 @@ def checked(worker: Worker, index: int, size: int) -> int:
 
 
 def run_program(program: Ints) -> None:
+    """Calls the program's kernels in order. This is the entry point that `launch.py` runs on every thread."""
     state = stack_ints(STATE_SIZE)
     state[END_TASK] = 0
     state[NEXT_RESERVED] = 0

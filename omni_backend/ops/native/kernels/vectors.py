@@ -1,4 +1,7 @@
-"""Arithmetic on vectors, and access to rows whose dtype is known only at run time."""
+"""Provides math on SIMD vectors, and reads and writes arrays whose dtype is known only at run time.
+
+A `Vector` has LANES float32 elements, which are called lanes. An `Array` holds float32 or bfloat16 rows.
+"""
 
 import math
 
@@ -21,35 +24,41 @@ from omni_backend.ops.native.kernels.language import (
 
 FLOAT32_BYTES = 4
 BFLOAT16_BYTES = 2
-FOLDS = LANES.bit_length() - 1  # halvings that bring a vector down to one lane
+FOLDS = LANES.bit_length() - 1  # log2(LANES), the number of pairwise steps that reduce a vector to one value
 
-LOWEST_EXPONENT = -60.0  # keeps later products clear of denormals, which are slow
+# `exp` clamps its argument to this range. The lower bound keeps later products from becoming denormals, which are slow.
+# The upper bound keeps the result finite in float32.
+LOWEST_EXPONENT = -60.0
 HIGHEST_EXPONENT = 88.0
 LOG2_E = 1.44269504
-LN2_HIGH = 0.693359375  # ln(2) in two parts, of which the first multiplies exactly
+# ln(2) is LN2_HIGH + LN2_LOW. LN2_HIGH has few significant bits, so its product with a small integer is exact.
+LN2_HIGH = 0.693359375
 LN2_LOW = -2.12194440e-4
-ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's lowest bits
+# Adding ROUNDER to a small float32 rounds it to the nearest integer, and leaves that integer in the sum's lowest bits.
+ROUNDER = 1.5 * 2**23
 
 
 @inline
 def parts(total: int, size: int) -> int:
-    """Counts the parts of this size that cover a total."""
+    """Returns `total / size`, rounded up."""
     return (total + size - 1) // size
 
 
 @inline
 def row_of(array: Array, row: int) -> Array:
+    """Returns the view `array[row:]`."""
     return Array(array.address + row * array.stride, array.stride, array.itemsize)
 
 
 @inline
 def from_column(array: Array, column: int) -> Array:
+    """Returns the view `array[:, column:]`."""
     return Array(array.address + column * array.itemsize, array.stride, array.itemsize)
 
 
 @inline
 def with_itemsize(array: Array, itemsize: int) -> Array:
-    """Restates an array's itemsize. If that is a constant, `read` and `write` need not test it."""
+    """Returns the same array. Pass its itemsize as a constant, and LLVM drops the dtype test in `read` and `write`."""
     return Array(array.address, array.stride, itemsize)
 
 
@@ -60,7 +69,7 @@ def float32_rows(floats: Floats, width: int) -> Array:
 
 @inline
 def read(row: Array, column: int) -> Vector:
-    """Returns the vector that starts at a column of the array's first row."""
+    """Loads LANES values from the array's first row, starting at `column`, and converts them to float32."""
     if row.itemsize == BFLOAT16_BYTES:
         return load_bfloat16(row.address, column)
     return load(row.address, column)
@@ -82,19 +91,19 @@ def copy_row(target: Array, source: Array, width: int) -> None:
 
 @inline
 def maximum(first: Vector, second: Vector) -> Vector:
-    """Returns the larger of each lane, or `second` where either is NaN."""
+    """Returns the elementwise maximum. Where either value is NaN, the result is the value from `second`."""
     return where(first > second, first, second)
 
 
 @inline
 def minimum(first: Vector, second: Vector) -> Vector:
-    """Returns the smaller of each lane, or `second` where either is NaN."""
+    """Returns the elementwise minimum. Where either value is NaN, the result is the value from `second`."""
     return where(first < second, first, second)
 
 
 @inline
 def add_neighbours(first: Vector, second: Vector) -> Vector:
-    """Adds each two adjacent lanes of two vectors that are laid end to end."""
+    """Returns the horizontal sums `[first[0] + first[1], first[2] + first[3], ..., second[0] + second[1], ...]`."""
     even, odd = even_and_odd(first, second)
     return even + odd
 
@@ -116,7 +125,11 @@ def largest_lane(vector: Vector) -> float:
 
 @inline
 def exp(x: Vector) -> Vector:
-    """Is exact to two units in the last place, between the lowest and the highest exponent. A NaN stays one."""
+    """Returns e ** x, accurate to 2 ULP for x from LOWEST_EXPONENT to HIGHEST_EXPONENT. A NaN input gives NaN.
+
+    It splits x into `twos * ln(2) + rest`, where `twos` is an integer. The result is `2 ** twos * e ** rest`, and a
+    Taylor series gives `e ** rest`.
+    """
     x = minimum(splat(HIGHEST_EXPONENT), maximum(splat(LOWEST_EXPONENT), x))
     rounded = x * LOG2_E + ROUNDER
     twos = rounded - ROUNDER
