@@ -124,7 +124,7 @@ PARTS: dict[str, Part] = {
     "families": Tests("Every family and feature, against the CPU.", _files("families", "whisper"), max_minutes=8),
     "blocks": Tests(
         "The blocks in each dtype, graphs, overlap, the published shapes, and errors at the start.",
-        _files("blocks", "graphs", "overlap", "window_pages", "start"),
+        _files("blocks", "graphs", "dit_steps", "overlap", "window_pages", "start"),
         max_minutes=8,
     ),
     "experts": _benchmark("experts", "12.5 ms"),
