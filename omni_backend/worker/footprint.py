@@ -8,6 +8,7 @@ from omni_backend.config.settings import WHOLE_CHECKPOINT, StageConfig
 from omni_backend.kv.layout import ITEM_BYTES, Layout, sequence_pages
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.model import Model
+from omni_backend.layers.quantization.fp8 import ROWS_AT_ONCE
 from omni_backend.layers.sharding import shard_layout
 from omni_backend.ops.matrix import Matrix
 from omni_backend.runners.base import Runner
@@ -21,7 +22,6 @@ MIN_TOKENS = 2048  # in each sequence of one request, for a stage that may short
 WANTED_TOKENS = 32_768  # in a pool, below which it would serve few requests
 LOGITS_COPIES = 3  # the logits themselves, and two copies in the sampler
 FLOAT32_BYTES = 4
-FP8_ROUNDING_VALUES = 3  # for each input of a linear layer: a copy in float32 and one in fp8, counted in bfloat16
 # A fused layer pads each part's adapter with zeros to all of its outputs, which roughly doubles the adapter there.
 ADAPTER_PADDING = 2
 
@@ -158,6 +158,8 @@ class Footprint:
             count_values = _paged_block_values if self.layout else _diffusion_block_values
             tokens = config.max_num_batched_tokens or self.max_num_batched_tokens
             peak += tokens * count_values(self.model, config) * self.item_bytes
+            if config.quantization == "fp8":
+                peak += _fp8_rounding_bytes(self.model, config, tokens)
         return peak
 
     def _one_request_bytes(self, config: StageConfig, layout: Layout) -> int:
@@ -191,7 +193,12 @@ def _diffusion_block_values(model: ModelConfig, config: StageConfig) -> int:
     """Counts the activations that a diffusion transformer's block holds at once for each token."""
     parallel = config.parallel
     sharded = max(8 * model.hidden_size, 2 * model.intermediate_size) // parallel.tensor
-    if config.quantization == "fp8":
-        widest_input = model.hidden_size + model.intermediate_size  # FLUX's single blocks join attention and the MLP
-        sharded += FP8_ROUNDING_VALUES * widest_input // parallel.tensor
     return 3 * model.hidden_size + (3 * model.hidden_size + sharded) // parallel.sequence
+
+
+def _fp8_rounding_bytes(model: ModelConfig, config: StageConfig, tokens: int) -> int:
+    """Counts the copies that fp8 makes of a linear layer's input: all its rows in fp8, and some in float32."""
+    widest_input = model.hidden_size + model.intermediate_size  # FLUX's single blocks join attention and the MLP
+    own_tokens = tokens // config.parallel.sequence
+    column_bytes = own_tokens + min(own_tokens, ROWS_AT_ONCE) * FLOAT32_BYTES
+    return column_bytes * widest_input // config.parallel.tensor

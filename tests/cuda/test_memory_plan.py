@@ -13,6 +13,7 @@ from omni_backend.launch.export import export
 from omni_backend.launch.server import Addresses
 from omni_backend.launch.supervisor import Supervisor
 from omni_backend.layers.linear import Linear
+from omni_backend.layers.quantization.fp8 import ROWS_AT_ONCE
 from omni_backend.models.registry import open_pipeline
 from omni_backend.worker import estimate, server_plan
 from omni_backend.worker.estimate import footprint_of, plan_pipelines
@@ -348,4 +349,4 @@ def test_a_diffusion_transformers_peak_counts_the_copies_that_fp8_makes_of_a_lay
         video = pipeline("wan_a14b", *settings)
         peaks.append(footprint_of(video, "diffusion").demand(video.stages["diffusion"], 0).peak)
     mlp_width = 13_824
-    assert peaks[1] - peaks[0] >= DEFAULT_VIDEO_TOKENS * mlp_width * (4 + 1)
+    assert peaks[1] - peaks[0] >= (DEFAULT_VIDEO_TOKENS + 4 * ROWS_AT_ONCE) * mlp_width

@@ -3,7 +3,7 @@ import torch
 
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.quantization.base import QuantMethod
-from omni_backend.layers.quantization.fp8 import Fp8
+from omni_backend.layers.quantization.fp8 import LARGEST, ROWS_AT_ONCE, Fp8
 from omni_backend.layers.quantization.int8 import Int8
 from omni_backend.ops.device import Placement
 from omni_backend.ops.fp8 import FP8, Scale
@@ -39,3 +39,17 @@ def test_experts_are_converted_without_a_float32_copy_of_all(method, saved_in_fp
 def test_experts_that_need_no_conversion_are_not_copied():
     matrix = experts(saved_in_fp8=False)
     assert QuantMethod(torch.bfloat16).process_weights(matrix, KERNELS) is matrix
+
+
+def test_many_rows_are_rounded_to_fp8_without_a_float32_copy_of_all():
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(4 * ROWS_AT_ONCE + 1, INPUTS, generator=generator).bfloat16()
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        rounded = Fp8(torch.bfloat16).quantize(Matrix(values))
+
+    largest_allocation = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest_allocation <= values.numel()
+    scales = values.float().abs().amax(-1, keepdim=True) / LARGEST
+    assert torch.equal(rounded.scales, scales)
+    assert torch.equal(rounded.values.float(), (values / scales).to(FP8).float())

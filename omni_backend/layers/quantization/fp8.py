@@ -13,6 +13,7 @@ from omni_backend.ops.registry import Ops
 LARGEST = torch.finfo(FP8).max
 SMALLEST_PEAK = 1e-12  # a row of zeros would get the scale 0, and dividing by that gives NaN
 SIZE_MULTIPLE = 16  # of both sides of a matrix, for the GPU's fp8 product
+ROWS_AT_ONCE = 4096  # rounding makes a float32 copy, which would take gigabytes for all the tokens of a video
 
 
 class Fp8Checkpoint(QuantMethod):
@@ -51,6 +52,10 @@ class Fp8(QuantMethod):
 
 def _round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `x` in fp8, and the float32 scale of each row."""
-    peaks = x.abs().amax(-1, keepdim=True).float()
+    peaks = torch.linalg.vector_norm(x, ord=torch.inf, dim=-1, keepdim=True).float()
     scales = peaks.clamp_(min=SMALLEST_PEAK).div_(LARGEST)
-    return (x / scales).clamp_(-LARGEST, LARGEST).to(FP8), scales
+    rounded = torch.empty_like(x, dtype=FP8)
+    for start in range(0, len(x), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        rounded[rows].copy_((x[rows] / scales[rows]).clamp_(-LARGEST, LARGEST))
+    return rounded, scales
