@@ -6,6 +6,7 @@ import shutil
 import diffusers
 import openai
 import pytest
+import torch
 import transformers
 import yaml
 
@@ -90,18 +91,26 @@ def test_each_trainer_s_layout_gives_the_image_of_the_merged_weights(api, flux, 
         assert dit.largest_error(drawn(api, layout), expected) <= 2, layout
 
 
-def test_a_diffusion_adapter_is_replaced_by_its_content_and_a_bias_is_refused(server, api, flux, trained):
+def test_a_diffusion_adapter_is_replaced_by_its_content_and_may_change_a_bias(server, api, flux, trained):
     file = trained.save("kohya", server.folder / "style")
     CASE.ask(server.client, "image", lora="style", load_lora=str(file))
     second = trainers.Trained("flux", flux, seed=1)
     overwrite(file, second.save("kohya", server.folder / "next").read_bytes())
     CASE.ask(server.client, "image", lora="style", load_lora=str(file))
-    trainers.write(
-        file, trainers.kohya(trained.original) | {"diffusion_model.img_in.diff_b": trained.deltas["x_embedder"][:, 0]}
-    )
-    with pytest.raises(openai.BadRequestError, match="lora_path: it has .*diff_b.*, which changes a bias"):
+    bias = second.merged.transformer.x_embedder.bias
+    change = torch.linspace(-1, 1, len(bias))
+    trainers.write(file, trainers.kohya(trained.original) | {"lora_unet_img_in.diff_b": change[1:]})
+    with pytest.raises(openai.BadRequestError, match="lora_path: .*is for a model of other sizes"):
         load(api, "image", "style", file)
-    assert dit.largest_error(drawn(api, "style"), dit.draw(second.merged, CASE)) <= 2
+    without_bias = dit.draw(second.merged, CASE)
+    assert dit.largest_error(drawn(api, "style"), without_bias) <= 2
+
+    trainers.write(file, trainers.kohya(second.original) | {"lora_unet_img_in.diff_b": change})
+    load(api, "image", "style", file)
+    bias.data += change
+    with_bias = drawn(api, "style")
+    assert dit.largest_error(with_bias, dit.draw(second.merged, CASE)) <= 2
+    assert dit.largest_error(with_bias, without_bias) > 2
 
 
 def test_a_replacement_of_the_same_size_and_time_serves_and_a_refused_one_does_not(server, api, mistral):

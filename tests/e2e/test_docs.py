@@ -72,10 +72,10 @@ def test_commands(server, tmp_path, monkeypatch, omnigen_folder, qwen_folder, sc
                 cli._parser().parse_args(words[1:])
             case ["omni", "generate", *_] if "--url" not in words:
                 run(server, tmp_path, "sh", "-c", f"{line} --url grpc://localhost:8001 -p max_tokens=4")
+            case ["omni", "bench", *options]:
+                parse_bench(options)
             case ["omni" | "curl", *_]:
                 run(server, tmp_path, "bash", "-o", "pipefail", "-c", line)
-            case ["python", "-m", "omni_backend.bench", *options]:
-                parse_bench(options)
             case ["make", target]:
                 run(server, ROOT, "make", "--dry-run", target)
             case ["pip", "install", what]:

@@ -212,7 +212,7 @@ def test_add_lora(native, tokens, inputs, outputs, dtype):
         (range(2, 5), torch.int8, ClampedSwiGLU(1.702, 1.5), True),
         (range(8), torch.bfloat16, F.gelu, False),
     ],
-    ids=str,
+    ids=["float32", "three in int8 with biases", "bfloat16 with gelu"],
 )
 def test_experts(native, own, saved_as, activation, has_biases, dtype):
     width = 96
