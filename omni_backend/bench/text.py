@@ -105,13 +105,18 @@ def _transformers_generate(model: Any, options: Options, batch: list[list[int]])
 
 def _with_adapter(plain: Client, model: Any, folder: Path, options: Options) -> Iterator[Figure]:
     """Compares requests that use an adapter with those to `plain`, whose server has no adapter at all."""
+
+    def run_round(client: Client, clients: int, number: int, **more: Any) -> list[str]:
+        # The other parts have left their rounds' prompts in the prefix cache of `plain`, so these rounds take new ones.
+        return generate_texts(client, clients, options, options.rounds + 1 + number, **more)
+
     with tempfile.TemporaryDirectory() as adapter:
         save_random_adapter(model, Path(adapter), ADAPTER_RANK)
         with serving("text", folder, options, f"lora_modules.{ADAPTER_NAME}={adapter}") as adapted:
             for clients in (options.clients, 1):
                 runners = {
-                    OURS: partial(generate_texts, adapted.client, clients, options, lora=ADAPTER_NAME),
-                    "no adapter": partial(generate_texts, plain, clients, options),
+                    OURS: partial(run_round, adapted.client, clients, lora=ADAPTER_NAME),
+                    "no adapter": partial(run_round, plain, clients),
                 }
                 yield contest(
                     suite="text",
