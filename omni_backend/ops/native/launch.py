@@ -34,8 +34,8 @@ from omni_backend.ops.native.library import Library
 
 WORD_BYTES = 8
 # A program with fewer multiply-adds than this runs on the calling thread alone, because waking the other threads would
-# take longer than the work.
-MIN_SHARED_WORK = 1 << 20
+# take longer than the work. One core does this many in about 65 microseconds.
+MIN_SHARED_WORK = 1 << 23
 
 _Header = ctypes.c_int64 * HEADER_SIZE
 
