@@ -17,11 +17,12 @@ import numpy as np
 
 from omni_backend.bench.contest import OURS, Cost, Disagreement, Figure, Timed, contest
 from omni_backend.bench.options import Options
-from omni_backend.bench.serving import serving
+from omni_backend.bench.serving import Serving, read_counter, serving
 from omni_backend.bench.work import prompts
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.engine.core import Entry
 from omni_backend.kv.pool import PagePool
+from omni_backend.metrics import TRANSFER_BYTES
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.scheduler import Scheduler
 from omni_backend.transfer.nixl_build import load_nixl
@@ -53,7 +54,7 @@ def _save_model(folder: Path) -> None:
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 8, "vocab_size": 49152}
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "sliding_window": 16}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "sliding_window": None}
     MistralForCausalLM(MistralConfig(**sizes, **heads, initializer_range=0.2)).save_pretrained(folder)
     AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
 
@@ -125,6 +126,15 @@ def _time_request(client: Client, pages: int, only_transfer: bool) -> Timed:
     return Timed(seconds, result.logprobs)
 
 
+def _check_size(server: Serving, pages: int) -> None:
+    """Raises if a request hands over fewer pages than the figure says."""
+    before = read_counter(server, TRANSFER_BYTES.name)
+    _time_request(server.client, pages, only_transfer=False)
+    moved = read_counter(server, TRANSFER_BYTES.name) - before
+    if moved < pages * PAGE_BYTES:
+        raise Disagreement(f"a handoff of {pages} MiB moved only {moved:.0f} bytes")
+
+
 def _median_round(pages: int, measure: Callable[[], Timed], number: int) -> Timed:
     if pages < 100:
         repeats = 9
@@ -174,6 +184,7 @@ def run(options: Options) -> Iterator[Figure]:
             _bare_nixl(most * PAGE_BYTES) as read,
         ):
             for pages in page_counts:
+                _check_size(ours, pages)
                 transfers: dict[str, Callable[[], Timed]] = {
                     OURS: partial(_time_request, ours.client, pages, only_transfer=True),
                     "one NIXL READ": partial(read, pages * PAGE_BYTES),

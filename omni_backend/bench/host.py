@@ -15,7 +15,7 @@ from omni_backend.bench import published
 from omni_backend.bench.contest import OURS, Disagreement, Figure, contest, no_remark
 from omni_backend.bench.gateway import complete
 from omni_backend.bench.options import Options
-from omni_backend.bench.serving import PEER, Serving, from_clients, read_samples, serving, serving_peer
+from omni_backend.bench.serving import PEER, Serving, from_clients, read_counter, serving, serving_peer
 from omni_backend.bench.work import prompts
 from omni_backend.metrics import BATCH_SIZE
 from omni_backend.models.stand_in import ARCHITECTURE
@@ -26,7 +26,6 @@ VOCABULARY = 320
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9, "ignore_eos": True}
 STEP_SECONDS = 0.01  # the time of one step on the simulated device
 BUSY_CLIENTS = 128
-METRICS_LAG_SECONDS = 0.3
 DESCRIPTIONS = {"whole": "not streamed", "streamed": "streamed", "gateway": "streamed through the gateway"}
 
 Send = Callable[[int, str], str]  # sends one request, given its max_tokens and prompt, and returns the text
@@ -107,9 +106,7 @@ def _rates(folder: Path, options: Options) -> Iterator[Figure]:
 
 
 def _steps_so_far(ours: Serving) -> float:
-    time.sleep(METRICS_LAG_SECONDS)
-    url = f"{ours.server.addresses.url('metrics')}/metrics"
-    return sum(sample.value for sample in read_samples(url, f"{BATCH_SIZE.name}_count"))
+    return read_counter(ours, f"{BATCH_SIZE.name}_count")
 
 
 def _busy_percent(ours: Serving, send: Send, clients: int, tokens: int, number: int) -> float:

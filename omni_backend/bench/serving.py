@@ -23,6 +23,7 @@ from omni_backend.metrics import KERNEL_FALLBACKS
 from omni_backend.models.registry import open_pipeline
 from omni_client import Client, OmniError
 
+METRICS_LAG_SECONDS = 0.3
 PEER = "the other release"
 START_SECONDS = 300  # for a server that runs as a command
 STOP_SECONDS = 60
@@ -121,6 +122,13 @@ def read_samples(url: str, name: str) -> list[Sample]:
     with direct_opener().open(url, timeout=10) as response:
         families = text_string_to_metric_families(response.read().decode())
     return [sample for family in families for sample in family.samples if sample.name == name]
+
+
+def read_counter(ours: Serving, name: str) -> float:
+    """Returns a counter's sum over all labels, once the stages have had time to report their latest events."""
+    time.sleep(METRICS_LAG_SECONDS)
+    url = f"{ours.server.addresses.url('metrics')}/metrics"
+    return sum(sample.value for sample in read_samples(url, name))
 
 
 def from_clients(clients: int, send: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
