@@ -94,7 +94,8 @@ def _qwen(cls=diffusers.QwenImagePipeline, **more):
 def _z_image():
     heads = _HEADS["num_attention_heads"]
     sizes = {"dim": 16 * heads, "n_heads": heads, "n_kv_heads": heads, "cap_feat_dim": 16, "axes_dims": [4, 6, 6]}
-    model = diffusers.ZImageTransformer2DModel(in_channels=4, n_layers=2, n_refiner_layers=1, **sizes)
+    # With the two refiners first, two pipeline ranks need this many main blocks for each to get one.
+    model = diffusers.ZImageTransformer2DModel(in_channels=4, n_layers=4, n_refiner_layers=1, **sizes)
     vae = _vae(shift_factor=0.1, scaling_factor=0.8)
     return diffusers.ZImagePipeline(_euler(shift=6.0), vae, *_qwen3(transformers.Qwen3Model, 2), model)
 

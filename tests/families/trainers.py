@@ -88,7 +88,9 @@ def _z_image_sizes():
     block = {"attention.qkv": (96, 32), "attention.out": (32, 32)}
     block |= {"feed_forward.w1": (85, 32), "feed_forward.w2": (32, 85), "feed_forward.w3": (85, 32)}
     sizes |= _blocks(["context_refiner.0"], block)
-    sizes |= _blocks(["noise_refiner.0", "layers.0", "layers.1"], block | {"adaLN_modulation.0": (128, 32)})
+    sizes |= _blocks(
+        ["noise_refiner.0", *(f"layers.{index}" for index in range(4))], block | {"adaLN_modulation.0": (128, 32)}
+    )
     return sizes | {"final_layer.linear": (16, 32), "final_layer.adaLN_modulation.1": (32, 32)}
 
 
