@@ -1,16 +1,21 @@
 """Qwen2 is Llama with biases on the queries, keys and values. Qwen3 has a norm over each head instead."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from omni_backend.errors import StartError
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.linear import TokenwiseLayer
 from omni_backend.layers.loader import LayerLoader
+from omni_backend.layers.mlp import SavedMLP
 from omni_backend.layers.moe import FusedMoE, read_experts
 from omni_backend.layers.norm import QKNorm
 from omni_backend.layers.rotary import RotaryEmbedding
+from omni_backend.layers.saved import SavedLinear
 from omni_backend.loading.text_config import activation_named, rotary_embedding
 from omni_backend.models.causal_lm.llama import LlamaAttention, LlamaForCausalLM, gated_mlp, read_qkv
 
@@ -70,11 +75,19 @@ class Qwen3MoeForCausalLM(Qwen3ForCausalLM):
         return FusedMoE(
             loader,
             router=loader.linear("gate", sizes.experts, sizes.hidden_size),
-            experts=read_experts(loader.at("experts"), sizes.experts, sizes.hidden_size, sizes.expert_size),
+            experts=self.saved_experts(loader.at("experts")),
             top_k=sizes.top_k,
-            renormalize=self.config.norm_topk_prob,
+            renormalize=self.renormalizes(),
             activation=activation_named(self.config.hidden_act),
         )
+
+    def saved_experts(self, loader: LayerLoader) -> Sequence[SavedMLP]:
+        sizes = self.model_config
+        return read_experts(loader, sizes.experts, sizes.hidden_size, sizes.expert_size)
+
+    def renormalizes(self) -> bool:
+        """Tells whether the weights of a token's chosen experts add up to 1."""
+        return bool(self.config.norm_topk_prob)
 
 
 class Qwen3VLText(Qwen3ForCausalLM):
@@ -86,6 +99,36 @@ class Qwen3VLText(Qwen3ForCausalLM):
     def make_rotary(self) -> RotaryEmbedding:
         section = tuple(self.config.rope_parameters.get("mrope_section", DEFAULT_MROPE_SECTION))
         return rotary_embedding(self.config, self.model_config.head_dim, self.placement.device, section)
+
+
+class Qwen3VLMoeText(Qwen3VLText, Qwen3MoeForCausalLM):
+    """The language model of Qwen3-VL with experts."""
+
+    def saved_experts(self, loader: LayerLoader) -> Sequence[SavedMLP]:
+        """Also reads the published layout, whose fused experts are [experts, inputs, outputs].
+
+        transformers saves them as [experts, outputs, inputs], under the same names. Only the shapes tell which it is.
+        """
+        sizes = self.model_config
+        shapes = {
+            "gate_up_proj": (sizes.experts, sizes.hidden_size, 2 * sizes.expert_size),
+            "down_proj": (sizes.experts, sizes.expert_size, sizes.hidden_size),
+        }
+        if not all(_is_saved_as(loader, name, shape) for name, shape in shapes.items()):
+            return super().saved_experts(loader)
+        gate_ups, downs = (loader.tensor(name, *shape).mT for name, shape in shapes.items())
+        if gate_ups.itemsize == 1:
+            raise StartError(f"model: {loader.prefix} are fused and in fp8; set quantization on the plain checkpoint")
+        gates, ups = gate_ups.chunk(2, dim=1)
+        linear = partial(SavedLinear.of, loader.prefix)
+        return [SavedMLP(*map(linear, weights)) for weights in zip(gates, ups, downs, strict=True)]
+
+    def renormalizes(self) -> bool:
+        return True
+
+
+def _is_saved_as(loader: LayerLoader, name: str, shape: tuple[int, ...]) -> bool:
+    return loader.has(name) and loader.weights.tensor(loader.name(name)).shape == shape
 
 
 def _has_experts(config: Any, index: int) -> bool:

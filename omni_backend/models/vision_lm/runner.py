@@ -7,17 +7,18 @@ from omni_backend.config.settings import StageConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.text_config import read_text_config
-from omni_backend.models.causal_lm.qwen import Qwen3VLText
+from omni_backend.models.causal_lm.qwen import Qwen3VLMoeText, Qwen3VLText
 from omni_backend.models.causal_lm.runner import MODELS
 from omni_backend.models.vision_lm.encoders import Qwen3VLEncoder, SmolVLMEncoder
 from omni_backend.ops.device import Placement
 from omni_backend.runners.text_runner import load_causal_lm
 from omni_backend.runners.vision_runner import ImageEncoder, VisionRunner
 
-TEXT_MODELS = MODELS | {"qwen3_vl_text": Qwen3VLText}
+TEXT_MODELS = MODELS | {"qwen3_vl_text": Qwen3VLText, "qwen3_vl_moe_text": Qwen3VLMoeText}
 # This maps each model_type to its image encoder, and to the prefix of its language model's weights in the checkpoint.
 PARTS: dict[str, tuple[type[ImageEncoder], str]] = {
     "qwen3_vl": (Qwen3VLEncoder, "model.language_model"),
+    "qwen3_vl_moe": (Qwen3VLEncoder, "model.language_model"),
     "idefics3": (SmolVLMEncoder, "model.text_model"),
     "smolvlm": (SmolVLMEncoder, "model.text_model"),
 }
