@@ -14,7 +14,7 @@ from omni_backend.layers.mlp import MLP_NAMES, SavedMLP, read_mlp
 from omni_backend.layers.quantization import method_for
 from omni_backend.layers.saved import SavedLinear
 from omni_backend.layers.token_mapping import TokenMapping
-from omni_backend.ops.experts import ALIGNMENT, Experts
+from omni_backend.ops.experts import ALIGNMENT, Experts, Routing
 from omni_backend.ops.fp8 import Scale
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.plain import Activation
@@ -98,7 +98,10 @@ class FusedMoE(TokenwiseLayer):
         loader.kernels.uses.experts.add(use)
         loader.kernels.uses.activations.add((self.down.inputs, activation))
 
-    def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
+    def compute(
+        self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None, routing: Routing | None = None
+    ) -> Tensor:
+        """With `routing`, this layer's own router is not used."""
         experts = Experts(
             router=self.router,
             own=self._own_experts,
@@ -109,6 +112,7 @@ class FusedMoE(TokenwiseLayer):
             router_bias=self.router_bias,
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
+            routing=routing,
         )
         y = self._kernels.ops.experts(x, experts, self._activation, tokens.kv_slots)
         return y if out is None else out.copy_(y)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,13 @@ from omni_backend.ops import plain
 from omni_backend.ops.matrix import Matrix
 
 ALIGNMENT = 8  # of the grouped product's sizes
+
+
+class Routing(NamedTuple):
+    """Holds each token's experts and their weights, both as [tokens, top_k]."""
+
+    chosen: Tensor
+    weights: Tensor
 
 
 @dataclass(frozen=True)
@@ -26,10 +34,19 @@ class Experts:
     router_bias: Tensor | None = None  # [all experts] in float32
     gate_up_bias: Tensor | None = None  # [own experts, 2 * inner]
     down_bias: Tensor | None = None  # [own experts, width]
+    routing: Routing | None = None  # takes the router's place, for a model that routes the step's tokens by itself
 
     def scores(self, x: Tensor) -> Tensor:
         """Returns the router's logits, as [tokens, all experts] in float32."""
         return F.linear(x.float(), self.router.float(), self.router_bias)
+
+    def route(self, x: Tensor) -> Routing:
+        scores = self.scores(x)
+        chosen = scores.topk(self.top_k).indices
+        weights = scores.softmax(1).gather(1, chosen)
+        if self.normalised:
+            weights = weights / weights.sum(1, keepdim=True)
+        return Routing(chosen, weights)
 
 
 def experts(
@@ -43,11 +60,7 @@ def experts(
 
     A kernel may skip the tokens whose slot is -1, which are a graph's padding.
     """
-    scores = mixture.scores(x)
-    chosen = scores.topk(mixture.top_k).indices
-    weights = scores.softmax(1).gather(1, chosen)
-    if mixture.normalised:
-        weights = weights / weights.sum(1, keepdim=True)
+    chosen, weights = mixture.routing or mixture.route(x)
 
     # A pair is a token and one of its chosen experts.
     own = mixture.own

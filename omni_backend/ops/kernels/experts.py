@@ -243,7 +243,14 @@ def experts(x: Tensor, mixture: Experts, activation: Activation, slots: Tensor |
     return out
 
 
-def _routing(x: Tensor, mixture: Experts, slots: Tensor | None) -> _Routing:
+def _choose(x: Tensor, mixture: Experts, slots: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns `_Routing`'s `chosen` and `shares`."""
+    if mixture.routing:
+        index = mixture.routing.chosen - mixture.own.start
+        is_computed = (index >= 0) & (index < len(mixture.own))
+        if slots is not None:
+            is_computed &= slots[:, None] >= 0
+        return index.masked_fill(~is_computed, -1).int().flatten(), mixture.routing.weights.float().flatten()
     tokens = len(x)
     pairs = tokens * mixture.top_k
     scores = mixture.scores(x)
@@ -267,6 +274,13 @@ def _routing(x: Tensor, mixture: Experts, slots: Tensor | None) -> _Routing:
         ROWS=rows,
         PADDED_EXPERTS=padded_experts,
     )
+    return chosen, shares
+
+
+def _routing(x: Tensor, mixture: Experts, slots: Tensor | None) -> _Routing:
+    tokens = len(x)
+    pairs = tokens * mixture.top_k
+    chosen, shares = _choose(x, mixture, slots)
     if tokens < LISTS_FROM:
         return _Routing(tokens, chosen, shares, lists=None)
     lists = chosen.new_empty(len(mixture.own), 1 + tokens)

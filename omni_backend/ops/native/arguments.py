@@ -196,6 +196,7 @@ class Experts(NamedTuple):
     own_experts: int
     top_k: int
     normalised: int
+    is_routed: int  # the caller has filled `weights` and `chosen`
     # The rest is scratch. Each expert's assignments get consecutive rows, which start at a whole tile.
     scores: Floats  # [tokens, experts]
     weights: Floats  # for each assignment

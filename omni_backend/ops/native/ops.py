@@ -345,6 +345,9 @@ class NativeOps:
         scores = empty(tokens, all_experts)
         weights = empty(assignments)
         chosen = empty(assignments, dtype=torch.int64)
+        if mixture.routing:
+            weights.copy_(mixture.routing.weights.flatten())
+            chosen.copy_(mixture.routing.chosen.flatten() - mixture.own.start)
         row_of_assignment = empty(assignments, dtype=torch.int64)
         groups = empty(own_experts, 3, dtype=torch.int64)
         tiles = empty(rows, max(width, down.inputs))
@@ -364,6 +367,7 @@ class NativeOps:
             own_experts=own_experts,
             top_k=mixture.top_k,
             normalised=mixture.normalised,
+            is_routed=mixture.routing is not None,
             scores=scores.data_ptr(),
             weights=weights.data_ptr(),
             chosen=chosen.data_ptr(),

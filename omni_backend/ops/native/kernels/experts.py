@@ -134,7 +134,8 @@ def _add_up(args: Experts, token: int) -> None:
 def experts(worker: Worker, args: Experts) -> None:
     assignments = args.tokens * args.top_k
     for token in tasks(worker, args.tokens):
-        _route(args, token)
+        if not args.is_routed:
+            _route(args, token)
     for _ in tasks(worker, 1):
         _group_by_expert(args)
 
