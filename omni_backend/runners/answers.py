@@ -6,13 +6,15 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from omni_backend.config.params import TextParams
-from omni_backend.config.structured import functions_of
 from omni_backend.errors import warn
 from omni_backend.messages import Add
 from omni_backend.runners.autoregressive import GenerationState, TextGenerator
-from omni_backend.sampling.grammar import Grammars, demands_form
-from omni_backend.text.answer_parser import AnswerParser, ThoughtParser
-from omni_backend.text.call_parser import CallFormat, CallParser, CallSyntax
+from omni_backend.sampling.grammar import Grammars, demands_form, signatures_of
+from omni_backend.text import harmony
+from omni_backend.text.answer_parser import AnswerParser
+from omni_backend.text.call_format import CallFormat
+from omni_backend.text.call_parser import CallParser, CallSyntax
+from omni_backend.text.reasoning import ReasoningFormat, ReasoningParser, ThoughtParser
 from omni_backend.text.stop_strings import StopStrings
 
 
@@ -34,20 +36,23 @@ class Answers:
         prompt: Sequence[int],
         max_model_len: int,
         *,
-        thought: tuple[str, str] | None,
+        thought: ReasoningFormat | None,
         calls: CallFormat | None,
     ) -> GenerationState:
         """Returns the state in which a request's generation starts.
 
-        `thought` holds the tags around reasoning that may come first. The first is empty if the prompt ends in it.
+        `thought` is the format of the reasoning that may come first, and `calls` that of the tool calls.
         """
+        if calls:
+            params = self._ending_after_calls(params, calls)
         matcher = self._grammars.guide(params, calls, thought)
         if matcher:
             params = self._ending_with_grammar(params)
-        marks = list(thought or ())
+        marks = thought.markup if thought else []
         if calls:
-            marks += [calls.opening, calls.middle, calls.closing]
-        separates = bool(params.separate_reasoning or calls or matcher)
+            marks += calls.markup
+        separates = bool(params.separate_reasoning or calls or matcher or (thought and thought.always_separated))
+        reads_calls_in_thought = matcher is None or self._grammars.lets_calls_end_thought(calls, thought)
         parser = None
         raw_stops = params.stop
         if calls or (thought and (separates or add.streams or params.stop)):
@@ -59,7 +64,7 @@ class Answers:
                 _call_parser(params, calls),
                 StopStrings(text_stops, params.include_stop_str_in_output),
                 separates=separates,
-                calls_in_thought=matcher is None or self._grammars.lets_calls_end_thought(calls, thought),
+                calls_in_thought=reads_calls_in_thought and thought != harmony.REASONING,
             )
         # Some tokenizers put a space before each word, which the first word of an answer should not have.
         new_turn = add.query.chat and params.add_generation_prompt and not params.continue_final_message
@@ -83,13 +88,21 @@ class Answers:
                 warn(name, "has no effect, since the answer ends where its grammar does")
         return replace(params, **{name: getattr(defaults, name) for name in names})
 
-    def _thought_parser(self, params: TextParams, thought: tuple[str, str] | None) -> ThoughtParser | None:
+    def _ending_after_calls(self, params: TextParams, calls: CallFormat) -> TextParams:
+        """Stops at the token that ends an answer with calls. Not every checkpoint lists it among its EOS tokens."""
+        token = self._grammars.added_tokens.get(calls.end_token)
+        if token is None or token in self._generator.eos or demands_form(params):  # a grammar ends the answer itself
+            return params
+        return replace(params, stop_token_ids=(*params.stop_token_ids, token))
+
+    def _thought_parser(self, params: TextParams, thought: ReasoningFormat | None) -> ReasoningParser | None:
         if thought is None:
             return None
-        opening, closing = thought
+        if thought == harmony.REASONING:
+            return harmony.HarmonyParser()
         if not demands_form(params):
-            return ThoughtParser(opening, closing)
-        return ThoughtParser(opening, closing, before_form=True, opening_id=self._grammars.added_tokens.get(opening))
+            return ThoughtParser(thought)
+        return ThoughtParser(thought, before_form=True, opening_id=self._grammars.lark.first_token(thought.opening))
 
 
 def _call_parser(params: TextParams, calls: CallFormat | None) -> CallParser | None:
@@ -98,12 +111,12 @@ def _call_parser(params: TextParams, calls: CallFormat | None) -> CallParser | N
     beside_form = params.form is not None and not params.tool_choice.demands
     if beside_form and not calls.marked:
         return None
-    syntax = CallSyntax(calls, params.tool_choice.names or functions_of(params.tools))
+    syntax = CallSyntax(calls, signatures_of(params))
     return CallParser(syntax, several=params.parallel_tool_calls, after_text=not beside_form)
 
 
-def _has_mark(stop: str, thought: tuple[str, str] | None, calls: CallFormat | None) -> bool:
-    marks = [mark for mark in thought or () if mark]
+def _has_mark(stop: str, thought: ReasoningFormat | None, calls: CallFormat | None) -> bool:
+    marks = [mark for mark in (thought.opening, thought.closing) if mark] if thought else []
     if calls and calls.marked:
         marks += calls.opening.split()[:1]
         marks += [word for word in calls.closing.split() if word.startswith("<")]

@@ -19,6 +19,7 @@ from omni_backend.runners.answers import Answers
 from omni_backend.runners.autoregressive import GenerationState, TextGenerator
 from omni_backend.text.chat_template import ChatTemplate, read_template
 from omni_backend.text.detokenizer import CONTEXT
+from omni_backend.text.reasoning import ReasoningFormat
 
 FITTED_ANSWER_SHARE = 0.25  # With `fit_max_tokens`, truncation keeps at most this share of the context for the answer.
 
@@ -137,9 +138,9 @@ class LanguageModel(TextGenerator):
         self.check_tokens("stop_token_ids", params.stop_token_ids)
         if not writes:
             return self.begin(add, params, prompt, self.max_model_len)
-        delimiters = self._reasoning_delimiters(query, prompt)
+        reasoning = self._reasoning_format(query, prompt)
         calls = self.template.call_format(params)
-        return self._answers.begin(add, params, prompt, self.max_model_len, thought=delimiters, calls=calls)
+        return self._answers.begin(add, params, prompt, self.max_model_len, thought=reasoning, calls=calls)
 
     def check_tokens(self, field: str, tokens: Collection[int]) -> None:
         """Refuses token ids that are outside the vocabulary."""
@@ -147,18 +148,16 @@ class LanguageModel(TextGenerator):
         if highest >= self.size:
             raise invalid(field, f"has the token {highest}, and this model's vocabulary has {self.size}")
 
-    def _reasoning_delimiters(self, query: Query, prompt: Sequence[int]) -> tuple[str, str] | None:
-        """Returns the delimiters of the reasoning that the answer may start with, or None if it can have none.
-
-        The opening delimiter is empty if the prompt already ends with it.
-        """
-        delimiters = self.template.thought_marks if query.chat else None
-        if not delimiters:
+    def _reasoning_format(self, query: Query, prompt: Sequence[int]) -> ReasoningFormat | None:
+        """Returns the format of the reasoning that the answer may start with, or None if it can have none."""
+        reasoning = self.template.reasoning_format if query.chat else None
+        if not reasoning:
             return None
         prompt_end = self.vocabulary.whole_text(prompt[-2 * CONTEXT :]).rstrip()
-        opening, closing = delimiters
-        if prompt_end.endswith(closing):
+        if reasoning.answer_header:  # The model writes a header first, unless it continues a message.
+            return reasoning if prompt_end.endswith((reasoning.gap, reasoning.closing)) else None
+        if prompt_end.endswith(reasoning.closing):
             return None
-        if prompt_end.endswith(opening):
-            return "", closing
-        return delimiters
+        if prompt_end.endswith(reasoning.opening):
+            return reasoning._replace(opening="")
+        return reasoning

@@ -1,7 +1,6 @@
 """Compiles the grammar for a request's structured output or tool calls, either of which may follow reasoning."""
 
 import json
-import re
 import threading
 from concurrent.futures import Future, wait
 from functools import cached_property, lru_cache
@@ -14,12 +13,15 @@ from omni_backend.config.params import TextParams
 from omni_backend.config.structured import functions_of
 from omni_backend.errors import invalid, warn
 from omni_backend.media.inputs import check_wanted
+from omni_backend.sampling.argument_rules import ArgumentRules
 from omni_backend.sampling.grammar_matcher import GrammarMatcher, slow_work
 from omni_backend.sampling.grammar_process import POLL_SECONDS, checked_grammar
 from omni_backend.sampling.grammar_source import GrammarSource, GrammarSpec, Part, refusal
 from omni_backend.sampling.json_schema import Json
-from omni_backend.text.answer_parser import THOUGHT_GAP
-from omni_backend.text.call_parser import CallFormat
+from omni_backend.sampling.lark import ANY_TEXT, LarkWriter, text_without
+from omni_backend.text.call_format import CallFormat
+from omni_backend.text.reasoning import ReasoningFormat
+from omni_backend.text.signature import Signature
 
 T = TypeVar("T")
 
@@ -27,8 +29,8 @@ MAX_CALLS = 16  # the most tool calls in one answer
 CACHED_GRAMMARS = 32
 SLOW_COMPILE_SECONDS = 0.1
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_ANY_TEXT = "(?s:.*)"
 _START_OF_UNMARKED_CALL = r'\s*\[?\s*\{\s*"(name|arguments|parameters|id|type)"'
+_START_OF_PYTHON_CALL = r"\s*\[\s*[A-Za-z0-9_.:-]+\s*\("
 
 
 def demands_form(params: TextParams) -> bool:
@@ -69,8 +71,12 @@ class Grammars:
     def added_tokens(self) -> dict[str, int]:
         return {text: token for text, token in self._tokenizer.get_added_vocab().items() if text.strip()}
 
+    @cached_property
+    def lark(self) -> LarkWriter:
+        return LarkWriter(self.added_tokens)
+
     def guide(
-        self, params: TextParams, calls: CallFormat | None, thought: tuple[str, str] | None
+        self, params: TextParams, calls: CallFormat | None, thought: ReasoningFormat | None
     ) -> GrammarMatcher | None:
         """Returns the request's matcher, or None if it needs no grammar. `thought` is as in `Answers.begin`."""
         spec = self._spec(params, calls, thought)
@@ -89,11 +95,11 @@ class Grammars:
             raise refusal(spec.field, matcher.get_error())
         return GrammarMatcher(matcher, spec.field, self._eos)
 
-    def lets_calls_end_thought(self, calls: CallFormat | None, thought: tuple[str, str] | None) -> bool:
+    def lets_calls_end_thought(self, calls: CallFormat | None, thought: ReasoningFormat | None) -> bool:
         """Tells whether a grammar checks a call inside a thought. Otherwise such a call is only reasoning."""
-        if calls is None or thought is None:
+        if calls is None or thought is None or thought.answer_header:
             return False
-        return calls.marked and self._mark(calls) in self.added_tokens and thought[1] in self.added_tokens
+        return calls.marked and self._mark(calls) in self.added_tokens and thought.closing in self.added_tokens
 
     def index_vocabulary(self) -> llguidance.LLTokenizer:
         """Builds llguidance's index of the tokens, once. That holds the interpreter's lock for up to seconds.
@@ -112,101 +118,107 @@ class Grammars:
         return matcher
 
     def _spec(
-        self, params: TextParams, calls: CallFormat | None, thought: tuple[str, str] | None
+        self, params: TextParams, calls: CallFormat | None, thought: ReasoningFormat | None
     ) -> GrammarSpec | None:
         field = "response_format" if params.response_format else "structured_outputs"
         parts: list[Part] = []
+        header = self.lark.literal(thought.answer_header) if thought else ""
         if calls and params.tool_choice.demands:
             if params.form:
                 warn(field, "the answer is a tool call")
             field = "tools"
-            parts += _tool_parts(params)
-            rules = f"answer: {self._literal(calls.opening)} calls"
+            rules = f"answer: {self._opening(calls)} calls"
         elif params.form:
             parts.append(Part("form", field, params.form.kind, params.form.source))
-            rules = "answer: @form"
+            rules = f"answer: {header} @form"
             if calls and calls.marked:
-                parts += _tool_parts(params)
-                rules += f" | {self._literal(calls.opening)} calls"
+                rules += f" | {self.lark.literal(calls.opening)} calls"
             elif calls:
                 warn("tools", "this model's calls cannot be told from the demanded form, so it makes none")
+                calls = None
         elif calls and any(function.get("strict") for function in _offered(params).values()):
             field = "tools"
-            parts += _tool_parts(params)
-            rules = self._text_or_calls(params, calls)
+            rules = self._text_or_calls(params, calls, header)
         else:
             return None
-        tools = [part for part in parts if part.function]
-        if calls and tools:
-            rules += f"\ncalls: {self._calls(params, calls, tools)}"
-        start = self._start(thought, calls if tools else None)
+        if calls:
+            call_rules, call_parts = self._calls(params, calls)
+            rules += f"\n{call_rules}"
+            parts += call_parts
+        start = self._start(thought, calls)
         return GrammarSpec(field, f"{start}\n{rules}", tuple(parts), tuple(self.added_tokens))
 
-    def _start(self, thought: tuple[str, str] | None, calls: CallFormat | None) -> str:
+    def _start(self, thought: ReasoningFormat | None, calls: CallFormat | None) -> str:
         if thought is None:
             return "start: answer"
-        opening = self._literal(thought[0])
-        closing = thought[1]
+        opening = self.lark.literal(thought.opening)
+        closing = thought.closing
         optional = "?" if opening else ""
-        start = f"start: (thought {json.dumps(THOUGHT_GAP)}){optional} answer"
+        start = f"start: (thought {self.lark.literal(thought.gap)}){optional} answer"
         if closing not in self.added_tokens:
-            return f"{start}\nthought: {opening} words\nwords[suffix={json.dumps(closing)}]: /{_ANY_TEXT}/"
-        words = _text_without(closing)
+            return f"{start}\nthought: {opening} words\nwords[suffix={json.dumps(closing)}]: /{ANY_TEXT}/"
+        words = text_without(closing)
         if calls and self.lets_calls_end_thought(calls, thought):
-            start += f" | {opening} WORDS? {self._literal(calls.opening)} calls"
-            words += f" & {_text_without(self._mark(calls))}"
-        return f"{start}\nthought: {opening} WORDS {self._literal(closing)}\nWORDS: {words}"
+            start += f" | {opening} WORDS? {self.lark.literal(calls.opening)} calls"
+            words += f" & {text_without(self._mark(calls))}"
+        return f"{start}\nthought: {opening} WORDS {self.lark.literal(closing)}\nWORDS: {words}"
 
-    def _text_or_calls(self, params: TextParams, call_format: CallFormat) -> str:
-        """Returns the rules for an answer that is free until the model begins a call."""
-        opening = self._literal(call_format.opening)
+    def _text_or_calls(self, params: TextParams, call_format: CallFormat, header: str) -> str:
+        """Returns the rules for an answer that is free until the model begins a call. `header` precedes free text."""
+        opening = self._opening(call_format)
         mark = self._mark(call_format)
         if not call_format.marked:
-            text = f"/{_ANY_TEXT}/ & ~/{_START_OF_UNMARKED_CALL}{_ANY_TEXT}/"
+            call_start = _START_OF_PYTHON_CALL if call_format.arguments else _START_OF_UNMARKED_CALL
+            text = f"/{ANY_TEXT}/ & ~/{call_start}{ANY_TEXT}/"
+            call = f"{opening} calls"
+        elif header:
+            text = text_without(mark)
             call = f"{opening} calls"
         elif mark in self.added_tokens:
-            text = _text_without(mark)
+            text = text_without(mark)
             call = f"TEXT? {opening} calls"
         else:
-            text = _text_without(mark)
-            rest = self._literal(call_format.opening.partition(mark)[2])
-            call = f"up_to_mark {rest} calls\nup_to_mark[lazy]: /{_ANY_TEXT}/ {json.dumps(mark)}"
+            text = text_without(mark)
+            rest = self.lark.literal(call_format.opening.partition(mark)[2])
+            call = f"up_to_mark {rest} calls\nup_to_mark[lazy]: /{ANY_TEXT}/ {json.dumps(mark)}"
         # No text matches an added token, so those that the request stops at need a rule.
         stops = " | ".join(f"<[{token}]>" for token in params.stop_token_ids if token in self.added_tokens.values())
         ending = f"({stops})?" if stops else ""
-        return f"answer: (TEXT? | call) {ending}\nTEXT: {text}\ncall: {call}"
+        return f"answer: ({header} TEXT? | call) {ending}\nTEXT: {text}\ncall: {call}"
 
     def _mark(self, call_format: CallFormat) -> str:
         """Returns what a call begins with: an added token, or else the first word of its opening."""
-        pieces = self._split_at_added_tokens(call_format.opening.strip())
+        pieces = self.lark.split_at_added_tokens(call_format.opening.strip())
         if not pieces or pieces[0] in self.added_tokens:
             return "".join(pieces[:1])
         return pieces[0].split()[0].partition("{")[0]
 
-    def _calls(self, params: TextParams, call_format: CallFormat, tools: list[Part]) -> str:
-        """Returns the rule for all that follows the opening of the first call."""
-        middle = self._literal(call_format.middle)
-        call = " | ".join(f"{json.dumps(part.function)} {middle} @{part.name}" for part in tools)
+    def _opening(self, call_format: CallFormat) -> str:
+        """Returns what stands before the rule `calls`. An opening without a tag is part of that rule."""
+        return self.lark.literal(call_format.opening) if call_format.marked else ""
+
+    def _calls(self, params: TextParams, call_format: CallFormat) -> tuple[str, list[Part]]:
+        """Returns the rule `calls` for all of an answer's calls, and the parts that it needs."""
+        arguments = ArgumentRules(self.lark, call_format.arguments)
+        middle = self.lark.literal(call_format.middle)
+        first_calls = []
+        calls = []
+        for name, function in _offered(params).items():
+            strict = bool(function.get("strict"))
+            schema = _closed(function.get("parameters") or {}) if strict or demands_form(params) else None
+            # A function that the model may never call is no reason to refuse the request.
+            rule = arguments.rule(name, schema, must_enforce=strict and demands_form(params))
+            calls.append(f"{json.dumps(name)} {middle} {rule}")
+            # llguidance's lexer does not backtrack. So an opening that free text may start with too is joined to the
+            # name, in one lexeme that reaches past the point where the two differ.
+            first_calls.append(f"{self.lark.literal(call_format.opening + name + call_format.middle)} {rule}")
+        first_call = "one_call" if call_format.marked else f"({' | '.join(first_calls)})"
         more = ""
         if call_format.between is not None and params.parallel_tool_calls and params.tool_choice.mode != "named":
-            more = f"({self._literal(call_format.between)} ({call})){{0,{MAX_CALLS - 1}}}"
-        return f"({call}) {more} {self._literal(call_format.closing)}"
-
-    def _literal(self, text: str) -> str:
-        """Writes text in Lark's notation. An added token does not match its text, so it goes by its id."""
-        added = self.added_tokens
-        pieces = self._split_at_added_tokens(text)
-        return " ".join(f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in pieces)
-
-    def _split_at_added_tokens(self, text: str) -> list[str]:
-        found = sorted((token for token in self.added_tokens if token in text), key=len, reverse=True)
-        pieces = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
-        return [piece for piece in pieces if piece]
-
-
-def _text_without(mark: str) -> str:
-    escaped = re.escape(mark).replace("/", r"\/")
-    return f"/{_ANY_TEXT}/ & ~/{_ANY_TEXT}{escaped}{_ANY_TEXT}/"
+            more = f"({self.lark.literal(call_format.between)} one_call){{0,{MAX_CALLS - 1}}}"
+        closing = self.lark.literal(call_format.closing)
+        rules = [f"calls: {first_call} {more} {closing}", f"one_call: {' | '.join(calls)}"]
+        return "\n".join(rules + arguments.rules), arguments.parts
 
 
 def _offered(params: TextParams) -> dict[str, Json]:
@@ -214,17 +226,14 @@ def _offered(params: TextParams) -> dict[str, Json]:
     return {name: functions[name] for name in params.tool_choice.names or functions}
 
 
-def _tool_parts(params: TextParams) -> list[Part]:
-    parts = []
-    for number, (name, function) in enumerate(_offered(params).items()):
-        strict = bool(function.get("strict"))
-        parameters = function.get("parameters") or {}
-        checked = strict or demands_form(params)
-        source = json.dumps(_closed(parameters) if checked else {"type": "object"})
-        # A function that the model may never call is no reason to refuse the request.
-        enforce = strict and demands_form(params)
-        parts.append(Part(f"tool{number}", field="tools", kind="json", source=source, strict=enforce, function=name))
-    return parts
+def signatures_of(params: TextParams) -> dict[str, Signature]:
+    """Returns the signature of each function that a request lets the model call."""
+    signatures = {}
+    for name, function in _offered(params).items():
+        parameters = function.get("parameters")
+        enforced = bool(function.get("strict")) or demands_form(params)
+        signatures[name] = Signature(parameters if isinstance(parameters, dict) else {}, enforced)
+    return signatures
 
 
 def _closed(parameters: Json) -> Json:

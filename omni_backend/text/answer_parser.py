@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from omni_backend.messages import CallDelta
 from omni_backend.text.call_parser import CallParser
-from omni_backend.text.stop_strings import StopStrings, overlap
-
-THOUGHT_GAP = "\n\n"  # what a grammar puts between a thought and the answer
+from omni_backend.text.reasoning import ReasoningParser
+from omni_backend.text.stop_strings import StopStrings
 
 
 class Parsed(NamedTuple):
@@ -17,84 +16,6 @@ class Parsed(NamedTuple):
     text: str
     calls: list[CallDelta]
     shown: str  # the client's text, which includes the thought unless the parser `separates` it
-
-
-class ThoughtParser:
-    """Splits off the reasoning with which an answer may start, between tags such as <think> and </think>."""
-
-    def __init__(self, opening: str, closing: str, *, before_form: bool = False, opening_id: int | None = None) -> None:
-        """Takes the tags around a thought. `opening` is empty if the prompt already ends in it.
-
-        `before_form` says that a structured output follows the thought. Such output may start with white space, so
-        only THOUGHT_GAP is then dropped after the closing tag. It may also start with the opening tag's characters,
-        so with `opening_id` only that token opens a thought.
-        """
-        self._opening = opening
-        self._closing = closing
-        self._before_form = before_form
-        self._opening_id = opening_id
-        self._state = "undecided" if opening else "starting"
-        self.held = ""
-
-    @property
-    def thinking(self) -> bool:
-        return self._state in ("starting", "thinking")
-
-    def note_first_token(self, token: int) -> None:
-        if self._opening_id not in (None, token):
-            self._state = "answering"
-
-    def push(self, text: str, last: bool) -> tuple[str, str]:
-        """Returns the new reasoning and the new answer text.
-
-        Text that may be the start of a tag is held back, and the white space around a thought is dropped.
-        """
-        self.held += text
-        thought = ""
-        if self._state == "undecided":
-            self._look_for_opening(last)
-        if self._state == "starting":
-            self._skip_space(then="thinking")
-        if self._state == "thinking":
-            thought = self._take_thought(last)
-        if self._state == "ended":
-            self._skip_gap(last)
-        if self._state != "answering":
-            return thought, ""
-        rest = self.held
-        self.held = ""
-        return thought, rest
-
-    def _look_for_opening(self, last: bool) -> None:
-        start = self.held.lstrip()
-        if start.startswith(self._opening):
-            self.held = start.removeprefix(self._opening)
-            self._state = "starting"
-        elif last or not self._opening.startswith(start):
-            self._state = "answering"
-
-    def _skip_space(self, then: str) -> None:
-        self.held = self.held.lstrip()
-        if self.held:
-            self._state = then
-
-    def _take_thought(self, last: bool) -> str:
-        inside, closed, after = self.held.partition(self._closing)
-        if closed:
-            self.held = after
-            self._state = "ended"
-            return inside.rstrip()
-        uncertain = 0 if last else overlap(inside, self._closing)
-        thought = inside[: len(inside) - uncertain].rstrip()
-        self.held = inside[len(thought) :]
-        return thought
-
-    def _skip_gap(self, last: bool) -> None:
-        if not self._before_form:
-            self._skip_space(then="answering")
-        elif last or len(self.held) >= len(THOUGHT_GAP):
-            self.held = self.held.removeprefix(THOUGHT_GAP)
-            self._state = "answering"
 
 
 class CallsInThought:
@@ -138,7 +59,7 @@ class AnswerParser:
 
     def __init__(
         self,
-        thoughts: ThoughtParser | None,
+        thoughts: ReasoningParser | None,
         calls: CallParser | None,
         stop: StopStrings,
         *,

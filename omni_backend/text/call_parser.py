@@ -1,16 +1,17 @@
 """Finds the tool calls in a text as it is generated. The result does not depend on how the text was split up."""
 
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import regex
 
 from omni_backend.config.structured import TOOL_NAME
 from omni_backend.messages import CallDelta
-
-PROBE_ID = "probeid00"  # stands for a call's id in a CallFormat
+from omni_backend.text.arguments import reader_for
+from omni_backend.text.arguments.base import ArgumentReader
+from omni_backend.text.call_format import PROBE_ID, CallFormat, LiteralArguments, TaggedArguments
+from omni_backend.text.signature import Signature
 
 _NAME_KEY = r'\{\s*"name"\s*:\s*"'
 _ID_OR_TYPE = r'"(?:id|type)"\s*:\s*"[^"]*"\s*'
@@ -18,41 +19,35 @@ _OBJECT_END = rf"\s*(?:,\s*{_ID_OR_TYPE})*\}}"
 _JSON_OBJECT = r'(?P<object>\{(?:[^{}"]++|"(?:[^"\\]++|\\.)*+"|(?&object))*+\})'
 
 
-@dataclass(frozen=True)
-class CallFormat:
-    """Describes a model's tool calls: opening NAME middle ARGUMENTS (between NAME middle ARGUMENTS)* closing."""
-
-    opening: str
-    middle: str
-    closing: str
-    between: str | None = None  # None if an answer has one call at most
-
-    @property
-    def marked(self) -> bool:
-        """Tells whether calls start with a tag. Without one, a call looks like any JSON, so it must come first."""
-        tag = self.opening.lstrip("[ ")
-        return bool(tag) and not tag.startswith("{")
-
-    def is_opened_by(self, token: str) -> bool:
-        return self.opening.split()[:1] == [token]
-
-
 def _loosely(text: str) -> str:
-    """Returns a pattern that allows any white space around the words and signs of `text`, and any id."""
-    parts = (r"\w*" if part == PROBE_ID else re.escape(part) for part in re.findall(r"\w+|\S", text))
+    """Returns a pattern that allows any white space around the words and signs of `text`, and any id or index."""
+    wildcards = {PROBE_ID: r"\w*", "0": r"\d+"}
+    parts = (wildcards.get(part, re.escape(part)) for part in re.findall(r"\w+|\S", text))
     return r"\s*" + "".join(rf"{part}\s*" for part in parts)
+
+
+def _arguments_start(call_format: CallFormat) -> str:
+    """Returns the pattern for what follows a call's `middle`. A JSON object is accepted in every format."""
+    arguments = call_format.arguments
+    if isinstance(arguments, TaggedArguments):
+        return r"(?:\{|(?=<))"
+    if isinstance(arguments, LiteralArguments) and not arguments.in_braces:
+        return r"(?:\{|(?=\)|[\w-]+\s*=))"
+    return r"\{"
 
 
 class CallSyntax:
     """Holds the patterns that read calls of the given functions, also where a model departs from its template.
 
     `start` finds where a call may begin. From there, `head` matches the function's `name`, and either all of the
-    `arguments` or only their first brace. `end` matches from the arguments' end to the `next` character after the call.
+    `arguments` or only the text up to the first of them. `end` matches from the arguments' end to the `next` character
+    after the call.
     """
 
-    def __init__(self, call_format: CallFormat, names: Collection[str]) -> None:
+    def __init__(self, call_format: CallFormat, functions: Mapping[str, Signature]) -> None:
+        self.call_format = call_format
         self.marked = call_format.marked
-        self.names = frozenset(names)
+        self.functions = functions
         name = f"(?P<name>{TOOL_NAME})"  # a pattern of all the names would be slow to compile, for each request
         before_object = re.fullmatch(rf"(.*){_NAME_KEY}", call_format.opening, re.S)
         arguments_key = re.fullmatch(r'"\s*,\s*"(\w+)"\s*:\s*', call_format.middle)
@@ -66,7 +61,7 @@ class CallSyntax:
         else:
             self.opening = call_format.opening
             start = _loosely(call_format.opening)
-            head = name + _loosely(call_format.middle) + r"\{"
+            head = name + _loosely(call_format.middle) + _arguments_start(call_format)
             closing = _loosely(call_format.closing)
             between = _loosely(call_format.between or "")
         if not call_format.marked:
@@ -99,15 +94,13 @@ class CallParser:
         self._after_text = after_text and syntax.marked
         self._only_text = False
         self._awaits_end = False  # a call has begun, and its end has not been read
-        self._depth = 0  # the number of open braces in a call's arguments
-        self._quoted = False
-        self._escaped = False
+        self._reader: ArgumentReader | None = None  # of the last call's arguments
         self.held = ""  # the end of the text, which is not parsed yet
         self.count = 0
 
     @property
     def in_arguments(self) -> bool:
-        return self._depth > 0
+        return self._reader is not None and not self._reader.done
 
     @property
     def satisfied(self) -> bool:
@@ -118,8 +111,13 @@ class CallParser:
         """Yields the text and the parts of calls that have become certain, in their order."""
         self.held += text
         while self.held and not self.satisfied:
-            if self.in_arguments:
-                yield CallDelta(self.count - 1, "", self._take_arguments())
+            if self._reader and self.in_arguments:
+                size, arguments = self._reader.read(self.held)
+                self._take(size)
+                if arguments:
+                    yield CallDelta(self.count - 1, "", arguments)
+                elif not size:
+                    return
             elif self._awaits_end:
                 if not self._take_end(last):
                     return
@@ -148,7 +146,7 @@ class CallParser:
             head = self.syntax.head.match(self.held, position, partial=not last)
             if head is not None and head.partial:
                 return position, None
-            if head is not None and head["name"] in self.syntax.names:
+            if head is not None and head["name"] in self.syntax.functions:
                 return position, head
             self._only_text = not anywhere
             position += 1
@@ -161,26 +159,9 @@ class CallParser:
         whole = head.groupdict().get("arguments")
         if whole is not None:
             return CallDelta(self.count - 1, head["name"], whole or "{}")
-        self._depth = 1
+        signature = self.syntax.functions[head["name"]]
+        self._reader = reader_for(self.syntax.call_format, signature, opened_by_brace=head[0].endswith("{"))
         return CallDelta(self.count - 1, head["name"], "{")
-
-    def _take_arguments(self) -> str:
-        """Takes as much of the JSON object as is held."""
-        size = 0
-        for character in self.held:
-            size += 1
-            if self._quoted:
-                self._quoted = self._escaped or character != '"'
-                self._escaped = not self._escaped and character == "\\"
-            elif character == '"':
-                self._quoted = True
-            elif character == "{":
-                self._depth += 1
-            elif character == "}":
-                self._depth -= 1
-            if not self._depth:
-                break
-        return self._take(size)
 
     def _take_end(self, last: bool) -> bool:
         """Drops what closes a call, and tells whether anything certainly follows it."""

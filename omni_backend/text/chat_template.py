@@ -15,13 +15,14 @@ from omni_backend.config.chat import Message, ToolCall
 from omni_backend.config.params import TextParams
 from omni_backend.config.structured import functions_of
 from omni_backend.errors import StartError, invalid, shown, warn
-from omni_backend.text.call_parser import PROBE_ID, CallFormat
+from omni_backend.text import harmony
+from omni_backend.text.call_format import PROBE_ID, PROBE_NAME, CallFormat, infer_call_format
 from omni_backend.text.control_tokens import ControlTokens
+from omni_backend.text.reasoning import TAG_FORMATS, ReasoningFormat
 
 Json = dict[str, Any]
 
 MAX_TEMPLATE_BYTES = 1 << 20
-THOUGHT_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 # Messages of these roles may contain control tokens. In messages of any other role, control tokens are escaped.
 TRUSTED_ROLES = ("system", "developer", "assistant")
 # The tool call format and the system prompt for a template without tool support.
@@ -30,12 +31,10 @@ STANDARD_PROMPT = """You can call these functions:
 {}
 Answer with one call, as {{"name": ..., "arguments": {{...}}}}."""
 _QUESTION = {"role": "user", "content": "Hello"}
-_PROBE_TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "listed_tool", "description": "Any", "parameters": {"type": "object", "properties": {}}},
-    }
-]
+# Some templates fail on a function that lacks these optional fields.
+_FUNCTION_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_BARE_FUNCTION = {"name": "listed_tool"}
+_PROBE_FUNCTION = _BARE_FUNCTION | _FUNCTION_DEFAULTS | {"description": "Any"}
 
 
 def read_template(path: str) -> str:
@@ -57,27 +56,22 @@ class ChatTemplate:
         self._takes_parts = takes_parts
 
     @cached_property
-    def thought_marks(self) -> tuple[str, str] | None:
+    def reasoning_format(self) -> ReasoningFormat | None:
+        if self._is_harmony:
+            return harmony.REASONING
         known = [*self._tokenizer.get_added_vocab(), str(self._tokenizer.chat_template)]
-        return next((marks for marks in THOUGHT_MARKS if any(marks[1] in text for text in known)), None)
+        return next((tags for tags in TAG_FORMATS if any(tags.closing in text for text in known)), None)
 
     @cached_property
     def own_format(self) -> CallFormat | None:
-        """Infers the tool call format by rendering sample calls.
-
-        Returns None if the template leaves tools out, or does not write their arguments as JSON.
-        """
+        """Returns the template's tool call format. It has none if it leaves tools out, or if we cannot parse it."""
         plain = self._probe({"content": "plain_answer"})
-        head, _, tail = plain.partition("plain_answer")
-        one = self._probe_calls(1).removeprefix(head.rstrip()).strip()
-        two = self._probe_calls(2).removeprefix(head.rstrip()).strip()
-        call = r"call_name(.{0,64}?)\{\s*\"key\":\s*\"value\"\s*\}"
-        found = re.fullmatch(rf"(.{{0,64}}?){call}(.*?){re.escape(tail.strip())}", one, re.S)
-        if "listed_tool" not in plain or not found:
+        if "listed_tool" not in plain:
             return None
-        both = re.search(rf"{call}(.*?)call_name", two, re.S)
-        between = both[2] if both else None
-        return CallFormat(opening=found[1], middle=found[2], closing=found[3].rstrip(), between=between)
+        if self._is_harmony:
+            return harmony.CALLS
+        head, _, tail = plain.partition("plain_answer")
+        return infer_call_format(head, tail, self._probe_calls, self._tokenizer.get_added_vocab())
 
     def call_format(self, params: TextParams) -> CallFormat | None:
         """Returns the format of this request's tool calls, or None if it may call no tool."""
@@ -101,7 +95,9 @@ class ChatTemplate:
         if not self.own_format:
             messages = self._with_tools_as_text(messages, params)
         elif self.call_format(params):
-            tools = self._control_tokens.escape_json(json.loads(params.tools))
+            tools = self._tools(params)
+        if self._is_harmony:
+            messages = harmony.one_call_a_message(messages)
         try:
             return self._apply(
                 [self._as_json(message) for message in messages],
@@ -121,6 +117,22 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Json], **options: Any) -> str:
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+    @cached_property
+    def _is_harmony(self) -> bool:
+        return harmony.is_harmony(str(self._tokenizer.chat_template))
+
+    @cached_property
+    def _takes_bare_functions(self) -> bool:
+        return bool(self._probe({"content": "plain_answer"}, _BARE_FUNCTION))
+
+    def _tools(self, params: TextParams) -> list[Json]:
+        tools = self._control_tokens.escape_json(json.loads(params.tools))
+        if not self._takes_bare_functions:
+            for tool in tools:
+                function = tool["function"]
+                function |= {name: value for name, value in _FUNCTION_DEFAULTS.items() if not function.get(name)}
+        return tools
 
     def _escaped(self, message: Message) -> Message:
         escape = self._control_tokens.escape
@@ -173,6 +185,8 @@ class ChatTemplate:
         found: Json = {"role": message.role, "content": _parts(message) if self._takes_parts else message.content}
         if message.reasoning_content:
             found["reasoning_content"] = message.reasoning_content
+        if message.reasoning_content and self._is_harmony and not message.content:  # it refuses a message with both
+            found["thinking"] = message.reasoning_content
         if message.tool_calls:
             found["tool_calls"] = [self._call_as_json(call) for call in message.tool_calls]
         if message.tool_call_id:
@@ -184,19 +198,19 @@ class ChatTemplate:
         arguments = self._control_tokens.escape_json(_parsed(call.arguments))
         return _call(call.id, call.name, arguments)
 
-    def _probe(self, answer: Json) -> str:
+    def _probe(self, answer: Json, function: Json = _PROBE_FUNCTION) -> str:
         """Renders a chat that ends in the given answer. Returns "" if the template refuses it."""
         messages = [dict(_QUESTION), {"role": "assistant", "content": ""} | answer]
         if self._takes_parts:
             for message in messages:
                 message["content"] = [_text_part(message["content"])] if message["content"] else []
         try:
-            return self._apply(messages, tools=_PROBE_TOOLS)
+            return self._apply(messages, tools=[{"type": "function", "function": function}])
         except Exception:
             return ""
 
-    def _probe_calls(self, count: int) -> str:
-        call = _call("", "call_name", {"key": "value"}) | {"id": PROBE_ID}
+    def _probe_calls(self, count: int, arguments: dict[str, object]) -> str:
+        call = _call("", PROBE_NAME, arguments) | {"id": PROBE_ID}
         return self._probe({"tool_calls": [call] * count})
 
 

@@ -4,8 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_backend.text.answer_parser import AnswerParser, ThoughtParser
-from omni_backend.text.call_parser import CallFormat, CallParser, CallSyntax
+from omni_backend.text.answer_parser import AnswerParser
+from omni_backend.text.call_format import CallFormat
+from omni_backend.text.call_parser import CallParser, CallSyntax
+from omni_backend.text.reasoning import ReasoningFormat, ThoughtParser
+from omni_backend.text.signature import Signature
 from omni_backend.text.stop_strings import StopStrings
 
 TAGGED = CallFormat(
@@ -16,18 +19,20 @@ LISTED = CallFormat(
     '[TOOL_CALLS] [{"name": "', '", "arguments": ', ', "id": "probeid00"}]', ', "id": "probeid00"}, {"name": "'
 )
 MARKS = CallFormat("[TOOL_CALLS]", "[ARGS]", "", "[TOOL_CALLS]")
+NUMBERED = CallFormat("<|call|>", ":0<|arguments|>", "", "<|call|>")
 CALL = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
 REVERSED = '<tool_call>\n{"arguments": %s, "name": "%s"}\n</tool_call>'
 TRICKY = json.dumps({"a": {"b": '}"\\ </tool_call> {'}})
 NESTED = '{"call": {"name": "add_all", "parameters": {}}}'
 ADD = CALL % ("add", "{}")
+FUNCTIONS = {"add": Signature({}), "add_all": Signature({})}
 CUTS = st.lists(st.integers(0, 400), max_size=12)
 
 
 def pushed(text, cuts, form=TAGGED, opened=False, several=True, stop=(), separates=True, before_form=False):
     """Returns the parts of each piece until the answer ends, and the reason to finish."""
-    thoughts = ThoughtParser("" if opened else "<think>", "</think>", before_form=before_form)
-    calls = CallParser(CallSyntax(form, ["add", "add_all"]), several=several) if separates else None
+    thoughts = ThoughtParser(ReasoningFormat("" if opened else "<think>", "</think>"), before_form=before_form)
+    calls = CallParser(CallSyntax(form, FUNCTIONS), several=several) if separates else None
     parser = AnswerParser(thoughts, calls, StopStrings(stop), separates=separates)
     bounds = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
     parts = []
@@ -96,6 +101,7 @@ CASES = [
     ),
     ("[TOOL_CALLS]add[ARGS]{}[TOOL_CALLS]add[ARGS]{}", {"form": MARKS}, ("", "", [("add", "{}"), ("add", "{}")])),
     (f"{ADD.removesuffix('</tool_call>')}{ADD} Done", {}, ("", "Done", [("add", "{}"), ("add", "{}")])),
+    ("<|call|>add:0<|arguments|>{}<|call|>add:1<|arguments|>{}", {"form": NUMBERED}, ("", "", [("add", "{}")] * 2)),
     # Stop strings.
     ("<think>Q: a</think>\n\nYes. Q: b", {"stop": ["Q:", "\n"]}, ("Q: a", "Yes. ", [])),
     (
