@@ -153,6 +153,14 @@ class AudioOutput(Playable, frozen=True):
         return len(self.samples) / BYTES_PER_SAMPLE / self.rate
 
 
+class EmbeddingOutput(_Message, frozen=True):
+    """Holds an embedding or a score for each of a request's texts."""
+
+    values: bytes  # float32, text after text
+    width: int  # the number of values for each text
+    prompt_tokens: int  # of all texts together
+
+
 class Transcript(_Message, frozen=True):
     texts: tuple[str, ...]  # one for each message that has audio
 
@@ -164,7 +172,7 @@ class Report(_Message, frozen=True):
     facts: dict[str, Any] = {}
 
 
-Payload = TextOutput | Progress | ImageOutput | AudioOutput | Transcript | Report
+Payload = TextOutput | Progress | ImageOutput | AudioOutput | EmbeddingOutput | Transcript | Report
 
 
 class Output(_Message, frozen=True):

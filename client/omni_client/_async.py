@@ -154,6 +154,14 @@ class AsyncClient:
         """Calls a speech pipeline. The parameter `audio` is a file's content or path, or a list of them."""
         return await self._infer(model, prompt, images, parameters, has_text_output=True)
 
+    async def embed(self, texts: str | Sequence[str], *, model: str = "embedding", **parameters: Any) -> Result:
+        """Computes an embedding for each text. The result's `embeddings` has a row for each."""
+        return await self._infer(model, "", (), _wire.texts_to_embed(texts, parameters), has_text_output=False)
+
+    async def rerank(self, query: str, texts: Sequence[str], *, model: str = "embedding", **parameters: Any) -> Result:
+        """Scores each text's relevance to the query. The result's `scores` are in the order of the texts."""
+        return await self.embed(texts, model=model, query=query, **parameters)
+
     async def stream(
         self, model: str, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), **parameters: Any
     ) -> AsyncGenerator[Result, None]:

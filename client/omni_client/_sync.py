@@ -171,6 +171,14 @@ class Client:
         """Calls a speech pipeline. The parameter `audio` is a file's content or path, or a list of them."""
         return self._infer(model, prompt, images, parameters, has_text_output=True)
 
+    def embed(self, texts: str | Sequence[str], *, model: str = "embedding", **parameters: Any) -> Result:
+        """Computes an embedding for each text. The result's `embeddings` has a row for each."""
+        return self._infer(model, "", (), _wire.texts_to_embed(texts, parameters), has_text_output=False)
+
+    def rerank(self, query: str, texts: Sequence[str], *, model: str = "embedding", **parameters: Any) -> Result:
+        """Scores each text's relevance to the query. The result's `scores` are in the order of the texts."""
+        return self.embed(texts, model=model, query=query, **parameters)
+
     def conversation(self, model: str = "speech", **parameters: Any) -> Conversation:
         """Opens a conversation. Its parameters apply to every turn."""
         if not isinstance(self._transport, _Grpc):

@@ -67,6 +67,9 @@ class Result:
     tool_calls: list[list[dict[str, Any]]] = field(default_factory=list)  # empty if no output has a call
     prompt_logprobs: list[Any] | None = None
     video_files: list[bytes] = field(default_factory=list, repr=False)
+    # These two have an element for each of the request's texts.
+    embeddings: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32), repr=False, compare=False)
+    scores: list[float] = field(default_factory=list)
 
     @property
     def text(self) -> str:

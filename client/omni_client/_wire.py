@@ -48,7 +48,7 @@ _KEY_REFUSAL = "This protocol is restricted"
 _GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "DEADLINE_EXCEEDED": "UNAVAILABLE", "UNKNOWN": "INTERNAL"}
 _HTTP_CODES = {400: "INVALID_ARG", 404: "NOT_FOUND", 503: "UNAVAILABLE"}
 # These arguments have input tensors of their own, and are not among the sampling parameters.
-_TENSOR_ARGUMENTS = ("session_id", "end_of_segment", "health_check")
+_TENSOR_ARGUMENTS = ("query", "session_id", "end_of_segment", "health_check")
 _TEXT_FLAGS = ("exclude_input_in_output", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 
 
@@ -102,7 +102,7 @@ class Request:
         """Returns the body for Triton's generate endpoints, where an input with one value is not a list."""
         fields: dict[str, Any] = {}
         for name, values in self.inputs.items():
-            fields[name] = values if name in ("image", "audio") else values[0]
+            fields[name] = values if name in ("image", "audio") or len(values) > 1 else values[0]
         if self.id:
             fields["id"] = self.id
         return json.dumps(fields).encode()
@@ -118,9 +118,12 @@ def build(
     timeout: float,
 ) -> Request:
     """Makes the request for a client's arguments. Those without a tensor of their own go in `sampling_parameters`."""
-    if isinstance(prompt, str):
-        prompt.encode()  # raises for invalid Unicode here, where gRPC would only cancel the call
     parameters = dict(parameters)
+    texts = parameters.pop("texts", ())
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    for text in (prompt, parameters.get("query"), *texts):
+        if isinstance(text, str):
+            text.encode()  # raises for invalid Unicode here, where gRPC would only cancel the call
     audio = parameters.pop("audio", ())
     if isinstance(audio, bytes | str | os.PathLike):
         audio = [audio]
@@ -139,7 +142,9 @@ def build(
     inputs["sampling_parameters"] = [json.dumps(parameters)]
     if audio:
         inputs["audio"] = [_to_base64(file) for file in audio]
-    if isinstance(prompt, str):
+    if texts:
+        inputs["text_input"] = texts
+    elif isinstance(prompt, str):
         inputs["text_input"] = [prompt]
     else:
         inputs["messages"] = [json.dumps(list(prompt))]
@@ -155,6 +160,16 @@ def build(
     if isinstance(server_timeout, int | float) and server_timeout < MAX_TIMEOUT:
         timeout = max(timeout, server_timeout + TIMEOUT_MARGIN)
     return Request(model=model, inputs=inputs, timeout=timeout, id=request_id, headers=headers)
+
+
+def texts_to_embed(texts: str | Sequence[str], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the parameters of `build` for a request to an embedding pipeline."""
+    if not isinstance(texts, str):
+        if not (len(texts) or parameters.get("prompt_token_ids")):
+            raise ValueError("texts: there are none")
+        if not all(isinstance(text, str) for text in texts):
+            raise TypeError("texts: each must be a string; give token ids as prompt_token_ids")
+    return {**parameters, "texts": texts}
 
 
 def model_path(model: str) -> str:
@@ -217,6 +232,10 @@ def _result(output: Callable[[str], Sequence[Any]]) -> Result:
         return [base64.b64decode(value) for value in output(name)]
 
     progress = _first(documents("progress"))
+    stats = _first(documents("stats"))
+    embeddings = np.array(output("embedding"), np.float32)
+    if embeddings.size:  # Triton's generate endpoints flatten a tensor.
+        embeddings = embeddings.reshape(-1, stats["dimensions"])
     return Result(
         texts=strings("text_output"),
         image_files=files("image_output"),
@@ -228,10 +247,12 @@ def _result(output: Callable[[str], Sequence[Any]]) -> Result:
         num_input_tokens=_first(integers("num_input_tokens")),
         num_output_tokens=integers("num_output_tokens"),
         progress=_progress(progress) if progress else None,
-        stats=_first(documents("stats")),
+        stats=stats,
         reasonings=strings("reasoning_output"),
         tool_calls=documents("tool_calls"),
         prompt_logprobs=_first(documents("prompt_logprobs")),
+        embeddings=embeddings,
+        scores=[float(value) for value in output("score")],
     )
 
 

@@ -29,6 +29,7 @@ SUITES = {
     ),
     "text": Suite(("throughput", "latency", "adapter"), _SERVER | _TEXT | {"model", "peer", "skip"}),
     "speech": Suite(("first", "callers"), _SERVER | {"model", "clients", "peer"}),
+    "embedding": Suite(("batches", "single"), _SERVER | {"model", "clients"}),
     "host": Suite(("whole", "streamed", "gateway", "busy"), _TEXT | {"settings", "rounds", "peer"}),
     "handoff": Suite(("1", "16", "128", "1000"), {"rounds", "settings"}),
     "overhead": Suite(("image", "text"), _SERVER | _IMAGE | _TEXT),

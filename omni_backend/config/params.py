@@ -20,6 +20,7 @@ MAX_BIASES = 1024
 MAX_STOP_STRINGS = 16
 MAX_STOP_BYTES = 256
 MAX_TOKEN_ID = 2**31 - 1
+MAX_TEXTS = 2048  # in one request for embeddings, as in OpenAI's API
 # The parameters of an image request that apply only to the text that it may generate.
 FOR_TEXT = ("max_tokens", "temperature", "top_p", "top_k", "logprobs")
 
@@ -39,6 +40,13 @@ def _token_ids(max_count: int) -> Check:
         return tuple(tokens)
 
     return check
+
+
+def _token_id_lists(value: object) -> tuple[tuple[int, ...], ...]:
+    lists = structured.document(value)
+    if not isinstance(lists, list) or len(lists) > MAX_TEXTS or not all(isinstance(each, list) for each in lists):
+        raise ValueError(f"must be a list of at most {MAX_TEXTS} lists of token ids")
+    return tuple(map(_token_ids(1 << 20), lists))
 
 
 def _is_token_id(value: object) -> bool:
@@ -176,6 +184,18 @@ class SpeechParams(TextParams, frozen=True):
     timestamps: Annotated[str | None, choice("segment", "word")] = None
     modalities: Annotated[tuple[str, ...], _modalities("text", "audio")] = ("text", "audio")
 
+
+class EmbeddingParams(CommonParams, frozen=True):
+    dimensions: Annotated[int | None, integer(1, 1 << 20)] = None
+    normalize: Annotated[bool | None, boolean] = None
+    use_activation: Annotated[bool, boolean] = True
+    prompt_name: Annotated[str | None, text(256)] = None
+    prompt_token_ids: Annotated[tuple[tuple[int, ...], ...], _token_id_lists] = ()
+    truncate_prompt_tokens: Annotated[int | None, integer(-1, 1 << 24)] = None
+    truncation: Annotated[str, choice("auto", "disabled")] = "auto"
+
+
+Params = TextParams | ImageParams | EmbeddingParams
 
 # Parameters that ask for administration, and the kinds of request that may have each. They never reach a model:
 # `parse_query` turns them into messages of their own.

@@ -53,6 +53,12 @@ _INEFFECTIVE_WITHOUT_KV = {
     Role.RENDER: _MODEL_RUNNER_SETTINGS | {"enable_prefix_caching", "step_execution", "cpu_offload"},
 }
 _ADAPTER_SETTINGS = ("lora_modules", "lora_folder", "max_loras", "max_lora_rank")
+_INEFFECTIVE_FOR_EMBEDDINGS = {
+    *(_KV_SETTINGS - {"max_model_len"}),
+    *_POOL_SETTINGS,
+    *_ADAPTER_SETTINGS,
+    *(f"{kind}_parallel_size" for kind in PARALLEL_KINDS),
+}
 _SHARED_WITH_CONSUMER = (
     *("dtype", "block_size", "model", "revision", "variant", "load_format", "chat_template"),
     *_ADAPTER_SETTINGS,
@@ -158,8 +164,8 @@ def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, st
     kind = top.setdefault("kind", kind_of(list(roles.values())))
     if ("image" if kind in DRAWING else kind) != kind_of(list(roles.values())):
         raise FieldError("kind", f"these stages make a pipeline of the kind {kind_of(list(roles.values()))}")
-    if kind in DRAWING and (given := sorted(top.keys() & {"session_timeout", "max_sessions"})):
-        raise FieldError(given[0], "a pipeline that draws has no conversations")
+    if kind in (*DRAWING, "embedding") and (given := sorted(top.keys() & {"session_timeout", "max_sessions"})):
+        raise FieldError(given[0], f"a pipeline that {'draws' if kind in DRAWING else 'embeds'} has no conversations")
 
     migrated = migrations.stage_defaults(top.pop("version", migrations.FORMAT_VERSION))
     stages = {}
@@ -295,6 +301,8 @@ def _without_effect(stage: str, role: Role, edges: Sequence[Edge], kind: str) ->
     streams = [edge for edge in own if edge.type == CHUNKS]
     if role is Role.DRAW or any(edge.type == TENSORS for edge in own):
         ineffective = _KV_SETTINGS | _INEFFECTIVE_WITHOUT_KV[role]
+    elif role is Role.EMBED:
+        ineffective = set(_INEFFECTIVE_FOR_EMBEDDINGS)
     else:
         ineffective = set() if role.paged else _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
         if not role.paged or role is Role.TALK:

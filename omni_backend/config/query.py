@@ -15,7 +15,10 @@ from omni_backend.config.fields import FieldError, boolean, checks_of, parse_fie
 from omni_backend.config.params import (
     FOR_TEXT,
     MAX_PROMPT_BYTES,
+    MAX_TEXTS,
+    EmbeddingParams,
     ImageParams,
+    Params,
     SpeechParams,
     TextParams,
     VideoParams,
@@ -27,6 +30,7 @@ from omni_backend.errors import invalid, shown
 
 MAX_FILES = {"image": 8, "audio": 64}
 MAX_FILE_BYTES = 32 << 20
+MAX_TEXTS_BYTES = 8 << 20  # of all texts in one request for embeddings
 MAX_VERBATIM_CHARACTERS = 4096
 MAX_SESSION_ID_CHARACTERS = 256
 CODE_IN_ERROR = "code_in_error"  # a request parameter that the Triton model handles, and the stages never see
@@ -40,6 +44,8 @@ _FOR_CHAT = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue
 _FOR_ANSWERS = (*_FOR_CHAT, "response_format", "structured_outputs")
 _FOR_EDITS = ("strength", "img_guidance_scale", "max_input_image_size")
 _FOR_TRANSCRIPTION = ("translate", "transcription_prompt", "transcription_temperature", "timestamps")
+_FOR_EMBEDDINGS = ("dimensions", "normalize", "prompt_token_ids")
+_FOR_SCORES = ("use_activation",)
 _FOR_DIFFUSION = (
     "height",
     "width",
@@ -91,7 +97,7 @@ StageAdmin = Tokenize | ListVoices | ListInputs | Validate
 class Query(Struct, frozen=True, omit_defaults=True):
     """Holds a checked request that goes through the stages."""
 
-    params: TextParams | SpeechParams | ImageParams | VideoParams
+    params: TextParams | SpeechParams | ImageParams | VideoParams | EmbeddingParams
     seed: int  # the one in `params`, or else a random one
     prompt: str = ""
     messages: tuple[Message, ...] = ()
@@ -107,12 +113,15 @@ class Query(Struct, frozen=True, omit_defaults=True):
     adapter: LoadedAdapter | None = None
     mask: bytes | None = None  # applies to the first image
     admin: StageAdmin | None = None  # what the stages do in place of generating
+    texts: tuple[str, ...] = ()  # what an embedding pipeline embeds or scores
+    rerank_query: str | None = None  # if set, each of `texts` gets a score for it, in place of an embedding
 
     @property
     def size(self) -> int:
         """Returns about how many bytes the query's text and files take."""
         files = sum(map(len, self.images)) + len(self.mask or b"")
-        return len(self.prompt) + files + sum(message.size for message in self.messages)
+        text = len(self.prompt) + sum(map(len, self.texts)) + len(self.rerank_query or "")
+        return text + files + sum(message.size for message in self.messages)
 
 
 class Describe(Struct, frozen=True):
@@ -136,7 +145,7 @@ ClientMessage = Query | Describe | UnloadAdapter | LoadAdapter
 
 
 def parse_query(
-    kind: type[TextParams] | type[ImageParams],
+    kind: type[Params],
     tensors: Inputs,
     parameters: str,
     decoupled: bool,
@@ -153,7 +162,7 @@ def parse_query(
         raise invalid(error.field, error.cause) from None
 
 
-def check_defaults(kind: type[TextParams] | type[ImageParams], defaults: Mapping[str, Any]) -> None:
+def check_defaults(kind: type[Params], defaults: Mapping[str, Any]) -> None:
     """Raises FieldError if a pipeline's `default_sampling_params` contradict one another."""
     for first, second in ALTERNATIVES:
         if defaults.get(first) and defaults.get(second):
@@ -166,7 +175,7 @@ def check_defaults(kind: type[TextParams] | type[ImageParams], defaults: Mapping
 
 
 def _parse(
-    kind: type[TextParams] | type[ImageParams],
+    kind: type[Params],
     tensors: Inputs,
     parameters: str,
     decoupled: bool,
@@ -187,6 +196,8 @@ def _parse(
     admin = _stage_admin(checked)
     if isinstance(admin, ListVoices):  # It needs no prompt.
         query = Query(params, seed=0, admin=admin)
+    elif isinstance(params, EmbeddingParams):
+        query = _parse_texts(admin, tensors, values, defaults)
     else:
         query = _parse_prompted(params, admin, tensors, values, defaults, stream=stream, decoupled=decoupled)
     if "load_lora" in checked:
@@ -194,7 +205,7 @@ def _parse(
     return query
 
 
-def _params_of(kind: type[TextParams] | type[ImageParams], checked: Mapping[str, Any]) -> TextParams | ImageParams:
+def _params_of(kind: type[Params], checked: Mapping[str, Any]) -> Params:
     """Makes the sampling parameters, which leave out the administrative ones."""
     return kind(**{name: value for name, value in checked.items() if name in checks_of(kind)})
 
@@ -212,7 +223,7 @@ def _stage_admin(checked: Mapping[str, Any]) -> StageAdmin | None:
 
 
 def _parse_prompted(
-    params: TextParams | ImageParams,
+    params: Params,
     admin: StageAdmin | None,
     tensors: Inputs,
     values: Mapping[str, object],
@@ -271,13 +282,47 @@ def _parse_prompted(
     )
 
 
+def _parse_texts(
+    admin: StageAdmin | None, tensors: Inputs, values: Mapping[str, object], defaults: Mapping[str, Any]
+) -> Query:
+    """Parses the inputs of a request to an embedding pipeline."""
+    reranks = "query" in tensors
+    without_effect = _FOR_EMBEDDINGS if reranks else _FOR_SCORES
+    defaults = {name: value for name, value in defaults.items() if name not in without_effect}
+    checked = parse_fields(request_checks(EmbeddingParams), with_defaults(values, defaults))
+    params = _params_of(EmbeddingParams, checked)
+    assert isinstance(params, EmbeddingParams)
+    _refuse_non_default(params, without_effect, "cannot go with a query" if reranks else "needs a query")
+    _refuse_non_default(params, ["n"], "a text has one embedding")
+    _check_truncation(params)
+
+    encoded = tensors.get("text_input", ())
+    if len(encoded) > MAX_TEXTS:
+        raise FieldError("text_input", f"there are {len(encoded)} texts, and the limit is {MAX_TEXTS}")
+    size = sum(len(value) for value in encoded if isinstance(value, bytes))
+    if size > MAX_TEXTS_BYTES:
+        raise FieldError("text_input", f"the texts have {size} bytes in all, and the limit is {MAX_TEXTS_BYTES}")
+    if params.prompt_token_ids and (size or params.prompt_name):
+        raise FieldError("prompt_token_ids", "cannot go with text_input or prompt_name")
+    if not (len(encoded) or params.prompt_token_ids):
+        raise FieldError("text_input", "is required")
+    texts = tuple(_decoded("text_input", value) for value in encoded)
+    return Query(
+        params,
+        seed=0,
+        texts=() if params.prompt_token_ids else texts,
+        rerank_query=_string(tensors, "query") if reranks else None,
+        admin=admin,
+    )
+
+
 def _apply_defaults(
-    kind: type[TextParams] | type[ImageParams],
+    kind: type[Params],
     own: Mapping[str, object],
     defaults: Mapping[str, Any],
     chat: bool,
     has_image: bool,
-) -> TextParams | ImageParams:
+) -> Params:
     """Adds the pipeline's defaults to a request's `own` parameters.
 
     A default that has no effect on this request is left out, because the checks would refuse the request for it.
@@ -295,7 +340,7 @@ def _apply_defaults(
     return params
 
 
-def _without_effect(params: TextParams | ImageParams, chat: bool, has_image: bool) -> list[str]:
+def _without_effect(params: Params, chat: bool, has_image: bool) -> list[str]:
     """Lists the parameters that can have no effect on this request."""
     names: list[str] = []
     if isinstance(params, ImageParams):
@@ -317,7 +362,7 @@ def _without_effect(params: TextParams | ImageParams, chat: bool, has_image: boo
     return names
 
 
-def _session_id(tensors: Inputs, params: TextParams | ImageParams, decoupled: bool) -> str:
+def _session_id(tensors: Inputs, params: Params, decoupled: bool) -> str:
     if "session_id" not in tensors:
         if "end_of_segment" in tensors:
             raise FieldError("end_of_segment", "needs a session_id")
@@ -341,6 +386,11 @@ def _refuse_non_default(params: Struct, names: Sequence[str], cause: str) -> Non
             raise FieldError(name, cause)
 
 
+def _check_truncation(params: TextParams | EmbeddingParams) -> None:
+    if params.truncate_prompt_tokens == 0:
+        raise FieldError("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
+
+
 def _check_text(params: TextParams, chat: bool, prompt: str) -> None:
     if params.min_tokens > params.max_tokens:
         raise FieldError("min_tokens", f"{params.min_tokens} is more than max_tokens, which is {params.max_tokens}")
@@ -348,8 +398,7 @@ def _check_text(params: TextParams, chat: bool, prompt: str) -> None:
         raise FieldError("structured_outputs", "give it or response_format, not both")
     if params.prompt_token_ids and (chat or prompt):
         raise FieldError("prompt_token_ids", "give them, text_input or messages, but only one")
-    if params.truncate_prompt_tokens == 0:
-        raise FieldError("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
+    _check_truncation(params)
     if not chat:
         _refuse_non_default(params, _FOR_CHAT, "needs messages")
     if params.continue_final_message and (params.form or params.tool_choice.demands):
@@ -422,7 +471,10 @@ def _json_object(field: str, source: str) -> dict[str, object]:
 
 
 def _string(tensors: Inputs, name: str) -> str:
-    value = tensors[name][0]
+    return _decoded(name, tensors[name][0])
+
+
+def _decoded(name: str, value: object) -> str:
     assert isinstance(value, bytes)  # Triton has checked the tensor's type and shape.
     if len(value) > MAX_PROMPT_BYTES:
         raise FieldError(name, f"has {len(value)} bytes, and the limit is {MAX_PROMPT_BYTES}")

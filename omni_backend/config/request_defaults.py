@@ -5,7 +5,7 @@ from typing import Any
 
 from omni_backend.config import structured
 from omni_backend.config.fields import Check
-from omni_backend.config.params import ImageParams, TextParams, request_checks
+from omni_backend.config.params import Params, request_checks
 
 SETTING = "default_sampling_params"
 # How a client asks for as many tokens as the server allows. The gateway sends it for a chat that has no limit.
@@ -45,7 +45,7 @@ _FORMS = ("response_format", "structured_outputs")
 ALTERNATIVES = (_FORMS, ("think", "recaption"), ("seconds", "num_frames"))
 
 
-def default_checks(kind: type[TextParams] | type[ImageParams]) -> dict[str, Check]:
+def default_checks(kind: type[Params]) -> dict[str, Check]:
     """Returns a check for each parameter. Each gives its value back in the form that a request would send."""
     checks = {name: _kept_as_json(check) for name, check in request_checks(kind).items()}
     return checks | {name: _refuse for name in _ONLY_IN_A_REQUEST if name in checks}

@@ -16,6 +16,7 @@ class Role(Enum):
     SPEAK = "speak"  # text -> audio
     TALK = "talk"  # a language model's embeddings -> a codec's codes
     VOCODE = "vocode"  # codes -> audio
+    EMBED = "embed"  # texts -> embeddings, or their scores for a query
 
     @property
     def produces(self) -> bool:
@@ -28,7 +29,7 @@ class Role(Enum):
 
     @property
     def paged(self) -> bool:
-        return self not in (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE)
+        return self not in (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE, Role.EMBED)
 
 
 KV = "kv"
@@ -49,8 +50,9 @@ EDGE_TYPES = {
     (Role.GENERATE, Role.TALK): CHUNKS,
     (Role.TALK, Role.VOCODE): CHUNKS,
 }
-FIRST = (Role.DRAW, Role.ENCODE, Role.GENERATE, Role.PREFILL, Role.TRANSCRIBE, Role.SPEAK)
-LAST = (Role.DRAW, Role.RENDER, Role.GENERATE, Role.DECODE, Role.DENOISE, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE)
+_ALONE = (Role.DRAW, Role.GENERATE, Role.TRANSCRIBE, Role.SPEAK, Role.EMBED)  # each can be a pipeline's only stage
+FIRST = (*_ALONE, Role.ENCODE, Role.PREFILL)
+LAST = (*_ALONE, Role.RENDER, Role.DECODE, Role.DENOISE, Role.VOCODE)
 
 # Each kind of pipeline, with the stages that it has unless a file names its own.
 KINDS = {
@@ -59,11 +61,14 @@ KINDS = {
     "text-split": {"prefill": Role.PREFILL, "decode": Role.DECODE},
     "speech": {"asr": Role.TRANSCRIBE, "ar": Role.GENERATE, "tts": Role.SPEAK},
     "video": {"ar": Role.PREFILL, "diffusion": Role.DENOISE},
+    "embedding": {"encoder": Role.EMBED},
 }
 DRAWING = ("image", "video")  # the kinds of diffusion pipeline, which have the same stages
 
 
 def kind_of(roles: list[Role]) -> str:
+    if Role.EMBED in roles:
+        return "embedding"
     if {Role.DENOISE, Role.DRAW, Role.RENDER} & set(roles):
         return "image"
     if {Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE} & set(roles):

@@ -9,13 +9,25 @@ from msgspec import Struct
 from omni_backend.config.fields import boolean, byte_size, choice, integer, matching, number, text, token_count
 from omni_backend.config.migrations import known_version
 from omni_backend.config.parallel import PARALLEL_KINDS, ParallelConfig
-from omni_backend.config.params import MAX_TIMEOUT, ImageParams, SpeechParams, TextParams, VideoParams
+from omni_backend.config.params import (
+    MAX_TIMEOUT,
+    EmbeddingParams,
+    ImageParams,
+    Params,
+    SpeechParams,
+    TextParams,
+    VideoParams,
+)
 from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, Role
 from omni_backend.errors import shown
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These roles have their own default checkpoint, in place of the pipeline's `model`.
-ROLE_MODELS = {Role.TRANSCRIBE: "openai/whisper-tiny", Role.SPEAK: "rhasspy/piper-voices"}
+ROLE_MODELS = {
+    Role.TRANSCRIBE: "openai/whisper-tiny",
+    Role.SPEAK: "rhasspy/piper-voices",
+    Role.EMBED: "sentence-transformers/all-MiniLM-L6-v2",
+}
 BLOCK_SIZE = 16
 CONNECTOR_GROUP = "omni_backend.connectors"  # the entry point group in which packages register connectors
 MAX_REPLICAS = 1024
@@ -205,7 +217,9 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
         return defaults
 
     @property
-    def params(self) -> type[TextParams] | type[ImageParams]:
+    def params(self) -> type[Params]:
+        if self.kind == "embedding":
+            return EmbeddingParams
         if self.is_diffusion:
             return VideoParams if self.kind == "video" else ImageParams
         return SpeechParams if self.kind == "speech" else TextParams

@@ -32,7 +32,13 @@ LIVENESS_POLL_SECONDS = 0.5
 MIN_TIMEOUT_SECONDS = 0.01
 CLIENT_TIMEOUT_SECONDS = MAX_TIMEOUT + 10.0  # The server enforces each request's deadline, so the client's is later.
 # A pipeline has the kind of the first of these outputs that it declares.
-_KIND_OF_OUTPUT = {"video_output": "video", "image_output": "image", "audio_output": "speech", "text_output": "text"}
+_KIND_OF_OUTPUT = {
+    "embedding": "embedding",
+    "video_output": "video",
+    "image_output": "image",
+    "audio_output": "speech",
+    "text_output": "text",
+}
 KINDS = tuple(reversed(_KIND_OF_OUTPUT.values()))
 
 Events = AsyncGenerator[Result, None]

@@ -24,6 +24,8 @@ async def capabilities(triton: Triton, model: str) -> Response:
 
 async def _task_and_inputs(triton: Backend, model: Model) -> Json:
     """Returns the playground's task for a model, and the combinations of inputs that the model accepts."""
+    if model.kind == "embedding":
+        return {"task": "embedding", "inputs": [["text_input"]]}
     if Task.ANSWER not in model.tasks:
         if Task.SPEAK in model.tasks:
             return {"task": "speech", "inputs": [["text_input"]]}

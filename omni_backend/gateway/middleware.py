@@ -77,7 +77,7 @@ class RequestGuard:
             takes_body = scope["method"] == "POST" and "POST" in getattr(route, "methods", ())
             body = await self._read_body(headers, receive) if takes_body else b""
             if body and not headers.get("content-type", "").startswith("multipart/"):
-                check_count(body)
+                check_count(body, scope["path"])
                 MutableHeaders(scope=scope)["content-type"] = "application/json"  # curl labels any body as a form
         except ApiError as error:
             return await error.response()(scope, receive, send)

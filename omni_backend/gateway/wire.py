@@ -20,6 +20,8 @@ from omni_backend.gateway.fields import StrictModel, ignored, refused
 B = TypeVar("B", bound=StrictModel)
 
 MAX_VALUES = 200_000
+# OpenAI takes 300,000 token ids in one request for embeddings, and LangChain fills its requests up to that number.
+MAX_VALUES_BY_PATH = {"/v1/embeddings": 320_000}
 WHITE_SPACE = string.whitespace.encode()
 NO_STORE = "this server keeps nothing"
 NO_FILES = "this server has no files to name; send the file itself"
@@ -59,28 +61,29 @@ class Body(StrictModel):
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
-def check_count(document: bytes) -> None:
+def check_count(document: bytes, path: str = "") -> None:
     """Refuses a JSON document with too many values, before it is parsed.
 
     Parsing and validating a value can take hundreds of times its size in memory. Each value follows a comma or an
     opening bracket, so those are counted.
     """
+    limit = MAX_VALUES_BY_PATH.get(path, MAX_VALUES)
 
     def count_marks(text: bytes) -> int:
         return text.count(b",") + text.count(b"[") + text.count(b"{")
 
-    if count_marks(document) <= MAX_VALUES:
+    if count_marks(document) <= limit:
         return
     # The marks inside strings do not count. Finding the strings by their quotes works only in UTF-8, and JSON in any
     # other encoding has zero bytes.
     if b"\0" not in document:
-        max_quotes = 2 * MAX_VALUES
+        max_quotes = 2 * limit
         unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
         parts = unescaped.split(b'"', max_quotes)
         outside_strings = parts[::2]
-        if len(parts) <= max_quotes and count_marks(b"".join(outside_strings)) <= MAX_VALUES:
+        if len(parts) <= max_quotes and count_marks(b"".join(outside_strings)) <= limit:
             return
-    raise ApiError(413, f"the JSON has more than the limit of {MAX_VALUES} values")
+    raise ApiError(413, f"the JSON has more than the limit of {limit} values")
 
 
 def parse_json(document: str | bytes, name: str) -> Any:

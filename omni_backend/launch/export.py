@@ -22,7 +22,7 @@ MARK = "# Written by omni export."
 class Tensor(NamedTuple):
     name: str
     data_type: str = "STRING"
-    length: int = 1
+    length: int | list[int] = 1  # a list gives the length of each axis
 
 
 ANY_LENGTH = -1
@@ -48,6 +48,17 @@ _PARSED_OUTPUTS = [
     Tensor("reasoning_output", length=ANY_LENGTH),
     Tensor("tool_calls", length=ANY_LENGTH),
     Tensor("prompt_logprobs"),
+]
+_EMBEDDING_INPUTS = [
+    Tensor("text_input", length=ANY_LENGTH),
+    Tensor("query"),
+    Tensor("sampling_parameters"),
+    Tensor("health_check", "BOOL"),
+]
+_EMBEDDING_OUTPUTS = [
+    Tensor("embedding", "FP32", [ANY_LENGTH, ANY_LENGTH]),
+    Tensor("score", "FP32", ANY_LENGTH),
+    Tensor("num_input_tokens", "UINT32"),
 ]
 _STAGE_INPUTS = [Tensor("secret"), Tensor("call")]
 _STAGE_OUTPUTS = [Tensor("reply")]
@@ -122,6 +133,9 @@ def _public_config(pipeline: PipelineConfig, streams: bool) -> str:
         if streams:
             outputs.append(Tensor("progress"))
         outputs += _TEXT_OUTPUTS
+    elif pipeline.kind == "embedding":
+        inputs = list(_EMBEDDING_INPUTS)
+        outputs = list(_EMBEDDING_OUTPUTS)
     else:
         inputs = _INPUTS + _TEXT_INPUTS
         outputs = _TEXT_OUTPUTS + _PARSED_OUTPUTS

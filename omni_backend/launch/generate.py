@@ -26,6 +26,8 @@ FORMATS = {
 
 def check_options(args: argparse.Namespace, pipeline: PipelineConfig) -> None:
     """Raises if the options do not suit the pipeline. Call this before the request, so that no work is lost."""
+    if pipeline.kind == "embedding":
+        raise StartError("an embedding model generates nothing; serve it with omni serve")
     is_speech = pipeline.kind == "speech"
     if args.mask and not (args.image and pipeline.is_diffusion):
         raise StartError("--mask: needs --image, and an image or video pipeline")

@@ -39,6 +39,7 @@ FAMILIES = (
     "qwen3_omni",
     "whisper",
     "piper",
+    "embedding",
     "stand_in",
 )
 ENTRY_POINTS = "omni_backend.families"
@@ -70,6 +71,9 @@ def kind_of_model(model: str) -> str:
     """Returns the kind of pipeline that serves a checkpoint."""
     checkpoint = Checkpoint.locate(model, CONFIGS)
     known = families()
+    # An embedding model may have a language model's architecture, as Qwen3-Embedding does.
+    if _match(checkpoint, _families_serving("embedding", known)):
+        return "embedding"
     # A family that lists the architecture takes precedence over one that only recognizes the checkpoint's files.
     for find in (_match_by_name, _match):
         for kind in _KINDS_BY_PREFERENCE:
@@ -142,8 +146,8 @@ def _job(pipeline: PipelineConfig, stage: str) -> tuple[str, str]:
     """Returns a stage's job, and a description of the stage for error messages."""
     role = pipeline.role(stage)
     outgoing_edge = pipeline.outlet(stage)
-    if pipeline.kind == "video":
-        return "video", "the video pipeline"
+    if pipeline.kind in ("video", "embedding"):
+        return pipeline.kind, f"the {pipeline.kind} pipeline"
     if TENSORS in pipeline.edge_types(stage):
         return "tensors", "a stage with a tensors edge"
     if role in _ROLE_JOBS:

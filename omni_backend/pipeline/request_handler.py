@@ -9,7 +9,7 @@ from omni_backend import metrics
 from omni_backend.config.query import Query
 from omni_backend.errors import Code, Reason, RequestError, cancelled
 from omni_backend.host.logs import without_user_text
-from omni_backend.messages import Payload, Stats, TextOutput
+from omni_backend.messages import EmbeddingOutput, Payload, Stats, TextOutput
 from omni_backend.pipeline.conversations import Turn
 from omni_backend.pipeline.responses import ResponseBuilder, Tensors
 from omni_backend.pipeline.router import PipelineRequest, StageRequest, StageSpan
@@ -74,6 +74,8 @@ class RequestHandler:
     def output(self, index: int, stage: str, payload: Payload, last: bool) -> None:
         if self.turn:
             self.turn.add_output(payload)
+        if isinstance(payload, EmbeddingOutput):
+            self._owner.record(metrics.PROMPT_TOKENS, payload.prompt_tokens)
         if tensors := self._responses.add(index, stage, payload, last):
             self._send(tensors, last=False)
 

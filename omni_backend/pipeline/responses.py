@@ -9,10 +9,20 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_backend.config.params import ImageParams, SpeechParams, VideoParams
+from omni_backend.config.params import EmbeddingParams, ImageParams, SpeechParams, VideoParams
 from omni_backend.config.query import Query
 from omni_backend.media.wav import wav_file
-from omni_backend.messages import AudioOutput, ImageOutput, Payload, Progress, Report, Stats, TextOutput, Transcript
+from omni_backend.messages import (
+    AudioOutput,
+    EmbeddingOutput,
+    ImageOutput,
+    Payload,
+    Progress,
+    Report,
+    Stats,
+    TextOutput,
+    Transcript,
+)
 
 Tensors = dict[str, NDArray[np.generic]]
 
@@ -58,6 +68,7 @@ class _TextResponses:
     """Builds responses as Triton's vLLM backend does: one element for each of `n`, and in a stream only deltas."""
 
     def __init__(self, query: Query) -> None:
+        assert not isinstance(query.params, EmbeddingParams)
         self._query = query
         self._unsent: list[list[TextOutput]] = [[] for _ in range(query.params.n)]
         self._finish_reasons: list[str | None] = [None] * query.params.n
@@ -172,16 +183,38 @@ class _SpeechResponses(_TextResponses):
         return tensors
 
 
+class _EmbeddingResponses:
+    """Builds the one response of an embedding model, which has the texts' embeddings or their scores."""
+
+    def __init__(self, query: Query) -> None:
+        self._has_scores = query.rerank_query is not None
+        self._tensors: Tensors = {}
+
+    def add(self, index: int, stage: str, payload: Payload, send: bool) -> None:
+        assert isinstance(payload, EmbeddingOutput)
+        values = np.frombuffer(payload.values, np.float32)
+        if self._has_scores:
+            self._tensors["score"] = values
+        else:
+            self._tensors["embedding"] = values.reshape(-1, payload.width)
+        self._tensors["num_input_tokens"] = np.array([payload.prompt_tokens], np.uint32)
+
+    def flush(self) -> Tensors:
+        return self._tensors
+
+
 class ResponseBuilder:
     """Turns the outputs of one request into responses, in the format of its kind of pipeline."""
 
     def __init__(self, query: Query) -> None:
         self._query = query
-        self._content: _ImageResponses | _TextResponses
+        self._content: _ImageResponses | _TextResponses | _EmbeddingResponses
         if isinstance(query.params, ImageParams):
             self._content = _ImageResponses(query)
         elif isinstance(query.params, SpeechParams):
             self._content = _SpeechResponses(query)
+        elif isinstance(query.params, EmbeddingParams):
+            self._content = _EmbeddingResponses(query)
         else:
             self._content = _TextResponses(query)
         self._warnings: dict[str, None] = {}  # an ordered set, since each output and attempt repeats its warnings

@@ -148,6 +148,8 @@ def report(planner: Planner, forecast: Forecast, clients: int | None = None) -> 
 def _check_can_plan(pipeline: PipelineConfig) -> None:
     if pipeline.kind == "speech":
         raise StartError("PIPELINE: speech cannot be planned, since the simulation has no chunk streams")
+    if pipeline.kind == "embedding":
+        raise StartError("PIPELINE: embedding cannot be planned, since the simulation has only requests that generate")
     if pipeline.kind == "video":
         raise StartError("PIPELINE: video cannot be planned, since the simulation has no time for decoding its frames")
     if any(edge.type == TENSORS for edge in pipeline.edges):

@@ -14,7 +14,7 @@ class Family:
 
     architectures: tuple[str, ...]  # transformers' model types, or the class names of diffusers pipelines
     # For each job, the module that has its `load` function. A job is one of:
-    # - text, image or video, for the stages of such a pipeline;
+    # - text, image, video or embedding, for the stages of such a pipeline;
     # - tensors, for a diffusion stage with a tensors edge, or speech, for the stage before a talker;
     # - the role draw, transcribe, speak, talk or vocode.
     runners: Mapping[str, str]

@@ -33,6 +33,7 @@ def _check_shared_memory(tensors: Tensors) -> None:
     This has to be checked first: once Triton has failed to store a last response, it takes no error in its place.
     """
     size = sum(len(value) for tensor in tensors.values() if tensor.dtype == object for value in tensor)
+    size += sum(tensor.nbytes for tensor in tensors.values())
     if size <= PIECE_BYTES:
         return
     free = shutil.disk_usage(rundir.ROOT).free

@@ -64,9 +64,10 @@ def accepted_inputs(parts: Parts, add: Add) -> dict[str, Any]:
         return _accepts(parts, replace(add, query=query))
 
     params = replace(add.query.params, lora=None)
-    if not isinstance(params, ImageParams):
+    if isinstance(params, TextParams):
         return {"inputs": [inputs for inputs in TEXT_INPUTS if accepts(_text_query(params, inputs))]}
 
+    assert isinstance(params, ImageParams)
     combinations = [inputs for inputs in DIFFUSION_INPUTS if accepts(_diffusion_query(params, inputs))]
     simplest = combinations[0] if combinations else DIFFUSION_INPUTS[0]
     sizes = []

@@ -27,6 +27,7 @@ PREPARE_THREADS = 2
 DECODE_THREADS = 4
 GRAMMAR_THREADS = 8  # These threads mostly wait for a child process, and a slow grammar occupies one for seconds.
 RENDER_THREADS = 1
+LONG_TEXTS_CHARACTERS = 1 << 16  # tokenizing more than this for embeddings is as slow as decoding a file
 
 
 @runtime_checkable
@@ -182,7 +183,8 @@ class LocalExecutor:
         if isinstance(query.params, TextParams) and may_need_grammar(query.params):
             return self._compiling
         has_files = query.images or any(message.images or message.audio for message in query.messages)
-        if has_files or query.adapter or isinstance(query.admin, ListInputs):
+        has_long_texts = sum(map(len, query.texts)) > LONG_TEXTS_CHARACTERS
+        if has_files or has_long_texts or query.adapter or isinstance(query.admin, ListInputs):
             return self._decoding
         return self._preparing
 

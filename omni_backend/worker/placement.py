@@ -45,7 +45,7 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
         raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; on a CPU, use int8")
     threads = config.cpu_threads or max(cores() // (config.num_replicas * config.parallel.ranks), 1)
     role = pipeline.role(stage)
-    uses_our_layers = role.paged or role is Role.DRAW
+    uses_our_layers = role.paged or role in (Role.DRAW, Role.EMBED)
     kernels = _choose_kernels(config, role, device, dtype) if uses_our_layers else "torch"
     if config.cpu_offload and device.type == "cpu":
         raise StartError("cpu_offload: has no effect on a CPU")
@@ -92,6 +92,8 @@ def _runs_bfloat16(pipeline: PipelineConfig, stage: str) -> bool:
     if wants_gpu(pipeline, stage):
         gpus = candidate_gpus(pipeline.stages[stage], torch.cuda.device_count())
         return all(capability(torch.device("cuda", index)) >= BFLOAT16_CAPABILITY for index in gpus)
+    if pipeline.role(stage) is Role.EMBED:  # Embeddings are stored, and compared with those of other programs.
+        return False
     return pipeline.stages[stage].kernels != "triton" and bool(torch.cpu._is_avx512_bf16_supported())
 
 

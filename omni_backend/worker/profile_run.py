@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from omni_backend.attention.cache import KVCache
-from omni_backend.config.params import ImageParams, TextParams
+from omni_backend.config.params import Params, TextParams
 from omni_backend.config.query import Query
 from omni_backend.kv.layout import pages_for
 from omni_backend.kv.sequences import SequenceSpec
@@ -30,7 +30,7 @@ def with_fragmentation(resident: int, peak: int) -> int:
 @torch.inference_mode()
 def profile_run(
     runner: Runner[Any],
-    params: TextParams | ImageParams,
+    params: Params,
     cache: KVCache,
     limits: Limits,
     meter: MemoryMeter,

@@ -4,6 +4,7 @@ import pytest
 from tests.support.collector import Collector
 from tests.support.server import Served
 from tests.support.text import save_random_model
+from tests.support.tiktoken_cache import fill_tiktoken_cache
 
 SESSION_TIMEOUT = 5
 
@@ -19,6 +20,18 @@ def full_server(tmp_path_factory):
         with Served(folder / "image.yaml", "text", folder / "speech.yaml", *options, openai=True) as server:
             server.session_timeout, server.collector = SESSION_TIMEOUT, collector
             yield server
+
+
+@pytest.fixture(scope="session")
+def embedding_server(tmp_path_factory):
+    """The default embedding model with all of its default settings, and the gateway."""
+    cache = fill_tiktoken_cache(tmp_path_factory.mktemp("tiktoken"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIKTOKEN_CACHE_DIR", str(cache))
+        server = Served("sentence-transformers/all-MiniLM-L6-v2", name="embedding", openai=True)
+    with server:
+        server.tiktoken_cache = cache
+        yield server
 
 
 @pytest.fixture(scope="module")

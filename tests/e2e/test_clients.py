@@ -58,6 +58,19 @@ def test_a_stock_client_works(greedy_server, tmp_path, name):
     (FOLDER / f"{name}.jsonl").write_text("".join(json.dumps(request) + "\n" for request in requests))
 
 
+@pytest.mark.long
+def test_langchains_embeddings_work(embedding_server, tmp_path):
+    if not (python := ROOT / ".clients/bin/python").exists():
+        pytest.skip("run make clients")
+    with pytest.MonkeyPatch.context() as patch, recording_gateway(embedding_server) as (url, requests):
+        patch.setenv("TIKTOKEN_CACHE_DIR", str(embedding_server.tiktoken_cache))  # for the client and the gateway
+        own = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "unused"}
+        script = FOLDER / "use_langchain_embeddings.py"
+        done = subprocess.run([python, script], cwd=tmp_path, env=os.environ | QUIET | own, timeout=200)
+    assert done.returncode == 0
+    (FOLDER / "langchain_embeddings.jsonl").write_text("".join(json.dumps(request) + "\n" for request in requests))
+
+
 def replay_session(url, events):
     with websockets.sync.client.connect(url, proxy=None) as line:
         last = {"type": "response.create", "response": {"instructions": "Say yes.", "max_output_tokens": 4}}

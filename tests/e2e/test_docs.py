@@ -39,7 +39,8 @@ def run(server, folder, *command):
 
 
 @pytest.mark.parametrize("code", blocks("python"))
-def test_python(server, tmp_path, code):
+def test_python(request, tmp_path, code):
+    server = request.getfixturevalue("embedding_server" if ".embed" in code else "server")
     run(server, tmp_path, sys.executable, "-c", code)
 
 

@@ -8,7 +8,8 @@ const list = byId("model");
 /** Makes the list show the server's models, and keeps the choice if it is still among them. */
 export async function refreshModels() {
   const { data } = await get("v1/models");
-  const names = data.map((model) => model.id);
+  // The page has no task for an embedding model.
+  const names = data.filter((model) => model.kind !== "embedding").map((model) => model.id);
   const shown = Array.from(list.options, (option) => option.value);
   // Replacing the options would close the list under a user who is choosing from it.
   if (JSON.stringify(names) !== JSON.stringify(shown)) {
@@ -18,7 +19,7 @@ export async function refreshModels() {
     list.selectedIndex = Math.max(names.indexOf(chosen), 0);
   }
   if (names.length === 0) {
-    throw new Problem("The server has no models loaded.");
+    throw new Problem(data.length === 0 ? "The server has no models loaded." : "This page cannot call embedding models.");
   }
 }
 
