@@ -147,7 +147,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     voices: Annotated[str | None, matching(r"\w[\w-]{0,63}(, ?\w[\w-]{0,63}){0,63}", "names with commas between")] = (
         None
     )
-    quantization: Annotated[str | None, choice("int8", "fp8")] = None
+    quantization: Annotated[str | None, choice("int4", "int8", "fp8")] = None
     cpu_offload: Annotated[bool | None, boolean] = None
     lora_modules: Annotated[dict[str, str] | None, _adapters] = None
     lora_folder: Annotated[str | None, _path] = None

@@ -21,6 +21,7 @@ from omni_backend.ops.dense_attention import cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement, upload
 from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import FP8, Scale
+from omni_backend.ops.grouped import GroupFormat, random_matrix
 from omni_backend.ops.joint_attention import CUDNN_LENGTH_MULTIPLE
 from omni_backend.ops.lora import AdapterMapping, LoraWeights
 from omni_backend.ops.matrix import Matrix
@@ -37,6 +38,7 @@ INT8_PER_UNIT = 256  # which keeps random weights of that width within int8
 SEQUENCES = ((150, 1), (3, 1), (21, 135), (70, 135))  # for attention: each one's context and number of queries
 WINDOWS = (None, 50)
 TOKENS_FOR_WEIGHTS = (3, TOKENS, 150)  # a matrix product has other kernels or tiles for each of these
+TOKENS_FOR_GROUPS = (1, 3, TOKENS, 257)  # and so has the product with a `GroupedMatrix`
 TEMPERATURES = (0.0, 0.7, 1.3)
 TOP_PS = (1.0, 0.8)
 MIN_PS = (0.0, 0.1)
@@ -216,8 +218,8 @@ class _Trial:
             own = range(min(use.experts, 2))
             router = self._random(use.experts, width).float() / width**0.5
             router[: len(own), 0] = 1
-            gate_up = Matrix(*self._weight(use.gate_up_scale_width, len(own), 2 * use.inner_size, width))
-            down = Matrix(*self._weight(use.down_scale_width, len(own), width, use.inner_size))
+            gate_up = self._matrix(use.gate_up_format, use.gate_up_scale_width, len(own), 2 * use.inner_size, width)
+            down = self._matrix(use.down_format, use.down_scale_width, len(own), width, use.inner_size)
             mixture = Experts(router, own, ops.pack(gate_up), ops.pack(down), use.top_k, use.normalised)
             if use.has_biases:
                 gate_up_bias = self._random(len(own), 2 * use.inner_size)
@@ -235,6 +237,13 @@ class _Trial:
             for tokens in TOKENS_FOR_WEIGHTS:
                 yield ops.scaled_linear(self._random(tokens, inputs), weight, scale, bias)
 
+    def grouped_linear(self, ops: Ops) -> Iterator[Tensor]:
+        for outputs, inputs, form, has_bias in self._uses.grouped_linears:
+            matrix = ops.pack(self._matrix(form, 0, outputs, inputs))
+            bias = self._random(outputs) if has_bias else None
+            for tokens in TOKENS_FOR_GROUPS:
+                yield ops.grouped_linear(self._random(tokens, inputs), matrix, bias)
+
     def sample(self, ops: Ops) -> Iterator[Tensor]:
         device = self._placement.device
         settings = list(product(TEMPERATURES, TOP_PS, MIN_PS))
@@ -248,6 +257,11 @@ class _Trial:
             tokens = ops.sample(upload(logits, device), rules)
             # The tokens are compared by their bits, so that a neighbouring token does not pass as a small error.
             yield (tokens[:, None] >> torch.arange(32, device=device)) & 1
+
+    def _matrix(self, form: GroupFormat | None, scale_width: int, *size: int) -> Matrix:
+        if form:
+            return random_matrix(form, size, self._placement.device)
+        return Matrix(*self._weight(scale_width, *size))
 
     def _weight(self, scale_width: int, *size: int) -> tuple[Tensor, Scale | None]:
         """Returns a random weight. With a `scale_width`, it is in fp8, and has a scale for each so many inputs.

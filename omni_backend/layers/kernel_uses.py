@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from omni_backend.ops.grouped import GroupFormat
 from omni_backend.ops.plain import Activation
 
 
@@ -36,12 +37,21 @@ class ExpertsUse(NamedTuple):
     gate_up_scale_width: int = 0  # 0 if the weights are not in fp8
     down_scale_width: int = 0
     has_biases: bool = False
+    gate_up_format: GroupFormat | None = None  # if the weights are a `GroupedMatrix`
+    down_format: GroupFormat | None = None
 
 
 class ScaledLinearUse(NamedTuple):
     outputs: int
     inputs: int
     scale_width: int
+    has_bias: bool
+
+
+class GroupedLinearUse(NamedTuple):
+    outputs: int
+    inputs: int
+    format: GroupFormat
     has_bias: bool
 
 
@@ -63,6 +73,7 @@ class KernelUses:
     activations: set[tuple[int, Activation]] = field(default_factory=set)  # with the size of the result
     experts: set[ExpertsUse] = field(default_factory=set)
     scaled_linears: set[ScaledLinearUse] = field(default_factory=set)
+    grouped_linears: set[GroupedLinearUse] = field(default_factory=set)
     vocabularies: set[int] = field(default_factory=set)  # sizes
 
     def includes(self, op: str) -> bool:
@@ -74,6 +85,7 @@ class KernelUses:
             "gated_activation": self.activations,
             "experts": self.experts,
             "scaled_linear": self.scaled_linears,
+            "grouped_linear": self.grouped_linears,
             "sample": self.vocabularies,
         }
         return bool(uses[op])

@@ -10,6 +10,7 @@ from omni_backend.layers.lora.slots import LinearSlots
 from omni_backend.layers.quantization import method_for
 from omni_backend.layers.saved import LinearSource, SavedLinear
 from omni_backend.layers.token_mapping import TokenMapping
+from omni_backend.ops import grouped
 from omni_backend.ops.fp8 import Scale
 from omni_backend.ops.matrix import Matrix
 
@@ -116,9 +117,12 @@ class RowParallelLinear(ReplicatedLinear):
 
 
 def place_matrix(loader: LayerLoader, parts: Sequence[SavedLinear]) -> Matrix:
-    """Copies saved weights to the device, concatenated along the output axis. Weights in fp8 stay in fp8."""
+    """Copies saved weights to the device, concatenated along the output axis. Quantized weights stay quantized."""
+    matrices = [part.grouped for part in parts if part.grouped]
+    if len(matrices) == len(parts) and grouped.can_concatenate(matrices):
+        return grouped.concatenate(matrices, loader.placement.device)
     scale_widths = {part.scale.width if part.scale else 0 for part in parts}
-    if len(scale_widths) > 1:  # the checkpoint has quantized only some of the parts, or not all in the same way
+    if matrices or len(scale_widths) > 1:  # only some of the parts are quantized, or not all in the same way
         parts = [part.dequantized() for part in parts]
     scales = [part.scale for part in parts if part.scale]
     dtype = parts[0].weight.dtype if scales else loader.placement.dtype

@@ -14,8 +14,10 @@ from omni_backend.layers.mlp import MLP_NAMES, SavedMLP, read_mlp
 from omni_backend.layers.quantization import method_for
 from omni_backend.layers.saved import SavedLinear
 from omni_backend.layers.token_mapping import TokenMapping
+from omni_backend.ops import grouped
 from omni_backend.ops.experts import ALIGNMENT, Experts, Routing
 from omni_backend.ops.fp8 import Scale
+from omni_backend.ops.grouped import GroupedMatrix
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.plain import Activation
 
@@ -33,7 +35,9 @@ def read_experts(
     gate_ups = loader.tensor("gate_up_proj", count, 2 * inner_size, hidden_size)
     downs = loader.tensor("down_proj", count, hidden_size, inner_size)
     if gate_ups.itemsize == 1:
-        raise StartError(f"model: {loader.prefix} are in fp8 and fused; only experts that are saved one by one can be")
+        raise StartError(
+            f"model: {loader.prefix} are quantized and fused; only experts that are saved one by one can be"
+        )
     experts = []
     for gate_up, down in zip(gate_ups, downs, strict=True):
         gate, up = SavedLinear.of(loader.prefix, gate_up).split_outputs(inner_size, inner_size)
@@ -94,6 +98,8 @@ class FusedMoE(TokenwiseLayer):
             gate_up_scale_width=self.gate_up.scale_width,
             down_scale_width=self.down.scale_width,
             has_biases=has_biases,
+            gate_up_format=_group_format(self.gate_up),
+            down_format=_group_format(self.down),
         )
         loader.kernels.uses.experts.add(use)
         loader.kernels.uses.activations.add((self.down.inputs, activation))
@@ -121,8 +127,23 @@ class FusedMoE(TokenwiseLayer):
         return self._ranks.all_reduce(y)
 
 
+def _group_format(matrix: Matrix) -> grouped.GroupFormat | None:
+    return matrix.format if isinstance(matrix, GroupedMatrix) else None
+
+
+def _in_stored_order(expert: SavedMLP) -> SavedMLP:
+    """Sorts the inner channels as the down projection's columns are stored, so that it needs no order of its own."""
+    down = expert.down
+    if down.grouped is None or down.grouped.order is None:
+        return expert
+    order = down.grouped.order
+    sorted_down = SavedLinear.of_grouped(down.source.layer, down.grouped.without_order(), down.bias)
+    return SavedMLP(expert.gate.select_outputs(order), expert.up.select_outputs(order), sorted_down)
+
+
 def _shard(loader: LayerLoader, expert: SavedMLP) -> SavedMLP:
     """Returns this tensor rank's shard of an expert, with its inner size zero-padded for the grouped GEMM."""
+    expert = _in_stored_order(expert)
     inner = loader.ranks.tensor_shard(expert.gate.outputs)
     gate = expert.gate.select_outputs(inner)
     up = expert.up.select_outputs(inner)
@@ -141,11 +162,22 @@ def _padded(saved: SavedLinear, outputs: int = 0, inputs: int = 0) -> SavedLinea
 
 def _stack(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Matrix:
     """Copies one matrix of each expert to the device, quantized, as [experts, outputs, inputs]."""
-    joined = place_matrix(loader, [part for expert in experts for part in expert])
+    matrix = _place_experts(loader, experts)
+    return method_for(loader.placement, matrix).process_weights(matrix, loader.kernels)
+
+
+def _place_experts(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Matrix:
+    parts = [part for expert in experts for part in expert]
+    if any(part.grouped for part in parts):  # each expert may have an order of its own, so they are placed one by one
+        placed = [place_matrix(loader, expert) for expert in experts]
+        matrices = [matrix for matrix in placed if isinstance(matrix, GroupedMatrix)]
+        if len(matrices) == len(placed) and grouped.have_one_format(matrices):
+            return grouped.stack(matrices)
+        return Matrix(torch.stack([matrix.dequantized(loader.placement.dtype) for matrix in placed]))
+    joined = place_matrix(loader, parts)
     by_expert = (len(experts), -1)
     scale = joined.scale and Scale(joined.scale.values.unflatten(0, by_expert), joined.scale_width)
-    matrix = Matrix(joined.values.unflatten(0, by_expert), scale)
-    return method_for(loader.placement, matrix).process_weights(matrix, loader.kernels)
+    return Matrix(joined.values.unflatten(0, by_expert), scale)
 
 
 def _stack_biases(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Tensor:
@@ -154,7 +186,5 @@ def _stack_biases(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]])
     The tensor ranks' results are added up, so only the first rank has the down projection's bias. The others get zeros.
     """
     parts = [part for expert in experts for part in expert]
-    biases = [
-        part.weight.new_zeros(part.outputs, dtype=torch.float32) if part.bias is None else part.bias for part in parts
-    ]
-    return loader.place(torch.cat(biases)).view(len(experts), -1)
+    biases = [loader.place(torch.zeros(part.outputs) if part.bias is None else part.bias) for part in parts]
+    return torch.cat(biases).view(len(experts), -1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omni_backend.ops.fp8 import Scale, dequantize
+from omni_backend.ops.grouped import GroupedMatrix
 
 Index = slice | Tensor
 
@@ -34,11 +35,17 @@ class SavedLinear:
     weight: Tensor
     bias: Tensor | None = None
     scale: Scale | None = None  # if the weight is in fp8
+    grouped: GroupedMatrix | None = None  # if the weight is in that form. `weight` then has only its shape, on `meta`.
 
     @classmethod
     def of(cls, layer: str, weight: Tensor, bias: Tensor | None = None) -> "SavedLinear":
         outputs, inputs = weight.shape
         return cls(LinearSource(layer, torch.arange(outputs), range(inputs)), weight, bias)
+
+    @classmethod
+    def of_grouped(cls, layer: str, grouped: GroupedMatrix, bias: Tensor | None = None) -> "SavedLinear":
+        shape_only = torch.empty(grouped.outputs, grouped.inputs, device="meta")
+        return replace(cls.of(layer, shape_only, bias), grouped=grouped)
 
     @property
     def outputs(self) -> int:
@@ -54,6 +61,7 @@ class SavedLinear:
             weight=self.weight[index],
             bias=None if self.bias is None else self.bias[index],
             scale=self.scale and Scale(self.scale.values[index], self.scale.width),
+            grouped=self.grouped and self.grouped.select_outputs(index),
         )
 
     def select_inputs(self, part: slice) -> "SavedLinear":
@@ -64,6 +72,7 @@ class SavedLinear:
             weight=self.weight[:, start:stop],
             bias=self.bias if source.has_bias else None,
             scale=self.scale and self.scale.of_inputs(start, stop),
+            grouped=self.grouped and self.grouped.select_inputs(start, stop),
         )
 
     def split_outputs(self, *sizes: int) -> list["SavedLinear"]:
@@ -71,6 +80,8 @@ class SavedLinear:
         return [self.select_outputs(slice(start, stop)) for start, stop in pairwise(bounds)]
 
     def dequantized(self) -> "SavedLinear":
+        if self.grouped:
+            return replace(self, weight=self.grouped.dequantized(torch.float32), grouped=None)
         if self.scale is None:
             return self
         return replace(self, weight=dequantize(self.weight, self.scale, torch.float32), scale=None)
@@ -82,6 +93,7 @@ class SavedLinear:
             weight=self.weight.to("meta"),
             bias=None if self.bias is None else self.bias.to("meta"),
             scale=self.scale and Scale(self.scale.values.to("meta"), self.scale.width),
+            grouped=self.grouped and self.grouped.on_meta(),
         )
 
 

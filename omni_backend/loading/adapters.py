@@ -53,12 +53,7 @@ def peft_adapters(
     `rename` turns an adapter's name of a layer into the checkpoint's.
     """
     part = weights.part
-    shapes = {}
-    if checkpoint.adapters or checkpoint.spare:
-        saved_layers = [name.removesuffix(".weight") for name in weights.names if name.endswith(".weight")]
-        shapes = {
-            name: weights.tensor(f"{name}.weight").shape for name in saved_layers if re.fullmatch(adaptable, name)
-        }
+    shapes = weights.weight_shapes(adaptable) if checkpoint.adapters or checkpoint.spare else {}
     pattern = re.compile(f"{re.escape(layer_key(part, ''))}({adaptable})")
     return AdapterFiles(checkpoint, partial(_read_peft, part, shapes, rename), lambda key: bool(pattern.fullmatch(key)))
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,18 +23,31 @@ class Fp8Format:
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Fp8Format":
-        """Reads a `quantization_config`. What it says of activations and of the KV cache is not needed."""
-        method = config.get("quant_method")
-        if method == "compressed-tensors":
-            return cls(_compressed_tensors_block(config), tuple(config.get("ignore") or ()))
-        if method == "fp8" and config.get("fmt", "e4m3") == "e4m3":
-            ignored = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
-            return cls(_block(config.get("weight_block_size")), tuple(ignored))
-        raise StartError(f"model: of quantized checkpoints only those in fp8 are supported, not {shown(method)}")
+        """Reads a `quantization_config` whose `quant_method` is fp8."""
+        if config.get("fmt", "e4m3") != "e4m3":
+            raise StartError(f"model: fp8 is supported in the fmt e4m3, not {shown(config['fmt'])}")
+        ignored = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
+        return cls(_block(config.get("weight_block_size")), tuple(ignored))
+
+    @classmethod
+    def of_compressed_tensors(cls, schemes: Sequence[Mapping[str, Any]], ignored: tuple[str, ...]) -> "Fp8Format":
+        """Reads the `weights` of those of compressed-tensors' `config_groups` whose type is float."""
+        for scheme in schemes:
+            is_symmetric = scheme.get("symmetric", True) is True
+            has_known_scales = scheme.get("strategy") in ("tensor", "channel", "block")
+            if not (scheme.get("num_bits") == 8 and is_symmetric and has_known_scales):
+                raise StartError(
+                    "model: of compressed-tensors' floats, only symmetric fp8 by tensor, channel or block is "
+                    f"supported, not {shown(scheme.get('num_bits'))} bits by {shown(scheme.get('strategy'))}"
+                )
+        blocks = {_block(scheme.get("block_structure")) for scheme in schemes} - {None}
+        if len(blocks) > 1:
+            raise StartError("model: its layers have fp8 blocks of different sizes")
+        return cls(next(iter(blocks), None), ignored)
 
     def covers(self, name: str) -> bool:
         """Tells whether a layer is in fp8. Only dummy weights need this, since real ones have a dtype."""
-        is_ignored = any(re.match(_as_pattern(ignored), name) for ignored in self.ignored)
+        is_ignored = any(re.match(as_pattern(ignored), name) for ignored in self.ignored)
         return name != "lm_head" and not is_ignored
 
     def scale(self, name: str, saved: Tensor, outputs: int, inputs: int) -> Scale:
@@ -49,21 +62,11 @@ class Fp8Format:
         raise StartError(f"model: the scales of {name} have the shape {list(saved.shape)}, which fits no fp8 format")
 
 
-def _as_pattern(ignored: str) -> str:
+def as_pattern(ignored: str) -> str:
+    """Returns the regular expression for a config's name of some layers."""
     if ignored.startswith("re:"):
         return ignored.removeprefix("re:")
     return rf"(.*\.)?{re.escape(ignored)}$"
-
-
-def _compressed_tensors_block(config: Mapping[str, Any]) -> tuple[int, int] | None:
-    groups = config.get("config_groups") or {}
-    schemes = [group.get("weights") or {} for group in groups.values()]
-    if not schemes or not all(map(_is_fp8, schemes)) or config.get("transform_config") or _is_sparse(config):
-        raise StartError("model: of compressed-tensors, only dense fp8 weights are supported, with no transform")
-    blocks = {_block(scheme.get("block_structure")) for scheme in schemes} - {None}
-    if len(blocks) > 1:
-        raise StartError("model: its layers have fp8 blocks of different sizes")
-    return next(iter(blocks), None)
 
 
 def _block(sizes: Any) -> tuple[int, int] | None:
@@ -73,14 +76,3 @@ def _block(sizes: Any) -> tuple[int, int] | None:
     if not (is_pair and all(isinstance(size, int) and size > 0 for size in sizes)):
         raise StartError(f"model: the size of its fp8 blocks is {shown(sizes)}, and not two whole numbers")
     return sizes[0], sizes[1]
-
-
-def _is_fp8(scheme: Mapping[str, Any]) -> bool:
-    is_float8 = scheme.get("type") == "float" and scheme.get("num_bits") == 8
-    is_symmetric = scheme.get("symmetric", True) is True
-    return is_float8 and is_symmetric and scheme.get("strategy") in ("tensor", "channel", "block")
-
-
-def _is_sparse(config: Mapping[str, Any]) -> bool:
-    sparsity = config.get("sparsity_config") or {}
-    return bool(sparsity.get("format", "dense") != "dense")

@@ -3,6 +3,7 @@
 With `load_format: dummy`, the weights are random instead.
 """
 
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -20,13 +21,18 @@ from omni_backend.errors import StartError, shown
 from omni_backend.layers.saved import SavedLinear
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.fp8 import SCALE_NAMES, Fp8Format
+from omni_backend.loading.quantized import read_formats
+from omni_backend.loading.quantized.base import IntegerFormat, SavedLayer
 from omni_backend.loading.variants import DIFFUSERS as DIFFUSERS
 from omni_backend.loading.variants import index_names, variant_of
 from omni_backend.ops.device import Placement
 from omni_backend.ops.fp8 import FP8, Scale
+from omni_backend.ops.grouped import GroupedMatrix, random_matrix
 
 M = TypeVar("M", bound=nn.Module)
 State = dict[str, Tensor]
+
+WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
 
 
 def layer_key(part: str, name: str) -> str:
@@ -62,6 +68,8 @@ class Weights(ABC):
     def __init__(self) -> None:
         self.names: list[str] = []
         self.fp8: Fp8Format | None = None
+        self.integers: IntegerFormat | None = None
+        self._grouped_shapes: dict[str, torch.Size] = {}  # of the layers with integer weights that have been read
         self.part = ""  # the folder within the checkpoint
 
     @abstractmethod
@@ -91,11 +99,18 @@ class Weights(ABC):
         return layer_key(self.part, name)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> SavedLinear:
+        saved_bias = self.tensor(f"{name}.bias", outputs) if bias else None
+        grouped = self.integers and self._grouped(self.integers, SavedLayer(name, outputs, inputs, self.optional))
+        if grouped:
+            self._grouped_shapes[name] = torch.Size([outputs, inputs])
+            return SavedLinear.of_grouped(self.layer_key(name), grouped, saved_bias)
         weight = self.tensor(f"{name}.weight", outputs, inputs)
         if weight.ndim != 2:
             raise StartError(f"model: {name}.weight has the shape {list(weight.shape)}, and is not a matrix")
-        saved_bias = self.tensor(f"{name}.bias", outputs) if bias else None
         return self.scaled(name, SavedLinear.of(self.layer_key(name), weight, saved_bias))
+
+    def _grouped(self, integers: IntegerFormat, layer: SavedLayer) -> GroupedMatrix | None:
+        return integers.read(layer)
 
     def scaled(self, name: str, linear: SavedLinear) -> SavedLinear:
         """Adds the layer's scale, if its weight is in fp8."""
@@ -110,6 +125,19 @@ class Weights(ABC):
     def has(self, name: str) -> bool:
         """Tells whether a tensor is saved. For dummy weights it is always False."""
         return self.optional(name, expected=False) is not None
+
+    def has_linear(self, name: str) -> bool:
+        """Tells whether a linear layer is saved. A quantized one may have no tensor with the name `weight`."""
+        return any(self.has(f"{name}.{part}") for part in WEIGHT_NAMES)
+
+    def weight_shapes(self, pattern: str) -> dict[str, torch.Size]:
+        """Returns the shape of the weight of each saved layer whose name matches.
+
+        A file does not give the shape of packed integers, so such a layer is included only once it has been read.
+        """
+        layers = [name.removesuffix(".weight") for name in self.names if name.endswith(".weight")]
+        shapes = {name: self.tensor(f"{name}.weight").shape for name in layers if re.fullmatch(pattern, name)}
+        return shapes | {name: shape for name, shape in self._grouped_shapes.items() if re.fullmatch(pattern, name)}
 
     def prefix_of(self, name: str, prefixes: Sequence[str]) -> str:
         """Returns the first prefix under which the tensor `name` is saved. If there is none, returns `prefixes[0]`."""
@@ -159,10 +187,21 @@ class SafetensorsWeights(Weights):
         for own, alias in (aliases or {}).items():
             if own in names and names[own] not in self._files:
                 names[own] = alias
+        state = self._dequantized_linears(module, prefix)
+        names = {own: name for own, name in names.items() if own not in state}
         if missing := sorted(name for name in names.values() if name not in self._files):
             raise lacks(self._folder, missing)
-        module.load_state_dict({own: self.tensor(name) for own, name in names.items()}, assign=True)
+        module.load_state_dict(state | {own: self.tensor(name) for own, name in names.items()}, assign=True)
         return module
+
+    def _dequantized_linears(self, module: nn.Module, prefix: str) -> State:
+        """Returns the weights of those of a library's linear layers that the checkpoint has quantized."""
+        state = {}
+        for own, layer in module.named_modules():
+            if isinstance(layer, nn.Linear) and (self.fp8 or self.integers) and self.has_linear(prefix + own):
+                saved = self.linear(prefix + own, layer.out_features, layer.in_features)
+                state[f"{own}.weight"] = saved.dequantized().weight
+        return state
 
 
 class DummyWeights(Weights):
@@ -186,6 +225,11 @@ class DummyWeights(Weights):
 
     def optional(self, name: str, *sizes: int, expected: bool = True) -> Tensor | None:
         return self.tensor(name, *sizes) if expected else None
+
+    def _grouped(self, integers: IntegerFormat, layer: SavedLayer) -> GroupedMatrix | None:
+        form = integers.expected(layer)
+        seed = zlib.crc32(layer.name.encode())
+        return form and random_matrix(form, (layer.outputs, layer.inputs), self._device, seed)
 
     def scaled(self, name: str, linear: SavedLinear) -> SavedLinear:
         if not (self.fp8 and self.fp8.covers(name)):
@@ -222,8 +266,8 @@ def open_weights(
 ) -> Weights:
     """Opens the weights in one of a checkpoint's folders.
 
-    A family passes `fp8=True` if it supports fp8 checkpoints. It must then read every linear layer through
-    `Weights.linear` or `Weights.scaled`.
+    A family passes `fp8=True` if it supports quantized checkpoints, in fp8 or in integers. It must then read every
+    linear layer through `Weights.linear`.
 
     `own_format` names another `quant_method` of the checkpoint's quantization_config that is accepted. The family
     decodes the tensors of that format itself.
@@ -233,13 +277,17 @@ def open_weights(
         refuse_quantized(path)
     quantization = _quantization(path)
     fp8_format = None
+    integers = None
     if quantization and quantization.get("quant_method") != own_format:
-        fp8_format = Fp8Format.of(quantization)
+        fp8_format, integers = read_formats(quantization)
     if checkpoint.dummy:
         weights: Weights = DummyWeights(placement.device, placement.dtype)
     else:
         weights = SafetensorsWeights(path, stem, checkpoint.variant)
+    if integers:
+        integers.check_names(set(weights.names))
     weights.fp8 = fp8_format
+    weights.integers = integers
     weights.part = folder
     return weights
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from omni_backend.ops import plain
+from omni_backend.ops.grouped import GroupedMatrix, grouped_linear
 from omni_backend.ops.matrix import Matrix
 
 ALIGNMENT = 8  # of the grouped product's sizes
@@ -73,7 +75,10 @@ def experts(
     ends = (bounds[1:] - bounds[0]).int()
 
     def linear(inputs: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-        products = F.grouped_mm(inputs, matrix.dequantized(x.dtype).mT, offs=ends)
+        if isinstance(matrix, GroupedMatrix):
+            products = _multiply_one_by_one(inputs, matrix, ends)
+        else:
+            products = F.grouped_mm(inputs, matrix.dequantized(x.dtype).mT, offs=ends)
         return products if bias is None else products + bias[pair_experts]
 
     # Each pair gets a row of its own. On a GPU, index_add's order, and so its rounding, would change from run to run.
@@ -82,3 +87,12 @@ def experts(
         gate_up = linear(x[pairs // mixture.top_k], mixture.gate_up, mixture.gate_up_bias)
         outputs[pairs] = linear(gated_activation(gate_up, activation), mixture.down, mixture.down_bias)
     return (outputs.unflatten(0, chosen.shape) * weights[..., None].to(x.dtype)).sum(1)
+
+
+def _multiply_one_by_one(x: Tensor, matrix: GroupedMatrix, ends: Tensor) -> Tensor:
+    """Dequantizes only the experts that have rows, one at a time. `ends` says where each expert's rows of `x` end."""
+    out = x.new_empty(len(x), matrix.outputs)
+    for index, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if start < end:
+            grouped_linear(x[start:end], matrix.expert(index), out=out[start:end])
+    return out

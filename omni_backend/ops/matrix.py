@@ -27,7 +27,8 @@ class Matrix(nn.Module):
 
     @property
     def scale(self) -> Scale | None:
-        return None if self.scales is None else Scale(self.scales, self.scale_width)
+        """Returns the scale of weights in fp8 or int8. A `GroupedMatrix` has none of this kind."""
+        return Scale(self.scales, self.scale_width) if self.scales is not None and self.scale_width else None
 
     @staticmethod
     def stack(experts: "list[Matrix]") -> "Matrix":

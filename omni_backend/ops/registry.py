@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from omni_backend.ops import experts, fp8, joint_attention, lora, matrix, modulation, plain, sampling
+from omni_backend.ops import experts, fp8, grouped, joint_attention, lora, matrix, modulation, plain, sampling
 from omni_backend.ops.dense_attention import DenseAttention, cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement
 
@@ -23,6 +23,7 @@ KERNELS = {
     "gated_activation": "omni_backend.ops.kernels.activation:gated_activation",
     "experts": "omni_backend.ops.kernels.experts:experts",
     "scaled_linear": "omni_backend.ops.kernels.fp8:scaled_linear",
+    "grouped_linear": "omni_backend.ops.kernels.grouped:grouped_linear",
     "sample": "omni_backend.ops.kernels.sample:sample",
 }
 # These ops have a native CPU kernel, which is the method of `NativeOps` with the same name.
@@ -36,6 +37,7 @@ NATIVE_OPS = (
     "joint_attention",
     "linear",
     "add_linear",
+    "grouped_linear",
     "add_lora",
     "experts",
     "sample",
@@ -59,6 +61,7 @@ class Ops:
     add_lora: Callable[..., None] = lora.add_lora
     experts: Callable[..., Tensor] = experts.experts
     scaled_linear: Callable[..., Tensor] = fp8.scaled_linear
+    grouped_linear: Callable[..., Tensor] = grouped.grouped_linear
     sample: sampling.Sample = sampling.sample
     dense_attention: DenseAttention | None = None
     native: "NativeOps | None" = None  # set with the native CPU ops. Their attention backend and their graphs need it.

@@ -40,9 +40,9 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     dtype = getattr(torch, choose_dtype(pipeline, stage))
     if config.quantization == "int8" and device.type != "cpu":
-        raise StartError("quantization: int8 is for a CPU; on a GPU, use fp8")
+        raise StartError("quantization: int8 is for a CPU; on a GPU, use fp8 or int4")
     if config.quantization == "fp8" and not (dtype is torch.bfloat16 and capability(device) >= FP8_CAPABILITY):
-        raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; on a CPU, use int8")
+        raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; int4 runs anywhere")
     threads = config.cpu_threads or max(cores() // (config.num_replicas * config.parallel.ranks), 1)
     role = pipeline.role(stage)
     uses_our_layers = role.paged or role in (Role.DRAW, Role.EMBED)

@@ -9,15 +9,20 @@ from omni_backend.layers.kernel_check import check_kernels
 from omni_backend.layers.kernel_uses import (
     AttentionUse,
     ExpertsUse,
+    GroupedLinearUse,
     KernelUses,
     ModulationUse,
     RopeUse,
     ScaledLinearUse,
 )
+from omni_backend.ops.grouped import MXFP4, Codes, GroupFormat
 from omni_backend.ops.plain import ClampedSwiGLU, gelu_tanh
 
 BLOCK_SIZE = 16
 FP8_BLOCK = 128
+AWQ = GroupFormat(Codes.INT4, 128, torch.float16, has_zeros=True)
+GPTQ_INT8 = GroupFormat(Codes.INT8, 128, torch.float16)
+INT4 = GroupFormat(Codes.INT4, 32, torch.bfloat16)  # what the setting `quantization` rounds to
 GPT_OSS_SWIGLU = ClampedSwiGLU(alpha=1.702, limit=7.0)
 
 
@@ -42,6 +47,7 @@ def diffusion_transformer(hidden_size, inner_size, heads, sandwich=False, **rope
 
 
 QWEN3_EXPERTS = ExpertsUse(2048, 768, experts=128, top_k=8, normalised=True, activation=F.silu)
+GPT_OSS_EXPERTS = ExpertsUse(2880, 2880, 128, top_k=4, normalised=True, activation=GPT_OSS_SWIGLU, has_biases=True)
 PUBLISHED = {
     "OmniGen, Phi-3": language_model(3072, 8192, 32, 32, 96),
     "BAGEL": language_model(3584, 18944, 28, 4, 128, norm_groups=1),
@@ -52,6 +58,11 @@ PUBLISHED = {
         language_model(2048, 768, 32, 4, 128, norm_groups=1),
         experts={QWEN3_EXPERTS, QWEN3_EXPERTS._replace(gate_up_scale_width=FP8_BLOCK, down_scale_width=FP8_BLOCK)},
         scaled_linears={ScaledLinearUse(2048, 32 * 128, FP8_BLOCK, has_bias=False)},
+    ),
+    "Qwen3-30B-A3B in 4 and 8 bits": replace(
+        language_model(2048, 768, 32, 4, 128, norm_groups=1),
+        experts={QWEN3_EXPERTS._replace(gate_up_format=AWQ._replace(has_order=True), down_format=AWQ)},
+        grouped_linears={GroupedLinearUse(2048, 32 * 128, form, has_bias=False) for form in (AWQ, GPTQ_INT8, INT4)},
     ),
     "Qwen3-Omni's talker": language_model(1024, 384, 16, 2, 128, norm_groups=1),
     "Phi-4-mini": language_model(3072, 8192, 24, 8, 128, pairs=48),
@@ -68,9 +79,7 @@ PUBLISHED = {
     "gpt-oss-120b": replace(
         language_model(2880, 2880, 64, 8, 64, GPT_OSS_SWIGLU),
         attentions={AttentionUse(64, 8, 64, has_sinks=True)},
-        experts={
-            ExpertsUse(2880, 2880, experts=128, top_k=4, normalised=True, activation=GPT_OSS_SWIGLU, has_biases=True)
-        },
+        experts={GPT_OSS_EXPERTS, GPT_OSS_EXPERTS._replace(gate_up_format=MXFP4, down_format=MXFP4)},
         vocabularies={201_088},
     ),
 }

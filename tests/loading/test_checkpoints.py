@@ -50,7 +50,7 @@ def test_from_the_hub_only_the_configs_are_fetched_of_what_is_refused(tmp_path, 
 @pytest.mark.parametrize(
     ("make", "file", "changes", "message"),
     [
-        (published.qwen3_8b, "config.json", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        (published.qwen3_8b, "config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized"),
         (published.omnigen, "transformer/config.json", {"quantization_config": {"bits": 4}}, "quantized"),
         (published.bagel, "config.json", {"quantization_config": {"bits": 4}}, "quantized"),
         (published.bagel, "llm_config.json", {"rope_scaling": {"type": "yarn"}}, "rope_scaling"),

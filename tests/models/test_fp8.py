@@ -26,11 +26,8 @@ def test_greedy_tokens_equal_transformers(tmp_path, small_vocabulary, name):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "awq"}, "only those in fp8 are supported, not 'awq'"),
-        (
-            {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"type": "int", "num_bits": 8}}}},
-            "only dense fp8",
-        ),
+        ({"quant_method": "awq"}, "is in torch.float8_e4m3fn, and has no fp8 scale"),
+        (QWEN | {"fmt": "e5m2"}, "not 'e5m2'"),
         (QWEN | {"weight_block_size": [32, 32]}, "have the shape [4, 4], which fits no fp8 format"),
         (QWEN | {"weight_block_size": "large"}, "the size of its fp8 blocks is 'large'"),
         (None, "has no fp8 scale or quantization_config"),

@@ -2,15 +2,20 @@
 
 from omni_backend.layers.quantization.base import QuantMethod
 from omni_backend.layers.quantization.fp8 import Fp8, Fp8Checkpoint
+from omni_backend.layers.quantization.grouped import GroupedCheckpoint, Int4
 from omni_backend.layers.quantization.int8 import Int8
 from omni_backend.ops.device import Placement
+from omni_backend.ops.grouped import GroupedMatrix
 from omni_backend.ops.matrix import Matrix
 
-METHODS: dict[str, type[QuantMethod]] = {"int8": Int8, "fp8": Fp8}  # by the value of the setting `quantization`
+# The keys are the values of the setting `quantization`.
+METHODS: dict[str, type[QuantMethod]] = {"int4": Int4, "int8": Int8, "fp8": Fp8}
 
 
 def method_for(placement: Placement, matrix: Matrix) -> QuantMethod:
     """Chooses how one linear layer, or one layer's experts, is stored and multiplied."""
+    if isinstance(matrix, GroupedMatrix) and placement.quantization != "int4":  # 8 bits would not make it smaller
+        return GroupedCheckpoint(placement.dtype)
     if placement.quantization:
         method = METHODS[placement.quantization](placement.dtype)
         if method.supports(matrix):

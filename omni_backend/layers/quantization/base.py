@@ -12,7 +12,7 @@ class QuantMethod:
     """Stores a weight in one format, and multiplies by it. This base class keeps weights unquantized.
 
     Linear layers use all of its methods. `FusedMoE` uses it only to store its weights: it multiplies through
-    `Ops.experts`, which takes any `Matrix` whose scales apply to groups of input channels.
+    `Ops.experts`, which takes a `GroupedMatrix`, and any `Matrix` whose scales apply to blocks of input channels.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -30,6 +30,10 @@ class QuantMethod:
         if matrix.scales is None and matrix.values.dtype == self.dtype:
             return matrix
         return Matrix(matrix.dequantized(self.dtype))
+
+    def stack(self, experts: list[Matrix]) -> Matrix:
+        """Joins what `quantize` has returned for each of a layer's experts."""
+        return Matrix.stack(experts)
 
     def apply(self, ops: Ops, x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor | None) -> Tensor:
         """Computes a linear layer, into `out` if that is given."""
@@ -65,4 +69,4 @@ class QuantMethod:
             if converted is expert:
                 return matrix
             parts.append(converted)
-        return Matrix.stack(parts)
+        return self.stack(parts)

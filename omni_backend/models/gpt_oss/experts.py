@@ -3,24 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+import torch
 
+from omni_backend.errors import StartError
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.mlp import SavedMLP
 from omni_backend.layers.saved import SavedLinear
-
-MXFP4_BLOCK_SIZE = 32  # inputs that share a scale. Two of them fill a byte.
+from omni_backend.loading.weights import DummyWeights
+from omni_backend.ops.grouped import MXFP4, GroupedMatrix, random_matrix
 
 
 class SavedExperts(Sequence[SavedMLP]):
-    """Reads an expert only when it is indexed, so that a rank dequantizes only its own experts."""
+    """Reads an expert only when it is indexed, so that a rank reads only its own experts."""
 
     def __init__(self, loader: LayerLoader, config: Any) -> None:
         self._loader = loader
         self._count: int = config.num_local_experts
         self._hidden_size: int = config.hidden_size
         self._inner_size: int = config.intermediate_size
+        quantization = getattr(config, "quantization_config", None) or {}
+        self._is_dummy_mxfp4 = isinstance(loader.weights, DummyWeights) and quantization.get("quant_method") == "mxfp4"
 
     def __len__(self) -> int:
         return self._count
@@ -35,12 +37,18 @@ class SavedExperts(Sequence[SavedMLP]):
 
     def _linear(self, name: str, expert: int, outputs: int, inputs: int) -> SavedLinear:
         bias = self._loader.tensor(f"{name}_bias", self._count, outputs)[expert]
-        return SavedLinear.of(self._loader.name(name), self._transposed_weight(name, expert, outputs, inputs).T, bias)
+        layer = self._loader.name(name)
+        if self._loader.has(f"{name}_blocks"):
+            return SavedLinear.of_grouped(layer, self._mxfp4_weight(name, expert, outputs, inputs), bias)
+        if self._is_dummy_mxfp4:
+            weight = random_matrix(MXFP4, (outputs, inputs), self._loader.placement.device, seed=expert)
+            return SavedLinear.of_grouped(layer, weight, bias)
+        return SavedLinear.of(layer, self._loader.tensor(name, self._count, inputs, outputs)[expert].T, bias)
 
-    def _transposed_weight(self, name: str, expert: int, outputs: int, inputs: int) -> Tensor:
-        if not self._loader.has(f"{name}_blocks"):
-            return self._loader.tensor(name, self._count, inputs, outputs)[expert]
-        sizes = (self._count, outputs, inputs // MXFP4_BLOCK_SIZE)
-        blocks = self._loader.tensor(f"{name}_blocks", *sizes, MXFP4_BLOCK_SIZE // 2)
+    def _mxfp4_weight(self, name: str, expert: int, outputs: int, inputs: int) -> GroupedMatrix:
+        sizes = (self._count, outputs, inputs // MXFP4.group_size)
+        blocks = self._loader.tensor(f"{name}_blocks", *sizes, MXFP4.group_size // MXFP4.codes.per_byte)
         scales = self._loader.tensor(f"{name}_scales", *sizes)
-        return convert_moe_packed_tensors(blocks[expert, None], scales[expert, None])[0]
+        if inputs % MXFP4.group_size or not (blocks.dtype is scales.dtype is torch.uint8):
+            raise StartError(f"model: {self._loader.name(name)} is not in MXFP4, which has bytes in whole blocks of 32")
+        return GroupedMatrix(MXFP4.codes, inputs, MXFP4.group_size, blocks[expert].flatten(1), scales[expert])

@@ -4,7 +4,7 @@ A pair is a token and one of its experts. With a few tokens, each pair reads its
 the pairs are listed by expert, and each expert is read once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from omni_backend.ops import experts as plain
 from omni_backend.ops.experts import Experts
+from omni_backend.ops.grouped import GroupedMatrix
 from omni_backend.ops.kernels.activation import activated, gated_activation
 from omni_backend.ops.kernels.fp8 import load_weights, tiling, weight_arguments
+from omni_backend.ops.kernels.grouped import grouped_arguments, load_groups
 from omni_backend.ops.kernels.launch import launch, rows_per_program
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.plain import Activation, KernelActivation, kernel_activation
@@ -88,17 +90,57 @@ def _list_pairs(
     tl.store(lists + expert * list_size, count)
 
 
+def _matrix_arguments(matrix: Matrix, tile_inputs: int) -> dict[str, Any]:
+    """Returns the arguments that describe a matrix of any format. With an `order`, INPUTS counts the stored columns."""
+    if isinstance(matrix, GroupedMatrix):
+        return grouped_arguments(matrix, tile_inputs) | {"order": matrix.order}
+    without_groups = {"zeros": None, "order": None, "BITS": 0, "IS_FP4": False, "RUN": 0}
+    sizes = {"INPUTS": matrix.inputs, "TILE_INPUTS": tile_inputs}
+    return weight_arguments(matrix.values, matrix.scale) | without_groups | sizes
+
+
+@triton.jit
+def load_tile(
+    weight: tl.tensor,
+    scale: tl.tensor,
+    zeros: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    start: tl.tensor,
+    BITS: tl.constexpr,
+    IS_FP4: tl.constexpr,
+    SCALE_WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """Returns [rows, TILE_INPUTS] of a matrix. BITS is 0 unless it is a `GroupedMatrix`."""
+    if BITS == 0:
+        tile = load_weights(weight, scale, row, exists, start, SCALE_WIDTH, INPUTS, TILE_INPUTS)
+    else:
+        tile = load_groups(
+            weight, scale, zeros, row, exists, start, BITS, IS_FP4, SCALE_WIDTH, RUN, INPUTS, TILE_INPUTS
+        )
+    return tile
+
+
 @triton.jit
 def _multiply_pairs(
     x: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
     bias: tl.tensor,
     chosen: tl.tensor,
     out: tl.tensor,
+    BITS: tl.constexpr,
+    IS_FP4: tl.constexpr,
     SCALE_WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    X_WIDTH: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     GATED: tl.constexpr,
     KIND: tl.constexpr,
@@ -118,11 +160,27 @@ def _multiply_pairs(
         up_products = tl.zeros((TILE_OUTPUTS, TILE_INPUTS), tl.float32)
         for start in range(0, INPUTS, TILE_INPUTS):
             column = start + tl.arange(0, TILE_INPUTS)[None, :]
-            inputs = tl.load(x + pair // PAIRS_PER_INPUT * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
-            tile = load_weights(weight, scale, row, exists, start, SCALE_WIDTH, INPUTS, TILE_INPUTS)
+            source = column if order is None else tl.load(order + expert * INPUTS + column, column < INPUTS, 0)
+            inputs = tl.load(x + pair // PAIRS_PER_INPUT * X_WIDTH + source, column < INPUTS, 0.0).to(tl.float32)
+            tile = load_tile(
+                weight, scale, zeros, row, exists, start, BITS, IS_FP4, SCALE_WIDTH, RUN, INPUTS, TILE_INPUTS
+            )
             products += inputs * tile.to(tl.float32)
             if GATED:
-                tile = load_weights(weight, scale, row + OUTPUTS, exists, start, SCALE_WIDTH, INPUTS, TILE_INPUTS)
+                tile = load_tile(
+                    weight,
+                    scale,
+                    zeros,
+                    row + OUTPUTS,
+                    exists,
+                    start,
+                    BITS,
+                    IS_FP4,
+                    SCALE_WIDTH,
+                    RUN,
+                    INPUTS,
+                    TILE_INPUTS,
+                )
                 up_products += inputs * tile.to(tl.float32)
         total = tl.sum(products, 1)
         if bias is not None:
@@ -140,13 +198,19 @@ def _multiply_lists(
     x: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
     bias: tl.tensor,
     lists: tl.tensor,
     list_size: tl.tensor,
     out: tl.tensor,
+    BITS: tl.constexpr,
+    IS_FP4: tl.constexpr,
     SCALE_WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    X_WIDTH: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     GATED: tl.constexpr,
     KIND: tl.constexpr,
@@ -169,11 +233,27 @@ def _multiply_lists(
         up = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
         for start in range(0, INPUTS, TILE_INPUTS):
             column = start + tl.arange(0, TILE_INPUTS)[None, :]
-            inputs = tl.load(x + pair // PAIRS_PER_INPUT * INPUTS + column, (index < count) & (column < INPUTS), 0.0)
-            tile = load_weights(weight, scale, row, exists, start, SCALE_WIDTH, INPUTS, TILE_INPUTS)
+            source = column if order is None else tl.load(order + expert * INPUTS + column, column < INPUTS, 0)
+            inputs = tl.load(x + pair // PAIRS_PER_INPUT * X_WIDTH + source, (index < count) & (column < INPUTS), 0.0)
+            tile = load_tile(
+                weight, scale, zeros, row, exists, start, BITS, IS_FP4, SCALE_WIDTH, RUN, INPUTS, TILE_INPUTS
+            )
             total = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), total, input_precision="ieee")
             if GATED:
-                tile = load_weights(weight, scale, row + OUTPUTS, exists, start, SCALE_WIDTH, INPUTS, TILE_INPUTS)
+                tile = load_tile(
+                    weight,
+                    scale,
+                    zeros,
+                    row + OUTPUTS,
+                    exists,
+                    start,
+                    BITS,
+                    IS_FP4,
+                    SCALE_WIDTH,
+                    RUN,
+                    INPUTS,
+                    TILE_INPUTS,
+                )
                 up = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), up, input_precision="ieee")
         if bias is not None:
             total += tl.load(bias + row, exists, 0.0).to(tl.float32)[None, :]
@@ -218,7 +298,8 @@ class _Routing(NamedTuple):
 def experts(x: Tensor, mixture: Experts, activation: Activation, slots: Tensor | None = None) -> Tensor:
     tokens, width = x.shape
     described = kernel_activation(activation)
-    suits_library = len(mixture.own) == len(mixture.router) and mixture.down.scale is None
+    is_quantized = mixture.gate_up.scales is not None or mixture.down.scales is not None
+    suits_library = len(mixture.own) == len(mixture.router) and not is_quantized
     if described is None or (tokens >= LIBRARY_FROM and suits_library):
         return plain.experts(x, mixture, activation, slots, gated_activation)
     routing = _routing(x, mixture, slots)
@@ -296,12 +377,12 @@ def _multiply(
     pairs = len(routing.chosen)
     outputs = matrix.outputs // 2 if gated else matrix.outputs
     out = x.new_empty(pairs, outputs)
-    arguments = weight_arguments(matrix.values, matrix.scale) | {
+    arguments = {
         "x": x,
         "bias": bias,
         "out": out,
         "OUTPUTS": outputs,
-        "INPUTS": matrix.inputs,
+        "X_WIDTH": matrix.inputs,
         "PAIRS_PER_INPUT": pairs // len(x),
         "GATED": gated,
         "KIND": activation.kind,
@@ -316,7 +397,7 @@ def _multiply(
             (triton.cdiv(outputs, tile_outputs), pairs),
             chosen=routing.chosen,
             TILE_OUTPUTS=tile_outputs,
-            TILE_INPUTS=tile_inputs,
+            **_matrix_arguments(matrix, tile_inputs),
             **arguments,
         )
         return out
@@ -328,7 +409,7 @@ def _multiply(
         list_size=routing.lists.shape[1],
         TILE_PAIRS=tile.tokens,
         TILE_OUTPUTS=tile.outputs,
-        TILE_INPUTS=tile.inputs,
+        **_matrix_arguments(matrix, tile.inputs),
         **arguments,
     )
     return out

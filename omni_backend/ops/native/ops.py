@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.ops import experts, joint_attention, lora, matrix, modulation, plain
+from omni_backend.ops import experts, grouped, joint_attention, lora, matrix, modulation, plain
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.native import arguments
 from omni_backend.ops.native.arguments import MAX_HEAD_DIM, NO_WINDOW, SAMPLE_BLOCK
@@ -232,6 +232,11 @@ class NativeOps:
             bias = F.pad(bias, (0, padding))
         padded_result = self._multiply(x, weight, bias, out=None)
         return _copy_to_out_if_given(out, padded_result[:, : weight.outputs])
+
+    def grouped_linear(
+        self, x: Tensor, weight: grouped.GroupedMatrix, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        return grouped.grouped_linear(x, weight, bias, out)
 
     def add_linear(self, y: Tensor, x: Tensor, weight: Matrix) -> None:
         if isinstance(weight, PackedMatrix) and self.fills_vectors(y, weight.outputs):

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from omni_backend.ops.device import huge_pages
 from omni_backend.ops.fp8 import dequantize
+from omni_backend.ops.grouped import GroupedMatrix
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.native.arguments import Panels
 from omni_backend.ops.native.operands import array, pointer, require
@@ -98,7 +99,7 @@ class Packer:
         return PackedMatrix(matrix, values, scales)
 
     def _supports(self, matrix: Matrix) -> bool:
-        if matrix.inputs % self._target.lanes or not matrix.values.numel():
+        if isinstance(matrix, GroupedMatrix) or matrix.inputs % self._target.lanes or not matrix.values.numel():
             return False
         has_experts = matrix.values.ndim == 3
         if has_experts and matrix.outputs % self._target.lanes:  # unlike `linear`, the experts op does not pad outputs
