@@ -17,6 +17,8 @@ from omni_backend.loading.variants import check_variant, other_variants
 CONFIGS = ("*.json", "*.txt", "*.jinja", "*tokenizer.model", "*spiece.model")
 WEIGHTS = ("*.safetensors",)
 SKIPPED = ["onnx/*", "original/*", "consolidated*"]  # copies of the weights in other formats
+PIPELINE_INDEX = "model_index.json"
+MODULAR_INDEX = "modular_model_index.json"
 SAMPLES_PER_FILE = 256  # `Checkpoint.digest` reads about this many pieces of each weights file
 SAMPLE_BYTES = 4096
 
@@ -46,10 +48,11 @@ def _within_parts(folder: Path, patterns: Sequence[str]) -> list[str]:
 
     The files outside those folders are often copies of the weights in other formats.
     """
-    if not (folder / "model_index.json").exists():
+    checkpoint = Checkpoint(folder)
+    if not checkpoint.is_pipeline:
         return list(patterns)
     limited = [pattern for pattern in patterns if "*" not in pattern]
-    for part, value in Checkpoint(folder).read_json("model_index.json").items():
+    for part, value in checkpoint.pipeline_index().items():
         if isinstance(value, list) and any(value):
             limited += [f"{glob.escape(part)}/{pattern}" for pattern in patterns]
     return limited
@@ -76,6 +79,11 @@ def _fetch(model: str, patterns: Sequence[str], variant: str | None) -> Path:
     names = _matching(listed_files(model, folder.name) or _names_in(folder), weights)
     check_variant(names, variant)
     return _download(model, weights, other_variants(names, variant))
+
+
+def _repository(source: dict[Any, Any]) -> object:
+    """Returns where a modular pipeline's part is kept. Older releases of diffusers saved that as `repo`."""
+    return source.get("pretrained_model_name_or_path") or source.get("repo")
 
 
 def _wants_weights(patterns: Sequence[str], variant: str | None) -> bool:
@@ -116,9 +124,56 @@ class Checkpoint:
     @property
     def architecture(self) -> str:
         """Returns a diffusers pipeline's class name, or a transformers model's type."""
-        if (self.folder / "model_index.json").exists():
-            return str(self.read_json("model_index.json").get("_class_name"))
+        if self.is_pipeline:
+            return str(self.pipeline_index().get("_class_name"))
         return str(self.read_json("config.json").get("model_type"))
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Tells whether this is a diffusers pipeline."""
+        return (self.folder / PIPELINE_INDEX).exists() or self.is_modular
+
+    @property
+    def is_modular(self) -> bool:
+        """Tells whether this is a modular pipeline. A checkpoint that has both indexes counts as a plain one."""
+        return (self.folder / MODULAR_INDEX).exists() and not (self.folder / PIPELINE_INDEX).exists()
+
+    def pipeline_index(self) -> dict[str, Any]:
+        """Returns a diffusers pipeline's settings, and the library and the class of each of its parts."""
+        if not self.is_modular:
+            return self.read_json(PIPELINE_INDEX)
+        index = self.read_json(MODULAR_INDEX)
+        for name, value in index.items():
+            match value:
+                case [None, None, {"type_hint": [library, cls], **source}] if _repository(source):
+                    index[name] = [library, cls]  # the pipeline was saved before this part was loaded
+                case [library, cls, dict()]:
+                    index[name] = [library, cls]
+        return index
+
+    def locate_part(self, name: str) -> tuple["Checkpoint", str]:
+        """Returns the checkpoint that has a pipeline's part, and the part's folder in it.
+
+        A modular pipeline may name another repository of the hub for a part. That part's files are fetched here.
+        """
+        if not self.is_modular or (self.folder / name).is_dir():
+            return self, name
+        source = self.read_json(MODULAR_INDEX)[name][-1]
+        model = str(_repository(source))
+        subfolder = str(source.get("subfolder") or "")
+        # Neither may be a path, or a checkpoint could have any folder of this machine read.
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or not re.fullmatch(r"(\w[\w.-]*(/|$))*", subfolder):
+            raise StartError(f"model: {self.folder} has no folder {name}, and names no repository of the hub for it")
+        if source.get("revision"):
+            model += f"@{source['revision']}"
+        variant = source.get("variant") or self.variant
+        prefix = f"{subfolder.rstrip('/')}/" if subfolder else ""
+        folder = _download(model, [prefix + pattern for pattern in CONFIGS])
+        if not self.dummy:
+            weights = [prefix + pattern for pattern in WEIGHTS]
+            names = _matching(listed_files(model, folder.name) or _names_in(folder), weights)
+            folder = _download(model, weights, other_variants(names, variant))
+        return Checkpoint(folder, dummy=self.dummy, variant=variant), subfolder
 
     def files(self, patterns: Sequence[str]) -> list[Path]:
         """Returns the files that match the patterns, in all variants that are on this machine."""

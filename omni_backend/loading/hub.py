@@ -15,7 +15,8 @@ from urllib.parse import quote
 from omni_backend.loading.variants import DIFFUSERS, TRANSFORMERS
 
 PINS_VARIABLE = "OMNI_HUB_PINS"  # a folder that a server's processes share, with a link for each repository
-NAMING = ("config.json", "model_index.json", "adapter_config.json")  # the files that say what a repository holds
+# The files that say what a repository holds.
+NAMING = ("config.json", "model_index.json", "modular_model_index.json", "adapter_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _VOCABULARY_FILES = ("vocab.json", "merges.txt", "spiece.model", "tokenizer.model")  # tokenizer.json replaces these
 _REQUEST_ID = re.compile(r"\((Request ID|Amz CF ID): [^)]*\)")

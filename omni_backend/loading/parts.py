@@ -6,11 +6,13 @@ The pipeline's own `from_pretrained` would import any module that a checkpoint n
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 import transformers
+from diffusers.guiders import BaseGuidance
 
 from omni_backend.errors import StartError, shown
 from omni_backend.loading.checkpoint import Checkpoint
@@ -22,6 +24,7 @@ _MODELS = (diffusers.ModelMixin, transformers.PreTrainedModel)
 _PARTS = (
     *_MODELS,
     diffusers.SchedulerMixin,
+    BaseGuidance,
     transformers.PreTrainedTokenizerBase,
     transformers.ImageProcessingMixin,
     transformers.ProcessorMixin,
@@ -49,18 +52,19 @@ def named_class(library: str, name: object, *bases: type) -> Any:
 
 def load_part(checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
     """Loads a model, a scheduler, a tokenizer or a processor. Returns None if model_index.json names no such part."""
-    match checkpoint.read_json("model_index.json").get(name):
+    match checkpoint.pipeline_index().get(name):
         case [str(library), kind]:
             cls = named_class(library, kind, *_PARTS)
         case _:
             return None
+    checkpoint, name = checkpoint.locate_part(name)
     folder = checkpoint.folder / name
     if not folder.is_dir():
         raise StartError(f"model: {checkpoint.folder} has no folder {name}")
     if not issubclass(cls, _MODELS):
         return cls.from_pretrained(folder, trust_remote_code=False)
     # Each of these would have transformers read other files than those that are checked here.
-    config = checkpoint.read_json(f"{name}/config.json")
+    config = checkpoint.read_json(str(Path(name, "config.json")))
     if config.get("transformers_weights") or (folder / "adapter_config.json").exists():
         raise StartError(f"model: {folder} has an adapter or names its own weights file, which is not supported")
     open_weights(checkpoint, placement, name, stem_of(cls))  # refuses files that are absent or outside the folder

@@ -2,7 +2,7 @@
 
 import io
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,7 +16,14 @@ _CODECS = {
     "webm": ("libvpx-vp9", "yuv420p", {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "5"}),
     "apng": ("apng", "rgb24", {}),
 }
+_SOUND_CODECS = {"mp4": "aac", "webm": "libopus"}
+SOUND_RATE = 48_000  # of a file's sound. Both codecs take it.
 _BT601 = 6  # the matrix by which FFmpeg turns RGB into YUV. Unless a file names it, players guess by its size.
+
+
+class Sound(NamedTuple):
+    samples: Tensor  # [channels, samples], from -1 to 1, in float32 on the host
+    rate: int
 
 
 def frame_count(params: VideoParams, default: int, fps: float, stride: int, pixels: int) -> int:
@@ -26,7 +33,7 @@ def frame_count(params: VideoParams, default: int, fps: float, stride: int, pixe
     """
     field = "seconds" if params.seconds else "num_frames"
     asked = round(params.seconds * fps) if params.seconds else params.num_frames or default
-    frames = asked // stride * stride + 1
+    frames = max(asked, 1) if stride == 1 else asked // stride * stride + 1
     if params.num_frames not in (None, frames):
         warn(field, f"is {frames}: this model makes one more than a multiple of {stride}")
     lossless = params.output_format == "apng"
@@ -38,8 +45,11 @@ def frame_count(params: VideoParams, default: int, fps: float, stride: int, pixe
     return frames
 
 
-def encode_video(pixels: Tensor, file_format: str, fps: float) -> bytes:
-    """Returns a video file for `pixels`, which is [3, frames, height, width] with values from -1 to 1."""
+def encode_video(pixels: Tensor, file_format: str, fps: float, sound: Sound | None = None) -> bytes:
+    """Returns a video file for `pixels`, which is [3, frames, height, width] with values from -1 to 1.
+
+    A format that has no sound leaves `sound` out.
+    """
     import av  # an optional dependency, from the extra `video`
 
     codec, pixel_format, options = _CODECS[file_format]
@@ -50,8 +60,23 @@ def encode_video(pixels: Tensor, file_format: str, fps: float) -> bytes:
         stream.pix_fmt = pixel_format
         if pixel_format != "rgb24":
             stream.codec_context.colorspace = _BT601
+        if sound is not None and file_format in _SOUND_CODECS:
+            _add_sound(container, _SOUND_CODECS[file_format], sound)
         for frame in pixels.unbind(1):
             check_finite(frame)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(as_bytes(frame), "rgb24")))
         container.mux(stream.encode())
     return file.getvalue()
+
+
+def _add_sound(container: Any, codec: str, sound: Sound) -> None:
+    import av
+
+    check_finite(sound.samples)
+    layout = "mono" if len(sound.samples) == 1 else "stereo"
+    stream = container.add_stream(codec, SOUND_RATE, layout=layout)
+    frame = av.AudioFrame.from_ndarray(sound.samples.clamp(-1, 1).contiguous().numpy(), "fltp", layout)
+    frame.sample_rate = sound.rate  # the stream resamples it
+    frame.pts = 0
+    container.mux(stream.encode(frame))
+    container.mux(stream.encode())

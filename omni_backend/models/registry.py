@@ -47,7 +47,7 @@ ENTRY_POINTS = "omni_backend.families"
 _KINDS_BY_PREFERENCE = ("text", "speech", "image", "video")
 # A stage with one of these roles has the role's name as its job.
 _ROLE_JOBS = (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.TALK, Role.VOCODE)
-_ARCHITECTURE_FILES = ("config.json", "model_index.json")
+_ARCHITECTURE_FILES = ("config.json", "model_index.json", "modular_model_index.json")
 
 
 def families() -> list[Family]:
@@ -77,10 +77,8 @@ def kind_of_model(model: str) -> str:
     # A family that lists the architecture takes precedence over one that only recognizes the checkpoint's files.
     for find in (_match_by_name, _match):
         for kind in _KINDS_BY_PREFERENCE:
-            if find(checkpoint, _families_serving(kind, known)):
-                return kind
-    if (checkpoint.folder / "model_index.json").exists():
-        return "image"
+            if family := find(checkpoint, _families_serving(kind, known)):
+                return family.kind_of(checkpoint) if family.kind_of else kind
     names = _architecture_names(_families_serving("text", known))
     raise StartError(
         f"model: no pipeline serves the architecture {shown(checkpoint.architecture)}; text serves {names}"

@@ -50,6 +50,7 @@ class RunnerSpec:
     """Tells the worker and the scheduler what a runner holds and needs."""
 
     model_runner: ModelRunner[Model] | None = None  # if it has a model that is built from `layers/`
+    layer_kernels: Kernels | None = None  # if it has no model runner, and puts our layers into a library's model
     adapters: AdapterManager | None = None  # if it takes adapters
     weight_bytes: int = 0
     # An estimate of the memory that it needs in addition to weights and the blocks' activations.
@@ -70,7 +71,6 @@ class RunnerSpec:
     max_num_batched_tokens: int = 2048  # the default for the setting of this name
     # The tokens in a step that saturate the device. A larger step is no faster per token.
     saturation: int | None = None
-    whole_batches: bool = False  # turns continuous batching off: no request can join a batch that has begun
     stream: Stream | None = None  # replaces the default `Stream`, through which the worker waits for the device
 
     # For a diffusion stage without a KV cache.
@@ -94,7 +94,7 @@ class RunnerSpec:
 
     @property
     def kernels(self) -> Kernels | None:
-        return self.model_runner.kernels if self.model_runner else None
+        return self.model_runner.kernels if self.model_runner else self.layer_kernels
 
     def layout(self, config: StageConfig, dtype: str) -> Layout:
         """Returns the layout of the whole KV cache, before it is sharded over the ranks."""

@@ -264,7 +264,7 @@ class DiffusionRunner(Runner[DenoiseState]):
         """Reports a step of a request that streams, with a preview if one is due."""
         step = task.step
         steps = task.spec.steps
-        if _is_preview_due(task):
+        if is_preview_due(task.params, step, steps):
             # The preview shows the predicted clean latents, by following the current velocity to the last sigma.
             sigmas = task.schedule.sigmas
             clean = (task.latents + (sigmas[-1] - sigmas[step]) * velocity).cpu()
@@ -288,9 +288,9 @@ class DiffusionRunner(Runner[DenoiseState]):
         return self.decode(latents)
 
 
-def _is_preview_due(task: DenoiseState) -> bool:
-    if task.params.preview_every:
-        return task.step % task.params.preview_every == 0
-    parts = task.params.num_previews + 1  # the previews divide the steps into this many equal parts
-    steps = task.spec.steps
-    return task.step * parts // steps > (task.step - 1) * parts // steps
+def is_preview_due(params: ImageParams, step: int, steps: int) -> bool:
+    """Tells whether a request wants a preview once it has made `step` of its `steps`."""
+    if params.preview_every:
+        return step % params.preview_every == 0
+    parts = params.num_previews + 1  # the previews divide the steps into this many equal parts
+    return step * parts // steps > (step - 1) * parts // steps

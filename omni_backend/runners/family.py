@@ -28,8 +28,9 @@ class Family:
     # is then checked, and its memory planned, before any weight is fetched.
     loads_dummy: bool = False
     declines: Callable[[Checkpoint], bool] | None = None  # leaves a checkpoint of its architectures to another family
+    kind_of: Callable[[Checkpoint], str] | None = None  # chooses among the kinds of pipeline that the family serves
 
 
 def lacks_flow_euler(checkpoint: Checkpoint) -> bool:
     """Tells whether a diffusers pipeline's noise scheduler is another than the flow-matching Euler scheduler."""
-    return checkpoint.read_json("model_index.json").get("scheduler") != ["diffusers", "FlowMatchEulerDiscreteScheduler"]
+    return checkpoint.pipeline_index().get("scheduler") != ["diffusers", "FlowMatchEulerDiscreteScheduler"]

@@ -35,6 +35,7 @@ class ModelCard:
     width: int | None = None
     height: int | None = None
     num_frames: int | None = None
+    fps: float | None = None  # for a pipeline class that does not take the frame rate
 
 
 def model_card(checkpoint: Checkpoint) -> ModelCard:
@@ -55,7 +56,7 @@ def _is_named(checkpoint: Checkpoint, pattern: str) -> bool:
     folder = checkpoint.folder
     if folder.parent.name == "snapshots":  # the hub's cache has models--ORG--NAME/snapshots/COMMIT
         folder = folder.parent.parent
-    saved_from = str(checkpoint.read_json("model_index.json").get("_name_or_path", ""))
+    saved_from = str(checkpoint.pipeline_index().get("_name_or_path", ""))
     names = [re.sub("[^a-z0-9]", "", name.lower()) for name in (folder.name, saved_from)]
     return any(re.search(pattern, name) for name in names)
 
@@ -73,7 +74,7 @@ def _flux(checkpoint: Checkpoint) -> ModelCard:
 
 
 def _klein(checkpoint: Checkpoint) -> ModelCard:
-    if checkpoint.read_json("model_index.json").get("is_distilled"):
+    if checkpoint.pipeline_index().get("is_distilled"):
         return ModelCard(num_inference_steps=4, guidance_scale=1.0)
     return ModelCard()
 
@@ -95,7 +96,7 @@ def _z_image(checkpoint: Checkpoint) -> ModelCard:
 
 
 def _wan(checkpoint: Checkpoint) -> ModelCard:
-    index = checkpoint.read_json("model_index.json")
+    index = checkpoint.pipeline_index()
     has_two_transformers = index.get("boundary_ratio") is not None
     if index.get("expand_timesteps"):  # Wan 2.2's 5B, which was trained at one resolution
         return ModelCard(negative_prompt=WAN_NEGATIVE_PROMPT, width=1280, height=704, num_frames=121)
@@ -121,7 +122,7 @@ def _stable_diffusion_3(checkpoint: Checkpoint) -> ModelCard:
 
 
 def _stable_diffusion(checkpoint: Checkpoint) -> ModelCard:
-    if checkpoint.read_json("model_index.json").get("scheduler") == ["diffusers", "LCMScheduler"]:
+    if checkpoint.pipeline_index().get("scheduler") == ["diffusers", "LCMScheduler"]:
         embeds_guidance = checkpoint.read_json("unet/config.json").get("time_cond_proj_dim")
         return ModelCard(num_inference_steps=4, guidance_scale=8.0 if embeds_guidance else 1.0)
     if _is_named(checkpoint, "sdturbo|sdxlturbo"):
@@ -130,7 +131,7 @@ def _stable_diffusion(checkpoint: Checkpoint) -> ModelCard:
 
 
 def _krea_2(checkpoint: Checkpoint) -> ModelCard:
-    if checkpoint.read_json("model_index.json").get("is_distilled"):
+    if checkpoint.pipeline_index().get("is_distilled"):
         return ModelCard(num_inference_steps=8, guidance_scale=0.0)
     return ModelCard()
 
@@ -139,6 +140,11 @@ def _ernie_image(checkpoint: Checkpoint) -> ModelCard:
     if _is_named(checkpoint, "ernieimageturbo"):
         return ModelCard(num_inference_steps=8, guidance_scale=1.0)
     return ModelCard()
+
+
+def _cogvideox(checkpoint: Checkpoint) -> ModelCard:
+    is_1_5 = checkpoint.read_json("transformer/config.json").get("patch_size_t")
+    return ModelCard(fps=16.0 if is_1_5 else 8.0)
 
 
 # By the start of the pipeline's class name. The first match counts.
@@ -154,4 +160,7 @@ _FINDERS: dict[str, Callable[[Checkpoint], ModelCard]] = {
     "StableDiffusion": _stable_diffusion,
     "Krea2": _krea_2,
     "ErnieImage": _ernie_image,
+    "CogVideoX": _cogvideox,
+    "LTX2": lambda checkpoint: ModelCard(num_frames=121),
+    "Mochi": lambda checkpoint: ModelCard(fps=30.0),
 }

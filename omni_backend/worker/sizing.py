@@ -61,7 +61,7 @@ def _limits(config: StageConfig, loaded: LoadedRank, on_gpu: bool) -> Limits:
         max_rows_per_request=min(config.max_rows_per_request or runner.spec.max_seqs, runner.spec.max_seqs),
         enable_prefix_caching=config.enable_prefix_caching,
         admission_wait=config.admission_wait_ms / 1000,
-        step_execution=config.step_execution and not runner.spec.whole_batches,
+        step_execution=config.step_execution,
         active_stream_window=config.active_stream_window,
         saturation=runner.spec.saturation,
         overlap=isinstance(runner, OverlappingRunner) and runner.spec.vocab_size > 0,

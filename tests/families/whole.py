@@ -1,13 +1,17 @@
 """Small random checkpoints of diffusers pipelines that have no family, and their stock pipelines."""
 
+import copy
 import functools
 import string
 
 import diffusers
 import torch
 import transformers
+from diffusers.pipelines.ltx2 import LTX2Vocoder
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from tokenizers.pre_tokenizers import ByteLevel
+
+from omni_backend.runners.model_cards import WAN_NEGATIVE_PROMPT
 
 _CLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _BYTES = sorted(ByteLevel.alphabet())
@@ -93,7 +97,7 @@ def _flux(cls=diffusers.FluxPipeline):
 
 
 def _qwen_image():
-    """It pads a batch to its longest prompt."""
+    """It does not pad its prompts."""
     tokenizer = transformers.Qwen2Tokenizer({piece: i for i, piece in enumerate(["<|endoftext|>", *_BYTES])}, [])
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e6}
     ends = {"bos_token_id": 0, "eos_token_id": 0}
@@ -133,42 +137,210 @@ def _flux2():
 
 
 def _pixart():
-    """It is not known to batch well, and has the older kind of callback."""
+    """It masks the padding of its prompts, and scales any size to one that it was trained on."""
     sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "cross_attention_dim": 16, "caption_channels": 32}
     transformer = diffusers.PixArtTransformer2DModel(num_layers=1, sample_size=32, **sizes)
     encoder, tokenizer = _t5()
     return diffusers.PixArtSigmaPipeline(tokenizer, encoder, _vae(), transformer, diffusers.DDIMScheduler())
 
 
-BUILDERS = {"sd": _stable_diffusion, "sdxl": _sdxl, "flux": _flux, "qwen": _qwen_image, "pixart": _pixart}
-BUILDERS |= {"sd3": _sd3, "lcm": _lcm, "flux2": _flux2, "kontext": lambda: _flux(diffusers.FluxKontextPipeline)}
-BUILDERS["inpainting"] = lambda: _stable_diffusion(diffusers.StableDiffusionInpaintPipeline, 9)
+def _pag():
+    """It gives its UNet other attention processors for the time of a call, and so keeps a request's state there."""
+    parts = _stable_diffusion().components | {"safety_checker": None}
+    return diffusers.StableDiffusionPAGPipeline(**parts, requires_safety_checker=False)
+
+
+def _letters():
+    tokenizer = transformers.Qwen2Tokenizer({piece: i for i, piece in enumerate(["<|endoftext|>", *_BYTES])}, [])
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    return tokenizer
+
+
+def _modular_z_image():
+    """Its denoiser takes and returns lists of tensors."""
+    sizes = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 32, "axes_dims": [4, 6, 6]}
+    transformer = diffusers.ZImageTransformer2DModel(in_channels=4, n_layers=1, n_refiner_layers=1, **sizes)
+    encoder = transformers.Qwen3Model(transformers.Qwen3Config(vocab_size=257, num_key_value_heads=2, **_CLIP))
+    transformer.x_pad_token.data.normal_()
+    transformer.cap_pad_token.data.normal_()
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0)
+    parts = diffusers.ZImagePipeline(scheduler, _vae(shift_factor=0.1), encoder, _letters(), transformer).components
+    return _modular(diffusers.ZImageModularPipeline, parts)
+
+
+def _cogvideox(cls=diffusers.CogVideoXPipeline, channels=4):
+    """Its RoPE is a pair of tensors without a batch axis, and its scheduler's `step` has arguments of its own."""
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "time_embed_dim": 8, "text_embed_dim": 32}
+    sizes |= {"sample_width": 6, "sample_height": 4, "sample_frames": 9, "use_rotary_positional_embeddings": True}
+    transformer = diffusers.CogVideoXTransformer3DModel(in_channels=channels, out_channels=4, num_layers=1, **sizes)
+    vae = diffusers.AutoencoderKLCogVideoX(
+        block_out_channels=(8,) * 4, latent_channels=4, layers_per_block=1, norm_num_groups=2
+    )
+    encoder, tokenizer = _t5()
+    return cls(tokenizer, encoder, vae, transformer, diffusers.CogVideoXDPMScheduler(prediction_type="v_prediction"))
+
+
+def _hunyuan_video():
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "rope_axes_dim": (4, 6, 6)}
+    sizes |= {"num_layers": 1, "num_single_layers": 1, "num_refiner_layers": 1}
+    transformer = diffusers.HunyuanVideoTransformer3DModel(4, 4, text_embed_dim=32, pooled_projection_dim=32, **sizes)
+    vae = diffusers.AutoencoderKLHunyuanVideo(
+        latent_channels=4, block_out_channels=(8,) * 4, layers_per_block=1, norm_num_groups=2
+    )
+    encoder = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=257, **_CLIP | {"num_hidden_layers": 3}))
+    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", "▁a", *"cdgot")]
+    tokenizer = transformers.T5Tokenizer(pieces, extra_ids=0)  # with more pieces, its template would fill the prompt
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0)
+    return diffusers.HunyuanVideoPipeline(encoder, tokenizer, transformer, vae, scheduler, *_clip())
+
+
+def _ltx2():
+    """It also generates sound, with a copy of its scheduler, and calls its denoiser three times in a step."""
+    text = _CLIP | {"vocab_size": 257, "num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 8}
+    vision = _CLIP | {"image_size": 32, "patch_size": 16}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    heads = {"num_attention_heads": 2, "attention_head_dim": 16}
+    connector = {f"connector_{name}": size for name, size in heads.items()}
+    connector |= {"connector_num_layers": 1, "connector_num_learnable_registers": None}
+    connectors = diffusers.LTX2TextConnectors(
+        caption_channels=32,
+        text_proj_in_factor=2,
+        **{f"{kind}_{name}": size for kind in ("video", "audio") for name, size in connector.items()},
+    )
+    sizes = heads | {"in_channels": 4, "out_channels": 4, "cross_attention_dim": 32}
+    transformer = diffusers.LTX2VideoTransformer3DModel(
+        **sizes, **{f"audio_{name}": size for name, size in sizes.items()}, num_layers=1, caption_channels=32
+    )
+    vae = diffusers.AutoencoderKLLTX2Video(
+        latent_channels=4,
+        block_out_channels=(8, 16, 32, 64),
+        decoder_block_out_channels=(16, 32, 64),
+        layers_per_block=(1,) * 5,
+        decoder_layers_per_block=(1,) * 4,
+        spatial_compression_ratio=32,
+        temporal_compression_ratio=8,
+        decoder_spatial_padding_mode="zeros",  # reflection needs more than one latent along each side
+    )
+    audio_vae = diffusers.AutoencoderKLLTX2Audio(4, num_res_blocks=1, latent_channels=2, mel_bins=8)
+    vocoder = LTX2Vocoder(in_channels=16, hidden_channels=64, resnet_kernel_sizes=[3], resnet_dilations=[[1]])
+    encoder = transformers.Gemma3ForConditionalGeneration(config)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    return diffusers.LTX2Pipeline(scheduler, vae, audio_vae, encoder, _letters(), connectors, transformer, vocoder)
+
+
+def _wan_parts():
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "text_dim": 32, "ffn_dim": 48, "num_layers": 1}
+    _, tokenizer = _t5()
+    config = transformers.UMT5Config(vocab_size=len(tokenizer), d_model=32, d_kv=8, d_ff=32, num_layers=1)
+    return {
+        "transformer": diffusers.WanTransformer3DModel(in_channels=4, out_channels=4, **sizes),
+        "vae": diffusers.AutoencoderKLWan(4, z_dim=4, num_res_blocks=1, latents_mean=[0.0] * 4, latents_std=[1.0] * 4),
+        "text_encoder": transformers.UMT5EncoderModel(config),
+        "tokenizer": tokenizer,
+        "scheduler": diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
+    }
+
+
+def _modular(cls, parts):
+    pipeline = cls()
+    pipeline.update_components(**{name: part for name, part in parts.items() if part is not None})
+    return pipeline
+
+
+def _modular_flux():
+    parts = _flux().components | {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)}
+    return _modular(diffusers.FluxModularPipeline, parts)
+
+
+BUILDERS = {
+    "sd": _stable_diffusion,
+    "sdxl": _sdxl,
+    "sd3": _sd3,
+    "lcm": _lcm,
+    "flux": _flux,
+    "kontext": lambda: _flux(diffusers.FluxKontextPipeline),
+    "flux2": _flux2,
+    "qwen": _qwen_image,
+    "pixart": _pixart,
+    "inpainting": lambda: _stable_diffusion(diffusers.StableDiffusionInpaintPipeline, 9),
+    "pag": _pag,
+    "modular-sdxl": lambda: _modular(diffusers.StableDiffusionXLModularPipeline, _sdxl().components),
+    "modular-flux": _modular_flux,
+    "modular-z-image": _modular_z_image,
+}
+VIDEO_BUILDERS = {
+    "cogvideox": _cogvideox,
+    "cogvideox-image": lambda: _cogvideox(diffusers.CogVideoXImageToVideoPipeline, 8),
+    "hunyuan-video": _hunyuan_video,
+    "ltx2": _ltx2,
+    "modular-wan": lambda: _modular(diffusers.WanModularPipeline, _wan_parts()),
+}
+
+
+def kind_of(name):
+    return "video" if name in VIDEO_BUILDERS else "image"
 
 
 def save(folder, name):
     torch.manual_seed(0)
-    pipeline = BUILDERS[name]()
+    pipeline = (BUILDERS | VIDEO_BUILDERS)[name]()
     for key, weight in pipeline.transformer.named_parameters() if "transformer" in pipeline.components else ():
         if key.endswith("add_v_proj.weight"):  # so that the prompt matters more, and its padding would too
             weight.data *= 20
-    pipeline.save_pretrained(folder)
+    if name in VIDEO_BUILDERS:  # whose frames would follow more from the biases than from the latents
+        for key, weight in pipeline.vae.named_parameters():
+            weight.data *= 0.1 if key.endswith("bias") else 1
+    pipeline.save_pretrained(str(folder))
     return folder
 
 
 @functools.cache
 def _stock(folder, cls=diffusers.DiffusionPipeline):
-    pipeline = cls.from_pretrained(folder)
+    if (folder / "modular_model_index.json").exists():
+        pipeline = diffusers.ModularPipeline.from_pretrained(str(folder))
+        pipeline.load_components([name for name in pipeline.pretrained_component_names if (folder / name).is_dir()])
+    else:
+        pipeline = cls.from_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
 
-def expected(folder, prompt, seed, **options):
-    if isinstance(_stock(folder), diffusers.QwenImagePipeline) and "guidance_scale" in options:
+def stock_output(folder, prompt, seed, **options):
+    """Returns what diffusers' pipeline returns for a request's parameters, by the names of its fields."""
+    stock = _stock(folder)
+    options = _card_values(stock) | options | {"prompt": prompt, "generator": torch.Generator().manual_seed(seed)}
+    if isinstance(stock, diffusers.ModularPipeline):
+        stock = copy.copy(stock)
+        if hasattr(stock, "guider") and "guidance_scale" in options:
+            stock.guider = stock.guider.new(guidance_scale=options.pop("guidance_scale"))
+        return stock(**options).values
+    if isinstance(stock, diffusers.QwenImagePipeline) and "guidance_scale" in options:
         options["true_cfg_scale"] = options.pop("guidance_scale")
-    if isinstance(_stock(folder), diffusers.QwenImagePipeline):  # here and below, as the model's card has it
-        options.setdefault("negative_prompt", " ")
-    if isinstance(_stock(folder), diffusers.FluxKontextPipeline):
-        options.setdefault("guidance_scale", 2.5)
-    cls = diffusers.AutoPipelineForInpainting if "mask_image" in options else diffusers.AutoPipelineForImage2Image
-    stock = _stock(folder, cls) if "image" in options else _stock(folder)
-    return stock(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
+    if "image" in options and isinstance(stock, diffusers.LTX2Pipeline):
+        stock = _stock(folder, diffusers.LTX2ImageToVideoPipeline)
+    elif "image" in options and "num_frames" not in options:
+        masked = "mask_image" in options
+        stock = _stock(folder, diffusers.AutoPipelineForInpainting if masked else diffusers.AutoPipelineForImage2Image)
+    return stock(**options)
+
+
+def _card_values(stock):
+    """Returns what the model cards pass to diffusers in place of its defaults."""
+    values = {
+        "QwenImagePipeline": {"negative_prompt": " "},
+        "FluxKontextPipeline": {"guidance_scale": 2.5},
+        "ZImageModularPipeline": {"guidance_scale": 4.0},
+        "WanModularPipeline": {"negative_prompt": WAN_NEGATIVE_PROMPT},
+    }
+    return values.get(type(stock).__name__, {})
+
+
+def expected(folder, prompt, seed, **options):
+    return stock_output(folder, prompt, seed, **options)["images"][0]
+
+
+def expected_frames(folder, prompt, seed, **options):
+    """As [frames, height, width, 3], also for an image."""
+    output = stock_output(folder, prompt, seed, output_type="np", **options)
+    pixels = next(output[name] for name in ("images", "frames", "videos") if name in output)
+    return (pixels.reshape(-1, *pixels.shape[-3:]) * 255).round().astype(int)

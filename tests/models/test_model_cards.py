@@ -130,8 +130,9 @@ def test_the_diffusers_backend_reads_a_control_token_as_text(tmp_path):
         query = Query(ImageParams(negative_prompt="<|endoftext|>"), seed=0, prompt="a <|endoftext|>")
         _, task = runner.prepare(Add("request", query, 0.0))
     tokenizer = runner._pipeline.tokenizer
-    assert tokenizer.eos_token_id not in tokenizer.encode(task.inputs.prompt + task.inputs.negative_prompt)
-    assert tokenizer.decode(tokenizer.encode(task.inputs.prompt)) == "a <|endoftext|>"
+    arguments = task.inputs.arguments
+    assert tokenizer.eos_token_id not in tokenizer.encode(arguments["prompt"] + arguments["negative_prompt"])
+    assert tokenizer.decode(tokenizer.encode(arguments["prompt"])) == "a <|endoftext|>"
 
 
 def test_the_diffusers_backend_can_serve_without_a_safety_checker(tmp_path):

@@ -1,38 +1,81 @@
-"""Calls a diffusers pipeline, and suspends the call after each denoising step until the engine asks for the next.
+"""Runs one call of a diffusers pipeline as a greenlet, which is suspended whenever it calls a denoiser.
 
-A call is a greenlet, and all calls of a stage run on one lasting thread. torch keeps cuDNN's plans for each thread, so
-with a thread for each call they would be built again for every request, and never freed.
+All calls of a stage run on one lasting thread. torch keeps cuDNN's plans for each thread, so with a thread for each
+call they would be built again for every request, and never freed.
 """
 
-import copy
-import inspect
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from greenlet import getcurrent, greenlet
+from torch import nn
 
-from omni_backend.errors import RequestError, as_request_error, invalid
-from omni_backend.loading.checkpoint import first_line
-from omni_backend.messages import Progress
+from omni_backend.errors import RequestError, as_request_error
+from omni_backend.models.diffusers_backend.outputs import Generated, generate
 
 T = TypeVar("T")
-_SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")  # in a pipeline's output
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+class TorchModes(NamedTuple):
+    """Holds grad mode and autocast. torch keeps them for each thread, so the greenlets of a thread would share them."""
+
+    grad: bool
+    autocast: tuple[tuple[bool, torch.dtype], ...]  # for each of _AUTOCAST_DEVICES
+
+    @classmethod
+    def current(cls) -> "TorchModes":
+        autocast = [(torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _AUTOCAST_DEVICES]
+        return cls(torch.is_grad_enabled(), tuple(autocast))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        previous = TorchModes.current()
+        self._apply()
+        try:
+            yield
+        finally:
+            previous._apply()
+
+    def _apply(self) -> None:
+        torch.set_grad_enabled(self.grad)
+        for device, (enabled, dtype) in zip(_AUTOCAST_DEVICES, self.autocast, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
 
 
 @dataclass(frozen=True)
-class Generated:
-    images: Any  # [requests, height, width, 3], from 0 to 1
-    blanked: list[bool]  # by the checkpoint's safety checker
+class DenoiserCall:
+    """Holds a call of a denoiser that a pipeline has made, and that has not run yet."""
+
+    denoiser: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    modes: TorchModes
+
+    def run(self) -> Any:
+        with self.modes.applied():
+            return nn.Module.__call__(self.denoiser, *self.args, **self.kwargs)
 
 
-State = Progress | Generated | RequestError
+def suspend_at_calls(denoiser: nn.Module) -> None:
+    """Makes each call of the denoiser suspend the greenlet that makes it. Its hooks run only when the denoiser does."""
+    cls = type(denoiser)
+    denoiser.__class__ = type(cls.__name__, (cls,), {"__call__": _suspend, "__module__": cls.__module__})
+
+
+def _suspend(denoiser: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    parent = getcurrent().parent
+    assert parent is not None, "only a `Call` may call the denoiser"
+    return parent.switch(DenoiserCall(denoiser, args, kwargs, TorchModes.current()))
 
 
 class CallThread:
@@ -58,7 +101,7 @@ class CallThread:
 
     def abandon(self, call: greenlet) -> None:
         """Has the thread unwind a call's frames, which hold its tensors. A finalizer may call this at any time."""
-        self._work.put(call.throw)
+        self._work.put(partial(_unwind, call))
 
 
 def _serve(work: SimpleQueue[Callable[[], object] | None], adopt_thread: Callable[[], None]) -> None:
@@ -69,69 +112,50 @@ def _serve(work: SimpleQueue[Callable[[], object] | None], adopt_thread: Callabl
             del function  # or it would keep its result alive until the next step
 
 
-class Call:
-    """Runs one call of a pipeline, a step at a time.
+def _unwind(call: greenlet) -> None:
+    with TorchModes.current().applied():
+        call.throw()
 
-    Only its requests may refer to it, so that it is freed with the last of them. That ends its greenlet.
+
+class Call:
+    """Runs one call of a pipeline from one denoiser call to the next. Use it only on the `CallThread`.
+
+    Only its request may keep a reference to it, so that it is freed with the request. That ends its greenlet.
     """
 
-    def __init__(self, pipeline: Any, arguments: dict[str, Any], thread: CallThread) -> None:
-        self._thread = thread
-        run_pipeline = partial(_run, _copy_for_call(pipeline), arguments)
-        self._greenlet = thread.run(lambda: greenlet(run_pipeline))  # it belongs to the thread that makes it
+    def __init__(self, pipeline: Any, arguments: Callable[[], dict[str, Any]], thread: CallThread) -> None:
+        """Runs the pipeline up to its first denoiser call. `pipeline` must be a copy that no other call has."""
+        self.pipeline = pipeline
+        self._greenlet = greenlet(partial(_run, pipeline, arguments))
         weakref.finalize(self, thread.abandon, self._greenlet).atexit = False
+        with TorchModes.current().applied():
+            self.state: DenoiserCall | Generated | RequestError = self._greenlet.switch()
 
-    def step(self) -> State:
-        """Runs the next denoising step. The call is over unless this returns a `Progress`."""
-        return self._thread.run(self._greenlet.switch)
+    @property
+    def pending(self) -> DenoiserCall | None:
+        """Returns the denoiser call that the pipeline waits for, or None if the pipeline has ended."""
+        return self.state if isinstance(self.state, DenoiserCall) else None
+
+    def resume(self, output: Any) -> None:
+        """Gives the pipeline the denoiser's output, and runs it up to its next denoiser call or to its end."""
+        assert self.pending is not None
+        with self.pending.modes.applied():
+            self.state = self._greenlet.switch(output)
+
+    def fail(self, error: Exception) -> None:
+        """Raises the denoiser's error in the pipeline."""
+        assert self.pending is not None
+        with self.pending.modes.applied():
+            self.state = self._greenlet.throw(error)
+
+    def close(self) -> None:
+        _unwind(self._greenlet)
 
 
-def _copy_for_call(shared: Any) -> Any:
-    """Copies a pipeline without its weights, since a call keeps its state in the pipeline and in the scheduler."""
-    pipeline = copy.copy(shared)
-
-    def check_inputs(*arguments: Any, **options: Any) -> Any:
-        try:
-            return shared.check_inputs(*arguments, **options)
-        except ValueError as error:
-            raise invalid("sampling_parameters", f"{type(shared).__name__} says: {first_line(error)}") from None
-
-    vars(pipeline).update(scheduler=copy.deepcopy(shared.scheduler), check_inputs=check_inputs)
-    return pipeline
-
-
-def _run(pipeline: Any, arguments: dict[str, Any]) -> Generated | RequestError:
-    steps_done = 0
-    caller = getcurrent().parent
-    assert caller is not None
-
-    def on_step_end(*callback_arguments: Any) -> Any:
-        nonlocal steps_done
-        steps_done += 1
-        # Some schedulers take more steps than were asked for, and an edit skips the first ones.
-        steps = pipeline.num_timesteps if "strength" in arguments else len(pipeline.scheduler.timesteps)
-        if steps_done < steps:
-            caller.switch(Progress(steps_done, steps))
-        return callback_arguments[-1]  # the tensors that a callback may replace
-
-    callback: dict[str, Any]
-    if "callback_on_step_end" in inspect.signature(pipeline.__call__).parameters:
-        callback = {"callback_on_step_end": on_step_end}
-    else:
-        callback = {"callback": on_step_end, "callback_steps": 1}
-    vae = getattr(pipeline, "vae", None)
-    vae_dtype = vae.dtype if vae else None
+def _run(pipeline: Any, arguments: Callable[[], dict[str, Any]]) -> Generated | RequestError:
     try:
-        output = pipeline(**arguments, **callback, output_type="np")
-        return Generated(output.images, _blanked_images(output))
+        return generate(pipeline, arguments())
     except Exception as error:
-        if vae and vae.dtype != vae_dtype:  # SDXL casts its VAE to float32 while it decodes
-            vae.to(vae_dtype)
         failure = as_request_error(error)
         # The error is rebuilt without its traceback, whose frames hold the call's tensors.
         return RequestError(failure.code, failure.message, failure.details)
-
-
-def _blanked_images(output: Any) -> list[bool]:
-    checks = [getattr(output, name) for name in _SAFETY_FLAGS if getattr(output, name, None) is not None]
-    return [any(flags[index] for flags in checks) for index in range(len(output.images))]

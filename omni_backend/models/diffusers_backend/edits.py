@@ -50,7 +50,7 @@ def check_references(pipeline: Any, files: Sequence[bytes]) -> None:
 
     FLUX.2 takes several, and its processor checks each. Kontext would take several for a batch, so it gets only one.
     """
-    takes_several = hasattr(pipeline.image_processor, "check_image_input")
+    takes_several = hasattr(getattr(pipeline, "image_processor", None), "check_image_input")
 
     def check(index: int, image: Image.Image) -> None:
         if not takes_several:
@@ -75,9 +75,12 @@ def steps_left(pipeline: Any, steps: int, strength: float) -> int:
         except ValueError:
             raise invalid("strength", f"{strength:g} is too little for {steps} steps") from None
         return steps
-    # The classes round in different ways, so each class's own method counts, on a stand-in for the pipeline.
-    stand_in = SimpleNamespace(scheduler=SimpleNamespace(timesteps=[], order=1))
-    _, left = type(pipeline).get_timesteps(stand_in, steps, strength, None)
+    if hasattr(pipeline, "get_timesteps"):
+        # The classes round in different ways, so each class's own method counts, on a stand-in for the pipeline.
+        stand_in = SimpleNamespace(scheduler=SimpleNamespace(timesteps=[], order=1))
+        _, left = type(pipeline).get_timesteps(stand_in, steps, strength, None)
+    else:  # a modular pipeline, whose blocks round down for a UNet and up for a transformer
+        left = int(steps * strength) if hasattr(pipeline, "unet") else steps - int(steps - steps * strength)
     if left < 1:
         raise invalid("strength", f"{strength:g} leaves none of the {steps} steps; raise it, or num_inference_steps")
     return left

@@ -3,49 +3,55 @@
 import copy
 import inspect
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection
+from dataclasses import asdict
 from typing import Any
 
+from diffusers import ModularPipeline
 from transformers import CLIPTokenizer, PreTrainedTokenizerBase
 
-from omni_backend.config.params import ImageParams
+from omni_backend.config.params import ImageParams, VideoParams
 from omni_backend.config.query import Query
 from omni_backend.errors import invalid, warn
 from omni_backend.models.diffusers_backend.edits import check_references, starting_images, steps_left
-from omni_backend.runners.diffusion import honour_only
+from omni_backend.models.diffusers_backend.inputs import CallInputs
+from omni_backend.models.diffusers_backend.video_options import VideoOptions
+from omni_backend.runners.diffusion import TokenCounts, honour_only
 from omni_backend.runners.model_cards import ModelCard, given_or
 from omni_backend.text.control_tokens import ControlTokens
 
+TOKEN_PIXELS = 16 * 16  # This many pixels of an image or of a latent frame count as one token.
 USUAL_SIDE = 1024
+USUAL_STEPS = 50
 LEAST_SIDE_MULTIPLE = 8
 MAX_STEPS = 1000
-
-
-@dataclass(frozen=True)
-class CallInputs:
-    """Holds what a request needs of a call. Requests whose inputs have the same `repr` can share one."""
-
-    arguments: dict[str, Any]
-    steps: int
-    pixels: int
-    references: tuple[bytes, ...]  # files, since decoded they may be far larger
-    prompt: str = field(repr=False)
-    negative_prompt: str | None = field(repr=False)
-    prompt_tokens: int = field(repr=False)
+# Each pipeline has one of these attributes, for the pixels along the side of one latent.
+_VAE_SCALE_ATTRIBUTES = (
+    "vae_scale_factor_spatial",
+    "vae_spatial_compression_ratio",
+    "vae_spatial_scale_factor",
+    "vae_scale_factor",
+)
 
 
 class Options:
     """Knows one pipeline's arguments and defaults, which it finds out from the pipeline's class and configs."""
 
-    def __init__(self, pipeline: Any, card: ModelCard, edits: bool = False) -> None:
+    def __init__(self, pipeline: Any, card: ModelCard, takes_images: bool = False, video: bool = False) -> None:
         self.pipeline = pipeline
+        self.takes_images = takes_images
         self._card = card
-        self._defaults = _call_defaults(pipeline, card)
+        self._defaults = call_defaults(pipeline)
+        # Such a pipeline takes no guidance_scale. Each request's copy of the guider gets it instead.
+        self._guider = None if self.takes("guidance_scale") else getattr(pipeline, "guider", None)
+        if self._guider is not None:
+            self._defaults["guidance_scale"] = self._guider.guidance_scale
+        self._defaults |= _card_defaults(card, self._defaults)
         self._honoured = ["negative_prompt", "lora_scale"]
         self._honoured += self._defaults.keys() & {"true_cfg_scale", "strength"}
-        if edits:
+        if takes_images:
             self._honoured.append("image")
-        if "mask_image" in self._defaults:
+        if self.takes("mask_image"):
             self._honoured.append("mask")
 
         denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
@@ -53,10 +59,12 @@ class Options:
         self._embeds_guidance = bool(config.get("guidance_embeds") or config.get("time_cond_proj_dim"))
         # In Qwen-Image, what others call guidance_scale has the name true_cfg_scale.
         self._guidance_is_true_cfg = self._defaults.get("true_cfg_scale", 1) > 1 and not self._embeds_guidance
-        self._side_multiple = _side_multiple(pipeline, config)
-        self._default_side = _default_side(pipeline, config)
+        self.side_multiple = _side_multiple(pipeline, config)
+        self._default_sides = {name: _default_side(pipeline, config, name) for name in ("height", "width")}
+        self.video = VideoOptions(pipeline, self._defaults, config, card) if video else None
 
-        tokenizers = [part for part in pipeline.components.values() if isinstance(part, PreTrainedTokenizerBase)]
+        parts = [getattr(part, "tokenizer", part) for part in pipeline.components.values()]  # a processor holds one
+        tokenizers = [part for part in parts if isinstance(part, PreTrainedTokenizerBase)]
         self._control_tokens = None
         has_template = hasattr(pipeline, "prompt_template_encode") or any(each.chat_template for each in tokenizers)
         if has_template and len(tokenizers) == 1:  # a second tokenizer would read the escapes as text
@@ -65,50 +73,75 @@ class Options:
         self._tokenizers = [copy.deepcopy(tokenizer) for tokenizer in tokenizers]
         self._check_length("text_input", "")  # the first call changes the copies too, so it comes before any thread's
 
-    def of(self, query: Query) -> CallInputs:
+    def takes(self, argument: str) -> bool:
+        return argument in self._defaults
+
+    def of(self, query: Query, index: int = 0) -> CallInputs:
+        """Returns the inputs for one of a request's `n` outputs. Each has the seed after the one before it."""
         params = honour_only(query, *self._honoured)
-        for name in ("preview_every", "num_previews"):
-            if getattr(params, name):
-                raise invalid(name, "this model gives no previews")
         prompt = self._escape(query.prompt)
         prompt_tokens = self._check_length("text_input", prompt)
         negative_prompt = self._negative_prompt(params)
-        size = self._size(params, bool(query.images))
+        size = self._size(params, edits=bool(query.images) and not self.video)
         steps = self._steps(params)
-        arguments: dict[str, Any] = self._guidance(params, negative_prompt) | {"num_inference_steps": steps}
-        if self._card.max_sequence_length and "max_sequence_length" in self._defaults:
+        arguments: dict[str, Any] = {"prompt": prompt, "num_inference_steps": steps}
+        arguments |= self._guidance(params, negative_prompt)
+        if negative_prompt is not None:
+            arguments["negative_prompt"] = negative_prompt
+        if self._card.max_sequence_length and self.takes("max_sequence_length"):
             arguments["max_sequence_length"] = self._card.max_sequence_length
+
         references: tuple[bytes, ...] = ()
-        if "strength" in self._defaults:
+        if self.takes("strength") and query.images:
             arguments["strength"] = params.strength or self._defaults["strength"]
             steps = steps_left(self.pipeline, steps, arguments["strength"])
-            usual_pixels = (self._default_side or USUAL_SIDE) ** 2
-            arguments |= starting_images(self.pipeline, query, size, self._side_multiple, usual_pixels)
+            usual_pixels = math.prod(side or USUAL_SIDE for side in self._default_sides.values())
+            arguments |= starting_images(self.pipeline, query, size, self.side_multiple, usual_pixels)
             size = {"height": arguments["image"].height, "width": arguments["image"].width}
         elif query.images:
             references = query.images
             check_references(self.pipeline, references)
         area = size.get("height", USUAL_SIDE) * size.get("width", USUAL_SIDE)
-        if "max_area" in self._defaults:  # to which Kontext scales any size
+        if self.takes("max_area"):  # to which Kontext scales any size
             arguments["max_area"] = area if params.height or params.width else self._defaults["max_area"]
-        if "height" in self._defaults:
+        if self.takes("height"):
             arguments |= size
+
+        frames = None
+        fps = None
+        output_tokens = area // TOKEN_PIXELS
+        reference_tokens = len(references) * USUAL_SIDE**2 // TOKEN_PIXELS
+        if self.video:
+            assert isinstance(params, VideoParams)
+            frames, fps = self.video.frames_and_fps(params, area)
+            arguments |= self.video.arguments(frames, fps)
+            reference_tokens = len(references) * output_tokens  # the image is scaled to a frame's size
+            output_tokens *= self.video.latent_frames(frames)
+        image_tokens = output_tokens if "image" in arguments else reference_tokens
+        guider_scale = None if self._guider is None else self._guider_scale(arguments.pop("guidance_scale"))
         return CallInputs(
+            pipeline=self.pipeline,
             arguments=arguments,
-            steps=steps,
-            pixels=area + len(references) * USUAL_SIDE**2,
             references=references,
-            prompt=prompt,
-            negative_prompt=negative_prompt,
-            prompt_tokens=prompt_tokens,
+            seed=(query.seed + index) % 2**64,
+            guider_scale=guider_scale,
+            steps=steps,
+            token_counts=TokenCounts(input_text=prompt_tokens, input_images=image_tokens, output=output_tokens),
+            step_tokens=max(output_tokens + reference_tokens, 1),
+            frames=frames,
+            fps=fps,
         )
+
+    def _guider_scale(self, scale: float) -> float:
+        """Makes a scale below 1 turn guidance off, as it does in other pipelines. A guider would weaken the prompt."""
+        return scale if getattr(self._guider, "use_original_formulation", False) else max(scale, 1.0)
 
     def _escape(self, text: str) -> str:
         return self._control_tokens.escape(text) if self._control_tokens else text
 
     def _negative_prompt(self, params: ImageParams) -> str | None:
         if params.negative_prompt is None:
-            return self._card.negative_prompt
+            return self._card.negative_prompt if self.takes("negative_prompt") else None
         if "negative_prompt" not in self._defaults or not self._uses_cfg(math.inf):
             warn("negative_prompt", "has no effect on this model")
             return None
@@ -124,11 +157,11 @@ class Options:
         size = {}
         for name in ("height", "width"):
             given = getattr(params, name)
-            if given and given % self._side_multiple:
-                raise invalid(name, f"must be a multiple of {self._side_multiple}, not {given}")
+            if given and given % self.side_multiple:
+                raise invalid(name, f"must be a multiple of {self.side_multiple}, not {given}")
             side = given or self._defaults.get(name)
             if not side and not follows_image:
-                side = self._default_side
+                side = self._default_sides[name]
             if side:
                 size[name] = side
         # Given only one side, Stable Diffusion would take its default for both.
@@ -171,6 +204,8 @@ class Options:
         """Tells whether the pipeline guides away from a negative prompt at this scale."""
         if "true_cfg_scale" in self._defaults:
             return scale > 1
+        if self._guider is not None:
+            return scale > 1 and self._guider.config.get("enabled", True)
         probe = copy.copy(self.pipeline)
         vars(probe)["_guidance_scale"] = scale
         return bool(getattr(probe, "do_classifier_free_guidance", scale > 1))
@@ -190,7 +225,7 @@ class Options:
 
     def _default_steps(self, params: ImageParams) -> int:
         """Returns the model's usual steps, or so many that an edit's strength leaves one of them."""
-        steps: int = self._defaults["num_inference_steps"]
+        steps: int = self._defaults["num_inference_steps"] or USUAL_STEPS
         strength = params.strength or self._defaults.get("strength")
         if strength and steps * strength < 1:
             return math.ceil(min(1 / strength, MAX_STEPS))
@@ -216,30 +251,43 @@ class Options:
         return max((min(limit, tokens) for limit, tokens in counts), default=0)
 
 
-def _call_defaults(pipeline: Any, card: ModelCard) -> dict[str, Any]:
-    """Returns each argument of the pipeline's call with its default: the model card's, or else the class's."""
-    defaults = {name: each.default for name, each in inspect.signature(pipeline.__call__).parameters.items()}
-    card_values = asdict(card)
-    if "mask_image" in defaults:  # a card's strength is for image to image
-        del card_values["strength"]
-    for name, value in card_values.items():
-        if value is not None and name in defaults:
-            defaults[name] = value
-    return defaults
+def call_defaults(pipeline: Any) -> dict[str, Any]:
+    """Returns each argument of a pipeline's call with its default, which is None for one that has none."""
+    if isinstance(pipeline, ModularPipeline):
+        return pipeline.default_call_parameters
+    parameters = inspect.signature(pipeline.__call__).parameters
+    return {name: None if each.default is each.empty else each.default for name, each in parameters.items()}
+
+
+def _card_defaults(card: ModelCard, arguments: Collection[str]) -> dict[str, Any]:
+    """Returns the model card's values for these arguments of a call."""
+    values = asdict(card)
+    if "mask_image" in arguments:  # a card's strength is for image to image
+        del values["strength"]
+    return {name: value for name, value in values.items() if value is not None and name in arguments}
+
+
+def _vae_scale(pipeline: Any) -> int:
+    return next((getattr(pipeline, name) for name in _VAE_SCALE_ATTRIBUTES if hasattr(pipeline, name)), 1)
 
 
 def _side_multiple(pipeline: Any, denoiser_config: Any) -> int:
     """Returns the number of pixels that a side must be a multiple of, so that the pipeline does not round it."""
-    patch_pixels = getattr(pipeline, "vae_scale_factor", 1)
-    if isinstance(denoiser_config.get("patch_size"), int):
-        patch_pixels *= denoiser_config["patch_size"]
-    processor = getattr(pipeline, "image_processor", None)
+    patch = denoiser_config.get("patch_size") or 1
+    if not isinstance(patch, int):  # frames, height and width
+        patch = patch[-1]
+    processor = getattr(pipeline, "image_processor", None) or getattr(pipeline, "video_processor", None)
     processor_multiple = getattr(processor, "config", {}).get("vae_scale_factor", 1)
-    return math.lcm(LEAST_SIDE_MULTIPLE, processor_multiple, patch_pixels)
+    return math.lcm(LEAST_SIDE_MULTIPLE, processor_multiple, _vae_scale(pipeline) * patch)
 
 
-def _default_side(pipeline: Any, denoiser_config: Any) -> int | None:
-    latent_side = getattr(pipeline, "default_sample_size", None) or denoiser_config.get("sample_size")
-    if not isinstance(latent_side, int):
-        return None
-    return latent_side * getattr(pipeline, "vae_scale_factor", 1)
+def _default_side(pipeline: Any, denoiser_config: Any, name: str) -> int | None:
+    """Returns the default `height` or `width` of a pipeline whose call has none."""
+    if side := getattr(pipeline, f"default_{name}", None):
+        return int(side)
+    latent_side = (
+        getattr(pipeline, "default_sample_size", None)
+        or denoiser_config.get("sample_size")
+        or denoiser_config.get(f"sample_{name}")
+    )
+    return latent_side * _vae_scale(pipeline) if isinstance(latent_side, int) else None

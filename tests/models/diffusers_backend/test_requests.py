@@ -1,24 +1,16 @@
 """The diffusers backend, against the stock pipelines."""
 
-import base64
 import copy
-import functools
-import gc
-import io
 import itertools
 import json
 import re
 import shutil
-import threading
-import weakref
-from contextlib import ExitStack
 
 import diffusers
 import numpy as np
 import peft
 import pytest
 import torch
-from greenlet import greenlet
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
@@ -32,108 +24,15 @@ from omni_backend.runners.model_cards import ModelCard
 from omni_backend.worker.estimate import footprint_of
 from omni_backend.worker.load import load_rank
 from tests.families import whole
-from tests.support.local import assert_nothing_leaks, local, picture, result
+from tests.support.diffusers_stage import SMALL, Running, encoded, progress
+from tests.support.local import local, picture, result
 from tests.support.pictures import from_base64, largest_error
-from tests.support.server import eventually
-
-SMALL = {"height": 32, "width": 48, "num_inference_steps": 3}
-PROMPTS = ["a cat", "a red house by the old green tree, in the rain", ""]
-
-
-class Running:
-    def __init__(self, folder, pipeline):
-        self.folder = folder
-        self.pipeline = pipeline
-        self.stage = pipeline.stages["diffusion"]
-        self.parts = self.stage.parts.worker.runner._pipeline.components
-        self.model = self.parts.get("unet") or self.parts["transformer"]
-
-    def submit(self, prompt, seed=0, **options):
-        return self.pipeline.submit(prompt, seed=seed, **SMALL | options)
-
-    def together(self, *requests):
-        """All are in the queue before any is admitted."""
-        scheduler = self.stage.engine.core.scheduler
-        plan = scheduler.plan
-        scheduler.plan = lambda now, admit: plan(now, admit=False)
-        asked = [self.submit(prompt, **options) for prompt, options in requests]
-        pictures = sum(options.get("n", 1) for _, options in requests)
-        eventually(lambda: sum(each.task is not None for each in list(scheduler.requests.values())) == pictures)
-        del scheduler.plan
-        return asked
-
-    def expected(self, prompt, seed=0, **options):
-        return whole.expected(self.folder, prompt, seed, **SMALL | options)
-
-    def check(self, responses, prompt, **options):
-        assert largest_error(picture(responses), self.expected(prompt, **options)) <= 2
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return functools.cache(lambda name: whole.save(tmp_path_factory.mktemp(name), name))
-
-
-@pytest.fixture(scope="module")
-def running(folder_of):
-    with ExitStack() as stack:
-
-        @functools.cache
-        def start(name):
-            pipeline = stack.enter_context(local("image", folder_of(name)))
-            stack.callback(assert_nothing_leaks, pipeline)
-            return Running(folder_of(name), pipeline)
-
-        yield start
-
-
-@pytest.fixture
-def watch():
-    """Has a function called with the model's output at each pass, and gives the sizes of the batches."""
-    with ExitStack() as hooks:
-
-        def add(served, then=lambda output: None):
-            sizes = []
-
-            def hook(module, inputs, output):
-                sizes.append(len(output[0]))
-                then(output[0])
-
-            hooks.enter_context(served.model.register_forward_hook(hook))
-            return sizes
-
-        yield add
-
-
-def calls():
-    """The pipelines' calls that have begun and not ended."""
-    return [each for each in gc.get_objects() if type(each) is greenlet and each.parent and not each.dead]
-
-
-def progress(responses):
-    found = [json.loads(response["progress"][0]) for response in responses if "progress" in response]
-    return [(each["step"], each["steps"]) for each in found]
-
-
-@pytest.mark.parametrize(("name", "rows"), [("sd", 2), ("sdxl", 2), ("flux", 1), ("qwen", 1)])
-def test_alone_and_in_one_call_it_equals_the_stock_pipeline(running, watch, name, rows):
-    served = running(name)
-    requests = [
-        (prompt, {"seed": seed, "guidance_scale": 3} | ({} if name == "flux" else {"negative_prompt": "dark " * seed}))
-        for seed, prompt in enumerate(PROMPTS)
-    ]
-    served.check(served.submit(PROMPTS[0]), PROMPTS[0])
-    sizes = watch(served)
-    for responses, (prompt, options) in zip(served.together(*requests), requests, strict=True):
-        served.check(responses, prompt, **options)
-    assert set(sizes) == {3 * rows}
-    assert largest_error(*(served.expected(prompt, **requests[0][1]) for prompt in PROMPTS[:2])) > 4
 
 
 @pytest.mark.parametrize(("name", "other"), [("flux", {"guidance_scale": 9}), ("sdxl", {"negative_prompt": ""})])
-def test_requests_with_other_options_do_not_share_a_call(running, name, other):
+def test_requests_that_share_steps_keep_their_own_options(running, name, other):
     served = running(name)
-    requests = [("a cat", {}), ("a cat", other), ("a cat", {"num_inference_steps": 2})]
+    requests = [("a cat", {}), ("a cat", other), ("a cat", {"num_inference_steps": 2}), ("", {})]
     for responses, (prompt, options) in zip(served.together(*requests), requests, strict=True):
         served.check(responses, prompt, **options)
     assert largest_error(served.expected("a cat"), served.expected("a cat", **other)) > 4
@@ -150,94 +49,19 @@ def test_a_side_that_is_left_out_is_the_default(running):
     assert picture(running("sd").pipeline.submit("a cat", height=48, num_inference_steps=2)).size == (32, 48)
 
 
-def test_a_class_that_is_not_known_to_batch_runs_each_request_alone(running, watch):
-    served = running("pixart")
-    options = {"num_inference_steps": 2, "height": 32, "width": 32}
-    sizes = watch(served)
-    first, second = served.together(("a cat", options), ("a dog", options | {"stream": True}))
-    served.check(first, "a cat", **options)
-    assert (progress(second), sizes) == ([(1, 2)], [2] * 4)
-
-
 @pytest.mark.parametrize(("name", "steps"), [("flux", 3), ("sd", 4)])
 def test_progress_counts_the_steps_that_the_scheduler_takes(running, name, steps):
     assert progress(running(name).submit("a cat", stream=True)) == [(step, steps) for step in range(1, steps)]
-
-
-def hold_at_the_second_pass(served, watch, then=lambda output: None):
-    reached = threading.Event()
-    go = threading.Event()
-    outputs = []
-
-    def hold(output):
-        outputs.append(weakref.ref(output))
-        if len(outputs) == 2:
-            reached.set()
-            assert go.wait(10)
-        then(output)
-
-    return watch(served, hold), reached, go, outputs
-
-
-def leave(served, responses, staying):
-    responses.leaving = True
-    requests = served.stage.engine.core.scheduler.requests
-    eventually(lambda: sum(each.state.value == "running" for each in list(requests.values())) == staying)
-
-
-def test_when_all_have_left_the_call_stops_in_that_step_and_frees_its_tensors(running, watch):
-    served = running("flux")
-    sizes, reached, go, outputs = hold_at_the_second_pass(served, watch)
-    responses = served.submit("a cat", num_inference_steps=50, stream=True)
-    assert reached.wait(10)
-    gc.disable()  # it must not wait for a collection
-    try:
-        leave(served, responses, 0)
-        go.set()
-        eventually(lambda: not calls() and not any(output() is not None for output in outputs))
-    finally:
-        gc.enable()
-    assert sizes == [1, 1]
-
-
-@pytest.mark.parametrize("faulty", [False, True])
-def test_one_that_leaves_harms_nobody_and_a_latecomer_waits(running, watch, faulty):
-    def fail(output):
-        assert not (faulty and len(sizes) == 3)
-
-    served = running("flux")
-    sizes, reached, go, _ = hold_at_the_second_pass(served, watch, fail)
-    leaving, staying = served.together(("a cat", {"stream": True}), ("a dog", {}))
-    assert reached.wait(10)
-    late = served.submit("a bird")
-    leave(served, leaving, 1)
-    go.set()
-    served.check(staying, "a dog")
-    served.check(late, "a bird")
-    assert sizes == [2] * 3 + [1] * (6 if faulty else 3)
-
-
-def test_one_request_s_fault_is_its_own(running):
-    def fail(module, inputs):
-        assert not (inputs[0] == served.parts["tokenizer_2"].convert_tokens_to_ids("z")).any()
-
-    served = running("flux")
-    with served.parts["text_encoder_2"].register_forward_pre_hook(fail):
-        cat, zebra, dog = served.together(("a cat", {}), ("a zebra", {}), ("a dog", {}))
-        served.check(cat, "a cat")
-        served.check(dog, "a dog")
-        with pytest.raises(RequestError, match="the model failed with AssertionError"):
-            zebra.last()
-    eventually(lambda: not calls())
 
 
 def test_a_picture_that_the_safety_checker_blanks_is_an_error_for_its_request_only(running):
     served = running("sd")
     checker = served.parts["safety_checker"]
 
-    def resemble(module, inputs, output):  # the first picture, a forbidden concept; the second, its opposite
-        output[0] = checker.concept_embeds[0]
-        output[1] = -checker.concept_embeds[0]
+    signs = iter([1, -1])  # the first picture shows a forbidden concept, and the second its opposite
+
+    def resemble(module, inputs, output):
+        output[0] = next(signs) * checker.concept_embeds[0]
 
     checker.concept_embeds_weights.fill_(0.99)
     with checker.visual_projection.register_forward_hook(resemble):
@@ -253,7 +77,7 @@ def test_a_picture_that_the_safety_checker_blanks_is_an_error_for_its_request_on
         ("sd", "a cat", {"true_cfg_scale": 2}, "true_cfg_scale: this model has only guidance_scale"),
         ("sd", "a cat", {"strength": 0.5}, "strength: needs an image"),
         ("flux", "a cat", {"height": 40}, "height: must be a multiple of 16"),
-        ("flux", "a cat", {"stream": True, "preview_every": 1}, "preview_every: this model gives no previews"),
+        ("pag", "a cat", {"stream": True, "preview_every": 1}, "preview_every: this model gives no previews"),
         ("flux", "a cat", {"flow_shift": 2}, "flow_shift: this model"),
         ("sd", "a cat", {"width": 36}, "width: must be a multiple of 8"),
         ("sd", "a cat", {"num_inference_steps": 1000}, "num_inference_steps: this model's PNDMScheduler cannot"),
@@ -350,7 +174,7 @@ def test_missing_weights_and_other_formats_are_refused(folder_of, tmp_path, part
 @pytest.mark.parametrize(
     "setting",
     [
-        *("quantization=int8", "kernels=native", "cpu_offload=true", "gpu_memory_utilization=0.5"),
+        *("quantization=fp8", "cpu_offload=true", "gpu_memory_utilization=0.5"),
         *(f"{kind}_parallel_size=2" for kind in ("tensor", "cfg", "sequence")),
     ],
 )
@@ -387,11 +211,6 @@ def test_a_large_image_draws_unless_the_stage_has_a_limit(running, watch, folder
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)).resize((70, 44))
 MASK = Image.new("L", PHOTO.size)
 MASK.paste(255, (10, 10, 50, 40))
-
-
-def encoded(image):
-    image.save(file := io.BytesIO(), "png")
-    return base64.b64encode(file.getvalue())
 
 
 def edit(served, images=(PHOTO,), mask=None, **options):
