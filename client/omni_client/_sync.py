@@ -162,13 +162,16 @@ class Client:
     def text(
         self, prompt: Prompt, *, images: Sequence[ImageInput] = (), model: str = "text", **parameters: Any
     ) -> Result:
-        """Generates text for a prompt or a list of messages. The result does not repeat the prompt."""
+        """Generates text for a prompt or a list of messages. The result does not repeat the prompt.
+
+        The parameter `videos` is a file's content or path, or a list of them.
+        """
         return self._infer(model, prompt, images, parameters, has_text_output=True)
 
     def speech(
         self, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), model: str = "speech", **parameters: Any
     ) -> Result:
-        """Calls a speech pipeline. The parameter `audio` is a file's content or path, or a list of them."""
+        """Calls a speech pipeline. `audio` and `videos` are each a file's content or path, or a list of them."""
         return self._infer(model, prompt, images, parameters, has_text_output=True)
 
     def embed(self, texts: str | Sequence[str], *, model: str = "embedding", **parameters: Any) -> Result:

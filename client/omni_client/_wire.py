@@ -102,7 +102,7 @@ class Request:
         """Returns the body for Triton's generate endpoints, where an input with one value is not a list."""
         fields: dict[str, Any] = {}
         for name, values in self.inputs.items():
-            fields[name] = values if name in ("image", "audio") or len(values) > 1 else values[0]
+            fields[name] = values if name in ("image", "video", "audio") or len(values) > 1 else values[0]
         if self.id:
             fields["id"] = self.id
         return json.dumps(fields).encode()
@@ -119,14 +119,12 @@ def build(
 ) -> Request:
     """Makes the request for a client's arguments. Those without a tensor of their own go in `sampling_parameters`."""
     parameters = dict(parameters)
-    texts = parameters.pop("texts", ())
-    texts = [texts] if isinstance(texts, str) else list(texts)
+    texts = _as_list(parameters.pop("texts", ()))
     for text in (prompt, parameters.get("query"), *texts):
         if isinstance(text, str):
             text.encode()  # raises for invalid Unicode here, where gRPC would only cancel the call
-    audio = parameters.pop("audio", ())
-    if isinstance(audio, bytes | str | os.PathLike):
-        audio = [audio]
+    audio = _as_list(parameters.pop("audio", ()))
+    videos = _as_list(parameters.pop("videos", ()))
     mask = parameters.pop("mask", None)
     request_id = parameters.pop("request_id", "")
     headers = {}
@@ -142,6 +140,8 @@ def build(
     inputs["sampling_parameters"] = [json.dumps(parameters)]
     if audio:
         inputs["audio"] = [_to_base64(file) for file in audio]
+    if videos:
+        inputs["video"] = [_to_base64(file) for file in videos]
     if texts:
         inputs["text_input"] = texts
     elif isinstance(prompt, str):
@@ -160,6 +160,13 @@ def build(
     if isinstance(server_timeout, int | float) and server_timeout < MAX_TIMEOUT:
         timeout = max(timeout, server_timeout + TIMEOUT_MARGIN)
     return Request(model=model, inputs=inputs, timeout=timeout, id=request_id, headers=headers)
+
+
+def _as_list(items: Any) -> list[Any]:
+    """Takes one text or file, or any number of them."""
+    if items is None:
+        return []
+    return [items] if isinstance(items, bytes | str | os.PathLike) else list(items)
 
 
 def texts_to_embed(texts: str | Sequence[str], parameters: Mapping[str, Any]) -> dict[str, Any]:

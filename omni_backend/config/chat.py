@@ -1,6 +1,7 @@
 """Parses a chat's messages from their JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,13 +17,21 @@ class ToolCall(Struct, frozen=True):
     arguments: str  # JSON, unless the model generated it wrongly
 
 
+class Visual(NamedTuple):
+    kind: str  # image or video
+    file: bytes
+    position: int  # in its message's content
+
+
 class Message(Struct, frozen=True, omit_defaults=True):
     role: str
     content: str
     images: tuple[bytes, ...] = ()
     audio: tuple[bytes, ...] = ()  # the pieces of one recording
-    # The positions in `content` of the last images. Any earlier images come before the text.
-    image_places: tuple[int, ...] = ()
+    videos: tuple[bytes, ...] = ()
+    # The position in `content`, and the kind, of each image and video. Without these, all come before the text.
+    places: tuple[int, ...] = ()
+    placed_kinds: tuple[str, ...] = ()
     reasoning_content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
@@ -30,7 +39,22 @@ class Message(Struct, frozen=True, omit_defaults=True):
     @property
     def size(self) -> int:
         calls = sum(len(call.name) + len(call.arguments) for call in self.tool_calls)
-        return len(self.content) + len(self.reasoning_content) + calls + sum(map(len, self.images + self.audio))
+        return len(self.content) + len(self.reasoning_content) + calls + sum(map(len, self.files))
+
+    @property
+    def files(self) -> tuple[bytes, ...]:
+        return self.images + self.videos + self.audio
+
+    def visuals(self) -> list[Visual]:
+        """Returns the images and the videos in their order in the message."""
+        kinds = self.placed_kinds or _kinds(self.images, self.videos)
+        places = self.places or (0,) * len(kinds)
+        files = {"image": iter(self.images), "video": iter(self.videos)}
+        return [Visual(kind, next(files[kind]), place) for kind, place in zip(kinds, places, strict=True)]
+
+
+def _kinds(images: Sequence[bytes], videos: Sequence[bytes]) -> tuple[str, ...]:
+    return ("image",) * len(images) + ("video",) * len(videos)
 
 
 _prompt_text = text(MAX_PROMPT_BYTES)
@@ -57,12 +81,12 @@ _CHECKS = {
 }
 
 
-def parse_messages(source: str, images: Sequence[bytes], audio: Sequence[bytes]) -> tuple[Message, ...]:
-    """Parses a chat. Each image or audio part takes the next such file, and the last message takes the rest."""
+def parse_messages(source: str, all_files: Mapping[str, Sequence[bytes]]) -> tuple[Message, ...]:
+    """Parses a chat. Each image, video or audio part takes the next such file, and the last message takes the rest."""
     chat = parse_json("messages", source)
     if not isinstance(chat, list) or not chat:
         raise FieldError("messages", "must be a JSON list of at least one message")
-    files = {"image": list(images), "audio": list(audio)}
+    files = {kind: list(of_kind) for kind, of_kind in all_files.items()}
     messages = []
     for index, item in enumerate(chat):
         if not isinstance(item, dict) or item.get("role") is None or not _has_content(item):
@@ -71,37 +95,41 @@ def parse_messages(source: str, images: Sequence[bytes], audio: Sequence[bytes])
             messages.append(_message(item, files))
         except FieldError as error:
             raise FieldError(f"messages[{index}].{error.field}", error.cause) from None
-    messages[-1] = _with_files(messages[-1], files["image"], files["audio"])
+    messages[-1] = with_files(messages[-1], files)
     return tuple(messages)
 
 
 def _message(item: dict[str, object], files: dict[str, list[bytes]]) -> Message:
     """Parses one message, and takes the files that its parts name out of `files`."""
     content = item.get("content")
-    taken: dict[str, list[bytes]] = {"image": [], "audio": []}
-    image_places = []
+    taken: dict[str, list[bytes]] = {kind: [] for kind in files}
+    places = []
+    placed_kinds = []
     if isinstance(content, list):
         texts = []
         length = 0
         for part in content:
             texts.append(_part(part, files, taken))
             length += len(texts[-1])
-            if part["type"] == "image":
-                image_places.append(length)
+            if part["type"] in ("image", "video"):
+                places.append(length)
+                placed_kinds.append(part["type"])
         content = "".join(texts)
     fields = parse_fields(_CHECKS, item | {"content": "" if content is None else content})
-    return Message(
-        **fields, images=tuple(taken["image"]), audio=tuple(taken["audio"]), image_places=tuple(image_places)
-    )
+    return replace(with_files(Message(**fields), taken), places=tuple(places), placed_kinds=tuple(placed_kinds))
 
 
-def _with_files(message: Message, images: Sequence[bytes], audio: Sequence[bytes]) -> Message:
-    """Adds files that no part has named. The images go after the text if the message places others, and else before."""
-    image_places = message.image_places
-    if image_places:
-        image_places += (len(message.content),) * len(images)
+def with_files(message: Message, files: Mapping[str, Sequence[bytes]]) -> Message:
+    """Adds files of each kind. Images and videos go after the text if the message places others, and else before it."""
+    if message.places:
+        kinds = _kinds(files["image"], files["video"])
+        places = message.places + (len(message.content),) * len(kinds)
+        message = replace(message, places=places, placed_kinds=message.placed_kinds + kinds)
     return replace(
-        message, images=message.images + tuple(images), audio=message.audio + tuple(audio), image_places=image_places
+        message,
+        images=(*message.images, *files["image"]),
+        videos=(*message.videos, *files["video"]),
+        audio=(*message.audio, *files["audio"]),
     )
 
 
@@ -113,9 +141,10 @@ def _part(part: object, left: dict[str, list[bytes]], taken: dict[str, list[byte
     match part:
         case {"type": "text", "text": str(part_text), **rest} if not rest:
             return part_text
-        case {"type": "image" | "audio" as kind, **rest} if not rest:
+        case {"type": "image" | "video" | "audio" as kind, **rest} if not rest:
             if not left[kind]:
                 raise FieldError("content", f"has more parts of the type {kind} than that tensor has files")
             taken[kind].append(left[kind].pop(0))
             return ""
-    raise FieldError("content", f"must be a string, or a list of text, image and audio parts; it has {shown(part)}")
+    cause = f"must be a string, or a list of text, image, video and audio parts; it has {shown(part)}"
+    raise FieldError("content", cause)

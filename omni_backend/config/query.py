@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from omni_backend.config.chat import Message, parse_messages
+from omni_backend.config.chat import Message, parse_messages, with_files
 from omni_backend.config.fields import FieldError, boolean, checks_of, parse_fields, parse_json
 from omni_backend.config.params import (
     FOR_TEXT,
@@ -28,7 +28,7 @@ from omni_backend.config.request_defaults import ALTERNATIVES, with_defaults
 from omni_backend.config.structured import functions_of
 from omni_backend.errors import invalid, shown
 
-MAX_FILES = {"image": 8, "audio": 64}
+MAX_FILES = {"image": 8, "video": 4, "audio": 64}
 MAX_FILE_BYTES = 32 << 20
 MAX_TEXTS_BYTES = 8 << 20  # of all texts in one request for embeddings
 MAX_VERBATIM_CHARACTERS = 4096
@@ -241,10 +241,12 @@ def _parse_prompted(
 
     if "text_input" in tensors and "messages" in tensors:
         raise FieldError("text_input", "give it or messages, not both")
-    images = _files(tensors, "image")
-    audio = _files(tensors, "audio")
+    files = {kind: _files(tensors, kind) for kind in MAX_FILES}
+    images = files["image"]
+    if files["video"] and not chat:
+        raise FieldError("video", "needs messages, so that the chat template can place it")
     has_text = "text_input" in tensors or "messages" in tensors or "prompt_token_ids" in values
-    if not (has_text or audio or session):
+    if not (has_text or files["audio"] or session):
         raise FieldError("text_input", "is required")
     if "mask" in tensors and not images:
         raise FieldError("mask", "needs an image")
@@ -255,9 +257,9 @@ def _parse_prompted(
     prompt = _string(tensors, "text_input") if "text_input" in tensors else ""
     messages: tuple[Message, ...] = ()
     if "messages" in tensors:
-        messages = parse_messages(_string(tensors, "messages"), images, audio)
+        messages = parse_messages(_string(tensors, "messages"), files)
     elif chat:
-        messages = (Message("user", prompt, images, audio),)
+        messages = (with_files(Message("user", prompt), files),)
     if isinstance(params, TextParams):
         _check_text(params, chat, prompt)
     if isinstance(params, SpeechParams):
@@ -437,14 +439,14 @@ def _check_speech(params: SpeechParams, messages: Sequence[Message], session: st
         _refuse_non_default(params, _FOR_ANSWERS, "cannot go with verbatim or transcribe")
     if params.verbatim and (params.transcribe or session or "audio" not in params.modalities):
         raise FieldError("verbatim", "cannot go with transcribe, a session_id, or modalities without audio")
-    if params.verbatim and (len(messages) > 1 or first.images or first.audio):
-        raise FieldError("verbatim", "speaks text_input, and takes no chat, image or audio")
+    if params.verbatim and (len(messages) > 1 or first.files):
+        raise FieldError("verbatim", "speaks text_input, and takes no chat, image, video or audio")
     if params.verbatim and len(first.content) > MAX_VERBATIM_CHARACTERS:
         limit = f"the limit for verbatim is {MAX_VERBATIM_CHARACTERS}"
         raise FieldError("text_input", f"has {len(first.content)} characters, and {limit}")
-    if params.transcribe and (len(messages) > 1 or first.content or first.images or not first.audio or session):
-        raise FieldError("transcribe", "needs audio, and takes no text, image or session_id")
-    if not session and len(messages) == 1 and not (first.content.strip() or first.images or first.audio):
+    if params.transcribe and (len(messages) > 1 or first.content or first.visuals() or not first.audio or session):
+        raise FieldError("transcribe", "needs audio, and takes no text, image, video or session_id")
+    if not session and len(messages) == 1 and not (first.content.strip() or first.files):
         raise FieldError("text_input", "is empty")
 
 

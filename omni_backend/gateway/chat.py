@@ -261,8 +261,9 @@ def _last_user_message(body: ChatBody) -> tuple[str, list[bytes]]:
     contents = [content_of(index, message) for index, message in enumerate(body.messages)]
     prompt = None
     for message, content in zip(body.messages, contents, strict=True):
-        if any(isinstance(part, File) and part.kind == "audio" for part in content):
-            raise bad("messages", "this model takes no audio input")
+        for part in content:
+            if isinstance(part, File) and part.kind != "image":
+                raise bad("messages", f"this model takes no {part.kind} input")
         if message.role == "user":
             prompt = content
     if prompt is None:

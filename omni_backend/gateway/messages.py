@@ -59,7 +59,12 @@ class AudioUrlPart(_Part):
     audio_url: Url
 
 
-Part = Annotated[TextPart | RefusalPart | ImagePart | AudioPart | AudioUrlPart, Field(discriminator="type")]
+class VideoPart(_Part):
+    type: Literal["video_url"]
+    video_url: Url | str
+
+
+Part = Annotated[TextPart | RefusalPart | ImagePart | VideoPart | AudioPart | AudioUrlPart, Field(discriminator="type")]
 
 
 class Function(StrictModel):
@@ -109,7 +114,7 @@ class ChatMessage(StrictModel):
 
 
 class File(NamedTuple):
-    kind: str  # image or audio
+    kind: str  # image, video or audio
     content: bytes
 
 
@@ -126,6 +131,7 @@ class Chat:
     field_name: str  # the request's field that holds the chat, for error messages
     messages: list[Json] = field(default_factory=list)
     images: list[bytes] = field(default_factory=list)
+    videos: list[bytes] = field(default_factory=list)
     audio: list[bytes] = field(default_factory=list)
     _characters: int = 0
 
@@ -161,7 +167,7 @@ class Chat:
             self.messages[-1]["reasoning_content"] = reasoning
 
     def _add_file(self, file: File) -> Json:
-        files = self.images if file.kind == "image" else self.audio
+        files = {"image": self.images, "video": self.videos, "audio": self.audio}[file.kind]
         limit = MAX_FILES[file.kind]
         if len(files) >= limit:
             raise bad(file.kind, f"there are more than the limit of {limit}")
@@ -175,7 +181,7 @@ class Chat:
 
     @property
     def files(self) -> Json:
-        return {"images": self.images, "audio": self.audio}
+        return {"images": self.images, "videos": self.videos, "audio": self.audio}
 
 
 def text_of(content: Content) -> str:
@@ -207,12 +213,17 @@ def _read_part(path: str, part: Part) -> str | File:
         case RefusalPart():
             return part.refusal
         case ImagePart():
-            url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
-            return File("image", wire.inline_file(path, url))
+            return File("image", _file_at(path, part.image_url))
+        case VideoPart():
+            return File("video", _file_at(path, part.video_url))
         case AudioPart():
             return File("audio", wire.inline_file(path, part.input_audio.data))
         case AudioUrlPart():
-            return File("audio", wire.inline_file(path, part.audio_url.url))
+            return File("audio", _file_at(path, part.audio_url))
+
+
+def _file_at(path: str, url: Url | str) -> bytes:
+    return wire.inline_file(path, url if isinstance(url, str) else url.url)
 
 
 def chat_of(messages: Sequence[ChatMessage], kind: str) -> Chat:

@@ -134,6 +134,7 @@ def _add_generate(commands: "Commands", settings: argparse.ArgumentParser) -> No
     generate.add_argument("--raw", action="store_true", help="send a language model the prompt without a chat template")
     generate.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help="an input image")
     generate.add_argument("--mask", type=Path, metavar="FILE", help="transparent or white where --image is inpainted")
+    generate.add_argument("--video", type=Path, action="append", default=[], metavar="FILE", help="a video to read")
     generate.add_argument("--audio", type=Path, action="append", default=[], metavar="FILE", help="a recording")
     generate.add_argument("-p", "--param", action="append", default=[], metavar="KEY=VALUE", help="such as seed=1")
     generate.set_defaults(run=_generate)

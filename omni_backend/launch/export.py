@@ -35,7 +35,12 @@ _INPUTS = [
     Tensor("exclude_input_in_output", "BOOL"),
     *(Tensor(f"return_{name}", "BOOL") for name in RETURNS),
 ]
-_TEXT_INPUTS = [Tensor("messages"), Tensor("session_id"), Tensor("end_of_segment", "BOOL")]
+_TEXT_INPUTS = [
+    Tensor("messages"),
+    Tensor("video", length=ANY_LENGTH),
+    Tensor("session_id"),
+    Tensor("end_of_segment", "BOOL"),
+]
 _TEXT_OUTPUTS = [
     Tensor("text_output", length=ANY_LENGTH),
     Tensor("finish_reason", length=ANY_LENGTH),

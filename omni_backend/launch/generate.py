@@ -33,6 +33,8 @@ def check_options(args: argparse.Namespace, pipeline: PipelineConfig) -> None:
         raise StartError("--mask: needs --image, and an image or video pipeline")
     if args.audio and not is_speech:
         raise StartError("--audio: only a speech pipeline takes audio; give --pipeline speech")
+    if args.video and (args.raw or pipeline.is_diffusion):
+        raise StartError("--video: needs a text or speech pipeline, and no --raw")
     if args.raw and (is_speech or pipeline.is_diffusion or args.image):
         raise StartError("--raw: needs a text pipeline, and no --image")
     if not (args.prompt or args.audio):
@@ -56,6 +58,7 @@ def read_files(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the input files as the client's keyword arguments."""
     return {
         "images": [path.read_bytes() for path in args.image],
+        "videos": [path.read_bytes() for path in args.video],
         "audio": [path.read_bytes() for path in args.audio],
         "mask": args.mask.read_bytes() if args.mask else None,
     }

@@ -37,8 +37,11 @@ def check_wanted() -> None:
     go_on()
 
 
-def read_once(key: Hashable, read: Callable[[], T]) -> T:
-    """Calls `read` once per request and key. Its result must depend on nothing else, and must not be modified."""
+def read_once(key: Hashable, read: Callable[[], T], pooled: bool = True) -> T:
+    """Calls `read` once per request and key. Its result must depend on nothing else, and must not be modified.
+
+    A `read` that takes many seconds must not be `pooled`, or other requests' images would wait for it.
+    """
     found, go_on = _reader.get(({}, lambda: None))
 
     def in_turn() -> T:
@@ -46,5 +49,5 @@ def read_once(key: Hashable, read: Callable[[], T]) -> T:
         return read()
 
     if key not in found:
-        found[key] = _decoders.submit(copy_context().run, in_turn).result()
+        found[key] = _decoders.submit(copy_context().run, in_turn).result() if pooled else in_turn()
     return found[key]

@@ -181,6 +181,7 @@ class Conversations:
                 role="user",
                 content=last.content + message.content,
                 images=last.images + message.images,
+                videos=last.videos + message.videos,
                 audio=last.audio + message.audio,
             )
         pending.append(message)

@@ -74,7 +74,7 @@ class Replica:
 
 def block_hashes(query: Query) -> list[int]:
     """Returns a hash for each full block of a prompt. Each hash also covers the blocks before it."""
-    chat = (f"{message.role}{hash(message.images + message.audio)}{message.content}" for message in query.messages)
+    chat = (f"{message.role}{hash(message.files)}{message.content}" for message in query.messages)
     text = query.prompt or "".join(chat)
     text = text[: MAX_BLOCKS * BLOCK_CHARACTERS]
     prefix_hash = hash((query.params.cache_salt, query.params.lora, query.images))

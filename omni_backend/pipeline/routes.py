@@ -75,7 +75,7 @@ def with_transcripts(query: Query, texts: Sequence[str]) -> Query:
     for message in query.messages:
         if message.audio:
             content = f"{next(transcripts)}\n{message.content}".strip()
-            messages.append(replace(message, content=content, audio=(), image_places=()))
+            messages.append(replace(message, content=content, audio=(), places=(), placed_kinds=()))
         else:
             messages.append(message)
     return replace(query, messages=tuple(messages))

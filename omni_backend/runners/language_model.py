@@ -81,6 +81,8 @@ class LanguageModel(TextGenerator):
         self, messages: Sequence[Message], params: TextParams, mark_media: Callable[[Message], Message] | None = None
     ) -> list[int]:
         """Renders a chat with the model's template, and tokenizes it."""
+        if not mark_media and any(message.videos for message in messages):
+            raise invalid("video", "this model reads only text")
         text = self.template.render(messages, params, mark_media)
         return self.encode(text, add_special_tokens=bool(params.add_special_tokens))
 

@@ -1,4 +1,4 @@
-"""A prompt with images or recordings between its tokens. Each token has a position in time, row and column (M-RoPE)."""
+"""A prompt with media between its tokens. Each token has a position in time, row and column (M-RoPE)."""
 
 import hashlib
 import math
@@ -37,13 +37,15 @@ class EncoderSize(NamedTuple):
 
 @dataclass
 class Media:
-    """Holds one input of an encoder: an image, a tile of an image, or a recording."""
+    """Holds one input of an encoder: an image, a tile of an image, a few frames of a video, or a recording."""
 
     features: Tensor
     grid: Tensor | None  # the patches in time, height and width, for an encoder that takes any resolution
     offsets: Ints  # [3, tokens]: its tokens' positions, counted from the first
     key: int  # from `key_of`
     encoder_size: EncoderSize = field(default_factory=EncoderSize)
+    is_video: bool = False  # its features are the frames' bytes, which a `VideoProcessor` turns into patches
+    continues: bool = False  # the next input's offsets count from the same position as this one's
     start: int = 0  # the index of its first token in the prompt
     encoder_pass: greenlet | None = None  # while it is partly encoded
     blocks_done: int = 0  # of that pass
@@ -78,7 +80,8 @@ class Prompt:
         for media in self.media:
             offsets[:, media.start : media.end] = media.offsets
             steps[media.start : media.end] = 0
-            steps[media.end - 1] = media.offsets.max() + 1
+            if not media.continues:
+                steps[media.end - 1] = media.offsets.max() + 1
         return np.cumsum(steps[kept]) - steps[kept] + offsets[:, kept]
 
 

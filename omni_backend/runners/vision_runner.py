@@ -1,7 +1,9 @@
-"""Generates text from a chat with images. A family supplies the language model and an `ImageEncoder`."""
+"""Generates text from a chat with images or videos. A family supplies the language model and an `ImageEncoder`."""
 
 import math
+import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, prompt_segment
-from omni_backend.config.chat import Message
+from omni_backend.config.chat import Message, Visual
 from omni_backend.config.params import TextParams
 from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
@@ -38,7 +40,7 @@ from omni_backend.runners.text_runner import TextRunner
 from omni_backend.scheduler.request import RequestSpec
 
 ENCODER_WORKSPACE_BYTES = 2 << 30  # to encode the largest image
-_PLACEHOLDER_IN_TEXT = "have the model's own mark for an image in their text"
+_PLACEHOLDER_IN_TEXT = "have the model's own mark for an image or a video in their text"
 
 
 class ImageEncoder(ABC):
@@ -46,6 +48,9 @@ class ImageEncoder(ABC):
 
     bidirectional: ClassVar[bool] = False  # whether an image's tokens attend to each other both ways
     modules: list[nn.Module]  # `load` sets them
+    # An encoder that takes video sets these, and implements `preprocess_video`.
+    video_token: int | None = None
+    video_placeholders: tuple[str, ...] = ()  # the texts that a chat template may write for a video
 
     def __init__(self, checkpoint: Checkpoint, config: Any, tokenizer: Any, placement: Placement) -> None:
         """`config` is transformers' config of the whole model."""
@@ -61,6 +66,13 @@ class ImageEncoder(ABC):
     @abstractmethod
     def preprocess(self, image: Image.Image) -> tuple[str, list[Media]]:
         """Returns the text that replaces the image's placeholder, and a `Media` for each run of image tokens in it."""
+
+    def preprocess_video(self, number: int, file: bytes, tokens_before: int, limit: float) -> tuple[str, list[Media]]:
+        """Does for a request's video what `preprocess` does for an image, and also sets each `Media`'s key.
+
+        It refuses the video if its tokens and the `tokens_before` it are more than `limit`.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def encode(self, media: Media) -> list[Tensor]:
@@ -106,7 +118,7 @@ class VisionRunner(TextRunner):
             self.spec = replace(self.spec, weight_bytes=all_weights, workspace_bytes=ENCODER_WORKSPACE_BYTES)
 
     def prepare(self, add: Add) -> tuple[RequestSpec, GenerationState]:
-        if _has_images(add.query):
+        if _has_visuals(add.query):
             job, task = self._prepare_with_images(add)
         else:
             job, task = self._prepare_from_tokens(add)
@@ -116,7 +128,7 @@ class VisionRunner(TextRunner):
     def prompt_tokens(self, query: Query) -> Sequence[int]:
         if query.images:
             raise invalid("image", "needs messages, so that the chat template can place it")
-        if _has_images(query):
+        if _has_visuals(query):
             return self._prompt_with_images(query).tokens
         return super().prompt_tokens(query)
 
@@ -155,39 +167,56 @@ class VisionRunner(TextRunner):
         assert isinstance(params, TextParams)
         for name in ("prompt_logprobs", "truncate_prompt_tokens"):
             if getattr(params, name) is not None:
-                raise invalid(name, "cannot go with images")
+                raise invalid(name, "cannot go with images or videos")
         if any(message.audio for message in query.messages):
             raise invalid("audio", "this pipeline has no stage that transcribes")
+        if self._encoder.video_token is None and any(message.videos for message in query.messages):
+            raise invalid("video", "this model reads images, and no video")
         messages = self.fitting(query, lambda kept: len(self._prompt(kept, params, math.inf).tokens))
         return self._prompt(messages, params, self.max_model_len)
 
     def _prompt(self, messages: Sequence[Message], params: TextParams, limit: float) -> Prompt:
-        """Renders and tokenizes a chat. It stops reading images as soon as they have more than `limit` tokens."""
-        files = [file for message in messages for file in message.images]
-        text, *texts_after_images = self.template.render(messages, params).split(self._encoder.placeholder)
-        if len(texts_after_images) > len(files):
-            raise invalid("messages", _PLACEHOLDER_IN_TEXT)
-        if len(texts_after_images) < len(files):
-            raise invalid("messages", "have an image where the model's chat template takes none")
-        all_media = []
-        image_tokens = 0
-        for number, (file, text_after) in enumerate(zip(files, texts_after_images, strict=True)):
-            image_text, image_media = read_image(number, file, self._encoder.preprocess)
-            text += image_text + text_after
-            key = key_of(file)
-            all_media += [replace(media, key=key) for media in image_media]
-            image_tokens += sum(media.num_tokens for media in image_media)
-            if image_tokens > limit:
-                cause = f"takes the prompt to over {image_tokens} tokens, and max_model_len is {limit}"
-                raise too_long("image", cause, int(limit))
+        """Renders and tokenizes a chat. It stops reading files as soon as they have more than `limit` tokens."""
+        visuals = [visual for message in messages for visual in message.visuals()]
+        text, *texts_after = self._split_at_placeholders(self.template.render(messages, params), visuals)
+        all_media: list[Media] = []
+        media_tokens = 0
+        seen: Counter[str] = Counter()  # by kind
+        for (kind, file, _), text_after in zip(visuals, texts_after, strict=True):
+            if kind == "video":
+                own_text, own_media = self._encoder.preprocess_video(seen[kind], file, media_tokens, limit)
+            else:
+                own_text, own_media = read_image(seen[kind], file, self._encoder.preprocess)
+                key = key_of(file)
+                own_media = [replace(media, key=key) for media in own_media]
+            seen[kind] += 1
+            text += own_text + text_after
+            all_media += own_media
+            media_tokens += sum(media.num_tokens for media in own_media)
+            if media_tokens > limit:
+                cause = f"takes the prompt to over {media_tokens} tokens, and max_model_len is {limit}"
+                raise too_long(kind, cause, int(limit))
         tokens = self.encode(text, add_special_tokens=bool(params.add_special_tokens))
-        if tokens.count(self._encoder.token) != image_tokens:
+        marks = (self._encoder.token, self._encoder.video_token)
+        media_indices = [index for index, token in enumerate(tokens) if token in marks]
+        if len(media_indices) != media_tokens:
             raise invalid("messages", _PLACEHOLDER_IN_TEXT)
-        end = 0
+        placed_tokens = 0
         for media in all_media:
-            media.start = tokens.index(self._encoder.token, end)
-            end = media.end
+            media.start = media_indices[placed_tokens]
+            placed_tokens += media.num_tokens
         return Prompt(tokens, all_media)
+
+    def _split_at_placeholders(self, text: str, visuals: Sequence[Visual]) -> list[str]:
+        """Returns the texts around the placeholders of a rendered chat, which must be those of its `visuals`."""
+        kind_of = {self._encoder.placeholder: "image"} | dict.fromkeys(self._encoder.video_placeholders, "video")
+        pieces = re.split(f"({'|'.join(map(re.escape, kind_of))})", text)
+        found = [kind_of[placeholder] for placeholder in pieces[1::2]]
+        if len(found) > len(visuals):
+            raise invalid("messages", _PLACEHOLDER_IN_TEXT)
+        if found != [visual.kind for visual in visuals]:
+            raise invalid("messages", "have an image or a video where the model's chat template takes none")
+        return pieces[::2]
 
     def _hidden(self, step: SamplingStep, tasks: Sequence[GenerationState], cache: KVCache, keys_only: bool) -> Tensor:
         seqs = step.seqs
@@ -219,5 +248,5 @@ class VisionRunner(TextRunner):
         return hidden
 
 
-def _has_images(query: Query) -> bool:
-    return any(message.images for message in query.messages)
+def _has_visuals(query: Query) -> bool:
+    return any(message.images or message.videos for message in query.messages)

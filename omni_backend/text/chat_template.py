@@ -140,12 +140,12 @@ class ChatTemplate:
         message = replace(message, tool_calls=tuple(calls))
         if message.role in TRUSTED_ROLES:
             return message
-        content, image_places = self._control_tokens.escape_with_positions(message.content, message.image_places)
+        content, places = self._control_tokens.escape_with_positions(message.content, message.places)
         return replace(
             message,
             role=escape(message.role),
             content=content,
-            image_places=image_places,
+            places=places,
             reasoning_content=escape(message.reasoning_content),
         )
 
@@ -162,7 +162,7 @@ class ChatTemplate:
             function = self._control_tokens.escape_json(functions[name])
             lines.append(json.dumps(function, ensure_ascii=False))
         system_prompt = STANDARD_PROMPT.format("\n".join(lines))
-        if plain and plain[0].role == "system" and not plain[0].images:
+        if plain and plain[0].role == "system" and not plain[0].visuals():
             system_prompt = f"{plain.pop(0).content}\n\n{system_prompt}"
         return [Message("system", system_prompt), *plain]
 
@@ -235,14 +235,13 @@ def _text_part(text: str) -> Json:
 
 
 def _parts(message: Message) -> list[Json]:
-    """Splits a message's text at its images. Images without a position come first."""
-    unplaced = len(message.images) - len(message.image_places)
+    """Splits a message's text at its images and videos."""
     parts = []
     done = 0
-    for position in (0,) * unplaced + message.image_places:
+    for kind, _, position in message.visuals():
         if position > done:
             parts.append(_text_part(message.content[done:position]))
-        parts.append({"type": "image"})
+        parts.append({"type": kind})
         done = position
     if done < len(message.content) or not parts:
         parts.append(_text_part(message.content[done:]))
@@ -276,12 +275,13 @@ def _result_as_text(result: Message, call: ToolCall | None) -> str:
 
 
 def _as_one_message(turn: Sequence[Message]) -> Message:
-    """Joins a user's message and the results after it. The images of results go before the text."""
+    """Joins a user's message and the results after it. The images and videos of results go before the text."""
     first = turn[0]
     if turn[-1].role != "tool":
         return first
     content = "\n".join(message.content for message in turn if message.content)
     images = tuple(image for message in turn for image in message.images)
-    if first.role == "user" and images == first.images:
+    videos = tuple(video for message in turn for video in message.videos)
+    if first.role == "user" and (images, videos) == (first.images, first.videos):
         return replace(first, content=content)
-    return Message("user", content, images)
+    return Message("user", content, images, videos=videos)

@@ -25,6 +25,7 @@ from omni_backend.worker.build import Parts
 
 PREPARE_THREADS = 2
 DECODE_THREADS = 4
+VIDEO_THREADS = 2
 GRAMMAR_THREADS = 8  # These threads mostly wait for a child process, and a slow grammar occupies one for seconds.
 RENDER_THREADS = 1
 LONG_TEXTS_CHARACTERS = 1 << 16  # tokenizing more than this for embeddings is as slow as decoding a file
@@ -94,9 +95,10 @@ class LocalExecutor:
         # Decoding files and compiling grammars are slow. They have their own queues, so that no other request waits.
         self._preparing = WorkQueue("omni-prepare", PREPARE_THREADS)
         self._decoding = WorkQueue("omni-decode", DECODE_THREADS)
+        self._decoding_videos = WorkQueue("omni-video", VIDEO_THREADS)
         self._compiling = WorkQueue("omni-grammar", GRAMMAR_THREADS)
         self._rendering = WorkQueue("omni-render", RENDER_THREADS)
-        self._queues = (self._preparing, self._decoding, self._compiling, self._rendering)
+        self._queues = (self._preparing, self._decoding, self._decoding_videos, self._compiling, self._rendering)
         self.drop_renders = self._rendering.drop
 
     @property
@@ -180,9 +182,11 @@ class LocalExecutor:
             self._parts.rank_workers.close()
 
     def _queue_for(self, query: Query) -> WorkQueue:
+        if any(message.videos for message in query.messages):
+            return self._decoding_videos
         if isinstance(query.params, TextParams) and may_need_grammar(query.params):
             return self._compiling
-        has_files = query.images or any(message.images or message.audio for message in query.messages)
+        has_files = query.images or any(message.files for message in query.messages)
         has_long_texts = sum(map(len, query.texts)) > LONG_TEXTS_CHARACTERS
         if has_files or has_long_texts or query.adapter or isinstance(query.admin, ListInputs):
             return self._decoding

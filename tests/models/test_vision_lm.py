@@ -19,7 +19,8 @@ from tests.support.text import words
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN_TEMPLATE = """{% for m in messages %}<|im_start|>{{ m.role }} {% for part in m.content %}
-{{- part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}<|im_end|>
+{{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
+{%- endfor %}<|im_end|>
 {%- endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"""
 IMAGE = {"type": "image"}
 

@@ -19,6 +19,7 @@ MARKS = {
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{% if p.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif p.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
     "{% elif p.type == 'audio' %}<|audio_start|><|audio_pad|><|audio_end|>{% else %}{{ p.text }}{% endif %}"
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
@@ -126,10 +127,11 @@ class StockQwen:
         self._codes = codes
         return self.model.code2wav(codes)
 
-    def answer(self, chat, images=(), audio=(), voice="ethan", max_tokens=12, frames=30):
+    def answer(self, chat, images=(), audio=(), voice="ethan", max_tokens=12, frames=30, **video_inputs):
         """Returns the tokens, the codes as [frames, groups], and the samples."""
         text = self.processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        inputs = self.processor(text=text, images=list(images) or None, audio=list(audio) or None, return_tensors="pt")
+        media = {"images": list(images) or None, "audio": list(audio) or None, **video_inputs}
+        inputs = self.processor(text=text, **media, return_tensors="pt")
         inputs.pop("num_audio_tokens", None)
         tokens, wave = self.model.generate(
             **inputs,

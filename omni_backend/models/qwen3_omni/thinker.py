@@ -1,6 +1,6 @@
 """The thinker's stage. It generates the answer, and streams the prompt's and the answer's embeddings to the talker.
 
-In this file, media are the images and the audio clips in a prompt.
+In this file, media are the images, the videos and the audio clips in a prompt.
 """
 
 import math
@@ -185,7 +185,10 @@ class Thinker(LanguageModel, OverlappingRunner[GenerationState]):
         return self._processor.expand_placeholders(tokens, messages, limit)
 
     def _encode(self, media: Media) -> list[Tensor]:
-        features = media.features.to(self._device, self._model.placement.dtype)
+        if media.is_video:
+            features = self._processor.videos.patches(media, self._model.placement)
+        else:
+            features = media.features.to(self._device, self._model.placement.dtype)
         if media.grid is None:
             frames = torch.tensor([features.shape[1]], device=self._device)
             return [self._model.audio_tower(features, feature_lens=frames).last_hidden_state]

@@ -13,15 +13,21 @@ from omni_backend.loading.weights import Weights
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.media_encoder import make_resumable
 from omni_backend.runners.media_prompt import Media, largest_qwen_image, qwen_image, square_tile
+from omni_backend.runners.qwen_video import Qwen3VLVideoProcessor
 from omni_backend.runners.vision_runner import ImageEncoder
 
 
 class Qwen3VLEncoder(ImageEncoder):
-    """Encodes an image whole, at a resolution that follows its own."""
+    """Encodes an image whole, at a resolution that follows its own, and a video two frames at a time."""
 
     def __init__(self, checkpoint: Checkpoint, config: Any, tokenizer: Any, placement: Placement) -> None:
         super().__init__(checkpoint, config, tokenizer, placement)
         self._image_processor = Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._video_processor = Qwen3VLVideoProcessor(checkpoint, config.vision_config)
+        self.video_token = config.video_token_id
+        marks = [config.vision_start_token_id, config.video_token_id, config.vision_end_token_id]
+        self._start_mark, self._video_mark, self._end_mark = tokenizer.convert_ids_to_tokens(marks)
+        self.video_placeholders = (f"{self._start_mark}{self._video_mark}{self._end_mark}", self._video_mark)
 
     def load(self, weights: Weights) -> None:
         tower = self._load_module(weights, lambda: AutoModel.from_config(self._config.vision_config), "model.visual.")
@@ -32,9 +38,18 @@ class Qwen3VLEncoder(ImageEncoder):
         media = qwen_image(self._image_processor, image, self._config.vision_config, key=0)
         return self.placeholder * media.num_tokens, [media]
 
+    def preprocess_video(self, number: int, file: bytes, tokens_before: int, limit: float) -> tuple[str, list[Media]]:
+        """Writes each group of frames as an image is written, after its time as text."""
+        video = self._video_processor.read(number, file, tokens_before, limit)
+        text = ""
+        for group, seconds in zip(video.groups, video.seconds, strict=True):
+            text += f"<{seconds:.1f} seconds>{self._start_mark}{self._video_mark * group.num_tokens}{self._end_mark}"
+        return text, video.groups
+
     def encode(self, media: Media) -> list[Tensor]:
         (tower,) = self.modules
-        output = tower(self._pixels(media), grid_thw=upload(media.grid, self._placement.device))
+        patches = self._video_processor.patches(media, self._placement) if media.is_video else self._pixels(media)
+        output = tower(patches, grid_thw=upload(media.grid, self._placement.device))
         return [output.pooler_output, *output.deepstack_features]
 
     def largest(self, limit: int) -> Media:
