@@ -23,7 +23,9 @@ class GroupedAttention(AttentionBackend):
                 self._backends[group] = backend_class(cache, ops)
             for index_in_page, layer in enumerate(layers):
                 by_layer[layer] = (self._backends[group], index_in_page)
-        self._layers = [by_layer[layer] for layer in cache.layout.layers]
+        if not self._backends:  # all of this rank's layers are recurrent, and its experts still need `slots`
+            self._backends[0] = backend_class(cache, ops)
+        self._layers = {index: by_layer[layer] for index, layer in enumerate(cache.layout.layers) if layer in by_layer}
 
     def plan(self, metadata: AttentionMetadata) -> None:
         for group, backend in self._backends.items():

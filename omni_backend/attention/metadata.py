@@ -33,7 +33,7 @@ _SEQ = 3
 _ADAPTER = 4
 _COLUMNS = 5
 
-_HEADER_NUMBERS = 5  # the int64 values that `to_bytes` starts with: the mode, and the sizes of four arrays
+_HEADER_NUMBERS = 6  # the int64 values that `to_bytes` starts with: the mode, and the sizes of five arrays
 _PAGE_NUMBER_BYTES = 4  # in a block table
 
 
@@ -55,6 +55,7 @@ class SeqMetadata:
     seq: int = 0  # the sequence's index within its request
     adapter: str = ""
     second_branch: Flags | None = None  # for each query: whether it goes through the blocks' second set of weights
+    states: bytes = b""  # as in `ScheduledSequence`
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class AttentionMetadata:
     kv_lens: Ints  # for each query
     second_branch: Flags | None = None  # None if no token takes that branch
     adapters: tuple[str, ...] = ("",)  # the names of the step's adapters. The first is "", for no adapter.
+    # With recurrent layers, [sequences, 2, pages]: the state that each sequence reads, and the one that it writes.
+    state_pages: Ints | None = None
 
     @classmethod
     def of(cls, mode: KVMode, seqs: Sequence[SeqMetadata]) -> AttentionMetadata:
@@ -75,7 +78,7 @@ class AttentionMetadata:
         table = np.array(rows, np.int64).reshape(-1, _COLUMNS)
         pages = np.fromiter(chain.from_iterable(seq.pages for seq in seqs), np.int64)
         kv_lens = np.concatenate([seq.kv_lens for seq in seqs], dtype=np.int64) if seqs else np.zeros(0, np.int64)
-        return cls(mode, table, pages, kv_lens, _joined_branches(seqs), tuple(adapters))
+        return cls(mode, table, pages, kv_lens, _joined_branches(seqs), tuple(adapters), _state_pages(seqs))
 
     @classmethod
     def causal(cls, seqs: Sequence[ScheduledSequence]) -> AttentionMetadata:
@@ -91,22 +94,26 @@ class AttentionMetadata:
         ends = counts.cumsum()
         # A token's KV length is its position in its sequence, plus 1.
         kv_lens = np.arange(1, ends[-1] + 1) + (table[:, _CONTEXT] + counts - ends).repeat(counts)
-        return cls(KVMode.STORED, table, pages, kv_lens, None, tuple(adapters))
+        return cls(KVMode.STORED, table, pages, kv_lens, None, tuple(adapters), _state_pages(seqs))
 
     def to_bytes(self) -> bytes:
         second_branch = np.zeros(0, bool) if self.second_branch is None else self.second_branch
-        header = [self.mode.value, self.table.size, len(self.pages), len(self.kv_lens), len(second_branch)]
-        numbers = np.concatenate([header, self.table.ravel(), self.pages, self.kv_lens], dtype=np.int64)
+        states = np.zeros(0, np.int64) if self.state_pages is None else self.state_pages.ravel()
+        arrays = [self.table.ravel(), self.pages, self.kv_lens, states]
+        header = [self.mode.value, *map(len, arrays), len(second_branch)]
+        numbers = np.concatenate([header, *arrays], dtype=np.int64)
         return numbers.tobytes() + second_branch.tobytes() + ",".join(self.adapters).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> AttentionMetadata:
-        mode, table_size, num_pages, num_tokens, num_flags = np.frombuffer(data, np.int64, _HEADER_NUMBERS).tolist()
-        numbers = np.frombuffer(data, np.int64, _HEADER_NUMBERS + table_size + num_pages + num_tokens).copy()
-        table, pages, kv_lens = np.split(numbers[_HEADER_NUMBERS:], [table_size, table_size + num_pages])
+        mode, *sizes, num_flags = np.frombuffer(data, np.int64, _HEADER_NUMBERS).tolist()
+        numbers = np.frombuffer(data, np.int64, _HEADER_NUMBERS + sum(sizes)).copy()
+        table, pages, kv_lens, states = np.split(numbers[_HEADER_NUMBERS:], np.cumsum(sizes[:-1]))
+        table = table.reshape(-1, _COLUMNS)
+        state_pages = states.reshape(len(table), 2, -1) if len(states) else None
         second_branch = np.frombuffer(data, bool, num_flags, numbers.nbytes) if num_flags else None
         adapters = data[numbers.nbytes + num_flags :].decode().split(",")
-        return cls(KVMode(mode), table.reshape(-1, _COLUMNS), pages, kv_lens, second_branch, tuple(adapters))
+        return cls(KVMode(mode), table, pages, kv_lens, second_branch, tuple(adapters), state_pages)
 
     @property
     def counts(self) -> Ints:
@@ -164,6 +171,7 @@ class AttentionMetadata:
             pages=self.pages[chosen.repeat(self.page_counts)],
             kv_lens=self.kv_lens[tokens],
             second_branch=None if self.second_branch is None else self.second_branch[tokens],
+            state_pages=None if self.state_pages is None else self.state_pages[chosen],
         )
         return selected, tokens
 
@@ -211,12 +219,19 @@ def prompt_segment(
     kv_lens = np.arange(seq.start + 1, seq.start + len(seq.tokens) + 1)
     for span in spans:
         kv_lens[(kv_lens > span.start) & (kv_lens <= span.end)] = span.end
-    return SeqMetadata(seq.pages, seq.start, kv_lens, seq.index, seq.adapter, second_branch)
+    return SeqMetadata(seq.pages, seq.start, kv_lens, seq.index, seq.adapter, second_branch, seq.states)
 
 
 def _number_adapters(names: Iterable[str]) -> dict[str, int]:
     """Numbers the distinct adapters. Number 0 stands for no adapter."""
     return {name: number for number, name in enumerate(sorted({"", *names}))}
+
+
+def _state_pages(seqs: Sequence[SeqMetadata] | Sequence[ScheduledSequence]) -> Ints | None:
+    if not (seqs and seqs[0].states):
+        return None
+    pages = np.frombuffer(b"".join([seq.states for seq in seqs]), np.int32)
+    return pages.astype(np.int64).reshape(len(seqs), 2, -1)
 
 
 def _joined_branches(seqs: Sequence[SeqMetadata]) -> Flags | None:

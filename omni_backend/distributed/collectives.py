@@ -90,6 +90,12 @@ class Collectives:
         by_rank = [x.unflatten(1, (self._sequence, -1)).transpose(0, 1) for x in (q, k, v)]
         return self._all_to_all(torch.cat(by_rank, dim=2)).flatten(0, 1)[:tokens]
 
+    def share_heads(self, x: Tensor, tokens: int) -> Tensor:
+        """Does the same as `tokens_to_heads`, for one tensor of [tokens, heads, ...] whose heads divide evenly."""
+        if self._sequence == 1:
+            return x
+        return self._all_to_all(x.unflatten(1, (self._sequence, -1)).transpose(0, 1)).flatten(0, 1)[:tokens]
+
     def heads_to_tokens(self, x: Tensor) -> Tensor:
         """Exchanges all tokens of this rank's heads for its own tokens of all heads."""
         if self._sequence == 1:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from omni_backend.distributed.commands import Disconnect, Read
 from omni_backend.distributed.rank_workers import RankWorkers
 from omni_backend.kv.layout import Layout
+from omni_backend.kv.states import STATE_GROUP
 from omni_backend.transfer.connector import Connector, Moves, ReadEnded
 from omni_backend.transfer.ticket import Shard, Ticket
 
@@ -58,8 +59,7 @@ class RanksConnector:
         parts = {}
         for rank, layout in enumerate(self._layouts):
             cfg_rank = parallel.place(rank).cfg
-            layers = layout.layers_by_group  # a pipeline rank may have no layer of some groups
-            moves = [move for move in pages if move.seq % parallel.cfg == cfg_rank and layers[move.group]]
+            moves = [move for move in _kept_by(layout, pages) if move.seq % parallel.cfg == cfg_rank]
             if moves:
                 parts[rank] = moves
         with self._lock:
@@ -80,3 +80,12 @@ class RanksConnector:
                 return
             del self._readings[transfer_id]
         self._read_ended(transfer_id, reading.error)
+
+
+def _kept_by(layout: Layout, moves: Moves) -> Moves:
+    """Returns the moves that concern a rank. A pipeline rank may have no layer of some groups, and a smaller state."""
+    layers = layout.layers_by_group
+    state_pages = layout.state_pages
+    of_groups = [move for move in moves if move.group != STATE_GROUP and layers[move.group]]
+    of_state = [move for move in moves if move.group == STATE_GROUP and move.state_index < state_pages]
+    return of_groups + of_state

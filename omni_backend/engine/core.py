@@ -15,7 +15,7 @@ from msgspec import structs
 
 from omni_backend import metrics
 from omni_backend.config.settings import TransferConfig
-from omni_backend.engine.handoff import pages_to_read, ticket_sequences
+from omni_backend.engine.handoff import pages_to_read, state_pages, ticket_sequences
 from omni_backend.errors import Code, RequestError, as_request_error
 from omni_backend.executor.interface import Identity
 from omni_backend.executor.result import Deferred, Render, Result
@@ -423,6 +423,7 @@ class StageCore:
             lease=self._transfer.kv_lease_duration,
             shards=own.shards,
             seqs=ticket_sequences(entry, own.layout),
+            state=state_pages(entry),
         )
         try:
             ticket = self._connector.export(ticket)

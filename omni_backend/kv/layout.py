@@ -5,8 +5,10 @@ A page's layers lie together, so a handoff moves adjacent pages as one range.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from omni_backend.kv.groups import LayerGroup
+from omni_backend.kv.states import PartPages, StateLayout, place_parts
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 MAX_STEPS_IN_FLIGHT = 2
@@ -22,6 +24,7 @@ class Layout:
     dtype: str
     first_head: int = 0  # its index among the model's KV heads, where a rank keeps only some
     groups: tuple[LayerGroup, ...] = ()  # the whole model's groups. Without groups, a page holds all of `layers`.
+    state: StateLayout | None = None  # if some of the model's layers are recurrent. Those are in no group.
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -37,8 +40,23 @@ class Layout:
 
     @property
     def page_layers(self) -> int:
-        """Returns how many layers a page has room for."""
-        return max(map(len, self.layers_by_group))
+        """Returns how many layers a page has room for. It must also have room for one head of a state."""
+        for_state = pages_for(self.state.largest_head_bytes, self.layer_bytes) if self.state else 0
+        return max(*map(len, self.layers_by_group), for_state)
+
+    @property
+    def state_layers(self) -> tuple[int, ...]:
+        """Returns the recurrent layers that this pool keeps."""
+        return tuple(layer for layer in self.layers if layer in self.state.layers) if self.state else ()
+
+    @cached_property
+    def state_parts(self) -> list[PartPages]:
+        return place_parts(self.state, len(self.state_layers), self.page_bytes) if self.state else []
+
+    @property
+    def state_pages(self) -> int:
+        """Returns how many pages one sequence's state takes in this pool."""
+        return sum(len(part.pages) for part in self.state_parts)
 
     @property
     def item_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count, takewhile
 
@@ -28,14 +28,15 @@ class Reservation:
     seqs: list[list[int]]  # a list of pages for each sequence and group of layers
     use: Use = Use.IN_USE
     gaps: int = 0  # the number of NO_PAGE entries in `seqs`
+    states: list[list[int]] = field(default_factory=list)  # the pages of each recurrent state
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.seqs)) - self.gaps
+        return sum(map(len, self.seqs)) + sum(map(len, self.states)) - self.gaps
 
     @property
     def pages(self) -> list[int]:
-        return [page for pages in self.seqs for page in pages if page != NO_PAGE]
+        return [page for pages in self.seqs + self.states for page in pages if page != NO_PAGE]
 
 
 class PagePool:
@@ -58,7 +59,12 @@ class PagePool:
         return [self._page_of[known] for known in takewhile(self._page_of.__contains__, hashes)]
 
     def reserve(
-        self, shared: Sequence[list[int]], sizes: Sequence[int], spare: int = 0, common: Sequence[int] = ()
+        self,
+        shared: Sequence[list[int]],
+        sizes: Sequence[int],
+        spare: int = 0,
+        common: Sequence[int] = (),
+        snapshot: Sequence[int] = (),
     ) -> Reservation | None:
         """Reserves lists of pages of the given sizes. It returns None unless `spare` pages would remain available.
 
@@ -66,11 +72,13 @@ class PagePool:
         1. `shared[i]`, its hits in the prefix cache.
         2. The first list's pages up to index `common[i]`, for a prefix that both sequences have.
         3. New pages, up to the length `sizes[i]`.
+
+        `snapshot` has the pages of a recurrent state in the prefix cache, which becomes the reservation's first state.
         """
-        hits = [page for pages in shared for page in pages if page != NO_PAGE]
+        gaps = sum(pages.count(NO_PAGE) for pages in shared)
+        hits = [page for pages in (*shared, snapshot) for page in pages if page != NO_PAGE]
         unreferenced_hits = {page for page in hits if page in self._cached}
         given = [len(pages) for pages in shared]
-        gaps = sum(given) - len(hits)
         if common:
             given = list(map(max, given, common))
         if sum(sizes) - sum(given) + len(unreferenced_hits) + spare > self.available:
@@ -85,7 +93,7 @@ class PagePool:
             for page in borrowed:
                 self._references[page] += 1
             seqs.append(pages + borrowed + self._take(size - num_given))
-        reservation = Reservation(next(self._generations), seqs, gaps=gaps)
+        reservation = Reservation(next(self._generations), seqs, gaps=gaps, states=[list(snapshot)] if snapshot else [])
         self._live[reservation.generation] = reservation
         return reservation
 
@@ -96,6 +104,15 @@ class PagePool:
         for pages, size in zip(reservation.seqs, sizes, strict=True):
             pages += self._take(size - len(pages))
         return True
+
+    def add_state(self, reservation: Reservation, size: int) -> list[int]:
+        """Adds a recurrent state of `size` new pages to a reservation. So many must be available."""
+        reservation.states.append(self._take(size))
+        return reservation.states[-1]
+
+    def release_state(self, reservation: Reservation, pages: list[int]) -> None:
+        reservation.states.remove(pages)
+        self._give_back(pages)
 
     def publish(self, page: int, page_hash: bytes) -> None:
         """Puts a full page, which nobody will write again, into the prefix cache."""
@@ -125,7 +142,7 @@ class PagePool:
             before = len(seen)
             for reservation in self._live.values():
                 if reservation.use is use:
-                    seen.update(*reservation.seqs)
+                    seen.update(*reservation.seqs, *reservation.states)
             counts[use.value] = len(seen) - before
         return counts
 

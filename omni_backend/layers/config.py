@@ -16,3 +16,4 @@ class ModelConfig:
     experts: int = 0
     top_k: int = 0
     expert_size: int = 0  # the intermediate size of one expert
+    state_heads: int = 0  # of a recurrent layer. The ranks must split them evenly.

@@ -16,6 +16,7 @@ from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, Seq
 from omni_backend.attention.registry import fast_backends
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.kv.layout import Layout, pages_for
+from omni_backend.layers import recurrent_check
 from omni_backend.layers.kernel_uses import KernelUses, RopeUse
 from omni_backend.ops.dense_attention import cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement, upload
@@ -172,6 +173,18 @@ class _Trial:
             weight = self._random(2, 2, use.head_dim).to(dtype)
             variants.append((QkNorm(weight, EPS, use.norm_after_rope, use.norm_groups), rows))
         return variants
+
+    def causal_conv(self, ops: Ops) -> Iterator[Tensor]:
+        return recurrent_check.causal_conv(self._uses, ops, self._random)
+
+    def gated_delta_rule(self, ops: Ops) -> Iterator[Tensor]:
+        return recurrent_check.gated_delta_rule(self._uses, ops, self._random)
+
+    def gated_rms_norm(self, ops: Ops) -> Iterator[Tensor]:
+        return recurrent_check.gated_rms_norm(self._uses, ops, self._random)
+
+    def sigmoid_gate(self, ops: Ops) -> Iterator[Tensor]:
+        return recurrent_check.sigmoid_gate(self._uses, ops, self._random)
 
     def add(self, ops: Ops) -> Iterator[Tensor]:
         yield ops.add(self._random(TOKENS, WIDTH), self._random(TOKENS, WIDTH))

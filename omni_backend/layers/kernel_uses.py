@@ -60,6 +60,25 @@ class ModulationUse(NamedTuple):
     sandwich: bool
 
 
+class DeltaNetUse(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of its convolution
+
+    @property
+    def width(self) -> int:
+        """Returns the channels of one key head: its query, its key, and the values of its value heads."""
+        return 2 * self.key_dim + self.value_heads // self.key_heads * self.value_dim
+
+
+class SigmoidGateUse(NamedTuple):
+    width: int
+    gate_width: int
+    adds: bool
+
+
 @dataclass
 class KernelUses:
     """Each layer adds its own sizes on this rank when it is built."""
@@ -71,6 +90,9 @@ class KernelUses:
     attentions: set[AttentionUse] = field(default_factory=set)  # over pages
     joint_attentions: set[AttentionUse] = field(default_factory=set)
     activations: set[tuple[int, Activation]] = field(default_factory=set)  # with the size of the result
+    delta_nets: set[DeltaNetUse] = field(default_factory=set)
+    gated_norms: set[int] = field(default_factory=set)  # head sizes
+    sigmoid_gates: set[SigmoidGateUse] = field(default_factory=set)
     experts: set[ExpertsUse] = field(default_factory=set)
     scaled_linears: set[ScaledLinearUse] = field(default_factory=set)
     grouped_linears: set[GroupedLinearUse] = field(default_factory=set)
@@ -83,6 +105,10 @@ class KernelUses:
             "add_modulate": self.modulations,
             "rope_store": self.ropes,
             "gated_activation": self.activations,
+            "causal_conv": self.delta_nets,
+            "gated_delta_rule": self.delta_nets,
+            "gated_rms_norm": self.gated_norms,
+            "sigmoid_gate": self.sigmoid_gates,
             "experts": self.experts,
             "scaled_linear": self.scaled_linears,
             "grouped_linear": self.grouped_linears,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from omni_backend.attention.backend import AttentionBackend
 from omni_backend.attention.cache import KVCache
 from omni_backend.attention.grouped import GroupedAttention
+from omni_backend.attention.hybrid import HybridAttention
 from omni_backend.attention.metadata import AttentionMetadata
 from omni_backend.attention.registry import choose_backend
 from omni_backend.layers.kernel_check import check_kernels
@@ -50,12 +51,16 @@ class Kernels:
         """Tells whether a padded step can be a graph. Only the kernels skip padding, and route without the host."""
         if self.uses.experts and "experts" in self.fallbacks:
             return False
+        if self.uses.delta_nets and self.fallbacks.keys() & {"causal_conv", "gated_delta_rule"}:
+            return False
         if any(kernel_activation(use.activation) is None for use in self.uses.experts):
             return False
         return self.backend.capturable and self.placement.uses_triton and "rope_store" not in self.fallbacks
 
     def new_attention(self, cache: KVCache) -> AttentionBackend:
         """Returns a backend for one step, which has yet to be planned."""
+        if cache.layout.state:
+            return HybridAttention(cache, self.ops, self.backend)
         if cache.layout.groups:
             return GroupedAttention(cache, self.ops, self.backend)
         return self.backend(cache, self.ops)

@@ -3,19 +3,23 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from omni_backend.distributed.collectives import Collectives
+from omni_backend.kv.states import StateLayout
 from omni_backend.layers.attention import Attention
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.loader import LayerLoader, SavedTensors
 from omni_backend.layers.offload import BlockOffloader
+from omni_backend.layers.recurrent import RecurrentLayer
 from omni_backend.layers.sharding import check_parallel
 from omni_backend.ops.device import Placement
+
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
 class Blocks(nn.ModuleList):
@@ -94,15 +98,26 @@ class Model(nn.Module):
     @property
     def windows(self) -> dict[int, int]:
         """Returns the sliding window of each block that has one, also of the blocks that other ranks run."""
-        windows = {}
+        return {index: layer.window for index, layer in self._layers_of_kind(Attention) if layer.window}
+
+    @property
+    def state_layout(self) -> StateLayout | None:
+        """Describes the state of the recurrent layers of all ranks, or returns None if there are none."""
+        parts = {index: layer.state_parts for index, layer in self._layers_of_kind(RecurrentLayer)}
+        if not parts:
+            return None
+        (common_parts,) = set(parts.values())
+        return StateLayout(tuple(parts), common_parts)
+
+    def _layers_of_kind(self, kind: type[Layer]) -> Iterator[tuple[int, Layer]]:
+        """Yields the blocks' layers of one class, each with its block's index."""
         for blocks in self.modules():
             if not isinstance(blocks, Blocks):
                 continue
             for index, block in zip(blocks.indices, blocks, strict=True):
                 for module in block.modules():
-                    if isinstance(module, Attention) and module.window:
-                        windows[index] = module.window
-        return windows
+                    if isinstance(module, kind):
+                        yield index, module
 
     @property
     def weight_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The RMS norms, and the weights that any norm is built from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -84,3 +85,20 @@ class QKNorm(nn.Module):
     def operands(self, tokens: TokenMapping) -> tuple[QkNorm, Tensor | None]:
         table, rows = self.weight.table(tokens)
         return QkNorm(table, self.eps, self.after_rope, self.groups), rows
+
+
+def zero_centered_norm(loader: LayerLoader, name: str, size: int, eps: float) -> RMSNorm:
+    """Loads a norm that multiplies by `1 + weight`, as Gemma's and Qwen3.5's do."""
+    return RMSNorm(loader, _one_plus_weight(loader, name, size), eps=eps, dtype=torch.float32)
+
+
+def zero_centered_qk_norm(loader: LayerLoader, head_dim: int, eps: float) -> QKNorm:
+    """Loads such norms for the queries and the keys, from `q_norm` and `k_norm`."""
+    weights = (_one_plus_weight(loader, "q_norm", head_dim), _one_plus_weight(loader, "k_norm", head_dim))
+    return QKNorm(loader, weights, eps=eps, dtype=torch.float32)
+
+
+def _one_plus_weight(loader: LayerLoader, name: str, size: int) -> SavedVector:
+    """Returns the sum in float32, since bfloat16 would round it coarsely."""
+    saved = loader.vector(name, size)
+    return replace(saved, values=1 + saved.values.float())

@@ -14,8 +14,20 @@ def shard_layout(whole: Layout, parallel: ParallelConfig, place: ParallelConfig)
     """Returns the layers and the heads whose keys and values one rank keeps."""
     layers = shard_range(len(whole.layers), place.pipeline, parallel.pipeline)
     head_rank = (place.expert * parallel.tensor + place.tensor) * parallel.sequence + place.sequence
-    heads = shard_range(whole.heads, head_rank, parallel.expert * parallel.tensor * parallel.sequence)
-    return replace(whole, layers=whole.layers[layers.start : layers.stop], heads=len(heads), first_head=heads.start)
+    head_ranks = parallel.expert * parallel.tensor * parallel.sequence
+    heads = shard_range(whole.heads, head_rank, head_ranks)
+    return replace(
+        whole,
+        layers=whole.layers[layers.start : layers.stop],
+        heads=len(heads),
+        first_head=heads.start,
+        state=whole.state and replace(whole.state, shard=head_rank, shards=head_ranks),
+    )
+
+
+def state_pages(whole: Layout, parallel: ParallelConfig) -> int:
+    """Returns the pages of one recurrent state. All ranks use the same page numbers, so the largest need counts."""
+    return max(shard_layout(whole, parallel, parallel.place(rank)).state_pages for rank in range(parallel.ranks))
 
 
 def check_parallel(config: ModelConfig, parallel: ParallelConfig, seqs: int) -> None:
@@ -31,7 +43,7 @@ def check_parallel(config: ModelConfig, parallel: ParallelConfig, seqs: int) -> 
 def _fits(config: ModelConfig, parallel: ParallelConfig, seqs: int) -> bool:
     projecting_ranks = parallel.tensor * parallel.expert
     for ranks in (projecting_ranks, projecting_ranks * parallel.sequence):
-        if config.heads % ranks:
+        if config.heads % ranks or config.state_heads % ranks:
             return False
         if config.kv_heads % ranks and ranks % config.kv_heads:
             return False
@@ -47,6 +59,8 @@ def _refusal(config: ModelConfig, accepted: ParallelConfig, kind: str, size: int
         reason = f"this model has {config.num_layers} layers"
     else:
         reason = f"this model has {config.heads} heads, {config.kv_heads} for keys, and {config.experts} experts"
+        if config.state_heads:
+            reason += f", and {config.state_heads} heads in its recurrent layers"
     candidates = range(1, LARGEST_SUGGESTED_SIZE + 1)
     sizes = [each for each in candidates if _fits(config, replace(accepted, **{kind: each}), seqs)]
     is_long_range = len(sizes) > 3 and sizes[-1] == len(sizes)

@@ -24,6 +24,7 @@ FAMILIES = (
     "vision_lm",
     "gemma3",
     "gpt_oss",
+    "qwen3_5",
     "sketch",
     "omnigen",
     "hunyuan_image3",

@@ -8,7 +8,19 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from omni_backend.ops import experts, fp8, grouped, joint_attention, lora, matrix, modulation, plain, sampling
+from omni_backend.ops import (
+    experts,
+    fp8,
+    gates,
+    grouped,
+    joint_attention,
+    lora,
+    matrix,
+    modulation,
+    plain,
+    recurrent,
+    sampling,
+)
 from omni_backend.ops.dense_attention import DenseAttention, cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement
 
@@ -21,6 +33,10 @@ KERNELS = {
     "add_modulate": "omni_backend.ops.kernels.modulation:add_modulate",
     "rope_store": "omni_backend.ops.kernels.rope:rope_store",
     "gated_activation": "omni_backend.ops.kernels.activation:gated_activation",
+    "causal_conv": "omni_backend.ops.kernels.causal_conv:causal_conv",
+    "gated_delta_rule": "omni_backend.ops.kernels.delta_rule:gated_delta_rule",
+    "gated_rms_norm": "omni_backend.ops.kernels.gates:gated_rms_norm",
+    "sigmoid_gate": "omni_backend.ops.kernels.gates:sigmoid_gate",
     "experts": "omni_backend.ops.kernels.experts:experts",
     "scaled_linear": "omni_backend.ops.kernels.fp8:scaled_linear",
     "grouped_linear": "omni_backend.ops.kernels.grouped:grouped_linear",
@@ -54,6 +70,10 @@ class Ops:
     rope_store: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.rope_store
     gated_activation: Callable[[Tensor, plain.Activation], Tensor] = plain.gated_activation
     gelu_: Callable[[Tensor], Tensor] = plain.gelu_
+    causal_conv: Callable[..., Tensor] = recurrent.causal_conv
+    gated_delta_rule: Callable[..., Tensor] = recurrent.gated_delta_rule
+    gated_rms_norm: Callable[..., Tensor] = gates.gated_rms_norm
+    sigmoid_gate: Callable[..., Tensor] = gates.sigmoid_gate
     joint_attention: Callable[..., Tensor] = joint_attention.joint_attention
     pack: Callable[[matrix.Matrix], matrix.Matrix] = matrix.pack
     linear: Callable[..., Tensor] = matrix.linear

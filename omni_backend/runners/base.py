@@ -14,7 +14,7 @@ from torch import nn
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.executor.result import Result
-from omni_backend.kv.groups import group_layers
+from omni_backend.kv.groups import LayerGroup, group_layers
 from omni_backend.kv.layout import Layout
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.model import Model, weight_bytes
@@ -99,8 +99,14 @@ class RunnerSpec:
     def layout(self, config: StageConfig, dtype: str) -> Layout:
         """Returns the layout of the whole KV cache, before it is sharded over the ranks."""
         block_size = config.block_size or BLOCK_SIZE
-        groups = group_layers(self._kv_windows())
-        return Layout(self.kv_layers, self.kv_heads, self.head_dim, block_size, dtype, groups=groups)
+        state = self.model_runner.model.state_layout if self.model_runner else None
+        windows = self._kv_windows()
+        if state:
+            windows = {layer: window for layer, window in windows.items() if layer not in state.layers}
+        groups = group_layers(windows)
+        if state and not groups:  # a page must leave out the recurrent layers
+            groups = (LayerGroup(tuple(windows), window=None),)
+        return Layout(self.kv_layers, self.kv_heads, self.head_dim, block_size, dtype, groups=groups, state=state)
 
     def _kv_windows(self) -> dict[int, int | None]:
         """Returns each cached layer's sliding window, before which its pages can be freed. None keeps all pages."""

@@ -1,15 +1,21 @@
-"""Gives requests their pages, finds and fills the prefix cache, and frees the pages that a window has left behind."""
+"""Gives requests their pages, finds and fills the prefix cache, and frees the pages that a window has left behind.
 
-from collections.abc import Callable, Iterable, Sequence
+In a model with recurrent layers a request has one sequence, which also gets pages for its states.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from omni_backend.kv.groups import NO_PAGE, first_page_read, interleave
 from omni_backend.kv.layout import pages_for
 from omni_backend.kv.pool import PagePool
 from omni_backend.kv.sequences import extend_hashes
+from omni_backend.kv.states import WORKING_STATES
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.output import PAGE_NUMBER_BYTES, block_table
 from omni_backend.scheduler.request import Request, State
+from omni_backend.scheduler.snapshots import snapshot_keys, snapshot_positions
+from omni_backend.scheduler.states import RecurrentState, SequenceStates
 
 
 class _Hit(NamedTuple):
@@ -17,6 +23,14 @@ class _Hit(NamedTuple):
 
     length: int  # in pages
     pages: list[list[int]]  # a list for each group, with NO_PAGE before its window
+
+
+class _StateHit(NamedTuple):
+    """Describes where a sequence with recurrent layers starts."""
+
+    hit: _Hit
+    snapshot: list[int]  # the pages of the cached state at the hit's end, if there is one
+    positions: list[int]  # the token counts at which the sequence takes snapshots of its own
 
 
 class KVCacheManager:
@@ -40,15 +54,26 @@ class KVCacheManager:
         hits = [self._find_hit(request, index, tokens) for index, tokens in enumerate(usable)]
         if self.filling and self._is_being_filled(request, hits, usable):
             return False
+        start = None
+        if self._limits.state_pages:
+            start = self._find_state(request, hits[0], usable[0])
+            if self.filling and self._awaits_snapshot(request, start.positions):
+                return False
+            hits = [start.hit]
         common = []
         if not self._has_windows:  # with a window, the first sequence may free a page before another has read it
             common = [self._common_prefix(request, index, tokens) for index, tokens in enumerate(usable)]
         shared = [pages for hit in hits for pages in hit.pages]
         sizes = self._sizes(request, request.job.imported or [hit.length * self._block_size for hit in hits])
         needed = sum(sizes) - sum(pages.count(NO_PAGE) for pages in shared)
-        request.reservation = self._pool.reserve(shared, sizes, spare(needed), common)
+        snapshot = start.snapshot if start else []
+        for_states = WORKING_STATES * self._limits.state_pages
+        kept_free = for_states + spare(needed + len(snapshot) + for_states)
+        request.reservation = self._pool.reserve(shared, sizes, kept_free, common, snapshot)
         if request.reservation is None:
             return False
+        if start:
+            request.seqs[0].states = self._first_states(request, start)
         for index, seq in enumerate(request.seqs):
             borrowed = common[index] if common else 0
             seq.computed = max(hits[index].length, borrowed) * self._block_size
@@ -60,8 +85,10 @@ class KVCacheManager:
         return True
 
     def grow(self, request: Request) -> bool:
-        """Adds the pages that the request's next step needs, or none."""
+        """Adds the pages that the request's next step needs. Returns False if there are too few."""
         assert request.reservation is not None
+        if self._limits.state_pages and not self.find_target(request):
+            return False
         if request.decoding:
             sizes = [request.seqs[0].planned // self._block_size + 1] * len(self._windows)
         else:
@@ -72,6 +99,26 @@ class KVCacheManager:
         if request.reservation.size > before:
             self._extend_block_tables(request)
         return True
+
+    def find_target(self, request: Request) -> bool:
+        """Makes sure that the next step has a recurrent state to write. Returns False if there are too few pages."""
+        states = request.seqs[0].states
+        assert states is not None
+        if not states.has_target and self._pool.available >= self._limits.state_pages:
+            states.spares.append(self._new_state(request))
+        return states.has_target
+
+    def complete_state(self, request: Request, counts: bool) -> None:
+        """Takes in the state that a step has written. If the step `counts`, it must have been passed to `advance`."""
+        seq = request.seqs[0]
+        assert seq.states is not None and request.reservation is not None
+        unused = seq.states.complete(counts)
+        if unused:
+            self._pool.release_state(request.reservation, unused.pages)
+        state = seq.states.current
+        if counts and state and state.is_snapshot:
+            for page, key in zip(state.pages, self._snapshot_keys(request, seq.computed), strict=True):
+                self._pool.publish(page, key)
 
     def advance(self, request: Request, index: int, computed: int) -> None:
         """Notes that a sequence's pages hold `computed` tokens."""
@@ -93,6 +140,8 @@ class KVCacheManager:
         keys = []
         for index, seq in enumerate(request.seqs):
             keys += self._keys(request, index, slice(seq.computed // self._block_size, seq.planned // self._block_size))
+            if seq.states:
+                keys += self._first_snapshot_keys(request, seq.states.snapshots)
         if keys:
             self.filling[request.id] = keys
 
@@ -174,6 +223,55 @@ class KVCacheManager:
         if length and not has_cached_page:  # every window starts beyond this length
             return 0
         return _Hit(length, pages_by_group)
+
+    def _find_state(self, request: Request, cached: _Hit, usable: int) -> _StateHit:
+        """Shortens a hit of keys and values to the longest one at whose end the prefix cache has a state."""
+        if request.job.imported or not self._limits.enable_prefix_caching:  # an import brings its own state
+            return _StateHit(cached, snapshot=[], positions=[])
+        keys = self._keys(request, 0, slice(cached.length))
+        hit = _Hit(0, [[] for _ in self._windows])
+        snapshot: list[int] = []
+        for length in range(cached.length, 0, -1):
+            pages = self._pool.lookup(snapshot_keys(keys[length - 1], self._limits.state_pages))
+            found = len(pages) == self._limits.state_pages and self._hit_of_length(request, 0, keys, length)
+            if isinstance(found, _Hit):
+                hit = found
+                snapshot = pages
+                break
+        spec = request.seqs[0].spec
+        final = (len(spec.tokens) + request.job.max_new_tokens - 1) // self._block_size
+        positions = snapshot_positions(self._limits, hit.length, cached.length, usable // self._block_size, final)
+        return _StateHit(hit, snapshot, [position for position in positions if not spec.span_around(position)])
+
+    def _first_states(self, request: Request, start: _StateHit) -> SequenceStates:
+        spares = [self._new_state(request) for _ in range(WORKING_STATES)]
+        current = None
+        if start.snapshot:
+            current = RecurrentState(start.snapshot, is_snapshot=True)
+        elif request.job.imported and request.job.imported[0]:
+            current = spares.pop()  # the handoff fills it
+        return SequenceStates(current, spares, start.positions)
+
+    def _new_state(self, request: Request) -> RecurrentState:
+        assert request.reservation is not None
+        return RecurrentState(self._pool.add_state(request.reservation, self._limits.state_pages))
+
+    def _snapshot_keys(self, request: Request, position: int) -> Iterator[bytes]:
+        pages = position // self._block_size
+        (last_key,) = self._keys(request, 0, slice(pages - 1, pages))
+        return snapshot_keys(last_key, self._limits.state_pages)
+
+    def _first_snapshot_keys(self, request: Request, positions: Sequence[int]) -> list[bytes]:
+        """Returns a key for each of these snapshots that the request has the tokens for, and has not taken yet."""
+        seq = request.seqs[0]
+        computed = seq.computed if request.reservation else 0
+        ahead = [position for position in positions if computed < position <= len(seq.tokens)]
+        return [next(self._snapshot_keys(request, position)) for position in ahead]
+
+    def _awaits_snapshot(self, request: Request, positions: Sequence[int]) -> bool:
+        """Tells whether a prompt in flight will take one of these snapshots. The request then waits for that."""
+        wanted = set(self._first_snapshot_keys(request, positions))
+        return any(not wanted.isdisjoint(keys) for keys in self.filling.values())
 
     def _is_being_filled(self, request: Request, hits: Sequence[_Hit], usable: Sequence[int]) -> bool:
         """Tells whether a step in flight computes the first page that a sequence lacks.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from omni_backend.errors import invalid, too_long
 from omni_backend.kv.layout import sequence_pages, window_pages
+from omni_backend.kv.states import most_states
 from omni_backend.scheduler.request import RequestSpec
 
 
@@ -23,6 +24,8 @@ class Limits:
     overlap: bool = False  # a step is planned while the one before it runs
     cfg_parallel_size: int = 1  # sequence i lies only on CFG rank i % size, so different CFG ranks share no pages
     windows: tuple[int | None, ...] = (None,)  # the sliding window of each group of layers
+    state_pages: int = 0  # the pages of one sequence's state, in a model with recurrent layers
+    hands_over: bool = False  # the stage is the producer of a KV handoff
 
     @property
     def max_running(self) -> int:
@@ -35,7 +38,8 @@ class Limits:
         return sum(self.sequence_pages(len(seq.tokens) + growth) for seq in job.rows)
 
     def sequence_pages(self, tokens: int) -> int:
-        return sequence_pages(tokens, self.windows, self.block_size, self.max_num_batched_tokens)
+        states = most_states(self.enable_prefix_caching) * self.state_pages
+        return states + sequence_pages(tokens, self.windows, self.block_size, self.max_num_batched_tokens)
 
     def window_pages(self, window: int) -> int:
         return window_pages(window, self.block_size, self.max_num_batched_tokens)

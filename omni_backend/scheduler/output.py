@@ -24,6 +24,7 @@ class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     tokens: tuple[int, ...]
     adapter: str = ""
     pending: bool = False  # the previous step is still sampling its one token, and a 0 stands in for that
+    states: bytes = b""  # the pages of the recurrent state that the step reads, and then of the one that it writes
 
     @property
     def pages(self) -> Sequence[int]:
@@ -43,6 +44,8 @@ def chunk_ends(seqs: Sequence[SequenceState], budget: int) -> list[int]:
     ends = []
     for seq in seqs:
         end = min(len(seq.tokens), seq.planned + budget)
+        if seq.states:
+            end = seq.states.chunk_end(seq.planned, end)
         span = seq.spec.span_around(end)
         if span:
             end = max(span.start, seq.planned)

@@ -6,6 +6,7 @@ from typing import Any
 
 from omni_backend.kv.pool import Reservation
 from omni_backend.kv.sequences import SequenceSpec
+from omni_backend.scheduler.states import SequenceStates
 
 
 class State(Enum):
@@ -80,6 +81,7 @@ class SequenceState:
     computed: int = 0  # the number of tokens whose keys and values are computed
     planned: int = 0  # what `computed` will be, once the steps in flight have ended
     block_table: bytes = b""
+    states: SequenceStates | None = None  # in a model with recurrent layers, while it has pages
 
 
 @dataclass(eq=False)

@@ -76,6 +76,9 @@ class Scheduler(Generic[R]):
         request.work_left = job.steps * job.step_tokens
         request.due = now if job.is_real_time else 0.0
         request.seqs = [SequenceState(spec, list(spec.tokens)) for spec in job.rows]
+        if self.limits.state_pages and self.limits.hands_over and len(request.seqs[0].tokens) > 1:
+            # The consumer computes the last token, so it needs the recurrent state from before that token.
+            request.seqs[0].tokens.pop()
         self._queues.move(request, State.WAITING)
 
     def start_loads(self) -> list[R]:
@@ -159,6 +162,9 @@ class Scheduler(Generic[R]):
         reservation = request.reservation
         request.reservation = None
         assert reservation is not None
+        states = request.seqs[0].states if request.seqs else None
+        for spare in states.spares if states else ():
+            self.pool.release_state(reservation, spare.pages)
         reservation.use = Use.HELD
         self.finish(request)
         return reservation
@@ -227,9 +233,13 @@ class Scheduler(Generic[R]):
                 self.finish(request)
         elif request.discarded_steps:
             request.discarded_steps -= 1
+            if scheduled.seqs[0].states:
+                kv.complete_state(request, counts=False)
         elif not failed:
             for seq in scheduled.seqs:
                 kv.advance(request, seq.index, seq.start + len(seq.tokens))
+                if seq.states:
+                    kv.complete_state(request, counts=True)
             if token is not None:
                 request.seqs[0].tokens.append(token)
             elif scheduled.catches_up:
@@ -240,9 +250,12 @@ class Scheduler(Generic[R]):
         decodes: list[R] = []
         others: list[R] = []
         block_size = self.limits.block_size
+        has_states = self.limits.state_pages > 0
         for request in list(self._queues.running):
             if request.in_flight and not request.overlaps:
                 continue
+            if has_states and request.in_flight and not self._kv.find_target(request):
+                continue  # its step in flight will release a state
             if request.decoding:
                 seq = request.seqs[0]
                 job = request.job
@@ -250,7 +263,8 @@ class Scheduler(Generic[R]):
                 end = self.limits.max_model_len if job.grows else len(seq.spec.tokens) + job.max_new_tokens - 1
                 if request.in_flight and seq.planned >= end:
                     continue
-                if seq.planned % block_size != 0 or self._grow_or_preempt(request, plan):
+                has_pages = seq.planned % block_size != 0 and (seq.states is None or seq.states.has_target)
+                if has_pages or self._grow_or_preempt(request, plan):
                     decodes.append(request)
             elif request.discarded_steps or request.waits > 0:
                 continue
@@ -293,7 +307,10 @@ class Scheduler(Generic[R]):
         for index, (seq, end) in enumerate(zip(request.seqs, ends, strict=True)):
             if end > seq.planned or not unplanned:
                 tokens = tuple(seq.tokens[seq.planned : end])
-                scheduled_seqs.append(ScheduledSequence(index, seq.block_table, seq.planned, tokens, seq.spec.adapter))
+                states = seq.states.plan(end) if seq.states else b""
+                scheduled_seqs.append(
+                    ScheduledSequence(index, seq.block_table, seq.planned, tokens, seq.spec.adapter, states=states)
+                )
                 seq.planned = end
         catches_up = num_tokens == unplanned
         plan.budget -= cost
@@ -330,7 +347,9 @@ class Scheduler(Generic[R]):
             seq = request.seqs[0]
             pending = request.in_flight > 0
             tokens = (0,) if pending else (seq.tokens[-1],)
-            scheduled_seq = ScheduledSequence(0, seq.block_table, seq.planned, tokens, seq.spec.adapter, pending)
+            states = seq.states.plan(seq.planned + 1) if seq.states else b""
+            adapter = seq.spec.adapter
+            scheduled_seq = ScheduledSequence(0, seq.block_table, seq.planned, tokens, adapter, pending, states)
             plan.scheduled.append(ScheduledRequest(request.id, (scheduled_seq,), 1, True))
             seq.planned += 1
             request.in_flight += 1

@@ -13,6 +13,9 @@ class Move(NamedTuple):
     ours: int  # the page's number in the consumer's pool
     seq: int = 0  # its sequence's index in the request
     group: int = 0  # the index of its group of layers
+    # For a recurrent state, `group` is STATE_GROUP, and this is the index of our page in the state. `theirs` is unused,
+    # since stages with different ranks divide a state differently among its pages.
+    state_index: int = 0
 
 
 Moves = Sequence[Move]

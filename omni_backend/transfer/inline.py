@@ -31,6 +31,7 @@ class InlineConnector:
     def export(self, ticket: Ticket) -> Ticket:
         """Copies the pages into the ticket, and numbers them by their order in its payload."""
         pages = [page for seq in ticket.seqs for page in seq.pages if page != NO_PAGE]
+        pages += ticket.state
         if len(pages) * self._layout.page_bytes > MAX_PAYLOAD_BYTES:
             raise invalid("text_input", f"its KV is over the inline connector's limit of {MAX_PAYLOAD_BYTES} bytes")
         numbers = count()
@@ -42,6 +43,7 @@ class InlineConnector:
             ticket,
             shards=(replace(ticket.shards[0], num_pages=len(pages)),),
             seqs=tuple(seqs),
+            state=tuple(next(numbers) for _ in ticket.state),
             payload=self._memory.view(-1, self._layout.page_bytes)[pages].cpu().numpy().tobytes(),
         )
 
@@ -63,6 +65,6 @@ class InlineConnector:
         if not ticket.payload or len(ticket.payload) != shard.num_pages * shard.layout(self._layout).page_bytes:
             return "the payload is not whole pages"
         payload = torch.frombuffer(bytearray(ticket.payload), dtype=torch.uint8)
-        for source, target, length in extents(pages, [shard], self._layout)[shard].tolist():
+        for source, target, length in extents(pages, [shard], self._layout, ticket.state)[shard].tolist():
             self._memory[target : target + length] = payload[source : source + length]
         return None

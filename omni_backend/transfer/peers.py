@@ -89,7 +89,7 @@ class PeerConnector:
         share = -(-len(pages) // threads)
         parts: list[tuple[Shard, Extents]] = []
         for first in range(0, len(pages), share):
-            parts += extents(pages[first : first + share], ticket.shards, self._layout).items()
+            parts += extents(pages[first : first + share], ticket.shards, self._layout, ticket.state).items()
         read = _Read(ticket, len(parts))
         with self._changed:
             if self._closed:

@@ -18,16 +18,20 @@ class Shard(Struct, frozen=True):
     heads: tuple[int, int]  # the first, and one past the last
     num_pages: int
     address: bytes  # in the connector's own format
+    state_shard: tuple[int, int] = (0, 1)  # as in `StateLayout`: its share of a recurrent state, and the number of them
 
     @classmethod
     def of(cls, rank: int, layout: Layout, num_pages: int, address: bytes) -> "Shard":
         heads = (layout.first_head, layout.first_head + layout.heads)
-        return cls(rank, layout.layers, heads, num_pages, address)
+        state_shard = (layout.state.shard, layout.state.shards) if layout.state else (0, 1)
+        return cls(rank, layout.layers, heads, num_pages, address, state_shard)
 
     def layout(self, reader: Layout) -> Layout:
         """Returns this shard's layout. Apart from the layers and heads, it equals the reader's."""
         first_head, end = self.heads
-        return replace(reader, layers=self.layers, heads=end - first_head, first_head=first_head)
+        shard, shards = self.state_shard
+        state = reader.state and replace(reader.state, shard=shard, shards=shards)
+        return replace(reader, layers=self.layers, heads=end - first_head, first_head=first_head, state=state)
 
 
 class TicketSequence(Struct, frozen=True):
@@ -46,6 +50,7 @@ class Ticket(Struct, frozen=True):
     seqs: tuple[TicketSequence, ...]
     payload: bytes | None = None  # the pages themselves, with the inline connector
     producer: bytes = b""  # the address of its control channel. It is empty if the ticket has a payload.
+    state: tuple[int, ...] = ()  # with recurrent layers, the pages of the state after its one sequence's tokens
 
 
 class BadTicket(Exception):
@@ -86,8 +91,28 @@ def check_ticket(
     for index, (seq, spec, tokens) in enumerate(zip(ticket.seqs, seqs, reusable, strict=True)):
         name = f"sequence {index}"
         _check_pages(name, seq, tokens, layout, pool_size)
+        if layout.state and tokens:
+            _check_state(ticket, tokens, layout)
         if list(seq.hashes) != extend_hashes([], spec, spec.tokens, layout.block_size):
             raise BadTicket(f"{name} holds other tokens than the request's")
+
+
+def _check_state(ticket: Ticket, tokens: int, layout: Layout) -> None:
+    assert layout.state is not None
+    shards = ticket.shards
+    if tokens != ticket.seqs[0].num_tokens:
+        raise BadTicket(f"it has the state after {ticket.seqs[0].num_tokens} tokens, and it is needed after {tokens}")
+    _, count = shards[0].state_shard
+    is_even = count > 0 and not any(part.heads % count for part in layout.state.parts)
+    for layer in layout.state_layers:
+        shares = {shard.state_shard for shard in shards if layer in shard.layers}
+        if not is_even or shares != {(index, count) for index in range(count)}:
+            raise BadTicket("it does not have all heads of the state")
+    for shard in shards:
+        if len(ticket.state) < shard.layout(layout).state_pages:
+            raise BadTicket("it lacks a page of the state")
+        if not all(0 <= page < shard.num_pages for page in ticket.state):
+            raise BadTicket("its state lies outside the producer's pool")
 
 
 def _check_pages(name: str, seq: TicketSequence, tokens: int, layout: Layout, pool_size: int) -> None:

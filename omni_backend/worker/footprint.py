@@ -6,10 +6,11 @@ from typing import Any
 from omni_backend.config.parallel import shard_range
 from omni_backend.config.settings import WHOLE_CHECKPOINT, StageConfig
 from omni_backend.kv.layout import ITEM_BYTES, Layout, sequence_pages
+from omni_backend.kv.states import most_states
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.model import Model
 from omni_backend.layers.quantization.fp8 import ROWS_AT_ONCE
-from omni_backend.layers.sharding import shard_layout
+from omni_backend.layers.sharding import shard_layout, state_pages
 from omni_backend.ops.matrix import Matrix
 from omni_backend.runners.base import Runner
 
@@ -169,7 +170,10 @@ class Footprint:
             length = config.max_model_len or min(self.max_model_len, MIN_TOKENS)
         seqs = min(config.max_rows_per_request or self.max_seqs, self.max_seqs)
         step_tokens = config.max_num_batched_tokens or self.max_num_batched_tokens
-        return seqs * sequence_pages(length, layout.windows, layout.block_size, step_tokens) * layout.page_bytes
+        assert self.layout is not None
+        pages = sequence_pages(length, layout.windows, layout.block_size, step_tokens)
+        pages += most_states(config.enable_prefix_caching) * state_pages(self.layout, config.parallel)
+        return seqs * pages * layout.page_bytes
 
 
 def process_bytes(config: StageConfig) -> int:

@@ -66,11 +66,13 @@ def _largest_steps(request_id: str, job: RequestSpec, limits: Limits) -> list[li
     """Returns a full denoising step, or else a full step of prompts and a full step of decodes."""
     length = limits.max_model_len
     pages = block_table([0] * (pages_for(length, limits.block_size) * len(limits.windows)))
+    states = block_table([0] * (2 * limits.state_pages))
 
     def full_step(new_tokens: int, cost: int) -> list[ScheduledRequest]:
         """Fills a step with copies of a request that computes the last tokens of each of its sequences."""
         start = length - new_tokens
-        seqs = tuple(ScheduledSequence(index, pages, start, (0,) * new_tokens) for index in range(len(job.rows)))
+        tokens = (0,) * new_tokens
+        seqs = tuple(ScheduledSequence(index, pages, start, tokens, states=states) for index in range(len(job.rows)))
         requests = min(ceil(limits.max_num_batched_tokens / cost), limits.max_running)
         return [ScheduledRequest(request_id, seqs, cost, catches_up=True)] * requests
 

@@ -14,6 +14,7 @@ from omni_backend.config.roles import TENSORS, Role
 from omni_backend.config.settings import WHOLE_CHECKPOINT, PipelineConfig, StageConfig
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import TENSOR_LAYOUT
+from omni_backend.layers.sharding import state_pages
 from omni_backend.ops.device import MemoryMeter
 from omni_backend.runners.base import OverlappingRunner, Runner
 from omni_backend.scheduler.limits import Limits
@@ -39,7 +40,7 @@ def size_stage(
     bytes that it has for its pool and the bytes of its page. The rank with the least room decides for all.
     """
     config = pipeline.stages[stage]
-    limits = _limits(config, loaded, on_gpu=budget is not None)
+    limits = _limits(config, loaded, pipeline.role(stage), on_gpu=budget is not None)
     if not loaded.layout.layers:
         return _size_without_kv(pipeline, stage, loaded, budget, limits)
     needed = 0 if budget is None else _measure(pipeline, stage, loaded, budget, limits)
@@ -49,7 +50,7 @@ def size_stage(
     return memory // page_bytes, replace(limits, max_model_len=max_model_len)
 
 
-def _limits(config: StageConfig, loaded: LoadedRank, on_gpu: bool) -> Limits:
+def _limits(config: StageConfig, loaded: LoadedRank, role: Role, on_gpu: bool) -> Limits:
     runner = loaded.runner
     layout = loaded.layout
     return Limits(
@@ -67,6 +68,8 @@ def _limits(config: StageConfig, loaded: LoadedRank, on_gpu: bool) -> Limits:
         overlap=isinstance(runner, OverlappingRunner) and runner.spec.vocab_size > 0,
         cfg_parallel_size=config.cfg_parallel_size,
         windows=layout.windows,
+        state_pages=state_pages(loaded.whole, config.parallel),
+        hands_over=role.produces,
     )
 
 

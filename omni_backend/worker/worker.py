@@ -15,7 +15,7 @@ from omni_backend.messages import Payload
 from omni_backend.ops.device import Placement, Stream
 from omni_backend.runners.base import Batch, OverlappingRunner, Runner
 from omni_backend.runners.chunks import Processor, pack
-from omni_backend.sampling.sampler import Pending
+from omni_backend.sampling.sampler import Pending, SamplerOutput
 from omni_backend.scheduler.output import ScheduledRequest, ScheduledSequence
 
 
@@ -124,7 +124,11 @@ class Worker:
     def _launch_overlapped(self, running: _Step, step: _Step) -> None:
         """Launches `step` before `running` has finished. Its pending input tokens are read on the device."""
         assert isinstance(self.runner, OverlappingRunner)
+        # A request whose mask was late will repeat the running step, whose recurrent state this one would overwrite.
+        repeating = _with_late_masks(running)
         batch = self._run_encoders(step)
+        if repeating:
+            batch = [(scheduled, task) for scheduled, task in batch if scheduled.request_id not in repeating]
         if not batch:
             return
         pending = _pending_tokens(running, batch)
@@ -190,6 +194,15 @@ def _ended(results: dict[str, Result]) -> set[str]:
     }
 
 
+def _with_late_masks(step: _Step) -> set[str]:
+    """Returns the requests whose grammar's mask was late for a step. That is known as soon as the step is launched."""
+    outputs = step.outputs
+    if not isinstance(outputs, SamplerOutput):
+        return set()
+    assert step.launched is not None
+    return {step.launched[outputs.wanted[row]][0].request_id for row in outputs.late_masks}
+
+
 def _pending_tokens(running: _Step, batch: Batch[Any]) -> Pending | None:
     """Finds the batch's requests whose input token the running step is sampling."""
     assert running.launched is not None and running.wait is not None
@@ -209,6 +222,6 @@ def _with_sampled_token(scheduled: ScheduledRequest, previous: dict[str, Result]
     token = previous[scheduled.request_id].token
     assert token is not None
     filled = ScheduledSequence(
-        index=0, block_table=seq.block_table, start=seq.start, tokens=(token,), adapter=seq.adapter
+        index=0, block_table=seq.block_table, start=seq.start, tokens=(token,), adapter=seq.adapter, states=seq.states
     )
     return ScheduledRequest(request_id=scheduled.request_id, seqs=(filled,), cost=1, catches_up=True)

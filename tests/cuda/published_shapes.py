@@ -8,12 +8,14 @@ from torch.nn import functional as F
 from omni_backend.layers.kernel_check import check_kernels
 from omni_backend.layers.kernel_uses import (
     AttentionUse,
+    DeltaNetUse,
     ExpertsUse,
     GroupedLinearUse,
     KernelUses,
     ModulationUse,
     RopeUse,
     ScaledLinearUse,
+    SigmoidGateUse,
 )
 from omni_backend.ops.grouped import MXFP4, Codes, GroupFormat
 from omni_backend.ops.plain import ClampedSwiGLU, gelu_tanh
@@ -75,6 +77,17 @@ PUBLISHED = {
     ),
     "Gemma 2 9B, for its soft cap and Gemma 3 4B's head size": replace(
         language_model(3584, 14336, 16, 8, 256, gelu_tanh), attentions={AttentionUse(16, 8, 256, soft_cap=50.0)}
+    ),
+    "Qwen3.5-9B, and the shared expert's gate of Qwen3.5-35B-A3B": replace(
+        language_model(4096, 12288, 16, 4, 256, pairs=32, norm_groups=1),
+        norm_dtypes={torch.float32},
+        delta_nets={DeltaNetUse(key_heads=16, value_heads=32, key_dim=128, value_dim=128, taps=4)},
+        gated_norms={128},
+        sigmoid_gates={
+            SigmoidGateUse(4096, gate_width=4096, adds=False),
+            SigmoidGateUse(2048, gate_width=1, adds=True),
+        },
+        vocabularies={248_320},
     ),
     "gpt-oss-120b": replace(
         language_model(2880, 2880, 64, 8, 64, GPT_OSS_SWIGLU),

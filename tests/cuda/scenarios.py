@@ -13,6 +13,7 @@ from tests.families import bagel, cosmos3, dit, hunyuan_image3, sensenova, whole
 from tests.models import test_lora, test_vision_lm
 from tests.models.test_causal_lm import ARCHITECTURES
 from tests.models.test_qwen3_omni import Ask
+from tests.support import qwen3_5
 from tests.support.families import answer_in, submit
 from tests.support.fp8 import FORMATS, save_fp8
 from tests.support.gemma3 import save_random_gemma3, save_random_gemma3_text
@@ -130,6 +131,16 @@ SCENARIOS |= {
     ),
     "gemma3 text": Scenario("text", save_random_gemma3_text, generate, PAGED, ("ar",)),
     "gemma3": Scenario("text", save_random_gemma3, partial(ask_about_images, chats=(0, 2)), PAGED, ("ar",)),
+    "qwen3.5": Scenario(
+        "text",
+        partial(qwen3_5.save_with_vision, **qwen3_5.ON_GPU),
+        partial(ask_about_images, chats=(0,)),
+        PAGED,
+        ("ar",),
+    ),
+    "qwen3.5 experts": Scenario(
+        "text", partial(qwen3_5.save_text_only, experts=True, **qwen3_5.ON_GPU), generate, PAGED, ("ar",)
+    ),
     "gpt-oss": Scenario("text", save_random_gpt_oss, generate, PAGED, ("ar",)),
 }
 

@@ -41,7 +41,7 @@ pytestmark = pytest.mark.timeout(300)
 
 RANK_KINDS = ("tensor", "sequence", "pipeline", "expert", "cfg")
 FEATURES = ("adapters", "quantization", *RANK_KINDS, "graphs", "offloading")
-PAGES = 64
+PAGES = 128
 PAGES_PER_SEQ = 2  # in each group of layers
 PROMPT_TOKENS = (13, 27)
 IMAGE_TOKENS = 12
@@ -72,6 +72,8 @@ SUBJECTS = {
     "qwen3-vl": Subject("qwen3-vl", "ar", KVMode.STORED),
     "gemma3": Subject("gemma3", "ar", KVMode.STORED),
     "gpt-oss": Subject("gpt-oss", "ar", KVMode.STORED, has_experts=True),
+    "qwen3.5": Subject("qwen3.5", "ar", KVMode.STORED),
+    "qwen3.5-moe": Subject("qwen3.5 experts", "ar", KVMode.STORED, has_experts=True),
     "thinker": Subject("qwen3-omni", "thinker", KVMode.STORED, has_experts=True),
     "talker": Subject("qwen3-omni", "talker", KVMode.STORED, has_experts=True, takes_adapters=False),
     "omnigen": Subject("omnigen", "diffusion", KVMode.UNCACHED),
@@ -128,6 +130,9 @@ def paged_steps(model, layout, mode):
     """Returns two random prompts, and then a decode step or a denoising step of both."""
     generator = torch.Generator().manual_seed(0)
     pages = np.arange(2 * PAGES_PER_SEQ * len(layout.windows)).reshape(2, -1).tolist()
+    # Each sequence has two recurrent states, at the pool's end. Its prompt writes the one that its next step reads.
+    state_pages = 3 * layout.state_pages  # enough for the smaller pages of bfloat16
+    states = np.arange(PAGES - 4 * state_pages, PAGES, dtype=np.int32).reshape(2, 2, state_pages)
 
     def step(mode, seqs):
         metadata = AttentionMetadata.of(mode, seqs)
@@ -143,6 +148,8 @@ def paged_steps(model, layout, mode):
         count = 1 if mode is KVMode.STORED else IMAGE_TOKENS
         between_marks = np.pad(np.ones(IMAGE_TOKENS - 2, bool), 1) if has_branches(model) else None
         following.append(SeqMetadata(pages[index], length, np.full(count, length + count), index, "", between_marks))
+        prompts[index] = replace(prompts[index], states=states[index].tobytes())
+        following[index] = replace(following[index], states=states[index, ::-1].tobytes())
     return [step(KVMode.STORED, prompts), step(mode, following)]
 
 

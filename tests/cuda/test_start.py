@@ -44,8 +44,7 @@ def test_a_kernel_that_fails_its_check_is_left_out_with_a_warning(
     )
     with caplog.at_level(logging.WARNING), local("text", tmp_path, "devices=0", *PAGED) as pipeline:
         assert tokens(greedy(pipeline, "A", 4)) == reference.greedy("A", 4)
-    ops = ["add_rms_norm", "add_modulate", "rope_store", "gated_activation", "experts", "scaled_linear", "sample"]
-    ops.append("triton_attention")
+    ops = [*registry.KERNELS, "triton_attention"]
     assert pipeline.stages["ar"].parts.fallbacks == {op: bool(broken) and op == "add_rms_norm" for op in ops}
     assert ("the kernel add_rms_norm is left out" in caplog.text) == bool(broken) and cause in caplog.text
 

@@ -87,9 +87,9 @@ def test_a_broken_entry_point_is_named(tmp_path, monkeypatch, entry_point, messa
 
 
 def test_nothing_outside_a_familys_folder_imports_it_but_the_benchmarks():
-    """Other families may be built on the language models, as many are on Llama or Qwen."""
+    """Other families may be built on the language models, as many are on Llama or Qwen, and on their image encoders."""
     package = Path(registry.__file__).parents[1]
     for path in package.rglob("*.py"):
         named = set(re.findall(r"omni_backend\.models\.(\w+)", path.read_text())) - {"registry", path.parent.name}
-        allowed = {"causal_lm"} if path.parent.parent.name == "models" else set()
+        allowed = {"causal_lm", "vision_lm"} if path.parent.parent.name == "models" else set()
         assert path.parent.name == "bench" or named <= allowed, path

@@ -1,5 +1,6 @@
 """Llama. The other models in this folder subclass it, and override the few layers in which they differ."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from omni_backend.layers.rotary import RotaryEmbedding
 from omni_backend.layers.saved import SavedLinear
 from omni_backend.loading.text_config import activation_named, max_model_len, rotary_embedding
 from omni_backend.ops.device import Placement
+
+MakeNorm = Callable[[LayerLoader, str], RMSNorm]  # builds the norm with this name
 
 
 def read_qkv(loader: LayerLoader, sizes: ModelConfig, bias: bool) -> list[SavedLinear]:
@@ -58,11 +61,11 @@ class LlamaAttention(nn.Module):
 
 
 class LlamaDecoderLayer(nn.Module):
-    def __init__(self, loader: LayerLoader, config: Any, self_attn: nn.Module, mlp: TokenwiseLayer) -> None:
+    def __init__(self, loader: LayerLoader, make_norm: MakeNorm, self_attn: nn.Module, mlp: TokenwiseLayer) -> None:
         super().__init__()
-        self.input_layernorm = rms_norm(loader, "input_layernorm", config)
+        self.input_layernorm = make_norm(loader, "input_layernorm")
         self.self_attn = self_attn
-        self.post_attention_layernorm = rms_norm(loader, "post_attention_layernorm", config)
+        self.post_attention_layernorm = make_norm(loader, "post_attention_layernorm")
         self.mlp = mlp
 
     def forward(self, hidden: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
@@ -87,7 +90,7 @@ class LlamaForCausalLM(CausalLM):
         loader = root.at(prefix)
         self.embed_tokens, self.lm_head = self.make_embedding_and_head(root, prefix, has_head)
         self.layers = self.make_blocks(loader.at("layers"), config.num_hidden_layers, self.make_layer)
-        self.norm = rms_norm(loader.for_first_rank(), "norm", config) if has_head else None
+        self.norm = self.make_norm(loader.for_first_rank(), "norm") if has_head else None
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens(tokens)
@@ -128,9 +131,12 @@ class LlamaForCausalLM(CausalLM):
     def make_rotary(self) -> RotaryEmbedding:
         return rotary_embedding(self.config, self.model_config.head_dim, self.placement.device)
 
+    def make_norm(self, loader: LayerLoader, name: str) -> RMSNorm:
+        return rms_norm(loader, name, self.config)
+
     def make_layer(self, loader: LayerLoader, index: int) -> nn.Module:
         self_attn = self.make_attention(loader.at("self_attn"), index)
-        return LlamaDecoderLayer(loader, self.config, self_attn, self.make_mlp(loader, index))
+        return LlamaDecoderLayer(loader, self.make_norm, self_attn, self.make_mlp(loader, index))
 
     def make_attention(self, loader: LayerLoader, index: int) -> nn.Module:
         bias = self.config.attention_bias

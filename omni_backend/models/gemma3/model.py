@@ -4,7 +4,6 @@ Each block has an RMS norm before and after its attention, and before and after 
 attention. Those blocks and the ones with full attention have different RoPE frequencies.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,9 +18,8 @@ from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.linear import QKVParallelLinear, RowParallelLinear
 from omni_backend.layers.loader import LayerLoader, SavedTensors
 from omni_backend.layers.mlp import GatedMLP, read_mlp
-from omni_backend.layers.norm import QKNorm, RMSNorm
+from omni_backend.layers.norm import RMSNorm, zero_centered_norm, zero_centered_qk_norm
 from omni_backend.layers.rotary import RotaryEmbedding
-from omni_backend.layers.saved import SavedVector
 from omni_backend.loading.text_config import activation_named, max_model_len, rotary_embedding
 from omni_backend.ops.device import Placement
 
@@ -30,17 +28,8 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 PUBLISHED_HEAD = "language_model.lm_head"  # This is the LM head's name in a published checkpoint with an image encoder.
 
 
-def norm_weight(loader: LayerLoader, name: str, size: int) -> SavedVector:
-    """Reads a norm's weight, and returns the `1 + weight` by which Gemma's norms multiply.
-
-    The sum stays in float32, since bfloat16 would round it coarsely.
-    """
-    saved = loader.vector(name, size)
-    return replace(saved, values=1 + saved.values.float())
-
-
 def rms_norm(loader: LayerLoader, name: str, config: Any) -> RMSNorm:
-    return RMSNorm(loader, norm_weight(loader, name, config.hidden_size), eps=config.rms_norm_eps, dtype=torch.float32)
+    return zero_centered_norm(loader, name, config.hidden_size, config.rms_norm_eps)
 
 
 class Gemma3Attention(nn.Module):
@@ -57,14 +46,13 @@ class Gemma3Attention(nn.Module):
             v=loader.linear("v_proj", kv_size, config.hidden_size, bias),
             head_dim=head_dim,
         )
-        norm_weights = (norm_weight(loader, "q_norm", head_dim), norm_weight(loader, "k_norm", head_dim))
         # The config has Gemma 2's attn_logit_softcapping, but transformers does not apply it to Gemma 3.
         self.attn = Attention(
             loader,
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
             head_dim=head_dim,
-            qk_norm=QKNorm(loader, norm_weights, eps=config.rms_norm_eps, dtype=torch.float32),
+            qk_norm=zero_centered_qk_norm(loader, head_dim, config.rms_norm_eps),
             window=config.sliding_window if layer_type == "sliding_attention" else None,
             scale=config.query_pre_attn_scalar**-0.5,
         )

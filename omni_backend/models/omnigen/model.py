@@ -1,5 +1,6 @@
 """OmniGen's transformer. It has Phi-3's blocks, and diffusers' own modules for the layers before and after them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.mlp import GatedMLP, SavedMLP
 from omni_backend.layers.model import Model
 from omni_backend.loading.weights import Weights, placed
-from omni_backend.models.causal_lm.llama import LlamaDecoderLayer
+from omni_backend.models.causal_lm.llama import LlamaDecoderLayer, rms_norm
 from omni_backend.models.omnigen.prompt import LONG_ROPE, PATCH
 from omni_backend.ops.device import Placement, upload
 
@@ -111,7 +112,7 @@ class OmniGenModel(Model):
         down = loader.linear("mlp.down_proj", sizes.hidden_size, inner_size)
         return LlamaDecoderLayer(
             loader,
-            self.config,
+            make_norm=partial(rms_norm, config=self.config),
             self_attn=OmniGenAttention(loader.at("self_attn"), sizes),
             mlp=GatedMLP(loader, SavedMLP(gate, up, down)),
         )

@@ -50,7 +50,7 @@ class Qwen3VLEncoder(ImageEncoder):
         (tower,) = self.modules
         patches = self._video_processor.patches(media, self._placement) if media.is_video else self._pixels(media)
         output = tower(patches, grid_thw=upload(media.grid, self._placement.device))
-        return [output.pooler_output, *output.deepstack_features]
+        return [output.pooler_output, *output.get("deepstack_features", ())]  # Qwen3.5's tower has none
 
     def largest(self, limit: int) -> Media:
         return largest_qwen_image(self._image_processor, limit)

@@ -1,0 +1,34 @@
+"""Chooses after which tokens a recurrent state goes into the prefix cache, and gives its pages their keys.
+
+A prefix hit needs the state at the hit's last token. A state is as large as the keys and values of a thousand tokens
+or more, so it is kept only where a later request is likely to go on.
+"""
+
+from collections.abc import Iterator
+
+from omni_backend.kv.layout import pages_for
+from omni_backend.scheduler.limits import Limits
+
+MIN_GAIN_PAGES = 4  # a snapshot costs a prompt one more step, so it must save a later request at least this many pages
+KV_PER_SNAPSHOT = 2  # the keys and values between two regular snapshots take at least this many times a state's memory
+
+
+def snapshot_positions(limits: Limits, hit: int, cached: int, usable: int, final: int) -> list[int]:
+    """Returns the token counts at which a sequence takes a snapshot. The arguments count full pages.
+
+    The sequence starts after `hit` pages. Snapshots are taken:
+    - after `cached` pages, up to which the cache has its keys and values. Another request had the same prefix, such as
+      a system prompt, so a third is likely to.
+    - after `usable` pages, which is the end of its prompt, for the same prompt again and for a chat's next turn.
+    - at regular intervals up to its `final` length, for long documents and long answers.
+    """
+    step_pages = pages_for(limits.max_num_batched_tokens, limits.block_size)
+    interval = step_pages * pages_for(KV_PER_SNAPSHOT * limits.state_pages, step_pages)
+    regular = range(interval, final + 1, interval)
+    wanted = {cached, usable, *regular}
+    return sorted(pages * limits.block_size for pages in wanted if pages >= hit + MIN_GAIN_PAGES)
+
+
+def snapshot_keys(page_key: bytes, state_pages: int) -> Iterator[bytes]:
+    """Yields the prefix cache's keys for the pages of the state that follows the page with this key."""
+    return (page_key + b"state %d" % index for index in range(state_pages))
