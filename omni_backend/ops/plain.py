@@ -96,9 +96,9 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
 
 
-def gelu_(x: Tensor) -> Tensor:
-    """Applies the tanh approximation of GELU in place."""
-    return torch.ops.aten.gelu_(x, approximate="tanh")
+def gelu_(x: Tensor, exact: bool = False) -> Tensor:
+    """Applies GELU in place, by default in its tanh approximation."""
+    return torch.ops.aten.gelu_(x, approximate="none" if exact else "tanh")
 
 
 def rope_store(

@@ -76,6 +76,10 @@ def test_an_architectures_embeddings_equal_the_librarys(tmp_path, small_vocabula
     assert kind_of_model(str(tmp_path)) == "embedding"
     with local("embedding", tmp_path, f"kernels={kernels}") as pipeline:
         assert_equal(embed(pipeline, TEXTS).embeddings, reference.encode(TEXTS))
+        assert_equal(embed(pipeline, TEXTS[3:5]).embeddings, reference.encode(TEXTS[3:5]))
+        replays = pipeline.stages["encoder"].parts.worker.runner.spec.model_runner.replays
+    has_only_native_ops = kernels == "native" and model_type != "mpnet" and "hidden_act" not in config
+    assert (replays > 0) == has_only_native_ops
 
 
 @pytest.mark.parametrize("model_type", ["bert", "distilbert", "mpnet", "xlm-roberta"])

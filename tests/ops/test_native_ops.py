@@ -101,6 +101,7 @@ def test_linear(native, sizes, saved_as, dtype):
 def test_gelu_and_add(native, size, dtype):
     x = (torch.randn(size) * torch.logspace(-2, 3, size[0])[:, None]).to(dtype)
     torch.testing.assert_close(native.gelu_(x.clone()), PLAIN.gelu_(x.clone()))
+    torch.testing.assert_close(native.gelu_(x.clone(), exact=True), F.gelu(x))
     assert torch.equal(native.add(x, x.flip(0)), x + x.flip(0))
 
 

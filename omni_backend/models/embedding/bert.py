@@ -56,11 +56,6 @@ class AddLayerNorm(nn.Module):
         return normed
 
 
-def _first_row_for_all(hidden: Tensor) -> TokenRows:
-    """Returns the argument of `AddLayerNorm` that gives all tokens the same weights."""
-    return TokenRows([(slice(None), 0)], torch.zeros(len(hidden), dtype=torch.int64, device=hidden.device))
-
-
 class BertAttention(nn.Module):
     """Lets each token attend to all of its sequence."""
 
@@ -87,14 +82,17 @@ class BertLayer(nn.Module):
         self.up_proj = ReplicatedLinear(loader, loader.linear(names.up, sizes.intermediate_size, width, bias=True))
         self.down_proj = ReplicatedLinear(loader, loader.linear(names.down, width, sizes.intermediate_size, bias=True))
         self.mlp_norm = AddLayerNorm(loader.at(names.mlp_norm), width, model.eps)
-        self.activation: Any = activation_named(model.config.hidden_act)
+        self._activation: Any = activation_named(model.config.hidden_act)
+        self._is_gelu = model.config.hidden_act == "gelu"
+        self._kernels = loader.kernels
         self._heads = sizes.heads
 
     def forward(self, hidden: Tensor, attention: nn.Module, rows: TokenRows, batch: ForwardBatch) -> Tensor:
         q, k, v = self.qkv_proj(hidden).unflatten(1, (3, self._heads, -1)).unbind(1)
         attended = attention(q, k, v, batch).flatten(1)
         hidden = self.attention_norm(hidden, self.o_proj(attended), rows)
-        inner = self.activation(self.up_proj(hidden))
+        inner = self.up_proj(hidden)
+        inner = self._kernels.ops.gelu_(inner, exact=True) if self._is_gelu else self._activation(inner)
         return self.mlp_norm(hidden, self.down_proj(inner), rows)
 
 
@@ -119,6 +117,7 @@ class BertModel(Model):
         )
         super().__init__(sizes, placement)
         self.config = config
+        self.cos_sin_pairs = 0  # it has no RoPE
         self.eps = config.layer_norm_eps
         self.max_model_len = config.max_position_embeddings - self.first_position
         has_prefix = weights.has(f"{self.prefix}.embeddings.word_embeddings.weight")
@@ -134,6 +133,10 @@ class BertModel(Model):
         self.attention = self.make_attention(loader)
         self.layers = self.make_blocks(loader.at(self.names.blocks), sizes.num_layers, self.make_layer)
 
+    def reserve(self, max_tokens: int) -> None:
+        """Prepares for steps of up to so many tokens. It must be called before the first."""
+        self._zeros = torch.zeros(max_tokens, dtype=torch.int64, device=self.placement.device)
+
     def embed(self, ids: Ints, types: Ints, lengths: Ints) -> Tensor:
         """Embeds packed sequences of these lengths."""
         indices = np.stack([ids, types, self.positions(ids, lengths)])
@@ -141,16 +144,20 @@ class BertModel(Model):
         words = self.word_embeddings(word_indices)
         if self.type_embeddings:
             words += self.type_embeddings(type_indices)
-        return self.embedding_norm(words, self.position_embeddings(positions), _first_row_for_all(words))
+        return self.embedding_norm(words, self.position_embeddings(positions), self._first_row_for_all(words))
 
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        rows = _first_row_for_all(hidden)
+        rows = self._first_row_for_all(hidden)
         for layer in self.layers.selected(batch):
             hidden = layer(hidden, self.attention, rows, batch)
         return hidden
 
     def make_layer(self, loader: LayerLoader, index: int) -> nn.Module:
         return BertLayer(loader, self)
+
+    def _first_row_for_all(self, hidden: Tensor) -> TokenRows:
+        """Returns the argument of `AddLayerNorm` that gives all tokens the same weights."""
+        return TokenRows([(slice(None), 0)], self._zeros[: len(hidden)])
 
     # A subclass overrides the methods below where its architecture differs from BERT's.
 

@@ -81,6 +81,7 @@ class EmbeddingRunner(Runner[Task]):
         if budget < max_length:
             cause = f"a text is never split over steps, so raise it to {max_length}, or lower max_model_len"
             raise StartError(f"max_num_batched_tokens: {cause}")
+        self._transformer.reserve(budget)
         self._step_tokens = min(saturation, budget)
         self.spec = RunnerSpec(
             model_runner=self._transformer.model_runner,

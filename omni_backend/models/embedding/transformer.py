@@ -25,6 +25,7 @@ from omni_backend.ops.dense_attention import dense_kernels
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_runner import ModelRunner
+from omni_backend.runners.native_graphs import MAX_TOKENS as MAX_GRAPH_TOKENS
 
 # By the config's model_type.
 ENCODERS: dict[str, type[BertModel]] = {
@@ -58,6 +59,11 @@ class Transformer(ABC):
         dense = dense_kernels(placement, sizes.head_dim)
         model.kernels.leave_out({kernel.__name__: "it needs a call for each length of text" for kernel in dense})
 
+    def reserve(self, max_tokens: int) -> None:
+        """Prepares for steps of up to so many tokens. On a CPU, they are replayed from a graph where one fits."""
+        if self.model_runner.placement.uses_native:
+            self.model_runner.capture(self._cache, KVMode.UNCACHED, max_tokens)
+
     @abstractmethod
     def __call__(self, ids: Ints, types: Ints, lengths: Ints) -> Tensor:
         """Returns [tokens, hidden_size] for sequences of these lengths, whose tokens follow one another."""
@@ -68,6 +74,10 @@ class Encoder(Transformer):
         super().__init__(model)
         self.model = model
         self.max_model_len = model.max_model_len
+
+    def reserve(self, max_tokens: int) -> None:
+        self.model.reserve(max(max_tokens, MAX_GRAPH_TOKENS))
+        super().reserve(max_tokens)
 
     def __call__(self, ids: Ints, types: Ints, lengths: Ints) -> Tensor:
         hidden = self.model.embed(ids, types, lengths)

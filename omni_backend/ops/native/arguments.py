@@ -108,6 +108,7 @@ class Gelu(NamedTuple):
     tokens: int
     x: Array
     width: int
+    exact: int
 
 
 class RopeStore(NamedTuple):

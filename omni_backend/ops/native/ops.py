@@ -159,11 +159,11 @@ class NativeOps:
         self._launch(args, work=tokens * width * WORK_PER_ELEMENT)
         return out
 
-    def gelu_(self, x: Tensor) -> Tensor:
+    def gelu_(self, x: Tensor, exact: bool = False) -> Tensor:
         if x.ndim != 2 or x.stride(1) != 1 or not self.fills_vectors(x, x.shape[1]):
-            return plain.gelu_(x)
+            return plain.gelu_(x, exact)
         tokens, width = x.shape
-        args = arguments.Gelu(tokens=tokens, x=array(x, tokens, width), width=width)
+        args = arguments.Gelu(tokens=tokens, x=array(x, tokens, width), width=width, exact=exact)
         self._launch(args, work=tokens * width * WORK_PER_ELEMENT)
         return x
 

@@ -15,6 +15,7 @@ from omni_backend.ops.native.arguments import (
 from omni_backend.ops.native.kernels.language import LANES, Vector, address_of, inline, jit, splat
 from omni_backend.ops.native.kernels.team import Worker, checked, tasks
 from omni_backend.ops.native.kernels.vectors import (
+    exp,
     inverse_rms,
     maximum,
     minimum,
@@ -32,6 +33,7 @@ TOKENS_PER_TASK = 4
 # GELU's approximation by tanh equals x * sigmoid(GELU_SLOPE * x * (1 + GELU_CUBIC * x * x)).
 GELU_SLOPE = 1.59576912
 GELU_CUBIC = 0.044715
+INVERSE_SQRT_2 = 0.70710678
 
 
 @jit
@@ -127,6 +129,24 @@ def _gelu(x: Vector) -> Vector:
 
 
 @inline
+def _erfc(x: Vector) -> Vector:
+    """Returns 1 - erf(x) for x >= 0, to within 1.5e-7. This is formula 7.1.26 of Abramowitz and Stegun."""
+    t = 1 / (1 + 0.3275911 * x)
+    series = splat(1.061405429)
+    series = series * t - 1.453152027
+    series = series * t + 1.421413741
+    series = series * t - 0.284496736
+    series = series * t + 0.254829592
+    return series * t * exp(0 - x * x)
+
+
+@inline
+def _exact_gelu(x: Vector) -> Vector:
+    size = maximum(x, 0 - x)
+    return maximum(splat(0), x) - 0.5 * size * _erfc(size * INVERSE_SQRT_2)
+
+
+@inline
 def _activate(gate: Vector, up: Vector, activation: Activation) -> Vector:
     if activation.kind == RELU:
         return maximum(splat(0), gate) * up
@@ -156,4 +176,5 @@ def gelu(worker: Worker, args: Gelu) -> None:
     for token in own_tokens(worker, args.tokens):
         row = row_of(args.x, token)
         for column in range(0, args.width, LANES):
-            write(row, column, _gelu(read(row, column)))
+            x = read(row, column)
+            write(row, column, _exact_gelu(x) if args.exact else _gelu(x))
