@@ -69,7 +69,7 @@ class Ops:
     add_modulate: Callable[..., tuple[Tensor, Tensor]] = modulation.add_modulate
     rope_store: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.rope_store
     gated_activation: Callable[[Tensor, plain.Activation], Tensor] = plain.gated_activation
-    gelu_: Callable[[Tensor], Tensor] = plain.gelu_
+    gelu_: Callable[..., Tensor] = plain.gelu_
     causal_conv: Callable[..., Tensor] = recurrent.causal_conv
     gated_delta_rule: Callable[..., Tensor] = recurrent.gated_delta_rule
     gated_rms_norm: Callable[..., Tensor] = gates.gated_rms_norm
