@@ -27,7 +27,7 @@ SUITES = {
         ("throughput", "latency", "mixed", "cosmos3", "flux", "qwen-image"),
         _SERVER | _IMAGE | {"model", "peer", "skip"},
     ),
-    "text": Suite(("throughput", "latency", "adapter"), _SERVER | _TEXT | {"model", "peer", "skip"}),
+    "text": Suite(("throughput", "latency", "adapter", "backend"), _SERVER | _TEXT | {"model", "peer", "skip"}),
     "speech": Suite(("first", "callers"), _SERVER | {"model", "clients", "peer"}),
     "embedding": Suite(("batches", "single"), _SERVER | {"model", "clients"}),
     "host": Suite(("whole", "streamed", "gateway", "busy"), _TEXT | {"settings", "rounds", "peer"}),

@@ -1,4 +1,7 @@
-"""Compares greedy decoding in the real server with llama.cpp and transformers, and measures a LoRA adapter's cost."""
+"""Compares greedy decoding in the real server with llama.cpp and transformers.
+
+It also measures what a LoRA adapter costs, and what the transformers backend costs beside our own model.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -47,6 +50,8 @@ def run(options: Options) -> Iterator[Figure]:
                     yield _beside_peers(ours.client, peer, model, folder, clients, options)
         if "adapter" in options.parts:
             yield from _with_adapter(ours.client, model, folder, options)
+        if "backend" in options.parts:
+            yield from _with_transformers_backend(ours.client, folder, options)
 
 
 def _describe(clients: int, options: Options) -> str:
@@ -127,3 +132,27 @@ def _with_adapter(plain: Client, model: Any, folder: Path, options: Options) -> 
                     compare=count_same_texts,
                     rounds=options.rounds,
                 )
+
+
+def _with_transformers_backend(native: Client, folder: Path, options: Options) -> Iterator[Figure]:
+    """Compares the checkpoint in the transformers backend with `native`, whose server runs our own model of it."""
+
+    def run_round(client: Client, clients: int, number: int) -> list[str]:
+        # Only `native` has other parts' prompts in its prefix cache. With a salt, neither server finds any.
+        return generate_texts(client, clients, options, number, cache_salt=f"backend-{clients}-{number}")
+
+    with serving("text", folder, options, "model_impl=transformers") as backend:
+        for clients in (options.clients, 1):
+            runners = {
+                OURS: partial(run_round, backend.client, clients),
+                "our own model": partial(run_round, native, clients),
+            }
+            yield contest(
+                suite="text",
+                work=f"{_describe(clients, options)}, model_impl=transformers",
+                unit="tokens/s",
+                amount=clients * options.tokens,
+                runners=runners,
+                compare=partial(compare_texts, options),
+                rounds=options.rounds,
+            )

@@ -46,6 +46,11 @@ def _dtype(value: object) -> str:
     return _VLLM_DTYPES.get(name, name)
 
 
+def _model_impl(value: object) -> str:
+    """Takes vLLM's `vllm` for `native`."""
+    return "native" if value == "vllm" else str(choice("auto", "native", "transformers")(value))
+
+
 def _generation_config(value: object) -> bool:
     """Takes a boolean, or vLLM's `auto` for the checkpoint's defaults and `vllm` for the server's own."""
     return value == "auto" if value in ("auto", "vllm") else boolean(value)
@@ -136,6 +141,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     step_execution: Annotated[bool, boolean] = True
     step_timeout: Annotated[float, number(0.1, MAX_TIMEOUT)] = 300.0
     scheduler_cls: Annotated[str | None, _python_name] = None
+    model_impl: Annotated[str, _model_impl] = "auto"
     load_format: Annotated[str, choice("auto", "dummy")] = "auto"
     kernels: Annotated[str, choice("auto", "triton", "native", "torch")] = "auto"
     enforce_eager: Annotated[bool, boolean] = False

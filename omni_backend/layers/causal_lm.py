@@ -31,6 +31,10 @@ class CausalLM(Model):
         """Returns RoPE's cosines and sines, from positions as [tokens], or as [3, tokens] with images."""
         raise NotImplementedError
 
+    def step_inputs(self, tokens: Tensor, positions: Ints) -> tuple[Tensor, Tensor]:
+        """Returns a step's `hidden` and `cos_sin`."""
+        return self.embed(tokens), self.cos_sin(positions)
+
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """Returns float32 logits from the last block's output."""
         raise NotImplementedError

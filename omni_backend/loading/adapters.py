@@ -58,6 +58,13 @@ def peft_adapters(
     return AdapterFiles(checkpoint, partial(_read_peft, part, shapes, rename), lambda key: bool(pattern.fullmatch(key)))
 
 
+def peft_adapters_of(
+    checkpoint: Checkpoint, shapes: Mapping[str, torch.Size], rename: Callable[[str], str]
+) -> AdapterFiles:
+    """Describes the adapters of a model that knows its adaptable layers' shapes. `rename` gives its name of a layer."""
+    return AdapterFiles(checkpoint, partial(_read_peft, "", shapes, rename), shapes.__contains__)
+
+
 def _read_peft(
     part: str, shapes: Mapping[str, torch.Size], rename: Callable[[str], str], folder: Path, max_rank: int | None
 ) -> Updates:

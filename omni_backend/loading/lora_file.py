@@ -51,6 +51,7 @@ _HARMLESS_OPTIONS = {
     "base_model_name_or_path",
     "eva_config",
     "exclude_modules",
+    "fan_in_fan_out",  # says that the model's own weight is saved transposed, as GPT-2's are
     "inference_mode",
     "layers_pattern",
     "layers_to_transform",

@@ -71,8 +71,11 @@ def rotary_embedding(
 
 
 def max_model_len(config: Any, layer_type: str | None = None) -> int:
-    rope = _rope_parameters(config, layer_type)
-    longest = config.max_position_embeddings
+    return length_with_rope(config.max_position_embeddings, _rope_parameters(config, layer_type))
+
+
+def length_with_rope(longest: int, rope: Any) -> int:
+    """Returns the longest sequence that can be served, from the config's `max_position_embeddings` and its RoPE."""
     if rope["rope_type"] == "longrope":
         # Beyond this length transformers switches every position to other frequencies, and with them
         # the keys that are already in the pages. Dynamic RoPE does so beyond max_position_embeddings.

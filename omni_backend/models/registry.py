@@ -43,6 +43,8 @@ FAMILIES = (
     "embedding",
     "stand_in",
 )
+# This family is not among those, since it takes a checkpoint only if none of them does, or if `model_impl` asks for it.
+TRANSFORMERS_BACKEND: Family = import_module(f"{__package__}.transformers_backend").FAMILY
 ENTRY_POINTS = "omni_backend.families"
 # If several kinds of pipeline can serve a checkpoint, the first of these is chosen.
 _KINDS_BY_PREFERENCE = ("text", "speech", "image", "video")
@@ -80,6 +82,8 @@ def kind_of_model(model: str) -> str:
         for kind in _KINDS_BY_PREFERENCE:
             if family := find(checkpoint, _families_serving(kind, known)):
                 return family.kind_of(checkpoint) if family.kind_of else kind
+    if _recognizes(TRANSFORMERS_BACKEND, checkpoint):
+        return "text"
     names = _architecture_names(_families_serving("text", known))
     raise StartError(
         f"model: no pipeline serves the architecture {shown(checkpoint.architecture)}; text serves {names}"
@@ -93,6 +97,12 @@ def find_family(pipeline: PipelineConfig, stage: str) -> tuple[Family, str, Chec
     """
     job, job_description = _job(pipeline, stage)
     model = pipeline.model_of(stage)
+    model_impl = pipeline.stages[stage].model_impl
+    if model_impl == "transformers" and job == "text":
+        return TRANSFORMERS_BACKEND, TRANSFORMERS_BACKEND.runners[job], Checkpoint.locate(model, CONFIGS)
+    # A pipeline's settings also reach its speech stages, which have only one implementation.
+    if model_impl == "transformers" and pipeline.role(stage) not in (Role.TRANSCRIBE, Role.SPEAK):
+        raise StartError(f"model_impl: the transformers backend only generates text, and cannot run {job_description}")
     known = families()
     candidates_for_job = [family for family in known if job in family.runners]
 
@@ -118,6 +128,10 @@ def find_family(pipeline: PipelineConfig, stage: str) -> tuple[Family, str, Chec
     ]
     if other_kinds:
         advice = f"it belongs in the {other_kinds[0]} pipeline"
+    elif job == "text" and _recognizes(TRANSFORMERS_BACKEND, checkpoint):
+        if model_impl == "auto":
+            return TRANSFORMERS_BACKEND, TRANSFORMERS_BACKEND.runners[job], checkpoint
+        advice = "it has no native model, so set model_impl to auto"
     else:
         advice = f"it serves {_architecture_names(candidates_for_job)}"
     raise StartError(f"model: {job_description} cannot serve the architecture {shown(architecture)}; {advice}")

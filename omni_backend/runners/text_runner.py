@@ -102,8 +102,7 @@ class TextRunner(LanguageModel, OverlappingRunner[GenerationState]):
 
     def _hidden(self, step: SamplingStep, tasks: Sequence[GenerationState], cache: KVCache, keys_only: bool) -> Tensor:
         """Embeds the step's tokens, and returns the last block's output."""
-        hidden = self._model.embed(step.input_tokens())
-        cos_sin = self._model.cos_sin(step.metadata.kv_lens - 1)
+        hidden, cos_sin = self._model.step_inputs(step.input_tokens(), step.metadata.kv_lens - 1)
         return self._model_runner.run(ModelInput(hidden, cos_sin, step.metadata, cache, keys_only=keys_only))
 
     def _job(self, add: Add, seq: tuple[int, ...], prompt: Sequence[int]) -> tuple[RequestSpec, GenerationState]:

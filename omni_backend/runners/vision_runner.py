@@ -106,7 +106,7 @@ class VisionRunner(TextRunner):
         role: Role,
         config: StageConfig,
         *,
-        encoder_class: type[ImageEncoder],
+        encoder_class: Callable[[Checkpoint, Any, Any, Placement], ImageEncoder],
         whole_config: Any,
     ) -> None:
         super().__init__(checkpoint, model_runner, role, config, takes_parts=True)
@@ -222,9 +222,9 @@ class VisionRunner(TextRunner):
         seqs = step.seqs
         images: list[PromptImages] = [task.family for task in tasks]
         metadata = step.metadata
-        cos_sin = self._model.cos_sin(step_positions(seqs, metadata, [each.positions for each in images]))
-        tokens = step.input_tokens()
-        hidden = self._model.embed(tokens.clamp(min=0))  # an image's tokens are negative keys
+        positions = step_positions(seqs, metadata, [each.positions for each in images])
+        tokens = step.input_tokens().clamp(min=0)  # an image's tokens are negative keys
+        hidden, cos_sin = self._model.step_inputs(tokens, positions)
         pieces = list(pieces_in(seqs, [each.media for each in images], self._encoder.encode))
         for piece in pieces:
             hidden[piece.where] = piece.encoded[0]

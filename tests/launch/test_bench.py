@@ -36,7 +36,8 @@ def test_the_text_suite_reports_its_agreement_and_that_the_adapter_changes_the_t
     found = remarks("text", "--model", model, "--clients=2", "--tokens=4", f"--peer={BIN / 'omni'}")
     for peer in ("transformers", "the other release"):
         assert [figure[peer] for figure in found[:2]] == ["2 of 2 texts the same", "1 of 1 texts the same"]
-    assert found[2:] == [{"no adapter": "0 of 2 texts the same"}, {"no adapter": "0 of 1 texts the same"}]
+    assert found[2:4] == [{"no adapter": "0 of 2 texts the same"}, {"no adapter": "0 of 1 texts the same"}]
+    assert found[4:] == [{"our own model": "2 of 2 texts the same"}, {"our own model": "1 of 1 texts the same"}]
 
 
 @pytest.mark.long
@@ -70,7 +71,7 @@ def test_the_other_suites_run(arguments, peers):
     [
         (["scheduler", "--size=64"], "--size: has no effect on the scheduler suite"),
         (["worker", "--set=a=b"], "--set: has no effect"),
-        (["text", "--part=mixed"], "--part: the text suite has throughput, latency, adapter, not 'mixed'"),
+        (["text", "--part=mixed"], "--part: the text suite has throughput, latency, adapter, backend, not 'mixed'"),
         (["text", "--skip=diffusers"], "--skip: the text suite has llama.cpp, transformers, not 'diffusers'"),
     ],
 )

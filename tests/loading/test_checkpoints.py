@@ -31,8 +31,8 @@ def without_weights(folder, copy):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["text", "--model", "openai-community/gpt2"], "cannot serve the architecture 'gpt2'"),
-        (["--model", "openai-community/gpt2"], "no pipeline serves the architecture 'gpt2'; text serves llama"),
+        (["text", "--model", "google-t5/t5-small"], "cannot serve 't5': it has an encoder and a decoder"),
+        (["--model", "microsoft/resnet-50"], "no pipeline serves the architecture 'resnet'; text serves llama"),
         (["text", "--model", DEFAULT_MODEL, "--set", "tensor_parallel_size=2"], "tensor_parallel_size: cannot be 2"),
     ],
     ids=["unsupported", "with no pipeline named", "a split that it cannot take"],

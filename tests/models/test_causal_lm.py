@@ -69,10 +69,10 @@ with local("text", "{folder}", "kernels=triton") as pipeline:
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt2", "bloom", "mamba"])
-def test_an_architecture_that_paged_attention_would_get_wrong_is_refused(tmp_path, model_type):
+def test_no_native_model_takes_an_architecture_that_it_would_get_wrong(tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     with pytest.raises(StartError, match=f"cannot serve the architecture '{model_type}'"):
-        local("text", tmp_path)
+        local("text", tmp_path, "model_impl=native")
 
 
 def test_an_unknown_activation_is_refused_by_its_field(tmp_path):
