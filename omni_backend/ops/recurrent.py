@@ -25,6 +25,7 @@ PAGES = 3
 HEADER = 2  # a plan starts with the number of sequences, padded to 16 bytes
 NO_ROW = -1  # for a token that only pads a graph's step
 L2_NORM_EPS = 1e-6
+SOFTPLUS_IS_LINEAR = 20.0  # from this input on
 
 
 class StatePlan(NamedTuple):
@@ -122,7 +123,7 @@ def gated_delta_rule(qkv: Tensor, b: Tensor, a: Tensor, rule: DeltaRule, store: 
     k = _l2_norm(k).repeat_interleave(copies, dim=1)
     v = v.reshape(len(v), value_heads, rule.value_dim)
     strengths = b.float().sigmoid()
-    decays = torch.exp(-rule.decay_rates * F.softplus(a.float() + rule.decay_bias))
+    decays = torch.exp(-rule.decay_rates * F.softplus(a.float() + rule.decay_bias, threshold=SOFTPLUS_IS_LINEAR))
     out = qkv.new_empty(v.shape)
     for tokens, state in _with_states(store, value_heads, rule.key_dim, rule.value_dim):
         for token in range(tokens.start, tokens.stop):

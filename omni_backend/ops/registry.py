@@ -42,7 +42,7 @@ KERNELS = {
     "grouped_linear": "omni_backend.ops.kernels.grouped:grouped_linear",
     "sample": "omni_backend.ops.kernels.sample:sample",
 }
-# These ops have a native CPU kernel, which is the method of `NativeOps` with the same name.
+# These ops have a native CPU kernel, which is the method of `NativeOps` or its subclass with the same name.
 NATIVE_OPS = (
     "add",
     "add_rms_norm",
@@ -50,6 +50,10 @@ NATIVE_OPS = (
     "rope_store",
     "gated_activation",
     "gelu_",
+    "causal_conv",
+    "gated_delta_rule",
+    "gated_rms_norm",
+    "sigmoid_gate",
     "joint_attention",
     "linear",
     "add_linear",
@@ -90,7 +94,7 @@ class Ops:
 def choose_ops(placement: Placement, head_dim: int, left_out: Collection[str] = ()) -> Ops:
     """Returns the ops for a placement. The GPU's kernels that `left_out` names are replaced by plain ops."""
     if placement.uses_native:
-        native = resolve_name("omni_backend.ops.native.ops:NativeOps")(placement.threads)
+        native = resolve_name("omni_backend.ops.native.recurrent_ops:NativeRecurrentOps")(placement.threads)
         methods = {op: getattr(native, op) for op in NATIVE_OPS}
         return Ops(**methods, pack=native.pack, native=native)
     if not placement.uses_triton:

@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from omni_backend.errors import RequestError, StartError
 from omni_backend.sampling.grammar_matcher import GrammarMatcher
+from tests.models import test_video_input as video
 from tests.models.test_vision_lm import CHATS, ask, expected
 from tests.support import forked_ranks
 from tests.support.local import assert_nothing_leaks, cached_tokens, greedy, local, tokens
@@ -62,6 +63,24 @@ def test_chats_about_images_equal_transformers(tmp_path, small_vocabulary, exper
             assert list(map(tokens, asked)) == wanted
         assert cached_tokens(ask(pipeline, *CHATS[0], max_tokens=1).last(), next(iter(pipeline.stages))) >= 16
         assert_nothing_leaks(pipeline)
+
+
+def test_a_chat_about_a_video_equals_transformers(tmp_path, small_vocabulary):
+    processor = transformers.AutoProcessor.from_pretrained(save_with_vision(tmp_path, small_vocabulary))
+    processor.video_processor = transformers.Qwen3VLVideoProcessor(size=video.SMALL_VIDEOS)
+    processor.save_pretrained(tmp_path)
+    chats = video.CHATS[:2]
+    wanted = [answer for _, answer in video.expected_answers(tmp_path, chats)]
+    assert wanted[0] != wanted[1]
+    with serve("text", tmp_path, "max_model_len=512") as pipeline:
+        assert [tokens(video.ask(pipeline, *chat)) for chat in chats] == wanted
+
+
+def test_on_a_cpu_every_step_is_replayed_from_one_graph(tmp_path, small_vocabulary):
+    folder = save_text_only(tmp_path, small_vocabulary, experts=True)
+    with serve("text", folder, "enable_prefix_caching=false") as pipeline:
+        assert_equal(pipeline, Reference(folder), [words(30)], 5)
+        assert pipeline.stages["ar"].parts.worker.runner.spec.model_runner.replays == 2 + 4  # chunks and decodes
 
 
 def test_a_chats_next_turn_and_the_third_prompt_with_one_prefix_start_from_a_snapshot(dense, reference):

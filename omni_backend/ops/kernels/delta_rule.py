@@ -27,7 +27,7 @@ from omni_backend.ops.recurrent import DeltaRule, StateStore
 CHUNK_LEVELS = 4  # a chunk has 2 ** CHUNK_LEVELS tokens. With more, heads of 128 no longer fit in registers.
 MAX_COLUMNS = 32  # of a state, in one program. With 32 heads of 128, one prompt then fills an H100.
 L2_NORM_EPS = tl.constexpr(recurrent.L2_NORM_EPS)
-SOFTPLUS_IS_LINEAR = tl.constexpr(20.0)  # from this input on, as in torch
+SOFTPLUS_IS_LINEAR = tl.constexpr(recurrent.SOFTPLUS_IS_LINEAR)
 
 
 @triton.jit

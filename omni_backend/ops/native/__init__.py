@@ -7,6 +7,7 @@ Building the kernels:
 
 Running the kernels:
 - `ops.py` checks each op's operands and launches its kernel. Start reading there.
+- `recurrent_ops.py` does the same for the ops of recurrent layers and gates.
 - `arguments.py` declares each kernel's arguments, and `operands.py` converts tensors to them.
 - `packing.py` converts weights to the layout that the matmul kernel reads.
 - `launch.py` runs the kernels on torch's threads.

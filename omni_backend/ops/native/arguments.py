@@ -209,6 +209,67 @@ class Experts(NamedTuple):
     results: Array  # [rows, hidden size]
 
 
+class States(NamedTuple):
+    """Points to one part of a recurrent layer's states. `StateStore` and `StatePlan` explain the fields."""
+
+    pool: Floats
+    page_size: int  # in values
+    header: Ints
+    row_of_token: Ints
+    rows: Ints
+    state_pages: int
+    first_page: int
+    first_head: int
+    heads_per_page: int
+
+
+class CausalConv(NamedTuple):
+    tokens: int
+    out: Array
+    x: Array
+    weight: Floats
+    states: States
+    heads: int
+    width: int  # of one head
+    taps: int
+
+
+class GatedDeltaRule(NamedTuple):
+    tokens: int
+    out: Array
+    qkv: Array
+    b: Array
+    a: Array
+    decay_rates: Floats
+    decay_bias: Floats
+    states: States
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+
+class GatedRmsNorm(NamedTuple):
+    tokens: int
+    out: Array
+    x: Array
+    gate: Array
+    weight: Floats
+    width: int  # of all heads
+    head_dim: int
+    eps: float
+
+
+class SigmoidGate(NamedTuple):
+    tokens: int
+    out: Array
+    x: Array
+    gate: Array
+    added: Array
+    width: int
+    gate_width: int  # `width`, or 1
+
+
 class Sample(NamedTuple):
     tokens: int  # one for each request
     out: Ints
@@ -233,6 +294,10 @@ KERNEL_ARGUMENTS = (
     Linear,
     AddLora,
     Attention,
+    CausalConv,
+    GatedDeltaRule,
+    GatedRmsNorm,
+    SigmoidGate,
     Experts,
     Sample,
 )

@@ -16,7 +16,17 @@ from numba import types
 from numba.extending import intrinsic
 
 from omni_backend.ops.native.arguments import RUN_PROGRAM, symbol_of
-from omni_backend.ops.native.kernels import attention, elementwise, experts, lora, matmul, rope, sample
+from omni_backend.ops.native.kernels import (
+    attention,
+    elementwise,
+    experts,
+    gates,
+    lora,
+    matmul,
+    recurrent,
+    rope,
+    sample,
+)
 from omni_backend.ops.native.kernels.language import OPTIONS, TARGET, jit, numba_type
 from omni_backend.ops.native.kernels.team import Worker, run_program
 
@@ -30,6 +40,10 @@ KERNELS = (
     matmul.linear,
     lora.add_lora,
     attention.attention,
+    recurrent.causal_conv,
+    recurrent.gated_delta_rule,
+    gates.gated_rms_norm,
+    gates.sigmoid_gate,
     experts.experts,
     sample.sample,
 )

@@ -21,7 +21,7 @@ from llvmlite import binding as llvm
 
 from omni_backend.errors import StartError
 from omni_backend.host.cache import cache_folder
-from omni_backend.ops import plain, sampling
+from omni_backend.ops import plain, recurrent, sampling
 from omni_backend.ops.native.arguments import KERNEL_ARGUMENTS, RUN_PROGRAM, symbol_of
 from omni_backend.ops.native.target import Target
 
@@ -34,6 +34,8 @@ SOURCES = [FOLDER / "arguments.py", FOLDER / "build.py", FOLDER / "target.py", *
 # The kernels import these constants from modules outside SOURCES, so the cache key must include their values.
 SHARED_CONSTANTS = (
     (plain.RELU, plain.GELU_TANH, plain.CLAMPED_SWIGLU),
+    (recurrent.FIRST_TOKEN, recurrent.NUM_TOKENS, recurrent.HAS_STATE, recurrent.PAGES),
+    (recurrent.L2_NORM_EPS, recurrent.SOFTPLUS_IS_LINEAR),
     (sampling.SPREAD, sampling.FIRST_MIX, sampling.SECOND_MIX, sampling.MOST_UNIFORM),
 )
 
