@@ -58,14 +58,34 @@ def _flux(cls=diffusers.FluxPipeline, guidance_embeds=True):
     return cls(_euler(use_dynamic_shifting=True), _vae(shift_factor=0.1, scaling_factor=0.8), *_clip(), *_t5(), model)
 
 
-def _klein():
-    sizes = {"joint_attention_dim": 48, "axes_dims_rope": (4, 4, 4, 4), "guidance_embeds": False, **_HEADS}
+def _flux2_parts(guidance_embeds):
+    sizes = {"joint_attention_dim": 48, "axes_dims_rope": (4, 4, 4, 4), "guidance_embeds": guidance_embeds, **_HEADS}
     model = diffusers.Flux2Transformer2DModel(in_channels=16, num_layers=2, num_single_layers=2, **sizes)
     vae = diffusers.AutoencoderKLFlux2(block_out_channels=(8,) * 4, norm_num_groups=2, latent_channels=4)
     vae.bn.running_mean.normal_()
     vae.bn.running_var.uniform_(0.5, 2)
-    text = _qwen3(transformers.Qwen3ForCausalLM, 28)
-    return diffusers.Flux2KleinPipeline(_euler(use_dynamic_shifting=True), vae, *text, model)
+    return {"scheduler": _euler(use_dynamic_shifting=True), "vae": vae, "transformer": model}
+
+
+def _klein():
+    parts = _flux2_parts(guidance_embeds=False)
+    encoder, tokenizer = _qwen3(transformers.Qwen3ForCausalLM, 28)
+    return diffusers.Flux2KleinPipeline(text_encoder=encoder, tokenizer=tokenizer, **parts)
+
+
+def _flux2_dev():
+    """Its tokenizer would add a first token that the template has already."""
+    tokenizer = _letters()
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.add_tokens(["[IMG]", "[IMG_BREAK]", "[IMG_END]"], special_tokens=True)
+    tokenizer.add_bos_token = True
+    template = "<s>{{ messages[0].content[0].text[:12] }} user {{ messages[1].content[0].text }}"
+    processor = transformers.PixtralProcessor(transformers.PixtralImageProcessor(), tokenizer, chat_template=template)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 1, "head_dim": 8}
+    text = sizes | {"vocab_size": 300, "num_hidden_layers": 33, "num_key_value_heads": 1, "initializer_range": 0.2}
+    config = transformers.Mistral3Config(text_config=text, vision_config=sizes | {"num_hidden_layers": 1})
+    encoder = transformers.Mistral3ForConditionalGeneration(config)
+    return diffusers.Flux2Pipeline(text_encoder=encoder, tokenizer=processor, **_flux2_parts(guidance_embeds=True))
 
 
 def _qwen(cls=diffusers.QwenImagePipeline, **more):
@@ -125,6 +145,7 @@ BUILDERS = {
     "flux": _flux,
     "kontext": lambda: _flux(diffusers.FluxKontextPipeline),
     "klein": _klein,
+    "flux2-dev": _flux2_dev,
     "qwen": _qwen,
     "qwen-edit": lambda: _qwen(diffusers.QwenImageEditPipeline),
     "qwen-edit-plus": lambda: _qwen(diffusers.QwenImageEditPlusPipeline, zero_cond_t=True),
@@ -139,6 +160,7 @@ SPLITS = {
     "flux": "sequence",
     "kontext": "tensor",
     "klein": "tensor",
+    "flux2-dev": "sequence",
     "qwen": "tensor",
     "qwen-edit": "sequence",
     "qwen-edit-plus": "cfg",
@@ -269,6 +291,11 @@ CASES = {
         "guided": _case(LONG, 2, 32, 80, 4),
         "references": _case("join them", 3, images=[SECOND, PHOTO]),
         "masked": _case("a fox", 4, steps=4, images=[PHOTO], mask=MASK, pipeline="Flux2KleinInpaintPipeline"),
+    },
+    "flux2-dev": {
+        "plain": _case("a cat", 1, 48, 32),
+        "guided": _case(LONG, 2, 32, 80, 4, guidance_scale=9),
+        "references": _case("join them", 3, images=[SECOND, PHOTO]),
     },
     "qwen": {
         "plain": _case("a cat", 1, 48, 32, true_cfg_scale=1),

@@ -69,7 +69,7 @@ def test_alone_each_case_equals_its_pipeline(dit_folder, monkeypatch, name):
             check(dit.drawn(case.submit(pipeline)), case, dit_folder(name))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "flux2-dev"])
 def test_the_prompt_and_the_adapter_matter(dit_folder, dit_adapter, name):
     """Or the other tests could not fail."""
     folder = dit_folder(name)
@@ -79,7 +79,7 @@ def test_the_prompt_and_the_adapter_matter(dit_folder, dit_adapter, name):
     assert dit.largest_error(plain, dit.expected(folder, adapted, dit_adapter(name))) > 6
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "flux2-dev"])
 def test_one_step_mixes_sizes_guidance_and_adapters(dit_folder, dit_adapter, name):
     folder = dit_folder(name)
     adapter = dit_adapter(name)
@@ -332,12 +332,24 @@ def test_a_video_checkpoint_chooses_its_pipeline(dit_folder):
     assert [kind_of_model(str(dit_folder(name))) for name in ("wan", "wan-image", "flux")] == ["video"] * 2 + ["image"]
 
 
+def test_flux2_dev_embeds_its_guidance_and_refuses_what_only_klein_takes(dit_folder):
+    folder = dit_folder("flux2-dev")
+    case = dit.CASES["flux2-dev"]["guided"]
+    assert dit.largest_error(dit.expected(folder, case), dit.expected(folder, case.but(guidance_scale=4))) > 4
+    with serving(folder, "flux2-dev") as pipeline:
+        assert pipeline.stages["diffusion"].parts.worker.runner.spec.model_runner  # and so not the diffusers backend
+        stats = result(replace(case, prompt="a" * 600).submit(pipeline, negative_prompt="dark")).stats
+        assert [warning.partition(":")[0] for warning in stats["warnings"]] == ["negative_prompt", "text_input"]
+        with pytest.raises(RequestError, match="mask: this model does no inpainting"):
+            replace(case, images=(dit.PHOTO,), mask=dit.MASK).submit(pipeline).last()
+
+
 def test_a_model_that_only_edits_needs_an_image(dit_folder):
     with serving(dit_folder("qwen-edit"), "qwen-edit") as pipeline, pytest.raises(RequestError, match="needs one"):
         PLAIN.submit(pipeline).last()
 
 
-@pytest.mark.parametrize("name", ["klein", "qwen", "qwen-edit", "z-image"])
+@pytest.mark.parametrize("name", ["klein", "flux2-dev", "qwen", "qwen-edit", "z-image"])
 def test_a_control_token_in_a_prompt_is_only_text(dit_folder, monkeypatch, name):
     small_edits(monkeypatch)
     case = next(iter(dit.CASES[name].values())).but(num_inference_steps=1, guidance_scale=1)

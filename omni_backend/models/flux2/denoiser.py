@@ -1,17 +1,21 @@
 """Runs the layers before and after FLUX.2's blocks."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import diffusers
 import torch
 from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch import Tensor
 
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import Weights
-from omni_backend.models.flux2.encoder import KleinEncoder
+from omni_backend.models.flux2.encoder import DevEncoder, KleinEncoder
 from omni_backend.models.flux2.model import Flux2Model
 from omni_backend.ops.device import Placement
+from omni_backend.runners.base import Runner
 from omni_backend.runners.dit.joint import Grid, JointDenoiser
 from omni_backend.runners.dit.load import load_stage
 from omni_backend.runners.dit.positions import position_grid, rope_cos_sin
@@ -20,7 +24,7 @@ from omni_backend.runners.dit.state import DitState
 REFERENCE_SPACING = 10  # Consecutive images are this far apart on RoPE's first axis.
 
 
-class KleinDenoiser(JointDenoiser):
+class Flux2Denoiser(JointDenoiser):
     diffusers_class = diffusers.Flux2Transformer2DModel
     block_lists = ("transformer_blocks", "single_transformer_blocks")
     patch = 1
@@ -38,7 +42,9 @@ class KleinDenoiser(JointDenoiser):
         return self.outer.x_embedder(patches)
 
     def embed_times(self, task: DitState, seq: int, times: Tensor) -> Tensor:
-        return self.outer.time_guidance_embed(times * 1000, None)
+        scale = task.diffusion_params.guidance  # only FLUX.2-dev takes one
+        guidance = None if scale is None else times.new_tensor([scale]) * 1000
+        return self.outer.time_guidance_embed(times * 1000, guidance)
 
     def conditioning(self, time_embedding: Tensor, has_references: bool) -> Tensor:
         """Projects the modulations once for all blocks, which share them."""
@@ -56,4 +62,6 @@ class KleinDenoiser(JointDenoiser):
         return rope_cos_sin(torch.cat(positions), self.config.axes_dims_rope, self.config.rope_theta, self.device)
 
 
-load = partial(load_stage, KleinEncoder, KleinDenoiser)
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Runner[Any]:
+    encoder_class = DevEncoder if checkpoint.architecture == "Flux2Pipeline" else KleinEncoder
+    return load_stage(encoder_class, Flux2Denoiser, checkpoint, role, placement, config)
