@@ -24,7 +24,7 @@ _IMAGE = {"clients", "size", "steps"}
 _TEXT = {"clients", "tokens"}
 SUITES = {
     "image": Suite(
-        ("throughput", "latency", "mixed", "cosmos3", "flux", "qwen-image"),
+        ("throughput", "latency", "mixed", "cosmos3", "flux", "qwen-image", "sdxl"),
         _SERVER | _IMAGE | {"model", "peer", "skip"},
     ),
     "text": Suite(("throughput", "latency", "adapter", "backend"), _SERVER | _TEXT | {"model", "peer", "skip"}),
@@ -45,7 +45,19 @@ SUITES = {
     "replicas": Suite(("scaling", "routing", "plan"), _IMAGE | _TEXT | {"dtype", "settings", "rounds"}),
     "quality": Suite(("quantization", "steps"), {"dtype", "device", "rounds", "size", "steps", "tokens"}),
     "gpu": Suite(
-        ("omnigen", "bagel", "cosmos3", "flux", "qwen-image", "z-image", "handoff", "dense", "experts", "voice"),
+        (
+            "omnigen",
+            "bagel",
+            "cosmos3",
+            "flux",
+            "qwen-image",
+            "z-image",
+            "sdxl",
+            "handoff",
+            "dense",
+            "experts",
+            "voice",
+        ),
         {"small", "settings", "rounds"},
     ),
     "worker": Suite((), _TEXT | {"dtype", "device", "rounds"}),

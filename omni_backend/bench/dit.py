@@ -1,4 +1,4 @@
-"""Measures FLUX, Qwen-Image and Z-Image through the real server, beside diffusers. Both get the same dummy weights."""
+"""Measures FLUX, Qwen-Image, Z-Image and SDXL through the real server, beside diffusers with the same dummy weights."""
 
 import gc
 import tempfile
@@ -11,6 +11,7 @@ from typing import Any
 
 import diffusers
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from omni_backend.bench import published_dit
 from omni_backend.bench.contest import OURS, Cost, Figure, Runner, Timed, contest
@@ -33,6 +34,7 @@ from omni_client import Client
 PROMPT_WORDS = 40
 NEGATIVE = "rain on the old house by a tree"  # with the stand-in tokenizer, a space would leave no token
 CPU_HEADS = 2
+CLIP_TOKENS = 77
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ MODELS = {
     "z-image": Model(
         "Z-Image-Turbo", published_dit.z_image, parameters={"guidance_scale": 0}, text_tokens=(64,), image_steps=9
     ),
+    "sdxl": Model("SDXL on the diffusers backend, guided", published_dit.sdxl, parameters={}, text_tokens=()),
 }
 
 
@@ -64,11 +67,11 @@ def on_cpu(part: str, options: Options) -> Iterator[Figure]:
 
     def diffusers_round(stock: Any, lengths: list[int], number: int) -> list[Any]:
         parameters = round_parameters(options, number) | model.parameters
-        return [_call(stock, text, number, **parameters)[0] for text in prompts(number, lengths)]
+        return [call_stock(stock, text, number, **parameters)[0] for text in prompts(number, lengths)]
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = model.write_configs(Path(scratch), CPU_HEADS)
-        stock = None if "diffusers" in options.skip else _stock(folder, options)
+        stock = None if "diffusers" in options.skip else stock_pipeline(folder, options)
         with (
             serving("image", folder, options, "load_format=dummy") as ours,
             serving_peer("image", folder, options, "load_format=dummy") as peer,
@@ -119,7 +122,7 @@ def on_gpu(part: str, folder: Path, options: Options) -> Figure:
     def theirs(stock: Any, number: int) -> Timed:
         moments = [now(options)]
         on_step_end = partial(record_step_end, moments, options)
-        images = _call(stock, round_prompt(number), number, callback_on_step_end=on_step_end, **parameters)
+        images = call_stock(stock, round_prompt(number), number, callback_on_step_end=on_step_end, **parameters)
         moments.append(now(options))
         return timed(moments, images)
 
@@ -129,13 +132,18 @@ def on_gpu(part: str, folder: Path, options: Options) -> Figure:
         return lambda number: results[number]
 
     heads = 1 if options.small else 0  # 0 gives the published size
-    stock = _stock(model.write_configs(folder, heads), options)
-    step_flops = _step_flops(stock.transformer, (side // 16) ** 2, model.text_tokens)
+    stock = stock_pipeline(model.write_configs(folder, heads), options)
+    if hasattr(stock, "unet"):
+        denoiser = stock.unet
+        step_flops = unet_step_flops(folder, side)
+    else:
+        denoiser = stock.transformer
+        step_flops = _step_flops(denoiser, (side // 16) ** 2, model.text_tokens)
     peers = {"diffusers": run_now(stock)}
     if not options.small:  # compiling would take minutes on a CPU
-        stock.transformer.compile_repeated_blocks()
+        denoiser.compile_repeated_blocks()
         peers["diffusers, compiled"] = run_now(stock)
-    del stock
+    del stock, denoiser
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
@@ -165,7 +173,7 @@ def now(options: Options) -> float:
     return time.perf_counter()
 
 
-def _stock(folder: Path, options: Options) -> Any:
+def stock_pipeline(folder: Path, options: Options) -> Any:
     checkpoint = Checkpoint(folder, dummy=True)
     names = [name for name in checkpoint.read_json("model_index.json") if not name.startswith("_")]
     parts = {name: load_part(checkpoint, name, placement_of(options)) for name in names}
@@ -174,7 +182,7 @@ def _stock(folder: Path, options: Options) -> Any:
     return stock
 
 
-def _call(stock: Any, prompt: str, seed: int, **options: Any) -> list[Any]:
+def call_stock(stock: Any, prompt: str, seed: int, **options: Any) -> list[Any]:
     return stock(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images
 
 
@@ -187,3 +195,18 @@ def _step_flops(transformer: Any, image_tokens: int, text_tokens: tuple[int, ...
     width = query_layers[0].in_features
     seq_lengths = [image_tokens + text for text in text_tokens]
     return len(query_layers) * sum(tokens * width * (24 * width + 4 * tokens) for tokens in seq_lengths)
+
+
+def unet_step_flops(folder: Path, side: int) -> float:
+    """Returns the arithmetic of SDXL's UNet in one guided step, as torch counts it."""
+    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        unet: Any = diffusers.UNet2DConditionModel.from_config(Checkpoint(folder).read_json("unet/config.json"))
+        config = unet.config
+        pooled_size = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        unet(
+            torch.empty(2, config.in_channels, side // 8, side // 8),
+            timestep=torch.empty(2),
+            encoder_hidden_states=torch.empty(2, CLIP_TOKENS, config.cross_attention_dim),
+            added_cond_kwargs={"text_embeds": torch.empty(2, pooled_size), "time_ids": torch.empty(2, 6)},
+        )
+    return float(counter.get_total_flops())

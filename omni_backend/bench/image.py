@@ -1,4 +1,4 @@
-"""Compares the real server with diffusers on OmniGen, Cosmos3, FLUX and Qwen-Image."""
+"""Compares the real server with diffusers on OmniGen, Cosmos3, FLUX, Qwen-Image and SDXL."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from omni_backend.bench import dit, load
+from omni_backend.bench import dit, load, sdxl
 from omni_backend.bench.contest import OURS, Figure, Runner, contest
 from omni_backend.bench.cosmos3 import StockCosmos3, cosmos3_cost, save_random_cosmos3
 from omni_backend.bench.options import Options
@@ -53,7 +53,9 @@ def run(options: Options) -> Iterator[Figure]:
             save_random_cosmos3(Path(scratch), width=512, layers=8, heads=8)
             yield from _beside_peers(LOAD_PARTS, Path(scratch), options)
     for part in options.parts:
-        if part in dit.MODELS:
+        if part == "sdxl":
+            yield sdxl.mixed_steps(options)
+        elif part in dit.MODELS:
             yield from dit.on_cpu(part, options)
 
 

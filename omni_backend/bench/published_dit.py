@@ -51,19 +51,19 @@ def t5(small: bool) -> dict[str, Any]:
     return {**sizes, "feed_forward_proj": "gated-gelu"}
 
 
-def _flux_vae(small: bool) -> Part:
+def _image_vae(small: bool, **settings: Any) -> Part:
     config = {
         "block_out_channels": [32] * 4 if small else [128, 256, 512, 512],
         "layers_per_block": 2,
         "down_block_types": ["DownEncoderBlock2D"] * 4,
         "up_block_types": ["UpDecoderBlock2D"] * 4,
-        "latent_channels": 16,
-        "scaling_factor": 0.3611,
-        "shift_factor": 0.1159,
-        "use_quant_conv": False,
-        "use_post_quant_conv": False,
     }
-    return "diffusers", "AutoencoderKL", config
+    return "diffusers", "AutoencoderKL", config | settings
+
+
+def _flux_vae(small: bool) -> Part:
+    no_convolutions = {"use_quant_conv": False, "use_post_quant_conv": False}
+    return _image_vae(small, latent_channels=16, scaling_factor=0.3611, shift_factor=0.1159, **no_convolutions)
 
 
 def flux(folder: Path, heads: int = 0) -> Path:
@@ -134,3 +134,46 @@ def z_image(folder: Path, heads: int = 0) -> Path:
         "vae": _flux_vae(small=heads > 0),
     }
     return write_pipeline(folder, "ZImagePipeline", parts)
+
+
+def sdxl(folder: Path, heads: int = 0) -> Path:
+    """Writes the configs of stabilityai/stable-diffusion-xl-base-1.0. `heads` are those of the UNet's first level."""
+    small = heads > 0
+    level_heads = [(heads or 5) * factor for factor in (1, 2, 4)]
+    first_clip = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+    second_clip = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 20}
+    if small:
+        first_clip.update(hidden_size=144, intermediate_size=576, num_hidden_layers=2)
+        second_clip.update(hidden_size=240, intermediate_size=960, num_hidden_layers=2)
+    second_clip["projection_dim"] = second_clip["hidden_size"]
+    size_embedding = 32 if small else 256  # for each of the six numbers that give an image's size and crop
+    unet = {
+        "sample_size": 128,
+        "block_out_channels": [64 * count for count in level_heads],
+        "attention_head_dim": level_heads,  # in this class, that is the number of heads
+        "transformer_layers_per_block": [1, 2, 10],
+        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+        "use_linear_projection": True,
+        "cross_attention_dim": first_clip["hidden_size"] + second_clip["hidden_size"],
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": size_embedding,
+        "projection_class_embeddings_input_dim": 6 * size_embedding + second_clip["projection_dim"],
+    }
+    schedule = {
+        "beta_start": 0.00085,
+        "beta_end": 0.012,
+        "beta_schedule": "scaled_linear",
+        "timestep_spacing": "leading",
+        "steps_offset": 1,
+    }
+    parts = {
+        "scheduler": ("diffusers", "EulerDiscreteScheduler", schedule),
+        "tokenizer": tokenizer(77),
+        "tokenizer_2": tokenizer(77),
+        "text_encoder": ("transformers", "CLIPTextModel", first_clip),
+        "text_encoder_2": ("transformers", "CLIPTextModelWithProjection", second_clip),
+        "unet": ("diffusers", "UNet2DConditionModel", unet),
+        "vae": _image_vae(small, latent_channels=4, scaling_factor=0.13025),
+    }
+    return write_pipeline(folder, "StableDiffusionXLPipeline", parts)

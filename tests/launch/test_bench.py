@@ -48,6 +48,7 @@ def test_the_text_suite_reports_its_agreement_and_that_the_adapter_changes_the_t
         (["scheduler"], ["100 waiting"]),
         (["host", "--clients=4", "--tokens=32", f"--peer={BIN / 'omni'}"], [*["the other release"] * 2, "gRPC"]),
         (["image", "--part=flux", "--part=qwen-image", *SMALL], ["diffusers"] * 4),
+        (["image", "--part=sdxl", *SMALL], ["diffusers"]),
         (["image", "--part=flux", "--skip=diffusers", f"--peer={BIN / 'omni'}", *SMALL], ["the other release"] * 2),
         (["embedding", "--part=batches"], ["sentence-transformers"]),
         (["speech", "--clients=1"], ["unstreamed", "one caller"]),

@@ -121,7 +121,11 @@ PARTS: dict[str, Part] = {
     ),
     "handoff": _benchmark("handoff", "3 ms"),
     "flux": _benchmark("flux", "130 ms"),
-    "families": Tests("Every family and feature, against the CPU.", _files("families", "whisper"), max_minutes=8),
+    "families": Tests(
+        "Every family and feature, against the CPU.",
+        _files("families", "whisper", "diffusers_backend_gpu"),
+        max_minutes=8,
+    ),
     "blocks": Tests(
         "The blocks in each dtype, graphs, overlap, the published shapes, and errors at the start.",
         _files("blocks", "graphs", "dit_steps", "overlap", "window_pages", "start"),
@@ -133,6 +137,7 @@ PARTS: dict[str, Part] = {
     "bagel": _benchmark("bagel", "1.1 s"),
     "cosmos3": _benchmark("cosmos3", "0.70 s"),
     "z-image": _benchmark("z-image", "0.85 s"),
+    "sdxl": Benchmark("The diffusers backend, whose step should take no longer than diffusers' own.", "sdxl"),
     "handoff-cached": Benchmark(
         "The handoff with UCX's cache of mapped pools, which we turn off. This shows what that costs.",
         "handoff",
