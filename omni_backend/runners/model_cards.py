@@ -162,5 +162,4 @@ _FINDERS: dict[str, Callable[[Checkpoint], ModelCard]] = {
     "ErnieImage": _ernie_image,
     "CogVideoX": _cogvideox,
     "LTX2": lambda checkpoint: ModelCard(num_frames=121),
-    "Mochi": lambda checkpoint: ModelCard(fps=30.0),
 }

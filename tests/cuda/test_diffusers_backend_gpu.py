@@ -8,6 +8,7 @@ from omni_backend.models.diffusers_backend.linear import DenoiserLinear
 from tests.cuda.on_gpu import on_gpu
 from tests.families import dit, whole
 from tests.support.diffusers_stage import Running
+from tests.support.local import local
 
 REQUESTS = [("a cat", {"seed": 1, "num_inference_steps": 2}), ("a good dog", {"seed": 2, "num_inference_steps": 3})]
 OFFLOAD = "cpu_offload=true"
@@ -43,3 +44,14 @@ def test_fp8_is_near_bfloat16(tmp_path, setting):
     found, dtypes = draw("quantization=fp8", *setting.split())
     assert dtypes == {torch.float8_e4m3fn}
     assert 0 < np.abs(found - expected).mean() < expected.std() / 5
+
+
+@pytest.mark.long
+def test_int4_equals_the_cpu_s(tmp_path):
+    def draw(pipeline):
+        return dit.drawn(Running(tmp_path, pipeline).submit("a cat", num_inference_steps=1, width=32))
+
+    with local("image", whole.save(tmp_path, "pixart"), "quantization=int4") as pipeline:
+        expected = draw(pipeline)
+    with on_gpu("image", tmp_path, "quantization=int4") as pipeline:
+        assert dit.largest_error(draw(pipeline), expected) <= 1

@@ -150,6 +150,27 @@ def _pag():
     return diffusers.StableDiffusionPAGPipeline(**parts, requires_safety_checker=False)
 
 
+def _kandinsky():
+    """It combines two pipelines, each with a scheduler and a denoiser of its own."""
+    encoder, tokenizer = _clip(transformers.CLIPTextModelWithProjection)
+    vision = transformers.CLIPVisionConfig(image_size=32, patch_size=16, projection_dim=32, **_CLIP)
+    prior = diffusers.PriorTransformer(num_attention_heads=2, attention_head_dim=8, num_layers=1, embedding_dim=32)
+    prior.clip_std.data.fill_(1)
+    by_image = {"addition_embed_type": "image", "encoder_hid_dim": 32, "encoder_hid_dim_type": "image_proj"}
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    return diffusers.KandinskyV22CombinedPipeline(
+        unet=_unet(cross_attention_dim=32, out_channels=8, **by_image),
+        scheduler=diffusers.DDIMScheduler(),
+        movq=diffusers.VQModel(block_out_channels=(8,) * 4, norm_num_groups=2, latent_channels=4, **blocks),
+        prior_prior=prior,
+        prior_image_encoder=transformers.CLIPVisionModelWithProjection(vision),
+        prior_text_encoder=encoder,
+        prior_tokenizer=tokenizer,
+        prior_scheduler=diffusers.UnCLIPScheduler(prediction_type="sample"),
+        prior_image_processor=transformers.CLIPImageProcessor(size=32, crop_size=32),
+    )
+
+
 def _letters():
     tokenizer = transformers.Qwen2Tokenizer({piece: i for i, piece in enumerate(["<|endoftext|>", *_BYTES])}, [])
     tokenizer.chat_template = "{{ messages[0].content }}"
@@ -264,6 +285,7 @@ BUILDERS = {
     "pixart": _pixart,
     "inpainting": lambda: _stable_diffusion(diffusers.StableDiffusionInpaintPipeline, 9),
     "pag": _pag,
+    "kandinsky": _kandinsky,
     "modular-sdxl": lambda: _modular(diffusers.StableDiffusionXLModularPipeline, _sdxl().components),
     "modular-flux": _modular_flux,
     "modular-z-image": _modular_z_image,

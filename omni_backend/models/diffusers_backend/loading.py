@@ -22,6 +22,9 @@ def load_pipelines(checkpoint: Checkpoint, parts: Parts, video: bool, safety_che
     index = checkpoint.pipeline_index()
     if not safety_checker:
         index |= {"safety_checker": None, "requires_safety_checker": False}
+    if checkpoint.architecture.startswith("LTX2"):
+        # These only rewrite a prompt, which no request asks for, and the processor needs torchvision.
+        index |= {"prompt_enhancer": None, "processor": None}
     if checkpoint.is_modular:
         pipelines = modular_pipelines(index, parts, video)
     else:

@@ -63,8 +63,7 @@ class Options:
         self._default_sides = {name: _default_side(pipeline, config, name) for name in ("height", "width")}
         self.video = VideoOptions(pipeline, self._defaults, config, card) if video else None
 
-        parts = [getattr(part, "tokenizer", part) for part in pipeline.components.values()]  # a processor holds one
-        tokenizers = [part for part in parts if isinstance(part, PreTrainedTokenizerBase)]
+        tokenizers = [part for part in pipeline.components.values() if isinstance(part, PreTrainedTokenizerBase)]
         self._control_tokens = None
         has_template = hasattr(pipeline, "prompt_template_encode") or any(each.chat_template for each in tokenizers)
         if has_template and len(tokenizers) == 1:  # a second tokenizer would read the escapes as text

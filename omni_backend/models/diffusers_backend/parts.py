@@ -6,6 +6,7 @@ from typing import Any
 
 import accelerate
 import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import nn
 
 from omni_backend.distributed.collectives import Collectives
@@ -59,6 +60,8 @@ class Parts:
         part = load_part(self._checkpoint, name, first_placement)
         if not isinstance(part, nn.Module):
             return part
+        if placement.uses_native and isinstance(part, UNet2DConditionModel | AutoencoderKL):
+            part.to(memory_format=torch.channels_last)  # in any other layout, a CPU reorders each convolution's input
         if is_denoiser(part) and self.kernels:
             replace_linears(part, self._layer_loader(self.kernels))
         if hasattr(part, "use_tiling"):

@@ -72,6 +72,8 @@ def predicted_latents(scheduler: Any) -> Tensor | None:
     sample = given["sample"].float()
     if prediction.shape != sample.shape:  # the denoiser also predicts the variance
         return None
+    if torch.as_tensor(given["timestep"]).numel() != 1:  # each token has a timestep of its own
+        return None
     timestep = float(given["timestep"])
     kind = scheduler.config.get("prediction_type")
 

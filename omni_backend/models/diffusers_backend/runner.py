@@ -49,7 +49,7 @@ from omni_backend.scheduler.request import RequestSpec
 MAX_NUM_BATCHED_TOKENS = 16_384
 # About the memory that a request of the model's default size needs.
 IMAGE_WORKSPACE_BYTES = 4 << 30
-VIDEO_WORKSPACE_BYTES = 12 << 30
+VIDEO_WORKSPACE_BYTES = 8 << 30
 
 Adaptation = tuple[str, float | None]  # an adapter's name and its scale
 

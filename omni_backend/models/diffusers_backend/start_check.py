@@ -8,6 +8,7 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from diffusers.guiders import BaseGuidance
 from PIL import Image
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -42,13 +43,23 @@ class Abilities:
 def check_pipeline(options: Options, thread: CallThread) -> Abilities:
     """Runs on the `CallThread`. It may leave state in the denoisers."""
     name = type(options.pipeline).__name__
+    if any(map(_changes_denoiser, options.pipeline.components.values())):
+        log.warning("the guider of %s changes its denoiser, so it runs one request at a time", name)
+        return Abilities()
     for side in SIDES:
         try:
             return _Check(options, thread, side).run()
-        except RequestError as error:
-            log.warning("%s failed a trial request with sides of about %d pixels: %s", name, side, error)
+        except StartError:
+            raise
+        except Exception as error:  # a pipeline that fails the check may still serve requests of its usual size
+            log.warning("%s failed a trial request with sides of about %d pixels: %r", name, side, error)
     log.warning("%s could not be checked, so it runs one request at a time, and gives no previews", name)
     return Abilities()
+
+
+def _changes_denoiser(part: Any) -> bool:
+    """Tells a guider that hooks into the denoiser. It may do so only in some steps, which the trials could miss."""
+    return isinstance(part, BaseGuidance) and type(part).prepare_models is not BaseGuidance.prepare_models
 
 
 class _Trial:

@@ -9,6 +9,8 @@ from omni_backend.media.video import frame_count
 from omni_backend.runners.model_cards import ModelCard
 
 USUAL_FPS = 24.0
+# The frame rates of the classes whose call and model card give none, by the start of the class's name.
+_OTHER_FPS = {"Allegro": 15, "AnimateDiff": 8, "AnyFlow": 16, "EasyAnimate": 8, "Mochi": 30, "Sana": 16, "Wan": 16}
 FRAMES_ARGUMENTS = ("num_frames", "frames", "video_length")
 _FPS_ARGUMENTS = ("frame_rate", "fps")
 # Each pipeline has one of these attributes, if its VAE compresses time.
@@ -20,7 +22,9 @@ class VideoOptions:
         """`defaults` has each argument of the pipeline's call."""
         self._frames_argument = _first_among(FRAMES_ARGUMENTS, defaults)
         self._fps_argument = _first_among(_FPS_ARGUMENTS, defaults)
-        self._default_fps = float(defaults.get(self._fps_argument) or card.fps or USUAL_FPS)
+        name = type(pipeline).__name__
+        class_fps = next((fps for prefix, fps in _OTHER_FPS.items() if name.startswith(prefix)), USUAL_FPS)
+        self._default_fps = float(defaults.get(self._fps_argument) or card.fps or class_fps)
         self._default_frames: int = (
             defaults[self._frames_argument]
             or getattr(pipeline, "default_num_frames", None)
@@ -28,7 +32,7 @@ class VideoOptions:
             or denoiser_config.get("sample_frames", 0)
         )
         if not self._default_frames:
-            raise StartError(f"model: {type(pipeline).__name__} has no default number of frames")
+            raise StartError(f"model: {name} has no default number of frames")
         # The frames for each latent frame after the first.
         self.stride: int = getattr(pipeline, _first_among(_STRIDE_ATTRIBUTES, dir(pipeline)), 1)
         self._has_sound = getattr(pipeline, "audio_vae", None) is not None

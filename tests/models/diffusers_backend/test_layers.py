@@ -5,7 +5,12 @@ import pytest
 import torch
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
+from omni_backend.bench import published_dit
+from omni_backend.layers.quantization.grouped import round_weights
 from omni_backend.models.diffusers_backend.linear import DenoiserLinear
+from omni_backend.models.registry import open_pipeline
+from omni_backend.ops.grouped import Codes
+from omni_backend.worker.estimate import footprint_of
 from tests.families import dit, whole
 from tests.support.diffusers_stage import SMALL, Running
 from tests.support.local import local, picture
@@ -40,6 +45,38 @@ def test_int8_equals_the_stock_pipeline_with_torchao_s_int8_in_its_blocks(folder
         assert ours(served.model) == {path for path, module in model.named_modules() if is_in_a_block(module, path)}
         assert {served.model.get_submodule(path).layer.matrix.values.itemsize for path in ours(served.model)} == {1}
         assert served.runner.spec.weight_bytes < running(name).runner.spec.weight_bytes
+
+
+def test_int4_with_an_adapter_equals_the_stock_pipeline_on_the_rounded_weights(folder_of, tmp_path):
+    folder = folder_of("flux")
+    adapter = dit.save_adapter(tmp_path / "own.safetensors", folder)
+    stock = dit.load(folder)
+    for path, layer in stock.transformer.named_modules():
+        if isinstance(layer, torch.nn.Linear) and "block" in path:
+            layer.weight.data = round_weights(layer.weight.data, Codes.INT4).dequantized(torch.float32)
+
+    def draw():
+        return stock("a cat", generator=torch.Generator().manual_seed(0), **SMALL).images[0]
+
+    plain = draw()
+    stock.load_lora_weights(tmp_path, weight_name=adapter.name)
+    with local("image", folder, "quantization=int4", f"lora_modules.own={adapter}") as pipeline:
+        served = Running(folder, pipeline)
+        assert (
+            largest_error(picture(served.submit("a cat")), plain) <= 2 < largest_error(plain, served.expected("a cat"))
+        )
+        assert largest_error(picture(served.submit("a cat", lora="own")), draw()) <= 2 < largest_error(plain, draw())
+
+
+def test_the_memory_plan_sizes_a_quantized_sdxl_from_its_configs(tmp_path):
+    def footprint(*settings):
+        return footprint_of(open_pipeline("image", str(tmp_path), ["dtype=bfloat16", *settings]), "diffusion")
+
+    published_dit.sdxl(tmp_path)
+    plain = footprint()
+    assert plain.other_bytes / 1e9 == pytest.approx(6.94, abs=0.01)  # the size of its published weights in 16 bits
+    assert plain.can_offload and plain.encoder_bytes > 0.95 * plain.other_bytes
+    assert footprint("quantization=int4").other_bytes < 0.6 * plain.other_bytes
 
 
 def test_a_vae_that_runs_out_of_memory_decodes_that_output_in_tiles(running):

@@ -1,16 +1,20 @@
 """Modular pipelines on the diffusers backend. test_steps.py compares them with diffusers while requests interleave."""
 
+import copy
 import io
 import json
 import shutil
 
+import diffusers
 import pytest
+import torch
 from PIL import Image
 
 from omni_backend.errors import StartError
 from omni_backend.loading import checkpoint
-from tests.families import dit
-from tests.support.diffusers_stage import Running, encoded, progress
+from omni_backend.runners.model_cards import WAN_NEGATIVE_PROMPT
+from tests.families import dit, whole
+from tests.support.diffusers_stage import SMALL_VIDEO, Running, encoded, progress
 from tests.support.local import local
 from tests.support.pictures import noise_png
 
@@ -33,6 +37,35 @@ def test_each_request_has_a_guider_of_its_own(running):
         served.check(responses, prompt, **options)
     assert dit.largest_error(*(served.expected_frames(prompt, **options) for prompt, options in requests[:2])) > 4
     served.check(served.submit("a cat", guidance_scale=0), "a cat", guidance_scale=1)
+
+
+def test_a_saved_guider_is_used_and_one_that_hooks_into_the_denoiser_keeps_requests_apart(folder_of, tmp_path):
+    def change(index):
+        index["guider"] = ["diffusers", "SkipLayerGuidance", {"subfolder": "guider"}]
+
+    guider = diffusers.SkipLayerGuidance(skip_layer_config={"indices": [0]}, skip_layer_guidance_stop=0.5)
+    folder = changed_copy(folder_of("modular-wan"), tmp_path / "copy", change)
+    guider.save_pretrained(folder / "guider")
+    with local("video", folder) as pipeline:
+        served = Running(folder, pipeline)
+        assert not served.runner._abilities.interleaves
+        found = dit.drawn(served.submit("a cat", num_inference_steps=6))
+    stock = copy.copy(whole._stock(folder_of("modular-wan")))
+    stock.guider = guider
+    options = SMALL_VIDEO | {"num_inference_steps": 6, "negative_prompt": WAN_NEGATIVE_PROMPT}
+    frames = stock(prompt="a cat", generator=torch.Generator().manual_seed(0), output="videos", **options)[0]
+    assert dit.largest_error(found, (frames * 255).round()) <= 2
+
+
+def test_an_adapter_equals_the_one_that_diffusers_loads(folder_of, tmp_path):
+    adapter = dit.save_adapter(tmp_path / "own.safetensors", folder_of("flux"))
+    folder = shutil.copytree(folder_of("modular-flux"), tmp_path / "copy")  # so that it has a stock pipeline of its own
+    with local("image", folder, f"lora_modules.own={adapter}") as pipeline:
+        served = Running(folder, pipeline)
+        plain, adapted = map(dit.drawn, served.together(("a cat", {}), ("a cat", {"lora": "own"})))
+    assert dit.largest_error(plain, served.expected_frames("a cat")) <= 2 < dit.largest_error(plain, adapted)
+    whole._stock(folder).load_lora_weights(tmp_path, weight_name=adapter.name)
+    assert dit.largest_error(adapted, served.expected_frames("a cat")) <= 2
 
 
 @pytest.mark.parametrize(("name", "masked"), [("modular-sdxl", False), ("modular-sdxl", True), ("modular-flux", False)])

@@ -72,6 +72,25 @@ def test_requests_that_interleave_equal_the_stock_pipeline(running, watch, name)
         assert dit.largest_error(*(served.expected_frames("a cat", seed, **size) for seed in (1, 2))) > 8
 
 
+def test_the_pipelines_within_a_combined_one_are_each_request_s_own(running):
+    served = running("kandinsky")
+    size = {"height": 64, "width": 64}
+    requests = [("a cat", size), ("a dog", size | {"seed": 1, "num_inference_steps": 5})]
+    assert served.runner._abilities.interleaves
+    for responses, (prompt, options) in zip(served.together(*requests), requests, strict=True):
+        served.check(responses, prompt, **options)
+
+
+@pytest.mark.parametrize("name", ["sdxl", "flux"])
+def test_bfloat16_s_rounding_does_not_fail_the_start_check(folder_of, watch, name):
+    with local("image", folder_of(name), "dtype=bfloat16") as pipeline:
+        served = Running(folder_of(name), pipeline)
+        sizes = watch(served)
+        for responses in served.together(("a cat", {}), ("a dog", {})):
+            responses.last()
+        assert set(sizes) == {4 if name == "sdxl" else 2} and served.runner._abilities.previews
+
+
 def test_a_short_request_behind_a_long_one_waits_for_one_step(running, watch):
     """Each fills a step, so that they cannot share one. The denoiser's output tells them apart by its width."""
     served = running("sdxl")

@@ -86,6 +86,8 @@ def test_the_size_the_length_and_the_rate_are_the_model_s_unless_they_are_given(
         assert (video.width, video.height, video.frames, video.average_rate) == (48, 32, 9, 8)
     with opened(served.pipeline.submit("a cat", num_inference_steps=1, seconds=2)) as container:
         assert container.streams.video[0].frames == 17
+    with opened(running("modular-wan").submit("a cat", output_format="mp4")) as container:
+        assert container.streams.video[0].average_rate == 16
 
 
 def test_a_step_of_several_denoiser_calls_counts_once(running):
