@@ -51,7 +51,8 @@ class Linear(TokenwiseLayer):
         self.sources = tuple(sources)
         self.adapters: LinearSlots | None = None  # the adapter manager sets it
         self._kernels = loader.kernels
-        self.quant_method = method_for(loader.placement, matrix)
+        method = method_for(loader.placement, matrix)
+        self.quant_method = method.outside_blocks() if loader.is_outside_blocks else method
         self.matrix = self.quant_method.process_weights(matrix, loader.kernels)
         self.quant_method.note_use(self.matrix, bias is not None, loader.kernels)
         self.register_buffer("bias", bias)

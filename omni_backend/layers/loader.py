@@ -37,6 +37,7 @@ class LayerLoader:
     kernels: Kernels
     ranks: Collectives
     cache_layer: int = 0  # in a block's loader: the block's layer index in this rank's KV cache
+    is_outside_blocks: bool = False
 
     def at(self, name: str | int) -> "LayerLoader":
         """Returns the loader of a submodule."""
@@ -52,7 +53,8 @@ class LayerLoader:
 
     def for_first_rank(self) -> "LayerLoader":
         """Returns a loader for the layers outside the blocks, which only the first rank runs."""
-        return self if self.ranks.is_first else self.without_values()
+        loader = replace(self, is_outside_blocks=True)
+        return loader if self.ranks.is_first else loader.without_values()
 
     def has(self, name: str) -> bool:
         return self.weights.has(self.name(name))

@@ -66,6 +66,8 @@ class GroupedMatrix(Matrix):
     scales: Tensor
     zeros: Tensor | None
     order: Tensor | None
+    # If this is set, a kernel may round the activations to int8. The codes are then integers without zero points.
+    allows_rounded_inputs = False
 
     def __init__(
         self,
@@ -247,7 +249,9 @@ def _joined(
     scales = join([part.scales for part in parts])
     has_zeros = any(part.zeros is not None for part in parts)
     zeros = join([part.zero_points() for part in parts]) if has_zeros else None
-    return GroupedMatrix(first.codes, first.inputs, first.group_size, values, scales, zeros, order)
+    joined = GroupedMatrix(first.codes, first.inputs, first.group_size, values, scales, zeros, order)
+    joined.allows_rounded_inputs = all(part.allows_rounded_inputs for part in parts)
+    return joined
 
 
 def random_matrix(form: GroupFormat, size: Sequence[int], device: torch.device, seed: int = 0) -> GroupedMatrix:

@@ -13,19 +13,22 @@ from torch.nn import functional as F
 
 from omni_backend.attention.metadata import KVMode
 from omni_backend.attention.native_backend import NativeAttention
+from omni_backend.layers.quantization.grouped import round_weights
+from omni_backend.ops import grouped
 from omni_backend.ops.experts import Experts
 from omni_backend.ops.fp8 import Scale
 from omni_backend.ops.lora import AdapterMapping, LoraWeights
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.modulation import TokenRows
 from omni_backend.ops.native import launch
-from omni_backend.ops.native.packing import PackedMatrix
+from omni_backend.ops.native.packing import PackedGroups, PackedMatrix
 from omni_backend.ops.native.target import host_target
 from omni_backend.ops.plain import ClampedSwiGLU, KVStore, QkNorm, gelu_tanh
 from omni_backend.ops.registry import Ops, choose_ops
 from omni_backend.ops.sampling import Rules
 from tests.support.attention import assert_equals_torch, batches
 from tests.support.kernels import NATIVE, assert_near
+from tests.support.quantized import FORMATS, matrix_and_weight
 
 HOST = host_target()
 HEAD_DIM = 48
@@ -94,6 +97,61 @@ def test_linear(native, sizes, saved_as, dtype):
             expected = y + x.float() @ weight.T
             native.add_linear(y, x, packed)
             assert_near(y, expected, dtype)
+
+
+@in_both_dtypes
+@pytest.mark.parametrize("sizes", [(96, 256), (77, 208), (32, 20)], ids=str)
+@pytest.mark.parametrize("name", FORMATS)
+def test_grouped_linear(native, name, sizes, dtype):
+    outputs, inputs = sizes
+    matrix, weight = matrix_and_weight(FORMATS[name], outputs, inputs)
+    packed = native.pack(matrix)
+    assert isinstance(packed, PackedGroups) == (inputs != 20)
+    assert torch.equal(packed.dequantized(torch.float32), weight.float())
+    bias = torch.randn(outputs).to(dtype)
+    for rows in (*range(1, 7), 13, 200):
+        x = torch.randn(rows, 2 * inputs).to(dtype)[:, :inputs]
+        assert_near(native.grouped_linear(x, packed, bias), x.double() @ weight.T + bias, dtype)
+
+
+def as_the_kernel_takes(x):
+    """On a CPU with VNNI, it rounds each 32 activations to int8."""
+    if not host_target().has_byte_dot:
+        return x.float()
+    groups = x.float().unflatten(1, (-1, 32))
+    peaks = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    return ((groups.double() * (127 / peaks)).round() * peaks / 127).flatten(1).float()
+
+
+@pytest.mark.parametrize("codes", [grouped.Codes.INT4, grouped.Codes.INT8], ids=str)
+def test_weights_that_the_setting_has_rounded(native, codes):
+    matrix = round_weights(torch.randn(80, 160) / 160**0.5, codes)
+    packed = native.pack(matrix)
+    for rows in (*range(1, 14), 50):
+        x = torch.randn(rows, 160)
+        x[0, :32] = 0
+        x[1:2, 70] = torch.nan
+        x[2:3, 70] = 40
+        assert_near(native.grouped_linear(x, packed), as_the_kernel_takes(x) @ matrix.dequantized(torch.float32).T)
+
+
+@in_both_dtypes
+@pytest.mark.parametrize("name", [*FORMATS, "rounded"])
+def test_grouped_experts(native, name, dtype):
+    def stacked(*size):
+        if name == "rounded":
+            return grouped.stack([round_weights(torch.randn(size) / 10, grouped.Codes.INT4) for _ in range(3)])
+        return matrix_and_weight(FORMATS[name], 3, *size)[0]
+
+    mixture = Experts(torch.randn(4, 96) / 10, range(1, 4), stacked(2 * 160, 96), stacked(96, 160), 2, True)
+    packed = replace(mixture, gate_up=native.pack(mixture.gate_up), down=native.pack(mixture.down))
+    assert isinstance(packed.down, PackedGroups) == (name != "desc_act")
+    precision = torch.bfloat16 if name == "rounded" else dtype  # int8 has about as many bits as bfloat16
+    for tokens in (1, 8, 70):
+        x = torch.randn(tokens, 96).to(dtype)
+        expected = PLAIN.experts(x, mixture, F.silu)
+        assert_near(native.experts(x, packed, F.silu), expected, precision)
+        assert_near(PLAIN.experts(x, packed, F.silu), expected, dtype)
 
 
 @in_both_dtypes

@@ -18,6 +18,10 @@ class QuantMethod:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype  # of the activations
 
+    def outside_blocks(self) -> "QuantMethod":
+        """Returns the method for the layers outside a model's blocks, such as the LM head."""
+        return self
+
     def supports(self, matrix: Matrix) -> bool:
         """Tells whether the format can hold a matrix of this size. If not, the matrix stays unquantized."""
         return True

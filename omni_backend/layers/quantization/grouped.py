@@ -36,20 +36,30 @@ class GroupedCheckpoint(QuantMethod):
 class Int4(GroupedCheckpoint):
     """Rounds weights to 4 bits. Those that a checkpoint has in 4 bits stay as they are."""
 
+    codes = Codes.INT4
+
+    def outside_blocks(self) -> QuantMethod:
+        return GroupedInt8(self.dtype)
+
     def quantize(self, matrix: Matrix) -> Matrix:
-        if isinstance(matrix, GroupedMatrix) and matrix.codes.bits == 4:
+        if isinstance(matrix, GroupedMatrix) and matrix.codes.bits <= self.codes.bits:
             return matrix
         if matrix.values.is_meta:
-            form = GroupFormat(Codes.INT4, GROUP_SIZE, SCALE_DTYPE)
+            form = GroupFormat(self.codes, GROUP_SIZE, SCALE_DTYPE)
             return grouped.random_matrix(form, (*matrix.values.shape[:-1], matrix.inputs), matrix.values.device)
         weight = matrix.dequantized(self.dtype)
         rows_at_once = ceil(grouped.WEIGHTS_AT_ONCE / matrix.inputs)  # rounding makes float32 copies
-        return grouped.concatenate(
-            [round_weights(rows, Codes.INT4) for rows in weight.split(rows_at_once)], weight.device
-        )
+        parts = [round_weights(rows, self.codes) for rows in weight.split(rows_at_once)]
+        return grouped.concatenate(parts, weight.device)
 
     def stack(self, experts: list[Matrix]) -> Matrix:
         return grouped.stack([expert for expert in experts if isinstance(expert, GroupedMatrix)])
+
+
+class GroupedInt8(Int4):
+    """Rounds the LM head of a model in int4 to 8 bits, as llama.cpp does. Its errors go straight into the logits."""
+
+    codes = Codes.INT8
 
 
 def round_weights(weight: Tensor, codes: Codes) -> GroupedMatrix:
@@ -66,4 +76,6 @@ def round_weights(weight: Tensor, codes: Codes) -> GroupedMatrix:
     scales = (torch.where(highest > -lowest, highest, lowest) / -middle).to(SCALE_DTYPE)
     steps = (groups / scales).nan_to_num_(0.0).round_()  # a group of zeros has the scale 0
     unpacked = steps.clamp_(-middle, middle - 1).add_(middle).to(torch.uint8).flatten(1)[:, :inputs]
-    return GroupedMatrix(codes, inputs, GROUP_SIZE, grouped.pack_codes(unpacked, codes), scales[..., 0])
+    rounded = GroupedMatrix(codes, inputs, GROUP_SIZE, grouped.pack_codes(unpacked, codes), scales[..., 0])
+    rounded.allows_rounded_inputs = True
+    return rounded

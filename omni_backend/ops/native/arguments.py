@@ -16,6 +16,13 @@ Words = Annotated[Any, "uint32"]
 RUN_PROGRAM = "omni_run_program"  # the name of the machine code's entry point
 MAX_HEAD_DIM = 256
 NO_WINDOW = 1 << 40
+ROUNDED_INPUTS = 32  # share a scale, if a product rounds its activations
+
+# These are the values of `Groups.codes`.
+NO_CODES = 0
+INT4_CODES = 1
+INT8_CODES = 2
+FP4_CODES = 3
 
 # A program is a header and then its instructions, all in int64. These are indices into the header. The two counters
 # that all threads update have a cache line each.
@@ -42,15 +49,27 @@ class Array(NamedTuple):
     itemsize: int
 
 
+class Groups(NamedTuple):
+    """Holds what the panels of a `GroupedMatrix` need besides their codes."""
+
+    codes: int  # NO_CODES for any other matrix
+    size: int  # the inputs in a group
+    scales: Array  # a row for each group of each panel, with a value for each of the panel's outputs
+    zeros: Array  # likewise, if the matrix has zero points
+    rounds_inputs: int
+    scratch: Floats  # a dequantized panel for each thread
+
+
 class Panels(NamedTuple):
     """Points to a packed matrix, or to one for each expert."""
 
     values: Floats
-    weights_per_lane: int  # 1 for float32, 2 for bfloat16 and 4 for int8
+    weights_per_lane: int  # 1 for float32, 2 for bfloat16, 4 for 8 bits and 8 for 4 bits
     inputs: int
     outputs: int
     scales: Floats  # one for each output
     bias: Array
+    groups: Groups
 
 
 class Activation(NamedTuple):

@@ -21,7 +21,7 @@ from llvmlite import binding as llvm
 
 from omni_backend.errors import StartError
 from omni_backend.host.cache import cache_folder
-from omni_backend.ops import plain, recurrent, sampling
+from omni_backend.ops import grouped, plain, recurrent, sampling
 from omni_backend.ops.native.arguments import KERNEL_ARGUMENTS, RUN_PROGRAM, symbol_of
 from omni_backend.ops.native.target import Target
 
@@ -37,6 +37,7 @@ SHARED_CONSTANTS = (
     (recurrent.FIRST_TOKEN, recurrent.NUM_TOKENS, recurrent.HAS_STATE, recurrent.PAGES),
     (recurrent.L2_NORM_EPS, recurrent.SOFTPLUS_IS_LINEAR),
     (sampling.SPREAD, sampling.FIRST_MIX, sampling.SECOND_MIX, sampling.MOST_UNIFORM),
+    grouped.FP4_VALUES,
 )
 
 

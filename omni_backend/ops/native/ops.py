@@ -21,7 +21,7 @@ from omni_backend.ops.native.graph import NativeGraphPool
 from omni_backend.ops.native.launch import Launcher, empty
 from omni_backend.ops.native.library import load_library
 from omni_backend.ops.native.operands import DTYPES, NO_ARRAY, array, pointer, require, with_contiguous_rows
-from omni_backend.ops.native.packing import PackedMatrix, Packer, round_up
+from omni_backend.ops.native.packing import Packed, PackedGroups, PackedMatrix, Packer, round_up
 from omni_backend.ops.native.target import host_target
 from omni_backend.ops.sampling import Rules
 
@@ -219,7 +219,7 @@ class NativeOps:
         return q, k, v
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        if not isinstance(weight, PackedMatrix):
+        if not isinstance(weight, Packed):
             return matrix.linear(x, weight, bias, out)
         if x.ndim != 2:
             flat_result = self.linear(x.reshape(-1, x.shape[-1]), weight, bias)
@@ -236,23 +236,27 @@ class NativeOps:
     def grouped_linear(
         self, x: Tensor, weight: grouped.GroupedMatrix, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        return grouped.grouped_linear(x, weight, bias, out)
+        if not isinstance(weight, PackedGroups):
+            return grouped.grouped_linear(x, weight, bias, out)
+        return self.linear(x, weight, bias, out)
 
     def add_linear(self, y: Tensor, x: Tensor, weight: Matrix) -> None:
-        if isinstance(weight, PackedMatrix) and self.fills_vectors(y, weight.outputs):
+        if isinstance(weight, Packed) and self.fills_vectors(y, weight.outputs):
             self._multiply(x, weight, bias=None, out=y, adds=True)
         else:
             y.add_(self.linear(x, weight))
 
     def _multiply(
-        self, x: Tensor, weight: PackedMatrix, bias: Tensor | None, out: Tensor | None, adds: bool = False
+        self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor | None, adds: bool = False
     ) -> Tensor:
         """Computes `x @ weight.T + bias`, with the columns padded to a whole number of SIMD vectors.
 
         `bias` and `out` must have the padded width. With `adds`, the result is added to `out` instead of replacing it.
         """
         rows = x.shape[0]
-        panels = weight.panels(self.target, None if bias is None else bias[None])
+        panels, _scratch = self._panels(weight, None if bias is None else bias[None])
+        if isinstance(weight, PackedGroups):
+            x = weight.ordered(x)
         x = with_contiguous_rows(x)
         if out is None:
             out = empty(rows, panels.outputs, dtype=x.dtype)
@@ -267,6 +271,13 @@ class NativeOps:
         )
         self._launch(args, work=(rows + WORK_PER_WEIGHT) * panels.inputs * panels.outputs)
         return out
+
+    def _panels(self, weight: Packed, bias: Tensor | None, experts: int = 1) -> tuple[arguments.Panels, Tensor | None]:
+        """Returns the kernel's argument for a matrix, and scratch memory that the caller keeps until the launch."""
+        if isinstance(weight, PackedMatrix):
+            return weight.panels(self.target, bias, experts), None
+        scratch = empty(self.launcher.threads, weight.columns, self.target.panel_outputs)
+        return weight.panels(self.target, bias, scratch, experts), scratch
 
     def add_lora(self, y: Tensor, x: Tensor, weights: lora.LoraWeights, adapters: lora.AdapterMapping) -> None:
         tokens, inputs = x.shape
@@ -332,7 +343,7 @@ class NativeOps:
         gate_up = mixture.gate_up
         down = mixture.down
         kernel_activation = plain.kernel_activation(activation)
-        if kernel_activation is None or not (isinstance(gate_up, PackedMatrix) and isinstance(down, PackedMatrix)):
+        if kernel_activation is None or not (isinstance(gate_up, Packed) and isinstance(down, Packed)):
             return experts.experts(x, mixture, activation, slots, self.gated_activation)
         tokens, width = x.shape
         all_experts = mixture.router.shape[0]
@@ -358,13 +369,15 @@ class NativeOps:
         tiles = empty(rows, max(width, down.inputs))
         inner = empty(rows, gate_up.outputs, dtype=x.dtype)
         results = empty(rows, width, dtype=x.dtype)
+        gate_up_panels, _gate_up_scratch = self._panels(gate_up, mixture.gate_up_bias, own_experts)
+        down_panels, _down_scratch = self._panels(down, mixture.down_bias, own_experts)
         args = arguments.Experts(
             out=array(out, tokens, width),
             x=array(x, tokens, width),
             router=array(mixture.router, all_experts, width),
             router_bias=pointer(mixture.router_bias, torch.float32, all_experts),
-            gate_up=gate_up.panels(self.target, mixture.gate_up_bias, own_experts),
-            down=down.panels(self.target, mixture.down_bias, own_experts),
+            gate_up=gate_up_panels,
+            down=down_panels,
             activation=arguments.Activation(*kernel_activation),
             tokens=tokens,
             experts=all_experts,

@@ -36,6 +36,11 @@ class Target:
         """Counts the rows of a matrix product whose sums for one panel fit in the registers."""
         return 12 if self.registers == 32 else 6
 
+    @property
+    def has_byte_dot(self) -> bool:
+        """Tells whether the CPU has VNNI, which multiplies bytes, for vectors of this width."""
+        return self.has("avx512vnni" if self.lanes == 16 else "avxvnni")
+
     def machine(self) -> Any:
         """Returns LLVM's code generator for this CPU."""
         llvm.initialize_native_target()

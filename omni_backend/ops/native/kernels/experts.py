@@ -4,18 +4,11 @@ import math
 
 from omni_backend.ops.native.arguments import Array, Experts, Panels
 from omni_backend.ops.native.kernels.elementwise import activate_row, own_tokens
+from omni_backend.ops.native.kernels.grouped import from_panel
 from omni_backend.ops.native.kernels.language import LANES, address_of, inline, jit, offset, splat
-from omni_backend.ops.native.kernels.matmul import (
-    PANEL_OUTPUTS,
-    TILE_ROWS,
-    TileProduct,
-    multiply_tile,
-    pack_row,
-    panel_size,
-    prefetch_pace,
-    takes_pairs,
-)
+from omni_backend.ops.native.kernels.matmul import multiply_tile, open_panel, pack_row, panel_size, tile_form, with_tile
 from omni_backend.ops.native.kernels.team import Worker, tasks
+from omni_backend.ops.native.kernels.tiles import PANEL_OUTPUTS, TILE_ROWS
 from omni_backend.ops.native.kernels.vectors import parts, read, row_of, sum_lanes, write
 
 PANELS_PER_TASK = 8
@@ -83,40 +76,39 @@ def _group_by_expert(args: Experts) -> None:
 
 @inline
 def _matrix_of(matrices: Panels, expert: int) -> Panels:
-    size = parts(matrices.outputs, PANEL_OUTPUTS) * panel_size(matrices)
+    first_panel = expert * parts(matrices.outputs, PANEL_OUTPUTS)
     return Panels(
-        values=offset(matrices.values, expert * size),
+        values=offset(matrices.values, first_panel * panel_size(matrices)),
         weights_per_lane=matrices.weights_per_lane,
         inputs=matrices.inputs,
         outputs=matrices.outputs,
         scales=offset(matrices.scales, expert * matrices.outputs) if address_of(matrices.scales) else matrices.scales,
         bias=row_of(matrices.bias, expert) if matrices.bias.address else matrices.bias,
+        groups=from_panel(matrices.groups, matrices.inputs, first_panel),
     )
 
 
 @jit
-def _multiply_groups(worker: Worker, args: Experts, matrices: Panels, out: Array, in_pairs: bool) -> None:
+def _multiply_groups(worker: Worker, args: Experts, matrices: Panels, out: Array, form: int) -> None:
     """Multiplies each group's tiles by its expert's matrix, as one phase."""
     most_groups = min(args.own_experts, args.tokens * args.top_k)
     panels = parts(matrices.outputs, PANEL_OUTPUTS)
     tasks_per_group = parts(panels, PANELS_PER_TASK)
-    size = panel_size(matrices)
     for task in tasks(worker, most_groups * tasks_per_group):
         index, part = divmod(task, tasks_per_group)
         group = offset(args.groups, index * GROUP_SIZE)
         matrix = _matrix_of(matrices, group[0])
         first_row = group[1]
-        end_row = first_row + group[2]
+        rows = group[2]
+        if not rows:
+            continue
         end_panel = min((part + 1) * PANELS_PER_TASK, panels)
         for panel in range(part * PANELS_PER_TASK, end_panel):
-            weights = offset(matrix.values, panel * size)
-            ahead = address_of(offset(weights, size))
-            pace = prefetch_pace(panel + 1 < end_panel, max(parts(group[2], TILE_ROWS), 1))
-            for row in range(first_row, end_row, TILE_ROWS):
-                x = offset(args.tiles, row * matrix.inputs)
-                product = TileProduct(x, weights, matrix.inputs, matrix.weights_per_lane, in_pairs, ahead, pace)
-                multiply_tile(product, min(TILE_ROWS, end_row - row), matrix, panel, row_of(out, row), False)
-                ahead += pace * size // PANEL_OUTPUTS
+            opened = open_panel(worker, matrix, panel, min(panel + 1, end_panel - 1), rows, form)
+            for tile in range(parts(rows, TILE_ROWS)):
+                row = first_row + tile * TILE_ROWS
+                product = with_tile(opened, offset(args.tiles, row * matrix.inputs), tile)
+                multiply_tile(product, min(TILE_ROWS, rows - tile * TILE_ROWS), matrix, panel, row_of(out, row), False)
 
 
 @jit
@@ -139,22 +131,23 @@ def experts(worker: Worker, args: Experts) -> None:
     for _ in tasks(worker, 1):
         _group_by_expert(args)
 
-    in_pairs = takes_pairs(args.gate_up, args.x)
+    rows_per_expert = assignments // args.experts
+    form = tile_form(args.gate_up, args.x, rows_per_expert)
     for assignment in own_tokens(worker, assignments):
         row = args.row_of_assignment[assignment]
         if row != NO_ROW:
             x = row_of(args.x, assignment // args.top_k)
-            pack_row(args.tiles, row // TILE_ROWS, row % TILE_ROWS, x, args.gate_up.inputs, in_pairs)
-    _multiply_groups(worker, args, args.gate_up, args.inner, in_pairs)
+            pack_row(args.tiles, row // TILE_ROWS, row % TILE_ROWS, x, args.gate_up, form)
+    _multiply_groups(worker, args, args.gate_up, args.inner, form)
 
-    in_pairs = takes_pairs(args.down, args.inner)
+    form = tile_form(args.down, args.inner, rows_per_expert)
     for assignment in own_tokens(worker, assignments):
         row = args.row_of_assignment[assignment]
         if row != NO_ROW:
             inner = row_of(args.inner, row)
             activate_row(inner, inner, args.down.inputs, args.activation)
-            pack_row(args.tiles, row // TILE_ROWS, row % TILE_ROWS, inner, args.down.inputs, in_pairs)
-    _multiply_groups(worker, args, args.down, args.results, in_pairs)
+            pack_row(args.tiles, row // TILE_ROWS, row % TILE_ROWS, inner, args.down, form)
+    _multiply_groups(worker, args, args.down, args.results, form)
 
     for token in own_tokens(worker, args.tokens):
         _add_up(args, token)

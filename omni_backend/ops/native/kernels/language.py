@@ -8,7 +8,7 @@ with the types of the arguments. It returns its signature, and the function that
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, get_args, get_origin
 
 import numba
@@ -17,11 +17,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from omni_backend.ops.grouped import FP4_VALUES
 from omni_backend.ops.native.target import host_target
 
 TARGET = host_target()
 LANES = TARGET.lanes
 HAS_BFLOAT16_DOT = TARGET.has("avx512bf16")
+HAS_BYTE_DOT = TARGET.has_byte_dot
 CACHE_LINE = 64  # bytes
 
 _INT32 = ir.IntType(32)
@@ -242,6 +244,97 @@ def unpack_int8(_: Any, lanes: Any, index: Any) -> Any:
     return _vector(lanes, types.int32), generate
 
 
+def _shifted(builder: Any, lanes: Any, index: Any, bits: int) -> Any:
+    """Returns the lanes as integers, shifted so that the field of so many bits at `index` is their lowest."""
+    shifts = builder.insert_element(_words(0), builder.mul(index, _INT32(bits)), _INT32(0))
+    return builder.lshr(builder.bitcast(lanes, _WORDS), builder.shuffle_vector(shifts, shifts, _words(0)))
+
+
+def _look_up(builder: Any, table: Sequence[float], indices: Any) -> Any:
+    """Returns the entries of a table of 16 that the lowest 4 bits of each lane name. It needs AVX-512."""
+    kind = ir.FunctionType(_FLOATS, [_FLOATS, _WORDS])
+    permute = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.permvar.sf.512")
+    return builder.call(permute, [ir.Constant(_FLOATS, list(table)), indices])
+
+
+def _unsigned_reader(bits: int) -> Any:
+    @intrinsic
+    def read_field(_: Any, lanes: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            shifted = _shifted(builder, args[0], args[1], bits)
+            if 1 << bits == LANES:
+                return _look_up(builder, [float(code) for code in range(LANES)], shifted)
+            return builder.sitofp(builder.and_(shifted, _words((1 << bits) - 1)), _FLOATS)
+
+        return _vector(lanes, types.int32), generate
+
+    return read_field
+
+
+# Each returns one of the unsigned integers of that width in each lane.
+unsigned_4_bits = _unsigned_reader(4)
+unsigned_8_bits = _unsigned_reader(8)
+
+
+@intrinsic
+def fp4_numbers(_: Any, lanes: Any, index: Any) -> Any:
+    """Returns one of the eight FP4 values in each lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        code = _shifted(builder, args[0], args[1], bits=4)
+        if len(FP4_VALUES) == LANES:
+            return _look_up(builder, FP4_VALUES, code)
+        # From the code 2 on, the three low bits are the top of a float32's exponent and mantissa, counted from 0.5.
+        magnitude = builder.and_(code, _words(7))
+        one_half = _words(0x3F000000)
+        normal = builder.add(builder.shl(magnitude, _words(22)), one_half)
+        subnormal = builder.and_(builder.neg(magnitude), one_half)
+        unsigned = builder.select(builder.icmp_signed(">", magnitude, _words(1)), normal, subnormal)
+        sign = builder.shl(builder.and_(code, _words(8)), _words(28))
+        return builder.bitcast(builder.or_(unsigned, sign), _FLOATS)
+
+    return _vector(lanes, types.int32), generate
+
+
+@intrinsic
+def half_bytes(_: Any, lanes: Any, index: Any) -> Any:
+    """Returns the low or the high 4 bits of each byte, as a byte."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.and_(_shifted(builder, args[0], args[1], bits=4), _words(0x0F0F0F0F)), _FLOATS)
+
+    return _vector(lanes, types.int32), generate
+
+
+@intrinsic
+def store_low_bytes(_: Any, floats: Any, vector: Any, by_parity: Any) -> Any:
+    """Stores the lowest byte of each lane. With `by_parity`, the even ones of each eight come before the odd ones."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(8), LANES)
+        low_bytes = builder.trunc(builder.bitcast(args[1], _WORDS), kind)
+        order = sorted(range(LANES), key=lambda lane: (lane // 8, lane % 2))
+        reordered = builder.shuffle_vector(low_bytes, low_bytes, ir.Constant(_WORDS, order))
+        builder.store(builder.select(args[2], reordered, low_bytes), builder.bitcast(args[0], kind.as_pointer()), 4)
+
+    return types.none(floats, vector, types.boolean), generate
+
+
+@intrinsic
+def add_byte_dot(_: Any, total: Any, unsigned: Any, signed: Any) -> Any:
+    """Adds to the bits of each lane the dot product of four unsigned and four signed bytes. It needs HAS_BYTE_DOT."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if not HAS_BYTE_DOT:  # Numba also compiles a branch that is never taken
+            return args[0]
+        # Newer versions of LLVM take vectors of bytes here, and convert this older form as they read it.
+        kind = ir.FunctionType(_WORDS, [_WORDS] * 3)
+        dot = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}")
+        return builder.bitcast(builder.call(dot, [builder.bitcast(lanes, _WORDS) for lanes in args]), _FLOATS)
+
+    return _vector(total, unsigned, signed), generate
+
+
 class _BFloat16(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
@@ -263,6 +356,23 @@ def add_bfloat16_dot(_: Any, total: Any, first: Any, second: Any) -> Any:
         return builder.call(dot, [args[0], *pairs])
 
     return _vector(total, first, second), generate
+
+
+@intrinsic
+def bfloat16_pairs(_: Any, first: Any, second: Any) -> Any:
+    """Rounds two vectors to bfloat16, and returns a value of each in every lane. Call it only if HAS_BFLOAT16_DOT."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if not HAS_BFLOAT16_DOT:
+            return args[0]
+        kind = ir.FunctionType(_BFLOAT16_PAIRS, [_FLOATS, _FLOATS])
+        convert = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.cvtne2ps2bf16.512")
+        end_to_end = builder.call(convert, [args[1], args[0]])
+        order = [lane + half * LANES for lane in range(LANES) for half in range(2)]
+        pairs = builder.shuffle_vector(end_to_end, end_to_end, ir.Constant(ir.VectorType(_INT32, 2 * LANES), order))
+        return builder.bitcast(pairs, _FLOATS)
+
+    return _vector(first, second), generate
 
 
 @intrinsic

@@ -1,7 +1,8 @@
 """Multiplies activations `x` by a weight matrix that `packing.py` has packed.
 
 The terms in this module are:
-- A lane is one four-byte element of a SIMD vector. It holds one float32, two bfloat16 or four int8 weights.
+- A lane is one four-byte element of a SIMD vector. It holds one float32, two bfloat16 or four int8 weights,
+  or the codes of a `GroupedMatrix`, which `grouped.py` and `rounded.py` read.
 - A panel holds the weights of 2 * LANES outputs. The matrix is [panels, inputs / weights_per_lane, 2, LANES] lanes.
 - A step is one iteration of the inner loop. It reads two vectors of a panel, which have one lane for each output.
 - A tile holds a copy of up to TILE_ROWS rows of `x`. The tiles are [tiles, inputs / LANES, TILE_ROWS] vectors.
@@ -11,23 +12,23 @@ While one tile is multiplied by one panel, all accumulators stay in registers, a
 a small batch, reading the weights from memory overlaps with the arithmetic.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from omni_backend.ops.native.arguments import THREADS, Array, Floats, Linear, Panels
+from omni_backend.ops.native.arguments import NO_CODES, THREADS, Array, Floats, Groups, Linear, Panels
+from omni_backend.ops.native.kernels.grouped import FEW_ROWS, dequantize_panel, from_panel, sum_few_rows
 from omni_backend.ops.native.kernels.language import (
     CACHE_LINE,
     HAS_BFLOAT16_DOT,
     LANES,
-    TARGET,
     Vector,
     Vectors,
     add_bfloat16_dot,
     address_of,
+    as_floats,
     inline,
     jit,
     load,
     offset,
-    prefetch,
     prefetch_for_writing,
     splat,
     stack_vectors,
@@ -35,7 +36,18 @@ from omni_backend.ops.native.kernels.language import (
     unpack_bfloat16,
     unpack_int8,
 )
-from omni_backend.ops.native.kernels.team import NO_TASK, Worker, claim, close_phase, open_phase, tasks
+from omni_backend.ops.native.kernels.rounded import round_row, sum_rounded_tile
+from omni_backend.ops.native.kernels.team import NO_TASK, Worker, claim, close_phase, open_phase, tasks, thread_index
+from omni_backend.ops.native.kernels.tiles import (
+    AS_FLOATS,
+    IN_PAIRS,
+    PANEL_OUTPUTS,
+    ROUNDED,
+    STEP_BYTES,
+    TILE_ROWS,
+    TileProduct,
+    prefetch_step,
+)
 from omni_backend.ops.native.kernels.vectors import (
     BFLOAT16_BYTES,
     FLOAT32_BYTES,
@@ -46,36 +58,25 @@ from omni_backend.ops.native.kernels.vectors import (
     write,
 )
 
-PANEL_OUTPUTS = TARGET.panel_outputs
-TILE_ROWS = TARGET.tile_rows
 TILE_SUMS = 2 * TILE_ROWS  # the number of accumulator vectors, two for each row of a tile
-STEP_BYTES = PANEL_OUTPUTS * FLOAT32_BYTES  # the bytes of a panel that one step reads
 BLOCK_BYTES = 320 << 10  # a block of this size stays in the L2 cache while it is multiplied by every panel
 MIN_BLOCK_TILES = 8
 
-# A matrix's dtype is identified by its `weights_per_lane`, which has one of these values.
+# Unless a matrix has groups, its dtype is identified by its `weights_per_lane`, which has one of these values.
 FLOAT32 = 1
 BFLOAT16 = 2
 INT8 = 4
 
 
-class TileProduct(NamedTuple):
-    """Holds the operands for multiplying one tile by one panel, and says what to prefetch meanwhile."""
-
-    tile: Floats
-    panel: Floats
-    inputs: int
-    weights_per_lane: int
-    in_pairs: bool  # whether the tile holds bfloat16 pairs instead of float32; see `takes_pairs`
-    ahead: int  # the address in the next panel at which prefetching starts
-    pace: int  # the bytes by which the prefetch address advances in each step
-
-
 @inline
-def takes_pairs(matrix: Panels, x: Array) -> bool:
-    """Tells whether the product can use the CPU's bfloat16 dot-product instruction, which takes two inputs a lane."""
-    both_bfloat16 = matrix.weights_per_lane == BFLOAT16 and x.itemsize == BFLOAT16_BYTES
-    return HAS_BFLOAT16_DOT and both_bfloat16 and matrix.inputs % (2 * LANES) == 0
+def tile_form(matrix: Panels, x: Array, rows: int) -> int:
+    """Chooses how the tiles hold `x`. `rows` is about how many rows each panel is multiplied by."""
+    groups = matrix.groups
+    if groups.rounds_inputs:
+        return ROUNDED
+    has_bfloat16_panels = rows > FEW_ROWS if groups.codes else matrix.weights_per_lane == BFLOAT16
+    both_bfloat16 = has_bfloat16_panels and x.itemsize == BFLOAT16_BYTES
+    return IN_PAIRS if HAS_BFLOAT16_DOT and both_bfloat16 and matrix.inputs % (2 * LANES) == 0 else AS_FLOATS
 
 
 @inline
@@ -109,10 +110,7 @@ def _sum_tile(product: TileProduct, results: Vectors, rows: int, weights_per_lan
     lanes_per_step = 1 if in_pairs else weights_per_lane  # the lanes that one step reads from each row of the tile
     lane = 0
     for _ in range(product.inputs // weights_per_lane):
-        prefetch(ahead)
-        if STEP_BYTES > CACHE_LINE and product.pace > CACHE_LINE:
-            prefetch(ahead + CACHE_LINE)
-        ahead += product.pace
+        ahead = prefetch_step(ahead, product.pace)
         for index in range(lanes_per_step):
             left = load(weights, 0)
             right = load(weights, LANES)
@@ -140,7 +138,7 @@ def _sum_tile(product: TileProduct, results: Vectors, rows: int, weights_per_lan
 @inline
 def _sum_tile_of_any_format(product: TileProduct, results: Vectors, rows: int) -> None:
     """Dispatches on the weights' dtype, so that each call of `_sum_tile` gets it as a compile-time constant."""
-    if HAS_BFLOAT16_DOT and product.in_pairs:
+    if HAS_BFLOAT16_DOT and product.form == IN_PAIRS:
         _sum_tile(product, results, rows, BFLOAT16, True)
     elif product.weights_per_lane == BFLOAT16:
         _sum_tile(product, results, rows, BFLOAT16, False)
@@ -180,10 +178,13 @@ _sum_any_tile = _for_heights(1, TILE_ROWS)
 
 
 @jit
-def pack_row(tiles: Floats, tile: int, row: int, x: Array, inputs: int, in_pairs: bool) -> None:
-    """Copies the first row of `x` into a row of a tile."""
+def pack_row(tiles: Floats, tile: int, row: int, x: Array, matrix: Panels, form: int) -> None:
+    """Copies the first row of `x` into a row of a tile, to be multiplied by `matrix`."""
+    inputs = matrix.inputs
     target = offset(tiles, tile * TILE_ROWS * inputs + row * LANES)
-    if in_pairs:
+    if form == ROUNDED:
+        round_row(offset(tiles, tile * TILE_ROWS * inputs), row, x, inputs, matrix.groups.codes)
+    elif form == IN_PAIRS:
         for lane in range(0, inputs // 2, LANES):
             store(target, lane * TILE_ROWS, load(x.address, lane))
     else:
@@ -202,7 +203,12 @@ def multiply_tile(product: TileProduct, rows: int, matrix: Panels, panel: int, o
         for row in range(rows):
             prefetch_for_writing(row_of(first_output, row).address + byte)
     sums = stack_vectors(TILE_SUMS)
-    _sum_any_tile(product, sums, rows)
+    if product.form == ROUNDED:
+        sum_rounded_tile(product, sums, rows)
+    elif product.groups.codes:
+        sum_few_rows(product, as_floats(sums), rows)
+    else:
+        _sum_any_tile(product, sums, rows)
     for half in range(2):
         column = panel * PANEL_OUTPUTS + half * LANES
         if column >= matrix.outputs:
@@ -217,28 +223,55 @@ def multiply_tile(product: TileProduct, rows: int, matrix: Panels, panel: int, o
 
 
 @inline
-def prefetch_pace(has_next: bool, tiles: int) -> int:
-    """Returns the bytes to prefetch per step, so that the next panel is fetched once over `tiles` tile products."""
-    return parts(STEP_BYTES, tiles) if has_next else 0
+def open_panel(worker: Worker, matrix: Panels, panel: int, next_panel: int, rows: int, form: int) -> TileProduct:
+    """Prepares to multiply so many rows by `panel`. `with_tile` completes the result for each of their tiles.
 
-
-@jit
-def _multiply_block(args: Linear, first_tile: int, end_tile: int, panel: int, next_panel: int) -> None:
-    """Multiplies a range of tiles by `panel`. Meanwhile it prefetches `next_panel`, unless that is the same panel."""
-    matrix = args.matrix
-    tiles = parts(args.tokens, TILE_ROWS)
+    The products prefetch `next_panel` once between them, unless that is the same panel.
+    """
     size = panel_size(matrix)
     weights = offset(matrix.values, panel * size)
     ahead = address_of(offset(matrix.values, next_panel * size))
-    pace = prefetch_pace(next_panel != panel, end_tile - first_tile)
-    in_pairs = takes_pairs(matrix, args.x)
+    groups = from_panel(matrix.groups, matrix.inputs, panel)
+    is_dequantized = groups.codes != NO_CODES and form != ROUNDED and (form == IN_PAIRS or rows > FEW_ROWS)
+    passes = 1 if is_dequantized else parts(rows, TILE_ROWS)  # over the panel
+    pace = parts(STEP_BYTES, passes) if next_panel != panel else 0
+    product = TileProduct(weights, weights, matrix.inputs, matrix.weights_per_lane, groups, form, ahead, pace)
+    if not is_dequantized:
+        return product
+    scratch = offset(groups.scratch, thread_index(worker) * matrix.inputs * PANEL_OUTPUTS)
+    dequantize_panel(product, scratch)
+    no_groups = Groups(NO_CODES, 0, groups.scales, groups.zeros, 0, scratch)
+    weights_per_lane = BFLOAT16 if form == IN_PAIRS else FLOAT32
+    return TileProduct(weights, scratch, matrix.inputs, weights_per_lane, no_groups, form, ahead, 0)
+
+
+@inline
+def with_tile(product: TileProduct, tile: Floats, index: int) -> TileProduct:
+    """Returns the product of a panel's tile number `index`, which goes on prefetching where the one before stopped."""
+    return TileProduct(
+        tile=tile,
+        panel=product.panel,
+        inputs=product.inputs,
+        weights_per_lane=product.weights_per_lane,
+        groups=product.groups,
+        form=product.form,
+        ahead=product.ahead + index * product.pace * (product.inputs // product.weights_per_lane),
+        pace=product.pace,
+    )
+
+
+@jit
+def _multiply_block(worker: Worker, args: Linear, first_tile: int, end_tile: int, panel: int, next_panel: int) -> None:
+    """Multiplies a range of tiles by `panel`. Meanwhile it prefetches `next_panel`, unless that is the same panel."""
+    matrix = args.matrix
+    tiles = parts(args.tokens, TILE_ROWS)
+    rows = min((end_tile - first_tile) * TILE_ROWS, args.tokens)
+    opened = open_panel(worker, matrix, panel, next_panel, rows, tile_form(matrix, args.x, args.tokens))
     for tile in range(first_tile, end_tile):
         first_row = tile * args.tokens // tiles
         end_row = (tile + 1) * args.tokens // tiles
-        x = offset(args.tiles, tile * TILE_ROWS * matrix.inputs)
-        product = TileProduct(x, weights, matrix.inputs, matrix.weights_per_lane, in_pairs, ahead, pace)
+        product = with_tile(opened, offset(args.tiles, tile * TILE_ROWS * matrix.inputs), tile - first_tile)
         multiply_tile(product, end_row - first_row, matrix, panel, row_of(args.out, first_row), args.adds != 0)
-        ahead += pace * size // PANEL_OUTPUTS  # the next tile continues prefetching where this one stopped
 
 
 def linear(worker: Worker, args: Linear) -> None:
@@ -249,13 +282,13 @@ def linear(worker: Worker, args: Linear) -> None:
     """
     matrix = args.matrix
     tiles = parts(args.tokens, TILE_ROWS)
-    in_pairs = takes_pairs(matrix, args.x)
+    form = tile_form(matrix, args.x, args.tokens)
     for tile in tasks(worker, tiles):
         first_row = tile * args.tokens // tiles
         for row in range(first_row, (tile + 1) * args.tokens // tiles):
-            pack_row(args.tiles, tile, row - first_row, row_of(args.x, row), matrix.inputs, in_pairs)
+            pack_row(args.tiles, tile, row - first_row, row_of(args.x, row), matrix, form)
 
-    tile_bytes = TILE_ROWS * matrix.inputs * (BFLOAT16_BYTES if in_pairs else FLOAT32_BYTES)
+    tile_bytes = TILE_ROWS * matrix.inputs * (FLOAT32_BYTES if form == AS_FLOATS else BFLOAT16_BYTES)
     blocks = parts(tiles, max(BLOCK_BYTES // tile_bytes, MIN_BLOCK_TILES))
     panels = parts(matrix.outputs, PANEL_OUTPUTS)
     open_phase(worker, blocks * panels)
@@ -267,6 +300,6 @@ def linear(worker: Worker, args: Linear) -> None:
         next_task = claim(worker) if claims_early else NO_TASK
         block, panel = divmod(task, panels)
         next_panel = panel if next_task == NO_TASK else next_task % panels
-        _multiply_block(args, block * tiles // blocks, (block + 1) * tiles // blocks, panel, next_panel)
+        _multiply_block(worker, args, block * tiles // blocks, (block + 1) * tiles // blocks, panel, next_panel)
         task = claim(worker) if next_task == NO_TASK else next_task
     close_phase(worker)
