@@ -28,6 +28,7 @@ SUITES = {
         _SERVER | _IMAGE | {"model", "peer", "skip"},
     ),
     "text": Suite(("throughput", "latency", "adapter", "backend"), _SERVER | _TEXT | {"model", "peer", "skip"}),
+    "int4": Suite(("throughput", "latency"), _SERVER | _TEXT | {"model"}),
     "speech": Suite(("first", "callers"), _SERVER | {"model", "clients", "peer"}),
     "embedding": Suite(("batches", "single"), _SERVER | {"model", "clients"}),
     "host": Suite(("whole", "streamed", "gateway", "busy"), _TEXT | {"settings", "rounds", "peer"}),
@@ -55,6 +56,7 @@ SUITES = {
             "sdxl",
             "handoff",
             "dense",
+            "awq",
             "experts",
             "voice",
         ),
@@ -67,6 +69,7 @@ SUITE_DEFAULTS: dict[str, dict[str, Any]] = {
     "replicas": {"rounds": 2, "clients": 4, "steps": 10, "tokens": 32},  # each replica has only one core
     "gpu": {"rounds": 3},  # so that each part takes less than five minutes
     "interference": {"rounds": 3},
+    "int4": {"dtype": "bfloat16"},  # llama.cpp's keys and values have 16 bits too
     "host": {"clients": 256, "tokens": 256},
 }
 _COUNTS = {

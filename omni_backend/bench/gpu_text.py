@@ -36,6 +36,11 @@ def dense(folder: Path, options: Options) -> Iterator[Figure]:
     yield from _decoding("Qwen3-8B", published.qwen3_8b(folder, options.small), loads, options)
 
 
+def awq(folder: Path, options: Options) -> Iterator[Figure]:
+    loads = [Load(1, 8, 8), Load(2, 8, 8)] if options.small else [Load(1, 128, 128), Load(16, 128, 128)]
+    yield from _decoding("Qwen3-8B in AWQ", published.qwen3_8b_awq(folder, options.small), loads, options)
+
+
 def experts(folder: Path, options: Options) -> Iterator[Figure]:
     loads = [Load(2, 8, 8)] if options.small else [Load(10, 2048, 1024)]
     yield from _decoding("Qwen3-30B-A3B", published.qwen3_30b(folder, options.small), loads, options)
@@ -88,8 +93,12 @@ def _step_cost(config: dict[str, Any], load: Load, options: Options) -> Cost:
     mlp_weights = 3 * width * intermediate
     mean_length = load.input_tokens + load.output_tokens // 2
     kv_values = 2 * config["head_dim"] * kv_heads * load.clients * mean_length
-    values = config["num_hidden_layers"] * (attention_weights + mlp_weights + kv_values) + config["vocab_size"] * width
-    return Cost(bytes=values * placement_of(options).dtype.itemsize)
+    itemsize = placement_of(options).dtype.itemsize
+    weight_bytes = itemsize
+    if quantization := config.get("quantization_config"):  # each group also has a float16 scale and a zero point
+        weight_bytes = quantization["bits"] / 8 + 2.5 / quantization["group_size"]
+    layer_bytes = (attention_weights + mlp_weights) * weight_bytes + kv_values * itemsize
+    return Cost(bytes=config["num_hidden_layers"] * layer_bytes + config["vocab_size"] * width * itemsize)
 
 
 def voice(folder: Path, options: Options) -> Iterator[Figure]:
@@ -113,4 +122,4 @@ def voice(folder: Path, options: Options) -> Iterator[Figure]:
             yield server.contest(work, unit="ms", amount=1, ours=partial(timed, callers))
 
 
-PARTS = {"dense": dense, "experts": experts, "voice": voice}
+PARTS = {"dense": dense, "awq": awq, "experts": experts, "voice": voice}

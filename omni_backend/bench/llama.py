@@ -22,9 +22,11 @@ SPARE_TOKENS = 8  # in each sequence's share of a batch
 
 @contextmanager
 def llama_cpp(
-    model: Any, dtype: torch.dtype, clients: int, options: Options
+    model: Any, dtype: torch.dtype, clients: int, options: Options, in_q4_0: bool = False
 ) -> Iterator[Callable[[Any], list[list[int]]] | None]:
     """Yields a function that generates greedily with the weights of a transformers model, converted to `dtype`.
+
+    With `in_q4_0`, they are then quantized as `llama-quantize` does it.
 
     Yields None if llama-cpp-python is not installed, or cannot run this model on this device.
     """
@@ -44,6 +46,8 @@ def llama_cpp(
         path = stack.enter_context(tempfile.TemporaryDirectory()) + "/model.gguf"
         _save_gguf(model, dtype, path)
         api.llama_backend_init()
+        if in_q4_0:
+            path = _quantize(api, path)
         print(api.llama_print_system_info().decode(), file=sys.stderr)
         model_params = api.llama_model_default_params()
         model_params.n_gpu_layers = ALL_LAYERS if options.device == "cuda" else 0
@@ -74,6 +78,17 @@ def llama_cpp(
             trials.append((time.perf_counter() - started, context))
         _, quickest = min(trials, key=lambda trial: trial[0])
         yield partial(generate, quickest, options.tokens)
+
+
+def _quantize(api: Any, path: str) -> str:
+    """Writes a copy of a GGUF file in Q4_0, and returns its path."""
+    target = f"{path}.q4_0"
+    settings = api.llama_model_quantize_default_params()
+    settings.ftype = api.LLAMA_FTYPE_MOSTLY_Q4_0
+    status = api.llama_model_quantize(path.encode(), target.encode(), settings)
+    if status:
+        raise RuntimeError(f"llama_model_quantize returned {status}")
+    return target
 
 
 def _generate(

@@ -140,6 +140,13 @@ def qwen3_8b(folder: Path, small: bool = False) -> Path:
     return _write_qwen3(folder, {"model_type": "qwen3", **sizes, "head_dim": 128}, small)
 
 
+def qwen3_8b_awq(folder: Path, small: bool = False) -> Path:
+    """Writes the config of Qwen3-8B in AWQ, with 4 bits in groups of 128."""
+    config = json.loads((qwen3_8b(folder, small) / "config.json").read_text())
+    awq = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128, "zero_point": True}
+    return write_configs(folder, {"config.json": config | {"quantization_config": awq}})
+
+
 def qwen3_30b(folder: Path, small: bool = False) -> Path:
     """Writes the config of Qwen/Qwen3-30B-A3B."""
     return _write_qwen3(folder, {"model_type": "qwen3_moe", **_qwen3_30b_sizes(small), "norm_topk_prob": True}, small)

@@ -35,7 +35,9 @@ def run(options: Options) -> Iterator[Figure]:
     if "steps" in options.parts:
         yield from _step_reuse(options)
     if "quantization" in options.parts:
-        yield _quantization(options)
+        plain_scores = _score_passages(options, None)
+        for method in ("fp8" if options.device == "cuda" else "int8", "int4"):
+            yield _quantization(options, method, *plain_scores)
 
 
 def _step_reuse(options: Options) -> Iterator[Figure]:
@@ -54,10 +56,8 @@ def _step_reuse(options: Options) -> Iterator[Figure]:
             )
 
 
-def _quantization(options: Options) -> Figure:
-    method = "fp8" if options.device == "cuda" else "int8"
+def _quantization(options: Options, method: str, plain_loss: Tensor, plain_likeliest: Tensor) -> Figure:
     loss, likeliest = _score_passages(options, method)
-    plain_loss, plain_likeliest = _score_passages(options, None)
     agreement = (likeliest == plain_likeliest).float().mean()
     remark = f"perplexity {loss.exp():.2f}, against {plain_loss.exp():.2f}; "
     remark += f"the same likeliest token {agreement:.1%} of the time"

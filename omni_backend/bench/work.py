@@ -137,8 +137,10 @@ def token_cost(folder: Path, clients: int, prompt: int, generated: int, options:
     return Cost(flops=arithmetic, bytes=weight_bytes / clients + kv_bytes)
 
 
-def _bytes_per_weight(config: dict[str, Any], options: Options, ours: bool) -> int:
+def _bytes_per_weight(config: dict[str, Any], options: Options, ours: bool) -> float:
     settings = " ".join(options.settings)
+    if "quantization=int4" in settings:
+        return 0.5
     if "quantization" in settings:
         return 1
     has_cpu_kernels = ours and options.device == "cpu" and "enforce_eager" not in settings

@@ -36,11 +36,12 @@ from tests.cuda.scenarios import SCENARIOS
 from tests.families import dit
 from tests.support import forked_ranks
 from tests.support.local import local
+from tests.support.quantized import make_exact_in_int4
 
 pytestmark = pytest.mark.timeout(300)
 
 RANK_KINDS = ("tensor", "sequence", "pipeline", "expert", "cfg")
-FEATURES = ("adapters", "quantization", *RANK_KINDS, "graphs", "offloading")
+FEATURES = ("adapters", "quantization", *RANK_KINDS, "graphs", "offloading", "int4")
 PAGES = 128
 PAGES_PER_SEQ = 2  # in each group of layers
 PROMPT_TOKENS = (13, 27)
@@ -49,7 +50,7 @@ TEXT_TOKENS = 40  # in place of 512, with which a step of two requests would be 
 ADAPTER_RANK = 2
 # Of a token's error, relative to what the blocks add to the token.
 EXACT_TOLERANCE = 2e-4
-QUANTIZED_TOLERANCE = {"int8": 0.05, "fp8": 0.2}
+QUANTIZED_TOLERANCE = {"int8": 0.05, "fp8": 0.2, "int4": 0.05}
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ def all_cases():
     """Marks as long all but one case for each pair of features. The families take turns in those."""
     names = cycle(SUBJECTS)
     for features in [*combinations(FEATURES, 1), *combinations(FEATURES, 2)]:
+        if features == ("quantization", "int4"):  # both are values of one setting
+            continue
         applicable = [name for name, subject in SUBJECTS.items() if all(map(subject.has, features))]
         in_ci = next(name for name in names if name in applicable) if len(features) == 2 else None
         for name in applicable:
@@ -226,13 +229,15 @@ def token_errors(found, expected):
 class Reference:
     """Holds a subject's checkpoint, its steps, and their results in plain torch."""
 
-    def __init__(self, subject, scratch, vocabulary):
+    def __init__(self, subject, scratch, vocabulary, exact_in_int4):
         self.folder = scratch / "checkpoint"
         self.folder.mkdir()
         if subject.mode:
             SCENARIOS[subject.scenario].save(self.folder, vocabulary)
         else:
             dit.save(self.folder, subject.scenario, heads=4)  # enough for two kinds of ranks at once
+        if exact_in_int4:  # rounding random weights to 4 bits would change the results enough to hide a fault
+            make_exact_in_int4(self.folder)
         plain = [f"stages.{subject.stage}.kernels=torch"]
         with loaded_stage(subject, self.folder, plain) as (runner, cache):
             if subject.mode:
@@ -256,7 +261,11 @@ class Reference:
 
 @pytest.fixture(scope="module")
 def reference_of(tmp_path_factory, vocabulary):
-    return functools.cache(lambda name: Reference(SUBJECTS[name], tmp_path_factory.mktemp("features"), vocabulary))
+    @functools.cache
+    def reference(name, exact_in_int4):
+        return Reference(SUBJECTS[name], tmp_path_factory.mktemp("features"), vocabulary, exact_in_int4)
+
+    return reference
 
 
 def settings_for(subject, reference, features, quantization, on_gpu):
@@ -284,14 +293,14 @@ def test_the_features_leave_the_hidden_states_as_they_are(reference_of, monkeypa
     on_gpu = "graphs" in features or "offloading" in features
     if on_gpu and torch.cuda.device_count() < 2 and not set(features).isdisjoint(RANK_KINDS):
         pytest.skip("needs 2 GPUs")
-    quantization = None
+    quantization = "int4" if "int4" in features else None
     if "quantization" in features:
         quantization = "fp8" if on_gpu else "int8"
     if quantization == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no fp8")
     forked_ranks.install(monkeypatch)
     subject = SUBJECTS[name]
-    reference = reference_of(name)
+    reference = reference_of(name, quantization == "int4")
     steps = reference.steps
     expected = reference.added
     groups_of_tokens = [slice(None)]
@@ -308,7 +317,12 @@ def test_the_features_leave_the_hidden_states_as_they_are(reference_of, monkeypa
             runner.capture(cache, subject.mode, len(steps[-1].hidden))
         errors = token_errors(run_steps(runner, cache, steps), expected)
 
-    if quantization:
+    if quantization == "int4":
+        # Only a CPU's kernels round anything here, which is the activations.
+        for tokens in groups_of_tokens:
+            assert errors[tokens].median() < (EXACT_TOLERANCE if on_gpu else QUANTIZED_TOLERANCE["int4"])
+        assert sum(runner.model.block_sizes) < 0.3 * reference.block_bytes
+    elif quantization:
         # Rounding may send a token to another expert, so single tokens can be far off.
         for tokens in groups_of_tokens:
             assert EXACT_TOLERANCE < errors[tokens].median() < QUANTIZED_TOLERANCE[quantization]

@@ -1,6 +1,7 @@
 """The benchmarks' options and reports. `make long` also runs each suite at a toy size, and never checks its speed."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 
@@ -60,7 +61,8 @@ def test_the_text_suite_reports_its_agreement_and_that_the_adapter_changes_the_t
         (["overload", *SMALL, "--tokens=4"], ["kept full"] * 3),
         (["interference", "--part=parts"], ["omni"]),
         (["scaling", *SMALL, "--tokens=4"], ["a tenth of it"] * 3 + ["2% of a core"]),
-        (["quality", *SMALL[1:], "--tokens=4"], ["without"] * 4),
+        (["quality", *SMALL[1:], "--tokens=4"], ["without"] * 5),
+        (["int4", "--clients=2", "--tokens=4"], ["llama.cpp, Q4_0"] * 2 if find_spec("llama_cpp") else []),
     ],
 )
 def test_the_other_suites_run(arguments, peers):

@@ -45,7 +45,7 @@ def without_features(*prefixes):
 
 FEATURES = {"this CPU": HOST.features}
 if HOST.has("avx512bf16"):
-    FEATURES["no bfloat16"] = without_features("avx512bf16", "avx10")
+    FEATURES["no bfloat16 or VNNI"] = without_features("avx512bf16", "avx512vnni", "avx10")
 if HOST.has("avx512f"):
     FEATURES["AVX2"] = without_features("avx512", "avx10", "amx", "evex512")
 

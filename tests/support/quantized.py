@@ -117,3 +117,19 @@ def _as_modules(tensors):
             module = getattr(module, part)
         setattr(module, parameter, torch.nn.Parameter(tensor.clone(), requires_grad=False))
     return root
+
+
+def make_exact_in_int4(folder):
+    """Rewrites a checkpoint's matrices so that `quantization: int4` rounds no weight, wherever its groups start.
+
+    Each weight becomes -a, 0 or a / 2, with the mean 0 and about the spread that the matrix had.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for file in sorted(folder.rglob("*.safetensors")):
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        for name, weight in tensors.items():
+            is_matrix = weight.ndim == 2 or (weight.ndim == 3 and "experts" in name)
+            if is_matrix and weight.is_floating_point() and min(weight.shape) > 1:
+                levels = torch.tensor([-1, 0, 0.5, 0.5]) * (1.6 * weight.float().std()).bfloat16().float()
+                weight.copy_(levels[torch.randint(4, weight.shape, generator=generator)])
+        save_file(tensors, file, {"format": "pt"})

@@ -132,6 +132,7 @@ PARTS: dict[str, Part] = {
         max_minutes=8,
     ),
     "experts": _benchmark("experts", "12.5 ms"),
+    "awq": Benchmark("An 8B model in 4 bits, with its share of the card's limit.", "awq"),
     "voice": _benchmark("voice", "120 ms for one caller, and 500 ms for 16"),
     "qwen-image": _benchmark("qwen-image", "235 ms"),
     "bagel": _benchmark("bagel", "1.1 s"),
@@ -146,7 +147,7 @@ PARTS: dict[str, Part] = {
     "features": Tests("A sample of the families with pairs of features.", _files("features"), max_minutes=8),
     "kernels": Tests(
         "Each kernel on random shapes, against its plain op.",
-        _files("attention", "kernels", "weight_kernels", "sampler"),
+        _files("attention", "kernels", "weight_kernels", "grouped_kernels", "sampler"),
         max_minutes=15,
     ),
 }
