@@ -1,7 +1,7 @@
 """Reads the video files that a request brings: first their sizes, and then the frames that a model samples."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +15,8 @@ from omni_backend.media.inputs import check_wanted
 
 if TYPE_CHECKING:
     import av
+
+Scale = Callable[[Image.Image], Image.Image]
 
 MAX_FRAMES = 36_000  # ten minutes at 60 frames a second
 MAX_FRAME_PIXELS = 4096 * 2304
@@ -74,36 +76,34 @@ def _frame_rate(stream: "av.VideoStream", times: Sequence[int | None]) -> float:
     return declared if abs(declared - measured) <= RATE_TOLERANCE * measured else measured
 
 
-def read_frames(field: str, file: bytes, indices: Sequence[int], size: tuple[int, int]) -> NDArray[np.uint8]:
-    """Returns the frames at these rising indices as [frames, height, width, 3], upright and in RGB.
+def read_frames(field: str, file: bytes, indices: Sequence[int], scale: Scale) -> NDArray[np.uint8]:
+    """Returns the frames at these rising indices as [frames, height, width, 3], in RGB.
 
-    They are scaled to `size`, which is a width and a height. These are swapped for a video that is stored on its side.
+    `scale` gets each frame upright, and at the size in the header, even if the size changes within the video.
     """
-    frames = None
-    done = 0
+    frames: list[NDArray[np.uint8]] = []
     decoded_pixels = 0
     with _opened(field, file) as (container, stream):
         stream.codec_context.options = dict(_DECODER_OPTIONS)
+        width = stream.codec_context.width
+        height = stream.codec_context.height
         for index, frame in enumerate(container.decode(stream)):
             check_wanted()
             decoded_pixels += frame.width * frame.height
             if decoded_pixels > MAX_DECODED_PIXELS:  # Its frames are larger than its header says.
                 raise invalid(field, f"has more than the limit of {MAX_DECODED_PIXELS} pixels in all")
-            if frames is None:
-                quarter_turns = round(frame.rotation / 90) % 4  # Phones store a video as their sensor sees it.
-                width, height = size[::-1] if quarter_turns % 2 else size
-                frames = np.empty((len(indices), height, width, 3), np.uint8)
-            while done < len(indices) and indices[done] == index:
-                upright = np.rot90(frame.to_ndarray(format="rgb24"), quarter_turns)
-                frames[done] = Image.fromarray(upright).resize((width, height), Image.Resampling.BICUBIC)
-                done += 1
-            if done == len(indices):
-                return frames
-    if frames is None or not done:
-        raise invalid(field, "is corrupt: none of its frames can be decoded")
-    warn(field, f"ends early, so its last {len(indices) - done} sampled frames repeat the one before them")
-    frames[done:] = frames[done - 1]
-    return frames
+            if index == 0:
+                quarter_turns = round(frame.rotation / 90)  # Phones store a video as their sensor sees it.
+            while indices[len(frames)] == index:
+                upright = np.rot90(frame.to_ndarray(format="rgb24", width=width, height=height), quarter_turns)
+                frames.append(np.asarray(scale(Image.fromarray(upright))))
+                if len(frames) == len(indices):
+                    return np.stack(frames)
+    if not frames:
+        raise invalid(field, "is corrupt: none of its sampled frames can be decoded")
+    missing = len(indices) - len(frames)
+    warn(field, f"ends early, so its last {missing} sampled frames repeat the one before them")
+    return np.stack(frames + frames[-1:] * missing)
 
 
 @contextmanager

@@ -44,7 +44,7 @@ class Media:
     offsets: Ints  # [3, tokens]: its tokens' positions, counted from the first
     key: int  # from `key_of`
     encoder_size: EncoderSize = field(default_factory=EncoderSize)
-    is_video: bool = False  # its features are the frames' bytes, which a `VideoProcessor` turns into patches
+    is_video: bool = False  # its features are the frames' bytes, which are normalized only as they are encoded
     continues: bool = False  # the next input's offsets count from the same position as this one's
     start: int = 0  # the index of its first token in the prompt
     encoder_pass: greenlet | None = None  # while it is partly encoded

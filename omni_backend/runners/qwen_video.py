@@ -9,22 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from transformers.image_utils import IMAGENET_STANDARD_MEAN, IMAGENET_STANDARD_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize as fit_image
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as fit_video
 
 from omni_backend.attention.metadata import Ints
-from omni_backend.errors import invalid, too_long
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.media.inputs import read_once
-from omni_backend.media.video_input import VideoInfo, read_frames, read_info
-from omni_backend.ops.device import Placement, upload
+from omni_backend.media.video_input import VideoInfo, read_info
+from omni_backend.ops.device import Placement
 from omni_backend.runners.media_prompt import EncoderSize, Media, key_of
+from omni_backend.runners.video_prompt import Sampling, normalized, sampled_frames, saved_video_settings
 
-MAX_SAMPLED_PIXELS = 1 << 27  # of one video's frames as the model gets them. A request holds three bytes for each.
 CHANNELS = 3
-_SHARED_DEFAULTS: dict[str, Any] = {"fps": 2, "min_frames": 4, "max_frames": 768, "rescale_factor": 1 / 255}
+_SHARED_DEFAULTS: dict[str, Any] = {"fps": 2, "min_frames": 4, "max_frames": 768}
 
 
 class Video(NamedTuple):
@@ -37,8 +36,7 @@ class VideoProcessor(ABC):
     defaults: dict[str, Any]  # of the settings, as in transformers' class
 
     def __init__(self, checkpoint: Checkpoint, vision_config: Any) -> None:
-        saved = {name: value for name, value in _saved_settings(checkpoint).items() if value is not None}
-        self.settings = _SHARED_DEFAULTS | self.defaults | saved
+        self.settings = _SHARED_DEFAULTS | self.defaults | saved_video_settings(checkpoint)
         self._vision = vision_config
         self.group_frames: int = vision_config.temporal_patch_size
         self._token_side: int = vision_config.patch_size * vision_config.spatial_merge_size  # in pixels
@@ -48,38 +46,33 @@ class VideoProcessor(ABC):
         """Returns the indices of the frames that the model gets."""
 
     @abstractmethod
-    def fit(self, info: VideoInfo, frames: int) -> tuple[int, int]:
-        """Returns the height and the width to which so many sampled frames are scaled."""
+    def fit(self, frames: int, height: int, width: int) -> tuple[int, int]:
+        """Returns the height and the width to which so many sampled frames of this size are scaled."""
 
     def read(self, number: int, file: bytes, tokens_before: int, max_model_len: float) -> Video:
         """Reads a request's video. It is refused before any frame is decoded if it would not fit in the prompt."""
         field = f"video[{number}]"
         info = read_info(field, file)
         indices = self.sample(info)
-        height, width = self.fit(info, len(indices))
-        indices = np.pad(indices, (0, -len(indices) % self.group_frames), "edge")
-        pixels = len(indices) * height * width
-        sampled = f"{len(indices)} frames of {width}x{height}"
-        tokens = tokens_before + pixels // self.group_frames // self._token_side**2
-        if tokens > max_model_len:
-            cause = f"its {sampled} take the prompt to over {tokens} tokens, and max_model_len is {max_model_len}"
-            raise too_long(field, cause, int(max_model_len))
-        if pixels > MAX_SAMPLED_PIXELS:
-            raise invalid(field, f"the model would get {sampled}, and the limit is {MAX_SAMPLED_PIXELS} pixels in all")
+        count = len(indices)
 
-        frames = read_once(
-            ("video", file), lambda: read_frames(field, file, indices.tolist(), (width, height)), pooled=False
-        )
+        def scale(frame: Image.Image) -> Image.Image:
+            height, width = self.fit(count, frame.height, frame.width)
+            return frame.resize((width, height), Image.Resampling.BICUBIC)
+
+        indices = np.pad(indices, (0, -count % self.group_frames), "edge")
+        height, width = self.fit(count, info.height, info.width)
+        tokens = tokens_before + len(indices) // self.group_frames * height * width // self._token_side**2
+        sampling = Sampling(indices.tolist(), width=width, height=height, tokens=tokens)
+        frames = sampled_frames(field, file, sampling, scale, max_model_len)
         key = key_of("video", file)
-        groups = [self._media(group, key) for group in torch.from_numpy(frames).split(self.group_frames)]
+        groups = [self._media(group, key) for group in frames.split(self.group_frames)]
         times = indices.reshape(-1, self.group_frames) / info.fps
         return Video(groups, seconds=((times[:, 0] + times[:, -1]) / 2).tolist(), has_sound=info.has_sound)
 
     def patches(self, media: Media, placement: Placement) -> Tensor:
-        """Returns a group's input to the encoder. Until then its frames are kept as bytes, which take less memory."""
-        settings = self.settings
-        mean, deviation = upload([settings["image_mean"], settings["image_std"]], placement.device)
-        pixels = (upload(media.features, placement.device).float() * settings["rescale_factor"] - mean) / deviation
+        """Returns a group's input to the encoder."""
+        pixels = normalized(media.features, self.settings, placement.device)
         frames, height, width, _ = pixels.shape
         merge = self._vision.spatial_merge_size
         side = self._vision.patch_size
@@ -115,14 +108,14 @@ class Qwen3VLVideoProcessor(VideoProcessor):
         count = min(wanted, settings["max_frames"], info.frames)
         return np.linspace(0, info.frames - 1, count).round().astype(np.int64)
 
-    def fit(self, info: VideoInfo, frames: int) -> tuple[int, int]:
+    def fit(self, frames: int, height: int, width: int) -> tuple[int, int]:
         settings = self.settings
         min_pixels = settings["size"]["shortest_edge"]
         max_pixels = settings["size"]["longest_edge"]
         if settings["cap_pixels_per_frame"]:
             of_a_frame = min(settings["max_video_tokens"] * self._token_side**2, max_pixels // frames)
             max_pixels = frames * max(of_a_frame, int(1.05 * min_pixels))
-        return fit_video(frames, info.height, info.width, self.group_frames, self._token_side, min_pixels, max_pixels)
+        return fit_video(frames, height, width, self.group_frames, self._token_side, min_pixels, max_pixels)
 
 
 class Qwen3OmniVideoProcessor(VideoProcessor):
@@ -141,15 +134,5 @@ class Qwen3OmniVideoProcessor(VideoProcessor):
         count = groups * self.group_frames
         return torch.arange(0, info.frames, info.frames / count).long().numpy()[:count]
 
-    def fit(self, info: VideoInfo, frames: int) -> tuple[int, int]:
-        return fit_image(info.height, info.width, self._token_side, self.MIN_PIXELS, self.MAX_PIXELS)
-
-
-def _saved_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns the video processor's settings, from the first of the places in which transformers looks for them."""
-
-    def read(name: str) -> dict[str, Any]:
-        return checkpoint.read_json(name) if (checkpoint.folder / name).exists() else {}
-
-    in_processor = read("processor_config.json").get("video_processor")
-    return in_processor or read("video_preprocessor_config.json") or read("preprocessor_config.json")
+    def fit(self, frames: int, height: int, width: int) -> tuple[int, int]:
+        return fit_image(height, width, self._token_side, self.MIN_PIXELS, self.MAX_PIXELS)

@@ -74,6 +74,10 @@ class ImageEncoder(ABC):
         """
         raise NotImplementedError
 
+    def mark_videos(self, message: Message) -> Message:
+        """Writes the placeholders of a message's videos into its text, if the model's chat template does not."""
+        return message
+
     @abstractmethod
     def encode(self, media: Media) -> list[Tensor]:
         """Returns the tokens' embeddings, and then whatever is added to them after each of the first blocks."""
@@ -171,14 +175,16 @@ class VisionRunner(TextRunner):
         if any(message.audio for message in query.messages):
             raise invalid("audio", "this pipeline has no stage that transcribes")
         if self._encoder.video_token is None and any(message.videos for message in query.messages):
-            raise invalid("video", "this model reads images, and no video")
+            raise invalid("video", "is not supported for this model, which takes images")
         messages = self.fitting(query, lambda kept: len(self._prompt(kept, params, math.inf).tokens))
         return self._prompt(messages, params, self.max_model_len)
 
     def _prompt(self, messages: Sequence[Message], params: TextParams, limit: float) -> Prompt:
         """Renders and tokenizes a chat. It stops reading files as soon as they have more than `limit` tokens."""
         visuals = [visual for message in messages for visual in message.visuals()]
-        text, *texts_after = self._split_at_placeholders(self.template.render(messages, params), visuals)
+        text, *texts_after = self._split_at_placeholders(
+            self.template.render(messages, params, self._encoder.mark_videos), visuals
+        )
         all_media: list[Media] = []
         media_tokens = 0
         seen: Counter[str] = Counter()  # by kind

@@ -15,7 +15,10 @@ from tests.support.sound import audio_file
 from tests.support.video_files import moving_square, video_file
 
 FRAMES = moving_square(20, 96, 64)
-SIZE = (96, 64)
+
+
+def unscaled(frame):
+    return frame
 
 
 def assert_near(found, expected):
@@ -39,14 +42,13 @@ def assert_near(found, expected):
 def test_each_format_gives_the_same_frames(container, codec, pixel_format):
     file = video_file(FRAMES, 10, container, codec, pixel_format=pixel_format)
     assert read_info("video", file) == (20, 10, 96, 64, False)
-    assert_near(read_frames("video", file, [0, 7, 19, 19], SIZE), FRAMES[[0, 7, 19, 19]])
+    assert_near(read_frames("video", file, [0, 7, 19, 19], unscaled), FRAMES[[0, 7, 19, 19]])
 
 
 @pytest.mark.parametrize("quarter_turns", [1, 2, 3])
 def test_a_phones_rotated_video_is_upright(quarter_turns):
     file = video_file(np.rot90(FRAMES, -quarter_turns, (1, 2)), rotation=90 * quarter_turns)
-    info = read_info("video", file)
-    assert_near(read_frames("video", file, [0, 9], (info.width, info.height)), FRAMES[[0, 9]])
+    assert_near(read_frames("video", file, [0, 9], unscaled), FRAMES[[0, 9]])
 
 
 def remuxed(file, container, change):
@@ -83,12 +85,12 @@ def test_the_frames_that_an_editor_has_cut_off_are_left_out():
 
     file = remuxed(video_file(FRAMES), "mp4", start_later)
     assert read_info("video", file).frames == 15
-    assert_near(read_frames("video", file, [0, 14], SIZE), FRAMES[[5, 19]])
+    assert_near(read_frames("video", file, [0, 14], unscaled), FRAMES[[5, 19]])
 
 
 def test_missing_frames_at_the_end_are_reported():
     with collecting_warnings() as warnings:
-        assert_near(read_frames("video", video_file(FRAMES), [0, 19, 25], SIZE), FRAMES[[0, 19, 19]])
+        assert_near(read_frames("video", video_file(FRAMES), [0, 19, 25], unscaled), FRAMES[[0, 19, 19]])
     assert warnings == ["video: ends early, so its last 1 sampled frames repeat the one before them"]
 
 
@@ -124,7 +126,7 @@ def test_the_limits_are_checked_without_decoding(monkeypatch, limit, value, mess
 def test_the_decoder_itself_refuses_a_frame_that_is_too_large(monkeypatch):
     monkeypatch.setitem(video_input._DECODER_OPTIONS, "max_pixels", "1000")
     with pytest.raises(RequestError):
-        read_frames("video", video_file(FRAMES), [0], SIZE)
+        read_frames("video", video_file(FRAMES), [0], unscaled)
 
 
 def test_decoding_stops_with_its_request():
@@ -136,5 +138,5 @@ def test_decoding_stops_with_its_request():
             raise cancelled()
 
     with SharedInputs().reading(go_on, readers=1), pytest.raises(RequestError, match="cancelled"):
-        read_frames("video", video_file(FRAMES), [0, 19], SIZE)
+        read_frames("video", video_file(FRAMES), [0, 19], unscaled)
     assert len(checks) == 3

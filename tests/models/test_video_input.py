@@ -12,9 +12,10 @@ import transformers
 from omni_backend.errors import RequestError
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.ops.device import Placement
-from omni_backend.runners import qwen_video
+from omni_backend.runners import qwen_video, video_prompt
 from tests.models import test_qwen3_omni as omni
 from tests.models.test_vision_lm import IMAGE, drawing, save_random_qwen3_vl, text
+from tests.support import qwen3_5
 from tests.support.gemma3 import save_random_gemma3
 from tests.support.local import assert_nothing_leaks, cached_tokens, local, result, tokens
 from tests.support.text import save_random_model
@@ -49,8 +50,8 @@ CHATS = [
 ]
 
 
-def save_qwen3_vl_for_video(folder, vocabulary):
-    save_random_qwen3_vl(folder, vocabulary)
+def save_qwen3_vl_for_video(folder, vocabulary, save=save_random_qwen3_vl):
+    save(folder, vocabulary)
     processor = transformers.AutoProcessor.from_pretrained(folder)
     processor.video_processor = transformers.Qwen3VLVideoProcessor(size=SMALL_VIDEOS)
     processor.save_pretrained(folder)
@@ -103,6 +104,13 @@ def test_qwen3_vl_equals_transformers_alone_in_a_batch_and_on_a_prefix_hit(qwen,
         assert tokens(ask(pipeline, *CHATS[0])) == answers[0]
         assert [*map(tokens, [ask(pipeline, *chat, cache_salt="anew") for chat in CHATS])] == answers
         assert_nothing_leaks(pipeline)
+
+
+def test_qwen3_5_which_has_the_same_encoder_equals_transformers(tmp_path, small_vocabulary):
+    folder = save_qwen3_vl_for_video(tmp_path, small_vocabulary, qwen3_5.save_with_vision)
+    answers = [answer for _, answer in expected_answers(folder, CHATS)]
+    with local("text", folder) as pipeline:
+        assert [*map(tokens, [ask(pipeline, *chat) for chat in CHATS])] == answers
 
 
 def assert_same_patches(ours, file, theirs):
@@ -168,14 +176,14 @@ def test_qwen3_omnis_text_and_speech_equal_transformers(qwen_folder, stock_qwen)
 def test_a_video_is_decoded_beside_other_requests_and_once_for_all_outputs(pipeline, monkeypatch):
     calls = []
     released = threading.Event()
-    read_frames = qwen_video.read_frames
+    read_frames = video_prompt.read_frames
 
     def slowly(*arguments):
         calls.append(arguments)
         assert released.wait(60)
         return read_frames(*arguments)
 
-    monkeypatch.setattr(qwen_video, "read_frames", slowly)
+    monkeypatch.setattr(video_prompt, "read_frames", slowly)
     waiting = [ask(pipeline, *CHATS[0], n=2) for _ in range(5)]
     assert len(tokens(ask(pipeline, [user(IMAGE)], [drawing("red", 64, 64)], [], timeout=30))) == 8
     released.set()
@@ -184,11 +192,11 @@ def test_a_video_is_decoded_beside_other_requests_and_once_for_all_outputs(pipel
 
 
 def test_a_video_that_does_not_fit_is_refused_before_it_is_decoded(qwen, monkeypatch):
-    monkeypatch.setattr(qwen_video, "read_frames", None)
+    monkeypatch.setattr(video_prompt, "read_frames", None)
     with local("text", qwen, "max_model_len=16") as pipeline:
         with pytest.raises(RequestError, match=r"video\[0\]: its 6 frames of 96x64 take the prompt to over 18 tokens"):
             ask(pipeline, *CHATS[0]).last()
-        monkeypatch.setattr(qwen_video, "MAX_SAMPLED_PIXELS", 1000)
+        monkeypatch.setattr(video_prompt, "MAX_SAMPLED_PIXELS", 1000)
         with pytest.raises(RequestError, match="the limit is 1000 pixels in all"):
             ask(pipeline, *CHATS[0], truncation="auto").last()
 
@@ -212,7 +220,7 @@ def test_a_model_or_a_template_without_video_refuses_it(qwen, tmp_path, small_vo
     (tmp_path / "template/chat_template.jinja").write_text("{{ messages[0].content[-1].text }}")
     for folder, message in (
         (save_random_model(tmp_path / "llama", "llama", small_vocabulary), "video: this model reads only text"),
-        (save_random_gemma3(tmp_path / "gemma", small_vocabulary), "video: this model reads images, and no video"),
+        (save_random_gemma3(tmp_path / "gemma", small_vocabulary), "video: is not supported for this model"),
         (tmp_path / "template", "messages: have an image or a video where the model's chat template takes none"),
     ):
         with local("text", folder) as pipeline, pytest.raises(RequestError, match=f"^{message}"):
