@@ -24,7 +24,17 @@ log = logging.getLogger(__name__)
 MAX_BODY = "32MiB"
 STOP_SECONDS = 15.0
 MIN_RESTART_SECONDS = 2.0  # the shortest time between two starts of the gateway
-_MODULES = ("fastapi", "uvicorn", "websockets", "python_multipart", "av", "soxr", "onnxruntime", "silero_vad")
+_MODULES = (
+    "fastapi",
+    "uvicorn",
+    "websockets",
+    "python_multipart",
+    "av",
+    "soxr",
+    "onnxruntime",
+    "silero_vad",
+    "tiktoken",
+)
 
 
 def options_parser() -> argparse.ArgumentParser:
