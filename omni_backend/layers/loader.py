@@ -51,9 +51,13 @@ class LayerLoader:
         """Returns a loader for layers that this rank never runs. They get their sizes, and take no memory."""
         return replace(self, placement=replace(self.placement, device=META))
 
+    def outside_blocks(self) -> "LayerLoader":
+        """Returns a loader for layers such as the LM head, which a quantization format may round less."""
+        return replace(self, is_outside_blocks=True)
+
     def for_first_rank(self) -> "LayerLoader":
         """Returns a loader for the layers outside the blocks, which only the first rank runs."""
-        loader = replace(self, is_outside_blocks=True)
+        loader = self.outside_blocks()
         return loader if self.ranks.is_first else loader.without_values()
 
     def has(self, name: str) -> bool:

@@ -150,9 +150,11 @@ class GroupedMatrix(Matrix):
         padding_before = padding.cumsum(0) - padding
         targets = torch.arange(len(columns)) + padding_before[groups[by_group]]
 
-        codes = self.zero_points()[:, old_groups].repeat_interleave(group_size, dim=1)
-        codes.index_copy_(1, targets, self.unpacked().index_select(1, columns[by_group]))
-        new_order = torch.zeros(codes.shape[1], dtype=torch.int32)
+        # A column of padding is a copy of its group's zero points, which are put after the columns for that.
+        sources = self.columns + old_groups.repeat_interleave(group_size)
+        sources[targets] = columns[by_group]
+        codes = torch.cat([self.unpacked(), self.zero_points()], dim=1).gather(1, sources.expand(self.outputs, -1))
+        new_order = torch.zeros(len(sources), dtype=torch.int32)
         new_order[targets] = order[by_group].int()
         values = pack_codes(codes, self.codes)
         zeros = None if self.zeros is None else self.zeros[:, old_groups]

@@ -17,9 +17,10 @@ from tests.support import qwen3_5
 from tests.support.families import answer_in, submit
 from tests.support.fp8 import FORMATS, save_fp8
 from tests.support.gemma3 import save_random_gemma3, save_random_gemma3_text
-from tests.support.gpt_oss import save_random_gpt_oss
+from tests.support.gpt_oss import save_random_gpt_oss, save_random_mxfp4_gpt_oss
 from tests.support.local import greedy, picture, result, tokens
 from tests.support.pictures import noise_png
+from tests.support.quantized import WRITTEN_NAMES, save_written
 from tests.support.qwen import save_random_qwen
 from tests.support.schemas import closed_form
 from tests.support.sound import samples_of, sounds_in
@@ -112,7 +113,9 @@ def ask_about_images(pipeline, chats):
 FIXED_ADAPTER = "lora_modules.fixed={}/adapters/wide"
 SCENARIOS = {name: language_model(name) for name in ARCHITECTURES}
 SCENARIOS |= {f"fp8 {name}": fp8_model(name) for name in FORMATS}
+SCENARIOS |= {name: Scenario("text", partial(save_written, name), generate, PAGED, ("ar",)) for name in WRITTEN_NAMES}
 SCENARIOS |= {
+    "mxfp4": Scenario("text", save_random_mxfp4_gpt_oss, generate, PAGED, ("ar",)),
     "fp8 blocks that ranks cut": fp8_model("block-wise experts", moe_intermediate_size=48),
     "sampling": language_model("llama", sample),
     "text-split": Scenario("text-split", SCENARIOS["qwen3"].save, generate, PAGED, ("decode",)),

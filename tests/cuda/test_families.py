@@ -40,6 +40,9 @@ SAMPLE = [
     ("qwen3", FP8),
     ("fp8 block-wise experts", ""),
     ("fp8 by channel", BFLOAT16),
+    ("awq", BFLOAT16),
+    ("gptq_desc_act", ranks("tensor")),
+    ("mxfp4", ""),
     ("sampling", ""),
     ("text-split", "stages.decode.devices=1"),
     ("adapters", ""),
@@ -77,6 +80,9 @@ MATRIX += [
     ("fp8 blocks that ranks cut", ranks("tensor")),
     ("gpt-oss", ranks("expert")),
     ("gpt-oss", FP8),
+    ("mxfp4", ranks("tensor")),
+    ("mxfp4", EAGER),
+    ("gptq_desc_act", EAGER),
     ("a fixed adapter", ranks("tensor")),
     ("qwen3-omni", SECOND_GPU),
 ]
@@ -96,6 +102,8 @@ OTHER_WAITS = {
     "models/qwen3_omni/thinker.py:_embed",
     # Once for each layout of a diffusion transformer's small steps: torch waits before it captures a graph.
     "runners/graphs.py:_capture",
+    # Only without kernels: which experts in 4 or 8 bits have tokens, so that only those are dequantized.
+    "ops/experts.py:_multiply_one_by_one",
     # The noise scheduler, when the step is over and no other has been launched.
     "runners/diffusion.py:advance",
     # Only for a request that asks for it: whether to reuse a step, and the token that a grammar's next mask needs.

@@ -22,7 +22,7 @@ from tests.support.fp8 import edit_config
 from tests.support.gpt_oss import save_random_mxfp4_gpt_oss
 from tests.support.kernels import PLAIN
 from tests.support.local import greedy, local, result, tokens
-from tests.support.quantized import WRITTEN_NAMES, compress, copy_written, save_dequantized
+from tests.support.quantized import WRITTEN_NAMES, compress, copy_written, make_exact_in_int4, save_dequantized
 from tests.support.text import Reference, save_random_model, words
 
 NUMBERS = " ".join(str(3 + index * index % 43) for index in range(32))
@@ -114,6 +114,32 @@ def test_compressed_tensors(tmp_path, small_vocabulary, name):
             assert all(isinstance(matrix, GroupedMatrix) for matrix in block_matrices(model_of(pipeline)))
 
 
+@pytest.mark.parametrize("model_type", ["granite", "olmoe"])
+def test_compressed_tensors_through_the_transformers_backend(tmp_path, small_vocabulary, model_type):
+    folder = tmp_path / "quantized"
+    options = {"num_experts": 4, "num_experts_per_tok": 2} if model_type == "olmoe" else {}
+    original = save_random_model(tmp_path / "original", model_type, small_vocabulary, **options)
+    dequantized = compress(original, folder, {"Linear": W4 | ASYMMETRIC}, ignore=["lm_head", "re:.*mlp.gate$"])
+    reference = Reference(save_dequantized(folder, dequantized, tmp_path / "plain"))
+    with local("text", folder) as pipeline:
+        assert_serves(pipeline, reference, words(30), tolerance=1e-3)
+        assert sum(isinstance(module, GroupedMatrix) for module in model_of(pipeline).modules()) >= 8
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_int4_leaves_the_head_8_bits(tmp_path, small_vocabulary, model_impl, tied):
+    save_random_model(tmp_path, "llama", small_vocabulary, tie_word_embeddings=tied)
+    make_exact_in_int4(tmp_path)
+    reference = Reference(tmp_path)
+    with local("text", tmp_path, "quantization=int4", f"model_impl={model_impl}", "kernels=torch") as pipeline:
+        assert_serves(pipeline, reference, words(30), tolerance=1e-3)
+        matrices = [layer.matrix for layer in model_of(pipeline).modules() if isinstance(layer, Linear)]
+    is_head = [matrix.outputs == len(reference.tokenizer) for matrix in matrices]
+    assert sum(is_head) == 1
+    assert [matrix.codes.bits for matrix in matrices] == [8 if each else 4 for each in is_head]
+
+
 def test_an_ignored_layer_and_an_adapter(tmp_path, small_vocabulary):
     folder = tmp_path / "quantized"
     original = save_random_model(tmp_path / "original", "qwen2", small_vocabulary)
@@ -122,6 +148,15 @@ def test_an_ignored_layer_and_an_adapter(tmp_path, small_vocabulary):
     reference.model = adapted(reference.model, tmp_path / "adapter", **OPTIONS["wide"])
     with local("text", folder, f"lora_modules.own={tmp_path / 'adapter'}") as pipeline:
         assert_serves(pipeline, reference, words(30), tolerance=1e-3, lora="own")
+
+
+def test_a_checkpoint_that_has_both_fp8_and_integers(tmp_path, small_vocabulary):
+    folder = tmp_path / "quantized"
+    original = save_random_model(tmp_path / "original", "llama", small_vocabulary)
+    dequantized = compress(original, folder, {"re:.*mlp.*_proj": W4, "re:.*attn.*_proj": W8 | {"type": "float"}}, None)
+    reference = Reference(save_dequantized(folder, dequantized, tmp_path / "plain"))
+    with local("text", folder) as pipeline:
+        assert_serves(pipeline, reference, words(30), tolerance=1e-3)
 
 
 def test_experts_that_each_have_an_activation_order(tmp_path, small_vocabulary):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from omni_backend.ops.grouped import FP4_VALUES, MXFP4, Codes, GroupedMatrix, GroupFormat
 
@@ -133,3 +133,17 @@ def make_exact_in_int4(folder):
                 levels = torch.tensor([-1, 0, 0.5, 0.5]) * (1.6 * weight.float().std()).bfloat16().float()
                 weight.copy_(levels[torch.randint(4, weight.shape, generator=generator)])
         save_file(tensors, file, {"format": "pt"})
+
+
+def save_written(name, folder, vocabulary):
+    """Saves a checkpoint that a library wrote, with random embeddings and a head that suit another tokenizer."""
+    copy_written(name, folder)
+    tokenizer = AutoTokenizer.from_pretrained(vocabulary)
+    tokenizer.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text()) | {"vocab_size": len(tokenizer)}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    generator = torch.Generator().manual_seed(0)
+    for key in ("model.embed_tokens.weight", "lm_head.weight"):
+        tensors[key] = 0.2 * torch.randn(len(tokenizer), config["hidden_size"], generator=generator)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -198,7 +198,8 @@ class TransformersModel(CausalLM):
         lm_head = module.get_submodule(trace.parts.lm_head)
         sources = {weights.source_of(f"{name}.weight") for name in (trace.parts.lm_head, trace.parts.embedding)}
         if len(sources) == 1 and type(lm_head) is nn.Linear and lm_head.bias is None:
-            linear = Linear(loader, Matrix(cast(Tensor, self.ends["embedding"].weight)))  # the two share their memory
+            shared = Matrix(cast(Tensor, self.ends["embedding"].weight))  # the two share their memory
+            linear = Linear(loader.outside_blocks(), shared)
             given[trace.parts.lm_head] = Tokenwise(linear, None, lm_head, self.placement.device)
         return replacer.convert(trace.parts.head, given)
 

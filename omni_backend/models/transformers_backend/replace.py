@@ -144,7 +144,8 @@ class Replacer:
         saved = self.read_linear(name)
         style = self._tp_plan.get(re.sub(r"\.\d+(?=\.)", ".*", name), "")
         is_sharded = style in _SHARDED_STYLES and is_within(name, self._trace.parts.decoder)
-        linear = (_SHARDED_STYLES[style] if is_sharded else ReplicatedLinear)(self._loader, saved)
+        loader = self._loader.outside_blocks() if name == self._trace.parts.lm_head else self._loader
+        linear = (_SHARDED_STYLES[style] if is_sharded else ReplicatedLinear)(loader, saved)
         if not self._has_all_tokens(name):
             return Tokenwise(linear, None, self._modules[name], self._device)
         self.adaptable[name] = saved.weight.shape
