@@ -58,6 +58,7 @@ SUITES = {
             "dense",
             "awq",
             "experts",
+            "recurrent",
             "voice",
         ),
         {"small", "settings", "rounds"},

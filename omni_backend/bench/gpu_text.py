@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from omni_backend.bench.options import Options
 from omni_backend.bench.profiling import profiled_server
 from omni_backend.bench.serving import from_clients
 from omni_backend.bench.work import counted, prompts
+from omni_backend.kv.states import STATE_ITEM_BYTES
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_client import Client
 
@@ -46,7 +47,17 @@ def experts(folder: Path, options: Options) -> Iterator[Figure]:
     yield from _decoding("Qwen3-30B-A3B", published.qwen3_30b(folder, options.small), loads, options)
 
 
-def _decoding(name: str, folder: Path, loads: list[Load], options: Options) -> Iterator[Figure]:
+def recurrent(folder: Path, options: Options) -> Iterator[Figure]:
+    loads = [Load(1, 8, 8), Load(2, 8, 8)] if options.small else [Load(1, 128, 128), Load(64, 960, 256)]
+    yield from _decoding(
+        "Qwen3.5-9B", published.qwen3_5_9b(folder, options.small), loads, options, _recurrent_step_cost
+    )
+
+
+def _decoding(
+    name: str, folder: Path, loads: list[Load], options: Options, step_cost: Callable[..., Cost] | None = None
+) -> Iterator[Figure]:
+    step_cost = step_cost or _step_cost
     config = Checkpoint(folder).read_json("config.json")
     with profiled_server("text", folder, options, *SETTINGS) as server:
         for load in loads:
@@ -56,7 +67,7 @@ def _decoding(name: str, folder: Path, loads: list[Load], options: Options) -> I
                 unit="ms",
                 amount=load.output_tokens - 1,
                 ours=partial(_time_decoding, load),
-                cost=_step_cost(config, load, options),
+                cost=step_cost(config, load, options),
                 profiled=partial(_only_decode, server.client, load),
             )
 
@@ -101,6 +112,29 @@ def _step_cost(config: dict[str, Any], load: Load, options: Options) -> Cost:
     return Cost(bytes=config["num_hidden_layers"] * layer_bytes + config["vocab_size"] * width * itemsize)
 
 
+def _recurrent_step_cost(config: dict[str, Any], load: Load, options: Options) -> Cost:
+    """Returns the bytes that a decode step of Qwen3.5 must move. It reads each sequence's state, and writes it."""
+    width = config["hidden_size"]
+    recurrent_layers = config["layer_types"].count("linear_attention")
+    attention_layers = config["num_hidden_layers"] - recurrent_layers
+
+    q_size = config["num_attention_heads"] * config["head_dim"]
+    kv_size = config["num_key_value_heads"] * config["head_dim"]
+    attention_weights = width * (3 * q_size + 2 * kv_size)  # the gate and the output are as wide as the queries
+    kv_values = 2 * kv_size * load.clients * (load.input_tokens + load.output_tokens // 2)
+
+    key_size = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    value_size = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+    recurrent_weights = width * (2 * key_size + 3 * value_size)
+    conv_values = (config["linear_conv_kernel_dim"] - 1) * (2 * key_size + value_size)
+    state_values = recurrent_layers * (config["linear_key_head_dim"] * value_size + conv_values)
+
+    values = config["vocab_size"] * width + config["num_hidden_layers"] * 3 * width * config["intermediate_size"]
+    values += attention_layers * (attention_weights + kv_values) + recurrent_layers * recurrent_weights
+    state_bytes = 2 * load.clients * state_values * STATE_ITEM_BYTES
+    return Cost(bytes=values * placement_of(options).dtype.itemsize + state_bytes)
+
+
 def voice(folder: Path, options: Options) -> Iterator[Figure]:
     limits: dict[str, Any] = {"max_tokens": 32, "ignore_eos": True, "max_audio_tokens": 8 if options.small else 50}
 
@@ -122,4 +156,4 @@ def voice(folder: Path, options: Options) -> Iterator[Figure]:
             yield server.contest(work, unit="ms", amount=1, ours=partial(timed, callers))
 
 
-PARTS = {"dense": dense, "awq": awq, "experts": experts, "voice": voice}
+PARTS = {"dense": dense, "awq": awq, "experts": experts, "recurrent": recurrent, "voice": voice}

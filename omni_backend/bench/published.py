@@ -152,6 +152,30 @@ def qwen3_30b(folder: Path, small: bool = False) -> Path:
     return _write_qwen3(folder, {"model_type": "qwen3_moe", **_qwen3_30b_sizes(small), "norm_topk_prob": True}, small)
 
 
+def qwen3_5_9b(folder: Path, small: bool = False) -> Path:
+    """Writes the config of Qwen/Qwen3.5-9B's language model, without its image encoder."""
+    sizes = _decoder(small, layers=32, width=4096, inner=12288, heads=16, kv_heads=4)
+    pattern = ["linear_attention"] * (1 if small else 3) + ["full_attention"]
+    vocabulary = 64 if small else 248320
+    config = {
+        "model_type": "qwen3_5_text",
+        **sizes,
+        "head_dim": 256,
+        "layer_types": pattern * (sizes["num_hidden_layers"] // len(pattern)),
+        "linear_num_key_heads": 1 if small else 16,
+        "linear_num_value_heads": 2 if small else 32,
+        "linear_key_head_dim": 16 if small else 128,
+        "linear_value_head_dim": 16 if small else 128,
+        "linear_conv_kernel_dim": 4,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 262144,
+        "tie_word_embeddings": False,
+    }
+    write_tokenizer(folder, vocabulary=vocabulary)
+    return write_configs(folder, {"config.json": config})
+
+
 def _write_qwen3(folder: Path, config: dict[str, Any], small: bool) -> Path:
     vocabulary = 64 if small else 151936
     common = {"vocab_size": vocabulary, "max_position_embeddings": 40960, "tie_word_embeddings": False}

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from omni_backend.layers.kernel_uses import SigmoidGateUse
 from omni_backend.layers.linear import NO_MAPPING, ReplicatedLinear, TokenwiseLayer
 from omni_backend.layers.loader import LayerLoader
-from omni_backend.layers.saved import SavedLinear
+from omni_backend.layers.mlp import GatedMLP, read_mlp
 from omni_backend.layers.token_mapping import TokenMapping
+from omni_backend.ops.plain import Activation
 
 
 def for_gates(loader: LayerLoader) -> LayerLoader:
@@ -49,12 +51,15 @@ class SharedExpertMoE(TokenwiseLayer):
     """Adds to a mixture of experts a shared expert, which every token takes, scaled by a sigmoid gate."""
 
     def __init__(
-        self, loader: LayerLoader, experts: TokenwiseLayer, shared_expert: TokenwiseLayer, gate: SavedLinear
+        self, loader: LayerLoader, experts: TokenwiseLayer, shared_size: int, activation: Activation = F.silu
     ) -> None:
+        """Loads `shared_expert`, whose intermediate size is `shared_size`, and `shared_expert_gate`."""
         super().__init__()
         self.outputs = experts.outputs
         self.experts = experts
-        self.shared_expert = shared_expert
+        saved = read_mlp(loader.at("shared_expert"), self.outputs, shared_size)
+        self.shared_expert = GatedMLP(loader, saved, activation)
+        gate = loader.linear("shared_expert_gate", 1, self.outputs)
         self.shared_expert_gate = ReplicatedLinear(for_gates(loader), gate)
         self._kernels = loader.kernels
         loader.kernels.uses.sigmoid_gates.add(SigmoidGateUse(self.outputs, gate_width=1, adds=True))

@@ -238,10 +238,8 @@ class KVCacheManager:
                 hit = found
                 snapshot = pages
                 break
-        spec = request.seqs[0].spec
-        final = (len(spec.tokens) + request.job.max_new_tokens - 1) // self._block_size
-        positions = snapshot_positions(self._limits, hit.length, cached.length, usable // self._block_size, final)
-        return _StateHit(hit, snapshot, [position for position in positions if not spec.span_around(position)])
+        positions = snapshot_positions(self._limits, request.job, hit.length, cached.length, usable // self._block_size)
+        return _StateHit(hit, snapshot, positions)
 
     def _first_states(self, request: Request, start: _StateHit) -> SequenceStates:
         spares = [self._new_state(request) for _ in range(WORKING_STATES)]

@@ -2,6 +2,13 @@
 
 import pytest
 
+from omni_backend.bench import published
+from omni_backend.kv.sequences import SequenceSpec
+from omni_backend.models.registry import open_pipeline
+from omni_backend.scheduler.limits import Limits
+from omni_backend.scheduler.request import RequestSpec
+from omni_backend.scheduler.snapshots import snapshot_positions
+from omni_backend.worker.estimate import footprint_of
 from tests.cuda.on_gpu import on_gpu, replays
 from tests.support import forked_ranks
 from tests.support.local import cached_tokens, greedy
@@ -57,3 +64,14 @@ def test_with_experts_over_two_ranks(tmp_path, vocabulary, monkeypatch, kind):
     with on_gpu("text", folder, *SETTINGS, ROOMY, "devices=0,1", f"{kind}_parallel_size=2") as pipeline:
         assert_equal(pipeline, Reference(folder), [words(22), PROMPTS[4]], 4)
         assert replays(pipeline, "ar") > 0
+
+
+def test_the_published_9b_model_has_the_state_and_the_snapshots_that_the_manual_says(tmp_path):
+    pipeline = open_pipeline("text", str(published.qwen3_5_9b(tmp_path)), ["devices=0", "dtype=bfloat16"])
+    footprint = footprint_of(pipeline, "ar")
+    layout = footprint.layout
+    assert 17.8e9 < footprint.block_bytes + footprint.other_bytes < 18e9
+    assert (layout.state_pages, layout.page_bytes) == (101, 512 << 10)
+    limits = Limits(layout.block_size, 1, footprint.max_num_batched_tokens, 1 << 20, 1, 1, state_pages=101)
+    job = RequestSpec((SequenceSpec((0,) * 9000),))
+    assert snapshot_positions(limits, job, hit=0, cached=0, usable=9000 // 16) == [4096, 8192, 8992]

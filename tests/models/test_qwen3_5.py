@@ -1,6 +1,7 @@
 """Qwen3.5 equals transformers, however its recurrent state is cached, preempted or handed over."""
 
 import itertools
+import json
 import time
 
 import pytest
@@ -11,12 +12,13 @@ from peft import LoraConfig, get_peft_model
 from omni_backend.errors import RequestError, StartError
 from omni_backend.sampling.grammar_matcher import GrammarMatcher
 from tests.models import test_video_input as video
-from tests.models.test_vision_lm import CHATS, ask, expected
+from tests.models.test_vision_lm import CHATS, IMAGE, ask, drawing, expected, text
 from tests.support import forked_ranks
+from tests.support.fp8 import as_qwen_does
 from tests.support.local import assert_nothing_leaks, cached_tokens, greedy, local, tokens
 from tests.support.parity import assert_text_equals_transformers, split_cases
 from tests.support.qwen3_5 import assert_equal, save_text_only, save_with_vision
-from tests.support.text import PROMPTS, Reference, words
+from tests.support.text import PROMPTS, Reference, tokens_in, words
 
 SMALL_PAGES = ("block_size=4", "max_num_batched_tokens=24")
 PAGE_BYTES = 2048  # with those: one layer's keys and values, or one head of the delta rule's state
@@ -65,6 +67,23 @@ def test_chats_about_images_equal_transformers(tmp_path, small_vocabulary, exper
         assert_nothing_leaks(pipeline)
 
 
+def test_a_second_question_about_an_image_starts_from_a_snapshot(tmp_path, small_vocabulary):
+    folder = save_with_vision(tmp_path, small_vocabulary)
+    image = drawing("red", 256, 256)  # of 64 tokens
+    chats = [([{"role": "user", "content": [IMAGE, text(prompt)]}], [image]) for prompt in (PROMPTS[5], PROMPTS[9])]
+    with serve("text", folder) as pipeline:
+        responses = [ask(pipeline, *chat, max_tokens=8).last() for chat in chats]
+    assert [tokens_in(json.loads(each["logprobs"][0])) for each in responses] == list(expected(folder, chats, 8))
+    assert cached_tokens(responses[1], "ar") > 64
+
+
+def test_a_checkpoint_in_fp8_equals_transformers(tmp_path, small_vocabulary):
+    """As in the published ones, the delta net's two small projections are not quantized."""
+    fp8_reference = as_qwen_does(save_text_only(tmp_path, small_vocabulary), ("_proj", "in_proj_qkv", "in_proj_z"))
+    with serve("text", tmp_path) as pipeline:
+        assert_equal(pipeline, fp8_reference, [words(30), PROMPTS[0]], 12)
+
+
 def test_a_chat_about_a_video_equals_transformers(tmp_path, small_vocabulary):
     processor = transformers.AutoProcessor.from_pretrained(save_with_vision(tmp_path, small_vocabulary))
     processor.video_processor = transformers.Qwen3VLVideoProcessor(size=video.SMALL_VIDEOS)
@@ -85,10 +104,8 @@ def test_on_a_cpu_every_step_is_replayed_from_one_graph(tmp_path, small_vocabula
 
 def test_a_chats_next_turn_and_the_third_prompt_with_one_prefix_start_from_a_snapshot(dense, reference):
     def hit_of(prompt):
-        responses = greedy(pipeline, prompt, 6)
-        last = responses.last()
-        responses.last = lambda: last
-        assert tokens(responses) == reference.greedy(prompt, 6)
+        last = greedy(pipeline, prompt, 6).last()
+        assert tokens_in(json.loads(last["logprobs"][0])) == reference.greedy(prompt, 6)
         return cached_tokens(last, "ar")
 
     with serve("text", dense) as pipeline:

@@ -20,9 +20,9 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def as_qwen_does(folder):
+def as_qwen_does(folder, layers=("_proj",)):
     weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
-    for name in [name for name in weights if name.endswith("_proj.weight")]:
+    for name in [name for name in weights if name.removesuffix(".weight").endswith(layers)]:
         blocks = weights[name].unflatten(0, (-1, BLOCK)).unflatten(2, (-1, BLOCK))
         scales = blocks.abs().amax((1, 3), keepdim=True) / 448
         weights[name], weights[f"{name}_scale_inv"] = (

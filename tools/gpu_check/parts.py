@@ -123,16 +123,17 @@ PARTS: dict[str, Part] = {
     "flux": _benchmark("flux", "130 ms"),
     "families": Tests(
         "Every family and feature, against the CPU.",
-        _files("families", "whisper", "diffusers_backend_gpu"),
+        _files("families", "whisper", "embedding", "diffusers_backend_gpu"),
         max_minutes=8,
     ),
     "blocks": Tests(
         "The blocks in each dtype, graphs, overlap, the published shapes, and errors at the start.",
-        _files("blocks", "graphs", "dit_steps", "overlap", "window_pages", "start"),
+        _files("blocks", "graphs", "dit_steps", "overlap", "window_pages", "qwen3_5", "start"),
         max_minutes=8,
     ),
     "experts": _benchmark("experts", "12.5 ms"),
     "awq": Benchmark("An 8B model in 4 bits, with its share of the card's limit.", "awq"),
+    "recurrent": Benchmark("Qwen3.5-9B, with its share of the card's limit.", "recurrent"),
     "voice": _benchmark("voice", "120 ms for one caller, and 500 ms for 16"),
     "qwen-image": _benchmark("qwen-image", "235 ms"),
     "bagel": _benchmark("bagel", "1.1 s"),
@@ -147,7 +148,7 @@ PARTS: dict[str, Part] = {
     "features": Tests("A sample of the families with pairs of features.", _files("features"), max_minutes=8),
     "kernels": Tests(
         "Each kernel on random shapes, against its plain op.",
-        _files("attention", "kernels", "weight_kernels", "grouped_kernels", "sampler"),
+        _files("attention", "kernels", "recurrent_kernels", "weight_kernels", "grouped_kernels", "sampler"),
         max_minutes=15,
     ),
 }

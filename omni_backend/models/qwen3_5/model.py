@@ -17,7 +17,6 @@ from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.gates import GatedRMSNorm, SharedExpertMoE, SigmoidGate, for_gates
 from omni_backend.layers.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear, TokenwiseLayer
 from omni_backend.layers.loader import LayerLoader
-from omni_backend.layers.mlp import GatedMLP, read_mlp
 from omni_backend.layers.moe import FusedMoE, read_experts
 from omni_backend.layers.norm import RMSNorm, zero_centered_norm, zero_centered_qk_norm
 from omni_backend.layers.recurrent import GatedDeltaNet, SavedDeltaNet
@@ -172,10 +171,5 @@ class Qwen3_5MoeForCausalLM(Qwen3_5ForCausalLM):
         loader = layer.at("mlp")
         router = loader.linear("gate", sizes.experts, sizes.hidden_size)
         saved_experts = read_experts(loader.at("experts"), sizes.experts, sizes.hidden_size, sizes.expert_size)
-        saved_shared_expert = read_mlp(loader.at("shared_expert"), sizes.hidden_size, sizes.intermediate_size)
-        return SharedExpertMoE(
-            loader,
-            experts=FusedMoE(loader, router, saved_experts, top_k=sizes.top_k, renormalize=True),
-            shared_expert=GatedMLP(loader, saved_shared_expert),
-            gate=loader.linear("shared_expert_gate", 1, sizes.hidden_size),
-        )
+        experts = FusedMoE(loader, router, saved_experts, top_k=sizes.top_k, renormalize=True)
+        return SharedExpertMoE(loader, experts, shared_size=sizes.intermediate_size)

@@ -18,10 +18,9 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
 
 from omni_backend.layers.causal_lm import Embedding, LMHead, load_embedding_and_head
 from omni_backend.layers.config import ModelConfig
-from omni_backend.layers.linear import NO_MAPPING, TokenwiseLayer
+from omni_backend.layers.gates import SharedExpertMoE
+from omni_backend.layers.linear import TokenwiseLayer
 from omni_backend.layers.loader import LayerLoader
-from omni_backend.layers.mlp import GatedMLP, read_mlp
-from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.loading.modules import load_module
 from omni_backend.loading.text_config import activation_named
 from omni_backend.loading.weights import Weights
@@ -70,29 +69,6 @@ class ThinkerModel(Qwen3OmniDecoder):
         return load_embedding_and_head(root, prefix, self.config, has_head, head_name="thinker.lm_head")
 
 
-class TalkerMoE(TokenwiseLayer):
-    """A mixture of experts with a shared expert, whose output is scaled by a sigmoid gate."""
-
-    shared_expert_gate: Tensor
-
-    def __init__(self, loader: LayerLoader, config: Any, experts: TokenwiseLayer) -> None:
-        super().__init__()
-        self.outputs = config.hidden_size
-        self.experts = experts
-        saved = read_mlp(loader.at("shared_expert"), config.hidden_size, config.shared_expert_intermediate_size)
-        self.shared_expert = GatedMLP(loader, saved, activation_named(config.hidden_act))
-        gate = loader.tensor("shared_expert_gate.weight", 1, config.hidden_size)
-        self.register_buffer("shared_expert_gate", loader.place(gate))
-
-    def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
-        routed = self.experts.compute(x, tokens, out)
-        shared = self.shared_expert.compute(x, tokens)
-        return routed.addcmul_(shared, F.linear(x, self.shared_expert_gate).sigmoid())
-
-    def reduce(self, y: Tensor) -> Tensor:
-        return self.experts.reduce(y)
-
-
 class TalkerModel(Qwen3OmniDecoder):
     """Predicts the first code of each audio frame, from the previous frame and from the thinker's embeddings."""
 
@@ -124,7 +100,9 @@ class TalkerModel(Qwen3OmniDecoder):
         return embedding, LMHead.load(root, "talker.codec_head", *sizes)
 
     def make_mlp(self, layer: LayerLoader, index: int) -> TokenwiseLayer:
-        return TalkerMoE(layer.at("mlp"), self.config, experts=super().make_mlp(layer, index))
+        experts = super().make_mlp(layer, index)
+        shared_size = self.config.shared_expert_intermediate_size
+        return SharedExpertMoE(layer.at("mlp"), experts, shared_size, activation_named(self.config.hidden_act))
 
     def first_code_logits(self, normed: Tensor) -> Tensor:
         assert self.lm_head is not None
