@@ -2,14 +2,17 @@
 
 import itertools
 import json
+import shutil
 import time
 
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 
 from omni_backend.errors import RequestError, StartError
+from omni_backend.ops.grouped import GroupedMatrix
 from omni_backend.sampling.grammar_matcher import GrammarMatcher
 from tests.models import test_video_input as video
 from tests.models.test_vision_lm import CHATS, IMAGE, ask, drawing, expected, text
@@ -17,6 +20,7 @@ from tests.support import forked_ranks
 from tests.support.fp8 import as_qwen_does
 from tests.support.local import assert_nothing_leaks, cached_tokens, greedy, local, tokens
 from tests.support.parity import assert_text_equals_transformers, split_cases
+from tests.support.quantized import compress
 from tests.support.qwen3_5 import assert_equal, save_text_only, save_with_vision
 from tests.support.text import PROMPTS, Reference, tokens_in, words
 
@@ -82,6 +86,20 @@ def test_a_checkpoint_in_fp8_equals_transformers(tmp_path, small_vocabulary):
     fp8_reference = as_qwen_does(save_text_only(tmp_path, small_vocabulary), ("_proj", "in_proj_qkv", "in_proj_z"))
     with serve("text", tmp_path) as pipeline:
         assert_equal(pipeline, fp8_reference, [words(30), PROMPTS[0]], 12)
+
+
+def test_a_checkpoint_in_4_bits_equals_its_dequantized_twin(dense, tmp_path):
+    """The projections that are reordered by head, or split into queries and gates, stay in 4 bits."""
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": False}
+    folder = tmp_path / "quantized"
+    dequantized = compress(dense, folder, {"Linear": weights}, ignore=["lm_head", "re:.*in_proj_[ab]$"])
+    twin = shutil.copytree(dense, tmp_path / "twin")
+    save_file(load_file(dense / "model.safetensors") | dequantized, twin / "model.safetensors", {"format": "pt"})
+    with serve("text", folder, "kernels=torch") as pipeline:
+        assert_equal(pipeline, Reference(twin), [words(30), PROMPTS[0]], 12)
+        layers = pipeline.stages["ar"].parts.worker.runner.spec.model_runner.model.layers
+        assert isinstance(layers[0].self_attn.in_proj_qkvz.matrix, GroupedMatrix)
+        assert isinstance(layers[2].self_attn.qkv_proj.matrix, GroupedMatrix)
 
 
 def test_a_chat_about_a_video_equals_transformers(tmp_path, small_vocabulary):

@@ -108,7 +108,8 @@ def _as_modules(tensors):
     root = torch.nn.Module()
     for name, tensor in tensors.items():
         *path, parameter = name.split(".")
-        is_linear = tensors[".".join([*path, "weight"])].ndim == 2 and "embed" not in name
+        weight = tensors.get(".".join([*path, "weight"]))
+        is_linear = weight is not None and weight.ndim == 2 and "embed" not in name
         module = root
         for depth, part in enumerate(path, start=1):
             if not hasattr(module, part):

@@ -123,7 +123,7 @@ PARTS: dict[str, Part] = {
     "flux": _benchmark("flux", "130 ms"),
     "families": Tests(
         "Every family and feature, against the CPU.",
-        _files("families", "whisper", "embedding", "diffusers_backend_gpu"),
+        _files("families", "whisper", "transformers_backend_gpu", "video_input", "embedding", "diffusers_backend_gpu"),
         max_minutes=8,
     ),
     "blocks": Tests(
