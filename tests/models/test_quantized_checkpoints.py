@@ -181,6 +181,18 @@ def test_experts_that_each_have_an_activation_order(tmp_path, small_vocabulary):
             assert model_of(pipeline).layers[0].mlp.gate_up.order is not None
 
 
+def test_gptqs_dynamic_gives_some_layers_other_bits(tmp_path):
+    dequantized = copy_written("gptq", tmp_path)
+    saved = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    in_8_bits = copy_written("gptq_8_bits", tmp_path / "other")
+    dequantized |= {name: weight for name, weight in in_8_bits.items() if "mlp" in name}
+    saved |= {name: x for name, x in load_file(tmp_path / "other/model.safetensors").items() if "mlp" in name}
+    save_file(saved, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    edit_config(tmp_path, quantization_config=config | {"dynamic": {r"+:.*\.mlp\.": {"bits": 8, "group_size": -1}}})
+    assert_reads(tmp_path, dequantized)
+
+
 def test_a_library_module_gets_its_quantized_layers_dequantized(tmp_path):
     dequantized = copy_written("awq", tmp_path)
     weights = open_weights(Checkpoint(tmp_path), PLAIN, fp8=True)
@@ -229,6 +241,9 @@ def compressed(**weights):
         ("awq", {"quant_method": "gptq"}, "q_proj.qweight has the shape [64, 8], and its config says [8, 64]"),
         ("gptq", {"bits": 3}, "its bits is 3"),
         ("gptq", {"dynamic": {"+:.*mlp.*": {"bits": 2}}}, "its bits is 2"),
+        ("gptq", {"dynamic": {"+:(": {}}}, "quantization_config is malformed"),
+        ("gptq", compressed() | {"config_groups": ["W4A16"]}, "quantization_config is malformed"),
+        ("gptq", compressed() | {"ignore": ["re:("]}, "quantization_config is malformed"),
         ("gptq", {"checkpoint_format": "marlin"}, "not 'marlin'"),
         ("gptq", {"pack_dtype": "int16"}, "not 'int16'"),
         ("gptq", {"rotation": "hadamard"}, "its rotation 'hadamard'"),

@@ -3,6 +3,7 @@
 To add a format, subclass `IntegerFormat` in this folder, and return it from `read_formats`.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,13 @@ def read_formats(config: Mapping[str, Any]) -> tuple[Fp8Format | None, IntegerFo
 
     What it says of activations and of the KV cache is not needed, since they are not quantized.
     """
+    try:
+        return _read_formats(config)
+    except (AttributeError, TypeError, re.error) as error:  # a value of the wrong type, or a broken pattern
+        raise StartError(f"model: its quantization_config is malformed: {error}") from None
+
+
+def _read_formats(config: Mapping[str, Any]) -> tuple[Fp8Format | None, IntegerFormat | None]:
     method = config.get("quant_method")
     if method == "fp8":
         return Fp8Format.of(config), None

@@ -6,6 +6,7 @@ In `pack-quantized`, `weight_packed` is [outputs, words of inputs] in int32. In 
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -48,6 +49,8 @@ def read_compressed_tensors(config: Mapping[str, Any]) -> tuple[Fp8Format | None
     if not groups:
         raise StartError("model: its compressed-tensors config has no config_groups with weights")
     ignored = tuple(config.get("ignore") or ())
+    for target in chain(ignored, *(group.get("targets") or () for group in groups)):
+        re.compile(as_pattern(target))
     float_weights = [group["weights"] for group in groups if group["weights"].get("type") == "float"]
     schemes = [_scheme(group, config.get("format")) for group in groups if group["weights"].get("type") != "float"]
     fp8 = Fp8Format.of_compressed_tensors(float_weights, ignored) if float_weights else None

@@ -40,18 +40,18 @@ class Gptq(IntegerFormat):
             if config.get(key):
                 raise StartError(f"model: gptq is not supported with its {key} {shown(config[key])}")
         self._config = {"group_size": 128} | dict(config)
-        # GPTQModel's `dynamic` changes the settings of the layers that match a regular expression.
-        self._overrides: Mapping[str, Any] = config.get("dynamic") or {}
         _codes_and_group_size(self._config)
-        for changes in self._overrides.values():
-            _codes_and_group_size(self._config | (changes or {}))
+        # GPTQModel's `dynamic` gives other settings to the layers that match a regular expression, or none at all.
+        self._overrides: dict[re.Pattern[str], dict[str, Any] | None] = {}
+        for key, changes in (config.get("dynamic") or {}).items():
+            settings = self._config | (changes or {})
+            _codes_and_group_size(settings)
+            pattern = re.compile(key.removeprefix("-:").removeprefix("+:"))
+            self._overrides.setdefault(pattern, None if key.startswith("-:") else settings)
 
     def _settings(self, name: str) -> dict[str, Any] | None:
         """Returns the settings of a layer, or None if `dynamic` leaves it unquantized."""
-        for pattern, changes in self._overrides.items():
-            if re.match(pattern.removeprefix("-:").removeprefix("+:"), name):
-                return None if pattern.startswith("-:") else self._config | (changes or {})
-        return self._config
+        return next((settings for pattern, settings in self._overrides.items() if pattern.match(name)), self._config)
 
     def read(self, layer: SavedLayer) -> GroupedMatrix | None:
         if layer.find("qweight") is None:
