@@ -63,7 +63,7 @@ class VideoProcessor(ABC):
         indices = np.pad(indices, (0, -count % self.group_frames), "edge")
         height, width = self.fit(count, info.height, info.width)
         tokens = tokens_before + len(indices) // self.group_frames * height * width // self._token_side**2
-        sampling = Sampling(indices.tolist(), width=width, height=height, tokens=tokens)
+        sampling = Sampling(info.in_file(indices.tolist()), width=width, height=height, tokens=tokens)
         frames = sampled_frames(field, file, sampling, scale, max_model_len)
         key = key_of("video", file)
         groups = [self._media(group, key) for group in frames.split(self.group_frames)]

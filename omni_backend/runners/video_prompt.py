@@ -18,7 +18,7 @@ MAX_SAMPLED_PIXELS = 1 << 27  # of one video's frames as the model gets them. A 
 class Sampling(NamedTuple):
     """Says which frames of a video a model gets, and what they cost."""
 
-    indices: list[int]
+    indices: list[int]  # in the file
     width: int  # after scaling
     height: int
     tokens: int  # of the prompt, with this video's

@@ -39,6 +39,10 @@ TEXT_INPUTS = (
     ("messages", "image"),
     ("messages", "audio"),
     ("messages", "image", "audio"),
+    ("messages", "video"),
+    ("messages", "image", "video"),
+    ("messages", "audio", "video"),
+    ("messages", "image", "audio", "video"),
 )
 # The widths and heights that published checkpoints are commonly used at.
 USUAL_SIZES = (
@@ -111,6 +115,7 @@ def _text_query(params: TextParams, inputs: Sequence[str]) -> Query:
         content=PROMPT,
         images=(_blank_image(),) if "image" in inputs else (),
         audio=(_second_of_silence(),) if "audio" in inputs else (),
+        videos=(_two_frames(),) if "video" in inputs else (),
     )
     return Query(params=params, seed=0, messages=(message,), chat=True)
 
@@ -118,6 +123,13 @@ def _text_query(params: TextParams, inputs: Sequence[str]) -> Query:
 def _blank_image() -> bytes:
     file = io.BytesIO()
     Image.new("RGB", (IMAGE_SIDE, IMAGE_SIDE), "white").save(file, "png")
+    return file.getvalue()
+
+
+def _two_frames() -> bytes:
+    file = io.BytesIO()
+    first, second = (Image.new("RGB", (IMAGE_SIDE, IMAGE_SIDE), colour) for colour in ("white", "black"))
+    first.save(file, "gif", save_all=True, append_images=[second], duration=500)
     return file.getvalue()
 
 

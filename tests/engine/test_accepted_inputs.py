@@ -65,9 +65,12 @@ def test_a_family_that_hands_over_pages_lists_its_inputs(tmp_path, family, input
     assert listed("image", tmp_path)["inputs"] == inputs
 
 
-def test_a_vision_language_model_takes_images_in_a_chat(tmp_path):
-    assert listed("text-split", save_random_qwen3_vl(tmp_path))["inputs"] == [TEXT, ["messages"], ["messages", "image"]]
+def test_a_vision_language_model_takes_images_and_video_in_a_chat(tmp_path):
+    chats = [["messages"], ["messages", "image"], ["messages", "video"], ["messages", "image", "video"]]
+    assert listed("text-split", save_random_qwen3_vl(tmp_path))["inputs"] == [TEXT, *chats]
 
 
-def test_qwen3_omni_takes_images_and_audio(qwen_folder):
-    assert ["messages", "image", "audio"] in listed("speech", qwen_folder)["inputs"]
+def test_qwen3_omni_takes_images_audio_and_video(qwen_folder):
+    inputs = listed("speech", qwen_folder)["inputs"]
+    assert ["messages", "image", "audio"] in inputs
+    assert ["messages", "image", "audio", "video"] in inputs

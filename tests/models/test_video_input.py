@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -14,12 +15,13 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.ops.device import Placement
 from omni_backend.runners import qwen_video, video_prompt
 from tests.models import test_qwen3_omni as omni
+from tests.models.test_qwen3_vl_moe import save_in_layout
 from tests.models.test_vision_lm import IMAGE, drawing, save_random_qwen3_vl, text
 from tests.support import qwen3_5
 from tests.support.gemma3 import save_random_gemma3
 from tests.support.local import assert_nothing_leaks, cached_tokens, local, result, tokens
 from tests.support.text import save_random_model
-from tests.support.video_files import as_transformers_inputs, moving_square, video_file
+from tests.support.video_files import as_transformers_inputs, moving_square, video_file, video_with_times
 
 VIDEO = {"type": "video"}
 CPU = Placement(torch.device("cpu"), torch.float32, threads=1)
@@ -106,11 +108,28 @@ def test_qwen3_vl_equals_transformers_alone_in_a_batch_and_on_a_prefix_hit(qwen,
         assert_nothing_leaks(pipeline)
 
 
-def test_qwen3_5_which_has_the_same_encoder_equals_transformers(tmp_path, small_vocabulary):
-    folder = save_qwen3_vl_for_video(tmp_path, small_vocabulary, qwen3_5.save_with_vision)
+@pytest.mark.parametrize(
+    "save",
+    [qwen3_5.save_with_vision, partial(save_in_layout, layout="published")],
+    ids=["qwen3_5", "qwen3_vl_moe"],
+)
+def test_another_model_with_the_same_encoder_equals_transformers(tmp_path, small_vocabulary, save):
+    folder = save_qwen3_vl_for_video(tmp_path, small_vocabulary, save)
     answers = [answer for _, answer in expected_answers(folder, CHATS)]
     with local("text", folder) as pipeline:
         assert [*map(tokens, [ask(pipeline, *chat) for chat in CHATS])] == answers
+
+
+def test_a_variable_frame_rate_gives_the_frames_and_times_of_a_constant_one(qwen):
+    frames = moving_square(12, 64, 64)
+    variable = video_with_times(frames, [*range(0, 1000, 100), 3000, 4900])
+    constant = video_file(frames[[*range(10), *[9] * 20, *[10] * 19, 11]])
+    vision_config = transformers.AutoConfig.from_pretrained(qwen).vision_config
+    processor = qwen_video.Qwen3VLVideoProcessor(Checkpoint(qwen), vision_config)
+    found, expected = (processor.read(0, file, tokens_before=0, max_model_len=1000) for file in (variable, constant))
+    assert found.seconds == expected.seconds
+    for ours, theirs in zip(found.groups, expected.groups, strict=True):
+        assert (ours.features.float() - theirs.features).abs().mean() < 6
 
 
 def assert_same_patches(ours, file, theirs):

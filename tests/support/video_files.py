@@ -1,6 +1,7 @@
 """Small video files, and their frames as transformers takes them."""
 
 import io
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -35,6 +36,21 @@ def video_file(frames, fps=10, container="mp4", codec="libx264", rotation=0, sou
             output.mux([*audio.encode(silence), *audio.encode()])
         for frame in frames:
             output.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def video_with_times(frames, milliseconds, container="mp4", codec="libx264", prepare=lambda stream: None):
+    """Shows each frame at its own time. `prepare` may change the stream's header."""
+    file = io.BytesIO()
+    with av.open(file, "w", format=container) as output:
+        stream = output.add_stream(codec, rate=1000, width=frames.shape[2], height=frames.shape[1])
+        prepare(stream)
+        for pixels, time in zip(frames, milliseconds, strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame.pts = time
+            frame.time_base = Fraction(1, 1000)
+            output.mux(stream.encode(frame))
         output.mux(stream.encode())
     return file.getvalue()
 

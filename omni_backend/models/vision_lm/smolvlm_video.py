@@ -60,7 +60,7 @@ class SmolVLMVideoProcessor:
         info = read_info(field, file)
         indices = self._sample(info)
         tokens = tokens_before + len(indices) * self._tile_tokens
-        sampling = Sampling(indices, width=self._tile_side, height=self._tile_side, tokens=tokens)
+        sampling = Sampling(info.in_file(indices), width=self._tile_side, height=self._tile_side, tokens=tokens)
         frames = sampled_frames(field, file, sampling, self._scale, limit)
 
         duration = timedelta(seconds=int(info.frames / info.fps))
