@@ -101,7 +101,8 @@ def find_family(pipeline: PipelineConfig, stage: str) -> tuple[Family, str, Chec
     if model_impl == "transformers" and job == "text":
         return TRANSFORMERS_BACKEND, TRANSFORMERS_BACKEND.runners[job], Checkpoint.locate(model, CONFIGS)
     # A pipeline's settings also reach its speech stages, which have only one implementation.
-    if model_impl == "transformers" and pipeline.role(stage) not in (Role.TRANSCRIBE, Role.SPEAK):
+    # The family of embedding models reads `model_impl` itself.
+    if model_impl == "transformers" and pipeline.role(stage) not in (Role.TRANSCRIBE, Role.SPEAK, Role.EMBED):
         raise StartError(f"model_impl: the transformers backend only generates text, and cannot run {job_description}")
     known = families()
     candidates_for_job = [family for family in known if job in family.runners]

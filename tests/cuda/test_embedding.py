@@ -11,7 +11,10 @@ from tests.support.embedding import TEXTS, WIDTH, embed, save_cross_encoder, sav
 FEW_TEXTS = TEXTS[4:10]
 
 
-@pytest.mark.parametrize(("model_type", "setting"), [("bert", "cpu_offload=true"), ("mpnet", "kernels=auto")])
+@pytest.mark.parametrize(
+    ("model_type", "setting"),
+    [("bert", "cpu_offload=true"), ("mpnet", "kernels=auto"), ("roberta", "model_impl=transformers")],
+)
 def test_an_encoder_equals_the_library(tmp_path, vocabulary, model_type, setting):
     modes = list(POOLING_FLAGS.values())
     after = [Pooling(WIDTH, modes), Dense(len(modes) * WIDTH, 32), Normalize()]

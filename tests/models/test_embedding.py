@@ -149,8 +149,8 @@ def test_an_encoder_without_modules_gets_mean_pooling(tmp_path, small_vocabulary
 
 def test_requests_share_a_pass_without_padding(folder, reference, monkeypatch):
     passes = []
-    run = Encoder.__call__
-    monkeypatch.setattr(Encoder, "__call__", lambda self, ids, *rest: passes.append(len(ids)) or run(self, ids, *rest))
+    run = Encoder.hidden_states
+    monkeypatch.setattr(Encoder, "hidden_states", lambda *args: passes.append(len(args[1])) or run(*args))
     with local("embedding", folder, f"max_num_seqs={len(TEXTS)}", "admission_wait_ms=30000") as pipeline:
         answers = [result(responses) for responses in [submit(pipeline, [text]) for text in TEXTS]]
     assert_equal(np.vstack([answer.embeddings for answer in answers]), reference.encode(TEXTS))
@@ -235,7 +235,9 @@ def test_a_bad_request_is_refused(pipeline, texts, options, message):
 @pytest.mark.parametrize(
     ("file", "fields", "message"),
     [
-        ("config.json", {"model_type": "modernbert"}, "its architecture is 'modernbert'"),
+        ("config.json", {"model_type": "unheard"}, "its architecture is 'unheard', which transformers does not have"),
+        ("config.json", {"model_type": "bart"}, "its architecture is 'bart', which has several parts"),
+        ("config.json", {"auto_map": {"AutoModelForSequenceClassification": "own.Model"}}, "its own code"),
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "its own code"),
         ("config.json", {"is_decoder": True}, "is_decoder"),
@@ -261,9 +263,6 @@ def test_other_modules_heads_and_settings_are_refused(folder, tmp_path, small_vo
     save_cross_encoder(tmp_path / "labels", "bert", small_vocabulary, num_labels=3)
     with pytest.raises(StartError, match="3 labels"):
         local("embedding", tmp_path / "labels")
-    save_embedder(tmp_path / "both_ways", "qwen3", small_vocabulary, config={"is_causal": False})
-    with pytest.raises(StartError, match="both ways"):
-        local("embedding", tmp_path / "both_ways")
     with pytest.raises(StartError, match="the embedding pipeline cannot serve the architecture 'llama'"):
         local("embedding", save_random_model(tmp_path / "llama", "llama", small_vocabulary))
     with pytest.raises(StartError, match="max_model_len: 129 is more than the 128"):

@@ -28,7 +28,7 @@ def save_transformer(folder, model_type, vocabulary, model_class=AutoModel, **op
             {"id": "end", "ids": [2], "tokens": ["<|im_end|>"]},
         ],
     )
-    inputs = ["input_ids", "attention_mask"] + (["token_type_ids"] if model_type == "bert" else [])
+    inputs = ["input_ids", "attention_mask"] + (["token_type_ids"] if model_type in ("bert", "electra") else [])
     tokenizer = TokenizersBackend(
         tokenizer_object=backend,
         pad_token=PAD,

@@ -6,8 +6,12 @@ from omni_backend.runners.family import Family
 ENCODERS = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
 
 
-def _has_modules(checkpoint: Checkpoint) -> bool:
-    return (checkpoint.folder / "modules.json").exists()
+def _embeds_or_scores(checkpoint: Checkpoint) -> bool:
+    """Tells whether sentence-transformers has saved the checkpoint, or it has a classifier's or an encoder's head."""
+    if (checkpoint.folder / "modules.json").exists():
+        return True
+    classes = checkpoint.read_json("config.json").get("architectures") or ()
+    return any(name.endswith(("ForSequenceClassification", "ForMaskedLM")) for name in classes)
 
 
 def _is_decoder(checkpoint: Checkpoint) -> bool:
@@ -18,7 +22,7 @@ def _is_decoder(checkpoint: Checkpoint) -> bool:
 FAMILY = Family(
     architectures=ENCODERS,
     runners={"embedding": f"{__name__}.runner"},
-    recognizes=_has_modules,
+    recognizes=_embeds_or_scores,
     declines=_is_decoder,
     loads_dummy=True,
 )

@@ -7,6 +7,7 @@ from omni_backend.config.params import EmbeddingParams
 from omni_backend.config.query import Query
 from omni_backend.errors import invalid, shown, too_long, warn
 from omni_backend.models.embedding.modules import Modules
+from omni_backend.models.embedding.pair_template import PairTemplate
 from omni_backend.models.embedding.tokenizer import TextTokenizer, Tokens
 
 DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # The first of these that a checkpoint has is for documents.
@@ -20,7 +21,15 @@ class Input(NamedTuple):
 
 
 class InputBuilder:
-    def __init__(self, tokenizer: TextTokenizer, modules: Modules, max_length: int, vocab_size: int) -> None:
+    def __init__(
+        self,
+        tokenizer: TextTokenizer,
+        template: PairTemplate | None,
+        modules: Modules,
+        max_length: int,
+        vocab_size: int,
+    ) -> None:
+        self._template = template
         self._tokenizer = tokenizer
         self._modules = modules
         self._max_length = max_length
@@ -37,8 +46,12 @@ class InputBuilder:
             self._check("text_input", sequences, params)
             return sequences
         if self._modules.is_cross_encoder:
-            first = self._prompt(params.prompt_name) + query.rerank_query
-            pairs = [Input(tokens) for tokens in self._tokenizer.pairs(first, query.texts, length)]
+            prompt = self._prompt(params.prompt_name)
+            if self._template:
+                tokenized = self._template.pairs(prompt, query.rerank_query, query.texts, length)
+            else:
+                tokenized = self._tokenizer.pairs(prompt + query.rerank_query, query.texts, length)
+            pairs = [Input(tokens) for tokens in tokenized]
             self._check("text_input", pairs, params)
             return pairs
         queries = self._with_prompt([query.rerank_query], self._prompt(params.prompt_name, ["query"]), length)

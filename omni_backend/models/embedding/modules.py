@@ -22,7 +22,11 @@ _TRANSFORMER_CONFIGS = ("bert", "roberta", "distilbert", "camembert", "xlm-rober
 _TRANSFORMER_KEYS = {"max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name"}
 _SPEED_KEYS = {"unpad_inputs"}  # these change no result
 # For each task that we run, the output of transformers' model that the next module gets.
-_TASK_OUTPUTS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits"}
+_TASK_OUTPUTS = {
+    "feature-extraction": "last_hidden_state",
+    "sequence-classification": "logits",
+    "text-generation": "logits",
+}
 _SENTENCE_EMBEDDING = "sentence_embedding"
 
 
@@ -55,13 +59,17 @@ class Modules:
     after_pooling: tuple[DenseConfig | NormalizeConfig, ...] = ()
     truncate_dim: int | None = None
     score_activation: str | None = None  # of a cross-encoder: the full name of a class in torch.nn
+    # A language model's score is the logit of the first of these tokens, such as "yes", minus that of the second.
+    score_tokens: tuple[int, ...] = ()
+    # Whether a cross-encoder's texts go through its chat template. With None, they do if it has one.
+    uses_template: bool | None = False
 
 
 def read_modules(checkpoint: Checkpoint) -> Modules:
     config = checkpoint.read_json("config.json")
     if not (checkpoint.folder / "modules.json").exists():
         if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
-            return _cross_encoder(Modules(), config, {})
+            return _cross_encoder(Modules(uses_template=None), config, {})
         return Modules()
 
     settings = _optional_json(checkpoint, "config_sentence_transformers.json")
@@ -72,22 +80,30 @@ def read_modules(checkpoint: Checkpoint) -> Modules:
     listed = _listed_modules(checkpoint)
     names = [name for name, _ in listed]
     if is_cross_encoder:
-        is_supported = names == ["Transformer"]
+        is_supported = names in (["Transformer"], ["Transformer", "LogitScore"])
+        supported = "a Transformer, alone or with a LogitScore"
+        task = "text-generation" if "LogitScore" in names else "sequence-classification"
     else:
         is_supported = names[:2] == ["Transformer", "Pooling"] and set(names[2:]) <= {"Dense", "Normalize", "Dropout"}
+        supported = "a Transformer, a Pooling, and Dense or Normalize"
+        task = "feature-extraction"
     if not is_supported:
-        supported = "a Transformer alone" if is_cross_encoder else "a Transformer, a Pooling, and Dense or Normalize"
         raise StartError(f"model: its modules are {', '.join(names)}, and this server runs only {supported}")
     if listed[0][1]:
         raise StartError(f"model: its Transformer is in the folder {shown(listed[0][1])}, and must be at the top")
 
-    transformer = _transformer_settings(checkpoint, is_cross_encoder)
+    transformer = _transformer_settings(checkpoint, task)
     modules = Modules(
         max_seq_length=transformer.get("max_seq_length"),
         lower_case=bool(transformer.get("do_lower_case")),
         prompts={name: prompt or "" for name, prompt in (settings.get("prompts") or {}).items()},
         default_prompt_name=settings.get("default_prompt_name"),
+        uses_template="message" in transformer.get("modality_config", {}),
     )
+    if "LogitScore" in names:
+        score = checkpoint.read_json(f"{listed[1][1]}/config.json")
+        tokens = (score["true_token_id"], score.get("false_token_id"))
+        modules = replace(modules, score_tokens=tuple(token for token in tokens if token is not None))
     if is_cross_encoder:
         return _cross_encoder(modules, config, settings)
     pooling = checkpoint.read_json(f"{listed[1][1]}/config.json")
@@ -118,19 +134,21 @@ def _listed_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     return listed
 
 
-def _transformer_settings(checkpoint: Checkpoint, is_cross_encoder: bool) -> dict[str, Any]:
+def _transformer_settings(checkpoint: Checkpoint, expected_task: str) -> dict[str, Any]:
     files = (_optional_json(checkpoint, f"sentence_{name}_config.json") for name in _TRANSFORMER_CONFIGS)
     settings = next((file for file in files if file), {})
     for key, value in settings.items():
         if value and key not in _TRANSFORMER_KEYS | _SPEED_KEYS:
             raise StartError(f"model: its Transformer module sets {shown(key)}, which this server does not apply")
-    expected_task = "sequence-classification" if is_cross_encoder else "feature-extraction"
     task = settings.get("transformer_task", expected_task)
     if task != expected_task:
         raise StartError(f"model: its transformer_task is {shown(task)}, and this server runs only {expected_task}")
-    plain_text = {"text": {"method": "forward", "method_output_name": _TASK_OUTPUTS[task]}}
-    if settings.get("modality_config", plain_text) != plain_text:
-        raise StartError("model: its modality_config asks for a chat template or media, and only plain text is served")
+    output = {"method": "forward", "method_output_name": _TASK_OUTPUTS[task]}
+    supported = [{"text": output}]
+    if task != "feature-extraction":
+        supported.append({"text": output, "message": output | {"format": "flat"}})
+    if settings.get("modality_config", supported[0]) not in supported:
+        raise StartError("model: its modality_config asks for media, or for a chat template outside a cross-encoder")
     return settings
 
 
@@ -142,7 +160,8 @@ def _cross_encoder(modules: Modules, config: Mapping[str, Any], settings: Mappin
         or config.get("sbert_ce_default_activation_function")
         or "torch.nn.Sigmoid"
     )
-    return replace(modules, is_cross_encoder=True, pooling=("cls",), score_activation=activation)
+    pooling = "lasttoken" if modules.score_tokens else "cls"
+    return replace(modules, is_cross_encoder=True, pooling=(pooling,), score_activation=activation)
 
 
 def _pooling_modes(config: Mapping[str, Any]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Turns the hidden states of each sequence's tokens into one embedding or one score. All of it is in float32."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +10,10 @@ from torch.nn import functional as F
 
 from omni_backend.attention.metadata import Ints
 from omni_backend.errors import StartError, shown
-from omni_backend.layers.loader import LayerLoader
+from omni_backend.loading.weights import Weights
 from omni_backend.models.embedding.bert import BertModel, positions_in_sequences
 from omni_backend.models.embedding.modules import DenseConfig
-from omni_backend.ops.device import upload
+from omni_backend.ops.device import Placement, upload
 
 _ACTIVATIONS = (nn.Identity, nn.Tanh, nn.Sigmoid, nn.ReLU, nn.GELU, nn.SiLU, nn.LeakyReLU, nn.ELU, nn.Softplus)
 
@@ -54,32 +55,40 @@ def activation_of(name: str) -> nn.Module:
     raise StartError(f"model: its activation function {shown(name)} is not supported")
 
 
+def _in_float32(tensor: Tensor, placement: Placement) -> Tensor:
+    return tensor.to(placement.device, torch.float32, copy=True)  # A view would keep the checkpoint memory-mapped.
+
+
 class Float32Linear(nn.Module):
     """A small linear layer after the pooling, which is never quantized."""
 
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, loader: LayerLoader, name: str, outputs: int, inputs: int, bias: bool = True) -> None:
+    def __init__(
+        self, weights: Weights, placement: Placement, name: str, outputs: int, inputs: int, bias: bool = True
+    ) -> None:
         super().__init__()
-        saved = loader.linear(name, outputs, inputs, bias).dequantized()
-        self.register_buffer("weight", loader.place(saved.weight, torch.float32))
-        self.register_buffer("bias", None if saved.bias is None else loader.place(saved.bias, torch.float32))
+        saved = weights.linear(name, outputs, inputs, bias).dequantized()
+        if saved.weight.shape != (outputs, inputs):
+            raise StartError(f"model: {name} has the shape {list(saved.weight.shape)}, and not {[outputs, inputs]}")
+        self.register_buffer("weight", _in_float32(saved.weight, placement))
+        self.register_buffer("bias", None if saved.bias is None else _in_float32(saved.bias, placement))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
 
 class Dense(nn.Module):
-    def __init__(self, loader: LayerLoader, config: DenseConfig) -> None:
+    def __init__(self, weights: Weights, placement: Placement, config: DenseConfig) -> None:
         super().__init__()
-        self.linear = Float32Linear(loader, "linear", config.outputs, config.inputs, config.bias)
+        self.linear = Float32Linear(weights, placement, "linear", config.outputs, config.inputs, config.bias)
         self.activation = activation_of(config.activation)
         self.residual: nn.Module | None = None
         if config.residual and config.inputs == config.outputs:
             self.residual = nn.Identity()
         elif config.residual:
-            self.residual = Float32Linear(loader, "residual", config.outputs, config.inputs, bias=False)
+            self.residual = Float32Linear(weights, placement, "residual", config.outputs, config.inputs, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.activation(self.linear(x))
@@ -91,14 +100,33 @@ class Normalize(nn.Module):
         return F.normalize(x, dim=1)
 
 
-def classifier(loader: LayerLoader, model: BertModel) -> list[nn.Module]:
+class LogitScore(nn.Module):
+    """Computes a language model's logit for one token, minus that for another if there are two."""
+
+    weight: Tensor
+
+    def __init__(self, lm_head: Tensor, tokens: Sequence[int], placement: Placement) -> None:
+        super().__init__()
+        weight, *others = (_in_float32(lm_head[token], placement) for token in tokens)
+        self.register_buffer("weight", (weight - sum(others))[None])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)
+
+
+def check_one_label(config: Any) -> None:
+    if config.num_labels != 1:
+        raise StartError(f"model: it classifies into {config.num_labels} labels, and reranking needs one score")
+
+
+def classifier(weights: Weights, model: BertModel) -> list[nn.Module]:
     """Returns the layers that turn the hidden state of a pair's first token into a cross-encoder's logit."""
-    if model.config.num_labels != 1:
-        raise StartError(f"model: it classifies into {model.config.num_labels} labels, and reranking needs one score")
+    check_one_label(model.config)
     width = model.model_config.hidden_size
+    placement = model.placement
     first, second = model.head_names
     return [
-        Float32Linear(loader, first, width, width),
+        Float32Linear(weights, placement, first, width, width),
         model.head_activation(),
-        Float32Linear(loader, second, 1, width),
+        Float32Linear(weights, placement, second, 1, width),
     ]

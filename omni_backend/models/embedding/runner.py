@@ -1,4 +1,4 @@
-"""Embeds texts, or scores them for a query. A step packs the texts of several requests, without padding."""
+"""Embeds texts, or scores them for a query. A step packs the texts of several requests."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AutoConfig
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.config.params import EmbeddingParams
@@ -20,10 +19,12 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.weights import open_weights
 from omni_backend.messages import Add, EmbeddingOutput, Report
 from omni_backend.models.embedding.inputs import Input, InputBuilder
+from omni_backend.models.embedding.loading import load_transformer, read_config
 from omni_backend.models.embedding.modules import Modules, NormalizeConfig, read_modules
-from omni_backend.models.embedding.pooling import Dense, Normalize, activation_of, classifier, pool
+from omni_backend.models.embedding.pair_template import PairTemplate
+from omni_backend.models.embedding.pooling import Dense, Normalize, activation_of
 from omni_backend.models.embedding.tokenizer import TextTokenizer
-from omni_backend.models.embedding.transformer import Encoder, check_architecture, load_transformer
+from omni_backend.models.embedding.transformer import Sequences
 from omni_backend.ops.device import Placement, download
 from omni_backend.runners.base import Batch, Runner, RunnerSpec
 from omni_backend.scheduler.request import RequestSpec
@@ -31,7 +32,6 @@ from omni_backend.scheduler.request import RequestSpec
 # The tokens that a step is filled to. A larger step is no faster for each token, and makes a short request wait longer.
 CPU_STEP_TOKENS = 512  # for each thread
 GPU_STEP_TOKENS = 16_384
-FLOAT32_BYTES = 4
 
 
 @dataclass
@@ -48,11 +48,14 @@ class Task:
 
 class EmbeddingRunner(Runner[Task]):
     def __init__(self, checkpoint: Checkpoint, modules: Modules, placement: Placement, stage: StageConfig) -> None:
-        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        weights = open_weights(checkpoint, placement, fp8=True)
+        config = read_config(checkpoint, stage.model_impl)
+        tokenizer = TextTokenizer(checkpoint.folder, modules.lower_case)
+        uses_template = tokenizer.has_chat_template if modules.uses_template is None else modules.uses_template
+        template = PairTemplate(checkpoint.folder) if uses_template else None
         self._modules = modules
-        self._transformer = load_transformer(checkpoint, config, weights, placement)
-        model = self._transformer.model_runner.model
+        self._transformer = load_transformer(
+            checkpoint, config, modules, placement, stage.model_impl, tokenizer.has_types
+        )
 
         # The head is what follows the pooling. A last Normalize is left to `_embeddings`, since a request may skip it.
         self._normalizes = modules.after_pooling[-1:] == (NormalizeConfig(),)
@@ -64,18 +67,14 @@ class EmbeddingRunner(Runner[Task]):
                 continue
             if module.inputs != self._width:
                 raise StartError(f"model: {module.folder} takes {module.inputs} values, and gets {self._width}")
-            self._head.append(Dense(model.loader(open_weights(checkpoint, placement, module.folder)), module))
+            self._head.append(Dense(open_weights(checkpoint, placement, module.folder), placement, module))
             self._width = module.outputs
         self._score_activation = activation_of(modules.score_activation or "torch.nn.Identity")
-        if modules.is_cross_encoder:
-            assert isinstance(self._transformer, Encoder)
-            self._head.extend(classifier(model.loader(weights), self._transformer.model))
 
-        tokenizer = TextTokenizer(checkpoint.folder, modules.lower_case)
         max_length = _max_length(
             stage, modules.max_seq_length or tokenizer.model_max_length, self._transformer.max_model_len
         )
-        self._sequences = InputBuilder(tokenizer, modules, max_length, config.vocab_size)
+        self._sequences = InputBuilder(tokenizer, template, modules, max_length, config.vocab_size)
         saturation = GPU_STEP_TOKENS if placement.device.type != "cpu" else CPU_STEP_TOKENS * placement.threads
         budget = stage.max_num_batched_tokens or max(2 * saturation, max_length)
         if budget < max_length:
@@ -85,8 +84,8 @@ class EmbeddingRunner(Runner[Task]):
         self._step_tokens = min(saturation, budget)
         self.spec = RunnerSpec(
             model_runner=self._transformer.model_runner,
-            weight_bytes=model.weight_bytes + weight_bytes(self._head),
-            workspace_bytes=budget * config.hidden_size * FLOAT32_BYTES,  # for the pooling
+            weight_bytes=self._transformer.weight_bytes + weight_bytes(self._head),
+            workspace_bytes=self._transformer.workspace_bytes(budget, max_length),
             max_model_len=max_length,
             max_num_batched_tokens=budget,
             saturation=self._step_tokens,
@@ -112,8 +111,7 @@ class EmbeddingRunner(Runner[Task]):
         types = np.concatenate([sequence.tokens.types for sequence in sequences])
         lengths = np.array([len(sequence.tokens.ids) for sequence in sequences])
         skipped = np.array([sequence.skipped for sequence in sequences])
-        hidden = self._transformer(ids, types, lengths)
-        rows = self._head(pool(hidden, lengths, skipped, self._modules.pooling))
+        rows = self._head(self._transformer(Sequences(ids, types, lengths, skipped)))
         return list(download(rows).split([len(step) for step in steps]))
 
     def advance(self, task: Task, output: Tensor) -> Result:
@@ -181,6 +179,4 @@ def _split(sequences: list[Input], step_tokens: int) -> list[list[Input]]:
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> EmbeddingRunner:
-    modules = read_modules(checkpoint)
-    check_architecture(checkpoint, modules.is_cross_encoder)
-    return EmbeddingRunner(checkpoint, modules, placement, config)
+    return EmbeddingRunner(checkpoint, read_modules(checkpoint), placement, config)

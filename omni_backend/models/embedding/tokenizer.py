@@ -9,6 +9,7 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer, normalizers
 
 from omni_backend.attention.metadata import Ints
+from omni_backend.errors import StartError
 from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.media.inputs import check_wanted
 
@@ -40,10 +41,13 @@ class TextTokenizer:
 
     def __init__(self, folder: Path, lower_case: bool) -> None:
         tokenizer = load_tokenizer(folder)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise StartError(f"model: its {type(tokenizer).__name__} is not one of the library tokenizers")
+        self.has_chat_template = bool(tokenizer.chat_template)
         self.model_max_length = int(tokenizer.model_max_length)
         self._special_ids = set(tokenizer.all_special_ids)
         self._keeps_start = tokenizer.truncation_side == "right"
-        self._has_types = "token_type_ids" in tokenizer.model_input_names
+        self.has_types = "token_type_ids" in tokenizer.model_input_names
         self._backend: Tokenizer = tokenizer.backend_tokenizer
         self._backend.no_padding()
         self._backend.no_truncation()
@@ -98,7 +102,7 @@ class TextTokenizer:
         for part in self._templates[len(texts)]:
             run = part.ids if part.text is None else self._cut(texts[part.text], lengths[part.text])
             ids += run
-            types += [part.type if self._has_types else 0] * len(run)
+            types += [part.type if self.has_types else 0] * len(run)
         full_length = self.num_special_tokens(len(texts)) + sum(map(len, texts))
         return Tokens(np.array(ids, np.int64), np.array(types, np.int64), full_length)
 
