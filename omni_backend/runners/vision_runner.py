@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -46,7 +46,7 @@ _PLACEHOLDER_IN_TEXT = "have the model's own mark for an image or a video in the
 class ImageEncoder(ABC):
     """Turns an image into its tokens in the prompt, and into their embeddings."""
 
-    bidirectional: ClassVar[bool] = False  # whether an image's tokens attend to each other both ways
+    bidirectional = False  # whether an image's tokens attend to each other both ways
     modules: list[nn.Module]  # `load` sets them
     # An encoder that takes video sets these, and implements `preprocess_video`.
     video_token: int | None = None

@@ -6,12 +6,14 @@ import logging
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 from transformers.models.llama import modeling_llama
 
 from omni_backend.errors import StartError
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.moe import FusedMoE
 from omni_backend.models.registry import find_family, kind_of_model, open_pipeline
+from omni_backend.models.transformers_backend.check import check_text
 from omni_backend.models.transformers_backend.fusion import FusedAttention
 from omni_backend.models.transformers_backend.model import TransformersModel
 from omni_backend.ops.grouped import GroupedMatrix
@@ -240,8 +242,21 @@ def test_fusion_keeps_a_clamp_that_the_check_would_not_reach(save):
         assert not layers_of(pipeline, FusedAttention)
 
 
-def test_images_through_a_prefill_and_a_decode_stage(tmp_path, small_vocabulary):
-    processor = save_image_text(tmp_path, "qwen2_5_vl", small_vocabulary)
-    with local("text-split", tmp_path, *IMAGE_SETTINGS) as pipeline:
+def test_the_check_accepts_a_deep_model_that_amplifies_rounding():
+    """With random weights of the usual size, two right passes of these 24 layers differ by more than the tolerance."""
+    assert check_text(AutoConfig.for_model("granite_swa"), is_split=False).fuses
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "setting"),
+    [
+        ("qwen2_5_vl", "text-split", "kernels=native"),  # M-RoPE
+        ("gemma3", "text-split", "kernels=torch"),  # an image's tokens attend both ways
+        ("mistral3", "text", "tensor_parallel_size=2"),
+    ],
+)
+def test_images_with_stages_and_ranks(tmp_path, small_vocabulary, model_type, kind, setting):
+    processor = save_image_text(tmp_path, model_type, small_vocabulary)
+    with local(kind, tmp_path, *IMAGE_SETTINGS, setting) as pipeline:
         compare_images(pipeline, load_reference(tmp_path), processor)
         assert_nothing_leaks(pipeline)

@@ -20,12 +20,13 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers import GenerationConfig
 
-from omni_backend.errors import StartError
+from omni_backend.errors import RequestError, StartError
 from omni_backend.models.registry import find_family, open_pipeline
 from omni_backend.worker.load_runner import load_on_meta
 from tests.support.architectures import CAUSAL, IMAGE_TEXT, causal_config, load_reference, save_random
-from tests.support.local import cached_tokens, chat, local
+from tests.support.local import cached_tokens, chat, local, tokens
 from tests.support.text import save_small_tokenizer
 from tests.support.tiny_processors import image_text_config, pillow_class, save_processor
 
@@ -33,8 +34,14 @@ EQUAL = "equal"
 REFUSED = "refused"
 NEW_TOKENS = 5
 TOLERANCE = 2e-3  # of a log probability
-SETTINGS = ("model_impl=transformers", "kv_cache_memory_bytes=100000000")
-TEXT_SETTINGS = (*SETTINGS, "max_num_batched_tokens=13", "block_size=4", "max_model_len=128")
+SETTINGS = ("model_impl=transformers", "kv_cache_memory_bytes=200000000")
+TEXT_SETTINGS = (
+    *SETTINGS,
+    "kv_cache_memory_bytes=16000000",
+    "max_num_batched_tokens=13",
+    "block_size=4",
+    "max_model_len=128",
+)
 IMAGE_SETTINGS = (*SETTINGS, "max_num_batched_tokens=301")
 OPTIONS = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": 4, "repetition_penalty": 1}
 REFUSAL = "model: the transformers backend cannot serve"
@@ -70,6 +77,16 @@ def compare_text(pipeline, reference, **options):
     assert cached_tokens(answers[0], next(iter(pipeline.stages))) >= 32
 
 
+def compare_with_generate(pipeline, reference):
+    """`generate` goes through the library's KV cache, with which some models compute otherwise than in a plain pass."""
+    prompt = torch.arange(10, 27)[None]
+    responses = pipeline.submit("", tensors={"text_input": []}, prompt_token_ids=prompt[0].tolist(), **OPTIONS)
+    greedy = GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False)
+    reference.generation_config = greedy  # the checkpoint's own may have an end token, or tokens to suppress
+    output = reference.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), generation_config=greedy)
+    assert tokens(responses) == output[0, -NEW_TOKENS:].tolist()
+
+
 def noise_image(seed, width, height):
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))
 
@@ -80,10 +97,21 @@ def in_base64(image):
     return base64.b64encode(file.getvalue())
 
 
+def _takes_two_images(pipeline, image):
+    content = [{"type": "image"}, {"type": "image"}]
+    try:
+        chat(pipeline, [{"role": "user", "content": content}], [in_base64(image)] * 2, max_tokens=1).last()
+    except RequestError as error:
+        assert "takes only one in a chat" in str(error)
+        return False
+    return True
+
+
 def compare_images(pipeline, reference, processor):
     """Sends chats of two images, of text alone, and of the first chat's text with another second image."""
     first, second, third = noise_image(1, 150, 70), noise_image(2, 64, 130), noise_image(3, 64, 130)
-    for batch in ([[first, second], []], [[first, third]]):
+    before = [first] if _takes_two_images(pipeline, first) else []
+    for batch in ([[*before, second], []], [[*before, third]]):
         asked = []
         for images in batch:
             content = [{"type": "text", "text": "Once upon a time"}]
@@ -130,6 +158,7 @@ def _serve_and_compare(model_type, folder, tokenizer):
     with local("text", folder, *(IMAGE_SETTINGS if takes_images else TEXT_SETTINGS)) as pipeline:
         reference = load_reference(folder)
         compare_text(pipeline, reference)
+        compare_with_generate(pipeline, reference)
         if takes_images:
             compare_images(pipeline, reference, saved)
     return EQUAL, ""
@@ -145,7 +174,6 @@ def _refusal_of_default_config(model_type, folder, problem):
     except StartError as error:
         lacks_only_files = "files are missing" in str(error) and pillow_class(model_type)
         if not lacks_only_files:
-            print("   no tiny:", repr(problem)[:200])
             raise
     raise AssertionError(f"it is not refused, and has no tiny checkpoint to compare: {problem!r}") from problem
 

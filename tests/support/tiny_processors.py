@@ -52,10 +52,14 @@ INTERNVL = {
     "image_processor": SMALL | {"max_patches": 3},
     "processor": {"image_seq_length": 4},
 }
+TINY_VQ = {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 32}
+OVIS_MARKS = ["<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>"]
 OPTIONS = {
     "aria": {
         "vision_config": {"image_size": 490, "patch_size": 14},
         "image_processor": {"max_image_size": 490},
+        "config": {"projector_patch_to_query_dict": {1225: 8}},
+        "processor": {"size_conversion": {490: 8}},
     },
     "aya_vision": {
         "vision_config": SMALL_VISION,
@@ -64,9 +68,29 @@ OPTIONS = {
     },
     "cohere_compass": {"vision_config": {"deepstack_visual_indexes": [0]}},
     "cosmos3_omni": QWEN3,
+    "chameleon": {"config": {"vocabulary_map": {"<image>": 700, "IMGIMGBZ": 701}}, "vq_config": TINY_VQ},
+    "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense"] + ["sparse"] * 3}},
+    "emu3": {"config": {"vocabulary_map": {"<image>": 700, "<|extra_200|>": 701}}, "vq_config": TINY_VQ},
+    "granite4_vision": LLAVA_NEXT | {"config": GRID | {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"}},
+    "mllama": {
+        "vision_config": {"image_size": 224, "intermediate_layers_indices": [0], "vision_output_dim": 64},
+        "text_config": {"cross_attention_layers": [1]},
+    },
     "deepseek_vl": {"vision_config": {"image_size": 384}},
-    "deepseek_vl_hybrid": {"vision_config": {"image_size": 384}},
+    "deepseek_vl_hybrid": {
+        "vision_config": {"image_size": 384},
+        "high_res_vision_config": {"global_attn_indexes": [1], "image_size": 256},
+        "image_processor": {"high_res_size": {"height": 256, "width": 256}},
+    },
+    "ernie4_5_vl_moe": {"text_config": {"rope_parameters": MROPE | {"mrope_section": [3, 3, 2]}}},
+    "gemma4": {
+        "vision_config": {"model_type": "gemma4_vision", **VISION_SIZES},
+        "image_processor": {"max_soft_tokens": 70},
+    },
+    "video_llama_3": {"vision_config": {"patch_size": 14}},
+    "llava_onevision1_5": {"image_processor": {"temporal_patch_size": 1}},
     "gemma3": {
+        "tokens": {"image_token_index": "<image_token>"},
         "vision_config": SMALL_VISION,
         "config": {"mm_tokens_per_image": 4},
         "image_processor": SMALL,
@@ -82,7 +106,7 @@ OPTIONS = {
     },
     "idefics3": IDEFICS3,
     "internvl": INTERNVL,
-    "janus": {"vq_config": {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 32}},
+    "janus": {"vq_config": TINY_VQ},
     "llava": LLAVA,
     "llava_next": LLAVA_NEXT,
     "llava_next_video": LLAVA_NEXT,
@@ -97,6 +121,8 @@ OPTIONS = {
         "text_config": {"model_type": "ministral3"} | TEXT_OPTIONS["ministral3"],
     },
     "ovis2": {
+        "config": {"hidden_size": 64, "vocab_size": VOCAB_SIZE},
+        "tokens": {"image_token_id": "<IMG_ATOM>", "visual_indicator_token_ids": OVIS_MARKS},
         "vision_config": SMALL_VISION | {"vocab_size": 64, "hidden_stride": 2},
         "image_processor": SMALL,
         "processor": {"image_seq_length": 4},
@@ -146,7 +172,7 @@ def tokenizer_for(processor_class, folder):
     tokenizer = AutoTokenizer.from_pretrained(
         folder, extra_special_tokens={name: f"<{name}>" for name in sorted(names)}
     )
-    tokenizer.add_tokens(sorted(set(re.findall(r'"(<[^"{}<> ]+>|\[IMG\w*\])"', source))), special_tokens=True)
+    tokenizer.add_tokens(sorted(set(re.findall(r"<[\w|/]+>|\[IMG\w*\]|\|[A-Z]+\|", source))), special_tokens=True)
     start = [("<|im_start|>", 1)]  # as Llama's tokenizer, it starts every text with a token
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<|im_start|> $A", special_tokens=start)
     return tokenizer
@@ -161,7 +187,8 @@ def save_processor(folder, model_type, tokenizer_folder):
     options = options_of(model_type, "processor")
     unchecked = type(processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": lambda *_: None})
     processor = unchecked(**parts, **options)
-    mark = options_of(model_type, "template").get("image", "{}").format(getattr(processor, "image_token", ""))
+    placeholder = getattr(processor, "image_placeholder_token", None) or getattr(processor, "image_token", "")
+    mark = options_of(model_type, "template").get("image", "{}").format(placeholder)
     processor.chat_template = tokenizer.chat_template = TEMPLATE.replace("IMAGE", mark)
     tokenizer.save_pretrained(folder)
     parts["image_processor"].save_pretrained(folder)
@@ -184,6 +211,11 @@ def image_text_config(model_type, processor):
     default = AutoConfig.for_model(model_type)
     parts = {name: part for name, part in vars(default).items() if isinstance(part, PreTrainedConfig)}
     options = {name: _tiny_part(model_type, name, part) for name, part in parts.items()}
+    options |= {
+        name: part
+        for name, part in OPTIONS.get(model_type, {}).items()
+        if name.endswith("_config") and name not in parts
+    }
     if "text_config" not in parts:
         options |= text_options(type(default))
     config = type(default)(**options | options_of(model_type, "config"))
@@ -191,8 +223,8 @@ def image_text_config(model_type, processor):
     for number, name in enumerate(token_settings):
         token = getattr(processor, name.replace("_index", "_id"), None)
         setattr(config, name, token if isinstance(token, int) and token > 2 else VOCAB_SIZE - 1 - number)
-    if token := options_of(model_type, "template").get("token"):
-        config.image_token_id = processor.tokenizer.convert_tokens_to_ids(token)
-    elif not isinstance(getattr(processor, "image_token_id", None), int):
+    if not isinstance(getattr(processor, "image_token_id", None), int):
         config.image_token_id = processor.tokenizer.convert_tokens_to_ids(str(getattr(processor, "image_token", "")))
+    for name, tokens in options_of(model_type, "tokens").items():
+        setattr(config, name, processor.tokenizer.convert_tokens_to_ids(tokens))
     return config

@@ -36,7 +36,9 @@ from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_pass import ModelPass
 
 CPU = Placement(torch.device("cpu"), torch.float32, threads=1)
-TOLERANCE = 1e-3  # of the largest logit. Rounding gives about 1e-6.
+TOLERANCE = 1e-3  # of the largest logit
+ROUNDING = 1e-6  # the relative error between two right computations of a layer
+MAX_HALVINGS = 8
 MAX_PARAMETERS = 300_000_000
 PROMPT_TOKENS = 20
 # For each step, the tokens that it takes from each of two sequences: chunks of their prompts, and then decoded ones.
@@ -98,6 +100,7 @@ class SmallCopy:
         with failing_as("transformers cannot build a small copy of it for the start-up check"):
             # A second try, without fusion, gets other weights: a router's scores may tie by chance.
             self.reference = _random_module(shrunk.config, seed=int(fuses))
+            _calm(self.reference)
         self.weights = _StateWeights(self.reference)
         self._models = []
         for number in range(ranks):
@@ -174,6 +177,27 @@ def _random_module(config: Any, seed: int) -> Any:
     return module
 
 
+def _calm(module: Any) -> None:
+    """Halves the weights while the module amplifies rounding errors so much that two right passes would differ.
+
+    That happens in a deep model whose config has large multipliers, which suit its trained weights.
+    """
+    prompt = _prompts()[:1]
+    embeddings = module.get_input_embeddings().weight
+    noise = ROUNDING * torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
+    for _ in range(MAX_HALVINGS):
+        logits = module(input_ids=prompt, use_cache=False).logits
+        embeddings *= 1 + noise
+        if _error(module(input_ids=prompt, use_cache=False).logits, logits) < TOLERANCE / 10:
+            return
+        for parameter in module.parameters():
+            parameter /= 2
+
+
+def _prompts() -> Tensor:
+    return torch.randint(TEXT_TOKENS, (2, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
+
+
 def _error(found: Tensor, wanted: Tensor) -> float:
     return ((found - wanted).abs().max() / wanted.abs().max()).item()
 
@@ -189,7 +213,7 @@ def require_equal(found: Tensor, wanted: Tensor, cause: str) -> None:
 
 
 def _compare_text(copy: SmallCopy) -> None:
-    prompts = torch.randint(TEXT_TOKENS, (2, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
+    prompts = _prompts()
     wanted = torch.cat([copy.plain_logits(input_ids=prompt[None]) for prompt in prompts])
     seqs = [Tokens.of_text(prompt) for prompt in prompts]
     found = torch.cat(copy.paged_logits(seqs, STEPS))

@@ -189,6 +189,10 @@ class FusedAttention(nn.Module):
 class NoRotaryEmbedding(nn.Module):
     """Takes the place of the rotary embedding, whose result no `FusedAttention` reads."""
 
+    def __init__(self, replaced: nn.Module) -> None:
+        super().__init__()
+        self.config = getattr(replaced, "config", None)  # a decoder with several of them may tell them apart by it
+
     def forward(self, *args: Any, **kwargs: Any) -> tuple[None, None]:
         return None, None
 

@@ -35,6 +35,15 @@ from omni_backend.runners.vision_runner import ImageEncoder
 LARGEST_SIDE = 4096  # of the image with which a stage measures its memory
 
 
+@dataclass(frozen=True)
+class ImageHandling:
+    """Says how a model treats its images. The start-up check finds that out."""
+
+    bidirectional: bool = False  # an image's tokens attend to each other both ways
+    embeds_marks: bool = False  # the special tokens around an image get their embeddings from the vision tower too
+    takes_several: bool = True  # if False, the processor treats an image differently when the prompt has others
+
+
 @dataclass
 class ProcessedImage(Media):
     """Covers an image's tokens from the first to the last, with any marks between its rows or tiles."""
@@ -53,13 +62,20 @@ def _stop_at_decoder(*args: Any, **kwargs: Any) -> NoReturn:
 
 class LibraryEncoder(ImageEncoder):
     def __init__(
-        self, config: Any, processor: Any, model: TransformersModel, model_token: Callable[[int], int] = int
+        self,
+        config: Any,
+        processor: Any,
+        model: TransformersModel,
+        handling: ImageHandling,
+        model_token: Callable[[int], int] = int,
     ) -> None:
         """`model_token` turns the tokenizer's ids into the model's. They differ only in the start-up check."""
         if getattr(config, "image_token_id", None) is None:
             raise Unsupported("its config has no image_token_id")
         self.token = config.image_token_id
-        self.placeholder = str(processor.image_token)
+        self.placeholder = str(getattr(processor, "image_placeholder_token", None) or processor.image_token)
+        self.handling = handling
+        self.bidirectional = handling.bidirectional
         self._placement = model.placement
         self._processor = processor
         self._model = model
@@ -67,11 +83,13 @@ class LibraryEncoder(ImageEncoder):
         self._module = empty_module(config, model.placement.dtype)
 
     def load(self, weights: Weights, converts: bool = True) -> None:
+        self.modules: list[nn.Module] = []
+        if not self._model.ranks.is_first:
+            return
         module = self._module
         parts = self._model.parts
         loader = self._model.loader(LibraryWeights(weights, module, converts))
         float32_names = float32_pattern(module, self._placement.dtype)
-        self.modules: list[nn.Module] = []
         for name, layer in module.named_modules():
             if is_within(name, parts.decoder) or name == parts.lm_head or "audio" in name:
                 continue
@@ -101,9 +119,13 @@ class LibraryEncoder(ImageEncoder):
         end = int(places[-1]) + 1
         if self.bidirectional and len(places) < end - first:
             raise invalid("image", "this model's processor cuts it into tiles, and the backend takes only one")
+        image_token = tokens[first]
+        if self.handling.embeds_marks:
+            first = 0
+            end = len(tokens)
         offsets = self._positions(inputs)[:, first:end]
         media = ProcessedImage(torch.empty(0), None, offsets - offsets.min(), key=0, inputs=inputs, first=first)
-        tokens[first:end] = [tokens[first]] * (end - first)
+        tokens[first:end] = [image_token] * (end - first)
         return self._processor.tokenizer.decode(tokens, clean_up_tokenization_spaces=False), [media]
 
     def encode(self, media: Media) -> list[Tensor]:
@@ -140,9 +162,3 @@ class LibraryEncoder(ImageEncoder):
             return value
         value = upload(value, self._placement.device)
         return value.to(self._placement.dtype) if value.is_floating_point() else value
-
-
-class BidirectionalEncoder(LibraryEncoder):
-    """Is for a model in which an image's tokens attend to each other both ways."""
-
-    bidirectional = True

@@ -150,7 +150,9 @@ class TransformersModel(CausalLM):
         for rotary in self._rotary_calls:
             self._rotary_pairs.append(slice(self.cos_sin_pairs, self.cos_sin_pairs + rotary.pairs))
             self.cos_sin_pairs += rotary.pairs + rotary.pairs % 2  # a row must be a whole number of int64
-        replacements: dict[str, nn.Module] = {rotary.name: NoRotaryEmbedding() for rotary in self._rotary_calls}
+        replacements: dict[str, nn.Module] = {
+            rotary.name: NoRotaryEmbedding(rotary.module) for rotary in self._rotary_calls
+        }
 
         def make_block(block_loader: LayerLoader, index: int) -> Attention:
             call = trace.attention_calls[index]

@@ -19,6 +19,7 @@ from omni_backend.loading.weights import open_weights
 from omni_backend.models.transformers_backend.check import check_text
 from omni_backend.models.transformers_backend.check_images import check_images
 from omni_backend.models.transformers_backend.image_text_runner import ImageTextRunner
+from omni_backend.models.transformers_backend.images import LibraryEncoder
 from omni_backend.models.transformers_backend.library import Unsupported, empty_module, read_config, takes_images
 from omni_backend.models.transformers_backend.model import TransformersModel
 from omni_backend.models.transformers_backend.processor import load_processor
@@ -56,7 +57,7 @@ def _load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stag
     small_copy = check_text(model_config, is_split=config.parallel.ranks > 1)
     if takes_images(model_config):
         processor = load_processor(checkpoint, model_config)
-        encoder_class = check_images(small_copy, processor)
+        handling = check_images(small_copy, processor)
     weights = LibraryWeights(open_weights(checkpoint, placement, fp8=True), module)
     model = TransformersModel(module, trace, weights, placement, has_head=not role.produces, fuses=small_copy.fuses)
     if model.eager_reason:
@@ -65,5 +66,5 @@ def _load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stag
     model_runner: ModelRunner[CausalLM] = ModelRunner(model, adapters)
     if not takes_images(model_config):
         return TextRunner(checkpoint, model_runner, role, config)
-    encoder = encoder_class(model_config, processor, model)
+    encoder = LibraryEncoder(model_config, processor, model, handling)
     return ImageTextRunner(checkpoint, model_runner, role, config, encoder=encoder, processor=processor)

@@ -51,12 +51,14 @@ def shrink(config: Any, kv_heads: int) -> Shrunk:
     small = copy.deepcopy(config)
     text = text_config(small)
     parts = list(_parts(small))
-    widths = {id(part): _narrowed_width(vars(part), 2 * kv_heads) for part in parts}
-    all_widths = {old: new for each in widths.values() for old, new in each.items()} | widths[id(text)]
+    widths: dict[int, int] = {}  # a width that two parts have in common stays common, since a projector may join them
+    for part in [*parts, text]:
+        widths |= _narrowed_width(vars(part), 2 * kv_heads)
     special_tokens: dict[int, int] = {}
 
     def special_token(token: int) -> int:
-        return special_tokens.setdefault(token, TEXT_TOKENS + len(special_tokens)) if token >= 0 else token
+        # 0 stays. It is the id that the runner gives an image's tokens, as Gemma does with its padding token.
+        return special_tokens.setdefault(token, TEXT_TOKENS + len(special_tokens)) if token > 0 else token
 
     for part in parts:
         own_heads = _heads(vars(part))
@@ -73,8 +75,7 @@ def shrink(config: Any, kv_heads: int) -> Shrunk:
                 elif limit := _limit_of(name, is_text=part is text):
                     settings[name] = _at_most(value, limit)
                 elif _WIDTH.search(name) and isinstance(value, int):
-                    own_widths = widths[id(part)] if name in _OWN_WIDTHS else {}
-                    settings[name] = (all_widths | own_widths).get(value, value)
+                    settings[name] = widths.get(value, value)
     for rope in rope_parameters(text):
         if rope.get("rope_type") not in _OWN_LENGTH_ROPES and "original_max_position_embeddings" in rope:
             rope["original_max_position_embeddings"] = ROPE_LIMIT

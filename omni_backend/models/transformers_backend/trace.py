@@ -37,10 +37,11 @@ _RECURRENT = "it has recurrent or convolutional layers, whose state the backend 
 _QUERIES = {"get", "size", "dim", "len", "numel", "stride", "is_floating_point", "is_contiguous", "hash"}
 # These change only a tensor's shape or dtype, or have no effect at inference.
 _SHAPE_OPS = {"view", "reshape", "transpose", "contiguous", "unsqueeze", "getitem", "expand", "to", "float", "type_as"}
+_PRODUCTS = {"matmul", "mm", "bmm"}
 _NO_OPS = {"dropout", "set_grad_enabled"}
 # These bring a tensor's values to the host, or the host's to the device. A CUDA graph cannot hold them.
-_HOST_OPS = {"item", "tolist", "bool", "int", "index", "nonzero", "unique", "masked_select", "cpu", "numpy", "equal"}
-_HOST_OPS |= {"tensor", "as_tensor", "bincount", "one_hot", "argwhere"}
+_HOST_OPS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "cpu", "numpy", "equal"}
+_HOST_OPS |= {"nonzero", "argwhere", "unique", "masked_select", "bincount", "one_hot", "tensor", "as_tensor"}
 # These arguments of an attention function may be tensors, and need no handling here.
 _HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "input_ids", "token_type_ids", "mm_token_type_ids"}
 
@@ -197,7 +198,7 @@ class _Tracer(TorchFunctionMode):
         if op not in _SHAPE_OPS | _NO_OPS:
             self.trace.ops[module].append(op)
         selects_by_value = op in ("getitem", "setitem") and any(tensor.dtype is torch.bool for tensor in tensors[1:])
-        if op in _HOST_OPS or selects_by_value or (op == "where" and len(args) == 1):
+        if func.__name__ in _HOST_OPS or selects_by_value or (op == "where" and len(args) == 1):
             self.trace.host_ops[module] = op
 
         if func is F.linear:
@@ -206,6 +207,10 @@ class _Tracer(TorchFunctionMode):
             return args[1].new_zeros(*args[0].shape, args[1].shape[1])
         if func is torch.addmm:
             return args[1].new_zeros(len(args[1]), args[2].shape[1])
+        if op in _PRODUCTS and any(map(_is_weight, tensors)):
+            return torch.zeros_like(func(*(tensor.to("meta") for tensor in tensors)), device="cpu")
+        if op == "float" and _is_weight(args[0]):
+            return torch.zeros(()).expand(args[0].shape)
         return func(*args, **kwargs)
 
     def mask(self, mask_function: Any, dtype: torch.dtype, local_size: int | None = None, **others: Any) -> Tensor:
@@ -262,6 +267,11 @@ class _Tracer(TorchFunctionMode):
         self.trace.ops[call.module].append(ATTEND)
         with torch._C.DisableTorchFunction():
             return query.new_zeros(1, TOKENS, call.heads, call.value_dim), None
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """Tells whether a tensor is a view of one of the zeros that stand for the parameters."""
+    return tensor.ndim > 1 and not any(tensor.stride())
 
 
 def _is_view(tensor: Any, whole: Tensor) -> bool:
