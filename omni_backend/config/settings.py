@@ -142,6 +142,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     step_timeout: Annotated[float, number(0.1, MAX_TIMEOUT)] = 300.0
     scheduler_cls: Annotated[str | None, _python_name] = None
     model_impl: Annotated[str, _model_impl] = "auto"
+    language_model_only: Annotated[bool, boolean] = False
     load_format: Annotated[str, choice("auto", "dummy")] = "auto"
     kernels: Annotated[str, choice("auto", "triton", "native", "torch")] = "auto"
     enforce_eager: Annotated[bool, boolean] = False

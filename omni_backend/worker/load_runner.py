@@ -1,5 +1,6 @@
 """Loads one stage's runner from its family's module."""
 
+import logging
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -12,9 +13,12 @@ from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.layers.sharding import check_parallel
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.models.registry import TRANSFORMERS_BACKEND
 from omni_backend.ops.device import Placement
 from omni_backend.runners.base import Runner, RunnerSpec
 from omni_backend.worker.placement import choose_dtype, keeps_fp8
+
+log = logging.getLogger(__name__)
 
 
 def load_runner(
@@ -32,6 +36,8 @@ def load_runner(
             raise StartError(f"stage {stage} needs {error.name}; install omni-backend[{pipeline.kind}]") from None
         raise StartError(f"model: cannot load {checkpoint.folder}: {type(error).__name__}: {error}") from error
     _check_settings(runner.spec, checkpoint, pipeline, stage)
+    if config.language_model_only and module not in TRANSFORMERS_BACKEND.runners.values():
+        log.warning("language_model_only has no effect on stage %s, which is not in the transformers backend", stage)
     if runner.spec.kernels and runner.spec.vocab_size:
         runner.spec.kernels.uses.vocabularies.add(runner.spec.vocab_size)
     runner.max_model_len = runner.spec.max_model_len

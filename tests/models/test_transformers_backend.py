@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 from transformers.models.llama import modeling_llama
 
-from omni_backend.errors import StartError
+from omni_backend.errors import RequestError, StartError
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.moe import FusedMoE
 from omni_backend.models.registry import find_family, kind_of_model, open_pipeline
@@ -22,13 +23,15 @@ from tests.models.test_lora import adapted
 from tests.support import forked_ranks
 from tests.support.architectures import load_reference
 from tests.support.fp8 import edit_config
-from tests.support.local import assert_nothing_leaks, greedy, local, tokens
+from tests.support.local import assert_nothing_leaks, chat, greedy, local, tokens
 from tests.support.quantized import compress, save_dequantized
 from tests.support.sweep import (
     IMAGE_SETTINGS,
     TEXT_SETTINGS,
     compare_images,
     compare_text,
+    in_base64,
+    noise_image,
     save_causal,
     save_image_text,
 )
@@ -185,6 +188,7 @@ def test_a_missing_weight_is_an_error(save):
         ("llama4_text", "", "its attention is limited to chunks"),
         ("roberta", "", "differ from transformers' by .* on a whole prompt"),
         ("bart", "", "differ from transformers' by .* on packed and chunked prompts"),
+        ("moshi", "", "in decoding, so its KV cache has rules of its own"),  # only its cache has the sliding window
         ("gpt2", "tensor_parallel_size=2", "its config has no tp_plan"),
         ("granite", "pipeline_parallel_size=2", "pipeline_parallel_size: the transformers backend has only tensor"),
     ],
@@ -260,3 +264,49 @@ def test_images_with_stages_and_ranks(tmp_path, small_vocabulary, model_type, ki
     with local(kind, tmp_path, *IMAGE_SETTINGS, setting) as pipeline:
         compare_images(pipeline, load_reference(tmp_path), processor)
         assert_nothing_leaks(pipeline)
+
+
+def test_a_model_whose_images_are_refused_can_serve_text(tmp_path, small_vocabulary):
+    """Qwen3-VL adds image features after its first blocks, which only our own model of it does."""
+    save_image_text(tmp_path, "qwen3_vl", small_vocabulary)
+    with pytest.raises(StartError, match="with images, .*; set language_model_only"):
+        local("text", tmp_path, "model_impl=transformers")
+    with local("text", tmp_path, "model_impl=transformers", "language_model_only=true") as pipeline:
+        compare_text(pipeline, load_reference(tmp_path))
+        assert tokens(chat(pipeline, "Hello", max_tokens=1, logprobs=0))
+        with pytest.raises(RequestError, match="image: this model reads only text"):
+            chat(pipeline, "What is this?", [in_base64(noise_image(0, 64, 64))]).last()
+
+
+def test_our_own_model_warns_that_language_model_only_has_no_effect(save, caplog):
+    with local("text", save("llama"), "language_model_only=true"):
+        assert "language_model_only has no effect on stage ar" in caplog.text
+
+
+def test_a_chat_of_two_images_is_refused_where_the_processor_would_treat_them_differently(tmp_path, small_vocabulary):
+    save_image_text(tmp_path, "llava_onevision", small_vocabulary)
+    with local("text", tmp_path) as pipeline, pytest.raises(RequestError, match="takes only one in a chat"):
+        chat(pipeline, "Which?", [in_base64(noise_image(0, 64, 64))] * 2).last()
+
+
+def test_an_image_text_checkpoint_in_fp8_with_the_older_names(tmp_path, small_vocabulary):
+    """Ministral 3 is published so: its language model's linear layers have one scale each."""
+    folder = tmp_path / "fp8"
+    folder.mkdir()
+    processor = save_image_text(folder, "mistral3", small_vocabulary)
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    names = [name for name in weights if name.startswith("language_model.model.") and name.endswith("_proj.weight")]
+    assert len(names) == 28
+    quantized = dict(weights)
+    for name in names:
+        scale = weights[name].abs().max() / 448
+        quantized[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
+        quantized[f"{name}_scale_inv"] = scale
+        quantized[name.replace(".weight", ".activation_scale")] = torch.tensor(1.0)
+        weights[name] = quantized[name].float() * scale
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    reference = load_reference(shutil.copytree(folder, tmp_path / "plain"))
+    save_file(quantized, folder / "model.safetensors", {"format": "pt"})
+    edit_config(folder, quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
+    with local("text", folder, *IMAGE_SETTINGS) as pipeline:
+        compare_images(pipeline, reference, processor)

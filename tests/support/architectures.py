@@ -55,6 +55,8 @@ TEXT_OPTIONS = {
     },
     "cohere_compass_text": {"rope_parameters": {kind: dict(MROPE) for kind in ("full_attention", "sliding_attention")}},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [32, 32]},
+    "prophetnet": {"num_hidden_layers": None, "num_encoder_layers": 1, "num_decoder_layers": 1},
+    "youtu": {"pad_token_id": None},  # its `from_pretrained` overwrites the padding token's saved embedding with zeros
     "reformer": {"axial_pos_embds_dim": [32, 32]},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "longcat_flash": {"head_dim": 8, "num_layers": 2, "num_hidden_layers": None, "zero_expert_num": 2},

@@ -2,18 +2,20 @@
 
     python -m tests.support.sweep RESULTS.json [MODEL_TYPE ...]
 
-Without model types, it goes on with those that RESULTS.json lacks.
+Without model types, it goes on with those that RESULTS.json lacks. At the end it prints the lists of the manual.
 """
 
 import base64
 import io
 import json
+import re
 import shutil
 import sys
 import tempfile
 import time
 import traceback
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +35,7 @@ from tests.support.tiny_processors import image_text_config, pillow_class, save_
 EQUAL = "equal"
 REFUSED = "refused"
 NEW_TOKENS = 5
+PLAIN_TOKENS = 500  # the tokens after these include the placeholders of images, video and audio
 TOLERANCE = 2e-3  # of a log probability
 SETTINGS = ("model_impl=transformers", "kv_cache_memory_bytes=200000000")
 TEXT_SETTINGS = (
@@ -45,6 +48,17 @@ TEXT_SETTINGS = (
 IMAGE_SETTINGS = (*SETTINGS, "max_num_batched_tokens=301")
 OPTIONS = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": 4, "repetition_penalty": 1}
 REFUSAL = "model: the transformers backend cannot serve"
+EQUAL_CAUSAL = "Equal: language models"
+EQUAL_IMAGE_TEXT = "Equal: image-text models"
+# The manual's groups of refused architectures. Each goes into the first whose pattern its reason has.
+REFUSALS = {
+    "Refused: recurrent or convolutional layers": "recurrent",
+    "Refused: an encoder and a decoder": "an encoder",
+    "Refused: sparse, chunked or biased attention, or no attention interface": "a mask or a bias|chunks|interface",
+    "Refused: the start-up check finds other logits for text": "logits differ.*(whole prompt|packed|decoding)",
+    "Refused with images, but its text passes the start-up check": "language_model_only",
+    "Refused: it does not run on text alone, or transformers fails on the sweep's config or lacks a package": "",
+}
 
 
 def assert_follows(reference, response, input_ids, **inputs):
@@ -67,7 +81,7 @@ def assert_follows(reference, response, input_ids, **inputs):
 def compare_text(pipeline, reference, **options):
     """Sends prompts that share steps and are cut into chunks, and then the same again, for the prefix cache."""
     generator = torch.Generator().manual_seed(1)
-    prompts = [torch.randint(3, 600, (1, length), generator=generator) for length in (37, 9, 21)]
+    prompts = [torch.randint(3, PLAIN_TOKENS, (1, length), generator=generator) for length in (37, 9, 21)]
     options |= OPTIONS | {"tensors": {"text_input": []}}
     for _ in ("cold", "cached"):
         asked = [pipeline.submit("", prompt_token_ids=prompt[0].tolist(), **options) for prompt in prompts]
@@ -178,6 +192,19 @@ def _refusal_of_default_config(model_type, folder, problem):
     raise AssertionError(f"it is not refused, and has no tiny checkpoint to compare: {problem!r}") from problem
 
 
+def manual_lists(results):
+    """Returns the rows of the table of architectures in docs/transformers.md."""
+    rows = defaultdict(list)
+    for model_type, (outcome, reason, *_) in sorted(results.items()):
+        if outcome == EQUAL:
+            group = EQUAL_IMAGE_TEXT if model_type in IMAGE_TEXT else EQUAL_CAUSAL
+        else:
+            group = next(group for group, pattern in REFUSALS.items() if re.search(pattern, reason))
+        rows[group if outcome != "FAILED" else outcome].append(f"`{model_type}`")
+    groups = [EQUAL_CAUSAL, EQUAL_IMAGE_TEXT, *REFUSALS, "FAILED"]
+    return [f"| {group} | {len(rows[group])} | {', '.join(rows[group])} |" for group in groups if rows[group]]
+
+
 def main(path, model_types):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -193,6 +220,8 @@ def main(path, model_types):
                     results[model_type] = ("FAILED", " ".join(repr(error).split())[:300], traceback.format_exc())
             print(f"{model_type} ({time.monotonic() - start:.1f} s):", *results[model_type][:2], flush=True)
             path.write_text(json.dumps(results, indent=1))
+    if not model_types:
+        print(*manual_lists(results), sep="\n")
 
 
 if __name__ == "__main__":

@@ -56,10 +56,8 @@ TINY_VQ = {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 32}
 OVIS_MARKS = ["<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>"]
 OPTIONS = {
     "aria": {
-        "vision_config": {"image_size": 490, "patch_size": 14},
-        "image_processor": {"max_image_size": 490},
-        "config": {"projector_patch_to_query_dict": {1225: 8}},
-        "processor": {"size_conversion": {490: 8}},
+        "vision_config": {"image_size": 980, "patch_size": 28},
+        "config": {"projector_patch_to_query_dict": {1225: 256}},
     },
     "aya_vision": {
         "vision_config": SMALL_VISION,
@@ -70,7 +68,6 @@ OPTIONS = {
     "cosmos3_omni": QWEN3,
     "chameleon": {"config": {"vocabulary_map": {"<image>": 700, "IMGIMGBZ": 701}}, "vq_config": TINY_VQ},
     "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense"] + ["sparse"] * 3}},
-    "emu3": {"config": {"vocabulary_map": {"<image>": 700, "<|extra_200|>": 701}}, "vq_config": TINY_VQ},
     "granite4_vision": LLAVA_NEXT | {"config": GRID | {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"}},
     "mllama": {
         "vision_config": {"image_size": 224, "intermediate_layers_indices": [0], "vision_output_dim": 64},

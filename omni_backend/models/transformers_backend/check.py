@@ -225,6 +225,17 @@ def _compare_text(copy: SmallCopy) -> None:
     require_equal(found, wanted, cause)
 
 
+def _compare_with_cache(copy: SmallCopy) -> None:
+    """Refuses a model that `generate` computes otherwise than the plain pass, since the backend follows the latter."""
+    prompt = _prompts()[:1]
+    with failing_as("transformers cannot decode a small copy of it for the start-up check"):
+        cache = copy.reference(input_ids=prompt[:, :-1], use_cache=True).cache
+        decoded = copy.reference(input_ids=prompt[:, -1:], cache=cache, use_cache=True).logits[0]
+    require_equal(
+        copy.plain_logits(input_ids=prompt)[-1:], decoded, "in decoding, so its KV cache has rules of its own"
+    )
+
+
 @torch.inference_mode()
 def check_text(config: Any, is_split: bool) -> SmallCopy:
     """Returns the copy that equals transformers: with fused layers if possible. `is_split` checks tensor ranks too."""
@@ -235,4 +246,5 @@ def check_text(config: Any, is_split: bool) -> SmallCopy:
     except Unsupported:
         copy = SmallCopy(shrink(config, kv_heads=2), fuses=False, ranks=ranks)
         _compare_text(copy)
+    _compare_with_cache(copy)
     return copy

@@ -68,7 +68,8 @@ class TransformersModel(CausalLM):
         self.ranks = ranks or self.ranks
         self.config = copy.copy(text_config(module.config))
         self.config.vocab_size = trace.vocab_size
-        self.config.eos_token_id = getattr(self.config, "eos_token_id", None)
+        if getattr(self.config, "eos_token_id", None) is None:
+            self.config.eos_token_id = getattr(module.config, "eos_token_id", None)
         self.max_model_len = max_model_len(self.config)
         self._position_axes = MROPE_AXES if hasattr(module.base_model, "get_rope_index") else 1
         self.cos_sin_pairs = 2 * (_FIRST_POSITION_COLUMN + self._position_axes)

@@ -4,6 +4,7 @@ The steps are these:
 
 1. `trace.py` runs the module without weights, and records its attention calls and each submodule's ops.
 2. `check.py` compares a small copy of the model, with our layers in it, with transformers' plain pass.
+   `check_images.py` does so for a prompt with images.
 3. `model.py` and `replace.py` put our layers into the real module, and load the weights one layer at a time.
 """
 
@@ -31,6 +32,8 @@ from omni_backend.runners.text_runner import TextRunner
 
 log = logging.getLogger(__name__)
 
+TEXT_ONLY_ADVICE = "set language_model_only to serve it without images"
+
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> TextRunner:
     _check_settings(config)
@@ -55,16 +58,22 @@ def _load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stag
     module = empty_module(model_config, placement.dtype)
     trace = trace_module(module)
     small_copy = check_text(model_config, is_split=config.parallel.ranks > 1)
-    if takes_images(model_config):
+
+    def load_model() -> tuple[TransformersModel, ModelRunner[CausalLM]]:
+        weights = LibraryWeights(open_weights(checkpoint, placement, fp8=True), module)
+        model = TransformersModel(module, trace, weights, placement, has_head=not role.produces, fuses=small_copy.fuses)
+        if model.eager_reason:
+            log.info("steps run without graphs: %s", model.eager_reason)
+        return model, ModelRunner(model, peft_adapters_of(checkpoint, model.adaptable_shapes, weights.own_name))
+
+    if config.language_model_only or not takes_images(model_config):
+        _, model_runner = load_model()
+        return TextRunner(checkpoint, model_runner, role, config, takes_parts=takes_images(model_config))
+    try:
         processor = load_processor(checkpoint, model_config)
         handling = check_images(small_copy, processor)
-    weights = LibraryWeights(open_weights(checkpoint, placement, fp8=True), module)
-    model = TransformersModel(module, trace, weights, placement, has_head=not role.produces, fuses=small_copy.fuses)
-    if model.eager_reason:
-        log.info("steps run without graphs: %s", model.eager_reason)
-    adapters = peft_adapters_of(checkpoint, model.adaptable_shapes, weights.own_name)
-    model_runner: ModelRunner[CausalLM] = ModelRunner(model, adapters)
-    if not takes_images(model_config):
-        return TextRunner(checkpoint, model_runner, role, config)
+    except Unsupported as reason:
+        raise Unsupported(f"{reason}; {TEXT_ONLY_ADVICE}") from reason
+    model, model_runner = load_model()
     encoder = LibraryEncoder(model_config, processor, model, handling)
     return ImageTextRunner(checkpoint, model_runner, role, config, encoder=encoder, processor=processor)
