@@ -16,8 +16,9 @@ from diffusers.guiders import BaseGuidance
 
 from omni_backend.errors import StartError, shown
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.fp8 import SCALE_NAMES
 from omni_backend.loading.pretrained import load_pretrained, stem_of
-from omni_backend.loading.weights import open_weights
+from omni_backend.loading.weights import Weights, open_weights
 from omni_backend.ops.device import Placement
 
 _MODELS = (diffusers.ModelMixin, transformers.PreTrainedModel)
@@ -29,6 +30,7 @@ _PARTS = (
     transformers.ImageProcessingMixin,
     transformers.ProcessorMixin,
 )
+_SCALE_NAMES = (*SCALE_NAMES, "scale_weight")  # the last is ComfyUI's
 _RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}  # Stable Diffusion 1 names a class that is gone
 
 
@@ -67,8 +69,27 @@ def load_part(checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
     config = checkpoint.read_json(str(Path(name, "config.json")))
     if config.get("transformers_weights") or (folder / "adapter_config.json").exists():
         raise StartError(f"model: {folder} has an adapter or names its own weights file, which is not supported")
-    open_weights(checkpoint, placement, name, stem_of(cls))  # refuses files that are absent or outside the folder
+    weights = open_weights(checkpoint, placement, name, stem_of(cls))  # refuses files that are absent or outside
+    _refuse_undeclared_quantization(weights, folder)
     return load_pretrained(cls, checkpoint, name, placement.device, placement.dtype)
+
+
+def _refuse_undeclared_quantization(weights: Weights, folder: Path) -> None:
+    """Refuses quantized weights that the config does not mention. The libraries would load them without their scales.
+
+    Weights in fp8 that have no scales are only rounded, and load as they are.
+    """
+    for name in weights.names:
+        layer, _, kind = name.rpartition(".")
+        if kind != "weight":
+            continue
+        weight = weights.tensor(name)
+        is_scaled_fp8 = weight.itemsize == 1 and any(weights.has(f"{layer}.{scale}") for scale in _SCALE_NAMES)
+        if is_scaled_fp8 or not weight.is_floating_point():
+            raise StartError(
+                f"model: {shown(name)} in {folder} is quantized to {weight.dtype}; use the plain checkpoint, and set "
+                "quantization"
+            )
 
 
 def load_pruned(checkpoint: Checkpoint, name: str, placement: Placement, prune: Callable[[Any], None]) -> Any:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch._C._profiler import _ExperimentalConfig
 
 from omni_backend.errors import StartError
 
@@ -33,7 +34,9 @@ class Profiler:
         self._steps = self._steps + 1 if wanted else 0
         try:
             if self._steps == 1:
-                self._trace = torch.profiler.profile(record_shapes=True)
+                # The diffusers backend runs its steps on a thread of its own.
+                all_threads = _ExperimentalConfig(profile_all_threads=True)
+                self._trace = torch.profiler.profile(record_shapes=True, experimental_config=all_threads)
                 self._trace.start()
             elif self._trace and (not wanted or self._steps > MAX_STEPS):
                 trace = self._trace

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from omni_backend.models.diffusers_backend.linear import DenoiserLinear
 from tests.cuda.on_gpu import on_gpu
@@ -14,6 +15,7 @@ REQUESTS = [("a cat", {"seed": 1, "num_inference_steps": 2}), ("a good dog", {"s
 OFFLOAD = "cpu_offload=true"
 SAMPLE = [("flux", OFFLOAD), ("cogvideox", "")]
 MATRIX = [(name, "") for name in ("ltx2", "hunyuan-video", "modular-sdxl", "modular-flux", "modular-wan")]
+MATRIX += [("qwen", "")]
 MATRIX += [(name, OFFLOAD) for name in ("sdxl", "ltx2", "modular-sdxl")]
 
 
@@ -29,6 +31,15 @@ def test_requests_that_share_steps_equal_the_stock_pipeline(tmp_path, name, sett
         weights = [each.weight for name, each in modules if "transformer_blocks" in name and name.endswith("to_q")]
         storages = {weight.untyped_storage()._cdata for weight in weights}
         assert len(storages) == (1 if setting == OFFLOAD else len(weights))
+
+
+@pytest.mark.long
+def test_ltx_video_from_an_image_gets_a_generator_on_the_gpu(tmp_path):
+    image = Image.new("RGB", (64, 32), "red")
+    with on_gpu("video", whole.save(tmp_path, "ltx-image")) as pipeline:
+        served = Running(tmp_path, pipeline)
+        assert served.runner._abilities.interleaves
+        assert dit.drawn(served.submit("a cat", images=[image])).shape == (9, 32, 64, 3)
 
 
 @pytest.mark.parametrize("setting", ["", pytest.param(OFFLOAD, marks=pytest.mark.long)])

@@ -76,6 +76,12 @@ def _sd3():
     return diffusers.StableDiffusion3Pipeline(*models, first, tokenizer, second, tokenizer, *_t5(64))
 
 
+def _stochastic_sd3():
+    """Its scheduler draws noise at every step, from torch's global generator."""
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+    return diffusers.StableDiffusion3Pipeline(**_sd3().components | {"scheduler": scheduler})
+
+
 def _lcm():
     unet, scheduler = _unet(cross_attention_dim=32, time_cond_proj_dim=8), diffusers.LCMScheduler()
     return diffusers.LatentConsistencyModelPipeline(_vae(), *_clip(), unet, scheduler, None, None, None, False)
@@ -142,6 +148,31 @@ def _pixart():
     transformer = diffusers.PixArtTransformer2DModel(num_layers=1, sample_size=32, **sizes)
     encoder, tokenizer = _t5()
     return diffusers.PixArtSigmaPipeline(tokenizer, encoder, _vae(), transformer, diffusers.DDIMScheduler())
+
+
+def _bria():
+    """It compares its scheduler's class with Euler's, which a subclass would not equal."""
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 32, "axes_dims_rope": (4, 6, 6)}
+    transformer = diffusers.BriaTransformer2DModel(in_channels=16, num_layers=1, num_single_layers=1, **sizes)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return diffusers.BriaPipeline(transformer, scheduler, _vae(shift_factor=0.1), *_t5())
+
+
+def _sana_sprint():
+    """Its defaults are only for two steps."""
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 4, "cross_attention_dim": 8, "caption_channels": 32}
+    sizes |= {"num_cross_attention_heads": 2, "cross_attention_head_dim": 4, "guidance_embeds": True}
+    transformer = diffusers.SanaTransformer2DModel(4, 4, num_layers=1, sample_size=32, **sizes)
+    blocks = {"block_types": "ResBlock", "block_out_channels": (4,) * 6, "layers_per_block": (1,) * 6}
+    blocks |= {"qkv_multiscales": ((),) * 6}
+    vae = diffusers.AutoencoderDC(
+        latent_channels=4,
+        downsample_block_type="conv",
+        upsample_block_type="interpolate",
+        **{f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in blocks.items()},
+    )
+    encoder, tokenizer = _t5()
+    return diffusers.SanaSprintPipeline(tokenizer, encoder, vae, transformer, diffusers.SCMScheduler())
 
 
 def _pag():
@@ -215,6 +246,24 @@ def _hunyuan_video():
     return diffusers.HunyuanVideoPipeline(encoder, tokenizer, transformer, vae, scheduler, *_clip())
 
 
+def _animatediff():
+    """Its UNet passes some linear layers their input by name."""
+    motion = {"motion_layers_per_block": 1, "motion_norm_num_groups": 4, "motion_num_attention_heads": 2}
+    adapter = diffusers.MotionAdapter(block_out_channels=(16, 16), **motion)
+    unet = _unet(cross_attention_dim=32)
+    return diffusers.AnimateDiffPipeline(_vae(), *_clip(), unet, adapter, diffusers.DDIMScheduler())
+
+
+def _ltx():
+    """From an image, it draws the noise for its VAE on the VAE's device."""
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "cross_attention_dim": 32, "caption_channels": 32}
+    transformer = diffusers.LTXVideoTransformer3DModel(4, 4, num_layers=1, **sizes)
+    blocks = {"block_out_channels": (8,) * 4, "layers_per_block": (1,) * 5}
+    decoder = {f"decoder_{name}": value for name, value in blocks.items()}
+    vae = diffusers.AutoencoderKLLTXVideo(latent_channels=4, timestep_conditioning=True, **blocks, **decoder)
+    return diffusers.LTXImageToVideoPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), vae, *_t5(), transformer)
+
+
 def _ltx2():
     """It also generates sound, with a copy of its scheduler, and calls its denoiser three times in a step."""
     text = _CLIP | {"vocab_size": 257, "num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 8}
@@ -268,6 +317,13 @@ def _modular(cls, parts):
     return pipeline
 
 
+def _modular_wan_2_2():
+    """It has a second transformer for the later steps, with a guider of its own."""
+    parts = _wan_parts() | {"transformer_2": _wan_parts()["transformer"]}
+    parts["transformer_2"].condition_embedder.text_embedder.linear_2.weight.data *= 20  # so that its guidance matters
+    return _modular(diffusers.Wan22ModularPipeline, parts)
+
+
 def _modular_flux():
     parts = _flux().components | {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)}
     return _modular(diffusers.FluxModularPipeline, parts)
@@ -277,7 +333,10 @@ BUILDERS = {
     "sd": _stable_diffusion,
     "sdxl": _sdxl,
     "sd3": _sd3,
+    "stochastic-sd3": _stochastic_sd3,
     "lcm": _lcm,
+    "bria": _bria,
+    "sana-sprint": _sana_sprint,
     "flux": _flux,
     "kontext": lambda: _flux(diffusers.FluxKontextPipeline),
     "flux2": _flux2,
@@ -294,8 +353,11 @@ VIDEO_BUILDERS = {
     "cogvideox": _cogvideox,
     "cogvideox-image": lambda: _cogvideox(diffusers.CogVideoXImageToVideoPipeline, 8),
     "hunyuan-video": _hunyuan_video,
+    "animatediff": _animatediff,
+    "ltx-image": _ltx,
     "ltx2": _ltx2,
     "modular-wan": lambda: _modular(diffusers.WanModularPipeline, _wan_parts()),
+    "modular-wan-2.2": _modular_wan_2_2,
 }
 
 
@@ -334,7 +396,9 @@ def stock_output(folder, prompt, seed, **options):
     if isinstance(stock, diffusers.ModularPipeline):
         stock = copy.copy(stock)
         if hasattr(stock, "guider") and "guidance_scale" in options:
-            stock.guider = stock.guider.new(guidance_scale=options.pop("guidance_scale"))
+            scale = options.pop("guidance_scale")
+            for name in {"guider", "guider_2"} & stock.components.keys():
+                setattr(stock, name, getattr(stock, name).new(guidance_scale=scale))
         return stock(**options).values
     if isinstance(stock, diffusers.QwenImagePipeline) and "guidance_scale" in options:
         options["true_cfg_scale"] = options.pop("guidance_scale")
@@ -353,6 +417,7 @@ def _card_values(stock):
         "FluxKontextPipeline": {"guidance_scale": 2.5},
         "ZImageModularPipeline": {"guidance_scale": 4.0},
         "WanModularPipeline": {"negative_prompt": WAN_NEGATIVE_PROMPT},
+        "Wan22ModularPipeline": {"negative_prompt": WAN_NEGATIVE_PROMPT},
     }
     return values.get(type(stock).__name__, {})
 

@@ -91,7 +91,10 @@ def _replace_torch_cuda():
         get_device_properties=_properties,
         is_bf16_supported=lambda including_emulation=True: True,
         _lazy_init=lambda: None,
+        # The global generator, which is the CPU's
         manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device="cuda": torch.get_rng_state(),
+        set_rng_state=lambda state, device="cuda": torch.set_rng_state(state),
         # Memory
         mem_get_info=memory.mem_get_info,
         memory_allocated=memory.allocated_bytes,

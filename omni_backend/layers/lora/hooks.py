@@ -16,12 +16,14 @@ def hooked(updates: Mapping[nn.Module, LayerUpdate], scale: float) -> Iterator[N
     """Adds each update to its layer's output within the context. Only one thread may run those layers meanwhile."""
     with ExitStack() as hooks:
         for layer, update in updates.items():
-            hooks.enter_context(layer.register_forward_hook(partial(_add_update, update, scale)))
+            hooks.enter_context(layer.register_forward_hook(partial(_add_update, update, scale), with_kwargs=True))
         yield
 
 
-def _add_update(update: LayerUpdate, scale: float, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    x = inputs[0]
+def _add_update(
+    update: LayerUpdate, scale: float, layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor
+) -> Tensor:
+    x = args[0] if args else kwargs["input"]
     channel_axis = _channel_axis(layer)
     added = []
     if update.lora:

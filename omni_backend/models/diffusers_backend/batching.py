@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from omni_backend.models.diffusers_backend.call import DenoiserCall
+from omni_backend.models.diffusers_backend.padding import paddable_prompt, padded, with_padding_masked
 
 _PLAIN_TYPES = (bool, int, float, str, type(None))
 # Bounds on the relative error between two outputs.
@@ -31,8 +32,14 @@ class FlatCall:
         self.batch_size = len(latents[0]) if latents else 0
         # Which denoiser is called, in which modes, and with which arguments.
         self.signature: Hashable = (self.call.denoiser, call.modes, self._spec, tuple(map(type, self.values)))
-        # Only calls that are equal in this can be joined.
         self.shapes: Hashable = (self.signature, tuple(map(_shape_of, self.values)))
+        prompt = paddable_prompt(call)
+        self.prompt_index = None  # among `values`, of a prompt that may be padded
+        if prompt is not None:
+            self.prompt_index = next(index for index, value in enumerate(self.values) if value is prompt)
+        other_values = [value for index, value in enumerate(self.values) if index != self.prompt_index]
+        # Only calls that are equal in this can be joined.
+        self.fixed_shapes: Hashable = (self.signature, tuple(map(_shape_of, other_values)))
 
     def with_values(self, values: list[Any]) -> DenoiserCall:
         args, kwargs = tree_unflatten(values, self._spec)
@@ -47,7 +54,7 @@ class BatchLayout:
     varying: frozenset[int]  # these may differ between the calls, since they did in the test
 
     def can_join(self, first: FlatCall, other: FlatCall) -> bool:
-        """Tells whether two calls of the same shapes can run as one."""
+        """Tells whether two calls with the same `fixed_shapes` can run as one."""
         for index, (value, other_value) in enumerate(zip(first.values, other.values, strict=True)):
             if index in self.batched and not _fits_batch(value, first.batch_size):
                 return False
@@ -58,14 +65,24 @@ class BatchLayout:
     def run(self, calls: Sequence[FlatCall]) -> list[Any]:
         """Runs the calls as one, and returns each one's output."""
         size = calls[0].batch_size
-        values = list(calls[0].values)
-        for index in self.batched:
-            values[index] = _concatenate([call.values[index] for call in calls], size)
-        outputs, spec = tree_flatten(calls[0].with_values(values).run(), is_leaf=_is_list)
+        outputs, spec = tree_flatten(self._joined(calls).run(), is_leaf=_is_list)
         if any(len(output) != size * len(calls) for output in outputs):
             raise ValueError("an output of the denoiser has no batch axis")
         starts = range(0, size * len(calls), size)
         return [tree_unflatten([output[start : start + size] for output in outputs], spec) for start in starts]
+
+    def _joined(self, calls: Sequence[FlatCall]) -> DenoiserCall:
+        first = calls[0]
+        values = list(first.values)
+        for index in self.batched:
+            each_call = [call.values[index] for call in calls]
+            if index == first.prompt_index:
+                each_call = padded(each_call)
+            values[index] = _concatenate(each_call, first.batch_size)
+        joined = first.with_values(values)
+        if first.prompt_index is None:
+            return joined
+        return with_padding_masked(joined, [call.values[first.prompt_index] for call in calls])
 
 
 def find_layout(first: FlatCall, second: FlatCall) -> BatchLayout | None:

@@ -19,7 +19,9 @@ from greenlet import getcurrent, greenlet
 from torch import nn
 
 from omni_backend.errors import RequestError, as_request_error
+from omni_backend.models.diffusers_backend.global_generators import GlobalGenerators
 from omni_backend.models.diffusers_backend.outputs import Generated, generate
+from omni_backend.ops.device import Placement
 
 T = TypeVar("T")
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -81,10 +83,12 @@ def _suspend(denoiser: nn.Module, *args: Any, **kwargs: Any) -> Any:
 class CallThread:
     """Owns the thread on which a stage's calls take turns. The thread ends when this object is freed."""
 
-    def __init__(self, adopt_thread: Callable[[], None]) -> None:
+    def __init__(self, placement: Placement) -> None:
+        self.device = placement.device
         self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         weakref.finalize(self, self._work.put, None).atexit = False
-        threading.Thread(target=_serve, args=(self._work, adopt_thread), name="omni-draw", daemon=True).start()
+        arguments = (self._work, placement.adopt_thread)
+        threading.Thread(target=_serve, args=arguments, name="omni-draw", daemon=True).start()
 
     def run(self, function: Callable[[], T]) -> T:
         """Runs a function on the thread, and waits for its result."""
@@ -123,12 +127,13 @@ class Call:
     Only its request may keep a reference to it, so that it is freed with the request. That ends its greenlet.
     """
 
-    def __init__(self, pipeline: Any, arguments: Callable[[], dict[str, Any]], thread: CallThread) -> None:
+    def __init__(self, pipeline: Any, arguments: Callable[[], dict[str, Any]], seed: int, thread: CallThread) -> None:
         """Runs the pipeline up to its first denoiser call. `pipeline` must be a copy that no other call has."""
         self.pipeline = pipeline
+        self._generators = GlobalGenerators(seed, thread.device)
         self._greenlet = greenlet(partial(_run, pipeline, arguments))
         weakref.finalize(self, thread.abandon, self._greenlet).atexit = False
-        with TorchModes.current().applied():
+        with TorchModes.current().applied(), self._generators.applied():
             self.state: DenoiserCall | Generated | RequestError = self._greenlet.switch()
 
     @property
@@ -139,13 +144,13 @@ class Call:
     def resume(self, output: Any) -> None:
         """Gives the pipeline the denoiser's output, and runs it up to its next denoiser call or to its end."""
         assert self.pending is not None
-        with self.pending.modes.applied():
+        with self.pending.modes.applied(), self._generators.applied():
             self.state = self._greenlet.switch(output)
 
     def fail(self, error: Exception) -> None:
         """Raises the denoiser's error in the pipeline."""
         assert self.pending is not None
-        with self.pending.modes.applied():
+        with self.pending.modes.applied(), self._generators.applied():
             self.state = self._greenlet.throw(error)
 
     def close(self) -> None:
@@ -156,6 +161,9 @@ def _run(pipeline: Any, arguments: Callable[[], dict[str, Any]]) -> Generated | 
     try:
         return generate(pipeline, arguments())
     except Exception as error:
-        failure = as_request_error(error)
-        # The error is rebuilt without its traceback, whose frames hold the call's tensors.
-        return RequestError(failure.code, failure.message, failure.details)
+        return _without_traceback(as_request_error(error))
+
+
+def _without_traceback(error: RequestError) -> RequestError:
+    """Copies an error. A traceback's frames hold the call's tensors, so nothing may keep the original."""
+    return RequestError(error.code, error.message, error.details)

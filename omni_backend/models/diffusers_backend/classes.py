@@ -45,6 +45,10 @@ def image_classes(cls: Any) -> dict[str, Any]:
 def video_classes(cls: Any) -> dict[str, Any]:
     takes, required = _arguments(cls)
     check_kind(cls.__name__, takes, video=True)
+    if cls.__name__ == "AllegroPipeline":
+        raise StartError(
+            "model: Allegro is not supported, since its VAE leaves blank what its fixed tiles do not cover"
+        )
     if not takes >= USUAL_ARGUMENTS or not required <= USUAL_ARGUMENTS | {"image"} or takes & _NOT_FOR_VIDEOS:
         raise StartError(f"model: {cls.__name__} is not a text-to-video or image-to-video pipeline")
     if "image" in required or cls.__name__ in _IMAGE_TO_VIDEO.values():

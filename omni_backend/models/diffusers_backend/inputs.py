@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from diffusers import LTXImageToVideoPipeline
 
 from omni_backend.media.images import decode_image
 from omni_backend.models.diffusers_backend.call import Call, CallThread
@@ -17,7 +18,7 @@ class CallInputs:
     arguments: dict[str, Any]
     references: tuple[bytes, ...]  # image files, since decoded they may be far larger
     seed: int
-    guider_scale: float | None  # for a pipeline that takes its guidance scale from a guider, and not as an argument
+    guider_scales: dict[str, float]  # by the guider's name, if the pipeline has guiders in place of a guidance_scale
     steps: int
     token_counts: TokenCounts
     step_tokens: int
@@ -25,11 +26,19 @@ class CallInputs:
     fps: float | None
 
     def call_arguments(self) -> dict[str, Any]:
-        arguments = self.arguments | {"generator": torch.Generator().manual_seed(self.seed)}
+        generator = torch.Generator(_generator_device(self.pipeline)).manual_seed(self.seed)
+        arguments = self.arguments | {"generator": generator}
         images = [decode_image("image", file) for file in self.references]
         if images:
             arguments["image"] = images if len(images) > 1 else images[0]
         return arguments
 
     def start(self, thread: CallThread) -> Call:
-        return Call(copy_for_request(self.pipeline, self.guider_scale), self.call_arguments, thread)
+        return Call(copy_for_request(self.pipeline, self.guider_scales), self.call_arguments, self.seed, thread)
+
+
+def _generator_device(pipeline: Any) -> torch.device:
+    """Returns the CPU, so that a seed gives the same noise everywhere, unless the pipeline would fail with that."""
+    if isinstance(pipeline, LTXImageToVideoPipeline) and pipeline.vae.config.timestep_conditioning:
+        return pipeline.vae.device  # it draws the noise for its VAE there
+    return torch.device("cpu")

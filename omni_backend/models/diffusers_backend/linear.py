@@ -23,8 +23,9 @@ class DenoiserLinear(nn.Linear):
         nan = torch.full((), torch.nan, dtype=original.weight.dtype, device=loader.placement.device)
         vars(self).update(weight=nan.expand(original.weight.shape), bias=None)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)  # under autocast, it may have another dtype
+    def forward(self, input: Tensor) -> Tensor:
+        """The argument has `nn.Linear`'s name for it, since AnimateDiff passes it by that name."""
+        x = input.to(self.weight.dtype)  # under autocast, it may have another dtype
         tokens = x.reshape(-1, self.in_features).contiguous()
         return self.layer.compute(tokens).reshape(*x.shape[:-1], self.out_features)
 

@@ -31,12 +31,8 @@ def load_pipelines(checkpoint: Checkpoint, parts: Parts, video: bool, safety_che
         cls = named_class("diffusers", index.get("_class_name"), diffusers.DiffusionPipeline)
         classes = video_classes(cls) if video else image_classes(cls)
         pipelines = {kind: _build(each, index, parts) for kind, each in classes.items()}
-    for pipeline in pipelines.values():
-        scheduler = getattr(pipeline, "scheduler", None)
-        if scheduler is None or scheduler.config.get("stochastic_sampling"):
-            raise StartError(
-                "model: it needs a scheduler, without stochastic_sampling, which would not follow the seed"
-            )
+    if any(getattr(pipeline, "scheduler", None) is None for pipeline in pipelines.values()):
+        raise StartError(f"model: {checkpoint.architecture} has no scheduler, so its steps cannot be told apart")
     unet = getattr(pipelines.get(MASK), "unet", None)
     if unet and unet.config.in_channels == _INPAINTING_CHANNELS:
         pipelines = {MASK: pipelines[MASK]}

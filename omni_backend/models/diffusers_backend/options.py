@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
-from diffusers import ModularPipeline
+from diffusers import ModularPipeline, WanModularPipeline
 from transformers import CLIPTokenizer, PreTrainedTokenizerBase
 
 from omni_backend.config.params import ImageParams, VideoParams
@@ -25,6 +25,9 @@ USUAL_SIDE = 1024
 USUAL_STEPS = 50
 LEAST_SIDE_MULTIPLE = 8
 MAX_STEPS = 1000
+# These take the place of `guider`: in Wan 2.2 for the second transformer, and in HunyuanImage if a prompt quotes text.
+_ALTERNATIVE_GUIDERS = ("guider_2", "ocr_guider")
+_BARELY_GUIDED = 1 + 1e-6  # Wan's modular text encoder fails without guidance. This scale gives the same frames.
 # Each pipeline has one of these attributes, for the pixels along the side of one latent.
 _VAE_SCALE_ATTRIBUTES = (
     "vae_scale_factor_spatial",
@@ -87,6 +90,8 @@ class Options:
         arguments |= self._guidance(params, negative_prompt)
         if negative_prompt is not None:
             arguments["negative_prompt"] = negative_prompt
+        if self.takes("intermediate_timesteps") and steps != 2:  # Sana-Sprint's default is only for two steps
+            arguments["intermediate_timesteps"] = None
         if self._card.max_sequence_length and self.takes("max_sequence_length"):
             arguments["max_sequence_length"] = self._card.max_sequence_length
 
@@ -117,13 +122,13 @@ class Options:
             reference_tokens = len(references) * output_tokens  # the image is scaled to a frame's size
             output_tokens *= self.video.latent_frames(frames)
         image_tokens = output_tokens if "image" in arguments else reference_tokens
-        guider_scale = None if self._guider is None else self._guider_scale(arguments.pop("guidance_scale"))
+        guider_scales = {} if self._guider is None else self._guider_scales(params, arguments.pop("guidance_scale"))
         return CallInputs(
             pipeline=self.pipeline,
             arguments=arguments,
             references=references,
             seed=(query.seed + index) % 2**64,
-            guider_scale=guider_scale,
+            guider_scales=guider_scales,
             steps=steps,
             token_counts=TokenCounts(input_text=prompt_tokens, input_images=image_tokens, output=output_tokens),
             step_tokens=max(output_tokens + reference_tokens, 1),
@@ -131,9 +136,18 @@ class Options:
             fps=fps,
         )
 
-    def _guider_scale(self, scale: float) -> float:
-        """Makes a scale below 1 turn guidance off, as it does in other pipelines. A guider would weaken the prompt."""
-        return scale if getattr(self._guider, "use_original_formulation", False) else max(scale, 1.0)
+    def _guider_scales(self, params: ImageParams, scale: float) -> dict[str, float]:
+        """Returns the scale for each guider that it applies to, by the guider's name."""
+        names = ["guider"]
+        if params.guidance_scale is not None:  # otherwise, these keep their own defaults
+            names += [name for name in _ALTERNATIVE_GUIDERS if getattr(self.pipeline, name, None) is not None]
+        lowest = _BARELY_GUIDED if isinstance(self.pipeline, WanModularPipeline) else 1.0
+        scales = {}
+        for name in names:
+            # A scale below 1 turns guidance off, as it does in other pipelines. A guider would weaken the prompt.
+            is_off_at_zero = getattr(getattr(self.pipeline, name), "use_original_formulation", False)
+            scales[name] = scale if is_off_at_zero else max(scale, lowest)
+        return scales
 
     def _escape(self, text: str) -> str:
         return self._control_tokens.escape(text) if self._control_tokens else text

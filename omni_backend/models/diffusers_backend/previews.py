@@ -38,11 +38,11 @@ class Previewer:
 
     def decode(self, latents: Tensor, first_frame: bool = False) -> Generated | None:
         """Returns what the pipeline makes of these latents after its last step, or None if it fails."""
-        pipeline = copy_for_request(self._inputs.pipeline, self._inputs.guider_scale)
+        pipeline = copy_for_request(self._inputs.pipeline, self._inputs.guider_scales)
         pipeline.scheduler.replace_output = partial(_with_latents, latents)
         if first_frame:
             vars(pipeline)["vae"] = _for_first_frame(pipeline.vae)
-        call = Call(pipeline, self._one_step_arguments, self._thread)
+        call = Call(pipeline, self._one_step_arguments, self._inputs.seed, self._thread)
         while call.pending:
             known = self._outputs.get(FlatCall(call.pending).shapes)
             try:

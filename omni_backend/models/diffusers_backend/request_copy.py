@@ -1,7 +1,10 @@
 """Copies a pipeline for one request. A call keeps its state in the pipeline, the noise scheduler and the guider."""
 
 import copy
-from functools import cache, wraps
+import inspect
+import weakref
+from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
 from diffusers import DiffusionPipeline, SchedulerMixin
@@ -11,13 +14,12 @@ from omni_backend.errors import invalid
 from omni_backend.loading.checkpoint import first_line
 
 
-def copy_for_request(shared: Any, guider_scale: float | None = None) -> Any:
+def copy_for_request(shared: Any, guider_scales: Mapping[str, float]) -> Any:
     """Copies a pipeline without its models. The copy's scheduler counts its steps."""
     pipeline = _copy_state(shared, {})
-    scheduler = pipeline.scheduler
-    scheduler.__class__ = _recording(scheduler.__class__)
-    if guider_scale is not None:
-        pipeline.guider.guidance_scale = guider_scale
+    record_steps(pipeline.scheduler)
+    for name, scale in guider_scales.items():
+        getattr(pipeline, name).guidance_scale = scale
 
     def check_inputs(*arguments: Any, **options: Any) -> Any:
         try:
@@ -41,19 +43,31 @@ def _copy_state(shared: Any, copies: dict[int, Any]) -> Any:
     return pipeline
 
 
-@cache
-def _recording(cls: Any) -> type:
-    """Returns a subclass of a scheduler class, which counts its steps and remembers the last one's arguments.
+def record_steps(scheduler: Any) -> None:
+    """Makes a scheduler count its steps, and remember the last one's arguments and output.
 
-    Every pipeline steps its scheduler, but not every one has a callback for the end of a step.
+    Every pipeline steps its scheduler, but not every one has a callback for the end of a step. The scheduler keeps its
+    class, since Bria's pipeline compares that.
     """
+    vars(scheduler).update(step=_RecordedStep(scheduler), steps_taken=0, last_step=None, replace_output=None)
 
-    @wraps(cls.step)  # pipelines read the signature, to see whether it takes a generator
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        output = cls.step(self, *args, **kwargs)
-        self.steps_taken += 1
-        self.last_step = (args, kwargs, output)
-        return self.replace_output(output) if self.replace_output else output
 
-    attributes = {"step": step, "steps_taken": 0, "last_step": None, "replace_output": None}
-    return type(cls.__name__, (cls,), attributes | {"__module__": cls.__module__})
+class _RecordedStep:
+    """Takes the place of a scheduler's method `step`."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = weakref.ref(scheduler)  # in a cycle, its tensors would wait for the garbage collector
+        self._step = type(scheduler).step
+        # Pipelines read the signature, to see whether the method takes a generator.
+        self.__signature__ = inspect.signature(MethodType(self._step, scheduler))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        scheduler: Any = self._scheduler()
+        output = self._step(scheduler, *args, **kwargs)
+        scheduler.steps_taken += 1
+        scheduler.last_step = (args, kwargs, output)
+        return scheduler.replace_output(output) if scheduler.replace_output else output
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> "_RecordedStep":
+        """Makes a copy of the scheduler step itself. LTX-2 has one for its sound."""
+        return _RecordedStep(copy.deepcopy(self._scheduler(), copies))

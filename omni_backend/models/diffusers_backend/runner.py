@@ -77,13 +77,14 @@ class DiffusersRunner(Runner[PipelineCallState]):
         self._adapters = AdapterManager(pipeline_adapters(checkpoint, self._pipeline), placement)
         self._hooks = ExitStack()
         self._hooked: Adaptation = ("", None)
-        self._thread = CallThread(placement.adopt_thread)
+        self._thread = CallThread(placement)
 
         self._denoiser_state = DenoiserState(parts.denoisers)
         self._last_call: weakref.ref[Call] | None = None
         self._abilities = Abilities()
         if placement.device.type != "meta":
-            self._abilities = self._thread.run(partial(check_pipeline, first_options, self._thread))
+            check = partial(check_pipeline, first_options, self._thread, self._denoiser_state)
+            self._abilities = self._thread.run(check)
 
         # If max_num_batched_tokens is not set, a request's token count is capped at the default budget.
         # A larger output then runs alone, and is not refused.

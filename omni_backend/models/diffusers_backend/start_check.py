@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from omni_backend.config.params import ImageParams, VideoParams
 from omni_backend.config.query import Query
-from omni_backend.errors import RequestError, StartError, collecting_warnings
+from omni_backend.errors import Code, RequestError, StartError, collecting_warnings
 from omni_backend.models.diffusers_backend.batching import SAME_KERNELS_ERROR, FlatCall, are_close, find_layout
 from omni_backend.models.diffusers_backend.call import CallThread
+from omni_backend.models.diffusers_backend.denoiser_state import DenoiserState
 from omni_backend.models.diffusers_backend.inputs import CallInputs
 from omni_backend.models.diffusers_backend.options import Options
 from omni_backend.models.diffusers_backend.outputs import Generated
@@ -40,21 +41,33 @@ class Abilities:
     previews: bool = False
 
 
-def check_pipeline(options: Options, thread: CallThread) -> Abilities:
-    """Runs on the `CallThread`. It may leave state in the denoisers."""
+def check_pipeline(options: Options, thread: CallThread, denoiser_state: DenoiserState) -> Abilities:
+    """Runs on the `CallThread`. If requests cannot interleave, it may leave state in the denoisers."""
     name = type(options.pipeline).__name__
     if any(map(_changes_denoiser, options.pipeline.components.values())):
         log.warning("the guider of %s changes its denoiser, so it runs one request at a time", name)
         return Abilities()
     for side in SIDES:
+        denoiser_state.restore()  # what a failed trial has left there would hide that the pipeline keeps state
         try:
             return _Check(options, thread, side).run()
         except StartError:
             raise
         except Exception as error:  # a pipeline that fails the check may still serve requests of its usual size
-            log.warning("%s failed a trial request with sides of about %d pixels: %r", name, side, error)
+            log.warning("%s failed a trial request with sides of about %d pixels: %s", name, side, error)
+    _refuse_if_no_request_can_start(options, thread)
     log.warning("%s could not be checked, so it runs one request at a time, and gives no previews", name)
     return Abilities()
+
+
+def _refuse_if_no_request_can_start(options: Options, thread: CallThread) -> None:
+    """Runs a request of the default size up to its first denoiser call, which at that size could take long."""
+    try:
+        _Trial(_trial_inputs(options, PROMPT, seed=1, image_side=max(SIDES)), thread)
+    except RequestError as error:
+        if error.code is Code.INTERNAL:
+            name = type(options.pipeline).__name__
+            raise StartError(f"model: {name} fails before its first step, also at its default size: {error}") from None
 
 
 def _changes_denoiser(part: Any) -> bool:
@@ -112,6 +125,9 @@ class _Check:
         if not first_alone.outputs:
             raise StartError(f"model: {self._name} calls no denoiser that we know, so it could not be cancelled")
         second_alone = _Trial(second, self._thread).finish()
+        outputs = tree_leaves([first_alone.outputs, second_alone.outputs])
+        if not all(output.isfinite().all() for output in outputs if isinstance(output, Tensor)):
+            raise ValueError("its denoiser's output is not finite")  # as in float16, at a size that it never saw
         if not self._interleaves([second, first], [second_alone, first_alone]):
             log.warning("%s keeps a request's state in its denoiser, so it runs one request at a time", self._name)
             return Abilities()
@@ -171,28 +187,35 @@ class _Check:
         return inputs.frames is None or previewer.decode(latents, first_frame=True) is not None
 
     def _inputs(self, prompt: str, seed: int, steps: int, guidance: float, wider: bool = False) -> CallInputs:
-        options = self._options
-        values: dict[str, Any] = {
-            "height": self._side,
-            "width": 2 * self._side if wider else self._side,
-            "num_inference_steps": steps,
-            "guidance_scale": guidance,
-            "strength": 1.0 if options.takes("strength") else None,
-        }
-        params = VideoParams(num_frames=options.video.stride + 1, **values) if options.video else ImageParams(**values)
-        image = _white_image(self._side)
-        query = Query(
-            params=params,
+        inputs = _trial_inputs(
+            self._options,
+            prompt,
             seed=seed,
-            prompt=prompt,
-            images=(image,) if options.takes_images else (),
-            mask=image if options.takes("mask_image") else None,
+            image_side=self._side,
+            height=self._side,
+            width=2 * self._side if wider else self._side,
+            num_inference_steps=steps,
+            guidance_scale=guidance,
         )
-        with collecting_warnings():
-            inputs = options.of(query)
-        if options.takes("use_resolution_binning"):  # PixArt and Sana would generate a full-sized image
+        if self._options.takes("use_resolution_binning"):  # PixArt and Sana would generate a full-sized image
             inputs.arguments["use_resolution_binning"] = False
         return inputs
+
+
+def _trial_inputs(options: Options, prompt: str, seed: int, image_side: int, **values: Any) -> CallInputs:
+    """Returns a request with these parameters. A video is short, and an input image is white."""
+    values["strength"] = 1.0 if options.takes("strength") else None
+    params = VideoParams(num_frames=options.video.stride + 1, **values) if options.video else ImageParams(**values)
+    image = _white_image(image_side)
+    query = Query(
+        params=params,
+        seed=seed,
+        prompt=prompt,
+        images=(image,) if options.takes_images else (),
+        mask=image if options.takes("mask_image") else None,
+    )
+    with collecting_warnings():
+        return options.of(query)
 
 
 def _cloned(tree: Any) -> Any:

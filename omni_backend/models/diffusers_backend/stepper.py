@@ -35,7 +35,7 @@ def _joinable_groups(pending: Mapping[Call, FlatCall], layouts: Layouts) -> list
         layout = layouts.get(flat.signature)
         for group in groups:
             first = next(iter(group.values()))
-            if layout and first.shapes == flat.shapes and layout.can_join(first, flat):
+            if layout and first.fixed_shapes == flat.fixed_shapes and layout.can_join(first, flat):
                 group[call] = flat
                 break
         else:

@@ -10,7 +10,7 @@ from omni_backend.runners.model_cards import ModelCard
 
 USUAL_FPS = 24.0
 # The frame rates of the classes whose call and model card give none, by the start of the class's name.
-_OTHER_FPS = {"Allegro": 15, "AnimateDiff": 8, "AnyFlow": 16, "EasyAnimate": 8, "Mochi": 30, "Sana": 16, "Wan": 16}
+_OTHER_FPS = {"AnimateDiff": 8, "AnyFlow": 16, "EasyAnimate": 8, "Mochi": 30, "Sana": 16, "Wan": 16}
 FRAMES_ARGUMENTS = ("num_frames", "frames", "video_length")
 _FPS_ARGUMENTS = ("frame_rate", "fps")
 # Each pipeline has one of these attributes, if its VAE compresses time.

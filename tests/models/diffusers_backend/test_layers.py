@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+from safetensors.torch import save_file
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from omni_backend.bench import published_dit
@@ -27,6 +28,21 @@ def test_the_setting_kernels_chooses_whose_linear_layers_run(folder_of, kernels,
         served = Running(folder_of("sdxl"), pipeline)
         assert bool(ours(served.model)) is replaced
         served.check(served.submit("a cat"), "a cat")
+
+
+def test_our_layers_and_adapters_take_an_input_that_is_passed_by_name(folder_of, tmp_path):
+    folder = folder_of("animatediff")
+    layer = "down_blocks.0.motion_modules.0.proj_out"
+    down, up = torch.randn(2, 16, 16, generator=torch.Generator().manual_seed(0))
+    save_file({f"unet.{layer}.lora_A.weight": down, f"unet.{layer}.lora_B.weight": up.clone()}, tmp_path / "own")
+    with local("video", folder, f"lora_modules.own={tmp_path / 'own'}") as pipeline:
+        served = Running(folder, pipeline)
+        assert layer in ours(served.model)
+        plain, adapted = (dit.drawn(served.submit("a cat", num_frames=2, **lora)) for lora in ({}, {"lora": "own"}))
+    assert dit.largest_error(plain, served.expected_frames("a cat", num_frames=2)) <= 2
+    whole._stock(folder).unet.get_submodule(layer).weight.data += up @ down
+    assert dit.largest_error(adapted, served.expected_frames("a cat", num_frames=2)) <= 2
+    assert dit.largest_error(adapted, plain) > 4
 
 
 @pytest.mark.parametrize("name", ["sdxl", "flux"])

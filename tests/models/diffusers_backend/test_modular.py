@@ -128,3 +128,20 @@ def test_a_part_is_not_read_from_another_folder_of_this_machine(folder_of, tmp_p
     shutil.rmtree(folder / "vae")
     with pytest.raises(StartError, match="has no folder vae, and names no repository of the hub"):
         local("image", folder)
+
+
+def test_a_guidance_scale_holds_for_both_transformers_and_none_leaves_each_its_own(running):
+    served = running("modular-wan-2.2")
+    default, strong, unguided = served.together(*(("a cat", {"guidance_scale": scale}) for scale in (None, 12, 1)))
+    served.check(default, "a cat")
+    served.check(strong, "a cat", guidance_scale=12)
+    served.check(unguided, "a cat", guidance_scale=1.0001)  # at 1, diffusers' blocks fail
+    assert len(served.runner._abilities.layouts) == 2
+
+
+def test_a_checkpoint_that_lacks_a_part_which_every_request_needs_is_refused(folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("modular-flux"), tmp_path / "copy")
+    index = folder / "modular_model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"text_encoder_2": [None, None, {}]}))
+    with pytest.raises(StartError, match="FluxModularPipeline fails before its first step"):
+        local("image", folder)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from omni_backend.models.diffusers_backend.previews import predicted_latents
-from omni_backend.models.diffusers_backend.request_copy import _recording
+from omni_backend.models.diffusers_backend.request_copy import record_steps
 from tests.families import whole
 from tests.support.pictures import from_base64, largest_error
 
@@ -27,7 +27,8 @@ def reports(responses):
 @pytest.mark.parametrize("kind", ["epsilon", "v_prediction"])
 @pytest.mark.parametrize("name", ["DDIM", "EulerDiscrete", "PNDM", "DPMSolverMultistep", "UniPCMultistep", "LCM"])
 def test_the_prediction_recovers_latents_whose_noise_is_known(name, kind):
-    scheduler = _recording(getattr(diffusers, f"{name}Scheduler"))(prediction_type=kind)
+    scheduler = getattr(diffusers, f"{name}Scheduler")(prediction_type=kind)
+    record_steps(scheduler)
     scheduler.set_timesteps(5)
     timestep = scheduler.timesteps[0]
     clean, noise = torch.randn(2, 1, 4, 4, 4, generator=torch.Generator().manual_seed(0))

@@ -23,7 +23,7 @@ from omni_backend.runners.adapter_manager import EXTRA_SLOTS
 from omni_backend.runners.model_cards import ModelCard
 from omni_backend.worker.estimate import footprint_of
 from omni_backend.worker.load import load_rank
-from tests.families import whole
+from tests.families import dit, whole
 from tests.support.diffusers_stage import SMALL, Running, encoded, progress
 from tests.support.local import local, picture, result
 from tests.support.pictures import from_base64, largest_error
@@ -169,6 +169,26 @@ def test_missing_weights_and_other_formats_are_refused(folder_of, tmp_path, part
     file.rename(file.with_suffix(".bin"))
     with pytest.raises(StartError, match="only safetensors are read"):
         start(folder)
+
+
+@pytest.mark.parametrize(("part", "dtype"), [("unet", torch.int8), ("text_encoder", torch.float8_e4m3fn)], ids=str)
+def test_quantized_weights_are_refused_even_if_no_config_mentions_them(folder_of, tmp_path, part, dtype):
+    folder = shutil.copytree(folder_of("sd"), tmp_path / "copy")
+    (file,) = (folder / part).glob("*.safetensors")
+    tensors = {name: weight.clone() for name, weight in load_file(file).items()}
+    name = next(name for name in tensors if name.endswith(("to_q.weight", "fc1.weight")))
+    scale = tensors[name].abs().max() / 127
+    save_file(tensors | {name: (tensors[name] / scale).to(dtype), f"{name}_scale": scale}, file, {"format": "pt"})
+    with pytest.raises(StartError, match=f"is quantized to {dtype}"):
+        start(folder)
+
+
+def test_sana_sprint_takes_any_number_of_steps_and_interleaves(running):
+    served = running("sana-sprint")
+    assert served.runner._abilities.interleaves
+    size = {"height": 1024, "width": 1024}  # it generates only at the sizes that it was trained on
+    found = dit.drawn(served.submit("a cat", **size))
+    assert dit.largest_error(found, served.expected_frames("a cat", **size, intermediate_timesteps=None)) <= 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Requests to the diffusers backend join, overtake, leave and share steps, and get the stock pipeline's output."""
 
 import gc
+import json
 import threading
 import weakref
 
@@ -9,15 +10,19 @@ import pytest
 import torch
 from greenlet import greenlet
 
-from omni_backend.errors import RequestError
+from omni_backend.errors import Code, RequestError
+from omni_backend.models.diffusers_backend import start_check
+from omni_backend.models.diffusers_backend.global_generators import SEED_MASK
 from tests.families import dit
 from tests.support.diffusers_stage import Running
 from tests.support.local import local
 from tests.support.server import eventually
 
-PADDED = ("sd", "sdxl", "sd3", "lcm", "flux", "kontext", "flux2", "pixart", "cogvideox", "hunyuan-video", "ltx2")
+PADDED = ("sd", "sdxl", "sd3", "lcm", "flux", "kontext", "flux2", "pixart", "bria")
+PADDED += ("cogvideox", "hunyuan-video", "ltx2")
 MODULAR = ("modular-sdxl", "modular-flux", "modular-wan")
-UNPADDED = ("qwen", "modular-z-image")  # only equally long prompts share a denoiser call
+PADDED_HERE = ("qwen",)  # its pipeline does not pad its prompts
+UNPADDED = ("modular-z-image",)  # only equally long prompts share a denoiser call
 
 
 def calls():
@@ -48,7 +53,7 @@ def leave(served, responses, staying):
     eventually(lambda: sum(each.state.value == "running" for each in list(requests.values())) == staying)
 
 
-@pytest.mark.parametrize("name", PADDED + MODULAR + UNPADDED)
+@pytest.mark.parametrize("name", PADDED + MODULAR + PADDED_HERE + UNPADDED)
 def test_requests_that_interleave_equal_the_stock_pipeline(running, watch, name):
     """The second and third join at the first one's second step. The third has another size, and ends first."""
     served = running(name)
@@ -81,9 +86,21 @@ def test_the_pipelines_within_a_combined_one_are_each_request_s_own(running):
         served.check(responses, prompt, **options)
 
 
-@pytest.mark.parametrize("name", ["sdxl", "flux"])
-def test_bfloat16_s_rounding_does_not_fail_the_start_check(folder_of, watch, name):
-    with local("image", folder_of(name), "dtype=bfloat16") as pipeline:
+def test_a_pipeline_that_draws_from_the_global_generator_follows_its_request_s_seed(running, watch):
+    served = running("stochastic-sd3")
+    sizes = watch(served)
+    found = [dit.drawn(each) for each in served.together(("a cat", {"seed": 1}), ("a dog", {"seed": 2}))]
+    assert sizes == [4] * 3
+    served.expected("a cat")  # loads the stock pipeline, which may draw from that generator
+    for image, prompt, seed in zip(found, ("a cat", "a dog"), (1, 2), strict=True):
+        torch.manual_seed(seed ^ SEED_MASK)
+        assert dit.largest_error(image, served.expected_frames(prompt, seed)) <= 2
+        assert dit.largest_error(image, served.expected_frames(prompt, seed)) > 8
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("sdxl", "bfloat16"), ("flux", "bfloat16"), ("qwen", "float16")])
+def test_rounding_in_half_precision_does_not_fail_the_start_check(folder_of, watch, name, dtype):
+    with local("image", folder_of(name), f"dtype={dtype}") as pipeline:
         served = Running(folder_of(name), pipeline)
         sizes = watch(served)
         for responses in served.together(("a cat", {}), ("a dog", {})):
@@ -172,6 +189,32 @@ def test_one_request_s_fault_is_its_own(running, where):
     eventually(lambda: not calls())
 
 
+@pytest.mark.parametrize("part", ["unet", "vae"])
+def test_a_call_that_fails_frees_its_tensors_without_a_collection(running, part):
+    served = running("sdxl")
+    tensors = []
+
+    def fail(module, inputs):
+        tensors.append(weakref.ref(inputs[0]))
+        raise RequestError(Code.INTERNAL, "on purpose")
+
+    model = served.model if part == "unet" else served.parts["vae"].decoder
+    gc.disable()
+    try:
+        with model.register_forward_pre_hook(fail), pytest.raises(RequestError, match="on purpose"):
+            served.submit("a cat").last()
+        eventually(lambda: [tensor() is None for tensor in tensors] == [True])
+    finally:
+        gc.enable()
+
+
+def test_a_trace_has_the_denoiser_s_operations(folder_of, tmp_path):
+    with local("image", folder_of("lcm"), f"profiler={tmp_path}") as pipeline:
+        pipeline.submit("a cat", num_inference_steps=1, profile=True).last()
+        (trace,) = eventually(lambda: list(tmp_path.glob("*.trace.json")))
+    assert "aten::conv2d" in {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+
+
 def test_grad_mode_and_autocast_stay_with_their_request(running, monkeypatch):
     served = running("sdxl")
     stock_call = diffusers.StableDiffusionXLPipeline.__call__.__wrapped__
@@ -231,6 +274,34 @@ def test_a_stock_pipeline_that_changes_its_denoiser_runs_one_request_at_a_time(f
         for responses, (prompt, options) in zip(served.together(*requests), requests, strict=True):
             served.check(responses, prompt, **options)
         assert widths == [6] * 5 + [4] * 4
+
+
+def test_the_state_that_a_failed_trial_leaves_does_not_mislead_the_next_one(folder_of, monkeypatch, caplog):
+    """This denoiser fails at the first size that is tried, when PAG has already changed its attention."""
+    forward = diffusers.UNet2DConditionModel.forward
+
+    def failing_when_smaller(self, latents, *args, **kwargs):
+        assert latents.shape[-2] > 2
+        return forward(self, latents, *args, **kwargs)
+
+    monkeypatch.setattr(start_check, "SIDES", (16, 32))
+    monkeypatch.setattr(diffusers.UNet2DConditionModel, "forward", failing_when_smaller)
+    with local("image", folder_of("pag")) as pipeline:
+        assert "about 16 pixels" in caplog.text and "keeps a request's state in its denoiser" in caplog.text
+        served = Running(folder_of("pag"), pipeline)
+        served.check(served.submit("a cat"), "a cat")
+
+
+def test_a_denoiser_that_overflows_at_the_first_size_is_checked_at_the_second(folder_of, monkeypatch):
+    forward = diffusers.UNet2DConditionModel.forward
+
+    def overflowing_when_smaller(self, latents, *args, **kwargs):
+        return forward(self, latents * (1 if latents.shape[-2] > 2 else torch.inf), *args, **kwargs)
+
+    monkeypatch.setattr(start_check, "SIDES", (16, 32))
+    monkeypatch.setattr(diffusers.UNet2DConditionModel, "forward", overflowing_when_smaller)
+    with local("image", folder_of("lcm")) as pipeline:
+        assert Running(folder_of("lcm"), pipeline).runner._abilities.layouts
 
 
 def test_a_denoiser_s_state_does_not_outlive_a_cancelled_request(folder_of, running, watch, monkeypatch):
