@@ -236,6 +236,8 @@ class _Measurement:
             step=fit(timer.samples["step"]),
             render_seconds=render[0][1] if render else 0.0,
             saturation=limits.saturation,
+            windows=limits.windows if any(limits.windows) else (),
+            state_pages=limits.state_pages,
         )
 
 

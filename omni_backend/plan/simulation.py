@@ -6,6 +6,7 @@ The router, the stage cores and the schedulers are the real ones. Measured step 
 import heapq
 import random
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from math import ceil, inf
@@ -18,6 +19,7 @@ from omni_backend.engine.core import Entry, StageCore
 from omni_backend.errors import RequestError, StartError
 from omni_backend.executor.interface import Identity
 from omni_backend.executor.result import Result
+from omni_backend.kv.groups import LayerGroup
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
 from omni_backend.kv.sequences import SequenceSpec
@@ -82,6 +84,9 @@ class _Replica:
             admission_wait=config.admission_wait_ms / 1000 if self.timed else 0.0,
             step_execution=config.step_execution,
             saturation=self.times.saturation,
+            windows=self.times.windows or (None,),
+            state_pages=self.times.state_pages,
+            hands_over=self.role.produces,
         )
 
     def _make_core(self, real_steps: int) -> StageCore:
@@ -90,12 +95,16 @@ class _Replica:
         real = self._request_spec(seqs, real_steps)
         shortened = self._request_spec(seqs, self.steps)
         try:
-            limits.check(real, self.times.pages)
+            replace(limits, max_num_batched_tokens=self.times.max_num_batched_tokens).check(real, self.times.pages)
         except RequestError as error:
             raise StartError(f"stage {self.times.name} cannot take the request: {error}") from None
-        # The pool is scaled so that it holds as many shortened requests as the real pool holds real ones.
-        pool = PagePool(self.times.pages * limits.final_pages(shortened) // limits.final_pages(real))
-        layout = Layout(layers=(0,), heads=1, head_dim=1, block_size=limits.block_size, dtype="float32")
+        # The pool is scaled so that it holds as many shortened requests as the real pool holds real ones. That counts
+        # what a request holds while it decodes, without the pages that a chunk or a snapshot needs for a step or two.
+        held = replace(limits, max_num_batched_tokens=1, enable_prefix_caching=False).final_pages
+        pool = PagePool(max(self.times.pages * held(shortened) // held(real), limits.final_pages(shortened)))
+        groups = tuple(LayerGroup((layer,), window) for layer, window in enumerate(self.times.windows))
+        layers = tuple(range(len(limits.windows)))
+        layout = Layout(layers, heads=1, head_dim=1, block_size=limits.block_size, dtype="float32", groups=groups)
         shards = (Shard.of(0, layout, pool.size, b""),)
         identity = Identity(self.address.decode(), 1, self.role, "", layout, shards)
         scheduler = Scheduler[Entry](pool, limits)

@@ -51,6 +51,8 @@ class StageTimes(_Record, frozen=True):
     step: Curve = ()  # a decoding or denoising step's time, by its number of requests
     render_seconds: Annotated[float, Meta(ge=0, le=3600)] = 0.0
     saturation: Count | None = None
+    windows: Annotated[tuple[Count | None, ...], Meta(max_length=256)] = ()  # of each group of layers, if any has one
+    state_pages: Annotated[int, Meta(ge=0, le=1 << 16)] = 0  # the pages of one recurrent state
 
 
 class Times(_Record, frozen=True):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from omni_backend.plan.cli import main
+from tests.support.qwen3_5 import save_text_only
 from tests.support.server import omni
 from tests.support.text import save_random_model
 
@@ -27,6 +28,12 @@ def test_text_is_timed_at_each_batch_size(tmp_path, capsys, kind):
     assert (times["rows"], times["steps"]) == ([{"shared": 0, "own": 20}], 9)
     assert [size for size, _ in times["stages"][-1]["step"]] == [1, 2, 4]
     assert {1, 20} < {size for size, _ in times["stages"][0]["prefill"]}
+
+
+def test_the_times_of_a_recurrent_model_have_the_size_of_its_state(tmp_path, capsys, small_vocabulary):
+    pipeline = ["text-split", "--model", save_text_only(tmp_path, small_vocabulary)]
+    times = measured(tmp_path, capsys, pipeline, ["-pmax_tokens=9"])
+    assert all(stage["state_pages"] > 0 for stage in times["stages"])
 
 
 @pytest.mark.parametrize("settings", [[], ["--set=stages.diffusion.tensor_parallel_size=2"]])

@@ -82,6 +82,28 @@ def test_a_small_pool_bounds_the_batch(planner):
     assert planner("text-split", times=times).capacities[1] < 0.5 * planner("text-split").capacities[1]
 
 
+@pytest.mark.parametrize("kind", ["text", "text-split"])
+@pytest.mark.parametrize(
+    ("pages", "layers"),
+    [(999, {"state_pages": 200}), (2 * 16 * 9 + 8, {"windows": [None] * 8 + [4096] * 8})],
+    ids=["recurrent states", "groups of layers"],
+)
+def test_the_pool_bounds_the_batch_by_all_the_pages_that_a_request_holds(planner, kind, pages, layers):
+    """Two requests fit. By the pages of one group of layers alone, all eight would."""
+    times = times_of(kind)
+    for stage in times["stages"]:
+        stage |= {"pages": pages, **layers}
+    two_at_once = planner(kind, "max_num_seqs=2").capacities[-1]
+    assert planner(kind, times=times).capacities[-1] == pytest.approx(two_at_once, rel=0.25)
+
+
+def test_a_plans_bandwidth_includes_the_recurrent_state(planner):
+    times = times_of("text-split")
+    for stage in times["stages"]:
+        stage["state_pages"] = 50
+    assert planner("text-split", times=times).with_clients(1).kv_bytes == (2 + 50) * 1000
+
+
 def test_one_replica_queues_as_an_md1_queue_does(planner):
     assert planner("image").at_rate([1, 1], 0.5).mean == pytest.approx(0.064 + 1 + 0.5 / (2 * (1 - 0.5)), rel=0.1)
 
