@@ -198,6 +198,12 @@ def positions_read(scheduled_seq, window):
     return range(first, scheduled_seq.start + len(scheduled_seq.tokens))
 
 
+def state_pages(scheduled_seq):
+    """Returns the pages of the recurrent state that a step reads, and of the one that it writes."""
+    pages = list(memoryview(scheduled_seq.states).cast("i"))
+    return pages[: len(pages) // 2], pages[len(pages) // 2 :]
+
+
 def compute(scheduled_seq, spec, tokens, memory, layout):
     end = scheduled_seq.start + len(scheduled_seq.tokens)
     right = slot_values(spec, tokens[:end])
@@ -213,6 +219,12 @@ def compute(scheduled_seq, spec, tokens, memory, layout):
         for at in positions_read(scheduled_seq, window):
             seen = memory[pages[at // size]][at % size]
             assert seen == (group, right[at]), "a request read what its producer did not write"
+    source, target = state_pages(scheduled_seq)
+    if scheduled_seq.start:
+        for index, page in enumerate(source):
+            assert memory[page] == [("state", index, right[scheduled_seq.start - 1])] * size, "a state is stale"
+    for index, page in enumerate(target):
+        memory[page] = [("state", index, right[-1])] * size
     return right
 
 

@@ -11,14 +11,19 @@ from msgspec.structs import replace
 from omni_backend.config.params import ImageParams, SpeechParams, TextParams
 from omni_backend.config.query import Query
 from omni_backend.kv.layout import sequence_pages
+from omni_backend.kv.states import most_states
 from omni_backend.scheduler import Scheduler
 from tests.simulation.world import Weather, World
 
 SPEAKING = ("speech", "speech-split", "omni")
 WINDOWS = [(1,), (3,), (4, None), (None, 2, 2), (2, 5)]  # of the groups of layers
 DRAWING = ("image", "tensors")
+RECURRENT = ("text", "text-split", "speech", "speech-split")  # the kinds whose model may have a recurrent state
+# A snapshot of a state must save several pages, so such prompts start with one of these. A letter is an image.
+LONG_PREFIXES = ("", "122112212", "122112212", "122112212211", "1221a12b")
+LONGEST_PREFIX = 12  # in tokens
 COUNTED = ["choked", "omni_preemptions_total", "preemptions put off", "reloads", "drained reloads"]
-COUNTED += ["started over on a new checkpoint"]
+COUNTED += ["started over on a new checkpoint", "a snapshot was shared"]
 COUNTED += [f"{cause} met a step in flight" for cause in ("a cancel", "a stop", "a fault")]
 
 
@@ -80,7 +85,10 @@ def play(seed):
     windows = rng.choice(WINDOWS) if has_windows else (None,)
     step_tokens = rng.randint(4, 5 if has_windows else 12)
     longest = {"image": 12, "omni": 24, "speech": 16, "speech-split": 16}.get(kind, 15)
-    largest = sequence_pages(longest, windows, size, step_tokens)
+    state_pages = rng.randint(1, 3) if kind in RECURRENT and seed % 13 < 4 else 0
+    if state_pages:
+        longest += LONGEST_PREFIX
+    largest = sequence_pages(longest, windows, size, step_tokens) + most_states(prefix_caching=True) * state_pages
     if kind == "image":
         largest = 3 * largest + 2 * len(windows)
     faults = [rng.choice((0, 0.03, 0.2)) for _ in range(5)] + [rng.choice((0, 0.02))] if stormy else []
@@ -96,6 +104,7 @@ def play(seed):
         max_num_seqs=rng.randint(1, 4),
         max_num_batched_tokens=step_tokens,
         windows=windows,
+        state_pages=state_pages,
         max_queue_size=rng.choice((2, 99)) if stormy else 99,
         enable_prefix_caching=rng.random() < 0.8 and kind != "tensors",
         active_stream_window=rng.choice((0, 1, 2)) if kind in SPEAKING else 0,
@@ -107,6 +116,8 @@ def play(seed):
 
     def arrive():
         query = random_query(rng, kind, rng.choice((0.2, 5, 12)) if stormy else None)
+        if state_pages:
+            query = replace(query, prompt=rng.choice(LONG_PREFIXES) + query.prompt)
         call = world.submit(replace(query, stream=kind not in DRAWING and query.seed % 2 == 0))
         if rng.random() < 0.2:
             world.later(rng.uniform(0, 0.3), call.cancel)

@@ -16,6 +16,7 @@ from omni_backend.executor.result import Result
 from omni_backend.kv.groups import LayerGroup
 from omni_backend.kv.layout import Layout
 from omni_backend.kv.pool import PagePool
+from omni_backend.kv.states import STATE_GROUP, StateLayout, StatePart
 from omni_backend.messages import AudioOutput, Commands, ImageOutput, Output, Poll, Reply, Status, TextOutput
 from omni_backend.pipeline.replicas import ReplicaId, Replicas
 from omni_backend.pipeline.router import Router
@@ -25,7 +26,7 @@ from omni_backend.scheduler.request import State
 from omni_backend.transfer.fingerprint import checkpoint_in
 from omni_backend.transfer.streams import WINDOW
 from omni_backend.transfer.ticket import Shard
-from tests.simulation.model import TENSOR_ROLES, Task, expected, expected_sounds
+from tests.simulation.model import TENSOR_ROLES, Task, expected, expected_sounds, state_pages
 
 TICK = 0.25
 TRANSFER = TransferConfig(transfer_timeout=3, kv_lease_duration=2)
@@ -56,6 +57,18 @@ def cause_of_end(result):
     return "a stop" if result.done or result.then else None
 
 
+def layout_of(limits):
+    """Each group has one layer. A recurrent layer comes last, and each of its heads fills a page."""
+    layers = tuple(range(len(limits.windows)))
+    layout = Layout(layers, 1, 1, limits.block_size, "float32")
+    if any(limits.windows) or limits.state_pages:
+        layout = replace(layout, groups=tuple(LayerGroup((layer,), limits.windows[layer]) for layer in layers))
+    if limits.state_pages:
+        state = StateLayout((len(layers),), (StatePart(heads=limits.state_pages, size=2 * limits.block_size),))
+        layout = replace(layout, layers=layers + state.layers, state=state)
+    return layout
+
+
 class Stage:
     """One life of a stage's process. It is its own connector and control channel."""
 
@@ -74,14 +87,13 @@ class Stage:
         self.memory = [[None] * self.size for _ in range(world.pages[self.replica_id.stage] if role.paged else 0)]
         self.pool = PagePool(len(self.memory))
         self.mailboxes = Mailboxes(incarnation)
-        windows = world.limits.windows
-        groups = tuple(LayerGroup((layer,), window) for layer, window in enumerate(windows) if any(windows))
-        self.layout = layout = Layout(tuple(range(len(windows))), 1, 1, self.size, "float32", groups=groups)
+        limits = replace(world.limits, hands_over=role.produces) if role.paged else replace(world.limits, state_pages=0)
+        self.layout = layout = layout_of(limits)
         shards = (Shard.of(0, layout, len(self.memory), self.address),)
         identity = Identity(f"{name} {index}", incarnation, role, world.fingerprint, layout, shards, world.cpu_of(role))
         overlap = world.limits.overlap and role.paged and role not in (Role.DENOISE, *TENSOR_ROLES)
         scheduler = world.scheduler_class(
-            self.pool, replace(world.limits, overlap=overlap, saturation=None if overlap else world.limits.saturation)
+            self.pool, replace(limits, overlap=overlap, saturation=None if overlap else world.limits.saturation)
         )
         self.core = StageCore(identity, scheduler, self, self, TRANSFER, self._post, world.record, world.mint)
         self.writers = {}  # the pages that each step and read under way may write to
@@ -120,7 +132,7 @@ class Stage:
         written = [page for pages in self.writers.values() for page in pages]
         assert len(written) == len(set(written)), "a page has two writers"
         for page in written:
-            owners = [each for each in self.pool._live.values() if any(page in seq for seq in each.seqs)]
+            owners = [each for each in self.pool._live.values() if page in each.pages]
             assert len(owners) == 1, "a page that is being written is free, or another request has it"
             assert page not in self.pool._hash_of, "a page that is being written is in the cache"
 
@@ -212,6 +224,9 @@ class Stage:
             for at in range(seq.start, seq.start + len(seq.tokens)):
                 for group in range(groups):
                     yield seq.pages[at // self.size * groups + group], at % self.size
+            _, target = state_pages(seq)
+            for page in target:
+                yield page, 0
 
     def _note_writes(self):
         pages = {(each.request_id, page) for step in self._steps for each in step for page, _ in self._places(each)}
@@ -242,6 +257,9 @@ class Stage:
             return Result()
         if self.world.chance("model_error"):
             return Result(error=RequestError(Code.INTERNAL, "the model failed"))
+        if scheduled.seqs and scheduled.seqs[0].start:
+            source, _ = state_pages(scheduled.seqs[0])
+            self.world.seen["a snapshot was shared"] += bool(source) and self.pool._references[source[0]] > 1
         return entry.task.run(scheduled, self.memory, self.layout)
 
     # The connector.
@@ -266,8 +284,9 @@ class Stage:
 
         def land():
             failed = not peer.alive or world.chance("read_error")
-            theirs, ours, *_ = pages.pop()
-            self.memory[ours] = ["junk"] * self.size if failed else list(peer.memory[theirs])
+            move = pages.pop()
+            theirs = ticket.state[move.state_index] if move.group == STATE_GROUP else move.theirs
+            self.memory[move.ours] = ["junk"] * self.size if failed else list(peer.memory[theirs])
             self.pages_read += 1
             if pages and not failed:
                 self.later(world.quick(), land)
