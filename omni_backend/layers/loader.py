@@ -22,6 +22,8 @@ class SavedTensors(Protocol):
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> SavedLinear: ...
 
+    def fused_linears(self, name: str, weights: Tensor, transposed: bool) -> list[SavedLinear]: ...
+
     def has(self, name: str) -> bool: ...
 
     def layer_key(self, name: str) -> str: ...
@@ -72,6 +74,12 @@ class LayerLoader:
         saved = self.weights.linear(self.name(name), outputs, inputs, bias)
         self._check_sizes(f"{name}.weight", saved.weight, (outputs, inputs))
         return saved.on_meta() if self.placement.device == META else saved
+
+    def fused_linears(self, name: str, count: int, outputs: int, inputs: int, transposed: bool) -> list[SavedLinear]:
+        """Reads `count` experts' layers from one tensor, which is [count, inputs, outputs] if it is `transposed`."""
+        sizes = (inputs, outputs) if transposed else (outputs, inputs)
+        linears = self.weights.fused_linears(self.name(name), self.tensor(name, count, *sizes), transposed)
+        return [linear.on_meta() for linear in linears] if self.placement.device == META else linears
 
     def vector(self, name: str, size: int, parameter: str = "weight") -> SavedVector:
         """Reads the weight or the bias of the norm `name`."""

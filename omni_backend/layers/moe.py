@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from omni_backend.errors import StartError
 from omni_backend.layers.kernel_uses import ExpertsUse
 from omni_backend.layers.linear import NO_MAPPING, TokenwiseLayer, place_matrix
 from omni_backend.layers.loader import LayerLoader
@@ -32,16 +31,18 @@ def read_experts(
     """
     if not loader.has("gate_up_proj"):
         return [read_mlp(loader.at(index), hidden_size, inner_size, names) for index in range(count)]
-    gate_ups = loader.tensor("gate_up_proj", count, 2 * inner_size, hidden_size)
-    downs = loader.tensor("down_proj", count, hidden_size, inner_size)
-    if gate_ups.itemsize == 1:
-        raise StartError(
-            f"model: {loader.prefix} are quantized and fused; only experts that are saved one by one can be"
-        )
+    return read_fused_experts(loader, count, hidden_size, inner_size)
+
+
+def read_fused_experts(
+    loader: LayerLoader, count: int, hidden_size: int, inner_size: int, transposed: bool = False
+) -> list[SavedMLP]:
+    gate_ups = loader.fused_linears("gate_up_proj", count, 2 * inner_size, hidden_size, transposed)
+    downs = loader.fused_linears("down_proj", count, hidden_size, inner_size, transposed)
     experts = []
     for gate_up, down in zip(gate_ups, downs, strict=True):
-        gate, up = SavedLinear.of(loader.prefix, gate_up).split_outputs(inner_size, inner_size)
-        experts.append(SavedMLP(gate, up, SavedLinear.of(loader.prefix, down)))
+        gate, up = gate_up.split_outputs(inner_size, inner_size)
+        experts.append(SavedMLP(gate, up, down))
     return experts
 
 

@@ -109,6 +109,20 @@ class Weights(ABC):
             raise StartError(f"model: {name}.weight has the shape {list(weight.shape)}, and is not a matrix")
         return self.scaled(name, SavedLinear.of(self.layer_key(name), weight, saved_bias))
 
+    def fused_linears(self, name: str, weights: Tensor, transposed: bool) -> list[SavedLinear]:
+        """Splits `weights`, the saved tensor `name`, into the experts' layers. Its fp8 scales are laid out alike."""
+        linears = [SavedLinear.of(name, weight.T if transposed else weight) for weight in weights]
+        if weights.itemsize > 1:
+            return linears
+        scales = self.optional(f"{name}_scale_inv")
+        if not self.fp8 or weights.dtype is not FP8 or scales is None or scales.shape[:1] != weights.shape[:1]:
+            raise StartError(f"model: {name} is in {weights.dtype}, and lacks fp8 scales or a quantization_config")
+        scaled = []
+        for linear, saved in zip(linears, scales, strict=True):
+            scale = self.fp8.scale(name, saved.t() if transposed else saved, linear.outputs, linear.inputs)
+            scaled.append(replace(linear, scale=scale))
+        return scaled
+
     def _grouped(self, integers: IntegerFormat, layer: SavedLayer) -> GroupedMatrix | None:
         return integers.read(layer)
 

@@ -20,15 +20,17 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def in_blocks(weight):
+    """Returns a matrix, or a stack of them, in fp8, and the scale of each block."""
+    blocks = weight.unflatten(-2, (-1, BLOCK)).unflatten(-1, (-1, BLOCK))
+    scales = blocks.abs().amax((-3, -1), keepdim=True) / 448
+    return (blocks / scales).to(FP8).view(weight.shape), scales[..., 0, :, 0]
+
+
 def as_qwen_does(folder, layers=("_proj",)):
     weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
     for name in [name for name in weights if name.removesuffix(".weight").endswith(layers)]:
-        blocks = weights[name].unflatten(0, (-1, BLOCK)).unflatten(2, (-1, BLOCK))
-        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-        weights[name], weights[f"{name}_scale_inv"] = (
-            (blocks / scales).to(FP8).view(weights[name].shape),
-            scales[:, 0, :, 0],
-        )
+        weights[name], weights[f"{name}_scale_inv"] = in_blocks(weights[name])
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     edit_config(folder, quantization_config=QWEN | {"modules_to_not_convert": ["lm_head", "mlp.gate"]})
     return Reference(folder)

@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import nn
 
-from omni_backend.errors import StartError
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.linear import TokenwiseLayer
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.mlp import SavedMLP
-from omni_backend.layers.moe import FusedMoE, read_experts
+from omni_backend.layers.moe import FusedMoE, read_experts, read_fused_experts
 from omni_backend.layers.norm import QKNorm
 from omni_backend.layers.rotary import RotaryEmbedding
-from omni_backend.layers.saved import SavedLinear
 from omni_backend.loading.text_config import activation_named, rotary_embedding
 from omni_backend.models.causal_lm.llama import LlamaAttention, LlamaForCausalLM, gated_mlp, read_qkv
 
@@ -116,12 +113,7 @@ class Qwen3VLMoeText(Qwen3VLText, Qwen3MoeForCausalLM):
         }
         if not all(_is_saved_as(loader, name, shape) for name, shape in shapes.items()):
             return super().saved_experts(loader)
-        gate_ups, downs = (loader.tensor(name, *shape).mT for name, shape in shapes.items())
-        if gate_ups.itemsize == 1:
-            raise StartError(f"model: {loader.prefix} are fused and in fp8; set quantization on the plain checkpoint")
-        gates, ups = gate_ups.chunk(2, dim=1)
-        linear = partial(SavedLinear.of, loader.prefix)
-        return [SavedMLP(*map(linear, weights)) for weights in zip(gates, ups, downs, strict=True)]
+        return read_fused_experts(loader, sizes.experts, sizes.hidden_size, sizes.expert_size, transposed=True)
 
     def renormalizes(self) -> bool:
         return True

@@ -149,6 +149,9 @@ class LibraryWeights:
         saved_bias = self.tensor(f"{name}.bias", outputs) if bias else None
         return replace(saved, source=replace(saved.source, layer=name), bias=saved_bias)
 
+    def fused_linears(self, name: str, weights: Tensor, transposed: bool) -> list[SavedLinear]:
+        return self._weights.fused_linears(self._saved_names.get(name, name), weights, transposed)
+
     def experts(self, loader: LayerLoader, count: int, hidden_size: int, inner_size: int) -> list[SavedMLP]:
         """Reads the experts that `loader` points to. If they are saved one by one, they may be quantized."""
         stacked: list[list[str]] = []  # the saved names of all gate, all up and all down projections
