@@ -3,19 +3,21 @@
 import secrets
 
 from fastapi import APIRouter
-from pydantic import Field
+from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Triton
 from omni_backend.gateway.embeddings import Tokenizing, check_number_of_texts, usage_and_warnings
-from omni_backend.gateway.fields import FailFastList, Json, StrictModel, no_effect, refused
+from omni_backend.gateway.fields import FailFastList, Json, no_effect, refused
 from omni_backend.gateway.large_bodies import LargeBodyRoute
 
 router = APIRouter(route_class=LargeBodyRoute)
 
 
-class Document(StrictModel):
+class Document(BaseModel, extra="allow"):
+    """As in Cohere's API, only `text` is ranked. Other fields, such as an id, come back with the result."""
+
     text: str
 
 
@@ -29,7 +31,7 @@ class RerankBody(wire.Body, Tokenizing):
     UNUSED = {
         "max_chunks_per_doc": no_effect("a long document is truncated, and not split", 1),
         "max_tokens_per_doc": no_effect("truncate_prompt_tokens limits a query and a document together", 0),
-        "rank_fields": refused("a document has only the field text", ["text"]),
+        "rank_fields": refused("only the field text is ranked", ["text"]),
         "truncation_side": refused("the model's tokenizer chooses the side"),
     }
 
@@ -49,7 +51,8 @@ async def rerank(body: RerankBody, triton: Triton) -> Response:
     for index in best_first[: body.top_n or None]:
         result: Json = {"index": index, "relevance_score": answer.scores[index]}
         if body.return_documents:
-            result["document"] = {"text": texts[index]}
+            document = body.documents[index]
+            result["document"] = {"text": document} if isinstance(document, str) else dict(document)
         results.append(result)
     content = {"id": f"rerank-{secrets.token_hex(12)}", "model": body.model or model.pipeline, "results": results}
     return wire.as_json(content | usage_and_warnings(answer))

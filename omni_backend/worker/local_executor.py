@@ -187,7 +187,9 @@ class LocalExecutor:
         if isinstance(query.params, TextParams) and may_need_grammar(query.params):
             return self._compiling
         has_files = query.images or any(message.files for message in query.messages)
-        has_long_texts = sum(map(len, query.texts)) > LONG_TEXTS_CHARACTERS
+        # A cross-encoder reads the query again with each text.
+        characters = sum(map(len, query.texts)) + len(query.rerank_query or "") * len(query.texts)
+        has_long_texts = characters > LONG_TEXTS_CHARACTERS
         if has_files or has_long_texts or query.adapter or isinstance(query.admin, ListInputs):
             return self._decoding
         return self._preparing

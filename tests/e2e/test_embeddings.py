@@ -98,6 +98,15 @@ def test_langchains_largest_request_is_taken(http):
     assert len(http.post("/v1/embeddings", json=body).raise_for_status().json()["data"]) == 38
 
 
+def test_a_documents_other_fields_come_back_and_are_not_ranked(http):
+    documents = [{"text": "Cats sleep.", "title": QUERY}, {"text": QUERY, "id": 7, "tags": ["\ud800"]}]
+    answer = http.post("/v1/rerank", content=json.dumps({"query": QUERY, "documents": documents}))
+    results = answer.raise_for_status().json()["results"]
+    assert [result["document"] for result in results] == documents[::-1]
+    assert 0.999 < results[0]["relevance_score"] <= 1
+    assert results[1]["relevance_score"] < 0.5
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "param"),
     [

@@ -61,7 +61,8 @@ class EmbeddingRunner(Runner[Task]):
         self._normalizes = modules.after_pooling[-1:] == (NormalizeConfig(),)
         self._width = config.hidden_size * len(modules.pooling)
         self._head = nn.Sequential()
-        for module in modules.after_pooling[:-1] if self._normalizes else modules.after_pooling:
+        head_modules = modules.after_pooling[:-1] if self._normalizes else modules.after_pooling
+        for module in head_modules:
             if isinstance(module, NormalizeConfig):
                 self._head.append(Normalize())
                 continue
@@ -146,7 +147,7 @@ class EmbeddingRunner(Runner[Task]):
         if self._modules.is_cross_encoder:
             return self._score_activation(rows) if params.use_activation else rows
         unit_rows = F.normalize(rows[:, : self._modules.truncate_dim], dim=1)
-        return unit_rows[1:] @ unit_rows[:1].T
+        return (unit_rows[1:] @ unit_rows[:1].T).clamp(-1, 1)  # Rounding may take a cosine past 1.
 
 
 def _max_length(stage: StageConfig, usual: int, longest: int) -> int:
