@@ -6,7 +6,7 @@ from typing import Any
 from omni_backend.config.parallel import shard_range
 from omni_backend.config.settings import WHOLE_CHECKPOINT, StageConfig
 from omni_backend.kv.layout import ITEM_BYTES, Layout, sequence_pages
-from omni_backend.kv.states import most_states
+from omni_backend.kv.states import WORKING_STATES, most_states
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.model import Model
 from omni_backend.layers.quantization.fp8 import ROWS_AT_ONCE
@@ -21,6 +21,7 @@ OFFLOAD_BUFFERS = 2  # on the GPU: for the block that runs, and for the one that
 DECODER_SHARE = 1 << 16  # a VAE gets spare memory as a pool with tokens of this size would, as in a model of 4B
 MIN_TOKENS = 2048  # in each sequence of one request, for a stage that may shorten max_model_len to fit
 WANTED_TOKENS = 32_768  # in a pool, below which it would serve few requests
+WANTED_REQUESTS = WANTED_TOKENS // MIN_TOKENS  # whose recurrent states a pool should hold beside those tokens
 LOGITS_COPIES = 3  # the logits themselves, and two copies in the sampler
 FLOAT32_BYTES = 4
 # A fused layer pads each part's adapter with zeros to all of its outputs, which roughly doubles the adapter there.
@@ -121,12 +122,14 @@ class Footprint:
             layout = layout.with_side_layers(self.side_width)
         token_bytes = len(layout.windows) * layout.page_bytes // layout.block_size  # of a token within all windows
         least_pool = config.kv_cache_memory_bytes or self._one_request_bytes(config, layout)
+        state_bytes = state_pages(self.layout, config.parallel) * layout.page_bytes
+        wanted_pool = WANTED_TOKENS * token_bytes + WANTED_REQUESTS * WORKING_STATES * state_bytes
         return Demand(
             weights=weights,
             peak=peak,
             token_bytes=token_bytes,
             least_pool=least_pool,
-            wanted_pool=0 if config.kv_cache_memory_bytes else max(WANTED_TOKENS * token_bytes, least_pool),
+            wanted_pool=0 if config.kv_cache_memory_bytes else max(wanted_pool, least_pool),
             fixed_pool=bool(config.kv_cache_memory_bytes),
             offloaded=offloaded,
         )

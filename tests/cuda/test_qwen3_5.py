@@ -8,8 +8,9 @@ from omni_backend.models.registry import open_pipeline
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.scheduler.snapshots import snapshot_positions
-from omni_backend.worker.estimate import footprint_of
+from omni_backend.worker.estimate import footprint_of, plan_pipelines
 from tests.cuda.on_gpu import on_gpu, replays
+from tests.cuda.test_memory import with_budgets
 from tests.support import forked_ranks
 from tests.support.local import cached_tokens, greedy
 from tests.support.qwen3_5 import FEW_HEADS, assert_equal, save_text_only
@@ -75,3 +76,20 @@ def test_the_published_9b_model_has_the_state_and_the_snapshots_that_the_manual_
     limits = Limits(layout.block_size, 1, footprint.max_num_batched_tokens, 1 << 20, 1, 1, state_pages=101)
     job = RequestSpec((SequenceSpec((0,) * 9000),))
     assert snapshot_positions(limits, job, hit=0, cached=0, usable=9000 // 16) == [4096, 8192, 8992]
+
+
+def test_on_a_small_gpu_the_plan_makes_room_for_the_states_of_sixteen_requests(tmp_path, set_hardware):
+    total = 23_500 * 10**6
+    set_hardware(memory_bytes=total)
+    pipeline = open_pipeline("text", str(published.qwen3_5_9b(tmp_path)))
+    ((rank,),) = plan_pipelines([pipeline]).values()
+    pages_per_request = 2048 // 16 + 2 * 101
+    assert rank.pool // (512 << 10) == pytest.approx(16 * pages_per_request, abs=1)
+    assert 0.9 * total < rank.budget < 0.95 * total
+
+
+@pytest.mark.simulated
+def test_a_full_batch_stays_within_the_memory_that_the_start_has_measured(folder):
+    with with_budgets("text", folder, "max_num_seqs=6", "max_num_batched_tokens=48", "max_model_len=128") as pipeline:
+        for responses in [pipeline.submit(words(20 * n + 3), max_tokens=4, top_p=0.9) for n in range(6)]:
+            responses.last()
