@@ -1,6 +1,6 @@
 """Estimates from a stage's sizes how much of a GPU's memory it needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from omni_backend.config.parallel import shard_range
@@ -8,11 +8,10 @@ from omni_backend.config.settings import WHOLE_CHECKPOINT, StageConfig
 from omni_backend.kv.layout import ITEM_BYTES, Layout, sequence_pages
 from omni_backend.kv.states import WORKING_STATES, most_states
 from omni_backend.layers.config import ModelConfig
-from omni_backend.layers.model import Model
 from omni_backend.layers.quantization.fp8 import ROWS_AT_ONCE
 from omni_backend.layers.sharding import shard_layout, state_pages
-from omni_backend.ops.matrix import Matrix
 from omni_backend.runners.base import Runner
+from omni_backend.worker.quantized_sizes import QuantizedSizes
 
 PROCESS_BYTES = 512 << 20  # outside torch's allocator: CUDA's context, and the libraries' code
 NCCL_BYTES = 1 << 30
@@ -51,7 +50,7 @@ class Footprint:
 
     other_bytes: int  # of the weights that only the first rank has
     block_sizes: tuple[int, ...] = ()  # in bytes
-    is_quantized: bool = False  # its blocks' weights take one byte each
+    quantized: QuantizedSizes = field(default_factory=QuantizedSizes)
     adapter_bytes: int = 0  # in each rank
     encoder_bytes: int = 0
     workspace_bytes: int = 0
@@ -91,7 +90,7 @@ class Footprint:
         return cls(
             other_bytes=spec.weight_bytes - sum(own_block_sizes),
             block_sizes=tuple(size * shards for size in own_block_sizes),
-            is_quantized=model is not None and _is_quantized(model),
+            quantized=QuantizedSizes.of(model) if model else QuantizedSizes(),
             adapter_bytes=adapter_bytes,
             encoder_bytes=spec.encoder_bytes,
             workspace_bytes=spec.workspace_bytes,
@@ -181,10 +180,6 @@ class Footprint:
 
 def process_bytes(config: StageConfig) -> int:
     return PROCESS_BYTES + (NCCL_BYTES if config.parallel.ranks > 1 else 0)
-
-
-def _is_quantized(model: Model) -> bool:
-    return any(isinstance(module, Matrix) and module.scales is not None for module in model.modules())
 
 
 def _paged_block_values(model: ModelConfig, config: StageConfig) -> int:

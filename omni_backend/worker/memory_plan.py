@@ -22,6 +22,8 @@ UTILIZATION = 0.9  # the default of gpu_memory_utilization
 MAX_UTILIZATION = 0.95  # the default is raised up to this, if the stages would not fit or their pools would be small
 MARGIN_BYTES = 512 << 20  # the plan leaves this much of a GPU's free memory unused, for other programs
 HOST_PROCESS_BYTES = 2 << 30  # what a rank takes of the host's memory beside its offloaded weights
+# For each `quantization` that the plan suggests: the bytes of a weight with its scale, in a block and in the LM head.
+QUANTIZED_WEIGHT_BYTES = {"fp8": (1.0, 1.0), "int4": (4.5 / 8, 8.5 / 8)}
 
 
 class Gpu(Struct, frozen=True):
@@ -146,9 +148,10 @@ def _fits(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit:
 def _bytes_on_cpu(replica: ReplicaFootprint) -> int:
     """Returns the size of a replica's weights on a CPU, where the dtype `auto` may be float32."""
     footprint = replica.footprint
-    block_item_bytes = 1 if footprint.is_quantized else footprint.item_bytes
-    values = footprint.other_bytes // footprint.item_bytes + footprint.block_bytes // block_item_bytes
-    return values * ITEM_BYTES.get(replica.config.dtype, ITEM_BYTES["float32"])
+    quantized = footprint.quantized
+    plain_bytes = footprint.other_bytes + footprint.block_bytes - quantized.fp8_bytes - quantized.grouped_bytes
+    values = plain_bytes // footprint.item_bytes + quantized.fp8_bytes
+    return quantized.grouped_bytes + values * ITEM_BYTES.get(replica.config.dtype, ITEM_BYTES["float32"])
 
 
 def _plan_with_offloading(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
@@ -296,6 +299,7 @@ def _changes_to_try(gpus: Sequence[Gpu], largest: ReplicaFootprint) -> Iterator[
     yield {"gpu_memory_utilization": 0.98}
     if all(gpu.has_fp8 for gpu in gpus):
         yield {"quantization": "fp8"}
+    yield {"quantization": "int4"}
     yield {"devices": "cpu"}
     yield {"cpu_offload": True}  # for a stage with a KV cache, which is offloaded only if its settings say so
 
@@ -345,11 +349,31 @@ def _changed(replica: ReplicaFootprint, change: dict[str, Any]) -> ReplicaFootpr
         except StartError:
             return replica
     if config.quantization != replica.config.quantization:
-        dtype = footprint.layout.dtype if footprint.layout else config.dtype
-        if dtype not in ("auto", "bfloat16") or footprint.is_quantized:
+        if not _can_quantize(footprint, config):
             return replica
-        footprint = replace(footprint, block_sizes=tuple(size // 2 for size in footprint.block_sizes))
+        footprint = _quantized(footprint, config)
     return replace(replica, config=config, footprint=footprint)
+
+
+def _can_quantize(footprint: Footprint, config: StageConfig) -> bool:
+    if footprint.quantized.grouped_bytes:
+        return False
+    if config.quantization == "int4":
+        return True
+    dtype = footprint.layout.dtype if footprint.layout else config.dtype
+    return dtype in ("auto", "bfloat16") and not footprint.quantized.fp8_bytes
+
+
+def _quantized(footprint: Footprint, config: StageConfig) -> Footprint:
+    """Estimates the sizes with the config's `quantization`. It leaves out what an untied LM head would save."""
+    assert config.quantization is not None
+    block_weight_bytes, head_weight_bytes = QUANTIZED_WEIGHT_BYTES[config.quantization]
+    share = block_weight_bytes / (1 if footprint.quantized.fp8_bytes else footprint.item_bytes)
+    return replace(
+        footprint,
+        block_sizes=tuple(int(size * share) for size in footprint.block_sizes),
+        other_bytes=footprint.other_bytes + int(footprint.quantized.tied_weights * head_weight_bytes),
+    )
 
 
 def _needs_gpu(config: StageConfig) -> bool:

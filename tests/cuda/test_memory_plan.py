@@ -18,6 +18,7 @@ from omni_backend.models.registry import open_pipeline
 from omni_backend.worker import estimate, server_plan
 from omni_backend.worker.estimate import footprint_of, plan_pipelines
 from omni_backend.worker.load import load_rank
+from omni_backend.worker.memory_plan import HOST_PROCESS_BYTES, MARGIN_BYTES
 from tests.cuda.scenarios import save_with_adapters
 from tests.simulated_cuda.state import H100_BYTES as H100
 from tests.support import published as more
@@ -297,7 +298,7 @@ def test_the_estimate_of_experts_is_what_they_take(tmp_path, small_vocabulary, o
     assert planned == pytest.approx(bytes_on_gpu(text), rel=0.02)
 
 
-def test_fp8_halves_the_experts_unless_the_checkpoint_already_has_it(pipeline, plan, tmp_path):
+def test_fp8_halves_the_experts_and_int4_is_suggested_if_the_checkpoint_already_has_it(pipeline, plan, tmp_path):
     with pytest.raises(StartError) as error:
         plan([pipeline("qwen3_30b")], total=48 << 30)
     assert advice(error) == ["stages.ar.quantization=fp8"]
@@ -308,7 +309,30 @@ def test_fp8_halves_the_experts_unless_the_checkpoint_already_has_it(pipeline, p
     edit_config(folder, quantization_config=QWEN | {"weight_block_size": [128, 128]})
     with pytest.raises(StartError) as error:
         plan([open_pipeline("text", str(folder))], total=SMALL_GPU)
-    assert advice(error) == ["stages.ar.devices=cpu"]
+    assert advice(error) == ["stages.ar.quantization=int4"]
+    assert plan([open_pipeline("text", str(folder), advice(error))], most=0.95, total=SMALL_GPU)
+
+
+def test_int4_is_suggested_only_where_it_fits_with_its_copy_of_a_tied_head(tmp_path, plan):
+    folder = published.qwen3_8b(tmp_path)
+    edit_config(folder, tie_word_embeddings=True, num_hidden_layers=8, layer_types=None)
+    in_int4 = open_pipeline("text", str(folder), ["quantization=int4"])
+    gpu, *_ = estimate.visible_gpus()
+    unavailable = gpu.total - gpu.free + MARGIN_BYTES
+    needed = footprint_of(in_int4, "ar").demand(in_int4.stages["ar"], 0).least
+    for share, setting in ((1.01, "quantization=int4"), (0.99, "devices=cpu")):
+        with pytest.raises(StartError) as error:
+            plan([open_pipeline("text", str(folder))], total=int(share * needed) + unavailable)
+        assert advice(error) == [f"stages.ar.{setting}"]
+
+
+def test_a_checkpoint_in_4_bits_counts_as_small_on_a_cpu_too(tmp_path, plan):
+    text = open_pipeline("text", str(published.qwen3_8b_awq(tmp_path)))
+    # The blocks take 3.6 GB, and the embedding and the head 5 GB in float32.
+    for host_bytes, setting in ((9 * GB, "devices=cpu"), (8 * GB, "cpu_offload=true")):
+        with pytest.raises(StartError) as error:
+            plan([text], total=6 << 30, host=int(host_bytes) + HOST_PROCESS_BYTES)
+        assert advice(error) == [f"stages.ar.{setting}"]
 
 
 def test_a_language_model_is_offloaded_only_when_asked_for(pipeline, plan):
