@@ -80,7 +80,7 @@ def load_embedding_and_head(
     sizes = (config.vocab_size, config.hidden_size)
     embedding_weight = root.at(prefix).name("embed_tokens.weight")
     head_weight = f"{head_name}.weight"
-    is_tied = config.tie_word_embeddings and not (root.has(embedding_weight) and root.has(head_weight))
+    is_tied = config.tie_word_embeddings and not (root.has(embedding_weight) and root.has_linear(head_name))
     if is_tied and root.has(head_weight):
         embedding_weight = head_weight
     embedding = Embedding(root, root.tensor(embedding_weight, *sizes))

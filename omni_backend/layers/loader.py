@@ -9,7 +9,7 @@ from torch import Tensor
 from omni_backend.distributed.collectives import Collectives
 from omni_backend.errors import StartError
 from omni_backend.layers.kernels import Kernels
-from omni_backend.layers.saved import SavedLinear, SavedVector, VectorSource
+from omni_backend.layers.saved import WEIGHT_NAMES, SavedLinear, SavedVector, VectorSource
 from omni_backend.ops.device import Placement
 
 META = torch.device("meta")
@@ -64,6 +64,10 @@ class LayerLoader:
 
     def has(self, name: str) -> bool:
         return self.weights.has(self.name(name))
+
+    def has_linear(self, name: str) -> bool:
+        """Tells whether a linear layer is saved, quantized or not."""
+        return any(self.has(f"{name}.{part}") for part in WEIGHT_NAMES)
 
     def tensor(self, name: str, *sizes: int) -> Tensor:
         tensor = self.weights.tensor(self.name(name), *sizes)

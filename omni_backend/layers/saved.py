@@ -14,6 +14,8 @@ from omni_backend.ops.grouped import GroupedMatrix
 
 Index = slice | Tensor
 
+WEIGHT_NAMES = ("weight", "qweight", "weight_packed")  # a saved linear layer has one of these, by its format
+
 
 @dataclass(frozen=True)
 class LinearSource:

@@ -1,7 +1,6 @@
 """Reads the scales of a checkpoint in fp8: block-wise as Qwen publishes them, or in compressed-tensors' format."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from omni_backend.errors import StartError, shown
+from omni_backend.loading.layer_names import LayerNames
 from omni_backend.ops.fp8 import Scale
 
 SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # the weight is multiplied by either, despite the name
@@ -19,7 +19,7 @@ class Fp8Format:
     """Holds what a checkpoint's `quantization_config` says of its weights."""
 
     block: tuple[int, int] | None  # the outputs and inputs that share a scale; with None, all inputs share one
-    ignored: tuple[str, ...]  # the layers that are not in fp8: names, or regular expressions after "re:"
+    ignored: LayerNames  # the layers that are not in fp8
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Fp8Format":
@@ -27,10 +27,10 @@ class Fp8Format:
         if config.get("fmt", "e4m3") != "e4m3":
             raise StartError(f"model: fp8 is supported in the fmt e4m3, not {shown(config['fmt'])}")
         ignored = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
-        return cls(_block(config.get("weight_block_size")), tuple(ignored))
+        return cls(_block(config.get("weight_block_size")), LayerNames(ignored))
 
     @classmethod
-    def of_compressed_tensors(cls, schemes: Sequence[Mapping[str, Any]], ignored: tuple[str, ...]) -> "Fp8Format":
+    def of_compressed_tensors(cls, schemes: Sequence[Mapping[str, Any]], ignored: LayerNames) -> "Fp8Format":
         """Reads the `weights` of those of compressed-tensors' `config_groups` whose type is float."""
         for scheme in schemes:
             is_symmetric = scheme.get("symmetric", True) is True
@@ -47,8 +47,7 @@ class Fp8Format:
 
     def covers(self, name: str) -> bool:
         """Tells whether a layer is in fp8. Only dummy weights need this, since real ones have a dtype."""
-        is_ignored = any(re.match(as_pattern(ignored), name) for ignored in self.ignored)
-        return name != "lm_head" and not is_ignored
+        return name != "lm_head" and not self.ignored.matches(name)
 
     def scale(self, name: str, saved: Tensor, outputs: int, inputs: int) -> Scale:
         """Expands a saved scale, which has one value for the whole weight, for each output, or for each block."""
@@ -60,13 +59,6 @@ class Fp8Format:
             if saved.shape == (math.ceil(outputs / height), math.ceil(inputs / width)):
                 return Scale(saved.repeat_interleave(height, dim=0)[:outputs], width)
         raise StartError(f"model: the scales of {name} have the shape {list(saved.shape)}, which fits no fp8 format")
-
-
-def as_pattern(ignored: str) -> str:
-    """Returns the regular expression for a config's name of some layers."""
-    if ignored.startswith("re:"):
-        return ignored.removeprefix("re:")
-    return rf"(.*\.)?{re.escape(ignored)}$"
 
 
 def _block(sizes: Any) -> tuple[int, int] | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import ceil, prod
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from accelerate import init_empty_weights
@@ -18,11 +18,12 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from omni_backend.errors import StartError, shown
-from omni_backend.layers.saved import SavedLinear
+from omni_backend.layers.saved import WEIGHT_NAMES, SavedLinear
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.fp8 import SCALE_NAMES, Fp8Format
 from omni_backend.loading.quantized import read_formats
 from omni_backend.loading.quantized.base import IntegerFormat, SavedLayer
+from omni_backend.loading.quantized.config import find_quantization_config
 from omni_backend.loading.variants import DIFFUSERS as DIFFUSERS
 from omni_backend.loading.variants import index_names, variant_of
 from omni_backend.ops.device import Placement
@@ -31,8 +32,6 @@ from omni_backend.ops.grouped import GroupedMatrix, random_matrix
 
 M = TypeVar("M", bound=nn.Module)
 State = dict[str, Tensor]
-
-WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
 
 
 def layer_key(part: str, name: str) -> str:
@@ -44,16 +43,8 @@ def lacks(folder: Path, missing: list[str]) -> StartError:
     return StartError(f"model: {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
 
 
-def _quantization(folder: Path) -> Any:
-    config = folder / "config.json"
-    # A config that does not mention quantization is not parsed, since some families' configs are not valid JSON.
-    if not config.is_file() or b"quantization_config" not in config.read_bytes():
-        return None
-    return Checkpoint(folder).read_json(config.name).get("quantization_config")
-
-
 def refuse_quantized(folder: Path) -> None:
-    if _quantization(folder):
+    if find_quantization_config(folder):
         raise StartError("model: quantized checkpoints are not supported here; use the plain one, and set quantization")
 
 
@@ -289,7 +280,7 @@ def open_weights(
     path = checkpoint.folder / folder
     if not fp8:
         refuse_quantized(path)
-    quantization = _quantization(path)
+    quantization = find_quantization_config(path)
     fp8_format = None
     integers = None
     if quantization and quantization.get("quant_method") != own_format:

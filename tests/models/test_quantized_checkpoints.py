@@ -11,6 +11,9 @@ from omni_backend.errors import StartError
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.moe import FusedMoE
 from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.quantized import read_formats
+from omni_backend.loading.quantized.base import SavedLayer
+from omni_backend.loading.quantized.config import find_quantization_config
 from omni_backend.loading.weights import open_weights
 from omni_backend.models.registry import find_family, open_pipeline
 from omni_backend.ops.grouped import GroupedMatrix
@@ -193,6 +196,59 @@ def test_gptqs_dynamic_gives_some_layers_other_bits(tmp_path):
     assert_reads(tmp_path, dequantized)
 
 
+def take_quantization_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    taken = config.pop("quantization_config")
+    (folder / "config.json").write_text(json.dumps(config))
+    return taken
+
+
+OWN_FILES = {
+    "gptq_desc_act": ("quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True, "damp_percent": 0.01}),
+    "awq": ("quant_config.json", {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}),
+}
+
+
+@pytest.mark.parametrize("name", OWN_FILES)
+def test_an_older_checkpoint_with_a_file_for_its_settings_and_biases_of_zero(tmp_path, name):
+    folder = tmp_path / "quantized"
+    dequantized = copy_written(name, folder)
+    reference = Reference(save_dequantized(folder, dequantized, tmp_path / "plain"))
+    take_quantization_config(folder)
+    file, settings = OWN_FILES[name]
+    (folder / file).write_text(json.dumps(settings))
+    saved = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    biases = {key.replace(".weight", ".bias"): torch.zeros(len(x)).half() for key, x in dequantized.items()}
+    save_file(biases | saved, folder / "model.safetensors", {"format": "pt"})
+    with local("text", folder, "kernels=torch") as pipeline:
+        assert_serves(pipeline, reference, NUMBERS, tolerance=0.02)
+
+
+def test_such_a_file_beside_plain_weights_has_no_effect(tmp_path):
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4}))
+    for tensor, is_quantized in (("up_proj.qweight", True), ("up_proj.weight", False)):
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {tensor: "1.safetensors"}}))
+        assert bool(find_quantization_config(tmp_path)) == is_quantized
+
+
+@pytest.mark.parametrize("key", ["text_config", "compression_config"])
+def test_the_other_places_of_the_settings_in_the_config(tmp_path, key):
+    dequantized = copy_written("compressed_tensors_actorder", tmp_path)
+    settings = take_quantization_config(tmp_path)
+    edit_config(tmp_path, **{key: {"quantization_config": settings} if key == "text_config" else settings})
+    assert_reads(tmp_path, dequantized)
+
+
+def test_a_quantized_head_is_read_although_the_config_ties_it(tmp_path, small_vocabulary):
+    folder = tmp_path / "quantized"
+    original = save_random_model(tmp_path / "original", "llama", small_vocabulary, tie_word_embeddings=False)
+    dequantized = compress(original, folder, {"Linear": W4}, ignore=[])
+    reference = Reference(save_dequantized(folder, dequantized, tmp_path / "plain"))
+    edit_config(folder, tie_word_embeddings=True)
+    with local("text", folder, "kernels=torch") as pipeline:
+        assert_serves(pipeline, reference, words(30), tolerance=1e-3)
+
+
 def test_a_library_module_gets_its_quantized_layers_dequantized(tmp_path):
     dequantized = copy_written("awq", tmp_path)
     weights = open_weights(Checkpoint(tmp_path), PLAIN, fp8=True)
@@ -228,6 +284,26 @@ def test_the_size_that_the_configs_give_is_the_loaded_one(tmp_path, small_vocabu
 def compressed(**weights):
     group = {"targets": ["Linear"], "weights": {"type": "int"} | W4 | weights}
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": group}}
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4}
+LAYERS = ["self_attn.q_proj", "mlp.gate", "mlp.gate_proj", "mlp.experts.1.up_proj"]
+
+
+@pytest.mark.parametrize(
+    ("config", "quantized"),
+    [
+        (GPTQ | {"modules_in_block_to_quantize": [["self_attn.q_proj"], ["mlp.gate_proj"]]}, LAYERS[::2]),
+        (GPTQ | {"dynamic": {"lm_head": {}, "-:.*attn.*": {}, "-:.*gate": True}}, LAYERS[3:]),
+        (compressed() | {"ignore": ["model.layers.0.self_attn.q_proj", "mlp.gate", "proj"]}, LAYERS[2:]),
+        (compressed() | {"ignore": ["re:.*mlp.gate", "re:self_attn", "layers.1.self_attn.q_proj"]}, LAYERS[::3]),
+    ],
+    ids=["a list of GPTQ's", "dynamic", "names", "patterns"],
+)
+def test_the_config_tells_the_memory_plan_which_layers_are_quantized(config, quantized):
+    _, integers = read_formats(config)
+    layers = {name: SavedLayer(f"model.layers.0.{name}", 64, 64, optional=None) for name in LAYERS}
+    assert [name for name, layer in layers.items() if integers.expected(layer)] == quantized
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,7 @@ In `pack-quantized`, `weight_packed` is [outputs, words of inputs] in int32. In 
 [outputs, inputs] in int8. `weight_scale` is [outputs, groups] in both.
 """
 
-import re
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -14,7 +12,8 @@ import torch
 from torch import Tensor
 
 from omni_backend.errors import StartError, shown
-from omni_backend.loading.fp8 import Fp8Format, as_pattern
+from omni_backend.loading.fp8 import Fp8Format
+from omni_backend.loading.layer_names import LayerNames
 from omni_backend.loading.quantized.base import (
     ALL_INPUTS,
     FLOATS,
@@ -33,7 +32,7 @@ INTEGER_FORMATS = ("pack-quantized", "int-quantized", "naive-quantized")
 class _Scheme(NamedTuple):
     """Describes the weights of one of the config's groups of layers."""
 
-    targets: Sequence[str]  # names, regular expressions after "re:", or classes such as Linear
+    targets: LayerNames  # these may also name classes, such as Linear
     codes: Codes
     group_size: int
     is_symmetric: bool
@@ -48,9 +47,7 @@ def read_compressed_tensors(config: Mapping[str, Any]) -> tuple[Fp8Format | None
     groups = [group for group in (config.get("config_groups") or {}).values() if group.get("weights")]
     if not groups:
         raise StartError("model: its compressed-tensors config has no config_groups with weights")
-    ignored = tuple(config.get("ignore") or ())
-    for target in chain(ignored, *(group.get("targets") or () for group in groups)):
-        re.compile(as_pattern(target))
+    ignored = LayerNames(config.get("ignore") or ())
     float_weights = [group["weights"] for group in groups if group["weights"].get("type") == "float"]
     schemes = [_scheme(group, config.get("format")) for group in groups if group["weights"].get("type") != "float"]
     fp8 = Fp8Format.of_compressed_tensors(float_weights, ignored) if float_weights else None
@@ -69,7 +66,7 @@ def _scheme(group: Mapping[str, Any], default_format: Any) -> _Scheme:
     if strategy not in ("group", "channel", "tensor"):
         raise StartError(f"model: compressed-tensors' integers are not supported with the strategy {shown(strategy)}")
     return _Scheme(
-        targets=group.get("targets") or (),
+        targets=LayerNames(group.get("targets") or ()),
         codes=read_bits(weights, "num_bits", "compressed-tensors"),
         group_size=read_group_size(weights.get("group_size")) if strategy == "group" else ALL_INPUTS,
         is_symmetric=bool(weights.get("symmetric", True)),
@@ -77,15 +74,15 @@ def _scheme(group: Mapping[str, Any], default_format: Any) -> _Scheme:
 
 
 class CompressedTensors(IntegerFormat):
-    def __init__(self, schemes: Sequence[_Scheme], ignored: Sequence[str]) -> None:
+    def __init__(self, schemes: Sequence[_Scheme], ignored: LayerNames) -> None:
         self._schemes = schemes
         self._ignored = ignored
 
     def _scheme_of(self, name: str) -> _Scheme | None:
         """Returns the scheme that names a layer, else the one whose expression matches, else that of all `Linear`."""
-        named = [scheme for scheme in self._schemes if name in scheme.targets]
-        matching = [scheme for scheme in self._schemes if _matches(scheme.targets, name)]
-        by_class = [scheme for scheme in self._schemes if "Linear" in scheme.targets]
+        named = [scheme for scheme in self._schemes if scheme.targets.has_exactly(name)]
+        matching = [scheme for scheme in self._schemes if scheme.targets.matches(name)]
+        by_class = [scheme for scheme in self._schemes if scheme.targets.has_exactly("Linear")]
         return next(iter(named + matching + by_class), None)
 
     def read(self, layer: SavedLayer) -> GroupedMatrix | None:
@@ -111,14 +108,10 @@ class CompressedTensors(IntegerFormat):
 
     def expected(self, layer: SavedLayer) -> GroupFormat | None:
         scheme = self._scheme_of(layer.name)
-        if scheme is None or _matches(self._ignored, layer.name):
+        if scheme is None or self._ignored.matches(layer.name):
             return None
         group_size = layer.group_size(scheme.group_size)
         return GroupFormat(scheme.codes, group_size, torch.bfloat16, has_zeros=not scheme.is_symmetric)
-
-
-def _matches(targets: Sequence[str], name: str) -> bool:
-    return any(re.match(as_pattern(target), name) for target in targets)
 
 
 def _unsigned(signed: Tensor, codes: Codes) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from omni_backend.errors import StartError, shown
+from omni_backend.loading.layer_names import LayerNames
 from omni_backend.loading.quantized.base import (
     FLOATS,
     IntegerFormat,
@@ -44,10 +45,14 @@ class Gptq(IntegerFormat):
         # GPTQModel's `dynamic` gives other settings to the layers that match a regular expression, or none at all.
         self._overrides: dict[re.Pattern[str], dict[str, Any] | None] = {}
         for key, changes in (config.get("dynamic") or {}).items():
-            settings = self._config | (changes or {})
-            _codes_and_group_size(settings)
+            settings = None if key.startswith("-:") else self._config | (changes or {})
+            if settings:
+                _codes_and_group_size(settings)
             pattern = re.compile(key.removeprefix("-:").removeprefix("+:"))
-            self._overrides.setdefault(pattern, None if key.startswith("-:") else settings)
+            self._overrides.setdefault(pattern, settings)
+        # optimum lists the layers of a block that it has quantized, in the groups that it has calibrated together.
+        listed = [name for names in config.get("modules_in_block_to_quantize") or () for name in names]
+        self._only_these = LayerNames(listed) if listed else None
 
     def _settings(self, name: str) -> dict[str, Any] | None:
         """Returns the settings of a layer, or None if `dynamic` leaves it unquantized."""
@@ -73,6 +78,8 @@ class Gptq(IntegerFormat):
     def expected(self, layer: SavedLayer) -> GroupFormat | None:
         settings = self._settings(layer.name)
         if settings is None or (layer.name == "lm_head" and not settings.get("lm_head")):
+            return None
+        if self._only_these and not self._only_these.matches(layer.name):
             return None
         codes, group_size = _codes_and_group_size(settings)
         return GroupFormat(codes, layer.group_size(group_size), torch.float16, has_zeros=not settings.get("sym", True))

@@ -138,7 +138,7 @@ class Decoder(PackedTransformer):
         head: list[nn.Module] = []
         if modules.score_tokens:
             loader = self.model.loader(weights)
-            is_tied = config.tie_word_embeddings and not weights.has("lm_head.weight")
+            is_tied = config.tie_word_embeddings and not weights.has_linear("lm_head")
             name = loader.at(prefix).name("embed_tokens") if is_tied else "lm_head"
             lm_head = loader.linear(name, config.vocab_size, config.hidden_size).dequantized().weight
             head.append(LogitScore(lm_head, modules.score_tokens, placement))

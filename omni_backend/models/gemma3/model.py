@@ -118,7 +118,7 @@ class Gemma3ForCausalLM(CausalLM):
 
         root = self.loader(weights)
         loader = root.at(prefix)
-        head_name = PUBLISHED_HEAD if root.has(f"{PUBLISHED_HEAD}.weight") else "lm_head"
+        head_name = PUBLISHED_HEAD if root.has_linear(PUBLISHED_HEAD) else "lm_head"
         self.embed_tokens, self.lm_head = load_embedding_and_head(root, prefix, config, has_head, head_name)
         self.layers = self.make_blocks(loader.at("layers"), config.num_hidden_layers, make_layer)
         self.norm = rms_norm(loader.for_first_rank(), "norm", config) if has_head else None
