@@ -45,7 +45,7 @@ def lacks(folder: Path, missing: list[str]) -> StartError:
 
 def refuse_quantized(folder: Path) -> None:
     if find_quantization_config(folder):
-        raise StartError("model: quantized checkpoints are not supported here; use the plain one, and set quantization")
+        raise StartError("model: quantized checkpoints are not supported here; use the unquantized one")
 
 
 class Weights(ABC):

@@ -1,6 +1,7 @@
 """Small checkpoints with integer weights, and matrices in each grouped format."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from omni_backend.ops.grouped import FP4_VALUES, MXFP4, Codes, GroupedMatrix, Gr
 
 WRITTEN = Path(__file__).parents[1] / "loading" / "quantized"
 WRITTEN_NAMES = sorted(path.stem for path in WRITTEN.glob("*.safetensors"))
+QUANTIZED_PART = re.compile(r"\.(qweight|qzeros|scales|g_idx|weight_\w+)$")
 
 FORMATS = {
     "int4": GroupFormat(Codes.INT4, 32, torch.bfloat16),
@@ -69,7 +71,7 @@ def save_dequantized(quantized, dequantized, folder):
     del config["quantization_config"]
     (folder / "config.json").write_text(json.dumps(config))
     saved = load_file(quantized / "model.safetensors")
-    others = {name: tensor.clone() for name, tensor in saved.items() if name.endswith((".weight", ".bias"))}
+    others = {name: tensor.clone() for name, tensor in saved.items() if not QUANTIZED_PART.search(name)}
     save_file(others | dequantized, folder / "model.safetensors", {"format": "pt"})
     return folder
 
