@@ -27,11 +27,12 @@ VISION_SIZES = {
     **same(2, "num_hidden_layers depth num_attention_heads num_heads num_key_value_heads"),
     **same(64, "out_hidden_size projection_dim output_dim"),
     "head_dim": 16,
+    "deepstack_visual_indexes": [0],
 }
 # What a model type needs beyond its defaults: options of its config, of the config's parts, of its image processor and
 # of its processor.
 QWEN = {"classes": {"image": "Qwen2VLImageProcessorPil", "processor": "Qwen3VLProcessor"}}
-QWEN3 = QWEN | {"image_processor": {"patch_size": 16}, "vision_config": {"deepstack_visual_indexes": [0]}}
+QWEN3 = QWEN | {"image_processor": {"patch_size": 16}}
 GLM = {"classes": {"image": "Glm4vImageProcessorPil", "processor": "Glm4vProcessor"}}
 SMALL = {"size": {"height": 56, "width": 56}}
 SMALL_VISION = {"image_size": 56, "patch_size": 14}
@@ -64,7 +65,6 @@ OPTIONS = {
         "image_processor": SMALL | {"max_patches": 3},
         "processor": {"img_size": 56},
     },
-    "cohere_compass": {"vision_config": {"deepstack_visual_indexes": [0]}},
     "cosmos3_omni": QWEN3,
     "chameleon": {"config": {"vocabulary_map": {"<image>": 700, "IMGIMGBZ": 701}}, "vq_config": TINY_VQ},
     "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense"] + ["sparse"] * 3}},
@@ -96,7 +96,6 @@ OPTIONS = {
     "glm4v_moe": GLM,
     "glm_ocr": GLM,
     "glmga": {"classes": {"processor": "Glm46VProcessor"}},
-    "granite_docling": {},
     "idefics2": {
         "perceiver_config": {"hidden_size": 64},
         "image_processor": {"size": {"shortest_edge": 56, "longest_edge": 112}},

@@ -13,7 +13,7 @@ from omni_backend.models.transformers_backend.images import ImageHandling, Libra
 from omni_backend.models.transformers_backend.library import Unsupported, failing_as
 from omni_backend.runners.media_prompt import Prompt
 
-IMAGE_SIZES = ((112, 84), (56, 112))
+IMAGE_SIZES = ((56, 112), (84, 84))  # with these aspect ratios, a processor cuts the fewest tiles
 TEXTS = ("Look at", "and then at", "and say what differs.")  # before, between and after the images
 HANDLINGS = (
     ImageHandling(),

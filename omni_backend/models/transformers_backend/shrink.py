@@ -62,6 +62,8 @@ def shrink(config: Any, kv_heads: int) -> Shrunk:
 
     for part in parts:
         own_heads = _heads(vars(part))
+        if part is not text:
+            _fit_head_dim(vars(part), widths, 2 * kv_heads)
         for settings in _with_layer_overrides(part):
             for name, value in settings.items():
                 if _TOKEN_ID.search(name):
@@ -108,6 +110,14 @@ def _narrowed_width(settings: Settings, most_heads: int) -> dict[int, int]:
     if (settings.get("head_dim") or width // heads) * heads != width:
         return {width: min(width, FREE_HIDDEN_SIZE)}
     return {width: width // heads * min(heads, most_heads)}
+
+
+def _fit_head_dim(settings: Settings, widths: dict[int, int], most_heads: int) -> None:
+    """Keeps a part's heads as wide together as its hidden size, also where it takes another part's new width."""
+    width = settings.get("hidden_size")
+    heads = _heads(settings)
+    if heads and width in widths and settings.get("head_dim") == width / heads:
+        settings["head_dim"] = widths[width] // min(heads, most_heads)
 
 
 def _limit_of(name: str, is_text: bool) -> int | None:
