@@ -56,6 +56,7 @@ SUITES = {
             "sdxl",
             "handoff",
             "dense",
+            "transformers",
             "awq",
             "experts",
             "recurrent",

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,9 +33,19 @@ class Load(NamedTuple):
         return prompts(number + 1, [self.input_tokens] * self.clients)  # so that even the warm-up has all clients
 
 
+def _one_client_and_many(options: Options) -> list[Load]:
+    return [Load(1, 8, 8), Load(2, 8, 8)] if options.small else [Load(1, 128, 128), Load(64, 960, 256)]
+
+
 def dense(folder: Path, options: Options) -> Iterator[Figure]:
-    loads = [Load(1, 8, 8), Load(2, 8, 8)] if options.small else [Load(1, 128, 128), Load(64, 960, 256)]
-    yield from _decoding("Qwen3-8B", published.qwen3_8b(folder, options.small), loads, options)
+    yield from _decoding("Qwen3-8B", published.qwen3_8b(folder, options.small), _one_client_and_many(options), options)
+
+
+def transformers(folder: Path, options: Options) -> Iterator[Figure]:
+    """Does the work of `dense` on the transformers backend, so that the two can be compared."""
+    options = replace(options, settings=("model_impl=transformers", *options.settings))
+    folder = published.qwen3_8b(folder, options.small)
+    yield from _decoding("Qwen3-8B on the transformers backend", folder, _one_client_and_many(options), options)
 
 
 def awq(folder: Path, options: Options) -> Iterator[Figure]:
@@ -48,10 +59,8 @@ def experts(folder: Path, options: Options) -> Iterator[Figure]:
 
 
 def recurrent(folder: Path, options: Options) -> Iterator[Figure]:
-    loads = [Load(1, 8, 8), Load(2, 8, 8)] if options.small else [Load(1, 128, 128), Load(64, 960, 256)]
-    yield from _decoding(
-        "Qwen3.5-9B", published.qwen3_5_9b(folder, options.small), loads, options, _recurrent_step_cost
-    )
+    folder = published.qwen3_5_9b(folder, options.small)
+    yield from _decoding("Qwen3.5-9B", folder, _one_client_and_many(options), options, _recurrent_step_cost)
 
 
 def _decoding(
@@ -156,4 +165,11 @@ def voice(folder: Path, options: Options) -> Iterator[Figure]:
             yield server.contest(work, unit="ms", amount=1, ours=partial(timed, callers))
 
 
-PARTS = {"dense": dense, "awq": awq, "experts": experts, "recurrent": recurrent, "voice": voice}
+PARTS = {
+    "dense": dense,
+    "transformers": transformers,
+    "awq": awq,
+    "experts": experts,
+    "recurrent": recurrent,
+    "voice": voice,
+}

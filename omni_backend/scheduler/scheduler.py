@@ -163,8 +163,9 @@ class Scheduler(Generic[R]):
         request.reservation = None
         assert reservation is not None
         states = request.seqs[0].states if request.seqs else None
-        for spare in states.spares if states else ():
-            self.pool.release_state(reservation, spare.pages)
+        if states:
+            for spare in states.spares:
+                self.pool.release_state(reservation, spare.pages)
         reservation.use = Use.HELD
         self.finish(request)
         return reservation

@@ -24,10 +24,11 @@ def extents(moves: Moves, shards: Sequence[Shard], layout: Layout, state: Sequen
     """
     by_shard = defaultdict(list)
     state_moves = [move for move in moves if move.group == STATE_GROUP]
-    for shard in shards if state_moves else ():
-        state_ranges = _state_ranges(state_moves, state, shard.layout(layout), layout)
-        if len(state_ranges):
-            by_shard[shard].append(state_ranges)
+    if state_moves:
+        for shard in shards:
+            state_ranges = _state_ranges(state_moves, state, shard.layout(layout), layout)
+            if len(state_ranges):
+                by_shard[shard].append(state_ranges)
     for group in range(len(layout.windows)):
         pages = np.array([(move.theirs, move.ours, 0) for move in moves if move.group == group], np.int64)
         if len(pages) == 0:

@@ -134,6 +134,9 @@ PARTS: dict[str, Part] = {
     "experts": _benchmark("experts", "12.5 ms"),
     "awq": Benchmark("An 8B model in 4 bits, with its share of the card's limit.", "awq"),
     "recurrent": Benchmark("Qwen3.5-9B, with its share of the card's limit.", "recurrent"),
+    "transformers": Benchmark(
+        "The transformers backend, whose token should take as long as in `dense`.", "transformers"
+    ),
     "voice": _benchmark("voice", "120 ms for one caller, and 500 ms for 16"),
     "qwen-image": _benchmark("qwen-image", "235 ms"),
     "bagel": _benchmark("bagel", "1.1 s"),

@@ -92,7 +92,8 @@ class DevEncoder(Flux2Encoder):
 
     def plan_request(self, add: Add) -> Plan:
         query = add.query
-        params = honour_only(query, *set(HONOURED) - {"mask", "strength"})
+        honoured = set(HONOURED) - {"mask", "strength"}
+        params = honour_only(query, *honoured)
         size, images = self._size_and_references(query, params)
         scale = given_or(params.guidance_scale, GUIDANCE)
         guidance = classifier_free_guidance(query, "model", scale, guided=False)
