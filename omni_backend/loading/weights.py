@@ -266,19 +266,19 @@ def open_weights(
     placement: Placement,
     folder: str = "",
     stem: str = "model",
-    fp8: bool = False,
+    accepts_quantized: bool = False,
     own_format: str = "",
 ) -> Weights:
     """Opens the weights in one of a checkpoint's folders.
 
-    A family passes `fp8=True` if it supports quantized checkpoints, in fp8 or in integers. It must then read every
+    A family passes `accepts_quantized` if it supports checkpoints in fp8 and in integers. It must then read every
     linear layer through `Weights.linear`.
 
     `own_format` names another `quant_method` of the checkpoint's quantization_config that is accepted. The family
     decodes the tensors of that format itself.
     """
     path = checkpoint.folder / folder
-    if not fp8:
+    if not accepts_quantized:
         refuse_quantized(path)
     quantization = find_quantization_config(path)
     fp8_format = None

@@ -46,7 +46,7 @@ def load_causal_lm(
     has_head: bool = True,
 ) -> ModelRunner[CausalLM]:
     """Builds a language model from transformers' `config`. `prefix` is its name in a checkpoint with other parts."""
-    weights = open_weights(checkpoint, placement, fp8=True)
+    weights = open_weights(checkpoint, placement, accepts_quantized=True)
     if prefix is None:
         prefix = "" if weights.has("norm.weight") else "model"  # some are saved without their class's prefix
     model = model_class(config, weights, placement, prefix, has_head)

@@ -117,7 +117,7 @@ class VisionRunner(TextRunner):
         placement = model_runner.placement
         self._encoder = encoder_class(checkpoint, whole_config, self.tokenizer, placement)
         if not role.consumes:
-            self._encoder.load(open_weights(checkpoint, placement, fp8=True))
+            self._encoder.load(open_weights(checkpoint, placement, accepts_quantized=True))
             all_weights = self.spec.weight_bytes + weight_bytes(*self._encoder.modules)
             self.spec = replace(self.spec, weight_bytes=all_weights, workspace_bytes=ENCODER_WORKSPACE_BYTES)
 

@@ -62,7 +62,7 @@ def block_matrices(model):
 
 
 def assert_reads(folder, dequantized):
-    weights = open_weights(Checkpoint(folder), PLAIN, fp8=True)
+    weights = open_weights(Checkpoint(folder), PLAIN, accepts_quantized=True)
     assert len(dequantized) >= 7
     for name, theirs in dequantized.items():
         saved = weights.linear(name.removesuffix(".weight"), *theirs.shape)
@@ -251,7 +251,7 @@ def test_a_quantized_head_is_read_although_the_config_ties_it(tmp_path, small_vo
 
 def test_a_library_module_gets_its_quantized_layers_dequantized(tmp_path):
     dequantized = copy_written("awq", tmp_path)
-    weights = open_weights(Checkpoint(tmp_path), PLAIN, fp8=True)
+    weights = open_weights(Checkpoint(tmp_path), PLAIN, accepts_quantized=True)
     module = weights.module(
         lambda: torch.nn.ModuleDict({"up_proj": torch.nn.Linear(64, 96, bias=False)}), "model.layers.0.mlp."
     )

@@ -37,9 +37,9 @@ def load_transformer(
 ) -> Transformer:
     """`has_types` tells whether the tokenizer gives the model each token's type."""
     if model_impl != "transformers" and _is_our_encoder(config, modules):
-        return Encoder(config, modules, open_weights(checkpoint, placement, fp8=True), placement)
+        return Encoder(config, modules, open_weights(checkpoint, placement, accepts_quantized=True), placement)
     if model_impl != "transformers" and _is_our_decoder(config, modules):
-        weights = open_weights(checkpoint, placement, fp8=True)
+        weights = open_weights(checkpoint, placement, accepts_quantized=True)
         return Decoder(read_text_config(checkpoint, config), modules, weights, placement)
     if modules.score_tokens:
         raise StartError(f"model: its module LogitScore needs our own model of one of {', '.join(DECODERS)}")

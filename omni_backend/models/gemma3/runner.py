@@ -32,7 +32,7 @@ def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stage
     text_config = read_text_config(checkpoint, multimodal_config)
     # transformers caps the logits only in the model without an image encoder.
     text_config.final_logit_softcapping = None
-    weights = open_weights(checkpoint, placement, fp8=True)
+    weights = open_weights(checkpoint, placement, accepts_quantized=True)
     prefix = weights.prefix_of("norm.weight", LANGUAGE_MODEL_NAMES)
     model: CausalLM = Gemma3ForCausalLM(text_config, weights, placement, prefix, has_head=not role.produces)
     adapters = peft_adapters(

@@ -15,7 +15,7 @@ from omni_backend.runners.text_runner import TextRunner
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> TextRunner:
     model_config = read_causal_config(checkpoint)
-    weights = open_weights(checkpoint, placement, fp8=True, own_format="mxfp4")
+    weights = open_weights(checkpoint, placement, accepts_quantized=True, own_format="mxfp4")
     model: CausalLM = GptOssForCausalLM(model_config, weights, placement, "model", has_head=not role.produces)
     adapters = peft_adapters(checkpoint, weights, adaptable=rf"model\.{model.adaptable}")
     return TextRunner(checkpoint, ModelRunner(model, adapters), role, config)

@@ -32,7 +32,7 @@ def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stage
     else:
         whole_config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         text_config = read_text_config(checkpoint, whole_config)
-    weights = open_weights(checkpoint, placement, fp8=True)
+    weights = open_weights(checkpoint, placement, accepts_quantized=True)
     prefix = weights.prefix_of("norm.weight", PREFIXES)
     model = MODELS[text_config.model_type](text_config, weights, placement, prefix, has_head=not role.produces)
     adaptable = rf"{re.escape(prefix)}\.{model.adaptable}"

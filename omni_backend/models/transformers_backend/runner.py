@@ -60,7 +60,7 @@ def _load(checkpoint: Checkpoint, role: Role, placement: Placement, config: Stag
     small_copy = check_text(model_config, is_split=config.parallel.ranks > 1)
 
     def load_model() -> tuple[TransformersModel, ModelRunner[CausalLM]]:
-        weights = LibraryWeights(open_weights(checkpoint, placement, fp8=True), module)
+        weights = LibraryWeights(open_weights(checkpoint, placement, accepts_quantized=True), module)
         model = TransformersModel(module, trace, weights, placement, has_head=not role.produces, fuses=small_copy.fuses)
         if model.eager_reason:
             log.info("steps run without graphs: %s", model.eager_reason)
