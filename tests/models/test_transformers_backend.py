@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 from omni_backend.errors import RequestError, StartError
@@ -27,7 +27,11 @@ from tests.support.local import assert_nothing_leaks, chat, greedy, local, token
 from tests.support.quantized import compress, save_dequantized
 from tests.support.sweep import (
     IMAGE_SETTINGS,
+    NEW_TOKENS,
+    OPTIONS,
+    SETTINGS,
     TEXT_SETTINGS,
+    assert_follows,
     compare_images,
     compare_text,
     in_base64,
@@ -103,7 +107,12 @@ def test_a_cpu_replays_graphs_of_a_model_that_is_fused_whole(save, caplog, model
 
 @pytest.mark.parametrize(
     ("model_type", "setting"),
-    [("gpt2", "kernels=native"), ("smollm3", "kernels=native"), ("ministral3", "tensor_parallel_size=2")],
+    [
+        ("gpt2", "kernels=native"),
+        ("smollm3", "kernels=native"),
+        ("ministral3", "tensor_parallel_size=2"),
+        ("falcon", "kernels=torch"),  # its linear layers have a class of their own
+    ],
 )
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_an_adapter_equals_pefts(save, tmp_path, model_type, setting):
@@ -139,7 +148,59 @@ def test_a_quantized_checkpoint_stays_quantized(save, tmp_path, model_type):
     assert matrices and all(isinstance(matrix, GroupedMatrix) for matrix in matrices)
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "glm4_moe"])
+@pytest.mark.parametrize(
+    ("model_type", "layer"),
+    [("sarvam_moe", "model.layers.0.attention.query_key_value"), ("gpt2", "transformer.h.0.attn.c_attn")],
+)
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_a_weight_in_8_bits_that_must_be_split_or_transposed_is_refused(save, model_type, layer, dtype):
+    folder = save(model_type)
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    weights[f"{layer}.weight"] = (100 * weights[f"{layer}.weight"]).to(dtype)
+    weights[f"{layer}.weight_scale"] = torch.tensor(0.01)
+    save_file(weights, folder / "model.safetensors")
+    scheme = {"num_bits": 8, "type": "int" if dtype is torch.int8 else "float", "strategy": "tensor"}
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": f"{scheme['type']}-quantized",
+        "config_groups": {"group_0": {"targets": [layer], "weights": scheme}},
+    }
+    edit_config(folder, quantization_config=quantization)
+    with pytest.raises(StartError, match=f"{layer}.weight is quantized, and transformers' module needs it in another"):
+        local("text", folder)
+
+
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+YARN = DYNAMIC | {"rope_type": "yarn", "original_max_position_embeddings": 24}
+LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [1.1] * 8, "long_factor": [4.0] * 8}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "length"),
+    [
+        ("opt", {}, 48),  # its learned positions have an offset
+        ("whisper", {"max_target_positions": 40}, 40),
+        ("gpt_neox", {"rope_parameters": DYNAMIC}, 48),
+        ("granite", {"rope_parameters": YARN}, 96),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 24}, 24),
+    ],
+)
+def test_the_longest_sequence_and_its_neighbour_equal_transformers(save, model_type, options, length):
+    folder = save(model_type, **({} if model_type == "whisper" else {"max_position_embeddings": 48}), **options)
+    prompts = [torch.arange(3, 3 + count)[None] for count in (length - NEW_TOKENS, 7, length + 1)]
+    with local("text", folder, *SETTINGS) as pipeline:
+
+        def submit(prompt):
+            return pipeline.submit("", tensors={"text_input": []}, prompt_token_ids=prompt[0].tolist(), **OPTIONS)
+
+        for prompt, responses in [(prompt, submit(prompt)) for prompt in prompts[:2]]:
+            assert_follows(load_reference(folder), responses.last(), prompt)
+        with pytest.raises(RequestError, match="max_model_len"):
+            submit(prompts[2]).last()
+
+
+# Ergo keeps its embeddings and its residual stream in float32.
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "glm4_moe", "ergo"])
 def test_bfloat16_stays_near_float32(save, model_type):
     folder = save(model_type)
     logprobs = []
@@ -198,6 +259,15 @@ def test_what_cannot_be_served_is_refused_before_any_weight_is_read(save, model_
     (folder / "model.safetensors").unlink()
     with pytest.raises(StartError, match=message):
         local("text", folder, "model_impl=transformers", *setting.split())
+
+
+def test_a_model_whose_mask_is_causal_but_whose_attention_is_not_is_refused(save):
+    folder = save("gemma", use_bidirectional_attention=True)
+    library = AutoModelForCausalLM.from_pretrained(folder)
+    first, second = (library(torch.tensor([[5, last]])).logits[0, 0] for last in (6, 7))
+    assert not torch.allclose(first, second, atol=0.01)
+    with pytest.raises(StartError, match="its tokens attend both ways"):
+        local("text", folder, "model_impl=transformers")
 
 
 def test_an_architecture_that_transformers_lacks_is_refused(save):

@@ -54,7 +54,9 @@ EQUAL_IMAGE_TEXT = "Equal: image-text models"
 REFUSALS = {
     "Refused: recurrent or convolutional layers": "recurrent",
     "Refused: an encoder and a decoder": "an encoder",
-    "Refused: sparse, chunked or biased attention, or no attention interface": "a mask or a bias|chunks|interface",
+    "Refused: attention that is sparse, chunked, biased or bidirectional, or has no interface": (
+        "a mask or a bias|chunks|both ways|interface"
+    ),
     "Refused: the start-up check finds other logits for text": "logits differ.*(whole prompt|packed|decoding)",
     "Refused with images, but its text passes the start-up check": "language_model_only",
     "Refused: it does not run on text alone, or transformers fails on the sweep's config or lacks a package": "",

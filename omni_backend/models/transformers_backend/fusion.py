@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from transformers.activations import GELUTanh, NewGELUActivation, SiLUActivation
+from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
 from omni_backend.attention.metadata import Ints
@@ -25,6 +26,7 @@ from omni_backend.ops.registry import Ops
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 QK_NORMS = ("q_norm", "k_norm")
+_PLAIN_LINEAR_FORWARDS = (nn.Linear.forward, Conv1D.forward, FalconLinear.forward)
 # For the ops of each kind of RMS norm, what it adds to its weight. Gemma's multiply by 1 + weight.
 _NORM_OFFSETS = {
     ("pow", "mean", "add", "rsqrt", "mul", "mul"): 0.0,
@@ -103,7 +105,7 @@ class Matcher:
 
     def is_linear(self, name: str) -> bool:
         """Tells whether a module is a plain linear layer whose weight no other module reads."""
-        is_plain = getattr(type(self._modules.get(name)), "forward", None) in (nn.Linear.forward, Conv1D.forward)
+        is_plain = getattr(type(self._modules.get(name)), "forward", None) in _PLAIN_LINEAR_FORWARDS
         return is_plain and self._trace.readers[f"{name}.weight"] <= {name}
 
     def norm(self, name: str) -> NormMatch | None:

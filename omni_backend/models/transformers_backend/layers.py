@@ -43,7 +43,7 @@ class GivenEmbeddings(nn.Module):
         self._step = step
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._step.hidden[None]
+        return self._step.hidden[None].to(self.weight.dtype)
 
 
 class GivenHiddenStates(nn.Module):

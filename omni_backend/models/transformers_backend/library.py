@@ -19,6 +19,7 @@ from omni_backend.loading.checkpoint import Checkpoint, first_line
 from omni_backend.loading.text_config import length_with_rope
 
 DEFAULT_MODEL_LEN = 2048  # for a config that gives no length, as in vLLM
+_LENGTH_NAMES = ("max_position_embeddings", "max_target_positions")  # the second is that of Whisper's decoder
 _HEADS_OF_OTHER_TASKS = ("Classification", "ForQuestionAnswering", "ForMaskedLM")
 
 
@@ -99,7 +100,7 @@ def rope_parameters(config: Any) -> Iterator[dict[str, Any]]:
 
 
 def max_model_len(config: Any) -> int:
-    longest = getattr(config, "max_position_embeddings", None) or DEFAULT_MODEL_LEN
+    longest = next(filter(None, (getattr(config, name, None) for name in _LENGTH_NAMES)), DEFAULT_MODEL_LEN)
     return min((length_with_rope(longest, rope) for rope in rope_parameters(config)), default=longest)
 
 

@@ -108,7 +108,7 @@ class TransformersModel(CausalLM):
         return sum(self.block_sizes) + weight_bytes(self.ends)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.ends["embedding"](tokens[None])[0]
+        return self.ends["embedding"](tokens[None])[0].to(self.placement.dtype)  # it may be kept in float32
 
     def cos_sin(self, positions: Ints) -> Tensor:
         by_axis = np.broadcast_to(positions, (MROPE_AXES, positions.shape[-1]))[: self._position_axes].copy()

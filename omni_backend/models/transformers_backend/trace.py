@@ -241,7 +241,8 @@ class _Tracer(TorchFunctionMode):
         mask = next((mask for mask in self._masks if _is_view(attention_mask, mask.tensor)), None)
         if mask is None:
             raise Unsupported("its attention has a mask or a bias of its own, as sparse attention and ALiBi do")
-        if not mask.is_causal:
+        # transformers' `sdpa` attention drops a plain causal mask, and then follows the module's `is_causal`.
+        if not mask.is_causal or getattr(module, "is_causal", True) is False:
             raise Unsupported("its tokens attend both ways")
         if mask.is_chunked:
             raise Unsupported("its attention is limited to chunks, and the backend has only sliding windows")

@@ -64,7 +64,8 @@ class _Conversion:
 
 
 def _unquantized(weights: Weights, name: str) -> Tensor:
-    if not weights.has(name) or (weights.tensor(name).is_floating_point() and weights.tensor(name).itemsize == 1):
+    """Returns a tensor whose layout has to change. A weight in 8 bits would lose its scales on the way."""
+    if not weights.has(name) or weights.tensor(name).itemsize == 1:
         raise StartError(f"model: {name} is quantized, and transformers' module needs it in another layout")
     return weights.tensor(name)
 
@@ -143,7 +144,7 @@ class LibraryWeights:
         if weight_name in self._conversions:
             saved = SavedLinear.of(name, self.tensor(weight_name))
         elif name in self._transposed and self._weights.has(saved_name):
-            saved = SavedLinear.of(name, self.tensor(weight_name).T)
+            saved = SavedLinear.of(name, _unquantized(self._weights, saved_name).T)
         else:
             saved = self._weights.linear(saved_name.removesuffix(".weight"), outputs, inputs)
         saved_bias = self.tensor(f"{name}.bias", outputs) if bias else None
