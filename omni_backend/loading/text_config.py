@@ -36,7 +36,7 @@ def read_text_config(checkpoint: Checkpoint, whole: Any) -> Any:
 
 def configured_eos(checkpoint: Checkpoint, config: Any) -> list[int | None]:
     """Returns the tokens that end an answer. Those in generation_config.json replace the config's."""
-    eos = config.eos_token_id
+    eos = getattr(config, "eos_token_id", None)  # not every config class has a default
     if (checkpoint.folder / "generation_config.json").exists():
         eos = GenerationConfig.from_pretrained(checkpoint.folder).eos_token_id
     return eos if isinstance(eos, list) else [eos]

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -126,6 +127,15 @@ def test_qwen3_vl_alone_and_in_a_batch_whose_steps_cut_the_images(qwen, kind, ke
 @pytest.mark.parametrize(("side", "chats"), [(512, 3), pytest.param(1024, 4, marks=pytest.mark.long)])
 def test_smolvlm_alone_and_in_a_batch(tmp_path, side, chats):
     check("text", smolvlm(tmp_path, side), CHATS[:chats])
+
+
+def test_a_config_may_leave_the_end_of_an_answer_to_the_generation_config(qwen, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "qwen")
+    config = json.loads((folder / "config.json").read_text())
+    del config["text_config"]["eos_token_id"]
+    (folder / "config.json").write_text(json.dumps(config))
+    with local("text", folder) as pipeline:
+        assert len(tokens(ask(pipeline, *CHATS[0], max_tokens=2))) == 2
 
 
 def test_a_users_image_placeholder_is_text(qwen):

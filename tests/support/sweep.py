@@ -59,7 +59,7 @@ REFUSALS = {
     ),
     "Refused: the start-up check finds other logits for text": "logits differ.*(whole prompt|packed|decoding)",
     "Refused with images, but its text passes the start-up check": "language_model_only",
-    "Refused: it does not run on text alone, or transformers fails on the sweep's config or lacks a package": "",
+    "Refused: it does not run on text alone, or transformers fails on the tiny test config or lacks a package": "",
 }
 
 
