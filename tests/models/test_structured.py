@@ -37,6 +37,8 @@ def test_every_answer_is_valid_and_ends_and_is_the_same_under_preemption(folder,
     # The first stage waits for all requests, or each might end before the next one's grammar is compiled.
     first = "ar" if kind == "text" else "prefill"
     settings += [f"stages.{first}.max_num_seqs=60", f"stages.{first}.admission_wait_ms=10000"]
+    if kind == "text-split":  # The decode stage compiles the grammars, so it must wait for its batch too.
+        settings.append("stages.decode.admission_wait_ms=3000")
     with local(kind, folder, *settings) as cramped:
         assert answers(cramped, range(60)) == answers(pipeline, range(60))
         assert list(cramped.stages.values())[-1].totals["omni_preemptions_total"]
