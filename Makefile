@@ -35,9 +35,9 @@ test-models: install
 test-cuda: install
 	$(PYTEST) tests/cuda
 
-# A third worker uses the time that these tests spend waiting for timeouts and for servers to stop.
+# A third worker would be a little quicker, but three workers' servers can need over 23 GB of memory at once.
 test-e2e: install
-	$(PYTEST) --numprocesses=3 -m 'system and not long' $(addprefix --ignore=,$(MODEL_TESTS))
+	$(PYTEST) -m 'system and not long' $(addprefix --ignore=,$(MODEL_TESTS))
 
 # One worker for the servers, whose long tests hold them to deadlines.
 long: install

@@ -22,7 +22,7 @@ def full_server(tmp_path_factory):
             yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def embedding_server(tmp_path_factory):
     """The default embedding model with all of its default settings, and the gateway."""
     cache = fill_tiktoken_cache(tmp_path_factory.mktemp("tiktoken"))
