@@ -36,13 +36,8 @@ FILE_NAME = "pipeline.yaml"  # in an exported repository, inside the folder of t
 MAX_FILE_BYTES = 1 << 20
 StagesOf = Callable[[str, str], Mapping[str, Role]]  # from a model and a kind of pipeline
 _KV_SETTINGS = {"block_size", "max_model_len", "max_rows_per_request", "expert_parallel_size"}
-_MODEL_RUNNER_SETTINGS = {
-    "max_num_batched_tokens",
-    "quantization",
-    "enforce_eager",
-    "kernels",
-    *(f"{kind}_parallel_size" for kind in PARALLEL_KINDS),
-}
+_PARALLEL_SETTINGS = {f"{kind}_parallel_size" for kind in PARALLEL_KINDS}
+_MODEL_RUNNER_SETTINGS = _PARALLEL_SETTINGS | {"max_num_batched_tokens", "quantization", "enforce_eager", "kernels"}
 _POOL_SETTINGS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "enable_prefix_caching"}
 # By role, the further settings that have no effect on a stage of a diffusion pipeline that has no KV cache.
 _INEFFECTIVE_WITHOUT_KV = {
@@ -53,12 +48,8 @@ _INEFFECTIVE_WITHOUT_KV = {
     Role.RENDER: _MODEL_RUNNER_SETTINGS | {"enable_prefix_caching", "step_execution", "cpu_offload"},
 }
 _ADAPTER_SETTINGS = ("lora_modules", "lora_folder", "max_loras", "max_lora_rank")
-_INEFFECTIVE_FOR_EMBEDDINGS = {
-    *(_KV_SETTINGS - {"max_model_len"}),
-    *_POOL_SETTINGS,
-    *_ADAPTER_SETTINGS,
-    *(f"{kind}_parallel_size" for kind in PARALLEL_KINDS),
-}
+_PAGE_SETTINGS = _KV_SETTINGS - {"max_model_len"}
+_INEFFECTIVE_FOR_EMBEDDINGS = _PAGE_SETTINGS.union(_POOL_SETTINGS, _ADAPTER_SETTINGS, _PARALLEL_SETTINGS)
 _SHARED_WITH_CONSUMER = (
     *("dtype", "block_size", "model", "revision", "variant", "load_format", "chat_template"),
     *_ADAPTER_SETTINGS,

@@ -93,7 +93,9 @@ def _parts(config: Any) -> Iterator[Any]:
 
 def _with_layer_overrides(config: Any) -> list[Settings]:
     spec = vars(config).get("_heterogeneity_spec")
-    return [vars(config), *(spec.per_layer_overrides.values() if spec else ())]
+    if not spec:
+        return [vars(config)]
+    return [vars(config), *spec.per_layer_overrides.values()]
 
 
 def _heads(settings: Settings) -> int | None:
