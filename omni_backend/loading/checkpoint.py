@@ -138,6 +138,10 @@ class Checkpoint:
         """Tells whether this is a modular pipeline. A checkpoint that has both indexes counts as a plain one."""
         return (self.folder / MODULAR_INDEX).exists() and not (self.folder / PIPELINE_INDEX).exists()
 
+    def optional_json(self, name: str) -> dict[str, Any]:
+        """Reads a file that a checkpoint may lack. A missing one gives an empty dictionary."""
+        return self.read_json(name) if (self.folder / name).exists() else {}
+
     def pipeline_index(self) -> dict[str, Any]:
         """Returns a diffusers pipeline's settings, and the library and the class of each of its parts."""
         if not self.is_modular:

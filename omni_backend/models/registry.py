@@ -16,7 +16,7 @@ from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.config.roles import DRAWING, KINDS, TENSORS, Role, kind_of
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
-from omni_backend.loading.checkpoint import CONFIGS, Checkpoint
+from omni_backend.loading.checkpoint import CONFIGS, MODULAR_INDEX, PIPELINE_INDEX, Checkpoint
 from omni_backend.runners.family import Family
 
 FAMILIES = (
@@ -50,7 +50,7 @@ ENTRY_POINTS = "omni_backend.families"
 _KINDS_BY_PREFERENCE = ("text", "speech", "image", "video")
 # A stage with one of these roles has the role's name as its job.
 _ROLE_JOBS = (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.TALK, Role.VOCODE)
-_ARCHITECTURE_FILES = ("config.json", "model_index.json", "modular_model_index.json")
+_ARCHITECTURE_FILES = ("config.json", PIPELINE_INDEX, MODULAR_INDEX)
 
 
 def families() -> list[Family]:

@@ -26,10 +26,7 @@ class Sampling(NamedTuple):
 
 def saved_video_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the video processor's settings, from the first of the places in which transformers looks for them."""
-
-    def read(name: str) -> dict[str, Any]:
-        return checkpoint.read_json(name) if (checkpoint.folder / name).exists() else {}
-
+    read = checkpoint.optional_json
     in_processor = read("processor_config.json").get("video_processor")
     settings = in_processor or read("video_preprocessor_config.json") or read("preprocessor_config.json")
     return {name: value for name, value in settings.items() if value is not None}

@@ -72,7 +72,7 @@ def read_modules(checkpoint: Checkpoint) -> Modules:
             return _cross_encoder(Modules(uses_template=None), config, {})
         return Modules()
 
-    settings = _optional_json(checkpoint, "config_sentence_transformers.json")
+    settings = checkpoint.optional_json("config_sentence_transformers.json")
     model_type = settings.get("model_type", "SentenceTransformer")
     if model_type not in ("SentenceTransformer", "CrossEncoder"):
         raise StartError(f"model: it is a {shown(model_type)}, which gives neither one dense embedding nor one score")
@@ -116,10 +116,6 @@ def read_modules(checkpoint: Checkpoint) -> Modules:
     )
 
 
-def _optional_json(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    return checkpoint.read_json(name) if (checkpoint.folder / name).exists() else {}
-
-
 def _listed_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     """Returns each module's class and folder. A class from another package keeps its full name."""
     listed = []
@@ -135,7 +131,7 @@ def _listed_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
 
 
 def _transformer_settings(checkpoint: Checkpoint, expected_task: str) -> dict[str, Any]:
-    files = (_optional_json(checkpoint, f"sentence_{name}_config.json") for name in _TRANSFORMER_CONFIGS)
+    files = (checkpoint.optional_json(f"sentence_{name}_config.json") for name in _TRANSFORMER_CONFIGS)
     settings = next((file for file in files if file), {})
     for key, value in settings.items():
         if value and key not in _TRANSFORMER_KEYS | _SPEED_KEYS:
@@ -176,7 +172,7 @@ def _pooling_modes(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _after_pooling(checkpoint: Checkpoint, name: str, folder: str) -> DenseConfig | NormalizeConfig:
-    config = _optional_json(checkpoint, f"{folder}/config.json") if folder else {}
+    config = checkpoint.optional_json(f"{folder}/config.json") if folder else {}
     for key in ("module_input_name", "module_output_name"):
         if (config.get(key) or _SENTENCE_EMBEDDING) != _SENTENCE_EMBEDDING:
             raise StartError(f"model: its module {name} works on {shown(config[key])}, and not on the pooled embedding")

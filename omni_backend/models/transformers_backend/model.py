@@ -19,7 +19,7 @@ from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.linear import Linear
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.model import weight_bytes
-from omni_backend.models.transformers_backend.fusion import AttentionMatch, Matcher, NativeSums, NoRotaryEmbedding
+from omni_backend.models.transformers_backend.fusion import AttentionMatch, NativeSums, NoRotaryEmbedding
 from omni_backend.models.transformers_backend.layers import (
     ATTENTION_IMPLEMENTATION,
     NO_ROTATION,
@@ -79,7 +79,7 @@ class TransformersModel(CausalLM):
 
         loader = self.loader(weights)
         replacer = Replacer(module, trace, loader, self.model_config, self._step, fuses)
-        matcher = Matcher(module, trace)
+        matcher = replacer.matcher
         matches = [matcher.attention(call) for call in trace.attention_calls]
         if fuses and all(matches) and _has_one_shape(trace):
             self._rotary_calls = matcher.rotary_calls

@@ -54,6 +54,6 @@ def importable(processor_class: Any) -> Any:
 
 def _processor_class(checkpoint: Checkpoint, config: Any) -> Any:
     for name in _FILES:
-        if (checkpoint.folder / name).exists() and (class_name := checkpoint.read_json(name).get("processor_class")):
+        if class_name := checkpoint.optional_json(name).get("processor_class"):
             return processor_class_from_name(class_name) or PROCESSOR_MAPPING[type(config)]
     return PROCESSOR_MAPPING[type(config)]

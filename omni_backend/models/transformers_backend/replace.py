@@ -62,7 +62,7 @@ class Replacer:
         self._sizes = sizes
         self._step = step
         self._fuses = fuses
-        self._matcher = Matcher(module, trace)
+        self.matcher = Matcher(module, trace)
         self.adaptable: dict[str, torch.Size] = {}  # the linear layers that an adapter may change
         self.kept: list[str] = []  # the modules that stay transformers' own
 
@@ -113,16 +113,16 @@ class Replacer:
         layer = self._modules[name]
         if self._float32_names and self._float32_names.search(name):
             return None
-        if self._matcher.is_linear(name) and not self._is_router(name):
+        if self.matcher.is_linear(name) and not self._is_router(name):
             return self._linear(name)
         if has_plain_experts(layer) and self._trace.calls[name]:
             return self._experts(name)
         if not self._fuses:
             return None
-        if norm := self._matcher.norm(name):
+        if norm := self.matcher.norm(name):
             weight = self._norm_weight(name, norm)
             return Norm(RMSNorm(self._loader, weight, eps=norm.eps, dtype=_norm_dtype(norm)), layer, self._device)
-        if (mlp := self._matcher.mlp(name)) and self._has_all_tokens(f"{name}.{mlp.gate}"):
+        if (mlp := self.matcher.mlp(name)) and self._has_all_tokens(f"{name}.{mlp.gate}"):
             saved = SavedMLP(*self._read_adaptable(name, (mlp.gate, mlp.up, mlp.down)))
             activation = activation_of(getattr(layer, mlp.activation))
             return Tokenwise(GatedMLP(self._loader, saved, activation), self._step, layer, self._device)
