@@ -29,6 +29,7 @@ class Reason(Enum):
     SESSIONS_FULL = "sessions_full"
     TIMEOUT = "timeout"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    REFUSED_BY_GATE = "refused_by_gate"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class RequestError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class InvalidRequest(Exception):
+    """Refuses a request. A stage's function raises it, and the request's client gets the message."""
 
 
 class StartError(Exception):
@@ -109,6 +114,8 @@ def as_request_error(error: Exception) -> RequestError:
     """Turns any exception into one that a client may see. The text of an unexpected one goes only to the log."""
     if isinstance(error, RequestError):
         return error
+    if isinstance(error, InvalidRequest):
+        return RequestError(Code.INVALID_ARG, str(error))
     log.error("a request failed", exc_info=error)
     return RequestError(Code.INTERNAL, f"the model failed with {type(error).__name__}; the server's log has more")
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from omni_backend.config.query import Query
+from omni_backend.config.values import Value
 from omni_backend.errors import NO_DETAILS, Code, ErrorDetails, RequestError
 from omni_backend.kv.sequences import SequenceSpec
 from omni_backend.transfer.ticket import Ticket
@@ -35,6 +36,11 @@ class Add(_Message, frozen=True):
     streams: bool = False  # whether the next stage takes this stage's chunks
     source: bytes | None = None  # the address of the stage whose chunks this stage takes
     spoken: tuple[bytes, ...] = ()  # the `codes` of each AudioOutput that earlier attempts delivered
+
+    # The rest is for a stage that is a function or a Triton model. Its `query` has no prompt and no files.
+    inputs: dict[str, Value] = {}  # An optional input may be missing.
+    arguments: dict[str, Any] = {}  # the function's parameters that the request or the pipeline has set
+    formats: dict[str, str] = {}  # by output: the format of its file, if the client has asked for one
 
 
 class Abort(_Message, frozen=True):
@@ -165,6 +171,16 @@ class Transcript(_Message, frozen=True):
     texts: tuple[str, ...]  # one for each message that has audio
 
 
+class Values(_Message, frozen=True):
+    """Holds the outputs of a function or of a Triton model, or one piece of the outputs that a generator streams.
+
+    Pieces of text and of audio are joined. Of any other output, the last piece counts.
+    """
+
+    values: dict[str, Value]  # An optional output may be missing.
+    piece: int = 0  # Each attempt counts from 0.
+
+
 class Report(_Message, frozen=True):
     """Holds warnings and further fields for the response's `stats`."""
 
@@ -172,7 +188,7 @@ class Report(_Message, frozen=True):
     facts: dict[str, Any] = {}
 
 
-Payload = TextOutput | Progress | ImageOutput | AudioOutput | EmbeddingOutput | Transcript | Report
+Payload = TextOutput | Progress | ImageOutput | AudioOutput | EmbeddingOutput | Transcript | Values | Report
 
 
 class Output(_Message, frozen=True):

@@ -50,6 +50,7 @@ _INEFFECTIVE_WITHOUT_KV = {
 _ADAPTER_SETTINGS = ("lora_modules", "lora_folder", "max_loras", "max_lora_rank")
 _PAGE_SETTINGS = _KV_SETTINGS - {"max_model_len"}
 _INEFFECTIVE_FOR_EMBEDDINGS = _PAGE_SETTINGS.union(_POOL_SETTINGS, _ADAPTER_SETTINGS, _PARALLEL_SETTINGS)
+_NOT_INHERITED = ("role", "function", "triton_model", "kind", "inputs", "prompt", "gate", "function_folder", "model")
 _SHARED_WITH_CONSUMER = (
     *("dtype", "block_size", "model", "revision", "variant", "load_format", "chat_template"),
     *_ADAPTER_SETTINGS,
@@ -142,7 +143,7 @@ def _resolve_paths(section: dict[str, Any], folder: Path) -> None:
 def _build(document: Document, stages_of: StagesOf, stage_kinds: Mapping[str, str]) -> PipelineConfig:
     """Builds the pipeline. Each stage inherits the top-level settings that have an effect on it."""
     stage_checks = checks_of(StageConfig)
-    shared_checks = {key: check for key, check in stage_checks.items() if key not in ("role", "model")}
+    shared_checks = {key: check for key, check in stage_checks.items() if key not in _NOT_INHERITED}
     sections = ("stages", "edges", "kv_transfer_config", DEFAULTS)
     top = document.parse((), checks_of(PipelineConfig) | shared_checks, *sections)
     shared = {key: top.pop(key) for key in shared_checks if key in top}

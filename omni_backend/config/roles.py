@@ -17,6 +17,13 @@ class Role(Enum):
     TALK = "talk"  # a language model's embeddings -> a codec's codes
     VOCODE = "vocode"  # codes -> audio
     EMBED = "embed"  # texts -> embeddings, or their scores for a query
+    FUNCTION = "function"  # a user's Python function or class
+    TRITON_MODEL = "triton_model"  # another model in the same Triton
+
+    @property
+    def is_model(self) -> bool:
+        """Tells whether the stage loads a checkpoint, with one of our model families."""
+        return self not in (Role.FUNCTION, Role.TRITON_MODEL)
 
     @property
     def produces(self) -> bool:
@@ -29,7 +36,7 @@ class Role(Enum):
 
     @property
     def paged(self) -> bool:
-        return self not in (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE, Role.EMBED)
+        return self.is_model and self not in (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE, Role.EMBED)
 
 
 KV = "kv"

@@ -10,6 +10,7 @@ from omni_backend.config.fields import boolean, byte_size, choice, integer, matc
 from omni_backend.config.migrations import known_version
 from omni_backend.config.parallel import PARALLEL_KINDS, ParallelConfig
 from omni_backend.config.params import (
+    MAX_PROMPT_BYTES,
     MAX_TIMEOUT,
     EmbeddingParams,
     ImageParams,
@@ -19,6 +20,7 @@ from omni_backend.config.params import (
     VideoParams,
 )
 from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, Role
+from omni_backend.config.signature import Signature, by_name
 from omni_backend.errors import shown
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -97,6 +99,8 @@ def _checkpoint(value: object) -> str:
 _ranks = integer(1, 64)
 _revision = matching(r"(?!.*\.\.)\w[\w./-]{0,255}", "a branch, a tag or a commit")
 _python_name = matching(r"\w+([.:]\w+)+", "a name such as package.module.name")
+_triton_name = matching(r"\w[\w.+-]{0,127}", "the name of a model's folder")
+_source = matching(r"none|[\w-]{1,64}\.\w[\w.:/-]{0,127}", "a stage's output such as rewrite.text")
 plain_name = matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "up to 64 letters, digits, _ and -")
 
 
@@ -119,7 +123,19 @@ def at_revision(model: str, revision: str | None) -> str:
 
 
 class StageConfig(Struct, frozen=True, omit_defaults=True):
-    role: Annotated[str | None, choice(*(role.value for role in Role))] = None  # None: the kind decides
+    # What the stage is. With none of these three, the pipeline's kind decides.
+    role: Annotated[str | None, choice(*(role.value for role in Role if role.is_model))] = None
+    function: Annotated[str | None, _python_name] = None
+    triton_model: Annotated[str | None, _triton_name] = None
+
+    # Its place in the graph.
+    kind: Annotated[str | None, choice(*KINDS)] = None  # of its chain, if that is not the pipeline's
+    inputs: Annotated[dict[str, str] | None, by_name(_source)] = None
+    prompt: Annotated[str | None, text(MAX_PROMPT_BYTES)] = None
+    gate: Annotated[bool, boolean] = False
+    signature: Signature | None = None  # of its function or Triton model
+    function_folder: Annotated[str | None, _path] = None  # where the function's module is looked for first
+
     model: Annotated[str | None, _checkpoint] = None
     revision: Annotated[str | None, _revision] = None
     variant: Annotated[str | None, matching(r"\w[\w-]{0,31}", "a name such as fp16")] = None
@@ -256,7 +272,17 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
         return f"{self.name}_{stage}_{replica}" if replica else f"{self.name}_{stage}"
 
     def role(self, stage: str) -> Role:
-        return Role(self.stages[stage].role or KINDS[self.kind][stage])
+        own = self.stages[stage]
+        if own.function:
+            return Role.FUNCTION
+        if own.triton_model:
+            return Role.TRITON_MODEL
+        return Role(own.role or KINDS[self.kind][stage])
+
+    @property
+    def model_stages(self) -> dict[str, StageConfig]:
+        """Returns the stages that load a checkpoint, which leaves out functions and Triton models."""
+        return {name: stage for name, stage in self.stages.items() if self.role(name).is_model}
 
     def model_of(self, stage: str) -> str:
         own = self.stages[stage]
