@@ -23,7 +23,7 @@ class _Grpc:
 
     def __init__(self, address: str, key_headers: dict[str, str]) -> None:
         self._key_headers = key_headers
-        self._channel = grpc.insecure_channel(address, _wire.CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, _wire.channel_options(address))
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def metadata(self, model: str, timeout: float) -> Any:
@@ -186,13 +186,13 @@ class Client:
         """Opens a conversation. Its parameters apply to every turn."""
         if not isinstance(self._transport, _Grpc):
             raise ValueError("url: a conversation needs grpc://; over HTTP, give stream() a session_id")
-        return Conversation(self._transport.open_stream, model, parameters, self._timeout)
+        return Conversation(self._transport.open_stream, self._resolve(model), parameters, self._timeout)
 
     def stream(
         self, model: str, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), **parameters: Any
     ) -> Generator[Result, None, None]:
         """Yields a request's events as they arrive. Closing the generator early cancels the request."""
-        model = _wire.stream_model(model)
+        model = _wire.stream_model(self._resolve(model))
         if model not in self._has_text_output:
             with _wire.translated(http.client.HTTPException):
                 metadata = self._transport.metadata(model, self._timeout)
@@ -217,6 +217,10 @@ class Client:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _resolve(self, model: str) -> str:
+        """Returns the pipeline to call for a method's `model`. A subclass that knows its server's names may differ."""
+        return model
+
     def _infer(
         self,
         model: str,
@@ -225,6 +229,7 @@ class Client:
         parameters: dict[str, Any],
         has_text_output: bool,
     ) -> Result:
+        model = self._resolve(model)
         request = _wire.build(model, prompt, images, parameters, has_text_output=has_text_output, timeout=self._timeout)
         with _wire.translated(http.client.HTTPException):
             return _wire.from_tensors(self._transport.infer(request))

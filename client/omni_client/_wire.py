@@ -62,6 +62,13 @@ def split_url(url: str) -> tuple[str, str]:
     return parts.scheme, f"{parts.netloc}:{DEFAULT_PORTS[parts.scheme]}"
 
 
+def channel_options(address: str) -> list[tuple[str, int]]:
+    """Returns gRPC's options for a HOST:PORT. gRPC would send even a call to this host to the environment's proxy."""
+    if urlsplit(f"//{address}").hostname in ("localhost", "127.0.0.1", "::1"):
+        return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)]
+    return CHANNEL_OPTIONS
+
+
 def key_headers(api_key: str | None, scheme: str) -> dict[str, str]:
     """Returns the headers that send the given key, or else the environment's. Triton knows only the key's hash."""
     if api_key is None:

@@ -5,13 +5,11 @@ import importlib.util
 import json
 import logging
 import re
-import secrets
 import signal
 import socket
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,14 +24,9 @@ from omni_backend.host import logs
 from omni_backend.host.cache import move_read_only_caches
 from omni_backend.launch import access, gateway, replicas
 from omni_backend.launch.export import export
-from omni_backend.launch.server import (
-    TRITON_SERVICES,
-    Addresses,
-    TritonStartError,
-    is_pipeline_name,
-    probe,
-    tracing_flags,
-)
+from omni_backend.launch.owner import owned_by
+from omni_backend.launch.private_server import PrivateServer, serve_arguments
+from omni_backend.launch.server import TRITON_SERVICES, Addresses, is_pipeline_name, probe, tracing_flags
 from omni_backend.launch.setting_flags import settings_parser, with_dashes
 from omni_backend.launch.sources import check_paths, open_pipelines
 from omni_backend.launch.supervisor import Supervisor
@@ -41,12 +34,12 @@ from omni_backend.transfer.nixl_build import load_nixl
 
 if TYPE_CHECKING:
     from omni_backend.launch.cluster import Cluster
+    from omni_client import Client
 
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 
 PIPELINE_HELP = f"a model's hub id or folder, a YAML file, or one of {', '.join(KINDS)} (default: image, or --model's)"
 SPARE_PORT = 8003  # If the gateway is given one of Triton's default ports, such as 8000, Triton uses this port instead.
-SHOWN_LOG_BYTES = 4000  # how much of the end of Triton's log is printed if Triton does not start
 
 
 def _port(value: str) -> int:
@@ -99,6 +92,7 @@ def _add_serve(commands: "Commands", settings: argparse.ArgumentParser) -> None:
     serve.add_argument("--otlp-traces-endpoint", metavar="URL", help="where traces go, by OTLP over HTTP")
     serve.add_argument("--trace-rate", type=int, metavar="N", help="trace one request in N (default: 1)")
     serve.add_argument("--ray-address", metavar="HOST:PORT", help="run the stages on this Ray cluster")
+    serve.add_argument("--owner-pid", type=int, help=argparse.SUPPRESS)  # makes this a private server of that process
     serve.set_defaults(run=_serve)
 
 
@@ -221,6 +215,11 @@ def _addresses(args: argparse.Namespace) -> Addresses:
 
 
 def _serve(args: argparse.Namespace) -> None:
+    with owned_by(args.owner_pid) if args.owner_pid else nullcontext():
+        _serve_until_stopped(args)
+
+
+def _serve_until_stopped(args: argparse.Namespace) -> None:
     pipelines = _pipelines(args, args.pipelines)
     _check_extras(pipelines)
     addresses = _addresses(args)
@@ -244,7 +243,7 @@ def _serve(args: argparse.Namespace) -> None:
         supervisor = stack.enter_context(
             Supervisor(pipelines, addresses, gateway=gateway_process, flags=flags, cluster=cluster, access=allowed)
         )
-        _stop_on_signals(supervisor)
+        _stop_on_signals(supervisor, drain=not args.owner_pid)  # nobody waits for a private server's last requests
         names = ", ".join(pipeline.name for pipeline in pipelines)
         urls = f"{addresses.url('http')} {addresses.url('grpc')} metrics {addresses.url('metrics')}/metrics"
         if gateway_process:
@@ -254,36 +253,30 @@ def _serve(args: argparse.Namespace) -> None:
         supervisor.watch()
 
 
-def _stop_on_signals(supervisor: Supervisor) -> None:
-    """Makes a first signal drain the server, and a second one stop it at once."""
+def _stop_on_signals(supervisor: Supervisor, drain: bool) -> None:
+    """Makes a signal stop the server at once. With `drain`, only a second one does, and the first drains it."""
 
     def handle(*_: object) -> None:
-        if supervisor.stop.is_set():
+        if supervisor.stop.is_set() or not drain:
             supervisor.stop_now.set()
-        else:
-            supervisor.stop.set()
+        supervisor.stop.set()
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, handle)
 
 
-@contextmanager
-def _own_server(pipeline: PipelineConfig, key: str | None) -> Iterator[str]:
-    """Runs a server for one `omni generate`, and yields its URL."""
-    _check_extras([pipeline])
-    with tempfile.TemporaryFile() as log:
-        try:
-            with Supervisor([pipeline], Addresses.unused(), log, access=access.Access(key)) as supervisor:
-                yield supervisor.addresses.url("grpc")
-        except TritonStartError:
-            log.seek(0)
-            sys.stderr.write(log.read()[-SHOWN_LOG_BYTES:].decode(errors="replace"))
-            raise
+def _client_for_generate(args: argparse.Namespace, sources: Sequence[str], stack: ExitStack) -> "Client":
+    from omni_client import Client
+
+    if args.url:
+        return stack.enter_context(Client(args.url, api_key=access.checked_key(args)))
+    server = stack.enter_context(PrivateServer(serve_arguments(sources, args.model, args.set)))
+    return stack.enter_context(Client(server.addresses.url("grpc"), api_key=server.key))
 
 
 def _generate(args: argparse.Namespace) -> None:
     from omni_backend.launch import generate
-    from omni_client import Client, OmniError
+    from omni_client import OmniError
 
     if args.url and (args.model or args.set):
         raise StartError("--url: a running server has its own model and settings")
@@ -295,13 +288,11 @@ def _generate(args: argparse.Namespace) -> None:
     (pipeline,) = _pipelines(args, sources)
     generate.check_options(args, pipeline)
     parameters = dict(map(_parameter, args.param))
-    # A temporary server gets a random key, so that no other client can use it.
-    key = access.checked_key(args) if args.url else secrets.token_hex(16)
     try:
         parse_fields(request_checks(pipeline.params), parameters)  # reports a bad parameter before the slow start
         inputs = generate.read_files(args) | parameters
-        server = nullcontext(args.url) if args.url else _own_server(pipeline, key)
-        with server as url, Client(url, api_key=key) as client:
+        with ExitStack() as stack:
+            client = _client_for_generate(args, sources, stack)
             if pipeline.kind == "speech":
                 generate.speech(client, pipeline, args.prompt, inputs, args.output or Path("output.wav"))
             elif pipeline.is_diffusion:
@@ -374,6 +365,7 @@ def main() -> None:
     args = _parse(sys.argv[1:])
     if args.run in (_serve, _generate):  # these commands take long, so they log their progress
         logging.getLogger("omni_backend").setLevel(logging.INFO)
+    logging.getLogger("omni_backend.server").setLevel(logging.WARNING)  # a private server logs every request
     move_read_only_caches()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server that is starting is stopped too
     try:

@@ -3,12 +3,13 @@
 import argparse
 import json
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omni_backend.config.fields import boolean, checks_of
 from omni_backend.config.settings import PipelineConfig, StageConfig
-from omni_backend.errors import shown
+from omni_backend.errors import StartError, shown
 
 log = logging.getLogger(__name__)
 
@@ -126,3 +127,28 @@ def with_dashes(arguments: Sequence[str]) -> list[str]:
         if flag.startswith("--") and " " not in flag:
             rewritten[index] = flag.replace("_", "-") + equals + value
     return rewritten
+
+
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
+    """Turns settings that are Python values into flags. A name that is no setting is left for `--set` to refuse."""
+    flags = []
+    for name, value in settings.items():
+        flag = "--" + name.replace("_", "-")
+        if value is None:
+            continue
+        if name in _NEEDLESS_SWITCHES:
+            flags.append(flag)
+        elif name in _NEEDLESS_OPTIONS or any(flag in aliases for aliases in _VLLM_ALIASES.values()):
+            flags.append(f"{flag}={value}")
+        else:
+            flags.append(f"--set={name}={_as_yaml(name, value)}")
+    return flags
+
+
+def _as_yaml(name: str, value: Any) -> str:
+    if name == "devices" and isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
+    try:
+        return json.dumps(value, ensure_ascii=False, default=os.fspath)
+    except (TypeError, ValueError):
+        raise StartError(f"{name}: must be made of strings, numbers, lists and dicts, not {shown(value)}") from None

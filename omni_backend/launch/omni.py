@@ -1,0 +1,72 @@
+"""Implements `Omni`, which runs pipelines from a script or a notebook."""
+
+import os
+from typing import Any
+
+from omni_backend.config.roles import KINDS
+from omni_backend.errors import StartError
+from omni_backend.launch.private_server import PrivateServer, serve_arguments
+from omni_backend.launch.setting_flags import as_flags
+from omni_client import Client
+from omni_client._wire import DEFAULT_TIMEOUT, TIMEOUT_MARGIN
+
+Source = str | os.PathLike[str]
+# These options of `omni serve` are no settings of a pipeline.
+_SERVE_OPTIONS = ("model_repository", "max_body_size", "otlp_traces_endpoint", "trace_rate", "ray_address")
+
+
+class Omni(Client):
+    """Starts a private server, and calls it with the methods of `omni_client.Client`.
+
+    The server stops at `close()`, at the end of a `with` block, or when this process ends in any way.
+    """
+
+    def __init__(
+        self,
+        *pipelines: Source,
+        model: Source | None = None,
+        gateway: bool = False,
+        timeout: float | None = None,
+        **settings: Any,
+    ) -> None:
+        """Returns when the server is ready. Raises StartError if it does not start.
+
+        `pipelines` and `model` are as for `omni serve`, and each of `settings` is a key of a pipeline file.
+        With `gateway`, the server also has OpenAI's routes. `timeout` is the client's.
+        """
+        if timeout is None:
+            timeout = _default_timeout(settings.get("request_timeout"))
+        flags = []
+        for name in _SERVE_OPTIONS:
+            if (value := settings.pop(name, None)) is not None:
+                flags.append(f"--{name.replace('_', '-')}={value}")
+        flags += as_flags(settings)
+        sources = [os.fspath(pipeline) for pipeline in pipelines]
+        flags += serve_arguments(sources, None if model is None else os.fspath(model), overrides=())
+        try:
+            self._server = PrivateServer(flags, gateway)
+        except StartError as error:
+            raise StartError(str(error).removesuffix(" (--set)")) from None
+        self.url = self._server.addresses.url("grpc")
+        self.api_key = self._server.key
+        self.base_url = f"{self._server.addresses.url('openai')}/v1" if gateway else None
+        super().__init__(self.url, timeout=timeout, api_key=self.api_key)
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._server.close()
+
+    def _resolve(self, model: str) -> str:
+        """Lets a method's default model, such as `image`, stand for the only pipeline if its file has renamed it."""
+        names = self._server.pipeline_names
+        if model in KINDS and len(names) == 1 and names[0] not in KINDS:
+            return names[0]
+        return model
+
+
+def _default_timeout(request_timeout: object) -> float:
+    if isinstance(request_timeout, int | float):
+        return request_timeout + TIMEOUT_MARGIN
+    return DEFAULT_TIMEOUT
