@@ -39,7 +39,7 @@ class SpeechBody(wire.Body):
     speed: float | None = None
     voice_temperature: float | None = None
     response_format: Format = "mp3"
-    stream_format: Literal["audio", "sse"] | None = None
+    stream_format: Literal["audio", "sse", "json"] | None = None
 
     UNUSED = {"instructions": no_effect("a voice here has one speaking style")}
 
@@ -51,11 +51,17 @@ async def voices(triton: Triton, model: str | None = None) -> Response:
     return wire.as_json({"voices": (answer.stats or {})["voices"]})
 
 
+def _streams(body: SpeechBody) -> bool:
+    """Tells whether the audio is sent while it is synthesized."""
+    if body.stream_format is not None:
+        return body.stream_format != "json"
+    return body.response_format != "flac"  # Many readers refuse a FLAC file whose header lacks its length.
+
+
 @router.post("/v1/audio/speech")
 async def speech(body: SpeechBody, triton: Triton) -> Response:
     model = await triton.choose(body.model, "speech", tasks=[Task.SPEAK])
-    # Many readers refuse a FLAC file whose header lacks its length.
-    stream = body.response_format != "flac" or body.stream_format is not None
+    stream = _streams(body)
     events = triton.events(
         model,
         body.input,
@@ -84,5 +90,10 @@ async def speech(body: SpeechBody, triton: Triton) -> Response:
 
     if body.stream_format == "sse":
         return await wire.server_sent(deltas())
-    response = await wire.streamed(audio_chunks(), MEDIA_TYPES[body.response_format])
+    media_type = MEDIA_TYPES[body.response_format]
+    if body.stream_format == "json":
+        audio = b"".join([chunk async for chunk in audio_chunks()])
+        response = wire.as_json({"audio_data": wire.to_base64(audio), "media_type": media_type})
+    else:
+        response = await wire.streamed(audio_chunks(), media_type)
     return with_warnings(response, warnings_so_far())

@@ -15,7 +15,7 @@ from starlette.responses import Response
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Backend, Events, Triton
 from omni_backend.gateway.errors import bad
-from omni_backend.gateway.fields import Json, no_effect, refused
+from omni_backend.gateway.fields import FailFastList, Json, StrictModel, no_effect, refused
 
 router = APIRouter()
 
@@ -86,12 +86,27 @@ class ImageBody(ImageGenerationBody, Thinking):
         "background": refused("no model here generates transparency", "auto", "opaque"),
         "complexity": no_effect("a model that can plan does so with think"),
         "store": no_effect(wire.NO_STORE, False, "false"),
-        "images": refused("send each as a file named image, in multipart/form-data"),
+        "images": refused("send them to /v1/images/edits, as JSON or as files named image"),
         "mask": refused("send it as a file to /v1/images/edits, with the image"),
         "markup": refused("mark the part that is to change with a mask"),
         **dict.fromkeys(("previous_request_id", "encrypted_edit_state"), refused(f"{wire.NO_STORE}; send the image")),
         **dict.fromkeys(("svg", "frame_count", "frame_duration_ms"), refused("an image is one PNG, JPEG or WebP")),
     }
+
+
+class Reference(StrictModel):
+    image_url: str
+
+    UNUSED = {"file_id": refused(wire.NO_FILES)}
+
+
+class JsonEditBody(ImageBody):
+    """Holds an edit that is sent as JSON, with data URLs in place of a form's files."""
+
+    images: FailFastList[Reference] = Field(min_length=1)
+    mask: Reference | None = None
+
+    UNUSED = {"image": refused('is the name in a form; in JSON, send "images": [{"image_url": DATA_URL}]')}
 
 
 def data_url(file: bytes, file_format: str | None) -> str:
@@ -117,11 +132,23 @@ async def generations(body: ImageBody, triton: Triton) -> Response:
     return await _generate(triton, body, "image_generation")
 
 
-@router.post("/v1/images/edits", openapi_extra=wire.form_schema(ImageBody, "image", optional=["mask"]))
+@router.post(
+    "/v1/images/edits", openapi_extra=wire.form_or_json_schema(ImageBody, JsonEditBody, "image", optional=["mask"])
+)
 async def edits(request: Request, triton: Triton) -> Response:
-    body, files = await wire.read_form(request, ImageBody, "image", optional=["mask"])
-    mask = files["mask"][0] if files["mask"] else None
-    return await _generate(triton, body, "image_edit", images=files["image"], mask=mask)
+    body, images, mask = await _read_edit(request)
+    return await _generate(triton, body, "image_edit", images=images, mask=mask)
+
+
+async def _read_edit(request: Request) -> tuple[ImageBody, list[bytes], bytes | None]:
+    """Returns an edit's body, its images and its mask, from a form or from JSON."""
+    if wire.is_form(request):
+        form, files = await wire.read_form(request, ImageBody, "image", optional=["mask"])
+        return form, files["image"], files["mask"][0] if files["mask"] else None
+    body = await wire.read_json(request, JsonEditBody)
+    images = [wire.inline_file(f"images.{index}.image_url", each.image_url) for index, each in enumerate(body.images)]
+    mask = wire.inline_file("mask.image_url", body.mask.image_url) if body.mask else None
+    return body, images, mask
 
 
 async def _generate(triton: Backend, body: ImageBody, event_name: str, **files: object) -> Response:

@@ -46,26 +46,46 @@ class TranscriptionBody(wire.Body):
         "include": no_effect("only verbose_json has scores, for its segments"),
         **dict.fromkeys(("keywords", "hotwords"), no_effect("put them in the prompt")),
         **dict.fromkeys(_SAMPLING_FIELDS, no_effect("Whisper is decoded in its own way, with only a temperature")),
-        "n": refused("a recording has one transcript", "1"),
+        "n": refused("a recording has one transcript", 1, "1"),
         "languages": no_effect("give one language, or none"),
         "to_language": refused("Whisper translates only into English, at /v1/audio/translations", "en"),
     }
 
 
-@router.post("/v1/audio/transcriptions", openapi_extra=wire.form_schema(TranscriptionBody, "file"))
+class JsonTranscriptionBody(TranscriptionBody):
+    """Holds a request that is sent as JSON. The recording is a data URL, as in the files of vLLM's `run-batch`."""
+
+    file_url: str
+
+    UNUSED = {"file": refused("must be sent as multipart/form-data; in JSON, send a data URL as file_url")}
+
+
+_SCHEMA = wire.form_or_json_schema(TranscriptionBody, JsonTranscriptionBody, "file")
+
+
+@router.post("/v1/audio/transcriptions", openapi_extra=_SCHEMA)
 async def transcriptions(request: Request, triton: Triton) -> Response:
     return await _transcribe(request, triton, "transcribe")
 
 
-@router.post("/v1/audio/translations", openapi_extra=wire.form_schema(TranscriptionBody, "file"))
+@router.post("/v1/audio/translations", openapi_extra=_SCHEMA)
 async def translations(request: Request, triton: Triton) -> Response:
     return await _transcribe(request, triton, "translate")
 
 
-async def _transcribe(request: Request, triton: Backend, task: str) -> Response:
-    body, files = await wire.read_form(request, TranscriptionBody, "file")
+async def _read_body(request: Request) -> tuple[TranscriptionBody, bytes]:
+    """Returns the body and its recording, from a form or from JSON."""
+    if not wire.is_form(request):
+        body = await wire.read_json(request, JsonTranscriptionBody)
+        return body, wire.inline_file("file_url", body.file_url)
+    form, files = await wire.read_form(request, TranscriptionBody, "file")
     if len(files["file"]) > 1:
         raise bad("file", "must be one file")
+    return form, files["file"][0]
+
+
+async def _transcribe(request: Request, triton: Backend, task: str) -> Response:
+    body, recording = await _read_body(request)
     response_format = body.response_format
     model = await triton.choose(body.model, "speech", tasks=[Task.TRANSCRIBE])
     timestamps = None
@@ -75,7 +95,7 @@ async def _transcribe(request: Request, triton: Backend, task: str) -> Response:
         model,
         "",
         "file",
-        audio=files["file"],
+        audio=[recording],
         transcribe=True,
         translate=task == "translate",
         language=body.language,

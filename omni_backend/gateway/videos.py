@@ -4,15 +4,15 @@ import asyncio
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from starlette.responses import FileResponse, Response
 
 from omni_backend.config.params import MAX_PROMPT_BYTES
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Triton
-from omni_backend.gateway.errors import ApiError, bad, from_validation
-from omni_backend.gateway.fields import StrictModel, refused
-from omni_backend.gateway.images import SIZE, parse_size
+from omni_backend.gateway.errors import ApiError, bad
+from omni_backend.gateway.fields import refused
+from omni_backend.gateway.images import SIZE, Reference, parse_size
 from omni_backend.gateway.video_files import thumbnail_of
 from omni_backend.gateway.video_jobs import REFERENCE, VideoJobs
 
@@ -39,12 +39,6 @@ class VideoOptions(BaseModel):
     output_format: Literal["mp4", "webm", "apng"] = "mp4"
 
 
-class Reference(StrictModel):
-    image_url: str
-
-    UNUSED = {"file_id": refused(wire.NO_FILES)}
-
-
 class VideoBody(wire.Body, VideoOptions):
     prompt: str = Field(max_length=MAX_PROMPT_BYTES)
     size: str | None = Field(default=None, pattern=SIZE)
@@ -60,17 +54,7 @@ async def _jobs(request: Request) -> VideoJobs:
 Jobs = Annotated[VideoJobs, Depends(_jobs)]
 
 
-def _schema() -> dict[str, object]:
-    """Returns the OpenAPI description of the body of POST /v1/videos, which is either a form or JSON."""
-    description = wire.form_schema(VideoBody, optional=[REFERENCE])
-    json_schema = VideoBody.model_json_schema()
-    definitions = json_schema.pop("$defs")
-    json_schema["properties"][REFERENCE] = definitions[Reference.__name__]
-    description["requestBody"]["content"]["application/json"] = {"schema": json_schema}
-    return description
-
-
-@router.post("/v1/videos", openapi_extra=_schema())
+@router.post("/v1/videos", openapi_extra=wire.form_or_json_schema(VideoBody, VideoBody, optional=[REFERENCE]))
 async def create(request: Request, triton: Triton, jobs: Jobs) -> Response:
     body, images = await _read_body(request)
     model = await triton.choose(body.model, "video")
@@ -95,10 +79,7 @@ async def _read_body(request: Request) -> tuple[VideoBody, list[bytes]]:
     if wire.is_form(request):
         body, files = await wire.read_form(request, VideoBody, optional=[REFERENCE])
         return body, files[REFERENCE]
-    try:
-        body = VideoBody.model_validate_json(await request.body())
-    except ValidationError as error:
-        raise from_validation(error.errors()) from None
+    body = await wire.read_json(request, VideoBody)
     if body.input_reference is None:
         return body, []
     return body, [wire.inline_file(REFERENCE, body.input_reference.image_url)]

@@ -112,6 +112,14 @@ def is_form(request: Request) -> bool:
     return request.headers.get("content-type", "").startswith("multipart/form-data")
 
 
+async def read_json(request: Request, model: type[B]) -> B:
+    """Returns a JSON body as `model`, for a route that also takes a form."""
+    try:
+        return model.model_validate_json(await request.body())
+    except ValidationError as error:
+        raise from_validation(error.errors()) from None
+
+
 async def read_form(
     request: Request, model: type[B], *required: str, optional: Sequence[str] = ()
 ) -> tuple[B, dict[str, list[bytes]]]:
@@ -120,8 +128,6 @@ async def read_form(
     An optional field may have at most one file.
     """
     file_fields = [*required, *optional]
-    if not is_form(request):
-        raise bad(file_fields[0], "must be sent as multipart/form-data")
     fields: dict[str, Any] = {}
     files: dict[str, list[bytes]] = {name: [] for name in file_fields}
     list_fields = {name for name, field in model.model_fields.items() if get_origin(field.annotation) is list}
@@ -148,12 +154,26 @@ async def read_form(
         raise from_validation(error.errors()) from None
 
 
-def form_schema(model: type[BaseModel], *required: str, optional: Sequence[str] = ()) -> dict[str, Any]:
-    """Returns the OpenAPI description of the body of a route that uses `read_form`."""
+def form_or_json_schema(
+    form_model: type[BaseModel], json_model: type[BaseModel], *required: str, optional: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Returns the OpenAPI description of the body of a route that uses `read_form` and `read_json`."""
+    form = _inline_schema(form_model)
+    form["properties"] |= {name: {"type": "string", "format": "binary"} for name in (*required, *optional)}
+    form["required"] = [*form.get("required", ()), *required]
+    content = {"multipart/form-data": {"schema": form}, "application/json": {"schema": _inline_schema(json_model)}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def _inline_schema(model: type[BaseModel]) -> dict[str, Any]:
+    """Returns a model's JSON schema without references, which would lead nowhere inside the OpenAPI document."""
     schema = model.model_json_schema()
-    schema["properties"] |= {name: {"type": "string", "format": "binary"} for name in (*required, *optional)}
-    schema["required"] = [*schema.get("required", ()), *required]
-    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
+    definitions = schema.pop("$defs", {})
+
+    def resolve(part: dict[str, Any]) -> dict[str, Any]:
+        return definitions[part["$ref"].rpartition("/")[2]] if "$ref" in part else part
+
+    return json.loads(json.dumps(schema), object_hook=resolve)
 
 
 def as_json(content: object) -> Response:

@@ -23,6 +23,7 @@ from omni_backend.errors import StartError, shown
 from omni_backend.host import logs
 from omni_backend.host.cache import move_read_only_caches
 from omni_backend.launch import access, gateway, replicas
+from omni_backend.launch.batch import cli as batch
 from omni_backend.launch.export import export
 from omni_backend.launch.owner import owned_by
 from omni_backend.launch.private_server import PrivateServer, serve_arguments
@@ -57,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_gateway(commands)
     _add_export(commands, settings)
     _add_generate(commands, settings)
+    batch.add_command(commands, settings)
     _add_doctor(commands, settings)
     _add_health(commands)
     _add_replicas(commands)
@@ -363,7 +365,7 @@ def main() -> None:
     process = "gateway" if sys.argv[1:2] == ["gateway"] else "omni"
     logs.start(logs.line_format(process), logging.WARNING)
     args = _parse(sys.argv[1:])
-    if args.run in (_serve, _generate):  # these commands take long, so they log their progress
+    if args.run in (_serve, _generate, batch.run):  # these commands take long, so they log their progress
         logging.getLogger("omni_backend").setLevel(logging.INFO)
     logging.getLogger("omni_backend.server").setLevel(logging.WARNING)  # a private server logs every request
     move_read_only_caches()

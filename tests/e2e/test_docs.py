@@ -73,6 +73,13 @@ def test_commands(server, tmp_path, monkeypatch, omnigen_folder, qwen_folder, sc
                 cli._parser().parse_args(words[1:])
             case ["omni", "generate", *_] if "--url" not in words:
                 run(server, tmp_path, "sh", "-c", f"{line} --url grpc://localhost:8001 -p max_tokens=4")
+            case ["omni", "batch", requests, *_] if "--url" in words:
+                page = (ROOT / "docs/batch.md").read_text()
+                (tmp_path / requests).write_text(re.search(r"```json\n(.*?)```", page, re.S)[1])
+                run(server, tmp_path, "sh", "-c", line)
+                assert (tmp_path / words[4]).read_text().count('"error":null}\n') == 2
+            case ["omni", "batch", *_]:
+                cli._parser().parse_args(words[1:])
             case ["omni", "bench", *options]:
                 parse_bench(options)
             case ["omni" | "curl", *_]:
