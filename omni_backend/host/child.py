@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import signal
+import sys
 import threading
 from typing import NoReturn
 
@@ -12,6 +13,12 @@ from omni_backend.host import logs
 log = logging.getLogger(__name__)
 
 PR_SET_PDEATHSIG = 1
+
+
+def child_environment() -> dict[str, str]:
+    """Returns an environment in which a child finds the same modules as this process."""
+    search_path = os.pathsep.join(filter(None, [*sys.path, os.getenv("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": search_path}
 
 
 def become_child(name: str) -> None:
