@@ -188,6 +188,12 @@ class Report(_Message, frozen=True):
     facts: dict[str, Any] = {}
 
 
+class FurtherOutputs(_Message, frozen=True):
+    """Holds the values that a pipeline's `outputs` add to the usual ones, by their names there. No stage sends it."""
+
+    values: dict[str, Value]
+
+
 Payload = TextOutput | Progress | ImageOutput | AudioOutput | EmbeddingOutput | Transcript | Values | Report
 
 

@@ -11,7 +11,7 @@ from omni_backend.config.request_defaults import SETTING as DEFAULTS
 from omni_backend.config.scalars import as_json, as_typed, plain_scalar, with_yaml_spellings
 from omni_backend.errors import StartError, shown
 
-MAX_DEPTH = 4
+MAX_DEPTH = 5
 MAX_KEYS = 1000
 HINTS = {
     "data_parallel_size": "num_replicas",
@@ -31,7 +31,9 @@ class Document:
         self.origins: dict[Key, str] = {}
 
     def error(self, key: Key, cause: str) -> StartError:
-        origin = f" ({self.origins[key]})" if key in self.origins else ""
+        """Makes the error for a key. If the file lacks the key, it names the line of the section that could have it."""
+        given = next((key[:depth] for depth in range(len(key), 0, -1) if key[:depth] in self.origins), None)
+        origin = f" ({self.origins[given]})" if given else ""
         return StartError(f"{'.'.join(key)}: {cause}{origin}")
 
     def put(self, key: Key, value: object, origin: str) -> None:

@@ -1,54 +1,248 @@
-"""Checks that a pipeline's stages and edges make one chain that can work."""
+"""Builds a pipeline's graph from its settings, and refuses one that cannot work."""
 
 from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
 
 from msgspec.structs import replace
 
 from omni_backend.config.fields import FieldError, unknown
-from omni_backend.config.roles import CHUNKS, EDGE_TYPES, FIRST, LAST, Role
-from omni_backend.config.settings import Edge
+from omni_backend.config.nodes import NO_SOURCE, Chain, Graph, Node, upstream
+from omni_backend.config.outputs import choose_outputs
+from omni_backend.config.prompt_template import fields_of
+from omni_backend.config.roles import CHUNKS, DIFFUSION_ROLES, DRAWING, Role, declaration_of, edge_type_of, kind_of
+from omni_backend.config.settings import Edge, PipelineConfig, StageConfig
+from omni_backend.config.signature import PASSED, Port, Type
+from omni_backend.config.wiring import STANDARD_INPUTS, Wiring
+
+# The public models' own input tensors, which a stage cannot take by name.
+_RESERVED_INPUTS = (
+    *("text_input", "query", "sampling_parameters", "stream", "health_check", "exclude_input_in_output"),
+    *("session_id", "end_of_segment"),
+)
 
 
-def chain(roles: Mapping[str, Role], edges: Sequence[Edge] | None) -> tuple[list[str], tuple[Edge, ...]]:
-    """Returns the stages in order, and their edges with types. Without `edges`, each stage feeds the next."""
-    if edges is None:
-        edges = [Edge(source, target) for source, target in pairwise(roles)]
+def graph_of(pipeline: PipelineConfig) -> Graph:
+    """Returns the graph of a pipeline whose settings have been checked."""
+    roles = {stage: pipeline.role(stage) for stage in pipeline.stages}
+    return build_graph(pipeline.stages, roles, pipeline.edges, pipeline.outputs or {}, pipeline.kind)
+
+
+def build_graph(
+    stages: Mapping[str, StageConfig],
+    roles: Mapping[str, Role],
+    edges: Sequence[Edge],
+    outputs: Mapping[str, str],
+    kind: str | None,
+) -> Graph:
+    """Connects the stages. `edges`, `outputs` and `kind` are as the file gives them. Raises FieldError."""
+    order = _in_order(stages, edges)
+    # A diffusion stage's declaration depends on its chain's kind, so the chains are found first, from the roles alone.
+    drawing_kinds = _drawing_kinds(_chains_by_role(order, stages, roles, edges), stages, roles, kind)
+    wiring = Wiring()
+    for name in order:
+        node = _node(name, stages[name], roles[name], drawing_kinds.get(name, ""))
+        wiring.add(node, stages[name].inputs or {}, _edges_to(name, edges))
+    wiring.check_direct_outputs()
+    typed_edges = _direct_edges(wiring.nodes, edges)
+
+    chosen = choose_outputs(wiring, outputs, kind)
+    chains = []
+    nodes: dict[str, Node] = {}
+    for names in _joined(order, typed_edges):
+        members = tuple(wiring.nodes[name] for name in names)
+        chain_kind = drawing_kinds.get(names[0]) or _chain_kind(members, chosen.kind)
+        chains.append(Chain(members, first_index=len(nodes), kind=chain_kind))
+        nodes.update(zip(names, members, strict=True))
+    is_split = chosen.kind == "text" and any(chain.kind == "text-split" for chain in chains)
+    graph = Graph(
+        kind="text-split" if is_split else chosen.kind,
+        nodes=nodes,
+        edges=tuple(sorted(typed_edges, key=lambda edge: list(nodes).index(edge.source))),
+        chains=tuple(chains),
+        main_outputs=chosen.main,
+        further_outputs=chosen.further,
+        request_inputs=wiring.request_inputs,
+    )
+    if kind not in (None, graph.kind, chosen.kind):
+        raise FieldError("kind", f"these stages make a pipeline of the kind {graph.kind}")
+    _check_all_run(graph)
+    _check_gates(graph)
+    _check_request_inputs(graph)
+    return graph
+
+
+def inputs_to_store(graph: Graph, stage: str, named: Mapping[str, str] | None) -> dict[str, str] | None:
+    """Returns a setting `inputs` that gives a stage the same sources when the stages are in the graph's order."""
+    earlier = Wiring()
+    for name, node in graph.nodes.items():
+        if name == stage:
+            break
+        earlier.nodes[name] = node
+    node = graph.nodes[stage]
+    stored = dict(named or {})
+    for name, source in node.sources.items():
+        if source != earlier.default_source(node, name):
+            stored[name] = str(source)
+    return stored or None
+
+
+def _in_order(stages: Mapping[str, StageConfig], edges: Sequence[Edge]) -> list[str]:
+    """Returns the stages in the file's order, except that each comes after those that its edges and inputs name."""
+    needs: dict[str, set[str]] = {name: set() for name in stages}
     for index, edge in enumerate(edges):
         for key, name in (("from", edge.source), ("to", edge.target)):
-            if name not in roles:
-                raise FieldError(f"edges.{index}.{key}", f"the edge dangles: {unknown(name, roles)}")
+            if name not in stages:
+                raise FieldError(f"edges.{index}.{key}", f"the edge dangles: {unknown(name, stages)}")
+        needs[edge.target].add(edge.source)
+    for name, stage in stages.items():
+        named = {source.partition(".")[0] for source in (stage.inputs or {}).values() if source != NO_SOURCE}
+        needs[name] |= named & stages.keys()
     try:
-        sources = {name: [edge.source for edge in edges if edge.target == name] for name in roles}
-        order = list(TopologicalSorter(sources).static_order())
+        TopologicalSorter(needs).prepare()
     except CycleError as error:
-        raise FieldError("edges", f"there is a cycle: {' -> '.join(error.args[1])}") from None
+        cycle = error.args[1]
+        with_inputs = [name for name in cycle if stages[name].inputs]
+        field = f"stages.{with_inputs[0]}.inputs" if with_inputs else "edges"
+        raise FieldError(field, f"there is a cycle: {' -> '.join(cycle)}") from None
+    order: list[str] = []
+    while len(order) < len(stages):
+        order.append(next(name for name in stages if name not in order and needs[name].issubset(order)))
+    return order
+
+
+def _edges_to(stage: str, edges: Sequence[Edge]) -> dict[str, Edge]:
+    return {f"edges.{index}": edge for index, edge in enumerate(edges) if edge.target == stage}
+
+
+def _node(name: str, config: StageConfig, role: Role, kind: str) -> Node:
+    at = f"stages.{name}"
+    if role.is_model:
+        inputs, outputs = map(dict, declaration_of(role, kind))
+    else:
+        assert config.signature is not None
+        inputs = config.signature.input_ports
+        outputs = config.signature.output_ports
+    if config.prompt is not None:
+        if not role.is_model or "text" not in inputs:
+            raise FieldError(f"{at}.prompt", f"has no effect on this {role.value} stage")
+        del inputs["text"]
+        for field in fields_of(config.prompt):
+            if field in inputs:
+                raise FieldError(f"{at}.prompt", f"a field takes text, and {field} is {inputs[field].type_name}")
+            inputs[field] = Port(Type.TEXT)
+    if config.gate and role.is_model:
+        raise FieldError(f"{at}.gate", "only a function or a Triton model can be a gate; let one judge this output")
+    return Node(name, role, inputs, outputs, sources={}, prompt=config.prompt, gate=config.gate)
+
+
+def _chains_by_role(
+    order: Sequence[str], stages: Mapping[str, StageConfig], roles: Mapping[str, Role], edges: Sequence[Edge]
+) -> list[list[str]]:
+    """Returns the chains that pages and tensors make. It leaves out all inputs and outputs that are values."""
+    wiring = Wiring()
     for name in order:
-        if len(sources[name]) > 1 or sum(edge.source == name for edge in edges) > 1:
-            raise FieldError("edges", f"they fork or meet at {name}, and a pipeline is one chain")
-    starts = [name for name in order if not sources[name]]
-    if len(starts) > 1:
-        raise FieldError("edges", f"nothing joins {starts[0]} and {starts[1]}")
-    typed = {edge.source: _typed(f"edges.{index}", edge, roles) for index, edge in enumerate(edges)}
-    for name, allowed, end in ((order[0], FIRST, "start"), (order[-1], LAST, "end")):
-        if roles[name] not in allowed:
-            raise FieldError(f"stages.{name}.role", f"a pipeline cannot {end} with {roles[name].value}")
-    if {Role.TRANSCRIBE, Role.DENOISE} <= set(roles.values()):
-        raise FieldError("stages", "an image pipeline takes no audio")
-    return order, tuple(typed[name] for name in order[:-1])
+        if not roles[name].is_model:
+            continue
+        inputs, outputs = declaration_of(roles[name], kind="")
+        direct = {key: port for key, port in inputs.items() if not port.type.is_value}
+        named = {key: source for key, source in (stages[name].inputs or {}).items() if key in direct}
+        edges_to = _edges_to(name, edges) if direct else {}
+        model_edges = {field: edge for field, edge in edges_to.items() if edge.source in wiring.nodes}
+        wiring.add(Node(name, roles[name], direct, dict(outputs), sources={}), named, model_edges)
+    return _joined(list(wiring.nodes), _direct_edges(wiring.nodes, ()))
 
 
-def _typed(field: str, edge: Edge, roles: Mapping[str, Role]) -> Edge:
-    """Returns the edge with the type that its stages' roles imply."""
-    source = roles[edge.source]
-    target = roles[edge.target]
-    if (source, target) not in EDGE_TYPES:
-        options = ", ".join(after.value for before, after in EDGE_TYPES if before is source) or "nothing"
-        raise FieldError(field, f"{edge.target} cannot follow {edge.source}: after {source.value} comes {options}")
-    kind = EDGE_TYPES[source, target]
-    if edge.type not in (None, kind):
-        raise FieldError(f"{field}.type", f"from {source.value} to {target.value} it is {kind}, not {edge.type}")
-    if edge.processor and kind != CHUNKS:
-        raise FieldError(f"{field}.processor", f"only chunks have one, and this edge carries {kind}")
-    return replace(edge, type=kind)
+def _drawing_kinds(
+    chains: Sequence[Sequence[str]], stages: Mapping[str, StageConfig], roles: Mapping[str, Role], kind: str | None
+) -> dict[str, str]:
+    """Says of each diffusion model's stage whether its chain makes an image or a video."""
+    drawing = [chain for chain in chains if any(roles[name] in DIFFUSION_ROLES for name in chain)]
+    kinds = {}
+    for chain in drawing:
+        default = "video" if kind == "video" and chain is drawing[-1] else "image"
+        own = next((stages[name].kind for name in chain if stages[name].kind in DRAWING), None)
+        kinds.update(dict.fromkeys(chain, own or default))
+    return kinds
+
+
+def _chain_kind(nodes: Sequence[Node], pipeline_kind: str) -> str:
+    if not nodes[0].role.is_model:
+        return ""
+    kind = kind_of([node.role for node in nodes])
+    return "speech" if pipeline_kind == "speech" and kind.startswith("text") else kind
+
+
+def _direct_edges(nodes: Mapping[str, Node], given: Sequence[Edge]) -> list[Edge]:
+    """Returns the edges on which data goes directly from stage to stage, with what the file says of each.
+
+    A model's stage also sends a streamed value directly, if it has no other edge and a model's stage takes the pieces.
+    """
+    edges: dict[str, Edge] = {}  # by source
+    for takes_values in (False, True):
+        for node in nodes.values():
+            for name, source in node.sources.items():
+                port = node.inputs[name]
+                if port.type.is_value != takes_values or source.stage is None or source.stage in edges:
+                    continue
+                giver = nodes[source.stage]
+                both_stream = port.streams and giver.outputs[source.name].streams
+                if not takes_values or (both_stream and node.role.is_model and giver.role.is_model):
+                    edges[giver.name] = Edge(giver.name, node.name, edge_type_of(port))
+    for index, edge in enumerate(given):
+        found = edges.get(edge.source)
+        is_direct = found is not None and found.target == edge.target
+        carried = found.type if found and is_direct else "text"
+        if edge.type not in (None, carried):
+            roles = f"from {nodes[edge.source].role.value} to {nodes[edge.target].role.value}"
+            raise FieldError(f"edges.{index}.type", f"{roles} it is {carried}, not {edge.type}")
+        if edge.processor and carried != CHUNKS:
+            raise FieldError(f"edges.{index}.processor", f"only chunks have one, and this edge carries {carried}")
+        if is_direct:
+            edges[edge.source] = replace(edge, type=carried)
+    return list(edges.values())
+
+
+def _joined(order: Sequence[str], edges: Sequence[Edge]) -> list[list[str]]:
+    """Groups the stages into chains, in the order of their first stages."""
+    following = {edge.source: edge.target for edge in edges}
+    chains = [[name] for name in order if name not in following.values()]
+    for chain in chains:
+        while chain[-1] in following:
+            chain.append(following[chain[-1]])
+    return chains
+
+
+def _check_all_run(graph: Graph) -> None:
+    running = upstream(graph.nodes, [*graph.gates, *(source.stage for source in graph.outputs.values())])
+    for name in reversed(graph.nodes):
+        if name not in running:
+            advice = "list one in outputs, give it to another stage, or set gate: true"
+            raise FieldError(f"stages.{name}", f"would never run, since nothing takes its outputs; {advice}")
+
+
+def _check_gates(graph: Graph) -> None:
+    for name in graph.gates:
+        for output, port in graph.nodes[name].outputs.items():
+            is_boolean = port.type is Type.JSON or Port(Type.TENSOR, "BOOL").accepts(port)
+            if output.lower() == PASSED and not is_boolean:
+                raise FieldError(f"stages.{name}.gate", f"its output {output} must be BOOL, and is {port.type_name}")
+    for name in graph.checking:
+        node = graph.nodes[name]
+        for input_name, source in list(node.sources.items()):
+            if source.stage is None and source.name not in STANDARD_INPUTS:
+                cause = f"would be the request's own {source.name}, and so a client could steer a gate"
+                advice = "name its source, or none" if node.inputs[input_name].optional else "name its source"
+                raise FieldError(f"stages.{name}.inputs.{input_name}", f"{cause}; {advice}")
+
+
+def _check_request_inputs(graph: Graph) -> None:
+    for node in graph.nodes.values():
+        for name, source in node.sources.items():
+            if source.stage is not None or source.name in STANDARD_INPUTS:
+                continue
+            field = f"stages.{node.name}.inputs.{name}"
+            if source.name in _RESERVED_INPUTS or source.name.startswith("return_"):
+                known = ", ".join(STANDARD_INPUTS)
+                raise FieldError(field, f"cannot take the request's {source.name}; name its source, such as {known}")
+            if node.inputs[name].type is Type.MESSAGES:
+                raise FieldError(field, f"no earlier stage gives {source.name}; the request's chat is request.messages")

@@ -196,9 +196,17 @@ class EmbeddingParams(CommonParams, frozen=True):
 
 
 Params = TextParams | ImageParams | EmbeddingParams
+PARAMS_OF_KIND: dict[str, type[Params]] = {
+    "text": TextParams,
+    "text-split": TextParams,
+    "speech": SpeechParams,
+    "image": ImageParams,
+    "video": VideoParams,
+    "embedding": EmbeddingParams,
+}
 
 # Parameters that ask for administration, and the kinds of request that may have each. They never reach a model:
-# `parse_query` turns them into messages of their own.
+# `parse_values` turns them into messages of their own.
 _ADMIN_PARAMETERS: dict[str, tuple[type[CommonParams], Check]] = {
     "describe": (CommonParams, boolean),
     "load_lora": (CommonParams, text(4096)),

@@ -4,8 +4,8 @@ import base64
 import binascii
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,7 +26,8 @@ from omni_backend.config.params import (
 )
 from omni_backend.config.request_defaults import ALTERNATIVES, with_defaults
 from omni_backend.config.structured import functions_of
-from omni_backend.errors import invalid, shown
+from omni_backend.config.values import Value
+from omni_backend.errors import shown
 
 MAX_FILES = {"image": 8, "video": 4, "audio": 64}
 MAX_FILE_BYTES = 32 << 20
@@ -94,6 +95,23 @@ class Validate(Struct, frozen=True, tag=True):
 StageAdmin = Tokenize | ListVoices | ListInputs | Validate
 
 
+class StageParams(Struct, frozen=True, omit_defaults=True):
+    """Holds the parameters of a chain outside the pipeline's main group."""
+
+    params: TextParams | SpeechParams | ImageParams | VideoParams | EmbeddingParams | None = None  # a model's
+    given: tuple[str, ...] = ()  # as in `Query`
+    arguments: dict[str, Any] = {}  # a function's
+
+
+class ForGraph(Struct, frozen=True, omit_defaults=True):
+    """Holds the part of a request that only the public model reads."""
+
+    outputs: tuple[str, ...] = ()  # those that the client wants, unless it wants all
+    inputs: dict[str, Value] = {}  # those for which `Query` has no other field
+    stages: dict[str, StageParams] = {}  # by the name of a chain's first stage
+    warnings: tuple[str, ...] = ()
+
+
 class Query(Struct, frozen=True, omit_defaults=True):
     """Holds a checked request that goes through the stages."""
 
@@ -115,6 +133,9 @@ class Query(Struct, frozen=True, omit_defaults=True):
     admin: StageAdmin | None = None  # what the stages do in place of generating
     texts: tuple[str, ...] = ()  # what an embedding pipeline embeds or scores
     rerank_query: str | None = None  # if set, each of `texts` gets a score for it, in place of an embedding
+    for_graph: ForGraph | None = None
+    # The kinds of file that another stage takes too. A model that cannot take them leaves them out, with a warning.
+    optional_files: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -122,6 +143,13 @@ class Query(Struct, frozen=True, omit_defaults=True):
         files = sum(map(len, self.images)) + len(self.mask or b"")
         text = len(self.prompt) + sum(map(len, self.texts)) + len(self.rerank_query or "")
         return text + files + sum(message.size for message in self.messages)
+
+    def without_files(self, kind: str) -> "Query":
+        """Returns the query without its images, its videos or its audio."""
+        field = {"image": "images", "video": "videos", "audio": "audio"}[kind]
+        messages = tuple(replace(message, places=(), placed_kinds=(), **{field: ()}) for message in self.messages)
+        optional = tuple(other for other in self.optional_files if other != kind)
+        return replace(self, images=() if kind == "image" else self.images, messages=messages, optional_files=optional)
 
 
 class Describe(Struct, frozen=True):
@@ -144,22 +172,14 @@ class LoadAdapter(Struct, frozen=True):
 ClientMessage = Query | Describe | UnloadAdapter | LoadAdapter
 
 
-def parse_query(
-    kind: type[Params],
-    tensors: Inputs,
-    parameters: str,
-    decoupled: bool,
-    defaults: Mapping[str, Any] | None = None,
-) -> ClientMessage:
-    """Parses and checks a request.
+class RequestForm(NamedTuple):
+    """Says what a pipeline expects of its requests."""
 
-    `parameters` is the JSON of the Triton request's parameters, and `defaults` are the pipeline's
-    `default_sampling_params`.
-    """
-    try:
-        return _parse(kind, tensors, parameters, decoupled, defaults or {})
-    except FieldError as error:
-        raise invalid(error.field, error.cause) from None
+    kind: type[Params]
+    defaults: Mapping[str, Any] = {}  # from `default_sampling_params`
+    needs_text: bool = True
+    always_chat: bool = False  # whether `text_input` is a user's message, and not a text to continue
+    image_from_stage: bool = False  # whether the model gets an image even if the request has none
 
 
 def check_defaults(kind: type[Params], defaults: Mapping[str, Any]) -> None:
@@ -174,14 +194,32 @@ def check_defaults(kind: type[Params], defaults: Mapping[str, Any]) -> None:
         _check_text(params, chat=True, prompt="")
 
 
-def _parse(
-    kind: type[Params],
-    tensors: Inputs,
-    parameters: str,
-    decoupled: bool,
-    defaults: Mapping[str, Any],
+def parse_stage_params(form: RequestForm, own: Mapping[str, Any], stream: bool, optional: Collection[str]) -> Params:
+    """Parses and checks the parameters of a model that gets its prompt from the pipeline's graph."""
+    parse_fields(checks_of(form.kind), own)
+    params = _apply_defaults(form, own, optional, chat=True, has_image=form.image_from_stage)
+    if isinstance(params, ImageParams):
+        _check_image(params, stream)
+    elif isinstance(params, TextParams):
+        _check_text(params, chat=True, prompt="")
+    else:
+        _check_truncation(params)
+    return params
+
+
+def checkpoint_defaults_in(own: Mapping[str, object], defaults: Mapping[str, Any]) -> tuple[str, ...]:
+    """Returns the value of `Query.given`."""
+    return tuple(name for name in CHECKPOINT_DEFAULTS if own.get(name) is not None or name in defaults)
+
+
+def parse_values(
+    form: RequestForm, tensors: Inputs, values: dict[str, object], decoupled: bool, optional: Collection[str] = ()
 ) -> ClientMessage:
-    values = _parameter_values(tensors, parameters)
+    """Parses and checks a request. Raises FieldError.
+
+    `values` are its parameters. One that has no effect is refused, unless it is among the `optional` ones.
+    """
+    kind = form.kind
     # Triton's vLLM backend documents `stream` both as a parameter and as a tensor. The tensor wins.
     stream_parameter = parse_fields({"stream": boolean}, {"stream": values.pop("stream", None)})
     stream = _flag(tensors, "stream", default=stream_parameter.get("stream", decoupled))
@@ -197,9 +235,9 @@ def _parse(
     if isinstance(admin, ListVoices):  # It needs no prompt.
         query = Query(params, seed=0, admin=admin)
     elif isinstance(params, EmbeddingParams):
-        query = _parse_texts(admin, tensors, values, defaults)
+        query = _parse_texts(form, admin, tensors, values)
     else:
-        query = _parse_prompted(params, admin, tensors, values, defaults, stream=stream, decoupled=decoupled)
+        query = _parse_prompted(form, params, admin, tensors, values, optional, stream=stream, decoupled=decoupled)
     if "load_lora" in checked:
         return LoadAdapter(checked["load_lora"], query)
     return query
@@ -223,30 +261,32 @@ def _stage_admin(checked: Mapping[str, Any]) -> StageAdmin | None:
 
 
 def _parse_prompted(
+    form: RequestForm,
     params: Params,
     admin: StageAdmin | None,
     tensors: Inputs,
     values: Mapping[str, object],
-    defaults: Mapping[str, Any],
+    optional: Collection[str],
     stream: bool,
     decoupled: bool,
 ) -> Query:
     """Parses the inputs of a request that has a prompt, and checks them against its parameters."""
     session = _session_id(tensors, params, decoupled)
-    chat = "messages" in tensors or bool(session) or isinstance(params, SpeechParams)
-    if defaults:
-        params = _apply_defaults(type(params), values, defaults, chat=chat, has_image="image" in tensors)
+    chat = "messages" in tensors or bool(session) or isinstance(params, SpeechParams) or form.always_chat
+    if form.defaults or optional:
+        has_image = "image" in tensors or form.image_from_stage
+        params = _apply_defaults(form, values, optional, chat=chat, has_image=has_image)
     if isinstance(params, ImageParams):
         _check_image(params, stream)
 
     if "text_input" in tensors and "messages" in tensors:
         raise FieldError("text_input", "give it or messages, not both")
-    files = {kind: _files(tensors, kind) for kind in MAX_FILES}
+    files = {kind: parse_files(tensors, kind) for kind in MAX_FILES}
     images = files["image"]
     if files["video"] and not chat:
         raise FieldError("video", "needs messages, so that the chat template can place it")
     has_text = "text_input" in tensors or "messages" in tensors or "prompt_token_ids" in values
-    if not (has_text or files["audio"] or session):
+    if form.needs_text and not (has_text or files["audio"] or session):
         raise FieldError("text_input", "is required")
     if "mask" in tensors and not images:
         raise FieldError("mask", "needs an image")
@@ -254,10 +294,10 @@ def _parse_prompted(
     if not exclude_input and (stream or chat):
         raise FieldError("exclude_input_in_output", "cannot be false in a stream or with messages")
 
-    prompt = _string(tensors, "text_input") if "text_input" in tensors else ""
+    prompt = parse_string(tensors, "text_input") if "text_input" in tensors else ""
     messages: tuple[Message, ...] = ()
     if "messages" in tensors:
-        messages = parse_messages(_string(tensors, "messages"), files)
+        messages = parse_messages(parse_string(tensors, "messages"), files)
     elif chat:
         messages = (with_files(Message("user", prompt), files),)
     if isinstance(params, TextParams):
@@ -266,6 +306,9 @@ def _parse_prompted(
         if isinstance(admin, Tokenize) and (params.verbatim or params.transcribe):
             raise FieldError("tokenize", "cannot go with verbatim or transcribe")
         _check_speech(params, messages, session)
+        is_empty = len(messages) == 1 and not (messages[0].content.strip() or messages[0].files)
+        if is_empty and form.needs_text and not session:
+            raise FieldError("text_input", "is empty")
     return Query(
         params,
         seed=secrets.randbits(32) if params.seed is None else params.seed,
@@ -278,19 +321,17 @@ def _parse_prompted(
         session=session,
         end_of_segment=_flag(tensors, "end_of_segment", default=True),
         chat=chat,
-        given=tuple(name for name in CHECKPOINT_DEFAULTS if values.get(name) is not None or name in defaults),
+        given=checkpoint_defaults_in(values, form.defaults),
         mask=_file("mask", tensors["mask"][0]) if "mask" in tensors else None,
         admin=admin,
     )
 
 
-def _parse_texts(
-    admin: StageAdmin | None, tensors: Inputs, values: Mapping[str, object], defaults: Mapping[str, Any]
-) -> Query:
+def _parse_texts(form: RequestForm, admin: StageAdmin | None, tensors: Inputs, values: Mapping[str, object]) -> Query:
     """Parses the inputs of a request to an embedding pipeline."""
     reranks = "query" in tensors
     without_effect = _FOR_EMBEDDINGS if reranks else _FOR_SCORES
-    defaults = {name: value for name, value in defaults.items() if name not in without_effect}
+    defaults = {name: value for name, value in form.defaults.items() if name not in without_effect}
     checked = parse_fields(request_checks(EmbeddingParams), with_defaults(values, defaults))
     params = _params_of(EmbeddingParams, checked)
     assert isinstance(params, EmbeddingParams)
@@ -306,32 +347,35 @@ def _parse_texts(
         raise FieldError("text_input", f"the texts have {size} bytes in all, and the limit is {MAX_TEXTS_BYTES}")
     if params.prompt_token_ids and (size or params.prompt_name):
         raise FieldError("prompt_token_ids", "cannot go with text_input or prompt_name")
-    if not (len(encoded) or params.prompt_token_ids):
+    if form.needs_text and not (len(encoded) or params.prompt_token_ids):
         raise FieldError("text_input", "is required")
     texts = tuple(_decoded("text_input", value) for value in encoded)
     return Query(
         params,
         seed=0,
+        images=parse_files(tensors, "image"),
         texts=() if params.prompt_token_ids else texts,
-        rerank_query=_string(tensors, "query") if reranks else None,
+        rerank_query=parse_string(tensors, "query") if reranks else None,
         admin=admin,
     )
 
 
 def _apply_defaults(
-    kind: type[Params],
+    form: RequestForm,
     own: Mapping[str, object],
-    defaults: Mapping[str, Any],
+    optional: Collection[str],
     chat: bool,
     has_image: bool,
 ) -> Params:
     """Adds the pipeline's defaults to a request's `own` parameters.
 
-    A default that has no effect on this request is left out, because the checks would refuse the request for it.
+    A default or an `optional` parameter that has no effect is left out, because the checks would refuse it.
     """
+    kind = form.kind
+    defaults = form.defaults
     values = parse_fields(request_checks(kind), with_defaults(own, defaults))
     for name in _without_effect(_params_of(kind, values), chat, has_image):
-        if own.get(name) is None:
+        if own.get(name) is None or name in optional:
             values.pop(name, None)
     params = _params_of(kind, values)
     if isinstance(params, TextParams):
@@ -369,7 +413,7 @@ def _session_id(tensors: Inputs, params: Params, decoupled: bool) -> str:
         if "end_of_segment" in tensors:
             raise FieldError("end_of_segment", "needs a session_id")
         return ""
-    session = _string(tensors, "session_id")
+    session = parse_string(tensors, "session_id")
     if not 0 < len(session) <= MAX_SESSION_ID_CHARACTERS:
         raise FieldError("session_id", f"must have 1 to {MAX_SESSION_ID_CHARACTERS} characters")
     if not decoupled:
@@ -446,18 +490,16 @@ def _check_speech(params: SpeechParams, messages: Sequence[Message], session: st
         raise FieldError("text_input", f"has {len(first.content)} characters, and {limit}")
     if params.transcribe and (len(messages) > 1 or first.content or first.visuals() or not first.audio or session):
         raise FieldError("transcribe", "needs audio, and takes no text, image, video or session_id")
-    if not session and len(messages) == 1 and not (first.content.strip() or first.files):
-        raise FieldError("text_input", "is empty")
 
 
-def _parameter_values(tensors: Inputs, parameters: str) -> dict[str, object]:
+def parameter_values(tensors: Inputs, parameters: str) -> dict[str, object]:
     """Merges the Triton request's parameters with the tensor `sampling_parameters`, which wins."""
     given = _json_object("parameters", parameters or "{}")
     values = {name: value for name, value in given.items() if not name.startswith("triton_")}
     for name in (CODE_IN_ERROR, "traceparent"):  # The Triton model acts on these.
         values.pop(name, None)
     if "sampling_parameters" in tensors:
-        values |= _json_object("sampling_parameters", _string(tensors, "sampling_parameters"))
+        values |= _json_object("sampling_parameters", parse_string(tensors, "sampling_parameters"))
     return values
 
 
@@ -472,7 +514,7 @@ def _json_object(field: str, source: str) -> dict[str, object]:
     return value
 
 
-def _string(tensors: Inputs, name: str) -> str:
+def parse_string(tensors: Inputs, name: str) -> str:
     return _decoded(name, tensors[name][0])
 
 
@@ -486,10 +528,11 @@ def _decoded(name: str, value: object) -> str:
         raise FieldError(name, f"is not UTF-8: {error.reason} at byte {error.start}") from None
 
 
-def _files(tensors: Inputs, name: str) -> tuple[bytes, ...]:
+def parse_files(tensors: Inputs, name: str) -> tuple[bytes, ...]:
     values = tensors.get(name, ())
-    if len(values) > MAX_FILES[name]:
-        raise FieldError(name, f"there are {len(values)}, and the limit is {MAX_FILES[name]}")
+    limit = MAX_FILES.get(name, 1)
+    if len(values) > limit:
+        raise FieldError(name, f"there are {len(values)}, and the limit is {limit}")
     return tuple(_file(f"{name}[{index}]", value) for index, value in enumerate(values))
 
 

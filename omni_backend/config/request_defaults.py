@@ -5,14 +5,13 @@ from typing import Any
 
 from omni_backend.config import structured
 from omni_backend.config.fields import Check
-from omni_backend.config.params import Params, request_checks
 
 SETTING = "default_sampling_params"
 # How a client asks for as many tokens as the server allows. The gateway sends it for a chat that has no limit.
 UNLIMITED = {"max_tokens": 1 << 20, "fit_max_tokens": True}
 
 # These choose what a request does, or the shape of its answer, so a default would break clients that do not expect it.
-_ONLY_IN_A_REQUEST = (
+ONLY_IN_A_REQUEST = (
     "add_generation_prompt",
     "continue_final_message",
     "describe",
@@ -40,15 +39,15 @@ _ONLY_IN_A_REQUEST = (
     "validate_only",
     "verbatim",
 )
-_FORMS = ("response_format", "structured_outputs")
+FORMS = ("response_format", "structured_outputs")
 # Each group's parameters exclude one another, so a request that gives one gets no default for the others.
-ALTERNATIVES = (_FORMS, ("think", "recaption"), ("seconds", "num_frames"))
+ALTERNATIVES = (FORMS, ("think", "recaption"), ("seconds", "num_frames"))
 
 
-def default_checks(kind: type[Params]) -> dict[str, Check]:
-    """Returns a check for each parameter. Each gives its value back in the form that a request would send."""
-    checks = {name: _kept_as_json(check) for name, check in request_checks(kind).items()}
-    return checks | {name: _refuse for name in _ONLY_IN_A_REQUEST if name in checks}
+def default_checks(request_checks: Mapping[str, Check]) -> dict[str, Check]:
+    """Turns the checks of parameters into those of defaults, which keep the form that a request would send."""
+    checks = {name: _kept_as_json(check) for name, check in request_checks.items()}
+    return checks | {name: _refuse for name in ONLY_IN_A_REQUEST if name in checks}
 
 
 def _kept_as_json(check: Check) -> Check:
@@ -71,7 +70,7 @@ def with_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
         if any(own.get(name) for name in group):
             defaults = _without(defaults, *group)
     if own.get("tools") or own.get("continue_final_message"):
-        defaults = _without(defaults, *_FORMS)
+        defaults = _without(defaults, *FORMS)
     if "load_lora" in own:  # there `lora` is the name to keep the adapter under
         defaults = _without(defaults, "lora")
     if "max_tokens" in defaults and UNLIMITED.items() <= own.items():

@@ -1,22 +1,26 @@
-"""Defines the roles that a stage can have, and which role can follow which."""
+"""Defines the roles that a stage can have. A role is a name for a declaration of inputs and outputs."""
 
+from collections.abc import Collection, Mapping
 from enum import Enum
+from typing import NamedTuple
+
+from omni_backend.config.signature import Port, Type
 
 
 class Role(Enum):
-    GENERATE = "generate"  # prompt -> text
-    PREFILL = "prefill"  # prompt -> KV pages
-    DECODE = "decode"  # KV pages -> text
-    DENOISE = "denoise"  # KV pages or embeddings -> image or video
-    DRAW = "draw"  # prompt -> image or video, in one stage without pages
-    ENCODE = "encode"  # prompt and input images -> embeddings
-    DIFFUSE = "diffuse"  # embeddings -> denoised latents
-    RENDER = "render"  # latents -> image or video
-    TRANSCRIBE = "transcribe"  # audio -> text
-    SPEAK = "speak"  # text -> audio
-    TALK = "talk"  # a language model's embeddings -> a codec's codes
-    VOCODE = "vocode"  # codes -> audio
-    EMBED = "embed"  # texts -> embeddings, or their scores for a query
+    GENERATE = "generate"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    DENOISE = "denoise"
+    DRAW = "draw"
+    ENCODE = "encode"
+    DIFFUSE = "diffuse"
+    RENDER = "render"
+    TRANSCRIBE = "transcribe"
+    SPEAK = "speak"
+    TALK = "talk"
+    VOCODE = "vocode"
+    EMBED = "embed"
     FUNCTION = "function"  # a user's Python function or class
     TRITON_MODEL = "triton_model"  # another model in the same Triton
 
@@ -39,27 +43,56 @@ class Role(Enum):
         return self.is_model and self not in (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE, Role.EMBED)
 
 
+class Declaration(NamedTuple):
+    """Lists a stage's inputs and outputs. If several of its inputs are not values, the stage takes one of them."""
+
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+
+
+def _ports(*ports: Port) -> dict[str, Port]:
+    return {port.type.value: port for port in ports}
+
+
+_TEXT = Port(Type.TEXT)
+_STREAMED_TEXT = Port(Type.TEXT, streams=True)
+_STREAMED_AUDIO = Port(Type.AUDIO, streams=True)
+_OPTIONAL_IMAGE = Port(Type.IMAGE, optional=True)
+_MESSAGES = Port(Type.MESSAGES)
+_KV = Port(Type.KV)
+_EMBEDDINGS = Port(Type.EMBEDDINGS)
+_LATENTS = Port(Type.LATENTS)
+_CODES = Port(Type.CODES, streams=True)
+_HIDDEN_STATES = Port(Type.HIDDEN_STATES, optional=True, streams=True)
+_CHAT = _ports(_TEXT, _OPTIONAL_IMAGE, Port(Type.VIDEO, optional=True), _MESSAGES)
+_DIFFUSION_PROMPT = _ports(_TEXT, _OPTIONAL_IMAGE)
+_IMAGE = _ports(Port(Type.IMAGE))
+
+_DECLARATIONS = {
+    Role.GENERATE: Declaration(_CHAT, _ports(_STREAMED_TEXT, _HIDDEN_STATES)),
+    Role.PREFILL: Declaration(_CHAT, _ports(_KV)),
+    Role.DECODE: Declaration(_ports(_KV), _ports(_STREAMED_TEXT)),
+    Role.DENOISE: Declaration(_ports(_KV, _EMBEDDINGS), _IMAGE),
+    Role.DRAW: Declaration(_DIFFUSION_PROMPT, _IMAGE),
+    Role.ENCODE: Declaration(_DIFFUSION_PROMPT, _ports(_EMBEDDINGS)),
+    Role.DIFFUSE: Declaration(_ports(_EMBEDDINGS), _ports(_LATENTS)),
+    Role.RENDER: Declaration(_ports(_LATENTS), _IMAGE),
+    Role.TRANSCRIBE: Declaration(_ports(Port(Type.AUDIO, optional=True), _MESSAGES), _ports(_TEXT, _MESSAGES)),
+    Role.SPEAK: Declaration(_ports(_STREAMED_TEXT), _ports(_STREAMED_AUDIO)),
+    Role.TALK: Declaration(_ports(Port(Type.HIDDEN_STATES, streams=True)), _ports(_CODES)),
+    Role.VOCODE: Declaration(_ports(_CODES), _ports(_STREAMED_AUDIO)),
+    Role.EMBED: Declaration(_ports(_TEXT), {"embedding": Port(Type.TENSOR, "FP32")}),
+}
+
+TEXT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DECODE)
+SPEECH_ROLES = (Role.SPEAK, Role.TALK, Role.VOCODE)
+DIFFUSION_ROLES = (Role.DENOISE, Role.DRAW, Role.ENCODE, Role.DIFFUSE, Role.RENDER)
+
+# The types of edges, which say how data goes directly from one stage to the next.
 KV = "kv"
 CHUNKS = "chunks"
-TEXT = "text"
 TENSORS = "tensors"
 HANDOFFS = {KV, TENSORS}  # the edges along which pages move
-EDGE_TYPES = {
-    (Role.PREFILL, Role.DECODE): KV,
-    (Role.PREFILL, Role.DENOISE): KV,
-    (Role.ENCODE, Role.DENOISE): TENSORS,
-    (Role.ENCODE, Role.DIFFUSE): TENSORS,
-    (Role.DIFFUSE, Role.RENDER): TENSORS,
-    (Role.TRANSCRIBE, Role.GENERATE): TEXT,
-    (Role.TRANSCRIBE, Role.PREFILL): TEXT,
-    (Role.GENERATE, Role.SPEAK): CHUNKS,
-    (Role.DECODE, Role.SPEAK): CHUNKS,
-    (Role.GENERATE, Role.TALK): CHUNKS,
-    (Role.TALK, Role.VOCODE): CHUNKS,
-}
-_ALONE = (Role.DRAW, Role.GENERATE, Role.TRANSCRIBE, Role.SPEAK, Role.EMBED)  # each can be a pipeline's only stage
-FIRST = (*_ALONE, Role.ENCODE, Role.PREFILL)
-LAST = (*_ALONE, Role.RENDER, Role.DECODE, Role.DENOISE, Role.VOCODE)
 
 # Each kind of pipeline, with the stages that it has unless a file names its own.
 KINDS = {
@@ -73,11 +106,29 @@ KINDS = {
 DRAWING = ("image", "video")  # the kinds of diffusion pipeline, which have the same stages
 
 
-def kind_of(roles: list[Role]) -> str:
+def declaration_of(role: Role, kind: str) -> Declaration:
+    """Returns what a model's stage declares, in a chain of the given kind."""
+    inputs, outputs = _DECLARATIONS[role]
+    if role is Role.PREFILL and kind in DRAWING:
+        inputs = _DIFFUSION_PROMPT
+    if kind == "video" and outputs == _IMAGE:
+        outputs = _ports(Port(Type.VIDEO))
+    return Declaration(inputs, outputs)
+
+
+def edge_type_of(port: Port) -> str:
+    """Returns the type of the edge on which an output goes directly to the next stage."""
+    if port.streams:
+        return CHUNKS
+    return KV if port.type is Type.KV else TENSORS
+
+
+def kind_of(roles: Collection[Role]) -> str:
+    """Returns the kind of a chain of models' stages. The roles alone do not tell video from image."""
     if Role.EMBED in roles:
         return "embedding"
-    if {Role.DENOISE, Role.DRAW, Role.RENDER} & set(roles):
+    if any(role in DIFFUSION_ROLES for role in roles):
         return "image"
-    if {Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE} & set(roles):
+    if any(role is Role.TRANSCRIBE or role in SPEECH_ROLES for role in roles):
         return "speech"
     return "text-split" if Role.DECODE in roles else "text"

@@ -9,16 +9,8 @@ from msgspec import Struct
 from omni_backend.config.fields import boolean, byte_size, choice, integer, matching, number, text, token_count
 from omni_backend.config.migrations import known_version
 from omni_backend.config.parallel import PARALLEL_KINDS, ParallelConfig
-from omni_backend.config.params import (
-    MAX_PROMPT_BYTES,
-    MAX_TIMEOUT,
-    EmbeddingParams,
-    ImageParams,
-    Params,
-    SpeechParams,
-    TextParams,
-    VideoParams,
-)
+from omni_backend.config.params import MAX_TIMEOUT, PARAMS_OF_KIND, Params
+from omni_backend.config.prompt_template import prompt_template
 from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, Role
 from omni_backend.config.signature import Signature, by_name
 from omni_backend.errors import shown
@@ -112,7 +104,7 @@ def _adapters(value: object) -> dict[str, str] | None:
 
 
 def default_model(role: Role, pipeline_model: str, stage_count: int) -> str:
-    """Gives the checkpoint of a stage that names none. A pipeline's only stage takes a `model` that was given."""
+    """Gives the checkpoint of a stage that names none. A pipeline's only model takes a `model` that was given."""
     if stage_count == 1 and pipeline_model != DEFAULT_MODEL:
         return pipeline_model
     return ROLE_MODELS.get(role, pipeline_model)
@@ -131,7 +123,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     # Its place in the graph.
     kind: Annotated[str | None, choice(*KINDS)] = None  # of its chain, if that is not the pipeline's
     inputs: Annotated[dict[str, str] | None, by_name(_source)] = None
-    prompt: Annotated[str | None, text(MAX_PROMPT_BYTES)] = None
+    prompt: Annotated[str | None, prompt_template] = None
     gate: Annotated[bool, boolean] = False
     signature: Signature | None = None  # of its function or Triton model
     function_folder: Annotated[str | None, _path] = None  # where the function's module is looked for first
@@ -188,6 +180,14 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     expert_parallel_size: Annotated[int, _ranks] = 1
 
     @property
+    def own_role(self) -> Role | None:
+        if self.function:
+            return Role.FUNCTION
+        if self.triton_model:
+            return Role.TRITON_MODEL
+        return Role(self.role) if self.role else None
+
+    @property
     def gpus(self) -> list[int]:
         """Returns the indices of the GPUs that `devices` names."""
         return [] if self.devices in ("auto", "cpu") else list(map(int, self.devices.split(",")))
@@ -222,7 +222,8 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     kind: Annotated[str, choice(*KINDS)]
     model: Annotated[str, _checkpoint]
     stages: dict[str, StageConfig]  # in order
-    edges: tuple[Edge, ...] = ()
+    edges: tuple[Edge, ...] = ()  # only those on which data goes directly from stage to stage
+    outputs: Annotated[dict[str, str] | None, by_name(_source)] = None
     request_timeout: Annotated[float, number(0, MAX_TIMEOUT, above=True)] = 600.0
     session_timeout: Annotated[float, number(0.1, MAX_TIMEOUT)] = 300.0
     max_sessions: Annotated[int, integer(1, 100_000)] = 256
@@ -232,20 +233,8 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     default_sampling_params: dict[str, Any] | None = None
 
     @property
-    def request_defaults(self) -> dict[str, Any]:
-        """Merges the `default_sampling_params` of the pipeline and its stages. A stage's own win."""
-        defaults = dict(self.default_sampling_params or {})
-        for stage in self.stages.values():
-            defaults |= stage.default_sampling_params or {}
-        return defaults
-
-    @property
     def params(self) -> type[Params]:
-        if self.kind == "embedding":
-            return EmbeddingParams
-        if self.is_diffusion:
-            return VideoParams if self.kind == "video" else ImageParams
-        return SpeechParams if self.kind == "speech" else TextParams
+        return PARAMS_OF_KIND[self.kind]
 
     @property
     def is_diffusion(self) -> bool:
@@ -272,21 +261,21 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
         return f"{self.name}_{stage}_{replica}" if replica else f"{self.name}_{stage}"
 
     def role(self, stage: str) -> Role:
-        own = self.stages[stage]
-        if own.function:
-            return Role.FUNCTION
-        if own.triton_model:
-            return Role.TRITON_MODEL
-        return Role(own.role or KINDS[self.kind][stage])
+        return self.stages[stage].own_role or KINDS[self.kind][stage]
 
     @property
     def model_stages(self) -> dict[str, StageConfig]:
         """Returns the stages that load a checkpoint, which leaves out functions and Triton models."""
         return {name: stage for name, stage in self.stages.items() if self.role(name).is_model}
 
+    def kind_of(self, stage: str) -> str:
+        """Returns the kind of pipeline that a stage's model would have by itself."""
+        return self.stages[stage].kind or self.kind
+
     def model_of(self, stage: str) -> str:
         own = self.stages[stage]
-        return at_revision(own.model or default_model(self.role(stage), self.model, len(self.stages)), own.revision)
+        model = own.model or default_model(self.role(stage), self.model, len(self.model_stages))
+        return at_revision(model, own.revision)
 
     def edge_types(self, stage: str) -> set[str | None]:
         return {edge.type for edge in self.edges if stage in (edge.source, edge.target)}

@@ -68,3 +68,16 @@ class Tensor(_Value, frozen=True):
 
 
 Value = Text | Json | Files | Chat | Tensor
+
+
+def size_of(value: Value) -> int:
+    """Returns about how many bytes a value takes."""
+    match value:
+        case Text(text) | Json(text):
+            return len(text)
+        case Files():
+            return sum(map(len, value.files))
+        case Chat():
+            return sum(message.size for message in value.messages)
+        case Tensor():
+            return len(value.data) + sum(map(len, value.elements))

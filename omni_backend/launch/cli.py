@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omni_backend.config.fields import parse_fields
-from omni_backend.config.params import request_checks
+from omni_backend.config.graph import graph_of
+from omni_backend.config.parameter_groups import ParameterGroups
 from omni_backend.config.pipeline_file import check_placement
 from omni_backend.config.roles import KINDS
 from omni_backend.config.settings import PipelineConfig
@@ -180,7 +181,8 @@ def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[Pipelin
 
 def _check_extras(pipelines: Sequence[PipelineConfig]) -> None:
     """Raises now if an optional package is missing. A request would otherwise fail only after its last step."""
-    if any(pipeline.kind == "video" for pipeline in pipelines) and importlib.util.find_spec("av") is None:
+    kinds = {pipeline.kind_of(stage) for pipeline in pipelines for stage in pipeline.stages}
+    if "video" in kinds and importlib.util.find_spec("av") is None:
         raise StartError("the video pipeline needs av; install omni-backend[video]")
 
 
@@ -291,7 +293,9 @@ def _generate(args: argparse.Namespace) -> None:
     generate.check_options(args, pipeline)
     parameters = dict(map(_parameter, args.param))
     try:
-        parse_fields(request_checks(pipeline.params), parameters)  # reports a bad parameter before the slow start
+        if not args.url:  # This reports a bad parameter before the slow start.
+            checks = ParameterGroups(pipeline, graph_of(pipeline)).checks_for(None)
+            parse_fields(checks | {"stages": str, "outputs": str}, parameters)
         inputs = generate.read_files(args) | parameters
         with ExitStack() as stack:
             client = _client_for_generate(args, sources, stack)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from omni_backend.config.roles import TEXT
+from omni_backend.config.graph import graph_of
+from omni_backend.config.nodes import Graph, Node
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.config.user_code import processor_named
 from omni_backend.engine.extensions import scheduler_class_of
@@ -38,10 +39,12 @@ def examine(pipelines: Sequence[PipelineConfig]) -> None:
         "Triton": _triton,
         "/dev/shm": _shared_memory,
         "Settings": partial(_settings, pipelines),
-        "Memory plan": partial(_memory, pipelines, plan),
     }
+    sections |= {f"Graph of {pipeline.name}": partial(_graph, pipeline) for pipeline in pipelines}
+    sections["Memory plan"] = partial(_memory, pipelines, plan)
     for pipeline in pipelines:
-        sections |= {pipeline.stage_model(stage): partial(_stage, pipeline, stage, plan) for stage in pipeline.stages}
+        for stage in pipeline.model_stages:
+            sections[pipeline.stage_model(stage)] = partial(_stage, pipeline, stage, plan)
     sections["Handoff"] = partial(_handoffs, pipelines, plan)
     failed = []
     for title, lines in sections.items():
@@ -101,6 +104,27 @@ def _settings(pipelines: Sequence[PipelineConfig]) -> Iterator[str]:
     yield "the paths and the Python names in them exist"
 
 
+def _graph(pipeline: PipelineConfig) -> Iterator[str]:
+    """Lists each stage with the sources of its inputs, and then the outputs that clients get."""
+    graph = graph_of(pipeline)
+    for name, node in graph.nodes.items():
+        stage = pipeline.stages[name]
+        target = stage.function or stage.triton_model or pipeline.model_of(name)
+        yield f"{name}: {node.role.value} {target}" + (", a gate" if node.gate else "")
+        yield from _ports(graph, node)
+    for name, source in graph.outputs.items():
+        yield f"output {name} <- {source} ({graph.port_of(source).type_name})"
+
+
+def _ports(graph: Graph, node: Node) -> Iterator[str]:
+    edge = next((edge for edge in graph.edges if edge.target == node.name), None)
+    for name, source in node.sources.items():
+        way = f", on a {edge.type} edge" if edge else ""
+        yield f"  {name} <- {source} ({graph.port_of(source).type_name}{way})"
+    for name, port in node.outputs.items():
+        yield f"  gives {name} ({port})"
+
+
 def _memory(pipelines: Sequence[PipelineConfig], plan: MemoryPlan) -> Iterator[str]:
     plan |= plan_pipelines(pipelines)
     if not plan:
@@ -158,7 +182,7 @@ def _handoffs(pipelines: Sequence[PipelineConfig], plan: MemoryPlan) -> Iterator
         for edge in pipeline.edges:
             gpus = (_gpu_of(pipeline, stage, plan) for stage in (edge.source, edge.target))
             source, target = ("cpu" if gpu is None else f"cuda:{gpu}" for gpu in gpus)
-            if edge.type != TEXT and config.kv_connector != "inline" and (config, source, target) not in measured:
+            if config.kv_connector != "inline" and (config, source, target) not in measured:
                 measured.add((config, source, target))
                 rate = measure_rate(config, source, target)
                 yield f"{config.kv_connector} from {source} to {target}: {gigabytes(rate)}/s"

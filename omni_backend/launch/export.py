@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from omni_backend.config.graph import graph_of
 from omni_backend.config.pipeline_file import FILE_NAME, dump_pipeline
-from omni_backend.config.query import RETURNS
+from omni_backend.config.query import MAX_FILES, RETURNS
 from omni_backend.config.settings import PipelineConfig
+from omni_backend.config.signature import Port, Type
 from omni_backend.errors import StartError
 
 log = logging.getLogger(__name__)
@@ -148,7 +150,31 @@ def _public_config(pipeline: PipelineConfig, streams: bool) -> str:
         inputs.append(Tensor("audio", length=ANY_LENGTH))
         outputs += [Tensor("audio_output", length=ANY_LENGTH), Tensor("transcript")]
     outputs.append(Tensor("stats"))
+    graph = graph_of(pipeline)
+    declared = {tensor.name for tensor in inputs}
+    for name, port in graph.request_inputs.items():
+        if name not in (*declared, "text", "messages"):
+            inputs.append(_further_input(name, port))
+    outputs += [_further_output(name, graph.port_of(source)) for name, source in graph.further_outputs.items()]
     return _config(pipeline, inputs, outputs, parameters={}, optional_inputs=True, decoupled=streams)
+
+
+def _further_input(name: str, port: Port) -> Tensor:
+    if port.type is Type.TENSOR:
+        return Tensor(name, _data_type(port), list(port.dims or [ANY_LENGTH]))
+    return Tensor(name, length=ANY_LENGTH if name in MAX_FILES else 1)
+
+
+def _further_output(name: str, port: Port) -> Tensor:
+    """Declares an output, whose first axis has an element for each of a request's `n` outputs."""
+    if port.type is Type.TENSOR:
+        return Tensor(name, _data_type(port), [ANY_LENGTH, *(port.dims or ())])
+    return Tensor(name, length=ANY_LENGTH)
+
+
+def _data_type(port: Port) -> str:
+    """Returns a tensor's type as a config names it. A function need not declare the type of its array."""
+    return "STRING" if port.datatype == "BYTES" else port.datatype or "FP32"
 
 
 def _stage_config(pipeline: PipelineConfig, stage: str, replica: int) -> str:

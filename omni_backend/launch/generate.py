@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from omni_backend.config.graph import graph_of
 from omni_backend.config.request_defaults import UNLIMITED
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig
@@ -31,14 +32,16 @@ def check_options(args: argparse.Namespace, pipeline: PipelineConfig) -> None:
     is_speech = pipeline.kind == "speech"
     if args.mask and not (args.image and pipeline.is_diffusion):
         raise StartError("--mask: needs --image, and an image or video pipeline")
-    if args.audio and not is_speech:
+    takes_audio = is_speech or "audio" in graph_of(pipeline).request_inputs
+    if args.audio and not takes_audio:
         raise StartError("--audio: only a speech pipeline takes audio; give --pipeline speech")
     if args.video and (args.raw or pipeline.is_diffusion):
         raise StartError("--video: needs a text or speech pipeline, and no --raw")
     if args.raw and (is_speech or pipeline.is_diffusion or args.image):
         raise StartError("--raw: needs a text pipeline, and no --image")
-    if not (args.prompt or args.audio):
-        raise StartError("PROMPT: is required, unless there is --audio" if is_speech else "PROMPT: is required")
+    takes_text = not graph_of(pipeline).request_inputs.keys().isdisjoint({"text", "messages"})
+    if takes_text and not (args.prompt or args.audio):
+        raise StartError("PROMPT: is required, unless there is --audio" if takes_audio else "PROMPT: is required")
     if args.output is not None:
         _check_output(args.output, pipeline.kind)
 

@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from omni_backend.config.roles import KINDS
 from omni_backend.config.settings import PipelineConfig
@@ -14,7 +15,9 @@ _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 _TYPO_SIMILARITY = 0.7
 
 
-def open_pipelines(sources: Sequence[str], model: str | None, overrides: Sequence[str]) -> list[PipelineConfig]:
+def open_pipelines(
+    sources: Sequence[str], model: str | None, overrides: Sequence[str], repositories: Sequence[Path] = ()
+) -> list[PipelineConfig]:
     """Opens a pipeline for each source. `model` comes from `--model`, which allows only one pipeline."""
     if model is not None:
         if len(sources) > 1:
@@ -23,14 +26,14 @@ def open_pipelines(sources: Sequence[str], model: str | None, overrides: Sequenc
             raise StartError(f"--model: give one model, and {shown(sources[0])} is another")
         model = os.path.expanduser(model)
         source = sources[0] if sources else kind_of_model(model)
-        return [open_pipeline(source, model, overrides)]
+        return [open_pipeline(source, model, overrides, repositories)]
 
     pipelines = []
     for source in sources or ["image"]:
         if _is_model(source):
             pipelines += open_pipelines([], source, overrides)
         else:
-            pipelines.append(open_pipeline(source, None, overrides))
+            pipelines.append(open_pipeline(source, None, overrides, repositories))
     return pipelines
 
 
@@ -51,7 +54,7 @@ def _is_model(source: str) -> bool:
 
 def check_paths(pipeline: PipelineConfig) -> None:
     """Raises if a path in the settings does not exist. This neither asks the hub nor reads a checkpoint."""
-    for name, stage in pipeline.stages.items():
+    for name, stage in pipeline.model_stages.items():
         if not os.path.isdir(pipeline.model_of(name)):
             check_hub_id(pipeline.model_of(name))
         if stage.lora_folder and not os.path.isdir(stage.lora_folder):

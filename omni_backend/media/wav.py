@@ -1,6 +1,8 @@
-"""Writes 16-bit mono WAV files. The standard library cannot write a stream's header, which has no length."""
+"""Writes and reads 16-bit mono WAV files. The standard library cannot write a stream's header, which has no length."""
 
+import io
 import struct
+import wave
 
 UNKNOWN_SIZE = 0xFFFF_FFFF
 
@@ -15,3 +17,9 @@ def wav_header(rate: int, size: int = UNKNOWN_SIZE) -> bytes:
 
 def wav_file(samples: bytes | bytearray, rate: int) -> bytes:
     return wav_header(rate, len(samples)) + samples
+
+
+def read_wav(file: bytes) -> tuple[bytes, int]:
+    """Returns the samples and the rate of a 16-bit mono file."""
+    with wave.open(io.BytesIO(file)) as reader:
+        return reader.readframes(reader.getnframes()), reader.getframerate()

@@ -8,15 +8,19 @@ what a stage has to do, and so selects the module that loads the stage.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.config.roles import DRAWING, KINDS, TENSORS, Role, kind_of
-from omni_backend.config.settings import PipelineConfig
+from omni_backend.config.settings import PipelineConfig, StageConfig
+from omni_backend.config.signature import Signature
 from omni_backend.errors import StartError, shown
+from omni_backend.functions.declaration import signature_of_function
 from omni_backend.loading.checkpoint import CONFIGS, MODULAR_INDEX, PIPELINE_INDEX, Checkpoint
+from omni_backend.loading.triton_config import signature_of_triton_model
 from omni_backend.runners.family import Family
 
 FAMILIES = (
@@ -59,15 +63,26 @@ def families() -> list[Family]:
     return plug_ins + [import_module(f"{__package__}.{name}").FAMILY for name in FAMILIES]
 
 
-def open_pipeline(source: str, model: str | None = None, overrides: Sequence[str] = ()) -> PipelineConfig:
-    """Loads a pipeline's config as `load_pipeline` does, and lets the checkpoint's family choose the stages."""
+def open_pipeline(
+    source: str, model: str | None = None, overrides: Sequence[str] = (), repositories: Sequence[Path] = ()
+) -> PipelineConfig:
+    """Loads a pipeline's config as `load_pipeline` does, and lets the checkpoint's family choose the stages.
+
+    A stage's `triton_model` is looked for in the `repositories`.
+    """
     # A family may have stage names of its own, such as "thinker". This maps each of them to its kind of pipeline.
     kind_of_stage = {}
     for family in families():
         for stage in family.stages:
             if stage not in KINDS[_kind_of_family(family)]:
                 kind_of_stage[stage] = _kind_of_family(family)
-    return load_pipeline(source, model, overrides, _stages_of, kind_of_stage)
+    return load_pipeline(source, model, overrides, _stages_of, kind_of_stage, partial(_signature_of, repositories))
+
+
+def _signature_of(repositories: Sequence[Path], stage: StageConfig) -> Signature:
+    if stage.triton_model:
+        return stage.signature or signature_of_triton_model(stage.triton_model, repositories)
+    return signature_of_function(stage)
 
 
 def kind_of_model(model: str) -> str:
@@ -160,16 +175,17 @@ def _job(pipeline: PipelineConfig, stage: str) -> tuple[str, str]:
     """Returns a stage's job, and a description of the stage for error messages."""
     role = pipeline.role(stage)
     outgoing_edge = pipeline.outlet(stage)
-    if pipeline.kind in ("video", "embedding"):
-        return pipeline.kind, f"the {pipeline.kind} pipeline"
+    kind = pipeline.kind_of(stage)
+    description = f"the {kind} pipeline" if kind == pipeline.kind else f"the {kind} stage {stage}"
+    if kind in ("video", "embedding"):
+        return kind, description
     if TENSORS in pipeline.edge_types(stage):
         return "tensors", "a stage with a tensors edge"
     if role in _ROLE_JOBS:
         return role.value, f"a {role.value} stage"
     if outgoing_edge and pipeline.role(outgoing_edge.target) is Role.TALK:
         return "speech", "the stage before a talk stage"
-    job = "image" if pipeline.kind == "image" else "text"
-    return job, f"the {pipeline.kind} pipeline"
+    return "image" if kind == "image" else "text", description
 
 
 def _kind_of_family(family: Family) -> str:

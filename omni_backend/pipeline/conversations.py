@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from omni_backend.config.chat import Message
 from omni_backend.config.query import Query
 from omni_backend.errors import Reason, invalid, unavailable
-from omni_backend.messages import Payload, TextOutput, Transcript
-from omni_backend.pipeline.routes import with_transcripts
+from omni_backend.messages import FurtherOutputs, Payload, TextOutput, Transcript
+from omni_backend.pipeline.stage_inputs import with_transcripts
 
 MAX_BYTES = 32 << 20  # in one conversation
 MAX_SEGMENTS = 8192  # between two answers
@@ -41,11 +41,11 @@ class Turn:
     query: Query  # has the whole conversation as its messages
     text: str = ""  # the answer so far
 
-    def add_output(self, payload: Payload) -> None:
+    def add_output(self, payload: Payload | FurtherOutputs) -> None:
         if isinstance(payload, TextOutput):
             self.text += payload.text
         elif isinstance(payload, Transcript):
-            self.query = with_transcripts(self.query, payload.texts)
+            self.query = replace(self.query, messages=with_transcripts(self.query.messages, payload.texts))
 
     @property
     def history(self) -> tuple[Message, ...]:

@@ -16,8 +16,10 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from omni_backend import metrics
+from omni_backend.config.graph import graph_of
 from omni_backend.config.migrations import fit_to_export
-from omni_backend.config.query import Describe, LoadAdapter, Query, UnloadAdapter, parse_query
+from omni_backend.config.query import Describe, LoadAdapter, Query, UnloadAdapter
+from omni_backend.config.request_parser import RequestParser
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import RequestError, as_request_error, cancelled, invalid, unavailable
@@ -104,15 +106,17 @@ class Frontend:
         self.adapters = Adapters(pipeline)
         self.outputs: Collection[str] | None = None  # the output tensors that the Triton model declares
         self._pipeline = pipeline
-        self._request_defaults = pipeline.request_defaults
-        self._decoupled = decoupled
+        self._graph = graph_of(pipeline)
+        self._parser = RequestParser(pipeline, self._graph, decoupled)
         self._coordinator = coordinator
         self._stage_clients: dict[ReplicaId, StageClient] = {}
         self._stages: list[Replicas] = []
         for name, stage in pipeline.stages.items():
             room = stage.max_num_seqs + stage.max_queue_size
             self._stages.append(Replicas(name, pipeline.role(name), room, by_cache=pipeline.routing == "cache"))
-        self._router = Router(self._stages, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16))
+        self._router = Router(
+            self._graph, self._stages, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16)
+        )
         self._conversations = Conversations(pipeline.max_sessions, pipeline.session_timeout)
         self._handlers: set[RequestHandler] = set()
         self._running_turns: dict[str, RequestHandler] = {}  # by session id
@@ -133,6 +137,7 @@ class Frontend:
         client: Client,
         request_id: str = "",
         trace: Trace | None = None,
+        requested_outputs: Collection[str] = (),
     ) -> None:
         """Takes a request, and returns at once. The client gets exactly one last response."""
         if not self.connected:
@@ -145,7 +150,7 @@ class Frontend:
             return
         request_id = _safe_request_id(request_id)
         try:
-            message = parse_query(self._pipeline.params, tensors, parameters, self._decoupled, self._request_defaults)
+            message = self._parser.parse(tensors, parameters, requested_outputs)
             match message:
                 case Query():
                     query = self.adapters.resolve(self._fit_to_server(message, request_id))
@@ -358,6 +363,9 @@ class Frontend:
             "adapters": self.adapters.names,
             "loads_adapters": pipeline.adapter_stage is not None,
             "roles": [pipeline.role(stage).value for stage in pipeline.stages],
+            "kind": pipeline.kind,
+            "inputs": list(self._graph.request_inputs),
+            "main_outputs": list(self._graph.main_outputs),
         }
         with self._lock:
             for stage in self._stages:
@@ -413,7 +421,7 @@ class Frontend:
         """Tells the other processes, the stage clients and the clock thread whether there is work."""
         busy = bool(self._handlers or self._submitting)
         now = time.monotonic()
-        self._coordinator.set_load(busy, admitted=len(self._router.stage_requests) + self._submitting)
+        self._coordinator.set_load(busy, admitted=self._router.admitted + self._submitting)
         previous_until = self._polling_until
         if busy or self._health_checks:
             self._polling_until = math.inf

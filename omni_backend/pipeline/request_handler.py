@@ -9,7 +9,7 @@ from omni_backend import metrics
 from omni_backend.config.query import Query
 from omni_backend.errors import Code, Reason, RequestError, cancelled
 from omni_backend.host.logs import without_user_text
-from omni_backend.messages import EmbeddingOutput, Payload, Stats, TextOutput
+from omni_backend.messages import EmbeddingOutput, FurtherOutputs, Payload, Stats, TextOutput
 from omni_backend.pipeline.conversations import Turn
 from omni_backend.pipeline.responses import ResponseBuilder, Tensors
 from omni_backend.pipeline.router import PipelineRequest, StageRequest, StageSpan
@@ -71,7 +71,7 @@ class RequestHandler:
         self._responses = ResponseBuilder(query)
         self._has_responded = False
 
-    def output(self, index: int, stage: str, payload: Payload, last: bool) -> None:
+    def output(self, index: int, stage: str, payload: Payload | FurtherOutputs, last: bool) -> None:
         if self.turn:
             self.turn.add_output(payload)
         if isinstance(payload, EmbeddingOutput):
@@ -89,7 +89,10 @@ class RequestHandler:
             self._on_success()
         self._owner.before_last_response()
         turn_number = self.turn.number if self.turn else None
-        self._send(self._responses.finish(stats, turn_number), last=True)
+        try:
+            self._send(self._responses.finish(stats, turn_number), last=True)
+        except RequestError as error:  # The outputs do not make one tensor.
+            self.stopped_by = error
         if self.stopped_by:
             self.fail(self.stopped_by)
         else:
@@ -161,7 +164,7 @@ class TokenCounter:
     def count(self, stage_request: StageRequest, output: TextOutput, gaps: Sequence[float], now: float) -> None:
         """Counts an output. It must be called before the router has the output, to recognize a request's first."""
         self._record(metrics.GENERATION_TOKENS, len(output.tokens))
-        if stage_request.index == 0 and not stage_request.delivered:
+        if stage_request.run.output_index == 0 and not stage_request.delivered:
             self._record(metrics.PROMPT_TOKENS, output.prompt_tokens)
         # This is a token bucket: each sample moves the next one's time on, and that time can lag by one burst.
         for gap in gaps:

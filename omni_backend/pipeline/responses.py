@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from omni_backend.config.params import EmbeddingParams, ImageParams, SpeechParams, VideoParams
 from omni_backend.config.query import Query
+from omni_backend.config.values import Value
 from omni_backend.media.wav import wav_file
 from omni_backend.messages import (
     AudioOutput,
     EmbeddingOutput,
+    FurtherOutputs,
     ImageOutput,
     Payload,
     Progress,
@@ -23,6 +25,7 @@ from omni_backend.messages import (
     TextOutput,
     Transcript,
 )
+from omni_backend.pipeline.further_outputs import further_tensors
 
 Tensors = dict[str, NDArray[np.generic]]
 
@@ -39,18 +42,20 @@ class _ImageResponses:
     def __init__(self, query: Query) -> None:
         assert isinstance(query.params, ImageParams)
         self._files = [b""] * query.params.n
-        self._steps_sent = [0] * query.params.n
+        self._steps_sent: dict[tuple[str, int], int] = {}  # by stage and index
+        self._query = query
         self._tensor_name = "video_output" if isinstance(query.params, VideoParams) else "image_output"
         self._texts = _TextResponses(query) if query.params.writes else None
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
-        if isinstance(payload, TextOutput) and self._texts:
+        if isinstance(payload, TextOutput):
+            self._texts = self._texts or _TextResponses(self._query)
             return self._texts.add(index, stage, payload, send)
         if isinstance(payload, ImageOutput):
             self._files[index] = base64.b64encode(payload.file)
         # After a restart the steps are repeated, and their progress is not sent a second time.
-        elif isinstance(payload, Progress) and send and payload.step > self._steps_sent[index]:
-            self._steps_sent[index] = payload.step
+        elif isinstance(payload, Progress) and send and payload.step > self._steps_sent.get((stage, index), 0):
+            self._steps_sent[stage, index] = payload.step
             progress: dict[str, object] = {"stage": stage, "step": payload.step, "steps": payload.steps, "index": index}
             if payload.preview is not None:
                 progress["preview"] = base64.b64encode(payload.preview).decode()
@@ -219,13 +224,19 @@ class ResponseBuilder:
             self._content = _TextResponses(query)
         self._warnings: dict[str, None] = {}  # an ordered set, since each output and attempt repeats its warnings
         self._facts: dict[str, Any] = {}
+        self._further: list[dict[str, Value]] = [{} for _ in range(query.params.n)]
 
-    def add(self, index: int, stage: str, payload: Payload, last: bool) -> Tensors | None:
+    def add(self, index: int, stage: str, payload: Payload | FurtherOutputs, last: bool) -> Tensors | None:
         """Takes an output, and returns a response if there is one to send now."""
         if isinstance(payload, Report):
             self._warnings |= dict.fromkeys(payload.warnings)
             self._facts |= payload.facts
             return None
+        if isinstance(payload, FurtherOutputs):
+            self._further[index] = payload.values
+            return None
+        if isinstance(payload, Progress) and not isinstance(self._content, _ImageResponses):
+            return None  # Only a diffusion pipeline's models have an output for it.
         return self._content.add(index, stage, payload, send=self._query.stream and not last)
 
     def interrupt(self) -> None:
@@ -240,4 +251,5 @@ class ResponseBuilder:
             stats["turn"] = turn
         if self._warnings:
             stats["warnings"] = list(self._warnings)
-        return self._content.flush() | {"stats": strings(msgspec.json.encode(stats))}
+        further = further_tensors(self._further)
+        return self._content.flush() | further.tensors | {"stats": strings(msgspec.json.encode(stats | further.stats))}

@@ -1,5 +1,7 @@
 """Takes each request through the stages, and retries it when a stage or a handoff fails.
 
+A request's `Flow` says which chain of stages runs when. The router runs each chain, on the replicas that it chooses.
+
 The router has no thread, clock or I/O of its own, so the simulation runs this same code.
 """
 
@@ -10,8 +12,9 @@ from typing import Any, Protocol
 
 from msgspec.structs import astuple, replace
 
+from omni_backend.config.nodes import Graph
 from omni_backend.config.query import Query
-from omni_backend.config.roles import CHUNKS, EDGE_TYPES
+from omni_backend.config.roles import CHUNKS
 from omni_backend.errors import Reason, RequestError, invalid, unavailable
 from omni_backend.messages import (
     Abort,
@@ -23,6 +26,7 @@ from omni_backend.messages import (
     Event,
     Extend,
     Failed,
+    FurtherOutputs,
     Handoff,
     Opened,
     Output,
@@ -33,10 +37,11 @@ from omni_backend.messages import (
     Stats,
     Status,
     TextOutput,
-    Transcript,
 )
+from omni_backend.pipeline.flow import Flow, Run, cannot_be_taken_back
 from omni_backend.pipeline.replicas import Replica, ReplicaId, Replicas
-from omni_backend.pipeline.routes import route, with_transcripts
+from omni_backend.pipeline.routes import Routes
+from omni_backend.pipeline.stage_inputs import without_prompt
 from omni_backend.transfer.imports import RENEWALS_PER_LEASE
 
 MAX_DEATHS = 3  # A request fails once this many workers have died while they had it, since it may be the cause.
@@ -47,7 +52,7 @@ MISMATCH = "differ in their checkpoint, adapters, dtype, block_size or connector
 class OutputHandler(Protocol):
     """Receives a request's outputs. It gets exactly one `finish` or `fail`, and nothing afterwards."""
 
-    def output(self, index: int, stage: str, payload: Payload, last: bool) -> None:
+    def output(self, index: int, stage: str, payload: Payload | FurtherOutputs, last: bool) -> None:
         """Takes a payload for one of the request's `n` outputs. `last` says that `finish` comes next."""
 
     def start_over(self) -> None:
@@ -75,7 +80,9 @@ class PipelineRequest:
     handler: OutputHandler
     arrival: float
     timeout: float
-    stage_requests: list["StageRequest"] = field(default_factory=list)  # the outputs that have not finished
+    flow: Flow
+    ended: bool = False
+    stage_requests: list["StageRequest"] = field(default_factory=list)  # the runs that have not finished
     stats: dict[str, Stats] = field(default_factory=dict)  # by stage name
     spans: list[StageSpan] = field(default_factory=list)
     # The checkpoint that first served the request, by stage. Its other outputs and its retries must use the same one.
@@ -85,12 +92,10 @@ class PipelineRequest:
 
 @dataclass(eq=False)
 class StageRequest:
-    """Holds the state of one of a request's `n` outputs, which the stages see as a request of its own."""
+    """Holds the state of one run: one of a request's `n` outputs in one chain. The stages see it as a request."""
 
     request: PipelineRequest
-    index: int
-    query: Query  # the request's query, in which transcripts replace the audio once they are known
-    route: list[int]  # the stages that an attempt goes through
+    run: Run
 
     # These fields describe the current attempt.
     id: str = ""
@@ -115,13 +120,17 @@ class Router:
 
     def __init__(
         self,
+        graph: Graph,
         stages: Sequence[Replicas],
         default_timeout: float,
         send: Callable[[ReplicaId, Command], None],
         new_id: Callable[[], str],
     ) -> None:
         """`send` is called only for a replica that is up. The ids from `new_id` must be unguessable."""
+        self._routes = Routes(graph)
         self._stages = stages
+        self._streaming = {edge.source for edge in graph.edges if edge.type == CHUNKS}
+        self.admitted = 0  # the outputs of the requests that have not ended
         # For each stage, the requests that wait for a replica which is up and has room.
         self._unsent: list[dict[str, Add]] = [{} for _ in stages]
         self._default_timeout = default_timeout
@@ -154,17 +163,19 @@ class Router:
 
         `elsewhere` is how many outputs the pipeline's other routers have admitted.
         """
-        stages = self._route(query)
-        if error := self._error_if_gone(stages):
+        flow = Flow(self._routes, query)
+        if error := self._error_if_gone(flow.route.stages):
             raise error
         capacity = min(stage.capacity for stage in self._stages)
         if query.params.n > capacity:
             raise invalid("n", f"is more than max_num_seqs and max_queue_size, {capacity} in all")
         # Refusing here, rather than at the last stage's queue, wastes no earlier stage's work.
-        if elsewhere + len(self.stage_requests) + query.params.n > capacity:
+        if elsewhere + self.admitted + query.params.n > capacity:
             raise unavailable("the queue is full; try again later, or raise max_queue_size", Reason.QUEUE_FULL)
-        request = PipelineRequest(query, handler, arrival=now, timeout=query.params.timeout or self._default_timeout)
-        self._start_all(request, stages)
+        timeout = query.params.timeout or self._default_timeout
+        request = PipelineRequest(query, handler, arrival=now, timeout=timeout, flow=flow)
+        self.admitted += query.params.n
+        self._start_runs(request)
         self._flush()
         return request
 
@@ -174,12 +185,11 @@ class Router:
 
     def stop(self, request: PipelineRequest) -> bool:
         """Stops a request's work without telling its handler. Returns False if the request had already ended."""
-        stage_requests = request.stage_requests
-        request.stage_requests = []
-        for stage_request in stage_requests:
-            self._withdraw(stage_request)
+        if request.ended:
+            return False
+        self._end(request)
         self._flush()
-        return bool(stage_requests)
+        return True
 
     def update_replica(self, replica_id: ReplicaId, reply: Reply) -> None:
         """Updates a replica's load and status from its reply. The reply's events go to `on_event`."""
@@ -226,7 +236,7 @@ class Router:
         replica.up = False
         replica.seen.clear()
         for stage_request in list(self.stage_requests.values()):
-            if not stage_request.request.stage_requests:  # Another output of the request has just failed it.
+            if stage_request.request.ended:  # Another run of the request has just failed it.
                 continue
             if stage_request.replica_ids.get(stage) != replica_id:
                 continue
@@ -253,13 +263,10 @@ class Router:
         error = self._error_if_gone([replica_id.stage])
         if error is None:
             return
-        waiting = [
-            stage_request.request
-            for stage_request in self.stage_requests.values()
-            if replica_id.stage in stage_request.unfinished - stage_request.sent
-        ]
-        for request in waiting:
-            self.fail(request, error)
+        for stage_request in list(self.stage_requests.values()):
+            request = stage_request.request
+            if replica_id.stage in (stage_request.unfinished - stage_request.sent) | request.flow.stages_to_come:
+                self.fail(request, error)
 
     def tick(self, now: float) -> None:
         """Fails the requests that are past their deadline, and renews the leases of the router's tickets."""
@@ -270,7 +277,7 @@ class Router:
                 self.fail(request, self._timeout_error(stage_request))
                 continue
             renewal_due = stage_request.renew_at is not None and now >= stage_request.renew_at
-            if renewal_due and handoff and request.stage_requests:
+            if renewal_due and handoff and not request.ended:
                 stage_request.renew_at = now + handoff.ticket.lease / RENEWALS_PER_LEASE
                 self._send_to_producer(stage_request, Extend(handoff.ticket.transfer_id))
 
@@ -293,7 +300,8 @@ class Router:
         if handoff_lost and not stage_request.producer_left:
             stage_request.lost_handoffs += 1
         if event.retry is None or stage_request.lost_handoffs >= MAX_LOST_HANDOFFS:
-            self.fail(stage_request.request, event.error)
+            request = stage_request.request
+            self.fail(request, request.flow.error_from(stage, event.error))
         else:
             self._restart(stage_request, death=handoff_lost and stage_request.producer_died)
 
@@ -304,8 +312,6 @@ class Router:
             stage_request.delivered += payload.tokens
         elif isinstance(payload, AudioOutput):
             stage_request.spoken.append(payload.codes)
-        if request.query.stream and isinstance(payload, TextOutput | AudioOutput):
-            request.committed = True
 
         if event.stats is not None:  # This is the stage's last output.
             self._add_stats(stage_request, stage, event.stats, now)
@@ -314,20 +320,35 @@ class Router:
                 self._leave(stage_request, stage)
             if stage - 1 in stage_request.unfinished:
                 self._send_if_up(stage_request.replica_ids[stage - 1], Detach(stage_request.id))
-
         if not stage_request.unfinished:
             request.stage_requests.remove(stage_request)
             self._withdraw(stage_request)  # A producer may have missed the acknowledgement of its last chunk.
-        elif isinstance(payload, Transcript):  # The remaining stages get the transcript as their prompt.
-            del self.stage_requests[stage_request.id]
-            stage_request.query = with_transcripts(stage_request.query, payload.texts)
-            stage_request.route = stage_request.route[1:]
-            self._start(stage_request)
 
-        if payload is not None:
-            stage_name = self._stages[stage].name
-            request.handler.output(stage_request.index, stage_name, payload, last=not request.stage_requests)
-        if not request.stage_requests:
+        try:
+            if payload is not None:
+                request.flow.on_payload(stage_request.run, stage, payload)
+            if event.stats is not None:
+                request.flow.on_stage_finished(stage_request.run, stage)
+        except RequestError as error:
+            self.fail(request, error)
+            return
+        if request.flow.runs:
+            self._start_runs(request)
+        self._deliver(request)
+
+    def _deliver(self, request: PipelineRequest) -> None:
+        """Gives the handler what the flow has released, and finishes a request that has no run left."""
+        flow = request.flow
+        is_finished = not request.stage_requests
+        if is_finished:
+            flow.on_finished()
+            self._end(request)
+        deliveries = flow.deliveries
+        flow.deliveries = []
+        for index, stage, payload in deliveries:
+            request.committed |= request.query.stream and cannot_be_taken_back(payload)
+            request.handler.output(index, stage, payload, last=is_finished)
+        if is_finished:
             request.handler.finish(request.stats)
 
     def _add_stats(self, stage_request: StageRequest, stage: int, stats: Stats, now: float) -> None:
@@ -343,28 +364,37 @@ class Router:
 
     # Attempts.
 
-    def _route(self, query: Query) -> list[int]:
-        return route([stage.role for stage in self._stages], query)
-
-    def _start_all(self, request: PipelineRequest, stages: list[int]) -> None:
-        query = request.query
-        request.stage_requests = [StageRequest(request, index, query, stages) for index in range(query.params.n)]
-        for stage_request in request.stage_requests:
+    def _start_runs(self, request: PipelineRequest) -> None:
+        for run in request.flow.runs:
+            stage_request = StageRequest(request, run)
+            request.stage_requests.append(stage_request)
             self._start(stage_request)
+        request.flow.runs.clear()
+
+    def _end(self, request: PipelineRequest) -> None:
+        request.ended = True
+        self.admitted -= request.query.params.n
+        self._withdraw_all(request)
+
+    def _withdraw_all(self, request: PipelineRequest) -> None:
+        for stage_request in request.stage_requests:
+            self._withdraw(stage_request)
+        request.stage_requests = []
 
     def _start(self, stage_request: StageRequest) -> None:
-        """Starts a new attempt at the first stage of the route."""
+        """Starts a new attempt at the run's first stage."""
+        stage_request.request.flow.on_attempt(stage_request.run)
         stage_request.id = self._new_id()
-        stage_request.stage = stage_request.route[0]
+        stage_request.stage = stage_request.run.stages[0]
         stage_request.handoff = None
         stage_request.renew_at = None
         stage_request.producer_left = False
         stage_request.producer_died = False
         stage_request.sent = set()
         stage_request.replica_ids = {}
-        stage_request.unfinished = set(stage_request.route)
+        stage_request.unfinished = set(stage_request.run.stages)
         self.stage_requests[stage_request.id] = stage_request
-        self._enqueue(stage_request, stage_request.stage)
+        self._enqueue(stage_request, stage_request.stage, **stage_request.run.add_fields)
 
     def _restart(self, stage_request: StageRequest, death: bool) -> None:
         """Replaces the current attempt by a new one, or fails the request if another attempt is useless."""
@@ -372,7 +402,7 @@ class Router:
             stage_request.deaths += 1
         if stage_request.deaths >= MAX_DEATHS:
             self.fail(stage_request.request, unavailable(f"a stage died {MAX_DEATHS} times under this request"))
-        elif error := self._error_if_gone(stage_request.route):
+        elif error := self._error_if_gone(stage_request.run.stages):
             self.fail(stage_request.request, error)
         else:
             self._withdraw(stage_request)
@@ -384,14 +414,14 @@ class Router:
             cause = f"stage {changed_stage} has changed its checkpoint in the middle of this answer; ask again"
             self.fail(request, unavailable(cause))
             return
-        for stage_request in request.stage_requests:
-            self._withdraw(stage_request)
+        self._withdraw_all(request)
         request.checkpoints.clear()
         # A streaming client has received only progress events so far. Its handler keeps its state, so that it does not
         # repeat them.
         if not request.query.stream:
             request.handler.start_over()
-        self._start_all(request, self._route(request.query))
+        request.flow = Flow(self._routes, request.query)
+        self._start_runs(request)
 
     def _withdraw(self, stage_request: StageRequest) -> None:
         """Removes the current attempt from every queue and stage, and releases its ticket."""
@@ -427,22 +457,20 @@ class Router:
 
     def _streams(self, stage_request: StageRequest, stage: int) -> bool:
         """Tells whether this stage sends chunks to the next stage on the route."""
-        if stage + 1 not in stage_request.route:
-            return False
-        return EDGE_TYPES[self._stages[stage].role, self._stages[stage + 1].role] == CHUNKS
+        return stage + 1 in stage_request.run.stages and self._stages[stage].name in self._streaming
 
     def _enqueue(self, stage_request: StageRequest, stage: int, **fields: Any) -> None:
         """Queues an attempt for a stage, with further `fields` of its `Add`. The next `_flush` sends it."""
-        query = stage_request.query
-        if stage != stage_request.route[0]:  # A later stage gets the prompt only as pages or chunks.
-            query = replace(query, prompt="", messages=(), images=(), mask=None)
-        if self._stages[stage].role.produces and stage + 1 in stage_request.route:
+        query = stage_request.run.query
+        if stage != stage_request.run.stages[0]:  # A later stage gets the prompt only as pages or chunks.
+            query = without_prompt(query)
+        if self._stages[stage].role.produces and stage + 1 in stage_request.run.stages:
             fields["transfer_id"] = self._new_id()
         self._unsent[stage][stage_request.id] = Add(
             id=stage_request.id,
             query=query,
             arrival=stage_request.request.arrival,
-            index=stage_request.index,
+            index=stage_request.run.output_index,
             delivered=tuple(stage_request.delivered),
             streams=self._streams(stage_request, stage),
             spoken=tuple(stage_request.spoken),
@@ -463,7 +491,9 @@ class Router:
         for add in list(self._unsent[stage].values()):
             stage_request = self.stage_requests[add.id]
             checkpoints = stage_request.request.checkpoints
-            number = replicas.choose(stage_request.query, self._fingerprints_for(stage, add), checkpoints.get(stage))
+            number = replicas.choose(
+                stage_request.run.query, self._fingerprints_for(stage, add), checkpoints.get(stage)
+            )
             if number is None:
                 if in_rollout and stage in checkpoints:  # Later requests may be free to use another checkpoint.
                     continue

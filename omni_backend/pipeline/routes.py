@@ -1,81 +1,152 @@
-"""Decides which stages a request needs."""
+"""Decides which stages a request needs, and which of their outputs the client gets."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
+from omni_backend.config.nodes import Chain, Graph, Node, Source, upstream
+from omni_backend.config.parameter_groups import main_chains_of
 from omni_backend.config.params import ImageParams, SpeechParams
 from omni_backend.config.query import ListInputs, ListVoices, Query, Tokenize, Validate
-from omni_backend.config.roles import Role
+from omni_backend.config.roles import SPEECH_ROLES, TEXT_ROLES, Role
 from omni_backend.errors import invalid
 
-_SPEECH_ROLES = (Role.SPEAK, Role.TALK, Role.VOCODE)
-_TEXT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DECODE)
 _PROMPT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DRAW, Role.ENCODE)
+CACHED_ROUTES = 256
 
 
-def route(roles: Sequence[Role], query: Query) -> list[int]:
-    """Returns the indices of the consecutive stages that a request goes through.
+class Leg(NamedTuple):
+    """Names the consecutive stages of one chain that a request goes through."""
 
-    Raises RequestError if the request asks for something that no stage does.
-    """
-    params = query.params
-    if isinstance(query.admin, ListInputs):
-        return _first_with_role(roles, _PROMPT_ROLES, field="list_inputs", ability="answers a prompt")
-    if isinstance(query.admin, Tokenize):
-        return _first_with_role(roles, _TEXT_ROLES, field="tokenize", ability="generates text")
-    if isinstance(query.admin, ListVoices):
-        return _first_with_role(roles, _SPEECH_ROLES, field="list_voices", ability="speaks")
-    if isinstance(params, ImageParams) and params.answers:
-        return [0]
-    if isinstance(query.admin, Validate):  # Without denoising, a decoder would have no latents to check.
-        return [index for index, role in enumerate(roles) if role is not Role.RENDER]
-    if isinstance(params, SpeechParams):
-        needed = _roles_for_speech(roles, query, params)
-        return [index for index, role in enumerate(roles) if role in needed]
-    return list(range(len(roles)))
+    chain: Chain
+    stages: list[int]
+    first: Node  # with the sources that it has on this route
 
 
-def _roles_for_speech(roles: Sequence[Role], query: Query, params: SpeechParams) -> set[Role]:
-    needed = set(roles)
-    if params.transcribe:
-        if Role.TRANSCRIBE not in roles:
-            raise invalid("transcribe", "this pipeline has no stage that transcribes")
-        needed = {Role.TRANSCRIBE}
-    elif params.verbatim:
-        if roles[-1] not in _SPEECH_ROLES:
+@dataclass(frozen=True)
+class Route:
+    legs: tuple[Leg, ...]
+    main_outputs: dict[Source, tuple[str, ...]]  # the names under which the client gets a stage's output
+    further_outputs: dict[str, Source]
+    kept: frozenset[Source]  # the stages' values that another stage takes, or that are further outputs
+    gates: tuple[str, ...] = ()
+
+    @property
+    def stages(self) -> list[int]:
+        return [stage for leg in self.legs for stage in leg.stages]
+
+
+class Routes:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.main_chains = main_chains_of(graph)
+        self.nodes = list(graph.nodes.values())  # by the index of a stage
+        self._index = {name: index for index, name in enumerate(graph.nodes)}
+        self._roles = {node.role for node in graph.nodes.values()}
+        # The last stage of each main chain whose first stage can also give text alone.
+        self._file_makers = {chain.nodes[-1].name for chain in self.main_chains if len(chain.nodes) > 1}
+        self._cached = lru_cache(CACHED_ROUTES)(self._route_to)
+
+    def route(self, query: Query) -> Route:
+        """Raises RequestError if the request asks for something that no stage does."""
+        if query.admin:
+            return self._admin_route(query)
+        params = query.params
+        wanted = query.for_graph.outputs if query.for_graph else ()
+        if isinstance(params, SpeechParams):
+            return self._cached(self._speech_outputs(query, params, wanted), verbatim=params.verbatim)
+        if isinstance(params, ImageParams) and params.answers:
+            return self._cached(("text_output",), writes=True)
+        if isinstance(params, ImageParams) and params.writes:
+            return self._cached((*(wanted or self.graph.outputs), "text_output"), writes=True)
+        return self._cached(wanted or tuple(self.graph.outputs))
+
+    def _speech_outputs(self, query: Query, params: SpeechParams, wanted: tuple[str, ...]) -> tuple[str, ...]:
+        outputs = self.graph.outputs
+        if Role.TRANSCRIBE not in self._roles and (params.transcribe or params.language):
+            raise invalid(
+                "transcribe" if params.transcribe else "language", "this pipeline has no stage that transcribes"
+            )
+        if params.transcribe:
+            return ("transcript",)
+        if params.verbatim:
+            return "audio_output", *wanted
+        if self._roles in ({Role.TRANSCRIBE}, {Role.SPEAK}) and len(self.graph.nodes) == 1:
+            field = "verbatim" if Role.SPEAK in self._roles else "transcribe"
+            raise invalid(field, "must be true: no stage writes an answer")
+        names = wanted or tuple(outputs)
+        if query.session:  # A conversation keeps the text of both sides.
+            names += ("text_output", "transcript")
+        if "audio" not in params.modalities:
+            names = tuple(name for name in names if name != "audio_output")
+        return names
+
+    def _route_to(self, wanted: tuple[str, ...], verbatim: bool = False, writes: bool = False) -> Route:
+        """Finds the route to the `wanted` outputs. With `writes`, the main diffusion model generates text too."""
+        graph = self.graph
+        nodes = dict(graph.nodes)
+        outputs = dict(graph.outputs)
+        if writes and "text_output" not in outputs:
+            if not self.main_chains:
+                raise invalid("modalities", "no stage of this pipeline generates text")
+            outputs["text_output"] = Source(self.main_chains[0].head.name, "text")
+        speaker = None
+        if verbatim:
+            speaker = self._verbatim_node()
+            nodes[speaker.name] = speaker
+            if speaker.role is not Role.SPEAK:  # The language model reports the text as its talker gets it.
+                wanted += ("text_output",)
+        outputs = {name: source for name, source in outputs.items() if name in wanted}
+        needed = upstream(nodes, [*graph.gates, *(source.stage for source in outputs.values())])
+        if speaker and any(nodes[name].role in TEXT_ROLES for name in needed - {speaker.name}):
+            raise invalid("verbatim", "a gate or a further output needs a language model's answer")
+        if wanted == ("text_output",) and writes and needed & self._file_makers:
+            raise invalid("modalities", "this pipeline always needs the image, for a gate or for its text")
+
+        legs = []
+        for chain in graph.chains:
+            names = [node.name for node in chain.nodes if node.name in needed]
+            if names:
+                legs.append(Leg(chain, [self._index[name] for name in names], first=nodes[names[0]]))
+        main: dict[Source, tuple[str, ...]] = {}
+        further = {name: source for name, source in outputs.items() if name in graph.further_outputs}
+        for name, source in outputs.items():
+            if name not in further:
+                main[source] = (*main.get(source, ()), name)
+        taken = {source for leg in legs for source in leg.first.sources.values() if source.stage}
+        return Route(tuple(legs), main, further, frozenset(taken.union(further.values())), tuple(graph.gates))
+
+    def _verbatim_node(self) -> Node:
+        """Returns the stage at which a text that is to be spoken as it is enters, with the request as its source."""
+        chain = next((chain for chain in self.main_chains if chain.roles[-1] in SPEECH_ROLES), None)
+        if chain is None or "audio_output" not in self.graph.main_outputs:
             raise invalid("verbatim", "this pipeline has no stage that speaks")
-        if Role.SPEAK in roles:  # A talker, by contrast, needs the language model's embeddings of the text.
-            needed = {Role.SPEAK}
-    elif needed.isdisjoint(_TEXT_ROLES):
-        field = "verbatim" if Role.SPEAK in roles else "transcribe"
-        raise invalid(field, "must be true: no stage writes an answer")
-    if not any(message.audio for message in query.messages):
-        needed.discard(Role.TRANSCRIBE)
-    if "audio" not in params.modalities:
-        needed.difference_update(_SPEECH_ROLES)
-    if needed.isdisjoint(_TEXT_ROLES) and any(message.images for message in query.messages):
-        raise invalid("image", "this model reads no images")
-    if params.language and Role.TRANSCRIBE not in roles:
-        raise invalid("language", "this pipeline has no stage that transcribes")
-    return needed
+        # A talker needs the language model's embeddings of the text.
+        node = chain.nodes[-1] if chain.roles[-1] is Role.SPEAK else chain.head
+        inputs = {name: port for name, port in node.inputs.items() if name == "messages"}
+        return replace(node, prompt=None, inputs=inputs, sources={name: Source(None, name) for name in inputs})
 
+    def _admin_route(self, query: Query) -> Route:
+        """Routes a question about the main stages. They get it directly, and generate nothing."""
+        match query.admin:
+            case ListInputs():
+                leg = self._first_with_role(_PROMPT_ROLES, field="list_inputs", ability="answers a prompt")
+            case Tokenize():
+                leg = self._first_with_role(TEXT_ROLES, field="tokenize", ability="generates text")
+            case ListVoices():
+                leg = self._first_with_role(SPEECH_ROLES, field="list_voices", ability="speaks")
+            case _:
+                assert isinstance(query.admin, Validate)
+                leg = self._first_with_role(_PROMPT_ROLES, field="validate_only", ability="checks a request")
+                # Without denoising, a decoder would have no latents to check.
+                checking = [self._index[node.name] for node in leg.chain.nodes if node.role is not Role.RENDER]
+                leg = leg._replace(stages=checking)
+        return Route((leg,), main_outputs={}, further_outputs={}, kept=frozenset())
 
-def _first_with_role(roles: Sequence[Role], wanted: Sequence[Role], field: str, ability: str) -> list[int]:
-    for index, role in enumerate(roles):
-        if role in wanted:
-            return [index]
-    raise invalid(field, f"this pipeline has no stage that {ability}")
-
-
-def with_transcripts(query: Query, texts: Sequence[str]) -> Query:
-    """Replaces the audio in a query's messages by its transcripts. `texts` has one for each message with audio."""
-    transcripts = iter(texts)
-    messages = []
-    for message in query.messages:
-        if message.audio:
-            content = f"{next(transcripts)}\n{message.content}".strip()
-            messages.append(replace(message, content=content, audio=(), places=(), placed_kinds=()))
-        else:
-            messages.append(message)
-    return replace(query, messages=tuple(messages))
+    def _first_with_role(self, wanted: Sequence[Role], field: str, ability: str) -> Leg:
+        for chain in self.main_chains:
+            for node in chain.nodes:
+                if node.role in wanted:
+                    return Leg(chain, [self._index[node.name]], replace(node, prompt=None, inputs={}, sources={}))
+        raise invalid(field, f"this pipeline has no stage that {ability}")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from omni_backend.config.values import size_of
 from omni_backend.host.threads import restarting_thread
 from omni_backend.messages import Add, Call, Command, Commands, Poll, Reply, Status
 from omni_backend.pipeline.replicas import ReplicaId
@@ -246,7 +247,7 @@ def _take_batch(outbox: list[Command]) -> list[Command]:
     for command in outbox:
         batch.append(command)
         if isinstance(command, Add):
-            size += command.query.size
+            size += command.query.size + sum(map(size_of, command.inputs.values()))
             if command.ticket and command.ticket.payload:
                 size += len(command.ticket.payload)
         if size >= MAX_BATCH_BYTES:

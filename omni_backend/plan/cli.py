@@ -148,6 +148,8 @@ def report(planner: Planner, forecast: Forecast, clients: int | None = None) -> 
 def _check_can_plan(pipeline: PipelineConfig) -> None:
     if pipeline.kind == "speech":
         raise StartError("PIPELINE: speech cannot be planned, since the simulation has no chunk streams")
+    if len(pipeline.stages) > len(pipeline.edges) + 1 or len(pipeline.model_stages) < len(pipeline.stages):
+        raise StartError("PIPELINE: a graph cannot be planned, since the simulation runs the stages of one model")
     if pipeline.kind == "embedding":
         raise StartError("PIPELINE: embedding cannot be planned, since the simulation has only requests that generate")
     if pipeline.kind == "video":

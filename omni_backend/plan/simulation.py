@@ -12,6 +12,7 @@ from itertools import count
 from math import ceil, inf
 from typing import Any
 
+from omni_backend.config.graph import graph_of
 from omni_backend.config.query import Query
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig, TransferConfig
@@ -236,7 +237,7 @@ class Simulation:
                 self._replicas[replica_id] = _Replica(self, replica_id, timed=stage in timed)
                 stages[stage].add(number).up = True
         self.peers = {replica.address: replica for replica in self._replicas.values()}
-        self.router = Router(stages, inf, self._send, self.new_id)
+        self.router = Router(graph_of(pipeline), stages, inf, self._send, self.new_id)
 
     def new_id(self) -> str:
         return f"{next(self._numbers):09}"

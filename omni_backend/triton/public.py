@@ -93,7 +93,8 @@ class TritonPythonModel:
             tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
             client = _TritonClient(request.get_response_sender(), self._closer, request.parameters())
             trace = self._tracer.trace_of(request)
-            self._frontend.handle_request(tensors, request.parameters(), client, request.request_id(), trace)
+            outputs = request.requested_output_names()
+            self._frontend.handle_request(tensors, request.parameters(), client, request.request_id(), trace, outputs)
 
     def finalize(self) -> None:
         self._watcher.close()

@@ -11,6 +11,7 @@ import secrets
 import triton_python_backend_utils as pb
 from msgspec.structs import replace
 
+from omni_backend.config.graph import graph_of
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.host.processes import loads_models
@@ -56,9 +57,10 @@ def _settings(pipeline: PipelineConfig, stage: str | None) -> str:
     """Returns, as comparable text, the settings that a stage's model uses. For None, it is a public model's."""
     if stage is None:
         return repr(pipeline)
-    own = replace(pipeline.stages[stage], num_replicas=1, default_sampling_params=None)
+    own = replace(pipeline.stages[stage], num_replicas=1, default_sampling_params=None, prompt=None, inputs=None)
     edges = [edge for edge in pipeline.edges if stage in (edge.source, edge.target)]
-    return repr((pipeline.kind, pipeline.model_of(stage), own, edges, pipeline.kv_transfer_config))
+    model = pipeline.model_of(stage) if stage in pipeline.model_stages else graph_of(pipeline).nodes[stage].outputs
+    return repr((pipeline.kind_of(stage), model, own, edges, pipeline.kv_transfer_config))
 
 
 def _check_export(context: Context) -> None:

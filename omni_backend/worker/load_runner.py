@@ -25,15 +25,16 @@ def load_runner(
     module: str, checkpoint: Checkpoint, pipeline: PipelineConfig, stage: str, placement: Placement
 ) -> Runner[Any]:
     config = pipeline.stages[stage]
+    kind = pipeline.kind_of(stage)
     try:
-        if pipeline.kind == "video":
+        if kind == "video":
             import_module("av")
         runner: Runner[Any] = import_module(module).load(checkpoint, pipeline.role(stage), placement, config)
     except StartError:
         raise
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and pipeline.kind in ("speech", "video"):
-            raise StartError(f"stage {stage} needs {error.name}; install omni-backend[{pipeline.kind}]") from None
+        if isinstance(error, ModuleNotFoundError) and kind in ("speech", "video"):
+            raise StartError(f"stage {stage} needs {error.name}; install omni-backend[{kind}]") from None
         raise StartError(f"model: cannot load {checkpoint.folder}: {type(error).__name__}: {error}") from error
     _check_settings(runner.spec, checkpoint, pipeline, stage)
     if config.language_model_only and module not in TRANSFORMERS_BACKEND.runners.values():

@@ -9,9 +9,19 @@ from functools import partial
 from typing import Any, Protocol, runtime_checkable
 from weakref import WeakValueDictionary
 
+from msgspec import structs
+
 from omni_backend.config.params import TextParams
 from omni_backend.config.query import ListInputs, ListVoices, Query, Tokenize, Validate
-from omni_backend.errors import RequestError, as_request_error, cancelled, collecting_warnings, invalid
+from omni_backend.errors import (
+    RequestError,
+    as_request_error,
+    cancelled,
+    collecting_warnings,
+    invalid,
+    split_warning,
+    warn,
+)
 from omni_backend.executor.interface import Listener, Prepared
 from omni_backend.executor.result import Deferred, Result
 from omni_backend.host.work_queue import WorkQueue
@@ -115,7 +125,8 @@ class LocalExecutor:
             self._parts.rank_workers.watch(listener.fail)
 
     def prepare(self, add: Add) -> None:
-        inputs = self._inputs.setdefault(_group(add), SharedInputs())
+        # An earlier stage may have given each of the `n` outputs another image.
+        inputs = self._inputs.setdefault((_group(add), add.query.images), SharedInputs())
         request = _Request(add, inputs)
         self._requests[add.id] = request
         queue = self._queue_for(add.query)
@@ -235,10 +246,24 @@ class LocalExecutor:
             if not isinstance(runner, _Tokenizes):
                 raise invalid("tokenize", "is not supported by this model")
             return runner.describe_prompt(add.query)
-        job, request.task = runner.prepare(add)
+        job = self._prepare_task(request)
         if isinstance(admin, Validate) and not add.transfer_id:  # this is the last stage on the request's route
             self._parts.limits.check(job, self._parts.pages)
             return {}
+        return job
+
+    def _prepare_task(self, request: _Request) -> RequestSpec:
+        """Has the runner prepare a request. If it refuses files that are optional, it gets the request without them."""
+        add = request.add
+        try:
+            job, request.task = self._worker.runner.prepare(add)
+        except RequestError as error:
+            field = error.details.field
+            if field is None or field not in add.query.optional_files:
+                raise
+            warn(field, f"was left out, since {split_warning(error.message)[1]}")
+            request.add = structs.replace(add, query=add.query.without_files(field))
+            return self._prepare_task(request)
         return job
 
     def _reserve_adapter(self, add: Add) -> None:

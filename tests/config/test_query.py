@@ -6,15 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_backend.config.params import ImageParams, TextParams
-from omni_backend.config.query import parse_query
 from omni_backend.errors import Code, RequestError
+from tests.support.queries import parser_for
 
 
 def parse(kind=TextParams, own="{}", decoupled=False, **tensors):
     tensors = {"text_input": b"hi"} | tensors
-    return parse_query(
-        kind, {k: v if isinstance(v, list) else [v] for k, v in tensors.items() if v is not None}, own, decoupled
-    )
+    lists = {k: v if isinstance(v, list) else [v] for k, v in tensors.items() if v is not None}
+    return parser_for(kind, decoupled).parse(lists, own)
 
 
 def test_numbers_and_booleans_may_come_as_strings():

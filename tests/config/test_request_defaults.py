@@ -5,9 +5,9 @@ import json
 import pytest
 
 from omni_backend.config.pipeline_file import dump_pipeline, load_pipeline
-from omni_backend.config.query import parse_query
 from omni_backend.config.request_defaults import UNLIMITED
 from omni_backend.errors import StartError
+from tests.support.queries import parser_of
 
 CHAT = {"messages": [b'[{"role": "user", "content": "hi"}]']}
 PROMPT = {"text_input": [b"hi"]}
@@ -18,7 +18,7 @@ def pipeline_with(kind, defaults):
 
 
 def ask(pipeline, tensors=PROMPT, **own):
-    return parse_query(pipeline.params, tensors, json.dumps(own), False, pipeline.request_defaults)
+    return parser_of(pipeline).parse(tensors, json.dumps(own))
 
 
 def test_a_request_overrides_a_stage_and_a_stage_overrides_the_top(tmp_path):

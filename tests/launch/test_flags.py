@@ -64,7 +64,7 @@ def test_a_flag_sets_its_setting(flags, setting, value):
 def test_flags_of_the_pipeline_take_names_and_json():
     (pipeline,) = pipelines("""org/llm --served-model-name 3.10 'a: b' --default-sampling-params '{"top_k": 5}'""")
     assert pipeline.served_model_name == ("3.10", "a: b")
-    assert pipeline.request_defaults == {"top_k": 5}
+    assert pipeline.default_sampling_params == {"top_k": 5}
 
 
 def test_flags_that_only_vllm_needs_are_accepted_with_a_warning(caplog):

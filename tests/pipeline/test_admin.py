@@ -15,15 +15,16 @@ from omni_backend.config.query import (
     Tokenize,
     UnloadAdapter,
     Validate,
-    parse_query,
 )
 from omni_backend.errors import ErrorDetails, Reason, RequestError, too_long, unavailable
 from omni_backend.messages import Event, Failed
 from omni_backend.pipeline.request_handler import outcome_of
+from tests.support.queries import parser_for
 
 
 def parse(kind, defaults=None, **parameters):
-    return parse_query(kind, {"text_input": [b"hi"]}, json.dumps(parameters), decoupled=False, defaults=defaults)
+    overrides = [f"default_sampling_params={json.dumps(defaults or {})}"]
+    return parser_for(kind, overrides=overrides).parse({"text_input": [b"hi"]}, json.dumps(parameters))
 
 
 @pytest.mark.parametrize("defaults", [None, {"seed": 1}])

@@ -6,8 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import count
 
+from omni_backend.config.graph import build_graph
 from omni_backend.config.roles import KINDS, Role
-from omni_backend.config.settings import TransferConfig
+from omni_backend.config.settings import StageConfig, TransferConfig
 from omni_backend.engine.core import StageCore
 from omni_backend.engine.mailbox import Mailboxes
 from omni_backend.errors import Code, RequestError
@@ -384,7 +385,9 @@ class World:
         self.replica_ids = [
             ReplicaId(at, n) for n in range(max(replicas)) for at in range(len(stages)) if n < replicas[at]
         ]
+        roles = dict(self._roles)
         self.router = Router(
+            build_graph(dict.fromkeys(roles, StageConfig()), roles, edges=(), outputs={}, kind=None),
             stages,
             60,
             lambda replica_id, command: self.connected[self.replica_ids.index(replica_id)].command(command),

@@ -1,0 +1,190 @@
+"""Deals a request's parameters out to the stages that take them.
+
+The stages of a group share one set of parameters. The main group has the models that make the pipeline's main outputs,
+which in most pipelines is every stage. Any other chain is a group of its own.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from omni_backend.config.fields import Check, FieldError, boolean, checks_of, integer, number, text, unknown
+from omni_backend.config.nodes import Chain, Graph, Source
+from omni_backend.config.params import MAX_PROMPT_BYTES, PARAMS_OF_KIND, CommonParams, Params, TextParams
+from omni_backend.config.params import request_checks as checks_of_requests
+from omni_backend.config.request_defaults import FORMS, ONLY_IN_A_REQUEST
+from omni_backend.config.roles import DRAWING, SPEECH_ROLES, TEXT_ROLES, Role
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.errors import shown
+
+# All stages of a request have the same values of these.
+FOR_ALL = ("seed", "n", "priority", "timeout", "cache_salt", "profile")
+# The defaults of a language model whose text goes to another stage. The usual 16 tokens would cut nearly any text.
+_INNER_TEXT_DEFAULTS = {"max_tokens": 512, "separate_reasoning": True}
+# These shape the answer, so of the groups that take one, only the last gets it.
+_FOR_THE_ANSWER = frozenset(
+    {*ONLY_IN_A_REQUEST, *FORMS, "tool_choice", "parallel_tool_calls", "separate_reasoning", "stop", "stop_token_ids"}
+    | {"include_stop_str_in_output", "skip_special_tokens", "min_tokens", "ignore_eos", "think", "recaption"}
+) - {"fit_max_tokens"}
+_FOR_VOICES = ("voice", "speed", "voice_temperature", "max_audio_tokens")
+_CHECK_OF_TYPE = {
+    "boolean": boolean,
+    "integer": integer(-(2**63), 2**63 - 1),
+    "number": number(-1e308, 1e308),
+    "string": text(MAX_PROMPT_BYTES),
+}
+
+
+@dataclass(eq=False)
+class Group:
+    chains: list[Chain]
+    kind: type[Params] | None  # None for a function or a Triton model
+    checks: dict[str, Check]  # of the parameters that have an effect on it
+    adapters: set[str] = field(default_factory=set)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    is_checking: bool = False  # whether it serves a gate, so that a request cannot set its parameters
+
+    @property
+    def stages(self) -> list[str]:
+        return [node.name for chain in self.chains for node in chain.nodes]
+
+
+class Dealt(NamedTuple):
+    values: dict[Group, dict[str, Any]]
+    shared: set[str]  # the parameters that went to several groups, and so need not have an effect on each
+
+
+class ParameterGroups:
+    def __init__(self, pipeline: PipelineConfig, graph: Graph) -> None:
+        main_chains = main_chains_of(graph)
+        self.main = Group(main_chains, pipeline.params, _model_checks(main_chains, pipeline.params))
+        self.others = [_group(chain, pipeline, graph) for chain in graph.chains if chain not in main_chains]
+        self._of_stage = {stage: group for group in (self.main, *self.others) for stage in group.stages}
+        for stage, group in self._of_stage.items():
+            group.adapters.update(pipeline.stages[stage].lora_modules or ())
+
+        shared_defaults = self.deal(pipeline.default_sampling_params or {}, addressed={}).values
+        for group, defaults in shared_defaults.items():
+            if _writes_for_another_stage(group, graph):
+                group.defaults |= _INNER_TEXT_DEFAULTS
+            group.defaults |= defaults
+            for stage in group.stages:
+                group.defaults |= pipeline.stages[stage].default_sampling_params or {}
+
+    def of_stage(self, stage: str) -> Group:
+        return self._of_stage[stage]
+
+    def checks_for(self, stage: str | None) -> dict[str, Check]:
+        """Returns the checks of the parameters that a stage can be given, or with None those of a whole request."""
+        assert self.main.kind is not None
+        main_checks = checks_of_requests(self.main.kind)
+        if stage is None:
+            return {name: check for group in self.others for name, check in group.checks.items()} | main_checks
+        group = self._of_stage[stage]
+        return main_checks if group is self.main else group.checks
+
+    def deal(self, values: Mapping[str, Any], addressed: object) -> Dealt:
+        """Gives each group its part of `values`, and then what `addressed`, the parameter `stages`, has for it."""
+        dealt = Dealt({group: {} for group in (self.main, *self.others)}, shared=set())
+        for name, value in values.items():
+            takers = self._takers(name, value)
+            for group in takers:
+                dealt.values[group][name] = value
+            if len(takers) > 1:
+                dealt.shared.add(name)
+        if not isinstance(addressed, dict):
+            raise FieldError("stages", f"must map stages' names to their parameters, not {shown(addressed)}")
+        for stage, own in addressed.items():
+            dealt.values[self._addressed_group(stage, own)].update(own)
+        return dealt
+
+    def _takers(self, name: str, value: object) -> list[Group]:
+        """Returns the groups that get a parameter. The main group gets one that no other takes, and may refuse it."""
+        takers = [group for group in (*self.others, self.main) if name in group.checks and not group.is_checking]
+        functions = [group for group in takers if group.kind is None]
+        models = [group for group in takers if group.kind is not None]
+        if name in FOR_ALL:
+            return [*functions, self.main]
+        if name == "lora":
+            return [group for group in models if isinstance(value, str) and value in group.adapters] or [self.main]
+        if name in _FOR_THE_ANSWER:
+            takers = functions + models[-1:]
+        if not takers and name not in self.checks_for(None):
+            raise unknown(name, self.checks_for(None))
+        return takers or [self.main]
+
+    def _addressed_group(self, stage: str, own: object) -> Group:
+        if stage not in self._of_stage:
+            error = unknown(stage, self._of_stage)
+            raise FieldError(f"stages.{error.field}", error.cause)
+        group = self._of_stage[stage]
+        if group.is_checking:
+            raise FieldError(
+                f"stages.{stage}", "is a gate or serves one, so only the file sets its parameters"
+            )
+        if not isinstance(own, dict):
+            raise FieldError(f"stages.{stage}", f"must map parameters to values, not {shown(own)}")
+        for name in own:
+            if (group.kind and name in ONLY_IN_A_REQUEST and name != "fit_max_tokens") or name == "timeout":
+                raise FieldError(f"stages.{stage}.{name}", "is for the whole request, and not for one stage")
+            if name not in self.checks_for(stage):
+                error = unknown(name, self.checks_for(stage))
+                raise FieldError(f"stages.{stage}.{error.field}", error.cause)
+        return group
+
+
+def main_chains_of(graph: Graph) -> list[Chain]:
+    """Returns the last chain for each job, such as transcribing or speaking, that the main outputs need."""
+    chains: list[Chain] = []
+    jobs: set[str] = set()
+    for chain in reversed(graph.chains):
+        is_of_the_kind = PARAMS_OF_KIND.get(chain.kind) is PARAMS_OF_KIND[graph.kind]
+        if is_of_the_kind and chain.head.name in graph.for_main_outputs and jobs.isdisjoint(_jobs(chain)):
+            chains.insert(0, chain)
+            jobs |= _jobs(chain)
+    return chains
+
+
+def _jobs(chain: Chain) -> set[str]:
+    if chain.kind in (*DRAWING, "embedding"):
+        return {chain.kind}
+    jobs = set()
+    for role in chain.roles:
+        if role in TEXT_ROLES:
+            jobs.add("text")
+        else:
+            jobs.add("speak" if role in SPEECH_ROLES else "transcribe")
+    return jobs
+
+
+def _model_checks(chains: Sequence[Chain], kind: type[Params]) -> dict[str, Check]:
+    names = set(checks_of(CommonParams))
+    for job in {job for chain in chains for job in _jobs(chain)}:
+        match job:
+            case "text":
+                names.update(checks_of(TextParams))
+            case "speak":
+                names.update(_FOR_VOICES)
+            case "transcribe":
+                names.add("language")
+            case _:
+                names.update(checks_of(kind))
+    return {name: check for name, check in checks_of(kind).items() if name in names}
+
+
+def _group(chain: Chain, pipeline: PipelineConfig, graph: Graph) -> Group:
+    is_checking = chain.head.name in graph.checking
+    if chain.kind:
+        kind = PARAMS_OF_KIND[chain.kind]
+        return Group([chain], kind, _model_checks([chain], kind), is_checking=is_checking)
+    signature = pipeline.stages[chain.head.name].signature
+    assert signature is not None
+    checks = {name: _CHECK_OF_TYPE[type_name] for name, type_name in signature.parameters.items()}
+    return Group([chain], None, checks, is_checking=is_checking)
+
+
+def _writes_for_another_stage(group: Group, graph: Graph) -> bool:
+    writers = [stage for stage in group.stages if graph.nodes[stage].role in (Role.GENERATE, Role.DECODE)]
+    return any(Source(stage, "text") != graph.main_outputs.get("text_output") for stage in writers) or (
+        bool(writers) and graph.kind in DRAWING
+    )

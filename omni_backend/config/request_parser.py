@@ -1,0 +1,188 @@
+"""Parses a request for one pipeline: for its main stages, and for the other stages of its graph."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from omni_backend.config import structured
+from omni_backend.config.fields import FieldError, checks_of, parse_fields, parse_json, unknown
+from omni_backend.config.nodes import Chain, Graph, Source
+from omni_backend.config.outputs import TEXT_DETAILS
+from omni_backend.config.parameter_groups import FOR_ALL, Dealt, Group, ParameterGroups
+from omni_backend.config.params import CommonParams, TextParams
+from omni_backend.config.query import (
+    ClientMessage,
+    ForGraph,
+    Inputs,
+    LoadAdapter,
+    Query,
+    RequestForm,
+    StageParams,
+    checkpoint_defaults_in,
+    parameter_values,
+    parse_files,
+    parse_stage_params,
+    parse_string,
+    parse_values,
+)
+from omni_backend.config.request_defaults import UNLIMITED
+from omni_backend.config.roles import TEXT_ROLES, Role
+from omni_backend.config.settings import PipelineConfig
+from omni_backend.config.signature import Port, Type
+from omni_backend.config.values import Files, Json, Tensor, Text, Value
+from omni_backend.config.wiring import STANDARD_INPUTS
+from omni_backend.errors import invalid, shown
+
+MAX_TENSOR_BYTES = 32 << 20
+# The parameters that make an answer more than its text, which is all that a later stage gets.
+_BEYOND_TEXT = ("tools", "logprobs", "prompt_logprobs")
+
+
+class RequestParser:
+    def __init__(self, pipeline: PipelineConfig, graph: Graph, decoupled: bool) -> None:
+        self.groups = ParameterGroups(pipeline, graph)
+        self._graph = graph
+        self._decoupled = decoupled
+        main_chains = self.groups.main.chains
+        text_source = graph.main_outputs.get("text_output")
+        self._model_answers = text_source is None or graph.nodes[text_source.stage or ""].role.is_model
+        continues_text = any(chain.head.takes_the_request for chain in main_chains)
+        self._form = RequestForm(
+            pipeline.params,
+            self.groups.main.defaults,
+            needs_text=any(_takes_text(chain) for chain in graph.chains),
+            always_chat=pipeline.params is TextParams and not continues_text,
+            image_from_stage=any(_image_is_from_a_stage(chain) for chain in main_chains),
+        )
+        self._further_inputs = {
+            name: port for name, port in graph.request_inputs.items() if name not in STANDARD_INPUTS
+        }
+
+    def parse(self, tensors: Inputs, parameters: str, requested: Collection[str] = ()) -> ClientMessage:
+        """`parameters` is the JSON of the Triton request's parameters. `requested` has its requested outputs."""
+        try:
+            return self._parse(tensors, parameters, requested)
+        except FieldError as error:
+            raise invalid(error.field, error.cause) from None
+
+    def _parse(self, tensors: Inputs, parameters: str, requested: Collection[str]) -> ClientMessage:
+        values = parameter_values(tensors, parameters)
+        outputs = self._named_outputs(values.pop("outputs", None)) or self._requested_outputs(requested)
+        addressed = _document("stages", values.pop("stages", None))
+        if not (self.groups.others or addressed or outputs or self._further_inputs):
+            return parse_values(self._form, tensors, values, self._decoupled)
+
+        stream = values.pop("stream", None)
+        dealt = self.groups.deal(values, addressed or {})
+        main_values = dealt.values[self.groups.main] | {"stream": stream}
+        message = parse_values(self._form, tensors, main_values, self._decoupled, optional=dealt.shared)
+        if isinstance(message, LoadAdapter):
+            return replace(message, query=self._for_graph(message.query, tensors, dealt, outputs))
+        if isinstance(message, Query) and message.admin is None:
+            return self._for_graph(message, tensors, dealt, outputs)
+        return message
+
+    def _for_graph(self, query: Query, tensors: Inputs, dealt: Dealt, outputs: tuple[str, ...]) -> Query:
+        """Adds what the stages outside the main group need."""
+        if not self._model_answers:
+            for name in _BEYOND_TEXT:
+                if getattr(query.params, name, None) not in (None, ""):
+                    raise FieldError(name, "a later stage makes this pipeline's answer, and it gets only the text")
+            query = replace(query, echo=False)
+        inputs = {name: _value(name, port, tensors) for name, port in self._further_inputs.items() if name in tensors}
+        if "audio" in tensors and not query.messages:
+            inputs["audio"] = Files(Type.AUDIO, parse_files(tensors, "audio"))
+        stages = {}
+        for group in self.groups.others:
+            stage = group.stages[0]
+            try:
+                stages[stage] = self._stage_params(group, dealt, query)
+            except FieldError as error:
+                raise FieldError(error.field, f"{error.cause} (in stage {stage})") from None
+        warnings = self._without_effect(dealt)
+        return replace(query, for_graph=ForGraph(outputs=outputs, inputs=inputs, stages=stages, warnings=warnings))
+
+    def _stage_params(self, group: Group, dealt: Dealt, query: Query) -> StageParams:
+        own = dealt.values[group]
+        if group.kind is None:
+            given = {name: value for name, value in own.items() if value is not None}
+            return StageParams(arguments=parse_fields(group.checks, group.defaults | given))
+        common = {name: getattr(query.params, name) for name in FOR_ALL}
+        if group.is_checking:  # A client could otherwise try seeds until the check is wrong.
+            common["seed"] = group.defaults.get("seed", 0)
+        has_image = bool(query.images) or _image_is_from_a_stage(group.chains[0])
+        form = RequestForm(group.kind, group.defaults, image_from_stage=has_image)
+        params = parse_stage_params(form, common | own, query.stream, optional=dealt.shared)
+        return StageParams(params=params, given=checkpoint_defaults_in(own, group.defaults))
+
+    def _without_effect(self, dealt: Dealt) -> tuple[str, ...]:
+        """Returns a warning for each parameter that only a model would take, if the main outputs need no model."""
+        main = self.groups.main
+        if main.chains:
+            return ()
+        values = dealt.values[main]
+        always_taken = {*checks_of(CommonParams), "output_format", "separate_reasoning"}
+        if UNLIMITED.items() <= values.items():
+            always_taken.update(UNLIMITED)
+        return tuple(f"{name}: no stage takes it" for name in values if name not in always_taken)
+
+    def _named_outputs(self, value: object) -> tuple[str, ...]:
+        """Checks the parameter `outputs`."""
+        if value is None:
+            return ()
+        is_plain_list = isinstance(value, str) and not value.startswith("[")
+        names = value.split(",") if isinstance(value, str) and is_plain_list else _document("outputs", value)
+        if not isinstance(names, list) or not names or not all(isinstance(name, str) for name in names):
+            raise FieldError("outputs", f"must be a list of outputs' names, not {shown(value)}")
+        for name in names:
+            if name not in self._graph.outputs:
+                raise FieldError("outputs", str(unknown(name, self._graph.outputs)))
+        return tuple(dict.fromkeys(names))
+
+    def _requested_outputs(self, requested: Collection[str]) -> tuple[str, ...]:
+        """Returns the pipeline's outputs that a Triton request asks for, or none if it asks for all."""
+        if not self._graph.further_outputs:
+            return ()
+        names = {"text_output" if name in TEXT_DETAILS else name for name in requested}
+        outputs = tuple(name for name in self._graph.outputs if name in names)
+        return () if len(outputs) == len(self._graph.outputs) else outputs
+
+
+def _takes_text(chain: Chain) -> bool:
+    """Tells whether a chain needs the request to have a text."""
+    head = chain.head
+    needed = {source for name, source in head.sources.items() if not head.inputs[name].optional}
+    has_own_text = head.role in TEXT_ROLES or (head.role is Role.TRANSCRIBE and head.sources["audio"].stage)
+    return Source(None, "text") in needed or (Source(None, "messages") in needed and not has_own_text)
+
+
+def _image_is_from_a_stage(chain: Chain) -> bool:
+    source = chain.head.sources.get("image")
+    return source is not None and source.stage is not None
+
+
+def _document(field: str, value: object) -> Any:
+    """Returns a parameter's value. Triton's own parameters have no lists or mappings, so it may be their JSON."""
+    try:
+        return structured.document(value)
+    except ValueError as error:
+        raise FieldError(field, str(error)) from None
+
+
+def _value(name: str, port: Port, tensors: Mapping[str, Any]) -> Value:
+    """Parses one of the request's further input tensors."""
+    if port.type is Type.TEXT:
+        return Text(parse_string(tensors, name))
+    if port.type is Type.JSON:
+        source = parse_string(tensors, name)
+        parse_json(name, source)
+        return Json(source)
+    if port.type is not Type.TENSOR:
+        return Files(port.type, parse_files(tensors, name))
+    array = np.asarray(tensors[name])
+    size = sum(map(len, array.flat)) if array.dtype == object else array.nbytes
+    if size > MAX_TENSOR_BYTES:
+        raise FieldError(name, f"has {size} bytes, and the limit is {MAX_TENSOR_BYTES}")
+    return Tensor.of(array)
