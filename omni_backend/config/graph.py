@@ -9,7 +9,16 @@ from omni_backend.config.fields import FieldError, unknown
 from omni_backend.config.nodes import NO_SOURCE, Chain, Graph, Node, upstream
 from omni_backend.config.outputs import choose_outputs
 from omni_backend.config.prompt_template import fields_of
-from omni_backend.config.roles import CHUNKS, DIFFUSION_ROLES, DRAWING, Role, declaration_of, edge_type_of, kind_of
+from omni_backend.config.roles import (
+    CHUNKS,
+    DIFFUSION_ROLES,
+    DRAWING,
+    TEXT,
+    Role,
+    declaration_of,
+    edge_type_of,
+    kind_of,
+)
 from omni_backend.config.settings import Edge, PipelineConfig, StageConfig
 from omni_backend.config.signature import PASSED, Port, Type
 from omni_backend.config.wiring import STANDARD_INPUTS, Wiring
@@ -43,12 +52,12 @@ def build_graph(
         node = _node(name, stages[name], roles[name], drawing_kinds.get(name, ""))
         wiring.add(node, stages[name].inputs or {}, _edges_to(name, edges))
     wiring.check_direct_outputs()
-    typed_edges = _direct_edges(wiring.nodes, edges)
+    direct_edges = _direct_edges(wiring.nodes)
 
     chosen = choose_outputs(wiring, outputs, kind)
     chains = []
     nodes: dict[str, Node] = {}
-    for names in _joined(order, typed_edges):
+    for names in _joined(order, direct_edges):
         members = tuple(wiring.nodes[name] for name in names)
         chain_kind = drawing_kinds.get(names[0]) or _chain_kind(members, chosen.kind)
         chains.append(Chain(members, first_index=len(nodes), kind=chain_kind))
@@ -57,7 +66,7 @@ def build_graph(
     graph = Graph(
         kind="text-split" if is_split else chosen.kind,
         nodes=nodes,
-        edges=tuple(sorted(typed_edges, key=lambda edge: list(nodes).index(edge.source))),
+        edges=_with_given(direct_edges, edges, nodes),
         chains=tuple(chains),
         main_outputs=chosen.main,
         further_outputs=chosen.further,
@@ -149,7 +158,7 @@ def _chains_by_role(
         edges_to = _edges_to(name, edges) if direct else {}
         model_edges = {field: edge for field, edge in edges_to.items() if edge.source in wiring.nodes}
         wiring.add(Node(name, roles[name], direct, dict(outputs), sources={}), named, model_edges)
-    return _joined(list(wiring.nodes), _direct_edges(wiring.nodes, ()))
+    return _joined(list(wiring.nodes), _direct_edges(wiring.nodes))
 
 
 def _drawing_kinds(
@@ -172,8 +181,8 @@ def _chain_kind(nodes: Sequence[Node], pipeline_kind: str) -> str:
     return "speech" if pipeline_kind == "speech" and kind.startswith("text") else kind
 
 
-def _direct_edges(nodes: Mapping[str, Node], given: Sequence[Edge]) -> list[Edge]:
-    """Returns the edges on which data goes directly from stage to stage, with what the file says of each.
+def _direct_edges(nodes: Mapping[str, Node]) -> list[Edge]:
+    """Returns the edges on which data goes directly from stage to stage.
 
     A model's stage also sends a streamed value directly, if it has no other edge and a model's stage takes the pieces.
     """
@@ -188,18 +197,25 @@ def _direct_edges(nodes: Mapping[str, Node], given: Sequence[Edge]) -> list[Edge
                 both_stream = port.streams and giver.outputs[source.name].streams
                 if not takes_values or (both_stream and node.role.is_model and giver.role.is_model):
                     edges[giver.name] = Edge(giver.name, node.name, edge_type_of(port))
+    return list(edges.values())
+
+
+def _with_given(direct: Sequence[Edge], given: Sequence[Edge], nodes: Mapping[str, Node]) -> tuple[Edge, ...]:
+    """Checks the file's own edges, and adds them to the direct ones. One that carries values has no effect later."""
+    edges = {(edge.source, edge.target): edge for edge in direct}
     for index, edge in enumerate(given):
-        found = edges.get(edge.source)
-        is_direct = found is not None and found.target == edge.target
-        carried = found.type if found and is_direct else "text"
+        found = edges.get((edge.source, edge.target))
+        carries_text = nodes[edge.target].sources.get("text") == (edge.source, "text")
+        carried = found.type if found else (TEXT if carries_text else None)
         if edge.type not in (None, carried):
             roles = f"from {nodes[edge.source].role.value} to {nodes[edge.target].role.value}"
-            raise FieldError(f"edges.{index}.type", f"{roles} it is {carried}, not {edge.type}")
+            raise FieldError(f"edges.{index}.type", f"{roles} it is {carried or 'a value'}, not {edge.type}")
         if edge.processor and carried != CHUNKS:
-            raise FieldError(f"edges.{index}.processor", f"only chunks have one, and this edge carries {carried}")
-        if is_direct:
-            edges[edge.source] = replace(edge, type=carried)
-    return list(edges.values())
+            cause = f"only chunks have one, and this edge carries {carried or 'a value'}"
+            raise FieldError(f"edges.{index}.processor", cause)
+        edges[edge.source, edge.target] = replace(edge, type=carried)
+    order = list(nodes)
+    return tuple(sorted(edges.values(), key=lambda edge: order.index(edge.source)))
 
 
 def _joined(order: Sequence[str], edges: Sequence[Edge]) -> list[list[str]]:

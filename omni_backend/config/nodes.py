@@ -1,7 +1,7 @@
 """Defines a pipeline's checked graph.
 
 A value, such as a text or an image, passes from stage to stage through the public model. KV pages, tensors and chunks
-go directly from one stage to the next, along an edge. The stages that edges join are a chain, which takes its values at
+go directly from one stage to the next. Stages that are joined in that way are a chain, which takes its values at
 its first stage. A function, or a Triton model, is a chain by itself.
 """
 

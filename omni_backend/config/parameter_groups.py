@@ -119,9 +119,7 @@ class ParameterGroups:
             raise FieldError(f"stages.{error.field}", error.cause)
         group = self._of_stage[stage]
         if group.is_checking:
-            raise FieldError(
-                f"stages.{stage}", "is a gate or serves one, so only the file sets its parameters"
-            )
+            raise FieldError(f"stages.{stage}", "is a gate or serves one, so only the file sets its parameters")
         if not isinstance(own, dict):
             raise FieldError(f"stages.{stage}", f"must map parameters to values, not {shown(own)}")
         for name in own:

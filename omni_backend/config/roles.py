@@ -88,11 +88,13 @@ TEXT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DECODE)
 SPEECH_ROLES = (Role.SPEAK, Role.TALK, Role.VOCODE)
 DIFFUSION_ROLES = (Role.DENOISE, Role.DRAW, Role.ENCODE, Role.DIFFUSE, Role.RENDER)
 
-# The types of edges, which say how data goes directly from one stage to the next.
+# The types of edges. On all but the first, data goes directly from one stage to the next.
+TEXT = "text"
 KV = "kv"
 CHUNKS = "chunks"
 TENSORS = "tensors"
 HANDOFFS = {KV, TENSORS}  # the edges along which pages move
+DIRECT_EDGES = {*HANDOFFS, CHUNKS}
 
 # Each kind of pipeline, with the stages that it has unless a file names its own.
 KINDS = {

@@ -222,7 +222,7 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     kind: Annotated[str, choice(*KINDS)]
     model: Annotated[str, _checkpoint]
     stages: dict[str, StageConfig]  # in order
-    edges: tuple[Edge, ...] = ()  # only those on which data goes directly from stage to stage
+    edges: tuple[Edge, ...] = ()
     outputs: Annotated[dict[str, str] | None, by_name(_source)] = None
     request_timeout: Annotated[float, number(0, MAX_TIMEOUT, above=True)] = 600.0
     session_timeout: Annotated[float, number(0.1, MAX_TIMEOUT)] = 300.0

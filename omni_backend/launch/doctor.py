@@ -11,6 +11,7 @@ import torch
 
 from omni_backend.config.graph import graph_of
 from omni_backend.config.nodes import Graph, Node
+from omni_backend.config.roles import DIRECT_EDGES
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.config.user_code import processor_named
 from omni_backend.engine.extensions import scheduler_class_of
@@ -117,7 +118,7 @@ def _graph(pipeline: PipelineConfig) -> Iterator[str]:
 
 
 def _ports(graph: Graph, node: Node) -> Iterator[str]:
-    edge = next((edge for edge in graph.edges if edge.target == node.name), None)
+    edge = next((edge for edge in graph.edges if edge.target == node.name and edge.type in DIRECT_EDGES), None)
     for name, source in node.sources.items():
         way = f", on a {edge.type} edge" if edge else ""
         yield f"  {name} <- {source} ({graph.port_of(source).type_name}{way})"
@@ -180,6 +181,8 @@ def _handoffs(pipelines: Sequence[PipelineConfig], plan: MemoryPlan) -> Iterator
     for pipeline in pipelines:
         config = pipeline.kv_transfer_config
         for edge in pipeline.edges:
+            if edge.type not in DIRECT_EDGES:
+                continue
             gpus = (_gpu_of(pipeline, stage, plan) for stage in (edge.source, edge.target))
             source, target = ("cpu" if gpu is None else f"cuda:{gpu}" for gpu in gpus)
             if config.kv_connector != "inline" and (config, source, target) not in measured:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_backend.config.fields import Check, FieldError, checks_of, integer, number, parse_fields
+from omni_backend.config.graph import graph_of
 from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.config.roles import TENSORS
 from omni_backend.config.settings import PipelineConfig
@@ -148,7 +149,7 @@ def report(planner: Planner, forecast: Forecast, clients: int | None = None) -> 
 def _check_can_plan(pipeline: PipelineConfig) -> None:
     if pipeline.kind == "speech":
         raise StartError("PIPELINE: speech cannot be planned, since the simulation has no chunk streams")
-    if len(pipeline.stages) > len(pipeline.edges) + 1 or len(pipeline.model_stages) < len(pipeline.stages):
+    if len(graph_of(pipeline).chains) > 1 or len(pipeline.model_stages) < len(pipeline.stages):
         raise StartError("PIPELINE: a graph cannot be planned, since the simulation runs the stages of one model")
     if pipeline.kind == "embedding":
         raise StartError("PIPELINE: embedding cannot be planned, since the simulation has only requests that generate")
