@@ -64,8 +64,8 @@ class Supervisor:
     def __enter__(self) -> Self:
         self.addresses.check_free(openai=self._gateway is not None)
         for pipeline in self._pipelines:
-            models = dict.fromkeys(map(pipeline.model_of, pipeline.stages))
-            log.info("starting the pipeline %s with %s", pipeline.name, ", ".join(models))
+            models = dict.fromkeys(map(pipeline.model_of, pipeline.model_stages))
+            log.info("starting the pipeline %s with %s", pipeline.name, ", ".join(models) or "no checkpoint")
         if not self._cluster and self._must_download():
             from omni_backend.worker.server_plan import check_memory  # imports torch
 
@@ -111,7 +111,7 @@ class Supervisor:
                 self._restart(cause)
 
     def _must_download(self) -> bool:
-        return any(lacks_weights(pipeline, stage) for pipeline in self._pipelines for stage in pipeline.stages)
+        return any(lacks_weights(pipeline, stage) for pipeline in self._pipelines for stage in pipeline.model_stages)
 
     def _watch_server(self, hang_detector: HttpHangDetector) -> str | None:
         """Returns why Triton must be restarted, or None once `stop` is set."""
@@ -193,8 +193,8 @@ class Supervisor:
 
 def _with_local_models(pipeline: PipelineConfig) -> PipelineConfig:
     """Downloads the pipeline's models, so that no stage has to, and returns the pipeline with their folders."""
-    stages = {}
-    for name, stage in pipeline.stages.items():
+    stages = dict(pipeline.stages)
+    for name, stage in pipeline.model_stages.items():
         model = pipeline.model_of(name)
         downloads = lacks_weights(pipeline, name) and not Path(model).is_dir()
         with reporting_download(model) if downloads else nullcontext():
