@@ -20,7 +20,7 @@ class Listener(User):
     host = "grpc://127.0.0.1:8001"
 
     def on_start(self) -> None:
-        self.omni = Client(self.host, timeout=60)
+        self.omni = Client(self.host, timeout=60, retry=False)
 
     def on_stop(self) -> None:
         self.omni.close()

@@ -22,7 +22,7 @@ class PictureUser(User):
     abstract = True
 
     def on_start(self) -> None:
-        self.omni = Client(self.host, timeout=60)
+        self.omni = Client(self.host, timeout=60, retry=False)
 
     def on_stop(self) -> None:
         self.omni.close()

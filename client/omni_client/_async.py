@@ -1,15 +1,18 @@
 """Implements the client for asyncio."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Sequence
+from contextlib import AbstractContextManager, aclosing, suppress
 from typing import Any, Self
 
 import aiohttp
 import tritonclient.grpc.aio as triton_grpc
 import tritonclient.http.aio as triton_http
 
-from omni_client import _wire
-from omni_client._types import Result
+from omni_client import _map, _wire
+from omni_client._retry import Ticket, WaitingLines
+from omni_client._types import OmniError, Result
 from omni_client._wire import ImageInput, Prompt, Request
 
 
@@ -32,7 +35,7 @@ class _Grpc:
             request_id=request.id,
             client_timeout=request.timeout,
             headers={**request.headers, **self._key_headers},
-            parameters=_wire.GRPC_PARAMETERS,
+            parameters=_wire.REQUEST_PARAMETERS,
         )
 
     async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
@@ -40,7 +43,7 @@ class _Grpc:
             yield {
                 "model_name": request.model,
                 "request_id": request.id,
-                "parameters": {**_wire.GRPC_PARAMETERS, **request.headers},
+                "parameters": {**_wire.REQUEST_PARAMETERS, **request.headers},
                 "inputs": request.tensors(triton_grpc),
             }
 
@@ -80,7 +83,7 @@ class _Http:
 
     async def infer(self, request: Request) -> Any:
         body, size = triton_http.InferenceServerClient.generate_request_body(
-            request.tensors(triton_http), request_id=request.id
+            request.tensors(triton_http), request_id=request.id, parameters=_wire.REQUEST_PARAMETERS
         )
         async with self._session.post(
             f"{_wire.model_path(request.model)}/infer",
@@ -116,8 +119,15 @@ class AsyncClient:
     """
 
     def __init__(
-        self, url: str = "grpc://localhost:8001", *, timeout: float = _wire.DEFAULT_TIMEOUT, api_key: str | None = None
+        self,
+        url: str = "grpc://localhost:8001",
+        *,
+        timeout: float = _wire.DEFAULT_TIMEOUT,
+        api_key: str | None = None,
+        retry: bool = True,
     ) -> None:
+        """With `retry`, a request that meets a full queue waits for room, within its timeout."""
+        self._lines = WaitingLines(retry)
         self._scheme, self._address = _wire.split_url(url)
         self._key_headers = _wire.key_headers(api_key, self._scheme)
         self._timeout = timeout
@@ -126,24 +136,27 @@ class AsyncClient:
 
     async def image(
         self,
-        prompt: str,
+        prompt: str = "",
         *,
         images: Sequence[ImageInput] = (),
         mask: ImageInput | None = None,
         model: str = "image",
         **parameters: Any,
     ) -> Result:
-        """Generates or edits images. `mask` is transparent, or else white, where the first image is to change."""
+        """Generates or edits images. `mask` is transparent, or else white, where the first image is to change.
+
+        A pipeline that starts with a transcription takes the parameter `audio` in place of a prompt.
+        """
         return await self._infer(model, prompt, images, parameters | {"mask": mask}, has_text_output=False)
 
     async def video(
-        self, prompt: str, *, images: Sequence[ImageInput] = (), model: str = "video", **parameters: Any
+        self, prompt: str = "", *, images: Sequence[ImageInput] = (), model: str = "video", **parameters: Any
     ) -> Result:
         """Generates a video. An input image becomes its first frame."""
         return await self._infer(model, prompt, images, parameters, has_text_output=False)
 
     async def text(
-        self, prompt: Prompt, *, images: Sequence[ImageInput] = (), model: str = "text", **parameters: Any
+        self, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), model: str = "text", **parameters: Any
     ) -> Result:
         """Generates text for a prompt or a list of messages. The result does not repeat the prompt.
 
@@ -170,21 +183,35 @@ class AsyncClient:
     ) -> AsyncGenerator[Result, None]:
         """Yields a request's events as they arrive. Closing the generator early cancels the request."""
         model = _wire.stream_model(model)
-        if model not in self._has_text_output:
-            with _wire.translated(aiohttp.ClientError):
-                metadata = await self._transport.metadata(model, self._timeout)
-            self._has_text_output[model] = _wire.has_text_output(metadata)
-        request = _wire.build(
-            model, prompt, images, parameters, has_text_output=self._has_text_output[model], timeout=self._timeout
-        )
+        has_text_output = await self._declares_text(model)
+        request = _wire.build(model, prompt, images, parameters, has_text_output=has_text_output, timeout=self._timeout)
         finished = False
-        with _wire.translated(aiohttp.ClientError):
-            async with aclosing(self._transport.stream(request)) as events:
-                async for event in events:
-                    finished = event.stats is not None
-                    yield event
+        woken = asyncio.Event()
+        with self._lines.ticket(request, woken.set) as ticket:
+            while True:
+                await _wait_for_turn(ticket, woken)
+                try:
+                    with _translated():
+                        async with aclosing(self._transport.stream(ticket.request)) as events:
+                            async for event in events:
+                                ticket.has_output = True
+                                finished = event.stats is not None
+                                yield event
+                    break
+                except OmniError as error:
+                    if not ticket.retry_after(error):
+                        raise
         if not finished:
             raise _wire.cut_short()
+
+    def map(
+        self, method: str, prompts: Iterable[Any] | AsyncIterable[Any], /, *, progress: bool = True, **parameters: Any
+    ) -> AsyncGenerator[Result, None]:
+        """Does what `Client.map` does, for `async for`. The prompts may come from an asynchronous iterable."""
+        _map.check_items(prompts)
+        parameters["model"] = _map.pipeline_of(method, parameters)
+        values = aiter(prompts) if isinstance(prompts, AsyncIterable) else _as_async(iter(prompts))
+        return self._run_map(method, values, parameters, _map.count_of(prompts), progress)
 
     async def close(self) -> None:
         opened = self._opened
@@ -214,5 +241,103 @@ class AsyncClient:
         has_text_output: bool,
     ) -> Result:
         request = _wire.build(model, prompt, images, parameters, has_text_output=has_text_output, timeout=self._timeout)
-        with _wire.translated(aiohttp.ClientError):
-            return _wire.from_tensors(await self._transport.infer(request))
+        woken = asyncio.Event()
+        with self._lines.ticket(request, woken.set) as ticket:
+            while True:
+                await _wait_for_turn(ticket, woken)
+                try:
+                    with _translated():
+                        return _wire.from_tensors(await self._transport.infer(ticket.request))
+                except OmniError as error:
+                    if not ticket.retry_after(error):
+                        raise
+
+    async def _declares_text(self, model: str) -> bool:
+        if model not in self._has_text_output:
+            with _translated():
+                metadata = await self._transport.metadata(model, self._timeout)
+            self._has_text_output[model] = _wire.has_text_output(metadata)
+        return self._has_text_output[model]
+
+    async def _call_pipeline(
+        self, prompt: Prompt = "", *, model: str, images: Sequence[ImageInput] = (), **parameters: Any
+    ) -> Result:
+        """Calls a pipeline of any kind."""
+        return await self._infer(model, prompt, images, parameters, await self._declares_text(model))
+
+    async def _run_map(
+        self, method: str, values: AsyncIterator[Any], parameters: dict[str, Any], total: int | None, progress: bool
+    ) -> AsyncGenerator[Result, None]:
+        description = (await self._call_pipeline(model=parameters["model"], describe=True)).stats or {}
+        call = getattr(self, method) if method in _map.DEFAULT_MODELS else self._call_pipeline
+        outcomes: asyncio.Queue[tuple[_map.Item, Result | BaseException]] = asyncio.Queue()
+        tasks: set[asyncio.Task[None]] = set()
+
+        async def send(item: _map.Item) -> None:
+            try:
+                outcomes.put_nowait((item, await call(*item.args, **item.kwargs)))
+            except (Exception, asyncio.CancelledError) as error:  # gRPC cancels the calls of a client that is closed
+                outcomes.put_nowait((item, error))
+
+        def start(item: _map.Item) -> None:
+            task = asyncio.create_task(send(item))
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
+
+        state = _map.MapState(description, parameters, total, progress)
+        try:
+            while not state.done:
+                if state.must_check_health and not state.has_result:
+                    await self._wait_for_restart(parameters["model"])
+                    state.must_check_health = False
+                while item := state.next_to_resend():
+                    start(item)
+                while state.wants_item:
+                    try:
+                        start(state.add(await anext(values)))
+                    except StopAsyncIteration:
+                        state.end_items()
+                    except Exception as error:
+                        state.end_items(error)
+                if state.has_result:
+                    await asyncio.sleep(0)  # lets the requests go on, even if the reader never awaits anything else
+                    yield state.next_result()
+                elif state.in_flight:
+                    state.finish(*await outcomes.get())
+                while not outcomes.empty():
+                    state.finish(*outcomes.get_nowait())
+            state.raise_iterable_error()
+        finally:
+            state.close()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _wait_for_restart(self, model: str) -> None:
+        """Returns once a pipeline is healthy. Raises its error if it does not become so."""
+        deadline = time.monotonic() + _map.RESTART_SECONDS
+        while True:
+            try:
+                await self._call_pipeline(model=model, health_check=True)
+                return
+            except OmniError as error:
+                if error.code != "UNAVAILABLE" or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_map.RESTART_POLL_SECONDS)
+
+
+def _translated() -> AbstractContextManager[None]:
+    return _wire.translated(aiohttp.ClientError)
+
+
+async def _wait_for_turn(ticket: Ticket, woken: asyncio.Event) -> None:
+    while seconds := ticket.seconds_to_wait():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await woken.wait()
+        woken.clear()
+
+
+async def _as_async(values: Iterable[Any]) -> AsyncIterator[Any]:
+    for value in values:
+        yield value

@@ -1,9 +1,15 @@
 """Implements the blocking client."""
 
+import copy
 import http.client
 import json
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+import queue
+import socket
+import threading
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any, Self
 
 import grpc
@@ -12,9 +18,10 @@ import tritonclient.http as triton_http
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import serialize_byte_tensor
 
-from omni_client import _wire
+from omni_client import _map, _wire
 from omni_client._conversation import Conversation
-from omni_client._types import Result
+from omni_client._retry import Ticket, WaitingLines
+from omni_client._types import OmniError, Result
 from omni_client._wire import ImageInput, Prompt, Request
 
 
@@ -75,13 +82,17 @@ def _message(request: Request) -> Any:
     message = service_pb2.ModelInferRequest(model_name=request.model, id=request.id)
     for name, value in request.headers.items():  # also sent as parameters, since Triton 2.51 loses some headers
         message.parameters[name].string_param = value
-    for name, value in _wire.GRPC_PARAMETERS.items():
+    for name, value in _wire.REQUEST_PARAMETERS.items():
         message.parameters[name].string_param = value
     for name, datatype, array in request.arrays():
         message.inputs.add(name=name, datatype=datatype, shape=array.shape)
-        content = array.tobytes() if datatype == "BOOL" else serialize_byte_tensor(array).item()
+        content = _serialized(array) if datatype == "BYTES" else array.tobytes()
         message.raw_input_contents.append(content)
     return message
+
+
+def _serialized(array: Any) -> bytes:
+    return serialize_byte_tensor(array).item() if array.size else b""
 
 
 class _Http:
@@ -90,6 +101,8 @@ class _Http:
     def __init__(self, address: str, key_headers: dict[str, str]) -> None:
         self._address = address
         self._key_headers = key_headers
+        self._sockets: set[socket.socket] = set()  # those of the running calls
+        self._closed = False
 
     def metadata(self, model: str, timeout: float) -> Any:
         with self._open(_wire.model_path(model), None, {}, timeout) as response:
@@ -99,7 +112,7 @@ class _Http:
 
     def infer(self, request: Request) -> Any:
         body, size = triton_http.InferenceServerClient.generate_request_body(
-            request.tensors(triton_http), request_id=request.id
+            request.tensors(triton_http), request_id=request.id, parameters=_wire.REQUEST_PARAMETERS
         )
         path = f"{_wire.model_path(request.model)}/infer"
         headers = {_wire.HEADER_LENGTH: str(size), **request.headers}
@@ -114,16 +127,27 @@ class _Http:
                     yield event
 
     def close(self) -> None:
-        pass
+        self._closed = True
+        for connection in self._sockets.copy():
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     @contextmanager
     def _open(
         self, path: str, body: bytes | None, headers: dict[str, str], timeout: float
     ) -> Iterator[http.client.HTTPResponse]:
         with closing(http.client.HTTPConnection(self._address, timeout=timeout)) as connection:
-            connection.request("POST" if body else "GET", path, body, headers | self._key_headers)
-            with connection.getresponse() as response:
-                yield response
+            connection.connect()
+            connected = connection.sock
+            self._sockets.add(connected)
+            try:
+                if self._closed:
+                    raise ValueError("the client is closed")
+                connection.request("POST" if body else "GET", path, body, headers | self._key_headers)
+                with connection.getresponse() as response:
+                    yield response
+            finally:
+                self._sockets.remove(connected)
 
 
 class Client:
@@ -133,34 +157,44 @@ class Client:
     """
 
     def __init__(
-        self, url: str = "grpc://localhost:8001", *, timeout: float = _wire.DEFAULT_TIMEOUT, api_key: str | None = None
+        self,
+        url: str = "grpc://localhost:8001",
+        *,
+        timeout: float = _wire.DEFAULT_TIMEOUT,
+        api_key: str | None = None,
+        retry: bool = True,
     ) -> None:
-        scheme, address = _wire.split_url(url)
-        key_headers = _wire.key_headers(api_key, scheme)
-        self._transport = _Grpc(address, key_headers) if scheme == "grpc" else _Http(address, key_headers)
+        """With `retry`, a request that meets a full queue waits for room, within its timeout."""
+        self._lines = WaitingLines(retry)
+        self._scheme, self._address = _wire.split_url(url)
+        self._key_headers = _wire.key_headers(api_key, self._scheme)
+        self._transport = self._open_transport()
         self._timeout = timeout
         self._has_text_output: dict[str, bool] = {}  # by model
 
     def image(
         self,
-        prompt: str,
+        prompt: str = "",
         *,
         images: Sequence[ImageInput] = (),
         mask: ImageInput | None = None,
         model: str = "image",
         **parameters: Any,
     ) -> Result:
-        """Generates or edits images. `mask` is transparent, or else white, where the first image is to change."""
+        """Generates or edits images. `mask` is transparent, or else white, where the first image is to change.
+
+        A pipeline that starts with a transcription takes the parameter `audio` in place of a prompt.
+        """
         return self._infer(model, prompt, images, parameters | {"mask": mask}, has_text_output=False)
 
     def video(
-        self, prompt: str, *, images: Sequence[ImageInput] = (), model: str = "video", **parameters: Any
+        self, prompt: str = "", *, images: Sequence[ImageInput] = (), model: str = "video", **parameters: Any
     ) -> Result:
         """Generates a video. An input image becomes its first frame."""
         return self._infer(model, prompt, images, parameters, has_text_output=False)
 
     def text(
-        self, prompt: Prompt, *, images: Sequence[ImageInput] = (), model: str = "text", **parameters: Any
+        self, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), model: str = "text", **parameters: Any
     ) -> Result:
         """Generates text for a prompt or a list of messages. The result does not repeat the prompt.
 
@@ -186,27 +220,46 @@ class Client:
         """Opens a conversation. Its parameters apply to every turn."""
         if not isinstance(self._transport, _Grpc):
             raise ValueError("url: a conversation needs grpc://; over HTTP, give stream() a session_id")
-        return Conversation(self._transport.open_stream, self._resolve(model), parameters, self._timeout)
+        return Conversation(
+            self._transport.open_stream, self._resolve(model), parameters, self._timeout, self._lines.retry
+        )
 
     def stream(
         self, model: str, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), **parameters: Any
     ) -> Generator[Result, None, None]:
         """Yields a request's events as they arrive. Closing the generator early cancels the request."""
         model = _wire.stream_model(self._resolve(model))
-        if model not in self._has_text_output:
-            with _wire.translated(http.client.HTTPException):
-                metadata = self._transport.metadata(model, self._timeout)
-            self._has_text_output[model] = _wire.has_text_output(metadata)
-        request = _wire.build(
-            model, prompt, images, parameters, has_text_output=self._has_text_output[model], timeout=self._timeout
-        )
+        has_text_output = self._declares_text(model)
+        request = _wire.build(model, prompt, images, parameters, has_text_output=has_text_output, timeout=self._timeout)
         finished = False
-        with _wire.translated(http.client.HTTPException), closing(self._transport.stream(request)) as events:
-            for event in events:
-                finished = event.stats is not None
-                yield event
+        woken = threading.Event()
+        with self._lines.ticket(request, woken.set) as ticket:
+            while True:
+                _wait_for_turn(ticket, woken)
+                try:
+                    with _translated(), closing(self._transport.stream(ticket.request)) as events:
+                        for event in events:
+                            ticket.has_output = True
+                            finished = event.stats is not None
+                            yield event
+                    break
+                except OmniError as error:
+                    if not ticket.retry_after(error):
+                        raise
         if not finished:
             raise _wire.cut_short()
+
+    def map(
+        self, method: str, prompts: Iterable[Any], /, *, progress: bool = True, **parameters: Any
+    ) -> Generator[Result, None, None]:
+        """Calls a method, such as "text", for each prompt, at the server's pace, and yields the results in order.
+
+        A prompt that is a dict has the keyword arguments of its call, which override `parameters`. A request that fails
+        yields a result with an `error`, and the rest go on. Closing the generator cancels the running requests.
+        """
+        _map.check_items(prompts)
+        parameters["model"] = _map.pipeline_of(method, parameters)
+        return self._run_map(method, iter(prompts), parameters, _map.count_of(prompts), progress)
 
     def close(self) -> None:
         self._transport.close()
@@ -231,5 +284,98 @@ class Client:
     ) -> Result:
         model = self._resolve(model)
         request = _wire.build(model, prompt, images, parameters, has_text_output=has_text_output, timeout=self._timeout)
-        with _wire.translated(http.client.HTTPException):
-            return _wire.from_tensors(self._transport.infer(request))
+        woken = threading.Event()
+        with self._lines.ticket(request, woken.set) as ticket:
+            while True:
+                _wait_for_turn(ticket, woken)
+                try:
+                    with _translated():
+                        return _wire.from_tensors(self._transport.infer(ticket.request))
+                except OmniError as error:
+                    if not ticket.retry_after(error):
+                        raise
+
+    def _open_transport(self) -> _Grpc | _Http:
+        transport_class = _Grpc if self._scheme == "grpc" else _Http
+        return transport_class(self._address, self._key_headers)
+
+    def _declares_text(self, model: str) -> bool:
+        if model not in self._has_text_output:
+            with _translated():
+                metadata = self._transport.metadata(model, self._timeout)
+            self._has_text_output[model] = _wire.has_text_output(metadata)
+        return self._has_text_output[model]
+
+    def _call_pipeline(
+        self, prompt: Prompt = "", *, model: str, images: Sequence[ImageInput] = (), **parameters: Any
+    ) -> Result:
+        """Calls a pipeline of any kind."""
+        return self._infer(model, prompt, images, parameters, self._declares_text(self._resolve(model)))
+
+    def _run_map(
+        self, method: str, values: Iterator[Any], parameters: dict[str, Any], total: int | None, progress: bool
+    ) -> Generator[Result, None, None]:
+        """Reads the iterable in the caller's thread, to which it may be bound, and sends each request from another."""
+        description = self._call_pipeline(model=parameters["model"], describe=True).stats or {}
+        # Closing a connection of the map's own cancels its requests, and no others.
+        own = copy.copy(self)
+        own._transport = self._open_transport()
+        own._lines = WaitingLines(retry=True)
+        call = getattr(own, method) if method in _map.DEFAULT_MODELS else own._call_pipeline
+        outcomes: queue.SimpleQueue[tuple[_map.Item, Result | BaseException]] = queue.SimpleQueue()
+
+        def send(item: _map.Item) -> None:
+            try:
+                outcomes.put((item, call(*item.args, **item.kwargs)))
+            except BaseException as error:
+                outcomes.put((item, error))
+
+        state = _map.MapState(description, parameters, total, progress)
+        threads = ThreadPoolExecutor(state.window.most, thread_name_prefix="omni-map")
+        try:
+            while not state.done:
+                if state.must_check_health and not state.has_result:
+                    self._wait_for_restart(parameters["model"])
+                    state.must_check_health = False
+                while item := state.next_to_resend():
+                    threads.submit(send, item)
+                while state.wants_item:
+                    try:
+                        threads.submit(send, state.add(next(values)))
+                    except StopIteration:
+                        state.end_items()
+                    except Exception as error:
+                        state.end_items(error)
+                if state.has_result:
+                    yield state.next_result()
+                elif state.in_flight:
+                    state.finish(*outcomes.get())
+                while not outcomes.empty():
+                    state.finish(*outcomes.get())
+            state.raise_iterable_error()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            own._transport.close()
+            state.close()
+
+    def _wait_for_restart(self, model: str) -> None:
+        """Returns once a pipeline is healthy. Raises its error if it does not become so."""
+        deadline = time.monotonic() + _map.RESTART_SECONDS
+        while True:
+            try:
+                self._call_pipeline(model=model, health_check=True)
+                return
+            except OmniError as error:
+                if error.code != "UNAVAILABLE" or time.monotonic() > deadline:
+                    raise
+            time.sleep(_map.RESTART_POLL_SECONDS)
+
+
+def _translated() -> AbstractContextManager[None]:
+    return _wire.translated(http.client.HTTPException)
+
+
+def _wait_for_turn(ticket: Ticket, woken: threading.Event) -> None:
+    while seconds := ticket.seconds_to_wait():
+        woken.wait(seconds)
+        woken.clear()

@@ -14,11 +14,11 @@ from PIL import Image
 class OmniError(Exception):
     """Reports a request that failed.
 
-    `code` is INVALID_ARG, UNAVAILABLE, CANCELLED, NOT_FOUND, UNAUTHENTICATED or INTERNAL. It is None for an error
-    inside an HTTP stream, where Triton gives no code.
+    `code` is INVALID_ARG, UNAVAILABLE, CANCELLED, NOT_FOUND, UNAUTHENTICATED or INTERNAL. It is None for an error of
+    Triton's own inside an HTTP stream, where Triton gives no code.
 
-    Over gRPC, an error also has the `field` that was refused, a `reason` such as `queue_full`, and for a prompt that is
-    too long the `max_model_len`. Each is None where it does not apply.
+    An error also has the `field` that was refused, a `reason` such as `queue_full`, and for a prompt that is too long
+    the `max_model_len`. Each is None where it does not apply.
     """
 
     def __init__(
@@ -70,10 +70,18 @@ class Result:
     # These two have an element for each of the request's texts.
     embeddings: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32), repr=False, compare=False)
     scores: list[float] = field(default_factory=list)
+    # The further outputs that the pipeline's file names.
+    output_lists: dict[str, list[Any]] = field(default_factory=dict, repr=False, compare=False)
+    error: OmniError | None = field(default=None, repr=False)  # only `map` gives a result that has one
 
     @property
     def text(self) -> str:
         return self.texts[0] if self.texts else ""
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """Returns the further outputs by name. Each is one value if the request's `n` is 1, and else a list."""
+        return {name: values[0] if len(values) == 1 else values for name, values in self.output_lists.items()}
 
     @cached_property
     def images(self) -> list[Image.Image]:
@@ -93,3 +101,18 @@ class Result:
             return None
         with wave.open(io.BytesIO(self.audio_files[0])) as file:
             return file.getframerate()
+
+
+_OUTPUT_ATTRIBUTES = {name for name in dir(Result()) if not name.startswith("_")} - {"error"}
+
+
+class FailedResult(Result):
+    """Stands for a failed request among the results of `map`. Reading anything but its `error` raises that error."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OUTPUT_ATTRIBUTES:
+            raise super().__getattribute__("error")
+        return super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        return f"FailedResult({self.error!r})"

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,23 @@ from urllib.parse import quote, urlsplit
 
 import grpc
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from tritonclient.http import InferResult
-from tritonclient.utils import InferenceServerException
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from omni_client._outputs import further_outputs
 from omni_client._types import OmniError, Progress, Result
 
 File = bytes | str | os.PathLike[str]  # a file's content, or its path
 ImageInput = Image.Image | File
 Prompt = str | Sequence[Mapping[str, Any]]  # text, or a chat's messages
+Tensor = list[str] | list[bool] | NDArray[Any]
 
 # The client waits a little longer than the server does, because the server's error says more.
 TIMEOUT_MARGIN = 10
 DEFAULT_TIMEOUT = 600.0 + TIMEOUT_MARGIN
+MIN_TIMEOUT = 0.01
 MAX_TIMEOUT = 1e6  # a longer one is left for the server to refuse
 DEFAULT_PORTS = {"grpc": 8001, "http": 8000}
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -39,7 +43,7 @@ CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 # Asks for each error as JSON, with its code. Triton's own way, the header triton_grpc_error, crashes 2.51.
-GRPC_PARAMETERS = {"code_in_error": "json"}
+REQUEST_PARAMETERS = {"code_in_error": "json"}
 KEY_VARIABLE = "OMNI_API_KEY"
 KEY_HEADER = "omni-key"
 GRPC_HEADER_PREFIX = "triton-grpc-protocol-"
@@ -49,6 +53,7 @@ _GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "DEADLINE_EXCEEDED": "UNAVAILA
 _HTTP_CODES = {400: "INVALID_ARG", 404: "NOT_FOUND", 503: "UNAVAILABLE"}
 # These arguments have input tensors of their own, and are not among the sampling parameters.
 _TENSOR_ARGUMENTS = ("query", "session_id", "end_of_segment", "health_check")
+_WITHOUT_QUEUE = ("describe", "unload_lora")  # the server answers a request with such a parameter at once
 _TEXT_FLAGS = ("exclude_input_in_output", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 
 
@@ -84,15 +89,33 @@ class Request:
     """Holds one inference request, independent of the protocol."""
 
     model: str
-    inputs: dict[str, list[str] | list[bool]]
-    timeout: float
+    inputs: dict[str, Tensor]
+    timeout: float  # how long the client waits for the server
     id: str = ""
     headers: Mapping[str, str] = field(default_factory=dict)
+    server_timeout: float | None = None  # the parameter `timeout`
+    can_retry: bool = True  # whether the request may wait for room in the queue, and be sent again
+
+    @property
+    def time_limit(self) -> float:
+        """Returns the seconds that the request may take in all, with any wait for room in the queue."""
+        return self.server_timeout or self.timeout
+
+    def after(self, seconds: float) -> "Request":
+        """Returns the request as it is sent after a wait, which counts against its timeouts."""
+        inputs = dict(self.inputs)
+        if self.server_timeout:
+            parameters = json.loads(str(inputs["sampling_parameters"][0]))
+            parameters["timeout"] = max(self.server_timeout - seconds, MIN_TIMEOUT)
+            inputs["sampling_parameters"] = [json.dumps(parameters)]
+        return replace(self, inputs=inputs, timeout=max(self.timeout - seconds, MIN_TIMEOUT))
 
     def arrays(self) -> Iterator[tuple[str, str, Any]]:
         """Yields each input's name, Triton datatype and array."""
         for name, values in self.inputs.items():
-            if isinstance(values[0], bool):
+            if isinstance(values, np.ndarray):
+                yield name, np_to_triton_dtype(values.dtype), values
+            elif isinstance(values[0], bool):
                 yield name, "BOOL", np.array(values, bool)
             else:
                 yield name, "BYTES", np.array([str(value).encode() for value in values], object)
@@ -100,19 +123,27 @@ class Request:
     def tensors(self, module: Any) -> list[Any]:
         """Returns the inputs as `InferInput`s of `module`, which is one of tritonclient's protocol modules."""
         return [
-            module.InferInput(name, [len(array)], datatype).set_data_from_numpy(array)
+            module.InferInput(name, list(array.shape), datatype).set_data_from_numpy(array)
             for name, datatype, array in self.arrays()
         ]
 
     @property
     def json(self) -> bytes:
         """Returns the body for Triton's generate endpoints, where an input with one value is not a list."""
-        fields: dict[str, Any] = {}
+        fields: dict[str, Any] = {"parameters": REQUEST_PARAMETERS}
         for name, values in self.inputs.items():
+            if isinstance(values, np.ndarray):
+                values = _flat_list(name, values)
             fields[name] = values if name in ("image", "video", "audio") or len(values) > 1 else values[0]
         if self.id:
             fields["id"] = self.id
         return json.dumps(fields).encode()
+
+
+def _flat_list(name: str, array: NDArray[Any]) -> list[Any]:
+    if array.ndim > 1:
+        raise ValueError(f"inputs.{name}: an HTTP stream cannot carry an array of several dimensions; use grpc://")
+    return [value.decode() if isinstance(value, bytes) else value for value in array.tolist()]
 
 
 def build(
@@ -133,12 +164,13 @@ def build(
     audio = _as_list(parameters.pop("audio", ()))
     videos = _as_list(parameters.pop("videos", ()))
     mask = parameters.pop("mask", None)
+    further_inputs = parameters.pop("inputs", None) or {}
     request_id = parameters.pop("request_id", "")
     headers = {}
     if "traceparent" in parameters:
         headers["traceparent"] = parameters.pop("traceparent")
 
-    inputs: dict[str, list[str] | list[bool]] = {}
+    inputs: dict[str, Tensor] = {}
     for name in _TENSOR_ARGUMENTS:
         if name in parameters:
             inputs[name] = [parameters.pop(name)]
@@ -162,11 +194,60 @@ def build(
             inputs[name] = [True]
         if parameters.get("logprobs") is not None:
             inputs["return_logprobs"] = [True]
+    for name, value in further_inputs.items():
+        if name in inputs:
+            raise ValueError(f"inputs.{name}: the call's other arguments already give this tensor")
+        inputs[name] = _further_input(name, value)
 
-    server_timeout = parameters.get("timeout")
-    if isinstance(server_timeout, int | float) and server_timeout < MAX_TIMEOUT:
+    server_timeout = _seconds(parameters.get("timeout"))
+    if server_timeout:
         timeout = max(timeout, server_timeout + TIMEOUT_MARGIN)
-    return Request(model=model, inputs=inputs, timeout=timeout, id=request_id, headers=headers)
+    # The server drops all segments of a turn that it refuses, so sending only the last one again would change the turn.
+    is_segment = "session_id" in inputs
+    needs_queue = "health_check" not in inputs and not any(map(parameters.get, _WITHOUT_QUEUE))
+    return Request(
+        model=model,
+        inputs=inputs,
+        timeout=timeout,
+        id=request_id,
+        headers=headers,
+        server_timeout=server_timeout,
+        can_retry=needs_queue and not is_segment,
+    )
+
+
+def _seconds(value: Any) -> float | None:
+    """Reads the parameter `timeout`, which may be a string. A wrong one is left for the server to refuse."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 < float(value) < MAX_TIMEOUT:
+            return float(value)
+    return None
+
+
+def _further_input(name: str, value: Any) -> Tensor:
+    """Makes the tensor for one of `inputs`: a text, a file, a JSON object, an array, or a list of texts or files."""
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.atleast_1d(value)
+        if array.dtype.kind == "U":
+            array = np.char.encode(array.astype(np.str_), "utf-8")
+        if np_to_triton_dtype(array.dtype) is None:
+            raise TypeError(f"inputs.{name}: Triton has no datatype for {array.dtype}")
+        return array
+    elements = []
+    for element in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(element, str):
+            element.encode()  # raises for invalid Unicode
+            elements.append(element)
+        elif isinstance(element, bytes | os.PathLike | Image.Image):
+            elements.append(_to_base64(element))
+        elif isinstance(element, Mapping):
+            elements.append(json.dumps(element))
+        else:
+            kind = type(element).__name__
+            raise TypeError(f"inputs.{name}: must be a text, a file, a dict or a numpy array, not {kind}")
+    if not elements:
+        raise ValueError(f"inputs.{name}: is empty")
+    return elements
 
 
 def _as_list(items: Any) -> list[Any]:
@@ -198,7 +279,7 @@ def check_status(status: int, body: bytes) -> None:
             message = json.loads(body)["error"]
         except (ValueError, KeyError, TypeError):
             message = f"the server answered with status {status}"
-        raise OmniError(message, _HTTP_CODES.get(status, "INTERNAL"))
+        raise _error_from_json(message) or OmniError(message, _HTTP_CODES.get(status, "INTERNAL"))
 
 
 def parse_infer(status: int, body: bytes, header_length: str | None) -> Any:
@@ -230,8 +311,13 @@ def _content_of(file: ImageInput) -> bytes:
     return png.getvalue()
 
 
-def _result(output: Callable[[str], Sequence[Any]]) -> Result:
-    """Makes a result. `output` returns the values of a named output tensor, which are empty if it is missing."""
+def _result(tensor: Callable[[str], Sequence[Any]]) -> Result:
+    """Makes a result. `tensor` returns the values of a named output tensor, which are empty if it is missing."""
+    stats = _first([json.loads(value) for value in tensor("stats")])
+    further = further_outputs(stats or {}, tensor)
+
+    def output(name: str) -> Sequence[Any]:
+        return () if name in further else tensor(name)  # a further output may have a name such as `score`
 
     def strings(name: str) -> list[str]:
         return [value.decode() if isinstance(value, bytes) else value for value in output(name)]
@@ -246,7 +332,6 @@ def _result(output: Callable[[str], Sequence[Any]]) -> Result:
         return [base64.b64decode(value) for value in output(name)]
 
     progress = _first(documents("progress"))
-    stats = _first(documents("stats"))
     embeddings = np.array(output("embedding"), np.float32)
     if embeddings.size:  # Triton's generate endpoints flatten a tensor.
         embeddings = embeddings.reshape(-1, stats["dimensions"])
@@ -267,6 +352,7 @@ def _result(output: Callable[[str], Sequence[Any]]) -> Result:
         prompt_logprobs=_first(documents("prompt_logprobs")),
         embeddings=embeddings,
         scores=[float(value) for value in output("score")],
+        output_lists=further,
     )
 
 
@@ -306,7 +392,9 @@ def from_line(line: bytes, status: int) -> Result | None:
         fields = json.loads(line.removeprefix(b"data:"))
     except ValueError:
         raise OmniError(f"the server's answer, with status {status}, is not Triton's", "UNAVAILABLE") from None
-    if "error" in fields:
+    if "error" in fields and "stats" not in fields:  # a further output may have that name
+        if error := _error_from_json(fields["error"]):
+            raise error
         # In a stream, Triton uses these two statuses for errors of any kind.
         if status in (HTTPStatus.OK, HTTPStatus.BAD_REQUEST):
             raise OmniError(fields["error"])
@@ -327,11 +415,8 @@ def _key_refused() -> OmniError:
     return OmniError(f"the API key is missing or wrong; give it, or set {KEY_VARIABLE}", "UNAUTHENTICATED")
 
 
-def grpc_error(message: str, status: str | None = None) -> OmniError:
-    """Makes the error for a failed gRPC call. Inside a stream, gRPC gives no `status`.
-
-    Our models send their errors as JSON. Triton's own errors have only a text, so they are told apart by their words.
-    """
+def _error_from_json(message: str) -> OmniError | None:
+    """Reads an error of our models, which send it as JSON. Returns None for one of Triton's own."""
     with suppress(ValueError, TypeError, KeyError):
         fields = json.loads(message)
         return OmniError(
@@ -341,6 +426,16 @@ def grpc_error(message: str, status: str | None = None) -> OmniError:
             reason=fields.get("reason"),
             max_model_len=fields.get("max_model_len"),
         )
+    return None
+
+
+def grpc_error(message: str, status: str | None = None) -> OmniError:
+    """Makes the error for a failed gRPC call. Inside a stream, gRPC gives no `status`.
+
+    Triton's own errors have only a text, so they are told apart by their words.
+    """
+    if error := _error_from_json(message):
+        return error
     if message.startswith(_KEY_REFUSAL):
         return _key_refused()
     if status is not None:

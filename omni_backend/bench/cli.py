@@ -35,6 +35,7 @@ SUITES = {
     "handoff": Suite(("1", "16", "128", "1000"), {"rounds", "settings"}),
     "overhead": Suite(("image", "text"), _SERVER | _IMAGE | _TEXT),
     "gateway": Suite(("image", "text"), _SERVER | _IMAGE | _TEXT),
+    "map": Suite((), _SERVER | {"model", "tokens", "prompts"}),
     "scheduler": Suite((), {"rounds"}),
     "load": Suite((), _SERVER | _IMAGE | {"model", "plot"}),
     "overload": Suite(("image", "text", "sketch"), _SERVER | _IMAGE | _TEXT),
@@ -73,6 +74,7 @@ SUITE_DEFAULTS: dict[str, dict[str, Any]] = {
     "interference": {"rounds": 3},
     "int4": {"dtype": "bfloat16"},  # llama.cpp's keys and values have 16 bits too
     "host": {"clients": 256, "tokens": 256},
+    "map": {"rounds": 3, "tokens": 8},
 }
 _COUNTS = {
     "rounds": "timed rounds, whose median counts",
@@ -80,6 +82,7 @@ _COUNTS = {
     "size": "an image's side",
     "steps": "denoising steps",
     "tokens": "tokens in, and tokens out",
+    "prompts": "prompts in a round of the map suite",
 }
 
 

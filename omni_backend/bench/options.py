@@ -12,6 +12,7 @@ class Options:
     size: int = 128
     steps: int = 20
     tokens: int = 128
+    prompts: int = 10_000
     device: str = "cpu"
     settings: tuple[str, ...] = ()
     parts: tuple[str, ...] = ()

@@ -80,7 +80,7 @@ async def _round(url: str, workload: Workload, clients: int, rate: float | None)
             await asyncio.sleep(started + number / rate - time.perf_counter())
             start(call(client, repeat=False))
 
-    async with AsyncClient(url) as client, asyncio.timeout(TIMEOUT_SECONDS):
+    async with AsyncClient(url, retry=False) as client, asyncio.timeout(TIMEOUT_SECONDS):
         await asyncio.sleep(1)  # for the server to finish the last round's cancels
         await workload.send(client, "a")
         started = time.perf_counter()

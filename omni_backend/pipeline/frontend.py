@@ -368,6 +368,10 @@ class Frontend:
             "main_outputs": list(self._graph.main_outputs),
         }
         with self._lock:
+            description["capacity"] = min(stage.capacity for stage in self._stages)
+            description["max_num_seqs"] = {
+                stage.name: pipeline.stages[stage.name].max_num_seqs * len(stage.serving) for stage in self._stages
+            }
             for stage in self._stages:
                 if stage.role in _DENOISING_ROLES:
                     description["denoising_replicas"] = len(stage.serving)

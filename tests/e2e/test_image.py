@@ -83,7 +83,7 @@ def test_the_clients_get_pictures_previews_and_errors(server, protocol):
     with Client(getattr(server, protocol)) as client:
         with pytest.raises(OmniError, match="height: the sketch model") as error:
             list(client.stream("image", PROMPT, height=32))
-        assert error.value.code == ("INVALID_ARG" if protocol == "grpc" else None)
+        assert error.value.code == "INVALID_ARG"
         answers = [(client.image(PROMPT, **options), list(client.stream("image", PROMPT, preview_every=2, **options)))]
     for whole, (*steps, last) in [*answers, asyncio.run(with_async_client())]:
         assert judge(whole.images[0]) == SUBJECT

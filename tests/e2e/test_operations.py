@@ -15,7 +15,7 @@ import yaml
 
 from omni_backend import metrics
 from omni_backend.launch import cli
-from omni_client import OmniError
+from omni_client import Client, OmniError
 from tests.support.server import ROOT, eventually
 from tests.support.text import words
 
@@ -99,8 +99,9 @@ def test_what_one_public_model_has_admitted_counts_against_the_other_and_apart_f
     overloaded, rejected = refusals()
     stream = server.client.stream("image", "a red square", n=16, num_inference_steps=1000)
     next(stream)
-    with pytest.raises(OmniError, match="the queue is full; try again later"):  # and not a stage's refusal
-        server.client.image("a red square")
+    # The refusal is the public model's, and not a stage's.
+    with Client(server.grpc, retry=False) as client, pytest.raises(OmniError, match="the queue is full; try again"):
+        client.image("a red square")
     stream.close()
     for _ in range(2):
         with pytest.raises(OmniError, match="height: must be"):

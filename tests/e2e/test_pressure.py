@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from omni_client import AsyncClient, OmniError
+from omni_client import AsyncClient, Client, OmniError
 from tests.support.pictures import largest_error
 from tests.support.server import Served
 from tests.support.text import Reference, save_random_model, tokens_in, words
@@ -95,14 +95,18 @@ def test_grpc_cancels_at_random_moments_crash_nothing(small_model, count):
 
 @pytest.mark.long
 def test_beyond_its_queue_the_server_refuses_and_serves_the_rest():
-    with Served(*settings("max_num_seqs=2", "max_queue_size=2")) as server, ThreadPoolExecutor(1) as pool:
+    with (
+        Served(*settings("max_num_seqs=2", "max_queue_size=2")) as server,
+        Client(server.grpc, retry=False) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
         stream = server.client.stream("image", "a square", num_inference_steps=200, n=4)
         next(stream)
         with pytest.raises(OmniError, match="the queue is full") as error:
-            next(server.client.stream("image", "a circle"))
+            next(client.stream("image", "a circle"))
         assert error.value.code == "UNAVAILABLE"
         # The other public model has a door of its own, so here it is the stage that refuses.
-        assert "the queue is full" in str(pool.submit(server.client.image, "a circle").exception(30))
+        assert "the queue is full" in str(pool.submit(client.image, "a circle").exception(30))
         assert len(list(stream)[-1].images) == 4
         server.assert_nothing_leaks()
         assert server.metric("omni_requests_total", outcome="overloaded") == 2
