@@ -152,7 +152,7 @@ def test_the_package_imports_no_client_until_omni_is_used_and_never_torch():
 import sys, omni_backend
 assert not {"grpc", "numpy"} & sys.modules.keys()
 assert issubclass(omni_backend.InvalidRequest, Exception)
-omni_backend.Omni
+from omni_backend import Audio, Message, Omni, Video
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
