@@ -14,6 +14,7 @@ import psutil
 
 POOL_THREADS = 32  # the default thread-pool-size of Triton's Python backend
 SPARE_THREADS = 8  # the threads of that pool that are kept for responses and commands
+RESTRICTED_HTTP_FLAG = "--http-restricted-api"
 SYS_PIDFD_OPEN = 434  # called by its number, since conda-forge's Python is built without os.pidfd_open
 # Indices among the fields of /proc/PID/stat that follow the process's name.
 _STATE = 0
@@ -55,7 +56,9 @@ def command_line(pid: int) -> list[str]:
 
 def flags(pid: int, name: str) -> list[str]:
     """Returns the values that a process was given for a flag, as `name=value` or as `name value`."""
-    words = [part for word in command_line(pid) for part in word.split("=", 1)]
+    words = []
+    for word in command_line(pid):
+        words += word.split("=", 1) if word.startswith("-") else [word]
     return [value for key, value in pairwise(words) if key == name]
 
 
@@ -68,6 +71,16 @@ def flag(pid: int, name: str) -> str | None:
 def loads_models(server_pid: int) -> bool:
     """Tells whether a tritonserver loads and unloads models on request."""
     return (flag(server_pid, "--model-control-mode") or "").lower() == "explicit"
+
+
+def headers_for_inference(server_pid: int) -> dict[str, str]:
+    """Returns the headers that a tritonserver on this host requires for inference, as read from its flags."""
+    for restriction in flags(server_pid, RESTRICTED_HTTP_FLAG):
+        apis, _, header = restriction.partition(":")
+        if "inference" in apis.split(","):
+            name, _, value = header.partition("=")
+            return {name: value}
+    return {}
 
 
 def pool_threads(server_pid: int) -> int:
@@ -97,6 +110,10 @@ class ProcessIdentity:
         if self.alive:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+    @property
+    def has_shared_memory(self) -> bool:
+        return any(Path("/dev/shm", name).exists() for name in self.shared_memory)
 
     def remove_shared_memory(self) -> None:
         for name in self.shared_memory:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from omni_backend.errors import StartError
-from omni_backend.host import processes
+from omni_backend.host.processes import RESTRICTED_HTTP_FLAG
 
 KEY_VARIABLE = "OMNI_API_KEY"
 KEY_HEADER = "omni-key"
@@ -17,8 +17,7 @@ KEY_HEADER = "omni-key"
 CLIENT_APIS = ("inference", "metadata", "model-config", "statistics")
 OPTIONAL_APIS = ("shared-memory", "logging", "trace")
 ALL_APIS = (*CLIENT_APIS, *OPTIONAL_APIS, "model-repository")
-HTTP_FLAG = "--http-restricted-api"
-GRPC_FLAG = "--grpc-restricted-protocol"
+RESTRICTED_GRPC_FLAG = "--grpc-restricted-protocol"
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,8 @@ class Access:
         restrictions = [_restriction(closed, unmatchable)]
         if self.key:
             restrictions.append(_restriction(self.apis, _hashed(self.key)))
-        return [f"{flag}={restriction}" for flag in (HTTP_FLAG, GRPC_FLAG) for restriction in restrictions]
+        flags = (RESTRICTED_HTTP_FLAG, RESTRICTED_GRPC_FLAG)
+        return [f"{flag}={restriction}" for flag in flags for restriction in restrictions]
 
 
 def _restriction(apis: Collection[str], value: str) -> str:
@@ -50,16 +50,6 @@ def _hashed(key: str) -> str:
 def key_headers(key: str | None) -> dict[str, str]:
     """Returns the headers that carry a key to Triton's HTTP port."""
     return {KEY_HEADER: _hashed(key)} if key else {}
-
-
-def headers_for_inference(server_pid: int) -> dict[str, str]:
-    """Returns the headers that a tritonserver on this host requires for inference, as read from its flags."""
-    for restriction in processes.flags(server_pid, HTTP_FLAG):
-        apis, _, header = restriction.partition(":")
-        if "inference" in apis.split(","):
-            name, _, value = header.partition("=")
-            return {name: value}
-    return {}
 
 
 def environment_with(key: str | None) -> dict[str, str]:

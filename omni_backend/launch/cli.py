@@ -26,6 +26,7 @@ from omni_backend.host.cache import move_read_only_caches
 from omni_backend.launch import access, gateway, replicas
 from omni_backend.launch.batch import cli as batch
 from omni_backend.launch.export import export
+from omni_backend.launch.other_models import add_repository_option, check_names, check_other_models
 from omni_backend.launch.owner import owned_by
 from omni_backend.launch.private_server import PrivateServer, serve_arguments
 from omni_backend.launch.server import TRITON_SERVICES, Addresses, is_pipeline_name, probe, tracing_flags
@@ -55,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"omni-backend {version('omni-backend')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     settings = settings_parser()
+    add_repository_option(settings)
     _add_serve(commands, settings)
     _add_gateway(commands)
     _add_export(commands, settings)
@@ -173,7 +175,7 @@ def _add_replicas(commands: "Commands") -> None:
 
 
 def _pipelines(args: argparse.Namespace, sources: Sequence[str]) -> list[PipelineConfig]:
-    pipelines = open_pipelines(sources, args.model, args.set)
+    pipelines = open_pipelines(sources, args.model, args.set, args.model_repository)
     for pipeline in pipelines:
         check_placement(pipeline, on_ray=getattr(args, "ray_address", None) is not None)
     return pipelines
@@ -205,6 +207,8 @@ def _export(args: argparse.Namespace) -> None:
     pipelines = _pipelines(args, args.pipelines)
     for pipeline in pipelines:
         check_paths(pipeline)
+    # The output may be one of the repositories, and have an earlier export. `export` checks the names there itself.
+    check_names(pipelines, [path for path in args.model_repository if path != args.output.resolve()])
     export(pipelines, args.output)
 
 
@@ -245,7 +249,15 @@ def _serve_until_stopped(args: argparse.Namespace) -> None:
         if args.ray_address is not None:
             cluster = stack.enter_context(closing(_join_cluster(args.ray_address)))
         supervisor = stack.enter_context(
-            Supervisor(pipelines, addresses, gateway=gateway_process, flags=flags, cluster=cluster, access=allowed)
+            Supervisor(
+                pipelines,
+                addresses,
+                gateway=gateway_process,
+                flags=flags,
+                cluster=cluster,
+                access=allowed,
+                other_repositories=args.model_repository,
+            )
         )
         _stop_on_signals(supervisor, drain=not args.owner_pid)  # nobody waits for a private server's last requests
         names = ", ".join(pipeline.name for pipeline in pipelines)
@@ -274,7 +286,8 @@ def _client_for_generate(args: argparse.Namespace, sources: Sequence[str], stack
 
     if args.url:
         return stack.enter_context(Client(args.url, api_key=access.checked_key(args)))
-    server = stack.enter_context(PrivateServer(serve_arguments(sources, args.model, args.set)))
+    arguments = serve_arguments(sources, args.model, args.set, args.model_repository)
+    server = stack.enter_context(PrivateServer(arguments))
     return stack.enter_context(Client(server.addresses.url("grpc"), api_key=server.key))
 
 
@@ -340,6 +353,7 @@ def _doctor(args: argparse.Namespace) -> None:
 
     pipelines = _pipelines(args, args.pipelines)
     _check_extras(pipelines)
+    check_other_models(pipelines, args.model_repository)
     examine(pipelines)
 
 

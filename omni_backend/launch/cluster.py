@@ -22,7 +22,7 @@ from omni_backend.launch.actor import CHOOSE_DTYPE_SECONDS, Report, StageActor
 from omni_backend.launch.replica_spec import ReplicaSpec, Source
 from omni_backend.launch.server import START_SECONDS
 from omni_backend.loading.checkpoint import first_line
-from omni_backend.pipeline.replica_set import RemoteStatus, ReplicaSet
+from omni_backend.pipeline.replica_set import RemoteStatus, ReplicaSet, stages_on_ray
 
 log = logging.getLogger(__name__)
 
@@ -156,7 +156,7 @@ class Cluster:
         self._pins = pins
         for pipeline, local in zip(given, pinned, strict=True):
             self._pipelines[pipeline.name] = local
-            for stage in pipeline.stages:
+            for stage in stages_on_ray(pipeline):
                 self._sources[pipeline.name, stage] = Source.of(pipeline, stage, Path(local.model_of(stage)))
                 self._resources[pipeline.name, stage] = _resources_of(pipeline, stage)
         for name, stage in self._resources:
@@ -256,7 +256,8 @@ class Cluster:
         wanted = set()
         for listing in (members, *in_use):
             for stage, numbers in listing.items():
-                wanted |= {_Key(pipeline.name, stage, number) for number in numbers}
+                if stage in stages_on_ray(pipeline):
+                    wanted |= {_Key(pipeline.name, stage, number) for number in numbers}
         for key in wanted - self._replicas.keys():
             self._add(key)
         for key, replica in list(self._replicas.items()):

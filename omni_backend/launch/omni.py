@@ -39,7 +39,8 @@ class Omni(Client):
         flags = []
         for name in _SERVE_OPTIONS:
             if (value := settings.pop(name, None)) is not None:
-                flags.append(f"--{name.replace('_', '-')}={value}")
+                values = value if isinstance(value, list | tuple) else [value]
+                flags += [f"--{name.replace('_', '-')}={each}" for each in values]
         flags += as_flags(settings)
         sources = [os.fspath(pipeline) for pipeline in pipelines]
         flags += serve_arguments(sources, None if model is None else os.fspath(model), overrides=())

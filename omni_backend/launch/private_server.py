@@ -79,9 +79,12 @@ class PrivateServer:
         self.close()
 
 
-def serve_arguments(sources: Sequence[str], model: str | None, overrides: Sequence[str]) -> list[str]:
+def serve_arguments(
+    sources: Sequence[str], model: str | None, overrides: Sequence[str], repositories: Sequence[object] = ()
+) -> list[str]:
     """Returns the arguments with which `omni serve` opens the same pipelines as `open_pipelines` does."""
     arguments = [f"--set={override}" for override in overrides]
+    arguments += [f"--model-repository={path}" for path in repositories]
     if model is not None:
         arguments.append(f"--model={model}")
     return [*arguments, "--", *sources] if sources else arguments

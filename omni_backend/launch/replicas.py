@@ -9,7 +9,6 @@ from omni_backend.config.fields import unknown
 from omni_backend.config.settings import MAX_REPLICAS
 from omni_backend.errors import StartError, shown
 from omni_backend.host import processes, rundir
-from omni_backend.launch.access import headers_for_inference
 from omni_backend.launch.server import POLL_SECONDS, START_SECONDS, Addresses, is_pipeline_name, probe
 from omni_backend.pipeline.replica_set import FOLLOW_SECONDS, HERE, UP, Members, RemoteStatus, ReplicaSet
 
@@ -26,7 +25,7 @@ class _RunningPipeline:
             raise StartError(f"--pipeline: the server on port {port} has no pipeline {shown(name)}")
         host = processes.flag(self.run.server_pid, "--http-address") or Addresses.host
         self._url = Addresses(host=host, http=port).url("http")
-        self._headers = headers_for_inference(self.run.server_pid)
+        self._headers = processes.headers_for_inference(self.run.server_pid)
         self.wake()
 
     def wake(self) -> None:

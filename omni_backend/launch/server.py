@@ -15,6 +15,7 @@ import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -29,6 +30,7 @@ from omni_backend.host.processes import ProcessIdentity
 from omni_backend.host.rundir import OWNER, RunDir
 from omni_backend.launch.access import KEY_VARIABLE, Access, key_headers
 from omni_backend.launch.hang_detector import FROZEN_SECONDS, HangDetector
+from omni_backend.launch.other_models import other_models, report_load_errors
 from omni_backend.launch.tritonserver import command
 from omni_backend.loading.hub import PINS_VARIABLE
 from omni_backend.pipeline.router import MISMATCH
@@ -186,29 +188,34 @@ class Server:
         notes: Mapping[str, str] | None = None,
         load_all: bool = True,
         pins: Path | None = None,
+        other_repositories: Sequence[Path] = (),
     ) -> None:
         """Starts the server. It dies with the calling thread, so call this from a thread that outlives it.
 
         `models` are the ones to watch. Unless `load_all`, no other model of the repository is loaded.
         `notes` are small files, by name, that are written to the server's `RunDir` before it starts.
         `pins` is a folder that records the hub revisions in use, so that a restarted server uses the same ones.
+        `other_repositories` have models that are not ours.
         """
         addresses.check_free()
         self.addresses = addresses
         self.models = models
         self._hang_detectors: dict[str, HangDetector] = {}
         self._held = ExitStack()
+        self._log_copier: threading.Thread | None = None
         self._key_headers = key_headers(access.key)
         models_to_load = ["*"] if load_all else models
+        others = other_models(other_repositories)
         arguments, environment = command(
             [
-                f"--model-repository={repository}",
+                *(f"--model-repository={path}" for path in (repository, *other_repositories)),
                 *(f"--{service}-address={addresses.host}" for service in TRITON_SERVICES),
                 *addresses.port_flags(),
                 "--model-control-mode=explicit",  # for adding replicas; that API is closed to clients
                 *(f"--load-model={model}" for model in models_to_load),
                 *access.triton_flags(),
-                "--disable-auto-complete-config",
+                # Completing a config starts each stub twice, and our own configs are complete.
+                *([] if others else ["--disable-auto-complete-config"]),
                 f"--exit-timeout-secs={EXIT_SECONDS}",
                 "--log-info=false",
                 *_flags_without_gpu(),
@@ -225,7 +232,7 @@ class Server:
             env=environment,
             stdin=subprocess.PIPE,
             stdout=log or subprocess.PIPE,
-            stderr=log,
+            stderr=subprocess.PIPE if others else log,
             start_new_session=True,  # so that Ctrl-C reaches only us, and we can drain first
             preexec_fn=die_with_parent(),
         )
@@ -233,6 +240,10 @@ class Server:
             threading.Thread(target=_log_lines, args=[self.process.stdout], name="omni-stdout", daemon=True).start()
         self.run = RunDir(self.process.pid)
         self._held.enter_context(closing(self.run.enter(OWNER)))
+        if self.process.stderr:
+            report = partial(report_load_errors, self.process.stderr, log, self.run, others)
+            self._log_copier = threading.Thread(target=report, name="omni-stderr", daemon=True)
+            self._log_copier.start()
         for name, text in (notes or {}).items():
             self.run.put(name, text)
         assert self.process.stdin
@@ -245,6 +256,8 @@ class Server:
         deadline = time.monotonic() + START_SECONDS
         while not stop.wait(POLL_SECONDS):
             exited = self.process.poll() is not None  # checked first, so that a model's last error is not missed
+            if exited and self._log_copier:
+                self._log_copier.join(EXIT_SECONDS)  # the log's last lines may say which model did not load
             for error in self.run.marks("*.error"):
                 if error:
                     raise StartError(error)

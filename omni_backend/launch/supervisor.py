@@ -19,9 +19,10 @@ from omni_backend.launch.downloads import reporting_download
 from omni_backend.launch.export import export
 from omni_backend.launch.gateway import GatewayProcess
 from omni_backend.launch.hang_detector import FROZEN_SECONDS, HttpHangDetector
+from omni_backend.launch.other_models import RESTARTER, check_other_models, other_models, write_restarter
 from omni_backend.launch.server import POLL_SECONDS, Addresses, InstanceState, Server
 from omni_backend.loading.hub import pinning, read_pins
-from omni_backend.pipeline.replica_set import RAY, Members, ReplicaSet, as_notes, configured
+from omni_backend.pipeline.replica_set import HERE, RAY, Members, ReplicaSet, as_notes, configured
 from omni_backend.worker.checkpoints import lacks_weights, locate
 
 if TYPE_CHECKING:
@@ -48,8 +49,12 @@ class Supervisor:
         flags: Sequence[str] = (),
         cluster: "Cluster | None" = None,
         access: Access | None = None,
+        other_repositories: Sequence[Path] = (),
     ) -> None:
-        """`flags` are passed to tritonserver. With a `cluster`, Triton runs the public models and Ray the stages."""
+        """`flags` are passed to tritonserver. With a `cluster`, Triton runs the public models and Ray the stages.
+
+        Triton also loads every model of the `other_repositories`.
+        """
         self.addresses = addresses
         self.stop = threading.Event()
         self.stop_now = threading.Event()  # cuts the drain short
@@ -59,10 +64,12 @@ class Supervisor:
         self._flags = flags
         self._cluster = cluster
         self._access = access or Access()
+        self._other_repositories = other_repositories
         self._members: dict[str, Members] = {}  # each pipeline's replicas, kept so that a restart has the same ones
 
     def __enter__(self) -> Self:
         self.addresses.check_free(openai=self._gateway is not None)
+        check_other_models(self._pipelines, self._other_repositories)
         for pipeline in self._pipelines:
             models = dict.fromkeys(map(pipeline.model_of, pipeline.model_stages))
             log.info("starting the pipeline %s with %s", pipeline.name, ", ".join(models) or "no checkpoint")
@@ -75,6 +82,8 @@ class Supervisor:
             with pinning(self._folder):
                 pinned = [_with_local_models(pipeline) for pipeline in self._pipelines]
             export(pinned, self._folder / "repository")
+            if self._other_repositories:
+                write_restarter(self._folder / "repository", self._other_repositories)
             if self._cluster:
                 self._members = {pipeline.name: configured(pipeline, RAY) for pipeline in pinned}
                 self._cluster.start(self._pipelines, pinned, read_pins(self._folder))
@@ -141,6 +150,7 @@ class Supervisor:
         flags = list(self._flags)
         if cluster:
             notes["secret"] = cluster.secret.decode()
+            flags += [f"--load-model={model}" for model in self._models_beside_cluster()]
         else:
             flags += self._thread_flags()
         self.server = Server(
@@ -153,6 +163,7 @@ class Supervisor:
             notes=notes,
             load_all=cluster is None,
             pins=self._folder,
+            other_repositories=self._other_repositories,
         )
         if cluster:
             cluster.run = self.server.run
@@ -163,6 +174,16 @@ class Supervisor:
             raise
         if self.stop.is_set():
             self.stop_now.set()
+
+    def _models_beside_cluster(self) -> list[str]:
+        """Returns the models that Triton runs beside the public ones, when Ray runs the stages."""
+        models = list(other_models(self._other_repositories))
+        if self._other_repositories:
+            models.append(RESTARTER)
+        for pipeline in self._pipelines:
+            for stage, replicas in configured(pipeline, RAY).items():
+                models += [pipeline.stage_model(stage, number) for number, place in replicas.items() if place == HERE]
+        return models
 
     def _thread_flags(self) -> list[str]:
         """Enlarges Triton's thread pool if necessary. A public model needs a thread to poll each replica."""

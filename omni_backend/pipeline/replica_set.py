@@ -34,8 +34,17 @@ class RemoteStatus(msgspec.Struct, frozen=True):
 
 
 def configured(pipeline: PipelineConfig, placement: str = HERE) -> Members:
-    """Returns the replicas that the pipeline's settings ask for."""
-    return {name: dict.fromkeys(range(stage.num_replicas), placement) for name, stage in pipeline.stages.items()}
+    """Returns the replicas that the pipeline's settings ask for. `placement` is for the stages that Ray can run."""
+    members = {}
+    for name, stage in pipeline.stages.items():
+        own = placement if name in stages_on_ray(pipeline) else HERE
+        members[name] = dict.fromkeys(range(stage.num_replicas), own)
+    return members
+
+
+def stages_on_ray(pipeline: PipelineConfig) -> list[str]:
+    """Returns the stages that Ray runs. One that calls a Triton model stays in the Triton that has that model."""
+    return [name for name, stage in pipeline.stages.items() if not stage.triton_model]
 
 
 def as_notes(pipelines: Mapping[str, Members]) -> dict[str, str]:

@@ -87,12 +87,7 @@ class ReplicaManager:
         self._reported: Members = {}
         self._closed = threading.Event()
         replicas = self._by_replica_id(self._replica_set.apply_settings(context.pipeline))
-        if RAY not in replicas.values():
-            # Triton loads the configured replicas by itself. One that was added at run time is connected here only if
-            # it is already loaded. Otherwise `_reconcile` loads it later.
-            added = {replica_id: HERE for replica_id in replicas if self._is_loaded(self._model_of(replica_id))}
-            replicas = self._by_replica_id(configured(context.pipeline)) | added
-        for replica_id, placement in replicas.items():
+        for replica_id, placement in self._present_at_start(replicas).items():
             self._connect(replica_id, placement)
         self._report_states()
         self._thread = restarting_thread("omni-replicas", self._follow)
@@ -103,6 +98,18 @@ class ReplicaManager:
         self._thread.join(JOIN_SECONDS)
         for transport in list(self._transports.values()):
             transport.close()
+
+    def _present_at_start(self, wanted: dict[ReplicaId, str]) -> dict[ReplicaId, str]:
+        """Returns the replicas on Ray, and those that this Triton has loaded or is loading.
+
+        Triton loads the configured replicas by itself. `_reconcile` later loads one that was added at run time.
+        """
+        on_ray = {replica_id: RAY for replica_id, placement in wanted.items() if placement == RAY}
+        ray_stages = {replica_id.stage for replica_id in on_ray}
+        all_configured = self._by_replica_id(configured(self._context.pipeline))
+        loading = [replica_id for replica_id in all_configured if replica_id.stage not in ray_stages]
+        loaded = [replica_id for replica_id in wanted if self._is_loaded(self._model_of(replica_id))]
+        return dict.fromkeys([*loading, *loaded], HERE) | on_ray
 
     def _by_replica_id(self, members: Members) -> dict[ReplicaId, str]:
         return {

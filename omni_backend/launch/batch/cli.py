@@ -69,7 +69,7 @@ def _positive(value: str) -> int:
 def run(args: argparse.Namespace) -> None:
     source = args.input or args.input_file
     if args.url is not None:
-        if args.model or args.set or args.pipeline or args.max_body_size:
+        if args.model or args.set or args.pipeline or args.max_body_size or args.model_repository:
             raise StartError("--url: a running server has its own model and settings")
         args.url = _gateway_url(args.url)
     try:
@@ -123,7 +123,7 @@ def _serve_arguments(args: argparse.Namespace, routes: Sequence[str]) -> list[st
     if not (sources or args.model):
         sources = sorted({KIND_OF_ROUTE[route] for route in routes})
     flags = [f"--max-body-size={args.max_body_size}"] if args.max_body_size else []
-    return flags + serve_arguments(sources, args.model, args.set)
+    return flags + serve_arguments(sources, args.model, args.set, args.model_repository)
 
 
 def _models_digest(args: argparse.Namespace) -> str:
@@ -132,7 +132,7 @@ def _models_digest(args: argparse.Namespace) -> str:
         return ""
     models: set[str] = set()
     if args.pipeline or args.model:
-        for pipeline in open_pipelines(args.pipeline, args.model, args.set):
-            models.update(pipeline.model_of(stage) for stage in pipeline.stages)
+        for pipeline in open_pipelines(args.pipeline, args.model, args.set, args.model_repository):
+            models.update(pipeline.model_of(stage) for stage in pipeline.model_stages)
     names = sorted(os.path.realpath(model) if os.path.isdir(model) else model for model in models)
     return digest_of(names)[:MODELS_DIGEST_LENGTH]
