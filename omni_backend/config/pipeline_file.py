@@ -121,6 +121,8 @@ def _resolve_paths(section: dict[str, Any], folder: Path) -> None:
         section["model"] = os.path.realpath(path)
     if section.get("function"):
         section["function_folder"] = beside(section.get("function_folder") or ".")
+        if os.path.isfile(path):  # A function's model may be a single file.
+            section["model"] = os.path.realpath(path)
     if isinstance(adapters := section.get("lora_modules"), dict):
         for name, place in adapters.items():
             if os.path.exists(path := beside(place)):

@@ -193,6 +193,14 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
         return [] if self.devices in ("auto", "cpu") else list(map(int, self.devices.split(",")))
 
     @property
+    def function_asks_for_gpu(self) -> bool:
+        """Tells whether the stage is a function that gets a GPU, if the machine has one."""
+        if self.function is None or self.devices == "cpu":
+            return False
+        takes_device = self.signature is not None and self.signature.takes_device
+        return takes_device or bool(self.gpus or self.gpu_memory_utilization)
+
+    @property
     def parallel(self) -> ParallelConfig:
         return ParallelConfig(**{kind: getattr(self, f"{kind}_parallel_size") for kind in PARALLEL_KINDS})
 

@@ -141,6 +141,7 @@ class Signature(Struct, frozen=True, omit_defaults=True):
     parameters: Annotated[dict[str, str], by_name(choice("boolean", "integer", "number", "string"))] = {}
     # Whether a function takes lists, or a Triton model's tensors have a batch axis before their `dims`.
     batched: Annotated[bool, boolean] = False
+    takes_device: Annotated[bool, boolean] = False  # whether a class's constructor asks for `device`
 
     @property
     def input_ports(self) -> dict[str, Port]:

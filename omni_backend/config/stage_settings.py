@@ -86,6 +86,8 @@ def configure_stages(
                 values["role"] = role.value  # An export must not need the checkpoint to know its stages.
         else:
             ineffective.add("gpu_memory_utilization")  # At the top level it is the models' share.
+            if not values["signature"].takes_device:  # It would otherwise take a share of the models' GPUs.
+                ineffective.add("devices")
         values["inputs"] = inputs_to_store(graph, stage, values.get("inputs"))
 
         unused &= ineffective

@@ -1,15 +1,11 @@
 """Runs the threads that drive a `StageCore`. Each new worker process gets a new engine.
 
-One lock guards the core. No thread holds that lock while a step runs.
+No thread holds the engine's lock while a step runs.
 """
 
-import logging
 import secrets
-import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,37 +14,29 @@ from msgspec.structs import replace
 from omni_backend import metrics
 from omni_backend.config.roles import CHUNKS, HANDOFFS
 from omni_backend.config.settings import PipelineConfig
+from omni_backend.engine.base_engine import BaseEngine
 from omni_backend.engine.core import Delivery, StageCore
 from omni_backend.engine.extensions import scheduler_class_of
-from omni_backend.engine.mailbox import Mailboxes, Respond
 from omni_backend.errors import RequestError
-from omni_backend.executor.interface import Executor, Prepared, WorkerLost
+from omni_backend.executor.interface import Executor, Prepared
 from omni_backend.executor.result import Deferred, Result
 from omni_backend.host.network import ipv4_addresses
 from omni_backend.kv.pool import PagePool
 from omni_backend.messages import (
     Abort,
     Accepted,
-    Call,
     Commands,
     Delta,
     Event,
     Failed,
     Output,
     Payload,
-    Poll,
     Reply,
-    Status,
 )
 from omni_backend.scheduler.output import ScheduledRequest
 from omni_backend.transfer.channel import ControlChannel
 from omni_backend.transfer.control import ControlMessage
 
-log = logging.getLogger(__name__)
-
-TICK_SECONDS = 0.2
-IDLE_SECONDS = 0.9  # An idle stage answers its callers' polls this often.
-JOIN_SECONDS = 30.0
 MAX_RENDERS_PER_SEQ = 2  # No step is planned while this many times max_num_seqs outputs wait to be rendered.
 LOOPBACK = "127.0.0.1"
 
@@ -76,7 +64,7 @@ class _NoChannel:
         raise RuntimeError("this stage has no peers")
 
 
-class Engine:
+class Engine(BaseEngine):
     """Takes calls from the public models, runs the steps on an executor, and queues the outputs for their callers."""
 
     def __init__(
@@ -91,11 +79,9 @@ class Engine:
         """`on_failure` gets the cause of a fault that needs a restart. Other stages reach this one at `host`."""
         config = pipeline.stages[stage]
         info = executor.info
-        self.retiring = False
+        super().__init__(info.identity.incarnation, on_failure)
         self._executor = executor
-        self._on_failure = on_failure
         self._has_profiler = bool(config.profiler)
-        self._mailboxes = Mailboxes(info.identity.incarnation)
         self._channel = _open_channel(pipeline, stage, executor, host)
         scheduler_class = scheduler_class_of(config)
         scheduler = scheduler_class(PagePool(info.pages), info.limits)
@@ -107,48 +93,18 @@ class Engine:
         self._in_worker: set[str] = set()  # the requests for which the worker keeps state
         self._rendering: dict[str, deque[Delivery]] = {}  # by request: the outputs that the worker is rendering
         self._producer_pools: dict[bytes, set[bytes]] = {}  # by producer: the addresses of its ranks' page pools
-        self._lock = threading.Condition(threading.Lock())
-        self._ended = threading.Event()
-        self._active = threading.Event()  # set from the arrival of a command until the stage is idle again
-        loops = {"omni-steps": self._run_steps, "omni-clock": self._run_clock}
+        self._loops["omni-steps"] = self._run_steps
         if self._channel:
-            loops["omni-control"] = partial(self._channel.run, self)
-        self._threads = [
-            threading.Thread(target=self._run_guarded, args=(loop,), name=name, daemon=True)
-            for name, loop in loops.items()
-        ]
+            self._loops["omni-control"] = partial(self._channel.run, self)
 
     @property
     def idle(self) -> bool:
-        """Tells whether the stage has no work left. It takes no lock, so that the watchdog never has to wait."""
         return self.core.idle and not self._rendering and not self._mailboxes.has_events
 
     def start(self) -> None:
         self._executor.start(self)
         self.core.report()
-        for thread in self._threads:
-            thread.start()
-
-    def stop(self) -> None:
-        """Disconnects all callers.
-
-        They resend their requests to the next engine. That does not count towards the router's MAX_DEATHS.
-        """
-        with self._locked():
-            self._end()
-
-    def join(self) -> None:
-        """Waits for the threads after `stop`. A running step first has to finish, or its worker to be killed."""
-        for thread in self._threads:
-            thread.join(JOIN_SECONDS)
-
-    def call(self, call: Call, respond: Respond) -> None:
-        """Takes a public model's call, and returns at once. `respond` is called once, from any thread."""
-        with self._locked(wake=not isinstance(call, Poll)) as now:
-            if isinstance(call, Poll):
-                self._mailboxes.poll(call, respond, now)
-            elif self._mailboxes.receive(call, respond, now):
-                self._handle_commands(call, now)
+        super().start()
 
     # Callbacks from the executor.
 
@@ -195,10 +151,6 @@ class Engine:
         with self._locked() as now:
             self.core.imports.read_ended(transfer_id, error, now)
 
-    def fail(self, cause: str) -> None:
-        with self._locked():
-            self._end(cause)
-
     # Callbacks from the control channel.
 
     def message_received(self, sender: bytes, message: ControlMessage) -> None:
@@ -211,77 +163,35 @@ class Engine:
             for pool in self._producer_pools.pop(address, ()):
                 self._executor.disconnect(pool)
 
-    @contextmanager
-    def _locked(self, wake: bool = True) -> Iterator[float]:
-        """Holds the core's lock and yields the time. Afterwards it sends the replies that have become due.
+    def _after_change(self, now: float) -> None:
+        requests = self.core.scheduler.requests
+        if len(self._in_worker) > len(requests):
+            finished = list(self._in_worker - requests.keys())
+            self._executor.forget(finished)
+            self._in_worker.difference_update(finished)
 
-        An exception in the body ends the engine. With `wake`, the thread that runs the steps plans again.
-        """
-        with self._lock:
-            now = time.monotonic()
-            scheduler = self.core.scheduler
-            try:
-                yield now
-                if len(self._in_worker) > len(scheduler.requests) and not self._ended.is_set():
-                    finished = list(self._in_worker - scheduler.requests.keys())
-                    self._executor.forget(finished)
-                    self._in_worker.difference_update(finished)
-            except WorkerLost as error:
-                self._end(str(error))
-            except Exception as error:
-                log.exception("the stage's bookkeeping failed")
-                self._end(repr(error))
-            if wake:
-                self._lock.notify_all()
-            due = [(respond, self._with_status(reply)) for respond, reply in self._mailboxes.due(now)]
-        for respond, reply in due:
-            respond(reply)
-
-    def _with_status(self, reply: Reply) -> Reply:
-        """Adds what a router needs in order to choose among the replicas."""
-        if reply.status is not Status.SERVING:
-            return reply
+    def _with_load(self, reply: Reply) -> Reply:
         scheduler = self.core.scheduler
         return replace(
             reply,
-            status=Status.RETIRING if self.retiring else Status.SERVING,
             requests=len(scheduler.requests),
             room=scheduler.limits.max_num_seqs + scheduler.limits.max_queue_size,
             cache_tokens=scheduler.cache_tokens,
             fingerprint=self.core.identity.fingerprint,
         )
 
-    def _end(self, failure: str | None = None) -> None:
-        if self._ended.is_set():
-            return
-        interrupted: set[str] = set()
-        if failure:
-            waiting_for_renders = {deliveries[0].entry.caller for deliveries in self._rendering.values()}
-            interrupted = self.core.callers | waiting_for_renders
-        self._mailboxes.close(interrupted)
-        self._ended.set()
-        self._active.set()
-        self._lock.notify_all()
+    def _interrupted_callers(self) -> set[str]:
+        waiting_for_renders = {deliveries[0].entry.caller for deliveries in self._rendering.values()}
+        return self.core.callers | waiting_for_renders
+
+    def _close(self) -> None:
         if self._channel:
             self._channel.close()
-        if failure:
-            self._on_failure(failure)
-
-    def _run_guarded(self, loop: Callable[[], None]) -> None:
-        """Runs a thread's loop, and ends the engine if the loop raises."""
-        try:
-            loop()
-        except WorkerLost as error:
-            self.fail(str(error))
-        except Exception as error:
-            log.exception("a thread of the stage failed")
-            self.fail(repr(error))
 
     def _post(self, caller: str, event: Event) -> None:
         self._mailboxes.post(caller, event, urgent=not isinstance(event, Accepted))
 
     def _handle_commands(self, call: Commands, now: float) -> None:
-        self._active.set()
         for command in call.commands:
             added = self.core.handle_command(call.caller, command, now)
             if added:
@@ -365,31 +275,15 @@ class Engine:
             else:
                 self._mailboxes.post(entry.caller, output, urgent)
 
-    def _run_clock(self) -> None:
-        while not self._ended.is_set():
-            if self._active.wait(IDLE_SECONDS):
-                self._tick()
-                if self._active.is_set():
-                    self._ended.wait(TICK_SECONDS)
-            else:
-                # An idle stage only answers polls. A full tick would wake the steps' thread and count the pages.
-                with self._locked(wake=False) as now:
-                    self._mailboxes.drop_silent(now, busy_callers=set)
-                    self._mailboxes.make_polls_due()
-
-    def _tick(self) -> None:
-        with self._locked() as now:
-            if self._ended.is_set():
-                return
-            self.core.tick(now)
-            for caller in self._mailboxes.drop_silent(now, busy_callers=lambda: self.core.callers):
-                self.core.abort_caller(caller, now)
-            self.core.report()
-            if self.core.is_stuck_on_quarantine(now):
-                self._end("pages that are quarantined for unfinished reads leave no room in the pool")
-            elif self.core.idle:
-                self._active.clear()
-                self._mailboxes.make_polls_due()
+    def _tick(self, now: float) -> None:
+        self.core.tick(now)
+        for caller in self._mailboxes.drop_silent(now, busy_callers=lambda: self.core.callers):
+            self.core.abort_caller(caller, now)
+        self.core.report()
+        if self.core.is_stuck_on_quarantine(now):
+            self._end("pages that are quarantined for unfinished reads leave no room in the pool")
+        elif self.core.idle:
+            self._stop_ticking()
 
 
 def _open_channel(pipeline: PipelineConfig, stage: str, executor: Executor, host: str) -> ControlChannel | None:

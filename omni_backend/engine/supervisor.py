@@ -8,6 +8,9 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from omni_backend import metrics
+from omni_backend.engine.base_engine import BaseEngine
+from omni_backend.engine.calls.engine import CallEngine
+from omni_backend.engine.calls.pool import WorkerPool
 from omni_backend.engine.engine import Engine
 from omni_backend.engine.extensions import scheduler_class_of
 from omni_backend.engine.mailbox import Respond
@@ -26,6 +29,8 @@ DRAIN_SECONDS = 60.0
 NOTICE_SECONDS = 1.5  # long enough for every caller to learn that the stage is retiring
 STOP_SECONDS = 2.0
 CLOSE_SECONDS = 120.0
+
+_Executor = ProcessExecutor | WorkerPool
 
 
 class Handover(Protocol):
@@ -55,7 +60,7 @@ class WorkerSupervisor:
         self._record = record
         self._handover = handover
         self._retry_first_start = retry_first_start
-        self._engine: Engine | None = None  # An engine that has ended stays here, to tell its callers so.
+        self._engine: BaseEngine | None = None  # An engine that has ended stays here, to tell its callers so.
         self._failed_starts = 0
         self._start_error: StartError | None = None
         self._first_start_ended = threading.Event()
@@ -123,11 +128,12 @@ class WorkerSupervisor:
             self._wake_watchdog.set()
 
         self._wake_watchdog.clear()
-        executor = ProcessExecutor(self._spec)
+        runs_model = self._spec.pipeline.role(self._spec.stage).is_model
+        executor = ProcessExecutor(self._spec) if runs_model else WorkerPool(self._spec)
         engine = None
         try:
             executor.wait_until_loaded(give_up=lambda: self._closed.is_set() or self._handover.must_yield())
-            engine = Engine(self._spec.pipeline, self._spec.stage, executor, self._record, on_failure, self._host)
+            engine = self._new_engine(executor, on_failure)
             engine.start()
             self._engine = engine
             self._failed_starts = 0
@@ -143,21 +149,27 @@ class WorkerSupervisor:
                 _stop(executor, engine)
             executor.close()
 
-    def _record_up(self, executor: ProcessExecutor, value: int) -> None:
+    def _new_engine(self, executor: _Executor, on_failure: Callable[[str], None]) -> BaseEngine:
+        spec = self._spec
+        if isinstance(executor, WorkerPool):
+            return CallEngine(spec.pipeline, spec.stage, executor, self._record, on_failure)
+        return Engine(spec.pipeline, spec.stage, executor, self._record, on_failure, self._host)
+
+    def _record_up(self, executor: _Executor, value: int) -> None:
         self._record(metrics.STAGE_UP, value)
         self._record(metrics.STAGE_INFO, value, **executor.info.labels)
 
-    def _announce_start(self, executor: ProcessExecutor) -> None:
+    def _announce_start(self, executor: _Executor) -> None:
         info = executor.info
         self._record_up(executor, 1)
         for op, failed in info.fallbacks.items():
             self._record(metrics.KERNEL_FALLBACKS, failed, op=op)
         on_gpu = info.labels["device"] != "cpu"
-        self._handover.worker_started(executor.pid, on_gpu, info.identity.fingerprint)
+        self._handover.worker_started(executor.pid, on_gpu, info.fingerprint)
         self._handover.worker_failing(None)
         self._first_start_ended.set()
 
-    def _watch(self, executor: ProcessExecutor, engine: Engine, has_failed: Callable[[], bool]) -> None:
+    def _watch(self, executor: _Executor, engine: BaseEngine, has_failed: Callable[[], bool]) -> None:
         """Runs the watchdog until the stage fails, has drained for a new model instance, or is closed."""
         retiring_since = 0.0
         while not (has_failed() or self._closed.is_set()):
@@ -174,7 +186,7 @@ class WorkerSupervisor:
             self._wake_watchdog.wait(WATCH_SECONDS)
 
 
-def _stop(executor: ProcessExecutor, engine: Engine) -> None:
+def _stop(executor: _Executor, engine: BaseEngine) -> None:
     """Stops the engine and then kills the worker, so that the callers do not count the stop as a crash."""
     # A call to a frozen worker holds the lock that `engine.stop` needs. Killing the worker releases it.
     timer = threading.Timer(STOP_SECONDS, executor.kill)

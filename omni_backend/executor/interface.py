@@ -66,6 +66,10 @@ class WorkerInfo:
     labels: Mapping[str, str]  # the device, dtype and kernels, for the metrics
     fallbacks: Mapping[str, bool]  # says of each kernel whether it failed its check
 
+    @property
+    def fingerprint(self) -> str:
+        return self.identity.fingerprint
+
 
 class Prepared(NamedTuple):
     """Holds the outcome of checking and tokenizing a request."""

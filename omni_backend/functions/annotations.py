@@ -60,6 +60,7 @@ class Declaration:
             outputs={name: str(slot.port) for name, slot in self.outputs.items()},
             parameters={name: _parameter_type(annotation) or "" for name, annotation in self.parameters.items()},
             batched=self.batched,
+            takes_device="device" in self.settings,
         )
 
 

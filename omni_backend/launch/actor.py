@@ -95,7 +95,7 @@ class StageActor:
         write_pins(folder, spec.pins)
         if not spec.pipeline.kv_transfer_config.kv_connector_extra_config.net_devices:
             os.environ["UCX_NET_DEVICES"] = os.environ.get("UCX_NET_DEVICES") or interface_of(host)
-        export([spec.on_this_host()], repository, spec.replica)
+        export([spec.on_this_host(folder / "functions")], repository, spec.replica)
         addresses = Addresses.unused(host=host)
         notes = {"secret": spec.secret.decode(), "host": host}
         server = Server(

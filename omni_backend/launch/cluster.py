@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,9 +16,10 @@ from msgspec.structs import replace
 from omni_backend.config.roles import KV, Role
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
+from omni_backend.functions.sources import SourceFiles
 from omni_backend.host.rundir import RunDir
 from omni_backend.launch.actor import CHOOSE_DTYPE_SECONDS, Report, StageActor
-from omni_backend.launch.replica_spec import ReplicaSpec, Source
+from omni_backend.launch.replica_spec import ReplicaSpec, Source, source_of
 from omni_backend.launch.server import START_SECONDS
 from omni_backend.loading.checkpoint import first_line
 from omni_backend.pipeline.replica_set import RemoteStatus, ReplicaSet, stages_on_ray
@@ -80,7 +80,8 @@ class _Replica:
             except ray.exceptions.RayError:  # the actor is being restarted, or cannot be reached
                 pass
         if self._call is None:
-            self._call = self.actor.poll.remote(spec)
+            is_serving = self.report is not None and self.report.addresses is not None
+            self._call = self.actor.poll.remote(None if is_serving else spec)  # A spec may have large files.
         unplaced = not self.report and not self.status.error
         if unplaced and time.monotonic() > self._placement_deadline:
             wanted = _listed(self._resources)
@@ -134,7 +135,7 @@ class Cluster:
         self.secret = secrets.token_hex(32).encode()
         self.run: RunDir | None = None  # the folder of the Triton that has the public models
         self._pipelines: dict[str, PipelineConfig] = {}
-        self._sources: dict[tuple[str, str], Source] = {}  # by pipeline and stage
+        self._sources: dict[tuple[str, str], Source | SourceFiles] = {}  # by pipeline and stage
         self._resources: dict[tuple[str, str], Resources] = {}  # by pipeline and stage
         self._replicas: dict[_Key, _Replica] = {}
         self._pins: dict[str, str] = {}
@@ -157,7 +158,7 @@ class Cluster:
         for pipeline, local in zip(given, pinned, strict=True):
             self._pipelines[pipeline.name] = local
             for stage in stages_on_ray(pipeline):
-                self._sources[pipeline.name, stage] = Source.of(pipeline, stage, Path(local.model_of(stage)))
+                self._sources[pipeline.name, stage] = source_of(pipeline, local, stage)
                 self._resources[pipeline.name, stage] = _resources_of(pipeline, stage)
         for name, stage in self._resources:
             for number in range(self._pipelines[name].stages[stage].num_replicas):
@@ -280,6 +281,8 @@ def _resources_of(pipeline: PipelineConfig, stage: str) -> Resources:
     if config.cpu_threads:
         resources["CPU"] = config.cpu_threads * config.parallel.ranks
     can_use_gpu = config.devices != "cpu" and pipeline.role(stage) is not Role.SPEAK
+    if config.function:
+        can_use_gpu = config.function_asks_for_gpu
     if can_use_gpu and any("GPU" in host for host in hosts):
         resources["GPU"] = config.parallel.ranks
     for host in hosts:

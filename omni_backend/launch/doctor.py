@@ -16,6 +16,7 @@ from omni_backend.config.settings import PipelineConfig
 from omni_backend.config.user_code import processor_named
 from omni_backend.engine.extensions import scheduler_class_of
 from omni_backend.errors import StartError
+from omni_backend.functions.sources import source_files
 from omni_backend.host import rundir
 from omni_backend.host.permissions import can_write
 from omni_backend.launch.sources import check_paths
@@ -46,6 +47,9 @@ def examine(pipelines: Sequence[PipelineConfig]) -> None:
     for pipeline in pipelines:
         for stage in pipeline.model_stages:
             sections[pipeline.stage_model(stage)] = partial(_stage, pipeline, stage, plan)
+        for stage, config in pipeline.stages.items():
+            if config.function:
+                sections[pipeline.stage_model(stage)] = partial(_function, pipeline, stage, plan)
     sections["Handoff"] = partial(_handoffs, pipelines, plan)
     failed = []
     for title, lines in sections.items():
@@ -142,6 +146,14 @@ def _gpu_of(pipeline: PipelineConfig, stage: str, plan: MemoryPlan) -> int | Non
     if wants_gpu(pipeline, stage):
         raise StartError("it has no place in the memory plan")
     return None
+
+
+def _function(pipeline: PipelineConfig, stage: str, plan: MemoryPlan) -> Iterator[str]:
+    config = pipeline.stages[stage]
+    gpu = _gpu_of(pipeline, stage, plan)
+    yield f"{config.function} on {'cpu' if gpu is None else f'cuda:{gpu}'}"
+    files = sorted(source_files(config))
+    yield f"an export takes along {', '.join(files)}" if files else "its module is installed"
 
 
 def _stage(pipeline: PipelineConfig, stage: str, plan: MemoryPlan) -> Iterator[str]:

@@ -15,10 +15,12 @@ from omni_backend.config.query import MAX_FILES, RETURNS
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.config.signature import Port, Type
 from omni_backend.errors import StartError
+from omni_backend.functions.sources import source_files
 
 log = logging.getLogger(__name__)
 
 MARK = "# Written by omni export."
+FUNCTIONS = "1/functions"  # in a public model's folder. Beside the version folder 1, Triton would warn about it.
 
 
 class Tensor(NamedTuple):
@@ -96,20 +98,27 @@ def export(pipelines: Sequence[PipelineConfig], folder: Path, first: int = 0) ->
 
     If a file of an earlier export would change, a backup of it is saved beside the new one.
     """
-    files = repository_files(pipelines, first)
+    files: dict[str, bytes] = {}
+    pipelines = [_with_own_functions(pipeline, files) for pipeline in pipelines]
+    files |= {name: text.encode() for name, text in repository_files(pipelines, first).items()}
     try:
         for model in {Path(name).parts[0] for name in files}:
             config = folder / model / "config.pbtxt"
             is_ours = config.exists() and config.read_bytes().startswith(MARK.encode())
             if config.parent.exists() and not is_ours:
                 raise StartError(f"--output: {config.parent} exists, and omni export did not write it")
+        for pipeline in pipelines:
+            for path in list((folder / pipeline.name).glob(f"{FUNCTIONS}*/**/*.py")):
+                if str(path.relative_to(folder)) not in files:  # It could hide a module that is now installed.
+                    log.warning("%s is no longer used, and is saved as %s", path, _back_up(path).name)
+                    path.unlink()
         for name, content in files.items():
             path = folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            if path.exists() and path.read_bytes() != content.encode():
+            if path.exists() and path.read_bytes() != content:
                 backup = _back_up(path)
                 log.warning("%s was different, and is saved as %s", path, backup.name)
-            path.write_text(content, encoding="utf-8")
+            path.write_bytes(content)
     except OSError as error:
         raise StartError(f"--output: {error}") from None
 
@@ -119,6 +128,21 @@ def _back_up(path: Path) -> Path:
     backup = next(candidate for candidate in candidates if not candidate.exists())
     shutil.copy2(path, backup)
     return backup
+
+
+def _with_own_functions(pipeline: PipelineConfig, files: dict[str, bytes]) -> PipelineConfig:
+    """Adds the functions' modules to the export's `files`, and returns the pipeline that uses those copies."""
+    stages = dict(pipeline.stages)
+    copies: dict[str | None, str] = {}  # by original folder. They are relative to the pipeline file.
+    for name, stage in pipeline.stages.items():
+        if not stage.function:
+            continue
+        copy = None
+        if sources := source_files(stage):
+            copy = copies.setdefault(stage.function_folder, f"{FUNCTIONS}_{name}" if copies else FUNCTIONS)
+            files |= {f"{pipeline.name}/{copy}/{path}": content for path, content in sources.items()}
+        stages[name] = replace(stage, function_folder=copy)
+    return replace(pipeline, stages=stages)
 
 
 def _with_absolute_paths(pipeline: PipelineConfig) -> PipelineConfig:

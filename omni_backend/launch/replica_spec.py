@@ -9,8 +9,9 @@ from huggingface_hub import hf_hub_download
 from msgspec.structs import replace
 
 from omni_backend.config.roles import Role
-from omni_backend.config.settings import PipelineConfig
+from omni_backend.config.settings import PipelineConfig, StageConfig
 from omni_backend.errors import StartError, shown
+from omni_backend.functions.sources import SourceFiles, source_files, write_source_files
 from omni_backend.loading.checkpoint import Checkpoint, first_line
 from omni_backend.loading.hub import repository_of
 from omni_backend.models.registry import find_family
@@ -52,12 +53,19 @@ class Source:
         return paths[0].parents[depth]
 
 
+def source_of(given: PipelineConfig, local: PipelineConfig, stage: str) -> Source | SourceFiles:
+    """Returns what another host needs for a stage. `local` has this host's folders as its models."""
+    if given.role(stage) is Role.FUNCTION:
+        return source_files(given.stages[stage])
+    return Source.of(given, stage, Path(local.model_of(stage)))
+
+
 @dataclass(frozen=True)
 class ReplicaSpec:
     settings: bytes  # the pipeline as JSON, because pickling would make its defaults look as if the user had set them
     stage: str
     replica: int
-    source: Source
+    source: Source | SourceFiles  # the checkpoint, or the modules of a function
     devices: str
     secret: bytes = field(repr=False)
     pins: dict[str, str] = field(default_factory=dict)  # the revisions that the driver has from the hub
@@ -71,18 +79,28 @@ class ReplicaSpec:
     def model(self) -> str:
         return self.pipeline.stage_model(self.stage, self.replica)
 
-    def on_this_host(self) -> PipelineConfig:
-        """Returns the pipeline with this host's folder, and with this replica as the only user of the visible GPUs."""
-        folder = str(self.source.fetch())
-        own_model = self.pipeline.stages[self.stage].model
-        stages = {}
-        for name, stage in self.pipeline.stages.items():
-            if self.pipeline.role(name) is Role.SPEAK:  # it has no such setting
-                devices = stage.devices
-            elif name == self.stage:
-                devices = self.devices
-            else:
-                devices = "cpu"
-            model = folder if stage.model == own_model else stage.model
-            stages[name] = replace(stage, num_replicas=1, devices=devices, model=model)
+    def on_this_host(self, function_folder: Path | None = None) -> PipelineConfig:
+        """Returns the pipeline with this host's folders, and with this replica as the only user of the visible GPUs.
+
+        If the stage is a function, this writes its modules to `function_folder`.
+        """
+        stages = {name: self._on_this_host(name) for name in self.pipeline.stages}
+        own = stages[self.stage]
+        if isinstance(self.source, Source):
+            folder = str(self.source.fetch())
+            for name in self.pipeline.model_stages:
+                if stages[name].model == own.model:
+                    stages[name] = replace(stages[name], model=folder)
+        else:
+            assert function_folder
+            write_source_files(self.source, function_folder)
+            stages[self.stage] = replace(own, function_folder=str(function_folder))
         return replace(self.pipeline, stages=stages)
+
+    def _on_this_host(self, name: str) -> StageConfig:
+        stage = replace(self.pipeline.stages[name], num_replicas=1, function_folder=None)
+        if self.pipeline.role(name) in (Role.SPEAK, Role.TRITON_MODEL):  # They have no setting `devices`.
+            return stage
+        if name == self.stage:
+            return replace(stage, devices=self.devices)
+        return replace(stage, devices="cpu", gpu_memory_utilization=None)

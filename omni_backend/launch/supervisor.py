@@ -214,11 +214,11 @@ class Supervisor:
 
 def _with_local_models(pipeline: PipelineConfig) -> PipelineConfig:
     """Downloads the pipeline's models, so that no stage has to, and returns the pipeline with their folders."""
-    stages = dict(pipeline.stages)
+    stages = {name: replace(stage, resources=None) for name, stage in pipeline.stages.items()}
     for name, stage in pipeline.model_stages.items():
         model = pipeline.model_of(name)
         downloads = lacks_weights(pipeline, name) and not Path(model).is_dir()
         with reporting_download(model) if downloads else nullcontext():
             _, checkpoint = locate(pipeline, name)
-        stages[name] = replace(stage, model=str(checkpoint.folder), revision=None, resources=None)
+        stages[name] = replace(stage, model=str(checkpoint.folder), revision=None)
     return replace(pipeline, model=DEFAULT_MODEL, stages=stages)

@@ -14,6 +14,7 @@ from omni_backend.errors import Code, RequestError, invalid, warn
 from omni_backend.media.inputs import check_wanted, read_once
 
 Samples = NDArray[np.float32]
+MIN_SECONDS = 0.05
 MAX_SECONDS = 120  # the longest recording in a chat message
 MAX_TRANSCRIBED_SECONDS = 3600
 RATES = range(4000, 384_001)
@@ -31,7 +32,16 @@ def open_recording(files: Sequence[bytes], rate: int) -> Samples:
     return np.concatenate(list(blocks_of(files, rate)))
 
 
-def blocks_of(files: Sequence[bytes], rate: int, limit: int = MAX_SECONDS) -> Iterator[Samples]:
+def rate_of(files: Sequence[bytes]) -> int:
+    """Returns the sample rate at which a recording starts."""
+    for rate, _ in _decode("audio[0]", files[0]):
+        return rate
+    raise invalid("audio", "has no samples")
+
+
+def blocks_of(
+    files: Sequence[bytes], rate: int, limit: int = MAX_SECONDS, least: float = MIN_SECONDS
+) -> Iterator[Samples]:
     """Yields the files' samples in order, in mono at `rate`.
 
     The `limit`, in seconds, is checked on the decoded samples, since a header's length may be false.
@@ -48,7 +58,7 @@ def blocks_of(files: Sequence[bytes], rate: int, limit: int = MAX_SECONDS) -> It
             yield resampler.resample_chunk(samples) if resampler else samples
         if resampler:
             yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-    if seconds < 0.05:
+    if seconds < least:
         raise invalid("audio", f"lasts {seconds:.3f} s, which is too short to hold a word")
 
 

@@ -4,17 +4,19 @@ import io
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
-from torch import Tensor
 
 from omni_backend.config.query import Query
 from omni_backend.errors import Code, RequestError, invalid, warn
 from omni_backend.media.inputs import read_once
+
+if TYPE_CHECKING:  # A function's worker uses this module, and has no torch.
+    from torch import Tensor
 
 T = TypeVar("T")
 
@@ -43,6 +45,7 @@ MAX_JPEG_PIXELS = 4 * MAX_PIXELS  # a larger JPEG is decoded at half its width a
 MAX_PIXELS_IN_PYTHON = 2048 * 2048  # some decoders are written in Python, and take a second for each megapixel
 MAX_ASPECT_RATIO = 64
 HALF_OPAQUE = 128
+_SAVED_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")  # Any other image is converted to RGB before it is saved.
 # An edit's size defaults to its input image's. A larger input is scaled down, since models are trained far below this.
 MAX_UNSCALED_PIXELS = 2048 * 2048
 
@@ -166,20 +169,27 @@ def _refusing_bad_files(field: str) -> Iterator[None]:
         raise invalid(field, f"is corrupt: {error}") from None
 
 
-def as_bytes(pixels: Tensor) -> NDArray[np.uint8]:
+def as_bytes(pixels: "Tensor") -> NDArray[np.uint8]:
     """Converts [3, height, width] values from -1 to 1 into [height, width, 3] bytes."""
     unit = (pixels.float() * 0.5 + 0.5).clamp(0, 1)
     return unit.mul(255).round().byte().permute(1, 2, 0).cpu().numpy()
 
 
-def check_finite(pixels: Tensor) -> None:
+def check_finite(pixels: "Tensor") -> None:
     if not pixels.isfinite().all():
         raise RequestError(Code.INTERNAL, "the image is not finite; try dtype float32 or a lower guidance_scale")
 
 
-def encode_image(pixels: Tensor, file_format: str) -> bytes:
+def encode_image(pixels: "Tensor", file_format: str) -> bytes:
     """Returns an image file for `pixels`, which is [3, height, width] with values from -1 to 1."""
     check_finite(pixels)
+    return save_image(Image.fromarray(as_bytes(pixels)), file_format)
+
+
+def save_image(image: Image.Image, file_format: str) -> bytes:
+    """Returns an image file. A JPEG has no transparency, so there the image is put on white."""
+    if file_format == "jpeg" or image.mode not in _SAVED_MODES:
+        image = _on_white(_in_eight_bits("image", image))
     file = io.BytesIO()
-    Image.fromarray(as_bytes(pixels)).save(file, file_format, quality=95, compress_level=1)
+    image.save(file, file_format, quality=95, compress_level=1)
     return file.getvalue()

@@ -1,14 +1,19 @@
 """Encodes video files, and limits their size."""
 
 import io
+from collections.abc import Iterable
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from omni_backend.config.params import MAX_FRAMES, MAX_LOSSLESS_PIXELS, MAX_VIDEO_PIXELS, VideoParams
 from omni_backend.errors import invalid, warn
 from omni_backend.media.images import as_bytes, check_finite
+
+if TYPE_CHECKING:  # A function's worker uses this module, and has no torch.
+    from torch import Tensor
 
 # For each format: the codec, its kind of pixels, and its options. With AVX-512, x264's output would otherwise vary.
 _CODECS = {
@@ -22,7 +27,7 @@ _BT601 = 6  # the matrix by which FFmpeg turns RGB into YUV. Unless a file names
 
 
 class Sound(NamedTuple):
-    samples: Tensor  # [channels, samples], from -1 to 1, in float32 on the host
+    samples: "Tensor"  # [channels, samples], from -1 to 1, in float32 on the host
     rate: int
 
 
@@ -45,26 +50,38 @@ def frame_count(params: VideoParams, default: int, fps: float, stride: int, pixe
     return frames
 
 
-def encode_video(pixels: Tensor, file_format: str, fps: float, sound: Sound | None = None) -> bytes:
+def encode_video(pixels: "Tensor", file_format: str, fps: float, sound: Sound | None = None) -> bytes:
     """Returns a video file for `pixels`, which is [3, frames, height, width] with values from -1 to 1.
 
     A format that has no sound leaves `sound` out.
     """
+    height, width = pixels.shape[2:]
+    return save_video(map(_frame_bytes, pixels.unbind(1)), (width, height), file_format, fps, sound)
+
+
+def _frame_bytes(frame: "Tensor") -> NDArray[np.uint8]:
+    check_finite(frame)
+    return as_bytes(frame)
+
+
+def save_video(
+    frames: Iterable[NDArray[np.uint8]], size: tuple[int, int], file_format: str, fps: float, sound: Sound | None = None
+) -> bytes:
+    """Returns a video file for `frames`, each of which is [height, width, 3]. `size` is the width and the height."""
     import av  # an optional dependency, from the extra `video`
 
     codec, pixel_format, options = _CODECS[file_format]
     file = io.BytesIO()
     with av.open(file, "w", format=file_format) as container:
         stream: Any = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options=options)
-        stream.height, stream.width = pixels.shape[2:]
+        stream.width, stream.height = size
         stream.pix_fmt = pixel_format
         if pixel_format != "rgb24":
             stream.codec_context.colorspace = _BT601
         if sound is not None and file_format in _SOUND_CODECS:
             _add_sound(container, _SOUND_CODECS[file_format], sound)
-        for frame in pixels.unbind(1):
-            check_finite(frame)
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(as_bytes(frame), "rgb24")))
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
     return file.getvalue()
 

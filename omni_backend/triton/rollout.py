@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from omni_backend.config.graph import graph_of
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
+from omni_backend.functions.sources import source_digest
 from omni_backend.host.processes import loads_models
 from omni_backend.pipeline.replica_set import ReplicaSet
 from omni_backend.triton.context import Context
@@ -60,7 +61,7 @@ def _settings(pipeline: PipelineConfig, stage: str | None) -> str:
     own = replace(pipeline.stages[stage], num_replicas=1, default_sampling_params=None, prompt=None, inputs=None)
     edges = [edge for edge in pipeline.edges if stage in (edge.source, edge.target)]
     model = pipeline.model_of(stage) if stage in pipeline.model_stages else graph_of(pipeline).nodes[stage].outputs
-    return repr((pipeline.kind_of(stage), model, own, edges, pipeline.kv_transfer_config))
+    return repr((pipeline.kind_of(stage), model, own, edges, pipeline.kv_transfer_config, source_digest(own)))
 
 
 def _check_export(context: Context) -> None:

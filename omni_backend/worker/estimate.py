@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 import torch
+from msgspec.structs import replace
 
-from omni_backend.config.settings import BLOCK_SIZE, PipelineConfig
+from omni_backend.config.settings import BLOCK_SIZE, PipelineConfig, StageConfig
 from omni_backend.host.memory import available_bytes
 from omni_backend.kv.layout import Layout
 from omni_backend.models.registry import find_family
@@ -13,12 +14,13 @@ from omni_backend.worker.checkpoints import locate, saved_adapter_elements
 from omni_backend.worker.footprint import Footprint
 from omni_backend.worker.load_runner import load_on_meta
 from omni_backend.worker.memory_plan import Gpu, MemoryPlan, ReplicaFootprint, plan_memory
-from omni_backend.worker.placement import choose_dtype, wants_gpu
+from omni_backend.worker.placement import candidate_gpus, choose_dtype, wants_gpu
 from omni_backend.worker.sizing import asked_length
 
 # A family that cannot be loaded from its configs is assumed to need about what a model of 8B does.
 UNKNOWN_LAYOUT = Layout(layers=tuple(range(32)), heads=8, head_dim=128, block_size=BLOCK_SIZE, dtype="bfloat16")
 UNKNOWN_WORKSPACE_BYTES = 2 << 30
+FUNCTION_GPU_SHARE = 0.1  # for a function whose stage does not set gpu_memory_utilization
 
 
 def visible_gpus() -> list[Gpu]:
@@ -49,18 +51,30 @@ def footprint_of(pipeline: PipelineConfig, stage: str) -> Footprint:
     )
 
 
+def _function_footprint(config: StageConfig) -> Footprint:
+    """Sets a share of a GPU aside for a function, whose real needs are unknown."""
+    gpus = visible_gpus()
+    total = min(gpus[index].total for index in candidate_gpus(config, len(gpus)))
+    return Footprint(other_bytes=int((config.gpu_memory_utilization or FUNCTION_GPU_SHARE) * total))
+
+
 def replica_footprints(pipeline: PipelineConfig, stage: str, numbers: Iterable[int]) -> list[ReplicaFootprint]:
     """Describes these replicas of a stage. The list is empty if the stage runs on the CPU."""
     if not wants_gpu(pipeline, stage):
         return []
-    footprint = footprint_of(pipeline, stage)
+    config = pipeline.stages[stage]
+    if config.function:
+        footprint = _function_footprint(config)
+        config = replace(config, gpu_memory_utilization=None)  # In the plan, it would limit the whole pipeline.
+    else:
+        footprint = footprint_of(pipeline, stage)
     return [
         ReplicaFootprint(
             model=pipeline.stage_model(stage, number),
             pipeline=pipeline.name,
             stage=stage,
             number=number,
-            config=pipeline.stages[stage],
+            config=config,
             footprint=footprint,
         )
         for number in numbers

@@ -21,6 +21,8 @@ def wants_gpu(pipeline: PipelineConfig, stage: str) -> bool:
     devices = pipeline.stages[stage].devices
     if devices == "cpu" or pipeline.role(stage) is Role.SPEAK:
         return False
+    if not (pipeline.role(stage).is_model or pipeline.stages[stage].function_asks_for_gpu):
+        return False
     return devices != "auto" or torch.cuda.device_count() > 0
 
 

@@ -76,7 +76,7 @@ SIGNATURES = {
     retrieve: Signature({"text": "text"}, {"json": "json"}),
     extend: Signature({"messages": "messages"}, {"messages": "messages"}),
     words: Signature({"text": "text"}, {"text": "streamed text"}),
-    Speaker: Signature({"text": "text"}, {"first": "streamed text", "sound": "streamed audio"}),
+    Speaker: Signature({"text": "text"}, {"first": "streamed text", "sound": "streamed audio"}, takes_device=True),
 }
 
 

@@ -102,6 +102,8 @@ class Served:
                     found[re.sub(r"_0(_0)?$", "", words[-2])] = process
                 elif "omni_backend.worker.main" in words:
                     found[f"{words[-4]} worker"] = process
+                elif "omni_backend.worker.function_main" in words:
+                    found[f"{words[-2]} worker"] = process
                 elif words[-1:] and words[-1].startswith("--alias="):
                     found["gateway"] = process
                 elif words and words[0].endswith("tritonserver"):

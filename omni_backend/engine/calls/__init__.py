@@ -1,0 +1,1 @@
+"""Is the engine of a stage that calls a function or a Triton model."""
