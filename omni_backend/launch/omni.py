@@ -3,12 +3,13 @@
 import os
 from typing import Any
 
+from omni_backend.config.params import MAX_TIMEOUT
 from omni_backend.config.roles import KINDS
 from omni_backend.errors import StartError
 from omni_backend.launch.private_server import PrivateServer, serve_arguments
 from omni_backend.launch.setting_flags import as_flags
 from omni_client import Client
-from omni_client._wire import DEFAULT_TIMEOUT, TIMEOUT_MARGIN
+from omni_client._wire import TIMEOUT_MARGIN
 
 Source = str | os.PathLike[str]
 # These options of `omni serve` are no settings of a pipeline.
@@ -26,16 +27,15 @@ class Omni(Client):
         *pipelines: Source,
         model: Source | None = None,
         gateway: bool = False,
-        timeout: float | None = None,
+        timeout: float = MAX_TIMEOUT + TIMEOUT_MARGIN,
         **settings: Any,
     ) -> None:
         """Returns when the server is ready. Raises StartError if it does not start.
 
         `pipelines` and `model` are as for `omni serve`, and each of `settings` is a key of a pipeline file.
-        With `gateway`, the server also has OpenAI's routes. `timeout` is the client's.
+        With `gateway`, the server also has OpenAI's routes. `timeout` is the client's. By default it is longer than
+        any deadline of the server's, so that the setting `request_timeout` decides.
         """
-        if timeout is None:
-            timeout = _default_timeout(settings.get("request_timeout"))
         flags = []
         for name in _SERVE_OPTIONS:
             if (value := settings.pop(name, None)) is not None:
@@ -65,9 +65,3 @@ class Omni(Client):
         if model in KINDS and len(names) == 1 and names[0] not in KINDS:
             return names[0]
         return model
-
-
-def _default_timeout(request_timeout: object) -> float:
-    if isinstance(request_timeout, int | float):
-        return request_timeout + TIMEOUT_MARGIN
-    return DEFAULT_TIMEOUT

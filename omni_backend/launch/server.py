@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import random
+import secrets
 import signal
 import socket
 import subprocess
@@ -26,8 +27,7 @@ from omni_backend.errors import StartError, shown
 from omni_backend.host.child import PR_SET_PDEATHSIG
 from omni_backend.host.liveness_lock import LivenessLock
 from omni_backend.host.network import direct_opener
-from omni_backend.host.processes import ProcessIdentity
-from omni_backend.host.rundir import OWNER, RunDir
+from omni_backend.host.rundir import OWNER, ROOT, RunDir
 from omni_backend.launch.access import KEY_VARIABLE, Access, key_headers
 from omni_backend.launch.hang_detector import FROZEN_SECONDS, HangDetector
 from omni_backend.launch.other_models import other_models, report_load_errors
@@ -204,6 +204,8 @@ class Server:
         self._held = ExitStack()
         self._log_copier: threading.Thread | None = None
         self._key_headers = key_headers(access.key)
+        # Triton makes a model's shared memory before its process. A prefix finds the regions that have no process yet.
+        self._region_prefix = f"triton_python_backend_shm_region_{secrets.token_hex(8)}_"
         models_to_load = ["*"] if load_all else models
         others = other_models(other_repositories)
         arguments, environment = command(
@@ -216,6 +218,7 @@ class Server:
                 *access.triton_flags(),
                 # Completing a config starts each stub twice, and our own configs are complete.
                 *([] if others else ["--disable-auto-complete-config"]),
+                f"--backend-config=python,shm-region-prefix-name={self._region_prefix}",
                 f"--exit-timeout-secs={EXIT_SECONDS}",
                 "--log-info=false",
                 *_flags_without_gpu(),
@@ -293,7 +296,6 @@ class Server:
             self.kill_frozen()
 
     def stop(self, gently: bool = True) -> None:
-        processes = [ProcessIdentity.of(pid) for pid in self.pids()]
         if gently and self.process.poll() is None:
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -301,8 +303,8 @@ class Server:
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)  # the group has only the server and its models
         self.process.wait()
-        for process in processes:
-            process.remove_shared_memory()
+        for region in ROOT.glob(f"{self._region_prefix}*"):
+            region.unlink(missing_ok=True)
         self.run.remove()
         self._held.close()
 

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
+import time
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -17,8 +17,10 @@ from tests.support.recovery import is_running, shared_memory
 from tests.support.server import eventually
 
 START = """
-import os, sys, time
+import os, signal, sys
 from omni_backend import Omni
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job, as CI may be, ignores Ctrl-C.
 
 def start():
     return Omni(model=sys.argv[1], max_model_len=64)
@@ -52,7 +54,7 @@ def script_that_leaves_nothing(folder, model, code, seconds=0):
     before = shared_memory()
     environment = os.environ | {"TMPDIR": str(folder), "http_proxy": f"http://127.0.0.1:{Addresses.unused().http}"}
     environment.pop("no_proxy", None)
-    command = [sys.executable, "-c", START + textwrap.dedent(code), model]
+    command = [sys.executable, "-c", START + code, model]
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as script:
         script.descendants = lambda: processes_with(("TMPDIR", str(folder)))
         try:
@@ -105,13 +107,21 @@ def test_a_script_that_is_killed_leaves_nothing(tmp_path, small_model):
     ],
 )
 def test_a_signal_during_the_start_leaves_nothing(tmp_path, small_model, number, process):
-    # A shell's background job, as CI may be, starts with Ctrl-C ignored.
-    code = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\nstart()"
     seconds = 15 if number == signal.SIGKILL else 0
-    with script_that_leaves_nothing(tmp_path, small_model, code, seconds) as script:
+    with script_that_leaves_nothing(tmp_path, small_model, "start()", seconds) as script:
         wait_for_process(script, process)
         script.send_signal(number)
     assert script.returncode == -number
+
+
+def test_ctrl_c_before_tritons_models_have_processes_leaves_none_of_their_shared_memory(tmp_path, small_model):
+    before = shared_memory()
+    with script_that_leaves_nothing(tmp_path, small_model, "start()") as script:
+        deadline = time.monotonic() + 60
+        while not any(path.name.startswith("triton_python") for path in shared_memory() - before):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        script.send_signal(signal.SIGINT)
 
 
 @pytest.mark.parametrize(
