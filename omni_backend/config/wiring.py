@@ -29,6 +29,7 @@ class Wiring:
         self.nodes: dict[str, Node] = {}
         self.request_inputs: dict[str, Port] = {}
         self._taken: set[Source] = set()
+        self._tensor_takers: dict[Source, list[Port]] = {}  # for a Triton model's output that is still a tensor
 
     def add(self, node: Node, named: Mapping[str, str], edges: Mapping[str, Edge]) -> None:
         """Connects a stage. `named` is its setting `inputs`, and `edges` has the file's edges to it, by their key."""
@@ -71,13 +72,13 @@ class Wiring:
         return Source(None, name)
 
     def take(self, field: str, source: Source, port: Port, taker: str, is_triton_tensor: bool = False) -> None:
-        """Checks that `port` can take a source. A Triton model's output gets the type that its first taker wants."""
+        """Checks that `port` can take a source. A Triton model's output gets the type that its takers want."""
         given = self._port_of(source, port)
         giver = self.nodes.get(source.stage or "")
-        is_open = giver is not None and giver.role is Role.TRITON_MODEL and source not in self._taken
-        if giver and is_open and given.can_carry(port.type):
-            giver.outputs[source.name] = Port(port.type)
-        elif not (port.accepts(given) or (is_triton_tensor and port.can_carry(given.type))):
+        if giver and giver.role is Role.TRITON_MODEL and given.type is Type.TENSOR:
+            given = self._typed_for(source, given, port, is_triton_tensor)
+            giver.outputs[source.name] = given
+        if not (port.accepts(given) or (is_triton_tensor and port.can_carry(given.type))):
             raise FieldError(field, f"{taker} takes {port.type_name}, and {source} is {given.type_name}")
         if source in self._taken and not given.type.is_value:
             raise FieldError(field, f"{source} goes to another stage already, and {given.type_name} goes to only one")
@@ -90,6 +91,17 @@ class Wiring:
                 if not (port.type.is_value or port.optional or Source(node.name, name) in self._taken):
                     cause = f"a pipeline cannot end with {node.role.value}, since no stage takes its {name}"
                     raise FieldError(f"stages.{node.name}.role", cause)
+
+    def _typed_for(self, source: Source, given: Port, port: Port, is_triton_tensor: bool) -> Port:
+        """Returns a Triton model's output as the type that `port` wants, if its earlier takers can take that too."""
+        content = port.type
+        if is_triton_tensor and port.datatype != given.datatype and port.can_carry(Type.IMAGE):
+            content = Type.IMAGE  # Nothing else can be both BYTES and UINT8.
+        takers = self._tensor_takers.setdefault(source, [])
+        if all(tensor.can_carry(content) for tensor in (given, *takers)):
+            return Port(content)
+        takers.append(port if is_triton_tensor else Port(Type.TENSOR))
+        return given
 
     def _nearest(self, names: Sequence[str]) -> Source | None:
         for earlier in reversed(self.nodes.values()):

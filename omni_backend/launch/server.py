@@ -33,6 +33,7 @@ from omni_backend.launch.hang_detector import FROZEN_SECONDS, HangDetector
 from omni_backend.launch.other_models import other_models, report_load_errors
 from omni_backend.launch.tritonserver import command
 from omni_backend.loading.hub import PINS_VARIABLE
+from omni_backend.loading.triton_config import model_folders
 from omni_backend.pipeline.router import MISMATCH
 
 log = logging.getLogger(__name__)
@@ -195,7 +196,7 @@ class Server:
         `models` are the ones to watch. Unless `load_all`, no other model of the repository is loaded.
         `notes` are small files, by name, that are written to the server's `RunDir` before it starts.
         `pins` is a folder that records the hub revisions in use, so that a restarted server uses the same ones.
-        `other_repositories` have models that are not ours.
+        `other_repositories` have models that are not ours, which are all loaded.
         """
         addresses.check_free()
         self.addresses = addresses
@@ -206,11 +207,14 @@ class Server:
         self._key_headers = key_headers(access.key)
         # Triton makes a model's shared memory before its process. A prefix finds the regions that have no process yet.
         self._region_prefix = f"triton_python_backend_shm_region_{secrets.token_hex(8)}_"
-        models_to_load = ["*"] if load_all else models
         others = other_models(other_repositories)
+        # With "*", Triton would take any folder for a model, such as a repository's .git.
+        all_ours = list(model_folders([repository])) if others else ["*"]
+        models_to_load = [*(all_ours if load_all else models), *others]
+        repositories = [repository, *other_repositories] if others else [repository]
         arguments, environment = command(
             [
-                *(f"--model-repository={path}" for path in (repository, *other_repositories)),
+                *(f"--model-repository={path}" for path in repositories),
                 *(f"--{service}-address={addresses.host}" for service in TRITON_SERVICES),
                 *addresses.port_flags(),
                 "--model-control-mode=explicit",  # for adding replicas; that API is closed to clients

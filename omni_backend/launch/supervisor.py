@@ -19,7 +19,7 @@ from omni_backend.launch.downloads import reporting_download
 from omni_backend.launch.export import export
 from omni_backend.launch.gateway import GatewayProcess
 from omni_backend.launch.hang_detector import FROZEN_SECONDS, HttpHangDetector
-from omni_backend.launch.other_models import RESTARTER, check_other_models, other_models, write_restarter
+from omni_backend.launch.other_models import RESTARTER, check_other_models, write_restarter
 from omni_backend.launch.server import POLL_SECONDS, Addresses, InstanceState, Server
 from omni_backend.loading.hub import pinning, read_pins
 from omni_backend.pipeline.replica_set import HERE, RAY, Members, ReplicaSet, as_notes, configured
@@ -176,10 +176,8 @@ class Supervisor:
             self.stop_now.set()
 
     def _models_beside_cluster(self) -> list[str]:
-        """Returns the models that Triton runs beside the public ones, when Ray runs the stages."""
-        models = list(other_models(self._other_repositories))
-        if self._other_repositories:
-            models.append(RESTARTER)
+        """Returns those of our models that Triton runs beside the public ones, when Ray runs the stages."""
+        models = [RESTARTER] if self._other_repositories else []
         for pipeline in self._pipelines:
             for stage, replicas in configured(pipeline, RAY).items():
                 models += [pipeline.stage_model(stage, number) for number, place in replicas.items() if place == HERE]

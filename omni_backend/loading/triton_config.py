@@ -20,11 +20,11 @@ HOW_TO_DECLARE = (
 
 
 def model_folders(repositories: Sequence[Path]) -> dict[str, Path]:
-    """Returns the folder of each model, by its name. Like Triton, it takes every folder that is not hidden."""
+    """Returns the folder of each model, by its name. Folders such as .git and __pycache__ are no models."""
     folders: dict[str, Path] = {}
     for repository in repositories:
         try:
-            found = sorted(path for path in repository.iterdir() if path.is_dir() and not path.name.startswith("."))
+            found = sorted(filter(_is_model, repository.iterdir()))
         except OSError as error:
             raise ValueError(f"cannot read the model repository {repository}: {error.strerror}") from None
         if (repository / CONFIG_NAME).exists():
@@ -34,6 +34,10 @@ def model_folders(repositories: Sequence[Path]) -> dict[str, Path]:
                 raise ValueError(f"two models are named {folder.name}: {folders[folder.name]} and {folder}")
             folders[folder.name] = folder
     return folders
+
+
+def _is_model(path: Path) -> bool:
+    return path.is_dir() and not path.name.startswith((".", "__")) and path.name != "lost+found"
 
 
 def signature_of_triton_model(name: str, repositories: Sequence[Path]) -> Signature:

@@ -18,9 +18,16 @@ from omni_backend.errors import StartError
 from omni_backend.executor.calls import CallWorkerInfo, Outcome
 from omni_backend.executor.interface import WorkerSpec
 from omni_backend.functions.annotations import Declaration
-from omni_backend.functions.call_loops import EngineConnection, Wanted, serve_concurrently, serve_one_at_a_time
+from omni_backend.functions.call_loops import (
+    EngineConnection,
+    Wanted,
+    in_threads,
+    serve_concurrently,
+    serve_one_at_a_time,
+)
 from omni_backend.functions.calling import FunctionCall, Send
 from omni_backend.functions.importing import described, import_function
+from omni_backend.functions.triton_model import TritonModelCaller
 from omni_backend.host.cache import move_read_only_caches
 from omni_backend.host.child import become_child, exit_now
 from omni_backend.host.orphans import follow_server
@@ -65,6 +72,16 @@ def _serve_function(spec: WorkerSpec, engine: EngineConnection) -> None:
         return new_call(adds, send).run(wanted)
 
     serve_one_at_a_time(engine, call)
+
+
+def _serve_triton_model(spec: WorkerSpec, engine: EngineConnection) -> None:
+    caller = TritonModelCaller(spec.pipeline, spec.stage, spec.server_pid)
+    max_calls = spec.pipeline.stages[spec.stage].max_num_seqs
+    info = CallWorkerInfo(
+        labels=_labels("cpu"), max_batch=1, max_calls=max_calls, sends_heartbeats=True, runs_user_code=False
+    )
+    engine.notify("loaded", info)
+    asyncio.run(serve_concurrently(engine, in_threads(caller.call, max_calls)))
 
 
 def _set_up_for_user_code(config: StageConfig, gpu: int | None) -> None:
@@ -115,7 +132,10 @@ def main() -> None:
     try:
         spec = engine.receive()
         threading.Thread(target=follow_server, args=(RunDir(spec.server_pid),), name="omni-orphan", daemon=True).start()
-        _serve_function(spec, engine)
+        if spec.pipeline.stages[spec.stage].triton_model:
+            _serve_triton_model(spec, engine)
+        else:
+            _serve_function(spec, engine)
     except StartError as error:
         engine.notify("loaded", StartError(str(error)))
     except Exception:
