@@ -164,6 +164,7 @@ class StageConfig(Struct, frozen=True, omit_defaults=True):
     )
     quantization: Annotated[str | None, choice("int4", "int8", "fp8")] = None
     cpu_offload: Annotated[bool | None, boolean] = None
+    share_weights: Annotated[bool, boolean] = True
     lora_modules: Annotated[dict[str, str] | None, _adapters] = None
     lora_folder: Annotated[str | None, _path] = None
     max_loras: Annotated[int, integer(1, 16)] = 4

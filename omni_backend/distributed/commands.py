@@ -12,6 +12,14 @@ from omni_backend.transfer.ticket import Ticket
 
 
 @dataclass(frozen=True)
+class ServedReplica:
+    """Says for which Triton model of which server a rank loads its weights."""
+
+    server_pid: int
+    model: str
+
+
+@dataclass(frozen=True)
 class Load:
     """Tells the rank to load its shard. It answers with its page layout, and the kernels that failed their check."""
 
@@ -20,6 +28,7 @@ class Load:
     rank: int
     gpu: int | None = None
     budget: int | None = None  # its bytes of that GPU's memory
+    served: ServedReplica | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.distributed.commands import Allocate, Join, Load, Measure, ReadEnded
+from omni_backend.distributed.commands import Allocate, Join, Load, Measure, ReadEnded, ServedReplica
 from omni_backend.distributed.mesh import Rank
 from omni_backend.errors import StartError
 from omni_backend.kv.layout import Layout
@@ -40,7 +40,14 @@ class RankWorkers:
 
     layouts: list[Layout]  # the layout of each rank's pool, set by `join`
 
-    def __init__(self, pipeline: PipelineConfig, stage: str, replica: int, budgets: Sequence[tuple[int, int]]) -> None:
+    def __init__(
+        self,
+        pipeline: PipelineConfig,
+        stage: str,
+        replica: int,
+        budgets: Sequence[tuple[int, int]],
+        served: ServedReplica | None = None,
+    ) -> None:
         """The ranks begin to load at once. On GPUs, `budgets` has each rank's GPU and its bytes there."""
         self.parallel = pipeline.stages[stage].parallel
         self.read_ended: Callable[[str, str | None], None] = lambda transfer_id, error: None
@@ -58,7 +65,7 @@ class RankWorkers:
                 self._processes.append(start_process(model, rank, theirs, pipeline.uses_nixl))
             self._connections[rank] = Connection(ours.detach())
             gpu, budget = budgets[rank] if budgets else (None, None)
-            self.send(rank, Load(pipeline, stage, rank, gpu, budget))
+            self.send(rank, Load(pipeline, stage, rank, gpu, budget, served))
 
     def join(self, rank: Rank, device: torch.device, fallbacks: dict[str, str]) -> dict[str, str]:
         """Waits until all ranks have joined the process group.

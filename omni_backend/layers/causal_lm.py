@@ -7,10 +7,9 @@ from torch.nn import functional as F
 
 from omni_backend.attention.metadata import Ints
 from omni_backend.errors import StartError
-from omni_backend.layers.linear import Linear, place_matrix
+from omni_backend.layers.linear import Linear, ReplicatedLinear, TiedLinear
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.model import Model
-from omni_backend.ops.matrix import Matrix
 
 
 class CausalLM(Model):
@@ -56,13 +55,13 @@ class Embedding(nn.Module):
 class LMHead(nn.Module):
     """Projects hidden states to float32 logits. It is not sharded."""
 
-    def __init__(self, loader: LayerLoader, matrix: Matrix) -> None:
+    def __init__(self, linear: Linear) -> None:
         super().__init__()
-        self.linear = Linear(loader, matrix)
+        self.linear = linear
 
     @classmethod
     def load(cls, loader: LayerLoader, name: str, vocab_size: int, hidden_size: int) -> "LMHead":
-        return cls(loader, place_matrix(loader, [loader.linear(name, vocab_size, hidden_size)]))
+        return cls(ReplicatedLinear(loader, loader.linear(name, vocab_size, hidden_size)))
 
     def forward(self, hidden: Tensor, soft_cap: float | None = None) -> Tensor:
         """With `soft_cap`, the logits approach that value and its negative, and never exceed them."""
@@ -86,6 +85,6 @@ def load_embedding_and_head(
     embedding = Embedding(root, root.tensor(embedding_weight, *sizes))
     if not has_head:
         return embedding, None
-    if is_tied:  # the two share their memory, unless quantization or a kernel's layout needs a copy
-        return embedding, LMHead(root, Matrix(embedding.weight))
+    if is_tied:
+        return embedding, LMHead(TiedLinear(root, embedding.weight))
     return embedding, LMHead.load(root, head_name, *sizes)

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from omni_backend.layers.final_weight import FinalWeight, final_weight, tied_weight
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.lora.slots import LinearSlots
-from omni_backend.layers.quantization import method_for
 from omni_backend.layers.saved import LinearSource, SavedLinear
 from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.ops import grouped
 from omni_backend.ops.fp8 import Scale
 from omni_backend.ops.matrix import Matrix
+from omni_backend.sharing.origin import derive, values_of
 
 NO_MAPPING = TokenMapping()
 
@@ -43,17 +44,15 @@ class Linear(TokenwiseLayer):
     bias: Tensor | None
 
     def __init__(
-        self, loader: LayerLoader, matrix: Matrix, bias: Tensor | None = None, sources: Sequence[LinearSource] = ()
+        self, loader: LayerLoader, weight: FinalWeight, bias: Tensor | None = None, sources: Sequence[LinearSource] = ()
     ) -> None:
         super().__init__()
-        self.outputs = matrix.outputs
-        self.inputs = matrix.inputs
+        self.quant_method, self.matrix = weight
+        self.outputs = self.matrix.outputs
+        self.inputs = self.matrix.inputs
         self.sources = tuple(sources)
         self.adapters: LinearSlots | None = None  # the adapter manager sets it
         self._kernels = loader.kernels
-        method = method_for(loader.placement, matrix)
-        self.quant_method = method.outside_blocks() if loader.is_outside_blocks else method
-        self.matrix = self.quant_method.process_weights(matrix, loader.kernels)
         self.quant_method.note_use(self.matrix, bias is not None, loader.kernels)
         self.register_buffer("bias", bias)
 
@@ -78,7 +77,16 @@ class ReplicatedLinear(Linear):
 
     def __init__(self, loader: LayerLoader, *parts: SavedLinear) -> None:
         sources = [part.source for part in parts]
-        super().__init__(loader, place_matrix(loader, parts), _place_bias(loader, parts), sources)
+        origin = derive(*(part.origin for part in parts))
+        weight = final_weight(loader, origin, lambda: place_matrix(loader, parts))
+        super().__init__(loader, weight, _place_bias(loader, parts), sources)
+
+
+class TiedLinear(Linear):
+    """A linear layer whose weight is an embedding's. The two share their memory, unless the kernels need a copy."""
+
+    def __init__(self, loader: LayerLoader, embedding: Tensor) -> None:
+        super().__init__(loader, tied_weight(loader, embedding))
 
 
 class ColumnParallelLinear(ReplicatedLinear):
@@ -137,7 +145,13 @@ def place_matrix(loader: LayerLoader, parts: Sequence[SavedLinear]) -> Matrix:
 def _place_bias(loader: LayerLoader, parts: Sequence[SavedLinear]) -> Tensor | None:
     if all(part.bias is None for part in parts):
         return None
-    biases = [torch.zeros(part.outputs) if part.bias is None else part.bias for part in parts]
+    origin = derive("bias", *(part.bias_origin for part in parts))
+    return loader.shared(origin, lambda: concatenate_biases(loader, parts))
+
+
+def concatenate_biases(loader: LayerLoader, parts: Sequence[SavedLinear]) -> Tensor:
+    """Copies the parts' biases to the device. A part without one gets zeros."""
+    biases = [torch.zeros(part.outputs) if part.bias is None else values_of(part.bias) for part in parts]
     return _concatenate(loader, biases, loader.placement.dtype)
 
 

@@ -1,7 +1,8 @@
 """Gives a layer its tensors from the checkpoint, and tells it where and how this rank runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,10 @@ from omni_backend.errors import StartError
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.saved import WEIGHT_NAMES, SavedLinear, SavedVector, VectorSource
 from omni_backend.ops.device import Placement
+from omni_backend.sharing.origin import Origin, derive
+from omni_backend.sharing.store import place, shared
+
+T = TypeVar("T")
 
 META = torch.device("meta")
 
@@ -71,12 +76,12 @@ class LayerLoader:
 
     def tensor(self, name: str, *sizes: int) -> Tensor:
         tensor = self.weights.tensor(self.name(name), *sizes)
-        self._check_sizes(name, tensor, sizes)
+        self._check_sizes(name, tensor.shape, sizes)
         return tensor.to(META) if self.placement.device == META else tensor
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> SavedLinear:
         saved = self.weights.linear(self.name(name), outputs, inputs, bias)
-        self._check_sizes(f"{name}.weight", saved.weight, (outputs, inputs))
+        self._check_sizes(f"{name}.weight", saved.shape, (outputs, inputs))
         return saved.on_meta() if self.placement.device == META else saved
 
     def fused_linears(self, name: str, count: int, outputs: int, inputs: int, transposed: bool) -> list[SavedLinear]:
@@ -91,13 +96,13 @@ class LayerLoader:
         return SavedVector(self.tensor(f"{name}.{parameter}", size), source)
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Copies a tensor to the device, also to a CPU. A view would keep the whole checkpoint memory-mapped."""
-        device = self.placement.device
-        dtype = dtype or self.placement.dtype
-        return tensor.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        """Copies a tensor to the device. The copy may be shared with other stages, so it must never be written."""
+        return place(tensor, self.placement.device, dtype or self.placement.dtype)
 
-    def _check_sizes(self, name: str, tensor: Tensor, sizes: tuple[int, ...]) -> None:
-        if tensor.shape != sizes:
-            raise StartError(
-                f"model: {self.name(name)} has the shape {list(tensor.shape)}, and its config says {list(sizes)}"
-            )
+    def shared(self, origin: Origin, make: Callable[[], T]) -> T:
+        """Returns what `make` computes from the saved weights that `origin` names, unless another worker has it."""
+        return shared(derive(origin, self.placement.dtype), self.placement.device, make)
+
+    def _check_sizes(self, name: str, shape: torch.Size, sizes: tuple[int, ...]) -> None:
+        if shape != sizes:
+            raise StartError(f"model: {self.name(name)} has the shape {list(shape)}, and its config says {list(sizes)}")

@@ -12,6 +12,7 @@ from omni_backend.layers.linear import RowParallelLinear
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.norm import NormWeight
 from omni_backend.layers.saved import SavedLinear
+from omni_backend.sharing.origin import derive, origin_of
 
 
 class Modulation(NamedTuple):
@@ -77,9 +78,15 @@ class ModulationSplit(nn.Module):
         super().__init__()
         if learned_offsets is None:
             learned_offsets = torch.zeros(3 * layers)
-        offsets = loader.place(learned_offsets, torch.float32).view(layers, 3, 1, -1)
-        offsets[:, 1].add_(1)  # a scale of 0 must leave the norm as it is
-        self.register_buffer("offsets", offsets)
+        device = loader.placement.device
+
+        def with_unit_scales() -> Tensor:
+            offsets = learned_offsets.to(device, torch.float32, copy=True).view(layers, 3, 1, -1)
+            offsets[:, 1].add_(1)  # a scale of 0 must leave the norm as it is
+            return offsets
+
+        origin = derive("offsets", layers, origin_of(learned_offsets))
+        self.register_buffer("offsets", loader.shared(origin, with_unit_scales))
         self._layers = layers
 
     def forward(self, projected: Tensor) -> list[Modulation]:

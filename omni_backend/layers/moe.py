@@ -1,16 +1,17 @@
 """A mixture of experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from omni_backend.layers.final_weight import final_weight
 from omni_backend.layers.kernel_uses import ExpertsUse
-from omni_backend.layers.linear import NO_MAPPING, TokenwiseLayer, place_matrix
+from omni_backend.layers.linear import NO_MAPPING, TokenwiseLayer, concatenate_biases, place_matrix
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.mlp import MLP_NAMES, SavedMLP, read_mlp
-from omni_backend.layers.quantization import method_for
 from omni_backend.layers.saved import SavedLinear
 from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.ops import grouped
@@ -19,6 +20,9 @@ from omni_backend.ops.fp8 import Scale
 from omni_backend.ops.grouped import GroupedMatrix
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.plain import Activation
+from omni_backend.sharing.origin import Origin, derive
+
+ExpertParts = Sequence[Sequence[SavedLinear]]  # for each expert, the saved layers that make one of its matrices
 
 
 def read_experts(
@@ -77,18 +81,32 @@ class FusedMoE(TokenwiseLayer):
         self._top_k = top_k
         self._renormalize = renormalize
         self._activation = activation
-        # The router's weights are rounded to the model's dtype, as in transformers. They are then kept in float32,
-        # because scores in 16 bits would often tie.
-        self.register_buffer("router", loader.place(router.dequantized().weight).float())
+        float_router = loader.shared(derive("router", router.origin), lambda: _float_router(loader, router))
+        self.register_buffer("router", float_router)
         self.register_buffer("router_bias", None if router.bias is None else loader.place(router.bias).float())
-        shards = [_shard(loader, experts[index]) for index in self._own_experts]
-        gate_ups = [(shard.gate, shard.up) for shard in shards]
-        downs = [(shard.down,) for shard in shards]
-        self.gate_up = _stack(loader, gate_ups)
-        self.down = _stack(loader, downs)
-        has_biases = shards[0].gate.bias is not None
-        self.register_buffer("gate_up_bias", _stack_biases(loader, gate_ups) if has_biases else None)
-        self.register_buffer("down_bias", _stack_biases(loader, downs) if has_biases else None)
+        own = [experts[index] for index in self._own_experts]
+        # Sharding may have to read the weights, so it is left until they turn out not to be in shared memory.
+        shards = cache(lambda: [_shard(loader, expert) for expert in own])
+        inner = loader.ranks.tensor_shard(own[0].gate.outputs)
+        origin = derive(inner, *(part.origin for expert in own for part in expert))
+
+        def gate_ups() -> ExpertParts:
+            return [(shard.gate, shard.up) for shard in shards()]
+
+        def downs() -> ExpertParts:
+            return [(shard.down,) for shard in shards()]
+
+        self.gate_up = _stack(loader, derive(origin, "gate_up"), gate_ups)
+        self.down = _stack(loader, derive(origin, "down"), downs)
+        has_biases = own[0].gate.bias is not None
+        gate_up_bias = None
+        down_bias = None
+        if has_biases:
+            origin = derive(origin, *(part.bias_origin for expert in own for part in expert))
+            gate_up_bias = loader.shared(derive(origin, "gate_up"), lambda: _stack_biases(loader, gate_ups()))
+            down_bias = loader.shared(derive(origin, "down"), lambda: _stack_biases(loader, downs()))
+        self.register_buffer("gate_up_bias", gate_up_bias)
+        self.register_buffer("down_bias", down_bias)
         use = ExpertsUse(
             hidden_size=self.outputs,
             inner_size=self.down.inputs,
@@ -128,6 +146,15 @@ class FusedMoE(TokenwiseLayer):
         return self._ranks.all_reduce(y)
 
 
+def _float_router(loader: LayerLoader, router: SavedLinear) -> Tensor:
+    """Rounds the weights to the model's dtype, as transformers does, and returns them in float32.
+
+    Scores in 16 bits would often tie.
+    """
+    rounded = router.dequantized().weight.to(loader.placement.device, loader.placement.dtype)
+    return rounded.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
 def _group_format(matrix: Matrix) -> grouped.GroupFormat | None:
     return matrix.format if isinstance(matrix, GroupedMatrix) else None
 
@@ -161,13 +188,12 @@ def _padded(saved: SavedLinear, outputs: int = 0, inputs: int = 0) -> SavedLinea
     return SavedLinear.of(saved.source.layer, weight, bias)
 
 
-def _stack(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Matrix:
+def _stack(loader: LayerLoader, origin: Origin, experts: Callable[[], ExpertParts]) -> Matrix:
     """Copies one matrix of each expert to the device, quantized, as [experts, outputs, inputs]."""
-    matrix = _place_experts(loader, experts)
-    return method_for(loader.placement, matrix).process_weights(matrix, loader.kernels)
+    return final_weight(loader, origin, lambda: _place_experts(loader, experts())).matrix
 
 
-def _place_experts(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Matrix:
+def _place_experts(loader: LayerLoader, experts: ExpertParts) -> Matrix:
     parts = [part for expert in experts for part in expert]
     if any(part.grouped for part in parts):  # each expert may have an order of its own, so they are placed one by one
         placed = [place_matrix(loader, expert) for expert in experts]
@@ -181,11 +207,10 @@ def _place_experts(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]
     return Matrix(joined.values.unflatten(0, by_expert), scale)
 
 
-def _stack_biases(loader: LayerLoader, experts: Sequence[Sequence[SavedLinear]]) -> Tensor:
+def _stack_biases(loader: LayerLoader, experts: ExpertParts) -> Tensor:
     """Copies the biases that belong to `_stack`'s matrices to the device, as [experts, outputs].
 
     The tensor ranks' results are added up, so only the first rank has the down projection's bias. The others get zeros.
     """
     parts = [part for expert in experts for part in expert]
-    biases = [loader.place(torch.zeros(part.outputs) if part.bias is None else part.bias) for part in parts]
-    return torch.cat(biases).view(len(experts), -1)
+    return concatenate_biases(loader, parts).view(len(experts), -1)

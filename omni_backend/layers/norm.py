@@ -12,6 +12,7 @@ from omni_backend.layers.lora.slots import VectorSlots
 from omni_backend.layers.saved import SavedVector
 from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.ops.plain import QkNorm
+from omni_backend.sharing.origin import derive, origin_of, with_origin
 
 
 class NormWeight(nn.Module):
@@ -25,7 +26,10 @@ class NormWeight(nn.Module):
         """Each branch has one or more vectors. `values` is [branches, vectors, channels]."""
         super().__init__()
         vectors = [vector for branch in branches for vector in branch]
-        stacked = torch.stack([loader.place(vector.values, dtype) for vector in vectors])
+        dtype = dtype or loader.placement.dtype
+        origin = derive("norm", dtype, *(origin_of(vector.values) for vector in vectors))
+        device = loader.placement.device
+        stacked = loader.shared(origin, lambda: torch.stack([vector.values.to(device, dtype) for vector in vectors]))
         self.register_buffer("values", stacked.unflatten(0, (len(branches), -1)))
         self.sources = [vector.source for vector in vectors]
         self.adapters: VectorSlots | None = None  # the adapter manager sets it
@@ -101,4 +105,4 @@ def zero_centered_qk_norm(loader: LayerLoader, head_dim: int, eps: float) -> QKN
 def _one_plus_weight(loader: LayerLoader, name: str, size: int) -> SavedVector:
     """Returns the sum in float32, since bfloat16 would round it coarsely."""
     saved = loader.vector(name, size)
-    return replace(saved, values=1 + saved.values.float())
+    return replace(saved, values=with_origin(1 + saved.values.float(), derive(origin_of(saved.values), "plus one")))

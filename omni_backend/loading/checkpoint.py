@@ -199,19 +199,24 @@ class Checkpoint:
         """
         versions = {name: version_of(adapter.folder) for name, adapter in sorted(self.adapters.items())}
         digest = hashlib.sha256(repr(versions).encode())
-        # Only the components' configs count. A pipeline's other files depend on which program has downloaded it.
-        for path in self.files(_within_parts(self.folder, ["config.json", "*/config.json"])):
+        for path in self.config_files():
             digest.update(path.read_bytes())
-        if self.dummy:
-            return digest.hexdigest()
-        weights = [self.folder] if self.folder.is_file() else self.files(_within_parts(self.folder, WEIGHTS))
-        skipped = set(other_variants(map(str, weights), self.variant))
-        for path in weights:
-            if str(path) in skipped or path.name == PEFT_FILE:  # an adapter in the folder is not part of the model
-                continue
+        for path in self.weights_files():
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(size // SAMPLES_PER_FILE, SAMPLE_BYTES)):
                     file.seek(offset)
                     digest.update(file.read(SAMPLE_BYTES))
         return digest.hexdigest()
+
+    def config_files(self) -> list[Path]:
+        """Returns the components' configs. A pipeline's other files depend on which program has downloaded it."""
+        return self.files(_within_parts(self.folder, ["config.json", "*/config.json"]))
+
+    def weights_files(self) -> list[Path]:
+        """Returns the files of this variant's weights. An adapter in the folder is not part of the model."""
+        if self.dummy:
+            return []
+        weights = [self.folder] if self.folder.is_file() else self.files(_within_parts(self.folder, WEIGHTS))
+        skipped = set(other_variants(map(str, weights), self.variant))
+        return [path for path in weights if str(path) not in skipped and path.name != PEFT_FILE]

@@ -3,21 +3,18 @@
 The pipeline's own `from_pretrained` would import any module that a checkpoint names, and only warn of missing weights.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
 import transformers
 from diffusers.guiders import BaseGuidance
 
 from omni_backend.errors import StartError, shown
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.fp8 import SCALE_NAMES
-from omni_backend.loading.pretrained import load_pretrained, stem_of
+from omni_backend.loading.pretrained import Prepare, load_pretrained, stem_of
 from omni_backend.loading.weights import Weights, open_weights
 from omni_backend.ops.device import Placement
 
@@ -52,8 +49,17 @@ def named_class(library: str, name: object, *bases: type) -> Any:
     return found
 
 
-def load_part(checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
-    """Loads a model, a scheduler, a tokenizer or a processor. Returns None if model_index.json names no such part."""
+def load_part(
+    checkpoint: Checkpoint,
+    name: str,
+    placement: Placement,
+    prepare: Prepare | None = None,
+    channels_last: tuple[type, ...] = (),
+) -> Any:
+    """Loads a model, a scheduler, a tokenizer or a processor. Returns None if model_index.json names no such part.
+
+    A model goes through `prepare`, as in `load_pretrained`. It gets the layout `channels_last` if its class is there.
+    """
     match checkpoint.pipeline_index().get(name):
         case [str(library), kind]:
             cls = named_class(library, kind, *_PARTS)
@@ -71,7 +77,8 @@ def load_part(checkpoint: Checkpoint, name: str, placement: Placement) -> Any:
         raise StartError(f"model: {folder} has an adapter or names its own weights file, which is not supported")
     weights = open_weights(checkpoint, placement, name, stem_of(cls))  # refuses files that are absent or outside
     _refuse_undeclared_quantization(weights, folder)
-    return load_pretrained(cls, checkpoint, name, placement.device, placement.dtype)
+    is_channels_last = issubclass(cls, channels_last)
+    return load_pretrained(cls, checkpoint, name, placement.device, placement.dtype, prepare, is_channels_last)
 
 
 def _refuse_undeclared_quantization(weights: Weights, folder: Path) -> None:
@@ -92,11 +99,9 @@ def _refuse_undeclared_quantization(weights: Weights, folder: Path) -> None:
             )
 
 
-def load_pruned(checkpoint: Checkpoint, name: str, placement: Placement, prune: Callable[[Any], None]) -> Any:
-    """Loads a model on the host, lets `prune` take out what is not needed, and moves the rest to the device."""
-    host = placement if placement.device.type == "meta" else replace(placement, device=torch.device("cpu"))
-    model = load_part(checkpoint, name, host)
+def load_pruned(checkpoint: Checkpoint, name: str, placement: Placement, prune: Prepare) -> Any:
+    """Loads a model that must be there, without what `prune` takes out."""
+    model = load_part(checkpoint, name, placement, prune)
     if model is None:
         raise StartError(f"model: model_index.json names no {name}")
-    prune(model)
-    return model.to(placement.device)
+    return model

@@ -8,6 +8,8 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from math import ceil, prod
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +20,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from omni_backend.errors import StartError, shown
-from omni_backend.layers.saved import WEIGHT_NAMES, SavedLinear
+from omni_backend.layers.saved import WEIGHT_NAMES, SavedLinear, SavedWeight
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.fp8 import SCALE_NAMES, Fp8Format
 from omni_backend.loading.quantized import read_formats
@@ -29,6 +31,8 @@ from omni_backend.loading.variants import index_names, variant_of
 from omni_backend.ops.device import Placement
 from omni_backend.ops.fp8 import FP8, Scale
 from omni_backend.ops.grouped import GroupedMatrix, random_matrix
+from omni_backend.sharing.origin import Origin, derive, origin_of_files, with_origin
+from omni_backend.sharing.store import place
 
 M = TypeVar("M", bound=nn.Module)
 State = dict[str, Tensor]
@@ -48,6 +52,10 @@ def refuse_quantized(folder: Path) -> None:
         raise StartError("model: quantized checkpoints are not supported here; use the unquantized one")
 
 
+def _with_scale(linear: SavedLinear, read_scale: Callable[[], Scale]) -> SavedLinear:
+    return linear.changed(lambda saved: replace(saved, scale=read_scale()), "scaled")
+
+
 class Weights(ABC):
     """Gives a model its tensors by name.
 
@@ -56,7 +64,8 @@ class Weights(ABC):
     The arguments `sizes` and `expected` say what the model's config implies. Only dummy weights use them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin  # of all the tensors together
         self.names: list[str] = []
         self.fp8: Fp8Format | None = None
         self.integers: IntegerFormat | None = None
@@ -91,10 +100,17 @@ class Weights(ABC):
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> SavedLinear:
         saved_bias = self.tensor(f"{name}.bias", outputs) if bias else None
-        grouped = self.integers and self._grouped(self.integers, SavedLayer(name, outputs, inputs, self.optional))
-        if grouped:
+        layer = SavedLayer(name, outputs, inputs, self.optional)
+        read_grouped = self.integers and self._grouped(self.integers, layer)
+        if read_grouped:
             self._grouped_shapes[name] = torch.Size([outputs, inputs])
-            return SavedLinear.of_grouped(self.layer_key(name), grouped, saved_bias)
+            return SavedLinear.unread(
+                self.layer_key(name),
+                shape=(outputs, inputs),
+                origin=derive(self.origin, name, outputs, inputs),
+                read=lambda: SavedWeight.of_grouped(read_grouped()),
+                bias=saved_bias,
+            )
         weight = self.tensor(f"{name}.weight", outputs, inputs)
         if weight.ndim != 2:
             raise StartError(f"model: {name}.weight has the shape {list(weight.shape)}, and is not a matrix")
@@ -110,12 +126,13 @@ class Weights(ABC):
             raise StartError(f"model: {name} is in {weights.dtype}, and lacks fp8 scales or a quantization_config")
         scaled = []
         for linear, saved in zip(linears, scales, strict=True):
-            scale = self.fp8.scale(name, saved.t() if transposed else saved, linear.outputs, linear.inputs)
-            scaled.append(replace(linear, scale=scale))
+            scale = partial(self.fp8.scale, name, saved.t() if transposed else saved, linear.outputs, linear.inputs)
+            scaled.append(_with_scale(linear, scale))
         return scaled
 
-    def _grouped(self, integers: IntegerFormat, layer: SavedLayer) -> GroupedMatrix | None:
-        return integers.read(layer)
+    def _grouped(self, integers: IntegerFormat, layer: SavedLayer) -> Callable[[], GroupedMatrix] | None:
+        """Returns a function that reads a layer's weight, or None if that is not in integers."""
+        return partial(integers.read, layer) if integers.has(layer) else None
 
     def scaled(self, name: str, linear: SavedLinear) -> SavedLinear:
         """Adds the layer's scale, if its weight is in fp8."""
@@ -124,8 +141,8 @@ class Weights(ABC):
         scale_names = [f"{name}.{each}" for each in SCALE_NAMES if self.has(f"{name}.{each}")]
         if not (self.fp8 and scale_names and linear.weight.dtype is FP8):
             raise StartError(f"model: {name} is in {linear.weight.dtype}, and has no fp8 scale or quantization_config")
-        scale = self.fp8.scale(name, self.tensor(scale_names[0]), linear.outputs, linear.inputs)
-        return replace(linear, scale=scale)
+        scale = partial(self.fp8.scale, name, self.tensor(scale_names[0]), linear.outputs, linear.inputs)
+        return _with_scale(linear, scale)
 
     def has(self, name: str) -> bool:
         """Tells whether a tensor is saved. For dummy weights it is always False."""
@@ -153,7 +170,6 @@ class SafetensorsWeights(Weights):
     """Memory-maps the tensors of `{stem}.safetensors` or its variant, or of the shards that its index file lists."""
 
     def __init__(self, folder: Path, stem: str = "model", variant: str | None = None) -> None:
-        super().__init__()
         self._folder = folder
         variant = variant_of(folder, stem, variant)
         single = f"{stem}.{variant}.safetensors" if variant else f"{stem}.safetensors"
@@ -161,18 +177,24 @@ class SafetensorsWeights(Weights):
         index = next((name for name in index_names(stem, variant) if (folder / name).exists()), None)
         if index and not (folder / single).exists():
             names = set(Checkpoint(folder).read_json(index)["weight_map"].values())
-        self._files: dict[str, safe_open] = {}
         for name in sorted(names):
             if Path(name).is_absolute() or ".." in Path(name).parts or not (folder / name).is_file():
                 raise StartError(f"model: {folder} has no file {shown(name)}; only safetensors are read")
-            file = safe_open(folder / name, "pt")
+        paths = [folder / name for name in sorted(names)]
+        origin = origin_of_files(paths)
+        self._files: dict[str, safe_open] = {}
+        for path in paths:
+            file = safe_open(path, "pt")
             self._files |= dict.fromkeys(file.keys(), file)
+        if origin_of_files(paths) != origin:
+            raise StartError(f"model: the files in {folder} have changed while they were being opened")
+        super().__init__(origin)
         self.names = list(self._files)
 
     def tensor(self, name: str, *sizes: int) -> Tensor:
         if name not in self._files:
             raise lacks(self._folder, [name])
-        return self._files[name].get_tensor(name)
+        return with_origin(self._files[name].get_tensor(name), derive(self.origin, name))
 
     def optional(self, name: str, *sizes: int, expected: bool = True) -> Tensor | None:
         return self.tensor(name) if name in self._files else None
@@ -184,7 +206,7 @@ class SafetensorsWeights(Weights):
         aliases: Mapping[str, str] | None = None,
         convert: Callable[[State], State] | None = None,
     ) -> M:
-        module = _empty(build)
+        module = empty_module(build)
         if convert:
             module.load_state_dict(convert({name: self.tensor(name) for name in self.names}), assign=True)
             return module
@@ -212,12 +234,15 @@ class SafetensorsWeights(Weights):
 class DummyWeights(Weights):
     """Generates random weights. A name gives the same tensor in every process. On `meta`, tensors have only shapes."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__()
+    def __init__(self, device: torch.device, dtype: torch.dtype, origin: Origin = None) -> None:
+        super().__init__(origin)
         self._device = device
         self._dtype = dtype
 
     def tensor(self, name: str, *sizes: int) -> Tensor:
+        return with_origin(self._random(name, sizes), derive(self.origin, name, sizes, self._dtype))
+
+    def _random(self, name: str, sizes: tuple[int, ...]) -> Tensor:
         if prod(sizes) == max(sizes, default=1):  # a bias, or a norm's weight
             return torch.full(sizes, 0.0 if name.endswith("bias") else 1.0, dtype=self._dtype, device=self._device)
         # The rows are overlapping views of one short vector of noise, each shifted by one element. So the tensor takes
@@ -231,19 +256,19 @@ class DummyWeights(Weights):
     def optional(self, name: str, *sizes: int, expected: bool = True) -> Tensor | None:
         return self.tensor(name, *sizes) if expected else None
 
-    def _grouped(self, integers: IntegerFormat, layer: SavedLayer) -> GroupedMatrix | None:
+    def _grouped(self, integers: IntegerFormat, layer: SavedLayer) -> Callable[[], GroupedMatrix] | None:
         form = integers.expected(layer)
         seed = zlib.crc32(layer.name.encode())
-        return form and random_matrix(form, (layer.outputs, layer.inputs), self._device, seed)
+        return form and partial(random_matrix, form, (layer.outputs, layer.inputs), self._device, seed)
 
     def scaled(self, name: str, linear: SavedLinear) -> SavedLinear:
         if not (self.fp8 and self.fp8.covers(name)):
             return linear
-        outputs, inputs = linear.weight.shape
+        outputs, inputs = linear.shape
         factor = inputs**0.5  # scales the noise back to a standard deviation of about 1, which suits fp8
         width = self.fp8.block[1] if self.fp8.block else inputs
         values = torch.full((outputs, ceil(inputs / width)), 1 / factor, device=self._device)
-        return replace(linear, weight=(linear.weight * factor).to(FP8), scale=Scale(values, width))
+        return linear.changed(lambda saved: SavedWeight((saved.values * factor).to(FP8), Scale(values, width)), "fp8")
 
     def module(
         self,
@@ -252,7 +277,7 @@ class DummyWeights(Weights):
         aliases: Mapping[str, str] | None = None,
         convert: Callable[[State], State] | None = None,
     ) -> M:
-        module = _empty(build)
+        module = empty_module(build)
         state = {
             name: self.tensor(prefix + name, *x.shape) for name, x in module.named_parameters(remove_duplicate=False)
         }
@@ -286,28 +311,64 @@ def open_weights(
     if quantization and quantization.get("quant_method") != own_format:
         fp8_format, integers = read_formats(quantization)
     if checkpoint.dummy:
-        weights: Weights = DummyWeights(placement.device, placement.dtype)
+        weights: Weights = DummyWeights(placement.device, placement.dtype, dummy_origin(path / stem))
     else:
         weights = SafetensorsWeights(path, stem, checkpoint.variant)
     if integers:
         integers.check_names(set(weights.names))
+    weights.origin = derive(weights.origin, repr(quantization))  # the config says how to read the tensors
     weights.fp8 = fp8_format
     weights.integers = integers
     weights.part = folder
     return weights
 
 
-def placed(module: M, device: torch.device, dtype: torch.dtype) -> M:
-    """Copies a module's weights to the device, also to a CPU. A view would keep the whole checkpoint memory-mapped."""
-    copies = {}
-    for name, tensor in module.state_dict().items():
-        copy_dtype = dtype if tensor.is_floating_point() else tensor.dtype
-        copies[name] = tensor.to(device, copy_dtype, copy=True, memory_format=torch.contiguous_format)
-    module.load_state_dict(copies, assign=True)
-    return module.to(device)
+def dummy_origin(path: Path) -> Origin:
+    return derive("dummy", path)
 
 
-def _empty(build: Callable[[], M]) -> M:
+def placed(
+    module: M,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    channels_last: bool = False,
+    only: Callable[[Tensor], bool] = lambda tensor: True,
+) -> M:
+    """Copies a module's weights to the device. Without `dtype`, each keeps its own. Tied weights stay tied.
+
+    `channels_last` is the layout for the weights of 2D convolutions. The tensors that `only` rejects are left alone.
+    """
+    saved_names = module.state_dict().keys()
+    copies: dict[Tensor, Tensor] = {}
+    for name, layer, attribute, tensor in named_tensors(module):
+        if not only(tensor):
+            continue
+        if tensor not in copies:
+            copies[tensor] = _placed_tensor(tensor, device, dtype if name in saved_names else None, channels_last)
+        setattr(layer, attribute, copies[tensor])
+    return module
+
+
+def _placed_tensor(tensor: Tensor, device: torch.device, dtype: torch.dtype | None, channels_last: bool) -> Tensor:
+    if dtype is None or not tensor.is_floating_point():
+        dtype = tensor.dtype
+    layout = torch.channels_last if channels_last and tensor.ndim == 4 else torch.contiguous_format
+    copy = place(tensor, device, dtype, layout)
+    return nn.Parameter(copy, requires_grad=False) if isinstance(tensor, nn.Parameter) else copy
+
+
+def named_tensors(module: nn.Module) -> list[tuple[str, nn.Module, str, Tensor]]:
+    """Returns each parameter's and buffer's whole name, the submodule that has it, its name there, and the tensor."""
+    found = []
+    for prefix, layer in module.named_modules(remove_duplicate=False):
+        parameters = layer.named_parameters(recurse=False, remove_duplicate=False)
+        buffers = layer.named_buffers(recurse=False, remove_duplicate=False)
+        for attribute, tensor in chain(parameters, buffers):
+            found.append((f"{prefix}.{attribute}".removeprefix("."), layer, attribute, tensor))
+    return found
+
+
+def empty_module(build: Callable[[], M]) -> M:
     """Builds a module whose parameters take no memory."""
     with init_empty_weights():
         return build().requires_grad_(False).eval()

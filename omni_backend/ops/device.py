@@ -44,6 +44,11 @@ class Placement:
         return self.kernels == "native" and self.device.type == "cpu"
 
     @property
+    def weight_format(self) -> tuple[object, ...]:
+        """Returns the settings that decide in which form a saved matrix lies on the device."""
+        return self.dtype, self.quantization, self.keeps_fp8, self.uses_native
+
+    @property
     def uses_graphs(self) -> bool:
         """Tells whether steps are replayed from CUDA graphs."""
         return self.uses_triton and self.device.type == "cuda" and not self.eager

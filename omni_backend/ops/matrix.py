@@ -16,6 +16,7 @@ class Matrix(nn.Module):
 
     values: Tensor
     scales: Tensor | None
+    origin: str | None = None  # of a layer's final matrix. The memory plan tells by it which ones two stages share.
 
     def __init__(self, values: Tensor, scale: Scale | None = None) -> None:
         super().__init__()

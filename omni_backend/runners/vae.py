@@ -118,5 +118,5 @@ def _reduce_to_one_frame(convolution: Any) -> None:
     def forward(frame: Tensor, previous_frames: None = None) -> Tensor:
         return F.conv2d(frame[:, :, 0], convolution.weight, convolution.bias, padding="same")[:, :, None]
 
-    convolution.weight = nn.Parameter(convolution.weight[:, :, -1].contiguous(), requires_grad=False)
+    convolution.weight = nn.Parameter(convolution.weight[:, :, -1], requires_grad=False)
     convolution.forward = forward

@@ -14,6 +14,7 @@ from omni_backend.attention.cache import KVCache
 from omni_backend.config.roles import KV, TENSORS
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.config.user_code import processor_named
+from omni_backend.distributed.commands import ServedReplica
 from omni_backend.distributed.connector import RanksConnector
 from omni_backend.distributed.rank_workers import RankWorkers
 from omni_backend.executor.interface import Identity, WorkerInfo
@@ -66,11 +67,16 @@ class Parts:
 
 
 def build_stage(
-    pipeline: PipelineConfig, stage: str, replica: int = 0, memory_budgets: Sequence[MemoryBudget] | None = None
+    pipeline: PipelineConfig,
+    stage: str,
+    replica: int = 0,
+    memory_budgets: Sequence[MemoryBudget] | None = None,
+    server_pid: int | None = None,
 ) -> Parts:
     """Loads one replica of a stage, and starts its further ranks.
 
     `memory_budgets` are its ranks' shares in the server's memory plan. Without them, the pipeline is planned alone.
+    With `server_pid`, the weights are shared with the other workers of that tritonserver.
     """
     if memory_budgets is None:
         memory_budgets = plan_pipelines([pipeline]).get(pipeline.stage_model(stage, replica), ())
@@ -78,11 +84,13 @@ def build_stage(
     if first_budget and first_budget.offloads:
         offloading = structs.replace(pipeline.stages[stage], cpu_offload=True)
         pipeline = structs.replace(pipeline, stages=pipeline.stages | {stage: offloading})
+    served = ServedReplica(server_pid, pipeline.stage_model(stage, replica)) if server_pid else None
     rank_workers = None
     if pipeline.stages[stage].parallel.ranks > 1:
-        rank_workers = RankWorkers(pipeline, stage, replica, [(each.gpu, each.budget) for each in memory_budgets])
+        budgets = [(each.gpu, each.budget) for each in memory_budgets]
+        rank_workers = RankWorkers(pipeline, stage, replica, budgets, served)
     try:
-        return _build(pipeline, stage, replica, first_budget, rank_workers)
+        return _build(pipeline, stage, replica, first_budget, rank_workers, served)
     except BaseException:
         if rank_workers:
             rank_workers.close()
@@ -95,6 +103,7 @@ def _build(
     replica: int,
     memory_budget: MemoryBudget | None,
     rank_workers: RankWorkers | None,
+    served: ServedReplica | None,
 ) -> Parts:
     config = pipeline.stages[stage]
     profiler = Profiler(Path(config.profiler), pipeline.stage_model(stage, replica)) if config.profiler else None
@@ -106,7 +115,9 @@ def _build(
     if memory_budget:
         gpu = memory_budget.gpu
         budget = memory_budget.budget + held_before_loading(gpu)
-    loaded = load_rank(pipeline, stage, 0, gpu)
+    loaded = load_rank(pipeline, stage, 0, gpu, served)
+    if loaded.store:
+        loaded.store.finish_loading()
     runner = loaded.runner
     fallbacks = _agree_on_kernels(loaded, rank_workers)
     pages, limits = size_stage(pipeline, stage, loaded, budget, rank_workers.room if rank_workers else list)

@@ -1,19 +1,26 @@
 """Loads one rank's part of a stage's model."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from omni_backend.config.settings import PipelineConfig
+from omni_backend.distributed.commands import ServedReplica
 from omni_backend.distributed.mesh import Rank
+from omni_backend.host.rundir import RunDir
 from omni_backend.kv.layout import Layout
 from omni_backend.layers.sharding import shard_layout
 from omni_backend.ops.device import Placement
 from omni_backend.runners.base import Runner
+from omni_backend.sharing.origin import derive
+from omni_backend.sharing.protocol import Hello
+from omni_backend.sharing.store import WeightStore
 from omni_backend.worker.checkpoints import locate
 from omni_backend.worker.load_runner import load_runner
 from omni_backend.worker.placement import choose_placement
+from omni_backend.worker.weights_version import digest_of, files_version
 
 
 @dataclass(frozen=True)
@@ -26,13 +33,17 @@ class LoadedRank:
     layout: Layout  # of this rank's pages
     digest: str  # of the checkpoint
     checks: dict[str, str | None]  # on a GPU, for each kernel: what is wrong with it, or None
+    store: WeightStore | None = None  # if its weights are shared. Call `finish_loading` once the model is final.
 
     @property
     def fallbacks(self) -> dict[str, str]:
         return {op: cause for op, cause in self.checks.items() if cause}
 
 
-def load_rank(pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | None = None) -> LoadedRank:
+def load_rank(
+    pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | None = None, served: ServedReplica | None = None
+) -> LoadedRank:
+    """With `served`, the weights are shared with the other workers of that server."""
     config = pipeline.stages[stage]
     placement = choose_placement(pipeline, stage, gpu)
     if config.parallel.ranks > 1:
@@ -43,8 +54,13 @@ def load_rank(pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | 
         # Our own ops call cuDNN directly, on shapes that do not follow the prompt.
         torch.backends.cuda.enable_cudnn_sdp(False)
     module, checkpoint = locate(pipeline, stage)
-    digest = checkpoint.digest()
-    runner = load_runner(module, checkpoint, pipeline, stage, placement)
+    store = None
+    if served and config.share_weights and not placement.offloads and gpu is None:
+        version = derive(files_version(checkpoint), placement.weight_format, config.parallel)
+        store = WeightStore(RunDir(served.server_pid), Hello(served.model, number, str(version)), placement.device)
+    with store.loading() if store else nullcontext():
+        digest = digest_of(checkpoint)
+        runner = load_runner(module, checkpoint, pipeline, stage, placement)
     whole = runner.spec.layout(config, placement.dtype_name)
     own = whole
     if placement.rank:
@@ -54,4 +70,6 @@ def load_rank(pipeline: PipelineConfig, stage: str, number: int = 0, gpu: int | 
     checks = {}
     if gpu is not None and runner.spec.kernels:
         checks = runner.spec.kernels.check(whole.block_size)
-    return LoadedRank(runner=runner, placement=placement, whole=whole, layout=own, digest=digest, checks=checks)
+    return LoadedRank(
+        runner=runner, placement=placement, whole=whole, layout=own, digest=digest, checks=checks, store=store
+    )

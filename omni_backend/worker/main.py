@@ -43,7 +43,7 @@ def _load(spec: WorkerSpec) -> "LocalExecutor":
     from omni_backend.worker.server_plan import memory_budgets_in
 
     budgets = memory_budgets_in(RunDir(spec.server_pid), spec.repository, spec.pipeline, spec.stage, spec.replica)
-    executor = LocalExecutor(build_stage(spec.pipeline, spec.stage, spec.replica, budgets))
+    executor = LocalExecutor(build_stage(spec.pipeline, spec.stage, spec.replica, budgets, spec.server_pid))
     executor.warm_up()
     gc.collect()
     gc.freeze()  # Otherwise each full garbage collection would stall a step for a third of a second.

@@ -53,7 +53,7 @@ class RankWorker:
         exit_now(1)
 
     def _load(self, command: Load) -> None:
-        loaded = load_rank(command.pipeline, command.stage, command.rank, command.gpu)
+        loaded = load_rank(command.pipeline, command.stage, command.rank, command.gpu, command.served)
         spec = loaded.runner.spec
         assert spec.model_runner is not None
         self._pipeline = command.pipeline
@@ -64,7 +64,10 @@ class RankWorker:
         self._placement = loaded.placement
         self._layout = loaded.layout
         fallbacks = loaded.fallbacks
+        store = loaded.store
         del loaded, spec  # frees the family's encoders and decoders, which only the first rank runs
+        if store:
+            store.finish_loading()
         gc.collect()
         gc.freeze()  # else each full collection would hold up a step for a third of a second
         gc.enable()

@@ -7,7 +7,7 @@ import torch
 
 from omni_backend.attention.metadata import KVMode
 from omni_backend.layers.causal_lm import LMHead
-from omni_backend.ops.matrix import Matrix
+from omni_backend.layers.linear import TiedLinear
 from tests.cuda.conftest import SIMULATED
 from tests.cuda.published_shapes import DIFFUSION, PUBLISHED, check
 from tests.support.kernels import FAST, PLAIN, Seqs, random_runner, sizes
@@ -94,7 +94,7 @@ def test_fp8_stays_finite_with_a_row_of_zeros_in_the_weights_and_in_the_inputs()
     hidden[1] = 0
     with torch.inference_mode():
         loader = random_runner(SHAPE, replace(CUDA, quantization="fp8")).model.loader(weights=None)
-        head = LMHead(loader, Matrix(loader.place(weight)))
+        head = LMHead(TiedLinear(loader, loader.place(weight)))
         logits = head(hidden.to(CUDA.device, CUDA.dtype)).cpu()
     assert error([logits], [hidden @ weight.T]) < 0.1
     assert logits[:, -1].abs().max() < 1e-9

@@ -27,9 +27,10 @@ class Awq(IntegerFormat):
         self._group_size = read_group_size(config.get("group_size", 128))
         self._not_converted = ["lm_head", *(config.get("modules_to_not_convert") or ())]
 
-    def read(self, layer: SavedLayer) -> GroupedMatrix | None:
-        if layer.find("qweight") is None:
-            return None
+    def has(self, layer: SavedLayer) -> bool:
+        return layer.find("qweight") is not None
+
+    def read(self, layer: SavedLayer) -> GroupedMatrix:
         group_size = layer.group_size(self._group_size)
         groups = ceil(layer.inputs / group_size)
         words = words_for(layer.outputs, Codes.INT4)

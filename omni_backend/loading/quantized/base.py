@@ -72,8 +72,11 @@ class IntegerFormat(ABC):
     """Holds what a checkpoint's `quantization_config` says of its integer weights, and reads them."""
 
     @abstractmethod
-    def read(self, layer: SavedLayer) -> GroupedMatrix | None:
-        """Returns a layer's weight, or None if the checkpoint does not have it in this format."""
+    def has(self, layer: SavedLayer) -> bool:
+        """Tells whether the checkpoint has a layer in this format, without reading its values."""
+
+    @abstractmethod
+    def read(self, layer: SavedLayer) -> GroupedMatrix: ...
 
     @abstractmethod
     def expected(self, layer: SavedLayer) -> GroupFormat | None:

@@ -85,17 +85,17 @@ class CompressedTensors(IntegerFormat):
         by_class = [scheme for scheme in self._schemes if scheme.targets.has_exactly("Linear")]
         return next(iter(named + matching + by_class), None)
 
-    def read(self, layer: SavedLayer) -> GroupedMatrix | None:
+    def has(self, layer: SavedLayer) -> bool:
         weight = layer.find("weight")
-        is_packed = layer.find("weight_packed") is not None
-        if not is_packed and (weight is None or weight.dtype is not torch.int8):
-            return None
+        return layer.find("weight_packed") is not None or (weight is not None and weight.dtype is torch.int8)
+
+    def read(self, layer: SavedLayer) -> GroupedMatrix:
         # The config has the names of transformers' modules, which are not always those in the file.
         scheme = self._schemes[0] if len(self._schemes) == 1 else self._scheme_of(layer.name)
         if scheme is None:
             raise StartError(f"model: {layer.name} is quantized, and is among the targets of none of its config_groups")
         codes = scheme.codes
-        if is_packed:
+        if layer.find("weight_packed") is not None:
             words = layer.tensor("weight_packed", [torch.int32], (layer.outputs, words_for(layer.inputs, codes)))
             values = as_bytes(words)
         else:

@@ -58,9 +58,10 @@ class Gptq(IntegerFormat):
         """Returns the settings of a layer, or None if `dynamic` leaves it unquantized."""
         return next((settings for pattern, settings in self._overrides.items() if pattern.match(name)), self._config)
 
-    def read(self, layer: SavedLayer) -> GroupedMatrix | None:
-        if layer.find("qweight") is None:
-            return None
+    def has(self, layer: SavedLayer) -> bool:
+        return layer.find("qweight") is not None
+
+    def read(self, layer: SavedLayer) -> GroupedMatrix:
         codes, group_size = _codes_and_group_size(self._settings(layer.name) or self._config)
         group_size = layer.group_size(group_size)
         groups = ceil(layer.inputs / group_size)

@@ -28,6 +28,7 @@ from omni_backend.loading.weights import Weights
 from omni_backend.models.bagel.vision import PATCH_VALUES, LatentEmbedding, VisionEncoder
 from omni_backend.models.causal_lm.llama import LlamaForCausalLM, gated_mlp, rms_norm
 from omni_backend.ops.device import Placement
+from omni_backend.sharing.origin import select
 
 PREFIX = "language_model.model"
 # These are the suffixes of each branch's layer names: first for text, then for VAE latents.
@@ -147,9 +148,7 @@ class BagelForDenoising(BagelModel):
         eps = self.config.rms_norm_eps
         first_rank_loader = self.loader(weights).for_first_rank()
         embeddings = _token_embeddings(weights, self.config)
-        self.register_buffer(
-            "marks", first_rank_loader.place(torch.stack([embeddings[token] for token in image_marks]))
-        )
+        self.register_buffer("marks", first_rank_loader.place(select(embeddings, torch.tensor(image_marks))))
         self.norm = load_module(
             weights, first_rank_loader.placement, lambda: nn.RMSNorm(hidden_size, eps), f"{PREFIX}.norm_moe_gen."
         )

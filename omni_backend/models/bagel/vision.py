@@ -60,7 +60,7 @@ class Vae(nn.Module):
         self.network = weights.module(lambda: getattr(vae, half), convert=convert)
         # The VAE may overflow in float16.
         self._dtype = torch.float32 if placement.dtype is torch.float16 else placement.dtype
-        placed(self.network, placement.device, self._dtype).to(memory_format=torch.channels_last)
+        placed(self.network, placement.device, self._dtype, channels_last=True)
 
     def encode(self, pixels: Tensor, noise: Tensor) -> Tensor:
         mean, log_variance = self.network(pixels[None].to(self._dtype))[0].chunk(2)

@@ -54,16 +54,14 @@ class Parts:
 
     def _load(self, name: str) -> Any:
         placement = self._placement
-        # A model starts on the host, since the GPU may have no room for it before it is quantized or offloaded.
-        starts_on_host = placement.device.type == "cuda" and (placement.quantization or placement.offloads)
+        # The GPU may have no room for a model before it is offloaded.
+        starts_on_host = placement.device.type == "cuda" and placement.offloads
         first_placement = replace(placement, device=torch.device("cpu")) if starts_on_host else placement
-        part = load_part(self._checkpoint, name, first_placement)
+        # In any other layout, a CPU reorders each convolution's input.
+        channels_last = (UNet2DConditionModel, AutoencoderKL) if placement.uses_native else ()
+        part = load_part(self._checkpoint, name, first_placement, self._put_in_our_layers, channels_last)
         if not isinstance(part, nn.Module):
             return part
-        if placement.uses_native and isinstance(part, UNet2DConditionModel | AutoencoderKL):
-            part.to(memory_format=torch.channels_last)  # in any other layout, a CPU reorders each convolution's input
-        if is_denoiser(part) and self.kernels:
-            replace_linears(part, self._layer_loader(self.kernels))
         if hasattr(part, "use_tiling"):
             _decode_in_tiles_if_out_of_memory(part)
 
@@ -81,6 +79,10 @@ class Parts:
         if is_denoiser(part):
             suspend_at_calls(part)
         return part
+
+    def _put_in_our_layers(self, part: nn.Module) -> None:
+        if is_denoiser(part) and self.kernels:
+            replace_linears(part, self._layer_loader(self.kernels))
 
     def _layer_loader(self, kernels: Kernels) -> LayerLoader:
         """Returns a loader for layers that are given their weights, and so read none through it."""

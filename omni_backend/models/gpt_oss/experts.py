@@ -1,6 +1,7 @@
 """Reads gpt-oss's experts, which a checkpoint has either unquantized or in MXFP4."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from omni_backend.layers.mlp import SavedMLP
 from omni_backend.layers.saved import SavedLinear
 from omni_backend.loading.weights import DummyWeights
 from omni_backend.ops.grouped import MXFP4, GroupedMatrix, random_matrix
+from omni_backend.sharing.origin import derive, origin_of
 
 
 class SavedExperts(Sequence[SavedMLP]):
@@ -42,7 +44,8 @@ class SavedExperts(Sequence[SavedMLP]):
             return SavedLinear.of_grouped(layer, self._mxfp4_weight(name, expert, outputs, inputs), bias)
         if self._is_dummy_mxfp4:
             weight = random_matrix(MXFP4, (outputs, inputs), self._loader.placement.device, seed=expert)
-            return SavedLinear.of_grouped(layer, weight, bias)
+            origin = derive(origin_of(bias), "mxfp4")  # the bias tells this checkpoint, layer and expert from others
+            return replace(SavedLinear.of_grouped(layer, weight, bias), origin=origin)
         return SavedLinear.of(layer, self._loader.tensor(name, self._count, inputs, outputs)[expert].T, bias)
 
     def _mxfp4_weight(self, name: str, expert: int, outputs: int, inputs: int) -> GroupedMatrix:

@@ -143,15 +143,19 @@ def _load(checkpoint: Checkpoint, placement: Placement, denoises: bool) -> tuple
     model = OmniGenModel(checkpoint.read_json("transformer/config.json"), weights, placement, denoises)
     # SDXL's VAE overflows in float16.
     vae_dtype = torch.float32 if placement.dtype is torch.float16 else placement.dtype
-    vae = load_pretrained(AutoencoderKL, checkpoint, "vae", placement.device, vae_dtype)
+    unused_half = "encoder" if denoises else "decoder"
+    vae = load_pretrained(
+        AutoencoderKL,
+        checkpoint,
+        "vae",
+        placement.device,
+        vae_dtype,
+        prepare=lambda vae: delattr(vae, unused_half),
+        channels_last=True,
+    )
     vae_scale = 2 ** (len(vae.config.block_out_channels) - 1)
     if model.config.patch_size != PATCH or vae_scale != VAE_SCALE:
         raise StartError(f"model: OmniGen needs a patch_size of {PATCH} and a VAE that scales by {VAE_SCALE}")
-    if denoises:
-        del vae.encoder
-    else:
-        del vae.decoder
-    vae.to(memory_format=torch.channels_last)
     return ModelRunner(model, peft_adapters(checkpoint, weights, ADAPTABLE)), vae
 
 

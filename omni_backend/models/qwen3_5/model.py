@@ -23,6 +23,7 @@ from omni_backend.layers.recurrent import GatedDeltaNet, SavedDeltaNet
 from omni_backend.layers.rotary import RotaryEmbedding
 from omni_backend.loading.text_config import rotary_embedding
 from omni_backend.models.causal_lm.llama import LlamaDecoderLayer, LlamaForCausalLM, gated_mlp
+from omni_backend.sharing.origin import select
 
 DEFAULT_MROPE_SECTION = (11, 11, 10)
 
@@ -71,13 +72,14 @@ class Qwen3_5LinearAttention(nn.Module):
         value_dim = config.linear_value_head_dim
         value_size = value_heads * value_dim
         channels = _channels_by_key_head(config)
+        conv = loader.tensor("conv1d.weight", channels.numel(), 1, config.linear_conv_kernel_dim)
         qkv = loader.linear("in_proj_qkv", channels.numel(), hidden_size).select_outputs(channels.flatten())
         self.in_proj_qkvz = ColumnParallelLinear(loader, qkv, loader.linear("in_proj_z", value_size, hidden_size))
         b = loader.linear("in_proj_b", value_heads, hidden_size)
         a = loader.linear("in_proj_a", value_heads, hidden_size)
         self.in_proj_ba = ColumnParallelLinear(for_gates(loader), b, a)
         saved = SavedDeltaNet(
-            conv=loader.tensor("conv1d.weight", channels.numel(), 1, config.linear_conv_kernel_dim)[channels, 0],
+            conv=select(conv[:, 0], channels),
             log_decay_rates=loader.tensor("A_log", value_heads),
             decay_bias=loader.tensor("dt_bias", value_heads),
         )

@@ -16,7 +16,7 @@ from omni_backend.layers.attention import Attention
 from omni_backend.layers.causal_lm import CausalLM
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.forward_batch import ForwardBatch
-from omni_backend.layers.linear import Linear
+from omni_backend.layers.linear import TiedLinear
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.model import weight_bytes
 from omni_backend.models.transformers_backend.fusion import AttentionMatch, NativeSums, NoRotaryEmbedding
@@ -40,7 +40,6 @@ from omni_backend.models.transformers_backend.replace import Replacer, has_plain
 from omni_backend.models.transformers_backend.trace import Trace, is_experts
 from omni_backend.models.transformers_backend.weights import LibraryWeights
 from omni_backend.ops.device import Placement, upload
-from omni_backend.ops.matrix import Matrix
 
 MROPE_AXES = 3  # time, row and column
 # A step's `cos_sin` reaches every rank and every graph, so it also carries the token ids and the positions, which
@@ -201,8 +200,7 @@ class TransformersModel(CausalLM):
         lm_head = module.get_submodule(trace.parts.lm_head)
         sources = {weights.source_of(f"{name}.weight") for name in (trace.parts.lm_head, trace.parts.embedding)}
         if len(sources) == 1 and type(lm_head) is nn.Linear and lm_head.bias is None:
-            shared = Matrix(cast(Tensor, self.ends["embedding"].weight))  # the two share their memory
-            linear = Linear(loader.outside_blocks(), shared)
+            linear = TiedLinear(loader.outside_blocks(), cast(Tensor, self.ends["embedding"].weight))
             given[trace.parts.lm_head] = Tokenwise(linear, None, lm_head, self.placement.device)
         return replacer.convert(trace.parts.head, given)
 

@@ -148,12 +148,12 @@ class Replacer:
         linear = (_SHARDED_STYLES[style] if is_sharded else ReplicatedLinear)(loader, saved)
         if not self._has_all_tokens(name):
             return Tokenwise(linear, None, self._modules[name], self._device)
-        self.adaptable[name] = saved.weight.shape
+        self.adaptable[name] = saved.shape
         return Tokenwise(linear, self._step, self._modules[name], self._device)
 
     def _read_adaptable(self, parent: str, children: Sequence[str]) -> list[SavedLinear]:
         linears = [self.read_linear(f"{parent}.{child}") for child in children]
-        self.adaptable |= {linear.source.layer: linear.weight.shape for linear in linears}
+        self.adaptable |= {linear.source.layer: linear.shape for linear in linears}
         return linears
 
     def _experts(self, name: str) -> RoutedExperts:

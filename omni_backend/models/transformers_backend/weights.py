@@ -31,6 +31,7 @@ from omni_backend.layers.moe import read_experts
 from omni_backend.layers.saved import SavedLinear
 from omni_backend.loading.weights import Weights
 from omni_backend.models.transformers_backend.library import join
+from omni_backend.sharing.origin import derive, with_origin
 
 # A quantized layer has one of these tensors in place of its weight.
 _PACKED_WEIGHTS = (".qweight", ".weight_packed")
@@ -77,6 +78,7 @@ class LibraryWeights:
         """Without `converts`, the tensors already have the module's names and layout."""
         self._weights = weights
         self._module = module
+        self._converted_origin = derive(weights.origin, type(module), module.config.to_json_string())
         self._own_names = dict.fromkeys(module.state_dict(), True)
         self._transposed = {name for name, layer in module.named_modules() if isinstance(layer, Conv1D)}
         self._tied: dict[str, str] = module.get_expanded_tied_weights_keys(all_submodels=True)
@@ -136,7 +138,8 @@ class LibraryWeights:
         if name not in self._conversions:
             return self._weights.tensor(self._saved_names.get(name, name), *sizes)
         converted = self._conversions[name].run(self._weights, self._module)[name]
-        return converted[0] if isinstance(converted, list) else converted
+        tensor = converted[0] if isinstance(converted, list) else converted
+        return with_origin(tensor, derive(self._converted_origin, name))
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> SavedLinear:
         weight_name = self.source_of(f"{name}.weight")

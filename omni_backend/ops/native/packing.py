@@ -28,12 +28,14 @@ from omni_backend.ops.native.arguments import (
 )
 from omni_backend.ops.native.operands import NO_ARRAY, array, pointer, require
 from omni_backend.ops.native.target import Target
+from omni_backend.sharing.store import is_sharing
 
 LANE_BYTES = 4
 CACHE_LINE = 64  # bytes
 # Matrices are allocated from shared arenas of this size, because most are too small to fill huge pages of their own.
 ARENA_BYTES = 128 << 20
 MIN_ARENA_MATRIX_BYTES = 256 << 10
+LARGEST_REUSED_BYTES = 32 << 20  # glibc maps new memory for each larger allocation
 NO_GROUPS = Groups(NO_CODES, size=0, scales=NO_ARRAY, zeros=NO_ARRAY, rounds_inputs=False, scratch=0)
 KERNEL_CODES = {Codes.INT4: INT4_CODES, Codes.INT8: INT8_CODES, Codes.FP4: FP4_CODES}
 MAX_CODES_PER_LANE = 8
@@ -203,10 +205,11 @@ class Packer:
         """Allocates `size` bytes.
 
         A small matrix gets ordinary memory, a large one its own huge pages, and any other a slice of the arena.
+        One that is about to be copied to shared memory gets ordinary memory too, which the next one can use again.
         """
-        if size < MIN_ARENA_MATRIX_BYTES:
+        if size < MIN_ARENA_MATRIX_BYTES or (is_sharing() and size <= LARGEST_REUSED_BYTES):
             return torch.empty(size, dtype=torch.uint8)
-        if size > ARENA_BYTES // 2:
+        if size > ARENA_BYTES // 2 or is_sharing():
             return huge_pages(size)
         if len(self._arena) < size:
             self._arena = huge_pages(ARENA_BYTES)

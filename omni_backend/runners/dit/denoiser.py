@@ -11,6 +11,7 @@ import torch
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from torch import Tensor, nn
 
+from omni_backend.layers.loader import META
 from omni_backend.layers.model import Model
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.diffusion_adapters import adaptable_parts, diffusion_adapters
@@ -21,6 +22,7 @@ from omni_backend.runners.dit.state import DitState
 from omni_backend.runners.model_cards import model_card
 from omni_backend.runners.model_runner import ModelRunner
 from omni_backend.runners.vae import Vae
+from omni_backend.sharing.store import place
 
 # A 1024x1024 image with guidance has 9,216 tokens in a step, including text. An edit of that size has about as many.
 DEFAULT_REQUEST_TOKENS = 16_384
@@ -130,9 +132,9 @@ class Denoiser(ABC, Generic[M]):
         is_first_rank = placement.rank is None or placement.rank.number == 0
         placed = {}
         for name, x in transformer.state_dict().items():
-            device = self.device if is_first_rank and not self._is_in_block(name) else "meta"
+            device = self.device if is_first_rank and not self._is_in_block(name) else META
             dtype = torch.float32 if name.startswith(self.in_float32) else self.dtype
-            placed[name] = x.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+            placed[name] = place(x, device, dtype)
         transformer.load_state_dict(placed, assign=True)
         return transformer
 
