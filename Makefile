@@ -87,6 +87,7 @@ bench: install
 
 simulate: install
 	$(BIN)/python -m tests.simulation.schedules --count 100000
+	$(BIN)/python -m tests.simulation.graphs.schedules --count 10000
 
 sketch: install
 	$(BIN)/python -m training.train_sketch omni_backend/models/sketch/weights.safetensors

@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from msgspec.structs import replace
 
 from omni_backend.config.fields import FieldError, unknown
-from omni_backend.config.nodes import NO_SOURCE, Chain, Graph, Node, upstream
+from omni_backend.config.nodes import NO_SOURCE, REQUEST, Chain, Graph, Node, upstream
 from omni_backend.config.outputs import choose_outputs
 from omni_backend.config.prompt_template import fields_of
 from omni_backend.config.roles import (
@@ -45,6 +45,7 @@ def build_graph(
 ) -> Graph:
     """Connects the stages. `edges`, `outputs` and `kind` are as the file gives them. Raises FieldError."""
     order = _in_order(stages, edges)
+    _check_inputs_are_earlier(order, stages)
     # A diffusion stage's declaration depends on its chain's kind, so the chains are found first, from the roles alone.
     drawing_kinds = _drawing_kinds(_chains_by_role(order, stages, roles, edges), stages, roles, kind)
     wiring = Wiring()
@@ -91,32 +92,44 @@ def inputs_to_store(graph: Graph, stage: str, named: Mapping[str, str] | None) -
     stored = dict(named or {})
     for name, source in node.sources.items():
         if source != earlier.default_source(node, name):
+            if source.stage is None and REQUEST in earlier.nodes:
+                raise FieldError(f"stages.{REQUEST}", f"needs another name, since {stage} takes the request's {name}")
             stored[name] = str(source)
     return stored or None
 
 
+def outputs_to_store(graph: Graph, file_order: Sequence[str], named: dict[str, str] | None) -> dict[str, str] | None:
+    """Returns a setting `outputs` that gives the same outputs when the stages are in the graph's order."""
+    if list(graph.nodes) == list(file_order):
+        return named
+    return {name: str(source) for name, source in graph.outputs.items()}
+
+
 def _in_order(stages: Mapping[str, StageConfig], edges: Sequence[Edge]) -> list[str]:
-    """Returns the stages in the file's order, except that each comes after those that its edges and inputs name."""
+    """Returns the stages in the file's order, except that each comes after those that have an edge to it."""
     needs: dict[str, set[str]] = {name: set() for name in stages}
     for index, edge in enumerate(edges):
         for key, name in (("from", edge.source), ("to", edge.target)):
             if name not in stages:
                 raise FieldError(f"edges.{index}.{key}", f"the edge dangles: {unknown(name, stages)}")
         needs[edge.target].add(edge.source)
-    for name, stage in stages.items():
-        named = {source.partition(".")[0] for source in (stage.inputs or {}).values() if source != NO_SOURCE}
-        needs[name] |= named & stages.keys()
     try:
         TopologicalSorter(needs).prepare()
     except CycleError as error:
-        cycle = error.args[1]
-        with_inputs = [name for name in cycle if stages[name].inputs]
-        field = f"stages.{with_inputs[0]}.inputs" if with_inputs else "edges"
-        raise FieldError(field, f"there is a cycle: {' -> '.join(cycle)}") from None
+        raise FieldError("edges", f"there is a cycle: {' -> '.join(error.args[1])}") from None
     order: list[str] = []
     while len(order) < len(stages):
         order.append(next(name for name in stages if name not in order and needs[name].issubset(order)))
     return order
+
+
+def _check_inputs_are_earlier(order: Sequence[str], stages: Mapping[str, StageConfig]) -> None:
+    for position, name in enumerate(order):
+        for input_name, source in (stages[name].inputs or {}).items():
+            giver = source.partition(".")[0]
+            if source != NO_SOURCE and giver in order[position:]:
+                cause = f"{giver} does not come before {name}; a stage takes only earlier stages' outputs"
+                raise FieldError(f"stages.{name}.inputs.{input_name}", f"{cause}, so that there is no cycle")
 
 
 def _edges_to(stage: str, edges: Sequence[Edge]) -> dict[str, Edge]:

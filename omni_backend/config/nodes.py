@@ -101,6 +101,15 @@ class Graph:
         """Returns the gates, and the stages that serve a gate and no main output. A request cannot steer these."""
         return (upstream(self.nodes, self.gates) - self.for_main_outputs).union(self.gates)
 
+    @cached_property
+    def checked_writer(self) -> str | None:
+        """Returns the language model's stage whose text is the answer, if a gate checks that text."""
+        source = self.main_outputs.get("text_output")
+        if source is None or source.stage is None or not self.nodes[source.stage].role.is_model:
+            return None
+        is_checked = any(source in self.nodes[name].sources.values() for name in self.checking)
+        return source.stage if is_checked else None
+
     def chain_of(self, stage: str) -> Chain:
         return next(chain for chain in self.chains if any(node.name == stage for node in chain.nodes))
 

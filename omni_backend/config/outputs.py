@@ -56,7 +56,7 @@ def choose_outputs(wiring: Wiring, named: Mapping[str, str], wanted_kind: str | 
     for name, source in _accompanying_texts(nodes, outputs, kind).items():
         outputs.setdefault(name, source)
     if not named:
-        outputs |= _unused_outputs(nodes, outputs)
+        outputs |= _unused_outputs(nodes, outputs, kind)
 
     if kind == "embedding" and "score" in outputs:
         raise FieldError("outputs.score", "every embedding pipeline has an output of this name; choose another")
@@ -78,6 +78,8 @@ def _named_output(wiring: Wiring, name: str, text: str) -> Source:
     given = wiring.nodes[source.stage].outputs[source.name]
     if not given.type.is_value or given.type is Type.MESSAGES:
         raise FieldError(field, f"{source} is {given.type_name}, which only a stage can take")
+    if name == "text_output" and wiring.nodes[source.stage].role is Role.TRANSCRIBE:
+        raise FieldError(field, "cannot be a transcribe stage's text; name this output transcript")
     wiring.take(field, source, _PORTS.get(name, given), name)
     return source
 
@@ -118,7 +120,7 @@ def _kind(outputs: Collection[str], nodes: Collection[Node]) -> str:
     return "speech" if kind == "text" and has_speech else kind
 
 
-def _unused_outputs(nodes: Mapping[str, Node], outputs: Mapping[str, Source]) -> dict[str, Source]:
+def _unused_outputs(nodes: Mapping[str, Node], outputs: Mapping[str, Source], kind: str) -> dict[str, Source]:
     """Returns, under their own names, the outputs of the functions and Triton models that no stage takes."""
     taken = {source for node in nodes.values() for source in node.sources.values()}.union(outputs.values())
     unused: dict[str, Source] = {}
@@ -128,7 +130,7 @@ def _unused_outputs(nodes: Mapping[str, Node], outputs: Mapping[str, Source]) ->
             is_for_clients = not (node.role.is_model or node.gate or port.type is Type.MESSAGES)
             if not is_for_clients or source in taken or name.lower() == PASSED:
                 continue
-            if name in unused or name in _PORTS or name in _RESERVED:
+            if name in unused or name in _PORTS or name in _RESERVED or (kind, name) == ("embedding", "score"):
                 raise FieldError(f"stages.{node.name}", f"its output {name} needs another name; list it in outputs")
             unused[name] = source
     return unused

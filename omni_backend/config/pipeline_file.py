@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from omni_backend.config import migrations
 from omni_backend.config.document import Document, Key
 from omni_backend.config.fields import FieldError, checks_of, parse_fields, unknown
-from omni_backend.config.graph import build_graph
+from omni_backend.config.graph import build_graph, outputs_to_store
 from omni_backend.config.nodes import Graph
 from omni_backend.config.parameter_groups import Group, ParameterGroups
 from omni_backend.config.query import check_defaults
@@ -147,6 +147,7 @@ def _build(
     graph = build_graph(declared, roles, _edges(document), top.get("outputs", {}), top.get("kind"))
     kind = graph.kind
     top["kind"] = kind
+    top["outputs"] = outputs_to_store(graph, list(roles), top.get("outputs"))
     if kind in (*DRAWING, "embedding") and (given := sorted(top.keys() & {"session_timeout", "max_sessions"})):
         raise FieldError(given[0], f"a pipeline that {'draws' if kind in DRAWING else 'embeds'} has no conversations")
 

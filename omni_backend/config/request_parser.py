@@ -11,7 +11,7 @@ from omni_backend.config.fields import FieldError, checks_of, parse_fields, pars
 from omni_backend.config.nodes import Chain, Graph, Source
 from omni_backend.config.outputs import TEXT_DETAILS
 from omni_backend.config.parameter_groups import FOR_ALL, Dealt, Group, ParameterGroups
-from omni_backend.config.params import CommonParams, TextParams
+from omni_backend.config.params import CommonParams, Params, TextParams
 from omni_backend.config.query import (
     ClientMessage,
     ForGraph,
@@ -54,7 +54,7 @@ class RequestParser:
             self.groups.main.defaults,
             needs_text=any(_takes_text(chain) for chain in graph.chains),
             always_chat=pipeline.params is TextParams and not continues_text,
-            image_from_stage=any(_image_is_from_a_stage(chain) for chain in main_chains),
+            image_from_stage=any(_is_from_a_stage(chain, "image") for chain in main_chains),
         )
         self._further_inputs = {
             name: port for name, port in graph.request_inputs.items() if name not in STANDARD_INPUTS
@@ -87,9 +87,8 @@ class RequestParser:
     def _for_graph(self, query: Query, tensors: Inputs, dealt: Dealt, outputs: tuple[str, ...]) -> Query:
         """Adds what the stages outside the main group need."""
         if not self._model_answers:
-            for name in _BEYOND_TEXT:
-                if getattr(query.params, name, None) not in (None, ""):
-                    raise FieldError(name, "a later stage makes this pipeline's answer, and it gets only the text")
+            _refuse_beyond_text(query.params, "a later stage makes this pipeline's answer")
+        if not self._model_answers or (outputs and "text_output" not in outputs):
             query = replace(query, echo=False)
         inputs = {name: _value(name, port, tensors) for name, port in self._further_inputs.items() if name in tensors}
         if "audio" in tensors and not query.messages:
@@ -101,6 +100,9 @@ class RequestParser:
                 stages[stage] = self._stage_params(group, dealt, query)
             except FieldError as error:
                 raise FieldError(error.field, f"{error.cause} (in stage {stage})") from None
+        if writer := self._graph.checked_writer:
+            own = stages.get(self._graph.chain_of(writer).head.name)
+            _refuse_beyond_text(own.params if own else query.params, "a gate checks this pipeline's answer")
         warnings = self._without_effect(dealt)
         return replace(query, for_graph=ForGraph(outputs=outputs, inputs=inputs, stages=stages, warnings=warnings))
 
@@ -112,7 +114,7 @@ class RequestParser:
         common = {name: getattr(query.params, name) for name in FOR_ALL}
         if group.is_checking:  # A client could otherwise try seeds until the check is wrong.
             common["seed"] = group.defaults.get("seed", 0)
-        has_image = bool(query.images) or _image_is_from_a_stage(group.chains[0])
+        has_image = bool(query.images) or _is_from_a_stage(group.chains[0], "image")
         form = RequestForm(group.kind, group.defaults, image_from_stage=has_image)
         params = parse_stage_params(form, common | own, query.stream, optional=dealt.shared)
         return StageParams(params=params, given=checkpoint_defaults_in(own, group.defaults))
@@ -150,16 +152,22 @@ class RequestParser:
         return () if len(outputs) == len(self._graph.outputs) else outputs
 
 
+def _refuse_beyond_text(params: Params | None, cause: str) -> None:
+    for name in _BEYOND_TEXT:
+        if getattr(params, name, None) not in (None, ""):
+            raise FieldError(name, f"{cause}, and it gets only the text")
+
+
 def _takes_text(chain: Chain) -> bool:
     """Tells whether a chain needs the request to have a text."""
     head = chain.head
     needed = {source for name, source in head.sources.items() if not head.inputs[name].optional}
-    has_own_text = head.role in TEXT_ROLES or (head.role is Role.TRANSCRIBE and head.sources["audio"].stage)
+    has_own_text = head.role in TEXT_ROLES or (head.role is Role.TRANSCRIBE and _is_from_a_stage(chain, "audio"))
     return Source(None, "text") in needed or (Source(None, "messages") in needed and not has_own_text)
 
 
-def _image_is_from_a_stage(chain: Chain) -> bool:
-    source = chain.head.sources.get("image")
+def _is_from_a_stage(chain: Chain, name: str) -> bool:
+    source = chain.head.sources.get(name)
     return source is not None and source.stage is not None
 
 

@@ -24,6 +24,7 @@ from omni_backend.pipeline.stage_inputs import model_query, request_value, witho
 
 _NOTHING_FOR_GRAPH = ForGraph()
 _FILE_INPUTS = ("image", "video", "audio")
+_REASONING_LEFT_OUT = Report(("separate_reasoning: the reasoning was left out, since a gate checks only the answer",))
 
 
 class Run(NamedTuple):
@@ -76,17 +77,25 @@ class Flow:
         self._for_graph = query.for_graph or _NOTHING_FOR_GRAPH
         self._outputs = [_Output(list(self.route.legs)) for _ in range(query.params.n)]
         self._kept_stages = {source.stage for source in self.route.kept}
+        self._seen_stages = {source.stage for source in self.route.main_outputs}
         self._gates_to_pass = len(self.route.gates) * query.params.n
         self._held: list[Delivery] = []  # what the client gets once every gate has passed
 
         if not query.admin:
             self._check_request()
         if self._for_graph.warnings:
-            self.deliveries.append(Delivery(0, "", Report(self._for_graph.warnings)))
+            self._deliver(Delivery(0, "", Report(self._for_graph.warnings)))
         for index in range(query.params.n):
             self._start_ready_legs(index)
+        if not self.route.legs:
+            raise invalid("outputs", "this request gets none of them, with its other parameters")
         if not self.runs:
             raise invalid("audio", "is required, since the request asks only for its transcript")
+
+    @property
+    def stages(self) -> list[int]:
+        """Returns the stages that a new request will go through. One that has no audio to transcribe is left out."""
+        return sorted(self.stages_to_come.union(*(run.stages for run in self.runs)))
 
     @property
     def stages_to_come(self) -> set[int]:
@@ -102,7 +111,7 @@ class Flow:
         node = self._nodes[stage]
         index = run.output_index
         if isinstance(payload, Report):
-            self.deliveries.append(Delivery(index, node.name, self._as_reported(node, payload)))
+            self._deliver(Delivery(index, node.name, self._as_reported(node, payload)))
         elif isinstance(payload, Progress):
             shown = structs.replace(payload, preview=None) if self._gates_to_pass else payload
             self.deliveries.append(Delivery(index, node.name, shown))
@@ -112,7 +121,7 @@ class Flow:
             if node.name in self._kept_stages:
                 self._outputs[index].payloads.setdefault(node.name, []).append(payload)
             if (node.name, stage_outputs.output_name(node, payload)) in self.route.main_outputs:
-                self._deliver(Delivery(index, node.name, payload))
+                self._deliver(Delivery(index, node.name, self._without_unchecked_parts(index, node, payload)))
 
     def on_stage_finished(self, run: Run, stage: int) -> None:
         node = self._nodes[stage]
@@ -207,6 +216,10 @@ class Flow:
 
     def _is_plain(self, leg: Leg) -> bool:
         """Tells whether a main chain gets its prompt exactly as the request has it."""
+        if (
+            leg.first.role is Role.SPEAK and leg.first.inputs
+        ):  # It gets only the text, since it would speak any message.
+            return False
         return leg.chain in self._main_chains and leg.first.takes_the_request
 
     def _is_main(self, node: Node) -> bool:
@@ -239,7 +252,7 @@ class Flow:
         last = self._nodes[leg.stages[-1]]
         if isinstance(query.params, ImageParams):
             return structs.replace(query, params=self._diffusion_params(last, query.params))
-        is_seen = any(source.stage == each.name for source in self.route.main_outputs for each in leg.chain.nodes)
+        is_seen = any(each.name in self._seen_stages for each in leg.chain.nodes)
         return query if is_seen else structs.replace(query, stream=False)
 
     def _diffusion_params(self, last: Node, params: ImageParams) -> ImageParams:
@@ -248,7 +261,7 @@ class Flow:
             params = structs.replace(params, output_format="png")
         if (params.preview_every or params.num_previews) and last.name in upstream(self._graph.nodes, self.route.gates):
             name = "num_previews" if params.num_previews else "preview_every"
-            self.deliveries.append(Delivery(0, last.name, Report((f"{name}: a gate has to check the result first",))))
+            self._deliver(Delivery(0, last.name, Report((f"{name}: a gate has to check the result first",))))
             params = structs.replace(params, preview_every=0, num_previews=0)
         return params
 
@@ -283,6 +296,13 @@ class Flow:
     def _deliver(self, delivery: Delivery) -> None:
         (self._held if self._gates_to_pass else self.deliveries).append(delivery)
 
+    def _without_unchecked_parts(self, index: int, node: Node, payload: Payload) -> Payload:
+        """Leaves out a model's reasoning if a gate checks its answer, since the gate gets only the text."""
+        if not (isinstance(payload, TextOutput) and payload.reasoning and node.name == self._graph.checked_writer):
+            return payload
+        self._deliver(Delivery(index, node.name, _REASONING_LEFT_OUT))
+        return structs.replace(payload, reasoning="")
+
     def _as_reported(self, node: Node, report: Report) -> Report:
         """Leaves out the facts of a stage outside the main group, and says whose warnings they are."""
         if self._query.admin or self._is_main(node):
@@ -310,7 +330,7 @@ class Flow:
             state.pieces[piece.piece] = piece
             return
         state.pieces[piece.piece :] = [piece]
-        if self._query.stream and not self._gates_to_pass:
+        if self._query.stream and node.name in self._seen_stages and not self._gates_to_pass:
             for payload in self._streamed(node, state.pieces[state.sent :]):
                 self.deliveries.append(Delivery(index, node.name, payload))
                 state.sent = state.count

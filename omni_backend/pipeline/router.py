@@ -164,7 +164,7 @@ class Router:
         `elsewhere` is how many outputs the pipeline's other routers have admitted.
         """
         flow = Flow(self._routes, query)
-        if error := self._error_if_gone(flow.route.stages):
+        if error := self._error_if_gone(flow.stages):
             raise error
         capacity = min(stage.capacity for stage in self._stages)
         if query.params.n > capacity:
@@ -236,7 +236,7 @@ class Router:
         replica.up = False
         replica.seen.clear()
         for stage_request in list(self.stage_requests.values()):
-            if stage_request.request.ended:  # Another run of the request has just failed it.
+            if stage_request.id not in self.stage_requests:  # Its request has just failed, or has started over.
                 continue
             if stage_request.replica_ids.get(stage) != replica_id:
                 continue

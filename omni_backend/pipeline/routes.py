@@ -32,10 +32,6 @@ class Route:
     kept: frozenset[Source]  # the stages' values that another stage takes, or that are further outputs
     gates: tuple[str, ...] = ()
 
-    @property
-    def stages(self) -> list[int]:
-        return [stage for leg in self.legs for stage in leg.stages]
-
 
 class Routes:
     def __init__(self, graph: Graph) -> None:
@@ -101,6 +97,10 @@ class Routes:
         needed = upstream(nodes, [*graph.gates, *(source.stage for source in outputs.values())])
         if speaker and any(nodes[name].role in TEXT_ROLES for name in needed - {speaker.name}):
             raise invalid("verbatim", "a gate or a further output needs a language model's answer")
+        if speaker and speaker.role is Role.SPEAK:
+            checked = upstream(nodes, graph.gates)
+            if any(source.stage in checked for source in graph.nodes[speaker.name].sources.values()):
+                raise invalid("verbatim", "a gate checks the text that is spoken, and this request would go around it")
         if wanted == ("text_output",) and writes and needed & self._file_makers:
             raise invalid("modalities", "this pipeline always needs the image, for a gate or for its text")
 

@@ -15,6 +15,7 @@ from omni_backend.config.values import Chat, Files, Json, Text, Value
 from omni_backend.errors import invalid
 
 Inputs = Mapping[str, Value]  # by the name of a stage's input
+_NO_MESSAGE = Message("user", "")
 
 
 def request_value(query: Query, name: str) -> Value | None:
@@ -30,7 +31,7 @@ def request_value(query: Query, name: str) -> Value | None:
     if name == "messages":
         return Chat(messages)
     index = last_user_index(messages)
-    message = Message("user", "") if index is None else messages[index]
+    message = _NO_MESSAGE if index is None else messages[index]
     if name == "text":
         return Text(message.content)
     files = {"image": message.images, "video": message.videos, "audio": message.audio}.get(name)
@@ -75,23 +76,33 @@ def without_prompt(query: Query) -> Query:
 def model_query(base: Query, node: Node, inputs: Inputs, keeps_history: bool) -> Query:
     """Returns `base` with the prompt and the files that a model's `inputs` hold."""
     query = without_prompt(base)
+    history = _messages(inputs)
     if node.role is Role.TRANSCRIBE:
         if "audio" in inputs and node.sources["audio"] != Source(None, "audio"):
-            return replace(query, messages=(Message("user", "", audio=_files(inputs, "audio")),))
-        return replace(query, messages=_messages(inputs))
+            history = _with_last_user_message(history, Message("user", "", audio=_files(inputs, "audio")))
+        return replace(query, messages=history)
     text = _text(node, inputs)
     if isinstance(base.params, EmbeddingParams):
         return replace(query, texts=(text,))
     if isinstance(base.params, ImageParams):
         mask = base.mask if node.sources.get("image") == Source(None, "image") else None
         return replace(query, prompt=text, images=_files(inputs, "image"), mask=mask)
-    messages = list(_messages(inputs))
+    index = last_user_index(history)
+    asked = _NO_MESSAGE if index is None else history[index]
+    message = _with_content(asked, text, _files(inputs, "image"), _files(inputs, "video"))
+    if not (history and keeps_history):
+        return replace(query, messages=(message,), chat=True)
+    return replace(
+        query, messages=history if message == asked else _with_last_user_message(history, message), chat=True
+    )
+
+
+def _with_last_user_message(messages: tuple[Message, ...], message: Message) -> tuple[Message, ...]:
+    """Replaces the user's last message, or adds one to a chat that has none."""
     index = last_user_index(messages)
     if index is None:
-        index = len(messages)
-        messages.append(Message("user", ""))
-    messages[index] = _with_content(messages[index], text, _files(inputs, "image"), _files(inputs, "video"))
-    return replace(query, messages=tuple(messages) if keeps_history else (messages[index],), chat=True)
+        return *messages, message
+    return *messages[:index], message, *messages[index + 1 :]
 
 
 def _with_content(message: Message, text: str, images: tuple[bytes, ...], videos: tuple[bytes, ...]) -> Message:

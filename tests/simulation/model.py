@@ -73,6 +73,10 @@ def expected_sounds(query, index, talks):
     spoken = [token for token in expected(query, index) if token]
     if not talks:
         return [b"%d" % token for token in spoken]
+    return talker_codes(spoken, query, index)
+
+
+def talker_codes(spoken, query, index):
     seq = []
     codes = []
     for token in spoken:

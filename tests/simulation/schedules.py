@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import re
 from collections import Counter
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -152,20 +153,23 @@ def play(seed):
     return outcomes + Counter({name: world.seen[name] for name in COUNTED})
 
 
-def play_or_name_the_seed(seed):
+def play_or_name_the_seed(seed, play=play):
     try:
         return play(seed)
     except Exception as error:
         raise AssertionError(f"seed {seed}: {error!r}; repeat it with --first {seed} --count 1") from error
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(play, description, count):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--count", type=int, default=100_000)
+    parser.add_argument("--count", type=int, default=count)
     args = parser.parse_args()
+    seeds = range(args.first, args.first + args.count)
     with multiprocessing.Pool() as pool:
-        totals = sum(
-            pool.imap_unordered(play_or_name_the_seed, range(args.first, args.first + args.count), 100), Counter()
-        )
+        totals = sum(pool.imap_unordered(partial(play_or_name_the_seed, play=play), seeds, 100), Counter())
     print(*(f"{count:8} {name}" for name, count in totals.most_common()), f"{args.count} schedules passed", sep="\n")
+
+
+if __name__ == "__main__":
+    main(play, __doc__, count=100_000)

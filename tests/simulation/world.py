@@ -70,24 +70,94 @@ def layout_of(limits):
     return layout
 
 
-class Stage:
-    """One life of a stage's process. It is its own connector and control channel."""
+class Process:
+    """One life of a stage's process, with its mailboxes and its link to the router."""
+
+    def __init__(self, world, index):
+        self.world = world
+        self.index = index
+        self.replica_id = world.replica_ids[index]
+        self.alive = True
+        self.retiring = False
+        self.frozen_until = 0
+        self.incarnation = next(world.numbers)
+        self.mailboxes = Mailboxes(self.incarnation)
+        self._received = 0
+        self._commands = count()
+        self._outbox = []
+        self.mailboxes.poll(Poll("router", 0, opening=True), lambda reply: self._poll(), world.now)
+
+    def later(self, delay, action, *arguments):
+        """Something that happens in this process, if it is still there and once it is not frozen."""
+
+        def happen():
+            if self.alive and self.world.now < self.frozen_until:
+                self.world.later(self.frozen_until - self.world.now, happen)
+            elif self.alive:
+                action(*arguments)
+                self._carry_on()
+                for respond, reply in self.mailboxes.due(self.world.now):
+                    respond(reply)
+                self.check()
+
+        self.world.later(delay, happen)
+
+    # The link to the router. It may repeat commands and lose replies, but keeps their order.
+
+    def command(self, command):
+        self._outbox.append(command)
+        if len(self._outbox) == 1:
+            self.later(self.world.latency(), self._receive)
+
+    def _receive(self):
+        call = Commands("router", next(self._commands), self._outbox)
+        self._outbox = []
+        self._obey(call)
+        if self.world.chance("repeat"):
+            self.later(self.world.latency(), self._obey, call)
+
+    def _obey(self, call):
+        if self.mailboxes.receive(call, lambda reply: None, self.world.now):
+            for command in call.commands:
+                self.handle_command(command)
+
+    def _post(self, caller, event):
+        self.mailboxes.post(caller, event, urgent=True)
+
+    def _poll(self):
+        def respond(reply):
+            self.world.later(self.world.latency(), arrive, reply)
+
+        def arrive(reply):
+            if self.world.connected[self.index] is self and not self.world.chance("drop"):
+                self._received += len(reply.events)
+                self.world.sender = self
+                for event in reply.events:
+                    self.world.on_event(self.replica_id, event)
+                self.tell_news()
+            self._poll()
+
+        self.later(0, lambda: self.mailboxes.poll(Poll("router", self._received), respond, self.world.now))
+
+    def tell_news(self):
+        status = Status.RETIRING if self.retiring else Status.SERVING
+        self.world.router.update_replica(self.replica_id, Reply(0, True, status=status, **self.news()))
+
+
+class Stage(Process):
+    """A model's stage. It is its own connector and control channel."""
 
     carries_pages = False
 
     def __init__(self, world, index, name, role):
-        self.world = world
-        self.index = index
-        self.replica_id = world.replica_ids[index]
+        super().__init__(world, index)
+        self.name = name
         self.role = role
-        self.alive = True
-        self.retiring = False
-        incarnation = next(world.numbers)
+        incarnation = self.incarnation
         self.size = world.limits.block_size
         self.address = f"{name} {incarnation}".encode()
         self.memory = [[None] * self.size for _ in range(world.pages[self.replica_id.stage] if role.paged else 0)]
         self.pool = PagePool(len(self.memory))
-        self.mailboxes = Mailboxes(incarnation)
         limits = replace(world.limits, hands_over=role.produces) if role.paged else replace(world.limits, state_pages=0)
         self.layout = layout = layout_of(limits)
         shards = (Shard.of(0, layout, len(self.memory), self.address),)
@@ -99,29 +169,11 @@ class Stage:
         self.core = StageCore(identity, scheduler, self, self, TRANSFER, self._post, world.record, world.mint)
         self.writers = {}  # the pages that each step and read under way may write to
         self.pages_read = 0
-        self.frozen_until = 0
-        self._received = 0
-        self._commands = count()
-        self._outbox = []
         self._wake_at = None
         self._steps = []
         self._ended = {}
         world.peers[self.address] = self
-        self.mailboxes.poll(Poll("router", 0, opening=True), lambda reply: self._poll(), world.now)
         self.later(0, self._tick)
-
-    def later(self, delay, action, *arguments):
-        """Something that happens in this process, if it is still there and once it is not frozen."""
-
-        def happen():
-            if self.alive and self.world.now < self.frozen_until:
-                self.world.later(self.frozen_until - self.world.now, happen)
-            elif self.alive:
-                action(*arguments)
-                self._carry_on()
-                self.check()
-
-        self.world.later(delay, happen)
 
     def check(self):
         assert sum(self.pool.counts().values()) == self.pool.size, "the pages do not add up"
@@ -141,50 +193,18 @@ class Stage:
     def idle(self):
         return self.core.idle and not self._outbox
 
-    # The link to the router. It may repeat commands and lose replies, but keeps their order.
+    @property
+    def has_leaked(self):
+        return self.pool.available != self.pool.size
 
-    def command(self, command):
-        self._outbox.append(command)
-        if len(self._outbox) == 1:
-            self.later(self.world.latency(), self._receive)
-
-    def _receive(self):
-        call = Commands("router", next(self._commands), self._outbox)
-        self._outbox = []
-        self._obey(call)
-        if self.world.chance("repeat"):
-            self.later(self.world.latency(), self._obey, call)
-
-    def _obey(self, call):
-        if self.mailboxes.receive(call, lambda reply: None, self.world.now):
-            for command in call.commands:
-                if entry := self.core.handle_command("router", command, self.world.now):
-                    self.later(self.world.quick(), self._prepare, entry)
-
-    def _post(self, caller, event):
-        self.mailboxes.post(caller, event, urgent=True)
-
-    def _poll(self):
-        def respond(reply):
-            self.world.later(self.world.latency(), arrive, reply)
-
-        def arrive(reply):
-            if self.world.connected[self.index] is self and not self.world.chance("drop"):
-                self._received += len(reply.events)
-                self.world.sender = self
-                for event in reply.events:
-                    self.world.router.on_event(self.replica_id, event, self.world.now)
-                self.tell_news()
-            self._poll()
-
-        self.later(0, lambda: self.mailboxes.poll(Poll("router", self._received), respond, self.world.now))
-
-    def tell_news(self):
+    def news(self):
         scheduler = self.core.scheduler
-        status = Status.RETIRING if self.retiring else Status.SERVING
-        news = {"requests": len(scheduler.requests), "cache_tokens": scheduler.cache_tokens}
-        news["fingerprint"] = self.core.identity.fingerprint
-        self.world.router.update_replica(self.replica_id, Reply(0, True, status=status, **news))
+        fingerprint = self.core.identity.fingerprint
+        return {"requests": len(scheduler.requests), "cache_tokens": scheduler.cache_tokens, "fingerprint": fingerprint}
+
+    def handle_command(self, command):
+        if entry := self.core.handle_command("router", command, self.world.now):
+            self.later(self.world.quick(), self._prepare, entry)
 
     # What the engine's threads do.
 
@@ -215,8 +235,6 @@ class Stage:
             self._note_writes()
             if len(self._steps) == 1:
                 self.later(self.world.step_seconds(), self._finish_step)
-        for respond, reply in self.mailboxes.due(self.world.now):
-            respond(reply)
 
     def _places(self, scheduled):
         """The page and the slot of each token that it writes."""
@@ -362,9 +380,16 @@ class World:
         replicas=(1, 1, 1),
         order=Scheduler,
         cpus=("", ""),
+        graph=None,
         **limits,
     ):
-        """`stages` has each stage's first replica, and then the others. `cpus` are the paged stages' and the rest's."""
+        """`stages` has each stage's first replica, and then the others. `cpus` are the paged stages' and the rest's.
+
+        A `graph` takes the place of the `kind`.
+        """
+        if graph is None:
+            roles = PIPELINES[kind]
+            graph = build_graph(dict.fromkeys(roles, StageConfig()), roles, edges=(), outputs={}, kind=None)
         self.cpu_of = lambda role: cpus[not role.paged]
         self.rng = random.Random(seed)
         self.weather = weather or Weather()
@@ -376,7 +401,7 @@ class World:
         self.calls = []
         self.seen = Counter()
         self._agenda = []
-        self._roles = list(PIPELINES[kind].items())
+        self._roles = [(name, node.role) for name, node in graph.nodes.items()]
         self.scheduler_class = order
         self.fingerprint = "first-format"
         self.sender = None  # the stage whose events the router is handling
@@ -385,14 +410,7 @@ class World:
         self.replica_ids = [
             ReplicaId(at, n) for n in range(max(replicas)) for at in range(len(stages)) if n < replicas[at]
         ]
-        roles = dict(self._roles)
-        self.router = Router(
-            build_graph(dict.fromkeys(roles, StageConfig()), roles, edges=(), outputs={}, kind=None),
-            stages,
-            60,
-            lambda replica_id, command: self.connected[self.replica_ids.index(replica_id)].command(command),
-            self.mint,
-        )
+        self.router = Router(graph, stages, 60, self.send, self.mint)
         self.stages = [None] * len(self.replica_ids)
         self.connected = [None] * len(self.replica_ids)
         for index, replica_id in enumerate(self.replica_ids):
@@ -433,6 +451,15 @@ class World:
     def later(self, delay, action, *arguments):
         heapq.heappush(self._agenda, (self.now + delay, next(self.numbers), action, arguments))
 
+    def send(self, replica_id, command):
+        self.connected[self.replica_ids.index(replica_id)].command(command)
+
+    def on_event(self, replica_id, event):
+        self.router.on_event(replica_id, event, self.now)
+
+    def new_stage(self, index, name, role):
+        return Stage(self, index, name, role)
+
     def submit(self, query):
         call = Call(self, query)
         self.calls.append(call)
@@ -453,8 +480,7 @@ class World:
     def reload(self, index, overlap=1.0):
         """The old life goes on beside the new one, with its requests, its pages and its peers."""
         if (old := self.stages[index]).alive:
-            self.connected[index] = None
-            self.router.stage_down(self.replica_ids[index], died=False)
+            self.disconnect(index, died=False)
             self._start(index)
             self.later(overlap, self.end, old)
             self.seen["reloads"] += 1
@@ -500,18 +526,23 @@ class World:
         """Runs until every request has ended and nothing is left of any."""
         self.run_until(lambda: not self.router.stage_requests and all(s.alive and s.idle for s in self.stages), seconds)
         assert all(call.outcome for call in self.calls), "a request never ended"
-        assert all(stage.pool.available == stage.pool.size for stage in self.stages), "pages leaked"
+        assert not any(stage.has_leaked for stage in self.stages), "pages leaked"
+        assert not self.router.admitted and not any(self.router._unsent), "the router has kept a request"
         assert not any(self.router.replica(replica_id).own for replica_id in self.replica_ids), (
             "the router has lost count"
         )
 
-    def _notice(self, index, down_for, died=True):
+    def disconnect(self, index, died):
         self.connected[index] = None
         self.router.stage_down(self.replica_ids[index], died)
+
+    def _notice(self, index, down_for, died=True):
+        self.disconnect(index, died)
         self.later(down_for, self._start, index)
 
     def _start(self, index):
-        self.stages[index] = self.connected[index] = Stage(self, index, *self._roles[self.replica_ids[index].stage])
+        name, role = self._roles[self.replica_ids[index].stage]
+        self.stages[index] = self.connected[index] = self.new_stage(index, name, role)
         self.stages[index].tell_news()
         self.router.stage_up(self.replica_ids[index])
 
