@@ -348,6 +348,13 @@ def test_a_wrong_option_stops_the_batch_before_any_request(triton, more, message
     assert not triton.prompts
 
 
+@pytest.mark.parametrize(("content", "message"), [("", "has no requests"), (f"[{line('a')}]", "is a JSON array")])
+def test_a_file_without_lines_of_requests_is_refused(triton, content, message):
+    write(content)
+    with pytest.raises(StartError, match=message):
+        batch(triton)
+
+
 def test_a_batch_in_which_nothing_succeeds_fails(triton):
     write(line("a", model="gpt-4o"))
     with pytest.raises(StartError, match="0 of 1 requests done"):

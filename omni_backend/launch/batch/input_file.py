@@ -36,6 +36,8 @@ def read_input(path: Path) -> Iterator[Request | BadLine]:
     """Yields an item for each line that is not blank. The file is read once, so it may be a pipe."""
     warned = False
     for number, text in _numbered_lines(path):
+        if number == 1 and (text == "[" or text.startswith("[{")):
+            raise StartError(f"{path}: is a JSON array; write one request on each line, as `jq -c '.[]'` does")
         line = _parse(number, text)
         if isinstance(line, BadLine):
             yield line
