@@ -46,7 +46,7 @@ DRAIN_SECONDS = 10
 KEEP_ALIVE_SECONDS = 75
 _STARTED = int(time.time())
 _PAGE_POLICY = (
-    "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'; base-uri 'none'"
+    "default-src 'self'; img-src 'self' data: blob:; media-src data: blob:; frame-ancestors 'none'; base-uri 'none'"
 )
 _PAGE_FILES = {f"/{file.name}": file for file in files(__package__).joinpath("playground").iterdir()}
 _PAGE_FILES["/"] = _PAGE_FILES["/index.html"]

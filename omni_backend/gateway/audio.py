@@ -1,21 +1,25 @@
 """Serves /v1/audio/speech and /v1/audio/voices."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from omni_backend.config.roles import SPEECH_ROLES, TEXT_ROLES
 from omni_backend.errors import warnings_so_far
 from omni_backend.gateway import wire
-from omni_backend.gateway.backend import Task, Triton
-from omni_backend.gateway.fields import StrictModel, no_effect
+from omni_backend.gateway.backend import Backend, Events, Model, Task, Triton
+from omni_backend.gateway.fields import Json, StrictModel, no_effect
+from omni_backend.gateway.further_outputs import outputs_field, with_headers
 from omni_backend.media.audio_encoder import MEDIA_TYPES, Encoder, Format
+from omni_client import Result
 
 router = APIRouter()
+
+Chunks = AsyncGenerator[tuple[bytes, Result], None]  # each part of an audio file, with the event that it is from
 
 
 class VoiceId(StrictModel):
@@ -24,13 +28,6 @@ class VoiceId(StrictModel):
 
 def voice_name(voice: str | VoiceId | None) -> str | None:
     return voice.id if isinstance(voice, VoiceId) else voice
-
-
-def with_warnings(response: Response, warnings: list[str]) -> Response:
-    """Puts the warnings in a header, for a response whose body has no field for them."""
-    if warnings:
-        response.headers["X-Warnings"] = json.dumps(warnings)
-    return response
 
 
 class SpeechBody(wire.Body):
@@ -47,14 +44,22 @@ class SpeechBody(wire.Body):
 @router.get("/v1/audio/voices")
 async def voices(triton: Triton, model: str | None = None) -> Response:
     chosen = await triton.choose(model, "speech", tasks=[Task.SPEAK])
-    answer = await triton.answer(chosen, "", "model", list_voices=True)
-    return wire.as_json({"voices": (answer.stats or {})["voices"]})
+    return wire.as_json({"voices": await voices_of(triton, chosen)})
+
+
+async def voices_of(triton: Backend, model: Model) -> list[str]:
+    if not model.has_role(*SPEECH_ROLES):  # A function or a Triton model that gives audio lists no voices.
+        return []
+    answer = await triton.answer(model, "", "model", list_voices=True)
+    return (answer.stats or {})["voices"]
 
 
 def _streams(body: SpeechBody) -> bool:
     """Tells whether the audio is sent while it is synthesized."""
     if body.stream_format is not None:
         return body.stream_format != "json"
+    if body.outputs:  # They are known only at the end, and go in a header.
+        return False
     return body.response_format != "flac"  # Many readers refuse a FLAC file whose header lacks its length.
 
 
@@ -62,38 +67,53 @@ def _streams(body: SpeechBody) -> bool:
 async def speech(body: SpeechBody, triton: Triton) -> Response:
     model = await triton.choose(body.model, "speech", tasks=[Task.SPEAK])
     stream = _streams(body)
+    # A pipeline of functions or Triton models speaks whatever text it gets, and knows no voices.
+    is_users_own = bool(model.roles) and not model.has_role(*SPEECH_ROLES, *TEXT_ROLES)
     events = triton.events(
         model,
         body.input,
         "input",
-        verbatim=True,
+        verbatim=None if is_users_own else True,
         stream=stream,
         voice=voice_name(body.voice),
         speed=body.speed,
         voice_temperature=body.voice_temperature,
         **body.parameters(),
     )
-
-    async def audio_chunks() -> AsyncGenerator[bytes, None]:
-        encoder = Encoder(body.response_format)
-        async with aclosing(events):
-            async for event in events:
-                is_last = event.stats is not None
-                if event.audio_files or is_last:
-                    yield await asyncio.to_thread(encoder.push, event, is_last)
-
-    async def deltas() -> AsyncGenerator[dict[str, Any] | None, None]:
-        async with aclosing(audio_chunks()) as chunks:
-            async for chunk in chunks:
-                yield {"type": "speech.audio.delta", "audio": wire.to_base64(chunk)} if chunk else None
-        yield {"type": "speech.audio.done"}
-
-    if body.stream_format == "sse":
-        return await wire.server_sent(deltas())
     media_type = MEDIA_TYPES[body.response_format]
+    chunks = _encoded(events, body.response_format)
+    if body.stream_format == "sse":
+        return await wire.server_sent(_deltas(chunks))
+    if stream:
+        response = await wire.streamed(_only_audio(chunks), media_type)
+        return with_headers(response, warnings_so_far())
+
+    ((audio, result),) = [chunk async for chunk in chunks]
+    warnings = (result.stats or {}).get("warnings", [])
     if body.stream_format == "json":
-        audio = b"".join([chunk async for chunk in audio_chunks()])
-        response = wire.as_json({"audio_data": wire.to_base64(audio), "media_type": media_type})
-    else:
-        response = await wire.streamed(audio_chunks(), media_type)
-    return with_warnings(response, warnings_so_far())
+        fields = {"audio_data": wire.to_base64(audio), "media_type": media_type}
+        return with_headers(wire.as_json(fields | outputs_field(result)), warnings)
+    return with_headers(Response(audio, media_type=media_type), warnings, result)
+
+
+async def _encoded(events: Events, audio_format: Format) -> Chunks:
+    encoder = Encoder(audio_format)
+    async with aclosing(events):
+        async for event in events:
+            is_last = event.stats is not None
+            if event.audio_files or is_last:
+                yield await asyncio.to_thread(encoder.push, event, is_last), event
+
+
+async def _only_audio(chunks: Chunks) -> AsyncGenerator[bytes, None]:
+    async with aclosing(chunks):
+        async for audio, _ in chunks:
+            yield audio
+
+
+async def _deltas(chunks: Chunks) -> AsyncGenerator[Json | None, None]:
+    async with aclosing(chunks):
+        async for audio, event in chunks:
+            yield {"type": "speech.audio.delta", "audio": wire.to_base64(audio)} if audio else None
+            if event.stats is not None:
+                yield {"type": "speech.audio.done", **outputs_field(event)}

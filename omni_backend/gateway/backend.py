@@ -52,9 +52,6 @@ class Task(Enum):
     SPEAK = "speak"
 
 
-_TASK_OF_ROLE = {Role.TRANSCRIBE.value: Task.TRANSCRIBE, Role.SPEAK.value: Task.SPEAK, Role.VOCODE.value: Task.SPEAK}
-
-
 class Model(NamedTuple):
     """Says what one of the names in /v1/models stands for."""
 
@@ -62,6 +59,24 @@ class Model(NamedTuple):
     kind: str
     adapter: str | None = None
     tasks: frozenset[Task] = frozenset(Task)  # All are assumed until the pipeline has described itself.
+    inputs: frozenset[str] = frozenset()  # the names of the request's inputs that its stages take
+    roles: frozenset[Role] = frozenset()
+
+    def has_role(self, *roles: Role) -> bool:
+        return not self.roles.isdisjoint(roles)
+
+
+def _described(model: Model, description: dict[str, Any]) -> Model:
+    """Adds what a pipeline's description says."""
+    roles = frozenset(map(Role, description["roles"]))
+    tasks = set()
+    if Role.TRANSCRIBE in roles:
+        tasks.add(Task.TRANSCRIBE)
+    if "audio_output" in description["main_outputs"]:
+        tasks.add(Task.SPEAK)
+    if roles not in ({Role.TRANSCRIBE}, {Role.SPEAK}):
+        tasks.add(Task.ANSWER)
+    return model._replace(tasks=frozenset(tasks), inputs=frozenset(description["inputs"]), roles=roles)
 
 
 class Backend:
@@ -113,8 +128,7 @@ class Backend:
         for model in pipelines:
             description = self._descriptions.get(model.pipeline, {})
             if "roles" in description:
-                tasks = frozenset(_TASK_OF_ROLE.get(role, Task.ANSWER) for role in description["roles"])
-                model = model._replace(tasks=tasks)
+                model = _described(model, description)
             pipeline_names.append((model.pipeline, model))
             served_names += [(name, model) for name in description.get("served_model_name", ())]
             adapters += [(name, model._replace(adapter=name)) for name in description.get("adapters", ())]
@@ -204,6 +218,8 @@ class Backend:
         It always calls the decoupled model, because only there does Triton notice a cancellation.
         """
         given = {name: value for name, value in parameters.items() if value is not None} | CALL.get({})
+        if "outputs" in given:
+            given["outputs"] = [*self._main_outputs(model, given), *given["outputs"]]
         if model.adapter and given.setdefault("lora", model.adapter) != model.adapter:
             raise bad("lora", "differs from the adapter that model names")
         try:
@@ -218,6 +234,14 @@ class Backend:
             raise from_triton(error, prompt_field) from None
         except UnicodeEncodeError:
             raise bad(prompt_field, "is not valid Unicode") from None
+
+    def _main_outputs(self, model: Model, parameters: dict[str, Any]) -> list[str]:
+        """Returns the outputs that a route needs for its own result. A request chooses only among the others."""
+        if parameters.get("verbatim"):
+            return ["audio_output"]
+        if parameters.get("transcribe"):
+            return ["transcript"]
+        return self._descriptions.get(model.pipeline, {}).get("main_outputs", [])
 
     async def _stream_with_retry(self, model: str, prompt: Any, parameters: dict[str, Any]) -> Events:
         """Streams a request, and sends it again if Triton restarts before the first response.

@@ -18,6 +18,7 @@ from omni_backend.gateway.audio import VoiceId, voice_name
 from omni_backend.gateway.backend import Backend, Model, Task, Triton
 from omni_backend.gateway.errors import bad
 from omni_backend.gateway.fields import ONLY_FUNCTIONS, FailFastList, Json, StrictModel, ignored, no_effect, refused
+from omni_backend.gateway.further_outputs import outputs_field
 from omni_backend.gateway.generation import TextGenerationBody, UsageTracker, chat_logprobs
 from omni_backend.gateway.images import ImageGenerationBody, data_url
 from omni_backend.gateway.large_bodies import LargeBodyRoute, parse_for
@@ -107,12 +108,14 @@ async def chat_completions(body: ChatBody, triton: Triton, request: Request) -> 
     tracker = UsageTracker("chatcmpl", body.model or model.pipeline)
     prompt: Any
     if model.kind == "image":
-        prompt, images = await parse_for(request, _last_user_message, body)
-        options |= {"images": images, "place_images": True}
+        prompt, files = await parse_for(request, _last_user_message, body, model)
+        options["images"] = [file.content for file in files if file.kind == "image"]
+        options["audio"] = [file.content for file in files if file.kind == "audio"]
+        options["place_images"] = True
         if body.modalities != ["text"]:
             return await _generate_images(triton, model, prompt, body, options, tracker)
     else:
-        chat = await parse_for(request, chat_of, body.messages, model.kind)
+        chat = await parse_for(request, chat_of, body.messages, model)
         prompt = chat.messages
         if "max_tokens" not in options:
             options = UNLIMITED | options
@@ -197,7 +200,7 @@ class _ChoiceBuilder:
             self._started.add(index)
             other_parts = self._reasoning_and_calls(event, index)
             delta |= other_parts
-            has_new_tokens = event.texts and event.num_output_tokens[index]
+            has_new_tokens = event.texts and (event.num_output_tokens[index] or event.texts[index])
             if has_new_tokens and (event.texts[index] or not other_parts):
                 delta["content"] = event.texts[index]
             audio = await self._audio(event, index, delta.get("content", ""))
@@ -245,30 +248,32 @@ class _ChoiceBuilder:
             **content,
             "logprobs": {"content": logprobs} if logprobs else None,
             "finish_reason": reason,
+            **outputs_field(event, index),
         }
         if event.transcript is not None:
             choice["input_transcript"] = event.transcript
         return choice
 
 
-def _last_user_message(body: ChatBody) -> tuple[str, list[bytes]]:
-    """Returns the text and the images of the last user message, which is an image model's whole prompt."""
+def _last_user_message(body: ChatBody, model: Model) -> tuple[str, list[File]]:
+    """Returns the text and the files of the last user message, which is an image model's whole prompt."""
     for name in ("tools", "chat_template_kwargs", "reasoning_effort"):
         if getattr(body, name):
             warn(name, "has no effect on an image model")
     if body.tool_choice not in (None, "auto", "none"):
         raise bad("tool_choice", "an image model calls no tools")
     contents = [content_of(index, message) for index, message in enumerate(body.messages)]
+    file_kinds = ("image", "audio") if "audio" in model.inputs else ("image",)
     prompt = None
     for message, content in zip(body.messages, contents, strict=True):
         for part in content:
-            if isinstance(part, File) and part.kind != "image":
+            if isinstance(part, File) and part.kind not in file_kinds:
                 raise bad("messages", f"this model takes no {part.kind} input")
         if message.role == "user":
             prompt = content
     if prompt is None:
         raise bad("messages", "must have one from the user, which is the prompt")
-    return text_of(prompt), [part.content for part in prompt if isinstance(part, File)]
+    return text_of(prompt), [part for part in prompt if isinstance(part, File)]
 
 
 async def _generate_images(
@@ -286,7 +291,10 @@ async def _generate_images(
         if result.texts:
             message["reasoning_content"] = result.text
         if urls:
-            message["content"] = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+            message["content"] = [
+                {"type": "image_url", "image_url": {"url": url}, **outputs_field(result, index)}
+                for index, url in enumerate(urls)
+            ]
         key = "delta" if body.stream else "message"
         return {"index": 0, key: message, "logprobs": None, "finish_reason": "stop" if urls else None}
 

@@ -14,6 +14,7 @@ from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Backend, Events, Model, Triton
 from omni_backend.gateway.errors import bad
 from omni_backend.gateway.fields import FailFastList, Json, refused
+from omni_backend.gateway.further_outputs import outputs_field
 from omni_backend.gateway.generation import TextGenerationBody, UsageTracker, token_bytes, token_name, with_top_tokens
 from omni_backend.gateway.large_bodies import LargeBodyRoute
 from omni_client import Result
@@ -61,6 +62,7 @@ class _Completion:
         self._first_token = ""  # the text of the prompt's first token, which has no log probability
         self._prompt_logprobs: list[Any] | None = None
         self._offsets: dict[int, int] = {}  # the next `text_offset` of each output that has started
+        self._finished: set[int] = set()  # the outputs whose finish reason has been sent
         self._decoders: dict[int, codecs.IncrementalDecoder] = {}
 
     async def events(self, stream: bool) -> Events:
@@ -88,8 +90,14 @@ class _Completion:
             self._prompt_logprobs = event.prompt_logprobs
         choices = []
         for index, text in enumerate(event.texts):
-            if not (event.num_output_tokens[index] or self._only_echoes):
+            outputs = outputs_field(event, index)
+            reason = "length" if self._only_echoes else event.finish_reasons[index]
+            if index in self._finished:  # Its further outputs come only when all of the `n` outputs have finished.
+                reason = None
+            if not (event.num_output_tokens[index] or text or outputs or reason):
                 continue
+            if reason:
+                self._finished.add(index)
             is_first = index not in self._offsets
             if is_first:
                 self._offsets[index] = 0 if self._echoes_logprobs else len(self._echoed_text)
@@ -99,7 +107,8 @@ class _Completion:
                 "index": self._first_choice_index + index,
                 "text": text,
                 "logprobs": None if self._body.logprobs is None else self._logprobs(event, index, is_first),
-                "finish_reason": "length" if self._only_echoes else event.finish_reasons[index],
+                "finish_reason": reason,
+                **outputs,
             }
             if self._body.prompt_logprobs is not None and event.prompt_logprobs:
                 choice["prompt_logprobs"] = event.prompt_logprobs

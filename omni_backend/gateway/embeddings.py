@@ -13,6 +13,7 @@ from omni_backend.gateway import openai_tokens, wire
 from omni_backend.gateway.backend import Backend, Model, Triton
 from omni_backend.gateway.errors import ApiError, bad
 from omni_backend.gateway.fields import FailFastList, Json, ignored, refused
+from omni_backend.gateway.further_outputs import outputs_field
 from omni_backend.gateway.large_bodies import LargeBodyRoute, parse, parse_for
 from omni_client import Result
 
@@ -61,15 +62,16 @@ async def embeddings(body: EmbeddingBody, request: Request, triton: Triton) -> R
         **body.parameters(Tokenizing),
     )
     data = await parse(result.embeddings.nbytes, _data, result, body.encoding_format)
-    content = {"object": "list", "data": data, "model": name} | usage_and_warnings(result)
+    content = {"object": "list", "data": data, "model": name} | closing_fields(result)
     return Response(msgspec.json.encode(content), media_type="application/json")
 
 
-def usage_and_warnings(result: Result) -> Json:
+def closing_fields(result: Result) -> Json:
+    """Returns a response's `usage`, and its `warnings` and `outputs` if it has any."""
     fields: Json = {"usage": {"prompt_tokens": result.num_input_tokens, "total_tokens": result.num_input_tokens}}
     if warnings := (result.stats or {}).get("warnings"):
         fields["warnings"] = warnings
-    return fields
+    return fields | outputs_field(result)
 
 
 def check_number_of_texts(field: str, count: int) -> None:

@@ -15,6 +15,7 @@ from omni_client import OmniError
 
 log = logging.getLogger(__name__)
 
+REFUSED_BY_GATE = "content_policy_violation"  # OpenAI's code for what its safety system refuses
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
@@ -85,6 +86,8 @@ def from_triton(error: OmniError, prompt_field: str) -> ApiError:
     message = str(error)
     if error.reason == Reason.QUEUE_FULL.value:
         return ApiError(429, message)
+    if error.reason == Reason.REFUSED_BY_GATE.value:
+        return ApiError(400, message, code=REFUSED_BY_GATE)
     if error.field is None:
         return ApiError(_STATUSES.get(error.code or "", 500), message)
     field = api_field(error.field, prompt_field)

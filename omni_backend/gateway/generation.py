@@ -84,7 +84,8 @@ class TextGenerationBody(wire.Body, Sampling):
     def sampling(self) -> Json:
         """Returns the sampling parameters without those that ask for nothing, which an image pipeline would refuse."""
         neutral_values: tuple[object, ...] = ([], {}, {"type": "text"})
-        return {name: value for name, value in self.parameters(Sampling).items() if value not in neutral_values}
+        given = self.parameters(Sampling)
+        return {name: value for name, value in given.items() if name == "outputs" or value not in neutral_values}
 
 
 class UsageTracker:

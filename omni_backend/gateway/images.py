@@ -16,6 +16,7 @@ from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Backend, Events, Triton
 from omni_backend.gateway.errors import bad
 from omni_backend.gateway.fields import FailFastList, Json, StrictModel, no_effect, refused
+from omni_backend.gateway.further_outputs import outputs_field
 
 router = APIRouter()
 
@@ -168,6 +169,8 @@ async def _generate(triton: Backend, body: ImageBody, event_name: str, **files: 
             data.append({"url": data_url(file, body.output_format)})
         else:
             data.append({"b64_json": wire.to_base64(file)})
+    for index, image in enumerate(data):
+        image.update(outputs_field(result, index))
     for image, reasoning in zip(data, result.texts, strict=False):
         image["revised_prompt"] = reasoning
     return wire.as_json(
@@ -214,7 +217,8 @@ async def _stream_events(results: Events, body: ImageBody, event_name: str) -> A
                 yield {"type": f"{event_name}.thought", "index": index, "delta": text} if text else None
             for index, file in enumerate(result.image_files):
                 usage = _usage(result.stats, num_images=1)
-                yield image_event("completed", file, index=index, usage=usage, stats=result.stats)
+                outputs = outputs_field(result, index)
+                yield image_event("completed", file, index=index, usage=usage, stats=result.stats, **outputs)
 
 
 def _size_and_format(file: bytes, body: ImageBody) -> Json:

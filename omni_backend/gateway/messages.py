@@ -10,6 +10,7 @@ from pydantic import Field
 from omni_backend.config.params import MAX_PROMPT_BYTES
 from omni_backend.config.query import MAX_FILES
 from omni_backend.gateway import wire
+from omni_backend.gateway.backend import Model
 from omni_backend.gateway.errors import bad
 from omni_backend.gateway.fields import FailFastList, Json, StrictModel, ignored, no_effect, refused
 from omni_backend.gateway.spoken_answers import transcript_of
@@ -226,17 +227,17 @@ def _file_at(path: str, url: Url | str) -> bytes:
     return wire.inline_file(path, url if isinstance(url, str) else url.url)
 
 
-def chat_of(messages: Sequence[ChatMessage], kind: str) -> Chat:
-    """Converts the chat route's messages for a pipeline of the given kind."""
+def chat_of(messages: Sequence[ChatMessage], model: Model) -> Chat:
+    """Converts the chat route's messages for the given pipeline."""
     chat = Chat("messages")
     for index, message in enumerate(messages):
         content = content_of(index, message)
         reasoning = message.reasoning_content or message.reasoning
-        if kind == "speech":  # a speech model takes a message's files before its text
+        if model.kind == "speech":  # a speech model takes a message's files before its text
             content = sorted(content, key=lambda part: isinstance(part, str))
         chat.add(message.role, content, reasoning_content=reasoning, tool_call_id=message.tool_call_id)
         for call in message.tool_calls:
             chat.add_call(call.id, call.function.name, call.function.arguments)
-    if chat.audio and kind == "text":
+    if chat.audio and model.kind == "text" and "audio" not in model.inputs:
         raise bad("messages", "this model reads only text; audio needs a speech pipeline")
     return chat

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Triton
-from omni_backend.gateway.embeddings import Tokenizing, check_number_of_texts, usage_and_warnings
+from omni_backend.gateway.embeddings import Tokenizing, check_number_of_texts, closing_fields
 from omni_backend.gateway.fields import FailFastList, Json, no_effect, refused
 from omni_backend.gateway.large_bodies import LargeBodyRoute
 
@@ -55,4 +55,4 @@ async def rerank(body: RerankBody, triton: Triton) -> Response:
             result["document"] = {"text": document} if isinstance(document, str) else dict(document)
         results.append(result)
     content = {"id": f"rerank-{secrets.token_hex(12)}", "model": body.model or model.pipeline, "results": results}
-    return wire.as_json(content | usage_and_warnings(answer))
+    return wire.as_json(content | closing_fields(answer))

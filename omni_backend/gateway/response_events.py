@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator, Mapping
 from itertools import count
 
-from omni_backend.gateway.errors import ApiError
+from omni_backend.gateway.errors import REFUSED_BY_GATE, ApiError
 from omni_backend.gateway.fields import Json
+from omni_backend.gateway.further_outputs import outputs_field
 from omni_backend.gateway.generation import UsageTracker, chat_logprobs
 from omni_backend.gateway.response_tools import CustomTool, OfferedTool, input_of
 from omni_client import Result
@@ -72,7 +73,8 @@ class ResponseEvents:
             yield from self._finish(result)
 
     def fail(self, error: ApiError) -> Json:
-        self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = "invalid_prompt" if error.code == REFUSED_BY_GATE else "server_error"  # This route has its own codes.
+        self._response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self._event("failed", response=self._response)
 
     def _event(self, kind: str, **fields: object) -> Json:
@@ -173,4 +175,5 @@ class ResponseEvents:
         }
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         self._response |= {"status": status, "incomplete_details": details, "usage": usage, "stats": result.stats}
+        self._response |= outputs_field(result)
         yield self._event(status, response=self._response)

@@ -41,7 +41,7 @@ async def tokenize(body: TokenizeBody, request: Request, triton: Triton) -> Resp
     if body.messages is None:
         answer = await triton.answer(model, body.prompt, "prompt", **options)
     else:
-        chat = await parse_for(request, chat_of, body.messages, model.kind)
+        chat = await parse_for(request, chat_of, body.messages, model)
         answer = await triton.answer(model, chat.messages, "messages", **options, **chat.files)
     stats = answer.stats or {}
     return wire.as_json(

@@ -8,10 +8,10 @@ from fastapi import APIRouter, Request
 from starlette.responses import PlainTextResponse, Response
 
 from omni_backend.gateway import wire
-from omni_backend.gateway.audio import with_warnings
 from omni_backend.gateway.backend import Backend, Task, Triton
 from omni_backend.gateway.errors import bad
 from omni_backend.gateway.fields import Json, ignored, no_effect, refused
+from omni_backend.gateway.further_outputs import outputs_field, with_headers
 
 router = APIRouter()
 _NO_DIARIZATION = refused("no model here tells speakers apart")
@@ -106,25 +106,27 @@ async def _transcribe(request: Request, triton: Backend, task: str) -> Response:
     )
     text = result.transcript or ""
     stats = result.stats or {}
+    warnings = stats.get("warnings", [])
 
     async def events() -> AsyncGenerator[Json, None]:
         yield {"type": "transcript.text.delta", "delta": text}
-        yield {"type": "transcript.text.done", "text": text}
+        yield {"type": "transcript.text.done", "text": text, **outputs_field(result)}
 
     if body.stream:
-        response = await wire.server_sent(events())
-    elif response_format == "json":
-        response = wire.as_json({"text": text})
-    elif response_format == "verbose_json":
-        details: Json = {name: stats[name] for name in ("language", "duration", "segments", "words") if name in stats}
-        response = wire.as_json({"text": text, "task": task, **details})
-    elif response_format == "text":
-        response = PlainTextResponse(f"{text}\n")
+        return with_headers(await wire.server_sent(events()), warnings)
+    if response_format in ("json", "verbose_json"):
+        fields: Json = {"text": text}
+        if response_format == "verbose_json":
+            fields["task"] = task
+            fields |= {name: stats[name] for name in ("language", "duration", "segments", "words") if name in stats}
+        return with_headers(wire.as_json(fields | outputs_field(result)), warnings)
+    if response_format == "text":
+        content = f"{text}\n"
     elif response_format == "srt":
-        response = PlainTextResponse(_srt(stats.get("segments", [])))
+        content = _srt(stats.get("segments", []))
     else:
-        response = PlainTextResponse(_vtt(stats.get("segments", [])))
-    return with_warnings(response, stats.get("warnings", []))
+        content = _vtt(stats.get("segments", []))
+    return with_headers(PlainTextResponse(content), warnings, result)
 
 
 def _srt(segments: list[Json]) -> str:

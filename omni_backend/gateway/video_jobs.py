@@ -4,6 +4,7 @@ A job is sent to Triton only when a replica is free for it, so its wait does not
 """
 
 import asyncio
+import json
 import logging
 import secrets
 import time
@@ -19,6 +20,7 @@ from omni_backend.errors import shown
 from omni_backend.gateway.backend import Backend, Events, Model
 from omni_backend.gateway.errors import ApiError
 from omni_backend.gateway.fields import Json
+from omni_backend.gateway.further_outputs import outputs_field
 from omni_backend.gateway.video_files import size_and_seconds_of
 from omni_backend.gateway.video_store import ID_PREFIX, Job, VideoStore, remove_abandoned_folders
 from omni_client import Result
@@ -165,8 +167,11 @@ class VideoJobs:
             log.exception("%s failed", job.id)
             error = ApiError(500, "the gateway failed; its log has more")
         else:
+            outputs = outputs_field(result)
             job.video_bytes = len(video)
-            return measured | {"status": "completed", "progress": 100, "stats": result.stats}
+            if outputs:  # They count towards MAX_KEPT_BYTES, since they may hold files.
+                job.video_bytes += len(json.dumps(outputs))
+            return measured | outputs | {"status": "completed", "progress": 100, "stats": result.stats}
         code = error.body["code"] or error.body["type"]
         return {"status": "failed", "error": error.body | {"code": code}}
 
@@ -208,10 +213,15 @@ class VideoJobs:
     # Calls to Triton.
 
     async def _validate(self, job: Job, input_image: bytes | None) -> None:
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout(VALIDATION_SECONDS):
                 async for _ in self._events(job, input_image, validate_only=True):
                     pass
+        except TimeoutError:
+            pass
+        except ApiError as error:
+            if error.param != "validate_only":  # A function that makes the video cannot check a request beforehand.
+                raise
 
     async def _generate(self, job: Job) -> Result:
         """Sends the job to Triton, and retries if Triton's queue was full or Triton went down."""

@@ -93,7 +93,9 @@ async def listing(
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
     found = jobs.after(after, newest_first=order == "desc")
-    page = [job.video_object for job in found[:limit]]
+    page = [dict(job.video_object) for job in found[:limit]]
+    for video_object in page:
+        video_object.pop("outputs", None)  # They may hold large files.
     return wire.as_json(
         {
             "object": "list",

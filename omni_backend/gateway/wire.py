@@ -3,6 +3,7 @@
 import base64
 import binascii
 import json
+import re
 import string
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
@@ -15,7 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from omni_backend.gateway.errors import ApiError, bad, from_validation
-from omni_backend.gateway.fields import StrictModel, ignored, refused
+from omni_backend.gateway.fields import FailFastList, Json, StrictModel, ignored, refused
 
 B = TypeVar("B", bound=StrictModel)
 
@@ -25,10 +26,17 @@ MAX_VALUES_BY_PATH = {"/v1/embeddings": 320_000}
 WHITE_SPACE = string.whitespace.encode()
 NO_STORE = "this server keeps nothing"
 NO_FILES = "this server has no files to name; send the file itself"
-COMMON_PARAMETERS = ("seed", "priority", "timeout", "cache_salt", "lora")
+COMMON_PARAMETERS = ("seed", "priority", "timeout", "cache_salt", "lora", "stages", "outputs")
 
 
-class Body(StrictModel):
+class GraphOptions(BaseModel):
+    """Holds the fields that address the stages and the outputs of a pipeline by their names."""
+
+    stages: dict[str, Json] | None = None
+    outputs: FailFastList[str] | None = None
+
+
+class Body(StrictModel, GraphOptions):
     """Holds the fields that every generation route takes."""
 
     model: str | None = None
@@ -131,6 +139,7 @@ async def read_form(
     fields: dict[str, Any] = {}
     files: dict[str, list[bytes]] = {name: [] for name in file_fields}
     list_fields = {name for name, field in model.model_fields.items() if get_origin(field.annotation) is list}
+    list_fields.add("outputs")
     async with request.form(max_files=16, max_fields=64) as form:
         for key, value in form.multi_items():
             name = key.partition("[")[0]  # OpenAI's clients send a list's items as name[]
@@ -139,6 +148,8 @@ async def read_form(
                     raise bad(f"{name}.file_id", NO_FILES)
                 content = await value.read() if isinstance(value, UploadFile) else inline_file(name, value)
                 files[name].append(content)
+            elif name == "stages" and isinstance(value, str):
+                _add_to_stages(fields, key, value)
             elif name in list_fields:
                 fields.setdefault(name, []).append(value)
             else:
@@ -152,6 +163,31 @@ async def read_form(
         return model.model_validate(fields), files
     except ValidationError as error:
         raise from_validation(error.errors()) from None
+
+
+def _add_to_stages(fields: Json, key: str, value: str) -> None:
+    """Adds a form's entry to the field `stages`. The entry has all of it as JSON, or else one parameter.
+
+    OpenAI's clients send a parameter as stages[STAGE][PARAMETER], and add [] to that for each item of a list.
+    """
+    if key == "stages":
+        check_count(value.encode())
+        given = parse_json(value, "field stages")
+        if not (isinstance(given, dict) and all(isinstance(parameters, dict) for parameters in given.values())):
+            raise bad("stages", "must map stages' names to their parameters")
+        fields.setdefault("stages", {}).update(given)
+        return
+    parts = re.fullmatch(r"stages\[(?P<stage>[^\]]+)\]\[(?P<parameter>[^\]]+)\](?P<is_item>\[\])?", key)
+    if parts is None:
+        raise bad("stages", "in a form, a parameter that is an object needs all of stages as one JSON string")
+    parameters = fields.setdefault("stages", {}).setdefault(parts["stage"], {})
+    name = parts["parameter"]
+    if not parts["is_item"]:
+        parameters[name] = value
+    elif isinstance(parameters.get(name), list):
+        parameters[name].append(value)
+    else:
+        parameters[name] = [value]
 
 
 def form_or_json_schema(

@@ -65,7 +65,7 @@ class Routes:
                 "transcribe" if params.transcribe else "language", "this pipeline has no stage that transcribes"
             )
         if params.transcribe:
-            return ("transcript",)
+            return "transcript", *wanted
         if params.verbatim:
             return "audio_output", *wanted
         if self._roles in ({Role.TRANSCRIBE}, {Role.SPEAK}) and len(self.graph.nodes) == 1:

@@ -53,6 +53,9 @@ export const TASKS = {
 };
 
 async function generateImage({ model, turn, settings, signal, report }) {
+  if (turn.files.has("audio")) {
+    return generateImageFromSpeech({ model, turn, settings, signal });
+  }
   const fields = {
     ...diffusionFields(model, turn, settings),
     stream: true,
@@ -74,10 +77,23 @@ async function generateImage({ model, turn, settings, signal, report }) {
     }
     if (event.stats) {
       turn.offerDownload(`image-${event.stats.seed}.png`);
+      turn.showOutputs(event.outputs);
       return { stats: event.stats, details: [event.size] };
     }
   }
   throw new Problem(BROKE_OFF);
+}
+
+/** Uses the chat route, which is the only route for images that takes a recording. */
+async function generateImageFromSpeech({ model, turn, settings, signal }) {
+  const fields = { ...diffusionFields(model, turn, settings), prompt: null, messages: [await questionOf(turn)] };
+  const response = await postJson("v1/chat/completions", fields, signal);
+  const { choices, stats } = await connected(response.json());
+  const [image] = choices[0].message.content;
+  turn.showImage(image.image_url.url);
+  turn.offerDownload(`image-${stats.seed}.png`);
+  turn.showOutputs(image.outputs);
+  return { stats, details: [] };
 }
 
 function diffusionFields(model, turn, settings) {
@@ -118,6 +134,7 @@ async function generateVideo({ model, turn, settings, signal, report }) {
     const content = await call(`${path}/content`, { signal });
     turn.showVideo(await connected(content.blob()));
     turn.offerDownload(`video-${job.stats.seed}.mp4`);
+    turn.showOutputs(job.outputs);
     return { stats: job.stats, details: [job.size, `${job.seconds} s of video`] };
   } finally {
     removeEventListener("pagehide", deleteJob);
@@ -200,6 +217,7 @@ async function readAnswer(response, turn, speaker) {
     if (choice.finish_reason === "length") {
       turn.addNote("The answer reached the length limit, and was cut off.");
     }
+    turn.showOutputs(choice.outputs);
     stats = event.stats ?? stats;
   }
   if (!stats) {
@@ -214,18 +232,20 @@ async function synthesize({ model, turn, settings, signal }) {
   const player = turn.showSound(await connected(response.blob()));
   player.autoplay = true;
   turn.offerDownload("speech.flac");
+  turn.showOutputs(JSON.parse(response.headers.get("X-Outputs") ?? "{}"));
   return { stats: statsInHeaders(response), details: [] };
 }
 
 async function transcribe({ model, turn, signal }) {
   const fields = { model: model.name, file: turn.files.get("audio") };
   const response = await postForm("v1/audio/transcriptions", fields, signal);
-  const { text } = await connected(response.json());
+  const { text, outputs } = await connected(response.json());
   if (text.trim()) {
     turn.addAnswer(text.trim());
   } else {
     turn.addNote("No words were heard.");
   }
+  turn.showOutputs(outputs);
   return { stats: statsInHeaders(response), details: [] };
 }
 

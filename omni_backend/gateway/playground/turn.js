@@ -66,6 +66,17 @@ export class Turn {
     this.#part(".media").append(element("a", { href: this.#player.src, download: name, textContent: `Save ${name}` }));
   }
 
+  /** Shows a pipeline's further outputs, each under its name. */
+  showOutputs(outputs = {}) {
+    const list = this.#part(".outputs");
+    for (const [name, value] of Object.entries(outputs)) {
+      const definition = element("dd");
+      definition.append(outputNode(name, value));
+      list.append(element("dt", { textContent: name }), definition);
+      list.hidden = false;
+    }
+  }
+
   addNote(text) {
     this.#part(".notes").append(element("li", { textContent: text }));
   }
@@ -136,4 +147,16 @@ export class Turn {
     row.ariaHidden = "true"; // it repeats the numbers above it
     row.append(cell);
   }
+}
+
+/** Returns an image or a player for a file, which comes as a data URL, and text for any other output. */
+function outputNode(name, value) {
+  if (typeof value !== "string") {
+    return JSON.stringify(value);
+  }
+  const kind = /^data:(image|video|audio)\//.exec(value)?.[1];
+  if (kind === "image") {
+    return element("img", { alt: name, src: value });
+  }
+  return kind ? element(kind, { controls: true, ariaLabel: name, src: value }) : value;
 }

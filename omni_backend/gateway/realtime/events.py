@@ -119,7 +119,7 @@ class Reference(StrictModel):
     id: str
 
 
-class Settings(StrictModel, Tools):
+class Settings(StrictModel, Tools, wire.GraphOptions):
     """Holds a session's settings."""
 
     type: Literal["realtime"] = "realtime"

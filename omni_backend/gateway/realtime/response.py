@@ -12,6 +12,7 @@ from omni_backend.gateway.backend import Backend, Events, Model
 from omni_backend.gateway.chat import with_reasoning_effort
 from omni_backend.gateway.errors import ApiError
 from omni_backend.gateway.fields import Json
+from omni_backend.gateway.further_outputs import outputs_field
 from omni_backend.gateway.generation import UsageTracker
 from omni_backend.gateway.messages import Chat
 from omni_backend.gateway.realtime.events import ResponseSettings
@@ -37,6 +38,7 @@ class Response:
         self._text_event = "response.output_audio_transcript" if spoken else "response.output_text"
         self._id = new_id("resp")
         self._tracker = UsageTracker(prefix="", model="")
+        self._outputs_field: Json = {}
         self._cancel_reason = ""
         self.active = True
 
@@ -60,6 +62,8 @@ class Response:
         effort = settings.reasoning.effort if settings.reasoning else None
         parameters = settings.tool_parameters()
         parameters["temperature"] = settings.temperature
+        parameters["stages"] = settings.stages
+        parameters["outputs"] = settings.outputs
         parameters["separate_reasoning"] = True
         parameters["truncation"] = "disabled" if settings.truncation == "disabled" else "auto"
         parameters["chat_template_kwargs"] = with_reasoning_effort(None, effort)
@@ -131,6 +135,7 @@ class Response:
                     await self._send(
                         "response.output_audio.delta", **self._location(answer), delta=wire.to_base64(audio)
                     )
+        self._outputs_field = outputs_field(result)
         return result.finish_reasons[0]
 
     async def _add_call_delta(self, calls: list[Item], delta: Json) -> None:
@@ -188,6 +193,7 @@ class Response:
             "output_modalities": [self._modality],
             "metadata": self._settings.metadata,
             "usage": self._usage(),
+            **self._outputs_field,
         }
         stats = self._tracker.stats or {}
         if stats.get("warnings"):
