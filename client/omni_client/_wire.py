@@ -53,6 +53,14 @@ _GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "DEADLINE_EXCEEDED": "UNAVAILA
 _HTTP_CODES = {400: "INVALID_ARG", 404: "NOT_FOUND", 503: "UNAVAILABLE"}
 # These arguments have input tensors of their own, and are not among the sampling parameters.
 _TENSOR_ARGUMENTS = ("query", "session_id", "end_of_segment", "health_check")
+# A pipeline of another kind sends these as further outputs, as one from speech to image does with its transcript.
+_STANDARD_TYPES = {
+    "text_output": "text",
+    "transcript": "text",
+    "image_output": "image",
+    "video_output": "video",
+    "audio_output": "audio",
+}
 _WITHOUT_QUEUE = ("describe", "unload_lora")  # the server answers a request with such a parameter at once
 _TEXT_FLAGS = ("exclude_input_in_output", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 
@@ -314,10 +322,13 @@ def _content_of(file: ImageInput) -> bytes:
 def _result(tensor: Callable[[str], Sequence[Any]]) -> Result:
     """Makes a result. `tensor` returns the values of a named output tensor, which are empty if it is missing."""
     stats = _first([json.loads(value) for value in tensor("stats")])
-    further = further_outputs(stats or {}, tensor)
+    further_types = (stats or {}).get("outputs", {})
 
     def output(name: str) -> Sequence[Any]:
-        return () if name in further else tensor(name)  # a further output may have a name such as `score`
+        """Skips a further output that only has the name of a standard one, such as `score`."""
+        if name in further_types and further_types[name] != _STANDARD_TYPES.get(name):
+            return ()
+        return tensor(name)
 
     def strings(name: str) -> list[str]:
         return [value.decode() if isinstance(value, bytes) else value for value in output(name)]
@@ -352,7 +363,7 @@ def _result(tensor: Callable[[str], Sequence[Any]]) -> Result:
         prompt_logprobs=_first(documents("prompt_logprobs")),
         embeddings=embeddings,
         scores=[float(value) for value in output("score")],
-        output_lists=further,
+        output_lists=further_outputs(stats or {}, tensor),
     )
 
 

@@ -52,6 +52,12 @@ def test_further_outputs_are_single_values_for_one_output_and_lists_for_more(rec
     assert two.scores == []  # which are a reranker's
 
 
+def test_a_transcript_that_comes_as_a_further_output_is_also_the_results_transcript():
+    line = json.dumps({"transcript": "A fox.", "stats": json.dumps({"outputs": {"transcript": "text"}})})
+    result = _wire.from_line(line.encode(), 200)
+    assert result.transcript == result.outputs["transcript"] == "A fox."
+
+
 def request(**parameters):
     return _wire.build("poster", "a fox", (), parameters, has_text_output=False, timeout=1)
 

@@ -87,8 +87,10 @@ def test_map_runs_a_pipeline_of_functions(omni):
 
 
 @pytest.mark.long
-def test_image_takes_audio_in_place_of_a_prompt(tmp_path, full_server):
-    recording = full_server.client.speech("A red circle on the left.", verbatim=True, voice="john").audio_files[0]
+def test_image_takes_audio_in_place_of_a_prompt(tmp_path):
+    (tmp_path / "voice.yaml").write_text("name: voice\nstages: {tts: {role: speak, voices: en_US-john-medium}}")
+    with Omni(tmp_path / "voice.yaml") as voice:
+        (recording,) = voice.speech("A red circle on the left.", verbatim=True).audio_files
     stages = "{asr: {role: transcribe}, ar: {role: prefill}, diffusion: {role: denoise}}"
     (tmp_path / "painter.yaml").write_text(f"name: painter\nstages: {stages}")
     with Omni(tmp_path / "painter.yaml") as painter:

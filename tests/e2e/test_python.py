@@ -209,6 +209,7 @@ def test_leaving_a_map_early_cancels_the_running_requests(omni, kind):
     assert metric(omni, "omni_requests_total", outcome="aborted") >= before + CAPACITY // 2
 
 
+@pytest.mark.long
 def test_a_map_loses_nothing_when_triton_is_killed(omni):
     def prompts():
         for number in range(200):
