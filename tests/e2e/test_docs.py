@@ -3,19 +3,21 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
+from importlib import import_module
 
 import pytest
 
 from omni_backend.bench.cli import _parse as parse_bench
-from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.launch import cli
+from omni_backend.models.registry import open_pipeline
 from tests.support.server import BIN, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
@@ -46,8 +48,29 @@ def test_python(request, tmp_path, code):
 
 @pytest.mark.parametrize("content", blocks("yaml"))
 def test_pipeline_files(tmp_path, content):
+    """Beside the file are the poster example, and each of the manual's modules, which start with `# NAME.py`."""
+    shutil.copytree(ROOT / "examples/poster", tmp_path, dirs_exist_ok=True)
+    for block in blocks("python"):
+        if module := re.match(r"# (\w+\.py)", block.values[0]):
+            (tmp_path / module[1]).write_text(block.values[0])
     (tmp_path / "p.yaml").write_text(content)
-    assert f"name: {load_pipeline(str(tmp_path / 'p.yaml')).name}\n" in content
+    pipeline = open_pipeline(str(tmp_path / "p.yaml"), repositories=[tmp_path / "models"])
+    assert f"name: {pipeline.name}\n" in content
+
+
+def test_the_manual_has_the_poster_example_as_it_is():
+    assert (ROOT / "examples/poster/poster.yaml").read_text() in (ROOT / "docs/pipelines.md").read_text()
+
+
+def test_the_public_names_exist_and_include_all_that_the_manual_imports():
+    listed = set()
+    for module, names in re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/interface.md").read_text(), re.M):
+        for name in re.findall(r"`(\w+)`", names):
+            assert hasattr(import_module(module), name), f"{module}.{name}"
+            listed.add((module, name))
+    for page in [*PAGES, *(ROOT / "examples").rglob("*.py")]:
+        for module, names in re.findall(r"^from (omni_[\w.]+) import (.*)", page.read_text(), re.M):
+            assert {(module, name) for name in names.split(", ")} <= listed, page
 
 
 @pytest.mark.parametrize("script", blocks("sh"))
@@ -57,11 +80,15 @@ def test_commands(server, tmp_path, monkeypatch, omnigen_folder, qwen_folder, sc
     script = script.replace("Qwen/Qwen3-8B", DEFAULT_MODEL)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pipeline.yaml").write_text("name: image")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     for line in filter(None, script.replace("\\\n", " ").replace("|\n", "|").splitlines()):
         match words := shlex.split(line, comments=True):
             case ["omni", "serve", *_]:
                 arguments = cli._parser().parse_args(words[1:])
                 assert cli._pipelines(arguments, arguments.pipelines)
+            case ["omni", "doctor" | "generate", *_] if "examples/" in line:  # other tests serve these pipelines
+                arguments = cli._parser().parse_args(words[1:])
+                assert cli._pipelines(arguments, getattr(arguments, "pipelines", None) or [arguments.pipeline])
             case ["omni", "gateway" | "replicas", *_] | [
                 "omni",
                 "generate",
