@@ -115,12 +115,7 @@ def test_without_outputs_what_no_stage_takes_reaches_the_client(load):
         ("IMAGE: diffusion", "PICTURE: diffusion", "inputs.PICTURE: unknown name.*line 7"),
         ("  ar: {role: prefill}\n", "", "denoise takes kv or embeddings, and rewrite gives text.*line 4"),
         ("  upscale:", "  again: {role: denoise}\n  upscale:", "ar.kv goes to another stage already.*line 6"),
-        pytest.param(
-            "{role: generate,",
-            "{role: generate, inputs: {image: upscale.image},",
-            "cycle.*line 3",
-            marks=pytest.mark.xfail,
-        ),
+        ("{role: generate,", "{role: generate, inputs: {image: upscale.image},", "cycle.*line 3"),
         ("rewritten: rewrite.text", "rewritten: ar.kv", "ar.kv is kv, which only a stage can take .*line 8"),
         ("rewritten:", "stats:", "outputs.stats: .*choose another"),
         (", inputs: {IMAGE: diffusion.image}", "", "a client could steer a gate.*line 7"),

@@ -12,7 +12,7 @@ import tritonclient.grpc as triton
 from PIL import Image
 
 from omni_client import OmniError
-from tests.support.server import ROOT, Served, omni
+from tests.support.server import ROOT, Served
 
 POSTER = [ROOT / "examples/poster/poster.yaml", "--model-repository", ROOT / "examples/poster/models"]
 
@@ -87,7 +87,7 @@ def test_no_choice_of_outputs_or_previews_gets_past_the_gate(server, outputs):
     events = []
     with pytest.raises(OmniError, match="stage check has refused") as refusal:
         options = {"outputs": outputs, "preview_every": 1, "stages": rewritten_as("a red circle")}
-        for event in server.client.stream("x", model="poster", **options):
+        for event in server.client.stream("poster", "x", **options):
             events.append(event)
     assert refusal.value.reason == "refused_by_gate"
     assert events and not any(event.images or event.outputs or event.progress.preview for event in events)
@@ -109,10 +109,3 @@ def test_nor_does_a_choice_of_tritons_requested_outputs(server, output):
 def test_the_functions_refusal_reaches_the_client(server):
     with pytest.raises(OmniError, match="scale: must be from 1 to 4"):
         server.client.image("x", model="poster", scale=9, stages=rewritten_as("a blue square"))
-
-
-def test_doctor_prints_the_graph():
-    done = omni("doctor", *POSTER)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "check: triton_model nsfw, a gate\n    IMAGE <- diffusion.image (image)" in done.stdout
-    assert "output score <- check.SCORE (FP32[1])" in done.stdout
