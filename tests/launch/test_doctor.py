@@ -7,7 +7,8 @@ from omni_backend.bench import published
 from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.errors import StartError
 from omni_backend.launch import doctor
-from tests.support.server import omni
+from omni_backend.models.registry import open_pipeline
+from tests.support.server import ROOT, omni
 
 
 def test_it_reports_on_the_default_pipelines_and_fetches_no_weights(tmp_path):
@@ -49,3 +50,11 @@ def test_it_fails_for_a_processor_that_cannot_be_imported(tmp_path):
 def test_it_checks_the_other_settings_that_name_something(setting):
     with pytest.raises(StartError, match=f"^{setting.partition('=')[0]}: "):
         list(doctor._settings([load_pipeline("text", None, [setting])]))
+
+
+def test_it_prints_the_graph_with_each_inputs_source_and_type():
+    poster = open_pipeline(str(ROOT / "examples/poster/poster.yaml"), repositories=[ROOT / "examples/poster/models"])
+    printed = "\n".join(doctor._graph(poster))
+    assert "check: triton_model nsfw, a gate\n  IMAGE <- diffusion.image (image)" in printed
+    assert "kv <- ar.kv (kv, on a kv edge)" in printed
+    assert "output score <- check.SCORE (FP32[1])" in printed
