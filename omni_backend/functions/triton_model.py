@@ -64,7 +64,7 @@ class TritonModelCaller:
         while True:
             try:
                 with self._breaker.calling(wanted):
-                    return self._endpoint.infer(inputs, self._converter.needed_outputs, wanted)
+                    return self._endpoint.infer(inputs, self._converter.requested_outputs, wanted)
             except ModelError as error:
                 if _has_died(error):
                     deaths += 1

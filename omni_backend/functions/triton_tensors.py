@@ -39,9 +39,11 @@ class TensorConverter:
         taken = set(graph.outputs.values())
         for node in graph.nodes.values():
             taken.update(node.sources.values())
-        self.needed_outputs = [
+        self._needed_outputs = [
             name for name in self._node.outputs if Source(stage, name) in taken or (config.gate and _is_verdict(name))
         ]
+        # An empty list asks for all outputs. A gate does so, in case the model has a verdict that its signature lacks.
+        self.requested_outputs = [] if config.gate else self._needed_outputs
 
     def inputs(self, add: Add) -> dict[str, Tensor]:
         """Returns the model's inputs. Raises RequestError if a value does not fit its config."""
@@ -61,8 +63,11 @@ class TensorConverter:
 
     def values(self, outputs: Mapping[str, Tensor], add: Add) -> dict[str, Value]:
         """Returns the model's outputs as the types that the graph takes them as."""
+        for name in outputs:
+            if self._node.gate and _is_verdict(name) and name not in self._node.outputs:
+                raise RequestError(Code.INTERNAL, f"the model {self._model} gives {name}, which its signature lacks")
         values = {}
-        for name in self.needed_outputs:
+        for name in self._needed_outputs:
             port = self._node.outputs[name]
             if name not in outputs and port.optional:
                 continue

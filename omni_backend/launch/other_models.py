@@ -12,7 +12,7 @@ from typing import IO
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError, shown
 from omni_backend.host.rundir import RunDir
-from omni_backend.loading.triton_config import CONFIG_NAME, model_folders
+from omni_backend.loading.triton_config import CONFIG_NAME, check_can_be_stage, model_folders
 
 RESTARTER = "omni.restarter"  # No pipeline's model has a dot in its name.
 MAX_CAUSE_CHARACTERS = 1000
@@ -50,13 +50,21 @@ def other_models(repositories: Sequence[Path]) -> dict[str, Path]:
 def check_other_models(pipelines: Sequence[PipelineConfig], repositories: Sequence[Path]) -> None:
     """Raises if one Triton could not serve the pipelines with just the models of these repositories beside them."""
     check_names(pipelines, repositories)
+    folders = other_models(repositories)
     # Of a pipeline's two public models, the one with its name is not decoupled.
-    available = {*other_models(repositories), *(pipeline.name for pipeline in pipelines)}
+    own_names = {pipeline.name for pipeline in pipelines}
     for pipeline in pipelines:
         for stage, config in pipeline.stages.items():
-            if config.triton_model and config.triton_model not in available:
-                advice = "give the folder that has it with --model-repository"
-                raise StartError(f"stages.{stage}.triton_model: there is no model {config.triton_model}; {advice}")
+            model = config.triton_model
+            if model is None or model in own_names:
+                continue
+            # A stage that has a `signature` has not been checked against its model yet.
+            try:
+                if model not in folders:
+                    raise ValueError(f"there is no model {model}; give the folder that has it with --model-repository")
+                check_can_be_stage(model, folders)
+            except ValueError as error:
+                raise StartError(f"stages.{stage}.triton_model: {error}") from None
 
 
 def check_names(pipelines: Sequence[PipelineConfig], repositories: Sequence[Path]) -> None:
@@ -110,4 +118,5 @@ def _load_error(line: bytes, models: Collection[str]) -> str | None:
     named = re.search(r"'([^']+)'|ensemble (\S+)", message)
     if named is None or (named[1] or named[2]) not in models:
         return None  # Our own models report their errors themselves.
-    return message.strip()[:MAX_CAUSE_CHARACTERS]
+    without_traceback = message.partition("\n\nAt:")[0]
+    return " ".join(without_traceback.split())[:MAX_CAUSE_CHARACTERS]

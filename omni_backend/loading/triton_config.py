@@ -49,9 +49,7 @@ def signature_of_triton_model(name: str, repositories: Sequence[Path]) -> Signat
         raise ValueError(f"no --model-repository has this model: {unknown(name, folders)}")
     path = folders[name] / CONFIG_NAME
     config = _read_config(path)
-    if decoupled := _decoupled_model(name, folders):
-        what = name if decoupled == name else f"{decoupled}, a step of the ensemble {name},"
-        raise ValueError(f"{what} is decoupled, and a stage needs a model that gives one response to each request")
+    check_can_be_stage(name, folders)
     if not (config.input and config.output):
         raise ValueError(f"{path} does not list the model's inputs and outputs; list them there, or {HOW_TO_DECLARE}")
     return Signature(
@@ -82,16 +80,19 @@ def _read_config(path: Path) -> Any:
         raise ValueError(f"{path} is not a model's config: {str(error)[:MAX_CAUSE_CHARACTERS]}") from None
 
 
-def _decoupled_model(name: str, folders: dict[str, Path]) -> str | None:
-    """Returns this model's name if it is decoupled, or else the name of a decoupled model in its ensemble."""
+def check_can_be_stage(name: str, folders: dict[str, Path]) -> None:
+    """Raises ValueError if a stage cannot call this model, or one of the models in its ensemble."""
     names = [name]
     for each in names:  # The list grows by the steps of each ensemble.
         config = _read_config(folders[each] / CONFIG_NAME)
+        what = name if each == name else f"{each}, a step of the ensemble {name},"
         if config.model_transaction_policy.decoupled:
-            return each
+            raise ValueError(f"{what} is decoupled, and a stage needs a model that gives one response to each request")
+        for control_input in config.sequence_batching.control_input:
+            if any(_datatype(control) == "BYTES" for control in control_input.control):
+                raise ValueError(f"{what} takes its sequence ids as strings, and a stage sends integers")
         steps = {step.model_name for step in config.ensemble_scheduling.step}
         names.extend(sorted((steps & folders.keys()) - set(names)))
-    return None
 
 
 def _ports(path: Path, tensors: Iterable[Any], is_input: bool) -> dict[str, str]:
@@ -111,8 +112,7 @@ def _ports(path: Path, tensors: Iterable[Any], is_input: bool) -> dict[str, str]
 
 def _port(tensor: Any, optional: bool) -> Port:
     port_name(tensor.name)
-    type_name = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number[tensor.data_type].name
-    datatype = type_name.removeprefix("TYPE_").replace("STRING", "BYTES")
+    datatype = _datatype(tensor)
     if datatype == "INVALID":
         raise ValueError(f"has no data_type; {HOW_TO_DECLARE}")
     if datatype not in DATATYPES:
@@ -121,3 +121,10 @@ def _port(tensor: Any, optional: bool) -> Port:
         raise ValueError("is a shape tensor, which a stage cannot send")
     # If the config has no `dims`, the backend completes them.
     return Port(Type.TENSOR, datatype, tuple(tensor.dims) or None, optional=optional)
+
+
+def _datatype(tensor: Any) -> str:
+    """Returns a config's `data_type` under the name that Triton's clients use."""
+    types = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
+    name = types[tensor.data_type].name if tensor.data_type in types else "INVALID"
+    return name.removeprefix("TYPE_").replace("STRING", "BYTES")

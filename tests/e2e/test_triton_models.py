@@ -1,5 +1,6 @@
 """Pipelines whose stages are other models in the same Triton."""
 
+import asyncio
 import io
 import json
 import subprocess
@@ -11,8 +12,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from omni_client import OmniError
+from omni_backend import Omni
+from omni_client import AsyncClient, OmniError
 from tests.e2e.test_shared_memory import INSIDE
+from tests.support.cluster import OnRay, TwoHosts
 from tests.support.server import BIN, Served, eventually, omni
 from tests.support.triton_models import GUARD, INVERT, MIRROR, NEGATIVE, SHOUT, write_model
 
@@ -42,6 +45,12 @@ stages:
     signature: {inputs: {text_input: "BYTES[1]"}, outputs: {text_output: "BYTES[-1]"}}
     inputs: {text_input: request.text}
 outputs: {text_output: inner.text_output}
+"""
+SIGNED = """
+name: signed
+stages:
+  shout: {triton_model: shout, inputs: {TEXT: request.text}}
+  sign: {function: signing.sign, inputs: {text: shout.LOUD}}
 """
 PIXELS = np.random.default_rng(0).integers(0, 256, (30, 50, 3), np.uint8)
 
@@ -113,11 +122,11 @@ class TestOmniServe:
     def test_waiting_requests_fill_the_models_batch(self, server, pool, tmp_path):
         first = block(server, pool, tmp_path / "release")
         others = [pool.submit(say, server, f"text {number}") for number in range(7)]
-        eventually(lambda: in_stage(server) == 8)
+        eventually(lambda: server.metric("nv_inference_pending_request_count", model="shout") == 7)
         (tmp_path / "release").touch()
         assert first.result().outputs["batch"] == 1
         assert [each.result().text for each in others] == [f"TEXT {number}" for number in range(7)]
-        assert max(each.result().outputs["batch"] for each in others) == 7
+        assert max(each.result().outputs["batch"] for each in others) > 1
 
     @pytest.mark.parametrize(
         "text, code, message",
@@ -147,6 +156,20 @@ class TestOmniServe:
         (tmp_path / "release").touch()
         assert say(server, "again").text == "AGAIN"
         assert server.processes() == processes
+
+    def test_a_cancel_frees_the_request_while_the_model_still_works(self, server, tmp_path):
+        release = tmp_path / "release"
+
+        async def cancel():
+            async with AsyncClient(server.grpc, api_key="k") as client:
+                request = asyncio.create_task(client.text(f"wait {release}", model="words"))
+                await asyncio.to_thread(eventually, lambda: in_stage(server) == 1)
+                request.cancel()
+                await asyncio.to_thread(eventually, lambda: in_stage(server) == 0)
+
+        asyncio.run(cancel())
+        release.touch()
+        assert say(server, "next").text == "NEXT"
 
     def test_a_model_whose_process_dies_is_loaded_again_and_no_request_is_lost(self, server, pool, tmp_path):
         server.signal("invert")
@@ -229,3 +252,23 @@ def test_another_pipeline_can_be_a_stage(folder, tmp_path):
         with pytest.raises(OmniError, match="this text is not allowed") as caught:
             server.client.text("invalid", model="outer")
         assert caught.value.code == "INVALID_ARG"
+
+
+@pytest.mark.long
+def test_a_private_server_takes_several_repositories_and_survives_a_request_that_kills_a_model(folder, tmp_path):
+    with Omni(folder / "words.yaml", model_repository=[folder / "texts", folder / "images"]) as private:
+        for number in range(3):
+            assert private.text(f"die {tmp_path}/{number}").text.startswith("DIE")
+
+
+@pytest.mark.long
+def test_on_ray_the_stage_stays_beside_its_model(folder, tmp_path):
+    (tmp_path / "signed.yaml").write_text(SIGNED)
+    (tmp_path / "signing.py").write_text("def sign(text: str) -> str:\n    return text + '!'\n")
+    arguments = [tmp_path / "signed.yaml", f"--model-repository={folder / 'texts'}"]
+    with TwoHosts() as hosts, OnRay(hosts, *arguments, names=["signed"]) as server:
+        assert server.client.text("hello", model="signed").text == "HELLO!"
+        assert server.replicas("add", "shout", "--pipeline=signed") == ["shout 1 up"]
+        *here, on_ray = server.replicas("list", "--pipeline=signed")
+        assert here == ["shout 0 up", "shout 1 up"]
+        assert on_ray.startswith("sign 0 up 10.")

@@ -11,9 +11,10 @@ import yaml
 from PIL import Image
 
 from omni_backend.config.chat import Message
+from omni_backend.config.graph import graph_of
 from omni_backend.config.signature import Type
 from omni_backend.config.values import Chat, Files, Tensor, Text
-from omni_backend.errors import Code, RequestError
+from omni_backend.errors import Code, RequestError, StartError
 from omni_backend.functions.triton_tensors import TensorConverter
 from omni_backend.messages import Add
 from omni_backend.models.registry import open_pipeline
@@ -36,9 +37,9 @@ def strings(*elements, shape=None):
 
 @pytest.fixture
 def converter(tmp_path):
-    def make(takes="BYTES[1]", source="text", gives="BYTES[1]", output="text_output", batched=False):
+    def make(takes="BYTES[1]", source="text", gives="BYTES[1]", output="text_output", batched=False, gate=False):
         signature = {"inputs": {"X": takes}, "outputs": {"Y": gives, "UNUSED": "FP32[1]"}, "batched": batched}
-        stage = {"triton_model": "theirs", "signature": signature, "inputs": {"X": f"request.{source}"}}
+        stage = {"triton_model": "theirs", "signature": signature, "inputs": {"X": f"request.{source}"}, "gate": gate}
         pipeline = {"name": "ours", "stages": {"call": stage}, "outputs": {output: "call.Y"}}
         (tmp_path / "ours.yaml").write_text(yaml.safe_dump(pipeline))
         return TensorConverter(open_pipeline(str(tmp_path / "ours.yaml")), "call")
@@ -107,7 +108,15 @@ def test_a_value_that_does_not_fit_the_config_refuses_the_request(converter, cas
 
 
 def test_only_the_outputs_that_the_graph_takes_are_asked_for(converter):
-    assert converter().needed_outputs == ["Y"]
+    assert converter().requested_outputs == ["Y"]
+
+
+def test_a_gate_fails_if_its_signature_leaves_out_the_models_verdict(converter):
+    gate = converter(gate=True)
+    assert gate.requested_outputs == []
+    assert received(gate, strings(b"fine")) == Text("fine")
+    with pytest.raises(RequestError, match="the model theirs gives Passed, which its signature lacks"):
+        gate.values({"Y": strings(b"rude"), "Passed": Tensor.of(np.array([False]))}, Add("id", None, 0.0))
 
 
 def test_an_output_loses_its_batch_axis(converter):
@@ -146,3 +155,33 @@ def test_a_wrong_output_is_the_models_fault(converter, case):
     with pytest.raises(RequestError, match=f"the model theirs gave a wrong output: .*{message}") as caught:
         received(converter(**options), tensor)
     assert caught.value.code is Code.INTERNAL
+
+
+def graph_with(tmp_path, gives, takes, outputs):
+    first = {"inputs": {"X": "BYTES[1]"}, "outputs": {"Y": gives}}
+    second = {"inputs": {"Y": takes}, "outputs": {"Z": "BYTES[1]"}}
+    stages = {
+        "first": {"triton_model": "a", "signature": first, "inputs": {"X": "request.text"}},
+        "second": {"triton_model": "b", "signature": second},
+    }
+    (tmp_path / "two.yaml").write_text(yaml.safe_dump({"name": "two", "stages": stages, "outputs": outputs}))
+    return graph_of(open_pipeline(str(tmp_path / "two.yaml")))
+
+
+@pytest.mark.parametrize(
+    "gives, takes, outputs, carried",
+    [
+        ("BYTES[1]", "BYTES[1]", {"text_output": "second.Z"}, Type.TENSOR),
+        ("BYTES[1]", "BYTES[1]", {"text_output": "first.Y", "more": "second.Z"}, Type.TEXT),
+        ("UINT8[-1,-1,3]", "UINT8[-1,-1,3]", {"text_output": "second.Z"}, Type.TENSOR),
+        ("UINT8[-1,-1,3]", "BYTES[1]", {"text_output": "second.Z"}, Type.IMAGE),
+        ("BYTES[1]", "UINT8[-1,-1,3]", {"text_output": "second.Z"}, Type.IMAGE),
+    ],
+)
+def test_between_two_models_an_output_has_the_type_that_suits_all_its_takers(tmp_path, gives, takes, outputs, carried):
+    assert graph_with(tmp_path, gives, takes, outputs).nodes["first"].outputs["Y"].type is carried
+
+
+def test_two_models_whose_tensors_cannot_carry_one_type_are_refused(tmp_path):
+    with pytest.raises(StartError, match=r"second.Y takes BYTES\[1\], and first.Y is UINT8\[4\]"):
+        graph_with(tmp_path, "UINT8[4]", "BYTES[1]", {"text_output": "second.Z"})

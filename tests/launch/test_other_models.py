@@ -32,9 +32,11 @@ def test_a_name_that_the_pipeline_needs_is_refused(tmp_path, name):
         check_other_models(pipelines, [repository])
 
 
-@pytest.mark.parametrize("model, cause", [("shuot", "there is no model shuot"), ("words", "words belongs to this")])
-def test_a_signature_does_not_hide_a_wrong_name(tmp_path, model, cause):
-    repository = write_model(tmp_path / "models", "shout", *SHOUT)
+@pytest.mark.parametrize(
+    "model, cause", [("lm", "there is no model lm"), ("words", "words belongs to this"), ("llm", "llm is decoupled")]
+)
+def test_a_signature_does_not_hide_a_wrong_model(tmp_path, model, cause):
+    repository = write_model(tmp_path / "models", "llm", "model_transaction_policy { decoupled: true }")
     with pytest.raises(StartError, match=f"stages.call.triton_model: {cause}"):
         check_other_models([pipeline_calling(tmp_path, model)], [repository])
 
@@ -59,9 +61,8 @@ def test_a_model_that_does_not_load_ends_the_start_with_its_cause(tmp_path, case
     with open(tmp_path / "log", "wb") as log:
         server = Server(tmp_path / "ours", [], Addresses.unused(), Access(), log, other_repositories=[repository])
         try:
-            with pytest.raises(StartError, match=f"(?s)^--model-repository: (?=.*broken).*{cause}"):
+            with pytest.raises(StartError, match=f"^--model-repository: (?=.*broken).*{cause}.*$"):
                 server.wait_until_ready(threading.Event(), ready=lambda: False)
         finally:
             server.stop(gently=False)
-            print((tmp_path / "log").read_text())
     assert "broken" in (tmp_path / "log").read_text()

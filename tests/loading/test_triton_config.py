@@ -23,6 +23,7 @@ SIGNATURE = Signature(
     outputs={"onnx::SCORE.1": "FP32[2]", "LABEL": "BYTES[1]"},
     batched=True,
 )
+STRING_IDS = "control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING }"
 DECOUPLED = CONFIG + "model_transaction_policy { decoupled: True }"
 
 
@@ -70,6 +71,10 @@ REFUSED = {
     "syntax": ({"nsfw": CONFIG.replace("size: 8", "size: eight")}, "config.pbtxt is not a model's config: 4:"),
     "bfloat16": ({"nsfw": CONFIG.replace("UINT8", "BF16")}, "the input 'IMAGE' is BF16"),
     "decoupled": ({"nsfw": DECOUPLED}, "nsfw is decoupled"),
+    "string_ids": (
+        {"nsfw": f"sequence_batching {{ control_input {{ {STRING_IDS} }} }}"},
+        "nsfw takes its sequence ids as strings",
+    ),
     "decoupled_step": (
         {"nsfw": ensemble("inner"), "inner": ensemble("llm"), "llm": DECOUPLED},
         "llm, a step of the ensemble nsfw, is decoupled",
