@@ -163,15 +163,14 @@ class Flow:
     # Starting chains.
 
     def _check_request(self) -> None:
-        """Refuses a request that lacks an input, or has a file that no stage would see."""
+        """Refuses a request that lacks an input, or has a file that no stage takes."""
         query = self._query
-        taken: set[str] = set()
         for leg in self.route.legs:
-            taken.update(source.name for source in leg.first.sources.values() if source.stage is None)
             if not self._is_plain(leg):
                 for name, source in leg.first.sources.items():
                     if source.stage is None and request_value(query, source.name) is None:
                         self._check_optional(leg.first, name)
+        taken = set(self._graph.request_inputs)
         if "messages" in taken or any(map(self._is_plain, self.route.legs)):
             taken.update(_FILE_INPUTS if query.messages else ("image",))
         for name in _FILE_INPUTS:
@@ -315,9 +314,13 @@ class Flow:
                 details = ErrorDetails(reason=Reason.REFUSED_BY_GATE)
                 raise RequestError(Code.INVALID_ARG, f"stage {gate.name} has refused this request", details)
         self._gates_to_pass -= 1
-        if not self._gates_to_pass:
-            self.deliveries += self._held
-            self._held = []
+        if self._gates_to_pass:
+            return
+        self.deliveries += self._held
+        self._held = []
+        for index, output in enumerate(self._outputs):
+            for stage, state in output.pieces.items():
+                self._stream_pieces(index, self._graph.nodes[stage], state)
 
     # The outputs of functions and Triton models.
 
@@ -330,8 +333,11 @@ class Flow:
             state.pieces[piece.piece] = piece
             return
         state.pieces[piece.piece :] = [piece]
+        self._stream_pieces(index, node, state)
+
+    def _stream_pieces(self, index: int, node: Node, state: _Pieces) -> None:
         if self._query.stream and node.name in self._seen_stages and not self._gates_to_pass:
-            for payload in self._streamed(node, state.pieces[state.sent :]):
+            for payload in self._streamed(node, state.pieces[state.sent : state.count]):
                 self.deliveries.append(Delivery(index, node.name, payload))
                 state.sent = state.count
 

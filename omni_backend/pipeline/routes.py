@@ -50,15 +50,17 @@ class Routes:
             return self._admin_route(query)
         params = query.params
         wanted = query.for_graph.outputs if query.for_graph else ()
+        if wanted and query.session:  # A conversation keeps the text of both sides.
+            wanted += ("text_output", "transcript")
         if isinstance(params, SpeechParams):
-            return self._cached(self._speech_outputs(query, params, wanted), verbatim=params.verbatim)
+            return self._cached(self._speech_outputs(params, wanted), verbatim=params.verbatim)
         if isinstance(params, ImageParams) and params.answers:
             return self._cached(("text_output",), writes=True)
         if isinstance(params, ImageParams) and params.writes:
             return self._cached((*(wanted or self.graph.outputs), "text_output"), writes=True)
         return self._cached(wanted or tuple(self.graph.outputs))
 
-    def _speech_outputs(self, query: Query, params: SpeechParams, wanted: tuple[str, ...]) -> tuple[str, ...]:
+    def _speech_outputs(self, params: SpeechParams, wanted: tuple[str, ...]) -> tuple[str, ...]:
         outputs = self.graph.outputs
         if Role.TRANSCRIBE not in self._roles and (params.transcribe or params.language):
             raise invalid(
@@ -72,8 +74,6 @@ class Routes:
             field = "verbatim" if Role.SPEAK in self._roles else "transcribe"
             raise invalid(field, "must be true: no stage writes an answer")
         names = wanted or tuple(outputs)
-        if query.session:  # A conversation keeps the text of both sides.
-            names += ("text_output", "transcript")
         if "audio" not in params.modalities:
             names = tuple(name for name in names if name != "audio_output")
         return names

@@ -30,12 +30,11 @@ REWRITE = function("text", {"text": "text"})
 
 @pytest.fixture
 def start(tmp_path):
-    def start(stages, outputs=None, chat=None, audio=False, **parameters):
-        (tmp_path / "p.yaml").write_text(json.dumps({"stages": stages, "outputs": outputs or {}}, indent=1))
+    def start(stages, named_outputs=None, chat=None, inputs=(), **parameters):
+        (tmp_path / "p.yaml").write_text(json.dumps({"stages": stages, "outputs": named_outputs or {}}, indent=1))
         pipeline = load_pipeline(str(tmp_path / "p.yaml"))
         tensors = {"messages": [json.dumps(chat).encode()]} if chat else {"text_input": [b"Hello"]}
-        if audio:
-            tensors["audio"] = [b"AAAA"]
+        tensors |= {name: [b"AAAA"] for name in inputs}
         query = parser_of(pipeline, decoupled=True).parse(tensors, json.dumps(parameters))
         return Flow(Routes(graph_of(pipeline)), query)
 
@@ -97,7 +96,8 @@ def test_a_voice_gets_only_the_text_and_not_the_chat(start):
 
 
 def test_a_chat_keeps_its_history_when_a_stage_changes_its_audio(start):
-    flow = start({"clean": function("audio", {"audio": "audio"}), "asr": TRANSCRIBE, "ar": GENERATE}, None, CHAT, True)
+    stages = {"clean": function("audio", {"audio": "audio"}), "asr": TRANSCRIBE, "ar": GENERATE}
+    flow = start(stages, chat=CHAT, inputs=["audio"])
     finish(flow, Values({"audio": Files(Type.AUDIO, (b"cleaned",))}))
     assert flow.runs[0].query.messages[-1].audio == (b"cleaned",)
     finish(flow, Transcript(("Good day",)))
@@ -111,15 +111,43 @@ def test_a_chat_without_a_users_message_gets_none(start):
 def test_a_request_without_audio_does_not_need_the_stage_that_transcribes(start):
     stages = {"asr": TRANSCRIBE, "ar": GENERATE, "tts": SPEAK}
     assert start(stages).stages == [1, 2]
-    assert start(stages, audio=True).stages == [0, 1, 2]
+    assert start(stages, inputs=["audio"]).stages == [0, 1, 2]
 
 
-def test_a_request_that_would_get_no_output_is_told_so(tmp_path):
-    pipeline = load_pipeline("speech")
-    parameters = json.dumps({"outputs": ["audio_output"], "modalities": ["text"]})
-    query = parser_of(pipeline).parse({"text_input": [b"Hello"]}, parameters)
+def test_a_request_that_would_get_no_output_is_told_so(start):
     with pytest.raises(RequestError, match=r"^outputs: this request gets none of them"):
-        Flow(Routes(graph_of(pipeline)), query)
+        start({"ar": GENERATE, "tts": SPEAK}, outputs=["audio_output"], modalities=["text"])
+
+
+def test_a_file_is_accepted_although_the_stage_that_takes_it_is_not_needed(start):
+    stages = {"clean": REWRITE, "look": function("image", {"score": "json"})}
+    assert start(stages, inputs=["image"], outputs=["text_output"]).stages == [0]
+    with pytest.raises(RequestError, match=r"^image: no stage of this pipeline takes it"):
+        start({"clean": REWRITE}, inputs=["image"])
+
+
+def test_a_conversation_gets_its_answer_whatever_outputs_it_asks_for(start):
+    stages = {"rate": function("text", {"score": "json"}), "ar": GENERATE}
+    assert start(stages, outputs=["score"]).stages == [0]
+    assert start(stages, inputs=["session_id"], outputs=["score"]).stages == [0, 1]
+
+
+def test_a_generators_pieces_are_streamed_as_soon_as_the_gate_has_passed(start):
+    flow = start({"check": GATE, "write": REWRITE})
+    flow.on_payload(flow.runs[1], 1, Values({"text": Text("One moment")}))
+    assert not flow.deliveries
+    finish(flow, Values({"passed": Json("true")}))
+    assert [delivery.payload.text for delivery in flow.deliveries] == ["One moment"]
+
+
+@pytest.mark.parametrize("second_attempt", [["a", "c"], ["a"]], ids=["other", "shorter"])
+def test_a_restarted_generator_must_repeat_what_it_has_streamed(start, second_attempt):
+    flow = start({"write": REWRITE})
+    for number, text in enumerate("ab"):
+        flow.on_payload(flow.runs[0], 0, Values({"text": Text(text)}, number))
+    flow.on_attempt(flow.runs[0])
+    with pytest.raises(RequestError, match="did not repeat what it had streamed"):
+        finish(flow, *(Values({"text": Text(text)}, number) for number, text in enumerate(second_attempt)))
 
 
 def test_a_transcript_cannot_be_the_text_output(start):

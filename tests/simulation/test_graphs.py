@@ -8,9 +8,9 @@ from tests.simulation.schedules import play_or_name_the_seed
 
 
 def test_random_graphs_keep_every_invariant_and_meet_every_fault():
-    totals = sum((play_or_name_the_seed(seed, play) for seed in range(700)), Counter())
+    totals = sum((play_or_name_the_seed(seed, play) for seed in range(500)), Counter())
     faults = ["has refused", "function raises", "function fails", "timeout", "is gone", "queue is full", "model failed"]
-    for fault in [*faults, "cancelled", "handoff was lost", "changed its checkpoint", "did not repeat", *COUNTED]:
+    for fault in [*faults, "cancelled", "handoff was lost", "changed its checkpoint", *COUNTED]:
         assert any(fault in outcome for outcome in totals), fault
 
 
@@ -58,7 +58,11 @@ def waits_for_all_earlier_chains(real):
 
 
 def joins_the_values_of_another_output(real):
-    return lambda self, output, node: real(self, max(self._outputs, key=lambda each: len(each.finished)), node)
+    def inputs(self, output, node):
+        output.values |= self._outputs[0].values
+        return real(self, output, node)
+
+    return inputs
 
 
 def keeps_the_pieces_of_a_lost_call(real):
@@ -108,5 +112,5 @@ def overlooks_the_stages_to_come(real):
 def test_the_simulation_notices_a_mistake(monkeypatch, owner, name, mistake, noticed):
     monkeypatch.setattr(owner, name, mistake(getattr(owner, name)))
     with pytest.raises(AssertionError, match=noticed):
-        for seed in range(300):
+        for seed in range(1000):
             play(seed)

@@ -49,7 +49,9 @@ class Part:
     prompt: str | None = None
     max_tokens: int = 0
     gate: bool = False
-    pieces: int = 0  # of a generator
+    pieces: int = 0  # the most that a generator gives
+    max_batch: int = 1  # above 1 for a function that takes lists
+    max_calls: int = 1  # above 1 for an async function
     is_random: bool = False  # whether each call gives other values
 
     @property
@@ -111,7 +113,7 @@ class Blueprint:
 
     def file(self):
         outputs = {name: str(given) for name, given in self.outputs.items()}
-        return json.dumps({"name": "random", "stages": self.settings, "outputs": outputs}, indent=1)
+        return json.dumps({"request_timeout": 60, "stages": self.settings, "outputs": outputs}, indent=1)
 
     def needed_for(self, stages):
         """Returns the stages, and all those that must run before them."""
@@ -181,8 +183,10 @@ class Blueprint:
     def _design_function(self, part):
         rng = self._rng
         part.gate = rng.random() < 0.35
-        part.pieces = rng.choice((0, 0, 1, 3))
-        part.is_random = rng.random() < 0.25
+        part.pieces = rng.choice((0, 0, 1, 4))
+        part.max_batch = 1 if part.pieces else rng.choice((1, 3))
+        part.max_calls = rng.choice((1, 1, 4))
+        part.is_random = rng.random() < 0.35
         inputs = {}
         for number in range(rng.randint(1, 3)):
             given = self._pick(rng.choice(FUNCTION_TYPES), takes_optional=True) or REQUEST["text"]

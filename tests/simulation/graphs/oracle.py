@@ -30,7 +30,7 @@ def sounds_of(text):
 def function_pieces(part, key, index, inputs, gain, draw):
     """Returns the outputs in each piece. `draw` is the random number of this call."""
     pieces = []
-    for number in range(part.pieces or 1):
+    for number in range(part.pieces - int(draw * part.pieces) or 1):
         piece = {}
         for given in part.gives:
             if given.optional and int(digest(key, index, str(given))) % 2:

@@ -17,6 +17,7 @@ MESSAGE_OF_FATE = {
     "hangs": "timeout",
 }
 COUNTED = ["previews", "reloads", "drained reloads", "started over on a new checkpoint", "omni_preemptions_total"]
+COUNTED += ["function workers started"]
 
 
 def random_request(rng, world, timeout):

@@ -1,6 +1,7 @@
-"""The fake stages of a random graph. They get real values, and compute what the oracle's module defines."""
+"""The stages of a random graph. Their fake models and functions get real values."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from msgspec import structs
 
@@ -8,27 +9,20 @@ from omni_backend.config.params import ImageParams
 from omni_backend.config.roles import Role
 from omni_backend.config.signature import Type
 from omni_backend.config.values import Files, Json, Tensor, Text
+from omni_backend.engine.calls.core import CallCore
 from omni_backend.errors import Code, RequestError
+from omni_backend.executor.calls import BatchFailed, CallWorkerInfo
 from omni_backend.executor.result import Result
 from omni_backend.media.wav import read_wav, wav_file
-from omni_backend.messages import (
-    Abort,
-    Add,
-    AudioOutput,
-    Failed,
-    Output,
-    Progress,
-    Report,
-    Stats,
-    TextOutput,
-    Transcript,
-    Values,
-)
+from omni_backend.messages import AudioOutput, Progress, Report, TextOutput, Transcript, Values
 from omni_backend.scheduler.request import RequestSpec
 from tests.simulation.graphs.blueprint import RATE
 from tests.simulation.graphs.oracle import digest, function_pieces, model_prompt, sounds_of
 from tests.simulation.model import Task
 from tests.simulation.world import TICK, Process, Stage
+
+LOAD_SECONDS = 0.3  # of a function's worker
+HANG = object()
 
 
 @dataclass
@@ -116,70 +110,106 @@ def typed(type_name, content):
 
 
 class FunctionStage(Process):
-    """Calls a function for each request, all at the same time."""
+    """Runs the real `CallCore`, and is its pool of workers. A call that hangs heeds a cancel only if it is async."""
 
     has_leaked = False
 
     def __init__(self, world, index, part):
         super().__init__(world, index)
         self._part = part
-        self._calls = {}  # by id: the request, and the pieces that are still to come
+        self._calls = {}  # by worker and id: the reports that are still to come
+        self._draws = {}  # of the call that is ending, by request
+        self._has_room = world.rng.random() < 0.5
+        info = CallWorkerInfo({}, part.max_batch, part.max_calls, sends_heartbeats=part.max_calls > 1)
+        self.core = CallCore(world.pipeline, part.name, info, LOAD_SECONDS, self, self._post, world.record)
         self.later(0, self._tick)
 
     @property
     def idle(self):
-        return not (self._calls or self._outbox)
+        return not (self.core.entries or self._calls or self._outbox)
 
     def news(self):
-        return {"requests": len(self._calls), "fingerprint": "calls"}
+        return {"requests": len(self.core.entries), "room": self.core.room, "fingerprint": "calls"}
 
     def check(self):
-        assert len(self._calls) <= self.world.router.replica(self.replica_id).room, "the queue grows"
+        assert len(self.core.entries) <= self.core.room, "the queue grows"
 
     def handle_command(self, command):
-        if isinstance(command, Add):
-            self._call(command)
-        elif isinstance(command, Abort):
-            self._calls.pop(command.id, None)
+        self.core.handle_command("router", command, self.world.now)
 
-    def kill_worker(self):
+    def crash_worker(self):
         """The stage outlives its worker, and makes the calls again under the same ids."""
-        for add, _ in list(self._calls.values()):
-            self._call(add)
+        if ready := [worker.number for worker in self.core.workers.values() if worker.ready]:
+            self.core.worker_died(self.world.rng.choice(ready), "killed", self.world.now)
 
-    def _call(self, add):
+    def _post(self, caller, event):
+        if event.id in self._draws:
+            self.world.draws[event.id] = self._draws[event.id]
+        super()._post(caller, event)
+
+    def _tick(self):
+        if self._part.max_calls > 1:
+            for number in self.core.workers:
+                self.core.heartbeat(number, self.world.now)
+        self.core.tick(self.world.now)
+        self.later(TICK, self._tick)
+
+    def _carry_on(self):
+        self.core.dispatch(self.world.now)
+
+    # The pool.
+
+    def has_room(self):
+        return self._has_room
+
+    def start_worker(self, number):
+        self.world.seen["function workers started"] += 1
+        self.later(LOAD_SECONDS, lambda: self.core.worker_ready(number, self.world.now))
+
+    def kill_worker(self, number):
+        self._calls = {key: reports for key, reports in self._calls.items() if key[0] != number}
+
+    def run(self, number, call_id, adds):
         part = self._part
-        draw = self.world.draws[add.id] = self.world.rng.random() if part.is_random else 0
+        draws = {add.id: self.world.rng.random() if part.is_random else 0 for add in adds}
+        pieces = [self._pieces(add, draws[add.id]) for add in adds]
+        fates = [self.world.fate_of(add, part.name) for add in adds]
+        outcomes = [None if part.pieces else own[0] for own in pieces]
+        if fate := next((fate for fate in fates if fate in ("raises", "fails")), None):
+            error = RequestError(Code.INVALID_ARG if fate == "raises" else Code.INTERNAL, f"the function {fate}")
+            outcomes = [error] if len(adds) == 1 else [BatchFailed()] * len(adds)
+
+        def send(piece):
+            self.core.piece(number, call_id, 0, piece, self.world.now)
+
+        def finish():
+            del self._calls[number, call_id]
+            self._draws = draws
+            self.core.finished(number, call_id, outcomes, self.world.now)
+            self._draws = {}
+
+        reports = [partial(send, piece) for piece in pieces[0]] if part.pieces else []
+        self._calls[number, call_id] = [*reports, *[HANG] * ("hangs" in fates), finish]
+        self.later(self.world.step_seconds(), self._report, number, call_id)
+
+    def cancel(self, number, call_id):
+        reports = self._calls.get((number, call_id), [])
+        if HANG in reports and self._part.max_calls > 1:
+            reports.remove(HANG)
+
+    def _report(self, number, call_id):
+        if reports := self._calls.get((number, call_id)):
+            if reports[0] is not HANG:
+                reports.pop(0)()
+            self.later(self.world.step_seconds(), self._report, number, call_id)
+
+    def _pieces(self, add, draw):
+        part = self._part
         inputs = {name: plain(value) for name, value in add.inputs.items()}
         types = {given.name: given.type for given in part.gives}
         pieces = []
         for piece in function_pieces(part, add.query.id, add.index, inputs, add.arguments.get("gain"), draw):
             pieces.append(Values({name: typed(types[name], each) for name, each in piece.items()}, len(pieces)))
-        fate = self.world.fate_of(add, part.name)
         if part.gate:
-            pieces[-1].values["passed"] = Json("false" if fate == "refuses" else "true")
-        events = [Output(add.id, piece) for piece in pieces] if part.pieces else []
-        if fate in ("raises", "fails"):
-            code = Code.INVALID_ARG if fate == "raises" else Code.INTERNAL
-            events.append(Failed.of(add.id, RequestError(code, f"the function {fate}")))
-        elif fate != "hangs":
-            events.append(Output(add.id, None if part.pieces else pieces[0], Stats()))
-        self._calls[add.id] = add, events
-        self.later(self.world.step_seconds(), self._send_next, add.id, events)
-
-    def _send_next(self, request_id, events):
-        is_wanted = request_id in self._calls and self._calls[request_id][1] is events
-        if not (is_wanted and events):
-            return
-        event = events.pop(0)
-        self._post("router", event)
-        if isinstance(event, Failed) or event.stats:
-            del self._calls[request_id]
-        else:
-            self.later(self.world.step_seconds(), self._send_next, request_id, events)
-
-    def _tick(self):
-        self.later(TICK, self._tick)
-
-    def _carry_on(self):
-        pass
+            pieces[-1].values["passed"] = Json("false" if self.world.fate_of(add, part.name) == "refuses" else "true")
+        return pieces

@@ -136,21 +136,22 @@ def _decoded(type_name, element):
 
 
 class GraphWorld(World):
-    def __init__(self, blueprint, seed, **settings):
+    def __init__(self, blueprint, seed, max_num_seqs, max_queue_size, **settings):
+        room = {"max_num_seqs": max_num_seqs, "max_queue_size": max_queue_size}
         with TemporaryDirectory() as folder:
             path = Path(folder, "pipeline.yaml")
             path.write_text(blueprint.file())
-            pipeline = load_pipeline(str(path))
+            self.pipeline = pipeline = load_pipeline(str(path), None, [f"{key}={n}" for key, n in room.items()])
         self.graph = graph_of(pipeline)
         self.blueprint = blueprint
         self.oracle = Oracle(blueprint, self.graph)
         self.names = list(pipeline.stages)
-        self.draws = {}  # by the id of an attempt: the random number of its latest call
+        self.draws = {}  # by the id of an attempt: the random number of the call that ended it
         self._parser = RequestParser(pipeline, self.graph, decoupled=True)
         self._by_key = {}
         self._by_attempt = {}
         self._flows = {}
-        super().__init__(seed=seed, graph=self.graph, **settings)
+        super().__init__(seed=seed, graph=self.graph, **room, **settings)
 
     def new_stage(self, index, name, role):
         if role.is_model:
@@ -214,7 +215,7 @@ class GraphWorld(World):
     def kill_worker(self, index):
         stage = self.stages[index]
         if isinstance(stage, FunctionStage):
-            stage.later(0, stage.kill_worker)
+            stage.later(0, stage.crash_worker)
         else:
             self.kill(index)
 
@@ -234,5 +235,6 @@ class GraphWorld(World):
                 continue
             self._note_start_over(call)
             is_done = all((name, each) in call.finished for each in range(call.asked.n))
+            is_on_a_draining_replica = any(replica_id.stage == stage for replica_id, _ in call.attempts)
             if name in call.needed and name == self.blueprint.part_of[name].stages[-1]:
-                assert is_done, "a request waits for a stage that is gone"
+                assert is_done or is_on_a_draining_replica, "a request waits for a stage that is gone"
