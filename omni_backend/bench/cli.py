@@ -36,6 +36,7 @@ SUITES = {
     "overhead": Suite(("image", "text"), _SERVER | _IMAGE | _TEXT),
     "gateway": Suite(("image", "text"), _SERVER | _IMAGE | _TEXT),
     "map": Suite((), _SERVER | {"model", "tokens", "prompts"}),
+    "batch": Suite((), _SERVER | {"model", "tokens", "prompts"}),
     "scheduler": Suite((), {"rounds"}),
     "load": Suite((), _SERVER | _IMAGE | {"model", "plot"}),
     "overload": Suite(("image", "text", "sketch"), _SERVER | _IMAGE | _TEXT),
@@ -75,6 +76,7 @@ SUITE_DEFAULTS: dict[str, dict[str, Any]] = {
     "int4": {"dtype": "bfloat16"},  # llama.cpp's keys and values have 16 bits too
     "host": {"clients": 256, "tokens": 256},
     "map": {"rounds": 3, "tokens": 8},
+    "batch": {"rounds": 3, "tokens": 8},
 }
 _COUNTS = {
     "rounds": "timed rounds, whose median counts",
@@ -82,7 +84,7 @@ _COUNTS = {
     "size": "an image's side",
     "steps": "denoising steps",
     "tokens": "tokens in, and tokens out",
-    "prompts": "prompts in a round of the map suite",
+    "prompts": "prompts in a round of the map and batch suites",
 }
 
 

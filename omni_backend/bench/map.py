@@ -50,11 +50,9 @@ def run(options: Options) -> Iterator[Figure]:
         model = options.model or tiny_model(Path(folder))
         with serving("text", model, options) as ours:
             url = ours.server.addresses.url("grpc")
-            description = ours.client.text(describe=True).stats or {}
-            batch_size = description["max_num_seqs"]["ar"]
             runners: dict[str, Runner] = {OURS: partial(_with_map, ours.client, options)}
             runners["AsyncClient.map"] = lambda number: asyncio.run(_with_async_map(url, options, number))
-            for callers in sorted({min(2 * batch_size, description["capacity"]), description["capacity"]}):
+            for callers in callers_for(ours.client):
                 runners[f"{callers} asyncio callers"] = partial(_with_callers, url, callers, options)
             yield contest(
                 suite="map",
@@ -67,25 +65,33 @@ def run(options: Options) -> Iterator[Figure]:
             )
 
 
+def callers_for(client: Client) -> list[int]:
+    """Returns the peers' numbers of callers: enough for two batches, and as many as the server admits."""
+    description = client.text(describe=True).stats or {}
+    two_batches = 2 * description["max_num_seqs"]["ar"]
+    return sorted({min(two_batches, description["capacity"]), description["capacity"]})
+
+
 def _count(options: Options, number: int) -> int:
     return options.prompts if number else min(WARM_UP_PROMPTS, options.prompts)
 
 
-def _prompts(options: Options, number: int) -> Iterator[str]:
+def prompts_of_round(options: Options, number: int) -> Iterator[str]:
     """Yields a round's prompts. Their lengths differ, and so tell whether the results are in order."""
     rng = random.Random(number)
     for _ in range(_count(options, number)):
         yield random_prompt(rng, rng.randint(1, 2 * options.tokens))
 
 
-def _parameters(options: Options) -> dict[str, Any]:
+def parameters_of_round(options: Options) -> dict[str, Any]:
     """The salt keeps a runner from finding an earlier runner's prompts in the prefix cache."""
     return {**text_parameters(options.tokens), "cache_salt": str(random.random())}
 
 
 def _with_map(client: Client, options: Options, number: int) -> Answers:
     answers = Answers(_count(options, number))
-    for index, result in enumerate(client.map("text", _prompts(options, number), **_parameters(options))):
+    results = client.map("text", prompts_of_round(options, number), **parameters_of_round(options))
+    for index, result in enumerate(results):
         answers.add(index, result)
     return answers
 
@@ -94,7 +100,7 @@ async def _with_async_map(url: str, options: Options, number: int) -> Answers:
     answers = Answers(_count(options, number))
     index = 0
     async with AsyncClient(url) as client:
-        async for result in client.map("text", _prompts(options, number), **_parameters(options)):
+        async for result in client.map("text", prompts_of_round(options, number), **parameters_of_round(options)):
             answers.add(index, result)
             index += 1
     return answers
@@ -102,8 +108,8 @@ async def _with_async_map(url: str, options: Options, number: int) -> Answers:
 
 def _with_callers(url: str, callers: int, options: Options, number: int) -> Answers:
     answers = Answers(_count(options, number))
-    prompts = enumerate(_prompts(options, number))
-    parameters = _parameters(options)
+    prompts = enumerate(prompts_of_round(options, number))
+    parameters = parameters_of_round(options)
 
     async def call(client: AsyncClient) -> None:
         for index, prompt in prompts:

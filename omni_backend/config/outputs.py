@@ -10,7 +10,7 @@ from omni_backend.config.signature import PASSED, Port, Type
 from omni_backend.config.wiring import Wiring
 
 # A pipeline has the kind of the first of these outputs that it has.
-_KIND_OF_OUTPUT = {
+KIND_OF_OUTPUT = {
     "embedding": "embedding",
     "video_output": "video",
     "image_output": "image",
@@ -50,7 +50,7 @@ def choose_outputs(wiring: Wiring, named: Mapping[str, str], wanted_kind: str | 
     """Completes the setting `outputs`. `wanted_kind` is the setting `kind`, if the file has one."""
     nodes = wiring.nodes
     outputs = {name: _named_output(wiring, name, text) for name, text in named.items()}
-    if outputs.keys().isdisjoint(_KIND_OF_OUTPUT):
+    if outputs.keys().isdisjoint(KIND_OF_OUTPUT):
         outputs = _last_output(nodes, wanted_kind) | outputs
     kind = _kind(outputs, nodes.values())
     for name, source in _accompanying_texts(nodes, outputs, kind).items():
@@ -91,7 +91,7 @@ def _last_output(nodes: Mapping[str, Node], wanted_kind: str | None) -> dict[str
     """
     found = []
     for node in reversed([node for node in nodes.values() if not node.gate]):
-        for name in _KIND_OF_OUTPUT:
+        for name in KIND_OF_OUTPUT:
             for own_name, port in node.outputs.items():
                 is_embedding = own_name == "embedding"
                 if _PORTS[name].accepts(port) and is_embedding == (name == "embedding"):
@@ -115,7 +115,7 @@ def _accompanying_texts(nodes: Mapping[str, Node], outputs: Mapping[str, Source]
 
 
 def _kind(outputs: Collection[str], nodes: Collection[Node]) -> str:
-    kind = next((kind for name, kind in _KIND_OF_OUTPUT.items() if name in outputs), "text")
+    kind = next((kind for name, kind in KIND_OF_OUTPUT.items() if name in outputs), "text")
     has_speech = any(node.role is Role.TRANSCRIBE or node.role in SPEECH_ROLES for node in nodes)
     return "speech" if kind == "text" and has_speech else kind
 

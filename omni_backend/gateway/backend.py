@@ -17,6 +17,7 @@ from starlette.requests import HTTPConnection
 from tritonclient.utils import InferenceServerException
 
 from omni_backend import metrics
+from omni_backend.config.outputs import KIND_OF_OUTPUT
 from omni_backend.config.params import MAX_TIMEOUT
 from omni_backend.config.roles import Role
 from omni_backend.errors import Reason, shown, split_warning, warnings_so_far
@@ -31,15 +32,7 @@ RESTART_SECONDS = 120.0  # Requests wait this long for a Triton that has gone aw
 LIVENESS_POLL_SECONDS = 0.5
 MIN_TIMEOUT_SECONDS = 0.01
 CLIENT_TIMEOUT_SECONDS = MAX_TIMEOUT + 10.0  # The server enforces each request's deadline, so the client's is later.
-# A pipeline has the kind of the first of these outputs that it declares.
-_KIND_OF_OUTPUT = {
-    "embedding": "embedding",
-    "video_output": "video",
-    "image_output": "image",
-    "audio_output": "speech",
-    "text_output": "text",
-}
-KINDS = tuple(reversed(_KIND_OF_OUTPUT.values()))
+KINDS = tuple(reversed(KIND_OF_OUTPUT.values()))
 
 Events = AsyncGenerator[Result, None]
 
@@ -157,7 +150,7 @@ class Backend:
         for model in streams:
             tensors = {tensor.name for tensor in (*model.inputs, *model.outputs)}
             if {"health_check", "stats"} <= tensors:
-                kind = next(kind for output, kind in _KIND_OF_OUTPUT.items() if output in tensors)
+                kind = next(kind for output, kind in KIND_OF_OUTPUT.items() if output in tensors)
                 found.append(Model(model.name.removesuffix("_stream"), kind))
         return found
 

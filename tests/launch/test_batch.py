@@ -303,6 +303,20 @@ def test_a_restart_of_the_server_is_waited_for_and_a_long_outage_stops_the_batch
     assert texts(output()) == answers(["hold", "a"])
 
 
+def test_the_batch_does_not_wait_for_a_private_server_that_has_exited(triton):
+    triton.gateway.stop()
+
+    async def wait():
+        client = gateway_client.GatewayClient(gateway_client.Gateway(triton.gateway.url, KEY, has_exited=lambda: True))
+        try:
+            await client.wait_until_healthy()
+        finally:
+            await client.close()
+
+    with pytest.raises(StartError, match="the server has exited"):
+        asyncio.run(wait())
+
+
 def test_a_queue_that_stays_full_stops_the_batch(triton, monkeypatch):
     monkeypatch.setattr(runner, "OUTAGE_SECONDS", 0.1)
     triton.capacity = 0

@@ -60,6 +60,7 @@ def test_the_text_suite_reports_its_agreement_and_that_the_adapter_changes_the_t
         (["load", *SMALL], ["step_execution: false"] * 4),
         (["overload", *SMALL, "--tokens=4"], ["kept full"] * 3),
         (["map", "--prompts=200"], ["AsyncClient.map", "128 asyncio callers", "320 asyncio callers"]),
+        (["batch", "--prompts=200"], ["128 aiohttp callers", "320 aiohttp callers"]),
         (["interference", "--part=parts"], ["omni"]),
         (["scaling", *SMALL, "--tokens=4"], ["a tenth of it"] * 3 + ["2% of a core"]),
         (["quality", *SMALL[1:], "--tokens=4"], ["without"] * 5),

@@ -4,8 +4,8 @@ import argparse
 import logging
 import os
 import sqlite3
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -21,6 +21,8 @@ from omni_backend.launch.private_server import PrivateServer, serve_arguments, s
 from omni_backend.launch.sources import open_pipelines
 
 if TYPE_CHECKING:
+    from omni_backend.launch.batch.gateway_client import Gateway
+
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 
 MAX_INFLIGHT = 512  # half of the requests that a gateway works on at once
@@ -91,19 +93,25 @@ def _run_batch(args: argparse.Namespace, index: Index, output: OutputFile) -> No
     from omni_backend.launch.batch.runner import run_requests  # aiohttp would slow every other command's start
 
     report = Report(args.output, index, output, num_failed_before=output.find_results())
-    with ExitStack() as stack:
-        is_done = index.num_results() == index.num_requests
-        url = args.url
-        key = access.checked_key(args)
-        if url is None and not is_done:
-            server_log.setLevel(logging.ERROR)  # The server warns of each full queue, which a batch fills on purpose.
-            server = stack.enter_context(PrivateServer(_serve_arguments(args, index.routes()), gateway=True))
-            url = server.addresses.url("openai")
-            key = server.key
-        with report.running():
-            if not is_done:
-                run_requests(url, key, index, args.max_inflight, report.add)
+    is_done = index.num_results() == index.num_requests
+    server = nullcontext() if is_done else _open_gateway(args, index.routes())
+    with server as target, report.running():
+        if target:
+            run_requests(target, index, args.max_inflight, report.add)
     report.finish()
+
+
+@contextmanager
+def _open_gateway(args: argparse.Namespace, routes: Sequence[str]) -> Iterator["Gateway"]:
+    """Yields the gateway that `--url` names, or else that of a private server."""
+    from omni_backend.launch.batch.gateway_client import Gateway
+
+    if args.url is not None:
+        yield Gateway(args.url, access.checked_key(args))
+        return
+    server_log.setLevel(logging.ERROR)  # The server warns of each full queue, which a batch fills on purpose.
+    with PrivateServer(_serve_arguments(args, routes), gateway=True) as server:
+        yield Gateway(server.addresses.url("openai"), server.key, has_exited=lambda: server.process.poll() is not None)
 
 
 def _gateway_url(url: str) -> str:

@@ -5,6 +5,7 @@ import base64
 import json
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -33,6 +34,13 @@ _FIELD_OF_HEADER = {"X-Warnings": "warnings", "X-Outputs": "outputs"}
 
 
 @dataclass(frozen=True)
+class Gateway:
+    url: str  # without /v1
+    api_key: str | None
+    has_exited: Callable[[], bool] = lambda: False  # known only of a private server
+
+
+@dataclass(frozen=True)
 class Reply:
     """Holds the outcome of one attempt at a request. There is no `response` if the connection failed."""
 
@@ -50,12 +58,13 @@ class Reply:
 
 
 class GatewayClient:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        """`url` is the gateway's address, without /v1. This must be called inside the event loop."""
-        self._url = url
+    def __init__(self, gateway: Gateway) -> None:
+        """This must be called inside the event loop."""
+        self._url = gateway.url
+        self._has_exited = gateway.has_exited
         headers = {"Content-Type": "application/json"}
-        if api_key:
-            headers["Authorization"] = f"Bearer {api_key}"
+        if gateway.api_key:
+            headers["Authorization"] = f"Bearer {gateway.api_key}"
         connector = aiohttp.TCPConnector(limit=0)
         self._session = aiohttp.ClientSession(headers=headers, connector=connector, timeout=_REQUEST_TIMEOUT)
         self._health_check: asyncio.Task[None] | None = None
@@ -94,6 +103,8 @@ class GatewayClient:
         deadline = time.monotonic() + OUTAGE_SECONDS
         warned = False
         while error := (await self._call("GET", "/health", timeout=_PROBE_TIMEOUT)).error:
+            if self._has_exited():
+                raise StartError("the server has exited")
             if time.monotonic() > deadline:
                 raise StartError(f"the server has been down for {OUTAGE_SECONDS:g} s: {error.message}")
             if not warned:

@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from omni_backend.errors import StartError
 from omni_backend.host.network import allow_many_connections
-from omni_backend.launch.batch.gateway_client import MAX_ATTEMPTS, OUTAGE_SECONDS, GatewayClient, Reply
+from omni_backend.launch.batch.gateway_client import MAX_ATTEMPTS, OUTAGE_SECONDS, Gateway, GatewayClient, Reply
 from omni_backend.launch.batch.index import Index
 from omni_backend.launch.batch.lines import KIND_OF_ROUTE, Request
 from omni_backend.launch.batch.pace import Pace
@@ -21,11 +21,11 @@ MAX_PAUSE_SECONDS = 2.0
 OnReply = Callable[[Request, Reply], None]
 
 
-def run_requests(url: str, api_key: str | None, index: Index, max_inflight: int, on_reply: OnReply) -> None:
-    """Sends each request that has no result to the gateway at `url`, and calls `on_reply` with its last reply."""
+def run_requests(gateway: Gateway, index: Index, max_inflight: int, on_reply: OnReply) -> None:
+    """Sends each request that has no result to the gateway, and calls `on_reply` with its last reply."""
 
     async def run() -> None:
-        client = GatewayClient(url, api_key)
+        client = GatewayClient(gateway)
         try:
             await client.check()
             await _Runner(client, index, max_inflight, on_reply).run()
