@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
@@ -44,7 +44,6 @@ class Supervisor:
         self,
         pipelines: Sequence[PipelineConfig],
         addresses: Addresses,
-        log: IO[bytes] | None = None,
         gateway: GatewayProcess | None = None,
         flags: Sequence[str] = (),
         cluster: "Cluster | None" = None,
@@ -59,7 +58,6 @@ class Supervisor:
         self.stop = threading.Event()
         self.stop_now = threading.Event()  # cuts the drain short
         self._pipelines = pipelines
-        self._log = log
         self._gateway = gateway
         self._flags = flags
         self._cluster = cluster
@@ -158,7 +156,6 @@ class Supervisor:
             models=models,
             addresses=self.addresses,
             access=self._access,
-            log=self._log,
             flags=flags,
             notes=notes,
             load_all=cluster is None,
