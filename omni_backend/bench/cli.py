@@ -37,6 +37,7 @@ SUITES = {
     "gateway": Suite(("image", "text"), _SERVER | _IMAGE | _TEXT),
     "map": Suite((), _SERVER | {"model", "tokens", "prompts"}),
     "batch": Suite((), _SERVER | {"model", "tokens", "prompts"}),
+    "function": Suite(("text", "small", "large"), {"rounds", "settings"}),
     "scheduler": Suite((), {"rounds"}),
     "load": Suite((), _SERVER | _IMAGE | {"model", "plot"}),
     "overload": Suite(("image", "text", "sketch"), _SERVER | _IMAGE | _TEXT),

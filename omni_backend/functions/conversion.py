@@ -15,6 +15,7 @@ from omni_backend.errors import invalid, warn
 from omni_backend.functions.annotations import Slot
 from omni_backend.functions.media_types import Audio, Video
 from omni_backend.media.images import decode_image, save_image
+from omni_backend.media.png import png_file
 from omni_backend.media.video import save_video
 from omni_backend.media.video_input import read_frames, read_info
 from omni_backend.media.wav import wav_file
@@ -123,7 +124,12 @@ def _text(result: Any) -> Text:
 
 
 def image_file(image: Image.Image, file_format: str | None) -> Files:
-    return Files(Type.IMAGE, (save_image(image, file_format or "png"),))
+    if not (image.width and image.height):
+        raise WrongOutput("is an image without pixels")
+    file_format = file_format or "png"
+    if file_format == "png" and image.mode == "RGB" and not image.has_transparency_data:
+        return Files(Type.IMAGE, (png_file(np.asarray(image)),))
+    return Files(Type.IMAGE, (save_image(image, file_format),))
 
 
 def _audio_file(result: Any) -> Files:
