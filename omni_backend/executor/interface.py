@@ -37,6 +37,7 @@ class WorkerSpec:
     replica: int
     server_pid: int
     repository: Path
+    known_on_cpu: bool = False  # set for a function whose earlier worker got no GPU
 
     @property
     def model(self) -> str:

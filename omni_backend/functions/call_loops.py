@@ -3,7 +3,8 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -15,10 +16,40 @@ from omni_backend.host.child import exit_now
 from omni_backend.messages import Add, Values
 
 HEARTBEAT_SECONDS = 0.25
+MAX_THREADS = 8192  # above any max_num_seqs, so that calls which hang in threads leave some for the others
 
 Wanted = Callable[[], bool]
 BlockingCall = Callable[[Sequence[Add], Send, Wanted], list[Outcome]]
 AsyncCall = Callable[[Sequence[Add], Send], Coroutine[Any, Any, list[Outcome]]]
+
+
+_thread_work: ContextVar[set[Future[Any]]] = ContextVar("thread_work")  # what the current call has given to threads
+
+
+class _TrackedThreads(ThreadPoolExecutor):
+    """Is the event loop's default executor, which `asyncio.to_thread` uses. It notes which call each task is for."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future = super().submit(function, *arguments, **keywords)
+        unfinished = _thread_work.get(set())
+        unfinished.add(future)
+        future.add_done_callback(unfinished.discard)
+        return future
+
+
+async def _with_its_threads(call: Callable[[], Coroutine[Any, Any, list[Outcome]]]) -> list[Outcome]:
+    """Makes a call. A cancel does not stop its threads, so a cancelled call lasts until they have ended.
+
+    Thus the engine learns of a thread that hangs, and replaces the worker.
+    """
+    unfinished: set[Future[Any]] = set()
+    _thread_work.set(unfinished)
+    try:
+        return await call()
+    finally:
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            await asyncio.gather(*map(asyncio.wrap_future, unfinished.copy()), return_exceptions=True)
 
 
 class EngineConnection:
@@ -67,13 +98,16 @@ async def serve_concurrently(engine: EngineConnection, call: AsyncCall) -> NoRet
         method, call_id, *arguments = engine.receive()
         if method == "run":
             adds = arguments[0]
-            tasks[call_id] = asyncio.create_task(call(adds, partial(engine.notify, "piece", call_id)))
+            send = partial(engine.notify, "piece", call_id)
+            tasks[call_id] = asyncio.create_task(_with_its_threads(partial(call, adds, send)))
             tasks[call_id].add_done_callback(partial(finish, call_id, len(adds)))
             has_tasks.set()
         elif call_id in tasks:
             tasks[call_id].cancel()
 
-    asyncio.get_running_loop().add_reader(engine.fileno(), receive)
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(_TrackedThreads(MAX_THREADS))
+    loop.add_reader(engine.fileno(), receive)
     while True:
         await has_tasks.wait()
         await asyncio.sleep(HEARTBEAT_SECONDS)

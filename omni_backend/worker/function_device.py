@@ -16,7 +16,7 @@ ASK_SECONDS = 3600.0
 
 
 def planned_gpu(spec: WorkerSpec) -> int | None:
-    if not spec.pipeline.stages[spec.stage].function_asks_for_gpu:
+    if spec.known_on_cpu or not spec.pipeline.stages[spec.stage].function_asks_for_gpu:
         return None
     command = [sys.executable, "-P", "-m", __name__]
     try:

@@ -249,3 +249,15 @@ def test_what_cannot_start_says_why_in_one_line(hosts, setting, line):
     done = omni("serve", "text", f"--ray-address={ADDRESS}", f"--set={setting}")
     assert done.returncode == 1 and re.fullmatch(line, done.stderr.splitlines()[-1]), done.stderr
     eventually(lambda: not [each for each in hosts.leftovers() if isinstance(each, str)])
+
+
+@pytest.mark.long
+def test_a_function_runs_on_another_host_and_a_new_replica_needs_no_original(hosts, tmp_path):
+    module = tmp_path / "my_stages.py"
+    module.write_text("import os\ndef pid(text: str) -> str:\n    return str(os.getpid())\n")
+    (tmp_path / "text.yaml").write_text("name: text\nstages: {own: {function: my_stages.pid, resources: {worker: 1}}}")
+    with OnRay(hosts, tmp_path / "text.yaml", names=("text",)) as server:
+        module.unlink()
+        assert server.replicas("add", "own", "--pipeline", "text") == ["own 1 up"]
+        pids = {int(server.client.text("which?").text) for _ in range(8)}
+        assert len(pids) == 2 and pids <= {process.pid for process in hosts.processes("worker")}

@@ -18,7 +18,7 @@ from tests.support.server import ROOT, Served, eventually, omni
 PIPELINE = """
 name: text
 stages:
-  plain: {function: my_stages.Plain, model: some/name, devices: cpu}
+  plain: {function: first.Plain, model: some/name, devices: cpu}
   batched: {function: my_stages.batched}
   awaited: {function: my_stages.awaited}
   words: {function: my_stages.words}
@@ -31,6 +31,7 @@ def server(tmp_path_factory):
     original = tmp_path_factory.mktemp("original")
     folder = tmp_path_factory.mktemp("functions")
     shutil.copy(ROOT / "tests/support/function_stages.py", original / "my_stages.py")
+    shutil.copy(original / "my_stages.py", original / "first.py")
     (original / "pipeline.yaml").write_text(PIPELINE)
     exported = omni("export", original / "pipeline.yaml", "-o", folder / "repository")
     assert exported.returncode == 0, exported.stderr
@@ -181,8 +182,31 @@ def test_functions_that_hang_hold_up_no_other_request_and_leave_nothing(server, 
     eventually(lambda: not server.metric("omni_requests"))
 
 
+def test_an_async_function_that_hangs_in_a_thread_leaves_nothing(server):
+    assert ask(server, "awaited thread", timeout=1).reason == "timeout"
+    [(pid, _)] = calls(server, "awaited", "awaited thread")
+    eventually(lambda: not is_running(pid), SOON)
+    assert ask(server, "next") == "next"
+
+
+@pytest.mark.long
+def test_a_frozen_worker_loses_no_request(server):
+    assert ask(server, "before freezing") == "before freezing"
+    [(pid, _)] = calls(server, "plain", "before freezing")
+    os.kill(pid, signal.SIGSTOP)
+    assert ask(server, "frozen") == "frozen"
+
+
+@pytest.mark.long
+def test_an_endless_generator_fails_only_its_own_request(server, pool):
+    endless = pool.submit(ask, server, "words endless", timeout=120)
+    eventually(lambda: calls(server, "words", "words endless"))
+    assert ask(server, "beside") == "beside"
+    assert "more than 100000 pieces" in str(endless.result())
+
+
 def test_a_reload_takes_an_edited_module_and_refuses_another_signature(server, pool):
-    module = server.folder / "repository/text/1/functions/my_stages.py"
+    module = server.folder / "repository/text/1/functions/first.py"
     source = module.read_text()
 
     def reload(edited):
@@ -190,7 +214,7 @@ def test_a_reload_takes_an_edited_module_and_refuses_another_signature(server, p
         with tritonclient.grpc.InferenceServerClient(server.grpc.removeprefix("grpc://")) as client:
             client.load_model("text")
 
-    with pytest.raises(Exception, match=r"signature of my_stages\.Plain has changed: its parameters"):
+    with pytest.raises(Exception, match=r"signature of first\.Plain has changed: its parameters"):
         reload(source.replace("times: int", "times: float"))
     assert ask(server, "old") == "old"
 
@@ -200,3 +224,4 @@ def test_a_reload_takes_an_edited_module_and_refuses_another_signature(server, p
         time.sleep(0.1)
     loaded.result()
     eventually(lambda: ask(server, "new") == "NEW")
+    assert "reloading text_words" not in server.log

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import itertools
 import os
 import subprocess
 import sys
@@ -72,6 +73,8 @@ async def awaited(text: str) -> str:
         except asyncio.CancelledError:
             note("cancelled", text)
             raise
+    if text == "awaited thread":
+        await asyncio.to_thread(time.sleep, 1000)
     return obey("awaited", text)
 
 
@@ -82,6 +85,8 @@ def words(text: str) -> Iterator[str]:
             for number in range(int(text.split()[2])):
                 yield f"{number} "
                 time.sleep(0.05)
+        elif text == "words endless":
+            yield from itertools.repeat("word ")
         else:
             yield text
     finally:

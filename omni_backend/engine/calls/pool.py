@@ -1,11 +1,14 @@
 """Starts and ends the worker processes of a stage that calls a function or a Triton model."""
 
+import dataclasses
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
+
+import psutil
 
 from omni_backend.engine.calls.core import FIRST_WORKER
 from omni_backend.engine.worker_process import EXIT_SECONDS, LOAD_POLL_SECONDS, START_SECONDS, WorkerProcess
@@ -15,6 +18,7 @@ from omni_backend.executor.interface import WorkerSpec
 from omni_backend.host.memory import available_bytes, resident_bytes
 from omni_backend.messages import Add, Report, Values
 
+STOPPED_SECONDS = 15.0
 SPARE_MEMORY_FACTOR = 2  # A spare worker starts only if this many times a worker's memory is free.
 
 
@@ -40,6 +44,7 @@ class _CallWorker(WorkerProcess):
         self._listener: Listener | None = None
         self._answers: queue.SimpleQueue[CallWorkerInfo | StartError] = queue.SimpleQueue()
         self._is_disconnected = False
+        self._running_at = time.monotonic()
         super().__init__("omni_backend.worker.function_main", spec, own_group=True)
         self.run = partial(self._notify, "run")
         self.cancel = partial(self._notify, "cancel")
@@ -63,8 +68,16 @@ class _CallWorker(WorkerProcess):
             self._disconnected()
 
     def check(self) -> None:
-        """Notices the death of a worker whose connection stays open in a process that it has forked."""
-        if self._process.poll() is not None:
+        """Kills a worker that a signal has stopped, since its call is not at fault for that.
+
+        It also notices the death of a worker whose connection stays open in a process that it has forked.
+        """
+        now = time.monotonic()
+        if not _is_stopped(self.pid):
+            self._running_at = now
+        elif now > self._running_at + STOPPED_SECONDS:
+            self._kill_cause = f"its worker has been stopped for {STOPPED_SECONDS:g} s"
+        if self._kill_cause or self._process.poll() is not None:
             self.kill()
 
     def _handle_notification(self, method: str, *arguments: Any) -> None:
@@ -79,6 +92,13 @@ class _CallWorker(WorkerProcess):
         self._answers.put(StartError(f"{cause} while loading"))
         if self._listener:
             self._listener.worker_died(self._number, cause)
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except psutil.Error:
+        return False
 
 
 class WorkerPool:
@@ -108,6 +128,8 @@ class WorkerPool:
         """Waits for the first worker. Raises StartError if it fails, or once `give_up` returns True."""
         self.info = self._workers[FIRST_WORKER].wait_until_loaded(give_up)
         self.load_seconds = time.monotonic() - self._started_at
+        if self.info.labels["device"] == "cpu":  # Later workers need not ask the memory plan, which takes seconds.
+            self._spec = dataclasses.replace(self._spec, known_on_cpu=True)
 
     def check(self) -> None:
         for worker in list(self._workers.values()):
