@@ -193,10 +193,20 @@ def _input(name: str, annotation: Any, default: Any, batched: bool) -> Slot:
 
 def _slot(subject: str, annotation: Any) -> Slot:
     annotation, optional = _without_none(annotation)
+    annotation = _without_alias(annotation)
     port = _port(annotation)
     if port is None:
         raise ValueError(f"{subject} has the type {inspect.formatannotation(annotation)}, and must have {_SUPPORTED}")
     return Slot(replace(port, optional=optional), annotation)
+
+
+def _without_alias(annotation: Any) -> Any:
+    """Expands an alias that Python's `type` statement has made."""
+    alias = get_origin(annotation) or annotation
+    if not hasattr(alias, "__value__"):
+        return annotation
+    arguments = get_args(annotation)
+    return alias.__value__[arguments] if arguments else alias.__value__
 
 
 def _port(annotation: Any) -> Port | None:

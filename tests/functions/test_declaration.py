@@ -2,13 +2,14 @@ import functools
 import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Optional
+from typing import Any, Literal, NamedTuple, Optional, TypeVar
 
 import numpy as np
 import psutil
 import pytest
 from numpy.typing import NDArray
 from PIL import Image
+from typing_extensions import TypeAliasType
 
 from omni_backend.config.chat import Message
 from omni_backend.config.settings import StageConfig
@@ -17,6 +18,9 @@ from omni_backend.functions import declaration
 from omni_backend.functions.annotations import declaration_of
 from omni_backend.functions.declaration import signature_of_function
 from omni_backend.functions.media_types import Audio, Video
+
+T = TypeVar("T")
+Array = TypeAliasType("Array", NDArray[T], type_params=(T,))
 
 
 @dataclass
@@ -43,7 +47,7 @@ def upscale(image: Image.Image, scale: int = 2, mode: Literal["a", "b"] = "a", g
 def check(text: str | None = None, mask: Optional[Image.Image] = None, limit: int | None = None) -> bool: ...  # noqa: UP045
 def rate(image: list[Image.Image], text: list[str | None], strict: bool = False) -> list[Rated | Exception]: ...
 def store(audio: Audio, video: Video, tags: Sequence[str], score: float) -> None: ...
-def embed(values: np.ndarray, ids: NDArray[np.int64]) -> NDArray[np.float32]: ...
+def embed(values: np.ndarray, ids: Array[np.int64]) -> NDArray[np.float32]: ...
 def retrieve(text: str) -> list[dict[str, Any]]: ...
 async def extend(messages: list[Message]) -> list[Message]: ...
 

@@ -57,6 +57,7 @@ def test_the_text_suite_reports_its_agreement_and_that_the_adapter_changes_the_t
         (["gateway", *SMALL, "--tokens=4"], ["gRPC"] * 6),
         (["handoff", "--part=1"], ["one NIXL READ", "inline"]),
         (["overhead", *SMALL, "--tokens=4"], ["without Triton"] * 4),
+        (["function"], ["without the function"] * 3),
         (["load", *SMALL], ["step_execution: false"] * 4),
         (["overload", *SMALL, "--tokens=4"], ["kept full"] * 3),
         (["map", "--prompts=200"], ["AsyncClient.map", "128 asyncio callers", "320 asyncio callers"]),
