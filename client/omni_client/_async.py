@@ -21,7 +21,7 @@ class _Grpc:
 
     def __init__(self, address: str, key_headers: dict[str, str]) -> None:
         self._key_headers = key_headers
-        self._client = triton_grpc.InferenceServerClient(address, channel_args=_wire.channel_options(address))
+        self._client = triton_grpc.InferenceServerClient(address, channel_args=_wire.CHANNEL_OPTIONS)
 
     async def metadata(self, model: str, timeout: float) -> Any:
         return await self._client.get_model_metadata(

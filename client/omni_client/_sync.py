@@ -30,7 +30,7 @@ class _Grpc:
 
     def __init__(self, address: str, key_headers: dict[str, str]) -> None:
         self._key_headers = key_headers
-        self._channel = grpc.insecure_channel(address, _wire.channel_options(address))
+        self._channel = grpc.insecure_channel(address, _wire.CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def metadata(self, model: str, timeout: float) -> Any:

@@ -41,6 +41,8 @@ CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # gRPC would otherwise wait up to two minutes before it tries a restarted server again.
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # gRPC would otherwise send requests and keys, unencrypted, to the proxy that the environment names.
+    ("grpc.enable_http_proxy", 0),
 ]
 # Asks for each error as JSON, with its code. Triton's own way, the header triton_grpc_error, crashes 2.51.
 REQUEST_PARAMETERS = {"code_in_error": "json"}
@@ -73,13 +75,6 @@ def split_url(url: str) -> tuple[str, str]:
     if parts.port:
         return parts.scheme, parts.netloc
     return parts.scheme, f"{parts.netloc}:{DEFAULT_PORTS[parts.scheme]}"
-
-
-def channel_options(address: str) -> list[tuple[str, int]]:
-    """Returns gRPC's options for a HOST:PORT. gRPC would send even a call to this host to the environment's proxy."""
-    if urlsplit(f"//{address}").hostname in ("localhost", "127.0.0.1", "::1"):
-        return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)]
-    return CHANNEL_OPTIONS
 
 
 def key_headers(api_key: str | None, scheme: str) -> dict[str, str]:

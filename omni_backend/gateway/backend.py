@@ -24,7 +24,7 @@ from omni_backend.errors import Reason, shown, split_warning, warnings_so_far
 from omni_backend.gateway.context import CALL
 from omni_backend.gateway.errors import ApiError, api_field, bad, from_triton, key_refused_by_triton
 from omni_client import AsyncClient, OmniError, Result
-from omni_client._wire import channel_options, key_headers, translated
+from omni_client._wire import CHANNEL_OPTIONS, key_headers, translated
 
 METADATA_TIMEOUT_SECONDS = 5.0  # the timeout for metadata, descriptions and metrics
 MODEL_CACHE_SECONDS = 1.0  # The list of models is cached for this long.
@@ -80,7 +80,7 @@ class Backend:
         self._client = AsyncClient(url, timeout=CLIENT_TIMEOUT_SECONDS, api_key=api_key, retry=False)
         self._call_options = {"client_timeout": METADATA_TIMEOUT_SECONDS, "headers": key_headers(api_key, "grpc")}
         self._address = url.removeprefix("grpc://").rstrip("/")
-        self._triton = triton_grpc.InferenceServerClient(self._address, channel_args=channel_options(self._address))
+        self._triton = triton_grpc.InferenceServerClient(self._address, channel_args=CHANNEL_OPTIONS)
         self._http = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(METADATA_TIMEOUT_SECONDS))
         self._metrics_url = metrics_url
         self._aliases = aliases
