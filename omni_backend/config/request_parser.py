@@ -126,7 +126,7 @@ class RequestParser:
             return ()
         values = dealt.values[main]
         always_taken = {*checks_of(CommonParams), "output_format", "separate_reasoning"}
-        if UNLIMITED.items() <= values.items():
+        if values.get("fit_max_tokens"):  # The client has set no limit of its own.
             always_taken.update(UNLIMITED)
         return tuple(f"{name}: no stage takes it" for name in values if name not in always_taken)
 

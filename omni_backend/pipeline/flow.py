@@ -4,51 +4,30 @@ The flow starts each chain once its inputs are there, and decides what the clien
 chains, and retries them. Each of the request's `n` outputs goes through the graph by itself.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import structs
 
-from omni_backend.config.nodes import Node, Source, upstream
-from omni_backend.config.params import ImageParams
-from omni_backend.config.query import ForGraph, Query
-from omni_backend.config.roles import DRAWING, TEXT_ROLES, Role
-from omni_backend.config.signature import PASSED, Type
+from omni_backend.config.nodes import Node, Source
+from omni_backend.config.query import Query
+from omni_backend.config.roles import Role
+from omni_backend.config.signature import PASSED
 from omni_backend.config.values import Value
-from omni_backend.errors import Code, ErrorDetails, Reason, RequestError, invalid, unavailable
+from omni_backend.errors import Code, ErrorDetails, Reason, RequestError, invalid
 from omni_backend.messages import AudioOutput, FurtherOutputs, Payload, Progress, Report, TextOutput, Values
 from omni_backend.pipeline import stage_outputs
+from omni_backend.pipeline.call_outputs import CallOutputs
 from omni_backend.pipeline.routes import Leg, Routes
-from omni_backend.pipeline.stage_inputs import model_query, request_value, without_prompt
+from omni_backend.pipeline.runs import Run, RunBuilder
 
-_NOTHING_FOR_GRAPH = ForGraph()
-_FILE_INPUTS = ("image", "video", "audio")
 _REASONING_LEFT_OUT = Report(("separate_reasoning: the reasoning was left out, since a gate checks only the answer",))
-
-
-class Run(NamedTuple):
-    """Asks the router to take one of the request's outputs through consecutive stages."""
-
-    output_index: int
-    stages: list[int]
-    query: Query
-    add_fields: dict[str, Any]  # for a function or a Triton model, the further fields of its `Add`
 
 
 class Delivery(NamedTuple):
     output_index: int
     stage: str
     payload: Payload | FurtherOutputs
-
-
-@dataclass
-class _Pieces:
-    """Holds what a function has given so far."""
-
-    pieces: list[Values] = field(default_factory=list)
-    count: int = 0  # of the current attempt
-    sent: int = 0  # to the client. A later attempt must repeat these.
 
 
 @dataclass
@@ -59,7 +38,7 @@ class _Output:
     finished: set[str] = field(default_factory=set)
     values: dict[Source, Value] = field(default_factory=dict)
     payloads: dict[str, list[Payload]] = field(default_factory=dict)  # of the models whose values are kept
-    pieces: dict[str, _Pieces] = field(default_factory=dict)
+    calls: dict[str, CallOutputs] = field(default_factory=dict)  # of the functions and Triton models that run
     skipped: set[str] = field(default_factory=set)
 
 
@@ -74,17 +53,13 @@ class Flow:
         self._main_chains = routes.main_chains
         self._nodes = routes.nodes
         self._query = query
-        self._for_graph = query.for_graph or _NOTHING_FOR_GRAPH
         self._outputs = [_Output(list(self.route.legs)) for _ in range(query.params.n)]
-        self._kept_stages = {source.stage for source in self.route.kept}
-        self._seen_stages = {source.stage for source in self.route.main_outputs}
         self._gates_to_pass = len(self.route.gates) * query.params.n
         self._held: list[Delivery] = []  # what the client gets once every gate has passed
 
-        if not query.admin:
-            self._check_request()
-        if self._for_graph.warnings:
-            self._deliver(Delivery(0, "", Report(self._for_graph.warnings)))
+        self._builder = RunBuilder(routes, self.route, query)
+        if self._builder.warnings:
+            self._deliver(Delivery(0, "", Report(tuple(self._builder.warnings))))
         for index in range(query.params.n):
             self._start_ready_legs(index)
         if not self.route.legs:
@@ -104,8 +79,8 @@ class Flow:
 
     def on_attempt(self, run: Run) -> None:
         """Notes that a run starts, or starts again."""
-        if pieces := self._outputs[run.output_index].pieces.get(self._nodes[run.stages[0]].name):
-            pieces.count = 0
+        if call := self._outputs[run.output_index].calls.get(self._nodes[run.stages[0]].name):
+            call.start_again()
 
     def on_payload(self, run: Run, stage: int, payload: Payload) -> None:
         node = self._nodes[stage]
@@ -116,9 +91,10 @@ class Flow:
             shown = structs.replace(payload, preview=None) if self._gates_to_pass else payload
             self.deliveries.append(Delivery(index, node.name, shown))
         elif isinstance(payload, Values):
-            self._add_piece(index, node, payload)
+            self._outputs[index].calls[node.name].add(payload)
+            self._stream_call(index, node.name)
         else:
-            if node.name in self._kept_stages:
+            if node.name in self.route.kept_stages:
                 self._outputs[index].payloads.setdefault(node.name, []).append(payload)
             if (node.name, stage_outputs.output_name(node, payload)) in self.route.main_outputs:
                 self._deliver(Delivery(index, node.name, self._without_unchecked_parts(index, node, payload)))
@@ -131,8 +107,10 @@ class Flow:
             return
         values: dict[str, Value] = {}
         if not node.role.is_model:
-            values = self._finish_call(index, node)
-        elif node.name in self._kept_stages:
+            values, payloads = output.calls.pop(node.name).finish()
+            for payload in payloads:
+                self._deliver(Delivery(index, node.name, payload))
+        elif node.name in self.route.kept_stages:
             values = stage_outputs.model_values(node, output.payloads.pop(node.name, []), run.query, self._query)
         self._publish(output, node, values)
         if node.gate:
@@ -162,30 +140,6 @@ class Flow:
 
     # Starting chains.
 
-    def _check_request(self) -> None:
-        """Refuses a request that lacks an input, or has a file that no stage takes."""
-        query = self._query
-        for leg in self.route.legs:
-            if not self._is_plain(leg):
-                for name, source in leg.first.sources.items():
-                    if source.stage is None and request_value(query, source.name) is None:
-                        self._check_optional(leg.first, name)
-        taken = set(self._graph.request_inputs)
-        if "messages" in taken or any(map(self._is_plain, self.route.legs)):
-            taken.update(_FILE_INPUTS if query.messages else ("image",))
-        for name in _FILE_INPUTS:
-            if name not in taken and request_value(query, name) is not None:
-                raise invalid(name, "no stage of this pipeline takes it")
-
-    def _check_optional(self, node: Node, name: str) -> None:
-        """Raises unless a stage can do without an input that has no value."""
-        source = node.sources[name]
-        if node.inputs[name].optional:
-            return
-        if source.stage is None:
-            raise invalid(source.name, f"is required by stage {node.name}")
-        raise RequestError(Code.INTERNAL, f"stage {node.name} needs {source}, and {source.stage} gave none")
-
     def _start_ready_legs(self, index: int) -> None:
         output = self._outputs[index]
         for leg in list(output.waiting):  # A leg comes after those that it needs, so one pass is enough.
@@ -196,93 +150,17 @@ class Flow:
     def _start_leg(self, index: int, leg: Leg) -> None:
         node = leg.first
         output = self._outputs[index]
-        query = self._base_query(leg)
-        add_fields: dict[str, Any] = {}
-        if not node.role.is_model:
-            query = without_prompt(query)
-            own = self._for_graph.stages.get(node.name)
-            arguments = own.arguments if own else {}
-            add_fields = {"inputs": self._inputs(output, node), "arguments": arguments, "formats": self._formats(node)}
-        elif not self._is_plain(leg):
-            keeps_history = node.name not in self._graph.checking  # A client's system prompt could steer a gate.
-            query = model_query(query, node, self._inputs(output, node), keeps_history)
-
-        if node.role is Role.TRANSCRIBE and not any(message.audio for message in query.messages):
+        run = self._builder.build(index, leg, output.values)
+        if node.role is Role.TRANSCRIBE and not any(message.audio for message in run.query.messages):
             output.skipped.add(node.name)
-            self._publish(output, node, stage_outputs.transcribed_values(query.messages))
-        else:
-            self.runs.append(Run(index, leg.stages, query, add_fields))
-
-    def _is_plain(self, leg: Leg) -> bool:
-        """Tells whether a main chain gets its prompt exactly as the request has it."""
-        if (
-            leg.first.role is Role.SPEAK and leg.first.inputs
-        ):  # It gets only the text, since it would speak any message.
-            return False
-        return leg.chain in self._main_chains and leg.first.takes_the_request
+            self._publish(output, node, stage_outputs.transcribed_values(run.query.messages))
+            return
+        if not node.role.is_model:
+            output.calls[node.name] = CallOutputs(node, self.route)
+        self.runs.append(run)
 
     def _is_main(self, node: Node) -> bool:
         return self._graph.chain_of(node.name) in self._main_chains
-
-    def _inputs(self, output: _Output, node: Node) -> dict[str, Value]:
-        inputs = {}
-        for name, source in node.sources.items():
-            value = output.values.get(source) if source.stage else request_value(self._query, source.name)
-            if value is None:
-                self._check_optional(node, name)
-            else:
-                inputs[name] = value
-        return inputs
-
-    def _base_query(self, leg: Leg) -> Query:
-        """Returns the request with the parameters that a chain has."""
-        query = self._query
-        if query.for_graph is None:
-            return query
-        query = structs.replace(query, for_graph=None)
-        node = leg.first
-        if not node.role.is_model:
-            return structs.replace(query, adapter=None)
-        query = structs.replace(query, optional_files=self._optional_files(leg))
-        if own := self._for_graph.stages.get(leg.chain.head.name):
-            assert own.params is not None
-            seed = query.seed if own.params.seed is None else own.params.seed
-            query = structs.replace(query, params=own.params, seed=seed, given=own.given, adapter=None, echo=False)
-        last = self._nodes[leg.stages[-1]]
-        if isinstance(query.params, ImageParams):
-            return structs.replace(query, params=self._diffusion_params(last, query.params))
-        is_seen = any(each.name in self._seen_stages for each in leg.chain.nodes)
-        return query if is_seen else structs.replace(query, stream=False)
-
-    def _diffusion_params(self, last: Node, params: ImageParams) -> ImageParams:
-        """Keeps a file that only stages get lossless, and makes no previews that a gate would hold back."""
-        if "image" in last.outputs and (last.name, "image") not in self.route.main_outputs:
-            params = structs.replace(params, output_format="png")
-        if (params.preview_every or params.num_previews) and last.name in upstream(self._graph.nodes, self.route.gates):
-            name = "num_previews" if params.num_previews else "preview_every"
-            self._deliver(Delivery(0, last.name, Report((f"{name}: a gate has to check the result first",))))
-            params = structs.replace(params, preview_every=0, num_previews=0)
-        return params
-
-    def _optional_files(self, leg: Leg) -> tuple[str, ...]:
-        """Returns the kinds of a language model's files that another stage takes too, or that the client gets."""
-        node = leg.first
-        checking = self._graph.checking
-        if leg.chain.kind in DRAWING or node.role not in TEXT_ROLES or node.name in checking:
-            return ()
-        taken = {*self.route.main_outputs, *self.route.further_outputs.values()}
-        for other in self.route.legs:
-            if other is not leg and other.first.name not in checking:
-                taken.update(other.first.sources.values())
-        return tuple(name for name in _FILE_INPUTS if node.sources.get(name, Source(None, name)) in taken)
-
-    def _formats(self, node: Node) -> dict[str, str]:
-        params = self._query.params
-        if not isinstance(params, ImageParams):
-            return {}
-        main_outputs = self.route.main_outputs
-        files = [name for name, port in node.outputs.items() if port.type in (Type.IMAGE, Type.VIDEO)]
-        return {name: params.output_format for name in files if (node.name, name) in main_outputs}
 
     # Outputs.
 
@@ -319,63 +197,16 @@ class Flow:
         self.deliveries += self._held
         self._held = []
         for index, output in enumerate(self._outputs):
-            for stage, state in output.pieces.items():
-                self._stream_pieces(index, self._graph.nodes[stage], state)
+            for stage in output.calls:
+                self._stream_call(index, stage)
 
-    # The outputs of functions and Triton models.
-
-    def _add_piece(self, index: int, node: Node, piece: Values) -> None:
-        state = self._outputs[index].pieces.setdefault(node.name, _Pieces())
-        state.count = piece.piece + 1
-        if piece.piece < state.sent:
-            if self._streamed(node, [piece]) != self._streamed(node, [state.pieces[piece.piece]]):
-                raise _gave_another_answer(node)
-            state.pieces[piece.piece] = piece
-            return
-        state.pieces[piece.piece :] = [piece]
-        self._stream_pieces(index, node, state)
-
-    def _stream_pieces(self, index: int, node: Node, state: _Pieces) -> None:
-        if self._query.stream and node.name in self._seen_stages and not self._gates_to_pass:
-            for payload in self._streamed(node, state.pieces[state.sent : state.count]):
-                self.deliveries.append(Delivery(index, node.name, payload))
-                state.sent = state.count
-
-    def _streamed(self, node: Node, pieces: Iterable[Values]) -> list[Payload]:
-        """Returns the text and the audio in these pieces that go to the client."""
-        payloads = []
-        for piece in pieces:
-            for name, value in piece.values.items():
-                if node.outputs[name].type in (Type.TEXT, Type.AUDIO):
-                    names = self.route.main_outputs.get(Source(node.name, name), ())
-                    payloads += [stage_outputs.client_payload(main_output, value) for main_output in names]
-        return payloads
-
-    def _finish_call(self, index: int, node: Node) -> dict[str, Value]:
-        """Delivers the rest of a function's or a Triton model's main outputs, and returns all its values."""
-        state = self._outputs[index].pieces.pop(node.name, _Pieces())
-        if state.count < state.sent:
-            raise _gave_another_answer(node)
-        pieces = state.pieces[: state.count]
-        values = stage_outputs.joined_pieces(node, pieces)
-        payloads = self._streamed(node, pieces[state.sent :])
-        for name, port in node.outputs.items():
-            for main_output in self.route.main_outputs.get(Source(node.name, name), ()):
-                if port.type is Type.TEXT:
-                    payloads.append(stage_outputs.END_OF_TEXT)
-                elif name not in values:
-                    raise RequestError(Code.INTERNAL, f"{main_output}: stage {node.name} gave no {name}")
-                elif port.type is not Type.AUDIO:
-                    payloads.append(stage_outputs.client_payload(main_output, values[name]))
-        for payload in payloads:
-            self._deliver(Delivery(index, node.name, payload))
-        return values
+    def _stream_call(self, index: int, stage: str) -> None:
+        """Sends a streaming client the new pieces of a function's outputs."""
+        if self._query.stream and stage in self.route.main_stages and not self._gates_to_pass:
+            for payload in self._outputs[index].calls[stage].take_unsent():
+                self.deliveries.append(Delivery(index, stage, payload))
 
 
 def cannot_be_taken_back(payload: Payload | FurtherOutputs) -> bool:
     """Tells whether a streaming client that has got this payload must get the rest of the same answer."""
     return isinstance(payload, TextOutput | AudioOutput)
-
-
-def _gave_another_answer(node: Node) -> RequestError:
-    return unavailable(f"stage {node.name} was restarted, and did not repeat what it had streamed; ask again")

@@ -38,9 +38,10 @@ from omni_backend.messages import (
     Status,
     TextOutput,
 )
-from omni_backend.pipeline.flow import Flow, Run, cannot_be_taken_back
+from omni_backend.pipeline.flow import Flow, cannot_be_taken_back
 from omni_backend.pipeline.replicas import Replica, ReplicaId, Replicas
 from omni_backend.pipeline.routes import Routes
+from omni_backend.pipeline.runs import Run
 from omni_backend.pipeline.stage_inputs import without_prompt
 from omni_backend.transfer.imports import RENEWALS_PER_LEASE
 
@@ -421,7 +422,10 @@ class Router:
         if not request.query.stream:
             request.handler.start_over()
         request.flow = Flow(self._routes, request.query)
-        self._start_runs(request)
+        if error := self._error_if_gone(request.flow.stages):
+            self.fail(request, error)
+        else:
+            self._start_runs(request)
 
     def _withdraw(self, stage_request: StageRequest) -> None:
         """Removes the current attempt from every queue and stage, and releases its ticket."""

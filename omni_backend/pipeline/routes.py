@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from omni_backend.config.nodes import Chain, Graph, Node, Source, upstream
@@ -31,6 +31,14 @@ class Route:
     further_outputs: dict[str, Source]
     kept: frozenset[Source]  # the stages' values that another stage takes, or that are further outputs
     gates: tuple[str, ...] = ()
+
+    @cached_property
+    def main_stages(self) -> set[str | None]:
+        return {source.stage for source in self.main_outputs}
+
+    @cached_property
+    def kept_stages(self) -> set[str | None]:
+        return {source.stage for source in self.kept}
 
 
 class Routes:

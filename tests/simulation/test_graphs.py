@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from omni_backend.pipeline import flow, router, routes
+from omni_backend.pipeline import call_outputs, flow, router, routes
 from tests.simulation.graphs.schedules import COUNTED, play
 from tests.simulation.schedules import play_or_name_the_seed
 
@@ -58,19 +58,15 @@ def waits_for_all_earlier_chains(real):
 
 
 def joins_the_values_of_another_output(real):
-    def inputs(self, output, node):
-        output.values |= self._outputs[0].values
-        return real(self, output, node)
+    def start_leg(self, index, leg):
+        self._outputs[index].values |= self._outputs[0].values
+        real(self, index, leg)
 
-    return inputs
+    return start_leg
 
 
 def keeps_the_pieces_of_a_lost_call(real):
-    def add_piece(self, index, node, piece):
-        earlier = self._outputs[index].pieces.get(node.name)
-        real(self, index, node, flow.Values(piece.values, len(earlier.pieces) if earlier else 0))
-
-    return add_piece
+    return lambda self, piece: real(self, flow.Values(piece.values, len(self.pieces)))
 
 
 def stops_only_one_branch(real):
@@ -101,8 +97,8 @@ def overlooks_the_stages_to_come(real):
         (flow.Flow, "_judge", opens_at_the_first_gate, "past a gate"),
         (routes, "upstream", runs_every_stage, "did not need it"),
         (flow.Flow, "_start_ready_legs", waits_for_all_earlier_chains, "its inputs are there"),
-        (flow.Flow, "_inputs", joins_the_values_of_another_output, "a wrong"),
-        (flow.Flow, "_add_piece", keeps_the_pieces_of_a_lost_call, "a wrong"),
+        (flow.Flow, "_start_leg", joins_the_values_of_another_output, "a wrong"),
+        (call_outputs.CallOutputs, "add", keeps_the_pieces_of_a_lost_call, "a wrong"),
         (router.Router, "_withdraw_all", stops_only_one_branch, "a branch goes on"),
         (router.Router, "_end", forgets_to_count_down, "has kept a request"),
         (flow.Flow, "stages_to_come", overlooks_the_stages_to_come, "a stage that is gone"),
