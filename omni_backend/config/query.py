@@ -180,6 +180,7 @@ class RequestForm(NamedTuple):
     needs_text: bool = True
     always_chat: bool = False  # whether `text_input` is a user's message, and not a text to continue
     image_from_stage: bool = False  # whether the model gets an image even if the request has none
+    video_without_chat: bool = False  # whether a stage takes the request's video, although the request is no chat
 
 
 def check_defaults(kind: type[Params], defaults: Mapping[str, Any]) -> None:
@@ -283,7 +284,7 @@ def _parse_prompted(
         raise FieldError("text_input", "give it or messages, not both")
     files = {kind: parse_files(tensors, kind) for kind in MAX_FILES}
     images = files["image"]
-    if files["video"] and not chat:
+    if files["video"] and not (chat or form.video_without_chat):
         raise FieldError("video", "needs messages, so that the chat template can place it")
     has_text = "text_input" in tensors or "messages" in tensors or "prompt_token_ids" in values
     if form.needs_text and not (has_text or files["audio"] or session):

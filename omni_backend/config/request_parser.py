@@ -55,6 +55,7 @@ class RequestParser:
             needs_text=any(_takes_text(chain) for chain in graph.chains),
             always_chat=pipeline.params is TextParams and not continues_text,
             image_from_stage=any(_is_from_a_stage(chain, "image") for chain in main_chains),
+            video_without_chat=pipeline.params is not TextParams and "video" in graph.request_inputs,
         )
         self._further_inputs = {
             name: port for name, port in graph.request_inputs.items() if name not in STANDARD_INPUTS
@@ -91,8 +92,9 @@ class RequestParser:
         if not self._model_answers or (outputs and "text_output" not in outputs):
             query = replace(query, echo=False)
         inputs = {name: _value(name, port, tensors) for name, port in self._further_inputs.items() if name in tensors}
-        if "audio" in tensors and not query.messages:
-            inputs["audio"] = Files(Type.AUDIO, parse_files(tensors, "audio"))
+        for name in ("audio", "video"):
+            if name in tensors and not query.messages:
+                inputs[name] = Files(Type(name), parse_files(tensors, name))
         stages = {}
         for group in self.groups.others:
             stage = group.stages[0]

@@ -105,6 +105,9 @@ def _as_tensor(field: str, value: Value, port: Port, is_from_stage: bool) -> Ten
         case Files():
             _check_count(field, len(value.files), port)
             elements = list(value.files)
+            if not is_from_stage:  # Only a video is left. A corrupt or huge one could fail the model's whole batch.
+                for file in elements:
+                    read_info(field, file)
     return Tensor("BYTES", _shape_for(len(elements), port.dims), elements=tuple(elements))
 
 

@@ -46,9 +46,9 @@ def _check_has_one_text(query: Query) -> None:
 
 
 def _as_message(query: Query) -> Message:
-    audio = query.for_graph.inputs.get("audio") if query.for_graph else None
+    inputs = query.for_graph.inputs if query.for_graph else {}
     content = query.texts[0] if query.texts else query.prompt
-    return Message("user", content, images=query.images, audio=audio.files if isinstance(audio, Files) else ())
+    return Message("user", content, images=query.images, videos=_files(inputs, "video"), audio=_files(inputs, "audio"))
 
 
 def last_user_index(messages: Sequence[Message]) -> int | None:
