@@ -79,7 +79,10 @@ class Wiring:
             given = self._typed_for(source, given, port, is_triton_tensor)
             giver.outputs[source.name] = given
         if not (port.accepts(given) or (is_triton_tensor and port.can_carry(given.type))):
-            raise FieldError(field, f"{taker} takes {port.type_name}, and {source} is {given.type_name}")
+            cause = f"{taker} takes {port.type_name}, and {source} is {given.type_name}"
+            if is_triton_tensor and given.type.is_value:
+                cause += "; put a function before it that makes this tensor"
+            raise FieldError(field, cause)
         if source in self._taken and not given.type.is_value:
             raise FieldError(field, f"{source} goes to another stage already, and {given.type_name} goes to only one")
         self._taken.add(source)

@@ -26,7 +26,7 @@ from omni_backend.host.cache import move_read_only_caches
 from omni_backend.launch import access, gateway, replicas
 from omni_backend.launch.batch import cli as batch
 from omni_backend.launch.export import export
-from omni_backend.launch.other_models import add_repository_option, check_names, check_other_models
+from omni_backend.launch.other_models import add_repository_option, check_gates, check_names, check_other_models
 from omni_backend.launch.owner import owned_by
 from omni_backend.launch.private_server import PrivateServer, serve_arguments
 from omni_backend.launch.server import TRITON_SERVICES, Addresses, is_pipeline_name, probe, tracing_flags
@@ -209,6 +209,7 @@ def _export(args: argparse.Namespace) -> None:
         check_paths(pipeline)
     # The output may be one of the repositories, and have an earlier export. `export` checks the names there itself.
     check_names(pipelines, [path for path in args.model_repository if path != args.output.resolve()])
+    check_gates(pipelines, args.model_repository)
     export(pipelines, args.output)
 
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import IO
 
 from omni_backend.config.settings import PipelineConfig
+from omni_backend.config.signature import PASSED
 from omni_backend.errors import StartError, shown
 from omni_backend.host.rundir import RunDir
-from omni_backend.loading.triton_config import CONFIG_NAME, check_can_be_stage, model_folders
+from omni_backend.loading.triton_config import CONFIG_NAME, check_can_be_stage, is_onnx_or_tensorrt, model_folders
 
 RESTARTER = "omni.restarter"  # No pipeline's model has a dot in its name.
 MAX_CAUSE_CHARACTERS = 1000
@@ -50,6 +51,7 @@ def other_models(repositories: Sequence[Path]) -> dict[str, Path]:
 def check_other_models(pipelines: Sequence[PipelineConfig], repositories: Sequence[Path]) -> None:
     """Raises if one Triton could not serve the pipelines with just the models of these repositories beside them."""
     check_names(pipelines, repositories)
+    check_gates(pipelines, repositories)
     folders = other_models(repositories)
     # Of a pipeline's two public models, the one with its name is not decoupled.
     own_names = {pipeline.name for pipeline in pipelines}
@@ -78,6 +80,24 @@ def check_names(pipelines: Sequence[PipelineConfig], repositories: Sequence[Path
         for stage, config in pipeline.stages.items():
             if config.triton_model and _is_model_of(pipeline, config.triton_model):
                 raise StartError(f"stages.{stage}.triton_model: {config.triton_model} belongs to this pipeline itself")
+
+
+def check_gates(pipelines: Sequence[PipelineConfig], repositories: Sequence[Path]) -> None:
+    """Raises if a gate would let everything pass. An ONNX or TensorRT model cannot refuse a request by an error."""
+    folders = other_models(repositories)
+    for pipeline in pipelines:
+        for stage, config in pipeline.stages.items():
+            if not (config.gate and config.signature and config.triton_model in folders):
+                continue
+            if PASSED in map(str.lower, config.signature.outputs):
+                continue
+            try:
+                never_refuses = is_onnx_or_tensorrt(folders[config.triton_model])
+            except ValueError as error:
+                raise StartError(f"stages.{stage}.triton_model: {error}") from None
+            if never_refuses:
+                cause = f"{config.triton_model} has no output named {PASSED}, so it would let everything pass"
+                raise StartError(f"stages.{stage}.gate: {cause}; make the gate a function that judges its outputs")
 
 
 def _is_model_of(pipeline: PipelineConfig, name: str) -> bool:

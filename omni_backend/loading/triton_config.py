@@ -95,6 +95,14 @@ def check_can_be_stage(name: str, folders: dict[str, Path]) -> None:
         names.extend(sorted((steps & folders.keys()) - set(names)))
 
 
+def is_onnx_or_tensorrt(folder: Path) -> bool:
+    """Tells whether a model is ONNX or TensorRT. If its config names no backend, Triton goes by the model's file."""
+    config = _read_config(folder / CONFIG_NAME)
+    if backend := config.backend or config.platform:
+        return backend in ("onnxruntime", "onnxruntime_onnx", "tensorrt", "tensorrt_plan")
+    return any(path.name in ("model.onnx", "model.plan") for path in folder.glob("*/model.*"))
+
+
 def _ports(path: Path, tensors: Iterable[Any], is_input: bool) -> dict[str, str]:
     """Returns the tensors as a signature has them. One that a stage cannot use is left out, unless it is required."""
     ports = {}

@@ -107,7 +107,11 @@ def test_without_outputs_what_no_stage_takes_reaches_the_client(load):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("IMAGE: diffusion.image", "IMAGE: rewrite.text", r"takes UINT8\[-1,-1,3\], and rewrite.text is text .*line 7"),
+        (
+            "IMAGE: diffusion.image",
+            "IMAGE: rewrite.text",
+            r"takes UINT8\[-1,-1,3\], and rewrite.text is text; .*line 7",
+        ),
         ("{inputs: {image: image}", "{inputs: {image: audio}", "takes audio, and diffusion.image is image .*line 6"),
         ("image_output: upscale.image", "image_output: check.SCORE", r"takes image, and .* is FP32\[1\] .*line 8"),
         ("diffusion.image", "diffusion.picture", "diffusion has no output picture; it gives image .*line 7"),

@@ -3,7 +3,9 @@
 import asyncio
 import io
 import json
+import re
 import subprocess
+import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,11 +15,14 @@ import pytest
 from PIL import Image
 
 from omni_backend import Omni
+from omni_backend.launch.access import key_headers
+from omni_backend.media.video import save_video
+from omni_backend.media.video_input import read_info
 from omni_client import AsyncClient, OmniError
 from tests.e2e.test_shared_memory import INSIDE
 from tests.support.cluster import OnRay, TwoHosts
-from tests.support.server import BIN, Served, eventually, omni
-from tests.support.triton_models import GUARD, INVERT, MIRROR, NEGATIVE, SHOUT, write_model
+from tests.support.server import BIN, ROOT, Served, eventually, omni
+from tests.support.triton_models import ECHO, GUARD, INVERT, MIRROR, NEGATIVE, SHOUT, VIT, write_model
 
 WORDS = """
 name: words
@@ -36,6 +41,12 @@ stages:
   mirror: {triton_model: mirror, inputs: {PIXELS: request.image}}
   negative: {triton_model: negative, inputs: {IMAGE: mirror.MIRRORED}}
 outputs: {image_output: negative.NEGATIVE}
+"""
+FILMS = """
+name: films
+stages:
+  echo: {triton_model: echo, inputs: {FILE: request.video}}
+outputs: {video_output: echo.SAME}
 """
 OUTER = """
 name: outer
@@ -63,10 +74,22 @@ def folder(tmp_path_factory):
     write_model(folder / "images", "mirror", *MIRROR)
     write_model(folder / "images", "invert", *INVERT)
     write_model(folder / "images", "negative", NEGATIVE)
+    write_model(folder / "more", "vit", *VIT)
+    write_model(folder / "more", "echo", *ECHO)
     (folder / "images/.git").mkdir()
     (folder / "words.yaml").write_text(WORDS)
     (folder / "pictures.yaml").write_text(PICTURES)
+    (folder / "films.yaml").write_text(FILMS)
+    write_the_manuals_classifier(folder)
     return folder
+
+
+def write_the_manuals_classifier(folder):
+    """Its image comes from the request, in place of the image model."""
+    section = (ROOT / "docs/triton-models.md").read_text().partition("## An image classifier")[2]
+    module, pipeline, *_ = re.findall(r"```\w+\n(.*?)```", section, re.S)
+    (folder / "classifier_stages.py").write_text(module)
+    (folder / "classified.yaml").write_text(re.sub(r".*role:.*\n|image_output: diffusion.image, ", "", pipeline))
 
 
 @pytest.fixture
@@ -101,8 +124,9 @@ def in_stage(server):
 
 @pytest.fixture(scope="class")
 def server(folder):
-    repositories = [f"--model-repository={folder / name}" for name in ("texts", "images")]
-    with Served(folder / "words.yaml", folder / "pictures.yaml", *repositories, name="words", api_key="k") as server:
+    repositories = [f"--model-repository={folder / name}" for name in ("texts", "images", "more")]
+    pipelines = [folder / f"{name}.yaml" for name in ("words", "pictures", "films", "classified")]
+    with Served(*pipelines, *repositories, name="words", api_key="k") as server:
         eventually(lambda: "omni: serving" in server.log)
         yield server
 
@@ -118,6 +142,33 @@ class TestOmniServe:
         assert image.format == "PNG"
         assert np.array_equal(image, 255 - PIXELS[:, ::-1])
         assert redraw(server, as_file(PIXELS), output_format="webp").images[0].format == "WEBP"
+
+    def test_the_manuals_classifier_gets_normalized_pixels_and_its_judge_refuses(self, server):
+        pixels = np.zeros((100, 448, 3), np.uint8)
+        pixels[:, :300, 2] = 255
+        pixels[:, 300:, 0] = 255
+        result = server.client.text(images=[as_file(pixels)], model="classified")
+        assert result.outputs["logits"] == pytest.approx([(1 - 0.406) / 0.225, -0.485 / 0.229], abs=1e-3)
+        with pytest.raises(OmniError) as caught:
+            server.client.text(images=[as_file(pixels[..., ::-1])], model="classified")
+        assert caught.value.reason == "refused_by_gate"
+
+    def test_a_video_pipeline_takes_the_requests_video(self, server):
+        file = save_video([PIXELS] * 3, (50, 30), "mp4", fps=8)
+        assert server.client.video(videos=file, model="films").video_files == [file]
+        (webm,) = server.client.video(videos=file, model="films", output_format="webm").video_files
+        assert b"webm" in webm[:64]
+        assert read_info("webm", webm)[:4] == (3, 8, 50, 30)
+        with pytest.raises(OmniError, match="^video: is not an MP4") as caught:
+            server.client.video(videos=b"some text", model="films")
+        assert caught.value.code == "INVALID_ARG"
+
+    def test_the_restarter_takes_no_request(self, server):
+        url = f"{server.http}/v2/models/omni.restarter/generate"
+        with pytest.raises(urllib.error.HTTPError) as caught:
+            urllib.request.urlopen(urllib.request.Request(url, b"{}", key_headers("k")), timeout=10)
+        with caught.value as response:
+            assert json.load(response) == {"error": "this model takes no requests"}
 
     def test_waiting_requests_fill_the_models_batch(self, server, pool, tmp_path):
         first = block(server, pool, tmp_path / "release")

@@ -1,7 +1,9 @@
 """Tests how the models of --model-repository are checked and loaded."""
 
+import json
 import shutil
 import threading
+from contextlib import nullcontext
 
 import pytest
 
@@ -39,6 +41,27 @@ def test_a_signature_does_not_hide_a_wrong_model(tmp_path, model, cause):
     repository = write_model(tmp_path / "models", "llm", "model_transaction_policy { decoupled: true }")
     with pytest.raises(StartError, match=f"stages.call.triton_model: {cause}"):
         check_other_models([pipeline_calling(tmp_path, model)], [repository])
+
+
+@pytest.mark.parametrize(
+    "config, file, output, is_refused",
+    [
+        ('platform: "onnxruntime_onnx"', "model.onnx", "SAFE", True),
+        ('backend: "tensorrt"', "engine.plan", "SAFE", True),
+        ("", "model.onnx", "SAFE", True),
+        ("", "model.onnx", "Passed", False),
+        ('backend: "python"', "model.onnx", "SAFE", False),
+    ],
+)
+def test_a_gate_that_could_never_refuse_is_refused(tmp_path, config, file, output, is_refused):
+    repository = write_model(tmp_path / "models", "nsfw", config)
+    (repository / "nsfw/1" / file).touch()
+    signature = {"inputs": {"image": "UINT8[-1,-1,3]"}, "outputs": {output: "BOOL[1]"}}
+    stage = {"triton_model": "nsfw", "signature": signature, "gate": True}
+    (tmp_path / "p.yaml").write_text(json.dumps({"stages": {"answer": {"role": "generate"}, "check": stage}}))
+    refusal = pytest.raises(StartError, match="stages.check.gate: nsfw has no output named passed")
+    with refusal if is_refused else nullcontext():
+        check_other_models([open_pipeline(str(tmp_path / "p.yaml"))], [repository])
 
 
 BROKEN = {

@@ -94,6 +94,31 @@ INVERT = (
     """,
 )
 
+# It stands in for an ONNX classifier. Its logits are the means of the blue and the red channel, in the left half.
+VIT = (
+    """
+    max_batch_size: 8
+    input { name: "pixel_values" data_type: TYPE_FP32 format: FORMAT_NCHW dims: [3, 224, 224] }
+    output { name: "logits" data_type: TYPE_FP32 dims: 2 }
+    """,
+    """
+    def execute(self, requests):
+        means = [tensor(each, "pixel_values")[..., :112].mean((2, 3), np.float64) for each in requests]
+        return [response(logits=np.ascontiguousarray(each[:, [2, 0]], np.float32)) for each in means]
+    """,
+)
+
+ECHO = (
+    """
+    input { name: "FILE" data_type: TYPE_STRING dims: 1 }
+    output { name: "SAME" data_type: TYPE_STRING dims: 1 }
+    """,
+    """
+    def execute(self, requests):
+        return [response(SAME=tensor(each, "FILE")) for each in requests]
+    """,
+)
+
 NEGATIVE = """
 platform: "ensemble"
 input { name: "IMAGE" data_type: TYPE_STRING dims: 1 }
