@@ -15,7 +15,7 @@ from omni_backend.pipeline.frontend import Frontend, NoCoordinator
 from omni_backend.pipeline.replicas import ReplicaId
 from omni_backend.pipeline.responses import Tensors
 from omni_backend.worker.build import build_stage
-from omni_backend.worker.estimate import plan_pipelines
+from omni_backend.worker.estimate import plan_pipelines, without_sharing
 from omni_backend.worker.local_executor import LocalExecutor
 from omni_backend.worker.memory_plan import MemoryPlan
 
@@ -93,7 +93,7 @@ class LocalPipeline:
         self.stages: dict[str, _Stage] = {}  # From a stage's second replica on, the key ends in its number.
         self._timeout = pipeline.request_timeout + 1
         self._frontend = Frontend(pipeline, decoupled=True, record=_ignore_metric, coordinator=NoCoordinator())
-        plan = plan_pipelines([pipeline])
+        plan = plan_pipelines([without_sharing(pipeline)])
         for index, (name, config) in enumerate(pipeline.stages.items()):
             for replica in range(config.num_replicas):
                 stage = _Stage(pipeline, name, replica, plan)

@@ -17,6 +17,7 @@ class ServedReplica:
 
     server_pid: int
     model: str
+    shared_bytes: tuple[int, ...] = ()  # on GPUs, the part of each rank's budget that is for shared weights
 
 
 @dataclass(frozen=True)

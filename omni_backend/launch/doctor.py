@@ -28,7 +28,7 @@ from omni_backend.transfer.probe import measure_rate
 from omni_backend.worker.estimate import plan_pipelines, visible_gpus
 from omni_backend.worker.load import LoadedRank
 from omni_backend.worker.load_runner import load_on_meta
-from omni_backend.worker.memory_plan import MemoryPlan, gigabytes
+from omni_backend.worker.memory_plan import MemoryPlan, bytes_shared_with_others, gigabytes
 from omni_backend.worker.placement import choose_placement, wants_gpu
 from omni_backend.worker.sizing import size_stage
 
@@ -137,6 +137,8 @@ def _memory(pipelines: Sequence[PipelineConfig], plan: MemoryPlan) -> Iterator[s
     for model, ranks in plan.items():
         for number, rank in enumerate(ranks):
             sizes = f"weights {gigabytes(rank.weights)}, peak {gigabytes(rank.peak)}, pool {gigabytes(rank.pool)}"
+            if shared := bytes_shared_with_others(rank, plan):
+                sizes += f"; {gigabytes(shared)} of the weights are shared"
             yield f"{model}{f' rank {number}' if len(ranks) > 1 else ''}: GPU {rank.gpu}, {sizes}"
 
 

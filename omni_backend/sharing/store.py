@@ -90,8 +90,9 @@ def exclusively(origin: Origin) -> Iterator[None]:
 class WeightStore:
     """Connects one worker process to its server's weight holder."""
 
-    def __init__(self, run: RunDir, hello: Hello, device: torch.device) -> None:
+    def __init__(self, run: RunDir, hello: Hello, device: torch.device, planned_bytes: int = 0) -> None:
         self.device = device
+        self._planned_bytes = planned_bytes
         self._run = run
         self._hello = hello
         self._memory = SharedMemory(device)
@@ -100,8 +101,12 @@ class WeightStore:
         self._channel = connect(run, hello)
 
     @property
-    def used_bytes(self) -> int:
-        return self._memory.bytes_of(self._entries)
+    def budget_bytes(self) -> int:
+        """Returns what the shared weights take of this rank's memory budget. torch's allocator does not count them.
+
+        It is never less than the plan has foreseen, since the plan has given those bytes to other ranks as well.
+        """
+        return max(self._memory.bytes_of(self._entries), self._planned_bytes)
 
     @contextmanager
     def loading(self) -> Iterator[None]:

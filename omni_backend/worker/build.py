@@ -26,7 +26,7 @@ from omni_backend.transfer.connector import Connector
 from omni_backend.transfer.fingerprint import fingerprint_of
 from omni_backend.transfer.registry import make_connector
 from omni_backend.transfer.ticket import Shard
-from omni_backend.worker.estimate import plan_pipelines
+from omni_backend.worker.estimate import plan_pipelines, without_sharing
 from omni_backend.worker.load import LoadedRank, load_rank
 from omni_backend.worker.memory_plan import MemoryBudget
 from omni_backend.worker.profiler import Profiler
@@ -79,12 +79,15 @@ def build_stage(
     With `server_pid`, the weights are shared with the other workers of that tritonserver.
     """
     if memory_budgets is None:
-        memory_budgets = plan_pipelines([pipeline]).get(pipeline.stage_model(stage, replica), ())
+        memory_budgets = plan_pipelines([without_sharing(pipeline)]).get(pipeline.stage_model(stage, replica), ())
     first_budget = memory_budgets[0] if memory_budgets else None
     if first_budget and first_budget.offloads:
         offloading = structs.replace(pipeline.stages[stage], cpu_offload=True)
         pipeline = structs.replace(pipeline, stages=pipeline.stages | {stage: offloading})
-    served = ServedReplica(server_pid, pipeline.stage_model(stage, replica)) if server_pid else None
+    served = None
+    if server_pid:
+        shared_bytes = tuple(sum(each.shared.values()) for each in memory_budgets)
+        served = ServedReplica(server_pid, pipeline.stage_model(stage, replica), shared_bytes)
     rank_workers = None
     if pipeline.stages[stage].parallel.ranks > 1:
         budgets = [(each.gpu, each.budget) for each in memory_budgets]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import torch
+from msgspec import structs
 from msgspec.structs import replace
 
 from omni_backend.config.settings import BLOCK_SIZE, PipelineConfig, StageConfig
@@ -16,6 +17,7 @@ from omni_backend.worker.load_runner import load_on_meta
 from omni_backend.worker.memory_plan import Gpu, MemoryPlan, ReplicaFootprint, plan_memory
 from omni_backend.worker.placement import candidate_gpus, choose_dtype, wants_gpu
 from omni_backend.worker.sizing import asked_length
+from omni_backend.worker.weights_version import checkpoint_version
 
 # A family that cannot be loaded from its configs is assumed to need about what a model of 8B does.
 UNKNOWN_LAYOUT = Layout(layers=tuple(range(32)), heads=8, head_dim=128, block_size=BLOCK_SIZE, dtype="bfloat16")
@@ -41,7 +43,9 @@ def footprint_of(pipeline: PipelineConfig, stage: str) -> Footprint:
         runner = load_on_meta(module, checkpoint, pipeline, stage)
         if runner.spec.kv_layers:
             asked_length(config, runner, wants_gpu(pipeline, stage))  # refuses a length that the model cannot take
-        return Footprint.of(runner, config, choose_dtype(pipeline, stage), saved_adapter_elements(config))
+        dtype = choose_dtype(pipeline, stage)
+        footprint = Footprint.of(runner, config, dtype, saved_adapter_elements(config))
+        return footprint.with_remainder(f"{module} {pipeline.role(stage)} {dtype} {footprint.other_bytes}")
     _, checkpoint = locate(pipeline, stage)
     return Footprint(
         other_bytes=sum(path.stat().st_size for path in checkpoint.files(family.weights)),
@@ -76,9 +80,16 @@ def replica_footprints(pipeline: PipelineConfig, stage: str, numbers: Iterable[i
             number=number,
             config=config,
             footprint=footprint,
+            checkpoint=checkpoint_version(pipeline, stage),
         )
         for number in numbers
     ]
+
+
+def without_sharing(pipeline: PipelineConfig) -> PipelineConfig:
+    """Returns the pipeline as it is to be planned outside a server, where there is no weight holder."""
+    stages = {name: structs.replace(config, share_weights=False) for name, config in pipeline.stages.items()}
+    return structs.replace(pipeline, stages=stages)
 
 
 def plan_pipelines(pipelines: Sequence[PipelineConfig]) -> MemoryPlan:

@@ -1,6 +1,6 @@
 """Estimates from a stage's sizes how much of a GPU's memory it needs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omni_backend.config.parallel import shard_range
@@ -11,7 +11,9 @@ from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.quantization.fp8 import ROWS_AT_ONCE
 from omni_backend.layers.sharding import shard_layout, state_pages
 from omni_backend.runners.base import Runner
+from omni_backend.sharing.origin import derive
 from omni_backend.worker.quantized_sizes import QuantizedSizes
+from omni_backend.worker.shared_sizes import Piece, SharedSizes, pieces_of
 
 PROCESS_BYTES = 512 << 20  # outside torch's allocator: CUDA's context, and the libraries' code
 NCCL_BYTES = 1 << 30
@@ -38,6 +40,7 @@ class Demand:
     wanted_pool: int = 0  # the plan raises its default utilization to reach this
     fixed_pool: bool  # it takes no share of the memory that is left over
     offloaded: int = 0  # the weights that it keeps in host memory
+    shared: SharedSizes = field(default_factory=dict)  # the part of `weights` that other ranks on its GPU can share
 
     @property
     def least(self) -> int:
@@ -50,6 +53,7 @@ class Footprint:
 
     other_bytes: int  # of the weights that only the first rank has
     block_sizes: tuple[int, ...] = ()  # in bytes
+    pieces: tuple[Piece, ...] = ()
     quantized: QuantizedSizes = field(default_factory=QuantizedSizes)
     adapter_bytes: int = 0  # in each rank
     encoder_bytes: int = 0
@@ -90,6 +94,7 @@ class Footprint:
         return cls(
             other_bytes=spec.weight_bytes - sum(own_block_sizes),
             block_sizes=tuple(size * shards for size in own_block_sizes),
+            pieces=tuple(pieces_of(model)) if model else (),
             quantized=QuantizedSizes.of(model) if model else QuantizedSizes(),
             adapter_bytes=adapter_bytes,
             encoder_bytes=spec.encoder_bytes,
@@ -132,6 +137,28 @@ class Footprint:
             fixed_pool=bool(config.kv_cache_memory_bytes),
             offloaded=offloaded,
         )
+
+    def with_remainder(self, origin: str) -> "Footprint":
+        """Adds a piece for the weights outside the model, such as encoders. Only stages with one `origin` share it."""
+        listed = sum(piece.size for piece in self.pieces if piece.block is None)
+        return replace(self, pieces=(*self.pieces, Piece(origin, self.other_bytes - listed)))
+
+    def shared_sizes(self, config: StageConfig, rank: int, checkpoint: str) -> SharedSizes:
+        """Returns the pieces of a rank's weights that go to shared memory. `checkpoint` identifies their files."""
+        if not config.share_weights or config.cpu_offload:
+            return {}
+        parallel = config.parallel
+        place = parallel.place(rank)
+        shard = (parallel.tensor, place.tensor, parallel.expert, place.expert)
+        prefix = derive(checkpoint, str(config.quantization), shard)
+        own_layers = shard_range(self.model.num_layers if self.model else 0, place.pipeline, parallel.pipeline)
+        sizes = {}
+        for piece in self.pieces:
+            if piece.block is None and rank == 0:
+                sizes[f"{prefix} {piece.origin}"] = piece.size
+            elif piece.block in own_layers:
+                sizes[f"{prefix} {piece.origin}"] = piece.size // (parallel.tensor * parallel.expert)
+        return sizes
 
     def _weights(self, config: StageConfig, rank: int) -> tuple[int, int]:
         """Returns the bytes of a rank's weights on its GPU, and those in host memory."""

@@ -55,9 +55,11 @@ def load_rank(
         torch.backends.cuda.enable_cudnn_sdp(False)
     module, checkpoint = locate(pipeline, stage)
     store = None
-    if served and config.share_weights and not placement.offloads and gpu is None:
+    if served and config.share_weights and not placement.offloads:
         version = derive(files_version(checkpoint), placement.weight_format, config.parallel)
-        store = WeightStore(RunDir(served.server_pid), Hello(served.model, number, str(version)), placement.device)
+        hello = Hello(served.model, number, str(version))
+        planned_bytes = served.shared_bytes[number] if served.shared_bytes else 0
+        store = WeightStore(RunDir(served.server_pid), hello, placement.device, planned_bytes)
     with store.loading() if store else nullcontext():
         digest = digest_of(checkpoint)
         runner = load_runner(module, checkpoint, pipeline, stage, placement)

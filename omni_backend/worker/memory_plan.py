@@ -1,11 +1,14 @@
 """Places a server's stages on its GPUs, and gives each rank a memory budget.
 
 A rank needs memory for three things: its weights, its peak during a step, and its pool, which holds the pages of its KV
-cache. The memory that weights and peaks leave on a GPU is divided among the pools.
+cache. The memory that weights and peaks leave on a GPU is divided among the pools. Weights that several ranks
+share on a GPU count once.
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from statistics import mean
 from typing import Any
 
@@ -17,6 +20,7 @@ from omni_backend.kv.layout import ITEM_BYTES
 from omni_backend.layers.sharding import check_parallel
 from omni_backend.worker.footprint import Demand, Footprint
 from omni_backend.worker.placement import candidate_gpus
+from omni_backend.worker.shared_sizes import SharedSizes, duplicate_bytes, union
 
 UTILIZATION = 0.9  # the default of gpu_memory_utilization
 MAX_UTILIZATION = 0.95  # the default is raised up to this, if the stages would not fit or their pools would be small
@@ -32,6 +36,7 @@ class Gpu(Struct, frozen=True):
     free: int
     has_fp8: bool = False
     claimed: int = 0  # the bytes in the budgets of this server's stages that were planned earlier
+    shared: dict[str, int] = {}  # the shared weights among those
 
 
 class MemoryBudget(Struct, frozen=True):
@@ -45,6 +50,7 @@ class MemoryBudget(Struct, frozen=True):
     peak: int
     pool: int
     offloads: bool = False
+    shared: dict[str, int] = {}  # the pieces of `weights` that lie in shared memory. Other budgets may have them too.
 
     @property
     def budget(self) -> int:
@@ -61,10 +67,15 @@ class ReplicaFootprint:
     number: int  # its index among the stage's replicas
     config: StageConfig
     footprint: Footprint
+    checkpoint: str = ""  # identifies its files
 
-    @property
+    @cached_property
     def demands(self) -> list[Demand]:
-        return [self.footprint.demand(self.config, rank) for rank in range(self.config.parallel.ranks)]
+        demands = []
+        for rank in range(self.config.parallel.ranks):
+            shared = self.footprint.shared_sizes(self.config, rank, self.checkpoint)
+            demands.append(replace(self.footprint.demand(self.config, rank), shared=shared))
+        return demands
 
     @property
     def offloaded(self) -> int:
@@ -90,14 +101,16 @@ class _DoesNotFit(Exception):
 
 
 class _GpuTooSmall(_DoesNotFit):
-    def __init__(self, gpu: int, limit: int, ranks: Sequence[_PlacedRank]) -> None:
+    def __init__(self, gpu: int, limit: int, least: int, ranks: Sequence[_PlacedRank]) -> None:
         needs = ", ".join(
             f"{rank.replica.model} ({gigabytes(rank.demand.weights)} of weights, {gigabytes(rank.demand.peak)} at its "
             f"peak, and {gigabytes(rank.demand.least_pool)} of pages)"
             for rank in ranks
         )
-        total = gigabytes(sum(rank.demand.least for rank in ranks))
-        message = f"GPU {gpu} has {gigabytes(max(limit, 0))} for us, and would need {total}: {needs}"
+        message = f"GPU {gpu} has {gigabytes(max(limit, 0))} for us, and would need {gigabytes(least)}"
+        if saved := sum(rank.demand.least for rank in ranks) - least:
+            message += f", after sharing weights has saved {gigabytes(saved)}"
+        message += f": {needs}"
         largest_first = sorted(ranks, key=lambda rank: -rank.demand.least)
         super().__init__(message, [rank.replica for rank in largest_first])
 
@@ -113,6 +126,16 @@ class _HostTooSmall(_DoesNotFit):
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
+
+
+def total_bytes(budgets: Sequence[MemoryBudget]) -> int:
+    """Returns the memory that the ranks on one GPU take together."""
+    return sum(rank.budget for rank in budgets) - duplicate_bytes(rank.shared for rank in budgets)
+
+
+def bytes_shared_with_others(rank: MemoryBudget, plan: MemoryPlan) -> int:
+    others = [other for ranks in plan.values() for other in ranks if other.gpu == rank.gpu and other is not rank]
+    return duplicate_bytes([rank.shared, union(other.shared for other in others)])
 
 
 def plan_memory(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_free_bytes: int) -> MemoryPlan:
@@ -174,7 +197,15 @@ def _plan_with_offloading(replicas: Sequence[ReplicaFootprint], gpus: Sequence[G
 def _plan(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit: int) -> MemoryPlan:
     if sum(replica.offloaded for replica in replicas) > max(host_limit, 0):
         raise _HostTooSmall(host_limit, replicas)
-    placed = _place(replicas, gpus)
+    try:
+        return _budgets(replicas, gpus, _place(replicas, gpus, gathers=False))
+    except _GpuTooSmall:
+        with suppress(_GpuTooSmall):
+            return _budgets(replicas, gpus, _place(replicas, gpus, gathers=True))
+        raise
+
+
+def _budgets(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], placed: Sequence[_PlacedRank]) -> MemoryPlan:
     pools: dict[_PlacedRank, int] = {}
     for index, gpu in enumerate(gpus):
         pools |= _pool_sizes(index, gpu, [rank for rank in placed if rank.gpu == index])
@@ -186,6 +217,7 @@ def _plan(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], host_limit:
             peak=rank.demand.peak,
             pool=pools[rank],
             offloads=bool(rank.replica.config.cpu_offload),
+            shared=dict(rank.demand.shared),
         )
         plan[rank.replica.model] += (budget,)
     return plan
@@ -196,24 +228,37 @@ def _usable_bytes(gpu: Gpu, utilization: float) -> int:
     return min(int(utilization * gpu.total) - gpu.claimed, gpu.free - MARGIN_BYTES)
 
 
-def _place(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu]) -> list[_PlacedRank]:
+def _least_bytes(demands: Sequence[Demand], present: SharedSizes) -> int:
+    """Returns the least that these ranks need together on a GPU that has the shared weights `present` already."""
+    return sum(demand.least for demand in demands) - duplicate_bytes([present, *(each.shared for each in demands)])
+
+
+def _place(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], gathers: bool) -> list[_PlacedRank]:
     """Gives each rank a GPU.
 
     The replicas whose settings name their GPUs are placed first. The others follow from the largest to the smallest,
-    each on the GPUs with the most memory left.
+    each on the GPUs where it leaves the most memory. That spreads the work. With `gathers`, a rank instead goes where
+    it finds most of its weights, if it fits there.
     """
     room = [_usable_bytes(gpu, MAX_UTILIZATION) for gpu in gpus]
+    present = [dict(gpu.shared) for gpu in gpus]
+
+    def merit(demand: Demand, index: int) -> tuple[int, int]:
+        needed = _least_bytes([demand], present[index])
+        found = demand.least - needed if gathers and needed <= room[index] else 0
+        return found, room[index] - needed
+
     placed = []
     for replica in sorted(replicas, key=lambda each: (not each.config.gpus, -each.demands[0].least)):
-        candidates = candidate_gpus(replica.config, len(gpus))
-        demands = replica.demands
-        if replica.config.gpus:  # the replicas' ranks take the named GPUs in turn, and then start again at the first
-            first = replica.number * len(demands)
-            chosen = [candidates[(first + rank) % len(candidates)] for rank in range(len(demands))]
-        else:
-            chosen = sorted(candidates, key=lambda index: -room[index])
-        for demand, index in zip(demands, chosen, strict=False):
-            room[index] -= demand.least
+        candidates = list(candidate_gpus(replica.config, len(gpus)))
+        for rank, demand in enumerate(replica.demands):
+            if replica.config.gpus:  # the replicas' ranks take the named GPUs in turn, and then start again
+                index = candidates[(replica.number * len(replica.demands) + rank) % len(candidates)]
+            else:
+                index = max(candidates, key=partial(merit, demand))
+                candidates.remove(index)
+            room[index] -= _least_bytes([demand], present[index])
+            present[index] |= demand.shared
             placed.append(_PlacedRank(replica, demand, index))
     return placed
 
@@ -227,9 +272,9 @@ def _pool_sizes(index: int, gpu: Gpu, ranks: Sequence[_PlacedRank]) -> dict[_Pla
     highest_setting = max((rank.replica.config.gpu_memory_utilization or 0 for rank in ranks), default=0)
     usual_limit = _usable_bytes(gpu, max(UTILIZATION, highest_setting))
     hard_limit = _usable_bytes(gpu, max(MAX_UTILIZATION, highest_setting))
-    least = sum(rank.demand.least for rank in ranks)
+    least = _least_bytes([rank.demand for rank in ranks], gpu.shared)
     if ranks and least > hard_limit:
-        raise _GpuTooSmall(index, hard_limit, ranks)
+        raise _GpuTooSmall(index, hard_limit, least, ranks)
 
     growing = [rank for rank in ranks if not rank.demand.fixed_pool]
     wanted = least + sum(rank.demand.wanted_pool - rank.demand.least_pool for rank in growing)
@@ -257,9 +302,9 @@ def _tokens_within_setting(index: int, gpu: Gpu, ranks: Sequence[_PlacedRank]) -
     if not given:
         return None
     limit = int(mean(given) * gpu.total)
-    least = sum(rank.demand.least for rank in ranks)
+    least = _least_bytes([rank.demand for rank in ranks], present={})
     if least > limit:
-        raise _GpuTooSmall(index, limit, ranks)
+        raise _GpuTooSmall(index, limit, least, ranks)
     return _tokens_for_each(limit - least, [rank for rank in ranks if not rank.demand.fixed_pool])
 
 
@@ -289,6 +334,7 @@ def _changes_to_try(gpus: Sequence[Gpu], largest: ReplicaFootprint) -> Iterator[
     """Yields changes of settings, the least disruptive first. The value None unsets a setting."""
     yield {"devices": "auto"}
     yield {"gpu_memory_utilization": None}
+    yield {"share_weights": True}
     yield {"kv_cache_memory_bytes": None, "max_model_len": None}
     for kind in ("tensor", "pipeline"):
         for size in range(2, len(gpus) + 1):
@@ -335,7 +381,7 @@ def _changed(replica: ReplicaFootprint, change: dict[str, Any]) -> ReplicaFootpr
     footprint = replica.footprint
     if config.devices == "cpu" and _needs_gpu(config):
         return replica
-    if change.keys() <= {"devices", "num_replicas"}:
+    if change.keys() <= {"devices", "num_replicas", "share_weights"}:
         return replace(replica, config=config)
     if footprint.model is None or (config.kv_cache_memory_bytes and config.gpu_memory_utilization):
         return replica
@@ -372,6 +418,7 @@ def _quantized(footprint: Footprint, config: StageConfig) -> Footprint:
     return replace(
         footprint,
         block_sizes=tuple(int(size * share) for size in footprint.block_sizes),
+        pieces=tuple(piece if piece.block is None else piece.scaled(share) for piece in footprint.pieces),
         other_bytes=footprint.other_bytes + int(footprint.quantized.tied_weights * head_weight_bytes),
     )
 

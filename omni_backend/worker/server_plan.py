@@ -22,8 +22,10 @@ from omni_backend.host.memory import available_bytes
 from omni_backend.host.processes import flags
 from omni_backend.host.rundir import RunDir
 from omni_backend.worker.estimate import replica_footprints, visible_gpus
-from omni_backend.worker.memory_plan import MemoryBudget, MemoryPlan, plan_memory
+from omni_backend.worker.memory_plan import MemoryBudget, MemoryPlan, plan_memory, total_bytes
 from omni_backend.worker.placement import wants_gpu
+from omni_backend.worker.shared_sizes import union
+from omni_backend.worker.weights_version import checkpoint_version
 
 PLAN_SECONDS = 3600.0  # a family of another package may have to fetch its weights for it
 _FILE = "memory-plan.json"
@@ -48,14 +50,17 @@ def memory_budgets_in(
     model = pipeline.stage_model(stage, replica)
     with run.turn("memory-plan"):
         plan = msgspec.json.decode("".join(run.marks(_FILE)) or "{}", type=MemoryPlan)
-        if run.marks(f"{model}.planned") != [_settings(pipeline, stage)]:  # a reload has changed the settings
-            plan.pop(model, None)
+        replaced: tuple[MemoryBudget, ...] = ()
+        if run.marks(f"{model}.planned") != [_settings(pipeline, stage)]:  # the settings or the checkpoint has changed
+            replaced = plan.pop(model, ())
         if model in plan:
             return plan[model]
+        for outdated in _outdated_and_stopped(run, pipeline):
+            plan.pop(outdated, None)
         named_models = flags(run.server_pid, "--load-model")
         stages = [_StageToPlan(pipeline, stage, [replica])]
         stages += _unplanned(repository, named_models, planned={*plan, model})
-        plan |= _plan_in_child(stages, plan)
+        plan |= _plan_in_child(stages, plan, replaced)
         run.put(_FILE, msgspec.json.encode(plan))
         for each in stages:
             for number in each.replicas:
@@ -72,11 +77,27 @@ def check_memory(pipelines: Sequence[PipelineConfig]) -> None:
             if wants_gpu(pipeline, stage):
                 stages.append(_StageToPlan(pipeline, stage, list(range(config.num_replicas))))
     if stages:
-        _plan_in_child(stages, {})
+        _plan_in_child(stages, {}, ())
 
 
 def _settings(pipeline: PipelineConfig, stage: str) -> str:
-    return repr((pipeline.model_of(stage), pipeline.stages[stage]))
+    return repr((checkpoint_version(pipeline, stage), pipeline.stages[stage]))
+
+
+def _outdated_and_stopped(run: RunDir, pipeline: PipelineConfig) -> list[str]:
+    """Returns the pipeline's models that do not serve, and were planned with other settings or another checkpoint.
+
+    Their budgets must not keep the new weights out, where a GPU has no room for both the old and the new.
+    """
+    models = []
+    for stage, config in pipeline.stages.items():
+        for number in range(config.num_replicas):
+            model = pipeline.stage_model(stage, number)
+            with run.open_instances(model) as instances:
+                is_serving = any(instance.serving_since and instance.alive() for instance in instances)
+            if not is_serving and run.marks(f"{model}.planned") != [_settings(pipeline, stage)]:
+                models.append(model)
+    return models
 
 
 def _unplanned(repository: Path, named_models: Sequence[str], planned: set[str]) -> list[_StageToPlan]:
@@ -110,10 +131,11 @@ def _will_load(pipeline: PipelineConfig, named_models: Sequence[str], planned: s
     return not models.isdisjoint({*named_models, *planned})
 
 
-def _plan_in_child(stages: Sequence[_StageToPlan], earlier: MemoryPlan) -> MemoryPlan:
+def _plan_in_child(stages: Sequence[_StageToPlan], earlier: MemoryPlan, replaced: Sequence[MemoryBudget]) -> MemoryPlan:
     command = [sys.executable, "-P", "-c", _MAIN]
     try:
-        answer = subprocess.check_output(command, input=pickle.dumps((stages, earlier)), timeout=PLAN_SECONDS)
+        question = pickle.dumps((stages, earlier, replaced))
+        answer = subprocess.check_output(command, input=question, timeout=PLAN_SECONDS)
     except subprocess.SubprocessError as error:
         raise StartError(f"memory: the plan could not be made: {error}") from None
     result = pickle.loads(answer)
@@ -122,8 +144,11 @@ def _plan_in_child(stages: Sequence[_StageToPlan], earlier: MemoryPlan) -> Memor
     return result
 
 
-def _plan(stages: Sequence[_StageToPlan], earlier: MemoryPlan) -> MemoryPlan:
-    """Plans the stages into what an earlier plan has left. The first of them is the one that is starting."""
+def _plan(stages: Sequence[_StageToPlan], earlier: MemoryPlan, replaced: Sequence[MemoryBudget]) -> MemoryPlan:
+    """Plans the stages into what an earlier plan has left. The first of them is the one that is starting.
+
+    `replaced` are that stage's budgets from before a reload.
+    """
     starting, *others = stages
     replicas = replica_footprints(*starting)
     for other in others:
@@ -133,16 +158,20 @@ def _plan(stages: Sequence[_StageToPlan], earlier: MemoryPlan) -> MemoryPlan:
     earlier_ranks = [rank for ranks in earlier.values() for rank in ranks]
     gpus = []
     for index, gpu in enumerate(visible_gpus()):
-        claimed = sum(rank.budget for rank in earlier_ranks if rank.gpu == index)
-        gpus.append(replace(gpu, claimed=claimed))
+        ranks = [rank for rank in earlier_ranks if rank.gpu == index]
+        shared = union(rank.shared for rank in ranks)
+        # The holder still has the replaced worker's weights. The new worker will either use them or have them freed.
+        held = union(rank.shared for rank in replaced if rank.gpu == index)
+        free = min(gpu.free + sum(size for key, size in held.items() if key not in shared), gpu.total)
+        gpus.append(replace(gpu, claimed=total_bytes(ranks), shared=shared, free=free))
     return plan_memory(replicas, gpus, available_bytes())
 
 
 def main() -> None:
     with open(os.dup(1), "wb") as answer:
         os.dup2(2, 1)  # what libraries print must not mix with the answer
-        stages, earlier = pickle.load(sys.stdin.buffer)
+        question = pickle.load(sys.stdin.buffer)
         try:
-            pickle.dump(_plan(stages, earlier), answer)
+            pickle.dump(_plan(*question), answer)
         except StartError as error:
             pickle.dump(error, answer)

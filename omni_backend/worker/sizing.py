@@ -43,6 +43,8 @@ def size_stage(
     limits = _limits(config, loaded, pipeline.role(stage), on_gpu=budget is not None)
     if not loaded.layout.layers:
         return _size_without_kv(pipeline, stage, loaded, budget, limits)
+    if budget is not None and loaded.store:
+        budget -= loaded.store.budget_bytes
     needed = 0 if budget is None else _measure(pipeline, stage, loaded, budget, limits)
     own_room = pool_bytes(config, loaded.runner.spec.weight_bytes, budget, needed), loaded.layout.page_bytes
     memory, page_bytes = min([own_room, *others_room()], key=lambda room: room[0] // room[1])

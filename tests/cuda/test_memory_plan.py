@@ -18,7 +18,7 @@ from omni_backend.models.registry import open_pipeline
 from omni_backend.worker import estimate, server_plan
 from omni_backend.worker.estimate import footprint_of, plan_pipelines
 from omni_backend.worker.load import load_rank
-from omni_backend.worker.memory_plan import HOST_PROCESS_BYTES, MARGIN_BYTES
+from omni_backend.worker.memory_plan import HOST_PROCESS_BYTES, MARGIN_BYTES, bytes_shared_with_others, total_bytes
 from tests.cuda.scenarios import save_with_adapters
 from tests.simulated_cuda.state import H100_BYTES as H100
 from tests.support import published as more
@@ -43,7 +43,14 @@ def pipeline(tmp_path_factory):
 
     def once(pipeline, stage):
         config = pipeline.stages[stage]
-        key = pipeline.model_of(stage), stage, pipeline.role(stage), config.quantization, config.lora_folder
+        key = (
+            pipeline.model_of(stage),
+            stage,
+            pipeline.role(stage),
+            config.dtype,
+            config.quantization,
+            config.lora_folder,
+        )
         return footprints.get(key) or footprints.setdefault(key, footprint_of(pipeline, stage))
 
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -57,12 +64,12 @@ def plan(monkeypatch, set_hardware):
         set_hardware(gpus=gpus, memory_bytes=total, used_by_others=taken)
         monkeypatch.setattr(estimate, "available_bytes", lambda: host)
         found = plan_pipelines(pipelines)
-        used = defaultdict(int)
+        on_gpus = defaultdict(list)
         for ranks in found.values():
             assert len({rank.gpu for rank in ranks}) == len(ranks)
             for rank in ranks:
-                used[rank.gpu] += rank.budget
-        assert max(used.values()) <= most * total
+                on_gpus[rank.gpu].append(rank)
+        assert max(map(total_bytes, on_gpus.values())) <= most * total
         return found
 
     return plan
@@ -106,6 +113,41 @@ def test_hunyuan_image3_on_eight_gpus_is_refused_with_the_split_that_fits(pipeli
     assert blocks + 2 < weights(ar) < blocks + 6 and min(rank.pool for rank in ar + diffusion) > 10 * GB
 
 
+def test_hunyuan_image3_fits_four_gpus_because_its_stages_share_the_blocks(pipeline, plan):
+    with pytest.raises(StartError) as error:
+        plan([pipeline("hunyuan_image3")], 4)
+    assert advice(error) == ["stages.ar.tensor_parallel_size=4", "stages.diffusion.tensor_parallel_size=4"]
+    found = plan([pipeline("hunyuan_image3", *advice(error))], 4, most=0.95)
+    ar, diffusion = found.values()
+    assert [rank.gpu for rank in ar] == [rank.gpu for rank in diffusion] == [0, 1, 2, 3]
+    matrices = 2 * 32 * 4096 * (4096 + 2 * 1024 + 4096 + 65 * 3 * 3072)
+    first, *others = (bytes_shared_with_others(rank, found) for rank in diffusion)
+    assert others == [matrices // 4] * 3 and first > matrices // 4  # the first ranks share the patch embedding too
+    assert min(rank.pool for rank in ar + diffusion) >= 32_768 * (32 * 2 * 2 * 128 * 2)  # tokens, and bytes of each
+    with pytest.raises(StartError) as error:
+        plan([pipeline("hunyuan_image3", "tensor_parallel_size=4", "share_weights=false")], 4)
+    assert advice(error) == ["stages.ar.share_weights=true", "stages.diffusion.share_weights=true"]
+
+
+def test_stages_that_share_are_put_together_only_if_nothing_else_fits(pipeline, plan):
+    def gpus(total):
+        found = plan([pipeline("bagel"), pipeline("qwen3_8b", "kv_cache_memory_bytes=8GB")], 2, 0.95, total)
+        return [rank.gpu for (rank,) in found.values()]
+
+    assert gpus(H100) == [0, 1, 1]
+    assert gpus(50 << 30) == [0, 0, 1]
+
+
+@pytest.mark.parametrize("setting", ["dtype=float16", "quantization=fp8", "share_weights=false", "cpu_offload=true"])
+def test_weights_in_another_form_are_not_counted_as_shared(pipeline, plan, setting):
+    def shared(*settings):
+        found = plan([pipeline("qwen3_8b"), pipeline("qwen3_8b", "name=other", *settings)])
+        return bytes_shared_with_others(found["text_ar"][0], found)
+
+    assert shared() == pytest.approx(2 * 8_190_735_360, rel=1e-4)
+    assert shared(setting) < 0.1 * shared()
+
+
 def test_bagel_on_one_gpu(pipeline, plan):
     (ar,), (diffusion,) = plan([pipeline("bagel")]).values()
     assert ar.weights / GB == pytest.approx(29.21 + 0.07, abs=0.02)  # its file, and the VAE's encoder
@@ -123,7 +165,8 @@ def test_three_pipelines_share_one_gpu(pipeline, plan):
         "text_ar": 36 * 8 * 128,
         "speech_ar": 30 * 3 * 64,
     }
-    assert all(29_500 < found[model][0].pool / (4 * size) < 34_500 for model, size in token_bytes.items())
+    tokens = [found[model][0].pool / (4 * size) for model, size in token_bytes.items()]
+    assert 32_000 < min(tokens) <= max(tokens) < min(tokens) + 5_000, tokens
 
 
 def test_the_three_default_pipelines_share_a_small_gpu(plan):
@@ -153,18 +196,18 @@ def test_what_others_use_of_a_gpu_is_left_to_them(pipeline, plan):
 
 def test_a_pipelines_share_and_a_pools_size_hold_and_the_others_get_the_rest(pipeline, plan):
     found = plan([pipeline("omnigen", "gpu_memory_utilization=0.4"), pipeline("qwen3_8b", "kv_cache_memory_bytes=1GB")])
-    assert found["image_ar"][0].budget + found["image_diffusion"][0].budget == pytest.approx(0.4 * H100, rel=1e-4)
+    assert total_bytes(found["image_ar"] + found["image_diffusion"]) == pytest.approx(0.4 * H100, rel=1e-4)
     assert found["text_ar"][0].pool == GB
 
 
 @pytest.mark.parametrize(
     ("model", "settings", "gpus", "gib", "expected"),
     [
-        ("bagel", [], 1, 48, ["stages.ar.quantization=fp8", "stages.diffusion.quantization=fp8"]),
-        ("bagel", ["devices=0"], 2, 48, ["stages.ar.devices=auto"]),
+        ("bagel", [], 1, 32, ["stages.ar.quantization=fp8", "stages.diffusion.quantization=fp8"]),
+        ("bagel", ["devices=0", "share_weights=false"], 2, 48, ["stages.ar.devices=auto"]),
         ("qwen3_8b", ["kv_cache_memory_bytes=70GB"], 1, 80, ["no kv_cache_memory_bytes"]),
         ("qwen3_8b", ["gpu_memory_utilization=0.1"], 1, 80, ["no gpu_memory_utilization"]),
-        ("qwen3_8b", ["num_replicas=5"], 1, 80, ["stages.ar.num_replicas=1"]),
+        ("qwen3_8b", ["num_replicas=8"], 1, 20, ["stages.ar.num_replicas=1"]),
         ("qwen3_omni", [], 2, 48, ["stages.thinker.tensor_parallel_size=2"]),
         ("qwen3_omni", [], 1, 24, ["stages.thinker.devices=cpu"]),
     ],
@@ -196,13 +239,34 @@ def test_the_stages_of_a_repository_get_one_plan_and_a_later_one_what_is_left(pi
     asking = [(text, "ar"), (image, "diffusion"), (image, "ar"), (text, "ar")]
     ranks = [server_plan.memory_budgets_in(run, tmp_path / "models", *each, 0)[0] for each in asking]
     assert len(plans) == 1 and ranks[0] == ranks[3]
-    assert sum(rank.budget for rank in ranks[:3]) == pytest.approx(0.9 * H100, rel=1e-4)
-    with pytest.raises(StartError, match="GPU 0 has 4.3 GB for us, and would need .*: text_ar_1 "):
-        server_plan.memory_budgets_in(run, tmp_path / "models", text, "ar", 1)
+    assert total_bytes(ranks[:3]) == pytest.approx(0.9 * H100, rel=1e-4)
+    with pytest.raises(StartError, match="GPU 0 has 4.3 GB for us, and would need .*: late_ar "):
+        server_plan.memory_budgets_in(
+            run, tmp_path / "models", pipeline("qwen3_8b", "name=late", "dtype=float16"), "ar", 0
+        )
 
     smaller = pipeline("qwen3_8b", "kv_cache_memory_bytes=8GiB")  # as after a reload
     (rank,) = server_plan.memory_budgets_in(run, tmp_path / "models", smaller, "ar", 0)
     assert rank.pool == pytest.approx(8 << 30, rel=1e-3) and rank.pool != ranks[0].pool
+
+
+def test_a_later_stage_shares_with_the_planned_ones_unless_the_checkpoint_has_changed(one_gpu, tmp_path, monkeypatch):
+    folder = published.qwen3_8b(tmp_path / "model")
+    text = open_pipeline("text-split", str(folder), ["kv_cache_memory_bytes=28GB"])
+    export([text], tmp_path / "models")
+    monkeypatch.setattr("omni_backend.host.rundir.ROOT", tmp_path)
+    monkeypatch.setattr(server_plan, "_plan_in_child", server_plan._plan)
+    run = RunDir(os.getpid())
+    server_plan.memory_budgets_in(run, tmp_path / "models", text, "prefill", 0)
+    prefill = run.enter("text_prefill")
+    prefill.serve()
+    reloaded = open_pipeline("text-split", str(folder), ["kv_cache_memory_bytes=29GB"])
+    assert server_plan.memory_budgets_in(run, tmp_path / "models", reloaded, "decode", 0)[0].pool == 29 * GB
+    (folder / "model.safetensors").write_bytes(b"")
+    with pytest.raises(StartError, match="GPU 0 has .* text_decode"):  # a second copy does not fit
+        server_plan.memory_budgets_in(run, tmp_path / "models", reloaded, "decode", 0)
+    prefill.close()  # as when it is unloaded
+    assert server_plan.memory_budgets_in(run, tmp_path / "models", reloaded, "decode", 0)[0].pool == 29 * GB
 
 
 def test_omni_serve_refuses_what_cannot_fit_before_it_looks_for_weights(pipeline, one_gpu):

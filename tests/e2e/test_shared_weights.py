@@ -13,7 +13,7 @@ from tests.support.load import Load
 from tests.support.pictures import largest_error
 from tests.support.recovery import EXPLICIT, LONG, is_running, post, reload
 from tests.support.server import Served, eventually, omni
-from tests.support.sharing import held_segments, server_holder
+from tests.support.sharing import held_segments, megabytes_read, server_holder
 
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 2, "seed": 1}
 MOST_COPIES = 1.15
@@ -39,11 +39,6 @@ def proportional_bytes(server, folder):
 
 def weights_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
-
-
-def megabytes_read(server):
-    """By each worker that has started so far."""
-    return [float(size) for size in re.findall(r"of shared weights, and has read ([\d.]+) MB", server.log)]
 
 
 @pytest.mark.parametrize(

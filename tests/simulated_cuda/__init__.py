@@ -6,6 +6,7 @@ lists the rules, and what the simulation cannot show.
     state.py       the simulated hardware, and the record of faults, waits and launches
     streams.py     streams and events, and the detection of races between them
     memory.py      device allocations and pinned host memory
+    driver.py      the driver's functions for memory that processes share
     tensor.py      the tensor class, and how an op runs on it
     op_rules.py    what CUDA refuses of an op's arguments, and which ops make the host wait
     graphs.py      capture and replay

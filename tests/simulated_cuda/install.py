@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from omni_backend.transfer.nixl_build import load_nixl
-from tests.simulated_cuda import generators, graphs, kernels, memory, nccl, streams
+from tests.simulated_cuda import driver, generators, graphs, kernels, memory, nccl, streams
 from tests.simulated_cuda.state import HARDWARE_VARIABLE, hardware
 from tests.simulated_cuda.tensor import dispatch
 
@@ -50,6 +50,7 @@ def install():
     torch.Tensor.pin_memory = memory.pin_memory
     torch.Tensor.is_pinned = memory.is_pinned
     torch.__future__.set_swap_module_params_on_conversion(True)  # a parameter changes its class when it is moved
+    driver.install()
     kernels.install()
     nccl.install()
     # The real NIXL moves the pages. It is told that they are host memory, which they are.

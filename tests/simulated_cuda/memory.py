@@ -15,6 +15,7 @@ MAX_POISONED_BYTES = 1 << 26  # a larger allocation is left untouched, so that a
 _allocations = weakref.WeakValueDictionary()  # by the identity of the host storage that has their bytes
 _allocated_bytes = Counter()  # of each device
 _peak_bytes = Counter()
+mapped_bytes = Counter()  # of each device, through the driver and not through torch's allocator
 _pinned_ranges = {}  # from the first address of each to its end
 
 
@@ -43,6 +44,12 @@ def allocation_of(host_tensor, device):
     return allocation
 
 
+def outside_allocator(host_tensor, device):
+    """Makes the allocation of a tensor whose memory torch's allocator does not count."""
+    allocation = _allocations[host_tensor.untyped_storage()._cdata] = Allocation(device, 0)
+    return allocation
+
+
 def allocated_bytes(device=None):
     return _allocated_bytes[device_index(device)]
 
@@ -57,7 +64,7 @@ def reset_peak(device=None):
 
 def mem_get_info(device=None):
     """Returns the free and the total bytes. Other processes' allocations are not seen."""
-    used = CONTEXT_BYTES + allocated_bytes(device)
+    used = CONTEXT_BYTES + allocated_bytes(device) + mapped_bytes[device_index(device)]
     if device_index(device) == 0:
         used += hardware.used_by_others
     return hardware.memory_bytes - used, hardware.memory_bytes

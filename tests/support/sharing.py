@@ -1,6 +1,7 @@
 """Lets the test's own process stand for a tritonserver, with a real weight holder."""
 
 import os
+import re
 import signal
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -50,6 +51,11 @@ def held_segments(pid):
                 status = link.stat()
                 segments[status.st_ino] = status.st_blocks * 512
     return segments
+
+
+def megabytes_read(server):
+    """From the checkpoint, by each worker of a `Served` that has started so far."""
+    return [float(size) for size in re.findall(r"of shared weights, and has read ([\d.]+) MB", server.log)]
 
 
 def server_holder(server):

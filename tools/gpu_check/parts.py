@@ -113,6 +113,10 @@ def _benchmark(name: str, target: str) -> Benchmark:
 PARTS: dict[str, Part] = {
     "doctor": Doctor("The devices, Triton, each kernel at an 8B model's shapes, and NIXL's rate.", max_minutes=3),
     "image": Tests("Prompt to image through the real server, against diffusers.", _files("server")),
+    "sharing": Tests(
+        "Two stages share one copy of the weights, which cannot be written, and outlasts a worker and the holder.",
+        (*_files("shared_weights"), "-m", "not simulated"),
+    ),
     "omnigen": _benchmark("omnigen", "125 ms"),
     "dense": _benchmark("dense", "6.0 ms for one client, and 11 ms for 64"),
     "restart": Tests(
