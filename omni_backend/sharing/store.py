@@ -1,6 +1,5 @@
 """Gives the layers their weights from the server's one copy. The first worker that needs a weight makes it."""
 
-import gc
 import logging
 import threading
 import time
@@ -118,8 +117,10 @@ class WeightStore:
             _active.reset(token)
 
     def finish_loading(self) -> None:
-        """Lets go of the entries that the model has not kept. If the holder dies, a new one gets the others."""
-        gc.collect()
+        """Lets go of the entries that the model has not kept. If the holder dies, a new one gets the others.
+
+        The caller runs the garbage collector first.
+        """
         self._entries = {
             key: entry for key, entry in self._entries.items() if not entry.segment or self._memory.is_in_use(key)
         }

@@ -1,5 +1,6 @@
 """Loads a stage's worker from its settings."""
 
+import gc
 import logging
 import socket
 import time
@@ -120,6 +121,8 @@ def _build(
         budget = memory_budget.budget + held_before_loading(gpu)
     loaded = load_rank(pipeline, stage, 0, gpu, served)
     if loaded.store:
+        gc.collect()
+        gc.freeze()  # so that the worker's later collections do not take another third of a second each
         loaded.store.finish_loading()
     runner = loaded.runner
     fallbacks = _agree_on_kernels(loaded, rank_workers)

@@ -66,11 +66,11 @@ class RankWorker:
         fallbacks = loaded.fallbacks
         store = loaded.store
         del loaded, spec  # frees the family's encoders and decoders, which only the first rank runs
+        gc.collect()
         if store:
             store.finish_loading()
         if store and self._budget is not None:
             self._budget -= store.budget_bytes
-        gc.collect()
         gc.freeze()  # else each full collection would hold up a step for a third of a second
         gc.enable()
         self._placement.adopt_thread()
