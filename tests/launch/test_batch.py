@@ -2,10 +2,12 @@
 
 import asyncio
 import base64
+import errno
 import json
 import os
 import signal
 import subprocess
+import sys
 import threading
 import tracemalloc
 from collections import Counter
@@ -19,7 +21,7 @@ from omni_backend.errors import StartError
 from omni_backend.gateway.backend import Backend, Model
 from omni_backend.gateway.errors import ApiError, bad
 from omni_backend.launch import cli
-from omni_backend.launch.batch import gateway_client, pace, runner
+from omni_backend.launch.batch import gateway_client, input_file, pace, runner
 from omni_backend.launch.batch.index import Index
 from omni_backend.launch.batch.input_file import read_input
 from omni_backend.launch.batch.output_file import OutputFile
@@ -62,6 +64,8 @@ def triton(monkeypatch, tmp_path):
             raise ApiError(503, "a stage is down")
         stats = {"stages": {"only": {"cached_tokens": 0}}}
         text = {"texts": [prompt.upper()], "num_output_tokens": [1], "finish_reasons": ["stop"]}
+        if prompt == "surrogate":
+            text["texts"] = ["half of \ud83d"]
         yield Result(**text, image_files=[IMAGE], video_files=[VIDEO], stats=stats)
 
     async def models(self):
@@ -161,6 +165,52 @@ def test_a_bad_line_gets_its_error_and_the_rest_run(triton):
     assert sorted(triton.prompts) == ["a", "refuse", "z"]
 
 
+def test_a_bad_line_never_has_the_custom_id_of_a_result(triton):
+    write(line("a"), line("a", url="/none"), line("b", url="/none"), line("b"), line("c", url="/none"))
+    results = batch(triton)
+    assert [each["custom_id"] for each in results] == ["a", None, None, "b", "c"]
+    assert texts([results[0], results[3]]) == answers("ab")
+
+
+@pytest.mark.parametrize("excess", [0, 1, 1000])
+def test_a_line_that_is_too_long_fails_alone(triton, monkeypatch, excess):
+    monkeypatch.setattr(input_file, "MAX_LINE_CHARACTERS", 200)
+    write(line("a").ljust(200), line("b").ljust(201 + excess), line("c"), "{")
+    first, long, third, last = batch(triton)
+    assert texts([first, third]) == answers("ac")
+    assert (long["error"]["code"], long["error"]["line"], last["error"]["line"]) == ("request_too_large", 2, 4)
+
+
+def test_no_depth_of_nesting_stops_the_reading(tmp_path):
+    depths = range(sys.getrecursionlimit() - 200, sys.getrecursionlimit())
+    lines = [line("a", nested="X").replace('"X"', "[" * depth + "]" * depth) for depth in depths]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    assert len(list(read_input(tmp_path / "in.jsonl"))) == len(lines)
+
+
+def test_an_answer_that_is_not_valid_unicode_is_written_and_kept(triton):
+    write(line("surrogate"), line("a"))
+    for _ in range(2):
+        assert texts(batch(triton)) == [("surrogate", "half of ?"), ("a", "A")]
+    assert len(triton.prompts) == 2
+
+
+def test_an_error_in_another_servers_form_does_not_keep_the_batch_from_going_on(triton, monkeypatch):
+    errors = {
+        "number": {"code": 400, "type": "BadRequestError", "message": "no", "param": None},
+        "list": {"code": "bad", "type": "bad", "message": ["no"], "param": 1},
+    }
+
+    async def send(self, request):
+        return gateway_client._failure(400, None, json.dumps({"error": errors[request.custom_id]}).encode())
+
+    write(*map(line, errors))
+    with monkeypatch.context() as patched, pytest.raises(StartError, match="0 of 2 requests done"):
+        patched.setattr(gateway_client.GatewayClient, "send", send)
+        batch(triton)
+    assert texts(batch(triton)) == answers(errors)
+
+
 @pytest.mark.parametrize(
     ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("utf-8", "\r")]
 )
@@ -246,6 +296,33 @@ def test_a_half_written_last_line_runs_again(triton, tmp_path):
         (tmp_path / "out.jsonl").write_bytes(first + tail)
         assert texts(batch(triton)) == answers("ab") and raw_output().startswith(first)
     assert Counter(triton.prompts) == {"a": 1, "b": 6}
+
+
+def test_a_full_disk_leaves_whole_lines_and_the_batch_goes_on(triton):
+    prompts = [f"p{number}" for number in range(20)]
+    write(*map(line, prompts))
+    command = ["prlimit", "--fsize=3000", BIN / "omni", *arguments(triton)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
+    assert done.returncode == 1 and "out.jsonl: File too large" in done.stderr
+    kept = [each["custom_id"] for each in output()]
+    assert texts(batch(triton)) == answers(prompts)
+    assert kept and all(triton.prompts.count(prompt) == 1 for prompt in kept)
+
+
+def test_a_sort_that_fails_or_is_killed_loses_no_result(triton, monkeypatch, tmp_path):
+    def fill_the_disk(self, target):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    write(line("slow"), line("a"))
+    with monkeypatch.context() as patched, pytest.raises(StartError, match="No space.*Its results are kept"):
+        patched.setattr(OutputFile, "_copy_results", fill_the_disk)
+        batch(triton)
+    assert texts(output()) == answers(["a", "slow"])
+    for _ in range(2):  # The output is already sorted the second time.
+        (tmp_path / ".out.jsonl.partial").write_bytes(raw_output()[:-9])  # what a kill during the sort leaves
+        assert texts(batch(triton)) == answers(["slow", "a"])
+        assert sorted(os.listdir()) == ["in.jsonl", "out.jsonl"]
+    assert len(triton.prompts) == 2
 
 
 def test_only_mended_and_new_lines_run_and_a_finished_batch_needs_no_server(triton):

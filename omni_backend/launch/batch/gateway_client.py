@@ -185,10 +185,12 @@ def _fields_of(reply: Reply) -> Json:
 
 def _failure(status: int, request_id: str | None, content: bytes) -> Reply:
     """Makes the reply for OpenAI's error body, or for whatever else a proxy has sent."""
-    with suppress(ValueError, KeyError, TypeError):
+    with suppress(ValueError, KeyError, TypeError, msgspec.ValidationError):
         body = json.loads(content)
         fields = body["error"]
-        error = Error(code=fields["code"] or fields["type"], message=fields["message"], param=fields["param"])
+        code = str(fields["code"] or fields["type"])
+        # The types are checked, since the next run would not take a line with others for its own.
+        error = msgspec.convert({"code": code, "message": fields["message"], "param": fields["param"]}, Error)
         return Reply(Response(int(status), request_id, body), error)
     text = content[:MAX_SHOWN_BYTES].decode(errors="replace")
     error = Error(code="server_error", message=f"the answer, with status {status:d}, is not the gateway's: {text!r}")

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import msgspec
 
@@ -45,20 +46,27 @@ class Index:
         self._database.execute("INSERT INTO bad_lines VALUES (?, ?)", (bad.line, msgspec.json.encode(bad)))
 
     def _add_request(self, request: Request) -> None:
-        custom_id = json.dumps(request.custom_id)
-        earlier = self._database.execute("SELECT line FROM requests WHERE custom_id = ?", (custom_id,)).fetchone()
+        earlier = self._line_with(request.custom_id)
         if earlier:
-            message = f"custom_id: {shown(request.custom_id)} is already used by line {earlier[0]}"
-            # The error has no custom_id, or it would replace the first line's result in a reader's dictionary.
-            self._add_bad_line(bad_line(request.line, None, "duplicate_custom_id", message, param="custom_id"))
+            message = f"custom_id: {shown(request.custom_id)} is already used by line {earlier}"
+            bad = bad_line(request.line, request.custom_id, "duplicate_custom_id", message, param="custom_id")
+            self._add_bad_line(bad)
             return
-        row = (request.line, request.digest, custom_id, request.url, request.body)
+        row = (request.line, request.digest, json.dumps(request.custom_id), request.url, request.body)
         self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?)", row)
         self.num_requests += 1
 
+    def _line_with(self, custom_id: str | int | None) -> int | None:
+        query = "SELECT line FROM requests WHERE custom_id = ?"
+        row = self._database.execute(query, (json.dumps(custom_id),)).fetchone()
+        return row[0] if row else None
+
     def bad_lines(self) -> Iterator[BadLine]:
         for (content,) in self._database.execute("SELECT content FROM bad_lines ORDER BY line"):
-            yield msgspec.json.decode(content, type=BadLine)
+            bad = msgspec.json.decode(content, type=BadLine)
+            if self._line_with(bad.custom_id):  # The error would replace that line's result in a reader's dictionary.
+                bad = replace(bad, custom_id=None)
+            yield bad
 
     def line_of(self, digest: str) -> int | None:
         row = self._database.execute("SELECT line FROM requests WHERE digest = ?", (digest,)).fetchone()

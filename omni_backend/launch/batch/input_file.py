@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import msgspec
 
@@ -15,6 +16,7 @@ from omni_backend.launch.batch.lines import KIND_OF_ROUTE, SPEECH, Error, InputL
 log = logging.getLogger(__name__)
 
 MAX_LINE_CHARACTERS = 256 << 20
+MAX_SKIPPED_PARTS = 16  # of that size. An input such as /dev/zero would otherwise be read forever.
 BYTE_ORDER_MARK = "\ufeff"
 _STREAMING_FIELDS = ("stream", "stream_options", "stream_format", "partial_images")
 
@@ -36,29 +38,37 @@ def read_input(path: Path) -> Iterator[Request | BadLine]:
     """Yields an item for each line that is not blank. The file is read once, so it may be a pipe."""
     warned = False
     for number, text in _numbered_lines(path):
+        if text is None:
+            yield bad_line(number, None, "request_too_large", f"the line has over {MAX_LINE_CHARACTERS} characters")
+            continue
         if number == 1 and (text == "[" or text.startswith("[{")):
             raise StartError(f"{path}: is a JSON array; write one request on each line, as `jq -c '.[]'` does")
-        line = _parse(number, text)
-        if isinstance(line, BadLine):
-            yield line
+        try:
+            line = _parse(number, text)
+            item = line if isinstance(line, BadLine) else _request(number, line)
+        except RecursionError:
+            yield bad_line(number, None, "invalid_json_line", "the line's JSON is nested too deeply")
             continue
-        if line.body.get("stream") and not warned:
+        if isinstance(line, InputLine) and line.body.get("stream") and not warned:
             log.warning("%s, line %d: stream has no effect, since a batch has only whole responses", path, number)
             warned = True
-        yield _request(number, line)
+        yield item
 
 
-def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str | None]]:
+    """Yields each line that is not blank, with its number. The text of a line that is too long is None."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.peek(4)[:4])
         # With surrogateescape, bytes that are not UTF-8 fail only their own line.
         reader = io.TextIOWrapper(file, encoding, errors="surrogateescape")
         number = 0
         try:
-            while text := reader.readline(MAX_LINE_CHARACTERS):
+            while text := reader.readline(MAX_LINE_CHARACTERS + 1):
                 number += 1
-                if len(text) == MAX_LINE_CHARACTERS:
-                    raise StartError(f"{path}: line {number} has more than {MAX_LINE_CHARACTERS} characters")
+                if len(text) > MAX_LINE_CHARACTERS and not text.endswith("\n"):
+                    yield number, None
+                    _skip_rest_of_line(reader, path)
+                    continue
                 text = text.removeprefix(BYTE_ORDER_MARK).strip()  # files that were joined have a mark each
                 if text:
                     yield number, text
@@ -66,12 +76,20 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
             raise StartError(f"{path}: is not valid {error.encoding}: {error.reason}") from None
 
 
+def _skip_rest_of_line(reader: TextIO, path: Path) -> None:
+    for _ in range(MAX_SKIPPED_PARTS):
+        part = reader.readline(MAX_LINE_CHARACTERS)
+        if not part or part.endswith("\n"):
+            return
+    raise StartError(f"{path}: is not a file of lines")
+
+
 def _parse(number: int, text: str) -> InputLine | BadLine:
     try:
         fields = msgspec.json.decode(text.encode())
     except UnicodeEncodeError:
         return bad_line(number, None, "invalid_json_line", "the line is not valid UTF-8; save the file as UTF-8")
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         return bad_line(number, None, "invalid_json_line", f"the line must be one JSON object: {error}")
     try:
         line = msgspec.convert(fields, InputLine)

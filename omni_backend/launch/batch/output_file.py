@@ -1,6 +1,7 @@
 """Writes a batch's output file, and finds in it what an earlier run has finished."""
 
 import fcntl
+import json
 import os
 import shutil
 from pathlib import Path
@@ -97,7 +98,7 @@ class OutputFile:
         self, line: int, digest: str, custom_id: str | int | None, response: Response | None, error: Error | None
     ) -> None:
         output = OutputLine(output_id(digest, self._models), custom_id, response, error)
-        text = msgspec.json.encode(output) + b"\n"
+        text = _encode(output) + b"\n"
         try:
             written = 0
             while written < len(text):
@@ -110,10 +111,19 @@ class OutputFile:
 
     def rewrite(self) -> None:
         """Leaves in the file only the lines that the index has, in the order of the input. This is atomic."""
+        partial = self._path.with_name(f".{self._path.name}.partial")
+        if os.path.lexists(partial):  # An earlier run was killed while it sorted.
+            partial.unlink()
         if self._is_in_order():
             os.fsync(self._file.fileno())
             return
-        partial = self._path.with_name(f".{self._path.name}.partial")
+        try:
+            self._replace_by_sorted_copy(partial)
+        except OSError as error:
+            cause = f"cannot be replaced by a sorted copy: {error.strerror}"
+            raise StartError(f"{self._name}: {cause}. Its results are kept; run the same command again") from None
+
+    def _replace_by_sorted_copy(self, partial: Path) -> None:
         new_file = self._open_locked(partial)
         try:
             shutil.copymode(self._path, partial)
@@ -141,6 +151,14 @@ class OutputFile:
         with target.open("wb") as file:
             for offset, length in self._index.results():
                 file.write(os.pread(self._file.fileno(), length, offset))
+
+
+def _encode(output: OutputLine) -> bytes:
+    try:
+        return msgspec.json.encode(output)
+    except UnicodeEncodeError:  # A stage's JSON may have half of a surrogate pair, which UTF-8 cannot hold.
+        mended = json.dumps(msgspec.to_builtins(output), ensure_ascii=False).encode(errors="replace")
+        return msgspec.json.encode(json.loads(mended))
 
 
 def _is_half_written(text: bytes) -> bool:
