@@ -147,6 +147,8 @@ class Routes:
             case _:
                 assert isinstance(query.admin, Validate)
                 leg = self._first_with_role(_PROMPT_ROLES, field="validate_only", ability="checks a request")
+                if not leg.chain.head.takes_the_request:
+                    raise invalid("validate_only", f"stage {leg.first.name} does not get the request as it is")
                 # Without denoising, a decoder would have no latents to check.
                 checking = [self._index[node.name] for node in leg.chain.nodes if node.role is not Role.RENDER]
                 leg = leg._replace(stages=checking)

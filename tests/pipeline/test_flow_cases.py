@@ -41,6 +41,14 @@ def start(tmp_path):
     return start
 
 
+@pytest.mark.parametrize("first", [REWRITE, function("text", {"image": "image"})], ids=["prompt", "image"])
+def test_a_video_model_does_not_validate_a_request_that_it_would_not_get(start, first):
+    video = {"role": "draw", "kind": "video", "model": "some/model"}
+    assert start({"gate": GATE, "video": video}, validate_only=True).runs
+    with pytest.raises(RequestError, match="validate_only: stage video does not get the request"):
+        start({"first": first, "video": video}, validate_only=True)
+
+
 def finish(flow, *payloads):
     """Ends the oldest run, which has one stage, with these payloads."""
     run = flow.runs.pop(0)
