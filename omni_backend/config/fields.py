@@ -126,10 +126,19 @@ def checks_of(cls: type) -> dict[str, Check]:
 
 def unknown(key: str, known: Iterable[str], hints: Mapping[str, str] | None = None) -> FieldError:
     """Returns the error for an unknown name, which suggests a known one. `hints` maps wrong names to right ones."""
+    field = key if re.fullmatch(r"[\w.-]{1,80}", key) else shown(key)
+    return FieldError(field, f"unknown name; {_advice(key, known, hints)}")
+
+
+def unknown_in(field: str, name: str, known: Iterable[str]) -> FieldError:
+    """Returns the error for an unknown name in a request field's value. It is quoted, so the log leaves it out."""
+    return FieldError(field, f"unknown name {shown(name)}; {_advice(name, known)}")
+
+
+def _advice(name: str, known: Iterable[str], hints: Mapping[str, str] | None = None) -> str:
     known = sorted(known)
-    near = [hints[key]] if hints and key in hints else difflib.get_close_matches(key[:80], known, 1)
-    advice = f"did you mean {near[0]}?" if near else f"the known ones are {', '.join(known)}"
-    return FieldError(key if re.fullmatch(r"[\w.-]{1,80}", key) else shown(key), f"unknown name; {advice}")
+    near = [hints[name]] if hints and name in hints else difflib.get_close_matches(name[:80], known, 1)
+    return f"did you mean {near[0]}?" if near else f"the known ones are {', '.join(known)}"
 
 
 def parse_fields(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from omni_backend.config.fields import Check, FieldError, boolean, checks_of, integer, number, text, unknown
+from omni_backend.config.fields import Check, FieldError, boolean, checks_of, integer, number, text, unknown, unknown_in
 from omni_backend.config.nodes import Chain, Graph, Source
 from omni_backend.config.params import MAX_PROMPT_BYTES, PARAMS_OF_KIND, CommonParams, Params, TextParams
 from omni_backend.config.params import request_checks as checks_of_requests
@@ -115,8 +115,7 @@ class ParameterGroups:
 
     def _addressed_group(self, stage: str, own: object) -> Group:
         if stage not in self._of_stage:
-            error = unknown(stage, self._of_stage)
-            raise FieldError(f"stages.{error.field}", error.cause)
+            raise unknown_in("stages", stage, self._of_stage)
         group = self._of_stage[stage]
         if group.is_checking:
             raise FieldError(f"stages.{stage}", "is a gate or serves one, so only the file sets its parameters")
@@ -126,8 +125,7 @@ class ParameterGroups:
             if (group.kind and name in ONLY_IN_A_REQUEST and name != "fit_max_tokens") or name == "timeout":
                 raise FieldError(f"stages.{stage}.{name}", "is for the whole request, and not for one stage")
             if name not in self.checks_for(stage):
-                error = unknown(name, self.checks_for(stage))
-                raise FieldError(f"stages.{stage}.{error.field}", error.cause)
+                raise unknown_in(f"stages.{stage}", name, self.checks_for(stage))
         return group
 
 

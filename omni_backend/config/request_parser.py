@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from omni_backend.config import structured
-from omni_backend.config.fields import FieldError, checks_of, parse_fields, parse_json, unknown
+from omni_backend.config.fields import FieldError, checks_of, parse_fields, parse_json, unknown_in
 from omni_backend.config.nodes import Chain, Graph, Source
 from omni_backend.config.outputs import TEXT_DETAILS
 from omni_backend.config.parameter_groups import FOR_ALL, Dealt, Group, ParameterGroups
@@ -142,7 +142,7 @@ class RequestParser:
             raise FieldError("outputs", f"must be a list of outputs' names, not {shown(value)}")
         for name in names:
             if name not in self._graph.outputs:
-                raise FieldError("outputs", str(unknown(name, self._graph.outputs)))
+                raise unknown_in("outputs", name, self._graph.outputs)
         return tuple(dict.fromkeys(names))
 
     def _requested_outputs(self, requested: Collection[str]) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ COMMON_PARAMETERS = ("seed", "priority", "timeout", "cache_salt", "lora", "stage
 class GraphOptions(BaseModel):
     """Holds the fields that address the stages and the outputs of a pipeline by their names."""
 
-    stages: dict[str, Json] | None = None
+    stages: Json | None = None  # The pipeline checks it. pydantic's errors would put the user's keys in the log.
     outputs: FailFastList[str] | None = None
 
 

@@ -181,12 +181,12 @@ def test_a_request_cannot_steer_a_gate_or_the_model_that_serves_it(load):
     [
         ({"scal": 2}, "scal: unknown name; did you mean scale"),
         ({"scale": "big"}, r"scale: must be an integer.*in stage upscale"),
-        ({"stages": {"rewite": {}}}, "stages.rewite: unknown name; did you mean rewrite"),
-        ({"stages": {"rewrite": {"height": 64}}}, "stages.rewrite.height: unknown name"),
+        ({"stages": {"rewite": {}}}, "stages: unknown name 'rewite'; did you mean rewrite"),
+        ({"stages": {"rewrite": {"height": 64}}}, "stages.rewrite: unknown name 'height'"),
         ({"stages": {"rewrite": {"n": 2}}}, "stages.rewrite.n: is for the whole request"),
         ({"stages": {"rewrite": 3}}, "stages.rewrite: must map parameters"),
         ({"stages": "rewrite"}, "stages: is not valid JSON"),
-        ({"outputs": ["scores"]}, "outputs: scores: unknown name; did you mean score"),
+        ({"outputs": ["scores"]}, "outputs: unknown name 'scores'; did you mean score"),
         ({"outputs": []}, "outputs: must be a list"),
     ],
 )

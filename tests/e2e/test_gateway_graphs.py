@@ -9,6 +9,7 @@ import pytest
 import soundfile
 from playwright.sync_api import expect
 
+from tests.e2e.test_realtime import joined, say, until
 from tests.support.browser import add_file, assert_fits, choose, chromium, opened, run
 from tests.support.pictures import from_base64, judge
 from tests.support.server import Served, eventually
@@ -17,6 +18,7 @@ PROMPT = "a red circle on the left"
 SUBJECT = ("red", "circle", "left")
 STAGES = f"""
 import dataclasses
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -41,6 +43,7 @@ def describe(image: Image.Image, side: int = 8) -> Described:
 
 def check(text: str) -> None:
     if "forbidden" in text:
+        time.sleep(0.1)  # so that the other stages have their outputs first
         raise omni_backend.InvalidRequest("that word is not allowed")
 
 
@@ -79,10 +82,13 @@ stages:
   check: {function: gateway_stages.check, gate: true}
 outputs: {image_output: diffusion.image, heard: hear.text, thumbnail: describe.thumbnail, shape: describe.shape}
 """,
-    "shout": "stages: {shout: {function: gateway_stages.shout}}",
-    "beep": "stages: {beep: {function: gateway_stages.beep}}",
-    "clip": "stages: {clip: {function: gateway_stages.clip}}",
 }
+for name in ("shout", "beep", "clip"):
+    PIPELINES[name] = f"""
+stages:
+  check: {{function: gateway_stages.check, gate: true}}
+  {name}: {{function: gateway_stages.{name}}}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +104,13 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def recording(api):
     return api.audio.speech.create(model="beep", voice="alloy", input="one two", response_format="wav").content
+
+
+def finished_video(api, prompt):
+    job = api.post("/videos", body={"model": "clip", "prompt": prompt}, cast_to=object)
+    path = f"/videos/{job['id']}"
+    eventually(lambda: api.get(path, cast_to=object)["completed_at"])
+    return api.get(path, cast_to=object)
 
 
 def test_each_image_has_its_further_outputs(api):
@@ -119,6 +132,47 @@ def test_a_gate_refuses_as_openais_safety_system_does(api, options):
         )
         next(iter(answer))
     assert refusal.value.code == "content_policy_violation"
+
+
+def test_no_route_gives_what_a_gate_refuses(api):
+    chat = {"model": "shout", "messages": [{"role": "user", "content": "a forbidden word"}]}
+    prompt = "a forbidden word"
+    for stream in (False, True):
+        for path, body in [
+            ("/chat/completions", chat),
+            ("/completions", {"model": "shout", "prompt": prompt}),
+            ("/responses", {"model": "shout", "input": prompt}),
+        ]:
+            with pytest.raises(openai.BadRequestError, match="that word is not allowed"):
+                api.post(path, body=body | {"stream": stream}, cast_to=bytes)
+    for stream_format in ("audio", "sse", "json"):
+        with pytest.raises(openai.BadRequestError, match="that word is not allowed"):
+            api.audio.speech.create(model="beep", voice="alloy", input=prompt, stream_format=stream_format)
+
+    with api.realtime.connect(model="shout") as connection:
+        say(connection, prompt)
+        connection.response.create()
+        events = until(connection, "response.done")
+    assert not joined(events, "output_text")
+    assert events[-1].response.status_details.error.code == "content_policy_violation"
+
+    video = finished_video(api, prompt)
+    assert video["error"]["code"] == "content_policy_violation" and "outputs" not in video
+    for variant in ("video", "thumbnail"):
+        with pytest.raises(openai.BadRequestError, match="has failed"):
+            api.get(f"/videos/{video['id']}/content?variant={variant}", cast_to=bytes)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"outputs": ["secret"]}, {"stages": {"secret": {}}}, {"stages": {"secret": 1}}, {"stages": {"ar": {"secret": 1}}}],
+    ids=["output", "stage", "not an object", "parameter"],
+)
+def test_an_unknown_name_is_told_to_the_client_and_not_to_the_log(server, api, fields):
+    with pytest.raises(openai.BadRequestError, match="unknown name 'secret'") as refusal:
+        api.images.generate(model="poster", prompt=PROMPT, extra_body=fields)
+    eventually(lambda: server.log.count(f"request {refusal.value.request_id} re") == 2)  # rejected, and refused
+    assert "secret" not in server.log
 
 
 def test_an_image_pipeline_takes_a_recording_in_a_chat(api, recording):
@@ -149,10 +203,7 @@ def test_a_function_can_be_a_voice(api, recording):
 
 
 def test_a_function_can_make_a_video(api):
-    job = api.post("/videos", body={"model": "clip", "prompt": "a cat"}, cast_to=object)
-    path = f"/videos/{job['id']}"
-    eventually(lambda: api.get(path, cast_to=object)["completed_at"])
-    video = api.get(path, cast_to=object)
+    video = finished_video(api, "a cat")
     assert (video["status"], video["size"], video["outputs"]) == ("completed", "32x16", {"title": "A Cat"})
 
 
