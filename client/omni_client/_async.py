@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Coroutine, Iterable, Sequence
 from contextlib import AbstractContextManager, aclosing, suppress
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ import aiohttp
 import tritonclient.grpc.aio as triton_grpc
 import tritonclient.http.aio as triton_http
 
-from omni_client import _map, _wire
+from omni_client import _map, _snapshot, _wire
 from omni_client._retry import Ticket, WaitingLines
 from omni_client._types import OmniError, Result
 from omni_client._wire import ImageInput, Prompt, Request
@@ -209,6 +210,7 @@ class AsyncClient:
     ) -> AsyncGenerator[Result, None]:
         """Does what `Client.map` does, for `async for`. The prompts may come from an asynchronous iterable."""
         _map.check_items(prompts)
+        parameters = _snapshot.of_shared(parameters)
         parameters["model"] = _map.pipeline_of(method, parameters)
         values = aiter(prompts) if isinstance(prompts, AsyncIterable) else _as_async(iter(prompts))
         return self._run_map(method, values, parameters, _map.count_of(prompts), progress)
@@ -270,42 +272,57 @@ class AsyncClient:
     ) -> AsyncGenerator[Result, None]:
         description = (await self._call_pipeline(model=parameters["model"], describe=True)).stats or {}
         call = getattr(self, method) if method in _map.DEFAULT_MODELS else self._call_pipeline
-        outcomes: asyncio.Queue[tuple[_map.Item, Result | BaseException]] = asyncio.Queue()
+        outcomes: deque[tuple[_map.Item, Result | BaseException]] = deque()
+        changed = asyncio.Event()  # set when a request has ended, or a prompt has been read
+        may_read = asyncio.Event()
         tasks: set[asyncio.Task[None]] = set()
 
         async def send(item: _map.Item) -> None:
             try:
-                outcomes.put_nowait((item, await call(*item.args, **item.kwargs)))
+                outcomes.append((item, await call(*item.args, **item.kwargs)))
             except (Exception, asyncio.CancelledError) as error:  # gRPC cancels the calls of a client that is closed
-                outcomes.put_nowait((item, error))
+                outcomes.append((item, error))
+            changed.set()
 
-        def start(item: _map.Item) -> None:
-            task = asyncio.create_task(send(item))
+        async def read() -> None:
+            """Reads in a task of its own, so that no result waits for the next prompt."""
+            try:
+                while True:
+                    while not state.wants_item:
+                        may_read.clear()
+                        await may_read.wait()
+                    if item := state.add(await anext(values)):
+                        start(send(item))
+                    changed.set()
+            except StopAsyncIteration:
+                state.end_items()
+            except (Exception, asyncio.CancelledError) as error:
+                state.end_items(error)
+            changed.set()
+
+        def start(coroutine: Coroutine[Any, Any, None]) -> None:
+            task = asyncio.create_task(coroutine)
             tasks.add(task)
             task.add_done_callback(tasks.discard)
 
         state = _map.MapState(description, parameters, total, progress)
+        start(read())
         try:
             while not state.done:
                 if state.must_check_health and not state.has_result:
                     await self._wait_for_restart(parameters["model"])
                     state.must_check_health = False
                 while item := state.next_to_resend():
-                    start(item)
-                while state.wants_item:
-                    try:
-                        start(state.add(await anext(values)))
-                    except StopAsyncIteration:
-                        state.end_items()
-                    except Exception as error:
-                        state.end_items(error)
+                    start(send(item))
+                may_read.set()
                 if state.has_result:
                     await asyncio.sleep(0)  # lets the requests go on, even if the reader never awaits anything else
                     yield state.next_result()
-                elif state.in_flight:
-                    state.finish(*await outcomes.get())
-                while not outcomes.empty():
-                    state.finish(*outcomes.get_nowait())
+                else:
+                    await changed.wait()
+                    changed.clear()
+                while outcomes:
+                    state.finish(*outcomes.popleft())
             state.raise_iterable_error()
         finally:
             state.close()
@@ -339,5 +356,10 @@ async def _wait_for_turn(ticket: Ticket, woken: asyncio.Event) -> None:
 
 
 async def _as_async(values: Iterable[Any]) -> AsyncIterator[Any]:
+    """Lets the event loop run now and then, since a slow iterable would else keep the requests from being sent."""
+    paused_at = time.monotonic()
     for value in values:
         yield value
+        if time.monotonic() - paused_at > _map.SLOW_READ_SECONDS:
+            await asyncio.sleep(0)
+            paused_at = time.monotonic()

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from omni_client import _snapshot
 from omni_client._types import FailedResult, OmniError, Result
 
 DEFAULT_MODELS = {
@@ -30,6 +31,7 @@ SHORT_WAIT_MS = 1000  # a wait in the server's queues that is never too long
 MAX_ATTEMPTS = 3  # for a request that the server was unavailable for
 RESTART_SECONDS = 120.0  # how long a server that has gone away may take to come back
 RESTART_POLL_SECONDS = 0.5
+SLOW_READ_SECONDS = 0.02  # an iterable that blocks for longer than this is slow, and must not hold up results
 # A client's method raises these for an item that it cannot send, such as the path of a file that does not exist.
 ITEM_ERRORS = (OmniError, OSError, TypeError, ValueError)
 
@@ -99,7 +101,7 @@ class MapState:
         self._to_resend: deque[Item] = deque()
         self._held_bytes = 0
         self._exhausted = False
-        self._iterable_error: Exception | None = None
+        self._iterable_error: BaseException | None = None
         self._failures = 0
         self._bar = tqdm(total=total, unit="request", disable=not progress, smoothing=0.05)
 
@@ -124,18 +126,24 @@ class MapState:
         # If the first result is there, the reader is what we wait for, and more results would only pile up.
         return not self.has_result or len(self._items) < 2 * self.window.size
 
-    def add(self, value: Any) -> Item:
-        """Takes the iterable's next value, and returns the call to start for it."""
-        if isinstance(value, Mapping):
-            item = Item(args=(), kwargs={**self._parameters, **value})
-        else:
-            item = Item(args=(value,), kwargs=dict(self._parameters))
-        if item.kwargs["model"] != self._parameters["model"]:
+    def add(self, value: Any) -> Item | None:
+        """Takes the iterable's next value, and returns the call to start for it, or None if it has already failed."""
+        model = self._parameters["model"]
+        if isinstance(value, Mapping) and value.get("model", model) != model:
             raise ValueError("model: all items of a map go to one pipeline")
+        item = Item(args=(), kwargs=dict(self._parameters))
         self._items.append(item)
+        try:
+            if isinstance(value, Mapping):
+                item.kwargs |= _snapshot.of_prompt(value)
+            else:
+                item.args = (_snapshot.of_value(value),)
+        except Exception as error:  # Pillow raises errors of many classes for a damaged file
+            self._fail(item, _invalid(error))
+            return None
         return self._start(item)
 
-    def end_items(self, error: Exception | None = None) -> None:
+    def end_items(self, error: BaseException | None = None) -> None:
         """Notes the iterable's end. Its `error` is raised after the results of the items before it."""
         self._exhausted = True
         self._iterable_error = error
@@ -153,9 +161,7 @@ class MapState:
         elif not isinstance(outcome, ITEM_ERRORS):
             raise outcome
         elif not isinstance(outcome, OmniError):
-            error = OmniError(str(outcome), "INVALID_ARG")
-            error.__cause__ = outcome.with_traceback(None)
-            self._fail(item, error)
+            self._fail(item, _invalid(outcome))
         elif not _may_resend(item, outcome):
             self._fail(item, outcome)
         else:
@@ -197,6 +203,12 @@ class MapState:
         item.held_bytes = _estimated_bytes(result)
         self._held_bytes += item.held_bytes
         self._bar.update()
+
+
+def _invalid(cause: BaseException) -> OmniError:
+    error = OmniError(str(cause), "INVALID_ARG")
+    error.__cause__ = cause.with_traceback(None)
+    return error
 
 
 def _may_resend(item: Item, error: OmniError) -> bool:

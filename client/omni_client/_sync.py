@@ -1,14 +1,13 @@
 """Implements the blocking client."""
 
+import atexit
 import copy
 import http.client
 import json
-import queue
 import socket
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any, Self
 
@@ -18,9 +17,10 @@ import tritonclient.http as triton_http
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import serialize_byte_tensor
 
-from omni_client import _map, _wire
+from omni_client import _map, _snapshot, _wire
 from omni_client._conversation import Conversation
 from omni_client._retry import Ticket, WaitingLines
+from omni_client._senders import Senders
 from omni_client._types import OmniError, Result
 from omni_client._wire import ImageInput, Prompt, Request
 
@@ -171,6 +171,8 @@ class Client:
         self._transport = self._open_transport()
         self._timeout = timeout
         self._has_text_output: dict[str, bool] = {}  # by model
+        self._map_transports: set[_Grpc | _Http] = set()  # each running `map` has its own
+        self._closed = False
 
     def image(
         self,
@@ -258,11 +260,14 @@ class Client:
         yields a result with an `error`, and the rest go on. Closing the generator cancels the running requests.
         """
         _map.check_items(prompts)
+        parameters = _snapshot.of_shared(parameters)
         parameters["model"] = _map.pipeline_of(method, parameters)
         return self._run_map(method, iter(prompts), parameters, _map.count_of(prompts), progress)
 
     def close(self) -> None:
-        self._transport.close()
+        self._closed = True
+        for transport in (self._transport, *self._map_transports):
+            transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -322,40 +327,37 @@ class Client:
         own._transport = self._open_transport()
         own._lines = WaitingLines(retry=True)
         call = getattr(own, method) if method in _map.DEFAULT_MODELS else own._call_pipeline
-        outcomes: queue.SimpleQueue[tuple[_map.Item, Result | BaseException]] = queue.SimpleQueue()
-
-        def send(item: _map.Item) -> None:
-            try:
-                outcomes.put((item, call(*item.args, **item.kwargs)))
-            except BaseException as error:
-                outcomes.put((item, error))
-
         state = _map.MapState(description, parameters, total, progress)
-        threads = ThreadPoolExecutor(state.window.most, thread_name_prefix="omni-map")
+        senders = Senders(call, state)
+        reads_slowly = False
+        self._map_transports.add(own._transport)
+        atexit.register(own._transport.close)  # gRPC cannot close it once Python has stopped the daemon threads
         try:
             while not state.done:
+                if self._closed:
+                    raise ValueError("the client is closed")
                 if state.must_check_health and not state.has_result:
                     self._wait_for_restart(parameters["model"])
                     state.must_check_health = False
                 while item := state.next_to_resend():
-                    threads.submit(send, item)
-                while state.wants_item:
-                    try:
-                        threads.submit(send, state.add(next(values)))
-                    except StopIteration:
-                        state.end_items()
-                    except Exception as error:
-                        state.end_items(error)
-                if state.has_result:
+                    senders.start(item)
+                if state.wants_item and not (reads_slowly and state.has_result):
+                    started = time.monotonic()
+                    if item := _read_item(values, state):
+                        senders.start(item)
+                    reads_slowly = time.monotonic() - started > _map.SLOW_READ_SECONDS
+                elif state.has_result:
                     yield state.next_result()
                 elif state.in_flight:
-                    state.finish(*outcomes.get())
-                while not outcomes.empty():
-                    state.finish(*outcomes.get())
+                    state.finish(*senders.outcomes.get())
+                while not senders.outcomes.empty():
+                    state.finish(*senders.outcomes.get())
             state.raise_iterable_error()
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            senders.close()
             own._transport.close()
+            atexit.unregister(own._transport.close)
+            self._map_transports.remove(own._transport)
             state.close()
 
     def _wait_for_restart(self, model: str) -> None:
@@ -369,6 +371,16 @@ class Client:
                 if error.code != "UNAVAILABLE" or time.monotonic() > deadline:
                     raise
             time.sleep(_map.RESTART_POLL_SECONDS)
+
+
+def _read_item(values: Iterator[Any], state: _map.MapState) -> _map.Item | None:
+    try:
+        return state.add(next(values))
+    except StopIteration:
+        state.end_items()
+    except Exception as error:
+        state.end_items(error)
+    return None
 
 
 def _translated() -> AbstractContextManager[None]:

@@ -191,7 +191,7 @@ def build(
     else:
         inputs["messages"] = [json.dumps(list(prompt))]
     if images:
-        inputs["image"] = [_to_base64(image) for image in images]
+        inputs["image"] = [_to_base64(image) for image in _as_list(images)]
     if has_text_output:
         for name in _TEXT_FLAGS:
             inputs[name] = [True]
@@ -257,7 +257,7 @@ def _as_list(items: Any) -> list[Any]:
     """Takes one text or file, or any number of them."""
     if items is None:
         return []
-    return [items] if isinstance(items, bytes | str | os.PathLike) else list(items)
+    return [items] if isinstance(items, bytes | str | os.PathLike | Image.Image) else list(items)
 
 
 def texts_to_embed(texts: str | Sequence[str], parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -300,10 +300,10 @@ def has_text_output(metadata: Mapping[str, Any]) -> bool:
 
 
 def _to_base64(file: ImageInput) -> str:
-    return base64.b64encode(_content_of(file)).decode()
+    return base64.b64encode(content_of(file)).decode()
 
 
-def _content_of(file: ImageInput) -> bytes:
+def content_of(file: ImageInput) -> bytes:
     if isinstance(file, bytes):
         return file
     if not isinstance(file, Image.Image):

@@ -1,16 +1,20 @@
 """`map` of both clients, on a simulated server whose answers the test decides. tests/e2e has the real one."""
 
 import asyncio
+import io
 import threading
 import time
 from collections import Counter
 from itertools import count, islice
 
+import numpy as np
 import pytest
+from PIL import Image, ImageSequence
 
-from omni_client import AsyncClient, Client, OmniError, Result, _map
+from omni_client import AsyncClient, Client, OmniError, Result, _map, _wire
 
 BATCH = 4
+ORIENTATION = 274  # the EXIF tag
 DESCRIPTION = {"capacity": 100, "max_num_seqs": {"ar": BATCH}}
 
 
@@ -27,6 +31,8 @@ def run_map(request, monkeypatch):
         def infer(self, model, prompt, images, parameters, has_text_output):
             if "describe" in parameters:
                 return Result(stats=DESCRIPTION)
+            if images:
+                parameters["images"] = [Image.open(io.BytesIO(_wire.content_of(image))) for image in images]
             return check_health() if "health_check" in parameters else serve(prompt, **parameters)
 
         async def infer_in_thread(*args, **kwargs):
@@ -100,6 +106,74 @@ def test_an_items_own_parameters_win_and_a_failure_stays_in_its_place(run_map, c
     assert "4/4" in bar and "failed=2" in bar
 
 
+def test_a_prompt_is_sent_as_it_was_when_the_iterable_gave_it(run_map, tmp_path):
+    frames = [Image.new("L", (8, 8), number) for number in range(20)]
+    frames[0].save(tmp_path / "pages.tiff", save_all=True, append_images=frames[1:])
+
+    def prompts():
+        chat = [{"role": "user"}]
+        array = np.zeros(1, int)
+        with Image.open(tmp_path / "pages.tiff") as pages:
+            for number, page in enumerate(ImageSequence.Iterator(pages)):
+                chat[0]["content"] = number
+                array[0] = number
+                page.save(tmp_path / "page.png")
+                yield {"prompt": chat, "images": [page, str(tmp_path / "page.png")], "inputs": {"array": array}}
+
+    def serve(prompt, images, inputs):
+        time.sleep(0.01)
+        return answer(str({prompt[0]["content"], int(inputs["array"][0]), *(each.getpixel((0, 0)) for each in images)}))
+
+    assert [result.text for result in run_map(serve, prompts())] == [str({number}) for number in range(20)]
+
+
+def test_all_prompts_may_share_an_image_and_a_prompts_own_keeps_its_orientation(run_map, tmp_path):
+    Image.effect_noise((200, 200), 50).save(tmp_path / "noise.png")
+    turned = Image.new("L", (8, 4))
+    turned.getexif()[ORIENTATION] = 6
+
+    def serve(prompt, images):
+        return answer(f"{images[0].width} {images[0].getexif().get(ORIENTATION)}")
+
+    with Image.open(tmp_path / "noise.png") as shared:
+        results = run_map(serve, [*"abcdefgh", {"images": [turned]}], images=iter([shared]))
+        assert [result.text for result in results] == ["200 None"] * 8 + ["8 6"]
+
+
+def test_a_slow_iterable_does_not_hold_back_the_results(run_map, monkeypatch):
+    monkeypatch.setitem(DESCRIPTION, "max_num_seqs", {"ar": 50})
+    read = []
+
+    def prompts():
+        for number in numbers():
+            time.sleep(0.03)
+            read.append(number)
+            yield number
+
+    assert next(run_map(answer, prompts())).text == "0"
+    assert len(read) < 50
+
+
+def test_an_asynchronous_iterable_may_wait_for_the_results(monkeypatch):
+    async def call(self, prompt="", describe=False, **_):
+        return Result(stats=DESCRIPTION) if describe else answer(prompt + "!")
+
+    async def run():
+        prompts = asyncio.Queue()
+        prompts.put_nowait("")
+
+        async def feedback():
+            while (prompt := await prompts.get()) != "!!!":
+                yield prompt
+
+        async for result in AsyncClient().map("echo", feedback()):
+            prompts.put_nowait(result.text)
+        return result.text
+
+    monkeypatch.setattr(AsyncClient, "_call_pipeline", call)
+    assert asyncio.run(asyncio.wait_for(run(), 10)) == "!!!"
+
+
 def test_an_error_of_the_iterable_comes_after_the_results_before_it(run_map):
     results = run_map(answer, (str(1 // number) for number in (1, 1, 0)), progress=False)
     assert [result.text for result in islice(results, 2)] == ["1", "1"]
@@ -139,7 +213,7 @@ def test_a_server_that_stays_away_ends_the_map_and_does_not_use_up_the_prompts(r
     prompts = numbers()
     with pytest.raises(OmniError, match="cannot be reached"):
         next(run_map(fail, prompts, fail))
-    assert int(next(prompts)) == 2 * BATCH
+    assert int(next(prompts)) <= 2 * BATCH
 
 
 def test_a_request_that_times_out_is_sent_again_unless_the_timeout_is_the_users(run_map):

@@ -209,6 +209,28 @@ def test_leaving_a_map_early_cancels_the_running_requests(omni, kind):
     assert metric(omni, "omni_requests_total", outcome="aborted") >= before + CAPACITY // 2
 
 
+def test_closing_a_client_ends_its_maps(omni):
+    with Client(omni.url, api_key=omni.api_key) as client:
+        results = client.map("writer", [{"prompt": "Once", **SHORT}, *["Once"] * 4], **ENDLESS)
+        next(results)
+    eventually(lambda: not metric(omni, "omni_requests"), 5)
+    with pytest.raises(ValueError, match="the client is closed"):
+        next(results)
+
+
+def test_a_script_that_ends_during_a_map_does_not_wait_for_its_requests(omni):
+    code = f"""
+from omni_client import Client
+client = Client({omni.url!r}, api_key={omni.api_key!r})
+results = client.map("writer", [dict(prompt="Once", max_tokens=2), *["Once"] * 8], **{ENDLESS})
+next(results)
+"""
+    before = metric(omni, "omni_requests_total", outcome="completed")
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=30)
+    eventually(lambda: not metric(omni, "omni_requests"))
+    assert metric(omni, "omni_requests_total", outcome="completed") == before + 1
+
+
 @pytest.mark.long
 def test_a_map_loses_nothing_when_triton_is_killed(omni):
     def prompts():
