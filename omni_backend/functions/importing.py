@@ -10,14 +10,19 @@ from typing import Any
 from omni_backend.config.settings import StageConfig
 from omni_backend.functions.annotations import Declaration, declaration_of
 
+function_being_imported: str | None = None  # While it is set, no private server may start in this process.
+
 
 def import_function(config: StageConfig) -> tuple[Any, Declaration]:
     """Returns a stage's function or class, and its declaration. Raises ValueError if it cannot be a stage."""
     assert config.function
+    module = re.split("[.:]", config.function)[0]
+    if module == "__main__":
+        raise ValueError("a worker process cannot import __main__; name the function's file, as in my_stages.upscale")
     if config.function_folder:
-        _search_first(Path(config.function_folder), module=re.split("[.:]", config.function)[0])
+        _search_first(Path(config.function_folder), module)
     try:
-        target = resolve_name(config.function)
+        target = _resolve(config.function)
     except (Exception, SystemExit) as error:  # importing runs the module
         raise ValueError(f"cannot import {config.function}: {described(error, config)}") from None
     try:
@@ -38,6 +43,15 @@ def described(error: BaseException, config: StageConfig) -> str:
         if is_users and not {"site-packages", "omni_backend"} & set(path.parts):
             return f"{text} ({path.name}, line {frame.lineno})"
     return text
+
+
+def _resolve(function: str) -> Any:
+    global function_being_imported
+    function_being_imported = function
+    try:
+        return resolve_name(function)
+    finally:
+        function_being_imported = None
 
 
 def _search_first(folder: Path, module: str) -> None:

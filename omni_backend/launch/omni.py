@@ -1,6 +1,10 @@
 """Implements `Omni`, which runs pipelines from a script or a notebook."""
 
 import os
+import re
+import sys
+from collections.abc import Mapping
+from importlib.machinery import PathFinder
 from typing import Any
 
 from omni_backend.config.params import MAX_TIMEOUT
@@ -41,6 +45,8 @@ class Omni(Client):
             if (value := settings.pop(name, None)) is not None:
                 values = value if isinstance(value, list | tuple) else [value]
                 flags += [f"--{name.replace('_', '-')}={each}" for each in values]
+        if isinstance(stages := settings.get("stages"), Mapping):
+            settings["stages"] = {name: _with_function_folder(name, stage) for name, stage in stages.items()}
         flags += as_flags(settings)
         sources = [os.fspath(pipeline) for pipeline in pipelines]
         flags += serve_arguments(sources, None if model is None else os.fspath(model), overrides=())
@@ -65,3 +71,21 @@ class Omni(Client):
         if model in KINDS and len(names) == 1 and names[0] not in KINDS:
             return names[0]
         return model
+
+
+def _with_function_folder(name: str, stage: Any) -> Any:
+    """Lets a stage's `function` name a module beside the script, or in a notebook's working directory."""
+    if not isinstance(stage, Mapping):
+        return stage
+    function = stage.get("function")
+    if callable(function):
+        cause = "a worker process imports the function, so give its name, as in my_stages.upscale"
+        raise StartError(f"stages.{name}.function: {cause}")
+    if not isinstance(function, str):
+        return stage
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    folder = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
+    module = re.split("[.:]", function)[0]
+    if PathFinder.find_spec(module, [folder]) is None:
+        return stage
+    return {"function_folder": folder, **stage}

@@ -24,10 +24,11 @@ from typing import IO, Self
 import psutil
 
 from omni_backend.errors import StartError
+from omni_backend.functions import importing
 from omni_backend.host import rundir
 from omni_backend.host.processes import ProcessIdentity
 from omni_backend.launch.access import environment_with
-from omni_backend.launch.owner import STOP_SECONDS
+from omni_backend.launch.owner import STOP_SECONDS, remove_videos
 from omni_backend.launch.server import MAX_LINE_BYTES, TRITON_SERVICES, Addresses
 
 log = logging.getLogger(__name__)  # gets the supervisor's own lines, such as a download's progress
@@ -49,6 +50,8 @@ class PrivateServer:
 
     def __init__(self, arguments: Sequence[str], gateway: bool = False) -> None:
         """`arguments` are those of `omni serve`, without ports. Raises StartError if the server does not start."""
+        if importing.function_being_imported:  # The new server would import it too, and so on without end.
+            raise StartError('importing it starts a server; put that code under `if __name__ == "__main__":`')
         self.key = secrets.token_hex(16)
         with ExitStack() as stack:
             self.addresses = _reserve_addresses(gateway, stack)
@@ -117,10 +120,7 @@ def _close_in_owner(stack: ExitStack, owner_pid: int) -> None:
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    descendants = []
-    if process.poll() is None:
-        with suppress(psutil.Error):
-            descendants = [ProcessIdentity.of(each.pid) for each in psutil.Process(process.pid).children(True)]
+    descendants = _descendants(process.pid) if process.poll() is None else []
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(STOP_SECONDS)
@@ -131,6 +131,20 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
     while any(each.alive for each in descendants) and time.monotonic() < deadline:
         time.sleep(0.02)
     rundir.remove_stale()
+    remove_videos(process.pid)
+
+
+def _descendants(server_pid: int) -> list[ProcessIdentity]:
+    """Finds a server's processes by their sessions, since the weight holder is not a child of any of them."""
+    sessions = {server_pid}
+    with suppress(psutil.Error):  # Triton and the gateway each lead a session.
+        sessions |= {child.pid for child in psutil.Process(server_pid).children()}
+    found = []
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) in sessions:
+                found.append(ProcessIdentity.of(pid))
+    return found
 
 
 class _Output:

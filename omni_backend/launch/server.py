@@ -132,6 +132,16 @@ def _flags_without_gpu() -> list[str]:
     return []
 
 
+def _kill_session(triton_pid: int) -> None:
+    """Kills Triton and its models, and then the groups in which a stage's function runs with its child processes."""
+    with suppress(ProcessLookupError):
+        os.killpg(triton_pid, signal.SIGKILL)
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == triton_pid:
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
+
+
 def _log_lines(output: IO[bytes]) -> None:
     """Logs what Triton and the models print, to give each line a timestamp and keep it off our standard output."""
     with output:
@@ -304,8 +314,7 @@ class Server:
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(2 * EXIT_SECONDS + 5)
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # the group has only the server and its models
+        _kill_session(self.process.pid)
         self.process.wait()
         for region in ROOT.glob(f"{self._region_prefix}*"):
             region.unlink(missing_ok=True)

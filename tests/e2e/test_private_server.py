@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 
@@ -130,6 +131,7 @@ def test_ctrl_c_before_tritons_models_have_processes_leaves_none_of_their_shared
         ({"max_model_le": 64}, r"^max_model_le: unknown name; did you mean max_model_len\?$"),
         ({"stages": {"ar": {"max_num_seqs": 0}}}, "^stages.ar.max_num_seqs: must be an integer"),
         ({"dtype": object()}, "^dtype: must be made of strings"),
+        ({"stages": {"ar": {"function": print}}}, "^stages.ar.function: a worker process imports the function"),
         ({"trace_rate": "often"}, "^argument --trace-rate: invalid int value"),
         pytest.param({"kv_cache_memory_bytes": 1000}, "^kv_cache_memory_bytes: a pool of", marks=pytest.mark.long),
     ],
@@ -137,6 +139,45 @@ def test_ctrl_c_before_tritons_models_have_processes_leaves_none_of_their_shared
 def test_a_wrong_setting_raises_with_its_name(small_model, settings, message):
     with pytest.raises(StartError, match=message):
         Omni(model=small_model, **settings)
+
+
+OWN_STAGE = """
+import os, subprocess, sys
+from omni_backend import Omni
+
+depth = int(os.environ.get("DEPTH", 0))
+assert depth < 2, "servers start each other without end"
+
+def shout(text: str) -> str:
+    subprocess.Popen(["sleep", "600"])
+    return text.upper()
+
+if {condition}:
+    os.environ["DEPTH"] = str(depth + 1)
+    omni = Omni("{pipeline}", stages={{"shout": {{"function": "{module}.shout"}}}})
+    print(*(result.text for result in omni.map("text", ["a", "b"])))
+"""
+
+
+@pytest.mark.parametrize(
+    ("condition", "module", "expected"),
+    [
+        ("True", "own_stage", 'starts a server; put that code under `if __name__ == "__main__":`'),
+        ("True", "__main__", "cannot import __main__; name the function's file"),
+        ("__name__ == '__main__'", "own_stage", "A B\n"),
+    ],
+    ids=["no guard", "__main__", "guard"],
+)
+def test_a_stage_may_be_a_function_of_a_script_with_a_main_guard(tmp_path, condition, module, expected):
+    pipeline = tmp_path / "elsewhere" / "loud.yaml"
+    pipeline.parent.mkdir()
+    pipeline.write_text("name: loud\nstages: {shout: {function: is_replaced.shout}}")
+    file = tmp_path / "own_stage.py"
+    file.write_text(OWN_STAGE.format(condition=condition, module=module, pipeline=pipeline))
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, file], env=environment, capture_output=True, text=True, timeout=120)
+    assert expected in done.stdout + done.stderr
+    assert not processes_with(("TMPDIR", str(tmp_path)))
 
 
 def test_if_triton_exits_as_it_starts_the_error_has_the_end_of_its_log(tmp_path, monkeypatch, small_model):
@@ -155,6 +196,23 @@ def test_two_servers_that_start_at_once_do_not_take_the_same_free_ports(monkeypa
     monkeypatch.setattr(subprocess, "Popen", lambda command, **options: popen(never_listens, **options))
     with PrivateServer([]) as one, PrivateServer([]) as other:
         assert (one.addresses, other.addresses) == (first, second)
+
+
+def test_close_waits_for_an_orphan_such_as_the_weight_holder_and_cleans_up_after_a_killed_server(monkeypatch, tmp_path):
+    code = f"""
+import os, subprocess, time
+from omni_backend.launch.owner import owned_by
+with owned_by(os.getppid()):  # SIGTERM ends this program without any clean-up.
+    subprocess.run("(sleep 1; touch {tmp_path}/ended) &", shell=True)
+    print("omni: serving text at http://", flush=True)
+    time.sleep(60)
+"""
+    popen = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **options: popen([sys.executable, "-c", code], **options))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    PrivateServer([]).close()
+    assert [path.name for path in tmp_path.iterdir()] == ["ended"]
 
 
 def test_the_package_imports_no_client_until_omni_is_used_and_never_torch():
