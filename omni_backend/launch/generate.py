@@ -35,8 +35,9 @@ def check_options(args: argparse.Namespace, pipeline: PipelineConfig) -> None:
     takes_audio = is_speech or "audio" in graph_of(pipeline).request_inputs
     if args.audio and not takes_audio:
         raise StartError("--audio: only a speech pipeline takes audio; give --pipeline speech")
-    if args.video and (args.raw or pipeline.is_diffusion):
-        raise StartError("--video: needs a text or speech pipeline, and no --raw")
+    takes_video = not pipeline.is_diffusion or "video" in graph_of(pipeline).request_inputs
+    if args.video and (args.raw or not takes_video):
+        raise StartError("--video: needs a text or speech pipeline, or a stage that takes a video, and no --raw")
     if args.raw and (is_speech or pipeline.is_diffusion or args.image):
         raise StartError("--raw: needs a text pipeline, and no --image")
     takes_text = not graph_of(pipeline).request_inputs.keys().isdisjoint({"text", "messages"})

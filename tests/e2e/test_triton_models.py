@@ -163,6 +163,15 @@ class TestOmniServe:
             server.client.video(videos=b"some text", model="films")
         assert caught.value.code == "INVALID_ARG"
 
+    def test_omni_generate_sends_a_video_to_a_video_pipeline(self, server, folder, tmp_path):
+        file = save_video([PIXELS] * 3, (50, 30), "mp4", fps=8)
+        (tmp_path / "in.mp4").write_bytes(file)
+        pipeline = [f"--pipeline={folder / 'films.yaml'}", f"--model-repository={folder / 'more'}"]
+        address = [f"--url={server.grpc}", "--api-key=k"]
+        done = omni("generate", "--video=in.mp4", "-o", "out.mp4", *pipeline, *address, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        assert (tmp_path / "out.mp4").read_bytes() == file
+
     def test_the_restarter_takes_no_request(self, server):
         url = f"{server.http}/v2/models/omni.restarter/generate"
         with pytest.raises(urllib.error.HTTPError) as caught:
