@@ -21,7 +21,7 @@ class BatchFailed:
     """Says that a call with several requests has failed as a whole, so that each must be tried alone."""
 
 
-Outcome = Values | RequestError | BatchFailed | None  # None ends a generator's request, or one that was cancelled.
+Outcome = Values | RequestError | BatchFailed | None  # None ends a request that was cancelled.
 
 
 @dataclass(frozen=True)

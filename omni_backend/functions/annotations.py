@@ -18,6 +18,7 @@ from PIL import Image
 from omni_backend.config.chat import Message
 from omni_backend.config.signature import MAX_PORTS, PASSED, Port, Signature, Type
 from omni_backend.config.values import DATATYPE_OF
+from omni_backend.functions import library_types
 from omni_backend.functions.media_types import Audio, Video
 
 CONSTRUCTOR_SETTINGS = ("device", "model")
@@ -26,7 +27,7 @@ _PARAMETER_TYPES: dict[Any, str] = {bool: "boolean", int: "integer", float: "num
 _ITERATORS = (abc.Iterator, abc.Generator, abc.Iterable, abc.AsyncIterator, abc.AsyncGenerator, abc.AsyncIterable)
 _SUPPORTED = (
     "str, PIL.Image.Image, omni_backend.Audio, omni_backend.Video, list[omni_backend.Message], a numpy array, "
-    "or a type that JSON can hold"
+    "a torch tensor, or a type that JSON can hold"
 )
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -121,7 +122,12 @@ def _called_function(target: Any) -> Callable[..., Any]:
         return target.__call__ if is_instance else target
     if not any("__call__" in vars(base) for base in target.__mro__):
         raise ValueError("the class has no method __call__")
-    return partial(target.__call__, None)
+    name = "__call__"
+    if library_types.is_torch_module(target) and target.__call__.__module__.startswith("torch."):
+        name = "forward"  # The module's own __call__ passes any arguments on to it.
+    method = getattr(target, name)
+    takes_self = not isinstance(inspect.getattr_static(target, name), staticmethod | classmethod)
+    return partial(method, None) if takes_self else method
 
 
 def _innermost(function: Any) -> Any:
@@ -193,7 +199,9 @@ def _input(name: str, annotation: Any, default: Any, batched: bool) -> Slot:
 
 def _slot(subject: str, annotation: Any) -> Slot:
     annotation, optional = _without_none(annotation)
-    annotation = _without_alias(annotation)
+    annotation = _as_python_number(_without_alias(annotation))
+    if annotation is Image:
+        raise ValueError(f"{subject} has the module PIL.Image as its type; write Image.Image")
     port = _port(annotation)
     if port is None:
         raise ValueError(f"{subject} has the type {inspect.formatannotation(annotation)}, and must have {_SUPPORTED}")
@@ -209,6 +217,14 @@ def _without_alias(annotation: Any) -> Any:
     return alias.__value__[arguments] if arguments else alias.__value__
 
 
+def _as_python_number(annotation: Any) -> Any:
+    """Reads a numpy scalar's type, such as `np.float32`, as Python's own."""
+    for numpy_type, python_type in ((np.floating, float), (np.integer, int)):
+        if inspect.isclass(annotation) and issubclass(annotation, numpy_type):
+            return python_type
+    return annotation
+
+
 def _port(annotation: Any) -> Port | None:
     if annotation in _CLASS_TYPES:
         return Port(_CLASS_TYPES[annotation])
@@ -218,10 +234,12 @@ def _port(annotation: Any) -> Port | None:
         return Port(Type.MESSAGES)
     if np.ndarray in (annotation, get_origin(annotation)):
         return _tensor_port(annotation)
+    if library_types.is_torch_tensor(annotation):
+        return Port(Type.TENSOR)
     if annotation in (Any, object, bytes, NoneType, Message):
         return None
     try:
-        msgspec.json.schema(annotation)
+        msgspec.json.schema(annotation, schema_hook=library_types.json_schema)
     except (TypeError, NameError):
         return None
     return Port(Type.JSON)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing, closing, nullcontext
 from typing import Any
 
+from omni_backend.config.values import size_of
 from omni_backend.errors import Code, InvalidRequest, RequestError, collecting_warnings
 from omni_backend.executor.calls import BatchFailed, Outcome
 from omni_backend.functions.annotations import Declaration
-from omni_backend.functions.conversion import WrongOutput, checked, from_python, size_of, to_python
+from omni_backend.functions.conversion import WrongOutput, checked, from_python, to_python
 from omni_backend.messages import Add, Report, Values
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ class FunctionCall:
                 for piece in result:
                     self._send_piece(piece)
                     if not wanted():
-                        break
+                        return self._outcomes
+            self._end_stream()
         except BaseException as error:  # also sys.exit
             self._raised(error)
         return self._outcomes
@@ -72,6 +74,7 @@ class FunctionCall:
                 async for piece in result:
                     self._send_piece(piece)
                     await asyncio.sleep(0)  # A generator that never waits would keep out cancels and other calls.
+            self._end_stream()
         except BaseException as error:
             self._raised(error)
         return self._outcomes
@@ -136,6 +139,10 @@ class FunctionCall:
             raise self._wrong(f"it has yielded more than {MAX_PIECES} pieces")
         self._send(0, self._values(0, piece))
         self._pieces += 1
+
+    def _end_stream(self) -> None:
+        """Ends with an empty piece, so that even an attempt that yields nothing replaces an earlier one's pieces."""
+        self._outcomes[0] = Values({}, piece=self._pieces)
 
     def _values(self, index: int, result: Any) -> Values:
         values = {}

@@ -12,10 +12,10 @@ from omni_backend.config.params import MAX_VIDEO_PIXELS
 from omni_backend.config.signature import Port, Type
 from omni_backend.config.values import DATATYPE_OF, Chat, Files, Json, Tensor, Text, Value
 from omni_backend.errors import invalid, warn
+from omni_backend.functions import library_types
 from omni_backend.functions.annotations import Slot
 from omni_backend.functions.media_types import Audio, Video
 from omni_backend.media.images import decode_image, save_image
-from omni_backend.media.png import png_file
 from omni_backend.media.video import save_video
 from omni_backend.media.video_input import read_frames, read_info
 from omni_backend.media.wav import wav_file
@@ -36,15 +36,13 @@ def to_python(name: str, value: Value, slot: Slot) -> Any:
             return checked(name, value.text, slot.annotation)
         case Json():
             try:
-                return msgspec.json.decode(value.source, type=slot.annotation)
+                return msgspec.json.decode(value.source, type=slot.annotation, dec_hook=library_types.from_json)
             except msgspec.DecodeError as error:
                 raise invalid(name, str(error)) from None
         case Chat():
             return list(value.messages)
         case Tensor():
-            if slot.port.datatype not in ("", value.datatype):
-                raise invalid(name, f"must have the datatype {slot.port.datatype}, not {value.datatype}")
-            return value.array.copy()
+            return _tensor_in(name, value, slot)
         case Files(type=Type.IMAGE):
             return image_in(name, value)
         case Files(type=Type.AUDIO):
@@ -69,6 +67,16 @@ def _only_file(name: str, value: Files) -> bytes:
     if len(value.files) != 1:
         raise invalid(name, f"has {len(value.files)} files, and the stage takes one")
     return value.files[0]
+
+
+def _tensor_in(name: str, value: Tensor, slot: Slot) -> Any:
+    if slot.port.datatype not in ("", value.datatype):
+        raise invalid(name, f"must have the datatype {slot.port.datatype}, not {value.datatype}")
+    if not library_types.is_torch_tensor(slot.annotation):
+        return value.array.copy()
+    if value.datatype == "BYTES":
+        raise invalid(name, "must have numbers, and has the datatype BYTES")
+    return library_types.to_torch(value.array.copy())
 
 
 def _audio_in(value: Files) -> Audio:
@@ -126,17 +134,16 @@ def _text(result: Any) -> Text:
 def image_file(image: Image.Image, file_format: str | None) -> Files:
     if not (image.width and image.height):
         raise WrongOutput("is an image without pixels")
-    file_format = file_format or "png"
-    if file_format == "png" and image.mode == "RGB" and not image.has_transparency_data:
-        return Files(Type.IMAGE, (png_file(np.asarray(image)),))
-    return Files(Type.IMAGE, (save_image(image, file_format),))
+    if image.mode in ("I", "F"):
+        raise WrongOutput(f"has the mode {image.mode}, whose range is unknown; make the image from uint8 values")
+    return Files(Type.IMAGE, (save_image(image, file_format or "png"),))
 
 
 def _audio_file(result: Any) -> Files:
     from omni_backend.media import audio
 
     _expect(result, Audio)
-    samples = result.samples
+    samples = library_types.to_numpy(result.samples)
     if not (isinstance(samples, np.ndarray) and samples.ndim == 1 and samples.dtype.kind == "f"):
         raise WrongOutput("must have its samples in a numpy array of floats with one axis")
     if result.rate not in audio.RATES:
@@ -149,7 +156,7 @@ def _audio_file(result: Any) -> Files:
 
 def _video_file(result: Any, file_format: str) -> Files:
     _expect(result, Video)
-    frames = result.frames
+    frames = library_types.to_numpy(result.frames)
     if not (isinstance(frames, np.ndarray) and frames.dtype == np.uint8 and frames.shape[3:] == (3,) and frames.size):
         raise WrongOutput("must have its frames in a numpy array of uint8, as [frames, height, width, 3]")
     height, width = frames.shape[1:3]
@@ -170,6 +177,7 @@ def _chat(result: Any) -> Chat:
 
 
 def _tensor(result: Any, port: Port) -> Tensor:
+    result = library_types.to_numpy(result)
     _expect(result, np.ndarray)
     if result.dtype.kind in "OSU":
         elements = [each.encode() if isinstance(each, str) else each for each in result.flat]
@@ -187,19 +195,8 @@ def _tensor(result: Any, port: Port) -> Tensor:
 
 def _json(result: Any, annotation: Any) -> Json:
     try:
-        source = msgspec.json.encode(result, enc_hook=_from_numpy)
-        msgspec.json.decode(source, type=annotation)
+        source = msgspec.json.encode(result, enc_hook=library_types.to_json)
+        msgspec.json.decode(source, type=annotation, dec_hook=library_types.from_json)
     except (msgspec.MsgspecError, TypeError, UnicodeEncodeError, RecursionError) as error:
         raise WrongOutput(f"does not fit its annotation as JSON: {error}") from None
     return Json(source.decode())
-
-
-def _from_numpy(value: Any) -> Any:
-    if not isinstance(value, np.generic | np.ndarray):
-        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
-    return value.tolist()
-
-
-def size_of(value: Value) -> int:
-    """Returns about how many bytes a value takes."""
-    return len(msgspec.msgpack.encode(value))

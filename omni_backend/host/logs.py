@@ -30,10 +30,14 @@ class _Handler(logging.Handler):
         super().__init__()
         self._lines: queue.Queue[str] = queue.Queue(MAX_LINES)
         self._dropped = 0
+        self._pid = os.getpid()
         threading.Thread(target=self._write, name="omni-log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
+            if os.getpid() != self._pid:  # A process that a stage's function has forked lacks the writing thread.
+                _write_line(f"{self.format(record)}\n")
+                return
             self._lines.put_nowait(f"{self._dropped_lines_warning()}{self.format(record)}\n")
             self._dropped = 0
         except queue.Full:
@@ -54,11 +58,15 @@ class _Handler(logging.Handler):
 
     def _write(self) -> None:
         while True:
-            data = self._lines.get().encode(errors="backslashreplace")
-            with suppress(OSError):
-                while data:
-                    data = data[os.write(2, data) :]
+            _write_line(self._lines.get())
             self._lines.task_done()
+
+
+def _write_line(line: str) -> None:
+    data = line.encode(errors="backslashreplace")
+    with suppress(OSError):
+        while data:
+            data = data[os.write(2, data) :]
 
 
 class _Logger(logging.Logger):

@@ -154,8 +154,13 @@ def _function(pipeline: PipelineConfig, stage: str, plan: MemoryPlan) -> Iterato
     config = pipeline.stages[stage]
     gpu = _gpu_of(pipeline, stage, plan)
     yield f"{config.function} on {'cpu' if gpu is None else f'cuda:{gpu}'}"
-    files = sorted(source_files(config))
-    yield f"an export takes along {', '.join(files)}" if files else "its module is installed"
+    if not source_files(config, with_data=False):
+        yield "its module is installed"
+        return
+    try:
+        yield f"an export takes along {', '.join(sorted(source_files(config)))}"
+    except StartError as error:  # `omni serve` does not copy the data files.
+        yield f"it can be served, but not exported: {error}"
 
 
 def _stage(pipeline: PipelineConfig, stage: str, plan: MemoryPlan) -> Iterator[str]:

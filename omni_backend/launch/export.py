@@ -93,13 +93,17 @@ def repository_files(pipelines: Sequence[PipelineConfig], first: int = 0) -> dic
     return files
 
 
-def export(pipelines: Sequence[PipelineConfig], folder: Path, first: int = 0) -> None:
+def export(pipelines: Sequence[PipelineConfig], folder: Path, first: int = 0, copy_functions: bool = True) -> None:
     """Writes the pipelines' models into a folder, and leaves any other models there alone.
 
     If a file of an earlier export would change, a backup of it is saved beside the new one.
+    Without `copy_functions`, the functions run from their own folders, where they find all their data files.
     """
     files: dict[str, bytes] = {}
-    pipelines = [_with_own_functions(pipeline, files) for pipeline in pipelines]
+    if copy_functions:
+        pipelines = [_with_own_functions(pipeline, files) for pipeline in pipelines]
+    else:
+        pipelines = [_with_functions_in_place(pipeline) for pipeline in pipelines]
     files |= {name: text.encode() for name, text in repository_files(pipelines, first).items()}
     try:
         for model in {Path(name).parts[0] for name in files}:
@@ -142,6 +146,17 @@ def _with_own_functions(pipeline: PipelineConfig, files: dict[str, bytes]) -> Pi
             copy = copies.setdefault(stage.function_folder, f"{FUNCTIONS}_{name}" if copies else FUNCTIONS)
             files |= {f"{pipeline.name}/{copy}/{path}": content for path, content in sources.items()}
         stages[name] = replace(stage, function_folder=copy)
+    return replace(pipeline, stages=stages)
+
+
+def _with_functions_in_place(pipeline: PipelineConfig) -> PipelineConfig:
+    """Makes the functions' folders absolute. An installed function needs none."""
+    stages = dict(pipeline.stages)
+    for name, stage in pipeline.stages.items():
+        if stage.function_folder:
+            is_installed = not source_files(stage, with_data=False)
+            folder = None if is_installed else str(Path(stage.function_folder).resolve())
+            stages[name] = replace(stage, function_folder=folder)
     return replace(pipeline, stages=stages)
 
 

@@ -79,7 +79,7 @@ class Supervisor:
             self._folder = stack.enter_context(scratch_folder())
             with pinning(self._folder):
                 pinned = [_with_local_models(pipeline) for pipeline in self._pipelines]
-            export(pinned, self._folder / "repository")
+            export(pinned, self._folder / "repository", copy_functions=False)
             if self._other_repositories:
                 write_restarter(self._folder / "repository", self._other_repositories)
             if self._cluster:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+from imagecodecs import PNG, png_encode
 from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -190,6 +191,9 @@ def save_image(image: Image.Image, file_format: str) -> bytes:
     """Returns an image file. A JPEG has no transparency, so there the image is put on white."""
     if file_format == "jpeg" or image.mode not in _SAVED_MODES:
         image = _on_white(_in_eight_bits("image", image))
+    if file_format == "png" and image.mode == "RGB" and not image.has_transparency_data:
+        # Pillow takes three times as long, since it tries every filter on each row. In a photo that saves little.
+        return bytes(png_encode(np.asarray(image), level=1, strategy=PNG.STRATEGY.RLE, filter=PNG.FILTER.UP))
     file = io.BytesIO()
     image.save(file, file_format, quality=95, compress_level=1)
     return file.getvalue()

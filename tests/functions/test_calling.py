@@ -10,7 +10,9 @@ from typing import Literal
 
 import av
 import numpy as np
+import pydantic
 import pytest
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -22,7 +24,7 @@ from omni_backend.config.values import Chat, Files, Json, Tensor, Text
 from omni_backend.errors import Code
 from omni_backend.functions import calling
 from omni_backend.functions.annotations import declaration_of
-from omni_backend.messages import Add
+from omni_backend.messages import Add, Values
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (18, 26, 3), np.uint8)
 
@@ -71,6 +73,14 @@ def test_an_image_comes_upright_and_goes_in_the_format_that_was_asked_for():
     assert opened(*call(clear, add())).getpixel((0, 0)) == (0, 0, 0, 0)
     jpeg = opened(*call(clear, add(formats={"image": "jpeg"})))
     assert (jpeg.format, jpeg.getpixel((0, 0))) == ("JPEG", (255, 255, 255))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
+@pytest.mark.parametrize("size", [(1, 1), (1, 3000), (3, 3), (4, 3), (700, 500)])
+def test_a_png_keeps_its_mode_and_pixels_even_if_they_do_not_compress(mode, size):
+    noise = np.random.default_rng(0).bytes(size[0] * size[1] * len(mode))
+    image = opened(*call(returning(Image.Image, Image.frombytes(mode, size, noise)), add()))
+    assert (image.mode, image.size, image.tobytes()) == (mode, size, noise)
 
 
 def test_a_bad_input_fails_only_its_own_request_of_a_batch():
@@ -150,10 +160,62 @@ def test_a_dataclass_gives_several_outputs_and_inputs_are_checked():
         assert (error.code, error.details.field) == (Code.INVALID_ARG, field)
 
 
+class Label(pydantic.BaseModel):
+    name: str = pydantic.Field(alias="Name", max_length=5)
+
+
+ONES = Tensor.of(np.ones(2, np.float32))
+CONVERTED = {
+    "gradient": (torch.Tensor, torch.ones(2, requires_grad=True), ONES),
+    "bfloat16": (NDArray[np.float32], torch.ones(2, dtype=torch.bfloat16), ONES),
+    "scalar as tensor": (np.ndarray, np.float32(1), Tensor.of(np.array(1, np.float32))),
+    "scalar": (np.float32, np.float32(0.5), Json("0.5")),
+    "verdict": (bool, torch.tensor(1) > 2, Json("false")),
+    "nested": (dict[str, object], {"a": torch.ones(1), "b": np.int64(2)}, Json('{"a":[1.0],"b":2}')),
+    "pydantic": (list[Label], [Label(Name="cat")], Json('[{"Name":"cat"}]')),
+}
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_a_result_may_have_the_types_of_common_libraries(name):
+    annotation, result, expected = CONVERTED[name]
+    [outcome] = call(returning(annotation, result), add())
+    assert list(outcome.values.values()) == [expected]
+
+
+def test_an_input_may_be_a_torch_tensor_or_a_pydantic_model():
+    def describe(values: torch.Tensor, label: Label) -> str:
+        return f"{label.name} {values.dtype} {values.sum()}"
+
+    [outcome] = call(describe, add(values=ONES, label=Json('{"Name": "cat"}')))
+    assert outcome.values == {"text": Text("cat torch.float32 2.0")}
+    [error] = call(describe, add(values=ONES, label=Json('{"Name": "a secret"}')))
+    assert error.code is Code.INVALID_ARG
+    assert error.message == "label: Label.Name: String should have at most 5 characters"
+    [error] = call(describe, add(values=Tensor("BYTES", (1,), elements=(b"",)), label=Json('{"Name": "cat"}')))
+    assert (error.code, error.details.field) == (Code.INVALID_ARG, "values")
+
+
+def words(text: str) -> Iterator[str]:
+    yield from text.split()
+
+
+async def words_async(text: str) -> AsyncIterator[str]:
+    for word in text.split():
+        yield word
+
+
+@pytest.mark.parametrize("function", [words, words_async])
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_generator_ends_with_an_empty_piece_that_replaces_the_rest_of_an_earlier_attempt(function, count):
+    assert call(function, add(text=Text("word " * count))) == [Values({}, piece=count)]
+
+
 WRONG = {
     "none": (str, None, "output text must be of the type str, not NoneType"),
     "surrogate": (str, "\ud800", "not valid Unicode"),
     "image": (Image.Image, PIXELS, "must be of the type Image, not ndarray"),
+    "mode": (Image.Image, Image.fromarray(np.full((2, 2), 200, np.int32)), "has the mode I, whose range is unknown"),
     "bool": (bool, "no", "output passed does not fit"),
     "nothing": (None, False, "must be None, not bool"),
     "dataclass": (Several, {}, "must be of the type Several, not dict"),

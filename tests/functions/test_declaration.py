@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Optional, TypeVar
 import numpy as np
 import psutil
 import pytest
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 from typing_extensions import TypeAliasType
@@ -64,7 +65,26 @@ class Speaker:
         yield
 
 
+class Network(torch.nn.Module):
+    def __init__(self, device): ...
+
+    @torch.no_grad()
+    def forward(self, values: torch.Tensor) -> torch.Tensor: ...
+
+
+class Static:
+    @staticmethod
+    def __call__(text: str) -> str: ...
+
+
+@functools.lru_cache
+def cached(text: str) -> str: ...
+
+
 SIGNATURES = {
+    Network: Signature({"values": "tensor"}, {"tensor": "tensor"}, takes_device=True),
+    Static: Signature({"text": "text"}, {"text": "text"}),
+    cached: Signature({"text": "text"}, {"text": "text"}),
     upscale: Signature(
         {"image": "image"}, {"image": "image"}, {"scale": "integer", "mode": "string", "gain": "number"}
     ),
@@ -96,6 +116,7 @@ def variadic(*texts: str) -> str: ...
 def mixed(text: str, documents: list[str]) -> str: ...
 def one_for_all(text: list[str]) -> str: ...
 def several_images(text: str) -> list[Image.Image]: ...
+def module(image: Image) -> str: ...
 def anything(value: Any) -> str: ...
 def undefined(value: "Missing") -> str: ...  # noqa: F821
 
@@ -123,6 +144,7 @@ CAUSES = {
     mixed: "documents is a list.*and text is not",
     one_for_all: r"must return list\[",
     several_images: r"its result has the type list\[PIL.Image.Image\]",
+    module: "write Image.Image",
     anything: "value has the type Any",
     undefined: "annotation of value cannot be evaluated.*Missing",
     untyped_generator: "it is a generator",

@@ -22,9 +22,11 @@ def f(text: str) -> str:
     import late
     return importlib.import_module("named").NAME
 """,
-    "helpers.py": "import deeper",
+    "helpers.py": "import deeper; names = [__file__, 'x.json', '/prompts', '.env', '.', '', '../outside', 'a' * 300]",
+    "x.json": "{}",
+    "prompts/a.txt": "",
     "deeper.py": "import helpers",
-    "late.py": "",
+    "late.py": "name = 'notes.txt'",
     "named.py": "",
     "tools/__init__.py": "",
     "tools/sharpen.py": "from . import other",
@@ -71,6 +73,16 @@ def test_a_host_of_a_cluster_gets_the_modules(pipeline, tmp_path):
     shutil.rmtree(tmp_path / "original")
     export([pickle.loads(pickle.dumps(spec)).on_this_host(tmp_path / "host")], tmp_path / "export", spec.replica)
     assert files_in(tmp_path / "export/p/1/functions") == TAKEN and (tmp_path / "export/p_s_1").is_dir()
+
+
+def test_a_large_data_file_is_refused_only_where_it_would_be_copied(pipeline, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_BYTES", 1000)
+    (tmp_path / "original/x.json").write_bytes(bytes(1000))
+    with pytest.raises(StartError, match="keep weights outside"):
+        export([pipeline], tmp_path / "export")
+    export([pipeline], tmp_path / "export", copy_functions=False)
+    stage = load_pipeline(str(tmp_path / "export/p/pipeline.yaml")).stages["s"]
+    assert stage.function_folder == str(tmp_path / "original") and sources.source_digest(stage)
 
 
 def test_a_package_with_too_much_data_is_refused(pipeline, tmp_path, monkeypatch):
