@@ -154,6 +154,11 @@ def test_killing_the_worker_loses_no_request(server, pool):
     eventually(lambda: server.metric("omni_stage_restarts_total", stage="words") == 1)
 
 
+def test_a_generator_that_runs_again_keeps_no_piece_of_its_first_attempt(server):
+    assert ask(server, "words once") == ""
+    assert len(calls(server, "words", "words once")) == 2
+
+
 @pytest.mark.parametrize(
     "stage", ["batched", *(pytest.param(stage, marks=pytest.mark.long) for stage in ("plain", "awaited"))]
 )

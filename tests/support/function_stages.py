@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import omni_backend
 
@@ -85,6 +86,12 @@ def words(text: str) -> Iterator[str]:
             for number in range(int(text.split()[2])):
                 yield f"{number} "
                 time.sleep(0.05)
+        elif text == "words once":  # yields and dies, and yields nothing when it runs again
+            mark = Path(os.environ["CALLS_LOG"]).with_name("yielded")
+            if not mark.exists():
+                mark.touch()
+                yield "from the first attempt"
+                os._exit(9)
         elif text == "words endless":
             yield from itertools.repeat("word ")
         else:
