@@ -210,10 +210,10 @@ class Supervisor:
 def _with_local_models(pipeline: PipelineConfig) -> PipelineConfig:
     """Downloads the pipeline's models, so that no stage has to, and returns the pipeline with their folders."""
     stages = {name: replace(stage, resources=None) for name, stage in pipeline.stages.items()}
-    for name, stage in pipeline.model_stages.items():
+    for name in pipeline.model_stages:
         model = pipeline.model_of(name)
         downloads = lacks_weights(pipeline, name) and not Path(model).is_dir()
         with reporting_download(model) if downloads else nullcontext():
             _, checkpoint = locate(pipeline, name)
-        stages[name] = replace(stage, model=str(checkpoint.folder), revision=None)
+        stages[name] = replace(stages[name], model=str(checkpoint.folder), revision=None)
     return replace(pipeline, model=DEFAULT_MODEL, stages=stages)
