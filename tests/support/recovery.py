@@ -14,6 +14,8 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from omni_backend.host.rundir import RunDir
+from omni_backend.sharing.connect import holder_of
 from omni_client import OmniError
 from tests.support.namespaces import has_own_shared_memory
 from tests.support.pictures import SUBJECTS, largest_error
@@ -36,10 +38,14 @@ def leaving_nothing(*arguments, **options):
     before = shared_memory()
     with Served(*arguments, **options) as server:
         yield server
-        processes = list(server.processes().values())
+        by_name = server.processes()
+        processes = list(by_name.values())
+        has_workers = any(name.endswith(" worker") for name in by_name)  # without any, RunDir would make the folder
+        holder = holder_of(RunDir(by_name["tritonserver"].pid)) if has_workers else None
     if not options.get("plain"):
         assert server.process.returncode == 0
     eventually(lambda: not any(map(is_running, processes)))
+    eventually(lambda: not (holder and holder.alive))
     eventually(lambda: shared_memory() <= before)
 
 
