@@ -47,27 +47,27 @@ def build_graph(
     order = _in_order(stages, edges)
     _check_inputs_are_earlier(order, stages)
     # A diffusion stage's declaration depends on its chain's kind, so the chains are found first, from the roles alone.
-    drawing_kinds = _drawing_kinds(_chains_by_role(order, stages, roles, edges), stages, roles, kind)
+    diffusion_kinds = _diffusion_kinds(_chains_by_role(order, stages, roles, edges), stages, roles, kind)
     wiring = Wiring()
     for name in order:
-        node = _node(name, stages[name], roles[name], drawing_kinds.get(name, ""))
+        node = _node(name, stages[name], roles[name], diffusion_kinds.get(name, ""))
         wiring.add(node, stages[name].inputs or {}, _edges_to(name, edges))
     wiring.check_direct_outputs()
     direct_edges = _direct_edges(wiring.nodes)
 
     chosen = choose_outputs(wiring, outputs, kind)
-    chains = []
-    nodes: dict[str, Node] = {}
+    chains: list[Chain] = []
+    nodes: dict[str, Node] = {}  # in the final order, in which a chain's stages are consecutive
     for names in _joined(order, direct_edges):
         members = tuple(wiring.nodes[name] for name in names)
-        chain_kind = drawing_kinds.get(names[0]) or _chain_kind(members, chosen.kind)
+        chain_kind = diffusion_kinds.get(names[0]) or _chain_kind(members, chosen.kind)
         chains.append(Chain(members, first_index=len(nodes), kind=chain_kind))
         nodes.update(zip(names, members, strict=True))
     is_split = chosen.kind == "text" and any(chain.kind == "text-split" for chain in chains)
     graph = Graph(
         kind="text-split" if is_split else chosen.kind,
         nodes=nodes,
-        edges=_with_given(direct_edges, edges, nodes),
+        edges=_with_file_edges(direct_edges, edges, nodes),
         chains=tuple(chains),
         main_outputs=chosen.main,
         further_outputs=chosen.further,
@@ -82,7 +82,11 @@ def build_graph(
 
 
 def inputs_to_store(graph: Graph, stage: str, named: Mapping[str, str] | None) -> dict[str, str] | None:
-    """Returns a setting `inputs` that gives a stage the same sources when the stages are in the graph's order."""
+    """Returns the setting `inputs` that an export stores for a stage.
+
+    An export has the stages in the graph's order, which may change the nearest earlier output. So the setting names
+    each source that is not the default in that order.
+    """
     earlier = Wiring()
     for name, node in graph.nodes.items():
         if name == stage:
@@ -99,7 +103,7 @@ def inputs_to_store(graph: Graph, stage: str, named: Mapping[str, str] | None) -
 
 
 def outputs_to_store(graph: Graph, file_order: Sequence[str], named: dict[str, str] | None) -> dict[str, str] | None:
-    """Returns a setting `outputs` that gives the same outputs when the stages are in the graph's order."""
+    """Returns the setting `outputs` that an export stores. It names them all if the stages' order has changed."""
     if list(graph.nodes) == list(file_order):
         return named
     return {name: str(source) for name, source in graph.outputs.items()}
@@ -160,7 +164,7 @@ def _node(name: str, config: StageConfig, role: Role, kind: str) -> Node:
 def _chains_by_role(
     order: Sequence[str], stages: Mapping[str, StageConfig], roles: Mapping[str, Role], edges: Sequence[Edge]
 ) -> list[list[str]]:
-    """Returns the chains that pages and tensors make. It leaves out all inputs and outputs that are values."""
+    """Finds the chains from the inputs that are not values, such as kv and latents, which a role alone decides."""
     wiring = Wiring()
     for name in order:
         if not roles[name].is_model:
@@ -174,14 +178,14 @@ def _chains_by_role(
     return _joined(list(wiring.nodes), _direct_edges(wiring.nodes))
 
 
-def _drawing_kinds(
+def _diffusion_kinds(
     chains: Sequence[Sequence[str]], stages: Mapping[str, StageConfig], roles: Mapping[str, Role], kind: str | None
 ) -> dict[str, str]:
-    """Says of each diffusion model's stage whether its chain makes an image or a video."""
-    drawing = [chain for chain in chains if any(roles[name] in DIFFUSION_ROLES for name in chain)]
+    """Returns image or video for each stage of a diffusion model. The file's `kind` applies to the last such model."""
+    diffusion_chains = [chain for chain in chains if any(roles[name] in DIFFUSION_ROLES for name in chain)]
     kinds = {}
-    for chain in drawing:
-        default = "video" if kind == "video" and chain is drawing[-1] else "image"
+    for chain in diffusion_chains:
+        default = "video" if kind == "video" and chain is diffusion_chains[-1] else "image"
         own = next((stages[name].kind for name in chain if stages[name].kind in DRAWING), None)
         kinds.update(dict.fromkeys(chain, own or default))
     return kinds
@@ -195,31 +199,40 @@ def _chain_kind(nodes: Sequence[Node], pipeline_kind: str) -> str:
 
 
 def _direct_edges(nodes: Mapping[str, Node]) -> list[Edge]:
-    """Returns the edges on which data goes directly from stage to stage.
+    """Returns the edges on which data goes directly from stage to stage. At most one such edge leaves a stage.
 
-    A model's stage also sends a streamed value directly, if it has no other edge and a model's stage takes the pieces.
+    Data that is not a value always goes directly. A streamed value, such as a language model's text, does so only
+    between two models, and only if the sender has no other direct edge.
     """
-    edges: dict[str, Edge] = {}  # by source
-    for takes_values in (False, True):
-        for node in nodes.values():
-            for name, source in node.sources.items():
-                port = node.inputs[name]
-                if port.type.is_value != takes_values or source.stage is None or source.stage in edges:
-                    continue
-                giver = nodes[source.stage]
-                both_stream = port.streams and giver.outputs[source.name].streams
-                if not takes_values or (both_stream and node.role.is_model and giver.role.is_model):
-                    edges[giver.name] = Edge(giver.name, node.name, edge_type_of(port))
-    return list(edges.values())
+    for_other_data = []
+    for_streamed_values = []
+    for node in nodes.values():
+        for name, source in node.sources.items():
+            if source.stage is None:
+                continue
+            giver = nodes[source.stage]
+            port = node.inputs[name]
+            edge = Edge(giver.name, node.name, edge_type_of(port))
+            both_stream = port.streams and giver.outputs[source.name].streams
+            if not port.type.is_value:
+                for_other_data.append(edge)
+            elif both_stream and node.role.is_model and giver.role.is_model:
+                for_streamed_values.append(edge)
+    by_source: dict[str, Edge] = {}
+    for edge in for_other_data + for_streamed_values:
+        by_source.setdefault(edge.source, edge)
+    return list(by_source.values())
 
 
-def _with_given(direct: Sequence[Edge], given: Sequence[Edge], nodes: Mapping[str, Node]) -> tuple[Edge, ...]:
-    """Checks the file's own edges, and adds them to the direct ones. One that carries values has no effect later."""
+def _with_file_edges(direct: Sequence[Edge], in_file: Sequence[Edge], nodes: Mapping[str, Node]) -> tuple[Edge, ...]:
+    """Checks the file's own edges, and adds them to the direct ones. Only the direct ones matter at run time."""
     edges = {(edge.source, edge.target): edge for edge in direct}
-    for index, edge in enumerate(given):
-        found = edges.get((edge.source, edge.target))
-        carries_text = nodes[edge.target].sources.get("text") == (edge.source, "text")
-        carried = found.type if found else (TEXT if carries_text else None)
+    for index, edge in enumerate(in_file):
+        carried = None
+        if found := edges.get((edge.source, edge.target)):
+            carried = found.type
+        elif nodes[edge.target].sources.get("text") == (edge.source, "text"):
+            carried = TEXT
         if edge.type not in (None, carried):
             roles = f"from {nodes[edge.source].role.value} to {nodes[edge.target].role.value}"
             raise FieldError(f"edges.{index}.type", f"{roles} it is {carried or 'a value'}, not {edge.type}")
@@ -255,9 +268,9 @@ def _check_gates(graph: Graph) -> None:
             is_boolean = port.type is Type.JSON or Port(Type.TENSOR, "BOOL").accepts(port)
             if output.lower() == PASSED and not is_boolean:
                 raise FieldError(f"stages.{name}.gate", f"its output {output} must be BOOL, and is {port.type_name}")
-    for name in graph.checking:
+    for name in graph.checking_stages:
         node = graph.nodes[name]
-        for input_name, source in list(node.sources.items()):
+        for input_name, source in node.sources.items():
             if source.stage is None and source.name not in STANDARD_INPUTS:
                 cause = f"would be the request's own {source.name}, and so a client could steer a gate"
                 advice = "name its source, or none" if node.inputs[input_name].optional else "name its source"

@@ -43,14 +43,16 @@ class Node:
     @property
     def takes_the_request(self) -> bool:
         """Tells whether the stage gets its prompt and its files exactly as the request has them."""
-        return self.prompt is None and all(self.sources.get(name) == (None, name) for name in self.inputs)
+        return self.prompt is None and all(self.sources.get(name) == Source(None, name) for name in self.inputs)
 
 
 @dataclass(frozen=True, eq=False)
 class Chain:
+    """Holds the stages that pass data directly to one another, such as a prefill and its decode stage."""
+
     nodes: tuple[Node, ...]
-    first_index: int  # of its first stage among the pipeline's stages, in which a chain's stages are consecutive
-    kind: str  # empty for a function or a Triton model
+    first_index: int  # the position of its first stage in `Graph.nodes`, where a chain's stages are consecutive
+    kind: str  # such as text or image. It is empty for a function or a Triton model.
 
     @property
     def head(self) -> Node:
@@ -75,6 +77,8 @@ def upstream(nodes: Mapping[str, Node], stages: Iterable[str | None]) -> set[str
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """Holds a pipeline's stages, their connections, and the outputs that clients get."""
+
     kind: str
     nodes: dict[str, Node]  # in order: each stage comes after those whose outputs it takes
     edges: tuple[Edge, ...]
@@ -97,17 +101,17 @@ class Graph:
         return upstream(self.nodes, (source.stage for source in self.main_outputs.values()))
 
     @cached_property
-    def checking(self) -> set[str]:
-        """Returns the gates, and the stages that serve a gate and no main output. A request cannot steer these."""
+    def checking_stages(self) -> set[str]:
+        """Returns the gates, and the stages that serve a gate and no main output. A request sets nothing in them."""
         return (upstream(self.nodes, self.gates) - self.for_main_outputs).union(self.gates)
 
     @cached_property
-    def checked_writer(self) -> str | None:
+    def checked_answer_stage(self) -> str | None:
         """Returns the language model's stage whose text is the answer, if a gate checks that text."""
         source = self.main_outputs.get("text_output")
         if source is None or source.stage is None or not self.nodes[source.stage].role.is_model:
             return None
-        is_checked = any(source in self.nodes[name].sources.values() for name in self.checking)
+        is_checked = any(source in self.nodes[name].sources.values() for name in self.checking_stages)
         return source.stage if is_checked else None
 
     def chain_of(self, stage: str) -> Chain:

@@ -17,6 +17,7 @@ KIND_OF_OUTPUT = {
     "audio_output": "speech",
     "text_output": "text",
 }
+# The types of the outputs whose names have a fixed meaning.
 _PORTS = {
     "embedding": Port(Type.TENSOR, "FP32"),
     "video_output": Port(Type.VIDEO),
@@ -25,6 +26,7 @@ _PORTS = {
     "text_output": Port(Type.TEXT),
     "transcript": Port(Type.TEXT),
 }
+# The main outputs of each kind of pipeline. Any other output is a further output.
 _MAIN_OUTPUTS = {
     "embedding": ("embedding",),
     "video": ("video_output", "text_output"),
@@ -41,7 +43,7 @@ _RESERVED = (*TEXT_DETAILS, "stats", "progress")
 
 
 class Outputs(NamedTuple):
-    kind: str  # never text-split
+    kind: str  # A pipeline that splits prefill from decode is just text here.
     main: dict[str, Source]
     further: dict[str, Source]
 
@@ -90,16 +92,26 @@ def _last_output(nodes: Mapping[str, Node], wanted_kind: str | None) -> dict[str
     If the file names a kind of diffusion pipeline, an output of that kind is preferred to later ones.
     """
     found = []
-    for node in reversed([node for node in nodes.values() if not node.gate]):
-        for name in KIND_OF_OUTPUT:
-            for own_name, port in node.outputs.items():
-                is_embedding = own_name == "embedding"
-                if _PORTS[name].accepts(port) and is_embedding == (name == "embedding"):
-                    output = "transcript" if node.role is Role.TRANSCRIBE else name
-                    found.append((output, Source(node.name, own_name)))
+    for node in reversed(list(nodes.values())):
+        if not node.gate:
+            found += _main_output_candidates(node)
     if wanted_kind in DRAWING:
-        found.sort(key=lambda each: each[0] != f"{wanted_kind}_output")
+        of_that_kind = [(name, source) for name, source in found if name == f"{wanted_kind}_output"]
+        found = of_that_kind or found
     return dict(found[:1])
+
+
+def _main_output_candidates(node: Node) -> list[tuple[str, Source]]:
+    """Returns each of a stage's outputs that could be a main output, with the name that it would have."""
+    candidates = []
+    for name in KIND_OF_OUTPUT:
+        for own_name, port in node.outputs.items():
+            # A tensor is an embedding only if the stage calls it so.
+            names_agree = (own_name == "embedding") == (name == "embedding")
+            if names_agree and _PORTS[name].accepts(port):
+                output = "transcript" if node.role is Role.TRANSCRIBE else name
+                candidates.append((output, Source(node.name, own_name)))
+    return candidates
 
 
 def _accompanying_texts(nodes: Mapping[str, Node], outputs: Mapping[str, Source], kind: str) -> dict[str, Source]:

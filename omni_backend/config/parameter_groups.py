@@ -1,4 +1,4 @@
-"""Deals a request's parameters out to the stages that take them.
+"""Distributes a request's parameters among the stages that take them.
 
 The stages of a group share one set of parameters. The main group has the models that make the pipeline's main outputs,
 which in most pipelines is every stage. Any other chain is a group of its own.
@@ -19,13 +19,16 @@ from omni_backend.errors import shown
 
 # All stages of a request have the same values of these.
 FOR_ALL = ("seed", "n", "priority", "timeout", "cache_salt", "profile")
-# The defaults of a language model whose text goes to another stage. The usual 16 tokens would cut nearly any text.
-_INNER_TEXT_DEFAULTS = {"max_tokens": 512, "separate_reasoning": True}
-# These shape the answer, so of the groups that take one, only the last gets it.
-_FOR_THE_ANSWER = frozenset(
-    {*ONLY_IN_A_REQUEST, *FORMS, "tool_choice", "parallel_tool_calls", "separate_reasoning", "stop", "stop_token_ids"}
-    | {"include_stop_str_in_output", "skip_special_tokens", "min_tokens", "ignore_eos", "think", "recaption"}
-) - {"fit_max_tokens"}
+# The defaults of a language model whose text is not the answer. The usual 16 tokens would cut nearly any text.
+_INTERMEDIATE_TEXT_DEFAULTS = {"max_tokens": 512, "separate_reasoning": True}
+# The parameter `stages` cannot give these to one model.
+_FOR_THE_WHOLE_REQUEST = frozenset(ONLY_IN_A_REQUEST) - {"fit_max_tokens"}
+# These shape the answer, so only one group of models gets each: the main group if it takes it, or else the last.
+_FOR_THE_ANSWER = _FOR_THE_WHOLE_REQUEST.union(
+    FORMS,
+    ("parallel_tool_calls", "separate_reasoning", "think", "recaption"),
+    ("stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens", "min_tokens", "ignore_eos"),
+)
 _FOR_VOICES = ("voice", "speed", "voice_temperature", "max_audio_tokens")
 _CHECK_OF_TYPE = {
     "boolean": boolean,
@@ -37,9 +40,11 @@ _CHECK_OF_TYPE = {
 
 @dataclass(eq=False)
 class Group:
+    """Holds chains that share one set of parameters."""
+
     chains: list[Chain]
-    kind: type[Params] | None  # None for a function or a Triton model
-    checks: dict[str, Check]  # of the parameters that have an effect on it
+    params_class: type[Params] | None  # None for a function or a Triton model
+    checks: dict[str, Check]  # for each parameter that has an effect on the group
     adapters: set[str] = field(default_factory=set)
     defaults: dict[str, Any] = field(default_factory=dict)
     is_checking: bool = False  # whether it serves a gate, so that a request cannot set its parameters
@@ -49,7 +54,7 @@ class Group:
         return [node.name for chain in self.chains for node in chain.nodes]
 
 
-class Dealt(NamedTuple):
+class Distributed(NamedTuple):
     values: dict[Group, dict[str, Any]]
     shared: set[str]  # the parameters that went to several groups, and so need not have an effect on each
 
@@ -63,10 +68,10 @@ class ParameterGroups:
         for stage, group in self._of_stage.items():
             group.adapters.update(pipeline.stages[stage].lora_modules or ())
 
-        shared_defaults = self.deal(pipeline.default_sampling_params or {}, addressed={}).values
+        shared_defaults = self.distribute(pipeline.default_sampling_params or {}, addressed={}).values
         for group, defaults in shared_defaults.items():
-            if _writes_for_another_stage(group, graph):
-                group.defaults |= _INNER_TEXT_DEFAULTS
+            if _generates_intermediate_text(group, graph):
+                group.defaults |= _INTERMEDIATE_TEXT_DEFAULTS
             group.defaults |= defaults
             for stage in group.stages:
                 group.defaults |= pipeline.stages[stage].default_sampling_params or {}
@@ -76,37 +81,38 @@ class ParameterGroups:
 
     def checks_for(self, stage: str | None) -> dict[str, Check]:
         """Returns the checks of the parameters that a stage can be given, or with None those of a whole request."""
-        assert self.main.kind is not None
-        main_checks = checks_of_requests(self.main.kind)
+        assert self.main.params_class is not None
+        main_checks = checks_of_requests(self.main.params_class)
         if stage is None:
             return {name: check for group in self.others for name, check in group.checks.items()} | main_checks
         group = self._of_stage[stage]
         return main_checks if group is self.main else group.checks
 
-    def deal(self, values: Mapping[str, Any], addressed: object) -> Dealt:
-        """Gives each group its part of `values`, and then what `addressed`, the parameter `stages`, has for it."""
-        dealt = Dealt({group: {} for group in (self.main, *self.others)}, shared=set())
+    def distribute(self, values: Mapping[str, Any], addressed: object) -> Distributed:
+        """Gives each group the `values` that it takes. `addressed` is the parameter `stages`, which overrides them."""
+        distributed = Distributed({group: {} for group in (self.main, *self.others)}, shared=set())
         for name, value in values.items():
             takers = self._takers(name, value)
             for group in takers:
-                dealt.values[group][name] = value
+                distributed.values[group][name] = value
             if len(takers) > 1:
-                dealt.shared.add(name)
+                distributed.shared.add(name)
         if not isinstance(addressed, dict):
             raise FieldError("stages", f"must map stages' names to their parameters, not {shown(addressed)}")
         for stage, own in addressed.items():
-            dealt.values[self._addressed_group(stage, own)].update(own)
-        return dealt
+            distributed.values[self._addressed_group(stage, own)].update(own)
+        return distributed
 
     def _takers(self, name: str, value: object) -> list[Group]:
         """Returns the groups that get a parameter. The main group gets one that no other takes, and may refuse it."""
         takers = [group for group in (*self.others, self.main) if name in group.checks and not group.is_checking]
-        functions = [group for group in takers if group.kind is None]
-        models = [group for group in takers if group.kind is not None]
+        functions = [group for group in takers if group.params_class is None]
+        models = [group for group in takers if group.params_class is not None]
         if name in FOR_ALL:
-            return [*functions, self.main]
+            return [*functions, self.main]  # The other models copy these from the main group.
         if name == "lora":
-            return [group for group in models if isinstance(value, str) and value in group.adapters] or [self.main]
+            with_adapter = [group for group in models if isinstance(value, str) and value in group.adapters]
+            return with_adapter or [self.main]
         if name in _FOR_THE_ANSWER:
             takers = functions + models[-1:]
         if not takers and name not in self.checks_for(None):
@@ -122,7 +128,7 @@ class ParameterGroups:
         if not isinstance(own, dict):
             raise FieldError(f"stages.{stage}", f"must map parameters to values, not {shown(own)}")
         for name in own:
-            if (group.kind and name in ONLY_IN_A_REQUEST and name != "fit_max_tokens") or name == "timeout":
+            if name == "timeout" or (group.params_class and name in _FOR_THE_WHOLE_REQUEST):
                 raise FieldError(f"stages.{stage}.{name}", "is for the whole request, and not for one stage")
             if name not in self.checks_for(stage):
                 raise unknown_in(f"stages.{stage}", name, self.checks_for(stage))
@@ -130,33 +136,36 @@ class ParameterGroups:
 
 
 def main_chains_of(graph: Graph) -> list[Chain]:
-    """Returns the last chain for each job, such as transcribing or speaking, that the main outputs need."""
+    """Returns the main group's chains: for each task, such as transcribing, the last that the main outputs need."""
     chains: list[Chain] = []
-    jobs: set[str] = set()
+    tasks: set[str] = set()
     for chain in reversed(graph.chains):
         is_of_the_kind = PARAMS_OF_KIND.get(chain.kind) is PARAMS_OF_KIND[graph.kind]
-        if is_of_the_kind and chain.head.name in graph.for_main_outputs and jobs.isdisjoint(_jobs(chain)):
+        if is_of_the_kind and chain.head.name in graph.for_main_outputs and tasks.isdisjoint(_tasks(chain)):
             chains.insert(0, chain)
-            jobs |= _jobs(chain)
+            tasks |= _tasks(chain)
     return chains
 
 
-def _jobs(chain: Chain) -> set[str]:
+def _tasks(chain: Chain) -> set[str]:
     if chain.kind in (*DRAWING, "embedding"):
         return {chain.kind}
-    jobs = set()
+    tasks = set()
     for role in chain.roles:
         if role in TEXT_ROLES:
-            jobs.add("text")
+            tasks.add("text")
+        elif role in SPEECH_ROLES:
+            tasks.add("speak")
         else:
-            jobs.add("speak" if role in SPEECH_ROLES else "transcribe")
-    return jobs
+            tasks.add("transcribe")
+    return tasks
 
 
 def _model_checks(chains: Sequence[Chain], kind: type[Params]) -> dict[str, Check]:
+    """Returns the checks of those parameters of `kind` that have an effect on these chains."""
     names = set(checks_of(CommonParams))
-    for job in {job for chain in chains for job in _jobs(chain)}:
-        match job:
+    for task in {task for chain in chains for task in _tasks(chain)}:
+        match task:
             case "text":
                 names.update(checks_of(TextParams))
             case "speak":
@@ -169,7 +178,7 @@ def _model_checks(chains: Sequence[Chain], kind: type[Params]) -> dict[str, Chec
 
 
 def _group(chain: Chain, pipeline: PipelineConfig, graph: Graph) -> Group:
-    is_checking = chain.head.name in graph.checking
+    is_checking = chain.head.name in graph.checking_stages
     if chain.kind:
         kind = PARAMS_OF_KIND[chain.kind]
         return Group([chain], kind, _model_checks([chain], kind), is_checking=is_checking)
@@ -179,8 +188,8 @@ def _group(chain: Chain, pipeline: PipelineConfig, graph: Graph) -> Group:
     return Group([chain], None, checks, is_checking=is_checking)
 
 
-def _writes_for_another_stage(group: Group, graph: Graph) -> bool:
-    writers = [stage for stage in group.stages if graph.nodes[stage].role in (Role.GENERATE, Role.DECODE)]
-    return any(Source(stage, "text") != graph.main_outputs.get("text_output") for stage in writers) or (
-        bool(writers) and graph.kind in DRAWING
-    )
+def _generates_intermediate_text(group: Group, graph: Graph) -> bool:
+    """Tells whether a group has a language model whose text is not the answer of a text or speech pipeline."""
+    answer = None if graph.kind in DRAWING else graph.main_outputs.get("text_output")
+    generating = [stage for stage in group.stages if graph.nodes[stage].role in (Role.GENERATE, Role.DECODE)]
+    return any(Source(stage, "text") != answer for stage in generating)

@@ -208,14 +208,14 @@ def _with_request_defaults(pipeline: PipelineConfig, graph: Graph, document: Doc
     groups = ParameterGroups(pipeline, graph)
     for group in (groups.main, *groups.others):
         try:
-            if group.kind:
-                check_defaults(group.kind, group.defaults)
+            if group.params_class:
+                check_defaults(group.params_class, group.defaults)
             else:
                 parse_fields(group.checks, group.defaults)
         except FieldError as error:
             raise FieldError(f"{DEFAULTS}.{error.field}", error.cause) from None
         adapter = group.defaults.get("lora")
-        if group.kind and adapter and adapter not in group.adapters:
+        if group.params_class and adapter and adapter not in group.adapters:
             raise FieldError(f"{DEFAULTS}.lora", f"lora_modules has no adapter {shown(adapter)}")
     return pipeline
 

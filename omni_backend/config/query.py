@@ -323,7 +323,7 @@ def _parse_prompted(
         end_of_segment=_flag(tensors, "end_of_segment", default=True),
         chat=chat,
         given=checkpoint_defaults_in(values, form.defaults),
-        mask=_file("mask", tensors["mask"][0]) if "mask" in tensors else None,
+        mask=_mask(tensors),
         admin=admin,
     )
 
@@ -355,6 +355,7 @@ def _parse_texts(form: RequestForm, admin: StageAdmin | None, tensors: Inputs, v
         params,
         seed=0,
         images=parse_files(tensors, "image"),
+        mask=_mask(tensors),
         texts=() if params.prompt_token_ids else texts,
         rerank_query=parse_string(tensors, "query") if reranks else None,
         admin=admin,
@@ -535,6 +536,10 @@ def parse_files(tensors: Inputs, name: str) -> tuple[bytes, ...]:
     if len(values) > limit:
         raise FieldError(name, f"there are {len(values)}, and the limit is {limit}")
     return tuple(_file(f"{name}[{index}]", value) for index, value in enumerate(values))
+
+
+def _mask(tensors: Inputs) -> bytes | None:
+    return _file("mask", tensors["mask"][0]) if "mask" in tensors else None
 
 
 def _file(field: str, value: object) -> bytes:

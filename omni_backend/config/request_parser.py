@@ -10,7 +10,7 @@ from omni_backend.config import structured
 from omni_backend.config.fields import FieldError, checks_of, parse_fields, parse_json, unknown_in
 from omni_backend.config.nodes import Chain, Graph, Source
 from omni_backend.config.outputs import TEXT_DETAILS
-from omni_backend.config.parameter_groups import FOR_ALL, Dealt, Group, ParameterGroups
+from omni_backend.config.parameter_groups import FOR_ALL, Distributed, Group, ParameterGroups
 from omni_backend.config.params import CommonParams, Params, TextParams
 from omni_backend.config.query import (
     ClientMessage,
@@ -36,7 +36,7 @@ from omni_backend.config.wiring import STANDARD_INPUTS
 from omni_backend.errors import invalid, shown
 
 MAX_TENSOR_BYTES = 32 << 20
-# The parameters that make an answer more than its text, which is all that a later stage gets.
+# These parameters add something to an answer that a later stage would not get, since it gets only the text.
 _BEYOND_TEXT = ("tools", "logprobs", "prompt_logprobs")
 
 
@@ -47,6 +47,7 @@ class RequestParser:
         self._decoupled = decoupled
         main_chains = self.groups.main.chains
         text_source = graph.main_outputs.get("text_output")
+        # This is false if a function or a Triton model gives `text_output`.
         self._model_answers = text_source is None or graph.nodes[text_source.stage or ""].role.is_model
         continues_text = any(chain.head.takes_the_request for chain in main_chains)
         self._form = RequestForm(
@@ -62,7 +63,7 @@ class RequestParser:
         }
 
     def parse(self, tensors: Inputs, parameters: str, requested: Collection[str] = ()) -> ClientMessage:
-        """`parameters` is the JSON of the Triton request's parameters. `requested` has its requested outputs."""
+        """Parses a Triton request, from its input tensors, its parameters as JSON, and its requested outputs."""
         try:
             return self._parse(tensors, parameters, requested)
         except FieldError as error:
@@ -72,61 +73,67 @@ class RequestParser:
         values = parameter_values(tensors, parameters)
         outputs = self._named_outputs(values.pop("outputs", None)) or self._requested_outputs(requested)
         addressed = _document("stages", values.pop("stages", None))
-        if not (self.groups.others or addressed or outputs or self._further_inputs):
+        needs_only_main_group = not (self.groups.others or addressed or outputs or self._further_inputs)
+        if needs_only_main_group:
             return parse_values(self._form, tensors, values, self._decoupled)
 
         stream = values.pop("stream", None)
-        dealt = self.groups.deal(values, addressed or {})
-        main_values = dealt.values[self.groups.main] | {"stream": stream}
-        message = parse_values(self._form, tensors, main_values, self._decoupled, optional=dealt.shared)
+        distributed = self.groups.distribute(values, addressed or {})
+        main_values = distributed.values[self.groups.main] | {"stream": stream}
+        message = parse_values(self._form, tensors, main_values, self._decoupled, optional=distributed.shared)
         if isinstance(message, LoadAdapter):
-            return replace(message, query=self._for_graph(message.query, tensors, dealt, outputs))
+            return replace(message, query=self._for_graph(message.query, tensors, distributed, outputs))
         if isinstance(message, Query) and message.admin is None:
-            return self._for_graph(message, tensors, dealt, outputs)
+            return self._for_graph(message, tensors, distributed, outputs)
         return message
 
-    def _for_graph(self, query: Query, tensors: Inputs, dealt: Dealt, outputs: tuple[str, ...]) -> Query:
+    def _for_graph(self, query: Query, tensors: Inputs, distributed: Distributed, outputs: tuple[str, ...]) -> Query:
         """Adds what the stages outside the main group need."""
         if not self._model_answers:
             _refuse_beyond_text(query.params, "a later stage makes this pipeline's answer")
         if not self._model_answers or (outputs and "text_output" not in outputs):
             query = replace(query, echo=False)
-        inputs = {name: _value(name, port, tensors) for name, port in self._further_inputs.items() if name in tensors}
-        for name in ("audio", "video"):
-            if name in tensors and not query.messages:
-                inputs[name] = Files(Type(name), parse_files(tensors, name))
+        inputs = self._inputs_outside_query(query, tensors)
         stages = {}
         for group in self.groups.others:
             stage = group.stages[0]
             try:
-                stages[stage] = self._stage_params(group, dealt, query)
+                stages[stage] = self._stage_params(group, distributed, query)
             except FieldError as error:
                 raise FieldError(error.field, f"{error.cause} (in stage {stage})") from None
-        if writer := self._graph.checked_writer:
-            own = stages.get(self._graph.chain_of(writer).head.name)
+        if checked := self._graph.checked_answer_stage:
+            own = stages.get(self._graph.chain_of(checked).head.name)
             _refuse_beyond_text(own.params if own else query.params, "a gate checks this pipeline's answer")
-        warnings = self._without_effect(dealt)
+        warnings = self._without_effect(distributed)
         return replace(query, for_graph=ForGraph(outputs=outputs, inputs=inputs, stages=stages, warnings=warnings))
 
-    def _stage_params(self, group: Group, dealt: Dealt, query: Query) -> StageParams:
-        own = dealt.values[group]
-        if group.kind is None:
+    def _inputs_outside_query(self, query: Query, tensors: Inputs) -> dict[str, Value]:
+        """Parses the further inputs, and the audio and video of a request that has no messages to hold them."""
+        inputs = {name: _value(name, port, tensors) for name, port in self._further_inputs.items() if name in tensors}
+        for name in ("audio", "video"):
+            if name in tensors and not query.messages:
+                inputs[name] = Files(Type(name), parse_files(tensors, name))
+        return inputs
+
+    def _stage_params(self, group: Group, distributed: Distributed, query: Query) -> StageParams:
+        own = distributed.values[group]
+        if group.params_class is None:
             given = {name: value for name, value in own.items() if value is not None}
             return StageParams(arguments=parse_fields(group.checks, group.defaults | given))
         common = {name: getattr(query.params, name) for name in FOR_ALL}
         if group.is_checking:  # A client could otherwise try seeds until the check is wrong.
             common["seed"] = group.defaults.get("seed", 0)
         has_image = bool(query.images) or _is_from_a_stage(group.chains[0], "image")
-        form = RequestForm(group.kind, group.defaults, image_from_stage=has_image)
-        params = parse_stage_params(form, common | own, query.stream, optional=dealt.shared)
+        form = RequestForm(group.params_class, group.defaults, image_from_stage=has_image)
+        params = parse_stage_params(form, common | own, query.stream, optional=distributed.shared)
         return StageParams(params=params, given=checkpoint_defaults_in(own, group.defaults))
 
-    def _without_effect(self, dealt: Dealt) -> tuple[str, ...]:
+    def _without_effect(self, distributed: Distributed) -> tuple[str, ...]:
         """Returns a warning for each parameter that only a model would take, if the main outputs need no model."""
         main = self.groups.main
         if main.chains:
             return ()
-        values = dealt.values[main]
+        values = distributed.values[main]
         always_taken = {*checks_of(CommonParams), "output_format", "separate_reasoning"}
         if values.get("fit_max_tokens"):  # The client has set no limit of its own.
             always_taken.update(UNLIMITED)
@@ -136,8 +143,10 @@ class RequestParser:
         """Checks the parameter `outputs`."""
         if value is None:
             return ()
-        is_plain_list = isinstance(value, str) and not value.startswith("[")
-        names = value.split(",") if isinstance(value, str) and is_plain_list else _document("outputs", value)
+        if isinstance(value, str) and not value.startswith("["):
+            names = value.split(",")
+        else:
+            names = _document("outputs", value)
         if not isinstance(names, list) or not names or not all(isinstance(name, str) for name in names):
             raise FieldError("outputs", f"must be a list of outputs' names, not {shown(value)}")
         for name in names:
@@ -164,8 +173,13 @@ def _takes_text(chain: Chain) -> bool:
     """Tells whether a chain needs the request to have a text."""
     head = chain.head
     needed = {source for name, source in head.sources.items() if not head.inputs[name].optional}
-    has_own_text = head.role in TEXT_ROLES or (head.role is Role.TRANSCRIBE and _is_from_a_stage(chain, "audio"))
-    return Source(None, "text") in needed or (Source(None, "messages") in needed and not has_own_text)
+    if Source(None, "text") in needed:
+        return True
+    # These stages take `messages` only as the chat's history, which may be empty.
+    transcribes_a_stages_audio = head.role is Role.TRANSCRIBE and _is_from_a_stage(chain, "audio")
+    if head.role in TEXT_ROLES or transcribes_a_stages_audio:
+        return False
+    return Source(None, "messages") in needed
 
 
 def _is_from_a_stage(chain: Chain, name: str) -> bool:

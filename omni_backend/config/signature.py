@@ -15,7 +15,8 @@ DATATYPES = (
     *("BOOL", "BYTES", "FP16", "FP32", "FP64"),
     *("INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64"),
 )
-PASSED = "passed"  # If a gate has an output of this name, in any case, a false value refuses the request.
+# A gate refuses a request unless its output of this name, in upper or lower case, is true.
+PASSED = "passed"
 
 port_name = matching(r"\w[\w.:/-]{0,127}", "up to 128 letters, digits and _.:/-")
 
@@ -91,7 +92,7 @@ class Port(Struct, frozen=True):
         return optional + streamed + self.type_name
 
     def accepts(self, output: "Port") -> bool:
-        """Tells whether this input can take that output. What either leaves open is checked when a value comes."""
+        """Tells whether this input can take that output. An unknown datatype or length is checked at run time."""
         if self.type is not output.type:
             return False
         if self.datatype and output.datatype and self.datatype != output.datatype:
@@ -99,7 +100,7 @@ class Port(Struct, frozen=True):
         return output.dims is None or self._fits(output.dims)
 
     def can_carry(self, content: Type) -> bool:
-        """Tells whether this tensor of a Triton model can stand for a value of another type."""
+        """Tells whether this tensor of a Triton model can hold a value of another type, such as an image."""
         if self.datatype == "BYTES":
             return content.is_value and content is not Type.TENSOR
         if self.datatype == "UINT8" and content is Type.IMAGE:

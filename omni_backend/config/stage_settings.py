@@ -12,6 +12,7 @@ from omni_backend.config.parameter_groups import main_chains_of
 from omni_backend.config.params import PARAMS_OF_KIND
 from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, TENSORS, Role
 from omni_backend.config.settings import DEFAULT_MODEL, ROLE_MODELS, Edge, StageConfig, default_model
+from omni_backend.config.signature import Signature
 from omni_backend.errors import StartError
 
 _KV_SETTINGS = {"block_size", "max_model_len", "max_rows_per_request", "expert_parallel_size"}
@@ -69,11 +70,12 @@ def configure_stages(
         if values.get("kind", chain.kind) != chain.kind:
             raise FieldError(f"stages.{stage}.kind", f"this stage is of the kind {chain.kind}")
 
+        # From here on, `ineffective` also has what the stage may set itself, but does not inherit from the top level.
         model = values.get("model")
         if role.is_model:
             is_of_another_kind = bool(main_chains) and PARAMS_OF_KIND[chain.kind] is not PARAMS_OF_KIND[graph.kind]
             if is_of_another_kind and pipeline_model != DEFAULT_MODEL and role not in ROLE_MODELS:
-                values.setdefault("model", DEFAULT_MODEL)
+                values.setdefault("model", DEFAULT_MODEL)  # The pipeline's model would not fit this stage.
             model = values.get("model") or default_model(role, pipeline_model, model_count)
             if "model" not in values and model == pipeline_model:
                 takes_model = True
@@ -85,9 +87,7 @@ def configure_stages(
             if graph.kind == "speech" or roles != KINDS[graph.kind]:
                 values["role"] = role.value  # An export must not need the checkpoint to know its stages.
         else:
-            ineffective.add("gpu_memory_utilization")  # At the top level it is the models' share.
-            if not values["signature"].takes_device:  # It would otherwise take a share of the models' GPUs.
-                ineffective.add("devices")
+            ineffective |= _only_for_models(values["signature"])
         values["inputs"] = inputs_to_store(graph, stage, values.get("inputs"))
 
         unused &= ineffective
@@ -104,6 +104,16 @@ def configure_stages(
         if edge.type in HANDOFFS:
             _check_can_share_pages(stages[edge.source], stages[edge.target])
     return stages
+
+
+def _only_for_models(signature: Signature) -> set[str]:
+    """Returns the top-level GPU settings that a function or a Triton model does not inherit.
+
+    The top-level `gpu_memory_utilization` is the models' share. A function without a `device` argument gets no GPU.
+    """
+    if signature.takes_device:
+        return {"gpu_memory_utilization"}
+    return {"gpu_memory_utilization", "devices"}
 
 
 def _check_can_share_pages(producer: StageConfig, consumer: StageConfig) -> None:
@@ -140,17 +150,11 @@ def _without_effect(stage: str, role: Role, edges: Sequence[Edge], kind: str) ->
         return set(StageConfig.__struct_fields__) - effective
     own = [edge for edge in edges if stage in (edge.source, edge.target)]
     streams = [edge for edge in own if edge.type == CHUNKS]
-    if role is Role.DRAW or any(edge.type == TENSORS for edge in own):
-        ineffective = _KV_SETTINGS | _INEFFECTIVE_WITHOUT_KV[role]
-    elif role is Role.EMBED:
-        ineffective = set(_INEFFECTIVE_FOR_EMBEDDINGS)
+    ineffective = _ineffective_engine_settings(role, own)
+    if role is Role.SPEAK:
+        ineffective |= {"devices", "dtype", "load_format", "variant"}
     else:
-        ineffective = set() if role.paged else _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
-        if not role.paged or role is Role.TALK:
-            ineffective |= set(_ADAPTER_SETTINGS)
-        if role is not Role.DENOISE:
-            ineffective.add("cfg_parallel_size")
-    ineffective |= {"devices", "dtype", "load_format", "variant"} if role is Role.SPEAK else {"voices"}
+        ineffective.add("voices")
     if kind in DRAWING or role not in (Role.GENERATE, Role.PREFILL, Role.DECODE):
         ineffective |= {"chat_template", "generation_config"}
     if kind not in DRAWING:
@@ -160,6 +164,22 @@ def _without_effect(stage: str, role: Role, edges: Sequence[Edge], kind: str) ->
     if not any(edge.source == stage for edge in streams) and role is not Role.SPEAK:
         ineffective |= {"first_chunk_size", "chunk_size"}
     return ineffective | {"signature", "function_folder"}
+
+
+def _ineffective_engine_settings(role: Role, edges: Sequence[Edge]) -> set[str]:
+    """Returns the settings of the KV cache, the model runner and adapters that a stage with these edges lacks."""
+    if role is Role.DRAW or any(edge.type == TENSORS for edge in edges):
+        return _KV_SETTINGS | _INEFFECTIVE_WITHOUT_KV[role]
+    if role is Role.EMBED:
+        return set(_INEFFECTIVE_FOR_EMBEDDINGS)
+    ineffective: set[str] = set()
+    if not role.paged:
+        ineffective |= _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
+    if not role.paged or role is Role.TALK:
+        ineffective.update(_ADAPTER_SETTINGS)
+    if role is not Role.DENOISE:
+        ineffective.add("cfg_parallel_size")
+    return ineffective
 
 
 def _non_default(keys: set[str], values: Mapping[str, Any]) -> list[str]:

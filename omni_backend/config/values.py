@@ -1,4 +1,4 @@
-"""Defines the values that pass between stages through the public model. There is a class for each form."""
+"""Defines the values that pass between stages through the public model. Each kind of value has a class."""
 
 from typing import Any, Self
 
@@ -33,9 +33,10 @@ class Json(_Value, frozen=True):
 
 
 class Files(_Value, frozen=True):
-    """Holds images, videos, or the pieces of one recording.
+    """Holds encoded images, videos, or the pieces of one recording.
 
-    A request may have several, in any format. A stage gives exactly one, and its audio is a 16-bit mono WAV file.
+    A request may have several files, in any format. A stage gives exactly one file. If that is audio, it is a 16-bit
+    mono WAV file.
     """
 
     type: Type
@@ -61,7 +62,7 @@ class Tensor(_Value, frozen=True):
 
     @property
     def array(self) -> NDArray[Any]:
-        """Returns the tensor as an array. One of numbers is read-only."""
+        """Returns the tensor as an array. The array is read-only unless the datatype is BYTES."""
         if self.datatype == "BYTES":
             return np.array(self.elements, dtype=object).reshape(self.shape)
         return np.frombuffer(self.data, NUMPY_TYPES[self.datatype]).reshape(self.shape)

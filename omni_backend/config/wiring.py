@@ -29,10 +29,14 @@ class Wiring:
         self.nodes: dict[str, Node] = {}
         self.request_inputs: dict[str, Port] = {}
         self._taken: set[Source] = set()
-        self._tensor_takers: dict[Source, list[Port]] = {}  # for a Triton model's output that is still a tensor
+        # For each output of a Triton model, the inputs that have taken it as a plain tensor.
+        self._tensor_takers: dict[Source, list[Port]] = {}
 
     def add(self, node: Node, named: Mapping[str, str], edges: Mapping[str, Edge]) -> None:
-        """Connects a stage. `named` is its setting `inputs`, and `edges` has the file's edges to it, by their key."""
+        """Connects a stage: first by its setting `inputs`, then along the file's edges, and then by default.
+
+        `named` is that setting. `edges` has the edges to this stage, by their field in the file, such as edges.0.
+        """
         at = f"stages.{node.name}"
         for name in named.keys() - node.inputs.keys():
             raise FieldError(f"{at}.inputs.{name}", unknown(name, node.inputs).cause)
@@ -63,7 +67,10 @@ class Wiring:
         return Source(stage, name)
 
     def default_source(self, node: Node, name: str) -> Source:
-        """Returns the nearest earlier output of an input's name, or else the request's input."""
+        """Returns the nearest earlier output that has the input's name, or else the request's input of that name.
+
+        A stage's only input, such as `photo: image`, falls back to the name of its type.
+        """
         if source := self._nearest([name]):
             return source
         type_name = node.inputs[name].type.value
@@ -72,7 +79,11 @@ class Wiring:
         return Source(None, name)
 
     def take(self, field: str, source: Source, port: Port, taker: str, is_triton_tensor: bool = False) -> None:
-        """Checks that `port` can take a source. A Triton model's output gets the type that its takers want."""
+        """Checks that `port` can take a source. `taker` names the port in errors.
+
+        `is_triton_tensor` says that the port is a Triton model's input. If the source is a Triton model's output,
+        it gets the type that its takers want, such as image in place of BYTES.
+        """
         given = self._port_of(source, port)
         giver = self.nodes.get(source.stage or "")
         if giver and giver.role is Role.TRITON_MODEL and given.type is Type.TENSOR:
@@ -99,7 +110,7 @@ class Wiring:
         """Returns a Triton model's output as the type that `port` wants, if its earlier takers can take that too."""
         content = port.type
         if is_triton_tensor and port.datatype != given.datatype and port.can_carry(Type.IMAGE):
-            content = Type.IMAGE  # Nothing else can be both BYTES and UINT8.
+            content = Type.IMAGE  # Only an image can be converted between BYTES and UINT8.
         takers = self._tensor_takers.setdefault(source, [])
         if all(tensor.can_carry(content) for tensor in (given, *takers)):
             return Port(content)
@@ -117,10 +128,12 @@ class Wiring:
         """Returns a source's port. A further input of the request gets the type that its first taker wants."""
         if source.stage is not None:
             return self.nodes[source.stage].outputs[source.name]
-        if source.name in STANDARD_INPUTS or not wanted.type.is_value:
-            port = STANDARD_INPUTS.get(source.name, Port(Type.TENSOR))
-        else:
+        if source.name in STANDARD_INPUTS:
+            port = STANDARD_INPUTS[source.name]
+        elif wanted.type.is_value:
             port = replace(wanted, streams=False)
+        else:
+            port = Port(Type.TENSOR)  # A request cannot bring KV pages or latents, so `take` refuses this.
         return self.request_inputs.setdefault(source.name, port)
 
     def _connect(self, field: str, node: Node, name: str, source: Source) -> None:

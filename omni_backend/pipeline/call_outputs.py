@@ -14,14 +14,14 @@ _STREAMED_TYPES = (Type.TEXT, Type.AUDIO)
 
 
 class CallOutputs:
-    """Holds the pieces of one call. A later attempt must repeat those that the client has got."""
+    """Holds the pieces of one call. If the call is retried, it must repeat the pieces that were already streamed."""
 
     def __init__(self, node: Node, route: Route) -> None:
         self.pieces: list[Values] = []
         self._node = node
         self._main_outputs = {name: route.main_outputs.get(Source(node.name, name), ()) for name in node.outputs}
-        self._count = 0  # the pieces of the current attempt
-        self._sent = 0  # the pieces that the client has got
+        self._count = 0  # how many pieces the current attempt has given
+        self._sent = 0  # how many pieces the client has got
 
     def start_again(self) -> None:
         self._count = 0
@@ -29,7 +29,7 @@ class CallOutputs:
     def add(self, piece: Values) -> None:
         self._count = piece.piece + 1
         if piece.piece >= self._sent:
-            self.pieces[piece.piece :] = [piece]
+            self.pieces[piece.piece :] = [piece]  # This also drops an earlier attempt's later pieces.
         elif self._streamed([piece]) == self._streamed([self.pieces[piece.piece]]):
             self.pieces[piece.piece] = piece
         else:

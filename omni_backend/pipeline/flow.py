@@ -25,6 +25,8 @@ _REASONING_LEFT_OUT = Report(("separate_reasoning: the reasoning was left out, s
 
 
 class Delivery(NamedTuple):
+    """Holds something that is to be sent to the client."""
+
     output_index: int
     stage: str
     payload: Payload | FurtherOutputs
@@ -34,16 +36,19 @@ class Delivery(NamedTuple):
 class _Output:
     """Holds the state of one of a request's `n` outputs."""
 
-    waiting: list[Leg]
+    waiting: list[Leg]  # the chains that have not started, since their inputs are not there yet
     finished: set[str] = field(default_factory=set)
-    values: dict[Source, Value] = field(default_factory=dict)
-    payloads: dict[str, list[Payload]] = field(default_factory=dict)  # of the models whose values are kept
-    calls: dict[str, CallOutputs] = field(default_factory=dict)  # of the functions and Triton models that run
-    skipped: set[str] = field(default_factory=set)
+    values: dict[Source, Value] = field(default_factory=dict)  # those in `Route.kept`
+    payloads: dict[str, list[Payload]] = field(default_factory=dict)  # by model stage, to be joined into its values
+    calls: dict[str, CallOutputs] = field(default_factory=dict)  # by function or Triton model that is running
+    skipped: set[str] = field(default_factory=set)  # the transcribe stages that got no audio
 
 
 class Flow:
-    """After each call, the router takes what is new from `runs` and `deliveries`. A call may raise RequestError."""
+    """Turns the router's events for one request into chains to start, in `runs`, and output, in `deliveries`.
+
+    The router takes the new entries of both lists after each call. Any call may raise RequestError.
+    """
 
     def __init__(self, routes: Routes, query: Query) -> None:
         self.route = routes.route(query)
@@ -69,7 +74,7 @@ class Flow:
 
     @property
     def stages(self) -> list[int]:
-        """Returns the stages that a new request will go through. One that has no audio to transcribe is left out."""
+        """Returns the stages that a new request will go through, without a transcribe stage that gets no audio."""
         return sorted(self.stages_to_come.union(*(run.stages for run in self.runs)))
 
     @property
@@ -165,28 +170,35 @@ class Flow:
     # Outputs.
 
     def _publish(self, output: _Output, node: Node, values: dict[str, Value]) -> None:
+        """Marks a stage as finished, and keeps those of its values that are needed later."""
         output.finished.add(node.name)
         for name, value in values.items():
             if (node.name, name) in self.route.kept:
                 output.values[Source(node.name, name)] = value
 
     def _deliver(self, delivery: Delivery) -> None:
-        (self._held if self._gates_to_pass else self.deliveries).append(delivery)
+        if self._gates_to_pass:
+            self._held.append(delivery)
+        else:
+            self.deliveries.append(delivery)
 
     def _without_unchecked_parts(self, index: int, node: Node, payload: Payload) -> Payload:
         """Leaves out a model's reasoning if a gate checks its answer, since the gate gets only the text."""
-        if not (isinstance(payload, TextOutput) and payload.reasoning and node.name == self._graph.checked_writer):
+        if not (
+            isinstance(payload, TextOutput) and payload.reasoning and node.name == self._graph.checked_answer_stage
+        ):
             return payload
         self._deliver(Delivery(index, node.name, _REASONING_LEFT_OUT))
         return structs.replace(payload, reasoning="")
 
     def _as_reported(self, node: Node, report: Report) -> Report:
-        """Leaves out the facts of a stage outside the main group, and says whose warnings they are."""
+        """Returns a stage's report for the client. Outside the main group it has only warnings, naming the stage."""
         if self._query.admin or self._is_main(node):
             return report
         return Report(tuple(f"{warning} (in stage {node.name})" for warning in report.warnings))
 
     def _judge(self, gate: Node, values: dict[str, Value]) -> None:
+        """Raises if a gate has refused the request. Once the last gate has passed, releases what was held back."""
         for name in gate.outputs:
             if name.lower() == PASSED and not stage_outputs.is_true(values.get(name)):
                 details = ErrorDetails(reason=Reason.REFUSED_BY_GATE)

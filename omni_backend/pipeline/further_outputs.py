@@ -18,21 +18,24 @@ class FurtherTensors(NamedTuple):
 
 
 def further_tensors(outputs: Sequence[Mapping[str, Value]]) -> FurtherTensors:
-    """Leaves out an optional output that none of the `n` has. If only some have it, the others' elements are empty."""
+    """Stacks the values of the request's `n` outputs, by name.
+
+    An optional output that none of the `n` has is left out. If only some have it, the others' elements are empty.
+    """
     tensors = {}
     types = {}
-    forms = {}
+    tensor_specs = {}
     for name in dict.fromkeys(name for values in outputs for name in values):
         column = [values.get(name) for values in outputs]
         first = next(value for value in column if value is not None)
         types[name] = _type_of(first).value
         if isinstance(first, Tensor):
             tensors[name] = _stacked(name, first, column)
-            forms[name] = {"datatype": first.datatype, "shape": tensors[name].shape}
+            tensor_specs[name] = {"datatype": first.datatype, "shape": tensors[name].shape}
         else:
             missing = b"null" if isinstance(first, Json) else b""
             tensors[name] = np.array([missing if each is None else _encoded(each) for each in column], dtype=object)
-    stats = {"outputs": types, "tensors": forms}
+    stats = {"outputs": types, "tensors": tensor_specs}
     return FurtherTensors(tensors, {key: value for key, value in stats.items() if value})
 
 

@@ -1,6 +1,6 @@
 """Decides which stages a request needs, and which of their outputs the client gets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -17,15 +17,17 @@ CACHED_ROUTES = 256
 
 
 class Leg(NamedTuple):
-    """Names the consecutive stages of one chain that a request goes through."""
+    """Holds the part of a route that lies in one chain: all of the chain's stages, or some consecutive ones."""
 
     chain: Chain
-    stages: list[int]
-    first: Node  # with the sources that it has on this route
+    stages: list[int]  # as positions in `Graph.nodes`
+    first: Node  # the first of these stages, with the sources that it has on this route
 
 
 @dataclass(frozen=True)
 class Route:
+    """Holds the stages that a request goes through, and the outputs that its client gets."""
+
     legs: tuple[Leg, ...]
     main_outputs: dict[Source, tuple[str, ...]]  # the names under which the client gets a stage's output
     further_outputs: dict[str, Source]
@@ -42,18 +44,20 @@ class Route:
 
 
 class Routes:
+    """Finds each request's route through one pipeline. Requests that want the same outputs share a cached route."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.main_chains = main_chains_of(graph)
         self.nodes = list(graph.nodes.values())  # by the index of a stage
         self._index = {name: index for index, name in enumerate(graph.nodes)}
         self._roles = {node.role for node in graph.nodes.values()}
-        # The last stage of each main chain whose first stage can also give text alone.
-        self._file_makers = {chain.nodes[-1].name for chain in self.main_chains if len(chain.nodes) > 1}
+        # In a diffusion pipeline these stages make the image, which a request for text alone must not need.
+        self._image_stages = {chain.nodes[-1].name for chain in self.main_chains if len(chain.nodes) > 1}
         self._cached = lru_cache(CACHED_ROUTES)(self._route_to)
 
     def route(self, query: Query) -> Route:
-        """Raises RequestError if the request asks for something that no stage does."""
+        """Returns a request's route. Raises RequestError if the request asks for something that no stage does."""
         if query.admin:
             return self._admin_route(query)
         params = query.params
@@ -63,17 +67,16 @@ class Routes:
         if isinstance(params, SpeechParams):
             return self._cached(self._speech_outputs(params, wanted), verbatim=params.verbatim)
         if isinstance(params, ImageParams) and params.answers:
-            return self._cached(("text_output",), writes=True)
+            return self._cached(("text_output",), with_text=True)
         if isinstance(params, ImageParams) and params.writes:
-            return self._cached((*(wanted or self.graph.outputs), "text_output"), writes=True)
+            return self._cached((*(wanted or self.graph.outputs), "text_output"), with_text=True)
         return self._cached(wanted or tuple(self.graph.outputs))
 
     def _speech_outputs(self, params: SpeechParams, wanted: tuple[str, ...]) -> tuple[str, ...]:
         outputs = self.graph.outputs
         if Role.TRANSCRIBE not in self._roles and (params.transcribe or params.language):
-            raise invalid(
-                "transcribe" if params.transcribe else "language", "this pipeline has no stage that transcribes"
-            )
+            field = "transcribe" if params.transcribe else "language"
+            raise invalid(field, "this pipeline has no stage that transcribes")
         if params.transcribe:
             return "transcript", *wanted
         if params.verbatim:
@@ -86,12 +89,12 @@ class Routes:
             names = tuple(name for name in names if name != "audio_output")
         return names
 
-    def _route_to(self, wanted: tuple[str, ...], verbatim: bool = False, writes: bool = False) -> Route:
-        """Finds the route to the `wanted` outputs. With `writes`, the main diffusion model generates text too."""
+    def _route_to(self, wanted: tuple[str, ...], verbatim: bool = False, with_text: bool = False) -> Route:
+        """Finds the route to the `wanted` outputs. `with_text` makes the main diffusion model generate text too."""
         graph = self.graph
         nodes = dict(graph.nodes)
         outputs = dict(graph.outputs)
-        if writes and "text_output" not in outputs:
+        if with_text and "text_output" not in outputs:
             if not self.main_chains:
                 raise invalid("modalities", "no stage of this pipeline generates text")
             outputs["text_output"] = Source(self.main_chains[0].head.name, "text")
@@ -103,30 +106,42 @@ class Routes:
                 wanted += ("text_output",)
         outputs = {name: source for name, source in outputs.items() if name in wanted}
         needed = upstream(nodes, [*graph.gates, *(source.stage for source in outputs.values())])
-        if speaker and any(nodes[name].role in TEXT_ROLES for name in needed - {speaker.name}):
-            raise invalid("verbatim", "a gate or a further output needs a language model's answer")
-        if speaker and speaker.role is Role.SPEAK:
-            checked = upstream(nodes, graph.gates)
-            if any(source.stage in checked for source in graph.nodes[speaker.name].sources.values()):
-                raise invalid("verbatim", "a gate checks the text that is spoken, and this request would go around it")
-        if wanted == ("text_output",) and writes and needed & self._file_makers:
+        if speaker:
+            self._check_verbatim(speaker, nodes, needed)
+        if wanted == ("text_output",) and with_text and needed & self._image_stages:
             raise invalid("modalities", "this pipeline always needs the image, for a gate or for its text")
+        return self._route_through(nodes, needed, outputs)
 
+    def _route_through(self, nodes: Mapping[str, Node], needed: set[str], outputs: Mapping[str, Source]) -> Route:
+        graph = self.graph
         legs = []
         for chain in graph.chains:
             names = [node.name for node in chain.nodes if node.name in needed]
             if names:
                 legs.append(Leg(chain, [self._index[name] for name in names], first=nodes[names[0]]))
         main: dict[Source, tuple[str, ...]] = {}
-        further = {name: source for name, source in outputs.items() if name in graph.further_outputs}
+        further = {}
         for name, source in outputs.items():
-            if name not in further:
+            if name in graph.further_outputs:
+                further[name] = source
+            else:
                 main[source] = (*main.get(source, ()), name)
         taken = {source for leg in legs for source in leg.first.sources.values() if source.stage}
-        return Route(tuple(legs), main, further, frozenset(taken.union(further.values())), tuple(graph.gates))
+        kept = frozenset(taken.union(further.values()))
+        return Route(tuple(legs), main_outputs=main, further_outputs=further, kept=kept, gates=tuple(graph.gates))
+
+    def _check_verbatim(self, speaker: Node, nodes: Mapping[str, Node], needed: set[str]) -> None:
+        """Refuses `verbatim` if the route still needs a language model's answer, or would bypass a gate."""
+        if any(nodes[name].role in TEXT_ROLES for name in needed - {speaker.name}):
+            raise invalid("verbatim", "a gate or a further output needs a language model's answer")
+        if speaker.role is Role.SPEAK:
+            checked = upstream(nodes, self.graph.gates)
+            usual_sources = self.graph.nodes[speaker.name].sources.values()
+            if any(source.stage in checked for source in usual_sources):
+                raise invalid("verbatim", "a gate checks the text that is spoken, and this request would go around it")
 
     def _verbatim_node(self) -> Node:
-        """Returns the stage at which a text that is to be spoken as it is enters, with the request as its source."""
+        """Returns the stage that gets the text of a `verbatim` request, changed to take it from the request."""
         chain = next((chain for chain in self.main_chains if chain.roles[-1] in SPEECH_ROLES), None)
         if chain is None or "audio_output" not in self.graph.main_outputs:
             raise invalid("verbatim", "this pipeline has no stage that speaks")
@@ -136,7 +151,7 @@ class Routes:
         return replace(node, prompt=None, inputs=inputs, sources={name: Source(None, name) for name in inputs})
 
     def _admin_route(self, query: Query) -> Route:
-        """Routes a question about the main stages. They get it directly, and generate nothing."""
+        """Routes a request that generates nothing, such as `tokenize`, directly to the main stage that answers it."""
         match query.admin:
             case ListInputs():
                 leg = self._first_with_role(_PROMPT_ROLES, field="list_inputs", ability="answers a prompt")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from omni_backend.config.nodes import Node, Source, upstream
+from omni_backend.config.nodes import Chain, Node, Source, upstream
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import ForGraph, Query
 from omni_backend.config.roles import DRAWING, TEXT_ROLES, Role
@@ -25,7 +25,7 @@ class Run(NamedTuple):
     output_index: int
     stages: list[int]
     query: Query
-    add_fields: dict[str, Any]  # for a function or a Triton model, the further fields of its `Add`
+    add_fields: dict[str, Any]  # for a function or a Triton model, the further fields of its `Add` message
 
 
 class RunBuilder:
@@ -43,7 +43,7 @@ class RunBuilder:
         self._base_queries = {leg.first.name: self._base_query(leg) for leg in route.legs}
 
     def build(self, index: int, leg: Leg, values: Mapping[Source, Value]) -> Run:
-        """`values` are those that earlier stages have given for the request's output `index`."""
+        """Builds a chain's run for the request's output `index`, from the `values` that earlier stages gave."""
         node = leg.first
         query = self._base_queries[node.name]
         if not node.role.is_model:
@@ -55,16 +55,18 @@ class RunBuilder:
             }
             return Run(index, leg.stages, without_prompt(query), add_fields)
         if not self._takes_the_request(leg):
-            keeps_history = node.name not in self._graph.checking  # A client's system prompt could steer a gate.
+            keeps_history = node.name not in self._graph.checking_stages  # A client's system prompt could steer a gate.
             query = model_query(query, node, self._inputs(node, values), keeps_history)
         return Run(index, leg.stages, query, {})
 
     def _takes_the_request(self, leg: Leg) -> bool:
         """Tells whether a main chain gets its prompt exactly as the request has it."""
-        speaks_a_text = leg.first.role is Role.SPEAK and "text" in leg.first.inputs  # It would speak any message.
+        # A speak stage must get only its text, since it would speak every message of a chat.
+        speaks_a_text = leg.first.role is Role.SPEAK and "text" in leg.first.inputs
         return leg.chain in self._main_chains and leg.first.takes_the_request and not speaks_a_text
 
     def _check_inputs(self) -> None:
+        """Refuses a request that lacks a required input, or that has a file which no stage takes."""
         query = self._query
         taken = set(self._graph.request_inputs)
         for leg in self._route.legs:
@@ -74,9 +76,11 @@ class RunBuilder:
             for name, source in leg.first.sources.items():
                 if source.stage is None and request_value(query, source.name) is None:
                     _check_optional(leg.first, name)
-        if "messages" in taken:
+        if "messages" in taken:  # A stage that takes the chat also gets the files in it.
             taken.update(_FILE_INPUTS if query.messages else ("image",))
-        for name in _FILE_INPUTS:
+        if any(_edits_the_requests_image(chain) for chain in self._graph.chains):
+            taken.add("mask")
+        for name in (*_FILE_INPUTS, "mask"):
             if name not in taken and request_value(query, name) is not None:
                 raise invalid(name, "no stage of this pipeline takes it")
 
@@ -109,7 +113,7 @@ class RunBuilder:
         return query if reaches_the_client else replace(query, stream=False)
 
     def _diffusion_params(self, last: Node, params: ImageParams) -> ImageParams:
-        """Keeps a file that only stages get lossless, and makes no previews that a gate would hold back."""
+        """Asks for PNG if the image is not a main output, and turns previews off if a gate checks the result."""
         if "image" in last.outputs and (last.name, "image") not in self._route.main_outputs:
             params = replace(params, output_format="png")
         has_previews = params.preview_every or params.num_previews
@@ -120,9 +124,12 @@ class RunBuilder:
         return params
 
     def _optional_files(self, leg: Leg) -> tuple[str, ...]:
-        """Returns the kinds of a language model's files that another stage takes too, or that the client gets."""
+        """Returns the kinds of file that a language model may leave out with a warning, if it cannot read them.
+
+        These are the files that another stage takes too, or that the client gets as an output.
+        """
         node = leg.first
-        checking = self._graph.checking
+        checking = self._graph.checking_stages
         if leg.chain.kind in DRAWING or node.role not in TEXT_ROLES or node.name in checking:
             return ()
         taken = {*self._route.main_outputs, *self._route.further_outputs.values()}
@@ -132,11 +139,17 @@ class RunBuilder:
         return tuple(name for name in _FILE_INPUTS if node.sources.get(name, Source(None, name)) in taken)
 
     def _formats(self, node: Node) -> dict[str, str]:
+        """Returns the request's `output_format` for each image or video of a call that is a main output."""
         params = self._query.params
         if not isinstance(params, ImageParams):
             return {}
         files = [name for name, port in node.outputs.items() if port.type in (Type.IMAGE, Type.VIDEO)]
         return {name: params.output_format for name in files if (node.name, name) in self._route.main_outputs}
+
+
+def _edits_the_requests_image(chain: Chain) -> bool:
+    """Tells whether a chain gets the request's mask, which fits only the request's own image."""
+    return chain.kind in DRAWING and chain.head.sources.get("image") == Source(None, "image")
 
 
 def _check_optional(node: Node, name: str) -> None:

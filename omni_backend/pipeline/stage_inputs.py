@@ -74,7 +74,10 @@ def without_prompt(query: Query) -> Query:
 
 
 def model_query(base: Query, node: Node, inputs: Inputs, keeps_history: bool) -> Query:
-    """Returns `base` with the prompt and the files that a model's `inputs` hold."""
+    """Returns `base` with the prompt and the files that a model's `inputs` hold.
+
+    A language model gets them as the user's last message, and with `keeps_history` also the rest of the chat.
+    """
     query = without_prompt(base)
     history = _messages(inputs)
     if node.role is Role.TRANSCRIBE:
@@ -91,10 +94,10 @@ def model_query(base: Query, node: Node, inputs: Inputs, keeps_history: bool) ->
     asked = _NO_MESSAGE if index is None else history[index]
     message = _with_content(asked, text, _files(inputs, "image"), _files(inputs, "video"))
     if not (history and keeps_history):
-        return replace(query, messages=(message,), chat=True)
-    return replace(
-        query, messages=history if message == asked else _with_last_user_message(history, message), chat=True
-    )
+        history = (message,)
+    elif message != asked:
+        history = _with_last_user_message(history, message)
+    return replace(query, messages=history, chat=True)
 
 
 def _with_last_user_message(messages: tuple[Message, ...], message: Message) -> tuple[Message, ...]:
@@ -115,7 +118,7 @@ def _text(node: Node, inputs: Inputs) -> str:
     if node.prompt is None:
         return _as_text(inputs["text"])
     text = fill(node.prompt, {name: _as_text(inputs[name]) for name in fields_of(node.prompt)})
-    if len(text) > MAX_PROMPT_BYTES:
+    if len(text.encode()) > MAX_PROMPT_BYTES:
         raise invalid("text_input", f"the prompt of stage {node.name} is over the limit of {MAX_PROMPT_BYTES} bytes")
     return text
 

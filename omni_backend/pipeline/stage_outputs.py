@@ -37,8 +37,9 @@ def model_values(node: Node, payloads: Sequence[Payload], query: Query, request:
             name = output_name(node, payload)
             return {name: Files(node.outputs[name].type, (file,))}
         case EmbeddingOutput(values, width):
-            is_one_of_many = isinstance(request.params, EmbeddingParams)
-            shape = (len(values) // (width * _FLOAT32_BYTES), width) if is_one_of_many else (width,)
+            # A request to an embedding pipeline may have several texts, so its tensor has a row for each.
+            has_rows = isinstance(request.params, EmbeddingParams)
+            shape = (len(values) // (width * _FLOAT32_BYTES), width) if has_rows else (width,)
             return {"embedding": Tensor("FP32", shape, values)}
         case AudioOutput():
             return {"audio": _joined_audio([each for each in payloads if isinstance(each, AudioOutput)])}
@@ -73,14 +74,13 @@ def client_payload(main_output: str, value: Value) -> Payload:
     assert isinstance(value, Tensor)
     if value.datatype != "FP32" or len(value.shape) not in (1, 2) or not value.data:
         found = f"{value.datatype}{list(value.shape)}"
-        raise RequestError(
-            Code.INTERNAL, f"{main_output}: must be FP32 with one or two axes, and the stage gave {found}"
-        )
+        message = f"{main_output}: must be FP32 with one or two axes, and the stage gave {found}"
+        raise RequestError(Code.INTERNAL, message)
     return EmbeddingOutput(value.data, width=value.shape[-1], prompt_tokens=0)
 
 
 def is_true(value: Value | None) -> bool:
-    """Tells whether a gate's verdict lets the request pass. Anything but a plain true does not."""
+    """Tells whether a gate's verdict lets the request pass. It must be JSON's true, or BOOL and all true."""
     if isinstance(value, Tensor):
         return value.datatype == "BOOL" and bool(value.data) and all(value.data)
     return value == Json("true")

@@ -193,3 +193,71 @@ def test_a_request_cannot_steer_a_gate_or_the_model_that_serves_it(load):
 def test_a_bad_parameter_is_refused_by_name(load, parameters, message):
     with pytest.raises(RequestError, match=message):
         ask(load(POSTER), **parameters)
+
+
+def test_the_files_kind_makes_only_the_last_diffusion_model_a_video_model(load):
+    pipeline = load("kind: video\nstages: {still: {role: draw}, moving: {role: draw, model: a/b}}")
+    assert (pipeline.kind_of("still"), pipeline.kind_of("moving")) == ("image", "video")
+
+
+@pytest.mark.parametrize(
+    ("outputs", "kind", "main", "further"),
+    [
+        ("{text_output: a.text, image_output: b.image}", "image", {"image_output", "text_output"}, set()),
+        ("{audio_output: c.audio, image_output: b.image}", "image", {"image_output"}, {"audio_output"}),
+        ("{picture: b.image, audio_output: c.audio}", "speech", {"audio_output", "text_output"}, {"picture"}),
+    ],
+)
+def test_the_first_main_output_in_a_fixed_order_decides_the_kind(load, outputs, kind, main, further):
+    voice = ", c: {role: speak}" if "c.audio" in outputs else ""
+    graph = graph_of(load(f"stages: {{a: {{role: generate}}, b: {{role: draw}}{voice}}}\noutputs: {outputs}"))
+    assert (graph.kind, set(graph.main_outputs), set(graph.further_outputs)) == (kind, main, further)
+
+
+def test_without_outputs_the_answer_is_the_last_text_that_is_not_a_gates(load):
+    text = JUDGED.partition("outputs: {text_output")[0].replace("{passed: json}", "{passed: json, text: text}")
+    assert str(graph_of(load(text)).outputs["text_output"]) == "judge.text"
+
+
+def test_the_outputs_that_a_triton_request_asks_for_count_only_beside_further_outputs(load):
+    tensors = {"text_input": [b"hi"]}
+    assert parser_of(load(POSTER)).parse(tensors, "{}", ["rewritten", "stats"]).for_graph.outputs == ("rewritten",)
+    speech = load("stages: {a: {role: generate}, b: {role: speak}}")
+    assert parser_of(speech).parse(tensors, "{}", ["text_output"]).for_graph is None
+
+
+def test_top_level_defaults_go_to_the_stages_that_take_them_and_a_stages_own_win(load):
+    query = ask(load(POSTER + "default_sampling_params: {height: 64, max_tokens: 9, top_k: 5, scale: 3}"))
+    rewrite = query.for_graph.stages["rewrite"].params
+    assert (query.params.height, rewrite.max_tokens, rewrite.top_k) == (64, 60, 5)
+    assert query.for_graph.stages["upscale"].arguments == {"scale": 3}
+
+
+def test_only_their_own_defaults_reach_a_gate_and_the_model_that_serves_it(load):
+    text = JUDGED.replace("gate: true", "gate: true, default_sampling_params: {limit: 2}")
+    query = ask(load(text + "default_sampling_params: {max_tokens: 9}"))
+    stages = query.for_graph.stages
+    assert (query.params.max_tokens, stages["judge"].params.max_tokens) == (9, 512)
+    assert stages["verdict"].arguments == {"limit": 2}
+
+
+def test_what_shapes_the_answer_goes_to_the_main_model_although_another_follows_it(load):
+    pipeline = load("stages: {a: {role: generate}, b: {role: generate}}\noutputs: {text_output: a.text, title: b.text}")
+    query = ask(pipeline, stop=".")
+    assert (query.params.stop, query.for_graph.stages["b"].params.stop) == ((".",), ())
+
+
+def test_some_parameters_hold_for_every_model(load):
+    given = {"priority": 3, "timeout": 9, "cache_salt": "mine"}
+    query = ask(load(POSTER), **given)
+    for params in (query.params, query.for_graph.stages["rewrite"].params):
+        assert {name: getattr(params, name) for name in given} == given
+
+
+@pytest.mark.parametrize(
+    ("lora", "for_rewrite", "for_image"),
+    [("words", "words", None), ("style", None, "style"), ("loaded-later", None, "loaded-later")],
+)
+def test_an_adapter_goes_to_the_stages_that_have_it_or_else_to_the_main_model(load, lora, for_rewrite, for_image):
+    query = ask(load(POSTER, "lora_modules={style: a/b}", "stages.rewrite.lora_modules={words: c/d}"), lora=lora)
+    assert (query.for_graph.stages["rewrite"].params.lora, query.params.lora) == (for_rewrite, for_image)

@@ -14,7 +14,7 @@ from tests.support.server import ROOT, eventually
 from tests.support.sound import sounds_in
 from tests.support.text import save_random_model
 
-DOC = (ROOT / "docs/speech.md").read_text().partition("## Your own stages")[2]
+DOC = (ROOT / "docs/pipelines.md").read_text().partition("## Edges")[2]
 FILE, MODULE = (re.search(f"```{language}\n(.*?)```", DOC, re.S)[1] for language in ("yaml", "python"))
 WRITING = {"temperature": 0, "ignore_eos": True}
 
@@ -41,6 +41,20 @@ def test_the_documented_pipeline_speaks_what_its_processor_makes_of_the_text(exa
     monkeypatch.setattr(worker, "_processor", lambda clause: "Yes.")
     sounds = sounds_in(example.submit("hi", stream=True, max_tokens=6, **WRITING))
     assert len(sounds) > 1 and set(sounds) == set(sounds_in(example.submit("Yes.", verbatim=True)))
+    assert_nothing_leaks(example)
+
+
+def test_a_clause_that_the_processor_empties_is_not_spoken(example, monkeypatch):
+    clauses = []
+
+    def keep_only_the_second(clause):
+        clauses.append(clause)
+        return "Yes." if len(clauses) == 2 else ""
+
+    monkeypatch.setattr(example.stages["write"].parts.worker, "_processor", keep_only_the_second)
+    sounds = sounds_in(example.submit("hi", stream=True, max_tokens=6, **WRITING))
+    assert len(clauses) > 1
+    assert sounds == sounds_in(example.submit("Yes.", verbatim=True))
     assert_nothing_leaks(example)
 
 

@@ -177,6 +177,12 @@ def test_what_cannot_be_planned_is_refused(file, capsys, arguments, message):
     assert message in f"{refusal.value}{capsys.readouterr().err}"
 
 
+def test_a_pipeline_of_several_chains_is_refused(tmp_path):
+    (tmp_path / "p.yaml").write_text("stages: {draft: {role: generate}, polish: {role: generate}}")
+    with pytest.raises(StartError, match="a graph cannot be planned"):
+        main([str(tmp_path / "p.yaml"), "--rate=1"])
+
+
 def test_times_of_version_1_give_the_plan_that_they_gave(capsys):
     times = Path(__file__).with_name("times_version_1.json")
     main(["image", "--model=Shitao/OmniGen-v1-diffusers", f"--times={times}", "--devices=1000"])
