@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from tests.support.namespaces import has_own_shared_memory, isolate_shared_memor
 gc.disable()  # until the tests have been imported
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 HAS_TORCHVISION = enable_torchvision()
+# A shell's background job ignores SIGINT, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
