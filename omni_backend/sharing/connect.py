@@ -11,12 +11,14 @@ import msgspec
 from omni_backend.errors import StartError
 from omni_backend.host.processes import ProcessIdentity
 from omni_backend.host.rundir import RunDir
-from omni_backend.sharing.protocol import Channel, Hello, allow_many_descriptors
+from omni_backend.sharing.protocol import Channel, Hello, Loaded, allow_many_descriptors
 
 ANSWER_SECONDS = 30.0
 GREETING_SECONDS = 15.0  # a holder that does not greet a worker within this time is replaced
 _SOCKET = "weights.socket"  # in the server's folder, which only the server's user can open
 _PROCESS_NOTE = "weights.holder"
+
+_declined: list[Channel] = []  # They stay open, since the model's old worker may end only after this one has loaded.
 
 
 def connect(run: RunDir, hello: Hello) -> Channel:
@@ -31,6 +33,14 @@ def connect(run: RunDir, hello: Hello) -> Channel:
             return _greet(run, hello)
         except (OSError, subprocess.SubprocessError) as error:
             raise StartError(f"share_weights: the weight holder did not start: {error!r}") from None
+
+
+def decline_sharing(run: RunDir, model: str, rank: int) -> None:
+    """Tells the holder, if there is one, to keep nothing for this model. Before a reload it may have shared."""
+    with run.turn("weights"), suppress(OSError):
+        channel = _greet(run, Hello(model, rank, version="private"))
+        _declined.append(channel)
+        channel.send(Loaded(frozenset()))
 
 
 def holder_of(run: RunDir) -> ProcessIdentity | None:

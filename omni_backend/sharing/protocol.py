@@ -19,7 +19,8 @@ class Hello(NamedTuple):
 
     model: str  # the stage's name in Triton
     rank: int
-    version: str  # changes with the checkpoint's files, and with each setting that changes the weights
+    version: str  # changes with the checkpoint's files, the code, and each setting that changes the weights
+    code: str = ""  # identifies the code that makes the weights. Only workers with the same code share.
 
 
 class Claim(NamedTuple):

@@ -147,7 +147,7 @@ class WeightStore:
             self._release(key)
 
     def _key(self, origin: str) -> str:
-        return f"{self.device} {origin}"
+        return f"{self._hello.code} {self.device} {origin}"
 
     def _claim(self, key: str) -> tuple[Entry | None, int | None]:
         self._channel.send(Claim(key))

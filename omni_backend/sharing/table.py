@@ -19,6 +19,10 @@ class User:
     def has_place_of(self, other: "User") -> bool:
         return (self.hello.model, self.hello.rank) == (other.hello.model, other.hello.rank)
 
+    def outdates(self, other: "User") -> bool:
+        """Tells whether the other is any rank of the same model, with other weights."""
+        return self.hello.model == other.hello.model and self.hello.version != other.hello.version
+
 
 class WeightTable:
     """Keeps an entry while it has a user, and a segment's descriptor while the segment has an entry."""
@@ -35,8 +39,8 @@ class WeightTable:
         Changed weights are freed now, because a GPU may have no room for both the old and the new.
         """
         user = User(hello)
-        for ended in [each for each in self.users if not each.is_connected and each.hello.model == hello.model]:
-            if ended.hello.version != hello.version:
+        for ended in [each for each in self.users if not each.is_connected]:
+            if user.outdates(ended):
                 self.users.remove(ended)
             elif ended.has_place_of(user):
                 user.keys |= ended.keys
@@ -86,7 +90,8 @@ class WeightTable:
         self._forget(lambda ended: not is_loaded(ended.hello.model))
 
     def _is_replaced(self, ended: User) -> bool:
-        return any(user.is_connected and user.has_loaded and user.has_place_of(ended) for user in self.users)
+        serving = [user for user in self.users if user.is_connected and user.has_loaded]
+        return any(user.has_place_of(ended) or user.outdates(ended) for user in serving)
 
     def _forget(self, is_obsolete: Callable[[User], bool]) -> None:
         self.users = [user for user in self.users if user.is_connected or not is_obsolete(user)]

@@ -1,16 +1,16 @@
 """Hands a stage over from the old model instance to the new one, while Triton reloads it."""
 
-import fcntl
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import msgspec
 
 from omni_backend.engine.supervisor import DRAIN_SECONDS
 from omni_backend.errors import StartError
 from omni_backend.host.memory import available_bytes, resident_bytes
+from omni_backend.host.worker_lock import WorkerLock
 from omni_backend.transfer.fingerprint import checkpoint_in
 from omni_backend.triton.context import Context
 
@@ -35,8 +35,7 @@ class ReloadHandover:
         self._run = context.run
         self._model = context.model
         self._checkpoint_note = f"{context.instance.name}.checkpoint"  # exists while this instance's worker serves
-        # Each worker holds a shared lock on this file, so an exclusive lock shows that none is left.
-        self._memory_lock = context.run.path / f"{context.model}.memory_lock"
+        self._worker_lock = WorkerLock(context.run, context.model)
 
     def make_room(self) -> None:
         """Waits for the old instance's worker to stop, if two workers do not fit in memory.
@@ -51,13 +50,8 @@ class ReloadHandover:
             return
         log.info("two copies of this stage do not fit, so the old one finishes its requests and stops first")
         self._ask_older_instances_to_yield()
-        deadline = time.monotonic() + YIELD_SECONDS
-        while time.monotonic() < deadline:
-            with self._memory_lock.open("w") as file, suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            time.sleep(POLL_SECONDS)
-        raise StartError(f"memory: two copies do not fit, and the old worker has not ended in {YIELD_SECONDS:g} s")
+        if not self._worker_lock.wait_until_free(YIELD_SECONDS):
+            raise StartError(f"memory: two copies do not fit, and the old worker has not ended in {YIELD_SECONDS:g} s")
 
     def drain_other_checkpoint(self) -> None:
         """Waits until an old instance with another checkpoint has finished its requests.
@@ -82,14 +76,19 @@ class ReloadHandover:
 
     @contextmanager
     def holding_memory(self) -> Iterator[None]:
-        with self._memory_lock.open("w") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
+        with self._worker_lock.held():
             try:
                 yield
+            except StartError:
+                # A start that another stage has interrupted has not failed. The supervisor tries it again.
+                if not self._worker_lock.is_asked_to_stop():
+                    raise
             finally:
                 self._run.unmark(self._checkpoint_note)
 
     def must_yield(self) -> bool:
+        if self._worker_lock.is_asked_to_stop():  # another stage is being reloaded, and needs some of this one's pool
+            return True
         return any(self._run.marked(f"{instance}.waiting") for instance in self._context.newer_instances())
 
     def worker_started(self, pid: int, on_gpu: bool, fingerprint: str) -> None:

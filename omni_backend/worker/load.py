@@ -14,10 +14,12 @@ from omni_backend.kv.layout import Layout
 from omni_backend.layers.sharding import shard_layout
 from omni_backend.ops.device import Placement
 from omni_backend.runners.base import Runner
+from omni_backend.sharing.connect import decline_sharing
 from omni_backend.sharing.origin import derive
 from omni_backend.sharing.protocol import Hello
 from omni_backend.sharing.store import WeightStore
 from omni_backend.worker.checkpoints import locate
+from omni_backend.worker.code_version import code_version
 from omni_backend.worker.load_runner import load_runner
 from omni_backend.worker.placement import choose_placement
 from omni_backend.worker.weights_version import digest_of, files_version
@@ -56,10 +58,13 @@ def load_rank(
     module, checkpoint = locate(pipeline, stage)
     store = None
     if served and config.share_weights and not placement.offloads:
-        version = derive(files_version(checkpoint), placement.weight_format, config.parallel)
-        hello = Hello(served.model, number, str(version))
+        settings = (placement.weight_format, config.parallel, config.devices)
+        version = derive(files_version(checkpoint), code_version(), settings)
+        hello = Hello(served.model, number, str(version), code_version())
         planned_bytes = served.shared_bytes[number] if served.shared_bytes else 0
         store = WeightStore(RunDir(served.server_pid), hello, placement.device, planned_bytes)
+    elif served:
+        decline_sharing(RunDir(served.server_pid), served.model, number)
     with store.loading() if store else nullcontext():
         digest = digest_of(checkpoint)
         runner = load_runner(module, checkpoint, pipeline, stage, placement)

@@ -51,6 +51,7 @@ class MemoryBudget(Struct, frozen=True):
     pool: int
     offloads: bool = False
     shared: dict[str, int] = {}  # the pieces of `weights` that lie in shared memory. Other budgets may have them too.
+    spare_pool: int = 0  # the part of `pool` that the rank can do without
 
     @property
     def budget(self) -> int:
@@ -218,6 +219,7 @@ def _budgets(replicas: Sequence[ReplicaFootprint], gpus: Sequence[Gpu], placed: 
             pool=pools[rank],
             offloads=bool(rank.replica.config.cpu_offload),
             shared=dict(rank.demand.shared),
+            spare_pool=pools[rank] - rank.demand.least_pool,
         )
         plan[rank.replica.model] += (budget,)
     return plan

@@ -3,6 +3,7 @@
 Planning imports every family and opens every GPU. A worker must keep neither, so a child process does it.
 """
 
+import logging
 import os
 import pickle
 import subprocess
@@ -21,13 +22,18 @@ from omni_backend.errors import StartError
 from omni_backend.host.memory import available_bytes
 from omni_backend.host.processes import flags
 from omni_backend.host.rundir import RunDir
+from omni_backend.host.worker_lock import WorkerLock, asking_to_stop
 from omni_backend.worker.estimate import replica_footprints, visible_gpus
-from omni_backend.worker.memory_plan import MemoryBudget, MemoryPlan, plan_memory, total_bytes
+from omni_backend.worker.memory_plan import Gpu, MemoryBudget, MemoryPlan, plan_memory, total_bytes
 from omni_backend.worker.placement import wants_gpu
+from omni_backend.worker.second_copy import plans_with_smaller_pools
 from omni_backend.worker.shared_sizes import union
 from omni_backend.worker.weights_version import checkpoint_version
 
+log = logging.getLogger(__name__)
+
 PLAN_SECONDS = 3600.0  # a family of another package may have to fetch its weights for it
+STOP_SECONDS = 180.0  # for another stage to finish its requests, and for its worker to exit
 _FILE = "memory-plan.json"
 _MAIN = "from omni_backend.worker.server_plan import main; main()"
 
@@ -60,7 +66,9 @@ def memory_budgets_in(
         named_models = flags(run.server_pid, "--load-model")
         stages = [_StageToPlan(pipeline, stage, [replica])]
         stages += _unplanned(repository, named_models, planned={*plan, model})
-        plan |= _plan_in_child(stages, plan, replaced)
+        earlier = plan
+        plan = _plan_in_child(stages, earlier, replaced)
+        _stop_workers(run, [each for each in earlier if plan[each] != earlier[each]])
         run.put(_FILE, msgspec.json.encode(plan))
         for each in stages:
             for number in each.replicas:
@@ -78,6 +86,16 @@ def check_memory(pipelines: Sequence[PipelineConfig]) -> None:
                 stages.append(_StageToPlan(pipeline, stage, list(range(config.num_replicas))))
     if stages:
         _plan_in_child(stages, {}, ())
+
+
+def _stop_workers(run: RunDir, models: Sequence[str]) -> None:
+    """Stops the workers whose pools must shrink. Their successors wait for the lock on the plan, and then read it."""
+    if models:
+        log.info("restarting %s with smaller KV caches, to make room for the new weights", ", ".join(models))
+    with asking_to_stop(run, models):
+        for model in models:
+            if not WorkerLock(run, model).wait_until_free(STOP_SECONDS):
+                raise StartError(f"memory: the new weights need memory of {model}, whose worker has not stopped")
 
 
 def _settings(pipeline: PipelineConfig, stage: str) -> str:
@@ -145,9 +163,10 @@ def _plan_in_child(stages: Sequence[_StageToPlan], earlier: MemoryPlan, replaced
 
 
 def _plan(stages: Sequence[_StageToPlan], earlier: MemoryPlan, replaced: Sequence[MemoryBudget]) -> MemoryPlan:
-    """Plans the stages into what an earlier plan has left. The first of them is the one that is starting.
+    """Adds the stages to an earlier plan. The first of them is the one that is starting.
 
-    `replaced` are that stage's budgets from before a reload.
+    `replaced` are that stage's budgets from before a reload. If its new weights do not fit beside the old ones, which
+    other stages still use, the earlier pools are made smaller.
     """
     starting, *others = stages
     replicas = replica_footprints(*starting)
@@ -155,16 +174,32 @@ def _plan(stages: Sequence[_StageToPlan], earlier: MemoryPlan, replaced: Sequenc
         with suppress(StartError):  # a broken stage is refused when it starts, and must not keep the others from it
             replicas += replica_footprints(*other)
     replicas.sort(key=lambda replica: replica.model)
-    earlier_ranks = [rank for ranks in earlier.values() for rank in ranks]
-    gpus = []
-    for index, gpu in enumerate(visible_gpus()):
-        ranks = [rank for rank in earlier_ranks if rank.gpu == index]
-        shared = union(rank.shared for rank in ranks)
-        # The holder still has the replaced worker's weights. The new worker will either use them or have them freed.
-        held = union(rank.shared for rank in replaced if rank.gpu == index)
-        free = min(gpu.free + sum(size for key, size in held.items() if key not in shared), gpu.total)
-        gpus.append(replace(gpu, claimed=total_bytes(ranks), shared=shared, free=free))
-    return plan_memory(replicas, gpus, available_bytes())
+    gpus = visible_gpus()
+
+    def added_to(kept: MemoryPlan) -> MemoryPlan:
+        remaining = [_remaining(gpu, index, earlier, kept, replaced) for index, gpu in enumerate(gpus)]
+        return kept | plan_memory(replicas, remaining, available_bytes())
+
+    model = starting.pipeline.stage_model(starting.stage, starting.replicas[0])
+    has_offloaded = any(rank.offloads for rank in replaced)
+    for kept in (earlier, *plans_with_smaller_pools(earlier, replaced)):
+        with suppress(StartError):
+            plan = added_to(kept)
+            is_newly_offloaded = not has_offloaded and any(rank.offloads for rank in plan.get(model, ()))
+            if not is_newly_offloaded:
+                return plan
+    return added_to(earlier)  # This raises the error, or leaves the stage offloaded.
+
+
+def _remaining(gpu: Gpu, index: int, earlier: MemoryPlan, kept: MemoryPlan, replaced: Sequence[MemoryBudget]) -> Gpu:
+    """Describes a GPU as it will be once the running stages have gone from their `earlier` budgets to `kept`."""
+    before = [rank for ranks in earlier.values() for rank in ranks if rank.gpu == index]
+    after = [rank for ranks in kept.values() for rank in ranks if rank.gpu == index]
+    shared = union(rank.shared for rank in after)
+    # The holder still has the replaced worker's weights. The new worker will either use them or have them freed.
+    held = union(rank.shared for rank in replaced if rank.gpu == index)
+    freed = sum(size for key, size in held.items() if key not in shared) + total_bytes(before) - total_bytes(after)
+    return replace(gpu, claimed=total_bytes(after), shared=shared, free=min(gpu.free + freed, gpu.total))
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from omni_backend.host.adapter_files import version_of
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.sharing.origin import Origin, derive, origin_of_files
 from omni_backend.sharing.store import shared_fact
+from omni_backend.worker.code_version import code_version
 
 
 def files_version(checkpoint: Checkpoint) -> Origin:
@@ -18,7 +19,7 @@ def files_version(checkpoint: Checkpoint) -> Origin:
 
 
 def checkpoint_version(pipeline: PipelineConfig, stage: str) -> str:
-    """Identifies a stage's checkpoint for the memory plan, also before it is downloaded.
+    """Identifies a stage's checkpoint and the code that loads it for the memory plan, also before it is downloaded.
 
     A server pins a checkpoint of the hub to one commit, so only a folder can change.
     """
@@ -29,8 +30,8 @@ def checkpoint_version(pipeline: PipelineConfig, stage: str) -> str:
     if Path(model).is_dir():
         checkpoint = Checkpoint(Path(model).resolve(), dummy=config.load_format == "dummy", variant=config.variant)
         with suppress(StartError, OSError):  # the stage will report what is wrong with it
-            return str(files_version(checkpoint))
-    return repr((model, config.variant, config.load_format))
+            return repr((files_version(checkpoint), code_version()))
+    return repr((model, config.variant, config.load_format, code_version()))
 
 
 def digest_of(checkpoint: Checkpoint) -> str:

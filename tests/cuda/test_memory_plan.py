@@ -269,6 +269,42 @@ def test_a_later_stage_shares_with_the_planned_ones_unless_the_checkpoint_has_ch
     assert server_plan.memory_budgets_in(run, tmp_path / "models", reloaded, "decode", 0)[0].pool == 29 * GB
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "gib"), [("text-split", [], 44), ("text", ["num_replicas=2"], 44), ("text", [], 24)]
+)
+def test_a_new_checkpoint_rolls_out_where_private_copies_fit(kind, settings, gib, set_hardware, tmp_path, monkeypatch):
+    set_hardware(gpus=1, memory_bytes=gib << 30)
+    settings = [*settings, "max_model_len=4096"]
+    old, new = (open_pipeline(kind, str(published.qwen3_8b(tmp_path / name)), settings) for name in ("old", "new"))
+    private = plan_pipelines([estimate.without_sharing(old)])
+    export([old], tmp_path / "models")
+    monkeypatch.setattr("omni_backend.host.rundir.ROOT", tmp_path)
+    monkeypatch.setattr(server_plan, "_plan_in_child", server_plan._plan)
+    stopped = []
+    monkeypatch.setattr(server_plan, "_stop_workers", lambda run, models: stopped.extend(models))
+    run = RunDir(os.getpid())
+    replicas = [(stage, number) for stage, config in old.stages.items() for number in range(config.num_replicas)]
+
+    def budget(pipeline, replica):
+        return server_plan.memory_budgets_in(run, tmp_path / "models", pipeline, *replica)[0]
+
+    for replica in replicas:
+        budget(old, replica)
+    instances = [run.enter(old.stage_model(*replica)) for replica in replicas]
+    for instance in instances:
+        instance.serve()
+    first, *others = replicas
+    during = [budget(new, first), *(budget(old, replica) for replica in others)]
+    assert total_bytes(during) <= 0.95 * (gib << 30)
+    assert stopped == [old.stage_model(*replica) for replica in others]
+    for replica, rank in zip(replicas, during, strict=True):
+        assert rank.pool > 0.5 * private[old.stage_model(*replica)][0].pool
+    after = [budget(new, replica) for replica in replicas]
+    assert total_bytes(after) <= 0.95 * (gib << 30) and len(stopped) == len(others)
+    for instance in instances:
+        instance.close()
+
+
 def test_omni_serve_refuses_what_cannot_fit_before_it_looks_for_weights(pipeline, one_gpu):
     with (
         pytest.raises(StartError, match="^memory: GPU 0"),

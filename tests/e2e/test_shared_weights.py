@@ -9,6 +9,7 @@ import pytest
 
 from omni_backend.bench.reference import StockOmniGen, save_random_omnigen
 from omni_backend.host.rundir import RunDir
+from omni_backend.host.worker_lock import WorkerLock, asking_to_stop
 from tests.support.load import Load
 from tests.support.pictures import largest_error
 from tests.support.recovery import EXPLICIT, LONG, is_running, post, reload
@@ -56,7 +57,7 @@ def test_omnigen_takes_one_copy_which_outlasts_workers_and_holders(width, layers
     stages = sorted(path.name for path in repository.iterdir() if re.match("image_(ar|diffusion)", path.name))
     is_large = width > 512
     with Served("--model-repository", repository, *EXPLICIT, plain=True) as server:
-        run_folder = RunDir(server.processes()["tritonserver"].pid).path
+        run = RunDir(server.processes()["tritonserver"].pid)
         # With a checkpoint of a few MB, the workers take what the interpreters and the libraries take.
         without_weights = proportional_bytes(server, folder) - weights_bytes(folder)
         old_segments = held_segments(server_holder(server).pid)
@@ -87,22 +88,25 @@ def test_omnigen_takes_one_copy_which_outlasts_workers_and_holders(width, layers
             holder.kill()
             eventually(lambda: (new := server_holder(server)) != holder and held_segments(new.pid) == segments)
             assert server.metric("omni_stage_restarts_total") == 0
-            server.signal("image_diffusion worker")
-            eventually(lambda: len(megabytes_read(server)) > starts and server.healthy(), 120)
+            # Another stage is stopped meanwhile, as when a GPU needs a part of its pool for new weights.
+            with asking_to_stop(run, ["image_ar"]):
+                assert WorkerLock(run, "image_ar").wait_until_free(90)
+                server.signal("image_diffusion worker")
+            eventually(lambda: len(megabytes_read(server)) == starts + 2 and server.healthy(), 120)
             answered = len(load.outcomes)
             eventually(lambda: len(load.outcomes) > answered + 2, 120)
         assert load.errors == []
         assert all(largest_error(outcome.result, expected) <= 1 for outcome in load.outcomes)
-        assert megabytes_read(server)[starts:] == [0]
+        assert megabytes_read(server)[starts:] == [0, 0]
 
         holder = server_holder(server)
         assert held_segments(holder.pid) == segments
         if is_large:
             reload(server, repository, "image_ar")
-            assert megabytes_read(server)[starts:] == [0, 0]
+            assert megabytes_read(server)[starts:] == [0, 0, 0]
             for model in ("image", "image_stream", *stages):
                 post(server, f"repository/models/{model}/unload", {})
         else:
             server.signal("tritonserver", signal.SIGKILL)
         eventually(lambda: not is_running(holder), 30)
-    eventually(lambda: not run_folder.exists())  # which has the holder's socket
+    eventually(lambda: not run.path.exists())  # which has the holder's socket

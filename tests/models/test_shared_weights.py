@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from omni_backend.layers import linear
 from omni_backend.sharing import origin
+from omni_backend.worker.code_version import code_version
 from tests.families import dit, whole
 from tests.support import architectures, embedding, gemma3, gpt_oss, quantized, qwen3_5
 from tests.support.families import PAGED, Family, submit
@@ -162,3 +164,27 @@ def test_other_settings_and_a_rewritten_checkpoint_get_weights_of_their_own(tmp_
         shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
         os.utime(folder / "model.safetensors", ns=(status.st_atime_ns, status.st_mtime_ns))
         assert logprobs(folder) == expected_of_other
+
+
+def test_a_worker_with_an_edited_plug_in_makes_weights_of_its_own(tmp_path, small_vocabulary, monkeypatch, request):
+    folder = gemma3.save_random_gemma3_text(tmp_path / "model", small_vocabulary)
+    metadata = tmp_path / "site" / "edited-1.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: edited\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[omni_backend.families]\nedited = edited_family:FAMILY\n")
+    monkeypatch.syspath_prepend(metadata.parent)
+    request.addfinalizer(code_version.cache_clear)
+
+    def logprobs_after_edit(comment):
+        source = f"from omni_backend.models.causal_lm import FAMILY  # {comment}"
+        (metadata.parent / "edited_family.py").write_text(source)
+        code_version.cache_clear()  # as in a new worker
+        with local("text", folder) as pipeline:
+            return text(pipeline)
+
+    with sharing_stages():
+        before = logprobs_after_edit("first")
+        concatenate = linear._concatenate
+        monkeypatch.setattr(linear, "_concatenate", lambda *arguments: 2 * concatenate(*arguments))
+        assert logprobs_after_edit("first") == before
+        assert logprobs_after_edit("second") != before

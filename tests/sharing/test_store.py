@@ -160,3 +160,12 @@ def test_each_view_has_its_own_origin_and_a_computed_tensor_has_none():
     assert len({origin_of(view) for view in views} - {None}) == len(views)
     assert origin_of(square + 1) is None
     assert values_of(deferred("saved", WEIGHT.shape, WEIGHT.dtype, lambda: WEIGHT)[1:, -1]).equal(WEIGHT[1:, -1])
+
+
+def test_a_stage_that_comes_back_without_sharing_has_its_old_weights_freed(run):
+    run.enter("ar")
+    subprocess.run([sys.executable, "-c", WRITER, str(os.getpid())], stdout=subprocess.DEVNULL, timeout=60)
+    holder = holder_of(run)
+    assert held_segments(holder.pid)
+    connect.decline_sharing(run, "ar", 0)
+    eventually(lambda: not held_segments(holder.pid))

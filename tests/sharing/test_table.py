@@ -80,3 +80,11 @@ def test_a_worker_that_dies_while_it_makes_an_entry_loses_its_claim(table):
     assert table.claim(user, "a") is None and table.claims == {"a": user}
     table.disconnect(user)
     assert table.claims == {}
+
+
+def test_a_reload_with_fewer_ranks_frees_the_weights_of_all_old_ranks(table):
+    old = [load(table, "ar", "a"), load(table, "ar", "b", rank=1)]
+    load(table, "ar", "c", version="2")
+    for rank in old:
+        table.disconnect(rank)
+    assert kept(table) == "c"

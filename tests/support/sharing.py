@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,9 @@ def run_folder():
         if holder:
             holder.signal(signal.SIGKILL)
             eventually(lambda: not holder.alive)
+        for thread in threading.enumerate():  # or a late one would join the next test's holder
+            if thread.name == "omni-weight-holder":
+                thread.join(5)
 
 
 @contextmanager
