@@ -24,6 +24,15 @@ def plans_with_smaller_pools(plan: MemoryPlan, replaced: Sequence[MemoryBudget])
         last = smaller
 
 
+def least_disruptive(plans: Sequence[MemoryPlan], model: str) -> MemoryPlan:
+    """Returns the first plan that gives the model at least half of its largest pool, if possible without offloading."""
+    resident = [plan for plan in plans if not any(rank.offloads for rank in plan.get(model, ()))]
+    if not resident:
+        return plans[0]
+    pools = [min((rank.pool for rank in plan.get(model, ())), default=0) for plan in resident]
+    return next(plan for plan, pool in zip(resident, pools, strict=True) if 2 * pool >= max(pools))
+
+
 def _with_smaller_pools(plan: MemoryPlan, replaced: Sequence[MemoryBudget], models: Collection[str]) -> MemoryPlan:
     """The pools on a GPU all give up the same fraction of their spare bytes. So does the reloaded stage's."""
     ranks = [*replaced, *(rank for model in models for rank in plan[model])]

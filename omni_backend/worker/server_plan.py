@@ -26,7 +26,7 @@ from omni_backend.host.worker_lock import WorkerLock, asking_to_stop
 from omni_backend.worker.estimate import replica_footprints, visible_gpus
 from omni_backend.worker.memory_plan import Gpu, MemoryBudget, MemoryPlan, plan_memory, total_bytes
 from omni_backend.worker.placement import wants_gpu
-from omni_backend.worker.second_copy import plans_with_smaller_pools
+from omni_backend.worker.second_copy import least_disruptive, plans_with_smaller_pools
 from omni_backend.worker.shared_sizes import union
 from omni_backend.worker.weights_version import checkpoint_version
 
@@ -166,7 +166,7 @@ def _plan(stages: Sequence[_StageToPlan], earlier: MemoryPlan, replaced: Sequenc
     """Adds the stages to an earlier plan. The first of them is the one that is starting.
 
     `replaced` are that stage's budgets from before a reload. If its new weights do not fit beside the old ones, which
-    other stages still use, the earlier pools are made smaller.
+    other stages still use, or would leave it little, the earlier pools are made smaller.
     """
     starting, *others = stages
     replicas = replica_footprints(*starting)
@@ -181,14 +181,15 @@ def _plan(stages: Sequence[_StageToPlan], earlier: MemoryPlan, replaced: Sequenc
         return kept | plan_memory(replicas, remaining, available_bytes())
 
     model = starting.pipeline.stage_model(starting.stage, starting.replicas[0])
-    has_offloaded = any(rank.offloads for rank in replaced)
+    wanted = union(demand.shared for replica in replicas if replica.model == model for demand in replica.demands)
+    present = union(rank.shared for ranks in earlier.values() for rank in ranks)
+    if not (replaced and wanted.keys().isdisjoint(present)):
+        return added_to(earlier)
+    plans = []
     for kept in (earlier, *plans_with_smaller_pools(earlier, replaced)):
         with suppress(StartError):
-            plan = added_to(kept)
-            is_newly_offloaded = not has_offloaded and any(rank.offloads for rank in plan.get(model, ()))
-            if not is_newly_offloaded:
-                return plan
-    return added_to(earlier)  # This raises the error, or leaves the stage offloaded.
+            plans.append(added_to(kept))
+    return least_disruptive(plans, model) if plans else added_to(earlier)  # which raises the error
 
 
 def _remaining(gpu: Gpu, index: int, earlier: MemoryPlan, kept: MemoryPlan, replaced: Sequence[MemoryBudget]) -> Gpu:

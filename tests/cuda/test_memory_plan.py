@@ -270,7 +270,7 @@ def test_a_later_stage_shares_with_the_planned_ones_unless_the_checkpoint_has_ch
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "gib"), [("text-split", [], 44), ("text", ["num_replicas=2"], 44), ("text", [], 24)]
+    ("kind", "settings", "gib"), [("text-split", [], 44), ("text", ["num_replicas=2"], 52), ("text", [], 24)]
 )
 def test_a_new_checkpoint_rolls_out_where_private_copies_fit(kind, settings, gib, set_hardware, tmp_path, monkeypatch):
     set_hardware(gpus=1, memory_bytes=gib << 30)

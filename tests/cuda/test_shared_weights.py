@@ -5,9 +5,11 @@ import signal
 import subprocess
 import sys
 
+import msgspec
 import pytest
 import torch
 
+from omni_backend.host.rundir import RunDir
 from omni_backend.models.registry import open_pipeline
 from omni_backend.sharing.connect import holder_of
 from omni_backend.sharing.memory import SEGMENT_BYTES
@@ -15,9 +17,12 @@ from omni_backend.sharing.protocol import Hello
 from omni_backend.sharing.store import WeightStore
 from omni_backend.worker.build import build_stage
 from omni_backend.worker.estimate import plan_pipelines, without_sharing
+from omni_backend.worker.footprint import PROCESS_BYTES
+from omni_backend.worker.memory_plan import MARGIN_BYTES, MAX_UTILIZATION, MemoryBudget, MemoryPlan, total_bytes
 from tests.cuda.conftest import SIMULATED
 from tests.simulated_cuda.state import FAULT_PREFIX
 from tests.support.load import Load
+from tests.support.recovery import EXPLICIT, export_with_neighbour, post
 from tests.support.server import Served, eventually
 from tests.support.sharing import megabytes_read, run_folder, server_holder
 from tests.support.text import Reference, save_random_model, words
@@ -113,4 +118,34 @@ def test_two_stages_share_and_a_killed_worker_and_a_killed_holder_lose_nothing(t
         assert megabytes_read(server)[2] == 0
         print(f"{size >> 20} MiB of weights; {free_bytes() >> 20} MiB free after the kills, {free >> 20} before")
         assert free_bytes() > free - size / 4
+        assert FAULT_PREFIX not in server.log
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_a_new_checkpoint_rolls_out_on_a_gpu_that_just_fits_two_copies(tmp_path, vocabulary, set_hardware):
+    sizes = {"hidden_size": 1024, "intermediate_size": 16384, "num_hidden_layers": 3}
+    old = save_random_model(tmp_path / "old", "llama", vocabulary, initializer_range=0.05, **sizes)
+    new = save_random_model(tmp_path / "new", "llama", vocabulary, initializer_range=0.1, **sizes)
+    settings = ["devices=0", "dtype=float32", "kernels=torch", "max_model_len=64", "max_num_seqs=2"]
+    settings.append("max_num_batched_tokens=64")
+    private = plan_pipelines([without_sharing(open_pipeline("text-split", str(old), settings))])
+    least = sum(rank.budget - rank.spare_pool for (rank,) in private.values())
+    spare = (old / "model.safetensors").stat().st_size * 3 // 4
+    total = least + spare + MARGIN_BYTES + PROCESS_BYTES
+    set_hardware(gpus=1, memory_bytes=total)
+    flags = [f"--set={setting}" for setting in settings]
+    repository = export_with_neighbour(tmp_path / "models", "text-split", "--model", old, *flags)
+    with Served("--model-repository", repository, *EXPLICIT, plain=True, name="text") as server:
+        # The simulated device does not see other processes' memory, so a budget stands for the rest of the GPU.
+        run = RunDir(server.processes()["tritonserver"].pid)
+        plan = msgspec.json.decode(run.marks("memory-plan.json")[0], type=MemoryPlan)
+        rest = int(MAX_UTILIZATION * total) - total_bytes([rank for (rank,) in plan.values()])
+        run.put("memory-plan.json", msgspec.json.encode(plan | {"other": (MemoryBudget(0, rest, 0, 0),)}))
+        file = repository / "text" / "pipeline.yaml"
+        file.write_text(file.read_text().replace(str(old), str(new)))
+        post(server, "repository/models/text/load", {})
+        assert "restarting text_decode with smaller KV caches" in server.log
+        answer = server.client.text(words(20), max_tokens=2, temperature=0, timeout=120)
+        assert answer.text == Reference(new).text(words(20), 2)
         assert FAULT_PREFIX not in server.log
