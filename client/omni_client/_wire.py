@@ -236,8 +236,10 @@ def _further_input(name: str, value: Any) -> Tensor:
         if np_to_triton_dtype(array.dtype) is None:
             raise TypeError(f"inputs.{name}: Triton has no datatype for {array.dtype}")
         return array
+    if not isinstance(value, list | tuple):
+        value = [value]
     elements = []
-    for element in value if isinstance(value, list | tuple) else [value]:
+    for element in value:
         if isinstance(element, str):
             element.encode()  # raises for invalid Unicode
             elements.append(element)

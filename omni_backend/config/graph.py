@@ -61,7 +61,7 @@ def build_graph(
     for names in _joined(order, direct_edges):
         members = tuple(wiring.nodes[name] for name in names)
         chain_kind = diffusion_kinds.get(names[0]) or _chain_kind(members, chosen.kind)
-        chains.append(Chain(members, first_index=len(nodes), kind=chain_kind))
+        chains.append(Chain(members, chain_kind))
         nodes.update(zip(names, members, strict=True))
     is_split = chosen.kind == "text" and any(chain.kind == "text-split" for chain in chains)
     graph = Graph(

@@ -51,7 +51,6 @@ class Chain:
     """Holds the stages that pass data directly to one another, such as a prefill and its decode stage."""
 
     nodes: tuple[Node, ...]
-    first_index: int  # the position of its first stage in `Graph.nodes`, where a chain's stages are consecutive
     kind: str  # such as text or image. It is empty for a function or a Triton model.
 
     @property

@@ -30,17 +30,18 @@ def check_options(args: argparse.Namespace, pipeline: PipelineConfig) -> None:
     if pipeline.kind == "embedding":
         raise StartError("an embedding model generates nothing; serve it with omni serve")
     is_speech = pipeline.kind == "speech"
+    request_inputs = graph_of(pipeline).request_inputs
     if args.mask and not (args.image and pipeline.is_diffusion):
         raise StartError("--mask: needs --image, and an image or video pipeline")
-    takes_audio = is_speech or "audio" in graph_of(pipeline).request_inputs
+    takes_audio = is_speech or "audio" in request_inputs
     if args.audio and not takes_audio:
         raise StartError("--audio: only a speech pipeline takes audio; give --pipeline speech")
-    takes_video = not pipeline.is_diffusion or "video" in graph_of(pipeline).request_inputs
+    takes_video = not pipeline.is_diffusion or "video" in request_inputs
     if args.video and (args.raw or not takes_video):
         raise StartError("--video: needs a text or speech pipeline, or a stage that takes a video, and no --raw")
     if args.raw and (is_speech or pipeline.is_diffusion or args.image):
         raise StartError("--raw: needs a text pipeline, and no --image")
-    takes_text = not graph_of(pipeline).request_inputs.keys().isdisjoint({"text", "messages"})
+    takes_text = not request_inputs.keys().isdisjoint({"text", "messages"})
     if takes_text and not (args.prompt or args.audio):
         raise StartError("PROMPT: is required, unless there is --audio" if takes_audio else "PROMPT: is required")
     if args.output is not None:

@@ -218,10 +218,18 @@ class Server:
         # Triton makes a model's shared memory before its process. A prefix finds the regions that have no process yet.
         self._region_prefix = f"triton_python_backend_shm_region_{secrets.token_hex(8)}_"
         others = other_models(other_repositories)
-        # With "*", Triton would take any folder for a model, such as a repository's .git.
-        all_ours = list(model_folders([repository])) if others else ["*"]
-        models_to_load = [*(all_ours if load_all else models), *others]
-        repositories = [repository, *other_repositories] if others else [repository]
+        if others:
+            repositories = [repository, *other_repositories]
+            # With "*", Triton would take any folder for a model, such as a repository's .git.
+            all_ours = list(model_folders([repository]))
+            config_flags = []
+        else:
+            repositories = [repository]
+            all_ours = ["*"]
+            # Completing a config starts each stub twice, and our own configs are complete.
+            config_flags = ["--disable-auto-complete-config"]
+        our_models = all_ours if load_all else models
+        models_to_load = [*our_models, *others]
         arguments, environment = command(
             [
                 *(f"--model-repository={path}" for path in repositories),
@@ -230,8 +238,7 @@ class Server:
                 "--model-control-mode=explicit",  # for adding replicas; that API is closed to clients
                 *(f"--load-model={model}" for model in models_to_load),
                 *access.triton_flags(),
-                # Completing a config starts each stub twice, and our own configs are complete.
-                *([] if others else ["--disable-auto-complete-config"]),
+                *config_flags,
                 f"--backend-config=python,shm-region-prefix-name={self._region_prefix}",
                 f"--exit-timeout-secs={EXIT_SECONDS}",
                 "--log-info=false",

@@ -184,9 +184,8 @@ class Flow:
 
     def _without_unchecked_parts(self, index: int, node: Node, payload: Payload) -> Payload:
         """Leaves out a model's reasoning if a gate checks its answer, since the gate gets only the text."""
-        if not (
-            isinstance(payload, TextOutput) and payload.reasoning and node.name == self._graph.checked_answer_stage
-        ):
+        is_checked = node.name == self._graph.checked_answer_stage
+        if not (is_checked and isinstance(payload, TextOutput) and payload.reasoning):
             return payload
         self._deliver(Delivery(index, node.name, _REASONING_LEFT_OUT))
         return structs.replace(payload, reasoning="")
