@@ -29,7 +29,10 @@ _FOR_THE_ANSWER = _FOR_THE_WHOLE_REQUEST.union(
     ("parallel_tool_calls", "separate_reasoning", "think", "recaption"),
     ("stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens", "min_tokens", "ignore_eos"),
 )
-_FOR_VOICES = ("voice", "speed", "voice_temperature", "max_audio_tokens")
+_FOR_VOICES = (
+    *("voice", "speed", "voice_temperature", "max_audio_tokens", "language", "instructions"),
+    *("task_type", "ref_text", "x_vector_only_mode", "non_streaming_mode"),
+)
 _CHECK_OF_TYPE = {
     "boolean": boolean,
     "integer": integer(-(2**63), 2**63 - 1),

@@ -18,6 +18,7 @@ class Role(Enum):
     RENDER = "render"
     TRANSCRIBE = "transcribe"
     SPEAK = "speak"
+    SYNTHESIZE = "synthesize"
     TALK = "talk"
     VOCODE = "vocode"
     EMBED = "embed"
@@ -79,13 +80,15 @@ _DECLARATIONS = {
     Role.RENDER: Declaration(_ports(_LATENTS), _IMAGE),
     Role.TRANSCRIBE: Declaration(_ports(Port(Type.AUDIO, optional=True), _MESSAGES), _ports(_TEXT, _MESSAGES)),
     Role.SPEAK: Declaration(_ports(_STREAMED_TEXT), _ports(_STREAMED_AUDIO)),
+    Role.SYNTHESIZE: Declaration(_ports(_STREAMED_TEXT), _ports(_CODES)),
     Role.TALK: Declaration(_ports(Port(Type.HIDDEN_STATES, streams=True)), _ports(_CODES)),
     Role.VOCODE: Declaration(_ports(_CODES), _ports(_STREAMED_AUDIO)),
     Role.EMBED: Declaration(_ports(_TEXT), {"embedding": Port(Type.TENSOR, "FP32")}),
 }
 
 TEXT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DECODE)
-SPEECH_ROLES = (Role.SPEAK, Role.TALK, Role.VOCODE)
+SPEECH_ROLES = (Role.SPEAK, Role.SYNTHESIZE, Role.TALK, Role.VOCODE)
+TEXT_TO_SPEECH_ROLES = (Role.SPEAK, Role.SYNTHESIZE)  # the speech roles whose input is text
 DIFFUSION_ROLES = (Role.DENOISE, Role.DRAW, Role.ENCODE, Role.DIFFUSE, Role.RENDER)
 
 # The types of edges. On all but the first, data goes directly from one stage to the next.
@@ -123,6 +126,14 @@ def edge_type_of(port: Port) -> str:
     if port.streams:
         return CHUNKS
     return KV if port.type is Type.KV else TENSORS
+
+
+def only_transcribes(roles: Collection[Role]) -> bool:
+    return set(roles) == {Role.TRANSCRIBE}
+
+
+def only_speaks(roles: Collection[Role]) -> bool:
+    return bool(roles) and all(role in SPEECH_ROLES for role in roles)
 
 
 def kind_of(roles: Collection[Role]) -> str:

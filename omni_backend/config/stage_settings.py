@@ -10,7 +10,7 @@ from omni_backend.config.nodes import Graph
 from omni_backend.config.parallel import PARALLEL_KINDS
 from omni_backend.config.parameter_groups import main_chains_of
 from omni_backend.config.params import PARAMS_OF_KIND
-from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, TENSORS, Role
+from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, SPEECH_ROLES, TENSORS, Role
 from omni_backend.config.settings import DEFAULT_MODEL, ROLE_MODELS, Edge, StageConfig, default_model
 from omni_backend.config.signature import Signature
 from omni_backend.errors import StartError
@@ -175,7 +175,7 @@ def _ineffective_engine_settings(role: Role, edges: Sequence[Edge]) -> set[str]:
     ineffective: set[str] = set()
     if not role.paged:
         ineffective |= _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
-    if not role.paged or role is Role.TALK:
+    if not role.paged or role in SPEECH_ROLES:
         ineffective.update(_ADAPTER_SETTINGS)
     if role is not Role.DENOISE:
         ineffective.add("cfg_parallel_size")

@@ -19,7 +19,7 @@ from tritonclient.utils import InferenceServerException
 from omni_backend import metrics
 from omni_backend.config.outputs import KIND_OF_OUTPUT
 from omni_backend.config.params import MAX_TIMEOUT
-from omni_backend.config.roles import Role
+from omni_backend.config.roles import Role, only_speaks, only_transcribes
 from omni_backend.errors import Reason, shown, split_warning, warnings_so_far
 from omni_backend.gateway.context import CALL
 from omni_backend.gateway.errors import ApiError, api_field, bad, from_triton, key_refused_by_triton
@@ -67,7 +67,7 @@ def _described(model: Model, description: dict[str, Any]) -> Model:
         tasks.add(Task.TRANSCRIBE)
     if "audio_output" in description["main_outputs"]:
         tasks.add(Task.SPEAK)
-    if roles not in ({Role.TRANSCRIBE}, {Role.SPEAK}):
+    if not (only_transcribes(roles) or only_speaks(roles)):
         tasks.add(Task.ANSWER)
     return model._replace(tasks=frozenset(tasks), inputs=frozenset(description["inputs"]), roles=roles)
 

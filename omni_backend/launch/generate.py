@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from omni_backend.config.graph import graph_of
 from omni_backend.config.request_defaults import UNLIMITED
-from omni_backend.config.roles import Role
+from omni_backend.config.roles import only_speaks, only_transcribes
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import StartError
 from omni_backend.media.wav import wav_file
@@ -153,9 +153,9 @@ def speech(client: Client, pipeline: PipelineConfig, prompt: str, inputs: Mappin
         raise StartError("n: omni generate writes one recording")
     options = dict(inputs)
     roles = [pipeline.role(stage) for stage in pipeline.stages]
-    if roles == [Role.TRANSCRIBE]:
+    if only_transcribes(roles):
         options.setdefault("transcribe", True)
-    if roles == [Role.SPEAK]:
+    if only_speaks(roles):
         options.setdefault("verbatim", True)
 
     chunks = []

@@ -14,7 +14,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from omni_backend.config.pipeline_file import load_pipeline
-from omni_backend.config.roles import DRAWING, KINDS, TENSORS, Role, kind_of
+from omni_backend.config.roles import DRAWING, KINDS, SPEECH_ROLES, TENSORS, Role, kind_of
 from omni_backend.config.settings import PipelineConfig, StageConfig
 from omni_backend.config.signature import Signature
 from omni_backend.errors import StartError, shown
@@ -53,7 +53,7 @@ ENTRY_POINTS = "omni_backend.families"
 # If several kinds of pipeline can serve a checkpoint, the first of these is chosen.
 _KINDS_BY_PREFERENCE = ("text", "speech", "image", "video")
 # A stage with one of these roles has the role's name as its job.
-_ROLE_JOBS = (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.TALK, Role.VOCODE)
+_ROLE_JOBS = (Role.DRAW, Role.TRANSCRIBE, *SPEECH_ROLES)
 _ARCHITECTURE_FILES = ("config.json", PIPELINE_INDEX, MODULAR_INDEX)
 
 
@@ -117,7 +117,8 @@ def find_family(pipeline: PipelineConfig, stage: str) -> tuple[Family, str, Chec
         return TRANSFORMERS_BACKEND, TRANSFORMERS_BACKEND.runners[job], Checkpoint.locate(model, CONFIGS)
     # A pipeline's settings also reach its speech stages, which have only one implementation.
     # The family of embedding models reads `model_impl` itself.
-    if model_impl == "transformers" and pipeline.role(stage) not in (Role.TRANSCRIBE, Role.SPEAK, Role.EMBED):
+    exempt_roles = (Role.TRANSCRIBE, *SPEECH_ROLES, Role.EMBED)
+    if model_impl == "transformers" and pipeline.role(stage) not in exempt_roles:
         raise StartError(f"model_impl: the transformers backend only generates text, and cannot run {job_description}")
     known = families()
     candidates_for_job = [family for family in known if job in family.runners]

@@ -9,7 +9,14 @@ from omni_backend.config.nodes import Chain, Graph, Node, Source, upstream
 from omni_backend.config.parameter_groups import main_chains_of
 from omni_backend.config.params import ImageParams, SpeechParams
 from omni_backend.config.query import ListInputs, ListVoices, Query, Tokenize, Validate
-from omni_backend.config.roles import SPEECH_ROLES, TEXT_ROLES, Role
+from omni_backend.config.roles import (
+    SPEECH_ROLES,
+    TEXT_ROLES,
+    TEXT_TO_SPEECH_ROLES,
+    Role,
+    only_speaks,
+    only_transcribes,
+)
 from omni_backend.errors import invalid
 
 _PROMPT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DRAW, Role.ENCODE)
@@ -74,15 +81,16 @@ class Routes:
 
     def _speech_outputs(self, params: SpeechParams, wanted: tuple[str, ...]) -> tuple[str, ...]:
         outputs = self.graph.outputs
-        if Role.TRANSCRIBE not in self._roles and (params.transcribe or params.language):
-            field = "transcribe" if params.transcribe else "language"
-            raise invalid(field, "this pipeline has no stage that transcribes")
+        if params.transcribe and Role.TRANSCRIBE not in self._roles:
+            raise invalid("transcribe", "this pipeline has no stage that transcribes")
+        if params.language and self._roles.isdisjoint((Role.TRANSCRIBE, *TEXT_TO_SPEECH_ROLES)):
+            raise invalid("language", "this pipeline has no stage that transcribes")
         if params.transcribe:
             return "transcript", *wanted
         if params.verbatim:
             return "audio_output", *wanted
-        if self._roles in ({Role.TRANSCRIBE}, {Role.SPEAK}) and len(self.graph.nodes) == 1:
-            field = "verbatim" if Role.SPEAK in self._roles else "transcribe"
+        if len(self.graph.chains) == 1 and (only_speaks(self._roles) or only_transcribes(self._roles)):
+            field = "verbatim" if only_speaks(self._roles) else "transcribe"
             raise invalid(field, "must be true: no stage writes an answer")
         names = wanted or tuple(outputs)
         if "audio" not in params.modalities:
@@ -102,7 +110,7 @@ class Routes:
         if verbatim:
             speaker = self._verbatim_node()
             nodes[speaker.name] = speaker
-            if speaker.role is not Role.SPEAK:  # The language model reports the text as its talker gets it.
+            if speaker.role in TEXT_ROLES:  # The language model reports the text as its talker gets it.
                 wanted += ("text_output",)
         outputs = {name: source for name, source in outputs.items() if name in wanted}
         needed = upstream(nodes, [*graph.gates, *(source.stage for source in outputs.values())])
@@ -134,7 +142,7 @@ class Routes:
         """Refuses `verbatim` if the route still needs a language model's answer, or would bypass a gate."""
         if any(nodes[name].role in TEXT_ROLES for name in needed - {speaker.name}):
             raise invalid("verbatim", "a gate or a further output needs a language model's answer")
-        if speaker.role is Role.SPEAK:
+        if speaker.role in TEXT_TO_SPEECH_ROLES:
             checked = upstream(nodes, self.graph.gates)
             usual_sources = self.graph.nodes[speaker.name].sources.values()
             if any(source.stage in checked for source in usual_sources):
@@ -145,8 +153,8 @@ class Routes:
         chain = next((chain for chain in self.main_chains if chain.roles[-1] in SPEECH_ROLES), None)
         if chain is None or "audio_output" not in self.graph.main_outputs:
             raise invalid("verbatim", "this pipeline has no stage that speaks")
-        # A talker needs the language model's embeddings of the text.
-        node = chain.nodes[-1] if chain.roles[-1] is Role.SPEAK else chain.head
+        # A `talk` stage takes no text. It needs the language model's embeddings of the text.
+        node = next((node for node in chain.nodes if node.role in TEXT_TO_SPEECH_ROLES), chain.head)
         inputs = {name: port for name, port in node.inputs.items() if name == "messages"}
         return replace(node, prompt=None, inputs=inputs, sources={name: Source(None, name) for name in inputs})
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from omni_backend.config.nodes import Chain, Node, Source, upstream
 from omni_backend.config.params import ImageParams
 from omni_backend.config.query import ForGraph, Query
-from omni_backend.config.roles import DRAWING, TEXT_ROLES, Role
+from omni_backend.config.roles import DRAWING, TEXT_ROLES, TEXT_TO_SPEECH_ROLES
 from omni_backend.config.signature import Type
 from omni_backend.config.values import Value
 from omni_backend.errors import Code, RequestError, invalid
@@ -61,8 +61,8 @@ class RunBuilder:
 
     def _takes_the_request(self, leg: Leg) -> bool:
         """Tells whether a main chain gets its prompt exactly as the request has it."""
-        # A speak stage must get only its text, since it would speak every message of a chat.
-        speaks_a_text = leg.first.role is Role.SPEAK and "text" in leg.first.inputs
+        # A text-to-speech stage must get only its text, since it would speak every message of a chat.
+        speaks_a_text = leg.first.role in TEXT_TO_SPEECH_ROLES and "text" in leg.first.inputs
         return leg.chain in self._main_chains and leg.first.takes_the_request and not speaks_a_text
 
     def _check_inputs(self) -> None:

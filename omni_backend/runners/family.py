@@ -16,7 +16,7 @@ class Family:
     # For each job, the module that has its `load` function. A job is one of:
     # - text, image, video or embedding, for the stages of such a pipeline;
     # - tensors, for a diffusion stage with a tensors edge, or speech, for the stage before a talker;
-    # - the role draw, transcribe, speak, talk or vocode.
+    # - the role draw, transcribe, speak, synthesize, talk or vocode.
     runners: Mapping[str, str]
     stages: Mapping[str, Role] = field(default_factory=dict)  # in order, if they are not those of its kind of pipeline
     recognizes: Callable[[Checkpoint], bool] | None = None  # claims a checkpoint whose architecture no family names
