@@ -35,12 +35,19 @@ class Add(_Message, frozen=True):
     facts: dict[str, Any] = {}  # the family's own metadata, from the previous stage
     streams: bool = False  # whether the next stage takes this stage's chunks
     source: bytes | None = None  # the address of the stage whose chunks this stage takes
+    # Whether the client's text follows in segments, which the task gets as its chunks. The query's text is then empty.
+    text_follows: bool = False
     spoken: tuple[bytes, ...] = ()  # the `codes` of each AudioOutput that earlier attempts delivered
 
     # The rest is for a stage that is a function or a Triton model. Its `query` has no prompt and no files.
     inputs: dict[str, Value] = {}  # An optional input may be missing.
     arguments: dict[str, Any] = {}  # the function's parameters that the request or the pipeline has set
     formats: dict[str, str] = {}  # by output: the format of its file, if the client has asked for one
+
+    @property
+    def takes_chunks(self) -> bool:
+        """Tells whether the request's task is a `runners.base.Intake`."""
+        return self.source is not None or self.text_follows
 
 
 class Abort(_Message, frozen=True):

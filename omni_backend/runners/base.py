@@ -31,7 +31,10 @@ Batch = Sequence[tuple[ScheduledRequest, Task]]
 
 
 class Intake(Protocol):
-    """The interface of a task whose input is streamed in chunks from the previous stage.
+    """The interface of a task whose input is streamed in chunks, from the previous stage or from the client.
+
+    With `Add.text_follows`, the chunks are the client's text in UTF-8. Each has whole characters, and may end inside a
+    word. Only the last may be empty. A new attempt gets the whole text again, perhaps cut at other places.
 
     Its methods are called between the request's steps. The task of an `OverlappingRunner` also has the property
     `spare_input`, which tells whether it has enough input for the next two steps.

@@ -65,7 +65,7 @@ class _Request:
 
     @property
     def needs_input(self) -> bool:
-        return self.add.source is not None and self.task.needs_input
+        return self.add.takes_chunks and self.task.needs_input
 
     @property
     def spare_input(self) -> bool:
@@ -154,7 +154,7 @@ class LocalExecutor:
                 request.awaited = result.waits_for
                 request.awaited.add_done_callback(partial(self._resume, request.add.id))
                 result.waits_for = Deferred()
-            if request.add.source is not None:
+            if request.add.takes_chunks:
                 result.needs_input = request.needs_input
                 result.spare_input = request.spare_input
         return results
