@@ -1,7 +1,7 @@
 """Decodes audio files to samples, and changes the speed and format of samples."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 
@@ -21,6 +21,7 @@ RATES = range(4000, 384_001)
 # Formats such as playlists name other files or URLs. With no protocol allowed, FFmpeg opens none.
 _FROM_BYTES_ALONE = {"protocol_whitelist": "none"}
 _MAX_BAD_PACKETS = 64
+_MAX_TAG_PACKETS = 2  # FFmpeg takes a tag inside or after an MP3 file's sound for a damaged packet.
 
 
 def read_recording(files: Sequence[bytes], rate: int) -> Samples:
@@ -34,7 +35,7 @@ def open_recording(files: Sequence[bytes], rate: int) -> Samples:
 
 def rate_of(files: Sequence[bytes]) -> int:
     """Returns the sample rate at which a recording starts."""
-    for rate, _ in _decode("audio[0]", files[0]):
+    for rate, _ in decode_frames("audio[0]", files[0]):
         return rate
     raise invalid("audio", "has no samples")
 
@@ -46,24 +47,34 @@ def blocks_of(
 
     The `limit`, in seconds, is checked on the decoded samples, since a header's length may be false.
     """
-    frames = (frame for index, file in enumerate(files) for frame in _decode(f"audio[{index}]", file))
-    seconds = 0.0
+
+    def checked_frames() -> Iterator[tuple[int, Samples]]:
+        seconds = 0.0
+        for index, file in enumerate(files):
+            for own_rate, samples in decode_frames(f"audio[{index}]", file):
+                seconds += len(samples) / own_rate
+                if seconds > limit + 1e-6:
+                    raise invalid("audio", f"is longer than the limit of {limit} s")
+                yield own_rate, samples
+        if seconds < least:
+            raise invalid("audio", f"lasts {seconds:.3f} s, which is too short to hold a word")
+
+    return resampled(checked_frames(), rate)
+
+
+def resampled(frames: Iterable[tuple[int, Samples]], rate: int) -> Iterator[Samples]:
+    """Yields the samples of decoded frames at `rate`."""
     for own_rate, run in groupby(frames, lambda frame: frame[0]):
         resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
         for _, samples in run:
-            seconds += len(samples) / own_rate
-            if seconds > limit + 1e-6:
-                raise invalid("audio", f"is longer than the limit of {limit} s")
             check_wanted()
             yield resampler.resample_chunk(samples) if resampler else samples
         if resampler:
             yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-    if seconds < least:
-        raise invalid("audio", f"lasts {seconds:.3f} s, which is too short to hold a word")
 
 
-def _decode(field: str, file: bytes) -> Iterator[tuple[int, Samples]]:
-    """Yields each frame's sample rate and mono samples."""
+def decode_frames(field: str, file: bytes, strict: bool = False) -> Iterator[tuple[int, Samples]]:
+    """Yields each frame's sample rate and mono samples. Damaged packets are left out, or with `strict` refused."""
     try:
         container = av.open(io.BytesIO(file), "r", options=_FROM_BYTES_ALONE, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
@@ -71,6 +82,11 @@ def _decode(field: str, file: bytes) -> Iterator[tuple[int, Samples]]:
     with container:
         if not container.streams.audio:
             raise invalid(field, "has no sound")
+        max_bad = _MAX_BAD_PACKETS
+        if strict:
+            max_bad = _MAX_TAG_PACKETS if container.format.name == "mp3" else 0
+        if strict and container.format.name == "flac":  # By default FFmpeg ignores the frames' checksums.
+            container.streams.audio[0].codec_context.options = {"err_detect": "crccheck+explode"}
         bad = 0
         try:
             for packet in container.demux(container.streams.audio[0]):
@@ -78,7 +94,7 @@ def _decode(field: str, file: bytes) -> Iterator[tuple[int, Samples]]:
                     frames = packet.decode()
                 except av.InvalidDataError:  # such as the tags between two MP3 files that were joined
                     bad += 1
-                    if bad > _MAX_BAD_PACKETS:
+                    if bad > max_bad:
                         raise
                     continue
                 yield from ((frame.sample_rate, _mono(field, frame)) for frame in frames)
