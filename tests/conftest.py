@@ -141,3 +141,18 @@ def dit_adapter(tmp_path_factory, dit_folder):
 
     folder = tmp_path_factory.mktemp("adapters")
     return functools.cache(lambda name: dit.save_adapter(folder / f"{name}.safetensors", dit_folder(name)))
+
+
+@pytest.fixture(scope="session")
+def stock_tts():
+    from omni_backend.bench.qwen_tts_reference import StockQwenTTS
+
+    with StockQwenTTS() as stock:
+        yield stock
+
+
+@pytest.fixture(scope="session")
+def tts_folders(tmp_path_factory, stock_tts):
+    from tests.support.qwen3_tts import save_random_tts
+
+    return save_random_tts(tmp_path_factory.mktemp("qwen3_tts"), stock_tts)
