@@ -26,7 +26,7 @@ from omni_backend.ops.grouped import GroupFormat, random_matrix
 from omni_backend.ops.joint_attention import CUDNN_LENGTH_MULTIPLE
 from omni_backend.ops.lora import AdapterMapping, LoraWeights
 from omni_backend.ops.matrix import Matrix
-from omni_backend.ops.modulation import TokenRows
+from omni_backend.ops.modulation import FIRST_ROW_FOR_ALL, TokenRows
 from omni_backend.ops.plain import KVStore, QkNorm
 from omni_backend.ops.registry import KERNELS, NATIVE_OPS, Ops, choose_ops
 from omni_backend.ops.sampling import Rules
@@ -138,7 +138,8 @@ class _Trial:
             delta = self._random(TOKENS, width) + 1
             gate, scale, shift = self._random(3, 2, width).float()
             for added in (None, delta):
-                yield from ops.add_modulate(hidden, added, gate, scale, shift, token_rows, EPS, sandwich)
+                for rows in (token_rows, FIRST_ROW_FOR_ALL):
+                    yield from ops.add_modulate(hidden, added, gate, scale, shift, rows, EPS, sandwich)
 
     def joint_attention(self, ops: Ops) -> Iterator[Tensor]:
         lengths = [CUDNN_LENGTH_MULTIPLE + TOKENS, TOKENS]

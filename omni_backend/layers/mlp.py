@@ -55,13 +55,14 @@ class GatedMLP(TokenwiseLayer):
 
 
 class GeluMLP(TokenwiseLayer):
-    """Computes `down(gelu(up(x)))`, with the tanh approximation of GELU."""
+    """Computes `down(gelu(up(x)))`, with the tanh approximation of GELU unless it is `exact`."""
 
-    def __init__(self, loader: LayerLoader, up: SavedLinear, down: SavedLinear) -> None:
+    def __init__(self, loader: LayerLoader, up: SavedLinear, down: SavedLinear, exact: bool = False) -> None:
         super().__init__()
         self.up_proj = ColumnParallelLinear(loader, up)
         self.down_proj = RowParallelLinear(loader, down)
         self.outputs = self.down_proj.outputs
+        self._exact = exact
         self._kernels = loader.kernels
 
     @classmethod
@@ -72,7 +73,7 @@ class GeluMLP(TokenwiseLayer):
         return cls(loader, up, down)
 
     def compute(self, x: Tensor, tokens: TokenMapping = NO_MAPPING, out: Tensor | None = None) -> Tensor:
-        inner = self._kernels.ops.gelu_(self.up_proj.compute(x, tokens))
+        inner = self._kernels.ops.gelu_(self.up_proj.compute(x, tokens), self._exact)
         return self.down_proj.compute(inner, tokens, out)
 
     def reduce(self, y: Tensor) -> Tensor:

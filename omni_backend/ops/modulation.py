@@ -14,7 +14,10 @@ class TokenRows(NamedTuple):
     """Tells which row of the gate, the scale and the shift each token takes."""
 
     runs: Sequence[tuple[slice, int]]  # on the host: adjacent tokens, and their row
-    of_tokens: Tensor  # the same on the device, with a row for each token
+    of_tokens: Tensor | None  # the same on the device, with a row for each token. None gives all the first row.
+
+
+FIRST_ROW_FOR_ALL = TokenRows([(slice(None), 0)], None)
 
 
 def add_modulate(

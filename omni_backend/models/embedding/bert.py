@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from omni_backend.attention.backend import Softmax
@@ -11,14 +10,14 @@ from omni_backend.attention.metadata import Ints
 from omni_backend.layers.causal_lm import Embedding
 from omni_backend.layers.config import ModelConfig
 from omni_backend.layers.forward_batch import ForwardBatch
-from omni_backend.layers.kernel_uses import AttentionUse, ModulationUse
+from omni_backend.layers.kernel_uses import AttentionUse
+from omni_backend.layers.layer_norm import LayerNorm
 from omni_backend.layers.linear import ReplicatedLinear
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.model import Model
 from omni_backend.loading.text_config import activation_named
 from omni_backend.loading.weights import Weights
 from omni_backend.ops.device import Placement, upload
-from omni_backend.ops.modulation import TokenRows
 
 
 class BlockNames(NamedTuple):
@@ -33,27 +32,6 @@ class BlockNames(NamedTuple):
     up: str = "intermediate.dense"
     down: str = "output.dense"
     mlp_norm: str = "output.LayerNorm"
-
-
-class AddLayerNorm(nn.Module):
-    """Computes the layer norm of a sum, in one kernel. That kernel is a diffusion transformer's, with a gate of 1."""
-
-    table: Tensor
-
-    def __init__(self, loader: LayerLoader, width: int, eps: float) -> None:
-        super().__init__()
-        # The first checkpoints of BERT have TensorFlow's names.
-        names = ("gamma", "beta") if loader.has("gamma") else ("weight", "bias")
-        scale, shift = (loader.place(loader.tensor(name, width), torch.float32) for name in names)
-        self.register_buffer("table", torch.stack([torch.ones_like(scale), scale, shift])[:, None])
-        self._eps = eps
-        self._kernels = loader.kernels
-        loader.kernels.uses.modulations.add(ModulationUse(width, sandwich=False))
-
-    def forward(self, hidden: Tensor, delta: Tensor, rows: TokenRows) -> Tensor:
-        gate, scale, shift = self.table
-        _, normed = self._kernels.ops.add_modulate(hidden, delta, gate, scale, shift, rows, self._eps)
-        return normed
 
 
 class BertAttention(nn.Module):
@@ -78,22 +56,23 @@ class BertLayer(nn.Module):
         qkv = [loader.linear(name, width, width, bias=True) for name in (names.q, names.k, names.v)]
         self.qkv_proj = ReplicatedLinear(loader, *qkv)
         self.o_proj = ReplicatedLinear(loader, loader.linear(names.o, width, width, bias=True))
-        self.attention_norm = AddLayerNorm(loader.at(names.attention_norm), width, model.eps)
+        self.attention_norm = LayerNorm(loader.at(names.attention_norm), width, model.eps)
         self.up_proj = ReplicatedLinear(loader, loader.linear(names.up, sizes.intermediate_size, width, bias=True))
         self.down_proj = ReplicatedLinear(loader, loader.linear(names.down, width, sizes.intermediate_size, bias=True))
-        self.mlp_norm = AddLayerNorm(loader.at(names.mlp_norm), width, model.eps)
+        self.mlp_norm = LayerNorm(loader.at(names.mlp_norm), width, model.eps)
         self._activation: Any = activation_named(model.config.hidden_act)
         self._is_gelu = model.config.hidden_act == "gelu"
         self._kernels = loader.kernels
         self._heads = sizes.heads
 
-    def forward(self, hidden: Tensor, attention: nn.Module, rows: TokenRows, batch: ForwardBatch) -> Tensor:
+    def forward(self, hidden: Tensor, attention: nn.Module, batch: ForwardBatch) -> Tensor:
         q, k, v = self.qkv_proj(hidden).unflatten(1, (3, self._heads, -1)).unbind(1)
         attended = attention(q, k, v, batch).flatten(1)
-        hidden = self.attention_norm(hidden, self.o_proj(attended), rows)
+        hidden, _ = self.attention_norm(hidden, self.o_proj(attended))
         inner = self.up_proj(hidden)
         inner = self._kernels.ops.gelu_(inner, exact=True) if self._is_gelu else self._activation(inner)
-        return self.mlp_norm(hidden, self.down_proj(inner), rows)
+        hidden, _ = self.mlp_norm(hidden, self.down_proj(inner))
+        return hidden
 
 
 class BertModel(Model):
@@ -129,13 +108,9 @@ class BertModel(Model):
         self.word_embeddings = embedding("word", config.vocab_size)
         self.position_embeddings = embedding("position", config.max_position_embeddings)
         self.type_embeddings = embedding("token_type", config.type_vocab_size) if self.has_token_types else None
-        self.embedding_norm = AddLayerNorm(loader.at("embeddings.LayerNorm"), width, self.eps)
+        self.embedding_norm = LayerNorm(loader.at("embeddings.LayerNorm"), width, self.eps)
         self.attention = self.make_attention(loader)
         self.layers = self.make_blocks(loader.at(self.names.blocks), sizes.num_layers, self.make_layer)
-
-    def reserve(self, max_tokens: int) -> None:
-        """Prepares for steps of up to so many tokens. It must be called before the first."""
-        self._zeros = torch.zeros(max_tokens, dtype=torch.int64, device=self.placement.device)
 
     def embed(self, ids: Ints, types: Ints, lengths: Ints) -> Tensor:
         """Embeds packed sequences of these lengths."""
@@ -144,20 +119,16 @@ class BertModel(Model):
         words = self.word_embeddings(word_indices)
         if self.type_embeddings:
             words += self.type_embeddings(type_indices)
-        return self.embedding_norm(words, self.position_embeddings(positions), self._first_row_for_all(words))
+        hidden, _ = self.embedding_norm(words, self.position_embeddings(positions))
+        return hidden
 
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        rows = self._first_row_for_all(hidden)
         for layer in self.layers.selected(batch):
-            hidden = layer(hidden, self.attention, rows, batch)
+            hidden = layer(hidden, self.attention, batch)
         return hidden
 
     def make_layer(self, loader: LayerLoader, index: int) -> nn.Module:
         return BertLayer(loader, self)
-
-    def _first_row_for_all(self, hidden: Tensor) -> TokenRows:
-        """Returns the argument of `AddLayerNorm` that gives all tokens the same weights."""
-        return TokenRows([(slice(None), 0)], self._zeros[: len(hidden)])
 
     # A subclass overrides the methods below where its architecture differs from BERT's.
 

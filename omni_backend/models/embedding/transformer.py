@@ -24,7 +24,6 @@ from omni_backend.ops.dense_attention import dense_kernels
 from omni_backend.ops.device import Placement, upload
 from omni_backend.runners.model_input import ModelInput
 from omni_backend.runners.model_runner import ModelRunner
-from omni_backend.runners.native_graphs import MAX_TOKENS as MAX_GRAPH_TOKENS
 
 # By the config's model_type.
 ENCODERS: dict[str, type[BertModel]] = {
@@ -114,10 +113,6 @@ class Encoder(PackedTransformer):
         super().__init__(model, modules, classifier(weights, model) if modules.is_cross_encoder else [])
         self.model = model
         self.max_model_len = model.max_model_len
-
-    def reserve(self, max_tokens: int) -> None:
-        self.model.reserve(max(max_tokens, MAX_GRAPH_TOKENS))
-        super().reserve(max_tokens)
 
     def hidden_states(self, ids: Ints, types: Ints, lengths: Ints) -> Tensor:
         hidden = self.model.embed(ids, types, lengths)

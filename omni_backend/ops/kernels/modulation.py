@@ -33,7 +33,9 @@ def _add_modulate(
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (token < tokens) & (column < WIDTH)
     offset = token.to(tl.int64) * WIDTH + column
-    table_offset = tl.load(table_rows + token, token < tokens, 0) * WIDTH + column
+    table_offset = 0 * token + column
+    if table_rows is not None:
+        table_offset = tl.load(table_rows + token, token < tokens, 0) * WIDTH + column
     x = tl.load(hidden + offset, inside, 0.0).to(tl.float32)
     if delta is not None:
         added = tl.load(delta + offset, inside, 0.0).to(tl.float32)
