@@ -38,6 +38,7 @@ class Add(_Message, frozen=True):
     # Whether the client's text follows in segments, which the task gets as its chunks. The query's text is then empty.
     text_follows: bool = False
     spoken: tuple[bytes, ...] = ()  # the `codes` of each AudioOutput that earlier attempts delivered
+    transcribed: tuple[bytes, ...] = ()  # the `progress` of each TranscriptDelta that earlier attempts delivered
 
     # The rest is for a stage that is a function or a Triton model. Its `query` has no prompt and no files.
     inputs: dict[str, Value] = {}  # An optional input may be missing.
@@ -174,6 +175,19 @@ class EmbeddingOutput(_Message, frozen=True):
     prompt_tokens: int  # of all texts together
 
 
+class TranscriptDelta(Delta, frozen=True):
+    """Holds the next part of a transcript, which is never revised. It is for a request that sets `transcribe`.
+
+    Joined, the parts are a prefix of the stage's last output, the `Transcript`. The public model sends the rest.
+    """
+
+    text: str
+    progress: tuple[bytes, ...] = ()  # the family's own records, from which a new attempt goes on after this part
+
+    def then(self, later: "TranscriptDelta") -> "TranscriptDelta":
+        return TranscriptDelta(self.text + later.text, self.progress + later.progress)
+
+
 class Transcript(_Message, frozen=True):
     texts: tuple[str, ...]  # one for each message that has audio
 
@@ -201,7 +215,9 @@ class FurtherOutputs(_Message, frozen=True):
     values: dict[str, Value]
 
 
-Payload = TextOutput | Progress | ImageOutput | AudioOutput | EmbeddingOutput | Transcript | Values | Report
+Payload = (
+    TextOutput | Progress | ImageOutput | AudioOutput | EmbeddingOutput | TranscriptDelta | Transcript | Values | Report
+)
 
 
 class Output(_Message, frozen=True):

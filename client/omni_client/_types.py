@@ -62,7 +62,7 @@ class Result:
     progress: Progress | None = None
     stats: dict[str, Any] | None = None  # only a request's last response has them
     audio_files: list[bytes] = field(default_factory=list, repr=False)  # WAV files
-    transcript: str | None = None
+    transcript: str | None = None  # the whole transcript, in one event of a stream
     reasonings: list[str] = field(default_factory=list)  # empty if no output has reasoning
     tool_calls: list[list[dict[str, Any]]] = field(default_factory=list)  # empty if no output has a call
     prompt_logprobs: list[Any] | None = None
@@ -72,6 +72,7 @@ class Result:
     scores: list[float] = field(default_factory=list)
     # The further outputs that the pipeline's file names.
     output_lists: dict[str, list[Any]] = field(default_factory=dict, repr=False, compare=False)
+    transcript_delta: str = ""  # the transcript's new text, in a stream that sets `transcribe`
     error: OmniError | None = field(default=None, repr=False)  # only `map` gives a result that has one
 
     @property

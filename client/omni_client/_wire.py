@@ -349,6 +349,7 @@ def _result(tensor: Callable[[str], Sequence[Any]]) -> Result:
         video_files=files("video_output"),
         audio_files=files("audio_output"),
         transcript=_first(strings("transcript")),
+        transcript_delta="".join(strings("transcript_delta")),
         finish_reasons=[None if reason == "None" else reason for reason in strings("finish_reason")],
         logprobs=documents("logprobs"),
         num_input_tokens=_first(integers("num_input_tokens")),

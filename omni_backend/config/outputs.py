@@ -39,7 +39,7 @@ TEXT_DETAILS = (
     *("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens"),
     *("reasoning_output", "tool_calls", "prompt_logprobs"),
 )
-_RESERVED = (*TEXT_DETAILS, "stats", "progress")
+_RESERVED = (*TEXT_DETAILS, "stats", "progress", "transcript_delta")
 
 
 class Outputs(NamedTuple):

@@ -188,6 +188,8 @@ def _public_config(pipeline: PipelineConfig, streams: bool) -> str:
     if pipeline.kind == "speech":
         inputs.append(Tensor("audio", length=ANY_LENGTH))
         outputs += [Tensor("audio_output", length=ANY_LENGTH), Tensor("transcript")]
+        if streams:
+            outputs.append(Tensor("transcript_delta"))
     outputs.append(Tensor("stats"))
     graph = graph_of(pipeline)
     declared = {tensor.name for tensor in inputs}

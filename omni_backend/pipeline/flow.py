@@ -15,7 +15,16 @@ from omni_backend.config.roles import Role
 from omni_backend.config.signature import PASSED
 from omni_backend.config.values import Value
 from omni_backend.errors import Code, ErrorDetails, Reason, RequestError, invalid
-from omni_backend.messages import AudioOutput, FurtherOutputs, Payload, Progress, Report, TextOutput, Values
+from omni_backend.messages import (
+    AudioOutput,
+    FurtherOutputs,
+    Payload,
+    Progress,
+    Report,
+    TextOutput,
+    TranscriptDelta,
+    Values,
+)
 from omni_backend.pipeline import stage_outputs
 from omni_backend.pipeline.call_outputs import CallOutputs
 from omni_backend.pipeline.routes import Leg, Routes
@@ -220,4 +229,4 @@ class Flow:
 
 def cannot_be_taken_back(payload: Payload | FurtherOutputs) -> bool:
     """Tells whether a streaming client that has got this payload must get the rest of the same answer."""
-    return isinstance(payload, TextOutput | AudioOutput)
+    return isinstance(payload, TextOutput | AudioOutput | TranscriptDelta)

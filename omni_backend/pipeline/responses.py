@@ -24,6 +24,7 @@ from omni_backend.messages import (
     Stats,
     TextOutput,
     Transcript,
+    TranscriptDelta,
 )
 from omni_backend.pipeline.further_outputs import further_tensors
 
@@ -158,6 +159,9 @@ class _SpeechResponses(_TextResponses):
         self._rate = 0
         self._unsent_transcript: str | None = None
         self._has_transcript = False  # Each of the `n` outputs brings the same one.
+        self._sends_deltas = query.stream and isinstance(query.params, SpeechParams) and query.params.transcribe
+        self._unsent_delta = ""
+        self._delta_characters = 0  # in all deltas so far
 
     def add(self, index: int, stage: str, payload: Payload, send: bool) -> Tensors | None:
         if isinstance(payload, TextOutput):
@@ -165,7 +169,11 @@ class _SpeechResponses(_TextResponses):
         if isinstance(payload, AudioOutput):
             self._samples[index] += payload.samples
             self._rate = payload.rate
+        elif isinstance(payload, TranscriptDelta) and not self._has_transcript:
+            self._unsent_delta += payload.text
+            self._delta_characters += len(payload.text)
         elif isinstance(payload, Transcript) and not self._has_transcript:
+            self._unsent_delta += payload.texts[-1][self._delta_characters :]
             self._unsent_transcript = payload.texts[-1]
             self._has_transcript = True
         if not send:
@@ -177,6 +185,9 @@ class _SpeechResponses(_TextResponses):
 
     def _flush_transcript_and_audio(self) -> Tensors:
         tensors: Tensors = {}
+        if self._unsent_delta and self._sends_deltas:
+            tensors["transcript_delta"] = strings(self._unsent_delta)
+            self._unsent_delta = ""
         if self._unsent_transcript is not None:
             tensors["transcript"] = strings(self._unsent_transcript)
             self._unsent_transcript = None

@@ -37,6 +37,7 @@ from omni_backend.messages import (
     Stats,
     Status,
     TextOutput,
+    TranscriptDelta,
 )
 from omni_backend.pipeline.flow import Flow, cannot_be_taken_back
 from omni_backend.pipeline.replicas import Replica, ReplicaId, Replicas
@@ -112,6 +113,7 @@ class StageRequest:
     # These fields last over all attempts.
     delivered: list[int] = field(default_factory=list)  # the tokens generated so far, from which a retry resumes
     spoken: list[bytes] = field(default_factory=list)  # the codec's codes for each piece of audio so far
+    transcribed: list[bytes] = field(default_factory=list)  # the `progress` of each part of a transcript so far
     deaths: int = 0
     lost_handoffs: int = 0
 
@@ -313,6 +315,8 @@ class Router:
             stage_request.delivered += payload.tokens
         elif isinstance(payload, AudioOutput):
             stage_request.spoken.append(payload.codes)
+        elif isinstance(payload, TranscriptDelta):
+            stage_request.transcribed += payload.progress
 
         if event.stats is not None:  # This is the stage's last output.
             self._add_stats(stage_request, stage, event.stats, now)
@@ -478,6 +482,7 @@ class Router:
             delivered=tuple(stage_request.delivered),
             streams=self._streams(stage_request, stage),
             spoken=tuple(stage_request.spoken),
+            transcribed=tuple(stage_request.transcribed),
             **fields,
         )
 

@@ -11,7 +11,16 @@ from omni_backend.config.signature import Type
 from omni_backend.config.values import Chat, Files, Json, Tensor, Text, Value
 from omni_backend.errors import Code, RequestError
 from omni_backend.media.wav import read_wav, wav_file
-from omni_backend.messages import AudioOutput, EmbeddingOutput, ImageOutput, Payload, TextOutput, Transcript, Values
+from omni_backend.messages import (
+    AudioOutput,
+    EmbeddingOutput,
+    ImageOutput,
+    Payload,
+    TextOutput,
+    Transcript,
+    TranscriptDelta,
+    Values,
+)
 from omni_backend.pipeline.stage_inputs import last_user_index, with_transcripts
 
 END_OF_TEXT = TextOutput(tokens=[], text="", prompt_tokens=0, finish_reason="stop")
@@ -20,7 +29,7 @@ _FLOAT32_BYTES = 4
 
 def output_name(node: Node, payload: Payload) -> str:
     """Returns the name of the output that a model's payload belongs to. Each model's stage gives one kind of value."""
-    if isinstance(payload, TextOutput | Transcript):
+    if isinstance(payload, TextOutput | TranscriptDelta | Transcript):
         return "text"
     return next(iter(node.outputs))
 

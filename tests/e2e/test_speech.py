@@ -120,7 +120,7 @@ def test_http_asyncio_and_the_command_line(server, question, tmp_path):
     assert asyncio.run(ask()).audio_files == question.audio_files
     with Client(server.http) as client:
         events = list(client.stream("speech", audio=question.audio_files, transcribe=True))
-    assert events[-1].transcript == QUESTION
+    assert events[-1].transcript == "".join(event.transcript_delta for event in events) == QUESTION
     options = ["-p", "verbatim=true", "-p", "voice=john", "--url", server.grpc, "-o", tmp_path / "a.wav"]
     assert omni("generate", "--pipeline", "speech", QUESTION, *options).returncode == 0
     assert (tmp_path / "a.wav").read_bytes() == question.audio_files[0]

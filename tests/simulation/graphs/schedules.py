@@ -3,6 +3,7 @@
 import random
 import re
 from collections import Counter
+from dataclasses import replace
 
 from omni_backend.errors import Reason
 from tests.simulation.graphs.blueprint import LANGUAGE_MODELS, REQUEST, Blueprint, Request
@@ -18,6 +19,14 @@ MESSAGE_OF_FATE = {
 }
 COUNTED = ["previews", "reloads", "drained reloads", "started over on a new checkpoint", "omni_preemptions_total"]
 COUNTED += ["function workers started"]
+
+
+def can_only_transcribe(world):
+    """Tells whether a request to this pipeline may set `transcribe`."""
+    if "transcript" not in world.oracle.main_outputs:
+        return False
+    part = world.blueprint.part_of[world.oracle.outputs["transcript"].stage]
+    return part.sources["audio"] == REQUEST["audio"]
 
 
 def random_request(rng, world, timeout):
@@ -37,13 +46,17 @@ def random_request(rng, world, timeout):
         request.others["preview_every"] = 1
     elif world.graph.kind != "image" and rng.random() < 0.4:
         request.history = ("5", "66")
+    transcribes = can_only_transcribe(world) and rng.random() < 0.4
+    if transcribes:
+        others = request.others | {"transcribe": True}
+        request = replace(request, text="", n=1, history=(), outputs=["transcript"], others=others)
 
     parts = [part for part in blueprint.parts if part.name in oracle.needed(request)]
     taken = {given for part in parts for given in part.sources.values()}
-    if REQUEST["image"] in taken and rng.random() < 0.5:
+    if REQUEST["image"] in taken and not transcribes and rng.random() < 0.5:
         request.image = b"photo"
     only_transcribes = all(part.sort == "transcribe" for part in parts)
-    if REQUEST["audio"] in taken and (only_transcribes or rng.random() < 0.6):
+    if REQUEST["audio"] in taken and (transcribes or only_transcribes or rng.random() < 0.6):
         request.audio = b"4444"
     for part in parts:
         is_steerable = part.name not in oracle.checking

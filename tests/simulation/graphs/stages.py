@@ -14,7 +14,7 @@ from omni_backend.errors import Code, RequestError
 from omni_backend.executor.calls import BatchFailed, CallWorkerInfo
 from omni_backend.executor.result import Result
 from omni_backend.media.wav import read_wav, wav_file
-from omni_backend.messages import AudioOutput, Progress, Report, TextOutput, Transcript, Values
+from omni_backend.messages import AudioOutput, Progress, Report, TextOutput, Transcript, TranscriptDelta, Values
 from omni_backend.scheduler.request import RequestSpec
 from tests.simulation.graphs.blueprint import RATE
 from tests.simulation.graphs.oracle import digest, function_pieces, model_prompt, sounds_of
@@ -68,7 +68,10 @@ class ModelStage(Stage):
         query = add.query
         if self.role is Role.TRANSCRIBE:
             texts = tuple(digest(read_wav(message.audio[0])[0]) for message in query.messages if message.audio)
-            return RequestSpec((), step_tokens=1), Script([Transcript(texts)])
+            self.world.seen["resumed transcripts"] += bool(add.transcribed)
+            parts = texts[0][len(add.transcribed) : -1] if query.params.transcribe else ""
+            deltas = [TranscriptDelta(character, (b"",)) for character in parts]
+            return RequestSpec((), step_tokens=1), Script([*deltas, Transcript(texts)])
         if self.role is Role.SPEAK and add.source is None:
             sounds = sounds_of(query.messages[0].content.replace("\n", ""))[len(add.spoken) :]
             return RequestSpec((), step_tokens=1), Script([AudioOutput(samples, RATE) for samples in sounds])

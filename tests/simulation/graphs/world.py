@@ -88,7 +88,7 @@ class GraphCall(Call):
         outputs = self.world.oracle.outputs
         received = {}
         for response in self.responses:
-            for name in response.keys() - {"stats", "progress"} - self._shared_outputs:
+            for name in response.keys() - {"stats", "progress", "transcript_delta"} - self._shared_outputs:
                 type_name = outputs[name].type if name in outputs else "text"
                 if value := _decoded(type_name, response[name][index]):
                     received[name] = received[name] + value if name in received else value
@@ -101,6 +101,9 @@ class GraphCall(Call):
         allowed = [each["transcript"].split()[:1] if "transcript" in each else [] for each in outputs]
         # A stream that starts over keeps the transcript that it has sent, whose audio may have been random.
         assert transcripts in allowed or (self.asked.stream and self.has_started_over), "a wrong transcript"
+        deltas = [each["transcript_delta"][0].decode() for each in self.responses if "transcript_delta" in each]
+        gets_deltas = self.asked.stream and self.asked.others.get("transcribe")
+        assert "".join(deltas) == (transcripts[0] if gets_deltas else ""), "wrong parts of a transcript"
 
     def check_started(self):
         """Checks that every chain whose inputs are there has been started."""
