@@ -52,9 +52,12 @@ class RotaryEmbedding:
 
     def __call__(self, positions: NDArray[np.number[Any]]) -> Tensor:
         """Returns [2, tokens, pairs], from positions as [tokens] or [3, tokens]."""
+        return upload(self.on_host(positions), self._device)
+
+    def on_host(self, positions: NDArray[np.number[Any]]) -> NDArray[np.float32]:
         by_pair = positions[:, None] if positions.ndim == 1 else positions[self._axes].T
         angles = by_pair.astype(np.float32) * self._frequencies
-        return upload(np.array([np.cos(angles), np.sin(angles)]) * self._scale, self._device)
+        return np.array([np.cos(angles), np.sin(angles)]) * self._scale
 
 
 class RotateQK(nn.Module):

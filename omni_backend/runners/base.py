@@ -12,6 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from torch import nn
 
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import KVMode
 from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.executor.result import Result
 from omni_backend.kv.groups import LayerGroup, group_layers
@@ -23,6 +24,7 @@ from omni_backend.ops.device import MemoryMeter, Stream
 from omni_backend.runners.adapter_manager import AdapterManager
 from omni_backend.runners.model_runner import ModelRunner
 from omni_backend.sampling.sampler import Pending
+from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.output import ScheduledRequest
 from omni_backend.scheduler.request import RequestSpec
 
@@ -160,8 +162,10 @@ class Runner(ABC, Generic[Task]):
     def warm_up(self) -> None:
         """Does one-time work before the stage is ready, so that the first request does not delay others with it."""
 
-    def capture(self, requests: int) -> None:
-        """Captures graphs of the modules outside the model runner, for batches of up to `requests` requests."""
+    def capture(self, cache: KVCache, limits: Limits) -> None:
+        """Captures the graphs of a stage that samples, and drops any earlier ones. By default they have the blocks."""
+        assert self.spec.model_runner is not None
+        self.spec.model_runner.capture(cache, KVMode.STORED, most_requests(limits))
 
     def profile_request(self, add: Add, tokens: int) -> Add:
         """Turns a request of dummy tokens into the one that takes the most memory in a step of `tokens` tokens."""
@@ -187,3 +191,8 @@ class OverlappingRunner(Runner[Task]):
 
     def forward(self, batch: Batch[Task], cache: KVCache) -> Iterable[Any]:
         return self.launch(batch, cache, None)
+
+
+def most_requests(limits: Limits) -> int:
+    """Returns the most requests that one step can have."""
+    return min(limits.max_running, limits.max_num_batched_tokens)

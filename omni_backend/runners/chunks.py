@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from omni_backend.config.settings import StageConfig
 from omni_backend.errors import Code, RequestError
 
 log = logging.getLogger(__name__)
@@ -34,3 +35,12 @@ def pack(processor: Processor, chunk: str | Arrays) -> bytes:
 
 def unpack_arrays(data: bytes) -> Arrays:
     return safetensors.numpy.load(data) if data else {}
+
+
+def next_chunk_size(stage: StageConfig, sent: int, *, default_first: int, default_largest: int) -> int:
+    """Makes each chunk as large as all before it together, so that it is ready before they have been played."""
+    first = stage.first_chunk_size or default_first
+    if not sent:
+        return first
+    largest = stage.chunk_size or default_largest
+    return min(max(first, sent), largest)

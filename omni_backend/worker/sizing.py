@@ -125,9 +125,7 @@ def capture_graphs(runner: Runner[Any], cache: KVCache, role: Role, limits: Limi
     if role is Role.DENOISE:
         model_runner.capture(cache, KVMode.UNCACHED, limits.max_num_batched_tokens)
     elif runner.spec.vocab_size:
-        requests = min(limits.max_running, limits.max_num_batched_tokens)
-        model_runner.capture(cache, KVMode.STORED, requests)
-        runner.capture(requests)
+        runner.capture(cache, limits)
 
 
 def pool_bytes(config: StageConfig, weight_bytes: int, budget: int | None, needed: int) -> int:

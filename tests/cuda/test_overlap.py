@@ -113,8 +113,7 @@ def test_a_step_of_qwen3_omni_launches_the_same_for_16_requests_as_for_4(qwen_fo
     chunk = stage == "talker" and pack(dict, text)
     launches = decode_step(pipeline, stage, queries, chunk)
     assert launches == decode_step(pipeline, stage, queries[:4], chunk)
-    # The talker's second graph has all the passes of its code predictor.
-    assert launches.count("graph replay") == {"thinker": 1, "talker": 2}[stage]
+    assert launches.count("graph replay") == 1
 
 
 @pytest.fixture(scope="module")

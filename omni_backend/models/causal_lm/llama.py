@@ -104,10 +104,14 @@ class LlamaForCausalLM(CausalLM):
             hidden, residual = layer(hidden, residual, batch)
         return self.kernels.ops.add(hidden, residual)
 
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        assert self.norm is not None
+        normed, _ = self.norm(hidden)
+        return normed
+
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        assert self.norm is not None and self.lm_head is not None
-        hidden, _ = self.norm(hidden)
-        return self.lm_head(hidden)
+        assert self.lm_head is not None
+        return self.lm_head(self.final_norm(hidden))
 
     # A subclass overrides the methods below where its architecture differs from Llama's.
 

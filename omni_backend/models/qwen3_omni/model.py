@@ -1,15 +1,13 @@
-"""Qwen3-Omni's three transformers: the thinker, the talker and the code predictor.
+"""Qwen3-Omni's thinker and talker. Both have Qwen3-MoE's blocks, and they differ in their MLPs, inputs and heads."""
 
-All have Qwen3's blocks, and they differ in their MLPs, embeddings and heads. Audio is generated in frames. A frame has
-one code from each of the codec's codebooks, which the checkpoint calls code groups.
-"""
-
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
     Qwen3OmniMoeAudioEncoder,
     Qwen3OmniMoeTalkerResizeMLP,
@@ -24,19 +22,15 @@ from omni_backend.layers.loader import LayerLoader
 from omni_backend.loading.modules import load_module
 from omni_backend.loading.text_config import activation_named
 from omni_backend.loading.weights import Weights
-from omni_backend.models.causal_lm.qwen import Qwen3ForCausalLM, Qwen3MoeForCausalLM, Qwen3VLText
+from omni_backend.models.causal_lm.qwen import Qwen3MoeForCausalLM, Qwen3VLText
+from omni_backend.models.causal_lm.talker import Qwen3Talker
+from omni_backend.models.qwen3_omni.talker_text import MediaState
 from omni_backend.ops.device import Placement
-
-SPECIAL_CODES = 1024  # The talker's vocabulary ends with this many special tokens, which are not audio.
+from omni_backend.runners.talker.text import Vector
 
 
 class Qwen3OmniDecoder(Qwen3VLText, Qwen3MoeForCausalLM):
     """A Qwen3-MoE decoder with Qwen3-VL's M-RoPE, in which a token's position is a time, a row and a column."""
-
-    def final_norm(self, hidden: Tensor) -> Tensor:
-        assert self.norm is not None
-        normed, _ = self.norm(hidden)
-        return normed
 
 
 class ThinkerModel(Qwen3OmniDecoder):
@@ -69,78 +63,36 @@ class ThinkerModel(Qwen3OmniDecoder):
         return load_embedding_and_head(root, prefix, self.config, has_head, head_name="thinker.lm_head")
 
 
-class TalkerModel(Qwen3OmniDecoder):
-    """Predicts the first code of each audio frame, from the previous frame and from the thinker's embeddings."""
-
-    # This mask is added to the logits. It is minus infinity for every special code except the end of audio.
-    forbidden_codes: Tensor
+class Qwen3OmniTalkerModel(Qwen3Talker, Qwen3OmniDecoder):
+    """Reads the thinker's embeddings and hidden states as its text."""
 
     def __init__(self, config: Any, weights: Weights, placement: Placement) -> None:
-        super().__init__(config.text_config, weights, placement, "talker.model", has_head=True)
-        loader = self.loader(weights).for_first_rank()
+        super().__init__(config.text_config, weights, placement)
+        first_rank = self.loader(weights).for_first_rank().placement
 
         def projection(name: str) -> nn.Module:
-            return load_module(weights, loader.placement, lambda: Qwen3OmniMoeTalkerResizeMLP(config), name)
+            return load_module(weights, first_rank, lambda: Qwen3OmniMoeTalkerResizeMLP(config), name)
 
         self.text_projection = projection("talker.text_projection.")
         self.hidden_projection = projection("talker.hidden_projection.")
-        forbidden = torch.zeros(self.config.vocab_size)
-        forbidden[-SPECIAL_CODES:] = -torch.inf
-        forbidden[config.codec_eos_token_id] = 0
-        self.register_buffer("forbidden_codes", loader.place(forbidden, torch.float32))
+        self.blank_text = np.zeros(config.thinker_hidden_size, np.float32)
 
     @classmethod
     def sizes(cls, config: Any) -> ModelConfig:
         return replace(super().sizes(config), intermediate_size=config.shared_expert_intermediate_size)
-
-    def make_embedding_and_head(self, root: LayerLoader, prefix: str, has_head: bool) -> tuple[Embedding, LMHead]:
-        root = root.for_first_rank()
-        sizes = (self.config.vocab_size, self.config.hidden_size)
-        embedding = Embedding(root, root.tensor(f"{prefix}.codec_embedding.weight", *sizes))
-        return embedding, LMHead.load(root, "talker.codec_head", *sizes)
 
     def make_mlp(self, layer: LayerLoader, index: int) -> TokenwiseLayer:
         experts = super().make_mlp(layer, index)
         shared_size = self.config.shared_expert_intermediate_size
         return SharedExpertMoE(layer.at("mlp"), experts, shared_size, activation_named(self.config.hidden_act))
 
-    def first_code_logits(self, normed: Tensor) -> Tensor:
-        assert self.lm_head is not None
-        return self.lm_head(normed) + self.forbidden_codes
+    def text_arrays(self, texts: Sequence[Vector | MediaState]) -> list[NDArray[Any]]:
+        vectors = [text.vector if isinstance(text, MediaState) else text for text in texts]
+        is_media = [isinstance(text, MediaState) for text in texts]
+        return [np.array(vectors, np.float32), np.array(is_media)]
 
-
-class CodePredictorModel(Qwen3ForCausalLM):
-    """Predicts a frame's remaining codes, one code group at a time. Each group has its own embeddings and head."""
-
-    # The groups' embedding tables are concatenated. This holds the index at which each group starts.
-    group_offsets: Tensor
-
-    def __init__(self, config: Any, weights: Weights, placement: Placement) -> None:
-        super().__init__(config, weights, placement, "talker.code_predictor.model", has_head=True)
-        self.num_groups = config.num_code_groups - 1  # The talker predicts the first group.
-        loader = self.loader(weights, "talker.code_predictor.lm_head")
-        self.heads = nn.ModuleList(
-            LMHead.load(loader, str(group), config.vocab_size, config.hidden_size) for group in range(self.num_groups)
-        )
-        offsets = torch.arange(self.num_groups) * config.vocab_size
-        self.register_buffer("group_offsets", loader.place(offsets, torch.int64))
-        self.kernels.uses.vocabularies.add(config.vocab_size)
-
-    def make_embedding_and_head(self, root: LayerLoader, prefix: str, has_head: bool) -> tuple[Embedding, None]:
-        sizes = (self.config.vocab_size, self.config.hidden_size)
-        groups = range(self.config.num_code_groups - 1)
-        tables = [root.tensor(f"{prefix}.codec_embedding.{group}.weight", *sizes) for group in groups]
-        return Embedding(root, torch.cat(tables)), None
-
-    def embed_group(self, codes: Tensor, group: int) -> Tensor:
-        table = self.embed_tokens.weight.unflatten(0, (self.num_groups, -1))[group]
-        return F.embedding(codes, table)
-
-    def embed_all_groups(self, codes: Tensor) -> Tensor:
-        """Embeds codes of shape [frames, groups], and returns [frames, groups, hidden_size]."""
-        return self.embed(codes + self.group_offsets)
-
-    def group_logits(self, hidden: Tensor, group: int) -> Tensor:
-        assert self.norm is not None
-        normed, _ = self.norm(hidden)
-        return self.heads[group](normed)
+    def embed_text(self, *arrays: Tensor) -> Tensor:
+        """Text and media each have their own projection. A graph cannot choose one by the token, so it runs both."""
+        vectors, is_media = arrays
+        vectors = vectors.to(self.placement.dtype)
+        return torch.where(is_media[:, None], self.hidden_projection(vectors), self.text_projection(vectors))

@@ -31,13 +31,13 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.loading.tokenizer import load_tokenizer
 from omni_backend.loading.weights import Weights, open_weights
 from omni_backend.messages import Add
-from omni_backend.models.qwen3_omni.config import next_chunk_size, read_config
+from omni_backend.models.qwen3_omni.config import read_config
 from omni_backend.models.qwen3_omni.model import ThinkerModel
 from omni_backend.models.qwen3_omni.prompt import MediaProcessor
 from omni_backend.ops.device import MemoryMeter, Placement, download, upload
 from omni_backend.runners.autoregressive import GenerationState
 from omni_backend.runners.base import Batch, OverlappingRunner, RunnerSpec
-from omni_backend.runners.chunks import Arrays
+from omni_backend.runners.chunks import Arrays, next_chunk_size
 from omni_backend.runners.language_model import LanguageModel
 from omni_backend.runners.media_encoder import advance_encoder, encoder_inputs, make_resumable
 from omni_backend.runners.media_prompt import Media, Piece, Prompt, key_of, pieces_in, step_positions
