@@ -16,7 +16,7 @@ from omni_backend.config.settings import BLOCK_SIZE, StageConfig
 from omni_backend.errors import Code, RequestError
 from omni_backend.executor.result import Result
 from omni_backend.kv.sequences import SequenceSpec
-from omni_backend.messages import Add
+from omni_backend.messages import Add, Report
 from omni_backend.ops.device import download, upload
 from omni_backend.ops.graph import GraphPool
 from omni_backend.runners.base import Batch, OverlappingRunner, RunnerSpec, most_requests
@@ -150,14 +150,25 @@ class Talker(OverlappingRunner[TalkerState]):
         if min(frame) < 0:
             raise RequestError(Code.INTERNAL, "the talker's output is not finite; try dtype float32")
         done = frame[0] == self._sampling.end_code or task.text.is_empty
+        report = None
         if not done:
             task.frames.append(frame)
             task.seen_codes[frame[0]] = True
-            done = len(task.frames) >= min(task.max_frames, self.max_model_len - len(task.text.prompt))
+            if limit := self._reached_limit(task):
+                done = True
+                report = Report(warnings=(f"{limit}: the audio was cut after {len(task.frames)} frames",))
         # The next input includes a text token that may not have arrived, so its content cannot be hashed yet.
         # It gets a random id, which keeps other requests from finding its page in the prefix cache.
         next_key = -1 - secrets.randbits(62)
-        return Result(next_key, done, chunks=self._take_chunks(task, done))
+        return Result(next_key, done, chunks=self._take_chunks(task, done), report=report)
+
+    def _reached_limit(self, task: TalkerState) -> str | None:
+        """Returns the name of the parameter or the setting that leaves no room for another frame."""
+        if len(task.frames) >= task.max_frames:
+            return "max_audio_tokens"
+        if len(task.text.prompt) + len(task.frames) >= self.max_model_len:
+            return "max_model_len"
+        return None
 
     def _take_chunks(self, task: TalkerState, done: bool) -> list[Arrays]:
         unsent = task.frames[task.sent_frames :]
