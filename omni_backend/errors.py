@@ -30,6 +30,7 @@ class Reason(Enum):
     TIMEOUT = "timeout"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     REFUSED_BY_GATE = "refused_by_gate"
+    VOICE_NOT_FOUND = "voice_not_found"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import tritonclient.http.aio as triton_http
 from omni_client import _map, _snapshot, _wire
 from omni_client._retry import Ticket, WaitingLines
 from omni_client._types import OmniError, Result
+from omni_client._voices import Recording
 from omni_client._wire import ImageInput, Prompt, Request
 
 
@@ -170,6 +171,25 @@ class AsyncClient:
     ) -> Result:
         """Calls a speech pipeline. `audio` and `videos` are each a file's content or path, or a list of them."""
         return await self._infer(model, prompt, images, parameters, has_text_output=True)
+
+    async def voices(self, *, model: str = "speech") -> list[str]:
+        """Returns the names of the built-in voices, and then those of the stored ones."""
+        result = await self._infer(model, "", (), {"list_voices": True}, has_text_output=False)
+        return (result.stats or {})["voices"]
+
+    async def store_voice(
+        self, name: str, ref_audio: Recording, ref_text: str = "", *, model: str = "speech", **parameters: Any
+    ) -> dict[str, Any]:
+        """Stores a voice on the server, in place of any with this name, and returns its description.
+
+        `ref_audio` is a file's content, its path, or samples with their rate. `ref_text` is what is said in it.
+        """
+        parameters |= {"store_voice": name, "ref_audio": ref_audio, "ref_text": ref_text}
+        result = await self._infer(model, "", (), parameters, has_text_output=False)
+        return (result.stats or {})["voice"]
+
+    async def delete_voice(self, name: str, *, model: str = "speech") -> None:
+        await self._infer(model, "", (), {"delete_voice": name}, has_text_output=False)
 
     async def embed(self, texts: str | Sequence[str], *, model: str = "embedding", **parameters: Any) -> Result:
         """Computes an embedding for each text. The result's `embeddings` has a row for each."""

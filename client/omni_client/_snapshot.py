@@ -17,6 +17,7 @@ _PATH_TYPES: dict[str, tuple[type, ...]] = {
     "images": (str, os.PathLike),
     "mask": (str, os.PathLike),
     "audio": (str, os.PathLike),
+    "ref_audio": (str, os.PathLike),
     "videos": (str, os.PathLike),
     "inputs": (os.PathLike,),
 }

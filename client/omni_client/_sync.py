@@ -22,6 +22,7 @@ from omni_client._conversation import Conversation
 from omni_client._retry import Ticket, WaitingLines
 from omni_client._senders import Senders
 from omni_client._types import OmniError, Result
+from omni_client._voices import Recording
 from omni_client._wire import ImageInput, Prompt, Request
 
 
@@ -209,6 +210,25 @@ class Client:
     ) -> Result:
         """Calls a speech pipeline. `audio` and `videos` are each a file's content or path, or a list of them."""
         return self._infer(model, prompt, images, parameters, has_text_output=True)
+
+    def voices(self, *, model: str = "speech") -> list[str]:
+        """Returns the names of the built-in voices, and then those of the stored ones."""
+        result = self._infer(model, "", (), {"list_voices": True}, has_text_output=False)
+        return (result.stats or {})["voices"]
+
+    def store_voice(
+        self, name: str, ref_audio: Recording, ref_text: str = "", *, model: str = "speech", **parameters: Any
+    ) -> dict[str, Any]:
+        """Stores a voice on the server, in place of any with this name, and returns its description.
+
+        `ref_audio` is a file's content, its path, or samples with their rate. `ref_text` is what is said in it.
+        """
+        parameters |= {"store_voice": name, "ref_audio": ref_audio, "ref_text": ref_text}
+        result = self._infer(model, "", (), parameters, has_text_output=False)
+        return (result.stats or {})["voice"]
+
+    def delete_voice(self, name: str, *, model: str = "speech") -> None:
+        self._infer(model, "", (), {"delete_voice": name}, has_text_output=False)
 
     def embed(self, texts: str | Sequence[str], *, model: str = "embedding", **parameters: Any) -> Result:
         """Computes an embedding for each text. The result's `embeddings` has a row for each."""

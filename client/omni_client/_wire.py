@@ -22,6 +22,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from omni_client._outputs import further_outputs
 from omni_client._types import OmniError, Progress, Result
+from omni_client._voices import as_file
 
 File = bytes | str | os.PathLike[str]  # a file's content, or its path
 ImageInput = Image.Image | File
@@ -63,7 +64,7 @@ _STANDARD_TYPES = {
     "video_output": "video",
     "audio_output": "audio",
 }
-_WITHOUT_QUEUE = ("describe", "unload_lora")  # the server answers a request with such a parameter at once
+_WITHOUT_QUEUE = ("describe", "unload_lora", "delete_voice")  # a request with such a parameter goes to no stage
 _TEXT_FLAGS = ("exclude_input_in_output", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 
 
@@ -167,6 +168,7 @@ def build(
     audio = _as_list(parameters.pop("audio", ()))
     videos = _as_list(parameters.pop("videos", ()))
     mask = parameters.pop("mask", None)
+    ref_audio = parameters.pop("ref_audio", None)
     further_inputs = parameters.pop("inputs", None) or {}
     request_id = parameters.pop("request_id", "")
     headers = {}
@@ -179,6 +181,8 @@ def build(
             inputs[name] = [parameters.pop(name)]
     if mask is not None:
         inputs["mask"] = [_to_base64(mask)]
+    if ref_audio is not None:
+        inputs["ref_audio"] = [_to_base64(as_file(ref_audio))]
     inputs["sampling_parameters"] = [json.dumps(parameters)]
     if audio:
         inputs["audio"] = [_to_base64(file) for file in audio]

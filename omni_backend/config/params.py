@@ -8,6 +8,7 @@ from msgspec import Struct
 from omni_backend.config import structured
 from omni_backend.config.fields import Check, boolean, checks_of, choice, integer, number, text
 from omni_backend.config.structured import StructuredOutput, ToolChoice
+from omni_backend.config.voice_admin import MAX_NAME_BYTES, voice_name
 from omni_backend.errors import shown
 
 MAX_PROMPT_BYTES = 1 << 20
@@ -170,9 +171,18 @@ class VideoParams(ImageParams, frozen=True):
     output_format: Annotated[str, choice("mp4", "webm", "apng")] = "mp4"
 
 
+class StoredVoice(Struct, frozen=True, omit_defaults=True):
+    """Holds what the public model found in its folder under the name in a request's `voice`."""
+
+    recording: bytes = b""
+    ref_text: str = ""
+    problem: str = ""  # why the voice's file cannot be used
+
+
 class SpeechParams(TextParams, frozen=True):
     max_tokens: Annotated[int, integer(1, 1 << 20)] = 256
-    voice: Annotated[str | None, text(64)] = None
+    voice: Annotated[str | None, text(MAX_NAME_BYTES)] = None
+    stored_voice: StoredVoice | None = None  # A runner never gets it, but `ref_audio` and `ref_text` in its place.
     speed: Annotated[float, number(0.25, 4)] = 1.0
     voice_temperature: Annotated[float | None, number(0, 2)] = None
     max_audio_tokens: Annotated[int | None, integer(1, 1 << 20)] = None
@@ -221,6 +231,10 @@ _ADMIN_PARAMETERS: dict[str, tuple[type[CommonParams], Check]] = {
     "list_inputs": (CommonParams, boolean),
     "tokenize": (TextParams, boolean),
     "list_voices": (SpeechParams, boolean),
+    "store_voice": (SpeechParams, voice_name),
+    "consent": (SpeechParams, text(1024)),
+    "speaker_description": (SpeechParams, text(1024)),
+    "delete_voice": (SpeechParams, text(MAX_NAME_BYTES)),
     "validate_only": (VideoParams, boolean),
 }
 

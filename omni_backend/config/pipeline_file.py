@@ -18,7 +18,7 @@ from omni_backend.config.parameter_groups import Group, ParameterGroups
 from omni_backend.config.query import check_defaults
 from omni_backend.config.request_defaults import SETTING as DEFAULTS
 from omni_backend.config.request_defaults import default_checks
-from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, Role
+from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, TEXT_TO_SPEECH_ROLES, Role
 from omni_backend.config.settings import (
     DEFAULT_MODEL,
     ConnectorConfig,
@@ -114,7 +114,7 @@ def _resolve_paths(section: dict[str, Any], folder: Path) -> None:
     def beside(place: object) -> str:
         return os.path.join(folder, os.path.expanduser(place)) if isinstance(place, str) and place else ""
 
-    for key in ("chat_template", "lora_folder"):
+    for key in ("chat_template", "lora_folder", "voice_folder"):
         if path := beside(section.get(key)):
             section[key] = path
     if os.path.isdir(path := beside(section.get("model"))):
@@ -150,6 +150,9 @@ def _build(
     top["outputs"] = outputs_to_store(graph, list(roles), top.get("outputs"))
     if kind in (*DRAWING, "embedding") and (given := sorted(top.keys() & {"session_timeout", "max_sessions"})):
         raise FieldError(given[0], f"a pipeline that {'draws' if kind in DRAWING else 'embeds'} has no conversations")
+    speaks_text = any(role in TEXT_TO_SPEECH_ROLES for role in roles.values())
+    if not speaks_text and (given := sorted(top.keys() & {"voice_folder", "max_voices"})):
+        raise FieldError(given[0], "no stage of this pipeline turns text into speech")
 
     migrated = migrations.stage_defaults(top.pop("version", migrations.FORMAT_VERSION))
     stages = configure_stages(graph, own, shared, migrated, top.get("model", DEFAULT_MODEL))

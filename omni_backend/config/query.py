@@ -4,7 +4,7 @@ import base64
 import binascii
 import re
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -27,6 +27,7 @@ from omni_backend.config.params import (
 from omni_backend.config.request_defaults import ALTERNATIVES, with_defaults
 from omni_backend.config.structured import functions_of
 from omni_backend.config.values import Value
+from omni_backend.config.voice_admin import MAX_RECORDING_BYTES, DeleteVoice, StoreVoice
 from omni_backend.errors import shown
 
 MAX_FILES = {"image": 8, "video": 4, "audio": 64}
@@ -92,7 +93,7 @@ class Validate(Struct, frozen=True, tag=True):
     """Asks each stage to check the request, and to generate nothing."""
 
 
-StageAdmin = Tokenize | ListVoices | ListInputs | Validate
+StageAdmin = Tokenize | ListVoices | ListInputs | Validate | StoreVoice
 
 
 class StageParams(Struct, frozen=True, omit_defaults=True):
@@ -142,7 +143,27 @@ class Query(Struct, frozen=True, omit_defaults=True):
         """Returns about how many bytes the query's text and files take."""
         files = sum(map(len, self.images)) + len(self.mask or b"")
         text = len(self.prompt) + sum(map(len, self.texts)) + len(self.rerank_query or "")
+        for params in self.speech_params:
+            files += len(params.ref_audio) + len(params.stored_voice.recording if params.stored_voice else b"")
         return text + files + sum(message.size for message in self.messages)
+
+    @property
+    def speech_params(self) -> list[SpeechParams]:
+        """Returns the speech parameters of the main group, and those of the graph's other chains."""
+        others = self.for_graph.stages.values() if self.for_graph else ()
+        candidates = [self.params, *(own.params for own in others)]
+        return [params for params in candidates if isinstance(params, SpeechParams)]
+
+    def with_speech_params(self, change: Callable[[SpeechParams], SpeechParams]) -> "Query":
+        """Returns the query with `change` applied to each of its `speech_params`."""
+        query = replace(self, params=change(self.params)) if isinstance(self.params, SpeechParams) else self
+        if self.for_graph is None:
+            return query
+        stages = dict(self.for_graph.stages)
+        for stage, own in stages.items():
+            if isinstance(own.params, SpeechParams):
+                stages[stage] = replace(own, params=change(own.params))
+        return replace(query, for_graph=replace(self.for_graph, stages=stages))
 
     def without_files(self, kind: str) -> "Query":
         """Returns the query without its images, its videos or its audio."""
@@ -169,7 +190,7 @@ class LoadAdapter(Struct, frozen=True):
     query: Query  # Its parameter `lora` is the adapter's name.
 
 
-ClientMessage = Query | Describe | UnloadAdapter | LoadAdapter
+ClientMessage = Query | Describe | UnloadAdapter | LoadAdapter | DeleteVoice
 
 
 class RequestForm(NamedTuple):
@@ -231,7 +252,14 @@ def parse_values(
         return UnloadAdapter(checked.get("lora"))
     if checked.get("describe"):
         return Describe()
+    if "delete_voice" in checked:
+        return DeleteVoice(checked["delete_voice"])
     params = _params_of(kind, checked)
+    if "store_voice" in checked:
+        assert isinstance(params, SpeechParams)
+        return _voice_to_store(params, tensors, checked)
+    for name in checked.keys() & {"consent", "speaker_description"}:
+        raise FieldError(name, "needs store_voice")
     admin = _stage_admin(checked)
     if isinstance(admin, ListVoices):  # It needs no prompt.
         query = Query(params, seed=0, admin=admin)
@@ -259,6 +287,27 @@ def _stage_admin(checked: Mapping[str, Any]) -> StageAdmin | None:
     if checked.get("validate_only"):
         return Validate()
     return None
+
+
+def _voice_to_store(given: SpeechParams, tensors: Inputs, checked: Mapping[str, Any]) -> Query:
+    """Makes the query with which the speech stage prepares to speak in a new voice."""
+    recording = parse_reference(tensors)
+    if not recording:
+        raise FieldError("ref_audio", "is required to store a voice")
+    if len(recording) > MAX_RECORDING_BYTES:
+        raise FieldError("ref_audio", f"has {len(recording)} bytes, and a stored voice may have {MAX_RECORDING_BYTES}")
+    ref_text = given.ref_text.strip()
+    params = SpeechParams(
+        verbatim=True,
+        ref_audio=recording,
+        ref_text=ref_text,
+        x_vector_only_mode=not ref_text,
+        timeout=given.timeout,
+        priority=given.priority,
+        cache_salt=given.cache_salt,
+    )
+    admin = StoreVoice(checked["store_voice"], checked.get("consent", ""), checked.get("speaker_description", ""))
+    return Query(params, seed=0, messages=(Message("user", "Hello."),), chat=True, admin=admin)
 
 
 def _parse_prompted(
@@ -536,6 +585,16 @@ def parse_files(tensors: Inputs, name: str) -> tuple[bytes, ...]:
     if len(values) > limit:
         raise FieldError(name, f"there are {len(values)}, and the limit is {limit}")
     return tuple(_file(f"{name}[{index}]", value) for index, value in enumerate(values))
+
+
+def parse_reference(tensors: Inputs) -> bytes:
+    """Returns the recording of the voice to clone, which is empty if the request has none."""
+    if "ref_audio" not in tensors:
+        return b""
+    recording = _file("ref_audio", tensors["ref_audio"][0])
+    if not recording:
+        raise FieldError("ref_audio", "is an empty file")
+    return recording
 
 
 def _mask(tensors: Inputs) -> bytes | None:

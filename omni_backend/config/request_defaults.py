@@ -13,7 +13,9 @@ UNLIMITED = {"max_tokens": 1 << 20, "fit_max_tokens": True}
 # These choose what a request does, or the shape of its answer, so a default would break clients that do not expect it.
 ONLY_IN_A_REQUEST = (
     "add_generation_prompt",
+    "consent",
     "continue_final_message",
+    "delete_voice",
     "describe",
     "fit_max_tokens",
     "list_inputs",
@@ -29,6 +31,8 @@ ONLY_IN_A_REQUEST = (
     "profile",
     "prompt_logprobs",
     "prompt_token_ids",
+    "speaker_description",
+    "store_voice",
     "timestamps",
     "tokenize",
     "tool_choice",

@@ -23,12 +23,13 @@ from omni_backend.config.query import (
     checkpoint_defaults_in,
     parameter_values,
     parse_files,
+    parse_reference,
     parse_stage_params,
     parse_string,
     parse_values,
 )
 from omni_backend.config.request_defaults import UNLIMITED
-from omni_backend.config.roles import TEXT_ROLES, Role
+from omni_backend.config.roles import SPEECH_ROLES, TEXT_ROLES, Role
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.config.signature import Port, Type
 from omni_backend.config.values import Files, Json, Tensor, Text, Value
@@ -65,7 +66,10 @@ class RequestParser:
     def parse(self, tensors: Inputs, parameters: str, requested: Collection[str] = ()) -> ClientMessage:
         """Parses a Triton request, from its input tensors, its parameters as JSON, and its requested outputs."""
         try:
-            return self._parse(tensors, parameters, requested)
+            message = self._parse(tensors, parameters, requested)
+            if isinstance(message, Query) and message.admin is None:
+                return self._with_reference(message, tensors)
+            return message
         except FieldError as error:
             raise invalid(error.field, error.cause) from None
 
@@ -86,6 +90,15 @@ class RequestParser:
         if isinstance(message, Query) and message.admin is None:
             return self._for_graph(message, tensors, distributed, outputs)
         return message
+
+    def _with_reference(self, query: Query, tensors: Inputs) -> Query:
+        """Gives the pipeline's voices the request's `ref_audio`, unless a function has an input of that name."""
+        if "ref_audio" not in tensors or "ref_audio" in self._further_inputs:
+            return query
+        if not any(node.role in SPEECH_ROLES for node in self._graph.nodes.values()):
+            raise FieldError("ref_audio", "no stage of this pipeline takes it")
+        recording = parse_reference(tensors)
+        return query.with_speech_params(lambda params: replace(params, ref_audio=recording))
 
     def _for_graph(self, query: Query, tensors: Inputs, distributed: Distributed, outputs: tuple[str, ...]) -> Query:
         """Adds what the stages outside the main group need."""

@@ -89,6 +89,7 @@ _DECLARATIONS = {
 TEXT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DECODE)
 SPEECH_ROLES = (Role.SPEAK, Role.SYNTHESIZE, Role.TALK, Role.VOCODE)
 TEXT_TO_SPEECH_ROLES = (Role.SPEAK, Role.SYNTHESIZE)  # the speech roles whose input is text
+VOICE_ROLES = (*TEXT_TO_SPEECH_ROLES, Role.TALK)  # the speech roles that choose the voice
 DIFFUSION_ROLES = (Role.DENOISE, Role.DRAW, Role.ENCODE, Role.DIFFUSE, Role.RENDER)
 
 # The types of edges. On all but the first, data goes directly from one stage to the next.

@@ -236,6 +236,8 @@ class PipelineConfig(Struct, frozen=True, omit_defaults=True):
     request_timeout: Annotated[float, number(0, MAX_TIMEOUT, above=True)] = 600.0
     session_timeout: Annotated[float, number(0.1, MAX_TIMEOUT)] = 300.0
     max_sessions: Annotated[int, integer(1, 100_000)] = 256
+    voice_folder: Annotated[str | None, _path] = None
+    max_voices: Annotated[int, integer(0, 100_000)] = 1000
     routing: Annotated[str, choice("cache", "round_robin")] = "cache"
     kv_transfer_config: TransferConfig = TransferConfig()
     served_model_name: Annotated[tuple[str, ...], _names] = ()

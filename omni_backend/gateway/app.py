@@ -30,6 +30,7 @@ from omni_backend.gateway import (
     tokens,
     transcriptions,
     videos,
+    voices,
     wire,
 )
 from omni_backend.gateway.admission import Admission
@@ -61,6 +62,7 @@ _ROUTE_MODULES = (
     images,
     videos,
     audio,
+    voices,
     transcriptions,
     adapters,
     session,

@@ -1,25 +1,28 @@
-"""Serves /v1/audio/speech and /v1/audio/voices."""
+"""Serves /v1/audio/speech."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from omni_backend.config.roles import SPEECH_ROLES, TEXT_ROLES
-from omni_backend.errors import warnings_so_far
+from omni_backend.config.query import MAX_FILE_BYTES
+from omni_backend.config.roles import SPEECH_ROLES, TEXT_ROLES, Role
+from omni_backend.errors import warn, warnings_so_far
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import Backend, Events, Model, Task, Triton
-from omni_backend.gateway.fields import Json, StrictModel, no_effect
+from omni_backend.gateway.errors import ApiError, bad
+from omni_backend.gateway.fields import Json, StrictModel, no_effect, refused
 from omni_backend.gateway.further_outputs import outputs_field, with_headers
-from omni_backend.media.audio_encoder import MEDIA_TYPES, Encoder, Format
+from omni_backend.media.audio_encoder import MEDIA_TYPES, RATE, Encoder, Format
 from omni_client import Result
 
 router = APIRouter()
 
 Chunks = AsyncGenerator[tuple[bytes, Result], None]  # each part of an audio file, with the event that it is from
+_PASSED_ON = ("speed", "voice_temperature", "task_type", "ref_text", "x_vector_only_mode", "non_streaming_mode")
 
 
 class VoiceId(StrictModel):
@@ -30,34 +33,69 @@ def voice_name(voice: str | VoiceId | None) -> str | None:
     return voice.id if isinstance(voice, VoiceId) else voice
 
 
-class SpeechBody(wire.Body):
-    input: str
+class VoiceBody(wire.Body):
+    """Holds the fields that choose a voice and how it speaks: OpenAI's, and those that vLLM-Omni adds."""
+
     voice: str | VoiceId | None = None
+    speaker: str | None = None  # vLLM-Omni's other name for `voice`
     speed: float | None = None
     voice_temperature: float | None = None
+    instructions: str | None = None
+    language: str | None = None
+    task_type: str | None = None
+    ref_audio: str | None = None
+    ref_text: str | None = None
+    x_vector_only_mode: bool | None = None
+    non_streaming_mode: bool | None = None
+    max_new_tokens: int | None = None
+
+    UNUSED = {
+        "initial_codec_chunk_frames": no_effect("the setting first_chunk_size gives the first chunk's size"),
+        "word_timestamps": no_effect("no word is aligned to the audio", False),
+        "sample_rate": refused(f"the audio always has {RATE} samples a second", RATE),
+        "speaker_embedding": refused("is not supported; send the recording as ref_audio"),
+        "extra_params": refused("is not supported; voice_temperature sets the temperature"),
+    }
+
+    def voice_parameters(self, model: Model) -> Json:
+        """Returns the parameters for `Backend.events`, with the common ones. It warns of those that it leaves out."""
+        if self.speaker is not None and self.voice is not None:
+            raise bad("speaker", "give it or voice, not both")
+        parameters = {name: getattr(self, name) for name in _PASSED_ON}
+        parameters["voice"] = voice_name(self.voice) or self.speaker or None
+        parameters["max_audio_tokens"] = self.max_new_tokens
+        if self.ref_audio:
+            parameters["ref_audio"] = _recording(self.ref_audio)
+        if model.has_role(Role.SYNTHESIZE):
+            parameters["instructions"] = self.instructions
+            parameters["language"] = self.language
+        else:  # The pipeline's own warnings come with its last response, which is too late for a stream's header.
+            if self.instructions:
+                warn("instructions", "has no effect: a voice here has one speaking style")
+            if self.language and self.language.lower() != "auto":
+                warn("language", "has no effect: a voice here cannot be given a language")
+        return parameters | self.parameters()
+
+
+class SpeechBody(VoiceBody):
+    input: str
     response_format: Format = "mp3"
     stream_format: Literal["audio", "sse", "json"] | None = None
-
-    UNUSED = {"instructions": no_effect("a voice here has one speaking style")}
-
-
-@router.get("/v1/audio/voices")
-async def voices(triton: Triton, model: str | None = None) -> Response:
-    chosen = await triton.choose(model, "speech", tasks=[Task.SPEAK])
-    return wire.as_json({"voices": await voices_of(triton, chosen)})
+    stream: bool | None = None  # vLLM-Omni's, which `stream_format` overrides
 
 
-async def voices_of(triton: Backend, model: Model) -> list[str]:
-    if not model.has_role(*SPEECH_ROLES):  # A function or a Triton model that gives audio lists no voices.
-        return []
-    answer = await triton.answer(model, "", "model", list_voices=True)
-    return (answer.stats or {})["voices"]
+def _recording(text: str) -> bytes:
+    if len(text) > MAX_FILE_BYTES:
+        raise bad("ref_audio", f"has {len(text)} bytes, and the limit is {MAX_FILE_BYTES}")
+    return wire.inline_file("ref_audio", text)
 
 
 def _streams(body: SpeechBody) -> bool:
     """Tells whether the audio is sent while it is synthesized."""
     if body.stream_format is not None:
         return body.stream_format != "json"
+    if body.stream is not None:
+        return body.stream
     if body.outputs:  # They are known only at the end, and go in a header.
         return False
     return body.response_format != "flac"  # Many readers refuse a FLAC file whose header lacks its length.
@@ -65,24 +103,21 @@ def _streams(body: SpeechBody) -> bool:
 
 @router.post("/v1/audio/speech")
 async def speech(body: SpeechBody, triton: Triton) -> Response:
+    try:
+        return await _speak(body, triton)
+    except ApiError as error:
+        if error.param == "max_audio_tokens":
+            raise error.renamed("max_new_tokens") from None
+        raise
+
+
+async def _speak(body: SpeechBody, triton: Backend) -> Response:
     model = await triton.choose(body.model, "speech", tasks=[Task.SPEAK])
     stream = _streams(body)
-    # A pipeline of functions or Triton models speaks whatever text it gets, and knows no voices.
-    is_users_own = bool(model.roles) and not model.has_role(*SPEECH_ROLES, *TEXT_ROLES)
-    events = triton.events(
-        model,
-        body.input,
-        "input",
-        verbatim=None if is_users_own else True,
-        stream=stream,
-        voice=voice_name(body.voice),
-        speed=body.speed,
-        voice_temperature=body.voice_temperature,
-        **body.parameters(),
-    )
+    events = speech_events(triton, model, body, body.input, stream)
     media_type = MEDIA_TYPES[body.response_format]
-    chunks = _encoded(events, body.response_format)
-    if body.stream_format == "sse":
+    chunks = encoded_chunks(events, body.response_format)
+    if body.stream_format == "sse" or (body.stream and body.stream_format is None):
         return await wire.server_sent(_deltas(chunks))
     if stream:
         response = await wire.streamed(_only_audio(chunks), media_type)
@@ -96,7 +131,17 @@ async def speech(body: SpeechBody, triton: Triton) -> Response:
     return with_headers(Response(audio, media_type=media_type), warnings, result)
 
 
-async def _encoded(events: Events, audio_format: Format) -> Chunks:
+def is_users_own(model: Model) -> bool:
+    """Tells whether functions or Triton models make the audio. They speak any text, and know no voices."""
+    return bool(model.roles) and not model.has_role(*SPEECH_ROLES, *TEXT_ROLES)
+
+
+def speech_events(triton: Backend, model: Model, body: VoiceBody, text: Any, stream: bool) -> Events:
+    verbatim = None if is_users_own(model) else True
+    return triton.events(model, text, "input", verbatim=verbatim, stream=stream, **body.voice_parameters(model))
+
+
+async def encoded_chunks(events: Events, audio_format: Format) -> Chunks:
     encoder = Encoder(audio_format)
     async with aclosing(events):
         async for event in events:

@@ -5,10 +5,10 @@ from starlette.responses import Response
 
 from omni_backend.config.roles import DRAWING, TEXT_ROLES
 from omni_backend.gateway import wire
-from omni_backend.gateway.audio import voices_of
 from omni_backend.gateway.backend import KINDS, Backend, Model, Task, Triton
 from omni_backend.gateway.errors import ApiError
 from omni_backend.gateway.fields import Json
+from omni_backend.gateway.voices import voices_of
 
 router = APIRouter()
 
@@ -20,7 +20,10 @@ async def capabilities(triton: Triton, model: str) -> Response:
     offered: Json = {"sizes": [], "previews": False, "voices": []}
     offered |= await _task_and_inputs(triton, pipeline)
     if pipeline.kind == "speech" and Task.SPEAK in pipeline.tasks:
-        offered["voices"] = await voices_of(triton, pipeline)
+        listed = await voices_of(triton, pipeline)
+        offered["voices"] = listed["voices"]
+        if listed["clones_voices"]:
+            offered["stored_voices"] = [voice["name"] for voice in listed["uploaded_voices"]]
     return wire.as_json(offered)
 
 

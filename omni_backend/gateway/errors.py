@@ -88,6 +88,8 @@ def from_triton(error: OmniError, prompt_field: str) -> ApiError:
         return ApiError(429, message)
     if error.reason == Reason.REFUSED_BY_GATE.value:
         return ApiError(400, message, code=REFUSED_BY_GATE)
+    if error.reason == Reason.VOICE_NOT_FOUND.value:
+        return ApiError(404, message, param=error.field, code=error.reason)
     if error.field is None:
         return ApiError(_STATUSES.get(error.code or "", 500), message)
     field = api_field(error.field, prompt_field)

@@ -61,12 +61,18 @@ class RequestGuard:
             async with asyncio.timeout(STALL_SECONDS):
                 await send(message)
 
-        route = next((route for route in self._routes if route.path_regex.match(scope["path"])), None)
+        route = self._route_of(scope)
         try:
             with collecting_warnings():
                 await self._serve(scope, route, headers, receive, send_in_time)
         finally:
             REQUESTS.labels(route.path_format if route else "other", status).inc()
+
+    def _route_of(self, scope: Scope) -> Any:
+        """Returns the route that has the request's path and method, or else any route with that path, or None."""
+        with_path = [route for route in self._routes if route.path_regex.match(scope["path"])]
+        with_method = [route for route in with_path if scope.get("method") in getattr(route, "methods", ())]
+        return next(iter(with_method + with_path), None)
 
     async def _serve(self, scope: Scope, route: Any, headers: Headers, receive: Receive, send: Send) -> None:
         try:

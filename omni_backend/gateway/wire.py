@@ -190,15 +190,21 @@ def _add_to_stages(fields: Json, key: str, value: str) -> None:
         parameters[name] = [value]
 
 
+def form_schema(form_model: type[BaseModel], *required: str, optional: Sequence[str] = ()) -> dict[str, Any]:
+    """Returns the OpenAPI description of the body of a route that uses `read_form`."""
+    form = _inline_schema(form_model)
+    form["properties"] |= {name: {"type": "string", "format": "binary"} for name in (*required, *optional)}
+    form["required"] = [*form.get("required", ()), *required]
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": form}}}}
+
+
 def form_or_json_schema(
     form_model: type[BaseModel], json_model: type[BaseModel], *required: str, optional: Sequence[str] = ()
 ) -> dict[str, Any]:
     """Returns the OpenAPI description of the body of a route that uses `read_form` and `read_json`."""
-    form = _inline_schema(form_model)
-    form["properties"] |= {name: {"type": "string", "format": "binary"} for name in (*required, *optional)}
-    form["required"] = [*form.get("required", ()), *required]
-    content = {"multipart/form-data": {"schema": form}, "application/json": {"schema": _inline_schema(json_model)}}
-    return {"requestBody": {"required": True, "content": content}}
+    schema = form_schema(form_model, *required, optional=optional)
+    schema["requestBody"]["content"]["application/json"] = {"schema": _inline_schema(json_model)}
+    return schema
 
 
 def _inline_schema(model: type[BaseModel]) -> dict[str, Any]:

@@ -135,6 +135,7 @@ def _add_generate(commands: "Commands", settings: argparse.ArgumentParser) -> No
     generate.add_argument("--mask", type=Path, metavar="FILE", help="transparent or white where --image is inpainted")
     generate.add_argument("--video", type=Path, action="append", default=[], metavar="FILE", help="a video to read")
     generate.add_argument("--audio", type=Path, action="append", default=[], metavar="FILE", help="a recording")
+    generate.add_argument("--ref-audio", type=Path, metavar="FILE", help="a recording of the voice to clone")
     generate.add_argument("-p", "--param", action="append", default=[], metavar="KEY=VALUE", help="such as seed=1")
     generate.set_defaults(run=_generate)
 
@@ -325,6 +326,8 @@ def _generate(args: argparse.Namespace) -> None:
 
 def _parameter(pair: str) -> tuple[str, object]:
     key, equals, value = pair.partition("=")
+    if key == "ref_audio":
+        raise StartError("--param: give the recording as --ref-audio FILE")
     if not equals or key in ("model", "prompt", "images", "audio", "messages"):
         raise StartError(f"--param: expected a sampling parameter as key=value, not {shown(pair)}")
     # The server reads numbers and booleans from strings, so only a list needs parsing.

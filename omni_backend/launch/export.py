@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from omni_backend.config.graph import graph_of
 from omni_backend.config.pipeline_file import FILE_NAME, dump_pipeline
 from omni_backend.config.query import MAX_FILES, RETURNS
+from omni_backend.config.roles import SPEECH_ROLES
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.config.signature import Port, Type
 from omni_backend.errors import StartError
@@ -192,6 +193,9 @@ def _public_config(pipeline: PipelineConfig, streams: bool) -> str:
             outputs.append(Tensor("transcript_delta"))
     outputs.append(Tensor("stats"))
     graph = graph_of(pipeline)
+    speaks = pipeline.kind == "speech" or any(node.role in SPEECH_ROLES for node in graph.nodes.values())
+    if speaks and "ref_audio" not in graph.request_inputs:
+        inputs.append(Tensor("ref_audio"))
     declared = {tensor.name for tensor in inputs}
     for name, port in graph.request_inputs.items():
         if name not in (*declared, "text", "messages"):

@@ -36,6 +36,8 @@ def check_options(args: argparse.Namespace, pipeline: PipelineConfig) -> None:
     takes_audio = is_speech or "audio" in request_inputs
     if args.audio and not takes_audio:
         raise StartError("--audio: only a speech pipeline takes audio; give --pipeline speech")
+    if args.ref_audio and not (is_speech or "ref_audio" in request_inputs):
+        raise StartError("--ref-audio: only a speech pipeline clones a voice; give --pipeline speech")
     takes_video = not pipeline.is_diffusion or "video" in request_inputs
     if args.video and (args.raw or not takes_video):
         raise StartError("--video: needs a text or speech pipeline, or a stage that takes a video, and no --raw")
@@ -66,6 +68,7 @@ def read_files(args: argparse.Namespace) -> dict[str, Any]:
         "videos": [path.read_bytes() for path in args.video],
         "audio": [path.read_bytes() for path in args.audio],
         "mask": args.mask.read_bytes() if args.mask else None,
+        "ref_audio": args.ref_audio.read_bytes() if args.ref_audio else None,
     }
 
 

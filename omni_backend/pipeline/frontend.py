@@ -22,6 +22,7 @@ from omni_backend.config.query import Describe, LoadAdapter, Query, UnloadAdapte
 from omni_backend.config.request_parser import RequestParser
 from omni_backend.config.roles import Role
 from omni_backend.config.settings import PipelineConfig
+from omni_backend.config.voice_admin import DeleteVoice
 from omni_backend.errors import RequestError, as_request_error, cancelled, invalid, unavailable
 from omni_backend.host.threads import restarting_thread
 from omni_backend.messages import Command, Output, Reply, TextOutput
@@ -41,6 +42,7 @@ from omni_backend.pipeline.request_handler import (
 from omni_backend.pipeline.responses import strings
 from omni_backend.pipeline.router import Router
 from omni_backend.pipeline.stage_client import StageClient, StageTransport
+from omni_backend.pipeline.voices import Voices
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +120,7 @@ class Frontend:
             self._graph, self._stages, pipeline.request_timeout, self._send, lambda: secrets.token_hex(16)
         )
         self._conversations = Conversations(pipeline.max_sessions, pipeline.session_timeout)
+        self._voices = Voices(pipeline, self._admit, self._refuse)
         self._handlers: set[RequestHandler] = set()
         self._running_turns: dict[str, RequestHandler] = {}  # by session id
         self._health_checks: list[_HealthCheck] = []
@@ -154,14 +157,15 @@ class Frontend:
             match message:
                 case Query():
                     query = self.adapters.resolve(self._fit_to_server(message, request_id))
-                    with self._lock:
-                        self._submit(query, client, trace)
+                    self._voices.submit(query, client, trace)
                 case LoadAdapter():
                     query = self._fit_to_server(message.query, request_id)
                     self.adapters.submit_load(partial(self._load_adapter, message.path, query, client, trace))
                 case UnloadAdapter():
                     self.adapters.unload(message.name)
                     _send_stats(client, self._description())
+                case DeleteVoice():
+                    self._voices.delete(message.name, client, request_id)
                 case Describe():
                     _send_stats(client, self._description())
         except RequestError as error:
@@ -171,6 +175,7 @@ class Frontend:
         """Fails the running requests, and disconnects. Returns False if a call to a stage has not returned."""
         self._closed.set()
         self.adapters.close()
+        self._voices.close()
         with self._lock:
             for handler in list(self._handlers):
                 self._router.fail(handler.request, unavailable(STOPPING))
@@ -296,6 +301,10 @@ class Frontend:
         if query.params.profile and not any(stage.profiler for stage in self._pipeline.stages.values()):
             raise invalid("profile", "no stage of this server has the profiler setting")
         return query
+
+    def _admit(self, query: Query, client: Client, trace: Trace | None) -> None:
+        with self._lock:
+            self._submit(query, client, trace)
 
     def _submit(
         self, query: Query, client: Client, trace: Trace | None, on_success: Callable[[], None] | None = None

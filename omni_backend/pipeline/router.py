@@ -43,7 +43,7 @@ from omni_backend.pipeline.flow import Flow, cannot_be_taken_back
 from omni_backend.pipeline.replicas import Replica, ReplicaId, Replicas
 from omni_backend.pipeline.routes import Routes
 from omni_backend.pipeline.runs import Run
-from omni_backend.pipeline.stage_inputs import without_prompt
+from omni_backend.pipeline.stage_inputs import with_recording_for, without_prompt
 from omni_backend.transfer.imports import RENEWALS_PER_LEASE
 
 MAX_DEATHS = 3  # A request fails once this many workers have died while they had it, since it may be the cause.
@@ -469,7 +469,7 @@ class Router:
 
     def _enqueue(self, stage_request: StageRequest, stage: int, **fields: Any) -> None:
         """Queues an attempt for a stage, with further `fields` of its `Add`. The next `_flush` sends it."""
-        query = stage_request.run.query
+        query = with_recording_for(self._stages[stage].role, stage_request.run.query)
         if stage != stage_request.run.stages[0]:  # A later stage gets the prompt only as pages or chunks.
             query = without_prompt(query)
         if self._stages[stage].role.produces and stage + 1 in stage_request.run.stages:

@@ -17,6 +17,7 @@ from omni_backend.config.roles import (
     only_speaks,
     only_transcribes,
 )
+from omni_backend.config.voice_admin import StoreVoice
 from omni_backend.errors import invalid
 
 _PROMPT_ROLES = (Role.GENERATE, Role.PREFILL, Role.DRAW, Role.ENCODE)
@@ -167,6 +168,8 @@ class Routes:
                 leg = self._first_with_role(TEXT_ROLES, field="tokenize", ability="generates text")
             case ListVoices():
                 leg = self._first_with_role(SPEECH_ROLES, field="list_voices", ability="speaks")
+            case StoreVoice():
+                leg = self._first_with_role(SPEECH_ROLES, field="store_voice", ability="can clone a voice")
             case _:
                 assert isinstance(query.admin, Validate)
                 leg = self._first_with_role(_PROMPT_ROLES, field="validate_only", ability="checks a request")

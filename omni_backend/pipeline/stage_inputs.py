@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from omni_backend.config.chat import Message
 from omni_backend.config.nodes import Node, Source
-from omni_backend.config.params import MAX_PROMPT_BYTES, EmbeddingParams, ImageParams
+from omni_backend.config.params import MAX_PROMPT_BYTES, EmbeddingParams, ImageParams, SpeechParams
 from omni_backend.config.prompt_template import fields_of, fill
 from omni_backend.config.query import Query
-from omni_backend.config.roles import Role
+from omni_backend.config.roles import VOICE_ROLES, Role
 from omni_backend.config.signature import Type
 from omni_backend.config.values import Chat, Files, Json, Text, Value
 from omni_backend.errors import invalid
@@ -71,6 +71,14 @@ def with_transcripts(messages: Sequence[Message], texts: Sequence[str]) -> tuple
 def without_prompt(query: Query) -> Query:
     """Returns a query for a stage that gets the prompt only as pages, chunks or values."""
     return replace(query, prompt="", messages=(), images=(), mask=None, texts=())
+
+
+def with_recording_for(role: Role, query: Query) -> Query:
+    """Leaves out the recording of the voice, which is large, unless a stage with this role chooses the voice."""
+    params = query.params
+    if role in VOICE_ROLES or not (isinstance(params, SpeechParams) and (params.ref_audio or params.stored_voice)):
+        return query
+    return replace(query, params=replace(params, ref_audio=b"", stored_voice=None))
 
 
 def model_query(base: Query, node: Node, inputs: Inputs, keeps_history: bool) -> Query:

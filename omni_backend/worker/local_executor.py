@@ -11,8 +11,10 @@ from weakref import WeakValueDictionary
 
 from msgspec import structs
 
-from omni_backend.config.params import TextParams
+from omni_backend.config.params import SpeechParams, TextParams
 from omni_backend.config.query import ListInputs, ListVoices, Query, Tokenize, Validate
+from omni_backend.config.roles import VOICE_ROLES
+from omni_backend.config.voice_admin import StoreVoice
 from omni_backend.errors import (
     RequestError,
     as_request_error,
@@ -32,6 +34,7 @@ from omni_backend.scheduler.output import ScheduledRequest
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.worker.accepted_inputs import accepted_inputs
 from omni_backend.worker.build import Parts
+from omni_backend.worker.voices import list_voices, with_voice_chosen
 
 PREPARE_THREADS = 2
 DECODE_THREADS = 4
@@ -44,11 +47,6 @@ LONG_TEXTS_CHARACTERS = 1 << 16  # tokenizing more than this for embeddings is a
 @runtime_checkable
 class _Tokenizes(Protocol):
     def describe_prompt(self, query: Query) -> dict[str, Any]: ...
-
-
-@runtime_checkable
-class _HasVoices(Protocol):
-    voices: Sequence[str]
 
 
 @dataclass(eq=False)
@@ -198,6 +196,7 @@ class LocalExecutor:
         if isinstance(query.params, TextParams) and may_need_grammar(query.params):
             return self._compiling
         has_files = query.images or any(message.files for message in query.messages)
+        has_files = has_files or any(params.ref_audio or params.stored_voice for params in query.speech_params)
         # A cross-encoder reads the query again with each text.
         characters = sum(map(len, query.texts)) + len(query.rerank_query or "") * len(query.texts)
         has_long_texts = characters > LONG_TEXTS_CHARACTERS
@@ -241,13 +240,17 @@ class LocalExecutor:
             return accepted_inputs(self._parts, add)
         self._reserve_adapter(add)
         if isinstance(admin, ListVoices):
-            return {"voices": list(runner.voices) if isinstance(runner, _HasVoices) else []}
+            return list_voices(runner)
         if isinstance(admin, Tokenize):
             if not isinstance(runner, _Tokenizes):
                 raise invalid("tokenize", "is not supported by this model")
             return runner.describe_prompt(add.query)
+        if self._parts.identity.role in VOICE_ROLES and isinstance(add.query.params, SpeechParams):
+            request.add = structs.replace(add, query=with_voice_chosen(add.query, runner))
         job = self._prepare_task(request)
-        if isinstance(admin, Validate) and not add.transfer_id:  # this is the last stage on the request's route
+        if (
+            isinstance(admin, Validate | StoreVoice) and not add.transfer_id
+        ):  # this is the last stage on the request's route
             self._parts.limits.check(job, self._parts.pages)
             return {}
         return job

@@ -20,7 +20,7 @@ from omni_backend.models.piper.amounts import Amounts, locale_of
 from omni_backend.models.piper.files import voice_files
 from omni_backend.ops.device import Placement
 from omni_backend.runners.speech import SpeechRunner
-from omni_backend.runners.voices import choose_voice
+from omni_backend.runners.voices import choose_voice, warn_of_unused_style
 
 MAX_PHONEMES = 400  # per forward pass, whose memory grows with the square of the length
 # Every voice can read letters whose Unicode name starts with one of these words.
@@ -69,6 +69,7 @@ class Speaker(SpeechRunner):
     def voice(self, params: SpeechParams) -> Voice:
         if params.max_audio_tokens is not None:
             raise invalid("max_audio_tokens", "a Piper voice has no tokens; max_tokens bounds the text")
+        warn_of_unused_style(params)
         name = choose_voice(params.voice, self.voices)
         voice = self._voices[name]
         noise = params.voice_temperature or 0.0  # off by default, since onnxruntime's noise cannot be seeded
