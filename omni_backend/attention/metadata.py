@@ -200,6 +200,19 @@ class AttentionMetadata:
         kv_lens = self.kv_lens - cut_tokens.repeat(self.counts)
         return replace(self, table=table, pages=pages[kept], kv_lens=kv_lens)
 
+    def without_first_pages(self, count: int) -> AttentionMetadata:
+        """Returns the same step, with `count` pages cut off the front of each sequence's pages."""
+        table = self.table.copy()
+        table[:, _PAGE_COUNT] -= count
+        index_in_seq = np.arange(len(self.pages)) - self.first_pages.repeat(self.page_counts)
+        return replace(self, table=table, pages=self.pages[index_in_seq >= count])
+
+    def with_context(self, tokens: int) -> AttentionMetadata:
+        """Returns the same step, as if each sequence's pages held so many tokens before it."""
+        table = self.table.copy()
+        table[:, _CONTEXT] = tokens
+        return replace(self, table=table)
+
     def check(self, cache: KVCache) -> None:
         """Raises if the step would read or write outside its pages. The kernels themselves check nothing."""
         paged = self.paged_lens

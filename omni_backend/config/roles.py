@@ -41,7 +41,7 @@ class Role(Enum):
 
     @property
     def paged(self) -> bool:
-        return self.is_model and self not in (Role.DRAW, Role.TRANSCRIBE, Role.SPEAK, Role.VOCODE, Role.EMBED)
+        return self.is_model and self not in (Role.DRAW, Role.SPEAK, Role.VOCODE, Role.EMBED)
 
 
 class Declaration(NamedTuple):

@@ -28,6 +28,7 @@ _INEFFECTIVE_WITHOUT_KV = {
     Role.RENDER: _MODEL_RUNNER_SETTINGS | {"enable_prefix_caching", "step_execution", "cpu_offload"},
 }
 _ADAPTER_SETTINGS = ("lora_modules", "lora_folder", "max_loras", "max_lora_rank")
+_PAGED_STAGE_SETTINGS = _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
 _PAGE_SETTINGS = _KV_SETTINGS - {"max_model_len"}
 _INEFFECTIVE_FOR_EMBEDDINGS = _PAGE_SETTINGS.union(_POOL_SETTINGS, _ADAPTER_SETTINGS, _PARALLEL_SETTINGS)
 NOT_INHERITED = ("role", "function", "triton_model", "kind", "inputs", "prompt", "gate", "function_folder", "model")
@@ -83,6 +84,8 @@ def configure_stages(
                 ineffective |= _FOR_THE_PIPELINES_MODEL
             if main_chains and chain not in main_chains:
                 ineffective.update(_ADAPTER_SETTINGS)
+            if role is Role.TRANSCRIBE and model_count > 1:
+                ineffective |= _PAGED_STAGE_SETTINGS  # At the top level, these are meant for the language model.
             values["kind"] = None if chain.kind == graph.kind else chain.kind
             if graph.kind == "speech" or roles != KINDS[graph.kind]:
                 values["role"] = role.value  # An export must not need the checkpoint to know its stages.
@@ -174,8 +177,8 @@ def _ineffective_engine_settings(role: Role, edges: Sequence[Edge]) -> set[str]:
         return set(_INEFFECTIVE_FOR_EMBEDDINGS)
     ineffective: set[str] = set()
     if not role.paged:
-        ineffective |= _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
-    if not role.paged or role in SPEECH_ROLES:
+        ineffective |= _PAGED_STAGE_SETTINGS
+    if not role.paged or role in (Role.TRANSCRIBE, *SPEECH_ROLES):
         ineffective.update(_ADAPTER_SETTINGS)
     if role is not Role.DENOISE:
         ineffective.add("cfg_parallel_size")

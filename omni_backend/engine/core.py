@@ -307,6 +307,8 @@ class StageCore:
                 if entry.token_at is not None:
                     entry.gaps.append(now - entry.token_at)
                 entry.token_at = now
+            if result.parts:
+                scheduler.parts.update(entry, result.parts, now)
             if result.report:
                 self.send_report(entry, result.report, now)
             if result.output is not None or (result.done and not (produces and entry.add.transfer_id)):

@@ -7,6 +7,7 @@ from typing import Any
 
 from omni_backend.errors import RequestError
 from omni_backend.messages import Payload, Report
+from omni_backend.scheduler.parts import PartsUpdate
 from omni_backend.scheduler.request import RequestSpec
 
 # An output may be a function that renders it. That keeps slow work, such as decoding an image, out of the steps.
@@ -29,6 +30,7 @@ class Result:
     needs_input: bool = False  # set by the worker: the request's next step needs another chunk
     spare_input: bool = False  # set by the worker: the step after the next needs no further chunk
     report: Report | None = None
+    parts: PartsUpdate | None = None  # of a request in parts, unless the step has changed nothing about them
     # Set if the step gave the request nothing because this future is not done. The request is not scheduled until
     # the future is done, and then repeats the step.
     waits_for: Future[Any] | Deferred | None = None

@@ -29,7 +29,7 @@ def encode_results(results: Sequence[Result]) -> bytes:
     items: list[_CommonResult | bytes] = []
     for result in results:
         has_rare_field = result.error or result.then or result.chunks or result.report or result.waits_for
-        if has_rare_field or not isinstance(result.output, _CommonOutput):
+        if has_rare_field or result.parts or not isinstance(result.output, _CommonOutput):
             items.append(pickle.dumps(result))
         else:
             items.append((result.token, bool(result.done), result.output, result.needs_input, result.spare_input))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from omni_backend.attention.backend import AttentionBackend
 from omni_backend.attention.cache import KVCache
+from omni_backend.attention.encoder_decoder import EncoderDecoderAttention
 from omni_backend.attention.grouped import GroupedAttention
 from omni_backend.attention.hybrid import HybridAttention
 from omni_backend.attention.metadata import AttentionMetadata
@@ -27,6 +28,7 @@ class Kernels:
         self.uses = KernelUses()
         self.fallbacks: dict[str, str] = {}  # the kernels that are left out, and why
         self.others: list[Kernels] = []  # of the stage's further models, which leave out the same kernels
+        self.encoder_tokens = 0  # in a decoder with cross-attention: how many of an encoder's tokens it attends to
         self._head_dim = head_dim
         self.leave_out({})
 
@@ -59,6 +61,8 @@ class Kernels:
 
     def new_attention(self, cache: KVCache) -> AttentionBackend:
         """Returns a backend for one step, which has yet to be planned."""
+        if self.encoder_tokens:
+            return EncoderDecoderAttention(cache, self.ops, self.backend, self.encoder_tokens)
         if cache.layout.state:
             return HybridAttention(cache, self.ops, self.backend)
         if cache.layout.groups:

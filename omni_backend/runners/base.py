@@ -69,6 +69,7 @@ class RunnerSpec:
     # They are stored in additional layers at the end of the first rank's KV cache.
     side_width: int = 0
     max_model_len: int = 0  # the model's limit
+    fixed_length: bool = False  # each sequence takes `max_model_len` tokens, and none stays in the prefix cache
 
     # Its steps.
     vocab_size: int = 0  # if it samples tokens

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from omni_backend.kv.pool import Reservation
 from omni_backend.kv.sequences import SequenceSpec
@@ -66,6 +66,9 @@ class RequestSpec:
     facts: dict[str, Any] = field(default_factory=dict)  # the family's metadata for the next stage
     grows: bool = False  # its sequence starts empty, and chunks bring the tokens
     encoder_inputs: tuple[EncoderInput, ...] = ()  # the first sequence's media inputs, in order
+    # If not 0, it consists of parts, of which so many may run at once. Each part has a sequence as long as the one in
+    # `rows`, and its first step costs `step_tokens`. All of a stage's requests have parts, or none.
+    max_parts: int = 0
 
     @property
     def is_real_time(self) -> bool:
@@ -82,6 +85,13 @@ class SequenceState:
     planned: int = 0  # what `computed` will be, once the steps in flight have ended
     block_table: bytes = b""
     states: SequenceStates | None = None  # in a model with recurrent layers, while it has pages
+
+
+class Part(NamedTuple):
+    """Holds the pages of one running part of a request."""
+
+    pages: list[int]
+    block_table: bytes
 
 
 @dataclass(eq=False)
@@ -105,6 +115,11 @@ class Request:
     discarded_steps: int = 0  # the number of its steps in flight whose results are of no use
     waits: int = 0  # calls to `suspend` minus calls to `resume`; negative if `resume` came first
     encoder_blocks_done: int = 0  # counted through all of its encoder inputs, once the steps in flight have ended
+
+    # Its parts, if `job.max_parts` is set.
+    parts: dict[int, Part] = field(default_factory=dict)  # those that run, by their number
+    parts_started: int = 0
+    has_next_part: bool = False  # a further part could start now
 
     # Its position in the queue.
     key: tuple[Any, ...] = ()  # the sort key in its queue

@@ -11,6 +11,7 @@ from omni_backend.scheduler.kv_cache_manager import KVCacheManager
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.output import ScheduledRequest, ScheduledSequence, chunk_ends
 from omni_backend.scheduler.pace import Pace
+from omni_backend.scheduler.parts import PartScheduler
 from omni_backend.scheduler.queues import LOOKAHEAD, MAX_SKIPS, R, RequestQueues, sort_key, take_in_order
 from omni_backend.scheduler.request import Request, RequestSpec, SequenceState, State
 
@@ -40,6 +41,8 @@ class Scheduler(Generic[R]):
         self.requests: dict[str, R] = {}
         self._kv = KVCacheManager(pool, limits)
         self._queues = RequestQueues[R](self.order)
+        self.parts = PartScheduler(pool, limits, self._queues)
+        self._has_parts = False  # whether this stage's requests consist of parts
         self._in_flight = 0  # the sum of all requests' `in_flight`
 
     def order(self, request: Request) -> tuple[float, ...]:
@@ -70,6 +73,7 @@ class Scheduler(Generic[R]):
         """Queues a request with its work. A request that is running gives up its pages and waits again."""
         self.limits.check(job, self.pool.size)
         self._kv.release(request)
+        self._has_parts = job.max_parts > 0
         request.job = job
         request.since = now
         request.final_pages = self.limits.final_pages(job)
@@ -193,6 +197,9 @@ class Scheduler(Generic[R]):
         """Returns the next step. With `overlap`, one step may be in flight. Without it, none may."""
         running = self._queues.running
         plan = SchedulerOutput[R](self.limits.max_num_batched_tokens, [], [])
+        if self._has_parts:
+            self._schedule_parts(plan, now, admit)
+            return plan
         decodes, others = self._runnable(plan)
         if plan.stalled:
             return plan
@@ -236,7 +243,7 @@ class Scheduler(Generic[R]):
             request.discarded_steps -= 1
             if scheduled.seqs[0].states:
                 kv.complete_state(request, counts=False)
-        elif not failed:
+        elif not (failed or self._has_parts):
             for seq in scheduled.seqs:
                 kv.advance(request, seq.index, seq.start + len(seq.tokens))
                 if seq.states:
@@ -274,6 +281,15 @@ class Scheduler(Generic[R]):
             if plan.stalled:
                 break
         return decodes, others
+
+    def _schedule_parts(self, plan: SchedulerOutput[R], now: float, admit: bool) -> None:
+        queues = self._queues
+        if (queues.running and not self.limits.step_execution) or self._waits_for_more(queues.waiting, plan, now):
+            admit = False
+        plan.scheduled = self.parts.plan(admit)
+        for scheduled in plan.scheduled:
+            self.requests[scheduled.request_id].in_flight += 1
+        self._in_flight += len(plan.scheduled)
 
     def _schedule_most_urgent(self, plan: SchedulerOutput[R], saturation: int) -> None:
         """Fills a step with about `saturation` tokens. More would add latency and no throughput.
@@ -372,13 +388,8 @@ class Scheduler(Generic[R]):
         queues = self._queues
         imports = bool(queues.waiting) and queues.waiting[0].job.imported is not None
         candidates = queues.ready if queues.ready or imports else queues.waiting
-        if not candidates:
+        if not candidates or self._waits_for_more(candidates, plan, now):
             return
-        if self.limits.admission_wait and not queues.running and len(candidates) < self.limits.max_num_seqs:
-            wait_ends = min(request.since for request in candidates) + self.limits.admission_wait
-            if now < wait_ends:
-                plan.retry_at = wait_ends
-                return
         paused_in_batch = sum(request.reservation is not None for request in queues.waiting_for_chunk)
         max_running = self.limits.max_running - paused_in_batch
 
@@ -399,6 +410,16 @@ class Scheduler(Generic[R]):
         take_in_order(queues.ready, run)
         if not imports and not queues.ready:
             take_in_order(queues.waiting, run)
+
+    def _waits_for_more(self, candidates: Sequence[R], plan: SchedulerOutput[R], now: float) -> bool:
+        """Tells whether `admission_wait` holds a first step back, and notes in the plan until when."""
+        if not self.limits.admission_wait or self._queues.running or not 0 < len(candidates) < self.limits.max_num_seqs:
+            return False
+        wait_ends = min(request.since for request in candidates) + self.limits.admission_wait
+        if now >= wait_ends:
+            return False
+        plan.retry_at = wait_ends
+        return True
 
     # Pages and preemption.
 

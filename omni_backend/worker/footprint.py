@@ -38,6 +38,7 @@ class Demand:
     token_bytes: int  # of one token in the pool
     least_pool: int = 0  # holds one request
     wanted_pool: int = 0  # the plan raises its default utilization to reach this
+    largest_pool: int | None = None  # if a larger one would be of no use
     fixed_pool: bool  # it takes no share of the memory that is left over
     offloaded: int = 0  # the weights that it keeps in host memory
     shared: SharedSizes = field(default_factory=dict)  # the part of `weights` that other ranks on its GPU can share
@@ -63,6 +64,7 @@ class Footprint:
     layout: Layout | None = None
     side_width: int = 0
     max_model_len: int = 0
+    fixed_length: bool = False
     max_seqs: int = 1
     max_num_batched_tokens: int = 0
     vocab_size: int = 0
@@ -104,6 +106,7 @@ class Footprint:
             layout=spec.layout(config, dtype) if spec.kv_layers else None,
             side_width=spec.side_width,
             max_model_len=spec.max_model_len,
+            fixed_length=spec.fixed_length,
             max_seqs=spec.max_seqs,
             max_num_batched_tokens=spec.max_num_batched_tokens,
             vocab_size=spec.vocab_size,
@@ -134,6 +137,8 @@ class Footprint:
             token_bytes=token_bytes,
             least_pool=least_pool,
             wanted_pool=0 if config.kv_cache_memory_bytes else max(wanted_pool, least_pool),
+            # The pool also absorbs the error of the estimated peak, so it gets as much again as a margin.
+            largest_pool=config.max_num_seqs * least_pool + peak if self.fixed_length else None,
             fixed_pool=bool(config.kv_cache_memory_bytes),
             offloaded=offloaded,
         )

@@ -291,6 +291,8 @@ def _pool_sizes(index: int, gpu: Gpu, ranks: Sequence[_PlacedRank]) -> dict[_Pla
         if not rank.demand.fixed_pool:
             tokens = shared_tokens if allowed_tokens is None else min(shared_tokens, allowed_tokens)
             pools[rank] += tokens * rank.demand.token_bytes
+        if rank.demand.largest_pool is not None:
+            pools[rank] = min(pools[rank], rank.demand.largest_pool)
     return pools
 
 

@@ -48,7 +48,7 @@ def size_stage(
     needed = 0 if budget is None else _measure(pipeline, stage, loaded, budget, limits)
     own_room = pool_bytes(config, loaded.runner.spec.weight_bytes, budget, needed), loaded.layout.page_bytes
     memory, page_bytes = min([own_room, *others_room()], key=lambda room: room[0] // room[1])
-    max_model_len = _fitting_length(config, limits, memory, page_bytes)
+    max_model_len = _fitting_length(config, limits, memory, page_bytes, loaded.runner.spec.fixed_length)
     return memory // page_bytes, replace(limits, max_model_len=max_model_len)
 
 
@@ -148,12 +148,14 @@ def asked_length(config: StageConfig, runner: Runner[Any], on_gpu: bool) -> int:
     return length
 
 
-def _fitting_length(config: StageConfig, limits: Limits, memory: int, page_bytes: int) -> int:
+def _fitting_length(config: StageConfig, limits: Limits, memory: int, page_bytes: int, is_fixed: bool) -> int:
     """Returns the max_model_len at which one request fits into the pool. It shortens only a default."""
     length = limits.max_model_len
     seqs = limits.max_rows_per_request
     pages_per_seq = memory // page_bytes // seqs
     longest = bisect_right(range(1, length + 1), pages_per_seq, key=limits.sequence_pages)
+    if is_fixed and longest < length:
+        longest = 0
     is_default = config.max_model_len is None and config.kv_cache_memory_bytes is None
     if longest == length or (is_default and longest):
         return longest

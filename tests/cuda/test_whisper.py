@@ -1,56 +1,74 @@
-"""Whisper, on its published weights."""
+"""Whisper: a small random one on our kernels, and whisper-tiny with its published weights."""
 
-import base64
-
+import numpy as np
 import pytest
 
-from tests.cuda.on_gpu import cudnn_attention_plans, needs_download, on_gpu
+from omni_backend.media.voice_activity import RATE
+from omni_backend.runners.transcription import windows
+from tests.cuda.on_gpu import cudnn_attention_plans, needs_download, on_gpu, replays, watch_waits
 from tests.support.local import local, result
-from tests.support.sound import audio_file, samples_of, sounds_in
-from tests.support.text import save_random_model
+from tests.support.whisper import (
+    HOUSE,
+    TINY,
+    Library,
+    Steps,
+    save_random_whisper,
+    say,
+    steps_once_all_arrive,
+    submit,
+    transcribe,
+)
 
-SENTENCE = "The old house has a green door."
-SETTINGS = ["stages.ar.devices=cpu", "stages.ar.kv_cache_memory_bytes=1MiB", "stages.ar.max_model_len=64"]
+FEW_WINDOWS = "max_num_seqs=2"
 
 
 @pytest.fixture(scope="module")
-def language_model(tmp_path_factory, vocabulary):
-    """The speech pipeline has one, which a transcription does not use."""
-    needs_download("openai/whisper-tiny")
+def sentence():
+    needs_download(TINY)
     needs_download("rhasspy/piper-voices", "en/en_US/john/medium/en_US-john-medium.onnx")
-    return save_random_model(tmp_path_factory.mktemp("llama"), "llama", vocabulary)
+    return say(HOUSE)
 
 
-@pytest.fixture(scope="module")
-def on_cpu(language_model):
-    with local("speech", language_model, *SETTINGS) as pipeline:
-        yield pipeline
+def test_windows_share_graphs_and_give_the_tokens_of_transformers_with_one_wait_a_step(tmp_path, monkeypatch):
+    needs_download(TINY)
+    folder = save_random_whisper(tmp_path)
+    monkeypatch.setattr(windows, "speech_probabilities", np.ones_like)
+    noises = [np.random.default_rng(length).normal(0, 0.1, length).astype(np.float32) for length in (RATE, 5000)]
+    with local("speech", folder) as pipeline, monkeypatch.context() as patch:
+        on_cpu = Steps(pipeline, patch)
+        transcribe(pipeline, noises[0], timestamps="word")
+    with on_gpu("speech", folder, FEW_WINDOWS) as pipeline:
+        steps, _ = steps_once_all_arrive(pipeline, monkeypatch, 2)
+        waits = watch_waits(monkeypatch)
+        for responses in [submit(pipeline, noise, timestamps="word") for noise in noises]:
+            result(responses)
+        assert replays(pipeline, "asr") > 0
+        assert pipeline.stages["asr"].parts.worker.cache.memory.nbytes < 1 << 30  # it leaves the GPU to other stages
+    assert steps.largest == 2
+    assert max(map(len, waits)) <= 1
+    library = Library(folder)
+    for state in steps.encoded:
+        library.assert_same_tokens(state, task="transcribe")
+    (longer,) = (state for state in steps.encoded if len(state.window.samples) == RATE)
+    assert longer.chosen.times and longer.chosen.times == on_cpu.encoded[0].chosen.times
 
 
-@pytest.fixture(scope="module")
-def recording(on_cpu):
-    samples = samples_of(*sounds_in(on_cpu.submit(SENTENCE, verbatim=True, voice="john")))
-    return base64.b64encode(audio_file(samples, 24000))
-
-
-def transcribe(pipeline, recording, **options):
-    return result(pipeline.submit("", tensors={"audio": [recording], "text_input": []}, transcribe=True, **options))
-
-
-def test_the_words_and_their_times_equal_the_cpus(language_model, on_cpu, recording):
+@pytest.mark.long
+def test_the_words_and_their_times_equal_the_cpus(sentence):
     options = {"timestamps": "word", "transcription_prompt": "A house."}
-    expected = transcribe(on_cpu, recording, **options)
-    with on_gpu("speech", language_model, *SETTINGS) as pipeline:
-        found = transcribe(pipeline, recording, **options)
-        sampled = transcribe(pipeline, recording, transcription_temperature=0.1, seed=1)
+    with local("speech", TINY) as pipeline:
+        expected = transcribe(pipeline, sentence, **options)
+    with on_gpu("speech", TINY, FEW_WINDOWS) as pipeline:
+        found = transcribe(pipeline, sentence, **options)
+        sampled = transcribe(pipeline, sentence, transcription_temperature=0.1, seed=1)
     assert found.transcript == expected.transcript
     assert found.stats["words"] == expected.stats["words"]
-    assert len(found.stats["words"]) == len(SENTENCE.split())
+    assert len(found.stats["words"]) == len(HOUSE.split())
     assert "green door" in sampled.transcript
 
 
 @pytest.mark.simulated
-def test_its_growing_keys_cost_no_cudnn_plan(language_model, recording):
-    with on_gpu("speech", language_model, *SETTINGS, "stages.asr.dtype=bfloat16") as pipeline:
-        assert "green door" in transcribe(pipeline, recording).transcript
+def test_in_plain_torch_its_growing_keys_cost_no_cudnn_plan(sentence):
+    with on_gpu("speech", TINY, FEW_WINDOWS, "dtype=bfloat16", "kernels=torch") as pipeline:
+        assert "green door" in transcribe(pipeline, sentence).transcript
     assert cudnn_attention_plans() == set()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from omni_backend.media.voice_activity import FRAME, RATE, VoiceActivity, speech_probabilities
 from omni_backend.models.whisper.attempts import Attempt, choose, temperature_after
 from omni_backend.models.whisper.segments import seconds_of, segments_of
-from omni_backend.models.whisper.windows import Span, Window, WindowReader
+from omni_backend.runners.transcription.windows import Span, Window, WindowReader
 
 SIZE = 30 * RATE
 FIRST_TIMESTAMP = 1000
@@ -123,11 +123,9 @@ def test_a_cue_neither_begins_nor_ends_with_a_pause(given_times, expected):
 def attempt(temperature=0.0, text="It is late.", logprob=-0.3, no_speech_prob=0.0, ended=True):
     return Attempt(
         temperature=temperature,
-        language="en",
         text=text,
         tokens=[WORD],
         logprobs=[logprob],
-        times=[],
         no_speech_prob=no_speech_prob,
         ended=ended,
     )

@@ -1,4 +1,4 @@
-"""Registers the Whisper family, which runs transformers' model."""
+"""Registers the Whisper family."""
 
 from omni_backend.config.roles import Role
 from omni_backend.runners.family import Family

@@ -20,13 +20,12 @@ class Attempt:
     """Holds what Whisper generated for one window at one temperature."""
 
     temperature: float
-    language: str | None
     text: str
     tokens: list[int]  # text tokens and timestamp tokens
     logprobs: list[float]  # one for each token, and one for the end token if there was one
-    times: list[float]  # each token's start, then the last token's end; empty without word timestamps
-    no_speech_prob: float  # computed only where it is needed, and 0 otherwise
+    no_speech_prob: float
     ended: bool  # True if Whisper generated its end token, and False if it was stopped
+    times: Sequence[float] = ()  # each token's start, then the last token's end; empty without word timestamps
 
     @property
     def unlikely(self) -> bool:

@@ -1,156 +1,141 @@
-"""Runs transformers' Whisper once on a batch of windows."""
+"""Runs one step of Whisper on a batch of windows, each of which may be at another point of its decoding."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoFeatureExtractor, AutoTokenizer, WhisperForConditionalGeneration
-from transformers.utils import logging
+from transformers import AutoConfig
 
+from omni_backend.attention.cache import KVCache
+from omni_backend.attention.metadata import AttentionMetadata
+from omni_backend.kv.layout import pages_for
 from omni_backend.loading.checkpoint import Checkpoint
-from omni_backend.loading.pretrained import load_pretrained
-from omni_backend.media.voice_activity import RATE
-from omni_backend.models.whisper.attempts import Attempt, is_repetitive, is_unlikely
-from omni_backend.models.whisper.windows import Window
-from omni_backend.ops.device import Placement
-
-MIN_TEMPERATURE = 1e-3  # dividing by less overflows the logits
-# Repetitive text with more tokens than this is a loop. Fast English has about 6 tokens a second.
-LOOP_TOKENS = 16
-LOOP_TOKENS_PER_SECOND = 8
-
-
-class DecodingOptions(NamedTuple):
-    """Holds the options of one `generate` call. Windows with equal options can be decoded in one batch."""
-
-    language: str | None  # None detects it
-    translate: bool
-    prompt: tuple[int, ...]
-    timestamps: str | None  # the granularity that the client asked for
-    temperature: float = 0.0
-    seed: int = 0
+from omni_backend.loading.weights import open_weights
+from omni_backend.models.whisper.alignment import alignment_scores
+from omni_backend.models.whisper.decoder import WhisperDecoder
+from omni_backend.models.whisper.encoder import WindowEncoder
+from omni_backend.models.whisper.rules import LogitsRules
+from omni_backend.models.whisper.segments import TICK
+from omni_backend.models.whisper.vocabulary import ENGLISH, WhisperVocabulary
+from omni_backend.models.whisper.window_state import AtStart, Sampled, WindowOutput, WindowState
+from omni_backend.ops.device import Placement, download, upload
+from omni_backend.runners.model_input import ModelInput
+from omni_backend.runners.model_runner import ModelRunner
+from omni_backend.sampling.sampler import sample
+from omni_backend.scheduler.output import ScheduledSequence
 
 
-class _Monitor:
-    """Follows one call of `generate`: it records each token's log probability, and stops a sequence that loops."""
+class ScheduledWindow(NamedTuple):
+    state: WindowState
+    seq: ScheduledSequence  # its pages, and the tokens that the step computes
+    is_new: bool  # its pages do not have the encoder's keys and values yet
 
-    def __init__(self, windows: Sequence[Window], text_of: Callable[[Sequence[int]], str]) -> None:
-        self._text_of = text_of
-        self._token_budgets = [
-            LOOP_TOKENS + LOOP_TOKENS_PER_SECOND * window.speech_after(0) / RATE for window in windows
-        ]
-        self._next_logprobs = torch.empty(0)
-        self.prefix_length = 0  # counts the prompt and the tokens that name the language and the task
-        self.logprobs: list[Tensor] = []  # [batch, 1] for each step
-        self.stopped_lengths: dict[int, int] = {}  # by batch index, for the sequences that looped
+    @classmethod
+    def of(cls, state: WindowState, block_table: bytes, is_new: bool) -> "ScheduledWindow":
+        start, tokens = state.next_tokens()
+        return cls(state, ScheduledSequence(0, block_table, start, tokens), is_new)
 
-    def read_logits(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        """Records the next token's log probabilities. `generate` calls this as a logits processor.
 
-        It runs after Whisper's own processors and before the temperature, which is where openai/whisper scores tokens.
-        """
-        self.prefix_length = self.prefix_length or input_ids.shape[1]
-        self._next_logprobs = logits.log_softmax(1)
-        return logits
+class _Choices(NamedTuple):
+    """Holds what a step has sampled. The tensors may be read once the device has finished the step."""
 
-    def stop_loops(self, input_ids: Tensor, scores: object, **unused: object) -> Tensor:
-        """Returns which sequences loop. `generate` calls this as a stopping criterion, after sampling a token."""
-        self.logprobs.append(self._next_logprobs.gather(1, input_ids[:, -1:]))
-        count = len(self.logprobs)
-        stop = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
-        for index, budget in enumerate(self._token_budgets):
-            if count <= budget or index in self.stopped_lengths:
-                continue
-            if is_repetitive(self._text_of(input_ids[index, -count:].tolist())):
-                self.stopped_lengths[index] = count
-                stop[index] = True
-        return stop
+    tokens: Tensor
+    logprobs: Tensor
+    # For each window that begins an attempt, by its row in `tokens`: the probability of no speech, and each language's.
+    at_start: dict[int, Tensor]
 
 
 class WindowDecoder:
-    """Holds the model, its feature extractor and its tokenizer, and decodes batches of windows."""
+    """Holds the encoder and the decoder, and launches their steps without waiting for the device."""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
-        logging.set_verbosity_error()  # `generate` warns about Whisper's own defaults at every call
-        self._placement = placement
-        self.model = load_pretrained(WhisperForConditionalGeneration, checkpoint, "", placement.device, placement.dtype)
-        self.features: Any = AutoFeatureExtractor.from_pretrained(checkpoint.folder)
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        self.end_token: int = self.tokenizer.eos_token_id
-        generation = self.model.generation_config
-        self.first_timestamp_token: int = generation.no_timestamps_token_id + 1
-        self._no_speech_token: int = generation.no_timestamps_token_id - 1
-        self.languages = {token: name.strip("<|>") for name, token in getattr(generation, "lang_to_id", {}).items()}
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        weights = open_weights(checkpoint, placement)
+        self.vocabulary = WhisperVocabulary(checkpoint, config)
+        self.encoder = WindowEncoder(checkpoint, config, weights, placement)
+        self.model = WhisperDecoder(config, weights, placement)
+        self.model.kernels.others.append(self.encoder.kernels)
+        self.model_runner = ModelRunner(self.model)
+        heads = checkpoint.read_json("generation_config.json").get("alignment_heads") or []
+        # Some distilled checkpoints still name their teacher's heads, in layers that they do not have.
+        has_all_heads = all(layer < config.decoder_layers for layer, _ in heads)
+        self.alignment_heads: list[list[int]] = heads if has_all_heads else []  # each is a layer and a head
+        self._device = placement.device
+        self._rules = LogitsRules(self.vocabulary, placement.device)
+        self._languages = list(self.vocabulary.language_tokens)
+        start_tokens = [self.vocabulary.no_speech_token, *self.vocabulary.language_tokens.values()]
+        self._tokens_after_start = torch.tensor(start_tokens).to(placement.device)
 
-    def text_of(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode([token for token in tokens if token < self.end_token]))
+    def step(self, windows: Sequence[ScheduledWindow], cache: KVCache) -> Iterator[WindowOutput]:
+        """Launches a step. The iterator has each window's output, and may be read once the device has finished."""
+        self._encode([window for window in windows if window.is_new], cache)
+        is_aligning = [window.state.is_aligning for window in windows]
+        sampling = [window for window in windows if not window.state.is_aligning]
+        sampled = self._read(self._decode(sampling, cache)) if sampling else iter(())
+        scores = iter([self._align(window, cache) for window in windows if window.state.is_aligning])
+        return (next(scores).numpy() if aligns else next(sampled) for aligns in is_aligning)
 
-    def decode(self, windows: Sequence[Window], options: DecodingOptions) -> list[Attempt]:
-        device = self._placement.device
-        samples = [window.samples for window in windows]
-        inputs = self.features(samples, sampling_rate=RATE, return_attention_mask=True, return_tensors="pt")
-        encoded = self.model.get_encoder()(inputs.input_features.to(device, self._placement.dtype))
-        monitor = _Monitor(windows, self.text_of)
-        if options.temperature:
-            torch.manual_seed(options.seed)  # `generate` takes no generator, and nothing else samples in this process
-        output = self.model.generate(
-            encoder_outputs=encoded,
-            attention_mask=inputs.attention_mask.to(device),
-            return_timestamps=True,  # without them, Whisper often stops at the first pause
-            force_unique_generate_call=True,
-            logits_processor=[monitor.read_logits],
-            stopping_criteria=[monitor.stop_loops],
-            **self._generate_arguments(options),
-        )
-        if options.timestamps == "word":
-            sequences = output["sequences"].tolist()
-            times = output["token_timestamps"].tolist()
-        else:
-            sequences = output.tolist()
-            times = [[] for _ in windows]
-        logprobs = torch.cat(monitor.logprobs, 1).tolist()
-        prefix_length = monitor.prefix_length
-        attempts = []
-        for index, sequence in enumerate(sequences):
-            prefix = sequence[:prefix_length]
-            tokens = sequence[prefix_length:]
-            if index in monitor.stopped_lengths:
-                tokens = tokens[: monitor.stopped_lengths[index]]
-            ended = self.end_token in tokens
-            if ended:
-                tokens = tokens[: tokens.index(self.end_token)]
-            num_generated = len(tokens) + 1 if ended else len(tokens)
-            own_logprobs = logprobs[index][:num_generated]
-            no_speech_prob = 0.0
-            if options.timestamps or is_unlikely(own_logprobs):
-                no_speech_prob = self._no_speech_prob(encoded.last_hidden_state[index], prefix, options)
-            attempt = Attempt(
-                temperature=options.temperature,
-                language=next((self.languages[token] for token in prefix if token in self.languages), None),
-                text=self.text_of(tokens).strip(),
-                tokens=tokens,
-                logprobs=own_logprobs,
-                times=times[index][prefix_length - 1 : prefix_length + len(tokens)],
-                no_speech_prob=no_speech_prob,
-                ended=ended,
-            )
-            attempts.append(attempt)
-        return attempts
+    def choose_tokens(self, logits: Tensor, states: Sequence[WindowState]) -> tuple[Tensor, Tensor]:
+        """Returns each window's next token, and its log probability.
 
-    def _generate_arguments(self, options: DecodingOptions) -> dict[str, Any]:
-        arguments: dict[str, Any] = {"return_token_timestamps": options.timestamps == "word", "temperature": 0.0}
-        if options.temperature:
-            arguments["temperature"] = max(options.temperature, MIN_TEMPERATURE)
-        if options.prompt:
-            arguments["prompt_ids"] = torch.tensor(options.prompt, device=self._placement.device)
-        if self.languages:
-            arguments["task"] = "translate" if options.translate else "transcribe"
-            arguments["language"] = options.language
-        return arguments
+        As in openai/whisper, that probability is taken after the rules and before the temperature.
+        """
+        sampling = [state.sampling for state in states]
+        logits = self._rules.apply(logits, [each.written for each in sampling])
+        output = sample(self.model.kernels.ops.sample, logits, sampling, range(len(states)))
+        assert output.tokens is not None and output.on_host is not None
+        logprobs = logits.log_softmax(1).gather(1, output.tokens.clamp(min=0)[:, None])
+        return output.on_host, download(logprobs)
 
-    def _no_speech_prob(self, encoded: Tensor, prefix: list[int], options: DecodingOptions) -> float:
-        """Returns the probability of the no-speech token after the start token, which follows the prompt."""
-        tokens = torch.tensor([prefix[: len(options.prompt) + 1]], device=encoded.device)
-        logits = self.model(encoder_outputs=(encoded[None],), decoder_input_ids=tokens).logits
-        return float(logits[0, -1].float().softmax(0)[self._no_speech_token])
+    def _encode(self, windows: Sequence[ScheduledWindow], cache: KVCache) -> None:
+        if not windows:
+            return
+        batch = self.encoder.encode([window.state.window.samples for window in windows])
+        for window, encoded in zip(windows, batch, strict=True):
+            self.model.store_encoded(encoded, cache, window.seq.pages)
+
+    def _decode(self, windows: Sequence[ScheduledWindow], cache: KVCache) -> _Choices:
+        step = self._model_input(windows, cache)
+        hidden = self.model_runner.run(step)
+        states = [window.state for window in windows]
+        starts = {row: state.start_index for row, state in enumerate(states) if state.start_index is not None}
+        if not starts:
+            return _Choices(*self.choose_tokens(self.model.compute_logits(hidden), states), at_start={})
+        last_tokens = step.metadata.counts.cumsum() - 1
+        start_tokens = step.metadata.first_tokens[list(starts)] + list(starts.values())
+        wanted = upload(np.concatenate([last_tokens, start_tokens]), self._device)
+        logits, start_logits = self.model.compute_logits(hidden[wanted]).split([len(states), len(starts)])
+        probabilities = download(start_logits.softmax(1)[:, self._tokens_after_start])
+        return _Choices(*self.choose_tokens(logits, states), at_start=dict(zip(starts, probabilities, strict=True)))
+
+    def _read(self, choices: _Choices) -> Iterator[Sampled]:
+        for row, (token, (logprob,)) in enumerate(zip(choices.tokens.tolist(), choices.logprobs.tolist(), strict=True)):
+            at_start = None
+            if row in choices.at_start:
+                no_speech_prob, *language_probs = choices.at_start[row].tolist()
+                language = self._languages[np.argmax(language_probs)] if language_probs else ENGLISH
+                at_start = AtStart(no_speech_prob, language)
+            yield Sampled(token, logprob, at_start)
+
+    def _align(self, window: ScheduledWindow, cache: KVCache) -> Tensor:
+        """Computes a window's chosen tokens in one eager pass, and returns their alignment scores."""
+        step = self._model_input([window], cache)
+        by_layer: list[Tensor] = []
+        self.model(step.hidden, self.model_runner.eager.prepare(step), by_layer)
+        prefix_length = len(window.state.prefix)
+        frames = self.model.encoder_tokens
+        pages = upload(step.metadata.pages[: pages_for(frames, cache.layout.block_size)], self._device)
+        queries = [by_layer[layer][prefix_length:, head] for layer, head in self.alignment_heads]
+        paged_keys = [cache.tensor[:, layer, 0, :, head] for layer, head in self.alignment_heads]
+        keys = [each[pages].flatten(0, 1)[:frames] for each in paged_keys]
+        own_frames = max(len(window.state.window.samples) // TICK, 1)
+        return download(alignment_scores(queries, keys, own_frames))
+
+    def _model_input(self, windows: Sequence[ScheduledWindow], cache: KVCache) -> ModelInput:
+        metadata = AttentionMetadata.causal([window.seq for window in windows])
+        on_host = [token for window in windows for token in window.seq.tokens]
+        tokens, positions = upload(np.array([on_host, metadata.kv_lens - 1]), self._device)
+        hidden, cos_sin = self.model.step_inputs(tokens, positions)
+        return ModelInput(hidden, cos_sin, metadata, cache)

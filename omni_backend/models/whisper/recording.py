@@ -1,100 +1,92 @@
-"""Holds one recording's progress: its next window, the attempts at that window, and the transcript so far."""
+"""Holds one recording's progress: the windows that are being decoded, and the transcript so far.
 
-from statistics import fmean
-from typing import Any
+A window that ends in a pause is independent of the next one, so several are decoded at once. Where the windows lie
+never depends on the order in which they finish.
+"""
+
+from collections import deque
+from collections.abc import Sequence
 
 from omni_backend.media.voice_activity import RATE
-from omni_backend.models.whisper.attempts import Attempt, choose, compression_ratio, temperature_after
-from omni_backend.models.whisper.decoding import DecodingOptions, WindowDecoder
-from omni_backend.models.whisper.segments import Segment, seconds_of, segments_of, words_of
-from omni_backend.models.whisper.windows import Span, Window, WindowReader
+from omni_backend.models.whisper.transcript import WindowTranscript, transcript_of
+from omni_backend.models.whisper.vocabulary import WhisperVocabulary
+from omni_backend.models.whisper.window_state import DecodingOptions, WindowState
+from omni_backend.runners.transcription.windows import Window, WindowReader
 
 # A word or two do not identify the language. So it is detected again in each window that has more speech than the
 # last, until a window has this many samples of speech.
 LANGUAGE_SPEECH = 5 * RATE
-SEED_RANGE = 2**64
 
 
 class Recording:
-    def __init__(self, reader: WindowReader, options: DecodingOptions, decoder: WindowDecoder) -> None:
+    def __init__(
+        self,
+        reader: WindowReader,
+        language: str | None,
+        options: DecodingOptions,
+        vocabulary: WhisperVocabulary,
+        delivered: Sequence[WindowTranscript] = (),
+    ) -> None:
+        """`delivered` has the windows that the client got before a fault. They are not decoded again."""
         self.reader = reader
-        self.language = options.language
-        self.tokens: list[int] = []
-        self.segments: list[dict[str, Any]] = []
-        self.words: list[dict[str, Any]] = []
+        self.language = language
+        self.ready: deque[WindowState] = deque()  # the windows that may start
         self._options = options
-        self._decoder = decoder
-        self._attempts: list[Attempt] = []  # the attempts at the current window
+        self._vocabulary = vocabulary
+        self._delivered = {transcript.start: transcript for transcript in delivered}
+        self._transcripts = dict(self._delivered)  # of the finished windows, by their start
+        self._unfinished: set[int] = set()  # the starts of the windows that are ready or running
+        self._awaited: Window | None = None  # the window whose result the next window depends on
         # Counts the samples of speech in the window that the language was detected from.
-        self._language_speech = LANGUAGE_SPEECH if options.language else 0
+        self._language_speech = LANGUAGE_SPEECH if language else 0
 
-    def options_for(self, window: Window) -> DecodingOptions:
-        """Returns the options of the next attempt at the window."""
-        temperature = temperature_after(self._options.temperature, len(self._attempts))
-        seed = (self._options.seed + len(self._attempts)) % SEED_RANGE
-        return self._options._replace(
-            language=None if self._should_detect_language(window) else self.language,
-            temperature=temperature,
-            seed=seed if temperature else 0,
-        )
+    @property
+    def finished(self) -> bool:
+        return self.reader.finished and not self._unfinished
 
-    def advance(self, window: Window, attempt: Attempt | None) -> None:
-        """Records an attempt at the window, and moves on unless the window needs another attempt.
+    def transcripts(self) -> list[WindowTranscript]:
+        """Returns the transcripts of the windows before the first unfinished one, in order."""
+        end = min(self._unfinished, default=self.reader.length)
+        return [self._transcripts[start] for start in sorted(self._transcripts) if start < end]
 
-        `attempt` is None for a window without speech.
-        """
-        if attempt is None:
+    def read_window(self) -> None:
+        """Makes the next window ready, if none is. In silence, it skips only one window's length."""
+        if self.ready or self._awaited or self.reader.finished:
+            return
+        window = self.reader.window()
+        if not window.speech:
             self.reader.advance(window.end)
             return
-        self._attempts.append(attempt)
-        chosen = choose(self._attempts, window.seconds)
-        if chosen is None:
-            return
-        self._attempts = []
-        if chosen.silent:
+        detects_language = self._should_detect_language(window)
+        if window.cuts_speech or detects_language:
+            self._awaited = window
+        else:
             self.reader.advance(window.end)
+        self._add(window, None if detects_language else self.language)
+
+    def finish(self, state: WindowState) -> None:
+        """Takes in a window that has finished."""
+        assert state.chosen is not None
+        self._unfinished.remove(state.window.start)
+        self._accept(state.window, transcript_of(state.window, state.chosen, state.language, self._vocabulary))
+
+    def _add(self, window: Window, language: str | None) -> None:
+        if window.start in self._delivered:
+            self._accept(window, self._delivered[window.start])
             return
-        if self._should_detect_language(window):
-            self.language = chosen.language
-            self._language_speech = window.speech_after(0)
-        segments, position = segments_of(chosen.tokens, self._decoder.first_timestamp_token, window)
-        for segment in segments:
-            self._add_segment(segment, chosen, window)
-        self.reader.advance(position)
+        self._unfinished.add(window.start)
+        self.ready.append(WindowState(window, language, self._options, self._vocabulary))
+
+    def _accept(self, window: Window, transcript: WindowTranscript) -> None:
+        self._transcripts[window.start] = transcript
+        if window is self._awaited:
+            self._awaited = None
+            self.reader.advance(transcript.end)
+            if transcript.language and self._should_detect_language(window):
+                self.language = transcript.language
+                self._language_speech = window.speech_after(0)
+        elif transcript.end < window.end:  # Whisper stopped early, and later windows may have started already
+            self._add(window.rest_after(transcript.end), transcript.language)
 
     def _should_detect_language(self, window: Window) -> bool:
         return self._language_speech < min(window.speech_after(0), LANGUAGE_SPEECH)
-
-    def _add_segment(self, segment: Segment, attempt: Attempt, window: Window) -> None:
-        indices = [index for index in segment.indices if attempt.tokens[index] < self._decoder.end_token]
-        tokens = [attempt.tokens[index] for index in indices]
-        text = self._decoder.text_of(tokens)
-        if not any(character.isalnum() for character in text):  # for a noise, Whisper may generate only dots
-            return
-        start, end = seconds_of(segment.span, window)
-        self.tokens += tokens
-        self.segments.append(
-            {
-                "id": len(self.segments),
-                "seek": window.start // self._decoder.features.hop_length,
-                "start": start,
-                "end": end,
-                "text": text,
-                "tokens": tokens,
-                "temperature": attempt.temperature,
-                "avg_logprob": fmean(attempt.logprobs[index] for index in indices),
-                "compression_ratio": compression_ratio(text),
-                "no_speech_prob": attempt.no_speech_prob,
-            }
-        )
-        if attempt.times:
-            self._add_words(segment, attempt, window)
-
-    def _add_words(self, segment: Segment, attempt: Attempt, window: Window) -> None:
-        def position_of(index: int) -> int:
-            return min(window.start + round(attempt.times[index] * RATE), segment.span.end)
-
-        for word in words_of(attempt.tokens, segment.indices, self._decoder.text_of):
-            text = self._decoder.text_of(attempt.tokens[word.start : word.stop])
-            start, end = seconds_of(Span(position_of(word.start), position_of(word.stop)), window)
-            self.words.append({"word": text.strip(), "start": start, "end": end})

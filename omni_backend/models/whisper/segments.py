@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from omni_backend.media.voice_activity import RATE
-from omni_backend.models.whisper.windows import MARGIN, Span, Window, pauses_between
+from omni_backend.runners.transcription.windows import MARGIN, Span, Window, pauses_between
 
 TICK = RATE // 50  # samples from one timestamp token to the next
 MIN_PROGRESS = RATE  # so that a recording takes a bounded number of windows

@@ -1,18 +1,21 @@
-"""Cuts a recording into the windows that Whisper transcribes, so that they begin and end where the speech does.
+"""Cuts a recording into the windows that a model transcribes, so that they begin and end where the speech does.
 
 Whisper hallucinates words in silence, loops on a word that a window's edge has cut, and cannot start a segment later
 than one second into a window. All positions here count samples from the recording's start.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from omni_backend.media.audio import Samples
-from omni_backend.media.voice_activity import FRAME, RATE
+from omni_backend.config.params import SpeechParams
+from omni_backend.media.audio import MAX_SECONDS, MAX_TRANSCRIBED_SECONDS, Samples, blocks_of
+from omni_backend.media.inputs import read_once
+from omni_backend.media.voice_activity import FRAME, RATE, speech_probabilities
 
 SPEECH_THRESHOLD = 0.25  # white noise reaches 0.15, and one word at -50 dB about 0.4
 MIN_SPEECH = 3 * FRAME  # anything shorter is a click
@@ -47,6 +50,12 @@ class Window:
         """Counts the window's samples of speech from the position on."""
         return sum(max(span.end - max(span.start, position), 0) for span in self.speech)
 
+    def rest_after(self, position: int) -> "Window":
+        """Returns the part of the window from the position on. There must be speech in it."""
+        speech = _speech_from(self.speech, position)
+        start = _start_for(speech, position)
+        return Window(start, self.end, self.samples[start - self.start :], speech, self.cuts_speech)
+
 
 def pauses_between(speech: list[Span]) -> list[Span]:
     return [Span(before.end, after.start) for before, after in pairwise(speech)]
@@ -79,16 +88,13 @@ class WindowReader:
         limit = min(self._position + self._size, self._decoded_end)
         if not self._speech or self._speech[0].start - MARGIN >= limit:
             return self._cut(self._position, limit, speech=[])
-        start = self._position
-        if self._speech[0].start - start > MAX_EDGE_SILENCE:
-            start = self._speech[0].start - MARGIN
-        return self._window_from(start)
+        return self._window_from(_start_for(self._speech, self._position))
 
     def advance(self, position: int) -> None:
         """Drops the audio before the position."""
         self._samples = self._samples[position - self._position :]
         self._position = position
-        self._speech = [Span(max(start, position), end) for start, end in self._speech if end > position]
+        self._speech = _speech_from(self._speech, position)
         self.finished = self._decoded_end >= self.length and not self._speech
 
     @property
@@ -140,6 +146,25 @@ class WindowReader:
             if count <= 0:
                 break
         return np.concatenate(parts)
+
+
+def open_windows(files: Sequence[bytes], size: int, params: SpeechParams) -> WindowReader:
+    """Checks a message's whole recording, and returns a reader of its windows of at most `size` samples."""
+    limit = MAX_TRANSCRIBED_SECONDS if params.transcribe else MAX_SECONDS
+    blocks = partial(blocks_of, files, RATE, limit)
+    length = read_once(("length", *files), lambda: sum(map(len, blocks())))
+    return WindowReader(blocks(), length, size, speech_probabilities)
+
+
+def _speech_from(speech: list[Span], position: int) -> list[Span]:
+    return [Span(max(start, position), end) for start, end in speech if end > position]
+
+
+def _start_for(speech: list[Span], position: int) -> int:
+    """Returns where a window with this speech starts, if the audio before the position has been transcribed."""
+    if speech[0].start - position > MAX_EDGE_SILENCE:
+        return speech[0].start - MARGIN
+    return position
 
 
 def _speech_spans(probabilities: Samples, offset: int, length: int) -> list[Span]:

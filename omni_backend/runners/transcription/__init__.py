@@ -1,0 +1,1 @@
+"""Holds what the families that transcribe speech share."""
