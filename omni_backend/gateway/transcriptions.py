@@ -1,17 +1,20 @@
 """Serves /v1/audio/transcriptions and /v1/audio/translations."""
 
 import html
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from typing import Literal
 
 from fastapi import APIRouter, Request
 from starlette.responses import PlainTextResponse, Response
 
+from omni_backend.errors import warn, warnings_so_far
 from omni_backend.gateway import wire
-from omni_backend.gateway.backend import Backend, Task, Triton
+from omni_backend.gateway.backend import Backend, Events, Task, Triton
 from omni_backend.gateway.errors import bad
 from omni_backend.gateway.fields import Json, ignored, no_effect, refused
 from omni_backend.gateway.further_outputs import outputs_field, with_headers
+from omni_client import Result
 
 router = APIRouter()
 _NO_DIARIZATION = refused("no model here tells speakers apart")
@@ -45,10 +48,10 @@ class TranscriptionBody(wire.Body):
         **dict.fromkeys(("known_speaker_names", "known_speaker_references"), _NO_DIARIZATION),
         "include": no_effect("only verbose_json has scores, for its segments"),
         **dict.fromkeys(("keywords", "hotwords"), no_effect("put them in the prompt")),
-        **dict.fromkeys(_SAMPLING_FIELDS, no_effect("Whisper is decoded in its own way, with only a temperature")),
+        **dict.fromkeys(_SAMPLING_FIELDS, no_effect("a transcript is decoded with only a temperature")),
         "n": refused("a recording has one transcript", 1, "1"),
         "languages": no_effect("give one language, or none"),
-        "to_language": refused("Whisper translates only into English, at /v1/audio/translations", "en"),
+        "to_language": refused("a model translates only into English, at /v1/audio/translations", "en"),
     }
 
 
@@ -88,38 +91,40 @@ async def _transcribe(request: Request, triton: Backend, task: str) -> Response:
     body, recording = await _read_body(request)
     response_format = body.response_format
     model = await triton.choose(body.model, "speech", tasks=[Task.TRANSCRIBE])
+    if body.stream and response_format in ("srt", "vtt"):
+        warn("response_format", "has no effect: a stream has events; with verbose_json, the last has the segments")
+        response_format = "json"
     timestamps = None
     if response_format not in ("json", "text"):
         timestamps = "word" if "word" in body.timestamp_granularities else "segment"
-    result = await triton.answer(
-        model,
-        "",
-        "file",
-        audio=[recording],
-        transcribe=True,
-        translate=task == "translate",
-        language=body.language,
-        timestamps=timestamps,
-        transcription_prompt=body.prompt,
-        transcription_temperature=body.temperature,
+    parameters = {
+        "audio": [recording],
+        "transcribe": True,
+        "translate": task == "translate",
+        "language": body.language,
+        "timestamps": timestamps,
+        "transcription_prompt": body.prompt,
+        "transcription_temperature": body.temperature,
         **body.parameters(),
-    )
+    }
+
+    def fields_of(text: str, result: Result) -> Json:
+        if response_format != "verbose_json":
+            return {"text": text}
+        stats = result.stats or {}
+        details = {name: stats[name] for name in ("language", "duration", "segments", "words") if name in stats}
+        return {"text": text, "task": task, **details}
+
+    if body.stream:
+        events = _server_events(triton.events(model, "", "file", **parameters), fields_of)
+        return with_headers(await wire.server_sent(events, done=True, named=False), warnings_so_far())
+
+    result = await triton.answer(model, "", "file", **parameters)
     text = result.transcript or ""
     stats = result.stats or {}
     warnings = stats.get("warnings", [])
-
-    async def events() -> AsyncGenerator[Json, None]:
-        yield {"type": "transcript.text.delta", "delta": text}
-        yield {"type": "transcript.text.done", "text": text, **outputs_field(result)}
-
-    if body.stream:
-        return with_headers(await wire.server_sent(events()), warnings)
     if response_format in ("json", "verbose_json"):
-        fields: Json = {"text": text}
-        if response_format == "verbose_json":
-            fields["task"] = task
-            fields |= {name: stats[name] for name in ("language", "duration", "segments", "words") if name in stats}
-        return with_headers(wire.as_json(fields | outputs_field(result)), warnings)
+        return with_headers(wire.as_json(fields_of(text, result) | outputs_field(result)), warnings)
     if response_format == "text":
         content = f"{text}\n"
     elif response_format == "srt":
@@ -127,6 +132,40 @@ async def _transcribe(request: Request, triton: Backend, task: str) -> Response:
     else:
         content = _vtt(stats.get("segments", []))
     return with_headers(PlainTextResponse(content), warnings, result)
+
+
+async def transcript_deltas(results: Events) -> AsyncGenerator[tuple[str, Result], None]:
+    """Yields each response of a streamed transcription, with the text that it adds."""
+    characters = 0
+    async with aclosing(results):
+        async for result in results:
+            # An exported model that lacks the output `transcript_delta` gives only the whole transcript.
+            delta = result.transcript_delta or (result.transcript or "")[characters:]
+            characters += len(delta)
+            yield delta, result
+
+
+def extra_fields(result: Result) -> Json:
+    """Returns the fields that a transcript's last event has beyond OpenAI's: further outputs, and warnings."""
+    warnings = (result.stats or {}).get("warnings")
+    return outputs_field(result) | ({"warnings": warnings} if warnings else {})
+
+
+async def _server_events(results: Events, fields_of: Callable[[str, Result], Json]) -> AsyncGenerator[Json, None]:
+    """Yields OpenAI's events. Each also has `choices`, from which vLLM's clients read a streamed transcript."""
+    text = ""
+    async with aclosing(transcript_deltas(results)) as deltas:
+        async for delta, result in deltas:
+            text += delta
+            if delta:
+                yield {"type": "transcript.text.delta", "delta": delta, "choices": _choices(delta, None)}
+            if result.stats is not None:
+                fields = fields_of(text, result) | extra_fields(result)
+                yield {"type": "transcript.text.done", **fields, "choices": _choices("", "stop")}
+
+
+def _choices(text: str, finish_reason: str | None) -> list[Json]:
+    return [{"delta": {"content": text}, "finish_reason": finish_reason}]
 
 
 def _srt(segments: list[Json]) -> str:

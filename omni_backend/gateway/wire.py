@@ -249,11 +249,13 @@ async def streamed(parts: AsyncGenerator[bytes, None], media_type: str) -> Respo
     return _Streamed(all_parts(), parts, media_type)
 
 
-async def server_sent(events: AsyncGenerator[dict[str, Any] | None, None], done: bool = False) -> Response:
+async def server_sent(
+    events: AsyncGenerator[dict[str, Any] | None, None], done: bool = False, named: bool = True
+) -> Response:
     """Streams server-sent events, and then `[DONE]` if `done` is set.
 
     An event of None sends only the response's headers, to show that the work has started. An error after the first
-    event is sent as an event.
+    event is sent as an event. With `named`, an event's `type` is also sent as its name.
     """
 
     async def lines() -> AsyncGenerator[bytes, None]:
@@ -265,7 +267,7 @@ async def server_sent(events: AsyncGenerator[dict[str, Any] | None, None], done:
                     if not event:
                         yield b""
                         continue
-                    name = f"event: {event['type']}\n" if "type" in event else ""
+                    name = f"event: {event['type']}\n" if named and "type" in event else ""
                     yield f"{name}data: {json.dumps(event)}\n\n".encode()
         except ApiError as error:
             if not started:

@@ -11,7 +11,7 @@ import soxr
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
-from tests.support.sound import audio_file
+from tests.support.sound import audio_file, words_in
 from tests.support.templates import TOOLS
 
 validate = TypeAdapter(RealtimeServerEvent).validate_python
@@ -105,6 +105,16 @@ def test_turns_that_end_during_an_answer_are_all_kept(api, spoken):
         events = until(line, "error")
         assert events[-1].error.code == "conversation_already_has_active_response"
         assert [event.type for event in events].count("input_audio_buffer.committed") == 2
+
+
+def test_a_transcription_session_gives_each_turns_transcript_and_no_response(api, spoken):
+    silence = np.zeros(18_000, np.int16)
+    with api.realtime.connect(model="speech", extra_query={"intent": "transcription"}) as line:
+        speak(line, np.concatenate([silence, spoken, silence, spoken, silence]))
+        events = until(line, "conversation.item.done") + until(line, "conversation.item.done")
+    transcripts = [event.transcript for event in events if event.type.endswith("transcription.completed")]
+    assert [words_in(text) for text in transcripts] == [words_in("What is the capital of France?")] * 2
+    assert "".join(event.delta for event in events if event.type.endswith(".delta")) == "".join(transcripts)
 
 
 def test_mistakes_are_error_events_and_the_session_goes_on(api):

@@ -25,7 +25,7 @@ from omni_backend.gateway import (
     videos,
 )
 from omni_backend.gateway.errors import from_validation
-from omni_backend.gateway.realtime import events, turns
+from omni_backend.gateway.realtime import beta, events, turns
 
 OPENAI = {
     "chat.completion_create_params:CompletionCreateParamsStreaming": chat.ChatBody,
@@ -71,6 +71,9 @@ OPENAI = {
     "realtime:RealtimeResponseCreateParamsParam": events.ResponseSettings,
     "realtime:RealtimeAudioConfigInputParam": events.AudioIn,
     "realtime:RealtimeAudioConfigOutputParam": events.AudioOut,
+    "realtime:RealtimeTranscriptionSessionCreateRequestParam": events.TranscriptionSettings,
+    "realtime:RealtimeTranscriptionSessionAudioInputParam": events.AudioIn,
+    "beta.realtime.transcription_session_update_param:Session": beta.BetaSettings,
     "realtime:AudioTranscriptionParam": events.Transcription,
     "realtime:RealtimeFunctionToolParam": tools.Tool,
     **{

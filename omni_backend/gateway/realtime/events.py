@@ -21,6 +21,8 @@ _REQUIRED_ITEM_FIELDS = {
     "function_call_output": ("call_id",),
 }
 _REPLACED_WHOLE = ("format", "tool_choice", "truncation")  # an update does not merge into these objects
+NO_SCORES = no_effect("a transcript has no scores")
+NOT_FILTERED = no_effect("input audio is not filtered")
 
 
 class AudioFormat(StrictModel):
@@ -41,7 +43,7 @@ class AudioFormat(StrictModel):
 
 
 class Transcription(StrictModel):
-    model: str | None = None  # the pipeline's own model transcribes, whichever is named here
+    model: str | None = None  # In a conversation, the pipeline's own model transcribes, whichever is named here.
     language: str | None = None
     prompt: str | None = None
 
@@ -50,13 +52,18 @@ class Transcription(StrictModel):
         "languages": no_effect("give one language, or none"),
     }
 
+    @property
+    def parameters(self) -> Json:
+        """Returns these settings as the parameters of Triton's model."""
+        return {"language": self.language, "transcription_prompt": self.prompt}
+
 
 class AudioIn(StrictModel):
     format: AudioFormat = AudioFormat(rate=RATE)
     transcription: Transcription = Transcription()
     turn_detection: TurnDetection | Literal[False] = TurnDetection()
 
-    UNUSED = {"noise_reduction": no_effect("input audio is not filtered")}
+    UNUSED = {"noise_reduction": NOT_FILTERED}
 
     @model_validator(mode="wrap")
     @classmethod
@@ -65,6 +72,10 @@ class AudioIn(StrictModel):
         if isinstance(fields, dict) and "turn_detection" in fields and fields["turn_detection"] is None:
             fields = fields | {"turn_detection": False}
         return validate(fields)
+
+    def to_json(self) -> Json:
+        detection = self.turn_detection.to_json() if self.turn_detection else None
+        return self.model_dump(exclude_none=True) | {"turn_detection": detection}
 
 
 class AudioOut(StrictModel):
@@ -137,7 +148,7 @@ class Settings(StrictModel, Tools, wire.GraphOptions):
 
     UNUSED = {
         **ignored("tracing", "id", "object"),
-        "include": no_effect("a transcript has no scores"),
+        "include": NO_SCORES,
         "prompt": refused(f"{wire.NO_STORE}; give instructions"),
     }
 
@@ -151,10 +162,24 @@ class ResponseSettings(Settings):
     )
 
 
+class TranscriptionAudio(StrictModel):
+    input: AudioIn = AudioIn()
+
+
+class TranscriptionSettings(StrictModel, wire.GraphOptions):
+    """Holds the settings of a session that only transcribes."""
+
+    type: Literal["transcription"] = "transcription"
+    audio: TranscriptionAudio = TranscriptionAudio()
+
+    UNUSED = ignored("id", "object") | {"include": NO_SCORES}
+
+
 S = TypeVar("S", bound=Settings)
+M = TypeVar("M", bound=StrictModel)
 
 
-def updated(settings: Settings, changes: Json, settings_class: type[S]) -> S:
+def updated(settings: StrictModel, changes: Json, settings_class: type[M]) -> M:
     """Returns the settings with the changes merged in, object by object, and validated as `settings_class`."""
 
     def merge(key: str, old: Any, new: Any) -> Any:
@@ -171,6 +196,11 @@ class _Event(StrictModel):
 
 class SessionUpdate(_Event):
     type: Literal["session.update"]
+    session: dict[str, Any]
+
+
+class TranscriptionSessionUpdate(_Event):
+    type: Literal["transcription_session.update"]
     session: dict[str, Any]
 
 
@@ -211,5 +241,15 @@ class ResponseCancel(_Event):
     response_id: str | None = None
 
 
-Event = SessionUpdate | Append | BufferEvent | ItemCreate | ItemEvent | Truncate | ResponseCreate | ResponseCancel
+Event = (
+    SessionUpdate
+    | TranscriptionSessionUpdate
+    | Append
+    | BufferEvent
+    | ItemCreate
+    | ItemEvent
+    | Truncate
+    | ResponseCreate
+    | ResponseCancel
+)
 parse_event = TypeAdapter[Event](Annotated[Event, Field(discriminator="type")]).validate_python
