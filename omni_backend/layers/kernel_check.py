@@ -16,7 +16,7 @@ from omni_backend.attention.metadata import AttentionMetadata, Ints, KVMode, Seq
 from omni_backend.attention.registry import fast_backends
 from omni_backend.attention.torch_backend import TorchAttention
 from omni_backend.kv.layout import Layout, pages_for
-from omni_backend.layers import recurrent_check
+from omni_backend.layers import recurrent_check, streaming_conv_check
 from omni_backend.layers.kernel_uses import KernelUses, RopeUse
 from omni_backend.ops.dense_attention import cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement, upload
@@ -186,6 +186,9 @@ class _Trial:
 
     def sigmoid_gate(self, ops: Ops) -> Iterator[Tensor]:
         return recurrent_check.sigmoid_gate(self._uses, ops, self._random)
+
+    def streaming_conv(self, ops: Ops) -> Iterator[Tensor]:
+        return streaming_conv_check.streaming_conv(self._uses, ops, self._random)
 
     def add(self, ops: Ops) -> Iterator[Tensor]:
         yield ops.add(self._random(TOKENS, WIDTH), self._random(TOKENS, WIDTH))

@@ -79,6 +79,14 @@ class SigmoidGateUse(NamedTuple):
     adds: bool
 
 
+class StreamingConvUse(NamedTuple):
+    channels: int
+    outputs: int
+    taps: int
+    dilation: int
+    has_snake: bool
+
+
 @dataclass
 class KernelUses:
     """Each layer adds its own sizes on this rank when it is built."""
@@ -93,6 +101,7 @@ class KernelUses:
     delta_nets: set[DeltaNetUse] = field(default_factory=set)
     gated_norms: set[int] = field(default_factory=set)  # head sizes
     sigmoid_gates: set[SigmoidGateUse] = field(default_factory=set)
+    streaming_convs: set[StreamingConvUse] = field(default_factory=set)
     experts: set[ExpertsUse] = field(default_factory=set)
     scaled_linears: set[ScaledLinearUse] = field(default_factory=set)
     grouped_linears: set[GroupedLinearUse] = field(default_factory=set)
@@ -109,6 +118,7 @@ class KernelUses:
             "gated_delta_rule": self.delta_nets,
             "gated_rms_norm": self.gated_norms,
             "sigmoid_gate": self.sigmoid_gates,
+            "streaming_conv": self.streaming_convs,
             "experts": self.experts,
             "scaled_linear": self.scaled_linears,
             "grouped_linear": self.grouped_linears,

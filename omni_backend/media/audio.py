@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import groupby
 
 import av
@@ -120,24 +121,48 @@ def _mono(field: str, frame: av.AudioFrame) -> Samples:
 
 
 def at_speed(samples: Samples, rate: int, speed: float) -> Samples:
-    """Changes the speed of the samples, and keeps their pitch."""
-    if speed == 1 or not len(samples):
-        return samples
-    graph = av.filter.Graph()
-    padded = np.pad(samples, (0, rate // 4))[None]  # the filter never outputs its last windows
-    source = graph.add_abuffer(format="flt", sample_rate=rate, layout="mono")
-    # One atempo filter covers only speeds from 0.5 to 2 without skipping samples, so two are chained.
-    tempo_filters = [graph.add("atempo", str(speed**0.5)) for _ in range(2)]
-    graph.link_nodes(source, *tempo_filters, graph.add("abuffersink")).configure()
-    frame = av.AudioFrame.from_ndarray(padded.astype(np.float32), "flt", "mono")
-    frame.sample_rate = rate
-    graph.push(frame)
-    graph.push(None)
-    parts = []
-    with suppress(av.EOFError):
-        while True:
-            parts.append(graph.pull().to_ndarray()[0])
-    return np.concatenate(parts)[: round(len(samples) / speed)]
+    return SpeedChanger(rate, speed).push(samples, last=True)
+
+
+class SpeedChanger:
+    """Changes the speed of a stream of samples, and keeps their pitch."""
+
+    def __init__(self, rate: int, speed: float) -> None:
+        self._rate = rate
+        self._speed = speed
+        self._pushed = 0
+        self._pulled = 0
+        self._ready = np.zeros(0, np.float32)  # filtered, and not yet returned
+
+    def push(self, samples: Samples, last: bool) -> Samples:
+        """Returns the samples that are ready. The filter holds some back until more follow, or until the `last`."""
+        self._pushed += len(samples)
+        if self._speed == 1 or not self._pushed:
+            return samples
+        if last:
+            samples = np.pad(samples, (0, self._rate // 4))  # the filter never outputs its last windows
+        if len(samples):
+            frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), "flt", "mono")
+            frame.sample_rate = self._rate
+            self._graph.push(frame)
+        if last:
+            self._graph.push(None)
+        parts = [self._ready]
+        with suppress(av.EOFError, av.BlockingIOError):
+            while True:
+                parts.append(self._graph.pull().to_ndarray()[0])
+        due, self._ready = np.split(np.concatenate(parts), [round(self._pushed / self._speed) - self._pulled])
+        self._pulled += len(due)
+        return due
+
+    @cached_property
+    def _graph(self) -> av.filter.Graph:
+        graph = av.filter.Graph()
+        source = graph.add_abuffer(format="flt", sample_rate=self._rate, layout="mono")
+        # One atempo filter covers only speeds from 0.5 to 2 without skipping samples, so two are chained.
+        tempo_filters = [graph.add("atempo", str(self._speed**0.5)) for _ in range(2)]
+        graph.link_nodes(source, *tempo_filters, graph.add("abuffersink")).configure()
+        return graph
 
 
 def to_pcm(samples: Samples) -> bytes:

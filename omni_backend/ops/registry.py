@@ -20,6 +20,7 @@ from omni_backend.ops import (
     plain,
     recurrent,
     sampling,
+    streaming_conv,
 )
 from omni_backend.ops.dense_attention import DenseAttention, cudnn_attention, dense_kernels
 from omni_backend.ops.device import Placement
@@ -37,6 +38,7 @@ KERNELS = {
     "gated_delta_rule": "omni_backend.ops.kernels.delta_rule:gated_delta_rule",
     "gated_rms_norm": "omni_backend.ops.kernels.gates:gated_rms_norm",
     "sigmoid_gate": "omni_backend.ops.kernels.gates:sigmoid_gate",
+    "streaming_conv": "omni_backend.ops.kernels.streaming_conv:streaming_conv",
     "experts": "omni_backend.ops.kernels.experts:experts",
     "scaled_linear": "omni_backend.ops.kernels.fp8:scaled_linear",
     "grouped_linear": "omni_backend.ops.kernels.grouped:grouped_linear",
@@ -54,6 +56,7 @@ NATIVE_OPS = (
     "gated_delta_rule",
     "gated_rms_norm",
     "sigmoid_gate",
+    "streaming_conv",
     "joint_attention",
     "linear",
     "add_linear",
@@ -78,6 +81,7 @@ class Ops:
     gated_delta_rule: Callable[..., Tensor] = recurrent.gated_delta_rule
     gated_rms_norm: Callable[..., Tensor] = gates.gated_rms_norm
     sigmoid_gate: Callable[..., Tensor] = gates.sigmoid_gate
+    streaming_conv: Callable[..., Tensor] = streaming_conv.streaming_conv
     joint_attention: Callable[..., Tensor] = joint_attention.joint_attention
     pack: Callable[[matrix.Matrix], matrix.Matrix] = matrix.pack
     linear: Callable[..., Tensor] = matrix.linear
@@ -94,7 +98,7 @@ class Ops:
 def choose_ops(placement: Placement, head_dim: int, left_out: Collection[str] = ()) -> Ops:
     """Returns the ops for a placement. The GPU's kernels that `left_out` names are replaced by plain ops."""
     if placement.uses_native:
-        native = resolve_name("omni_backend.ops.native.recurrent_ops:NativeRecurrentOps")(placement.threads)
+        native = resolve_name("omni_backend.ops.native.conv_ops:NativeConvOps")(placement.threads)
         methods = {op: getattr(native, op) for op in NATIVE_OPS}
         return Ops(**methods, pack=native.pack, native=native)
     if not placement.uses_triton:

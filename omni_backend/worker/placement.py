@@ -47,7 +47,7 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
         raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; int4 runs anywhere")
     threads = config.cpu_threads or max(cores() // (config.num_replicas * config.parallel.ranks), 1)
     role = pipeline.role(stage)
-    uses_our_layers = role.paged or role in (Role.DRAW, Role.EMBED)
+    uses_our_layers = role.paged or role in (Role.DRAW, Role.EMBED, Role.VOCODE)
     kernels = _choose_kernels(config, role, device, dtype) if uses_our_layers else "torch"
     if config.cpu_offload and device.type == "cpu":
         raise StartError("cpu_offload: has no effect on a CPU")

@@ -119,6 +119,8 @@ def held_before_loading(gpu: int) -> int:
 
 
 def capture_graphs(runner: Runner[Any], cache: KVCache, role: Role, limits: Limits) -> None:
+    if role is Role.VOCODE:
+        runner.capture(cache, limits)
     model_runner = runner.spec.model_runner
     if model_runner is None or not runner.spec.kv_layers:
         return

@@ -161,6 +161,24 @@ class Linear(NamedTuple):
     tiles: Floats  # scratch for `x`, with its rows rounded up to whole tiles
 
 
+class StreamingConv(NamedTuple):
+    tokens: int  # the rows of all sequences
+    out: Array
+    x: Array
+    past: Array  # a row for each sequence, with all its earlier rows
+    residual: Array
+    matrix: Panels
+    snake: Floats
+    rows: int  # of each sequence
+    channels: int
+    dilation: int
+    in_pairs: int  # the scratch memory holds bfloat16, for the CPU's dot-product instruction
+    block_sequences: int
+    block_rows: int  # a whole number of tiles
+    prefetch_bytes: int  # of the next panel, in each step of a tile
+    scratch: Floats  # a block for each thread, with the rows before it
+
+
 class AddLora(NamedTuple):
     tokens: int
     y: Array
@@ -314,6 +332,7 @@ KERNEL_ARGUMENTS = (
     AddLora,
     Attention,
     CausalConv,
+    StreamingConv,
     GatedDeltaRule,
     GatedRmsNorm,
     SigmoidGate,

@@ -26,6 +26,7 @@ from omni_backend.ops.native.kernels import (
     recurrent,
     rope,
     sample,
+    streaming_conv,
 )
 from omni_backend.ops.native.kernels.language import OPTIONS, TARGET, jit, numba_type
 from omni_backend.ops.native.kernels.team import Worker, run_program
@@ -42,6 +43,7 @@ KERNELS = (
     attention.attention,
     recurrent.causal_conv,
     recurrent.gated_delta_rule,
+    streaming_conv.streaming_conv,
     gates.gated_rms_norm,
     gates.sigmoid_gate,
     experts.experts,
