@@ -75,7 +75,15 @@ class Detach(_Message, frozen=True):
     id: str
 
 
-Command = Add | Abort | Detach | Extend | Release
+class Feed(_Message, frozen=True):
+    """Gives a request that was added with `text_follows` more of its text."""
+
+    id: str
+    text: str
+    last: bool = False
+
+
+Command = Add | Abort | Detach | Extend | Feed | Release
 
 
 class Stats(Struct):
@@ -250,6 +258,14 @@ class Opened(_Message, frozen=True):
     address: bytes
 
 
+class Starved(_Message, frozen=True):
+    """Says that a request has waited a while for more of its client's text, and should give up its place."""
+
+    id: str
+    characters: int  # how much of the text the stage has
+    chunks: int  # how many chunks it has made for the next stage
+
+
 class Retry(Enum):
     LOST = "lost"
     PREEMPTED = "preempted"
@@ -271,7 +287,7 @@ class Failed(_Message, frozen=True):
         return RequestError(self.code, self.message, self.details)
 
 
-Event = Output | Handoff | Accepted | Opened | Failed
+Event = Output | Handoff | Accepted | Opened | Starved | Failed
 
 
 class Commands(_Message, frozen=True):

@@ -165,6 +165,10 @@ class Query(Struct, frozen=True, omit_defaults=True):
                 stages[stage] = replace(own, params=change(own.params))
         return replace(query, for_graph=replace(self.for_graph, stages=stages))
 
+    @property
+    def is_verbatim(self) -> bool:
+        return isinstance(self.params, SpeechParams) and self.params.verbatim and self.admin is None
+
     def without_files(self, kind: str) -> "Query":
         """Returns the query without its images, its videos or its audio."""
         field = {"image": "images", "video": "videos", "audio": "audio"}[kind]
@@ -532,8 +536,8 @@ def _check_speech(params: SpeechParams, messages: Sequence[Message], session: st
         _refuse_non_default(params, _FOR_TRANSCRIPTION, "needs transcribe")
     if params.verbatim or params.transcribe:
         _refuse_non_default(params, _FOR_ANSWERS, "cannot go with verbatim or transcribe")
-    if params.verbatim and (params.transcribe or session or "audio" not in params.modalities):
-        raise FieldError("verbatim", "cannot go with transcribe, a session_id, or modalities without audio")
+    if params.verbatim and (params.transcribe or "audio" not in params.modalities):
+        raise FieldError("verbatim", "cannot go with transcribe, or with modalities without audio")
     if params.verbatim and (len(messages) > 1 or first.files):
         raise FieldError("verbatim", "speaks text_input, and takes no chat, image, video or audio")
     if params.verbatim and len(first.content) > MAX_VERBATIM_CHARACTERS:

@@ -14,8 +14,10 @@ from typing import Any
 from msgspec import structs
 
 from omni_backend import metrics
+from omni_backend.config.roles import TEXT_TO_SPEECH_ROLES
 from omni_backend.config.settings import TransferConfig
 from omni_backend.engine.handoff import pages_to_read, state_pages, ticket_sequences
+from omni_backend.engine.text_inbox import TextInbox
 from omni_backend.errors import Code, RequestError, as_request_error
 from omni_backend.executor.interface import Identity
 from omni_backend.executor.result import Deferred, Render, Result
@@ -29,6 +31,7 @@ from omni_backend.messages import (
     Event,
     Extend,
     Failed,
+    Feed,
     Handoff,
     Opened,
     Output,
@@ -36,6 +39,7 @@ from omni_backend.messages import (
     Release,
     Report,
     Retry,
+    Starved,
     Stats,
 )
 from omni_backend.scheduler.output import ScheduledRequest
@@ -53,6 +57,7 @@ from omni_backend.transfer.turns import URGENT_SECONDS, CpuTurns
 log = logging.getLogger(__name__)
 
 NEW_STREAM_DELAY_STEPS = 4  # A new real-time request is delayed by this many steps for each other request in the stage.
+_HELD_UP = (State.WAITING, State.READY, State.PREEMPTED, State.BLOCKED)  # by this stage's limits, or the next one's
 
 
 @dataclass(eq=False, kw_only=True)
@@ -63,6 +68,7 @@ class Entry(Request):
     add: Add
     accepted_at: float
     task: Any = None  # a `runners.base.Intake`, if the request's input is a chunk stream
+    text: TextInbox | None = None  # set if its chunks are the client's text
     stats: Stats = field(default_factory=Stats)
     started: bool = False
     is_playing: bool = False  # its client has received audio, and is assumed to be playing it
@@ -154,6 +160,8 @@ class StageCore:
                 self._update_stream(self.scheduler.requests.get(command.id), now)
             case Extend():
                 self.holds.renew(command.transfer_id, now)
+            case Feed():
+                self._receive_text(command, now)
             case Release():
                 self.holds.release(command.transfer_id)
                 self._start_loads(now)
@@ -177,6 +185,8 @@ class StageCore:
             return None
         if add.source is not None:
             self.inboxes.open(add.id, add.source, now)
+        if add.text_follows:
+            entry.text = TextInbox()
         if add.streams:
             self.outboxes.open(add.id, caller)
             self._post(caller, Opened(add.id, self._channel.address))
@@ -198,8 +208,7 @@ class StageCore:
             self.fail(entry, error, now)
         else:
             entry.task = task
-            if job.is_real_time and not entry.add.spoken:  # a retried request's client is playing already
-                entry.due += self._new_stream_delay()
+            self._set_first_deadline(entry, now)
             self._update_stream(entry, now)
             self._start_loads(now)
 
@@ -324,7 +333,7 @@ class StageCore:
                 self.fail(entry, result.error, now)
             elif result.done or result.then:
                 self._end_job(entry, result, now)
-            elif entry.add.streams or entry.add.source is not None:
+            elif entry.add.streams or entry.add.takes_chunks:
                 self._update_stream(entry, now)
         self._start_loads(now)
         return deliveries
@@ -361,20 +370,24 @@ class StageCore:
 
     # Chunk streams.
 
-    def _new_stream_delay(self) -> float:
-        """Returns how long a new real-time request waits for the others. A late start is better than a gap in audio."""
-        others = len(self.scheduler.requests) - 1
-        return min(NEW_STREAM_DELAY_STEPS * self._usual_step * others, URGENT_SECONDS)
+    def _set_first_deadline(self, entry: Entry, now: float) -> None:
+        """Lets a new real-time request wait for the others. A late start is better than a gap in audio."""
+        if not entry.job.is_real_time:
+            return
+        entry.due = now
+        if not entry.add.spoken:  # a retried request's client is playing already
+            others = len(self.scheduler.requests) - 1
+            entry.due += min(NEW_STREAM_DELAY_STEPS * self._usual_step * others, URGENT_SECONDS)
 
     def _producers_to_pause(self, plan: SchedulerOutput[Entry], now: float) -> set[bytes]:
         """Returns the producers of this step's urgent requests.
 
-        A request is urgent if its output runs out soon, and before that of any request that waits for a chunk.
+        A request is urgent if its output runs out soon, and before that of any request that waits for a producer.
         """
         entries = self.scheduler.requests
         urgent_before = now + URGENT_SECONDS
         for entry in entries.values():
-            if entry.state is State.WAITING_FOR_CHUNK:
+            if entry.state is State.WAITING_FOR_CHUNK and entry.add.source is not None:
                 urgent_before = min(urgent_before, entry.due)
         producers = set()
         for scheduled in plan.scheduled:
@@ -387,7 +400,7 @@ class StageCore:
         """Feeds a request the chunks for its next step. Pauses it while it lacks input or its output buffer is full."""
         if entry is None or entry.task is None or entry.state is State.DRAINING or entry.outcome:
             return
-        takes_chunks = entry.add.source is not None
+        takes_chunks = entry.add.takes_chunks
         if takes_chunks and not entry.in_flight:
             try:
                 self._feed(entry)
@@ -404,13 +417,41 @@ class StageCore:
             self.scheduler.hold(entry, State.WAITING_FOR_CHUNK)
         else:
             self.scheduler.hold(entry, None)
+        if entry.text:
+            entry.text.note_waiting(entry.state is State.WAITING_FOR_CHUNK, now)
 
     def _feed(self, entry: Entry) -> None:
         while entry.task.needs_input:
-            chunk = self.inboxes.take(entry.id)
+            chunk = self._next_chunk(entry)
             if chunk is None:
                 return
-            self.scheduler.extend(entry, entry.task.feed(chunk.data, chunk.last))
+            self.scheduler.extend(entry, entry.task.feed(*chunk))
+
+    def _next_chunk(self, entry: Entry) -> tuple[bytes, bool] | None:
+        if entry.text:
+            return entry.text.take()
+        chunk = self.inboxes.take(entry.id)
+        return (chunk.data, chunk.last) if chunk else None
+
+    # Text that a client streams in.
+
+    def _receive_text(self, feed: Feed, now: float) -> None:
+        entry = self.scheduler.requests.get(feed.id)
+        if entry is None or entry.text is None:
+            return
+        entry.text.put(feed)
+        if entry.state is State.WAITING_FOR_CHUNK and not entry.started:
+            self._set_first_deadline(entry, now)  # The wait for its own client must not put it ahead of others.
+        self._update_stream(entry, now)
+
+    def _report_starved(self, now: float) -> None:
+        """Tells the callers which requests have waited too long for text. A caller may then withdraw the request."""
+        entries = self.scheduler.requests.values()
+        others_wait = any(entry.state in _HELD_UP for entry in entries)
+        for entry in entries:
+            # Under contention, only a request that is in the batch is in the way.
+            if entry.text and entry.text.is_starved(now, others_wait and entry.reservation is not None):
+                self._post(entry.caller, Starved(entry.id, entry.text.received, self.outboxes.made(entry.id)))
 
     # The handoff.
 
@@ -494,6 +535,8 @@ class StageCore:
         self._start_loads(now)
         self.imports.tick(now)
         self.inboxes.tick(now)
+        if self.identity.role in TEXT_TO_SPEECH_ROLES:
+            self._report_starved(now)
 
     def is_stuck_on_quarantine(self, now: float) -> bool:
         """Tells whether pages quarantined for hung reads leave no room for the next request.

@@ -12,7 +12,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from omni_backend import metrics
-from omni_backend.config.roles import CHUNKS, HANDOFFS
+from omni_backend.config.roles import CHUNKS, HANDOFFS, TEXT_TO_SPEECH_ROLES
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.engine.base_engine import BaseEngine
 from omni_backend.engine.core import Delivery, StageCore
@@ -252,7 +252,7 @@ class Engine(BaseEngine):
     def _complete(self, step: list[ScheduledRequest], results: list[Result], now: float) -> None:
         """Gives a step's results to the core, and sends or renders the outputs."""
         scheduler = self.core.scheduler
-        if self.core.inboxes:
+        if self.core.inboxes or self.core.identity.role in TEXT_TO_SPEECH_ROLES:
             for scheduled, result in zip(step, results, strict=True):
                 task = scheduler.requests[scheduled.request_id].task
                 task.needs_input = result.needs_input

@@ -82,6 +82,9 @@ class Conversations:
             if stored:
                 self.adopt(query.session, stored, now)
         self.expire(now)
+        only_interrupts = not (query.end_of_segment or any(message.size for message in query.messages))
+        if only_interrupts and query.session not in self._by_session:
+            return None
         if query.session not in self._by_session and len(self._by_session) >= self._capacity:
             cause = f"session_id: all of max_sessions, {self._capacity}, are in use"
             raise unavailable(cause, Reason.SESSIONS_FULL)

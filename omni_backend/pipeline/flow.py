@@ -11,7 +11,7 @@ from msgspec import structs
 
 from omni_backend.config.nodes import Node, Source
 from omni_backend.config.query import Query
-from omni_backend.config.roles import Role
+from omni_backend.config.roles import TEXT_TO_SPEECH_ROLES, Role
 from omni_backend.config.signature import PASSED
 from omni_backend.config.values import Value
 from omni_backend.errors import Code, ErrorDetails, Reason, RequestError, invalid
@@ -90,6 +90,14 @@ class Flow:
     def stages_to_come(self) -> set[int]:
         """Returns the stages of the chains that still wait for their inputs."""
         return {stage for output in self._outputs for leg in output.waiting for stage in leg.stages}
+
+    @property
+    def takes_streamed_text(self) -> bool:
+        """Tells whether a `verbatim` request can start before its text has ended: only a voice needs that text."""
+        voice, *other_legs = self.route.legs
+        outputs = (*self.route.main_outputs, *self.route.further_outputs.values())
+        returns_an_input = any(source.stage is None for source in outputs)
+        return voice.first.role in TEXT_TO_SPEECH_ROLES and not (other_legs or returns_an_input)
 
     def on_attempt(self, run: Run) -> None:
         """Notes that a run starts, or starts again."""

@@ -27,7 +27,7 @@ from omni_backend.errors import RequestError, as_request_error, cancelled, inval
 from omni_backend.host.threads import restarting_thread
 from omni_backend.messages import Command, Output, Reply, TextOutput
 from omni_backend.pipeline.adapters import Adapters
-from omni_backend.pipeline.conversations import Conversation, Conversations, SessionStore, Turn
+from omni_backend.pipeline.conversations import Conversation, Conversations, Turn
 from omni_backend.pipeline.replica_set import DOWN, DRAINING, UP
 from omni_backend.pipeline.replicas import ReplicaId, Replicas
 from omni_backend.pipeline.request_handler import (
@@ -41,7 +41,9 @@ from omni_backend.pipeline.request_handler import (
 )
 from omni_backend.pipeline.responses import strings
 from omni_backend.pipeline.router import Router
+from omni_backend.pipeline.session_store import FileSessionStore
 from omni_backend.pipeline.stage_client import StageClient, StageTransport
+from omni_backend.pipeline.utterances import INTERRUPTION, Segment, Utterances
 from omni_backend.pipeline.voices import Voices
 
 log = logging.getLogger(__name__)
@@ -121,6 +123,8 @@ class Frontend:
         )
         self._conversations = Conversations(pipeline.max_sessions, pipeline.session_timeout)
         self._voices = Voices(pipeline, self._admit, self._refuse)
+        self._utterances = Utterances(self._router, pipeline.max_sessions, pipeline.session_timeout)
+        self._speaking: dict[RequestHandler, str] = {}  # the session id of each utterance's request
         self._handlers: set[RequestHandler] = set()
         self._running_turns: dict[str, RequestHandler] = {}  # by session id
         self._health_checks: list[_HealthCheck] = []
@@ -143,6 +147,7 @@ class Frontend:
         requested_outputs: Collection[str] = (),
     ) -> None:
         """Takes a request, and returns at once. The client gets exactly one last response."""
+        self._utterances.last_request_at = time.monotonic()
         if not self.connected:
             self._connect()
         if tensors.get("health_check", [False])[0]:
@@ -225,18 +230,20 @@ class Frontend:
 
     # Passing conversations from one model instance to the next, during a reload.
 
-    def export_sessions(self, store: SessionStore | None) -> None:
+    def export_sessions(self, store: FileSessionStore | None) -> None:
         """Writes every conversation to the store, now and after each change. None stops that."""
         with self._lock:
             running_turns = [handler.turn for handler in self._running_turns.values() if handler.turn]
             self._conversations.mirror_to(store, running_turns)
+            self._utterances.receive_from(store)
 
     def import_sessions(
-        self, store: SessionStore | None, conversations: Iterable[tuple[str, Conversation]] = ()
+        self, store: FileSessionStore | None, conversations: Iterable[tuple[str, Conversation]] = ()
     ) -> None:
         """Takes over the `conversations`. From here on, an unknown session id is looked up in `store`, if given."""
         with self._lock:
             self._conversations.previous_store = store
+            self._utterances.to_older_instance = store
             for session, conversation in conversations:
                 self._conversations.adopt(session, conversation, time.monotonic())
 
@@ -247,6 +254,8 @@ class Frontend:
 
     def request_ended(self, handler: RequestHandler, outcome: str) -> None:
         self._handlers.remove(handler)
+        if session := self._speaking.pop(handler, None):
+            self._utterances.request_ended(session, handler.request, is_cancelled=outcome == "aborted")
         if handler.turn:
             del self._running_turns[handler.turn.session]
             keep_turn = outcome in ("completed", "aborted")
@@ -309,6 +318,9 @@ class Frontend:
     def _submit(
         self, query: Query, client: Client, trace: Trace | None, on_success: Callable[[], None] | None = None
     ) -> None:
+        if self._continues_utterance(query):  # This is no new work, so a draining server takes it too.
+            _acknowledge(client)
+            return
         # This model publishes its load before it reads the others' state. A process that drains the server or admits
         # a request also writes before it reads, so neither can miss the other.
         self._submitting = query.params.n
@@ -318,15 +330,21 @@ class Frontend:
                 raise unavailable(STOPPING)
             now = time.monotonic()
             turn = None
-            if query.session:
+            utterance_session = query.session if query.is_verbatim else None
+            if utterance_session:
+                query = replace(query, session="")  # An utterance is no turn, and has no history.
+            elif query.session:
                 turn = self._add_segment(query, now)
                 if turn is None:
-                    _send_stats(client, {})
+                    _acknowledge(client)
                     return
                 query = turn.query
             handler = RequestHandler(self, query, client, turn=turn, trace=trace, on_success=on_success)
             handler.request = self._router.submit(query, handler, now, self._coordinator.admitted_elsewhere())
             self._handlers.add(handler)
+            if utterance_session:
+                self._speaking[handler] = utterance_session
+                self._utterances.attach(utterance_session, handler.request)
             if turn:
                 self._conversations.begin(turn)
                 self._running_turns[turn.session] = handler
@@ -339,7 +357,30 @@ class Frontend:
         running = self._running_turns.get(query.session)
         if running and self._router.stop(running.request):
             running.interrupt()
+        self._add_to_utterance(query.session, INTERRUPTION, now)
         return self._conversations.add_segment(query, now)
+
+    def _continues_utterance(self, query: Query) -> bool:
+        """Gives a `verbatim` segment to its utterance. Returns False for any other request, and for a first segment."""
+        if not (query.session and query.is_verbatim):
+            return False
+        segment = Segment(query.messages[0].content, last=query.end_of_segment)
+        now = time.monotonic()
+        if self._add_to_utterance(query.session, segment, now):
+            return True
+        if not segment.last:
+            self._utterances.open(query.session, now)
+        elif not segment.text.strip():
+            raise invalid("text_input", "is empty")
+        return False
+
+    def _add_to_utterance(self, session: str, segment: Segment, now: float) -> bool:
+        is_taken = self._utterances.add_segment(session, segment, now)
+        if segment.interrupts:
+            for handler in [handler for handler, its_session in self._speaking.items() if its_session == session]:
+                if self._router.stop(handler.request):
+                    handler.interrupt()
+        return is_taken
 
     def _refuse(self, client: Client, request_id: str, error: RequestError) -> None:
         client.fail(cancelled() if client.cancelled() else error)
@@ -463,6 +504,9 @@ class Frontend:
                     self._coordinator.heartbeat()
                     heartbeat_at = now + HEARTBEAT_SECONDS / 2
                 self._conversations.expire(now)
+                for session, segment in self._utterances.forwarded_segments(now):
+                    self._add_to_utterance(session, segment, now)
+                self._utterances.expire(now)
                 self._router.tick(now)
                 if self._health_checks:
                     self._answer_health_checks()
@@ -484,6 +528,14 @@ def _safe_request_id(given: str) -> str:
     """Makes a client's request id safe for a log line, or makes up an id if the client gave none."""
     cleaned = re.sub(r"[^\w.:-]", "?", given[:MAX_REQUEST_ID_CHARACTERS], flags=re.ASCII)
     return cleaned or secrets.token_hex(12)
+
+
+def _acknowledge(client: Client) -> None:
+    """Answers a segment. A stream that has been cancelled must not get a last response at once."""
+    if client.cancelled():
+        client.fail(cancelled())
+    else:
+        _send_stats(client, {})
 
 
 def _send_stats(client: Client, stats: Mapping[str, Any]) -> None:

@@ -12,8 +12,9 @@ from typing import Any, Protocol
 
 from msgspec.structs import astuple, replace
 
+from omni_backend.config.chat import Message
 from omni_backend.config.nodes import Graph
-from omni_backend.config.query import Query
+from omni_backend.config.query import MAX_VERBATIM_CHARACTERS, Query
 from omni_backend.config.roles import CHUNKS
 from omni_backend.errors import Reason, RequestError, invalid, unavailable
 from omni_backend.messages import (
@@ -26,6 +27,7 @@ from omni_backend.messages import (
     Event,
     Extend,
     Failed,
+    Feed,
     FurtherOutputs,
     Handoff,
     Opened,
@@ -34,6 +36,7 @@ from omni_backend.messages import (
     Release,
     Reply,
     Retry,
+    Starved,
     Stats,
     Status,
     TextOutput,
@@ -74,6 +77,14 @@ class StageSpan:
     stats: Stats
 
 
+@dataclass
+class StreamedText:
+    """Holds all that a client has sent of a text in segments, since each new attempt needs it from its start."""
+
+    content: str = ""
+    ended: bool = False
+
+
 @dataclass(eq=False)
 class PipelineRequest:
     """Holds the router's state for one client's request."""
@@ -90,6 +101,7 @@ class PipelineRequest:
     # The checkpoint that first served the request, by stage. Its other outputs and its retries must use the same one.
     checkpoints: dict[int, str] = field(default_factory=dict)
     committed: bool = False  # whether the client has received text or audio, which cannot be taken back
+    text: StreamedText | None = None  # set if the text is not in `query`, and comes through `Router.add_text`
 
 
 @dataclass(eq=False)
@@ -109,6 +121,7 @@ class StageRequest:
     renew_at: float | None = None  # set while the router owns the handoff's ticket
     producer_left: bool = False  # whether the handoff's producer has since restarted or been reloaded
     producer_died: bool = False
+    starved: Starved | None = None  # set once its first stage has used up the streamed text, and waits for more
 
     # These fields last over all attempts.
     delivered: list[int] = field(default_factory=list)  # the tokens generated so far, from which a retry resumes
@@ -116,6 +129,7 @@ class StageRequest:
     transcribed: list[bytes] = field(default_factory=list)  # the `progress` of each part of a transcript so far
     deaths: int = 0
     lost_handoffs: int = 0
+    is_parked: bool = False  # whether its next attempt is held back until more of the streamed text has come
 
 
 class Router:
@@ -140,6 +154,7 @@ class Router:
         self._send = send
         self._new_id = new_id
         self.stage_requests: dict[str, StageRequest] = {}  # by the id of their current attempt
+        self._awaiting_text: list[PipelineRequest] = []  # those that start once their streamed text has ended
 
     def replica(self, replica_id: ReplicaId) -> Replica:
         return self._stages[replica_id.stage].members[replica_id.replica]
@@ -164,8 +179,13 @@ class Router:
     def submit(self, query: Query, handler: OutputHandler, now: float, elsewhere: int = 0) -> PipelineRequest:
         """Admits a request. If this raises RequestError, the request is refused and `handler` is never called.
 
-        `elsewhere` is how many outputs the pipeline's other routers have admitted.
+        `elsewhere` is how many outputs the pipeline's other routers have admitted. If the query has only the first
+        segment of a `verbatim` text, the others must follow through `add_text`.
         """
+        text = None
+        if query.is_verbatim and not query.end_of_segment:
+            text = StreamedText(query.messages[0].content)
+            query = _with_text(query, "")
         flow = Flow(self._routes, query)
         if error := self._error_if_gone(flow.stages):
             raise error
@@ -176,11 +196,33 @@ class Router:
         if elsewhere + self.admitted + query.params.n > capacity:
             raise unavailable("the queue is full; try again later, or raise max_queue_size", Reason.QUEUE_FULL)
         timeout = query.params.timeout or self._default_timeout
-        request = PipelineRequest(query, handler, arrival=now, timeout=timeout, flow=flow)
+        request = PipelineRequest(query, handler, arrival=now, timeout=timeout, flow=flow, text=text)
         self.admitted += query.params.n
-        self._start_runs(request)
+        if text and not flow.takes_streamed_text:
+            self._awaiting_text.append(request)
+        else:
+            self._start_runs(request)
         self._flush()
         return request
+
+    def add_text(self, request: PipelineRequest, segment: str, last: bool) -> None:
+        """Continues a request's streamed text."""
+        text = request.text
+        if request.ended or text is None or not (segment or last):
+            return
+        text.content += segment
+        text.ended = last
+        if len(text.content) > MAX_VERBATIM_CHARACTERS:
+            cause = f"the segments have over {MAX_VERBATIM_CHARACTERS} characters, which is the limit for verbatim"
+            self.fail(request, invalid("text_input", cause))
+        elif last and not text.content.strip():
+            self.fail(request, invalid("text_input", "is empty"))
+        elif request.stage_requests:
+            for stage_request in request.stage_requests:
+                self._feed(stage_request, segment, last)
+        elif last:
+            self._start_with_whole_text(request, text.content)
+        self._flush()
 
     def fail(self, request: PipelineRequest, error: RequestError) -> None:
         if self.stop(request):
@@ -222,6 +264,8 @@ class Router:
                 self._on_output(stage_request, stage, event, now)
                 if event.stats is None and isinstance(event.payload, TextOutput):
                     return  # This most frequent event frees no room, so there is nothing to flush.
+            case Starved():
+                self._on_starved(stage_request, event)
             case Failed():
                 self._on_failed(stage_request, stage, event)
         self._flush()
@@ -273,11 +317,14 @@ class Router:
 
     def tick(self, now: float) -> None:
         """Fails the requests that are past their deadline, and renews the leases of the router's tickets."""
+        for request in list(self._awaiting_text):
+            if now >= request.arrival + request.timeout:
+                self.fail(request, self._timeout_error(request, "before the text had ended"))
         for stage_request in list(self.stage_requests.values()):
             request = stage_request.request
             handoff = stage_request.handoff
             if now >= request.arrival + request.timeout:
-                self.fail(request, self._timeout_error(stage_request))
+                self.fail(request, self._timeout_error(request, self._whereabouts(stage_request)))
                 continue
             renewal_due = stage_request.renew_at is not None and now >= stage_request.renew_at
             if renewal_due and handoff and not request.ended:
@@ -340,6 +387,7 @@ class Router:
         if request.flow.runs:
             self._start_runs(request)
         self._deliver(request)
+        self._park_if_silent(stage_request)
 
     def _deliver(self, request: PipelineRequest) -> None:
         """Gives the handler what the flow has released, and finishes a request that has no run left."""
@@ -367,7 +415,50 @@ class Router:
         slowest = new if new.total_ms >= old.total_ms else old
         request.stats[name] = replace(slowest, cached_tokens=max(new.cached_tokens, old.cached_tokens))
 
+    # Text that the client streams in.
+
+    def _start_with_whole_text(self, request: PipelineRequest, text: str) -> None:
+        self._awaiting_text.remove(request)
+        request.text = None
+        request.query = _with_text(request.query, text)
+        self._start_flow(request)
+
+    def _feed(self, stage_request: StageRequest, text: str, last: bool) -> None:
+        """Sends text to the run's first stage. An attempt that is still queued gets all the text when it is sent."""
+        stage_request.starved = None
+        stage_request.is_parked = False
+        stage = stage_request.run.stages[0]
+        if stage in stage_request.sent:
+            self._send_if_up(stage_request.replica_ids[stage], Feed(stage_request.id, text, last))
+
+    def _on_starved(self, stage_request: StageRequest, event: Starved) -> None:
+        text = stage_request.request.text
+        assert text is not None
+        is_more_on_its_way = text.ended or len(text.content) > event.characters
+        if not is_more_on_its_way:
+            stage_request.starved = event
+            self._park_if_silent(stage_request)
+
+    def _park_if_silent(self, stage_request: StageRequest) -> None:
+        """Takes a starved run out of its stages, once the client has all its audio. It resumes as after a death."""
+        starved = stage_request.starved
+        if starved and stage_request.id in self.stage_requests and len(stage_request.spoken) >= starved.chunks:
+            stage_request.is_parked = True
+            self._restart(stage_request, death=False)
+
     # Attempts.
+
+    def _start_flow(self, request: PipelineRequest) -> None:
+        """Starts an admitted request with a new flow."""
+        try:
+            request.flow = Flow(self._routes, request.query)
+        except RequestError as error:
+            self.fail(request, error)
+            return
+        if gone := self._error_if_gone(request.flow.stages):
+            self.fail(request, gone)
+        else:
+            self._start_runs(request)
 
     def _start_runs(self, request: PipelineRequest) -> None:
         for run in request.flow.runs:
@@ -379,6 +470,8 @@ class Router:
     def _end(self, request: PipelineRequest) -> None:
         request.ended = True
         self.admitted -= request.query.params.n
+        if request in self._awaiting_text:
+            self._awaiting_text.remove(request)
         self._withdraw_all(request)
 
     def _withdraw_all(self, request: PipelineRequest) -> None:
@@ -395,6 +488,7 @@ class Router:
         stage_request.renew_at = None
         stage_request.producer_left = False
         stage_request.producer_died = False
+        stage_request.starved = None
         stage_request.sent = set()
         stage_request.replica_ids = {}
         stage_request.unfinished = set(stage_request.run.stages)
@@ -425,11 +519,7 @@ class Router:
         # repeat them.
         if not request.query.stream:
             request.handler.start_over()
-        request.flow = Flow(self._routes, request.query)
-        if error := self._error_if_gone(request.flow.stages):
-            self.fail(request, error)
-        else:
-            self._start_runs(request)
+        self._start_flow(request)
 
     def _withdraw(self, stage_request: StageRequest) -> None:
         """Removes the current attempt from every queue and stage, and releases its ticket."""
@@ -454,9 +544,15 @@ class Router:
                 return unavailable(f"stage {stage.name} {stage.gone}")
         return None
 
-    def _timeout_error(self, stage_request: StageRequest) -> RequestError:
+    def _whereabouts(self, stage_request: StageRequest) -> str:
+        text = stage_request.request.text
+        if text and not text.ended:
+            return "before the text had ended"
         stage = self._stages[min(stage_request.unfinished, default=stage_request.stage)]
-        message = f"timeout: {stage_request.request.timeout:g} s ran out in stage {stage.name}"
+        return f"in stage {stage.name}"
+
+    def _timeout_error(self, request: PipelineRequest, whereabouts: str) -> RequestError:
+        message = f"timeout: {request.timeout:g} s ran out {whereabouts}"
         if cause := self.why_not_ready():
             message += f"; {cause}"
         return unavailable(message, Reason.TIMEOUT)
@@ -472,6 +568,8 @@ class Router:
         query = with_recording_for(self._stages[stage].role, stage_request.run.query)
         if stage != stage_request.run.stages[0]:  # A later stage gets the prompt only as pages or chunks.
             query = without_prompt(query)
+        elif stage_request.request.text:
+            fields["text_follows"] = True
         if self._stages[stage].role.produces and stage + 1 in stage_request.run.stages:
             fields["transfer_id"] = self._new_id()
         self._unsent[stage][stage_request.id] = Add(
@@ -499,6 +597,8 @@ class Router:
         in_rollout = len({replica.checkpoint for replica in replicas.serving}) > 1
         for add in list(self._unsent[stage].values()):
             stage_request = self.stage_requests[add.id]
+            if stage_request.is_parked:
+                continue
             checkpoints = stage_request.request.checkpoints
             number = replicas.choose(
                 stage_request.run.query, self._fingerprints_for(stage, add), checkpoints.get(stage)
@@ -514,6 +614,9 @@ class Router:
             stage_request.replica_ids[stage] = replica_id
             stage_request.sent.add(stage)
             self._send(replica_id, self._unsent[stage].pop(add.id))
+            text = stage_request.request.text
+            if text and add.text_follows:
+                self._feed(stage_request, text.content, text.ended)
 
     def _fingerprints_for(self, stage: int, add: Add) -> set[str]:
         """Returns the fingerprints that are acceptable in a replica for this request. An empty set accepts any.
@@ -558,3 +661,7 @@ class Router:
     def _send_if_up(self, replica_id: ReplicaId, command: Command) -> None:
         if self.replica(replica_id).up:
             self._send(replica_id, command)
+
+
+def _with_text(query: Query, text: str) -> Query:
+    return replace(query, messages=(Message("user", text),))

@@ -1,13 +1,13 @@
 """The base class of text-to-speech runners.
 
-Such a stage receives text clause by clause, while the previous stage generates it. A step synthesizes one clause for
-each request in the batch.
+Such a stage receives text clause by clause, while the previous stage generates it. Or it gets a `verbatim` text, whole
+or in segments, and splits that into clauses itself. A step synthesizes one clause for each request in the batch.
 """
 
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from omni_backend.attention.cache import KVCache
@@ -19,29 +19,55 @@ from omni_backend.messages import Add, AudioOutput, Report
 from omni_backend.runners.base import Batch, Runner, RunnerSpec
 from omni_backend.scheduler.request import RequestSpec
 from omni_backend.text.clauses import Clauses
-from omni_backend.text.spoken_text import speakable, with_times
+from omni_backend.text.spoken_text import speakable, with_times, without_undecided_star
 
 MAX_UNREADABLE_SHARE = 0.5  # A verbatim request is refused if the voice cannot read more of its text than this.
+
+
+class VerbatimText:
+    """Turns a client's text into the clauses to speak. They do not depend on where its segments were cut."""
+
+    def __init__(self, config: StageConfig) -> None:
+        self._clauses = Clauses(config)
+        self._text = ""
+        self._pushed = 0  # how much of the rewritten text `_clauses` has
+        self._has_spoken = False
+
+    def push(self, segment: str, last: bool) -> list[str]:
+        self._text += segment
+        rewritten = with_times(self._text if last else without_undecided_star(self._text))
+        pieces = self._clauses.push(rewritten[self._pushed :], last)
+        self._pushed = len(rewritten)
+        clauses = [clause for clause in map(speakable, pieces) if clause]
+        self._has_spoken |= bool(clauses)
+        if last and not self._has_spoken:
+            return [""]  # The client gets an audio file even if there is nothing to say.
+        return clauses
 
 
 @dataclass
 class SpeechState:
     voice: Any
-    clauses: deque[str]  # received, and not yet synthesized
-    ended: bool  # whether the last clause has been received
     skip: int  # how many of the clauses still to come were synthesized by an earlier attempt
+    verbatim: VerbatimText | None = None  # set if the chunks are the client's segments, and not clauses
+    clauses: deque[str] = field(default_factory=deque)  # received, and not yet synthesized
+    ended: bool = False  # whether the last clause has been received
 
     @property
     def needs_input(self) -> bool:
         return not (self.clauses or self.ended)
 
     def feed(self, data: bytes, last: bool) -> Sequence[int]:
-        if data and self.skip:
-            self.skip -= 1
-        elif data:
-            self.clauses.append(data.decode())
-        self.ended = last
+        if self.verbatim:
+            self.add_clauses(self.verbatim.push(data.decode(), last), last)
+        else:
+            self.add_clauses([data.decode()] if data else [], last)
         return ()
+
+    def add_clauses(self, clauses: list[str], last: bool) -> None:
+        self.clauses += clauses[self.skip :]
+        self.skip = max(self.skip - len(clauses), 0)
+        self.ended = last
 
 
 class SpeechRunner(Runner[SpeechState]):
@@ -69,18 +95,16 @@ class SpeechRunner(Runner[SpeechState]):
         assert isinstance(add.query.params, SpeechParams)
         voice = self.voice(add.query.params)
         job = RequestSpec((), step_tokens=1)
-        already_spoken = len(add.spoken)
-        if add.source is not None:
-            return job, SpeechState(voice, clauses=deque(), ended=False, skip=already_spoken)
-        text = with_times(add.query.messages[0].content)
-        pieces = Clauses(self._config).push(text, last=True)
-        clauses = [clause for clause in map(speakable, pieces) if clause]
-        if not clauses:
-            clauses = [""]  # The client gets an audio file even if there is nothing to say.
-        share, cause = self.unreadable(voice, " ".join(clauses))
-        if share > MAX_UNREADABLE_SHARE:
-            raise invalid("text_input", cause)
-        return job, SpeechState(voice, clauses=deque(clauses[already_spoken:]), ended=True, skip=0)
+        task = SpeechState(voice, skip=len(add.spoken))
+        if add.text_follows:
+            task.verbatim = VerbatimText(self._config)
+        elif add.source is None:
+            clauses = VerbatimText(self._config).push(add.query.messages[0].content, last=True)
+            share, cause = self.unreadable(voice, " ".join(clauses))
+            if share > MAX_UNREADABLE_SHARE:
+                raise invalid("text_input", cause)
+            task.add_clauses(clauses, last=True)
+        return job, task
 
     def forward(self, batch: Batch[SpeechState], cache: KVCache) -> Sequence[AudioOutput | None]:
         return [self.speak(task.voice, task.clauses[0]) if task.clauses else None for _, task in batch]

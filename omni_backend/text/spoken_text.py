@@ -25,6 +25,11 @@ def with_times(text: str) -> str:
     return re.sub(r"(?<=[\w)]) \*(?= [\w(-]|$)|(?<=[\d)])\*(?=[\d(])", " \u00d7 ", text)
 
 
+def without_undecided_star(text: str) -> str:
+    """Cuts off a star at the end of an unfinished text, if what follows decides whether it is read as "times"."""
+    return re.sub(r"(?:(?<=[\w)] )|(?<=[\d)]))\*[ \n]?\Z", "", text)
+
+
 def speakable(clause: str) -> str:
     """Returns the words of a clause. It needs no other clause, so a mark whose partner is elsewhere goes too."""
     spoken = ""

@@ -60,6 +60,10 @@ class Outboxes:
         """Returns how many more chunks the stream can buffer."""
         return WINDOW - len(self._boxes[stream].chunks) if stream in self._boxes else WINDOW
 
+    def made(self, stream: str) -> int:
+        """Returns how many chunks the stream has had so far."""
+        return self._boxes[stream].made if stream in self._boxes else 0
+
     def wanted(self, consumer: bytes, want: Want) -> None:
         box = self._boxes.get(want.stream)
         if box is None:

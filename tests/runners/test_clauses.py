@@ -1,8 +1,11 @@
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_backend.config.settings import StageConfig
+from omni_backend.runners.speech import VerbatimText
 from omni_backend.text.clauses import MAX_WORD, Clauses
 
 
@@ -39,3 +42,25 @@ def test_the_cuts_do_not_depend_on_how_the_text_came_and_lose_nothing(parts):
     assert pieces == cut("".join(parts))
     assert "".join("".join(pieces).split()) == "".join("".join(parts).split())
     assert all(0 < len("".join(piece.split())) <= 41 * MAX_WORD for piece in pieces)
+
+
+MARKED_UP = [*"*** \n\n[]()3$", " * ", "a", "b ", ". ", "12.50", " million", "https://x.org/a", "](", "`", "\u3002"]
+
+
+@given(st.lists(st.sampled_from(MARKED_UP)).map("".join), st.data())
+def test_a_verbatim_text_gives_the_same_clauses_wherever_its_segments_are_cut(text, data):
+    config = StageConfig(first_chunk_size=2, chunk_size=3)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
+    streamed = VerbatimText(config)
+    clauses = []
+    for start, end in pairwise([0, *cuts, None]):
+        clauses += streamed.push(text[start:end], last=end is None)
+    assert clauses == VerbatimText(config).push(text, last=True)
+
+
+def test_a_clause_is_ready_with_the_character_after_it_and_a_star_waits_for_what_follows():
+    text = VerbatimText(StageConfig())
+    assert text.push("It is **very good.**", last=False) == []
+    assert text.push(" ", last=False) == ["It is very good."]
+    assert text.push("A *", last=False) + text.push("word* and 2*", last=False) == []
+    assert text.push("3", last=True) == ["A word and 2 \u00d7 3"]

@@ -50,8 +50,15 @@ def is_finished(query, written):
     return len(written) == (query.params.max_tokens or 0) or bool(stops and written[-1:] == [2])
 
 
+def is_read_aloud(query):
+    """Its text goes straight to a voice. The query's `voice` says so, and its `prompt` keeps the whole text."""
+    return query.is_verbatim and query.params.voice in ("speak", "synthesize")
+
+
 def expected(query, index):
     """What an undisturbed run gives."""
+    if is_read_aloud(query):
+        return []
     seqs = rows_of(query)
     tokens = list(seqs[0].tokens)
     while not is_finished(query, tokens[len(seqs[0].tokens) :]):
@@ -70,10 +77,22 @@ def expected_sounds(query, index, talks):
     """Every token but 0 is a chunk. A talker writes two codes after each, and stops at max_audio_tokens."""
     if not isinstance(query.params, SpeechParams):
         return []
+    if is_read_aloud(query):
+        return sounds_of_text(query, index)
     spoken = [token for token in expected(query, index) if token]
     if not talks:
         return [b"%d" % token for token in spoken]
     return talker_codes(spoken, query, index)
+
+
+def sounds_of_text(query, index):
+    """Each character gives one sound. A synthesizer's depends on all before it, and it stops at max_audio_tokens."""
+    if query.params.voice == "speak":
+        return [character.encode() for character in query.prompt]
+    seq = [0]
+    for character in query.prompt[: query.params.max_audio_tokens]:
+        seq.append(next_token((slot_values(SequenceSpec(()), seq)[-1], int(character)), query.seed, index))
+    return [b"%d" % code for code in seq[1:]]
 
 
 def talker_codes(spoken, query, index):
@@ -154,6 +173,51 @@ class Talker:
         self.made = self.made + 1
         done = (self.ended and not self.owed) or self.made == self.add.query.params.max_audio_tokens
         return Result(code, done, chunks=[b"%d" % code])
+
+
+@dataclass
+class Reader:
+    """Takes a client's text in segments. With pages it makes codes for the next stage, and without them sounds."""
+
+    add: object
+    is_paged: bool
+    made: int  # an earlier attempt's codes are made again, and its sounds are not
+    text: str = ""
+    ended: bool = False
+    seq: list = field(default_factory=list)
+
+    @property
+    def needs_input(self):
+        return len(self.text) <= self.made and not self.ended
+
+    @property
+    def spare_input(self):
+        return len(self.text) > self.made + 1 or self.ended
+
+    def feed(self, data, last):
+        assert self.needs_input and (data or last)
+        self.text += data.decode()
+        self.ended = last
+        assert self.add.query.prompt.startswith(self.text), "text is lost or repeated"
+        tokens = [0] if self.is_paged and not self.seq else []
+        self.seq += tokens
+        return tokens
+
+    def run(self, scheduled, memory, layout):
+        assert not self.needs_input
+        if self.is_paged:
+            values = compute(scheduled.seqs[0], SequenceSpec(()), self.seq, memory, layout)
+            if not scheduled.catches_up:
+                return Result()
+        if self.made == len(self.text):
+            return Result(done=True)
+        character = self.text[self.made]
+        self.made += 1
+        if not self.is_paged:
+            return Result(output=AudioOutput(character.encode(), 10))
+        query = self.add.query
+        self.seq.append(code := next_token((values[-1], int(character)), query.seed, self.add.index))
+        return Result(code, self.made == query.params.max_audio_tokens, chunks=[b"%d" % code])
 
 
 @dataclass
@@ -245,6 +309,12 @@ class Task:
     def prepare(cls, add, role):
         if role in TENSOR_ROLES:
             return (task := Tensors(add, role)).job(), task
+        if add.text_follows and role.paged:
+            return RequestSpec((SequenceSpec(()),), grows=True), Reader(add, is_paged=True, made=0)
+        if add.text_follows:
+            return RequestSpec((), step_tokens=1), Reader(add, is_paged=False, made=len(add.spoken))
+        if add.query.is_verbatim and role is Role.GENERATE:
+            assert add.query.messages[0].content == add.query.prompt, "a language model needs the whole text"
         if role is Role.TALK:
             return RequestSpec((SequenceSpec(()),), grows=True), Talker(add)
         if not role.paged:

@@ -6,9 +6,11 @@ import random
 import re
 from collections import Counter
 from functools import partial
+from itertools import pairwise
 
 from msgspec.structs import replace
 
+from omni_backend.config.chat import Message
 from omni_backend.config.params import ImageParams, SpeechParams, TextParams
 from omni_backend.config.query import Query
 from omni_backend.kv.layout import sequence_pages
@@ -16,7 +18,8 @@ from omni_backend.kv.states import most_states
 from omni_backend.scheduler import Scheduler
 from tests.simulation.world import Weather, World
 
-SPEAKING = ("speech", "speech-split", "omni")
+SPEAKING = ("speech", "speech-split", "omni", "tts")
+VOICES = {"speech": "speak", "tts": "synthesize", "omni": "talk"}  # the kinds that get streamed text
 WINDOWS = [(1,), (3,), (4, None), (None, 2, 2), (2, 5)]  # of the groups of layers
 DRAWING = ("image", "tensors")
 RECURRENT = ("text", "text-split", "speech", "speech-split")  # the kinds whose model may have a recurrent state
@@ -26,6 +29,7 @@ LONGEST_PREFIX = 12  # in tokens
 COUNTED = ["choked", "omni_preemptions_total", "preemptions put off", "reloads", "drained reloads"]
 COUNTED += ["started over on a new checkpoint", "a snapshot was shared"]
 COUNTED += [f"{cause} met a step in flight" for cause in ("a cancel", "a stop", "a fault")]
+PARKED = "a parked request went on"
 
 
 class ShortestFirst(Scheduler):
@@ -38,7 +42,7 @@ class ShortestFirst(Scheduler):
 def random_saturation(rng, kind):
     if kind in DRAWING:
         return rng.choice((None, 3))
-    if kind == "speech":
+    if kind in ("speech", "tts"):
         return rng.choice((None, 1))
     return None
 
@@ -69,7 +73,26 @@ def random_query(rng, kind, timeout):
     return Query(ImageParams(timeout=timeout, **common, **drawing), rng.randrange(9), prompt)
 
 
-def play(seed):
+def first_segment(query, kind, characters):
+    """Makes a query `verbatim`. Its prompt becomes the text, of which it has only the first characters."""
+    params = replace(query.params, verbatim=True, voice=VOICES[kind], n=1)
+    return replace(query, params=params, messages=(Message("user", query.prompt[:characters]),), end_of_segment=False)
+
+
+def stream_text(world, rng, query, kind):
+    """Sends a query's text in random segments, with pauses of which some are long enough to lose its place."""
+    if kind != "omni":
+        query = replace(query, prompt=query.prompt + "".join(rng.choices("12", k=6)))
+    cuts = sorted(rng.randint(0, len(query.prompt)) for _ in range(rng.randint(1, 4)))
+    call = world.submit(first_segment(query, kind, cuts[0]))
+    delay = 0
+    for index, (start, end) in enumerate(pairwise([*cuts, None]), 1):
+        delay += rng.choice((0.01, 0.1, 1, 1, 6)) * rng.uniform(0.5, 1)
+        world.later(delay, call.say, query.prompt[start:end], index == len(cuts))
+    return call
+
+
+def play(seed, streams_text=False):
     """A third are calm, where all must succeed; a third have one death, where all must too; a third have anything.
 
     Half of each have reloads, which must cost no request but a stream whose checkpoint has gone.
@@ -79,9 +102,11 @@ def play(seed):
     kind = rng.choice(("image", "image", "text", "text-split", "text-split"))
     size = rng.choice((2, 3))
     if seed % 4 == 3:
-        kind = rng.choice((*SPEAKING, "omni"))
+        kind = rng.choice(("speech", "speech-split", "omni", "omni"))
     if seed % 8 == 1:
         kind = "tensors"
+    if streams_text:
+        kind = rng.choice(("speech", "speech", "tts", "tts", "tts", "omni"))
     has_windows = seed % 11 < 4 and kind != "tensors"
     windows = rng.choice(WINDOWS) if has_windows else (None,)
     step_tokens = rng.randint(4, 5 if has_windows else 12)
@@ -96,7 +121,10 @@ def play(seed):
     world = World(
         kind,
         seed,
-        pages=[rng.randint(largest // 2 if stormy and kind != "omni" else largest, largest * 3 // 2) for _ in range(3)],
+        pages=[
+            rng.randint(largest // 2 if stormy and kind not in ("omni", "tts") else largest, largest * 3 // 2)
+            for _ in range(3)
+        ],
         weather=Weather(*faults),
         replicas=[rng.choice((1, 2, 3)) if seed % 5 < 2 else 1 for _ in range(3)],
         order=ShortestFirst if seed % 7 < 2 else Scheduler,
@@ -119,7 +147,11 @@ def play(seed):
         query = random_query(rng, kind, rng.choice((0.2, 5, 12)) if stormy else None)
         if state_pages:
             query = replace(query, prompt=rng.choice(LONG_PREFIXES) + query.prompt)
-        call = world.submit(replace(query, stream=kind not in DRAWING and query.seed % 2 == 0))
+        query = replace(query, stream=kind not in DRAWING and query.seed % 2 == 0)
+        if streams_text and (kind == "tts" or rng.random() < 0.7):
+            call = stream_text(world, rng, query, kind)
+        else:
+            call = world.submit(query)
         if rng.random() < 0.2:
             world.later(rng.uniform(0, 0.3), call.cancel)
 
@@ -129,7 +161,7 @@ def play(seed):
     def drain(index):
         world.router.replica(world.replica_ids[index]).draining = bool(world.replica_ids[index].replica)
 
-    span = rng.choice((0.05, 0.5, 4 if stormy else 0.5))
+    span = rng.choice((0.05, 0.5, 4 if stormy or streams_text else 0.5))
     for _ in range(rng.randint(2, 7)):
         world.later(rng.uniform(0, span), arrive)
     for _ in range(rng.randrange(4) if stormy else seed % 3):
@@ -150,7 +182,7 @@ def play(seed):
             assert world.seen["new checkpoints"] and has_had_a_part, "it could have gone on"
         else:
             assert stormy or call.outcome in ("completed", "cancelled"), f"requests were lost: {outcomes}"
-    return outcomes + Counter({name: world.seen[name] for name in COUNTED})
+    return outcomes + Counter({name: world.seen[name] for name in [*COUNTED, PARKED]})
 
 
 def play_or_name_the_seed(seed, play=play):

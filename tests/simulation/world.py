@@ -36,6 +36,7 @@ PIPELINES = KINDS | {
     "speech-split": {"prefill": Role.PREFILL, "decode": Role.DECODE, "tts": Role.SPEAK},
     "tensors": {"encoder": Role.ENCODE, "diffusion": Role.DIFFUSE, "vae": Role.RENDER},
     "omni": {"thinker": Role.GENERATE, "talker": Role.TALK, "code2wav": Role.VOCODE},
+    "tts": {"talker": Role.SYNTHESIZE, "code2wav": Role.VOCODE},
 }
 LIMITS = {"block_size": 2, "max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 99}
 
@@ -359,6 +360,12 @@ class Call:
         for index, outputs in enumerate(self.outputs):
             assert outputs == expected(self.query, index)[: len(outputs)], "a wrong part of an answer"
 
+    def say(self, text, last=False):
+        if self.request:
+            was_parked = any(each.is_parked for each in self.request.stage_requests)
+            self.world.seen["a parked request went on"] += was_parked
+            self.world.router.add_text(self.request, text, last)
+
     def cancel(self):
         if self.request:
             self.world.router.fail(self.request, RequestError(Code.CANCELLED, "cancelled"))
@@ -524,7 +531,13 @@ class World:
 
     def settle(self, seconds=100):
         """Runs until every request has ended and nothing is left of any."""
-        self.run_until(lambda: not self.router.stage_requests and all(s.alive and s.idle for s in self.stages), seconds)
+        router = self.router
+
+        def is_idle():
+            has_requests = router.stage_requests or router._awaiting_text
+            return not has_requests and all(stage.alive and stage.idle for stage in self.stages)
+
+        self.run_until(is_idle, seconds)
         assert all(call.outcome for call in self.calls), "a request never ended"
         assert not any(stage.has_leaked for stage in self.stages), "pages leaked"
         assert not self.router.admitted and not any(self.router._unsent), "the router has kept a request"
