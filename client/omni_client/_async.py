@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Coroutine, Iterable, Sequence
-from contextlib import AbstractContextManager, aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, aclosing, closing, suppress
 from typing import Any, Self
 
 import aiohttp
@@ -12,7 +12,9 @@ import tritonclient.grpc.aio as triton_grpc
 import tritonclient.http.aio as triton_http
 
 from omni_client import _map, _snapshot, _wire
+from omni_client._async_verbatim import AsyncUtterance
 from omni_client._retry import Ticket, WaitingLines
+from omni_client._segments import Segments
 from omni_client._types import OmniError, Result
 from omni_client._voices import Recording
 from omni_client._wire import ImageInput, Prompt, Request
@@ -40,21 +42,29 @@ class _Grpc:
             parameters=_wire.REQUEST_PARAMETERS,
         )
 
-    async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
-        async def requests() -> AsyncIterator[dict[str, Any]]:
-            yield {
+    def open_stream(self, first: Request, following: AsyncIterator[Request]) -> Any:
+        def arguments(request: Request) -> dict[str, Any]:
+            return {
                 "model_name": request.model,
                 "request_id": request.id,
                 "parameters": {**_wire.REQUEST_PARAMETERS, **request.headers},
                 "inputs": request.tensors(triton_grpc),
             }
 
+        async def requests() -> AsyncIterator[dict[str, Any]]:
+            yield arguments(first)
+            async for request in following:
+                yield arguments(request)
+
+        return self._client.stream_infer(requests(), first.timeout, {**first.headers, **self._key_headers})
+
+    async def stream(self, request: Request) -> AsyncGenerator[Result, None]:
         async def read_to_end() -> None:
             """Waits for the stream's end, because a cancel just as it ends can crash Triton 2.51."""
             async for _ in responses:
                 pass
 
-        responses = self._client.stream_infer(requests(), request.timeout, {**request.headers, **self._key_headers})
+        responses = self.open_stream(request, following=_as_async(()))
         try:
             async for response, error in responses:
                 if error:
@@ -200,12 +210,39 @@ class AsyncClient:
         return await self.embed(texts, model=model, query=query, **parameters)
 
     async def stream(
-        self, model: str, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), **parameters: Any
+        self,
+        model: str,
+        prompt: Prompt | AsyncIterable[str] = "",
+        *,
+        images: Sequence[ImageInput] = (),
+        **parameters: Any,
     ) -> AsyncGenerator[Result, None]:
-        """Yields a request's events as they arrive. Closing the generator early cancels the request."""
+        """Yields a request's events as they arrive. Closing the generator early cancels the request.
+
+        With `verbatim`, the prompt may be an asynchronous iterable of a text's parts, which are spoken as they come.
+        """
         model = _wire.stream_model(model)
-        has_text_output = await self._declares_text(model)
-        request = _wire.build(model, prompt, images, parameters, has_text_output=has_text_output, timeout=self._timeout)
+        with ExitStack() as cleanup:
+            if isinstance(prompt, AsyncIterable):
+                transport = self._transport
+                if not (parameters.get("verbatim") and isinstance(transport, _Grpc)) or images:
+                    raise ValueError("prompt: an asynchronous iterable needs verbatim and grpc://, and no images")
+                segments = Segments(model, parameters, self._timeout)
+                utterance = cleanup.enter_context(closing(AsyncUtterance(transport.open_stream, segments, prompt)))
+                events = self._stream_with_retries(segments.first(), utterance.speak)
+            else:
+                has_text = await self._declares_text(model)
+                request = _wire.build(
+                    model, prompt, images, parameters, has_text_output=has_text, timeout=self._timeout
+                )
+                events = self._stream_with_retries(request, self._transport.stream)
+            async with aclosing(events):
+                async for event in events:
+                    yield event
+
+    async def _stream_with_retries(
+        self, request: Request, attempt: Callable[[Request], AsyncGenerator[Result, None]]
+    ) -> AsyncGenerator[Result, None]:
         finished = False
         woken = asyncio.Event()
         with self._lines.ticket(request, woken.set) as ticket:
@@ -213,7 +250,7 @@ class AsyncClient:
                 await _wait_for_turn(ticket, woken)
                 try:
                     with _translated():
-                        async with aclosing(self._transport.stream(ticket.request)) as events:
+                        async with aclosing(attempt(ticket.request)) as events:
                             async for event in events:
                                 ticket.has_output = True
                                 finished = event.stats is not None

@@ -7,7 +7,7 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ from omni_client._conversation import Conversation
 from omni_client._retry import Ticket, WaitingLines
 from omni_client._senders import Senders
 from omni_client._types import OmniError, Result
+from omni_client._verbatim import VerbatimConversation
 from omni_client._voices import Recording
 from omni_client._wire import ImageInput, Prompt, Request
 
@@ -68,9 +69,9 @@ class _Grpc:
         finally:
             call.cancel()
 
-    def open_stream(self, requests: Iterator[Request]) -> Any:
+    def open_stream(self, requests: Iterator[Request], timeout: float | None = None) -> Any:
         messages = (_message(request) for request in requests)
-        return self._stub.ModelStreamInfer(messages, metadata=self._grpc_metadata({}))
+        return self._stub.ModelStreamInfer(messages, timeout=timeout, metadata=self._grpc_metadata({}))
 
     def close(self) -> None:
         self._channel.close()
@@ -238,13 +239,15 @@ class Client:
         """Scores each text's relevance to the query. The result's `scores` are in the order of the texts."""
         return self.embed(texts, model=model, query=query, **parameters)
 
-    def conversation(self, model: str = "speech", **parameters: Any) -> Conversation:
-        """Opens a conversation. Its parameters apply to every turn."""
+    def conversation(self, model: str = "speech", **parameters: Any) -> Conversation | VerbatimConversation:
+        """Opens a conversation. Its parameters apply to every turn. With `verbatim`, a voice speaks what is sent."""
         if not isinstance(self._transport, _Grpc):
             raise ValueError("url: a conversation needs grpc://; over HTTP, give stream() a session_id")
-        return Conversation(
-            self._transport.open_stream, self._resolve(model), parameters, self._timeout, self._lines.retry
-        )
+        open_stream = self._transport.open_stream
+        model = self._resolve(model)
+        if parameters.get("verbatim"):
+            return VerbatimConversation(open_stream, self._stream_with_retries, model, parameters, self._timeout)
+        return Conversation(open_stream, model, parameters, self._timeout, self._lines.retry)
 
     def stream(
         self, model: str, prompt: Prompt = "", *, images: Sequence[ImageInput] = (), **parameters: Any
@@ -253,13 +256,18 @@ class Client:
         model = _wire.stream_model(self._resolve(model))
         has_text_output = self._declares_text(model)
         request = _wire.build(model, prompt, images, parameters, has_text_output=has_text_output, timeout=self._timeout)
+        yield from self._stream_with_retries(request, self._transport.stream)
+
+    def _stream_with_retries(
+        self, request: Request, attempt: Callable[[Request], Generator[Result, None, None]]
+    ) -> Generator[Result, None, None]:
         finished = False
         woken = threading.Event()
         with self._lines.ticket(request, woken.set) as ticket:
             while True:
                 _wait_for_turn(ticket, woken)
                 try:
-                    with _translated(), closing(self._transport.stream(ticket.request)) as events:
+                    with _translated(), closing(attempt(ticket.request)) as events:
                         for event in events:
                             ticket.has_output = True
                             finished = event.stats is not None
