@@ -19,6 +19,7 @@ _WORD = re.compile(
 _ABBREVIATION = re.compile(r"\W*(\d{1,2}|[A-Z]|(\w\.)+\w|Mrs?|Ms|Dr|Prof|St|Jr|Sr|vs|No)\.")
 _SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f][\"')\]*\u201d\u2019]*$")
 _CLAUSE_END = re.compile(r"[,;:\u2014\uff0c\uff1b][\"')\]*\u201d\u2019]*$")
+_OTHER_SENTENCE_END = re.compile(r"[\u0964\u0965\u061f][\"')\]*\u201d\u2019]*$")  # Indic and Arabic marks
 _OPEN_LABEL = re.compile(r"\[[^\[\]\n]*\Z")
 _OPEN_TARGET = re.compile(r"\]\((?:[^()\n]|\([^()\n]*\))*(?:\([^()\n]*)?\Z")  # it may have brackets of its own
 _OPEN_URL = re.compile(URL + r"\Z")
@@ -59,7 +60,7 @@ class Clauses:
             return True
         if self._emitted_words + self._words < self._first_chunk_words / 2:  # too short to play while the next is made
             return False
-        if following == "\n" or (_SENTENCE_END.search(word) and not _ABBREVIATION.fullmatch(word)):
+        if _ends_sentence(word, following):
             return True
         return bool(_CLAUSE_END.search(word)) and self._words >= self._first_chunk_words / 2
 
@@ -78,3 +79,20 @@ class Clauses:
             return False
         is_currency_sign = unicodedata.category(word[-1]) == "Sc"
         return word[-1].isdigit() or is_currency_sign
+
+
+class Sentences(Clauses):
+    """Splits only where a sentence ends, or with `at_clauses` also at a comma, however long or short the pieces are."""
+
+    def __init__(self, at_clauses: bool) -> None:
+        super().__init__(StageConfig())
+        self._at_clauses = at_clauses
+
+    def _ends_piece(self, word: str, following: str) -> bool:
+        ends_clause = self._at_clauses and _CLAUSE_END.search(word)
+        is_end = _ends_sentence(word, following) or _OTHER_SENTENCE_END.search(word) or ends_clause
+        return bool(is_end) and not self._is_in_link(following)
+
+
+def _ends_sentence(word: str, following: str) -> bool:
+    return following == "\n" or bool(_SENTENCE_END.search(word) and not _ABBREVIATION.fullmatch(word))
