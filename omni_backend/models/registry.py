@@ -42,6 +42,7 @@ FAMILIES = (
     "wan",
     "diffusers_backend",
     "qwen3_omni",
+    "qwen3_tts",
     "whisper",
     "piper",
     "embedding",

@@ -1,0 +1,106 @@
+"""The stage of Qwen3-TTS's talker, which turns text into audio codes."""
+
+from omni_backend.config.params import SpeechParams
+from omni_backend.config.roles import Role
+from omni_backend.config.settings import StageConfig
+from omni_backend.errors import invalid
+from omni_backend.executor.result import Result
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.loading.weights import open_weights
+from omni_backend.messages import Add, Report
+from omni_backend.models.causal_lm.talker import Qwen3CodePredictor, predictor_placement
+from omni_backend.models.qwen3_tts import request
+from omni_backend.models.qwen3_tts.cloning import ClonedVoices
+from omni_backend.models.qwen3_tts.model import TalkerModel
+from omni_backend.models.qwen3_tts.prompt import AnswerPrompt, Prompt, Voice
+from omni_backend.models.qwen3_tts.talker_config import read_config
+from omni_backend.models.qwen3_tts.tokenizer import TurnTokenizer
+from omni_backend.models.qwen3_tts.voice_encoder import VoiceEncoder
+from omni_backend.ops.device import MemoryMeter, Placement
+from omni_backend.runners.talker.runner import Talker
+from omni_backend.runners.talker.state import TalkerState
+
+FRAMES_PER_TOKEN = 4  # about what ordinary speech takes, at three tokens of text a second
+
+
+class TtsTalker(Talker):
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, stage: StageConfig) -> None:
+        config = read_config(checkpoint)
+        weights = open_weights(checkpoint, placement)
+        model = TalkerModel(config.talker, weights, placement)
+        unsharded = predictor_placement(model, weights)
+        predictor = Qwen3CodePredictor(config.predictor, weights, unsharded, config.talker.hidden_size)
+        self.clones_voices = config.task == "Base"
+        self.voices = request.speakers_of(config)
+        self._tts_config = config
+        self._tokenizer = TurnTokenizer(checkpoint.folder)
+        self._cloned = None
+        if self.clones_voices and model.ranks.is_first:
+            self._cloned = ClonedVoices(VoiceEncoder(checkpoint, unsharded))
+        modules = [self._cloned.encoder] if self._cloned else []
+        super().__init__(
+            model,
+            predictor,
+            config.sampling,
+            stage,
+            first_chunk_frames=1,
+            max_frames=config.max_frames,
+            modules=modules,
+        )
+
+    def make_text(self, add: Add, params: SpeechParams) -> Prompt:
+        config = self._tts_config
+        request.check_task(config, params)
+        request.warn_of_unused(config, params)
+        if params.non_streaming_mode is None:
+            # For a whole text, these are the reference's defaults.
+            streams = add.takes_chunks or config.task == "Base"
+        else:
+            streams = not params.non_streaming_mode
+        kind = Prompt if add.source is None else AnswerPrompt
+        prompt = kind(config, self._tokenizer, self._voice(params), streams=streams)
+        if not add.takes_chunks:
+            prompt.feed(add.query.messages[0].content.encode(), last=True)
+            if params.max_audio_tokens is None:
+                self._check_length(prompt)
+        return prompt
+
+    def advance(self, task: TalkerState, frame: list[int]) -> Result:
+        result = super().advance(task, frame)
+        assert isinstance(task.text, Prompt)
+        if frame[0] == self._tts_config.sampling.end_code and not task.text.has_read_all(len(task.frames)):
+            result.report = Report(warnings=("text_input: the model ended the audio before it had read all the text",))
+        return result
+
+    def profile_media(self, task: TalkerState, tokens: int, meter: MemoryMeter, room: int) -> None:
+        if self._cloned:
+            self._cloned.encode_longest()
+
+    def _voice(self, params: SpeechParams) -> Voice:
+        config = self._tts_config
+        speaker = request.choose_speaker(config, params)
+        voice = Voice(
+            instructions=self._tokenizer.instructions(params.instructions if config.takes_instructions else ""),
+            language=request.language_code(config, params, speaker),
+        )
+        if speaker:
+            voice.speaker = config.talker.spk_id[speaker]
+        if self._cloned:
+            cloned = self._cloned.get(params.ref_audio, params.cache_salt)
+            voice.embedding = cloned.embedding
+            if params.ref_text and not params.x_vector_only_mode:
+                voice.transcript = self._tokenizer.transcript(params.ref_text)
+                voice.recording = cloned.codes
+        return voice
+
+    def _check_length(self, prompt: Prompt) -> None:
+        """Refuses a text whose audio would be cut, since a client that streams audio may never see a warning."""
+        room = min(self._tts_config.max_frames, self.max_model_len - len(prompt.prompt))
+        needed = prompt.text_tokens * FRAMES_PER_TOKEN
+        if needed > room:
+            cause = f"its {prompt.text_tokens} tokens need about {needed} audio frames, and the limit is {max(room, 0)}"
+            raise invalid("text_input", f"is too long to be spoken whole: {cause}; send it in parts")
+
+
+def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> TtsTalker:
+    return TtsTalker(checkpoint, placement, config)
