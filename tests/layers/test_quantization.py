@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.quantization.base import QuantMethod
@@ -53,3 +54,14 @@ def test_many_rows_are_rounded_to_fp8_without_a_float32_copy_of_all():
     scales = values.float().abs().amax(-1, keepdim=True) / LARGEST
     assert torch.equal(rounded.scales, scales)
     assert torch.equal(rounded.values.float(), (values / scales).to(FP8).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_int8_rounds_weights_as_torchao_does(dtype):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(256, 64, bias=False, dtype=dtype).requires_grad_(False)
+    layer.weight[3] = 0
+    rounded = Int8(dtype).quantize(Matrix(layer.weight.clone()))
+    quantize_(layer, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
+    assert torch.equal(rounded.scales, layer.weight.scale.float())
+    assert torch.equal(rounded.values, layer.weight.qdata)

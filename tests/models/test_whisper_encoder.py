@@ -1,8 +1,12 @@
 """Whisper's log-mel spectrogram and encoder, against transformers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from omni_backend.config.settings import StageConfig
+from omni_backend.layers.quantization.int8 import with_int8_by_default
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.models.whisper.features import LogMel
 from omni_backend.ops.device import Placement
@@ -41,9 +45,9 @@ def test_in_float32_the_states_equal_the_librarys(tmp_path, kernels, mel_bins):
     save_whisper(tmp_path, mel_bins)
     encoder = load_encoder(tmp_path, Placement(CPU, torch.float32, threads=1, kernels=kernels))
     expected = library_states(tmp_path, WINDOWS)
-    for _ in range(3):  # eagerly, and from a graph
-        torch.testing.assert_close(encoder.encode(WINDOWS), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(encoder.encode(WINDOWS[1:]), expected[1:], atol=1e-4, rtol=0)
+    torch.testing.assert_close(encoder.encode(WINDOWS), expected, atol=1e-4, rtol=0)
+    encoder.capture()
+    torch.testing.assert_close(encoder.encode(WINDOWS), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.02), ("int8", 0.04), ("int4", 0.3)])
@@ -52,7 +56,27 @@ def test_in_fewer_bits_the_states_stay_close(folder, quantization, tolerance):
     encoder = load_encoder(
         folder, Placement(CPU, torch.bfloat16, threads=1, quantization=quantization, kernels="native")
     )
+    alone = encoder.encode(WINDOWS[1:])
+    encoder.capture()
     together = encoder.encode(WINDOWS)
     assert relative_error(together, library_states(folder, WINDOWS)) < tolerance
-    assert relative_error(encoder.encode(WINDOWS[1:]), together[1:].float()) < 0.02
+    assert torch.equal(alone, together[1:])
     assert (encoder.weight_bytes < plain.weight_bytes) == bool(quantization)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "changes", "has_vnni", "expected"),
+    [
+        ("auto", {}, True, "int8"),
+        ("auto", {}, False, None),
+        ("bfloat16", {}, True, None),
+        ("auto", {"dtype": torch.float32}, True, None),
+        ("auto", {"kernels": "torch"}, True, None),
+        ("auto", {"quantization": "int4"}, True, "int4"),
+        ("auto", {"device": torch.device("cuda"), "kernels": "triton"}, True, None),
+    ],
+)
+def test_int8_is_the_default_only_where_it_is_multiplied_in_integers(monkeypatch, dtype, changes, has_vnni, expected):
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: has_vnni)
+    placement = replace(Placement(CPU, torch.bfloat16, threads=1, kernels="native"), **changes)
+    assert with_int8_by_default(placement, StageConfig(dtype=dtype)).quantization == expected

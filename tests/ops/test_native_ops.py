@@ -114,13 +114,29 @@ def test_grouped_linear(native, name, sizes, dtype):
         assert_near(native.grouped_linear(x, packed, bias), x.double() @ weight.T + bias, dtype)
 
 
-def as_the_kernel_takes(x):
-    """On a CPU with VNNI, it rounds each 32 activations to int8."""
+def as_the_kernel_takes(x, group_size=32):
+    """On a CPU with VNNI, it rounds each group of activations to int8."""
     if not host_target().has_byte_dot:
         return x.float()
-    groups = x.float().unflatten(1, (-1, 32))
+    groups = F.pad(x.float(), (0, -x.shape[1] % group_size)).unflatten(1, (-1, group_size))
     peaks = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
-    return ((groups.double() * (127 / peaks)).round() * peaks / 127).flatten(1).float()
+    factors = torch.tensor(127.0) / peaks  # a plain 127 would be multiplied by the reciprocal, which moves ties
+    return ((groups.double() * factors).round() * peaks / 127).flatten(1)[:, : x.shape[1]].float()
+
+
+@pytest.mark.parametrize("inputs", [80, 256])
+def test_int8_rounds_each_64_bfloat16_activations_by_themselves(native, inputs):
+    matrix = random_matrix(torch.int8, torch.bfloat16, 48, inputs)
+    matrix.values[0] = -128  # with the last row of `x`, this gives the largest sum
+    packed = native.pack(matrix)
+    for rows in (*range(1, 14), 50):
+        x = torch.randn(rows, inputs).bfloat16()
+        x[0, :64] = 0
+        x[1:2, 70] = torch.nan
+        x[2:3, 70] = 400
+        x[-1] = 1
+        found = native.linear(x, packed, None, torch.empty(rows, 48))  # in float32, which shows the exact product
+        assert_near(found, as_the_kernel_takes(x, 64) @ matrix.dequantized(torch.float32).T)
 
 
 @pytest.mark.parametrize("codes", [grouped.Codes.INT4, grouped.Codes.INT8], ids=str)
@@ -222,6 +238,18 @@ def test_joint_attention(native, lengths, dtype):
     q, k, v = torch.randn(sum(lengths), 3, 3, HEAD_DIM).to(dtype).unbind(1)
     expected = PLAIN.joint_attention(q.float(), k.float(), v.float(), lengths)
     assert_near(native.joint_attention(q, k, v, lengths), expected, dtype)
+
+
+@pytest.mark.parametrize(("head_dim", "spread"), [(32, 1), (64, 1), (64, 30), (256, 2)])
+def test_joint_attention_in_pairs_of_bfloat16(native, head_dim, spread):
+    lengths = [1, 7, 0, 33, 128, 129, 301]
+    q, k, v = torch.randn(sum(lengths), 3, 2, head_dim).bfloat16().unbind(1)
+    q = q * spread
+    expected = PLAIN.joint_attention(q.float(), k.float(), v.float(), lengths)
+    k[0, 1, 5] = torch.nan
+    expected[0, 1] = torch.nan
+    found = native.joint_attention(q, k, v, lengths)
+    torch.testing.assert_close(found.float(), expected, atol=0.01, rtol=0.01, equal_nan=True)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)], ids=str)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -138,6 +138,11 @@ class WhisperEncoder(Model):
         return normed
 
 
+class _Graph(NamedTuple):
+    hidden: Tensor  # the static input
+    replay: Callable[[], Tensor]
+
+
 class WindowEncoder:
     """Runs the encoder on windows of samples. It is never split over ranks."""
 
@@ -146,7 +151,7 @@ class WindowEncoder:
         self._log_mel = LogMel(checkpoint, placement.device)
         self._model = WhisperEncoder(config, weights, self._placement)
         self._runner = ModelRunner(self._model)
-        self._graph: _WindowGraph | None = None
+        self._graph: _Graph | None = None
         self.kernels = self._model.kernels
         self.window_samples = self._log_mel.window_samples
         self.weight_bytes = self._model.weight_bytes + self._model.positions.nbytes
@@ -159,15 +164,26 @@ class WindowEncoder:
 
     @torch.inference_mode()
     def capture(self) -> None:
-        """Captures a CUDA graph for one window. Several windows compute for longer than their launches take."""
-        if self._placement.uses_graphs and not self._placement.offloads:
-            self._graph = _WindowGraph(self._runner, self._step(torch.zeros_like(self._model.positions)))
+        """Captures the blocks as a graph for one window, which has more tokens than the model runner's graphs take."""
+        placement = self._placement
+        native = self.kernels.ops.native
+        if placement.eager or placement.offloads or not (native or placement.uses_graphs):
+            return
+        pool = native.graph_pool() if native else GraphPool(placement)
+        step = self._step(torch.zeros_like(self._model.positions))
+        replay = pool.capture(partial(self._runner.eager.forward, step.hidden, self._runner.eager.prepare(step)))
+        self._graph = _Graph(step.hidden, replay) if replay else None
 
+    @torch.inference_mode()
     def encode(self, windows: Sequence[Samples]) -> Tensor:
         """Returns the hidden states after the last norm, as [windows, tokens, width]."""
+        if len(windows) > 1 and self._placement.device.type == "cpu":  # only one window's states fit in the caches
+            return torch.cat([self.encode([window]) for window in windows])
         hidden = self._model.embed(self._log_mel(windows))
+        # Several windows need no graph, since a GPU computes them for longer than their launches take.
         if self._graph and len(windows) == 1:
-            return self._graph.replay(hidden)[None]
+            self._graph.hidden.copy_(hidden)
+            return self._graph.replay().clone()[None]
         return self._runner.run(self._step(hidden)).unflatten(0, (len(windows), -1))
 
     def _step(self, hidden: Tensor) -> ModelInput:
@@ -176,16 +192,3 @@ class WindowEncoder:
         metadata = AttentionMetadata.of(KVMode.UNCACHED, [window] * (len(hidden) // tokens))
         no_rope = hidden.new_empty((2, len(hidden), 0), dtype=torch.float32)
         return ModelInput(hidden, no_rope, metadata)
-
-
-class _WindowGraph:
-    """Holds the CUDA graph of the encoder's blocks. A window has more tokens than the model runner's graphs take."""
-
-    def __init__(self, runner: ModelRunner[WhisperEncoder], step: ModelInput) -> None:
-        self._hidden = step.hidden
-        forward = partial(runner.eager.forward, step.hidden, runner.eager.prepare(step))
-        self._replay: Callable[[], Tensor] = GraphPool(runner.placement).capture(forward)
-
-    def replay(self, hidden: Tensor) -> Tensor:
-        self._hidden.copy_(hidden)
-        return self._replay().clone()

@@ -17,6 +17,7 @@ RUN_PROGRAM = "omni_run_program"  # the name of the machine code's entry point
 MAX_HEAD_DIM = 256
 NO_WINDOW = 1 << 40
 ROUNDED_INPUTS = 32  # share a scale, if a product rounds its activations
+DENSE_KEYS_MULTIPLE = 8  # dense attention pads its copies of the keys and values to a multiple of this
 
 # These are the values of `Groups.codes`.
 NO_CODES = 0
@@ -218,6 +219,21 @@ class Attention(NamedTuple):
     sinks: Floats
 
 
+class DenseAttention(NamedTuple):
+    """Describes attention in bfloat16 within one sequence, without a mask or pages."""
+
+    tokens: int
+    out: Array
+    q: Array
+    k: Array
+    v: Array
+    keys: Floats  # scratch for a copy of `k`
+    values: Floats  # scratch for a copy of `v`
+    heads: int
+    head_dim: int
+    scale: float
+
+
 class Experts(NamedTuple):
     """Describes a mixture of experts. An assignment is one of a token's `top_k` choices."""
 
@@ -331,6 +347,7 @@ KERNEL_ARGUMENTS = (
     Linear,
     AddLora,
     Attention,
+    DenseAttention,
     CausalConv,
     StreamingConv,
     GatedDeltaRule,

@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 from omni_backend.ops.native.arguments import RUN_PROGRAM, symbol_of
 from omni_backend.ops.native.kernels import (
     attention,
+    dense_attention,
     elementwise,
     experts,
     gates,
@@ -41,6 +42,7 @@ KERNELS = (
     matmul.linear,
     lora.add_lora,
     attention.attention,
+    dense_attention.dense_attention,
     recurrent.causal_conv,
     recurrent.gated_delta_rule,
     streaming_conv.streaming_conv,

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from omni_backend.ops import experts, grouped, joint_attention, lora, matrix, modulation, plain
 from omni_backend.ops.matrix import Matrix
 from omni_backend.ops.native import arguments
-from omni_backend.ops.native.arguments import MAX_HEAD_DIM, NO_WINDOW, SAMPLE_BLOCK
+from omni_backend.ops.native.arguments import DENSE_KEYS_MULTIPLE, MAX_HEAD_DIM, NO_WINDOW, SAMPLE_BLOCK
 from omni_backend.ops.native.graph import NativeGraphPool
 from omni_backend.ops.native.launch import Launcher, empty
 from omni_backend.ops.native.library import load_library
@@ -312,8 +312,13 @@ class NativeOps:
         tokens, heads, head_dim = q.shape
         require(sum(lengths) == tokens and min(lengths) >= 0 and k.dtype is v.dtype)
         q, k, v = map(with_contiguous_rows, (q, k, v))
-        plan = _joint_plan(tuple(lengths))
         out = empty(tokens, heads, head_dim, dtype=q.dtype)
+        are_pairs = q.dtype is k.dtype is torch.bfloat16 and head_dim % (2 * self._lanes) == 0
+        if are_pairs and self.target.has_bfloat16_dot:
+            for sequence in zip(*(x.split(list(lengths)) for x in (out, q, k, v)), strict=True):
+                self._dense_attention(*sequence)
+            return out
+        plan = _joint_plan(tuple(lengths))
         args = arguments.Attention(
             out=array(out, tokens, heads, head_dim),
             q=array(q, tokens, heads, head_dim),
@@ -336,6 +341,23 @@ class NativeOps:
         )
         self._launch(args, work=2 * q.numel() * max(lengths), keeps_alive=plan)
         return out
+
+    def _dense_attention(self, out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+        tokens, heads, head_dim = q.shape
+        keys, values = empty(2, heads, round_up(tokens, DENSE_KEYS_MULTIPLE), head_dim, dtype=torch.bfloat16)
+        args = arguments.DenseAttention(
+            tokens=tokens,
+            out=array(out, tokens, heads, head_dim),
+            q=array(q, tokens, heads, head_dim),
+            k=array(k, tokens, heads, head_dim),
+            v=array(v, tokens, heads, head_dim),
+            keys=keys.data_ptr(),
+            values=values.data_ptr(),
+            heads=heads,
+            head_dim=head_dim,
+            scale=head_dim**-0.5,
+        )
+        self._launch(args, work=2 * q.numel() * tokens)
 
     def experts(
         self, x: Tensor, mixture: experts.Experts, activation: plain.Activation, slots: Tensor | None = None

@@ -37,6 +37,10 @@ class Target:
         return 12 if self.registers == 32 else 6
 
     @property
+    def has_bfloat16_dot(self) -> bool:
+        return self.has("avx512bf16")
+
+    @property
     def has_byte_dot(self) -> bool:
         """Tells whether the CPU has VNNI, which multiplies bytes, for vectors of this width."""
         return self.has("avx512vnni" if self.lanes == 16 else "avxvnni")

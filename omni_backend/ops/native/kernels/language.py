@@ -22,7 +22,7 @@ from omni_backend.ops.native.target import host_target
 
 TARGET = host_target()
 LANES = TARGET.lanes
-HAS_BFLOAT16_DOT = TARGET.has("avx512bf16")
+HAS_BFLOAT16_DOT = TARGET.has_bfloat16_dot
 HAS_BYTE_DOT = TARGET.has_byte_dot
 CACHE_LINE = 64  # bytes
 
@@ -203,16 +203,24 @@ def load_bfloat16(_: Any, address: Any, index: Any) -> Any:
     return _vector(address, types.int64), generate
 
 
+def _rounded_to_bfloat16(builder: Any, vector: Any) -> Any:
+    if HAS_BFLOAT16_DOT:  # such a CPU has an instruction for it, which rounds denormals to 0
+        kind = ir.FunctionType(ir.VectorType(_BFloat16(), LANES), [_FLOATS])
+        convert = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.cvtneps2bf16.512")
+        return builder.bitcast(builder.call(convert, [vector]), _HALVES)
+    bits = builder.bitcast(vector, _WORDS)
+    is_odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
+    nearest = builder.add(builder.add(bits, _words(0x7FFF)), is_odd)
+    rounded = builder.select(builder.fcmp_ordered("==", vector, vector), nearest, bits)
+    return builder.trunc(builder.lshr(rounded, _words(16)), _HALVES)
+
+
 @intrinsic
 def store_bfloat16(_: Any, address: Any, index: Any, vector: Any) -> Any:
     """Rounds to the nearest bfloat16, with ties to even. A NaN stays one."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = builder.bitcast(args[2], _WORDS)
-        is_odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
-        nearest = builder.add(builder.add(bits, _words(0x7FFF)), is_odd)
-        rounded = builder.select(builder.fcmp_ordered("==", args[2], args[2]), nearest, bits)
-        halves = builder.trunc(builder.lshr(rounded, _words(16)), _HALVES)
+        halves = _rounded_to_bfloat16(builder, args[2])
         builder.store(halves, _element(builder, args[0], args[1], ir.IntType(16), _HALVES), align=2)
 
     return types.none(address, types.int64, vector), generate
@@ -307,6 +315,16 @@ def half_bytes(_: Any, lanes: Any, index: Any) -> Any:
 
 
 @intrinsic
+def unsigned_bytes(_: Any, lanes: Any) -> Any:
+    """Adds 128 to each signed byte, which gives an unsigned one."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.xor(builder.bitcast(args[0], _WORDS), _words(0x80808080)), _FLOATS)
+
+    return _vector(lanes), generate
+
+
+@intrinsic
 def store_low_bytes(_: Any, floats: Any, vector: Any, by_parity: Any) -> Any:
     """Stores the lowest byte of each lane. With `by_parity`, the even ones of each eight come before the odd ones."""
 
@@ -394,6 +412,16 @@ def as_floats(_: Any, pointer: Any) -> Any:
         return _element(builder, args[0], _INT32(0), ir.FloatType(), ir.FloatType())
 
     return types.CPointer(types.float32)(pointer), generate
+
+
+@intrinsic
+def keep_in_memory(_: Any, pointer: Any) -> Any:
+    """Stops LLVM from carrying the values at a pointer in registers past this point, when there are too few of them."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.asm(ir.FunctionType(ir.VoidType(), [args[0].type]), "", "r,~{memory}", args, side_effect=True)
+
+    return types.none(pointer), generate
 
 
 def _stack_allocator(element: Any) -> Any:

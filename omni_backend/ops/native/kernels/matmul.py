@@ -16,9 +16,11 @@ from typing import Any
 
 from omni_backend.ops.native.arguments import NO_CODES, THREADS, Array, Floats, Groups, Linear, Panels
 from omni_backend.ops.native.kernels.grouped import FEW_ROWS, dequantize_panel, from_panel, sum_few_rows
+from omni_backend.ops.native.kernels.int8 import round_int8_row, sum_int8_tile
 from omni_backend.ops.native.kernels.language import (
     CACHE_LINE,
     HAS_BFLOAT16_DOT,
+    HAS_BYTE_DOT,
     LANES,
     Vector,
     Vectors,
@@ -40,11 +42,13 @@ from omni_backend.ops.native.kernels.rounded import round_row, sum_rounded_tile
 from omni_backend.ops.native.kernels.team import NO_TASK, Worker, claim, close_phase, open_phase, tasks, thread_index
 from omni_backend.ops.native.kernels.tiles import (
     AS_FLOATS,
+    AS_INT8,
     IN_PAIRS,
     PANEL_OUTPUTS,
     ROUNDED,
     STEP_BYTES,
     TILE_ROWS,
+    TILE_SUMS,
     TileProduct,
     prefetch_step,
 )
@@ -58,7 +62,6 @@ from omni_backend.ops.native.kernels.vectors import (
     write,
 )
 
-TILE_SUMS = 2 * TILE_ROWS  # the number of accumulator vectors, two for each row of a tile
 BLOCK_BYTES = 320 << 10  # a block of this size stays in the L2 cache while it is multiplied by every panel
 MIN_BLOCK_TILES = 8
 
@@ -74,9 +77,20 @@ def tile_form(matrix: Panels, x: Array, rows: int) -> int:
     groups = matrix.groups
     if groups.rounds_inputs:
         return ROUNDED
+    has_int8_panels = matrix.weights_per_lane == INT8 and not groups.codes
+    if HAS_BYTE_DOT and has_int8_panels and x.itemsize == BFLOAT16_BYTES:
+        return AS_INT8
     has_bfloat16_panels = rows > FEW_ROWS if groups.codes else matrix.weights_per_lane == BFLOAT16
     both_bfloat16 = has_bfloat16_panels and x.itemsize == BFLOAT16_BYTES
     return IN_PAIRS if HAS_BFLOAT16_DOT and both_bfloat16 and matrix.inputs % (2 * LANES) == 0 else AS_FLOATS
+
+
+@inline
+def _value_bytes(form: int) -> int:
+    """Returns about how many bytes a tile takes for one activation."""
+    if form == AS_FLOATS:
+        return FLOAT32_BYTES
+    return 1 if form == AS_INT8 else BFLOAT16_BYTES
 
 
 @inline
@@ -138,7 +152,9 @@ def _sum_tile(product: TileProduct, results: Vectors, rows: int, weights_per_lan
 @inline
 def _sum_tile_of_any_format(product: TileProduct, results: Vectors, rows: int) -> None:
     """Dispatches on the weights' dtype, so that each call of `_sum_tile` gets it as a compile-time constant."""
-    if HAS_BFLOAT16_DOT and product.form == IN_PAIRS:
+    if HAS_BYTE_DOT and product.form == AS_INT8:
+        sum_int8_tile(product, results, rows)
+    elif HAS_BFLOAT16_DOT and product.form == IN_PAIRS:
         _sum_tile(product, results, rows, BFLOAT16, True)
     elif product.weights_per_lane == BFLOAT16:
         _sum_tile(product, results, rows, BFLOAT16, False)
@@ -184,6 +200,8 @@ def pack_row(tiles: Floats, tile: int, row: int, x: Array, matrix: Panels, form:
     target = offset(tiles, tile * TILE_ROWS * inputs + row * LANES)
     if form == ROUNDED:
         round_row(offset(tiles, tile * TILE_ROWS * inputs), row, x, inputs, matrix.groups.codes)
+    elif form == AS_INT8:
+        round_int8_row(offset(tiles, tile * TILE_ROWS * inputs), row, x, inputs)
     elif form == IN_PAIRS:
         for lane in range(0, inputs // 2, LANES):
             store(target, lane * TILE_ROWS, load(x.address, lane))
@@ -288,7 +306,7 @@ def linear(worker: Worker, args: Linear) -> None:
         for row in range(first_row, (tile + 1) * args.tokens // tiles):
             pack_row(args.tiles, tile, row - first_row, row_of(args.x, row), matrix, form)
 
-    tile_bytes = TILE_ROWS * matrix.inputs * (FLOAT32_BYTES if form == AS_FLOATS else BFLOAT16_BYTES)
+    tile_bytes = TILE_ROWS * matrix.inputs * _value_bytes(form)
     blocks = parts(tiles, max(BLOCK_BYTES // tile_bytes, MIN_BLOCK_TILES))
     panels = parts(matrix.outputs, PANEL_OUTPUTS)
     open_phase(worker, blocks * panels)

@@ -31,7 +31,7 @@ from omni_backend.ops.native.kernels.tiles import (
     TileProduct,
     prefetch_step,
 )
-from omni_backend.ops.native.kernels.vectors import ROUNDER, largest_lane, maximum, read, sum_lanes
+from omni_backend.ops.native.kernels.vectors import ROUNDER, from_column, largest_lane, maximum, read, sum_lanes
 
 BYTE_LANES = ROUNDED_INPUTS // 4
 SCALE_LANE = BYTE_LANES
@@ -44,24 +44,34 @@ LARGEST_BYTE = 127
 SMALLEST_PEAK = 1e-30  # a group of zeros would get the scale 0, and dividing by that gives NaN
 
 
+@inline
+def round_group(target: Floats, stride: int, x: Array, count: int, by_parity: bool) -> tuple[float, float]:
+    """Rounds the first `count` values of `x` to bytes. Returns their scale, and the sum of the bytes.
+
+    The bytes of each vector of values start `stride` lanes after those of the one before.
+    """
+    peaks = splat(SMALLEST_PEAK)
+    for column in range(0, count, LANES):
+        values = read(x, column)
+        peaks = maximum(peaks, maximum(values, 0 - values))
+    peak = largest_lane(peaks)
+    factor = LARGEST_BYTE / splat(peak)
+    totals = splat(0)
+    for column in range(0, count, LANES):
+        rounded = read(x, column) * factor + ROUNDER
+        store_low_bytes(offset(target, column // LANES * stride), rounded, by_parity)
+        totals += rounded - ROUNDER
+    total = sum_lanes(totals)
+    return peak * (1 / LARGEST_BYTE) + 0 * total, total  # a NaN among the inputs makes the scale one too
+
+
 @jit
 def round_row(tile: Floats, row: int, x: Array, inputs: int, codes: int) -> None:
     """Rounds the first row of `x` into a row of a tile."""
     target = offset(tile, row * ROW_LANES)
     for first in range(0, inputs, ROUNDED_INPUTS):
-        peaks = splat(SMALLEST_PEAK)
-        for column in range(0, ROUNDED_INPUTS, LANES):
-            values = read(x, first + column)
-            peaks = maximum(peaks, maximum(values, 0 - values))
-        peak = largest_lane(peaks)
-        factor = LARGEST_BYTE / splat(peak)
-        totals = splat(0)
-        for column in range(0, ROUNDED_INPUTS, LANES):
-            rounded = read(x, first + column) * factor + ROUNDER
-            store_low_bytes(offset(target, column // 4), rounded, codes == INT4_CODES)
-            totals += rounded - ROUNDER
-        total = sum_lanes(totals)
-        target[SCALE_LANE] = peak * (1 / LARGEST_BYTE) + 0 * total  # a NaN among the inputs makes the scale one too
+        scale, total = round_group(target, LANES // 4, from_column(x, first), ROUNDED_INPUTS, codes == INT4_CODES)
+        target[SCALE_LANE] = scale
         target[START_LANE] = ROUNDER - zero_code(codes) * total
         target = offset(target, TILE_ROWS * ROW_LANES)
 

@@ -8,12 +8,14 @@ from omni_backend.ops.native.kernels.vectors import FLOAT32_BYTES
 
 PANEL_OUTPUTS = TARGET.panel_outputs
 TILE_ROWS = TARGET.tile_rows
+TILE_SUMS = 2 * TILE_ROWS  # the number of accumulator vectors, two for each row of a tile
 STEP_BYTES = PANEL_OUTPUTS * FLOAT32_BYTES  # the bytes of a panel that one step reads
 
 # A tile holds its rows in one of these forms.
 AS_FLOATS = 0
 IN_PAIRS = 1  # of bfloat16 values, for the CPU's dot-product instruction
 ROUNDED = 2  # to int8, as `rounded.py` lays them out
+AS_INT8 = 3  # as `int8.py` lays them out
 
 
 class TileProduct(NamedTuple):
