@@ -52,7 +52,7 @@ long: install
 clients: install
 	$(PYTHON) -m venv .clients
 	.clients/bin/pip install --quiet --constraint constraints.txt --requirement tests/clients/requirements.txt
-	$(BIN)/pytest -m long -s tests/e2e/test_clients.py
+	$(BIN)/pytest -m long -s tests/e2e/test_clients.py tests/e2e/test_voices.py
 
 # make gpu [MINUTES=20] [PARTS='image flux'] [REPORT=FILE] [SMALL=1]. It installs nothing, and needs no network.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -30,6 +30,7 @@ spec:
             - {name: HF_HOME, value: /cache/huggingface}
             - {name: OMNI_VIDEO_FOLDER, value: /cache}
             - {name: TRITON_CACHE_DIR, value: /cache/kernels}
+            - {name: XDG_DATA_HOME, value: /cache/data}  # stored voices, which cannot be fetched again
           # Triton's ports listen in the pod too, and the same key guards them.
           ports:
             - {name: openai, containerPort: 9000}

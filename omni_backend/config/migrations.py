@@ -5,6 +5,7 @@
 | Pipeline files | 1, 2 | Version 1 did not take its sampling defaults from the checkpoint. |
 | Exports | 1, 2, as their pipeline file | The text models of version 1 lack three output tensors. |
 | The step times of `omni plan` | 1 | Nothing |
+| Stored voices | 1 | Nothing |
 """
 
 from collections.abc import Collection

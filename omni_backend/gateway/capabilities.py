@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from omni_backend.config.roles import DRAWING, TEXT_ROLES
+from omni_backend.config.roles import DRAWING, TEXT_ROLES, Role
 from omni_backend.gateway import wire
 from omni_backend.gateway.backend import KINDS, Backend, Model, Task, Triton
 from omni_backend.gateway.errors import ApiError
@@ -24,6 +24,8 @@ async def capabilities(triton: Triton, model: str) -> Response:
         offered["voices"] = listed["voices"]
         if listed["clones_voices"]:
             offered["stored_voices"] = [voice["name"] for voice in listed["uploaded_voices"]]
+        elif pipeline.has_role(Role.SYNTHESIZE):
+            offered["takes_instructions"] = True
     return wire.as_json(offered)
 
 

@@ -22,7 +22,10 @@ class VoiceForm(StrictModel):
     speaker_description: str | None = None
     model: str | None = None  # needed only if several pipelines can clone
 
-    UNUSED = {"speaker_embedding": refused("is not supported; send the recording as audio_sample")}
+    UNUSED = {
+        "speaker_embedding": refused("is not supported; send the recording as audio_sample"),
+        "type": refused("must be audio_sample", "audio_sample"),
+    }
 
 
 @router.get("/v1/audio/voices")
@@ -56,8 +59,10 @@ async def store_voice(request: Request, triton: Triton) -> Response:
         speaker_description=form.speaker_description,
     )
     voice = stats["voice"]
-    as_in_openai = {"id": voice["name"], "object": "audio.voice", "name": voice["name"]}
-    body = {"success": True, "voice": voice, **as_in_openai, "created_at": voice["created_at"]}
+    body = {"success": True, "voice": voice}
+    # These fields are OpenAI's voice object.
+    body |= {"object": "audio.voice", "type": "audio_sample", "id": voice["name"]}
+    body |= {"name": voice["name"], "created_at": voice["created_at"]}
     if "warnings" in stats:
         body["warnings"] = stats["warnings"]
     return wire.as_json(body)

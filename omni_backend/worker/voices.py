@@ -10,7 +10,7 @@ from omni_backend.config.query import Query
 from omni_backend.config.voice_admin import StoreVoice
 from omni_backend.errors import invalid, shown, warn
 from omni_backend.runners.base import Runner
-from omni_backend.runners.voices import find_voice
+from omni_backend.runners.voices import OPENAI_VOICES, find_voice
 
 _CANNOT_CLONE = "this model cannot clone a voice; the Base checkpoints of Qwen3-TTS can"
 
@@ -48,7 +48,8 @@ def with_voice_chosen(query: Query, runner: Runner[Any]) -> Query:
 
 def _with_recording(params: SpeechParams, stored: StoredVoice, runner: Runner[Any]) -> SpeechParams:
     if not _clones(runner):
-        if stored.problem:  # The folder may be unreadable, so it is not known whether there is such a voice.
+        # With a problem, there may be no such voice. And OpenAI's clients must send one of its names to any model.
+        if stored.problem or (params.voice or "").lower() in OPENAI_VOICES:
             return params
         raise invalid("voice", f"{shown(params.voice)} is a stored voice, and {_CANNOT_CLONE}")
     if stored.problem:

@@ -161,3 +161,12 @@ def test_the_voices_are_listed_and_instructions_are_reported(server, api):
     assert "en_US-john-medium" in fetch(server.gateway, "GET", "/v1/audio/voices")[1]["voices"]
     answer = api.audio.speech.with_raw_response.create(model="speech", input="Hi", voice="ash", instructions="Shout")
     assert json.loads(answer.headers["x-warnings"])[0].startswith("instructions: has no effect")
+
+
+def test_a_model_that_cannot_clone_says_so(api, question):
+    (recording,) = question.audio_files
+    with pytest.raises(openai.BadRequestError, match="audio_sample: this model cannot clone a voice"):
+        api.audio.voices.create(name="ada", consent="cons_1", audio_sample=recording)
+    fields = {"ref_audio": base64.b64encode(recording).decode()}
+    with pytest.raises(openai.BadRequestError, match="ref_audio: this model cannot clone a voice"):
+        api.audio.speech.create(model="speech", input="Hi", voice="ash", extra_body=fields)

@@ -72,14 +72,18 @@ def test_langchains_embeddings_work(embedding_server, tmp_path):
 
 
 def replay_session(url, events):
+    """Returns the types of the server's events."""
+    types = set()
     with websockets.sync.client.connect(url, proxy=None) as line:
         last = {"type": "response.create", "response": {"instructions": "Say yes.", "max_output_tokens": 4}}
         for event in [*(each for each in events if each["type"] == "session.update"), last]:
             line.send(json.dumps(event))
         while (event := json.loads(line.recv(60)))["type"] != "response.done":
             assert event["type"] != "error", event
+            types.add(event["type"])
     usage = event["response"]["usage"]
     assert usage["input_token_details"]["text_tokens"] and usage["output_token_details"]["text_tokens"]
+    return types
 
 
 @pytest.mark.parametrize("name", CLIENTS)

@@ -44,4 +44,5 @@ def test_the_pod_keeps_its_weights_on_a_volume_and_can_have_a_token():
     (mount,) = [mount for mount in container["volumeMounts"] if home.startswith(mount["mountPath"])]
     (volume,) = [volume for volume in pod["volumes"] if volume["name"] == mount["name"]]
     assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    assert variables["XDG_DATA_HOME"]["value"].startswith(mount["mountPath"])  # for the stored voices
     assert variables["HF_TOKEN"]["valueFrom"]["secretKeyRef"]["optional"]

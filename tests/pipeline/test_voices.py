@@ -118,6 +118,7 @@ def test_the_wait_for_a_disk_that_hangs_has_a_bound_and_a_deadline(slow, monkeyp
 
 PIPER = SimpleNamespace(voices=["en_US-john-medium"])
 BASE = SimpleNamespace(voices=[], clones_voices=True)
+VOICE_DESIGN = SimpleNamespace(voices=[])
 BOTH = SimpleNamespace(voices=["ryan"], clones_voices=True)
 ADA = StoredVoice(RECORDING, "Hi.")
 DAMAGED = StoredVoice(problem="is damaged")
@@ -147,6 +148,7 @@ def chosen(runner, admin=None, **parameters):
         (BOTH, {"voice": "Ryan", "stored_voice": ADA}, {"voice": "Ryan"}, ["voice"]),
         (PIPER, {"voice": "john", "stored_voice": ADA}, {"voice": "john"}, []),
         (PIPER, {"voice": "alloy", "stored_voice": DAMAGED}, {"voice": "alloy"}, []),
+        (VOICE_DESIGN, {"voice": "alloy", "stored_voice": ADA}, {"voice": "alloy"}, []),
     ],
 )
 def test_a_runner_gets_a_recording_or_a_built_in_voice(runner, given, expected, warned):

@@ -3,10 +3,11 @@ import { hasFiles, offerInputs, readFiles, setFiles, takesWithFiles, toggleRecor
 import { byId, setUsable, showMessage } from "./dom.js";
 import { chosenName, describeModel, refreshModels } from "./models.js";
 import { hidePools, refreshPools } from "./pools.js";
-import { listChoices, readSettings, showSettings } from "./settings.js";
+import { chooseVoice, listChoices, readSettings, showSettings } from "./settings.js";
 import { TASKS } from "./tasks.js";
 import { Turn } from "./turn.js";
-import { Problem } from "./wording.js";
+import { offerCloning } from "./voices.js";
+import { Problem, messageOf } from "./wording.js";
 
 const IDLE_WATCH_MS = 1000;
 const BUSY_WATCH_MS = 200;
@@ -15,7 +16,7 @@ const LEFT = "left"; // why a run was stopped, if the user went on to another mo
 const promptField = byId("prompt");
 const turnsByModel = new Map();
 let model = null; // the model that the form is set up for
-let modelIsStale = false; // the server was down, and may have restarted with another checkpoint
+let modelIsStale = false; // its voices have changed, or the server may have restarted with another checkpoint
 let isRunning = false;
 let lastRun = new AbortController(); // it also stops speech that is played after the run's end
 let promptIsExample = true;
@@ -26,14 +27,6 @@ function report(text, percent = null) {
   byId("status").textContent = text;
   byId("progress").hidden = percent === null;
   byId("progress").value = percent ?? 0;
-}
-
-function messageOf(error) {
-  if (error instanceof Problem) {
-    return error.message;
-  }
-  reportError(error);
-  return "The page has failed. Reload it.";
 }
 
 function showProblem(error) {
@@ -58,6 +51,9 @@ function showControls() {
   const settings = [...task.settings];
   if (model.voices.length > 0) {
     settings.push("voice");
+  }
+  if (model.takes_instructions && model.task === "speech") {
+    settings.push("style");
   }
   if (model.sizes.length > 0) {
     settings.push("size");
@@ -92,6 +88,7 @@ async function adoptChosenModel() {
     showTurns();
   }
   listChoices(model);
+  offerCloning(model);
   offerInputs(model.inputs);
   showControls();
   byId("form").ariaBusy = "false";
@@ -324,6 +321,20 @@ byId("record").addEventListener("click", () => {
     promptField.value = "";
   }
   toggleRecording().catch(showProblem);
+});
+
+byId("clone-record").addEventListener("click", () => {
+  stop();
+  silence();
+});
+
+byId("cloning").addEventListener("voiceschanged", ({ detail: storedName }) => {
+  if (storedName) {
+    chooseVoice(storedName);
+  }
+  clearProblem();
+  modelIsStale = true;
+  checkServer();
 });
 
 // Only one sound plays at a time. The event does not bubble, so it is handled in the capture phase.

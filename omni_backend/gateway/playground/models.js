@@ -27,7 +27,7 @@ export function chosenName() {
   return list.value;
 }
 
-/** Returns a model's name, task, inputs, sizes, previews and voices. */
+/** Returns a model's name, task, inputs, sizes, previews and voices, and its `stored_voices` if it can clone. */
 export async function describeModel(name) {
   const capabilities = await get(`capabilities?model=${encodeURIComponent(name)}`);
   return { name, ...capabilities };

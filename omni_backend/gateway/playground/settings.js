@@ -15,6 +15,11 @@ export function listChoices(model) {
   fillList(byId("size"), [new Option("Default", ""), ...sizes]);
 }
 
+/** Makes a voice the chosen one, from when the lists are next filled. */
+export function chooseVoice(name) {
+  choices.set(modelName, { ...choices.get(modelName), voice: name });
+}
+
 function fillList(list, options) {
   const chosen = choices.get(modelName)?.[list.id];
   list.replaceChildren(...options);

@@ -1,4 +1,4 @@
-// Plays a spoken answer as it arrives, and records a question.
+// Plays a spoken answer as it arrives, and records from the microphone.
 import { Problem } from "./wording.js";
 
 const SAMPLE_RATE = 24_000; // the rate of OpenAI's pcm16
@@ -66,13 +66,13 @@ export class Speaker {
 }
 
 /** Starts to record. Returns a function that stops it, and a promise of the file. */
-export async function record() {
+export async function record(maxMs = MAX_RECORDING_MS, constraints = true) {
   if (!navigator.mediaDevices) {
     throw new Problem("A browser gives the microphone only to localhost, or over HTTPS. Add an audio file instead.");
   }
   let stream;
   try {
-    stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+    stream = await navigator.mediaDevices.getUserMedia({ audio: constraints });
   } catch {
     throw new Problem("There is no microphone, or this page may not use it.");
   }
@@ -80,7 +80,7 @@ export async function record() {
   const file = new Promise((resolve) => {
     recorder.addEventListener("dataavailable", (event) => resolve(event.data));
   });
-  const timer = setTimeout(() => recorder.stop(), MAX_RECORDING_MS);
+  const timer = setTimeout(() => recorder.stop(), maxMs);
   recorder.addEventListener("stop", () => {
     clearTimeout(timer);
     for (const track of stream.getTracks()) {

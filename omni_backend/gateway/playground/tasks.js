@@ -227,7 +227,11 @@ async function readAnswer(response, turn, speaker) {
 }
 
 async function synthesize({ model, turn, settings, signal }) {
-  const fields = { model: model.name, input: turn.prompt, voice: settings.voice, response_format: "flac" };
+  if (model.stored_voices && model.voices.length === 0) {
+    throw new Problem("This model has no voice of its own. Clone a voice first.");
+  }
+  const { voice, style: instructions } = settings;
+  const fields = { model: model.name, input: turn.prompt, voice, instructions, response_format: "flac" };
   const response = await postJson("v1/audio/speech", fields, signal);
   const player = turn.showSound(await connected(response.blob()));
   player.autoplay = true;

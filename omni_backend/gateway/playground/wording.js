@@ -32,6 +32,11 @@ const NAMES = new Map([
   ["mask", "the mask"],
   ["audio", "the recording"],
   ["file", "the recording"],
+  ["audio_sample", "the recording"],
+  ["ref_audio", "the voice's recording"],
+  ["ref_text", "the recording's text"],
+  ["name", "the name"],
+  ["instructions", "the speaking style"],
   ["voice", "the voice"],
   ["size", "the size"],
   ["strength", "the strength"],
@@ -39,11 +44,21 @@ const NAMES = new Map([
   ["num_frames", "the number of frames"],
   ["num_inference_steps", "the number of steps"],
   ["max_tokens", "the length"],
+  ["max_voices", "the server's limit of voices"],
   ["max_model_len", "the model's limit"],
   ["max_num_batched_tokens", "the server's limit"],
 ]);
 const PARAMETER_NAME = /\b[a-z]+(?:_[a-z\d]+)+\b/g;
 const STARTS_WITH_VERB = /^(is|was|has|have|must|can|cannot|would|names|needs|takes|makes|leaves|lasts)\b/;
+
+/** Returns what to show for anything that was thrown. */
+export function messageOf(error) {
+  if (error instanceof Problem) {
+    return error.message;
+  }
+  reportError(error);
+  return "The page has failed. Reload it.";
+}
 
 /** Returns the Problem for one of the API's error objects. An error in a stream or a job has no status. */
 export function problemOf(error, status = null) {
@@ -54,6 +69,9 @@ export function problemOf(error, status = null) {
 function errorSentence(error, status) {
   if (error.code === "context_length_exceeded") {
     return TOO_LONG;
+  }
+  if (error.code === "voice_not_found") {
+    return "The server no longer has this voice.";
   }
   if (BY_STATUS.has(status)) {
     return BY_STATUS.get(status);
