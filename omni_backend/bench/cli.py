@@ -30,6 +30,9 @@ SUITES = {
     "text": Suite(("throughput", "latency", "adapter", "backend"), _SERVER | _TEXT | {"model", "peer", "skip"}),
     "int4": Suite(("throughput", "latency"), _SERVER | _TEXT | {"model"}),
     "speech": Suite(("first", "callers"), _SERVER | {"model", "clients", "peer"}),
+    "transcription": Suite(
+        ("single", "together", "long", "errors"), {"model", "clients", "settings", "rounds", "small"}
+    ),
     "embedding": Suite(("batches", "single"), _SERVER | {"model", "clients"}),
     "host": Suite(("whole", "streamed", "gateway", "busy"), _TEXT | {"settings", "rounds", "peer"}),
     "handoff": Suite(("1", "16", "128", "1000"), {"rounds", "settings"}),
@@ -76,6 +79,7 @@ SUITE_DEFAULTS: dict[str, dict[str, Any]] = {
     "interference": {"rounds": 3},
     "int4": {"dtype": "bfloat16"},  # llama.cpp's keys and values have 16 bits too
     "host": {"clients": 256, "tokens": 256},
+    "transcription": {"rounds": 3, "clients": 8, "dtype": "bfloat16"},  # the dtype is only for the machine's peak
     "map": {"rounds": 3, "tokens": 8},
     "batch": {"rounds": 3, "tokens": 8},
 }
@@ -99,7 +103,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--device", choices=("cpu", "cuda"), help="for us and the peers (default: cpu)")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="for us and the peers (default: float32)")
     parser.add_argument("--set", dest="settings", action="append", metavar="KEY=VALUE", help="a setting of our server")
-    parser.add_argument("--small", action="store_true", help="run the gpu suite in small sizes on a CPU")
+    parser.add_argument(
+        "--small", action="store_true", help="run the gpu or transcription suite in small sizes on a CPU"
+    )
     parser.add_argument("--peer", metavar="OMNI", help="the omni command of another release, to run beside ours")
     parser.add_argument("--skip", action="append", metavar="PEER", help=f"leave out this peer ({skippable})")
     parser.add_argument("--plot", metavar="FILE", help="where the load suite saves its plot")

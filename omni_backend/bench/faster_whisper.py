@@ -1,0 +1,80 @@
+"""Runs faster-whisper as a peer, at its quickest settings. It is called directly, with no server in the way."""
+
+import io
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from omni_backend.bench.serving import from_clients
+from omni_backend.media.voice_activity import RATE
+from omni_backend.ops.device import cores
+
+COMPUTE_TYPE = "int8"  # the other one that it has for a CPU is float32, which is slower
+# Its defaults are five beams and timestamps. Like us, it is told the language, which saves it a pass of the encoder.
+QUICKEST = {"language": "en", "beam_size": 1, "without_timestamps": True, "condition_on_previous_text": False}
+
+
+class FasterWhisper:
+    """Transcribes files in each of the ways that can be the quickest."""
+
+    def __init__(self, folder: str) -> None:
+        from faster_whisper import WhisperModel
+
+        self._threads = WhisperModel(folder, "cpu", compute_type=COMPUTE_TYPE, cpu_threads=cores())
+        self._workers = WhisperModel(folder, "cpu", compute_type=COMPUTE_TYPE, cpu_threads=1, num_workers=cores())
+
+    def on_all_threads(self, files: Sequence[bytes]) -> list[str]:
+        """Transcribes one file after another."""
+        return [_transcribe(self._threads, file) for file in files]
+
+    def on_workers(self, files: Sequence[bytes]) -> list[str]:
+        """Transcribes one file on each core at a time."""
+        return from_clients(cores(), lambda file: _transcribe(self._workers, file), files)
+
+    def in_batches_on_workers(self, files: Sequence[bytes]) -> list[str]:
+        """Gives each core its share of the files as one batch. No file may be longer than a window."""
+        size = -(-len(files) // cores())
+        shares = [files[start : start + size] for start in range(0, len(files), size)]
+        return [text for texts in from_clients(cores(), self._as_one_batch, shares) for text in texts]
+
+    def in_batched_pipeline(self, files: Sequence[bytes]) -> list[str]:
+        """Cuts each long file into windows, and transcribes those in batches."""
+        from faster_whisper import BatchedInferencePipeline
+
+        return [_transcribe(BatchedInferencePipeline(self._threads), file) for file in files]
+
+    def _as_one_batch(self, files: Sequence[bytes]) -> list[str]:
+        from faster_whisper import BatchedInferencePipeline, decode_audio
+
+        recordings = [decode_audio(io.BytesIO(file)) for file in files]
+        bounds = accumulate(map(len, recordings), initial=0)
+        clips = [{"start": start / RATE, "end": end / RATE} for start, end in pairwise(bounds)]
+        segments, _ = BatchedInferencePipeline(self._workers).transcribe(
+            np.concatenate(recordings), clip_timestamps=clips, batch_size=len(files), **QUICKEST
+        )
+        return [segment.text for segment in segments]
+
+
+def _transcribe(model: Any, file: bytes) -> str:
+    segments, _ = model.transcribe(io.BytesIO(file), **QUICKEST)
+    return "".join(segment.text for segment in segments)
+
+
+@contextmanager
+def faster_whisper(checkpoint: Path) -> Iterator[FasterWhisper | None]:
+    """Converts one of transformers' checkpoints, and yields the peer. Yields None if it is not installed."""
+    if find_spec("faster_whisper") is None:
+        yield None
+        return
+    from ctranslate2.converters import TransformersConverter
+
+    with tempfile.TemporaryDirectory() as folder:
+        converter = TransformersConverter(str(checkpoint), copy_files=["tokenizer.json", "preprocessor_config.json"])
+        converter.convert(folder, quantization=COMPUTE_TYPE, force=True)
+        yield FasterWhisper(folder)
