@@ -7,7 +7,7 @@ FROM nvcr.io/nvidia/tritonserver:${TRITON}-py3
 COPY pyproject.toml constraints.txt /src/
 COPY deploy/constraints.txt /src/deploy/
 RUN python3 -c "import tomllib; p = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
-extras = [d for e in ('gateway', 'quantization', 'speech', 'tracing', 'video') for d in p['optional-dependencies'][e]]; \
+extras = [d for e in ('gateway', 'speech', 'tracing', 'video') for d in p['optional-dependencies'][e]]; \
 print(*(d for d in p['dependencies'] + extras if 'pytriton' not in d), sep='\n')" > /src/requirements.txt \
     && pip install --no-cache-dir -c /src/deploy/constraints.txt -r /src/requirements.txt
 # torch's cuDNN lacks this library and looks for it by name. It would find the image's newer one, and then crash.

@@ -30,6 +30,7 @@ class Placement:
     rank: Rank | None = field(default=None, repr=False)  # None if the stage has only one rank
     keeps_fp8: bool = False  # if False, a checkpoint's fp8 weights are dequantized at load time
     offloads: bool = False  # the blocks' weights stay in host memory, and are copied in for each step
+    rounds_activations: bool = False  # to int8, in the layers whose weights are in int8. A family chooses this.
 
     @property
     def dtype_name(self) -> str:
@@ -46,7 +47,7 @@ class Placement:
     @property
     def weight_format(self) -> tuple[object, ...]:
         """Returns the settings that decide in which form a saved matrix lies on the device."""
-        return self.dtype, self.quantization, self.keeps_fp8, self.uses_native
+        return self.dtype, self.quantization, self.rounds_activations, self.keeps_fp8, self.uses_native
 
     @property
     def uses_graphs(self) -> bool:

@@ -66,8 +66,6 @@ class GroupedMatrix(Matrix):
     scales: Tensor
     zeros: Tensor | None
     order: Tensor | None
-    # If this is set, a kernel may round the activations to int8. The codes are then integers without zero points.
-    allows_rounded_inputs = False
 
     def __init__(
         self,

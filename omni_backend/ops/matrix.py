@@ -17,6 +17,8 @@ class Matrix(nn.Module):
     values: Tensor
     scales: Tensor | None
     origin: str | None = None  # of a layer's final matrix. The memory plan tells by it which ones two stages share.
+    # If this is set, a kernel may round the activations to int8. The weights are then integers without zero points.
+    allows_rounded_inputs = False
 
     def __init__(self, values: Tensor, scale: Scale | None = None) -> None:
         super().__init__()

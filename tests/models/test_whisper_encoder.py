@@ -52,10 +52,9 @@ def test_in_float32_the_states_equal_the_librarys(tmp_path, kernels, mel_bins):
 
 @pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.02), ("int8", 0.04), ("int4", 0.3)])
 def test_in_fewer_bits_the_states_stay_close(folder, quantization, tolerance):
-    plain = load_encoder(folder, Placement(CPU, torch.bfloat16, threads=1, kernels="native"))
-    encoder = load_encoder(
-        folder, Placement(CPU, torch.bfloat16, threads=1, quantization=quantization, kernels="native")
-    )
+    placement = Placement(CPU, torch.bfloat16, threads=1, kernels="native", rounds_activations=True)
+    plain = load_encoder(folder, placement)
+    encoder = load_encoder(folder, replace(placement, quantization=quantization))
     alone = encoder.encode(WINDOWS[1:])
     encoder.capture()
     together = encoder.encode(WINDOWS)
@@ -70,7 +69,7 @@ def test_in_fewer_bits_the_states_stay_close(folder, quantization, tolerance):
         ("auto", {}, True, "int8"),
         ("auto", {}, False, None),
         ("bfloat16", {}, True, None),
-        ("auto", {"dtype": torch.float32}, True, None),
+        ("float32", {"dtype": torch.float32}, True, None),
         ("auto", {"kernels": "torch"}, True, None),
         ("auto", {"quantization": "int4"}, True, "int4"),
         ("auto", {"device": torch.device("cuda"), "kernels": "triton"}, True, None),

@@ -124,13 +124,15 @@ def as_the_kernel_takes(x, group_size=32):
     return ((groups.double() * factors).round() * peaks / 127).flatten(1)[:, : x.shape[1]].float()
 
 
+@in_both_dtypes
 @pytest.mark.parametrize("inputs", [80, 256])
-def test_int8_rounds_each_64_bfloat16_activations_by_themselves(native, inputs):
-    matrix = random_matrix(torch.int8, torch.bfloat16, 48, inputs)
+def test_int8_that_allows_it_rounds_each_64_activations_by_themselves(native, inputs, dtype):
+    matrix = random_matrix(torch.int8, dtype, 48, inputs)
+    matrix.allows_rounded_inputs = True
     matrix.values[0] = -128  # with the last row of `x`, this gives the largest sum
     packed = native.pack(matrix)
     for rows in (*range(1, 14), 50):
-        x = torch.randn(rows, inputs).bfloat16()
+        x = torch.randn(rows, inputs).to(dtype)
         x[0, :64] = 0
         x[1:2, 70] = torch.nan
         x[2:3, 70] = 400

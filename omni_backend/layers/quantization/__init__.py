@@ -3,7 +3,7 @@
 from omni_backend.layers.quantization.base import QuantMethod
 from omni_backend.layers.quantization.fp8 import Fp8, Fp8Checkpoint
 from omni_backend.layers.quantization.grouped import GroupedCheckpoint, Int4
-from omni_backend.layers.quantization.int8 import Int8
+from omni_backend.layers.quantization.int8 import Int8, Int8WithActivations
 from omni_backend.ops.device import Placement
 from omni_backend.ops.grouped import GroupedMatrix
 from omni_backend.ops.matrix import Matrix
@@ -16,6 +16,8 @@ def method_for(placement: Placement, matrix: Matrix) -> QuantMethod:
     """Chooses how one linear layer, or one layer's experts, is stored and multiplied."""
     if isinstance(matrix, GroupedMatrix) and placement.quantization != "int4":  # 8 bits would not make it smaller
         return GroupedCheckpoint(placement.dtype)
+    if placement.quantization == "int8" and placement.rounds_activations:
+        return Int8WithActivations(placement.dtype)
     if placement.quantization:
         method = METHODS[placement.quantization](placement.dtype)
         if method.supports(matrix):

@@ -1,4 +1,4 @@
-"""Weights in int8, with one scale for each output. On a CPU with VNNI, bfloat16 activations are rounded to int8 too."""
+"""Weights in int8, with one scale for each output. A family may also let the kernels round the activations to int8."""
 
 from dataclasses import replace
 
@@ -26,13 +26,21 @@ class Int8(QuantMethod):
         return Matrix(values, Scale(scales, matrix.inputs))
 
 
-def with_int8_by_default(placement: Placement, config: StageConfig) -> Placement:
-    """Chooses int8 on a CPU that multiplies it in integers, unless the settings name a dtype or a quantization.
+class Int8WithActivations(Int8):
+    """Also lets the native kernels round the activations, on a CPU with VNNI. A language model loses too much by it."""
 
-    It is for a family whose accuracy in int8 has been measured.
+    def quantize(self, matrix: Matrix) -> Matrix:
+        rounded = super().quantize(matrix)
+        rounded.allows_rounded_inputs = True
+        return rounded
+
+
+def with_int8_by_default(placement: Placement, config: StageConfig) -> Placement:
+    """Returns the placement for a family that has been measured to stay accurate with its activations in int8.
+
+    On a CPU that multiplies int8 in integers, it chooses that format unless the settings name a dtype or a format.
     """
-    if config.dtype != "auto" or placement.quantization:
+    if not (placement.uses_native and torch.cpu._is_vnni_supported()):
         return placement
-    if placement.uses_native and placement.dtype is torch.bfloat16 and torch.cpu._is_vnni_supported():
-        return replace(placement, quantization="int8")
-    return placement
+    default = "int8" if config.dtype == "auto" else None
+    return replace(placement, quantization=placement.quantization or default, rounds_activations=True)

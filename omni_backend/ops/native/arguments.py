@@ -57,7 +57,7 @@ class Groups(NamedTuple):
     size: int  # the inputs in a group
     scales: Array  # a row for each group of each panel, with a value for each of the panel's outputs
     zeros: Array  # likewise, if the matrix has zero points
-    rounds_inputs: int
+    rounds_inputs: int  # it may also be set for int8 weights without groups
     scratch: Floats  # a dequantized panel for each thread
 
 

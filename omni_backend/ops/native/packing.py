@@ -52,6 +52,7 @@ class PackedMatrix(Matrix):
         super().__init__(matrix.values, matrix.scale)
         self.values = values
         self.scales = scales
+        self.allows_rounded_inputs = matrix.allows_rounded_inputs
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         rows = _rows_of(self.values, self.outputs)
@@ -76,7 +77,7 @@ class PackedMatrix(Matrix):
             outputs=outputs,
             scales=pointer(self.scales, torch.float32, experts * outputs),
             bias=array(bias, experts, outputs),
-            groups=NO_GROUPS,
+            groups=NO_GROUPS._replace(rounds_inputs=self.allows_rounded_inputs and target.has_byte_dot),
         )
 
 

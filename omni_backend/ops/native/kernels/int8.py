@@ -1,4 +1,4 @@
-"""Multiplies int8 weights by bfloat16 activations that it rounds to int8, with the CPU's instruction for bytes (VNNI).
+"""Multiplies int8 weights by activations that it rounds to int8, with the CPU's instruction for bytes (VNNI).
 
 Each GROUP_INPUTS values of a row of activations get a scale of their own, so an outlier costs only its own group
 precision. The weights have one scale for each output, which `multiply_tile` applies.

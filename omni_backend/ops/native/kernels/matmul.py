@@ -76,10 +76,7 @@ def tile_form(matrix: Panels, x: Array, rows: int) -> int:
     """Chooses how the tiles hold `x`. `rows` is about how many rows each panel is multiplied by."""
     groups = matrix.groups
     if groups.rounds_inputs:
-        return ROUNDED
-    has_int8_panels = matrix.weights_per_lane == INT8 and not groups.codes
-    if HAS_BYTE_DOT and has_int8_panels and x.itemsize == BFLOAT16_BYTES:
-        return AS_INT8
+        return ROUNDED if groups.codes else AS_INT8
     has_bfloat16_panels = rows > FEW_ROWS if groups.codes else matrix.weights_per_lane == BFLOAT16
     both_bfloat16 = has_bfloat16_panels and x.itemsize == BFLOAT16_BYTES
     return IN_PAIRS if HAS_BFLOAT16_DOT and both_bfloat16 and matrix.inputs % (2 * LANES) == 0 else AS_FLOATS
