@@ -28,6 +28,7 @@ SMALL_SENTENCES = 4
 MAX_CLEAR_ERROR_RATE = 0.2  # with more errors in clear speech, some of it was probably skipped
 
 Transcribe = Callable[[Sequence[bytes]], list[str]]
+PeerMethod = Callable[[FasterWhisper, Sequence[bytes]], list[str]]
 
 
 @dataclass(frozen=True)
@@ -51,20 +52,20 @@ class _Suite:
     options: Options
 
     def single(self) -> Figure:
-        ways = {PEER: self.peer and self.peer.on_all_threads}
+        ways = {PEER: FasterWhisper.on_all_threads}
         return self._contest(f"one clip of {CLIP_SECONDS} s", clips(1), ways, self.options.rounds)
 
     def together(self) -> Figure:
         ways = {
-            f"{PEER}, a worker on each core": self.peer and self.peer.on_workers,
-            f"{PEER}, a batch on each core": self.peer and self.peer.in_batches_on_workers,
+            f"{PEER}, a worker on each core": FasterWhisper.on_workers,
+            f"{PEER}, a batch on each core": FasterWhisper.in_batches_on_workers,
         }
         count = self.options.clients
         return self._contest(f"{count} clips of {CLIP_SECONDS} s together", clips(count), ways, self.options.rounds)
 
     def long(self) -> Figure:
         recording = long_recording(SMALL_LONG_SECONDS if self.options.small else LONG_SECONDS)
-        ways = {f"{PEER}, batched pipeline": self.peer and self.peer.in_batched_pipeline}
+        ways = {f"{PEER}, batched pipeline": FasterWhisper.in_batched_pipeline}
         return self._contest(f"{recording.seconds:.0f} s of speech, one round", [recording], ways, rounds=1)
 
     def errors(self) -> Figure:
@@ -83,21 +84,21 @@ class _Suite:
     def _transcribe(self, files: Sequence[bytes]) -> list[str]:
         def send(file: bytes) -> str:
             salt = str(time.time())  # so that nothing is cached
-            return self.client.speech(audio=file, transcribe=True, language="en", cache_salt=salt).transcript
+            result = self.client.speech(audio=file, transcribe=True, language="en", cache_salt=salt)
+            return result.transcript or ""
 
         return from_clients(self.options.clients, send, files)
 
-    def _contest(
-        self, work: str, recordings: list[Recording], peers: Mapping[str, Transcribe | None], rounds: int
-    ) -> Figure:
+    def _contest(self, work: str, recordings: list[Recording], ways: Mapping[str, PeerMethod], rounds: int) -> Figure:
         files = [recording.file() for recording in recordings]
         warm_up_files = [recording.file() for recording in clips(min(len(files), 2))]
 
         def runner(transcribe: Transcribe) -> Runner:
             return lambda number: transcribe(files if number else warm_up_files)
 
-        ways = {OURS: self._transcribe, **peers}
-        runners = {name: runner(way) if way else None for name, way in ways.items()}
+        runners: dict[str, Runner | None] = {OURS: runner(self._transcribe)}
+        for name, method in ways.items():
+            runners[name] = runner(partial(method, self.peer)) if self.peer else None
         return contest("transcription", work, "s", 1, runners, partial(self._compare, recordings), rounds)
 
     def _compare(self, recordings: list[Recording], ours: list[Any], theirs: list[Any]) -> str:
