@@ -33,6 +33,7 @@ SUITES = {
     "transcription": Suite(
         ("single", "together", "long", "errors"), {"model", "clients", "settings", "rounds", "small"}
     ),
+    "streamed_text": Suite((), {"rounds", "settings"}),
     "embedding": Suite(("batches", "single"), _SERVER | {"model", "clients"}),
     "host": Suite(("whole", "streamed", "gateway", "busy"), _TEXT | {"settings", "rounds", "peer"}),
     "handoff": Suite(("1", "16", "128", "1000"), {"rounds", "settings"}),

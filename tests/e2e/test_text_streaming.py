@@ -14,8 +14,8 @@ from websockets.exceptions import ConnectionClosedOK
 from websockets.sync.client import connect
 
 from omni_client import AsyncClient, OmniError
-from tests.support.recovery import EXPLICIT, is_running, leaving_nothing, load_again
-from tests.support.server import eventually, omni
+from tests.support.recovery import EXPLICIT, is_running, load_again
+from tests.support.server import Served, eventually, omni
 
 FIRST = "Here it comes. "
 REST = "See [it](https://example.com/a) for **$12.50**, or 2 * 3."
@@ -131,21 +131,52 @@ def test_the_asyncio_client_speaks_an_iterable_and_raises_its_exception(server, 
     server.assert_nothing_leaks(2)
 
 
-def test_a_reload_of_the_public_model_in_the_middle_of_the_text_loses_nothing(tmp_path, whole):
-    (tmp_path / "p.yaml").write_text("name: speech\nstages: {tts: {role: speak, voices: en_US-john-medium}}")
-    repository = tmp_path / "models"
-    assert omni("export", tmp_path / "p.yaml", "--output", repository).returncode == 0
-    with leaving_nothing("--model-repository", repository, *EXPLICIT, plain=True, name="speech") as server:
-        old = server.processes()["speech_stream"]
-        with server.client.conversation(**JOHN) as talk:
-            talk.send(TEXT[:30], end=False)
-            answer = talk.answer()
-            first = next(answer)
-            load_again(server, repository, "speech_stream")
-            with ThreadPoolExecutor(1) as sender:
-                sender.submit(send_letters, talk, TEXT[30:])
-                assert np.array_equal(joined([first, *answer]), whole)
-        eventually(lambda: not is_running(old), 30)
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    """A plain Triton with an exported voice, which takes one request at a time."""
+    folder = tmp_path_factory.mktemp("narrow")
+    stage = "{role: speak, voices: en_US-john-medium, max_num_seqs: 1, max_queue_size: 0}"
+    (folder / "p.yaml").write_text(f"name: speech\nmax_sessions: 4\nstages: {{tts: {stage}}}")
+    assert omni("export", folder / "p.yaml", "--output", folder / "models").returncode == 0
+    with Served("--model-repository", folder / "models", *EXPLICIT, plain=True, name="speech") as server:
+        server.repository = folder / "models"
+        yield server
+
+
+def test_both_clients_wait_for_room_and_then_send_the_whole_text_again(narrow, whole):
+    async def parts():
+        for word in TEXT.split(" "):
+            yield f"{word} "
+
+    async def speak():
+        async with AsyncClient(narrow.grpc) as client:
+            return joined([event async for event in client.stream("speech", parts(), **JOHN)])
+
+    with (
+        narrow.client.conversation(**JOHN) as holder,
+        narrow.client.conversation(**JOHN) as talk,
+        ThreadPoolExecutor(2) as readers,
+    ):
+        holder.send(FIRST, end=False)
+        answer = holder.answer()
+        next(answer)
+        send_letters(talk, TEXT)
+        waiting = [readers.submit(joined, talk.answer()), readers.submit(asyncio.run, speak())]
+        eventually(lambda: narrow.log.count(" overloaded") > 8)
+        answer.close()
+        assert all(np.array_equal(each.result(), whole) for each in waiting)
+
+
+def test_a_reload_of_the_public_model_in_the_middle_of_the_text_loses_nothing(narrow, whole):
+    old = narrow.processes()["speech_stream"]
+    with narrow.client.conversation(**JOHN) as talk, ThreadPoolExecutor(1) as sender:
+        talk.send(TEXT[:30], end=False)
+        answer = talk.answer()
+        first = next(answer)
+        load_again(narrow, narrow.repository, "speech_stream")
+        sender.submit(send_letters, talk, TEXT[30:])
+        assert np.array_equal(joined([first, *answer]), whole)
+    eventually(lambda: not is_running(old), 30)
 
 
 # The WebSocket.

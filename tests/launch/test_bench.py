@@ -62,6 +62,7 @@ def test_the_transcription_suite_reports_both_word_error_rates():
         (["image", "--part=flux", "--skip=diffusers", f"--peer={BIN / 'omni'}", *SMALL], ["the other release"] * 2),
         (["embedding", "--part=batches"], ["sentence-transformers"]),
         (["speech", "--clients=1"], ["unstreamed", "one caller"]),
+        (["streamed_text"], ["a plain request", "/v1/audio/speech"]),
         (["--clients=2", "--tokens=4"], ["enforce_eager"] * 3),
         (["gateway", *SMALL, "--tokens=4"], ["gRPC"] * 6),
         (["handoff", "--part=1"], ["one NIXL READ", "inline"]),

@@ -49,6 +49,12 @@ def test_an_idle_conversation_expires_and_one_that_is_answering_does_not():
     assert conversations.add_segment(segment("b"), 11).number == 1
 
 
+def test_an_interruption_alone_starts_no_conversation():
+    conversations = Conversations(1, 10)
+    assert conversations.add_segment(segment(end=False), 0) is None
+    assert not len(conversations)
+
+
 def test_a_conversation_is_bounded():
     conversations = Conversations(1, 10)
     conversations.add_segment(segment(end=False, audio=(bytes(MAX_BYTES),)), 0)

@@ -108,6 +108,11 @@ def test_verbatim_cannot_go_around_a_gate(start):
     assert [run.stages for run in flow.runs] == [[0], [2]]
 
 
+def test_a_streamed_text_is_spoken_at_once_only_if_no_gate_has_to_check_it(start):
+    assert start({"clean": REWRITE, "tts": SPEAK}, verbatim=True).takes_streamed_text
+    assert not start({"check": GATE, "tts": SPEAK}, verbatim=True).takes_streamed_text
+
+
 def test_a_voice_gets_only_the_text_and_not_the_chat(start):
     flow = start({"clean": REWRITE, "tts": SPEAK}, chat=CHAT)
     finish(flow, Values({"text": Text("Hi")}))
