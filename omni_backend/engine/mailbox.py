@@ -67,7 +67,8 @@ class Mailboxes:
         earlier = box.events[index]
         assert isinstance(earlier, Output) and isinstance(earlier.payload, Delta)
         assert isinstance(output.payload, Delta)
-        merged = earlier.payload.then(output.payload)
+        unsent: Delta = earlier.payload
+        merged = unsent.then(output.payload)
         box.events[index] = Output(output.id, merged, output.stats, earlier.gaps + output.gaps)
 
     def receive(self, call: Commands, respond: Respond, now: float) -> bool:

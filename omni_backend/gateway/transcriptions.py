@@ -112,7 +112,7 @@ async def _transcribe(request: Request, triton: Backend, task: str) -> Response:
         if response_format != "verbose_json":
             return {"text": text}
         stats = result.stats or {}
-        details = {name: stats[name] for name in ("language", "duration", "segments", "words") if name in stats}
+        details: Json = {name: stats[name] for name in ("language", "duration", "segments", "words") if name in stats}
         return {"text": text, "task": task, **details}
 
     if body.stream:

@@ -44,6 +44,7 @@ FAMILIES = (
     "qwen3_omni",
     "qwen3_tts",
     "whisper",
+    "qwen3_asr",
     "piper",
     "embedding",
     "stand_in",

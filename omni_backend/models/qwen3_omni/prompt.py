@@ -1,6 +1,5 @@
 """Turns a chat with images, videos and recordings into the thinker's tokens and media."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -16,11 +15,9 @@ from omni_backend.errors import invalid, too_long, warn
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.audio import MAX_SECONDS, read_recording
 from omni_backend.media.images import read_image
-from omni_backend.runners.media_prompt import EncoderSize, Media, Prompt, key_of, largest_qwen_image, qwen_image
+from omni_backend.runners.media_prompt import Media, Prompt, key_of, largest_qwen_image, qwen_image
+from omni_backend.runners.qwen_audio import recording_media
 from omni_backend.runners.qwen_video import Qwen3OmniVideoProcessor
-
-FRAMES_PER_AUDIO_TOKEN = 8  # three convolutions each halve the spectrogram
-TOKENS_PER_AUDIO_WINDOW = 13
 
 
 class MediaProcessor:
@@ -102,19 +99,5 @@ class MediaProcessor:
         return video.groups
 
     def _read_recording(self, files: Sequence[bytes]) -> Media:
-        config = self._config.audio_config
-        rate = self._feature_extractor.sampling_rate
-        samples = read_recording(files, rate)
-        inputs = self._feature_extractor(
-            samples, sampling_rate=rate, padding=True, truncation=False, return_attention_mask=True
-        )
-        frames = int(inputs.attention_mask.sum())
-        windows, other_frames = divmod(frames, 2 * config.n_window)
-        num_tokens = TOKENS_PER_AUDIO_WINDOW * windows + math.ceil(other_frames / FRAMES_PER_AUDIO_TOKEN)
-        return Media(
-            features=torch.as_tensor(inputs.input_features[0][:, :frames]),
-            grid=None,
-            offsets=np.tile(np.arange(num_tokens), (3, 1)),
-            key=key_of(samples.tobytes()),
-            encoder_size=EncoderSize(blocks=config.encoder_layers, width=config.d_model, tokens=num_tokens),
-        )
+        samples = read_recording(files, self._feature_extractor.sampling_rate)
+        return recording_media(self._feature_extractor, self._config.audio_config, samples)
