@@ -132,6 +132,12 @@ class StockAsr:
         tokens = [token for token in tokens if token not in self._model.config.eos_token_id]
         return tokens, self.processor.decode(tokens, return_format="transcription_only")
 
+    @torch.no_grad()
+    def first_logits(self, samples):
+        inputs = self.processor.apply_transcription_request(samples)
+        inputs.pop("num_audio_tokens", None)
+        return self._model(**inputs).logits[0, -1]
+
 
 def noise(seconds, seed=0):
     """Returns noise whose loudness changes, so that the frames of its spectrogram differ."""
