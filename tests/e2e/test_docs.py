@@ -12,6 +12,7 @@ from importlib import import_module
 import pytest
 
 from omni_backend.bench.cli import _parse as parse_bench
+from omni_backend.bench.published_tts import qwen3_tts
 from omni_backend.config.settings import DEFAULT_MODEL
 from omni_backend.launch import cli
 from omni_backend.models.registry import open_pipeline
@@ -78,6 +79,7 @@ def test_commands(server, tmp_path, monkeypatch, omnigen_folder, qwen_folder, sc
     script = script.replace("Shitao/OmniGen-v1-diffusers", str(omnigen_folder))
     script = script.replace("Qwen/Qwen3-Omni-30B-A3B-Instruct", str(qwen_folder))
     script = script.replace("Qwen/Qwen3-8B", DEFAULT_MODEL)
+    script = re.sub(r"Qwen/Qwen3-TTS\S+", lambda _: str(qwen3_tts(tmp_path / "tts", small=True)), script)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pipeline.yaml").write_text("name: image")
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -17,7 +17,7 @@ from omni_backend.bench.published_tts import qwen3_tts
 from omni_backend.errors import RequestError, StartError
 from omni_backend.models.qwen3_tts.voice_encoder import VoiceEncoder
 from tests.support.local import assert_nothing_leaks, cached_tokens, local, result
-from tests.support.qwen3_tts import ASKS, CHECKPOINTS, SAID, Ask, assert_same_samples
+from tests.support.qwen3_tts import ASKS, CHECKPOINTS, LONG, SAID, Ask, assert_same_samples
 from tests.support.sound import audio_file, samples_of, sounds_in
 from tests.support.text import save_random_model
 
@@ -145,6 +145,37 @@ def test_a_silent_recording_is_refused(serve):
     tensors = {"ref_audio": [base64.b64encode(audio_file(np.zeros(32000)))]}
     with pytest.raises(RequestError, match=r"^ref_audio: is silent"):
         serve("base").submit("a cat", tensors=tensors, verbatim=True, ref_text="a").last()
+
+
+# Text that is streamed in
+
+
+def send_segment(pipeline, ask, session, text, last):
+    return replace(ask, text=text).submit(pipeline, {"session_id": [session.encode()], "end_of_segment": [last]})
+
+
+@pytest.mark.parametrize("size", [1, 7])
+@pytest.mark.parametrize("name", ["streaming", "design, streaming", "clone, long text", "x-vector", "language"])
+def test_streamed_text_gives_the_whole_texts_audio(serve, expected, name, size):
+    ask = ASKS[name].but(non_streaming_mode=True if name == "language" else None)
+    pipeline = serve(ask.checkpoint)
+    session = f"{name} {size}"
+    segments = [ask.text[start : start + size] for start in range(0, len(ask.text), size)]
+    responses = send_segment(pipeline, ask, session, segments[0], last=False)
+    for segment in segments[1:]:
+        send_segment(pipeline, ask, session, segment, last=False).last()
+    send_segment(pipeline, ask, session, "", last=True).last()
+    check(responses, expected[name])
+    assert_nothing_leaks(pipeline)
+
+
+def test_audio_starts_after_the_first_word(serve, expected):
+    ask = ASKS["streaming"].but(non_streaming_mode=None)
+    pipeline = serve(ask.checkpoint)
+    responses = iter(send_segment(pipeline, ask, "early", LONG[:4], last=False))
+    first = next(response for response in responses if "audio_output" in response)
+    send_segment(pipeline, ask, "early", LONG[4:], last=True).last()
+    check([first, *responses], expected["streaming"])
 
 
 def test_after_a_language_model_it_speaks_the_answer(tts_folders, stock, small_vocabulary, tmp_path):
