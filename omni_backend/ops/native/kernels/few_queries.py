@@ -165,6 +165,18 @@ def _finish(piece: Piece, queries: Queries) -> None:
             write(out, channel, load(queries.weighted, query * args.head_dim + channel) / total)
 
 
+@inline
+def start_heads(piece: Piece, kv_heads: int, queries: Queries) -> None:
+    for index in range(kv_heads):
+        _start(of_later_head(piece, index), _of_head(queries, piece, index))
+
+
+@inline
+def finish_heads(piece: Piece, kv_heads: int, queries: Queries) -> None:
+    for index in range(kv_heads):
+        _finish(of_later_head(piece, index), _of_head(queries, piece, index))
+
+
 @jit
 def attend_few(piece: Piece, kv_heads: int, keys: Floats, values: Floats) -> None:
     """Attends with a piece's tokens in so many KV heads. All heads take a chunk in turn, since they share its pages."""
@@ -178,8 +190,7 @@ def attend_few(piece: Piece, kv_heads: int, keys: Floats, values: Floats) -> Non
     )
     start, end = visible_to_any(piece, 0, piece.queries)
     prefetch_keys(piece, kv_heads, start, min(start + CHUNK_KEYS, end))
-    for index in range(kv_heads):
-        _start(of_later_head(piece, index), _of_head(queries, piece, index))
+    start_heads(piece, kv_heads, queries)
     for first in range(start, end, CHUNK_KEYS):
         count = min(CHUNK_KEYS, end - first)
         for index in range(kv_heads):
@@ -188,5 +199,4 @@ def attend_few(piece: Piece, kv_heads: int, keys: Floats, values: Floats) -> Non
             chunk = Chunk(keys, values, first, count, prefetch_first, min(prefetch_end, end))
             copy_chunk(of_later_head(piece, index), first, count, keys, values)
             _absorb(piece, kv_heads, _of_head(queries, piece, index), chunk)
-    for index in range(kv_heads):
-        _finish(of_later_head(piece, index), _of_head(queries, piece, index))
+    finish_heads(piece, kv_heads, queries)

@@ -52,7 +52,7 @@ class Chunk(NamedTuple):
     prefetch_end: int
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """Keys and values that lie in consecutive rows: of one page, or of the step's own tokens."""
 
     keys: Array
@@ -111,7 +111,7 @@ def visible_to_any(piece: Piece, first_query: int, end_query: int) -> tuple[int,
 
 
 @inline
-def _run_at(piece: Piece, key: int, end: int) -> _Run:
+def run_at(piece: Piece, key: int, end: int) -> Run:
     """Returns the longest run that starts at a key and stays below `end`."""
     args = piece.args
     column = piece.kv_head * args.head_dim
@@ -119,16 +119,16 @@ def _run_at(piece: Piece, key: int, end: int) -> _Run:
         token = piece.first_token + key - piece.paged
         keys = from_column(row_of(args.k, token), column)
         values = from_column(row_of(args.v, token), column)
-        return _Run(keys, values, end - key)
+        return Run(keys, values, end - key)
     page, slot_in_page = divmod(key, args.block_size)
     slot = piece.pages[page] * args.page_stride + slot_in_page
     keys = from_column(row_of(args.paged_keys, slot), column)
     values = from_column(row_of(args.paged_values, slot), column)
-    return _Run(keys, values, min(args.block_size - slot_in_page, min(piece.paged, end) - key))
+    return Run(keys, values, min(args.block_size - slot_in_page, min(piece.paged, end) - key))
 
 
 @inline
-def _copy_run(run: _Run, head_dim: int, keys: Floats, values: Floats, itemsize: int) -> None:
+def _copy_run(run: Run, head_dim: int, keys: Floats, values: Floats, itemsize: int) -> None:
     """Copies a run as float32. `itemsize` must be a constant."""
     for index in range(run.length):
         key = row_of(with_itemsize(run.keys, itemsize), index)
@@ -144,7 +144,7 @@ def copy_chunk(piece: Piece, first: int, count: int, keys: Floats, values: Float
     head_dim = piece.args.head_dim
     copied = 0
     while copied < count:
-        run = _run_at(piece, first + copied, first + count)
+        run = run_at(piece, first + copied, first + count)
         key_rows = offset(keys, copied * KEY_STRIDE)
         value_rows = offset(values, copied * KEY_STRIDE)
         if run.keys.itemsize == BFLOAT16_BYTES:
@@ -170,7 +170,7 @@ def _prefetch_rows(rows: Array, count: int, width: int) -> None:
 def prefetch_keys(piece: Piece, kv_heads: int, first: int, end: int) -> None:
     """Starts to fetch some keys and their values, in so many KV heads from the piece's own on."""
     while first < end:
-        run = _run_at(piece, first, end)
+        run = run_at(piece, first, end)
         _prefetch_rows(run.keys, run.length, kv_heads * piece.args.head_dim)
         _prefetch_rows(run.values, run.length, kv_heads * piece.args.head_dim)
         first += run.length
