@@ -23,6 +23,7 @@ MARGIN = int(0.3 * RATE)  # kept around speech, since the detector misses soft f
 MAX_EDGE_SILENCE = RATE  # more than this at a window's edge is cut down to the margin
 MIN_PAUSE = 3 * FRAME  # a full window may end in a pause of this length
 LONG_PAUSE = 3 * RATE  # always ends a window; shorter ones do not, since each window costs a pass of the encoder
+MAX_KEPT = 30 * RATE  # the longest recording whose samples are kept while its request waits
 
 
 class Span(NamedTuple):
@@ -152,8 +153,19 @@ def open_windows(files: Sequence[bytes], size: int, params: SpeechParams) -> Win
     """Checks a message's whole recording, and returns a reader of its windows of at most `size` samples."""
     limit = MAX_TRANSCRIBED_SECONDS if params.transcribe else MAX_SECONDS
     blocks = partial(blocks_of, files, RATE, limit)
-    length = read_once(("length", *files), lambda: sum(map(len, blocks())))
-    return WindowReader(blocks(), length, size, speech_probabilities)
+    length, kept = read_once(("length", *files), lambda: _measure(blocks()))
+    return WindowReader(iter(kept) if kept else blocks(), length, size, speech_probabilities)
+
+
+def _measure(blocks: Iterator[Samples]) -> tuple[int, list[Samples]]:
+    """Returns a recording's length. Of a short one it also returns the blocks, to save decoding it again."""
+    length = 0
+    kept = []
+    for block in blocks:
+        length += len(block)
+        if length <= MAX_KEPT:
+            kept.append(block)
+    return length, kept if length <= MAX_KEPT else []
 
 
 def _speech_from(speech: list[Span], position: int) -> list[Span]:
