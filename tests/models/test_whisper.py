@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from omni_backend.media.voice_activity import FRAME, RATE
+from omni_backend.messages import TranscriptDelta
 from omni_backend.runners.transcription import windows
 from tests.support.local import assert_nothing_leaks, local, result
 from tests.support.sound import in_faint_noise, words_in
@@ -197,6 +199,32 @@ def test_a_recordings_windows_share_steps_or_take_turns_with_others_in_a_small_p
         assert_nothing_leaks(pipeline)
     assert steps.largest == 1
     assert [state.chosen.text == "Yes." for state in steps.encoded] == [False, True, False, False]
+
+
+def test_a_request_that_starts_again_sends_and_decodes_only_the_windows_after_those_delivered(whisper, monkeypatch):
+    runner = runner_of(whisper)
+    deltas = []
+    advance = runner.advance
+
+    def record(task, output):
+        result = advance(task, output)
+        if isinstance(result.output, TranscriptDelta):
+            deltas.append(result.output)
+        return result
+
+    monkeypatch.setattr(runner, "advance", record)
+    samples = spaced(RIVER, "Yes.", HOUSE)
+    expected = transcribe(whisper, samples, timestamps="segment")
+    first, second = deltas
+    assert (first.text, second.text) == (RIVER, " Yes.")
+
+    prepare = runner.prepare
+    monkeypatch.setattr(runner, "prepare", lambda add: prepare(replace(add, transcribed=first.progress)))
+    steps = Steps(whisper, monkeypatch)
+    again = transcribe(whisper, samples, timestamps="segment")
+    assert [delta.text for delta in deltas[2:]] == [second.text]
+    assert len(steps.encoded) == 2
+    assert again.stats["segments"] == expected.stats["segments"]
 
 
 def test_a_prompts_control_tokens_are_text(whisper):
