@@ -3,21 +3,23 @@
 import functools
 import io
 import wave
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import soxr
-from piper import PiperVoice, SynthesisConfig
 
 from omni_backend.bench.sentences import SENTENCES
+from omni_backend.config.params import SpeechParams
 from omni_backend.config.roles import Role
-from omni_backend.config.settings import ROLE_MODELS
+from omni_backend.config.settings import ROLE_MODELS, StageConfig
 from omni_backend.errors import StartError
 from omni_backend.media.audio import Samples, at_speed, to_pcm
 from omni_backend.media.voice_activity import RATE
 from omni_backend.models.piper.files import locate_voices, voice_files
+from omni_backend.models.piper.runner import Speaker
+from omni_backend.ops.device import cores
 
 CLIP_SECONDS = 6
 MIN_SPEECH_SECONDS = 5  # in such a clip
@@ -88,14 +90,14 @@ def _spoken() -> Iterator[Recording]:
 
 @functools.cache
 def _speak(index: int) -> Recording:
-    voices = _voices()
-    voice = voices[index % len(voices)]
-    without_noise = SynthesisConfig(noise_scale=0, noise_w_scale=0)  # onnxruntime's noise cannot be seeded
-    samples = np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(SENTENCES[index], without_noise)])
-    return Recording(SENTENCES[index], soxr.resample(samples, voice.config.sample_rate, RATE))
+    speaker = _speaker()
+    name = speaker.voices[index % len(speaker.voices)]
+    audio = speaker.speak(speaker.voice(SpeechParams(voice=name)), SENTENCES[index])
+    samples = np.frombuffer(audio.samples, np.int16).astype(np.float32) / np.iinfo(np.int16).max
+    return Recording(SENTENCES[index], soxr.resample(samples, audio.rate, RATE))
 
 
 @functools.cache
-def _voices() -> Sequence[PiperVoice]:
+def _speaker() -> Speaker:
     files = voice_files(locate_voices(ROLE_MODELS[Role.SPEAK], None), None)
-    return [PiperVoice.load(path) for path in files.values()]
+    return Speaker(files, cores(), StageConfig())
