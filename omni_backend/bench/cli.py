@@ -34,6 +34,7 @@ SUITES = {
         ("single", "together", "long", "errors"), {"model", "clients", "settings", "rounds", "small"}
     ),
     "streamed_text": Suite((), {"rounds", "settings"}),
+    "tts": Suite((), _SERVER | _TEXT | {"model", "small", "skip"}),
     "embedding": Suite(("batches", "single"), _SERVER | {"model", "clients"}),
     "host": Suite(("whole", "streamed", "gateway", "busy"), _TEXT | {"settings", "rounds", "peer"}),
     "handoff": Suite(("1", "16", "128", "1000"), {"rounds", "settings"}),
@@ -68,17 +69,23 @@ SUITES = {
             "experts",
             "recurrent",
             "voice",
+            "tts",
         ),
         {"small", "settings", "rounds"},
     ),
     "worker": Suite((), _TEXT | {"dtype", "device", "rounds"}),
 }
-SKIPPABLE_PEERS = {"image": ("diffusers", "enforce_eager"), "text": ("llama.cpp", "transformers")}
+SKIPPABLE_PEERS = {
+    "image": ("diffusers", "enforce_eager"),
+    "text": ("llama.cpp", "transformers"),
+    "tts": ("float32", "bfloat16"),  # qwen-tts runs in each
+}
 SUITE_DEFAULTS: dict[str, dict[str, Any]] = {
     "replicas": {"rounds": 2, "clients": 4, "steps": 10, "tokens": 32},  # each replica has only one core
     "gpu": {"rounds": 3},  # so that each part takes less than five minutes
     "interference": {"rounds": 3},
     "int4": {"dtype": "bfloat16"},  # llama.cpp's keys and values have 16 bits too
+    "tts": {"rounds": 3, "dtype": "bfloat16", "clients": 8, "tokens": 50},
     "host": {"clients": 256, "tokens": 256},
     "transcription": {"rounds": 3, "clients": 8, "dtype": "bfloat16"},  # the dtype is only for the machine's peak
     "map": {"rounds": 3, "tokens": 8},
@@ -89,7 +96,7 @@ _COUNTS = {
     "clients": "requests at once",
     "size": "an image's side",
     "steps": "denoising steps",
-    "tokens": "tokens in, and tokens out",
+    "tokens": "tokens in, and tokens out; in the tts suite, audio frames",
     "prompts": "prompts in a round of the map and batch suites",
 }
 
@@ -105,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="for us and the peers (default: float32)")
     parser.add_argument("--set", dest="settings", action="append", metavar="KEY=VALUE", help="a setting of our server")
     parser.add_argument(
-        "--small", action="store_true", help="run the gpu or transcription suite in small sizes on a CPU"
+        "--small", action="store_true", help="run the gpu, transcription or tts suite in small sizes on a CPU"
     )
     parser.add_argument("--peer", metavar="OMNI", help="the omni command of another release, to run beside ours")
     parser.add_argument("--skip", action="append", metavar="PEER", help=f"leave out this peer ({skippable})")

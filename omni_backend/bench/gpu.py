@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from omni_backend.bench import dit, gpu_text, published
+from omni_backend.bench import dit, gpu_speech, gpu_text, published
 from omni_backend.bench.contest import Cost, Disagreement, Figure, Runner, Timed
 from omni_backend.bench.dit import PROMPT_WORDS, now, record_step_end, round_prompt
 from omni_backend.bench.machine import flops, placement_of
@@ -52,7 +52,7 @@ def _run_part(part: str, folder: Path, options: Options) -> Iterator[Figure]:
     elif part in dit.MODELS:
         yield dit.on_gpu(part, folder, options)
     else:
-        yield from gpu_text.PARTS[part](folder, options)
+        yield from (gpu_text.PARTS | gpu_speech.PARTS)[part](folder, options)
 
 
 def _omnigen(folder: Path, options: Options) -> Figure:

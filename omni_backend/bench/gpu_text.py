@@ -1,6 +1,5 @@
-"""Measures text generation and speech for the gpu suite. No peer runs beside them."""
+"""Measures text generation for the gpu suite. No peer runs beside it."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from omni_backend.bench import published
-from omni_backend.bench.contest import Cost, Disagreement, Figure, Timed
+from omni_backend.bench.contest import Cost, Figure, Timed
 from omni_backend.bench.machine import placement_of
 from omni_backend.bench.options import Options
 from omni_backend.bench.profiling import profiled_server
@@ -20,7 +19,6 @@ from omni_backend.loading.checkpoint import Checkpoint
 from omni_client import Client
 
 SETTINGS = ("load_format=dummy", "max_model_len=4096", "max_num_seqs=64", "request_timeout=240")
-VOICE_WORDS = 20
 PROFILED_TOKENS = 64
 
 
@@ -144,32 +142,10 @@ def _recurrent_step_cost(config: dict[str, Any], load: Load, options: Options) -
     return Cost(bytes=values * placement_of(options).dtype.itemsize + state_bytes)
 
 
-def voice(folder: Path, options: Options) -> Iterator[Figure]:
-    limits: dict[str, Any] = {"max_tokens": 32, "ignore_eos": True, "max_audio_tokens": 8 if options.small else 50}
-
-    def first_audio_seconds(client: Client, prompt: str) -> float:
-        started = time.perf_counter()
-        arrivals = [time.perf_counter() for event in client.stream("speech", prompt, **limits) if event.sample_rate]
-        if not arrivals:
-            raise Disagreement("an answer had no audio")
-        return arrivals[0] - started
-
-    def timed(callers: int, client: Client, number: int) -> Timed:
-        texts = prompts(number + 1, [VOICE_WORDS] * callers)
-        return Timed(statistics.mean(from_clients(callers, partial(first_audio_seconds, client), texts)))
-
-    many = 2 if options.small else 16
-    with profiled_server("speech", published.qwen3_omni(folder, options.small), options, *SETTINGS) as server:
-        for callers in (1, many):
-            work = f"Qwen3-Omni, {counted(callers, 'caller')}, the mean time to the first audio"
-            yield server.contest(work, unit="ms", amount=1, ours=partial(timed, callers))
-
-
 PARTS = {
     "dense": dense,
     "transformers": transformers,
     "awq": awq,
     "experts": experts,
     "recurrent": recurrent,
-    "voice": voice,
 }

@@ -64,12 +64,12 @@ class Reference:
         save_file(codec.state_dict(), folder / "speech_tokenizer/model.safetensors", {"format": "pt"})
 
         config = core.models.Qwen3TTSConfig(**json.loads((folder / "config.json").read_text()))
-        model = core.models.Qwen3TTSForConditionalGeneration(config)
+        model = core.models.Qwen3TTSForConditionalGeneration._from_config(config, dtype=getattr(torch, dtype))
         randomize(model)
         if model.speaker_encoder is not None:
             model.speaker_encoder.fc.weight *= 0.05  # to about the size of a token's embedding
         model.talker.codec_head.weight[config.talker_config.codec_eos_token_id] *= 0.9 if ends else 0
-        save_file(model.to(getattr(torch, dtype)).state_dict(), folder / "model.safetensors", {"format": "pt"})
+        save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
 
     def load(self, folder: Path, dtype: str = "float32", device: str = "cpu") -> None:
         load = self._package.Qwen3TTSModel.from_pretrained

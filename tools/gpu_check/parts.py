@@ -132,7 +132,7 @@ PARTS: dict[str, Part] = {
     ),
     "blocks": Tests(
         "The blocks in each dtype, graphs, overlap, the published shapes, and errors at the start.",
-        _files("blocks", "graphs", "dit_steps", "overlap", "window_pages", "qwen3_5", "start"),
+        _files("blocks", "graphs", "dit_steps", "overlap", "talker", "window_pages", "qwen3_5", "start"),
         max_minutes=8,
     ),
     "experts": _benchmark("experts", "12.5 ms"),
@@ -141,7 +141,8 @@ PARTS: dict[str, Part] = {
     "transformers": Benchmark(
         "The transformers backend, whose token should take as long as in `dense`.", "transformers"
     ),
-    "voice": _benchmark("voice", "120 ms for one caller, and 500 ms for 16"),
+    "voice": _benchmark("voice", "120 ms, also for 32 callers"),
+    "tts": _benchmark("tts", "15 ms to the first audio, and 1,300 audio seconds a second"),
     "qwen-image": _benchmark("qwen-image", "235 ms"),
     "bagel": _benchmark("bagel", "1.1 s"),
     "cosmos3": _benchmark("cosmos3", "0.70 s"),
