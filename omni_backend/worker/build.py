@@ -30,6 +30,7 @@ from omni_backend.transfer.ticket import Shard
 from omni_backend.worker.estimate import plan_pipelines, without_sharing
 from omni_backend.worker.load import LoadedRank, load_rank
 from omni_backend.worker.memory_plan import MemoryBudget
+from omni_backend.worker.placement import processes_sharing_cores
 from omni_backend.worker.profiler import Profiler
 from omni_backend.worker.sizing import capture_graphs, held_before_loading, size_stage
 from omni_backend.worker.worker import Worker
@@ -179,7 +180,7 @@ def _identity(pipeline: PipelineConfig, stage: str, replica: int, loaded: Loaded
     # The fingerprint leaves out the layers, since a consumer may keep fewer than its producer.
     connector_name = pipeline.kv_transfer_config.kv_connector
     page_format = (layout.heads, layout.head_dim, layout.block_size, layout.dtype, connector_name, *layout.groups)
-    is_only_process = config.num_replicas * config.parallel.ranks == 1
+    is_only_process = processes_sharing_cores(pipeline, stage) == 1
     takes_all_cores = loaded.placement.device.type == "cpu" and is_only_process and not config.cpu_threads
     return Identity(
         engine_id=pipeline.stage_model(stage, replica),

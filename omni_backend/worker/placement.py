@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from omni_backend.config.roles import KV, Role
+from omni_backend.config.roles import CHUNKS, KV, Role
 from omni_backend.config.settings import PipelineConfig, StageConfig
 from omni_backend.errors import StartError
 from omni_backend.ops.device import Placement, capability, cores
@@ -45,7 +45,7 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
         raise StartError("quantization: int8 is for a CPU; on a GPU, use fp8 or int4")
     if config.quantization == "fp8" and not (dtype is torch.bfloat16 and capability(device) >= FP8_CAPABILITY):
         raise StartError("quantization: fp8 needs bfloat16 and a GPU of compute capability 8.9; int4 runs anywhere")
-    threads = config.cpu_threads or max(cores() // (config.num_replicas * config.parallel.ranks), 1)
+    threads = config.cpu_threads or max(cores() // processes_sharing_cores(pipeline, stage), 1)
     role = pipeline.role(stage)
     uses_our_layers = role.paged or role in (Role.DRAW, Role.EMBED, Role.VOCODE)
     kernels = _choose_kernels(config, role, device, dtype) if uses_our_layers else "torch"
@@ -61,6 +61,22 @@ def choose_placement(pipeline: PipelineConfig, stage: str, gpu: int | None) -> P
         keeps_fp8=kernels == "triton" and keeps_fp8(pipeline, stage),
         offloads=bool(config.cpu_offload),
     )
+
+
+def processes_sharing_cores(pipeline: PipelineConfig, stage: str) -> int:
+    """Returns by how many a stage divides the cores, if it does not set `cpu_threads`.
+
+    A talker that reads text and its codec each take half. The talker is bound by memory and the codec by arithmetic, so
+    they are faster side by side than in turns.
+    """
+    config = pipeline.stages[stage]
+    processes = config.num_replicas * config.parallel.ranks
+    for edge in pipeline.edges:
+        ends = (edge.source, edge.target)
+        is_talker_and_codec = edge.type == CHUNKS and pipeline.role(edge.source) is Role.SYNTHESIZE
+        if is_talker_and_codec and stage in ends and not any(wants_gpu(pipeline, each) for each in ends):
+            return 2 * processes
+    return processes
 
 
 def choose_dtype(pipeline: PipelineConfig, stage: str) -> str:

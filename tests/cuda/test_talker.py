@@ -161,7 +161,8 @@ def test_a_step_with_a_prompt_or_without_is_two_uploads_one_graph_one_download_a
 
 def test_on_a_cpu_each_pass_of_the_predictor_replays_a_graph(qwen_folder, expected):
     driver = Driver(qwen_folder, "devices=cpu", "kernels=native")
-    driver.add(1, 2)
-    assert driver.finish()[1] == expected[1]
-    predictor = driver.parts.worker.runner._sampler.predictor
-    assert predictor.model_runner.replays == FRAMES * predictor.model.num_groups
+    assert all(each.graph for each in driver.parts.worker.runner._sampler.predictor.passes)
+    for seed, prompt_tokens, fields in REQUESTS:  # the number of frames in a step goes up, and down again
+        driver.add(seed, prompt_tokens, **fields)
+        driver.step()
+    assert driver.finish() == expected

@@ -61,6 +61,7 @@ def test_the_transcription_suite_reports_both_word_error_rates():
         (["image", "--part=sdxl", *SMALL], ["diffusers"]),
         (["image", "--part=flux", "--skip=diffusers", f"--peer={BIN / 'omni'}", *SMALL], ["the other release"] * 2),
         (["embedding", "--part=batches"], ["sentence-transformers"]),
+        (["tts", "--small", "--clients=2", "--tokens=5"], ["qwen-tts, bfloat16", "qwen-tts, float32"]),
         (["speech", "--clients=1"], ["unstreamed", "one caller"]),
         (["streamed_text"], ["a plain request", "/v1/audio/speech"]),
         (["--clients=2", "--tokens=4"], ["enforce_eager"] * 3),

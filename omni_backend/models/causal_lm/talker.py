@@ -40,12 +40,12 @@ class Qwen3CodePredictor(Qwen3ForCausalLM, PredictorModel):
     group_offsets: Tensor
 
     def __init__(self, config: Any, weights: Weights, placement: Placement, talker_hidden_size: int) -> None:
-        self._embedding_size = talker_hidden_size
+        self.embedding_size = talker_hidden_size
         super().__init__(config, weights, placement, "talker.code_predictor.model", has_head=True)
         self.num_groups = config.num_code_groups - 1  # The talker predicts the first group.
         loader = self.loader(weights, "talker.code_predictor")
         self.heads = nn.ModuleList(
-            LMHead.load(loader, f"lm_head.{group}", config.vocab_size, config.hidden_size)
+            ReplicatedLinear(loader, loader.linear(f"lm_head.{group}", config.vocab_size, config.hidden_size))
             for group in range(self.num_groups)
         )
         self.input_projection = None
@@ -57,7 +57,7 @@ class Qwen3CodePredictor(Qwen3ForCausalLM, PredictorModel):
         self.kernels.uses.vocabularies.add(config.vocab_size)
 
     def make_embedding_and_head(self, root: LayerLoader, prefix: str, has_head: bool) -> tuple[Embedding, None]:
-        sizes = (self.config.vocab_size, self._embedding_size)
+        sizes = (self.config.vocab_size, self.embedding_size)
         groups = range(self.config.num_code_groups - 1)
         tables = [root.tensor(f"{prefix}.codec_embedding.{group}.weight", *sizes) for group in groups]
         return Embedding(root, torch.cat(tables)), None

@@ -14,7 +14,7 @@ from omni_backend.models.qwen3_omni.talker_text import ThinkerText
 from omni_backend.ops.device import Placement
 from omni_backend.runners.talker.runner import Talker
 from omni_backend.runners.talker.sampling import TalkerSampling
-from omni_backend.runners.voices import choose_voice
+from omni_backend.runners.voices import choose_voice, warn_of_unused_style
 
 FIRST_CHUNK_FRAMES = 4
 MAX_FRAMES = 4095
@@ -49,6 +49,7 @@ class Qwen3OmniTalker(Talker):
     def make_text(self, add: Add, params: SpeechParams) -> ThinkerText:
         if params.speed != 1:
             raise invalid("speed", "this model speaks at one speed")
+        warn_of_unused_style(params)
         config = self._config
         speaker = config.speaker_id[choose_voice(params.voice, self.voices)]
         no_thinking = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]

@@ -17,9 +17,11 @@ from omni_backend.models.qwen3_tts.talker_config import read_config
 from omni_backend.models.qwen3_tts.tokenizer import TurnTokenizer
 from omni_backend.models.qwen3_tts.voice_encoder import VoiceEncoder
 from omni_backend.ops.device import MemoryMeter, Placement
-from omni_backend.runners.talker.runner import Talker
+from omni_backend.runners.talker.runner import LARGEST_CHUNK_FRAMES, Talker
 from omni_backend.runners.talker.state import TalkerState
 
+# On a CPU the codec runs beside the talker, on its own cores. With large chunks, those would often be idle.
+CPU_CHUNK_FRAMES = 4
 FRAMES_PER_TOKEN = 4  # about what ordinary speech takes, at three tokens of text a second
 
 
@@ -44,6 +46,7 @@ class TtsTalker(Talker):
             config.sampling,
             stage,
             first_chunk_frames=1,
+            largest_chunk_frames=CPU_CHUNK_FRAMES if placement.device.type == "cpu" else LARGEST_CHUNK_FRAMES,
             max_frames=config.max_frames,
             modules=modules,
         )

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from omni_backend.attention.cache import KVCache
 from omni_backend.attention.metadata import AttentionMetadata, KVMode
-from omni_backend.layers.forward_batch import ForwardBatch
-from omni_backend.layers.token_mapping import TokenMapping
 from omni_backend.ops.graph import GraphPool
 from omni_backend.runners.graphs import PLAN_SIZE, graph_sizes
 from omni_backend.runners.static_arrays import StaticArrays
 from omni_backend.runners.talker.frame import FrameSampler
 from omni_backend.runners.talker.inputs import Array, FrameInputs, StepInputs, TokenInputs
+from omni_backend.runners.talker.model import blocks_batch
 
 # The tokens of the largest graph for steps with prompts. Such a graph runs each token as a decode, which reads the
 # sequence's keys once for every token, and so does not suit a long prompt.
@@ -84,17 +83,9 @@ class StepGraphs:
         )
         attention = self._model.kernels.new_attention(self._cache)
         attention.plan_static(AttentionMetadata.of(KVMode.STORED, []), size, self._attention_plan)
-        mapping = TokenMapping(None, kv_slots=attention.slots)
 
         def step() -> Tensor:
-            batch = ForwardBatch(
-                layers=self._model.own_layers,
-                num_tokens=size,
-                cos_sin=inputs.tokens.cos_sin.transpose(0, 1).contiguous(),
-                tokens=mapping,
-                all_tokens=mapping,
-                attention=attention,
-            )
+            batch = blocks_batch(self._model, inputs.tokens.cos_sin.transpose(0, 1).contiguous(), attention)
             hidden = self._model(self._sampler.embed(inputs.tokens, inputs.text), batch)
             return self._sampler.sample(hidden.index_select(0, inputs.frames.last_tokens), inputs.frames)
 

@@ -6,8 +6,11 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
+from omni_backend.attention.backend import AttentionBackend
 from omni_backend.layers.causal_lm import CausalLM
+from omni_backend.layers.forward_batch import ForwardBatch
 from omni_backend.layers.rotary import RotaryEmbedding
+from omni_backend.layers.token_mapping import TokenMapping
 
 
 class TalkerModel(CausalLM):
@@ -35,6 +38,7 @@ class PredictorModel(CausalLM):
     """Predicts a frame's codes after the first, one group at a time. Its embeddings are as wide as the talker's."""
 
     num_groups: int  # without the first
+    embedding_size: int
 
     def embed_group(self, codes: Tensor, group: int) -> Tensor:
         raise NotImplementedError
@@ -48,4 +52,18 @@ class PredictorModel(CausalLM):
         raise NotImplementedError
 
     def group_logits(self, hidden: Tensor, group: int) -> Tensor:
+        """Returns the logits in the model's dtype, from the last block's output."""
         raise NotImplementedError
+
+
+def blocks_batch(model: CausalLM, cos_sin: Tensor, attention: AttentionBackend) -> ForwardBatch:
+    """Describes a pass through all blocks of a model that has one rank and no adapters."""
+    tokens = TokenMapping(kv_slots=attention.slots)
+    return ForwardBatch(
+        layers=model.own_layers,
+        num_tokens=cos_sin.shape[1],
+        cos_sin=cos_sin,
+        tokens=tokens,
+        all_tokens=tokens,
+        attention=attention,
+    )

@@ -65,15 +65,17 @@ class Talker(OverlappingRunner[TalkerState]):
         stage: StageConfig,
         *,
         first_chunk_frames: int,
+        largest_chunk_frames: int = LARGEST_CHUNK_FRAMES,
         max_frames: int,
         modules: Sequence[nn.Module] = (),
     ) -> None:
-        """`first_chunk_frames` and `max_frames` are defaults. `modules` hold any further weights of the first rank."""
+        """The numbers of frames are defaults. `modules` hold any further weights of the first rank."""
         self._model = model
         self._model_runner = ModelRunner(model)
         self._sampling = sampling
         self._stage = stage
         self._first_chunk_frames = first_chunk_frames
+        self._largest_chunk_frames = largest_chunk_frames
         self._max_frames = max_frames
         predictor = CodePredictor(predictor_model, stage.block_size or BLOCK_SIZE, sampling.predictor_top_k)
         self._sampler = FrameSampler(model, predictor, sampling)
@@ -173,7 +175,10 @@ class Talker(OverlappingRunner[TalkerState]):
     def _take_chunks(self, task: TalkerState, done: bool) -> list[Arrays]:
         unsent = task.frames[task.sent_frames :]
         chunk_size = next_chunk_size(
-            self._stage, task.sent_frames, default_first=self._first_chunk_frames, default_largest=LARGEST_CHUNK_FRAMES
+            self._stage,
+            task.sent_frames,
+            default_first=self._first_chunk_frames,
+            default_largest=self._largest_chunk_frames,
         )
         if not unsent or (len(unsent) < chunk_size and not done):
             return []
