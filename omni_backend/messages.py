@@ -39,6 +39,7 @@ class Add(_Message, frozen=True):
     text_follows: bool = False
     spoken: tuple[bytes, ...] = ()  # the `codes` of each AudioOutput that earlier attempts delivered
     transcribed: tuple[bytes, ...] = ()  # the `progress` of each TranscriptDelta that earlier attempts delivered
+    recording_number: int = 0  # If it is set, only the first Add with this number carries the voice's recording.
 
     # The rest is for a stage that is a function or a Triton model. Its `query` has no prompt and no files.
     inputs: dict[str, Value] = {}  # An optional input may be missing.
@@ -296,6 +297,7 @@ class Commands(_Message, frozen=True):
     caller: str
     number: int  # counts the caller's batches, so that the stage can ignore a duplicate
     commands: list[Command]
+    forgotten_recordings: tuple[int, ...] = ()  # the `recording_number`s that no later batch has
 
 
 class Poll(_Message, frozen=True):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from omni_backend.engine.mailbox import Mailboxes, Respond
+from omni_backend.engine.recordings import unpack
 from omni_backend.executor.interface import WorkerLost
 from omni_backend.messages import Call, Commands, Poll, Reply, Status
 
@@ -65,7 +66,7 @@ class BaseEngine(ABC):
                 self._mailboxes.poll(call, respond, now)
             elif self._mailboxes.receive(call, respond, now):
                 self._active.set()
-                self._handle_commands(call, now)
+                self._handle_commands(unpack(call, self._mailboxes.recordings_of(call.caller)), now)
 
     def fail(self, cause: str) -> None:
         with self._locked():

@@ -11,6 +11,7 @@ from omni_backend.messages import Commands, Delta, Event, Output, Poll, Reply, S
 POLL_SECONDS = 0.75  # With the engine's tick on top of this, a poll returns within a second.
 SILENCE_SECONDS = 10.0  # A caller that has not polled for this long is dropped, which bounds its queue.
 MAX_IDLE_CALLERS = 256  # A caller with no requests or events need not poll, and this many are remembered.
+MAX_IDLE_CALLERS_WITH_RECORDINGS = 4  # These take megabytes each.
 MAX_EVENTS_PER_REPLY = 1024
 
 Respond = Callable[[Reply], None]
@@ -24,6 +25,7 @@ class _Mailbox:
     acknowledged: int = 0  # how many events the caller has acknowledged, and so the number of `events[0]`
     urgent: bool = False  # whether a poll is answered at once
     next_commands: int = 0  # the number that the next batch of commands should have
+    recordings: dict[int, bytes] = field(default_factory=dict)  # of voices, by the numbers that the caller gave them
     respond: Respond | None = None  # answers the open poll, if there is one
 
 
@@ -81,6 +83,9 @@ class Mailboxes:
         if not (box.events or box.respond):  # The commands of a caller that was idle may arrive before its poll.
             box.last_heard = now
         return True
+
+    def recordings_of(self, caller: str) -> dict[int, bytes]:
+        return self._boxes[caller].recordings
 
     def poll(self, call: Poll, respond: Respond, now: float) -> None:
         """Drops the events that a poll acknowledges, and keeps the poll open until it is due."""
@@ -142,7 +147,9 @@ class Mailboxes:
         busy = busy_callers()
         dropped = []
         for index, caller in enumerate(silent):
-            if self._boxes[caller].events or caller in busy or index >= MAX_IDLE_CALLERS:
+            box = self._boxes[caller]
+            max_idle = MAX_IDLE_CALLERS_WITH_RECORDINGS if box.recordings else MAX_IDLE_CALLERS
+            if box.events or caller in busy or index >= max_idle:
                 del self._boxes[caller]
                 dropped.append(caller)
         return dropped

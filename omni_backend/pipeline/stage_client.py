@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from omni_backend.config.values import size_of
+from omni_backend.engine.recordings import SentRecordings
 from omni_backend.host.threads import restarting_thread
 from omni_backend.messages import Add, Call, Command, Commands, Poll, Reply, Status
 from omni_backend.pipeline.replicas import ReplicaId
@@ -194,11 +195,13 @@ class StageClient:
 
     def _send_commands(self, connection: _Connection) -> None:
         number = 0
+        recordings = SentRecordings()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: (connection.outbox and self._may_call()) or connection.broken)
                 batch = _take_batch(connection.outbox)
-            if not self._call(connection, Commands(connection.caller, number, batch), STALL_SECONDS):
+            commands = recordings.pack(Commands(connection.caller, number, batch))
+            if not self._call(connection, commands, STALL_SECONDS):
                 return
             number += 1
 
