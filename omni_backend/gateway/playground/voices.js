@@ -1,6 +1,6 @@
 // The card that records a voice and stores it on the server. It fires "voiceschanged" after it stores or deletes one.
 import { call, connected, postForm } from "./api.js";
-import { byId, setUsable, showMessage } from "./dom.js";
+import { byId, element, setUsable, showMessage } from "./dom.js";
 import { record } from "./sound.js";
 import { Problem, messageOf } from "./wording.js";
 
@@ -9,7 +9,6 @@ const MAX_RECORDING_MS = 29_000; // The server takes 30 s.
 const card = byId("cloning");
 const nameField = byId("clone-name");
 const textField = byId("clone-text");
-const player = byId("clone-player");
 let model = null;
 let sample = null; // the recording or the file that is to be stored
 let recording = null;
@@ -53,13 +52,14 @@ async function perform(action) {
 
 function setSample(file) {
   sample = file;
-  URL.revokeObjectURL(player.src);
-  player.hidden = !file;
+  const earlier = byId("clone-sample").firstChild;
+  if (earlier) {
+    earlier.remove();
+    URL.revokeObjectURL(earlier.src);
+  }
   if (file) {
-    player.src = URL.createObjectURL(file);
-  } else {
-    player.removeAttribute("src");
-    player.load();
+    const src = URL.createObjectURL(file);
+    byId("clone-sample").append(element("audio", { src, controls: true, ariaLabel: "The recording" }));
   }
 }
 
