@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from omni_backend.engine.mailbox import Mailboxes, Respond
-from omni_backend.engine.recordings import unpack
 from omni_backend.executor.interface import WorkerLost
 from omni_backend.messages import Call, Commands, Poll, Reply, Status
+from omni_backend.recordings import unpack
 
 log = logging.getLogger(__name__)
 

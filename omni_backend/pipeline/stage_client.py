@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from omni_backend.config.values import size_of
-from omni_backend.engine.recordings import SentRecordings
 from omni_backend.host.threads import restarting_thread
 from omni_backend.messages import Add, Call, Command, Commands, Poll, Reply, Status
 from omni_backend.pipeline.replicas import ReplicaId
+from omni_backend.recordings import SentRecordings
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omni_backend import recordings
 from omni_backend.config.params import SpeechParams, StoredVoice, TextParams
 from omni_backend.config.query import Query
-from omni_backend.engine import recordings
 from omni_backend.engine.mailbox import MAX_IDLE_CALLERS_WITH_RECORDINGS, SILENCE_SECONDS, Mailboxes
-from omni_backend.engine.recordings import SentRecordings, unpack
 from omni_backend.messages import Add, Commands, Poll
+from omni_backend.recordings import SentRecordings, unpack
 
 RECORDINGS = st.sampled_from([b"", b"a" * 10, b"b" * 10, b"c" * 60, b"d" * 90, b"e", b"f" * 200])
 PARAMS = (
