@@ -6,6 +6,7 @@ import pytest
 
 from tests.cuda.conftest import SIMULATED
 from tests.cuda.on_gpu import on_gpu, replays, watch_waits
+from tests.cuda.test_memory import with_budgets
 from tests.support.qwen3_tts import ASKS, assert_same_samples
 from tests.support.sound import samples_of, sounds_in
 
@@ -32,3 +33,13 @@ def test_a_batch_equals_the_reference_and_waits_once_in_a_step(tts_folders, stoc
         assert replays(pipeline, "talker")
     if SIMULATED:
         assert {len(waits) for waits in steps} == {1}
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_encoding_the_longest_recordings_keeps_within_the_budget(tts_folders):
+    settings = ["max_model_len=512", "max_num_batched_tokens=128", "max_num_seqs=4"]
+    with with_budgets("speech", tts_folders["base"], *settings) as pipeline:
+        asks = [replace(ASKS["x-vector"], clone=(30, seed), frames=2) for seed in range(3)]
+        for responses in [ask.submit(pipeline) for ask in asks]:
+            responses.last()
