@@ -1,6 +1,5 @@
 """Runs faster-whisper as a peer, at its quickest settings. It is called directly, with no server in the way."""
 
-import io
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from omni_backend.bench.serving import from_clients
+from omni_backend.media.audio import MAX_TRANSCRIBED_SECONDS, Samples, blocks_of
 from omni_backend.media.voice_activity import RATE
 from omni_backend.ops.device import cores
 
@@ -50,9 +50,9 @@ class FasterWhisper:
         return [_transcribe(BatchedInferencePipeline(self._threads), file) for file in files]
 
     def _as_one_batch(self, files: Sequence[bytes]) -> list[str]:
-        from faster_whisper import BatchedInferencePipeline, decode_audio
+        from faster_whisper import BatchedInferencePipeline
 
-        recordings = [decode_audio(io.BytesIO(file)) for file in files]
+        recordings = [_decode(file) for file in files]
         bounds = accumulate(map(len, recordings), initial=0)
         clips = [{"start": start / RATE, "end": end / RATE} for start, end in pairwise(bounds)]
         segments, _ = BatchedInferencePipeline(self._workers).transcribe(
@@ -61,8 +61,13 @@ class FasterWhisper:
         return [segment.text for segment in segments]
 
 
+def _decode(file: bytes) -> Samples:
+    """Decodes a file with our code, since faster-whisper's own fails with PyAV 19."""
+    return np.concatenate(list(blocks_of([file], RATE, MAX_TRANSCRIBED_SECONDS)))
+
+
 def _transcribe(model: Any, file: bytes) -> str:
-    segments, _ = model.transcribe(io.BytesIO(file), **QUICKEST)
+    segments, _ = model.transcribe(_decode(file), **QUICKEST)
     return "".join(segment.text for segment in segments)
 
 
