@@ -85,6 +85,7 @@ MATRIX += [
     ("gptq_desc_act", EAGER),
     ("a fixed adapter", ranks("tensor")),
     ("qwen3-omni", SECOND_GPU),
+    ("qwen3-omni", ranks("tensor", "talker")),
 ]
 CASES = SAMPLE + [pytest.param(*case, marks=pytest.mark.long) for case in MATRIX if case not in SAMPLE]
 
