@@ -18,6 +18,7 @@ class ConvWeights(NamedTuple):
     bias: Tensor
     dilation: int
     snake: Tensor | None  # [frequency or amplitude, channels] in float32, if the input passes through `snake` first
+    fourier: Matrix | None = None  # the matrix as `native/fourier.py` transforms it. Only the CPU's kernels use it.
 
 
 def snake(x: Tensor, parameters: Tensor) -> Tensor:

@@ -148,14 +148,15 @@ def test_another_speech_tokenizer_is_refused(folder, tmp_path):
         load_codec(tmp_path / "other", PLAIN)
 
 
-def test_at_the_published_size_with_dummy_weights_the_kernels_equal_the_plain_ops(tmp_path):
-    checkpoint = Checkpoint(qwen3_tts(tmp_path), dummy=True)
-    caller = Caller(random_codes(2, groups=16, size=2048), (1,))
+@pytest.mark.parametrize("small", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_with_dummy_weights_the_kernels_equal_the_plain_ops(tmp_path, small):
+    checkpoint = Checkpoint(qwen3_tts(tmp_path, small), dummy=True)
+    caller = Caller(random_codes(9, groups=4 if small else 16), (1, 8))
     sounds = []
     for placement in (PLAIN, replace(NATIVE, threads=1)):
         runner = codec.load(checkpoint, None, placement, StageConfig())
         sounds.append(joined(run_steps(runner, placement, [caller])[0]))
-    assert len(sounds[0]) == 2 * FRAME_SAMPLES and np.std(sounds[0]) > 0.02
+    assert len(sounds[0]) == 9 * FRAME_SAMPLES and np.std(sounds[0]) > 0.02
     np.testing.assert_allclose(*sounds, atol=1e-2)
 
 

@@ -14,6 +14,8 @@ from omni_backend.messages import Add
 from omni_backend.models.qwen3_tts import codec
 from omni_backend.ops.device import Stream
 from omni_backend.ops.matrix import Matrix
+from omni_backend.ops.native.arguments import FOURIER_TAPS
+from omni_backend.ops.native.fourier import transform_taps
 from omni_backend.ops.streaming_conv import ConvWeights
 from omni_backend.runners.chunks import pack
 from tests.support.kernels import assert_near
@@ -102,6 +104,8 @@ def assert_conv_equals_torchs(ops, device, dtype, sizes, sequences, rows, has_sn
     whole = whole.to(device)
     matrix = ops.pack(Matrix(weight.mT.flatten(1).contiguous().to(device)))
     weights = ConvWeights(matrix, bias.to(device), dilation, snake.to(device) if has_snake else None)
+    if ops.native and taps == FOURIER_TAPS:  # it is used for long chunks without a residual
+        weights = weights._replace(fourier=ops.pack(Matrix(transform_taps(weight.mT.flatten(1)).to(dtype))))
     past = whole[:, :reach] if reach else None
     assert_near(ops.streaming_conv(whole[:, reach:], past, weights), expected, dtype)
     assert_near(ops.streaming_conv(whole[:, reach:], past, weights, residual.to(device)), expected + residual, dtype)

@@ -180,6 +180,20 @@ class StreamingConv(NamedTuple):
     scratch: Floats  # a block for each thread, with the rows before it
 
 
+FOURIER_TAPS = 7
+FOURIER_WINDOW = 16  # rows
+FOURIER_OUTPUTS = FOURIER_WINDOW - FOURIER_TAPS + 1  # the rows that a window gives
+FOURIER_CENTER = FOURIER_OUTPUTS // 2  # the row among those at which the inverse transform has the angle 0
+FOURIER_FREQUENCIES = FOURIER_WINDOW // 2 + 1
+FOURIER_PRODUCTS = 2 + 3 * (FOURIER_FREQUENCIES - 2)
+
+
+class FourierConv(NamedTuple):
+    tokens: int  # the windows of all sequences
+    conv: StreamingConv  # its matrix is transformed, and its `block_rows` counts windows
+    cos_sin: Floats  # [cosine or sine, frequencies, frequencies]
+
+
 class AddLora(NamedTuple):
     tokens: int
     y: Array
@@ -350,6 +364,7 @@ KERNEL_ARGUMENTS = (
     DenseAttention,
     CausalConv,
     StreamingConv,
+    FourierConv,
     GatedDeltaRule,
     GatedRmsNorm,
     SigmoidGate,

@@ -1,13 +1,15 @@
-"""Checks the operands of a codec's convolution, and launches its CPU kernel, as `ops.py` does."""
+"""Checks the operands of a codec's convolution, and launches one of its two CPU kernels, as `ops.py` does."""
 
 from math import ceil
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from omni_backend.ops import streaming_conv
-from omni_backend.ops.native import arguments
+from omni_backend.ops.native import arguments, fourier
+from omni_backend.ops.native.arguments import FOURIER_OUTPUTS, FOURIER_PRODUCTS, FOURIER_TAPS
 from omni_backend.ops.native.launch import empty
 from omni_backend.ops.native.operands import array, pointer, require
 from omni_backend.ops.native.ops import WORK_PER_WEIGHT
@@ -17,6 +19,15 @@ from omni_backend.ops.streaming_conv import ConvWeights
 
 BLOCK_BYTES = 192 << 10  # a block of inputs of this size stays in the L2 cache, beside two panels and the outputs
 MIN_BLOCK_TILES = 8
+FOURIER_BLOCK_WINDOWS = 48
+MIN_FOURIER_WINDOWS = 24  # with fewer, reading its larger matrix takes longer than the direct sum
+FOURIER_OVERHEAD = 1.5  # the time of the whole kernel, relative to that of its products
+
+
+class _Blocks(NamedTuple):
+    sequences: int
+    tiles: int  # of each sequence
+    scratch: Tensor
 
 
 class NativeConvOps(NativeRecurrentOps):
@@ -29,11 +40,12 @@ class NativeConvOps(NativeRecurrentOps):
         sequences, rows, channels = x.shape
         if not (isinstance(matrix, PackedMatrix) and matrix.scales is None and self.fills_vectors(x, channels)):
             return streaming_conv.streaming_conv(x, past, weights, residual, self.linear)
-        reach = (matrix.inputs // channels - 1) * weights.dilation
+        taps = matrix.inputs // channels
+        reach = (taps - 1) * weights.dilation
         tokens = sequences * rows
         require(tokens > 0 and matrix.inputs % channels == 0 and (past is None) == (reach == 0))
 
-        # The kernel reads and writes whole SIMD vectors.
+        # The kernels read and write whole SIMD vectors.
         outputs = round_up(matrix.outputs, self._lanes)
         bias = self._padded(weights.bias[None])
         x = x.reshape(tokens, channels)
@@ -41,13 +53,21 @@ class NativeConvOps(NativeRecurrentOps):
             residual = self._padded(residual.reshape(tokens, -1))
         out = empty(tokens, outputs, dtype=x.dtype)
 
+        windows = sequences * ceil(rows / (FOURIER_OUTPUTS * weights.dilation)) * weights.dilation
+        uses_fourier = False
+        if isinstance(weights.fourier, PackedMatrix) and residual is None and self._fourier_is_faster(windows, tokens):
+            uses_fourier = True
+            matrix = weights.fourier
+            require(taps == FOURIER_TAPS and matrix.inputs == FOURIER_PRODUCTS * channels)
+            require(matrix.outputs == weights.matrix.outputs)
         both_bfloat16 = x.dtype is matrix.values.dtype is torch.bfloat16
-        in_pairs = both_bfloat16 and self.target.has("avx512bf16") and channels % (2 * self._lanes) == 0
+        in_pairs = both_bfloat16 and self.target.has_bfloat16_dot and channels % (2 * self._lanes) == 0
         sequence_rows = rows if reach else tokens  # with one tap, a tile may have rows of several sequences
-        row_bytes = channels * (x.itemsize if in_pairs else LANE_BYTES)
-        block_sequences, block_tiles = self._block_size(tokens // sequence_rows, sequence_rows, reach, row_bytes)
-        block_rows = block_tiles * self.target.tile_rows
-        scratch = empty(self.launcher.threads, block_sequences, reach + block_rows, channels)
+        if uses_fourier:
+            blocks = self._fourier_blocks(windows, channels)
+        else:
+            blocks = self._direct_blocks(tokens // sequence_rows, sequence_rows, reach, channels, in_pairs)
+
         step_bytes = self.target.panel_outputs * LANE_BYTES
         args = arguments.StreamingConv(
             tokens=tokens,
@@ -61,23 +81,34 @@ class NativeConvOps(NativeRecurrentOps):
             channels=channels,
             dilation=weights.dilation,
             in_pairs=in_pairs,
-            block_sequences=block_sequences,
-            block_rows=block_rows,
-            prefetch_bytes=min(ceil(step_bytes / (block_sequences * block_tiles)), CACHE_LINE),
-            scratch=scratch.data_ptr(),
+            block_sequences=blocks.sequences,
+            block_rows=blocks.tiles * self.target.tile_rows,
+            prefetch_bytes=min(ceil(step_bytes / (blocks.sequences * blocks.tiles)), CACHE_LINE),
+            scratch=blocks.scratch.data_ptr(),
         )
-        self._launch(args, work=(tokens + WORK_PER_WEIGHT) * matrix.inputs * outputs)
+        work = (tokens + WORK_PER_WEIGHT) * taps * channels * outputs
+        self._launch(arguments.FourierConv(windows, args, fourier.COS_SIN.data_ptr()) if uses_fourier else args, work)
         return out.view(sequences, rows, outputs)[..., : matrix.outputs]
 
     def _padded(self, rows: Tensor) -> Tensor:
         padding = -rows.shape[1] % self._lanes
         return F.pad(rows, (0, padding)) if padding else rows
 
-    def _block_size(self, sequences: int, rows: int, reach: int, row_bytes: int) -> tuple[int, int]:
-        """Returns how many sequences a block has, and how many tiles of each."""
+    def _fourier_is_faster(self, windows: int, tokens: int) -> bool:
+        products = round_up(windows, self.target.tile_rows) * FOURIER_PRODUCTS
+        return windows >= MIN_FOURIER_WINDOWS and FOURIER_OVERHEAD * products < tokens * FOURIER_TAPS
+
+    def _fourier_blocks(self, windows: int, channels: int) -> _Blocks:
+        blocks = ceil(windows / FOURIER_BLOCK_WINDOWS)
+        tiles = ceil(windows / blocks / self.target.tile_rows)
+        floats_per_product = tiles * self.target.tile_rows * (channels + self.target.panel_outputs)
+        return _Blocks(1, tiles, empty(self.launcher.threads, FOURIER_PRODUCTS, floats_per_product))
+
+    def _direct_blocks(self, sequences: int, rows: int, reach: int, channels: int, in_pairs: bool) -> _Blocks:
         tile_rows = self.target.tile_rows
-        tiles = ceil(rows / tile_rows)
+        row_bytes = channels * LANE_BYTES // (2 if in_pairs else 1)
         most_tiles = max(BLOCK_BYTES // (tile_rows * row_bytes), MIN_BLOCK_TILES)
-        if tiles > most_tiles:
-            return 1, ceil(tiles / ceil(tiles / most_tiles))
-        return min(sequences, max(most_tiles // (tiles + reach // tile_rows), 1)), tiles
+        sequence_tiles = ceil(rows / tile_rows)
+        tiles = ceil(sequence_tiles / ceil(sequence_tiles / most_tiles))
+        count = min(sequences, max(most_tiles // (sequence_tiles + reach // tile_rows), 1))
+        return _Blocks(count, tiles, empty(self.launcher.threads, count, reach + tiles * tile_rows, channels))

@@ -5,10 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from omni_backend.layers.final_weight import final_weight
 from omni_backend.layers.kernel_uses import StreamingConvUse
 from omni_backend.layers.linear import ReplicatedLinear
 from omni_backend.layers.loader import LayerLoader
 from omni_backend.layers.saved import SavedLinear, SavedWeight
+from omni_backend.ops.matrix import Matrix
+from omni_backend.ops.native.arguments import FOURIER_TAPS
+from omni_backend.ops.native.fourier import transform_taps
 from omni_backend.ops.streaming_conv import ConvWeights, windows
 from omni_backend.runners.codec.state import StateLayout
 from omni_backend.sharing.origin import derive, origin_of, with_origin
@@ -52,6 +56,14 @@ def _as_linear(
     return SavedLinear.unread(loader.prefix, shape, origin, lambda: SavedWeight(rearrange().reshape(shape)), bias)
 
 
+def _load_fourier_matrix(loader: LayerLoader, saved: SavedLinear, taps: int) -> Matrix | None:
+    """Returns the matrix for the CPU's faster kernel. It is three times as large, so only residual units get one."""
+    if not (loader.placement.uses_native and taps == FOURIER_TAPS and saved.inputs == taps * saved.outputs):
+        return None
+    origin = derive(saved.origin, "Fourier transform")
+    return final_weight(loader, origin, lambda: Matrix(transform_taps(saved.weight))).matrix
+
+
 class CausalConv(nn.Module):
     """A convolution, with the activation before it and the residual sum after it, as one op."""
 
@@ -69,6 +81,7 @@ class CausalConv(nn.Module):
         super().__init__()
         channels = saved.inputs // taps
         self.linear = ReplicatedLinear(loader, saved)
+        self.fourier = _load_fourier_matrix(loader, saved, taps)
         self.register_buffer("snake", snake)
         self.reach = (taps - 1) * dilation  # in rows
         self._past = layout.reserve(self.reach, channels) if self.reach else None
@@ -79,7 +92,7 @@ class CausalConv(nn.Module):
 
     def forward(self, x: Tensor, states: Tensor, residual: Tensor | None = None) -> Tensor:
         assert self.linear.bias is not None
-        weights = ConvWeights(self.linear.matrix, self.linear.bias, self._dilation, self.snake)
+        weights = ConvWeights(self.linear.matrix, self.linear.bias, self._dilation, self.snake, self.fourier)
         past = self._past.of(states) if self._past else None
         out = self._kernels.ops.streaming_conv(x, past, weights, residual)
         if self._past:

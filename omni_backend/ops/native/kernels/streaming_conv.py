@@ -43,13 +43,14 @@ from omni_backend.ops.native.kernels.vectors import (
 PANEL_OUTPUTS = TARGET.panel_outputs
 TILE_ROWS = TARGET.tile_rows
 TILE_SUMS = 2 * TILE_ROWS
+BFLOAT16_PER_LANE = FLOAT32_BYTES // BFLOAT16_BYTES
 NO_BLOCK = -1
 # The Taylor series of sin(pi * x), from its highest power to its lowest. Its error is below 1e-7 up to x = 1/2.
 SINE_SERIES = tuple((-1) ** (power // 2) * math.pi**power / math.factorial(power) for power in (11, 9, 7, 5, 3, 1))
 
 
 @inline
-def _activated(args: StreamingConv, row: Array, column: int) -> Vector:
+def activated(args: StreamingConv, row: Array, column: int) -> Vector:
     x = read(row, column)
     if not address_of(args.snake):
         return x
@@ -60,6 +61,15 @@ def _activated(args: StreamingConv, row: Array, column: int) -> Vector:
     for index in range(1, len(SINE_SERIES)):
         series = series * square + SINE_SERIES[index]
     return x + series * series * square * load(args.snake, args.channels + column)
+
+
+@inline
+def input_row(args: StreamingConv, sequence: int, row: int, reach: int) -> Array:
+    """Returns a row of a sequence. Those from `-reach` to -1 are its past."""
+    if row >= 0:
+        return row_of(args.x, sequence * args.rows + row)
+    past = Array(row_of(args.past, sequence).address, args.channels * args.past.itemsize, args.past.itemsize)
+    return row_of(past, reach + row)
 
 
 @inline
@@ -82,12 +92,12 @@ def _sequence_size(args: StreamingConv) -> int:
 def _activate_row(args: StreamingConv, source: Array, target: Floats, stride: int) -> None:
     if args.in_pairs:
         for column in range(0, args.channels, 2 * LANES):
-            store_bfloat16(address_of(target), 0, _activated(args, source, column))
-            store_bfloat16(address_of(target), LANES, _activated(args, source, column + LANES))
+            store_bfloat16(address_of(target), 0, activated(args, source, column))
+            store_bfloat16(address_of(target), LANES, activated(args, source, column + LANES))
             target = offset(target, stride)
     else:
         for column in range(0, args.channels, LANES):
-            store(target, 0, _activated(args, source, column))
+            store(target, 0, activated(args, source, column))
             target = offset(target, stride)
 
 
@@ -96,27 +106,29 @@ def _activate_rows(args: StreamingConv, sequence: int, first_row: int, end_row: 
     """Fills the scratch memory of one sequence. Its last row is repeated up to a whole number of tiles."""
     reach = _reach(args)
     stride = _vector_stride(args)
-    past = Array(row_of(args.past, sequence).address, args.channels * args.past.itemsize, args.past.itemsize)
     for index in range(reach + parts(end_row - first_row, TILE_ROWS) * TILE_ROWS):
         row = min(first_row - reach + index, end_row - 1)
-        source = row_of(past, reach + row) if row < 0 else row_of(args.x, sequence * args.rows + row)
-        _activate_row(args, source, offset(scratch, index * LANES), stride)
+        _activate_row(args, input_row(args, sequence, row, reach), offset(scratch, index * LANES), stride)
 
 
 @inline
 def _sum_taps(
-    args: StreamingConv, tile: Floats, weights: Floats, ahead: int, results: Vectors, per_lane: int, in_pairs: bool
+    args: StreamingConv,
+    tile: Floats,
+    taps: int,
+    stride: int,
+    weights: Floats,
+    ahead: int,
+    results: Vectors,
+    per_lane: int,
+    in_pairs: bool,
 ) -> None:
-    """Multiplies a tile by a panel, while it prefetches a cache line for each step from `ahead` on.
-
-    `per_lane` and `in_pairs` must be compile-time constants, so that LLVM unrolls the inner loops.
-    """
+    """`per_lane` and `in_pairs` must be compile-time constants, so that LLVM unrolls the inner loops."""
     sums = stack_vectors(TILE_SUMS)
     for index in range(TILE_SUMS):
         sums[index] = splat(0)
-    stride = _vector_stride(args)
     lanes_per_step = 1 if in_pairs else per_lane
-    for tap in range(args.matrix.inputs // args.channels):
+    for tap in range(taps):
         x = offset(tile, tap * args.dilation * LANES)
         lane = 0
         for _ in range(args.channels // per_lane):
@@ -144,6 +156,22 @@ def _sum_taps(
 
 
 @jit
+def multiply_taps(
+    args: StreamingConv, tile: Floats, taps: int, stride: int, weights: Floats, ahead: int, results: Vectors
+) -> None:
+    """Multiplies a tile by so many taps of a panel, and writes two vectors for each row to `results`.
+
+    `stride` counts the lanes between two vectors of a row. Meanwhile it prefetches from the address `ahead` on.
+    """
+    if HAS_BFLOAT16_DOT and args.in_pairs:
+        _sum_taps(args, tile, taps, stride, weights, ahead, results, BFLOAT16_PER_LANE, True)
+    elif args.matrix.weights_per_lane == BFLOAT16_PER_LANE:
+        _sum_taps(args, tile, taps, stride, weights, ahead, results, BFLOAT16_PER_LANE, False)
+    else:
+        _sum_taps(args, tile, taps, stride, weights, ahead, results, 1, False)
+
+
+@jit
 def _convolve_tile(args: StreamingConv, tile: Floats, panel: int, ahead: int, first_row: int, rows: int) -> None:
     """Writes the panel's outputs for so many rows. `first_row` counts through all sequences."""
     matrix = args.matrix
@@ -155,12 +183,7 @@ def _convolve_tile(args: StreamingConv, tile: Floats, panel: int, ahead: int, fi
                 prefetch(row_of(args.residual, row).address + byte)
     weights = offset(matrix.values, matrix.inputs // matrix.weights_per_lane * first_column)
     sums = stack_vectors(TILE_SUMS)
-    if HAS_BFLOAT16_DOT and args.in_pairs:
-        _sum_taps(args, tile, weights, ahead, sums, FLOAT32_BYTES // BFLOAT16_BYTES, True)
-    elif matrix.weights_per_lane == 1:
-        _sum_taps(args, tile, weights, ahead, sums, 1, False)
-    else:
-        _sum_taps(args, tile, weights, ahead, sums, FLOAT32_BYTES // BFLOAT16_BYTES, False)
+    multiply_taps(args, tile, matrix.inputs // args.channels, _vector_stride(args), weights, ahead, sums)
     for column in range(first_column, min(first_column + PANEL_OUTPUTS, matrix.outputs), LANES):
         bias = read(matrix.bias, column)
         half = (column - first_column) // LANES
