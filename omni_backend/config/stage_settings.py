@@ -29,6 +29,7 @@ _INEFFECTIVE_WITHOUT_KV = {
 }
 _ADAPTER_SETTINGS = ("lora_modules", "lora_folder", "max_loras", "max_lora_rank")
 _PAGED_STAGE_SETTINGS = _KV_SETTINGS | _MODEL_RUNNER_SETTINGS | _POOL_SETTINGS | {"cpu_offload"}
+_FOR_CODECS = {"kernels", "enforce_eager", "enable_prefix_caching"}  # those of a paged stage that a codec has too
 _PAGE_SETTINGS = _KV_SETTINGS - {"max_model_len"}
 _INEFFECTIVE_FOR_EMBEDDINGS = _PAGE_SETTINGS.union(_POOL_SETTINGS, _ADAPTER_SETTINGS, _PARALLEL_SETTINGS)
 NOT_INHERITED = ("role", "function", "triton_model", "kind", "inputs", "prompt", "gate", "function_folder", "model")
@@ -178,6 +179,8 @@ def _ineffective_engine_settings(role: Role, edges: Sequence[Edge]) -> set[str]:
     ineffective: set[str] = set()
     if not role.paged:
         ineffective |= _PAGED_STAGE_SETTINGS
+    if role is Role.VOCODE:
+        ineffective -= _FOR_CODECS
     if not role.paged or role in (Role.TRANSCRIBE, *SPEECH_ROLES):
         ineffective.update(_ADAPTER_SETTINGS)
     if role is not Role.DENOISE:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from omni_backend.layers import kernel_check
-from tests.cuda.published_shapes import DIFFUSION, PUBLISHED, check
+from tests.cuda.published_shapes import CODECS, DIFFUSION, PUBLISHED, check
 from tests.simulated_cuda import quick_start
 from tests.simulated_cuda.install import install
 from tests.simulated_cuda.kernels import compile_only, computing_with
@@ -33,7 +33,7 @@ def main(capability, dtype):
     kernel_check._Trial.compare = quick_start.launch_without_comparing
     placement = replace(FAST, dtype=getattr(torch, dtype))
     with computing_with(compile_kernel):
-        for uses in (PUBLISHED | DIFFUSION).values():
+        for uses in (PUBLISHED | CODECS | DIFFUSION).values():
             check(uses, placement)
     print(json.dumps(list(built.values())))
 

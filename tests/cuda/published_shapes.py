@@ -68,16 +68,6 @@ PUBLISHED = {
         grouped_linears={GroupedLinearUse(2048, 32 * 128, form, has_bias=False) for form in (AWQ, GPTQ_INT8, INT4)},
     ),
     "Qwen3-Omni's talker": language_model(1024, 384, 16, 2, 128, norm_groups=1),
-    "Qwen3-TTS's codec, with one convolution of each block size": KernelUses(
-        rms_norms={512},
-        ropes={RopeUse(heads=16, kv_heads=16, head_dim=64, pairs=32)},
-        streaming_convs={
-            StreamingConvUse(channels=1024, outputs=1536, taps=7, dilation=1, has_snake=False),
-            StreamingConvUse(channels=192, outputs=192, taps=1, dilation=1, has_snake=True),
-            StreamingConvUse(channels=96, outputs=96, taps=7, dilation=9, has_snake=True),
-            StreamingConvUse(channels=96, outputs=1, taps=7, dilation=1, has_snake=True),
-        },
-    ),
     "Phi-4-mini": language_model(3072, 8192, 24, 8, 128, pairs=48),
     "SmolLM2-135M": language_model(576, 1536, 9, 3, 64),
     "Gemma 3 27B": replace(
@@ -105,6 +95,18 @@ PUBLISHED = {
         attentions={AttentionUse(64, 8, 64, has_sinks=True)},
         experts={GPT_OSS_EXPERTS, GPT_OSS_EXPERTS._replace(gate_up_format=MXFP4, down_format=MXFP4)},
         vocabularies={201_088},
+    ),
+}
+CODECS = {
+    "Qwen3-TTS's codec, with one convolution of each block size": KernelUses(
+        rms_norms={512},
+        ropes={RopeUse(heads=16, kv_heads=16, head_dim=64, pairs=32)},
+        streaming_convs={
+            StreamingConvUse(channels=1024, outputs=1536, taps=7, dilation=1, has_snake=False),
+            StreamingConvUse(channels=192, outputs=192, taps=1, dilation=1, has_snake=True),
+            StreamingConvUse(channels=96, outputs=96, taps=7, dilation=9, has_snake=True),
+            StreamingConvUse(channels=96, outputs=1, taps=7, dilation=1, has_snake=True),
+        },
     ),
 }
 DIFFUSION = {

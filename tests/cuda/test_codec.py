@@ -15,6 +15,7 @@ from omni_backend.models.qwen3_tts.voice_encoder import VoiceEncoder
 from omni_backend.ops.device import MemoryMeter
 from omni_backend.ops.registry import choose_ops
 from tests.cuda.conftest import SIMULATED
+from tests.cuda.published_shapes import CODECS, check
 from tests.simulated_cuda.state import record
 from tests.support.codec import (
     CONV_SIZES,
@@ -46,6 +47,14 @@ def captured(runner, requests):
 def test_the_convolutions_kernels_equal_torchs(sizes, dtype):
     ops = choose_ops(replace(FAST, dtype=dtype), 64)
     assert_conv_equals_torchs(ops, DEVICE, dtype, sizes, sequences=3, rows=47, has_snake=sizes[0] != 32)
+
+
+@pytest.mark.long
+@pytest.mark.checks_kernels
+@pytest.mark.parametrize("model", CODECS)
+def test_no_kernel_falls_back_at_the_published_shapes(model):
+    causes = check(CODECS[model], replace(FAST, dtype=torch.bfloat16))
+    assert causes == dict.fromkeys(["add_rms_norm", "rope_store", "streaming_conv"])
 
 
 @pytest.mark.checks_kernels

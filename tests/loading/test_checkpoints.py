@@ -92,9 +92,10 @@ def test_an_image_familys_configs_give_the_sizes_that_its_weights_have(tmp_path,
     assert_estimated_as_loaded("image", folder, tmp_path / "configs")
 
 
-def test_so_do_those_of_the_other_families(tmp_path, omnigen_folder, qwen_folder):
+def test_so_do_those_of_the_other_families(tmp_path, omnigen_folder, qwen_folder, tts_folders):
     assert_estimated_as_loaded("image", omnigen_folder, tmp_path / "omnigen")
     assert_estimated_as_loaded("speech", qwen_folder, tmp_path / "qwen")
+    assert_estimated_as_loaded("speech", tts_folders["base"], tmp_path / "qwen3_tts")
     for name in ("qwen2", "phi3"):
         assert_estimated_as_loaded("text", save_random_model(tmp_path / name, name), tmp_path / f"{name} configs")
 

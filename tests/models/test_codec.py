@@ -16,6 +16,7 @@ from omni_backend.media.audio import at_speed
 from omni_backend.models.qwen3_omni import codec as omni_codec
 from omni_backend.models.qwen3_tts import codec
 from omni_backend.models.qwen3_tts.voice_encoder import VoiceEncoder
+from omni_backend.models.registry import open_pipeline
 from omni_backend.runners.codec import runner as codec_runner
 from omni_backend.runners.codec.decoder import Chunk, ChunkDecoder
 from tests.support.codec import Caller, assert_same_sound, joined, load_codec, random_codes, run_steps
@@ -139,6 +140,12 @@ def test_a_step_that_is_repeated_gives_the_same(runner, stock, monkeypatch):
 def test_codes_that_the_codebooks_lack_are_refused(runner, codes):
     with pytest.raises(RequestError, match=r"codes: must be int64 of shape \[frames, 4\], from 0 to 63"):
         run_steps(runner, PLAIN, [Caller(np.array(codes), (4,))])
+
+
+def test_a_pipelines_settings_for_kernels_and_caching_reach_the_codec(folder):
+    settings = ["kernels=torch", "enforce_eager=true", "enable_prefix_caching=false"]
+    stage = open_pipeline("speech", str(folder), settings).stages["code2wav"]
+    assert (stage.kernels, stage.enforce_eager, stage.enable_prefix_caching) == ("torch", True, False)
 
 
 def test_another_speech_tokenizer_is_refused(folder, tmp_path):
