@@ -86,7 +86,7 @@ cluster: install
 	$(BIN)/pytest -m long -s tests/e2e/test_cluster.py
 
 bench: install
-	for suite in image text int4 embedding host speech handoff overhead gateway function map batch replicas scheduler overload interference scaling quality; do $(BIN)/omni bench $$suite || exit; done
+	for suite in image text int4 embedding host speech streamed_text tts transcription handoff overhead gateway function map batch replicas scheduler overload interference scaling quality; do $(BIN)/omni bench $$suite || exit; done
 	$(BIN)/omni bench load --plot docs/latency.svg
 
 simulate: install

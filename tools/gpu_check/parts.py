@@ -135,6 +135,10 @@ PARTS: dict[str, Part] = {
         _files("blocks", "graphs", "dit_steps", "overlap", "talker", "window_pages", "qwen3_5", "start"),
         max_minutes=8,
     ),
+    "speech": Tests(
+        "The codec, Qwen3-TTS, Qwen3-ASR and Whisper's encoder, against the CPU or the reference.",
+        _files("codec", "qwen3_tts", "qwen3_asr", "whisper_encoder"),
+    ),
     "experts": _benchmark("experts", "12.5 ms"),
     "awq": Benchmark("An 8B model in 4 bits, with its share of the card's limit.", "awq"),
     "recurrent": Benchmark("Qwen3.5-9B, with its share of the card's limit.", "recurrent"),
