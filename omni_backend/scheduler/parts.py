@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple
 from omni_backend.kv.pool import PagePool
 from omni_backend.scheduler.limits import Limits
 from omni_backend.scheduler.output import ScheduledRequest, ScheduledSequence, block_table
+from omni_backend.scheduler.pace import Pace
 from omni_backend.scheduler.queues import R, RequestQueues
 from omni_backend.scheduler.request import Part, Request, State
 
@@ -24,10 +25,11 @@ class PartsUpdate(NamedTuple):
 class PartScheduler(Generic[R]):
     """Starts parts, and puts every running part into each step. `max_num_seqs` bounds both requests and parts."""
 
-    def __init__(self, pool: PagePool, limits: Limits, queues: RequestQueues[R]) -> None:
+    def __init__(self, pool: PagePool, limits: Limits, queues: RequestQueues[R], pace: Pace) -> None:
         self._pool = pool
         self._limits = limits
         self._queues = queues
+        self._pace = pace
 
     def plan(self, admit: bool) -> list[ScheduledRequest]:
         """Returns the next step. Without `admit`, no waiting request joins it."""
@@ -58,6 +60,8 @@ class PartScheduler(Generic[R]):
             room = 2 if request.parts else 1
             if num_parts + room > self._limits.max_num_seqs or room * request.final_pages > self._pool.available:
                 break
+            if request.parts and self._would_delay_short_request(request.job.step_tokens):
+                break
             if started and request.job.step_tokens > budget:
                 break
             self._start_part(request)
@@ -65,6 +69,12 @@ class PartScheduler(Generic[R]):
             num_parts += 1
             budget -= request.job.step_tokens
         return started
+
+    def _would_delay_short_request(self, cost: int) -> bool:
+        """Tells whether a first step of this cost is slow here, while a request runs that seems to have one part."""
+        if self._pace.prompt_budget(cost, decodes=0) >= cost:
+            return False
+        return any(request.parts_started == 1 and not request.has_next_part for request in self._queues.running)
 
     def _start_part(self, request: R) -> None:
         if request.state is State.WAITING:

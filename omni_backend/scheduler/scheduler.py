@@ -41,7 +41,7 @@ class Scheduler(Generic[R]):
         self.requests: dict[str, R] = {}
         self._kv = KVCacheManager(pool, limits)
         self._queues = RequestQueues[R](self.order)
-        self.parts = PartScheduler(pool, limits, self._queues)
+        self.parts = PartScheduler(pool, limits, self._queues, self.pace)
         self._has_parts = False  # whether this stage's requests consist of parts
         self._in_flight = 0  # the sum of all requests' `in_flight`
 

@@ -6,7 +6,7 @@ from omni_backend.media.voice_activity import RATE
 from tests.support.sound import audio_file, in_faint_noise, words_in
 from tests.support.whisper import HOUSE, RIVER, SORRY, say
 
-TEXTS = [RIVER, HOUSE, SORRY] * 4
+TEXTS = [HOUSE, RIVER, SORRY] * 6
 
 
 @pytest.mark.long
@@ -18,7 +18,7 @@ def test_after_the_workers_death_the_stream_goes_on_to_the_same_transcript(serve
 
     stream = server.client.stream("speech", **request, timestamps="word")
     events = [next(stream)]
-    assert events[0].transcript_delta == RIVER
+    assert events[0].transcript_delta == HOUSE
     killed = server.signal("speech_asr worker")
     events += stream
     assert server.processes()["speech_asr worker"].pid != killed  # The stream has waited for the new worker.

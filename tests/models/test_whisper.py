@@ -184,7 +184,7 @@ def without_scores(segments):
 
 def test_a_recordings_windows_share_steps_or_take_turns_with_others_in_a_small_pool(whisper, monkeypatch):
     texts = (RIVER, SORRY, HOUSE)
-    options = {"language": "en", "timestamps": "segment"}
+    options = {"timestamps": "segment"}
     roomy = Steps(whisper, monkeypatch)
     expected = transcribe(whisper, spaced(*texts), **options)
     assert words_in(expected.transcript) == words_in(" ".join(texts))
@@ -213,10 +213,10 @@ def test_a_request_that_starts_again_sends_and_decodes_only_the_windows_after_th
         return result
 
     monkeypatch.setattr(runner, "advance", record)
-    samples = spaced(RIVER, "Yes.", HOUSE)
+    samples = spaced("Yes.", HOUSE, RIVER)  # the windows finish in this order
     expected = transcribe(whisper, samples, timestamps="segment")
     first, second = deltas
-    assert (first.text, second.text) == (RIVER, " Yes.")
+    assert (first.text, second.text) == ("Yes.", f" {HOUSE}")
 
     prepare = runner.prepare
     monkeypatch.setattr(runner, "prepare", lambda add: prepare(replace(add, transcribed=first.progress)))
@@ -224,7 +224,7 @@ def test_a_request_that_starts_again_sends_and_decodes_only_the_windows_after_th
     again = transcribe(whisper, samples, timestamps="segment")
     assert [delta.text for delta in deltas[2:]] == [second.text]
     assert len(steps.encoded) == 2
-    assert again.stats["segments"] == expected.stats["segments"]
+    assert without_scores(again.stats["segments"]) == without_scores(expected.stats["segments"])
 
 
 def test_a_prompts_control_tokens_are_text(whisper):

@@ -19,10 +19,10 @@ class PartsDesk(Desk):
         self.steps_left = {}
         self.now = 0
 
-    def add(self, name, *parts, max_parts=8, **options):
+    def add(self, name, *parts, max_parts=8, cost=10, **options):
         self.unstarted[name] = list(parts)
         self.steps_left[name] = {}
-        return super().add(name, PART_TOKENS, step_tokens=10, max_parts=max_parts, now=self.now, **options)
+        return super().add(name, PART_TOKENS, step_tokens=cost, max_parts=max_parts, now=self.now, **options)
 
     def step(self):
         """Returns each request's number of parts."""
@@ -51,6 +51,16 @@ def test_a_long_request_grows_by_a_part_a_step_and_leaves_room_for_a_newcomer():
     assert [desk.step()["long"] for _ in range(4)] == [1, 2, 3, 3]
     desk.add("short", 2)
     assert [desk.step() for _ in range(3)] == [{"long": 3, "short": 1}, {"long": 3, "short": 1}, {"long": 3}]
+
+
+def test_where_a_first_step_is_slow_a_long_request_does_not_grow_beside_a_short_one():
+    for seconds, expected in ((0.01, [2, 3, 4]), (1, [1, 1, 2])):
+        desk = PartsDesk(room=8)
+        desk.add("long", *[9] * 9, cost=30)
+        desk.step()
+        desk.scheduler.pace.observe(desk.plan.scheduled, seconds)
+        desk.add("short", 2)
+        assert [desk.step()["long"] for _ in range(3)] == expected
 
 
 def test_requests_take_turns_with_the_pages_of_one_part():

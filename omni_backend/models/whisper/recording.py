@@ -36,7 +36,9 @@ class Recording:
         self._delivered = {transcript.start: transcript for transcript in delivered}
         self._transcripts = dict(self._delivered)  # of the finished windows, by their start
         self._unfinished: set[int] = set()  # the starts of the windows that are ready or running
-        self._awaited: Window | None = None  # the window whose result the next window depends on
+        # The next window waits for either of these.
+        self._cut_window: Window | None = None  # it ends in speech, so its result says where the next one starts
+        self._detecting: WindowState | None = None  # it detects the language, which counts only if it is not silent
         # Counts the samples of speech in the window that the language was detected from.
         self._language_speech = LANGUAGE_SPEECH if language else 0
 
@@ -51,42 +53,55 @@ class Recording:
 
     def read_window(self) -> None:
         """Makes the next window ready, if none is. In silence, it skips only one window's length."""
-        if self.ready or self._awaited or self.reader.finished:
+        if self._detecting and self._detecting.hears_speech:
+            self._take_language(self._detecting.window, self._detecting.language)
+        if self.ready or self._cut_window or self._detecting or self.reader.finished:
             return
         window = self.reader.window()
         if not window.speech:
             self.reader.advance(window.end)
             return
-        detects_language = self._should_detect_language(window)
-        if window.cuts_speech or detects_language:
-            self._awaited = window
+        if window.cuts_speech:
+            self._cut_window = window
         else:
             self.reader.advance(window.end)
+        detects_language = self._language_speech < min(window.speech_after(0), LANGUAGE_SPEECH)
         self._add(window, None if detects_language else self.language)
 
     def finish(self, state: WindowState) -> None:
         """Takes in a window that has finished."""
         assert state.chosen is not None
         self._unfinished.remove(state.window.start)
-        self._accept(state.window, transcript_of(state.window, state.chosen, state.language, self._vocabulary))
+        transcript = transcript_of(state.window, state.chosen, state.language, self._vocabulary)
+        if state is self._detecting:
+            self._take_language(state.window, transcript.language)
+        self._accept(state.window, transcript)
 
     def _add(self, window: Window, language: str | None) -> None:
-        if window.start in self._delivered:
-            self._accept(window, self._delivered[window.start])
+        """Makes a window ready, unless it was delivered. Without a `language`, the window detects it."""
+        delivered = self._delivered.get(window.start)
+        if delivered:
+            if language is None:
+                self._take_language(window, delivered.language)
+            self._accept(window, delivered)
             return
+        state = WindowState(window, language, self._options, self._vocabulary)
         self._unfinished.add(window.start)
-        self.ready.append(WindowState(window, language, self._options, self._vocabulary))
+        self.ready.append(state)
+        if language is None:
+            self._detecting = state
 
     def _accept(self, window: Window, transcript: WindowTranscript) -> None:
         self._transcripts[window.start] = transcript
-        if window is self._awaited:
-            self._awaited = None
+        if window is self._cut_window:
+            self._cut_window = None
             self.reader.advance(transcript.end)
-            if transcript.language and self._should_detect_language(window):
-                self.language = transcript.language
-                self._language_speech = window.speech_after(0)
         elif transcript.end < window.end:  # Whisper stopped early, and later windows may have started already
             self._add(window.rest_after(transcript.end), transcript.language)
 
-    def _should_detect_language(self, window: Window) -> bool:
-        return self._language_speech < min(window.speech_after(0), LANGUAGE_SPEECH)
+    def _take_language(self, window: Window, language: str | None) -> None:
+        """Takes the language that a window has detected, which is None if the window is silent."""
+        self._detecting = None
+        if language:
+            self.language = language
+            self._language_speech = window.speech_after(0)

@@ -45,7 +45,7 @@ from omni_backend.scheduler.request import RequestSpec
 CPU_NEW_WINDOWS = 1
 GPU_NEW_WINDOWS = 8
 # The most windows of one request in a step. On a CPU, more would gain little and slow the other requests' steps.
-CPU_REQUEST_WINDOWS = 8
+CPU_REQUEST_WINDOWS = 12
 GPU_REQUEST_WINDOWS = 64
 
 RunningWindows = dict[int, tuple[Recording, WindowState]]  # by the number of the window's part

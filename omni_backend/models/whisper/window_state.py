@@ -10,7 +10,7 @@ from omni_backend.config.params import TextParams
 from omni_backend.errors import Code, RequestError
 from omni_backend.media.voice_activity import RATE
 from omni_backend.models.whisper.alignment import first_frames
-from omni_backend.models.whisper.attempts import Attempt, choose, is_repetitive, temperature_after
+from omni_backend.models.whisper.attempts import MAX_NO_SPEECH_PROB, Attempt, choose, is_repetitive, temperature_after
 from omni_backend.models.whisper.segments import TICK
 from omni_backend.models.whisper.vocabulary import ENGLISH, WhisperVocabulary
 from omni_backend.runners.transcription.windows import Window
@@ -81,6 +81,11 @@ class WindowState:
     @property
     def finished(self) -> bool:
         return self.chosen is not None and not self.is_aligning
+
+    @property
+    def hears_speech(self) -> bool:
+        """Tells whether its language is known, and whatever it generates from here on, it will not count as silent."""
+        return bool(self._logprobs) and self._no_speech_prob <= MAX_NO_SPEECH_PROB
 
     @property
     def start_index(self) -> int | None:
