@@ -54,6 +54,17 @@ def test_windows_share_graphs_and_give_the_tokens_of_transformers_with_one_wait_
 
 
 @pytest.mark.long
+def test_with_offloaded_blocks_it_gives_the_tokens_of_transformers(tmp_path, monkeypatch):
+    needs_download(TINY)
+    folder = save_random_whisper(tmp_path)
+    monkeypatch.setattr(windows, "speech_probabilities", np.ones_like)
+    with on_gpu("speech", folder, FEW_WINDOWS, "cpu_offload=true", "kernels=torch") as pipeline:
+        steps = Steps(pipeline, monkeypatch)
+        transcribe(pipeline, np.random.default_rng(0).normal(0, 0.1, RATE).astype(np.float32), timestamps="word")
+    Library(folder).assert_same_tokens(steps.encoded[0], task="transcribe")
+
+
+@pytest.mark.long
 def test_the_words_and_their_times_equal_the_cpus(sentence):
     options = {"timestamps": "word", "transcription_prompt": "A house."}
     with local("speech", TINY) as pipeline:
