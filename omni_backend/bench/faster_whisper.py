@@ -3,12 +3,15 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from omni_backend.bench.serving import from_clients
 from omni_backend.media.audio import MAX_TRANSCRIBED_SECONDS, Samples, blocks_of
@@ -26,8 +29,12 @@ class FasterWhisper:
     def __init__(self, folder: str) -> None:
         from faster_whisper import WhisperModel
 
-        self._threads = WhisperModel(folder, "cpu", compute_type=COMPUTE_TYPE, cpu_threads=cores())
-        self._workers = WhisperModel(folder, "cpu", compute_type=COMPUTE_TYPE, cpu_threads=1, num_workers=cores())
+        self._cores = cores()
+        torch_threads = torch.get_num_threads()
+        load = partial(WhisperModel, folder, "cpu", compute_type=COMPUTE_TYPE)
+        self._threads = load(cpu_threads=self._cores)
+        self._workers = load(cpu_threads=1, num_workers=self._cores)
+        torch.set_num_threads(torch_threads)  # CTranslate2 has changed it through OpenMP, and `cores` depends on it
 
     def on_all_threads(self, files: Sequence[bytes]) -> list[str]:
         """Transcribes one file after another."""
@@ -35,13 +42,13 @@ class FasterWhisper:
 
     def on_workers(self, files: Sequence[bytes]) -> list[str]:
         """Transcribes one file on each core at a time."""
-        return from_clients(cores(), lambda file: _transcribe(self._workers, file), files)
+        return from_clients(self._cores, lambda file: _transcribe(self._workers, file), files)
 
     def in_batches_on_workers(self, files: Sequence[bytes]) -> list[str]:
         """Gives each core its share of the files as one batch. No file may be longer than a window."""
-        size = -(-len(files) // cores())
+        size = ceil(len(files) / self._cores)
         shares = [files[start : start + size] for start in range(0, len(files), size)]
-        return [text for texts in from_clients(cores(), self._as_one_batch, shares) for text in texts]
+        return [text for texts in from_clients(self._cores, self._as_one_batch, shares) for text in texts]
 
     def in_batched_pipeline(self, files: Sequence[bytes]) -> list[str]:
         """Cuts each long file into windows, and transcribes those in batches."""
