@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
-from itertools import accumulate, pairwise
-from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +22,7 @@ QUICKEST = {"language": "en", "beam_size": 1, "without_timestamps": True, "condi
 
 
 class FasterWhisper:
-    """Transcribes files in each of the ways that can be the quickest."""
+    """Transcribes files in the quickest way for each kind of work."""
 
     def __init__(self, folder: str) -> None:
         from faster_whisper import WhisperModel
@@ -41,31 +39,14 @@ class FasterWhisper:
         return [_transcribe(self._threads, file) for file in files]
 
     def on_workers(self, files: Sequence[bytes]) -> list[str]:
-        """Transcribes one file on each core at a time."""
+        """Transcribes one file on each core at a time. That is quicker than a batch of files on each core."""
         return from_clients(self._cores, lambda file: _transcribe(self._workers, file), files)
-
-    def in_batches_on_workers(self, files: Sequence[bytes]) -> list[str]:
-        """Gives each core its share of the files as one batch. No file may be longer than a window."""
-        size = ceil(len(files) / self._cores)
-        shares = [files[start : start + size] for start in range(0, len(files), size)]
-        return [text for texts in from_clients(self._cores, self._as_one_batch, shares) for text in texts]
 
     def in_batched_pipeline(self, files: Sequence[bytes]) -> list[str]:
         """Cuts each long file into windows, and transcribes those in batches."""
         from faster_whisper import BatchedInferencePipeline
 
         return [_transcribe(BatchedInferencePipeline(self._threads), file) for file in files]
-
-    def _as_one_batch(self, files: Sequence[bytes]) -> list[str]:
-        from faster_whisper import BatchedInferencePipeline
-
-        recordings = [_decode(file) for file in files]
-        bounds = accumulate(map(len, recordings), initial=0)
-        clips = [{"start": start / RATE, "end": end / RATE} for start, end in pairwise(bounds)]
-        segments, _ = BatchedInferencePipeline(self._workers).transcribe(
-            np.concatenate(recordings), clip_timestamps=clips, batch_size=len(files), **QUICKEST
-        )
-        return [segment.text for segment in segments]
 
 
 def _decode(file: bytes) -> Samples:

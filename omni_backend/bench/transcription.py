@@ -1,7 +1,7 @@
 """Compares the speed and the word error rate of Whisper in the real server with faster-whisper's."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -52,21 +52,19 @@ class _Suite:
     options: Options
 
     def single(self) -> Figure:
-        ways = {PEER: FasterWhisper.on_all_threads}
-        return self._contest(f"one clip of {CLIP_SECONDS} s", clips(1), ways, self.options.rounds)
+        return self._contest(
+            f"one clip of {CLIP_SECONDS} s", clips(1), FasterWhisper.on_all_threads, self.options.rounds
+        )
 
     def together(self) -> Figure:
-        ways = {
-            f"{PEER}, a worker on each core": FasterWhisper.on_workers,
-            f"{PEER}, a batch on each core": FasterWhisper.in_batches_on_workers,
-        }
         count = self.options.clients
-        return self._contest(f"{count} clips of {CLIP_SECONDS} s together", clips(count), ways, self.options.rounds)
+        work = f"{count} clips of {CLIP_SECONDS} s together"
+        return self._contest(work, clips(count), FasterWhisper.on_workers, self.options.rounds)
 
     def long(self) -> Figure:
         recording = long_recording(SMALL_LONG_SECONDS if self.options.small else LONG_SECONDS)
-        ways = {f"{PEER}, batched pipeline": FasterWhisper.in_batched_pipeline}
-        return self._contest(f"{recording.seconds:.0f} s of speech, one round", [recording], ways, rounds=1)
+        work = f"{recording.seconds:.0f} s of speech, in one round"
+        return self._contest(work, [recording], FasterWhisper.in_batched_pipeline, rounds=1)
 
     def errors(self) -> Figure:
         recordings = hard_sentences(SMALL_SENTENCES if self.options.small else len(SENTENCES))
@@ -89,16 +87,14 @@ class _Suite:
 
         return from_clients(self.options.clients, send, files)
 
-    def _contest(self, work: str, recordings: list[Recording], ways: Mapping[str, PeerMethod], rounds: int) -> Figure:
+    def _contest(self, work: str, recordings: list[Recording], peer_method: PeerMethod, rounds: int) -> Figure:
         files = [recording.file() for recording in recordings]
         warm_up_files = [recording.file() for recording in clips(min(len(files), 2))]
 
         def runner(transcribe: Transcribe) -> Runner:
             return lambda number: transcribe(files if number else warm_up_files)
 
-        runners: dict[str, Runner | None] = {OURS: runner(self._transcribe)}
-        for name, method in ways.items():
-            runners[name] = runner(partial(method, self.peer)) if self.peer else None
+        runners = {OURS: runner(self._transcribe), PEER: runner(partial(peer_method, self.peer)) if self.peer else None}
         return contest("transcription", work, "s", 1, runners, partial(self._compare, recordings), rounds)
 
     def _compare(self, recordings: list[Recording], ours: list[Any], theirs: list[Any]) -> str:

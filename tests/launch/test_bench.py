@@ -45,7 +45,7 @@ def test_the_text_suite_reports_its_agreement_and_that_the_adapter_changes_the_t
 @pytest.mark.skipif(not (find_spec("faster_whisper") and find_spec("jiwer")), reason="it needs the extra bench")
 def test_the_transcription_suite_reports_both_word_error_rates():
     found = remarks("transcription", "--model=openai/whisper-tiny", "--small", "--clients=2")
-    assert [len(figure) for figure in found] == [1, 2, 1, 1]
+    assert [len(figure) for figure in found] == [1, 1, 1, 1]
     for figure in found:
         assert all("word error rate" in remark and "and theirs" in remark for remark in figure.values())
 

@@ -4,12 +4,11 @@ import pytest
 import torch
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from omni_backend.config.settings import StageConfig
 from omni_backend.layers.kernels import Kernels
 from omni_backend.layers.quantization import method_for
 from omni_backend.layers.quantization.base import QuantMethod
 from omni_backend.layers.quantization.fp8 import LARGEST, ROWS_AT_ONCE, Fp8
-from omni_backend.layers.quantization.int8 import Int8, with_int8_by_default
+from omni_backend.layers.quantization.int8 import Int8
 from omni_backend.ops.device import Placement
 from omni_backend.ops.fp8 import FP8, Scale
 from omni_backend.ops.matrix import Matrix
@@ -74,7 +73,7 @@ def test_int8_rounds_weights_as_torchao_does(dtype):
 @pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="this CPU has no VNNI")
 def test_int8_rounds_the_activations_only_for_a_family_that_chooses_it():
     usual = replace(KERNELS.placement, dtype=torch.float32, quantization="int8", kernels="native")
-    chosen = with_int8_by_default(usual, StageConfig())
+    chosen = replace(usual, rounds_activations=True)
     torch.manual_seed(0)
     x = torch.randn(3, 64)
     matrix = Matrix(torch.randn(32, 64))

@@ -5,8 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from omni_backend.config.settings import StageConfig
-from omni_backend.layers.quantization.int8 import with_int8_by_default
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.models.whisper.features import LogMel
 from omni_backend.ops.device import Placement
@@ -61,21 +59,3 @@ def test_in_fewer_bits_the_states_stay_close(folder, quantization, tolerance):
     assert relative_error(together, library_states(folder, WINDOWS)) < tolerance
     assert torch.equal(alone, together[1:])
     assert (encoder.weight_bytes < plain.weight_bytes) == bool(quantization)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "changes", "has_vnni", "expected"),
-    [
-        ("auto", {}, True, "int8"),
-        ("auto", {}, False, None),
-        ("bfloat16", {}, True, None),
-        ("float32", {"dtype": torch.float32}, True, None),
-        ("auto", {"kernels": "torch"}, True, None),
-        ("auto", {"quantization": "int4"}, True, "int4"),
-        ("auto", {"device": torch.device("cuda"), "kernels": "triton"}, True, None),
-    ],
-)
-def test_int8_is_the_default_only_where_it_is_multiplied_in_integers(monkeypatch, dtype, changes, has_vnni, expected):
-    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: has_vnni)
-    placement = replace(Placement(CPU, torch.bfloat16, threads=1, kernels="native"), **changes)
-    assert with_int8_by_default(placement, StageConfig(dtype=dtype)).quantization == expected

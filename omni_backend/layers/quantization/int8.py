@@ -1,12 +1,8 @@
 """Weights in int8, with one scale for each output. A family may also let the kernels round the activations to int8."""
 
-from dataclasses import replace
-
 import torch
 
-from omni_backend.config.settings import StageConfig
 from omni_backend.layers.quantization.base import QuantMethod
-from omni_backend.ops.device import Placement
 from omni_backend.ops.fp8 import Scale
 from omni_backend.ops.matrix import Matrix
 
@@ -33,14 +29,3 @@ class Int8WithActivations(Int8):
         rounded = super().quantize(matrix)
         rounded.allows_rounded_inputs = True
         return rounded
-
-
-def with_int8_by_default(placement: Placement, config: StageConfig) -> Placement:
-    """Returns the placement for a family that has been measured to stay accurate with its activations in int8.
-
-    On a CPU that multiplies int8 in integers, it chooses that format unless the settings name a dtype or a format.
-    """
-    if not (placement.uses_native and torch.cpu._is_vnni_supported()):
-        return placement
-    default = "int8" if config.dtype == "auto" else None
-    return replace(placement, quantization=placement.quantization or default, rounds_activations=True)

@@ -24,7 +24,6 @@ from omni_backend.errors import StartError, invalid
 from omni_backend.executor.result import Result
 from omni_backend.kv.layout import pages_for
 from omni_backend.kv.sequences import SequenceSpec
-from omni_backend.layers.quantization.int8 import with_int8_by_default
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.media.voice_activity import RATE
 from omni_backend.messages import Add, Report, Transcript, TranscriptDelta
@@ -250,4 +249,4 @@ def _transcript_details(recording: Recording, params: SpeechParams) -> dict[str,
 
 
 def load(checkpoint: Checkpoint, role: Role, placement: Placement, config: StageConfig) -> Transcriber:
-    return Transcriber(checkpoint, with_int8_by_default(placement, config), config)
+    return Transcriber(checkpoint, replace(placement, rounds_activations=True), config)
