@@ -229,7 +229,7 @@ class AsyncClient:
                     raise ValueError("prompt: an asynchronous iterable needs verbatim and grpc://, and no images")
                 segments = Segments(model, parameters, self._timeout)
                 utterance = cleanup.enter_context(closing(AsyncUtterance(transport.open_stream, segments, prompt)))
-                events = self._stream_with_retries(segments.first(), utterance.speak)
+                events = utterance.speak(self._stream_with_retries)
             else:
                 has_text = await self._declares_text(model)
                 request = _wire.build(

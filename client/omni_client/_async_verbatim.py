@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 from tritonclient.utils import InferenceServerException
 
 from omni_client import _wire
-from omni_client._segments import STOP_SECONDS, Segments
+from omni_client._segments import STOP_SECONDS, Segments, is_acknowledgement
 from omni_client._types import Result
 from omni_client._wire import Request
 
+Events = AsyncGenerator[Result, None]
 OpenStream = Callable[[Request, AsyncIterator[Request]], Any]  # takes the first request, and those that follow
 
 
@@ -54,8 +55,21 @@ class AsyncUtterance:
     def close(self) -> None:
         self._reading.cancel()
 
-    async def speak(self, first: Request) -> AsyncGenerator[Result, None]:
-        """Makes one attempt. An exception from the iterable stops the speech, and is raised here."""
+    async def speak(self, with_retries: Callable[[Request, Callable[[Request], Events]], Events]) -> Events:
+        """Yields the audio of all passages. An exception from the iterable stops the speech, and is raised here."""
+        last = Result()
+        while last.stats is None:
+            first = self._segments.first(self._text.content, self._text.ended)
+            async with aclosing(with_retries(first, self._attempt)) as events:
+                async for event in events:
+                    if event.stats is None:
+                        yield event
+                    else:
+                        last = self._segments.end_passage(event, self._text.content)
+            yield last
+
+    async def _attempt(self, first: Request) -> Events:
+        self._segments.begin_attempt()
         is_answered: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         responses = self._open_stream(first, self._requests(is_answered))
         # gRPC cancels a stream if a task that waits for its next response is cancelled, so each read has its own task.
@@ -66,10 +80,10 @@ class AsyncUtterance:
                 await self._wait_for(reading)
                 event = _event_of(reading.result())
                 reading = asyncio.ensure_future(anext(responses, None))
-                if event.stats:
-                    last = event
-                elif event.stats is None:  # empty stats only acknowledge a segment
+                if event.stats is None:
                     yield event
+                elif not is_acknowledgement(event):
+                    last = event
         finally:
             is_answered.set_result(last is not None)
             await _read_to_end(responses, reading)
@@ -92,21 +106,17 @@ class AsyncUtterance:
 
     async def _requests(self, is_answered: asyncio.Future[bool]) -> AsyncIterator[Request]:
         """Yields the requests after the first. Parts that have piled up go as one segment."""
-        sent = 0
-        has_sent_all = False
-        while not has_sent_all:
-            news: asyncio.Future[Any] = asyncio.ensure_future(self._text.after(sent))
+        text = self._text
+        while not (is_answered.done() or self._segments.has_sent_passage):
+            if segment := self._segments.following(text.content, text.ended):
+                yield segment
+                continue
+            news: asyncio.Future[Any] = asyncio.ensure_future(text.after(len(text.content)))
             try:
                 await asyncio.wait([news, is_answered], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 news.cancel()
-            if is_answered.done():
-                break
-            text = self._text.content[sent:]
-            sent += len(text)
-            has_sent_all = self._text.ended
-            yield self._segments.following(text, has_sent_all)
-        if not (await asyncio.shield(is_answered) and has_sent_all):
+        if not await asyncio.shield(is_answered):
             yield self._segments.interruption()
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -12,7 +12,7 @@ import grpc
 from tritonclient.grpc import InferResult
 
 from omni_client import _wire
-from omni_client._segments import STOP_SECONDS, Segments
+from omni_client._segments import STOP_SECONDS, Segments, is_acknowledgement
 from omni_client._types import OmniError, Result
 from omni_client._wire import Request
 
@@ -22,8 +22,7 @@ Events = Generator[Result, None, None]
 @dataclass(eq=False)
 class _Utterance:
     segments: Segments
-    first: Request
-    is_whole: bool  # whether `first` has all the text
+    first: Request  # of the passage that is being spoken, or comes next
     text: str = ""
     ended: bool = False
     stopped: bool = False
@@ -31,7 +30,7 @@ class _Utterance:
 
 @dataclass
 class _Attempt:
-    is_answered: bool = False  # whether the utterance's last response has come
+    is_answered: bool = False  # whether the passage's last response has come
     is_over: bool = False
 
 
@@ -74,7 +73,7 @@ class VerbatimConversation:
             utterance = self._open
             if utterance is None:
                 segments = Segments(self._model, {**self._parameters, **parameters}, self._timeout)
-                utterance = _Utterance(segments, segments.first(prompt if end else None), is_whole=end)
+                utterance = _Utterance(segments, segments.first(prompt, end))
                 self._unread.append(utterance)
             elif parameters:
                 raise ValueError(f"{min(parameters)}: only an utterance's first segment may have parameters")
@@ -101,7 +100,7 @@ class VerbatimConversation:
             utterance = self._unread.popleft()
             self._being_read.add(utterance)
         try:
-            yield from self._with_retries(utterance.first, partial(self._speak, utterance))
+            yield from self._speak_passages(utterance)
         finally:
             with self._changed:
                 self._being_read.remove(utterance)
@@ -121,11 +120,28 @@ class VerbatimConversation:
         if self._is_closed:
             raise OmniError("the conversation is closed", "CANCELLED")
 
+    def _speak_passages(self, utterance: _Utterance) -> Events:
+        segments = utterance.segments
+        while True:
+            last = Result()
+            with closing(self._with_retries(utterance.first, partial(self._speak, utterance))) as events:
+                for event in events:
+                    if event.stats is None:
+                        yield event
+                    else:
+                        last = segments.end_passage(event, utterance.text)
+            yield last
+            if last.stats is not None:
+                return
+            with self._changed:
+                utterance.first = segments.first(utterance.text, utterance.ended)
+
     def _speak(self, utterance: _Utterance, first: Request) -> Events:
-        """Makes one attempt at an utterance."""
+        """Makes one attempt at a passage."""
         last = Result(stats={})
         if not utterance.stopped:
             attempt = _Attempt()
+            utterance.segments.begin_attempt()
             call = self._open_stream(self._requests(utterance, first, attempt), first.timeout)
             try:
                 last = yield from _audio_events(call, utterance)
@@ -140,34 +156,32 @@ class VerbatimConversation:
     def _requests(self, utterance: _Utterance, first: Request, attempt: _Attempt) -> Iterator[Request]:
         """Yields an attempt's requests, on gRPC's thread. Segments that have piled up go as one."""
         yield first
-        sent = 0
-        has_sent_all = utterance.is_whole
-
-        def has_news() -> bool:
-            return not has_sent_all and (utterance.ended or len(utterance.text) > sent)
-
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: attempt.is_over or utterance.stopped or has_news())
-                if attempt.is_over or utterance.stopped:
-                    break
-                text = utterance.text[sent:]
-                has_sent_all = utterance.ended
-            sent += len(text)
-            yield utterance.segments.following(text, has_sent_all)
-        if not (has_sent_all and attempt.is_answered):
+        while segment := self._next_segment(utterance, attempt):
+            yield segment
+        if not attempt.is_answered:
             yield utterance.segments.interruption()
+
+    def _next_segment(self, utterance: _Utterance, attempt: _Attempt) -> Request | None:
+        """Waits for more of the passage. Returns None once the attempt is over, or has to be stopped."""
+        with self._changed:
+            while not (attempt.is_over or utterance.stopped):
+                if segment := utterance.segments.following(utterance.text, utterance.ended):
+                    return segment
+                self._changed.wait()
+        return None
 
 
 def _audio_events(call: Any, utterance: _Utterance) -> Generator[Result, None, Result]:
-    """Yields the events before the utterance's last, and returns the last."""
+    """Yields the events before the passage's last, and returns the last."""
     for response in call:
         if response.error_message:
             raise _wire.grpc_error(response.error_message)
         event = _wire.from_tensors(InferResult(response.infer_response))
-        if event.stats:
+        if is_acknowledgement(event):
+            continue
+        if event.stats is not None:
             return event
-        if event.stats is None and not utterance.stopped:  # empty stats only acknowledge a segment
+        if not utterance.stopped:
             yield event
     raise _wire.cut_short()
 

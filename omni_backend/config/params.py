@@ -193,6 +193,7 @@ class SpeechParams(TextParams, frozen=True):
     x_vector_only_mode: Annotated[bool, boolean] = False  # clones from the speaker embedding alone
     non_streaming_mode: Annotated[bool | None, boolean] = None  # puts the whole text into the talker's prompt
     verbatim: Annotated[bool, boolean] = False
+    segment_index: Annotated[int, integer(0, 1 << 20)] = 0  # its place in a `verbatim` text that is streamed in
     transcribe: Annotated[bool, boolean] = False
     language: Annotated[str | None, text(64)] = None
     translate: Annotated[bool, boolean] = False

@@ -538,6 +538,8 @@ def _check_speech(params: SpeechParams, messages: Sequence[Message], session: st
         _refuse_non_default(params, _FOR_ANSWERS, "cannot go with verbatim or transcribe")
     if params.verbatim and (params.transcribe or "audio" not in params.modalities):
         raise FieldError("verbatim", "cannot go with transcribe, or with modalities without audio")
+    if params.segment_index and not (params.verbatim and session):
+        raise FieldError("segment_index", "needs verbatim and a session_id")
     if params.verbatim and (len(messages) > 1 or first.files):
         raise FieldError("verbatim", "speaks text_input, and takes no chat, image, video or audio")
     if params.verbatim and len(first.content) > MAX_VERBATIM_CHARACTERS:

@@ -31,6 +31,7 @@ ONLY_IN_A_REQUEST = (
     "profile",
     "prompt_logprobs",
     "prompt_token_ids",
+    "segment_index",
     "speaker_description",
     "store_voice",
     "timestamps",

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from omni_backend import metrics
 from omni_backend.config.graph import graph_of
 from omni_backend.config.migrations import fit_to_export
+from omni_backend.config.params import SpeechParams
 from omni_backend.config.query import Describe, LoadAdapter, Query, UnloadAdapter
 from omni_backend.config.request_parser import RequestParser
 from omni_backend.config.roles import Role
@@ -43,7 +44,7 @@ from omni_backend.pipeline.responses import strings
 from omni_backend.pipeline.router import Router
 from omni_backend.pipeline.session_store import FileSessionStore
 from omni_backend.pipeline.stage_client import StageClient, StageTransport
-from omni_backend.pipeline.utterances import INTERRUPTION, Segment, Utterances
+from omni_backend.pipeline.utterances import Segment, Utterances
 from omni_backend.pipeline.voices import Voices
 
 log = logging.getLogger(__name__)
@@ -123,8 +124,7 @@ class Frontend:
         )
         self._conversations = Conversations(pipeline.max_sessions, pipeline.session_timeout)
         self._voices = Voices(pipeline, self._admit, self._refuse)
-        self._utterances = Utterances(self._router, pipeline.max_sessions, pipeline.session_timeout)
-        self._speaking: dict[RequestHandler, str] = {}  # the session id of each utterance's request
+        self._utterances = Utterances(self._router, pipeline.session_timeout)
         self._handlers: set[RequestHandler] = set()
         self._running_turns: dict[str, RequestHandler] = {}  # by session id
         self._health_checks: list[_HealthCheck] = []
@@ -147,7 +147,6 @@ class Frontend:
         requested_outputs: Collection[str] = (),
     ) -> None:
         """Takes a request, and returns at once. The client gets exactly one last response."""
-        self._utterances.last_request_at = time.monotonic()
         if not self.connected:
             self._connect()
         if tensors.get("health_check", [False])[0]:
@@ -235,7 +234,7 @@ class Frontend:
         with self._lock:
             running_turns = [handler.turn for handler in self._running_turns.values() if handler.turn]
             self._conversations.mirror_to(store, running_turns)
-            self._utterances.receive_from(store)
+            self._utterances.from_newer_instance = store
 
     def import_sessions(
         self, store: FileSessionStore | None, conversations: Iterable[tuple[str, Conversation]] = ()
@@ -254,8 +253,7 @@ class Frontend:
 
     def request_ended(self, handler: RequestHandler, outcome: str) -> None:
         self._handlers.remove(handler)
-        if session := self._speaking.pop(handler, None):
-            self._utterances.request_ended(session, handler.request, is_cancelled=outcome == "aborted")
+        self._utterances.request_ended(handler)
         if handler.turn:
             del self._running_turns[handler.turn.session]
             keep_turn = outcome in ("completed", "aborted")
@@ -318,9 +316,9 @@ class Frontend:
     def _submit(
         self, query: Query, client: Client, trace: Trace | None, on_success: Callable[[], None] | None = None
     ) -> None:
-        if self._continues_utterance(query):  # This is no new work, so a draining server takes it too.
-            _acknowledge(client)
-            return
+        utterance_session = query.session if query.is_verbatim else None
+        if utterance_session and self._continues_utterance(query, client):
+            return  # This is no new work, so a draining server takes it too.
         # This model publishes its load before it reads the others' state. A process that drains the server or admits
         # a request also writes before it reads, so neither can miss the other.
         self._submitting = query.params.n
@@ -330,7 +328,6 @@ class Frontend:
                 raise unavailable(STOPPING)
             now = time.monotonic()
             turn = None
-            utterance_session = query.session if query.is_verbatim else None
             if utterance_session:
                 query = replace(query, session="")  # An utterance is no turn, and has no history.
             elif query.session:
@@ -343,8 +340,7 @@ class Frontend:
             handler.request = self._router.submit(query, handler, now, self._coordinator.admitted_elsewhere())
             self._handlers.add(handler)
             if utterance_session:
-                self._speaking[handler] = utterance_session
-                self._utterances.attach(utterance_session, handler.request)
+                self._utterances.begin(utterance_session, handler, query.end_of_segment, now)
             if turn:
                 self._conversations.begin(turn)
                 self._running_turns[turn.session] = handler
@@ -357,30 +353,21 @@ class Frontend:
         running = self._running_turns.get(query.session)
         if running and self._router.stop(running.request):
             running.interrupt()
-        self._add_to_utterance(query.session, INTERRUPTION, now)
+        self._utterances.interrupt(query.session)
         return self._conversations.add_segment(query, now)
 
-    def _continues_utterance(self, query: Query) -> bool:
-        """Gives a `verbatim` segment to its utterance. Returns False for any other request, and for a first segment."""
-        if not (query.session and query.is_verbatim):
+    def _continues_utterance(self, query: Query, client: Client) -> bool:
+        """Gives a `verbatim` segment to its utterance, and acknowledges it. Returns False for a first segment."""
+        assert isinstance(query.params, SpeechParams)
+        segment = Segment(query.params.segment_index, query.messages[0].content, last=query.end_of_segment)
+        if segment.number == 0:
+            self._utterances.check_first(query.session, segment)
             return False
-        segment = Segment(query.messages[0].content, last=query.end_of_segment)
-        now = time.monotonic()
-        if self._add_to_utterance(query.session, segment, now):
-            return True
-        if not segment.last:
-            self._utterances.open(query.session, now)
-        elif not segment.text.strip():
-            raise invalid("text_input", "is empty")
-        return False
-
-    def _add_to_utterance(self, session: str, segment: Segment, now: float) -> bool:
-        is_taken = self._utterances.add_segment(session, segment, now)
-        if segment.interrupts:
-            for handler in [handler for handler, its_session in self._speaking.items() if its_session == session]:
-                if self._router.stop(handler.request):
-                    handler.interrupt()
-        return is_taken
+        if self._utterances.add_segment(query.session, segment, time.monotonic()):
+            _acknowledge(client)
+        else:  # An error here could reach the client before the one that has ended the utterance.
+            _acknowledge(client, warnings=["segment_index: the session has no utterance, so this segment is dropped"])
+        return True
 
     def _refuse(self, client: Client, request_id: str, error: RequestError) -> None:
         client.fail(cancelled() if client.cancelled() else error)
@@ -504,9 +491,7 @@ class Frontend:
                     self._coordinator.heartbeat()
                     heartbeat_at = now + HEARTBEAT_SECONDS / 2
                 self._conversations.expire(now)
-                for session, segment in self._utterances.forwarded_segments(now):
-                    self._add_to_utterance(session, segment, now)
-                self._utterances.expire(now)
+                self._utterances.tick(now)
                 self._router.tick(now)
                 if self._health_checks:
                     self._answer_health_checks()
@@ -530,12 +515,12 @@ def _safe_request_id(given: str) -> str:
     return cleaned or secrets.token_hex(12)
 
 
-def _acknowledge(client: Client) -> None:
+def _acknowledge(client: Client, **stats: Any) -> None:
     """Answers a segment. A stream that has been cancelled must not get a last response at once."""
     if client.cancelled():
         client.fail(cancelled())
     else:
-        _send_stats(client, {})
+        _send_stats(client, stats)
 
 
 def _send_stats(client: Client, stats: Mapping[str, Any]) -> None:

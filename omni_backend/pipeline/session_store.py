@@ -6,11 +6,13 @@ The segments of an utterance go the other way, since the old instance finishes s
 import hashlib
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
+from omni_backend.errors import unavailable
 from omni_backend.host.rundir import RunDir
 from omni_backend.pipeline.conversations import Conversation
 from omni_backend.pipeline.utterances import Segment
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 0.25  # A client can get the end of an answer a moment before the old instance has stored it.
 POLL_SECONDS = 0.005
+MAX_FORWARDED = 8192  # Nobody takes the segments of an utterance that has failed, so older files are removed.
 _decode = msgspec.msgpack.Decoder(tuple[str, Conversation]).decode
 _decode_segment = msgspec.msgpack.Decoder(Segment).decode
 
@@ -27,6 +30,7 @@ class FileSessionStore:
     def __init__(self, run: RunDir, model: str) -> None:
         self._run = run
         self._model = model
+        self._forwarded: deque[str] = deque()  # the names of the latest files for utterances
 
     def put(self, session: str, conversation: Conversation) -> None:
         try:
@@ -58,28 +62,42 @@ class FileSessionStore:
                 path.unlink(missing_ok=True)
                 yield found
 
-    def expect_segments(self, session: str, expected: bool) -> None:
-        name = self._name(session, "utterance")
-        if expected:
-            self._run.mark(name)
-        else:
-            self._run.unmark(name)
+    def forward_segment(self, session: str, segment: Segment) -> None:
+        try:
+            self._forward(self._utterance_note(session, segment.number), msgspec.msgpack.encode(segment))
+        except OSError as error:
+            raise unavailable(f"the model is being reloaded, and cannot pass a segment on: {error.strerror}") from None
 
-    def forward(self, session: str, segment: Segment) -> bool:
-        name = self._name(session, "utterance")
-        if not self._run.marked(name):
-            return False
-        self._run.put(f"{name}.{time.monotonic_ns():020}", msgspec.msgpack.encode(segment))
-        if segment.last:
-            self._run.unmark(name)
-        return True
+    def take_segment(self, session: str, number: int) -> Segment | None:
+        path = self._run.path / self._utterance_note(session, number)
+        try:
+            segment = _decode_segment(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        path.unlink(missing_ok=True)
+        return segment
 
-    def take_segments(self, session: str) -> list[Segment]:
-        segments = []
-        for path in sorted(self._run.path.glob(f"{self._name(session, 'utterance')}.{'[0-9]' * 20}")):
-            segments.append(_decode_segment(path.read_bytes()))
-            path.unlink()
-        return segments
+    def forward_interruption(self, session: str) -> None:
+        try:
+            self._forward(self._utterance_note(session, "interrupted"), b"")
+        except OSError as error:  # Each segment of a turn interrupts, and the turn must not fail for this.
+            log.error("an interruption may be lost in this reload: %s", error)
+
+    def is_interrupted(self, session: str) -> bool:
+        return self._run.marked(self._utterance_note(session, "interrupted"))
+
+    def forget_forwarded(self, session: str) -> None:
+        for path in self._run.path.glob(self._utterance_note(session, "*")):
+            path.unlink(missing_ok=True)
+
+    def _forward(self, name: str, content: bytes) -> None:
+        self._run.put(name, content)
+        self._forwarded.append(name)
+        if len(self._forwarded) > MAX_FORWARDED:
+            self._run.unmark(self._forwarded.popleft())
+
+    def _utterance_note(self, session: str, suffix: int | str) -> str:
+        return self._name(session, f"utterance.{suffix}")
 
     def _name(self, session: str, kind: str = "conversation") -> str:
         return f"{self._model}.{hashlib.sha256(session.encode()).hexdigest()}.{kind}"

@@ -1,121 +1,112 @@
-"""Keeps the utterances whose text is still arriving. The time comes in as an argument.
+"""Gives each segment of a streamed text to its request, in order. The time comes in as an argument.
 
-An utterance is one `verbatim` text that a conversation sends in segments. The request with its first segment gets its
+An utterance is one `verbatim` text that a session sends in numbered segments. The request with segment 0 gets its
 audio. The later segments only continue the text.
 """
 
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from omni_backend.errors import Reason, unavailable
-from omni_backend.pipeline.router import PipelineRequest, Router
-
-# During a reload, a segment that went to the old model instance may still be queued there when the next one has been
-# forwarded. So the old instance takes forwarded segments only after this long without a request.
-SETTLE_SECONDS = 0.2
+from omni_backend.errors import Reason, invalid, unavailable
+from omni_backend.pipeline.request_handler import RequestHandler
+from omni_backend.pipeline.router import Router
 
 
 class Segment(NamedTuple):
-    text: str = ""
-    last: bool = False
-    interrupts: bool = False
-
-
-INTERRUPTION = Segment(last=True, interrupts=True)
+    number: int
+    text: str
+    last: bool
 
 
 class SegmentRelay(Protocol):
-    """Carries segments from a public model's new instance to the old one, which speaks their utterance."""
+    """Carries segments and interruptions from a public model's new instance to the old one, during a reload."""
 
-    def expect_segments(self, session: str, expected: bool) -> None:
-        """Says whether the old instance has an utterance whose text has not ended."""
+    def forward_segment(self, session: str, segment: Segment) -> None: ...
 
-    def forward(self, session: str, segment: Segment) -> bool:
-        """Returns False if the old instance expects no segment."""
+    def take_segment(self, session: str, number: int) -> Segment | None: ...
 
-    def take_segments(self, session: str) -> list[Segment]: ...
+    def forward_interruption(self, session: str) -> None: ...
+
+    def is_interrupted(self, session: str) -> bool: ...
+
+    def forget_forwarded(self, session: str) -> None: ...
 
 
 @dataclass
 class _Utterance:
+    handler: RequestHandler
     active_at: float
-    # This is None once the request has failed, or if it was refused. The rest of the text is then dropped, so that it
-    # does not start an utterance of its own.
-    request: PipelineRequest | None = None
+    next_number: int | None  # None once the text has ended
 
 
 class Utterances:
-    def __init__(self, router: Router, capacity: int, timeout: float) -> None:
+    """Has each session's utterance for as long as its request runs."""
+
+    def __init__(self, router: Router, timeout: float) -> None:
         self.to_older_instance: SegmentRelay | None = None
-        self.last_request_at = 0.0  # when the public model last got a request of any kind
-        self._from_newer_instance: SegmentRelay | None = None
+        self.from_newer_instance: SegmentRelay | None = None
         self._router = router
-        self._capacity = capacity
         self._timeout = timeout
-        self._by_session: OrderedDict[str, _Utterance] = OrderedDict()  # the least recently active first
+        self._by_session: dict[str, _Utterance] = {}
+        self._sessions: dict[RequestHandler, str] = {}
+
+    def check_first(self, session: str, segment: Segment) -> None:
+        if session in self._by_session:
+            raise invalid("segment_index", "is 0, which starts an utterance, and this session's last one has not ended")
+        if segment.last and not segment.text.strip():
+            raise invalid("text_input", "is empty")
+
+    def begin(self, session: str, handler: RequestHandler, is_whole: bool, now: float) -> None:
+        self._by_session[session] = _Utterance(handler, now, next_number=None if is_whole else 1)
+        self._sessions[handler] = session
+        if self.to_older_instance:
+            self.to_older_instance.forget_forwarded(session)
+
+    def request_ended(self, handler: RequestHandler) -> None:
+        if session := self._sessions.pop(handler, None):
+            del self._by_session[session]
 
     def add_segment(self, session: str, segment: Segment, now: float) -> bool:
-        """Continues the session's utterance. Returns False if it has none whose text is still arriving."""
+        """Continues the session's utterance, or fails it if a segment is missing. Returns False if there is none."""
         utterance = self._by_session.get(session)
         if utterance is None:
-            return self.to_older_instance is not None and self.to_older_instance.forward(session, segment)
-        utterance.active_at = now
-        self._by_session.move_to_end(session)
-        if segment.last:
-            self._close(session)
-        if utterance.request and not segment.interrupts:
-            self._router.add_text(utterance.request, segment.text, segment.last)
+            if self.to_older_instance is None:
+                return False
+            self.to_older_instance.forward_segment(session, segment)
+            return True
+        request = utterance.handler.request
+        if segment.number == utterance.next_number:
+            utterance.active_at = now
+            utterance.next_number = None if segment.last else segment.number + 1
+            self._router.add_text(request, segment.text, segment.last)
+        else:
+            expected = f"{utterance.next_number} must come next" if utterance.next_number else "the text has ended"
+            self._router.fail(request, invalid("segment_index", f"segment {segment.number} has come, and {expected}"))
         return True
 
-    def open(self, session: str, now: float) -> None:
-        """Notes that more segments will follow. `attach` then names the request that gets them."""
-        if len(self._by_session) >= self._capacity:
-            raise unavailable(f"session_id: all of max_sessions, {self._capacity}, are in use", Reason.SESSIONS_FULL)
-        self._by_session[session] = _Utterance(now)
-        if self._from_newer_instance:
-            self._from_newer_instance.expect_segments(session, True)
-
-    def attach(self, session: str, request: PipelineRequest) -> None:
+    def interrupt(self, session: str) -> None:
         if utterance := self._by_session.get(session):
-            utterance.request = request
+            if self._router.stop(utterance.handler.request):
+                utterance.handler.interrupt()
+        elif self.to_older_instance:
+            self.to_older_instance.forward_interruption(session)
 
-    def request_ended(self, session: str, request: PipelineRequest, is_cancelled: bool) -> None:
-        """Lets go of a request, which Triton counts as live for as long as anything refers to it."""
-        utterance = self._by_session.get(session)
-        if utterance and utterance.request is request:
-            utterance.request = None
-            if is_cancelled:  # Its client has gone, and sends no end.
-                self._close(session)
-
-    def receive_from(self, relay: SegmentRelay | None) -> None:
-        """Has a newer model instance forward the segments of this one's utterances. None stops that."""
-        self._from_newer_instance = relay
-        if relay:
-            for session in self._by_session:
-                relay.expect_segments(session, True)
-
-    def forwarded_segments(self, now: float) -> list[tuple[str, Segment]]:
-        relay = self._from_newer_instance
-        if relay is None or now < self.last_request_at + SETTLE_SECONDS:
-            return []
-        return [(session, segment) for session in self._by_session for segment in relay.take_segments(session)]
-
-    def expire(self, now: float) -> None:
-        """Fails the utterances whose clients have gone quiet."""
-        while self._by_session:
-            session, oldest = next(iter(self._by_session.items()))
-            if now < oldest.active_at + self._timeout:
-                return
-            if oldest.request:
-                oldest.active_at = now
-                self._by_session.move_to_end(session)
+    def tick(self, now: float) -> None:
+        """Takes what a newer instance has forwarded, and fails the utterances whose clients have gone quiet."""
+        for session, utterance in list(self._by_session.items()):
+            if self.from_newer_instance:
+                self._take_forwarded(self.from_newer_instance, session, utterance, now)
+            if utterance.next_number and now >= utterance.active_at + self._timeout:
                 cause = f"session_timeout: no segment has come for {self._timeout:g} s, and the text has not ended"
-                self._router.fail(oldest.request, unavailable(cause, Reason.TIMEOUT))
-            else:
-                self._close(session)
+                self._router.fail(utterance.handler.request, unavailable(cause, Reason.TIMEOUT))
 
-    def _close(self, session: str) -> None:
-        del self._by_session[session]
-        if self._from_newer_instance:
-            self._from_newer_instance.expect_segments(session, False)
+    def _take_forwarded(self, relay: SegmentRelay, session: str, utterance: _Utterance, now: float) -> None:
+        """A forwarded segment waits for those before it, which may still be in Triton's queue for this instance."""
+        while session in self._by_session:
+            if relay.is_interrupted(session):
+                self.interrupt(session)
+                return
+            segment = relay.take_segment(session, utterance.next_number) if utterance.next_number else None
+            if segment is None:
+                return
+            self.add_segment(session, segment, now)

@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -16,6 +15,7 @@ from websockets.sync.client import connect
 from omni_client import AsyncClient, OmniError
 from tests.support.recovery import EXPLICIT, is_running, load_again
 from tests.support.server import Served, eventually, omni
+from tests.support.speech_socket import audio_in, send, until
 
 FIRST = "Here it comes. "
 REST = "See [it](https://example.com/a) for **$12.50**, or 2 * 3."
@@ -95,10 +95,48 @@ def test_a_quiet_client_is_told_and_its_later_segments_are_dropped(server):
     segment = {"session_id": "quiet", "end_of_segment": False, **JOHN}
     with pytest.raises(OmniError, match=f"^session_timeout: no segment has come for {server.session_timeout} s"):
         list(server.client.stream("speech", "Wait", **segment))
-    for end in (False, True):
-        (acknowledgement,) = server.client.stream("speech", FIRST, **segment | {"end_of_segment": end})
-        assert acknowledgement.stats == {}
+    (acknowledgement,) = server.client.stream("speech", FIRST, segment_index=1, **segment)
+    assert acknowledgement.stats["warnings"][0].endswith("so this segment is dropped")
     assert joined(server.client.stream("speech", "Yes.", **segment | {"end_of_segment": True})).any()
+
+
+def test_a_segment_out_of_order_is_an_error(server):
+    segment = {"session_id": "disorder", "end_of_segment": False, **JOHN}
+    stream = server.client.stream("speech", FIRST, **segment)
+    next(stream)
+    with pytest.raises(OmniError, match="^segment_index: is 0, which starts an utterance"):
+        list(server.client.stream("speech", "No number.", **segment))
+    list(server.client.stream("speech", "Too early.", segment_index=2, **segment))
+    with pytest.raises(OmniError, match="^segment_index: segment 2 has come, and 1 must come next"):
+        list(stream)
+    with pytest.raises(OmniError, match="^segment_index: needs verbatim and a session_id"):
+        server.client.speech("Hello.", segment_index=1, **JOHN)
+
+
+def test_a_long_text_is_spoken_whole_as_one_answer(server):
+    rules = ("-" * 999 + "\n") * 3  # They are not read out, so the text is long and its audio is short.
+    parts = [f"{FIRST}\n{rules}", f"\u4f60\u597d, two.\n{rules}", "Three."]
+    text = "".join(parts)
+    expected = np.concatenate([server.client.speech(part, **JOHN).samples for part in parts])
+
+    async def segments():
+        for start in range(0, len(text), 700):
+            yield text[start : start + 700]
+            await asyncio.sleep(0.01)
+
+    async def speak():
+        async with AsyncClient(server.grpc) as client:
+            return [event async for event in client.stream("speech", segments(), **JOHN)]
+
+    with server.client.conversation(**JOHN) as talk:
+        talk.send(text[:3500], end=False)
+        answer = talk.answer()
+        first = next(answer)
+        talk.send(text[3500:])
+        for *events, last in ([first, *answer], asyncio.run(speak())):
+            assert np.array_equal(joined([*events, last]), expected)
+            assert all(event.stats is None for event in events)
+            assert last.stats["warnings"][0].startswith("voice: ")  # about the second passage
 
 
 def test_a_client_that_vanishes_frees_its_request(server):
@@ -188,23 +226,6 @@ def socket(server):
         f"{server.gateway.replace('http', 'ws', 1)}/v1/audio/speech/stream", proxy=None, max_size=None
     ) as line:
         yield line
-
-
-def send(socket, kind, **fields):
-    socket.send(json.dumps({"type": kind, **fields}))
-
-
-def until(socket, kind):
-    """Returns the messages up to one of this type. Audio has the type `bytes`."""
-    messages = []
-    while not messages or messages[-1]["type"] != kind:
-        message = socket.recv(60)
-        messages.append({"type": "bytes", "audio": message} if isinstance(message, bytes) else json.loads(message))
-    return messages
-
-
-def audio_in(messages):
-    return b"".join(message.get("audio", b"") for message in messages)
 
 
 def test_the_socket_streams_audio_before_the_text_ends_and_stays_open(socket, api):

@@ -150,8 +150,9 @@ def test_a_silent_recording_is_refused(serve):
 # Text that is streamed in
 
 
-def send_segment(pipeline, ask, session, text, last):
-    return replace(ask, text=text).submit(pipeline, {"session_id": [session.encode()], "end_of_segment": [last]})
+def send_segment(pipeline, ask, session, index, text, last):
+    tensors = {"session_id": [session.encode()], "end_of_segment": [last]}
+    return replace(ask, text=text).submit(pipeline, tensors, segment_index=index)
 
 
 @pytest.mark.parametrize("size", [1, 7])
@@ -161,10 +162,10 @@ def test_streamed_text_gives_the_whole_texts_audio(serve, expected, name, size):
     pipeline = serve(ask.checkpoint)
     session = f"{name} {size}"
     segments = [ask.text[start : start + size] for start in range(0, len(ask.text), size)]
-    responses = send_segment(pipeline, ask, session, segments[0], last=False)
-    for segment in segments[1:]:
-        send_segment(pipeline, ask, session, segment, last=False).last()
-    send_segment(pipeline, ask, session, "", last=True).last()
+    responses = send_segment(pipeline, ask, session, 0, segments[0], last=False)
+    for index in range(1, len(segments)):
+        send_segment(pipeline, ask, session, index, segments[index], last=False).last()
+    send_segment(pipeline, ask, session, len(segments), "", last=True).last()
     check(responses, expected[name])
     assert_nothing_leaks(pipeline)
 
@@ -172,9 +173,9 @@ def test_streamed_text_gives_the_whole_texts_audio(serve, expected, name, size):
 def test_audio_starts_after_the_first_word(serve, expected):
     ask = ASKS["streaming"].but(non_streaming_mode=None)
     pipeline = serve(ask.checkpoint)
-    responses = iter(send_segment(pipeline, ask, "early", LONG[:4], last=False))
+    responses = iter(send_segment(pipeline, ask, "early", 0, LONG[:4], last=False))
     first = next(response for response in responses if "audio_output" in response)
-    send_segment(pipeline, ask, "early", LONG[4:], last=True).last()
+    send_segment(pipeline, ask, "early", 1, LONG[4:], last=True).last()
     check([first, *responses], expected["streaming"])
 
 

@@ -23,7 +23,7 @@ def test_a_talker_that_has_given_up_its_place_goes_on_to_the_same_sampled_audio(
         responses = iter(segment(pipeline, ask.text[:40], last=False, **ask.options()))
         first = next(responses)
         assert_nothing_leaks(pipeline)
-        assert result(segment(pipeline, ask.text[40:], last=True)).stats == {}
+        assert result(segment(pipeline, ask.text[40:], last=True, segment_index=1)).stats == {}
         assert sounds_in([first, *responses]) == whole
 
 
@@ -33,7 +33,7 @@ def test_qwen3_omni_speaks_the_text_once_it_has_ended_also_while_the_server_drai
         whole = sounds_in(pipeline.submit("a red cat", stream=True, verbatim=True, **options))
         responses = segment(pipeline, "a r", last=False, **options)
         monkeypatch.setattr(NoCoordinator, "draining", lambda self: True)
-        segment(pipeline, "ed cat", last=True)
+        segment(pipeline, "ed cat", last=True, segment_index=1)
         assert sounds_in(responses) == whole != []
         with pytest.raises(RequestError, match="shutting down"):
             segment(pipeline, "a dog", last=False).last()
