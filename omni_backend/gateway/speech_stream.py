@@ -6,8 +6,11 @@ sentences. One task reads the client's messages, and another speaks the sentence
 
 import asyncio
 import json
+import time
+from collections import deque
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -24,13 +27,18 @@ from omni_backend.gateway.large_bodies import parse
 from omni_backend.media.audio_encoder import RATE, Format
 from omni_backend.text.clauses import Sentences
 from omni_client._async_verbatim import GrowingText
+from omni_client._passages import passages
 
 router = APIRouter()
 
 CONFIG_SECONDS = 10.0
 IDLE_SECONDS = 600.0
 MAX_UTTERANCE_CHARACTERS = 128 << 10
-MAX_WAITING_SENTENCES = 16  # Beyond these, the client's messages wait in its socket.
+# While the utterances behind the one that is being spoken are larger than this, the socket is not read. The client's
+# pings then have no answer, and it soon gives up, so ordinary use must stay below this.
+MAX_WAITING_SIZE = 256 << 10
+EMPTY_UTTERANCE_SIZE = 256
+MAX_FRAME_BYTES = 512 << 10  # of streamed audio. The `websockets` package refuses more than 1 MiB by default.
 
 
 class SessionConfig(VoiceBody):
@@ -54,6 +62,7 @@ class _Utterance:
     index: int
     voice: _Voice
     splitter: Sentences | None
+    fixed_size: int  # includes its config's size, if it is the first with that config
     text: GrowingText = field(default_factory=GrowingText)  # used only without a splitter
     characters: int = 0
     sentences: int = 0  # those that have been started
@@ -77,8 +86,11 @@ class _Session:
         self._triton = triton
         self._voice: _Voice | None = None
         self._open: _Utterance | None = None  # the utterance that has text, and no `input.done` yet
-        self._last_ended: _Utterance | None = None
-        self._jobs: asyncio.Queue[_Job] = asyncio.Queue(MAX_WAITING_SENTENCES)
+        self._ended: deque[_Utterance] = deque()  # those that have had their `input.done`, and no `session.done` yet
+        self._next_index = 0
+        self._new_config_size = 0  # of a config that no utterance has used yet
+        self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
+        self._active_at = time.monotonic()  # when the last message came, or the last request ended
 
     async def run(self) -> None:
         tasks = [asyncio.create_task(self._read_messages()), asyncio.create_task(self._speak_jobs())]
@@ -108,8 +120,8 @@ class _Session:
                 if not isinstance(fields, dict):
                     raise ApiError(400, "a message must be a JSON object")
                 if fields.get("type") == "session.close":
-                    if self._voice and self._voice.config.text_input_mode == "buffered":
-                        await self._wait_until_spoken()
+                    if self._ended and self._voice and self._voice.config.text_input_mode == "buffered":
+                        await self._ended[-1].is_done.wait()
                     return
                 await self._handle(fields, len(message))
             except ApiError as error:
@@ -118,21 +130,27 @@ class _Session:
                     return
 
     async def _receive(self) -> str | bytes | None:
+        """Returns None if the session has been idle for too long."""
+        while self._waiting_size() > MAX_WAITING_SIZE:
+            await self._ended[0].is_done.wait()
         seconds = IDLE_SECONDS if self._voice else CONFIG_SECONDS
-        try:
-            async with asyncio.timeout(seconds):
-                message = await self._socket.receive()
-        except TimeoutError:
-            await self._wait_until_spoken()
-            await self._send_error(ApiError(408, f"no message has come for {seconds:g} s"))
-            return None
+        message = None
+        while message is None:
+            # Each request has a deadline of its own, so the wait for an ended utterance needs none.
+            left = seconds if self._ended else self._active_at + seconds - time.monotonic()
+            if left <= 0:
+                await self._send_error(ApiError(408, f"no message has come for {seconds:g} s"))
+                return None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    message = await self._socket.receive()
+        self._active_at = time.monotonic()
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect
         return message.get("text") or message.get("bytes") or ""
 
-    async def _wait_until_spoken(self) -> None:
-        if self._last_ended:
-            await self._last_ended.is_done.wait()
+    def _waiting_size(self) -> int:
+        return sum(utterance.fixed_size + utterance.characters for utterance in islice(self._ended, 1, None))
 
     async def _handle(self, fields: Json, size: int) -> None:
         kind = fields.get("type")
@@ -147,14 +165,13 @@ class _Session:
             if text:
                 await self._add_text(self._utterance(self._voice), text)
         elif kind == "input.done":
-            await self._end_text(self._utterance(self._voice))
+            self._end_text(self._utterance(self._voice))
         else:
             raise bad("type", f"must be session.config, input.text, input.done or session.close, not {shown(kind)}")
 
     async def _configure(self, fields: Json, size: int) -> None:
         if self._open:
             raise bad("type", "session.config cannot come in the middle of a text; send input.done first")
-        await self._wait_until_spoken()  # Otherwise each waiting utterance could hold a recording of its own.
         with collecting_warnings() as warnings:
             try:
                 config = await parse(size, SessionConfig.model_validate, fields)
@@ -163,6 +180,7 @@ class _Session:
             model = await self._triton.choose(config.model, "speech", tasks=[Task.SPEAK])
             await parse(size, config.voice_parameters, model)  # refuses a bad field now, and not at the first text
         self._voice = _Voice(config, model, list(warnings))
+        self._new_config_size = size
 
     def _utterance(self, voice: _Voice) -> _Utterance:
         """Returns the open utterance, or else opens the next."""
@@ -171,8 +189,9 @@ class _Session:
             splitter = None
             if config.split_granularity != "none" or config.text_input_mode == "commitment":
                 splitter = Sentences(at_clauses=config.split_granularity == "clause")
-            index = self._last_ended.index + 1 if self._last_ended else 0
-            self._open = _Utterance(index, voice, splitter)
+            self._open = _Utterance(self._next_index, voice, splitter, EMPTY_UTTERANCE_SIZE + self._new_config_size)
+            self._next_index += 1
+            self._new_config_size = 0
         return self._open
 
     async def _add_text(self, utterance: _Utterance, text: str) -> None:
@@ -185,24 +204,29 @@ class _Session:
             raise bad("text", f"the utterance is over the limit of {MAX_UTTERANCE_CHARACTERS} characters")
         if utterance.splitter:
             for sentence in await parse(len(text), utterance.splitter.push, text, False):
-                await self._jobs.put(_Job(utterance, sentence))
+                self._queue_whole(utterance, sentence)
         elif utterance.text.content:
             utterance.text.append(text)
         elif text.strip():
             utterance.text.append(text.lstrip())
             if utterance.streams_text:
-                await self._jobs.put(_Job(utterance, utterance.text))
+                self._jobs.put_nowait(_Job(utterance, utterance.text))
 
-    async def _end_text(self, utterance: _Utterance) -> None:
+    def _end_text(self, utterance: _Utterance) -> None:
         self._open = None
-        self._last_ended = utterance
+        self._ended.append(utterance)
         utterance.text.append("", end=True)
         if utterance.splitter:
             for sentence in utterance.splitter.push("", last=True):
-                await self._jobs.put(_Job(utterance, sentence))
-        elif utterance.text.content and not utterance.streams_text:
-            await self._jobs.put(_Job(utterance, utterance.text.content.rstrip()))
-        await self._jobs.put(_Job(utterance, None))
+                self._queue_whole(utterance, sentence)
+        elif not utterance.streams_text:
+            self._queue_whole(utterance, utterance.text.content)
+        self._jobs.put_nowait(_Job(utterance, None))
+
+    def _queue_whole(self, utterance: _Utterance, text: str) -> None:
+        """Queues a finished text. If it is too long for one request, each of its passages counts as a sentence."""
+        for passage in passages(text.rstrip()):
+            self._jobs.put_nowait(_Job(utterance, passage.strip()))
 
     # The audio.
 
@@ -211,10 +235,12 @@ class _Session:
             utterance, sentence = await self._jobs.get()
             if sentence is None:
                 await self._send("session.done", utterance_index=utterance.index, total_sentences=utterance.sentences)
+                self._ended.popleft()
                 utterance.is_done.set()
             elif not utterance.has_failed:
                 with collecting_warnings():
                     await self._speak(utterance, sentence)
+            self._active_at = time.monotonic()
 
     async def _speak(self, utterance: _Utterance, sentence: str | GrowingText) -> None:
         """Sends one request's messages. `audio.start` goes with the first audio, so that it has the text until then."""
@@ -237,9 +263,9 @@ class _Session:
             async with aclosing(encoded_chunks(events, config.response_format)) as chunks:
                 async for audio, event in chunks:
                     await start_once()
-                    if audio or not config.stream_audio:
-                        await self._socket.send_bytes(audio)
-                        done["total_bytes"] += len(audio)
+                    for frame in _frames(audio) if config.stream_audio else [audio]:
+                        await self._socket.send_bytes(frame)
+                    done["total_bytes"] += len(audio)
                     if event.stats is not None:
                         done |= outputs_field(event)
                         if warnings := [*config_warnings, *event.stats.get("warnings", ())]:
@@ -250,6 +276,10 @@ class _Session:
             await start_once()
             await self._send_error(error)
         await self._send("audio.done", **position, **done)
+
+
+def _frames(audio: bytes) -> list[bytes]:
+    return [audio[start : start + MAX_FRAME_BYTES] for start in range(0, len(audio), MAX_FRAME_BYTES)]
 
 
 def _parse_message(message: str | bytes) -> Any:
