@@ -5,6 +5,7 @@ import pytest
 
 from omni_backend.media.voice_activity import RATE
 from omni_backend.runners.transcription import windows
+from tests.cuda.conftest import SIMULATED
 from tests.cuda.on_gpu import cudnn_attention_plans, needs_download, on_gpu, replays, watch_waits
 from tests.support.local import local, result
 from tests.support.whisper import (
@@ -64,12 +65,12 @@ def test_with_offloaded_blocks_it_gives_the_tokens_of_transformers(tmp_path, mon
     Library(folder).assert_same_tokens(steps.encoded[0], task="transcribe")
 
 
-@pytest.mark.long
 def test_the_words_and_their_times_equal_the_cpus(sentence):
     options = {"timestamps": "word", "transcription_prompt": "A house."}
     with local("speech", TINY) as pipeline:
         expected = transcribe(pipeline, sentence, **options)
-    with on_gpu("speech", TINY, FEW_WINDOWS) as pipeline:
+    kernels = "torch" if SIMULATED else "triton"  # whisper-tiny's encoder is too large for the kernels' interpreter
+    with on_gpu("speech", TINY, FEW_WINDOWS, f"kernels={kernels}") as pipeline:
         found = transcribe(pipeline, sentence, **options)
         sampled = transcribe(pipeline, sentence, transcription_temperature=0.1, seed=1)
     assert found.transcript == expected.transcript
