@@ -11,7 +11,7 @@ from omni_backend.config.fields import FieldError, checks_of, parse_fields, pars
 from omni_backend.config.nodes import Chain, Graph, Source
 from omni_backend.config.outputs import TEXT_DETAILS
 from omni_backend.config.parameter_groups import FOR_ALL, Distributed, Group, ParameterGroups
-from omni_backend.config.params import CommonParams, Params, TextParams
+from omni_backend.config.params import CommonParams, Params, SpeechParams, TextParams
 from omni_backend.config.query import (
     ClientMessage,
     ForGraph,
@@ -68,7 +68,7 @@ class RequestParser:
         try:
             message = self._parse(tensors, parameters, requested)
             if isinstance(message, Query) and message.admin is None:
-                return self._with_reference(message, tensors)
+                return _without_unread_deltas(self._with_reference(message, tensors), requested)
             return message
         except FieldError as error:
             raise invalid(error.field, error.cause) from None
@@ -174,6 +174,17 @@ class RequestParser:
         names = {"text_output" if name in TEXT_DETAILS else name for name in requested}
         outputs = tuple(name for name in self._graph.outputs if name in names)
         return () if len(outputs) == len(self._graph.outputs) else outputs
+
+
+def _without_unread_deltas(query: Query, requested: Collection[str]) -> Query:
+    """Turns streaming off for a transcript whose deltas would reach the client as empty responses.
+
+    That is so if the request's outputs leave out `transcript_delta`, or if the model was exported without it.
+    """
+    transcribes = isinstance(query.params, SpeechParams) and query.params.transcribe
+    if transcribes and requested and "transcript_delta" not in requested:
+        return replace(query, stream=False)
+    return query
 
 
 def _refuse_beyond_text(params: Params | None, cause: str) -> None:

@@ -16,6 +16,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.routing import BaseRoute
+from starlette.types import ASGIApp
 
 from omni_backend.gateway import (
     adapters,
@@ -46,6 +47,8 @@ from omni_backend.host.network import allow_many_connections
 
 DRAIN_SECONDS = 10
 KEEP_ALIVE_SECONDS = 75
+# A WebSocket's pong arrives behind the messages that its session has not read yet, which may be minutes of audio.
+PONG_SECONDS = 600.0
 _STARTED = int(time.time())
 _PAGE_POLICY = (
     "default-src 'self'; img-src 'self' data: blob:; media-src data: blob:; frame-ancestors 'none'; base-uri 'none'"
@@ -184,7 +187,12 @@ def serve(options: GatewayOptions, host: str, port: int) -> None:
     app = Admission(make_app(options, address=f"{host}-{port}"))
     # Each full garbage collection would otherwise walk the libraries' objects, and pause every stream meanwhile.
     gc.freeze()
-    config = uvicorn.Config(
+    with suppress(KeyboardInterrupt):  # uvicorn raises it again once it has shut down
+        Server(server_config(app, host, port, options.max_body)).run()
+
+
+def server_config(app: ASGIApp, host: str, port: int, max_body: int) -> uvicorn.Config:
+    return uvicorn.Config(
         app,
         host=host,
         port=port,
@@ -194,8 +202,7 @@ def serve(options: GatewayOptions, host: str, port: int) -> None:
         access_log=False,
         timeout_graceful_shutdown=DRAIN_SECONDS,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        ws_max_size=options.max_body,
+        ws_max_size=max_body,
         ws_per_message_deflate=False,
+        ws_ping_timeout=PONG_SECONDS,
     )
-    with suppress(KeyboardInterrupt):  # uvicorn raises it again once it has shut down
-        Server(config).run()

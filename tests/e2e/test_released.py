@@ -51,8 +51,8 @@ def test_an_export_of_version_2_draws_speaks_and_hears():
         spoken = server.client.speech("What is the capital of France?", verbatim=True)
         assert "France" in server.client.speech(audio=spoken.audio_files[0], transcribe=True).transcript
         # This export has no output `transcript_delta`.
-        *_, last = server.client.stream("speech", audio=spoken.audio_files[0], transcribe=True)
-        assert "France" in last.transcript
+        (event,) = server.client.stream("speech", audio=spoken.audio_files * 25, transcribe=True)
+        assert "France" in event.transcript
 
 
 @pytest.mark.long

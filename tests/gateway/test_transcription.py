@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -83,6 +84,7 @@ def gateway():
         patch.setattr(connection, "VoiceActivity", lambda: loud)
         running = ThreadedGateway().start()
         seen.url = running.url
+        seen.config = running.config
         with openai.OpenAI(base_url=f"{running.url}/v1", api_key="unused", max_retries=0, timeout=20) as seen.api:
             yield seen
         running.stop()
@@ -233,6 +235,30 @@ def test_a_session_stops_reading_while_items_wait_and_closing_it_cancels_them(tr
         until(line, f"{TRANSCRIPT}.delta")
         assert triton.running == 1
     eventually(lambda: not triton.running)
+
+
+def test_a_session_waits_for_a_pong_that_is_behind_unread_audio(triton, monkeypatch):
+    """The server's intervals run 100 times faster, so the session stalls for two minutes."""
+    for name in ("ws_ping_interval", "ws_ping_timeout"):
+        monkeypatch.setattr(triton.config, name, getattr(triton.config, name) / 100)
+    triton.go_on.clear()
+    with connect(triton) as line:
+        line.session.update(session=MANUAL)
+        for _ in range(12):
+            append(line, sound(0, 100))
+            line.input_audio_buffer.commit()
+            time.sleep(0.1)
+        triton.go_on.set()
+        until(line, "conversation.item.done", count=12)
+
+
+def test_a_session_keeps_its_audio_settings_when_it_changes_its_type(triton):
+    audio_in = {"format": {"type": "audio/pcmu"}, "transcription": {"language": "de"}, "turn_detection": None}
+    with triton.api.realtime.connect(model="speech") as line:
+        line.session.update(session={"type": "realtime", "audio": {"input": audio_in}})
+        line.session.update(session={"type": "transcription"})
+        kept = until(line, "session.updated", count=2)[-1].session.audio.input
+    assert (kept.format.type, kept.transcription.language, kept.turn_detection) == ("audio/pcmu", "de", None)
 
 
 def test_a_model_that_only_transcribes_needs_no_intent_and_a_conversation_can_change_its_type(triton):

@@ -172,7 +172,7 @@ def generating(pipeline, stock, monkeypatch):
     def transcribe(text, samples=None, **options):
         script = stock.processor.tokenizer.encode(text + "<|im_end|>")
         monkeypatch.setattr(runner, "WindowState", partial(window_state, script=script))
-        return result(submit(pipeline, noise(5) if samples is None else samples, timestamps=None, **options))
+        return result(submit(pipeline, noise(5) if samples is None else samples, **{"timestamps": None} | options))
 
     window_state = runner.WindowState
     return transcribe
@@ -186,8 +186,10 @@ def generating(pipeline, stock, monkeypatch):
         "language English\nmore<asr_text>a door",
         "no header",
         "language English<asr_text>" + "a" + " the door" * 25 + " is red",
+        "language English<asr_text>a red door" + " the door" * 25,
+        "language English<asr_text>" + "the old house has a green door and a red roof " * 12,
     ],
-    ids=["detected", "no speech", "two lines", "no header", "loop"],
+    ids=["detected", "no speech", "two lines", "no header", "loop", "loop at the end", "repeated sentence"],
 )
 def test_the_output_is_read_as_transformers_reads_it(generating, stock, output):
     found = generating(output)
@@ -204,19 +206,49 @@ def test_an_endless_loop_is_cut_off_with_warnings(generating):
     ]
 
 
-def test_windows_in_a_language_without_spaces_are_joined_without_one(generating):
-    assert generating("language Chinese<asr_text>你好。", LONG).transcript == "你好。" * 3
+def test_a_long_phrase_that_repeats_up_to_the_limit_is_a_loop(generating):
+    sentence = " the old house has a green door and a red roof"
+    assert generating(sentence * 99, language="en").transcript == sentence.strip()
+
+
+def test_the_limit_leaves_no_part_of_a_character(generating):
+    text = "".join(map(chr, range(0x4E00, 0x4F00)))  # Each takes three tokens.
+    assert generating(text, language="zh").transcript == text[: 152 // 3]
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "space"),
+    [("Chinese", "你好。", ""), ("Chinese", "123", " "), ("Thai", "ดี", " ")],
+    ids=["Chinese", "digits", "Thai"],
+)
+def test_windows_are_joined_as_their_text_is_written(generating, language, text, space):
+    assert generating(f"language {language}<asr_text>{text}", LONG).transcript == space.join([text] * 3)
+
+
+def test_speech_without_a_pause_is_cut_where_it_is_quietest(generating):
+    samples = noise(33)
+    samples[int(27.2 * RATE) : int(27.4 * RATE)] *= 0.01
+    segments = generating("a door", samples, language="en", timestamps="segment").stats["segments"]
+    assert [(segment["start"], segment["end"]) for segment in segments] == [(0, 27.3), (27.3, 33)]
+
+
+def test_a_client_that_does_not_read_the_deltas_gets_no_empty_responses(pipeline, expected, monkeypatch):
+    frontend = pipeline._frontend
+    asking = partial(frontend.handle_request, requested_outputs=["transcript", "stats"])
+    monkeypatch.setattr(frontend, "handle_request", asking)
+    (response,) = submit_case(pipeline, CASES[-1], stream=True)
+    assert response["transcript"][0].decode() == expected[-1][1]
 
 
 @given(st.lists(st.integers(0, 3), max_size=15), st.integers(1, 32), st.integers(20, 30))
 def test_a_loop_leaves_one_copy_and_other_tokens_all_stay(before, period, copies):
     def filtered(tokens):
         repetitions = RepetitionFilter()
-        return [kept for token in tokens for kept in repetitions.push(token)] + repetitions.finish()
+        return [kept for token in tokens for kept in repetitions.push(token)] + repetitions.finish(cut_off=False)
 
     phrase = list(range(10, 10 + period))
     after = [*phrase[:-1], 9]
-    assert filtered(before + phrase * 3 + after) == before + phrase * 3 + after
+    assert filtered(before + phrase * 18 + after) == before + phrase * 18 + after
     assert filtered(before + phrase * copies + after) == before + phrase + after
 
 

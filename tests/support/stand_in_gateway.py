@@ -18,10 +18,9 @@ class ThreadedGateway:
         self.url = self._addresses.url("openai")
 
     def start(self):
-        config = uvicorn.Config(
-            app.make_app(self._options), port=self._addresses.openai, log_config=None, timeout_graceful_shutdown=0.1
-        )
-        self._server = uvicorn.Server(config)
+        self.config = app.server_config(app.make_app(self._options), "127.0.0.1", self._addresses.openai, 16 << 20)
+        self.config.timeout_graceful_shutdown = 0.1
+        self._server = uvicorn.Server(self.config)
         self._thread = threading.Thread(target=self._server.run)
         self._thread.start()
         eventually(lambda: self._server.started)

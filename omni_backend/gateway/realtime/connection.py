@@ -85,7 +85,9 @@ class Connection(ABC):
             await self._send("error", error=error.body | {"event_id": event_id})
 
     async def _send(self, kind: str, **fields: Any) -> None:
-        await self._socket.send_text(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
+        message = json.dumps({"type": kind, "event_id": new_id("event"), **fields})
+        async with asyncio.timeout(IDLE_SECONDS):  # The client may have stopped reading.
+            await self._socket.send_text(message)
 
     async def _send_updated(self, kind: str, session: Json) -> None:
         """Confirms an update of the session, with the warnings that it has caused."""

@@ -82,7 +82,7 @@ class Session(Connection):
         if self._conversation.latest() or self._input_audio.milliseconds:
             raise bad("session.type", "cannot change once the session has items or audio")
         successor = TranscriptionSession(self._socket, self._triton, self._model)
-        successor._id = self._id
+        successor.continue_session(self._id, self._audio_in)
         await successor.update(event, size)
         self._successor = successor
 

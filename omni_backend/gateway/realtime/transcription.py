@@ -50,6 +50,11 @@ class TranscriptionSession(Connection):
     def _audio_in(self) -> events.AudioIn:
         return self._settings.audio.input
 
+    def continue_session(self, session_id: str, audio_in: events.AudioIn) -> None:
+        """Takes over from a conversation that has changed its type, with the settings that both types have."""
+        self._id = session_id
+        self._settings.audio.input = audio_in
+
     async def run(self) -> None:
         await self._send(f"{self._event_prefix}.created", session=self._to_json())
         await self.serve()

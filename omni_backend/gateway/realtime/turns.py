@@ -12,6 +12,7 @@ from omni_backend.gateway.errors import bad
 from omni_backend.gateway.fields import Json, StrictModel, no_effect
 from omni_backend.media import voice_activity
 from omni_backend.media.audio_encoder import RATE
+from omni_backend.media.quiet_point import quietest_point
 
 BYTES_PER_MS = 2 * RATE // 1000
 FRAME_BYTES = voice_activity.FRAME_MS * BYTES_PER_MS
@@ -19,9 +20,6 @@ MAX_SECONDS = 120
 MAX_BYTES = MAX_SECONDS * 1000 * BYTES_PER_MS
 ONSET_FRAMES = 3  # speech starts after this many voiced frames, so that a click does not count
 HYSTERESIS = 0.7  # once speech has started, it goes on while its probability is above this share of the threshold
-# A turn that is too long is cut in the quietest block among the last of these.
-CUT_BLOCK_BYTES = 200 * BYTES_PER_MS
-CUT_BLOCKS = 25
 PAUSE_MS_BY_EAGERNESS = {"low": 1600, "medium": 800, "auto": 800, "high": 400}
 
 
@@ -97,15 +95,10 @@ class InputAudioBuffer:
         return len(self._buffer) // BYTES_PER_MS
 
     def take_to_quietest(self) -> bytes:
-        """Removes the audio before the quietest moment of the last seconds, which is the least likely to be in a word.
-
-        The buffer must hold more than those seconds. At least half a block stays in it.
-        """
-        end = len(self._buffer) // 2 * 2  # An append may end inside a sample.
-        start = end - CUT_BLOCKS * CUT_BLOCK_BYTES
-        blocks = np.frombuffer(self._buffer[start:end], "<i2").reshape(CUT_BLOCKS, -1)
-        quietest = int(blocks.std(axis=1).argmin())
-        return self._take(start + quietest * CUT_BLOCK_BYTES + CUT_BLOCK_BYTES // 2)
+        """Removes the audio before the quietest moment of the last seconds. At least 100 ms stay in the buffer."""
+        whole_samples = len(self._buffer) // 2  # An append may end inside a sample.
+        samples = np.frombuffer(bytes(self._buffer), "<i2", count=whole_samples)
+        return self._take(2 * quietest_point(samples, RATE))
 
     def _scan_frame(self, threshold: float) -> None:
         """Runs the detector on the next frame, and counts the frame if it disagrees with `speaking`."""

@@ -37,10 +37,14 @@ class OutputParser:
         self._header.append(token)
         return self._header_as_text() if len(self._header) > MAX_HEADER_TOKENS else ""
 
-    def finish(self) -> str:
+    def finish(self, cut_off: bool) -> str:
+        """Returns the text that was held back. `cut_off` says that the output has reached its limit of tokens."""
         text = self._header_as_text()
-        text += self._add(self._repetitions.finish())
-        return text + self._stripped(self._detokenizer.push(None, last=True))
+        text += self._add(self._repetitions.finish(cut_off))
+        rest = self._detokenizer.push(None, last=True)
+        if cut_off:
+            rest = rest.rstrip("\ufffd")  # The limit may fall inside a character.
+        return text + self._stripped(rest)
 
     def _header_as_text(self) -> str:
         tokens = self._header or []

@@ -1,8 +1,8 @@
 """Removes the loops from a stream of generated tokens, as Qwen3-ASR's authors do from its finished text."""
 
 MAX_PERIOD = 32  # the tokens of the longest phrase whose repetition is noticed
-# A phrase loops once it has this many copies in a row. A long phrase loops sooner, when its copies have LOOP_TOKENS.
-LOOP_COPIES = 20
+LOOP_COPIES = 20  # A phrase loops once it has this many copies in a row.
+# A long phrase may reach the limit of tokens with fewer copies. It has looped if they have this many tokens by then.
 LOOP_TOKENS = 128
 
 
@@ -27,12 +27,17 @@ class RepetitionFilter:
             is_repeated = len(self._tokens) > period and token == self._tokens[-1 - period]
             self._matches[period] = count + 1 if is_repeated else 0
         for period, count in self._matches.items():
-            if period + count >= min(LOOP_COPIES * period, LOOP_TOKENS):
+            if period + count >= LOOP_COPIES * period:
                 return self._begin_loop(period)
         return self._release(len(self._tokens) - max(self._matches.values()))
 
-    def finish(self) -> list[int]:
-        """Returns the tokens that were held back. Of a loop that goes on to the end, nothing more stays."""
+    def finish(self, cut_off: bool) -> list[int]:
+        """Returns the tokens that were held back. Of a loop that the limit of tokens has `cut_off`, one copy stays."""
+        if not cut_off:
+            return self._partial_copy + self._release(len(self._tokens))
+        for period, count in self._matches.items():
+            if period + count >= LOOP_TOKENS:
+                return self._begin_loop(period)
         return self._release(len(self._tokens))
 
     def _release(self, end: int) -> list[int]:

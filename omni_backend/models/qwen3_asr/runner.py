@@ -44,9 +44,8 @@ MAX_MODEL_LEN = 4096  # holds a window, its transcript and a long context
 # These bound what is generated for a window. Speech takes far fewer tokens, so only a loop reaches the bound.
 MAX_TOKENS_PER_SECOND = 24
 SPARE_TOKENS = 32
-WINDOW_TOKENS = (
-    1200  # of max_model_len, for a whole window with its marks and its transcript; the context gets the rest
-)
+# This much of max_model_len is kept for a whole window, its marks and its transcript. The context gets the rest.
+WINDOW_TOKENS = 1200
 MAX_WARNINGS = 8  # They may have to fit in an HTTP header.
 
 
@@ -153,7 +152,7 @@ class Qwen3ASRRunner(OverlappingRunner[TranscriptionState]):
 
     def _open_window(self, task: TranscriptionState) -> None:
         assert task.recording is not None
-        task.current = self._window_state(task, task.recording.reader.window())
+        task.current = self._window_state(task, task.recording.next_window())
 
     def _window_state(self, task: TranscriptionState, window: Window) -> WindowState:
         """A window without speech gets a step of one token, so that no step has to search a long silence."""
@@ -195,12 +194,14 @@ class Qwen3ASRRunner(OverlappingRunner[TranscriptionState]):
         task.unsent_progress.append(token)
         if token in self._prompts.end_tokens or not state.window.speech:
             state.finished = True
-            return
-        fresh = state.output.push(token)
+            fresh = state.output.finish(cut_off=False)
+        else:
+            fresh = state.output.push(token)
+            if len(state.written) >= state.params.max_tokens:
+                state.finished = True
+                fresh += state.output.finish(cut_off=True)
+                _warn_of(task, f"was cut off after {len(state.written)} tokens")
         recording.add_text(fresh, state.output.language)
-        if len(state.written) >= state.params.max_tokens:
-            state.finished = True
-            _warn_of(task, f"was cut off after {len(state.written)} tokens")
 
     def _close_window(self, task: TranscriptionState) -> None:
         state = task.current
