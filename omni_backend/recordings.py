@@ -37,7 +37,7 @@ class SentRecordings:
         return replace(batch, commands=commands, forgotten_recordings=tuple(forgotten))
 
     def _pack(self, command: Command) -> Command:
-        if not (isinstance(command, Add) and (recording := _recording_of(command))):
+        if not (isinstance(command, Add) and (recording := recording_of(command))):
             return command
         key = command.query.params.cache_salt, recording
         if key in self._numbers:
@@ -53,7 +53,7 @@ def unpack(batch: Commands, recordings: dict[int, bytes]) -> Commands:
     commands: list[Command] = []
     for command in batch.commands:
         if isinstance(command, Add) and command.recording_number:
-            recording = recordings.setdefault(command.recording_number, _recording_of(command))
+            recording = recordings.setdefault(command.recording_number, recording_of(command))
             commands.append(_with_recording(command, recording))
         else:
             commands.append(command)
@@ -62,7 +62,7 @@ def unpack(batch: Commands, recordings: dict[int, bytes]) -> Commands:
     return replace(batch, commands=commands)
 
 
-def _recording_of(add: Add) -> bytes:
+def recording_of(add: Add) -> bytes:
     params = add.query.params
     if not isinstance(params, SpeechParams):
         return b""

@@ -142,9 +142,12 @@ def speech_events(triton: Backend, model: Model, body: VoiceBody, text: Any, str
 
 
 async def encoded_chunks(events: Events, audio_format: Format) -> Chunks:
+    """Fails if the audio is incomplete. A stream of bytes has no place for a warning, and would look whole."""
     encoder = Encoder(audio_format)
     async with aclosing(events):
         async for event in events:
+            if event.stats and "incomplete_audio" in event.stats:
+                raise ApiError(500, f"the audio is incomplete: {event.stats['incomplete_audio']}")
             is_last = event.stats is not None
             if event.audio_files or is_last:
                 yield await asyncio.to_thread(encoder.push, event, is_last), event

@@ -29,6 +29,7 @@ from omni_backend.executor.result import Deferred, Result
 from omni_backend.host.work_queue import WorkQueue
 from omni_backend.media.inputs import SharedInputs
 from omni_backend.messages import Add, Payload, Report
+from omni_backend.recordings import recording_of
 from omni_backend.sampling.grammar import may_need_grammar
 from omni_backend.scheduler.output import ScheduledRequest
 from omni_backend.scheduler.request import RequestSpec
@@ -47,6 +48,11 @@ LONG_TEXTS_CHARACTERS = 1 << 16  # tokenizing more than this for embeddings is a
 @runtime_checkable
 class _Tokenizes(Protocol):
     def describe_prompt(self, query: Query) -> dict[str, Any]: ...
+
+
+@runtime_checkable
+class _CachesVoices(Protocol):
+    def has_cached_voice(self, recording: bytes, cache_salt: str) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -196,13 +202,22 @@ class LocalExecutor:
         if isinstance(query.params, TextParams) and may_need_grammar(query.params):
             return self._compiling
         has_files = query.images or any(message.files for message in query.messages)
-        has_files = has_files or any(params.ref_audio or params.stored_voice for params in query.speech_params)
         # A cross-encoder reads the query again with each text.
         characters = sum(map(len, query.texts)) + len(query.rerank_query or "") * len(query.texts)
         has_long_texts = characters > LONG_TEXTS_CHARACTERS
         if has_files or has_long_texts or query.adapter or isinstance(query.admin, ListInputs):
             return self._decoding
         return self._preparing
+
+    def _has_new_recording(self, add: Add) -> bool:
+        """Tells whether the runner may have to encode a voice, which can take seconds."""
+        runner = self._worker.runner
+        recording = recording_of(add)
+        if not (recording and getattr(runner, "clones_voices", False)):
+            return False
+        return not (
+            isinstance(runner, _CachesVoices) and runner.has_cached_voice(recording, add.query.params.cache_salt)
+        )
 
     def _resume(self, request_id: str, awaited: Future[Any]) -> None:
         if not awaited.cancelled():
@@ -211,6 +226,10 @@ class LocalExecutor:
     def _prepare(self, request_id: str, queue: WorkQueue) -> None:
         request = self._requests.get(request_id)
         if request is None:  # The request was aborted while it waited.
+            return
+        # `_queue_for` does not check this, since hashing a recording would stall the steps.
+        if queue is self._preparing and self._has_new_recording(request.add):
+            self._decoding.submit(request.group, request_id, partial(self._prepare, request_id, self._decoding))
             return
 
         def on_progress() -> None:

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from httpx2 import Client as Http
+from httpx2 import RemoteProtocolError
 
 from omni_backend.bench.published_tts import FRAME_SAMPLES
 from tests.support.qwen3_tts import ASKS, assert_same_samples
@@ -24,6 +26,21 @@ def through_the_gateway(server, ask):
             model="speech", input=ask.text, voice=voice, response_format="wav", extra_body=fields
         )
     return samples_of(speech.content)
+
+
+def assert_cut_audio_fails(server, ask):
+    """The transcript leaves room in `max_model_len` for only a few frames."""
+    recording = base64.b64encode(ask.file()).decode()
+    body = {"model": "speech", "input": "a", "voice_temperature": 0, "max_new_tokens": 100}
+    body |= {"ref_audio": recording, "ref_text": "1" * 224, "non_streaming_mode": True}
+    cause = "the audio is incomplete: max_model_len: "
+    with Http(base_url=server.gateway, timeout=60, trust_env=False) as http:
+        whole = http.post("/v1/audio/speech", json=body | {"stream": False})
+        assert whole.status_code == 500 and cause in whole.text
+        events = http.post("/v1/audio/speech", json=body | {"stream_format": "sse"}).text
+        assert cause in events and "speech.audio.done" not in events
+        with pytest.raises(RemoteProtocolError):
+            http.post("/v1/audio/speech", json=body)
 
 
 def with_a_kill(server, ask, stage):
@@ -58,6 +75,8 @@ def test_it_equals_the_reference_also_when_a_worker_is_killed(tts_folders, stock
         for ours, theirs in zip(spoken, expected.values(), strict=True):
             assert_same_samples(ours, theirs)
         assert len(expected[name]) >= 30 * FRAME_SAMPLES
+        if checkpoint == "base":
+            assert_cut_audio_fails(server, asks[name])
         for stage in stages:
             assert_same_samples(with_a_kill(server, asks[name], stage), expected[name])
             assert server.metric("omni_stage_restarts_total", stage=stage) == 1

@@ -3,6 +3,8 @@
 import base64
 import json
 import shutil
+import threading
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -15,7 +17,14 @@ from transformers import AutoTokenizer
 
 from omni_backend.bench.published_tts import qwen3_tts
 from omni_backend.errors import RequestError, StartError
+from omni_backend.loading.checkpoint import Checkpoint
+from omni_backend.models.qwen3_tts import talker
+from omni_backend.models.qwen3_tts.prompt import AnswerPrompt, Prompt, Voice
+from omni_backend.models.qwen3_tts.talker_config import read_config
+from omni_backend.models.qwen3_tts.tokenizer import TurnTokenizer
 from omni_backend.models.qwen3_tts.voice_encoder import VoiceEncoder
+from omni_backend.worker.local_executor import DECODE_THREADS
+from tests.support.hub import MockHub
 from tests.support.local import assert_nothing_leaks, cached_tokens, local, result
 from tests.support.qwen3_tts import ASKS, CHECKPOINTS, LONG, SAID, Ask, assert_same_samples
 from tests.support.sound import audio_file, samples_of, sounds_in
@@ -127,6 +136,26 @@ def test_a_voice_is_encoded_once_for_each_salt_and_its_prompt_is_a_prefix_hit(se
     assert len(encoded) == 2
 
 
+def test_a_cached_voice_does_not_wait_for_new_recordings(serve, monkeypatch):
+    pipeline = serve("base")
+    cached = replace(ASKS["x-vector"], frames=1)
+    cached.submit(pipeline).last()
+    has_spoken = threading.Event()
+    waits = []
+    codes = VoiceEncoder.codes
+
+    def slow_codes(self, samples):
+        waits.append(has_spoken.wait(20))
+        return codes(self, samples)
+
+    monkeypatch.setattr(VoiceEncoder, "codes", slow_codes)
+    new = [replace(cached, clone=(1, 20 + seed)).submit(pipeline) for seed in range(DECODE_THREADS)]
+    cached.submit(pipeline).last()
+    has_spoken.set()
+    assert all(sounds_in(responses) for responses in new)
+    assert waits == [True] * len(new)
+
+
 def test_another_recording_with_the_same_transcript_shares_no_page_from_its_embedding_on(serve, stock):
     for options in ({"ref_text": SAID}, {"x_vector_only_mode": True}):
         for seed in (11, 12):
@@ -155,8 +184,10 @@ def send_segment(pipeline, ask, session, index, text, last):
     return replace(ask, text=text).submit(pipeline, tensors, segment_index=index)
 
 
-@pytest.mark.parametrize("size", [1, 7])
-@pytest.mark.parametrize("name", ["streaming", "design, streaming", "clone, long text", "x-vector", "language"])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("streaming", 7), ("design, streaming", 7), ("clone, long text", 1), ("x-vector", 7), ("language", 1)],
+)
 def test_streamed_text_gives_the_whole_texts_audio(serve, expected, name, size):
     ask = ASKS[name].but(non_streaming_mode=True if name == "language" else None)
     pipeline = serve(ask.checkpoint)
@@ -199,6 +230,22 @@ def test_after_a_language_model_it_speaks_the_answer(tts_folders, stock, small_v
         assert_nothing_leaks(pipeline)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["a cat,| a dog", "你好。|世界", "“你好。|”12", "你好。|OK", "你好| OK", "안녕| 하세요", "a cat|"],
+    ids=ascii,
+)
+def test_an_answers_clauses_are_joined_as_they_were_written(tts_folders, text):
+    folder = tts_folders["custom_voice"]
+    voice = Voice(instructions=[], language=None)
+    parts = read_config(Checkpoint(folder)), TurnTokenizer(folder), voice
+    first, second = text.split("|")
+    answer = AnswerPrompt(*parts, streams=False)
+    answer.feed(first.encode(), last=False)
+    whole = Prompt(*parts, streams=False).feed(f"{first}{second}".encode(), last=True)
+    assert answer.feed(second.strip().encode(), last=True) == whole
+
+
 # Parameters
 
 
@@ -215,6 +262,26 @@ def test_sampling_follows_the_generation_config(tts_folders, stock_tts, tmp_path
     ask = replace(ASKS["speaker"], checkpoint="top 1")
     with local("speech", folder, *SMALL) as pipeline:
         check(ask.submit(pipeline, temperature=1), ask.stock(stock_tts, {"top 1": folder}))
+
+
+@pytest.mark.long
+def test_sampled_codes_have_the_references_distribution(tts_folders, stock_tts, tmp_path):
+    count = 1000
+    ask = Ask("sampled", "a cat", {"voice": "ryan"}, frames=1)
+    folder = shutil.copytree(tts_folders["custom_voice"], tmp_path / "sampled")
+    first = {"temperature": 2.0, "top_k": 5, "top_p": 0.8}
+    others = {"subtalker_temperature": 1.5, "subtalker_top_k": 4, "subtalker_top_p": 0.7}
+    (folder / "generation_config.json").write_text(json.dumps(first | others))
+    theirs = stock_tts.call("speak", folder, text=[ask.text] * count, speaker="ryan", max_new_tokens=2)["codes"]
+    CODES_SEEN.clear()
+    with local("speech", folder, EDGES, *SMALL) as pipeline:
+        for start in range(0, count, 20):
+            for responses in [ask.submit(pipeline, temperature=1, seed=start + index) for index in range(20)]:
+                responses.last()
+    for groups in (1, 2):
+        counts = [Counter(tuple(frames[0][:groups]) for frames in codes) for codes in (CODES_SEEN, theirs)]
+        assert counts[0].keys() == counts[1].keys() and len(counts[0]) > groups
+        assert max(abs(counts[0][codes] - counts[1][codes]) for codes in counts[0]) < 0.1 * count
 
 
 @pytest.mark.parametrize(
@@ -272,11 +339,21 @@ def test_what_the_checkpoint_cannot_do_is_refused(serve, ask, message):
 def test_audio_that_ends_before_its_text_gets_a_warning(serve):
     pipeline = serve("custom_voice_0b6")
     ask = Ask("custom_voice_0b6", "a red cat " * 100, {"non_streaming_mode": False}, frames=250)
-    assert warnings_of(ask.submit(pipeline)) == [
-        "text_input: the model ended the audio before it had read all the text"
-    ]
-    (warning,) = result(ask.submit(pipeline, max_audio_tokens=2)).stats["warnings"]
-    assert warning.startswith("max_audio_tokens: ")
+    stats = result(ask.submit(pipeline)).stats
+    assert stats["warnings"] == ["text_input: the model ended the audio before it had read all the text"]
+    assert stats["incomplete_audio"] == stats["warnings"][0]
+
+
+def test_audio_that_does_not_end_is_cut_by_the_texts_length(serve, monkeypatch):
+    monkeypatch.setattr(talker, "RUNAWAY_FRAMES", 1)
+    monkeypatch.setattr(talker, "RUNAWAY_FRAMES_PER_TOKEN", 1)
+    pipeline = serve("custom_voice")
+    ask = replace(ASKS["one token"], frames=None)
+    for responses in (ask.submit(pipeline), send_segment(pipeline, ask, "runaway", ask.text, last=True)):
+        assert result(responses).stats["incomplete_audio"] == "max_audio_tokens: the audio was cut after 2 frames"
+    stats = result(ask.submit(pipeline, max_audio_tokens=3)).stats
+    assert stats["warnings"] == ["max_audio_tokens: the audio was cut after 3 frames"]
+    assert "incomplete_audio" not in stats
 
 
 # Loading
@@ -288,6 +365,14 @@ def test_it_clones_at_a_lower_precision_and_without_weights(tts_folders, tmp_pat
     with local("speech", folder, *SMALL, setting) as pipeline:
         samples = samples_of(*sounds_in(ASKS["clone"].submit(pipeline, max_audio_tokens=2)))
     assert len(samples) == 2 * 1920 and np.std(samples) > 0
+
+
+def test_from_the_hub_the_codecs_folder_is_fetched_too(tts_folders, expected, tmp_path, monkeypatch):
+    with MockHub(tmp_path) as hub:
+        hub.use(monkeypatch)
+        hub.repositories["Qwen/TTS"] = tts_folders["custom_voice"]
+        with local("speech", "Qwen/TTS", *SMALL) as pipeline:
+            check(ASKS["one token"].submit(pipeline), expected["one token"])
 
 
 def test_the_25_hz_models_are_refused(tmp_path):

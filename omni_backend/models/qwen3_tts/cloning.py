@@ -31,7 +31,11 @@ class ClonedVoices:
     def __init__(self, encoder: VoiceEncoder) -> None:
         self.encoder = encoder
         self._encoding = threading.Lock()  # The stage has memory for one recording at a time.
-        self.get = cached(LRUCache(CACHED_VOICES), _key, condition=threading.Condition())(self._read)
+        self._cache: LRUCache[tuple[bytes, str | None], ClonedVoice] = LRUCache(CACHED_VOICES)
+        self.get = cached(self._cache, _key, condition=threading.Condition())(self._read)
+
+    def has(self, file: bytes, salt: str | None) -> bool:
+        return _key(file, salt) in self._cache
 
     def encode_longest(self) -> None:
         self._encode(np.zeros(MAX_SECONDS * self.encoder.sample_rate, np.float32))

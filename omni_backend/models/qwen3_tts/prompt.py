@@ -50,7 +50,8 @@ class Prompt(TalkerText):
         self._stream = tokenizer.stream()
         self._turn = [tokenizer.turn_start, *self._stream.push("assistant\n", last=False)]
         self._has_words = False
-        self._ended = False
+        self.ended = False
+        self.has_own_limit = False  # the request has set `max_audio_tokens`
         self._code_track: list[Sequence[int]] = [[config.talker.codec_bos_id]]
         if voice.recording is not None:
             self._code_track += voice.recording.tolist()
@@ -71,14 +72,14 @@ class Prompt(TalkerText):
         """Returns the prefix cache's keys for the prompt, if this segment completes it."""
         self._turn += self._stream.push(segment, last)
         self._has_words = self._has_words or bool(segment.strip())
-        self._ended = last
+        self.ended = last
         self.is_empty = last and not self._has_words
         if self.prompt or not self.can_sample(0):
             return ()
         return self.extend_prompt([*self._opening(), *self._tracks()])
 
     def can_sample(self, frame: int) -> bool:
-        if self._ended:
+        if self.ended:
             return True
         if not (self._streams and self._has_words and self.text_tokens):
             return False
@@ -91,7 +92,7 @@ class Prompt(TalkerText):
 
     def has_read_all(self, frames: int) -> bool:
         """Tells whether the talker has had the whole text by the time that it has read this many frames."""
-        return self._ended and (not self._streams or len(self._code_track) + frames >= self._known_text())
+        return self.ended and (not self._streams or len(self._code_track) + frames >= self._known_text())
 
     def _known_text(self) -> int:
         """Returns the length of the text's track so far, without its end token."""
@@ -138,9 +139,16 @@ class AnswerPrompt(Prompt):
         clause = data.decode()
         if not clause:
             return self.add_text("", last)
-        needs_space = self._previous and not (_is_wide(self._previous[-1]) and _is_wide(clause[0]))
+        needs_space = self._previous and _has_space_between(self._previous[-1], clause[0])
         self._previous = clause
         return self.add_text(f" {clause}" if needs_space else clause, last)
+
+
+def _has_space_between(before: str, after: str) -> bool:
+    if not _is_wide(before):
+        return True
+    is_punctuation = unicodedata.category(before).startswith("P")
+    return not (is_punctuation or _is_wide(after))
 
 
 def _is_wide(character: str) -> bool:

@@ -23,6 +23,9 @@ from omni_backend.runners.talker.state import TalkerState
 # On a CPU the codec runs beside the talker, on its own cores. With large chunks, those would often be idle.
 CPU_CHUNK_FRAMES = 4
 FRAMES_PER_TOKEN = 4  # about what ordinary speech takes, at three tokens of text a second
+# Now and then the model never ends its audio. By default it is cut at 15 s, and 1.3 s more for each token of the text.
+RUNAWAY_FRAMES = 192
+RUNAWAY_FRAMES_PER_TOKEN = 16
 
 
 class TtsTalker(Talker):
@@ -62,18 +65,29 @@ class TtsTalker(Talker):
             streams = not params.non_streaming_mode
         kind = Prompt if add.source is None else AnswerPrompt
         prompt = kind(config, self._tokenizer, self._voice(params), streams=streams)
+        prompt.has_own_limit = params.max_audio_tokens is not None
         if not add.takes_chunks:
             prompt.feed(add.query.messages[0].content.encode(), last=True)
-            if params.max_audio_tokens is None:
+            if not prompt.has_own_limit:
                 self._check_length(prompt)
         return prompt
 
     def advance(self, task: TalkerState, frame: list[int]) -> Result:
+        prompt = task.text
+        assert isinstance(prompt, Prompt)
+        if prompt.ended and not prompt.has_own_limit:
+            task.max_frames = min(task.max_frames, RUNAWAY_FRAMES + RUNAWAY_FRAMES_PER_TOKEN * prompt.text_tokens)
         result = super().advance(task, frame)
-        assert isinstance(task.text, Prompt)
-        if frame[0] == self._tts_config.sampling.end_code and not task.text.has_read_all(len(task.frames)):
+        if frame[0] == self._tts_config.sampling.end_code and not prompt.has_read_all(len(task.frames)):
             result.report = Report(warnings=("text_input: the model ended the audio before it had read all the text",))
+        is_cut_as_asked = prompt.has_own_limit and len(task.frames) == task.max_frames
+        if result.report and not is_cut_as_asked:
+            (warning,) = result.report.warnings
+            result.report = Report((warning,), facts={"incomplete_audio": warning})
         return result
+
+    def has_cached_voice(self, recording: bytes, cache_salt: str) -> bool:
+        return self._cloned is not None and self._cloned.has(recording, cache_salt)
 
     def profile_media(self, task: TalkerState, tokens: int, meter: MemoryMeter, room: int) -> None:
         if self._cloned:
@@ -97,7 +111,7 @@ class TtsTalker(Talker):
         return voice
 
     def _check_length(self, prompt: Prompt) -> None:
-        """Refuses a text whose audio would be cut, since a client that streams audio may never see a warning."""
+        """Refuses at once a text whose audio would be cut after minutes."""
         room = min(self._tts_config.max_frames, self.max_model_len - len(prompt.prompt))
         needed = prompt.text_tokens * FRAMES_PER_TOKEN
         if needed > room:
