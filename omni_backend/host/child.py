@@ -13,6 +13,7 @@ from omni_backend.host import logs
 log = logging.getLogger(__name__)
 
 PR_SET_PDEATHSIG = 1
+CLUSTER_VARIABLE = "OMNI_ON_CLUSTER"  # is set for the processes of a replica that Ray has placed
 
 
 def child_environment() -> dict[str, str]:

@@ -15,6 +15,7 @@ import ray
 
 from omni_backend.errors import StartError
 from omni_backend.host import logs
+from omni_backend.host.child import CLUSTER_VARIABLE
 from omni_backend.host.network import ipv4_addresses
 from omni_backend.host.rundir import scratch_folder
 from omni_backend.launch.access import Access
@@ -93,6 +94,7 @@ class StageActor:
         model = spec.model
         repository = folder / "repository"
         write_pins(folder, spec.pins)
+        os.environ[CLUSTER_VARIABLE] = "1"
         if not spec.pipeline.kv_transfer_config.kv_connector_extra_config.net_devices:
             os.environ["UCX_NET_DEVICES"] = os.environ.get("UCX_NET_DEVICES") or interface_of(host)
         export([spec.on_this_host(folder / "functions")], repository, spec.replica)

@@ -9,6 +9,7 @@ import torch
 from omni_backend.config.roles import CHUNKS, KV, Role
 from omni_backend.config.settings import PipelineConfig, StageConfig
 from omni_backend.errors import StartError
+from omni_backend.host.child import CLUSTER_VARIABLE
 from omni_backend.ops.device import Placement, capability, cores
 
 log = logging.getLogger(__name__)
@@ -67,10 +68,12 @@ def processes_sharing_cores(pipeline: PipelineConfig, stage: str) -> int:
     """Returns by how many a stage divides the cores, if it does not set `cpu_threads`.
 
     A talker that reads text and its codec each take half. The talker is bound by memory and the codec by arithmetic, so
-    they are faster side by side than in turns.
+    they are faster side by side than in turns. On a cluster the other stage may be on another host, so they do not.
     """
     config = pipeline.stages[stage]
     processes = config.num_replicas * config.parallel.ranks
+    if CLUSTER_VARIABLE in os.environ:
+        return processes
     for edge in pipeline.edges:
         ends = (edge.source, edge.target)
         is_talker_and_codec = edge.type == CHUNKS and pipeline.role(edge.source) is Role.SYNTHESIZE
