@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from omni_backend.attention.metadata import KVMode
+from omni_backend.layers import kernel_check
 from omni_backend.layers.causal_lm import LMHead
 from omni_backend.layers.linear import TiedLinear
+from omni_backend.ops.dense_attention import dense_kernels
+from omni_backend.ops.registry import KERNELS
 from tests.cuda.conftest import SIMULATED
 from tests.cuda.published_shapes import DIFFUSION, PUBLISHED, check
 from tests.support.kernels import FAST, PLAIN, Seqs, random_runner, sizes
@@ -35,13 +38,25 @@ def error(ours, theirs):
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(ours, theirs, strict=True)]).max())
 
 
+def kernels_of(uses):
+    (attention,) = uses.attentions
+    fastest_dense = dense_kernels(CUDA, attention.head_dim)[0]
+    return {*filter(uses.includes, KERNELS), "triton_attention", fastest_dense.__name__}
+
+
 @pytest.mark.skipif(SIMULATED, reason="the interpreter is too slow at these sizes")
 @pytest.mark.parametrize("model", PUBLISHED)
 def test_no_kernel_falls_back_at_the_published_shapes(model):
     uses = PUBLISHED[model]
-    causes = check(uses, CUDA)
-    assert len(causes) == 6 + bool(uses.experts) + bool(uses.scaled_linears), causes
-    assert not any(causes.values()), causes
+    assert check(uses, CUDA) == dict.fromkeys(kernels_of(uses))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("model", PUBLISHED)
+def test_the_check_covers_each_kernel_of_a_published_model(model, monkeypatch):
+    monkeypatch.setattr(kernel_check._Trial, "compare", lambda trial, fast, plain: None)
+    uses = PUBLISHED[model]
+    assert set(check(uses, CUDA)) == kernels_of(uses)
 
 
 @pytest.mark.parametrize("model", DIFFUSION)
