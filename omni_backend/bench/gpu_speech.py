@@ -18,7 +18,7 @@ from omni_backend.bench.work import counted, prompts
 from omni_client import Client
 
 WORDS = 20
-TTS_CALLERS = 128
+TTS_CALLERS = (64, 128, 256)  # the first is the default `max_num_seqs`
 
 
 class Heard(NamedTuple):
@@ -62,20 +62,21 @@ def voice(folder: Path, options: Options) -> Iterator[Figure]:
 
 def tts(folder: Path, options: Options) -> Iterator[Figure]:
     name = "Qwen3-TTS 1.7B"
-    callers = 2 if options.small else TTS_CALLERS
+    caller_counts = (2,) if options.small else TTS_CALLERS
     parameters = {"verbatim": True, "max_audio_tokens": 8 if options.small else 100}
 
-    def seconds_per_audio_second(client: Client, number: int) -> Timed:
+    def seconds_per_audio_second(callers: int, client: Client, number: int) -> Timed:
         """Counts the audio that arrives, since dummy weights may end one early."""
         started = time.perf_counter()
         heard = _call_together(callers, parameters, client, number)
         return Timed((time.perf_counter() - started) / sum(each.audio_seconds for each in heard))
 
-    settings = (*SETTINGS, f"max_num_seqs={callers}")
+    settings = (*SETTINGS, f"max_num_seqs={max(caller_counts)}")
     with profiled_server("speech", qwen3_tts(folder, options.small), options, *settings) as server:
         yield _first_audio(server, name, 1, parameters)
-        work = f"{name}, {counted(callers, 'caller')}, {parameters['max_audio_tokens']} frames each"
-        yield server.contest(work, unit="audio s/s", amount=1, ours=seconds_per_audio_second)
+        for callers in caller_counts:
+            work = f"{name}, {counted(callers, 'caller')}, {parameters['max_audio_tokens']} frames each"
+            yield server.contest(work, unit="audio s/s", amount=1, ours=partial(seconds_per_audio_second, callers))
 
 
 PARTS = {"voice": voice, "tts": tts}

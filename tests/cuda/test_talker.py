@@ -159,6 +159,18 @@ def test_a_step_with_a_prompt_or_without_is_two_uploads_one_graph_one_download_a
             assert len(record.waits) == 1
 
 
+@pytest.mark.simulated
+def test_a_large_batch_has_a_graph_with_more_tokens_than_requests(qwen_folder, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_PROMPT_TOKENS", 16)
+    with computing_with(compute_nothing):
+        driver = Driver(qwen_folder, "devices=0", "max_num_seqs=16")
+        driver.add(0, prompt_tokens=10)
+        assert len(driver.tasks["0"].text.prompt) > 16
+        record.clear()
+        driver.step(in_flight=1)
+    assert record.launches == ["copy", "copy", "graph replay", "copy"]
+
+
 def test_on_a_cpu_each_pass_of_the_predictor_replays_a_graph(qwen_folder, expected):
     driver = Driver(qwen_folder, "devices=cpu", "kernels=native")
     assert all(each.graph for each in driver.parts.worker.runner._sampler.predictor.passes)

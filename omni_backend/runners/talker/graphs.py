@@ -22,6 +22,9 @@ from omni_backend.runners.talker.model import blocks_batch
 # The tokens of the largest graph for steps with prompts. Such a graph runs each token as a decode, which reads the
 # sequence's keys once for every token, and so does not suit a long prompt.
 MAX_PROMPT_TOKENS = 256
+# With a large batch, that graph has this many tokens for each request instead. Nearly every step of such a batch has a
+# new prompt, which must fit beside the decodes.
+TOKENS_PER_REQUEST = 1.5
 ADDED_ROWS = 8  # the rows of `TokenInputs.added` in a graph
 
 
@@ -46,8 +49,9 @@ class StepGraphs:
         self._attention_plan = torch.zeros(PLAN_SIZE, dtype=torch.int64, device=self._model.placement.device)
         self._sizes = graph_sizes(KVMode.STORED, requests)
         max_frames = self._sizes[-1]
-        while self._sizes[-1] < min(tokens, MAX_PROMPT_TOKENS):
-            self._sizes.append(min(2 * self._sizes[-1], MAX_PROMPT_TOKENS))
+        max_tokens = max(MAX_PROMPT_TOKENS, int(TOKENS_PER_REQUEST * max_frames))
+        while self._sizes[-1] < min(tokens, max_tokens):
+            self._sizes.append(min(2 * self._sizes[-1], max_tokens))
         self._graphs: dict[int, _Graph] = {}
         for size in reversed(self._sizes):  # the smaller graphs then fit in the largest one's memory
             self._graphs[size] = self._capture(pool, example, size, min(size, max_frames))
