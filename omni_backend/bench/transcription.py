@@ -89,7 +89,8 @@ class _Suite:
 
     def _contest(self, work: str, recordings: list[Recording], peer_method: PeerMethod, rounds: int) -> Figure:
         files = [recording.file() for recording in recordings]
-        warm_up_files = [recording.file() for recording in clips(min(len(files), 2))]
+        # As many as in a timed round, since the first use of each window's memory causes page faults.
+        warm_up_files = [recording.file() for recording in clips(len(files))]
 
         def runner(transcribe: Transcribe) -> Runner:
             return lambda number: transcribe(files if number else warm_up_files)
