@@ -8,20 +8,11 @@ from starlette.responses import Response
 
 from omni_backend.gateway import wire
 from omni_backend.gateway.fields import Json
+from omni_backend.media.media_type import media_type_of
 from omni_client import Result
 
 # nginx's default buffer for all of a response's headers is 4 KiB.
 MAX_HEADER_BYTES = 2048
-UNKNOWN_MEDIA_TYPE = "application/octet-stream"
-# The formats in which stages give files: the offset of the bytes that mark each, those bytes, and its media type.
-_SIGNATURES = (
-    (0, b"\x89PNG", "image/png"),
-    (0, b"\xff\xd8\xff", "image/jpeg"),
-    (8, b"WEBP", "image/webp"),
-    (8, b"WAVE", "audio/wav"),
-    (4, b"ftyp", "video/mp4"),
-    (0, b"\x1a\x45\xdf\xa3", "video/webm"),
-)
 
 
 def outputs_field(result: Result, index: int = 0) -> Json:
@@ -61,8 +52,7 @@ def with_headers(response: Response, warnings: list[str], result: Result | None 
 
 
 def _data_url(file: bytes) -> str:
-    matches = (media_type for offset, mark, media_type in _SIGNATURES if file.startswith(mark, offset))
-    return f"data:{next(matches, UNKNOWN_MEDIA_TYPE)};base64,{wire.to_base64(file)}"
+    return f"data:{media_type_of(file)};base64,{wire.to_base64(file)}"
 
 
 def _tensor_as_json(tensor: Any) -> Any:

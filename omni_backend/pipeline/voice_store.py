@@ -4,7 +4,7 @@ A voice is one file: a line of JSON, which is its `Header`, and then the recordi
 the recording, and not what a model makes of it, so a voice outlives a change of model.
 """
 
-import fcntl
+import errno
 import functools
 import logging
 import os
@@ -17,11 +17,13 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote, unquote
 
+import filelock
 import msgspec
 
 from omni_backend.config.params import StoredVoice
 from omni_backend.config.voice_admin import MAX_RECORDING_BYTES, StoreVoice, key_of
 from omni_backend.errors import invalid, shown
+from omni_backend.media.media_type import media_type_of
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +32,6 @@ SUFFIX = ".voice"
 MAX_HEADER_BYTES = 1 << 17
 CACHED_VOICES = 8
 LOCK_SECONDS = 10.0
-LOCK_POLL_SECONDS = 0.01
-# The offset of the bytes that mark each format, those bytes, and its media type.
-_SIGNATURES = (
-    (8, b"WAVE", "audio/wav"),
-    (0, b"fLaC", "audio/flac"),
-    (0, b"OggS", "audio/ogg"),
-    (0, b"\x1a\x45\xdf\xa3", "audio/webm"),
-    (4, b"ftyp", "audio/mp4"),
-    (0, (b"\xff\xf1", b"\xff\xf9"), "audio/aac"),
-    (0, (b"ID3", b"\xff"), "audio/mpeg"),
-)
 
 
 class _Versioned(msgspec.Struct):
@@ -128,7 +119,7 @@ class VoiceStore:
             created_at=int(time.time()),
             file_size=len(recording),
             crc32=zlib.crc32(recording),
-            mime_type=_mime_type(recording),
+            mime_type=media_type_of(recording),
             consent=voice.consent,
             ref_text=ref_text,
             speaker_description=voice.description,
@@ -205,17 +196,11 @@ class VoiceStore:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Keeps the folder's other writers out, in all processes. Readers need no lock, since a write is a rename."""
-        deadline = time.monotonic() + LOCK_SECONDS
-        with open(self.folder / ".lock", "ab", opener=_open_private) as lock:
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise
-                    time.sleep(LOCK_POLL_SECONDS)
-            yield
+        try:
+            with filelock.FileLock(self.folder / ".lock", timeout=LOCK_SECONDS, mode=0o600):
+                yield
+        except filelock.Timeout:  # It has no `strerror`, and its message has the path, which no client should get.
+            raise TimeoutError(errno.ETIMEDOUT, "another writer holds its lock") from None
 
 
 @contextmanager
@@ -247,11 +232,6 @@ def _named_after(path: Path, header: Header) -> Header:
         return header if key_of(header.name) == name else msgspec.structs.replace(header, name=name)
     except ValueError as error:
         raise UnreadableVoice(f"has a bad name, which {error}") from None
-
-
-def _mime_type(recording: bytes) -> str:
-    matches = (media_type for offset, mark, media_type in _SIGNATURES if recording.startswith(mark, offset))
-    return next(matches, "application/octet-stream")
 
 
 def _open_private(path: str, flags: int) -> int:

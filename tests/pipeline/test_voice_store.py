@@ -187,6 +187,6 @@ def test_a_writer_gives_up_on_a_lock_that_is_never_released(store, monkeypatch):
     put(store, "ada")
     with (store.folder / ".lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(BlockingIOError):
+        with pytest.raises(OSError, match="another writer holds its lock"):
             put(store, "bob")
         assert store.find("ada")
