@@ -55,6 +55,12 @@ def worker_group(item):
     return item.path.stem if scopes & {"module", "class"} else None
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_data_home(tmp_path_factory):
+    """Keeps the tests' servers from reading or changing the voices that the user has stored."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data_home"))
+
+
 @pytest.fixture(scope="session")
 def vocabulary():
     """The checkpoint whose tokenizer the random checkpoints get."""

@@ -9,8 +9,10 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
+import openai
 import pytest
 import soundfile
 import websockets.sync.client
@@ -50,22 +52,37 @@ stages:
     return folder
 
 
-@pytest.fixture(scope="module")
-def before_restart(folder):
-    """Returns what an earlier server said in each voice that it stored."""
-    with Served(folder / "speech.yaml", name="speech") as earlier:
-        earlier.client.store_voice("ada", ADA, SAID)
-        earlier.client.store_voice("nova", NOVA)
-        return {name: speak(earlier.client, voice=name) for name in ("ada", "nova")}
-
-
-@pytest.fixture(scope="module")
-def server(folder, before_restart):
-    with Served(folder / "speech.yaml", folder / "agent.yaml", name="speech", openai=True) as server:
+@contextmanager
+def checked_server(*pipelines, name):
+    with Served(*pipelines, name=name, openai=True) as server:
         yield server
         server.assert_nothing_leaks()
         assert SAID not in server.log and base64.b64encode(ADA[:60]).decode() not in server.log
         assert "RIFF" not in server.log and "Traceback" not in server.log
+
+
+@pytest.fixture(scope="module")
+def agent(folder):
+    """The first server, which stores the voices. `server` stops it, so the tests that use it must come first."""
+    with ExitStack() as running:
+        agent = running.enter_context(checked_server(folder / "agent.yaml", name="agent"))
+        agent.stop = running.close
+        agent.client.store_voice("ada", ADA, SAID, model="agent")
+        agent.client.store_voice("nova", NOVA, model="agent")
+        yield agent
+
+
+@pytest.fixture(scope="module")
+def before_restart(agent):
+    """Returns what the first server said in each voice that it stored."""
+    return {name: speak(agent.client, model="agent", voice=name) for name in ("ada", "nova")}
+
+
+@pytest.fixture(scope="module")
+def server(folder, agent, before_restart):
+    agent.stop()
+    with checked_server(folder / "speech.yaml", name="speech") as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +106,53 @@ def store(http, name, file, **fields):
 def refusal(response, status=400):
     assert response.status_code == status, response.text
     return response.json()["error"]["message"]
+
+
+def sent_by(client):
+    """Returns the requests that Pipecat or LiveKit has sent: those for speech, and then a realtime session."""
+    return [json.loads(line) for line in (FOLDER / f"{client}_voices.jsonl").read_text().splitlines()]
+
+
+def test_a_chat_a_conversation_and_a_realtime_session_speak_in_a_stored_voice(agent):
+    def answer(**parameters):
+        return agent.client.speech(TEXT, model="agent", **parameters).samples.tobytes()
+
+    expected = answer(ref_audio=ADA, ref_text=SAID)
+    assert expected and expected == answer(voice="ada") != answer(voice="nova")
+    with agent.client.conversation("agent", voice="ada") as talk:
+        for letter in TEXT[:-1]:
+            talk.send(letter, end=False)
+        talk.send(TEXT[-1])
+        assert b"".join(event.samples.tobytes() for event in talk.answer()) == expected
+
+    api = openai.OpenAI(base_url=f"{agent.gateway}/v1", api_key="unused", _strict_response_validation=True)
+    audio = {"voice": {"id": "ada"}, "format": "pcm16"}
+    chat = api.chat.completions.create(model="agent", messages=[{"role": "user", "content": TEXT}], audio=audio)
+    assert base64.b64decode(chat.choices[0].message.audio.data) == expected
+
+    base_url = agent.gateway.replace("http", "ws") + "/v1"
+    realtime = api.with_options(websocket_base_url=base_url).realtime
+    with api, realtime.connect(model="agent", websocket_connection_options={"proxy": None}) as line:
+        line.session.update(session={"type": "realtime", "audio": {"output": {"voice": "ada"}}})
+        content = [{"type": "input_text", "text": TEXT}]
+        line.conversation.item.create(item={"type": "message", "role": "user", "content": content})
+        line.response.create()
+        heard = b""
+        while (event := line.recv()).type != "response.done":
+            assert event.type != "error", event
+            if event.type == "response.output_audio.delta":
+                heard += base64.b64decode(event.delta)
+    assert heard == expected
+
+
+@pytest.mark.parametrize("name", ["pipecat", "livekit"])
+def test_a_stock_clients_realtime_session_speaks_in_the_stored_voice(agent, name):
+    realtime = sent_by(name)[-1]
+    types = replay_session(agent.gateway.replace("http", "ws") + realtime["path"], realtime["events"])
+    assert "response.output_audio.delta" in types
+
+
+# The tests from here on use the second server.
 
 
 def test_a_stored_voice_speaks_the_same_after_a_restart(server, before_restart):
@@ -130,37 +194,6 @@ def test_vllm_omnis_other_fields_have_their_effect(http, before_restart):
     assert refusal(post_speech(http, speaker_embedding=[0.5])).startswith("speaker_embedding: is not supported")
 
 
-def test_a_chat_a_conversation_and_a_realtime_session_speak_in_a_stored_voice(server, api):
-    def answer(**parameters):
-        return server.client.speech(TEXT, model="agent", **parameters).samples.tobytes()
-
-    expected = answer(ref_audio=ADA, ref_text=SAID)
-    assert expected and expected == answer(voice="ada") != answer(voice="nova")
-    with server.client.conversation("agent", voice="ada") as talk:
-        for letter in TEXT[:-1]:
-            talk.send(letter, end=False)
-        talk.send(TEXT[-1])
-        assert b"".join(event.samples.tobytes() for event in talk.answer()) == expected
-
-    audio = {"voice": {"id": "ada"}, "format": "pcm16"}
-    chat = api.chat.completions.create(model="agent", messages=[{"role": "user", "content": TEXT}], audio=audio)
-    assert base64.b64decode(chat.choices[0].message.audio.data) == expected
-
-    base_url = server.gateway.replace("http", "ws") + "/v1"
-    realtime = api.with_options(websocket_base_url=base_url).realtime
-    with realtime.connect(model="agent", websocket_connection_options={"proxy": None}) as line:
-        line.session.update(session={"type": "realtime", "audio": {"output": {"voice": "ada"}}})
-        content = [{"type": "input_text", "text": TEXT}]
-        line.conversation.item.create(item={"type": "message", "role": "user", "content": content})
-        line.response.create()
-        heard = b""
-        while (event := line.recv()).type != "response.done":
-            assert event.type != "error", event
-            if event.type == "response.output_audio.delta":
-                heard += base64.b64decode(event.delta)
-    assert heard == expected
-
-
 def test_text_that_is_streamed_in_is_spoken_in_a_stored_voice(server, before_restart):
     with server.client.conversation(verbatim=True, voice="ada") as talk:
         for letter in TEXT[:-1]:
@@ -179,22 +212,27 @@ def test_text_that_is_streamed_in_is_spoken_in_a_stored_voice(server, before_res
     assert heard == before_restart["nova"], message
 
 
-def test_storing_replacing_and_deleting_take_effect_at_once_in_every_pipeline(server, http, api, before_restart):
+def test_storing_replacing_and_deleting_take_effect_at_once(server, http, api, before_restart):
     name = "Zoë 100%?"
     texts = {"consent": "cons_1", "ref_text": SAID, "speaker_description": "warm"}
-    stored = store(http, name, ADA, model="agent", **texts).json()
+    assert refusal(store(http, name, ADA, model="agent"), 404).startswith("model: there is none named")
+    stored = store(http, name, ADA, model="speech", **texts).json()
     described = {"name": name, "mime_type": "audio/wav", "file_size": len(ADA), "created_at": stored["created_at"]}
     assert stored["success"] and stored["voice"] == described | texts
     listed = http.get("/v1/audio/voices").json()
     assert name in listed["voices"] and stored["voice"] in listed["uploaded_voices"]
+    # The gateway calls `speech_stream`, and this client calls `speech`, which is another process.
     assert speak(server.client, voice=name.upper()) == before_restart["ada"]
 
     created = api.audio.voices.create(name=name, consent="cons_2", audio_sample=NOVA, type="audio_sample")
     assert post_speech(http, voice={"id": created.id}).content == before_restart["nova"]
+    assert speak(server.client, voice=name) == before_restart["nova"]
 
     path = "/v1/audio/voices/Zo%C3%AB%20100%25%3F"
     assert http.delete(path).json()["success"]
     assert refusal(post_speech(http, voice=name)).startswith(f"voice: no voice '{name}' is stored")
+    with pytest.raises(OmniError, match="^voice: no voice"):
+        speak(server.client, voice=name)
     assert refusal(http.delete(path), 404) == f"name: no voice '{name}' is stored"
 
 
@@ -326,12 +364,13 @@ def test_the_playground_records_a_voice_stores_it_and_speaks_with_it(server, bef
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["pipecat", "livekit"])
-def test_a_stock_client_speaks_with_a_stored_voice(server, before_restart, tmp_path, name):
+def test_a_stock_client_speaks_with_a_stored_voice(folder, before_restart, tmp_path, name):
     if not (python := ROOT / ".clients/bin/python").exists():
         pytest.skip("run make clients")
     for voice, samples in before_restart.items():
         (tmp_path / f"{voice}.pcm").write_bytes(samples)
-    with recording_gateway(server) as (url, requests):
+    both = checked_server(folder / "speech.yaml", folder / "agent.yaml", name="speech")
+    with both as server, recording_gateway(server) as (url, requests):
         own = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "unused"}
         script = FOLDER / f"use_{name}_voices.py"
         done = subprocess.run([python, script], cwd=tmp_path, env=os.environ | QUIET | own, timeout=280)
@@ -340,12 +379,10 @@ def test_a_stock_client_speaks_with_a_stored_voice(server, before_restart, tmp_p
 
 
 @pytest.mark.parametrize("name", ["pipecat", "livekit"])
-def test_what_a_stock_client_has_sent_gets_the_stored_voice(server, http, before_restart, name):
-    *speech, realtime = map(json.loads, (FOLDER / f"{name}_voices.jsonl").read_text().splitlines())
+def test_what_a_stock_client_has_sent_gets_the_stored_voice(http, before_restart, name):
+    speech = sent_by(name)[:-1]
     assert len(speech) == 2
     for request in speech:
         assert http.post(request["path"], json=request["json"]).status_code == 200
         as_samples = request["json"] | {"response_format": "pcm", "stream_format": "audio"}
         assert http.post(request["path"], json=as_samples).content == before_restart[request["json"]["voice"]]
-    types = replay_session(server.gateway.replace("http", "ws") + realtime["path"], realtime["events"])
-    assert "response.output_audio.delta" in types
