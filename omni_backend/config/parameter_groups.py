@@ -12,7 +12,7 @@ from omni_backend.config.fields import Check, FieldError, boolean, checks_of, in
 from omni_backend.config.nodes import Chain, Graph, Source
 from omni_backend.config.params import MAX_PROMPT_BYTES, PARAMS_OF_KIND, CommonParams, Params, TextParams
 from omni_backend.config.params import request_checks as checks_of_requests
-from omni_backend.config.request_defaults import FORMS, ONLY_IN_A_REQUEST
+from omni_backend.config.request_defaults import FORMS, ONLY_IN_A_REQUEST, default_checks
 from omni_backend.config.roles import DRAWING, SPEECH_ROLES, TEXT_ROLES, Role
 from omni_backend.config.settings import PipelineConfig
 from omni_backend.errors import shown
@@ -29,10 +29,9 @@ _FOR_THE_ANSWER = _FOR_THE_WHOLE_REQUEST.union(
     ("parallel_tool_calls", "separate_reasoning", "think", "recaption"),
     ("stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens", "min_tokens", "ignore_eos"),
 )
-_FOR_VOICES = (
-    *("voice", "speed", "voice_temperature", "max_audio_tokens", "language", "instructions"),
-    *("task_type", "ref_text", "x_vector_only_mode", "non_streaming_mode"),
-)
+# Only a `synthesize` stage uses these. Another voice warns of them, unless they are meant for a function.
+_FOR_SYNTHESIS = ("instructions", "task_type", "ref_text", "x_vector_only_mode", "non_streaming_mode")
+_FOR_VOICES = ("voice", "speed", "voice_temperature", "max_audio_tokens", "language", *_FOR_SYNTHESIS)
 _CHECK_OF_TYPE = {
     "boolean": boolean,
     "integer": integer(-(2**63), 2**63 - 1),
@@ -55,6 +54,10 @@ class Group:
     @property
     def stages(self) -> list[str]:
         return [node.name for chain in self.chains for node in chain.nodes]
+
+    @property
+    def synthesizes(self) -> bool:
+        return any(Role.SYNTHESIZE in chain.roles for chain in self.chains)
 
 
 class Distributed(NamedTuple):
@@ -87,9 +90,27 @@ class ParameterGroups:
         assert self.main.params_class is not None
         main_checks = checks_of_requests(self.main.params_class)
         if stage is None:
-            return {name: check for group in self.others for name, check in group.checks.items()} | main_checks
+            other_checks = {name: check for group in self.others for name, check in group.checks.items()}
+            return other_checks | main_checks | self._checks_for_functions_only(None)
         group = self._of_stage[stage]
         return main_checks if group is self.main else group.checks
+
+    def default_checks_for(self, stage: str | None) -> dict[str, Check]:
+        """Returns the checks of a stage's `default_sampling_params`, or with None those of the pipeline's."""
+        return default_checks(self.checks_for(stage), of_functions=self._checks_for_functions_only(stage))
+
+    def _checks_for_functions_only(self, stage: str | None) -> dict[str, Check]:
+        """Returns the checks of the parameters that reach no model, even if a model has a parameter of that name."""
+        if stage is not None:
+            group = self._of_stage[stage]
+            return {} if group.params_class else {name: group.checks[name] for name in group.checks.keys() - FOR_ALL}
+        checks = {}
+        for group in self.others:
+            for name, check in group.checks.items():
+                functions, models = self._groups_with(name)
+                if group in functions and not models:
+                    checks[name] = check
+        return checks
 
     def distribute(self, values: Mapping[str, Any], addressed: object) -> Distributed:
         """Gives each group the `values` that it takes. `addressed` is the parameter `stages`, which overrides them."""
@@ -108,19 +129,27 @@ class ParameterGroups:
 
     def _takers(self, name: str, value: object) -> list[Group]:
         """Returns the groups that get a parameter. The main group gets one that no other takes, and may refuse it."""
-        takers = [group for group in (*self.others, self.main) if name in group.checks and not group.is_checking]
-        functions = [group for group in takers if group.params_class is None]
-        models = [group for group in takers if group.params_class is not None]
+        functions, models = self._groups_with(name)
         if name in FOR_ALL:
             return [*functions, self.main]  # The other models copy these from the main group.
         if name == "lora":
             with_adapter = [group for group in models if isinstance(value, str) and value in group.adapters]
             return with_adapter or [self.main]
         if name in _FOR_THE_ANSWER:
-            takers = functions + models[-1:]
+            models = models[-1:]
+        takers = functions + models
         if not takers and name not in self.checks_for(None):
             raise unknown(name, self.checks_for(None))
         return takers or [self.main]
+
+    def _groups_with(self, name: str) -> tuple[list[Group], list[Group]]:
+        """Returns the groups of functions and those of models that have a parameter, and may be given it."""
+        groups = [group for group in (*self.others, self.main) if name in group.checks and not group.is_checking]
+        functions = [group for group in groups if group.params_class is None]
+        models = [group for group in groups if group.params_class is not None]
+        if functions and name in _FOR_SYNTHESIS:
+            models = [group for group in models if group.synthesizes]
+        return functions, models
 
     def _addressed_group(self, stage: str, own: object) -> Group:
         if stage not in self._of_stage:

@@ -17,7 +17,6 @@ from omni_backend.config.nodes import Graph
 from omni_backend.config.parameter_groups import Group, ParameterGroups
 from omni_backend.config.query import check_defaults
 from omni_backend.config.request_defaults import SETTING as DEFAULTS
-from omni_backend.config.request_defaults import default_checks
 from omni_backend.config.roles import CHUNKS, DRAWING, HANDOFFS, KINDS, TEXT_TO_SPEECH_ROLES, Role
 from omni_backend.config.settings import (
     DEFAULT_MODEL,
@@ -200,12 +199,12 @@ def _with_request_defaults(pipeline: PipelineConfig, graph: Graph, document: Doc
     given: dict[tuple[Group, str], Any] = {}
     for name, stage in pipeline.stages.items():
         at = ("stages", name, DEFAULTS)
-        own = document.parse(at, default_checks(groups.checks_for(name)))
+        own = document.parse(at, groups.default_checks_for(name))
         for parameter, value in own.items():
             if given.setdefault((groups.of_stage(name), parameter), value) != value:
                 raise document.error((*at, parameter), "another stage has another value, and a request has only one")
         stages[name] = replace(stage, default_sampling_params=own or None)
-    shared = document.parse((DEFAULTS,), default_checks(groups.checks_for(None)))
+    shared = document.parse((DEFAULTS,), groups.default_checks_for(None))
     pipeline = replace(pipeline, stages=stages, default_sampling_params=shared or None)
 
     groups = ParameterGroups(pipeline, graph)

@@ -1,6 +1,6 @@
 """Checks the setting `default_sampling_params` at start, and uses it to fill in what a request leaves out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from omni_backend.config import structured
@@ -49,10 +49,14 @@ FORMS = ("response_format", "structured_outputs")
 ALTERNATIVES = (FORMS, ("think", "recaption"), ("seconds", "num_frames"))
 
 
-def default_checks(request_checks: Mapping[str, Check]) -> dict[str, Check]:
-    """Turns the checks of parameters into those of defaults, which keep the form that a request would send."""
+def default_checks(request_checks: Mapping[str, Check], of_functions: Collection[str]) -> dict[str, Check]:
+    """Turns the checks of parameters into those of defaults, which keep the form that a request would send.
+
+    The parameters `of_functions` reach no model, so each may have a default, whatever its name.
+    """
     checks = {name: _kept_as_json(check) for name, check in request_checks.items()}
-    return checks | {name: _refuse for name in ONLY_IN_A_REQUEST if name in checks}
+    refusals = dict.fromkeys(ONLY_IN_A_REQUEST, _refuse) | {"ref_text": _refuse_transcript}
+    return checks | {name: refuse for name, refuse in refusals.items() if name in checks and name not in of_functions}
 
 
 def _kept_as_json(check: Check) -> Check:
@@ -65,6 +69,10 @@ def _kept_as_json(check: Check) -> Check:
 
 def _refuse(value: object) -> None:
     raise ValueError("can have no default, since it changes what a request does or the shape of its answer")
+
+
+def _refuse_transcript(value: object) -> None:
+    raise ValueError("can have no default, since it fits only one recording; store it with that voice")
 
 
 def with_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

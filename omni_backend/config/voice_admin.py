@@ -9,6 +9,7 @@ from omni_backend.errors import shown
 
 MAX_NAME_BYTES = 64
 MAX_RECORDING_BYTES = 10 << 20  # of a stored voice, as in vLLM-Omni
+CANNOT_CLONE = "this model cannot clone a voice; the Base checkpoints of Qwen3-TTS can"
 
 
 class StoreVoice(Struct, frozen=True, tag=True):

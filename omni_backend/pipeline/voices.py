@@ -20,8 +20,8 @@ from omni_backend.config.params import SpeechParams, StoredVoice
 from omni_backend.config.query import ListVoices, Query
 from omni_backend.config.roles import TEXT_TO_SPEECH_ROLES
 from omni_backend.config.settings import PipelineConfig
-from omni_backend.config.voice_admin import StoreVoice
-from omni_backend.errors import Code, ErrorDetails, Reason, RequestError, cancelled, shown, unavailable
+from omni_backend.config.voice_admin import CANNOT_CLONE, StoreVoice
+from omni_backend.errors import Code, ErrorDetails, Reason, RequestError, cancelled, invalid, shown, unavailable
 from omni_backend.pipeline.disk_queue import DiskQueue
 from omni_backend.pipeline.request_handler import Client, Trace
 from omni_backend.pipeline.responses import Tensors, strings
@@ -63,7 +63,11 @@ class Voices:
             self._admit(query, client, trace)
 
     def delete(self, name: str, client: Client, request_id: str) -> None:
-        def delete() -> Stats:
+        """Deletes a voice if the pipeline can clone. Any other shares the default folder, and must leave it alone."""
+
+        def delete(stats: Stats) -> Stats:
+            if not stats["clones_voices"]:
+                raise invalid("delete_voice", CANNOT_CLONE)
             with self._reporting_disk_errors():
                 if not self._store.delete(name):
                     details = ErrorDetails(field="delete_voice", reason=Reason.VOICE_NOT_FOUND)
@@ -71,7 +75,10 @@ class Voices:
             log.info("request %s has deleted a stored voice", request_id)
             return {}
 
-        self._changes.submit(delete, partial(_answer, client), partial(self._refuse, client, request_id))
+        if not self._may_clone:
+            raise invalid("delete_voice", CANNOT_CLONE)
+        question = Query(SpeechParams(), seed=0, id=request_id, admin=ListVoices())
+        self._admit(question, _AfterStage(client, self._changes, delete), None)
 
     def close(self) -> None:
         self._reads.close()

@@ -7,12 +7,10 @@ from msgspec.structs import replace
 
 from omni_backend.config.params import SpeechParams, StoredVoice
 from omni_backend.config.query import Query
-from omni_backend.config.voice_admin import StoreVoice
+from omni_backend.config.voice_admin import CANNOT_CLONE, StoreVoice
 from omni_backend.errors import invalid, shown, warn
 from omni_backend.runners.base import Runner
 from omni_backend.runners.voices import OPENAI_VOICES, find_voice
-
-_CANNOT_CLONE = "this model cannot clone a voice; the Base checkpoints of Qwen3-TTS can"
 
 
 def list_voices(runner: Runner[Any]) -> dict[str, Any]:
@@ -23,16 +21,18 @@ def with_voice_chosen(query: Query, runner: Runner[Any]) -> Query:
     """Returns a query that has either `ref_audio`, or in `voice` a name that is no stored voice's."""
     params = query.params
     assert isinstance(params, SpeechParams)
+    if params.ref_text.isspace():  # The model would take it as a transcript in which nothing is said.
+        params = replace(params, ref_text="")
     if params.ref_audio:
         if not _clones(runner):
-            raise invalid("ref_audio", _CANNOT_CLONE)
+            raise invalid("ref_audio", CANNOT_CLONE)
         if isinstance(query.admin, StoreVoice) and find_voice(query.admin.name, _built_in(runner)):
             raise invalid("store_voice", f"{shown(query.admin.name)} is the name of a built-in voice")
         if params.voice is not None:
             warn("voice", "has no effect: ref_audio gives the voice")
         return replace(query, params=replace(params, voice=None))
     if params.voice is None:
-        return query
+        return replace(query, params=params)
     stored = params.stored_voice
     params = replace(params, stored_voice=None)
     if find_voice(params.voice or "", _built_in(runner)):
@@ -51,7 +51,7 @@ def _with_recording(params: SpeechParams, stored: StoredVoice, runner: Runner[An
         # With a problem, there may be no such voice. And OpenAI's clients must send one of its names to any model.
         if stored.problem or (params.voice or "").lower() in OPENAI_VOICES:
             return params
-        raise invalid("voice", f"{shown(params.voice)} is a stored voice, and {_CANNOT_CLONE}")
+        raise invalid("voice", f"{shown(params.voice)} is a stored voice, and {CANNOT_CLONE}")
     if stored.problem:
         raise invalid("voice", f"the stored voice {shown(params.voice)} {stored.problem}")
     if params.task_type not in (None, "Base"):

@@ -13,12 +13,12 @@ from omni_backend.config.params import SpeechParams, StoredVoice
 from omni_backend.config.pipeline_file import load_pipeline
 from omni_backend.config.query import MAX_FILE_BYTES, Query
 from omni_backend.config.roles import Role
-from omni_backend.config.voice_admin import MAX_RECORDING_BYTES, StoreVoice
+from omni_backend.config.voice_admin import CANNOT_CLONE, MAX_RECORDING_BYTES, StoreVoice
 from omni_backend.errors import Reason, RequestError, StartError, collecting_warnings
 from omni_backend.launch.export import repository_files
 from omni_backend.pipeline import disk_queue, voices
 from omni_backend.pipeline.stage_inputs import with_recording_for
-from omni_backend.pipeline.voice_store import VoiceStore
+from omni_backend.pipeline.voice_store import VoiceStore, default_folder
 from omni_backend.worker.voices import with_voice_chosen
 from tests.support.queries import parser_for, parser_of
 
@@ -71,6 +71,43 @@ def test_the_settings_are_refused_where_nothing_speaks_and_a_files_folder_is_bes
     assert load_pipeline(str(tmp_path / "p.yaml")).voice_folder == str(tmp_path / "voices")
 
 
+# Pipelines whose functions had these names before voices did.
+
+
+def with_function(tmp_path, parameters, defaults="{}", own_defaults="{}", inputs="{text: text}"):
+    """Loads an exported pipeline file, in which Piper speaks what a function returns."""
+    signature = f"{{inputs: {inputs}, outputs: {{text: text}}, parameters: {parameters}}}"
+    (tmp_path / "p.yaml").write_text(f"""name: p
+default_sampling_params: {defaults}
+stages:
+  own: {{function: "own:run", signature: {signature}, default_sampling_params: {own_defaults}}}
+  tts: {{role: speak}}
+""")
+    return load_pipeline(str(tmp_path / "p.yaml"))
+
+
+@pytest.mark.parametrize("name", ["task_type", "instructions", "ref_text", "consent", "speaker_description"])
+@pytest.mark.parametrize("place", ["request", "defaults", "own_defaults"])
+def test_a_functions_parameter_may_be_named_like_one_for_cloning(tmp_path, name, place):
+    given = json.dumps({name: "summary"})
+    pipeline = with_function(tmp_path, f"{{{name}: string}}", **({} if place == "request" else {place: given}))
+    query = parser_of(pipeline).parse({"text_input": [b"Hello"]}, given if place == "request" else "{}")
+    assert query.for_graph.stages["own"].arguments == {name: "summary"}
+    assert query.params == SpeechParams()
+
+
+def test_a_functions_input_may_be_named_ref_audio(tmp_path):
+    pipeline = with_function(tmp_path, "{}", inputs="{text: text, ref_audio: audio}")
+    assert repository_files([pipeline])["p/config.pbtxt"].count('name: "ref_audio"') == 1
+    query = parse(parser=parser_of(pipeline))
+    assert query.for_graph.inputs["ref_audio"].files == (RECORDING,) and not query.params.ref_audio
+
+
+def test_a_default_transcript_is_refused_since_it_would_apply_to_every_voice():
+    with pytest.raises(StartError, match="ref_text: can have no default"):
+        load_pipeline("speech", None, ["default_sampling_params={ref_text: Hi.}"])
+
+
 # The public model's side.
 
 
@@ -114,6 +151,34 @@ def test_the_wait_for_a_disk_that_hangs_has_a_bound_and_a_deadline(slow, monkeyp
     assert {str(slow.next()) for _ in range(3)} == {"the folder of stored voices has not answered within 1 s"}
 
 
+@pytest.mark.parametrize(
+    ("role", "clones", "remaining"),
+    [("transcribe", False, 1), ("speak", False, 1), ("synthesize", False, 1), ("synthesize", True, 0)],
+)
+def test_only_a_pipeline_that_clones_deletes_a_voice_from_the_shared_folder(
+    tmp_path, monkeypatch, role, clones, remaining
+):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    store = VoiceStore(default_folder(), 1)
+    store.put(StoreVoice("ada"), RECORDING, "Hi.")
+    vocoder = ", b: {role: vocode}" if role == "synthesize" else ""
+    (tmp_path / "p.yaml").write_text(f"model: a/b\nstages: {{a: {{role: {role}}}{vocoder}}}")
+    errors = []
+    client = SimpleNamespace(cancelled=lambda: False, send=lambda tensors, last: None, fail=errors.append)
+
+    def stage(query, client, trace):
+        client.send({"stats": [json.dumps({"voices": [], "clones_voices": clones})]}, last=True)
+
+    own = voices.Voices(load_pipeline(str(tmp_path / "p.yaml")), stage, None)
+    try:
+        own.delete("ada", client, "id")
+    except RequestError as error:
+        errors.append(error)
+    own.close()
+    assert len(store.headers()[0]) == remaining
+    assert [str(error) for error in errors] == [f"delete_voice: {CANNOT_CLONE}"] * remaining
+
+
 # The stage's side.
 
 PIPER = SimpleNamespace(voices=["en_US-john-medium"])
@@ -144,6 +209,8 @@ def chosen(runner, admin=None, **parameters):
             {"ref_audio": RECORDING, "x_vector_only_mode": True},
             [],
         ),
+        (BASE, {"voice": "ada", "stored_voice": ADA, "ref_text": " \n"}, CLONED, []),
+        (BASE, {"ref_audio": RECORDING, "ref_text": " "}, {"ref_audio": RECORDING}, []),
         (BASE, {"voice": "alloy", **CLONED}, CLONED, ["voice"]),
         (BOTH, {"voice": "Ryan", "stored_voice": ADA}, {"voice": "Ryan"}, ["voice"]),
         (PIPER, {"voice": "john", "stored_voice": ADA}, {"voice": "john"}, []),
