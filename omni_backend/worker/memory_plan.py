@@ -313,8 +313,18 @@ def _tokens_within_setting(index: int, gpu: Gpu, ranks: Sequence[_PlacedRank]) -
 
 
 def _tokens_for_each(spare_bytes: int, ranks: Sequence[_PlacedRank]) -> int:
+    """Returns how many tokens each pool gets beyond its minimum. What one pool cannot use goes to the others."""
     token_bytes = sum(rank.demand.token_bytes for rank in ranks)
-    return spare_bytes // max(token_bytes, 1)
+    tokens = spare_bytes // max(token_bytes, 1)
+    for rank in ranks:
+        demand = rank.demand
+        others = [other for other in ranks if other is not rank]
+        if demand.largest_pool is None or not others:
+            continue
+        most_growth = demand.largest_pool - demand.least_pool
+        if tokens * demand.token_bytes > most_growth:
+            return _tokens_for_each(spare_bytes - most_growth, others)
+    return tokens
 
 
 def _remedies(

@@ -169,9 +169,15 @@ def test_three_pipelines_share_one_gpu(pipeline, plan):
     assert 32_000 < min(tokens) <= max(tokens) < min(tokens) + 5_000, tokens
 
 
+def test_the_language_model_gets_the_memory_that_whispers_pool_cannot_use(plan):
+    (asr,), (ar,) = plan([open_pipeline("speech")]).values()
+    assert asr.pool < 2 * GB
+    assert asr.budget + ar.budget == pytest.approx(0.9 * H100, rel=1e-4)
+
+
 def test_the_three_default_pipelines_share_a_small_gpu(plan):
     found = plan([open_pipeline(kind) for kind in ("image", "text", "speech")], total=16 << 30)
-    assert [bool(rank.pool) for (rank,) in found.values()] == [True, True, True, False, True]
+    assert [bool(rank.pool) for (rank,) in found.values()] == [True] * 5
 
 
 def test_replicas_spread_and_named_devices_hold(pipeline, plan):
