@@ -107,11 +107,15 @@ def test_admission_wait_and_step_execution_hold_requests_back():
     room=st.integers(1, 6),
     max_num_seqs=st.integers(1, 6),
     requests=st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=6), min_size=1, max_size=6),
+    random=st.randoms(use_true_random=False),
 )
-def test_every_step_has_work_within_the_limits_and_no_page_leaks(room, max_num_seqs, requests):
-    desk = PartsDesk(room, max_num_seqs=max_num_seqs)
+def test_every_step_has_work_within_the_limits_and_no_page_leaks(room, max_num_seqs, requests, random):
+    desk = PartsDesk(room, max_num_seqs=max_num_seqs, max_num_batched_tokens=random.choice([10, 64]))
     while requests or desk.scheduler.requests:
         if requests:
-            desk.add(f"request {len(requests)}", *requests.pop())
+            desk.add(f"request {len(requests)}", *requests.pop(), priority=random.randint(-1, 1))
         assert 0 < sum(desk.step().values()) <= min(room, max_num_seqs)
+        cancelled = desk.scheduler.requests.get(f"request {random.randint(1, 20)}")
+        if cancelled:
+            desk.scheduler.finish(cancelled)
     assert desk.scheduler.pool.available == desk.scheduler.pool.size
