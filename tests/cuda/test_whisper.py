@@ -1,9 +1,11 @@
 """Whisper: a small random one on our kernels, and whisper-tiny with its published weights."""
 
+import threading
+
 import numpy as np
 import pytest
 
-from omni_backend.media.voice_activity import RATE
+from omni_backend.media.voice_activity import FRAME, RATE
 from omni_backend.runners.transcription import windows
 from tests.cuda.conftest import SIMULATED
 from tests.cuda.on_gpu import cudnn_attention_plans, needs_download, on_gpu, replays, watch_waits
@@ -52,6 +54,23 @@ def test_windows_share_graphs_and_give_the_tokens_of_transformers_with_one_wait_
         library.assert_same_tokens(state, task="transcribe")
     (longer,) = (state for state in steps.encoded if len(state.window.samples) == RATE)
     assert longer.chosen.times and longer.chosen.times == on_cpu.encoded[0].chosen.times
+
+
+def test_a_long_recordings_speech_is_detected_beside_the_steps(tmp_path, monkeypatch):
+    needs_download(TINY)
+    threads = set()
+
+    def detect(samples):
+        threads.add(threading.current_thread().name.partition("_")[0])
+        return np.ones(len(samples) // FRAME + 1)
+
+    monkeypatch.setattr(windows, "speech_probabilities", detect)
+    noise = np.random.default_rng(0).normal(0, 0.1, 3 * RATE).astype(np.float32)
+    with on_gpu("speech", save_random_whisper(tmp_path), FEW_WINDOWS, "kernels=torch") as pipeline:
+        steps = Steps(pipeline, monkeypatch)
+        transcribe(pipeline, noise)
+    assert threads == {"omni-audio"}
+    assert steps.encoded[-1].window.end == len(noise)
 
 
 @pytest.mark.long

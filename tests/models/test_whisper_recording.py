@@ -1,5 +1,7 @@
 """A recording's windows, with several being decoded at once. No model runs here: a window's tokens are made up."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -31,17 +33,21 @@ def decode(state):
     state.chosen = Attempt(0.0, "word", tokens, logprobs=[-0.1] * len(tokens), no_speech_prob=0.0, ended=True)
 
 
-def transcribe(at_once, next_to_finish=0, delivered=()):
-    """Returns the transcripts, the starts of the decoded windows, and the most windows that ran together."""
+def open_recording(detect=detect, delivered=()):
     blocks = (SAMPLES[start : start + RATE] for start in range(0, len(SAMPLES), RATE))
     reader = WindowReader(blocks, len(SAMPLES), SIZE, detect)
-    progress = Recording(reader, None, DecodingOptions(), VOCABULARY, delivered)
+    return Recording(reader, None, DecodingOptions(), VOCABULARY, delivered)
+
+
+def transcribe(at_once, next_to_finish=0, delivered=(), threads=None):
+    """Returns the transcripts, the starts of the decoded windows, and the most windows that ran together."""
+    progress = open_recording(delivered=delivered)
     running = []
     decoded = []
     most = 0
     final = []
     while not progress.finished:
-        progress.read_window()
+        progress.read_window(threads)
         if progress.ready and len(running) < at_once:
             running.append(progress.ready.popleft())
             most = max(most, len(running))
@@ -70,3 +76,27 @@ def test_after_a_fault_only_the_windows_that_were_not_delivered_are_decoded():
         found, decoded, _ = transcribe(at_once=4, delivered=expected[:count])
         assert found == expected
         assert sorted(decoded) == [each.start for each in expected[count:]]
+
+
+def test_reading_on_another_thread_gives_the_same_windows():
+    expected, _, _ = transcribe(at_once=1)
+    with ThreadPoolExecutor(2) as threads:
+        found, _, _ = transcribe(at_once=4, threads=threads)
+    assert found == expected
+
+
+def test_a_step_does_not_wait_for_the_reading_thread_and_gets_its_error():
+    may_fail = threading.Event()
+
+    def fail_later(samples):
+        may_fail.wait(10)
+        raise ValueError("the detector has failed")
+
+    progress = open_recording(fail_later)
+    with ThreadPoolExecutor(2) as threads:
+        for _ in range(3):
+            progress.read_window(threads)
+        assert not (progress.ready or progress.finished)
+        may_fail.set()
+    with pytest.raises(ValueError, match="the detector has failed"):
+        progress.read_window(threads)

@@ -6,6 +6,7 @@ never depends on the order in which they finish.
 
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Executor
 
 from omni_backend.media.voice_activity import RATE
 from omni_backend.models.whisper.transcript import WindowTranscript, transcript_of
@@ -16,6 +17,8 @@ from omni_backend.runners.transcription.windows import Window, WindowReader
 # A word or two do not identify the language. So it is detected again in each window that has more speech than the
 # last, until a window has this many samples of speech.
 LANGUAGE_SPEECH = 5 * RATE
+# A recording that has no window to decode waits this long for its reader in each step, so that empty steps do not spin.
+IDLE_SECONDS = 0.001
 
 
 class Recording:
@@ -51,11 +54,16 @@ class Recording:
         end = min(self._unfinished, default=self.reader.length)
         return [self._transcripts[start] for start in sorted(self._transcripts) if start < end]
 
-    def read_window(self) -> None:
-        """Makes the next window ready, if none is. In silence, it skips only one window's length."""
+    def read_window(self, threads: Executor | None = None) -> None:
+        """Makes the next window ready, if none is. In silence, it skips only one window's length.
+
+        With `threads`, they decode the audio and detect its speech, and a later call makes the window ready.
+        """
         if self._detecting and self._detecting.hears_speech:
             self._take_language(self._detecting.window, self._detecting.language)
         if self.ready or self._cut_window or self._detecting or self.reader.finished:
+            return
+        if threads and not self.reader.poll(threads, timeout=0 if self._unfinished else IDLE_SECONDS):
             return
         window = self.reader.window()
         if not window.speech:

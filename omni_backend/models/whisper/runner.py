@@ -5,6 +5,7 @@ and each joins and leaves at any step.
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -46,6 +47,9 @@ GPU_NEW_WINDOWS = 8
 # The most windows of one request in a step. On a CPU, more would gain little and slow the other requests' steps.
 CPU_REQUEST_WINDOWS = 12
 GPU_REQUEST_WINDOWS = 64
+# Detecting the speech for one window takes as long as many steps of a GPU, so these threads do it beside the steps.
+# On a CPU, they would only take cores from the steps.
+GPU_READER_THREADS = 4
 
 RunningWindows = dict[int, tuple[Recording, WindowState]]  # by the number of the window's part
 StepOutput = tuple[RunningWindows, list[WindowOutput]]
@@ -64,11 +68,11 @@ class TranscriptionState:
         """Returns the first recording that has a window which may start."""
         return next((recording for recording in self.recordings if recording.ready), None)
 
-    def read_window(self) -> None:
+    def read_window(self, threads: Executor | None = None) -> None:
         """Reads on in the first recording that has audio left."""
         for recording in self.recordings:
             if not recording.reader.finished:
-                recording.read_window()
+                recording.read_window(threads)
                 return
 
 
@@ -82,6 +86,7 @@ class Transcriber(Runner[TranscriptionState]):
         model = self._decoder.model
         encoder = self._decoder.encoder
         on_cpu = placement.device.type == "cpu"
+        self._reader_threads = None if on_cpu else ThreadPoolExecutor(GPU_READER_THREADS, "omni-audio")
         block_size = config.block_size or BLOCK_SIZE
         window_tokens = pages_for(model.encoder_tokens, block_size) * block_size + model.max_positions
         _check_settings(config, window_tokens, model.encoder_tokens)
@@ -163,7 +168,7 @@ class Transcriber(Runner[TranscriptionState]):
                 recording.finish(state)
             else:
                 task.running[number] = recording, state
-        task.read_window()
+        task.read_window(self._reader_threads)
         if all(recording.finished for recording in task.recordings):
             return _last_result(task)
         result = Result()

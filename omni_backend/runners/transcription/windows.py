@@ -5,6 +5,7 @@ than one second into a window. All positions here count samples from the recordi
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -22,6 +23,7 @@ MIN_SPEECH = 3 * FRAME  # anything shorter is a click
 MARGIN = int(0.3 * RATE)  # kept around speech, since the detector misses soft first and last sounds
 MAX_EDGE_SILENCE = RATE  # more than this at a window's edge is cut down to the margin
 MIN_PAUSE = 3 * FRAME  # a full window may end in a pause of this length
+SENTENCE_PAUSE = RATE // 2  # a pause of this length is rarely inside a sentence
 LONG_PAUSE = 3 * RATE  # always ends a window; shorter ones do not, since each window costs a pass of the encoder
 MAX_KEPT = 30 * RATE  # the longest recording whose samples are kept while its request waits
 
@@ -82,6 +84,22 @@ class WindowReader:
         self._position = 0  # the audio before this position has been transcribed
         self._samples: Samples = np.zeros(0, np.float32)  # the decoded audio from the position on
         self._speech: list[Span] = []  # the speech in `_samples`
+        self._reading: Future[None] | None = None  # while another thread reads ahead
+
+    def poll(self, threads: Executor, timeout: float) -> bool:
+        """Has one of the threads read ahead for the next window, and tells whether that is done within the timeout.
+
+        Once it has returned False, no other method may be called until it returns True.
+        """
+        if self._reading is None:
+            if not self._needs_audio:
+                return True
+            self._reading = threads.submit(self._read_ahead)
+        if not wait([self._reading], timeout).done:
+            return False
+        self._reading.result()
+        self._reading = None
+        return True
 
     def window(self) -> Window:
         """Returns the next window. It stays the same until `advance` is called."""
@@ -102,6 +120,11 @@ class WindowReader:
     def _decoded_end(self) -> int:
         return self._position + len(self._samples)
 
+    @property
+    def _needs_audio(self) -> bool:
+        """Tells whether too little is decoded for a window's length of silence, a window, and the pause after it."""
+        return self._decoded_end < min(self._position + 2 * self._size + LONG_PAUSE, self.length)
+
     def _window_from(self, start: int) -> Window:
         limit = start + self._size
         speech = self._speech_before_long_pause()
@@ -112,11 +135,11 @@ class WindowReader:
             return self._cut(start, min(end, limit), speech)
         middle = start + self._size // 2
         pauses = [pause for pause in pauses_between(speech) if middle < pause.start < limit]
-        # The longest pause is the likeliest end of a sentence.
-        longest = max(reversed(pauses), key=lambda pause: pause.length, default=None)
-        if longest is None or longest.length < MIN_PAUSE:
+        # The last pause between sentences gives the fewest windows. Without one, the longest is the safest.
+        chosen = max(reversed(pauses), key=lambda pause: min(pause.length, SENTENCE_PAUSE), default=None)
+        if chosen is None or chosen.length < MIN_PAUSE:
             return self._cut(start, limit, speech, cuts_speech=True)
-        end = longest.start + min(longest.length // 2, MARGIN)
+        end = chosen.start + min(chosen.length // 2, MARGIN)
         return self._cut(start, min(end, limit), speech)
 
     def _speech_before_long_pause(self) -> list[Span]:
@@ -131,9 +154,7 @@ class WindowReader:
         return Window(start, end, samples, inside, cuts_speech)
 
     def _read_ahead(self) -> None:
-        """Decodes enough for a window's length of silence, a window, and the pause after it."""
-        wanted = min(self._position + 2 * self._size + LONG_PAUSE, self.length)
-        while self._decoded_end < wanted:
+        while self._needs_audio:
             fresh = self._decode(self._size)
             self._speech += _speech_spans(self._detect(fresh), self._decoded_end, len(fresh))
             self._samples = np.concatenate([self._samples, fresh])
