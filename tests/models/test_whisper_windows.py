@@ -104,6 +104,11 @@ def at(seconds):
         ([at(0), WORD, at(9), at(9)], window_with((0, 29.8)), [9], 9),
         ([at(0), WORD, at(9), at(9), WORD], window_with((0, 29.8)), [9], 9),
         ([at(0), WORD, at(29.4), at(29.4)], window_with((0, 29.8)), [29.4], 30),
+        # Too few tokens for their speech: Whisper has skipped what follows the pause after them.
+        ([at(0), WORD, at(2), at(2), WORD, at(30)], window_with((0, 2), (2.5, 3), (3.5, 29.8)), [2, 3.25], 3.25),
+        ([at(0), WORD, at(20), at(20), WORD, at(30)], window_with((0, 2), (3, 29.8)), [2.3], 2.3),
+        ([at(0), *[WORD] * 30, at(30)], window_with((0, 9), (10, 29.8)), [30], 30),
+        ([at(0), WORD, at(30)], window_with((0, 1), (28, 29)), [30], 30),
         ([at(0)], window_with((0, 29.8)), [], 30),
     ],
 )

@@ -10,6 +10,12 @@ from omni_backend.runners.transcription.windows import MARGIN, Span, Window, pau
 TICK = RATE // 50  # samples from one timestamp token to the next
 MIN_PROGRESS = RATE  # so that a recording takes a bounded number of windows
 MIN_MISSED_SPEECH = RATE  # less than this after the last segment is only an imprecise timestamp
+# Whisper may skip whole sentences, and let the segment before them end after them. Slow speech has about 2 tokens a
+# second, so a segment with this much speech and fewer tokens than this has skipped some.
+MIN_SKIPPED_SPEECH = 3 * RATE
+MIN_TOKENS_PER_SECOND = 1
+MIN_TOKEN_SPEECH = RATE // 8  # what a token takes in the fastest speech
+MIN_SKIP_PAUSE = RATE // 4  # the skipped speech is taken to begin after a pause of this length
 TOLERANCE = int(0.5 * RATE)  # a timestamp may miss a pause's edge by this much
 CUE_PAUSE = int(1.5 * RATE)  # a segment or word does not begin or end with a pause of this length
 
@@ -38,6 +44,10 @@ def segments_of(tokens: Sequence[int], first_timestamp: int, window: Window) -> 
     if first_index < len(tokens):
         segments.append(Segment(Span(start, window.end), range(first_index, len(tokens))))
 
+    for index, segment in enumerate(complete):
+        if skip := _start_of_skip(segment, window):
+            shortened = Segment(Span(segment.span.start, skip), segment.indices)
+            return [*segments[:index], shortened], skip
     if reached_end and not window.cuts_speech:
         return segments, window.end
     if window.cuts_speech:
@@ -48,6 +58,21 @@ def segments_of(tokens: Sequence[int], first_timestamp: int, window: Window) -> 
         if end - window.start >= MIN_PROGRESS and window.speech_after(end) >= MIN_MISSED_SPEECH:
             return complete, end
     return segments, window.end
+
+
+def _start_of_skip(segment: Segment, window: Window) -> int | None:
+    """Returns a position in the first pause after the segment's words, if Whisper has skipped speech there."""
+    start, end = segment.span
+    tokens = len(segment.indices)
+    speech = window.speech_between(start, end)
+    if speech < MIN_SKIPPED_SPEECH or tokens >= MIN_TOKENS_PER_SECOND * speech / RATE:
+        return None
+    for pause in pauses_between(window.speech):
+        position = pause.start + min(pause.length // 2, MARGIN)
+        follows_words = window.speech_between(start, position) >= tokens * MIN_TOKEN_SPEECH
+        if pause.length >= MIN_SKIP_PAUSE and follows_words and position - window.start >= MIN_PROGRESS:
+            return position if window.speech_between(position, end) >= MIN_MISSED_SPEECH else None
+    return None
 
 
 def seconds_of(span: Span, window: Window) -> tuple[float, float]:

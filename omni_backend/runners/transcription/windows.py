@@ -53,6 +53,9 @@ class Window:
         """Counts the window's samples of speech from the position on."""
         return sum(max(span.end - max(span.start, position), 0) for span in self.speech)
 
+    def speech_between(self, start: int, end: int) -> int:
+        return max(self.speech_after(start) - self.speech_after(end), 0)
+
     def rest_after(self, position: int) -> "Window":
         """Returns the part of the window from the position on. There must be speech in it."""
         speech = _speech_from(self.speech, position)
