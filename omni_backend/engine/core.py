@@ -418,7 +418,7 @@ class StageCore:
         else:
             self.scheduler.hold(entry, None)
         if entry.text:
-            entry.text.note_waiting(entry.state is State.WAITING_FOR_CHUNK, now)
+            entry.text.note_waiting(room > 0 and entry.task.needs_input, now)
 
     def _feed(self, entry: Entry) -> None:
         while entry.task.needs_input:

@@ -50,9 +50,9 @@ def decoded_contexts(monkeypatch):
     contexts = []
     state_after = ChunkDecoder.state_after
 
-    def counted(decoder, codes):
+    def counted(decoder, codes, state):
         contexts.append(codes)
-        return state_after(decoder, codes)
+        return state_after(decoder, codes, state)
 
     monkeypatch.setattr(ChunkDecoder, "state_after", counted)
     return contexts
@@ -87,7 +87,8 @@ def test_the_state_after_a_context_is_that_after_decoding_all_of_it(folder):
     decoder = ChunkDecoder(codec.load_model(Checkpoint(folder), PLAIN))
     codes = random_codes(40)
     (whole,) = decoder.decode([Chunk(codes, decoder.first_state)])
-    torch.testing.assert_close(decoder.state_after(codes).values, whole.state.values, atol=2e-5, rtol=1e-5)
+    state = decoder.state_after(codes, decoder.first_state)
+    torch.testing.assert_close(state.values, whole.state.values, atol=2e-5, rtol=1e-5)
 
 
 def test_a_voices_context_is_decoded_once_for_each_salt(runner, stock, decoded_contexts):

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from itertools import chain
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from omni_backend.bench.published_tts import qwen3_tts
+from omni_backend.engine import text_inbox
 from omni_backend.errors import RequestError, StartError
 from omni_backend.loading.checkpoint import Checkpoint
 from omni_backend.models.qwen3_tts import talker
@@ -23,10 +25,14 @@ from omni_backend.models.qwen3_tts.prompt import AnswerPrompt, Prompt, Voice
 from omni_backend.models.qwen3_tts.talker_config import read_config
 from omni_backend.models.qwen3_tts.tokenizer import TurnTokenizer
 from omni_backend.models.qwen3_tts.voice_encoder import VoiceEncoder
+from omni_backend.runners.codec import runner as codec_runner
+from omni_backend.runners.codec.decoder import ChunkDecoder
+from omni_backend.runners.talker.frame import FrameSampler
 from omni_backend.worker.local_executor import DECODE_THREADS
 from tests.support.hub import MockHub
 from tests.support.local import assert_nothing_leaks, cached_tokens, local, result
 from tests.support.qwen3_tts import ASKS, CHECKPOINTS, LONG, SAID, Ask, assert_same_samples
+from tests.support.server import eventually
 from tests.support.sound import audio_file, samples_of, sounds_in
 from tests.support.text import save_random_model
 
@@ -208,6 +214,43 @@ def test_audio_starts_after_the_first_word(serve, expected):
     first = next(response for response in responses if "audio_output" in response)
     send_segment(pipeline, ask, "early", 1, LONG[4:], last=True).last()
     check([first, *responses], expected["streaming"])
+
+
+@pytest.mark.parametrize(("name", "speed"), [("streaming", 1), ("clone, long text", 1), ("streaming", 1.5)])
+def test_after_a_pause_the_played_frames_are_a_prefill_and_the_audio_is_the_same(serve, monkeypatch, name, speed):
+    monkeypatch.setattr(text_inbox, "STARVED_SECONDS", 0.05)
+    monkeypatch.setattr(codec_runner, "SKIPPED_FRAMES_PER_STEP", 32)
+    ask = replace(ASKS[name], text=LONG * 2, frames=80).but(
+        non_streaming_mode=False, temperature=1, seed=1, speed=speed
+    )
+    pipeline = serve(ask.checkpoint)
+    CODES_SEEN.clear()
+    unbroken = samples_of(*sounds_in(ask.submit(pipeline)))
+    frames = len([*chain(*CODES_SEEN)])
+    session = f"pause {name} {speed}"
+
+    def speak_until_withdrawn(index, text):
+        CODES_SEEN.clear()
+        responses = send_segment(pipeline, ask, session, index, text, last=False)
+        eventually(lambda: CODES_SEEN)
+        assert_nothing_leaks(pipeline)
+        return responses
+
+    responses = speak_until_withdrawn(0, LONG)
+    speak_until_withdrawn(1, LONG[:1])  # This allows no new frame.
+    speak_until_withdrawn(2, LONG[1:52])
+    played = len([*chain(*CODES_SEEN)])
+    assert codec_runner.SKIPPED_FRAMES_PER_STEP < played < frames
+    with (
+        mock.patch.object(FrameSampler, "sample", autospec=True, side_effect=FrameSampler.sample) as sample,
+        mock.patch.object(ChunkDecoder, "decode", autospec=True, side_effect=ChunkDecoder.decode) as decode,
+    ):
+        send_segment(pipeline, ask, session, 3, LONG[52:], last=True).last()
+        last = check(responses, (None, unbroken))
+    assert sample.call_count <= frames - played + 3  # also the prefill, the end code, and a step planned behind it
+    assert cached_tokens(last, "talker") > 30
+    decoded = sum(len(chunk.codes) for call in decode.call_args_list for chunk in call.args[1])
+    assert decoded < frames if speed == 1 else decoded == frames
 
 
 def test_after_a_language_model_it_speaks_the_answer(tts_folders, stock, small_vocabulary, tmp_path):

@@ -78,18 +78,17 @@ class ChunkDecoder:
                 self._run(length, [chunks[index] for index in indices], [results[index] for index in indices])
         return results
 
-    def state_after(self, codes: Ints) -> StreamState:
-        """Returns the state of a stream that starts with these codes."""
+    def state_after(self, codes: Ints, state: StreamState) -> StreamState:
+        """Advances a stream's state over codes whose samples are not needed."""
         self._check(codes)
-        state = self.first_state
         # The upsampler's state depends only on the last frames. On a GPU, its graphs are faster even for all frames.
         early = 0 if self._graphs else max(len(codes) - self.model.upsampler.reach_frames, 0)
         if early:
             states = state.values[None].clone()
             for start in range(0, early, GPU_PASS_FRAMES):
                 piece = codes[None, start : min(start + GPU_PASS_FRAMES, early)]
-                self.model.latents(upload(piece, self._device), states, upload([start], self._device))
-            state = StreamState(states[0], early)
+                self.model.latents(upload(piece, self._device), states, upload([state.frames + start], self._device))
+            state = StreamState(states[0], state.frames + early)
         return self.decode([Chunk(codes[early:], state)])[0].state
 
     def _check(self, codes: Ints) -> None:

@@ -6,7 +6,7 @@ which come before the request's own and are not played.
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from cachetools import LRUCache
@@ -31,6 +31,7 @@ CPU_SATURATION = 4
 GPU_SATURATION = 16
 STATES_PER_CHUNK = 3  # in a step, beside the request's own: in the batch, between two passes, and for the next chunk
 CACHED_VOICES = 32  # At the published size, a state has 2.6 MB in bfloat16.
+SKIPPED_FRAMES_PER_STEP = 128  # More would hold up the other streams.
 
 
 @dataclass
@@ -38,6 +39,8 @@ class CodecTask:
     played_chunks: int  # which an earlier attempt has sent to the client, and this one has yet to pass
     cache_salt: str
     speed: SpeedChanger
+    skips_played: bool  # False at another speed, since the speed changer's state depends on all earlier samples
+    skipped: list[Ints] = field(default_factory=list)  # played chunks, over which the next step only advances the state
     state: StreamState | None = None  # None before the first chunk
     codes: Ints | None = None  # [frames, groups], until they are decoded
     context: Ints | None = None
@@ -45,13 +48,21 @@ class CodecTask:
 
     @property
     def needs_input(self) -> bool:
-        return self.codes is None and not self.ended
+        if self.ended or self.codes is not None:
+            return False
+        if self.skipped:
+            return self.played_chunks > 0 and sum(map(len, self.skipped)) < SKIPPED_FRAMES_PER_STEP
+        return True
 
     def feed(self, data: bytes, last: bool) -> Sequence[int]:
         arrays = unpack_arrays(data)
         self.codes = arrays.get("codes")
         self.context = arrays.get("context", self.context)
         self.ended = last
+        if self.codes is not None and self.played_chunks and self.skips_played:
+            self.skipped.append(self.codes)
+            self.played_chunks -= 1
+            self.codes = None
         return ()
 
 
@@ -76,21 +87,24 @@ class CodecRunner(Runner[CodecTask]):
     def prepare(self, add: Add) -> tuple[RequestSpec, CodecTask]:
         params = add.query.params
         assert isinstance(params, SpeechParams)
-        task = CodecTask(len(add.spoken), params.cache_salt, SpeedChanger(self._sample_rate, params.speed))
+        speed = SpeedChanger(self._sample_rate, params.speed)
+        task = CodecTask(len(add.spoken), params.cache_salt, speed, skips_played=params.speed == 1)
         return RequestSpec((), step_tokens=1), task
 
     def forward(self, batch: Batch[CodecTask], cache: KVCache) -> Sequence[Decoded | None]:
         tasks = [task for _, task in batch]
         chunks = [Chunk(task.codes, self._state_of(task), task.ended) for task in tasks if task.codes is not None]
         decoded = iter(self._decoder.decode(chunks))
-        return [None if task.codes is None else next(decoded) for task in tasks]
+        return [self._skip(task) if task.codes is None else next(decoded) for task in tasks]
 
     def advance(self, task: CodecTask, output: Decoded | None) -> Result:
         codes = b"" if task.codes is None else task.codes.tobytes()
         samples = output.samples() if output and codes else np.zeros(0, np.float32)
         samples = task.speed.push(samples, last=task.ended)
         audio = None
-        if output and task.played_chunks:
+        if task.skipped:
+            task.skipped = []
+        elif output and task.played_chunks:
             task.played_chunks -= 1
         elif output or len(samples):
             audio = AudioOutput(to_pcm(samples), self._sample_rate, codes)
@@ -99,13 +113,18 @@ class CodecRunner(Runner[CodecTask]):
         task.codes = None
         return Result(done=task.ended, output=audio)
 
+    def _skip(self, task: CodecTask) -> Decoded | None:
+        if not task.skipped:
+            return None
+        return Decoded([], self._decoder.state_after(np.concatenate(task.skipped), self._state_of(task)))
+
     def _state_of(self, task: CodecTask) -> StreamState:
         if task.state is not None:
             return task.state
         if task.context is None:
             return self._decoder.first_state
         key = hashlib.sha256(task.context.tobytes()).digest(), task.cache_salt
-        state = self._voices.get(key) or self._decoder.state_after(task.context)
+        state = self._voices.get(key) or self._decoder.state_after(task.context, self._decoder.first_state)
         if self._caches_voices:
             self._voices[key] = state
         return state

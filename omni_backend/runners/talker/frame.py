@@ -49,8 +49,7 @@ class FrameSampler:
         prompts = torch.stack([normed, self.model.embed(first_codes.clamp(min=0))], dim=1)
         other_codes = self.predictor.predict(prompts, frames.other_settings, frames.other_keys)
         sampled = torch.cat([first_codes[:, None], other_codes], dim=1)
-        # After a restart, the frames that the client has already received replace the sampled ones.
-        # The audio then continues from them.
+        # After a restart, the last frame that the client has received replaces the sampled one.
         chosen = torch.where(frames.played == NO_CODE, sampled, frames.played)
         return self._latest_frames[FIRST_ROW : FIRST_ROW + len(chosen)].copy_(chosen)
 

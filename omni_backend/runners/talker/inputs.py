@@ -39,7 +39,7 @@ class FrameInputs(NamedTuple):
     first_keys: Array  # [frames, 2], for the random numbers
     other_settings: Array  # [frames, 3]
     other_keys: Array  # [frames, groups - 1, 2]
-    played: Array  # [frames, groups]: the codes that the client has received before a restart, or else NO_CODE
+    played: Array  # [frames, groups]: in the first step after a restart, `last_played`, or else NO_CODE
 
 
 class StepInputs(NamedTuple):
@@ -76,9 +76,9 @@ def frame_inputs(
     other_params, _ = params_and_positions([task.other_codes for task in tasks])
     code_indices = frame_indices * (groups - 1) + np.arange(groups - 1)[:, None]
     played = np.full((len(tasks), groups), NO_CODE, np.int64)
-    for row, (task, index) in enumerate(zip(tasks, frame_indices.tolist(), strict=True)):
-        if index < len(task.played_frames):
-            played[row] = task.played_frames[index]
+    for row, task in enumerate(tasks):
+        if task.last_played and pending_rows[row] == NO_ROW:
+            played[row] = task.last_played
     return FrameInputs(
         last_tokens=last_tokens,
         pending_rows=pending_rows,

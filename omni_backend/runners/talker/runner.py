@@ -101,16 +101,17 @@ class Talker(OverlappingRunner[TalkerState]):
         else:
             text = self.make_text(add, params)
         first_code, other_codes = self._sampling.params_for(params)
-        played_codes = np.frombuffer(b"".join(add.spoken), np.int64)
         task = TalkerState(
             text=text,
             first_code=SamplingState(first_code, (add.query.seed, add.index, 0), (), []),
             other_codes=SamplingState(other_codes, (add.query.seed, add.index, 1), (), []),
             seen_codes=np.zeros(self.spec.vocab_size, bool),
             max_frames=params.max_audio_tokens or self._max_frames,
-            played_frames=played_codes.reshape(-1, self._sampler.groups).tolist(),
         )
-        return RequestSpec((SequenceSpec(tuple(text.keys), salt=params.cache_salt),), grows=True), task
+        if played := b"".join(add.spoken):
+            task.resume_after(np.frombuffer(played, np.int64).reshape(-1, self._sampler.groups).tolist())
+        keys = (*text.keys, *task.take_played_keys())
+        return RequestSpec((SequenceSpec(keys, salt=params.cache_salt),), grows=True), task
 
     @torch.inference_mode()
     def capture(self, cache: KVCache, limits: Limits) -> None:
@@ -153,6 +154,7 @@ class Talker(OverlappingRunner[TalkerState]):
             raise RequestError(Code.INTERNAL, "the talker's output is not finite; try dtype float32")
         done = frame[0] == self._sampling.end_code or task.text.is_empty
         report = None
+        task.last_played = None
         if not done:
             task.frames.append(frame)
             task.seen_codes[frame[0]] = True
@@ -173,20 +175,24 @@ class Talker(OverlappingRunner[TalkerState]):
         return None
 
     def _take_chunks(self, task: TalkerState, done: bool) -> list[Arrays]:
-        unsent = task.frames[task.sent_frames :]
-        chunk_size = next_chunk_size(
-            self._stage,
-            task.sent_frames,
-            default_first=self._first_chunk_frames,
-            default_largest=self._largest_chunk_frames,
-        )
-        if not unsent or (len(unsent) < chunk_size and not done):
-            return []
-        chunk: Arrays = {"codes": np.array(unsent, np.int64)}
-        if not task.sent_frames:
-            chunk |= task.text.first_chunk
-        task.sent_frames = len(task.frames)
-        return [chunk]
+        """After a restart, it returns all played chunks at once, cut as before, since the codec counts them."""
+        chunks = []
+        while task.sent_frames < len(task.frames):
+            size = next_chunk_size(
+                self._stage,
+                task.sent_frames,
+                default_first=self._first_chunk_frames,
+                default_largest=self._largest_chunk_frames,
+            )
+            frames = task.frames[task.sent_frames : task.sent_frames + size]
+            if len(frames) < size and not done:
+                break
+            chunk: Arrays = {"codes": np.array(frames, np.int64)}
+            if not task.sent_frames:
+                chunk |= task.text.first_chunk
+            task.sent_frames += len(frames)
+            chunks.append(chunk)
+        return chunks
 
     def _step_inputs(
         self, batch: Batch[TalkerState], metadata: AttentionMetadata, sampling: Ints, pending: Pending | None

@@ -15,9 +15,27 @@ class TalkerState:
     other_codes: SamplingState
     seen_codes: Flags  # for each code of the first group: whether a frame has had it
     max_frames: int
-    played_frames: list[list[int]]  # which an earlier attempt has sent to the client
     frames: list[list[int]] = field(default_factory=list)
     sent_frames: int = 0
+    last_played: list[int] | None = None  # after a restart, it stands in for the next sampled frame
+    awaits_prefill: bool = False  # the played frames are not in the scheduler's sequence yet
+
+    def resume_after(self, played: list[list[int]]) -> None:
+        """Takes the frames that an earlier attempt has sent to the client, to compute them along with the prompt.
+
+        The last one is that step's result, so the request then goes on or ends just as the earlier attempt did.
+        """
+        *self.frames, self.last_played = played
+        self.seen_codes[[frame[0] for frame in self.frames]] = True
+        self.awaits_prefill = True
+
+    def take_played_keys(self) -> list[int]:
+        """Returns the played frames' keys for the prefix cache, once, as soon as the text beside them has arrived."""
+        if not self.awaits_prefill or self.needs_input:
+            return []
+        self.awaits_prefill = False
+        start = len(self.text.prompt)
+        return self.text.keys_after_prompt(map(self.input_at, range(start, start + len(self.frames))))
 
     @property
     def needs_input(self) -> bool:
@@ -28,7 +46,7 @@ class TalkerState:
         return self.text.can_sample(len(self.frames) + 1)
 
     def feed(self, data: bytes, last: bool) -> Sequence[int]:
-        return self.text.feed(data, last)
+        return [*self.text.feed(data, last), *self.take_played_keys()]
 
     def input_at(self, index: int) -> TalkerInput:
         """After the prompt, each token has the frame before it, and one more token of the text."""

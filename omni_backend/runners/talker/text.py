@@ -43,15 +43,21 @@ class TalkerText(ABC):
         """Takes a chunk of text, and returns the keys by which the prompt grows."""
         raise NotImplementedError
 
-    def extend_prompt(self, inputs: Iterable[TalkerInput]) -> list[int]:
+    def extend_prompt(self, inputs: Sequence[TalkerInput]) -> list[int]:
         """Appends tokens to the prompt, and returns their keys. A token's text must be a number or an array."""
-        start = len(self.keys)
+        keys = self.keys_after_prompt(inputs)
+        self.prompt += inputs
+        self.keys += keys
+        return keys
+
+    def keys_after_prompt(self, inputs: Iterable[TalkerInput]) -> list[int]:
+        """Returns the prefix cache's keys for tokens that follow the prompt."""
+        keys: list[int] = []
         for each in inputs:
             added = None if each.added is None else each.added.tobytes()
-            previous = self.keys[-1:]
-            self.keys.append(key_of(previous, np.asarray(each.text).tobytes(), list(map(int, each.codes)), added))
-            self.prompt.append(each)
-        return self.keys[start:]
+            previous = (keys or self.keys)[-1:]
+            keys.append(key_of(previous, np.asarray(each.text).tobytes(), list(map(int, each.codes)), added))
+        return keys
 
 
 class BlankText(TalkerText):
