@@ -392,7 +392,7 @@ def test_audio_that_does_not_end_is_cut_by_the_texts_length(serve, monkeypatch):
     monkeypatch.setattr(talker, "RUNAWAY_FRAMES_PER_TOKEN", 1)
     pipeline = serve("custom_voice")
     ask = replace(ASKS["one token"], frames=None)
-    for responses in (ask.submit(pipeline), send_segment(pipeline, ask, "runaway", ask.text, last=True)):
+    for responses in (ask.submit(pipeline), send_segment(pipeline, ask, "runaway", 0, ask.text, last=True)):
         assert result(responses).stats["incomplete_audio"] == "max_audio_tokens: the audio was cut after 2 frames"
     stats = result(ask.submit(pipeline, max_audio_tokens=3)).stats
     assert stats["warnings"] == ["max_audio_tokens: the audio was cut after 3 frames"]
