@@ -6,8 +6,8 @@ from omni_backend.engine import text_inbox
 from omni_backend.errors import RequestError
 from omni_backend.pipeline.frontend import NoCoordinator
 from tests.support.local import assert_nothing_leaks, local, result
-from tests.support.qwen3_tts import ASKS
-from tests.support.sound import sounds_in
+from tests.support.qwen3_tts import ASKS, assert_same_samples
+from tests.support.sound import samples_of, sounds_in
 
 
 def segment(pipeline, text, last, **parameters):
@@ -24,7 +24,8 @@ def test_a_talker_that_has_given_up_its_place_goes_on_to_the_same_sampled_audio(
         first = next(responses)
         assert_nothing_leaks(pipeline)
         assert result(segment(pipeline, ask.text[40:], last=True, segment_index=1)).stats == {}
-        assert sounds_in([first, *responses]) == whole
+        for ours, expected in zip(sounds_in([first, *responses]), whole, strict=True):
+            assert_same_samples(samples_of(ours), samples_of(expected))
 
 
 def test_qwen3_omni_speaks_the_text_once_it_has_ended_also_while_the_server_drains(qwen_folder, monkeypatch):
