@@ -188,7 +188,8 @@ def test_qwen3_omnis_text_and_speech_equal_transformers(qwen_folder, stock_qwen)
         last = omni.check(ask(pipeline, messages, [image], videos, **options), expected)[-1]
         assert_nothing_leaks(pipeline)
     assert cached_tokens(last, "thinker") > 3000
-    (warning,) = json.loads(last["stats"][0])["warnings"]
+    warning, cut = json.loads(last["stats"][0])["warnings"]
+    assert cut == "max_audio_tokens: the audio was cut after 8 frames"
     assert warning.startswith("video[0]: its sound is not read")
 
 
