@@ -150,7 +150,7 @@ class WindowEncoder:
         self._placement = replace(placement, rank=None)
         self._log_mel = LogMel(checkpoint, placement.device)
         self._model = WhisperEncoder(config, weights, self._placement)
-        self._runner = ModelRunner(self._model)
+        self._eager = ModelRunner(self._model).eager  # The runner itself would capture graphs while the stage serves.
         self._graph: _Graph | None = None
         self.kernels = self._model.kernels
         self.window_samples = self._log_mel.window_samples
@@ -171,7 +171,7 @@ class WindowEncoder:
             return
         pool = native.graph_pool() if native else GraphPool(placement)
         step = self._step(torch.zeros_like(self._model.positions))
-        replay = pool.capture(partial(self._runner.eager.forward, step.hidden, self._runner.eager.prepare(step)))
+        replay = pool.capture(partial(self._eager.forward, step.hidden, self._eager.prepare(step)))
         self._graph = _Graph(step.hidden, replay) if replay else None
 
     @torch.inference_mode()
@@ -184,7 +184,7 @@ class WindowEncoder:
         if self._graph and len(windows) == 1:
             self._graph.hidden.copy_(hidden)
             return self._graph.replay().clone()[None]
-        return self._runner.run(self._step(hidden)).unflatten(0, (len(windows), -1))
+        return self._eager.forward(hidden, self._eager.prepare(self._step(hidden))).unflatten(0, (len(windows), -1))
 
     def _step(self, hidden: Tensor) -> ModelInput:
         tokens = len(self._model.positions)
