@@ -50,6 +50,7 @@ def check(text: str) -> None:
 def shout(text: str) -> Iterator[str]:
     for word in text.split():
         yield word.upper()
+        time.sleep(0.3)  # Pieces that wait to be sent are merged.
 
 
 @dataclasses.dataclass

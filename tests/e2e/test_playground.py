@@ -95,7 +95,8 @@ def test_an_image_forms_as_it_is_set_and_is_in_view_with_its_times(server, page,
     file = saved(page)
     assert file.suggested_filename == "image-7.png"
     assert Image.open(file.path()).tobytes() == expected.tobytes()
-    expect(page.locator("#pools th")).to_have_text(["image ar", "image diffusion", "speech ar", "text ar"])
+    pools = ["image ar", "image diffusion", "speech ar", "speech asr", "text ar"]
+    expect(page.locator("#pools th")).to_have_text(pools)
 
 
 def test_a_conversation_stays_on_the_page_and_goes_to_the_model(page, tmp_path):
@@ -324,7 +325,7 @@ def test_a_key_works_at_once_and_a_server_that_has_stopped_leaves_no_numbers(bro
             page.evaluate("key.value = 'secret '; run.click()")
             expect(page.get_by_role("status")).to_contain_text("Done in", timeout=RUN_MS)
             expect(page.get_by_role("alert")).to_have_count(0)
-            expect(page.locator("#pools tr")).to_have_count(4)
+            expect(page.locator("#pools tr")).to_have_count(5)
             gateway.close()
             expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached")
             expect(page.locator("#pools tr")).to_have_count(0)
