@@ -36,13 +36,13 @@ def write_tokenizer(folder: Path, special: Sequence[str] = QWEN_TOKENS, vocabula
     PreTrainedTokenizerFast(tokenizer_object=words, **options).save_pretrained(folder)
 
 
-def _decoder(small: bool, *, layers: int, width: int, inner: int, heads: int, kv_heads: int) -> dict[str, Any]:
+def decoder_sizes(small: bool, *, layers: int, width: int, inner: int, heads: int, kv_heads: int) -> dict[str, Any]:
     """Returns a transformer's sizes under transformers' names.
 
     A `small` model has fixed tiny sizes, and uses grouped-query attention if the published model does.
     """
     if small:
-        return _decoder(False, layers=2, width=64, inner=128, heads=4, kv_heads=4 if heads == kv_heads else 2)
+        return decoder_sizes(False, layers=2, width=64, inner=128, heads=4, kv_heads=4 if heads == kv_heads else 2)
     return {
         "num_hidden_layers": layers,
         "hidden_size": width,
@@ -54,7 +54,7 @@ def _decoder(small: bool, *, layers: int, width: int, inner: int, heads: int, kv
 
 def omnigen(folder: Path, small: bool = False) -> Path:
     """Writes the configs of Shitao/OmniGen-v1-diffusers."""
-    sizes = _decoder(small, layers=32, width=3072, inner=8192, heads=32, kv_heads=32)
+    sizes = decoder_sizes(small, layers=32, width=3072, inner=8192, heads=32, kv_heads=32)
     pairs = sizes["hidden_size"] // sizes["num_attention_heads"] // 2
     transformer = {
         "num_layers": sizes.pop("num_hidden_layers"),
@@ -79,7 +79,7 @@ def omnigen(folder: Path, small: bool = False) -> Path:
 def cosmos3(folder: Path, small: bool = False) -> Path:
     """Writes the configs of nvidia/Cosmos3-Nano."""
     transformer = {
-        **_decoder(small, layers=36, width=4096, inner=12288, heads=32, kv_heads=8),
+        **decoder_sizes(small, layers=36, width=4096, inner=12288, heads=32, kv_heads=8),
         "head_dim": 16 if small else 128,
         "vocab_size": 64 if small else 151936,
         "max_position_embeddings": 262144,
@@ -118,14 +118,14 @@ def cosmos3(folder: Path, small: bool = False) -> Path:
 def bagel(folder: Path, small: bool = False) -> Path:
     """Writes the configs of ByteDance-Seed/BAGEL-7B-MoT."""
     llm = {
-        **_decoder(small, layers=28, width=3584, inner=18944, heads=28, kv_heads=4),
+        **decoder_sizes(small, layers=28, width=3584, inner=18944, heads=28, kv_heads=4),
         "vocab_size": 64 if small else 152064,
         "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e6,
     }
     vit = {
-        **_decoder(small, layers=27, width=1152, inner=4304, heads=16, kv_heads=16),
+        **decoder_sizes(small, layers=27, width=1152, inner=4304, heads=16, kv_heads=16),
         "image_size": 980,
         "patch_size": 14,
     }
@@ -136,7 +136,7 @@ def bagel(folder: Path, small: bool = False) -> Path:
 
 def qwen3_8b(folder: Path, small: bool = False) -> Path:
     """Writes the config of Qwen/Qwen3-8B."""
-    sizes = _decoder(small, layers=36, width=4096, inner=12288, heads=32, kv_heads=8)
+    sizes = decoder_sizes(small, layers=36, width=4096, inner=12288, heads=32, kv_heads=8)
     return _write_qwen3(folder, {"model_type": "qwen3", **sizes, "head_dim": 128}, small)
 
 
@@ -154,7 +154,7 @@ def qwen3_30b(folder: Path, small: bool = False) -> Path:
 
 def qwen3_5_9b(folder: Path, small: bool = False) -> Path:
     """Writes the config of Qwen/Qwen3.5-9B's language model, without its image encoder."""
-    sizes = _decoder(small, layers=32, width=4096, inner=12288, heads=16, kv_heads=4)
+    sizes = decoder_sizes(small, layers=32, width=4096, inner=12288, heads=16, kv_heads=4)
     pattern = ["linear_attention"] * (1 if small else 3) + ["full_attention"]
     vocabulary = 64 if small else 248320
     config = {
@@ -187,7 +187,7 @@ def _qwen3_moe(
     small: bool, *, layers: int, width: int, heads: int, kv_heads: int, expert_size: int, top_k: int
 ) -> dict[str, Any]:
     return {
-        **_decoder(small, layers=layers, width=width, inner=3 * width, heads=heads, kv_heads=kv_heads),
+        **decoder_sizes(small, layers=layers, width=width, inner=3 * width, heads=heads, kv_heads=kv_heads),
         "head_dim": 128,
         "num_experts": 4 if small else 128,
         "num_experts_per_tok": 2 if small else top_k,
@@ -238,7 +238,7 @@ def qwen3_omni(folder: Path, small: bool = False) -> Path:
         "thinker_config": thinker | media_ids,
         "talker_config": _omni_talker(small, thinker["text_config"]) | media_ids,
         "code2wav_config": {
-            **_decoder(small, layers=8, width=1024, inner=3072, heads=16, kv_heads=16),
+            **decoder_sizes(small, layers=8, width=1024, inner=3072, heads=16, kv_heads=16),
             "decoder_dim": 32 if small else 1536,
         },
         **role_ids,
@@ -274,7 +274,7 @@ def _omni_talker(small: bool, thinker_text: dict[str, Any]) -> dict[str, Any]:
             "shared_expert_intermediate_size": 32 if small else 768,
         },
         "code_predictor_config": {
-            **_decoder(small, layers=5, width=1024, inner=3072, heads=16, kv_heads=8),
+            **decoder_sizes(small, layers=5, width=1024, inner=3072, heads=16, kv_heads=8),
             "vocab_size": 2048,
             "num_code_groups": 16,
         },

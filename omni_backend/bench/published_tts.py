@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from omni_backend.bench.published import write_configs
+from omni_backend.bench.published import decoder_sizes, write_configs
 from omni_backend.plan.prompts import WORDS
 
 SAMPLE_RATE = 24000
@@ -140,14 +140,8 @@ def _write_tokenizer(folder: Path) -> dict[str, int]:
 
 
 def _transformer(*, layers: int, width: int, inner: int, heads: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
-    return {
-        "num_hidden_layers": layers,
-        "hidden_size": width,
-        "intermediate_size": inner,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_dim,
-    }
+    sizes = decoder_sizes(small=False, layers=layers, width=width, inner=inner, heads=heads, kv_heads=kv_heads)
+    return sizes | {"head_dim": head_dim}
 
 
 def _talker(small: bool, kind: str, size: str) -> dict[str, Any]:

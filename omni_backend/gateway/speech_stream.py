@@ -263,7 +263,8 @@ class _Session:
             async with aclosing(encoded_chunks(events, config.response_format)) as chunks:
                 async for audio, event in chunks:
                     await start_once()
-                    for frame in _frames(audio) if config.stream_audio else [audio]:
+                    frames = _frames(audio) if config.stream_audio else [audio]
+                    for frame in frames:
                         await self._socket.send_bytes(frame)
                     done["total_bytes"] += len(audio)
                     if event.stats is not None:

@@ -65,7 +65,8 @@ class PromptBuilder:
     def build(self, before: list[int], samples: Samples, after: list[int]) -> Prompt:
         media = self._media(samples)
         media.start = len(before)
-        return Prompt([*before, *[self._audio_token] * media.num_tokens, *after], [media])
+        placeholders = [self._audio_token] * media.num_tokens
+        return Prompt(before + placeholders + after, [media])
 
     def longest_window(self) -> Media:
         return self._media(np.zeros(WINDOW_SAMPLES, np.float32))
